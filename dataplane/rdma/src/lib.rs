@@ -1,0 +1,5 @@
+//! Safe owners of verbs, rdma_cm and umad objects: the only unsafe code in weft.
+//!
+//! This crate is internal. The stable Rust API is the `weft` crate.
+
+#![allow(unsafe_code)]

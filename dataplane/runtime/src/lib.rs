@@ -1,0 +1,9 @@
+//! RDMA listeners, connections and subnet-administrator queries, as a library.
+
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
+
+mod histogram;
+
+pub use histogram::Histogram;
+pub use weft_protocol::{InvalidPortName, PortName, TraceContext};
