@@ -3,3 +3,7 @@
 //! This crate is internal. The stable Rust API is the `weft` crate.
 
 #![allow(unsafe_code)]
+
+#[cfg(test)]
+mod header_check;
+pub mod umad;

@@ -1,0 +1,8 @@
+//! Management datagrams (MADs) through libibumad.
+
+mod agent;
+mod ports;
+mod sys;
+
+pub use agent::{Address, Agent, MAD_SIZE, OpenError, Received};
+pub use ports::{PortInfo, PortState, ports};
