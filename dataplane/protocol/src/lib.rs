@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod port;
+pub mod sa;
 mod trace;
 
 pub use port::{InvalidPortName, PortName};

@@ -1,0 +1,313 @@
+use std::iter;
+
+use super::*;
+use crate::sa::{Destination, Lid, PathQuery, SaModel, SimulatedSubnet};
+
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+type Bytes = [u8; MAD_SIZE];
+
+/// An engine and a clock. A query's context is the LID that it asks for.
+struct Bench {
+    engine: Engine<u16>,
+    now: Instant,
+}
+
+impl Bench {
+    fn new(depth: u32, queue_limit: usize) -> Self {
+        let settings = Settings::default().with_depth(Depth::Fixed(depth)).unwrap();
+        Self { engine: Engine::new(settings, queue_limit), now: Instant::now() }
+    }
+
+    fn change(
+        &mut self,
+        edit: impl FnOnce(Settings) -> Result<Settings, crate::sa::InvalidSetting>,
+    ) {
+        self.engine.set_settings(edit(self.engine.settings()).unwrap());
+    }
+
+    fn submit(&mut self, lids: impl IntoIterator<Item = u16>) -> Vec<QueryId> {
+        let submit = |lid| {
+            let query = PathQuery::new(Destination::Lid(Lid(lid)));
+            self.engine.submit(self.now, Request::path(SimulatedSubnet::gid(Lid(1)), &query), lid)
+        };
+        lids.into_iter().map(submit).collect()
+    }
+
+    fn send(&mut self) -> Vec<Bytes> {
+        let send = || {
+            let transmit = self.engine.poll_transmit(self.now)?;
+            self.engine.handle_sent(self.now, transmit.query, Ok(()));
+            Some(transmit.mad)
+        };
+        iter::from_fn(send).collect()
+    }
+
+    fn answer(&mut self, request: &Bytes) {
+        self.engine.handle_reply(self.now, &reply_to(request));
+    }
+
+    fn wait(&mut self, duration: Duration) {
+        self.now += duration;
+        self.engine.handle_timeout(self.now);
+    }
+
+    fn ended(&mut self) -> Vec<(u16, Outcome)> {
+        iter::from_fn(|| self.engine.poll_completion())
+            .map(|end| (end.context, end.outcome))
+            .collect()
+    }
+}
+
+/// The reply, with the upper half of its transaction id overwritten as the kernel does.
+fn reply_to(request: &Bytes) -> Bytes {
+    let mut subnet = SimulatedSubnet::new(Lid::MAX_UNICAST.0, SaModel::default());
+    subnet.handle_request(Instant::now(), request);
+    let mut reply = subnet.poll_reply(subnet.poll_timeout().unwrap()).unwrap();
+    reply[8..12].fill(0xa5);
+    reply
+}
+
+fn lids(requests: &[Bytes]) -> Vec<u16> {
+    requests.iter().map(|mad| u16::from_be_bytes([mad[96], mad[97]])).collect()
+}
+
+#[test]
+fn waiters_go_in_order_as_credits_return() {
+    let mut bench = Bench::new(2, 10);
+    bench.submit(1..=4);
+    let first = bench.send();
+    assert_eq!(lids(&first), [1, 2]);
+
+    bench.wait(Duration::from_millis(3));
+    bench.answer(&first[1]);
+    bench.submit([5]);
+    let second = bench.send();
+    assert_eq!(lids(&second), [3], "a newcomer does not take the free credit");
+
+    bench.wait(Duration::from_millis(4));
+    bench.answer(&second[0]);
+    let end = iter::from_fn(|| bench.engine.poll_completion()).last().unwrap();
+    assert_eq!((end.queued.as_millis(), end.flight.as_millis(), end.attempts), (3, 4, 1));
+}
+
+#[test]
+fn a_higher_depth_releases_waiters_and_a_lower_one_lets_flights_land() {
+    let mut bench = Bench::new(1, 10);
+    bench.submit(1..=6);
+    let mut flights = bench.send();
+    bench.change(|settings| settings.with_depth(Depth::Fixed(4)));
+    flights.extend(bench.send());
+    assert_eq!((lids(&flights), bench.engine.peak_in_flight()), (vec![1, 2, 3, 4], 4));
+
+    bench.change(|settings| settings.with_depth(Depth::Fixed(1)));
+    for request in &flights {
+        assert!(bench.send().is_empty());
+        bench.answer(request);
+    }
+    assert_eq!((lids(&bench.send()), bench.engine.peak_in_flight()), (vec![5], 1));
+    assert_eq!(bench.engine.counters().answered, 4);
+}
+
+#[test]
+fn silence_is_retried_and_then_returns_the_credit() {
+    let mut bench = Bench::new(1, 10);
+    bench.submit([1, 2]);
+    let mut transactions = BTreeSet::new();
+    for attempts_left in [3, 2, 1] {
+        let transmit = bench.engine.poll_transmit(bench.now).unwrap();
+        assert_eq!((lids(&[transmit.mad])[0], transmit.reply_window), (1, TIMEOUT * attempts_left));
+        assert!(transactions.insert(transmit.mad[8..16].to_vec()));
+        bench.wait(TIMEOUT - Duration::from_nanos(1));
+        assert!(bench.send().is_empty());
+        bench.wait(Duration::from_nanos(1));
+    }
+    assert_eq!(lids(&bench.send()), [2]);
+    assert_eq!(bench.ended(), [(1, Outcome::TimedOut)]);
+}
+
+#[test]
+fn a_new_timeout_and_retry_count_apply_to_flights() {
+    let mut bench = Bench::new(1, 10);
+    bench.submit([1]);
+    bench.send();
+    bench.change(|settings| settings.with_timeout(TIMEOUT / 4)?.with_retries(0));
+    bench.wait(TIMEOUT / 4);
+    assert!(bench.send().is_empty());
+    assert_eq!(bench.ended(), [(1, Outcome::TimedOut)]);
+}
+
+#[test]
+fn a_slow_reply_to_an_earlier_attempt_answers_the_query() {
+    let mut bench = Bench::new(1, 10);
+    bench.submit([1]);
+    let first = bench.send()[0];
+    bench.wait(TIMEOUT);
+    let second = bench.send()[0];
+    bench.answer(&first);
+    assert!(matches!(bench.ended()[..], [(1, Outcome::Answered(_))]));
+
+    bench.answer(&second);
+    let counters = bench.engine.counters();
+    assert_eq!((counters.mads_sent, counters.retries, counters.stray_replies), (2, 1, 1));
+}
+
+#[test]
+fn a_returned_header_is_a_lost_attempt_and_never_a_reply() {
+    let mut bench = Bench::new(1, 10);
+    bench.submit([1]);
+    let first = bench.send()[0];
+    bench.engine.handle_unanswered(&first[..24]);
+    assert_eq!(lids(&bench.send()), [1]);
+    bench.engine.handle_unanswered(&first[..24]);
+    assert!(bench.send().is_empty(), "the second attempt is still awaited");
+    assert_eq!((bench.ended(), bench.engine.counters().stray_replies), (vec![], 0));
+}
+
+#[test]
+fn strays_are_counted_and_a_short_reply_is_not_one() {
+    let mut bench = Bench::new(1, 10);
+    bench.submit([7]);
+    let request = bench.send()[0];
+    let reply = reply_to(&request);
+    let (mut unknown, mut other_attribute) = (reply, reply);
+    unknown[12] ^= 1;
+    other_attribute[17] = 0x11;
+    for stray in [&unknown[..], &other_attribute, &request, &reply[..23], &[]] {
+        bench.engine.handle_reply(bench.now, stray);
+    }
+    assert_eq!((bench.ended(), bench.engine.counters().stray_replies), (vec![], 5));
+
+    bench.engine.handle_reply(bench.now, &reply[..120]);
+    assert_eq!(bench.ended().remove(0).1.into_path().unwrap().destination_lid, Lid(7));
+}
+
+#[test]
+fn a_failed_send_strands_nobody() {
+    let mut bench = Bench::new(1, 10);
+    bench.submit([1, 2]);
+    let transmit = bench.engine.poll_transmit(bench.now).unwrap();
+    bench.engine.handle_sent(bench.now, transmit.query, Err("no link".into()));
+    assert_eq!(bench.ended(), [(1, Outcome::SendFailed("no link".into()))]);
+    assert_eq!((lids(&bench.send()), bench.engine.counters().mads_sent), (vec![2], 1));
+}
+
+#[test]
+fn the_queue_is_bounded_and_cancelling_makes_room() {
+    let mut bench = Bench::new(1, 2);
+    let ids = bench.submit(1..=3);
+    bench.engine.cancel(bench.now, ids[0]);
+    bench.submit([4]);
+    assert_eq!(bench.ended(), [(3, Outcome::QueueFull), (1, Outcome::Cancelled)]);
+    assert_eq!((lids(&bench.send()), bench.engine.queue_length()), (vec![2], 1));
+}
+
+#[test]
+fn an_abandoned_flight_keeps_its_credit_and_is_not_retried() {
+    let mut bench = Bench::new(1, 10);
+    let ids = bench.submit([1, 2]);
+    bench.send();
+    bench.engine.cancel(bench.now, ids[0]);
+    assert!(bench.send().is_empty());
+    bench.wait(TIMEOUT);
+    assert_eq!((lids(&bench.send()), bench.ended()), (vec![2], vec![(1, Outcome::Cancelled)]));
+}
+
+#[test]
+fn depth_shortens_a_storm_until_the_sa_is_saturated() {
+    let storm = |depth| {
+        let mut bench = Bench::new(depth, 1000);
+        let mut subnet = SimulatedSubnet::new(1000, SaModel::default());
+        let start = bench.now;
+        bench.submit(1..=1000);
+        loop {
+            for request in bench.send() {
+                subnet.handle_request(bench.now, &request);
+            }
+            let Some(arrival) = subnet.poll_timeout() else { break };
+            bench.now = arrival;
+            bench.engine.handle_reply(arrival, &subnet.poll_reply(arrival).unwrap());
+        }
+        assert_eq!(bench.engine.counters().answered, 1000);
+        (bench.now - start).as_millis()
+    };
+    assert_eq!([1, 16, 64, 1024].map(storm), [920, 58, 20, 20]);
+}
+
+#[test]
+fn whatever_happens_each_query_ends_once_and_the_depth_holds() {
+    let mut outcomes = [0; 5];
+    for seed in 0..200 {
+        let counters = random_run(seed);
+        let Counters { answered, timed_out, send_failed, queue_full, cancelled, .. } = counters;
+        let counts = [answered, timed_out, send_failed, queue_full, cancelled];
+        assert_eq!(counts.iter().sum::<u64>(), counters.queries, "seed {seed}");
+        outcomes = std::array::from_fn(|kind| outcomes[kind] + counts[kind]);
+    }
+    assert!(outcomes.iter().all(|&count| count > 100), "{outcomes:?}");
+}
+
+fn random_run(seed: u64) -> Counters {
+    const QUEUE_LIMIT: usize = 12;
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let mut bench = Bench::new(rng.u32(1..6), QUEUE_LIMIT);
+    bench.engine.next_transaction = u32::MAX - 20;
+    let (mut ids, mut sent) = (Vec::new(), Vec::<Bytes>::new());
+    for _ in 0..400 {
+        let recent = sent.len().checked_sub(rng.usize(1..6)).map(|index| sent[index]);
+        match (rng.u8(..12), recent) {
+            (0..4, _) => ids.extend(bench.submit([ids.len() as u16 + 1])),
+            (4..7, Some(request)) => bench.answer(&request),
+            (7, Some(request)) => bench.engine.handle_unanswered(&request[..24]),
+            (8, _) if !ids.is_empty() => {
+                bench.engine.cancel(bench.now, ids[rng.usize(..ids.len())])
+            }
+            (9, _) => bench.change(|settings| {
+                let timeout = Duration::from_millis(rng.u64(500..4000));
+                let depth = Depth::Fixed(rng.u32(1..6));
+                settings.with_depth(depth)?.with_timeout(timeout)?.with_retries(rng.u32(..3))
+            }),
+            _ => bench.wait(Duration::from_millis(rng.u64(..700))),
+        }
+        // A driver may take several inputs before it sends.
+        if rng.u8(..4) == 0 {
+            continue;
+        }
+        let landing = bench.engine.in_flight();
+        while let Some(transmit) = bench.engine.poll_transmit(bench.now) {
+            assert!(bench.engine.in_flight() <= bench.engine.depth().max(landing), "seed {seed}");
+            let result = if rng.u8(..20) == 0 { Err(String::new()) } else { Ok(()) };
+            sent.extend(result.is_ok().then_some(transmit.mad));
+            bench.engine.handle_sent(bench.now, transmit.query, result);
+        }
+        let engine = &bench.engine;
+        assert!(engine.peak_in_flight() <= engine.depth(), "seed {seed}");
+        assert!(engine.queue_length() <= QUEUE_LIMIT, "seed {seed}");
+        assert!(engine.queue_length() == 0 || engine.in_flight() >= engine.depth(), "seed {seed}");
+        assert_eq!(
+            engine.awaited.len(),
+            engine.in_flight(),
+            "seed {seed}: a flight has no deadline"
+        );
+    }
+    if rng.bool() {
+        bench.engine.cancel_all(bench.now);
+    }
+    sent.extend(bench.send());
+    while let Some(deadline) = bench.engine.poll_timeout() {
+        bench.wait(deadline - bench.now);
+        sent.extend(bench.send());
+    }
+
+    let mut ended = bench.ended();
+    ended.sort_by_key(|&(lid, _)| lid);
+    assert!(ended.iter().map(|&(lid, _)| lid).eq(1..=ids.len() as u16), "seed {seed}");
+    for (lid, outcome) in ended {
+        if matches!(outcome, Outcome::Answered(_)) {
+            assert_eq!(outcome.into_path().unwrap().destination_lid, Lid(lid), "seed {seed}");
+        }
+    }
+    assert!(bench.engine.transactions.is_empty() && bench.engine.in_flight() == 0, "seed {seed}");
+    assert_eq!(bench.engine.counters().mads_sent, sent.len() as u64, "seed {seed}");
+    bench.engine.counters()
+}

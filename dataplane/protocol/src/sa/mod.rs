@@ -1,0 +1,18 @@
+//! Queries to the InfiniBand subnet administrator (SA).
+//!
+//! "IBA" is the InfiniBand Architecture Specification, volume 1. The formats here are those of
+//! rdma-core's `infiniband/umad_types.h`, `umad_sa.h` and `sa.h`.
+
+mod address;
+mod engine;
+mod mad;
+mod path;
+mod settings;
+mod subnet;
+
+pub use address::{Destination, Gid, InvalidAddress, Lid, PKey};
+pub use engine::{Completion, Counters, Engine, Outcome, QueryId, Transmit};
+pub use mad::{CLASS, CLASS_VERSION, MAD_SIZE, QKEY, QUEUE_PAIR, Reply, Request, pkey_index};
+pub use path::{PathError, PathQuery, PathRecord};
+pub use settings::{Depth, InvalidSetting, Settings};
+pub use subnet::{SaModel, SimulatedSubnet};
