@@ -4,6 +4,7 @@
 #![warn(missing_docs)]
 
 mod histogram;
+pub mod sa;
 
 pub use histogram::Histogram;
 pub use weft_protocol::{InvalidPortName, PortName, TraceContext};

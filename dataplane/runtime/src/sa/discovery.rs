@@ -1,0 +1,121 @@
+//! Finds the node's InfiniBand ports, and notices when they change.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
+use weft_protocol::sa::{Gid, Lid, pkey_index};
+use weft_rdma::umad::{self, PortInfo, PortState};
+
+use super::{
+    link::{self, Attachment},
+    registry::Registry,
+};
+use crate::PortName;
+
+/// A scan reads a sysfs file for each P_Key of each port, so an idle node does it seldom.
+const IDLE_INTERVAL: Duration = Duration::from_secs(15);
+/// The shortest time between scans, however many queries fail.
+const MIN_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(super) async fn keep_scanning(registry: Arc<Registry>) {
+    loop {
+        sleep(MIN_INTERVAL).await;
+        let _ = timeout(IDLE_INTERVAL - MIN_INTERVAL, registry.doubt.notified()).await;
+        // Some of those files ask the device's firmware, which must not hold up the SA's thread.
+        let registry = registry.clone();
+        let _ = spawn_blocking(move || scan(&registry)).await;
+    }
+}
+
+pub(super) fn scan(registry: &Registry) {
+    reconcile(registry, &umad::ports());
+}
+
+fn reconcile(registry: &Registry, found: &[PortInfo]) {
+    let mut missing = registry.ports();
+    for info in found.iter().filter(|info| info.infiniband) {
+        let name = PortName { device: info.device.clone(), number: info.number };
+        missing.retain(|port| *port.name() != name);
+        let port = registry.port_or_add(name, false);
+        if port.is_simulated() {
+            continue;
+        }
+        let attachment = Attachment {
+            lid: Lid(info.lid),
+            gid: Gid(info.gid),
+            sm_lid: Lid(info.sm_lid),
+            sm_sl: info.sm_sl,
+            pkey_index: pkey_index(&info.pkeys),
+        };
+        let problem = problem(info).map(str::to_owned);
+        port.attach(attachment, problem, |arrivals| link::umad::open(port.name(), arrivals));
+    }
+    for port in missing.iter().filter(|port| !port.is_simulated()) {
+        port.detach("the port has gone, or is no longer an InfiniBand port");
+    }
+}
+
+fn problem(info: &PortInfo) -> Option<&'static str> {
+    match info.state {
+        PortState::Down => Some("the link is down: check the cable and the switch port"),
+        PortState::Active if info.sm_lid != 0 => None,
+        PortState::Active | PortState::Initializing => {
+            Some("no subnet manager has configured the port: check that one is running")
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sa::{Config, PathError, PathQuery, Sa};
+
+    fn info(number: u8, infiniband: bool, state: PortState) -> PortInfo {
+        let (device, pkeys) = ("absent0".into(), vec![0xffff]);
+        PortInfo {
+            device,
+            number,
+            infiniband,
+            state,
+            lid: 7,
+            gid: [1; 16],
+            sm_lid: 3,
+            sm_sl: 0,
+            pkeys,
+        }
+    }
+
+    #[test]
+    fn an_unusable_port_is_listed_with_its_problem_and_roce_is_not_listed() {
+        let (registry, _runtime) = Registry::start(&Config::default()).unwrap();
+        let problem = |number| {
+            registry
+                .port(&PortName { device: "absent0".into(), number })
+                .map(|port| port.problem().unwrap())
+        };
+        reconcile(&registry, &[info(1, true, PortState::Down), info(2, false, PortState::Active)]);
+        assert!(problem(1).unwrap().contains("link is down"));
+        assert_eq!(problem(2), None);
+
+        reconcile(&registry, &[info(1, true, PortState::Initializing)]);
+        assert!(problem(1).unwrap().contains("no subnet manager"));
+        reconcile(&registry, &[info(1, true, PortState::Active)]);
+        assert!(problem(1).unwrap().contains("ib_umad"));
+        reconcile(&registry, &[]);
+        assert!(problem(1).unwrap().contains("has gone"));
+    }
+
+    #[tokio::test]
+    async fn the_simulated_port_does_not_stand_in_for_a_real_one_that_is_down() {
+        let sa = Sa::start(Config { simulated_hosts: Some(4), ..Config::default() }).unwrap();
+        reconcile(&sa.registry, &[info(1, true, PortState::Down)]);
+        assert!(!sa.default_port().unwrap().is_simulated());
+
+        let port = sa.port(&"absent0:1".parse().unwrap()).unwrap();
+        let resolution = port.resolve(PathQuery::new("2".parse().unwrap())).await;
+        assert!(matches!(resolution.result, Err(PathError::SendFailed(_))), "{resolution:?}");
+    }
+}

@@ -1,0 +1,48 @@
+//! The task on the SA's thread that joins one port's engine to its link and to the clock.
+
+use std::time::Instant;
+
+use tokio::{sync::mpsc, time::sleep_until};
+
+use super::{Port, link::Arrival, lock, port::ARRIVALS};
+
+pub(super) async fn run(port: Port, mut arrivals: mpsc::Receiver<Arrival>) {
+    let mut arrived = Vec::new();
+    loop {
+        transmit(&port);
+        let deadline = port.update(|state| state.engine.poll_timeout());
+        // Replies come first, so that a stall of this thread does not turn them into timeouts.
+        tokio::select! {
+            biased;
+            _ = arrivals.recv_many(&mut arrived, ARRIVALS) => {}
+            () = port.0.wake.notified() => {}
+            () = async { sleep_until(deadline.unwrap_or_else(Instant::now).into()).await },
+                if deadline.is_some() => {}
+        }
+        port.update(|state| {
+            let now = Instant::now();
+            for Arrival { mad, unanswered } in arrived.drain(..) {
+                if unanswered {
+                    state.engine.handle_unanswered(&mad);
+                } else {
+                    state.engine.handle_reply(now, &mad);
+                }
+            }
+            state.engine.handle_timeout(now);
+        });
+    }
+}
+
+/// Sends all that the credits allow. On a port with a problem, that fails every waiter.
+fn transmit(port: &Port) {
+    while let Some((transmit, route)) = port.update(|state| {
+        let transmit = state.engine.poll_transmit(Instant::now())?;
+        Some((transmit, state.problem.clone().map_or(Ok(state.attachment), Err)))
+    }) {
+        let sent = route.and_then(|attachment| match &*lock(&port.0.link) {
+            Some(link) => link.send(&attachment, &transmit).map_err(|error| error.to_string()),
+            None => Err("the port is being opened again".into()),
+        });
+        port.update(|state| state.engine.handle_sent(Instant::now(), transmit.query, sent));
+    }
+}

@@ -1,0 +1,69 @@
+//! The simulated subnet, on a thread of its own: tokio's timers are too coarse for its round trip.
+
+use std::{
+    io,
+    sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel},
+    thread,
+    time::{Duration, Instant},
+};
+
+use tokio::sync::mpsc;
+use weft_protocol::sa::{Lid, MAD_SIZE, SaModel, SimulatedSubnet, Transmit};
+
+use super::{Arrival, Attachment, Link};
+
+/// A request for each credit at the greatest depth, and a retry of each.
+const SEND_QUEUE: usize = 2048;
+
+struct Simulated {
+    requests: SyncSender<[u8; MAD_SIZE]>,
+    thread: thread::JoinHandle<()>,
+}
+
+/// The first host is the local one, and runs the subnet manager too.
+pub(in crate::sa) fn attachment() -> Attachment {
+    let lid = Lid(1);
+    Attachment { lid, gid: SimulatedSubnet::gid(lid), sm_lid: lid, ..Attachment::default() }
+}
+
+pub(in crate::sa) fn open(
+    hosts: u16,
+    arrivals: mpsc::Sender<Arrival>,
+) -> io::Result<Box<dyn Link>> {
+    let (requests, receiver) = sync_channel(SEND_QUEUE);
+    let subnet = SimulatedSubnet::new(hosts, SaModel::default());
+    let thread = thread::Builder::new()
+        .name("weft-sa-sim".into())
+        .spawn(move || serve(subnet, &receiver, &arrivals))?;
+    Ok(Box::new(Simulated { requests, thread }))
+}
+
+impl Link for Simulated {
+    fn send(&self, _: &Attachment, transmit: &Transmit) -> io::Result<()> {
+        self.requests.try_send(transmit.mad).map_err(io::Error::other)
+    }
+
+    fn is_broken(&self) -> bool {
+        self.thread.is_finished()
+    }
+}
+
+fn serve(
+    mut subnet: SimulatedSubnet,
+    requests: &Receiver<[u8; MAD_SIZE]>,
+    arrivals: &mpsc::Sender<Arrival>,
+) {
+    loop {
+        let wait = subnet.poll_timeout().map_or(Duration::MAX, |due| due - Instant::now());
+        match requests.recv_timeout(wait) {
+            Ok(request) => subnet.handle_request(Instant::now(), &request),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return,
+        }
+        while let Some(reply) = subnet.poll_reply(Instant::now()) {
+            if arrivals.blocking_send(Arrival { mad: reply.to_vec(), unanswered: false }).is_err() {
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! A real port, through libibumad.
+//!
+//! A thread waits in `umad_recv`, because the descriptor need not be one that epoll accepts (ibsim's
+//! is not). That call cannot be interrupted, so the thread makes it only while a reply may come, and
+//! is parked otherwise.
+
+use std::{
+    io,
+    sync::{Arc, Mutex},
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use tokio::sync::mpsc;
+use weft_protocol::sa::{CLASS, CLASS_VERSION, QKEY, QUEUE_PAIR, Transmit};
+use weft_rdma::umad::{Address, Agent, Received};
+
+use super::{Arrival, Attachment, Link};
+use crate::{PortName, sa::lock};
+
+/// How long one `umad_recv` waits, and so how late the thread may notice that it is to stop.
+const RECEIVE_SLICE: Duration = Duration::from_millis(100);
+/// How long closing waits for replies that are due. Under ibsim, one that comes later is fatal.
+const DRAIN: Duration = Duration::from_millis(500);
+
+struct Umad {
+    shared: Arc<Shared>,
+    receiver: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    agent: Agent,
+    due: Mutex<Due>,
+}
+
+/// What is yet to come back. The kernel returns something for each send, and a simulator may not.
+struct Due {
+    count: usize,
+    until: Instant,
+    closing: bool,
+}
+
+pub(in crate::sa) fn open(
+    name: &PortName,
+    arrivals: mpsc::Sender<Arrival>,
+) -> Result<Box<dyn Link>, String> {
+    let agent = Agent::open(&name.device, name.number, CLASS, CLASS_VERSION)
+        .map_err(|error| error.to_string())?;
+    let due = Mutex::new(Due { count: 0, until: Instant::now(), closing: false });
+    let shared = Arc::new(Shared { agent, due });
+    let receiver = thread::Builder::new().name("weft-sa-umad".into()).spawn({
+        let shared = shared.clone();
+        move || shared.receive(&arrivals)
+    });
+    let receiver = receiver.map_err(|error| format!("its thread cannot start: {error}"))?;
+    Ok(Box::new(Umad { shared, receiver: Some(receiver) }))
+}
+
+fn sa_address(attachment: &Attachment) -> Address {
+    Address {
+        lid: attachment.sm_lid.0,
+        service_level: attachment.sm_sl,
+        queue_pair: QUEUE_PAIR,
+        qkey: QKEY,
+        pkey_index: attachment.pkey_index,
+    }
+}
+
+impl Link for Umad {
+    fn send(&self, attachment: &Attachment, transmit: &Transmit) -> io::Result<()> {
+        let receiver = self.receiver.as_ref().filter(|receiver| !receiver.is_finished());
+        let receiver = receiver.ok_or_else(|| io::Error::other("the umad device has failed"))?;
+        // Held across the send, so that a quick reply is not counted before its request.
+        let mut due = lock(&self.shared.due);
+        let sent =
+            self.shared.agent.send(&sa_address(attachment), &transmit.mad, transmit.reply_window);
+        due.count += usize::from(sent.is_ok());
+        // Listen after a failure too: that is how a device that was removed is found out.
+        due.until = due.until.max(Instant::now() + transmit.reply_window + DRAIN);
+        drop(due);
+        receiver.thread().unpark();
+        sent
+    }
+
+    fn is_broken(&self) -> bool {
+        self.receiver.as_ref().is_none_or(JoinHandle::is_finished)
+    }
+}
+
+impl Shared {
+    /// Runs until the link closes or the device fails.
+    fn receive(&self, arrivals: &mpsc::Sender<Arrival>) {
+        while self.wait_until_due() {
+            let arrival = match self.agent.receive(RECEIVE_SLICE) {
+                Ok(Some(Received::Mad(mad))) => Arrival { mad, unanswered: false },
+                Ok(Some(Received::Unanswered(mad))) => Arrival { mad, unanswered: true },
+                Ok(None) => continue,
+                Err(_) => return,
+            };
+            let mut due = lock(&self.due);
+            due.count = due.count.saturating_sub(1);
+            drop(due);
+            // With nobody left to take it, this is draining.
+            let _ = arrivals.blocking_send(arrival);
+        }
+    }
+
+    /// False once the link is closing and nothing is due.
+    fn wait_until_due(&self) -> bool {
+        loop {
+            let mut due = lock(&self.due);
+            let open = Instant::now() < due.until;
+            if due.closing {
+                return open && due.count > 0;
+            } else if open {
+                // Whatever the count says: a duplicate or a very late reply throws it off.
+                return true;
+            }
+            due.count = 0;
+            drop(due);
+            thread::park();
+        }
+    }
+}
+
+impl Drop for Umad {
+    fn drop(&mut self) {
+        let mut due = lock(&self.shared.due);
+        (due.closing, due.until) = (true, Instant::now() + DRAIN);
+        drop(due);
+        if let Some(receiver) = self.receiver.take() {
+            receiver.thread().unpark();
+            let _ = receiver.join();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sa::Lid;
+
+    /// ibsim checks neither the Q_Key nor the P_Key index.
+    #[test]
+    fn requests_go_to_the_subnet_managers_general_services_queue_pair() {
+        let attachment = Attachment {
+            lid: Lid(9),
+            sm_lid: Lid(22),
+            sm_sl: 3,
+            pkey_index: 2,
+            ..Default::default()
+        };
+        let expected =
+            Address { lid: 22, service_level: 3, queue_pair: 1, qkey: 0x8001_0000, pkey_index: 2 };
+        assert_eq!(sa_address(&attachment), expected);
+    }
+}

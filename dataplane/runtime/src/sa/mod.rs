@@ -1,0 +1,154 @@
+//! Queries to the InfiniBand subnet administrator (SA), paced per port.
+//!
+//! [`Sa::start`] finds the node's InfiniBand ports and serves them from a thread of its own. Its
+//! handles work from any thread and any async runtime.
+//!
+//! ```
+//! use weft::sa::{Config, Lid, PathQuery, Sa};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let mut config = Config::default();
+//! config.simulated_hosts = Some(16);
+//! let sa = Sa::start(config)?;
+//! let port = sa.port(&"sim0:1".parse()?).ok_or("no such port")?;
+//! let path = port.resolve(PathQuery::new("12".parse()?)).await.result?;
+//! assert_eq!((path.destination_lid, path.mtu()), (Lid(12), Some(4096)));
+//! # Ok(())
+//! # }
+//! ```
+
+#[cfg(feature = "rdma")]
+mod discovery;
+mod driver;
+mod link;
+mod port;
+mod registry;
+mod resolve;
+
+use std::{
+    collections::BTreeMap,
+    io,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    thread::{self, JoinHandle},
+};
+
+use tokio::sync::oneshot;
+pub use weft_protocol::sa::{
+    Counters, Depth, Destination, Gid, InvalidAddress, InvalidSetting, Lid, PKey, PathError,
+    PathQuery, PathRecord, Settings,
+};
+
+use self::registry::Registry;
+pub use self::{
+    port::{Port, PortStatus},
+    resolve::{Resolution, Resolve},
+};
+use crate::PortName;
+
+/// How to start an [`Sa`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// The settings of every port, until [`Sa::configure`] changes them.
+    pub settings: Settings,
+    /// How many queries may wait for a credit on each port. The default is 16,384.
+    pub queue_limit: usize,
+    /// Adds the port `sim0:1`, on an in-process subnet of this many hosts (1 to 49,151). Their
+    /// LIDs start at 1, which is the port's own.
+    pub simulated_hosts: Option<u16>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { settings: Settings::default(), queue_limit: 16_384, simulated_hosts: None }
+    }
+}
+
+/// The node's SA engines, one for each port. They stop when the last clone is dropped.
+#[derive(Clone)]
+pub struct Sa {
+    registry: Arc<Registry>,
+    thread: Arc<Thread>,
+}
+
+impl Sa {
+    /// Opens every InfiniBand port. Having none is not an error: ports may appear later.
+    pub fn start(config: Config) -> io::Result<Self> {
+        let hosts = 1..=Lid::MAX_UNICAST.0;
+        if config.queue_limit == 0 || config.simulated_hosts.is_some_and(|n| !hosts.contains(&n)) {
+            let rule = "the SA needs a queue limit from 1, and 1 to 49151 simulated hosts if any";
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, rule));
+        }
+        let (stop, stopped) = oneshot::channel::<()>();
+        let (started, outcome) = std::sync::mpsc::sync_channel(1);
+        // The runtime is built and dropped on its thread, since the caller may be inside another.
+        let thread = thread::Builder::new().name("weft-sa".into()).spawn(move || {
+            match Registry::start(&config) {
+                Ok((registry, runtime)) => {
+                    let _ = started.send(Ok(registry.clone()));
+                    let _ = runtime.block_on(stopped);
+                    drop(runtime);
+                    registry.ports().iter().for_each(Port::stop);
+                }
+                Err(error) => drop(started.send(Err(error))),
+            }
+        })?;
+        let registry = outcome.recv().map_err(io::Error::other)??;
+        Ok(Self { registry, thread: Arc::new(Thread(Mutex::new(Some((stop, thread))))) })
+    }
+
+    /// Every port that has been seen, by name, whether or not it is usable now.
+    pub fn ports(&self) -> Vec<Port> {
+        self.registry.ports()
+    }
+
+    /// The port with this name.
+    pub fn port(&self, name: &PortName) -> Option<Port> {
+        self.registry.port(name)
+    }
+
+    /// The first usable real port, else the first real one. The simulated port never stands in for
+    /// a real one, so it is the default only where there is no other.
+    pub fn default_port(&self) -> Option<Port> {
+        self.ports().into_iter().min_by_key(|port| (port.is_simulated(), port.problem().is_some()))
+    }
+
+    /// Gives the ports in `exceptions` their settings, and all others `settings`. It applies at
+    /// once, and to ports that appear later.
+    pub fn configure(&self, settings: Settings, exceptions: BTreeMap<PortName, Settings>) {
+        self.registry.configure(settings, exceptions);
+    }
+
+    /// Ends every query with [`PathError::Stopped`] and closes the ports. It blocks briefly, for
+    /// replies that are on their way.
+    pub fn stop(&self) {
+        self.thread.stop();
+    }
+}
+
+struct Thread(Mutex<Option<(oneshot::Sender<()>, JoinHandle<()>)>>);
+
+impl Thread {
+    fn stop(&self) {
+        if let Some((stop, thread)) = lock(&self.0).take() {
+            drop(stop);
+            // A panic there has been printed already.
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+/// One caller's panic must not take the port from all others.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,96 @@
+use std::{
+    collections::BTreeMap,
+    io,
+    sync::{Arc, Mutex},
+};
+
+use tokio::{
+    runtime::{self, Runtime},
+    sync::Notify,
+};
+use weft_protocol::sa::Settings;
+
+use super::{Config, Port, driver, link::simulated, lock};
+use crate::PortName;
+
+/// The ports that have been seen. None is ever removed, so handles and counters stay good.
+pub(super) struct Registry {
+    state: Mutex<State>,
+    queue_limit: usize,
+    runtime: runtime::Handle,
+    /// Signalled when a failure hints that a port is not as it was last read.
+    pub doubt: Arc<Notify>,
+}
+
+struct State {
+    ports: BTreeMap<PortName, Port>,
+    settings: Settings,
+    exceptions: BTreeMap<PortName, Settings>,
+}
+
+impl State {
+    fn settings_of(&self, name: &PortName) -> Settings {
+        self.exceptions.get(name).copied().unwrap_or(self.settings)
+    }
+}
+
+impl Registry {
+    /// Opens the ports. They work for as long as the runtime is run.
+    pub(super) fn start(config: &Config) -> io::Result<(Arc<Self>, Runtime)> {
+        let runtime = runtime::Builder::new_current_thread()
+            .enable_time()
+            .thread_name("weft-sa-scan")
+            .build()?;
+        let registry = Arc::new(Self {
+            state: Mutex::new(State {
+                ports: BTreeMap::new(),
+                settings: config.settings,
+                exceptions: BTreeMap::new(),
+            }),
+            queue_limit: config.queue_limit,
+            runtime: runtime.handle().clone(),
+            doubt: Arc::default(),
+        });
+        if let Some(hosts) = config.simulated_hosts {
+            let port = registry.port_or_add(PortName { device: "sim0".into(), number: 1 }, true);
+            port.attach(simulated::attachment(), None, |arrivals| {
+                simulated::open(hosts, arrivals).map_err(|error| error.to_string())
+            });
+        }
+        #[cfg(feature = "rdma")]
+        {
+            super::discovery::scan(&registry);
+            runtime.spawn(super::discovery::keep_scanning(registry.clone()));
+        }
+        Ok((registry, runtime))
+    }
+
+    pub(super) fn ports(&self) -> Vec<Port> {
+        lock(&self.state).ports.values().cloned().collect()
+    }
+
+    pub(super) fn port(&self, name: &PortName) -> Option<Port> {
+        lock(&self.state).ports.get(name).cloned()
+    }
+
+    pub(super) fn port_or_add(&self, name: PortName, simulated: bool) -> Port {
+        let mut state = lock(&self.state);
+        let settings = state.settings_of(&name);
+        let port = state.ports.entry(name.clone()).or_insert_with(|| {
+            let (port, arrivals) =
+                Port::new(name, simulated, settings, self.queue_limit, self.doubt.clone());
+            self.runtime.spawn(driver::run(port.clone(), arrivals));
+            port
+        });
+        port.clone()
+    }
+
+    pub(super) fn configure(&self, settings: Settings, exceptions: BTreeMap<PortName, Settings>) {
+        let mut state = lock(&self.state);
+        (state.settings, state.exceptions) = (settings, exceptions);
+        for (name, port) in &state.ports {
+            port.update(|port| port.engine.set_settings(state.settings_of(name)));
+            port.0.wake.notify_one();
+        }
+    }
+}
