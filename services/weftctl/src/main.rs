@@ -1,1 +1,57 @@
-fn main() {}
+//! The operator's command for weftd.
+//!
+//! `command` turns arguments into calls and `render` turns responses into text. Neither does the
+//! other's job, so that one command can be put to many daemons.
+
+mod command;
+mod daemon;
+mod error;
+mod escape;
+mod hint;
+mod output;
+mod parse;
+mod render;
+mod server;
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use clap::{ArgMatches, CommandFactory, FromArgMatches};
+
+use crate::{command::Cli, error::Error};
+
+fn main() -> ExitCode {
+    let mut root = Cli::command();
+    let matches = root.get_matches_mut();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let result = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .map_err(Error::Start)
+        .and_then(|runtime| {
+            let result = runtime.block_on(cli.run());
+            // A name lookup that has outlived its deadline must not hold up the exit.
+            runtime.shutdown_background();
+            result
+        });
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is_closed_pipe() => ExitCode::SUCCESS,
+        Err(error) => {
+            let report = hint::report(&error, chosen(&root, &matches));
+            // There is nowhere left to report a failure to write this.
+            let _ = io::stderr().write_all(report.as_bytes());
+            ExitCode::from(error.exit_status())
+        }
+    }
+}
+
+/// The innermost subcommand that the user ran.
+fn chosen<'a>(command: &'a clap::Command, matches: &ArgMatches) -> &'a clap::Command {
+    matches
+        .subcommand()
+        .and_then(|(name, matches)| Some(chosen(command.find_subcommand(name)?, matches)))
+        .unwrap_or(command)
+}

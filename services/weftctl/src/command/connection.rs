@@ -1,0 +1,170 @@
+//! `connect` and `connection`.
+
+use std::{num::NonZeroUsize, time::Duration};
+
+use bytes::Bytes;
+use weft_proto::v1;
+
+use crate::{
+    daemon::{Daemon, after, answer, pages, request_id},
+    error::Result,
+    output::Output,
+    parse::{self, Direction, Protocol, State, Transport},
+    render::connection as render,
+};
+
+/// Well over the time that the daemon gives a connection to send what is queued.
+const CLOSE_WAIT: Duration = Duration::from_secs(120);
+
+/// Connect to a listener; the connection belongs to the daemon, and outlives this command
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  weftctl connect gpu001:7471
+  weftctl connect gpu001:7471 --transport verbs --traffic-class 106 --timeout 5s
+  weftctl connect '[fd00::1]:7471' --client-id 3 --private-data job-1842 --no-wait")]
+pub(super) struct Connect {
+    /// The listener: HOST:PORT or [IPV6%SCOPE]:PORT
+    address: String,
+    /// The transports to try, in order, with commas between them [default: verbs,sockets]
+    #[arg(long = "transport", value_name = "TRANSPORT", value_delimiter = ',')]
+    transports: Vec<Transport>,
+    /// What to speak; raw has no header, so that any program can be the peer [default: weft]
+    #[arg(long)]
+    protocol: Option<Protocol>,
+    /// How long set-up may take, the listener's decision included
+    #[arg(long, value_name = "DURATION", value_parser = parse::duration, default_value = "40s")]
+    timeout: Duration,
+    /// Return at once, while the connection is still being set up
+    #[arg(long)]
+    no_wait: bool,
+    /// A number for the listener's owner to know this client by
+    #[arg(long, value_name = "N", value_parser = parse::number::<u64>)]
+    client_id: Option<u64>,
+    /// Up to 16 bytes for the listener's owner: text, or hex:DIGITS
+    #[arg(long, value_name = "DATA", value_parser = parse::private_data)]
+    private_data: Option<Bytes>,
+    /// The local IP address to connect from, which picks the RDMA port
+    #[arg(long = "source", value_name = "IP")]
+    source_address: Option<String>,
+    /// The traffic class (type of service), 0 to 255
+    #[arg(long, value_name = "N", value_parser = parse::number::<u8>)]
+    traffic_class: Option<u8>,
+}
+
+/// List, inspect and close connections
+#[derive(Debug, clap::Subcommand)]
+#[command(after_help = "\
+Examples:
+  weftctl connection list --state failed --limit 20
+  weftctl connection get 42")]
+pub(super) enum Command {
+    List(List),
+    /// Show a connection: its transport, counters and set-up times, and why it ended
+    #[command(after_help = "Examples:\n  weftctl connection get 42")]
+    Get {
+        /// The connection's id
+        id: String,
+    },
+    /// Send what is queued, then close
+    #[command(after_help = "\
+Examples:
+  weftctl connection close 42
+  weftctl connection close 42 --force")]
+    Close {
+        /// The connection's id
+        id: String,
+        /// End it at once, and drop what is queued
+        #[arg(long)]
+        force: bool,
+    },
+}
+
+/// List connections, live and ended, newest first
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  weftctl connection list --state connecting,established
+  weftctl connection list --listener storage --peer 10.1.0.7 --limit 20")]
+pub(super) struct List {
+    /// Only those in these states, with commas between them
+    #[arg(long = "state", value_name = "STATE", value_delimiter = ',')]
+    states: Vec<State>,
+    /// Only those that this listener admitted
+    #[arg(long, value_name = "NAME")]
+    listener: Option<String>,
+    /// Only those on this transport
+    #[arg(long)]
+    transport: Option<Transport>,
+    /// Only those in this direction
+    #[arg(long)]
+    direction: Option<Direction>,
+    /// Only those with a peer at this IP address
+    #[arg(long = "peer", value_name = "IP")]
+    peer_ip: Option<String>,
+    /// Only the newest N
+    #[arg(long, value_name = "N")]
+    limit: Option<NonZeroUsize>,
+}
+
+impl Connect {
+    pub(super) async fn run(&self, daemon: &Daemon, output: Output) -> Result<()> {
+        let response = self.call(daemon).await?;
+        output.show(&response, |response| render::details(response.connection.as_ref()))
+    }
+
+    async fn call(&self, daemon: &Daemon) -> Result<v1::CreateConnectionResponse> {
+        let request = v1::CreateConnectionRequest {
+            address: self.address.clone(),
+            transports: parse::codes(&self.transports),
+            protocol: parse::code(self.protocol),
+            timeout: Some(self.timeout.into()),
+            no_wait: self.no_wait,
+            client_id: self.client_id.unwrap_or_default(),
+            private_data: self.private_data.clone().unwrap_or_default(),
+            request_id: request_id(),
+            source_address: self.source_address.clone().unwrap_or_default(),
+            traffic_class: self.traffic_class.map(Into::into),
+        };
+        Ok(after(self.timeout, daemon.connections().create_connection(request)).await?.into_inner())
+    }
+}
+
+impl Command {
+    pub(super) async fn run(self, daemon: &Daemon, output: Output) -> Result<()> {
+        let mut client = daemon.connections();
+        match self {
+            Self::List(list) => output.show(&list.call(daemon).await?, render::list),
+            Self::Get { id } => {
+                let request = v1::GetConnectionRequest { id };
+                let response = answer(client.get_connection(request)).await?;
+                output.show(&response, |response| render::details(response.connection.as_ref()))
+            }
+            Self::Close { id, force } => {
+                let request = v1::CloseConnectionRequest { id, force };
+                let response = after(CLOSE_WAIT, client.close_connection(request)).await?;
+                output.show(response.get_ref(), render::closed)
+            }
+        }
+    }
+}
+
+impl List {
+    async fn call(&self, daemon: &Daemon) -> Result<v1::ListConnectionsResponse> {
+        let (connections, next_page_token) = pages(self.limit, async |page_size, page_token| {
+            let request = v1::ListConnectionsRequest {
+                page_size,
+                page_token,
+                states: parse::codes(&self.states),
+                listener: self.listener.clone().unwrap_or_default(),
+                transport: parse::code(self.transport),
+                direction: parse::code(self.direction),
+                peer_ip: self.peer_ip.clone().unwrap_or_default(),
+            };
+            let page = answer(daemon.connections().list_connections(request)).await?;
+            Ok((page.connections, page.next_page_token))
+        })
+        .await?;
+        Ok(v1::ListConnectionsResponse { connections, next_page_token })
+    }
+}

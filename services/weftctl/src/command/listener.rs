@@ -1,0 +1,205 @@
+//! `listener`.
+
+use std::{num::NonZeroUsize, time::Duration};
+
+use weft_proto::v1;
+
+use super::mask;
+use crate::{
+    daemon::{Daemon, answer, pages, request_id},
+    error::Result,
+    output::Output,
+    parse::{self, Policy, Protocol, Transport},
+    render::listener as render,
+};
+
+/// Open, inspect, change and delete listeners
+#[derive(Debug, clap::Subcommand)]
+#[command(after_help = "\
+Examples:
+  weftctl listener create storage 0.0.0.0:7471 --policy manual
+  weftctl listener list")]
+pub(super) enum Command {
+    Create(Create),
+    /// List the listeners
+    #[command(after_help = "Examples:\n  weftctl listener list")]
+    List {
+        /// Only the first N by name
+        #[arg(long, value_name = "N")]
+        limit: Option<NonZeroUsize>,
+    },
+    /// Show a listener, its transports and its counters
+    #[command(after_help = "Examples:\n  weftctl listener get storage")]
+    Get {
+        /// The listener's name
+        name: String,
+    },
+    Update(Update),
+    /// Delete a listener and reject its waiting requests; its connections stay
+    #[command(after_help = "Examples:\n  weftctl listener delete storage")]
+    Delete {
+        /// The listener's name
+        name: String,
+    },
+}
+
+/// Open a listener, which comes back on the same port after a restart
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  weftctl listener create echo 0.0.0.0:7471 --echo
+  weftctl listener create storage 10.1.0.5:0 --policy manual --allow 10.1.0.0/16
+  weftctl listener create stock '[fe80::1%ib0]:7471' --protocol raw --transport verbs")]
+pub(super) struct Create {
+    /// A name of letters, digits, '.', '_' and '-'
+    name: String,
+    /// HOST:PORT or [IPV6%SCOPE]:PORT; port 0 picks a free one
+    address: String,
+    /// The transports to bind, with commas between them [default: all that reach the address]
+    #[arg(long = "transport", value_name = "TRANSPORT", value_delimiter = ',')]
+    transports: Vec<Transport>,
+    /// What to speak; raw has no header, so that any program can connect [default: weft]
+    #[arg(long)]
+    protocol: Option<Protocol>,
+    /// Send every message back
+    #[arg(long)]
+    echo: bool,
+    #[command(flatten)]
+    admission: Admission,
+}
+
+/// Change how a listener admits requests; what is not named stays as it is
+#[derive(Debug, clap::Args)]
+#[command(mut_group("Admission", |group| group.required(true)), after_help = "\
+Examples:
+  weftctl listener update storage --policy reject --reason 'down until 14:00'
+  weftctl listener update storage --policy accept --allow any")]
+pub(super) struct Update {
+    /// The listener's name
+    name: String,
+    #[command(flatten)]
+    admission: Admission,
+}
+
+#[derive(Debug, clap::Args)]
+struct Admission {
+    /// What happens to a request; manual holds it for `weftctl request` (at first: accept)
+    #[arg(long)]
+    policy: Option<Policy>,
+    /// What the reject policy tells clients, in up to 128 bytes
+    #[arg(long = "reason", value_name = "TEXT")]
+    reject_reason: Option<String>,
+    /// The most requests that may wait for a decision (at first: 1024)
+    #[arg(long, value_name = "N")]
+    backlog: Option<u32>,
+    /// A network or address that clients may come from, or `any`; repeat it to give the whole list
+    /// (at first: any)
+    #[arg(long = "allow", value_name = "CIDR", value_delimiter = ',')]
+    allowed_networks: Vec<String>,
+    /// How long a request may wait, under 60s (at first: 30s)
+    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
+    decision_timeout: Option<Duration>,
+}
+
+impl Command {
+    pub(super) async fn run(self, daemon: &Daemon, output: Output) -> Result<()> {
+        let mut client = daemon.listeners();
+        match self {
+            Self::Create(create) => {
+                let response = answer(client.create_listener(create.request())).await?;
+                output.show(&response, |response| render::details(response.listener.as_ref()))
+            }
+            Self::List { limit } => output.show(&list(daemon, limit).await?, render::list),
+            Self::Get { name } => {
+                let response = answer(client.get_listener(v1::GetListenerRequest { name })).await?;
+                output.show(&response, |response| render::details(response.listener.as_ref()))
+            }
+            Self::Update(update) => {
+                let response = answer(client.update_listener(update.request())).await?;
+                output.show(&response, |response| render::details(response.listener.as_ref()))
+            }
+            Self::Delete { name } => {
+                let request = v1::DeleteListenerRequest { name: name.clone() };
+                let response = answer(client.delete_listener(request)).await?;
+                output.show(&response, |response| render::deleted(&name, response))
+            }
+        }
+    }
+}
+
+impl Create {
+    fn request(self) -> v1::CreateListenerRequest {
+        let listener = v1::Listener {
+            address: self.address,
+            transports: parse::codes(&self.transports),
+            protocol: parse::code(self.protocol),
+            echo: self.echo,
+            ..self.admission.listener(self.name)
+        };
+        v1::CreateListenerRequest { listener: Some(listener), request_id: request_id() }
+    }
+}
+
+impl Update {
+    fn request(self) -> v1::UpdateListenerRequest {
+        let Self { name, admission } = self;
+        v1::UpdateListenerRequest {
+            update_mask: mask([
+                ("policy", admission.policy.is_some()),
+                ("reject_reason", admission.reject_reason.is_some()),
+                ("backlog", admission.backlog.is_some()),
+                ("allowed_networks", !admission.allowed_networks.is_empty()),
+                ("decision_timeout", admission.decision_timeout.is_some()),
+            ]),
+            listener: Some(admission.listener(name)),
+        }
+    }
+}
+
+impl Admission {
+    fn listener(mut self, name: String) -> v1::Listener {
+        // Beside real networks, `any` is more likely a mistake, and the daemon refuses it.
+        if self.allowed_networks == ["any"] {
+            self.allowed_networks.clear();
+        }
+        v1::Listener {
+            name,
+            policy: parse::code(self.policy),
+            reject_reason: self.reject_reason.unwrap_or_default(),
+            backlog: self.backlog.unwrap_or_default(),
+            allowed_networks: self.allowed_networks,
+            decision_timeout: self.decision_timeout.map(Into::into),
+            ..Default::default()
+        }
+    }
+}
+
+async fn list(daemon: &Daemon, limit: Option<NonZeroUsize>) -> Result<v1::ListListenersResponse> {
+    let (listeners, next_page_token) = pages(limit, async |page_size, page_token| {
+        let request = v1::ListListenersRequest { page_size, page_token };
+        let page = answer(daemon.listeners().list_listeners(request)).await?;
+        Ok((page.listeners, page.next_page_token))
+    })
+    .await?;
+    Ok(v1::ListListenersResponse { listeners, next_page_token })
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+    use crate::command::{self, Cli};
+
+    #[test]
+    fn an_update_names_what_was_given_even_if_it_is_empty() {
+        let line = ["weftctl", "listener", "update", "a", "--reason", "", "--allow", "any"];
+        let command::Command::Listener(Command::Update(update)) = Cli::parse_from(line).command
+        else {
+            panic!("not an update");
+        };
+        let request = update.request();
+        assert_eq!(request.update_mask.unwrap().paths, ["reject_reason", "allowed_networks"]);
+        assert_eq!(request.listener, Some(v1::Listener { name: "a".into(), ..Default::default() }));
+    }
+}

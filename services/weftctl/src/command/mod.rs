@@ -1,0 +1,176 @@
+//! The commands: their arguments, and the calls that they make.
+//!
+//! An argument that fills a field of a request has that field's name, which is how an error about
+//! the field finds the flag.
+
+mod connection;
+mod listener;
+mod node;
+mod path;
+mod request;
+mod sa;
+mod transfer;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::{
+    daemon::Daemon,
+    error::Result,
+    output::{self, Output},
+    render,
+    server::Server,
+};
+
+/// Inspect and steer weftd, the control plane for RDMA fabrics
+#[derive(Debug, Parser)]
+#[command(
+    name = "weftctl",
+    version,
+    max_term_width = 100,
+    after_help = "\
+Examples:
+  weftctl status
+  weftctl listener create echo 0.0.0.0:7471 --echo
+  weftctl -s gpu002 connect gpu001:7471
+  weftctl -o json connection list --state failed
+
+Exit status: 0 done, 1 the operation failed, 2 wrong usage."
+)]
+pub(crate) struct Cli {
+    /// The daemon: unix:PATH, or HOST[:PORT] (port 7460) [default: your own socket, then the
+    /// system's]
+    #[arg(short, long, global = true, env = "WEFT_SERVER", help_heading = "Global options")]
+    server: Option<Server>,
+    /// Print for people, or the response in protobuf's JSON form
+    #[arg(short, long, global = true, default_value = "table", value_name = "FORMAT")]
+    #[arg(help_heading = "Global options")]
+    output: Output,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Show the daemon, its transports and the node's RDMA ports
+    #[command(after_help = "Examples:\n  weftctl status\n  weftctl -s gpu002 status")]
+    Status,
+    Events(node::Events),
+    #[command(subcommand)]
+    Listener(listener::Command),
+    #[command(subcommand)]
+    Request(request::Command),
+    Connect(connection::Connect),
+    #[command(subcommand)]
+    Connection(connection::Command),
+    Send(transfer::Send),
+    Recv(transfer::Receive),
+    #[command(subcommand)]
+    Sa(sa::Command),
+    #[command(subcommand)]
+    Path(path::Command),
+    /// Print a shell's completion script
+    #[command(after_help = "\
+Examples:
+  weftctl completions bash > ~/.local/share/bash-completion/completions/weftctl
+  weftctl completions fish | source")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+impl Cli {
+    pub(crate) async fn run(self) -> Result<()> {
+        let output = self.output;
+        // Lazy, so that a command can read its input first, or do without a daemon.
+        let daemon = Daemon::connect(self.server);
+        match self.command {
+            Command::Status => {
+                output.show(&node::status(&daemon.await?).await?, render::node::status)
+            }
+            Command::Events(events) => events.run(&daemon.await?, output).await,
+            Command::Listener(command) => command.run(&daemon.await?, output).await,
+            Command::Request(command) => command.run(&daemon.await?, output).await,
+            Command::Connect(connect) => connect.run(&daemon.await?, output).await,
+            Command::Connection(command) => command.run(&daemon.await?, output).await,
+            Command::Send(send) => {
+                let payload = send.read_payload()?;
+                send.run(payload, &daemon.await?, output).await
+            }
+            Command::Recv(receive) => receive.run(&daemon.await?, output).await,
+            Command::Sa(command) => command.run(&daemon.await?, output).await,
+            Command::Path(path::Command::Resolve(resolve)) => {
+                let request = resolve.request(output)?;
+                resolve.run(request, &daemon.await?, output).await
+            }
+            Command::Completions { shell } => {
+                // The generator panics if a write fails, so it does not get the real output.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Self::command(), "weftctl", &mut script);
+                output::print(script)
+            }
+        }
+    }
+}
+
+/// The mask of the fields that the user gave.
+fn mask<const N: usize>(fields: [(&str, bool); N]) -> Option<pbjson_types::FieldMask> {
+    let given = fields.into_iter().filter(|&(_, given)| given);
+    Some(pbjson_types::FieldMask { paths: given.map(|(path, _)| path.to_owned()).collect() })
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::error::ErrorKind;
+
+    use super::*;
+
+    /// Splits a line as a shell would, up to its first redirection or comment.
+    fn arguments(line: &str) -> Vec<&str> {
+        let quoted = |(index, part)| match index % 2 {
+            0 => str::split_whitespace(part).collect(),
+            _ => vec![part],
+        };
+        let words = line.split('\'').enumerate().flat_map(quoted);
+        words
+            .skip_while(|&word| word != "weftctl")
+            .take_while(|word| !["|", ">", "#"].contains(word))
+            .collect()
+    }
+
+    fn check_examples(command: &clap::Command) {
+        let name = command.get_name();
+        assert!(command.get_about().is_some(), "{name} has no description");
+        let help = command.get_after_help().unwrap_or_else(|| panic!("{name} has no examples"));
+        let help = help.to_string();
+        let examples: Vec<_> = help.lines().filter(|line| line.starts_with("  ")).collect();
+        assert!(!examples.is_empty(), "{name} has no examples");
+        for example in examples {
+            assert!(arguments(example).contains(&name), "{example} is not about {name}");
+            Cli::try_parse_from(arguments(example)).unwrap_or_else(|e| panic!("{example}: {e}"));
+        }
+        command.get_subcommands().for_each(check_examples);
+    }
+
+    #[test]
+    fn every_command_has_examples_that_parse() {
+        Cli::command().debug_assert();
+        check_examples(&Cli::command());
+    }
+
+    #[test]
+    fn a_command_that_would_do_nothing_or_two_things_is_wrong_usage() {
+        for (line, kind) in [
+            ("weftctl listener update a", ErrorKind::MissingRequiredArgument),
+            ("weftctl sa set --for 1m", ErrorKind::MissingRequiredArgument),
+            ("weftctl send 1", ErrorKind::MissingRequiredArgument),
+            ("weftctl send 1 --text a --file b", ErrorKind::ArgumentConflict),
+            ("weftctl recv 1 --tag-mask 1", ErrorKind::MissingRequiredArgument),
+            ("weftctl path resolve", ErrorKind::MissingRequiredArgument),
+            ("weftctl connection list --limit 0", ErrorKind::ValueValidation),
+            ("weftctl request list --follow --limit 1", ErrorKind::ArgumentConflict),
+        ] {
+            assert_eq!(Cli::try_parse_from(arguments(line)).unwrap_err().kind(), kind, "{line}");
+        }
+    }
+}

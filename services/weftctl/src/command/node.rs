@@ -1,0 +1,83 @@
+//! `status` and `events`.
+
+use std::num::NonZeroUsize;
+
+use tonic::Streaming;
+use weft_proto::v1;
+
+use crate::{
+    daemon::{Daemon, answer, pages},
+    error::{Error, Result},
+    output::Output,
+    render,
+};
+
+/// How many past events a watch starts with: as many as `tail -f` shows.
+const RECENT: NonZeroUsize = NonZeroUsize::new(10).unwrap();
+
+pub(super) async fn status(daemon: &Daemon) -> Result<v1::GetNodeResponse> {
+    answer(daemon.node().get_node(v1::GetNodeRequest {})).await
+}
+
+/// Show what changed or went wrong, oldest first
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  weftctl events --limit 20
+  weftctl events --follow --subject storage")]
+pub(super) struct Events {
+    /// Keep printing events as they happen
+    #[arg(short, long)]
+    follow: bool,
+    /// Only events about this listener, connection or port
+    #[arg(long)]
+    subject: Option<String>,
+    /// Only the newest N [default: all, or 10 before following]
+    #[arg(long, value_name = "N")]
+    limit: Option<NonZeroUsize>,
+}
+
+impl Events {
+    pub(super) async fn run(&self, daemon: &Daemon, output: Output) -> Result<()> {
+        let subject = self.subject.as_deref().unwrap_or_default();
+        if !self.follow {
+            return output.show(&list(daemon, subject, self.limit).await?, render::node::events);
+        }
+        let mut items = watch(daemon, subject, self.limit.unwrap_or(RECENT)).await?;
+        output.show_heading(render::node::watch_heading())?;
+        while let Some(item) = items.message().await? {
+            output.show_item(&item, render::node::watch_item)?;
+        }
+        Err(Error::Disconnected("it ended the watch".to_owned()))
+    }
+}
+
+async fn list(
+    daemon: &Daemon,
+    subject: &str,
+    limit: Option<NonZeroUsize>,
+) -> Result<v1::ListEventsResponse> {
+    let (events, next_page_token) = pages(limit, async |page_size, page_token| {
+        let request = v1::ListEventsRequest { page_size, page_token, subject: subject.to_owned() };
+        let page = answer(daemon.node().list_events(request)).await?;
+        Ok((page.events, page.next_page_token))
+    })
+    .await?;
+    Ok(v1::ListEventsResponse { events, next_page_token })
+}
+
+/// Watches from the `recent`th newest event, so that nothing falls between past and future.
+async fn watch(
+    daemon: &Daemon,
+    subject: &str,
+    recent: NonZeroUsize,
+) -> Result<Streaming<v1::WatchEventsResponse>> {
+    let newest = list(daemon, "", Some(NonZeroUsize::MIN)).await?;
+    let after = match list(daemon, subject, Some(recent)).await?.events.last() {
+        Some(oldest) => oldest.sequence.saturating_sub(1),
+        None => newest.events.first().map_or(0, |event| event.sequence),
+    };
+    let request =
+        v1::WatchEventsRequest { after_sequence: Some(after), subject: subject.to_owned() };
+    answer(daemon.node().watch_events(request)).await
+}

@@ -1,0 +1,100 @@
+//! `request`.
+
+use std::num::NonZeroUsize;
+
+use weft_proto::v1;
+
+use crate::{
+    daemon::{Daemon, answer, pages},
+    error::{Error, Result},
+    output::Output,
+    render,
+};
+
+/// List, accept and reject the requests that manual listeners hold
+#[derive(Debug, clap::Subcommand)]
+#[command(after_help = "\
+Examples:
+  weftctl request list --follow
+  weftctl request accept 42")]
+pub(super) enum Command {
+    List(List),
+    /// Turn a request into a connection with the same id
+    #[command(after_help = "Examples:\n  weftctl request accept 42")]
+    Accept {
+        /// The request's id
+        id: String,
+    },
+    /// Refuse a request
+    #[command(after_help = "Examples:\n  weftctl request reject 42 --reason 'not in this job'")]
+    Reject {
+        /// The request's id
+        id: String,
+        /// What to tell the client, in up to 128 bytes
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
+    },
+}
+
+/// List the requests that wait for a decision, oldest first
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  weftctl request list --listener storage
+  weftctl -o json request list --follow")]
+pub(super) struct List {
+    /// Keep printing requests as they start and stop waiting
+    #[arg(short, long)]
+    follow: bool,
+    /// Only this listener's requests
+    #[arg(long, value_name = "NAME")]
+    listener: Option<String>,
+    /// Only the oldest N
+    #[arg(long, value_name = "N", conflicts_with = "follow")]
+    limit: Option<NonZeroUsize>,
+}
+
+impl Command {
+    pub(super) async fn run(self, daemon: &Daemon, output: Output) -> Result<()> {
+        let mut client = daemon.listeners();
+        match self {
+            Self::List(list) if list.follow => list.follow(daemon, output).await,
+            Self::List(list) => output.show(&list.call(daemon).await?, render::request::list),
+            Self::Accept { id } => {
+                let request = v1::AcceptConnectionRequestRequest { id };
+                let response = answer(client.accept_connection_request(request)).await?;
+                output.show(&response, render::request::accepted)
+            }
+            Self::Reject { id, reason } => {
+                let reason = reason.unwrap_or_default();
+                let request = v1::RejectConnectionRequestRequest { id: id.clone(), reason };
+                let response = answer(client.reject_connection_request(request)).await?;
+                output.show(&response, |_| render::request::rejected(&id))
+            }
+        }
+    }
+}
+
+impl List {
+    async fn call(&self, daemon: &Daemon) -> Result<v1::ListConnectionRequestsResponse> {
+        let (requests, next_page_token) = pages(self.limit, async |page_size, page_token| {
+            let listener = self.listener.clone().unwrap_or_default();
+            let request = v1::ListConnectionRequestsRequest { listener, page_size, page_token };
+            let page = answer(daemon.listeners().list_connection_requests(request)).await?;
+            Ok((page.requests, page.next_page_token))
+        })
+        .await?;
+        Ok(v1::ListConnectionRequestsResponse { requests, next_page_token })
+    }
+
+    async fn follow(self, daemon: &Daemon, output: Output) -> Result<()> {
+        let request =
+            v1::WatchConnectionRequestsRequest { listener: self.listener.unwrap_or_default() };
+        let mut items = answer(daemon.listeners().watch_connection_requests(request)).await?;
+        output.show_heading(render::request::watch_heading())?;
+        while let Some(item) = items.message().await? {
+            output.show_item(&item, render::request::watch_item)?;
+        }
+        Err(Error::Disconnected("it ended the watch".to_owned()))
+    }
+}

@@ -1,0 +1,67 @@
+//! The ways in which a command fails.
+
+use std::{error::Error as _, io, time::Duration};
+
+use tonic::Status;
+
+use crate::{render::value, server::Server};
+
+pub(crate) type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    /// A mistake in the arguments that clap cannot see.
+    #[error("{0}")]
+    Usage(String),
+    #[error("cannot start: {0}")]
+    Start(io::Error),
+    /// Each place that was tried, and what was found there.
+    #[error("cannot reach weftd")]
+    Absent(Vec<(Server, io::Error)>),
+    #[error("weftd did not answer within {}", value::duration(*.0))]
+    Silent(Duration),
+    #[error("lost contact with weftd: {0}")]
+    Disconnected(String),
+    #[error("{}", .0.message())]
+    Refused(Box<Status>),
+    #[error("weftd's answer is incomplete: {0}")]
+    Incomplete(String),
+    #[error("{failed} of {total} paths did not resolve")]
+    Unresolved { failed: usize, total: usize },
+    #[error("cannot read {name}: {source}")]
+    Input { name: String, source: io::Error },
+    #[error("cannot write the output: {0}")]
+    Output(io::Error),
+    #[error("the message was received, but could not be written: {0}")]
+    Undelivered(io::Error),
+    #[error("cannot write the response as JSON: {0}")]
+    Json(#[from] serde_json::Error),
+}
+
+impl Error {
+    /// True when the reader of the output has all that it wants, as after `| head`.
+    pub(crate) fn is_closed_pipe(&self) -> bool {
+        matches!(self, Self::Output(error) if error.kind() == io::ErrorKind::BrokenPipe)
+    }
+
+    pub(crate) fn exit_status(&self) -> u8 {
+        if matches!(self, Self::Usage(_)) { 2 } else { 1 }
+    }
+}
+
+impl From<Status> for Error {
+    fn from(status: Status) -> Self {
+        // Only a status that the local transport made up has a source.
+        match status.source() {
+            Some(source) => Self::Disconnected(root_cause(source).to_string()),
+            None => Self::Refused(Box::new(status)),
+        }
+    }
+}
+
+/// The innermost error, which is the only one in tonic's chains that says what happened.
+pub(crate) fn root_cause<'a>(
+    error: &'a (dyn std::error::Error + 'static),
+) -> &'a (dyn std::error::Error + 'static) {
+    error.source().map_or(error, root_cause)
+}

@@ -1,0 +1,213 @@
+//! Reports an error, and what to do about it.
+
+use std::io;
+
+use clap::Command;
+use tonic::{Code, Status};
+use tonic_types::{ErrorInfo, StatusExt};
+
+use crate::{error::Error, escape, server::Server};
+
+/// The text for standard error, after `command` has failed.
+pub(crate) fn report(error: &Error, command: &Command) -> String {
+    let mut lines = vec![format!("error: {error}")];
+    if let Error::Absent(attempts) = error {
+        lines.extend(attempts.iter().map(|(server, cause)| format!("  {server}: {cause}")));
+    }
+    lines.extend(hint(error, command).map(|hint| format!("hint: {hint}")));
+    lines.iter().map(|line| escape::line(line) + "\n").collect()
+}
+
+fn hint(error: &Error, command: &Command) -> Option<String> {
+    let hint = match error {
+        Error::Refused(status) => return for_status(status, command),
+        Error::Usage(_) => return Some(see_help(command)),
+        Error::Absent(attempts) => for_absence(attempts),
+        Error::Silent(_) | Error::Disconnected(_) => {
+            "check that weftd is running there, and read its log; a change may have been made, so \
+             look before repeating it"
+        }
+        Error::Unresolved { .. } => "`weftctl sa status` shows the port, its settings and its load",
+        Error::Json(_) => "weftd may be newer than this weftctl; compare their versions",
+        Error::Start(_)
+        | Error::Incomplete(_)
+        | Error::Input { .. }
+        | Error::Output(_)
+        | Error::Undelivered(_) => return None,
+    };
+    Some(hint.to_owned())
+}
+
+fn for_absence(attempts: &[(Server, io::Error)]) -> &'static str {
+    if attempts.iter().any(|(_, cause)| cause.kind() == io::ErrorKind::PermissionDenied) {
+        "run this as the user who runs weftd, or start a daemon of your own with `weftd`"
+    } else if matches!(attempts, [(Server::Tcp { .. }, _)]) {
+        "weftd serves TCP only when it is started with `--grpc ADDRESS`; check that, and --server"
+    } else {
+        "start one with `weftd`, or say where it is with --server or WEFT_SERVER"
+    }
+}
+
+fn for_status(status: &Status, command: &Command) -> Option<String> {
+    let details = status.get_error_details();
+    if let Some(violation) = details.bad_request().and_then(|bad| bad.field_violations.first()) {
+        return Some(for_field(&violation.field, command));
+    }
+    let info = details.error_info().filter(|info| info.domain == weft_proto::ERROR_DOMAIN);
+    let advice = info
+        .and_then(|info| for_reason(&info.reason, command))
+        .or_else(|| for_code(status.code(), command));
+    match (advice, info.and_then(see_connection)) {
+        (Some(advice), Some(record)) => Some(format!("{advice}; {record}")),
+        (advice, record) => advice.map(str::to_owned).or(record),
+    }
+}
+
+/// Names the argument behind a field such as `listener.allowed_networks[2]`. Arguments have the
+/// ids of the fields that they fill, so there is no table to keep.
+fn for_field(field: &str, command: &Command) -> String {
+    let argument = field
+        .rsplit(['.', '['])
+        .find_map(|part| command.get_arguments().find(|argument| argument.get_id() == part));
+    let name = argument.and_then(|argument| match argument.get_long() {
+        Some(flag) => Some(format!("--{flag}")),
+        None => Some(argument.get_value_names()?.first()?.to_string()),
+    });
+    match name {
+        Some(name) => format!("change {name}; {}", see_help(command)),
+        None => see_help(command),
+    }
+}
+
+fn for_reason(reason: &str, command: &Command) -> Option<&'static str> {
+    let connecting = command.get_name() == "connect";
+    Some(match reason {
+        "ADDRESS_IN_USE" => "choose another port, or port 0 for any free one",
+        "ADDRESS_NOT_LOCAL" => "choose one of that node's addresses (`ip address`), or 0.0.0.0",
+        "NO_DEVICE" if matches!(group(command), "sa" | "path") => {
+            "`weftctl sa status` lists the ports; without InfiniBand, rehearse with \
+             `weftd --simulate-subnet HOSTS`"
+        }
+        "NO_DEVICE" => {
+            "`weftctl status` lists the RDMA ports; use the address of one, or --transport sockets"
+        }
+        "REQUEST_ENDED" => "`weftctl request list` shows the requests that still wait",
+        "REJECTED" => "the listener's owner decides who connects",
+        "REFUSED" => "if the peer is not weft, connect with --protocol raw",
+        "NOBODY_LISTENING" => "check the port against `weftctl listener list` on the peer",
+        "UNREACHABLE" => "check the address, and the link and the route to it",
+        "TIMED_OUT" if connecting => {
+            "look for the request with `weftctl request list` on the peer, or raise --timeout"
+        }
+        "CLOSED" | "PEER_CLOSED" | "ABORTED" | "PEER_LOST" if !connecting => {
+            "open a new connection with `weftctl connect`"
+        }
+        "DEVICE_REMOVED" => "`weftctl status` lists the RDMA ports that are left",
+        _ => return None,
+    })
+}
+
+fn for_code(code: Code, command: &Command) -> Option<&'static str> {
+    Some(match (code, group(command)) {
+        (Code::NotFound | Code::AlreadyExists, "listener") => {
+            "`weftctl listener list` shows the names in use"
+        }
+        (Code::NotFound, "request") if command.get_name() == "list" => {
+            "`weftctl listener list` shows the names in use"
+        }
+        (Code::NotFound, "request") => "`weftctl request list` shows the requests that wait",
+        (Code::NotFound, "connection" | "send" | "recv") => {
+            "`weftctl connection list` shows this node's ids; each end has its own"
+        }
+        (Code::NotFound, "sa" | "path") => "`weftctl sa status` lists the ports",
+        (Code::DeadlineExceeded, "recv") => "check --tag, or raise --timeout",
+        (Code::DeadlineExceeded | Code::ResourceExhausted, "send") => {
+            "the peer is not receiving; try again once it is, or raise --timeout"
+        }
+        (Code::ResourceExhausted, _) => "try again when the daemon is less busy",
+        (Code::Aborted, "request" | "events") => "run the command again to catch up",
+        (Code::Unavailable, group) if group != "connect" => "try again once weftd is back",
+        (Code::Unimplemented, _) => "that server is an older weftd, or not weftd; check --server",
+        (Code::Internal | Code::Unknown | Code::DataLoss, _) => "weftd's log may say more",
+        _ => return None,
+    })
+}
+
+fn see_connection(info: &ErrorInfo) -> Option<String> {
+    let id = info.metadata.get("connection_id")?;
+    Some(format!("`weftctl connection get {id}` has the details"))
+}
+
+fn see_help(command: &Command) -> String {
+    format!("see `weftctl {} --help`", words(command))
+}
+
+/// What follows the program's name, such as `listener create`.
+fn words(command: &Command) -> &str {
+    command.get_bin_name().and_then(|name| name.split_once(' ')).map_or("", |(_, words)| words)
+}
+
+/// The first of those words.
+fn group(command: &Command) -> &str {
+    words(command).split(' ').next().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+    use tonic_types::ErrorDetails;
+
+    use super::*;
+    use crate::command::Cli;
+
+    fn report_of(words: &str, error: impl Into<Error>) -> String {
+        let mut root = Cli::command();
+        root.build();
+        let command =
+            words.split(' ').fold(&root, |parent, word| parent.find_subcommand(word).unwrap());
+        report(&error.into(), command)
+    }
+
+    #[test]
+    fn a_bad_field_is_named_as_its_argument() {
+        for (words, field, argument) in [
+            ("listener create", "listener.address", "ADDRESS"),
+            ("listener create", "listener.transports[1]", "--transport"),
+            ("listener update", "listener.allowed_networks[2]", "--allow"),
+            ("listener update", "listener.reject_reason", "--reason"),
+            ("request reject", "reason", "--reason"),
+            ("connect", "source_address", "--source"),
+            ("connection list", "peer_ip", "--peer"),
+            ("recv", "connection_id", "ID"),
+            ("sa set", "settings.depth.fixed", "--depth"),
+            ("sa set", "ttl", "--for"),
+            ("path resolve", "destinations[0]", "LID|GID"),
+        ] {
+            let details = ErrorDetails::with_bad_request_violation(field, "bad");
+            let status = Status::with_error_details(Code::InvalidArgument, "bad", details);
+            assert_eq!(
+                report_of(words, status),
+                format!("error: bad\nhint: change {argument}; see `weftctl {words} --help`\n")
+            );
+        }
+    }
+
+    #[test]
+    fn a_reject_is_escaped_and_points_to_its_record() {
+        let metadata = [("connection_id".to_owned(), "c7".to_owned())];
+        let details = ErrorDetails::with_error_info("REJECTED", "weft", metadata);
+        let status = Status::with_error_details(Code::PermissionDenied, "no\n\x1b[2J", details);
+        assert_eq!(
+            report_of("connect", status),
+            "error: no\\n\\u{1b}[2J\nhint: the listener's owner decides who connects; \
+             `weftctl connection get c7` has the details\n"
+        );
+    }
+
+    #[test]
+    fn an_unknown_reason_falls_back_on_the_code() {
+        let details = ErrorDetails::with_error_info("FROM_THE_FUTURE", "weft", []);
+        let status = Status::with_error_details(Code::NotFound, "gone", details);
+        assert!(report_of("listener get", status).contains("`weftctl listener list`"));
+    }
+}

@@ -1,0 +1,57 @@
+//! Writes responses to standard output, in the form that the user chose.
+
+use std::io::{self, IsTerminal, Write};
+
+use serde::Serialize;
+
+use crate::{
+    error::{Error, Result},
+    escape,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub(crate) enum Output {
+    Table,
+    Json,
+}
+
+impl Output {
+    /// Prints a command's one response.
+    pub(crate) fn show<T: Serialize>(
+        self,
+        response: &T,
+        render: impl FnOnce(&T) -> String,
+    ) -> Result<()> {
+        match self {
+            Self::Table => print(render(response)),
+            Self::Json => print(escape::json(&serde_json::to_string_pretty(response)?) + "\n"),
+        }
+    }
+
+    /// Prints one item of a watch, so that a reader can take the stream line by line.
+    pub(crate) fn show_item<T: Serialize>(
+        self,
+        item: &T,
+        render: impl FnOnce(&T) -> String,
+    ) -> Result<()> {
+        match self {
+            Self::Table => print(render(item)),
+            Self::Json => print(escape::json(&serde_json::to_string(item)?) + "\n"),
+        }
+    }
+
+    /// Prints the heading of a watch, which JSON does without.
+    pub(crate) fn show_heading(self, heading: String) -> Result<()> {
+        if self == Self::Table { print(heading) } else { Ok(()) }
+    }
+}
+
+/// Writes a peer's bytes: exactly to a file or a pipe, and escaped to a terminal.
+pub(crate) fn payload(bytes: &[u8]) -> Result<()> {
+    if io::stdout().is_terminal() { print(escape::payload(bytes)) } else { print(bytes) }
+}
+
+pub(crate) fn print(bytes: impl AsRef<[u8]>) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush()).map_err(Error::Output)
+}

@@ -1,0 +1,166 @@
+//! Connections, and what is sent on them.
+
+use std::time::Duration;
+
+use weft_proto::v1;
+
+use super::{
+    layout::{Table, fields, line, sections},
+    value::{age, bytes, count, duration, nonzero, private_data, span, time, to_duration, word},
+};
+
+pub(crate) fn list(response: &v1::ListConnectionsResponse) -> String {
+    let headings = [
+        "ID",
+        "STATE",
+        "DIRECTION",
+        "PEER",
+        "LISTENER",
+        "TRANSPORT",
+        "PORT",
+        ">SENT",
+        ">RECEIVED",
+        ">AGE",
+        "END",
+    ];
+    let rows = response.connections.iter().map(|connection| {
+        let counters = connection.counters.unwrap_or_default();
+        [
+            connection.id.clone(),
+            word::<v1::ConnectionState>(connection.state),
+            word::<v1::Direction>(connection.direction),
+            connection.peer_address.clone(),
+            connection.listener.clone(),
+            word::<v1::Transport>(connection.transport),
+            connection.port.clone(),
+            bytes(counters.bytes_sent),
+            bytes(counters.bytes_received),
+            age(connection.create_time),
+            connection.end.as_ref().map(cause).unwrap_or_default(),
+        ]
+    });
+    Table::new(headings, rows).list("connections", &response.next_page_token)
+}
+
+pub(crate) fn details(connection: Option<&v1::Connection>) -> String {
+    let Some(connection) = connection else { return String::new() };
+    let counters = connection.counters.unwrap_or_default();
+    let end = connection.end.clone().unwrap_or_default();
+    let mut summary = vec![
+        ("Connection", connection.id.clone()),
+        ("State", word::<v1::ConnectionState>(connection.state)),
+        ("End", cause(&end)),
+        ("Why", end.message),
+        ("Reason", end.reject_reason),
+        ("Direction", word::<v1::Direction>(connection.direction)),
+        ("Listener", connection.listener.clone()),
+        ("Transport", word::<v1::Transport>(connection.transport)),
+    ];
+    summary.extend(connection.fallbacks.iter().map(|fallback| {
+        let transport = word::<v1::Transport>(fallback.transport);
+        ("Fell back", format!("from {transport}: {}", fallback.message))
+    }));
+    summary.extend([
+        ("Protocol", word::<v1::Protocol>(connection.protocol)),
+        ("Local", endpoint(&connection.local_address, connection.local_qp_number)),
+        ("Peer", endpoint(&connection.peer_address, connection.peer_qp_number)),
+        ("Port", connection.port.clone()),
+        ("Id at peer", connection.peer_connection_id.clone()),
+        ("Client id", nonzero(connection.client_id)),
+        ("Private data", private_data(&connection.private_data)),
+        ("Sent", traffic(counters.messages_sent, counters.bytes_sent)),
+        ("Received", traffic(counters.messages_received, counters.bytes_received)),
+        ("Queued", nonzero(counters.messages_queued)),
+        ("Unread", nonzero(counters.messages_unread)),
+        ("Credit stalls", nonzero(counters.credit_stalls)),
+        ("Created", time(connection.create_time)),
+        ("Established", time(connection.establish_time)),
+        ("Ended", time(connection.end_time)),
+    ]);
+    sections([fields(summary), setup(&connection.setup_steps)])
+}
+
+pub(crate) fn closed(response: &v1::CloseConnectionResponse) -> String {
+    let Some(connection) = &response.connection else { return String::new() };
+    let why = connection.end.as_ref().map_or("", |end| &end.message);
+    line(format!("Connection {} has ended: {why}", connection.id))
+}
+
+pub(crate) fn sent(response: &v1::SendResponse) -> String {
+    line(format!("Sent {}.", count(response.length, "byte")))
+}
+
+fn cause(end: &v1::ConnectionEnd) -> String {
+    let cause = word::<v1::EndCause>(end.cause);
+    match end.reject_cause {
+        0 => cause,
+        detail => format!("{cause} ({})", word::<v1::RejectCause>(detail)),
+    }
+}
+
+fn endpoint(address: &str, qp_number: u32) -> String {
+    match qp_number {
+        0 => address.to_owned(),
+        _ => format!("{address}, queue pair {qp_number:#08x}"),
+    }
+}
+
+fn traffic(messages: u64, size: u64) -> String {
+    format!("{}, {}", count(messages, "message"), bytes(size))
+}
+
+fn setup(steps: &[v1::SetupStep]) -> String {
+    let total = steps.iter().filter_map(|step| to_duration(step.duration?));
+    let total = duration(total.fold(Duration::ZERO, Duration::saturating_add));
+    let total = (steps.len() > 1).then(|| ["total".to_owned(), String::new(), total]);
+    let rows = steps.iter().map(|step| {
+        let kind = word::<v1::SetupStepKind>(step.kind);
+        [kind, word::<v1::Transport>(step.transport), span(step.duration)]
+    });
+    Table::new(["SET-UP STEP", "TRANSPORT", ">TIME"], rows.chain(total)).text()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn details_tell_the_whole_story() {
+        let connection = serde_json::from_str(
+            r#"{
+                "id": "42", "state": "CONNECTION_STATE_FAILED", "transport": "TRANSPORT_VERBS",
+                "fallbacks": [{"transport": "TRANSPORT_SOCKETS", "message": "nobody listens"}],
+                "peerAddress": "192.0.2.2:7471", "port": "mlx5_0:1",
+                "localAddress": "192.0.2.1:40000", "localQpNumber": 427,
+                "counters": {"messagesSent": "1", "bytesSent": "2048"},
+                "setupSteps": [
+                    {"kind": "SETUP_STEP_KIND_TCP_CONNECT", "transport": "TRANSPORT_SOCKETS", "duration": "0.000250s"},
+                    {"kind": "SETUP_STEP_KIND_REQUEST", "transport": "TRANSPORT_VERBS", "duration": "0.012s"}
+                ],
+                "end": {
+                    "cause": "END_CAUSE_REJECTED", "message": "the listener said no",
+                    "rejectCause": "REJECT_CAUSE_OPERATOR", "rejectReason": "go\u001b[2J"
+                }
+            }"#,
+        );
+        let expected = r"Connection  42
+State       failed
+End         rejected (operator)
+Why         the listener said no
+Reason      go\u{1b}[2J
+Transport   verbs
+Fell back   from sockets: nobody listens
+Local       192.0.2.1:40000, queue pair 0x0001ab
+Peer        192.0.2.2:7471
+Port        mlx5_0:1
+Sent        1 message, 2KiB
+Received    0 messages, 0B
+
+SET-UP STEP  TRANSPORT    TIME
+tcp connect  sockets     250µs
+request      verbs        12ms
+total        -          12.2ms
+";
+        assert_eq!(details(Some(&connection.unwrap())), expected);
+    }
+}

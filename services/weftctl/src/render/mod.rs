@@ -1,0 +1,11 @@
+//! Responses as text for people. Every function here is free of I/O, and every piece of text passes
+//! through `layout`, which escapes it.
+
+pub(crate) mod connection;
+mod layout;
+pub(crate) mod listener;
+pub(crate) mod node;
+pub(crate) mod path;
+pub(crate) mod request;
+pub(crate) mod sa;
+pub(crate) mod value;

@@ -1,0 +1,173 @@
+//! Single values, written the same way in every table. One that is absent is the empty string.
+
+use std::{
+    fmt::Debug,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use pbjson_types::Timestamp;
+
+use crate::escape;
+
+/// The first second of the year 10000, which RFC 3339 cannot write.
+const END_OF_TIME: u64 = 253_402_300_800;
+
+/// A value of the API's enum `E` in plain words, such as `nobody listening`.
+pub(super) fn word<E: TryFrom<i32> + Debug>(code: i32) -> String {
+    if code == 0 {
+        return String::new();
+    }
+    let Ok(variant) = E::try_from(code) else { return format!("unknown({code})") };
+    let mut words = String::new();
+    for c in format!("{variant:?}").chars() {
+        if c.is_ascii_uppercase() && !words.is_empty() {
+            words.push(' ');
+        }
+        words.push(c.to_ascii_lowercase());
+    }
+    words
+}
+
+/// A duration to three figures, or in its two largest units from a minute up.
+pub(crate) fn duration(duration: Duration) -> String {
+    let two_units = |count: u64, per: u64, large, small| match count % per {
+        0 => format!("{}{large}", count / per),
+        rest => format!("{}{large}{rest}{small}", count / per),
+    };
+    match (duration.as_secs(), duration.as_secs_f64()) {
+        _ if duration.is_zero() => "0s".to_owned(),
+        (0, seconds) if seconds < 0.000_999_5 => three_figures(seconds * 1e6) + "µs",
+        (0, seconds) if seconds < 0.999_5 => three_figures(seconds * 1e3) + "ms",
+        (0..60, seconds) => three_figures(seconds) + "s",
+        (seconds @ 60..3600, _) => two_units(seconds, 60, "m", "s"),
+        (seconds @ 3600..86_400, _) => two_units(seconds / 60, 60, "h", "m"),
+        (seconds, _) => two_units(seconds / 3600, 24, "d", "h"),
+    }
+}
+
+pub(super) fn span(span: Option<pbjson_types::Duration>) -> String {
+    span.and_then(to_duration).map(duration).unwrap_or_default()
+}
+
+pub(super) fn to_duration(span: pbjson_types::Duration) -> Option<Duration> {
+    let nanos = Duration::from_nanos(span.nanos.try_into().ok()?);
+    Duration::from_secs(span.seconds.try_into().ok()?).checked_add(nanos)
+}
+
+fn to_time(time: Option<Timestamp>) -> Option<SystemTime> {
+    let Timestamp { seconds, nanos } = time?;
+    let since = to_duration(pbjson_types::Duration { seconds, nanos })?;
+    (since.as_secs() < END_OF_TIME).then(|| UNIX_EPOCH + since)
+}
+
+/// A moment in UTC, to the millisecond.
+pub(super) fn time(time: Option<Timestamp>) -> String {
+    to_time(time).map(|time| humantime::format_rfc3339_millis(time).to_string()).unwrap_or_default()
+}
+
+/// How long ago a moment was, in whole seconds.
+pub(super) fn age(time: Option<Timestamp>) -> String {
+    to_time(time).map(|time| between(time, SystemTime::now())).unwrap_or_default()
+}
+
+/// How long it is until a moment, in whole seconds.
+pub(super) fn remaining(time: Option<Timestamp>) -> String {
+    to_time(time).map(|time| between(SystemTime::now(), time)).unwrap_or_default()
+}
+
+fn between(earlier: SystemTime, later: SystemTime) -> String {
+    // The daemon may be on a machine whose clock is ahead of this one's, or behind.
+    duration(Duration::from_secs(later.duration_since(earlier).unwrap_or_default().as_secs()))
+}
+
+pub(super) fn bytes(count: u64) -> String {
+    let (mut size, mut unit) = (count as f64, "B");
+    for larger in ["KiB", "MiB", "GiB", "TiB", "PiB"] {
+        if size >= 1024.0 {
+            (size, unit) = (size / 1024.0, larger);
+        }
+    }
+    three_figures(size) + unit
+}
+
+/// A number with its noun, such as `1 path` or `2 paths`.
+pub(super) fn count(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// A number for which 0 means that there is none.
+pub(super) fn nonzero(number: impl Into<u64>) -> String {
+    Some(number.into()).filter(|&number| number != 0).map(|n| n.to_string()).unwrap_or_default()
+}
+
+/// A port's name, marked if there is no hardware behind it.
+pub(super) fn port(name: &str, simulated: bool) -> String {
+    if simulated { format!("{name} (simulated)") } else { name.to_owned() }
+}
+
+/// Private data in the form that `--private-data` takes.
+pub(super) fn private_data(data: &[u8]) -> String {
+    match str::from_utf8(data) {
+        Ok(text) if escape::line(text) == text && !text.starts_with("hex:") => text.to_owned(),
+        _ => data.iter().fold("hex:".to_owned(), |text, byte| text + &format!("{byte:02x}")),
+    }
+}
+
+fn three_figures(number: f64) -> String {
+    let text = match number {
+        ..10.0 => format!("{number:.2}"),
+        10.0..100.0 => format!("{number:.1}"),
+        _ => return format!("{number:.0}"),
+    };
+    text.trim_end_matches('0').trim_end_matches('.').to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use weft_proto::v1::EndCause;
+
+    use super::*;
+
+    #[test]
+    fn enums_read_as_words_even_from_a_newer_daemon() {
+        assert_eq!(word::<EndCause>(EndCause::NobodyListening.into()), "nobody listening");
+        assert_eq!(word::<EndCause>(0), "");
+        assert_eq!(word::<EndCause>(999), "unknown(999)");
+    }
+
+    #[test]
+    fn durations_and_sizes_take_the_unit_that_fits() {
+        for (micros, text) in [
+            (0, "0s"),
+            (100, "100µs"),
+            (1_234, "1.23ms"),
+            (999_900, "1s"),
+            (10_000_000, "10s"),
+            (90_000_000, "1m30s"),
+            (7_200_000_000, "2h"),
+            (90_000_000_000, "1d1h"),
+        ] {
+            assert_eq!(duration(Duration::from_micros(micros)), text);
+        }
+        for (count, text) in [(0, "0B"), (1023, "1023B"), (1536, "1.5KiB"), (16 << 20, "16MiB")] {
+            assert_eq!(bytes(count), text);
+        }
+    }
+
+    #[test]
+    fn impossible_times_are_left_out() {
+        assert_eq!(time(Some(Timestamp { seconds: 1, nanos: 0 })), "1970-01-01T00:00:01.000Z");
+        for (seconds, nanos) in [(-1, 0), (0, -1), (i64::MAX, i32::MAX), (END_OF_TIME as i64, 0)] {
+            assert_eq!(time(Some(Timestamp { seconds, nanos })), "");
+        }
+    }
+
+    #[test]
+    fn private_data_reads_back_as_the_same_bytes() {
+        for data in [&b"job-7"[..], b"", b"a\0", b"\xff", b"hex:00"] {
+            assert_eq!(crate::parse::private_data(&private_data(data)).unwrap(), data);
+        }
+        assert_eq!(private_data(b"job-7"), "job-7");
+        assert_eq!(private_data(b"\x1b["), "hex:1b5b");
+    }
+}

@@ -1,0 +1,208 @@
+//! Where a daemon is, and how to open a channel to it.
+
+use std::{
+    fmt, fs, io,
+    net::Ipv6Addr,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    str::FromStr,
+    time::Duration,
+};
+
+use hyper_util::rt::TokioIo;
+use tokio::net::{TcpStream, UnixStream};
+use tonic::transport::{Channel, Endpoint};
+use tower::service_fn;
+use weft_proto::socket;
+
+use crate::error::{Error, Result, root_cause};
+
+const DEFAULT_PORT: u16 = 7460;
+/// Long enough for TCP to resend a lost SYN three times.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// A watch may be quiet for days, so pings are what notices a daemon that has gone.
+const PING_INTERVAL: Duration = Duration::from_secs(15);
+const PING_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The address of a daemon's gRPC service.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Server {
+    Unix(PathBuf),
+    Tcp { host: String, port: u16 },
+}
+
+impl FromStr for Server {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
+        const FORMS: &str = "expected unix:PATH, HOST, HOST:PORT or [IPV6]:PORT";
+        if let Some(path) = text.strip_prefix("unix:") {
+            // gRPC tools write an absolute path as unix:///PATH.
+            let path = path.strip_prefix("//").filter(|rest| rest.starts_with('/')).unwrap_or(path);
+            return if path.is_empty() { Err(FORMS) } else { Ok(Self::Unix(path.into())) };
+        }
+        let is_ipv6 =
+            |host: &str| host.split('%').next().is_some_and(|ip| ip.parse::<Ipv6Addr>().is_ok());
+        let (host, port) = match text.strip_prefix('[').map(|rest| rest.split_once(']')) {
+            Some(Some((host, ""))) if is_ipv6(host) => (host, None),
+            Some(Some((host, rest))) if is_ipv6(host) => {
+                (host, Some(rest.strip_prefix(':').ok_or(FORMS)?))
+            }
+            Some(_) => return Err(FORMS),
+            None if is_ipv6(text) => (text, None),
+            None => text.split_once(':').map_or((text, None), |(host, port)| (host, Some(port))),
+        };
+        if host.is_empty() || text.contains('/') {
+            return Err(FORMS);
+        }
+        let port = match port {
+            Some(port) => port.parse().or(Err("the port must be a number up to 65535"))?,
+            None => DEFAULT_PORT,
+        };
+        Ok(Self::Tcp { host: host.to_owned(), port })
+    }
+}
+
+impl fmt::Display for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+            Self::Tcp { host, port } if host.contains(':') => write!(f, "[{host}]:{port}"),
+            Self::Tcp { host, port } => write!(f, "{host}:{port}"),
+        }
+    }
+}
+
+impl Server {
+    /// Opens a channel to this daemon.
+    pub(crate) async fn open(self) -> Result<Channel> {
+        self.dial().await.map_err(|error| Error::Absent(vec![(self, error)]))
+    }
+
+    /// Opens a channel to the user's own daemon, or else to the system's.
+    pub(crate) async fn discover() -> Result<Channel> {
+        let uid = nix::unistd::geteuid().as_raw();
+        let system = Path::new(socket::SYSTEM_PATH);
+        let own = socket::default_path(uid);
+        first_of((own != system).then_some(&own), uid, system).await
+    }
+
+    async fn dial(&self) -> io::Result<Channel> {
+        // The connectors ignore this URI; it only names the authority in requests.
+        let endpoint = Endpoint::from_static("http://localhost")
+            .http2_keep_alive_interval(PING_INTERVAL)
+            .keep_alive_timeout(PING_TIMEOUT);
+        let connecting = async {
+            match self.clone() {
+                Self::Unix(path) => {
+                    let connector = service_fn(move |_| connect_unix(path.clone()));
+                    endpoint.connect_with_connector(connector).await
+                }
+                Self::Tcp { host, port } => {
+                    let connector = service_fn(move |_| connect_tcp(host.clone(), port));
+                    endpoint.connect_with_connector(connector).await
+                }
+            }
+        };
+        tokio::time::timeout(CONNECT_TIMEOUT, connecting).await?.map_err(|error| {
+            let cause = root_cause(&error);
+            let kind = cause.downcast_ref().map_or(io::ErrorKind::Other, io::Error::kind);
+            io::Error::new(kind, cause.to_string())
+        })
+    }
+}
+
+async fn connect_unix(path: PathBuf) -> io::Result<TokioIo<UnixStream>> {
+    UnixStream::connect(path).await.map(TokioIo::new)
+}
+
+async fn connect_tcp(host: String, port: u16) -> io::Result<TokioIo<TcpStream>> {
+    let stream = TcpStream::connect((host, port)).await?;
+    stream.set_nodelay(true)?;
+    Ok(TokioIo::new(stream))
+}
+
+async fn first_of(own: Option<&Path>, uid: u32, system: &Path) -> Result<Channel> {
+    let mut attempts = Vec::new();
+    let own = own.map(|path| (path, check_owner(path, uid)));
+    for (path, trusted) in own.into_iter().chain([(system, Ok(()))]) {
+        let server = Server::Unix(path.into());
+        match async {
+            trusted?;
+            server.dial().await
+        }
+        .await
+        {
+            Ok(channel) => return Ok(channel),
+            Err(error) => attempts.push((server, error)),
+        }
+    }
+    Err(Error::Absent(attempts))
+}
+
+/// Anyone can make a folder in /tmp, and pose there as another user's daemon.
+fn check_owner(socket: &Path, uid: u32) -> io::Result<()> {
+    for path in socket.parent().into_iter().chain([socket]) {
+        let owner = fs::symlink_metadata(path)?.uid();
+        if owner != uid {
+            let path = path.display();
+            return Err(io::Error::other(format!("not trusted, as user {owner} owns {path}")));
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::UnixListener;
+
+    use super::*;
+
+    #[test]
+    fn addresses_take_their_usual_forms() {
+        for (text, meaning) in [
+            ("unix:/run/w.sock", "unix:/run/w.sock"),
+            ("unix:///run/w.sock", "unix:/run/w.sock"),
+            ("unix:w.sock", "unix:w.sock"),
+            ("gpu001", "gpu001:7460"),
+            ("192.0.2.1:80", "192.0.2.1:80"),
+            ("::1", "[::1]:7460"),
+            ("[::1]", "[::1]:7460"),
+            ("[fe80::1%ib0]:9", "[fe80::1%ib0]:9"),
+        ] {
+            assert_eq!(text.parse::<Server>().unwrap().to_string(), meaning);
+        }
+        for text in
+            ["", "unix:", "/run/w.sock", "http://a:1", ":1", "a:", "a:65536", "[a]", "[::1]9"]
+        {
+            assert!(text.parse::<Server>().is_err(), "{text}");
+        }
+    }
+
+    #[tokio::test]
+    async fn the_users_socket_is_used_only_if_it_is_theirs() {
+        let folder = tempfile::tempdir().unwrap();
+        let (own, system) = (folder.path().join("own"), folder.path().join("system"));
+        let _listener = UnixListener::bind(&own).unwrap();
+        let uid = nix::unistd::geteuid().as_raw();
+        first_of(Some(&own), uid, &system).await.unwrap();
+
+        let Err(Error::Absent(attempts)) = first_of(Some(&own), uid + 1, &system).await else {
+            panic!("another user's socket was trusted");
+        };
+        assert!(attempts[0].1.to_string().starts_with("not trusted"));
+        assert_eq!(attempts[1].0, Server::Unix(system));
+        assert_eq!(attempts[1].1.kind(), io::ErrorKind::NotFound);
+    }
+
+    #[tokio::test]
+    async fn a_stale_socket_gives_way_to_the_systems() {
+        let folder = tempfile::tempdir().unwrap();
+        let (own, system) = (folder.path().join("own"), folder.path().join("system"));
+        drop(UnixListener::bind(&own).unwrap());
+        let listener = UnixListener::bind(&system).unwrap();
+        let _channel =
+            first_of(Some(&own), nix::unistd::geteuid().as_raw(), &system).await.unwrap();
+        listener.into_std().unwrap().accept().unwrap();
+    }
+}
