@@ -1,0 +1,21 @@
+# Each target first installs what it lacks, and says so; WEFT_NO_INSTALL=1 lists it instead.
+# Builds go to ${XDG_CACHE_HOME:-~/.cache}/weft/target, unless CARGO_TARGET_DIR is set.
+# `make demo CARGO_FLAGS=--no-default-features` does without the RDMA libraries.
+
+.PHONY: build demo test lint bench
+
+build:
+	@tests/build $(CARGO_FLAGS)
+
+demo: build
+	@tests/demo
+
+test:
+	@tests/run
+
+lint:
+	@tests/lint
+
+bench:
+	@tests/build --release
+	@. tests/env.sh && tests/bench/footprint "$$CARGO_TARGET_DIR/release/weftd"
