@@ -1,1 +1,52 @@
-fn main() {}
+//! The weft daemon.
+
+#![allow(dead_code, reason = "the services that use the shared helpers are not all here yet")]
+
+mod config;
+mod daemon;
+mod events;
+mod flags;
+mod grpc;
+mod health;
+mod http;
+mod process;
+mod store;
+mod telemetry;
+mod text;
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use clap::Parser;
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+const FAILED_TO_START: u8 = 1;
+/// Also what clap exits with.
+const WRONG_USAGE: u8 = 2;
+
+fn main() -> ExitCode {
+    let flags = flags::Flags::parse();
+    let sources = flags.sources();
+    let settings = match sources.load() {
+        Ok(settings) => settings,
+        Err(error) => return fail(WRONG_USAGE, error),
+    };
+    if flags.check {
+        // The verdict is the exit status, whether or not anyone reads to the end.
+        let _ = write!(io::stdout(), "{settings}");
+        return ExitCode::SUCCESS;
+    }
+    match process::block_on(daemon::run(sources, settings)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => fail(FAILED_TO_START, format!("{error:#}")),
+    }
+}
+
+fn fail(status: u8, error: impl Display) -> ExitCode {
+    let _ = writeln!(io::stderr(), "weftd: {}", text::Escaped(&error.to_string()));
+    status.into()
+}

@@ -1,0 +1,86 @@
+//! Reads the TOML file into keys and values that remember their lines.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::Path,
+};
+
+use toml::de::{DeTable, DeValue};
+
+use super::{ConfigError, Input};
+
+/// Far above any real file, and stops at once on the wrong one.
+const MAX_BYTES: u64 = 1 << 20;
+
+pub(super) struct Entry {
+    /// `FILE:LINE`.
+    pub(super) place: String,
+    /// Dotted, as in `sa.depth`.
+    pub(super) key: String,
+    pub(super) input: Input,
+}
+
+pub(super) fn read(path: &Path) -> Result<Vec<Entry>, ConfigError> {
+    let bytes = read_bounded(path).map_err(|error| ConfigError::new(path.display(), error))?;
+    let place = |offset: usize| {
+        let line = 1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count();
+        format!("{}:{line}", path.display())
+    };
+    let text = str::from_utf8(&bytes)
+        .map_err(|error| ConfigError::new(place(error.valid_up_to()), "the text is not UTF-8"))?;
+    let table = DeTable::parse(text).map_err(|error| {
+        ConfigError::new(place(error.span().map_or(0, |span| span.start)), error.message())
+    })?;
+    let mut entries = Vec::new();
+    flatten(table.get_ref(), "", &place, &mut entries)?;
+    Ok(entries)
+}
+
+fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
+        return Err(io::Error::other("the file is larger than 1 MiB"));
+    }
+    Ok(bytes)
+}
+
+fn flatten(
+    table: &DeTable<'_>,
+    prefix: &str,
+    place_of: &impl Fn(usize) -> String,
+    entries: &mut Vec<Entry>,
+) -> Result<(), ConfigError> {
+    for (name, value) in table {
+        let key = format!("{prefix}{}", name.get_ref());
+        let input = match value.get_ref() {
+            DeValue::Table(table) => {
+                flatten(table, &format!("{key}."), place_of, entries)?;
+                continue;
+            }
+            DeValue::Array(items) => {
+                let items = items.iter().map(|item| scalar(item.get_ref()));
+                items.collect::<Option<_>>().map(Input::List)
+            }
+            value => scalar(value).map(Input::Text),
+        };
+        let place = place_of(name.span().start);
+        match input {
+            Some(input) => entries.push(Entry { place, key, input }),
+            None => return Err(ConfigError::new(place, format!("{key}: lists cannot nest"))),
+        }
+    }
+    Ok(())
+}
+
+fn scalar(value: &DeValue<'_>) -> Option<String> {
+    Some(match value {
+        DeValue::String(text) => text.to_string(),
+        DeValue::Integer(number) => i128::from_str_radix(number.as_str(), number.radix())
+            .map_or_else(|_| number.to_string(), |number| number.to_string()),
+        DeValue::Float(number) => number.to_string(),
+        DeValue::Boolean(truth) => truth.to_string(),
+        DeValue::Datetime(time) => time.to_string(),
+        DeValue::Array(_) | DeValue::Table(_) => return None,
+    })
+}

@@ -1,0 +1,169 @@
+//! Settings: the defaults, then the TOML file, then `WEFT_*` variables, then flags.
+
+mod file;
+mod parse;
+mod reload;
+pub(crate) mod settings;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::HashMap,
+    ffi::{OsStr, OsString},
+    fmt::{self, Display},
+    path::PathBuf,
+};
+
+pub(crate) use parse::{GrpcAddress, Input};
+pub(crate) use reload::reload_on;
+pub(crate) use settings::Settings;
+use weft_proto::v1::SettingSource;
+
+/// A setting's value, and where it came from.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Setting<T> {
+    pub(crate) value: T,
+    pub(crate) source: SettingSource,
+    input: Input,
+}
+
+impl<T> Setting<T> {
+    fn new(
+        input: Input,
+        source: SettingSource,
+        parse: impl Fn(&Input) -> Result<T, String>,
+    ) -> Result<Self, String> {
+        Ok(Self { value: parse(&input)?, source, input })
+    }
+}
+
+/// A setting of any type, for display.
+struct Slot<'a> {
+    key: &'static str,
+    input: &'a Input,
+    source: SettingSource,
+}
+
+/// Why the settings cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[error("{place}: {problem}")]
+pub(crate) struct ConfigError {
+    place: String,
+    problem: String,
+}
+
+impl ConfigError {
+    fn new(place: impl Display, problem: impl Display) -> Self {
+        Self { place: place.to_string(), problem: problem.to_string() }
+    }
+}
+
+/// A value from the command line.
+#[derive(Clone)]
+pub(crate) struct Flag {
+    pub(crate) name: &'static str,
+    pub(crate) key: String,
+    pub(crate) input: Input,
+}
+
+/// Everything that can override a default.
+#[derive(Clone, Default)]
+pub(crate) struct Sources {
+    pub(crate) file: Option<PathBuf>,
+    pub(crate) variables: HashMap<OsString, OsString>,
+    pub(crate) flags: Vec<Flag>,
+}
+
+impl Sources {
+    /// Reads the file and applies each layer. A bad value is an error even where it is overridden.
+    pub(crate) fn load(&self) -> Result<Settings, ConfigError> {
+        let mut settings =
+            Settings::defaults().map_err(|problem| ConfigError::new("the defaults", problem))?;
+        if let Some(path) = &self.file {
+            for entry in file::read(path)? {
+                settings.apply(&entry.place, &entry.key, entry.input, SettingSource::File)?;
+            }
+        }
+        // Other programs have WEFT_* variables too, so those that name no setting are left alone.
+        for key in Settings::KEYS {
+            let name = variable_for(key);
+            if let Some(value) = self.variables.get(OsStr::new(&name)).filter(|v| !v.is_empty()) {
+                let text = value.to_str().ok_or_else(|| ConfigError::new(&name, "not UTF-8"))?;
+                settings.apply(&name, key, text.into(), SettingSource::Environment)?;
+            }
+        }
+        for flag in &self.flags {
+            settings.apply(flag.name, &flag.key, flag.input.clone(), SettingSource::Flag)?;
+        }
+        settings.refuse_exposed_grpc()?;
+        Ok(settings)
+    }
+}
+
+impl Settings {
+    fn apply(
+        &mut self,
+        place: &str,
+        key: &str,
+        input: Input,
+        source: SettingSource,
+    ) -> Result<(), ConfigError> {
+        let problem = match self.set(key, input, source) {
+            Some(Ok(())) => return Ok(()),
+            Some(Err(problem)) => format!("{key}: {problem}"),
+            None => match closest_key(key) {
+                Some(known) => format!("there is no setting {key}; did you mean {known}?"),
+                None => format!("there is no setting {key}; `weftd --check` lists them all"),
+            },
+        };
+        Err(ConfigError::new(place, problem))
+    }
+
+    fn refuse_exposed_grpc(&self) -> Result<(), ConfigError> {
+        let exposed = self.grpc_listen.value.iter().find(|address| {
+            matches!(address, GrpcAddress::Tcp(tcp) if !tcp.ip().to_canonical().is_loopback())
+        });
+        match exposed {
+            Some(address) if !self.grpc_allow_insecure_remote.value => Err(ConfigError::new(
+                "grpc.listen",
+                format!(
+                    "anyone who can reach {address} would control this daemon; use a unix socket \
+                     or a loopback address, or set grpc.allow_insecure_remote = true"
+                ),
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// A valid configuration file, with each value's source as a comment.
+impl Display for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.slots().into_iter().try_for_each(|Slot { key, input, source }| {
+            let source = match source {
+                SettingSource::File => "file".into(),
+                SettingSource::Environment => variable_for(key),
+                SettingSource::Flag => "flag".into(),
+                _ => "default".into(),
+            };
+            writeln!(f, "{:<48} # {source}", format!("{key} = {input}"))
+        })
+    }
+}
+
+fn variable_for(key: &str) -> String {
+    format!("WEFT_{}", key.replace('.', "_").to_ascii_uppercase())
+}
+
+/// The key that `unknown` most likely means: a few slips away, or short of its table or its name.
+fn closest_key(unknown: &str) -> Option<&'static str> {
+    const MAX_SLIPS: usize = 3;
+    let unknown = unknown.to_ascii_lowercase();
+    let keys = || Settings::KEYS.iter().copied();
+    let slips = |key: &&str| strsim::damerau_levenshtein(key, &unknown);
+    let last = unknown.rsplit('.').next();
+    let near = keys().min_by_key(slips).filter(|key| slips(key) <= MAX_SLIPS.min(key.len() / 2));
+    near.or_else(|| {
+        keys().filter(|key| key.split('.').any(|part| Some(part) == last)).min_by_key(slips)
+    })
+}

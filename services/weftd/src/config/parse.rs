@@ -1,0 +1,262 @@
+//! Turns what an operator wrote into typed values. An error says what would have been right.
+
+use std::{
+    fmt::{self, Display},
+    net::{SocketAddr, ToSocketAddrs},
+    ops::RangeInclusive,
+    path::{self, PathBuf},
+    str::FromStr,
+    time::Duration,
+};
+
+use humantime::format_duration;
+
+pub(super) const KIB: u64 = 1 << 10;
+pub(super) const TIB: u64 = 1 << 40;
+const SIZE_UNITS: [(&str, u64); 5] =
+    [("TiB", TIB), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", KIB), ("B", 1)];
+
+/// The longest name in the DNS.
+const MAX_NAME_BYTES: usize = 253;
+
+type Parsed<T> = Result<T, String>;
+
+/// A value as it was written. Every source gives text, so all of them accept the same spellings.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Input {
+    Text(String),
+    List(Vec<String>),
+}
+
+impl Input {
+    fn text(&self) -> Parsed<&str> {
+        match self {
+            Self::Text(text) => Ok(text.trim()),
+            Self::List(_) => Err("expected one value, not a list".into()),
+        }
+    }
+
+    fn list(&self) -> Vec<&str> {
+        match self {
+            Self::Text(text) => text.split(',').map(str::trim).collect(),
+            Self::List(items) => items.iter().map(|item| item.trim()).collect(),
+        }
+    }
+
+    fn expected(&self, what: impl Display) -> String {
+        format!("expected {what}, not {self}")
+    }
+}
+
+impl From<&str> for Input {
+    fn from(text: &str) -> Self {
+        Self::Text(text.into())
+    }
+}
+
+/// As it would be written in the file.
+impl Display for Input {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Text(text) => {
+                let number = text.parse::<i64>().is_ok_and(|number| number.to_string() == *text);
+                if number || text.parse::<bool>().is_ok() {
+                    f.write_str(text)
+                } else {
+                    toml::Value::from(text.as_str()).fmt(f)
+                }
+            }
+            Self::List(items) => toml::Value::from(items.clone()).fmt(f),
+        }
+    }
+}
+
+/// Somewhere to serve gRPC.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum GrpcAddress {
+    Unix(PathBuf),
+    Tcp(SocketAddr),
+}
+
+impl Display for GrpcAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+            Self::Tcp(address) => address.fmt(f),
+        }
+    }
+}
+
+pub(super) fn name(input: &Input) -> Parsed<String> {
+    let name = input.text()?;
+    let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    if plain && (1..=MAX_NAME_BYTES).contains(&name.len()) {
+        Ok(name.into())
+    } else {
+        Err(input.expected(format_args!("1 to {MAX_NAME_BYTES} letters, digits, '-', '_' or '.'")))
+    }
+}
+
+pub(super) fn path(input: &Input) -> Parsed<PathBuf> {
+    path::absolute(input.text()?).map_err(|_| input.expected("a path"))
+}
+
+pub(super) fn boolean(input: &Input) -> Parsed<bool> {
+    one_of(&[("true", true), ("false", false)])(input)
+}
+
+pub(super) fn one_of<T: Copy>(choices: &[(&str, T)]) -> impl Fn(&Input) -> Parsed<T> {
+    move |input| {
+        let text = input.text()?;
+        let choice = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
+        choice.map(|&(_, value)| value).ok_or_else(|| {
+            let names: Vec<&str> = choices.iter().map(|&(name, _)| name).collect();
+            input.expected(format_args!("one of {}", names.join(", ")))
+        })
+    }
+}
+
+pub(super) fn or_off<T>(
+    parse: impl Fn(&Input) -> Parsed<T>,
+) -> impl Fn(&Input) -> Parsed<Option<T>> {
+    move |input| {
+        if input.text()?.eq_ignore_ascii_case("off") { Ok(None) } else { parse(input).map(Some) }
+    }
+}
+
+pub(super) fn integer<T>(range: RangeInclusive<T>) -> impl Fn(&Input) -> Parsed<T>
+where
+    T: FromStr + PartialOrd + Display,
+{
+    move |input| {
+        input.text()?.parse().ok().filter(|number| range.contains(number)).ok_or_else(|| {
+            input.expected(format_args!("a whole number from {} to {}", range.start(), range.end()))
+        })
+    }
+}
+
+pub(super) fn duration(range: RangeInclusive<Duration>) -> impl Fn(&Input) -> Parsed<Duration> {
+    move |input| {
+        let duration = humantime::parse_duration(input.text()?).ok();
+        duration.filter(|duration| range.contains(duration)).ok_or_else(|| {
+            let (least, most) = (format_duration(*range.start()), format_duration(*range.end()));
+            input.expected(format_args!("a duration with its unit, from {least} to {most}"))
+        })
+    }
+}
+
+pub(super) fn size(range: RangeInclusive<u64>) -> impl Fn(&Input) -> Parsed<u64> {
+    move |input| {
+        bytes_in(input.text()?).filter(|bytes| range.contains(bytes)).ok_or_else(|| {
+            let (least, most) = (format_size(*range.start()), format_size(*range.end()));
+            input.expected(format_args!("a size from {least} to {most}, in B, KiB, MiB or GiB"))
+        })
+    }
+}
+
+fn bytes_in(text: &str) -> Option<u64> {
+    let (number, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let scale = match unit.trim() {
+        "" => 1,
+        unit => SIZE_UNITS.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit))?.1,
+    };
+    number.parse::<u64>().ok()?.checked_mul(scale)
+}
+
+fn format_size(bytes: u64) -> String {
+    let unit = SIZE_UNITS.into_iter().find(|&(_, scale)| bytes.is_multiple_of(scale));
+    let (name, scale) = unit.unwrap_or(("B", 1));
+    format!("{}{name}", bytes / scale)
+}
+
+pub(super) fn address(input: &Input) -> Parsed<SocketAddr> {
+    let text = input.text()?;
+    if let Ok(address) = text.parse() {
+        return Ok(address);
+    }
+    let (host, port) = host_and_port(text)
+        .ok_or_else(|| input.expected("an address such as 127.0.0.1:7460 or [::1]:7460"))?;
+    // The resolver also knows the names of interfaces, as in `fe80::1%eth0`.
+    let found = (host, port).to_socket_addrs().map_err(|error| format!("{input}: {error}"))?;
+    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| format!("{input} has no address"))
+}
+
+fn host_and_port(text: &str) -> Option<(&str, u16)> {
+    let (host, port) = text.rsplit_once(':')?;
+    let host = match host.strip_prefix('[') {
+        Some(bracketed) => bracketed.strip_suffix(']')?,
+        None if host.is_empty() || host.contains([':', '/']) => return None,
+        None => host,
+    };
+    Some((host, port.parse().ok()?))
+}
+
+pub(super) fn grpc_addresses(input: &Input) -> Parsed<Vec<GrpcAddress>> {
+    let mut addresses = Vec::new();
+    for item in input.list() {
+        let address = match item.strip_prefix("unix:") {
+            // gRPC's own spelling of an absolute path is `unix:///path`.
+            Some(rest) => GrpcAddress::Unix(path(&rest.strip_prefix("//").unwrap_or(rest).into())?),
+            None if item.starts_with(['/', '.']) => return Err(format!("write unix:{item}")),
+            None => GrpcAddress::Tcp(address(&item.into())?),
+        };
+        let any_port = matches!(address, GrpcAddress::Tcp(address) if address.port() == 0);
+        if addresses.contains(&address) && !any_port {
+            return Err(format!("{address} is given twice"));
+        }
+        addresses.push(address);
+    }
+    if addresses.is_empty() { Err("expected at least one address".into()) } else { Ok(addresses) }
+}
+
+pub(super) fn http_url(input: &Input) -> Parsed<String> {
+    let text = input.text()?;
+    match text.parse::<http::Uri>() {
+        Ok(url)
+            if url.scheme_str() == Some("http") && url.host().is_some_and(|h| !h.is_empty()) =>
+        {
+            Ok(text.into())
+        }
+        _ => Err(input.expected("a URL without TLS, such as http://127.0.0.1:4317")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_take_binary_units_and_never_wrap() {
+        let parse = |text: &str| size(256 * KIB..=TIB)(&text.into());
+        assert_eq!(parse("262144"), Ok(256 * KIB));
+        assert_eq!(parse("64 mib"), Ok(64 << 20));
+        for bad in ["255KiB", "64MB", "MiB", "-1", "", "16777217TiB"] {
+            assert!(parse(bad).unwrap_err().contains("from 256KiB to 1TiB"), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_duration_needs_its_unit() {
+        let parse = |text: &str| duration(Duration::ZERO..=Duration::from_secs(60))(&text.into());
+        assert_eq!(parse("1s 500ms"), Ok(Duration::from_millis(1500)));
+        assert_eq!(
+            parse("20").unwrap_err(),
+            "expected a duration with its unit, from 0s to 1m, not 20"
+        );
+        assert!(parse("61s").is_err());
+    }
+
+    #[test]
+    fn grpc_addresses_come_in_their_usual_spellings() {
+        let parsed = grpc_addresses(&"unix:/a, unix:///b,localhost:1,[::1]:2".into()).unwrap();
+        let shown: Vec<String> = parsed.iter().map(ToString::to_string).collect();
+        assert_eq!(shown, ["unix:/a", "unix:/b", "127.0.0.1:1", "[::1]:2"]);
+        for bad in
+            ["", "unix:", "/a", "7460", ":7460", "::1:2", "127.0.0.1:65536", "unix:/a,unix:/a"]
+        {
+            assert!(grpc_addresses(&bad.into()).is_err(), "{bad}");
+        }
+        assert!(grpc_addresses(&Input::List(Vec::new())).is_err());
+    }
+}

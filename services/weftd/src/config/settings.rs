@@ -1,0 +1,144 @@
+//! The table of settings. docs/configuration.md describes each, and a test holds it to that.
+
+use std::{env, net::SocketAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
+
+use nix::unistd::{geteuid, gethostname};
+use tracing::Level;
+use weft_proto::{socket, v1::SettingSource};
+
+use super::{
+    Setting, Slot,
+    parse::{self, GrpcAddress, Input, KIB, TIB},
+};
+
+/// The bounds of the SA's settings, which also hold for overrides made through the API.
+pub(crate) const SA_DEPTH: RangeInclusive<u32> = 1..=1024;
+pub(crate) const SA_TIMEOUT: RangeInclusive<Duration> =
+    Duration::from_millis(1)..=Duration::from_secs(60);
+pub(crate) const SA_RETRIES: RangeInclusive<u32> = 0..=15;
+
+const SHUTDOWN_TIMEOUT: RangeInclusive<Duration> = Duration::ZERO..=Duration::from_secs(3600);
+const HISTORY_ROWS: RangeInclusive<u32> = 1..=100_000_000;
+/// One host for each unicast LID, or 0 for no simulated subnet.
+const SIMULATED_HOSTS: RangeInclusive<u16> = 0..=0xbfff;
+
+const LOG_LEVELS: &[(&str, Level)] = &[
+    ("error", Level::ERROR),
+    ("warn", Level::WARN),
+    ("info", Level::INFO),
+    ("debug", Level::DEBUG),
+    ("trace", Level::TRACE),
+];
+const POLL_MODES: &[(&str, PollMode)] =
+    &[("adaptive", PollMode::Adaptive), ("sleep", PollMode::Sleep), ("spin", PollMode::Spin)];
+
+/// How the worker waits for work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum PollMode {
+    Adaptive,
+    Sleep,
+    Spin,
+}
+
+/// When a new value takes effect.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Applies {
+    OnReload,
+    OnRestart,
+}
+
+/// Each row is `key => field: type = default, parser, when it applies;`.
+macro_rules! settings {
+    ($($key:literal => $field:ident: $type:ty = $default:expr, $parse:expr, $applies:ident;)*) => {
+        /// The value of every setting.
+        #[derive(Clone, Debug, PartialEq)]
+        pub(crate) struct Settings {
+            $(pub(crate) $field: Setting<$type>,)*
+        }
+
+        impl Settings {
+            pub(super) const KEYS: &[&str] = &[$($key),*];
+
+            pub(super) fn defaults() -> Result<Self, String> {
+                Ok(Self {
+                    $($field: Setting::new(Input::from($default), SettingSource::Default, $parse)
+                        .map_err(|problem| format!("{}: {problem}", $key))?,)*
+                })
+            }
+
+            /// Gives `None` when there is no such key.
+            pub(super) fn set(
+                &mut self,
+                key: &str,
+                input: Input,
+                source: SettingSource,
+            ) -> Option<Result<(), String>> {
+                match key {
+                    $($key => Some(Setting::new(input, source, $parse).map(|new| self.$field = new)),)*
+                    _ => None,
+                }
+            }
+
+            pub(super) fn slots(&self) -> Vec<Slot<'_>> {
+                vec![$(Slot { key: $key, input: &self.$field.input, source: self.$field.source }),*]
+            }
+
+            /// Takes from `new` what applies on reload, and lists every key whose value differs.
+            pub(super) fn adopt(&mut self, new: Self) -> Vec<(&'static str, Applies)> {
+                let mut changed = Vec::new();
+                $(
+                    if self.$field.value != new.$field.value {
+                        changed.push(($key, Applies::$applies));
+                    }
+                    if Applies::$applies == Applies::OnReload {
+                        self.$field = new.$field;
+                    }
+                )*
+                changed
+            }
+        }
+    };
+}
+
+settings! {
+    "name" => name: String = host_name(), parse::name, OnRestart;
+    "state_dir" => state_dir: PathBuf = state_folder(), parse::path, OnRestart;
+    "grpc.listen" => grpc_listen: Vec<GrpcAddress> = grpc_socket(), parse::grpc_addresses, OnRestart;
+    "grpc.allow_insecure_remote" => grpc_allow_insecure_remote: bool = "false", parse::boolean, OnRestart;
+    "http.listen" => http_listen: Option<SocketAddr> = "127.0.0.1:9460", parse::or_off(parse::address), OnRestart;
+    "otlp.endpoint" => otlp_endpoint: Option<String> = "off", parse::or_off(parse::http_url), OnRestart;
+    "log.level" => log_level: Level = "info", parse::one_of(LOG_LEVELS), OnReload;
+    "shutdown.timeout" => shutdown_timeout: Duration = "10s", parse::duration(SHUTDOWN_TIMEOUT), OnReload;
+    "history.max_connections" => history_max_connections: u32 = "100000", parse::integer(HISTORY_ROWS), OnReload;
+    "history.max_events" => history_max_events: u32 = "100000", parse::integer(HISTORY_ROWS), OnReload;
+    "worker.poll" => worker_poll: PollMode = "adaptive", parse::one_of(POLL_MODES), OnRestart;
+    "connections.max" => connections_max: usize = "65536", parse::integer(1..=16_777_216), OnRestart;
+    "connections.receive_buffer" => connections_receive_buffer: u64 = "64MiB", parse::size(256 * KIB..=TIB), OnRestart;
+    "connections.receive_budget" => connections_receive_budget: u64 = "256MiB", parse::size(256 * KIB..=TIB), OnRestart;
+    "sa.depth" => sa_depth: u32 = "1", parse::integer(SA_DEPTH), OnReload;
+    "sa.timeout" => sa_timeout: Duration = "2s", parse::duration(SA_TIMEOUT), OnReload;
+    "sa.retries" => sa_retries: u32 = "2", parse::integer(SA_RETRIES), OnReload;
+    "sa.queue_limit" => sa_queue_limit: usize = "65536", parse::integer(1..=16_777_216), OnRestart;
+    "simulated_subnet.hosts" => simulated_subnet_hosts: u16 = "0", parse::integer(SIMULATED_HOSTS), OnRestart;
+}
+
+fn host_name() -> Input {
+    let name = gethostname().ok().map(|name| Input::Text(name.to_string_lossy().into()));
+    name.filter(|name| parse::name(name).is_ok()).unwrap_or_else(|| "localhost".into())
+}
+
+fn state_folder() -> Input {
+    let absolute = |path: &PathBuf| path.is_absolute();
+    let xdg = env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(absolute);
+    let own = xdg.or_else(|| Some(env::home_dir().filter(absolute)?.join(".local/state")));
+    match own {
+        Some(folder) if !geteuid().is_root() => {
+            Input::Text(folder.join("weft").display().to_string())
+        }
+        _ => "/var/lib/weft".into(),
+    }
+}
+
+fn grpc_socket() -> Input {
+    Input::List(vec![GrpcAddress::Unix(socket::default_path(geteuid().as_raw())).to_string()])
+}

@@ -1,0 +1,134 @@
+use std::{fs, time::Duration};
+
+use super::{settings::Applies, *};
+
+fn set(key: &str, value: &str) -> Flag {
+    Flag { name: "--set", key: key.into(), input: value.into() }
+}
+
+/// Loads `sources` with `text` as the file, which errors call FILE.
+fn load(text: impl AsRef<[u8]>, sources: Sources) -> Result<Settings, String> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, text).unwrap();
+    let loaded = Sources { file: Some(file.path().into()), ..sources }.load();
+    loaded.map_err(|error| error.to_string().replace(file.path().to_str().unwrap(), "FILE"))
+}
+
+fn load_file(text: impl AsRef<[u8]>) -> Result<Settings, String> {
+    load(text, Sources::default())
+}
+
+#[test]
+fn each_layer_overrides_the_one_before_and_is_named_as_the_source() {
+    let variables = [
+        ("WEFT_SA_RETRIES", "5"),
+        ("WEFT_SA_TIMEOUT", "5s"),
+        ("WEFT_SA_DEPTH", ""),
+        ("WEFT_SERVER", "not a setting"),
+    ];
+    let sources = Sources {
+        file: None,
+        variables: variables.map(|(name, value)| (name.into(), value.into())).into(),
+        flags: vec![set("sa.timeout", "6s")],
+    };
+    let Settings { sa_queue_limit, sa_depth, sa_retries, sa_timeout, .. } =
+        load("[sa]\ndepth = 4\nretries = 4\ntimeout = '4s'", sources).unwrap();
+    assert_eq!((sa_queue_limit.value, sa_queue_limit.source), (65536, SettingSource::Default));
+    assert_eq!((sa_depth.value, sa_depth.source), (4, SettingSource::File));
+    assert_eq!((sa_retries.value, sa_retries.source), (5, SettingSource::Environment));
+    assert_eq!(
+        (sa_timeout.value, sa_timeout.source),
+        (Duration::from_secs(6), SettingSource::Flag)
+    );
+}
+
+#[test]
+fn a_file_from_another_editor_reads_the_same() {
+    let clean = load_file("name = 'a'\nsa.depth = 16\nsa.queue_limit = 1000").unwrap();
+    let odd = "\u{feff}name = \"a\"  \r\n\r\n [sa] # SA\r\n\tdepth=0x10\r\nqueue_limit = 1_000";
+    assert_eq!(load_file(odd).unwrap(), clean);
+}
+
+#[test]
+fn an_error_gives_the_file_the_line_and_the_cause() {
+    let cases: [(&[u8], &str); 6] = [
+        (
+            b"\r\n[sa]\r\ndepth = 0",
+            "FILE:3: sa.depth: expected a whole number from 1 to 1024, not 0",
+        ),
+        (b"name = ['a']", "FILE:1: name: expected one value, not a list"),
+        (b"\ngrpc.listen = [[]]", "FILE:2: grpc.listen: lists cannot nest"),
+        (b"\n\nname = '\xff'", "FILE:3: the text is not UTF-8"),
+        (b"name = 'a'\nname = 'b'", "FILE:2: duplicate key"),
+        (b"[sa]\ntimeout = 2s", "FILE:2: "),
+    ];
+    for (text, expected) in cases {
+        let error = load_file(text).unwrap_err();
+        assert!(error.starts_with(expected), "{error}");
+    }
+    assert_eq!(load_file(vec![b'#'; 2 << 20]).unwrap_err(), "FILE: the file is larger than 1 MiB");
+}
+
+#[test]
+fn a_misspelt_key_suggests_the_right_one() {
+    assert_eq!(
+        load_file("[sa]\ndepht = 1").unwrap_err(),
+        "FILE:2: there is no setting sa.depht; did you mean sa.depth?"
+    );
+    for (unknown, meant) in [
+        ("SA_DEPTH", Some("sa.depth")),
+        ("state-dir", Some("state_dir")),
+        ("retries", Some("sa.retries")),
+        ("http", Some("http.listen")),
+        ("sa.state_dir", Some("state_dir")),
+        ("colour", None),
+    ] {
+        assert_eq!(closest_key(unknown), meant, "{unknown}");
+    }
+}
+
+#[test]
+fn grpc_beyond_loopback_needs_consent() {
+    let listen = |address: &str| format!("grpc.listen = ['unix:/a', '{address}']\n");
+    for address in ["0.0.0.0:1", "[::]:1", "192.0.2.1:1"] {
+        assert!(load_file(listen(address)).unwrap_err().contains("grpc.allow_insecure_remote"));
+        load_file(listen(address) + "grpc.allow_insecure_remote = true").unwrap();
+    }
+    for address in ["127.0.0.2:1", "[::1]:1", "[::ffff:127.0.0.1]:1"] {
+        load_file(listen(address)).unwrap();
+    }
+}
+
+#[test]
+fn a_reload_takes_only_what_can_change_live() {
+    let mut running = load_file("name = 'a'\nsa.retries = 9").unwrap();
+    let changed = running.adopt(load_file("name = 'b'\nsa.timeout = '2000ms'").unwrap());
+    assert_eq!(changed, [("name", Applies::OnRestart), ("sa.retries", Applies::OnReload)]);
+    assert_eq!((running.name.value.as_str(), running.sa_retries.value), ("a", 2));
+    assert_eq!(running.sa_timeout.source, SettingSource::File);
+}
+
+#[test]
+fn printed_settings_are_a_file_that_gives_the_same_values() {
+    let flags = vec![set("state_dir", "/a \"b\"\\"), set("name", "007")];
+    let mut settings = Sources { flags, ..Sources::default() }.load().unwrap();
+    let again = load_file(settings.to_string()).unwrap();
+    assert_eq!(settings.adopt(again), []);
+}
+
+#[test]
+fn the_manual_lists_every_setting_with_its_default() {
+    let manual = include_str!("../../../../docs/configuration.md");
+    let table = manual.split("\n## ").find(|section| section.starts_with("Settings")).unwrap();
+    let rows: Vec<Vec<&str>> = table
+        .lines()
+        .filter(|line| line.starts_with("| `"))
+        .map(|line| line.split('|').skip(1).map(|cell| cell.trim().trim_matches('`')).collect())
+        .collect();
+    assert_eq!(rows.iter().map(|row| row[0]).collect::<Vec<_>>(), Settings::KEYS);
+    for (slot, row) in Settings::defaults().unwrap().slots().iter().zip(&rows) {
+        if !["name", "state_dir", "grpc.listen"].contains(&slot.key) {
+            assert_eq!(row[1], slot.input.to_string(), "{}", slot.key);
+        }
+    }
+}

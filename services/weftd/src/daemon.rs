@@ -1,0 +1,119 @@
+//! Starts the daemon's parts, joins them, and stops them in order.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Context;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::watch,
+    time::timeout,
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tonic::service::Routes;
+
+use crate::{
+    VERSION,
+    config::{self, Settings, Sources},
+    events::{Events, Severity},
+    grpc,
+    health::Health,
+    http, process,
+    store::Store,
+    telemetry::{Metrics, Tracer, logs},
+};
+
+/// Comes on top of `shutdown.timeout`, so that history is saved even after a drain that ran late.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// What every service shares. It is cheap to clone.
+#[derive(Clone)]
+pub(crate) struct Daemon {
+    /// Changes when SIGHUP brings new values.
+    pub(crate) settings: watch::Receiver<Arc<Settings>>,
+    pub(crate) store: Store,
+    pub(crate) events: Events,
+    pub(crate) metrics: Metrics,
+    pub(crate) tracer: Tracer,
+    pub(crate) health: Health,
+    /// Cancelled when the daemon begins to stop.
+    pub(crate) stopping: CancellationToken,
+    /// Tasks that end by themselves after `stopping`, and are awaited before the store closes.
+    pub(crate) tasks: TaskTracker,
+}
+
+/// Serves until SIGTERM or SIGINT. An error is a failure to start.
+pub(crate) async fn run(sources: Sources, settings: Settings) -> anyhow::Result<()> {
+    let mut stop_signals = process::StopSignals::catch().context("cannot catch signals")?;
+    let hangups = signal(SignalKind::hangup()).context("cannot catch signals")?;
+    let settings = Arc::new(settings);
+    let (publisher, live_settings) = watch::channel(settings.clone());
+    logs::start(live_settings.clone());
+    process::raise_file_limit();
+
+    // Whatever another process may hold is claimed before anything is changed.
+    let _lock = process::lock_state_folder(&settings.state_dir.value)?;
+    let sockets = grpc::Sockets::bind(&settings.grpc_listen.value).await?;
+    let metrics = Metrics::new()?;
+    let health = Health::waiting_for("the database");
+    let http_address = match settings.http_listen.value {
+        Some(address) => Some(http::serve(address, health.clone(), metrics.clone()).await?),
+        None => None,
+    };
+
+    let (tracer, span_exporter) = Tracer::start(&settings, &metrics)?;
+    let store = Store::open(live_settings.clone(), metrics.clone()).await?;
+    let (events, event_writer) = Events::start(store.clone(), metrics.clone());
+    let daemon = Daemon {
+        settings: live_settings,
+        store,
+        events,
+        metrics,
+        tracer,
+        health,
+        stopping: CancellationToken::new(),
+        tasks: TaskTracker::new(),
+    };
+
+    daemon.health.wait_for("the services to start");
+    let grpc_addresses = sockets.addresses();
+    let started = format!(
+        "weftd {VERSION} started as {}, with gRPC on {} and HTTP {}",
+        settings.name.value,
+        grpc_addresses.join(", "),
+        http_address.map_or("off".into(), |address| format!("on {address}")),
+    );
+    let routes = Routes::new(grpc::node::service(daemon.clone(), grpc_addresses, http_address));
+    daemon.events.record(Severity::Info, "daemon.started", "", started);
+    let server = grpc::Server::start(sockets, routes, &daemon).await?;
+    daemon.health.set_ready();
+    tokio::spawn(config::reload_on(hangups, sources, publisher, daemon.events.clone()));
+
+    let signal = stop_signals.next().await;
+    daemon.health.set_stopping();
+    server.announce_stop().await;
+    daemon.stopping.cancel();
+    let drain = async {
+        server.drained().await;
+        daemon.tasks.close();
+        daemon.tasks.wait().await;
+    };
+    let limit = daemon.settings.borrow().shutdown_timeout.value;
+    let (severity, how) = tokio::select! {
+        drained = timeout(limit, drain) => match drained {
+            Ok(()) => (Severity::Info, ""),
+            Err(_) => (Severity::Warning, ", cutting off what shutdown.timeout left unfinished"),
+        },
+        _ = stop_signals.next() => (Severity::Warning, ", cutting the drain short on a second signal"),
+    };
+    daemon.events.record(severity, "daemon.stopped", "", format!("weftd stopped on {signal}{how}"));
+
+    let save = async {
+        event_writer.finish().await;
+        daemon.store.close().await;
+    };
+    let (saved, ()) = tokio::join!(timeout(FLUSH_TIMEOUT, save), span_exporter.finish());
+    if saved.is_err() {
+        tracing::warn!("the database did not close in time; the latest history may be missing");
+    }
+    Ok(())
+}

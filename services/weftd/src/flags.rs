@@ -1,0 +1,98 @@
+//! The command line.
+
+use std::{env, path::PathBuf};
+
+use clap::Parser;
+
+use crate::config::{Flag, Input, Sources};
+
+const EXAMPLES: &str = "\
+Settings come from the defaults, then the file, then WEFT_* variables, then flags.
+SIGHUP reads the file again. SIGTERM and SIGINT drain the daemon and exit 0.
+
+Examples:
+  Start with no root and no device, where weftctl finds it:
+    weftd
+  Run a second daemon on this machine:
+    weftd --state-dir /tmp/b --grpc unix:/tmp/b/weftd.sock --http off
+  Rehearse a path storm on a simulated subnet:
+    weftd --simulate-subnet 1024 --set sa.depth=8
+  Show every setting and where it comes from:
+    weftd --config /etc/weft/weftd.toml --check
+
+Exit status: 0 stopped cleanly, 1 could not start, 2 wrong usage or bad settings.";
+
+/// Runs this node's RDMA listeners, connections and SA queries, managed over gRPC.
+#[derive(Parser)]
+#[command(version, after_help = EXAMPLES)]
+pub(crate) struct Flags {
+    /// Read settings from this TOML file
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+
+    /// Validate the settings, print them with their sources, and exit
+    #[arg(long)]
+    pub(crate) check: bool,
+
+    /// The node's name [default: the host name]
+    #[arg(long)]
+    name: Option<String>,
+
+    /// The folder of the database [default: /var/lib/weft for root, else ~/.local/state/weft]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<String>,
+
+    /// Give any setting a value; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = key_and_value)]
+    set: Vec<(String, String)>,
+
+    /// Serve gRPC here; may be repeated [default: the unix socket where weftctl looks]
+    #[arg(long, value_name = "unix:PATH|ADDRESS")]
+    grpc: Vec<String>,
+
+    /// Serve /metrics, /healthz and /readyz here [default: 127.0.0.1:9460]
+    #[arg(long, value_name = "ADDRESS|off")]
+    http: Option<String>,
+
+    /// Send traces to this OTLP/gRPC collector, such as http://127.0.0.1:4317
+    #[arg(long, value_name = "URL")]
+    otlp: Option<String>,
+
+    /// Add a port on a simulated subnet of this many hosts
+    #[arg(long, value_name = "HOSTS")]
+    simulate_subnet: Option<String>,
+}
+
+impl Flags {
+    /// Where this process takes its settings from.
+    pub(crate) fn sources(&self) -> Sources {
+        let text = |value: &Option<String>| value.clone().map(Input::Text);
+        let grpc = (!self.grpc.is_empty()).then(|| Input::List(self.grpc.clone()));
+        let named = [
+            ("--name", "name", text(&self.name)),
+            ("--state-dir", "state_dir", text(&self.state_dir)),
+            ("--grpc", "grpc.listen", grpc),
+            ("--http", "http.listen", text(&self.http)),
+            ("--otlp", "otlp.endpoint", text(&self.otlp)),
+            ("--simulate-subnet", "simulated_subnet.hosts", text(&self.simulate_subnet)),
+        ];
+        let named = named
+            .into_iter()
+            .filter_map(|(name, key, input)| Some(Flag { name, key: key.into(), input: input? }));
+        let set = self.set.iter().map(|(key, value)| Flag {
+            name: "--set",
+            key: key.clone(),
+            input: Input::Text(value.clone()),
+        });
+        Sources {
+            file: self.config.clone(),
+            variables: env::vars_os().collect(),
+            flags: set.chain(named).collect(),
+        }
+    }
+}
+
+fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE, such as sa.depth=8")?;
+    Ok((key.trim().into(), value.trim().into()))
+}

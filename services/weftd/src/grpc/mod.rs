@@ -1,0 +1,139 @@
+//! The gRPC server, its services, and what they share.
+
+pub(crate) mod error;
+pub(crate) mod mask;
+pub(crate) mod node;
+pub(crate) mod observe;
+pub(crate) mod page;
+mod sockets;
+pub(crate) mod stream;
+pub(crate) mod time;
+
+use std::time::Duration;
+
+use futures_util::Stream;
+use observe::Observer;
+use pbjson_types::FileDescriptorSet;
+use prost::Message;
+use sockets::Socket;
+pub(crate) use sockets::Sockets;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tonic::{service::Routes, transport::server::Connected};
+use tonic_health::{ServingStatus, server::HealthReporter};
+
+use crate::daemon::Daemon;
+
+/// Everything that the server offers.
+const DESCRIPTOR_SETS: [&[u8]; 4] = [
+    weft_proto::FILE_DESCRIPTOR_SET,
+    tonic_health::pb::FILE_DESCRIPTOR_SET,
+    tonic_reflection::pb::v1::FILE_DESCRIPTOR_SET,
+    tonic_reflection::pb::v1alpha::FILE_DESCRIPTOR_SET,
+];
+
+/// Pings find a client whose machine has gone, so that its watches end.
+const PING_INTERVAL: Duration = Duration::from_secs(60);
+/// Lets a launcher have a call open for each of thousands of peers on one channel.
+const MAX_CALLS_PER_CHANNEL: u32 = 4096;
+
+/// Serves on every socket until the daemon stops.
+pub(crate) struct Server {
+    listeners: TaskTracker,
+    health: HealthReporter,
+    /// The names that the health service knows. The empty one means the whole server.
+    services: Vec<String>,
+}
+
+impl Server {
+    /// Serves `routes`, with reflection and the standard health service beside them.
+    pub(crate) async fn start(
+        sockets: Sockets,
+        routes: Routes,
+        daemon: &Daemon,
+    ) -> anyhow::Result<Self> {
+        let reflection = || {
+            let builder = tonic_reflection::server::Builder::configure();
+            DESCRIPTOR_SETS
+                .into_iter()
+                .fold(builder.include_reflection_service(false), |builder, set| {
+                    builder.register_encoded_file_descriptor_set(set)
+                })
+        };
+        let (health, health_service) = tonic_health::server::health_reporter();
+        let routes = routes
+            .add_service(health_service)
+            .add_service(reflection().build_v1()?)
+            .add_service(reflection().build_v1alpha()?);
+
+        let methods = methods()?;
+        let mut services = vec![String::new()];
+        services.extend(methods.iter().map(|(service, _)| service.clone()));
+        services.dedup();
+        let server = Self { listeners: TaskTracker::new(), health, services };
+        server.report(ServingStatus::Serving).await;
+
+        let service = Observer::new(routes.prepare(), methods, daemon)?;
+        for socket in sockets {
+            let (service, stopping) = (service.clone(), daemon.stopping.clone());
+            match socket {
+                Socket::Unix(unix) => {
+                    server.listeners.spawn(serve(unix.incoming(), service, stopping))
+                }
+                Socket::Tcp(tcp) => {
+                    server.listeners.spawn(serve(tcp.incoming(), service, stopping))
+                }
+            };
+        }
+        server.listeners.close();
+        Ok(server)
+    }
+
+    /// Tells the health service's watchers, while their streams are still open.
+    pub(crate) async fn announce_stop(&self) {
+        self.report(ServingStatus::NotServing).await;
+    }
+
+    /// Returns once the daemon is stopping and every call has ended.
+    pub(crate) async fn drained(&self) {
+        self.listeners.wait().await;
+    }
+
+    async fn report(&self, status: ServingStatus) {
+        for service in &self.services {
+            self.health.set_service_status(service, status).await;
+        }
+    }
+}
+
+async fn serve<Io>(
+    incoming: impl Stream<Item = std::io::Result<Io>>,
+    service: Observer,
+    stopping: CancellationToken,
+) where
+    Io: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static,
+{
+    let served = tonic::transport::Server::builder()
+        .http2_keepalive_interval(Some(PING_INTERVAL))
+        .max_concurrent_streams(MAX_CALLS_PER_CHANNEL)
+        .serve_with_incoming_shutdown(service, incoming, stopping.cancelled());
+    if let Err(error) = served.await {
+        tracing::error!("the gRPC server failed: {error}");
+    }
+}
+
+/// Each method's full service name, and its own.
+fn methods() -> Result<Vec<(String, String)>, prost::DecodeError> {
+    let mut methods = Vec::new();
+    for set in DESCRIPTOR_SETS {
+        for file in FileDescriptorSet::decode(set)?.file {
+            for service in &file.service {
+                let name = format!("{}.{}", file.package(), service.name());
+                methods.extend(
+                    service.method.iter().map(|method| (name.clone(), method.name().into())),
+                );
+            }
+        }
+    }
+    Ok(methods)
+}

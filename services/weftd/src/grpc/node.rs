@@ -1,0 +1,141 @@
+//! NodeService: the daemon itself, and its events.
+
+use std::{mem, net::SocketAddr, time::SystemTime};
+
+use futures_util::stream;
+use tokio::sync::watch;
+use tonic::{Request, Response, Status};
+use weft_proto::v1::{
+    self, GetNodeRequest, GetNodeResponse, ListEventsRequest, ListEventsResponse,
+    WatchEventsRequest, WatchEventsResponse,
+    node_service_server::{NodeService, NodeServiceServer},
+};
+
+use super::{
+    error::{self, invalid},
+    page::Page,
+    stream::{Responses, until_stopping},
+    time::timestamp,
+};
+use crate::{
+    VERSION,
+    daemon::Daemon,
+    store::{Store, events::StoredEvent},
+};
+
+/// The most events that a watcher holds in memory.
+const WATCH_BATCH: usize = 256;
+
+pub(crate) struct Node {
+    daemon: Daemon,
+    /// What stays the same for as long as the daemon runs.
+    identity: v1::Node,
+}
+
+pub(crate) fn service(
+    daemon: Daemon,
+    grpc_addresses: Vec<String>,
+    http_address: Option<SocketAddr>,
+) -> NodeServiceServer<Node> {
+    let identity = v1::Node {
+        name: daemon.settings.borrow().name.value.clone(),
+        version: VERSION.into(),
+        start_time: Some(timestamp(SystemTime::now())),
+        grpc_addresses,
+        http_address: http_address.map(|address| address.to_string()).unwrap_or_default(),
+        ..v1::Node::default()
+    };
+    NodeServiceServer::new(Node { daemon, identity })
+}
+
+#[tonic::async_trait]
+impl NodeService for Node {
+    async fn get_node(
+        &self,
+        _: Request<GetNodeRequest>,
+    ) -> Result<Response<GetNodeResponse>, Status> {
+        Ok(Response::new(GetNodeResponse { node: Some(self.identity.clone()) }))
+    }
+
+    async fn list_events(
+        &self,
+        request: Request<ListEventsRequest>,
+    ) -> Result<Response<ListEventsResponse>, Status> {
+        let ListEventsRequest { page_size, page_token, subject } = request.into_inner();
+        let page = Page::new(page_size, &page_token, ("events", &subject))?;
+        let mut events =
+            self.daemon.store.events_before(page.after, &subject, page.limit()).await?;
+        let next_page_token = page.finish(&mut events, |event| event.sequence);
+        let events = events.into_iter().map(event_to_proto).collect();
+        Ok(Response::new(ListEventsResponse { events, next_page_token }))
+    }
+
+    type WatchEventsStream = Responses<WatchEventsResponse>;
+
+    async fn watch_events(
+        &self,
+        request: Request<WatchEventsRequest>,
+    ) -> Result<Response<Self::WatchEventsStream>, Status> {
+        let watcher = Watcher::new(self.daemon.store.clone(), request.into_inner()).await?;
+        let responses = stream::try_unfold(watcher, |mut watcher| async {
+            Ok(Some((watcher.next().await?, watcher)))
+        });
+        Ok(Response::new(until_stopping(&self.daemon.stopping, responses)))
+    }
+}
+
+/// Follows the table of events at its client's pace, so a slow client holds nothing up.
+struct Watcher {
+    store: Store,
+    subject: String,
+    latest: watch::Receiver<u64>,
+    position: u64,
+    unsent: std::vec::IntoIter<StoredEvent>,
+    missed: u64,
+}
+
+impl Watcher {
+    async fn new(store: Store, request: WatchEventsRequest) -> Result<Self, Status> {
+        let latest = store.latest_event();
+        // From the table, since a client can list an event just before `latest` has it.
+        let newest = store.events_before(None, "", 1).await?.first().map_or(0, |e| e.sequence);
+        let position = request.after_sequence.unwrap_or(newest);
+        if position > newest {
+            let problem = format!("the newest event is {newest}; was the state folder replaced?");
+            return Err(invalid("after_sequence", problem));
+        }
+        let unsent = Vec::new().into_iter();
+        Ok(Self { store, subject: request.subject, latest, position, unsent, missed: 0 })
+    }
+
+    async fn next(&mut self) -> Result<WatchEventsResponse, Status> {
+        loop {
+            if let Some(event) = self.unsent.next() {
+                let missed_count = mem::take(&mut self.missed);
+                return Ok(WatchEventsResponse {
+                    event: Some(event_to_proto(event)),
+                    missed_count,
+                });
+            }
+            self.latest
+                .wait_for(|&latest| latest > self.position)
+                .await
+                .map_err(|_| error::stopping())?;
+            let step = self.store.events_after(self.position, &self.subject, WATCH_BATCH).await?;
+            self.position = step.position;
+            self.missed += step.missed;
+            self.unsent = step.events.into_iter();
+        }
+    }
+}
+
+fn event_to_proto(StoredEvent { sequence, event }: StoredEvent) -> v1::Event {
+    v1::Event {
+        sequence,
+        time: Some(timestamp(event.time)),
+        severity: event.severity.into(),
+        kind: event.kind.into(),
+        subject: event.subject,
+        message: event.message,
+    }
+}

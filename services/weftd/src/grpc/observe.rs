@@ -1,0 +1,242 @@
+//! Gives every call its metrics and its span, from the request's headers to the last trailer.
+
+use std::{
+    collections::HashMap,
+    convert::Infallible,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::{Instant, SystemTime},
+};
+
+use bytes::Bytes;
+use futures_util::{FutureExt, future::BoxFuture};
+use http::HeaderMap;
+use http_body::Frame;
+use opentelemetry::{
+    propagation::TextMapPropagator,
+    trace::{SpanKind, TraceContextExt},
+};
+use opentelemetry_sdk::propagation::TraceContextPropagator;
+use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, Opts};
+use tokio_util::sync::CancellationToken;
+use tonic::{Code, Status, body::Body, service::Routes};
+use tower::Service;
+use weft::TraceContext;
+
+use super::error;
+use crate::{
+    daemon::Daemon,
+    telemetry::{Span, Tracer},
+};
+
+/// The names of the status codes, in the order of their numbers.
+const CODE_NAMES: [&str; 17] = [
+    "OK",
+    "CANCELLED",
+    "UNKNOWN",
+    "INVALID_ARGUMENT",
+    "DEADLINE_EXCEEDED",
+    "NOT_FOUND",
+    "ALREADY_EXISTS",
+    "PERMISSION_DENIED",
+    "RESOURCE_EXHAUSTED",
+    "FAILED_PRECONDITION",
+    "ABORTED",
+    "OUT_OF_RANGE",
+    "UNIMPLEMENTED",
+    "INTERNAL",
+    "UNAVAILABLE",
+    "DATA_LOSS",
+    "UNAUTHENTICATED",
+];
+
+/// The span to do a call's work under: the call's own, or with tracing off, its caller's.
+pub(crate) fn trace_context<T>(request: &tonic::Request<T>) -> Option<TraceContext> {
+    request.extensions().get().copied()
+}
+
+/// The routes, observed.
+#[derive(Clone)]
+pub(super) struct Observer {
+    routes: Routes,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    /// By path. Any other path counts as `unknown`, so that clients cannot invent label values.
+    methods: HashMap<String, Arc<Method>>,
+    unknown: Arc<Method>,
+    requests: IntCounterVec,
+    seconds: HistogramVec,
+    tracer: Tracer,
+    stopping: CancellationToken,
+}
+
+struct Method {
+    service: String,
+    name: String,
+}
+
+impl Observer {
+    pub(super) fn new(
+        routes: Routes,
+        methods: Vec<(String, String)>,
+        daemon: &Daemon,
+    ) -> prometheus::Result<Self> {
+        let requests = Opts::new("weft_grpc_requests_total", "gRPC calls that have ended.");
+        let requests = IntCounterVec::new(requests, &["service", "method", "code"])?;
+        let buckets =
+            weft::Histogram::default().cumulative().map(|(bound, _)| bound.as_secs_f64()).collect();
+        let help = "How long gRPC calls took, to the end of their streams.";
+        let seconds = HistogramOpts::new("weft_grpc_request_seconds", help).buckets(buckets);
+        let seconds = HistogramVec::new(seconds, &["service", "method"])?;
+        let methods = methods.into_iter().map(|(service, name)| {
+            (format!("/{service}/{name}"), Arc::new(Method { service, name }))
+        });
+        let shared = Shared {
+            methods: methods.collect(),
+            unknown: Arc::new(Method { service: "unknown".into(), name: "unknown".into() }),
+            requests: daemon.metrics.register(requests)?,
+            seconds: daemon.metrics.register(seconds)?,
+            tracer: daemon.tracer.clone(),
+            stopping: daemon.stopping.clone(),
+        };
+        Ok(Self { routes, shared: Arc::new(shared) })
+    }
+}
+
+impl Service<http::Request<Body>> for Observer {
+    type Response = http::Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Self::Response, Infallible>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Service::<http::Request<Body>>::poll_ready(&mut self.routes, cx)
+    }
+
+    fn call(&mut self, mut request: http::Request<Body>) -> Self::Future {
+        let mut call = Call::begin(self.shared.clone(), &request);
+        if let Some(context) = call.context.or(call.caller) {
+            request.extensions_mut().insert(context);
+        }
+        let response = self.routes.call(request);
+        async move {
+            let response = response.await?;
+            // A call that fails before its first response has its status in the headers.
+            call.status = Status::from_header_map(response.headers());
+            if call.status.is_some() {
+                return Ok(response);
+            }
+            // The health and reflection services know nothing of stopping, and clients hold their
+            // streams open. weft's own services decide for themselves what to finish.
+            let stopped = call
+                .method
+                .service
+                .starts_with("grpc.")
+                .then(|| call.shared.stopping.clone().cancelled_owned().boxed());
+            Ok(response.map(|body| Body::new(ObservedBody { body, call: Some(call), stopped })))
+        }
+        .boxed()
+    }
+}
+
+/// A call under way. It is reported when dropped, so also when its client goes away.
+struct Call {
+    shared: Arc<Shared>,
+    method: Arc<Method>,
+    caller: Option<TraceContext>,
+    context: Option<TraceContext>,
+    start: Instant,
+    status: Option<Status>,
+}
+
+impl Call {
+    fn begin(shared: Arc<Shared>, request: &http::Request<Body>) -> Self {
+        let method = shared.methods.get(request.uri().path()).unwrap_or(&shared.unknown).clone();
+        let caller = caller_context(request.headers());
+        let context = shared.tracer.reserve(caller);
+        Self { shared, method, caller, context, start: Instant::now(), status: None }
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        let elapsed = self.start.elapsed();
+        let (service, method) = (self.method.service.as_str(), self.method.name.as_str());
+        let (code, message) =
+            self.status.as_ref().map_or((Code::Cancelled, ""), |s| (s.code(), s.message()));
+        let code_name = CODE_NAMES.get(code as usize).copied().unwrap_or("UNKNOWN");
+        self.shared.seconds.with_label_values(&[service, method]).observe(elapsed.as_secs_f64());
+        self.shared.requests.with_label_values(&[service, method, code_name]).inc();
+        tracing::debug!(?elapsed, "{service}/{method} ended with {code_name}");
+
+        if let Some(context) = self.context {
+            let end = SystemTime::now();
+            let mut span = Span::new(format!("{service}/{method}"), end - elapsed, end)
+                .with("rpc.system", "grpc")
+                .with("rpc.service", service.to_owned())
+                .with("rpc.method", method.to_owned())
+                .with("rpc.grpc.status_code", code as i64);
+            span.kind = SpanKind::Server;
+            // Cancelling is how a client ends a watch.
+            span.error = (!matches!(code, Code::Ok | Code::Cancelled)).then(|| message.into());
+            self.shared.tracer.emit_reserved(context, self.caller, span);
+        }
+    }
+}
+
+struct ObservedBody {
+    body: Body,
+    /// `None` after the trailers.
+    call: Option<Call>,
+    stopped: Option<BoxFuture<'static, ()>>,
+}
+
+impl http_body::Body for ObservedBody {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        if self.call.is_none() {
+            return Poll::Ready(None);
+        }
+        let frame = match (Pin::new(&mut self.body).poll_frame(cx), &mut self.stopped) {
+            (Poll::Ready(frame), _) => frame,
+            (Poll::Pending, None) => return Poll::Pending,
+            (Poll::Pending, Some(stopped)) => {
+                ready!(stopped.poll_unpin(cx));
+                let mut trailers = HeaderMap::new();
+                Some(
+                    error::stopping().add_header(&mut trailers).map(|()| Frame::trailers(trailers)),
+                )
+            }
+        };
+        let status = match &frame {
+            Some(Ok(frame)) => frame.trailers_ref().and_then(Status::from_header_map),
+            Some(Err(status)) => Some(status.clone()),
+            None => None,
+        };
+        if let Some(mut call) = self.call.take_if(|_| status.is_some()) {
+            call.status = status;
+        }
+        Poll::Ready(frame)
+    }
+}
+
+/// The span that a valid W3C `traceparent` header names.
+fn caller_context(headers: &HeaderMap) -> Option<TraceContext> {
+    const HEADER: &str = "traceparent";
+    let carrier =
+        HashMap::from([(HEADER.to_owned(), headers.get(HEADER)?.to_str().ok()?.to_owned())]);
+    let extracted = TraceContextPropagator::new().extract(&carrier);
+    let caller = extracted.span().span_context().clone();
+    caller.is_valid().then(|| TraceContext {
+        trace_id: caller.trace_id().to_bytes(),
+        span_id: caller.span_id().to_bytes(),
+        sampled: caller.is_sampled(),
+    })
+}

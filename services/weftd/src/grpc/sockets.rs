@@ -1,0 +1,160 @@
+//! The sockets that gRPC is served on.
+
+use std::{
+    fs::{self, Permissions},
+    io::{self, ErrorKind},
+    net::SocketAddr,
+    os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, bail, ensure};
+use futures_util::{Stream, stream};
+use nix::unistd::geteuid;
+use tokio::net::{TcpListener, TcpStream, UnixListener, UnixSocket, UnixStream};
+
+use crate::{config::GrpcAddress, process::create_private_folder};
+
+const UNIX_BACKLOG: u32 = 1024;
+/// Without descriptors, accepting fails at once, and trying again at once would take a whole core.
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
+
+/// Bound sockets. Clients that connect before they are served wait in the kernel.
+pub(crate) struct Sockets(Vec<Socket>);
+
+pub(crate) enum Socket {
+    Unix(Unix),
+    Tcp(Tcp),
+}
+
+impl Sockets {
+    pub(crate) async fn bind(addresses: &[GrpcAddress]) -> anyhow::Result<Self> {
+        let mut sockets = Vec::new();
+        for address in addresses {
+            let socket = match address {
+                GrpcAddress::Unix(path) => Unix::bind(path).await.map(Socket::Unix),
+                GrpcAddress::Tcp(address) => Tcp::bind(*address).await.map(Socket::Tcp),
+            };
+            sockets.push(
+                socket.with_context(|| format!("cannot serve gRPC on {address} (see --grpc)"))?,
+            );
+        }
+        Ok(Self(sockets))
+    }
+
+    /// The addresses as bound, so with no port 0.
+    pub(crate) fn addresses(&self) -> Vec<String> {
+        let addresses = self.0.iter().map(|socket| match socket {
+            Socket::Unix(unix) => GrpcAddress::Unix(unix.path.clone()),
+            Socket::Tcp(tcp) => GrpcAddress::Tcp(tcp.address),
+        });
+        addresses.map(|address| address.to_string()).collect()
+    }
+}
+
+impl IntoIterator for Sockets {
+    type Item = Socket;
+    type IntoIter = std::vec::IntoIter<Socket>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.into_iter()
+    }
+}
+
+pub(crate) struct Tcp {
+    listener: TcpListener,
+    address: SocketAddr,
+}
+
+impl Tcp {
+    async fn bind(address: SocketAddr) -> anyhow::Result<Self> {
+        let listener = TcpListener::bind(address).await?;
+        Ok(Self { address: listener.local_addr()?, listener })
+    }
+
+    pub(super) fn incoming(self) -> impl Stream<Item = io::Result<TcpStream>> {
+        stream::unfold(self, |socket| async {
+            let accepted = pause_on_error(socket.listener.accept().await).await;
+            Some((
+                accepted.and_then(|(client, _)| client.set_nodelay(true).map(|()| client)),
+                socket,
+            ))
+        })
+    }
+}
+
+/// A unix socket that only this user can connect to. Dropping it removes its file.
+pub(crate) struct Unix {
+    listener: UnixListener,
+    path: PathBuf,
+    inode: u64,
+}
+
+impl Unix {
+    async fn bind(path: &Path) -> anyhow::Result<Self> {
+        if let Some(folder) = path.parent() {
+            create_private_folder(folder)?;
+            // The default can be under /tmp, where anyone could have made the folder first.
+            if path == weft_proto::socket::default_path(geteuid().as_raw()) {
+                require_own_folder(folder)?;
+            }
+        }
+        remove_if_stale(path).await?;
+        let socket = UnixSocket::new_stream()?;
+        socket.bind(path)?;
+        // Nobody can connect before `listen`, so the mode is in place in time.
+        fs::set_permissions(path, Permissions::from_mode(0o600))?;
+        let inode = fs::symlink_metadata(path)?.ino();
+        Ok(Self { listener: socket.listen(UNIX_BACKLOG)?, path: path.into(), inode })
+    }
+
+    pub(super) fn incoming(self) -> impl Stream<Item = io::Result<UnixStream>> {
+        stream::unfold(self, |socket| async {
+            let accepted = pause_on_error(socket.listener.accept().await).await;
+            Some((accepted.map(|(client, _)| client), socket))
+        })
+    }
+}
+
+impl Drop for Unix {
+    fn drop(&mut self) {
+        // The path may lead to another daemon's socket by now.
+        if fs::symlink_metadata(&self.path).is_ok_and(|file| file.ino() == self.inode) {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+fn require_own_folder(folder: &Path) -> anyhow::Result<()> {
+    let found = fs::symlink_metadata(folder)?;
+    ensure!(
+        found.is_dir() && found.uid() == geteuid().as_raw() && found.mode() & 0o022 == 0,
+        "{} must be a folder that this user owns and nobody else can write to",
+        folder.display()
+    );
+    Ok(())
+}
+
+/// Removes the socket that a killed daemon left at `path`, and nothing else.
+async fn remove_if_stale(path: &Path) -> anyhow::Result<()> {
+    match fs::symlink_metadata(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+        found => {
+            ensure!(found?.file_type().is_socket(), "a file that is not a socket is in the way")
+        }
+    }
+    match UnixStream::connect(path).await {
+        Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(fs::remove_file(path)?),
+        Err(error) if error.kind() != ErrorKind::WouldBlock => Err(error.into()),
+        _ => bail!("another process is serving there"),
+    }
+}
+
+async fn pause_on_error<T>(accepted: io::Result<T>) -> io::Result<T> {
+    if let Err(error) = &accepted {
+        tracing::debug!("cannot accept a gRPC client: {error}");
+        tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
+    }
+    accepted
+}

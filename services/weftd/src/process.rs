@@ -1,0 +1,101 @@
+//! What weftd asks of the operating system: threads, descriptors, signals and its state folder.
+
+use std::{
+    fs::{DirBuilder, File, TryLockError},
+    io::{self, Write},
+    num::NonZero,
+    os::unix::fs::DirBuilderExt,
+    path::Path,
+    thread,
+};
+
+use anyhow::{Context, bail};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+/// These threads serve only the APIs, and the node's other cores belong to its jobs.
+const MAX_API_THREADS: usize = 4;
+/// For name lookups and file reads. They exit when idle.
+const MAX_BLOCKING_THREADS: usize = 32;
+
+/// Runs the daemon on a runtime of its own.
+pub(crate) fn block_on(daemon: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(cores.min(MAX_API_THREADS))
+        .max_blocking_threads(MAX_BLOCKING_THREADS)
+        .thread_name("weftd-api")
+        .enable_all()
+        .build()
+        .context("cannot start threads")?;
+    let outcome = runtime.block_on(daemon);
+    // Dropping it would wait for a name lookup that hangs.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Each connection on sockets takes a descriptor, and the usual soft limit is 1024.
+pub(crate) fn raise_file_limit() {
+    let raised = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    if let Err(error) = raised {
+        tracing::warn!("cannot raise the limit on open files: {error}");
+    }
+}
+
+/// The signals that stop the daemon.
+pub(crate) struct StopSignals {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl StopSignals {
+    pub(crate) fn catch() -> io::Result<Self> {
+        Ok(Self {
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+        })
+    }
+
+    /// Waits for the next one, and names it.
+    pub(crate) async fn next(&mut self) -> &'static str {
+        tokio::select! {
+            _ = self.terminate.recv() => "SIGTERM",
+            _ = self.interrupt.recv() => "SIGINT",
+        }
+    }
+}
+
+/// Creates `folder` and its parents, for this user alone. One that exists keeps its mode.
+pub(crate) fn create_private_folder(folder: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)
+}
+
+/// Keeps other daemons out of the state folder until the result is dropped or the process dies.
+pub(crate) fn lock_state_folder(folder: &Path) -> anyhow::Result<File> {
+    let unusable = || format!("cannot use the state folder {} (see --state-dir)", folder.display());
+    create_private_folder(folder).with_context(unusable)?;
+    let mut file = File::options()
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .open(folder.join("weftd.lock"))
+        .with_context(unusable)?;
+    match file.try_lock() {
+        Ok(()) => {}
+        Err(TryLockError::Error(error)) => return Err(error).with_context(unusable),
+        Err(TryLockError::WouldBlock) => {
+            let pid = io::read_to_string(&file).ok().and_then(|pid| pid.trim().parse::<u32>().ok());
+            bail!(
+                "another weftd{} is using the state folder {}; stop it, or give this one its own \
+                 --state-dir",
+                pid.map(|pid| format!(" (pid {pid})")).unwrap_or_default(),
+                folder.display(),
+            );
+        }
+    }
+    file.set_len(0).with_context(unusable)?;
+    file.write_all(format!("{}\n", std::process::id()).as_bytes()).with_context(unusable)?;
+    Ok(file)
+}

@@ -1,0 +1,40 @@
+//! Sorts the database's failures by what an operator can do about them.
+
+/// SQLite's primary result codes, from <https://sqlite.org/rescode.html>.
+const SQLITE_BUSY: u32 = 5;
+const SQLITE_CORRUPT: u32 = 11;
+const SQLITE_FULL: u32 = 13;
+const SQLITE_NOTADB: u32 = 26;
+
+/// Why a read or a write failed.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum StoreError {
+    #[error("the disk of the state folder is full; make room and try again")]
+    Full,
+    #[error(
+        "the database is busy; check the state folder's disk, and that no other program writes there"
+    )]
+    Busy,
+    #[error("the database is damaged; restore a backup, or move it away to start with nothing")]
+    Damaged,
+    #[error("weftd is stopping")]
+    Closed,
+    #[error("the change was interrupted, and may or may not have been made")]
+    Interrupted,
+    #[error("the database failed: {0}")]
+    Other(sqlx::Error),
+}
+
+impl From<sqlx::Error> for StoreError {
+    fn from(error: sqlx::Error) -> Self {
+        let code = error.as_database_error().and_then(|error| error.code()?.parse::<u32>().ok());
+        // The upper bits of an extended code only refine the primary one.
+        match (error, code.map(|code| code & 0xff)) {
+            (sqlx::Error::PoolClosed, _) => Self::Closed,
+            (sqlx::Error::PoolTimedOut, _) | (_, Some(SQLITE_BUSY)) => Self::Busy,
+            (_, Some(SQLITE_FULL)) => Self::Full,
+            (_, Some(SQLITE_CORRUPT | SQLITE_NOTADB)) => Self::Damaged,
+            (error, _) => Self::Other(error),
+        }
+    }
+}

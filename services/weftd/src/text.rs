@@ -1,0 +1,46 @@
+//! Handling for text that users and peers wrote.
+
+use std::fmt::{self, Write};
+
+/// Displays text on one line, with nothing in it that a terminal would obey.
+pub(crate) struct Escaped<'a>(pub(crate) &'a str);
+
+impl fmt::Display for Escaped<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|c| {
+            // Line separators and the marks that reorder text are not "control" to Unicode.
+            if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+                write!(f, "{}", c.escape_default())
+            } else {
+                f.write_char(c)
+            }
+        })
+    }
+}
+
+/// Cuts `text` to at most `limit` bytes, and marks the cut.
+pub(crate) fn clip(mut text: String, limit: usize) -> String {
+    const MARK: &str = "...";
+    if text.len() > limit {
+        text.truncate(text.floor_char_boundary(limit.saturating_sub(MARK.len())));
+        text.push_str(MARK);
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_a_terminal_obeys_is_escaped() {
+        let shown = Escaped("a\n\x1b[2J\u{9b}\u{202e} \"é\"").to_string();
+        assert_eq!(shown, r#"a\n\u{1b}[2J\u{9b}\u{202e} "é""#);
+    }
+
+    #[test]
+    fn a_cut_falls_between_characters() {
+        assert_eq!(clip("ééé".into(), 6), "ééé");
+        assert_eq!(clip("éééé".into(), 6), "é...");
+    }
+}
