@@ -1,1 +1,8 @@
 //! End-to-end tests of the real binaries.
+
+#![allow(clippy::unwrap_used, reason = "a helper that panics fails its test, as it should")]
+
+mod daemon;
+mod events;
+mod harness;
+mod telemetry;

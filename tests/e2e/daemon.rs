@@ -1,0 +1,275 @@
+//! The daemon as a process: starting, settings, signals and its files.
+
+use std::{
+    fs::{self, Permissions},
+    os::unix::fs::{MetadataExt, PermissionsExt, chown},
+    path::{Path, PathBuf},
+    process::Stdio,
+};
+
+use nix::{sys::signal::Signal, unistd::geteuid};
+use tempfile::TempDir;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, UnixStream},
+    process::Command,
+};
+use tonic::Code;
+use tonic_health::pb::{
+    HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
+};
+use weft_proto::v1::{
+    GetNodeRequest, Severity, WatchEventsRequest, node_service_client::NodeServiceClient,
+};
+
+use crate::harness::{Daemon, binary, command, error_reason, eventually, in_time, run};
+
+/// An ordinary user with an empty home. Root's defaults are the machine's real folders, so a test
+/// that runs as root becomes `nobody`.
+struct User {
+    home: TempDir,
+    uid: u32,
+}
+
+impl User {
+    async fn new() -> Self {
+        const NOBODY: u32 = 65534;
+        let home = TempDir::new().unwrap();
+        let uid = if geteuid().is_root() { NOBODY } else { geteuid().as_raw() };
+        chown(&home, Some(uid), None).unwrap();
+        // The build folder may be closed to this user. Copying in this process would let other
+        // tests' children inherit the open file, and executing it would then fail.
+        run(command("install").arg(binary("weftd")).arg(home.path())).await.succeeded();
+        Self { home, uid }
+    }
+
+    fn weftd(&self) -> Command {
+        let mut weftd = command(self.path("weftd"));
+        weftd.uid(self.uid).env("HOME", self.home.path()).env_remove("XDG_STATE_HOME");
+        weftd.env("XDG_RUNTIME_DIR", self.path("run")).env("WEFT_HTTP_LISTEN", "127.0.0.1:0");
+        weftd
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.home.path().join(name)
+    }
+}
+
+fn mode(path: &Path) -> u32 {
+    fs::metadata(path).unwrap().mode() & 0o777
+}
+
+#[tokio::test]
+async fn with_no_flags_it_starts_for_an_ordinary_user_in_private_folders() {
+    let user = User::new().await;
+    let _weftd = user.weftd().stderr(Stdio::null()).spawn().unwrap();
+    let socket = user.path("run/weft/weftd.sock");
+    let address = format!("unix:{}", socket.display());
+    let mut client =
+        eventually("the socket", async || NodeServiceClient::connect(address.clone()).await.ok())
+            .await;
+    let node = client.get_node(GetNodeRequest {}).await.unwrap().into_inner().node.unwrap();
+
+    assert_eq!(node.name, nix::unistd::gethostname().unwrap().to_str().unwrap());
+    assert_eq!(node.grpc_addresses, [address]);
+    assert_eq!((mode(&socket), mode(&user.path("run/weft"))), (0o600, 0o700));
+    assert_eq!(mode(&user.path(".local/state/weft")), 0o700);
+    assert!(user.path(".local/state/weft/weft.db").exists());
+}
+
+#[tokio::test]
+async fn the_default_socket_is_not_put_where_others_can_write() {
+    let user = User::new().await;
+    let folder = user.path("run/weft");
+    fs::create_dir_all(&folder).unwrap();
+    fs::set_permissions(&folder, Permissions::from_mode(0o777)).unwrap();
+    run(&mut user.weftd()).await.failed(1, "nobody else can write to");
+}
+
+#[tokio::test]
+async fn every_address_is_served_and_reported_as_bound() {
+    let args = ["--grpc", "127.0.0.1:0", "--http", "off", "--name", "gpu017"];
+    let daemon = Daemon::builder().args(args).start().await;
+    let node = daemon.describe().await;
+    assert_eq!((node.name.as_str(), node.http_address.as_str()), ("gpu017", ""));
+    assert_eq!(node.grpc_addresses[0], daemon.address());
+
+    let mut client =
+        NodeServiceClient::connect(format!("http://{}", node.grpc_addresses[1])).await.unwrap();
+    let over_tcp = client.get_node(GetNodeRequest {}).await.unwrap().into_inner().node.unwrap();
+    assert_eq!(over_tcp.start_time, node.start_time);
+}
+
+#[tokio::test]
+async fn a_second_daemon_takes_nothing_from_the_first() {
+    let first = Daemon::start().await;
+    let mut second = command(binary("weftd"));
+    second.arg("--state-dir").arg(first.state_dir()).args([
+        "--grpc",
+        "127.0.0.1:0",
+        "--http",
+        "off",
+    ]);
+    run(&mut second).await.failed(1, &format!("another weftd (pid {})", first.pid()));
+
+    let second = Daemon::builder().args(["--grpc", &first.address()]);
+    second.run().await.failed(1, "another process is serving there");
+    let second = Daemon::builder().args(["--http", &first.describe().await.http_address]);
+    second.run().await.failed(1, "cannot serve HTTP on 127.0.0.1:");
+
+    NodeServiceClient::connect(first.address())
+        .await
+        .unwrap()
+        .get_node(GetNodeRequest {})
+        .await
+        .unwrap();
+}
+
+#[tokio::test]
+async fn a_file_in_the_place_of_the_socket_is_kept() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let daemon = Daemon::builder().args(["--grpc", &format!("unix:{}", file.path().display())]);
+    daemon.run().await.failed(1, "not a socket");
+    assert!(file.path().is_file());
+}
+
+#[tokio::test]
+async fn the_soft_file_limit_is_raised() {
+    let daemon = Daemon::builder()
+        .prefix(["sh", "-c", r#"ulimit -Sn 128 && exec "$@""#, "sh"])
+        .start()
+        .await;
+    let limits = fs::read_to_string(format!("/proc/{}/limits", daemon.pid())).unwrap();
+    let line = limits.lines().find_map(|line| line.strip_prefix("Max open files")).unwrap();
+    let limits: Vec<&str> = line.split_whitespace().collect();
+    assert_eq!(limits[0], limits[1]);
+}
+
+#[tokio::test]
+async fn sigterm_ends_open_watches_and_exits_0() {
+    // A watch that stayed open would outlast the test's patience.
+    let mut daemon = Daemon::builder().set("shutdown.timeout", "1h").start().await;
+    daemon.event(|event| event.kind == "daemon.started").await;
+    let mut events =
+        daemon.node().watch_events(WatchEventsRequest::default()).await.unwrap().into_inner();
+    let mut health = HealthClient::new(daemon.channel());
+    let mut health = health.watch(HealthCheckRequest::default()).await.unwrap().into_inner();
+    assert_eq!(health.message().await.unwrap().unwrap().status(), ServingStatus::Serving);
+
+    assert_eq!(daemon.terminate().await.code(), Some(0));
+    assert_eq!(health.message().await.unwrap().unwrap().status(), ServingStatus::NotServing);
+    for status in [events.message().await.unwrap_err(), health.message().await.unwrap_err()] {
+        assert_eq!(
+            (status.code(), error_reason(&status).as_str()),
+            (Code::Unavailable, "STOPPING")
+        );
+    }
+    assert!(!daemon.folder().join("weftd.sock").exists());
+}
+
+/// A client that opens a channel and then answers nothing, which keeps a drain waiting.
+async fn stalled_client(daemon: &Daemon) -> UnixStream {
+    let mut client = UnixStream::connect(daemon.folder().join("weftd.sock")).await.unwrap();
+    let preface_and_settings = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
+    client.write_all(preface_and_settings).await.unwrap();
+    in_time("the server's settings", client.read_u8()).await.unwrap();
+    client
+}
+
+#[tokio::test]
+async fn a_stalled_client_holds_the_exit_only_until_the_deadline() {
+    let mut daemon = Daemon::builder().set("shutdown.timeout", "50ms").start().await;
+    let _client = stalled_client(&daemon).await;
+    assert_eq!(daemon.terminate().await.code(), Some(0));
+    daemon.restart().await;
+    let stopped = daemon.event(|event| event.kind == "daemon.stopped").await;
+    assert!(stopped.message.contains("shutdown.timeout"), "{stopped:?}");
+}
+
+#[tokio::test]
+async fn a_draining_daemon_is_alive_but_not_ready_and_a_second_signal_ends_it() {
+    let mut daemon = Daemon::builder().set("shutdown.timeout", "1h").start().await;
+    let _client = stalled_client(&daemon).await;
+    daemon.signal(Signal::SIGINT);
+    let stopping = (503, "stopping\n".to_owned());
+    eventually("the drain", async || (daemon.get("/readyz").await == stopping).then_some(())).await;
+    assert_eq!(daemon.get("/healthz").await.0, 200);
+    assert_eq!(daemon.terminate().await.code(), Some(0));
+}
+
+#[tokio::test]
+async fn a_collector_that_never_answers_does_not_keep_the_daemon_from_exiting() {
+    let silent = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", silent.local_addr().unwrap());
+    let mut daemon = Daemon::builder().args(["--otlp", &url]).start().await;
+    let _export = in_time("an export", silent.accept()).await.unwrap();
+    daemon.describe().await;
+    assert_eq!(daemon.terminate().await.code(), Some(0));
+    assert!(daemon.log().contains("did not take the last spans"));
+}
+
+#[tokio::test]
+async fn bad_settings_exit_2_and_say_where_and_why() {
+    let weftd = || Daemon::builder().args(["--check"]);
+    for (daemon, message) in [
+        (
+            weftd().config("[sa]\n\ndepht = 2"),
+            "weftd.toml:3: there is no setting sa.depht; did you mean sa.depth?",
+        ),
+        (
+            weftd().env("WEFT_SA_TIMEOUT", "2"),
+            "WEFT_SA_TIMEOUT: sa.timeout: expected a duration with its unit",
+        ),
+        (
+            Daemon::builder().set("sa.depth", "0"),
+            "--set: sa.depth: expected a whole number from 1 to 1024",
+        ),
+        (weftd().args(["--set", "sa.depth"]), "expected KEY=VALUE"),
+        (weftd().args(["--grpc", "0.0.0.0:0"]), "grpc.allow_insecure_remote = true"),
+        (weftd().args(["--otlp", "127.0.0.1:4317"]), "--otlp: otlp.endpoint: expected a URL"),
+        (weftd().args(["--config", "/no/such.toml"]), "/no/such.toml: No such file"),
+    ] {
+        daemon.run().await.failed(2, message);
+    }
+}
+
+#[tokio::test]
+async fn check_prints_each_setting_with_its_source() {
+    let daemon = Daemon::builder().config("sa.depth = 4").env("WEFT_SA_RETRIES", "5");
+    let printed = daemon.args(["--simulate-subnet", "6", "--check"]).run().await.succeeded();
+    let printed = printed.split_whitespace().collect::<Vec<_>>().join(" ");
+    for line in [
+        "sa.timeout = \"2s\" # default",
+        "sa.depth = 4 # file",
+        "sa.retries = 5 # WEFT_SA_RETRIES",
+        "simulated_subnet.hosts = 6 # flag",
+    ] {
+        assert!(printed.contains(line), "{line} in {printed}");
+    }
+}
+
+#[tokio::test]
+async fn sighup_applies_what_it_can_and_a_bad_file_changes_nothing() {
+    let daemon = Daemon::builder().config("name = 'a'").start().await;
+    let logs_calls = async || {
+        let before = daemon.log().len();
+        daemon.describe().await;
+        daemon.log()[before..].contains("GetNode ended with OK")
+    };
+    assert!(!logs_calls().await);
+
+    let event = daemon.reload("name = 'b'\nlog.level = 'debug'").await;
+    assert_eq!((event.kind.as_str(), event.severity()), ("settings.reloaded", Severity::Warning));
+    assert!(
+        event.message.ends_with("changed log.level; restart weftd to change name"),
+        "{event:?}"
+    );
+    assert_eq!(daemon.describe().await.name, "a");
+    eventually("the new level", async || logs_calls().await.then_some(())).await;
+
+    let event = daemon.reload("log.level = 'info'\n\"\\u001b[2J\\n\" = 0").await;
+    assert_eq!(event.kind, "settings.reload_failed");
+    assert!(event.message.contains("weftd.toml:2: there is no setting \x1b[2J\n"), "{event:?}");
+    assert!(daemon.log().contains(r"there is no setting \u{1b}[2J\n"));
+    assert!(logs_calls().await);
+}

@@ -1,0 +1,40 @@
+//! Runs the real binaries, each test in its own folder and on its own ports.
+
+#![allow(dead_code, unused_imports, reason = "the tests that use the harness are not all here yet")]
+
+mod collector;
+mod daemon;
+mod http;
+mod program;
+mod status;
+
+use std::time::{Duration, Instant};
+
+pub(crate) use collector::{Collector, attribute};
+pub(crate) use daemon::{Builder, Daemon};
+pub(crate) use http::Metrics;
+pub(crate) use program::{Finished, binary, command, run};
+pub(crate) use status::{bad_field, error_metadata, error_reason};
+
+/// Only a failing test waits this long, so it can suit an emulated guest on a busy machine.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Asks `probe` again and again until it gives a value. `what` completes "waiting for ...".
+pub(crate) async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = in_time(what, probe()).await {
+            return value;
+        }
+        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        let pause =
+            (start.elapsed() / 4).clamp(Duration::from_millis(5), Duration::from_millis(250));
+        tokio::time::sleep(pause).await;
+    }
+}
+
+/// Awaits `future`, and fails the test rather than hang. `what` completes "waiting for ...".
+pub(crate) async fn in_time<T>(what: &str, future: impl Future<Output = T>) -> T {
+    let outcome = tokio::time::timeout(PATIENCE, future).await;
+    outcome.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+}

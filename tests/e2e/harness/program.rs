@@ -1,0 +1,68 @@
+//! Finding programs, and running them to their end.
+
+use std::{
+    env,
+    ffi::OsStr,
+    path::PathBuf,
+    process::{Output, Stdio},
+};
+
+use tokio::process::Command;
+
+use super::in_time;
+
+/// One of the workspace's binaries, from the build that this test belongs to.
+pub(crate) fn binary(name: &str) -> PathBuf {
+    // The test itself is PROFILE/deps/e2e-HASH.
+    let path = env::current_exe().unwrap().ancestors().nth(2).unwrap().join(name);
+    assert!(path.exists(), "{} is missing; run `cargo build --workspace` first", path.display());
+    path
+}
+
+/// A command that ignores the developer's own weft settings, and is killed with its test.
+pub(crate) fn command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    for (name, _) in env::vars_os() {
+        if ["WEFT_", "OTEL_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            command.env_remove(name);
+        }
+    }
+    command.stdin(Stdio::null()).kill_on_drop(true);
+    command
+}
+
+/// Runs `command` to its end.
+pub(crate) async fn run(command: &mut Command) -> Finished {
+    let what = format!("{:?} to exit", command.as_std());
+    let Output { status, stdout, stderr } =
+        in_time(&what, command.output()).await.unwrap_or_else(|error| panic!("{what}: {error}"));
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+    Finished { code: status.code(), stdout: text(&stdout), stderr: text(&stderr) }
+}
+
+/// How a program ended, and what it printed.
+#[derive(Debug)]
+pub(crate) struct Finished {
+    /// `None` when a signal killed it.
+    pub(crate) code: Option<i32>,
+    pub(crate) stdout: String,
+    pub(crate) stderr: String,
+}
+
+impl Finished {
+    /// Requires success, and gives the standard output.
+    #[track_caller]
+    pub(crate) fn succeeded(self) -> String {
+        assert_eq!(self.code, Some(0), "{self:#?}");
+        self.stdout
+    }
+
+    /// Requires the exit status `code`, with `text` on standard error.
+    #[track_caller]
+    pub(crate) fn failed(self, code: i32, text: &str) {
+        assert!(
+            self.code == Some(code) && self.stderr.contains(text),
+            "no {code} and {text:?} in {self:#?}"
+        );
+    }
+}
