@@ -1,6 +1,6 @@
 //! The read-only HTTP endpoints.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, time::Duration};
 
 use anyhow::Context;
 use axum::{
@@ -9,10 +9,19 @@ use axum::{
     http::{StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
     routing::get,
+    serve::Listener,
+};
+use hyper::server::conn::http1;
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
 };
 use tokio::net::TcpListener;
 
 use crate::{health::Health, telemetry::Metrics};
+
+/// How long a client may take to send its next request.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Serves until the process exits, so that probes see it drain. Returns the bound address.
 pub(crate) async fn serve(
@@ -29,8 +38,20 @@ pub(crate) async fn serve(
         .route("/healthz", get(alive).with_state(health.clone()))
         .route("/readyz", get(ready).with_state(health))
         .fallback((StatusCode::NOT_FOUND, "weftd serves /metrics, /healthz and /readyz\n"));
-    tokio::spawn(axum::serve(listener, router).into_future());
+    tokio::spawn(accept(listener, router));
     Ok(bound)
+}
+
+/// `axum::serve` would let a silent client keep its descriptor for ever.
+async fn accept(mut listener: TcpListener, router: Router) {
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(REQUEST_TIMEOUT);
+    loop {
+        // This `accept` pauses and tries again after an error.
+        let (client, _) = Listener::accept(&mut listener).await;
+        let service = TowerToHyperService::new(router.clone());
+        tokio::spawn(http.serve_connection(TokioIo::new(client), service));
+    }
 }
 
 async fn scrape(State(metrics): State<Metrics>) -> Response {
