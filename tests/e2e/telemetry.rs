@@ -53,7 +53,7 @@ async fn the_health_service_knows_the_server_and_each_service() {
 }
 
 #[tokio::test]
-async fn both_versions_of_reflection_describe_the_services() {
+async fn both_versions_of_reflection_describe_the_services_and_their_errors() {
     let daemon = Daemon::start().await;
     for version in ["v1", "v1alpha"] {
         let path = format!("/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo");
@@ -62,6 +62,8 @@ async fn both_versions_of_reflection_describe_the_services() {
         let MessageResponse::ListServicesResponse(list) = list else { panic!("{list:?}") };
         for name in ["weft.v1.NodeService", "grpc.health.v1.Health"] {
             assert!(list.service.iter().any(|service| service.name == name), "{list:?}");
+        }
+        for name in ["weft.v1.NodeService", "google.rpc.BadRequest", "google.rpc.ErrorInfo"] {
             let file =
                 reflect(&daemon, &path, MessageRequest::FileContainingSymbol(name.into())).await;
             assert!(matches!(file, Ok(MessageResponse::FileDescriptorResponse(_))), "{file:?}");

@@ -136,7 +136,7 @@ async fn write(shared: Arc<Shared>, store: Store) {
         if !batch.is_empty()
             && let Err(error) = store.append_events(&batch).await
         {
-            tracing::error!("the last {} events are in this log only: {error}", batch.len());
+            tracing::error!(count = batch.len(), "events could not be stored: {error}");
         }
         let woken = shared.wake_writer.notified();
         match next_summary {

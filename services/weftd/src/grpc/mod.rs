@@ -24,9 +24,10 @@ use tonic_health::{ServingStatus, server::HealthReporter};
 
 use crate::daemon::Daemon;
 
-/// Everything that the server offers.
-const DESCRIPTOR_SETS: [&[u8]; 4] = [
+/// Everything that the server offers, and the `google.rpc` messages in its errors.
+const DESCRIPTOR_SETS: [&[u8]; 5] = [
     weft_proto::FILE_DESCRIPTOR_SET,
+    tonic_types::pb::FILE_DESCRIPTOR_SET,
     tonic_health::pb::FILE_DESCRIPTOR_SET,
     tonic_reflection::pb::v1::FILE_DESCRIPTOR_SET,
     tonic_reflection::pb::v1alpha::FILE_DESCRIPTOR_SET,

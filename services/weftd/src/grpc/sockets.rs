@@ -17,6 +17,8 @@ use tokio::net::{TcpListener, TcpStream, UnixListener, UnixSocket, UnixStream};
 use crate::{config::GrpcAddress, process::create_private_folder};
 
 const UNIX_BACKLOG: u32 = 1024;
+/// The size of `sun_path`, less its terminator.
+const MAX_PATH_BYTES: usize = 107;
 /// Without descriptors, accepting fails at once, and trying again at once would take a whole core.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
@@ -93,6 +95,10 @@ pub(crate) struct Unix {
 
 impl Unix {
     async fn bind(path: &Path) -> anyhow::Result<Self> {
+        ensure!(
+            path.as_os_str().len() <= MAX_PATH_BYTES,
+            "the path of a unix socket can have at most {MAX_PATH_BYTES} bytes"
+        );
         if let Some(folder) = path.parent() {
             create_private_folder(folder)?;
             // The default can be under /tmp, where anyone could have made the folder first.
