@@ -52,7 +52,7 @@ use crate::PortName;
 pub struct Config {
     /// The settings of every port, until [`Sa::configure`] changes them.
     pub settings: Settings,
-    /// How many queries may wait for a credit on each port. The default is 16,384.
+    /// How many queries may wait for a credit on each port. The default is 65,536.
     pub queue_limit: usize,
     /// Adds the port `sim0:1`, on an in-process subnet of this many hosts (1 to 49,151). Their
     /// LIDs start at 1, which is the port's own.
@@ -61,7 +61,7 @@ pub struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        Self { settings: Settings::default(), queue_limit: 16_384, simulated_hosts: None }
+        Self { settings: Settings::default(), queue_limit: 65_536, simulated_hosts: None }
     }
 }
 
@@ -118,6 +118,12 @@ impl Sa {
     /// once, and to ports that appear later.
     pub fn configure(&self, settings: Settings, exceptions: BTreeMap<PortName, Settings>) {
         self.registry.configure(settings, exceptions);
+    }
+
+    /// For health checks: true once the SA's thread has taken a turn, false if it has stopped.
+    pub fn responds(&self) -> impl Future<Output = bool> + Send + use<> {
+        let turn = self.registry.runtime.spawn(async {});
+        async { turn.await.is_ok() }
     }
 
     /// Ends every query with [`PathError::Stopped`] and closes the ports. It blocks briefly, for

@@ -17,7 +17,7 @@ use crate::PortName;
 pub(super) struct Registry {
     state: Mutex<State>,
     queue_limit: usize,
-    runtime: runtime::Handle,
+    pub runtime: runtime::Handle,
     /// Signalled when a failure hints that a port is not as it was last read.
     pub doubt: Arc<Notify>,
 }

@@ -95,7 +95,9 @@ async fn stopping_ends_every_query_and_any_later_one() {
     let (port, sent, _arrivals) = silent_port(&sa);
     let (in_flight, waiting) = (port.resolve(to(1)), port.resolve(to(2)));
     sent.recv_timeout(PATIENCE).unwrap();
-    drop(sa);
+    assert!(sa.responds().await);
+    sa.stop();
+    assert!(!sa.responds().await);
     for query in [in_flight, waiting, port.resolve(to(3))] {
         assert_eq!(query.await.result, Err(PathError::Stopped));
     }
