@@ -18,6 +18,7 @@ use crate::{
     grpc,
     health::Health,
     http, process,
+    sa::SaControl,
     store::Store,
     telemetry::{Metrics, Tracer, logs},
 };
@@ -75,6 +76,7 @@ pub(crate) async fn run(sources: Sources, settings: Settings) -> anyhow::Result<
     };
 
     daemon.health.wait_for("the services to start");
+    let sa = SaControl::start(&daemon).await?;
     let grpc_addresses = sockets.addresses();
     let started = format!(
         "weftd {VERSION} started as {}, with gRPC on {} and HTTP {}",
@@ -82,7 +84,8 @@ pub(crate) async fn run(sources: Sources, settings: Settings) -> anyhow::Result<
         grpc_addresses.join(", "),
         http_address.map_or("off".into(), |address| format!("on {address}")),
     );
-    let routes = Routes::new(grpc::node::service(daemon.clone(), grpc_addresses, http_address));
+    let routes = Routes::new(grpc::node::service(daemon.clone(), grpc_addresses, http_address))
+        .add_service(grpc::sa::service(daemon.clone(), sa));
     daemon.events.record(Severity::Info, "daemon.started", "", started);
     let server = grpc::Server::start(sockets, routes, &daemon).await?;
     daemon.health.set_ready();

@@ -10,6 +10,7 @@ mod grpc;
 mod health;
 mod http;
 mod process;
+mod sa;
 mod store;
 mod telemetry;
 mod text;

@@ -5,6 +5,7 @@ pub(crate) mod mask;
 pub(crate) mod node;
 pub(crate) mod observe;
 pub(crate) mod page;
+pub(crate) mod sa;
 mod sockets;
 pub(crate) mod stream;
 pub(crate) mod time;

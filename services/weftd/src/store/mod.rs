@@ -5,6 +5,7 @@
 
 mod error;
 pub(crate) mod events;
+mod sa;
 #[cfg(test)]
 pub(crate) mod tests;
 

@@ -1,0 +1,100 @@
+//! The SA's types as the API has them.
+
+use weft::sa::{Counters, Depth, PathError, PathRecord, Port};
+use weft_proto::v1::{self, PathFailureCause, sa_depth};
+
+use crate::{
+    grpc::time::{duration_to_proto, timestamp},
+    sa::{Field, Layers, Scope},
+};
+
+pub(super) fn effective(layers: &Layers, scope: &Scope) -> v1::EffectiveSaSettings {
+    let settings = layers.settings(scope);
+    let choice = match settings.depth() {
+        Depth::Fixed(depth) => Some(sa_depth::Choice::Fixed(depth)),
+        _ => None,
+    };
+    let origin = |field| {
+        let winner = layers.winner(scope, field);
+        let expire_time = winner.expire_time.map(timestamp);
+        Some(v1::SettingOrigin { source: winner.source.into(), expire_time })
+    };
+    v1::EffectiveSaSettings {
+        settings: Some(v1::SaSettings {
+            depth: Some(v1::SaDepth { choice }),
+            timeout: Some(duration_to_proto(settings.timeout())),
+            retries: Some(settings.retries()),
+        }),
+        depth_origin: origin(Field::Depth),
+        timeout_origin: origin(Field::Timeout),
+        retries_origin: origin(Field::Retries),
+    }
+}
+
+pub(super) fn port(port: &Port, layers: &Layers) -> v1::SaPort {
+    let status = port.status();
+    let count = |count: usize| count.try_into().unwrap_or(u32::MAX);
+    v1::SaPort {
+        name: port.name().to_string(),
+        simulated: port.is_simulated(),
+        problem: status.problem.unwrap_or_default(),
+        lid: status.lid.0.into(),
+        gid: status.gid.to_string(),
+        sm_lid: status.sm_lid.0.into(),
+        sm_sl: status.sm_sl.into(),
+        effective: Some(effective(layers, &Some(port.name().clone()))),
+        depth: count(status.depth),
+        in_flight: count(status.in_flight),
+        peak_in_flight: count(status.peak_in_flight),
+        queue_length: count(status.queue_length),
+        counters: Some(counters(status.counters)),
+    }
+}
+
+fn counters(counters: Counters) -> v1::SaCounters {
+    v1::SaCounters {
+        queries: counters.queries,
+        answered: counters.answered,
+        timed_out: counters.timed_out,
+        send_failed: counters.send_failed,
+        queue_full: counters.queue_full,
+        cancelled: counters.cancelled,
+        mads_sent: counters.mads_sent,
+        retries: counters.retries,
+        stray_replies: counters.stray_replies,
+    }
+}
+
+pub(super) fn path(path: &PathRecord) -> v1::Path {
+    v1::Path {
+        source_gid: path.source_gid.to_string(),
+        destination_gid: path.destination_gid.to_string(),
+        source_lid: path.source_lid.0.into(),
+        destination_lid: path.destination_lid.0.into(),
+        pkey: path.pkey.0.into(),
+        service_level: path.service_level.into(),
+        mtu: path.mtu().unwrap_or(0),
+        rate_mbps: path.rate_mbps().unwrap_or(0),
+        rate_code: path.rate_code.into(),
+        packet_lifetime: path.packet_lifetime.into(),
+        reversible: path.reversible,
+        traffic_class: path.traffic_class.into(),
+        flow_label: path.flow_label,
+        hop_limit: path.hop_limit.into(),
+        qos_class: path.qos_class.into(),
+        service_id: path.service_id,
+        preference: path.preference.into(),
+    }
+}
+
+pub(super) fn failure(error: &PathError) -> v1::PathFailure {
+    let cause = match error {
+        PathError::NoPath => PathFailureCause::NoPath,
+        PathError::TimedOut => PathFailureCause::TimedOut,
+        PathError::Busy => PathFailureCause::Busy,
+        PathError::SendFailed(_) | PathError::Stopped => PathFailureCause::SendFailed,
+        PathError::QueueFull => PathFailureCause::QueueFull,
+        _ => PathFailureCause::SaError,
+    };
+    v1::PathFailure { cause: cause.into(), message: error.to_string() }
+}

@@ -1,0 +1,191 @@
+//! Which value of each SA setting wins: the port's override, else the node's, else the configured.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use weft::{
+    PortName,
+    sa::{Depth, InvalidSetting, Settings},
+};
+use weft_proto::v1::SettingSource;
+
+use crate::config;
+
+/// One port, or with `None`, the whole node.
+pub(crate) type Scope = Option<PortName>;
+
+/// A setting that can be overridden.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Field {
+    Depth,
+    Timeout,
+    Retries,
+}
+
+impl Field {
+    pub(crate) const ALL: [Self; 3] = [Self::Depth, Self::Timeout, Self::Retries];
+
+    /// Its name in masks, in events and in the database.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Depth => "depth",
+            Self::Timeout => "timeout",
+            Self::Retries => "retries",
+        }
+    }
+
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|field| field.name() == name)
+    }
+}
+
+/// A value of one setting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Value {
+    Depth(Depth),
+    Timeout(Duration),
+    Retries(u32),
+}
+
+impl Value {
+    /// Reads what `Display` wrote, if it is within the setting's range.
+    pub(crate) fn parse(field: Field, text: &str) -> Option<Self> {
+        let value = match field {
+            Field::Depth => Self::Depth(Depth::Fixed(text.parse().ok()?)),
+            Field::Timeout => Self::Timeout(humantime::parse_duration(text).ok()?),
+            Field::Retries => Self::Retries(text.parse().ok()?),
+        };
+        value.checked().ok()
+    }
+
+    pub(crate) fn checked(self) -> Result<Self, InvalidSetting> {
+        self.applied_to(Settings::default()).map(|_| self)
+    }
+
+    pub(crate) fn field(self) -> Field {
+        match self {
+            Self::Depth(_) => Field::Depth,
+            Self::Timeout(_) => Field::Timeout,
+            Self::Retries(_) => Field::Retries,
+        }
+    }
+
+    fn applied_to(self, settings: Settings) -> Result<Settings, InvalidSetting> {
+        match self {
+            Self::Depth(depth) => settings.with_depth(depth),
+            Self::Timeout(timeout) => settings.with_timeout(timeout),
+            Self::Retries(retries) => settings.with_retries(retries),
+        }
+    }
+}
+
+impl fmt::Display for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Depth(depth) => depth.fmt(f),
+            Self::Timeout(timeout) => humantime::format_duration(timeout).fmt(f),
+            Self::Retries(retries) => retries.fmt(f),
+        }
+    }
+}
+
+/// A value that an operator set through the API.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Override {
+    pub(crate) value: Value,
+    pub(crate) expire_time: Option<SystemTime>,
+}
+
+/// The value that wins, and where it comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Winner {
+    pub(crate) value: Value,
+    pub(crate) source: SettingSource,
+    pub(crate) expire_time: Option<SystemTime>,
+}
+
+/// Every source of the SA's settings. Each value was checked on its way in.
+pub(crate) struct Layers {
+    pub(super) configured: Arc<config::Settings>,
+    overrides: BTreeMap<(Scope, Field), Override>,
+}
+
+impl Layers {
+    pub(super) fn new(configured: Arc<config::Settings>) -> Self {
+        Self { configured, overrides: BTreeMap::new() }
+    }
+
+    pub(crate) fn winner(&self, scope: &Scope, field: Field) -> Winner {
+        let find = |scope: &Scope, source| {
+            let &Override { value, expire_time } = self.overrides.get(&(scope.clone(), field))?;
+            Some(Winner { value, source, expire_time })
+        };
+        let of_port = scope.as_ref().and_then(|_| find(scope, SettingSource::PortOverride));
+        of_port.or_else(|| find(&None, SettingSource::NodeOverride)).unwrap_or_else(|| {
+            let config::Settings { sa_depth, sa_timeout, sa_retries, .. } = &*self.configured;
+            let (value, source) = match field {
+                Field::Depth => (Value::Depth(Depth::Fixed(sa_depth.value)), sa_depth.source),
+                Field::Timeout => (Value::Timeout(sa_timeout.value), sa_timeout.source),
+                Field::Retries => (Value::Retries(sa_retries.value), sa_retries.source),
+            };
+            Winner { value, source, expire_time: None }
+        })
+    }
+
+    pub(crate) fn settings(&self, scope: &Scope) -> Settings {
+        Field::ALL.into_iter().fold(Settings::default(), |settings, field| {
+            self.winner(scope, field).value.applied_to(settings).unwrap_or(settings)
+        })
+    }
+
+    /// The settings of each port that has an override of its own.
+    pub(crate) fn exceptions(&self) -> BTreeMap<PortName, Settings> {
+        let scopes = self.overrides.keys().map(|(scope, _)| scope);
+        scopes.filter_map(|scope| Some((scope.clone()?, self.settings(scope)))).collect()
+    }
+
+    /// Replaces an override, or with `None`, removes it.
+    pub(super) fn put(&mut self, scope: Scope, field: Field, new: Option<Override>) {
+        match new {
+            Some(new) => self.overrides.insert((scope, field), new),
+            None => self.overrides.remove(&(scope, field)),
+        };
+    }
+
+    pub(super) fn next_expiry(&self) -> Option<SystemTime> {
+        self.overrides.values().filter_map(|entry| entry.expire_time).min()
+    }
+
+    /// Removes the overrides that have run out, and says which they were.
+    pub(super) fn expire(&mut self, now: SystemTime) -> BTreeMap<Scope, Vec<Field>> {
+        let mut expired = BTreeMap::<_, Vec<_>>::new();
+        let ran_out =
+            |_: &_, entry: &mut Override| entry.expire_time.is_some_and(|time| time <= now);
+        for ((scope, field), _) in self.overrides.extract_if(.., ran_out) {
+            expired.entry(scope).or_default().push(field);
+        }
+        expired
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::settings::{SA_DEPTH, SA_RETRIES, SA_TIMEOUT};
+
+    #[test]
+    fn whatever_the_configuration_allows_is_valid_and_reads_back() {
+        let depths = [SA_DEPTH.start(), SA_DEPTH.end()].map(|&n| Value::Depth(Depth::Fixed(n)));
+        let retries = [*SA_RETRIES.start(), *SA_RETRIES.end()].map(Value::Retries);
+        let odd = Duration::new(1, 234_567_891);
+        let timeouts = [*SA_TIMEOUT.start(), odd, *SA_TIMEOUT.end()].map(Value::Timeout);
+        for value in depths.into_iter().chain(retries).chain(timeouts) {
+            assert_eq!(Value::parse(value.field(), &value.to_string()), Some(value));
+        }
+        assert_eq!(["0", "auto"].map(|text| Value::parse(Field::Depth, text)), [None; 2]);
+    }
+}

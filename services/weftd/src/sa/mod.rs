@@ -1,0 +1,156 @@
+//! Keeps the SA engines' settings in step with the configuration and the stored overrides.
+
+mod layers;
+mod metrics;
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::Context;
+use humantime::format_duration;
+pub(crate) use layers::{Field, Layers, Override, Scope, Value};
+use tokio::{sync::watch, task::spawn_blocking, time::sleep};
+use weft::sa::{Config, Sa};
+
+use crate::{
+    daemon::Daemon,
+    events::{Event, Severity},
+    store::{Store, StoreError},
+};
+
+/// Overrides run out by the wall clock, which can be stepped while a timer sleeps.
+const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(10);
+
+/// The SA engines and their settings. It is cheap to clone.
+#[derive(Clone)]
+pub(crate) struct SaControl {
+    pub(crate) engines: Sa,
+    /// The engines have each change by the time that a watcher hears of it.
+    layers: watch::Sender<Layers>,
+    store: Store,
+}
+
+impl SaControl {
+    /// Starts the engines with the stored overrides in force. They stop with the daemon.
+    pub(crate) async fn start(daemon: &Daemon) -> anyhow::Result<Self> {
+        let configured = daemon.settings.borrow().clone();
+        let mut config = Config::default();
+        config.queue_limit = configured.sa_queue_limit.value;
+        config.simulated_hosts = Some(configured.simulated_subnet_hosts.value).filter(|&n| n > 0);
+        let engines = spawn_blocking(|| Sa::start(config)).await?.context("cannot start the SA")?;
+
+        let layers = watch::Sender::new(Layers::new(configured));
+        let control = Self { engines, layers, store: daemon.store.clone() };
+        let stored = control.store.sa_overrides().await.context("cannot read the SA's settings")?;
+        control.edit(|layers| {
+            for (scope, entry) in stored {
+                layers.put(scope, entry.value.field(), Some(entry));
+            }
+        });
+        control.expire().await;
+
+        let engines = control.engines.clone();
+        daemon.metrics.add_source("sa", move || std::future::ready(Some(metrics::read(&engines))));
+        let engines = control.engines.clone();
+        daemon.health.add_check("the SA thread", move || engines.responds());
+        daemon.tasks.spawn(control.clone().maintain(daemon.clone()));
+        Ok(control)
+    }
+
+    pub(crate) fn layers(&self) -> watch::Receiver<Layers> {
+        self.layers.subscribe()
+    }
+
+    /// Stores and then applies new overrides. A field without a value loses its override.
+    pub(crate) async fn update(
+        &self,
+        scope: Scope,
+        changes: BTreeMap<Field, Option<Value>>,
+        ttl: Option<Duration>,
+    ) -> Result<(), StoreError> {
+        let control = self.clone();
+        self.store
+            .change(|change| async move {
+                let expire_time = ttl.map(|ttl| SystemTime::now() + ttl);
+                let entry =
+                    |value: &Option<Value>| value.map(|value| Override { value, expire_time });
+                let mut transaction = change.begin().await?;
+                for (&field, value) in &changes {
+                    transaction.put_sa_override(&scope, field, entry(value)).await?;
+                }
+                let what = describe(&changes, ttl);
+                transaction.commit(event("sa.settings_updated", &scope, &what)).await?;
+                control.edit(|layers| {
+                    for (&field, value) in &changes {
+                        layers.put(scope.clone(), field, entry(value));
+                    }
+                });
+                Ok(())
+            })
+            .await
+    }
+
+    fn edit(&self, edit: impl FnOnce(&mut Layers)) {
+        self.layers.send_modify(|layers| {
+            edit(layers);
+            self.engines.configure(layers.settings(&None), layers.exceptions());
+        });
+    }
+
+    /// Follows SIGHUP and ends overrides on time, until the daemon stops.
+    async fn maintain(self, mut daemon: Daemon) {
+        let mut layers = self.layers();
+        loop {
+            let expiry = layers.borrow_and_update().next_expiry();
+            let wait =
+                expiry.map(|time| time.duration_since(SystemTime::now()).unwrap_or_default());
+            let nap = sleep(wait.unwrap_or_default().min(CLOCK_CHECK_INTERVAL));
+            tokio::select! {
+                () = daemon.stopping.cancelled() => break,
+                Ok(()) = daemon.settings.changed() => {
+                    let configured = daemon.settings.borrow_and_update().clone();
+                    self.edit(|layers| layers.configured = configured);
+                }
+                _ = layers.changed() => {}
+                () = nap, if wait.is_some() => self.expire().await,
+            }
+        }
+        let _ = spawn_blocking(move || self.engines.stop()).await;
+    }
+
+    /// An override ends on time even if the database fails: its row has the time, for the next start.
+    async fn expire(&self) {
+        let now = SystemTime::now();
+        let mut expired = BTreeMap::new();
+        self.edit(|layers| expired = layers.expire(now));
+        for (scope, fields) in expired {
+            let names: Vec<_> = fields.into_iter().map(Field::name).collect();
+            let what = format!("the override of {} ran out", names.join(", "));
+            let forget = self.store.change(|change| async move {
+                let mut transaction = change.begin().await?;
+                transaction.expire_sa_overrides(&scope, now).await?;
+                transaction.commit(event("sa.settings_expired", &scope, &what)).await
+            });
+            if let Err(error) = forget.await {
+                tracing::warn!("an SA override ran out, and that could not be recorded: {error}");
+            }
+        }
+    }
+}
+
+fn describe(changes: &BTreeMap<Field, Option<Value>>, ttl: Option<Duration>) -> String {
+    let period = ttl.map(|ttl| format!(" for {}", format_duration(ttl))).unwrap_or_default();
+    let describe = |(field, value): (&Field, &Option<Value>)| match value {
+        Some(value) => format!("{} set to {value}{period}", field.name()),
+        None => format!("{} reset", field.name()),
+    };
+    changes.iter().map(describe).collect::<Vec<_>>().join(", ")
+}
+
+fn event(kind: &'static str, scope: &Scope, what: &str) -> Event {
+    let subject = scope.as_ref().map(ToString::to_string);
+    let message = format!("SA settings of {}: {what}", subject.as_deref().unwrap_or("the node"));
+    Event::new(Severity::Info, kind, subject.unwrap_or_default(), message)
+}

@@ -1,0 +1,70 @@
+//! The table of SA overrides.
+
+use std::time::SystemTime;
+
+use weft::PortName;
+
+use super::{Store, StoreError, Transaction, time_from_sql, time_to_sql};
+use crate::sa::{Field, Override, Scope, Value};
+
+impl Store {
+    /// Every override that this version can read, those that have run out included.
+    pub(crate) async fn sa_overrides(&self) -> Result<Vec<(Scope, Override)>, StoreError> {
+        let rows: Vec<(String, String, String, Option<i64>)> =
+            sqlx::query_as("SELECT port, setting, value, expire_time FROM sa_overrides")
+                .fetch_all(self.readers())
+                .await?;
+        let read = |(port, setting, value, expire_time): (String, String, String, Option<i64>)| {
+            let scope = if port.is_empty() { Some(None) } else { port.parse().ok().map(Some) };
+            let known =
+                scope.zip(Field::named(&setting).and_then(|field| Value::parse(field, &value)));
+            if known.is_none() {
+                tracing::warn!(
+                    ?port,
+                    ?setting,
+                    ?value,
+                    "ignoring an SA override that this version cannot read"
+                );
+            }
+            let (scope, value) = known?;
+            Some((scope, Override { value, expire_time: expire_time.map(time_from_sql) }))
+        };
+        Ok(rows.into_iter().filter_map(read).collect())
+    }
+}
+
+impl Transaction {
+    /// Replaces an override, or with `None`, removes it.
+    pub(crate) async fn put_sa_override(
+        &mut self,
+        scope: &Scope,
+        field: Field,
+        new: Option<Override>,
+    ) -> Result<(), StoreError> {
+        let port = scope.as_ref().map(PortName::to_string).unwrap_or_default();
+        let query = match new {
+            Some(Override { value, expire_time }) => sqlx::query(
+                "REPLACE INTO sa_overrides (value, expire_time, port, setting) VALUES (?, ?, ?, ?)",
+            )
+            .bind(value.to_string())
+            .bind(expire_time.map(time_to_sql)),
+            None => sqlx::query("DELETE FROM sa_overrides WHERE port = ? AND setting = ?"),
+        };
+        query.bind(port).bind(field.name()).execute(&mut **self).await?;
+        Ok(())
+    }
+
+    /// Removes the overrides of `scope` that had run out at `now`.
+    pub(crate) async fn expire_sa_overrides(
+        &mut self,
+        scope: &Scope,
+        now: SystemTime,
+    ) -> Result<(), StoreError> {
+        sqlx::query("DELETE FROM sa_overrides WHERE port = ? AND expire_time <= ?")
+            .bind(scope.as_ref().map(PortName::to_string).unwrap_or_default())
+            .bind(time_to_sql(now))
+            .execute(&mut **self)
+            .await?;
+        Ok(())
+    }
+}
