@@ -4,5 +4,7 @@
 
 mod daemon;
 mod events;
+mod fabric;
 mod harness;
+mod sa;
 mod telemetry;

@@ -1,0 +1,100 @@
+//! One test's own OpenSM and simulated fabric.
+
+use std::{collections::HashMap, ffi::OsString, fs, process};
+
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use tempfile::TempDir;
+use weft_proto::v1::Path;
+
+use crate::harness::{Daemon, command, run};
+
+const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab/ib-fabric");
+/// A second partition, so that a path's P_Key is more than a constant.
+const PARTITIONS: &str = "Default=0x7fff : ALL=full;\nJobs=0x0123 : ALL=full;\n";
+
+/// Host `hN`'s GID.
+pub(super) fn gid(host: u32) -> String {
+    format!("fe80::10:{:x}", 1 + 2 * host)
+}
+
+/// The subnet manager runs on `h0`, and weftd on `h5`. Dropping it takes the fabric down.
+pub(super) struct Fabric(TempDir);
+
+impl Fabric {
+    pub(super) async fn up(spines: u32, leaves: u32, hosts_per_leaf: u32) -> Self {
+        let fabric = Self(tempfile::Builder::new().prefix("weft-fabric-").tempdir().unwrap());
+        let partitions = fabric.0.path().join("partitions");
+        fs::write(&partitions, PARTITIONS).unwrap();
+        let shape = [spines, leaves, hosts_per_leaf].map(|count| count.to_string());
+        let mut up = command(SCRIPT);
+        run(up.arg(fabric.0.path()).arg("up").args(shape).env("PARTITIONS", partitions))
+            .await
+            .succeeded();
+        fabric
+    }
+
+    /// Its timeout is long, so that a busy machine causes no retries.
+    pub(super) async fn daemon(&self) -> Daemon {
+        let prefix: [OsString; 4] =
+            [SCRIPT.into(), self.0.path().into(), "run".into(), "h5".into()];
+        Daemon::builder().prefix(prefix).set("sa.timeout", "60s").start().await
+    }
+
+    /// Gives ibsim a command, which takes effect soon after this returns.
+    pub(super) async fn console(&self, line: &str) {
+        run(command(SCRIPT).arg(self.0.path()).args(["console", line])).await.succeeded();
+    }
+
+    pub(super) fn signal_subnet_manager(&self, signal: Signal) {
+        let pid = fs::read_to_string(self.0.path().join("sm0.pid")).unwrap();
+        kill(Pid::from_raw(pid.trim().parse().unwrap()), signal).unwrap();
+    }
+
+    /// The path that the stock `saquery` reports.
+    pub(super) async fn saquery(&self, source: u32, destination: u32, pkey: Option<u32>) -> Path {
+        let mut saquery = command(SCRIPT);
+        saquery.arg(self.0.path()).args(["run", "h5", "saquery", "-p", "-t", "60000"]);
+        saquery.args(["--slid", &source.to_string(), "--dlid", &destination.to_string()]);
+        saquery.args(pkey.iter().flat_map(|pkey| ["--pkey".into(), pkey.to_string()]));
+        let dump = run(&mut saquery).await.succeeded();
+
+        // With several paths, the first is the one that the SA prefers.
+        let lines = dump.lines().rev().filter_map(|line| line.trim().split_once('.'));
+        let fields: HashMap<_, _> =
+            lines.map(|(name, rest)| (name, rest.trim_matches('.'))).collect();
+        let number = |name: &str| match fields[name].strip_prefix("0x") {
+            Some(digits) => u32::from_str_radix(digits, 16).unwrap(),
+            None => fields[name].parse().unwrap(),
+        };
+        let without_selector = |name| number(name) & 0x3f;
+        assert_eq!(without_selector("rate"), 3, "ibsim's links run at 10 Gb/s");
+        Path {
+            source_gid: fields["sgid"].into(),
+            destination_gid: fields["dgid"].into(),
+            source_lid: number("slid"),
+            destination_lid: number("dlid"),
+            pkey: number("pkey"),
+            service_level: number("sl"),
+            mtu: 128 << without_selector("mtu"),
+            rate_mbps: 10_000,
+            rate_code: without_selector("rate"),
+            packet_lifetime: without_selector("pkt_life"),
+            reversible: number("num_path_revers") & 0x80 != 0,
+            traffic_class: number("tclass"),
+            flow_label: number("hop_flow_raw") >> 8 & 0xf_ffff,
+            hop_limit: number("hop_flow_raw") & 0xff,
+            qos_class: number("qos_class"),
+            service_id: number("service_id").into(),
+            preference: number("preference"),
+        }
+    }
+}
+
+impl Drop for Fabric {
+    fn drop(&mut self) {
+        let _ = process::Command::new(SCRIPT).arg(self.0.path()).arg("down").status();
+    }
+}

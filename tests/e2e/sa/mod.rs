@@ -1,0 +1,234 @@
+//! Path queries on the simulated subnet.
+
+pub(crate) mod client;
+mod settings;
+pub(crate) mod storm;
+
+use client::{Port, depth, outcome};
+use tonic::Code;
+use weft_proto::v1::{ListSaPortsRequest, Path, PathFailureCause, ResolvePathsRequest};
+
+use crate::harness::{
+    Builder, Collector, Daemon, attribute, bad_field, error_reason, eventually, in_time,
+};
+
+const SIM: &str = "sim0:1";
+
+/// A busy machine must not turn the simulated SA's replies into timeouts.
+fn simulating(hosts: u16) -> Builder {
+    Daemon::builder().args(["--simulate-subnet", &hosts.to_string()]).set("sa.timeout", "60s")
+}
+
+#[tokio::test]
+async fn a_host_resolves_by_lid_and_by_gid_and_others_have_no_path() {
+    let daemon = simulating(16).start().await;
+    let port = Port(&daemon, SIM);
+    let status = port.status().await;
+    assert_eq!((status.simulated, &*status.problem), (true, ""));
+    assert_eq!((status.lid, &*status.gid, status.sm_lid), (1, "fe80::200:0:0:1", 1));
+
+    let results = port.resolve(["16", "0x10", "FE80::200:0:0:10", "17", "fe80::1"]).await;
+    let expected = Path {
+        source_gid: status.gid,
+        destination_gid: "fe80::200:0:0:10".into(),
+        source_lid: 1,
+        destination_lid: 16,
+        pkey: 0xffff,
+        mtu: 4096,
+        rate_mbps: 200_000,
+        rate_code: 17,
+        packet_lifetime: 18,
+        reversible: true,
+        ..Path::default()
+    };
+    let (found, missing) = (Ok(&expected), Err(PathFailureCause::NoPath));
+    let outcomes: Vec<_> = results.iter().map(outcome).collect();
+    assert_eq!(outcomes, [found, found, found, missing, missing]);
+    assert_ne!(results[0].flight_duration.unwrap(), Default::default());
+
+    for (pkey, expected) in [(0x7fff, Ok(0x7fff)), (0x8123, Err(PathFailureCause::NoPath))] {
+        let request = ResolvePathsRequest { pkey: Some(pkey), ..port.request([2]) };
+        assert_eq!(outcome(&port.call(request).await[0]).map(|path| path.pkey), expected);
+    }
+}
+
+#[tokio::test]
+async fn the_depth_changes_during_a_storm_and_no_caller_is_lost() {
+    let daemon = simulating(200).start().await;
+    let lids: Vec<_> = (1..=200).map(|lid| lid.to_string()).collect();
+    storm::change_the_depth_during_a_storm(Port(&daemon, SIM), &lids).await;
+}
+
+#[tokio::test]
+async fn a_call_larger_than_the_queue_is_answered_in_full_and_in_batches() {
+    let daemon = simulating(5000).set("sa.queue_limit", "100").set("sa.depth", "32").start().await;
+    let port = Port(&daemon, SIM);
+    let mut stream = port.begin(1..=5000).await;
+    let (mut responses, mut paths) = (0, 0);
+    while let Some(response) = in_time("paths", stream.message()).await.unwrap() {
+        responses += 1;
+        paths += response.results.iter().filter(|result| outcome(result).is_ok()).count();
+    }
+    assert_eq!((paths, port.settled().await.queue_full), (5000, 0));
+    assert!(responses < paths);
+}
+
+#[tokio::test]
+async fn a_huge_call_starves_nobody_and_cancelling_it_drops_its_queries() {
+    let daemon = simulating(16).start().await;
+    let port = Port(&daemon, SIM);
+    let huge = port.begin(vec![2; 100_000]).await;
+    let busy = port.until("the queue to fill", |port| port.queue_length > 0).await;
+    assert!(busy.queue_length <= 64, "{busy:?}");
+    assert!(outcome(&port.resolve([3]).await[0]).is_ok());
+
+    drop(huge);
+    port.until("the call to be cancelled", |port| port.counters.unwrap().cancelled > 0).await;
+    assert!(port.settled().await.queries < 100_000);
+}
+
+#[tokio::test]
+async fn more_calls_than_the_queue_holds_are_told_so() {
+    let daemon = simulating(16).set("sa.queue_limit", "2").start().await;
+    let port = Port(&daemon, SIM);
+    let calls = futures_util::future::join_all((0..8).map(|_| port.resolve(vec![2; 200]))).await;
+    let failures: Vec<_> = calls.iter().flatten().filter_map(|r| outcome(r).err()).collect();
+    assert!(!failures.is_empty());
+    assert!(failures.iter().all(|&cause| cause == PathFailureCause::QueueFull));
+    assert_eq!(port.settled().await.queue_full, failures.len() as u64);
+}
+
+#[tokio::test]
+async fn a_bad_request_names_its_field_and_sends_nothing() {
+    let daemon = simulating(16).start().await;
+    let port = Port(&daemon, SIM);
+    let refusal = async |request| daemon.sa().resolve_paths(request).await.unwrap_err();
+    let padded = format!("{}2", "0".repeat(100));
+    for (request, field) in [
+        (port.request([""; 0]), "destinations"),
+        (port.request(vec![2; 100_001]), "destinations"),
+        (port.request(["2", "3", "gpu001"]), "destinations[2]"),
+        (port.request(["0"]), "destinations[0]"),
+        (port.request(["2", &padded]), "destinations[1]"),
+        (ResolvePathsRequest { pkey: Some(0x8000), ..port.request([2]) }, "pkey"),
+        (ResolvePathsRequest { pkey: Some(0x1_ffff), ..port.request([2]) }, "pkey"),
+        (Port(&daemon, "sim0").request([2]), "port"),
+    ] {
+        assert_eq!(bad_field(&refusal(request).await), field);
+    }
+    let unknown = refusal(Port(&daemon, "sim0:2").request([2])).await;
+    assert_eq!((unknown.code(), &*error_reason(&unknown)), (Code::NotFound, "PORT_NOT_FOUND"));
+    assert!(unknown.message().contains(SIM), "{unknown:?}");
+    assert_eq!(port.settled().await.queries, 0);
+}
+
+#[tokio::test]
+async fn without_a_device_only_a_simulated_port_that_was_asked_for_is_used() {
+    let daemon = Daemon::start().await;
+    let listed = daemon.sa().list_sa_ports(ListSaPortsRequest {}).await.unwrap().into_inner();
+    assert!(listed.ports.iter().all(|port| !port.simulated));
+    if !listed.ports.is_empty() {
+        return eprintln!("this machine has InfiniBand, whose SA the tests leave alone");
+    }
+    let request = Port(&daemon, "").request([2]);
+    let status = daemon.sa().resolve_paths(request.clone()).await.unwrap_err();
+    assert_eq!((status.code(), &*error_reason(&status)), (Code::FailedPrecondition, "NO_DEVICE"));
+    assert!(status.message().contains("--simulate-subnet"), "{status:?}");
+
+    let daemon = simulating(2).start().await;
+    assert!(outcome(&Port(&daemon, SIM).call(request).await[0]).is_ok());
+}
+
+#[tokio::test]
+async fn stopping_ends_a_storm_with_unavailable() {
+    let mut daemon = simulating(16).start().await;
+    let mut stream = Port(&daemon, SIM).begin(vec![2; 100_000]).await;
+    in_time("paths", stream.message()).await.unwrap();
+    let end = async {
+        loop {
+            match stream.message().await {
+                Ok(response) => {
+                    assert!(response.unwrap().results.iter().all(|r| outcome(r).is_ok()))
+                }
+                Err(status) => break status,
+            }
+        }
+    };
+    let (exit, status) = tokio::join!(daemon.terminate(), end);
+    assert_eq!((exit.code(), &*error_reason(&status)), (Some(0), "STOPPING"));
+}
+
+#[tokio::test]
+async fn metrics_count_each_query_and_mark_the_port_as_simulated() {
+    let daemon = simulating(16).start().await;
+    let port = Port(&daemon, SIM);
+    port.set(depth(4)).await;
+    port.resolve(1..=20).await;
+
+    let metrics = daemon.metrics().await;
+    let labels = [("device", "sim0"), ("port", "1"), ("simulated", "true")];
+    for (name, value) in [
+        ("weft_sa_port_up", 1.0),
+        ("weft_sa_depth", 4.0),
+        ("weft_sa_in_flight", 0.0),
+        ("weft_sa_queue_length", 0.0),
+        ("weft_sa_mads_sent_total", 20.0),
+        ("weft_sa_retries_total", 0.0),
+        ("weft_sa_stray_replies_total", 0.0),
+        ("weft_sa_queries_total", 20.0),
+        ("weft_sa_query_seconds_count", 20.0),
+        ("weft_sa_queue_seconds_count", 20.0),
+    ] {
+        assert_eq!(metrics.value(name, &labels), Some(value), "{name}");
+    }
+    assert_eq!(metrics.value("weft_sa_queries_total", &[("outcome", "answered")]), Some(20.0));
+}
+
+#[tokio::test]
+async fn each_query_has_a_span_under_its_call() {
+    let collector = Collector::start().await;
+    let daemon = simulating(16).args(["--otlp", &collector.url]).start().await;
+    Port(&daemon, SIM).resolve(1..=17).await;
+
+    let call = collector.span(|span| span.name.ends_with("ResolvePaths")).await;
+    let mut queries = collector.spans();
+    queries.retain(|span| span.name == "sa.query");
+    assert_eq!(queries.len(), 17);
+    queries.sort_by_key(|span| {
+        attribute(&span.attributes, "weft.sa.destination")?.parse::<u16>().ok()
+    });
+    for (lid, span) in (1..).zip(&queries) {
+        assert_eq!((&span.trace_id, &span.parent_span_id), (&call.trace_id, &call.span_id));
+        assert!(span.start_time_unix_nano < span.end_time_unix_nano);
+        let value = |key| attribute(&span.attributes, key).unwrap();
+        assert_eq!(value("weft.sa.destination"), lid.to_string());
+        assert_eq!(
+            ["weft.port", "weft.simulated", "weft.sa.attempts"].map(value),
+            [SIM, "true", "1"]
+        );
+        let error = span.status.clone().unwrap_or_default().message;
+        assert_eq!(error.contains("no such path"), lid == 17, "{error}");
+    }
+
+    let port = Port(&daemon, SIM);
+    let cancelled = port.begin(vec![2; 100_000]).await;
+    port.until("the queue to fill", |port| port.queue_length > 0).await;
+    drop(cancelled);
+    port.until("the call to be cancelled", |port| port.counters.unwrap().cancelled > 0).await;
+    let submitted = port.settled().await.queries as usize;
+    let spans = || collector.spans().iter().filter(|span| span.name == "sa.query").count();
+    eventually("a span for each cancelled query", async || (spans() == submitted).then_some(()))
+        .await;
+}
+
+#[tokio::test]
+async fn weftctl_sets_the_depth_and_resolves_a_path() {
+    let daemon = simulating(16).start().await;
+    daemon.weftctl(&["sa", "set", "--port", SIM, "--depth", "8"]).await.succeeded();
+    assert_eq!(Port(&daemon, SIM).status().await.depth, 8);
+    assert!(daemon.weftctl(&["sa", "status"]).await.succeeded().contains("simulated"));
+    let table = daemon.weftctl(&["path", "resolve", "--port", SIM, "12"]).await.succeeded();
+    assert!(table.contains("fe80::200:0:0:c"), "{table}");
+    daemon.weftctl(&["sa", "reset", "--port", SIM]).await.succeeded();
+    assert_eq!(Port(&daemon, SIM).status().await.depth, 1);
+}
