@@ -9,7 +9,7 @@ use nix::{
 use tempfile::TempDir;
 use weft_proto::v1::Path;
 
-use crate::harness::{Daemon, command, run};
+use crate::harness::{Daemon, command, eventually, run};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab/ib-fabric");
 /// A second partition, so that a path's P_Key is more than a constant.
@@ -48,9 +48,26 @@ impl Fabric {
         run(command(SCRIPT).arg(self.0.path()).args(["console", line])).await.succeeded();
     }
 
-    pub(super) fn signal_subnet_manager(&self, signal: Signal) {
+    /// Returns once every thread has stopped: until then, one of them may still answer.
+    pub(super) async fn stall_subnet_manager(&self) {
+        let pid = self.subnet_manager();
+        kill(pid, Signal::SIGSTOP).unwrap();
+        eventually("OpenSM to stop", async || {
+            let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
+            let mut states =
+                threads.map(|thread| fs::read_to_string(thread?.path().join("status")));
+            states.all(|state| state.is_ok_and(|state| state.contains("T (stopped)"))).then_some(())
+        })
+        .await;
+    }
+
+    pub(super) fn resume_subnet_manager(&self) {
+        kill(self.subnet_manager(), Signal::SIGCONT).unwrap();
+    }
+
+    fn subnet_manager(&self) -> Pid {
         let pid = fs::read_to_string(self.0.path().join("sm0.pid")).unwrap();
-        kill(Pid::from_raw(pid.trim().parse().unwrap()), signal).unwrap();
+        Pid::from_raw(pid.trim().parse().unwrap())
     }
 
     /// The path that the stock `saquery` reports.

@@ -5,7 +5,6 @@ mod lab;
 use std::collections::HashSet;
 
 use lab::{Fabric, gid};
-use nix::sys::signal::Signal;
 use weft_proto::v1::{PathFailureCause, ResolvePathsRequest, SaSettings};
 
 use crate::{
@@ -144,7 +143,7 @@ async fn a_stalled_sa_gets_only_the_depth_and_its_late_replies_are_dropped() {
     let fabric = Fabric::up(2, 4, 4).await;
     let daemon = fabric.daemon().await;
     let port = Port(&daemon, PORT);
-    fabric.signal_subnet_manager(Signal::SIGSTOP);
+    fabric.stall_subnet_manager().await;
     let operator = async {
         port.until("one flight", |port| (port.in_flight, port.queue_length) == (1, 5)).await;
         port.set(depth(4)).await;
@@ -155,7 +154,7 @@ async fn a_stalled_sa_gets_only_the_depth_and_its_late_replies_are_dropped() {
     assert!(results.iter().all(|result| outcome(result) == Err(PathFailureCause::TimedOut)));
 
     port.set(timeout(60_000)).await;
-    fabric.signal_subnet_manager(Signal::SIGCONT);
+    fabric.resume_subnet_manager();
     assert_eq!(outcome(&port.resolve([gid(9)]).await[0]).unwrap().destination_gid, gid(9));
     port.until("the late replies", |port| port.counters.unwrap().stray_replies == 6).await;
 }
