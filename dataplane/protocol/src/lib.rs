@@ -5,9 +5,16 @@
 
 #![forbid(unsafe_code)]
 
+pub mod endpoint;
+pub mod handshake;
+mod id;
+pub mod listener;
 mod port;
 pub mod sa;
 mod trace;
+mod transport;
 
+pub use id::{Id, InvalidId, QpNumber};
 pub use port::{InvalidPortName, PortName};
 pub use trace::TraceContext;
+pub use transport::{Protocol, Transport};

@@ -1,0 +1,154 @@
+//! How much a receiver lets its peer send.
+//!
+//! Credit is a limit on the total cost of all messages since the connection began. A connection
+//! always has [`WINDOW`] of room. Past that it borrows from a budget that the worker's connections
+//! share, so that one of them can hold a large message and ten thousand cannot.
+
+use std::{cell::Cell, rc::Rc};
+
+use super::frame::Violation;
+
+/// The credit that each side starts with. Part of the wire protocol.
+pub(super) const WINDOW: u64 = 256 * 1024;
+/// What a message costs beyond its bytes, so that empty ones are bounded too. Part of the wire protocol.
+pub(super) const MESSAGE_COST: u64 = 128;
+
+/// The memory that a worker's connections may borrow for unread messages.
+#[derive(Clone, Debug)]
+pub struct ReceiveBudget {
+    total: u64,
+    per_connection: u64,
+    lent: Rc<Cell<u64>>,
+}
+
+impl ReceiveBudget {
+    pub fn new(total: u64, per_connection: u64) -> Self {
+        Self { total, per_connection, lent: Rc::default() }
+    }
+
+    pub fn lent(&self) -> u64 {
+        self.lent.get()
+    }
+}
+
+/// Who wants the message that is arriving.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Demand {
+    Nobody,
+    /// An idle echo. It may overdraw the budget, but not one that is already overdrawn, because it
+    /// is the peer that chooses how many such messages there are.
+    Echo,
+    /// A posted receive. It always gets its message, or a full budget would be a deadlock.
+    Receive,
+}
+
+pub(super) struct ReceiveWindow {
+    budget: ReceiveBudget,
+    borrowed: u64,
+    received: u64,
+    consumed: u64,
+    limit: u64,
+    announced: u64,
+    starved: bool,
+}
+
+impl ReceiveWindow {
+    pub(super) fn new(budget: ReceiveBudget) -> Self {
+        Self {
+            budget,
+            borrowed: 0,
+            received: 0,
+            consumed: 0,
+            limit: WINDOW,
+            announced: WINDOW,
+            starved: false,
+        }
+    }
+
+    /// Checks that the peer had the credit for what it is about to send.
+    pub(super) fn check(&self, cost: u64) -> Result<(), Violation> {
+        if cost > self.room() { Err(Violation::OverCredit) } else { Ok(()) }
+    }
+
+    pub(super) fn room(&self) -> u64 {
+        self.limit.saturating_sub(self.received)
+    }
+
+    pub(super) fn on_received(&mut self, cost: u64) {
+        self.received += cost;
+    }
+
+    pub(super) fn on_consumed(&mut self, cost: u64) {
+        self.consumed += cost;
+        self.settle();
+    }
+
+    /// Whether unread messages fill the connection's own window. A raw peer takes no credit, and is
+    /// held back by not reading.
+    pub(super) fn is_full(&self) -> bool {
+        self.received - self.consumed >= WINDOW
+    }
+
+    /// Whether the peer is stopped for want of budget, which other connections may give back.
+    pub(super) fn is_starved(&self) -> bool {
+        self.starved
+    }
+
+    /// Raises the limit if the peer is near it. `missing` is the rest of the message that is arriving.
+    pub(super) fn replenish(&mut self, missing: u64, demand: Demand) {
+        self.starved = false;
+        let message_end = self.received + missing;
+        if self.limit >= message_end + WINDOW / 2 {
+            return;
+        }
+        let own = self.consumed + WINDOW;
+        let lent_to_others = self.budget.lent() - self.borrowed;
+        let spare = self.budget.total.saturating_sub(lent_to_others);
+        let affordable = own.saturating_add(spare.min(self.budget.per_connection));
+        let overdraw = match demand {
+            Demand::Nobody => false,
+            Demand::Echo => lent_to_others <= self.budget.total,
+            Demand::Receive => true,
+        };
+        // Nothing is borrowed for part of a message: halves of many could use up the budget for good.
+        let limit = match affordable >= message_end {
+            true => affordable.min(message_end + WINDOW),
+            false if overdraw => message_end,
+            false => own,
+        };
+        self.limit = self.limit.max(limit);
+        self.settle();
+        let stopped = self.limit < message_end + if missing == 0 { MESSAGE_COST } else { 0 };
+        self.starved = stopped && lent_to_others > 0;
+    }
+
+    /// The limit to tell the peer, if it has risen.
+    pub(super) fn poll_announcement(&mut self) -> Option<u64> {
+        (self.limit > self.announced).then(|| {
+            self.announced = self.limit;
+            self.limit
+        })
+    }
+
+    /// Nothing more will arrive: keeps only what unread messages need.
+    pub(super) fn close(&mut self, discarded: u64) {
+        self.received -= discarded;
+        (self.limit, self.announced, self.starved) = (self.received, self.received, false);
+        self.settle();
+    }
+
+    fn settle(&mut self) {
+        self.borrow(self.limit.saturating_sub(self.consumed + WINDOW));
+    }
+
+    fn borrow(&mut self, amount: u64) {
+        self.budget.lent.set(self.budget.lent() - self.borrowed + amount);
+        self.borrowed = amount;
+    }
+}
+
+impl Drop for ReceiveWindow {
+    fn drop(&mut self) {
+        self.borrow(0);
+    }
+}

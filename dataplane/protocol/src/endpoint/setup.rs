@@ -1,0 +1,251 @@
+//! From the first attempt to an established connection: the steps, their deadlines, and falling
+//! back from one transport to the next.
+
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+use super::{Command, End, EndCause, Signal};
+use crate::{
+    Id, Protocol, Transport,
+    handshake::{HandshakeError, Reply},
+};
+
+/// How long an accepted client has to confirm. rdma_cm resends a lost accept about every 9 s.
+const CONFIRM_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The steps of setting up a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum StepKind {
+    /// Outgoing, verbs: finding the device and the peer's hardware address.
+    ResolveAddress,
+    /// Outgoing, verbs: finding the path.
+    ResolveRoute,
+    /// Outgoing, sockets: TCP's handshake.
+    TcpConnect,
+    /// Outgoing: from making the request to the listener's answer.
+    Request,
+    /// Incoming: from the request's arrival to the decision.
+    Decision,
+    /// From the accept until the connection carries data.
+    WireUp,
+}
+
+/// A finished step. Each starts when the one before it ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Step {
+    /// Which step.
+    pub kind: StepKind,
+    /// The transport that it ran on.
+    pub transport: Transport,
+    /// How long it took.
+    pub duration: Duration,
+}
+
+/// How a connection's set-up went.
+#[derive(Clone, Debug)]
+pub struct SetupRecord {
+    /// The transport in use, or the last one tried.
+    pub transport: Transport,
+    pub fallbacks: Vec<(Transport, End)>,
+    pub steps: Vec<Step>,
+    pub peer_id: Option<Id>,
+}
+
+pub(super) enum Progress {
+    Unchanged,
+    Next(Command),
+    Established,
+    Failed(End),
+}
+
+pub(super) struct Setup {
+    pub(super) record: SetupRecord,
+    protocol: Protocol,
+    untried: VecDeque<Transport>,
+    step: StepKind,
+    step_started: Instant,
+    attempt_started: Instant,
+    /// When this transport's share of the time runs out, if it has not reached the peer by then.
+    reach_deadline: Instant,
+    deadline: Instant,
+}
+
+impl Setup {
+    pub(super) fn outgoing(
+        now: Instant,
+        protocol: Protocol,
+        (first, others): (Transport, &[Transport]),
+        timeout: Duration,
+    ) -> (Self, Command) {
+        let mut setup = Self::new(now, protocol, first, now + timeout);
+        setup.untried.extend(others);
+        let command = setup.dial(now, first);
+        (setup, command)
+    }
+
+    /// Begins at the accept of a request that came at `arrived`.
+    pub(super) fn incoming(
+        now: Instant,
+        protocol: Protocol,
+        transport: Transport,
+        arrived: Instant,
+    ) -> Self {
+        let mut setup = Self::new(arrived, protocol, transport, now + CONFIRM_TIMEOUT);
+        setup.advance(now, StepKind::WireUp);
+        setup
+    }
+
+    fn new(now: Instant, protocol: Protocol, transport: Transport, deadline: Instant) -> Self {
+        Self {
+            record: SetupRecord {
+                transport,
+                fallbacks: Vec::new(),
+                steps: Vec::with_capacity(4),
+                peer_id: None,
+            },
+            protocol,
+            untried: VecDeque::new(),
+            step: StepKind::Decision,
+            step_started: now,
+            attempt_started: now,
+            reach_deadline: deadline,
+            deadline,
+        }
+    }
+
+    /// Whether the listener has accepted, so that the peer may already be sending.
+    pub(super) fn is_accepted(&self) -> bool {
+        self.step == StepKind::WireUp
+    }
+
+    pub(super) fn handle(&mut self, now: Instant, signal: Signal<'_>) -> Progress {
+        use StepKind::*;
+        match (self.step, signal) {
+            (ResolveAddress, Signal::AddressResolved) => {
+                self.advance(now, ResolveRoute);
+                Progress::Next(Command::ResolveRoute { timeout: self.reach_deadline - now })
+            }
+            (TcpConnect, Signal::Reached) if self.protocol == Protocol::Raw => self.establish(now),
+            (ResolveRoute | TcpConnect, Signal::Reached) => {
+                self.advance(now, Request);
+                Progress::Next(Command::SendRequest)
+            }
+            (Request, Signal::Answered(reply)) => self.handle_answer(now, reply),
+            (Request, Signal::Refused(reply)) => match Reply::decode(reply) {
+                Ok(Reply { id, rejection: Some(rejection) }) => {
+                    self.record.peer_id = Some(id);
+                    self.fail(now, End::rejected(rejection))
+                }
+                _ => self.fail(now, refused()),
+            },
+            (Request, Signal::Eof | Signal::Disconnected) => self.fail(now, refused()),
+            (WireUp, Signal::Established) => self.establish(now),
+            (_, Signal::Refused(_) | Signal::Eof | Signal::Disconnected) => self.fail(
+                now,
+                End::new(EndCause::PeerLost, "it gave up before the connection was established"),
+            ),
+            (_, Signal::Failed(end)) => self.fail(now, end),
+            _ => Progress::Unchanged,
+        }
+    }
+
+    pub(super) fn poll_timeout(&self) -> Instant {
+        match self.step {
+            StepKind::ResolveAddress | StepKind::ResolveRoute | StepKind::TcpConnect => {
+                self.reach_deadline
+            }
+            // A decision may be pending, so this transport keeps all of the time that is left.
+            _ => self.deadline,
+        }
+    }
+
+    pub(super) fn handle_timeout(&mut self, now: Instant) -> Progress {
+        let deadline = self.poll_timeout();
+        if now < deadline {
+            return Progress::Unchanged;
+        }
+        let (cause, what) = match self.step {
+            StepKind::ResolveAddress => (EndCause::Unreachable, "the address did not resolve"),
+            StepKind::ResolveRoute => (EndCause::Unreachable, "no route was found"),
+            StepKind::TcpConnect => (EndCause::Unreachable, "the host did not answer"),
+            StepKind::Request | StepKind::Decision => {
+                (EndCause::TimedOut, "the request got no answer")
+            }
+            StepKind::WireUp => (EndCause::TimedOut, "the peer did not confirm the connection"),
+        };
+        let waited = deadline - self.attempt_started;
+        self.fail(now, End::new(cause, format_args!("{what} within {waited:.1?}")))
+    }
+
+    /// Records the step in progress as finished.
+    pub(super) fn finish_step(&mut self, now: Instant) {
+        let duration = now - self.step_started;
+        self.record.steps.push(Step {
+            kind: self.step,
+            transport: self.record.transport,
+            duration,
+        });
+        self.step_started = now;
+    }
+
+    fn handle_answer(&mut self, now: Instant, reply: &[u8]) -> Progress {
+        if self.protocol == Protocol::Weft {
+            let reply = match Reply::decode(reply) {
+                Ok(reply) => reply,
+                Err(error @ HandshakeError::Foreign) => {
+                    let detail = format_args!("{error}; use the raw protocol for other programs");
+                    return self.fail(now, End::new(EndCause::ProtocolError, detail));
+                }
+                Err(error) => return self.fail(now, End::new(EndCause::ProtocolError, error)),
+            };
+            self.record.peer_id = Some(reply.id);
+            if let Some(rejection) = reply.rejection {
+                return self.fail(now, End::rejected(rejection));
+            }
+        }
+        self.advance(now, StepKind::WireUp);
+        Progress::Next(Command::Confirm)
+    }
+
+    fn dial(&mut self, now: Instant, transport: Transport) -> Command {
+        let share = (self.deadline - now) / (self.untried.len() as u32 + 1);
+        self.record.transport = transport;
+        (self.attempt_started, self.reach_deadline) = (now, now + share);
+        self.step = match transport {
+            Transport::Verbs => StepKind::ResolveAddress,
+            Transport::Sockets => StepKind::TcpConnect,
+        };
+        Command::Dial { transport, timeout: share }
+    }
+
+    fn advance(&mut self, now: Instant, next: StepKind) {
+        self.finish_step(now);
+        self.step = next;
+    }
+
+    fn establish(&mut self, now: Instant) -> Progress {
+        self.finish_step(now);
+        Progress::Established
+    }
+
+    fn fail(&mut self, now: Instant, end: End) -> Progress {
+        self.finish_step(now);
+        let may_fall_back =
+            end.cause().allows_fallback() && !self.is_accepted() && now < self.deadline;
+        match self.untried.pop_front() {
+            Some(next) if may_fall_back => {
+                self.record.fallbacks.push((self.record.transport, end));
+                Progress::Next(self.dial(now, next))
+            }
+            _ => Progress::Failed(end),
+        }
+    }
+}
+
+fn refused() -> End {
+    End::new(EndCause::Refused, "the peer is not a weft listener, or it stopped before deciding")
+}

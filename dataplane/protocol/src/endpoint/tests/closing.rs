@@ -1,0 +1,98 @@
+use super::*;
+use EndCause::*;
+
+#[test]
+fn closing_flushes_and_the_peer_can_still_read() {
+    let mut pair = Pair::weft();
+    pair.send(1, pattern(2000 * KIB));
+    pair.client.endpoint.close(pair.now);
+    assert_eq!(
+        pair.client.endpoint.send(2, Bytes::new()),
+        Err(TransferError::Ended(Closed.into()))
+    );
+    pair.run();
+    assert_eq!(pair.causes(), (Some(Closed), Some(PeerClosed)));
+    assert_eq!(pair.server.take(TagFilter::ANY).unwrap().payload, pattern(2000 * KIB));
+    assert_eq!(
+        pair.server.endpoint.receive(TagFilter::ANY),
+        Err(TransferError::Ended(PeerClosed.into()))
+    );
+}
+
+#[test]
+fn both_sides_may_close_at_once() {
+    let mut pair = Pair::weft();
+    pair.client.endpoint.close(pair.now);
+    pair.server.endpoint.close(pair.now);
+    pair.run();
+    assert_eq!(pair.causes(), (Some(Closed), Some(Closed)));
+}
+
+#[test]
+fn closing_before_wire_up_waits_only_if_something_is_queued() {
+    let mut idle = Pair::connecting(Protocol::Weft, false, roomy());
+    idle.client.endpoint.close(idle.now);
+    assert_eq!(commands(&mut idle.client.endpoint), [Command::Release]);
+
+    let mut pair = Pair::connecting(Protocol::Weft, false, roomy());
+    pair.send(1, "last words".into());
+    pair.client.endpoint.close(pair.now);
+    assert_eq!(pair.client.endpoint.state(), State::Closing);
+    pair.establish();
+    pair.run();
+    assert_eq!(pair.causes(), (Some(Closed), Some(PeerClosed)));
+    assert_eq!(pair.server.take(1.into()).unwrap().payload, "last words");
+}
+
+#[test]
+fn a_close_that_cannot_flush_times_out_and_fails_what_is_left() {
+    let mut pair = Pair::established(Protocol::Weft, false, ReceiveBudget::new(0, 0));
+    let stuck = pair.send(1, pattern(600 * KIB));
+    pair.client.endpoint.close(pair.now);
+    pair.run();
+    assert_eq!(pair.causes(), (None, None));
+    pair.advance(FLUSH_TIMEOUT);
+    assert_eq!(pair.causes(), (Some(TimedOut), Some(PeerLost)));
+    assert!(matches!(
+        pair.client.completion(stuck),
+        Some(Completion::Failed(TransferError::Ended(_)))
+    ));
+    assert_eq!(pair.server.take(TagFilter::ANY), None);
+}
+
+#[test]
+fn a_close_is_not_called_clean_if_the_peer_cut_it_short() {
+    let mut pair = Pair::established(Protocol::Weft, false, ReceiveBudget::new(0, 0));
+    let stuck = pair.send(1, pattern(600 * KIB));
+    pair.client.endpoint.close(pair.now);
+    pair.run();
+    pair.server.endpoint.close(pair.now);
+    pair.run();
+    assert_eq!(pair.causes(), (Some(PeerClosed), Some(Closed)));
+    assert_eq!(
+        pair.client.completion(stuck),
+        Some(Completion::Failed(TransferError::Ended(PeerClosed.into())))
+    );
+}
+
+#[test]
+fn a_forced_close_looks_like_a_lost_peer() {
+    let mut pair = Pair::weft();
+    pair.client.endpoint.abort(pair.now, Aborted.into());
+    pair.run();
+    assert_eq!(pair.causes(), (Some(Aborted), Some(PeerLost)));
+    assert_eq!(
+        (pair.client.endpoint.state(), pair.server.endpoint.state()),
+        (State::Closed, State::Failed)
+    );
+}
+
+#[test]
+fn a_raw_client_that_stops_writing_still_gets_its_echo() {
+    let mut pair = Pair::established(Protocol::Raw, true, roomy());
+    pair.server.endpoint.handle_bytes(pair.now, b"ping");
+    pair.server.endpoint.handle_signal(pair.now, Signal::Eof);
+    pair.run();
+    assert_eq!(pair.client.take(TagFilter::ANY).unwrap().payload, "ping");
+    assert_eq!(cause(&pair.server.endpoint), Some(PeerClosed));
+}

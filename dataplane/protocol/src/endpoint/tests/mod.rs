@@ -1,0 +1,157 @@
+//! Two real endpoints, joined by a simulated link and clock.
+
+mod closing;
+mod setup;
+mod transfer;
+
+use std::{collections::HashMap, iter};
+
+use bytes::Buf;
+
+use super::*;
+use crate::{Id, handshake::Reply};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+const KIB: usize = 1024;
+
+fn roomy() -> ReceiveBudget {
+    ReceiveBudget::new(256 << 20, 64 << 20)
+}
+
+fn accept_reply() -> [u8; crate::handshake::REPLY_LEN] {
+    Reply { id: Id { run: 1, sequence: 1 }, rejection: None }.encode()
+}
+
+fn commands(endpoint: &mut Endpoint) -> Vec<Command> {
+    iter::from_fn(|| endpoint.poll_command()).collect()
+}
+
+fn cause(endpoint: &Endpoint) -> Option<EndCause> {
+    endpoint.end().map(End::cause)
+}
+
+fn pattern(len: usize) -> Bytes {
+    (0..len).map(|index| (index % 251) as u8).collect()
+}
+
+struct Side {
+    endpoint: Endpoint,
+    completions: HashMap<OperationId, Completion>,
+}
+
+impl Side {
+    fn completion(&mut self, id: OperationId) -> Option<Completion> {
+        while let Some((id, completion)) = self.endpoint.poll_completion() {
+            assert_eq!(
+                self.completions.insert(id, completion),
+                None,
+                "an operation completed twice"
+            );
+        }
+        self.completions.remove(&id)
+    }
+
+    /// Receives a message that has already arrived.
+    fn take(&mut self, filter: TagFilter) -> Option<Message> {
+        let id = self.endpoint.receive(filter).ok()?;
+        let Some(Completion::Claimed(message)) = self.completion(id) else {
+            self.endpoint.cancel_receive(id);
+            return None;
+        };
+        self.endpoint.consume(id);
+        Some(message)
+    }
+
+    /// Does the driver's work towards `peer`, and says whether there was any.
+    fn drive(&mut self, now: Instant, peer: &mut Endpoint, random: &mut fastrand::Rng) -> bool {
+        let mut busy = false;
+        while let Some(mut frame) =
+            peer.wants_bytes().then(|| self.endpoint.poll_frame(now)).flatten()
+        {
+            busy = true;
+            let bytes = frame.copy_to_bytes(frame.remaining());
+            match peer.protocol {
+                Protocol::Raw => peer.handle_bytes(now, &bytes),
+                Protocol::Weft => {
+                    let (head, tail) = bytes.split_at(random.usize(..=bytes.len().min(40)));
+                    peer.handle_bytes(now, head);
+                    peer.handle_bytes(now, tail);
+                }
+            }
+        }
+        self.endpoint.handle_signal(now, Signal::Drained);
+        for command in commands(&mut self.endpoint) {
+            if matches!(command, Command::Disconnect | Command::Release) {
+                busy = true;
+                peer.handle_signal(now, Signal::Eof);
+            }
+        }
+        busy
+    }
+}
+
+struct Pair {
+    now: Instant,
+    client: Side,
+    server: Side,
+    random: fastrand::Rng,
+}
+
+impl Pair {
+    /// The client has yet to hear from the server, whose budget this is.
+    fn connecting(protocol: Protocol, echo: bool, budget: ReceiveBudget) -> Self {
+        let now = Instant::now();
+        let side = |endpoint| Side { endpoint, completions: HashMap::new() };
+        Self {
+            now,
+            client: side(Endpoint::connect(
+                now,
+                protocol,
+                (Transport::Sockets, &[]),
+                TIMEOUT,
+                roomy(),
+            )),
+            server: side(Endpoint::accept(now, protocol, Transport::Sockets, now, echo, budget)),
+            random: fastrand::Rng::with_seed(0),
+        }
+    }
+
+    fn established(protocol: Protocol, echo: bool, budget: ReceiveBudget) -> Self {
+        let mut pair = Self::connecting(protocol, echo, budget);
+        pair.establish();
+        pair
+    }
+
+    fn weft() -> Self {
+        Self::established(Protocol::Weft, false, roomy())
+    }
+
+    fn establish(&mut self) {
+        for signal in [Signal::Reached, Signal::Answered(&accept_reply()), Signal::Established] {
+            self.client.endpoint.handle_signal(self.now, signal);
+        }
+        self.server.endpoint.handle_signal(self.now, Signal::Established);
+    }
+
+    fn send(&mut self, tag: u64, payload: Bytes) -> OperationId {
+        self.client.endpoint.send(tag, payload).unwrap()
+    }
+
+    /// Runs until neither side has anything to do.
+    fn run(&mut self) {
+        while self.client.drive(self.now, &mut self.server.endpoint, &mut self.random)
+            | self.server.drive(self.now, &mut self.client.endpoint, &mut self.random)
+        {}
+    }
+
+    fn advance(&mut self, time: Duration) {
+        self.now += time;
+        self.client.endpoint.handle_timeout(self.now);
+        self.server.endpoint.handle_timeout(self.now);
+        self.run();
+    }
+
+    fn causes(&self) -> (Option<EndCause>, Option<EndCause>) {
+        (cause(&self.client.endpoint), cause(&self.server.endpoint))
+    }
+}

@@ -1,0 +1,217 @@
+use super::*;
+use crate::handshake::{RejectCause, Rejection};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+fn dial_both(now: Instant) -> Endpoint {
+    Endpoint::connect(
+        now,
+        Protocol::Weft,
+        (Transport::Verbs, &[Transport::Sockets]),
+        TIMEOUT,
+        roomy(),
+    )
+}
+
+/// A client whose request has gone out on verbs, with sockets still to try.
+fn requesting(now: Instant) -> Endpoint {
+    let mut client = dial_both(now);
+    client.handle_signal(now, Signal::AddressResolved);
+    client.handle_signal(now, Signal::Reached);
+    assert_eq!(commands(&mut client).last(), Some(&Command::SendRequest));
+    client
+}
+
+#[test]
+fn each_step_is_timed_from_the_end_of_the_last() {
+    let start = Instant::now();
+    let mut client = dial_both(start);
+    client.handle_signal(start + SECOND, Signal::AddressResolved);
+    client.handle_signal(start + 3 * SECOND, Signal::Reached);
+    client.handle_signal(start + 6 * SECOND, Signal::Answered(&accept_reply()));
+    client.handle_signal(start + 10 * SECOND, Signal::Established);
+
+    let steps: Vec<_> =
+        client.setup().steps.iter().map(|step| (step.kind, step.duration.as_secs())).collect();
+    use StepKind::*;
+    assert_eq!(steps, [(ResolveAddress, 1), (ResolveRoute, 2), (Request, 3), (WireUp, 4)]);
+    assert_eq!(
+        commands(&mut client),
+        [
+            Command::Dial { transport: Transport::Verbs, timeout: TIMEOUT / 2 },
+            Command::ResolveRoute { timeout: TIMEOUT / 2 - SECOND },
+            Command::SendRequest,
+            Command::Confirm,
+            Command::Announce,
+        ]
+    );
+    assert_eq!((client.state(), client.poll_timeout()), (State::Established, None));
+}
+
+#[test]
+fn falls_back_only_where_no_listener_saw_the_request() {
+    use EndCause::*;
+    let now = Instant::now();
+    for failure in [NoDevice, Unreachable, NobodyListening] {
+        let mut client = requesting(now);
+        client.handle_signal(now, Signal::Failed(failure.into()));
+        assert_eq!(
+            commands(&mut client),
+            [Command::Dial { transport: Transport::Sockets, timeout: TIMEOUT }]
+        );
+        assert_eq!(client.setup().fallbacks, [(Transport::Verbs, failure.into())]);
+        client.handle_signal(now, Signal::Failed(NobodyListening.into()));
+        assert_eq!(cause(&client), Some(NobodyListening));
+    }
+
+    let rejection = Rejection::new(RejectCause::Operator, "not today");
+    let reject =
+        Reply { id: Id { run: 1, sequence: 1 }, rejection: Some(rejection.clone()) }.encode();
+    for (signal, end) in [
+        (Signal::Refused(&reject), Rejected),
+        (Signal::Refused(&[0; 148]), Refused),
+        (Signal::Answered(&[0; 196]), ProtocolError),
+        (Signal::Failed(LocalError.into()), LocalError),
+    ] {
+        let mut client = requesting(now);
+        client.handle_signal(now, signal);
+        assert_eq!((commands(&mut client), cause(&client)), (vec![Command::Release], Some(end)));
+        assert_eq!(client.end().unwrap().rejection(), (end == Rejected).then_some(&rejection));
+    }
+}
+
+#[test]
+fn a_transport_has_its_share_to_reach_the_peer_and_all_the_rest_to_hear_back() {
+    let now = Instant::now();
+    let mut silent = dial_both(now);
+    assert_eq!(silent.poll_timeout(), Some(now + TIMEOUT / 2));
+    silent.handle_timeout(now + TIMEOUT / 2);
+    assert_eq!(
+        (silent.setup().transport, silent.poll_timeout()),
+        (Transport::Sockets, Some(now + TIMEOUT))
+    );
+    silent.handle_timeout(now + TIMEOUT);
+    assert_eq!(cause(&silent), Some(EndCause::Unreachable));
+
+    let mut undecided = requesting(now);
+    undecided.handle_timeout(now + TIMEOUT / 2);
+    assert_eq!(undecided.state(), State::Connecting);
+    undecided.handle_timeout(now + TIMEOUT);
+    assert_eq!(
+        (cause(&undecided), undecided.setup().transport),
+        (Some(EndCause::TimedOut), Transport::Verbs)
+    );
+}
+
+#[test]
+fn operations_before_wire_up_are_replayed_in_order() {
+    let mut pair = Pair::connecting(Protocol::Weft, false, roomy());
+    let sends: Vec<_> = (0..5).map(|tag| pair.send(tag, pattern(100))).collect();
+    assert!(pair.client.endpoint.withdraw_send(sends[2]));
+    assert!(pair.client.endpoint.poll_frame(pair.now).is_none());
+    pair.establish();
+    pair.run();
+    let tags: Vec<_> =
+        iter::from_fn(|| pair.server.take(TagFilter::ANY)).map(|message| message.tag).collect();
+    assert_eq!(tags, [0, 1, 3, 4]);
+    assert_eq!(pair.client.completion(sends[4]), Some(Completion::Sent));
+}
+
+#[test]
+fn operations_before_wire_up_all_fail_with_its_cause() {
+    let mut pair = Pair::connecting(Protocol::Weft, false, roomy());
+    let operations =
+        [pair.send(1, pattern(1)), pair.client.endpoint.receive(TagFilter::ANY).unwrap()];
+    pair.client.endpoint.handle_signal(pair.now, Signal::Failed(EndCause::NobodyListening.into()));
+    for id in operations {
+        let failure = TransferError::Ended(EndCause::NobodyListening.into());
+        assert_eq!(pair.client.completion(id), Some(Completion::Failed(failure)));
+    }
+}
+
+#[test]
+fn a_queued_raw_message_that_verbs_cannot_carry_fails_alone() {
+    let now = Instant::now();
+    let mut server = Endpoint::accept(now, Protocol::Raw, Transport::Verbs, now, false, roomy());
+    let large = server.send(0, pattern(MAX_RAW_VERBS_MESSAGE + 1)).unwrap();
+    server.send(0, pattern(MAX_RAW_VERBS_MESSAGE)).unwrap();
+    server.handle_signal(now, Signal::Established);
+    let failure =
+        TransferError::TooLarge { len: MAX_RAW_VERBS_MESSAGE + 1, limit: MAX_RAW_VERBS_MESSAGE };
+    assert_eq!(server.poll_completion(), Some((large, Completion::Failed(failure))));
+    assert_eq!(server.poll_frame(now).unwrap().remaining(), MAX_RAW_VERBS_MESSAGE);
+}
+
+#[test]
+fn data_that_overtakes_the_established_event_is_kept() {
+    let mut pair = Pair::connecting(Protocol::Raw, false, roomy());
+    pair.server.endpoint.handle_bytes(pair.now, b"early");
+    pair.server.endpoint.handle_signal(pair.now, Signal::Established);
+    assert_eq!(commands(&mut pair.server.endpoint), [Command::Announce]);
+    assert_eq!(pair.server.take(TagFilter::ANY).unwrap().payload, "early");
+}
+
+#[test]
+fn any_input_in_any_state_leads_to_one_final_command() {
+    let reply = accept_reply();
+    for seed in 0..3000 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut now = Instant::now();
+        let protocol = [Protocol::Weft, Protocol::Raw][random.usize(..2)];
+        let budget = roomy();
+        let mut endpoint = match random.bool() {
+            true => Endpoint::connect(
+                now,
+                protocol,
+                (Transport::Verbs, &[Transport::Sockets]),
+                TIMEOUT,
+                budget,
+            ),
+            false => Endpoint::accept(now, protocol, Transport::Verbs, now, random.bool(), budget),
+        };
+        let (mut posted, mut given) = (0, Vec::new());
+        for _ in 0..25 {
+            match random.u8(..30) {
+                0..=2 => endpoint.handle_signal(now, Signal::AddressResolved),
+                3..=5 => endpoint.handle_signal(now, Signal::Reached),
+                6..=8 => endpoint.handle_signal(now, Signal::Answered(&reply)),
+                9..=11 => endpoint.handle_signal(now, Signal::Established),
+                12..=14 => endpoint.handle_signal(now, Signal::Drained),
+                15 => endpoint.handle_signal(now, Signal::Refused(&reply)),
+                16 => endpoint.handle_signal(now, Signal::Eof),
+                17 => endpoint.handle_signal(now, Signal::Disconnected),
+                18 => endpoint.handle_signal(now, Signal::Failed(EndCause::Unreachable.into())),
+                19 => endpoint.close(now),
+                20..=21 => posted += usize::from(endpoint.send(0, pattern(9)).is_ok()),
+                22 => posted += usize::from(endpoint.receive(TagFilter::ANY).is_ok()),
+                23..=25 => drop(endpoint.poll_frame(now)),
+                26..=28 => {
+                    let mut frame = [0; 16];
+                    (frame[0], frame[3], frame[7]) =
+                        (random.u8(..6), random.u8(..2), random.u8(..2));
+                    endpoint.handle_bytes(now, &frame);
+                }
+                _ => {
+                    now += 4 * SECOND;
+                    endpoint.handle_timeout(now);
+                }
+            }
+            given.extend(commands(&mut endpoint));
+        }
+        assert!(
+            endpoint.poll_timeout().is_some()
+                || matches!(endpoint.phase, Phase::Open | Phase::Ended(_))
+        );
+        endpoint.abort(now, EndCause::Aborted.into());
+        given.extend(commands(&mut endpoint));
+
+        let count = |command| given.iter().filter(|&&given| given == command).count();
+        assert_eq!(
+            (count(Command::Release), given.last()),
+            (1, Some(&Command::Release)),
+            "seed {seed}"
+        );
+        assert!(count(Command::Announce) <= 1, "seed {seed}");
+        assert_eq!(iter::from_fn(|| endpoint.poll_completion()).count(), posted, "seed {seed}");
+    }
+}

@@ -1,0 +1,9 @@
+//! How a listener takes its port, and which requests it admits.
+
+mod admission;
+mod bind;
+mod rules;
+
+pub use admission::{Admission, Offer, Outcome, RequestCounters, Verdict};
+pub use bind::{BindFailure, Bound, bind_all};
+pub use rules::{InvalidRules, Policy, Rules, check_reason};
