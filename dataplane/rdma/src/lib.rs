@@ -4,6 +4,11 @@
 
 #![allow(unsafe_code)]
 
+pub mod cm;
+mod error;
 #[cfg(test)]
 mod header_check;
 pub mod umad;
+pub mod verbs;
+
+pub use error::Error;

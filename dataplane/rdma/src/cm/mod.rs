@@ -1,0 +1,7 @@
+//! rdma_cm, without its queue-pair management: ids only resolve, listen and carry the handshake.
+
+mod channel;
+mod id;
+
+pub use channel::{Event, EventChannel, EventKind, Peer, refresh_devices};
+pub use id::{CmId, RouteResolver};

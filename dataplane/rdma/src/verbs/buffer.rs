@@ -1,0 +1,144 @@
+use std::{
+    alloc::{self, Layout},
+    cell::RefCell,
+    ops::{Deref, DerefMut},
+    ptr::NonNull,
+    rc::Rc,
+    slice,
+};
+
+use rdma_sys as sys;
+
+use super::ProtectionDomain;
+use crate::error::{Error, Result, created, is_destroyed};
+
+const PAGE: usize = 4096;
+
+/// Registered memory that only the local device can reach.
+struct Chunk {
+    memory: NonNull<u8>,
+    layout: Layout,
+    region: NonNull<sys::ibv_mr>,
+}
+
+impl Chunk {
+    fn register(domain: &ProtectionDomain, len: usize) -> Result<Self> {
+        let no_memory = || Error::from_code("allocating buffers", libc::ENOMEM);
+        let layout = Layout::from_size_align(len.max(1), PAGE).map_err(|_| no_memory())?;
+        // SAFETY: the layout is not empty.
+        let memory = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).ok_or_else(no_memory)?;
+        let access = sys::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 as i32;
+        // SAFETY: the memory is ours, and stays allocated for as long as it is registered.
+        let region = unsafe { sys::ibv_reg_mr(domain.raw(), memory.as_ptr().cast(), len, access) };
+        match created("ibv_reg_mr", region) {
+            Ok(region) => Ok(Self { memory, layout, region }),
+            Err(error) => {
+                // SAFETY: it was allocated just above with this layout, and never shared.
+                unsafe { alloc::dealloc(memory.as_ptr(), layout) };
+                Err(error.or_locked_memory(len))
+            }
+        }
+    }
+}
+
+impl Drop for Chunk {
+    fn drop(&mut self) {
+        // SAFETY: every buffer holds its pool, so none is left. Memory that is still registered is leaked.
+        unsafe {
+            if is_destroyed(sys::ibv_dereg_mr(self.region.as_ptr())) {
+                alloc::dealloc(self.memory.as_ptr(), self.layout);
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Slot {
+    start: NonNull<u8>,
+    key: u32,
+}
+
+/// Registered buffers of one size.
+pub struct BufferPool {
+    free: RefCell<Vec<Slot>>,
+    chunks: RefCell<Vec<Chunk>>,
+    buffer_len: usize,
+    buffers_per_chunk: usize,
+    /// Last, so that it outlives the chunks.
+    domain: Rc<ProtectionDomain>,
+}
+
+impl BufferPool {
+    /// Starts with `count` buffers, and grows by as many.
+    pub fn new(domain: &Rc<ProtectionDomain>, buffer_len: usize, count: usize) -> Result<Rc<Self>> {
+        let (free, chunks) = Default::default();
+        let pool =
+            Self { free, chunks, buffer_len, buffers_per_chunk: count, domain: domain.clone() };
+        pool.grow()?;
+        Ok(Rc::new(pool))
+    }
+
+    pub fn grow(&self) -> Result<()> {
+        let chunk =
+            Chunk::register(&self.domain, self.buffer_len.saturating_mul(self.buffers_per_chunk))?;
+        // SAFETY: the region is registered, and each offset lies within the chunk.
+        let slots = (0..self.buffers_per_chunk).map(|index| unsafe {
+            Slot {
+                start: chunk.memory.add(index * self.buffer_len),
+                key: chunk.region.as_ref().lkey,
+            }
+        });
+        self.free.borrow_mut().extend(slots);
+        self.chunks.borrow_mut().push(chunk);
+        Ok(())
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.chunks.borrow().len() * self.buffers_per_chunk
+    }
+
+    pub fn in_use(&self) -> usize {
+        self.capacity() - self.free.borrow().len()
+    }
+
+    pub fn take(self: &Rc<Self>) -> Option<Buffer> {
+        Some(Buffer { slot: self.free.borrow_mut().pop()?, pool: self.clone() })
+    }
+}
+
+/// The sole access to one buffer, which returns to its pool when this is dropped.
+pub struct Buffer {
+    slot: Slot,
+    pool: Rc<BufferPool>,
+}
+
+impl Buffer {
+    /// The first `len` bytes, at most, as the device addresses them.
+    pub(super) fn element(&self, len: usize) -> sys::ibv_sge {
+        let length = u32::try_from(len.min(self.pool.buffer_len)).unwrap_or(u32::MAX);
+        sys::ibv_sge { addr: self.slot.start.as_ptr() as u64, length, lkey: self.slot.key }
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the slot is initialised and ours alone. While the device uses it, the completion
+        // queue holds the buffer and does not look inside.
+        unsafe { slice::from_raw_parts(self.slot.start.as_ptr(), self.pool.buffer_len) }
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as for `deref`.
+        unsafe { slice::from_raw_parts_mut(self.slot.start.as_ptr(), self.pool.buffer_len) }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.pool.free.borrow_mut().push(self.slot);
+    }
+}

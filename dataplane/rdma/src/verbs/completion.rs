@@ -1,0 +1,283 @@
+use std::{
+    cell::{Cell, RefCell},
+    ffi::{CStr, c_int},
+    fmt,
+    mem::MaybeUninit,
+    os::fd::{AsRawFd, RawFd},
+    ptr::{self, NonNull},
+    rc::{Rc, Weak},
+};
+
+use rdma_sys as sys;
+use slotmap::{DefaultKey, Key, KeyData, SlotMap};
+
+use super::{Buffer, Device, SharedReceiveQueue};
+use crate::error::{Error, Result, created, set_nonblocking};
+
+/// 1 MiB of locked memory on most devices. An overrun is fatal, so every entry is accounted for.
+const ENTRIES: usize = 16_383;
+const ENTRY_LEN: usize = 64;
+/// Entries are polled in batches of this many.
+const BATCH: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WorkKind {
+    Send,
+    Receive,
+}
+
+/// Why a work request failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Status(u32);
+
+impl Status {
+    /// The queue pair was already in its error state, so this says nothing about the cause.
+    pub fn is_flush(self) -> bool {
+        self.0 == sys::ibv_wc_status::IBV_WC_WR_FLUSH_ERR
+    }
+
+    /// The peer's device stopped acknowledging.
+    pub fn is_peer_silent(self) -> bool {
+        matches!(
+            self.0,
+            sys::ibv_wc_status::IBV_WC_RETRY_EXC_ERR | sys::ibv_wc_status::IBV_WC_RNR_RETRY_EXC_ERR
+        )
+    }
+
+    /// A message did not fit the receiver's buffer.
+    pub fn is_too_long(self) -> bool {
+        matches!(
+            self.0,
+            sys::ibv_wc_status::IBV_WC_LOC_LEN_ERR | sys::ibv_wc_status::IBV_WC_REM_INV_REQ_ERR
+        )
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // SAFETY: it returns a static string for any value.
+        let text = unsafe { CStr::from_ptr(sys::ibv_wc_status_str(self.0)) };
+        write!(f, "{} (completion status {})", text.to_string_lossy(), self.0)
+    }
+}
+
+/// Counts one work queue's outstanding requests, and marks them as its own.
+#[derive(Default)]
+pub(super) struct Outstanding(Cell<usize>);
+
+impl Outstanding {
+    pub(super) fn get(&self) -> usize {
+        self.0.get()
+    }
+}
+
+/// A posted request. It keeps its buffer from everyone else until it completes.
+pub(super) struct Work {
+    pub(super) kind: WorkKind,
+    pub(super) buffer: Buffer,
+    pub(super) queue: Rc<Outstanding>,
+    pub(super) shared_queue: Weak<SharedReceiveQueue>,
+}
+
+/// A finished request. Dropping it gives the buffer back, to its shared receive queue if it has one.
+pub struct Completion {
+    pub qp_number: u32,
+    pub kind: WorkKind,
+    result: std::result::Result<usize, Status>,
+    buffer: Option<Buffer>,
+    shared_queue: Weak<SharedReceiveQueue>,
+}
+
+impl Completion {
+    /// The bytes that arrived, which are none for a send.
+    pub fn result(&self) -> std::result::Result<&[u8], Status> {
+        self.result.map(|len| {
+            self.buffer.as_ref().and_then(|buffer| buffer.get(..len)).unwrap_or_default()
+        })
+    }
+}
+
+impl Drop for Completion {
+    fn drop(&mut self) {
+        self.buffer = None;
+        if let Some(queue) = self.shared_queue.upgrade() {
+            // A device that refuses this has failed, and says so through its own events.
+            let _ = queue.refill();
+        }
+    }
+}
+
+struct Channel {
+    raw: NonNull<sys::ibv_comp_channel>,
+    _device: Rc<Device>,
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: its one completion queue is gone.
+        unsafe { sys::ibv_destroy_comp_channel(self.raw.as_ptr()) };
+    }
+}
+
+/// A completion queue, with the channel that wakes its owner.
+pub struct CompletionQueue {
+    raw: NonNull<sys::ibv_cq>,
+    posted: RefCell<SlotMap<DefaultKey, Work>>,
+    /// Entries that sends may still take.
+    send_room: Cell<usize>,
+    /// Entries that receive queues may still reserve.
+    receive_room: Cell<usize>,
+    channel: Channel,
+}
+
+impl CompletionQueue {
+    pub fn new(device: &Rc<Device>) -> Result<Rc<Self>> {
+        // SAFETY: the context is open.
+        let raw = created("ibv_create_comp_channel", unsafe {
+            sys::ibv_create_comp_channel(device.raw())
+        })?;
+        let channel = Channel { raw, _device: device.clone() };
+        // SAFETY: the channel was just made.
+        set_nonblocking(unsafe { raw.as_ref().fd })?;
+        let entries = ENTRIES.min(device.attributes.max_cqe as usize);
+        // SAFETY: the channel belongs to this context, and outlives the queue.
+        let queue = unsafe {
+            sys::ibv_create_cq(device.raw(), entries as c_int, ptr::null_mut(), raw.as_ptr(), 0)
+        };
+        Ok(Rc::new(Self {
+            raw: created("ibv_create_cq", queue)
+                .map_err(|error| error.or_locked_memory(entries * ENTRY_LEN))?,
+            posted: RefCell::default(),
+            send_room: Cell::new(entries / 4),
+            receive_room: Cell::new(entries - entries / 4),
+            channel,
+        }))
+    }
+
+    /// Appends a batch of completions, and says whether the queue had any entries.
+    pub fn poll(&self, completions: &mut Vec<Completion>) -> bool {
+        let mut entries = [const { MaybeUninit::<sys::ibv_wc>::zeroed() }; BATCH];
+        // SAFETY: there is room for `BATCH` entries.
+        let count =
+            unsafe { sys::ibv_poll_cq(self.raw(), BATCH as c_int, entries.as_mut_ptr().cast()) };
+        for entry in entries.iter().take(count.max(0) as usize) {
+            // SAFETY: it began as zeros, and holds only integers.
+            let entry = unsafe { entry.assume_init_ref() };
+            // An entry can outlive its queue pair, whose work has then been taken back.
+            let Some(work) = self.take(KeyData::from_ffi(entry.wr_id).into()) else { continue };
+            completions.push(Completion {
+                qp_number: entry.qp_num,
+                kind: work.kind,
+                result: match (entry.status, work.kind) {
+                    (sys::ibv_wc_status::IBV_WC_SUCCESS, WorkKind::Receive) => {
+                        Ok(entry.byte_len as usize)
+                    }
+                    (sys::ibv_wc_status::IBV_WC_SUCCESS, WorkKind::Send) => Ok(0),
+                    (status, _) => Err(Status(status)),
+                },
+                buffer: Some(work.buffer),
+                shared_queue: work.shared_queue,
+            });
+        }
+        count > 0
+    }
+
+    /// Makes the descriptor readable at the next completion. Poll once more afterwards: one that
+    /// came just before does not count.
+    pub fn arm(&self) {
+        // SAFETY: the queue is alive. It fails only on a device that has gone, which has its own event.
+        unsafe { sys::ibv_req_notify_cq(self.raw(), 0) };
+    }
+
+    /// Reads and acknowledges the wake-ups that the descriptor has.
+    pub fn clear_wakeups(&self) {
+        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: both are valid places for the results, and the channel serves this queue alone.
+        unsafe {
+            while sys::ibv_get_cq_event(self.channel.raw.as_ptr(), &raw mut queue, &raw mut context)
+                == 0
+            {
+                sys::ibv_ack_cq_events(queue, 1);
+            }
+        }
+    }
+
+    pub(super) fn raw(&self) -> *mut sys::ibv_cq {
+        self.raw.as_ptr()
+    }
+
+    pub(super) fn has_send_room(&self) -> bool {
+        self.send_room.get() > 0
+    }
+
+    pub(super) fn reserve_receives(self: &Rc<Self>, count: usize) -> Result<Reservation> {
+        self.receive_room
+            .set(self.receive_room.get().checked_sub(count).ok_or(Error::CompletionQueueFull)?);
+        Ok(Reservation { queue: self.clone(), count })
+    }
+
+    /// Holds `work` while `post` hands its first `len` bytes to the device under the given request id.
+    pub(super) fn post(
+        &self,
+        work: Work,
+        len: usize,
+        post: impl FnOnce(u64, *mut sys::ibv_sge) -> Result<()>,
+    ) -> Result<()> {
+        let mut element = work.buffer.element(len);
+        if work.kind == WorkKind::Send {
+            let room = self.send_room.get().checked_sub(1);
+            self.send_room.set(room.ok_or(Error::from_code("ibv_post_send", libc::ENOMEM))?);
+        }
+        work.queue.0.update(|count| count + 1);
+        let key = self.posted.borrow_mut().insert(work);
+        post(key.data().as_ffi(), &raw mut element).inspect_err(|_| drop(self.take(key)))
+    }
+
+    /// Takes back the work of a queue that has been destroyed, and so will complete nothing more.
+    pub(super) fn reclaim(&self, queue: &Rc<Outstanding>) {
+        if queue.get() > 0 {
+            let posted = self.posted.borrow();
+            let keys: Vec<_> = posted
+                .iter()
+                .filter(|(_, work)| Rc::ptr_eq(&work.queue, queue))
+                .map(|(key, _)| key)
+                .collect();
+            drop(posted);
+            keys.into_iter().for_each(|key| drop(self.take(key)));
+        }
+    }
+
+    fn take(&self, key: DefaultKey) -> Option<Work> {
+        let work = self.posted.borrow_mut().remove(key)?;
+        work.queue.0.update(|count| count - 1);
+        self.send_room.update(|room| room + usize::from(work.kind == WorkKind::Send));
+        Some(work)
+    }
+}
+
+impl AsRawFd for CompletionQueue {
+    fn as_raw_fd(&self) -> RawFd {
+        // SAFETY: the channel is alive.
+        unsafe { self.channel.raw.as_ref().fd }
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        // SAFETY: every work queue holds this one, so none is left, and every wake-up that was read
+        // has been acknowledged.
+        unsafe { sys::ibv_destroy_cq(self.raw()) };
+    }
+}
+
+/// Entries set aside for one receive queue.
+pub(super) struct Reservation {
+    queue: Rc<CompletionQueue>,
+    count: usize,
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.queue.receive_room.update(|room| room + self.count);
+    }
+}

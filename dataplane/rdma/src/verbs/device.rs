@@ -1,0 +1,134 @@
+use std::{
+    ffi::CStr,
+    mem::MaybeUninit,
+    os::fd::{AsRawFd, RawFd},
+    ptr::NonNull,
+    rc::Rc,
+};
+
+use rdma_sys as sys;
+
+use crate::error::{Result, check, created, set_nonblocking};
+
+/// What a device reports outside its completion queues.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AsyncEvent {
+    /// The device has been removed, or can no longer be used.
+    Fatal,
+    /// The queue pair with this number has gone into its error state.
+    QueuePairFailed(u32),
+    Other,
+}
+
+/// An open device. The context is weft's own: librdmacm closes its contexts when it sees fit.
+pub struct Device {
+    context: NonNull<sys::ibv_context>,
+    name: String,
+    pub(crate) attributes: sys::ibv_device_attr,
+}
+
+impl Device {
+    /// # Safety
+    /// `device` must be valid for the length of the call.
+    pub(crate) unsafe fn open(device: *mut sys::ibv_device) -> Result<Self> {
+        // SAFETY: the caller keeps `device` valid, and the context takes its own reference to it.
+        let context = created("ibv_open_device", unsafe { sys::ibv_open_device(device) })?;
+        // SAFETY: as above, and the attributes are plain integers.
+        let mut opened =
+            unsafe { Self { context, name: name_of(device), attributes: std::mem::zeroed() } };
+        // SAFETY: the context is open, and the attributes are a valid place for the result.
+        check("ibv_query_device", unsafe {
+            sys::ibv_query_device(context.as_ptr(), &raw mut opened.attributes)
+        })?;
+        set_nonblocking(opened.as_raw_fd())?;
+        Ok(opened)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The next event, already acknowledged. The device's descriptor is readable when there is one.
+    pub fn poll_event(&self) -> Option<AsyncEvent> {
+        const QUEUE_PAIR_FAILURES: [u32; 3] = [
+            sys::ibv_event_type::IBV_EVENT_QP_FATAL as u32,
+            sys::ibv_event_type::IBV_EVENT_QP_REQ_ERR as u32,
+            sys::ibv_event_type::IBV_EVENT_QP_ACCESS_ERR as u32,
+        ];
+        const DEVICE_FAILURES: [u32; 3] = [
+            sys::ibv_event_type::IBV_EVENT_DEVICE_FATAL as u32,
+            sys::ibv_event_type::IBV_EVENT_CQ_ERR as u32,
+            sys::ibv_event_type::IBV_EVENT_SRQ_ERR as u32,
+        ];
+        let mut event = MaybeUninit::<sys::ibv_async_event>::zeroed();
+        let event = event.as_mut_ptr();
+        // SAFETY: the event stays behind a raw pointer and its type is read as an integer, since a
+        // newer library sends values that the Rust enum lacks. Its queue pair cannot be destroyed
+        // before the acknowledgement.
+        unsafe {
+            if sys::ibv_get_async_event(self.raw(), event) != 0 {
+                return None;
+            }
+            let kind = (&raw const (*event).event_type).cast::<u32>().read();
+            let read = if QUEUE_PAIR_FAILURES.contains(&kind) {
+                AsyncEvent::QueuePairFailed((*(*event).element.qp).qp_num)
+            } else if DEVICE_FAILURES.contains(&kind) {
+                AsyncEvent::Fatal
+            } else {
+                AsyncEvent::Other
+            };
+            sys::ibv_ack_async_event(event);
+            Some(read)
+        }
+    }
+
+    pub(crate) fn raw(&self) -> *mut sys::ibv_context {
+        self.context.as_ptr()
+    }
+}
+
+impl AsRawFd for Device {
+    fn as_raw_fd(&self) -> RawFd {
+        // SAFETY: the context is open.
+        unsafe { (*self.raw()).async_fd }
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // SAFETY: every object on the context holds the device, so none is left.
+        unsafe { sys::ibv_close_device(self.raw()) };
+    }
+}
+
+/// # Safety
+/// `device` must be valid.
+pub(crate) unsafe fn name_of(device: *mut sys::ibv_device) -> String {
+    // SAFETY: the name is a terminated string inside the device.
+    unsafe { CStr::from_ptr((*device).name.as_ptr()) }.to_string_lossy().into_owned()
+}
+
+/// The scope within which memory keys work.
+pub struct ProtectionDomain {
+    raw: NonNull<sys::ibv_pd>,
+    pub(crate) device: Rc<Device>,
+}
+
+impl ProtectionDomain {
+    pub fn new(device: &Rc<Device>) -> Result<Rc<Self>> {
+        // SAFETY: the context is open.
+        let raw = created("ibv_alloc_pd", unsafe { sys::ibv_alloc_pd(device.raw()) })?;
+        Ok(Rc::new(Self { raw, device: device.clone() }))
+    }
+
+    pub(crate) fn raw(&self) -> *mut sys::ibv_pd {
+        self.raw.as_ptr()
+    }
+}
+
+impl Drop for ProtectionDomain {
+    fn drop(&mut self) {
+        // SAFETY: every object in the domain holds it, so none is left.
+        unsafe { sys::ibv_dealloc_pd(self.raw()) };
+    }
+}

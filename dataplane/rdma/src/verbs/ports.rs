@@ -1,0 +1,88 @@
+use rdma_sys as sys;
+
+use super::Device;
+use crate::error::{Error, Result, check};
+
+const IBV_LINK_LAYER_INFINIBAND: u8 = 1;
+const IBV_LINK_LAYER_ETHERNET: u8 = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkLayer {
+    InfiniBand,
+    Ethernet,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PortAttributes {
+    pub device: String,
+    pub number: u8,
+    pub link_layer: Option<LinkLayer>,
+    pub active: bool,
+    pub mtu: u32,
+}
+
+/// The ports of every device that can be opened. Fails only if there are devices and none can be.
+pub fn ports() -> Result<Vec<PortAttributes>> {
+    let mut count = 0;
+    // SAFETY: `count` is a valid place for the result.
+    let list = unsafe { sys::ibv_get_device_list(&raw mut count) };
+    if list.is_null() {
+        let error = Error::last("ibv_get_device_list");
+        // A kernel without RDMA.
+        return if error.code() == Some(libc::ENOSYS) { Ok(Vec::new()) } else { Err(error) };
+    }
+    let (mut ports, mut failure) = (Vec::new(), None);
+    for index in 0..count as usize {
+        // SAFETY: the list holds `count` devices, which are valid until it is freed.
+        match unsafe { Device::open(*list.add(index)) } {
+            Ok(device) => {
+                ports.extend(
+                    (1..=device.attributes.phys_port_cnt)
+                        .filter_map(|number| query(&device, number).ok()),
+                );
+            }
+            Err(error) => failure = Some(error),
+        }
+    }
+    // SAFETY: the list is freed once, and nothing points into it.
+    unsafe { sys::ibv_free_device_list(list) };
+    failure.filter(|_| ports.is_empty()).map_or(Ok(ports), Err)
+}
+
+fn query(device: &Device, number: u8) -> Result<PortAttributes> {
+    // SAFETY: the attributes are plain integers. They start as zeros because this call leaves the
+    // newer ones unfilled.
+    let attributes = unsafe {
+        let mut attributes: sys::ibv_port_attr = std::mem::zeroed();
+        check("ibv_query_port", sys::___ibv_query_port(device.raw(), number, &raw mut attributes))?;
+        attributes
+    };
+    Ok(PortAttributes {
+        device: device.name().to_owned(),
+        number,
+        link_layer: match attributes.link_layer {
+            IBV_LINK_LAYER_INFINIBAND => Some(LinkLayer::InfiniBand),
+            IBV_LINK_LAYER_ETHERNET => Some(LinkLayer::Ethernet),
+            _ => None,
+        },
+        active: attributes.state == sys::ibv_port_state::IBV_PORT_ACTIVE,
+        mtu: match attributes.active_mtu {
+            code @ sys::ibv_mtu::IBV_MTU_256..=sys::ibv_mtu::IBV_MTU_4096 => 128 << code,
+            _ => 0,
+        },
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::header_check::HeaderCheck;
+
+    #[test]
+    fn constants_match_the_header() {
+        let mut check = HeaderCheck::new(&["infiniband/verbs.h"]);
+        check.value("IBV_LINK_LAYER_INFINIBAND", IBV_LINK_LAYER_INFINIBAND);
+        check.value("IBV_LINK_LAYER_ETHERNET", IBV_LINK_LAYER_ETHERNET);
+        check.run();
+    }
+}

@@ -1,0 +1,79 @@
+use std::{
+    ptr::{self, NonNull},
+    rc::Rc,
+};
+
+use rdma_sys as sys;
+
+use super::{
+    BufferPool, CompletionQueue, ProtectionDomain, WorkKind,
+    completion::{Outstanding, Reservation, Work},
+};
+use crate::error::{Result, check, created, is_destroyed};
+
+/// Receive buffers that many queue pairs draw on. It keeps itself full.
+pub struct SharedReceiveQueue {
+    raw: NonNull<sys::ibv_srq>,
+    buffers: Rc<BufferPool>,
+    outstanding: Rc<Outstanding>,
+    pub(super) completions: Rc<CompletionQueue>,
+    _reservation: Reservation,
+}
+
+impl SharedReceiveQueue {
+    pub fn new(
+        domain: &Rc<ProtectionDomain>,
+        completions: &Rc<CompletionQueue>,
+        buffer_len: usize,
+        depth: usize,
+    ) -> Result<Rc<Self>> {
+        let reservation = completions.reserve_receives(depth)?;
+        let buffers = BufferPool::new(domain, buffer_len, depth)?;
+        let mut attributes = sys::ibv_srq_init_attr {
+            srq_context: ptr::null_mut(),
+            attr: sys::ibv_srq_attr { max_wr: depth as u32, max_sge: 1, srq_limit: 0 },
+        };
+        // SAFETY: the domain is alive, and the pool holds it for as long as the queue.
+        let raw = created("ibv_create_srq", unsafe {
+            sys::ibv_create_srq(domain.raw(), &raw mut attributes)
+        })?;
+        let (outstanding, completions) = (Rc::default(), completions.clone());
+        let queue =
+            Rc::new(Self { raw, buffers, outstanding, completions, _reservation: reservation });
+        queue.refill()?;
+        Ok(queue)
+    }
+
+    pub(super) fn refill(self: &Rc<Self>) -> Result<()> {
+        while let Some(buffer) = self.buffers.take() {
+            let (queue, shared_queue) = (self.outstanding.clone(), Rc::downgrade(self));
+            let work = Work { kind: WorkKind::Receive, buffer, queue, shared_queue };
+            self.completions.post(work, usize::MAX, |wr_id, sg_list| {
+                let mut request =
+                    sys::ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list, num_sge: 1 };
+                // SAFETY: the completion queue holds the buffer until the device is done with it.
+                let status = unsafe {
+                    sys::ibv_post_srq_recv(self.raw(), &raw mut request, &mut ptr::null_mut())
+                };
+                check("ibv_post_srq_recv", status)
+            })?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn raw(&self) -> *mut sys::ibv_srq {
+        self.raw.as_ptr()
+    }
+}
+
+impl Drop for SharedReceiveQueue {
+    fn drop(&mut self) {
+        // SAFETY: every queue pair that uses it holds it, so none is left.
+        if is_destroyed(unsafe { sys::ibv_destroy_srq(self.raw()) }) {
+            self.completions.reclaim(&self.outstanding);
+        } else {
+            // The device may still write to the buffers, so they must never be freed.
+            std::mem::forget(self.completions.clone());
+        }
+    }
+}
