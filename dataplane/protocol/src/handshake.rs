@@ -27,6 +27,8 @@ const REPLY_MAGIC: [u8; 4] = *b"WFTR";
 /// Changes only if peers can no longer talk. Features are announced in `flags`.
 const VERSION: u8 = 1;
 const FLAG_SAMPLED: u8 = 1;
+/// The reason that goes with [`RejectCause::Incompatible`].
+pub const INCOMPATIBLE_REASON: &str = "it expects version 1 of the weft protocol";
 /// Any other verdict is a [`RejectCause`].
 const VERDICT_ACCEPT: u8 = 0;
 

@@ -1,10 +1,66 @@
 //! RDMA listeners, connections and subnet-administrator queries, as a library.
+//!
+//! A [`Worker`] is a thread that owns listeners and connections. Code that runs on it gets a
+//! [`Node`], whose calls take no lock and cross no channel. [`sa`] has a thread of its own.
+//!
+//! ```
+//! use weft::{ConnectOptions, ListenerOptions, TagFilter, Worker, WorkerConfig};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let worker = Worker::start(WorkerConfig::default())?;
+//! let echoed = worker.run(|node| async move {
+//!     let mut options = ListenerOptions::new("echo", "127.0.0.1:0".parse()?);
+//!     options.echo = true;
+//!     let listener = node.listen(options)?;
+//!
+//!     // The connection takes operations at once, and holds them until it is established.
+//!     let connection = node.connect(ConnectOptions::new(listener.address))?;
+//!     connection.send(7, "hello").await?;
+//!     let message = connection.receive(TagFilter::ANY).await?;
+//!     connection.close().await;
+//!     Ok::<_, weft::Error>(message)
+//! });
+//! assert_eq!(echoed.await??.payload, "hello");
+//! # Ok(())
+//! # }
+//! ```
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+mod address;
+mod connection;
+mod engine;
+mod error;
+mod event;
 mod histogram;
+mod info;
+mod node;
+mod options;
+mod ports;
 pub mod sa;
+mod stats;
+mod transport;
+mod worker;
 
+pub use address::{Address, InvalidAddress};
+pub use connection::{Claim, Connection, Sending};
+pub use error::{BindError, BindErrorKind, Error};
+pub use event::{Event, Events, Missed};
 pub use histogram::Histogram;
-pub use weft_protocol::{InvalidPortName, PortName, TraceContext};
+pub use info::{Binding, BindingState, ConnectionInfo, Direction, ListenerInfo, RequestInfo};
+pub use node::Node;
+pub use options::{ConnectOptions, ConnectionFilter, ListenerOptions};
+pub use ports::{LinkLayer, Port, ports};
+pub use stats::{Stats, TransportStats};
+pub use weft_protocol::{
+    Id, InvalidId, InvalidPortName, PortName, Protocol, QpNumber, TraceContext, Transport,
+    endpoint::{
+        End, EndCause, MAX_MESSAGE, Message, State, Step, StepKind, TagFilter, TransferCounters,
+        TransferError,
+    },
+    handshake::{RejectCause, Rejection},
+    listener::{InvalidRules, Outcome, Policy, RequestCounters, Rules},
+};
+pub use worker::{PollMode, Worker, WorkerConfig};

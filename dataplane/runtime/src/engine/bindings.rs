@@ -1,0 +1,170 @@
+//! A listener's hold on its address, on each of its transports.
+
+use std::{
+    io::ErrorKind,
+    net::{SocketAddr, UdpSocket},
+    time::Instant,
+};
+
+use weft_protocol::listener::{BindFailure, bind_all};
+
+use crate::{
+    Address, BindError, BindErrorKind, Binding, BindingState, Error, ListenerOptions, Protocol,
+    Transport,
+    error::BindProblem,
+    transport::{Acceptor, Stacks},
+};
+
+enum Slot {
+    Bound { acceptor: Box<dyn Acceptor>, at: SocketAddr },
+    Skipped(String),
+    Lost(String),
+}
+
+pub(super) struct Bindings {
+    listener: u64,
+    protocol: Protocol,
+    pub(super) address: Address,
+    slots: Vec<(Transport, Slot)>,
+}
+
+impl Bindings {
+    /// Binds every transport that has a device, or none.
+    pub(super) fn create(
+        stacks: &mut Stacks,
+        listener: u64,
+        options: &ListenerOptions,
+    ) -> Result<Self, Error> {
+        let mut bindings = Self::empty(listener, options);
+        let bound = bind_all(&options.transports, options.address.port(), |transport, port| {
+            bindings.bind(stacks, transport, &options.address.with_port(port))
+        });
+        let bound = bound
+            .ok_or_else(|| Error::invalid("transports", "must name at least one transport"))??;
+        bindings.address = options.address.with_port(bound.port);
+        let skipped = |error: BindError| Slot::Skipped(error.detail);
+        bindings.slots = bound
+            .bindings
+            .into_iter()
+            .map(|(transport, slot)| (transport, slot.unwrap_or_else(skipped)))
+            .collect();
+        Ok(bindings)
+    }
+
+    /// Binds whatever can be bound.
+    pub(super) fn restore(
+        stacks: &mut Stacks,
+        listener: u64,
+        options: &ListenerOptions,
+        were_bound: &[Transport],
+    ) -> Self {
+        let mut bindings = Self::empty(listener, options);
+        for &transport in &options.transports {
+            let unbound = if were_bound.contains(&transport) { Slot::Lost } else { Slot::Skipped };
+            bindings.slots.push((transport, unbound(String::new())));
+        }
+        bindings.check(stacks);
+        bindings
+    }
+
+    fn empty(listener: u64, options: &ListenerOptions) -> Self {
+        Self {
+            listener,
+            protocol: options.protocol,
+            address: options.address.clone(),
+            slots: Vec::new(),
+        }
+    }
+
+    /// Unbinds what has lost its device or address, and tries to bind the rest. True if any state changed.
+    pub(super) fn check(&mut self, stacks: &mut Stacks) -> bool {
+        let local = locate(&self.address);
+        let mut changed = false;
+        for index in 0..self.slots.len() {
+            let (transport, slot) = &self.slots[index];
+            let next = match (slot, &local) {
+                (Slot::Bound { .. }, Err(problem)) => Slot::Lost(problem.detail.clone()),
+                (Slot::Bound { at, .. }, Ok(now_at)) if at != now_at => {
+                    Slot::Lost("its interface was replaced".into())
+                }
+                (Slot::Bound { acceptor, .. }, Ok(_)) => match acceptor.lost() {
+                    Some(why) => Slot::Lost(why),
+                    None => continue,
+                },
+                (unbound, _) => match (self.bind(stacks, *transport, &self.address), unbound) {
+                    (Ok((bound, _)), _) => bound,
+                    (Err(error), Slot::Skipped(_)) if error.is_no_device() || local.is_err() => {
+                        Slot::Skipped(error.detail)
+                    }
+                    (Err(error), _) => Slot::Lost(error.detail),
+                },
+            };
+            changed |= std::mem::discriminant(slot) != std::mem::discriminant(&next);
+            self.slots[index].1 = next;
+        }
+        changed
+    }
+
+    /// Has each transport queue the requests that its kernel holds, then unbinds.
+    pub(super) fn close(&mut self, now: Instant) {
+        for (_, slot) in self.slots.drain(..) {
+            if let Slot::Bound { acceptor, .. } = slot {
+                acceptor.drain(now);
+            }
+        }
+    }
+
+    pub(super) fn describe(&self) -> Vec<Binding> {
+        let describe = |(transport, slot): &(Transport, Slot)| {
+            let (state, device, detail) = match slot {
+                Slot::Bound { acceptor, .. } => {
+                    (BindingState::Bound, acceptor.device(), String::new())
+                }
+                Slot::Skipped(why) => (BindingState::Skipped, None, why.clone()),
+                Slot::Lost(why) => (BindingState::Lost, None, why.clone()),
+            };
+            Binding { transport: *transport, state, device, detail }
+        };
+        self.slots.iter().map(describe).collect()
+    }
+
+    fn bind(
+        &self,
+        stacks: &mut Stacks,
+        transport: Transport,
+        address: &Address,
+    ) -> Result<(Slot, u16), BindError> {
+        locate(address)
+            .and_then(|mut at| {
+                let acceptor = stacks.get(transport).bind(self.listener, at, self.protocol)?;
+                at.set_port(acceptor.port());
+                Ok((Slot::Bound { acceptor, at }, at.port()))
+            })
+            .map_err(|BindProblem { kind, detail }| BindError {
+                kind,
+                transport,
+                address: address.clone(),
+                detail,
+            })
+    }
+}
+
+/// The kernel's form of an address that this node has now.
+///
+/// A bound socket is not told when its address goes, and rdma_cm has one error for a foreign address
+/// and for a port in use. Binding a datagram socket asks the kernel the plain question.
+fn locate(address: &Address) -> Result<SocketAddr, BindProblem> {
+    let not_local = |why| BindProblem::new(BindErrorKind::AddressNotLocal, why);
+    let located = address.resolve().map_err(not_local)?;
+    let mut any_port = located;
+    any_port.set_port(0);
+    match UdpSocket::bind(any_port) {
+        Err(error)
+            if error.kind() == ErrorKind::AddrNotAvailable
+                || error.raw_os_error() == Some(nix::libc::ENODEV) =>
+        {
+            Err(not_local(format!("this node does not have the address {}", address.ip())))
+        }
+        _ => Ok(located),
+    }
+}

@@ -1,0 +1,282 @@
+//! Making, serving and remembering connections.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    net::SocketAddr,
+    rc::Rc,
+    time::{Duration, Instant, SystemTime},
+};
+
+use weft_protocol::{
+    endpoint::{Command, Endpoint, Signal},
+    handshake::Request,
+};
+
+use super::{
+    Engine, SharedConnection, Timer,
+    entry::{Entry, Origin},
+};
+use crate::{
+    ConnectOptions, Connection, ConnectionFilter, ConnectionInfo, End, Error, Event, Id, Protocol,
+    Stats, options::split_transports, transport::Target,
+};
+
+/// Ended connections stay visible for long enough that a history writer can catch up.
+const MAX_ENDED: usize = 4096;
+/// How long the messages of an ended connection can still be received.
+const UNREAD_LIFETIME: Duration = Duration::from_secs(300);
+
+/// Live connections, and some that have ended, by sequence number.
+#[derive(Default)]
+pub(super) struct Connections {
+    all: BTreeMap<u64, Rc<SharedConnection>>,
+    ended: VecDeque<u64>,
+    /// Those that ended with unread messages, apart, so that churn does not push them out.
+    unread: VecDeque<(Instant, u64)>,
+    unread_timer: Option<Instant>,
+}
+
+impl Connections {
+    pub(super) fn get(&self, sequence: u64) -> Option<&Rc<SharedConnection>> {
+        self.all.get(&sequence)
+    }
+
+    pub(super) fn live(&self) -> impl Iterator<Item = &Rc<SharedConnection>> {
+        self.all.values().filter(|connection| connection.entry().ended.is_none())
+    }
+}
+
+impl Engine {
+    pub(crate) fn connect(
+        &mut self,
+        now: Instant,
+        options: ConnectOptions,
+    ) -> Result<Connection, Error> {
+        options.validate()?;
+        let transports = split_transports(&options.transports)?;
+        let address = options
+            .address
+            .resolve()
+            .map_err(|why| Error::invalid("address", format!("cannot be used: {why}")))?;
+        self.check_room()?;
+
+        let request = Request {
+            client_id: options.client_id,
+            trace: options.trace,
+            private_data: options.private_data,
+        };
+        let source = options.source.map(|ip| {
+            // The source takes the peer's scope, which a link-local one needs.
+            let mut source: SocketAddr = address;
+            source.set_ip(ip);
+            source.set_port(0);
+            source
+        });
+        let target = Target {
+            address,
+            source,
+            traffic_class: options.traffic_class,
+            protocol: options.protocol,
+            request: match options.protocol {
+                Protocol::Weft => request.encode().to_vec(),
+                Protocol::Raw => request.private_data.clone(),
+            },
+        };
+        let origin = Origin {
+            id: self.id(self.context.next_sequence()),
+            listener: None,
+            protocol: options.protocol,
+            peer: options.address,
+            request,
+            created: SystemTime::now(),
+        };
+        let endpoint = Endpoint::connect(
+            now,
+            options.protocol,
+            transports,
+            options.timeout,
+            self.budget.clone(),
+        );
+        let mut entry = Entry::new(endpoint, origin);
+        entry.target = Some(Box::new(target));
+        Ok(self.insert_connection(entry))
+    }
+
+    pub(crate) fn connection(&self, id: Id) -> Option<Connection> {
+        self.connections
+            .get(id.sequence)
+            .filter(|connection| connection.id == id)
+            .cloned()
+            .map(Connection)
+    }
+
+    pub(crate) fn connections(
+        &self,
+        filter: &ConnectionFilter,
+        before: Option<Id>,
+        limit: usize,
+    ) -> Vec<ConnectionInfo> {
+        let end = match before {
+            Some(id) if id.run == self.run => id.sequence,
+            Some(id) if id.run < self.run => 0,
+            _ => u64::MAX,
+        };
+        let entries =
+            self.connections.all.range(..end).rev().map(|(_, connection)| connection.entry());
+        entries.filter(|entry| entry.passes(filter)).take(limit).map(|entry| entry.info()).collect()
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        let mut stats = self.stats.clone();
+        stats.receive_budget_used = self.budget.lent();
+        for connection in self.connections.live() {
+            let endpoint = &connection.entry().endpoint;
+            stats
+                .on_mut(endpoint.setup().transport)
+                .count_live(endpoint.state(), endpoint.counters());
+        }
+        stats
+    }
+
+    pub(super) fn check_room(&self) -> Result<(), Error> {
+        let Connections { all, ended, unread, .. } = &self.connections;
+        match all.len() - ended.len() - unread.len() {
+            _ if self.draining => Err(Error::Stopped),
+            live if live >= self.max_connections => {
+                Err(Error::Limit { what: "connections", limit: self.max_connections })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn insert_connection(&mut self, entry: Entry) -> Connection {
+        let connection = SharedConnection::new(entry.origin.id, entry, &self.scheduler);
+        self.connections.all.insert(connection.id.sequence, connection.clone());
+        connection.schedule();
+        Connection(connection)
+    }
+
+    pub(super) fn handle_connection_timeout(&mut self, now: Instant, sequence: u64) {
+        if let Some(connection) = self.connections.get(sequence) {
+            connection.entry_mut().timer = None;
+            connection.update(|endpoint| endpoint.handle_timeout(now));
+        }
+    }
+
+    /// Carries out the endpoint's commands and pumps its link, until neither has more to do.
+    pub(super) fn serve(&mut self, now: Instant, connection: &SharedConnection) {
+        let mut borrowed = connection.entry_mut();
+        let entry = &mut *borrowed;
+        let mut pumped = false;
+        loop {
+            let result = match (entry.endpoint.poll_command(), &mut entry.link) {
+                (Some(command), _) => {
+                    pumped = false;
+                    self.execute(now, command, connection, entry)
+                }
+                (None, Some(link)) if !pumped => {
+                    pumped = true;
+                    link.pump(now, connection.notified.take(), &mut entry.endpoint)
+                }
+                (None, _) => break,
+            };
+            if let Err(end) = result {
+                entry.endpoint.handle_signal(now, Signal::Failed(end));
+            }
+        }
+        entry.report_completions();
+        self.timers.set(
+            Timer::Connection(connection.id.sequence),
+            &mut entry.timer,
+            entry.endpoint.poll_timeout(),
+        );
+        drop(borrowed);
+        self.forget_unread(now);
+    }
+
+    fn execute(
+        &mut self,
+        now: Instant,
+        command: Command,
+        connection: &SharedConnection,
+        entry: &mut Entry,
+    ) -> Result<(), End> {
+        match command {
+            Command::Dial { transport, timeout } => {
+                if let Some((given_up, _)) = entry.endpoint.setup().fallbacks.last() {
+                    self.stats.on_mut(*given_up).fallbacks += 1;
+                }
+                entry.link = None;
+                let stack = self.stacks.get(transport);
+                let dialled = entry
+                    .target
+                    .as_ref()
+                    .map(|target| stack.dial(connection.id.sequence, target, timeout));
+                entry.link = dialled.transpose()?;
+                return Ok(());
+            }
+            Command::Announce => {
+                self.announce(entry);
+                connection.changed.notify_waiters();
+            }
+            Command::Release => {
+                self.release(now, entry);
+                connection.changed.notify_waiters();
+            }
+            _ => {}
+        }
+        entry.link.as_mut().map_or(Ok(()), |link| link.execute(now, command, &mut entry.endpoint))
+    }
+
+    fn announce(&mut self, entry: &mut Entry) {
+        (entry.established, entry.settled, entry.target) =
+            (Some(SystemTime::now()), Some(entry.link_info()), None);
+        let setup = entry.endpoint.setup();
+        let histogram =
+            self.stats.on_mut(setup.transport).setup.entry(entry.origin.direction()).or_default();
+        histogram.record(setup.steps.iter().map(|step| step.duration).sum());
+        self.events.publish(|| Event::ConnectionEstablished(entry.info().into()));
+    }
+
+    fn release(&mut self, now: Instant, entry: &mut Entry) {
+        (entry.ended, entry.settled, entry.target) =
+            (Some(SystemTime::now()), Some(entry.link_info()), None);
+        entry.link = None;
+        let counters = entry.endpoint.counters();
+        let stats = self.stats.on_mut(entry.endpoint.setup().transport);
+        stats.count_transfers(counters);
+        if let Some(end) = entry.endpoint.end() {
+            *stats.ended.entry(end.cause()).or_default() += 1;
+        }
+        self.events.publish(|| Event::ConnectionEnded(entry.info().into()));
+
+        let (connections, sequence) = (&mut self.connections, entry.origin.id.sequence);
+        if counters.messages_unread > 0 {
+            connections.unread.push_back((now + UNREAD_LIFETIME, sequence));
+        } else {
+            connections.ended.push_back(sequence);
+            if connections.ended.len() > MAX_ENDED {
+                connections.ended.pop_front().and_then(|oldest| connections.all.remove(&oldest));
+            }
+        }
+    }
+
+    /// Forgets ended connections that have held their messages too long, or that are too many.
+    pub(super) fn forget_unread(&mut self, now: Instant) {
+        let Connections { all, unread, unread_timer, .. } = &mut self.connections;
+        while unread.len() > MAX_ENDED || unread.front().is_some_and(|(due, _)| *due <= now) {
+            let Some(connection) =
+                unread.pop_front().and_then(|(_, sequence)| all.remove(&sequence))
+            else {
+                continue;
+            };
+            let count = connection.entry().endpoint.counters().messages_unread;
+            if count > 0 {
+                self.stats.messages_discarded += count;
+                self.events
+                    .publish(|| Event::MessagesDiscarded { connection: connection.id, count });
+            }
+        }
+        self.timers.set(Timer::ForgetUnread, unread_timer, unread.front().map(|(due, _)| *due));
+    }
+}

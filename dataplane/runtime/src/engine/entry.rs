@@ -1,0 +1,126 @@
+//! One connection: its state machine, its link, and who waits for it.
+
+use std::{
+    collections::HashMap,
+    time::{Instant, SystemTime},
+};
+
+use tokio::sync::oneshot;
+use weft_protocol::{
+    endpoint::{Completion, Endpoint, OperationId},
+    handshake::Request,
+};
+
+use crate::{
+    Address, ConnectionFilter, ConnectionInfo, Direction, End, Id, Protocol,
+    transport::{Link, LinkInfo, Target},
+};
+
+/// What is known of a connection from its start.
+pub(super) struct Origin {
+    pub(super) id: Id,
+    pub(super) listener: Option<String>,
+    pub(super) protocol: Protocol,
+    pub(super) peer: Address,
+    pub(super) request: Request,
+    pub(super) created: SystemTime,
+}
+
+impl Origin {
+    pub(super) fn direction(&self) -> Direction {
+        if self.listener.is_some() { Direction::Incoming } else { Direction::Outgoing }
+    }
+}
+
+pub(crate) struct Entry {
+    pub(crate) endpoint: Endpoint,
+    pub(super) origin: Origin,
+    /// Whom to dial, while an outgoing connection is being set up.
+    pub(super) target: Option<Box<Target>>,
+    pub(super) link: Option<Box<dyn Link>>,
+    /// The link's description, once that has stopped changing.
+    pub(super) settled: Option<LinkInfo>,
+    pub(super) established: Option<SystemTime>,
+    pub(super) ended: Option<SystemTime>,
+    pub(super) timer: Option<Instant>,
+    waiters: HashMap<OperationId, oneshot::Sender<Completion>>,
+}
+
+impl Entry {
+    pub(super) fn new(endpoint: Endpoint, origin: Origin) -> Self {
+        let (target, link, settled, established, ended, timer, waiters) = Default::default();
+        Self { endpoint, origin, target, link, settled, established, ended, timer, waiters }
+    }
+
+    pub(crate) fn was_established(&self) -> bool {
+        self.established.is_some()
+    }
+
+    /// Why it ended, once the engine has released its link and published that.
+    pub(crate) fn end(&self) -> Option<End> {
+        self.ended.and(self.endpoint.end()).cloned()
+    }
+
+    pub(crate) fn expect_completion(&mut self, id: OperationId) -> oneshot::Receiver<Completion> {
+        let (sender, receiver) = oneshot::channel();
+        self.waiters.insert(id, sender);
+        receiver
+    }
+
+    pub(crate) fn forget_completion(&mut self, id: OperationId) {
+        self.waiters.remove(&id);
+    }
+
+    pub(super) fn report_completions(&mut self) {
+        while let Some((id, completion)) = self.endpoint.poll_completion() {
+            // An operation whose waiter has gone is taken back by that waiter's drop.
+            if let Some(waiter) = self.waiters.remove(&id) {
+                let _ = waiter.send(completion);
+            }
+        }
+    }
+
+    pub(super) fn link_info(&self) -> LinkInfo {
+        self.settled
+            .clone()
+            .or_else(|| self.link.as_ref().map(|link| link.describe()))
+            .unwrap_or_default()
+    }
+
+    pub(super) fn passes(&self, filter: &ConnectionFilter) -> bool {
+        (filter.states.is_empty() || filter.states.contains(&self.endpoint.state()))
+            && (filter.listener.is_none() || filter.listener == self.origin.listener)
+            && filter.transport.is_none_or(|transport| transport == self.endpoint.setup().transport)
+            && filter.direction.is_none_or(|direction| direction == self.origin.direction())
+            && filter.peer_ip.is_none_or(|ip| ip == self.origin.peer.ip())
+    }
+
+    pub(crate) fn info(&self) -> ConnectionInfo {
+        let (origin, setup) = (&self.origin, self.endpoint.setup());
+        let LinkInfo { local, port, local_qp, peer_qp } = self.link_info();
+        ConnectionInfo {
+            id: origin.id,
+            state: self.endpoint.state(),
+            direction: origin.direction(),
+            listener: origin.listener.clone(),
+            transport: setup.transport,
+            fallbacks: setup.fallbacks.clone(),
+            protocol: origin.protocol,
+            local,
+            peer: origin.peer.clone(),
+            port,
+            local_qp,
+            peer_qp,
+            peer_id: setup.peer_id,
+            client_id: origin.request.client_id,
+            private_data: origin.request.private_data.clone(),
+            trace: origin.request.trace,
+            counters: self.endpoint.counters(),
+            steps: setup.steps.clone(),
+            created: origin.created,
+            established: self.established,
+            ended: self.ended,
+            end: self.endpoint.end().cloned(),
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! A worker's state, and the turn that moves it on: read the transports, decide the requests that
+//! they queued, fire the timers, then serve each connection that has something to do.
+
+mod bindings;
+mod connections;
+mod entry;
+mod listeners;
+mod requests;
+mod scheduler;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    os::fd::{AsFd, BorrowedFd},
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use weft_protocol::endpoint::ReceiveBudget;
+
+pub(crate) use self::scheduler::SharedConnection;
+use self::{
+    connections::Connections, listeners::Listener, requests::Requests, scheduler::Scheduler,
+};
+use crate::{
+    Connection, Events, Id, Stats, WorkerConfig,
+    event::Publisher,
+    transport::{Context, Notice, Stacks},
+};
+
+/// Readiness events read in one turn.
+const EVENT_BATCH: usize = 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Connection(u64),
+    /// The first expiry among a listener's requests.
+    Listener(u64),
+    CheckBindings,
+    ForgetUnread,
+}
+
+/// Deadlines in order. Each timer's owner remembers its own, so as to move it.
+#[derive(Default)]
+struct Timers(BTreeSet<(Instant, Timer)>);
+
+impl Timers {
+    fn set(&mut self, timer: Timer, current: &mut Option<Instant>, deadline: Option<Instant>) {
+        if *current != deadline {
+            if let Some(old) = std::mem::replace(current, deadline) {
+                self.0.remove(&(old, timer));
+            }
+            self.0.extend(deadline.map(|deadline| (deadline, timer)));
+        }
+    }
+
+    fn next(&self) -> Option<Instant> {
+        self.0.first().map(|(deadline, _)| *deadline)
+    }
+
+    fn pop_due(&mut self, now: Instant) -> Option<Timer> {
+        self.next()
+            .filter(|deadline| *deadline <= now)
+            .and_then(|_| self.0.pop_first())
+            .map(|(_, timer)| timer)
+    }
+}
+
+pub(crate) struct Engine {
+    run: u32,
+    max_connections: usize,
+    poll: mio::Poll,
+    readiness: mio::Events,
+    context: Rc<Context>,
+    scheduler: Rc<Scheduler>,
+    timers: Timers,
+    budget: ReceiveBudget,
+    listeners: BTreeMap<u64, Listener>,
+    last_listener: u64,
+    binding_check: Option<Instant>,
+    requests: Requests,
+    connections: Connections,
+    stacks: Stacks,
+    events: Publisher,
+    /// The totals of what has ended. What is live is added when they are read.
+    stats: Stats,
+    draining: bool,
+}
+
+impl Engine {
+    pub(crate) fn new(config: &WorkerConfig) -> io::Result<Self> {
+        let poll = mio::Poll::new()?;
+        let context = Context::new(&poll)?;
+        Ok(Self {
+            run: config.run,
+            max_connections: config.max_connections,
+            poll,
+            readiness: mio::Events::with_capacity(EVENT_BATCH),
+            stacks: Stacks::new(&context),
+            context,
+            scheduler: Rc::default(),
+            timers: Timers::default(),
+            budget: ReceiveBudget::new(config.receive_budget, config.receive_buffer),
+            listeners: BTreeMap::new(),
+            last_listener: 0,
+            binding_check: None,
+            requests: Requests::default(),
+            connections: Connections::default(),
+            events: Publisher::new(),
+            stats: Stats::default(),
+            draining: false,
+        })
+    }
+
+    pub(crate) fn scheduler(&self) -> Rc<Scheduler> {
+        self.scheduler.clone()
+    }
+
+    pub(crate) fn subscribe(&self) -> Events {
+        self.events.subscribe()
+    }
+
+    /// Does a bounded amount of work without blocking, and says whether there was any traffic.
+    pub(crate) fn turn(&mut self, now: Instant) -> io::Result<bool> {
+        match self.poll.poll(&mut self.readiness, Some(Duration::ZERO)) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(true),
+            result => result?,
+        }
+        for event in &self.readiness {
+            self.stacks.handle_ready(now, (event.token().0 as u64).into());
+        }
+        self.stacks.poll(now);
+        let mut active = self.context.has_notices() || !self.readiness.is_empty();
+        self.handle_notices(now);
+        while let Some(timer) = self.timers.pop_due(now) {
+            match timer {
+                Timer::Connection(sequence) => self.handle_connection_timeout(now, sequence),
+                Timer::Listener(key) => self.expire_requests(now, key),
+                Timer::CheckBindings => self.check_bindings(now),
+                Timer::ForgetUnread => self.forget_unread(now),
+            }
+        }
+        for _ in 0..self.scheduler.waiting() {
+            let Some(connection) = self.scheduler.next() else { break };
+            self.serve(now, &connection);
+            active = true;
+        }
+        Ok(active)
+    }
+
+    /// False if there is work left, or a transport must be polled once more.
+    pub(crate) fn prepare_to_sleep(&mut self) -> bool {
+        self.stacks.prepare_to_sleep()
+            && !self.context.has_notices()
+            && self.scheduler.waiting() == 0
+    }
+
+    pub(crate) fn poll_timeout(&self) -> Option<Instant> {
+        self.timers.next().into_iter().chain(self.stacks.poll_timeout()).min()
+    }
+
+    /// Closes every listener and begins to close every connection, which it returns.
+    pub(crate) fn begin_drain(&mut self, now: Instant) -> Vec<Connection> {
+        self.draining = true;
+        for listener in self.listeners() {
+            // It was listed a moment ago, so it is there.
+            let _ = self.close_listener(now, &listener.name);
+        }
+        let connections: Vec<_> = self.connections.live().cloned().map(Connection).collect();
+        connections
+            .iter()
+            .for_each(|connection| connection.0.update(|endpoint| endpoint.close(now)));
+        connections
+    }
+
+    fn handle_notices(&mut self, now: Instant) {
+        while let Some(notice) = self.context.next_notice() {
+            match notice {
+                Notice::Arrived(arrival) => self.handle_arrival(now, arrival),
+                Notice::Ready(sequence) => match self.connections.get(sequence) {
+                    Some(connection) => connection.notify(),
+                    None => self.check_request(sequence),
+                },
+                Notice::BindingsStale => self.check_bindings(now),
+            }
+        }
+    }
+
+    fn id(&self, sequence: u64) -> Id {
+        Id { run: self.run, sequence }
+    }
+}
+
+impl AsFd for Engine {
+    /// Readable when any of the transports' descriptors is.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.poll.registry().as_fd()
+    }
+}

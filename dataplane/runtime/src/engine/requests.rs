@@ -1,0 +1,259 @@
+//! A request's way from its transport's queue to its one outcome.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::{Instant, SystemTime},
+};
+
+use weft_protocol::{
+    endpoint::Endpoint,
+    handshake::{self, Reply},
+    listener::{Offer, Verdict, check_reason},
+};
+
+use super::{
+    Engine, Timer,
+    entry::{Entry, Origin},
+};
+use crate::{
+    Connection, Error, Event, Id, Outcome, Protocol, RejectCause, Rejection, RequestInfo,
+    transport::{Arrival, Incoming},
+};
+
+/// So that whoever loses a race to decide a request is told who won.
+const REMEMBERED_OUTCOMES: usize = 4096;
+
+/// What is known of a request, apart from the means of answering it.
+struct Case {
+    listener: u64,
+    protocol: Protocol,
+    echo: bool,
+    arrived: Instant,
+    info: Arc<RequestInfo>,
+}
+
+pub(super) struct Request {
+    case: Case,
+    incoming: Box<dyn Incoming>,
+}
+
+#[derive(Default)]
+pub(super) struct Requests {
+    /// The listener that holds each waiting request, by sequence number.
+    waiting: HashMap<u64, u64>,
+    outcomes: BTreeMap<Id, Outcome>,
+}
+
+impl Engine {
+    pub(crate) fn requests(
+        &self,
+        listener: Option<&str>,
+        after: Option<Id>,
+        limit: usize,
+    ) -> Result<Vec<Arc<RequestInfo>>, Error> {
+        let listeners = match listener {
+            Some(name) => vec![self.find_listener(name)?],
+            None => self.listeners.values().collect(),
+        };
+        let firsts = listeners
+            .into_iter()
+            .flat_map(|listener| listener.admission.waiting(after).take(limit));
+        let mut requests: Vec<_> = firsts.map(|request| request.case.info.clone()).collect();
+        requests.sort_unstable_by_key(|request| request.id);
+        requests.truncate(limit);
+        Ok(requests)
+    }
+
+    pub(crate) fn accept(&mut self, now: Instant, id: Id) -> Result<Connection, Error> {
+        let request = self.take_request(now, id)?;
+        self.admit(now, request).map_err(|outcome| Error::RequestEnded(id, outcome))
+    }
+
+    pub(crate) fn reject(&mut self, now: Instant, id: Id, reason: &str) -> Result<(), Error> {
+        check_reason(reason).map_err(|problem| Error::invalid("reason", problem))?;
+        let request = self.take_request(now, id)?;
+        self.refuse(request, Rejection::new(RejectCause::Operator, reason));
+        Ok(())
+    }
+
+    pub(super) fn handle_arrival(&mut self, now: Instant, arrival: Arrival) {
+        let id = self.id(arrival.sequence);
+        let Some(listener) = self.listeners.get_mut(&arrival.listener) else {
+            // Its listener was closed while the request was still on its way.
+            let rejection = Rejection::from(RejectCause::ListenerClosed);
+            self.stats
+                .on_mut(arrival.transport)
+                .count_request(&Outcome::Rejected(rejection.clone()));
+            return arrival.incoming.reject(&Reply { id, rejection: Some(rejection) }.encode());
+        };
+        let decoded = match listener.protocol {
+            Protocol::Weft => handshake::Request::decode(&arrival.request),
+            Protocol::Raw => {
+                Ok(handshake::Request { private_data: arrival.request, ..Default::default() })
+            }
+        };
+        let refusal = match &decoded {
+            _ if listener.closing => Some(RejectCause::ListenerClosed.into()),
+            Err(_) => {
+                Some(Rejection::new(RejectCause::Incompatible, handshake::INCOMPATIBLE_REASON))
+            }
+            Ok(_) => None,
+        };
+        let handshake::Request { client_id, trace, private_data } = decoded.unwrap_or_default();
+        let created = SystemTime::now();
+        let info = Arc::new(RequestInfo {
+            id,
+            listener: listener.name.clone(),
+            transport: arrival.transport,
+            client: arrival.client.into(),
+            client_id,
+            private_data,
+            port: arrival.port,
+            trace,
+            created,
+            expires: created + listener.admission.rules().decision_timeout,
+        });
+        let (protocol, echo) = (listener.protocol, listener.echo);
+        let case =
+            Case { listener: arrival.listener, protocol, echo, arrived: now, info: info.clone() };
+        let request = Request { case, incoming: arrival.incoming };
+        if let Some(rejection) = refusal {
+            return drop(self.refuse(request, rejection));
+        }
+        match listener.admission.offer(now, id, arrival.client.ip(), request) {
+            Offer::Decided(request, verdict) => self.answer(now, request, verdict),
+            Offer::Waiting => {
+                self.requests.waiting.insert(id.sequence, arrival.listener);
+                self.set_expiry_timer(arrival.listener);
+                self.events.publish(|| Event::RequestPending(info));
+                // The client may have left with the same readiness event that completed its request.
+                self.check_request(id.sequence);
+            }
+        }
+    }
+
+    /// Ends a waiting request whose client has left.
+    pub(super) fn check_request(&mut self, sequence: u64) {
+        let id = self.id(sequence);
+        let Some(listener) =
+            self.requests.waiting.get(&sequence).and_then(|key| self.listeners.get_mut(key))
+        else {
+            return;
+        };
+        if listener.admission.get(id).is_some_and(|request| request.incoming.has_left())
+            && let Some(request) = listener.admission.take(id)
+        {
+            self.conclude(request.case, Outcome::Abandoned);
+        }
+    }
+
+    pub(super) fn expire_requests(&mut self, now: Instant, key: u64) {
+        while let Some((request, verdict)) =
+            self.listeners.get_mut(&key).and_then(|listener| listener.admission.poll_expired(now))
+        {
+            self.answer(now, request, verdict);
+        }
+    }
+
+    pub(super) fn answer(&mut self, now: Instant, request: Request, verdict: Verdict) {
+        // Nobody waits for these results. The outcome is counted and published all the same.
+        match verdict {
+            Verdict::Accept => drop(self.admit(now, request)),
+            Verdict::Reject(rejection) => drop(self.refuse(request, rejection)),
+        }
+    }
+
+    /// A request for its owner's decision, unless it has expired or been abandoned a moment ago.
+    fn take_request(&mut self, now: Instant, id: Id) -> Result<Request, Error> {
+        let key = self.requests.waiting.get(&id.sequence).copied();
+        if let Some(key) = key {
+            self.expire_requests(now, key);
+            self.check_request(id.sequence);
+        }
+        let request = key.and_then(|key| self.listeners.get_mut(&key)?.admission.take(id));
+        request.ok_or_else(|| match self.requests.outcomes.get(&id) {
+            Some(outcome) => Error::RequestEnded(id, outcome.clone()),
+            None => Error::UnknownRequest(id),
+        })
+    }
+
+    fn admit(&mut self, now: Instant, request: Request) -> Result<Connection, Outcome> {
+        if let Err(error) = self.check_room() {
+            return Err(
+                self.refuse(request, Rejection::new(RejectCause::NoResources, error.to_string()))
+            );
+        }
+        let Request { case, incoming } = request;
+        let info = case.info.clone();
+        let link = match incoming.accept(&Reply { id: info.id, rejection: None }.encode()) {
+            Ok(link) => link,
+            Err((incoming, end)) => {
+                let rejection = Rejection::new(RejectCause::NoResources, end.to_string());
+                return Err(self.refuse(Request { case, incoming }, rejection));
+            }
+        };
+        let endpoint = Endpoint::accept(
+            now,
+            case.protocol,
+            info.transport,
+            case.arrived,
+            case.echo,
+            self.budget.clone(),
+        );
+        let origin = Origin {
+            id: info.id,
+            listener: Some(info.listener.clone()),
+            protocol: case.protocol,
+            peer: info.client.clone(),
+            request: handshake::Request {
+                client_id: info.client_id,
+                trace: info.trace,
+                private_data: info.private_data.clone(),
+            },
+            created: info.created,
+        };
+        let mut entry = Entry::new(endpoint, origin);
+        entry.link = Some(link);
+        let connection = self.insert_connection(entry);
+        self.conclude(case, Outcome::Accepted);
+        Ok(connection)
+    }
+
+    fn refuse(&mut self, request: Request, rejection: Rejection) -> Outcome {
+        request.incoming.reject(
+            &Reply { id: request.case.info.id, rejection: Some(rejection.clone()) }.encode(),
+        );
+        let outcome = Outcome::Rejected(rejection);
+        self.conclude(request.case, outcome.clone());
+        outcome
+    }
+
+    /// Every request passes here exactly once.
+    fn conclude(&mut self, case: Case, outcome: Outcome) {
+        let request = case.info;
+        if let Some(listener) = self.listeners.get_mut(&case.listener) {
+            listener.admission.record(&outcome);
+        }
+        self.stats.on_mut(request.transport).count_request(&outcome);
+        let was_pending = self.requests.waiting.remove(&request.id.sequence).is_some();
+        if was_pending {
+            self.set_expiry_timer(case.listener);
+            if self.requests.outcomes.len() >= REMEMBERED_OUTCOMES {
+                self.requests.outcomes.pop_first();
+            }
+            self.requests.outcomes.insert(request.id, outcome.clone());
+        }
+        self.events.publish(|| Event::RequestEnded { request, outcome, was_pending });
+    }
+
+    fn set_expiry_timer(&mut self, key: u64) {
+        if let Some(listener) = self.listeners.get_mut(&key) {
+            self.timers.set(
+                Timer::Listener(key),
+                &mut listener.timer,
+                listener.admission.poll_timeout(),
+            );
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! How a connection's handles hand it to the engine, without borrowing the engine.
+
+use std::{
+    cell::{Cell, Ref, RefCell, RefMut},
+    collections::VecDeque,
+    rc::{Rc, Weak},
+};
+
+use tokio::sync::Notify;
+use weft_protocol::endpoint::Endpoint;
+
+use super::entry::Entry;
+use crate::Id;
+
+/// The connections that have something to do. Each is queued at most once.
+#[derive(Default)]
+pub(crate) struct Scheduler {
+    queue: RefCell<VecDeque<Rc<SharedConnection>>>,
+    wakeup: Notify,
+}
+
+impl Scheduler {
+    pub(crate) fn wake(&self) {
+        self.wakeup.notify_one();
+    }
+
+    pub(crate) async fn woken(&self) {
+        self.wakeup.notified().await;
+    }
+
+    pub(super) fn waiting(&self) -> usize {
+        self.queue.borrow().len()
+    }
+
+    pub(super) fn next(&self) -> Option<Rc<SharedConnection>> {
+        self.queue.borrow_mut().pop_front().inspect(|connection| connection.queued.set(false))
+    }
+}
+
+/// A connection, as the engine and its handles share it.
+pub(crate) struct SharedConnection {
+    pub(crate) id: Id,
+    entry: RefCell<Entry>,
+    scheduler: Weak<Scheduler>,
+    queued: Cell<bool>,
+    /// Whether its transport has reported something since it was last served.
+    pub(super) notified: Cell<bool>,
+    /// Signalled when it is established, and when it ends.
+    pub(super) changed: Notify,
+}
+
+impl SharedConnection {
+    pub(super) fn new(id: Id, entry: Entry, scheduler: &Rc<Scheduler>) -> Rc<Self> {
+        let (queued, notified, changed) = Default::default();
+        Rc::new(Self {
+            id,
+            entry: RefCell::new(entry),
+            scheduler: Rc::downgrade(scheduler),
+            queued,
+            notified,
+            changed,
+        })
+    }
+
+    pub(crate) fn entry(&self) -> Ref<'_, Entry> {
+        self.entry.borrow()
+    }
+
+    pub(crate) fn entry_mut(&self) -> RefMut<'_, Entry> {
+        self.entry.borrow_mut()
+    }
+
+    /// Changes the endpoint. Its I/O follows on the engine's next turn, which batches what is posted until then.
+    pub(crate) fn update<T>(self: &Rc<Self>, change: impl FnOnce(&mut Endpoint) -> T) -> T {
+        let mut entry = self.entry_mut();
+        let result = change(&mut entry.endpoint);
+        entry.report_completions();
+        self.schedule();
+        result
+    }
+
+    pub(crate) async fn wait_for<T>(&self, condition: impl Fn(&Entry) -> Option<T>) -> T {
+        loop {
+            // Nothing runs between the test and the wait, so no change can be missed.
+            if let Some(value) = condition(&self.entry()) {
+                return value;
+            }
+            self.changed.notified().await;
+        }
+    }
+
+    pub(super) fn notify(self: &Rc<Self>) {
+        self.notified.set(true);
+        self.schedule();
+    }
+
+    pub(super) fn schedule(self: &Rc<Self>) {
+        if let Some(scheduler) = self.scheduler.upgrade().filter(|_| !self.queued.replace(true)) {
+            scheduler.queue.borrow_mut().push_back(self.clone());
+            scheduler.wake();
+        }
+    }
+}

@@ -1,0 +1,130 @@
+use std::{fmt, io};
+
+use weft_protocol::listener::BindFailure;
+
+use crate::{Address, End, Id, InvalidAddress, InvalidRules, Outcome, TransferError, Transport};
+
+/// Why a call failed. A failed call changes nothing.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An option is out of range.
+    #[error("{field} {problem}")]
+    Invalid {
+        /// The option's name.
+        field: &'static str,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// A listener has this name already.
+    #[error("a listener named {0:?} already exists")]
+    NameTaken(String),
+    /// A listener could not take its address.
+    #[error(transparent)]
+    Bind(#[from] BindError),
+    /// No listener has this name.
+    #[error("there is no listener named {0:?}")]
+    UnknownListener(String),
+    /// No request has this id, or it ended long ago.
+    #[error("there is no waiting request {0}")]
+    UnknownRequest(Id),
+    /// The request has stopped waiting.
+    #[error("request {0} is no longer waiting: it was {1}")]
+    RequestEnded(Id, Outcome),
+    /// The worker has as many of something as it may.
+    #[error("this node already has {limit} {what}, which is its limit")]
+    Limit {
+        /// What there are too many of.
+        what: &'static str,
+        /// The most that are allowed.
+        limit: usize,
+    },
+    /// The connection has ended.
+    #[error(transparent)]
+    Ended(#[from] End),
+    /// A send or a receive failed.
+    #[error(transparent)]
+    Transfer(#[from] TransferError),
+    /// The worker is draining, or its thread has stopped.
+    #[error("the worker is stopping")]
+    Stopped,
+    /// The system refused a resource.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl Error {
+    pub(crate) fn invalid(field: &'static str, problem: impl Into<String>) -> Self {
+        Self::Invalid { field, problem: problem.into() }
+    }
+}
+
+impl From<InvalidRules> for Error {
+    fn from(error: InvalidRules) -> Self {
+        Self::invalid(error.field, error.problem)
+    }
+}
+
+impl From<InvalidAddress> for Error {
+    fn from(error: InvalidAddress) -> Self {
+        Self::invalid("address", format!("is not valid: {error}"))
+    }
+}
+
+/// The ways in which binding fails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BindErrorKind {
+    /// Something else has the port.
+    AddressInUse,
+    /// The address is not one of this node's.
+    AddressNotLocal,
+    /// No RDMA device has the address.
+    NoDevice,
+    /// The port is privileged, or the device cannot be opened.
+    PermissionDenied,
+    /// Anything else.
+    Other,
+}
+
+/// A listener could not take its address.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("cannot listen on {address} with {transport}: {detail}")]
+#[non_exhaustive]
+pub struct BindError {
+    /// The kind of failure.
+    pub kind: BindErrorKind,
+    /// The transport that failed.
+    pub transport: Transport,
+    /// The address.
+    pub address: Address,
+    /// The cause in plain words.
+    pub detail: String,
+}
+
+/// A [`BindError`] as a transport knows it.
+#[derive(Debug)]
+pub(crate) struct BindProblem {
+    pub(crate) kind: BindErrorKind,
+    pub(crate) detail: String,
+}
+
+impl BindProblem {
+    pub(crate) fn new(kind: BindErrorKind, detail: impl fmt::Display) -> Self {
+        Self { kind, detail: detail.to_string() }
+    }
+
+    pub(crate) fn port_in_use() -> Self {
+        Self::new(BindErrorKind::AddressInUse, "the port is already in use")
+    }
+}
+
+impl BindFailure for BindError {
+    fn is_no_device(&self) -> bool {
+        self.kind == BindErrorKind::NoDevice
+    }
+
+    fn is_port_in_use(&self) -> bool {
+        self.kind == BindErrorKind::AddressInUse
+    }
+}

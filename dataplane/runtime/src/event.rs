@@ -1,0 +1,85 @@
+use std::sync::Arc;
+
+use tokio::sync::broadcast::{self, error::RecvError};
+
+use crate::{ConnectionInfo, Id, ListenerInfo, Outcome, RequestInfo};
+
+/// How far a subscriber may fall behind: several bursts of a full default backlog.
+const CAPACITY: usize = 16_384;
+
+/// Something that happened on a worker.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// A request waits for a decision.
+    RequestPending(Arc<RequestInfo>),
+    /// A request has ended. Each does so exactly once.
+    #[non_exhaustive]
+    RequestEnded {
+        /// The request.
+        request: Arc<RequestInfo>,
+        /// How it ended.
+        outcome: Outcome,
+        /// Whether it was announced as pending first.
+        was_pending: bool,
+    },
+    /// A connection can carry data.
+    ConnectionEstablished(Arc<ConnectionInfo>),
+    /// A connection has ended, established or not. Each does so exactly once.
+    ConnectionEnded(Arc<ConnectionInfo>),
+    /// An ended connection was forgotten while it held messages that nobody had received.
+    #[non_exhaustive]
+    MessagesDiscarded {
+        /// The connection.
+        connection: Id,
+        /// How many messages.
+        count: u64,
+    },
+    /// A listener has lost or gained a binding.
+    BindingsChanged(Arc<ListenerInfo>),
+}
+
+/// A subscriber fell behind, and this many events were dropped for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the subscriber fell behind and missed {0} events")]
+pub struct Missed(pub u64);
+
+/// A subscription to a worker's events. It can go to any thread, and never holds the worker up.
+#[derive(Debug)]
+pub struct Events(broadcast::Receiver<Event>);
+
+impl Events {
+    /// The next event, or `None` once the worker has stopped. Cancelling this loses nothing.
+    pub async fn next(&mut self) -> Option<Result<Event, Missed>> {
+        match self.0.recv().await {
+            Ok(event) => Some(Ok(event)),
+            Err(RecvError::Lagged(count)) => Some(Err(Missed(count))),
+            Err(RecvError::Closed) => None,
+        }
+    }
+
+    /// Whether every event so far has been taken.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+pub(crate) struct Publisher(broadcast::Sender<Event>);
+
+impl Publisher {
+    pub(crate) fn new() -> Self {
+        Self(broadcast::Sender::new(CAPACITY))
+    }
+
+    pub(crate) fn subscribe(&self) -> Events {
+        Events(self.0.subscribe())
+    }
+
+    /// Builds the event only if somebody will get it.
+    pub(crate) fn publish(&self, event: impl FnOnce() -> Event) {
+        if self.0.receiver_count() > 0 {
+            // The last subscriber may have just left, which loses nothing.
+            let _ = self.0.send(event());
+        }
+    }
+}

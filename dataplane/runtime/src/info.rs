@@ -1,0 +1,146 @@
+//! Descriptions of listeners, requests and connections, as they were at one moment.
+
+use std::time::SystemTime;
+
+use crate::{
+    Address, End, Id, PortName, Protocol, QpNumber, RequestCounters, Rules, State, Step,
+    TraceContext, TransferCounters, Transport,
+};
+
+/// A listener.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ListenerInfo {
+    /// Its name.
+    pub name: String,
+    /// The bound address.
+    pub address: Address,
+    /// What its connections speak.
+    pub protocol: Protocol,
+    /// Whether its connections send every message back.
+    pub echo: bool,
+    /// How it admits requests.
+    pub rules: Rules,
+    /// How it stands on each of its transports.
+    pub bindings: Vec<Binding>,
+    /// Its requests.
+    pub counters: RequestCounters,
+}
+
+impl ListenerInfo {
+    /// Whether a binding is lost, or none is bound.
+    pub fn is_degraded(&self) -> bool {
+        let any = |state| self.bindings.iter().any(|binding| binding.state == state);
+        any(BindingState::Lost) || !any(BindingState::Bound)
+    }
+}
+
+/// A listener's presence on one transport.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Binding {
+    /// The transport.
+    pub transport: Transport,
+    /// Whether it is bound.
+    pub state: BindingState,
+    /// The RDMA device, unless the address is a wildcard, which covers them all.
+    pub device: Option<String>,
+    /// Why it is not bound, in plain words.
+    pub detail: String,
+}
+
+/// Whether a listener is bound on a transport. One that is not is tried again every second.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BindingState {
+    /// It takes requests.
+    Bound,
+    /// The transport has no device for the address.
+    Skipped,
+    /// It was bound, and its device, address or port has gone.
+    Lost,
+}
+
+/// A client's wish to connect.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RequestInfo {
+    /// The connection that it becomes keeps this id.
+    pub id: Id,
+    /// The listener's name.
+    pub listener: String,
+    /// What it came over.
+    pub transport: Transport,
+    /// The client's address.
+    pub client: Address,
+    /// The number that the client chose to identify itself. Not authenticated.
+    pub client_id: u64,
+    /// What the client sent with it.
+    pub private_data: Vec<u8>,
+    /// The RDMA port that it came in on.
+    pub port: Option<PortName>,
+    /// The client's span.
+    pub trace: Option<TraceContext>,
+    /// When it arrived.
+    pub created: SystemTime,
+    /// When it will be rejected, if nobody decides.
+    pub expires: SystemTime,
+}
+
+/// Which end began a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Direction {
+    /// This node.
+    Outgoing,
+    /// The peer.
+    Incoming,
+}
+
+/// A connection.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ConnectionInfo {
+    /// Its id.
+    pub id: Id,
+    /// Where it is in its life.
+    pub state: State,
+    /// Which end began it.
+    pub direction: Direction,
+    /// The name of the listener that admitted it.
+    pub listener: Option<String>,
+    /// The transport in use, or the last one tried.
+    pub transport: Transport,
+    /// The transports that were tried before that one, and why each was given up.
+    pub fallbacks: Vec<(Transport, End)>,
+    /// What it speaks.
+    pub protocol: Protocol,
+    /// This end's address.
+    pub local: Option<Address>,
+    /// The other end's address.
+    pub peer: Address,
+    /// The RDMA port.
+    pub port: Option<PortName>,
+    /// This end's queue pair.
+    pub local_qp: Option<QpNumber>,
+    /// The other end's queue pair.
+    pub peer_qp: Option<QpNumber>,
+    /// The id that the listener's node gave it.
+    pub peer_id: Option<Id>,
+    /// The number that the client chose to identify itself. Not authenticated.
+    pub client_id: u64,
+    /// What the client sent with its request.
+    pub private_data: Vec<u8>,
+    /// The span that asked for it, on the client's node.
+    pub trace: Option<TraceContext>,
+    /// What it has carried.
+    pub counters: TransferCounters,
+    /// The finished steps of its set-up. If set-up failed, the last one is where.
+    pub steps: Vec<Step>,
+    /// When connecting began, or the request arrived.
+    pub created: SystemTime,
+    /// When it was established.
+    pub established: Option<SystemTime>,
+    /// When it ended.
+    pub ended: Option<SystemTime>,
+    /// Why it ended.
+    pub end: Option<End>,
+}

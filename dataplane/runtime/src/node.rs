@@ -1,0 +1,143 @@
+use std::{
+    cell::{RefCell, RefMut},
+    fmt,
+    rc::Rc,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use crate::{
+    ConnectOptions, Connection, ConnectionFilter, ConnectionInfo, Error, Events, Id, ListenerInfo,
+    ListenerOptions, RequestInfo, Rules, Stats, Transport, engine::Engine,
+};
+
+/// A worker's listeners, requests and connections, for code that runs on it.
+#[derive(Clone)]
+pub struct Node {
+    engine: Rc<RefCell<Engine>>,
+}
+
+impl Node {
+    pub(crate) fn new(engine: Rc<RefCell<Engine>>) -> Self {
+        Self { engine }
+    }
+
+    /// Binds an address on every transport that can reach it, all on one port, or changes nothing.
+    pub fn listen(&self, options: ListenerOptions) -> Result<ListenerInfo, Error> {
+        self.change().listen(Instant::now(), options)
+    }
+
+    /// Brings back a listener from an earlier run, in which it was bound on `were_bound`. Whatever
+    /// cannot be bound now makes it degraded, and is tried again.
+    pub fn restore_listener(
+        &self,
+        options: ListenerOptions,
+        were_bound: &[Transport],
+    ) -> Result<ListenerInfo, Error> {
+        self.change().restore_listener(Instant::now(), options, were_bound)
+    }
+
+    /// Lets a listener that was created paused apply its policy.
+    pub fn resume_listener(&self, name: &str) -> Result<ListenerInfo, Error> {
+        self.change().resume_listener(Instant::now(), name)
+    }
+
+    /// Changes a listener's rules, and judges its waiting requests by them.
+    pub fn set_rules(&self, name: &str, rules: Rules) -> Result<ListenerInfo, Error> {
+        self.change().set_rules(Instant::now(), name, rules)
+    }
+
+    /// Unbinds a listener and rejects its undecided requests. Its connections stay.
+    pub fn close_listener(&self, name: &str) -> Result<ListenerInfo, Error> {
+        self.change().close_listener(Instant::now(), name)
+    }
+
+    /// Describes one listener.
+    pub fn listener(&self, name: &str) -> Result<ListenerInfo, Error> {
+        self.engine.borrow().listener(name)
+    }
+
+    /// Describes every listener, by name.
+    pub fn listeners(&self) -> Vec<ListenerInfo> {
+        self.engine.borrow().listeners()
+    }
+
+    /// The first `limit` waiting requests that came `after` an id, of one listener or of all.
+    pub fn requests(
+        &self,
+        listener: Option<&str>,
+        after: Option<Id>,
+        limit: usize,
+    ) -> Result<Vec<Arc<RequestInfo>>, Error> {
+        self.engine.borrow().requests(listener, after, limit)
+    }
+
+    /// Turns a waiting request into a connection with the same id.
+    pub fn accept(&self, request: Id) -> Result<Connection, Error> {
+        self.change().accept(Instant::now(), request)
+    }
+
+    /// Refuses a waiting request, and gives its client a reason of at most 128 bytes.
+    pub fn reject(&self, request: Id, reason: &str) -> Result<(), Error> {
+        self.change().reject(Instant::now(), request, reason)
+    }
+
+    /// Starts to connect. The connection takes operations at once; [`Connection::established`] waits for it.
+    pub fn connect(&self, options: ConnectOptions) -> Result<Connection, Error> {
+        self.change().connect(Instant::now(), options)
+    }
+
+    /// A live connection, one of the last 4,096 that ended, or an ended one that still holds messages.
+    pub fn connection(&self, id: Id) -> Option<Connection> {
+        self.engine.borrow().connection(id)
+    }
+
+    /// The newest `limit` such connections that came `before` an id and pass the filter.
+    pub fn connections(
+        &self,
+        filter: &ConnectionFilter,
+        before: Option<Id>,
+        limit: usize,
+    ) -> Vec<ConnectionInfo> {
+        self.engine.borrow().connections(filter, before, limit)
+    }
+
+    /// Subscribes to everything that happens from now on. Nothing happens between two calls that no
+    /// `await` separates, so a listing and a subscription together miss nothing and repeat nothing.
+    pub fn events(&self) -> Events {
+        self.engine.borrow().subscribe()
+    }
+
+    /// The worker's totals and load.
+    pub fn stats(&self) -> Stats {
+        self.engine.borrow().stats()
+    }
+
+    /// Closes every listener and connection, and takes no new ones. Connections that have not
+    /// flushed within `timeout` are closed by force.
+    pub async fn drain(&self, timeout: Duration) {
+        let connections = self.change().begin_drain(Instant::now());
+        let all_ended = async || {
+            for connection in &connections {
+                connection.ended().await;
+            }
+        };
+        if tokio::time::timeout(timeout, all_ended()).await.is_err() {
+            connections.iter().for_each(Connection::abort);
+            all_ended().await;
+        }
+    }
+
+    /// The engine, for a change that may give it work or a new deadline.
+    fn change(&self) -> RefMut<'_, Engine> {
+        let engine = self.engine.borrow_mut();
+        engine.scheduler().wake();
+        engine
+    }
+}
+
+impl fmt::Debug for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Node").finish_non_exhaustive()
+    }
+}

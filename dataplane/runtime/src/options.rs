@@ -1,0 +1,160 @@
+//! What users ask for, and the checks on it.
+
+use std::{net::IpAddr, time::Duration};
+
+use weft_protocol::handshake::{MAX_PRIVATE_DATA, REQUEST_LEN};
+
+use crate::{Address, Direction, Error, Protocol, Rules, State, TraceContext, Transport};
+
+/// Names go into metric labels and Kubernetes objects, which allow this many.
+const MAX_NAME: usize = 63;
+const MAX_CONNECT_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// A listener to create.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ListenerOptions {
+    /// 1 to 63 letters, digits, `.`, `_` and `-`, starting with a letter or a digit.
+    pub name: String,
+    /// Port 0 picks one that is free on every transport.
+    pub address: Address,
+    /// All by default. One that has no device for the address is skipped.
+    pub transports: Vec<Transport>,
+    /// What its connections speak.
+    pub protocol: Protocol,
+    /// Its connections send every message back.
+    pub echo: bool,
+    /// How it admits requests.
+    pub rules: Rules,
+    /// Holds requests until [`Node::resume_listener`](crate::Node::resume_listener), so that its
+    /// owner can first record the bound port.
+    pub paused: bool,
+}
+
+impl ListenerOptions {
+    /// A listener that accepts every weft client, on every transport.
+    pub fn new(name: impl Into<String>, address: Address) -> Self {
+        Self {
+            name: name.into(),
+            address,
+            transports: Transport::ALL.to_vec(),
+            protocol: Protocol::Weft,
+            echo: false,
+            rules: Rules::default(),
+            paused: false,
+        }
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        let plain =
+            self.name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+        if !plain
+            || self.name.len() > MAX_NAME
+            || !self.name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        {
+            let problem = format!(
+                "must be 1 to {MAX_NAME} letters, digits, '.', '_' and '-', starting with a letter or a digit"
+            );
+            return Err(Error::invalid("name", problem));
+        }
+        split_transports(&self.transports)?;
+        Ok(self.rules.validate()?)
+    }
+}
+
+/// A connection to make.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ConnectOptions {
+    /// The listener's address.
+    pub address: Address,
+    /// Tried in order: verbs and then sockets by default.
+    pub transports: Vec<Transport>,
+    /// What to speak.
+    pub protocol: Protocol,
+    /// For all of set-up: at most 10 minutes, and by default 40 s, which outlasts a request's default expiry.
+    pub timeout: Duration,
+    /// A number for the listener's owner to know this client by.
+    pub client_id: u64,
+    /// For the listener's owner: at most 16 bytes. The raw protocol carries 56, on verbs alone.
+    pub private_data: Vec<u8>,
+    /// The local address to connect from, which picks the RDMA port.
+    pub source: Option<IpAddr>,
+    /// The type of service, which the fabric maps to a service level or a priority.
+    pub traffic_class: Option<u8>,
+    /// The span that asks for it. It travels to the listener in the request.
+    pub trace: Option<TraceContext>,
+}
+
+impl ConnectOptions {
+    /// A weft connection, on verbs if it can be.
+    pub fn new(address: Address) -> Self {
+        Self {
+            address,
+            transports: Transport::ALL.to_vec(),
+            protocol: Protocol::Weft,
+            timeout: Duration::from_secs(40),
+            client_id: 0,
+            private_data: Vec::new(),
+            source: None,
+            traffic_class: None,
+            trace: None,
+        }
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        if self.address.port() == 0 || self.address.ip().is_unspecified() {
+            return Err(Error::invalid("address", "must name one host and a port other than 0"));
+        }
+        if self.timeout.is_zero() || self.timeout > MAX_CONNECT_TIMEOUT {
+            return Err(Error::invalid("timeout", "must be above 0 and at most 10 minutes"));
+        }
+        if self.source.is_some_and(|source| source.is_ipv4() != self.address.ip().is_ipv4()) {
+            return Err(Error::invalid(
+                "source_address",
+                "must be of the same IP version as the address",
+            ));
+        }
+        let (room, carrier) = match self.protocol {
+            Protocol::Weft => (MAX_PRIVATE_DATA, "a request"),
+            Protocol::Raw if self.transports == [Transport::Verbs] => {
+                (REQUEST_LEN, "a raw request")
+            }
+            Protocol::Raw => (0, "a raw request that may use sockets"),
+        };
+        match self.private_data.len() {
+            len if len > room => Err(Error::invalid(
+                "private_data",
+                format!("has {len} bytes, and {carrier} carries {room}"),
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The first transport and the others, if each is named once.
+pub(crate) fn split_transports(
+    transports: &[Transport],
+) -> Result<(Transport, &[Transport]), Error> {
+    let repeats = |kind| transports.iter().filter(|&&transport| transport == kind).count() > 1;
+    match transports.split_first() {
+        Some((&first, others)) if !Transport::ALL.into_iter().any(repeats) => Ok((first, others)),
+        _ => Err(Error::invalid("transports", "must name at least one transport, and none twice")),
+    }
+}
+
+/// Which connections to list. A connection must pass every test that is set.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ConnectionFilter {
+    /// In one of these states; in any when empty.
+    pub states: Vec<State>,
+    /// Admitted by the listener with this name.
+    pub listener: Option<String>,
+    /// On this transport.
+    pub transport: Option<Transport>,
+    /// In this direction.
+    pub direction: Option<Direction>,
+    /// With a peer at this address.
+    pub peer_ip: Option<IpAddr>,
+}

@@ -1,0 +1,129 @@
+//! Accepted sockets, from their first byte until their request has been answered.
+
+use std::{
+    collections::BTreeMap,
+    io::{Read, Write},
+    net::SocketAddr,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use mio::net::TcpStream;
+use socket2::SockRef;
+use weft_protocol::handshake::{REQUEST_LEN, Request};
+
+use super::{Shared, attempt, link::SocketLink};
+use crate::{
+    End, Protocol, Transport,
+    transport::{Arrival, Incoming, Link, Notice},
+};
+
+/// A client sends its request as soon as it has connected. This allows for several lost packets.
+const TIMEOUT: Duration = Duration::from_secs(10);
+/// Past this many, the oldest makes way, so that silent sockets cannot lock real clients out.
+const MAX_GREETINGS: usize = 4096;
+
+/// A socket whose request has yet to arrive whole.
+pub(super) struct Greeting {
+    listener: u64,
+    protocol: Protocol,
+    stream: TcpStream,
+    client: SocketAddr,
+    request: Vec<u8>,
+    deadline: Instant,
+}
+
+impl Greeting {
+    pub(super) fn new(
+        now: Instant,
+        listener: u64,
+        protocol: Protocol,
+        stream: TcpStream,
+        client: SocketAddr,
+    ) -> Self {
+        Self { listener, protocol, stream, client, request: Vec::new(), deadline: now + TIMEOUT }
+    }
+}
+
+/// By sequence number, and so by deadline.
+#[derive(Default)]
+pub(super) struct Greetings(BTreeMap<u64, Greeting>);
+
+impl Greetings {
+    pub(super) fn begin(&mut self, shared: &Rc<Shared>, sequence: u64, mut greeting: Greeting) {
+        let mut buffer = [0; REQUEST_LEN];
+        while greeting.protocol == Protocol::Weft && Request::is_incomplete(&greeting.request) {
+            match attempt(|| greeting.stream.read(&mut buffer[greeting.request.len()..])) {
+                Ok(Some(0)) | Err(_) => return,
+                Ok(Some(len)) => {
+                    greeting.request.extend_from_slice(&buffer[greeting.request.len()..][..len])
+                }
+                Ok(None) => {
+                    self.0.insert(sequence, greeting);
+                    if self.0.len() > MAX_GREETINGS {
+                        self.0.pop_first();
+                    }
+                    return;
+                }
+            }
+        }
+        let Greeting { listener, protocol, stream, client, request, .. } = greeting;
+        shared.context.post(Notice::Arrived(Arrival {
+            listener,
+            sequence,
+            transport: Transport::Sockets,
+            client,
+            port: None,
+            request,
+            incoming: Box::new(SocketIncoming {
+                shared: shared.clone(),
+                sequence,
+                protocol,
+                stream,
+            }),
+        }));
+    }
+
+    /// Reads on, if this sequence number is a greeting's.
+    pub(super) fn read(&mut self, shared: &Rc<Shared>, sequence: u64) -> bool {
+        self.0.remove(&sequence).map(|greeting| self.begin(shared, sequence, greeting)).is_some()
+    }
+
+    pub(super) fn expire(&mut self, now: Instant) {
+        while self.poll_timeout().is_some_and(|deadline| deadline <= now) {
+            self.0.pop_first();
+        }
+    }
+
+    pub(super) fn poll_timeout(&self) -> Option<Instant> {
+        self.0.values().next().map(|greeting| greeting.deadline)
+    }
+}
+
+struct SocketIncoming {
+    shared: Rc<Shared>,
+    sequence: u64,
+    protocol: Protocol,
+    stream: TcpStream,
+}
+
+impl Incoming for SocketIncoming {
+    /// A raw client that has written and then closed its side is still waiting for an answer.
+    fn has_left(&self) -> bool {
+        matches!(attempt(|| self.stream.peek(&mut [0])), Ok(Some(0)) | Err(_))
+    }
+
+    fn accept(self: Box<Self>, reply: &[u8]) -> Result<Box<dyn Link>, (Box<dyn Incoming>, End)> {
+        let reply = (self.protocol == Protocol::Weft).then_some(reply);
+        Ok(Box::new(SocketLink::accepted(self.shared, self.sequence, self.stream, reply)))
+    }
+
+    /// A failure here means that the client has gone. A reply always fits a new socket's buffer.
+    fn reject(mut self: Box<Self>, reply: &[u8]) {
+        let _ = match self.protocol {
+            Protocol::Weft => self.stream.write_all(reply),
+            // A reset is the only way to tell a raw client that this is not an empty answer.
+            Protocol::Raw => SockRef::from(&self.stream).set_linger(Some(Duration::ZERO)),
+        };
+    }
+}

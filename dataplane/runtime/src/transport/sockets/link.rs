@@ -1,0 +1,267 @@
+use std::{
+    collections::VecDeque,
+    io::{self, ErrorKind, IoSlice, Read, Write},
+    net::Shutdown,
+    rc::Rc,
+    time::Instant,
+};
+
+use bytes::{Buf, Bytes};
+use mio::{Interest, net::TcpStream};
+use weft_protocol::{
+    endpoint::{Command, Endpoint, Frame, Signal},
+    handshake::{REPLY_LEN, Reply},
+};
+
+use super::{Shared, attempt, new_socket};
+use crate::{
+    End, EndCause,
+    transport::{Link, LinkInfo, Notice, Target, Token},
+};
+
+/// What one write gathers, at most.
+const STAGED_FRAMES: usize = 64;
+const STAGED_BYTES: usize = 256 << 10;
+/// Reads, and writes, in one turn, so that one busy connection cannot starve the others.
+const CALLS_PER_TURN: usize = 16;
+
+enum Stage {
+    Opening {
+        request: Bytes,
+    },
+    /// The socket is open, and the endpoint has yet to say whether a request is needed.
+    Opened {
+        request: Bytes,
+    },
+    AwaitingReply(Vec<u8>),
+    Accepted,
+    Open,
+}
+
+pub(super) struct SocketLink {
+    shared: Rc<Shared>,
+    sequence: u64,
+    stream: TcpStream,
+    stage: Stage,
+    staged: VecDeque<Frame>,
+    readable: bool,
+    writable: bool,
+}
+
+impl SocketLink {
+    pub(super) fn dial(shared: Rc<Shared>, sequence: u64, target: &Target) -> Result<Self, End> {
+        let open = || {
+            let socket = new_socket(target.address)?;
+            match target.traffic_class {
+                Some(class) if target.address.is_ipv4() => socket.set_tos_v4(class.into())?,
+                Some(class) => socket.set_tclass_v6(class.into())?,
+                None => {}
+            }
+            if let Some(source) = target.source {
+                socket.bind(&source.into())?;
+            }
+            match socket.connect(&target.address.into()) {
+                Err(error) if error.raw_os_error() != Some(nix::libc::EINPROGRESS) => {
+                    return Err(error);
+                }
+                _ => {}
+            }
+            let mut stream = TcpStream::from_std(socket.into());
+            let interest = Interest::READABLE | Interest::WRITABLE;
+            shared.context.registry.register(
+                &mut stream,
+                Token::Connection(sequence).into(),
+                interest,
+            )?;
+            Ok(stream)
+        };
+        let stream = open().map_err(connect_failure)?;
+        let stage = Stage::Opening { request: Bytes::copy_from_slice(&target.request) };
+        Ok(Self {
+            shared,
+            sequence,
+            stream,
+            stage,
+            staged: VecDeque::new(),
+            readable: false,
+            writable: false,
+        })
+    }
+
+    pub(super) fn accepted(
+        shared: Rc<Shared>,
+        sequence: u64,
+        stream: TcpStream,
+        reply: Option<&[u8]>,
+    ) -> Self {
+        let staged =
+            reply.map(|reply| Frame::bare(Bytes::copy_from_slice(reply))).into_iter().collect();
+        Self {
+            shared,
+            sequence,
+            stream,
+            stage: Stage::Accepted,
+            staged,
+            readable: true,
+            writable: true,
+        }
+    }
+
+    fn is_connected(&self) -> Result<bool, End> {
+        if let Some(error) = self.stream.take_error().unwrap_or_else(Some) {
+            return Err(connect_failure(error));
+        }
+        match self.stream.peer_addr() {
+            // TCP connects a socket to itself if it picks the very port that nobody listens on.
+            Ok(peer) if self.stream.local_addr().is_ok_and(|local| local == peer) => {
+                Err(EndCause::NobodyListening.into())
+            }
+            peer => Ok(peer.is_ok()),
+        }
+    }
+
+    fn read_reply(&mut self, now: Instant, endpoint: &mut Endpoint) {
+        let Stage::AwaitingReply(reply) = &mut self.stage else { return };
+        let mut buffer = [0; REPLY_LEN];
+        while self.readable && Reply::is_incomplete(reply) {
+            match attempt(|| self.stream.read(&mut buffer[reply.len()..])) {
+                Ok(None) => self.readable = false,
+                Ok(Some(0)) | Err(_) => return endpoint.handle_signal(now, Signal::Disconnected),
+                Ok(Some(len)) => reply.extend_from_slice(&buffer[reply.len()..][..len]),
+            }
+        }
+        if !Reply::is_incomplete(reply) {
+            endpoint.handle_signal(now, Signal::Answered(reply));
+        }
+    }
+
+    fn read(&mut self, now: Instant, endpoint: &mut Endpoint) -> io::Result<()> {
+        let mut buffer = self.shared.read_buffer.borrow_mut();
+        for _ in 0..CALLS_PER_TURN {
+            if !self.readable || !endpoint.wants_bytes() {
+                break;
+            }
+            match attempt(|| self.stream.read(&mut buffer))? {
+                None => self.readable = false,
+                Some(0) => {
+                    self.readable = false;
+                    endpoint.handle_signal(now, Signal::Eof);
+                }
+                Some(len) => endpoint.handle_bytes(now, &buffer[..len]),
+            }
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, now: Instant, endpoint: &mut Endpoint) -> io::Result<()> {
+        for _ in 0..CALLS_PER_TURN {
+            self.stage_frames(now, endpoint);
+            if self.staged.is_empty() {
+                endpoint.handle_signal(now, Signal::Drained);
+                return Ok(());
+            }
+            if !self.writable {
+                return Ok(());
+            }
+            let mut slices = [IoSlice::new(&[]); 2 * STAGED_FRAMES];
+            let parts = slices.iter_mut().zip(self.staged.iter().flat_map(Frame::slices));
+            let count = parts.map(|(slice, part)| *slice = part).count();
+            match attempt(|| self.stream.write_vectored(&slices[..count]))? {
+                Some(len) => self.advance(len),
+                None => self.writable = false,
+            }
+        }
+        self.come_back();
+        Ok(())
+    }
+
+    fn stage_frames(&mut self, now: Instant, endpoint: &mut Endpoint) {
+        let mut bytes: usize = self.staged.iter().map(Frame::remaining).sum();
+        while bytes < STAGED_BYTES && self.staged.len() < STAGED_FRAMES {
+            let Some(frame) = endpoint.poll_frame(now) else { break };
+            bytes += frame.remaining();
+            self.staged.extend(frame.has_remaining().then_some(frame));
+        }
+    }
+
+    fn advance(&mut self, mut written: usize) {
+        while let Some(frame) = self.staged.pop_front_if(|frame| frame.remaining() <= written) {
+            written -= frame.remaining();
+        }
+        if let Some(frame) = self.staged.front_mut() {
+            frame.advance(written);
+        }
+    }
+
+    /// Asks for another turn, since the descriptor will not signal work that is already there.
+    fn come_back(&self) {
+        self.shared.context.post(Notice::Ready(self.sequence));
+    }
+}
+
+impl Link for SocketLink {
+    fn execute(
+        &mut self,
+        now: Instant,
+        command: Command,
+        endpoint: &mut Endpoint,
+    ) -> Result<(), End> {
+        match (command, &mut self.stage) {
+            (Command::SendRequest, Stage::Opened { request }) => {
+                self.staged.push_back(Frame::bare(std::mem::take(request)));
+                self.stage = Stage::AwaitingReply(Vec::new());
+            }
+            (Command::Confirm, _) => endpoint.handle_signal(now, Signal::Established),
+            (Command::Announce, _) => self.stage = Stage::Open,
+            (Command::Disconnect, _) => self.stream.shutdown(Shutdown::Write).map_err(lost)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn pump(&mut self, now: Instant, notified: bool, endpoint: &mut Endpoint) -> Result<(), End> {
+        self.readable |= notified;
+        self.writable |= notified;
+        match &self.stage {
+            Stage::Opening { request } if notified && self.is_connected()? => {
+                self.stage = Stage::Opened { request: request.clone() };
+                endpoint.handle_signal(now, Signal::Reached);
+            }
+            Stage::Opening { .. } | Stage::Opened { .. } => {}
+            Stage::AwaitingReply(_) => {
+                // If the listener has already hung up, reading says so, or finds its reject.
+                let _ = self.write(now, endpoint);
+                self.read_reply(now, endpoint);
+            }
+            Stage::Accepted => endpoint.handle_signal(now, Signal::Established),
+            Stage::Open => {
+                self.read(now, endpoint).and_then(|()| self.write(now, endpoint)).map_err(lost)?;
+                if self.readable && endpoint.wants_bytes() {
+                    self.come_back();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn describe(&self) -> LinkInfo {
+        let local = self.stream.local_addr().ok().filter(|local| local.port() != 0);
+        LinkInfo { local: local.map(Into::into), ..LinkInfo::default() }
+    }
+}
+
+fn connect_failure(error: io::Error) -> End {
+    match error.kind() {
+        ErrorKind::ConnectionRefused => EndCause::NobodyListening.into(),
+        ErrorKind::ConnectionReset => End::new(EndCause::Refused, error),
+        ErrorKind::HostUnreachable
+        | ErrorKind::NetworkUnreachable
+        | ErrorKind::NetworkDown
+        | ErrorKind::TimedOut => End::new(EndCause::Unreachable, error),
+        _ => End::new(EndCause::LocalError, error),
+    }
+}
+
+fn lost(error: io::Error) -> End {
+    End::new(EndCause::PeerLost, error)
+}

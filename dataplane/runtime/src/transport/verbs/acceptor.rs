@@ -1,0 +1,154 @@
+use std::{cell::RefCell, net::SocketAddr, rc::Rc, time::Instant};
+
+use nix::libc::{EACCES, EADDRINUSE, EADDRNOTAVAIL, ENODEV, EPERM};
+use weft_rdma::cm::{CmId, Event, EventKind, Peer};
+
+use super::{device::Owner, fabric::Fabric, link::VerbsLink};
+use crate::{
+    BindErrorKind, End, Protocol, Transport,
+    error::BindProblem,
+    transport::{Acceptor, Arrival, Incoming, Link, Notice, Token},
+};
+
+/// What the fabric needs to know of a listening id.
+pub(super) struct Listening {
+    listener: u64,
+    protocol: Protocol,
+    owner: Owner,
+    pub(super) device: Option<String>,
+    lost: RefCell<Option<String>>,
+}
+
+impl Listening {
+    pub(super) fn handle_event(&self, fabric: &Rc<Fabric>, event: Event) {
+        match event.kind {
+            EventKind::ConnectRequest(id) => {
+                // Dropping the id refuses a client that has no IP address.
+                let (Some(client), Token::Connection(sequence)) =
+                    (id.peer_address(), id.token().into())
+                else {
+                    return;
+                };
+                let link = VerbsLink::incoming(
+                    fabric.clone(),
+                    sequence,
+                    id,
+                    self.protocol,
+                    self.owner.clone(),
+                );
+                fabric.context.post(Notice::Arrived(Arrival {
+                    listener: self.listener,
+                    sequence,
+                    transport: Transport::Verbs,
+                    client,
+                    port: link.describe().port,
+                    request: event.peer.private_data.clone(),
+                    incoming: Box::new(VerbsIncoming { link, client: event.peer }),
+                }));
+            }
+            EventKind::AddressChange => {
+                self.lose("the address moved to another device".into());
+                fabric.context.post(Notice::BindingsStale);
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn lose(&self, why: String) {
+        self.lost.replace(Some(why));
+    }
+}
+
+pub(super) struct VerbsAcceptor {
+    fabric: Rc<Fabric>,
+    listening: Rc<Listening>,
+    id: CmId,
+}
+
+impl VerbsAcceptor {
+    /// The address must be one of this node's.
+    pub(super) fn bind(
+        fabric: Rc<Fabric>,
+        listener: u64,
+        address: SocketAddr,
+        protocol: Protocol,
+    ) -> Result<Self, BindProblem> {
+        if let Some(why) = fabric.no_device_left() {
+            return Err(BindProblem::new(BindErrorKind::NoDevice, why));
+        }
+        let id = CmId::new(&fabric.channel, Token::Listener(listener).into())
+            .and_then(|id| id.bind(address).and_then(|()| id.listen()).map(|()| id))
+            .map_err(|error| match error.code() {
+                Some(EADDRINUSE | EADDRNOTAVAIL) => BindProblem::port_in_use(),
+                Some(ENODEV) => {
+                    BindProblem::new(BindErrorKind::NoDevice, "no RDMA device has this address")
+                }
+                Some(EACCES | EPERM) => BindProblem::new(BindErrorKind::PermissionDenied, error),
+                _ => BindProblem::new(BindErrorKind::Other, error),
+            })?;
+        let device = id.port().map(|(name, _)| name);
+        let listening = Rc::new(Listening {
+            listener,
+            protocol,
+            owner: Owner::default(),
+            device,
+            lost: RefCell::default(),
+        });
+        fabric.listeners.borrow_mut().insert(listener, Rc::downgrade(&listening));
+        Ok(Self { fabric, listening, id })
+    }
+}
+
+impl Acceptor for VerbsAcceptor {
+    fn port(&self) -> u16 {
+        self.id.local_address().map_or(0, |address| address.port())
+    }
+
+    fn device(&self) -> Option<String> {
+        self.listening.device.clone()
+    }
+
+    fn lost(&self) -> Option<String> {
+        self.fabric
+            .no_device_left()
+            .map(str::to_owned)
+            .or_else(|| self.listening.lost.borrow().clone())
+    }
+
+    fn drain(&self, now: Instant) {
+        self.fabric.drain(now);
+    }
+}
+
+impl Drop for VerbsAcceptor {
+    fn drop(&mut self) {
+        // While a port is being picked, one listener has several acceptors, and the newest counts.
+        let mine = Rc::as_ptr(&self.listening);
+        self.fabric.listeners.borrow_mut().retain(|_, listening| listening.as_ptr() != mine);
+    }
+}
+
+struct VerbsIncoming {
+    link: VerbsLink,
+    client: Peer,
+}
+
+impl Incoming for VerbsIncoming {
+    fn has_left(&self) -> bool {
+        self.link.has_failed()
+    }
+
+    fn accept(
+        mut self: Box<Self>,
+        reply: &[u8],
+    ) -> Result<Box<dyn Link>, (Box<dyn Incoming>, End)> {
+        match self.link.accept(&self.client, reply) {
+            Ok(()) => Ok(Box::new(self.link)),
+            Err(end) => Err((self, end)),
+        }
+    }
+
+    fn reject(self: Box<Self>, reply: &[u8]) {
+        self.link.reject(reply);
+    }
+}

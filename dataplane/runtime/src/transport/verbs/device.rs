@@ -1,0 +1,224 @@
+//! An open device: its completion queue, its protection domains and its queue pairs.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::{HashMap, VecDeque},
+    os::fd::{AsRawFd, RawFd},
+    rc::{Rc, Weak},
+    time::{Duration, Instant},
+};
+
+use weft_protocol::endpoint::MAX_RAW_VERBS_MESSAGE;
+use weft_rdma::{
+    Error,
+    verbs::{
+        AsyncEvent, Buffer, BufferPool, Completion, CompletionQueue, Device, ProtectionDomain,
+        QueuePair, Receives, SharedReceiveQueue, WorkKind,
+    },
+};
+
+use super::mailbox::{Input, Mailbox};
+use crate::{End, EndCause, Protocol};
+
+const BUFFER_LEN: usize = MAX_RAW_VERBS_MESSAGE;
+/// 1 MiB a domain. Buffers go back within the turn, so this only has to absorb a burst.
+const SHARED_RECEIVES: usize = 64;
+/// A raw connection cannot share: holding its peer back means leaving its buffers unposted.
+const RAW_RECEIVES: usize = 4;
+/// Half of the peer's shared receives, so that one sender alone never finds them empty.
+const SEND_DEPTH: usize = 32;
+/// A domain's send buffers grow by `SEND_DEPTH` at a time, up to 32 MiB.
+const MAX_SEND_BUFFERS: usize = 2048;
+/// A queue pair that is destroyed before its last completion takes a shared receive buffer with it,
+/// and not every device announces that completion. This is far longer than a flush takes.
+const RETIREMENT: Duration = Duration::from_millis(100);
+
+/// Stands for whoever a domain belongs to: a listener, or all outgoing connections.
+pub(super) type Owner = Rc<()>;
+
+/// A protection domain, with the buffers that its connections share.
+pub(super) struct Domain {
+    protection: Rc<ProtectionDomain>,
+    send_buffers: Rc<BufferPool>,
+    shared_receives: RefCell<Option<Rc<SharedReceiveQueue>>>,
+}
+
+impl Domain {
+    /// A send buffer, unless the queue pair should wait for one. When they are scarce each gets one
+    /// at a time, so that peers that have stopped acknowledging cannot hold them all.
+    pub(super) fn send_buffer(&self, queue_pair: &QueuePair) -> Option<Buffer> {
+        let pool = &self.send_buffers;
+        if pool.in_use() >= MAX_SEND_BUFFERS / 2 && queue_pair.sends_in_flight() > 0 {
+            return None;
+        }
+        // Where memory cannot be locked, the buffers that there are will do.
+        pool.take().or_else(|| {
+            (pool.capacity() < MAX_SEND_BUFFERS && pool.grow().is_ok()).then(|| pool.take())?
+        })
+    }
+}
+
+pub(super) struct OpenDevice {
+    device: Rc<Device>,
+    completions: Rc<CompletionQueue>,
+    armed: Cell<bool>,
+    domains: RefCell<Vec<(Weak<()>, Rc<Domain>)>>,
+    mailboxes: RefCell<HashMap<u32, Rc<Mailbox>>>,
+    retiring: RefCell<VecDeque<(Instant, QueuePair)>>,
+    starved: RefCell<Vec<Weak<Mailbox>>>,
+    polled: RefCell<Vec<Completion>>,
+}
+
+impl OpenDevice {
+    pub(super) fn new(device: Device) -> Result<Self, Error> {
+        let device = Rc::new(device);
+        let (armed, domains, mailboxes, retiring, starved, polled) = Default::default();
+        Ok(Self {
+            completions: CompletionQueue::new(&device)?,
+            device,
+            armed,
+            domains,
+            mailboxes,
+            retiring,
+            starved,
+            polled,
+        })
+    }
+
+    pub(super) fn name(&self) -> &str {
+        self.device.name()
+    }
+
+    pub(super) fn descriptors(&self) -> [RawFd; 2] {
+        [self.device.as_raw_fd(), self.completions.as_raw_fd()]
+    }
+
+    /// Makes a queue pair in the owner's domain, whose completions go to `mailbox`.
+    pub(super) fn create_queue_pair(
+        &self,
+        owner: &Owner,
+        protocol: Protocol,
+        mailbox: &Rc<Mailbox>,
+    ) -> Result<(QueuePair, Rc<Domain>), Error> {
+        let domain = self.domain(owner)?;
+        let mut shared = domain.shared_receives.borrow_mut();
+        let receives = match (protocol, &mut *shared) {
+            (Protocol::Raw, _) => Receives::Own {
+                completions: &self.completions,
+                buffer_len: BUFFER_LEN,
+                depth: RAW_RECEIVES,
+            },
+            (Protocol::Weft, Some(queue)) => Receives::Shared(queue),
+            (Protocol::Weft, absent) => Receives::Shared(absent.insert(SharedReceiveQueue::new(
+                &domain.protection,
+                &self.completions,
+                BUFFER_LEN,
+                SHARED_RECEIVES,
+            )?)),
+        };
+        let queue_pair = QueuePair::new(&domain.protection, SEND_DEPTH, receives)?;
+        self.mailboxes.borrow_mut().insert(queue_pair.number(), mailbox.clone());
+        Ok((queue_pair, domain.clone()))
+    }
+
+    /// Stops a queue pair, and destroys it once its work has been flushed.
+    pub(super) fn retire(&self, queue_pair: QueuePair) {
+        self.mailboxes.borrow_mut().remove(&queue_pair.number());
+        if queue_pair.flush().is_ok() {
+            self.retiring.borrow_mut().push_back((Instant::now() + RETIREMENT, queue_pair));
+        }
+    }
+
+    /// Wakes the connection when a send buffer, or room in the completion queue, may be free.
+    pub(super) fn wait_to_send(&self, mailbox: &Rc<Mailbox>) {
+        if !mailbox.starved.replace(true) {
+            self.starved.borrow_mut().push(Rc::downgrade(mailbox));
+        }
+    }
+
+    /// Reads what woke the worker. False if the device has failed.
+    pub(super) fn handle_ready(&self) -> bool {
+        self.completions.clear_wakeups();
+        self.armed.set(false);
+        while let Some(event) = self.device.poll_event() {
+            match event {
+                AsyncEvent::Fatal => return false,
+                AsyncEvent::QueuePairFailed(number) => {
+                    // A completion, if there is one, knows the cause better.
+                    self.sort_completions();
+                    self.deliver(
+                        number,
+                        Input::Failed(End::new(EndCause::ProtocolError, "the queue pair failed")),
+                    );
+                }
+                AsyncEvent::Other => {}
+            }
+        }
+        true
+    }
+
+    pub(super) fn poll(&self, now: Instant) {
+        self.sort_completions();
+        while self.retiring.borrow_mut().pop_front_if(|(due, _)| *due <= now).is_some() {
+            self.wake_starved();
+        }
+    }
+
+    pub(super) fn prepare_to_sleep(&self) -> bool {
+        let was_armed = self.armed.replace(true);
+        if !was_armed {
+            self.completions.arm();
+        }
+        was_armed
+    }
+
+    pub(super) fn poll_timeout(&self) -> Option<Instant> {
+        self.retiring.borrow().front().map(|(due, _)| *due)
+    }
+
+    /// Lets go of the domains of listeners that have closed. Their connections keep what they use.
+    pub(super) fn prune_domains(&self) {
+        self.domains.borrow_mut().retain(|(owner, _)| owner.strong_count() > 0);
+    }
+
+    fn domain(&self, owner: &Owner) -> Result<Rc<Domain>, Error> {
+        self.prune_domains();
+        let mut domains = self.domains.borrow_mut();
+        if let Some((_, domain)) =
+            domains.iter().find(|(other, _)| other.as_ptr() == Rc::as_ptr(owner))
+        {
+            return Ok(domain.clone());
+        }
+        let protection = ProtectionDomain::new(&self.device)?;
+        let send_buffers = BufferPool::new(&protection, BUFFER_LEN, SEND_DEPTH)?;
+        let domain =
+            Rc::new(Domain { protection, send_buffers, shared_receives: RefCell::default() });
+        domains.push((Rc::downgrade(owner), domain.clone()));
+        Ok(domain)
+    }
+
+    /// This ends, because nothing is posted again until the completions are dropped.
+    fn sort_completions(&self) {
+        let mut polled = self.polled.borrow_mut();
+        while self.completions.poll(&mut polled) {}
+        if polled.iter().any(|completion| completion.kind == WorkKind::Send) {
+            self.wake_starved();
+        }
+        for completion in polled.drain(..) {
+            self.deliver(completion.qp_number, Input::Completion(completion));
+        }
+    }
+
+    fn deliver(&self, qp_number: u32, input: Input) {
+        if let Some(mailbox) = self.mailboxes.borrow().get(&qp_number) {
+            mailbox.push(input);
+        }
+    }
+
+    fn wake_starved(&self) {
+        for mailbox in self.starved.borrow_mut().drain(..).filter_map(|mailbox| mailbox.upgrade()) {
+            mailbox.starved.set(false);
+            mailbox.wake();
+        }
+    }
+}

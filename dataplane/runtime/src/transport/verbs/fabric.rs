@@ -1,0 +1,269 @@
+//! The event channel and the open devices of one worker, and the watch for devices that go.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::{BTreeMap, BTreeSet, HashMap},
+    fs, io,
+    os::fd::{AsRawFd, RawFd},
+    rc::{Rc, Weak},
+    time::{Duration, Instant},
+};
+
+use mio::{Interest, unix::SourceFd};
+use weft_rdma::cm::{self, CmId, Event, EventChannel, EventKind};
+
+use super::{
+    acceptor::Listening,
+    device::{OpenDevice, Owner},
+    mailbox::{Input, Mailbox},
+    routes::Routes,
+    signal,
+};
+use crate::{
+    End, EndCause,
+    transport::{Context, Notice, Token},
+};
+
+/// The numbers in this stack's tokens. Each open device takes one of those that follow.
+const EVENT_CHANNEL: u64 = 0;
+const ROUTES: u64 = 1;
+
+/// Events read in one turn, so that a flood of requests cannot starve established connections.
+const EVENT_BATCH: usize = 256;
+/// A device's removal can wait for this process to let go, and announce itself to nobody meanwhile.
+const WATCH_INTERVAL: Duration = Duration::from_secs(1);
+/// A device's entry here goes as soon as its removal begins, unlike the one in `/sys/class/infiniband`.
+const VERBS_DEVICES: &str = "/sys/class/infiniband_verbs";
+/// How many times to ask librdmacm to close a removed device, whose ids take a moment to end.
+const REFRESHES_AFTER_REMOVAL: u8 = 5;
+
+pub(super) struct Fabric {
+    pub(super) context: Rc<Context>,
+    pub(super) channel: EventChannel,
+    pub(super) routes: Routes,
+    pub(super) outgoing: Owner,
+    pub(super) listeners: RefCell<HashMap<u64, Weak<Listening>>>,
+    mailboxes: RefCell<HashMap<u64, Rc<Mailbox>>>,
+    devices: RefCell<BTreeMap<u64, Rc<OpenDevice>>>,
+    last_source: Cell<u64>,
+    has_events: Cell<bool>,
+    present: RefCell<BTreeSet<String>>,
+    next_watch: Cell<Instant>,
+    refreshes_due: Cell<u8>,
+}
+
+impl Fabric {
+    /// The error says, for people, why the node has no usable device.
+    pub(super) fn open(context: Rc<Context>) -> Result<Rc<Self>, String> {
+        let present = present_devices();
+        let channel = EventChannel::new().map_err(|error| match present.is_empty() {
+            true => "this node has no RDMA device".to_owned(),
+            false => format!("rdma_cm cannot be used; is rdma_ucm loaded, and /dev/infiniband open to this user? {error}"),
+        })?;
+        let routes = register(&context, channel.as_raw_fd(), EVENT_CHANNEL)
+            .and_then(|()| {
+                Routes::start(mio::Waker::new(&context.registry, Token::Verbs(ROUTES).into())?)
+            })
+            .map_err(|error| format!("rdma_cm cannot be used: {error}"))?;
+        Ok(Rc::new(Self {
+            context,
+            channel,
+            routes,
+            outgoing: Owner::default(),
+            listeners: RefCell::default(),
+            mailboxes: RefCell::default(),
+            devices: RefCell::default(),
+            last_source: Cell::new(ROUTES),
+            has_events: Cell::new(false),
+            present: RefCell::new(present),
+            next_watch: Cell::new(Instant::now() + WATCH_INTERVAL),
+            refreshes_due: Cell::new(0),
+        }))
+    }
+
+    /// Why nothing can be bound, if the node has lost every device.
+    pub(super) fn no_device_left(&self) -> Option<&'static str> {
+        let explanation = "the node's last RDMA device was removed. librdmacm keeps that one open, so if its \
+                           removal hangs, restart this process";
+        (self.present.borrow().is_empty() && present_devices().is_empty()).then_some(explanation)
+    }
+
+    pub(super) fn open_mailbox(&self, sequence: u64) -> Rc<Mailbox> {
+        let mailbox = Mailbox::new(self.context.clone(), sequence);
+        self.mailboxes.borrow_mut().insert(sequence, mailbox.clone());
+        mailbox
+    }
+
+    pub(super) fn close_mailbox(&self, mailbox: &Mailbox) {
+        self.mailboxes.borrow_mut().remove(&mailbox.sequence);
+    }
+
+    /// The device that an id is on, opened at first use.
+    pub(super) fn device_of(&self, id: &CmId) -> Result<Rc<OpenDevice>, End> {
+        let name = id.port().map(|(name, _)| name);
+        let mut devices = self.devices.borrow_mut();
+        if let Some(device) = devices.values().find(|device| Some(device.name()) == name.as_deref())
+        {
+            return Ok(device.clone());
+        }
+        let device = Rc::new(id.open_device().and_then(OpenDevice::new).map_err(signal::local)?);
+        self.last_source.update(|source| source + 1);
+        for descriptor in device.descriptors() {
+            register(&self.context, descriptor, self.last_source.get()).map_err(signal::local)?;
+        }
+        self.present.borrow_mut().extend(name);
+        devices.insert(self.last_source.get(), device.clone());
+        Ok(device)
+    }
+
+    pub(super) fn handle_ready(&self, source: u64) {
+        match source {
+            EVENT_CHANNEL => self.has_events.set(true),
+            ROUTES => self
+                .routes
+                .failures()
+                .for_each(|(sequence, end)| self.deliver(sequence, Input::Failed(end))),
+            _ => {
+                let device = self.devices.borrow().get(&source).cloned();
+                if let Some(failed) = device.filter(|device| !device.handle_ready()) {
+                    self.remove_device(failed.name());
+                }
+            }
+        }
+    }
+
+    pub(super) fn poll(self: &Rc<Self>, now: Instant) {
+        let events = if self.has_events.get() { self.read_events() } else { Vec::new() };
+        // Completions go first, so that a disconnect never overtakes the data that came before it.
+        self.devices.borrow().values().for_each(|device| device.poll(now));
+        events.into_iter().for_each(|event| self.dispatch(event));
+        if self.next_watch.get() <= now {
+            self.next_watch.set(now + WATCH_INTERVAL);
+            self.watch_devices();
+        }
+    }
+
+    /// Reads all that the kernel holds for listeners, whose backlog is far less than this.
+    pub(super) fn drain(self: &Rc<Self>, now: Instant) {
+        self.has_events.set(true);
+        for _ in 0..EVENT_BATCH {
+            if self.has_events.get() {
+                self.poll(now);
+            }
+        }
+    }
+
+    pub(super) fn prepare_to_sleep(&self) -> bool {
+        let unarmed =
+            self.devices.borrow().values().filter(|device| !device.prepare_to_sleep()).count();
+        unarmed == 0 && !self.has_events.get()
+    }
+
+    pub(super) fn poll_timeout(&self) -> Instant {
+        let devices = self.devices.borrow();
+        devices
+            .values()
+            .filter_map(|device| device.poll_timeout())
+            .fold(self.next_watch.get(), Instant::min)
+    }
+
+    fn read_events(&self) -> Vec<Event> {
+        let mut events = Vec::new();
+        while events.len() < EVENT_BATCH {
+            let Ok(Some(event)) = self.channel.poll() else {
+                self.has_events.set(false);
+                break;
+            };
+            events.push(self.adopt_request(event));
+        }
+        events
+    }
+
+    /// Gives a request's id its own token at once, since the next event may already be about it.
+    fn adopt_request(&self, mut event: Event) -> Event {
+        if let EventKind::ConnectRequest(id) = &mut event.kind {
+            id.set_token(Token::Connection(self.context.next_sequence()).into());
+        }
+        event
+    }
+
+    fn dispatch(self: &Rc<Self>, event: Event) {
+        let removed = matches!(event.kind, EventKind::DeviceRemoval);
+        let device = match event.token.into() {
+            Token::Listener(listener) => {
+                let Some(listening) =
+                    self.listeners.borrow().get(&listener).and_then(Weak::upgrade)
+                else {
+                    return;
+                };
+                listening.handle_event(self, event);
+                listening.device.clone()
+            }
+            Token::Connection(sequence) => {
+                self.deliver(sequence, Input::Cm(event));
+                let mailboxes = self.mailboxes.borrow();
+                mailboxes
+                    .get(&sequence)
+                    .filter(|_| removed)
+                    .and_then(|mailbox| mailbox.device.borrow().clone())
+            }
+            Token::Verbs(_) => None,
+        };
+        if let Some(name) = device.filter(|_| removed) {
+            self.remove_device(&name);
+        }
+    }
+
+    fn deliver(&self, sequence: u64, input: Input) {
+        if let Some(mailbox) = self.mailboxes.borrow().get(&sequence) {
+            mailbox.push(input);
+        }
+    }
+
+    fn watch_devices(&self) {
+        let present = present_devices();
+        let before = self.present.replace(present.clone());
+        before.difference(&present).for_each(|name| self.remove_device(name));
+        if self.refreshes_due.get() > 0 {
+            self.refreshes_due.update(|due| due - 1);
+            cm::refresh_devices();
+        }
+        self.devices.borrow().values().for_each(|device| device.prune_domains());
+        // After a failed read, the descriptor does not signal the events that it still has.
+        self.has_events.set(true);
+    }
+
+    /// Ends everything on a device. It closes when the last of its links has been dropped.
+    fn remove_device(&self, name: &str) {
+        self.devices.borrow_mut().retain(|_, device| device.name() != name);
+        for mailbox in self.mailboxes.borrow().values() {
+            if mailbox.device.borrow_mut().take_if(|device| device == name).is_some() {
+                mailbox.push(Input::Failed(End::new(EndCause::DeviceRemoved, name)));
+            }
+        }
+        for listening in self.listeners.borrow().values().filter_map(Weak::upgrade) {
+            if listening.device.as_deref() == Some(name) {
+                listening.lose(format!("the RDMA device {name} was removed"));
+            }
+        }
+        self.refreshes_due.set(REFRESHES_AFTER_REMOVAL);
+        self.context.post(Notice::BindingsStale);
+    }
+}
+
+fn register(context: &Context, descriptor: RawFd, source: u64) -> io::Result<()> {
+    context.registry.register(
+        &mut SourceFd(&descriptor),
+        Token::Verbs(source).into(),
+        Interest::READABLE,
+    )
+}
+
+fn present_devices() -> BTreeSet<String> {
+    let entries = fs::read_dir(VERBS_DEVICES).into_iter().flatten().flatten();
+    entries
+        .filter_map(|entry| {
+            Some(fs::read_to_string(entry.path().join("ibdev")).ok()?.trim().to_owned())
+        })
+        .collect()
+}

@@ -1,0 +1,275 @@
+use std::{
+    iter,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use bytes::Buf;
+use weft_protocol::endpoint::{Command, Endpoint, Frame, Signal};
+use weft_rdma::{
+    cm::{CmId, EventKind, Peer},
+    verbs::{Buffer, QueuePair, WorkKind},
+};
+
+use super::{
+    device::{Domain, OpenDevice, Owner},
+    fabric::Fabric,
+    mailbox::{Input, Mailbox},
+    signal::{self, local},
+};
+use crate::{
+    End, PortName, Protocol, QpNumber,
+    transport::{Link, LinkInfo, Target, Token},
+};
+
+/// A queue pair, with what it draws on.
+struct Queues {
+    pair: QueuePair,
+    domain: Rc<Domain>,
+    device: Rc<OpenDevice>,
+}
+
+pub(super) struct VerbsLink {
+    fabric: Rc<Fabric>,
+    mailbox: Rc<Mailbox>,
+    id: CmId,
+    protocol: Protocol,
+    owner: Owner,
+    request: Vec<u8>,
+    queues: Option<Queues>,
+    peer_qp: Option<QpNumber>,
+    /// Whether the peer is owed a disconnect, or an answer to its own. Without one it hangs.
+    connected: bool,
+    /// A frame that has not all been sent.
+    unsent: Option<Frame>,
+}
+
+impl VerbsLink {
+    pub(super) fn dial(
+        fabric: Rc<Fabric>,
+        sequence: u64,
+        target: &Target,
+        timeout: Duration,
+    ) -> Result<Self, End> {
+        let id = CmId::new(&fabric.channel, Token::Connection(sequence).into()).map_err(local)?;
+        if let Some(class) = target.traffic_class {
+            id.set_traffic_class(class).map_err(local)?;
+        }
+        id.resolve_address(target.source, target.address, timeout).map_err(signal::of_resolving)?;
+        let owner = fabric.outgoing.clone();
+        let mut link = Self::incoming(fabric, sequence, id, target.protocol, owner);
+        link.request.clone_from(&target.request);
+        Ok(link)
+    }
+
+    pub(super) fn incoming(
+        fabric: Rc<Fabric>,
+        sequence: u64,
+        id: CmId,
+        protocol: Protocol,
+        owner: Owner,
+    ) -> Self {
+        let mailbox = fabric.open_mailbox(sequence);
+        let (request, queues, peer_qp, connected, unsent) = Default::default();
+        let link = Self {
+            fabric,
+            mailbox,
+            id,
+            protocol,
+            owner,
+            request,
+            queues,
+            peer_qp,
+            connected,
+            unsent,
+        };
+        link.note_device();
+        link
+    }
+
+    /// For a request that waits: whether its client, or its device, has gone.
+    pub(super) fn has_failed(&self) -> bool {
+        iter::from_fn(|| self.mailbox.pop()).any(|input| match input {
+            Input::Cm(event) => signal::of_event(&event).is_some(),
+            _ => true,
+        })
+    }
+
+    pub(super) fn accept(&mut self, client: &Peer, reply: &[u8]) -> Result<(), End> {
+        self.create_queues()?;
+        let pair = self.pair()?;
+        let reply = if self.protocol == Protocol::Weft { reply } else { &[] };
+        pair.connect(&self.id).and_then(|()| self.id.accept(pair, client, reply)).map_err(local)?;
+        (self.peer_qp, self.connected) = (Some(QpNumber(client.qp_number)), true);
+        Ok(())
+    }
+
+    /// A stock client ignores the reply. If this fails, the client has gone.
+    pub(super) fn reject(&self, reply: &[u8]) {
+        let _ = self.id.reject(reply);
+    }
+
+    fn note_device(&self) {
+        self.mailbox.device.replace(self.id.port().map(|(name, _)| name));
+    }
+
+    fn create_queues(&mut self) -> Result<(), End> {
+        let device = self.fabric.device_of(&self.id)?;
+        let (pair, domain) =
+            device.create_queue_pair(&self.owner, self.protocol, &self.mailbox).map_err(local)?;
+        self.queues = Some(Queues { pair, domain, device });
+        Ok(())
+    }
+
+    fn pair(&self) -> Result<&QueuePair, End> {
+        self.queues
+            .as_ref()
+            .map(|queues| &queues.pair)
+            .ok_or_else(|| local("the connection has no queue pair"))
+    }
+
+    fn handle_input(
+        &mut self,
+        now: Instant,
+        input: Input,
+        endpoint: &mut Endpoint,
+    ) -> Result<(), End> {
+        match input {
+            Input::Failed(end) => return Err(end),
+            Input::Completion(completion) => {
+                let bytes = completion.result().map_err(signal::of_completion)?;
+                if completion.kind == WorkKind::Receive {
+                    endpoint.handle_bytes(now, bytes);
+                }
+            }
+            Input::Cm(event) => {
+                if let EventKind::ConnectResponse = event.kind {
+                    self.peer_qp = Some(QpNumber(event.peer.qp_number));
+                }
+                match signal::of_event(&event) {
+                    Some(Signal::Failed(end)) => return Err(end),
+                    Some(signal) => endpoint.handle_signal(now, signal),
+                    None => {}
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn transmit(&mut self, now: Instant, endpoint: &mut Endpoint) -> Result<(), End> {
+        let Some(Queues { pair, domain, device }) = &self.queues else { return Ok(()) };
+        while let Some(frame) = self.unsent.take().or_else(|| endpoint.poll_frame(now)) {
+            self.unsent = Some(frame);
+            let Some(mut buffer) = pair.can_send().then(|| domain.send_buffer(pair)).flatten()
+            else {
+                // A connection with sends in flight is woken by their completions.
+                if pair.sends_in_flight() == 0 {
+                    device.wait_to_send(&self.mailbox);
+                }
+                return Ok(());
+            };
+            // weft's frames are a byte stream, so small ones share a send. A raw message is one send.
+            let more =
+                || (self.protocol == Protocol::Weft).then(|| endpoint.poll_frame(now)).flatten();
+            let len = fill(&mut buffer, &mut self.unsent, more);
+            pair.send(buffer, len).map_err(local)?;
+        }
+        if pair.sends_in_flight() == 0 {
+            endpoint.handle_signal(now, Signal::Drained);
+        }
+        Ok(())
+    }
+}
+
+/// Copies `unsent`, and then `more` frames, until the buffer is full. Returns the length.
+fn fill(
+    buffer: &mut Buffer,
+    unsent: &mut Option<Frame>,
+    mut more: impl FnMut() -> Option<Frame>,
+) -> usize {
+    let mut len = 0;
+    while let Some(mut frame) = unsent.take().or_else(&mut more) {
+        let count = frame.remaining().min(buffer.len() - len);
+        frame.copy_to_slice(&mut buffer[len..len + count]);
+        len += count;
+        if frame.has_remaining() {
+            *unsent = Some(frame);
+            break;
+        }
+    }
+    len
+}
+
+impl Link for VerbsLink {
+    fn execute(
+        &mut self,
+        now: Instant,
+        command: Command,
+        endpoint: &mut Endpoint,
+    ) -> Result<(), End> {
+        match command {
+            Command::ResolveRoute { timeout } => {
+                self.note_device();
+                self.fabric.routes.resolve(
+                    self.mailbox.sequence,
+                    self.id.route_resolver(),
+                    timeout,
+                )?;
+            }
+            Command::SendRequest => {
+                self.create_queues()?;
+                self.id.connect(self.pair()?, &self.request).map_err(local)?;
+            }
+            Command::Confirm => {
+                self.pair()?.connect(&self.id).and_then(|()| self.id.establish()).map_err(local)?;
+                self.connected = true;
+                endpoint.handle_signal(now, Signal::Established);
+            }
+            Command::Disconnect => {
+                self.connected = false;
+                self.id.disconnect().map_err(local)?;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn pump(&mut self, now: Instant, _: bool, endpoint: &mut Endpoint) -> Result<(), End> {
+        while let Some(input) = self.mailbox.pop() {
+            self.handle_input(now, input, endpoint)?;
+        }
+        self.transmit(now, endpoint)?;
+        match &self.queues {
+            Some(queues) if self.connected && endpoint.wants_bytes() => {
+                queues.pair.refill().map_err(local)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn describe(&self) -> LinkInfo {
+        LinkInfo {
+            local: self
+                .id
+                .local_address()
+                .filter(|local| !local.ip().is_unspecified())
+                .map(Into::into),
+            port: self.id.port().map(|(device, number)| PortName { device, number }),
+            local_qp: self.queues.as_ref().map(|queues| QpNumber(queues.pair.number())),
+            peer_qp: self.peer_qp,
+        }
+    }
+}
+
+impl Drop for VerbsLink {
+    fn drop(&mut self) {
+        if self.connected {
+            // It fails only if there is nobody left to tell.
+            let _ = self.id.disconnect();
+        }
+        self.fabric.close_mailbox(&self.mailbox);
+        if let Some(Queues { pair, device, .. }) = self.queues.take() {
+            device.retire(pair);
+        }
+    }
+}

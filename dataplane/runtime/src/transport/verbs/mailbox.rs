@@ -1,0 +1,51 @@
+use std::{
+    cell::{Cell, RefCell},
+    collections::VecDeque,
+    rc::Rc,
+};
+
+use weft_rdma::{cm::Event, verbs::Completion};
+
+use crate::{
+    End,
+    transport::{Context, Notice},
+};
+
+pub(super) enum Input {
+    Cm(Event),
+    Completion(Completion),
+    Failed(End),
+}
+
+/// What has happened to one request or connection. Its queue pair's depths bound it.
+pub(super) struct Mailbox {
+    context: Rc<Context>,
+    pub(super) sequence: u64,
+    /// The name of the device that its id is on, once it is on one.
+    pub(super) device: RefCell<Option<String>>,
+    /// Whether it is on its device's list of connections that wait to send.
+    pub(super) starved: Cell<bool>,
+    inputs: RefCell<VecDeque<Input>>,
+}
+
+impl Mailbox {
+    pub(super) fn new(context: Rc<Context>, sequence: u64) -> Rc<Self> {
+        let (device, starved, inputs) = Default::default();
+        Rc::new(Self { context, sequence, device, starved, inputs })
+    }
+
+    pub(super) fn push(&self, input: Input) {
+        if self.inputs.borrow().is_empty() {
+            self.wake();
+        }
+        self.inputs.borrow_mut().push_back(input);
+    }
+
+    pub(super) fn pop(&self) -> Option<Input> {
+        self.inputs.borrow_mut().pop_front()
+    }
+
+    pub(super) fn wake(&self) {
+        self.context.post(Notice::Ready(self.sequence));
+    }
+}

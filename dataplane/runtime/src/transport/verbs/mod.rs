@@ -1,0 +1,92 @@
+//! Connections over rdma_cm and reliable-connected queue pairs.
+//!
+//! The stack reads the event channel and each device's completion queue, and sorts what it finds
+//! into one mailbox per connection. A link empties its mailbox when the engine pumps it.
+
+mod acceptor;
+mod device;
+mod fabric;
+mod link;
+mod mailbox;
+mod routes;
+mod signal;
+
+use std::{
+    net::SocketAddr,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use self::{acceptor::VerbsAcceptor, fabric::Fabric, link::VerbsLink};
+use super::{Acceptor, Context, Link, Stack, Target, Token};
+use crate::{BindErrorKind, End, EndCause, Protocol, error::BindProblem};
+
+pub(super) struct VerbsStack {
+    context: Rc<Context>,
+    /// Opened at first use, and tried again at each use until the node has a device.
+    fabric: Option<Rc<Fabric>>,
+}
+
+impl VerbsStack {
+    pub(super) fn new(context: Rc<Context>) -> Self {
+        Self { context, fabric: None }
+    }
+
+    /// The error says why no device can serve the address.
+    fn fabric_for(&mut self, address: SocketAddr) -> Result<Rc<Fabric>, String> {
+        let fabric = match &self.fabric {
+            Some(fabric) => fabric,
+            None => self.fabric.insert(Fabric::open(self.context.clone())?),
+        };
+        // rdma_cm binds a loopback address, and then finds no route to it.
+        match address.ip().is_loopback() {
+            true => Err("RDMA does not carry loopback addresses".into()),
+            false => Ok(fabric.clone()),
+        }
+    }
+}
+
+impl Stack for VerbsStack {
+    fn bind(
+        &mut self,
+        listener: u64,
+        address: SocketAddr,
+        protocol: Protocol,
+    ) -> Result<Box<dyn Acceptor>, BindProblem> {
+        let fabric = self
+            .fabric_for(address)
+            .map_err(|why| BindProblem::new(BindErrorKind::NoDevice, why))?;
+        Ok(Box::new(VerbsAcceptor::bind(fabric, listener, address, protocol)?))
+    }
+
+    fn dial(
+        &mut self,
+        sequence: u64,
+        target: &Target,
+        timeout: Duration,
+    ) -> Result<Box<dyn Link>, End> {
+        let fabric =
+            self.fabric_for(target.address).map_err(|why| End::new(EndCause::NoDevice, why))?;
+        Ok(Box::new(VerbsLink::dial(fabric, sequence, target, timeout)?))
+    }
+
+    fn handle_ready(&mut self, _: Instant, token: Token) {
+        if let (Some(fabric), Token::Verbs(source)) = (&self.fabric, token) {
+            fabric.handle_ready(source);
+        }
+    }
+
+    fn poll(&mut self, now: Instant) {
+        if let Some(fabric) = &self.fabric {
+            fabric.poll(now);
+        }
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        self.fabric.as_ref().is_none_or(|fabric| fabric.prepare_to_sleep())
+    }
+
+    fn poll_timeout(&self) -> Option<Instant> {
+        self.fabric.as_ref().map(|fabric| fabric.poll_timeout())
+    }
+}

@@ -1,0 +1,162 @@
+use std::{
+    cell::RefCell,
+    io,
+    os::fd::AsFd,
+    rc::Rc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use tokio::{
+    io::{Interest, unix::AsyncFd},
+    sync::{mpsc, oneshot},
+    task::{self, LocalSet},
+};
+
+use crate::{Error, Node, engine::Engine};
+
+/// Longer than a round trip within a cluster, so that a reply finds the worker awake.
+const SPIN_AFTER_ACTIVITY: Duration = Duration::from_micros(200);
+/// Past this many calls that have yet to start, callers wait.
+const JOB_QUEUE: usize = 1024;
+
+/// What a worker does when it has no work.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PollMode {
+    /// Polls for a moment after activity, then sleeps.
+    #[default]
+    Adaptive,
+    /// Sleeps at once: the least CPU.
+    Sleep,
+    /// Never sleeps: the least latency, for a whole core.
+    Spin,
+}
+
+/// A worker's settings.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct WorkerConfig {
+    /// The first part of every [`Id`](crate::Id). Raise it at each start, and ids never repeat.
+    pub run: u32,
+    /// What to do when there is no work.
+    pub poll: PollMode,
+    /// The most connections that have not ended: 65,536 by default.
+    pub max_connections: usize,
+    /// How many bytes of unread messages one connection may borrow from the budget: 64 MiB by
+    /// default. It always has 256 KiB of its own.
+    pub receive_buffer: u64,
+    /// How many all connections together may borrow: 256 MiB by default.
+    pub receive_budget: u64,
+}
+
+impl Default for WorkerConfig {
+    fn default() -> Self {
+        Self {
+            run: 1,
+            poll: PollMode::default(),
+            max_connections: 65_536,
+            receive_buffer: 64 << 20,
+            receive_budget: 256 << 20,
+        }
+    }
+}
+
+type Job = Box<dyn FnOnce(Node) + Send>;
+
+/// A thread that owns listeners and connections. It stops, without draining, when the last clone of
+/// this handle is dropped.
+#[derive(Clone, Debug)]
+pub struct Worker {
+    jobs: mpsc::Sender<Job>,
+}
+
+impl Worker {
+    /// Starts the thread. It opens no device until a listener or a connection needs one.
+    pub fn start(config: WorkerConfig) -> Result<Self, Error> {
+        let (jobs, queue) = mpsc::channel(JOB_QUEUE);
+        let (report, started) = std::sync::mpsc::sync_channel(1);
+        thread::Builder::new().name("weft-worker".into()).spawn(move || {
+            let parts = tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build()
+                .and_then(|runtime| Ok((runtime, Engine::new(&config)?)));
+            match parts {
+                Ok((runtime, engine)) => {
+                    let _ = report.send(Ok(()));
+                    // After a failure the handles find the queue closed, and report that.
+                    let _ = LocalSet::new().block_on(&runtime, serve(engine, config.poll, queue));
+                }
+                Err(error) => drop(report.send(Err(error))),
+            }
+        })?;
+        started.recv().map_err(|_| Error::Stopped)??;
+        Ok(Self { jobs })
+    }
+
+    /// Runs `job` on the worker, and waits for its result. Dropping this future cancels the job.
+    ///
+    /// The job shares the thread with all of the worker's traffic, so it must not block.
+    pub async fn run<F, T>(&self, job: impl FnOnce(Node) -> F + Send + 'static) -> Result<T, Error>
+    where
+        F: Future<Output = T> + 'static,
+        T: Send + 'static,
+    {
+        let (mut reply, result) = oneshot::channel();
+        let start = move |node| {
+            task::spawn_local(async move {
+                tokio::select! {
+                    biased;
+                    () = reply.closed() => {}
+                    value = async { job(node).await } => drop(reply.send(value)),
+                }
+            });
+        };
+        self.jobs.send(Box::new(start)).await.map_err(|_| Error::Stopped)?;
+        result.await.map_err(|_| Error::Stopped)
+    }
+}
+
+async fn serve(engine: Engine, mode: PollMode, mut jobs: mpsc::Receiver<Job>) -> io::Result<()> {
+    let engine = Rc::new(RefCell::new(engine));
+    let start_jobs = async {
+        while let Some(job) = jobs.recv().await {
+            job(Node::new(engine.clone()));
+        }
+    };
+    tokio::select! {
+        () = start_jobs => Ok(()),
+        failure = drive(&engine, mode) => failure,
+    }
+}
+
+/// Turns the engine for ever, and sleeps on its descriptor and its next deadline in between.
+async fn drive(engine: &RefCell<Engine>, mode: PollMode) -> io::Result<()> {
+    let descriptor = engine.borrow().as_fd().try_clone_to_owned()?;
+    #[allow(deprecated, reason = "it is unsound only for a descriptor that it does not own")]
+    let readiness = AsyncFd::with_interest(descriptor, Interest::READABLE)?;
+    let scheduler = engine.borrow().scheduler();
+    let mut last_active = Instant::now();
+    loop {
+        let now = Instant::now();
+        let active = engine.borrow_mut().turn(now)?;
+        if active {
+            last_active = now;
+        }
+        let keep_polling = match mode {
+            PollMode::Adaptive => now - last_active < SPIN_AFTER_ACTIVITY,
+            PollMode::Sleep => active,
+            PollMode::Spin => true,
+        };
+        if keep_polling || !engine.borrow_mut().prepare_to_sleep() {
+            task::yield_now().await;
+            continue;
+        }
+        let deadline = engine.borrow().poll_timeout();
+        tokio::select! {
+            ready = readiness.readable() => ready?.clear_ready(),
+            () = scheduler.woken() => {}
+            () = tokio::time::sleep_until(deadline.unwrap_or(now).into()), if deadline.is_some() => {}
+        }
+    }
+}
