@@ -14,6 +14,7 @@ use tonic::service::Routes;
 use crate::{
     VERSION,
     config::{self, Settings, Sources},
+    dataplane::Dataplane,
     events::{Events, Severity},
     grpc,
     health::Health,
@@ -77,6 +78,7 @@ pub(crate) async fn run(sources: Sources, settings: Settings) -> anyhow::Result<
 
     daemon.health.wait_for("the services to start");
     let sa = SaControl::start(&daemon).await?;
+    let dataplane = Dataplane::start(&daemon).await?;
     let grpc_addresses = sockets.addresses();
     let started = format!(
         "weftd {VERSION} started as {}, with gRPC on {} and HTTP {}",
@@ -84,7 +86,11 @@ pub(crate) async fn run(sources: Sources, settings: Settings) -> anyhow::Result<
         grpc_addresses.join(", "),
         http_address.map_or("off".into(), |address| format!("on {address}")),
     );
-    let routes = Routes::new(grpc::node::service(daemon.clone(), grpc_addresses, http_address))
+    let node = grpc::node::service(daemon.clone(), dataplane.clone(), grpc_addresses, http_address);
+    let routes = Routes::new(node)
+        .add_service(grpc::listener::service(daemon.clone(), dataplane.clone()))
+        .add_service(grpc::connection::service(dataplane.clone()))
+        .add_service(grpc::transfer::service(daemon.clone(), dataplane))
         .add_service(grpc::sa::service(daemon.clone(), sa));
     daemon.events.record(Severity::Info, "daemon.started", "", started);
     let server = grpc::Server::start(sockets, routes, &daemon).await?;

@@ -1,9 +1,8 @@
 //! The weft daemon.
 
-#![allow(dead_code, reason = "the services that use the shared helpers are not all here yet")]
-
 mod config;
 mod daemon;
+mod dataplane;
 mod events;
 mod flags;
 mod grpc;

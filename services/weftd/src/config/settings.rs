@@ -4,6 +4,7 @@ use std::{env, net::SocketAddr, ops::RangeInclusive, path::PathBuf, time::Durati
 
 use nix::unistd::{geteuid, gethostname};
 use tracing::Level;
+use weft::PollMode;
 use weft_proto::{socket, v1::SettingSource};
 
 use super::{
@@ -31,14 +32,6 @@ const LOG_LEVELS: &[(&str, Level)] = &[
 ];
 const POLL_MODES: &[(&str, PollMode)] =
     &[("adaptive", PollMode::Adaptive), ("sleep", PollMode::Sleep), ("spin", PollMode::Spin)];
-
-/// How the worker waits for work.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum PollMode {
-    Adaptive,
-    Sleep,
-    Spin,
-}
 
 /// When a new value takes effect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

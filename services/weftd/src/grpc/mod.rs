@@ -1,6 +1,9 @@
 //! The gRPC server, its services, and what they share.
 
+mod address;
+pub(crate) mod connection;
 pub(crate) mod error;
+pub(crate) mod listener;
 pub(crate) mod mask;
 pub(crate) mod node;
 pub(crate) mod observe;
@@ -9,6 +12,7 @@ pub(crate) mod sa;
 mod sockets;
 pub(crate) mod stream;
 pub(crate) mod time;
+pub(crate) mod transfer;
 
 use std::time::Duration;
 

@@ -1,9 +1,9 @@
 //! NodeService: the daemon itself, and its events.
 
-use std::{mem, net::SocketAddr, time::SystemTime};
+use std::{io, mem, net::SocketAddr, time::SystemTime};
 
 use futures_util::stream;
-use tokio::sync::watch;
+use tokio::{sync::watch, task::spawn_blocking};
 use tonic::{Request, Response, Status};
 use weft_proto::v1::{
     self, GetNodeRequest, GetNodeResponse, ListEventsRequest, ListEventsResponse,
@@ -20,6 +20,7 @@ use super::{
 use crate::{
     VERSION,
     daemon::Daemon,
+    dataplane::{Dataplane, convert},
     store::{Store, events::StoredEvent},
 };
 
@@ -28,12 +29,14 @@ const WATCH_BATCH: usize = 256;
 
 pub(crate) struct Node {
     daemon: Daemon,
+    dataplane: Dataplane,
     /// What stays the same for as long as the daemon runs.
     identity: v1::Node,
 }
 
 pub(crate) fn service(
     daemon: Daemon,
+    dataplane: Dataplane,
     grpc_addresses: Vec<String>,
     http_address: Option<SocketAddr>,
 ) -> NodeServiceServer<Node> {
@@ -45,7 +48,7 @@ pub(crate) fn service(
         http_address: http_address.map(|address| address.to_string()).unwrap_or_default(),
         ..v1::Node::default()
     };
-    NodeServiceServer::new(Node { daemon, identity })
+    NodeServiceServer::new(Node { daemon, dataplane, identity })
 }
 
 #[tonic::async_trait]
@@ -54,7 +57,24 @@ impl NodeService for Node {
         &self,
         _: Request<GetNodeRequest>,
     ) -> Result<Response<GetNodeResponse>, Status> {
-        Ok(Response::new(GetNodeResponse { node: Some(self.identity.clone()) }))
+        let (listeners, stats) =
+            self.dataplane.call(|node| Ok((node.listeners(), node.stats()))).await?;
+        let live = weft::Transport::ALL
+            .into_iter()
+            .flat_map(|transport| stats.on(transport).connections.values());
+        let ports = spawn_blocking(weft::ports).await.map_err(|_| error::stopping())?;
+        let node = v1::Node {
+            transports: availability(&ports),
+            ports: ports.unwrap_or_default().into_iter().map(convert::port).collect(),
+            listener_count: listeners.len() as u32,
+            connection_count: live.sum::<u64>() as u32,
+            pending_request_count: listeners
+                .iter()
+                .map(|listener| listener.counters.pending as u32)
+                .sum(),
+            ..self.identity.clone()
+        };
+        Ok(Response::new(GetNodeResponse { node: Some(node) }))
     }
 
     async fn list_events(
@@ -82,6 +102,23 @@ impl NodeService for Node {
         });
         Ok(Response::new(until_stopping(&self.daemon.stopping, responses)))
     }
+}
+
+fn availability(ports: &io::Result<Vec<weft::Port>>) -> Vec<v1::TransportAvailability> {
+    let verbs_problem = match ports {
+        Err(error) => error.to_string(),
+        Ok(ports) if ports.is_empty() => "this node has no RDMA device".into(),
+        Ok(ports) if !ports.iter().any(|port| port.active) => "no RDMA port is active".into(),
+        Ok(_) => String::new(),
+    };
+    let describe = |(transport, detail): (v1::Transport, String)| v1::TransportAvailability {
+        transport: transport.into(),
+        available: detail.is_empty(),
+        detail,
+    };
+    [(v1::Transport::Verbs, verbs_problem), (v1::Transport::Sockets, String::new())]
+        .map(describe)
+        .into()
 }
 
 /// Follows the table of events at its client's pace, so a slow client holds nothing up.

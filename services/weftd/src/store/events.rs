@@ -5,12 +5,8 @@ use std::ops::RangeInclusive;
 use sqlx::{QueryBuilder, Row, Sqlite, SqliteConnection, sqlite::SqliteRow};
 use tokio::sync::watch;
 
-use super::{Store, StoreError, time_from_sql, time_to_sql};
+use super::{MAX_PRUNED_AT_ONCE, Store, StoreError, time_from_sql, time_to_sql, to_sql};
 use crate::events::Event;
-
-/// After the limit is lowered a long way, each commit removes this much of the excess, so that no
-/// single one holds the database for long.
-const MAX_PRUNED_AT_ONCE: u64 = 10_000;
 
 /// An event with its place in the history.
 #[derive(Debug)]
@@ -142,8 +138,4 @@ fn from_row(row: SqliteRow) -> sqlx::Result<StoredEvent> {
         message: row.try_get("message")?,
     };
     Ok(StoredEvent { sequence: row.try_get("sequence")?, event })
-}
-
-fn to_sql(number: u64) -> i64 {
-    number.try_into().unwrap_or(i64::MAX)
 }

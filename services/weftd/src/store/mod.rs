@@ -3,8 +3,10 @@
 //! One connection writes, and every commit reaches the disk before it returns. Reads have their own
 //! connections, which the write-ahead log lets run beside it.
 
+pub(crate) mod connections;
 mod error;
 pub(crate) mod events;
+pub(crate) mod listeners;
 mod sa;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -19,9 +21,11 @@ use std::{
 use anyhow::{Context, ensure};
 pub(crate) use error::StoreError;
 use sqlx::{
-    ConnectOptions, Connection, Sqlite, SqliteConnection, SqlitePool,
+    ConnectOptions, Connection, Row, Sqlite, SqliteConnection, SqlitePool,
     migrate::Migrator,
-    sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous},
+    sqlite::{
+        SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow, SqliteSynchronous,
+    },
 };
 use tokio::sync::{Mutex, watch};
 
@@ -32,6 +36,9 @@ const FILE_NAME: &str = "weft.db";
 const MAX_READERS: u32 = 4;
 /// How long anything waits for its turn at the database.
 const WAIT_LIMIT: Duration = Duration::from_secs(30);
+/// After a history's limit is lowered a long way, each commit removes this much of the excess, so that no
+/// single one holds the database for long.
+const MAX_PRUNED_AT_ONCE: u64 = 10_000;
 
 /// The open database. It is cheap to clone.
 #[derive(Clone)]
@@ -173,6 +180,15 @@ pub(crate) fn time_to_sql(time: SystemTime) -> i64 {
 
 pub(crate) fn time_from_sql(nanoseconds: i64) -> SystemTime {
     UNIX_EPOCH + Duration::from_nanos(nanoseconds.try_into().unwrap_or(0))
+}
+
+fn to_sql(number: u64) -> i64 {
+    number.try_into().unwrap_or(i64::MAX)
+}
+
+/// The protobuf message in a row's `record`.
+fn decode_record<M: prost::Message + Default>(row: &SqliteRow) -> sqlx::Result<M> {
+    M::decode(row.try_get::<&[u8], _>("record")?).map_err(|error| sqlx::Error::Decode(error.into()))
 }
 
 fn pool(size: u32, options: SqliteConnectOptions) -> SqlitePool {

@@ -1,0 +1,242 @@
+//! The library's descriptions, as the API gives them.
+
+use weft::{
+    BindingState, ConnectionInfo, Direction, End, EndCause, LinkLayer, ListenerInfo, Policy,
+    Protocol, RejectCause, RequestCounters, RequestInfo, State, StepKind, Transport,
+};
+use weft_proto::v1;
+
+use crate::grpc::time::{duration_to_proto, timestamp};
+
+/// A library enum that has a twin in the API.
+pub(crate) trait Twin: Copy + PartialEq + 'static {
+    type Api: Copy + Default + Into<i32> + 'static;
+    const PAIRS: &'static [(Self, Self::Api)];
+
+    /// `UNSPECIFIED` for a value that the API does not name.
+    fn api(self) -> Self::Api {
+        Self::PAIRS.iter().find(|(own, _)| *own == self).map(|(_, api)| *api).unwrap_or_default()
+    }
+
+    fn number(self) -> i32 {
+        self.api().into()
+    }
+
+    fn from_number(number: i32) -> Option<Self> {
+        Self::PAIRS.iter().find(|(_, api)| (*api).into() == number).map(|(own, _)| *own)
+    }
+
+    /// The API's name without its prefix, such as `PEER_LOST`.
+    fn name(self) -> &'static str;
+
+    /// The same for a metric or a span, such as `peer_lost`.
+    fn label(self) -> String {
+        self.name().to_lowercase()
+    }
+}
+
+macro_rules! twins {
+    ($($own:ident = $api:ident $prefix:literal: $($variant:ident)+;)+) => {$(
+        impl Twin for $own {
+            type Api = v1::$api;
+            const PAIRS: &'static [(Self, Self::Api)] = &[$((Self::$variant, v1::$api::$variant)),+];
+
+            fn name(self) -> &'static str {
+                self.api().as_str_name().trim_start_matches($prefix)
+            }
+        }
+    )+};
+}
+
+twins! {
+    Transport = Transport "TRANSPORT_": Verbs Sockets;
+    Protocol = Protocol "PROTOCOL_": Weft Raw;
+    Policy = Policy "POLICY_": Accept Manual Reject;
+    BindingState = BindingState "BINDING_STATE_": Bound Skipped Lost;
+    State = ConnectionState "CONNECTION_STATE_": Connecting Established Closing Closed Failed;
+    Direction = Direction "DIRECTION_": Outgoing Incoming;
+    StepKind = SetupStepKind "SETUP_STEP_KIND_": ResolveAddress ResolveRoute TcpConnect Request Decision WireUp;
+    RejectCause = RejectCause "REJECT_CAUSE_":
+        Operator Policy NotAllowed BacklogFull Expired ListenerClosed Incompatible NoResources;
+    EndCause = EndCause "END_CAUSE_":
+        Closed PeerClosed Aborted Rejected Refused NobodyListening Unreachable TimedOut NoDevice PeerLost
+        DeviceRemoved ProtocolError LocalError;
+}
+
+/// Without the times, which only the store knows.
+pub(crate) fn listener(info: &ListenerInfo) -> v1::Listener {
+    let binding = |binding: &weft::Binding| v1::Binding {
+        transport: binding.transport.number(),
+        state: binding.state.number(),
+        device: text(binding.device.as_ref()),
+        detail: binding.detail.clone(),
+    };
+    let state =
+        if info.is_degraded() { v1::ListenerState::Degraded } else { v1::ListenerState::Listening };
+    let listener = v1::Listener {
+        name: info.name.clone(),
+        address: info.address.to_string(),
+        transports: info.bindings.iter().map(|binding| binding.transport.number()).collect(),
+        protocol: info.protocol.number(),
+        echo: info.echo,
+        state: state.into(),
+        bindings: info.bindings.iter().map(binding).collect(),
+        counters: Some(request_counters(info.counters)),
+        ..Default::default()
+    };
+    with_rules(listener, &info.rules)
+}
+
+pub(super) fn with_rules(listener: v1::Listener, rules: &weft::Rules) -> v1::Listener {
+    v1::Listener {
+        policy: rules.policy.number(),
+        reject_reason: rules.reject_reason.clone(),
+        backlog: rules.backlog,
+        allowed_networks: rules.allowed_networks.iter().map(ToString::to_string).collect(),
+        decision_timeout: Some(duration_to_proto(rules.decision_timeout)),
+        ..listener
+    }
+}
+
+pub(super) fn request_counters(counters: RequestCounters) -> v1::ListenerCounters {
+    let RequestCounters {
+        received,
+        pending,
+        accepted,
+        rejected,
+        abandoned,
+        backlog_full,
+        expired,
+        not_allowed,
+        ..
+    } = counters;
+    v1::ListenerCounters {
+        received,
+        pending,
+        accepted,
+        rejected,
+        abandoned,
+        backlog_full,
+        expired,
+        not_allowed,
+    }
+}
+
+pub(crate) fn request(info: &RequestInfo) -> v1::ConnectionRequest {
+    v1::ConnectionRequest {
+        id: info.id.to_string(),
+        listener: info.listener.clone(),
+        transport: info.transport.number(),
+        client_address: info.client.to_string(),
+        client_id: info.client_id,
+        private_data: info.private_data.clone().into(),
+        port: text(info.port.as_ref()),
+        create_time: Some(timestamp(info.created)),
+        expire_time: Some(timestamp(info.expires)),
+    }
+}
+
+pub(crate) fn connection(info: &ConnectionInfo) -> v1::Connection {
+    let fallback = |(transport, end): &(Transport, End)| v1::Fallback {
+        transport: transport.number(),
+        cause: end.cause().number(),
+        message: end.to_string(),
+    };
+    let step = |step: &weft::Step| v1::SetupStep {
+        kind: step.kind.number(),
+        transport: step.transport.number(),
+        duration: Some(duration_to_proto(step.duration)),
+    };
+    v1::Connection {
+        id: info.id.to_string(),
+        state: info.state.number(),
+        direction: info.direction.number(),
+        listener: text(info.listener.as_ref()),
+        transport: info.transport.number(),
+        fallbacks: info.fallbacks.iter().map(fallback).collect(),
+        protocol: info.protocol.number(),
+        local_address: text(info.local.as_ref()),
+        peer_address: info.peer.to_string(),
+        port: text(info.port.as_ref()),
+        local_qp_number: info.local_qp.map_or(0, |number| number.0),
+        peer_qp_number: info.peer_qp.map_or(0, |number| number.0),
+        peer_connection_id: text(info.peer_id),
+        client_id: info.client_id,
+        private_data: info.private_data.clone().into(),
+        counters: Some(v1::ConnectionCounters {
+            messages_sent: info.counters.messages_sent,
+            bytes_sent: info.counters.bytes_sent,
+            messages_received: info.counters.messages_received,
+            bytes_received: info.counters.bytes_received,
+            messages_queued: info.counters.messages_queued,
+            messages_unread: info.counters.messages_unread,
+            credit_stalls: info.counters.credit_stalls,
+        }),
+        setup_steps: info.steps.iter().map(step).collect(),
+        create_time: Some(timestamp(info.created)),
+        establish_time: info.established.map(timestamp),
+        end_time: info.ended.map(timestamp),
+        end: info.end.as_ref().map(end),
+    }
+}
+
+pub(super) fn end(end: &End) -> v1::ConnectionEnd {
+    v1::ConnectionEnd {
+        cause: end.cause().number(),
+        message: end.to_string(),
+        reject_cause: end.rejection().map_or(0, |rejection| rejection.cause.number()),
+        reject_reason: text(end.rejection().map(|rejection| &rejection.reason)),
+    }
+}
+
+pub(crate) fn port(port: weft::Port) -> v1::Port {
+    let link_layer = match port.link_layer {
+        Some(LinkLayer::InfiniBand) => v1::LinkLayer::Infiniband,
+        Some(LinkLayer::Ethernet) => v1::LinkLayer::Ethernet,
+        _ => v1::LinkLayer::Unspecified,
+    };
+    v1::Port {
+        name: port.name.to_string(),
+        link_layer: link_layer.into(),
+        active: port.active,
+        mtu: port.mtu,
+    }
+}
+
+fn text(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_value_of_the_api_has_a_twin() {
+        fn check<T: Twin<Api: TryFrom<i32>>>() {
+            for number in 1..64 {
+                let in_api = T::Api::try_from(number).is_ok();
+                assert_eq!(
+                    T::from_number(number).is_some(),
+                    in_api,
+                    "{} {number}",
+                    std::any::type_name::<T>()
+                );
+            }
+        }
+        [
+            check::<Transport>,
+            check::<Protocol>,
+            check::<Policy>,
+            check::<BindingState>,
+            check::<State>,
+        ]
+        .into_iter()
+        .chain([check::<Direction>, check::<StepKind>, check::<RejectCause>, check::<EndCause>])
+        .for_each(|check| check());
+        assert_eq!(
+            (EndCause::PeerLost.name(), EndCause::PeerLost.label().as_str()),
+            ("PEER_LOST", "peer_lost")
+        );
+    }
+}

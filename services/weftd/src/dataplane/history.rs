@@ -1,0 +1,60 @@
+//! Writes ended connections to the database in batches, without ever holding the worker up.
+
+use std::time::Duration;
+
+use prometheus::IntCounter;
+use tokio::{sync::mpsc, time::sleep};
+use weft::ConnectionInfo;
+
+use super::convert;
+use crate::{daemon::Daemon, events::Severity, store::connections::EndedConnection};
+
+/// Holds a whole launch's connections ending at once. It takes memory only as it fills.
+const MAX_QUEUED: usize = 65_536;
+/// Keeps a statement under SQLite's limit of 32,766 parameters.
+const MAX_BATCH: usize = 1024;
+/// How long a connection waits for others to share its commit. The worker shows it meanwhile.
+const LINGER: Duration = Duration::from_millis(100);
+
+/// Dropping it lets the writer finish what is queued, and stop.
+pub(super) struct Writer {
+    queue: mpsc::Sender<EndedConnection>,
+    dropped: IntCounter,
+}
+
+impl Writer {
+    pub(super) fn start(daemon: &Daemon) -> prometheus::Result<Self> {
+        let help = "Ended connections that are missing from the history, because the database was slow or failed.";
+        let dropped =
+            daemon.metrics.register(IntCounter::new("weft_history_dropped_total", help)?)?;
+        let (queue, queued) = mpsc::channel(MAX_QUEUED);
+        daemon.tasks.spawn(write(daemon.clone(), queued, dropped.clone()));
+        Ok(Self { queue, dropped })
+    }
+
+    pub(super) fn add(&self, info: &ConnectionInfo) {
+        let ended = EndedConnection {
+            id: info.id,
+            peer_ip: info.peer.ip(),
+            record: convert::connection(info),
+        };
+        if self.queue.try_send(ended).is_err() {
+            self.dropped.inc();
+        }
+    }
+}
+
+async fn write(daemon: Daemon, mut queued: mpsc::Receiver<EndedConnection>, dropped: IntCounter) {
+    let mut batch = Vec::new();
+    while queued.recv_many(&mut batch, MAX_BATCH).await > 0 {
+        if let Err(error) = daemon.store.append_connections(&batch).await {
+            dropped.inc_by(batch.len() as u64);
+            let message = format!("{} ended connections could not be stored: {error}", batch.len());
+            daemon.events.record(Severity::Error, "history.dropped", "", message);
+        }
+        batch.clear();
+        if queued.len() < MAX_BATCH && !queued.is_closed() {
+            sleep(LINGER).await;
+        }
+    }
+}

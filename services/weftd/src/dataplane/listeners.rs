@@ -1,0 +1,207 @@
+//! Keeps the worker's listeners in step with the stored ones.
+//!
+//! The store says which listeners exist. A create binds, commits the bound port, and only then
+//! admits; an update or a delete commits first. So a client never sees what a crash could undo.
+
+use std::time::SystemTime;
+
+use tonic::Status;
+use weft::{BindingState, Error, ListenerInfo, ListenerOptions, Transport};
+use weft_proto::v1;
+
+use super::{
+    Dataplane,
+    convert::{self, Twin},
+    observer, parse, status,
+};
+use crate::{
+    daemon::Daemon,
+    events::{Event, Severity},
+    grpc::{error::invalid, time::timestamp},
+    store::{Change, StoreError, listeners::StoredListener},
+};
+
+impl Dataplane {
+    pub(crate) async fn create_listener(
+        &self,
+        mut options: ListenerOptions,
+        request_id: String,
+    ) -> Result<v1::Listener, Status> {
+        let this = self.clone();
+        let work = async move |change| {
+            let name = options.name.clone();
+            match this.store.listener(&name).await? {
+                Some(stored) if !request_id.is_empty() && stored.request_id == request_id => {
+                    return this.listener(name).await;
+                }
+                Some(_) => return Err(status::of_error(Error::NameTaken(name))),
+                None => {}
+            }
+            options.paused = true;
+            let bound = this
+                .run(async |node| node.listen(options).map_err(status::of_listener_error))
+                .await?;
+            let now = Some(timestamp(SystemTime::now()));
+            let record = v1::Listener {
+                create_time: now,
+                update_time: now,
+                counters: None,
+                ..convert::listener(&bound)
+            };
+            let stored = StoredListener { request_id, record };
+            let message =
+                format!("listening on {}: {}", bound.address, observer::describe_bindings(&bound));
+            match commit(&change, &stored, "listener.created", message).await {
+                Ok(()) => Ok(merge(
+                    stored.record,
+                    Some(&this.call(move |node| node.resume_listener(&name)).await?),
+                )),
+                Err(error) => {
+                    this.call(move |node| node.close_listener(&name)).await.and(Err(error.into()))
+                }
+            }
+        };
+        self.store.change(work).await
+    }
+
+    /// `edit` changes the fields that the caller named.
+    pub(crate) async fn update_listener(
+        &self,
+        name: String,
+        edit: impl FnOnce(&mut v1::Listener) + Send + 'static,
+    ) -> Result<v1::Listener, Status> {
+        let this = self.clone();
+        let work = async move |change| {
+            let mut stored = this.stored_listener(&name).await?;
+            edit(&mut stored.record);
+            let rules = parse::rules(&stored.record)?;
+            stored.record = convert::with_rules(stored.record, &rules);
+            stored.record.update_time = Some(timestamp(SystemTime::now()));
+            let message = format!(
+                "policy {}, backlog {}, decision timeout {:?}, allowed networks: {}",
+                rules.policy.label(),
+                rules.backlog,
+                rules.decision_timeout,
+                if rules.allowed_networks.is_empty() {
+                    "any".into()
+                } else {
+                    stored.record.allowed_networks.join(", ")
+                },
+            );
+            commit(&change, &stored, "listener.updated", message).await?;
+            let live = this.call(move |node| Ok(node.set_rules(&name, rules).ok())).await?;
+            Ok(merge(stored.record, live.as_ref()))
+        };
+        self.store.change(work).await
+    }
+
+    pub(crate) async fn delete_listener(
+        &self,
+        name: String,
+    ) -> Result<v1::ListenerCounters, Status> {
+        let this = self.clone();
+        let work = async move |change: Change| {
+            let mut transaction = change.begin().await?;
+            if !transaction.delete_listener(&name).await? {
+                return Err(status::of_error(Error::UnknownListener(name)));
+            }
+            transaction
+                .commit(Event::new(Severity::Info, "listener.deleted", &name, "deleted"))
+                .await?;
+            let last = this.call(move |node| Ok(node.close_listener(&name).ok())).await?;
+            Ok(convert::request_counters(last.map(|info| info.counters).unwrap_or_default()))
+        };
+        self.store.change(work).await
+    }
+
+    pub(crate) async fn listener(&self, name: String) -> Result<v1::Listener, Status> {
+        let stored = self.stored_listener(&name).await?;
+        let live = self.call(move |node| Ok(node.listener(&name).ok())).await?;
+        Ok(merge(stored.record, live.as_ref()))
+    }
+
+    /// The first `limit` listeners whose names come after `after`.
+    pub(crate) async fn listeners(
+        &self,
+        after: &str,
+        limit: u32,
+    ) -> Result<Vec<v1::Listener>, Status> {
+        let stored = self.store.listeners(after, limit).await?;
+        let live = self.call(|node| Ok(node.listeners())).await?;
+        let find = |name: &String| {
+            live.binary_search_by(|info| info.name.cmp(name)).ok().map(|index| &live[index])
+        };
+        Ok(stored
+            .into_iter()
+            .map(|stored| (find(&stored.record.name), stored.record))
+            .map(|(live, record)| merge(record, live))
+            .collect())
+    }
+
+    /// A listener that cannot be brought back does not keep the daemon from starting.
+    pub(super) async fn restore_listeners(&self, daemon: &Daemon) -> Result<(), StoreError> {
+        for StoredListener { record, .. } in self.store.listeners("", u32::MAX).await? {
+            match self.restore_listener(&record).await {
+                Ok(info) if info.is_degraded() => observer::record_bindings(&daemon.events, &info),
+                Ok(_) => {}
+                Err(error) => {
+                    let message =
+                        format!("the stored listener cannot be used: {}", error.message());
+                    daemon.events.record(
+                        Severity::Error,
+                        "listener.unusable",
+                        record.name,
+                        message,
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn restore_listener(&self, record: &v1::Listener) -> Result<ListenerInfo, Status> {
+        let address = record.address.parse().map_err(|error| invalid("listener.address", error))?;
+        let options = parse::listener(record, address)?;
+        let bound = record
+            .bindings
+            .iter()
+            .filter(|binding| binding.state != BindingState::Skipped.number());
+        let were_bound: Vec<_> =
+            bound.filter_map(|binding| Transport::from_number(binding.transport)).collect();
+        self.call(move |node| node.restore_listener(options, &were_bound)).await
+    }
+
+    async fn stored_listener(&self, name: &str) -> Result<StoredListener, Status> {
+        self.store
+            .listener(name)
+            .await?
+            .ok_or_else(|| status::of_error(Error::UnknownListener(name.into())))
+    }
+}
+
+async fn commit(
+    change: &Change,
+    listener: &StoredListener,
+    kind: &'static str,
+    message: String,
+) -> Result<(), StoreError> {
+    let mut transaction = change.begin().await?;
+    transaction.put_listener(listener).await?;
+    transaction.commit(Event::new(Severity::Info, kind, &listener.record.name, message)).await
+}
+
+/// The worker lacks a stored listener that could not be restored, or that is being deleted.
+fn merge(record: v1::Listener, live: Option<&ListenerInfo>) -> v1::Listener {
+    match live {
+        Some(info) => v1::Listener {
+            create_time: record.create_time,
+            update_time: record.update_time,
+            ..convert::listener(info)
+        },
+        None => v1::Listener {
+            state: v1::ListenerState::Degraded.into(),
+            bindings: Vec::new(),
+            ..record
+        },
+    }
+}

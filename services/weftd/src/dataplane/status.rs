@@ -1,0 +1,100 @@
+//! The one place where the library's errors become gRPC statuses.
+
+use tonic::{Code, Status};
+use weft::{BindErrorKind, EndCause, Error, Id, TransferError, Transport};
+use weft_proto::v1;
+
+use super::convert::{self, Twin};
+use crate::grpc::error::{failure, invalid, stopping};
+
+pub(crate) fn of_error(error: Error) -> Status {
+    let (code, reason) = match &error {
+        Error::Invalid { field, problem } => return invalid(field, problem),
+        Error::Stopped => return stopping(),
+        Error::NameTaken(_) => (Code::AlreadyExists, "NAME_TAKEN"),
+        Error::Bind(error) => match error.kind {
+            BindErrorKind::AddressInUse => (Code::FailedPrecondition, "ADDRESS_IN_USE"),
+            BindErrorKind::AddressNotLocal => (Code::FailedPrecondition, "ADDRESS_NOT_LOCAL"),
+            BindErrorKind::NoDevice => (Code::FailedPrecondition, "NO_DEVICE"),
+            BindErrorKind::PermissionDenied => (Code::FailedPrecondition, "BIND_NOT_PERMITTED"),
+            _ => (Code::Internal, "BIND_FAILED"),
+        },
+        Error::UnknownListener(_) => (Code::NotFound, "UNKNOWN_LISTENER"),
+        Error::UnknownRequest(_) => (Code::NotFound, "UNKNOWN_REQUEST"),
+        Error::RequestEnded(..) => (Code::FailedPrecondition, "REQUEST_ENDED"),
+        Error::Limit { .. } => (Code::ResourceExhausted, "LIMIT_REACHED"),
+        _ => (Code::Internal, "LOCAL_ERROR"),
+    };
+    failure(code, reason, error, &[])
+}
+
+/// For a call whose options are inside its `listener`.
+pub(super) fn of_listener_error(error: Error) -> Status {
+    match error {
+        Error::Invalid { field, problem } => invalid(&format!("listener.{field}"), problem),
+        error => of_error(error),
+    }
+}
+
+pub(super) fn unknown_connection(id: Id) -> Status {
+    failure(Code::NotFound, "UNKNOWN_CONNECTION", format_args!("there is no connection {id}"), &[])
+}
+
+/// A connection that was never established.
+pub(crate) fn of_attempt(connection: &v1::Connection, end: &v1::ConnectionEnd) -> Status {
+    let name =
+        |transport| Transport::from_number(transport).map_or("another transport", Transport::name);
+    let mut message = format!(
+        "cannot connect to {} over {}: {}",
+        connection.peer_address,
+        name(connection.transport),
+        end.message
+    );
+    for fallback in &connection.fallbacks {
+        message += &format!(" (tried after {}: {})", name(fallback.transport), fallback.message);
+    }
+    let code = match end.cause() {
+        v1::EndCause::Rejected => Code::PermissionDenied,
+        v1::EndCause::TimedOut => Code::DeadlineExceeded,
+        v1::EndCause::NoDevice | v1::EndCause::ProtocolError => Code::FailedPrecondition,
+        v1::EndCause::Closed | v1::EndCause::Aborted => Code::Aborted,
+        v1::EndCause::LocalError => Code::Internal,
+        _ => Code::Unavailable,
+    };
+    with_end(code, message, &connection.id, end)
+}
+
+pub(super) fn already_ended(id: &str, end: &v1::ConnectionEnd) -> Status {
+    with_end(
+        Code::FailedPrecondition,
+        format!("connection {id} has ended: {}", end.message),
+        id,
+        end,
+    )
+}
+
+pub(crate) fn of_transfer(id: Id, error: TransferError) -> Status {
+    match &error {
+        TransferError::Ended(end) => already_ended(&id.to_string(), &convert::end(end)),
+        TransferError::TooLarge { .. } => invalid("data", error),
+        TransferError::Tagged => invalid("tag", error),
+        TransferError::QueueFull => failure(Code::ResourceExhausted, "QUEUE_FULL", error, &[]),
+        TransferError::Echoing => failure(Code::FailedPrecondition, "ECHOING", error, &[]),
+        _ => failure(Code::Internal, "LOCAL_ERROR", error, &[]),
+    }
+}
+
+fn with_end(code: Code, message: String, id: &str, end: &v1::ConnectionEnd) -> Status {
+    let mut metadata = vec![("connection_id", id)];
+    if end.cause() == v1::EndCause::Rejected {
+        let cause =
+            weft::RejectCause::from_number(end.reject_cause).map_or("UNSPECIFIED", Twin::name);
+        metadata.extend([("reject_cause", cause), ("reject_reason", &end.reject_reason)]);
+    }
+    failure(
+        code,
+        EndCause::from_number(end.cause).map_or("UNSPECIFIED", Twin::name),
+        message,
+        &metadata,
+    )
+}

@@ -1,0 +1,182 @@
+//! ConnectionService: the worker's connections, and the history of those that have ended.
+
+use std::{
+    collections::{BTreeMap, HashMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tonic::{Request, Response, Status};
+use weft::{ConnectOptions, ConnectionFilter, ConnectionInfo, Id};
+use weft_proto::v1::{
+    connection_service_server::{ConnectionService, ConnectionServiceServer},
+    *,
+};
+
+use super::{
+    address, error::invalid, observe::trace_context, page::Page, time::duration_from_proto,
+};
+use crate::dataplane::{Dataplane, Found, convert, parse, status};
+
+const REMEMBERED_REQUEST_IDS: usize = 4096;
+
+pub(crate) struct Connections {
+    dataplane: Dataplane,
+    created: Arc<Mutex<Created>>,
+}
+
+pub(crate) fn service(dataplane: Dataplane) -> ConnectionServiceServer<Connections> {
+    ConnectionServiceServer::new(Connections { dataplane, created: Arc::default() })
+}
+
+/// The connections that recent calls made, by their `request_id`.
+#[derive(Default)]
+struct Created {
+    ids: HashMap<String, Id>,
+    order: VecDeque<String>,
+}
+
+impl Created {
+    fn once(
+        &mut self,
+        request_id: String,
+        create: impl FnOnce() -> Result<Id, weft::Error>,
+    ) -> Result<Id, weft::Error> {
+        if let Some(&id) = self.ids.get(&request_id) {
+            return Ok(id);
+        }
+        let id = create()?;
+        if !request_id.is_empty() {
+            if self.order.len() == REMEMBERED_REQUEST_IDS {
+                self.order.pop_front().and_then(|oldest| self.ids.remove(&oldest));
+            }
+            self.order.push_back(request_id.clone());
+            self.ids.insert(request_id, id);
+        }
+        Ok(id)
+    }
+}
+
+#[tonic::async_trait]
+impl ConnectionService for Connections {
+    async fn create_connection(
+        &self,
+        request: Request<CreateConnectionRequest>,
+    ) -> Result<Response<CreateConnectionResponse>, Status> {
+        let trace = trace_context(&request);
+        let request = request.into_inner();
+        let mut options = connect_options(&request).await?;
+        options.trace = trace;
+        let (request_id, created) = (parse::request_id(request.request_id)?, self.created.clone());
+        let id = self
+            .dataplane
+            .call(move |node| created.lock().once(request_id, || Ok(node.connect(options)?.id())))
+            .await?;
+        let found = self.dataplane.with_connection(id, async move |connection| {
+            if !request.no_wait {
+                // How it went is read from the description, which a retry may find in the history.
+                let _ = connection.established().await;
+            }
+            Ok(connection.info())
+        });
+        let connection = describe(found.await?);
+        if let Some(end) = connection
+            .end
+            .as_ref()
+            .filter(|_| !request.no_wait && connection.establish_time.is_none())
+        {
+            return Err(status::of_attempt(&connection, end));
+        }
+        Ok(Response::new(CreateConnectionResponse { connection: Some(connection) }))
+    }
+
+    async fn get_connection(
+        &self,
+        request: Request<GetConnectionRequest>,
+    ) -> Result<Response<GetConnectionResponse>, Status> {
+        let id = parse::id("id", &request.into_inner().id)?;
+        let found =
+            self.dataplane.with_connection(id, async |connection| Ok(connection.info())).await?;
+        Ok(Response::new(GetConnectionResponse { connection: Some(describe(found)) }))
+    }
+
+    async fn list_connections(
+        &self,
+        request: Request<ListConnectionsRequest>,
+    ) -> Result<Response<ListConnectionsResponse>, Status> {
+        let list = request.into_inner();
+        let scope = (
+            "connections",
+            &list.states,
+            &list.listener,
+            list.transport,
+            list.direction,
+            &list.peer_ip,
+        );
+        let page = Page::new(list.page_size, &list.page_token, scope)?;
+        let mut filter = ConnectionFilter::default();
+        filter.states = parse::choices("states", &list.states)?;
+        filter.states.sort_unstable();
+        filter.states.dedup();
+        filter.listener = Some(list.listener.clone()).filter(|name| !name.is_empty());
+        filter.transport = parse::choice("transport", list.transport)?;
+        filter.direction = parse::choice("direction", list.direction)?;
+        filter.peer_ip = parse::ip("peer_ip", &list.peer_ip)?;
+
+        // The worker is asked first: what leaves it has long been stored, so nothing falls between the two.
+        let (peer_ip, before, limit) = (filter.peer_ip, page.after, page.limit());
+        let recent =
+            self.dataplane.call(move |node| Ok(node.connections(&filter, before, limit))).await?;
+        let mut merged = BTreeMap::from_iter(
+            self.dataplane.store.connections(&list, peer_ip, before, limit).await?,
+        );
+        merged.extend(recent.iter().map(|info| (info.id, convert::connection(info))));
+        let mut newest: Vec<_> = merged.into_iter().rev().collect();
+        let next_page_token = page.finish(&mut newest, |(id, _)| *id);
+        let connections = newest.into_iter().map(|(_, connection)| connection).collect();
+        Ok(Response::new(ListConnectionsResponse { connections, next_page_token }))
+    }
+
+    async fn close_connection(
+        &self,
+        request: Request<CloseConnectionRequest>,
+    ) -> Result<Response<CloseConnectionResponse>, Status> {
+        let CloseConnectionRequest { id, force } = request.into_inner();
+        let found =
+            self.dataplane.with_connection(parse::id("id", &id)?, async move |connection| {
+                if force {
+                    connection.abort();
+                }
+                connection.close().await;
+                Ok(connection.info())
+            });
+        Ok(Response::new(CloseConnectionResponse { connection: Some(describe(found.await?)) }))
+    }
+}
+
+async fn connect_options(request: &CreateConnectionRequest) -> Result<ConnectOptions, Status> {
+    let mut options = ConnectOptions::new(address::resolve("address", &request.address).await?);
+    options.transports = parse::transports("transports", &request.transports)?;
+    options.protocol = parse::choice("protocol", request.protocol)?.unwrap_or_default();
+    if let Some(timeout) = request.timeout {
+        options.timeout = duration_from_proto(
+            "timeout",
+            timeout,
+            Duration::from_millis(1)..=Duration::from_secs(600),
+        )?;
+    }
+    options.client_id = request.client_id;
+    options.private_data = request.private_data.to_vec();
+    options.source = parse::ip("source_address", &request.source_address)?;
+    let class = request.traffic_class.map(u8::try_from).transpose();
+    options.traffic_class = class.map_err(|_| invalid("traffic_class", "must be 0 to 255"))?;
+    Ok(options)
+}
+
+fn describe(found: Found<ConnectionInfo>) -> Connection {
+    match found {
+        Found::Live(info) => convert::connection(&info),
+        Found::History(record) => *record,
+    }
+}

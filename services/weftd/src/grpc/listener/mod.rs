@@ -1,0 +1,169 @@
+//! ListenerService: listeners, and the requests that they hold.
+
+mod watch;
+
+use tonic::{Request, Response, Status};
+use weft_proto::v1::{
+    listener_service_server::{ListenerService, ListenerServiceServer},
+    *,
+};
+
+use super::{
+    address,
+    error::invalid,
+    mask::fields_to_update,
+    page::Page,
+    stream::{Responses, until_stopping},
+};
+use crate::{
+    daemon::Daemon,
+    dataplane::{Dataplane, convert, parse},
+};
+
+pub(crate) struct Listeners {
+    daemon: Daemon,
+    dataplane: Dataplane,
+}
+
+pub(crate) fn service(daemon: Daemon, dataplane: Dataplane) -> ListenerServiceServer<Listeners> {
+    ListenerServiceServer::new(Listeners { daemon, dataplane })
+}
+
+#[tonic::async_trait]
+impl ListenerService for Listeners {
+    async fn create_listener(
+        &self,
+        request: Request<CreateListenerRequest>,
+    ) -> Result<Response<CreateListenerResponse>, Status> {
+        let CreateListenerRequest { listener, request_id } = request.into_inner();
+        let listener = listener.ok_or_else(|| invalid("listener", "is required"))?;
+        let request_id = parse::request_id(request_id)?;
+        let options = parse::listener(
+            &listener,
+            address::resolve("listener.address", &listener.address).await?,
+        )?;
+        let listener = Some(self.dataplane.create_listener(options, request_id).await?);
+        Ok(Response::new(CreateListenerResponse { listener }))
+    }
+
+    async fn get_listener(
+        &self,
+        request: Request<GetListenerRequest>,
+    ) -> Result<Response<GetListenerResponse>, Status> {
+        let listener =
+            Some(self.dataplane.listener(required("name", request.into_inner().name)?).await?);
+        Ok(Response::new(GetListenerResponse { listener }))
+    }
+
+    async fn list_listeners(
+        &self,
+        request: Request<ListListenersRequest>,
+    ) -> Result<Response<ListListenersResponse>, Status> {
+        let ListListenersRequest { page_size, page_token } = request.into_inner();
+        let page = Page::<String>::new(page_size, &page_token, "listeners")?;
+        let mut listeners = self
+            .dataplane
+            .listeners(page.after.as_deref().unwrap_or(""), page.limit() as u32)
+            .await?;
+        let next_page_token = page.finish(&mut listeners, |listener| listener.name.clone());
+        Ok(Response::new(ListListenersResponse { listeners, next_page_token }))
+    }
+
+    async fn update_listener(
+        &self,
+        request: Request<UpdateListenerRequest>,
+    ) -> Result<Response<UpdateListenerResponse>, Status> {
+        let UpdateListenerRequest { listener, update_mask } = request.into_inner();
+        let new = listener.ok_or_else(|| invalid("listener", "is required"))?;
+        let name = required("listener.name", new.name.clone())?;
+        let fields = fields_to_update(
+            update_mask.as_ref(),
+            &[
+                ("policy", new.policy != 0),
+                ("reject_reason", !new.reject_reason.is_empty()),
+                ("backlog", new.backlog != 0),
+                ("allowed_networks", !new.allowed_networks.is_empty()),
+                ("decision_timeout", new.decision_timeout.is_some()),
+            ],
+        )?;
+        let edit = move |listener: &mut Listener| {
+            for field in fields {
+                match field {
+                    "policy" => listener.policy = new.policy,
+                    "reject_reason" => listener.reject_reason.clone_from(&new.reject_reason),
+                    "backlog" => listener.backlog = new.backlog,
+                    "allowed_networks" => {
+                        listener.allowed_networks.clone_from(&new.allowed_networks)
+                    }
+                    _ => listener.decision_timeout = new.decision_timeout,
+                }
+            }
+        };
+        let listener = Some(self.dataplane.update_listener(name, edit).await?);
+        Ok(Response::new(UpdateListenerResponse { listener }))
+    }
+
+    async fn delete_listener(
+        &self,
+        request: Request<DeleteListenerRequest>,
+    ) -> Result<Response<DeleteListenerResponse>, Status> {
+        let counters = Some(
+            self.dataplane.delete_listener(required("name", request.into_inner().name)?).await?,
+        );
+        Ok(Response::new(DeleteListenerResponse { counters }))
+    }
+
+    async fn list_connection_requests(
+        &self,
+        request: Request<ListConnectionRequestsRequest>,
+    ) -> Result<Response<ListConnectionRequestsResponse>, Status> {
+        let ListConnectionRequestsRequest { listener, page_size, page_token } =
+            request.into_inner();
+        let page = Page::new(page_size, &page_token, ("requests", &listener))?;
+        let (listener, after, limit) =
+            (Some(listener).filter(|name| !name.is_empty()), page.after, page.limit());
+        let mut requests = self
+            .dataplane
+            .call(move |node| node.requests(listener.as_deref(), after, limit))
+            .await?;
+        let next_page_token = page.finish(&mut requests, |request| request.id);
+        let requests = requests.iter().map(|request| convert::request(request)).collect();
+        Ok(Response::new(ListConnectionRequestsResponse { requests, next_page_token }))
+    }
+
+    type WatchConnectionRequestsStream = Responses<WatchConnectionRequestsResponse>;
+
+    async fn watch_connection_requests(
+        &self,
+        request: Request<WatchConnectionRequestsRequest>,
+    ) -> Result<Response<Self::WatchConnectionRequestsStream>, Status> {
+        let listener = Some(request.into_inner().listener).filter(|name| !name.is_empty());
+        let changes = watch::requests(&self.dataplane, listener).await?;
+        Ok(Response::new(until_stopping(&self.daemon.stopping, changes)))
+    }
+
+    async fn accept_connection_request(
+        &self,
+        request: Request<AcceptConnectionRequestRequest>,
+    ) -> Result<Response<AcceptConnectionRequestResponse>, Status> {
+        let id = parse::id("id", &request.into_inner().id)?;
+        let info = self.dataplane.call(move |node| Ok(node.accept(id)?.info())).await?;
+        Ok(Response::new(AcceptConnectionRequestResponse {
+            connection: Some(convert::connection(&info)),
+        }))
+    }
+
+    async fn reject_connection_request(
+        &self,
+        request: Request<RejectConnectionRequestRequest>,
+    ) -> Result<Response<RejectConnectionRequestResponse>, Status> {
+        let RejectConnectionRequestRequest { id, reason } = request.into_inner();
+        let id = parse::id("id", &id)?;
+        self.dataplane.call(move |node| node.reject(id, &reason)).await?;
+        Ok(Response::new(RejectConnectionRequestResponse {}))
+    }
+}
+
+fn required(field: &str, value: String) -> Result<String, Status> {
+    if value.is_empty() { Err(invalid(field, "is required")) } else { Ok(value) }
+}

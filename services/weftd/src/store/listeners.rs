@@ -1,0 +1,63 @@
+//! The table of listeners.
+
+use prost::Message;
+use sqlx::{Row, sqlite::SqliteRow};
+use weft_proto::v1;
+
+use super::{Store, StoreError, Transaction, decode_record};
+
+pub(crate) struct StoredListener {
+    pub(crate) request_id: String,
+    pub(crate) record: v1::Listener,
+}
+
+impl Store {
+    pub(crate) async fn listener(&self, name: &str) -> Result<Option<StoredListener>, StoreError> {
+        let query =
+            sqlx::query("SELECT request_id, record FROM listeners WHERE name = ?").bind(name);
+        Ok(query.try_map(from_row).fetch_optional(self.readers()).await?)
+    }
+
+    /// The first `limit` listeners whose names come after `after`.
+    pub(crate) async fn listeners(
+        &self,
+        after: &str,
+        limit: u32,
+    ) -> Result<Vec<StoredListener>, StoreError> {
+        let query = sqlx::query(
+            "SELECT request_id, record FROM listeners WHERE name > ? ORDER BY name LIMIT ?",
+        );
+        Ok(query.bind(after).bind(limit).try_map(from_row).fetch_all(self.readers()).await?)
+    }
+}
+
+impl Transaction {
+    pub(crate) async fn put_listener(
+        &mut self,
+        listener: &StoredListener,
+    ) -> Result<(), StoreError> {
+        sqlx::query(
+            "INSERT INTO listeners (name, request_id, record) VALUES (?, ?, ?)
+             ON CONFLICT (name) DO UPDATE SET record = excluded.record",
+        )
+        .bind(&listener.record.name)
+        .bind(&listener.request_id)
+        .bind(listener.record.encode_to_vec())
+        .execute(&mut **self)
+        .await?;
+        Ok(())
+    }
+
+    /// False if there was none.
+    pub(crate) async fn delete_listener(&mut self, name: &str) -> Result<bool, StoreError> {
+        let deleted = sqlx::query("DELETE FROM listeners WHERE name = ?")
+            .bind(name)
+            .execute(&mut **self)
+            .await?;
+        Ok(deleted.rows_affected() > 0)
+    }
+}
+
+fn from_row(row: SqliteRow) -> sqlx::Result<StoredListener> {
+    Ok(StoredListener { request_id: row.try_get("request_id")?, record: decode_record(&row)? })
+}
