@@ -28,6 +28,8 @@ pub(crate) enum Error {
     Incomplete(String),
     #[error("{failed} of {total} paths did not resolve")]
     Unresolved { failed: usize, total: usize },
+    #[error("connection {0} did not close cleanly, so its peer may not have everything")]
+    Unconfirmed(String),
     #[error("cannot read {name}: {source}")]
     Input { name: String, source: io::Error },
     #[error("cannot write the output: {0}")]

@@ -4,7 +4,7 @@ use std::io;
 
 use clap::Command;
 use tonic::{Code, Status};
-use tonic_types::{ErrorInfo, StatusExt};
+use tonic_types::StatusExt;
 
 use crate::{error::Error, escape, server::Server};
 
@@ -22,6 +22,7 @@ fn hint(error: &Error, command: &Command) -> Option<String> {
     let hint = match error {
         Error::Refused(status) => return for_status(status, command),
         Error::Usage(_) => return Some(see_help(command)),
+        Error::Unconfirmed(id) => return Some(see_connection(id)),
         Error::Absent(attempts) => for_absence(attempts),
         Error::Silent(_) | Error::Disconnected(_) => {
             "check that weftd is running there, and read its log; a change may have been made, so \
@@ -57,7 +58,8 @@ fn for_status(status: &Status, command: &Command) -> Option<String> {
     let advice = info
         .and_then(|info| for_reason(&info.reason, command))
         .or_else(|| for_code(status.code(), command));
-    match (advice, info.and_then(see_connection)) {
+    let connection = info.and_then(|info| info.metadata.get("connection_id"));
+    match (advice, connection.map(|id| see_connection(id))) {
         (Some(advice), Some(record)) => Some(format!("{advice}; {record}")),
         (advice, record) => advice.map(str::to_owned).or(record),
     }
@@ -84,10 +86,12 @@ fn for_reason(reason: &str, command: &Command) -> Option<&'static str> {
     Some(match reason {
         "ADDRESS_IN_USE" => "choose another port, or port 0 for any free one",
         "ADDRESS_NOT_LOCAL" => "choose one of that node's addresses (`ip address`), or 0.0.0.0",
-        "NO_DEVICE" if matches!(group(command), "sa" | "path") => {
-            "`weftctl sa status` lists the ports; without InfiniBand, rehearse with \
-             `weftd --simulate-subnet HOSTS`"
+        "BIND_NOT_PERMITTED" => "choose a port of 1024 or above",
+        "NO_DEVICE" | "PORT_UNUSABLE" if matches!(group(command), "sa" | "path") => {
+            "`weftctl sa status` shows the ports that can query an SA, and what ails the others"
         }
+        "ECHOING" => "receive at the other end, or use a listener without --echo",
+        "LIMIT_REACHED" => "close connections or delete listeners that are no longer needed",
         "NO_DEVICE" => {
             "`weftctl status` lists the RDMA ports; use the address of one, or --transport sockets"
         }
@@ -97,11 +101,14 @@ fn for_reason(reason: &str, command: &Command) -> Option<&'static str> {
         "NOBODY_LISTENING" => "check the port against `weftctl listener list` on the peer",
         "UNREACHABLE" => "check the address, and the link and the route to it",
         "TIMED_OUT" if connecting => {
-            "look for the request with `weftctl request list` on the peer, or raise --timeout"
+            "raise --timeout if the listener is manual, and check that it speaks this --protocol"
         }
         "CLOSED" | "PEER_CLOSED" | "ABORTED" | "PEER_LOST" if !connecting => {
             "open a new connection with `weftctl connect`"
         }
+        "DISK_FULL" => "free some space on the disk that holds weftd's state folder",
+        "DATABASE_BUSY" => "stop whatever else has weftd's database open, and try again",
+        "STOPPING" => "try again once weftd is back",
         "DEVICE_REMOVED" => "`weftctl status` lists the RDMA ports that are left",
         _ => return None,
     })
@@ -126,16 +133,14 @@ fn for_code(code: Code, command: &Command) -> Option<&'static str> {
         }
         (Code::ResourceExhausted, _) => "try again when the daemon is less busy",
         (Code::Aborted, "request" | "events") => "run the command again to catch up",
-        (Code::Unavailable, group) if group != "connect" => "try again once weftd is back",
         (Code::Unimplemented, _) => "that server is an older weftd, or not weftd; check --server",
         (Code::Internal | Code::Unknown | Code::DataLoss, _) => "weftd's log may say more",
         _ => return None,
     })
 }
 
-fn see_connection(info: &ErrorInfo) -> Option<String> {
-    let id = info.metadata.get("connection_id")?;
-    Some(format!("`weftctl connection get {id}` has the details"))
+fn see_connection(id: &str) -> String {
+    format!("`weftctl connection get {id}` has the details")
 }
 
 fn see_help(command: &Command) -> String {

@@ -7,7 +7,7 @@ use weft_proto::v1;
 
 use crate::{
     daemon::{Daemon, after, answer, pages, request_id},
-    error::Result,
+    error::{Error, Result},
     output::Output,
     parse::{self, Direction, Protocol, State, Transport},
     render::connection as render,
@@ -57,20 +57,20 @@ pub(super) struct Connect {
 #[command(after_help = "\
 Examples:
   weftctl connection list --state failed --limit 20
-  weftctl connection get 42")]
+  weftctl connection get 3-17")]
 pub(super) enum Command {
     List(List),
     /// Show a connection: its transport, counters and set-up times, and why it ended
-    #[command(after_help = "Examples:\n  weftctl connection get 42")]
+    #[command(after_help = "Examples:\n  weftctl connection get 3-17")]
     Get {
         /// The connection's id
         id: String,
     },
-    /// Send what is queued, then close
+    /// Send what is queued, then close; fails unless the connection ends cleanly
     #[command(after_help = "\
 Examples:
-  weftctl connection close 42
-  weftctl connection close 42 --force")]
+  weftctl connection close 3-17
+  weftctl connection close 3-17 --force")]
     Close {
         /// The connection's id
         id: String,
@@ -143,7 +143,14 @@ impl Command {
             Self::Close { id, force } => {
                 let request = v1::CloseConnectionRequest { id, force };
                 let response = after(CLOSE_WAIT, client.close_connection(request)).await?;
-                output.show(response.get_ref(), render::closed)
+                let shown = output.show(response.get_ref(), render::closed);
+                // A close is how a script learns that the peer has everything.
+                match response.into_inner().connection {
+                    Some(ended) if !force && ended.state() != v1::ConnectionState::Closed => {
+                        Err(Error::Unconfirmed(ended.id))
+                    }
+                    _ => shown,
+                }
             }
         }
     }

@@ -16,17 +16,17 @@ use crate::{
 #[command(after_help = "\
 Examples:
   weftctl request list --follow
-  weftctl request accept 42")]
+  weftctl request accept 3-17")]
 pub(super) enum Command {
     List(List),
     /// Turn a request into a connection with the same id
-    #[command(after_help = "Examples:\n  weftctl request accept 42")]
+    #[command(after_help = "Examples:\n  weftctl request accept 3-17")]
     Accept {
         /// The request's id
         id: String,
     },
     /// Refuse a request
-    #[command(after_help = "Examples:\n  weftctl request reject 42 --reason 'not in this job'")]
+    #[command(after_help = "Examples:\n  weftctl request reject 3-17 --reason 'not in this job'")]
     Reject {
         /// The request's id
         id: String,

@@ -29,9 +29,9 @@ const MAX_MESSAGE_BYTES: usize = 64 << 20;
 #[derive(Debug, clap::Args)]
 #[command(group(clap::ArgGroup::new("payload").required(true)), after_help = "\
 Examples:
-  weftctl send 42 --text hello
-  weftctl send 42 --tag 7 --file weights.bin
-  tar -c results | weftctl send 42 --file -")]
+  weftctl send 3-17 --text hello
+  weftctl send 3-17 --tag 7 --file weights.bin
+  tar -c results | weftctl send 3-17 --file -")]
 pub(super) struct Send {
     /// The connection's id
     #[arg(value_name = "ID")]
@@ -54,9 +54,9 @@ pub(super) struct Send {
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
-  weftctl recv 42
-  weftctl recv 42 --tag 7 --timeout 5m > weights.bin
-  weftctl recv 42 --tag 0x100 --tag-mask 0xff00")]
+  weftctl recv 3-17
+  weftctl recv 3-17 --tag 7 --timeout 5m > weights.bin
+  weftctl recv 3-17 --tag 0x100 --tag-mask 0xff00")]
 pub(super) struct Receive {
     /// The connection's id
     #[arg(value_name = "ID")]

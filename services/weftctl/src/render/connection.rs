@@ -45,13 +45,10 @@ pub(crate) fn list(response: &v1::ListConnectionsResponse) -> String {
 pub(crate) fn details(connection: Option<&v1::Connection>) -> String {
     let Some(connection) = connection else { return String::new() };
     let counters = connection.counters.unwrap_or_default();
-    let end = connection.end.clone().unwrap_or_default();
     let mut summary = vec![
         ("Connection", connection.id.clone()),
         ("State", word::<v1::ConnectionState>(connection.state)),
-        ("End", cause(&end)),
-        ("Why", end.message),
-        ("Reason", end.reject_reason),
+        ("Why", connection.end.as_ref().map(|end| end.message.clone()).unwrap_or_default()),
         ("Direction", word::<v1::Direction>(connection.direction)),
         ("Listener", connection.listener.clone()),
         ("Transport", word::<v1::Transport>(connection.transport)),
@@ -82,8 +79,13 @@ pub(crate) fn details(connection: Option<&v1::Connection>) -> String {
 
 pub(crate) fn closed(response: &v1::CloseConnectionResponse) -> String {
     let Some(connection) = &response.connection else { return String::new() };
-    let why = connection.end.as_ref().map_or("", |end| &end.message);
-    line(format!("Connection {} has ended: {why}", connection.id))
+    let v1::Connection { id, end, .. } = connection;
+    match end {
+        Some(end) if end.cause() != v1::EndCause::Closed => {
+            line(format!("Connection {id} has ended: {}", end.message))
+        }
+        _ => line(format!("Closed connection {id}.")),
+    }
 }
 
 pub(crate) fn sent(response: &v1::SendResponse) -> String {
@@ -128,7 +130,7 @@ mod tests {
     fn details_tell_the_whole_story() {
         let connection = serde_json::from_str(
             r#"{
-                "id": "42", "state": "CONNECTION_STATE_FAILED", "transport": "TRANSPORT_VERBS",
+                "id": "3-17", "state": "CONNECTION_STATE_FAILED", "transport": "TRANSPORT_VERBS",
                 "fallbacks": [{"transport": "TRANSPORT_SOCKETS", "message": "nobody listens"}],
                 "peerAddress": "192.0.2.2:7471", "port": "mlx5_0:1",
                 "localAddress": "192.0.2.1:40000", "localQpNumber": 427,
@@ -137,17 +139,12 @@ mod tests {
                     {"kind": "SETUP_STEP_KIND_TCP_CONNECT", "transport": "TRANSPORT_SOCKETS", "duration": "0.000250s"},
                     {"kind": "SETUP_STEP_KIND_REQUEST", "transport": "TRANSPORT_VERBS", "duration": "0.012s"}
                 ],
-                "end": {
-                    "cause": "END_CAUSE_REJECTED", "message": "the listener said no",
-                    "rejectCause": "REJECT_CAUSE_OPERATOR", "rejectReason": "go\u001b[2J"
-                }
+                "end": {"cause": "END_CAUSE_REJECTED", "message": "rejected: go\u001b[2J"}
             }"#,
         );
-        let expected = r"Connection  42
+        let expected = r"Connection  3-17
 State       failed
-End         rejected (operator)
-Why         the listener said no
-Reason      go\u{1b}[2J
+Why         rejected: go\u{1b}[2J
 Transport   verbs
 Fell back   from sockets: nobody listens
 Local       192.0.2.1:40000, queue pair 0x0001ab
