@@ -104,6 +104,7 @@ impl fmt::Display for End {
         match (&self.rejection, self.detail.as_str()) {
             (Some(rejection), _) => rejection.fmt(f),
             (None, "") => f.write_str(self.cause.summary()),
+            (None, detail) if self.cause == EndCause::NoDevice => f.write_str(detail),
             (None, detail) => write!(f, "{}: {detail}", self.cause.summary()),
         }
     }

@@ -177,8 +177,8 @@ impl Setup {
             }
             StepKind::WireUp => (EndCause::TimedOut, "the peer did not confirm the connection"),
         };
-        let waited = deadline - self.attempt_started;
-        self.fail(now, End::new(cause, format_args!("{what} within {waited:.1?}")))
+        let waited = (deadline - self.attempt_started).as_secs_f64();
+        self.fail(now, End::new(cause, format_args!("{what} within {waited:.3} s")))
     }
 
     /// Records the step in progress as finished.

@@ -153,6 +153,14 @@ impl CmId {
         check("rdma_accept", unsafe { sys::rdma_accept(self.raw(), &raw mut parameters) })
     }
 
+    /// Whether a request can still be answered. The kernel gives an id no events until it has been
+    /// accepted, so asking is the only way to learn that its client has left.
+    pub fn is_answerable(&self) -> bool {
+        !self
+            .queue_pair_attributes(sys::ibv_qp_state::IBV_QPS_INIT)
+            .is_err_and(|error| error.code() == Some(libc::EINVAL))
+    }
+
     pub fn reject(&self, private_data: &[u8]) -> Result<()> {
         // SAFETY: no more than the slice is read.
         let status = unsafe {

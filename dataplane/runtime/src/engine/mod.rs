@@ -142,7 +142,8 @@ impl Engine {
         }
         for _ in 0..self.scheduler.waiting() {
             let Some(connection) = self.scheduler.next() else { break };
-            self.serve(now, &connection);
+            // A busy turn is long, and set-up steps are timed by this clock.
+            self.serve(Instant::now(), &connection);
             active = true;
         }
         Ok(active)

@@ -188,6 +188,10 @@ impl Engine {
         let info = case.info.clone();
         let link = match incoming.accept(&Reply { id: info.id, rejection: None }.encode()) {
             Ok(link) => link,
+            Err((incoming, _)) if incoming.has_left() => {
+                self.conclude(case, Outcome::Abandoned);
+                return Err(Outcome::Abandoned);
+            }
             Err((incoming, end)) => {
                 let rejection = Rejection::new(RejectCause::NoResources, end.to_string());
                 return Err(self.refuse(Request { case, incoming }, rejection));

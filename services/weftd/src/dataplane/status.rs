@@ -50,8 +50,9 @@ pub(crate) fn of_attempt(connection: &v1::Connection, end: &v1::ConnectionEnd) -
         name(connection.transport),
         end.message
     );
-    for fallback in &connection.fallbacks {
-        message += &format!(" (tried after {}: {})", name(fallback.transport), fallback.message);
+    // A listener's own words come last, and are the whole answer.
+    for fallback in connection.fallbacks.iter().filter(|_| end.cause() != v1::EndCause::Rejected) {
+        message += &format!(" (and over {}: {})", name(fallback.transport), fallback.message);
     }
     let code = match end.cause() {
         v1::EndCause::Rejected => Code::PermissionDenied,

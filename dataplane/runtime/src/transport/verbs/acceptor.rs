@@ -1,9 +1,16 @@
 use std::{cell::RefCell, net::SocketAddr, rc::Rc, time::Instant};
 
-use nix::libc::{EACCES, EADDRINUSE, EADDRNOTAVAIL, ENODEV, EPERM};
+use nix::{
+    ifaddrs::getifaddrs,
+    libc::{EACCES, EADDRINUSE, EADDRNOTAVAIL, ENODEV, EPERM},
+};
 use weft_rdma::cm::{CmId, Event, EventKind, Peer};
 
-use super::{device::Owner, fabric::Fabric, link::VerbsLink};
+use super::{
+    device::Owner,
+    fabric::Fabric,
+    link::{VerbsLink, scoped},
+};
 use crate::{
     BindErrorKind, End, Protocol, Transport,
     error::BindProblem,
@@ -15,6 +22,7 @@ pub(super) struct Listening {
     listener: u64,
     protocol: Protocol,
     owner: Owner,
+    address: SocketAddr,
     pub(super) device: Option<String>,
     lost: RefCell<Option<String>>,
 }
@@ -29,18 +37,20 @@ impl Listening {
                 else {
                     return;
                 };
+                let scope = self.scope_of(&id);
                 let link = VerbsLink::incoming(
                     fabric.clone(),
                     sequence,
                     id,
                     self.protocol,
                     self.owner.clone(),
+                    scope,
                 );
                 fabric.context.post(Notice::Arrived(Arrival {
                     listener: self.listener,
                     sequence,
                     transport: Transport::Verbs,
-                    client,
+                    client: scoped(client, scope),
                     port: link.describe().port,
                     request: event.peer.private_data.clone(),
                     incoming: Box::new(VerbsIncoming { link, client: event.peer }),
@@ -51,6 +61,21 @@ impl Listening {
                 fabric.context.post(Notice::BindingsStale);
             }
             _ => {}
+        }
+    }
+
+    /// The interface that a link-local request came in on, or 0.
+    fn scope_of(&self, request: &CmId) -> u32 {
+        match (self.address, request.local_address()) {
+            (SocketAddr::V6(bound), _) if bound.scope_id() != 0 => bound.scope_id(),
+            (_, Some(SocketAddr::V6(local))) if local.ip().is_unicast_link_local() => {
+                let mut own = getifaddrs()
+                    .into_iter()
+                    .flatten()
+                    .filter_map(|own| own.address?.as_sockaddr_in6().copied());
+                own.find(|own| own.ip() == *local.ip()).map_or(0, |own| own.scope_id())
+            }
+            _ => 0,
         }
     }
 
@@ -91,6 +116,7 @@ impl VerbsAcceptor {
             listener,
             protocol,
             owner: Owner::default(),
+            address,
             device,
             lost: RefCell::default(),
         });

@@ -30,7 +30,8 @@ const ROUTES: u64 = 1;
 
 /// Events read in one turn, so that a flood of requests cannot starve established connections.
 const EVENT_BATCH: usize = 256;
-/// A device's removal can wait for this process to let go, and announce itself to nobody meanwhile.
+/// How soon to notice what raises no event: a client that leaves before its request is decided, and
+/// a device whose removal is waiting for this process to let go.
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 /// A device's entry here goes as soon as its removal begins, unlike the one in `/sys/class/infiniband`.
 const VERBS_DEVICES: &str = "/sys/class/infiniband_verbs";
@@ -140,6 +141,11 @@ impl Fabric {
         if self.next_watch.get() <= now {
             self.next_watch.set(now + WATCH_INTERVAL);
             self.watch_devices();
+            self.mailboxes
+                .borrow()
+                .values()
+                .filter(|mailbox| mailbox.undecided.get())
+                .for_each(|mailbox| mailbox.wake());
         }
     }
 

@@ -1,5 +1,6 @@
 use std::{
     iter,
+    net::SocketAddr,
     rc::Rc,
     time::{Duration, Instant},
 };
@@ -35,6 +36,7 @@ pub(super) struct VerbsLink {
     id: CmId,
     protocol: Protocol,
     owner: Owner,
+    scope: u32,
     request: Vec<u8>,
     queues: Option<Queues>,
     peer_qp: Option<QpNumber>,
@@ -57,26 +59,36 @@ impl VerbsLink {
         }
         id.resolve_address(target.source, target.address, timeout).map_err(signal::of_resolving)?;
         let owner = fabric.outgoing.clone();
-        let mut link = Self::incoming(fabric, sequence, id, target.protocol, owner);
+        let mut link = Self::new(fabric, sequence, id, target.protocol, owner);
         link.request.clone_from(&target.request);
         Ok(link)
     }
 
+    /// rdma_cm leaves the `scope` out of a request's link-local addresses.
     pub(super) fn incoming(
         fabric: Rc<Fabric>,
         sequence: u64,
         id: CmId,
         protocol: Protocol,
         owner: Owner,
+        scope: u32,
     ) -> Self {
+        let mut link = Self::new(fabric, sequence, id, protocol, owner);
+        link.mailbox.undecided.set(true);
+        link.scope = scope;
+        link
+    }
+
+    fn new(fabric: Rc<Fabric>, sequence: u64, id: CmId, protocol: Protocol, owner: Owner) -> Self {
         let mailbox = fabric.open_mailbox(sequence);
-        let (request, queues, peer_qp, connected, unsent) = Default::default();
+        let (scope, request, queues, peer_qp, connected, unsent) = Default::default();
         let link = Self {
             fabric,
             mailbox,
             id,
             protocol,
             owner,
+            scope,
             request,
             queues,
             peer_qp,
@@ -89,13 +101,15 @@ impl VerbsLink {
 
     /// For a request that waits: whether its client, or its device, has gone.
     pub(super) fn has_failed(&self) -> bool {
-        iter::from_fn(|| self.mailbox.pop()).any(|input| match input {
+        let ends_it = |input| match input {
             Input::Cm(event) => signal::of_event(&event).is_some(),
             _ => true,
-        })
+        };
+        iter::from_fn(|| self.mailbox.pop()).any(ends_it) || !self.id.is_answerable()
     }
 
     pub(super) fn accept(&mut self, client: &Peer, reply: &[u8]) -> Result<(), End> {
+        self.mailbox.undecided.set(false);
         self.create_queues()?;
         let pair = self.pair()?;
         let reply = if self.protocol == Protocol::Weft { reply } else { &[] };
@@ -181,6 +195,15 @@ impl VerbsLink {
     }
 }
 
+pub(super) fn scoped(mut address: SocketAddr, scope: u32) -> SocketAddr {
+    if let SocketAddr::V6(v6) = &mut address
+        && v6.scope_id() == 0
+    {
+        v6.set_scope_id(scope);
+    }
+    address
+}
+
 /// Copies `unsent`, and then `more` frames, until the buffer is full. Returns the length.
 fn fill(
     buffer: &mut Buffer,
@@ -203,7 +226,7 @@ fn fill(
 impl Link for VerbsLink {
     fn execute(
         &mut self,
-        now: Instant,
+        _: Instant,
         command: Command,
         endpoint: &mut Endpoint,
     ) -> Result<(), End> {
@@ -223,7 +246,8 @@ impl Link for VerbsLink {
             Command::Confirm => {
                 self.pair()?.connect(&self.id).and_then(|()| self.id.establish()).map_err(local)?;
                 self.connected = true;
-                endpoint.handle_signal(now, Signal::Established);
+                // Connecting a queue pair is slow, and is the step that this signal ends.
+                endpoint.handle_signal(Instant::now(), Signal::Established);
             }
             Command::Disconnect => {
                 self.connected = false;
@@ -253,7 +277,7 @@ impl Link for VerbsLink {
                 .id
                 .local_address()
                 .filter(|local| !local.ip().is_unspecified())
-                .map(Into::into),
+                .map(|local| scoped(local, self.scope).into()),
             port: self.id.port().map(|(device, number)| PortName { device, number }),
             local_qp: self.queues.as_ref().map(|queues| QpNumber(queues.pair.number())),
             peer_qp: self.peer_qp,

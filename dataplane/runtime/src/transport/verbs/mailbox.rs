@@ -25,13 +25,15 @@ pub(super) struct Mailbox {
     pub(super) device: RefCell<Option<String>>,
     /// Whether it is on its device's list of connections that wait to send.
     pub(super) starved: Cell<bool>,
+    /// Whether it is a request that waits for a decision, which must be polled.
+    pub(super) undecided: Cell<bool>,
     inputs: RefCell<VecDeque<Input>>,
 }
 
 impl Mailbox {
     pub(super) fn new(context: Rc<Context>, sequence: u64) -> Rc<Self> {
-        let (device, starved, inputs) = Default::default();
-        Rc::new(Self { context, sequence, device, starved, inputs })
+        let (device, starved, undecided, inputs) = Default::default();
+        Rc::new(Self { context, sequence, device, starved, undecided, inputs })
     }
 
     pub(super) fn push(&self, input: Input) {

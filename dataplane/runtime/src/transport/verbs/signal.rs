@@ -80,7 +80,7 @@ pub(super) fn local(error: impl std::fmt::Display) -> End {
 }
 
 fn no_device() -> End {
-    End::new(EndCause::NoDevice, "the way to that address is not through one")
+    End::new(EndCause::NoDevice, "no RDMA device leads to that address")
 }
 
 #[cfg(test)]
