@@ -3,10 +3,20 @@
 #![allow(clippy::unwrap_used, reason = "a helper that panics fails its test, as it should")]
 
 mod cli;
+mod conformance;
+mod connections;
 mod daemon;
 mod events;
 mod fabric;
 mod harness;
+mod listeners;
 mod reflection;
+mod roce;
 mod sa;
 mod telemetry;
+
+#[tokio::test]
+#[ignore = "not a test: it runs on the Soft-RoCE lab's second host, and serves the first"]
+async fn lab_peer() {
+    harness::peer::serve().await;
+}

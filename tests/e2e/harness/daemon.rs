@@ -19,10 +19,10 @@ use weft_proto::v1::{
     Event, GetNodeRequest, ListEventsRequest, Node,
     connection_service_client::ConnectionServiceClient,
     listener_service_client::ListenerServiceClient, node_service_client::NodeServiceClient,
-    sa_service_client::SaServiceClient, transfer_service_client::TransferServiceClient,
+    sa_service_client::SaServiceClient,
 };
 
-use super::{Finished, Metrics, PATIENCE, binary, command, eventually, http, in_time, run};
+use super::{Api, Finished, Metrics, PATIENCE, binary, command, eventually, http, in_time, run};
 
 /// How to start a daemon. It always has its own state folder, unix socket and HTTP port.
 pub(crate) struct Builder {
@@ -202,6 +202,10 @@ impl Daemon {
         self.channel.clone()
     }
 
+    pub(crate) fn api(&self) -> Api {
+        Api(self.channel())
+    }
+
     pub(crate) fn node(&self) -> NodeServiceClient<Channel> {
         NodeServiceClient::new(self.channel())
     }
@@ -212,10 +216,6 @@ impl Daemon {
 
     pub(crate) fn connections(&self) -> ConnectionServiceClient<Channel> {
         ConnectionServiceClient::new(self.channel())
-    }
-
-    pub(crate) fn transfers(&self) -> TransferServiceClient<Channel> {
-        TransferServiceClient::new(self.channel())
     }
 
     pub(crate) fn sa(&self) -> SaServiceClient<Channel> {

@@ -1,15 +1,16 @@
 //! Runs the real binaries, each test in its own folder and on its own ports.
 
-#![allow(dead_code, unused_imports, reason = "the tests that use the harness are not all here yet")]
-
+mod api;
 mod collector;
 mod daemon;
 mod http;
+pub(crate) mod peer;
 mod program;
 mod status;
 
 use std::time::{Duration, Instant};
 
+pub(crate) use api::{Api, millis};
 pub(crate) use collector::{Collector, attribute};
 pub(crate) use daemon::{Builder, Daemon};
 pub(crate) use http::Metrics;

@@ -1,0 +1,246 @@
+//! ConnectionService and TransferService, where the transport makes no difference.
+
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Code, Request};
+use weft_proto::v1::*;
+
+use crate::{
+    conformance::{Pair, noise},
+    harness::{
+        Collector, Daemon, attribute, bad_field, error_metadata, error_reason, eventually, millis,
+    },
+};
+
+#[tokio::test]
+async fn each_mistake_gets_its_code_and_makes_no_connection() {
+    let pair = Pair::start(Transport::Sockets).await;
+    let good = pair.listen(pair.listener(Policy::Accept)).await;
+    let api = &pair.client;
+    let raw = Protocol::Raw.into();
+    for (field, request) in [
+        ("address", CreateConnectionRequest { address: "127.0.0.1".into(), ..good.clone() }),
+        ("address", CreateConnectionRequest { address: "127.0.0.1:0".into(), ..good.clone() }),
+        ("address", CreateConnectionRequest { address: "[fe80::1]:7".into(), ..good.clone() }),
+        (
+            "address",
+            CreateConnectionRequest { address: "[fe80::1%nowhere0]:7".into(), ..good.clone() },
+        ),
+        ("transports", CreateConnectionRequest { transports: vec![1, 1], ..good.clone() }),
+        ("timeout", CreateConnectionRequest { timeout: millis(0), ..good.clone() }),
+        ("private_data", CreateConnectionRequest { private_data: noise(0, 17), ..good.clone() }),
+        (
+            "private_data",
+            CreateConnectionRequest { private_data: noise(0, 1), protocol: raw, ..good.clone() },
+        ),
+        (
+            "source_address",
+            CreateConnectionRequest { source_address: "::1".into(), ..good.clone() },
+        ),
+        ("traffic_class", CreateConnectionRequest { traffic_class: Some(256), ..good.clone() }),
+        ("request_id", CreateConnectionRequest { request_id: "x".repeat(129), ..good.clone() }),
+    ] {
+        assert_eq!(bad_field(&api.connect(request).await.unwrap_err()), field);
+    }
+    for unknown in [
+        api.connection("1-9").await.unwrap_err(),
+        api.close("1-9", false).await.unwrap_err(),
+        api.send("1-9", 0, "x").await.unwrap_err(),
+        api.receive("1-18446744073709551615").await.unwrap_err(),
+    ] {
+        assert_eq!(
+            (unknown.code(), error_reason(&unknown).as_str()),
+            (Code::NotFound, "UNKNOWN_CONNECTION")
+        );
+    }
+    assert_eq!(bad_field(&api.receive("").await.unwrap_err()), "connection_id");
+    assert_eq!(api.settled().await, []);
+
+    let no_device = api
+        .connect(CreateConnectionRequest { transports: vec![Transport::Verbs.into()], ..good })
+        .await
+        .unwrap_err();
+    assert_eq!(
+        (no_device.code(), error_reason(&no_device).as_str()),
+        (Code::FailedPrecondition, "NO_DEVICE")
+    );
+}
+
+#[tokio::test]
+async fn a_fallback_shows_why_and_a_retry_makes_no_second_connection() {
+    let pair = Pair::start(Transport::Sockets).await;
+    let mut target = pair.listen(pair.listener(Policy::Accept)).await;
+    (target.transports, target.request_id, target.source_address) =
+        (Vec::new(), "once".into(), "127.0.0.9".into());
+    let (first, retry) =
+        tokio::join!(pair.client.connect(target.clone()), pair.client.connect(target));
+    let connection = first.unwrap();
+    assert_eq!((&retry.unwrap().id, pair.client.settled().await.len()), (&connection.id, 1));
+    assert!(connection.local_address.starts_with("127.0.0.9:"));
+    let [fallback] = &connection.fallbacks[..] else { panic!("{connection:#?}") };
+    assert_eq!(
+        (fallback.transport(), fallback.cause(), connection.transport()),
+        (Transport::Verbs, EndCause::NoDevice, Transport::Sockets)
+    );
+}
+
+#[tokio::test]
+async fn lists_filter_and_page_through_live_and_ended_connections() {
+    use ConnectionState::*;
+    let mut pair = Pair::start(Transport::Sockets).await;
+    let [a, b] = ["a", "b"].map(|name| Listener {
+        name: name.into(),
+        address: "127.0.1.5:0".into(),
+        ..Default::default()
+    });
+    let (a, b) = (pair.listen(a).await, pair.listen(b).await);
+    let from_nine = CreateConnectionRequest { source_address: "127.0.0.9".into(), ..a.clone() };
+    let mut ids = vec![pair.connect_to(from_nine).await.1, pair.connect_to(b.clone()).await.1];
+    assert!(pair.daemon.terminate().await.success());
+    pair.daemon.restart().await;
+    pair.server = pair.daemon.api();
+    let (near, lost) = pair.connect_to(a.clone()).await;
+    pair.client.close(&near, true).await.unwrap();
+    pair.server.end(&lost).await;
+    ids.extend([lost, pair.connect_to(b).await.1]);
+    let refused = CreateConnectionRequest { transports: vec![Transport::Verbs.into()], ..a };
+    ids.push(
+        error_metadata(&pair.server.connect(refused).await.unwrap_err(), "connection_id").unwrap(),
+    );
+
+    let all = ListConnectionsRequest { page_size: 2, ..Default::default() };
+    let states = |states: &[ConnectionState]| ListConnectionsRequest {
+        states: states.iter().map(|&state| state.into()).collect(),
+        ..all.clone()
+    };
+    for (request, expected) in [
+        (all.clone(), &[4, 3, 2, 1, 0][..]),
+        (states(&[Established]), &[3]),
+        (states(&[Closed]), &[1, 0]),
+        (states(&[Failed, Established]), &[4, 3, 2]),
+        (ListConnectionsRequest { listener: "a".into(), ..all.clone() }, &[2, 0]),
+        (ListConnectionsRequest { transport: Transport::Verbs.into(), ..all.clone() }, &[4]),
+        (
+            ListConnectionsRequest { direction: Direction::Incoming.into(), ..all.clone() },
+            &[3, 2, 1, 0],
+        ),
+        (ListConnectionsRequest { peer_ip: "127.0.0.9".into(), ..all.clone() }, &[0]),
+    ] {
+        let listed: Vec<_> = pair
+            .server
+            .list(request.clone())
+            .await
+            .into_iter()
+            .map(|connection| connection.id)
+            .collect();
+        assert_eq!(
+            listed,
+            Vec::from_iter(expected.iter().map(|&index| ids[index].clone())),
+            "{request:?}"
+        );
+    }
+    assert_eq!(error_reason(&pair.server.send(&ids[0], 0, "late").await.unwrap_err()), "CLOSED");
+}
+
+#[tokio::test]
+async fn the_history_is_pruned_and_live_connections_have_a_limit() {
+    let server =
+        Daemon::builder().set("history.max_connections", "100").set("connections.max", "1");
+    let mut pair = Pair::start_with(Transport::Sockets, server).await;
+    let target = pair.listen(pair.listener(Policy::Accept)).await;
+    let doomed =
+        CreateConnectionRequest { transports: vec![Transport::Verbs.into()], ..target.clone() };
+    for _ in 0..120 {
+        pair.server.connect(doomed.clone()).await.unwrap_err();
+    }
+    pair.connect_to(target.clone()).await;
+    assert_eq!(pair.server.connect(doomed).await.unwrap_err().code(), Code::ResourceExhausted);
+    let refused = pair.client.connect(target).await.unwrap_err();
+    assert_eq!(error_metadata(&refused, "reject_cause").unwrap(), "NO_RESOURCES");
+
+    assert!(pair.daemon.terminate().await.success());
+    pair.daemon.restart().await;
+    let kept = pair.daemon.api().settled().await;
+    assert_eq!((kept.len(), kept[0].id.as_str()), (100, "1-121"));
+}
+
+#[tokio::test]
+async fn a_send_that_is_cut_short_or_too_large_sends_nothing() {
+    let pair = Pair::start(Transport::Sockets).await;
+    let (near, far) = pair.connect_to(pair.listen(pair.listener(Policy::Accept)).await).await;
+    let half = |length| SendRequest {
+        connection_id: near.clone(),
+        data: "half".into(),
+        length,
+        ..Default::default()
+    };
+    for length in [8, (64 << 20) + 1] {
+        let refused = pair.client.transfers().send(tokio_stream::iter([half(Some(length))])).await;
+        assert_eq!(bad_field(&refused.unwrap_err()), "length");
+    }
+
+    let (items, stream) = mpsc::channel(1);
+    items.send(SendRequest { timeout: millis(1), ..half(None) }).await.unwrap();
+    let stalled = pair.client.transfers().send(ReceiverStream::new(stream)).await;
+    assert_eq!(stalled.unwrap_err().code(), Code::DeadlineExceeded);
+
+    let largest = noise(1, 64 << 20);
+    pair.client.send(&near, 1, largest.clone()).await.unwrap();
+    assert!(pair.server.receive(&far).await.unwrap() == (1, largest));
+}
+
+#[tokio::test]
+async fn both_daemons_trace_a_set_up_under_the_call_that_asked_for_it() {
+    let collector = Collector::start().await;
+    let start = || Daemon::builder().args(["--otlp", &collector.url]).start();
+    let (server, client) = tokio::join!(start(), start());
+    let listener =
+        Listener { name: "traced".into(), address: "127.0.0.1:0".into(), ..Default::default() };
+    let address = server.api().listen(listener.clone()).await.unwrap().address;
+    let target = CreateConnectionRequest {
+        address,
+        transports: vec![Transport::Sockets.into()],
+        ..Default::default()
+    };
+    let traced = async |trace: u8| {
+        let mut request = Request::new(target.clone());
+        let parent = format!("00-{}-0102030405060708-01", format!("{trace:02x}").repeat(16));
+        request.metadata_mut().insert("traceparent", parent.parse().unwrap());
+        let _ = client.connections().create_connection(request).await;
+        let named = async |name: &str| {
+            collector.span(|span| span.trace_id == [trace; 16] && span.name.ends_with(name)).await
+        };
+        let (call, connect, admit) = (
+            named("CreateConnection").await,
+            named("weft.connect").await,
+            named("weft.admit").await,
+        );
+        assert_eq!(
+            (&connect.parent_span_id, &admit.parent_span_id),
+            (&call.span_id, &call.span_id)
+        );
+        (connect, admit)
+    };
+
+    let (connect, admit) = traced(1).await;
+    assert_eq!(attribute(&admit.attributes, "weft.listener").unwrap(), "traced");
+    let steps = eventually("the steps", async || {
+        let children =
+            collector.spans().into_iter().filter(|span| span.parent_span_id == connect.span_id);
+        Some(children.map(|span| span.name).collect::<Vec<_>>()).filter(|steps| steps.len() == 3)
+    });
+    assert_eq!(steps.await, ["tcp_connect", "request", "wire_up"]);
+
+    server
+        .api()
+        .update(
+            Listener { policy: Policy::Reject.into(), reject_reason: "shut".into(), ..listener },
+            &[],
+        )
+        .await
+        .unwrap();
+    let (connect, admit) = traced(2).await;
+    assert!(
+        [connect, admit].into_iter().all(|span| span.status.unwrap().message.ends_with("shut"))
+    );
+}

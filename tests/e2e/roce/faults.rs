@@ -1,0 +1,267 @@
+//! Devices, addresses and ports that go missing.
+
+use std::net::TcpListener;
+
+use tonic::Code;
+use weft_proto::v1::*;
+
+use super::here;
+use crate::{
+    conformance::{Pair, noise},
+    harness::{
+        Api, Daemon, bad_field, command, error_metadata, error_reason, eventually, in_time,
+        peer::{HERE, THERE},
+    },
+};
+
+fn listener(name: &str, address: &str) -> Listener {
+    Listener { name: name.into(), address: address.into(), echo: true, ..Default::default() }
+}
+
+fn target(address: &str, transport: Transport) -> CreateConnectionRequest {
+    CreateConnectionRequest {
+        address: address.into(),
+        transports: vec![transport.into()],
+        ..Default::default()
+    }
+}
+
+async fn assert_echoes(api: &Api, target: CreateConnectionRequest) -> Connection {
+    let connection = api.connect(target).await.unwrap();
+    api.send(&connection.id, 1, "ping").await.unwrap();
+    assert_eq!(api.receive(&connection.id).await.unwrap(), (1, "ping".into()));
+    connection
+}
+
+/// Waits until a listener's verbs and sockets bindings are in these states.
+async fn bindings(api: &Api, name: &str, states: [BindingState; 2]) -> Listener {
+    let matches = |listener: &Listener| listener.bindings.iter().map(Binding::state).eq(states);
+    eventually("a listener's bindings", async || api.listener(name).await.ok().filter(matches))
+        .await
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn a_client_falls_back_to_sockets_and_says_why() {
+    let pair = Pair::start(Transport::Verbs).await;
+    let sockets_only = Listener {
+        transports: vec![Transport::Sockets.into()],
+        ..listener("tcp", &format!("{HERE}:0"))
+    };
+    let address = pair.server.listen(sockets_only).await.unwrap().address;
+    let connection =
+        assert_echoes(&pair.client, CreateConnectionRequest { address, ..Default::default() })
+            .await;
+    assert_eq!(
+        (connection.transport(), connection.fallbacks[0].cause()),
+        (Transport::Sockets, EndCause::NobodyListening)
+    );
+
+    // Nobody has this address on the lab's cable.
+    let nowhere = CreateConnectionRequest { address: "192.0.2.99:7".into(), ..Default::default() };
+    let failed = pair.client.connect(nowhere).await.unwrap_err();
+    assert_eq!((failed.code(), error_reason(&failed).as_str()), (Code::Unavailable, "UNREACHABLE"));
+    let attempt =
+        pair.client.connection(&error_metadata(&failed, "connection_id").unwrap()).await.unwrap();
+    assert_eq!(attempt.fallbacks[0].cause(), EndCause::Unreachable);
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn port_0_finds_the_one_port_that_both_transports_have_free() {
+    let daemon = Daemon::start().await;
+    let api = daemon.api();
+    let range = here("cat /proc/sys/net/ipv4/ip_local_port_range").await;
+    let taken: Vec<_> =
+        (20_000..20_015).map(|port| TcpListener::bind((HERE, port)).unwrap()).collect();
+    here("echo 20000 20015 >/proc/sys/net/ipv4/ip_local_port_range").await;
+    let mut results = Vec::new();
+    for _ in 0..20 {
+        results.push(
+            api.listen(listener("any", &format!("{HERE}:0"))).await.map(|bound| bound.address).ok(),
+        );
+        let _ = api.delete("any").await;
+    }
+    here(&format!("echo {} >/proc/sys/net/ipv4/ip_local_port_range", range.trim())).await;
+    assert_eq!(results, vec![Some(format!("{HERE}:20015")); 20]);
+
+    // A clash on a chosen port, on either transport, leaves nothing bound on the other.
+    let clash = api.listen(listener("fixed", &format!("{HERE}:20000"))).await.unwrap_err();
+    assert_eq!(error_reason(&clash), "ADDRESS_IN_USE");
+    drop(taken);
+    api.listen(Listener {
+        transports: vec![Transport::Verbs.into()],
+        ..listener("fixed", &format!("{HERE}:20000"))
+    })
+    .await
+    .unwrap();
+    let reversed = vec![Transport::Sockets.into(), Transport::Verbs.into()];
+    let clash = api
+        .listen(Listener { transports: reversed, ..listener("other", &format!("{HERE}:20000")) })
+        .await
+        .unwrap_err();
+    assert!(
+        error_reason(&clash) == "ADDRESS_IN_USE" && clash.message().contains("verbs"),
+        "{clash:?}"
+    );
+    TcpListener::bind((HERE, 20_000)).unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn a_link_local_scope_survives_the_api_and_a_restart() {
+    let mut pair = Pair::start(Transport::Verbs).await;
+    let shown = eventually("a link-local address", async || {
+        Some(here("ip -6 -brief address show eth0 scope link -tentative").await)
+            .filter(|shown| !shown.is_empty())
+    });
+    let ip = shown.await.split_whitespace().nth(2).unwrap().split('/').next().unwrap().to_owned();
+    let unscoped = pair.server.listen(listener("local", &format!("[{ip}]:0"))).await.unwrap_err();
+    assert!(
+        bad_field(&unscoped) == "listener.address" && unscoped.message().contains("scope"),
+        "{unscoped:?}"
+    );
+    let address =
+        pair.server.listen(listener("local", &format!("[{ip}%eth0]:0"))).await.unwrap().address;
+    assert!(address.starts_with(&format!("[{ip}%eth0]:")));
+
+    pair.daemon.kill().await;
+    pair.daemon.restart().await;
+    let server = pair.daemon.api();
+    assert_eq!(bindings(&server, "local", [BindingState::Bound; 2]).await.address, address);
+    let any = server
+        .listen(listener("any", "[::]:0"))
+        .await
+        .unwrap()
+        .address
+        .replace("::", &format!("{ip}%eth0"));
+    let (verbs, sockets) = (Transport::Verbs, Transport::Sockets);
+    for (address, transport) in
+        [(&address, verbs), (&address, sockets), (&any, verbs), (&any, sockets)]
+    {
+        let near = assert_echoes(&pair.client, target(address, transport)).await;
+        let far = server.established(&near.peer_connection_id).await;
+        assert!(
+            near.local_address.contains("%eth0]") && far.peer_address == near.local_address,
+            "{near:#?} {far:#?}"
+        );
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn a_listener_outlives_its_device_and_its_address() {
+    use BindingState::*;
+    here("modprobe dummy; ip link add spare type dummy; ip address add 198.51.100.1/24 dev spare; ip link set spare up").await;
+    let pair = Pair::start(Transport::Verbs).await;
+    let api = &pair.server;
+    let other = api.listen(listener("other", "198.51.100.1:0")).await.unwrap();
+    assert_eq!((other.state(), other.bindings[0].state()), (ListenerState::Listening, Skipped));
+    here("rdma link add rxe1 type rxe netdev spare").await;
+    assert_eq!(bindings(api, "other", [Bound, Bound]).await.bindings[0].device, "rxe1");
+    let bystander = assert_echoes(api, target(&other.address, Transport::Verbs)).await.id;
+
+    let address = api.listen(listener("main", &format!("{HERE}:0"))).await.unwrap().address;
+    let victim =
+        assert_echoes(&pair.client, target(&address, Transport::Verbs)).await.peer_connection_id;
+    // The removal waits for every process to let go of the device.
+    here("rdma link del rxe0").await;
+    assert_eq!(api.end(&victim).await.cause(), EndCause::DeviceRemoved);
+    assert_eq!(bindings(api, "main", [Lost, Bound]).await.state(), ListenerState::Degraded);
+    assert_eq!(pair.daemon.event(|event| event.kind == "listener.degraded").await.subject, "main");
+    assert_echoes(&pair.client, target(&address, Transport::Sockets)).await;
+    api.send(&bystander, 2, "unharmed").await.unwrap();
+    assert_eq!(api.receive(&bystander).await.unwrap().1, "unharmed");
+
+    here("rdma link add rxe0 type rxe netdev eth0").await;
+    assert_eq!(bindings(api, "main", [Bound, Bound]).await.address, address);
+    assert_echoes(&pair.client, target(&address, Transport::Verbs)).await;
+
+    here("ip address del 198.51.100.1/24 dev spare").await;
+    assert!(
+        bindings(api, "other", [Lost, Lost]).await.bindings[1]
+            .detail
+            .contains("does not have the address")
+    );
+    here("ip address add 198.51.100.1/24 dev spare").await;
+    bindings(api, "other", [Bound, Bound]).await;
+    assert_echoes(api, target(&other.address, Transport::Verbs)).await;
+    here("rdma link del rxe1; ip link del spare").await;
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn removing_the_last_device_is_reported_with_its_remedy() {
+    use BindingState::*;
+    here("true").await;
+    let mut daemon = Daemon::start().await;
+    daemon.api().listen(listener("only", &format!("{HERE}:0"))).await.unwrap();
+    let mut removal = command("rdma").args(["link", "del", "rxe0"]).spawn().unwrap();
+    let explained = |listener: &Listener| {
+        listener.bindings[0].state() == Lost && listener.bindings[0].detail.contains("restart")
+    };
+    eventually("the remedy", async || daemon.api().listener("only").await.ok().filter(explained))
+        .await;
+
+    assert!(daemon.terminate().await.success());
+    assert!(in_time("the removal", removal.wait()).await.unwrap().success());
+    daemon.restart().await;
+    assert_eq!(
+        bindings(&daemon.api(), "only", [Lost, Bound]).await.state(),
+        ListenerState::Degraded
+    );
+    here("rdma link add rxe0 type rxe netdev eth0").await;
+    let address = bindings(&daemon.api(), "only", [Bound, Bound]).await.address;
+    assert_echoes(&daemon.api(), target(&address, Transport::Verbs)).await;
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn data_survives_loss_and_reordering() {
+    let pair = Pair::start(Transport::Verbs).await;
+    let address = pair.server.listen(listener("echo", &format!("{HERE}:0"))).await.unwrap().address;
+    let id = pair.client.connect(target(&address, Transport::Verbs)).await.unwrap().id;
+    let payload = noise(1, 100 << 10);
+    here("tc qdisc add dev eth0 root netem loss 2% delay 1ms reorder 2%").await;
+    let echoed = async {
+        pair.client.send(&id, 1, payload.clone()).await.and(pair.client.receive(&id).await)
+    }
+    .await;
+    here("tc qdisc del dev eth0 root").await;
+    assert!(echoed.unwrap().1 == payload);
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn too_little_locked_memory_is_explained_to_both_sides() {
+    let limited = ["prlimit", "--memlock=65536", "setpriv", "--bounding-set=-ipc_lock"];
+    let pair = Pair::start_with(Transport::Verbs, Daemon::builder().prefix(limited)).await;
+    let refused =
+        pair.client.connect(pair.listen(pair.listener(Policy::Accept)).await).await.unwrap_err();
+    assert_eq!(error_metadata(&refused, "reject_cause").unwrap(), "NO_RESOURCES");
+    let event = pair.daemon.event(|event| event.kind == "request.rejected").await;
+    assert!(
+        event.message.contains("the limit is 65536 bytes") && event.message.contains("ulimit -l"),
+        "{event:?}"
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn a_hung_ibacm_stalls_no_worker() {
+    here("rm -f /run/ibacm.sock /run/ibacm-unix.sock").await;
+    let hung = tokio::net::UnixListener::bind("/run/ibacm-unix.sock").unwrap();
+    here("ln -s ibacm-unix.sock /run/ibacm.sock").await;
+    let daemon = Daemon::start().await;
+    let api = daemon.api();
+    let stuck = api.begin(target(&format!("{THERE}:7472"), Transport::Verbs)).await;
+    let (asking, _) = in_time("librdmacm to ask", hung.accept()).await.unwrap();
+    in_time("its question", asking.readable()).await.unwrap();
+    here("rm /run/ibacm.sock /run/ibacm-unix.sock").await;
+
+    let address = api.listen(listener("echo", &format!("{HERE}:0"))).await.unwrap().address;
+    assert_echoes(&api, target(&address, Transport::Sockets)).await;
+    assert_eq!(api.connection(&stuck).await.unwrap().setup_steps.len(), 1);
+    assert_eq!(api.close(&stuck, true).await.unwrap().cause(), EndCause::Aborted);
+    assert_eq!(daemon.get("/healthz").await.0, 200);
+}

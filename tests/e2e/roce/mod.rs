@@ -1,0 +1,12 @@
+//! What only the Soft-RoCE lab can show. These run on its first host.
+
+mod faults;
+mod stock;
+
+use crate::harness::{command, peer, run};
+
+/// Runs a shell command on this host, which must be the lab's.
+async fn here(line: &str) -> String {
+    peer::require_host("host1");
+    run(command("bash").args(["-ec", line])).await.succeeded()
+}
