@@ -109,6 +109,7 @@ pub(crate) struct Target {
     pub(crate) address: SocketAddr,
     pub(crate) source: Option<SocketAddr>,
     pub(crate) traffic_class: Option<u8>,
+    #[cfg_attr(not(feature = "rdma"), expect(dead_code, reason = "only verbs reads it"))]
     pub(crate) protocol: Protocol,
     pub(crate) request: Vec<u8>,
 }
@@ -129,6 +130,7 @@ pub(crate) enum Notice {
     /// Something has happened to the request or connection with this sequence number.
     Ready(u64),
     /// An acceptor may have been lost.
+    #[cfg_attr(not(feature = "rdma"), expect(dead_code, reason = "only verbs raises it"))]
     BindingsStale,
 }
 
