@@ -11,7 +11,9 @@ mod settings;
 mod subnet;
 
 pub use address::{Destination, Gid, InvalidAddress, Lid, PKey};
-pub use engine::{Completion, Counters, Engine, Outcome, QueryId, Transmit};
+pub use engine::{
+    Completion, Counters, Engine, Outcome, QueryId, Requester, RequesterLoad, Transmit,
+};
 pub use mad::{CLASS, CLASS_VERSION, MAD_SIZE, QKEY, QUEUE_PAIR, Reply, Request, pkey_index};
 pub use path::{PathError, PathQuery, PathRecord};
 pub use settings::{Depth, InvalidSetting, Settings};

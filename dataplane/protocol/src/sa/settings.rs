@@ -1,4 +1,6 @@
-use std::{fmt, time::Duration};
+use std::{fmt, ops::RangeInclusive, str::FromStr, time::Duration};
+
+const DEPTHS: RangeInclusive<u32> = 1..=1024;
 
 /// How many queries a port may have in flight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -6,12 +8,29 @@ use std::{fmt, time::Duration};
 pub enum Depth {
     /// Always this many.
     Fixed(u32),
+    /// From 1 to [`Settings::max_depth`], by how the SA copes.
+    Auto,
 }
 
 impl fmt::Display for Depth {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self::Fixed(depth) = self;
-        depth.fmt(f)
+        match self {
+            Self::Fixed(depth) => depth.fmt(f),
+            Self::Auto => f.pad("auto"),
+        }
+    }
+}
+
+/// `auto`, or a number from 1 to 1024.
+impl FromStr for Depth {
+    type Err = InvalidSetting;
+
+    fn from_str(text: &str) -> Result<Self, InvalidSetting> {
+        if text.eq_ignore_ascii_case("auto") {
+            return Ok(Self::Auto);
+        }
+        let depth = text.parse().ok().filter(|depth| DEPTHS.contains(depth));
+        depth.map(Self::Fixed).ok_or(InvalidSetting::Depth)
     }
 }
 
@@ -19,6 +38,7 @@ impl fmt::Display for Depth {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Settings {
     depth: Depth,
+    max_depth: u32,
     timeout: Duration,
     retries: u32,
 }
@@ -28,8 +48,11 @@ pub struct Settings {
 #[non_exhaustive]
 pub enum InvalidSetting {
     /// The depth.
-    #[error("the depth must be from 1 to 1024")]
+    #[error("the depth must be auto, or from 1 to 1024")]
     Depth,
+    /// The ceiling of an automatic depth.
+    #[error("the maximum depth must be from 1 to 1024")]
+    MaxDepth,
     /// The timeout.
     #[error("the timeout must be from 1ms to 60s")]
     Timeout,
@@ -38,10 +61,10 @@ pub enum InvalidSetting {
     Retries,
 }
 
-/// ibacm's defaults: depth 1, 2 s and 2 retries.
+/// An automatic depth of up to 16, and ibacm's 2 s and 2 retries.
 impl Default for Settings {
     fn default() -> Self {
-        Self { depth: Depth::Fixed(1), timeout: Duration::from_secs(2), retries: 2 }
+        Self { depth: Depth::Auto, max_depth: 16, timeout: Duration::from_secs(2), retries: 2 }
     }
 }
 
@@ -49,6 +72,11 @@ impl Settings {
     /// The most queries in flight.
     pub fn depth(&self) -> Depth {
         self.depth
+    }
+
+    /// The ceiling of [`Depth::Auto`]. It does not limit a fixed depth.
+    pub fn max_depth(&self) -> u32 {
+        self.max_depth
     }
 
     /// How long to wait for a reply before asking again.
@@ -61,10 +89,19 @@ impl Settings {
         self.retries
     }
 
-    /// Changes the depth: 1 to 1024.
+    /// Changes the depth: automatic, or 1 to 1024.
     pub fn with_depth(self, depth: Depth) -> Result<Self, InvalidSetting> {
-        let valid = matches!(depth, Depth::Fixed(1..=1024));
+        let valid = match depth {
+            Depth::Fixed(depth) => DEPTHS.contains(&depth),
+            Depth::Auto => true,
+        };
         valid.then_some(Self { depth, ..self }).ok_or(InvalidSetting::Depth)
+    }
+
+    /// Changes the ceiling of [`Depth::Auto`]: 1 to 1024.
+    pub fn with_max_depth(self, max_depth: u32) -> Result<Self, InvalidSetting> {
+        let valid = DEPTHS.contains(&max_depth);
+        valid.then_some(Self { max_depth, ..self }).ok_or(InvalidSetting::MaxDepth)
     }
 
     /// Changes the timeout: 1 ms to 60 s.
@@ -88,9 +125,21 @@ mod tests {
         let settings = Settings::default();
         let depth = |depth| settings.with_depth(Depth::Fixed(depth)).is_ok();
         assert_eq!([0, 1, 1024, 1025].map(depth), [false, true, true, false]);
+        let max_depth = |depth| settings.with_max_depth(depth).is_ok();
+        assert_eq!([0, 1, 1024, 1025].map(max_depth), [false, true, true, false]);
         let timeout = |micros| settings.with_timeout(Duration::from_micros(micros)).is_ok();
         assert_eq!([999, 1000, 60_000_000, 60_000_001].map(timeout), [false, true, true, false]);
         let retries = |retries| settings.with_retries(retries).is_ok();
         assert_eq!([0, 15, 16].map(retries), [true, true, false]);
+    }
+
+    #[test]
+    fn a_depth_is_read_as_it_is_printed() {
+        for depth in [Depth::Auto, Depth::Fixed(1), Depth::Fixed(1024)] {
+            assert_eq!(depth.to_string().parse(), Ok(depth));
+        }
+        for text in ["", "0", "1025", "-1", "automatic"] {
+            assert_eq!(text.parse::<Depth>(), Err(InvalidSetting::Depth));
+        }
     }
 }

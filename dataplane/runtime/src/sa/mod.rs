@@ -36,7 +36,7 @@ use std::{
 use tokio::sync::oneshot;
 pub use weft_protocol::sa::{
     Counters, Depth, Destination, Gid, InvalidAddress, InvalidSetting, Lid, PKey, PathError,
-    PathQuery, PathRecord, Settings,
+    PathQuery, PathRecord, Requester, RequesterLoad, Settings,
 };
 
 use self::registry::Registry;

@@ -5,7 +5,9 @@ use std::{
 };
 
 use tokio::sync::oneshot;
-use weft_protocol::sa::{Completion, PathError, PathQuery, PathRecord, QueryId, Request};
+use weft_protocol::sa::{
+    Completion, PathError, PathQuery, PathRecord, QueryId, Request, Requester,
+};
 
 use super::Port;
 
@@ -40,7 +42,7 @@ impl Port {
         let (caller, end) = oneshot::channel();
         let id = self.update(|state| {
             let request = Request::path(state.attachment.gid, &query);
-            state.engine.submit(Instant::now(), request, caller)
+            state.engine.submit(Instant::now(), request, Requester::Local, caller)
         });
         self.0.wake.notify_one();
         Resolve { port: self.clone(), id, end }

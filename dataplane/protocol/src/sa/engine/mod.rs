@@ -7,11 +7,16 @@
 //! queue full   cancelled
 //! ```
 
+mod queue;
+mod requester;
+
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     time::{Duration, Instant},
 };
 
+pub use self::requester::{Requester, RequesterLoad};
+use self::{queue::FairQueue, requester::Ledger};
 use super::{Depth, MAD_SIZE, Reply, Request, Settings, mad::Mad};
 
 /// Names a query within its engine. Ids rise in the order of submission.
@@ -74,10 +79,15 @@ pub struct Counters {
     pub retries: u64,
     /// Replies that were dropped as late, duplicate, unknown or malformed.
     pub stray_replies: u64,
+    /// Replies that said that the SA was busy.
+    pub busy_replies: u64,
+    /// Times that the subnet manager was found at another LID.
+    pub sm_changes: u64,
 }
 
 struct Query<T> {
     request: Request,
+    requester: Requester,
     context: T,
     submitted: Instant,
 }
@@ -98,7 +108,7 @@ struct Flight<T> {
 pub struct Engine<T> {
     settings: Settings,
     queue_limit: usize,
-    waiting: BTreeMap<QueryId, Query<T>>,
+    waiting: FairQueue<Query<T>>,
     flights: BTreeMap<QueryId, Flight<T>>,
     transactions: BTreeMap<u32, QueryId>,
     /// Flights that await a reply, by their last send. Deadlines are not stored, so that a new
@@ -110,6 +120,7 @@ pub struct Engine<T> {
     next_transaction: u32,
     peak_in_flight: usize,
     counters: Counters,
+    ledger: Ledger,
 }
 
 impl<T> Engine<T> {
@@ -117,7 +128,7 @@ impl<T> Engine<T> {
         Self {
             settings,
             queue_limit,
-            waiting: BTreeMap::new(),
+            waiting: FairQueue::new(),
             flights: BTreeMap::new(),
             transactions: BTreeMap::new(),
             awaited: BTreeSet::new(),
@@ -126,24 +137,43 @@ impl<T> Engine<T> {
             next_transaction: 1,
             peak_in_flight: 0,
             counters: Counters::default(),
+            ledger: Ledger::default(),
         }
     }
 
-    pub fn submit(&mut self, now: Instant, request: Request, context: T) -> QueryId {
+    /// A full queue refuses it, unless a heavier requester can give up a query instead.
+    pub fn submit(
+        &mut self,
+        now: Instant,
+        request: Request,
+        requester: Requester,
+        context: T,
+    ) -> QueryId {
         let id = QueryId(self.counters.queries);
         self.counters.queries += 1;
-        let query = Query { request, context, submitted: now };
+        self.ledger.count_query(requester);
+        if self.waiting.len() >= self.queue_limit
+            && let Some(pushed_out) = self.waiting.push_out(requester)
+        {
+            self.end_unsent(now, pushed_out, Outcome::QueueFull);
+        }
+        let query = Query { request, requester, context, submitted: now };
         if self.waiting.len() < self.queue_limit {
-            self.waiting.insert(id, query);
+            self.waiting.push(id, requester, query);
         } else {
             self.end_unsent(now, query, Outcome::QueueFull);
         }
         id
     }
 
+    /// Another requester waits for this query too, so it goes at the earlier of their turns.
+    pub fn share(&mut self, id: QueryId, requester: Requester) {
+        self.waiting.share(id, requester);
+    }
+
     /// The caller has gone. A waiting query ends now, and one in flight is not sent again.
     pub fn cancel(&mut self, now: Instant, id: QueryId) {
-        if let Some(query) = self.waiting.remove(&id) {
+        if let Some(query) = self.waiting.remove(id) {
             self.end_unsent(now, query, Outcome::Cancelled);
         } else if let Some(flight) = self.flights.get_mut(&id) {
             flight.abandoned = true;
@@ -155,7 +185,7 @@ impl<T> Engine<T> {
         while let Some((&id, _)) = self.flights.first_key_value() {
             self.land(now, id, Outcome::Cancelled);
         }
-        while let Some((_, query)) = self.waiting.pop_first() {
+        while let Some((_, query)) = self.waiting.pop() {
             self.end_unsent(now, query, Outcome::Cancelled);
         }
     }
@@ -198,6 +228,7 @@ impl<T> Engine<T> {
         match result {
             Ok(()) => {
                 self.counters.mads_sent += 1;
+                self.ledger.count_mad(flight.query.requester);
                 self.counters.retries += u64::from(flight.transactions.len() > 1);
             }
             Err(reason) => {
@@ -234,7 +265,7 @@ impl<T> Engine<T> {
         if self.flights.len() >= self.depth() {
             return None;
         }
-        let (id, query) = self.waiting.pop_first()?;
+        let (id, query) = self.waiting.pop()?;
         let transactions = Vec::new();
         let flight =
             Flight { query, first_sent: now, last_sent: now, transactions, abandoned: false };
@@ -253,8 +284,10 @@ impl<T> Engine<T> {
 
     /// How many credits the port has now.
     pub fn depth(&self) -> usize {
-        let Depth::Fixed(depth) = self.settings.depth();
-        depth as usize
+        match self.settings.depth() {
+            Depth::Fixed(depth) => depth as usize,
+            Depth::Auto => 1,
+        }
     }
 
     pub fn in_flight(&self) -> usize {
@@ -272,6 +305,11 @@ impl<T> Engine<T> {
 
     pub fn counters(&self) -> Counters {
         self.counters
+    }
+
+    /// The heaviest requesters, heaviest first.
+    pub fn requesters(&self) -> Vec<RequesterLoad> {
+        self.ledger.loads(|requester| self.waiting.places_of(requester))
     }
 
     fn attempt(&mut self, now: Instant, id: QueryId) -> Option<Transmit> {

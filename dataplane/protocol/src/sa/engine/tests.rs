@@ -29,7 +29,12 @@ impl Bench {
     fn submit(&mut self, lids: impl IntoIterator<Item = u16>) -> Vec<QueryId> {
         let submit = |lid| {
             let query = PathQuery::new(Destination::Lid(Lid(lid)));
-            self.engine.submit(self.now, Request::path(SimulatedSubnet::gid(Lid(1)), &query), lid)
+            self.engine.submit(
+                self.now,
+                Request::path(SimulatedSubnet::gid(Lid(1)), &query),
+                Requester::Local,
+                lid,
+            )
         };
         lids.into_iter().map(submit).collect()
     }

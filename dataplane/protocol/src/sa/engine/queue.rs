@@ -1,0 +1,173 @@
+//! The queries that wait for a credit. Users take turns, and so do each user's processes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{QueryId, Requester};
+
+/// How many requesters may hold a place for one query, and how many of them may be of one user.
+/// Every rank of a job asks for the same paths, and a few of them are enough to speak for it.
+const PLACES: usize = 16;
+const PLACES_PER_USER: usize = 4;
+
+/// A uid, or a requester that has none and so takes turns as a user of its own.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum User {
+    Uid(u32),
+    Other(Requester),
+}
+
+impl From<Requester> for User {
+    fn from(requester: Requester) -> Self {
+        match requester {
+            Requester::Process { uid, .. } => Self::Uid(uid),
+            other => Self::Other(other),
+        }
+    }
+}
+
+/// One requester's places, oldest query first.
+type Line = BTreeSet<QueryId>;
+
+pub(super) struct FairQueue<Q> {
+    /// Each query, and the requesters in whose lines it stands.
+    queries: BTreeMap<QueryId, (Q, Vec<Requester>)>,
+    users: Rotation<User, Rotation<Requester, Line>>,
+}
+
+impl<Q> FairQueue<Q> {
+    pub(super) fn new() -> Self {
+        Self { queries: BTreeMap::new(), users: Rotation::default() }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.queries.len()
+    }
+
+    pub(super) fn places_of(&self, requester: Requester) -> usize {
+        self.users.get(requester.into()).map_or(0, |processes| processes.load(requester))
+    }
+
+    pub(super) fn push(&mut self, id: QueryId, requester: Requester, query: Q) {
+        self.queries.insert(id, (query, Vec::new()));
+        self.share(id, requester);
+    }
+
+    /// Gives the query a place in this requester's line too.
+    pub(super) fn share(&mut self, id: QueryId, requester: Requester) {
+        let Some((_, holders)) = self.queries.get_mut(&id) else { return };
+        let user = User::from(requester);
+        let of_user = holders.iter().filter(|&&holder| User::from(holder) == user).count();
+        if holders.len() < PLACES && of_user < PLACES_PER_USER && !holders.contains(&requester) {
+            holders.push(requester);
+            self.users.adjust(user, 1, |processes| {
+                processes.adjust(requester, 1, |line| _ = line.insert(id));
+            });
+        }
+    }
+
+    /// The query whose turn it is.
+    pub(super) fn pop(&mut self) -> Option<(QueryId, Q)> {
+        let id = *self.users.take_turn()?.take_turn()?.first()?;
+        Some((id, self.remove(id)?))
+    }
+
+    pub(super) fn remove(&mut self, id: QueryId) -> Option<Q> {
+        let (query, holders) = self.queries.remove(&id)?;
+        holders.into_iter().for_each(|holder| self.vacate(id, holder));
+        Some(query)
+    }
+
+    /// Makes room for `newcomer` at the cost of somebody heavier, if there is one. A query that
+    /// others wait for too only loses that place.
+    pub(super) fn push_out(&mut self, newcomer: Requester) -> Option<Q> {
+        loop {
+            let (id, heavy) = self.newest_of_heavier(newcomer)?;
+            let (_, holders) = self.queries.get_mut(&id)?;
+            if holders.len() == 1 {
+                return self.remove(id);
+            }
+            holders.retain(|&holder| holder != heavy);
+            self.vacate(id, heavy);
+        }
+    }
+
+    /// From the longest line of the heaviest user, or else of the newcomer's own.
+    fn newest_of_heavier(&self, newcomer: Requester) -> Option<(QueryId, Requester)> {
+        let user = User::from(newcomer);
+        let (heavy, line) = match self.users.heavier_than(self.users.load(user) + 1) {
+            Some((_, processes)) => processes.heavier_than(0)?,
+            None => self.users.get(user)?.heavier_than(self.places_of(newcomer) + 1)?,
+        };
+        Some((*line.last()?, heavy))
+    }
+
+    fn vacate(&mut self, id: QueryId, holder: Requester) {
+        self.users.adjust(holder.into(), -1, |processes| {
+            processes.adjust(holder, -1, |line| _ = line.remove(&id));
+        });
+    }
+}
+
+/// Members that take turns. One joins at the back, and leaves when its load falls to zero.
+struct Rotation<K, V> {
+    members: BTreeMap<K, Member<V>>,
+    by_turn: BTreeMap<u64, K>,
+    by_load: BTreeSet<(usize, K)>,
+    last_turn: u64,
+}
+
+struct Member<V> {
+    turn: u64,
+    load: usize,
+    value: V,
+}
+
+impl<K, V> Default for Rotation<K, V> {
+    fn default() -> Self {
+        let (members, by_turn, by_load) = Default::default();
+        Self { members, by_turn, by_load, last_turn: 0 }
+    }
+}
+
+impl<K: Copy + Ord, V: Default> Rotation<K, V> {
+    fn get(&self, key: K) -> Option<&V> {
+        self.members.get(&key).map(|member| &member.value)
+    }
+
+    fn load(&self, key: K) -> usize {
+        self.members.get(&key).map_or(0, |member| member.load)
+    }
+
+    /// The heaviest member, if its load is above `load`.
+    fn heavier_than(&self, load: usize) -> Option<(K, &V)> {
+        let &(_, key) = self.by_load.last().filter(|&&(heaviest, _)| heaviest > load)?;
+        Some((key, self.get(key)?))
+    }
+
+    fn adjust(&mut self, key: K, load: isize, change: impl FnOnce(&mut V)) {
+        let member = self.members.entry(key).or_insert_with(|| {
+            self.last_turn += 1;
+            self.by_turn.insert(self.last_turn, key);
+            Member { turn: self.last_turn, load: 0, value: V::default() }
+        });
+        change(&mut member.value);
+        self.by_load.remove(&(member.load, key));
+        member.load = member.load.saturating_add_signed(load);
+        if member.load > 0 {
+            self.by_load.insert((member.load, key));
+        } else {
+            self.by_turn.remove(&member.turn);
+            self.members.remove(&key);
+        }
+    }
+
+    /// The member at the front, which goes to the back.
+    fn take_turn(&mut self) -> Option<&mut V> {
+        let (_, key) = self.by_turn.pop_first()?;
+        let member = self.members.get_mut(&key)?;
+        self.last_turn += 1;
+        member.turn = self.last_turn;
+        self.by_turn.insert(member.turn, key);
+        Some(&mut member.value)
+    }
+}

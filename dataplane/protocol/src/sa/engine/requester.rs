@@ -1,0 +1,111 @@
+//! Who asks, and how much each has asked.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+/// More than a node has cores, so that every rank of a job is listed.
+const LEDGER_ROWS: usize = 1024;
+
+/// On whose behalf a query is made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Requester {
+    /// A client of a unix socket, by its credentials.
+    Process {
+        /// Its user.
+        uid: u32,
+        /// Its process.
+        pid: u32,
+    },
+    /// A client that cannot be told from others, as over TCP.
+    Anonymous,
+    /// This process, for its own connections.
+    Local,
+    /// The path cache, checking what it holds.
+    Refresh,
+}
+
+/// The load that one requester has put on a port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RequesterLoad {
+    /// Who it is.
+    pub requester: Requester,
+    /// The queries that it started.
+    pub queries: u64,
+    /// The MADs sent for those, retries included.
+    pub mads_sent: u64,
+    /// The queries for which it holds a place in the queue now.
+    pub waiting: usize,
+}
+
+/// The heaviest requesters, in a table of fixed size. A newcomer replaces the row of lowest rank
+/// and starts from that rank (the Space-Saving algorithm). So a crowd of light requesters does not
+/// displace a heavy one, and one that has long gone is displaced in the end.
+#[derive(Default)]
+pub(super) struct Ledger {
+    rows: BTreeMap<Requester, Row>,
+    ranks: BTreeSet<(u64, Requester)>,
+}
+
+#[derive(Default)]
+struct Row {
+    rank: u64,
+    queries: u64,
+    mads_sent: u64,
+}
+
+impl Ledger {
+    pub(super) fn count_query(&mut self, requester: Requester) {
+        let mut rank = 0;
+        if self.rows.len() == LEDGER_ROWS
+            && !self.rows.contains_key(&requester)
+            && let Some((lowest, displaced)) = self.ranks.pop_first()
+        {
+            self.rows.remove(&displaced);
+            rank = lowest;
+        }
+        let row = self.rows.entry(requester).or_insert(Row { rank, ..Row::default() });
+        self.ranks.remove(&(row.rank, requester));
+        row.rank += 1;
+        row.queries += 1;
+        self.ranks.insert((row.rank, requester));
+    }
+
+    pub(super) fn count_mad(&mut self, requester: Requester) {
+        if let Some(row) = self.rows.get_mut(&requester) {
+            row.mads_sent += 1;
+        }
+    }
+
+    /// Heaviest first.
+    pub(super) fn loads(&self, waiting: impl Fn(Requester) -> usize) -> Vec<RequesterLoad> {
+        let load = |(&requester, row): (&Requester, &Row)| RequesterLoad {
+            requester,
+            queries: row.queries,
+            mads_sent: row.mads_sent,
+            waiting: waiting(requester),
+        };
+        let mut loads: Vec<_> = self.rows.iter().map(load).collect();
+        loads.sort_by_key(|load| std::cmp::Reverse((load.mads_sent, load.queries)));
+        loads
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn count(ledger: &mut Ledger, pids: impl IntoIterator<Item = u32>) -> Vec<RequesterLoad> {
+        pids.into_iter().for_each(|pid| ledger.count_query(Requester::Process { uid: 1, pid }));
+        ledger.loads(|_| 0)
+    }
+
+    #[test]
+    fn a_heavy_requester_outlasts_a_crowd_but_not_for_ever() {
+        let mut ledger = Ledger::default();
+        count(&mut ledger, [0; 20]);
+        let loads = count(&mut ledger, 1..10_000);
+        assert_eq!((loads.len(), loads[0].queries, loads[1].queries), (LEDGER_ROWS, 20, 1));
+        assert_eq!(count(&mut ledger, 10_000..30_000)[0].queries, 1);
+    }
+}
