@@ -222,7 +222,7 @@ async fn bad_settings_exit_2_and_say_where_and_why() {
         ),
         (
             Daemon::builder().set("sa.depth", "0"),
-            "--set: sa.depth: expected a whole number from 1 to 1024",
+            "--set: sa.depth: expected auto, or a whole number from 1 to 1024",
         ),
         (weftd().args(["--set", "sa.depth"]), "expected KEY=VALUE"),
         (weftd().args(["--grpc", "0.0.0.0:0"]), "grpc.allow_insecure_remote = true"),

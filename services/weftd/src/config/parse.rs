@@ -10,6 +10,7 @@ use std::{
 };
 
 use humantime::format_duration;
+use weft::sa::Depth;
 
 pub(super) const KIB: u64 = 1 << 10;
 pub(super) const TIB: u64 = 1 << 40;
@@ -119,9 +120,29 @@ pub(super) fn one_of<T: Copy>(choices: &[(&str, T)]) -> impl Fn(&Input) -> Parse
 pub(super) fn or_off<T>(
     parse: impl Fn(&Input) -> Parsed<T>,
 ) -> impl Fn(&Input) -> Parsed<Option<T>> {
+    or_none("off", parse)
+}
+
+pub(super) fn or_never<T>(
+    parse: impl Fn(&Input) -> Parsed<T>,
+) -> impl Fn(&Input) -> Parsed<Option<T>> {
+    or_none("never", parse)
+}
+
+fn or_none<T>(
+    word: &'static str,
+    parse: impl Fn(&Input) -> Parsed<T>,
+) -> impl Fn(&Input) -> Parsed<Option<T>> {
     move |input| {
-        if input.text()?.eq_ignore_ascii_case("off") { Ok(None) } else { parse(input).map(Some) }
+        if input.text()?.eq_ignore_ascii_case(word) {
+            return Ok(None);
+        }
+        parse(input).map(Some).map_err(|problem| format!("{problem} ({word} is allowed too)"))
     }
+}
+
+pub(super) fn depth(input: &Input) -> Parsed<Depth> {
+    input.text()?.parse().map_err(|_| input.expected("auto, or a whole number from 1 to 1024"))
 }
 
 pub(super) fn integer<T>(range: RangeInclusive<T>) -> impl Fn(&Input) -> Parsed<T>

@@ -4,7 +4,7 @@ use std::{env, net::SocketAddr, ops::RangeInclusive, path::PathBuf, time::Durati
 
 use nix::unistd::{geteuid, gethostname};
 use tracing::Level;
-use weft::PollMode;
+use weft::{PollMode, sa::Depth};
 use weft_proto::{socket, v1::SettingSource};
 
 use super::{
@@ -18,6 +18,11 @@ pub(crate) const SA_TIMEOUT: RangeInclusive<Duration> =
     Duration::from_millis(1)..=Duration::from_secs(60);
 pub(crate) const SA_RETRIES: RangeInclusive<u32> = 0..=15;
 
+pub(super) const PATH_AGE: RangeInclusive<Duration> =
+    Duration::from_secs(1)..=Duration::from_hours(30 * 24);
+const NEGATIVE_AGE: RangeInclusive<Duration> = Duration::ZERO..=Duration::from_hours(1);
+const SNAPSHOT_INTERVAL: RangeInclusive<Duration> =
+    Duration::from_secs(1)..=Duration::from_hours(24);
 const SHUTDOWN_TIMEOUT: RangeInclusive<Duration> = Duration::ZERO..=Duration::from_secs(3600);
 const HISTORY_ROWS: RangeInclusive<u32> = 1..=100_000_000;
 /// One host for each unicast LID, or 0 for no simulated subnet.
@@ -108,10 +113,17 @@ settings! {
     "connections.max" => connections_max: usize = "65536", parse::integer(1..=16_777_216), OnRestart;
     "connections.receive_buffer" => connections_receive_buffer: u64 = "64MiB", parse::size(256 * KIB..=TIB), OnRestart;
     "connections.receive_budget" => connections_receive_budget: u64 = "256MiB", parse::size(256 * KIB..=TIB), OnRestart;
-    "sa.depth" => sa_depth: u32 = "1", parse::integer(SA_DEPTH), OnReload;
+    "sa.depth" => sa_depth: Depth = "auto", parse::depth, OnReload;
+    "sa.max_depth" => sa_max_depth: u32 = "16", parse::integer(SA_DEPTH), OnReload;
     "sa.timeout" => sa_timeout: Duration = "2s", parse::duration(SA_TIMEOUT), OnReload;
     "sa.retries" => sa_retries: u32 = "2", parse::integer(SA_RETRIES), OnReload;
     "sa.queue_limit" => sa_queue_limit: usize = "65536", parse::integer(1..=16_777_216), OnRestart;
+    "path_cache.max_paths" => path_cache_max_paths: usize = "250000", parse::integer(1..=16_777_216), OnReload;
+    "path_cache.max_age" => path_cache_max_age: Option<Duration> = "1h", parse::or_never(parse::duration(PATH_AGE)), OnReload;
+    "path_cache.negative_age" => path_cache_negative_age: Duration = "5s", parse::duration(NEGATIVE_AGE), OnReload;
+    "path_cache.refresh_rate" => path_cache_refresh_rate: u32 = "10", parse::integer(1..=100_000), OnReload;
+    "path_cache.by_service_id" => path_cache_by_service_id: bool = "false", parse::boolean, OnReload;
+    "path_cache.snapshot_interval" => path_cache_snapshot_interval: Option<Duration> = "5m", parse::or_off(parse::duration(SNAPSHOT_INTERVAL)), OnReload;
     "simulated_subnet.hosts" => simulated_subnet_hosts: u16 = "0", parse::integer(SIMULATED_HOSTS), OnRestart;
 }
 

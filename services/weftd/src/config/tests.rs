@@ -1,5 +1,7 @@
 use std::{fs, time::Duration};
 
+use weft::sa::Depth;
+
 use super::{settings::Applies, *};
 
 fn set(key: &str, value: &str) -> Flag {
@@ -34,7 +36,7 @@ fn each_layer_overrides_the_one_before_and_is_named_as_the_source() {
     let Settings { sa_queue_limit, sa_depth, sa_retries, sa_timeout, .. } =
         load("[sa]\ndepth = 4\nretries = 4\ntimeout = '4s'", sources).unwrap();
     assert_eq!((sa_queue_limit.value, sa_queue_limit.source), (65536, SettingSource::Default));
-    assert_eq!((sa_depth.value, sa_depth.source), (4, SettingSource::File));
+    assert_eq!((sa_depth.value, sa_depth.source), (Depth::Fixed(4), SettingSource::File));
     assert_eq!((sa_retries.value, sa_retries.source), (5, SettingSource::Environment));
     assert_eq!(
         (sa_timeout.value, sa_timeout.source),
@@ -54,7 +56,7 @@ fn an_error_gives_the_file_the_line_and_the_cause() {
     let cases: [(&[u8], &str); 6] = [
         (
             b"\r\n[sa]\r\ndepth = 0",
-            "FILE:3: sa.depth: expected a whole number from 1 to 1024, not 0",
+            "FILE:3: sa.depth: expected auto, or a whole number from 1 to 1024, not 0",
         ),
         (b"name = ['a']", "FILE:1: name: expected one value, not a list"),
         (b"\ngrpc.listen = [[]]", "FILE:2: grpc.listen: lists cannot nest"),

@@ -128,7 +128,7 @@ impl Layers {
         of_port.or_else(|| find(&None, SettingSource::NodeOverride)).unwrap_or_else(|| {
             let config::Settings { sa_depth, sa_timeout, sa_retries, .. } = &*self.configured;
             let (value, source) = match field {
-                Field::Depth => (Value::Depth(Depth::Fixed(sa_depth.value)), sa_depth.source),
+                Field::Depth => (Value::Depth(sa_depth.value), sa_depth.source),
                 Field::Timeout => (Value::Timeout(sa_timeout.value), sa_timeout.source),
                 Field::Retries => (Value::Retries(sa_retries.value), sa_retries.source),
             };
