@@ -4,6 +4,7 @@
 //! rdma-core's `infiniband/umad_types.h`, `umad_sa.h` and `sa.h`.
 
 mod address;
+mod cache;
 mod engine;
 mod mad;
 mod path;
@@ -11,6 +12,10 @@ mod settings;
 mod subnet;
 
 pub use address::{Destination, Gid, InvalidAddress, Lid, PKey};
+pub use cache::{
+    Answer, Cache, CacheCounters, CacheSettings, CacheStatus, CachedPath, LocalPort, Resolution,
+    Ticket, WaiterId,
+};
 pub use engine::{
     Completion, Counters, Engine, Outcome, QueryId, Requester, RequesterLoad, Transmit,
 };

@@ -15,13 +15,16 @@ pub(super) const ATTRIBUTE: u16 = 0x0035;
 
 /// Bits of the component mask, which number the record's fields.
 pub(super) mod component {
+    pub(crate) const SERVICE_ID: u64 = 0b11;
     pub(crate) const DGID: u64 = 1 << 2;
     pub(crate) const SGID: u64 = 1 << 3;
     pub(crate) const DLID: u64 = 1 << 4;
     pub(crate) const SLID: u64 = 1 << 5;
+    pub(crate) const TRAFFIC_CLASS: u64 = 1 << 10;
     pub(crate) const REVERSIBLE: u64 = 1 << 11;
     pub(crate) const NUMB_PATH: u64 = 1 << 12;
     pub(crate) const PKEY: u64 = 1 << 13;
+    pub(crate) const QOS_CLASS: u64 = 1 << 14;
 }
 
 const REVERSIBLE: u8 = 0x80;
@@ -58,14 +61,23 @@ struct Wire {
 pub struct PathQuery {
     /// The far end.
     pub destination: Destination,
-    /// The partition; the SA's choice when `None`.
+    /// The partition; that of the port's first P_Key when `None`.
     pub pkey: Option<PKey>,
+    /// Which of the port's LIDs to leave by, where it has several; the first when `None`.
+    pub source_lid: Option<Lid>,
+    /// The QoS class, of which the lower 12 bits count. 0 leaves it to the SA.
+    pub qos_class: u16,
+    /// The traffic class. 0 leaves it to the SA.
+    pub traffic_class: u8,
+    /// The service id. It counts only where the cache is set to tell service ids apart.
+    pub service_id: u64,
 }
 
 impl PathQuery {
-    /// A query for a path in any partition.
+    /// A query that leaves all else to the defaults.
     pub fn new(destination: Destination) -> Self {
-        Self { destination, pkey: None }
+        let (pkey, source_lid, qos_class, traffic_class, service_id) = Default::default();
+        Self { destination, pkey, source_lid, qos_class, traffic_class, service_id }
     }
 }
 
@@ -73,14 +85,28 @@ impl Request {
     /// The source is named by GID, which outlasts a LID while the request waits its turn.
     pub fn path(source: Gid, query: &PathQuery) -> Self {
         let mut mask = component::SGID | component::REVERSIBLE | component::NUMB_PATH;
-        let mut wire =
-            Wire { sgid: source.0, reversible_numb_path: REVERSIBLE | 1, ..Wire::new_zeroed() };
+        let mut wire = Wire {
+            service_id: query.service_id.into(),
+            sgid: source.0,
+            slid: query.source_lid.unwrap_or_default().0.into(),
+            traffic_class: query.traffic_class,
+            reversible_numb_path: REVERSIBLE | 1,
+            pkey: query.pkey.unwrap_or_default().0.into(),
+            qos_class_sl: (query.qos_class << 4).into(),
+            ..Wire::new_zeroed()
+        };
         match query.destination {
             Destination::Lid(lid) => (wire.dlid, mask) = (lid.0.into(), mask | component::DLID),
             Destination::Gid(gid) => (wire.dgid, mask) = (gid.0, mask | component::DGID),
         }
-        if let Some(pkey) = query.pkey {
-            (wire.pkey, mask) = (pkey.0.into(), mask | component::PKEY);
+        for (given, component) in [
+            (query.service_id != 0, component::SERVICE_ID),
+            (query.source_lid.is_some(), component::SLID),
+            (query.traffic_class != 0, component::TRAFFIC_CLASS),
+            (query.pkey.is_some(), component::PKEY),
+            (query.qos_class != 0, component::QOS_CLASS),
+        ] {
+            mask |= if given { component } else { 0 };
         }
         let record: [u8; 64] = transmute!(wire);
         Self::new(METHOD_GET, ATTRIBUTE, 0, mask, record)
@@ -143,7 +169,8 @@ impl PathRecord {
         }
     }
 
-    pub(super) fn decode(data: &[u8]) -> Option<Self> {
+    /// Reads the 64 bytes that the SA sends, and ignores any more. `None` if there are fewer.
+    pub fn from_bytes(data: &[u8]) -> Option<Self> {
         let (wire, _padding) = Wire::read_from_prefix(data).ok()?;
         Some(Self {
             source_gid: Gid(wire.sgid),
@@ -165,7 +192,8 @@ impl PathRecord {
         })
     }
 
-    pub(super) fn encode(&self) -> [u8; 64] {
+    /// The 64 bytes that the SA sends, which are also verbs' `struct ibv_path_record`.
+    pub fn to_bytes(&self) -> [u8; 64] {
         transmute!(Wire {
             service_id: self.service_id.into(),
             dgid: self.destination_gid.0,
@@ -221,7 +249,7 @@ impl Outcome {
     pub fn into_path(self) -> Result<PathRecord, PathError> {
         match self {
             Self::Answered(Reply { status, data }) => match status {
-                status::SUCCESS => PathRecord::decode(&data).ok_or(PathError::Truncated),
+                status::SUCCESS => PathRecord::from_bytes(&data).ok_or(PathError::Truncated),
                 _ if status & status::BUSY != 0 => Err(PathError::Busy),
                 // OpenSM calls a GID invalid when no port has it.
                 status::NO_RECORDS | status::INVALID_GID => Err(PathError::NoPath),

@@ -65,7 +65,7 @@ impl SimulatedSubnet {
         }
         let served = start + self.model.service_time;
         self.idle_at = Some(served);
-        let answer = self.find_path(&request).map(|path| path.encode());
+        let answer = self.find_path(&request).map(|path| path.to_bytes());
         self.replies.push_back((served + self.model.round_trip, request.respond(answer)));
     }
 
@@ -80,7 +80,7 @@ impl SimulatedSubnet {
 
     fn find_path(&self, request: &Mad) -> Result<PathRecord, u16> {
         let is_path = (request.method, request.attribute.get()) == (METHOD_GET, path::ATTRIBUTE);
-        let asked = PathRecord::decode(&request.data).filter(|_| is_path);
+        let asked = PathRecord::from_bytes(&request.data).filter(|_| is_path);
         let asked = asked.ok_or(status::UNSUPPORTED_ATTRIBUTE)?;
         let has = |component| request.component_mask.get() & component != 0;
 
@@ -131,7 +131,8 @@ mod tests {
     use crate::sa::{Outcome, PathError, PathQuery, Reply, Request};
 
     fn request(destination: &str, pkey: Option<u16>) -> Request {
-        let query = PathQuery { destination: destination.parse().unwrap(), pkey: pkey.map(PKey) };
+        let query =
+            PathQuery { pkey: pkey.map(PKey), ..PathQuery::new(destination.parse().unwrap()) };
         Request::path(SimulatedSubnet::gid(Lid(1)), &query)
     }
 

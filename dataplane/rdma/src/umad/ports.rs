@@ -22,6 +22,8 @@ pub struct PortInfo {
     pub infiniband: bool,
     pub state: PortState,
     pub lid: u16,
+    /// It has two to this power LIDs.
+    pub lmc: u8,
     /// The GID at index 0.
     pub gid: [u8; 16],
     pub sm_lid: u16,
@@ -77,6 +79,7 @@ fn read_device(name: &CStr, found: &mut Vec<PortInfo>) {
                 _ => PortState::Down,
             },
             lid: port.base_lid as u16,
+            lmc: port.lmc as u8,
             gid: gid.to_be_bytes(),
             sm_lid: port.sm_lid as u16,
             sm_sl: port.sm_sl as u8,

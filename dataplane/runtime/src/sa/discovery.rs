@@ -6,7 +6,7 @@ use tokio::{
     task::spawn_blocking,
     time::{sleep, timeout},
 };
-use weft_protocol::sa::{Gid, Lid, pkey_index};
+use weft_protocol::sa::{Gid, Lid, PKey, pkey_index};
 use weft_rdma::umad::{self, PortInfo, PortState};
 
 use super::{
@@ -45,7 +45,9 @@ fn reconcile(registry: &Registry, found: &[PortInfo]) {
         }
         let attachment = Attachment {
             lid: Lid(info.lid),
+            lmc: info.lmc,
             gid: Gid(info.gid),
+            pkeys: info.pkeys.iter().copied().map(PKey).collect(),
             sm_lid: Lid(info.sm_lid),
             sm_sl: info.sm_sl,
             pkey_index: pkey_index(&info.pkeys),
@@ -81,6 +83,7 @@ mod tests {
             infiniband,
             state,
             lid: 7,
+            lmc: 0,
             gid: [1; 16],
             sm_lid: 3,
             sm_sl: 0,

@@ -10,7 +10,7 @@ pub(super) async fn run(port: Port, mut arrivals: mpsc::Receiver<Arrival>) {
     let mut arrived = Vec::new();
     loop {
         transmit(&port);
-        let deadline = port.update(|state| state.engine.poll_timeout());
+        let deadline = port.update(|state| state.poll_timeout());
         // Replies come first, so that a stall of this thread does not turn them into timeouts.
         tokio::select! {
             biased;
@@ -28,7 +28,7 @@ pub(super) async fn run(port: Port, mut arrivals: mpsc::Receiver<Arrival>) {
                     state.engine.handle_reply(now, &mad);
                 }
             }
-            state.engine.handle_timeout(now);
+            state.handle_timeout(now);
         });
     }
 }
@@ -37,7 +37,7 @@ pub(super) async fn run(port: Port, mut arrivals: mpsc::Receiver<Arrival>) {
 fn transmit(port: &Port) {
     while let Some((transmit, route)) = port.update(|state| {
         let transmit = state.engine.poll_transmit(Instant::now())?;
-        Some((transmit, state.problem.clone().map_or(Ok(state.attachment), Err)))
+        Some((transmit, state.problem.clone().map_or(Ok(state.attachment.clone()), Err)))
     }) {
         let sent = route.and_then(|attachment| match &*lock(&port.0.link) {
             Some(link) => link.send(&attachment, &transmit).map_err(|error| error.to_string()),

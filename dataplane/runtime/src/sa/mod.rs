@@ -1,4 +1,4 @@
-//! Queries to the InfiniBand subnet administrator (SA), paced per port.
+//! Queries to the InfiniBand subnet administrator (SA), paced and cached per port.
 //!
 //! [`Sa::start`] finds the node's InfiniBand ports and serves them from a thread of its own. Its
 //! handles work from any thread and any async runtime.
@@ -18,13 +18,16 @@
 //! # }
 //! ```
 
+mod attach;
 #[cfg(feature = "rdma")]
 mod discovery;
 mod driver;
 mod link;
+mod paths;
 mod port;
 mod registry;
 mod resolve;
+mod status;
 
 use std::{
     collections::BTreeMap,
@@ -35,15 +38,13 @@ use std::{
 
 use tokio::sync::oneshot;
 pub use weft_protocol::sa::{
-    Counters, Depth, Destination, Gid, InvalidAddress, InvalidSetting, Lid, PKey, PathError,
-    PathQuery, PathRecord, Requester, RequesterLoad, Settings,
+    Answer, CacheCounters, CacheSettings, CacheStatus, CachedPath, Counters, Depth, Destination,
+    Gid, InvalidAddress, InvalidSetting, Lid, LocalPort, PKey, PathError, PathQuery, PathRecord,
+    Requester, RequesterLoad, Resolution, Settings,
 };
 
 use self::registry::Registry;
-pub use self::{
-    port::{Port, PortStatus},
-    resolve::{Resolution, Resolve},
-};
+pub use self::{port::Port, resolve::Resolve, status::PortStatus};
 use crate::PortName;
 
 /// How to start an [`Sa`].
@@ -52,6 +53,8 @@ use crate::PortName;
 pub struct Config {
     /// The settings of every port, until [`Sa::configure`] changes them.
     pub settings: Settings,
+    /// How every port keeps its paths, until [`Sa::configure_cache`] changes that.
+    pub cache: CacheSettings,
     /// How many queries may wait for a credit on each port. The default is 65,536.
     pub queue_limit: usize,
     /// Adds the port `sim0:1`, on an in-process subnet of this many hosts (1 to 49,151). Their
@@ -61,7 +64,12 @@ pub struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        Self { settings: Settings::default(), queue_limit: 65_536, simulated_hosts: None }
+        Self {
+            settings: Settings::default(),
+            cache: CacheSettings::default(),
+            queue_limit: 65_536,
+            simulated_hosts: None,
+        }
     }
 }
 
@@ -120,9 +128,14 @@ impl Sa {
         self.registry.configure(settings, exceptions);
     }
 
+    /// Changes how every port keeps its paths. It applies at once, and to ports that appear later.
+    pub fn configure_cache(&self, settings: CacheSettings) {
+        self.registry.configure_cache(settings);
+    }
+
     /// For health checks: true once the SA's thread has taken a turn, false if it has stopped.
     pub fn responds(&self) -> impl Future<Output = bool> + Send + use<> {
-        let turn = self.registry.runtime.spawn(async {});
+        let turn = self.spawn(async {});
         async { turn.await.is_ok() }
     }
 
@@ -130,6 +143,14 @@ impl Sa {
     /// replies that are on their way.
     pub fn stop(&self) {
         self.thread.stop();
+    }
+
+    /// Runs a task on the SA's thread, which it must never block.
+    pub(crate) fn spawn<F>(&self, task: F) -> tokio::task::JoinHandle<F::Output>
+    where
+        F: Future<Output: Send> + Send + 'static,
+    {
+        self.registry.runtime.spawn(task)
     }
 }
 

@@ -1,11 +1,11 @@
 use std::{
-    fmt,
+    fmt, iter,
     sync::{Arc, Mutex},
     time::Instant,
 };
 
 use tokio::sync::{Notify, mpsc, oneshot};
-use weft_protocol::sa::{Completion, Counters, Engine, Gid, Lid, Outcome, Settings};
+use weft_protocol::sa::{Cache, CacheSettings, Engine, Outcome, Resolution, Settings, Ticket};
 
 use super::{
     link::{Arrival, Attachment, Link},
@@ -16,10 +16,10 @@ use crate::{Histogram, PortName};
 /// Room for a reply to every credit. Beyond it, the link's thread waits.
 pub(super) const ARRIVALS: usize = 1024;
 
-/// Where a query's end is delivered.
-pub(super) type Caller = oneshot::Sender<Completion<()>>;
+/// Where a lookup's end is delivered.
+pub(super) type Caller = oneshot::Sender<Resolution>;
 
-/// A handle to one port's engine.
+/// A handle to one port's engine and path cache.
 #[derive(Clone)]
 pub struct Port(pub(super) Arc<Shared>);
 
@@ -28,53 +28,50 @@ pub struct Port(pub(super) Arc<Shared>);
 pub(super) struct Shared {
     name: PortName,
     simulated: bool,
-    state: Mutex<State>,
+    pub state: Mutex<State>,
     pub link: Mutex<Option<Box<dyn Link>>>,
-    arrivals: mpsc::Sender<Arrival>,
-    /// Tells the driver that there may be something to send.
+    pub arrivals: mpsc::Sender<Arrival>,
+    /// Tells the driver that there may be something to send, or an earlier deadline.
     pub wake: Notify,
-    doubt: Arc<Notify>,
+    pub doubt: Arc<Notify>,
 }
 
 pub(super) struct State {
-    pub engine: Engine<Caller>,
+    pub engine: Engine<Ticket>,
+    pub cache: Cache<Caller>,
     pub attachment: Attachment,
     pub problem: Option<String>,
-    stopped: bool,
-    queue_time: Histogram,
-    flight_time: Histogram,
+    pub stopped: bool,
+    pub queue_time: Histogram,
+    pub flight_time: Histogram,
 }
 
-/// A port at one instant.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct PortStatus {
-    /// Why the port cannot be used, in plain words.
-    pub problem: Option<String>,
-    /// The port's LID.
-    pub lid: Lid,
-    /// The port's GID.
-    pub gid: Gid,
-    /// The subnet manager's LID.
-    pub sm_lid: Lid,
-    /// The service level for reaching the subnet manager.
-    pub sm_sl: u8,
-    /// Its settings.
-    pub settings: Settings,
-    /// The most queries that may be in flight.
-    pub depth: usize,
-    /// Queries in flight.
-    pub in_flight: usize,
-    /// The most that were in flight just after a query took a credit, since the depth last changed.
-    pub peak_in_flight: usize,
-    /// Queries waiting for a credit.
-    pub queue_length: usize,
-    /// Its work so far.
-    pub counters: Counters,
-    /// How long the queries that were sent, and have ended, waited for a credit.
-    pub queue_time: Histogram,
-    /// How long they took from their first send to their end.
-    pub flight_time: Histogram,
+impl State {
+    pub(super) fn set_attachment(&mut self, attachment: Attachment) {
+        self.cache.set_local(&attachment.local());
+        let (old, new) = (self.attachment.sm_lid, attachment.sm_lid);
+        if old != new && new.0 != 0 {
+            self.handle_sm_restart();
+        }
+        self.attachment = attachment;
+    }
+
+    pub(super) fn handle_sm_restart(&mut self) {
+        self.cache.handle_sm_change(Instant::now());
+    }
+
+    /// The cache's checks wait while the port has a problem, since each would only fail.
+    pub(super) fn poll_timeout(&self) -> Option<Instant> {
+        let cache = self.cache.poll_timeout().filter(|_| self.problem.is_none());
+        self.engine.poll_timeout().into_iter().chain(cache).min()
+    }
+
+    pub(super) fn handle_timeout(&mut self, now: Instant) {
+        self.engine.handle_timeout(now);
+        if self.problem.is_none() {
+            self.cache.handle_timeout(now, &mut self.engine);
+        }
+    }
 }
 
 impl Port {
@@ -88,46 +85,18 @@ impl Port {
         self.0.simulated
     }
 
-    /// The most queries that may be in flight now.
-    pub fn depth(&self) -> usize {
-        lock(&self.0.state).engine.depth()
-    }
-
-    /// Why the port cannot be used. Finding a problem has the port looked at again.
-    pub fn problem(&self) -> Option<String> {
-        lock(&self.0.state).problem.clone().inspect(|_| self.0.doubt.notify_one())
-    }
-
-    /// The port's addresses, settings and load.
-    pub fn status(&self) -> PortStatus {
-        let state = lock(&self.0.state);
-        PortStatus {
-            problem: state.problem.clone(),
-            lid: state.attachment.lid,
-            gid: state.attachment.gid,
-            sm_lid: state.attachment.sm_lid,
-            sm_sl: state.attachment.sm_sl,
-            settings: state.engine.settings(),
-            depth: state.engine.depth(),
-            in_flight: state.engine.in_flight(),
-            peak_in_flight: state.engine.peak_in_flight(),
-            queue_length: state.engine.queue_length(),
-            counters: state.engine.counters(),
-            queue_time: state.queue_time.clone(),
-            flight_time: state.flight_time.clone(),
-        }
-    }
-
     pub(super) fn new(
         name: PortName,
         simulated: bool,
         settings: Settings,
+        cache: CacheSettings,
         queue_limit: usize,
         doubt: Arc<Notify>,
     ) -> (Self, mpsc::Receiver<Arrival>) {
         let (arrivals, receiver) = mpsc::channel(ARRIVALS);
         let state = Mutex::new(State {
             engine: Engine::new(settings, queue_limit),
+            cache: Cache::new(Instant::now(), cache, fastrand::u64(..)),
             attachment: Attachment::default(),
             problem: Some("the port is being opened".into()),
             stopped: false,
@@ -138,65 +107,31 @@ impl Port {
         (Self(Arc::new(Shared { name, simulated, state, link, arrivals, wake, doubt })), receiver)
     }
 
-    /// Changes the state, and delivers the end of every query that this ends.
+    /// Changes the state, and delivers the end of every lookup that this ends.
     pub(super) fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
-        let mut state = lock(&self.0.state);
-        let result = change(&mut state);
+        let mut guard = lock(&self.0.state);
+        let state = &mut *guard;
+        let result = change(state);
         if state.stopped {
             state.engine.cancel_all(Instant::now());
         }
-        let mut ended = Vec::new();
         while let Some(end) = state.engine.poll_completion() {
             if end.attempts > 0 {
                 state.queue_time.record(end.queued);
                 state.flight_time.record(end.flight);
             }
-            ended.push(end);
-        }
-        // A caller's waker may run any code, so the lock goes first.
-        drop(state);
-        for Completion { context, outcome, submitted, queued, flight, attempts } in ended {
-            if matches!(outcome, Outcome::TimedOut | Outcome::SendFailed(_)) {
+            if matches!(end.outcome, Outcome::TimedOut | Outcome::SendFailed(_)) {
                 self.0.doubt.notify_one();
             }
-            let end = Completion { context: (), outcome, submitted, queued, flight, attempts };
-            let _ = context.send(end);
+            state.cache.handle_completion(Instant::now(), &mut state.engine, end);
+        }
+        let ended: Vec<_> = iter::from_fn(|| state.cache.poll_resolution()).collect();
+        // A caller's waker may run any code, so the lock goes first.
+        drop(guard);
+        for (caller, resolution) in ended {
+            let _ = caller.send(resolution);
         }
         result
-    }
-
-    /// Records what the port looks like now. If it is fit for use and has no link, opens one.
-    pub(super) fn attach(
-        &self,
-        attachment: Attachment,
-        mut problem: Option<String>,
-        open: impl FnOnce(mpsc::Sender<Arrival>) -> Result<Box<dyn Link>, String>,
-    ) {
-        if problem.is_none() && lock(&self.0.link).as_ref().is_none_or(|link| link.is_broken()) {
-            self.close_link();
-            match open(self.0.arrivals.clone()) {
-                Ok(link) => *lock(&self.0.link) = Some(link),
-                Err(error) => problem = Some(error),
-            }
-        }
-        self.update(|state| (state.attachment, state.problem) = (attachment, problem));
-    }
-
-    /// Closes the port, until it is attached again.
-    pub(super) fn detach(&self, problem: &str) {
-        self.update(|state| state.problem = Some(problem.into()));
-        self.close_link();
-    }
-
-    pub(super) fn stop(&self) {
-        self.update(|state| state.stopped = true);
-        self.detach("the SA engine has stopped");
-    }
-
-    fn close_link(&self) {
-        // Closing waits for the link's thread, which may be waiting for the driver: hold no lock.
-        let link = lock(&self.0.link).take();
-        drop(link);
     }
 }
 

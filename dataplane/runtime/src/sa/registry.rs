@@ -8,7 +8,7 @@ use tokio::{
     runtime::{self, Runtime},
     sync::Notify,
 };
-use weft_protocol::sa::Settings;
+use weft_protocol::sa::{CacheSettings, Settings};
 
 use super::{Config, Port, driver, link::simulated, lock};
 use crate::PortName;
@@ -26,6 +26,7 @@ struct State {
     ports: BTreeMap<PortName, Port>,
     settings: Settings,
     exceptions: BTreeMap<PortName, Settings>,
+    cache: CacheSettings,
 }
 
 impl State {
@@ -38,7 +39,7 @@ impl Registry {
     /// Opens the ports. They work for as long as the runtime is run.
     pub(super) fn start(config: &Config) -> io::Result<(Arc<Self>, Runtime)> {
         let runtime = runtime::Builder::new_current_thread()
-            .enable_time()
+            .enable_all()
             .thread_name("weft-sa-scan")
             .build()?;
         let registry = Arc::new(Self {
@@ -46,6 +47,7 @@ impl Registry {
                 ports: BTreeMap::new(),
                 settings: config.settings,
                 exceptions: BTreeMap::new(),
+                cache: config.cache,
             }),
             queue_limit: config.queue_limit,
             runtime: runtime.handle().clone(),
@@ -75,10 +77,10 @@ impl Registry {
 
     pub(super) fn port_or_add(&self, name: PortName, simulated: bool) -> Port {
         let mut state = lock(&self.state);
-        let settings = state.settings_of(&name);
+        let (settings, cache) = (state.settings_of(&name), state.cache);
         let port = state.ports.entry(name.clone()).or_insert_with(|| {
             let (port, arrivals) =
-                Port::new(name, simulated, settings, self.queue_limit, self.doubt.clone());
+                Port::new(name, simulated, settings, cache, self.queue_limit, self.doubt.clone());
             self.runtime.spawn(driver::run(port.clone(), arrivals));
             port
         });
@@ -91,6 +93,14 @@ impl Registry {
         for (name, port) in &state.ports {
             port.update(|port| port.engine.set_settings(state.settings_of(name)));
             port.0.wake.notify_one();
+        }
+    }
+
+    pub(super) fn configure_cache(&self, settings: CacheSettings) {
+        let mut state = lock(&self.state);
+        state.cache = settings;
+        for port in state.ports.values() {
+            port.change_cache(|cache, _| cache.set_settings(settings));
         }
     }
 }

@@ -1,51 +1,80 @@
 use std::{
     pin::Pin,
-    task::{Context, Poll, ready},
-    time::{Duration, Instant},
+    task::{Context, Poll},
+    time::Instant,
 };
 
 use tokio::sync::oneshot;
-use weft_protocol::sa::{
-    Completion, PathError, PathQuery, PathRecord, QueryId, Request, Requester,
+use weft_protocol::sa::{PathError, PathQuery, PathRecord, Requester, Resolution, WaiterId};
+
+use super::{
+    Port,
+    port::{Caller, State},
 };
 
-use super::Port;
-
-/// The end of a path query, with its timing.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Resolution {
-    /// The path, or why there is none.
-    pub result: Result<PathRecord, PathError>,
-    /// When the query joined the queue.
-    pub submitted: Instant,
-    /// How long it waited for a credit.
-    pub queued: Duration,
-    /// How long it took from the first send to its end.
-    pub flight: Duration,
-    /// How many MADs were sent for it.
-    pub attempts: u32,
-}
-
-/// A path query in progress. Dropping it cancels the query: it is not sent, or not sent again.
+/// A path lookup in progress. Dropping it leaves its query, which is then not sent, or not sent
+/// again, unless somebody else waits for it.
 #[derive(Debug)]
-#[must_use = "dropping it cancels the query"]
-pub struct Resolve {
-    port: Port,
-    id: QueryId,
-    end: oneshot::Receiver<Completion<()>>,
+#[must_use = "dropping it cancels the lookup"]
+pub struct Resolve(Progress);
+
+#[derive(Debug)]
+enum Progress {
+    Hit(Resolution),
+    Waiting { port: Port, waiter: WaiterId, end: oneshot::Receiver<Resolution> },
 }
 
 impl Port {
-    /// Asks the SA for a path from this port. The query joins the queue now, not when it is polled.
+    /// Finds a path from this port, for this process.
     pub fn resolve(&self, query: PathQuery) -> Resolve {
+        self.resolve_for(Requester::Local, query)
+    }
+
+    /// Finds a path in the cache, or else in a query that equal lookups share. The query joins the
+    /// queue now, not when it is polled, and waits for `requester`'s turn.
+    pub fn resolve_for(&self, requester: Requester, query: PathQuery) -> Resolve {
+        self.update(|state| {
+            let now = Instant::now();
+            match state.cache.lookup(now, &query) {
+                Some(hit) => Resolve(Progress::Hit(hit)),
+                None => self.wait(state, |State { cache, engine, .. }, caller| {
+                    cache.ask(now, engine, requester, &query, caller)
+                }),
+            }
+        })
+    }
+
+    /// Asks the SA, whatever the cache holds. The answer corrects the cache.
+    pub fn ask_sa(&self, requester: Requester, query: PathQuery) -> Resolve {
+        self.update(|state| {
+            self.wait(state, |State { cache, engine, .. }, caller| {
+                cache.bypass(Instant::now(), engine, requester, &query, caller)
+            })
+        })
+    }
+
+    /// The cached answer. Without one, it starts the query, so that a later lookup finds it.
+    pub fn try_resolve(
+        &self,
+        requester: Requester,
+        query: PathQuery,
+    ) -> Option<Result<PathRecord, PathError>> {
+        self.update(|State { cache, engine, .. }| {
+            let now = Instant::now();
+            let hit = cache.lookup(now, &query);
+            if hit.is_none() {
+                cache.prefetch(now, engine, requester, &query);
+                self.0.wake.notify_one();
+            }
+            hit.map(|hit| hit.result)
+        })
+    }
+
+    fn wait(&self, state: &mut State, ask: impl FnOnce(&mut State, Caller) -> WaiterId) -> Resolve {
         let (caller, end) = oneshot::channel();
-        let id = self.update(|state| {
-            let request = Request::path(state.attachment.gid, &query);
-            state.engine.submit(Instant::now(), request, Requester::Local, caller)
-        });
+        let waiter = ask(state, caller);
         self.0.wake.notify_one();
-        Resolve { port: self.clone(), id, end }
+        Resolve(Progress::Waiting { port: self.clone(), waiter, end })
     }
 }
 
@@ -53,17 +82,23 @@ impl Future for Resolve {
     type Output = Resolution;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Resolution> {
-        let end = ready!(Pin::new(&mut self.end).poll(context));
-        let Completion { outcome, submitted, queued, flight, attempts, .. } =
-            end.expect("the engine ends every query, and this future keeps it alive");
-        Poll::Ready(Resolution { result: outcome.into_path(), submitted, queued, flight, attempts })
+        match &mut self.0 {
+            Progress::Hit(hit) => Poll::Ready(hit.clone()),
+            Progress::Waiting { end, .. } => Pin::new(end).poll(context).map(|end| {
+                end.expect("the cache ends every lookup, and this future keeps it alive")
+            }),
+        }
     }
 }
 
 impl Drop for Resolve {
     fn drop(&mut self) {
-        if !self.end.is_terminated() {
-            self.port.update(|state| state.engine.cancel(Instant::now(), self.id));
+        if let Progress::Waiting { port, waiter, end } = &self.0
+            && !end.is_terminated()
+        {
+            port.update(|State { cache, engine, .. }| {
+                cache.cancel(Instant::now(), engine, *waiter)
+            });
         }
     }
 }

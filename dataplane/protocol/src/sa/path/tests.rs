@@ -38,8 +38,8 @@ fn a_record_is_read_and_written_byte_for_byte() {
         service_id: 0x0102_0304_0506_0708,
         preference: 9,
     };
-    assert_eq!(PathRecord::decode(&RECORD), Some(record));
-    assert_eq!(record.encode(), RECORD);
+    assert_eq!(PathRecord::from_bytes(&RECORD), Some(record));
+    assert_eq!(record.to_bytes(), RECORD);
 }
 
 #[test]
@@ -61,8 +61,23 @@ fn a_query_is_laid_out_byte_for_byte() {
     by_gid[64..80].copy_from_slice(&RECORD[8..24]);
     by_gid[106..108].copy_from_slice(&[0x81, 0x23]);
     let destination = Destination::Gid(gid("fe80::10:d"));
-    let query = PathQuery { destination, pkey: Some(PKey(0x8123)) };
+    let query = PathQuery { pkey: Some(PKey(0x8123)), ..PathQuery::new(destination) };
     assert_eq!(Request::path(gid("fe80::10:b"), &query).encode(7), by_gid);
+
+    let mut in_full = by_gid;
+    in_full[54..56].copy_from_slice(&[0x7c, 0x2f]);
+    in_full[56..64].copy_from_slice(&RECORD[..8]);
+    in_full[98..100].copy_from_slice(&[0x02, 0x0c]);
+    in_full[104] = 0x68;
+    in_full[108..110].copy_from_slice(&[0x45, 0x60]);
+    let query = PathQuery {
+        source_lid: Some(Lid(0x020c)),
+        qos_class: 0x456,
+        traffic_class: 0x68,
+        service_id: 0x0102_0304_0506_0708,
+        ..query
+    };
+    assert_eq!(Request::path(gid("fe80::10:b"), &query).encode(7), in_full);
 }
 
 #[test]

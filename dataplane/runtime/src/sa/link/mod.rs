@@ -4,9 +4,9 @@ pub(super) mod simulated;
 #[cfg(feature = "rdma")]
 pub(super) mod umad;
 
-use std::io;
+use std::{io, sync::Arc};
 
-use weft_protocol::sa::{Gid, Lid, Transmit};
+use weft_protocol::sa::{Gid, Lid, LocalPort, PKey, Transmit};
 
 /// A link delivers its [`Arrival`]s to the channel with which it was opened, until it is dropped.
 pub(super) trait Link: Send {
@@ -18,15 +18,23 @@ pub(super) trait Link: Send {
 }
 
 /// A port's place in its subnet.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Attachment {
     pub lid: Lid,
+    pub lmc: u8,
     pub gid: Gid,
+    pub pkeys: Arc<[PKey]>,
     pub sm_lid: Lid,
     pub sm_sl: u8,
     /// The entry of the port's P_Key table with which to reach the SA.
     #[cfg(feature = "rdma")]
     pub pkey_index: u16,
+}
+
+impl Attachment {
+    pub(super) fn local(&self) -> LocalPort {
+        LocalPort::new(self.lid, self.lmc, self.gid, self.pkeys.clone())
+    }
 }
 
 pub(super) struct Arrival {

@@ -8,7 +8,7 @@ use std::{
 };
 
 use tokio::sync::mpsc;
-use weft_protocol::sa::{Lid, MAD_SIZE, SaModel, SimulatedSubnet, Transmit};
+use weft_protocol::sa::{Lid, MAD_SIZE, PKey, SaModel, SimulatedSubnet, Transmit};
 
 use super::{Arrival, Attachment, Link};
 
@@ -22,8 +22,8 @@ struct Simulated {
 
 /// The first host is the local one, and runs the subnet manager too.
 pub(in crate::sa) fn attachment() -> Attachment {
-    let lid = Lid(1);
-    Attachment { lid, gid: SimulatedSubnet::gid(lid), sm_lid: lid, ..Attachment::default() }
+    let (lid, pkeys) = (Lid(1), [PKey::DEFAULT].into());
+    Attachment { lid, gid: SimulatedSubnet::gid(lid), pkeys, sm_lid: lid, ..Attachment::default() }
 }
 
 pub(in crate::sa) fn open(

@@ -1,0 +1,113 @@
+//! What makes two queries equal.
+
+use std::sync::Arc;
+
+use crate::sa::{Destination, Gid, Lid, PKey, PathQuery, PathRecord};
+
+/// A port's own addresses.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LocalPort {
+    /// Its first LID, or 0 until a subnet manager gives it one.
+    pub lid: Lid,
+    /// It has two to this power LIDs.
+    pub lmc: u8,
+    /// Its GID.
+    pub gid: Gid,
+    /// Its P_Key table, in order.
+    pub pkeys: Arc<[PKey]>,
+}
+
+impl LocalPort {
+    /// A port with these addresses.
+    pub fn new(lid: Lid, lmc: u8, gid: Gid, pkeys: Arc<[PKey]>) -> Self {
+        Self { lid, lmc, gid, pkeys }
+    }
+
+    /// Whether this is one of the port's LIDs.
+    pub fn has_lid(&self, lid: Lid) -> bool {
+        let first = |lid: Lid| lid.0 >> self.lmc.min(7);
+        self.lid.0 != 0 && first(lid) == first(self.lid)
+    }
+
+    /// The port's key for the partition of `pkey`: a full member's, if it has both.
+    pub fn member_key(&self, pkey: PKey) -> Option<PKey> {
+        self.valid_keys().filter(|key| key.partition() == pkey.partition()).max()
+    }
+
+    /// The first key in the table, which is ibacm's and IPoIB's default.
+    pub fn first_key(&self) -> Option<PKey> {
+        self.valid_keys().next()
+    }
+
+    pub(super) fn is_source_of(&self, path: &PathRecord) -> bool {
+        path.source_gid == self.gid
+            && self.has_lid(path.source_lid)
+            && self.member_key(path.pkey).is_some()
+    }
+
+    fn valid_keys(&self) -> impl Iterator<Item = PKey> {
+        self.pkeys.iter().copied().filter(|key| key.partition() != 0)
+    }
+}
+
+/// A query apart from its destination. In each field, 0 means that it is not asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Class {
+    pub partition: u16,
+    source_lid: u16,
+    qos_class: u16,
+    traffic_class: u8,
+    service_id: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Key {
+    pub class: Class,
+    pub destination: Destination,
+}
+
+impl Key {
+    pub(super) fn new(query: &PathQuery, local: &LocalPort, by_service_id: bool) -> Self {
+        let class = Class {
+            partition: query.pkey.or_else(|| local.first_key()).map_or(0, PKey::partition),
+            source_lid: query.source_lid.filter(|&lid| lid != local.lid).map_or(0, |lid| lid.0),
+            qos_class: query.qos_class & 0xfff,
+            traffic_class: query.traffic_class,
+            service_id: if by_service_id { query.service_id } else { 0 },
+        };
+        Self { class, destination: query.destination }
+    }
+
+    /// The one query that stands for all with this key.
+    pub(super) fn query(&self, local: &LocalPort) -> PathQuery {
+        let Class { partition, source_lid, qos_class, traffic_class, service_id } = self.class;
+        let pkey = (partition != 0).then_some(PKey(partition));
+        PathQuery {
+            destination: self.destination,
+            pkey: pkey.map(|pkey| local.member_key(pkey).unwrap_or(pkey)),
+            source_lid: (source_lid != 0).then_some(Lid(source_lid)),
+            qos_class,
+            traffic_class,
+            service_id,
+        }
+    }
+
+    pub(super) fn leads_to(&self, path: &PathRecord) -> bool {
+        match self.destination {
+            Destination::Lid(lid) => lid == path.destination_lid,
+            Destination::Gid(gid) => gid == path.destination_gid,
+        }
+    }
+
+    /// The key that names the same path by its other address. A path out of the subnet has none,
+    /// since its LID is a router's.
+    pub(super) fn counterpart(&self, path: &PathRecord) -> Option<Self> {
+        let destination = match self.destination {
+            Destination::Lid(_) => Destination::Gid(path.destination_gid),
+            Destination::Gid(_) => Destination::Lid(path.destination_lid),
+        };
+        let in_subnet = path.destination_gid.0[..8] == path.source_gid.0[..8];
+        in_subnet.then_some(Self { class: self.class, destination })
+    }
+}

@@ -1,0 +1,244 @@
+//! One port's path cache, which stands between callers and that port's [`Engine`](super::Engine).
+//!
+//! ```text
+//!             age, SM change, restart          a lookup
+//! reply ─▶ fresh ───────────────────▶ due ───────────────▶ wanted
+//!           ▲  │ a failed connection,  │                     │
+//!           │  ▼ a rival for its LID   │                     │
+//!           │ doubted ─────────────────┴──▶ a paced check ◀──┘
+//!           └──────────── the same path ◀───────┴───────▶ replaced, or dropped
+//! ```
+
+mod key;
+mod negative;
+mod queries;
+mod refresh;
+mod table;
+mod types;
+
+use std::time::{Duration, Instant};
+
+use self::{
+    key::Key,
+    negative::Negatives,
+    queries::Queries,
+    refresh::Pace,
+    table::{Entry, Slot, Standing, Table},
+};
+pub use self::{
+    key::LocalPort,
+    queries::{Ticket, WaiterId},
+    types::{Answer, CacheCounters, CacheSettings, CacheStatus, CachedPath, Resolution},
+};
+use super::{Destination, PKey, PathError, PathQuery, PathRecord};
+
+/// `W` is a caller that waits. Pass each of the engine's completions to `handle_completion`, then
+/// drain `poll_resolution`, and call `handle_timeout` at `poll_timeout`.
+pub struct Cache<W> {
+    settings: CacheSettings,
+    local: LocalPort,
+    /// Counts changes of `local`. An answer to a query from before one is not to be trusted.
+    epoch: u64,
+    table: Table,
+    negatives: Negatives,
+    queries: Queries<W>,
+    pace: Pace,
+    counters: CacheCounters,
+}
+
+impl<W> Cache<W> {
+    /// `seed` should differ between ports, so that a fleet does not check its paths in step.
+    pub fn new(now: Instant, settings: CacheSettings, seed: u64) -> Self {
+        Self {
+            settings,
+            local: LocalPort::default(),
+            epoch: 0,
+            table: Table::default(),
+            negatives: Negatives::default(),
+            queries: Queries::default(),
+            pace: Pace::new(now, seed),
+            counters: CacheCounters::default(),
+        }
+    }
+
+    /// The cached answer. After `None`, call [`Cache::ask`].
+    pub fn lookup(&mut self, now: Instant, query: &PathQuery) -> Option<Resolution> {
+        let key = self.key(query);
+        let result = if let Some(slot) = self.table.find(&key) {
+            match self.table.get(slot).standing {
+                Standing::Doubted => return None,
+                Standing::Due => self.table.enqueue(slot, Standing::Wanted),
+                Standing::Fresh | Standing::Wanted => {}
+            }
+            self.table.mark_used(slot);
+            self.counters.hits += 1;
+            Ok(self.table.get(slot).path)
+        } else if self.negatives.contains(now, self.settings.negative_age, &key) {
+            self.counters.negative_hits += 1;
+            Err(PathError::NoPath)
+        } else {
+            return None;
+        };
+        let (answer, queued, flight) = (Answer::Cache, Duration::ZERO, Duration::ZERO);
+        Some(Resolution { result, answer, submitted: now, queued, flight, attempts: 0 })
+    }
+
+    /// Something failed over this query's path. It is checked before it is served again.
+    pub fn doubt(&mut self, query: &PathQuery) {
+        if let Some(slot) = self.table.find(&self.key(query)) {
+            self.doubt_slot(slot);
+        }
+    }
+
+    pub fn set_settings(&mut self, settings: CacheSettings) {
+        self.settings = settings;
+        self.make_room(0);
+    }
+
+    /// Drops the paths that a change of the port's addresses touches. A port without a LID is
+    /// between two states, and its paths wait to be judged by the next.
+    pub fn set_local(&mut self, local: &LocalPort) {
+        if local.lid.0 == 0 || *local == self.local {
+            return;
+        }
+        let old = std::mem::replace(&mut self.local, local.clone());
+        let rekeyed = old.pkeys.iter().filter(|&&key| old.member_key(key) != local.member_key(key));
+        let rekeyed: Vec<_> = rekeyed.copied().map(PKey::partition).collect();
+        let dropped = self.table.remove_if(|entry| {
+            entry.path.source_gid != local.gid
+                || !local.has_lid(entry.path.source_lid)
+                || rekeyed.contains(&entry.class.partition)
+        });
+        self.counters.invalidated += dropped as u64;
+        self.negatives = Negatives::default();
+        self.epoch += 1;
+    }
+
+    /// Another subnet manager has taken over, or the same one has started again. LIDs seldom move
+    /// then, so every path is served while it awaits its check.
+    pub fn handle_sm_change(&mut self, now: Instant) {
+        self.table.make_all_due();
+        self.negatives = Negatives::default();
+        self.pace.hold_off(now);
+    }
+
+    /// Drops the paths that match, and every "no such path". Returns how many paths that was.
+    pub fn flush(&mut self, now: Instant, mut matches: impl FnMut(&CachedPath) -> bool) -> usize {
+        let local = &self.local;
+        let dropped = self.table.remove_if(|entry| matches(&describe(now, entry, local)));
+        self.counters.invalidated += dropped as u64;
+        self.negatives = Negatives::default();
+        dropped
+    }
+
+    /// Up to `limit` paths from the position `start`, and the position of the next. A path that
+    /// stays in the cache keeps its position.
+    pub fn paths(&self, now: Instant, start: u32, limit: usize) -> (Vec<CachedPath>, Option<u32>) {
+        let mut entries = self.table.iter_from(start);
+        let page = entries.by_ref().take(limit).map(|(_, entry)| describe(now, entry, &self.local));
+        (page.collect(), entries.next().map(|(slot, _)| slot))
+    }
+
+    /// Takes a path from a snapshot, to be served at once and checked in its turn.
+    pub fn restore(&mut self, now: Instant, saved: &CachedPath) -> bool {
+        let checked = now.checked_sub(saved.age).unwrap_or(now);
+        let usable = self.settings.by_service_id || saved.query.service_id == 0;
+        usable && self.adopt(&saved.query, saved.path, checked, Standing::Due)
+    }
+
+    /// Takes a path that the subnet manager has published, as if the SA had just given it.
+    pub fn preload(&mut self, now: Instant, path: PathRecord) -> bool {
+        let query = PathQuery {
+            pkey: Some(path.pkey),
+            source_lid: Some(path.source_lid),
+            ..PathQuery::new(Destination::Lid(path.destination_lid))
+        };
+        self.adopt(&query, path, now, Standing::Fresh)
+    }
+
+    pub fn status(&self) -> CacheStatus {
+        CacheStatus {
+            paths: self.table.len(),
+            negative: self.negatives.len(),
+            due: self.table.due(),
+            version: self.table.version(),
+            counters: self.counters,
+        }
+    }
+
+    fn key(&self, query: &PathQuery) -> Key {
+        Key::new(query, &self.local, self.settings.by_service_id)
+    }
+
+    /// Second-hand paths fill gaps only: they neither replace, contradict nor evict another.
+    fn adopt(
+        &mut self,
+        query: &PathQuery,
+        path: PathRecord,
+        checked: Instant,
+        standing: Standing,
+    ) -> bool {
+        let key = self.key(query);
+        let fits = self.table.len() < self.settings.max_paths
+            && key.leads_to(&path)
+            && self.local.is_source_of(&path)
+            && self.table.find(&key).is_none();
+        if fits {
+            self.table.insert(key, path, checked, standing);
+        }
+        fits
+    }
+
+    /// Records what the SA has just said.
+    fn learn(&mut self, now: Instant, key: Key, result: &Result<PathRecord, PathError>) {
+        let path = match result {
+            Ok(path) if key.leads_to(path) => Some(*path),
+            Err(PathError::NoPath) => None,
+            _ => return,
+        };
+        if let Some(slot) = self.table.find(&key) {
+            if path == Some(self.table.get(slot).path) {
+                return self.table.confirm(slot, now);
+            }
+            self.table.remove(slot);
+            self.counters.corrected += 1;
+        }
+        let Some(path) = path else { return self.negatives.insert(now, key) };
+        for key in [Some(key), key.counterpart(&path)].iter().flatten() {
+            self.negatives.remove(key);
+        }
+        if self.settings.max_paths == 0 {
+            return;
+        }
+        self.make_room(1);
+        // Two paths with one LID or one GID: one is stale, unless a port has several LIDs or GUIDs.
+        if let Some(rival) = self.table.insert(key, path, now, Standing::Fresh) {
+            self.doubt_slot(rival);
+        }
+    }
+
+    fn doubt_slot(&mut self, slot: Slot) {
+        if self.table.get(slot).standing != Standing::Doubted {
+            self.table.enqueue(slot, Standing::Doubted);
+        }
+    }
+
+    fn make_room(&mut self, paths: usize) {
+        while self.table.len() > self.settings.max_paths.saturating_sub(paths) {
+            self.table.evict();
+            self.counters.evicted += 1;
+        }
+    }
+}
+
+fn describe(now: Instant, entry: &Entry, local: &LocalPort) -> CachedPath {
+    CachedPath {
+        query: entry.key().query(local),
+        path: entry.path,
+        age: now.saturating_duration_since(entry.checked),
+        due: entry.standing != Standing::Fresh,
+    }
+}
+
+#[cfg(test)]
+mod tests;

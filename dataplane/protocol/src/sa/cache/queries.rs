@@ -1,0 +1,232 @@
+//! The cache's queries to the SA, and who waits for each.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
+    time::Instant,
+};
+
+use slab::Slab;
+
+use super::{Answer, Cache, Resolution, key::Key, table::Standing};
+use crate::sa::{Completion, Engine, Outcome, PathError, PathQuery, QueryId, Request, Requester};
+
+/// The context of the cache's queries in the engine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ticket(usize);
+
+/// Names a caller while it waits.
+#[derive(Clone, Copy, Debug)]
+pub struct WaiterId {
+    ticket: Ticket,
+    serial: u64,
+}
+
+struct Waiter<W> {
+    caller: W,
+    since: Instant,
+    answer: Answer,
+}
+
+struct Pending<W> {
+    key: Key,
+    id: QueryId,
+    epoch: u64,
+    /// Whose turn it takes.
+    requester: Requester,
+    /// Those whose turns it may take instead.
+    sharers: BTreeSet<Requester>,
+    waiters: BTreeMap<u64, Waiter<W>>,
+    /// It goes on when no caller waits, for the sake of the cache.
+    detached: bool,
+    bypass: bool,
+}
+
+pub(super) struct Queries<W> {
+    pending: Slab<Pending<W>>,
+    /// The queries that an equal lookup may join.
+    open: HashMap<Key, Ticket>,
+    resolutions: VecDeque<(W, Resolution)>,
+    next_serial: u64,
+}
+
+impl<W> Default for Queries<W> {
+    fn default() -> Self {
+        let (pending, open, resolutions, next_serial) = Default::default();
+        Self { pending, open, resolutions, next_serial }
+    }
+}
+
+impl<W> Cache<W> {
+    /// After a miss: waits for an equal query, or starts one.
+    pub fn ask(
+        &mut self,
+        now: Instant,
+        engine: &mut Engine<Ticket>,
+        requester: Requester,
+        query: &PathQuery,
+        caller: W,
+    ) -> WaiterId {
+        let (ticket, answer) = self.join_or_start(now, engine, requester, self.key(query));
+        self.count(answer);
+        self.wait(ticket, Waiter { caller, since: now, answer })
+    }
+
+    /// After a miss: the same, for a caller that will look again later.
+    pub fn prefetch(
+        &mut self,
+        now: Instant,
+        engine: &mut Engine<Ticket>,
+        requester: Requester,
+        query: &PathQuery,
+    ) {
+        let (_, answer) = self.detach(now, engine, requester, self.key(query));
+        self.count(answer);
+    }
+
+    /// Starts a query of the caller's own, whatever the cache holds. Its answer is cached.
+    pub fn bypass(
+        &mut self,
+        now: Instant,
+        engine: &mut Engine<Ticket>,
+        requester: Requester,
+        query: &PathQuery,
+        caller: W,
+    ) -> WaiterId {
+        self.counters.bypassed += 1;
+        let ticket = self.start(now, engine, requester, self.key(query), true);
+        self.wait(ticket, Waiter { caller, since: now, answer: Answer::Sa })
+    }
+
+    /// The caller has gone. Its query is cancelled if nobody else wants it.
+    pub fn cancel(&mut self, now: Instant, engine: &mut Engine<Ticket>, waiter: WaiterId) {
+        if let Some(pending) = self.queries.pending.get_mut(waiter.ticket.0)
+            && pending.waiters.remove(&waiter.serial).is_some()
+            && pending.waiters.is_empty()
+            && !pending.detached
+        {
+            engine.cancel(now, pending.id);
+            self.close(waiter.ticket);
+        }
+    }
+
+    pub fn handle_completion(
+        &mut self,
+        now: Instant,
+        engine: &mut Engine<Ticket>,
+        end: Completion<Ticket>,
+    ) {
+        let ticket = end.context;
+        let Some(pending) = self.queries.pending.get_mut(ticket.0) else { return };
+        let outdated = pending.epoch != self.epoch;
+        if outdated && matches!(end.outcome, Outcome::Answered(_)) && !pending.waiters.is_empty() {
+            let request = Request::path(self.local.gid, &pending.key.query(&self.local));
+            pending.id = engine.submit(now, request, pending.requester, ticket);
+            pending.sharers.iter().for_each(|&sharer| engine.share(pending.id, sharer));
+            pending.epoch = self.epoch;
+            return;
+        }
+
+        self.close(ticket);
+        let Pending { key, waiters, bypass, .. } = self.queries.pending.remove(ticket.0);
+        let mut result = end.outcome.into_path();
+        if !outdated {
+            self.learn(now, key, &result);
+        }
+        self.handle_check(now, ticket, &key);
+        if !bypass
+            && result.as_ref().is_err_and(|error| *error != PathError::NoPath)
+            && let Some(slot) = self.table.find(&key)
+        {
+            // A path in doubt is better than none. Later callers need not wait to learn the same.
+            result = Ok(self.table.get(slot).path);
+            if self.table.get(slot).standing == Standing::Doubted {
+                self.table.enqueue(slot, Standing::Wanted);
+            }
+        }
+
+        let sent = end.submitted + end.queued;
+        for Waiter { caller, since, answer } in waiters.into_values() {
+            let queued = sent.saturating_duration_since(since);
+            let flight = (sent + end.flight).saturating_duration_since(since + queued);
+            let (result, attempts) = (result.clone(), end.attempts);
+            let end = Resolution { result, answer, submitted: since, queued, flight, attempts };
+            self.queries.resolutions.push_back((caller, end));
+        }
+    }
+
+    pub fn poll_resolution(&mut self) -> Option<(W, Resolution)> {
+        self.queries.resolutions.pop_front()
+    }
+
+    /// Makes sure that a query for `key` runs to its end.
+    pub(super) fn detach(
+        &mut self,
+        now: Instant,
+        engine: &mut Engine<Ticket>,
+        requester: Requester,
+        key: Key,
+    ) -> (Ticket, Answer) {
+        let (ticket, answer) = self.join_or_start(now, engine, requester, key);
+        self.queries.pending[ticket.0].detached = true;
+        (ticket, answer)
+    }
+
+    fn join_or_start(
+        &mut self,
+        now: Instant,
+        engine: &mut Engine<Ticket>,
+        requester: Requester,
+        key: Key,
+    ) -> (Ticket, Answer) {
+        let Some(&ticket) = self.queries.open.get(&key) else {
+            let ticket = self.start(now, engine, requester, key, false);
+            self.queries.open.insert(key, ticket);
+            return (ticket, Answer::Sa);
+        };
+        // Without this, a newcomer would wait behind the whole backlog of whoever asked first.
+        let pending = &mut self.queries.pending[ticket.0];
+        if requester != pending.requester && pending.sharers.insert(requester) {
+            engine.share(pending.id, requester);
+        }
+        (ticket, Answer::Shared)
+    }
+
+    fn start(
+        &mut self,
+        now: Instant,
+        engine: &mut Engine<Ticket>,
+        requester: Requester,
+        key: Key,
+        bypass: bool,
+    ) -> Ticket {
+        let vacancy = self.queries.pending.vacant_entry();
+        let ticket = Ticket(vacancy.key());
+        let request = Request::path(self.local.gid, &key.query(&self.local));
+        let id = engine.submit(now, request, requester, ticket);
+        let (epoch, (sharers, waiters, detached)) = (self.epoch, Default::default());
+        vacancy.insert(Pending { key, id, epoch, requester, sharers, waiters, detached, bypass });
+        ticket
+    }
+
+    fn wait(&mut self, ticket: Ticket, waiter: Waiter<W>) -> WaiterId {
+        let serial = self.queries.next_serial;
+        self.queries.next_serial += 1;
+        self.queries.pending[ticket.0].waiters.insert(serial, waiter);
+        WaiterId { ticket, serial }
+    }
+
+    /// Lets nobody else join.
+    fn close(&mut self, ticket: Ticket) {
+        let key = self.queries.pending[ticket.0].key;
+        if self.queries.open.get(&key) == Some(&ticket) {
+            self.queries.open.remove(&key);
+        }
+    }
+
+    fn count(&mut self, answer: Answer) {
+        match answer {
+            Answer::Shared => self.counters.shared += 1,
+            Answer::Sa | Answer::Cache => self.counters.misses += 1,
+        }
+    }
+}

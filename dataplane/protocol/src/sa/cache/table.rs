@@ -1,0 +1,208 @@
+//! The paths themselves: found by LID or by GID, queued for their next check, and evicted.
+
+use std::{
+    collections::BTreeMap,
+    hash::{BuildHasher, RandomState},
+    time::Instant,
+};
+
+use hashbrown::HashTable;
+use slab::Slab;
+
+use super::key::{Class, Key};
+use crate::sa::{Destination, PathRecord};
+
+/// Where an entry is, for as long as it exists.
+pub(super) type Slot = u32;
+
+/// How soon an entry is to be checked against the SA. The later ones here go first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Standing {
+    Fresh,
+    /// Too old, or from before a restart or an SM change. It is still served.
+    Due,
+    /// Due, and somebody has used it since.
+    Wanted,
+    /// There is evidence against it, so it is served only if the SA cannot be asked.
+    Doubted,
+}
+
+pub(super) struct Entry {
+    pub class: Class,
+    pub path: PathRecord,
+    /// When the SA last gave this path.
+    pub checked: Instant,
+    pub standing: Standing,
+    /// Its place in the queue of its standing.
+    turn: u64,
+    asked_by_lid: bool,
+    /// Spares it from the next pass of eviction.
+    used: bool,
+}
+
+impl Entry {
+    /// The key with which it was asked for, and is checked.
+    pub(super) fn key(&self) -> Key {
+        self.key_by(self.asked_by_lid)
+    }
+
+    fn key_by(&self, lid: bool) -> Key {
+        let destination = match lid {
+            true => Destination::Lid(self.path.destination_lid),
+            false => Destination::Gid(self.path.destination_gid),
+        };
+        Key { class: self.class, destination }
+    }
+}
+
+/// The indexes hold slots and not keys, which halves the memory that a path takes.
+#[derive(Default)]
+pub(super) struct Table {
+    entries: Slab<Entry>,
+    /// By GID, and by LID.
+    indexes: [HashTable<Slot>; 2],
+    hasher: RandomState,
+    /// One for each standing, by turn.
+    queues: [BTreeMap<u64, Slot>; 4],
+    next_turn: u64,
+    eviction_hand: usize,
+    version: u64,
+}
+
+fn is_lid(key: &Key) -> bool {
+    matches!(key.destination, Destination::Lid(_))
+}
+
+impl Table {
+    pub(super) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub(super) fn due(&self) -> usize {
+        self.len() - self.queues[Standing::Fresh as usize].len()
+    }
+
+    /// Changes when an entry comes or goes.
+    pub(super) fn version(&self) -> u64 {
+        self.version
+    }
+
+    pub(super) fn find(&self, key: &Key) -> Option<Slot> {
+        let lid = is_lid(key);
+        let matches = |&slot: &Slot| self.get(slot).key_by(lid) == *key;
+        self.indexes[usize::from(lid)].find(self.hasher.hash_one(key), matches).copied()
+    }
+
+    pub(super) fn get(&self, slot: Slot) -> &Entry {
+        &self.entries[slot as usize]
+    }
+
+    pub(super) fn iter_from(&self, start: Slot) -> impl Iterator<Item = (Slot, &Entry)> {
+        (start as usize..self.entries.capacity())
+            .filter_map(|slot| Some((slot as Slot, self.entries.get(slot)?)))
+    }
+
+    /// The entry that has had this standing for longest.
+    pub(super) fn first(&self, standing: Standing) -> Option<Slot> {
+        self.queues[standing as usize].values().next().copied()
+    }
+
+    /// Adds a path whose `key` is free. Gives the entry, if any, that has its other address and so
+    /// goes on answering for that one.
+    pub(super) fn insert(
+        &mut self,
+        key: Key,
+        path: PathRecord,
+        checked: Instant,
+        standing: Standing,
+    ) -> Option<Slot> {
+        let (class, asked_by_lid, turn) = (key.class, is_lid(&key), self.take_turn());
+        let entry = Entry { class, path, checked, standing, turn, asked_by_lid, used: false };
+        let slot = self.entries.insert(entry) as Slot;
+        self.queues[standing as usize].insert(turn, slot);
+        self.version += 1;
+        self.index(&key, slot);
+        let counterpart = key.counterpart(&path)?;
+        self.find(&counterpart).or_else(|| {
+            self.index(&counterpart, slot);
+            None
+        })
+    }
+
+    pub(super) fn remove(&mut self, slot: Slot) {
+        let entry = self.entries.remove(slot as usize);
+        self.queues[entry.standing as usize].remove(&entry.turn);
+        self.version += 1;
+        for lid in [false, true] {
+            let hash = self.hasher.hash_one(entry.key_by(lid));
+            if let Ok(found) = self.indexes[usize::from(lid)].find_entry(hash, |&at| at == slot) {
+                found.remove();
+            }
+        }
+    }
+
+    /// Returns how many it removed.
+    pub(super) fn remove_if(&mut self, mut condition: impl FnMut(&Entry) -> bool) -> usize {
+        let doomed = self.iter_from(0).filter(|(_, entry)| condition(entry));
+        let doomed: Vec<_> = doomed.map(|(slot, _)| slot).collect();
+        if doomed.len() == self.len() {
+            // Quicker, and it gives the memory back.
+            let version = self.version + doomed.len() as u64;
+            *self = Self { version, ..Self::default() };
+        } else {
+            doomed.iter().for_each(|&slot| self.remove(slot));
+        }
+        doomed.len()
+    }
+
+    /// Removes one entry that has not been used since the hand last passed it (the clock algorithm),
+    /// so that a sweep of one-off lookups does not push out the paths that jobs keep using.
+    pub(super) fn evict(&mut self) {
+        while !self.entries.is_empty() {
+            let slot = self.eviction_hand % self.entries.capacity();
+            self.eviction_hand = slot + 1;
+            match self.entries.get_mut(slot) {
+                Some(entry) if entry.used => entry.used = false,
+                Some(_) => return self.remove(slot as Slot),
+                None => {}
+            }
+        }
+    }
+
+    pub(super) fn mark_used(&mut self, slot: Slot) {
+        self.entries[slot as usize].used = true;
+    }
+
+    pub(super) fn confirm(&mut self, slot: Slot, now: Instant) {
+        self.entries[slot as usize].checked = now;
+        self.enqueue(slot, Standing::Fresh);
+    }
+
+    /// Puts the entry last among those of `standing`.
+    pub(super) fn enqueue(&mut self, slot: Slot, standing: Standing) {
+        let turn = self.take_turn();
+        let entry = &mut self.entries[slot as usize];
+        self.queues[entry.standing as usize].remove(&entry.turn);
+        (entry.standing, entry.turn) = (standing, turn);
+        self.queues[standing as usize].insert(turn, slot);
+    }
+
+    pub(super) fn make_all_due(&mut self) {
+        let [fresh, due, ..] = &mut self.queues;
+        for &slot in fresh.values() {
+            self.entries[slot as usize].standing = Standing::Due;
+        }
+        due.append(fresh);
+    }
+
+    fn take_turn(&mut self) -> u64 {
+        self.next_turn += 1;
+        self.next_turn
+    }
+
+    fn index(&mut self, key: &Key, slot: Slot) {
+        let (lid, entries, hasher) = (is_lid(key), &self.entries, &self.hasher);
+        let rehash = |&slot: &Slot| hasher.hash_one(entries[slot as usize].key_by(lid));
+        self.indexes[usize::from(lid)].insert_unique(hasher.hash_one(key), slot, rehash);
+    }
+}
