@@ -1,10 +1,13 @@
 use std::{
-    fmt,
+    fmt, io,
     net::{IpAddr, SocketAddr, SocketAddrV6},
     str::FromStr,
 };
 
-use nix::net::if_::{if_indextoname, if_nametoindex};
+use nix::{
+    errno::Errno,
+    net::if_::{if_indextoname, if_nametoindex},
+};
 
 /// An IP address and a port: `192.0.2.1:7000`, `[fd00::1]:7000` or `[fe80::1%ib0]:7000`.
 ///
@@ -53,13 +56,22 @@ impl Address {
         Self { port, ..self.clone() }
     }
 
-    /// The kernel's form, with the interface's current index. The error is for people.
-    pub(crate) fn resolve(&self) -> Result<SocketAddr, String> {
+    /// An address that was converted from a `SocketAddr` has yet to pass what parsing asks of it.
+    pub(crate) fn validate(&self) -> Result<(), InvalidAddress> {
+        self.to_string().parse::<Self>().map(drop)
+    }
+
+    /// The kernel's form, with the interface's current index. Only `NotFound` says that it has gone.
+    pub(crate) fn resolve(&self) -> io::Result<SocketAddr> {
         match (self.ip, self.interface.as_deref()) {
             (IpAddr::V6(ip), Some(name)) => {
-                let index = if_nametoindex(name).ok().or_else(|| name.parse().ok());
-                let index =
-                    index.ok_or_else(|| format!("this node has no interface named {name}"))?;
+                let index = match if_nametoindex(name) {
+                    Err(Errno::ENODEV) => name.parse().map_err(|_| {
+                        let why = format!("this node has no interface named {name}");
+                        io::Error::new(io::ErrorKind::NotFound, why)
+                    })?,
+                    index => index?,
+                };
                 Ok(SocketAddrV6::new(ip, self.port, 0, index).into())
             }
             (ip, _) => Ok(SocketAddr::new(ip, self.port)),
@@ -175,6 +187,9 @@ mod tests {
         let address: Address = "[fe80::1%lo]:7".parse().unwrap();
         assert_eq!(Address::from(address.resolve().unwrap()), address);
         let missing: Address = "[fe80::1%nowhere0]:7".parse().unwrap();
-        assert_eq!(missing.resolve().unwrap_err(), "this node has no interface named nowhere0");
+        assert_eq!(
+            missing.resolve().unwrap_err().to_string(),
+            "this node has no interface named nowhere0"
+        );
     }
 }

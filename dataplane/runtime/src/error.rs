@@ -48,6 +48,9 @@ pub enum Error {
     /// The worker is draining, or its thread has stopped.
     #[error("the worker is stopping")]
     Stopped,
+    /// A job panicked. The worker goes on.
+    #[error("the job panicked on the worker")]
+    Panicked,
     /// The system refused a resource.
     #[error(transparent)]
     Io(#[from] io::Error),

@@ -45,11 +45,13 @@ mod transport;
 mod worker;
 
 pub use address::{Address, InvalidAddress};
+pub use bytes::Bytes;
 pub use connection::{Claim, Connection, Sending};
 pub use error::{BindError, BindErrorKind, Error};
 pub use event::{Event, Events, Missed};
 pub use histogram::Histogram;
 pub use info::{Binding, BindingState, ConnectionInfo, Direction, ListenerInfo, RequestInfo};
+pub use ipnet::IpNet;
 pub use node::Node;
 pub use options::{ConnectOptions, ConnectionFilter, ListenerOptions};
 pub use ports::{LinkLayer, Port, ports};

@@ -57,6 +57,7 @@ impl ListenerOptions {
             );
             return Err(Error::invalid("name", problem));
         }
+        validate_address(&self.address)?;
         split_transports(&self.transports)?;
         Ok(self.rules.validate()?)
     }
@@ -103,6 +104,7 @@ impl ConnectOptions {
     }
 
     pub(crate) fn validate(&self) -> Result<(), Error> {
+        validate_address(&self.address)?;
         if self.address.port() == 0 || self.address.ip().is_unspecified() {
             return Err(Error::invalid("address", "must name one host and a port other than 0"));
         }
@@ -130,6 +132,10 @@ impl ConnectOptions {
             _ => Ok(()),
         }
     }
+}
+
+fn validate_address(address: &Address) -> Result<(), Error> {
+    address.validate().map_err(|why| Error::invalid("address", format!("cannot be used: {why}")))
 }
 
 /// The first transport and the others, if each is named once.

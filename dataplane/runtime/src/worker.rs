@@ -37,7 +37,8 @@ pub enum PollMode {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct WorkerConfig {
-    /// The first part of every [`Id`](crate::Id). Raise it at each start, and ids never repeat.
+    /// The first part of every [`Id`](crate::Id). Give each worker, and each start, its own, and
+    /// ids never repeat.
     pub run: u32,
     /// What to do when there is no work.
     pub poll: PollMode,
@@ -113,7 +114,9 @@ impl Worker {
             });
         };
         self.jobs.send(Box::new(start)).await.map_err(|_| Error::Stopped)?;
-        result.await.map_err(|_| Error::Stopped)
+        result
+            .await
+            .map_err(|_| if self.jobs.is_closed() { Error::Stopped } else { Error::Panicked })
     }
 }
 

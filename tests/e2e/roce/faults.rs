@@ -2,6 +2,7 @@
 
 use std::net::TcpListener;
 
+use futures_util::future::join_all;
 use tonic::Code;
 use weft_proto::v1::*;
 
@@ -244,6 +245,22 @@ async fn too_little_locked_memory_is_explained_to_both_sides() {
         event.message.contains("the limit is 65536 bytes") && event.message.contains("ulimit -l"),
         "{event:?}"
     );
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn more_connections_than_send_buffers_all_get_their_turn() {
+    // Room for a domain's first 32 send buffers and its receives, and not for 32 more.
+    let limited = ["prlimit", "--memlock=2000000", "setpriv", "--bounding-set=-ipc_lock"];
+    let pair = Pair::start_with(Transport::Verbs, Daemon::builder().prefix(limited)).await;
+    let target = pair.listen(pair.listener(Policy::Accept)).await;
+    let connections = join_all((0..80).map(|_| pair.client.connect(target.clone()))).await;
+    pair.server.settled().await;
+    // A drain has every connection send its CLOSE in one turn.
+    pair.daemon.signal(nix::sys::signal::Signal::SIGTERM);
+    for connection in connections {
+        assert_eq!(pair.client.end(&connection.unwrap().id).await.cause(), EndCause::PeerClosed);
+    }
 }
 
 #[tokio::test]

@@ -94,6 +94,11 @@ impl ReceiveWindow {
         self.starved
     }
 
+    /// Whether the peer has credit that other connections must do without.
+    pub(super) fn holds_unused_loan(&self) -> bool {
+        self.borrowed > 0 && self.room() > 0
+    }
+
     /// Raises the limit if the peer is near it. `missing` is the rest of the message that is arriving.
     pub(super) fn replenish(&mut self, missing: u64, demand: Demand) {
         self.starved = false;

@@ -82,6 +82,11 @@ impl Inbox {
         self.held.len()
     }
 
+    /// Whether budget is set aside for the rest of a message, which the peer is free to send.
+    pub(super) fn awaits_borrowed_bytes(&self) -> bool {
+        self.arriving.is_some() && self.window.holds_unused_loan()
+    }
+
     pub(super) fn waiting_receives(&self) -> usize {
         self.receives.len()
     }

@@ -44,6 +44,8 @@ const MAX_PENDING: usize = 1024;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long to wait for the transport's own goodbye, when no data depends on it any more.
 const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a peer may stop in the middle of a message for which budget has been set aside.
+const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// How often a starved connection looks for budget that others have given back.
 const BUDGET_RETRY: Duration = Duration::from_millis(50);
 
@@ -115,12 +117,16 @@ enum Phase {
     Flushing {
         end: End,
         deadline: Instant,
-        close_sent: bool,
+        /// Set by sending CLOSE, to whether that answered the peer's.
+        close_sent: Option<bool>,
         eof: bool,
     },
     Disconnecting {
         end: End,
         deadline: Instant,
+        /// On raw TCP, data that has been drained is still in the kernel. Only the peer's own close
+        /// shows that it has arrived.
+        needs_eof: bool,
     },
     Ended(End),
 }
@@ -132,6 +138,7 @@ pub struct Endpoint {
     transfer: Transfer,
     commands: VecDeque<Command>,
     budget_retry: Option<Instant>,
+    stall_deadline: Option<Instant>,
 }
 
 impl Endpoint {
@@ -164,7 +171,8 @@ impl Endpoint {
 
     fn new(protocol: Protocol, setup: Setup, transfer: Transfer) -> Self {
         let phase = Phase::SettingUp { then_close: false };
-        Self { protocol, phase, setup, transfer, commands: VecDeque::new(), budget_retry: None }
+        let (commands, budget_retry, stall_deadline) = Default::default();
+        Self { protocol, phase, setup, transfer, commands, budget_retry, stall_deadline }
     }
 
     pub fn state(&self) -> State {
@@ -259,19 +267,23 @@ impl Endpoint {
                 self.begin_flush(now, EndCause::PeerClosed.into(), true)
             }
             (Phase::Flushing { eof, .. }, Signal::Eof) if raw => *eof = true,
-            (Phase::Flushing { end, close_sent, eof, .. }, Signal::Drained) => {
-                let (end, eof) = (end.clone(), *eof);
-                if if raw {
-                    self.transfer.is_flushed()
-                } else {
-                    *close_sent && peer_close.is_some()
-                } {
+            (Phase::Flushing { end, close_sent, eof, deadline }, Signal::Drained) => {
+                let confirmed = *close_sent == Some(true) && peer_close == Some(true);
+                if confirmed || (raw && self.transfer.is_flushed()) {
+                    let (end, eof, flush_deadline) = (end.clone(), *eof, *deadline);
+                    let needs_eof = raw && self.setup.record.transport == Transport::Sockets;
+                    let deadline =
+                        if needs_eof { flush_deadline } else { now + DISCONNECT_TIMEOUT };
                     self.commands.push_back(Command::Disconnect);
-                    self.phase = Phase::Disconnecting { end, deadline: now + DISCONNECT_TIMEOUT };
+                    self.phase = Phase::Disconnecting { end, deadline, needs_eof };
                     if eof {
                         self.handle_signal(now, Signal::Eof);
                     }
                 }
+            }
+            (Phase::Disconnecting { end, .. }, Signal::Eof) => {
+                let end = end.clone();
+                self.finish(end);
             }
             (_, Signal::Eof | Signal::Disconnected | Signal::Refused(_)) => {
                 self.lose_transport(
@@ -287,9 +299,11 @@ impl Endpoint {
     pub fn handle_bytes(&mut self, now: Instant, bytes: &[u8]) {
         // On verbs, the first message can overtake the event that says that the peer is ready.
         self.handle_signal(now, Signal::Established);
-        if matches!(self.phase, Phase::SettingUp { .. } | Phase::Ended(_)) {
+        if matches!(self.phase, Phase::SettingUp { .. } | Phase::Ended(_)) || self.discards_bytes()
+        {
             return;
         }
+        self.stall_deadline = None;
         let was_closed = self.transfer.peer_close().is_some();
         if let Err(violation) = self.transfer.handle_bytes(bytes) {
             self.finish(End::new(EndCause::ProtocolError, violation));
@@ -300,7 +314,9 @@ impl Endpoint {
 
     /// False while a raw peer must be held back, by leaving its bytes with the transport.
     pub fn wants_bytes(&self) -> bool {
-        self.protocol == Protocol::Weft || !self.transfer.inbox.window.is_full()
+        self.protocol == Protocol::Weft
+            || !self.transfer.inbox.window.is_full()
+            || self.discards_bytes()
     }
 
     pub fn handle_timeout(&mut self, now: Instant) {
@@ -310,7 +326,17 @@ impl Endpoint {
                 let progress = self.setup.handle_timeout(now);
                 self.handle_progress(now, progress);
             }
-            Phase::Flushing { deadline, .. } if *deadline <= now => {
+            Phase::Open => {
+                let stalled = self.stall_deadline.take_if(|stall| *stall <= now).is_some();
+                if stalled && self.transfer.inbox.awaits_borrowed_bytes() {
+                    let detail =
+                        format_args!("the peer stopped in mid-message for {STALL_TIMEOUT:?}");
+                    self.finish(End::new(EndCause::TimedOut, detail));
+                }
+            }
+            Phase::Flushing { deadline, .. } | Phase::Disconnecting { deadline, .. }
+                if *deadline <= now =>
+            {
                 let what = if self.transfer.is_flushed() {
                     "confirm the close"
                 } else {
@@ -319,7 +345,6 @@ impl Endpoint {
                 let detail = format_args!("the peer did not {what} within {FLUSH_TIMEOUT:?}");
                 self.lose_transport(End::new(EndCause::TimedOut, detail));
             }
-            Phase::Disconnecting { end, deadline } if *deadline <= now => self.finish(end.clone()),
             _ => {}
         }
     }
@@ -330,7 +355,7 @@ impl Endpoint {
             Phase::Flushing { deadline, .. } | Phase::Disconnecting { deadline, .. } => {
                 Some(*deadline)
             }
-            Phase::Open => None,
+            Phase::Open => self.stall_deadline,
             Phase::Ended(_) => return None,
         };
         deadline.into_iter().chain(self.budget_retry).min()
@@ -341,24 +366,26 @@ impl Endpoint {
     }
 
     pub fn poll_frame(&mut self, now: Instant) -> Option<Frame> {
-        if !matches!(self.phase, Phase::Open | Phase::Flushing { close_sent: false, .. }) {
-            return None;
+        if matches!(self.phase, Phase::Open | Phase::Flushing { close_sent: None, .. }) {
+            if let Some(frame) = self.transfer.poll_frame() {
+                return Some(frame);
+            }
+            if self.transfer.inbox.window.is_starved() {
+                self.budget_retry.get_or_insert(now + BUDGET_RETRY);
+            }
+            if self.transfer.inbox.awaits_borrowed_bytes() {
+                self.stall_deadline.get_or_insert(now + STALL_TIMEOUT);
+            }
         }
-        if let Some(frame) = self.transfer.poll_frame() {
-            return Some(frame);
-        }
-        if self.transfer.inbox.window.is_starved() {
-            self.budget_retry.get_or_insert(now + BUDGET_RETRY);
-        }
+        let answers = self.transfer.peer_close().is_some();
         match &mut self.phase {
             Phase::Flushing { close_sent, .. }
-                if self.protocol == Protocol::Weft && self.transfer.is_flushed() =>
+                if self.protocol == Protocol::Weft
+                    && self.transfer.is_flushed()
+                    && *close_sent != Some(answers) =>
             {
-                *close_sent = true;
-                Some(Frame::new(
-                    Header::Close { answers: self.transfer.peer_close().is_some() },
-                    Bytes::new(),
-                ))
+                *close_sent = Some(answers);
+                Some(Frame::new(Header::Close { answers }, Bytes::new()))
             }
             _ => None,
         }
@@ -366,6 +393,12 @@ impl Endpoint {
 
     pub fn poll_completion(&mut self) -> Option<(OperationId, Completion)> {
         self.transfer.poll_completion()
+    }
+
+    /// TCP resets a socket that is closed with unread bytes, and drops what it has yet to send.
+    fn discards_bytes(&self) -> bool {
+        matches!(self.phase, Phase::Disconnecting { needs_eof: true, .. })
+            && self.transfer.inbox.window.is_full()
     }
 
     fn handle_progress(&mut self, now: Instant, progress: Progress) {
@@ -386,7 +419,7 @@ impl Endpoint {
     }
 
     fn begin_flush(&mut self, now: Instant, end: End, eof: bool) {
-        self.phase = Phase::Flushing { end, deadline: now + FLUSH_TIMEOUT, close_sent: false, eof };
+        self.phase = Phase::Flushing { end, deadline: now + FLUSH_TIMEOUT, close_sent: None, eof };
     }
 
     /// A peer that has closed gives no more credit, so whatever is unsent stays unsent.
@@ -401,11 +434,9 @@ impl Endpoint {
     /// The transport has gone. That is a `failure` only if the close had not got far enough.
     fn lose_transport(&mut self, failure: End) {
         let end = match (&self.phase, self.transfer.peer_close()) {
-            (Phase::Disconnecting { end, .. }, _) | (Phase::Flushing { end, .. }, Some(true)) => {
-                end.clone()
-            }
-            (_, Some(_)) => EndCause::PeerClosed.into(),
-            (_, None) => failure,
+            (Phase::Disconnecting { end, needs_eof: false, .. }, _)
+            | (Phase::Flushing { end, .. }, Some(true)) => end.clone(),
+            _ => failure,
         };
         self.finish(end);
     }

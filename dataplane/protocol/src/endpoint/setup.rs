@@ -178,7 +178,14 @@ impl Setup {
             StepKind::WireUp => (EndCause::TimedOut, "the peer did not confirm the connection"),
         };
         let waited = (deadline - self.attempt_started).as_secs_f64();
-        self.fail(now, End::new(cause, format_args!("{what} within {waited:.3} s")))
+        // On RoCE, addresses and routes resolve for any host, whether or not it has a device.
+        let unanswered =
+            (self.step, self.record.transport) == (StepKind::Request, Transport::Verbs);
+        let hint = match unanswered && !self.untried.is_empty() {
+            true => "; if the peer has no RDMA device, connect over sockets",
+            false => "",
+        };
+        self.fail(now, End::new(cause, format_args!("{what} within {waited:.3} s{hint}")))
     }
 
     /// Records the step in progress as finished.

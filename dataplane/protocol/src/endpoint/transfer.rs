@@ -78,6 +78,8 @@ pub struct TransferCounters {
     pub bytes_received: u64,
     /// Messages waiting to be sent.
     pub messages_queued: u64,
+    /// Messages that were still waiting when the connection ended, or the peer closed it.
+    pub messages_unsent: u64,
     /// Messages waiting to be received.
     pub messages_unread: u64,
     /// How often sending stopped because the peer had no room.
@@ -95,7 +97,7 @@ pub(super) struct Transfer {
     last_operation: u64,
     completions: VecDeque<(OperationId, Completion)>,
     counters: TransferCounters,
-    /// Set by the peer's last frame, to whether that answered ours.
+    /// Set by the peer's CLOSE, to whether it has answered ours.
     peer_close: Option<bool>,
 }
 
@@ -191,6 +193,11 @@ impl Transfer {
         }
         while let Some(piece) = self.decoder.next(&mut bytes)? {
             match piece {
+                Piece::Header(Header::Close { answers: true })
+                    if self.peer_close == Some(false) =>
+                {
+                    self.peer_close = Some(true);
+                }
                 _ if self.peer_close.is_some() => return Err(Violation::AfterClose),
                 Piece::Payload(payload) => self.inbox.extend(payload),
                 Piece::Header(header) => self.handle_header(header)?,
@@ -229,6 +236,7 @@ impl Transfer {
     pub(super) fn fail_operations(&mut self, end: &End) -> usize {
         let failed = || Completion::Failed(TransferError::Ended(end.clone()));
         let sends = self.lanes.purge();
+        self.counters.messages_unsent += sends.len() as u64;
         for operation in &sends {
             self.complete_send(operation.id, failed());
         }

@@ -175,7 +175,8 @@ impl CompletionQueue {
                     (sys::ibv_wc_status::IBV_WC_SUCCESS, WorkKind::Send) => Ok(0),
                     (status, _) => Err(Status(status)),
                 },
-                buffer: Some(work.buffer),
+                // A send's goes back at once, for whichever queue pair has waited longest.
+                buffer: (work.kind == WorkKind::Receive).then_some(work.buffer),
                 shared_queue: work.shared_queue,
             });
         }

@@ -83,6 +83,9 @@ impl Bindings {
         for index in 0..self.slots.len() {
             let (transport, slot) = &self.slots[index];
             let next = match (slot, &local) {
+                (Slot::Bound { .. }, Err(problem)) if problem.kind == BindErrorKind::Other => {
+                    continue;
+                }
                 (Slot::Bound { .. }, Err(problem)) => Slot::Lost(problem.detail.clone()),
                 (Slot::Bound { at, .. }, Ok(now_at)) if at != now_at => {
                     Slot::Lost("its interface was replaced".into())
@@ -155,7 +158,10 @@ impl Bindings {
 /// and for a port in use. Binding a datagram socket asks the kernel the plain question.
 fn locate(address: &Address) -> Result<SocketAddr, BindProblem> {
     let not_local = |why| BindProblem::new(BindErrorKind::AddressNotLocal, why);
-    let located = address.resolve().map_err(not_local)?;
+    let located = address.resolve().map_err(|error| match error.kind() {
+        ErrorKind::NotFound => not_local(error.to_string()),
+        _ => BindProblem::new(BindErrorKind::Other, error),
+    })?;
     let mut any_port = located;
     any_port.set_port(0);
     match UdpSocket::bind(any_port) {

@@ -29,6 +29,58 @@ fn both_sides_may_close_at_once() {
 }
 
 #[test]
+fn a_close_that_crosses_the_peers_is_clean_only_once_it_is_answered() {
+    let mut pair = Pair::weft();
+    pair.send(1, "never read".into());
+    pair.server.endpoint.close(pair.now);
+    pair.client.endpoint.close(pair.now);
+    while pair.client.endpoint.poll_frame(pair.now).is_some() {}
+    pair.server.drive(pair.now, &mut pair.client.endpoint, &mut pair.random);
+    while pair.client.endpoint.poll_frame(pair.now).is_some() {}
+    pair.client.endpoint.handle_signal(pair.now, Signal::Drained);
+    pair.client.endpoint.handle_signal(pair.now, Signal::Eof);
+    assert_eq!(cause(&pair.client.endpoint), Some(PeerLost));
+}
+
+#[test]
+fn a_raw_close_on_tcp_is_clean_only_once_the_peer_closes_too() {
+    let closing = || {
+        let Pair { now, client: Side { mut endpoint, .. }, .. } =
+            Pair::established(Protocol::Raw, false, roomy());
+        endpoint.handle_bytes(now, &pattern(256 * KIB));
+        assert!(!endpoint.wants_bytes());
+        endpoint.close(now);
+        endpoint.handle_signal(now, Signal::Drained);
+        assert!(endpoint.wants_bytes());
+        endpoint.handle_bytes(now, b"beyond the inbox");
+        endpoint.handle_timeout(now + FLUSH_TIMEOUT / 2);
+        assert_eq!((cause(&endpoint), endpoint.counters().messages_unread), (None, 1));
+        (now, endpoint)
+    };
+    for (signal, end) in [(Signal::Eof, Closed), (Signal::Failed(PeerLost.into()), PeerLost)] {
+        let (now, mut endpoint) = closing();
+        endpoint.handle_signal(now, signal);
+        assert_eq!(cause(&endpoint), Some(end));
+    }
+    let (now, mut endpoint) = closing();
+    endpoint.handle_timeout(now + FLUSH_TIMEOUT);
+    assert_eq!(cause(&endpoint), Some(TimedOut));
+}
+
+#[test]
+fn a_peer_that_stops_in_mid_message_gives_the_budget_back() {
+    let budget = roomy();
+    let mut pair = Pair::established(Protocol::Weft, false, budget.clone());
+    pair.send(1, pattern(2000 * KIB));
+    pair.client.drive(pair.now, &mut pair.server.endpoint, &mut pair.random);
+    while pair.server.endpoint.poll_frame(pair.now).is_some() {}
+    assert!(budget.lent() > 0);
+    assert_eq!(pair.server.endpoint.poll_timeout(), Some(pair.now + STALL_TIMEOUT));
+    pair.server.endpoint.handle_timeout(pair.now + STALL_TIMEOUT);
+    assert_eq!((cause(&pair.server.endpoint), budget.lent()), (Some(TimedOut), 0));
+}
+
+#[test]
 fn closing_before_wire_up_waits_only_if_something_is_queued() {
     let mut idle = Pair::connecting(Protocol::Weft, false, roomy());
     idle.client.endpoint.close(idle.now);
@@ -69,6 +121,7 @@ fn a_close_is_not_called_clean_if_the_peer_cut_it_short() {
     pair.server.endpoint.close(pair.now);
     pair.run();
     assert_eq!(pair.causes(), (Some(PeerClosed), Some(Closed)));
+    assert_eq!(pair.client.endpoint.counters().messages_unsent, 1);
     assert_eq!(
         pair.client.completion(stuck),
         Some(Completion::Failed(TransferError::Ended(PeerClosed.into())))

@@ -60,9 +60,13 @@ impl SocketAcceptor {
         Ok(Self { shared, listener, protocol, socket, port })
     }
 
-    /// Takes sockets from the kernel, and says whether it has more.
+    /// Takes sockets from the kernel, and says whether it has more. After an error, try again later.
     pub(super) fn accept_batch(&self, now: Instant) -> io::Result<bool> {
         for _ in 0..BATCH {
+            if self.protocol == Protocol::Weft && !self.shared.greetings.borrow_mut().make_room(now)
+            {
+                return Err(ErrorKind::WouldBlock.into());
+            }
             let (mut stream, client) = match attempt(|| self.socket.accept()) {
                 Ok(Some(accepted)) => accepted,
                 Ok(None) => return Ok(false),

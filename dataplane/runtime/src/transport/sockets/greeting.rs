@@ -20,8 +20,11 @@ use crate::{
 
 /// A client sends its request as soon as it has connected. This allows for several lost packets.
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// Past this many, the oldest makes way, so that silent sockets cannot lock real clients out.
+/// Past this many, new sockets wait with the kernel.
 const MAX_GREETINGS: usize = 4096;
+/// A socket that has been silent for this long makes way for a new one, so that silent sockets cannot
+/// lock real clients out. A client that opens thousands at once writes to each well within it.
+const GRACE: Duration = Duration::from_secs(2);
 
 /// A socket whose request has yet to arrive whole.
 pub(super) struct Greeting {
@@ -60,9 +63,6 @@ impl Greetings {
                 }
                 Ok(None) => {
                     self.0.insert(sequence, greeting);
-                    if self.0.len() > MAX_GREETINGS {
-                        self.0.pop_first();
-                    }
                     return;
                 }
             }
@@ -82,6 +82,16 @@ impl Greetings {
                 stream,
             }),
         }));
+    }
+
+    /// Whether there is room for one more, once a silent socket has made way.
+    pub(super) fn make_room(&mut self, now: Instant) -> bool {
+        if self.0.len() >= MAX_GREETINGS
+            && self.poll_timeout().is_some_and(|deadline| deadline - TIMEOUT + GRACE <= now)
+        {
+            self.0.pop_first();
+        }
+        self.0.len() < MAX_GREETINGS
     }
 
     /// Reads on, if this sequence number is a greeting's.

@@ -19,7 +19,7 @@ use self::{acceptor::SocketAcceptor, greeting::Greetings, link::SocketLink};
 use super::{Acceptor, Context, Link, Notice, Stack, Target, Token};
 use crate::{End, Protocol, error::BindProblem};
 
-/// How soon to accept again after running out of descriptors, which no event announces the end of.
+/// How soon to accept again after running out of descriptors or of room, which no event ends.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 /// One buffer serves every connection's reads, so an idle connection has none.
 const READ_BUFFER: usize = 64 << 10;

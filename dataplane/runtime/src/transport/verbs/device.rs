@@ -40,21 +40,21 @@ pub(super) type Owner = Rc<()>;
 pub(super) struct Domain {
     protection: Rc<ProtectionDomain>,
     send_buffers: Rc<BufferPool>,
+    /// False for a while after memory could not be locked. The buffers that there are must do.
+    may_grow: Cell<bool>,
     shared_receives: RefCell<Option<Rc<SharedReceiveQueue>>>,
 }
 
 impl Domain {
-    /// A send buffer, unless the queue pair should wait for one. When they are scarce each gets one
-    /// at a time, so that peers that have stopped acknowledging cannot hold them all.
+    /// A send buffer, unless the queue pair should wait for one. Half of the pool is kept for queue
+    /// pairs that have none, so that peers that have stopped acknowledging cannot hold it all.
     pub(super) fn send_buffer(&self, queue_pair: &QueuePair) -> Option<Buffer> {
         let pool = &self.send_buffers;
-        if pool.in_use() >= MAX_SEND_BUFFERS / 2 && queue_pair.sends_in_flight() > 0 {
-            return None;
+        let is_scarce = || pool.in_use() >= pool.capacity() / 2;
+        if is_scarce() && self.may_grow.get() && pool.capacity() < MAX_SEND_BUFFERS {
+            self.may_grow.set(pool.grow().is_ok());
         }
-        // Where memory cannot be locked, the buffers that there are will do.
-        pool.take().or_else(|| {
-            (pool.capacity() < MAX_SEND_BUFFERS && pool.grow().is_ok()).then(|| pool.take())?
-        })
+        if is_scarce() && queue_pair.sends_in_flight() > 0 { None } else { pool.take() }
     }
 }
 
@@ -176,13 +176,16 @@ impl OpenDevice {
         self.retiring.borrow().front().map(|(due, _)| *due)
     }
 
-    /// Lets go of the domains of listeners that have closed. Their connections keep what they use.
-    pub(super) fn prune_domains(&self) {
-        self.domains.borrow_mut().retain(|(owner, _)| owner.strong_count() > 0);
+    /// Lets go of the domains of listeners that have closed, whose connections keep what they use,
+    /// and lets the others try to grow again.
+    pub(super) fn tend_domains(&self) {
+        let mut domains = self.domains.borrow_mut();
+        domains.retain(|(owner, _)| owner.strong_count() > 0);
+        domains.iter().for_each(|(_, domain)| domain.may_grow.set(true));
     }
 
     fn domain(&self, owner: &Owner) -> Result<Rc<Domain>, Error> {
-        self.prune_domains();
+        self.tend_domains();
         let mut domains = self.domains.borrow_mut();
         if let Some((_, domain)) =
             domains.iter().find(|(other, _)| other.as_ptr() == Rc::as_ptr(owner))
@@ -191,8 +194,8 @@ impl OpenDevice {
         }
         let protection = ProtectionDomain::new(&self.device)?;
         let send_buffers = BufferPool::new(&protection, BUFFER_LEN, SEND_DEPTH)?;
-        let domain =
-            Rc::new(Domain { protection, send_buffers, shared_receives: RefCell::default() });
+        let (may_grow, shared_receives) = (Cell::new(true), RefCell::default());
+        let domain = Rc::new(Domain { protection, send_buffers, may_grow, shared_receives });
         domains.push((Rc::downgrade(owner), domain.clone()));
         Ok(domain)
     }

@@ -5,6 +5,7 @@ use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     fs, io,
     os::fd::{AsRawFd, RawFd},
+    path::Path,
     rc::{Rc, Weak},
     time::{Duration, Instant},
 };
@@ -56,7 +57,7 @@ pub(super) struct Fabric {
 impl Fabric {
     /// The error says, for people, why the node has no usable device.
     pub(super) fn open(context: Rc<Context>) -> Result<Rc<Self>, String> {
-        let present = present_devices();
+        let present = present_devices(VERBS_DEVICES.as_ref()).unwrap_or_default();
         let channel = EventChannel::new().map_err(|error| match present.is_empty() {
             true => "this node has no RDMA device".to_owned(),
             false => format!("rdma_cm cannot be used; is rdma_ucm loaded, and /dev/infiniband open to this user? {error}"),
@@ -86,7 +87,8 @@ impl Fabric {
     pub(super) fn no_device_left(&self) -> Option<&'static str> {
         let explanation = "the node's last RDMA device was removed. librdmacm keeps that one open, so if its \
                            removal hangs, restart this process";
-        (self.present.borrow().is_empty() && present_devices().is_empty()).then_some(explanation)
+        let still_none = || present_devices(VERBS_DEVICES.as_ref()).is_ok_and(|now| now.is_empty());
+        (self.present.borrow().is_empty() && still_none()).then_some(explanation)
     }
 
     pub(super) fn open_mailbox(&self, sequence: u64) -> Rc<Mailbox> {
@@ -227,14 +229,15 @@ impl Fabric {
     }
 
     fn watch_devices(&self) {
-        let present = present_devices();
-        let before = self.present.replace(present.clone());
-        before.difference(&present).for_each(|name| self.remove_device(name));
+        if let Ok(present) = present_devices(VERBS_DEVICES.as_ref()) {
+            let before = self.present.replace(present.clone());
+            before.difference(&present).for_each(|name| self.remove_device(name));
+        }
         if self.refreshes_due.get() > 0 {
             self.refreshes_due.update(|due| due - 1);
             cm::refresh_devices();
         }
-        self.devices.borrow().values().for_each(|device| device.prune_domains());
+        self.devices.borrow().values().for_each(|device| device.tend_domains());
         // After a failed read, the descriptor does not signal the events that it still has.
         self.has_events.set(true);
     }
@@ -265,11 +268,41 @@ fn register(context: &Context, descriptor: RawFd, source: u64) -> io::Result<()>
     )
 }
 
-fn present_devices() -> BTreeSet<String> {
-    let entries = fs::read_dir(VERBS_DEVICES).into_iter().flatten().flatten();
-    entries
-        .filter_map(|entry| {
-            Some(fs::read_to_string(entry.path().join("ibdev")).ok()?.trim().to_owned())
-        })
-        .collect()
+/// An error, such as running out of descriptors, says nothing about the devices.
+fn present_devices(folder: &Path) -> io::Result<BTreeSet<String>> {
+    fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+        match result {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) if error.raw_os_error() == Some(nix::libc::ENODEV) => Ok(None),
+            Err(error) if error.kind() == io::ErrorKind::NotADirectory => Ok(None),
+            result => result.map(Some),
+        }
+    }
+    let mut present = BTreeSet::new();
+    for entry in unless_gone(fs::read_dir(folder))?.into_iter().flatten() {
+        let name = unless_gone(fs::read_to_string(entry?.path().join("ibdev")))?;
+        present.extend(name.map(|name| name.trim().to_owned()));
+    }
+    Ok(present)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_that_cannot_be_read_is_not_taken_for_gone() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = |name| folder.path().join(name);
+        assert_eq!(present_devices(&path("absent")).unwrap(), BTreeSet::new());
+
+        fs::write(path("abi_version"), "6\n").unwrap();
+        fs::create_dir(path("uverbs0")).unwrap();
+        fs::write(path("uverbs0/ibdev"), "mlx5_0\n").unwrap();
+        fs::create_dir(path("uverbs1")).unwrap();
+        assert_eq!(present_devices(folder.path()).unwrap(), ["mlx5_0".to_owned()].into());
+
+        fs::create_dir(path("uverbs1/ibdev")).unwrap();
+        assert!(present_devices(folder.path()).is_err());
+    }
 }
