@@ -18,4 +18,5 @@ lint:
 
 bench:
 	@tests/build --release
-	@. tests/env.sh && tests/bench/footprint "$$CARGO_TARGET_DIR/release/weftd"
+	@. tests/env.sh && tests/bench/footprint "$$CARGO_TARGET_DIR/release"
+	@. tests/env.sh && tests/bench/paths "$$CARGO_TARGET_DIR/release"
