@@ -13,7 +13,7 @@ use tokio::{
     task::{self, LocalSet},
 };
 
-use crate::{Error, Node, engine::Engine};
+use crate::{Error, Node, engine::Engine, sa::Sa};
 
 /// Longer than a round trip within a cluster, so that a reply finds the worker awake.
 const SPIN_AFTER_ACTIVITY: Duration = Duration::from_micros(200);
@@ -49,6 +49,8 @@ pub struct WorkerConfig {
     pub receive_buffer: u64,
     /// How many all connections together may borrow: 256 MiB by default.
     pub receive_budget: u64,
+    /// Where connections on InfiniBand get their paths. Without it, rdma_cm asks for each one.
+    pub sa: Option<Sa>,
 }
 
 impl Default for WorkerConfig {
@@ -59,6 +61,7 @@ impl Default for WorkerConfig {
             max_connections: 65_536,
             receive_buffer: 64 << 20,
             receive_budget: 256 << 20,
+            sa: None,
         }
     }
 }

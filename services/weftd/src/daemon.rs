@@ -78,7 +78,7 @@ pub(crate) async fn run(sources: Sources, settings: Settings) -> anyhow::Result<
 
     daemon.health.wait_for("the services to start");
     let sa = SaControl::start(&daemon).await?;
-    let dataplane = Dataplane::start(&daemon).await?;
+    let dataplane = Dataplane::start(&daemon, sa.engines.clone()).await?;
     let grpc_addresses = sockets.addresses();
     let started = format!(
         "weftd {VERSION} started as {}, with gRPC on {} and HTTP {}",

@@ -24,8 +24,8 @@ const RDMA_OPTION_ID_AFONLY: c_int = 2;
 /// The most that the field holds. As a count of receiver-not-ready retries, it means for ever.
 const MAX_RETRIES: u8 = 7;
 
-struct RawId {
-    raw: *mut sys::rdma_cm_id,
+pub(super) struct RawId {
+    pub(super) raw: *mut sys::rdma_cm_id,
     _channel: Arc<RawChannel>,
 }
 
@@ -49,7 +49,7 @@ pub struct CmId {
 }
 
 /// Resolves an id's route. That can block on ibacm's socket, so it can go to another thread.
-pub struct RouteResolver(Weak<RawId>);
+pub struct RouteResolver(pub(super) Weak<RawId>);
 
 impl RouteResolver {
     /// Does nothing if the id has been dropped.
@@ -234,7 +234,7 @@ impl CmId {
         check("rdma_set_option", status)
     }
 
-    fn raw(&self) -> *mut sys::rdma_cm_id {
+    pub(super) fn raw(&self) -> *mut sys::rdma_cm_id {
         self.id.raw
     }
 }

@@ -2,6 +2,8 @@
 
 mod channel;
 mod id;
+mod path;
 
 pub use channel::{Event, EventChannel, EventKind, Peer, refresh_devices};
 pub use id::{CmId, RouteResolver};
+pub use path::PathEnds;

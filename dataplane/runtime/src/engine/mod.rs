@@ -90,7 +90,7 @@ pub(crate) struct Engine {
 impl Engine {
     pub(crate) fn new(config: &WorkerConfig) -> io::Result<Self> {
         let poll = mio::Poll::new()?;
-        let context = Context::new(&poll)?;
+        let context = Context::new(&poll, config.sa.clone())?;
         Ok(Self {
             run: config.run,
             max_connections: config.max_connections,

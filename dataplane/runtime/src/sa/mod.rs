@@ -31,7 +31,7 @@ mod status;
 
 use std::{
     collections::BTreeMap,
-    io,
+    fmt, io,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     thread::{self, JoinHandle},
 };
@@ -154,6 +154,12 @@ impl Sa {
     }
 }
 
+impl fmt::Debug for Sa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Sa").field(&self.ports()).finish()
+    }
+}
+
 struct Thread(Mutex<Option<(oneshot::Sender<()>, JoinHandle<()>)>>);
 
 impl Thread {
@@ -177,5 +183,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+#[cfg(all(test, feature = "rdma"))]
+mod roce;
 #[cfg(test)]
 mod tests;

@@ -21,7 +21,7 @@ use std::{
 pub(crate) use verbs::NOT_BUILT;
 use weft_protocol::endpoint::{Command, Endpoint};
 
-use crate::{Address, End, PortName, Protocol, QpNumber, Transport, error::BindProblem};
+use crate::{Address, End, PortName, Protocol, QpNumber, Transport, error::BindProblem, sa::Sa};
 
 /// One transport's state on one worker.
 pub(crate) trait Stack {
@@ -174,15 +174,17 @@ impl From<Token> for mio::Token {
 /// What the engine shares with its transports.
 pub(crate) struct Context {
     registry: mio::Registry,
+    #[cfg_attr(not(feature = "rdma"), expect(dead_code, reason = "only verbs needs paths"))]
+    sa: Option<Sa>,
     last_sequence: Cell<u64>,
     /// Emptied on every turn, and each transport bounds what it adds in one.
     notices: RefCell<VecDeque<Notice>>,
 }
 
 impl Context {
-    pub(crate) fn new(poll: &mio::Poll) -> io::Result<Rc<Self>> {
+    pub(crate) fn new(poll: &mio::Poll, sa: Option<Sa>) -> io::Result<Rc<Self>> {
         let (last_sequence, notices) = Default::default();
-        Ok(Rc::new(Self { registry: poll.registry().try_clone()?, last_sequence, notices }))
+        Ok(Rc::new(Self { registry: poll.registry().try_clone()?, sa, last_sequence, notices }))
     }
 
     pub(crate) fn next_sequence(&self) -> u64 {

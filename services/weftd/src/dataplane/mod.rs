@@ -29,7 +29,7 @@ pub(crate) struct Dataplane {
 
 impl Dataplane {
     /// Starts the worker with the stored listeners bound. It drains when the daemon stops.
-    pub(crate) async fn start(daemon: &Daemon) -> anyhow::Result<Self> {
+    pub(crate) async fn start(daemon: &Daemon, sa: weft::sa::Sa) -> anyhow::Result<Self> {
         let settings = daemon.settings.borrow().clone();
         let mut config = WorkerConfig::default();
         config.run = daemon.store.run();
@@ -37,6 +37,7 @@ impl Dataplane {
         config.max_connections = settings.connections_max.value;
         config.receive_buffer = settings.connections_receive_buffer.value;
         config.receive_budget = settings.connections_receive_budget.value;
+        config.sa = Some(sa);
         let worker = Worker::start(config).context("cannot start the worker")?;
         let dataplane = Self { worker: worker.clone(), store: daemon.store.clone() };
 

@@ -16,6 +16,7 @@ use super::{
     device::{Domain, OpenDevice, Owner},
     fabric::Fabric,
     mailbox::{Input, Mailbox},
+    path::CachedRoute,
     signal::{self, local},
 };
 use crate::{
@@ -38,6 +39,8 @@ pub(super) struct VerbsLink {
     owner: Owner,
     scope: u32,
     request: Vec<u8>,
+    traffic_class: Option<u8>,
+    cached_route: Option<Box<CachedRoute>>,
     queues: Option<Queues>,
     peer_qp: Option<QpNumber>,
     /// Whether the peer is owed a disconnect, or an answer to its own. Without one it hangs.
@@ -61,6 +64,7 @@ impl VerbsLink {
         let owner = fabric.outgoing.clone();
         let mut link = Self::new(fabric, sequence, id, target.protocol, owner);
         link.request.clone_from(&target.request);
+        link.traffic_class = target.traffic_class;
         Ok(link)
     }
 
@@ -90,6 +94,8 @@ impl VerbsLink {
             owner,
             scope,
             request,
+            traffic_class: None,
+            cached_route: None,
             queues,
             peer_qp,
             connected,
@@ -127,6 +133,18 @@ impl VerbsLink {
         self.mailbox.device.replace(self.id.port().map(|(name, _)| name));
     }
 
+    fn resolve_route(&mut self, timeout: Duration) -> Result<(), End> {
+        self.note_device();
+        let (routes, sequence) = (&self.fabric.routes, self.mailbox.sequence);
+        self.cached_route = self.fabric.context.sa.as_ref().and_then(|sa| {
+            CachedRoute::resolve(sa, routes, sequence, &self.id, self.traffic_class).map(Box::new)
+        });
+        match self.cached_route {
+            Some(_) => Ok(()),
+            None => routes.resolve(sequence, self.id.route_resolver(), timeout),
+        }
+    }
+
     fn create_queues(&mut self) -> Result<(), End> {
         let device = self.fabric.device_of(&self.id)?;
         let (pair, domain) =
@@ -151,6 +169,11 @@ impl VerbsLink {
         match input {
             Input::Failed(end) => return Err(end),
             Input::Completion(completion) => {
+                if let (Err(status), Some(route)) = (completion.result(), &mut self.cached_route)
+                    && status.is_peer_silent()
+                {
+                    route.note_silence();
+                }
                 let bytes = completion.result().map_err(signal::of_completion)?;
                 if completion.kind == WorkKind::Receive {
                     endpoint.handle_bytes(now, bytes);
@@ -160,7 +183,11 @@ impl VerbsLink {
                 if let EventKind::ConnectResponse = event.kind {
                     self.peer_qp = Some(QpNumber(event.peer.qp_number));
                 }
-                match signal::of_event(&event) {
+                let signal = signal::of_event(&event);
+                if let (Some(signal), Some(route)) = (&signal, &mut self.cached_route) {
+                    route.note_event(signal);
+                }
+                match signal {
                     Some(Signal::Failed(end)) => return Err(end),
                     Some(signal) => endpoint.handle_signal(now, signal),
                     None => {}
@@ -231,17 +258,11 @@ impl Link for VerbsLink {
         endpoint: &mut Endpoint,
     ) -> Result<(), End> {
         match command {
-            Command::ResolveRoute { timeout } => {
-                self.note_device();
-                self.fabric.routes.resolve(
-                    self.mailbox.sequence,
-                    self.id.route_resolver(),
-                    timeout,
-                )?;
-            }
+            Command::ResolveRoute { timeout } => self.resolve_route(timeout)?,
             Command::SendRequest => {
                 self.create_queues()?;
                 self.id.connect(self.pair()?, &self.request).map_err(local)?;
+                self.cached_route.iter_mut().for_each(|route| route.note_request());
             }
             Command::Confirm => {
                 self.pair()?.connect(&self.id).and_then(|()| self.id.establish()).map_err(local)?;

@@ -8,6 +8,7 @@ mod device;
 mod fabric;
 mod link;
 mod mailbox;
+mod path;
 mod routes;
 mod signal;
 

@@ -3,7 +3,10 @@
 
 use std::{
     io,
-    sync::mpsc::{self, Receiver, SyncSender},
+    sync::{
+        Arc,
+        mpsc::{self, Receiver, SyncSender},
+    },
     thread,
     time::Duration,
 };
@@ -19,6 +22,22 @@ const QUEUE: usize = 16_384;
 pub(super) struct Routes {
     requests: SyncSender<(u64, RouteResolver, Duration)>,
     failures: Receiver<(u64, End)>,
+    reporter: Reporter,
+}
+
+/// Tells the worker, from any thread, that a route was not found. Success is an rdma_cm event.
+#[derive(Clone)]
+pub(super) struct Reporter {
+    failures: SyncSender<(u64, End)>,
+    waker: Arc<mio::Waker>,
+}
+
+impl Reporter {
+    /// If a report is lost, the connection times out.
+    pub(super) fn report(&self, sequence: u64, end: End) {
+        let _ = self.failures.try_send((sequence, end));
+        let _ = self.waker.wake();
+    }
 }
 
 impl Routes {
@@ -26,16 +45,20 @@ impl Routes {
     pub(super) fn start(waker: mio::Waker) -> io::Result<Self> {
         let (requests, queue) = mpsc::sync_channel::<(u64, RouteResolver, Duration)>(QUEUE);
         let (report, failures) = mpsc::sync_channel(QUEUE);
+        let reporter = Reporter { failures: report, waker: Arc::new(waker) };
+        let own = reporter.clone();
         thread::Builder::new().name("weft-routes".into()).spawn(move || {
             for (sequence, resolver, timeout) in queue {
-                // Success is an event on the channel. If a report is lost, the connection times out.
                 if let Err(error) = resolver.resolve(timeout) {
-                    let _ = report.try_send((sequence, signal::of_resolving(error)));
-                    let _ = waker.wake();
+                    own.report(sequence, signal::of_resolving(error));
                 }
             }
         })?;
-        Ok(Self { requests, failures })
+        Ok(Self { requests, failures, reporter })
+    }
+
+    pub(super) fn reporter(&self) -> Reporter {
+        self.reporter.clone()
     }
 
     pub(super) fn resolve(

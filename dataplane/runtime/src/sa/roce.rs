@@ -1,0 +1,65 @@
+//! Connections over cached paths, in the Soft-RoCE lab. RoCE has no SA, but its rdma_cm takes a path
+//! record all the same, so the test gives the device a port whose cache it fills by hand.
+
+use std::{net::Ipv4Addr, time::Duration};
+
+use super::{link::Attachment, *};
+use crate::{
+    ConnectOptions, EndCause, ListenerOptions, Policy, TagFilter, Transport, Worker, WorkerConfig,
+};
+
+const HERE: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+
+/// Connects to a listener on this host, and has a message echoed.
+async fn converse(worker: &Worker, policy: Policy, timeout: Duration) -> Result<(), crate::End> {
+    let job = worker.run(async move |node| {
+        let mut listener = ListenerOptions::new("echo", format!("{HERE}:0").parse().unwrap());
+        (listener.echo, listener.rules.policy) = (true, policy);
+        let mut options = ConnectOptions::new(node.listen(listener).unwrap().address);
+        (options.transports, options.timeout) = (vec![Transport::Verbs], timeout);
+        let connection = node.connect(options).unwrap();
+        let established = connection.established().await;
+        if established.is_ok() {
+            connection.send(1, vec![7; 5000]).await.unwrap();
+            assert_eq!(connection.receive(TagFilter::ANY).await.unwrap().payload, vec![7; 5000]);
+            connection.close().await;
+        }
+        node.close_listener("echo").unwrap();
+        established
+    });
+    job.await.unwrap()
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn a_connection_takes_its_path_from_the_cache_and_doubts_one_that_meets_silence() {
+    let sa = Sa::start(Config::default()).unwrap();
+    let port = sa.registry.port_or_add("rxe0:1".parse().unwrap(), true);
+    let (lid, gid) = (Lid(1), Gid(HERE.to_ipv6_mapped().octets()));
+    port.update(|state| {
+        let pkeys = [PKey::DEFAULT].into();
+        state.set_attachment(Attachment { lid, gid, pkeys, ..Attachment::default() });
+        state.problem = None;
+    });
+    let worker = Worker::start(WorkerConfig { sa: Some(sa), ..WorkerConfig::default() }).unwrap();
+    let patience = Duration::from_secs(60);
+
+    let end = converse(&worker, Policy::Accept, patience).await.unwrap_err();
+    assert_eq!(end.cause(), EndCause::Unreachable);
+    assert!(end.to_string().contains("rxe0:1 has no path to ::ffff:192.0.2.1"), "{end}");
+
+    let mut path = PathRecord::default();
+    (path.source_lid, path.destination_lid) = (lid, lid);
+    (path.source_gid, path.destination_gid) = (gid, gid);
+    (path.pkey, path.mtu_code, path.rate_code) = (PKey::DEFAULT, 3, 3);
+    (path.packet_lifetime, path.hop_limit, path.reversible) = (16, 64, true);
+    assert_eq!(port.preload([path]), 1);
+    converse(&worker, Policy::Accept, patience).await.unwrap();
+    let rejected = converse(&worker, Policy::Reject, patience).await.unwrap_err();
+    assert_eq!(rejected.cause(), EndCause::Rejected);
+    let cache = port.status().cache;
+    assert_eq!((cache.counters.hits, cache.due), (2, 0));
+
+    let unanswered = converse(&worker, Policy::Manual, Duration::from_secs(5)).await.unwrap_err();
+    assert_eq!((unanswered.cause(), port.status().cache.due), (EndCause::TimedOut, 1));
+}
