@@ -26,8 +26,12 @@ pub(crate) enum Error {
     Refused(Box<Status>),
     #[error("weftd's answer is incomplete: {0}")]
     Incomplete(String),
-    #[error("{failed} of {total} paths did not resolve")]
-    Unresolved { failed: usize, total: usize },
+    #[error("{failed} of {total} paths did not resolve; {first}")]
+    Unresolved { failed: usize, total: usize, first: String },
+    #[error("{stale} of {total} cached paths differed from the SA's answer")]
+    Stale { stale: usize, total: usize },
+    #[error("{unchecked} of {total} cached paths could not be checked")]
+    Unchecked { unchecked: usize, total: usize },
     #[error("connection {0} did not close cleanly, so its peer may not have everything")]
     Unconfirmed(String),
     #[error("cannot read {name}: {source}")]

@@ -28,7 +28,10 @@ fn hint(error: &Error, command: &Command) -> Option<String> {
             "check that weftd is running there, and read its log; a change may have been made, so \
              look before repeating it"
         }
-        Error::Unresolved { .. } => "`weftctl sa status` shows the port, its settings and its load",
+        Error::Unresolved { .. } | Error::Unchecked { .. } => {
+            "`weftctl sa status` shows the port, its settings and its load"
+        }
+        Error::Stale { .. } => "the cache is now corrected, but a running job may hold an old path",
         Error::Json(_) => "weftd may be newer than this weftctl; compare their versions",
         Error::Start(_)
         | Error::Incomplete(_)
@@ -90,6 +93,7 @@ fn for_reason(reason: &str, command: &Command) -> Option<&'static str> {
         "NO_DEVICE" | "PORT_UNUSABLE" if matches!(group(command), "sa" | "path") => {
             "`weftctl sa status` shows the ports that can query an SA, and what ails the others"
         }
+        "NAME_NOT_FOUND" => "give its LID or GID instead; `weftctl path list` shows them",
         "ECHOING" => "receive at the other end, or use a listener without --echo",
         "LIMIT_REACHED" => "close connections or delete listeners that are no longer needed",
         "NO_DEVICE" => {
@@ -186,7 +190,9 @@ mod tests {
             ("recv", "connection_id", "ID"),
             ("sa set", "settings.depth.fixed", "--depth"),
             ("sa set", "ttl", "--for"),
-            ("path resolve", "destinations[0]", "LID|GID"),
+            ("path resolve", "destinations[0]", "LID|GID|NAME"),
+            ("path flush", "filter.destinations[0]", "LID|GID|NAME"),
+            ("path list", "filter.pkey", "--pkey"),
         ] {
             let details = ErrorDetails::with_bad_request_violation(field, "bad");
             let status = Status::with_error_details(Code::InvalidArgument, "bad", details);

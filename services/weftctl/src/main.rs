@@ -10,6 +10,7 @@ mod escape;
 mod hint;
 mod output;
 mod parse;
+mod progress;
 mod render;
 mod server;
 

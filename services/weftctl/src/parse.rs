@@ -1,6 +1,6 @@
 //! Values as operators write them. Ranges are the daemon's to check, so that there is one rule.
 
-use std::{ops::RangeInclusive, time::Duration};
+use std::time::Duration;
 
 use bytes::Bytes;
 use clap::ValueEnum;
@@ -43,26 +43,28 @@ pub(crate) fn private_data(text: &str) -> Result<Bytes, &'static str> {
         .ok_or("expected pairs of hexadecimal digits after hex:")
 }
 
-/// One argument of `path resolve`.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Destinations {
-    Lids(RangeInclusive<u16>),
-    /// Anything else, for the daemon to read.
-    One(String),
-}
-
-pub(crate) fn destinations(text: &str) -> Result<Destinations, &'static str> {
+/// A destination for the daemon to read. A range of LIDs becomes a host list, whose brackets a
+/// shell would want quoted.
+pub(crate) fn destination(text: &str) -> Result<String, &'static str> {
     let is_number = |text| number::<u64>(text).is_ok();
     match text.split_once('-') {
         Some((first, last)) if is_number(first) && is_number(last) => {
-            match (number(first), number(last)) {
-                (Ok(first), Ok(last)) if first <= last => Ok(Destinations::Lids(first..=last)),
+            match (number::<u16>(first), number::<u16>(last)) {
+                (Ok(first), Ok(last)) if first <= last => Ok(format!("[{first}-{last}]")),
                 (Ok(_), Ok(_)) => Err("a range of LIDs goes from the lower to the higher"),
                 _ => Err("a LID has 16 bits"),
             }
         }
-        _ => Ok(Destinations::One(text.to_owned())),
+        _ => Ok(text.to_owned()),
     }
+}
+
+pub(crate) fn depth(text: &str) -> Result<v1::SaDepth, &'static str> {
+    let choice = match text {
+        "auto" => v1::sa_depth::Choice::Auto(v1::AutoSaDepth {}),
+        _ => v1::sa_depth::Choice::Fixed(text.parse().or(Err("expected a number, or auto"))?),
+    };
+    Ok(v1::SaDepth { choice: Some(choice) })
 }
 
 /// Declares the words for one of the API's enums, without its UNSPECIFIED.
@@ -131,11 +133,11 @@ mod tests {
 
     #[test]
     fn only_two_numbers_make_a_range() {
-        assert_eq!(destinations("2-0x400"), Ok(Destinations::Lids(2..=1024)));
-        for text in ["7", "fe80::1", "gpu-1", "2-"] {
-            assert_eq!(destinations(text), Ok(Destinations::One(text.to_owned())));
+        assert_eq!(destination("2-0x400").unwrap(), "[2-1024]");
+        for text in ["7", "fe80::1", "gpu-1", "2-", "gpu[1-2]"] {
+            assert_eq!(destination(text).unwrap(), text);
         }
-        assert!(destinations("9-2").is_err());
-        assert!(destinations("1-65536").is_err());
+        assert!(destination("9-2").is_err());
+        assert!(destination("1-65536").is_err());
     }
 }

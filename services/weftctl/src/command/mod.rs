@@ -99,9 +99,9 @@ impl Cli {
             }
             Command::Recv(receive) => receive.run(&daemon.await?, output).await,
             Command::Sa(command) => command.run(&daemon.await?, output).await,
-            Command::Path(path::Command::Resolve(resolve)) => {
-                let request = resolve.request(output)?;
-                resolve.run(request, &daemon.await?, output).await
+            Command::Path(command) => {
+                command.check(output)?;
+                command.run(&daemon.await?, output).await
             }
             Command::Completions { shell } => {
                 // The generator panics if a write fails, so it does not get the real output.

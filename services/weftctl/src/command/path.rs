@@ -1,80 +1,148 @@
 //! `path`.
 
-use std::time::{Duration, Instant};
+use std::{
+    num::NonZeroUsize,
+    time::{Duration, Instant},
+};
 
-use weft_proto::v1;
+use weft_proto::v1::{self, PathVerdict, path_result::Outcome};
 
 use crate::{
-    daemon::{Daemon, after},
+    daemon::{Daemon, after, answer, pages},
     error::{Error, Result},
     output::Output,
-    parse::{self, Destinations},
+    parse,
+    progress::Progress,
     render::path as render,
 };
 
-/// The API's limit, which also bounds what ranges expand to.
-const MAX_DESTINATIONS: usize = 100_000;
 /// The longest that one query can take under any settings: 16 tries of a minute.
 const RESULT_WAIT: Duration = Duration::from_secs(16 * 60);
 
-/// Ask for InfiniBand paths
+/// Ask for InfiniBand paths, and look after their cache
 #[derive(Debug, clap::Subcommand)]
-#[command(after_help = "Examples:\n  weftctl path resolve 12")]
+#[command(after_help = "\
+Examples:
+  weftctl path resolve 'gpu[001-512]' --summary
+  weftctl path verify")]
 pub(super) enum Command {
     Resolve(Resolve),
+    /// List cached paths
+    #[command(after_help = "\
+Examples:
+  weftctl path list --limit 20
+  weftctl path list gpu007 --port mlx5_0:1")]
+    List {
+        #[command(flatten)]
+        filter: Filter,
+        /// Print at most this many
+        #[arg(long, value_name = "N")]
+        limit: Option<NonZeroUsize>,
+    },
+    /// Compare cached paths with the SA's answers and correct them; fails unless all are confirmed
+    #[command(after_help = "\
+Examples:
+  weftctl path verify
+  weftctl path verify 'gpu[001-016]'")]
+    Verify(Filter),
+    /// Drop cached paths, on disk too, so that the SA is asked again
+    #[command(after_help = "\
+Examples:
+  weftctl path flush
+  weftctl path flush gpu007 12
+  weftctl path flush --port mlx5_1:1 --pkey 0x8001")]
+    Flush(Filter),
 }
 
-/// Ask the subnet administrator for the path to each destination; fails if any has none
+/// Find the path to each destination, in the cache or from the SA; fails if any has none
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
-  weftctl path resolve 12 fe80::10:5
-  weftctl path resolve 2-1024 --summary
+  weftctl path resolve 12 fe80::10:5 gpu007 10.0.0.7
+  weftctl path resolve 'gpu[001-512]' --summary      # warms the cache, as in a job prolog
+  weftctl path resolve 2-1024 --no-cache
   weftctl path resolve 12 --port mlx5_1:1 --pkey 0x8001")]
 pub(super) struct Resolve {
-    /// LIDs, ranges of LIDs such as 2-1024, and GIDs
-    #[arg(value_name = "LID|GID", required = true, value_parser = parse::destinations)]
-    destinations: Vec<Destinations>,
+    /// LIDs, ranges of them such as 2-1024, GIDs, host names, IPv4 addresses, IPv6 addresses after
+    /// `ip:`, and host lists such as gpu[001-512]
+    #[arg(value_name = "LID|GID|NAME", required = true, value_parser = parse::destination)]
+    destinations: Vec<String>,
     /// The source port [default: the first usable one]
     #[arg(long, value_name = "DEVICE:N")]
     port: Option<String>,
-    /// The partition [default: the SA's choice]
+    /// The partition [default: that of the port's first P_Key]
     #[arg(long, value_name = "P_KEY", value_parser = parse::number::<u16>)]
     pkey: Option<u16>,
-    /// Print only the count, the failures, the time and the rate
+    /// The QoS class to ask for: up to 4095
+    #[arg(long, value_name = "N", value_parser = parse::number::<u16>)]
+    qos_class: Option<u16>,
+    /// The traffic class to ask for
+    #[arg(long, value_name = "N", value_parser = parse::number::<u8>)]
+    traffic_class: Option<u8>,
+    /// The service id to ask for, where weftd has path_cache.by_service_id on
+    #[arg(long, value_name = "N", value_parser = parse::number::<u64>)]
+    service_id: Option<u64>,
+    /// Ask the SA even for cached paths, and correct the cache with its answers
+    #[arg(long)]
+    no_cache: bool,
+    /// Print only one line: the counts, the time and the rate
     #[arg(long)]
     summary: bool,
 }
 
-impl Resolve {
-    pub(super) fn request(&self, output: Output) -> Result<v1::ResolvePathsRequest> {
-        if self.summary && output == Output::Json {
-            return Err(Error::Usage("--summary has no JSON form".to_owned()));
-        }
-        let mut destinations = Vec::new();
-        for argument in self.destinations.iter().cloned() {
-            match argument {
-                Destinations::Lids(lids) => destinations.extend(lids.map(|lid| lid.to_string())),
-                Destinations::One(text) => destinations.push(text),
+#[derive(Debug, clap::Args)]
+pub(super) struct Filter {
+    /// Only paths to these, written as for `path resolve` [default: all]
+    #[arg(value_name = "LID|GID|NAME", value_parser = parse::destination)]
+    destinations: Vec<String>,
+    /// Only paths from this port
+    #[arg(long, value_name = "DEVICE:N")]
+    port: Option<String>,
+    /// Only paths in this partition
+    #[arg(long, value_name = "P_KEY", value_parser = parse::number::<u16>)]
+    pkey: Option<u16>,
+}
+
+impl Command {
+    pub(super) fn check(&self, output: Output) -> Result<()> {
+        match self {
+            Self::Resolve(Resolve { summary: true, .. }) if output == Output::Json => {
+                Err(Error::Usage("--summary has no JSON form".to_owned()))
             }
-            if destinations.len() > MAX_DESTINATIONS {
-                let limit = format!("one command takes at most {MAX_DESTINATIONS} destinations");
-                return Err(Error::Usage(limit));
-            }
+            _ => Ok(()),
         }
-        Ok(v1::ResolvePathsRequest {
-            destinations,
-            port: self.port.clone().unwrap_or_default(),
-            pkey: self.pkey.map(Into::into),
-        })
     }
 
-    pub(super) async fn run(
-        &self,
-        request: v1::ResolvePathsRequest,
-        daemon: &Daemon,
-        output: Output,
-    ) -> Result<()> {
+    pub(super) async fn run(self, daemon: &Daemon, output: Output) -> Result<()> {
+        match self {
+            Self::Resolve(resolve) => resolve.run(daemon, output).await,
+            Self::List { filter, limit } => {
+                output.show(&list(daemon, filter.into(), limit).await?, render::list)
+            }
+            Self::Verify(filter) => {
+                let response = verify(daemon, filter.into()).await?;
+                let shown = output.show(&response, render::checks);
+                all_confirmed(&response.checks).and(shown)
+            }
+            Self::Flush(filter) => {
+                let request = v1::FlushPathsRequest { filter: Some(filter.into()) };
+                output.show(&answer(daemon.sa().flush_paths(request)).await?, render::flushed)
+            }
+        }
+    }
+}
+
+impl Resolve {
+    async fn run(self, daemon: &Daemon, output: Output) -> Result<()> {
+        let request = v1::ResolvePathsRequest {
+            destinations: self.destinations,
+            port: self.port.unwrap_or_default(),
+            pkey: self.pkey.map(Into::into),
+            no_cache: self.no_cache,
+            qos_class: self.qos_class.unwrap_or(0).into(),
+            traffic_class: self.traffic_class.unwrap_or(0).into(),
+            service_id: self.service_id.unwrap_or(0),
+        };
         let start = Instant::now();
         let response = resolve(daemon, request).await?;
         let elapsed = start.elapsed();
@@ -82,14 +150,13 @@ impl Resolve {
             let summary = render::summary(response, elapsed);
             if self.summary { summary } else { render::results(response) + "\n" + &summary }
         });
-        let has_path = |result: &&v1::PathResult| {
-            matches!(result.outcome, Some(v1::path_result::Outcome::Path(_)))
-        };
-        let total = response.results.len();
-        match total - response.results.iter().filter(has_path).count() {
-            0 => shown,
-            failed => Err(Error::Unresolved { failed, total }),
-        }
+        all_resolved(&response.results).and(shown)
+    }
+}
+
+impl From<Filter> for v1::PathFilter {
+    fn from(Filter { destinations, port, pkey }: Filter) -> Self {
+        Self { destinations, port: port.unwrap_or_default(), pkey: pkey.map(Into::into) }
     }
 }
 
@@ -98,35 +165,70 @@ async fn resolve(
     daemon: &Daemon,
     request: v1::ResolvePathsRequest,
 ) -> Result<v1::ResolvePathsResponse> {
-    let asked = request.destinations.len();
-    let mut items = after(RESULT_WAIT, daemon.sa().resolve_paths(request)).await?.into_inner();
-    let mut merged = v1::ResolvePathsResponse::default();
+    let mut items = answer(daemon.sa().resolve_paths(request)).await?;
+    let (mut merged, progress) = (v1::ResolvePathsResponse::default(), Progress::new("Resolving"));
     while let Some(item) = after(RESULT_WAIT, items.message()).await? {
         merged.results.extend(item.results);
         (merged.port, merged.simulated) = (item.port, item.simulated);
+        merged.total_size = item.total_size;
+        progress.set(merged.results.len(), merged.total_size);
     }
-    if merged.results.len() != asked {
-        let got = merged.results.len();
-        return Err(Error::Incomplete(format!("{got} results came for {asked} destinations")));
-    }
+    complete(merged.results.len(), merged.total_size)?;
     merged.results.sort_by_key(|result| result.index);
     Ok(merged)
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+async fn list(
+    daemon: &Daemon,
+    filter: v1::PathFilter,
+    limit: Option<NonZeroUsize>,
+) -> Result<v1::ListPathsResponse> {
+    let (paths, next_page_token) = pages(limit, async |page_size, page_token| {
+        let request = v1::ListPathsRequest { page_size, page_token, filter: Some(filter.clone()) };
+        let page = answer(daemon.sa().list_paths(request)).await?;
+        Ok((page.paths, page.next_page_token))
+    })
+    .await?;
+    Ok(v1::ListPathsResponse { paths, next_page_token })
+}
 
-    fn request(arguments: &[&str]) -> Result<v1::ResolvePathsRequest> {
-        let destinations = arguments.iter().map(|a| parse::destinations(a).unwrap()).collect();
-        Resolve { destinations, port: None, pkey: None, summary: false }.request(Output::Table)
+async fn verify(daemon: &Daemon, filter: v1::PathFilter) -> Result<v1::VerifyPathsResponse> {
+    let request = v1::VerifyPathsRequest { filter: Some(filter) };
+    let mut items = answer(daemon.sa().verify_paths(request)).await?;
+    let (mut merged, progress) = (v1::VerifyPathsResponse::default(), Progress::new("Verifying"));
+    while let Some(item) = after(RESULT_WAIT, items.message()).await? {
+        merged.checks.extend(item.checks);
+        merged.total_size = item.total_size;
+        progress.set(merged.checks.len(), merged.total_size);
     }
+    complete(merged.checks.len(), merged.total_size)?;
+    Ok(merged)
+}
 
-    #[test]
-    fn ranges_expand_in_place_up_to_the_limit() {
-        let expanded = request(&["9", "2-4", "fe80::1"]).unwrap().destinations;
-        assert_eq!(expanded, ["9", "2", "3", "4", "fe80::1"]);
-        assert!(request(&["1-50000", "1-50000"]).is_ok());
-        assert!(matches!(request(&["1-50000", "1-50000", "1"]), Err(Error::Usage(_))));
+fn complete(got: usize, total: u32) -> Result<()> {
+    if got == total as usize {
+        return Ok(());
+    }
+    Err(Error::Incomplete(format!("{got} of {total} results came")))
+}
+
+fn all_resolved(results: &[v1::PathResult]) -> Result<()> {
+    let mut failures = results.iter().filter_map(|result| match &result.outcome {
+        Some(Outcome::Path(_)) => None,
+        Some(Outcome::Failure(failure)) => Some((&result.destination, failure.message.as_str())),
+        None => Some((&result.destination, "weftd gave no cause")),
+    });
+    let Some((destination, cause)) = failures.next() else { return Ok(()) };
+    let first = format!("for {destination}, {cause}");
+    Err(Error::Unresolved { failed: 1 + failures.count(), total: results.len(), first })
+}
+
+fn all_confirmed(checks: &[v1::PathCheck]) -> Result<()> {
+    let with = |verdict| checks.iter().filter(|check| check.verdict() == verdict).count();
+    let (stale, total) = (with(PathVerdict::Changed) + with(PathVerdict::Gone), checks.len());
+    match (total - stale - with(PathVerdict::Confirmed), stale) {
+        (0, 0) => Ok(()),
+        (0, stale) => Err(Error::Stale { stale, total }),
+        (unchecked, _) => Err(Error::Unchecked { unchecked, total }),
     }
 }

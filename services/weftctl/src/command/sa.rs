@@ -20,7 +20,7 @@ Examples:
   weftctl sa status
   weftctl sa set --depth 1 --for 10m")]
 pub(super) enum Command {
-    /// Show each port's load and settings, and where each value comes from
+    /// Show each port's load, settings and cache, and who asks the most
     #[command(after_help = "Examples:\n  weftctl sa status")]
     Status,
     Set(Set),
@@ -38,14 +38,15 @@ pub(super) enum Command {
 #[command(group(clap::ArgGroup::new("values").required(true).multiple(true)), after_help = "\
 Examples:
   weftctl sa set --depth 32
+  weftctl sa set --depth auto
   weftctl sa set --port mlx5_0:1 --depth 1 --timeout 5s --retries 4 --for 30m")]
 pub(super) struct Set {
     /// The port to change, whose override beats the node's [default: the whole node]
     #[arg(long, value_name = "DEVICE:N")]
     port: Option<String>,
-    /// The most queries in flight on a port: 1 to 1024
-    #[arg(long, value_name = "N", group = "values")]
-    depth: Option<u32>,
+    /// The most queries in flight on a port: 1 to 1024, or auto to follow the SA's speed
+    #[arg(long, value_name = "N|auto", value_parser = parse::depth, group = "values")]
+    depth: Option<v1::SaDepth>,
     /// How long to wait for each reply: 1ms to 60s
     #[arg(long, value_name = "DURATION", value_parser = parse::duration, group = "values")]
     timeout: Option<Duration>,
@@ -79,11 +80,10 @@ impl Command {
 
 impl Set {
     fn request(self) -> v1::UpdateSaSettingsRequest {
-        let fixed = |depth| v1::SaDepth { choice: Some(v1::sa_depth::Choice::Fixed(depth)) };
         v1::UpdateSaSettingsRequest {
             port: self.port.unwrap_or_default(),
             settings: Some(v1::SaSettings {
-                depth: self.depth.map(fixed),
+                depth: self.depth,
                 timeout: self.timeout.map(Into::into),
                 retries: self.retries,
             }),

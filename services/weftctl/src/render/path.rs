@@ -1,8 +1,8 @@
-//! Resolved paths.
+//! Paths: resolved, cached and verified.
 
 use std::time::Duration;
 
-use weft_proto::v1::{self, path_result::Outcome};
+use weft_proto::v1::{self, PathAnswer, PathVerdict, path_check, path_result::Outcome};
 
 use super::{
     layout::{Table, line, sections},
@@ -23,6 +23,7 @@ pub(crate) fn results(response: &v1::ResolvePathsResponse) -> String {
                 path.service_level.to_string(),
                 nonzero(path.mtu),
                 rate(path),
+                word::<PathAnswer>(result.answer),
                 span(result.queue_duration),
                 span(result.flight_duration),
             ]),
@@ -33,8 +34,18 @@ pub(crate) fn results(response: &v1::ResolvePathsResponse) -> String {
             None => failures.push([destination, "unknown".to_owned(), String::new()]),
         }
     }
-    let headings =
-        ["DESTINATION", ">LID", "GID", "P_KEY", ">SL", ">MTU", ">RATE", ">QUEUED", ">IN-FLIGHT"];
+    let headings = [
+        "DESTINATION",
+        ">LID",
+        "GID",
+        "P_KEY",
+        ">SL",
+        ">MTU",
+        ">RATE",
+        "FROM",
+        ">QUEUED",
+        ">IN-FLIGHT",
+    ];
     sections([
         Table::new(headings, paths).text(),
         Table::new(["DESTINATION", "FAILURE", "DETAIL"], failures).text(),
@@ -44,14 +55,93 @@ pub(crate) fn results(response: &v1::ResolvePathsResponse) -> String {
 pub(crate) fn summary(response: &v1::ResolvePathsResponse, elapsed: Duration) -> String {
     let total = response.results.len();
     let found = response.results.iter().filter(|r| matches!(r.outcome, Some(Outcome::Path(_))));
+    let cached = response.results.iter().filter(|result| result.answer() == PathAnswer::Cache);
     line(format!(
-        "{} from {}: {} failed, {}, {:.0} per second",
+        "{} from {}: {} failed, {} from the cache, {}, {:.0} per second",
         count(total as u64, "path"),
         port(&response.port, response.simulated),
         total - found.count(),
+        cached.count(),
         duration(elapsed),
         total as f64 / elapsed.as_secs_f64(),
     ))
+}
+
+pub(crate) fn list(response: &v1::ListPathsResponse) -> String {
+    let headings = ["PORT", ">LID", "GID", "P_KEY", ">SL", ">MTU", ">RATE", ">AGE", "STATE"];
+    let rows = response.paths.iter().filter_map(|cached| {
+        let path = cached.path.as_ref()?;
+        Some([
+            port(&cached.port, cached.simulated),
+            path.destination_lid.to_string(),
+            path.destination_gid.clone(),
+            format!("{:#06x}", path.pkey),
+            path.service_level.to_string(),
+            nonzero(path.mtu),
+            rate(path),
+            span(cached.age),
+            if cached.due { "due" } else { "fresh" }.to_owned(),
+        ])
+    });
+    Table::new(headings, rows).list("cached paths", &response.next_page_token)
+}
+
+/// The paths that the SA did not confirm, and then the count of each verdict.
+pub(crate) fn checks(response: &v1::VerifyPathsResponse) -> String {
+    let unconfirmed = response.checks.iter().filter(|c| c.verdict() != PathVerdict::Confirmed);
+    let rows = unconfirmed.filter_map(|check| {
+        let cached = check.cached.as_ref()?;
+        let old = cached.path.as_ref()?;
+        Some([
+            port(&cached.port, cached.simulated),
+            old.destination_lid.to_string(),
+            old.destination_gid.clone(),
+            format!("{:#06x}", old.pkey),
+            word::<PathVerdict>(check.verdict),
+            match check.outcome.as_ref()? {
+                path_check::Outcome::Path(new) => changes(old, new),
+                path_check::Outcome::Failure(failure) => failure.message.clone(),
+            },
+        ])
+    });
+    let with = |verdict| response.checks.iter().filter(|c| c.verdict() == verdict).count();
+    sections([
+        Table::new(["PORT", ">LID", "GID", "P_KEY", "VERDICT", "DETAIL"], rows).text(),
+        line(format!(
+            "{}: {} confirmed, {} changed, {} gone, {} unchecked",
+            count(response.checks.len() as u64, "cached path"),
+            with(PathVerdict::Confirmed),
+            with(PathVerdict::Changed),
+            with(PathVerdict::Gone),
+            with(PathVerdict::Unchecked),
+        )),
+    ])
+}
+
+pub(crate) fn flushed(response: &v1::FlushPathsResponse) -> String {
+    line(format!("Flushed {}.", count(response.flushed_count, "path")))
+}
+
+fn changes(old: &v1::Path, new: &v1::Path) -> String {
+    let fields = |path: &v1::Path| {
+        [
+            ("LID", path.destination_lid.to_string()),
+            ("GID", path.destination_gid.clone()),
+            ("source LID", path.source_lid.to_string()),
+            ("P_Key", format!("{:#06x}", path.pkey)),
+            ("SL", path.service_level.to_string()),
+            ("MTU", path.mtu.to_string()),
+            ("rate", rate(path)),
+            ("packet lifetime", path.packet_lifetime.to_string()),
+            ("traffic class", path.traffic_class.to_string()),
+            ("QoS class", path.qos_class.to_string()),
+            ("flow label", path.flow_label.to_string()),
+            ("hop limit", path.hop_limit.to_string()),
+        ]
+    };
+    let changed = fields(old).into_iter().zip(fields(new)).filter(|(old, new)| old != new);
+    let changed = changed.map(|((name, old), (_, new))| format!("{name} {old} -> {new}"));
+    changed.collect::<Vec<_>>().join(", ")
 }
 
 fn rate(path: &v1::Path) -> String {
@@ -66,18 +156,37 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_verification_shows_only_what_differs() {
+        let response = serde_json::from_str(
+            r#"{"checks": [
+                {"verdict": "PATH_VERDICT_CONFIRMED", "cached": {"path": {}}, "path": {}},
+                {"verdict": "PATH_VERDICT_CHANGED", "path": {"destinationLid": 40, "mtu": 2048},
+                    "cached": {"port": "a:1", "path": {"destinationLid": 12, "mtu": 4096}}}
+            ]}"#,
+        );
+        let expected = "\
+PORT  LID  GID  P_KEY   VERDICT  DETAIL
+a:1    12  -    0x0000  changed  LID 12 -> 40, MTU 4096 -> 2048
+
+2 cached paths: 1 confirmed, 1 changed, 0 gone, 0 unchecked
+";
+        assert_eq!(checks(&response.unwrap()), expected);
+    }
+
+    #[test]
     fn paths_and_failures_are_told_apart_and_summed() {
         let response = serde_json::from_str(
             r#"{"port": "sim0:1", "simulated": true, "results": [
-                {"destination": "0xc", "flightDuration": "0.001s", "path": {
+                {"destination": "0xc", "answer": "PATH_ANSWER_SA", "flightDuration": "0.001s", "path": {
                     "destinationLid": 12, "destinationGid": "fe80::c", "pkey": 291, "mtu": 4096, "rateMbps": 2500}},
-                {"destination": "99", "failure": {"cause": "PATH_FAILURE_CAUSE_NO_PATH", "message": "none"}}
+                {"destination": "99", "answer": "PATH_ANSWER_CACHE",
+                    "failure": {"cause": "PATH_FAILURE_CAUSE_NO_PATH", "message": "none"}}
             ]}"#,
         )
         .unwrap();
         let expected = "\
-DESTINATION  LID  GID      P_KEY   SL   MTU     RATE  QUEUED  IN-FLIGHT
-0xc           12  fe80::c  0x0123   0  4096  2.5Gb/s       -        1ms
+DESTINATION  LID  GID      P_KEY   SL   MTU     RATE  FROM  QUEUED  IN-FLIGHT
+0xc           12  fe80::c  0x0123   0  4096  2.5Gb/s  sa         -        1ms
 
 DESTINATION  FAILURE  DETAIL
 99           no path  none
@@ -85,7 +194,7 @@ DESTINATION  FAILURE  DETAIL
         assert_eq!(results(&response), expected);
         assert_eq!(
             summary(&response, Duration::from_millis(4)),
-            "2 paths from sim0:1 (simulated): 1 failed, 4ms, 500 per second\n"
+            "2 paths from sim0:1 (simulated): 1 failed, 1 from the cache, 4ms, 500 per second\n"
         );
     }
 }

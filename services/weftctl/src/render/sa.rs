@@ -1,4 +1,6 @@
-//! SA ports and their settings.
+//! SA ports: their settings, their caches and their load.
+
+use std::{cmp::Reverse, collections::BTreeMap};
 
 use weft_proto::v1;
 
@@ -6,6 +8,9 @@ use super::{
     layout::{Table, line, sections},
     value::{self, nonzero, remaining, span, word},
 };
+
+/// How many users and processes of each port a status shows. Its JSON form has them all.
+const TOP_REQUESTERS: usize = 5;
 
 pub(crate) fn status(response: &v1::ListSaPortsResponse) -> String {
     let ports = &response.ports;
@@ -24,6 +29,9 @@ pub(crate) fn status(response: &v1::ListSaPortsResponse) -> String {
             .collect(),
         Table::new(["SETTINGS", "DEPTH", "TIMEOUT", "RETRIES"], settings).text(),
         counters(ports),
+        caches(ports),
+        users(ports),
+        processes(ports),
     ])
 }
 
@@ -45,13 +53,21 @@ fn load(ports: &[v1::SaPort]) -> String {
             port.gid.clone(),
             nonzero(port.sm_lid),
             port.sm_sl.to_string(),
-            port.depth.to_string(),
+            depth_now(port),
             port.in_flight.to_string(),
             port.peak_in_flight.to_string(),
             port.queue_length.to_string(),
         ]
     });
     Table::new(headings, rows).list("port can query an SA", "")
+}
+
+/// An automatic depth is shown over its ceiling.
+fn depth_now(port: &v1::SaPort) -> String {
+    match port.effective.and_then(|effective| effective.settings?.depth?.choice) {
+        Some(v1::sa_depth::Choice::Auto(_)) => format!("{}/{}", port.depth, port.max_depth),
+        _ => port.depth.to_string(),
+    }
 }
 
 fn counters(ports: &[v1::SaPort]) -> String {
@@ -64,7 +80,9 @@ fn counters(ports: &[v1::SaPort]) -> String {
         ">CANCELLED",
         ">MADS",
         ">RETRIES",
+        ">BUSY",
         ">STRAY",
+        ">SM-CHANGES",
     ];
     let rows = ports.iter().map(|port| {
         let counters = port.counters.unwrap_or_default();
@@ -77,10 +95,91 @@ fn counters(ports: &[v1::SaPort]) -> String {
             counters.cancelled.to_string(),
             counters.mads_sent.to_string(),
             counters.retries.to_string(),
+            counters.busy_replies.to_string(),
             counters.stray_replies.to_string(),
+            counters.sm_changes.to_string(),
         ]
     });
     Table::new(headings, rows).text()
+}
+
+fn caches(ports: &[v1::SaPort]) -> String {
+    let headings = [
+        "CACHE",
+        ">PATHS",
+        ">DUE",
+        ">NEGATIVE",
+        ">HITS",
+        ">MISSES",
+        ">SHARED",
+        ">BYPASSED",
+        ">CORRECTED",
+        ">EVICTED",
+    ];
+    let rows = ports.iter().map(|port| {
+        let cache = port.cache.unwrap_or_default();
+        let counters = cache.counters.unwrap_or_default();
+        [
+            name(port),
+            cache.path_count.to_string(),
+            cache.due_count.to_string(),
+            cache.negative_count.to_string(),
+            counters.hits.saturating_add(counters.negative_hits).to_string(),
+            counters.misses.to_string(),
+            counters.shared.to_string(),
+            counters.bypassed.to_string(),
+            counters.corrected.to_string(),
+            counters.evicted.to_string(),
+        ]
+    });
+    Table::new(headings, rows).text()
+}
+
+/// Sums each user's processes, since a job of many light ones is still a heavy job.
+fn users(ports: &[v1::SaPort]) -> String {
+    let rows = ports.iter().flat_map(|port| {
+        let mut sums = BTreeMap::<_, [u64; 3]>::new();
+        for row in &port.requesters {
+            let load = [row.queries, row.mads_sent, row.waiting.into()];
+            for (sum, part) in sums.entry(user(row)).or_default().iter_mut().zip(load) {
+                *sum = sum.saturating_add(part);
+            }
+        }
+        let mut sums = Vec::from_iter(sums);
+        sums.sort_by_key(|&(_, load)| Reverse(load));
+        sums.into_iter().take(TOP_REQUESTERS).map(|(user, load)| {
+            let [queries, mads, waiting] = load.map(|sum| sum.to_string());
+            [name(port), user, queries, mads, waiting]
+        })
+    });
+    Table::new(["TOP-USERS", "USER", ">QUERIES", ">MADS", ">WAITING"], rows).text()
+}
+
+fn processes(ports: &[v1::SaPort]) -> String {
+    let headings = ["TOP-PROCESSES", "USER", ">PID", "COMMAND", ">QUERIES", ">MADS", ">WAITING"];
+    let rows = ports.iter().flat_map(|port| {
+        let processes = port.requesters.iter().filter(|row| row.uid.is_some());
+        processes.take(TOP_REQUESTERS).map(|row| {
+            [
+                name(port),
+                user(row),
+                nonzero(row.pid),
+                row.command.clone(),
+                row.queries.to_string(),
+                row.mads_sent.to_string(),
+                row.waiting.to_string(),
+            ]
+        })
+    });
+    Table::new(headings, rows).text()
+}
+
+fn user(requester: &v1::SaRequester) -> String {
+    match requester.uid {
+        Some(uid) if requester.user.is_empty() => uid.to_string(),
+        Some(_) => requester.user.clone(),
+        None => format!("({})", word::<v1::SaRequesterKind>(requester.kind)),
+    }
 }
 
 /// Each setting's name, value and source.
@@ -89,6 +188,7 @@ fn settings(effective: Option<v1::EffectiveSaSettings>) -> [[String; 3]; 3] {
     let values = effective.settings.unwrap_or_default();
     let depth = match values.depth.and_then(|depth| depth.choice) {
         Some(v1::sa_depth::Choice::Fixed(depth)) => depth.to_string(),
+        Some(v1::sa_depth::Choice::Auto(_)) => "auto".to_owned(),
         None => "unknown".to_owned(),
     };
     [
@@ -110,6 +210,29 @@ fn source(origin: v1::SettingOrigin) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn load_is_summed_by_user_and_a_command_stays_text() {
+        let port = serde_json::from_str(
+            r#"{"name": "a:1", "requesters": [
+                {"uid": 1000, "user": "ada", "pid": 77, "command": "a\nb", "queries": 3, "madsSent": 4},
+                {"uid": 0, "queries": 2, "waiting": 2},
+                {"uid": 0, "pid": 8, "queries": 2},
+                {"kind": "SA_REQUESTER_KIND_REFRESH", "queries": 1, "madsSent": 1}
+            ]}"#,
+        );
+        let expected = r"TOP-USERS  USER       QUERIES  MADS  WAITING
+a:1        0                4     0        2
+a:1        ada              3     4        0
+a:1        (refresh)        1     1        0
+TOP-PROCESSES  USER  PID  COMMAND  QUERIES  MADS  WAITING
+a:1            ada    77  a\nb           3     4        0
+a:1            0       -  -              2     0        2
+a:1            0       8  -              2     0        0
+";
+        let ports = [port.unwrap()];
+        assert_eq!(users(&ports) + &processes(&ports), expected);
+    }
 
     #[test]
     fn status_marks_simulated_ports_and_gives_each_source() {

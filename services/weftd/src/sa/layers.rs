@@ -9,7 +9,7 @@ use std::{
 
 use weft::{
     PortName,
-    sa::{Depth, InvalidSetting, Settings},
+    sa::{CacheSettings, Depth, InvalidSetting, Settings},
 };
 use weft_proto::v1::SettingSource;
 
@@ -55,7 +55,7 @@ impl Value {
     /// Reads what `Display` wrote, if it is within the setting's range.
     pub(crate) fn parse(field: Field, text: &str) -> Option<Self> {
         let value = match field {
-            Field::Depth => Self::Depth(Depth::Fixed(text.parse().ok()?)),
+            Field::Depth => Self::Depth(text.parse().ok()?),
             Field::Timeout => Self::Timeout(humantime::parse_duration(text).ok()?),
             Field::Retries => Self::Retries(text.parse().ok()?),
         };
@@ -137,9 +137,24 @@ impl Layers {
     }
 
     pub(crate) fn settings(&self, scope: &Scope) -> Settings {
-        Field::ALL.into_iter().fold(Settings::default(), |settings, field| {
+        let base = Settings::default().with_max_depth(self.configured.sa_max_depth.value);
+        Field::ALL.into_iter().fold(base.unwrap_or_default(), |settings, field| {
             self.winner(scope, field).value.applied_to(settings).unwrap_or(settings)
         })
+    }
+
+    pub(crate) fn queue_limit(&self) -> usize {
+        self.configured.sa_queue_limit.value
+    }
+
+    pub(super) fn cache_settings(&self) -> CacheSettings {
+        let mut cache = CacheSettings::default();
+        cache.max_paths = self.configured.path_cache_max_paths.value;
+        cache.max_age = self.configured.path_cache_max_age.value;
+        cache.negative_age = self.configured.path_cache_negative_age.value;
+        cache.refresh_rate = self.configured.path_cache_refresh_rate.value;
+        cache.by_service_id = self.configured.path_cache_by_service_id.value;
+        cache
     }
 
     /// The settings of each port that has an override of its own.
@@ -179,13 +194,14 @@ mod tests {
 
     #[test]
     fn whatever_the_configuration_allows_is_valid_and_reads_back() {
-        let depths = [SA_DEPTH.start(), SA_DEPTH.end()].map(|&n| Value::Depth(Depth::Fixed(n)));
+        let (least, most) = (Depth::Fixed(*SA_DEPTH.start()), Depth::Fixed(*SA_DEPTH.end()));
+        let depths = [least, most, Depth::Auto].map(Value::Depth);
         let retries = [*SA_RETRIES.start(), *SA_RETRIES.end()].map(Value::Retries);
         let odd = Duration::new(1, 234_567_891);
         let timeouts = [*SA_TIMEOUT.start(), odd, *SA_TIMEOUT.end()].map(Value::Timeout);
         for value in depths.into_iter().chain(retries).chain(timeouts) {
             assert_eq!(Value::parse(value.field(), &value.to_string()), Some(value));
         }
-        assert_eq!(["0", "auto"].map(|text| Value::parse(Field::Depth, text)), [None; 2]);
+        assert_eq!(["0", "fast"].map(|text| Value::parse(Field::Depth, text)), [None; 2]);
     }
 }

@@ -1,7 +1,11 @@
-//! Keeps the SA engines' settings in step with the configuration and the stored overrides.
+//! Runs the SA engines, and keeps their settings in step with the configuration and the stored
+//! overrides.
 
+mod filter;
 mod layers;
 mod metrics;
+mod ports;
+mod snapshot;
 
 use std::{
     collections::BTreeMap,
@@ -9,8 +13,10 @@ use std::{
 };
 
 use anyhow::Context;
+pub(crate) use filter::Filter;
 use humantime::format_duration;
 pub(crate) use layers::{Field, Layers, Override, Scope, Value};
+use snapshot::Snapshots;
 use tokio::{sync::watch, task::spawn_blocking, time::sleep};
 use weft::sa::{Config, Sa};
 
@@ -27,6 +33,7 @@ const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub(crate) struct SaControl {
     pub(crate) engines: Sa,
+    pub(crate) snapshots: Snapshots,
     /// The engines have each change by the time that a watcher hears of it.
     layers: watch::Sender<Layers>,
     store: Store,
@@ -42,7 +49,8 @@ impl SaControl {
         let engines = spawn_blocking(|| Sa::start(config)).await?.context("cannot start the SA")?;
 
         let layers = watch::Sender::new(Layers::new(configured));
-        let control = Self { engines, layers, store: daemon.store.clone() };
+        let snapshots = Snapshots::new(engines.clone(), daemon.clone());
+        let control = Self { engines, snapshots, layers, store: daemon.store.clone() };
         let stored = control.store.sa_overrides().await.context("cannot read the SA's settings")?;
         control.edit(|layers| {
             for (scope, entry) in stored {
@@ -51,11 +59,11 @@ impl SaControl {
         });
         control.expire().await;
 
-        let engines = control.engines.clone();
-        daemon.metrics.add_source("sa", move || std::future::ready(Some(metrics::read(&engines))));
+        let source = control.clone();
+        daemon.metrics.add_source("sa", move || std::future::ready(Some(metrics::read(&source))));
         let engines = control.engines.clone();
         daemon.health.add_check("the SA thread", move || engines.responds());
-        daemon.tasks.spawn(control.clone().maintain(daemon.clone()));
+        daemon.tasks.spawn(control.clone().run(daemon.clone()));
         Ok(control)
     }
 
@@ -96,11 +104,19 @@ impl SaControl {
         self.layers.send_modify(|layers| {
             edit(layers);
             self.engines.configure(layers.settings(&None), layers.exceptions());
+            self.engines.configure_cache(layers.cache_settings());
         });
     }
 
+    /// The engines stop last, since the final snapshot is read from them.
+    async fn run(self, daemon: Daemon) {
+        let watch_ports = ports::watch(self.engines.clone(), daemon.clone());
+        tokio::join!(self.maintain(daemon), watch_ports, self.snapshots.run());
+        let _ = spawn_blocking(move || self.engines.stop()).await;
+    }
+
     /// Follows SIGHUP and ends overrides on time, until the daemon stops.
-    async fn maintain(self, mut daemon: Daemon) {
+    async fn maintain(&self, mut daemon: Daemon) {
         let mut layers = self.layers();
         loop {
             let expiry = layers.borrow_and_update().next_expiry();
@@ -117,7 +133,6 @@ impl SaControl {
                 () = nap, if wait.is_some() => self.expire().await,
             }
         }
-        let _ = spawn_blocking(move || self.engines.stop()).await;
     }
 
     /// An override ends on time even if the database fails: its row has the time, for the next start.

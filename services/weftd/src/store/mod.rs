@@ -7,6 +7,7 @@ pub(crate) mod connections;
 mod error;
 pub(crate) mod events;
 pub(crate) mod listeners;
+mod paths;
 mod sa;
 #[cfg(test)]
 pub(crate) mod tests;

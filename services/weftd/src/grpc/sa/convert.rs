@@ -1,17 +1,25 @@
 //! The SA's types as the API has them.
 
-use weft::sa::{Counters, Depth, PathError, PathRecord, Port};
-use weft_proto::v1::{self, PathFailureCause, sa_depth};
+use weft::sa::{
+    Answer, CacheStatus, CachedPath, Counters, Depth, PathError, PathRecord, Port, Requester,
+    RequesterLoad,
+};
+use weft_proto::v1::{self, PathAnswer, PathFailureCause, SaRequesterKind, sa_depth};
 
 use crate::{
     grpc::time::{duration_to_proto, timestamp},
     sa::{Field, Layers, Scope},
 };
 
+pub(super) fn count(count: usize) -> u32 {
+    count.try_into().unwrap_or(u32::MAX)
+}
+
 pub(super) fn effective(layers: &Layers, scope: &Scope) -> v1::EffectiveSaSettings {
     let settings = layers.settings(scope);
     let choice = match settings.depth() {
         Depth::Fixed(depth) => Some(sa_depth::Choice::Fixed(depth)),
+        Depth::Auto => Some(sa_depth::Choice::Auto(v1::AutoSaDepth {})),
         _ => None,
     };
     let origin = |field| {
@@ -33,7 +41,6 @@ pub(super) fn effective(layers: &Layers, scope: &Scope) -> v1::EffectiveSaSettin
 
 pub(super) fn port(port: &Port, layers: &Layers) -> v1::SaPort {
     let status = port.status();
-    let count = |count: usize| count.try_into().unwrap_or(u32::MAX);
     v1::SaPort {
         name: port.name().to_string(),
         simulated: port.is_simulated(),
@@ -48,6 +55,11 @@ pub(super) fn port(port: &Port, layers: &Layers) -> v1::SaPort {
         peak_in_flight: count(status.peak_in_flight),
         queue_length: count(status.queue_length),
         counters: Some(counters(status.counters)),
+        max_depth: status.settings.max_depth(),
+        lmc: status.lmc.into(),
+        pkeys: status.pkeys.iter().map(|pkey| pkey.0.into()).collect(),
+        cache: Some(cache(status.cache)),
+        requesters: port.requesters().into_iter().map(requester).collect(),
     }
 }
 
@@ -62,6 +74,64 @@ fn counters(counters: Counters) -> v1::SaCounters {
         mads_sent: counters.mads_sent,
         retries: counters.retries,
         stray_replies: counters.stray_replies,
+        busy_replies: counters.busy_replies,
+        sm_changes: counters.sm_changes,
+    }
+}
+
+fn cache(CacheStatus { paths, negative, due, counters, .. }: CacheStatus) -> v1::PathCache {
+    v1::PathCache {
+        path_count: count(paths),
+        negative_count: count(negative),
+        due_count: count(due),
+        counters: Some(v1::PathCacheCounters {
+            hits: counters.hits,
+            negative_hits: counters.negative_hits,
+            misses: counters.misses,
+            shared: counters.shared,
+            bypassed: counters.bypassed,
+            refreshes: counters.refreshes,
+            corrected: counters.corrected,
+            invalidated: counters.invalidated,
+            evicted: counters.evicted,
+        }),
+    }
+}
+
+/// Leaves out the names, which are slow to read.
+fn requester(load: RequesterLoad) -> v1::SaRequester {
+    let (kind, uid, pid) = match load.requester {
+        Requester::Process { uid, pid } => (SaRequesterKind::Process, Some(uid), pid),
+        Requester::Local => (SaRequesterKind::Local, None, 0),
+        Requester::Refresh => (SaRequesterKind::Refresh, None, 0),
+        _ => (SaRequesterKind::Anonymous, None, 0),
+    };
+    v1::SaRequester {
+        kind: kind.into(),
+        uid,
+        pid,
+        queries: load.queries,
+        mads_sent: load.mads_sent,
+        waiting: count(load.waiting),
+        ..v1::SaRequester::default()
+    }
+}
+
+pub(super) fn cached(port: &Port, cached: &CachedPath) -> v1::CachedPath {
+    v1::CachedPath {
+        port: port.name().to_string(),
+        simulated: port.is_simulated(),
+        path: Some(path(&cached.path)),
+        age: Some(duration_to_proto(cached.age)),
+        due: cached.due,
+    }
+}
+
+pub(super) fn answer(answer: Answer) -> PathAnswer {
+    match answer {
+        Answer::Cache => PathAnswer::Cache,
+        Answer::Shared => PathAnswer::Shared,
+        _ => PathAnswer::Sa,
     }
 }
 

@@ -1,25 +1,36 @@
-//! SaService: the SA's ports, their settings, and path queries.
+//! SaService: the SA's ports, their settings, and their paths.
 
 mod convert;
+mod destination;
+mod hostlist;
+mod list;
+mod names;
+mod requester;
 mod resolve;
+mod select;
+mod span;
+mod verify;
+mod window;
 
-use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
+use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc, time::Duration};
 
+use tokio::sync::Semaphore;
 use tonic::{Code, Request, Response, Status};
-use weft::{
-    PortName,
-    sa::{Depth, PKey, Port},
-};
+use weft::sa::Depth;
 use weft_proto::v1::{
-    ListSaPortsRequest, ListSaPortsResponse, ResolvePathsRequest, ResolvePathsResponse, SaSettings,
-    UpdateSaSettingsRequest, UpdateSaSettingsResponse, sa_depth,
+    FlushPathsRequest, FlushPathsResponse, ListPathsRequest, ListPathsResponse, ListSaPortsRequest,
+    ListSaPortsResponse, ResolvePathsRequest, ResolvePathsResponse, SaSettings,
+    UpdateSaSettingsRequest, UpdateSaSettingsResponse, VerifyPathsRequest, VerifyPathsResponse,
+    sa_depth,
     sa_service_server::{SaService, SaServiceServer},
 };
 
+use self::{requester::Namer, select::port_name, span::Spans};
 use super::{
     error::{failure, invalid},
     mask::fields_to_update,
     observe::trace_context,
+    page::Page,
     stream::{Responses, until_stopping},
     time::duration_from_proto,
 };
@@ -34,10 +45,13 @@ const TTL: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_
 pub(crate) struct Sa {
     daemon: Daemon,
     control: SaControl,
+    namer: Namer,
+    verifications: Arc<Semaphore>,
 }
 
 pub(crate) fn service(daemon: Daemon, control: SaControl) -> SaServiceServer<Sa> {
-    SaServiceServer::new(Sa { daemon, control })
+    let verifications = Arc::new(Semaphore::new(verify::MAX_CALLS));
+    SaServiceServer::new(Sa { daemon, control, namer: Namer::default(), verifications })
 }
 
 #[tonic::async_trait]
@@ -46,13 +60,16 @@ impl SaService for Sa {
         &self,
         _: Request<ListSaPortsRequest>,
     ) -> Result<Response<ListSaPortsResponse>, Status> {
-        let layers = self.control.layers();
-        let layers = layers.borrow();
-        let ports = self.control.engines.ports();
-        Ok(Response::new(ListSaPortsResponse {
-            ports: ports.iter().map(|port| convert::port(port, &layers)).collect(),
-            node_settings: Some(convert::effective(&layers, &None)),
-        }))
+        let mut response = {
+            let (ports, layers) = (self.control.engines.ports(), self.control.layers());
+            let layers = layers.borrow();
+            ListSaPortsResponse {
+                ports: ports.iter().map(|port| convert::port(port, &layers)).collect(),
+                node_settings: Some(convert::effective(&layers, &None)),
+            }
+        };
+        self.namer.name(&mut response.ports).await;
+        Ok(Response::new(response))
     }
 
     async fn update_sa_settings(
@@ -60,7 +77,7 @@ impl SaService for Sa {
         request: Request<UpdateSaSettingsRequest>,
     ) -> Result<Response<UpdateSaSettingsResponse>, Status> {
         let UpdateSaSettingsRequest { port, settings, update_mask, ttl } = request.into_inner();
-        let scope = port_name(&port)?;
+        let scope = port_name("port", &port)?;
         let settings = settings.unwrap_or_default();
         let given = [
             (Field::Depth.name(), settings.depth.is_some()),
@@ -97,51 +114,52 @@ impl SaService for Sa {
         &self,
         request: Request<ResolvePathsRequest>,
     ) -> Result<Response<Self::ResolvePathsStream>, Status> {
-        let trace = trace_context(&request);
-        let ResolvePathsRequest { destinations, port, pkey } = request.into_inner();
-        let pkey = pkey.map(PKey::try_from).transpose().map_err(|error| invalid("pkey", error))?;
-        let queries = resolve::queries(destinations, pkey)?;
-        let port = self.source_port(&port)?;
-        let responses = resolve::run(&self.daemon, self.control.layers(), port, queries, trace);
+        let (trace, requester) = (trace_context(&request), requester::of(&request));
+        let request = request.into_inner();
+        let (targets, options) = resolve::read(&request)?;
+        let port = self.source_port(&request.port, request.no_cache)?;
+        let spans = Spans::new(&self.daemon.tracer, trace, &port, requester);
+        let names = names::Names;
+        let call = resolve::Call { port, requester, options, names, spans };
+        Ok(Response::new(until_stopping(&self.daemon.stopping, call.run(&self.control, targets))))
+    }
+
+    async fn list_paths(
+        &self,
+        request: Request<ListPathsRequest>,
+    ) -> Result<Response<ListPathsResponse>, Status> {
+        let ListPathsRequest { page_size, page_token, filter } = request.into_inner();
+        let filter = filter.unwrap_or_default();
+        let page = Page::new(page_size, &page_token, ("paths", &filter))?;
+        let filter = self.filter(filter).await?;
+        Ok(Response::new(list::page(&self.control.engines, &filter, &page).await))
+    }
+
+    type VerifyPathsStream = Responses<VerifyPathsResponse>;
+
+    async fn verify_paths(
+        &self,
+        request: Request<VerifyPathsRequest>,
+    ) -> Result<Response<Self::VerifyPathsStream>, Status> {
+        let (trace, requester) = (trace_context(&request), requester::of(&request));
+        let filter = self.filter(request.into_inner().filter.unwrap_or_default()).await?;
+        let place = self.verifications.clone().try_acquire_owned().map_err(|_| {
+            let message = format!("{} verifications are running already", verify::MAX_CALLS);
+            failure(Code::ResourceExhausted, "TOO_MANY_VERIFICATIONS", message, &[])
+        })?;
+        let spans = |port: &_| Spans::new(&self.daemon.tracer, trace, port, requester);
+        let responses = verify::run(&self.control, &filter, requester, spans, place).await;
         Ok(Response::new(until_stopping(&self.daemon.stopping, responses)))
     }
-}
 
-impl Sa {
-    fn named_port(&self, name: &PortName) -> Result<Port, Status> {
-        self.control.engines.port(name).ok_or_else(|| {
-            let ports = self.control.engines.ports();
-            let names: Vec<_> = ports.iter().map(|port| port.name().to_string()).collect();
-            let known = if names.is_empty() { "none".into() } else { names.join(", ") };
-            let message = format!("there is no InfiniBand port {name}; this node has {known}");
-            failure(Code::NotFound, "PORT_NOT_FOUND", message, &[("port", &name.to_string())])
-        })
+    async fn flush_paths(
+        &self,
+        request: Request<FlushPathsRequest>,
+    ) -> Result<Response<FlushPathsResponse>, Status> {
+        let filter = self.filter(request.into_inner().filter.unwrap_or_default()).await?;
+        let flushed_count = self.control.snapshots.flush(filter).await? as u64;
+        Ok(Response::new(FlushPathsResponse { flushed_count }))
     }
-
-    fn source_port(&self, text: &str) -> Result<Port, Status> {
-        let port = match port_name(text)? {
-            Some(name) => self.named_port(&name)?,
-            None => self.control.engines.default_port().ok_or_else(no_device)?,
-        };
-        let Some(problem) = port.problem() else { return Ok(port) };
-        let name = port.name().to_string();
-        let message = format!("{name} cannot query its SA: {problem}");
-        Err(failure(Code::FailedPrecondition, "PORT_UNUSABLE", message, &[("port", &name)]))
-    }
-}
-
-fn no_device() -> Status {
-    let cause = if cfg!(feature = "rdma") {
-        "this node has no InfiniBand port, and only InfiniBand has an SA"
-    } else {
-        "this weftd was built without RDMA"
-    };
-    let message = format!("{cause}; to rehearse, start weftd with --simulate-subnet HOSTS");
-    failure(Code::FailedPrecondition, "NO_DEVICE", message, &[])
-}
-
-fn port_name(text: &str) -> Result<Option<PortName>, Status> {
-    (!text.is_empty()).then(|| text.parse()).transpose().map_err(|error| invalid("port", error))
 }
 
 /// The value that `settings` gives `field`, if any.
@@ -150,7 +168,8 @@ fn value(field: Field, settings: &SaSettings) -> Result<Option<Value>, Status> {
     let value = match field {
         Field::Depth => match settings.depth.map(|depth| depth.choice) {
             Some(Some(sa_depth::Choice::Fixed(depth))) => Some(Value::Depth(Depth::Fixed(depth))),
-            Some(None) => return Err(invalid(&path, "give a fixed depth")),
+            Some(Some(sa_depth::Choice::Auto(_))) => Some(Value::Depth(Depth::Auto)),
+            Some(None) => return Err(invalid(&path, "choose fixed or auto")),
             None => None,
         },
         Field::Timeout => {

@@ -1,0 +1,180 @@
+//! Host lists as Slurm and pdsh write them, such as `gpu[001-512],rack[1-2]n[1,3-4]`.
+
+use std::{fmt::Write, ops::RangeInclusive};
+
+/// Room for any GID or address, and for twice the longest host name that Linux allows.
+pub(super) const MAX_NAME_BYTES: usize = 128;
+
+/// Why a host list cannot be expanded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(super) enum Error {
+    #[error("a name is empty")]
+    Empty,
+    #[error("brackets come in pairs, and do not nest")]
+    Brackets,
+    #[error("brackets hold decimal numbers and ranges of them, such as [1,3,10-19]")]
+    Number,
+    #[error("a range goes from the lower number to the higher")]
+    Backwards,
+    #[error("a name has at most {MAX_NAME_BYTES} bytes")]
+    TooLong,
+    #[error("it stands for too many names")]
+    TooMany,
+}
+
+/// The names that `list` stands for, in order, if there are at most `limit`.
+///
+/// Each pattern is measured before it is expanded, so a refusal costs no more than `limit` names.
+pub(super) fn expand(mut list: &str, limit: usize) -> Result<Vec<String>, Error> {
+    let mut names = Vec::new();
+    loop {
+        let (pattern, rest) = Pattern::parse(list, limit - names.len())?;
+        spell(&pattern.groups, pattern.suffix, &mut String::new(), &mut names);
+        match rest {
+            Some(rest) => list = rest,
+            None => return Ok(names),
+        }
+    }
+}
+
+/// One item of a list, such as `rack[1-2]n[1,3-4]-ib`.
+struct Pattern<'a> {
+    groups: Vec<Group<'a>>,
+    suffix: &'a str,
+}
+
+/// A pair of brackets, with the text before it.
+struct Group<'a> {
+    prefix: &'a str,
+    ranges: Vec<Range>,
+}
+
+struct Range {
+    numbers: RangeInclusive<u32>,
+    /// The length of the first number as it was written. Zeros pad the others to it.
+    width: usize,
+}
+
+impl<'a> Pattern<'a> {
+    /// Reads up to the first comma outside brackets, and gives what follows that.
+    fn parse(mut text: &'a str, limit: usize) -> Result<(Self, Option<&'a str>), Error> {
+        let (mut groups, mut count, mut bytes) = (Vec::new(), 1_usize, 0);
+        loop {
+            let (literal, rest) = text.split_at(text.find(['[', ']', ',']).unwrap_or(text.len()));
+            bytes += literal.len();
+            if bytes > MAX_NAME_BYTES {
+                return Err(Error::TooLong);
+            } else if count > limit {
+                return Err(Error::TooMany);
+            }
+            let Some(rest) = rest.strip_prefix('[') else {
+                return match bytes {
+                    _ if rest.starts_with(']') => Err(Error::Brackets),
+                    0 => Err(Error::Empty),
+                    _ => Ok((Self { groups, suffix: literal }, rest.strip_prefix(','))),
+                };
+            };
+            let pair = rest.split_once(']').filter(|(inside, _)| !inside.contains('['));
+            let (inside, rest) = pair.ok_or(Error::Brackets)?;
+            // One range beyond the limit is enough to be refused.
+            let ranges = inside.split(',').take(limit.saturating_add(1)).map(Range::parse);
+            let ranges = ranges.collect::<Result<Vec<_>, _>>()?;
+            count =
+                count.saturating_mul(ranges.iter().map(Range::len).fold(0, usize::saturating_add));
+            bytes += ranges.iter().map(Range::longest).max().unwrap_or(0);
+            groups.push(Group { prefix: literal, ranges });
+            text = rest;
+        }
+    }
+}
+
+impl Range {
+    fn parse(text: &str) -> Result<Self, Error> {
+        let number = |digits: &str| {
+            digits.parse().ok().filter(|_| !digits.starts_with('+')).ok_or(Error::Number)
+        };
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        let numbers = number(first)?..=number(last)?;
+        if numbers.is_empty() {
+            return Err(Error::Backwards);
+        }
+        Ok(Self { numbers, width: first.len() })
+    }
+
+    fn len(&self) -> usize {
+        ((self.numbers.end() - self.numbers.start()) as usize).saturating_add(1)
+    }
+
+    fn longest(&self) -> usize {
+        self.width.max(self.numbers.end().checked_ilog10().unwrap_or(0) as usize + 1)
+    }
+}
+
+/// Adds every name that begins with `start`. Each group adds a byte, which bounds the recursion.
+fn spell(groups: &[Group<'_>], suffix: &str, start: &mut String, names: &mut Vec<String>) {
+    let Some((Group { prefix, ranges }, later)) = groups.split_first() else {
+        return names.push([start.as_str(), suffix].concat());
+    };
+    let length = start.len();
+    for Range { numbers, width } in ranges {
+        for number in numbers.clone() {
+            // Writing to a string cannot fail.
+            let _ = write!(start, "{prefix}{number:0width$}");
+            spell(later, suffix, start, names);
+            start.truncate(length);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_expand_in_order_and_keep_their_zeros() {
+        for (list, names) in [
+            ("gpu7", "gpu7"),
+            ("fe80::1,0x10", "fe80::1 0x10"),
+            ("gpu[008-010]", "gpu008 gpu009 gpu010"),
+            ("[9-11]", "9 10 11"),
+            ("n[99-100,07,0]-ib,é", "n99-ib n100-ib n07-ib n0-ib é"),
+            ("r[1-2]n[1,3]", "r1n1 r1n3 r2n1 r2n3"),
+            ("[4294967295]", "4294967295"),
+        ] {
+            assert_eq!(expand(list, 5).unwrap().join(" "), names);
+        }
+    }
+
+    #[test]
+    fn each_mistake_has_its_error() {
+        for (lists, error) in [
+            (&["", "a,", ",a", "a,,b"][..], Error::Empty),
+            (&["a[1", "a1]", "a[[1]]", "a[1]]"], Error::Brackets),
+            (
+                &["[]", "[a]", "[1,]", "[1-]", "[-1]", "[+1]", "[1-2-3]", "[4294967296]"],
+                Error::Number,
+            ),
+            (&["[2-1]"], Error::Backwards),
+        ] {
+            for list in lists {
+                assert_eq!(expand(list, 10), Err(error), "{list}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_list_is_measured_before_it_is_expanded() {
+        let (vast, repeats) = ("[0-4294967295]".repeat(9), format!("[{}1]", "1,".repeat(1000)));
+        for list in ["[1-7]", "[1-3][1-2],a", "a,b,c,d,e,f,g", &vast, &repeats] {
+            assert_eq!(expand(list, 6), Err(Error::TooMany), "{list}");
+        }
+        assert_eq!(expand("a", 0), Err(Error::TooMany));
+
+        let prefix = "a".repeat(MAX_NAME_BYTES - 1);
+        assert!(expand(&format!("{prefix}[1-9]"), 10).is_ok());
+        let (deep, wide) = ("[1]".repeat(100_000), format!("[{}]", "0".repeat(100_000)));
+        for list in [format!("{prefix}[1-10]"), format!("{prefix}bc"), deep, wide] {
+            assert_eq!(expand(&list, 10), Err(Error::TooLong));
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Finds the ports and paths that a request names.
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tonic::{Code, Status};
+use weft::{
+    PortName,
+    sa::{Destination, PKey, Port},
+};
+use weft_proto::v1::PathFilter;
+
+use super::{
+    Sa,
+    destination::{self, Target},
+};
+use crate::{
+    grpc::error::{failure, invalid},
+    sa::Filter,
+};
+
+/// How many of a filter's names are looked up at once.
+const LOOKUPS: usize = 64;
+
+pub(super) fn port_name(field: &str, text: &str) -> Result<Option<PortName>, Status> {
+    (!text.is_empty()).then(|| text.parse()).transpose().map_err(|error| invalid(field, error))
+}
+
+impl Sa {
+    pub(super) fn named_port(&self, name: &PortName) -> Result<Port, Status> {
+        self.control.engines.port(name).ok_or_else(|| {
+            let ports = self.control.engines.ports();
+            let names: Vec<_> = ports.iter().map(|port| port.name().to_string()).collect();
+            let known = if names.is_empty() { "none".into() } else { names.join(", ") };
+            let message = format!("there is no InfiniBand port {name}; this node has {known}");
+            failure(Code::NotFound, "PORT_NOT_FOUND", message, &[("port", &name.to_string())])
+        })
+    }
+
+    /// A port that cannot query its SA still serves what it has cached.
+    pub(super) fn source_port(&self, text: &str, no_cache: bool) -> Result<Port, Status> {
+        let port = match port_name("port", text)? {
+            Some(name) => self.named_port(&name)?,
+            None => self.control.engines.default_port().ok_or_else(no_device)?,
+        };
+        let problem = port.problem().filter(|_| no_cache || port.status().cache.paths == 0);
+        let Some(problem) = problem else { return Ok(port) };
+        let name = port.name().to_string();
+        let message = format!("{name} cannot query its SA: {problem}");
+        Err(failure(Code::FailedPrecondition, "PORT_UNUSABLE", message, &[("port", &name)]))
+    }
+
+    pub(super) async fn filter(&self, filter: PathFilter) -> Result<Filter, Status> {
+        let port = port_name("filter.port", &filter.port)?;
+        let pkey = filter.pkey.map(PKey::try_from).transpose();
+        let pkey = pkey.map_err(|error| invalid("filter.pkey", error))?;
+        let targets = destination::read("filter.destinations", &filter.destinations)?;
+        if let Some(name) = &port {
+            self.named_port(name)?;
+        }
+        let mut filter = Filter { port, pkey, ..Filter::default() };
+        let ports = filter.ports(&self.control.engines);
+        let lookups = stream::iter(targets).map(|target| self.addresses(&ports, target));
+        let found: Vec<_> = lookups.buffered(LOOKUPS).try_collect().await?;
+        filter.destinations.extend(found.into_iter().flatten());
+        Ok(filter)
+    }
+
+    /// What `target` stands for on any of `ports`. It is never nothing, which would match all.
+    async fn addresses(&self, ports: &[Port], target: Target) -> Result<Vec<Destination>, Status> {
+        if let Some(address) = target.address {
+            return Ok(vec![address]);
+        }
+        let (mut found, mut first_error) = (Vec::new(), None);
+        for port in ports {
+            match super::names::Names.gid(port, target.name()).await {
+                Ok(gid) => found.push(Destination::Gid(gid)),
+                Err(error) => first_error = first_error.or(Some(error)),
+            }
+        }
+        if !found.is_empty() {
+            return Ok(found);
+        }
+        let metadata = [("name", target.name())];
+        Err(first_error.map_or_else(no_device, |error| {
+            failure(Code::NotFound, "NAME_NOT_FOUND", error, &metadata)
+        }))
+    }
+}
+
+fn no_device() -> Status {
+    let cause = if cfg!(feature = "rdma") {
+        "this node has no InfiniBand port, and only InfiniBand has an SA"
+    } else {
+        "this weftd was built without RDMA"
+    };
+    let message = format!("{cause}; to rehearse, start weftd with --simulate-subnet HOSTS");
+    failure(Code::FailedPrecondition, "NO_DEVICE", message, &[])
+}
