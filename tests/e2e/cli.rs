@@ -15,15 +15,15 @@ use crate::harness::{Daemon, Finished, binary, command, eventually, in_time, run
 const HOSTILE: &str = "no\x1b[2J\n\u{9b}\u{202e}way";
 const ESCAPED: &str = r"no\u{1b}[2J\n\u{9b}\u{202e}way";
 
-async fn ctl(daemon: &Daemon, line: &str) -> Finished {
+pub(crate) async fn ctl(daemon: &Daemon, line: &str) -> Finished {
     daemon.weftctl(&line.split(' ').collect::<Vec<_>>()).await
 }
 
-async fn table(daemon: &Daemon, line: &str) -> String {
+pub(crate) async fn table(daemon: &Daemon, line: &str) -> String {
     ctl(daemon, line).await.succeeded()
 }
 
-async fn json(daemon: &Daemon, line: &str) -> Value {
+pub(crate) async fn json(daemon: &Daemon, line: &str) -> Value {
     serde_json::from_str(&table(daemon, &format!("-o json {line}")).await).unwrap()
 }
 
@@ -33,7 +33,7 @@ fn text(value: &Value) -> String {
 
 /// Requires a line that starts with these words, however they are spaced.
 #[track_caller]
-fn assert_row(output: &str, start: &str) {
+pub(crate) fn assert_row(output: &str, start: &str) {
     let words = |line: &str| line.split_whitespace().collect::<Vec<_>>().join(" ") + " ";
     assert!(
         output.lines().any(|line| words(line).starts_with(&words(start))),
@@ -291,7 +291,10 @@ async fn each_mistake_gets_its_exit_status_and_its_next_step() {
         (&format!("connect {taken} --private-data 0123456789abcdefg"), 1, "change --private-data"),
         ("sa set --depth 0", 1, "hint: change --depth"),
         ("sa set --depth 1 --port sim9:1", 1, "hint: `weftctl sa status`"),
-        ("path resolve 1 nowhere --port sim0:1", 1, "hint: change LID|GID"),
+        ("path resolve 1 gpu[1 --port sim0:1", 1, "hint: change LID|GID|NAME"),
+        ("path list --pkey 0", 1, "hint: change --pkey"),
+        ("path flush --port sim9:1", 1, "hint: `weftctl sa status`"),
+        ("sa set --depth fast", 2, "a number, or auto"),
         ("sa set --timeout 5", 2, "with its unit"),
         ("path resolve 9-2", 2, "from the lower to the higher"),
         ("-o json path resolve 1 --summary", 2, "no JSON form"),

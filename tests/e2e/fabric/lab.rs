@@ -9,7 +9,7 @@ use nix::{
 use tempfile::TempDir;
 use weft_proto::v1::Path;
 
-use crate::harness::{Daemon, command, eventually, run};
+use crate::harness::{Builder, Daemon, command, eventually, run};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab/ib-fabric");
 /// A second partition, so that a path's P_Key is more than a constant.
@@ -26,26 +26,33 @@ pub(super) struct Fabric(TempDir);
 impl Fabric {
     pub(super) async fn up(spines: u32, leaves: u32, hosts_per_leaf: u32) -> Self {
         let fabric = Self(tempfile::Builder::new().prefix("weft-fabric-").tempdir().unwrap());
-        let partitions = fabric.0.path().join("partitions");
-        fs::write(&partitions, PARTITIONS).unwrap();
-        let shape = [spines, leaves, hosts_per_leaf].map(|count| count.to_string());
-        let mut up = command(SCRIPT);
-        run(up.arg(fabric.0.path()).arg("up").args(shape).env("PARTITIONS", partitions))
-            .await
-            .succeeded();
+        fs::write(fabric.0.path().join("partitions"), PARTITIONS).unwrap();
+        let [spines, leaves, hosts] = [spines, leaves, hosts_per_leaf].map(|n| n.to_string());
+        fabric.script(&["up", &spines, &leaves, &hosts]).await;
         fabric
     }
 
-    /// Its timeout is long, so that a busy machine causes no retries.
+    /// Runs the lab's script. Every subnet manager that it starts has the same partitions.
+    pub(super) async fn script(&self, words: &[&str]) {
+        let (folder, mut script) = (self.0.path(), command(SCRIPT));
+        script.arg(folder).args(words).env("PARTITIONS", folder.join("partitions"));
+        run(&mut script).await.succeeded();
+    }
+
     pub(super) async fn daemon(&self) -> Daemon {
+        self.builder().start().await
+    }
+
+    /// Its timeout is long, so that a busy machine causes no retries.
+    pub(super) fn builder(&self) -> Builder {
         let prefix: [OsString; 4] =
             [SCRIPT.into(), self.0.path().into(), "run".into(), "h5".into()];
-        Daemon::builder().prefix(prefix).set("sa.timeout", "60s").start().await
+        Daemon::builder().prefix(prefix).set("sa.timeout", "60s")
     }
 
     /// Gives ibsim a command, which takes effect soon after this returns.
     pub(super) async fn console(&self, line: &str) {
-        run(command(SCRIPT).arg(self.0.path()).args(["console", line])).await.succeeded();
+        self.script(&["console", line]).await;
     }
 
     /// Returns once every thread has stopped: until then, one of them may still answer.
@@ -63,6 +70,22 @@ impl Fabric {
 
     pub(super) fn resume_subnet_manager(&self) {
         kill(self.subnet_manager(), Signal::SIGCONT).unwrap();
+    }
+
+    /// Starts the subnet manager again, with another LID for `host` in its table.
+    pub(super) async fn move_lid(&self, host: u32, lid: u32) {
+        let (table, guid) = (self.0.path().join("sm0/guid2lid"), 0x10_0001 + 2 * host);
+        let guid = format!("{guid:#018x}");
+        let old = eventually("OpenSM's table of LIDs", async || {
+            fs::read_to_string(&table).ok().filter(|table| table.contains(&guid))
+        });
+        let old = old.await;
+        self.script(&["kill", "sm0"]).await;
+        self.console("X 0").await;
+        let others: String =
+            old.split_inclusive('\n').filter(|line| !line.starts_with(&guid)).collect();
+        fs::write(&table, format!("{others}{guid} {lid:#06x} {lid:#06x}\n")).unwrap();
+        self.script(&["sm", "sm0", "h0", "5"]).await;
     }
 
     fn subnet_manager(&self) -> Pid {

@@ -1,5 +1,6 @@
 //! weftd on libibumad, against a real OpenSM.
 
+mod cache;
 mod lab;
 
 use std::collections::HashSet;
@@ -20,7 +21,7 @@ const PORT: &str = "ibsim0:1";
 /// Asks for one path until it gives this outcome, since a fault takes a moment to bite or to heal.
 async fn until_outcome(port: Port<'_>, to: &str, wanted: Result<(), PathFailureCause>) {
     eventually(&format!("{wanted:?} for {to}"), async || {
-        (outcome(&port.resolve([to]).await[0]).map(drop) == wanted).then_some(())
+        (outcome(&port.ask_sa([to]).await[0]).map(drop) == wanted).then_some(())
     })
     .await;
 }
@@ -42,13 +43,13 @@ async fn every_path_of_1024_hosts_resolves_and_a_sample_equals_saquery() {
     let lids: Vec<_> = paths.iter().map(|path| path.destination_lid).collect();
     assert_eq!(lids.iter().collect::<HashSet<_>>().len(), 1024);
     assert_eq!((status.lid, status.sm_lid), (lids[5], lids[0]));
-    let by_lid = port.resolve(&lids).await;
+    let by_lid = port.ask_sa(&lids).await;
     assert!(by_lid.iter().map(|result| outcome(result).unwrap()).eq(paths.iter().copied()));
 
     for host in [0, 5, 6, 31, 32, 500, 777, 1023] {
-        assert_eq!(*paths[host], fabric.saquery(status.lid, lids[host], None).await);
+        assert_eq!(*paths[host], fabric.saquery(status.lid, lids[host], Some(0xffff)).await);
         let pkey = Some(0x8123);
-        let results = port.call(ResolvePathsRequest { pkey, ..port.request([lids[host]]) }).await;
+        let results = port.call(ResolvePathsRequest { pkey, ..port.uncached([lids[host]]) }).await;
         let path = outcome(&results[0]).unwrap();
         assert_eq!(
             (path.pkey, path),
@@ -80,7 +81,7 @@ async fn a_host_that_is_absent_has_no_path_until_it_returns() {
         assert_eq!(outcome(&port.call(request).await[0]).map(drop), no_path);
     }
 
-    let lid = outcome(&port.resolve([gid(15)]).await[0]).unwrap().destination_lid.to_string();
+    let lid = outcome(&port.ask_sa([gid(15)]).await[0]).unwrap().destination_lid.to_string();
     for (command, wanted) in [(r#"Unlink "h15""#, no_path), (r#"ReLink "h15""#, Ok(()))] {
         fabric.console(command).await;
         until_outcome(port, &lid, wanted).await;
@@ -101,7 +102,7 @@ async fn lose_mads_at(host: &str, timeout_ms: u64) {
     lose(30).await;
     eventually("a retry to bring an answer", async || {
         let before = port.settled().await;
-        port.resolve(gids()).await;
+        port.ask_sa(gids()).await;
         let after = port.settled().await;
         (after.answered - before.answered == 16 && after.retries > before.retries).then_some(())
     })
@@ -110,7 +111,7 @@ async fn lose_mads_at(host: &str, timeout_ms: u64) {
     lose(100).await;
     let (before, after) = eventually("every query to time out", async || {
         let before = port.settled().await;
-        let results = port.resolve(gids()).await;
+        let results = port.ask_sa(gids()).await;
         let lost = results.iter().all(|result| outcome(result) == Err(PathFailureCause::TimedOut));
         lost.then_some((before, port.settled().await))
     })
@@ -143,6 +144,7 @@ async fn a_stalled_sa_gets_only_the_depth_and_its_late_replies_are_dropped() {
     let fabric = Fabric::up(2, 4, 4).await;
     let daemon = fabric.daemon().await;
     let port = Port(&daemon, PORT);
+    port.set(depth(1)).await;
     fabric.stall_subnet_manager().await;
     let operator = async {
         port.until("one flight", |port| (port.in_flight, port.queue_length) == (1, 5)).await;
@@ -150,12 +152,12 @@ async fn a_stalled_sa_gets_only_the_depth_and_its_late_replies_are_dropped() {
         port.until("four flights", |port| (port.in_flight, port.queue_length) == (4, 2)).await;
         port.set(SaSettings { retries: Some(0), ..timeout(50) }).await;
     };
-    let (results, ()) = tokio::join!(port.resolve((0..6).map(gid)), operator);
+    let (results, ()) = tokio::join!(port.ask_sa((0..6).map(gid)), operator);
     assert!(results.iter().all(|result| outcome(result) == Err(PathFailureCause::TimedOut)));
 
     port.set(timeout(60_000)).await;
     fabric.resume_subnet_manager();
-    assert_eq!(outcome(&port.resolve([gid(9)]).await[0]).unwrap().destination_gid, gid(9));
+    assert_eq!(outcome(&port.ask_sa([gid(9)]).await[0]).unwrap().destination_gid, gid(9));
     port.until("the late replies", |port| port.counters.unwrap().stray_replies == 6).await;
 }
 

@@ -1,16 +1,18 @@
 //! Path queries on the simulated subnet.
 
+mod cache;
 pub(crate) mod client;
 mod settings;
+mod snapshot;
 pub(crate) mod storm;
+mod telemetry;
+mod weftctl;
 
-use client::{Port, depth, outcome};
+use client::{Port, outcome};
 use tonic::Code;
 use weft_proto::v1::{ListSaPortsRequest, Path, PathFailureCause, ResolvePathsRequest};
 
-use crate::harness::{
-    Builder, Collector, Daemon, attribute, bad_field, error_reason, eventually, in_time,
-};
+use crate::harness::{Builder, Daemon, bad_field, error_reason, in_time};
 
 const SIM: &str = "sim0:1";
 
@@ -46,7 +48,7 @@ async fn a_host_resolves_by_lid_and_by_gid_and_others_have_no_path() {
     assert_eq!(outcomes, [found, found, found, missing, missing]);
     assert_ne!(results[0].flight_duration.unwrap(), Default::default());
 
-    for (pkey, expected) in [(0x7fff, Ok(0x7fff)), (0x8123, Err(PathFailureCause::NoPath))] {
+    for (pkey, expected) in [(0x7fff, Ok(0xffff)), (0x8123, Err(PathFailureCause::NoPath))] {
         let request = ResolvePathsRequest { pkey: Some(pkey), ..port.request([2]) };
         assert_eq!(outcome(&port.call(request).await[0]).map(|path| path.pkey), expected);
     }
@@ -89,9 +91,9 @@ async fn a_huge_call_starves_nobody_and_cancelling_it_drops_its_queries() {
 
 #[tokio::test]
 async fn more_calls_than_the_queue_holds_are_told_so() {
-    let daemon = simulating(16).set("sa.queue_limit", "2").start().await;
+    let daemon = simulating(16).set("sa.queue_limit", "2").set("sa.depth", "1").start().await;
     let port = Port(&daemon, SIM);
-    let calls = futures_util::future::join_all((0..8).map(|_| port.resolve(vec![2; 200]))).await;
+    let calls = futures_util::future::join_all((0..8).map(|_| port.ask_sa(vec![2; 200]))).await;
     let failures: Vec<_> = calls.iter().flatten().filter_map(|r| outcome(r).err()).collect();
     assert!(!failures.is_empty());
     assert!(failures.iter().all(|&cause| cause == PathFailureCause::QueueFull));
@@ -103,11 +105,15 @@ async fn a_bad_request_names_its_field_and_sends_nothing() {
     let daemon = simulating(16).start().await;
     let port = Port(&daemon, SIM);
     let refusal = async |request| daemon.sa().resolve_paths(request).await.unwrap_err();
-    let padded = format!("{}2", "0".repeat(100));
+    let padded = format!("{}2", "0".repeat(200));
     for (request, field) in [
         (port.request([""; 0]), "destinations"),
         (port.request(vec![2; 100_001]), "destinations"),
-        (port.request(["2", "3", "gpu001"]), "destinations[2]"),
+        (port.request(["2", "gpu[1-4000000000]"]), "destinations"),
+        (port.request(["2", "3", "gpu[001"]), "destinations[2]"),
+        (port.request(["[49150-49152]"]), "destinations[0]"),
+        (ResolvePathsRequest { qos_class: 4096, ..port.request([2]) }, "qos_class"),
+        (ResolvePathsRequest { traffic_class: 256, ..port.request([2]) }, "traffic_class"),
         (port.request(["0"]), "destinations[0]"),
         (port.request(["2", &padded]), "destinations[1]"),
         (ResolvePathsRequest { pkey: Some(0x8000), ..port.request([2]) }, "pkey"),
@@ -156,79 +162,4 @@ async fn stopping_ends_a_storm_with_unavailable() {
     };
     let (exit, status) = tokio::join!(daemon.terminate(), end);
     assert_eq!((exit.code(), &*error_reason(&status)), (Some(0), "STOPPING"));
-}
-
-#[tokio::test]
-async fn metrics_count_each_query_and_mark_the_port_as_simulated() {
-    let daemon = simulating(16).start().await;
-    let port = Port(&daemon, SIM);
-    port.set(depth(4)).await;
-    port.resolve(1..=20).await;
-
-    let metrics = daemon.metrics().await;
-    let labels = [("device", "sim0"), ("port", "1"), ("simulated", "true")];
-    for (name, value) in [
-        ("weft_sa_port_up", 1.0),
-        ("weft_sa_depth", 4.0),
-        ("weft_sa_in_flight", 0.0),
-        ("weft_sa_queue_length", 0.0),
-        ("weft_sa_mads_sent_total", 20.0),
-        ("weft_sa_retries_total", 0.0),
-        ("weft_sa_stray_replies_total", 0.0),
-        ("weft_sa_queries_total", 20.0),
-        ("weft_sa_query_seconds_count", 20.0),
-        ("weft_sa_queue_seconds_count", 20.0),
-    ] {
-        assert_eq!(metrics.value(name, &labels), Some(value), "{name}");
-    }
-    assert_eq!(metrics.value("weft_sa_queries_total", &[("outcome", "answered")]), Some(20.0));
-}
-
-#[tokio::test]
-async fn each_query_has_a_span_under_its_call() {
-    let collector = Collector::start().await;
-    let daemon = simulating(16).args(["--otlp", &collector.url]).start().await;
-    Port(&daemon, SIM).resolve(1..=17).await;
-
-    let call = collector.span(|span| span.name.ends_with("ResolvePaths")).await;
-    let mut queries = collector.spans();
-    queries.retain(|span| span.name == "sa.query");
-    assert_eq!(queries.len(), 17);
-    queries.sort_by_key(|span| {
-        attribute(&span.attributes, "weft.sa.destination")?.parse::<u16>().ok()
-    });
-    for (lid, span) in (1..).zip(&queries) {
-        assert_eq!((&span.trace_id, &span.parent_span_id), (&call.trace_id, &call.span_id));
-        assert!(span.start_time_unix_nano < span.end_time_unix_nano);
-        let value = |key| attribute(&span.attributes, key).unwrap();
-        assert_eq!(value("weft.sa.destination"), lid.to_string());
-        assert_eq!(
-            ["weft.port", "weft.simulated", "weft.sa.attempts"].map(value),
-            [SIM, "true", "1"]
-        );
-        let error = span.status.clone().unwrap_or_default().message;
-        assert_eq!(error.contains("no such path"), lid == 17, "{error}");
-    }
-
-    let port = Port(&daemon, SIM);
-    let cancelled = port.begin(vec![2; 100_000]).await;
-    port.until("the queue to fill", |port| port.queue_length > 0).await;
-    drop(cancelled);
-    port.until("the call to be cancelled", |port| port.counters.unwrap().cancelled > 0).await;
-    let submitted = port.settled().await.queries as usize;
-    let spans = || collector.spans().iter().filter(|span| span.name == "sa.query").count();
-    eventually("a span for each cancelled query", async || (spans() == submitted).then_some(()))
-        .await;
-}
-
-#[tokio::test]
-async fn weftctl_sets_the_depth_and_resolves_a_path() {
-    let daemon = simulating(16).start().await;
-    daemon.weftctl(&["sa", "set", "--port", SIM, "--depth", "8"]).await.succeeded();
-    assert_eq!(Port(&daemon, SIM).status().await.depth, 8);
-    assert!(daemon.weftctl(&["sa", "status"]).await.succeeded().contains("simulated"));
-    let table = daemon.weftctl(&["path", "resolve", "--port", SIM, "12"]).await.succeeded();
-    assert!(table.contains("fe80::200:0:0:c"), "{table}");
-    daemon.weftctl(&["sa", "reset", "--port", SIM]).await.succeeded();
-    assert_eq!(Port(&daemon, SIM).status().await.depth, 1);
 }

@@ -10,7 +10,7 @@ use weft_proto::v1::{
 
 use super::{
     SIM,
-    client::{Port, depth, timeout},
+    client::{Port, auto_depth, depth, timeout},
     simulating,
 };
 use crate::harness::{Daemon, bad_field, error_reason, eventually};
@@ -100,6 +100,26 @@ async fn acknowledged_settings_are_back_after_kill_9() {
 }
 
 #[tokio::test]
+async fn an_automatic_depth_is_an_override_like_any_and_obeys_its_ceiling() {
+    let mut daemon = simulating(4).config("sa.depth = 32").start().await;
+    update(&daemon, set(SIM, auto_depth())).await;
+    daemon.kill().await;
+
+    daemon.restart().await;
+    let port = Port(&daemon, SIM);
+    let status = port.status().await;
+    let effective = status.effective.unwrap();
+    assert_eq!((effective.settings.unwrap().depth, status.max_depth), (auto_depth().depth, 16));
+    assert_eq!(effective.depth_origin.unwrap().source(), SettingSource::PortOverride);
+    assert_eq!(sa_events(&daemon).await, ["SA settings of sim0:1: depth set to auto"]);
+
+    daemon.reload("sa.max_depth = 2").await;
+    port.until("the reload", |port| port.max_depth == 2).await;
+    port.ask_sa(vec![2; 200]).await;
+    assert!((1..=2).contains(&port.status().await.peak_in_flight));
+}
+
+#[tokio::test]
 async fn an_override_runs_out_while_the_daemon_runs() {
     let daemon = simulating(4).start().await;
     update(&daemon, set(NODE, depth(3))).await;
@@ -111,7 +131,7 @@ async fn an_override_runs_out_while_the_daemon_runs() {
 
 #[tokio::test]
 async fn an_override_runs_out_once_while_the_daemon_is_down() {
-    let mut daemon = simulating(4).start().await;
+    let mut daemon = simulating(4).set("sa.depth", "1").start().await;
     let request = set_for(NODE, depth(9), Duration::from_secs(1));
     update(&daemon, request).await;
     let expiry = SystemTime::now().duration_since(UNIX_EPOCH).unwrap() + Duration::from_secs(1);
@@ -121,7 +141,7 @@ async fn an_override_runs_out_once_while_the_daemon_is_down() {
 
     for _ in 0..2 {
         daemon.restart().await;
-        assert_eq!(depth_in_force(&daemon).await, (1, SettingSource::Default));
+        assert_eq!(depth_in_force(&daemon).await, (1, SettingSource::Flag));
         assert_eq!(
             sa_events(&daemon).await,
             [

@@ -15,11 +15,12 @@ pub(crate) async fn change_the_depth_during_a_storm(port: Port<'_>, destinations
     let (over, asked) = (Cell::new(false), Cell::new(0));
     let caller = async || {
         while !over.get() {
-            let results = port.resolve(destinations).await;
+            let results = port.ask_sa(destinations).await;
             assert_eq!(results.iter().find(|result| outcome(result).is_err()), None);
             asked.set(asked.get() + results.len() as u64);
         }
     };
+    port.set(depth(1)).await;
     let operator = async {
         for limit in [1, 32, 1] {
             port.set(depth(limit)).await;

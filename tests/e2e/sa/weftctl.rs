@@ -1,0 +1,61 @@
+//! `weftctl sa` and `weftctl path`.
+
+use serde_json::Value;
+
+use super::{SIM, simulating};
+use crate::{
+    cli::{assert_row, ctl, json, table},
+    harness::{binary, command, run},
+};
+
+#[tokio::test]
+async fn an_operator_warms_lists_verifies_and_flushes_the_cache() {
+    let daemon = simulating(1100).set("sa.depth", "32").start().await;
+    let warm = "path resolve [1-1100] --port sim0:1 --summary";
+    for (flags, cached) in [("", 0), ("", 1100), (" --no-cache", 0)] {
+        let finished = ctl(&daemon, &format!("{warm}{flags}")).await;
+        assert_eq!((finished.stdout.lines().count(), &*finished.stderr), (1, ""));
+        let summary =
+            format!("1100 paths from sim0:1 (simulated): 0 failed, {cached} from the cache,");
+        assert_row(&finished.succeeded(), &summary);
+    }
+    let resolved = table(&daemon, "path resolve 12 --port sim0:1").await;
+    assert_row(&resolved, "12 12 fe80::200:0:0:c 0xffff 0 4096 200Gb/s cache");
+
+    let length = |list: &Value| list.as_array().unwrap().len();
+    assert_eq!(length(&json(&daemon, "path list").await["paths"]), 1100);
+    let listed = table(&daemon, "path list 12-13 --limit 1").await;
+    assert_row(&listed, "sim0:1 (simulated) 12 fe80::200:0:0:c 0xffff");
+    assert_row(&listed, "More cached paths");
+    let verified = table(&daemon, "path verify 1-10").await;
+    assert_eq!(verified, "10 cached paths: 10 confirmed, 0 changed, 0 gone, 0 unchecked\n");
+    assert_eq!(length(&json(&daemon, "path verify 1-10").await["checks"]), 10);
+
+    assert_eq!(table(&daemon, "path flush 1-100 --pkey 0x7fff").await, "Flushed 100 paths.\n");
+    assert_row(&table(&daemon, "sa set --depth auto").await, "depth auto node override");
+    let status = table(&daemon, "sa status").await;
+    assert_row(&status, "sim0:1 (simulated) 1000 0 0 1101 1100 0 1120");
+    assert_row(&status, "TOP-PROCESSES USER PID COMMAND");
+    assert_eq!(json(&daemon, "path flush").await["flushedCount"], "1000");
+    assert_eq!(table(&daemon, "path list").await, "No cached paths.\n");
+}
+
+#[tokio::test]
+async fn a_prolog_learns_which_host_failed() {
+    let daemon = simulating(4).start().await;
+    let finished = ctl(&daemon, "path resolve 3-6 --port sim0:1 --summary").await;
+    finished.failed(1, "2 of 4 paths did not resolve; for 5, the SA knows no such path");
+}
+
+#[tokio::test]
+async fn a_terminal_shows_progress_and_then_only_the_result() {
+    let daemon = simulating(200).set("sa.depth", "1").start().await;
+    let mut script = command("script");
+    let line = format!(r#""$CTL" path resolve 1-200 --port {SIM} --summary"#);
+    script.args(["-qec", &line, "/dev/null"]).envs([("SHELL", "/bin/sh"), ("TERM", "xterm")]);
+    script.env("CTL", binary("weftctl")).env("WEFT_SERVER", daemon.address());
+    let screen = run(&mut script).await.succeeded();
+    let (before, after) = screen.rsplit_once("\x1b[2K").expect("the bar's line is erased");
+    assert!(before.contains("Resolving [") && before.contains("/200"), "{screen:?}");
+    assert!(after.starts_with("200 paths from"), "{screen:?}");
+}
