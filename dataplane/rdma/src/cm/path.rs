@@ -25,7 +25,8 @@ struct PathData {
 pub struct PathEnds {
     pub source_gid: [u8; 16],
     pub destination_gid: [u8; 16],
-    pub pkey: u16,
+    /// From the IPoIB interface, so unset on Ethernet.
+    pub pkey: Option<u16>,
     pub service_id: u64,
 }
 
@@ -39,7 +40,7 @@ impl CmId {
             PathEnds {
                 source_gid: address.sgid.raw,
                 destination_gid: address.dgid.raw,
-                pkey: u16::from_be(address.pkey),
+                pkey: (address.pkey != 0).then_some(u16::from_be(address.pkey)),
                 service_id: u64::from(sys::rdma_port_space::RDMA_PS_TCP) << 16 | u64::from(port),
             }
         }

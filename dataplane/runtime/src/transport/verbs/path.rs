@@ -79,7 +79,8 @@ impl Drop for CachedRoute {
 /// As the kernel does, it asks for an IPv4 type of service as a QoS class.
 fn query(ends: &PathEnds, is_ipv4: bool, class: u8) -> PathQuery {
     let mut query = PathQuery::new(Destination::Gid(Gid(ends.destination_gid)));
-    (query.pkey, query.service_id) = (Some(PKey(ends.pkey)), ends.service_id);
+    query.pkey = ends.pkey.map(PKey);
+    query.service_id = ends.service_id;
     (query.qos_class, query.traffic_class) = if is_ipv4 { (class.into(), 0) } else { (0, class) };
     query
 }
