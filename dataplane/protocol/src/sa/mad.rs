@@ -6,7 +6,7 @@ use zerocopy::{
     transmute,
 };
 
-use super::PKey;
+use super::{PKey, path};
 
 /// The size of a MAD on the wire.
 pub const MAD_SIZE: usize = 256;
@@ -95,6 +95,16 @@ impl Mad {
 
     pub(super) fn is_response(&self) -> bool {
         self.method & METHOD_RESPONSE != 0
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        self.status.get() & status::BUSY != 0
+    }
+
+    /// Every SA serves paths. A host on which none runs has its kernel answer that it does not.
+    pub(super) fn says_no_sa(&self) -> bool {
+        (self.attribute.get(), self.status.get())
+            == (path::ATTRIBUTE, status::UNSUPPORTED_ATTRIBUTE)
     }
 
     /// The SA's response to this request: a record, or a status that says why there is none.

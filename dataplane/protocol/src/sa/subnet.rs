@@ -57,12 +57,17 @@ impl SimulatedSubnet {
         Gid((GID_BASE | u128::from(lid.0)).to_be_bytes())
     }
 
+    /// Whether a request that arrives now is dropped.
+    pub fn is_full(&self, now: Instant) -> bool {
+        self.idle_at.is_some_and(|idle| idle > now + self.model.service_time * self.model.backlog)
+    }
+
     pub fn handle_request(&mut self, now: Instant, bytes: &[u8]) {
         let Some(request) = Mad::parse(bytes).filter(|mad| !mad.is_response()) else { return };
-        let start = self.idle_at.map_or(now, |idle_at| idle_at.max(now));
-        if start - now > self.model.service_time * self.model.backlog {
+        if self.is_full(now) {
             return;
         }
+        let start = self.idle_at.map_or(now, |idle_at| idle_at.max(now));
         let served = start + self.model.service_time;
         self.idle_at = Some(served);
         let answer = self.find_path(&request).map(|path| path.to_bytes());

@@ -1,7 +1,12 @@
-use std::iter;
+mod adapting;
+mod fairness;
+mod launch;
+mod random;
+
+use std::{collections::BTreeSet, iter, time::Duration};
 
 use super::*;
-use crate::sa::{Destination, Lid, PathQuery, SaModel, SimulatedSubnet};
+use crate::sa::{Destination, Lid, MAD_SIZE, PathError, PathQuery, SaModel, SimulatedSubnet};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -27,16 +32,11 @@ impl Bench {
     }
 
     fn submit(&mut self, lids: impl IntoIterator<Item = u16>) -> Vec<QueryId> {
-        let submit = |lid| {
-            let query = PathQuery::new(Destination::Lid(Lid(lid)));
-            self.engine.submit(
-                self.now,
-                Request::path(SimulatedSubnet::gid(Lid(1)), &query),
-                Requester::Local,
-                lid,
-            )
-        };
-        lids.into_iter().map(submit).collect()
+        self.submit_for(Requester::Local, lids)
+    }
+
+    fn submit_for(&mut self, who: Requester, lids: impl IntoIterator<Item = u16>) -> Vec<QueryId> {
+        lids.into_iter().map(|lid| self.engine.submit(self.now, request(lid), who, lid)).collect()
     }
 
     fn send(&mut self) -> Vec<Bytes> {
@@ -62,6 +62,18 @@ impl Bench {
             .map(|end| (end.context, end.outcome))
             .collect()
     }
+}
+
+fn process(uid: u32, pid: u32) -> Requester {
+    Requester::Process { uid, pid }
+}
+
+fn request(lid: u16) -> Request {
+    Request::path(SimulatedSubnet::gid(Lid(1)), &PathQuery::new(Destination::Lid(Lid(lid))))
+}
+
+fn busy(request: &Bytes) -> Bytes {
+    Mad::parse(request).unwrap().respond(Err(1))
 }
 
 /// The reply, with the upper half of its transaction id overwritten as the kernel does.
@@ -162,9 +174,9 @@ fn a_returned_header_is_a_lost_attempt_and_never_a_reply() {
     let mut bench = Bench::new(1, 10);
     bench.submit([1]);
     let first = bench.send()[0];
-    bench.engine.handle_unanswered(&first[..24]);
+    bench.engine.handle_unanswered(bench.now, &first[..24]);
     assert_eq!(lids(&bench.send()), [1]);
-    bench.engine.handle_unanswered(&first[..24]);
+    bench.engine.handle_unanswered(bench.now, &first[..24]);
     assert!(bench.send().is_empty(), "the second attempt is still awaited");
     assert_eq!((bench.ended(), bench.engine.counters().stray_replies), (vec![], 0));
 }
@@ -237,82 +249,4 @@ fn depth_shortens_a_storm_until_the_sa_is_saturated() {
         (bench.now - start).as_millis()
     };
     assert_eq!([1, 16, 64, 1024].map(storm), [920, 58, 20, 20]);
-}
-
-#[test]
-fn whatever_happens_each_query_ends_once_and_the_depth_holds() {
-    let mut outcomes = [0; 5];
-    for seed in 0..200 {
-        let counters = random_run(seed);
-        let Counters { answered, timed_out, send_failed, queue_full, cancelled, .. } = counters;
-        let counts = [answered, timed_out, send_failed, queue_full, cancelled];
-        assert_eq!(counts.iter().sum::<u64>(), counters.queries, "seed {seed}");
-        outcomes = std::array::from_fn(|kind| outcomes[kind] + counts[kind]);
-    }
-    assert!(outcomes.iter().all(|&count| count > 100), "{outcomes:?}");
-}
-
-fn random_run(seed: u64) -> Counters {
-    const QUEUE_LIMIT: usize = 12;
-    let mut rng = fastrand::Rng::with_seed(seed);
-    let mut bench = Bench::new(rng.u32(1..6), QUEUE_LIMIT);
-    bench.engine.next_transaction = u32::MAX - 20;
-    let (mut ids, mut sent) = (Vec::new(), Vec::<Bytes>::new());
-    for _ in 0..400 {
-        let recent = sent.len().checked_sub(rng.usize(1..6)).map(|index| sent[index]);
-        match (rng.u8(..12), recent) {
-            (0..4, _) => ids.extend(bench.submit([ids.len() as u16 + 1])),
-            (4..7, Some(request)) => bench.answer(&request),
-            (7, Some(request)) => bench.engine.handle_unanswered(&request[..24]),
-            (8, _) if !ids.is_empty() => {
-                bench.engine.cancel(bench.now, ids[rng.usize(..ids.len())])
-            }
-            (9, _) => bench.change(|settings| {
-                let timeout = Duration::from_millis(rng.u64(500..4000));
-                let depth = Depth::Fixed(rng.u32(1..6));
-                settings.with_depth(depth)?.with_timeout(timeout)?.with_retries(rng.u32(..3))
-            }),
-            _ => bench.wait(Duration::from_millis(rng.u64(..700))),
-        }
-        // A driver may take several inputs before it sends.
-        if rng.u8(..4) == 0 {
-            continue;
-        }
-        let landing = bench.engine.in_flight();
-        while let Some(transmit) = bench.engine.poll_transmit(bench.now) {
-            assert!(bench.engine.in_flight() <= bench.engine.depth().max(landing), "seed {seed}");
-            let result = if rng.u8(..20) == 0 { Err(String::new()) } else { Ok(()) };
-            sent.extend(result.is_ok().then_some(transmit.mad));
-            bench.engine.handle_sent(bench.now, transmit.query, result);
-        }
-        let engine = &bench.engine;
-        assert!(engine.peak_in_flight() <= engine.depth(), "seed {seed}");
-        assert!(engine.queue_length() <= QUEUE_LIMIT, "seed {seed}");
-        assert!(engine.queue_length() == 0 || engine.in_flight() >= engine.depth(), "seed {seed}");
-        assert_eq!(
-            engine.awaited.len(),
-            engine.in_flight(),
-            "seed {seed}: a flight has no deadline"
-        );
-    }
-    if rng.bool() {
-        bench.engine.cancel_all(bench.now);
-    }
-    sent.extend(bench.send());
-    while let Some(deadline) = bench.engine.poll_timeout() {
-        bench.wait(deadline - bench.now);
-        sent.extend(bench.send());
-    }
-
-    let mut ended = bench.ended();
-    ended.sort_by_key(|&(lid, _)| lid);
-    assert!(ended.iter().map(|&(lid, _)| lid).eq(1..=ids.len() as u16), "seed {seed}");
-    for (lid, outcome) in ended {
-        if matches!(outcome, Outcome::Answered(_)) {
-            assert_eq!(outcome.into_path().unwrap().destination_lid, Lid(lid), "seed {seed}");
-        }
-    }
-    assert!(bench.engine.transactions.is_empty() && bench.engine.in_flight() == 0, "seed {seed}");
-    assert_eq!(bench.engine.counters().mads_sent, sent.len() as u64, "seed {seed}");
-    bench.engine.counters()
 }

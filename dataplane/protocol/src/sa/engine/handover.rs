@@ -1,0 +1,86 @@
+//! What an engine does when the subnet manager may have changed, or has.
+
+use std::{
+    mem,
+    time::{Duration, Instant},
+};
+
+use super::{Engine, QueryId, flight::Phase, window::Window};
+
+/// How long a request waits before the subnet manager's address is in doubt, and how often that
+/// doubt returns. It is far above a round trip, and well within the usual timeout.
+const DOUBT_AFTER: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub(super) struct Handover {
+    pub doubt: bool,
+    last_doubt: Option<Instant>,
+    /// A subnet manager has started, and its SA has not answered yet. OpenSM tells the ports its
+    /// LID during its first sweep, and ignores their requests until that is over.
+    starting: bool,
+}
+
+impl<T> Engine<T> {
+    /// A subnet manager has started, perhaps where the last one was.
+    pub fn handle_sm_restart(&mut self) {
+        self.handover.starting = true;
+    }
+
+    /// The subnet manager is at another LID.
+    pub fn handle_sm_change(&mut self, now: Instant) {
+        self.counters.sm_changes += 1;
+        self.handle_sm_restart();
+        self.resend_all(now);
+    }
+
+    /// What was sent will get no reply, through no fault of the SA's. Each flight is sent again at
+    /// once, with all of its retries.
+    pub fn resend_all(&mut self, now: Instant) {
+        // Every other port of the subnet may be doing the same.
+        self.window = Window::default();
+        for id in self.flights.ids() {
+            if self.flights.get(id).is_some_and(|flight| flight.start_afresh(now)) {
+                self.flights.set_phase(id, Phase::Due);
+            }
+        }
+    }
+
+    /// Whether the subnet manager's address has come into doubt since the last call.
+    pub fn poll_doubt(&mut self) -> bool {
+        mem::take(&mut self.handover.doubt)
+    }
+
+    pub(super) fn next_doubt(&self) -> Option<Instant> {
+        let (sent, _) = self.flights.first_awaited()?;
+        Some(self.handover.last_doubt.map_or(sent, |last| last.max(sent)) + DOUBT_AFTER)
+    }
+
+    /// One request finds out whether an SA that is starting has begun to answer.
+    pub(super) fn raise_doubt(&mut self, now: Instant) {
+        (self.handover.doubt, self.handover.last_doubt) = (true, Some(now));
+        if let Some((_, id)) = self.flights.first_awaited().filter(|_| self.handover.starting) {
+            self.repeat(now, id, now);
+        }
+    }
+
+    /// The SA has answered an attempt that was sent then. If it is new, it has ignored those that
+    /// came well before.
+    pub(super) fn handle_sa_alive(&mut self, now: Instant, sent: Instant) {
+        if mem::take(&mut self.handover.starting)
+            && let Some(well_before) = sent.checked_sub(DOUBT_AFTER / 2)
+        {
+            self.flights.ids().into_iter().for_each(|id| self.repeat(now, id, well_before));
+        }
+    }
+
+    /// Sends an attempt from before `sent_by` again. That spends no retry and moves no deadline.
+    fn repeat(&mut self, now: Instant, id: QueryId, sent_by: Instant) {
+        if let Some(flight) = self.flights.get(id)
+            && let Phase::Awaited(due) = flight.phase
+            && flight.transactions.last().is_some_and(|&(_, sent)| sent <= sent_by)
+        {
+            flight.lateness = now.saturating_duration_since(due);
+            self.flights.set_phase(id, Phase::Due);
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! The automatic depth.
+//!
+//! Thousands of ports share the SA and cannot hear each other, so each goes by the delay that it
+//! sees, times its own depth. All see the same delay, so the deep ones give way first and the
+//! shallow ones grow first, which evens them out. The limits are absolute: a port that joins a storm
+//! never sees the SA at rest, and would take a full queue for the normal round trip.
+
+use std::time::{Duration, Instant};
+
+/// A reply is prompt if its delay, times the next depth, is within this. So the default ceiling
+/// takes replies within 2 ms, about twice those of an SA at rest, and depth 2 those within 16 ms.
+const PROMPT: Duration = Duration::from_millis(32);
+/// A reply is slow if its delay, times the depth, is beyond this.
+const SLOW: Duration = Duration::from_millis(64);
+/// The first ports of a launch all get one prompt reply, before the others have arrived.
+const PROMPT_REPLIES_TO_GROW: u32 = 2;
+
+#[derive(Debug)]
+pub(super) struct Window {
+    size: u32,
+    /// Prompt replies in a row.
+    prompt: u32,
+    shrunk: Option<Instant>,
+}
+
+impl Default for Window {
+    fn default() -> Self {
+        Self { size: 1, prompt: 0, shrunk: None }
+    }
+}
+
+impl Window {
+    pub(super) fn size(&self) -> u32 {
+        self.size
+    }
+
+    pub(super) fn limit_to(&mut self, ceiling: u32) {
+        self.size = self.size.min(ceiling);
+    }
+
+    /// Grows by one for each prompt reply, up to `useful`. That doubles it every round trip, and
+    /// soon undoes the harm of a loss that was not the SA's doing.
+    pub(super) fn handle_answer(&mut self, now: Instant, sent: Instant, useful: u32) {
+        let delay = now - sent;
+        self.prompt =
+            if delay <= PROMPT / (self.size + 1) { self.prompt.saturating_add(1) } else { 0 };
+        if delay > SLOW / self.size {
+            self.handle_overload(now, sent);
+        } else if self.prompt >= PROMPT_REPLIES_TO_GROW && self.size < useful {
+            self.size += 1;
+        }
+    }
+
+    /// Halves it, unless the request was sent before the last halving could have helped.
+    pub(super) fn handle_overload(&mut self, now: Instant, sent: Instant) {
+        self.prompt = 0;
+        if self.shrunk.is_none_or(|shrunk| sent >= shrunk) {
+            (self.size, self.shrunk) = ((self.size / 2).max(1), Some(now));
+        }
+    }
+}
