@@ -1,6 +1,11 @@
 //! One test's own OpenSM and simulated fabric.
 
-use std::{collections::HashMap, ffi::OsString, fs, process};
+use std::{
+    collections::HashMap,
+    ffi::OsString,
+    fs, process,
+    time::{Duration, Instant},
+};
 
 use nix::{
     sys::signal::{Signal, kill},
@@ -9,7 +14,7 @@ use nix::{
 use tempfile::TempDir;
 use weft_proto::v1::Path;
 
-use crate::harness::{Builder, Daemon, command, eventually, run};
+use crate::harness::{Builder, Daemon, command, eventually, in_time, run};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab/ib-fabric");
 /// A second partition, so that a path's P_Key is more than a constant.
@@ -70,6 +75,28 @@ impl Fabric {
 
     pub(super) fn resume_subnet_manager(&self) {
         kill(self.subnet_manager(), Signal::SIGCONT).unwrap();
+    }
+
+    /// Starts a second subnet manager on `host`, which waits for the first to die.
+    pub(super) async fn start_standby(&self, host: u32) {
+        let words = ["sm", "sm1", &format!("h{host}"), "1"];
+        run(command(SCRIPT).arg(self.0.path()).args(words)).await.succeeded();
+    }
+
+    pub(super) async fn kill_master(&self) {
+        run(command(SCRIPT).arg(self.0.path()).args(["kill", "sm0"])).await.succeeded();
+    }
+
+    /// Waits for these words in the standby's log, and gives the time to within 10 ms.
+    pub(super) async fn standby_logs(&self, words: &str) -> Instant {
+        let log = self.0.path().join("sm1/log");
+        in_time(words, async {
+            while !fs::read_to_string(&log).unwrap().contains(words) {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+            Instant::now()
+        })
+        .await
     }
 
     /// Starts the subnet manager again, with another LID for `host` in its table.

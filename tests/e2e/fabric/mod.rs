@@ -1,6 +1,7 @@
 //! weftd on libibumad, against a real OpenSM.
 
 mod cache;
+mod failover;
 mod lab;
 
 use std::collections::HashSet;

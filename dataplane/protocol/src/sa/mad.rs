@@ -53,8 +53,8 @@ pub(super) mod status {
 
 /// The entry of a port's P_Key table with which to reach the SA: full membership of the default
 /// partition, else limited membership, else the first.
-pub fn pkey_index(table: &[u16]) -> u16 {
-    let find = |wanted| (0..=u16::MAX).zip(table).find(|&(_, &key)| key == wanted);
+pub fn pkey_index(table: &[PKey]) -> u16 {
+    let find = |wanted| (0..=u16::MAX).zip(table).find(|&(_, &key)| key.0 == wanted);
     let found = find(PKey::DEFAULT.0).or_else(|| find(PKey::DEFAULT.partition()));
     found.map_or(0, |(index, _)| index)
 }
@@ -202,9 +202,9 @@ mod tests {
 
     #[test]
     fn the_sa_is_reached_with_the_best_default_pkey() {
-        assert_eq!(pkey_index(&[0x8123, 0x7fff, 0xffff]), 2);
-        assert_eq!(pkey_index(&[0x8123, 0x7fff, 0]), 1);
-        assert_eq!(pkey_index(&[0x8123, 0x0456]), 0);
+        assert_eq!(pkey_index(&[0x8123, 0x7fff, 0xffff].map(PKey)), 2);
+        assert_eq!(pkey_index(&[0x8123, 0x7fff, 0].map(PKey)), 1);
+        assert_eq!(pkey_index(&[0x8123, 0x0456].map(PKey)), 0);
         assert_eq!(pkey_index(&[]), 0);
     }
 }

@@ -6,6 +6,7 @@
 mod address;
 mod cache;
 mod engine;
+mod locator;
 mod mad;
 mod path;
 mod settings;
@@ -18,6 +19,10 @@ pub use cache::{
 };
 pub use engine::{
     Completion, Counters, Engine, Outcome, QueryId, Requester, RequesterLoad, Transmit,
+};
+pub use locator::{
+    Location, Locator, PERMISSIVE_LID, PROBE_TIMEOUT, PortState, SMP_CLASS, SMP_CLASS_VERSION,
+    is_smp,
 };
 pub use mad::{CLASS, CLASS_VERSION, MAD_SIZE, QKEY, QUEUE_PAIR, Reply, Request, pkey_index};
 pub use path::{PathError, PathQuery, PathRecord};

@@ -44,12 +44,13 @@ pub enum OpenError {
     Register(io::Error),
 }
 
-/// An open port with one agent, which sends the requests of one management class and receives
-/// their replies. One thread may wait in [`Agent::receive`] while others send.
+/// An open port, which sends the requests of some management classes and receives their
+/// replies. One thread may wait in [`Agent::receive`] while others send.
 #[derive(Debug)]
 pub struct Agent {
     port: OpenPort,
-    id: c_int,
+    /// The kernel's agent for each class.
+    ids: Vec<(u8, c_int)>,
 }
 
 #[derive(Debug)]
@@ -103,17 +104,29 @@ impl Agent {
         if sys::umad_size() != size_of::<sys::UserMad>() {
             return Err(OpenError::Open(io::ErrorKind::Unsupported.into()));
         }
+        let mut agent = Self { port, ids: Vec::new() };
+        agent.register(class, class_version, methods).map_err(OpenError::Register)?;
+        Ok(agent)
+    }
+
+    /// Lets it send the requests of another class too.
+    pub fn add_class(&mut self, class: u8, class_version: u8) -> io::Result<()> {
+        self.register(class, class_version, 0)
+    }
+
+    fn register(&mut self, class: u8, version: u8, methods: c_long) -> io::Result<()> {
         let mut mask = [0; 16 / size_of::<c_long>()];
         mask[0] = methods;
         // SAFETY: the port is open and `mask` has the 128 bits that are read. Without RMPP, nothing
         // longer than one MAD is ever received.
         let id = unsafe {
-            sys::umad_register(port.0, class.into(), class_version.into(), 0, mask.as_mut_ptr())
+            sys::umad_register(self.port.0, class.into(), version.into(), 0, mask.as_mut_ptr())
         };
         if id < 0 {
-            return Err(OpenError::Register(io::Error::last_os_error()));
+            return Err(io::Error::last_os_error());
         }
-        Ok(Self { port, id })
+        self.ids.push((class, id));
+        Ok(())
     }
 
     /// Sends a request once. The kernel overwrites the upper half of its transaction id, refuses
@@ -128,11 +141,12 @@ impl Agent {
     }
 
     fn send_raw(&self, addr: sys::MadAddr, mad: &[u8; MAD_SIZE], timeout: c_int) -> io::Result<()> {
+        let agent = self.ids.iter().find(|&&(class, _)| class == mad[1]);
+        let &(_, id) = agent.ok_or(io::ErrorKind::Unsupported)?;
         let mut packet = Packet { header: sys::UserMad { addr, ..Default::default() }, mad: *mad };
         let buffer = (&raw mut packet).cast();
         // SAFETY: `packet` is a header of `umad_size` bytes, followed by `MAD_SIZE` bytes.
-        match unsafe { sys::umad_send(self.port.0, self.id, buffer, MAD_SIZE as c_int, timeout, 0) }
-        {
+        match unsafe { sys::umad_send(self.port.0, id, buffer, MAD_SIZE as c_int, timeout, 0) } {
             0.. => Ok(()),
             _ => Err(io::Error::last_os_error()),
         }

@@ -8,7 +8,8 @@ use std::{
 
 use rdma_sys as sys;
 
-use crate::error::{Result, check, created, set_nonblocking};
+use super::PortEvent;
+use crate::error::{Error, Result, check, created, set_nonblocking};
 
 /// What a device reports outside its completion queues.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +18,8 @@ pub enum AsyncEvent {
     Fatal,
     /// The queue pair with this number has gone into its error state.
     QueuePairFailed(u32),
+    /// Something has changed on the port with this number.
+    Port(u8, PortEvent),
     Other,
 }
 
@@ -74,6 +77,8 @@ impl Device {
                 AsyncEvent::QueuePairFailed((*(*event).element.qp).qp_num)
             } else if DEVICE_FAILURES.contains(&kind) {
                 AsyncEvent::Fatal
+            } else if let Some(change) = PortEvent::from_kind(kind) {
+                AsyncEvent::Port((*event).element.port_num as u8, change)
             } else {
                 AsyncEvent::Other
             };
@@ -99,6 +104,25 @@ impl Drop for Device {
         // SAFETY: every object on the context holds the device, so none is left.
         unsafe { sys::ibv_close_device(self.raw()) };
     }
+}
+
+/// Lends the node's devices, which are valid until `visit` returns.
+pub(super) fn with_devices<T>(
+    visit: impl FnOnce(&[*mut sys::ibv_device]) -> Result<T>,
+) -> Result<T> {
+    let mut count = 0;
+    // SAFETY: `count` is a valid place for the result.
+    let list = unsafe { sys::ibv_get_device_list(&raw mut count) };
+    if list.is_null() {
+        let error = Error::last("ibv_get_device_list");
+        // A kernel without RDMA.
+        return if error.code() == Some(libc::ENOSYS) { visit(&[]) } else { Err(error) };
+    }
+    // SAFETY: the list holds `count` devices.
+    let result = visit(unsafe { std::slice::from_raw_parts(list, count as usize) });
+    // SAFETY: the list is ours, and an open context keeps its own reference to its device.
+    unsafe { sys::ibv_free_device_list(list) };
+    result
 }
 
 /// # Safety

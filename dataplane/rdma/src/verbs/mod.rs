@@ -4,6 +4,7 @@
 mod buffer;
 mod completion;
 mod device;
+mod port_events;
 mod ports;
 mod queue_pair;
 mod shared_queue;
@@ -12,6 +13,7 @@ pub use buffer::{Buffer, BufferPool};
 pub use completion::{Completion, CompletionQueue, Status, WorkKind};
 pub(crate) use device::name_of;
 pub use device::{AsyncEvent, Device, ProtectionDomain};
+pub use port_events::{PortEvent, PortEvents};
 pub use ports::{LinkLayer, PortAttributes, ports};
 pub use queue_pair::{QueuePair, Receives};
 pub use shared_queue::SharedReceiveQueue;

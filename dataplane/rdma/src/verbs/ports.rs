@@ -1,7 +1,7 @@
 use rdma_sys as sys;
 
-use super::Device;
-use crate::error::{Error, Result, check};
+use super::{Device, device::with_devices};
+use crate::error::{Result, check};
 
 const IBV_LINK_LAYER_INFINIBAND: u8 = 1;
 const IBV_LINK_LAYER_ETHERNET: u8 = 2;
@@ -23,30 +23,22 @@ pub struct PortAttributes {
 
 /// The ports of every device that can be opened. Fails only if there are devices and none can be.
 pub fn ports() -> Result<Vec<PortAttributes>> {
-    let mut count = 0;
-    // SAFETY: `count` is a valid place for the result.
-    let list = unsafe { sys::ibv_get_device_list(&raw mut count) };
-    if list.is_null() {
-        let error = Error::last("ibv_get_device_list");
-        // A kernel without RDMA.
-        return if error.code() == Some(libc::ENOSYS) { Ok(Vec::new()) } else { Err(error) };
-    }
-    let (mut ports, mut failure) = (Vec::new(), None);
-    for index in 0..count as usize {
-        // SAFETY: the list holds `count` devices, which are valid until it is freed.
-        match unsafe { Device::open(*list.add(index)) } {
-            Ok(device) => {
-                ports.extend(
-                    (1..=device.attributes.phys_port_cnt)
-                        .filter_map(|number| query(&device, number).ok()),
-                );
+    with_devices(|devices| {
+        let (mut ports, mut failure) = (Vec::new(), None);
+        for &device in devices {
+            // SAFETY: the devices are valid within this closure.
+            match unsafe { Device::open(device) } {
+                Ok(device) => {
+                    ports.extend(
+                        (1..=device.attributes.phys_port_cnt)
+                            .filter_map(|number| query(&device, number).ok()),
+                    );
+                }
+                Err(error) => failure = Some(error),
             }
-            Err(error) => failure = Some(error),
         }
-    }
-    // SAFETY: the list is freed once, and nothing points into it.
-    unsafe { sys::ibv_free_device_list(list) };
-    failure.filter(|_| ports.is_empty()).map_or(Ok(ports), Err)
+        failure.filter(|_| ports.is_empty()).map_or(Ok(ports), Err)
+    })
 }
 
 fn query(device: &Device, number: u8) -> Result<PortAttributes> {

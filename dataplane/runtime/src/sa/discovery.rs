@@ -1,15 +1,20 @@
 //! Finds the node's InfiniBand ports, and notices when they change.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use tokio::{
     task::spawn_blocking,
     time::{sleep, timeout},
 };
-use weft_protocol::sa::{Gid, Lid, PKey, pkey_index};
+use weft_protocol::sa::{self, Gid, Lid, Location, PKey};
 use weft_rdma::umad::{self, PortInfo, PortState};
 
 use super::{
+    attach::Reading,
+    events::Watchers,
     link::{self, Attachment},
     registry::Registry,
 };
@@ -17,63 +22,82 @@ use crate::PortName;
 
 /// A scan reads a sysfs file for each P_Key of each port, so an idle node does it seldom.
 const IDLE_INTERVAL: Duration = Duration::from_secs(15);
-/// The shortest time between scans, however many queries fail.
-const MIN_INTERVAL: Duration = Duration::from_secs(1);
+/// The shortest time between scans, however many events come and however many queries fail.
+const MIN_INTERVAL: Duration = Duration::from_millis(500);
 
-pub(super) async fn keep_scanning(registry: Arc<Registry>) {
-    loop {
-        sleep(MIN_INTERVAL).await;
-        let _ = timeout(IDLE_INTERVAL - MIN_INTERVAL, registry.doubt.notified()).await;
-        // Some of those files ask the device's firmware, which must not hold up the SA's thread.
-        let registry = registry.clone();
-        let _ = spawn_blocking(move || scan(&registry)).await;
-    }
+pub(super) struct Scanner {
+    registry: Arc<Registry>,
+    watchers: Watchers,
 }
 
-pub(super) fn scan(registry: &Registry) {
-    reconcile(registry, &umad::ports());
-}
-
-fn reconcile(registry: &Registry, found: &[PortInfo]) {
-    let mut missing = registry.ports();
-    for info in found.iter().filter(|info| info.infiniband) {
-        let name = PortName { device: info.device.clone(), number: info.number };
-        missing.retain(|port| *port.name() != name);
-        let port = registry.port_or_add(name, false);
-        if port.is_simulated() {
-            continue;
-        }
-        let attachment = Attachment {
-            lid: Lid(info.lid),
-            lmc: info.lmc,
-            gid: Gid(info.gid),
-            pkeys: info.pkeys.iter().copied().map(PKey).collect(),
-            sm_lid: Lid(info.sm_lid),
-            sm_sl: info.sm_sl,
-            pkey_index: pkey_index(&info.pkeys),
-        };
-        let problem = problem(info).map(str::to_owned);
-        port.attach(attachment, problem, |arrivals| link::umad::open(port.name(), arrivals));
+impl Scanner {
+    pub(super) fn new(registry: Arc<Registry>) -> Self {
+        Self { registry, watchers: Watchers::default() }
     }
-    for port in missing.iter().filter(|port| !port.is_simulated()) {
-        port.detach("the port has gone, or is no longer an InfiniBand port");
-    }
-}
 
-fn problem(info: &PortInfo) -> Option<&'static str> {
-    match info.state {
-        PortState::Down => Some("the link is down: check the cable and the switch port"),
-        PortState::Active if info.sm_lid != 0 => None,
-        PortState::Active | PortState::Initializing => {
-            Some("no subnet manager has configured the port: check that one is running")
+    pub(super) async fn keep_scanning(mut self) {
+        loop {
+            sleep(MIN_INTERVAL).await;
+            let _ = timeout(IDLE_INTERVAL - MIN_INTERVAL, self.registry.doubt.notified()).await;
+            // Some of those files ask the device's firmware, which must not hold up the SA's thread.
+            let scan = spawn_blocking(move || {
+                self.scan();
+                self
+            });
+            let Ok(scanner) = scan.await else { return };
+            self = scanner;
         }
     }
+
+    pub(super) fn scan(&mut self) {
+        let began = Instant::now();
+        self.reconcile(began, &umad::ports());
+    }
+
+    fn reconcile(&mut self, began: Instant, found: &[PortInfo]) {
+        let found = || found.iter().filter(|info| info.infiniband);
+        self.watchers.watch_only(&self.registry, found().map(|info| &*info.device).collect());
+        let mut missing = self.registry.ports();
+        for info in found() {
+            let name = PortName { device: info.device.clone(), number: info.number };
+            missing.retain(|port| *port.name() != name);
+            let port = self.registry.port_or_add(name, false);
+            if !port.is_simulated() {
+                let needs_probes = !self.watchers.is_watching(&info.device);
+                let reading = Reading { attachment: attachment(info), began, needs_probes };
+                port.attach(reading, |arrivals| link::umad::open(port.name(), arrivals));
+            }
+        }
+        for port in missing.iter().filter(|port| !port.is_simulated()) {
+            port.detach("the port has gone, or is no longer an InfiniBand port");
+        }
+    }
+}
+
+fn attachment(info: &PortInfo) -> Attachment {
+    let location = Location {
+        state: match info.state {
+            PortState::Down => sa::PortState::Down,
+            PortState::Initializing => sa::PortState::Initializing,
+            PortState::Active => sa::PortState::Active,
+        },
+        lid: Lid(info.lid),
+        lmc: info.lmc,
+        sm_lid: Lid(info.sm_lid),
+        sm_sl: info.sm_sl,
+    };
+    let pkeys = info.pkeys.iter().copied().map(PKey).collect();
+    Attachment { location, gid: Gid(info.gid), pkeys }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::sa::{Config, PathError, PathQuery, Sa};
+
+    fn reconcile(registry: &Arc<Registry>, found: &[PortInfo]) {
+        Scanner::new(registry.clone()).reconcile(Instant::now(), found);
+    }
 
     fn info(number: u8, infiniband: bool, state: PortState) -> PortInfo {
         let (device, pkeys) = ("absent0".into(), vec![0xffff]);

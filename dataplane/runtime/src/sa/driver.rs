@@ -3,12 +3,19 @@
 use std::time::Instant;
 
 use tokio::{sync::mpsc, time::sleep_until};
+use weft_protocol::sa::is_smp;
 
-use super::{Port, link::Arrival, lock, port::ARRIVALS};
+use super::{
+    Port,
+    link::Arrival,
+    lock,
+    port::{ARRIVALS, State},
+};
 
 pub(super) async fn run(port: Port, mut arrivals: mpsc::Receiver<Arrival>) {
     let mut arrived = Vec::new();
     loop {
+        locate(&port);
         transmit(&port);
         let deadline = port.update(|state| state.poll_timeout());
         // Replies come first, so that a stall of this thread does not turn them into timeouts.
@@ -22,8 +29,11 @@ pub(super) async fn run(port: Port, mut arrivals: mpsc::Receiver<Arrival>) {
         port.update(|state| {
             let now = Instant::now();
             for Arrival { mad, unanswered } in arrived.drain(..) {
-                if unanswered {
-                    state.engine.handle_unanswered(&mad);
+                if is_smp(&mad) {
+                    state.locator.handle_reply(&mad);
+                    state.follow_locator();
+                } else if unanswered {
+                    state.engine.handle_unanswered(now, &mad);
                 } else {
                     state.engine.handle_reply(now, &mad);
                 }
@@ -33,11 +43,30 @@ pub(super) async fn run(port: Port, mut arrivals: mpsc::Receiver<Arrival>) {
     }
 }
 
+/// Starts whatever reading of the port is due.
+fn locate(port: &Port) {
+    let (probe, scan) = port.update(|State { engine, locator, .. }| {
+        if engine.poll_doubt() {
+            locator.handle_doubt();
+        }
+        (locator.poll_probe(Instant::now()), locator.poll_scan())
+    });
+    if let Some(smp) = probe
+        && let Some(link) = &*lock(&port.0.link)
+    {
+        link.probe(&smp);
+    }
+    if scan {
+        port.0.doubt.notify_one();
+    }
+}
+
 /// Sends all that the credits allow. On a port with a problem, that fails every waiter.
 fn transmit(port: &Port) {
     while let Some((transmit, route)) = port.update(|state| {
         let transmit = state.engine.poll_transmit(Instant::now())?;
-        Some((transmit, state.problem.clone().map_or(Ok(state.attachment.clone()), Err)))
+        let problem = state.problem().map(str::to_owned);
+        Some((transmit, problem.map_or_else(|| Ok(state.attachment.clone()), Err)))
     }) {
         let sent = route.and_then(|attachment| match &*lock(&port.0.link) {
             Some(link) => link.send(&attachment, &transmit).map_err(|error| error.to_string()),

@@ -22,6 +22,8 @@ mod attach;
 #[cfg(feature = "rdma")]
 mod discovery;
 mod driver;
+#[cfg(feature = "rdma")]
+mod events;
 mod link;
 mod paths;
 mod port;

@@ -5,7 +5,9 @@ use std::{
 };
 
 use tokio::sync::{Notify, mpsc, oneshot};
-use weft_protocol::sa::{Cache, CacheSettings, Engine, Outcome, Resolution, Settings, Ticket};
+use weft_protocol::sa::{
+    Cache, CacheSettings, Engine, Lid, Locator, Outcome, Resolution, Settings, Ticket,
+};
 
 use super::{
     link::{Arrival, Attachment, Link},
@@ -40,35 +42,26 @@ pub(super) struct State {
     pub engine: Engine<Ticket>,
     pub cache: Cache<Caller>,
     pub attachment: Attachment,
-    pub problem: Option<String>,
+    pub locator: Locator,
+    /// Where a subnet manager was last seen. A port that is down shows none.
+    pub last_sm_lid: Option<Lid>,
+    /// Why the port has no link, where its location does not explain that.
+    pub fault: Option<String>,
     pub stopped: bool,
     pub queue_time: Histogram,
     pub flight_time: Histogram,
 }
 
 impl State {
-    pub(super) fn set_attachment(&mut self, attachment: Attachment) {
-        self.cache.set_local(&attachment.local());
-        let (old, new) = (self.attachment.sm_lid, attachment.sm_lid);
-        if old != new && new.0 != 0 {
-            self.handle_sm_restart();
-        }
-        self.attachment = attachment;
-    }
-
-    pub(super) fn handle_sm_restart(&mut self) {
-        self.cache.handle_sm_change(Instant::now());
-    }
-
     /// The cache's checks wait while the port has a problem, since each would only fail.
     pub(super) fn poll_timeout(&self) -> Option<Instant> {
-        let cache = self.cache.poll_timeout().filter(|_| self.problem.is_none());
-        self.engine.poll_timeout().into_iter().chain(cache).min()
+        let cache = self.cache.poll_timeout().filter(|_| self.problem().is_none());
+        [self.engine.poll_timeout(), self.locator.poll_timeout(), cache].into_iter().flatten().min()
     }
 
     pub(super) fn handle_timeout(&mut self, now: Instant) {
         self.engine.handle_timeout(now);
-        if self.problem.is_none() {
+        if self.problem().is_none() {
             self.cache.handle_timeout(now, &mut self.engine);
         }
     }
@@ -94,11 +87,15 @@ impl Port {
         doubt: Arc<Notify>,
     ) -> (Self, mpsc::Receiver<Arrival>) {
         let (arrivals, receiver) = mpsc::channel(ARRIVALS);
+        let mut engine = Engine::new(settings, queue_limit);
+        engine.seed(fastrand::u64(..));
         let state = Mutex::new(State {
-            engine: Engine::new(settings, queue_limit),
+            engine,
             cache: Cache::new(Instant::now(), cache, fastrand::u64(..)),
             attachment: Attachment::default(),
-            problem: Some("the port is being opened".into()),
+            locator: Locator::default(),
+            last_sm_lid: None,
+            fault: Some("the port is being opened".into()),
             stopped: false,
             queue_time: Histogram::default(),
             flight_time: Histogram::default(),
@@ -120,7 +117,7 @@ impl Port {
                 state.queue_time.record(end.queued);
                 state.flight_time.record(end.flight);
             }
-            if matches!(end.outcome, Outcome::TimedOut | Outcome::SendFailed(_)) {
+            if matches!(end.outcome, Outcome::SendFailed(_)) {
                 self.0.doubt.notify_one();
             }
             state.cache.handle_completion(Instant::now(), &mut state.engine, end);

@@ -10,7 +10,7 @@ use tokio::{
 };
 use weft_protocol::sa::{CacheSettings, Settings};
 
-use super::{Config, Port, driver, link::simulated, lock};
+use super::{Config, Port, attach::Reading, driver, link::simulated, lock};
 use crate::PortName;
 
 /// The ports that have been seen. None is ever removed, so handles and counters stay good.
@@ -18,7 +18,7 @@ pub(super) struct Registry {
     state: Mutex<State>,
     queue_limit: usize,
     pub runtime: runtime::Handle,
-    /// Signalled when a failure hints that a port is not as it was last read.
+    /// Signalled when an event or a failure hints that a port is not as it was last read.
     pub doubt: Arc<Notify>,
 }
 
@@ -55,14 +55,15 @@ impl Registry {
         });
         if let Some(hosts) = config.simulated_hosts {
             let port = registry.port_or_add(PortName { device: "sim0".into(), number: 1 }, true);
-            port.attach(simulated::attachment(), None, |arrivals| {
+            port.attach(Reading::new(simulated::attachment()), |arrivals| {
                 simulated::open(hosts, arrivals).map_err(|error| error.to_string())
             });
         }
         #[cfg(feature = "rdma")]
         {
-            super::discovery::scan(&registry);
-            runtime.spawn(super::discovery::keep_scanning(registry.clone()));
+            let mut scanner = super::discovery::Scanner::new(registry.clone());
+            scanner.scan();
+            runtime.spawn(scanner.keep_scanning());
         }
         Ok((registry, runtime))
     }

@@ -37,9 +37,8 @@ async fn a_connection_takes_its_path_from_the_cache_and_doubts_one_that_meets_si
     let port = sa.registry.port_or_add("rxe0:1".parse().unwrap(), true);
     let (lid, gid) = (Lid(1), Gid(HERE.to_ipv6_mapped().octets()));
     port.update(|state| {
-        let pkeys = [PKey::DEFAULT].into();
-        state.set_attachment(Attachment { lid, gid, pkeys, ..Attachment::default() });
-        state.problem = None;
+        state.set_attachment(Attachment { gid, ..link::simulated::attachment() });
+        state.fault = None;
     });
     let worker = Worker::start(WorkerConfig { sa: Some(sa), ..WorkerConfig::default() }).unwrap();
     let patience = Duration::from_secs(60);

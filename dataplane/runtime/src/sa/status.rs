@@ -51,20 +51,20 @@ impl Port {
 
     /// Why the port cannot be used. Finding a problem has the port looked at again.
     pub fn problem(&self) -> Option<String> {
-        lock(&self.0.state).problem.clone().inspect(|_| self.0.doubt.notify_one())
+        lock(&self.0.state).problem().map(Into::into).inspect(|_| self.0.doubt.notify_one())
     }
 
     /// The port's addresses, settings and load.
     pub fn status(&self) -> PortStatus {
         let state = lock(&self.0.state);
         PortStatus {
-            problem: state.problem.clone(),
-            lid: state.attachment.lid,
-            lmc: state.attachment.lmc,
+            problem: state.problem().map(Into::into),
+            lid: state.attachment.location.lid,
+            lmc: state.attachment.location.lmc,
             gid: state.attachment.gid,
             pkeys: state.attachment.pkeys.to_vec(),
-            sm_lid: state.attachment.sm_lid,
-            sm_sl: state.attachment.sm_sl,
+            sm_lid: state.attachment.location.sm_lid,
+            sm_sl: state.attachment.location.sm_sl,
             settings: state.engine.settings(),
             depth: state.engine.depth(),
             in_flight: state.engine.in_flight(),

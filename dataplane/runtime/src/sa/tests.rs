@@ -3,7 +3,8 @@ use std::{sync::mpsc, time::Duration};
 use weft_protocol::sa::Transmit;
 
 use super::{
-    link::{Arrival, Attachment, Link},
+    attach::Reading,
+    link::{Arrival, Attachment, Link, simulated},
     *,
 };
 
@@ -34,7 +35,7 @@ fn silent_port(sa: &Sa) -> (Port, mpsc::Receiver<Vec<u8>>, tokio::sync::mpsc::Se
     let port = sa.registry.port_or_add("silent:1".parse().unwrap(), true);
     let (sender, sent) = mpsc::channel();
     let mut arrivals = None;
-    port.attach(Attachment::default(), None, |channel| {
+    port.attach(Reading::new(simulated::attachment()), |channel| {
         arrivals = Some(channel);
         Ok(Box::new(Silent(sender)))
     });

@@ -65,6 +65,15 @@ mod roce {
 
     #[test]
     #[ignore = "needs the Soft-RoCE lab"]
+    fn the_kernel_refuses_a_path_request_where_no_sa_runs() {
+        let client = Agent::open("rxe0", 1, 0x03, 2).unwrap();
+        client.send_raw(this_host(), &path_request(9), milliseconds(PATIENCE)).unwrap();
+        let reply = next_mad(&client);
+        assert_eq!((&reply[3..6], &reply[15..18]), (&[0x81, 0, 0x0c][..], &[9, 0, 0x35][..]));
+    }
+
+    #[test]
+    #[ignore = "needs the Soft-RoCE lab"]
     fn the_kernel_carries_a_reply_and_returns_an_unanswered_request() {
         let server = Agent::serving("rxe0", 1, 0x03, 2, 1 << GET).unwrap();
         let client = Agent::open("rxe0", 1, 0x03, 2).unwrap();

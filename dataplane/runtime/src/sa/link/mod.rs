@@ -6,12 +6,15 @@ pub(super) mod umad;
 
 use std::{io, sync::Arc};
 
-use weft_protocol::sa::{Gid, Lid, LocalPort, PKey, Transmit};
+use weft_protocol::sa::{Gid, LocalPort, Location, MAD_SIZE, PKey, Transmit};
 
 /// A link delivers its [`Arrival`]s to the channel with which it was opened, until it is dropped.
 pub(super) trait Link: Send {
     /// Sends to the SA, without waiting.
     fn send(&self, attachment: &Attachment, transmit: &Transmit) -> io::Result<()>;
+
+    /// Sends a directed-route SMP to the port itself. The locator notices one that is lost.
+    fn probe(&self, _smp: &[u8; MAD_SIZE]) {}
 
     /// Whether it has stopped receiving, and must be opened again.
     fn is_broken(&self) -> bool;
@@ -20,20 +23,14 @@ pub(super) trait Link: Send {
 /// A port's place in its subnet.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Attachment {
-    pub lid: Lid,
-    pub lmc: u8,
+    pub location: Location,
     pub gid: Gid,
     pub pkeys: Arc<[PKey]>,
-    pub sm_lid: Lid,
-    pub sm_sl: u8,
-    /// The entry of the port's P_Key table with which to reach the SA.
-    #[cfg(feature = "rdma")]
-    pub pkey_index: u16,
 }
 
 impl Attachment {
     pub(super) fn local(&self) -> LocalPort {
-        LocalPort::new(self.lid, self.lmc, self.gid, self.pkeys.clone())
+        LocalPort::new(self.location.lid, self.location.lmc, self.gid, self.pkeys.clone())
     }
 }
 

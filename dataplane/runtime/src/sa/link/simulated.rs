@@ -8,7 +8,9 @@ use std::{
 };
 
 use tokio::sync::mpsc;
-use weft_protocol::sa::{Lid, MAD_SIZE, PKey, SaModel, SimulatedSubnet, Transmit};
+use weft_protocol::sa::{
+    Lid, Location, MAD_SIZE, PKey, PortState, SaModel, SimulatedSubnet, Transmit,
+};
 
 use super::{Arrival, Attachment, Link};
 
@@ -23,7 +25,8 @@ struct Simulated {
 /// The first host is the local one, and runs the subnet manager too.
 pub(in crate::sa) fn attachment() -> Attachment {
     let (lid, pkeys) = (Lid(1), [PKey::DEFAULT].into());
-    Attachment { lid, gid: SimulatedSubnet::gid(lid), pkeys, sm_lid: lid, ..Attachment::default() }
+    let location = Location { state: PortState::Active, lid, sm_lid: lid, ..Location::default() };
+    Attachment { location, gid: SimulatedSubnet::gid(lid), pkeys }
 }
 
 pub(in crate::sa) fn open(

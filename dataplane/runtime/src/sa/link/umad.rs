@@ -12,7 +12,10 @@ use std::{
 };
 
 use tokio::sync::mpsc;
-use weft_protocol::sa::{CLASS, CLASS_VERSION, QKEY, QUEUE_PAIR, Transmit};
+use weft_protocol::sa::{
+    CLASS, CLASS_VERSION, MAD_SIZE, PERMISSIVE_LID, PROBE_TIMEOUT, QKEY, QUEUE_PAIR, SMP_CLASS,
+    SMP_CLASS_VERSION, Transmit, pkey_index,
+};
 use weft_rdma::umad::{Address, Agent, Received};
 
 use super::{Arrival, Attachment, Link};
@@ -22,6 +25,10 @@ use crate::{PortName, sa::lock};
 const RECEIVE_SLICE: Duration = Duration::from_millis(100);
 /// How long closing waits for replies that are due. Under ibsim, one that comes later is fatal.
 const DRAIN: Duration = Duration::from_millis(500);
+
+/// Directed-route SMPs use queue pair 0, which has no Q_Key.
+const THIS_PORT: Address =
+    Address { lid: PERMISSIVE_LID.0, service_level: 0, queue_pair: 0, qkey: 0, pkey_index: 0 };
 
 struct Umad {
     shared: Arc<Shared>,
@@ -44,8 +51,10 @@ pub(in crate::sa) fn open(
     name: &PortName,
     arrivals: mpsc::Sender<Arrival>,
 ) -> Result<Box<dyn Link>, String> {
-    let agent = Agent::open(&name.device, name.number, CLASS, CLASS_VERSION)
+    let mut agent = Agent::open(&name.device, name.number, CLASS, CLASS_VERSION)
         .map_err(|error| error.to_string())?;
+    // A virtual function may refuse. Its probes then fail, and scans stand in for them.
+    let _ = agent.add_class(SMP_CLASS, SMP_CLASS_VERSION);
     let due = Mutex::new(Due { count: 0, until: Instant::now(), closing: false });
     let shared = Arc::new(Shared { agent, due });
     let receiver = thread::Builder::new().name("weft-sa-umad".into()).spawn({
@@ -58,32 +67,46 @@ pub(in crate::sa) fn open(
 
 fn sa_address(attachment: &Attachment) -> Address {
     Address {
-        lid: attachment.sm_lid.0,
-        service_level: attachment.sm_sl,
+        lid: attachment.location.sm_lid.0,
+        service_level: attachment.location.sm_sl,
         queue_pair: QUEUE_PAIR,
         qkey: QKEY,
-        pkey_index: attachment.pkey_index,
+        pkey_index: pkey_index(&attachment.pkeys),
     }
 }
 
 impl Link for Umad {
     fn send(&self, attachment: &Attachment, transmit: &Transmit) -> io::Result<()> {
-        let receiver = self.receiver.as_ref().filter(|receiver| !receiver.is_finished());
-        let receiver = receiver.ok_or_else(|| io::Error::other("the umad device has failed"))?;
-        // Held across the send, so that a quick reply is not counted before its request.
-        let mut due = lock(&self.shared.due);
-        let sent =
-            self.shared.agent.send(&sa_address(attachment), &transmit.mad, transmit.reply_window);
-        due.count += usize::from(sent.is_ok());
-        // Listen after a failure too: that is how a device that was removed is found out.
-        due.until = due.until.max(Instant::now() + transmit.reply_window + DRAIN);
-        drop(due);
-        receiver.thread().unpark();
-        sent
+        self.send_to(&sa_address(attachment), &transmit.mad, transmit.reply_window)
+    }
+
+    fn probe(&self, smp: &[u8; MAD_SIZE]) {
+        let _ = self.send_to(&THIS_PORT, smp, PROBE_TIMEOUT);
     }
 
     fn is_broken(&self) -> bool {
         self.receiver.as_ref().is_none_or(JoinHandle::is_finished)
+    }
+}
+
+impl Umad {
+    fn send_to(
+        &self,
+        to: &Address,
+        mad: &[u8; MAD_SIZE],
+        reply_window: Duration,
+    ) -> io::Result<()> {
+        let receiver = self.receiver.as_ref().filter(|receiver| !receiver.is_finished());
+        let receiver = receiver.ok_or_else(|| io::Error::other("the umad device has failed"))?;
+        // Held across the send, so that a quick reply is not counted before its request.
+        let mut due = lock(&self.shared.due);
+        let sent = self.shared.agent.send(to, mad, reply_window);
+        due.count += usize::from(sent.is_ok());
+        // Listen after a failure too: that is how a device that was removed is found out.
+        due.until = due.until.max(Instant::now() + reply_window + DRAIN);
+        drop(due);
+        receiver.thread().unpark();
+        sent
     }
 }
 
@@ -137,19 +160,16 @@ impl Drop for Umad {
 
 #[cfg(test)]
 mod tests {
+    use weft_protocol::sa::{Lid, Location, PKey};
+
     use super::*;
-    use crate::sa::Lid;
 
     /// ibsim checks neither the Q_Key nor the P_Key index.
     #[test]
     fn requests_go_to_the_subnet_managers_general_services_queue_pair() {
-        let attachment = Attachment {
-            lid: Lid(9),
-            sm_lid: Lid(22),
-            sm_sl: 3,
-            pkey_index: 2,
-            ..Default::default()
-        };
+        let location = Location { lid: Lid(9), sm_lid: Lid(22), sm_sl: 3, ..Location::default() };
+        let pkeys = [0x0123, 0x8456, 0x7fff].map(PKey).into();
+        let attachment = Attachment { location, pkeys, ..Attachment::default() };
         let expected =
             Address { lid: 22, service_level: 3, queue_pair: 1, qkey: 0x8001_0000, pkey_index: 2 };
         assert_eq!(sa_address(&attachment), expected);

@@ -151,7 +151,7 @@ impl OpenDevice {
                         Input::Failed(End::new(EndCause::ProtocolError, "the queue pair failed")),
                     );
                 }
-                AsyncEvent::Other => {}
+                AsyncEvent::Port(..) | AsyncEvent::Other => {}
             }
         }
         true

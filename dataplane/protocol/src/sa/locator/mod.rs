@@ -1,0 +1,154 @@
+//! Where a port and its subnet manager are now.
+//!
+//! There are two sources. A scan reads sysfs, which a simulator never updates. A probe asks the port
+//! itself, and is for ports that raise no events. Events and silence are never believed, and only
+//! cause another reading, so their order does not matter.
+
+mod port_info;
+
+use std::{
+    mem,
+    time::{Duration, Instant},
+};
+
+pub use self::port_info::{PERMISSIVE_LID, SMP_CLASS, SMP_CLASS_VERSION, is_smp};
+use super::{Lid, MAD_SIZE};
+
+/// How long a probe's reply may take, and the shortest time between probes.
+pub const PROBE_TIMEOUT: Duration = Duration::from_millis(250);
+/// The time between probes when nothing is in doubt: an idle port's cache must learn of moves too.
+const IDLE_INTERVAL: Duration = Duration::from_secs(2);
+/// A port that its M_Key guards ignores each probe and may report it to the subnet manager. So each
+/// failure in a row beyond the first few doubles the time between probes, up to over an hour.
+const FREE_FAILURES: u32 = 3;
+const MOST_DOUBLINGS: u32 = 14;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PortState {
+    #[default]
+    Down,
+    /// The link is up, and no subnet manager has finished configuring it.
+    Initializing,
+    Active,
+}
+
+/// What a subnet manager has told a port.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Location {
+    pub state: PortState,
+    pub lid: Lid,
+    pub lmc: u8,
+    pub sm_lid: Lid,
+    pub sm_sl: u8,
+}
+
+struct Probe {
+    sent: Instant,
+    /// There was a reason for it, so a scan must stand in if it fails.
+    in_doubt: bool,
+}
+
+/// After any input, read `location`, drain `poll_probe` and then `poll_scan`, and come back at
+/// `poll_timeout`.
+#[derive(Default)]
+pub struct Locator {
+    location: Location,
+    /// When the reading that gave `location` began. One that began earlier is out of date.
+    read: Option<Instant>,
+    /// What sysfs said last. While probes work, it is believed only when it changes.
+    scanned: Option<Location>,
+    /// When the last probe was sent, or probing began. `None` for a port that is not probed.
+    probed: Option<Instant>,
+    probe: Option<Probe>,
+    transaction: u32,
+    failures: u32,
+    in_doubt: bool,
+    wants_scan: bool,
+}
+
+impl Locator {
+    pub fn location(&self) -> Location {
+        self.location
+    }
+
+    /// Starts or stops the probes.
+    pub fn set_probing(&mut self, now: Instant, probing: bool) {
+        if probing != self.probed.is_some() {
+            (self.probed, self.probe, self.failures) = (probing.then_some(now), None, 0);
+        }
+    }
+
+    /// The port has reported a change. Only a scan reads its P_Keys and its GID.
+    pub fn handle_event(&mut self) {
+        (self.in_doubt, self.wants_scan) = (true, true);
+    }
+
+    /// The SA is silent.
+    pub fn handle_doubt(&mut self) {
+        self.in_doubt = true;
+        self.wants_scan |= self.probed.is_none() || self.failures > 0;
+    }
+
+    pub fn handle_scan(&mut self, began: Instant, found: Location) {
+        if found == self.location {
+            self.scanned = Some(found);
+        } else if (self.scanned != Some(found) || !self.probes_work()) && self.accept(began, found)
+        {
+            (self.scanned, self.in_doubt) = (Some(found), true);
+        }
+    }
+
+    /// Anything but a good reply to the last probe is ignored, and that probe then times out.
+    pub fn handle_reply(&mut self, smp: &[u8]) {
+        if let Some(found) = port_info::parse_reply(self.transaction, smp)
+            && let Some(probe) = self.probe.take()
+        {
+            self.failures = 0;
+            // Whoever moved the port may have changed its P_Keys too.
+            self.wants_scan |= found != self.location;
+            self.accept(probe.sent, found);
+        }
+    }
+
+    /// A probe to send to the port itself.
+    pub fn poll_probe(&mut self, now: Instant) -> Option<[u8; MAD_SIZE]> {
+        if let Some(failed) = self.probe.take_if(|probe| probe.sent + PROBE_TIMEOUT <= now) {
+            self.failures = self.failures.saturating_add(1);
+            self.wants_scan |= failed.in_doubt || self.in_doubt;
+        }
+        self.poll_timeout().filter(|&due| due <= now)?;
+        self.probe = Some(Probe { sent: now, in_doubt: mem::take(&mut self.in_doubt) });
+        self.probed = Some(now);
+        self.transaction = self.transaction.wrapping_add(1);
+        Some(port_info::request(self.transaction))
+    }
+
+    /// Whether a scan must begin after this call.
+    pub fn poll_scan(&mut self) -> bool {
+        mem::take(&mut self.wants_scan)
+    }
+
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        if let Some(probe) = &self.probe {
+            return Some(probe.sent + PROBE_TIMEOUT);
+        }
+        let doublings = self.failures.saturating_sub(FREE_FAILURES).min(MOST_DOUBLINGS);
+        let shortest = PROBE_TIMEOUT * (1 << doublings);
+        Some(self.probed? + if self.in_doubt { shortest } else { shortest.max(IDLE_INTERVAL) })
+    }
+
+    fn probes_work(&self) -> bool {
+        self.probed.is_some() && self.failures <= FREE_FAILURES
+    }
+
+    fn accept(&mut self, began: Instant, found: Location) -> bool {
+        let is_latest = self.read.is_none_or(|read| read <= began);
+        if is_latest {
+            (self.location, self.read) = (found, Some(began));
+        }
+        is_latest
+    }
+}
+
+#[cfg(test)]
+mod tests;
