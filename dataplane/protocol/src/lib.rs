@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod acm;
 pub mod endpoint;
 pub mod handshake;
 mod id;

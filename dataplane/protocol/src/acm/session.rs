@@ -1,0 +1,94 @@
+//! One client's byte stream, in which requests may be split or pipelined.
+
+use zerocopy::FromBytes;
+
+use super::{
+    Reply, Request,
+    request::{HEADER_BYTES, Header},
+};
+
+/// How many of one client's requests are worked on at once. Stock clients send one at a time.
+pub const MAX_PENDING: usize = 64;
+/// With this much unwritten, the client is not reading, and gets no more work done.
+const MAX_OUTPUT_BYTES: usize = 8192;
+
+/// Stands for a request until it is answered.
+#[derive(Debug)]
+#[must_use = "the client waits for a reply"]
+pub struct Ticket(Header);
+
+/// The server's side of one connection. Replies go out as they become ready, each with the
+/// transaction id of its request.
+#[derive(Debug, Default)]
+pub struct Session {
+    input: Vec<u8>,
+    /// How much of `input` has been turned into requests.
+    consumed: usize,
+    output: Vec<u8>,
+    pending: usize,
+    ended: bool,
+}
+
+impl Session {
+    /// Whether to read. Not reading is what holds back a client that asks too much.
+    pub fn wants_input(&self) -> bool {
+        !self.ended && self.has_room() && self.next_message().is_none()
+    }
+
+    pub fn handle_input(&mut self, bytes: &[u8]) {
+        if !self.ended {
+            self.input.drain(..self.consumed);
+            self.consumed = 0;
+            self.input.extend_from_slice(bytes);
+        }
+    }
+
+    /// The client will send no more. Its whole requests are still answered.
+    pub fn handle_end(&mut self) {
+        self.ended = true;
+    }
+
+    pub fn poll_request(&mut self) -> Option<(Ticket, Request)> {
+        let (header, body) = self.next_message().filter(|_| self.has_room())?;
+        let request = body.map_or(Request::Invalid, |body| Request::decode(&header, body));
+        match body {
+            Some(body) => self.consumed += HEADER_BYTES + body.len(),
+            // Nothing tells where the next request would begin.
+            None => (self.consumed, self.ended) = (self.input.len(), true),
+        }
+        self.pending += 1;
+        Some((Ticket(header), request))
+    }
+
+    pub fn handle_reply(&mut self, Ticket(request): Ticket, reply: &Reply) {
+        self.pending -= 1;
+        reply.encode(&request, &mut self.output);
+    }
+
+    /// What to write, in one call, since clients read a reply with one call.
+    pub fn output(&self) -> &[u8] {
+        &self.output
+    }
+
+    pub fn handle_written(&mut self, bytes: usize) {
+        self.output.drain(..bytes);
+    }
+
+    /// Whether all is said, so that the connection can be closed.
+    pub fn is_finished(&self) -> bool {
+        self.ended && self.pending == 0 && self.output.is_empty() && self.next_message().is_none()
+    }
+
+    fn has_room(&self) -> bool {
+        self.pending < MAX_PENDING && self.output.len() < MAX_OUTPUT_BYTES
+    }
+
+    /// The next whole message. It has no body if its header makes no sense.
+    fn next_message(&self) -> Option<(Header, Option<&[u8]>)> {
+        let (header, rest) = Header::read_from_prefix(&self.input[self.consumed..]).ok()?;
+        match header.message_length() {
+            Some(length) => Some((header, Some(rest.get(..length - HEADER_BYTES)?))),
+            None => Some((header, None)),
+        }
+    }
+}
