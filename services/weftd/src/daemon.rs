@@ -10,10 +10,11 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::service::Routes;
+use weft::acm::Names;
 
 use crate::{
-    VERSION,
-    config::{self, Settings, Sources},
+    VERSION, acm,
+    config::{self, AcmFiles, Settings, Sources},
     dataplane::Dataplane,
     events::{Events, Severity},
     grpc,
@@ -37,6 +38,8 @@ pub(crate) struct Daemon {
     pub(crate) metrics: Metrics,
     pub(crate) tracer: Tracer,
     pub(crate) health: Health,
+    /// Gives the GIDs of names and IP addresses.
+    pub(crate) names: Names,
     /// Cancelled when the daemon begins to stop.
     pub(crate) stopping: CancellationToken,
     /// Tasks that end by themselves after `stopping`, and are awaited before the store closes.
@@ -44,7 +47,11 @@ pub(crate) struct Daemon {
 }
 
 /// Serves until SIGTERM or SIGINT. An error is a failure to start.
-pub(crate) async fn run(sources: Sources, settings: Settings) -> anyhow::Result<()> {
+pub(crate) async fn run(
+    sources: Sources,
+    settings: Settings,
+    acm_files: AcmFiles,
+) -> anyhow::Result<()> {
     let mut stop_signals = process::StopSignals::catch().context("cannot catch signals")?;
     let hangups = signal(SignalKind::hangup()).context("cannot catch signals")?;
     let settings = Arc::new(settings);
@@ -65,6 +72,7 @@ pub(crate) async fn run(sources: Sources, settings: Settings) -> anyhow::Result<
     let (tracer, span_exporter) = Tracer::start(&settings, &metrics)?;
     let store = Store::open(live_settings.clone(), metrics.clone()).await?;
     let (events, event_writer) = Events::start(store.clone(), metrics.clone());
+    let directory = acm::Directory::new(acm_files);
     let daemon = Daemon {
         settings: live_settings,
         store,
@@ -72,12 +80,14 @@ pub(crate) async fn run(sources: Sources, settings: Settings) -> anyhow::Result<
         metrics,
         tracer,
         health,
+        names: directory.names(),
         stopping: CancellationToken::new(),
         tasks: TaskTracker::new(),
     };
 
     daemon.health.wait_for("the services to start");
     let sa = SaControl::start(&daemon).await?;
+    acm::start(&daemon, &sa.engines).await?;
     let dataplane = Dataplane::start(&daemon, sa.engines.clone()).await?;
     let grpc_addresses = sockets.addresses();
     let started = format!(
@@ -95,7 +105,7 @@ pub(crate) async fn run(sources: Sources, settings: Settings) -> anyhow::Result<
     daemon.events.record(Severity::Info, "daemon.started", "", started);
     let server = grpc::Server::start(sockets, routes, &daemon).await?;
     daemon.health.set_ready();
-    tokio::spawn(config::reload_on(hangups, sources, publisher, daemon.events.clone()));
+    tokio::spawn(config::reload_on(hangups, sources, publisher, directory, daemon.events.clone()));
 
     let signal = stop_signals.next().await;
     daemon.health.set_stopping();

@@ -8,7 +8,7 @@ use crate::config::{Flag, Input, Sources};
 
 const EXAMPLES: &str = "\
 Settings come from the defaults, then the file, then WEFT_* variables, then flags.
-SIGHUP reads the file again. SIGTERM and SIGINT drain the daemon and exit 0.
+SIGHUP reads the files again. SIGTERM and SIGINT drain the daemon and exit 0.
 
 Examples:
   Start with no root and no device, where weftctl finds it:
@@ -17,6 +17,8 @@ Examples:
     weftd --state-dir /tmp/b --grpc unix:/tmp/b/weftd.sock --http off
   Rehearse a path storm on a simulated subnet:
     weftd --simulate-subnet 1024 --set sa.depth=8
+  Stand in for ibacm, with its files:
+    weftd --acm-socket /run/ibacm-unix.sock --acm-options /etc/rdma/ibacm_opts.cfg
   Show every setting and where it comes from:
     weftd --config /etc/weft/weftd.toml --check
 
@@ -58,6 +60,18 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "URL")]
     otlp: Option<String>,
 
+    /// Serve ibacm's protocol here; its clients look at /run/ibacm-unix.sock
+    #[arg(long, value_name = "PATH")]
+    acm_socket: Option<String>,
+
+    /// Take settings, and the hosts and route files, from this ibacm_opts.cfg
+    #[arg(long, value_name = "FILE")]
+    acm_options: Option<String>,
+
+    /// Take the names of this node's ports from this ibacm_addr.cfg
+    #[arg(long, value_name = "FILE")]
+    acm_addresses: Option<String>,
+
     /// Add a port on a simulated subnet of this many hosts
     #[arg(long, value_name = "HOSTS")]
     simulate_subnet: Option<String>,
@@ -74,6 +88,9 @@ impl Flags {
             ("--grpc", "grpc.listen", grpc),
             ("--http", "http.listen", text(&self.http)),
             ("--otlp", "otlp.endpoint", text(&self.otlp)),
+            ("--acm-socket", "acm.socket", text(&self.acm_socket)),
+            ("--acm-options", "acm.options", text(&self.acm_options)),
+            ("--acm-addresses", "acm.addresses", text(&self.acm_addresses)),
             ("--simulate-subnet", "simulated_subnet.hosts", text(&self.simulate_subnet)),
         ];
         let named = named

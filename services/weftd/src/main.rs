@@ -1,5 +1,6 @@
 //! The weft daemon.
 
+mod acm;
 mod config;
 mod daemon;
 mod dataplane;
@@ -31,16 +32,21 @@ const WRONG_USAGE: u8 = 2;
 fn main() -> ExitCode {
     let flags = flags::Flags::parse();
     let sources = flags.sources();
-    let settings = match sources.load() {
-        Ok(settings) => settings,
+    let (settings, acm_files) = match sources.load() {
+        Ok(loaded) => loaded,
         Err(error) => return fail(WRONG_USAGE, error),
     };
     if flags.check {
+        if let Some(routes) = &settings.acm_routes.value
+            && let Err(error) = config::read_routes(routes, &[])
+        {
+            return fail(WRONG_USAGE, error);
+        }
         // The verdict is the exit status, whether or not anyone reads to the end.
-        let _ = write!(io::stdout(), "{settings}");
+        let _ = write!(io::stdout(), "{settings}{acm_files}");
         return ExitCode::SUCCESS;
     }
-    match process::block_on(daemon::run(sources, settings)) {
+    match process::block_on(daemon::run(sources, settings, acm_files)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => fail(FAILED_TO_START, format!("{error:#}")),
     }

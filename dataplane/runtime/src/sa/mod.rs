@@ -154,6 +154,17 @@ impl Sa {
     {
         self.registry.runtime.spawn(task)
     }
+
+    /// Until the result is dropped, new sockets are polled by the SA's thread.
+    pub(crate) fn enter(&self) -> tokio::runtime::EnterGuard<'_> {
+        self.registry.runtime.enter()
+    }
+
+    /// [`Sa::ports`] for a task on the SA's thread, where a clone would keep that thread alive.
+    pub(crate) fn port_lister(&self) -> impl Fn() -> Vec<Port> + Send + Sync + use<> {
+        let registry = self.registry.clone();
+        move || registry.ports()
+    }
 }
 
 impl fmt::Debug for Sa {

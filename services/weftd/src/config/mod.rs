@@ -1,5 +1,6 @@
-//! Settings: the defaults, then the TOML file, then `WEFT_*` variables, then flags.
+//! Settings: the defaults, then ibacm's options, the TOML file, `WEFT_*` variables and flags.
 
+mod acm;
 mod file;
 mod parse;
 mod reload;
@@ -14,6 +15,7 @@ use std::{
     path::PathBuf,
 };
 
+pub(crate) use acm::{AcmFiles, read_routes};
 pub(crate) use parse::{GrpcAddress, Input};
 pub(crate) use reload::reload_on;
 pub(crate) use settings::Settings;
@@ -75,8 +77,15 @@ pub(crate) struct Sources {
 }
 
 impl Sources {
-    /// Reads the file and applies each layer. A bad value is an error even where it is overridden.
-    pub(crate) fn load(&self) -> Result<Settings, ConfigError> {
+    /// Reads the settings, and the files of ibacm that they name.
+    pub(crate) fn load(&self) -> Result<(Settings, AcmFiles), ConfigError> {
+        let mut settings = self.apply_layers()?;
+        let files = AcmFiles::read(&mut settings)?;
+        Ok((settings, files))
+    }
+
+    /// A bad value is an error even where it is overridden.
+    fn apply_layers(&self) -> Result<Settings, ConfigError> {
         let mut settings =
             Settings::defaults().map_err(|problem| ConfigError::new("the defaults", problem))?;
         if let Some(path) = &self.file {
@@ -141,6 +150,7 @@ impl Display for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.slots().into_iter().try_for_each(|Slot { key, input, source }| {
             let source = match source {
+                SettingSource::AcmOptions => "acm.options".into(),
                 SettingSource::File => "file".into(),
                 SettingSource::Environment => variable_for(key),
                 SettingSource::Flag => "flag".into(),

@@ -23,6 +23,7 @@ pub(super) const PATH_AGE: RangeInclusive<Duration> =
 const NEGATIVE_AGE: RangeInclusive<Duration> = Duration::ZERO..=Duration::from_hours(1);
 const SNAPSHOT_INTERVAL: RangeInclusive<Duration> =
     Duration::from_secs(1)..=Duration::from_hours(24);
+const ACM_TIMEOUT: RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_hours(1);
 const SHUTDOWN_TIMEOUT: RangeInclusive<Duration> = Duration::ZERO..=Duration::from_secs(3600);
 const HISTORY_ROWS: RangeInclusive<u32> = 1..=100_000_000;
 /// One host for each unicast LID, or 0 for no simulated subnet.
@@ -124,6 +125,16 @@ settings! {
     "path_cache.refresh_rate" => path_cache_refresh_rate: u32 = "10", parse::integer(1..=100_000), OnReload;
     "path_cache.by_service_id" => path_cache_by_service_id: bool = "false", parse::boolean, OnReload;
     "path_cache.snapshot_interval" => path_cache_snapshot_interval: Option<Duration> = "5m", parse::or_off(parse::duration(SNAPSHOT_INTERVAL)), OnReload;
+    "acm.socket" => acm_socket: Option<PathBuf> = "off", parse::or_off(parse::path), OnRestart;
+    "acm.tcp_port" => acm_tcp_port: Option<u16> = "off", parse::or_off(parse::integer(0..=u16::MAX)), OnRestart;
+    "acm.links" => acm_links: bool = "true", parse::boolean, OnRestart;
+    "acm.max_clients" => acm_max_clients: usize = "16384", parse::integer(1..=1_048_576), OnReload;
+    "acm.timeout" => acm_timeout: Duration = "30s", parse::duration(ACM_TIMEOUT), OnReload;
+    "acm.options" => acm_options: Option<PathBuf> = "off", parse::or_off(parse::path), OnReload;
+    "acm.addresses" => acm_addresses: Option<PathBuf> = "off", parse::or_off(parse::path), OnReload;
+    "acm.addresses_include_ips" => acm_addresses_include_ips: bool = "false", parse::boolean, OnReload;
+    "acm.hosts" => acm_hosts: Option<PathBuf> = "off", parse::or_off(parse::path), OnReload;
+    "acm.routes" => acm_routes: Option<PathBuf> = "off", parse::or_off(parse::path), OnReload;
     "simulated_subnet.hosts" => simulated_subnet_hosts: u16 = "0", parse::integer(SIMULATED_HOSTS), OnRestart;
 }
 

@@ -12,7 +12,8 @@ fn set(key: &str, value: &str) -> Flag {
 fn load(text: impl AsRef<[u8]>, sources: Sources) -> Result<Settings, String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, text).unwrap();
-    let loaded = Sources { file: Some(file.path().into()), ..sources }.load();
+    let loaded =
+        Sources { file: Some(file.path().into()), ..sources }.load().map(|(loaded, _)| loaded);
     loaded.map_err(|error| error.to_string().replace(file.path().to_str().unwrap(), "FILE"))
 }
 
@@ -113,7 +114,7 @@ fn a_reload_takes_only_what_can_change_live() {
 #[test]
 fn printed_settings_are_a_file_that_gives_the_same_values() {
     let flags = vec![set("state_dir", "/a \"b\"\\"), set("name", "007")];
-    let mut settings = Sources { flags, ..Sources::default() }.load().unwrap();
+    let (mut settings, _) = Sources { flags, ..Sources::default() }.load().unwrap();
     let again = load_file(settings.to_string()).unwrap();
     assert_eq!(settings.adopt(again), []);
 }

@@ -15,7 +15,7 @@ pub(crate) async fn open(folder: &TempDir, settings: &[(&str, &str)]) -> anyhow:
     let flags = state.iter().chain(settings);
     let flags =
         flags.map(|&(key, value)| Flag { name: "--set", key: key.into(), input: value.into() });
-    let settings = Sources { flags: flags.collect(), ..Sources::default() }.load()?;
+    let (settings, _) = Sources { flags: flags.collect(), ..Sources::default() }.load()?;
     Store::open(watch::channel(Arc::new(settings)).1, Metrics::new()?).await
 }
 

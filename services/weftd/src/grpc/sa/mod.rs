@@ -4,7 +4,6 @@ mod convert;
 mod destination;
 mod hostlist;
 mod list;
-mod names;
 mod requester;
 mod resolve;
 mod select;
@@ -119,7 +118,7 @@ impl SaService for Sa {
         let (targets, options) = resolve::read(&request)?;
         let port = self.source_port(&request.port, request.no_cache)?;
         let spans = Spans::new(&self.daemon.tracer, trace, &port, requester);
-        let names = names::Names;
+        let names = self.daemon.names.clone();
         let call = resolve::Call { port, requester, options, names, spans };
         Ok(Response::new(until_stopping(&self.daemon.stopping, call.run(&self.control, targets))))
     }

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use futures_util::{FutureExt, Stream, StreamExt};
 use tonic::Status;
-use weft::sa::{Answer, Destination, PKey, PathQuery, Port, Requester, Resolution, Resolve};
+use weft::{
+    acm::Names,
+    sa::{Answer, Destination, PKey, PathQuery, Port, Requester, Resolution, Resolve},
+};
 use weft_proto::v1::{
     PathFailure, PathFailureCause, PathResult, ResolvePathsRequest, ResolvePathsResponse,
     path_result::Outcome,
@@ -13,7 +16,6 @@ use weft_proto::v1::{
 use super::{
     convert,
     destination::{self, Target},
-    names::Names,
     span::Spans,
     window::{Started, batches},
 };

@@ -71,7 +71,7 @@ impl Sa {
         }
         let (mut found, mut first_error) = (Vec::new(), None);
         for port in ports {
-            match super::names::Names.gid(port, target.name()).await {
+            match self.daemon.names.gid(port, target.name()).await {
                 Ok(gid) => found.push(Destination::Gid(gid)),
                 Err(error) => first_error = first_error.or(Some(error)),
             }
@@ -81,7 +81,7 @@ impl Sa {
         }
         let metadata = [("name", target.name())];
         Err(first_error.map_or_else(no_device, |error| {
-            failure(Code::NotFound, "NAME_NOT_FOUND", error, &metadata)
+            failure(Code::NotFound, "NAME_NOT_FOUND", error.to_string(), &metadata)
         }))
     }
 }

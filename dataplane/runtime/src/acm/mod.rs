@@ -1,0 +1,147 @@
+//! A stand-in for ibacm, the service from which librdmacm gets its InfiniBand paths.
+//!
+//! [`Names`] turns names and IP addresses into GIDs. A [`Server`] answers ibacm's clients from
+//! those and from the path cache, on the SA's thread.
+//!
+//! ```no_run
+//! use weft::{acm, sa};
+//!
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let sa = sa::Sa::start(sa::Config::default())?;
+//! let names = acm::Names::default();
+//! let hosts = acm::HostsFile::read(&b"gpu017 fe80::2:c903:1:5e2b"[..])?;
+//! names.replace(hosts, acm::AddressFile::default());
+//! let config = acm::Config::new("/run/ibacm-unix.sock");
+//! let server = acm::Server::start(&sa, names, &config, |who, why| eprintln!("{who:?}: {why}"))?;
+//! # Ok(())
+//! # }
+//! ```
+
+mod accept;
+mod client;
+mod endpoints;
+mod kernel;
+mod names;
+mod resolver;
+mod service;
+mod sockets;
+mod stats;
+
+use std::{
+    io,
+    path::PathBuf,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use tokio::task::JoinHandle;
+pub use weft_protocol::acm::files::{AddressFile, FileError, HostsFile};
+
+pub use self::{
+    accept::Dismissal,
+    names::{NameError, Names},
+    stats::Stats,
+};
+use self::{service::Service, sockets::OwnFiles};
+use crate::sa::{Requester, Sa};
+
+/// Where and how a [`Server`] serves.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// The unix socket, which every user may connect to. ibacm's is `/run/ibacm-unix.sock`.
+    pub socket: PathBuf,
+    /// Also serves this port of 127.0.0.1 (0 for any), and writes it to `ibacm-tcp.port` beside
+    /// the socket.
+    pub tcp_port: Option<u16>,
+    /// Makes the links that librdmacm follows: `ibacm.sock` to a socket named `ibacm-unix.sock`,
+    /// and `ibacm.port` to the port file. On by default.
+    pub links: bool,
+    /// Its limits, until [`Server::set_limits`] changes them.
+    pub limits: Limits,
+}
+
+impl Config {
+    /// Serves this unix socket alone, with the default limits.
+    pub fn new(socket: impl Into<PathBuf>) -> Self {
+        Self { socket: socket.into(), tcp_port: None, links: true, limits: Limits::default() }
+    }
+}
+
+/// What clients may take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// How many may be connected: 16,384 by default, and never more than three quarters of the
+    /// process's descriptors. One user may have seven eighths of them.
+    pub max_clients: usize,
+    /// How long a request may wait for its answer, and an answer for its reader. 30 s by default.
+    pub timeout: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { max_clients: 16_384, timeout: Duration::from_secs(30) }
+    }
+}
+
+/// Serves ibacm's protocol. Dropping it removes its files and disconnects its clients.
+pub struct Server {
+    service: Arc<Service>,
+    task: JoinHandle<()>,
+    tcp_port: Option<u16>,
+    files: OwnFiles,
+    /// Its thread runs the server.
+    _sa: Sa,
+}
+
+impl Server {
+    /// Fails with [`io::ErrorKind::AddrInUse`] if ibacm or another server answers at one of its
+    /// addresses. What a dead one has left is replaced.
+    ///
+    /// `on_dismissal` hears of each client that is turned away or cut off. It runs on the SA's
+    /// thread, so it must be quick.
+    pub fn start(
+        sa: &Sa,
+        names: Names,
+        config: &Config,
+        on_dismissal: impl Fn(Requester, Dismissal) + Send + Sync + 'static,
+    ) -> io::Result<Self> {
+        let (sockets, files) = sockets::bind(config)?;
+        let tcp_port = sockets.tcp_port()?;
+        let listeners = {
+            let _on_its_thread = sa.enter();
+            accept::Listeners::register(sockets)?
+        };
+        let service = Arc::new(Service::new(sa.port_lister(), names, config.limits));
+        let task = sa.spawn(accept::run(listeners, service.clone(), on_dismissal));
+        Ok(Self { service, task, tcp_port, files, _sa: sa.clone() })
+    }
+
+    /// The TCP port as bound, so never 0.
+    pub fn tcp_port(&self) -> Option<u16> {
+        self.tcp_port
+    }
+
+    /// Applies to new clients and new requests.
+    pub fn set_limits(&self, limits: Limits) {
+        *lock(&self.service.limits) = limits;
+    }
+
+    /// Its work so far.
+    pub fn stats(&self) -> Stats {
+        lock(&self.service.ledger).stats.clone()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.files.remove();
+        self.task.abort();
+    }
+}
+
+/// One request's panic must not take the server from all others.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

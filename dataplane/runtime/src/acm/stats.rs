@@ -1,0 +1,104 @@
+//! The server's counts: its own, and those that ibacm's clients can ask for.
+
+use std::time::Duration;
+
+use weft_protocol::acm::{Counter, Counters, Status};
+
+use super::{Dismissal, endpoints::Endpoint};
+use crate::{Histogram, PortName};
+
+/// A server at one instant.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Clients that are connected.
+    pub clients: usize,
+    /// Clients that have been admitted.
+    pub clients_accepted: u64,
+    /// Clients dismissed with [`Dismissal::TooManyClients`].
+    pub clients_over_limit: u64,
+    /// Clients dismissed with [`Dismissal::NoDescriptors`].
+    pub clients_without_descriptor: u64,
+    /// Clients dismissed with [`Dismissal::NotReading`].
+    pub clients_not_reading: u64,
+    /// RESOLVE requests that have been read.
+    pub resolves: u64,
+    /// PERF_QUERY requests.
+    pub perf_queries: u64,
+    /// EP_QUERY requests.
+    pub endpoint_queries: u64,
+    /// Requests that were none of those.
+    pub invalid_requests: u64,
+    /// Resolves answered with a path.
+    pub resolved: u64,
+    /// Resolves for which no address or path was known, or none yet if the client would not wait.
+    pub not_found: u64,
+    /// Resolves whose source is not an InfiniBand port of this node, as on RoCE.
+    pub no_source: u64,
+    /// Resolves that ran out of time.
+    pub timed_out: u64,
+    /// Resolves that were malformed, or that the port or the SA refused.
+    pub failed: u64,
+    /// How long resolves took to answer.
+    pub resolve_time: Histogram,
+}
+
+impl Stats {
+    pub(super) fn count_dismissal(&mut self, why: Dismissal) {
+        *match why {
+            Dismissal::TooManyClients => &mut self.clients_over_limit,
+            Dismissal::NoDescriptors => &mut self.clients_without_descriptor,
+            Dismissal::NotReading => &mut self.clients_not_reading,
+        } += 1;
+    }
+}
+
+/// What one resolve did.
+#[derive(Default)]
+pub(super) struct Trace {
+    pub endpoint: Option<Endpoint>,
+    /// Whether the address was at hand or had to be looked up.
+    pub address: Option<Counter>,
+    /// The same for the path.
+    pub route: Option<Counter>,
+}
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    pub stats: Stats,
+    pub server: Counters,
+    /// By port and partition, of which a node has few.
+    endpoints: Vec<(PortName, u16, Counters)>,
+}
+
+impl Ledger {
+    pub(super) fn count_resolve(&mut self, trace: &Trace, failure: Option<Status>, took: Duration) {
+        self.stats.resolve_time.record(took);
+        let (total, counter) = match failure {
+            None => (&mut self.stats.resolved, None),
+            Some(Status::NoData) => (&mut self.stats.not_found, Some(Counter::NoData)),
+            Some(Status::SourceAddress) => (&mut self.stats.no_source, Some(Counter::Error)),
+            Some(Status::TimedOut) => (&mut self.stats.timed_out, Some(Counter::Error)),
+            Some(_) => (&mut self.stats.failed, Some(Counter::Error)),
+        };
+        *total += 1;
+        for counter in [Some(Counter::Resolve), counter, trace.address, trace.route] {
+            let Some(counter) = counter else { continue };
+            self.server.count(counter);
+            if let Some(endpoint) = &trace.endpoint {
+                self.of(endpoint).count(counter);
+            }
+        }
+    }
+
+    pub(super) fn of(&mut self, endpoint: &Endpoint) -> &mut Counters {
+        let key = (endpoint.port.name(), endpoint.pkey.partition());
+        let found =
+            self.endpoints.iter().position(|(port, partition, _)| (port, *partition) == key);
+        let index = found.unwrap_or_else(|| {
+            self.endpoints.push((key.0.clone(), key.1, Counters::default()));
+            self.endpoints.len() - 1
+        });
+        &mut self.endpoints[index].2
+    }
+}
