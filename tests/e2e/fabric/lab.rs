@@ -115,6 +115,10 @@ impl Fabric {
         self.script(&["sm", "sm0", "h0", "5"]).await;
     }
 
+    pub(super) fn folder(&self) -> &std::path::Path {
+        self.0.path()
+    }
+
     fn subnet_manager(&self) -> Pid {
         let pid = fs::read_to_string(self.0.path().join("sm0.pid")).unwrap();
         Pid::from_raw(pid.trim().parse().unwrap())

@@ -2,6 +2,7 @@
 
 mod cache;
 mod failover;
+mod ibacm;
 mod lab;
 
 use std::collections::HashSet;

@@ -1,0 +1,64 @@
+//! librdmacm against weftd at ibacm's real paths, which only a guest can offer.
+
+use weft_proto::v1::*;
+
+use super::here;
+use crate::{
+    acm::{Site, gid, metric},
+    harness::{
+        Builder, Daemon,
+        peer::{self, HERE, THERE},
+    },
+};
+
+const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab/getaddrinfo.c");
+
+fn in_ibacms_place() -> Builder {
+    peer::require_host("host1");
+    Daemon::builder().args(["--acm-socket", "/run/ibacm-unix.sock"])
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn rdma_getaddrinfo_gets_its_route_over_the_unix_socket_and_over_tcp() {
+    let site = Site::new();
+    let program = site.path("getaddrinfo").display().to_string();
+    here(&format!("cc -o {program} {SOURCE:?} -lrdmacm")).await;
+    for tcp_port in ["off", "6125"] {
+        let builder = in_ibacms_place().args(["--simulate-subnet", "16"]);
+        let (own, hosts) = (format!("{HERE} sim0 1 default"), format!("192.0.2.9 {}", gid(9)));
+        let mut daemon =
+            site.name(builder, &own, &hosts).set("acm.tcp_port", tcp_port).start().await;
+        if tcp_port != "off" {
+            here("rm /run/ibacm.sock").await;
+        }
+        assert_eq!(here(&format!("{program} 192.0.2.9")).await, format!("LID 9, GID {}\n", gid(9)));
+        assert_eq!(here(&format!("{program} {THERE}")).await, "no route\n");
+        assert_eq!(metric(&daemon, "weft_acm_resolves_total", &[]).await, 2);
+        assert!(daemon.terminate().await.success());
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn weftd_connects_over_verbs_while_it_serves_the_socket_that_librdmacm_asks() {
+    let (_process, _, server) = peer::daemon().await;
+    let listener = Listener {
+        name: "echo".into(),
+        address: format!("{THERE}:0"),
+        echo: true,
+        ..Default::default()
+    };
+    let target = CreateConnectionRequest {
+        address: server.listen(listener).await.unwrap().address,
+        transports: vec![Transport::Verbs.into()],
+        ..Default::default()
+    };
+    let mut daemon = in_ibacms_place().start().await;
+    let api = daemon.api();
+    let id = api.connect(target).await.unwrap().id;
+    api.send(&id, 1, "ping").await.unwrap();
+    assert_eq!(api.receive(&id).await.unwrap(), (1, "ping".into()));
+    assert_eq!(metric(&daemon, "weft_acm_resolves_total", &[("outcome", "no_source")]).await, 1);
+    assert!(daemon.terminate().await.success());
+}
