@@ -3,6 +3,7 @@
 use std::{error::Error as _, io, time::Duration};
 
 use tonic::Status;
+use weft_proto::v1::PathFailureCause;
 
 use crate::{render::value, server::Server};
 
@@ -27,7 +28,7 @@ pub(crate) enum Error {
     #[error("weftd's answer is incomplete: {0}")]
     Incomplete(String),
     #[error("{failed} of {total} paths did not resolve; {first}")]
-    Unresolved { failed: usize, total: usize, first: String },
+    Unresolved { failed: usize, total: usize, first: String, cause: PathFailureCause },
     #[error("{stale} of {total} cached paths differed from the SA's answer")]
     Stale { stale: usize, total: usize },
     #[error("{unchecked} of {total} cached paths could not be checked")]

@@ -5,6 +5,7 @@ use std::io;
 use clap::Command;
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
+use weft_proto::v1::PathFailureCause;
 
 use crate::{error::Error, escape, server::Server};
 
@@ -27,6 +28,9 @@ fn hint(error: &Error, command: &Command) -> Option<String> {
         Error::Silent(_) | Error::Disconnected(_) => {
             "check that weftd is running there, and read its log; a change may have been made, so \
              look before repeating it"
+        }
+        Error::Unresolved { cause: PathFailureCause::UnknownName, .. } => {
+            "add it to the hosts file (the setting acm.hosts), or give its LID or GID"
         }
         Error::Unresolved { .. } | Error::Unchecked { .. } => {
             "`weftctl sa status` shows the port, its settings and its load"

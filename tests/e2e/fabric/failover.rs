@@ -86,6 +86,8 @@ async fn the_master_dies_during_a_storm_and_the_standby_is_found() {
     let cache = after.cache.unwrap().counters.unwrap();
     assert!(cache.refreshes >= 256, "{cache:?}");
     assert_eq!((cache.corrected, cache.invalidated), (0, 0));
+    let event = daemon.event(|event| event.kind == "port.sm_changed").await;
+    assert!(event.message.ends_with(&format!("{standby} after {}", before.sm_lid)), "{event:?}");
 }
 
 #[tokio::test]
@@ -125,4 +127,6 @@ async fn an_idle_port_whose_lid_moves_drops_its_paths_and_asks_from_the_new_one(
     let lid = outcome(&old[9]).unwrap().destination_lid;
     assert_eq!(outcome(&new[0]), Ok(&fabric.saquery(NEW_LID, lid, Some(0xffff)).await));
     assert_eq!(port.settled().await.sm_changes, 0);
+    let event = daemon.event(|event| event.kind == "port.lid_changed").await;
+    assert!(event.message.ends_with(&format!("to {NEW_LID}")), "{event:?}");
 }

@@ -214,3 +214,20 @@ async fn a_bad_filter_flushes_nothing() {
     }
     assert_eq!(port.cached_lids().await, [1, 2, 3, 4]);
 }
+
+#[tokio::test]
+async fn names_and_addresses_come_from_the_hosts_file() {
+    let hosts = tempfile::NamedTempFile::new().unwrap();
+    let lines = ["gpu01", "gpu02", "10.0.0.4", "fd00::5"].into_iter().zip(2..);
+    let lines = lines.map(|(name, lid)| format!("{name} fe80::200:0:0:{lid}\n"));
+    std::fs::write(&hosts, lines.collect::<String>()).unwrap();
+    let daemon = simulating(8).set("acm.hosts", hosts.path().to_str().unwrap()).start().await;
+    let port = Port(&daemon, SIM);
+
+    let results = port.resolve(["gpu[01-03]", "10.0.0.4", "ip:fd00::5"]).await;
+    let found = results.iter().map(|result| outcome(result).map(|path| path.destination_lid));
+    let unknown = Err(PathFailureCause::UnknownName);
+    assert_eq!(found.collect::<Vec<_>>(), [Ok(2), Ok(3), unknown, Ok(4), Ok(5)]);
+    assert_eq!(port.flush(port.filter(&["gpu02", "10.0.0.4"])).await, 2);
+    assert_eq!(port.cached_lids().await, [2, 5]);
+}

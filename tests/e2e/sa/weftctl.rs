@@ -45,6 +45,8 @@ async fn a_prolog_learns_which_host_failed() {
     let daemon = simulating(4).start().await;
     let finished = ctl(&daemon, "path resolve 3-6 --port sim0:1 --summary").await;
     finished.failed(1, "2 of 4 paths did not resolve; for 5, the SA knows no such path");
+    let finished = ctl(&daemon, "path resolve 3 gpu[1-2] --port sim0:1 --summary").await;
+    finished.failed(1, "hint: add it to the hosts file");
 }
 
 #[tokio::test]

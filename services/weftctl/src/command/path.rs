@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use weft_proto::v1::{self, PathVerdict, path_result::Outcome};
+use weft_proto::v1::{self, PathFailureCause, PathVerdict, path_result::Outcome};
 
 use crate::{
     daemon::{Daemon, after, answer, pages},
@@ -215,12 +215,12 @@ fn complete(got: usize, total: u32) -> Result<()> {
 fn all_resolved(results: &[v1::PathResult]) -> Result<()> {
     let mut failures = results.iter().filter_map(|result| match &result.outcome {
         Some(Outcome::Path(_)) => None,
-        Some(Outcome::Failure(failure)) => Some((&result.destination, failure.message.as_str())),
-        None => Some((&result.destination, "weftd gave no cause")),
+        Some(Outcome::Failure(failure)) => Some((result, failure.cause(), &*failure.message)),
+        None => Some((result, PathFailureCause::Unspecified, "weftd gave no cause")),
     });
-    let Some((destination, cause)) = failures.next() else { return Ok(()) };
-    let first = format!("for {destination}, {cause}");
-    Err(Error::Unresolved { failed: 1 + failures.count(), total: results.len(), first })
+    let Some((result, cause, message)) = failures.next() else { return Ok(()) };
+    let first = format!("for {}, {message}", result.destination);
+    Err(Error::Unresolved { failed: 1 + failures.count(), total: results.len(), first, cause })
 }
 
 fn all_confirmed(checks: &[v1::PathCheck]) -> Result<()> {
