@@ -7,6 +7,7 @@ use std::{
     process::Stdio,
 };
 
+use futures_util::future::join_all;
 use nix::{sys::signal::Signal, unistd::geteuid};
 use tempfile::TempDir;
 use tokio::{
@@ -209,6 +210,23 @@ async fn a_collector_that_never_answers_does_not_keep_the_daemon_from_exiting() 
 }
 
 #[tokio::test]
+async fn a_log_that_nobody_reads_costs_only_its_lines() {
+    let folder = TempDir::new().unwrap();
+    let pipe = folder.path().join("stderr");
+    run(command("mkfifo").arg(&pipe)).await.succeeded();
+    // Opened for reading too, it never closes.
+    let daemon = Daemon::builder().prefix(["sh", "-c", r#"exec "$@" 2<>"$PIPE""#, "sh"]);
+    let mut daemon = daemon.env("PIPE", pipe).set("log.level", "debug").start().await;
+    eventually("lines to be dropped", async || {
+        join_all((0..500).map(|_| daemon.describe())).await;
+        daemon.metrics().await.value("weft_log_lines_dropped_total", &[]).filter(|&n| n > 0.0)
+    })
+    .await;
+    assert_eq!(daemon.get("/healthz").await.0, 200);
+    assert_eq!(daemon.terminate().await.code(), Some(0));
+}
+
+#[tokio::test]
 async fn bad_settings_exit_2_and_say_where_and_why() {
     let weftd = || Daemon::builder().args(["--check"]);
     for (daemon, message) in [
@@ -251,12 +269,17 @@ async fn check_prints_each_setting_with_its_source() {
 #[tokio::test]
 async fn sighup_applies_what_it_can_and_a_bad_file_changes_nothing() {
     let daemon = Daemon::builder().config("name = 'a'").start().await;
-    let logs_calls = async || {
-        let before = daemon.log().len();
-        daemon.describe().await;
-        daemon.log()[before..].contains("GetNode ended with OK")
+    let logged = async |since: usize, text: &str| {
+        let found = async || {
+            daemon.describe().await;
+            daemon.log()[since..].contains(text).then_some(())
+        };
+        eventually(text, found).await;
     };
-    assert!(!logs_calls().await);
+    let call = "GetNode ended with OK";
+    daemon.reload("name = 'a'").await;
+    logged(0, "settings.reloaded").await;
+    assert!(!daemon.log().contains(call));
 
     let event = daemon.reload("name = 'b'\nlog.level = 'debug'").await;
     assert_eq!((event.kind.as_str(), event.severity()), ("settings.reloaded", Severity::Warning));
@@ -265,11 +288,11 @@ async fn sighup_applies_what_it_can_and_a_bad_file_changes_nothing() {
         "{event:?}"
     );
     assert_eq!(daemon.describe().await.name, "a");
-    eventually("the new level", async || logs_calls().await.then_some(())).await;
+    logged(0, call).await;
 
     let event = daemon.reload("log.level = 'info'\n\"\\u001b[2J\\n\" = 0").await;
     assert_eq!(event.kind, "settings.reload_failed");
     assert!(event.message.contains("weftd.toml:2: there is no setting \x1b[2J\n"), "{event:?}");
-    assert!(daemon.log().contains(r"there is no setting \u{1b}[2J\n"));
-    assert!(logs_calls().await);
+    logged(0, r"there is no setting \u{1b}[2J\n").await;
+    logged(daemon.log().len(), call).await;
 }

@@ -22,7 +22,7 @@ use crate::{
     http, process,
     sa::SaControl,
     store::Store,
-    telemetry::{Metrics, Tracer, logs},
+    telemetry::{Metrics, Tracer, logs::Log},
 };
 
 /// Comes on top of `shutdown.timeout`, so that history is saved even after a drain that ran late.
@@ -51,18 +51,20 @@ pub(crate) async fn run(
     sources: Sources,
     settings: Settings,
     acm_files: AcmFiles,
+    log: Log,
 ) -> anyhow::Result<()> {
     let mut stop_signals = process::StopSignals::catch().context("cannot catch signals")?;
     let hangups = signal(SignalKind::hangup()).context("cannot catch signals")?;
     let settings = Arc::new(settings);
     let (publisher, live_settings) = watch::channel(settings.clone());
-    logs::start(live_settings.clone());
+    log.trace(live_settings.clone());
     process::raise_file_limit();
 
     // Whatever another process may hold is claimed before anything is changed.
     let _lock = process::lock_state_folder(&settings.state_dir.value)?;
     let sockets = grpc::Sockets::bind(&settings.grpc_listen.value).await?;
     let metrics = Metrics::new()?;
+    metrics.register(log.dropped())?;
     let health = Health::waiting_for("the database");
     let http_address = match settings.http_listen.value {
         Some(address) => Some(http::serve(address, health.clone(), metrics.clone()).await?),

@@ -22,6 +22,7 @@ use std::{
 };
 
 use clap::Parser;
+use telemetry::logs::Log;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -34,25 +35,32 @@ fn main() -> ExitCode {
     let sources = flags.sources();
     let (settings, acm_files) = match sources.load() {
         Ok(loaded) => loaded,
-        Err(error) => return fail(WRONG_USAGE, error),
+        Err(error) => return fail(io::stderr(), WRONG_USAGE, error),
     };
     if flags.check {
         if let Some(routes) = &settings.acm_routes.value
             && let Err(error) = config::read_routes(routes, &[])
         {
-            return fail(WRONG_USAGE, error);
+            return fail(io::stderr(), WRONG_USAGE, error);
         }
         // The verdict is the exit status, whether or not anyone reads to the end.
         let _ = write!(io::stdout(), "{settings}{acm_files}");
         return ExitCode::SUCCESS;
     }
-    match process::block_on(daemon::run(sources, settings, acm_files)) {
+    let log = match Log::start() {
+        Ok(log) => log,
+        Err(error) => return fail(io::stderr(), FAILED_TO_START, format!("cannot log: {error}")),
+    };
+    let status = match process::block_on(daemon::run(sources, settings, acm_files, log.clone())) {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error) => fail(FAILED_TO_START, format!("{error:#}")),
-    }
+        Err(error) => fail(log.clone(), FAILED_TO_START, format!("{error:#}")),
+    };
+    log.finish();
+    status
 }
 
-fn fail(status: u8, error: impl Display) -> ExitCode {
-    let _ = writeln!(io::stderr(), "weftd: {}", text::Escaped(&error.to_string()));
+fn fail(mut output: impl Write, status: u8, error: impl Display) -> ExitCode {
+    let line = format!("weftd: {}\n", text::Escaped(&error.to_string()));
+    let _ = output.write_all(line.as_bytes());
     status.into()
 }
