@@ -295,6 +295,11 @@ async fn each_mistake_gets_its_exit_status_and_its_next_step() {
         ("path list --pkey 0", 1, "hint: change --pkey"),
         ("path flush --port sim9:1", 1, "hint: `weftctl sa status`"),
         ("sa set --depth fast", 2, "a number, or auto"),
+        (&format!("connect {taken} --source 203.0.113.9"), 1, "hint: give --source one of"),
+        ("listener update door --backlog 0", 2, "0 is not in 1..=65536"),
+        ("sa set --depth 1 --port=", 2, "a value is required for '--port"),
+        ("sa reset --port=", 2, "a value is required for '--port"),
+        ("path flush --port=", 2, "a value is required for '--port"),
         ("sa set --timeout 5", 2, "with its unit"),
         ("path resolve 9-2", 2, "from the lower to the higher"),
         ("-o json path resolve 1 --summary", 2, "no JSON form"),
@@ -322,7 +327,7 @@ async fn a_daemon_is_reached_over_tcp_and_its_absence_is_explained() {
 }
 
 #[tokio::test]
-async fn a_closed_pipe_is_an_error_only_when_it_loses_a_message() {
+async fn a_closed_pipe_is_an_error_only_for_a_message_which_stays_unread() {
     let daemon = Daemon::start().await;
     let id = connect(&daemon, &listen(&daemon, "echo --echo").await).await;
     table(&daemon, &format!("send {id} --text hello")).await;
@@ -338,4 +343,5 @@ async fn a_closed_pipe_is_an_error_only_when_it_loses_a_message() {
         assert_eq!(output.status.code(), Some(status), "{output:?}");
         assert_eq!(output.stderr.is_empty(), status == 0, "{output:?}");
     }
+    assert_eq!(table(&daemon, &format!("recv {id}")).await, "hello");
 }

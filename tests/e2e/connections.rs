@@ -1,7 +1,5 @@
-//! ConnectionService and TransferService, where the transport makes no difference.
+//! ConnectionService, where the transport makes no difference.
 
-use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Request};
 use weft_proto::v1::*;
 
@@ -33,10 +31,7 @@ async fn each_mistake_gets_its_code_and_makes_no_connection() {
             "private_data",
             CreateConnectionRequest { private_data: noise(0, 1), protocol: raw, ..good.clone() },
         ),
-        (
-            "source_address",
-            CreateConnectionRequest { source_address: "::1".into(), ..good.clone() },
-        ),
+        ("source_ip", CreateConnectionRequest { source_ip: "::1".into(), ..good.clone() }),
         ("traffic_class", CreateConnectionRequest { traffic_class: Some(256), ..good.clone() }),
         ("request_id", CreateConnectionRequest { request_id: "x".repeat(129), ..good.clone() }),
     ] {
@@ -50,10 +45,16 @@ async fn each_mistake_gets_its_code_and_makes_no_connection() {
     ] {
         assert_eq!(
             (unknown.code(), error_reason(&unknown).as_str()),
-            (Code::NotFound, "UNKNOWN_CONNECTION")
+            (Code::NotFound, "CONNECTION_NOT_FOUND")
         );
     }
     assert_eq!(bad_field(&api.receive("").await.unwrap_err()), "connection_id");
+    let foreign = CreateConnectionRequest { source_ip: "203.0.113.9".into(), ..good.clone() };
+    let foreign = api.connect(foreign).await.unwrap_err();
+    assert_eq!(
+        (foreign.code(), error_reason(&foreign).as_str()),
+        (Code::FailedPrecondition, "ADDRESS_NOT_LOCAL")
+    );
     assert_eq!(api.settled().await, []);
 
     let no_device = api
@@ -70,11 +71,14 @@ async fn each_mistake_gets_its_code_and_makes_no_connection() {
 async fn a_fallback_shows_why_and_a_retry_makes_no_second_connection() {
     let pair = Pair::start(Transport::Sockets).await;
     let mut target = pair.listen(pair.listener(Policy::Accept)).await;
-    (target.transports, target.request_id, target.source_address) =
+    (target.transports, target.request_id, target.source_ip) =
         (Vec::new(), "once".into(), "127.0.0.9".into());
     let (first, retry) =
-        tokio::join!(pair.client.connect(target.clone()), pair.client.connect(target));
+        tokio::join!(pair.client.connect(target.clone()), pair.client.connect(target.clone()));
     let connection = first.unwrap();
+    assert_eq!(pair.client.begin(target.clone()).await, connection.id);
+    let reused = pair.client.connect(CreateConnectionRequest { client_id: 2, ..target }).await;
+    assert_eq!(bad_field(&reused.unwrap_err()), "request_id");
     assert_eq!((&retry.unwrap().id, pair.client.settled().await.len()), (&connection.id, 1));
     assert!(connection.local_address.starts_with("127.0.0.9:"));
     let [fallback] = &connection.fallbacks[..] else { panic!("{connection:#?}") };
@@ -94,7 +98,7 @@ async fn lists_filter_and_page_through_live_and_ended_connections() {
         ..Default::default()
     });
     let (a, b) = (pair.listen(a).await, pair.listen(b).await);
-    let from_nine = CreateConnectionRequest { source_address: "127.0.0.9".into(), ..a.clone() };
+    let from_nine = CreateConnectionRequest { source_ip: "127.0.0.9".into(), ..a.clone() };
     let mut ids = vec![pair.connect_to(from_nine).await.1, pair.connect_to(b.clone()).await.1];
     assert!(pair.daemon.terminate().await.success());
     pair.daemon.restart().await;
@@ -165,28 +169,19 @@ async fn the_history_is_pruned_and_live_connections_have_a_limit() {
 }
 
 #[tokio::test]
-async fn a_send_that_is_cut_short_or_too_large_sends_nothing() {
-    let pair = Pair::start(Transport::Sockets).await;
-    let (near, far) = pair.connect_to(pair.listen(pair.listener(Policy::Accept)).await).await;
-    let half = |length| SendRequest {
-        connection_id: near.clone(),
-        data: "half".into(),
-        length,
-        ..Default::default()
-    };
-    for length in [8, (64 << 20) + 1] {
-        let refused = pair.client.transfers().send(tokio_stream::iter([half(Some(length))])).await;
-        assert_eq!(bad_field(&refused.unwrap_err()), "length");
-    }
+async fn an_accept_at_the_limit_leaves_its_request_waiting() {
+    let server = Daemon::builder().set("connections.max", "1");
+    let pair = Pair::start_with(Transport::Sockets, server).await;
+    let target = pair.listen(pair.listener(Policy::Manual)).await;
+    tokio::join!(pair.client.begin(target.clone()), pair.client.begin(target));
+    let [first, second] = &pair.server.requests(2).await[..] else { unreachable!() };
+    pair.server.accept(&first.id).await.unwrap();
+    let full = pair.server.accept(&second.id).await.unwrap_err();
+    assert_eq!((full.code(), &*error_reason(&full)), (Code::ResourceExhausted, "LIMIT_REACHED"));
 
-    let (items, stream) = mpsc::channel(1);
-    items.send(SendRequest { timeout: millis(1), ..half(None) }).await.unwrap();
-    let stalled = pair.client.transfers().send(ReceiverStream::new(stream)).await;
-    assert_eq!(stalled.unwrap_err().code(), Code::DeadlineExceeded);
-
-    let largest = noise(1, 64 << 20);
-    pair.client.send(&near, 1, largest.clone()).await.unwrap();
-    assert!(pair.server.receive(&far).await.unwrap() == (1, largest));
+    pair.server.close(&first.id, true).await.unwrap();
+    pair.server.accept(&second.id).await.unwrap();
+    pair.server.established(&second.id).await;
 }
 
 #[tokio::test]

@@ -14,7 +14,9 @@ mod listeners;
 mod reflection;
 mod roce;
 mod sa;
+mod shutdown;
 mod telemetry;
+mod transfers;
 
 #[tokio::test]
 #[ignore = "not a test: it runs on the Soft-RoCE lab's second host, and serves the first"]

@@ -22,6 +22,9 @@ pub enum Error {
     /// A listener could not take its address.
     #[error(transparent)]
     Bind(#[from] BindError),
+    /// A connection was to come from an address that is not one of this node's.
+    #[error("this node does not have the source address {0}")]
+    SourceNotLocal(std::net::IpAddr),
     /// No listener has this name.
     #[error("there is no listener named {0:?}")]
     UnknownListener(String),

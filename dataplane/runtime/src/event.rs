@@ -37,6 +37,8 @@ pub enum Event {
     },
     /// A listener has lost or gained a binding.
     BindingsChanged(Arc<ListenerInfo>),
+    /// A listener has been closed, and each of its waiting requests has ended.
+    ListenerClosed(Arc<ListenerInfo>),
 }
 
 /// A subscriber fell behind, and this many events were dropped for it.

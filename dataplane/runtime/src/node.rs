@@ -72,7 +72,8 @@ impl Node {
         self.engine.borrow().requests(listener, after, limit)
     }
 
-    /// Turns a waiting request into a connection with the same id.
+    /// Turns a waiting request into a connection with the same id. At the limit of connections, it
+    /// fails and the request keeps waiting.
     pub fn accept(&self, request: Id) -> Result<Connection, Error> {
         self.change().accept(Instant::now(), request)
     }

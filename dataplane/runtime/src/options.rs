@@ -80,7 +80,7 @@ pub struct ConnectOptions {
     /// For the listener's owner: at most 16 bytes. The raw protocol carries 56, on verbs alone.
     pub private_data: Vec<u8>,
     /// The local address to connect from, which picks the RDMA port.
-    pub source: Option<IpAddr>,
+    pub source_ip: Option<IpAddr>,
     /// The type of service, which the fabric maps to a service level or a priority.
     pub traffic_class: Option<u8>,
     /// The span that asks for it. It travels to the listener in the request.
@@ -97,7 +97,7 @@ impl ConnectOptions {
             timeout: Duration::from_secs(40),
             client_id: 0,
             private_data: Vec::new(),
-            source: None,
+            source_ip: None,
             traffic_class: None,
             trace: None,
         }
@@ -111,9 +111,9 @@ impl ConnectOptions {
         if self.timeout.is_zero() || self.timeout > MAX_CONNECT_TIMEOUT {
             return Err(Error::invalid("timeout", "must be above 0 and at most 10 minutes"));
         }
-        if self.source.is_some_and(|source| source.is_ipv4() != self.address.ip().is_ipv4()) {
+        if self.source_ip.is_some_and(|source| source.is_ipv4() != self.address.ip().is_ipv4()) {
             return Err(Error::invalid(
-                "source_address",
+                "source_ip",
                 "must be of the same IP version as the address",
             ));
         }

@@ -71,6 +71,7 @@ impl TransportStats {
         self.transfers.bytes_sent += counters.bytes_sent;
         self.transfers.messages_received += counters.messages_received;
         self.transfers.bytes_received += counters.bytes_received;
+        self.transfers.messages_unsent += counters.messages_unsent;
         self.transfers.credit_stalls += counters.credit_stalls;
     }
 

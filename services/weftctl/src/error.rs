@@ -35,12 +35,16 @@ pub(crate) enum Error {
     Unchecked { unchecked: usize, total: usize },
     #[error("connection {0} did not close cleanly, so its peer may not have everything")]
     Unconfirmed(String),
+    #[error("connection {id} ended with {} unsent", value::count(*.count, "message"))]
+    Unsent { id: String, count: u64 },
     #[error("cannot read {name}: {source}")]
     Input { name: String, source: io::Error },
     #[error("cannot write the output: {0}")]
     Output(io::Error),
-    #[error("the message was received, but could not be written: {0}")]
+    #[error("the message could not be written, and stays unread: {0}")]
     Undelivered(io::Error),
+    #[error("the message was written, but weftd did not confirm that it is consumed: {0}")]
+    Unacknowledged(Box<Error>),
     #[error("cannot write the response as JSON: {0}")]
     Json(#[from] serde_json::Error),
 }

@@ -23,7 +23,7 @@ fn hint(error: &Error, command: &Command) -> Option<String> {
     let hint = match error {
         Error::Refused(status) => return for_status(status, command),
         Error::Usage(_) => return Some(see_help(command)),
-        Error::Unconfirmed(id) => return Some(see_connection(id)),
+        Error::Unconfirmed(id) | Error::Unsent { id, .. } => return Some(see_connection(id)),
         Error::Absent(attempts) => for_absence(attempts),
         Error::Silent(_) | Error::Disconnected(_) => {
             "check that weftd is running there, and read its log; a change may have been made, so \
@@ -36,6 +36,7 @@ fn hint(error: &Error, command: &Command) -> Option<String> {
             "`weftctl sa status` shows the port, its settings and its load"
         }
         Error::Stale { .. } => "the cache is now corrected, but a running job may hold an old path",
+        Error::Unacknowledged(_) => "the next `weftctl recv` may give the same message again",
         Error::Json(_) => "weftd may be newer than this weftctl; compare their versions",
         Error::Start(_)
         | Error::Incomplete(_)
@@ -92,6 +93,10 @@ fn for_reason(reason: &str, command: &Command) -> Option<&'static str> {
     let connecting = command.get_name() == "connect";
     Some(match reason {
         "ADDRESS_IN_USE" => "choose another port, or port 0 for any free one",
+        "ADDRESS_NOT_LOCAL" if connecting => {
+            "give --source one of that node's addresses (`ip address`), or leave it out"
+        }
+        "NAME_LOOKUP_FAILED" => "try again, check that node's name server, or give an IP address",
         "ADDRESS_NOT_LOCAL" => "choose one of that node's addresses (`ip address`), or 0.0.0.0",
         "BIND_NOT_PERMITTED" => "choose a port of 1024 or above",
         "NO_DEVICE" | "PORT_UNUSABLE" if matches!(group(command), "sa" | "path") => {
@@ -99,6 +104,12 @@ fn for_reason(reason: &str, command: &Command) -> Option<&'static str> {
         }
         "NAME_NOT_FOUND" => "give its LID or GID instead; `weftctl path list` shows them",
         "ECHOING" => "receive at the other end, or use a listener without --echo",
+        "SEND_TIMED_OUT" => "the peer is not receiving; try again once it is, or raise --timeout",
+        "PARTLY_SENT" => "do not send it again while the connection lasts, or it may arrive twice",
+        "SEND_BUDGET_EXHAUSTED" => {
+            "other sends hold the room, whoever their peers are; try again when they have finished"
+        }
+        "QUEUE_FULL" if group(command) == "send" => "try again once the peer has received some",
         "LIMIT_REACHED" => "close connections or delete listeners that are no longer needed",
         "NO_DEVICE" => {
             "`weftctl status` lists the RDMA ports; use the address of one, or --transport sockets"
@@ -109,7 +120,8 @@ fn for_reason(reason: &str, command: &Command) -> Option<&'static str> {
         "NOBODY_LISTENING" => "check the port against `weftctl listener list` on the peer",
         "UNREACHABLE" => "check the address, and the link and the route to it",
         "TIMED_OUT" if connecting => {
-            "raise --timeout if the listener is manual, and check that it speaks this --protocol"
+            "raise --timeout if the listener is manual, check that it speaks this --protocol, and \
+             use --transport sockets if its host has no RDMA"
         }
         "CLOSED" | "PEER_CLOSED" | "ABORTED" | "PEER_LOST" if !connecting => {
             "open a new connection with `weftctl connect`"
@@ -136,9 +148,6 @@ fn for_code(code: Code, command: &Command) -> Option<&'static str> {
         }
         (Code::NotFound, "sa" | "path") => "`weftctl sa status` lists the ports",
         (Code::DeadlineExceeded, "recv") => "check --tag, or raise --timeout",
-        (Code::DeadlineExceeded | Code::ResourceExhausted, "send") => {
-            "the peer is not receiving; try again once it is, or raise --timeout"
-        }
         (Code::ResourceExhausted, _) => "try again when the daemon is less busy",
         (Code::Aborted, "request" | "events") => "run the command again to catch up",
         (Code::Unimplemented, _) => "that server is an older weftd, or not weftd; check --server",
@@ -189,7 +198,7 @@ mod tests {
             ("listener update", "listener.allowed_networks[2]", "--allow"),
             ("listener update", "listener.reject_reason", "--reason"),
             ("request reject", "reason", "--reason"),
-            ("connect", "source_address", "--source"),
+            ("connect", "source_ip", "--source"),
             ("connection list", "peer_ip", "--peer"),
             ("recv", "connection_id", "ID"),
             ("sa set", "settings.depth.fixed", "--depth"),

@@ -27,6 +27,8 @@ use crate::{
 
 /// Comes on top of `shutdown.timeout`, so that history is saved even after a drain that ran late.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
+/// The connections' part of that. The rest is for the last events.
+const HISTORY_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// What every service shares. It is cheap to clone.
 #[derive(Clone)]
@@ -90,7 +92,7 @@ pub(crate) async fn run(
     daemon.health.wait_for("the services to start");
     let sa = SaControl::start(&daemon).await?;
     acm::start(&daemon, &sa.engines).await?;
-    let dataplane = Dataplane::start(&daemon, sa.engines.clone()).await?;
+    let (dataplane, shutdown) = Dataplane::start(&daemon, sa.engines.clone()).await?;
     let grpc_addresses = sockets.addresses();
     let started = format!(
         "weftd {VERSION} started as {}, with gRPC on {} and HTTP {}",
@@ -114,7 +116,7 @@ pub(crate) async fn run(
     server.announce_stop().await;
     daemon.stopping.cancel();
     let drain = async {
-        server.drained().await;
+        tokio::join!(server.drained(), shutdown.drain());
         daemon.tasks.close();
         daemon.tasks.wait().await;
     };
@@ -126,9 +128,14 @@ pub(crate) async fn run(
         },
         _ = stop_signals.next() => (Severity::Warning, ", cutting the drain short on a second signal"),
     };
-    daemon.events.record(severity, "daemon.stopped", "", format!("weftd stopped on {signal}{how}"));
 
     let save = async {
+        if timeout(HISTORY_TIMEOUT, shutdown.finish()).await.is_err() {
+            let message = "the last connections to end could not be stored in time";
+            daemon.events.record(Severity::Error, "history.dropped", "", message);
+        }
+        let message = format!("weftd stopped on {signal}{how}");
+        daemon.events.record(severity, "daemon.stopped", "", message);
         event_writer.finish().await;
         daemon.store.close().await;
     };

@@ -10,7 +10,7 @@ const KIB: usize = 1024;
 const MIB: usize = 1024 * KIB;
 
 fn matching(id: &str, tag: u64, tag_mask: Option<u64>) -> ReceiveRequest {
-    ReceiveRequest { connection_id: id.into(), tag: Some(tag), tag_mask, timeout: None }
+    ReceiveRequest { connection_id: id.into(), tag: Some(tag), tag_mask, ..Default::default() }
 }
 
 /// A server that holds little more than the window that each connection always has.
@@ -79,13 +79,16 @@ pub(super) async fn receives_match_on_tag_and_mask(transport: Transport) {
 pub(super) async fn a_cancelled_receive_consumes_nothing(transport: Transport) {
     let pair = Pair::start(transport).await;
     let (near, far) = pair.connect().await;
-    // More than HTTP/2 lets the daemon send to a client that does not read.
-    let payload = noise(1, 8 * MIB);
-    pair.client.send(&near, 5, payload.clone()).await.unwrap();
-    let mut chunks = pair.server.begin_receive(matching(&far, 5, None)).await.unwrap();
-    assert_eq!(chunks.message().await.unwrap().unwrap().length, payload.len() as u64);
-    drop(chunks);
-    assert!(pair.server.receive(&far).await.unwrap() == (5, payload));
+    // The first fits in HTTP/2's window, and leaves the daemon whether or not the client reads.
+    for payload in [noise(1, 100), noise(2, 8 * MIB)] {
+        pair.client.send(&near, 5, payload.clone()).await.unwrap();
+        drop(pair.server.begin_receive(matching(&far, 5, None)).await.unwrap());
+        let mut loan = pair.server.begin_receive(matching(&far, 5, None)).await.unwrap();
+        assert!(loan.read().await.unwrap() == (5, payload.clone()));
+        drop(loan);
+        assert!(pair.server.receive(&far).await.unwrap() == (5, payload));
+        assert_eq!(pair.server.established(&far).await.counters.unwrap().messages_unread, 0);
+    }
 }
 
 pub(super) async fn a_slow_receiver_stops_its_sender_and_loses_nothing(transport: Transport) {
@@ -108,10 +111,9 @@ pub(super) async fn a_slow_receiver_stops_its_sender_and_loses_nothing(transport
         };
         pair.client.until(&near, |connection| stopped(connection.counters.unwrap())).await;
         let behind = pair.client.send_within(500, &near, 99, "withdrawn".into()).await.unwrap_err();
-        assert!(
-            behind.code() == Code::DeadlineExceeded
-                && behind.message().contains("nothing was sent"),
-            "{behind:?}"
+        assert_eq!(
+            (behind.code(), error_reason(&behind).as_str()),
+            (Code::DeadlineExceeded, "SEND_TIMED_OUT")
         );
         assert_eq!(pair.server.established(&far).await.counters.unwrap().messages_received, 5);
 

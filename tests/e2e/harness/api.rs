@@ -2,6 +2,8 @@
 
 use bytes::Bytes;
 use pbjson_types::FieldMask;
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming, transport::Channel};
 use weft_proto::v1::{
     connection_service_client::ConnectionServiceClient,
@@ -9,7 +11,7 @@ use weft_proto::v1::{
     *,
 };
 
-use super::{PATIENCE, eventually};
+use super::{PATIENCE, eventually, in_time};
 
 pub(crate) fn millis(count: u64) -> Option<pbjson_types::Duration> {
     Some(std::time::Duration::from_millis(count).into())
@@ -217,21 +219,44 @@ impl Api {
         &self,
         request: ReceiveRequest,
     ) -> Result<(u64, Bytes), Status> {
-        let mut chunks = self.begin_receive(request).await?;
-        let first = chunks.message().await?.unwrap();
+        let mut loan = self.begin_receive(request).await?;
+        let message = loan.read().await?;
+        loan.acknowledge().await?;
+        Ok(message)
+    }
+
+    /// Returns once the daemon has a message for this call.
+    pub(crate) async fn begin_receive(&self, mut request: ReceiveRequest) -> Result<Loan, Status> {
+        request.timeout.get_or_insert(PATIENCE.into());
+        let (items, stream) = mpsc::channel(1);
+        items.send(request).await.unwrap();
+        let chunks = self.transfers().receive(ReceiverStream::new(stream)).await?.into_inner();
+        Ok(Loan { items, chunks })
+    }
+}
+
+/// A Receive call that has a message, and has not consumed it.
+pub(crate) struct Loan {
+    pub(crate) items: mpsc::Sender<ReceiveRequest>,
+    pub(crate) chunks: Streaming<ReceiveResponse>,
+}
+
+impl Loan {
+    pub(crate) async fn read(&mut self) -> Result<(u64, Bytes), Status> {
+        let first = in_time("a chunk", self.chunks.message()).await?.unwrap();
         let mut payload = first.data.to_vec();
-        while let Some(chunk) = chunks.message().await? {
-            payload.extend_from_slice(&chunk.data);
+        while (payload.len() as u64) < first.length {
+            payload
+                .extend_from_slice(&in_time("a chunk", self.chunks.message()).await?.unwrap().data);
         }
         assert_eq!(payload.len() as u64, first.length);
         Ok((first.tag, payload.into()))
     }
 
-    pub(crate) async fn begin_receive(
-        &self,
-        mut request: ReceiveRequest,
-    ) -> Result<Streaming<ReceiveResponse>, Status> {
-        request.timeout.get_or_insert(PATIENCE.into());
-        Ok(self.transfers().receive(request).await?.into_inner())
+    pub(crate) async fn acknowledge(mut self) -> Result<(), Status> {
+        // If the call has ended, its status says why.
+        let _ = self.items.send(ReceiveRequest { acknowledge: true, ..Default::default() }).await;
+        assert_eq!(in_time("the status", self.chunks.message()).await?, None);
+        Ok(())
     }
 }

@@ -10,7 +10,7 @@ mod status;
 
 use std::time::{Duration, Instant};
 
-pub(crate) use api::{Api, millis};
+pub(crate) use api::{Api, Loan, millis};
 pub(crate) use collector::{Collector, attribute};
 pub(crate) use daemon::{Builder, Daemon};
 pub(crate) use http::Metrics;

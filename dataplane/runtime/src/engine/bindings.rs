@@ -153,24 +153,24 @@ impl Bindings {
 }
 
 /// The kernel's form of an address that this node has now.
-///
-/// A bound socket is not told when its address goes, and rdma_cm has one error for a foreign address
-/// and for a port in use. Binding a datagram socket asks the kernel the plain question.
 fn locate(address: &Address) -> Result<SocketAddr, BindProblem> {
     let not_local = |why| BindProblem::new(BindErrorKind::AddressNotLocal, why);
     let located = address.resolve().map_err(|error| match error.kind() {
         ErrorKind::NotFound => not_local(error.to_string()),
         _ => BindProblem::new(BindErrorKind::Other, error),
     })?;
-    let mut any_port = located;
-    any_port.set_port(0);
-    match UdpSocket::bind(any_port) {
-        Err(error)
-            if error.kind() == ErrorKind::AddrNotAvailable
-                || error.raw_os_error() == Some(nix::libc::ENODEV) =>
-        {
-            Err(not_local(format!("this node does not have the address {}", address.ip())))
-        }
-        _ => Ok(located),
+    match is_local(located) {
+        true => Ok(located),
+        false => Err(not_local(format!("this node does not have the address {}", address.ip()))),
     }
+}
+
+/// A bound socket is not told when its address goes, and rdma_cm has one error for a foreign address
+/// and for a port in use. Binding a datagram socket asks the kernel the plain question.
+pub(super) fn is_local(mut address: SocketAddr) -> bool {
+    address.set_port(0);
+    !UdpSocket::bind(address).is_err_and(|error| {
+        error.kind() == ErrorKind::AddrNotAvailable
+            || error.raw_os_error() == Some(nix::libc::ENODEV)
+    })
 }

@@ -14,6 +14,7 @@ use weft_protocol::{
 
 use super::{
     Engine, SharedConnection, Timer,
+    bindings::is_local,
     entry::{Entry, Origin},
 };
 use crate::{
@@ -65,13 +66,16 @@ impl Engine {
             trace: options.trace,
             private_data: options.private_data,
         };
-        let source = options.source.map(|ip| {
+        let source = options.source_ip.map(|ip| {
             // The source takes the peer's scope, which a link-local one needs.
             let mut source: SocketAddr = address;
             source.set_ip(ip);
             source.set_port(0);
             source
         });
+        if let Some(source) = source.filter(|&source| !is_local(source)) {
+            return Err(Error::SourceNotLocal(source.ip()));
+        }
         let target = Target {
             address,
             source,

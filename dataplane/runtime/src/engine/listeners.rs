@@ -92,9 +92,10 @@ impl Engine {
         listener.closing = true;
         listener.bindings.close(now);
         self.handle_notices(now);
-        let last = self.change_admission(now, name, Admission::close);
+        let last = self.change_admission(now, name, Admission::close)?;
         self.listeners.remove(&key);
-        last
+        self.events.publish(|| Event::ListenerClosed(last.clone().into()));
+        Ok(last)
     }
 
     pub(crate) fn listener(&self, name: &str) -> Result<ListenerInfo, Error> {

@@ -66,6 +66,10 @@ impl Engine {
     }
 
     pub(crate) fn accept(&mut self, now: Instant, id: Id) -> Result<Connection, Error> {
+        // Its owner can make room and try again, so the request keeps waiting.
+        if id.run == self.run && self.requests.waiting.contains_key(&id.sequence) {
+            self.check_room()?;
+        }
         let request = self.take_request(now, id)?;
         self.admit(now, request).map_err(|outcome| Error::RequestEnded(id, outcome))
     }

@@ -3,6 +3,7 @@
 use std::{num::NonZeroUsize, time::Duration};
 
 use bytes::Bytes;
+use clap::builder::NonEmptyStringValueParser;
 use weft_proto::v1;
 
 use crate::{
@@ -45,8 +46,8 @@ pub(super) struct Connect {
     #[arg(long, value_name = "DATA", value_parser = parse::private_data)]
     private_data: Option<Bytes>,
     /// The local IP address to connect from, which picks the RDMA port
-    #[arg(long = "source", value_name = "IP")]
-    source_address: Option<String>,
+    #[arg(long = "source", value_name = "IP", value_parser = NonEmptyStringValueParser::new())]
+    source_ip: Option<String>,
     /// The traffic class (type of service), 0 to 255
     #[arg(long, value_name = "N", value_parser = parse::number::<u8>)]
     traffic_class: Option<u8>,
@@ -66,7 +67,7 @@ pub(super) enum Command {
         /// The connection's id
         id: String,
     },
-    /// Send what is queued, then close; fails unless the connection ends cleanly
+    /// Send what is queued, then close; fails unless the connection ends cleanly, with nothing unsent
     #[command(after_help = "\
 Examples:
   weftctl connection close 3-17
@@ -91,7 +92,7 @@ pub(super) struct List {
     #[arg(long = "state", value_name = "STATE", value_delimiter = ',')]
     states: Vec<State>,
     /// Only those that this listener admitted
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     listener: Option<String>,
     /// Only those on this transport
     #[arg(long)]
@@ -100,7 +101,7 @@ pub(super) struct List {
     #[arg(long)]
     direction: Option<Direction>,
     /// Only those with a peer at this IP address
-    #[arg(long = "peer", value_name = "IP")]
+    #[arg(long = "peer", value_name = "IP", value_parser = NonEmptyStringValueParser::new())]
     peer_ip: Option<String>,
     /// Only the newest N
     #[arg(long, value_name = "N")]
@@ -123,7 +124,7 @@ impl Connect {
             client_id: self.client_id.unwrap_or_default(),
             private_data: self.private_data.clone().unwrap_or_default(),
             request_id: request_id(),
-            source_address: self.source_address.clone().unwrap_or_default(),
+            source_ip: self.source_ip.clone().unwrap_or_default(),
             traffic_class: self.traffic_class.map(Into::into),
         };
         Ok(after(self.timeout, daemon.connections().create_connection(request)).await?.into_inner())
@@ -146,13 +147,19 @@ impl Command {
                 let shown = output.show(response.get_ref(), render::closed);
                 // A close is how a script learns that the peer has everything.
                 match response.into_inner().connection {
-                    Some(ended) if !force && ended.state() != v1::ConnectionState::Closed => {
-                        Err(Error::Unconfirmed(ended.id))
-                    }
+                    Some(ended) if !force => require_delivery(ended).and(shown),
                     _ => shown,
                 }
             }
         }
+    }
+}
+
+fn require_delivery(ended: v1::Connection) -> Result<()> {
+    match ended.counters.unwrap_or_default().messages_unsent {
+        0 if ended.state() == v1::ConnectionState::Closed => Ok(()),
+        0 => Err(Error::Unconfirmed(ended.id)),
+        count => Err(Error::Unsent { id: ended.id, count }),
     }
 }
 

@@ -90,7 +90,7 @@ struct Admission {
     #[arg(long = "reason", value_name = "TEXT")]
     reject_reason: Option<String>,
     /// The most requests that may wait for a decision (at first: 1024)
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=65_536))]
     backlog: Option<u32>,
     /// A network or address that clients may come from, or `any`; repeat it to give the whole list
     /// (at first: any)

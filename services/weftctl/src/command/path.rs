@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use clap::builder::NonEmptyStringValueParser;
 use weft_proto::v1::{self, PathFailureCause, PathVerdict, path_result::Outcome};
 
 use crate::{
@@ -68,7 +69,7 @@ pub(super) struct Resolve {
     #[arg(value_name = "LID|GID|NAME", required = true, value_parser = parse::destination)]
     destinations: Vec<String>,
     /// The source port [default: the first usable one]
-    #[arg(long, value_name = "DEVICE:N")]
+    #[arg(long, value_name = "DEVICE:N", value_parser = NonEmptyStringValueParser::new())]
     port: Option<String>,
     /// The partition [default: that of the port's first P_Key]
     #[arg(long, value_name = "P_KEY", value_parser = parse::number::<u16>)]
@@ -96,7 +97,7 @@ pub(super) struct Filter {
     #[arg(value_name = "LID|GID|NAME", value_parser = parse::destination)]
     destinations: Vec<String>,
     /// Only paths from this port
-    #[arg(long, value_name = "DEVICE:N")]
+    #[arg(long, value_name = "DEVICE:N", value_parser = NonEmptyStringValueParser::new())]
     port: Option<String>,
     /// Only paths in this partition
     #[arg(long, value_name = "P_KEY", value_parser = parse::number::<u16>)]

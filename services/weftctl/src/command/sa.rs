@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use clap::builder::NonEmptyStringValueParser;
 use weft_proto::v1;
 
 use super::mask;
@@ -28,7 +29,7 @@ pub(super) enum Command {
     #[command(after_help = "Examples:\n  weftctl sa reset\n  weftctl sa reset --port mlx5_0:1")]
     Reset {
         /// The port whose overrides to remove [default: the node's, leaving each port's own]
-        #[arg(long, value_name = "DEVICE:N")]
+        #[arg(long, value_name = "DEVICE:N", value_parser = NonEmptyStringValueParser::new())]
         port: Option<String>,
     },
 }
@@ -42,7 +43,7 @@ Examples:
   weftctl sa set --port mlx5_0:1 --depth 1 --timeout 5s --retries 4 --for 30m")]
 pub(super) struct Set {
     /// The port to change, whose override beats the node's [default: the whole node]
-    #[arg(long, value_name = "DEVICE:N")]
+    #[arg(long, value_name = "DEVICE:N", value_parser = NonEmptyStringValueParser::new())]
     port: Option<String>,
     /// The most queries in flight on a port: 1 to 1024, or auto to follow the SA's speed
     #[arg(long, value_name = "N|auto", value_parser = parse::depth, group = "values")]

@@ -10,7 +10,8 @@ use std::{
 };
 
 use bytes::{Bytes, BytesMut};
-use tokio_stream::{Stream, StreamExt};
+use tokio::{sync::mpsc, task::spawn_blocking};
+use tokio_stream::{Stream, StreamExt, wrappers::ReceiverStream};
 use tonic::Status;
 use weft_proto::v1;
 
@@ -48,6 +49,9 @@ pub(super) struct Send {
     /// How long to wait for the peer to have room
     #[arg(long, value_name = "DURATION", value_parser = parse::duration, default_value = "30s")]
     timeout: Duration,
+    /// How much longer a partly sent message may take, before its connection is aborted [default: 30s]
+    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
+    linger: Option<Duration>,
 }
 
 /// Receive one message from a connection, and write its payload to standard output
@@ -100,6 +104,7 @@ impl Send {
             timeout: Some(self.timeout.into()),
             data: chunks.next().unwrap_or_default(),
             length: Some(payload.len() as u64),
+            linger: self.linger.map(Into::into),
         };
         let rest = chunks.map(|data| v1::SendRequest { data, ..Default::default() });
         [first].into_iter().chain(rest).collect()
@@ -116,28 +121,43 @@ fn read_message(input: impl Read) -> io::Result<Bytes> {
 
 impl Receive {
     pub(super) async fn run(&self, daemon: &Daemon, output: Output) -> Result<()> {
-        let message = self.call(daemon).await?;
-        let written = match output {
-            Output::Table => output::payload(&message.data),
-            Output::Json => output.show(&message, |_| String::new()),
-        };
-        // The daemon no longer has the message, so even a closed pipe has lost something.
-        written.map_err(|error| match error {
-            Error::Output(cause) => Error::Undelivered(cause),
-            other => other,
-        })
-    }
-
-    async fn call(&self, daemon: &Daemon) -> Result<v1::ReceiveResponse> {
         let request = v1::ReceiveRequest {
             connection_id: self.connection_id.clone(),
             tag: self.tag,
             tag_mask: self.tag_mask,
             timeout: Some(self.timeout.into()),
+            ..Default::default()
         };
-        let items = after(self.timeout, daemon.transfers().receive(request)).await?;
-        assemble(self.timeout, items.into_inner()).await
+        let (later, rest) = mpsc::channel(1);
+        let requests = tokio_stream::once(request).chain(ReceiverStream::new(rest));
+        let mut items =
+            after(self.timeout, daemon.transfers().receive(requests)).await?.into_inner();
+        let message = assemble(self.timeout, &mut items).await?;
+
+        // A slow reader must not keep this thread from answering the daemon's pings.
+        let written = spawn_blocking(move || write(&message, output)).await;
+        let written = written.unwrap_or_else(|error| Err(Error::Undelivered(error.into())));
+        if written.is_ok() {
+            // If the call has ended, its status says why.
+            let _ = later.try_send(v1::ReceiveRequest { acknowledge: true, ..Default::default() });
+        }
+        drop(later);
+        let ended = after(Duration::ZERO, items.try_next()).await;
+        written?;
+        ended.map(drop).map_err(|error| Error::Unacknowledged(error.into()))
     }
+}
+
+fn write(message: &v1::ReceiveResponse, output: Output) -> Result<()> {
+    let written = match output {
+        Output::Table => output::payload(&message.data),
+        Output::Json => output.show(message, |_| String::new()),
+    };
+    // Even a closed pipe is a failure here, since the message stays unread.
+    written.map_err(|error| match error {
+        Error::Output(cause) => Error::Undelivered(cause),
+        other => other,
+    })
 }
 
 /// Joins a message's chunks, so that a part of one is never taken for the whole.
@@ -149,7 +169,7 @@ async fn assemble(
         return Err(Error::Incomplete("it holds no message".to_owned()));
     };
     let mut data = BytesMut::from(first.data);
-    while data.len() <= MAX_MESSAGE_BYTES
+    while (data.len() as u64) < first.length.min(MAX_MESSAGE_BYTES as u64)
         && let Some(item) = after(Duration::ZERO, items.try_next()).await?
     {
         data.extend_from_slice(&item.data);
@@ -173,6 +193,7 @@ mod tests {
             file: None,
             tag: 7,
             timeout: Duration::ZERO,
+            linger: None,
         };
         for (length, chunks) in [
             (0, vec![0]),

@@ -68,6 +68,7 @@ pub(crate) fn details(connection: Option<&v1::Connection>) -> String {
         ("Sent", traffic(counters.messages_sent, counters.bytes_sent)),
         ("Received", traffic(counters.messages_received, counters.bytes_received)),
         ("Queued", nonzero(counters.messages_queued)),
+        ("Unsent", nonzero(counters.messages_unsent)),
         ("Unread", nonzero(counters.messages_unread)),
         ("Credit stalls", nonzero(counters.credit_stalls)),
         ("Created", time(connection.create_time)),

@@ -91,7 +91,7 @@ pub(super) fn bytes(count: u64) -> String {
 }
 
 /// A number with its noun, such as `1 path` or `2 paths`.
-pub(super) fn count(count: u64, noun: &str) -> String {
+pub(crate) fn count(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 

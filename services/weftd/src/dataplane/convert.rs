@@ -171,6 +171,7 @@ pub(crate) fn connection(info: &ConnectionInfo) -> v1::Connection {
             messages_queued: info.counters.messages_queued,
             messages_unread: info.counters.messages_unread,
             credit_stalls: info.counters.credit_stalls,
+            messages_unsent: info.counters.messages_unsent,
         }),
         setup_steps: info.steps.iter().map(step).collect(),
         create_time: Some(timestamp(info.created)),

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use prometheus::IntCounter;
 use tokio::{sync::mpsc, time::sleep};
+use tokio_util::task::TaskTracker;
 use weft::ConnectionInfo;
 
 use super::convert;
@@ -23,13 +24,18 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    pub(super) fn start(daemon: &Daemon) -> prometheus::Result<Self> {
-        let help = "Ended connections that are missing from the history, because the database was slow or failed.";
+    pub(super) fn start(daemon: &Daemon, tasks: &TaskTracker) -> prometheus::Result<Self> {
+        let help = "Ended connections that are missing from the history, because weftd fell behind or the database failed.";
         let dropped =
             daemon.metrics.register(IntCounter::new("weft_history_dropped_total", help)?)?;
         let (queue, queued) = mpsc::channel(MAX_QUEUED);
-        daemon.tasks.spawn(write(daemon.clone(), queued, dropped.clone()));
+        tasks.spawn(write(daemon.clone(), queued, dropped.clone()));
         Ok(Self { queue, dropped })
+    }
+
+    /// Counts connections that ended and will never be added.
+    pub(super) fn count_missing(&self, count: u64) {
+        self.dropped.inc_by(count);
     }
 
     pub(super) fn add(&self, info: &ConnectionInfo) {

@@ -5,6 +5,7 @@
 
 use std::time::SystemTime;
 
+use prost::Message;
 use tonic::Status;
 use weft::{BindingState, Error, ListenerInfo, ListenerOptions, Transport};
 use weft_proto::v1;
@@ -22,20 +23,26 @@ use crate::{
 };
 
 impl Dataplane {
+    /// `requested` is what `options` were read from, which a retry must repeat.
     pub(crate) async fn create_listener(
         &self,
         mut options: ListenerOptions,
         request_id: String,
+        requested: &v1::Listener,
     ) -> Result<v1::Listener, Status> {
+        let requested = if request_id.is_empty() { Vec::new() } else { requested.encode_to_vec() };
         let this = self.clone();
         let work = async move |change| {
             let name = options.name.clone();
-            match this.store.listener(&name).await? {
-                Some(stored) if !request_id.is_empty() && stored.request_id == request_id => {
-                    return this.listener(name).await;
+            if let Some(earlier) = this.store.listener_created_by(&request_id).await? {
+                if earlier.requested != requested {
+                    let name = earlier.record.name;
+                    return Err(status::reused_request_id(format_args!("the listener {name:?}")));
                 }
-                Some(_) => return Err(status::of_error(Error::NameTaken(name))),
-                None => {}
+                return this.listener(name).await;
+            }
+            if this.store.listener(&name).await?.is_some() {
+                return Err(status::of_error(Error::NameTaken(name)));
             }
             options.paused = true;
             let bound = this
@@ -48,7 +55,7 @@ impl Dataplane {
                 counters: None,
                 ..convert::listener(&bound)
             };
-            let stored = StoredListener { request_id, record };
+            let stored = StoredListener { request_id, requested, record };
             let message =
                 format!("listening on {}: {}", bound.address, observer::describe_bindings(&bound));
             match commit(&change, &stored, "listener.created", message).await {
@@ -68,12 +75,12 @@ impl Dataplane {
     pub(crate) async fn update_listener(
         &self,
         name: String,
-        edit: impl FnOnce(&mut v1::Listener) + Send + 'static,
+        edit: impl FnOnce(&mut v1::Listener) -> Result<(), Status> + Send + 'static,
     ) -> Result<v1::Listener, Status> {
         let this = self.clone();
         let work = async move |change| {
             let mut stored = this.stored_listener(&name).await?;
-            edit(&mut stored.record);
+            edit(&mut stored.record)?;
             let rules = parse::rules(&stored.record)?;
             stored.record = convert::with_rules(stored.record, &rules);
             stored.record.update_time = Some(timestamp(SystemTime::now()));

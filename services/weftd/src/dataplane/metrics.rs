@@ -109,6 +109,11 @@ fn add_transfers(snapshot: &mut Snapshot, transport: Transport, stats: &Transpor
             totals.bytes_received,
         ),
         (
+            "weft_connection_messages_unsent_total",
+            "Messages that still waited to be sent when their connection ended.",
+            totals.messages_unsent,
+        ),
+        (
             "weft_connection_credit_stalls_total",
             "Times that sending stopped because a peer had no room.",
             totals.credit_stalls,
@@ -137,6 +142,20 @@ fn add_listener(snapshot: &mut Snapshot, listener: &ListenerInfo) {
         &[name],
         listener.counters.pending as f64,
     );
+    let counters = listener.counters;
+    for (outcome, count) in [
+        ("accepted", counters.accepted),
+        ("rejected", counters.rejected),
+        ("abandoned", counters.abandoned),
+    ] {
+        let help = "Requests to the listener that have ended.";
+        snapshot.counter(
+            "weft_listener_requests_total",
+            help,
+            &[name, ("outcome", outcome)],
+            count,
+        );
+    }
     for binding in &listener.bindings {
         let (labels, bound) =
             ([name, ("transport", binding.transport.name())], binding.state == BindingState::Bound);

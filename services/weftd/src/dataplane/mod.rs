@@ -1,35 +1,42 @@
 //! The worker that owns listeners and connections, and what joins it to the rest of the daemon.
 
 pub(crate) mod convert;
+pub(crate) mod feed;
 mod history;
 mod listeners;
 mod metrics;
 mod observer;
 pub(crate) mod parse;
+mod shutdown;
 mod spans;
 pub(crate) mod status;
 
 use anyhow::Context;
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::Status;
 use weft::{Id, Node, Worker, WorkerConfig};
 use weft_proto::v1;
 
+use self::{
+    feed::Feed,
+    shutdown::{Sends, Shutdown},
+};
 use crate::{daemon::Daemon, store::Store};
-
-/// The share of `shutdown.timeout` in which connections may flush. The rest is for recording their ends.
-const FLUSH_SHARE: f64 = 0.8;
 
 /// It is cheap to clone.
 #[derive(Clone)]
 pub(crate) struct Dataplane {
     worker: Worker,
     pub(crate) store: Store,
+    pub(crate) sends: Sends,
 }
 
 impl Dataplane {
-    /// Starts the worker with the stored listeners bound. It drains when the daemon stops.
-    pub(crate) async fn start(daemon: &Daemon, sa: weft::sa::Sa) -> anyhow::Result<Self> {
+    /// Starts the worker with the stored listeners bound.
+    pub(crate) async fn start(
+        daemon: &Daemon,
+        sa: weft::sa::Sa,
+    ) -> anyhow::Result<(Self, Shutdown)> {
         let settings = daemon.settings.borrow().clone();
         let mut config = WorkerConfig::default();
         config.run = daemon.store.run();
@@ -39,16 +46,14 @@ impl Dataplane {
         config.receive_budget = settings.connections_receive_budget.value;
         config.sa = Some(sa);
         let worker = Worker::start(config).context("cannot start the worker")?;
-        let dataplane = Self { worker: worker.clone(), store: daemon.store.clone() };
+        let sends = Sends::default();
+        let dataplane =
+            Self { worker: worker.clone(), store: daemon.store.clone(), sends: sends.clone() };
 
-        let drained = CancellationToken::new();
-        let events = worker.run(async |node| node.events()).await?;
-        daemon.tasks.spawn(observer::run(
-            daemon.clone(),
-            events,
-            history::Writer::start(daemon)?,
-            drained.clone(),
-        ));
+        let (recorders, ended) = (TaskTracker::new(), CancellationToken::new());
+        let feed = Feed::start(worker.clone(), ended.clone()).await?;
+        let history = history::Writer::start(daemon, &recorders)?;
+        recorders.spawn(observer::run(daemon.clone(), feed, history));
         dataplane.restore_listeners(daemon).await.context("cannot read the stored listeners")?;
 
         let asked = worker.clone();
@@ -58,15 +63,7 @@ impl Dataplane {
             let worker = asked.clone();
             async move { worker.run(async |_| ()).await.is_ok() }
         });
-        let (stopping, settings) = (daemon.stopping.clone(), daemon.settings.clone());
-        daemon.tasks.spawn(async move {
-            stopping.cancelled().await;
-            let limit = settings.borrow().shutdown_timeout.value.mul_f64(FLUSH_SHARE);
-            // A worker that has stopped has nothing to drain.
-            let _ = worker.run(async move |node| node.drain(limit).await).await;
-            drained.cancel();
-        });
-        Ok(dataplane)
+        Ok((dataplane, Shutdown { worker, sends, events: daemon.events.clone(), recorders, ended }))
     }
 
     /// Runs a job that may wait, on the worker. Dropping this future cancels it.

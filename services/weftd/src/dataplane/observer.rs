@@ -1,37 +1,29 @@
 //! Turns the worker's events into the daemon's events, spans and history.
 
-use tokio_util::sync::CancellationToken;
-use weft::{ConnectionInfo, Direction, Event, ListenerInfo, Missed, Outcome};
+use weft::{ConnectionInfo, Direction, Event, Id, ListenerInfo, Outcome, RejectCause};
 
-use super::{convert::Twin, history, spans};
+use super::{
+    convert::Twin,
+    feed::{Feed, Gap},
+    history, spans,
+};
 use crate::{
     daemon::Daemon,
     events::{Events, Severity},
 };
 
-/// Runs until the worker has `drained`, and everything that it said has been handled.
-pub(super) async fn run(
-    daemon: Daemon,
-    mut events: weft::Events,
-    history: history::Writer,
-    drained: CancellationToken,
-) {
-    loop {
-        let event = tokio::select! {
-            biased;
-            event = events.next() => event,
-            () = drained.cancelled(), if events.is_empty() => None,
-        };
-        match event {
-            Some(Ok(event)) => handle(&daemon, &history, event),
-            Some(Err(Missed(count))) => {
+pub(super) async fn run(daemon: Daemon, mut feed: Feed, history: history::Writer) {
+    while let Some(next) = feed.next().await {
+        match next {
+            Ok(event) => handle(&daemon, &history, event),
+            Err(Gap { events, connections }) => {
+                history.count_missing(connections);
                 let message = format!(
-                    "{count} of the worker's events are missing from the history and the traces"
+                    "weftd fell behind and missed {events} of the worker's events, so the history \
+                     lacks {connections} connections"
                 );
                 daemon.events.record(Severity::Error, "history.dropped", "", message);
             }
-            None if drained.is_cancelled() && !events.is_empty() => {}
-            None => return,
         }
     }
 }
@@ -49,7 +41,12 @@ fn handle(daemon: &Daemon, history: &history::Writer, event: Event) {
                 "request {} from {} over {} was {outcome}",
                 request.id, request.client, request.transport
             );
-            daemon.events.record(Severity::Info, kind, &request.listener, message);
+            match outcome {
+                Outcome::Rejected(rejection) if rejection.cause == RejectCause::Operator => {
+                    daemon.events.record_decision(kind, &request.listener, message);
+                }
+                _ => daemon.events.record(Severity::Info, kind, &request.listener, message),
+            }
         }
         Event::ConnectionEstablished(info) => spans::set_up(&daemon.tracer, &info),
         Event::ConnectionEnded(info) => {
@@ -58,19 +55,29 @@ fn handle(daemon: &Daemon, history: &history::Writer, event: Event) {
             }
             history.add(&info);
             record_failure(&daemon.events, &info);
+            record_dropped(&daemon.events, info.id, info.counters.messages_unsent, "sent");
         }
         Event::MessagesDiscarded { connection, count, .. } => {
-            let message = format!("{count} messages were never received, and have been dropped");
-            daemon.events.record(
-                Severity::Warning,
-                "connection.messages_dropped",
-                connection.to_string(),
-                message,
-            );
+            record_dropped(&daemon.events, connection, count, "received");
         }
         Event::BindingsChanged(info) => record_bindings(&daemon.events, &info),
         _ => {}
     }
+}
+
+/// Tells of messages that were `never` sent or received, if there are any.
+pub(super) fn record_dropped(events: &Events, connection: Id, count: u64, never: &str) {
+    let message = match count {
+        0 => return,
+        1 => format!("1 message was never {never}, and has been dropped"),
+        _ => format!("{count} messages were never {never}, and have been dropped"),
+    };
+    events.record(
+        Severity::Warning,
+        "connection.messages_dropped",
+        connection.to_string(),
+        message,
+    );
 }
 
 fn record_failure(events: &Events, info: &ConnectionInfo) {

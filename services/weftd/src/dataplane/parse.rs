@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, time::Duration};
 
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv4Net};
 use tonic::Status;
 use weft::{Address, Id, ListenerOptions, Rules, Transport};
 use weft_proto::v1;
@@ -85,13 +85,19 @@ pub(super) fn rules(listener: &v1::Listener) -> Result<Rules, Status> {
 
 fn network(text: &str) -> Result<IpNet, Status> {
     let text = text.trim();
-    let parsed = text
-        .parse::<IpNet>()
-        .or_else(|_| text.parse::<IpAddr>().map(|ip| ip.to_canonical().into()));
-    parsed.map(|network| network.trunc()).map_err(|_| {
+    let parsed = text.parse::<IpNet>().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+    parsed.map(|network| canonical(network.trunc())).map_err(|_| {
         invalid(
             "listener.allowed_networks",
             format_args!("{text:?} is not a network such as 192.0.2.0/24, or an IP address"),
         )
     })
+}
+
+/// Clients are known by their IPv4 addresses, which a network in `::ffff:0:0/96` would never match.
+fn canonical(network: IpNet) -> IpNet {
+    match (network.addr().to_canonical(), network.prefix_len().checked_sub(96)) {
+        (IpAddr::V4(ip), Some(prefix)) => Ipv4Net::new(ip, prefix).map_or(network, IpNet::V4),
+        _ => network,
+    }
 }

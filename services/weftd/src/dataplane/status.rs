@@ -1,5 +1,7 @@
 //! The one place where the library's errors become gRPC statuses.
 
+use std::fmt::Display;
+
 use tonic::{Code, Status};
 use weft::{BindErrorKind, EndCause, Error, Id, TransferError, Transport};
 use weft_proto::v1;
@@ -19,8 +21,9 @@ pub(crate) fn of_error(error: Error) -> Status {
             BindErrorKind::PermissionDenied => (Code::FailedPrecondition, "BIND_NOT_PERMITTED"),
             _ => (Code::Internal, "BIND_FAILED"),
         },
-        Error::UnknownListener(_) => (Code::NotFound, "UNKNOWN_LISTENER"),
-        Error::UnknownRequest(_) => (Code::NotFound, "UNKNOWN_REQUEST"),
+        Error::SourceNotLocal(_) => (Code::FailedPrecondition, "ADDRESS_NOT_LOCAL"),
+        Error::UnknownListener(_) => (Code::NotFound, "LISTENER_NOT_FOUND"),
+        Error::UnknownRequest(_) => (Code::NotFound, "REQUEST_NOT_FOUND"),
         Error::RequestEnded(..) => (Code::FailedPrecondition, "REQUEST_ENDED"),
         Error::Limit { .. } => (Code::ResourceExhausted, "LIMIT_REACHED"),
         _ => (Code::Internal, "LOCAL_ERROR"),
@@ -37,7 +40,16 @@ pub(super) fn of_listener_error(error: Error) -> Status {
 }
 
 pub(super) fn unknown_connection(id: Id) -> Status {
-    failure(Code::NotFound, "UNKNOWN_CONNECTION", format_args!("there is no connection {id}"), &[])
+    failure(
+        Code::NotFound,
+        "CONNECTION_NOT_FOUND",
+        format_args!("there is no connection {id}"),
+        &[],
+    )
+}
+
+pub(crate) fn reused_request_id(made: impl Display) -> Status {
+    invalid("request_id", format_args!("was already used, with other arguments, for {made}"))
 }
 
 /// A connection that was never established.

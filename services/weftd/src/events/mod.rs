@@ -101,10 +101,26 @@ impl Events {
         subject: impl Into<String>,
         message: impl Into<String>,
     ) {
+        self.enqueue(severity, kind, subject, message, Limiter::admit);
+    }
+
+    /// Like [`Self::record`], for what an operator decided, which no flood of its kind may hide.
+    pub(crate) fn record_decision(&self, kind: &'static str, subject: &str, message: String) {
+        self.enqueue(Severity::Info, kind, subject, message, |_, _, _| true);
+    }
+
+    fn enqueue(
+        &self,
+        severity: Severity,
+        kind: &'static str,
+        subject: impl Into<String>,
+        message: impl Into<String>,
+        admit: fn(&mut Limiter, &'static str, Instant) -> bool,
+    ) {
         self.0.metrics.count_event(kind);
         let mut queue = self.0.queue.lock();
         let now = Instant::now();
-        if queue.events.len() < MAX_QUEUED && queue.limiter.admit(kind, now) {
+        if queue.events.len() < MAX_QUEUED && admit(&mut queue.limiter, kind, now) {
             queue.events.push(Event::new(severity, kind, subject, message));
         } else if queue.limiter.skip(kind, severity, now) > 1 {
             // The first one skipped has already told the writer that a summary will be due.

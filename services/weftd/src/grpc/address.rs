@@ -1,12 +1,12 @@
 //! Addresses in requests, which may name their host.
 
-use std::time::Duration;
+use std::{io, net::SocketAddr, time::Duration};
 
 use tokio::{net::lookup_host, time::timeout};
-use tonic::Status;
+use tonic::{Code, Status};
 use weft::{Address, InvalidAddress};
 
-use super::error::invalid;
+use super::error::{failure, invalid};
 
 /// The resolver's default, for one try.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -25,16 +25,27 @@ pub(super) async fn resolve(field: &str, text: &str) -> Result<Address, Status> 
         return Err(not_valid(error));
     }
     let port: u16 = port.parse().map_err(|_| not_valid(InvalidAddress::Port))?;
-    let found = match timeout(LOOKUP_TIMEOUT, lookup_host((host, port))).await {
-        Ok(Ok(found)) => found
-            .min_by_key(|address| address.is_ipv6())
-            .ok_or_else(|| "it has no address".to_owned()),
-        Ok(Err(error)) => Err(error.to_string()),
-        Err(_) => Err("the name server did not answer".to_owned()),
-    };
-    found
-        .map(Address::from)
-        .map_err(|why| invalid(field, format_args!("the host {host:?} was not found: {why}")))
+    let found = timeout(LOOKUP_TIMEOUT, lookup_host((host, port))).await;
+    let found = found.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())).and_then(|found| {
+        found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| io::Error::other("it has no address"))
+    });
+    found.map(Address::from).map_err(|error| lookup_failure(field, host, &error))
+}
+
+/// The name is at fault only if the resolver got an answer.
+fn lookup_failure(field: &str, host: &str, error: &io::Error) -> Status {
+    /// `EAI_AGAIN` in glibc and in musl. The standard library keeps only its text.
+    const NO_ANSWER: [&str; 2] = ["Temporary failure in name resolution", "Try again"];
+
+    let why = error.to_string();
+    if error.kind() == io::ErrorKind::TimedOut
+        || error.raw_os_error().is_some()
+        || NO_ANSWER.iter().any(|text| why.ends_with(text))
+    {
+        let message = format!("the name server gave no answer about {host:?}: {why}");
+        return failure(Code::Unavailable, "NAME_LOOKUP_FAILED", message, &[]);
+    }
+    invalid(field, format_args!("the host {host:?} was not found: {why}"))
 }
 
 /// A mistyped IPv4 address is not a name, whatever the resolver would make of it.
@@ -42,4 +53,21 @@ fn is_host_name(host: &str) -> bool {
     host.len() <= 253
         && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
         && host.bytes().any(|byte| byte.is_ascii_alphabetic())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_silent_name_server_is_not_the_callers_mistake() {
+        let said = |text| io::Error::other(format!("failed to lookup address information: {text}"));
+        for (error, code) in [
+            (io::ErrorKind::TimedOut.into(), Code::Unavailable),
+            (said("Temporary failure in name resolution"), Code::Unavailable),
+            (said("Name or service not known"), Code::InvalidArgument),
+        ] {
+            assert_eq!(lookup_failure("address", "gpu001", &error).code(), code, "{error}");
+        }
+    }
 }

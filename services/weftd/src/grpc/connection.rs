@@ -2,11 +2,13 @@
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     sync::Arc,
     time::Duration,
 };
 
 use parking_lot::Mutex;
+use prost::Message;
 use tonic::{Request, Response, Status};
 use weft::{ConnectOptions, ConnectionFilter, ConnectionInfo, Id};
 use weft_proto::v1::{
@@ -33,7 +35,8 @@ pub(crate) fn service(dataplane: Dataplane) -> ConnectionServiceServer<Connectio
 /// The connections that recent calls made, by their `request_id`.
 #[derive(Default)]
 struct Created {
-    ids: HashMap<String, Id>,
+    /// Each with the digest of its call's arguments.
+    ids: HashMap<String, (Id, u64)>,
     order: VecDeque<String>,
 }
 
@@ -41,21 +44,32 @@ impl Created {
     fn once(
         &mut self,
         request_id: String,
+        arguments: u64,
         create: impl FnOnce() -> Result<Id, weft::Error>,
-    ) -> Result<Id, weft::Error> {
-        if let Some(&id) = self.ids.get(&request_id) {
-            return Ok(id);
+    ) -> Result<Id, Status> {
+        match self.ids.get(&request_id) {
+            Some(&(id, earlier)) if earlier == arguments => return Ok(id),
+            Some((id, _)) => {
+                return Err(status::reused_request_id(format_args!("connection {id}")));
+            }
+            None => {}
         }
-        let id = create()?;
+        let id = create().map_err(status::of_error)?;
         if !request_id.is_empty() {
             if self.order.len() == REMEMBERED_REQUEST_IDS {
                 self.order.pop_front().and_then(|oldest| self.ids.remove(&oldest));
             }
             self.order.push_back(request_id.clone());
-            self.ids.insert(request_id, id);
+            self.ids.insert(request_id, (id, arguments));
         }
         Ok(id)
     }
+}
+
+/// Covers what shapes the connection, which waiting for it does not.
+fn digest(request: &CreateConnectionRequest) -> u64 {
+    let arguments = CreateConnectionRequest { no_wait: false, ..request.clone() };
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(arguments.encode_to_vec())
 }
 
 #[tonic::async_trait]
@@ -68,11 +82,12 @@ impl ConnectionService for Connections {
         let request = request.into_inner();
         let mut options = connect_options(&request).await?;
         options.trace = trace;
-        let (request_id, created) = (parse::request_id(request.request_id)?, self.created.clone());
-        let id = self
-            .dataplane
-            .call(move |node| created.lock().once(request_id, || Ok(node.connect(options)?.id())))
-            .await?;
+        let (arguments, created) = (digest(&request), self.created.clone());
+        let request_id = parse::request_id(request.request_id)?;
+        let create = self.dataplane.run(async move |node| {
+            created.lock().once(request_id, arguments, || Ok(node.connect(options)?.id()))
+        });
+        let id = create.await?;
         let found = self.dataplane.with_connection(id, async move |connection| {
             if !request.no_wait {
                 // How it went is read from the description, which a retry may find in the history.
@@ -168,7 +183,7 @@ async fn connect_options(request: &CreateConnectionRequest) -> Result<ConnectOpt
     }
     options.client_id = request.client_id;
     options.private_data = request.private_data.to_vec();
-    options.source = parse::ip("source_address", &request.source_address)?;
+    options.source_ip = parse::ip("source_ip", &request.source_ip)?;
     let class = request.traffic_class.map(u8::try_from).transpose();
     options.traffic_class = class.map_err(|_| invalid("traffic_class", "must be 0 to 255"))?;
     Ok(options)

@@ -8,13 +8,26 @@ use super::{Store, StoreError, Transaction, decode_record};
 
 pub(crate) struct StoredListener {
     pub(crate) request_id: String,
+    /// The encoded listener that the call with that `request_id` asked for.
+    pub(crate) requested: Vec<u8>,
     pub(crate) record: v1::Listener,
 }
 
 impl Store {
     pub(crate) async fn listener(&self, name: &str) -> Result<Option<StoredListener>, StoreError> {
-        let query =
-            sqlx::query("SELECT request_id, record FROM listeners WHERE name = ?").bind(name);
+        let query = sqlx::query("SELECT * FROM listeners WHERE name = ?").bind(name);
+        Ok(query.try_map(from_row).fetch_optional(self.readers()).await?)
+    }
+
+    /// The listener that a call with this `request_id` created.
+    pub(crate) async fn listener_created_by(
+        &self,
+        request_id: &str,
+    ) -> Result<Option<StoredListener>, StoreError> {
+        if request_id.is_empty() {
+            return Ok(None);
+        }
+        let query = sqlx::query("SELECT * FROM listeners WHERE request_id = ?").bind(request_id);
         Ok(query.try_map(from_row).fetch_optional(self.readers()).await?)
     }
 
@@ -24,9 +37,7 @@ impl Store {
         after: &str,
         limit: u32,
     ) -> Result<Vec<StoredListener>, StoreError> {
-        let query = sqlx::query(
-            "SELECT request_id, record FROM listeners WHERE name > ? ORDER BY name LIMIT ?",
-        );
+        let query = sqlx::query("SELECT * FROM listeners WHERE name > ? ORDER BY name LIMIT ?");
         Ok(query.bind(after).bind(limit).try_map(from_row).fetch_all(self.readers()).await?)
     }
 }
@@ -37,11 +48,12 @@ impl Transaction {
         listener: &StoredListener,
     ) -> Result<(), StoreError> {
         sqlx::query(
-            "INSERT INTO listeners (name, request_id, record) VALUES (?, ?, ?)
+            "INSERT INTO listeners (name, request_id, requested, record) VALUES (?, ?, ?, ?)
              ON CONFLICT (name) DO UPDATE SET record = excluded.record",
         )
         .bind(&listener.record.name)
         .bind(&listener.request_id)
+        .bind(&listener.requested)
         .bind(listener.record.encode_to_vec())
         .execute(&mut **self)
         .await?;
@@ -59,5 +71,9 @@ impl Transaction {
 }
 
 fn from_row(row: SqliteRow) -> sqlx::Result<StoredListener> {
-    Ok(StoredListener { request_id: row.try_get("request_id")?, record: decode_record(&row)? })
+    Ok(StoredListener {
+        request_id: row.try_get("request_id")?,
+        requested: row.try_get("requested")?,
+        record: decode_record(&row)?,
+    })
 }

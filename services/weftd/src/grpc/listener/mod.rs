@@ -2,7 +2,10 @@
 
 mod watch;
 
+use std::collections::BTreeSet;
+
 use tonic::{Request, Response, Status};
+use weft::Address;
 use weft_proto::v1::{
     listener_service_server::{ListenerService, ListenerServiceServer},
     *,
@@ -42,7 +45,7 @@ impl ListenerService for Listeners {
             &listener,
             address::resolve("listener.address", &listener.address).await?,
         )?;
-        let listener = Some(self.dataplane.create_listener(options, request_id).await?);
+        let listener = Some(self.dataplane.create_listener(options, request_id, &listener).await?);
         Ok(Response::new(CreateListenerResponse { listener }))
     }
 
@@ -86,7 +89,19 @@ impl ListenerService for Listeners {
                 ("decision_timeout", new.decision_timeout.is_some()),
             ],
         )?;
+        // A mask that names fields says to ignore the others.
+        let reads_all = update_mask.is_none_or(|mask| mask.paths.iter().all(|path| path == "*"));
+        let address = match reads_all && !new.address.is_empty() {
+            true => Some(address::resolve("listener.address", &new.address).await?),
+            false => None,
+        };
         let edit = move |listener: &mut Listener| {
+            if reads_all && let Some(field) = changed_immutable(listener, &new, address) {
+                return Err(invalid(
+                    field,
+                    "cannot change; delete the listener and create it again",
+                ));
+            }
             for field in fields {
                 match field {
                     "policy" => listener.policy = new.policy,
@@ -98,6 +113,7 @@ impl ListenerService for Listeners {
                     _ => listener.decision_timeout = new.decision_timeout,
                 }
             }
+            Ok(())
         };
         let listener = Some(self.dataplane.update_listener(name, edit).await?);
         Ok(Response::new(UpdateListenerResponse { listener }))
@@ -162,6 +178,28 @@ impl ListenerService for Listeners {
         self.dataplane.call(move |node| node.reject(id, &reason)).await?;
         Ok(Response::new(RejectConnectionRequestResponse {}))
     }
+}
+
+/// The first immutable field to which `new`, whose address is `address`, gives another value.
+fn changed_immutable(
+    old: &Listener,
+    new: &Listener,
+    address: Option<Address>,
+) -> Option<&'static str> {
+    // Port 0 asks for any port, which the bound one is.
+    let is_bound = |address: Address| {
+        old.address.parse().is_ok_and(|bound: Address| {
+            address == bound || (address.port() == 0 && address.ip() == bound.ip())
+        })
+    };
+    let transports = |listener: &Listener| BTreeSet::from_iter(listener.transports.clone());
+    let changes = [
+        ("listener.address", !address.is_none_or(is_bound)),
+        ("listener.transports", !new.transports.is_empty() && transports(new) != transports(old)),
+        ("listener.protocol", new.protocol != 0 && new.protocol != old.protocol),
+        ("listener.echo", new.echo && !old.echo),
+    ];
+    changes.into_iter().find_map(|(field, changed)| changed.then_some(field))
 }
 
 fn required(field: &str, value: String) -> Result<String, Status> {

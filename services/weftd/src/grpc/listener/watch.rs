@@ -2,7 +2,7 @@
 
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use tonic::{Code, Status};
-use weft::{Event, Events, Outcome};
+use weft::{Error, Event, Events, Outcome};
 use weft_proto::v1::{
     RequestOutcome, WatchConnectionRequestsResponse,
     watch_connection_requests_response::{Change, Ended, Synced},
@@ -12,6 +12,7 @@ use crate::{
     dataplane::{
         Dataplane,
         convert::{self, Twin},
+        status,
     },
     grpc::error::{failure, stopping},
 };
@@ -64,7 +65,30 @@ async fn next_change(events: &mut Events, listener: Option<&str>) -> Result<Chan
                     reject_cause,
                 }));
             }
+            Event::ListenerClosed(info) if listener == Some(&info.name) => {
+                return Err(status::of_error(Error::UnknownListener(info.name.clone())));
+            }
             _ => {}
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tonic_types::StatusExt;
+    use weft::{Worker, WorkerConfig};
+
+    use super::*;
+    use crate::dataplane::feed::tests::flood;
+
+    #[tokio::test]
+    async fn a_watch_that_falls_behind_ends_rather_than_skip() {
+        let worker = Worker::start(WorkerConfig::default()).unwrap();
+        let mut events = worker.run(async |node| node.events()).await.unwrap();
+        flood(&worker).await;
+        drop(worker);
+        let status = next_change(&mut events, None).await.unwrap_err();
+        assert_eq!(status.code(), Code::Aborted);
+        assert_eq!(status.get_details_error_info().unwrap().reason, "WATCH_FELL_BEHIND");
     }
 }

@@ -1,5 +1,8 @@
 //! ListenerService, where the transport makes no difference.
 
+mod changes;
+mod storage;
+
 use std::net::TcpListener;
 
 use tokio::{
@@ -103,23 +106,23 @@ async fn each_mistake_gets_its_code_and_changes_nothing() {
     assert_fails(
         api.listener("second").await.unwrap_err(),
         NotFound,
-        "UNKNOWN_LISTENER",
+        "LISTENER_NOT_FOUND",
         "\"second\"",
     );
     assert_fails(
         api.update(good(), &["policy"]).await.unwrap_err(),
         NotFound,
-        "UNKNOWN_LISTENER",
+        "LISTENER_NOT_FOUND",
         "\"second\"",
     );
     assert_fails(
         api.delete("second").await.unwrap_err(),
         NotFound,
-        "UNKNOWN_LISTENER",
+        "LISTENER_NOT_FOUND",
         "\"second\"",
     );
-    assert_fails(api.accept("1-99").await.unwrap_err(), NotFound, "UNKNOWN_REQUEST", "1-99");
-    assert_fails(api.reject("1-99", "").await.unwrap_err(), NotFound, "UNKNOWN_REQUEST", "1-99");
+    assert_fails(api.accept("1-99").await.unwrap_err(), NotFound, "REQUEST_NOT_FOUND", "1-99");
+    assert_fails(api.reject("1-99", "").await.unwrap_err(), NotFound, "REQUEST_NOT_FOUND", "1-99");
 
     assert_eq!((api.all_listeners().await, daemon.events().await), (vec![first], events));
 }
@@ -143,6 +146,13 @@ async fn a_create_can_be_retried_even_across_a_restart() {
     daemon.restart().await;
     assert_eq!(create(&daemon, "a").await.unwrap(), created);
     assert_eq!(create(&daemon, "b").await.unwrap_err().code(), Code::AlreadyExists);
+
+    for other in [listener("once", "127.0.0.1:0"), listener("twice", "127.0.1.3:0")] {
+        let request = CreateListenerRequest { listener: Some(other), request_id: "a".into() };
+        let reused = daemon.listeners().create_listener(request).await.unwrap_err();
+        assert_eq!(bad_field(&reused), "request_id");
+    }
+    assert_eq!(daemon.api().all_listeners().await, [created.unwrap()]);
 }
 
 #[tokio::test]
@@ -230,6 +240,20 @@ async fn a_plain_tcp_client_gets_its_echo_even_after_closing_its_side() {
     let mut client = TcpStream::connect(&address).await.unwrap();
     api.reject(&api.requests(1).await[0].id, "no").await.unwrap();
     assert_eq!(client.read_u8().await.unwrap_err().kind(), std::io::ErrorKind::ConnectionReset);
+}
+
+#[tokio::test]
+async fn without_an_echo_a_half_close_ends_the_connection_and_keeps_what_came() {
+    let daemon = Daemon::start().await;
+    let api = daemon.api();
+    let raw = Listener { protocol: Protocol::Raw.into(), ..listener("raw", "127.0.0.1:0") };
+    let mut client = TcpStream::connect(api.listen(raw).await.unwrap().address).await.unwrap();
+    client.write_all(b"?").await.unwrap();
+    client.shutdown().await.unwrap();
+    let id = eventually("the connection", async || api.settled().await.pop()).await.id;
+    assert_eq!(api.end(&id).await.cause(), EndCause::PeerClosed);
+    assert_eq!(api.receive(&id).await.unwrap().1, "?");
+    assert_eq!(error_reason(&api.send(&id, 0, "!").await.unwrap_err()), "PEER_CLOSED");
 }
 
 #[tokio::test]
