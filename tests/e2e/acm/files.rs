@@ -55,7 +55,7 @@ async fn options_are_settings_and_one_without_meaning_is_noticed_once() {
     site.write("options", "\nsa_depth 3\n\nmin_mtu 2");
     daemon.reload("").await;
     super::until_metric(&daemon, "weft_sa_depth", &[], 3).await;
-    assert_eq!(daemon.log().matches(&notice).count(), 1);
+    assert_eq!(daemon.logged("settings.reloaded").await.matches(&notice).count(), 1);
 }
 
 #[tokio::test]

@@ -22,7 +22,7 @@ async fn nothing_is_served_unless_it_is_configured() {
     let options = site.write("ibacm_opts.cfg", "server_mode loop");
     let daemon = Daemon::builder().args(["--acm-options", &options]).start().await;
     assert_eq!(daemon.metrics().await.value("weft_acm_clients", &[]), None);
-    assert!(daemon.log().contains("not served without --acm-socket"));
+    daemon.logged("not served without --acm-socket").await;
 }
 
 #[tokio::test]

@@ -198,6 +198,11 @@ impl Daemon {
         String::from_utf8_lossy(&fs::read(self.builder.log_path()).unwrap_or_default()).into()
     }
 
+    /// Waits until the log has `text`, which its thread may write a moment late, and gives the log.
+    pub(crate) async fn logged(&self, text: &str) -> String {
+        eventually(text, async || Some(self.log()).filter(|log| log.contains(text))).await
+    }
+
     pub(crate) fn channel(&self) -> Channel {
         self.channel.clone()
     }
