@@ -1,8 +1,12 @@
 //! weftd follows a fabric that changes under it, without a restart.
 
-use std::{cell::Cell, time::Instant};
+use std::{
+    cell::Cell,
+    time::{Duration, Instant},
+};
 
 use futures_util::future::join_all;
+use tokio::time::sleep;
 use weft_proto::v1::{PathAnswer, PathFailureCause, PathResult};
 
 use super::{
@@ -31,7 +35,12 @@ fn all_resolved(results: &[PathResult]) -> bool {
 async fn the_master_dies_during_a_storm_and_the_standby_is_found() {
     let fabric = Fabric::up(16, 32, 32).await;
     fabric.start_standby(1023).await;
-    let daemon = fabric.builder().set("sa.timeout", "2s").start().await;
+    let daemon = fabric
+        .builder()
+        .set("sa.timeout", "2s")
+        .set("path_cache.refresh_rate", "1000")
+        .start()
+        .await;
     let port = Port(&daemon, PORT);
     let warm = || (768..1024).map(gid);
     let cached = eventually("a warm cache", async || {
@@ -39,8 +48,8 @@ async fn the_master_dies_during_a_storm_and_the_standby_is_found() {
     })
     .await;
     let standby = outcome(&cached[255]).unwrap().destination_lid;
-    let before = port.status().await;
-    assert_ne!(before.sm_lid, standby);
+    let master = port.status().await.sm_lid;
+    assert_ne!(master, standby);
 
     let (over, rounds) = (Cell::new(false), Cell::new(0));
     let storm = join_all((1..5).map(async |call| {
@@ -48,34 +57,41 @@ async fn the_master_dies_during_a_storm_and_the_standby_is_found() {
             all_resolved(&port.ask_sa((call * 128..(call + 1) * 128).map(gid)).await);
         }
     }));
-    let reader = eventually("the end of the failover", async || {
-        let results = port.resolve(warm()).await;
-        assert!(results.iter().all(|result| result.answer() == PathAnswer::Cache));
-        assert!(results.iter().map(outcome).eq(cached.iter().map(outcome)));
-        rounds.set(rounds.get() + 1);
-        over.get().then_some(())
-    });
+    let reader = async {
+        while !over.get() {
+            let results = port.resolve(warm()).await;
+            assert!(results.iter().all(|result| result.answer() == PathAnswer::Cache));
+            assert!(results.iter().map(outcome).eq(cached.iter().map(outcome)));
+            rounds.set(rounds.get() + 1);
+            sleep(Duration::from_millis(50)).await;
+        }
+    };
     let failover = async {
-        let answered = before.counters.unwrap().answered;
+        // ibsim has no timeouts, so a standby whose poll dies with the master waits for ever.
+        fabric.stall_standby().await;
+        let answered = port.status().await.counters.unwrap().answered;
         port.until("the storm", |port| port.counters.unwrap().answered > answered + 1000).await;
         fabric.kill_master().await;
-        let (killed, rounds_before) = (Instant::now(), rounds.get());
+        let timed_out = port.status().await.counters.unwrap().timed_out;
+        port.until("silence", |port| port.counters.unwrap().timed_out > timed_out).await;
+        let before = rounds.get();
+        eventually("hits without an SA", async || (rounds.get() > before + 1).then_some(())).await;
+        fabric.resume_standby();
+
         let newcomer = async {
             let resolved = async || all_resolved(&port.resolve([gid(9)]).await).then(Instant::now);
             eventually("a new path", resolved).await
         };
         let takeover = async {
-            let master = fabric.standby_logs("Entering MASTER state").await;
-            (master, fabric.standby_logs("SUBNET UP").await)
+            let promoted = fabric.standby_logs("Entering MASTER state").await;
+            (promoted, fabric.standby_logs("SUBNET UP").await)
         };
-        let (resolved, (master, up)) = tokio::join!(newcomer, takeover);
+        let (resolved, (promoted, up)) = tokio::join!(newcomer, takeover);
         over.set(true);
         println!(
-            "after the kill: master {:.2?}, subnet up {:.2?}, a new path {:.2?}; {} rounds of hits",
-            master - killed,
-            up - killed,
-            resolved - killed,
-            rounds.get() - rounds_before
+            "as master: subnet up after {:.2?}, a new path after {:.2?}",
+            up - promoted,
+            resolved - promoted
         );
     };
     tokio::join!(storm, reader, failover);
@@ -87,7 +103,7 @@ async fn the_master_dies_during_a_storm_and_the_standby_is_found() {
     assert!(cache.refreshes >= 256, "{cache:?}");
     assert_eq!((cache.corrected, cache.invalidated), (0, 0));
     let event = daemon.event(|event| event.kind == "port.sm_changed").await;
-    assert!(event.message.ends_with(&format!("{standby} after {}", before.sm_lid)), "{event:?}");
+    assert!(event.message.ends_with(&format!("{standby} after {master}")), "{event:?}");
 }
 
 #[tokio::test]

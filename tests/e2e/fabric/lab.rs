@@ -60,9 +60,17 @@ impl Fabric {
         self.script(&["console", line]).await;
     }
 
-    /// Returns once every thread has stopped: until then, one of them may still answer.
     pub(super) async fn stall_subnet_manager(&self) {
-        let pid = self.subnet_manager();
+        self.stall("sm0").await;
+    }
+
+    pub(super) async fn stall_standby(&self) {
+        self.stall("sm1").await;
+    }
+
+    /// Returns once every thread has stopped: until then, one of them may still answer.
+    async fn stall(&self, name: &str) {
+        let pid = self.pid(name);
         kill(pid, Signal::SIGSTOP).unwrap();
         eventually("OpenSM to stop", async || {
             let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
@@ -74,7 +82,11 @@ impl Fabric {
     }
 
     pub(super) fn resume_subnet_manager(&self) {
-        kill(self.subnet_manager(), Signal::SIGCONT).unwrap();
+        kill(self.pid("sm0"), Signal::SIGCONT).unwrap();
+    }
+
+    pub(super) fn resume_standby(&self) {
+        kill(self.pid("sm1"), Signal::SIGCONT).unwrap();
     }
 
     /// Starts a second subnet manager on `host`, which waits for the first to die.
@@ -119,8 +131,8 @@ impl Fabric {
         self.0.path()
     }
 
-    fn subnet_manager(&self) -> Pid {
-        let pid = fs::read_to_string(self.0.path().join("sm0.pid")).unwrap();
+    fn pid(&self, name: &str) -> Pid {
+        let pid = fs::read_to_string(self.0.path().join(format!("{name}.pid"))).unwrap();
         Pid::from_raw(pid.trim().parse().unwrap())
     }
 
