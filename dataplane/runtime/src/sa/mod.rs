@@ -196,7 +196,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-#[cfg(all(test, feature = "rdma"))]
+#[cfg(test)]
+#[cfg(feature = "rdma")]
 mod roce;
 #[cfg(test)]
 mod tests;

@@ -4,8 +4,6 @@ use std::{cmp::Reverse, collections::BinaryHeap};
 
 use super::*;
 
-/// Nodes start at random times within this.
-const SKEW: Duration = Duration::from_millis(5);
 /// A request takes up to this much longer than the model says. Without it, a port that has just
 /// been answered would always win the place in the SA's queue that has just become free.
 const JITTER: Duration = Duration::from_micros(100);
@@ -21,10 +19,19 @@ struct Launch {
     paths: u32,
     /// A full SA says BUSY, where OpenSM says nothing.
     says_busy: bool,
+    /// Nodes start at random times within this.
+    skew: Duration,
     seed: u64,
 }
 
-const SMALL: Launch = Launch { nodes: 16, ports: 1, paths: 200, says_busy: false, seed: 1 };
+const SMALL: Launch = Launch {
+    nodes: 16,
+    ports: 1,
+    paths: 200,
+    says_busy: false,
+    skew: Duration::from_millis(5),
+    seed: 1,
+};
 const LARGE: Launch = Launch { nodes: 4000, paths: 16, ..SMALL };
 /// One request from each port is already four times what the SA's queue holds.
 const DENSE: Launch = Launch { nodes: 2000, ports: 8, paths: 8, ..SMALL };
@@ -80,7 +87,7 @@ impl Launch {
             failed: 0,
         };
         for node in 0..self.nodes {
-            let begins = start + SKEW.mul_f64(simulation.rng.f64());
+            let begins = start + self.skew.mul_f64(simulation.rng.f64());
             for index in node * self.ports..(node + 1) * self.ports {
                 let settings = Settings::default().with_depth(depth).unwrap();
                 let mut engine = Engine::new(settings, 65_536);
@@ -192,6 +199,15 @@ fn auto_does_not_overflow_the_sa_with_4000_ports() {
         assert!(auto.failed == 0 && auto.took < LARGE.ideal().mul_f64(1.1), "{auto:?}");
     }
     assert!(LARGE.run(Depth::Fixed(16), LARGE.ideal() * 2).is_none(), "depth 16 would do");
+}
+
+/// The first ports find the SA at rest, and reach the ceiling before the rest arrive.
+#[test]
+fn auto_gives_way_when_a_launch_builds_up_slowly() {
+    for (nodes, paths) in [(256, 100), (4000, 16)] {
+        let launch = Launch { nodes, paths, skew: Duration::from_millis(500), seed: 2, ..LARGE };
+        assert_eq!(launch.compare().failed, 0);
+    }
 }
 
 #[test]
