@@ -1,6 +1,6 @@
 //! Starts the daemon's parts, joins them, and stops them in order.
 
-use std::{sync::Arc, time::Duration};
+use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use tokio::{
@@ -53,6 +53,7 @@ pub(crate) async fn run(
     sources: Sources,
     settings: Settings,
     acm_files: AcmFiles,
+    acm_clients: Vec<OwnedFd>,
     log: Log,
 ) -> anyhow::Result<()> {
     let mut stop_signals = process::StopSignals::catch().context("cannot catch signals")?;
@@ -91,7 +92,7 @@ pub(crate) async fn run(
 
     daemon.health.wait_for("the services to start");
     let sa = SaControl::start(&daemon).await?;
-    acm::start(&daemon, &sa.engines).await?;
+    let acm = acm::Acm::start(&daemon, &sa.engines, acm_clients).await?;
     let (dataplane, shutdown) = Dataplane::start(&daemon, sa.engines.clone()).await?;
     let grpc_addresses = sockets.addresses();
     let started = format!(
@@ -114,6 +115,7 @@ pub(crate) async fn run(
     let signal = stop_signals.next().await;
     daemon.health.set_stopping();
     server.announce_stop().await;
+    acm.stop().await;
     daemon.stopping.cancel();
     let drain = async {
         tokio::join!(server.drained(), shutdown.drain());

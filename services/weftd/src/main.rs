@@ -47,11 +47,13 @@ fn main() -> ExitCode {
         let _ = write!(io::stdout(), "{settings}{acm_files}");
         return ExitCode::SUCCESS;
     }
+    let acm_clients = acm::inherited_clients();
     let log = match Log::start() {
         Ok(log) => log,
         Err(error) => return fail(io::stderr(), FAILED_TO_START, format!("cannot log: {error}")),
     };
-    let status = match process::block_on(daemon::run(sources, settings, acm_files, log.clone())) {
+    let daemon = daemon::run(sources, settings, acm_files, acm_clients, log.clone());
+    let status = match process::block_on(daemon) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => fail(log.clone(), FAILED_TO_START, format!("{error:#}")),
     };

@@ -114,3 +114,26 @@ async fn one_user_cannot_take_every_place_and_the_limit_changes_live() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn without_descriptors_clients_are_turned_away_and_not_left_waiting() {
+    let site = Site::new();
+    let daemon = site.daemon().prefix(["prlimit", "--nofile=128"]).start().await;
+    let mut served = site.connect();
+    served.assert_served(2).await;
+    // Idle gRPC connections take the descriptors that the limit on clients leaves free.
+    let grpc = daemon.address().replace("unix:", "");
+    let others: Vec<_> = (0..120).map(|_| UnixStream::connect(&grpc).unwrap()).collect();
+    let mut admitted = Vec::new();
+    eventually("a client to be turned away", async || {
+        let mut client = site.connect();
+        let _ = client.0.write_all(&by_lid(2, 0)).await;
+        let reply = client.next().await;
+        admitted.push(client);
+        reply.is_none().then_some(())
+    })
+    .await;
+    served.assert_served(3).await;
+    drop((others, admitted));
+    assert_eq!(metric(&daemon, DISMISSED, &[("cause", "no_descriptors")]).await, 1);
+}

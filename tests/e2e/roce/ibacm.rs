@@ -1,13 +1,20 @@
 //! librdmacm against weftd at ibacm's real paths, which only a guest can offer.
 
+use std::{fs, process::Stdio};
+
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    process::Child,
+};
 use weft_proto::v1::*;
 
 use super::here;
 use crate::{
     acm::{Site, gid, metric},
     harness::{
-        Builder, Daemon,
+        Builder, Daemon, binary, command, eventually, in_time,
         peer::{self, HERE, THERE},
+        run,
     },
 };
 
@@ -18,12 +25,31 @@ fn in_ibacms_place() -> Builder {
     Daemon::builder().args(["--acm-socket", "/run/ibacm-unix.sock"])
 }
 
+/// One process that calls `rdma_getaddrinfo`.
+struct Job(Child);
+
+impl Job {
+    async fn start(site: &Site) -> Self {
+        let program = site.path("getaddrinfo");
+        here(&format!("[ -e {program:?} ] || cc -o {program:?} {SOURCE:?} -lrdmacm")).await;
+        Self(command(program).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap())
+    }
+
+    async fn route(&mut self, to: &str) -> Option<String> {
+        self.0.stdin.as_mut().unwrap().write_all(format!("{to}\n").as_bytes()).await.unwrap();
+        let mut lines = BufReader::new(self.0.stdout.as_mut().unwrap()).lines();
+        in_time("rdma_getaddrinfo", lines.next_line()).await.unwrap()
+    }
+
+    async fn assert_has_route(&mut self) {
+        assert_eq!(self.route("192.0.2.9").await, Some(format!("LID 9, GID {}", gid(9))));
+    }
+}
+
 #[tokio::test]
 #[ignore = "needs the Soft-RoCE lab"]
 async fn rdma_getaddrinfo_gets_its_route_over_the_unix_socket_and_over_tcp() {
     let site = Site::new();
-    let program = site.path("getaddrinfo").display().to_string();
-    here(&format!("cc -o {program} {SOURCE:?} -lrdmacm")).await;
     for tcp_port in ["off", "6125"] {
         let builder = in_ibacms_place().args(["--simulate-subnet", "16"]);
         let (own, hosts) = (format!("{HERE} sim0 1 default"), format!("192.0.2.9 {}", gid(9)));
@@ -32,8 +58,9 @@ async fn rdma_getaddrinfo_gets_its_route_over_the_unix_socket_and_over_tcp() {
         if tcp_port != "off" {
             here("rm /run/ibacm.sock").await;
         }
-        assert_eq!(here(&format!("{program} 192.0.2.9")).await, format!("LID 9, GID {}\n", gid(9)));
-        assert_eq!(here(&format!("{program} {THERE}")).await, "no route\n");
+        let mut job = Job::start(&site).await;
+        job.assert_has_route().await;
+        assert_eq!(job.route(THERE).await.unwrap(), "no route");
         assert_eq!(metric(&daemon, "weft_acm_resolves_total", &[]).await, 2);
         assert!(daemon.terminate().await.success());
     }
@@ -61,4 +88,45 @@ async fn weftd_connects_over_verbs_while_it_serves_the_socket_that_librdmacm_ask
     assert_eq!(api.receive(&id).await.unwrap(), (1, "ping".into()));
     assert_eq!(metric(&daemon, "weft_acm_resolves_total", &[("outcome", "no_source")]).await, 1);
     assert!(daemon.terminate().await.success());
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn a_job_keeps_its_connection_while_systemd_restarts_weftd() {
+    let site = Site::new();
+    let (folder, mut job) = (site.path("").display().to_string(), Job::start(&site).await);
+    site.write("addresses", &format!("{HERE} sim0 1 default"));
+    site.write("hosts", &format!("192.0.2.9 {}", gid(9)));
+    let unit = format!(
+        "[Unit]\nDefaultDependencies=no\n[Service]\nNotifyAccess=main\nFileDescriptorStoreMax=16384\n\
+         StandardError=append:{folder}log\nWorkingDirectory={folder}\n\
+         ExecStart={:?} --state-dir state --grpc unix:grpc --http off --simulate-subnet 16 \
+         --acm-socket /run/ibacm-unix.sock --acm-addresses addresses --set acm.hosts=hosts \
+         --set acm.addresses_include_ips=true\n",
+        binary("weftd")
+    );
+    site.write("weftd.service", &unit);
+    here("mkdir -p /run/systemd/system; mountpoint -q /sys/fs/cgroup || mount -t cgroup2 none /sys/fs/cgroup").await;
+    let variables = [("XDG_RUNTIME_DIR", &folder), ("SYSTEMD_UNIT_PATH", &format!("{folder}:"))];
+    let mut systemd = command("/lib/systemd/systemd");
+    let _systemd =
+        systemd.args(["--user", "--unit=weftd.service"]).envs(variables).spawn().unwrap();
+    let systemctl = async |verb| {
+        run(command("systemctl").args(["--user", verb, "weftd"]).envs(variables)).await.succeeded()
+    };
+    let logged = async |text| {
+        let log = || fs::read_to_string(site.path("log")).unwrap_or_default();
+        eventually(text, async || log().contains(text).then_some(())).await;
+    };
+
+    logged("daemon.started").await;
+    job.assert_has_route().await;
+    for _ in 0..2 {
+        systemctl("restart").await;
+        job.assert_has_route().await;
+    }
+    logged("with 1 from before the restart").await;
+    // A stop empties the store, so the job is not left waiting for a server that will not come.
+    systemctl("stop").await;
+    assert_ne!(job.route("192.0.2.9").await, Some(format!("LID 9, GID {}", gid(9))));
 }

@@ -79,6 +79,16 @@ impl Session {
         self.ended && self.pending == 0 && self.output.is_empty() && self.next_message().is_none()
     }
 
+    /// Whether part of a request has been read.
+    pub fn is_inside_request(&self) -> bool {
+        self.consumed < self.input.len()
+    }
+
+    /// Whether it holds nothing, so that a new session could take the connection over.
+    pub fn is_idle(&self) -> bool {
+        !self.ended && !self.is_inside_request() && self.pending == 0 && self.output.is_empty()
+    }
+
     fn has_room(&self) -> bool {
         self.pending < MAX_PENDING && self.output.len() < MAX_OUTPUT_BYTES
     }

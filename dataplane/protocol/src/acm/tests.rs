@@ -184,6 +184,21 @@ fn a_client_that_asks_too_much_or_does_not_read_is_not_read() {
 }
 
 #[test]
+fn a_session_is_idle_only_between_a_written_reply_and_the_next_byte() {
+    let (mut session, request) = (Session::default(), resolve(&[by_lid(0, 9)]));
+    for piece in request.chunks(50) {
+        session.handle_input(piece);
+        assert!(!session.is_idle());
+    }
+    let (ticket, _) = session.poll_request().unwrap();
+    assert!(!session.is_idle());
+    session.handle_reply(ticket, &Reply::Failure(Status::NoData));
+    assert!(!session.is_idle());
+    session.handle_written(16);
+    assert!(session.is_idle());
+}
+
+#[test]
 fn a_header_without_sense_is_answered_and_ends_the_session() {
     for (offset, byte) in [(0, 2), (7, 15), (6, 3)] {
         let good = message(2, [0; 3], 1, &[]);

@@ -1,6 +1,6 @@
 //! Admits clients, within the limits.
 
-use std::{collections::HashMap, fmt, fs::File, io, sync::Arc, time::Duration};
+use std::{collections::HashMap, fmt, fs::File, io, os::fd::OwnedFd, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 use nix::{
@@ -8,16 +8,22 @@ use nix::{
     sys::resource::{Resource, getrlimit},
 };
 use tokio::{
-    net::{TcpListener, TcpStream, UnixListener, UnixStream},
     task::{self, JoinSet},
-    time::sleep,
+    time::{Instant, sleep, timeout_at},
 };
 
-use super::{client, lock, service::Service, sockets::Sockets};
+use super::{
+    client::{self, End},
+    lock,
+    service::Service,
+    stream::{Listeners, Stream},
+};
 use crate::sa::Requester;
 
 /// An accept that fails does so at once, and trying again at once would take the SA's thread.
 const RETRY_DELAY: Duration = Duration::from_millis(100);
+/// At the close, how long a client has to finish the request or the reply that it is in.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Why the server closed a client's connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,39 +47,10 @@ impl fmt::Display for Dismissal {
     }
 }
 
-pub(super) struct Listeners {
-    unix: UnixListener,
-    tcp: Option<TcpListener>,
-}
-
-enum Stream {
-    Unix(UnixStream),
-    Tcp(TcpStream),
-}
-
-impl Listeners {
-    pub(super) fn register(sockets: Sockets) -> io::Result<Self> {
-        let tcp = sockets.tcp.map(TcpListener::from_std).transpose()?;
-        Ok(Self { unix: UnixListener::from_std(sockets.unix)?, tcp })
-    }
-
-    async fn accept(&self) -> io::Result<(Stream, Requester)> {
-        let tcp = async { Some(self.tcp.as_ref()?.accept().await) };
-        tokio::select! {
-            accepted = self.unix.accept() => {
-                let (stream, _) = accepted?;
-                let peer = stream.peer_cred()?;
-                let pid = peer.pid().unwrap_or_default().cast_unsigned();
-                Ok((Stream::Unix(stream), Requester::Process { uid: peer.uid(), pid }))
-            }
-            Some(accepted) = tcp => Ok((Stream::Tcp(accepted?.0), Requester::Anonymous)),
-        }
-    }
-}
-
 /// Who is connected.
 #[derive(Default)]
 struct Clients {
+    tasks: JoinSet<Option<End<OwnedFd>>>,
     by_task: HashMap<task::Id, Requester>,
     by_user: HashMap<Option<u32>, usize>,
 }
@@ -94,8 +71,10 @@ impl Clients {
         self.by_task.len() < limit && own < limit - limit / 8
     }
 
-    fn add(&mut self, task: task::Id, requester: Requester) {
-        self.by_task.insert(task, requester);
+    fn add(&mut self, stream: Stream, requester: Requester, service: &Arc<Service>) {
+        lock(&service.ledger).stats.clients_accepted += 1;
+        let task = self.tasks.spawn(client::serve(stream, service.clone(), requester));
+        self.by_task.insert(task.id(), requester);
         *self.by_user.entry(user(requester)).or_default() += 1;
     }
 
@@ -107,49 +86,48 @@ impl Clients {
     }
 }
 
-/// Cancelling it ends every client's task too.
+/// Gives the connections that are intact at the close. Cancelling it ends every client's task too.
 pub(super) async fn run(
     listeners: Listeners,
+    inherited: Vec<OwnedFd>,
     service: Arc<Service>,
     on_dismissal: impl Fn(Requester, Dismissal),
-) {
+) -> Vec<OwnedFd> {
     let dismiss = |requester, why| {
         lock(&service.ledger).stats.count_dismissal(why);
         on_dismissal(requester, why);
     };
-    let (mut tasks, mut clients) = (JoinSet::new(), Clients::default());
-    let mut spare = spare_descriptor();
+    let (mut clients, mut spare) = (Clients::default(), spare_descriptor());
     service.warm_up().await;
+    for stream in inherited.into_iter().flat_map(Stream::register) {
+        let requester = stream.requester();
+        clients.add(stream, requester, &service);
+    }
     loop {
         lock(&service.ledger).stats.clients = clients.by_task.len();
         let accepted = tokio::select! {
             biased;
-            Some(ended) = tasks.join_next_with_id() => {
-                let (task, why) = ended.unwrap_or_else(|panic| (panic.id(), None));
-                if let (Some(requester), Some(why)) = (clients.remove(task), why) {
+            () = service.closing() => break,
+            Some(ended) = clients.tasks.join_next_with_id() => {
+                let (task, end) = ended.unwrap_or_else(|panic| (panic.id(), None));
+                if let (Some(requester), Some(End::Dismissed(why))) = (clients.remove(task), end) {
                     dismiss(requester, why);
                 }
                 continue;
             }
-            accepted = listeners.accept() => accepted,
+            accepted = listeners.accept() => accepted.map(|stream| (stream.requester(), stream)),
         };
         let max_clients = lock(&service.limits).max_clients;
         match accepted {
-            Ok((stream, requester)) if clients.have_room_for(requester, max_clients) => {
-                let service = service.clone();
-                lock(&service.ledger).stats.clients_accepted += 1;
-                let task = match stream {
-                    Stream::Unix(stream) => tasks.spawn(client::serve(stream, service, requester)),
-                    Stream::Tcp(stream) => tasks.spawn(client::serve(stream, service, requester)),
-                };
-                clients.add(task.id(), requester);
+            Ok((requester, stream)) if clients.have_room_for(requester, max_clients) => {
+                clients.add(stream, requester, &service);
             }
-            Ok((_closed, requester)) => dismiss(requester, Dismissal::TooManyClients),
+            Ok((requester, _closed)) => dismiss(requester, Dismissal::TooManyClients),
             Err(error) if is_out_of_descriptors(&error) => {
                 // A client left in the backlog would wait for ever, so the spare one takes it off.
                 drop(spare);
                 let refused = listeners.accept().now_or_never().and_then(Result::ok);
-                let refused = refused.map(|(_closed, requester)| requester);
+                let refused = refused.map(|closed| closed.requester());
                 spare = spare_descriptor();
                 match refused {
                     Some(requester) => dismiss(requester, Dismissal::NoDescriptors),
@@ -159,6 +137,15 @@ pub(super) async fn run(
             Err(_) => sleep(RETRY_DELAY).await,
         }
     }
+    let mut intact = listeners.close();
+    let deadline = Instant::now() + CLOSE_TIMEOUT;
+    while let Ok(Some(ended)) = timeout_at(deadline, clients.tasks.join_next()).await {
+        if let Ok(Some(End::Idle(connection))) = ended {
+            intact.push(connection);
+        }
+    }
+    lock(&service.ledger).stats.clients = 0;
+    intact
 }
 
 fn spare_descriptor() -> Option<File> {

@@ -1,6 +1,6 @@
 //! Moves one client's bytes.
 
-use std::sync::Arc;
+use std::{os::fd::OwnedFd, pin::pin, sync::Arc};
 
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use tokio::{
@@ -8,24 +8,46 @@ use tokio::{
     task::yield_now,
     time::timeout,
 };
-use weft_protocol::acm::Session;
+use weft_protocol::acm::{Reply, Session, Status};
 
-use super::{Dismissal, lock, service::Service};
+use super::{Dismissal, lock, service::Service, stream::Stream};
 use crate::sa::Requester;
 
 /// More than the longest request, so that a short read shows that the socket is drained without a
 /// second call. It is also all that a flooding client gets done in one turn: eleven requests.
 const READ_BYTES: usize = 1024;
 
-/// Ends when the client does, or with the reason for cutting it off.
+/// How a connection ends, unless its client ends it.
+pub(super) enum End<T> {
+    Dismissed(Dismissal),
+    /// The server is closing, and owes this client nothing.
+    Idle(T),
+}
+
 pub(super) async fn serve(
-    stream: impl AsyncRead + AsyncWrite,
+    mut stream: Stream,
     service: Arc<Service>,
     requester: Requester,
-) -> Option<Dismissal> {
+) -> Option<End<OwnedFd>> {
+    let end = match &mut stream {
+        Stream::Unix(stream) => converse(stream, &service, requester).await,
+        Stream::Tcp(stream) => converse(stream, &service, requester).await,
+    };
+    Some(match end? {
+        End::Dismissed(why) => End::Dismissed(why),
+        End::Idle(()) => End::Idle(stream.into_descriptor().ok()?),
+    })
+}
+
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite,
+    service: &Arc<Service>,
+    requester: Requester,
+) -> Option<End<()>> {
     let (mut reader, mut writer) = split(stream);
     let (mut session, mut waiting) = (Session::default(), FuturesUnordered::new());
     let mut buffer = [0; READ_BYTES];
+    let (mut close, mut closing) = (pin!(service.closing()), false);
     loop {
         let mut taken = 0;
         while let Some((ticket, request)) = session.poll_request() {
@@ -33,25 +55,37 @@ pub(super) async fn serve(
             let mut answer = Box::pin(service.answer(requester, request));
             match answer.as_mut().now_or_never() {
                 Some(reply) => session.handle_reply(ticket, &reply),
-                None => waiting.push(answer.map(|reply| (ticket, reply))),
+                None => waiting.push(async move {
+                    // librdmacm takes any failure as a sign to ask the kernel.
+                    tokio::select! {
+                        biased;
+                        reply = answer => (ticket, reply),
+                        () = service.closing() => (ticket, Reply::Failure(Status::NotConnected)),
+                    }
+                }),
             }
         }
         if session.is_finished() {
             return None;
+        }
+        if closing && session.is_idle() {
+            return Some(End::Idle(()));
         }
         if taken > 1 {
             yield_now().await;
         }
         let patience = lock(&service.limits).timeout;
         let write = async { timeout(patience, writer.write(session.output())).await };
+        let reading = session.wants_input() && (!closing || session.is_inside_request());
         tokio::select! {
             biased;
+            () = &mut close, if !closing => closing = true,
             Some((ticket, reply)) = waiting.next() => session.handle_reply(ticket, &reply),
             written = write, if !session.output().is_empty() => match written {
                 Ok(written) => session.handle_written(written.ok()?),
-                Err(_) => return Some(Dismissal::NotReading),
+                Err(_) => return Some(End::Dismissed(Dismissal::NotReading)),
             },
-            read = reader.read(&mut buffer), if session.wants_input() => match read.ok()? {
+            read = reader.read(&mut buffer), if reading => match read.ok()? {
                 0 => {
                     // This fails if the client has gone rather than finished asking, and then its
                     // queries are shed.

@@ -12,7 +12,7 @@
 //! let hosts = acm::HostsFile::read(&b"gpu017 fe80::2:c903:1:5e2b"[..])?;
 //! names.replace(hosts, acm::AddressFile::default());
 //! let config = acm::Config::new("/run/ibacm-unix.sock");
-//! let server = acm::Server::start(&sa, names, &config, |who, why| eprintln!("{who:?}: {why}"))?;
+//! let server = acm::Server::start(&sa, names, config, |who, why| eprintln!("{who:?}: {why}"))?;
 //! # Ok(())
 //! # }
 //! ```
@@ -26,9 +26,13 @@ mod resolver;
 mod service;
 mod sockets;
 mod stats;
+mod stream;
+#[cfg(test)]
+mod tests;
 
 use std::{
     io,
+    os::fd::OwnedFd,
     path::PathBuf,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
@@ -46,7 +50,7 @@ use self::{service::Service, sockets::OwnFiles};
 use crate::sa::{Requester, Sa};
 
 /// Where and how a [`Server`] serves.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 #[non_exhaustive]
 pub struct Config {
     /// The unix socket, which every user may connect to. ibacm's is `/run/ibacm-unix.sock`.
@@ -59,12 +63,15 @@ pub struct Config {
     pub links: bool,
     /// Its limits, until [`Server::set_limits`] changes them.
     pub limits: Limits,
+    /// The connections that [`Server::close`] gave, here or in another process, to serve again.
+    pub inherited: Vec<OwnedFd>,
 }
 
 impl Config {
     /// Serves this unix socket alone, with the default limits.
     pub fn new(socket: impl Into<PathBuf>) -> Self {
-        Self { socket: socket.into(), tcp_port: None, links: true, limits: Limits::default() }
+        let (limits, inherited) = Default::default();
+        Self { socket: socket.into(), tcp_port: None, links: true, limits, inherited }
     }
 }
 
@@ -88,9 +95,9 @@ impl Default for Limits {
 /// Serves ibacm's protocol. Dropping it removes its files and disconnects its clients.
 pub struct Server {
     service: Arc<Service>,
-    task: JoinHandle<()>,
+    task: Mutex<Option<JoinHandle<Vec<OwnedFd>>>>,
     tcp_port: Option<u16>,
-    files: OwnFiles,
+    files: Mutex<OwnFiles>,
     /// Its thread runs the server.
     _sa: Sa,
 }
@@ -104,17 +111,19 @@ impl Server {
     pub fn start(
         sa: &Sa,
         names: Names,
-        config: &Config,
+        config: Config,
         on_dismissal: impl Fn(Requester, Dismissal) + Send + Sync + 'static,
     ) -> io::Result<Self> {
-        let (sockets, files) = sockets::bind(config)?;
+        let (sockets, files) = sockets::bind(&config)?;
         let tcp_port = sockets.tcp_port()?;
         let listeners = {
             let _on_its_thread = sa.enter();
-            accept::Listeners::register(sockets)?
+            stream::Listeners::register(sockets)?
         };
         let service = Arc::new(Service::new(sa.port_lister(), names, config.limits));
-        let task = sa.spawn(accept::run(listeners, service.clone(), on_dismissal));
+        let task =
+            sa.spawn(accept::run(listeners, config.inherited, service.clone(), on_dismissal));
+        let (task, files) = (Mutex::new(Some(task)), Mutex::new(files));
         Ok(Self { service, task, tcp_port, files, _sa: sa.clone() })
     }
 
@@ -132,12 +141,21 @@ impl Server {
     pub fn stats(&self) -> Stats {
         lock(&self.service.ledger).stats.clone()
     }
+
+    /// Removes the server's files, fails the requests that are waiting, and gives the clients'
+    /// connections for [`Config::inherited`], since librdmacm never connects again. It takes at
+    /// most 2 s, for which a client in the middle of a message is waited for.
+    pub async fn close(&self) -> Vec<OwnedFd> {
+        lock(&self.files).remove();
+        self.service.closing.send_replace(true);
+        let Some(task) = lock(&self.task).take() else { return Vec::new() };
+        task.await.unwrap_or_default()
+    }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        self.files.remove();
-        self.task.abort();
+        lock(&self.task).iter().for_each(JoinHandle::abort);
     }
 }
 

@@ -8,7 +8,7 @@ use std::{
 
 use futures_util::FutureExt;
 use tokio::{
-    sync::Semaphore,
+    sync::{Semaphore, watch},
     time::{Instant, timeout, timeout_at},
 };
 use weft_protocol::acm::{
@@ -32,6 +32,7 @@ pub(super) struct Service {
     ports: Box<dyn Fn() -> Vec<Port> + Send + Sync>,
     names: Names,
     unattended: Arc<Semaphore>,
+    pub closing: watch::Sender<bool>,
     pub limits: Mutex<Limits>,
     pub ledger: Mutex<Ledger>,
 }
@@ -62,9 +63,15 @@ impl Service {
             ports: Box::new(ports),
             names,
             unattended: Arc::new(Semaphore::new(MAX_UNATTENDED)),
+            closing: watch::Sender::new(false),
             limits: Mutex::new(limits),
             ledger: Mutex::default(),
         }
+    }
+
+    /// Ready once the server is closing.
+    pub(super) async fn closing(&self) {
+        let _ = self.closing.subscribe().wait_for(|&closing| closing).await;
     }
 
     /// Spares the first client that will not wait a failure.

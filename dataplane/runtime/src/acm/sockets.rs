@@ -23,7 +23,7 @@ const PORT_FILE: &str = "ibacm-tcp.port";
 const PORT_LINK: &str = "ibacm.port";
 
 /// Every rank of a job connects at once. The kernel lowers this to `net.core.somaxconn`.
-const BACKLOG: i32 = 65_535;
+pub(super) const BACKLOG: i32 = 65_535;
 /// On loopback, only a server whose backlog is full takes any time to answer.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 

@@ -2,10 +2,17 @@
 
 mod metrics;
 mod routes;
+mod systemd;
 
-use std::{future::ready, io::ErrorKind, sync::Arc};
+use std::{
+    future::ready,
+    io::ErrorKind,
+    os::fd::OwnedFd,
+    sync::{Arc, Weak},
+};
 
 use anyhow::anyhow;
+pub(crate) use systemd::inherited_clients;
 use tokio::task::spawn_blocking;
 use weft::{
     acm::{Config, Dismissal, Limits, Names, Server},
@@ -46,34 +53,72 @@ impl Directory {
     }
 }
 
-/// Serves the socket and preloads routes, each only if it is configured, until the daemon stops.
-pub(crate) async fn start(daemon: &Daemon, engines: &Sa) -> anyhow::Result<()> {
-    let settings = daemon.settings.borrow().clone();
-    if let Some(socket) = &settings.acm_socket.value {
-        let mut config = Config::new(socket);
-        config.tcp_port = settings.acm_tcp_port.value;
-        config.links = settings.acm_links.value;
-        config.limits = limits(&settings);
-        let server = Arc::new(bind(daemon, engines, config).await?);
+/// The server, if there is one. Dropping it removes the socket.
+pub(crate) struct Acm {
+    server: Option<Arc<Server>>,
+    events: Events,
+}
 
-        let tcp = server.tcp_port().map(|port| format!(" and 127.0.0.1:{port}"));
-        let (socket, tcp) = (socket.display(), tcp.unwrap_or_default());
-        let message = format!("serving ibacm's clients on {socket}{tcp}");
-        daemon.events.record(Severity::Info, "acm.started", "", message);
-        // The server's files are removed when it is dropped, so the metrics must not keep it.
-        let source = Arc::downgrade(&server);
-        let read = move || ready(source.upgrade().map(|server| metrics::read(&server.stats())));
-        daemon.metrics.add_source("acm", read);
-        daemon.tasks.spawn(maintain(server, daemon.clone()));
+impl Acm {
+    /// Serves the socket and preloads routes, each only if it is configured.
+    pub(crate) async fn start(
+        daemon: &Daemon,
+        engines: &Sa,
+        inherited: Vec<OwnedFd>,
+    ) -> anyhow::Result<Self> {
+        let (settings, has_inherited) = (daemon.settings.borrow().clone(), !inherited.is_empty());
+        let mut server = None;
+        if let Some(socket) = &settings.acm_socket.value {
+            let mut config = Config::new(socket);
+            config.tcp_port = settings.acm_tcp_port.value;
+            config.links = settings.acm_links.value;
+            config.limits = limits(&settings);
+            config.inherited = inherited;
+            server = Some(serve(daemon, engines, config).await?);
+        }
+        if has_inherited && let Err(error) = systemd::release().await {
+            tracing::warn!("systemd still holds the connections of ibacm's clients: {error}");
+        }
+        routes::start(daemon, engines).await;
+        Ok(Self { server, events: daemon.events.clone() })
     }
-    routes::start(daemon, engines).await;
-    Ok(())
+
+    /// Leaves the clients' connections with systemd, if it can. The SA's thread must still run.
+    pub(crate) async fn stop(self) {
+        let Some(server) = self.server else { return };
+        let clients = server.close().await;
+        let what = format!("the connections of ibacm's clients ({})", clients.len());
+        let (severity, message) = match clients.len() {
+            0 => return,
+            _ if !systemd::is_listening() => (Severity::Warning, format!("closed {what}")),
+            _ => match systemd::store(clients).await {
+                Ok(()) => (Severity::Info, format!("offered {what} to systemd's store")),
+                Err(error) => (Severity::Warning, format!("cannot give systemd {what}: {error}")),
+            },
+        };
+        self.events.record(severity, "acm.stopped", "", message);
+    }
+}
+
+async fn serve(daemon: &Daemon, engines: &Sa, config: Config) -> anyhow::Result<Arc<Server>> {
+    let mut message = format!("serving ibacm's clients on {}", config.socket.display());
+    let inherited = config.inherited.len();
+    let server = Arc::new(bind(daemon, engines, config).await?);
+    message.extend(server.tcp_port().map(|port| format!(" and 127.0.0.1:{port}")));
+    message.extend((inherited > 0).then(|| format!(", with {inherited} from before the restart")));
+    daemon.events.record(Severity::Info, "acm.started", "", message);
+
+    let source = Arc::downgrade(&server);
+    let read = move || ready(source.upgrade().map(|server| metrics::read(&server.stats())));
+    daemon.metrics.add_source("acm", read);
+    tokio::spawn(follow_settings(Arc::downgrade(&server), daemon.clone()));
+    Ok(server)
 }
 
 async fn bind(daemon: &Daemon, engines: &Sa, config: Config) -> anyhow::Result<Server> {
     let (engines, names, events) = (engines.clone(), daemon.names.clone(), daemon.events.clone());
     let on_dismissal = move |client, why| record_dismissal(&events, client, why);
-    let started = spawn_blocking(move || Server::start(&engines, names, &config, on_dismissal));
+    let started = spawn_blocking(move || Server::start(&engines, names, config, on_dismissal));
     started.await?.map_err(|error| {
         let remedy = match error.kind() {
             ErrorKind::AddrInUse => "; if that is ibacm, stop ibacm.socket and ibacm.service first",
@@ -83,15 +128,11 @@ async fn bind(daemon: &Daemon, engines: &Sa, config: Config) -> anyhow::Result<S
     })
 }
 
-/// Follows SIGHUP, and drops the server when the daemon stops.
-async fn maintain(server: Arc<Server>, mut daemon: Daemon) {
-    loop {
-        tokio::select! {
-            () = daemon.stopping.cancelled() => return,
-            Ok(()) = daemon.settings.changed() => {
-                server.set_limits(limits(&daemon.settings.borrow_and_update()));
-            }
-        }
+async fn follow_settings(server: Weak<Server>, mut daemon: Daemon) {
+    while daemon.settings.changed().await.is_ok()
+        && let Some(server) = server.upgrade()
+    {
+        server.set_limits(limits(&daemon.settings.borrow_and_update()));
     }
 }
 

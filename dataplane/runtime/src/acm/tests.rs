@@ -1,0 +1,65 @@
+#![allow(clippy::unwrap_used, reason = "a helper that panics fails its test, as it should")]
+
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
+    net::{TcpStream, UnixStream},
+};
+
+use super::*;
+use crate::sa::{self, Depth, Lid, PathRecord, Settings};
+
+const NOT_CONNECTED: u8 = 5;
+
+fn resolve(sa: &Sa, lid: u16) -> Vec<u8> {
+    let mut path = PathRecord::default();
+    path.source_gid = sa.port(&"sim0:1".parse().unwrap()).unwrap().local().gid;
+    path.destination_lid = Lid(lid);
+    let header = [&[1, 1, 0, 0, 0, 0][..], &88u16.to_ne_bytes(), &[0; 8]].concat();
+    [&header[..], &[0; 4], &0x10u16.to_ne_bytes(), &[0; 2], &path.to_bytes()].concat()
+}
+
+async fn status(client: &mut (impl AsyncRead + Unpin)) -> u8 {
+    let mut header = [0; 16];
+    let read = tokio::time::timeout(Duration::from_secs(120), client.read_exact(&mut header));
+    read.await.unwrap().unwrap();
+    let mut rest = vec![0; usize::from(u16::from_ne_bytes([header[6], header[7]])) - 16];
+    client.read_exact(&mut rest).await.unwrap();
+    header[2]
+}
+
+#[tokio::test]
+async fn the_next_server_takes_over_the_connections_and_every_request_is_answered_once() {
+    let settings = Settings::default().with_depth(Depth::Fixed(1)).unwrap();
+    let config = sa::Config { simulated_hosts: Some(500), settings, ..sa::Config::default() };
+    let (sa, folder) = (Sa::start(config).unwrap(), tempfile::tempdir().unwrap());
+    let socket = folder.path().join("socket");
+    let start = |inherited| {
+        let config = Config { tcp_port: Some(0), inherited, ..Config::new(&socket) };
+        Server::start(&sa, Names::default(), config, |_, _| {}).unwrap()
+    };
+    let first = start(Vec::new());
+    let mut idle = TcpStream::connect(("127.0.0.1", first.tcp_port().unwrap())).await.unwrap();
+    let mut busy = UnixStream::connect(&socket).await.unwrap();
+    let mut stuck = UnixStream::connect(&socket).await.unwrap();
+    stuck.write_all(&[resolve(&sa, 1), vec![1]].concat()).await.unwrap();
+    assert_eq!(status(&mut stuck).await, 0);
+    busy.write_all(&(1..=500).flat_map(|lid| resolve(&sa, lid)).collect::<Vec<_>>()).await.unwrap();
+    assert_eq!(status(&mut busy).await, 0);
+    let read_replies = tokio::spawn(async move {
+        for _ in 1..500 {
+            assert!(matches!(status(&mut busy).await, 0 | NOT_CONNECTED));
+        }
+        busy
+    });
+
+    let connections = first.close().await;
+    assert_eq!((connections.len(), socket.exists()), (2, false));
+    assert_eq!(stuck.read(&mut [0]).await.unwrap(), 0);
+    idle.write_all(&resolve(&sa, 2)).await.unwrap();
+    let second = start(connections);
+    assert_eq!(status(&mut idle).await, 0);
+    let mut busy = read_replies.await.unwrap();
+    busy.write_all(&resolve(&sa, 3)).await.unwrap();
+    assert_eq!(status(&mut busy).await, 0);
+    assert_eq!(first.stats().resolves + second.stats().resolves, 503);
+}
