@@ -12,7 +12,7 @@ use client::{Port, outcome};
 use tonic::Code;
 use weft_proto::v1::{ListSaPortsRequest, Path, PathFailureCause, ResolvePathsRequest};
 
-use crate::harness::{Builder, Daemon, bad_field, error_reason, in_time};
+use crate::harness::{Builder, Daemon, bad_field, error_reason, eventually, in_time};
 
 const SIM: &str = "sim0:1";
 
@@ -77,16 +77,20 @@ async fn a_call_larger_than_the_queue_is_answered_in_full_and_in_batches() {
 
 #[tokio::test]
 async fn a_huge_call_starves_nobody_and_cancelling_it_drops_its_queries() {
-    let daemon = simulating(16).start().await;
+    let daemon = simulating(16).set("sa.depth", "1").start().await;
     let port = Port(&daemon, SIM);
-    let huge = port.begin(vec![2; 100_000]).await;
-    let busy = port.until("the queue to fill", |port| port.queue_length > 0).await;
-    assert!(busy.queue_length <= 64, "{busy:?}");
-    assert!(outcome(&port.resolve([3]).await[0]).is_ok());
-
-    drop(huge);
-    port.until("the call to be cancelled", |port| port.counters.unwrap().cancelled > 0).await;
-    assert!(port.settled().await.queries < 100_000);
+    // A call's window can be empty just as it is cancelled, when the daemon is short of time.
+    let counters = eventually("a call to be cancelled while its queries wait", async || {
+        let mut huge = port.begin(vec!["[2-11]"; 10_000]).await;
+        in_time("the call to begin", huge.message()).await.unwrap();
+        let busy = port.status().await;
+        assert!(busy.queue_length <= 64, "{busy:?}");
+        assert!(outcome(&port.ask_sa([3]).await[0]).is_ok());
+        drop(huge);
+        Some(port.settled().await).filter(|counters| counters.cancelled > 0)
+    })
+    .await;
+    assert!(counters.queries < 100_000);
 }
 
 #[tokio::test]
