@@ -207,6 +207,13 @@ impl<W> Cache<W> {
         for key in [Some(key), key.counterpart(&path)].iter().flatten() {
             self.negatives.remove(key);
         }
+        // After a move, the path may be here already by its other address alone.
+        if let Some(twin) = key.counterpart(&path).and_then(|other| self.table.find(&other))
+            && self.table.get(twin).path == path
+        {
+            self.table.index(&key, twin);
+            return self.table.confirm(twin, now);
+        }
         if self.settings.max_paths == 0 {
             return;
         }

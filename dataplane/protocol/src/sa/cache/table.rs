@@ -200,7 +200,8 @@ impl Table {
         self.next_turn
     }
 
-    fn index(&mut self, key: &Key, slot: Slot) {
+    /// Has the entry answer for `key`, which is free and is one of its two.
+    pub(super) fn index(&mut self, key: &Key, slot: Slot) {
         let (lid, entries, hasher) = (is_lid(key), &self.entries, &self.hasher);
         let rehash = |&slot: &Slot| hasher.hash_one(entries[slot as usize].key_by(lid));
         self.indexes[usize::from(lid)].insert_unique(hasher.hash_one(key), slot, rehash);

@@ -60,6 +60,20 @@ fn a_host_seen_at_a_new_lid_is_no_longer_served_at_its_old_one() {
 }
 
 #[test]
+fn a_host_that_has_moved_ends_up_with_one_path_for_both_its_addresses() {
+    let mut bench = Bench::new(|_| {});
+    bench.resolve(by_guid(12));
+    bench.hosts.remove(&12);
+    bench.hosts.insert(2000, 12);
+    bench.resolve(by_lid(2000));
+    bench.wait(60 * SECOND);
+    assert_eq!((bench.cache.status().paths, bench.asked.len()), (1, 3));
+    for query in [by_guid(12), by_lid(2000)] {
+        assert_eq!(bench.ends(query), (2000, 12, Answer::Cache));
+    }
+}
+
+#[test]
 fn a_port_with_two_lids_has_both_cached() {
     let mut bench = Bench::new(|_| {});
     bench.hosts.insert(13, 12);
