@@ -54,7 +54,7 @@ impl Port {
     }
 
     /// The cached answer. Without one, it starts the query, so that a later lookup finds it.
-    pub fn try_resolve(
+    pub(crate) fn try_resolve(
         &self,
         requester: Requester,
         query: PathQuery,

@@ -220,7 +220,11 @@ fn all_resolved(results: &[v1::PathResult]) -> Result<()> {
         None => Some((result, PathFailureCause::Unspecified, "weftd gave no cause")),
     });
     let Some((result, cause, message)) = failures.next() else { return Ok(()) };
-    let first = format!("for {}, {message}", result.destination);
+    let first = match cause {
+        // Its message names the host.
+        PathFailureCause::UnknownName => message.to_owned(),
+        _ => format!("for {}, {message}", result.destination),
+    };
     Err(Error::Unresolved { failed: 1 + failures.count(), total: results.len(), first, cause })
 }
 

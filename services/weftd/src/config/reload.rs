@@ -52,7 +52,7 @@ fn describe(also_read: &str, changed: &[(&str, Applies)]) -> (Severity, String) 
         keys.collect::<Vec<_>>().join(", ")
     };
     let (applied, waiting) = (keys(Applies::OnReload), keys(Applies::OnRestart));
-    let applied = if applied.is_empty() { "nothing" } else { &applied };
+    let applied = if applied.is_empty() { "no setting" } else { &applied };
     let message = format!("reloaded the settings{also_read} and changed {applied}");
     if waiting.is_empty() {
         (Severity::Info, message)
