@@ -126,3 +126,28 @@ async fn a_host_list_warms_the_cache_for_the_ranks_of_a_job() {
     let unknown = format!("{:?}", port.resolve(["192.0.2.99"]).await);
     assert!(unknown.contains("192.0.2.99 is not in the hosts file"), "{unknown}");
 }
+
+#[tokio::test]
+async fn without_an_address_file_the_nodes_own_name_resolves_for_a_prolog_as_for_a_rank() {
+    let site = Site::new();
+    let daemon = site.daemon().start().await;
+    let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
+    let name = format!("{}-1", host.trim().split('.').next().unwrap());
+    daemon.weftctl(&["path", "resolve", &name]).await.succeeded();
+    assert_eq!(site.connect().ask(&by_address(None, &name)).await.lid(), Ok(1));
+    assert_eq!(mads_sent(&daemon).await, 1);
+}
+
+#[tokio::test]
+async fn a_host_that_is_added_to_the_file_is_found_after_a_reload_that_changes_no_setting() {
+    let site = Site::new();
+    let daemon = site.name(site.daemon(), "", &format!("old {}", gid(2))).config("").start().await;
+    let resolve = async || daemon.weftctl(&["path", "resolve", "new"]).await;
+    resolve().await.failed(1, "did not resolve; new is not in the hosts file");
+
+    site.write("ibacm_hosts.data", &format!("new {}", gid(3)));
+    daemon.reload("").await;
+    resolve().await.succeeded();
+    let reloaded = "reloaded the settings and ibacm's files, and changed no setting";
+    assert!(daemon.events().await.iter().any(|event| event.message == reloaded));
+}

@@ -12,7 +12,7 @@ use super::{
     client::{Port, depth, lids, outcome},
     simulating,
 };
-use crate::harness::{bad_field, error_reason, eventually};
+use crate::harness::{bad_field, error_reason, eventually, in_time};
 
 fn answers(results: &[PathResult]) -> Vec<PathAnswer> {
     results.iter().map(PathResult::answer).collect()
@@ -149,6 +149,28 @@ async fn verifying_asks_the_sa_once_for_each_path_that_matches() {
     assert!(lids(checks.iter().flat_map(|check| &check.cached)).into_iter().eq(11..=100));
     assert!(checks.iter().all(|check| check.verdict() == PathVerdict::Confirmed));
     assert_eq!(port.settled().await.mads_sent, 190);
+}
+
+#[tokio::test]
+async fn verifying_reads_the_cache_as_it_goes_and_ends_with_the_true_total() {
+    let daemon = simulating(30_000).set("sa.depth", "64").start().await;
+    let port = Port(&daemon, SIM);
+    port.resolve(["[1-30000]"]).await;
+    port.set(depth(1)).await;
+    let call = daemon.sa().verify_paths(VerifyPathsRequest::default()).await;
+    let mut stream = call.unwrap().into_inner();
+    let mut total = in_time("the total", stream.message()).await.unwrap().unwrap().total_size;
+    assert_eq!(total, 30_000);
+
+    assert_eq!(port.flush(port.filter(&["[28001-30000]"])).await, 2000);
+    port.set(depth(64)).await;
+    let mut checks = Vec::new();
+    while let Some(response) = in_time("checks", stream.message()).await.unwrap() {
+        checks.extend(response.checks);
+        total = response.total_size;
+    }
+    assert!(lids(checks.iter().flat_map(|check| &check.cached)).into_iter().eq(1..=28_000));
+    assert_eq!(total, 28_000);
 }
 
 #[tokio::test]

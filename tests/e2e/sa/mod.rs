@@ -94,6 +94,24 @@ async fn a_huge_call_starves_nobody_and_cancelling_it_drops_its_queries() {
 }
 
 #[tokio::test]
+async fn calls_that_are_not_read_hold_a_bounded_number_of_destinations() {
+    let daemon = simulating(16).set("sa.depth", "1").start().await;
+    let port = Port(&daemon, SIM);
+    let mut unread = Vec::new();
+    for _ in 0..5 {
+        unread.push(port.begin(["[1-25000]"; 4]).await);
+    }
+    let one_more = async || daemon.sa().resolve_paths(port.request([2])).await;
+    let status = one_more().await.unwrap_err();
+    assert_eq!(
+        (status.code(), &*error_reason(&status)),
+        (Code::ResourceExhausted, "TOO_MANY_DESTINATIONS")
+    );
+    unread.pop();
+    eventually("the room to be given back", async || one_more().await.ok()).await;
+}
+
+#[tokio::test]
 async fn more_calls_than_the_queue_holds_are_told_so() {
     let daemon = simulating(16).set("sa.queue_limit", "2").set("sa.depth", "1").start().await;
     let port = Port(&daemon, SIM);

@@ -3,18 +3,25 @@
 use std::{
     net::IpAddr,
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use nix::unistd::gethostname;
+use tokio::time::timeout;
 use weft_protocol::acm::Address;
 
 use super::{
     AddressFile, HostsFile,
+    endpoints::{Node, Ports},
     kernel::{Interface, Kernel},
     lock,
     resolver::Resolver,
 };
-use crate::sa::{Gid, Port};
+use crate::sa::{Gid, Port, Sa};
+
+/// Room for a silent name server and a few silent neighbours. A driver may hold the kernel's lock
+/// for longer.
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Turns names and IP addresses into GIDs: by ibacm's files, and then, on a node that has IPoIB,
 /// by the system's resolver and the kernel's neighbour table. It is cheap to clone.
@@ -56,19 +63,28 @@ impl Names {
         let _old = std::mem::replace(&mut *lock(&self.0.tables), new);
     }
 
-    /// The GID that a name or an IP address has, seen from `port`. It needs a tokio runtime, and
-    /// can take some seconds where a name server or a neighbour is silent.
-    pub async fn gid(&self, port: &Port, name_or_ip_address: &str) -> Result<Gid, NameError> {
+    /// The GID of a name or an IP address, as a [`Server`](super::Server) finds it for its clients.
+    /// It needs a tokio runtime, and can take up to 30 s where a name server or a neighbour is silent.
+    pub async fn gid(&self, sa: &Sa, name_or_ip_address: &str) -> Result<Gid, NameError> {
         let address = name_or_ip_address.trim().parse().map_err(NameError)?;
-        let tables = self.tables();
-        let mut own = tables.addresses.entries().iter();
-        if own.any(|entry| entry.address == address && entry.is_on(port.name())) {
-            return Ok(port.local().gid);
-        }
-        self.remote(&address, None).await.map_err(|cause| match tables.hosts.count() {
+        let find = async {
+            match self.node(sa.ports()).await.and_then(|node| node.endpoint_at(&address)) {
+                Some(own) => Ok(own.local.gid),
+                None => self.remote(&address, None).await,
+            }
+        };
+        let found = timeout(TIMEOUT, find).await;
+        let found = found.map_err(|_| NameError(format!("the lookup of {address} timed out")))?;
+        found.map_err(|cause| match self.tables().hosts.count() {
             0 => NameError(format!("no hosts file gives the GID of {address}, and {cause}")),
             _ => NameError(format!("{address} is not in the hosts file, and {cause}")),
         })
+    }
+
+    /// `None`, at once, on a node without InfiniBand.
+    pub(super) async fn node(&self, ports: Vec<Port>) -> Option<Node> {
+        let ports = Some(Ports::new(ports)).filter(|ports| !ports.is_empty())?;
+        Some(Node { ports, interfaces: self.interfaces().await, tables: self.tables() })
     }
 
     /// An error says why the kernel could not help.
@@ -110,7 +126,7 @@ impl Names {
         self.0.kernel.interfaces().await.unwrap_or_default()
     }
 
-    pub(super) fn tables(&self) -> Arc<Tables> {
+    fn tables(&self) -> Arc<Tables> {
         lock(&self.0.tables).clone()
     }
 

@@ -239,10 +239,8 @@ impl Service {
         Ports::new((self.ports)())
     }
 
-    /// `None`, at once, on a node without InfiniBand.
     async fn node(&self) -> Option<Node> {
-        let ports = Some(self.ports()).filter(|ports| !ports.is_empty())?;
-        Some(Node { ports, interfaces: self.names.interfaces().await, tables: self.names.tables() })
+        self.names.node((self.ports)()).await
     }
 }
 

@@ -8,7 +8,6 @@ use weft::{
 };
 
 /// A path must match each part that is given.
-#[derive(Default)]
 pub(crate) struct Filter {
     pub(crate) port: Option<PortName>,
     /// Any destination, when it is empty.

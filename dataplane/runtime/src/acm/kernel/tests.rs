@@ -93,8 +93,7 @@ async fn in_a_namespace_names_go_through_the_resolver_and_failures_say_what_was_
         return;
     }
     let sa = Sa::start(Config { simulated_hosts: Some(1), ..Config::default() }).unwrap();
-    let port = sa.port(&"sim0:1".parse().unwrap()).unwrap();
-    let without_ipoib = Names::default().gid(&port, "peer").await.unwrap_err();
+    let without_ipoib = Names::default().gid(&sa, "peer").await.unwrap_err();
     assert_eq!(
         without_ipoib.to_string(),
         "no hosts file gives the GID of peer, and this node has no IPoIB interface"
@@ -102,8 +101,8 @@ async fn in_a_namespace_names_go_through_the_resolver_and_failures_say_what_was_
 
     let names = Names::through(Kernel::new(ETHERNET));
     names.replace(HostsFile::read(&b"192.0.2.77 fe80::4d"[..]).unwrap(), AddressFile::default());
-    assert_eq!(names.gid(&port, "PEER").await, Ok(gid(2)));
-    assert_eq!(names.gid(&port, "listed").await, Ok(gid(77)));
+    assert_eq!(names.gid(&sa, "PEER").await, Ok(gid(2)));
+    assert_eq!(names.gid(&sa, "listed").await, Ok(gid(77)));
     for (address, cause) in [
         ("198.51.100.1", "it is behind a router"),
         ("203.0.113.1", "unreachable"),
@@ -111,7 +110,7 @@ async fn in_a_namespace_names_go_through_the_resolver_and_failures_say_what_was_
         ("192.0.2.3", "192.0.2.3 does not answer"),
         ("nobody.invalid", "the system's resolver"),
     ] {
-        let error = names.gid(&port, address).await.unwrap_err().to_string();
+        let error = names.gid(&sa, address).await.unwrap_err().to_string();
         assert!(error.contains("is not in the hosts file") && error.contains(cause), "{error}");
     }
 }

@@ -46,11 +46,14 @@ pub(crate) struct Sa {
     control: SaControl,
     namer: Namer,
     verifications: Arc<Semaphore>,
+    destinations: Arc<Semaphore>,
 }
 
 pub(crate) fn service(daemon: Daemon, control: SaControl) -> SaServiceServer<Sa> {
     let verifications = Arc::new(Semaphore::new(verify::MAX_CALLS));
-    SaServiceServer::new(Sa { daemon, control, namer: Namer::default(), verifications })
+    let destinations = Arc::new(Semaphore::new(resolve::MAX_OPEN_DESTINATIONS));
+    let namer = Namer::default();
+    SaServiceServer::new(Sa { daemon, control, namer, verifications, destinations })
 }
 
 #[tonic::async_trait]
@@ -117,10 +120,12 @@ impl SaService for Sa {
         let request = request.into_inner();
         let (targets, options) = resolve::read(&request)?;
         let port = self.source_port(&request.port, request.no_cache)?;
+        let room = resolve::make_room(&self.destinations, &targets)?;
         let spans = Spans::new(&self.daemon.tracer, trace, &port, requester);
-        let names = self.daemon.names.clone();
-        let call = resolve::Call { port, requester, options, names, spans };
-        Ok(Response::new(until_stopping(&self.daemon.stopping, call.run(&self.control, targets))))
+        let (names, engines) = (self.daemon.names.clone(), self.control.engines.clone());
+        let call = resolve::Call { port, requester, options, names, engines, spans };
+        let responses = call.run(&self.control, targets, room);
+        Ok(Response::new(until_stopping(&self.daemon.stopping, responses)))
     }
 
     async fn list_paths(
@@ -147,7 +152,7 @@ impl SaService for Sa {
             failure(Code::ResourceExhausted, "TOO_MANY_VERIFICATIONS", message, &[])
         })?;
         let spans = |port: &_| Spans::new(&self.daemon.tracer, trace, port, requester);
-        let responses = verify::run(&self.control, &filter, requester, spans, place).await;
+        let responses = verify::run(&self.control, filter, requester, spans, place).await;
         Ok(Response::new(until_stopping(&self.daemon.stopping, responses)))
     }
 

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use futures_util::{FutureExt, Stream, StreamExt};
-use tonic::Status;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tonic::{Code, Status};
 use weft::{
     acm::Names,
-    sa::{Answer, Destination, PKey, PathQuery, Port, Requester, Resolution, Resolve},
+    sa::{Answer, Destination, PKey, PathQuery, Port, Requester, Resolution, Resolve, Sa},
 };
 use weft_proto::v1::{
     PathFailure, PathFailureCause, PathResult, ResolvePathsRequest, ResolvePathsResponse,
@@ -20,10 +21,16 @@ use super::{
     window::{Started, batches},
 };
 use crate::{
-    grpc::{error::invalid, time::duration_to_proto},
+    grpc::{
+        error::{failure, invalid},
+        time::duration_to_proto,
+    },
     sa::SaControl,
 };
 
+/// Of all calls together. A few bytes of host list become megabytes, which a call that is not read
+/// holds for as long as its client likes.
+pub(super) const MAX_OPEN_DESTINATIONS: usize = 5 * destination::MAX_DESTINATIONS;
 /// The field has 12 bits.
 const MAX_QOS_CLASS: u16 = 0xfff;
 
@@ -54,11 +61,25 @@ pub(super) fn read(request: &ResolvePathsRequest) -> Result<(Vec<Target>, Option
     Ok((destination::read("destinations", &request.destinations)?, options))
 }
 
+/// Takes the call's share of [`MAX_OPEN_DESTINATIONS`].
+pub(super) fn make_room(
+    room: &Arc<Semaphore>,
+    targets: &[Target],
+) -> Result<OwnedSemaphorePermit, Status> {
+    room.clone().try_acquire_many_owned(convert::count(targets.len())).map_err(|_| {
+        let message = format!(
+            "the calls under way would have over {MAX_OPEN_DESTINATIONS} destinations with this one"
+        );
+        failure(Code::ResourceExhausted, "TOO_MANY_DESTINATIONS", message, &[])
+    })
+}
+
 pub(super) struct Call {
     pub(super) port: Port,
     pub(super) requester: Requester,
     pub(super) options: Options,
     pub(super) names: Names,
+    pub(super) engines: Sa,
     pub(super) spans: Option<Arc<Spans>>,
 }
 
@@ -67,12 +88,14 @@ impl Call {
         self,
         control: &SaControl,
         targets: Vec<Target>,
+        room: OwnedSemaphorePermit,
     ) -> impl Stream<Item = Result<ResolvePathsResponse, Status>> + use<> {
         let (port, total_size) = (self.port.clone(), convert::count(targets.len()));
         let (name, simulated) = (port.name().to_string(), port.is_simulated());
         let call = Arc::new(self);
         let work = (0..).zip(targets).map(move |(index, target)| call.start(index, target));
         batches(port, control.layers(), work).map(move |results| {
+            let _held = &room;
             Ok(ResolvePathsResponse { results, port: name.clone(), simulated, total_size })
         })
     }
@@ -86,7 +109,7 @@ impl Call {
     }
 
     async fn look_up(self: Arc<Self>, index: u32, target: Target) -> PathResult {
-        match self.names.gid(&self.port, target.name()).await {
+        match self.names.gid(&self.engines, target.name()).await {
             Ok(gid) => match self.ask(index, target.text, Destination::Gid(gid)) {
                 Started::Done(result) => result,
                 Started::Waiting(result) => result.await,

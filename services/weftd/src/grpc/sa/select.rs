@@ -56,33 +56,18 @@ impl Sa {
         if let Some(name) = &port {
             self.named_port(name)?;
         }
-        let mut filter = Filter { port, pkey, ..Filter::default() };
-        let ports = filter.ports(&self.control.engines);
-        let lookups = stream::iter(targets).map(|target| self.addresses(&ports, target));
-        let found: Vec<_> = lookups.buffered(LOOKUPS).try_collect().await?;
-        filter.destinations.extend(found.into_iter().flatten());
-        Ok(filter)
+        let lookups = stream::iter(targets).map(|target| self.address(target));
+        Ok(Filter { port, pkey, destinations: lookups.buffered(LOOKUPS).try_collect().await? })
     }
 
-    /// What `target` stands for on any of `ports`. It is never nothing, which would match all.
-    async fn addresses(&self, ports: &[Port], target: Target) -> Result<Vec<Destination>, Status> {
+    async fn address(&self, target: Target) -> Result<Destination, Status> {
         if let Some(address) = target.address {
-            return Ok(vec![address]);
+            return Ok(address);
         }
-        let (mut found, mut first_error) = (Vec::new(), None);
-        for port in ports {
-            match self.daemon.names.gid(port, target.name()).await {
-                Ok(gid) => found.push(Destination::Gid(gid)),
-                Err(error) => first_error = first_error.or(Some(error)),
-            }
-        }
-        if !found.is_empty() {
-            return Ok(found);
-        }
-        let metadata = [("name", target.name())];
-        Err(first_error.map_or_else(no_device, |error| {
-            failure(Code::NotFound, "NAME_NOT_FOUND", error.to_string(), &metadata)
-        }))
+        let gid = self.daemon.names.gid(&self.control.engines, target.name()).await;
+        gid.map(Destination::Gid).map_err(|error| {
+            failure(Code::NotFound, "NAME_NOT_FOUND", error.to_string(), &[("name", target.name())])
+        })
     }
 }
 

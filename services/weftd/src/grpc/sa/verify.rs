@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use futures_util::{FutureExt, Stream, StreamExt, stream};
-use tokio::{sync::OwnedSemaphorePermit, task::yield_now};
+use tokio::{
+    sync::{OwnedSemaphorePermit, watch},
+    task::yield_now,
+};
 use tonic::Status;
 use weft::sa::{CachedPath, PathError, Port, Requester, Resolution};
 use weft_proto::v1::{PathCheck, PathVerdict, VerifyPathsResponse, path_check::Outcome};
@@ -13,50 +16,58 @@ use super::{
     span::Spans,
     window::{Started, batches},
 };
-use crate::sa::{Filter, SaControl};
+use crate::sa::{Filter, Layers, SaControl};
 
-/// Each call holds a copy of the paths that it has yet to check.
+/// More would only take turns with each other, and load the SA.
 pub(super) const MAX_CALLS: usize = 4;
-/// How many paths are copied in one hold of a port's lock.
+/// How many paths are copied in one hold of a port's lock, and about how many a call holds.
 const CHUNK: usize = 1024;
 
 /// Checks every port's paths at once. `place` is given back when the call ends.
 pub(super) async fn run(
     control: &SaControl,
-    filter: &Filter,
+    filter: Filter,
     requester: Requester,
     spans: impl Fn(&Port) -> Option<Arc<Spans>>,
     place: OwnedSemaphorePermit,
 ) -> stream::BoxStream<'static, Result<VerifyPathsResponse, Status>> {
-    let (mut total, mut streams) = (0, Vec::new());
+    let (filter, mut expected, mut streams) = (Arc::new(filter), 0, Vec::new());
     for port in filter.ports(&control.engines) {
-        let paths = matching(&port, filter).await;
-        total += paths.len();
-        streams.push(check(control, spans(&port), port, requester, paths).boxed());
+        let chunks = || matching(port.clone(), filter.clone());
+        expected += chunks().fold(0, async |count, paths| count + paths.len()).await;
+        let (chunks, layers, spans) = (chunks(), control.layers(), spans(&port));
+        let check =
+            move |paths| check(layers.clone(), spans.clone(), port.clone(), requester, paths);
+        streams.push(chunks.flat_map(check).boxed());
     }
-    let total_size = convert::count(total);
-    let responses =
-        stream::iter([Vec::new()]).chain(stream::select_all(streams)).map(move |checks| {
-            let _held = &place;
-            Ok(VerifyPathsResponse { checks, total_size })
-        });
+    // Paths may come and go meanwhile, so the total is certain only at the end, which is `None`.
+    let batches = stream::iter([Vec::new()]).chain(stream::select_all(streams));
+    let mut given = 0;
+    let responses = batches.map(Some).chain(stream::iter([None])).map(move |checks| {
+        let _held = &place;
+        given += checks.as_ref().map_or(0, Vec::len);
+        let total_size = convert::count(if checks.is_some() { expected.max(given) } else { given });
+        Ok(VerifyPathsResponse { checks: checks.unwrap_or_default(), total_size })
+    });
     responses.boxed()
 }
 
-/// A copy, since corrections move paths about in the cache.
-async fn matching(port: &Port, filter: &Filter) -> Vec<CachedPath> {
-    let (mut found, mut next) = (Vec::new(), Some(0));
-    while let Some(start) = next {
-        let paths;
-        (paths, next) = port.cached_paths(start, CHUNK);
-        found.extend(paths.into_iter().filter(|path| filter.matches(path)));
-        yield_now().await;
-    }
-    found
+/// Reads the cache as the chunks are taken. A corrected path keeps its position, and so comes once.
+fn matching(port: Port, filter: Arc<Filter>) -> impl Stream<Item = Vec<CachedPath>> {
+    stream::unfold((port, filter, Some(0)), |(port, filter, mut next)| async move {
+        let mut found = Vec::new();
+        while let Some(start) = next.filter(|_| found.len() < CHUNK) {
+            let paths;
+            (paths, next) = port.cached_paths(start, CHUNK);
+            found.extend(paths.into_iter().filter(|path| filter.matches(path)));
+            yield_now().await;
+        }
+        (!found.is_empty()).then_some((found, (port, filter, next)))
+    })
 }
 
 fn check(
-    control: &SaControl,
+    layers: watch::Receiver<Layers>,
     spans: Option<Arc<Spans>>,
     port: Port,
     requester: Requester,
@@ -74,7 +85,7 @@ fn check(
         });
         Started::Waiting(check.boxed())
     });
-    batches(port, control.layers(), work).filter(|checks| std::future::ready(!checks.is_empty()))
+    batches(port, layers, work).filter(|checks| std::future::ready(!checks.is_empty()))
 }
 
 fn compare(port: &Port, cached: &CachedPath, resolution: &Resolution) -> PathCheck {
