@@ -127,9 +127,13 @@ impl<W> Cache<W> {
         }
 
         self.close(ticket);
-        let Pending { key, waiters, bypass, .. } = self.queries.pending.remove(ticket.0);
+        let Pending { key, waiters, bypass, requester, sharers, .. } =
+            self.queries.pending.remove(ticket.0);
         let mut result = end.outcome.into_path();
-        if !outdated {
+        // A check must not bring back a path that was flushed while it was under way.
+        let is_only_a_check = requester == Requester::Refresh && sharers.is_empty();
+        let is_unwanted = is_only_a_check && self.table.find(&key).is_none();
+        if !outdated && !is_unwanted {
             self.learn(now, key, &result);
         }
         self.handle_check(now, ticket, &key);

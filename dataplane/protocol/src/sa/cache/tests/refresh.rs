@@ -105,3 +105,14 @@ fn a_preloaded_path_costs_no_query() {
     bench.wait(600 * SECOND);
     assert_eq!((bench.ends(by_guid(12)), bench.asked.len()), ((12, 12, Answer::Cache), 0));
 }
+
+#[test]
+fn a_check_that_is_under_way_does_not_undo_a_flush() {
+    let mut bench = Bench::new(|_| {});
+    bench.warm([2]);
+    bench.cache.doubt(&by_lid(2));
+    bench.cache.handle_timeout(bench.now, &mut bench.engine);
+    assert_eq!(bench.cache.flush(bench.now, |_| true), 1);
+    bench.wait(SECOND);
+    assert_eq!((bench.asked_lids(), bench.cache.status().paths), (vec![2], 0));
+}
