@@ -12,8 +12,10 @@ mod id;
 pub mod listener;
 mod port;
 pub mod sa;
+pub mod stream;
 mod trace;
 mod transport;
+pub mod ud;
 
 pub use id::{Id, InvalidId, QpNumber};
 pub use port::{InvalidPortName, PortName};

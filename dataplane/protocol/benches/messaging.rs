@@ -1,0 +1,134 @@
+//! What the messaging engine costs, on the simulated network. Exits 1 if a figure is over its budget.
+
+use std::{
+    alloc::System,
+    process::ExitCode,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
+use weft_protocol::{
+    stream::{StreamProtocol, Streams},
+    ud::{
+        Engine,
+        simulation::{Network, address, name},
+    },
+};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+const MINUTE: Duration = Duration::from_secs(60);
+
+/// Hosts with a cluster key, of which all but the first have it as a peer.
+fn star(others: usize, ports: u8) -> Network {
+    let mut network = Network::new(Instant::now(), 1, others + 1, ports);
+    for host in 0..=others {
+        network.hosts[host].keys = format!("1 {:032}", 0).parse().expect("a valid key");
+        network.start(host);
+        if host > 0 {
+            network
+                .call(host, |engine, now| engine.add_peer(now, &name(0), address(0), None))
+                .expect("room");
+        }
+    }
+    network
+}
+
+fn send(network: &mut Network, from: usize, to: usize, data: &Bytes) {
+    let send =
+        |engine: &mut Engine, now| engine.send(now, &name(to), (0, 0), vec![data.clone()], MINUTE);
+    network.call(from, send).expect("room in the outbox");
+}
+
+fn empty_inbox(engine: &mut Engine, now: Instant) -> usize {
+    std::iter::from_fn(|| engine.borrow_message(0, None).map(|loan| engine.consume(now, loan)))
+        .count()
+}
+
+/// The heap that one engine frees when it is dropped, after talking with every peer and falling idle.
+fn bytes_for_an_idle_peer(peers: usize, ports: u8) -> f64 {
+    let (mut network, data) = (star(peers, ports), Bytes::from(vec![0; 10_000]));
+    for peer in 1..=peers {
+        send(&mut network, peer, 0, &data);
+        network.run(Duration::from_millis(1));
+        send(&mut network, 0, peer, &data);
+    }
+    network.run(2 * MINUTE);
+    assert_eq!(network.call(0, empty_inbox), peers);
+    let engine = network.kill(0).expect("it runs");
+    assert_eq!(engine.status().peers, [0, 0, peers, 0], "every peer is connected");
+    let region = Region::new(ALLOCATOR);
+    drop(engine);
+    region.change().bytes_deallocated as f64 / peers as f64
+}
+
+/// The time taken, as a multiple of what the data alone needs, and the share of packets sent again.
+fn incast(senders: usize, messages: usize, length: usize) -> (f64, f64) {
+    let (mut network, data) = (star(senders, 0), Bytes::from(vec![0; length]));
+    (1..=senders).for_each(|host| {
+        network.call(host, |engine, now| engine.contact(now, &name(0))).expect("a peer")
+    });
+    network.run(Duration::from_secs(1));
+    let (began, mut arrived) = (network.now, 0);
+    (0..messages * senders).for_each(|count| send(&mut network, 1 + count % senders, 0, &data));
+    let finished = network.run_until(MINUTE, |network| {
+        if !std::mem::take(&mut network.hosts[0].events).is_empty() {
+            arrived += network.call(0, empty_inbox);
+        }
+        arrived == messages * senders
+    });
+    assert!(finished, "only {arrived} messages arrived");
+    let packets = senders * messages * length.div_ceil(1472);
+    let resent: u64 =
+        (1..=senders).map(|host| network.engine(host).status().counters.retransmits).sum();
+    let ideal = network.link.service * packets as u32;
+    ((network.now - began).div_duration_f64(ideal), 100.0 * resent as f64 / packets as f64)
+}
+
+fn allocations_for_a_stream(connections: usize) -> f64 {
+    let (now, mut streams, mut frame) = (Instant::now(), Streams::default(), Vec::new());
+    let mut converse = |protocol| {
+        let (caller, answerer) =
+            (streams.dial(now, protocol, address(0), ()), streams.accept(now, address(0), ()));
+        for (from, to) in [(caller, answerer), (answerer, caller)] {
+            let mut bytes = [0; 208];
+            streams.send(from, &[7; 200]);
+            bytes.copy_from_slice(streams.output(from));
+            streams.advance(from, bytes.len());
+            assert_eq!(streams.read(to, &mut &bytes[..], &mut frame), Ok(Some(protocol)));
+        }
+        streams.close(caller).and(streams.close(answerer)).expect("both are open");
+        while streams.poll_command().is_some() {}
+    };
+    let mut protocols = [StreamProtocol::Bootstrap, StreamProtocol::Direct].into_iter().cycle();
+    protocols.by_ref().take(2).for_each(&mut converse);
+    let region = Region::new(ALLOCATOR);
+    protocols.take(connections).for_each(converse);
+    (region.change().allocations + region.change().reallocations) as f64 / connections as f64
+}
+
+fn main() -> ExitCode {
+    let (large, small) = (incast(1000, 1, 1 << 20), incast(1000, 100, 1000));
+    let figures = [
+        ("10,000 idle peers with UDP alone, each", bytes_for_an_idle_peer(10_000, 0), "B", 2048.0),
+        (
+            "10,000 idle peers with eight ports too, each",
+            bytes_for_an_idle_peer(10_000, 8),
+            "B",
+            2048.0,
+        ),
+        ("1,000 senders of 1 MiB: time over the ideal", large.0, "x", 1.25),
+        ("1,000 senders of 1 MiB: packets sent again", large.1, "%", 5.0),
+        ("1,000 senders of 100 kB in 1 kB: over the ideal", small.0, "x", 2.0),
+        ("allocations for a stream from a warm pool", allocations_for_a_stream(100_000), "", 0.0),
+    ];
+    for (what, value, unit, budget) in figures {
+        println!(
+            "{what:48} {value:7.2} {unit:4} budget {budget:4}  {}",
+            if value > budget { "OVER" } else { "ok" }
+        );
+    }
+    ExitCode::from(u8::from(figures.iter().any(|&(_, value, _, budget)| value > budget)))
+}

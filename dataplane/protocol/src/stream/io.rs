@@ -1,0 +1,131 @@
+//! Cuts a TCP stream into frames and back, resuming at any byte.
+
+use super::{Fault, StreamProtocol};
+
+pub(super) const MAGIC_LEN: usize = 4;
+const HEADER_LEN: usize = 8;
+const VERSION: u8 = 1;
+
+impl StreamProtocol {
+    fn magic(self) -> [u8; MAGIC_LEN] {
+        match self {
+            Self::Bootstrap => *b"WFTB",
+            Self::Direct => *b"WFTD",
+        }
+    }
+
+    pub(super) fn of_magic(magic: &[u8]) -> Option<Self> {
+        [Self::Bootstrap, Self::Direct].into_iter().find(|protocol| protocol.magic() == magic)
+    }
+}
+
+/// Reads a header and then its payload, and drains a send queue. It needs no socket to take frames.
+pub(super) struct IoEngine {
+    pub protocol: StreamProtocol,
+    input: Vec<u8>,
+    output: Vec<u8>,
+    /// Where in `output` the first frame starts that has not been written whole.
+    frame_start: usize,
+    written: usize,
+}
+
+impl IoEngine {
+    pub(super) fn new(protocol: StreamProtocol) -> Self {
+        Self { protocol, input: Vec::new(), output: Vec::new(), frame_start: 0, written: 0 }
+    }
+
+    /// Takes bytes up to the end of one frame. Returns true once its payload is in `payload`.
+    pub(super) fn read(
+        &mut self,
+        bytes: &mut &[u8],
+        limit: usize,
+        payload: &mut Vec<u8>,
+    ) -> Result<bool, Fault> {
+        if !self.fill(HEADER_LEN, bytes) {
+            return Ok(false);
+        }
+        if self.input[..MAGIC_LEN] != self.protocol.magic() {
+            return Err(Fault::NotWeft);
+        }
+        let (version, length) = (self.input[MAGIC_LEN], payload_len(&self.input));
+        if version != VERSION {
+            return Err(Fault::Version(version));
+        }
+        if length > limit {
+            return Err(Fault::TooLong(length));
+        }
+        if !self.fill(HEADER_LEN + length, bytes) {
+            return Ok(false);
+        }
+        payload.clear();
+        payload.extend_from_slice(&self.input[HEADER_LEN..]);
+        self.input.clear();
+        Ok(true)
+    }
+
+    /// Gives it the first bytes of a frame, which have been read to find out the protocol.
+    pub(super) fn start_with_magic(&mut self) {
+        self.input.extend_from_slice(&self.protocol.magic());
+    }
+
+    pub(super) fn send(&mut self, payload: &[u8]) {
+        if self.frame_start > self.output.len() / 2 {
+            self.output.drain(..self.frame_start);
+            (self.frame_start, self.written) = (0, self.written - self.frame_start);
+        }
+        let header = u32::from(VERSION) << 24 | payload.len() as u32;
+        self.output.extend_from_slice(&self.protocol.magic());
+        self.output.extend_from_slice(&header.to_be_bytes());
+        self.output.extend_from_slice(payload);
+    }
+
+    pub(super) fn output(&self) -> &[u8] {
+        &self.output[self.written..]
+    }
+
+    pub(super) fn advance(&mut self, count: usize) {
+        self.written += count.min(self.output().len());
+        while self.frame_start < self.written {
+            let end = self.frame_start + HEADER_LEN + payload_len(&self.output[self.frame_start..]);
+            if end > self.written {
+                break;
+            }
+            self.frame_start = end;
+        }
+    }
+
+    /// Readies it for another socket, which first gets what `opener` has yet to write. A frame that
+    /// was written in part is written again.
+    pub(super) fn restart_after(&mut self, opener: &Self) {
+        self.input.clear();
+        self.output.splice(..self.frame_start, opener.output[opener.frame_start..].iter().copied());
+        (self.frame_start, self.written) = (0, opener.written - opener.frame_start);
+    }
+
+    /// Forgets everything, and keeps its buffers.
+    pub(super) fn clear(&mut self) {
+        self.input.clear();
+        self.output.clear();
+        (self.frame_start, self.written) = (0, 0);
+    }
+
+    /// Gives up the buffers that hold nothing.
+    pub(super) fn shrink(&mut self) {
+        self.input.shrink_to_fit();
+        if self.frame_start == self.output.len() {
+            (self.output, self.frame_start, self.written) = (Vec::new(), 0, 0);
+        }
+    }
+
+    fn fill(&mut self, length: usize, bytes: &mut &[u8]) -> bool {
+        let (taken, rest) =
+            bytes.split_at(length.saturating_sub(self.input.len()).min(bytes.len()));
+        self.input.extend_from_slice(taken);
+        *bytes = rest;
+        self.input.len() >= length
+    }
+}
+
+fn payload_len(frame: &[u8]) -> usize {
+    u32::from_be_bytes([0, frame[5], frame[6], frame[7]]) as usize
+}

@@ -1,0 +1,308 @@
+//! What the engine's user asks of it.
+
+use std::{
+    net::SocketAddr,
+    ops::Bound,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+
+use super::{Engine, find};
+use crate::{
+    PortName,
+    ud::{
+        CallError, Failure, Keyring, Loan, MAX_MESSAGE, MAX_RAILS, MESSAGE_OVERHEAD, MIN_MTU,
+        Message, PeerId, PeerStatus, PingId, PingOptions, Rail, RailId, SendId, Status,
+        auth::SessionKeys,
+        frame::Envelope,
+        is_valid_name,
+        outbox::{Aftermath, Outgoing},
+        peer::Peer,
+        pings::MAX_PINGS,
+    },
+};
+
+/// So that one stuck peer cannot take the whole outbox with small messages.
+const MAX_UNSENT_FOR_A_PEER: usize = 4096;
+/// Longer timeouts are cut to this, which no clock overflows on.
+const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+
+impl Engine {
+    /// Replaces the node's rails, the best first. Peers are told when they are next in use.
+    pub fn set_rails(&mut self, now: Instant, mut rails: Vec<Rail>) {
+        rails.retain(|rail| usize::from(rail.id.0) < MAX_RAILS && rail.mtu >= MIN_MTU);
+        if rails == self.node.rails {
+            return;
+        }
+        self.goodbyes.retain(|(id, ..)| rails.iter().any(|rail| rail.id == *id));
+        self.node.rails = rails;
+        for id in self.peer_ids() {
+            self.reroute(now, id);
+            self.peers[id.slot as usize].is_outdated = true;
+            self.settle(now, id);
+        }
+    }
+
+    /// Replaces the cluster keys. A session goes on if both of its nodes still share one.
+    pub fn set_keys(&mut self, now: Instant, keys: Keyring) {
+        if keys == self.node.keys {
+            return;
+        }
+        let is_toggled = keys.is_empty() != self.node.keys.is_empty();
+        self.node.keys = keys;
+        for id in self.peer_ids() {
+            let peer = &mut *self.peers[id.slot as usize];
+            let Some(session) = &mut peer.session else { continue };
+            if is_toggled {
+                self.say_goodbye(id);
+                self.end(now, id, Failure::Rekeyed, Aftermath::GivenUp);
+            } else {
+                let agreed = session.keys.sending_id();
+                session.keys =
+                    SessionKeys::new(&self.node.keys, agreed, &peer.nonce, &session.remote_nonce);
+                peer.is_outdated = true;
+            }
+            self.settle(now, id);
+        }
+    }
+
+    /// Adds a peer, or gives one that it has this address and port. It dials nothing.
+    pub fn add_peer(
+        &mut self,
+        now: Instant,
+        name: &str,
+        address: SocketAddr,
+        port: Option<PortName>,
+    ) -> Result<(), CallError> {
+        let id = self.find_or_insert(now, name, address)?;
+        let peer = &mut self.peers[id.slot as usize];
+        (peer.learned, peer.address) = (false, address);
+        if peer.port != port {
+            peer.port = port;
+            self.reroute(now, id);
+        }
+        self.settle(now, id);
+        Ok(())
+    }
+
+    /// Makes first contact now, and not at the first message.
+    pub fn contact(&mut self, now: Instant, name: &str) -> Result<(), CallError> {
+        let peer = self.usable_peer(name)?;
+        peer.dialler.owes_introduction |= peer.session.is_none();
+        let id = peer.id;
+        self.settle(now, id);
+        Ok(())
+    }
+
+    /// Says goodbye, and fails its messages. Those that it sent stay in the inbox.
+    pub fn remove_peer(&mut self, now: Instant, name: &str) -> Result<(), CallError> {
+        let id = self.names.remove(name).ok_or(CallError::UnknownPeer)?;
+        self.dismiss(now, id, Failure::Removed);
+        if let Some(timer) = self.peers.remove(id.slot as usize).timer {
+            self.timers.remove(&(timer, id.slot));
+        }
+        self.forgetful_until = now;
+        self.settle(now, id);
+        Ok(())
+    }
+
+    /// Says goodbye to every peer, and takes no more work. The goodbyes have yet to be sent.
+    pub fn stop(&mut self, now: Instant) {
+        self.is_stopping = true;
+        for id in self.peer_ids() {
+            self.dismiss(now, id, Failure::Stopped);
+        }
+    }
+
+    /// Queues the concatenation of `parts` as one message. An [`Event::Sent`](crate::ud::Event) ends it.
+    pub fn send(
+        &mut self,
+        now: Instant,
+        name: &str,
+        (channel, tag): (u32, u64),
+        parts: Vec<Bytes>,
+        timeout: Duration,
+    ) -> Result<SendId, CallError> {
+        let length = parts.iter().map(Bytes::len).fold(0, usize::saturating_add);
+        if length > MAX_MESSAGE {
+            return Err(CallError::TooLarge);
+        }
+        let unsent = self.node.unsent_bytes + length as u64 + MESSAGE_OVERHEAD;
+        let is_full = unsent > self.node.config.outbox && self.node.unsent_messages > 0;
+        let serial = self.next_serial();
+        let peer = self.usable_peer(name)?;
+        if is_full || peer.outbox.len() >= MAX_UNSENT_FOR_A_PEER {
+            return Err(CallError::QueueFull);
+        }
+        let (id, envelope) =
+            (SendId { serial, peer: peer.id }, Envelope { channel, tag, length: length as u32 });
+        peer.outbox.push(Outgoing::new(id, envelope, parts, now + timeout.min(MAX_TIMEOUT)));
+        (self.node.unsent_bytes, self.node.unsent_messages) =
+            (unsent, self.node.unsent_messages + 1);
+        self.settle(now, id.peer);
+        Ok(id)
+    }
+
+    /// The message ends as cancelled, or as delivered if it is too late.
+    pub fn cancel(&mut self, now: Instant, id: SendId) {
+        if let Some(peer) = find(&mut self.peers, id.peer) {
+            let backlog = peer.session.as_mut().map(|session| &mut session.sender.backlog);
+            peer.outbox.cancel(&mut self.node, id, backlog);
+            self.settle(now, id.peer);
+        }
+    }
+
+    /// An [`Event::Pinged`](crate::ud::Event) ends it.
+    pub fn ping(
+        &mut self,
+        now: Instant,
+        name: &str,
+        options: PingOptions,
+    ) -> Result<PingId, CallError> {
+        let id = PingId(self.next_serial());
+        let peer = self.usable_peer(name)?;
+        if peer.pings.len() >= MAX_PINGS {
+            return Err(CallError::QueueFull);
+        }
+        peer.pings.push(now, id, options, now + options.timeout.min(MAX_TIMEOUT));
+        let peer = peer.id;
+        self.settle(now, peer);
+        Ok(id)
+    }
+
+    /// Takes out the channel's oldest message, or its oldest with this tag.
+    pub fn borrow_message(&mut self, channel: u32, tag: Option<u64>) -> Option<Loan> {
+        self.node.inbox.lend(channel, tag)
+    }
+
+    /// Returns a message to its place in the order. No event follows.
+    pub fn put_back(&mut self, loan: Loan) {
+        self.node.inbox.put_back(loan);
+    }
+
+    /// Frees a message's room.
+    pub fn consume(&mut self, now: Instant, loan: Loan) -> Message {
+        let peer = loan.peer;
+        let message = self.node.inbox.consume(loan);
+        self.settle(now, peer);
+        message
+    }
+
+    pub fn peer(&self, name: &str) -> Option<PeerStatus> {
+        self.names.get(name).map(|id| self.peers[id.slot as usize].status())
+    }
+
+    /// By name, from the one after `after`.
+    pub fn peers(&self, after: &str) -> impl Iterator<Item = PeerStatus> {
+        let names = self.names.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
+        names.map(|(_, id)| self.peers[id.slot as usize].status())
+    }
+
+    pub fn unsent_messages(&self) -> usize {
+        self.node.unsent_messages
+    }
+
+    pub fn status(&self) -> Status {
+        let (mut peers, mut peers_on_fallback) = ([0; 4], 0);
+        for (_, peer) in &self.peers {
+            peers[peer.state() as usize] += 1;
+            peers_on_fallback +=
+                usize::from(peer.session.as_ref().is_some_and(|s| s.routes.is_fallback()));
+        }
+        let (node, (temporary_streams, persistent_streams)) = (&self.node, self.streams.counts());
+        let rails = node.rails.iter().map(|rail| rail.id).chain([RailId::STREAM]);
+        Status {
+            counters: node.counters,
+            traffic: rails.map(|rail| (rail.into(), self.traffic[usize::from(rail.0)])).collect(),
+            peers,
+            peers_on_fallback,
+            inbox_messages: node.inbox.len(),
+            inbox_bytes: node.inbox.used(),
+            peers_awaiting_room: node.inbox.waiting_peers(),
+            unsent_messages: node.unsent_messages,
+            unsent_bytes: node.unsent_bytes,
+            pools: self.streams.pools(),
+            temporary_streams,
+            persistent_streams,
+        }
+    }
+
+    /// When the table is full, a peer that was never added and is not in use makes way.
+    pub(super) fn find_or_insert(
+        &mut self,
+        now: Instant,
+        name: &str,
+        address: SocketAddr,
+    ) -> Result<PeerId, CallError> {
+        if let Some(&id) = self.names.get(name) {
+            return Ok(id);
+        }
+        if !is_valid_name(name) {
+            return Err(CallError::InvalidName);
+        }
+        if name == &*self.node.config.name {
+            return Err(CallError::OwnName);
+        }
+        if self.peers.len() >= self.node.config.max_peers {
+            let is_spare = |peer: &Peer| {
+                peer.learned
+                    && !peer.has_work()
+                    && peer.session.as_ref().is_none_or(|s| s.is_idle())
+            };
+            let spare = self.peers.iter().map(|(_, peer)| peer).filter(|peer| is_spare(peer));
+            let spare = spare.min_by_key(|peer| (peer.session.is_some(), peer.deaf_since));
+            let name = spare.ok_or(CallError::TooManyPeers)?.name.clone();
+            self.remove_peer(now, &name)?;
+        }
+        let id =
+            PeerId { generation: self.next_serial() as u32, slot: self.peers.vacant_key() as u32 };
+        let name = Arc::<str>::from(name);
+        self.names.insert(name.clone(), id);
+        self.peers.insert(Box::new(Peer::new(
+            &mut self.node,
+            id,
+            name,
+            address,
+            self.forgetful_until,
+        )));
+        Ok(id)
+    }
+
+    fn dismiss(&mut self, now: Instant, id: PeerId, cause: Failure) {
+        self.abandon_dial(id);
+        let peer = &mut self.peers[id.slot as usize];
+        peer.dialler.owes_introduction = false;
+        if peer.session.is_some() || peer.has_work() {
+            self.say_goodbye(id);
+            self.end(now, id, cause, Aftermath::GivenUp);
+        }
+    }
+
+    fn reroute(&mut self, now: Instant, id: PeerId) {
+        let peer = &mut *self.peers[id.slot as usize];
+        if let Some(session) = &mut peer.session {
+            let remotes = session.routes.remotes().into();
+            session.replace_routes(now, &mut self.node, peer.port.as_ref(), remotes);
+        }
+    }
+
+    fn usable_peer(&mut self, name: &str) -> Result<&mut Peer, CallError> {
+        let id = self.names.get(name).ok_or(CallError::UnknownPeer)?;
+        if self.is_stopping {
+            Err(CallError::Stopping)
+        } else {
+            Ok(&mut self.peers[id.slot as usize])
+        }
+    }
+
+    fn peer_ids(&self) -> Vec<PeerId> {
+        self.names.values().copied().collect()
+    }
+
+    fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+}

@@ -1,0 +1,185 @@
+//! Packets in and out.
+
+use std::time::Instant;
+
+use super::{Engine, find};
+use crate::ud::{
+    Failure, MAX_RAILS, MIN_MTU, PeerId, RailId, Transmit,
+    outbox::Aftermath,
+    packet::{Body, Header},
+    rail::Route,
+    routes::PROBE_TOKEN,
+    session::{Burst, Control},
+};
+
+/// A packet that is known to come from a peer's present session.
+pub(super) struct Opened<'a> {
+    pub peer: PeerId,
+    pub body: Body<'a>,
+    sender_rail: RailId,
+    size: usize,
+}
+
+impl Engine {
+    /// `datagram` has no routing header. Where it came from does not matter: answers go only to the
+    /// addresses that the peer gave at first contact.
+    pub fn handle_datagram(&mut self, now: Instant, rail: RailId, datagram: &[u8]) {
+        if self.node.rails.iter().any(|own| own.id == rail)
+            && let Some(packet) = self.open(rail, datagram)
+        {
+            self.handle_packet(now, rail, packet);
+        }
+    }
+
+    /// Whether `poll_transmit` may have something for this rail.
+    pub fn has_transmit(&self, rail: RailId) -> bool {
+        self.ready[..MAX_RAILS].get(usize::from(rail.0)).is_some_and(|ready| !ready.is_empty())
+            || self.goodbyes.iter().any(|(own, ..)| *own == rail)
+    }
+
+    /// Writes up to `most` datagrams for one address into `buffer`, which must hold one of the rail's
+    /// MTU. Peers take turns. A caller whose rail is busy simply does not ask.
+    pub fn poll_transmit(
+        &mut self,
+        now: Instant,
+        rail: RailId,
+        buffer: &mut [u8],
+        most: usize,
+    ) -> Option<Transmit> {
+        self.node
+            .rails
+            .iter()
+            .find(|own| own.id == rail && usize::from(own.mtu) <= buffer.len())?;
+        let goodbye = self.goodbyes.iter().position(|(own, ..)| *own == rail);
+        if let Some((_, destination, packet)) =
+            goodbye.and_then(|index| self.goodbyes.remove(index))
+        {
+            buffer[..packet.len()].copy_from_slice(&packet);
+            self.count_sent(rail, 1, packet.len());
+            return Some(Transmit { destination, length: packet.len(), segment: packet.len() });
+        }
+        loop {
+            let (id, Burst { route, length, segment }) =
+                self.poll_burst(now, rail, buffer, most)?;
+            let session = self.peers[id.slot as usize].session.as_ref();
+            let destination = session.and_then(|session| session.routes.address(route.remote));
+            self.arm(now, id);
+            if let Some(destination) = destination {
+                return Some(Transmit { destination, length, segment });
+            }
+        }
+    }
+
+    /// The caller arms the peer again.
+    pub(super) fn poll_burst(
+        &mut self,
+        now: Instant,
+        rail: RailId,
+        buffer: &mut [u8],
+        most: usize,
+    ) -> Option<(PeerId, Burst)> {
+        loop {
+            let id = self.ready[usize::from(rail.0)].pop_front()?;
+            let Some(peer) = find(&mut self.peers, id) else { continue };
+            peer.queued_rails &= !rail.bit();
+            let Some(session) = &mut peer.session else { continue };
+            if let Some(burst) =
+                session.poll_burst(now, (&mut self.node, &mut peer.outbox), rail, buffer, most)
+            {
+                self.count_sent(rail, burst.length.div_ceil(burst.segment), burst.length);
+                return Some((id, burst));
+            }
+        }
+    }
+
+    /// Counts a packet that fails a check.
+    pub(super) fn open<'a>(&mut self, rail: RailId, packet: &'a [u8]) -> Option<Opened<'a>> {
+        let traffic = &mut self.traffic[usize::from(rail.0)];
+        traffic.packets_received += 1;
+        traffic.bytes_received += packet.len() as u64;
+        let counters = &mut self.node.counters;
+        let header = or_count(Header::decode(packet), &mut counters.packets_malformed)?;
+        let peer = self
+            .peers
+            .get_mut(header.slot as usize)
+            .filter(|peer| Header::fence_of(&peer.nonce) == header.fence);
+        let found = peer.and_then(|peer| Some((peer.id, peer.session.as_mut()?)));
+        let (peer, session) = or_count(found, &mut counters.packets_stale)?;
+        let proven = or_count(
+            session.keys.open(header.key_id, packet),
+            &mut counters.packets_unauthenticated,
+        )?;
+        let body = or_count(Body::decode(proven), &mut counters.packets_malformed)?;
+        if self.node.keys.ids().next() == Some(header.key_id) {
+            session.keys.send_with(header.key_id);
+        }
+        Some(Opened { peer, body, sender_rail: header.rail, size: packet.len() })
+    }
+
+    pub(super) fn handle_packet(&mut self, now: Instant, rail: RailId, packet: Opened<'_>) {
+        let (id, node) = (packet.peer, &mut self.node);
+        let peer = &mut *self.peers[id.slot as usize];
+        let Some(session) = &mut peer.session else { return };
+        let route = session.handle_header(now, rail, packet.sender_rail);
+        match packet.body {
+            Body::Data { ack, serial, offset, bytes } => {
+                session.handle_ack(now, ack, Default::default());
+                let taken = session.handle_data(
+                    now,
+                    (node, &mut peer.outbox),
+                    route,
+                    (serial, offset),
+                    bytes,
+                );
+                if let Err(violation) = taken {
+                    self.lose(now, id, Failure::Violation(violation));
+                }
+            }
+            Body::Ack(ack, gaps) => session.handle_ack(now, ack, gaps),
+            Body::Ping { token } => {
+                let size = packet.size.try_into().unwrap_or(u16::MAX);
+                session.push_control(route, Control::Pong { token, size, pinged: now });
+            }
+            Body::Pong { token, size, .. } if token & PROBE_TOKEN != 0 => {
+                session.handle_probe_answer(now, node, route, (token, size));
+            }
+            Body::Pong { token, delay, .. } => {
+                peer.pings.handle_pong(now, node, rail, token, delay)
+            }
+            Body::End { undelivered } => {
+                let aftermath =
+                    Aftermath::StoppedAt(undelivered, session.routes.current().local.into());
+                peer.dialler.back_off(now, node);
+                self.end(now, id, Failure::Left, aftermath);
+            }
+            Body::Attach { .. } => node.counters.packets_malformed += 1,
+        }
+        self.settle(now, id);
+    }
+
+    /// Queues an END, which is never sent again. A peer that misses it finds out at its next message.
+    pub(super) fn say_goodbye(&mut self, id: PeerId) {
+        let Some(session) = &self.peers[id.slot as usize].session else { return };
+        let (route, mut buffer) = (session.routes.current(), [0; MIN_MTU as usize]);
+        let body = Body::End { undelivered: session.intake.first_undelivered() };
+        let length = session.write(route.local, body, &mut buffer);
+        if route == Route::STREAM {
+            self.streams.send_to(id.slot, &buffer[..length]);
+        } else if let Some(address) = session.routes.address(route.remote)
+            && self.goodbyes.len() < self.node.config.max_peers
+        {
+            self.goodbyes.push_back((route.local, address, buffer[..length].into()));
+        }
+    }
+
+    fn count_sent(&mut self, rail: RailId, packets: usize, bytes: usize) {
+        let traffic = &mut self.traffic[usize::from(rail.0)];
+        traffic.packets_sent += packets as u64;
+        traffic.bytes_sent += bytes as u64;
+    }
+}
+
+fn or_count<T>(value: Option<T>, counter: &mut u64) -> Option<T> {
+    *counter += u64::from(value.is_none());
+    value
+}

@@ -1,0 +1,165 @@
+//! The engine's side of its TCP streams: dials, bytes and closes.
+
+use std::{mem, net::SocketAddr, time::Instant};
+
+use super::{Engine, find};
+use crate::{
+    stream::{Command, StreamId, StreamProtocol},
+    ud::{Failure, PeerId, auth::Nonce, bootstrap::Terms, peer::Dial},
+};
+
+/// Bounds the descriptors and SYNs of a launch that contacts thousands of peers at once.
+const MAX_DIALS: usize = 512;
+
+/// What a stream is for, and how far it has got.
+#[derive(Clone, Copy)]
+pub(super) enum Role {
+    /// Accepted, and silent so far.
+    Stranger,
+    /// Accepted and greeted at `since`. Its introduction is next.
+    Answering { terms: Terms, since: Instant },
+    /// Dialled. The answerer's greeting is next.
+    Greeting { peer: PeerId, challenge: Nonce },
+    /// Dialled, and this node offered `nonce` at `since`.
+    Introducing { peer: PeerId, terms: Terms, since: Instant, nonce: Nonce },
+    /// Dialled as a direct stream. The peer's ATTACH is next.
+    Attaching { peer: PeerId },
+    /// A peer's persistent stream.
+    Direct { peer: PeerId, dialled_here: bool },
+    /// It has said its last, and waits for the other end to close.
+    Finished,
+}
+
+/// Ends a stream. The failure is what its dialler is told.
+pub(super) type Hangup = Failure;
+
+impl Engine {
+    pub fn handle_accept(&mut self, now: Instant, caller: SocketAddr) -> StreamId {
+        let stream = self.streams.accept(now, caller, Role::Stranger);
+        self.close_overdue_streams(now);
+        stream
+    }
+
+    pub fn handle_stream_bytes(&mut self, now: Instant, stream: StreamId, mut bytes: &[u8]) {
+        let mut frame = mem::take(&mut self.incoming);
+        loop {
+            let outcome = match self.streams.read(stream, &mut bytes, &mut frame) {
+                Ok(None) => break,
+                Ok(Some(StreamProtocol::Bootstrap)) => self.handle_bootstrap(now, stream, &frame),
+                Ok(Some(StreamProtocol::Direct)) => self.handle_direct(now, stream, &frame),
+                Err(fault) => Err(Failure::Unreachable(fault.to_string().into())),
+            };
+            if let Err(failure) = outcome {
+                self.node.counters.streams_dropped += 1;
+                self.close_stream(now, stream, Some(failure));
+            }
+        }
+        self.incoming = frame;
+    }
+
+    /// The socket has failed with `error`, or reached its end. A [`Command::Close`] follows.
+    pub fn handle_stream_closed(&mut self, now: Instant, stream: StreamId, error: Option<&str>) {
+        let is_dial = self.streams.role(stream).and_then(Role::dialled_peer).is_some();
+        let failure =
+            || Failure::Unreachable(error.unwrap_or("the other end closed the stream").into());
+        self.close_stream(now, stream, is_dial.then(failure));
+    }
+
+    pub fn stream_output(&mut self, stream: StreamId) -> &[u8] {
+        self.streams.output(stream)
+    }
+
+    pub fn handle_stream_written(&mut self, now: Instant, stream: StreamId, count: usize) {
+        self.streams.advance(stream, count);
+        if let Some(&Role::Direct { peer, .. }) = self.streams.role(stream) {
+            self.arm(now, peer);
+        }
+    }
+
+    pub fn poll_command(&mut self, now: Instant) -> Option<Command> {
+        while self.dials < MAX_DIALS
+            && let Some(id) = self.dial_queue.pop_front()
+        {
+            self.dial(now, id);
+        }
+        self.fill_direct_streams(now);
+        self.streams.poll_command()
+    }
+
+    pub(super) fn close_overdue_streams(&mut self, now: Instant) {
+        while let Some(stream) = self.streams.overdue(now) {
+            let is_finished = matches!(self.streams.role(stream), Some(Role::Finished));
+            self.node.counters.streams_dropped += u64::from(!is_finished);
+            self.handle_stream_closed(now, stream, Some("no answer in time"));
+        }
+    }
+
+    /// A dial that ends without a `failure` has done its job, or is to be made again.
+    pub(super) fn close_stream(&mut self, now: Instant, stream: StreamId, failure: Option<Hangup>) {
+        let Some(role) = self.streams.close(stream) else { return };
+        if let Role::Direct { peer: id, .. } = role {
+            let peer = &mut *self.peers[id.slot as usize];
+            peer.session.iter_mut().for_each(|session| session.handle_stream_closed(now));
+            peer.dialler.back_off(now, &mut self.node);
+            return self.settle(now, id);
+        }
+        let Some(id) = role.dialled_peer() else { return };
+        self.dials -= 1;
+        let peer = &mut *self.peers[id.slot as usize];
+        peer.dialler.dial = Dial::None;
+        // When two nodes dial each other at once, the dial that loses has not failed.
+        let has_stream = peer.session.as_ref().is_some_and(|session| session.stream_is_open);
+        if let Some(failure) =
+            failure.filter(|_| !(has_stream && matches!(role, Role::Attaching { .. })))
+        {
+            self.node.counters.dials_failed += 1;
+            peer.dialler.back_off(now, &mut self.node);
+            // A direct stream is also refused by a peer that has restarted, which only this shows.
+            peer.dialler.owes_introduction = true;
+            peer.last_error = Some((now, failure.clone()));
+            if peer.session.is_none() && matches!(failure, Failure::Refused(_) | Failure::Impostor)
+            {
+                self.lose(now, id, failure);
+            } else {
+                peer.dialler.failure = Some(failure);
+            }
+        }
+        self.settle(now, id);
+    }
+
+    pub(super) fn abandon_dial(&mut self, id: PeerId) {
+        let dialler = &mut self.peers[id.slot as usize].dialler;
+        if let Dial::Open(stream) = dialler.dial {
+            (dialler.dial, self.dials) = (Dial::None, self.dials - 1);
+            self.streams.close(stream);
+        }
+    }
+
+    fn dial(&mut self, now: Instant, id: PeerId) {
+        let Some(peer) = find(&mut self.peers, id) else { return };
+        peer.dialler.dial = Dial::None;
+        let Some(protocol) = peer.wanted_dial() else { return };
+        let stream = self.streams.dial(now, protocol, peer.address, Role::Attaching { peer: id });
+        peer.dialler.dial = Dial::Open(stream);
+        peer.dialler.since.get_or_insert(now);
+        self.dials += 1;
+        self.node.counters.dials += 1;
+        match protocol {
+            StreamProtocol::Bootstrap => self.greet(stream, id),
+            StreamProtocol::Direct => self.send_attach(stream, id, true),
+        }
+        self.close_overdue_streams(now);
+        self.arm(now, id);
+    }
+}
+
+impl Role {
+    fn dialled_peer(&self) -> Option<PeerId> {
+        match *self {
+            Self::Greeting { peer, .. }
+            | Self::Introducing { peer, .. }
+            | Self::Attaching { peer } => Some(peer),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Why something did not happen.
+
+use std::{sync::Arc, time::Duration};
+
+/// Why a call changed nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CallError {
+    #[error("there is no such peer")]
+    UnknownPeer,
+    #[error("a peer's name is up to 253 letters, digits, `-`, `_` and `.`")]
+    InvalidName,
+    #[error("that is this node's own name")]
+    OwnName,
+    #[error("this node has as many peers as it may")]
+    TooManyPeers,
+    #[error("a message may have at most 64 MiB")]
+    TooLarge,
+    #[error("too much is waiting to be sent already")]
+    QueueFull,
+    #[error("this node is stopping")]
+    Stopping,
+}
+
+/// Why a message, a ping or a session ended badly.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Failure {
+    #[error("timed out: {0}")]
+    TimedOut(Stall),
+    #[error("cancelled")]
+    Cancelled,
+    #[error("the message is larger than the peer's inbox could ever hold")]
+    TooLargeForPeer,
+    #[error("the peer has no rail that this port could reach")]
+    NoPath,
+    #[error("the peer's streams cannot be reached: {0}")]
+    Unreachable(Arc<str>),
+    #[error("the peer refused contact: {0}")]
+    Refused(Refusal),
+    #[error("the peer did not prove that it has the cluster key")]
+    Impostor,
+    #[error("the peer acknowledged nothing for {0:?}")]
+    Silent(Duration),
+    #[error("the peer restarted")]
+    Restarted,
+    #[error("the peer had given this node up, and began a new session")]
+    Reset,
+    #[error("the peer said goodbye")]
+    Left,
+    #[error("the peer broke the protocol: {0}")]
+    Violation(&'static str),
+    #[error("the peer was removed")]
+    Removed,
+    #[error("this node began or ceased to require a cluster key")]
+    Rekeyed,
+    #[error("this node is stopping")]
+    Stopped,
+}
+
+/// What a message or a ping was waiting for when its time ran out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Stall {
+    #[error("first contact with the peer has not succeeded")]
+    NoContact,
+    #[error("the peer is not answering")]
+    NoAnswer,
+    #[error("the peer's inbox has no room")]
+    InboxFull,
+    #[error("data was still on its way")]
+    InTransit,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SendFailure {
+    pub cause: Failure,
+    /// False if it is certain that the peer's inbox never has the message.
+    pub may_arrive: bool,
+}
+
+/// Why a node turns a caller away at first contact. The numbers are those on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("for a reason that this version does not know")]
+    Other = 0,
+    #[error("the two nodes have no cluster key id in common")]
+    NoCommonKey = 1,
+    #[error("the two nodes have different secrets under one key id")]
+    WrongKey = 2,
+    #[error("the node at that address has another name")]
+    WrongName = 3,
+    #[error("the node that was called has as many peers as it may")]
+    TooManyPeers = 4,
+}
+
+impl Refusal {
+    pub(super) fn from_wire(code: u8) -> Self {
+        let known = [Self::NoCommonKey, Self::WrongKey, Self::WrongName, Self::TooManyPeers];
+        known.into_iter().find(|&refusal| refusal as u8 == code).unwrap_or(Self::Other)
+    }
+}

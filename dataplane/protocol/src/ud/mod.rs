@@ -1,0 +1,49 @@
+//! Reliable, ordered, tagged messages between nodes, over datagrams or else a direct stream.
+//!
+//! ```text
+//! outbox ─▶ frames ─▶ sender ─▶ routes ─▶ a rail, or the direct stream
+//!                                               │ packets
+//!  inbox ◀─ intake ◀─ frames ◀─ receiver ◀──────┘
+//! ```
+//!
+//! `sender` and `receiver` make a reliable run of bytes out of packets, whatever carries them. `outbox`
+//! and `intake` speak eager and rendezvous inside those bytes, and never see a loss.
+
+mod auth;
+mod backlog;
+mod bootstrap;
+mod engine;
+mod failure;
+mod frame;
+mod inbox;
+mod intake;
+mod node;
+mod outbox;
+mod pacing;
+mod packet;
+mod peer;
+mod pings;
+mod rail;
+mod receiver;
+mod routes;
+mod sender;
+mod session;
+pub mod simulation;
+mod types;
+
+use self::types::PeerId;
+pub use self::{
+    auth::{InvalidKeyring, Keyring},
+    engine::Engine,
+    failure::{CallError, Failure, Refusal, SendFailure, Stall},
+    inbox::Loan,
+    rail::{MAX_RAILS, MIN_MTU, Rail, RailAddress, RailId},
+    types::{
+        Config, Counters, Delivery, Event, MAX_MESSAGE, MESSAGE_OVERHEAD, Message, PathState,
+        PathStatus, PeerChange, PeerState, PeerStatus, PingId, PingOptions, Pong, SendId,
+        SessionStatus, Status, Traffic, Transmit, Via, is_valid_name,
+    },
+};
+
+#[cfg(test)]
+mod tests;

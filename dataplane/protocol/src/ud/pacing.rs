@@ -1,0 +1,98 @@
+//! The round trip, and the congestion window.
+
+use std::time::Duration;
+
+use super::{packet::lead, receiver::ACK_DELAY};
+
+/// What the runtime's timers can tell apart.
+const GRANULARITY: Duration = Duration::from_millis(1);
+
+/// The estimator of RFC 6298.
+pub(super) struct RoundTrip {
+    smoothed: Duration,
+    variation: Duration,
+    /// Until it is set, `smoothed` is a guess that the first sample replaces.
+    measured: bool,
+}
+
+impl RoundTrip {
+    pub(super) fn new(guess: Duration) -> Self {
+        Self { smoothed: guess, variation: guess / 2, measured: false }
+    }
+
+    pub(super) fn record(&mut self, sample: Duration) {
+        if !self.measured {
+            *self = Self { measured: true, ..Self::new(sample) };
+            return;
+        }
+        self.variation = (3 * self.variation + self.smoothed.abs_diff(sample)) / 4;
+        self.smoothed = (7 * self.smoothed + sample) / 8;
+    }
+
+    pub(super) fn smoothed(&self) -> Duration {
+        self.smoothed
+    }
+
+    /// How long to wait for an acknowledgement.
+    pub(super) fn timeout(&self) -> Duration {
+        self.smoothed + (4 * self.variation).max(GRANULARITY) + ACK_DELAY
+    }
+
+    /// How long a packet may be overtaken by a later one before it counts as lost.
+    pub(super) fn reordering(&self) -> Duration {
+        self.smoothed + self.smoothed / 4 + self.variation
+    }
+}
+
+/// In packets, as in RFC 6928.
+const INITIAL_WINDOW: u64 = 10;
+/// Loss alone does not shrink the window below this many packets: with fewer, too few follow a lost
+/// one to show the gap, and each loss costs a timeout. Incast is for the receiver's window to prevent.
+const LOSS_FLOOR: u64 = 8;
+/// Where repeated timeouts leave it.
+const TIMEOUT_WINDOW: u64 = 2;
+
+/// Slow start, then a packet more for each round trip, and 30% less for each with loss. In bytes.
+pub(super) struct Congestion {
+    window: u64,
+    threshold: u64,
+    packet: u64,
+    /// The loss of packets before this serial has been paid for.
+    recovery: u32,
+}
+
+impl Congestion {
+    pub(super) fn new(packet: usize, next_serial: u32) -> Self {
+        let packet = packet as u64;
+        Self { window: INITIAL_WINDOW * packet, threshold: u64::MAX, packet, recovery: next_serial }
+    }
+
+    pub(super) fn window(&self) -> u64 {
+        self.window
+    }
+
+    pub(super) fn set_packet_size(&mut self, packet: usize) {
+        self.packet = packet as u64;
+        self.window = self.window.max(TIMEOUT_WINDOW * self.packet);
+    }
+
+    /// `in_flight` is from before the acknowledgement. A window that is not in use is not proven.
+    pub(super) fn handle_ack(&mut self, bytes: u64, in_flight: u64) {
+        if 2 * in_flight >= self.window {
+            let slow_start = self.window < self.threshold;
+            self.window += if slow_start { bytes } else { self.packet * bytes / self.window };
+        }
+    }
+
+    pub(super) fn handle_loss(&mut self, serial: u32, next_serial: u32) {
+        if lead(serial, self.recovery) >= 0 {
+            self.threshold = (self.window * 7 / 10).max(LOSS_FLOOR * self.packet);
+            (self.window, self.recovery) = (self.window.min(self.threshold), next_serial);
+        }
+    }
+
+    pub(super) fn handle_repeated_timeout(&mut self, next_serial: u32) {
+        self.handle_loss(self.recovery, next_serial);
+        self.window = TIMEOUT_WINDOW * self.packet;
+    }
+}

@@ -1,0 +1,188 @@
+//! All that the engine keeps about one peer, across its sessions.
+
+use std::{
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::{
+    Failure, PeerChange, PeerId, PeerState, PeerStatus,
+    auth::Nonce,
+    node::Node,
+    outbox::{Aftermath, Outbox},
+    pings::Pings,
+    session::Session,
+};
+use crate::{
+    PortName,
+    stream::{StreamId, StreamProtocol},
+};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(50);
+/// A peer that starts late is found within about this time.
+const MAX_BACKOFF: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Dial {
+    #[default]
+    None,
+    /// It waits for one of the node's dials to end.
+    Queued,
+    Open(StreamId),
+}
+
+/// One dial at a time, and longer between them while they fail.
+#[derive(Default)]
+pub(super) struct Dialler {
+    pub dial: Dial,
+    /// The peer should hear this node's addresses and keys, whether or not there is a session.
+    pub owes_introduction: bool,
+    pub not_before: Option<Instant>,
+    /// The first of the present run of dials.
+    pub since: Option<Instant>,
+    pub failure: Option<Failure>,
+    failures: u8,
+}
+
+impl Dialler {
+    pub(super) fn back_off(&mut self, now: Instant, node: &mut Node) {
+        let wait = FIRST_BACKOFF.saturating_mul(1 << self.failures.min(16)).min(MAX_BACKOFF);
+        let [jitter] = node.entropy.draw();
+        self.not_before = Some(now + wait / 2 + wait * u32::from(jitter) / 512);
+        self.failures = self.failures.saturating_add(1);
+    }
+
+    pub(super) fn handle_success(&mut self) {
+        (self.not_before, self.since, self.failure, self.failures) = Default::default();
+    }
+}
+
+pub(super) struct Peer {
+    pub id: PeerId,
+    pub name: Arc<str>,
+    pub address: SocketAddr,
+    pub port: Option<PortName>,
+    pub learned: bool,
+    pub nonce: Nonce,
+    /// Since then, nothing has been taken from the peer in any session but the present one.
+    pub deaf_since: Instant,
+    pub session: Option<Box<Session>>,
+    pub outbox: Outbox,
+    pub pings: Pings,
+    pub dialler: Dialler,
+    /// This node's rails or keys have changed since the peer was told of them.
+    pub is_outdated: bool,
+    pub is_lost: bool,
+    pub last_error: Option<(Instant, Failure)>,
+    /// Of its earlier sessions.
+    messages_received: u64,
+    retransmits: u64,
+    /// Its entry among the engine's timers, which may be earlier than it need be.
+    pub timer: Option<Instant>,
+    /// The rails in whose queues it stands.
+    pub queued_rails: u32,
+}
+
+impl Peer {
+    pub(super) fn new(
+        node: &mut Node,
+        id: PeerId,
+        name: Arc<str>,
+        address: SocketAddr,
+        deaf_since: Instant,
+    ) -> Self {
+        Self {
+            id,
+            name,
+            address,
+            port: None,
+            learned: true,
+            nonce: node.entropy.draw(),
+            deaf_since,
+            session: None,
+            outbox: Outbox::default(),
+            pings: Pings::default(),
+            dialler: Dialler::default(),
+            is_outdated: false,
+            is_lost: false,
+            last_error: None,
+            messages_received: 0,
+            retransmits: 0,
+            timer: None,
+            queued_rails: 0,
+        }
+    }
+
+    pub(super) fn has_work(&self) -> bool {
+        !self.outbox.is_empty() || self.pings.len() > 0
+    }
+
+    pub(super) fn wanted_dial(&self) -> Option<StreamProtocol> {
+        match &self.session {
+            _ if self.dialler.owes_introduction => Some(StreamProtocol::Bootstrap),
+            None => self.has_work().then_some(StreamProtocol::Bootstrap),
+            Some(session) => {
+                let has_bytes = self.has_work() || session.sender.unacknowledged() > 0;
+                let lacks_stream = session.routes.needs_stream() && !session.stream_is_open;
+                (has_bytes && lacks_stream).then_some(StreamProtocol::Direct)
+            }
+        }
+    }
+
+    /// Ends the session if there is one. The caller lets go of its streams.
+    pub(super) fn end(
+        &mut self,
+        now: Instant,
+        node: &mut Node,
+        cause: Failure,
+        aftermath: Aftermath,
+    ) {
+        if let Some(mut session) = self.session.take() {
+            session.abandon(node);
+            self.messages_received += session.messages_received;
+            self.retransmits += session.retransmits;
+            self.deaf_since = now;
+        }
+        // A half that has been offered may be in a session at the peer's, even if not here.
+        self.nonce = node.entropy.draw();
+        self.outbox.handle_session_end(node, &cause, aftermath);
+        self.dialler.since = None;
+        if matches!(aftermath, Aftermath::GivenUp) {
+            self.pings.fail(node, &cause);
+            self.outbox.shrink();
+            self.dialler.owes_introduction = false;
+        }
+        self.last_error = Some((now, cause.clone()));
+        node.report(&self.name, PeerChange::Ended(cause));
+    }
+
+    pub(super) fn state(&self) -> PeerState {
+        match &self.session {
+            Some(_) => PeerState::Connected,
+            None if self.wanted_dial().is_some() || self.dialler.dial != Dial::None => {
+                PeerState::Connecting
+            }
+            None if self.is_lost => PeerState::Lost,
+            None => PeerState::Idle,
+        }
+    }
+
+    pub(super) fn status(&self) -> PeerStatus {
+        let session = self.session.as_deref();
+        PeerStatus {
+            name: self.name.clone(),
+            address: self.address,
+            port: self.port.clone(),
+            learned: self.learned,
+            state: self.state(),
+            session: session.map(Session::status),
+            unsent_messages: self.outbox.len(),
+            messages_delivered: self.outbox.delivered,
+            messages_received: self.messages_received
+                + session.map_or(0, |now| now.messages_received),
+            retransmits: self.retransmits + session.map_or(0, |now| now.retransmits),
+            last_error: self.last_error.clone(),
+        }
+    }
+}

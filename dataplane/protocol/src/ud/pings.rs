@@ -1,0 +1,121 @@
+//! The pings that callers have asked for, to one peer.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    Event, Failure, PingId, PingOptions, Pong, Stall,
+    frame::Frame,
+    node::Node,
+    rail::RailId,
+    routes::PROBE_TOKEN,
+    session::{Control, Session},
+};
+
+pub(super) const MAX_PINGS: usize = 64;
+/// A longer wait between tries would leave too few in a usual timeout.
+const MAX_WAIT: Duration = Duration::from_millis(500);
+
+struct Ping {
+    id: PingId,
+    options: PingOptions,
+    deadline: Instant,
+    attempts: u32,
+    /// Each try has its own token, so an answer times the right one.
+    sent: Option<(u32, Instant)>,
+    /// `None` for a probe that has gone.
+    next_try: Option<Instant>,
+}
+
+#[derive(Default)]
+pub(super) struct Pings {
+    waiting: Vec<Ping>,
+    last_token: u32,
+}
+
+impl Pings {
+    pub(super) fn len(&self) -> usize {
+        self.waiting.len()
+    }
+
+    pub(super) fn push(
+        &mut self,
+        now: Instant,
+        id: PingId,
+        options: PingOptions,
+        deadline: Instant,
+    ) {
+        self.waiting.push(Ping {
+            id,
+            options,
+            deadline,
+            attempts: 0,
+            sent: None,
+            next_try: Some(now),
+        });
+    }
+
+    pub(super) fn poll_timeout(&self, has_session: bool) -> Option<Instant> {
+        let times = |ping: &Ping| [Some(ping.deadline), ping.next_try.filter(|_| has_session)];
+        self.waiting.iter().flat_map(times).flatten().min()
+    }
+
+    /// Ends those that are late, and sends those that are due.
+    pub(super) fn advance(&mut self, now: Instant, node: &mut Node, session: Option<&mut Session>) {
+        let stall = if session.is_some() { Stall::NoAnswer } else { Stall::NoContact };
+        self.end(node, |ping| (ping.deadline <= now).then_some(Err(Failure::TimedOut(stall))));
+        let Some(session) = session else { return };
+        let has_no_path = |rail| session.routes.over(rail).is_none();
+        self.end(node, |ping| {
+            ping.options.rail.is_some_and(has_no_path).then_some(Err(Failure::NoPath))
+        });
+        for ping in
+            self.waiting.iter_mut().filter(|ping| ping.next_try.is_some_and(|time| time <= now))
+        {
+            let pinned = ping.options.rail.and_then(|rail| session.routes.over(rail));
+            self.last_token = (self.last_token + 1) & !PROBE_TOKEN;
+            let token = self.last_token;
+            session.push_control(
+                pinned.unwrap_or(session.routes.current()),
+                Control::Ping { token, size: 0 },
+            );
+            session.note_activity(now);
+            // Only unacknowledged bytes make a session look for another route, or for a restart.
+            if ping.attempts > 0 && session.sender.unacknowledged() == 0 {
+                session.sender.backlog.push_frame(Frame::Keepalive);
+            }
+            let least = session.sender.round_trip.timeout();
+            let wait = least.saturating_mul(2 << ping.attempts.min(16)).min(MAX_WAIT).max(least);
+            (ping.attempts, ping.sent) = (ping.attempts + 1, Some((token, now)));
+            ping.next_try = (!ping.options.probe).then_some(now + wait);
+        }
+    }
+
+    pub(super) fn handle_pong(
+        &mut self,
+        now: Instant,
+        node: &mut Node,
+        rail: RailId,
+        token: u32,
+        delay: Duration,
+    ) {
+        self.end(node, |ping| {
+            let (_, sent) = ping.sent.filter(|&(own, _)| own == token)?;
+            let round_trip = now.saturating_duration_since(sent).saturating_sub(delay);
+            Some(Ok(Pong { via: rail.into(), round_trip, attempts: ping.attempts }))
+        });
+    }
+
+    pub(super) fn fail(&mut self, node: &mut Node, cause: &Failure) {
+        self.end(node, |_| Some(Err(cause.clone())));
+    }
+
+    fn end(&mut self, node: &mut Node, result: impl Fn(&Ping) -> Option<Result<Pong, Failure>>) {
+        self.waiting.retain(|ping| {
+            let event = result(ping).map(|result| Event::Pinged { id: ping.id, result });
+            event.map(|event| node.events.push_back(event)).is_none()
+        });
+        if self.waiting.is_empty() {
+            self.waiting = Vec::new();
+        }
+    }
+}

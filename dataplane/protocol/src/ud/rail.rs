@@ -1,0 +1,123 @@
+//! A node's datagram endpoints, and which of a peer's each one talks to.
+
+use std::{cmp::Reverse, net::SocketAddr};
+
+use crate::{
+    PortName, QpNumber,
+    sa::{Gid, PKey},
+};
+
+/// Rails and the direct stream share one 32-bit set.
+pub const MAX_RAILS: usize = 31;
+/// InfiniBand's smallest.
+pub const MIN_MTU: u16 = 256;
+
+/// A rail's number on its node, below [`MAX_RAILS`]. It stays while the rail does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RailId(pub u8);
+
+impl RailId {
+    pub(super) const STREAM: Self = Self(MAX_RAILS as u8);
+
+    pub(super) fn bit(self) -> u32 {
+        1 << self.0
+    }
+}
+
+/// Where datagrams go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum RailAddress {
+    /// An unspecified IP address stands for the one at which the node's streams are reached.
+    Udp(SocketAddr),
+    Roce {
+        gid: Gid,
+        qp: QpNumber,
+        qkey: u32,
+    },
+    /// Its LID comes from the SA.
+    InfiniBand {
+        gid: Gid,
+        qp: QpNumber,
+        qkey: u32,
+        pkey: PKey,
+    },
+}
+
+impl RailAddress {
+    /// How likely the two are to reach each other: more is better.
+    fn affinity(&self, other: &Self) -> Option<u32> {
+        let shared_bits = |a: &Gid, b: &Gid| {
+            (u128::from_be_bytes(a.0) ^ u128::from_be_bytes(b.0)).leading_zeros()
+        };
+        match (self, other) {
+            (Self::Udp(_), Self::Udp(_)) => Some(0),
+            // Past a /24 or so, bits that agree belong to host numbers and say nothing.
+            (Self::Roce { gid: a, .. }, Self::Roce { gid: b, .. }) => {
+                Some(shared_bits(a, b).min(120))
+            }
+            (
+                Self::InfiniBand { gid: a, pkey, .. },
+                Self::InfiniBand { gid: b, pkey: theirs, .. },
+            ) => (pkey.partition() == theirs.partition()).then(|| shared_bits(a, b).min(64)),
+            _ => None,
+        }
+    }
+}
+
+/// A UD queue pair on one port, or the UDP socket.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rail {
+    pub id: RailId,
+    /// `None` for UDP.
+    pub port: Option<PortName>,
+    pub address: RailAddress,
+    /// The longest datagram that it sends and receives, from [`MIN_MTU`].
+    pub mtu: u16,
+}
+
+/// What a peer is told of a rail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct RemoteRail {
+    pub id: RailId,
+    /// Equal on nodes that give the port the same name.
+    pub label: u32,
+    pub address: RailAddress,
+    pub mtu: u16,
+}
+
+impl Rail {
+    pub(super) fn announce(&self) -> RemoteRail {
+        RemoteRail { id: self.id, label: self.label(), address: self.address, mtu: self.mtu }
+    }
+
+    /// The nearest by address. Among equals, the port of the same name, since cluster nodes are
+    /// cabled alike, and then the one with the same number.
+    pub(super) fn partner<'a>(&self, remotes: &'a [RemoteRail]) -> Option<&'a RemoteRail> {
+        let label = self.label();
+        let rank = |remote: &'a RemoteRail| {
+            let affinity = self.address.affinity(&remote.address)?;
+            Some((
+                (affinity, remote.label == label, remote.id == self.id, Reverse(remote.id)),
+                remote,
+            ))
+        };
+        remotes.iter().filter_map(rank).max_by_key(|&(rank, _)| rank).map(|(_, remote)| remote)
+    }
+
+    /// FNV-1a of the device's name and the port's number.
+    fn label(&self) -> u32 {
+        let name = self.port.iter().flat_map(|port| port.device.bytes().chain([port.number]));
+        name.fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
+    }
+}
+
+/// A rail here and one there, or the direct stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Route {
+    pub local: RailId,
+    pub remote: RailId,
+}
+
+impl Route {
+    pub(super) const STREAM: Self = Self { local: RailId::STREAM, remote: RailId::STREAM };
+}

@@ -1,0 +1,317 @@
+//! Cuts a session's bytes into packets, and sends again only those that were lost.
+//!
+//! A packet is named by its bytes' offset, so lost ones can be cut again for a smaller MTU or go by
+//! another route. Each transmission has a serial of its own, which the receiver echoes.
+
+use std::{
+    collections::VecDeque,
+    ops::Range,
+    time::{Duration, Instant},
+};
+
+use super::{
+    backlog::Backlog,
+    pacing::{Congestion, RoundTrip},
+    packet::{Ack, DATA_HEADER_LEN, FIRST_NUMBER, Gaps, lead},
+    receiver::MAX_SPAN,
+};
+
+/// A packet is lost once this many later ones have arrived, as in TCP and QUIC.
+const OVERTAKEN: i32 = 3;
+/// Until the receiver has named its own.
+const INITIAL_PEER_WINDOW: u32 = 16 << 10;
+/// Leaves many tries before a peer is given up.
+const MAX_TIMEOUT: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    InFlight,
+    Lost,
+    Arrived,
+}
+
+#[derive(Clone, Copy)]
+struct Packet {
+    offset: u64,
+    length: u32,
+    serial: u32,
+    sent: Instant,
+    fate: Fate,
+    resent: bool,
+}
+
+impl Packet {
+    fn end(&self) -> u64 {
+        self.offset + u64::from(self.length)
+    }
+
+    fn cost(&self) -> u64 {
+        u64::from(self.length) + DATA_HEADER_LEN as u64
+    }
+}
+
+/// A packet to send, whose bytes are in the backlog.
+pub(super) struct Departure {
+    pub serial: u32,
+    pub offset: u64,
+    pub length: usize,
+    pub resent: bool,
+}
+
+pub(super) struct Sender {
+    pub backlog: Backlog,
+    pub round_trip: RoundTrip,
+    congestion: Congestion,
+    /// From the first unacknowledged byte to `next_offset`, in order.
+    packets: VecDeque<Packet>,
+    acknowledged: u64,
+    next_offset: u64,
+    next_serial: u32,
+    /// The most bytes in one packet.
+    capacity: usize,
+    /// The route loses nothing while it lasts, and has a congestion window of its own.
+    reliable: bool,
+    in_flight: u64,
+    peer_window: u32,
+    lost: usize,
+    /// No lost packet starts before this offset.
+    lost_from: u64,
+    /// The latest serial that has arrived, and the offset up to which that report was complete.
+    echo: (u32, u64),
+    loss_timer: Option<Instant>,
+    /// When the wait for an acknowledgement last began, and how many waits have run out in a row.
+    timer_start: Instant,
+    timeouts: u32,
+    /// The serial and time of a packet that timed out. Were its late echo not timed, a round trip
+    /// longer than the timeout could never be learnt.
+    timed_out: Option<(u32, Instant)>,
+    /// After a timeout, one packet goes whatever the windows say.
+    may_probe: bool,
+}
+
+impl Sender {
+    pub(super) fn new(now: Instant, round_trip: Duration, capacity: usize, reliable: bool) -> Self {
+        Self {
+            backlog: Backlog::default(),
+            round_trip: RoundTrip::new(round_trip),
+            congestion: Congestion::new(capacity, FIRST_NUMBER),
+            packets: VecDeque::new(),
+            acknowledged: 0,
+            next_offset: 0,
+            next_serial: FIRST_NUMBER,
+            capacity,
+            reliable,
+            in_flight: 0,
+            peer_window: INITIAL_PEER_WINDOW,
+            lost: 0,
+            lost_from: 0,
+            echo: (FIRST_NUMBER - 1, 0),
+            loss_timer: None,
+            timer_start: now,
+            timeouts: 0,
+            timed_out: None,
+            may_probe: false,
+        }
+    }
+
+    pub(super) fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    pub(super) fn unsent(&self) -> u64 {
+        self.backlog.end() - self.next_offset
+    }
+
+    pub(super) fn unacknowledged(&self) -> u64 {
+        self.backlog.end() - self.acknowledged
+    }
+
+    /// `more` says that the caller could add to the backlog.
+    pub(super) fn can_send(&self, more: bool) -> bool {
+        let window = self.congestion.window().min(self.peer_window.into());
+        let open = self.reliable || self.may_probe || self.in_flight < window.max(1);
+        let in_span = self.next_offset + self.capacity as u64 <= self.acknowledged + MAX_SPAN;
+        open && (self.lost > 0 || (in_span && (more || self.unsent() > 0)))
+    }
+
+    pub(super) fn poll_departure(&mut self, now: Instant) -> Option<Departure> {
+        if !self.can_send(false) {
+            return None;
+        }
+        let (serial, fate) = (self.next_serial, Fate::InFlight);
+        let packet = if self.lost > 0 {
+            let from = self.packets.partition_point(|packet| packet.offset < self.lost_from);
+            let packet = self.packets.range_mut(from..).find(|packet| packet.fate == Fate::Lost)?;
+            *packet = Packet { serial, sent: now, fate, resent: true, ..*packet };
+            (self.lost, self.lost_from) = (self.lost - 1, packet.end());
+            *packet
+        } else {
+            let (offset, length) =
+                (self.next_offset, self.unsent().min(self.capacity as u64) as u32);
+            let packet = Packet { offset, length, serial, sent: now, fate, resent: false };
+            self.next_offset = packet.end();
+            self.packets.push_back(packet);
+            packet
+        };
+        if self.in_flight == 0 {
+            self.timer_start = now;
+        }
+        self.in_flight += packet.cost();
+        (self.next_serial, self.may_probe) = (serial.wrapping_add(1), false);
+        let Packet { offset, length, resent, .. } = packet;
+        Some(Departure { serial, offset, length: length as usize, resent })
+    }
+
+    /// Returns whether the first unacknowledged byte has moved.
+    pub(super) fn handle_ack(&mut self, now: Instant, ack: Ack, gaps: Gaps<'_>) -> bool {
+        let possible = ack.received <= self.next_offset && lead(ack.echo, self.next_serial) < 0;
+        if !possible || ack.received < self.acknowledged {
+            return false;
+        }
+        self.peer_window = ack.window;
+        if let Some((_, sent)) = self.timed_out.take_if(|(serial, _)| *serial == ack.echo) {
+            self.record_round_trip(now, sent, ack);
+        }
+        let (in_flight, mut reported) = (self.in_flight, ack.received);
+        let mut arrived = self.mark_arrived(now, 0..ack.received, ack);
+        for run in gaps.arrived(ack.received) {
+            reported = run.end;
+            arrived += self.mark_arrived(now, run, ack);
+        }
+        while self.packets.pop_front_if(|packet| packet.end() <= ack.received).is_some() {}
+        // A packet may have arrived in part, as an earlier cut. It is kept whole.
+        self.backlog.drop_before(self.packets.front().map_or(ack.received, |first| first.offset));
+        if arrived > 0 {
+            (self.timer_start, self.timeouts) = (now, 0);
+            self.congestion.handle_ack(arrived, in_flight);
+        }
+        if lead(ack.echo, self.echo.0) >= 0 {
+            self.echo = (ack.echo, if gaps.is_full() { reported } else { u64::MAX });
+            self.detect_loss(now);
+        }
+        std::mem::replace(&mut self.acknowledged, ack.received) < ack.received
+    }
+
+    pub(super) fn poll_timeout(&self) -> Option<Instant> {
+        self.loss_timer.into_iter().chain(self.retransmit_time()).min()
+    }
+
+    /// Returns whether the wait for an acknowledgement has run out.
+    pub(super) fn handle_timeout(&mut self, now: Instant) -> bool {
+        if self.loss_timer.is_some_and(|timer| timer <= now) {
+            self.detect_loss(now);
+        }
+        if self.retransmit_time().is_none_or(|time| now < time) {
+            return false;
+        }
+        // Only the oldest goes again. Its acknowledgement will show what else is missing.
+        self.set_fate(0, Fate::Lost);
+        if self.timeouts == 0 {
+            self.timed_out = Some((self.packets[0].serial, self.packets[0].sent));
+        }
+        (self.timer_start, self.timeouts, self.may_probe) = (now, self.timeouts + 1, true);
+        if self.timeouts == 3 {
+            self.congestion.handle_repeated_timeout(self.next_serial);
+        }
+        true
+    }
+
+    /// What was in flight on the old route goes again on the new.
+    pub(super) fn change_route(&mut self, now: Instant, capacity: usize, reliable: bool) {
+        self.round_trip = RoundTrip::new(self.round_trip.smoothed());
+        self.congestion = Congestion::new(capacity, self.next_serial);
+        (self.reliable, self.capacity) = (reliable, capacity);
+        (self.timer_start, self.timeouts, self.loss_timer) = (now, 0, None);
+        let cut = |packet: &Packet| {
+            let packet = *packet;
+            let fate = if packet.fate == Fate::Arrived { Fate::Arrived } else { Fate::Lost };
+            (packet.offset..packet.end()).step_by(capacity).map(move |offset| {
+                let length = (packet.end() - offset).min(capacity as u64) as u32;
+                Packet { offset, length, fate, ..packet }
+            })
+        };
+        self.packets = self.packets.iter().flat_map(cut).collect();
+        self.lost = self.packets.iter().filter(|packet| packet.fate == Fate::Lost).count();
+        (self.in_flight, self.lost_from, self.timed_out) = (0, 0, None);
+    }
+
+    pub(super) fn set_capacity(&mut self, now: Instant, capacity: usize) {
+        if capacity < self.capacity {
+            return self.change_route(now, capacity, self.reliable);
+        }
+        self.capacity = capacity;
+        self.congestion.set_packet_size(capacity);
+    }
+
+    pub(super) fn shrink(&mut self) {
+        self.packets.shrink_to_fit();
+        self.backlog.shrink();
+    }
+
+    fn retransmit_time(&self) -> Option<Instant> {
+        let least = self.round_trip.timeout();
+        let backed_off = least.saturating_mul(1 << self.timeouts.min(16)).min(MAX_TIMEOUT);
+        let wait = least.max(if self.reliable { MAX_TIMEOUT } else { backed_off });
+        (!self.packets.is_empty()).then(|| self.timer_start + wait)
+    }
+
+    /// Returns the cost of the packets that are news.
+    fn mark_arrived(&mut self, now: Instant, run: Range<u64>, ack: Ack) -> u64 {
+        let mut news = 0;
+        for index in self.packets.partition_point(|packet| packet.offset < run.start).. {
+            let Some(&packet) = self.packets.get(index).filter(|packet| packet.end() <= run.end)
+            else {
+                break;
+            };
+            if packet.fate == Fate::InFlight && packet.serial == ack.echo {
+                self.record_round_trip(now, packet.sent, ack);
+            }
+            if packet.fate != Fate::Arrived {
+                news += packet.cost();
+                self.set_fate(index, Fate::Arrived);
+            }
+        }
+        news
+    }
+
+    fn record_round_trip(&mut self, now: Instant, sent: Instant, ack: Ack) {
+        let sample = now.saturating_duration_since(sent);
+        self.round_trip.record(sample.checked_sub(ack.delay).unwrap_or(sample));
+    }
+
+    fn detect_loss(&mut self, now: Instant) {
+        self.loss_timer = None;
+        let (echo, reported) = self.echo;
+        for index in 0..self.packets.len() {
+            let packet = self.packets[index];
+            let overtaken = lead(echo, packet.serial);
+            // Whatever follows a first transmission was sent after it.
+            if packet.offset >= reported || (overtaken <= 0 && !packet.resent) {
+                break;
+            }
+            if packet.fate != Fate::InFlight || overtaken <= 0 {
+                continue;
+            }
+            let deadline = packet.sent + self.round_trip.reordering();
+            if overtaken >= OVERTAKEN || deadline <= now {
+                self.set_fate(index, Fate::Lost);
+                self.congestion.handle_loss(packet.serial, self.next_serial);
+            } else {
+                self.loss_timer =
+                    Some(self.loss_timer.map_or(deadline, |timer| timer.min(deadline)));
+            }
+        }
+    }
+
+    fn set_fate(&mut self, index: usize, fate: Fate) {
+        let packet = &mut self.packets[index];
+        match std::mem::replace(&mut packet.fate, fate) {
+            Fate::InFlight => self.in_flight -= packet.cost(),
+            Fate::Lost => self.lost -= 1,
+            Fate::Arrived => {}
+        }
+        if fate == Fate::Lost {
+            (self.lost, self.lost_from) = (self.lost + 1, self.lost_from.min(packet.offset));
+        }
+    }
+}

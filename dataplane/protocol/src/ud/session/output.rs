@@ -1,0 +1,131 @@
+//! A session's next packets.
+
+use std::time::Instant;
+
+use super::{Control, Session};
+use crate::ud::{
+    node::Node,
+    outbox::Outbox,
+    packet::{Body, Gaps, Header, MAX_GAPS},
+    rail::{RailId, Route},
+};
+
+/// Packets of one size, but for the last.
+pub(in crate::ud) struct Burst {
+    pub route: Route,
+    pub length: usize,
+    pub segment: usize,
+}
+
+impl Session {
+    /// The set of rails on which it has something to send.
+    pub(in crate::ud) fn ready_rails(&self, outbox: &Outbox) -> u32 {
+        let data = self.sender.can_send(outbox.can_write()).then_some(self.route);
+        let ack = self.timers.ack_is_due.then_some(self.reply_route);
+        let controls = self.controls.iter().map(|&(route, _)| route);
+        controls.chain(data).chain(ack).fold(0, |rails, route| rails | route.local.bit())
+    }
+
+    /// Fills `buffer`, which holds at least one of the rail's packets, with at most `most`.
+    pub(in crate::ud) fn poll_burst(
+        &mut self,
+        now: Instant,
+        (node, outbox): (&mut Node, &mut Outbox),
+        rail: RailId,
+        buffer: &mut [u8],
+        most: usize,
+    ) -> Option<Burst> {
+        let single = |route, length| Some(Burst { route, length, segment: length });
+        let position = self.controls.iter().position(|(route, _)| route.local == rail);
+        if let Some((route, control)) = position.and_then(|index| self.controls.remove(index)) {
+            return single(route, self.write_control(now, rail, control, buffer));
+        }
+        let has_data = self.route.local == rail && self.sender.can_send(outbox.can_write());
+        let data_will_do = has_data && self.acks_ride_on_data();
+        if self.timers.ack_is_due && self.reply_route.local == rail && !data_will_do {
+            return single(self.reply_route, self.write_ack(now, node, buffer));
+        }
+        if !has_data {
+            return None;
+        }
+        let segment = self.write_data(now, node, outbox, buffer)?;
+        let (full, mut length) = (self.routes.mtu().map_or(0, usize::from), segment);
+        for count in 1..most.min(buffer.len() / segment) {
+            if length != count * full {
+                break;
+            }
+            length += self.write_data(now, node, outbox, &mut buffer[length..]).unwrap_or(0);
+        }
+        Some(Burst { route: self.route, length, segment })
+    }
+
+    /// Returns the packet's length.
+    pub(in crate::ud) fn write(&self, rail: RailId, body: Body<'_>, buffer: &mut [u8]) -> usize {
+        let length = self.header(rail).encode(body, buffer);
+        self.keys.seal(buffer, length)
+    }
+
+    fn header(&self, rail: RailId) -> Header {
+        let fence = Header::fence_of(&self.remote_nonce);
+        Header { rail, key_id: self.keys.sending_id(), slot: self.remote_slot, fence }
+    }
+
+    fn acks_ride_on_data(&self) -> bool {
+        self.route == self.reply_route && !self.receiver.has_gaps()
+    }
+
+    fn write_control(
+        &self,
+        now: Instant,
+        rail: RailId,
+        control: Control,
+        buffer: &mut [u8],
+    ) -> usize {
+        match control {
+            Control::Ping { token, size } => {
+                let length = self.header(rail).encode(Body::Ping { token }, buffer);
+                let padded = length.max(usize::from(size).saturating_sub(self.keys.tag_len()));
+                buffer[length..padded].fill(0);
+                self.keys.seal(buffer, padded)
+            }
+            Control::Pong { token, size, pinged } => {
+                let delay = now.saturating_duration_since(pinged);
+                self.write(rail, Body::Pong { token, size, delay }, buffer)
+            }
+        }
+    }
+
+    fn write_ack(&mut self, now: Instant, node: &Node, buffer: &mut [u8]) -> usize {
+        let (ack, mut space) = (self.receiver.ack(now, node.window(), true), [[0; 8]; MAX_GAPS]);
+        let gaps = Gaps::encode(ack.received, self.receiver.runs(), &mut space);
+        self.receiver.note_acknowledged();
+        self.write(self.reply_route.local, Body::Ack(ack, gaps), buffer)
+    }
+
+    fn write_data(
+        &mut self,
+        now: Instant,
+        node: &mut Node,
+        outbox: &mut Outbox,
+        buffer: &mut [u8],
+    ) -> Option<usize> {
+        let capacity = self.sender.capacity();
+        while self.sender.unsent() < capacity as u64 && outbox.can_write() {
+            outbox.write(now, capacity, &mut self.sender.backlog);
+        }
+        let packet = self.sender.poll_departure(now)?;
+        self.retransmits += u64::from(packet.resent);
+        node.counters.retransmits += u64::from(packet.resent);
+        if self.acks_ride_on_data() {
+            self.receiver.note_acknowledged();
+        }
+        self.note_activity(now);
+        let (serial, offset) = (packet.serial, packet.offset);
+        let ack = self.receiver.ack(now, node.window(), false);
+        let start = self
+            .header(self.route.local)
+            .encode(Body::Data { ack, serial, offset, bytes: &[] }, buffer);
+        self.sender.backlog.read(offset, &mut buffer[start..][..packet.length]);
+        Some(self.keys.seal(buffer, start + packet.length))
+    }
+}

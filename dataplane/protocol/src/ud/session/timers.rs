@@ -1,0 +1,149 @@
+//! A session's deadlines. An idle session has none.
+
+use std::time::{Duration, Instant};
+
+use super::{Control, MAX_CONTROLS, Session};
+use crate::ud::{Event, Failure, frame::Frame, node::Node, outbox::Outbox, rail::Route};
+
+/// Without progress for this long, a route is in doubt. A busy host can be late by less.
+const SILENCE: Duration = Duration::from_millis(500);
+/// The same for the direct stream, under which TCP has retries of its own.
+const STREAM_SILENCE: Duration = Duration::from_secs(5);
+/// While a message waits for the peer, the peer is tested this often.
+const KEEPALIVE: Duration = Duration::from_secs(1);
+/// After this long without use, a session stops probing and frees its buffers.
+const LINGER: Duration = Duration::from_secs(10);
+
+pub(super) struct Timers {
+    pub last_heard: Instant,
+    pub ack_is_due: bool,
+    /// When a peer that has been given room and sends nothing loses its session.
+    pub stall: Option<Instant>,
+    /// Since when bytes have waited for an acknowledgement, and none has come.
+    waiting_since: Option<Instant>,
+    silence: Option<Instant>,
+    last_used: Option<Instant>,
+}
+
+impl Timers {
+    pub(super) fn new(now: Instant) -> Self {
+        let (ack_is_due, stall, waiting_since, silence) = Default::default();
+        Self { last_heard: now, ack_is_due, stall, waiting_since, silence, last_used: Some(now) }
+    }
+
+    pub(super) fn handle_progress(&mut self) {
+        (self.waiting_since, self.silence) = (None, None);
+    }
+
+    pub(super) fn restart_silence(&mut self) {
+        self.silence = None;
+    }
+}
+
+impl Session {
+    pub(in crate::ud) fn note_activity(&mut self, now: Instant) {
+        self.timers.last_used = Some(now);
+    }
+
+    pub(in crate::ud) fn is_idle(&self) -> bool {
+        self.timers.last_used.is_none()
+    }
+
+    /// Whether the peer has acknowledged everything, or something lately.
+    pub(in crate::ud) fn is_answering(&self, now: Instant) -> bool {
+        let patience = (4 * self.sender.round_trip.timeout()).min(SILENCE);
+        self.timers.waiting_since.is_none_or(|since| now < since + patience)
+    }
+
+    /// Starts and stops timers after any change, and returns the next deadline.
+    pub(in crate::ud) fn arm(
+        &mut self,
+        now: Instant,
+        node: &Node,
+        outbox: &Outbox,
+    ) -> Option<Instant> {
+        let (keepalive, timers) = (self.keepalive_time(outbox), &mut self.timers);
+        if self.sender.unacknowledged() > 0 {
+            let least = if self.route == Route::STREAM { STREAM_SILENCE } else { SILENCE };
+            timers.waiting_since.get_or_insert(now);
+            timers
+                .silence
+                .get_or_insert_with(|| now + least.max(4 * self.sender.round_trip.timeout()));
+        }
+        // Later than the sender's own patience, which gives the better diagnosis.
+        let stall = || timers.stall.unwrap_or(now + 2 * node.config.peer_timeout);
+        timers.stall = self.intake.expects_data().then(stall);
+        timers.ack_is_due = self.receiver.ack_time().is_some_and(|time| time <= now);
+        [
+            self.sender.poll_timeout(),
+            self.receiver.ack_time().filter(|_| !timers.ack_is_due),
+            self.routes.poll_timeout().filter(|_| timers.last_used.is_some()),
+            timers.waiting_since.map(|since| since + node.config.peer_timeout),
+            timers.last_used.map(|used| used + LINGER),
+            timers.silence,
+            timers.stall,
+            keepalive,
+        ]
+        .into_iter()
+        .flatten()
+        .min()
+    }
+
+    /// An error ends the session. True asks for its stream to be closed and dialled again.
+    pub(in crate::ud) fn handle_timeout(
+        &mut self,
+        now: Instant,
+        node: &mut Node,
+        outbox: &mut Outbox,
+    ) -> Result<bool, Failure> {
+        let has_passed = |time: Option<Instant>| time.is_some_and(|time| time <= now);
+        let patience = node.config.peer_timeout;
+        if has_passed(self.timers.waiting_since.map(|since| since + patience)) {
+            return Err(Failure::Silent(patience));
+        }
+        if has_passed(self.timers.stall) {
+            return Err(Failure::Violation("it stopped in the middle of a message"));
+        }
+        node.counters.timeouts += u64::from(self.sender.handle_timeout(now));
+        if has_passed(self.keepalive_time(outbox)) {
+            self.sender.backlog.push_frame(Frame::Keepalive);
+        }
+        let is_silent = self.timers.silence.take_if(|time| *time <= now).is_some();
+        if is_silent && self.routes.handle_silence(now) {
+            let (rail, address) = (self.route.local, self.routes.address(self.route.remote));
+            node.events.extend(address.map(|address| Event::Silent { rail, address }));
+        }
+        let redial = is_silent && self.route == Route::STREAM;
+        if !self.is_idle() {
+            self.probe(now, node);
+        }
+        if self.timers.last_used.take_if(|used| *used + LINGER <= now).is_some() {
+            self.sender.shrink();
+            self.receiver.shrink();
+            self.intake.shrink();
+            self.controls.shrink_to_fit();
+            outbox.shrink();
+        }
+        Ok(redial)
+    }
+
+    fn keepalive_time(&self, outbox: &Outbox) -> Option<Instant> {
+        let is_waiting = !outbox.is_empty() || !self.intake.is_empty();
+        let is_quiet = self.sender.unacknowledged() == 0 && !outbox.can_write();
+        (is_waiting && is_quiet).then(|| self.timers.last_heard + KEEPALIVE)
+    }
+
+    fn probe(&mut self, now: Instant, node: &mut Node) {
+        let terms = (2 * self.sender.round_trip.timeout(), self.stream_is_open);
+        self.routes.handle_timeout(now, terms, |route, token, size| {
+            // A rail that the caller has stopped draining must not crowd out the others.
+            self.controls.retain(|&(other, control)| {
+                other != route || !matches!(control, Control::Ping { size: old, .. } if old == size)
+            });
+            if self.controls.len() < MAX_CONTROLS {
+                self.controls.push_back((route, Control::Ping { token, size }));
+            }
+        });
+        self.follow_route(now, node);
+    }
+}

@@ -1,0 +1,203 @@
+use std::{cell::Cell, rc::Rc};
+
+use super::*;
+
+/// Two hosts, of which the second has the smallest inbox: 128 KiB for small messages.
+fn cramped(hosts: usize) -> Network {
+    let mut network = stopped(hosts, 0);
+    network.hosts[1].config.inbox = 1 << 20;
+    network.started()
+}
+
+#[test]
+fn a_message_has_its_envelope_and_a_gather_list_is_one_message() {
+    let mut network = running(2, 0);
+    network.deliver(0, 1, 0);
+    let whole = data(5, 100_000);
+    let parts =
+        [0, 0, 1, 300, 40_000, 100_000].windows(2).map(|cut| whole.slice(cut[0]..cut[1])).collect();
+    let id =
+        network.call(0, |engine, now| engine.send(now, &name(1), (9, 5), parts, MINUTE)).unwrap();
+    assert_eq!(network.outcome(0, id), Ok(Delivery { via: Via::Rail(UDP) }));
+    assert_eq!(network.take(1), None, "it is on another channel");
+    let message = network.call(1, |engine, _| engine.borrow_message(9, Some(5))).unwrap().message;
+    assert_eq!(
+        message,
+        Message { origin: name(0).into(), channel: 9, tag: 5, sequence: 1, data: whole }
+    );
+}
+
+#[test]
+fn a_message_that_fits_a_packet_takes_one_round_trip_and_a_longer_one_two() {
+    let mut network = running(2, 0);
+    network.deliver(0, 1, 0);
+    network.link.delay = 10 * MILLI;
+    // Lets the timers learn the longer round trip.
+    (0..30).for_each(|_| _ = network.deliver(0, 1, 0));
+    let eager = 1472 - packet::DATA_HEADER_LEN - frame::MAX_HEADER_LEN;
+    for (length, round_trips) in [(eager, 1), (eager + 1, 2)] {
+        let began = network.now;
+        network.deliver(0, 1, length);
+        assert_eq!((network.now - began).as_millis() / 20, round_trips);
+    }
+    let round_trip = network.session(0, 1).round_trip;
+    assert!(round_trip.abs_diff(20 * MILLI) < 2 * MILLI, "{round_trip:?}");
+}
+
+#[test]
+fn only_the_lost_packets_are_sent_again() {
+    let mut network = running(2, 0);
+    network.deliver(0, 1, 0);
+    let mut count = 0;
+    network.filter = Box::new(move |datagram| {
+        count += usize::from(datagram.from == 0);
+        datagram.from != 0 || ![20, 21, 300].contains(&count)
+    });
+    network.deliver(0, 1, 1 << 20);
+    assert_eq!((network.peer(0, 1).retransmits, network.counters(0).timeouts), (3, 0));
+}
+
+#[test]
+fn the_retransmit_timer_follows_the_round_trip() {
+    for (delay, limit) in [(MILLI / 50, 4 * MILLI), (40 * MILLI, 200 * MILLI)] {
+        let mut network = running(2, 0);
+        network.link.delay = delay;
+        (0..30).for_each(|_| _ = network.deliver(0, 1, 8));
+        network.run(SECOND);
+        let (before, began, mut first) = (network.peer(0, 1).retransmits, network.now, true);
+        network.filter = Box::new(move |_| !std::mem::take(&mut first));
+        network.deliver(0, 1, 8);
+        assert_eq!(network.peer(0, 1).retransmits, before + 1);
+        assert!((4 * delay..limit).contains(&(network.now - began)), "{:?}", network.now - began);
+    }
+}
+
+#[test]
+fn the_receivers_window_bounds_what_is_in_flight() {
+    let mut network = stopped(2, 0);
+    network.hosts[1].config.receive_window = 30_000;
+    let mut network = network.started();
+    network.send(0, 1, 1, 8 << 20);
+    network.run(2 * MILLI);
+    let bytes = Rc::new(Cell::new(0));
+    let seen = bytes.clone();
+    network.filter = Box::new(move |datagram| {
+        seen.set(seen.get() + datagram.bytes.len());
+        false
+    });
+    network.run(MILLI);
+    assert!((1..=30_000 + 1472).contains(&bytes.get()), "{}", bytes.get());
+}
+
+#[test]
+fn a_full_inbox_pushes_back_and_holds_up_nothing_else() {
+    let mut network = cramped(3);
+    let ids: Vec<_> = (0..200).map(|tag| network.send(0, 1, tag, 1000)).collect();
+    network.run(20 * SECOND);
+    let delivered = ids.iter().filter(|&&id| network.result(0, id).is_some()).count();
+    assert_eq!(delivered, (64 << 10) / (1000 + MESSAGE_OVERHEAD as usize), "half of the room");
+    network.deliver(1, 0, 100_000);
+    let other = network.send(2, 1, 999, 1000);
+    network.outcome(2, other).unwrap();
+
+    let mut tags = Vec::new();
+    assert!(network.run_until(SECOND, |network| {
+        tags.extend(network.take_tags(1).into_iter().filter(|&tag| tag != 999));
+        tags.len() == 200
+    }));
+    assert_eq!(tags, (0..200).collect::<Vec<_>>());
+    network.assert_comes_to_rest();
+}
+
+#[test]
+fn a_message_that_cannot_be_admitted_says_why() {
+    let mut network = cramped(2);
+    let [too_large, first] =
+        [(1, 1 << 20), (2, 800_000)].map(|(tag, length)| network.send(0, 1, tag, length));
+    let waiting = network.send_within(0, 1, 3, 800_000, SECOND);
+    let behind = network.send(0, 1, 4, 10);
+    assert_eq!(network.outcome(0, too_large), failed(Failure::TooLargeForPeer, false));
+    assert_eq!(network.outcome(0, waiting), failed(Failure::TimedOut(Stall::InboxFull), false));
+    assert!(network.outcome(0, first).is_ok() && network.outcome(0, behind).is_ok());
+    assert_eq!(network.take_tags(1), [2, 4]);
+    network.assert_comes_to_rest();
+}
+
+#[test]
+fn a_cancel_at_any_moment_agrees_with_the_inbox() {
+    for length in [10, 200_000] {
+        let mut outcomes = [0, 0];
+        for micros in (0..600).step_by(7) {
+            let mut network = running(2, 0);
+            let [id, next] = [1, 2].map(|tag| network.send(0, 1, tag, length));
+            network.run(Duration::from_micros(micros));
+            network.call(0, |engine, now| engine.cancel(now, id));
+            let outcome = network.outcome(0, id);
+            network.outcome(0, next).unwrap();
+            assert!(outcome.is_ok() || outcome == failed(Failure::Cancelled, false));
+            assert_eq!(network.take_tags(1), if outcome.is_ok() { &[1, 2][..] } else { &[2] });
+            outcomes[usize::from(outcome.is_ok())] += 1;
+            network.assert_comes_to_rest();
+        }
+        assert!(outcomes.iter().all(|&count| count > 0), "{outcomes:?}");
+    }
+}
+
+#[test]
+fn a_message_that_is_put_back_keeps_its_place() {
+    let mut network = running(2, 0);
+    let last = [1, 2, 3].map(|tag| network.send(0, 1, tag, 10))[2];
+    network.outcome(0, last).unwrap();
+    network.call(1, |engine, _| {
+        let loans = [Some(2), None].map(|tag| engine.borrow_message(0, tag).unwrap());
+        assert_eq!(loans.each_ref().map(|loan| loan.message.tag), [2, 1]);
+        assert!(engine.borrow_message(0, Some(2)).is_none());
+        loans.into_iter().for_each(|loan| engine.put_back(loan));
+    });
+    assert_eq!(network.take_tags(1), [1, 2, 3]);
+}
+
+#[test]
+fn calls_beyond_the_limits_change_nothing() {
+    let mut network = stopped(3, 0);
+    (network.hosts[0].config.outbox, network.hosts[0].config.max_peers) = (1000, 1);
+    network.start(0);
+    network.send(0, 1, 1, 5000);
+    network.call(0, |engine, now| {
+        let mut send = |to, parts| engine.send(now, &name(to), (0, 0), parts, MINUTE).unwrap_err();
+        assert_eq!(send(1, vec![data(0, 1 << 20); 65]), CallError::TooLarge);
+        assert_eq!(send(1, vec![]), CallError::QueueFull);
+        assert_eq!(send(2, vec![]), CallError::UnknownPeer);
+        let mut add = |name: &str| engine.add_peer(now, name, address(2), None).unwrap_err();
+        assert_eq!(add("a b"), CallError::InvalidName);
+        assert_eq!(add(&name(0)), CallError::OwnName);
+        assert_eq!(add(&name(2)), CallError::TooManyPeers);
+        assert_eq!((engine.unsent_messages(), engine.peers("").count()), (1, 1));
+    });
+}
+
+#[test]
+fn a_ping_is_sent_again_and_a_probe_is_not() {
+    let mut network = running(2, 0);
+    network.deliver(0, 1, 0);
+    network.run(SECOND);
+    for probe in [false, true] {
+        let mut first = true;
+        network.filter = Box::new(move |_| !std::mem::take(&mut first));
+        let round_trip = 2 * (network.link.delay + network.link.service);
+        let answered = Ok(Pong { via: Via::Rail(UDP), round_trip, attempts: 2 });
+        let unanswered = Err(Failure::TimedOut(Stall::NoAnswer));
+        assert_eq!(network.ping(0, 1, None, probe), if probe { unanswered } else { answered });
+        network.run(SECOND);
+    }
+}
+
+#[test]
+fn many_senders_share_a_receiver_without_overrunning_it() {
+    let mut network = running(101, 0);
+    let ids: Vec<_> = (1..=100).map(|host| network.send(host, 0, host as u64, 300_000)).collect();
+    (1..).zip(ids).for_each(|(host, id)| _ = network.outcome(host, id).unwrap());
+    assert_eq!(network.take_tags(0).len(), 100);
+    let packets = network.engine(0).status().traffic[0].1.packets_received;
+    assert!(network.overflows < packets / 100, "{} of {packets}", network.overflows);
+}

@@ -1,0 +1,165 @@
+use super::*;
+
+const FIRST: RailId = RailId(1);
+const SECOND_RAIL: RailId = RailId(2);
+
+fn sizes_around_each_boundary_arrive(network: &mut Network) {
+    let overheads = [0, packet::DATA_HEADER_LEN, packet::DATA_HEADER_LEN + frame::MAX_HEADER_LEN];
+    for boundary in [1024, 2048, 4096, 32 << 10] {
+        for length in overheads.iter().flat_map(|less| boundary - less - 1..=boundary - less + 1) {
+            assert_eq!(
+                [network.deliver(0, 1, length), network.deliver(1, 0, length)],
+                [Via::Rail(FIRST); 2]
+            );
+        }
+    }
+}
+
+#[test]
+fn both_sides_use_the_smaller_mtu() {
+    let mut network = stopped(2, 1);
+    network.hosts[0].rails[0].mtu = 1024;
+    let mut network = network.started();
+    network.filter = Box::new(|datagram| {
+        assert!(datagram.bytes.len() <= 1024);
+        true
+    });
+    sizes_around_each_boundary_arrive(&mut network);
+    assert_eq!(network.session(1, 0).paths[0].negotiated_mtu, 1024);
+}
+
+#[test]
+fn a_link_that_drops_large_packets_is_named_and_used_for_smaller_ones() {
+    for (limit, mtu, from_the_start) in [(3000, 2048, true), (1100, 1024, false), (700, 512, true)]
+    {
+        let mut network = running(2, 1);
+        if !from_the_start {
+            network.deliver(0, 1, 100_000);
+            assert_eq!(network.session(0, 1).paths[0].mtu, 4096);
+        }
+        network.filter = Box::new(move |datagram| datagram.bytes.len() <= limit);
+        sizes_around_each_boundary_arrive(&mut network);
+        network.run(8 * SECOND);
+        let path = network.session(0, 1).paths[0];
+        assert_eq!((path.black_hole, path.mtu, path.negotiated_mtu), (true, mtu, 4096));
+        let named =
+            network.changes(0).into_iter().filter(|change| *change == PeerChange::BlackHole(path));
+        assert_eq!(named.count(), 1);
+
+        network.filter = Box::new(|_| true);
+        network.deliver(0, 1, 0);
+        network.run(3 * SECOND);
+        let path = network.session(0, 1).paths[0];
+        assert_eq!((path.black_hole, path.mtu), (false, 4096));
+    }
+}
+
+#[test]
+fn a_transfer_moves_down_the_rails_to_the_stream_and_back() {
+    let mut network = running(2, 2);
+    network.link.service = MILLI / 10;
+    let ids: Vec<_> = (0..40).map(|tag| network.send(0, 1, tag, 500_000)).collect();
+    let routes = [Via::Rail(FIRST), Via::Rail(SECOND_RAIL), Via::Rail(UDP), Via::Stream];
+    let mut blocked = Vec::new();
+    for (step, rail) in [FIRST, SECOND_RAIL, UDP].into_iter().enumerate() {
+        assert_eq!(network.outcome(0, ids[10 * step + 5]), Ok(Delivery { via: routes[step] }));
+        blocked.push(rail);
+        let blocked = blocked.clone();
+        network.filter = Box::new(move |datagram| !blocked.contains(&datagram.rail));
+    }
+    assert_eq!(network.outcome(0, ids[39]), Ok(Delivery { via: Via::Stream }));
+    assert_eq!(network.take_tags(1), (0..40).collect::<Vec<_>>());
+    assert!(network.session(0, 1).is_fallback);
+    assert!(
+        network.hosts[0]
+            .events
+            .iter()
+            .any(|event| matches!(event, Event::Silent { rail: FIRST, .. }))
+    );
+
+    network.filter = Box::new(|_| true);
+    network.run(3 * SECOND);
+    assert_eq!(network.deliver(0, 1, 100_000), Via::Rail(FIRST));
+    assert!(!network.session(0, 1).is_fallback);
+    network.assert_comes_to_rest();
+}
+
+#[test]
+fn a_stream_that_is_cut_is_dialled_again_and_loses_nothing() {
+    let mut network = running(2, 0);
+    network.filter = Box::new(|_| false);
+    let ids: Vec<_> = (0..20).map(|tag| network.send(0, 1, tag, 3 << 20)).collect();
+    for id in ids {
+        assert_eq!(network.outcome(0, id), Ok(Delivery { via: Via::Stream }));
+        network.cut_streams();
+    }
+    assert_eq!(network.take_tags(1), (0..20).collect::<Vec<_>>());
+    network.assert_comes_to_rest();
+}
+
+#[test]
+fn nodes_that_all_dial_each_other_at_once_keep_one_link_for_each_pair() {
+    const HOSTS: usize = 8;
+    let mut network = running(HOSTS, 0);
+    network.filter = Box::new(|_| false);
+    let pairs = (0..HOSTS).flat_map(|from| (0..HOSTS).map(move |to| (from, to)));
+    for (from, to) in pairs.filter(|(from, to)| from != to) {
+        (0..3).for_each(|tag| _ = network.send(from, to, 10 * from as u64 + tag, 3000));
+    }
+    network.run(5 * SECOND);
+    for host in 0..HOSTS {
+        let status = network.engine(host).status();
+        assert_eq!((status.persistent_streams, status.temporary_streams), (HOSTS - 1, 0));
+        assert_eq!(status.counters.messages_delivered, 3 * (HOSTS as u64 - 1));
+        assert_eq!(status.counters.dials, 2 * (HOSTS as u64 - 1), "each dials both protocols once");
+        let mut tags = network.take_tags(host);
+        tags.sort_by_key(|tag| tag / 10);
+        assert!(tags.len() == 3 * (HOSTS - 1) && tags.is_sorted_by(|a, b| a < b), "{tags:?}");
+    }
+}
+
+#[test]
+fn a_peer_or_a_ping_can_be_given_a_port() {
+    let mut network = stopped(2, 3);
+    // The ports are paired by address, whatever their numbers and order.
+    network.hosts[1].rails.reverse();
+    network.hosts[1]
+        .rails
+        .iter_mut()
+        .filter(|rail| rail.id != UDP)
+        .for_each(|rail| rail.id.0 = 4 - rail.id.0);
+    let mut network = network.started();
+    let port = Some("sim2:1".parse().unwrap());
+    network.call(0, |engine, now| engine.add_peer(now, &name(1), address(1), port)).unwrap();
+    assert_eq!(network.deliver(0, 1, 10), Via::Rail(SECOND_RAIL));
+    network.filter = Box::new(|datagram| (datagram.to, datagram.rail) != (1, RailId(3)));
+    assert_eq!(network.ping(0, 1, Some(RailId(3)), true).unwrap().via, Via::Rail(RailId(3)));
+    assert_eq!(network.ping(0, 1, Some(FIRST), false), Err(Failure::TimedOut(Stall::NoAnswer)));
+    assert_eq!(network.ping(0, 1, Some(RailId(9)), false), Err(Failure::NoPath));
+}
+
+#[test]
+fn a_rail_that_comes_back_with_another_queue_pair_is_used_again() {
+    let mut network = running(2, 1);
+    assert_eq!(network.deliver(0, 1, 10), Via::Rail(FIRST));
+    network.run(MINUTE);
+    let RailAddress::Roce { qp, .. } = &mut network.hosts[1].rails[0].address else { panic!() };
+    qp.0 += 1;
+    network.apply_rails(1);
+    network.deliver(0, 1, 10);
+    network.run(SECOND);
+    assert_eq!(network.deliver(0, 1, 10), Via::Rail(FIRST));
+    assert_eq!(network.peer(0, 1).last_error, None);
+}
+
+#[test]
+fn nodes_with_no_kind_of_rail_in_common_use_the_stream() {
+    let mut network = stopped(2, 1);
+    network.hosts[0].rails.remove(0);
+    network.hosts[1].rails.remove(1);
+    let (began, mut network) = (network.now, network.started());
+    assert_eq!(network.deliver(0, 1, 100_000), Via::Stream);
+    assert!(network.now - began < MILLI);
+    network.cut_streams();
+    assert_eq!(network.ping(1, 0, None, false).unwrap().via, Via::Stream);
+}
