@@ -11,7 +11,7 @@ use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 use weft_protocol::{
     stream::{StreamProtocol, Streams},
     ud::{
-        Engine,
+        Engine, PeerState,
         simulation::{Network, address, name},
     },
 };
@@ -58,7 +58,7 @@ fn bytes_for_an_idle_peer(peers: usize, ports: u8) -> f64 {
     network.run(2 * MINUTE);
     assert_eq!(network.call(0, empty_inbox), peers);
     let engine = network.kill(0).expect("it runs");
-    assert_eq!(engine.status().peers, [0, 0, peers, 0], "every peer is connected");
+    assert!(engine.status().peers.contains(&(PeerState::Connected, peers)));
     let region = Region::new(ALLOCATOR);
     drop(engine);
     region.change().bytes_deallocated as f64 / peers as f64

@@ -125,6 +125,17 @@ impl BindProblem {
     }
 }
 
+impl From<io::Error> for BindProblem {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::AddrInUse => Self::port_in_use(),
+            io::ErrorKind::AddrNotAvailable => Self::new(BindErrorKind::AddressNotLocal, error),
+            io::ErrorKind::PermissionDenied => Self::new(BindErrorKind::PermissionDenied, error),
+            _ => Self::new(BindErrorKind::Other, error),
+        }
+    }
+}
+
 impl BindFailure for BindError {
     fn is_no_device(&self) -> bool {
         self.kind == BindErrorKind::NoDevice

@@ -48,11 +48,11 @@ pub struct Missed(pub u64);
 
 /// A subscription to a worker's events. It can go to any thread, and never holds the worker up.
 #[derive(Debug)]
-pub struct Events(broadcast::Receiver<Event>);
+pub struct Events<E = Event>(broadcast::Receiver<E>);
 
-impl Events {
+impl<E: Clone> Events<E> {
     /// The next event, or `None` once the worker has stopped. Cancelling this loses nothing.
-    pub async fn next(&mut self) -> Option<Result<Event, Missed>> {
+    pub async fn next(&mut self) -> Option<Result<E, Missed>> {
         match self.0.recv().await {
             Ok(event) => Some(Ok(event)),
             Err(RecvError::Lagged(count)) => Some(Err(Missed(count))),
@@ -66,19 +66,19 @@ impl Events {
     }
 }
 
-pub(crate) struct Publisher(broadcast::Sender<Event>);
+pub(crate) struct Publisher<E = Event>(broadcast::Sender<E>);
 
-impl Publisher {
+impl<E: Clone> Publisher<E> {
     pub(crate) fn new() -> Self {
         Self(broadcast::Sender::new(CAPACITY))
     }
 
-    pub(crate) fn subscribe(&self) -> Events {
+    pub(crate) fn subscribe(&self) -> Events<E> {
         Events(self.0.subscribe())
     }
 
     /// Builds the event only if somebody will get it.
-    pub(crate) fn publish(&self, event: impl FnOnce() -> Event) {
+    pub(crate) fn publish(&self, event: impl FnOnce() -> E) {
         if self.0.receiver_count() > 0 {
             // The last subscriber may have just left, which loses nothing.
             let _ = self.0.send(event());

@@ -1,6 +1,6 @@
-//! RDMA listeners, connections and subnet-administrator queries, as a library.
+//! RDMA listeners, connections, subnet-administrator queries and messaging, as a library.
 //!
-//! A [`Worker`] is a thread that owns listeners and connections. Code that runs on it gets a
+//! A [`Worker`] is a thread that owns listeners, connections and peers. Code that runs on it gets a
 //! [`Node`], whose calls take no lock and cross no channel. [`sa`] has a thread of its own.
 //!
 //! ```
@@ -37,6 +37,7 @@ mod error;
 mod event;
 mod histogram;
 mod info;
+pub mod messaging;
 mod node;
 mod options;
 mod ports;

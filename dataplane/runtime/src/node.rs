@@ -8,7 +8,9 @@ use std::{
 
 use crate::{
     ConnectOptions, Connection, ConnectionFilter, ConnectionInfo, Error, Events, Id, ListenerInfo,
-    ListenerOptions, RequestInfo, Rules, Stats, Transport, engine::Engine,
+    ListenerOptions, RequestInfo, Rules, Stats, Transport,
+    engine::Engine,
+    messaging::{self, Messenger},
 };
 
 /// A worker's listeners, requests and connections, for code that runs on it.
@@ -101,6 +103,17 @@ impl Node {
         limit: usize,
     ) -> Vec<ConnectionInfo> {
         self.engine.borrow().connections(filter, before, limit)
+    }
+
+    /// Binds `config.listen` on TCP and UDP, and opens a UD queue pair on each port. A worker does
+    /// this at most once.
+    pub fn start_messaging(&self, config: messaging::Config) -> Result<Messenger, Error> {
+        self.change().start_messaging(&config)
+    }
+
+    /// What [`Node::start_messaging`] returned.
+    pub fn messenger(&self) -> Option<Messenger> {
+        self.engine.borrow().messenger()
     }
 
     /// Subscribes to everything that happens from now on. Nothing happens between two calls that no

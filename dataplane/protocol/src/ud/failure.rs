@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 /// Why a call changed nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum CallError {
     #[error("there is no such peer")]
     UnknownPeer,
@@ -11,8 +12,14 @@ pub enum CallError {
     InvalidName,
     #[error("that is this node's own name")]
     OwnName,
+    #[error("a peer's address needs a host and a port, and any interface that it names must exist")]
+    InvalidAddress,
+    #[error("without a cluster key, peers must be on loopback")]
+    NeedsKey,
     #[error("this node has as many peers as it may")]
     TooManyPeers,
+    #[error("this node has no such rail")]
+    UnknownRail,
     #[error("a message may have at most 64 MiB")]
     TooLarge,
     #[error("too much is waiting to be sent already")]
@@ -23,6 +30,7 @@ pub enum CallError {
 
 /// Why a message, a ping or a session ended badly.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum Failure {
     #[error("timed out: {0}")]
     TimedOut(Stall),
@@ -58,6 +66,7 @@ pub enum Failure {
 
 /// What a message or a ping was waiting for when its time ran out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum Stall {
     #[error("first contact with the peer has not succeeded")]
     NoContact,
@@ -69,8 +78,12 @@ pub enum Stall {
     InTransit,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// Why a message was not delivered.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{cause}{}", if *.may_arrive { "; the message may have arrived all the same" } else { "" })]
+#[non_exhaustive]
 pub struct SendFailure {
+    /// What went wrong.
     pub cause: Failure,
     /// False if it is certain that the peer's inbox never has the message.
     pub may_arrive: bool,
@@ -78,6 +91,7 @@ pub struct SendFailure {
 
 /// Why a node turns a caller away at first contact. The numbers are those on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum Refusal {
     #[error("for a reason that this version does not know")]
     Other = 0,

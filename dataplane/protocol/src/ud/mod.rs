@@ -29,6 +29,7 @@ mod routes;
 mod sender;
 mod session;
 pub mod simulation;
+mod status;
 mod types;
 
 use self::types::PeerId;
@@ -38,10 +39,12 @@ pub use self::{
     failure::{CallError, Failure, Refusal, SendFailure, Stall},
     inbox::Loan,
     rail::{MAX_RAILS, MIN_MTU, Rail, RailAddress, RailId},
+    status::{
+        Counters, PathState, PathStatus, PeerState, PeerStatus, SessionStatus, Status, Traffic,
+    },
     types::{
-        Config, Counters, Delivery, Event, MAX_MESSAGE, MESSAGE_OVERHEAD, Message, PathState,
-        PathStatus, PeerChange, PeerState, PeerStatus, PingId, PingOptions, Pong, SendId,
-        SessionStatus, Status, Traffic, Transmit, Via, is_valid_name,
+        Config, Delivery, Event, MAX_MESSAGE, MESSAGE_OVERHEAD, Message, PeerChange, PingId,
+        PingOptions, Pong, Route, SendId, Transmit, is_valid_name,
     },
 };
 

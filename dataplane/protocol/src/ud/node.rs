@@ -3,8 +3,8 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use super::{
-    Config, Counters, Event, Keyring, PeerChange, Rail, auth::Entropy, inbox::Inbox,
-    receiver::MAX_SPAN,
+    Config, Counters, Event, Keyring, MAX_RAILS, PeerChange, Rail, RailId, Route, auth::Entropy,
+    inbox::Inbox, receiver::MAX_SPAN,
 };
 
 /// For packets that arrive before their turn: the whole span of sixteen sessions.
@@ -13,6 +13,8 @@ pub(super) const EARLY_BUDGET: usize = 16 * MAX_SPAN as usize;
 pub(super) struct Node {
     pub config: Config,
     pub rails: Vec<Rail>,
+    /// By rail id. A rail that has gone keeps its name, for the events that tell of it.
+    routes: [Route; MAX_RAILS + 1],
     pub keys: Keyring,
     pub entropy: Entropy,
     pub inbox: Inbox,
@@ -32,6 +34,7 @@ impl Node {
             inbox: Inbox::new(config.inbox),
             config,
             rails: Vec::new(),
+            routes: Default::default(),
             keys,
             entropy: Entropy::new(seed),
             events: VecDeque::new(),
@@ -41,6 +44,18 @@ impl Node {
             unsent_messages: 0,
             unsent_bytes: 0,
         }
+    }
+
+    pub(super) fn set_rails(&mut self, rails: Vec<Rail>) {
+        for rail in &rails {
+            let route = rail.port.clone().map_or(Route::Udp, |port| Route::Verbs(port.into()));
+            self.routes[usize::from(rail.id.0)] = route;
+        }
+        self.rails = rails;
+    }
+
+    pub(super) fn route(&self, rail: RailId) -> Route {
+        self.routes[usize::from(rail.0)].clone()
     }
 
     /// Each sender's share of the receive queue, so that an incast does not overrun it.

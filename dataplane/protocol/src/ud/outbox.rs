@@ -5,12 +5,13 @@ use std::{collections::VecDeque, mem, time::Instant};
 use bytes::Bytes;
 
 use super::{
-    Delivery, Event, Failure, MESSAGE_OVERHEAD, SendFailure, SendId, Stall, Via,
+    Delivery, Event, Failure, MESSAGE_OVERHEAD, SendFailure, SendId, Stall,
     backlog::Backlog,
     frame::{Envelope, Frame, MAX_HEADER_LEN, Violation},
     intake::MAX_OPEN,
     node::Node,
     packet::{FIRST_NUMBER, lead},
+    rail::RailId,
 };
 
 /// An answer to the peer waits behind at most this much unsent data.
@@ -94,7 +95,7 @@ pub(super) enum Aftermath {
     /// The peer has taken nothing from this session since then. Later messages go again.
     DeafSince(Instant),
     /// The peer has said where it stopped. Messages from that number on go again.
-    StoppedAt(u32, Via),
+    StoppedAt(u32, RailId),
 }
 
 pub(super) struct Outbox {
@@ -183,12 +184,12 @@ impl Outbox {
         &mut self,
         node: &mut Node,
         number: u32,
-        via: Via,
+        rail: RailId,
     ) -> Result<(), Violation> {
         while lead(number, self.first) >= 0 {
             let message = self.open.pop_front_if(|message| message.stage == Stage::Written);
             let message = message.ok_or("it confirmed a message that was not sent")?;
-            self.report_delivered(node, message, via);
+            self.report_delivered(node, message, rail);
             self.first = self.first.wrapping_add(1);
         }
         Ok(())
@@ -280,7 +281,7 @@ impl Outbox {
             match aftermath {
                 _ if message.cancelled => message.fail(node, Failure::Cancelled),
                 _ if goes_again => again.push_back(Outgoing { stage: Stage::Announced, ..message }),
-                Aftermath::StoppedAt(_, via) => self.report_delivered(node, message, via),
+                Aftermath::StoppedAt(_, rail) => self.report_delivered(node, message, rail),
                 _ => message.fail(node, cause.clone()),
             }
         }
@@ -308,9 +309,10 @@ impl Outbox {
         }
     }
 
-    fn report_delivered(&mut self, node: &mut Node, mut message: Outgoing, via: Via) {
+    fn report_delivered(&mut self, node: &mut Node, mut message: Outgoing, rail: RailId) {
         self.delivered += 1;
-        message.report(node, Ok(Delivery { via }));
+        let route = node.route(rail);
+        message.report(node, Ok(Delivery { route }));
     }
 
     fn number_of(&self, index: usize) -> u32 {

@@ -168,7 +168,7 @@ impl Peer {
         }
     }
 
-    pub(super) fn status(&self) -> PeerStatus {
+    pub(super) fn status(&self, node: &Node) -> PeerStatus {
         let session = self.session.as_deref();
         PeerStatus {
             name: self.name.clone(),
@@ -176,7 +176,7 @@ impl Peer {
             port: self.port.clone(),
             learned: self.learned,
             state: self.state(),
-            session: session.map(Session::status),
+            session: session.map(|session| session.status(node)),
             unsent_messages: self.outbox.len(),
             messages_delivered: self.outbox.delivered,
             messages_received: self.messages_received

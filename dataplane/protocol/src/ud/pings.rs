@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    Event, Failure, PingId, PingOptions, Pong, Stall,
+    Event, Failure, PingId, Pong, Stall,
     frame::Frame,
     node::Node,
     rail::RailId,
@@ -17,7 +17,8 @@ const MAX_WAIT: Duration = Duration::from_millis(500);
 
 struct Ping {
     id: PingId,
-    options: PingOptions,
+    rail: Option<RailId>,
+    probe: bool,
     deadline: Instant,
     attempts: u32,
     /// Each try has its own token, so an answer times the right one.
@@ -41,12 +42,13 @@ impl Pings {
         &mut self,
         now: Instant,
         id: PingId,
-        options: PingOptions,
+        (rail, probe): (Option<RailId>, bool),
         deadline: Instant,
     ) {
         self.waiting.push(Ping {
             id,
-            options,
+            rail,
+            probe,
             deadline,
             attempts: 0,
             sent: None,
@@ -65,13 +67,11 @@ impl Pings {
         self.end(node, |ping| (ping.deadline <= now).then_some(Err(Failure::TimedOut(stall))));
         let Some(session) = session else { return };
         let has_no_path = |rail| session.routes.over(rail).is_none();
-        self.end(node, |ping| {
-            ping.options.rail.is_some_and(has_no_path).then_some(Err(Failure::NoPath))
-        });
+        self.end(node, |ping| ping.rail.is_some_and(has_no_path).then_some(Err(Failure::NoPath)));
         for ping in
             self.waiting.iter_mut().filter(|ping| ping.next_try.is_some_and(|time| time <= now))
         {
-            let pinned = ping.options.rail.and_then(|rail| session.routes.over(rail));
+            let pinned = ping.rail.and_then(|rail| session.routes.over(rail));
             self.last_token = (self.last_token + 1) & !PROBE_TOKEN;
             let token = self.last_token;
             session.push_control(
@@ -86,7 +86,7 @@ impl Pings {
             let least = session.sender.round_trip.timeout();
             let wait = least.saturating_mul(2 << ping.attempts.min(16)).min(MAX_WAIT).max(least);
             (ping.attempts, ping.sent) = (ping.attempts + 1, Some((token, now)));
-            ping.next_try = (!ping.options.probe).then_some(now + wait);
+            ping.next_try = (!ping.probe).then_some(now + wait);
         }
     }
 
@@ -98,10 +98,11 @@ impl Pings {
         token: u32,
         delay: Duration,
     ) {
+        let route = node.route(rail);
         self.end(node, |ping| {
             let (_, sent) = ping.sent.filter(|&(own, _)| own == token)?;
             let round_trip = now.saturating_duration_since(sent).saturating_sub(delay);
-            Some(Ok(Pong { via: rail.into(), round_trip, attempts: ping.attempts }))
+            Some(Ok(Pong { route: route.clone(), round_trip, attempts: ping.attempts }))
         });
     }
 

@@ -1,6 +1,6 @@
 //! A node's datagram endpoints, and which of a peer's each one talks to.
 
-use std::{cmp::Reverse, net::SocketAddr};
+use std::{cmp::Reverse, fmt, net::SocketAddr};
 
 use crate::{
     PortName, QpNumber,
@@ -64,6 +64,17 @@ impl RailAddress {
     }
 }
 
+impl fmt::Display for RailAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Udp(address) => address.fmt(f),
+            Self::Roce { gid, qp, .. } | Self::InfiniBand { gid, qp, .. } => {
+                write!(f, "{gid} QP {qp}")
+            }
+        }
+    }
+}
+
 /// A UD queue pair on one port, or the UDP socket.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rail {
@@ -113,11 +124,11 @@ impl Rail {
 
 /// A rail here and one there, or the direct stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Route {
+pub(super) struct Way {
     pub local: RailId,
     pub remote: RailId,
 }
 
-impl Route {
+impl Way {
     pub(super) const STREAM: Self = Self { local: RailId::STREAM, remote: RailId::STREAM };
 }

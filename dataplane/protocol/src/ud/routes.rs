@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use super::{
     PathState, PathStatus,
-    rail::{MIN_MTU, Rail, RailAddress, RailId, RemoteRail, Route},
+    node::Node,
+    rail::{MIN_MTU, Rail, RailAddress, RailId, RemoteRail, Way},
 };
 use crate::PortName;
 
@@ -25,7 +26,7 @@ const MAX_INTERVAL: Duration = Duration::from_secs(2);
 pub(super) const PROBE_TOKEN: u32 = 1 << 31;
 
 struct Path {
-    route: Route,
+    route: Way,
     /// The smaller of the two rails' MTUs.
     negotiated: u16,
     mtu: u16,
@@ -77,7 +78,7 @@ impl Routes {
         rails.sort_by_key(|rail| (rail.port.is_none(), rail.port.as_ref() != preferred));
         let path = |rail: &Rail| {
             let remote = rail.partner(&remotes)?;
-            let route = Route { local: rail.id, remote: remote.id };
+            let route = Way { local: rail.id, remote: remote.id };
             let negotiated = rail.mtu.min(remote.mtu);
             let (mtu, state) = (negotiated.min(ASSUMED_MTU), PathState::Untested);
             Some(Path { route, negotiated, mtu, state, evidence: 0 })
@@ -92,8 +93,8 @@ impl Routes {
         &self.remotes
     }
 
-    pub(super) fn current(&self) -> Route {
-        self.paths.get(self.current).map_or(Route::STREAM, |path| path.route)
+    pub(super) fn current(&self) -> Way {
+        self.paths.get(self.current).map_or(Way::STREAM, |path| path.route)
     }
 
     /// `None` on the stream.
@@ -110,7 +111,7 @@ impl Routes {
         self.needs_stream
     }
 
-    pub(super) fn over(&self, local: RailId) -> Option<Route> {
+    pub(super) fn over(&self, local: RailId) -> Option<Way> {
         self.paths.iter().map(|path| path.route).find(|route| route.local == local)
     }
 
@@ -148,7 +149,8 @@ impl Routes {
     /// Returns the path if this shows it to be a black hole for larger packets.
     pub(super) fn handle_pong(
         &mut self,
-        route: Route,
+        node: &Node,
+        route: Way,
         token: u32,
         size: u16,
     ) -> Option<PathStatus> {
@@ -170,7 +172,7 @@ impl Routes {
             return None;
         }
         path.evidence = path.evidence.saturating_add(1);
-        (path.evidence == BLACK_HOLE_EVIDENCE).then(|| self.status(index))?
+        (path.evidence == BLACK_HOLE_EVIDENCE).then(|| self.status(node, index))?
     }
 
     /// Ends a round and starts the next, by calling `probe` with each route, token and size.
@@ -178,7 +180,7 @@ impl Routes {
         &mut self,
         now: Instant,
         (patience, stream_is_open): (Duration, bool),
-        mut probe: impl FnMut(Route, u32, u16),
+        mut probe: impl FnMut(Way, u32, u16),
     ) {
         if self.next_round.take_if(|round| *round <= now).is_none() {
             return;
@@ -207,15 +209,15 @@ impl Routes {
         self.interval = (2 * self.interval).min(MAX_INTERVAL);
     }
 
-    pub(super) fn statuses(&self) -> Vec<PathStatus> {
-        (0..self.paths.len()).filter_map(|index| self.status(index)).collect()
+    pub(super) fn statuses(&self, node: &Node) -> Vec<PathStatus> {
+        (0..self.paths.len()).filter_map(|index| self.status(node, index)).collect()
     }
 
-    fn status(&self, index: usize) -> Option<PathStatus> {
+    fn status(&self, node: &Node, index: usize) -> Option<PathStatus> {
         let Path { route, negotiated, mtu, state, evidence } = self.paths[index];
         Some(PathStatus {
-            rail: route.local,
-            address: self.address(route.remote)?,
+            route: node.route(route.local),
+            address: self.address(route.remote)?.to_string(),
             state,
             negotiated_mtu: negotiated,
             mtu,

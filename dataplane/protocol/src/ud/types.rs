@@ -1,6 +1,7 @@
 //! What goes into the engine, and what comes out.
 
 use std::{
+    fmt,
     net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
@@ -9,10 +10,10 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    Failure, Refusal, SendFailure,
+    Failure, PathStatus, Refusal, SendFailure,
     rail::{RailAddress, RailId},
 };
-use crate::{PortName, stream::PoolStatus};
+use crate::PortName;
 
 /// The longest message.
 pub const MAX_MESSAGE: usize = 64 << 20;
@@ -90,39 +91,64 @@ pub struct Message {
     pub data: Bytes,
 }
 
-/// What carries a peer's packets from this node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Via {
-    Rail(RailId),
+/// What carries packets from this node to a peer.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Route {
+    /// This port's UD queue pair.
+    Verbs(Arc<PortName>),
+    /// The UDP socket.
+    Udp,
+    /// The peer's direct TCP stream.
+    #[default]
     Stream,
 }
 
-impl From<RailId> for Via {
-    fn from(rail: RailId) -> Self {
-        if rail == RailId::STREAM { Self::Stream } else { Self::Rail(rail) }
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Verbs(port) => write!(f, "verbs {port}"),
+            Self::Udp => f.write_str("udp"),
+            Self::Stream => f.write_str("stream"),
+        }
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A message is in its target's inbox.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Delivery {
     /// The route in use when the peer confirmed it.
-    pub via: Via,
+    pub route: Route,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// How to ping a peer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct PingOptions {
-    /// Only over this rail, whatever the peer's route.
-    pub rail: Option<RailId>,
-    /// A probe is never sent again.
+    /// Only over this port or UDP, whatever the peer's own route is.
+    pub route: Option<Route>,
+    /// Makes it a probe, which is never sent again.
     pub probe: bool,
+    /// How long to wait, first contact included: 5 s by default.
     pub timeout: Duration,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+impl Default for PingOptions {
+    fn default() -> Self {
+        Self { route: None, probe: false, timeout: Duration::from_secs(5) }
+    }
+}
+
+/// The answer to a ping.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Pong {
-    pub via: Via,
-    /// Less the time that the answer waited in the peer's engine.
+    /// The way that it went and came.
+    pub route: Route,
+    /// That of the last attempt, less the time that the answer waited in the peer's engine.
     pub round_trip: Duration,
+    /// How often it was sent.
     pub attempts: u32,
 }
 
@@ -166,135 +192,30 @@ pub enum Event {
     },
 }
 
+/// Something that has happened to a peer.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum PeerChange {
-    /// A session has begun. `dialled` is when this node began to dial, if it did.
+    /// A session has begun.
+    #[non_exhaustive]
     Met {
+        /// The peer's, which is different at each of its starts.
         epoch: u64,
-        via: Via,
+        /// The route that is tried first.
+        route: Route,
+        /// When this node began to dial, if it did.
         dialled: Option<Instant>,
     },
     /// The session has ended, or none could be had.
     Ended(Failure),
+    /// Its packets take another route.
+    #[non_exhaustive]
     Moved {
-        from: Via,
-        to: Via,
+        /// The old one.
+        from: Route,
+        /// The new one.
+        to: Route,
     },
-    /// Packets over `mtu` bytes vanish on this path.
+    /// Packets longer than this path's `mtu` vanish on it.
     BlackHole(PathStatus),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PeerState {
-    /// There is no session, and nothing needs one.
-    Idle,
-    Connecting,
-    Connected,
-    /// It did not answer, or refused. The next message tries again.
-    Lost,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PathState {
-    Untested,
-    Working,
-    Silent,
-}
-
-/// From one of this node's rails to one of a peer's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PathStatus {
-    pub rail: RailId,
-    pub address: RailAddress,
-    pub state: PathState,
-    /// The smaller of the two rails' MTUs.
-    pub negotiated_mtu: u16,
-    /// The size in use.
-    pub mtu: u16,
-    pub black_hole: bool,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct PeerStatus {
-    pub name: Arc<str>,
-    pub address: SocketAddr,
-    /// The port that is tried first.
-    pub port: Option<PortName>,
-    /// It made contact itself, and was never added.
-    pub learned: bool,
-    pub state: PeerState,
-    pub session: Option<SessionStatus>,
-    pub unsent_messages: usize,
-    pub messages_delivered: u64,
-    pub messages_received: u64,
-    pub retransmits: u64,
-    pub last_error: Option<(Instant, Failure)>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct SessionStatus {
-    pub epoch: u64,
-    pub via: Via,
-    /// A better route has failed, or the two nodes have no kind of rail in common.
-    pub is_fallback: bool,
-    /// The best first.
-    pub paths: Vec<PathStatus>,
-    pub round_trip: Duration,
-    pub key_id: Option<u8>,
-    pub stream_is_open: bool,
-    pub last_heard: Instant,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Counters {
-    pub messages_delivered: u64,
-    pub messages_timed_out: u64,
-    pub messages_failed: u64,
-    pub messages_cancelled: u64,
-    pub bytes_delivered: u64,
-    pub messages_received: u64,
-    pub bytes_received: u64,
-    /// Incoming messages that had to wait for room.
-    pub pushbacks: u64,
-    pub retransmits: u64,
-    /// Waits for an acknowledgement that ran out.
-    pub timeouts: u64,
-    pub packets_malformed: u64,
-    /// Packets of a session that has ended, or has yet to begin.
-    pub packets_stale: u64,
-    pub packets_unauthenticated: u64,
-    pub route_changes: u64,
-    pub peers_lost: u64,
-    pub dials: u64,
-    pub dials_failed: u64,
-    pub callers_refused: u64,
-    /// Streams that were closed for their bytes, or for taking too long.
-    pub streams_dropped: u64,
-}
-
-/// One rail's packets, or those of all direct streams.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Traffic {
-    pub packets_sent: u64,
-    pub bytes_sent: u64,
-    pub packets_received: u64,
-    pub bytes_received: u64,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Status {
-    pub counters: Counters,
-    pub traffic: Vec<(Via, Traffic)>,
-    /// How many peers are in each [`PeerState`], in its order.
-    pub peers: [usize; 4],
-    pub peers_on_fallback: usize,
-    pub inbox_messages: usize,
-    pub inbox_bytes: u64,
-    pub peers_awaiting_room: usize,
-    pub unsent_messages: usize,
-    pub unsent_bytes: u64,
-    /// Bootstrap, then direct.
-    pub pools: [PoolStatus; 2],
-    pub temporary_streams: usize,
-    pub persistent_streams: usize,
 }

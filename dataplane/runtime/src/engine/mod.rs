@@ -18,14 +18,13 @@ use std::{
 
 use weft_protocol::endpoint::ReceiveBudget;
 
-pub(crate) use self::scheduler::SharedConnection;
-use self::{
-    connections::Connections, listeners::Listener, requests::Requests, scheduler::Scheduler,
-};
+pub(crate) use self::scheduler::{Scheduler, SharedConnection};
+use self::{connections::Connections, listeners::Listener, requests::Requests};
 use crate::{
-    Connection, Events, Id, Stats, WorkerConfig,
+    Connection, Error, Events, Id, Stats, WorkerConfig,
     event::Publisher,
-    transport::{Context, Notice, Stacks},
+    messaging::{self, Messenger},
+    transport::{Context, Notice, Stacks, Token},
 };
 
 /// Readiness events read in one turn.
@@ -81,6 +80,7 @@ pub(crate) struct Engine {
     requests: Requests,
     connections: Connections,
     stacks: Stacks,
+    messenger: Option<Messenger>,
     events: Publisher,
     /// The totals of what has ended. What is live is added when they are read.
     stats: Stats,
@@ -97,6 +97,7 @@ impl Engine {
             poll,
             readiness: mio::Events::with_capacity(EVENT_BATCH),
             stacks: Stacks::new(&context),
+            messenger: None,
             context,
             scheduler: Rc::default(),
             timers: Timers::default(),
@@ -120,6 +121,21 @@ impl Engine {
         self.events.subscribe()
     }
 
+    pub(crate) fn start_messaging(
+        &mut self,
+        config: &messaging::Config,
+    ) -> Result<Messenger, Error> {
+        if self.messenger.is_some() {
+            return Err(Error::Limit { what: "messenger", limit: 1 });
+        }
+        let messenger = Messenger::start(self.context.clone(), self.scheduler(), config)?;
+        Ok(self.messenger.insert(messenger).clone())
+    }
+
+    pub(crate) fn messenger(&self) -> Option<Messenger> {
+        self.messenger.clone()
+    }
+
     /// Does a bounded amount of work without blocking, and says whether there was any traffic.
     pub(crate) fn turn(&mut self, now: Instant) -> io::Result<bool> {
         match self.poll.poll(&mut self.readiness, Some(Duration::ZERO)) {
@@ -127,10 +143,16 @@ impl Engine {
             result => result?,
         }
         for event in &self.readiness {
-            self.stacks.handle_ready(now, (event.token().0 as u64).into());
+            match ((event.token().0 as u64).into(), &self.messenger) {
+                (Token::Messaging(token), Some(messenger)) => {
+                    messenger.driver().handle_ready(token)
+                }
+                (token, _) => self.stacks.handle_ready(now, token),
+            }
         }
         self.stacks.poll(now);
         let mut active = self.context.has_notices() || !self.readiness.is_empty();
+        active |= self.messenger.as_ref().is_some_and(|messenger| messenger.driver().turn(now));
         self.handle_notices(now);
         while let Some(timer) = self.timers.pop_due(now) {
             match timer {
@@ -154,10 +176,13 @@ impl Engine {
         self.stacks.prepare_to_sleep()
             && !self.context.has_notices()
             && self.scheduler.waiting() == 0
+            && self.messenger.as_ref().is_none_or(|messenger| messenger.driver().prepare_to_sleep())
     }
 
     pub(crate) fn poll_timeout(&self) -> Option<Instant> {
-        self.timers.next().into_iter().chain(self.stacks.poll_timeout()).min()
+        let messaging =
+            self.messenger.as_ref().and_then(|messenger| messenger.driver().poll_timeout());
+        [self.timers.next(), self.stacks.poll_timeout(), messaging].into_iter().flatten().min()
     }
 
     /// Closes every listener and begins to close every connection, which it returns.

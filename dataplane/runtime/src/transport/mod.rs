@@ -1,7 +1,7 @@
 //! What the engine needs from a transport. Transports move bytes and report what they see; every
 //! decision is the engine's, or a state machine's.
 
-mod sockets;
+pub(crate) mod sockets;
 #[cfg(feature = "rdma")]
 mod verbs;
 #[cfg(not(feature = "rdma"))]
@@ -142,6 +142,7 @@ pub(crate) enum Token {
     Listener(u64),
     /// The verbs stack's own descriptors.
     Verbs(u64),
+    Messaging(u64),
 }
 
 impl From<Token> for u64 {
@@ -150,6 +151,7 @@ impl From<Token> for u64 {
             Token::Connection(number) => number << 2,
             Token::Listener(number) => number << 2 | 1,
             Token::Verbs(number) => number << 2 | 2,
+            Token::Messaging(number) => number << 2 | 3,
         }
     }
 }
@@ -159,7 +161,8 @@ impl From<u64> for Token {
         match bits & 3 {
             0 => Self::Connection(bits >> 2),
             1 => Self::Listener(bits >> 2),
-            _ => Self::Verbs(bits >> 2),
+            2 => Self::Verbs(bits >> 2),
+            _ => Self::Messaging(bits >> 2),
         }
     }
 }
@@ -173,9 +176,9 @@ impl From<Token> for mio::Token {
 
 /// What the engine shares with its transports.
 pub(crate) struct Context {
-    registry: mio::Registry,
+    pub(crate) registry: mio::Registry,
     #[cfg_attr(not(feature = "rdma"), expect(dead_code, reason = "only verbs needs paths"))]
-    sa: Option<Sa>,
+    pub(crate) sa: Option<Sa>,
     last_sequence: Cell<u64>,
     /// Emptied on every turn, and each transport bounds what it adds in one.
     notices: RefCell<VecDeque<Notice>>,
@@ -230,6 +233,7 @@ impl Stacks {
         match token {
             Token::Verbs(_) => self.verbs.handle_ready(now, token),
             Token::Connection(_) | Token::Listener(_) => self.sockets.handle_ready(now, token),
+            Token::Messaging(_) => {}
         }
     }
 

@@ -14,7 +14,8 @@ use crate::{
     PortName,
     ud::{
         CallError, Failure, Keyring, Loan, MAX_MESSAGE, MAX_RAILS, MESSAGE_OVERHEAD, MIN_MTU,
-        Message, PeerId, PeerStatus, PingId, PingOptions, Rail, RailId, SendId, Status,
+        Message, PeerId, PeerState, PeerStatus, PingId, PingOptions, Rail, RailId, Route, SendId,
+        Status,
         auth::SessionKeys,
         frame::Envelope,
         is_valid_name,
@@ -37,7 +38,7 @@ impl Engine {
             return;
         }
         self.goodbyes.retain(|(id, ..)| rails.iter().any(|rail| rail.id == *id));
-        self.node.rails = rails;
+        self.node.set_rails(rails);
         for id in self.peer_ids() {
             self.reroute(now, id);
             self.peers[id.slot as usize].is_outdated = true;
@@ -108,9 +109,14 @@ impl Engine {
         Ok(())
     }
 
+    /// Takes no more messages or pings, and goes on with those that it has.
+    pub fn refuse_calls(&mut self) {
+        self.refuses_calls = true;
+    }
+
     /// Says goodbye to every peer, and takes no more work. The goodbyes have yet to be sent.
     pub fn stop(&mut self, now: Instant) {
-        self.is_stopping = true;
+        (self.refuses_calls, self.is_stopping) = (true, true);
         for id in self.peer_ids() {
             self.dismiss(now, id, Failure::Stopped);
         }
@@ -161,12 +167,17 @@ impl Engine {
         name: &str,
         options: PingOptions,
     ) -> Result<PingId, CallError> {
+        let rail_of = |route: &Route| {
+            let rail = self.node.rails.iter().find(|rail| self.node.route(rail.id) == *route);
+            rail.map(|rail| rail.id).ok_or(CallError::UnknownRail)
+        };
+        let rail = options.route.as_ref().map(rail_of).transpose()?;
         let id = PingId(self.next_serial());
         let peer = self.usable_peer(name)?;
         if peer.pings.len() >= MAX_PINGS {
             return Err(CallError::QueueFull);
         }
-        peer.pings.push(now, id, options, now + options.timeout.min(MAX_TIMEOUT));
+        peer.pings.push(now, id, (rail, options.probe), now + options.timeout.min(MAX_TIMEOUT));
         let peer = peer.id;
         self.settle(now, peer);
         Ok(id)
@@ -191,13 +202,22 @@ impl Engine {
     }
 
     pub fn peer(&self, name: &str) -> Option<PeerStatus> {
-        self.names.get(name).map(|id| self.peers[id.slot as usize].status())
+        self.names.get(name).map(|id| self.peers[id.slot as usize].status(&self.node))
     }
 
     /// By name, from the one after `after`.
     pub fn peers(&self, after: &str) -> impl Iterator<Item = PeerStatus> {
         let names = self.names.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
-        names.map(|(_, id)| self.peers[id.slot as usize].status())
+        names.map(|(_, id)| self.peers[id.slot as usize].status(&self.node))
+    }
+
+    /// For when the rails' receive queues change.
+    pub fn set_receive_window(&mut self, bytes: u32) {
+        self.node.config.receive_window = bytes;
+    }
+
+    pub fn keys(&self) -> &Keyring {
+        &self.node.keys
     }
 
     pub fn unsent_messages(&self) -> usize {
@@ -205,17 +225,22 @@ impl Engine {
     }
 
     pub fn status(&self) -> Status {
-        let (mut peers, mut peers_on_fallback) = ([0; 4], 0);
+        let states =
+            [PeerState::Idle, PeerState::Connecting, PeerState::Connected, PeerState::Lost];
+        let (mut peers, mut peers_on_fallback) = (states.map(|state| (state, 0)).to_vec(), 0);
         for (_, peer) in &self.peers {
-            peers[peer.state() as usize] += 1;
+            peers[peer.state() as usize].1 += 1;
             peers_on_fallback +=
                 usize::from(peer.session.as_ref().is_some_and(|s| s.routes.is_fallback()));
         }
         let (node, (temporary_streams, persistent_streams)) = (&self.node, self.streams.counts());
         let rails = node.rails.iter().map(|rail| rail.id).chain([RailId::STREAM]);
+        let [bootstrap_pool, direct_pool] = self.streams.pools();
         Status {
             counters: node.counters,
-            traffic: rails.map(|rail| (rail.into(), self.traffic[usize::from(rail.0)])).collect(),
+            traffic: rails
+                .map(|rail| (node.route(rail), self.traffic[usize::from(rail.0)]))
+                .collect(),
             peers,
             peers_on_fallback,
             inbox_messages: node.inbox.len(),
@@ -223,7 +248,8 @@ impl Engine {
             peers_awaiting_room: node.inbox.waiting_peers(),
             unsent_messages: node.unsent_messages,
             unsent_bytes: node.unsent_bytes,
-            pools: self.streams.pools(),
+            bootstrap_pool,
+            direct_pool,
             temporary_streams,
             persistent_streams,
         }
@@ -290,7 +316,7 @@ impl Engine {
 
     fn usable_peer(&mut self, name: &str) -> Result<&mut Peer, CallError> {
         let id = self.names.get(name).ok_or(CallError::UnknownPeer)?;
-        if self.is_stopping {
+        if self.refuses_calls {
             Err(CallError::Stopping)
         } else {
             Ok(&mut self.peers[id.slot as usize])

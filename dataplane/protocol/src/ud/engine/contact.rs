@@ -171,8 +171,9 @@ impl Engine {
                 let (epoch, round_trip) = (theirs.epoch, now.saturating_duration_since(since));
                 let identity = (id, peer.name.clone(), peer.port.as_ref());
                 let session = Session::new(now, &self.node, identity, keys, theirs, round_trip);
-                let (via, dialled) = (session.routes.current().local.into(), peer.dialler.since);
-                self.node.report(&peer.name, PeerChange::Met { epoch, via, dialled });
+                let (route, dialled) =
+                    (self.node.route(session.routes.current().local), peer.dialler.since);
+                self.node.report(&peer.name, PeerChange::Met { epoch, route, dialled });
                 (peer.session, peer.is_lost) = (Some(Box::new(session)), false);
                 peer.dialler.handle_success();
             }

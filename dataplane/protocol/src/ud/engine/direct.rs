@@ -9,8 +9,8 @@ use super::{
 use crate::{
     stream::{MAX_FRAME, StreamId, Streams},
     ud::{
-        Failure, MIN_MTU, PeerId, RailId, packet::Body, peer::Dial, rail::Route,
-        routes::PROBE_TOKEN, session::Control,
+        Failure, MIN_MTU, PeerId, RailId, packet::Body, peer::Dial, rail::Way, routes::PROBE_TOKEN,
+        session::Control,
     },
 };
 
@@ -85,7 +85,7 @@ impl Engine {
         if let Some(&Role::Direct { dialled_here: old, .. }) = rival {
             if old != dialled_here && old == this_node_wins {
                 // If the peer dialled because the old one is dead, writing to it will show that.
-                session.push_control(Route::STREAM, Control::Ping { token: PROBE_TOKEN, size: 0 });
+                session.push_control(Way::STREAM, Control::Ping { token: PROBE_TOKEN, size: 0 });
                 self.close_stream(now, stream, None);
                 return self.settle(now, id);
             }

@@ -46,6 +46,7 @@ pub struct Engine {
     /// For a stream's frames, in and out.
     incoming: Vec<u8>,
     outgoing: Vec<u8>,
+    refuses_calls: bool,
     is_stopping: bool,
 }
 
@@ -67,6 +68,7 @@ impl Engine {
             dials: 0,
             incoming: Vec::new(),
             outgoing: Vec::new(),
+            refuses_calls: false,
             is_stopping: false,
         }
     }

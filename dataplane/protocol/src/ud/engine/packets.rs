@@ -7,7 +7,7 @@ use crate::ud::{
     Failure, MAX_RAILS, MIN_MTU, PeerId, RailId, Transmit,
     outbox::Aftermath,
     packet::{Body, Header},
-    rail::Route,
+    rail::Way,
     routes::PROBE_TOKEN,
     session::{Burst, Control},
 };
@@ -147,8 +147,7 @@ impl Engine {
                 peer.pings.handle_pong(now, node, rail, token, delay)
             }
             Body::End { undelivered } => {
-                let aftermath =
-                    Aftermath::StoppedAt(undelivered, session.routes.current().local.into());
+                let aftermath = Aftermath::StoppedAt(undelivered, session.routes.current().local);
                 peer.dialler.back_off(now, node);
                 self.end(now, id, Failure::Left, aftermath);
             }
@@ -163,7 +162,7 @@ impl Engine {
         let (route, mut buffer) = (session.routes.current(), [0; MIN_MTU as usize]);
         let body = Body::End { undelivered: session.intake.first_undelivered() };
         let length = session.write(route.local, body, &mut buffer);
-        if route == Route::STREAM {
+        if route == Way::STREAM {
             self.streams.send_to(id.slot, &buffer[..length]);
         } else if let Some(address) = session.routes.address(route.remote)
             && self.goodbyes.len() < self.node.config.max_peers

@@ -9,7 +9,7 @@ use crate::ud::{
     node::Node,
     outbox::Outbox,
     packet::{Ack, Gaps},
-    rail::{RailId, Route},
+    rail::{RailId, Way},
     receiver::MAX_SPAN,
 };
 
@@ -23,11 +23,11 @@ impl Session {
         now: Instant,
         local: RailId,
         remote: RailId,
-    ) -> Route {
+    ) -> Way {
         self.timers.last_heard = now;
         match local {
-            RailId::STREAM => Route::STREAM,
-            _ if self.routes.address(remote).is_some() => Route { local, remote },
+            RailId::STREAM => Way::STREAM,
+            _ if self.routes.address(remote).is_some() => Way { local, remote },
             _ => self.route,
         }
     }
@@ -43,7 +43,7 @@ impl Session {
         &mut self,
         now: Instant,
         (node, outbox): (&mut Node, &mut Outbox),
-        route: Route,
+        route: Way,
         position: (u32, u64),
         bytes: &[u8],
     ) -> Result<(), Violation> {
@@ -65,10 +65,10 @@ impl Session {
         &mut self,
         now: Instant,
         node: &mut Node,
-        route: Route,
+        route: Way,
         (token, size): (u32, u16),
     ) {
-        if let Some(path) = self.routes.handle_pong(route, token, size) {
+        if let Some(path) = self.routes.handle_pong(node, route, token, size) {
             node.report(&self.name, PeerChange::BlackHole(path));
         }
         self.follow_route(now, node);
@@ -107,9 +107,7 @@ impl Session {
             Frame::Complete { number } => intake.handle_complete(node, number)?,
             Frame::Cancel { number } => intake.handle_cancel(node, number, out),
             Frame::Reply { number } => outbox.handle_reply(number)?,
-            Frame::DataOk { number } => {
-                outbox.handle_data_ok(node, number, self.route.local.into())?
-            }
+            Frame::DataOk { number } => outbox.handle_data_ok(node, number, self.route.local)?,
             Frame::Dropped { number } => outbox.handle_dropped(node, number)?,
             Frame::Keepalive => {}
         }

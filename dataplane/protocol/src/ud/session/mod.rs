@@ -22,7 +22,7 @@ use super::{
     intake::Intake,
     node::Node,
     packet::DATA_HEADER_LEN,
-    rail::{RemoteRail, Route},
+    rail::{RemoteRail, Way},
     receiver::Receiver,
     routes::Routes,
     sender::Sender,
@@ -54,10 +54,10 @@ pub(super) struct Session {
     pub intake: Intake,
     pub routes: Routes,
     /// The route that `sender` is set up for.
-    route: Route,
+    route: Way,
     /// Acknowledgements go back the way that data came, so each side tests its own route.
-    reply_route: Route,
-    controls: VecDeque<(Route, Control)>,
+    reply_route: Way,
+    controls: VecDeque<(Way, Control)>,
     timers: timers::Timers,
     /// The last ATTACH counts that were sent and taken.
     pub attaches: (u32, u32),
@@ -83,7 +83,7 @@ impl Session {
             remote_epoch: remote.epoch,
             remote_nonce: remote.nonce,
             remote_slot: remote.slot,
-            sender: Sender::new(now, round_trip, capacity(&routes, &keys), route == Route::STREAM),
+            sender: Sender::new(now, round_trip, capacity(&routes, &keys), route == Way::STREAM),
             keys,
             receiver: Receiver::new(now),
             parser: Parser::default(),
@@ -124,12 +124,12 @@ impl Session {
     /// What the socket had taken may be lost with it.
     pub(super) fn handle_stream_closed(&mut self, now: Instant) {
         self.stream_is_open = false;
-        if self.route == Route::STREAM {
+        if self.route == Way::STREAM {
             self.sender.change_route(now, self.sender.capacity(), true);
         }
     }
 
-    pub(super) fn push_control(&mut self, route: Route, control: Control) {
+    pub(super) fn push_control(&mut self, route: Way, control: Control) {
         if self.controls.len() < MAX_CONTROLS {
             self.controls.push_back((route, control));
         }
@@ -141,12 +141,12 @@ impl Session {
         node.early_budget += self.receiver.held();
     }
 
-    pub(super) fn status(&self) -> SessionStatus {
+    pub(super) fn status(&self, node: &Node) -> SessionStatus {
         SessionStatus {
             epoch: self.remote_epoch,
-            via: self.route.local.into(),
+            route: node.route(self.route.local),
             is_fallback: self.routes.is_fallback(),
-            paths: self.routes.statuses(),
+            paths: self.routes.statuses(node),
             round_trip: self.sender.round_trip.smoothed(),
             key_id: Some(self.keys.sending_id()).filter(|&id| id != 0),
             stream_is_open: self.stream_is_open,
@@ -160,9 +160,9 @@ impl Session {
         if route == self.route {
             return self.sender.set_capacity(now, capacity);
         }
-        self.sender.change_route(now, capacity, route == Route::STREAM);
+        self.sender.change_route(now, capacity, route == Way::STREAM);
         self.timers.restart_silence();
-        let (from, to) = (self.route.local.into(), route.local.into());
+        let (from, to) = (node.route(self.route.local), node.route(route.local));
         self.route = route;
         if from != to {
             node.counters.route_changes += 1;

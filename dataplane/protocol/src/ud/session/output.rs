@@ -7,12 +7,12 @@ use crate::ud::{
     node::Node,
     outbox::Outbox,
     packet::{Body, Gaps, Header, MAX_GAPS},
-    rail::{RailId, Route},
+    rail::{RailId, Way},
 };
 
 /// Packets of one size, but for the last.
 pub(in crate::ud) struct Burst {
-    pub route: Route,
+    pub route: Way,
     pub length: usize,
     pub segment: usize,
 }

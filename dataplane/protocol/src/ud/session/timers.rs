@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{Control, MAX_CONTROLS, Session};
-use crate::ud::{Event, Failure, frame::Frame, node::Node, outbox::Outbox, rail::Route};
+use crate::ud::{Event, Failure, frame::Frame, node::Node, outbox::Outbox, rail::Way};
 
 /// Without progress for this long, a route is in doubt. A busy host can be late by less.
 const SILENCE: Duration = Duration::from_millis(500);
@@ -64,7 +64,7 @@ impl Session {
     ) -> Option<Instant> {
         let (keepalive, timers) = (self.keepalive_time(outbox), &mut self.timers);
         if self.sender.unacknowledged() > 0 {
-            let least = if self.route == Route::STREAM { STREAM_SILENCE } else { SILENCE };
+            let least = if self.route == Way::STREAM { STREAM_SILENCE } else { SILENCE };
             timers.waiting_since.get_or_insert(now);
             timers
                 .silence
@@ -113,7 +113,7 @@ impl Session {
             let (rail, address) = (self.route.local, self.routes.address(self.route.remote));
             node.events.extend(address.map(|address| Event::Silent { rail, address }));
         }
-        let redial = is_silent && self.route == Route::STREAM;
+        let redial = is_silent && self.route == Way::STREAM;
         if !self.is_idle() {
             self.probe(now, node);
         }

@@ -148,7 +148,7 @@ fn keys_rotate_under_traffic_without_ending_the_session() {
         let id = network.send(0, 1, 1, 1 << 20);
         network.run(MILLI / 4);
         network.call(host, |engine, now| engine.set_keys(now, keyring(ids)));
-        assert_eq!(network.outcome(0, id), Ok(Delivery { via: Via::Rail(UDP) }));
+        assert_eq!(network.outcome(0, id), Ok(Delivery { route: Route::Udp }));
         assert_eq!(network.take_tags(1), [1]);
     }
     assert_eq!([network.session(0, 1).key_id, network.session(1, 0).key_id], [Some(2); 2]);

@@ -18,7 +18,7 @@ fn a_message_has_its_envelope_and_a_gather_list_is_one_message() {
         [0, 0, 1, 300, 40_000, 100_000].windows(2).map(|cut| whole.slice(cut[0]..cut[1])).collect();
     let id =
         network.call(0, |engine, now| engine.send(now, &name(1), (9, 5), parts, MINUTE)).unwrap();
-    assert_eq!(network.outcome(0, id), Ok(Delivery { via: Via::Rail(UDP) }));
+    assert_eq!(network.outcome(0, id), Ok(Delivery { route: Route::Udp }));
     assert_eq!(network.take(1), None, "it is on another channel");
     let message = network.call(1, |engine, _| engine.borrow_message(9, Some(5))).unwrap().message;
     assert_eq!(
@@ -185,7 +185,7 @@ fn a_ping_is_sent_again_and_a_probe_is_not() {
         let mut first = true;
         network.filter = Box::new(move |_| !std::mem::take(&mut first));
         let round_trip = 2 * (network.link.delay + network.link.service);
-        let answered = Ok(Pong { via: Via::Rail(UDP), round_trip, attempts: 2 });
+        let answered = Ok(Pong { route: Route::Udp, round_trip, attempts: 2 });
         let unanswered = Err(Failure::TimedOut(Stall::NoAnswer));
         assert_eq!(network.ping(0, 1, None, probe), if probe { unanswered } else { answered });
         network.run(SECOND);

@@ -28,6 +28,10 @@ fn data(seed: u64, length: usize) -> Bytes {
     bytes.into()
 }
 
+fn verbs(rail: RailId) -> Route {
+    Route::Verbs(crate::PortName { device: format!("sim{}", rail.0), number: 1 }.into())
+}
+
 fn stopped(hosts: usize, ports: u8) -> Network {
     Network::new(Instant::now(), 1, hosts, ports)
 }
@@ -79,12 +83,12 @@ impl Network {
     }
 
     /// Sends a message, checks that it arrives, and returns its route.
-    fn deliver(&mut self, from: usize, to: usize, length: usize) -> Via {
+    fn deliver(&mut self, from: usize, to: usize, length: usize) -> Route {
         let tag = self.rng.u64(..);
         let id = self.send(from, to, tag, length);
         let delivery = self.outcome(from, id).unwrap();
         assert_eq!(self.take_tags(to), [tag]);
-        delivery.via
+        delivery.route
     }
 
     fn take(&mut self, host: usize) -> Option<Message> {
@@ -113,7 +117,7 @@ impl Network {
         rail: Option<RailId>,
         probe: bool,
     ) -> Result<Pong, Failure> {
-        let options = PingOptions { rail, probe, timeout: 5 * SECOND };
+        let options = PingOptions { route: rail.map(verbs), probe, ..PingOptions::default() };
         let wanted = self.call(from, |engine, now| engine.ping(now, &name(to), options)).unwrap();
         let result = |network: &Network| {
             network.hosts[from].events.iter().rev().find_map(|event| match event {
@@ -153,7 +157,10 @@ impl Network {
             let status = self.engine(host).status();
             let held = (status.inbox_bytes, status.unsent_bytes, status.peers_awaiting_room);
             assert_eq!((held, status.temporary_streams), ((0, 0, 0), 0), "{status:?}");
-            assert_eq!(status.pools.map(|pool| pool.lent + pool.idle), [0, 0]);
+            assert_eq!(
+                [status.bootstrap_pool, status.direct_pool].map(|pool| pool.lent + pool.idle),
+                [0, 0]
+            );
             assert_eq!(self.engine(host).poll_timeout(), None, "{status:?}");
             self.engine(host).assert_holds_nothing();
         }

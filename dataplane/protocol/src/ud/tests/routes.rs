@@ -9,7 +9,7 @@ fn sizes_around_each_boundary_arrive(network: &mut Network) {
         for length in overheads.iter().flat_map(|less| boundary - less - 1..=boundary - less + 1) {
             assert_eq!(
                 [network.deliver(0, 1, length), network.deliver(1, 0, length)],
-                [Via::Rail(FIRST); 2]
+                [FIRST; 2].map(verbs)
             );
         }
     }
@@ -40,16 +40,18 @@ fn a_link_that_drops_large_packets_is_named_and_used_for_smaller_ones() {
         network.filter = Box::new(move |datagram| datagram.bytes.len() <= limit);
         sizes_around_each_boundary_arrive(&mut network);
         network.run(8 * SECOND);
-        let path = network.session(0, 1).paths[0];
+        let path = network.session(0, 1).paths.remove(0);
         assert_eq!((path.black_hole, path.mtu, path.negotiated_mtu), (true, mtu, 4096));
-        let named =
-            network.changes(0).into_iter().filter(|change| *change == PeerChange::BlackHole(path));
+        let named = network
+            .changes(0)
+            .into_iter()
+            .filter(|change| *change == PeerChange::BlackHole(path.clone()));
         assert_eq!(named.count(), 1);
 
         network.filter = Box::new(|_| true);
         network.deliver(0, 1, 0);
         network.run(3 * SECOND);
-        let path = network.session(0, 1).paths[0];
+        let path = network.session(0, 1).paths.remove(0);
         assert_eq!((path.black_hole, path.mtu), (false, 4096));
     }
 }
@@ -59,15 +61,18 @@ fn a_transfer_moves_down_the_rails_to_the_stream_and_back() {
     let mut network = running(2, 2);
     network.link.service = MILLI / 10;
     let ids: Vec<_> = (0..40).map(|tag| network.send(0, 1, tag, 500_000)).collect();
-    let routes = [Via::Rail(FIRST), Via::Rail(SECOND_RAIL), Via::Rail(UDP), Via::Stream];
+    let routes = [verbs(FIRST), verbs(SECOND_RAIL), Route::Udp, Route::Stream];
     let mut blocked = Vec::new();
     for (step, rail) in [FIRST, SECOND_RAIL, UDP].into_iter().enumerate() {
-        assert_eq!(network.outcome(0, ids[10 * step + 5]), Ok(Delivery { via: routes[step] }));
+        assert_eq!(
+            network.outcome(0, ids[10 * step + 5]),
+            Ok(Delivery { route: routes[step].clone() })
+        );
         blocked.push(rail);
         let blocked = blocked.clone();
         network.filter = Box::new(move |datagram| !blocked.contains(&datagram.rail));
     }
-    assert_eq!(network.outcome(0, ids[39]), Ok(Delivery { via: Via::Stream }));
+    assert_eq!(network.outcome(0, ids[39]), Ok(Delivery { route: Route::Stream }));
     assert_eq!(network.take_tags(1), (0..40).collect::<Vec<_>>());
     assert!(network.session(0, 1).is_fallback);
     assert!(
@@ -79,7 +84,7 @@ fn a_transfer_moves_down_the_rails_to_the_stream_and_back() {
 
     network.filter = Box::new(|_| true);
     network.run(3 * SECOND);
-    assert_eq!(network.deliver(0, 1, 100_000), Via::Rail(FIRST));
+    assert_eq!(network.deliver(0, 1, 100_000), verbs(FIRST));
     assert!(!network.session(0, 1).is_fallback);
     network.assert_comes_to_rest();
 }
@@ -90,7 +95,7 @@ fn a_stream_that_is_cut_is_dialled_again_and_loses_nothing() {
     network.filter = Box::new(|_| false);
     let ids: Vec<_> = (0..20).map(|tag| network.send(0, 1, tag, 3 << 20)).collect();
     for id in ids {
-        assert_eq!(network.outcome(0, id), Ok(Delivery { via: Via::Stream }));
+        assert_eq!(network.outcome(0, id), Ok(Delivery { route: Route::Stream }));
         network.cut_streams();
     }
     assert_eq!(network.take_tags(1), (0..20).collect::<Vec<_>>());
@@ -131,24 +136,23 @@ fn a_peer_or_a_ping_can_be_given_a_port() {
     let mut network = network.started();
     let port = Some("sim2:1".parse().unwrap());
     network.call(0, |engine, now| engine.add_peer(now, &name(1), address(1), port)).unwrap();
-    assert_eq!(network.deliver(0, 1, 10), Via::Rail(SECOND_RAIL));
+    assert_eq!(network.deliver(0, 1, 10), verbs(SECOND_RAIL));
     network.filter = Box::new(|datagram| (datagram.to, datagram.rail) != (1, RailId(3)));
-    assert_eq!(network.ping(0, 1, Some(RailId(3)), true).unwrap().via, Via::Rail(RailId(3)));
+    assert_eq!(network.ping(0, 1, Some(RailId(3)), true).unwrap().route, verbs(RailId(3)));
     assert_eq!(network.ping(0, 1, Some(FIRST), false), Err(Failure::TimedOut(Stall::NoAnswer)));
-    assert_eq!(network.ping(0, 1, Some(RailId(9)), false), Err(Failure::NoPath));
 }
 
 #[test]
 fn a_rail_that_comes_back_with_another_queue_pair_is_used_again() {
     let mut network = running(2, 1);
-    assert_eq!(network.deliver(0, 1, 10), Via::Rail(FIRST));
+    assert_eq!(network.deliver(0, 1, 10), verbs(FIRST));
     network.run(MINUTE);
     let RailAddress::Roce { qp, .. } = &mut network.hosts[1].rails[0].address else { panic!() };
     qp.0 += 1;
     network.apply_rails(1);
     network.deliver(0, 1, 10);
     network.run(SECOND);
-    assert_eq!(network.deliver(0, 1, 10), Via::Rail(FIRST));
+    assert_eq!(network.deliver(0, 1, 10), verbs(FIRST));
     assert_eq!(network.peer(0, 1).last_error, None);
 }
 
@@ -158,8 +162,9 @@ fn nodes_with_no_kind_of_rail_in_common_use_the_stream() {
     network.hosts[0].rails.remove(0);
     network.hosts[1].rails.remove(1);
     let (began, mut network) = (network.now, network.started());
-    assert_eq!(network.deliver(0, 1, 100_000), Via::Stream);
+    assert_eq!(network.deliver(0, 1, 100_000), Route::Stream);
     assert!(network.now - began < MILLI);
+    assert_eq!(network.ping(1, 0, Some(FIRST), false), Err(Failure::NoPath));
     network.cut_streams();
-    assert_eq!(network.ping(1, 0, None, false).unwrap().via, Via::Stream);
+    assert_eq!(network.ping(1, 0, None, false).unwrap().route, Route::Stream);
 }

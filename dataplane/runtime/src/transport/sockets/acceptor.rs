@@ -9,7 +9,7 @@ use mio::{Interest, net::TcpListener};
 
 use super::{Shared, attempt, greeting::Greeting, new_socket};
 use crate::{
-    BindErrorKind, Protocol,
+    Protocol,
     error::BindProblem,
     transport::{Acceptor, Token},
 };
@@ -18,6 +18,18 @@ use crate::{
 const BATCH: usize = 256;
 /// The kernel lowers this to `net.core.somaxconn`.
 const KERNEL_BACKLOG: usize = 65_535;
+
+pub(crate) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = new_socket(address)?;
+    // A listener must get its port back while its old connections are in TIME_WAIT.
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(true)?;
+    }
+    socket.bind(&address.into())?;
+    socket.listen(KERNEL_BACKLOG as i32)?;
+    Ok(TcpListener::from_std(socket.into()))
+}
 
 pub(super) struct SocketAcceptor {
     shared: Rc<Shared>,
@@ -35,28 +47,12 @@ impl SocketAcceptor {
         protocol: Protocol,
     ) -> Result<Self, BindProblem> {
         let open = || {
-            let socket = new_socket(address)?;
-            // A listener must get its port back while its old connections are in TIME_WAIT.
-            socket.set_reuse_address(true)?;
-            if address.is_ipv6() {
-                socket.set_only_v6(true)?;
-            }
-            socket.bind(&address.into())?;
-            socket.listen(KERNEL_BACKLOG as i32)?;
-            let mut socket = TcpListener::from_std(socket.into());
-            shared.context.registry.register(
-                &mut socket,
-                Token::Listener(listener).into(),
-                Interest::READABLE,
-            )?;
+            let mut socket = listen(address)?;
+            let token = Token::Listener(listener).into();
+            shared.context.registry.register(&mut socket, token, Interest::READABLE)?;
             io::Result::Ok((socket.local_addr()?.port(), socket))
         };
-        let (port, socket) = open().map_err(|error| match error.kind() {
-            ErrorKind::AddrInUse => BindProblem::port_in_use(),
-            ErrorKind::AddrNotAvailable => BindProblem::new(BindErrorKind::AddressNotLocal, error),
-            ErrorKind::PermissionDenied => BindProblem::new(BindErrorKind::PermissionDenied, error),
-            _ => BindProblem::new(BindErrorKind::Other, error),
-        })?;
+        let (port, socket) = open()?;
         Ok(Self { shared, listener, protocol, socket, port })
     }
 

@@ -15,12 +15,13 @@ use std::{
 
 use socket2::{Domain, Socket, Type};
 
+pub(crate) use self::acceptor::listen;
 use self::{acceptor::SocketAcceptor, greeting::Greetings, link::SocketLink};
 use super::{Acceptor, Context, Link, Notice, Stack, Target, Token};
 use crate::{End, Protocol, error::BindProblem};
 
 /// How soon to accept again after running out of descriptors or of room, which no event ends.
-const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+pub(crate) const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 /// One buffer serves every connection's reads, so an idle connection has none.
 const READ_BUFFER: usize = 64 << 10;
 
@@ -101,7 +102,7 @@ impl Stack for SocketStack {
     }
 }
 
-fn new_socket(address: SocketAddr) -> io::Result<Socket> {
+pub(crate) fn new_socket(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     // weft batches its own writes. Accepted sockets inherit this.
     socket.set_tcp_nodelay(true)?;
@@ -109,7 +110,7 @@ fn new_socket(address: SocketAddr) -> io::Result<Socket> {
 }
 
 /// Runs a non-blocking call. `None` means that it would block.
-fn attempt<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<Option<T>> {
+pub(crate) fn attempt<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<Option<T>> {
     loop {
         match call() {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}

@@ -215,7 +215,7 @@ impl Fabric {
                     .filter(|_| removed)
                     .and_then(|mailbox| mailbox.device.borrow().clone())
             }
-            Token::Verbs(_) => None,
+            Token::Verbs(_) | Token::Messaging(_) => None,
         };
         if let Some(name) = device.filter(|_| removed) {
             self.remove_device(&name);

@@ -1,0 +1,123 @@
+use std::{net::SocketAddr, time::Duration};
+
+use weft_protocol::ud;
+
+use super::{Keyring, udp};
+use crate::{Address, Error, PortName};
+
+/// How to start a [`Messenger`](super::Messenger).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// This node's name, by which its peers must add it: letters, digits, `-`, `_` and `.`.
+    pub name: String,
+    /// Where to take streams and UDP. With port 0, the system picks one for both.
+    pub listen: Address,
+    /// The cluster keys. Without one, everything must stay on loopback.
+    pub keys: Keyring,
+    /// Lifts that rule, so that anyone who can reach the node may send it messages.
+    pub allow_unauthenticated: bool,
+    /// Bytes of messages that have arrived or are arriving: 256 MiB by default, and at least 1 MiB.
+    pub inbox: u64,
+    /// Bytes of messages that have yet to end: 256 MiB by default. One message is always taken.
+    pub outbox: u64,
+    /// The most peers, learned ones included: 65,536 by default.
+    pub max_peers: usize,
+    /// How long a peer may go without answering before it is lost: 15 s by default, from 1 s to 1 h.
+    pub peer_timeout: Duration,
+    /// The longest UDP datagram, from 256 to 65,000. By default, what the interface of `listen`
+    /// carries, up to a jumbo frame; on all interfaces, what Ethernet does.
+    pub udp_mtu: Option<u16>,
+    /// The RDMA ports to use. By default all of them, or none if `listen` is on loopback.
+    pub ports: Option<Vec<PortName>>,
+    /// The traffic class of RDMA packets.
+    pub traffic_class: u8,
+}
+
+impl Config {
+    /// The defaults.
+    pub fn new(name: impl Into<String>, listen: Address) -> Self {
+        let ud::Config { inbox, outbox, max_peers, peer_timeout, .. } =
+            ud::Config::new("".into(), 0, SocketAddr::new(listen.ip(), listen.port()));
+        let (keys, allow_unauthenticated, udp_mtu, ports, traffic_class) = Default::default();
+        let name = name.into();
+        Self {
+            name,
+            listen,
+            keys,
+            allow_unauthenticated,
+            inbox,
+            outbox,
+            max_peers,
+            peer_timeout,
+            udp_mtu,
+            ports,
+            traffic_class,
+        }
+    }
+
+    /// Whether this configuration would expose an open node if it had these keys.
+    pub(super) fn check_keys(&self, keys: &Keyring) -> Result<(), Error> {
+        let has_ports = self.ports.as_ref().is_some_and(|ports| !ports.is_empty());
+        let is_exposed = has_ports || !self.listen.ip().is_loopback();
+        match keys.is_empty() && is_exposed && !self.allow_unauthenticated {
+            true => {
+                Err(Error::invalid("keys", "must hold a cluster key for messaging beyond loopback"))
+            }
+            false => Ok(()),
+        }
+    }
+
+    pub(super) fn validate(&self) -> Result<(), Error> {
+        self.listen.validate()?;
+        let patience = Duration::from_secs(1)..=Duration::from_secs(3600);
+        let rules = [
+            (
+                ud::is_valid_name(&self.name),
+                "name",
+                "must be up to 253 letters, digits, `-`, `_` and `.`",
+            ),
+            (self.inbox >= 1 << 20, "inbox", "must be at least 1 MiB"),
+            ((1..=1 << 24).contains(&self.max_peers), "max_peers", "must be from 1 to 16777216"),
+            (patience.contains(&self.peer_timeout), "peer_timeout", "must be from 1 s to 1 h"),
+            (
+                self.udp_mtu.is_none_or(|mtu| (ud::MIN_MTU..=udp::MAX_MTU).contains(&mtu)),
+                "udp_mtu",
+                "must be from 256 to 65000",
+            ),
+        ];
+        match rules.into_iter().find(|(holds, ..)| !holds) {
+            Some((_, field, problem)) => Err(Error::invalid(field, problem)),
+            None => self.check_keys(&self.keys),
+        }
+    }
+
+    pub(super) fn for_engine(&self, epoch: u64, listen: SocketAddr) -> ud::Config {
+        let Self { inbox, outbox, max_peers, peer_timeout, .. } = *self;
+        ud::Config {
+            inbox,
+            outbox,
+            max_peers,
+            peer_timeout,
+            ..ud::Config::new(self.name.as_str().into(), epoch, listen)
+        }
+    }
+}
+
+/// A message's envelope, and its deadline.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SendOptions {
+    /// Keeps one program's messages apart from another's.
+    pub channel: u32,
+    /// What a receiver may select by.
+    pub tag: u64,
+    /// How long delivery may take, first contact and waiting for room included: 30 s by default.
+    pub timeout: Duration,
+}
+
+impl Default for SendOptions {
+    fn default() -> Self {
+        Self { channel: 0, tag: 0, timeout: Duration::from_secs(30) }
+    }
+}

@@ -1,0 +1,208 @@
+//! Joins the engine to its rails, its sockets and its callers, in each of the worker's turns.
+
+use std::{
+    collections::HashMap,
+    io::{self, ErrorKind},
+    net::SocketAddr,
+    rc::Rc,
+    time::Instant,
+};
+
+use tokio::sync::{Notify, oneshot};
+use weft_protocol::ud::{self, Engine, PingId, Rail, SendId};
+
+use super::{
+    Config, Delivery, Event, Failure, Pong, RailStatus, Route, SendFailure, UDP_TOKEN, VERBS_TOKEN,
+    streams::StreamSockets, udp::UdpRail, verbs::VerbsRails,
+};
+use crate::{
+    BindError, Error, PortName, Transport, error::BindProblem, event::Publisher, transport::Context,
+};
+
+/// With port 0, the TCP port that the system picks may be taken on UDP.
+const BIND_ATTEMPTS: usize = 64;
+
+pub(crate) struct Driver {
+    context: Rc<Context>,
+    pub(super) config: Config,
+    pub(super) engine: Engine,
+    pub(super) streams: StreamSockets,
+    udp: UdpRail,
+    verbs: VerbsRails,
+    verbs_has_work: bool,
+    /// Readiness that has come since the last turn, by token.
+    ready: Vec<u64>,
+    pub(super) sends: HashMap<SendId, oneshot::Sender<Result<Delivery, SendFailure>>>,
+    pub(super) pings: HashMap<PingId, oneshot::Sender<Result<Pong, Failure>>>,
+    /// Receivers that wait, by channel and tag. An entry goes with its last receiver.
+    pub(super) receivers: HashMap<(u32, Option<u64>), Rc<Notify>>,
+    /// Signalled after each turn once `stop` has been called.
+    pub(super) stopping: Option<Rc<Notify>>,
+    pub(super) has_stopped: bool,
+    pub(super) events: Publisher<Event>,
+}
+
+impl Driver {
+    pub(super) fn start(context: Rc<Context>, config: &Config) -> Result<Self, Error> {
+        config.validate()?;
+        let (streams, udp) = bind(&context, config).map_err(|error| {
+            let BindProblem { kind, detail } = error.into();
+            BindError {
+                kind,
+                transport: Transport::Sockets,
+                address: config.listen.clone(),
+                detail,
+            }
+        })?;
+        let (mut seed, epoch) = ([0; 32], getrandom::u64().map_err(io::Error::other)?);
+        getrandom::fill(&mut seed).map_err(io::Error::other)?;
+        let mut config = config.clone();
+        if config.listen.ip().is_loopback() {
+            config.ports.get_or_insert_default();
+        }
+        let now = Instant::now();
+        let mut driver = Self {
+            engine: Engine::new(
+                now,
+                config.for_engine(epoch, streams.address()),
+                config.keys.clone(),
+                seed,
+            ),
+            verbs: VerbsRails::new(context.clone(), &config),
+            context,
+            config,
+            streams,
+            udp,
+            verbs_has_work: false,
+            ready: Vec::new(),
+            sends: HashMap::new(),
+            pings: HashMap::new(),
+            receivers: HashMap::new(),
+            stopping: None,
+            has_stopped: false,
+            events: Publisher::new(),
+        };
+        driver.verbs.take_change();
+        driver.apply_rails(now);
+        Ok(driver)
+    }
+
+    pub(crate) fn handle_ready(&mut self, token: u64) {
+        self.ready.push(token);
+    }
+
+    /// Does a bounded amount of work, and says whether there was any traffic.
+    pub(crate) fn turn(&mut self, now: Instant) -> bool {
+        for token in self.ready.drain(..) {
+            match token {
+                VERBS_TOKEN => self.verbs.handle_ready(),
+                UDP_TOKEN => self.udp.handle_ready(),
+                _ => self.streams.handle_ready(now, token),
+            }
+        }
+        let mut active = self.verbs.poll(now, &mut self.engine);
+        active |= self.udp.receive(now, &mut self.engine);
+        active |= self.streams.serve(now, &mut self.engine);
+        if self.verbs.take_change() {
+            self.apply_rails(now);
+            self.events.publish(|| Event::RailsChanged(self.rails().into()));
+        }
+        if self.engine.poll_timeout().is_some_and(|time| time <= now) {
+            self.engine.handle_timeout(now);
+        }
+        // Reading may have taken long, and round trips are timed from here.
+        let now = if active { Instant::now() } else { now };
+        self.verbs_has_work = self.verbs.transmit(now, &mut self.engine);
+        active |= self.udp.transmit(now, &self.context.registry, &mut self.engine);
+        active |= self.streams.obey(now, &mut self.engine);
+        self.deliver_events();
+        self.stopping.iter().for_each(|turned| turned.notify_waiters());
+        active || self.verbs_has_work
+    }
+
+    pub(crate) fn prepare_to_sleep(&mut self) -> bool {
+        let has_work =
+            self.verbs_has_work || self.udp.has_work(&self.engine) || self.streams.has_work();
+        !has_work && self.verbs.prepare_to_sleep()
+    }
+
+    pub(crate) fn poll_timeout(&self) -> Option<Instant> {
+        let deadlines =
+            [self.engine.poll_timeout(), self.verbs.poll_timeout(), self.streams.poll_timeout()];
+        deadlines.into_iter().flatten().min()
+    }
+
+    pub(super) fn has_transmit(&self) -> bool {
+        self.usable_rails().any(|rail| self.engine.has_transmit(rail.id))
+    }
+
+    pub(super) fn rails(&self) -> Vec<RailStatus> {
+        let route =
+            |port: Option<PortName>| port.map_or(Route::Udp, |port| Route::Verbs(port.into()));
+        let usable = self.usable_rails().map(|Rail { port, address, mtu, .. }| RailStatus {
+            route: route(port),
+            address: address.to_string(),
+            mtu,
+            problem: None,
+        });
+        let unusable = self.verbs.problems().into_iter().map(|(port, problem)| RailStatus {
+            route: route(Some(port)),
+            address: String::new(),
+            mtu: 0,
+            problem: Some(problem),
+        });
+        usable.chain(unusable).collect()
+    }
+
+    pub(super) fn wake_receivers(&self, channel: u32, tag: u64) {
+        let waiting =
+            [Some(tag), None].into_iter().filter_map(|tag| self.receivers.get(&(channel, tag)));
+        waiting.for_each(|receivers| receivers.notify_waiters());
+    }
+
+    pub(super) fn deliver_events(&mut self) {
+        while let Some(event) = self.engine.poll_event() {
+            match event {
+                // A caller that has gone needs no answer.
+                ud::Event::Sent { id, result } => {
+                    drop(self.sends.remove(&id).map(|caller| caller.send(result)))
+                }
+                ud::Event::Pinged { id, result } => {
+                    drop(self.pings.remove(&id).map(|caller| caller.send(result)))
+                }
+                ud::Event::Arrived { channel, tag } => self.wake_receivers(channel, tag),
+                ud::Event::Peer { name, change } => {
+                    self.events.publish(|| Event::Peer { name, change })
+                }
+                ud::Event::Refused { caller, refusal } => {
+                    self.events.publish(|| Event::Refused { caller: caller.into(), refusal })
+                }
+                ud::Event::Silent { rail, address } => self.verbs.handle_silence(rail, address),
+            }
+        }
+    }
+
+    fn usable_rails(&self) -> impl Iterator<Item = Rail> {
+        self.verbs.rails().into_iter().chain([self.udp.rail()])
+    }
+
+    /// Peers are told one window, so it is that of the rails that they prefer.
+    fn apply_rails(&mut self, now: Instant) {
+        self.engine
+            .set_receive_window(self.verbs.receive_window().unwrap_or(self.udp.receive_window()));
+        self.engine.set_rails(now, self.usable_rails().collect());
+    }
+}
+
+fn bind(context: &Rc<Context>, config: &Config) -> io::Result<(StreamSockets, UdpRail)> {
+    let address: SocketAddr = config.listen.resolve()?;
+    let mut attempts = if address.port() == 0 { BIND_ATTEMPTS } else { 1 };
+    loop {
+        let streams = StreamSockets::bind(context.clone(), address)?;
+        attempts -= 1;
+        match UdpRail::bind(&context.registry, streams.address(), config.udp_mtu) {
+            Err(error) if error.kind() == ErrorKind::AddrInUse && attempts > 0 => {}
+            udp => return Ok((streams, udp?)),
+        }
+    }
+}

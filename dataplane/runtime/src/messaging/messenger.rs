@@ -1,0 +1,199 @@
+use std::{
+    cell::{RefCell, RefMut},
+    fmt,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use tokio::sync::oneshot;
+
+use super::{
+    CallError, Claim, Config, Event, Failure, Keyring, Message, PeerStatus, PingOptions, Pong,
+    RailStatus, SendOptions, Sending, Status, driver::Driver, operations::Waiting,
+};
+use crate::{Address, Error, Events, PortName, engine::Scheduler, transport::Context};
+
+/// Goodbyes are never sent again, so a rail that takes none by then is not worth more.
+const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// A worker's peers and inbox, for code that runs on it.
+#[derive(Clone)]
+pub struct Messenger {
+    driver: Rc<RefCell<Driver>>,
+    scheduler: Rc<Scheduler>,
+}
+
+impl Messenger {
+    pub(crate) fn start(
+        context: Rc<Context>,
+        scheduler: Rc<Scheduler>,
+        config: &Config,
+    ) -> Result<Self, Error> {
+        Ok(Self { driver: Rc::new(RefCell::new(Driver::start(context, config)?)), scheduler })
+    }
+
+    /// Where it listens, with the port that was bound.
+    pub fn address(&self) -> Address {
+        self.driver().streams.address().into()
+    }
+
+    /// Adds a peer, or gives one that it has this address and port. `port` is the one of this node
+    /// to try first. Nothing is dialled until it is needed.
+    pub fn add_peer(
+        &self,
+        name: &str,
+        address: Address,
+        port: Option<PortName>,
+    ) -> Result<(), CallError> {
+        let is_whole =
+            address.validate().is_ok() && address.port() != 0 && !address.ip().is_unspecified();
+        let address =
+            address.resolve().ok().filter(|_| is_whole).ok_or(CallError::InvalidAddress)?;
+        let mut driver = self.change();
+        let is_trusting = driver.engine.keys().is_empty() && !driver.config.allow_unauthenticated;
+        if is_trusting && !address.ip().is_loopback() {
+            return Err(CallError::NeedsKey);
+        }
+        driver.engine.add_peer(Instant::now(), name, address, port)
+    }
+
+    /// Starts first contact with a peer now, so that its first message need not wait for that.
+    pub fn contact(&self, name: &str) -> Result<(), CallError> {
+        self.change().engine.contact(Instant::now(), name)
+    }
+
+    /// Says goodbye to a peer, and fails its messages. Those that it sent stay in the inbox.
+    pub fn remove_peer(&self, name: &str) -> Result<(), CallError> {
+        self.change().engine.remove_peer(Instant::now(), name)
+    }
+
+    /// Describes one peer.
+    pub fn peer(&self, name: &str) -> Option<PeerStatus> {
+        self.driver().engine.peer(name)
+    }
+
+    /// The first `limit` peers whose names come after `after`, which may be empty.
+    pub fn peers(&self, after: &str, limit: usize) -> Vec<PeerStatus> {
+        self.driver().engine.peers(after).take(limit).collect()
+    }
+
+    /// Queues one message, made of `parts` in their order. A peer's messages arrive in the order of
+    /// these calls.
+    pub fn send(
+        &self,
+        peer: &str,
+        options: SendOptions,
+        parts: impl IntoIterator<Item = Bytes>,
+    ) -> Result<Sending, CallError> {
+        let (parts, SendOptions { channel, tag, timeout }) = (parts.into_iter().collect(), options);
+        let mut driver = self.change();
+        let id = driver.engine.send(Instant::now(), peer, (channel, tag), parts, timeout)?;
+        let (caller, outcome) = oneshot::channel();
+        driver.sends.insert(id, caller);
+        Ok(Sending::new(self.clone(), id, outcome))
+    }
+
+    /// Tests a peer, after first contact if need be.
+    pub fn ping(
+        &self,
+        peer: &str,
+        options: PingOptions,
+    ) -> Result<impl Future<Output = Result<Pong, Failure>> + use<>, CallError> {
+        let mut driver = self.change();
+        let (id, (caller, answer)) =
+            (driver.engine.ping(Instant::now(), peer, options)?, oneshot::channel());
+        driver.pings.insert(id, caller);
+        Ok(async { answer.await.unwrap_or(Err(Failure::Stopped)) })
+    }
+
+    /// Waits for the channel's oldest message, or its oldest with this tag, and keeps it from other
+    /// receivers. `None` once the messenger has stopped and has no such message. Cancelling this
+    /// consumes nothing.
+    pub async fn claim(&self, channel: u32, tag: Option<u64>) -> Option<Claim> {
+        let mut waiting = None;
+        loop {
+            let loan = self.driver().engine.borrow_message(channel, tag);
+            if loan.is_some() || self.driver().has_stopped {
+                return loan.map(|loan| Claim::new(self.clone(), loan));
+            }
+            // Nothing runs between the look and the wait, so no arrival can be missed.
+            waiting.get_or_insert_with(|| Waiting::new(self, (channel, tag))).woken().await;
+        }
+    }
+
+    /// Claims a message and consumes it.
+    pub async fn receive(&self, channel: u32, tag: Option<u64>) -> Option<Message> {
+        self.claim(channel, tag).await.map(Claim::consume)
+    }
+
+    /// Replaces the cluster keys. A session goes on if both of its nodes still share one.
+    pub fn set_keys(&self, keys: Keyring) -> Result<(), Error> {
+        let mut driver = self.change();
+        driver.config.check_keys(&keys)?;
+        driver.engine.set_keys(Instant::now(), keys);
+        Ok(())
+    }
+
+    /// The ids of the cluster keys, the preferred one first.
+    pub fn key_ids(&self) -> Vec<u8> {
+        self.driver().engine.keys().ids().collect()
+    }
+
+    /// The rails in their order of preference, and then the ports that cannot be used.
+    pub fn rails(&self) -> Vec<RailStatus> {
+        self.driver().rails()
+    }
+
+    /// Its totals and load.
+    pub fn status(&self) -> Status {
+        self.driver().engine.status()
+    }
+
+    /// Subscribes to everything that happens from now on.
+    pub fn events(&self) -> Events<Event> {
+        self.driver().events.subscribe()
+    }
+
+    /// Takes no more messages to send, and gives those that it has `timeout` to end. Then it fails
+    /// the rest and says goodbye to every peer. The inbox can still be read.
+    pub async fn stop(&self, timeout: Duration) {
+        let turned = self.change().stopping.get_or_insert_default().clone();
+        self.driver().engine.refuse_calls();
+        let wait = async |timeout, is_busy: fn(&Driver) -> bool| {
+            let turns = async {
+                while {
+                    turned.notified().await;
+                    is_busy(&self.driver())
+                } {}
+            };
+            // Either way, the next step follows.
+            let _ = tokio::time::timeout(timeout, turns).await;
+        };
+        wait(timeout, |driver| driver.engine.unsent_messages() > 0).await;
+        {
+            let mut driver = self.change();
+            driver.engine.stop(Instant::now());
+            driver.has_stopped = true;
+            driver.receivers.values().for_each(|receivers| receivers.notify_waiters());
+        }
+        wait(GOODBYE_TIMEOUT, Driver::has_transmit).await;
+    }
+
+    pub(crate) fn driver(&self) -> RefMut<'_, Driver> {
+        self.driver.borrow_mut()
+    }
+
+    /// The driver, for a change that may give it work. That is done on the worker's next turn, which
+    /// batches whatever is posted until then.
+    pub(super) fn change(&self) -> RefMut<'_, Driver> {
+        self.scheduler.wake();
+        self.driver()
+    }
+}
+
+impl fmt::Debug for Messenger {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Messenger").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,104 @@
+//! Reliable, ordered, tagged messages between nodes, without a connection for each.
+//!
+//! Messages travel over one UD queue pair for each port, or else UDP, or else a TCP stream. Each
+//! reaches its target's inbox once and in order, or its sender is told why not.
+//!
+//! ```
+//! use weft::{Worker, WorkerConfig, messaging::{Config, SendOptions}};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+//! let start = async |name: &str| {
+//!     let worker = Worker::start(WorkerConfig::default())?;
+//!     let config = Config::new(name, "127.0.0.1:0".parse()?);
+//!     let address = worker.run(async |node| node.start_messaging(config).map(|it| it.address()));
+//!     Ok::<_, weft::Error>((address.await??, worker))
+//! };
+//! let ((_, alpha), (address, beta)) = (start("alpha").await?, start("beta").await?);
+//!
+//! let sent = alpha.run(async |node| {
+//!     let messenger = node.messenger().ok_or("not started")?;
+//!     messenger.add_peer("beta", address, None)?;
+//!     let delivery = messenger.send("beta", SendOptions::default(), ["hello".into()])?.await?;
+//!     Ok::<_, Box<dyn std::error::Error + Send + Sync>>(delivery)
+//! });
+//! sent.await??;
+//! let message = beta.run(async |node| node.messenger()?.receive(0, None).await).await?;
+//! assert_eq!(message.ok_or("stopped")?.data, "hello");
+//! # Ok(())
+//! # }
+//! ```
+
+mod config;
+mod driver;
+mod messenger;
+mod operations;
+mod streams;
+mod udp;
+#[path = "without_verbs.rs"]
+mod verbs;
+
+use std::sync::Arc;
+
+pub use weft_protocol::{
+    stream::PoolStatus,
+    ud::{
+        CallError, Counters, Delivery, Failure, InvalidKeyring, Keyring, MAX_MESSAGE, Message,
+        PathState, PathStatus, PeerChange, PeerState, PeerStatus, PingOptions, Pong, Refusal,
+        Route, SendFailure, SessionStatus, Stall, Status, Traffic,
+    },
+};
+
+pub use self::{
+    config::{Config, SendOptions},
+    messenger::Messenger,
+    operations::{Claim, Sending},
+};
+use crate::Address;
+
+/// The numbers in `Token::Messaging`. Streams have those from `FIRST_STREAM_TOKEN`, by slot.
+const VERBS_TOKEN: u64 = 0;
+const UDP_TOKEN: u64 = 1;
+const LISTENER_TOKEN: u64 = 2;
+const FIRST_STREAM_TOKEN: u64 = 3;
+
+/// Something that happened to a [`Messenger`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// A peer has changed.
+    #[non_exhaustive]
+    Peer {
+        /// Its name.
+        name: Arc<str>,
+        /// What happened.
+        change: PeerChange,
+    },
+    /// A caller was turned away at first contact.
+    #[non_exhaustive]
+    Refused {
+        /// Where it called from.
+        caller: Address,
+        /// Why.
+        refusal: Refusal,
+    },
+    /// A port has become usable or unusable, or has another address. These are all of the rails now.
+    RailsChanged(Arc<[RailStatus]>),
+}
+
+/// A port's UD queue pair, or the UDP socket.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RailStatus {
+    /// Which it is.
+    pub route: Route,
+    /// Its address, in words. Empty if it has a problem.
+    pub address: String,
+    /// The longest datagram that it takes. 0 if it has a problem.
+    pub mtu: u16,
+    /// Why it cannot be used.
+    pub problem: Option<String>,
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,129 @@
+//! Sends and receives that are under way. Dropping any of them loses nothing.
+
+use std::{
+    ops::Deref,
+    pin::Pin,
+    rc::Rc,
+    task::{Context, Poll, ready},
+    time::Instant,
+};
+
+use tokio::sync::{Notify, oneshot};
+use weft_protocol::ud::{Loan, SendId};
+
+use super::{Delivery, Message, Messenger, SendFailure};
+
+type Outcome = Result<Delivery, SendFailure>;
+
+/// A message on its way, which ends when it is in its target's inbox. Dropping this cancels it.
+#[derive(Debug)]
+#[must_use = "dropping it cancels the message"]
+pub struct Sending {
+    messenger: Messenger,
+    id: SendId,
+    /// `None` once it has ended.
+    outcome: Option<oneshot::Receiver<Outcome>>,
+}
+
+impl Sending {
+    pub(super) fn new(
+        messenger: Messenger,
+        id: SendId,
+        outcome: oneshot::Receiver<Outcome>,
+    ) -> Self {
+        Self { messenger, id, outcome: Some(outcome) }
+    }
+
+    /// Makes it end as cancelled, or as delivered if it is too late for that.
+    pub fn cancel(&self) {
+        if self.outcome.is_some() {
+            self.messenger.change().engine.cancel(Instant::now(), self.id);
+        }
+    }
+}
+
+impl Future for Sending {
+    type Output = Outcome;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Outcome> {
+        let Some(outcome) = &mut self.outcome else { return Poll::Pending };
+        // The driver answers every send, and lives as long as this does.
+        let Ok(outcome) = ready!(Pin::new(outcome).poll(context)) else { return Poll::Pending };
+        self.outcome = None;
+        Poll::Ready(outcome)
+    }
+}
+
+impl Drop for Sending {
+    fn drop(&mut self) {
+        self.cancel();
+    }
+}
+
+/// A message that no other receiver can take. Dropping this returns it to its place in the inbox.
+#[derive(Debug)]
+pub struct Claim {
+    messenger: Messenger,
+    message: Message,
+    /// `None` once it has been consumed.
+    loan: Option<Loan>,
+}
+
+impl Claim {
+    pub(super) fn new(messenger: Messenger, loan: Loan) -> Self {
+        Self { messenger, message: loan.message.clone(), loan: Some(loan) }
+    }
+
+    /// Removes the message from the inbox, which frees its room.
+    pub fn consume(mut self) -> Message {
+        match self.loan.take() {
+            Some(loan) => self.messenger.change().engine.consume(Instant::now(), loan),
+            None => self.message.clone(),
+        }
+    }
+}
+
+impl Deref for Claim {
+    type Target = Message;
+
+    fn deref(&self) -> &Message {
+        &self.message
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if let Some(loan) = self.loan.take() {
+            let mut driver = self.messenger.driver();
+            driver.engine.put_back(loan);
+            driver.wake_receivers(self.message.channel, self.message.tag);
+        }
+    }
+}
+
+/// A receiver's place among those that wait for one channel and tag.
+pub(super) struct Waiting<'a> {
+    messenger: &'a Messenger,
+    filter: (u32, Option<u64>),
+    arrival: Rc<Notify>,
+}
+
+impl<'a> Waiting<'a> {
+    pub(super) fn new(messenger: &'a Messenger, filter: (u32, Option<u64>)) -> Self {
+        let arrival = messenger.driver().receivers.entry(filter).or_default().clone();
+        Self { messenger, filter, arrival }
+    }
+
+    pub(super) async fn woken(&self) {
+        self.arrival.notified().await;
+    }
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        let is_last = Rc::strong_count(&self.arrival) == 2;
+        if is_last {
+            self.messenger.driver().receivers.remove(&self.filter);
+        }
+    }
+}

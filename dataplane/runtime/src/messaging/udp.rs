@@ -1,0 +1,186 @@
+//! The UDP rail: batched receives, and segmentation offload both ways.
+
+use std::{
+    fs,
+    io::{self, IoSliceMut},
+    net::{IpAddr, SocketAddr},
+    time::Instant,
+};
+
+use mio::{Interest, Registry, net::UdpSocket};
+use nix::sys::socket::{setsockopt, sockopt};
+use quinn_udp::{RecvMeta, UdpSocketState};
+use socket2::{Domain, Socket, Type};
+use weft_protocol::ud::{Engine, MIN_MTU, Rail, RailAddress, RailId, Transmit};
+
+use super::UDP_TOKEN;
+use crate::transport::{Token, sockets::attempt};
+
+const RAIL: RailId = RailId(0);
+/// The most that one system call sends, within the 64 KiB of an IP packet.
+pub(super) const MAX_MTU: u16 = 65_000;
+const ETHERNET_MTU: u16 = 1500;
+/// Few networks carry more, and a lost datagram would cost more.
+const JUMBO_MTU: u16 = 9000;
+/// Each holds whatever the kernel has coalesced. Pages that are never written cost nothing.
+const RECEIVE_BUFFERS: usize = 16;
+const RECEIVE_BUFFER: usize = 64 << 10;
+/// System calls each way in one turn, so that a flood cannot starve the rest of the worker.
+const CALLS: usize = 8;
+/// Without privilege, the kernel lowers it to `net.core.rmem_max`.
+const SOCKET_BUFFER: usize = 4 << 20;
+
+pub(super) struct UdpRail {
+    socket: UdpSocket,
+    state: UdpSocketState,
+    address: SocketAddr,
+    mtu: u16,
+    receive_window: u32,
+    incoming: Box<[u8]>,
+    outgoing: Box<[u8]>,
+    /// What is in `outgoing`, and the socket had no room for.
+    blocked: Option<Transmit>,
+    awaits_room: bool,
+    is_readable: bool,
+}
+
+impl UdpRail {
+    pub(super) fn bind(
+        registry: &Registry,
+        address: SocketAddr,
+        mtu: Option<u16>,
+    ) -> io::Result<Self> {
+        let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
+        if address.is_ipv6() {
+            socket.set_only_v6(true)?;
+        }
+        socket.bind(&address.into())?;
+        if setsockopt(&socket, sockopt::RcvBufForce, &SOCKET_BUFFER).is_err() {
+            socket.set_recv_buffer_size(SOCKET_BUFFER)?;
+        }
+        // The kernel reports twice what it was given, since a packet costs about twice its bytes.
+        let receive_window = (socket.recv_buffer_size()? / 2).try_into().unwrap_or(u32::MAX);
+        let state = UdpSocketState::new((&socket).into())?;
+        let mut socket = UdpSocket::from_std(socket.into());
+        registry.register(&mut socket, Token::Messaging(UDP_TOKEN).into(), Interest::READABLE)?;
+        Ok(Self {
+            socket,
+            state,
+            address,
+            mtu: mtu.unwrap_or_else(|| default_mtu(address.ip())),
+            receive_window,
+            incoming: vec![0; RECEIVE_BUFFERS * RECEIVE_BUFFER].into(),
+            outgoing: vec![0; MAX_MTU.into()].into(),
+            blocked: None,
+            awaits_room: false,
+            is_readable: true,
+        })
+    }
+
+    pub(super) fn rail(&self) -> Rail {
+        Rail { id: RAIL, port: None, address: RailAddress::Udp(self.address), mtu: self.mtu }
+    }
+
+    pub(super) fn receive_window(&self) -> u32 {
+        self.receive_window
+    }
+
+    pub(super) fn handle_ready(&mut self) {
+        self.is_readable = true;
+    }
+
+    /// Whether no readiness event will announce the work that is left.
+    pub(super) fn has_work(&self, engine: &Engine) -> bool {
+        self.is_readable || (self.blocked.is_none() && engine.has_transmit(RAIL))
+    }
+
+    /// Returns whether anything came.
+    pub(super) fn receive(&mut self, now: Instant, engine: &mut Engine) -> bool {
+        let mut any = false;
+        for _ in 0..CALLS {
+            if !self.is_readable {
+                break;
+            }
+            let mut chunks = self.incoming.chunks_mut(RECEIVE_BUFFER);
+            let mut buffers: [_; RECEIVE_BUFFERS] =
+                std::array::from_fn(|_| IoSliceMut::new(chunks.next().unwrap_or_default()));
+            let mut notes = [RecvMeta::default(); RECEIVE_BUFFERS];
+            // An error is about one earlier datagram, which the engine's timers make up for.
+            let Ok(count) =
+                attempt(|| self.state.recv((&self.socket).into(), &mut buffers, &mut notes))
+            else {
+                continue;
+            };
+            for (buffer, note) in buffers.iter().zip(notes).take(count.unwrap_or(0)) {
+                let datagrams = buffer[..note.len.min(buffer.len())].chunks(note.stride.max(1));
+                datagrams.for_each(|datagram| engine.handle_datagram(now, RAIL, datagram));
+                any = true;
+            }
+            self.is_readable = count == Some(RECEIVE_BUFFERS);
+        }
+        any
+    }
+
+    /// Returns whether anything went.
+    pub(super) fn transmit(
+        &mut self,
+        now: Instant,
+        registry: &Registry,
+        engine: &mut Engine,
+    ) -> bool {
+        let mut any = false;
+        for _ in 0..CALLS {
+            let segments = self.state.max_gso_segments();
+            let next = || engine.poll_transmit(now, RAIL, &mut self.outgoing, segments);
+            let Some(transmit) = self.blocked.take().or_else(next) else { break };
+            let RailAddress::Udp(destination) = transmit.destination else { continue };
+            let (contents, segment_size) =
+                (&self.outgoing[..transmit.length], Some(transmit.segment));
+            let datagrams = quinn_udp::Transmit {
+                destination,
+                ecn: None,
+                contents,
+                segment_size,
+                src_ip: None,
+            };
+            // Any other error is a loss like one on the wire, and shows as a silent path.
+            if let Ok(None) = attempt(|| self.state.try_send((&self.socket).into(), &datagrams)) {
+                self.blocked = Some(transmit);
+                break;
+            }
+            any = true;
+        }
+        // A UDP socket would otherwise report room after every send.
+        if self.awaits_room != self.blocked.is_some() {
+            let interest = if self.awaits_room {
+                Interest::READABLE
+            } else {
+                Interest::READABLE | Interest::WRITABLE
+            };
+            self.awaits_room ^= registry
+                .reregister(&mut self.socket, Token::Messaging(UDP_TOKEN).into(), interest)
+                .is_ok();
+        }
+        any
+    }
+}
+
+fn default_mtu(ip: IpAddr) -> u16 {
+    let headers = if ip.is_ipv4() { 20 + 8 } else { 40 + 8 };
+    let link = interface_mtu(ip).map_or(ETHERNET_MTU, |mtu| mtu.min(JUMBO_MTU.into()) as u16);
+    link.saturating_sub(headers).max(MIN_MTU)
+}
+
+fn interface_mtu(ip: IpAddr) -> Option<u32> {
+    let has_ip = |address: &nix::sys::socket::SockaddrStorage| match ip {
+        IpAddr::V4(ip) => address.as_sockaddr_in().is_some_and(|own| own.ip() == ip),
+        IpAddr::V6(ip) => address.as_sockaddr_in6().is_some_and(|own| own.ip() == ip),
+    };
+    let interface =
+        nix::ifaddrs::getifaddrs().ok()?.find(|own| own.address.as_ref().is_some_and(has_ip))?;
+    fs::read_to_string(format!("/sys/class/net/{}/mtu", interface.interface_name))
+        .ok()?
+        .trim()
+        .parse()
+        .ok()
+}
