@@ -20,3 +20,4 @@ bench:
 	@tests/build --release
 	@. tests/env.sh && tests/bench/footprint "$$CARGO_TARGET_DIR/release"
 	@. tests/env.sh && tests/bench/paths "$$CARGO_TARGET_DIR/release"
+	@. tests/env.sh && cargo bench --quiet --locked -p weft-protocol --bench messaging

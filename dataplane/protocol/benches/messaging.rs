@@ -53,10 +53,10 @@ fn bytes_for_an_idle_peer(peers: usize, ports: u8) -> f64 {
     for peer in 1..=peers {
         send(&mut network, peer, 0, &data);
         network.run(Duration::from_millis(1));
+        assert_eq!(network.call(0, empty_inbox), 1);
         send(&mut network, 0, peer, &data);
     }
     network.run(2 * MINUTE);
-    assert_eq!(network.call(0, empty_inbox), peers);
     let engine = network.kill(0).expect("it runs");
     assert!(engine.status().peers.contains(&(PeerState::Connected, peers)));
     let region = Region::new(ALLOCATOR);

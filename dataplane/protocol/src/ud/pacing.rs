@@ -1,8 +1,8 @@
 //! The round trip, and the congestion window.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::{packet::lead, receiver::ACK_DELAY};
+use super::receiver::ACK_DELAY;
 
 /// What the runtime's timers can tell apart.
 const GRANULARITY: Duration = Duration::from_millis(1);
@@ -57,14 +57,14 @@ pub(super) struct Congestion {
     window: u64,
     threshold: u64,
     packet: u64,
-    /// The loss of packets before this serial has been paid for.
-    recovery: u32,
+    /// The loss of packets that were sent until then has been paid for.
+    recovery: Option<Instant>,
 }
 
 impl Congestion {
-    pub(super) fn new(packet: usize, next_serial: u32) -> Self {
+    pub(super) fn new(packet: usize) -> Self {
         let packet = packet as u64;
-        Self { window: INITIAL_WINDOW * packet, threshold: u64::MAX, packet, recovery: next_serial }
+        Self { window: INITIAL_WINDOW * packet, threshold: u64::MAX, packet, recovery: None }
     }
 
     pub(super) fn window(&self) -> u64 {
@@ -84,15 +84,15 @@ impl Congestion {
         }
     }
 
-    pub(super) fn handle_loss(&mut self, serial: u32, next_serial: u32) {
-        if lead(serial, self.recovery) >= 0 {
+    pub(super) fn handle_loss(&mut self, now: Instant, sent: Instant) {
+        if Some(sent) > self.recovery {
             self.threshold = (self.window * 7 / 10).max(LOSS_FLOOR * self.packet);
-            (self.window, self.recovery) = (self.window.min(self.threshold), next_serial);
+            (self.window, self.recovery) = (self.window.min(self.threshold), Some(now));
         }
     }
 
-    pub(super) fn handle_repeated_timeout(&mut self, next_serial: u32) {
-        self.handle_loss(self.recovery, next_serial);
+    pub(super) fn handle_repeated_timeout(&mut self, now: Instant) {
+        self.handle_loss(now, now);
         self.window = TIMEOUT_WINDOW * self.packet;
     }
 }

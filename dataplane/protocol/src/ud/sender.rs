@@ -94,7 +94,7 @@ impl Sender {
         Self {
             backlog: Backlog::default(),
             round_trip: RoundTrip::new(round_trip),
-            congestion: Congestion::new(capacity, FIRST_NUMBER),
+            congestion: Congestion::new(capacity),
             packets: VecDeque::new(),
             acknowledged: 0,
             next_offset: 0,
@@ -211,7 +211,7 @@ impl Sender {
         }
         (self.timer_start, self.timeouts, self.may_probe) = (now, self.timeouts + 1, true);
         if self.timeouts == 3 {
-            self.congestion.handle_repeated_timeout(self.next_serial);
+            self.congestion.handle_repeated_timeout(now);
         }
         true
     }
@@ -219,7 +219,7 @@ impl Sender {
     /// What was in flight on the old route goes again on the new.
     pub(super) fn change_route(&mut self, now: Instant, capacity: usize, reliable: bool) {
         self.round_trip = RoundTrip::new(self.round_trip.smoothed());
-        self.congestion = Congestion::new(capacity, self.next_serial);
+        self.congestion = Congestion::new(capacity);
         (self.reliable, self.capacity) = (reliable, capacity);
         (self.timer_start, self.timeouts, self.loss_timer) = (now, 0, None);
         let cut = |packet: &Packet| {
@@ -295,7 +295,7 @@ impl Sender {
             let deadline = packet.sent + self.round_trip.reordering();
             if overtaken >= OVERTAKEN || deadline <= now {
                 self.set_fate(index, Fate::Lost);
-                self.congestion.handle_loss(packet.serial, self.next_serial);
+                self.congestion.handle_loss(now, packet.sent);
             } else {
                 self.loss_timer =
                     Some(self.loss_timer.map_or(deadline, |timer| timer.min(deadline)));

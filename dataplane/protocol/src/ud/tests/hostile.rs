@@ -80,6 +80,18 @@ fn a_peer_that_stalls_in_mid_message_holds_only_its_share_and_not_for_ever() {
 }
 
 #[test]
+fn a_peer_that_stalls_in_mid_frame_and_goes_on_answering_loses_its_room() {
+    let mut network = met(Keyring::default());
+    network.inject(&[request(0, 50_000, true)]);
+    network.run(29 * SECOND);
+    assert_eq!(network.engine(1).status().inbox_bytes, 50_000 + MESSAGE_OVERHEAD);
+    network.run(2 * SECOND);
+    let cause = Failure::Violation("it stopped in the middle of a message");
+    assert_eq!(network.peer(1, 0).last_error.unwrap().1, cause);
+    network.assert_comes_to_rest();
+}
+
+#[test]
 fn frames_out_of_turn_end_that_session_alone() {
     let number = FIRST_NUMBER;
     let too_many: Vec<_> = (0..200).map(|index| request(index, 100_000, false)).collect();

@@ -90,6 +90,20 @@ fn the_receivers_window_bounds_what_is_in_flight() {
 }
 
 #[test]
+fn a_sender_slows_to_a_bottleneck_that_the_receivers_window_does_not_know_of() {
+    let mut network = running(2, 0);
+    (network.link.service, network.link.queue, network.link.delay) = (MILLI / 50, 32, MILLI / 2);
+    let (began, packets) = (network.now, 10_000);
+    network.deliver(0, 1, 1400 * packets as usize);
+    assert!(network.overflows < u64::from(packets) / 20, "{}", network.overflows);
+    assert!(
+        network.now - began < network.link.service * packets * 5 / 4,
+        "{:?}",
+        network.now - began
+    );
+}
+
+#[test]
 fn a_full_inbox_pushes_back_and_holds_up_nothing_else() {
     let mut network = cramped(3);
     let ids: Vec<_> = (0..200).map(|tag| network.send(0, 1, tag, 1000)).collect();
