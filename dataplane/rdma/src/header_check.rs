@@ -106,7 +106,7 @@ pub(crate) use {c_types, layout};
 
 c_types! {
     () => "void", c_void => "void", i8 => "char", u16 => "uint16_t", i32 => "int",
-    u32 => "unsigned", i64 => "long", u64 => "uint64_t", usize => "size_t",
+    u32 => "unsigned", i64 => "long", u64 => "uint64_t", usize => "size_t", isize => "ssize_t",
 }
 
 impl CType for u8 {

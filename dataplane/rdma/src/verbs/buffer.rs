@@ -5,6 +5,7 @@ use std::{
     ptr::NonNull,
     rc::Rc,
     slice,
+    sync::Arc,
 };
 
 use rdma_sys as sys;
@@ -65,12 +66,16 @@ pub struct BufferPool {
     buffer_len: usize,
     buffers_per_chunk: usize,
     /// Last, so that it outlives the chunks.
-    domain: Rc<ProtectionDomain>,
+    domain: Arc<ProtectionDomain>,
 }
 
 impl BufferPool {
     /// Starts with `count` buffers, and grows by as many.
-    pub fn new(domain: &Rc<ProtectionDomain>, buffer_len: usize, count: usize) -> Result<Rc<Self>> {
+    pub fn new(
+        domain: &Arc<ProtectionDomain>,
+        buffer_len: usize,
+        count: usize,
+    ) -> Result<Rc<Self>> {
         let (free, chunks) = Default::default();
         let pool =
             Self { free, chunks, buffer_len, buffers_per_chunk: count, domain: domain.clone() };

@@ -6,17 +6,18 @@ use std::{
     os::fd::{AsRawFd, RawFd},
     ptr::{self, NonNull},
     rc::{Rc, Weak},
+    sync::Arc,
 };
 
 use rdma_sys as sys;
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
-use super::{Buffer, Device, SharedReceiveQueue};
+use super::{AddressHandle, Buffer, Device, SharedReceiveQueue};
 use crate::error::{Error, Result, created, set_nonblocking};
 
 /// 1 MiB of locked memory on most devices. An overrun is fatal, so every entry is accounted for.
 const ENTRIES: usize = 16_383;
-const ENTRY_LEN: usize = 64;
+pub(super) const ENTRY_LEN: usize = 64;
 /// Entries are polled in batches of this many.
 const BATCH: usize = 32;
 
@@ -77,6 +78,14 @@ pub(super) struct Work {
     pub(super) buffer: Buffer,
     pub(super) queue: Rc<Outstanding>,
     pub(super) shared_queue: Weak<SharedReceiveQueue>,
+    /// A datagram's, which the device may read until then.
+    pub(super) _destination: Option<Rc<AddressHandle>>,
+}
+
+impl Work {
+    pub(super) fn new(kind: WorkKind, buffer: Buffer, queue: &Rc<Outstanding>) -> Self {
+        Self { kind, buffer, queue: queue.clone(), shared_queue: Weak::new(), _destination: None }
+    }
 }
 
 /// A finished request. Dropping it gives the buffer back, to its shared receive queue if it has one.
@@ -109,7 +118,7 @@ impl Drop for Completion {
 
 struct Channel {
     raw: NonNull<sys::ibv_comp_channel>,
-    _device: Rc<Device>,
+    _device: Arc<Device>,
 }
 
 impl Drop for Channel {
@@ -131,7 +140,12 @@ pub struct CompletionQueue {
 }
 
 impl CompletionQueue {
-    pub fn new(device: &Rc<Device>) -> Result<Rc<Self>> {
+    pub fn new(device: &Arc<Device>) -> Result<Rc<Self>> {
+        Self::with_entries(device, ENTRIES)
+    }
+
+    /// A quarter of the entries are for sends, and the rest for receives.
+    pub(super) fn with_entries(device: &Arc<Device>, entries: usize) -> Result<Rc<Self>> {
         // SAFETY: the context is open.
         let raw = created("ibv_create_comp_channel", unsafe {
             sys::ibv_create_comp_channel(device.raw())
@@ -139,7 +153,7 @@ impl CompletionQueue {
         let channel = Channel { raw, _device: device.clone() };
         // SAFETY: the channel was just made.
         set_nonblocking(unsafe { raw.as_ref().fd })?;
-        let entries = ENTRIES.min(device.attributes.max_cqe as usize);
+        let entries = entries.min(device.attributes.max_cqe as usize);
         // SAFETY: the channel belongs to this context, and outlives the queue.
         let queue = unsafe {
             sys::ibv_create_cq(device.raw(), entries as c_int, ptr::null_mut(), raw.as_ptr(), 0)
@@ -190,8 +204,9 @@ impl CompletionQueue {
         unsafe { sys::ibv_req_notify_cq(self.raw(), 0) };
     }
 
-    /// Reads and acknowledges the wake-ups that the descriptor has.
-    pub fn clear_wakeups(&self) {
+    /// Reads and acknowledges the wake-ups that the descriptor has, and says whether it had any.
+    pub fn clear_wakeups(&self) -> bool {
+        let mut woken = false;
         let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: both are valid places for the results, and the channel serves this queue alone.
         unsafe {
@@ -199,8 +214,10 @@ impl CompletionQueue {
                 == 0
             {
                 sys::ibv_ack_cq_events(queue, 1);
+                woken = true;
             }
         }
+        woken
     }
 
     pub(super) fn raw(&self) -> *mut sys::ibv_cq {
@@ -224,14 +241,25 @@ impl CompletionQueue {
         len: usize,
         post: impl FnOnce(u64, *mut sys::ibv_sge) -> Result<()>,
     ) -> Result<()> {
-        let mut element = work.buffer.element(len);
+        let (id, mut element) = self.hold(work, len)?;
+        post(id, &raw mut element).inspect_err(|_| self.release(id))
+    }
+
+    /// Holds `work` from now on. Returns its request id, and its first `len` bytes for the device.
+    pub(super) fn hold(&self, work: Work, len: usize) -> Result<(u64, sys::ibv_sge)> {
+        let element = work.buffer.element(len);
         if work.kind == WorkKind::Send {
             let room = self.send_room.get().checked_sub(1);
             self.send_room.set(room.ok_or(Error::from_code("ibv_post_send", libc::ENOMEM))?);
         }
         work.queue.0.update(|count| count + 1);
         let key = self.posted.borrow_mut().insert(work);
-        post(key.data().as_ffi(), &raw mut element).inspect_err(|_| drop(self.take(key)))
+        Ok((key.data().as_ffi(), element))
+    }
+
+    /// Takes back work that the device did not accept.
+    pub(super) fn release(&self, id: u64) {
+        self.take(KeyData::from_ffi(id).into());
     }
 
     /// Takes back the work of a queue that has been destroyed, and so will complete nothing more.

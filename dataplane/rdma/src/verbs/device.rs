@@ -3,7 +3,7 @@ use std::{
     mem::MaybeUninit,
     os::fd::{AsRawFd, RawFd},
     ptr::NonNull,
-    rc::Rc,
+    sync::Arc,
 };
 
 use rdma_sys as sys;
@@ -30,7 +30,23 @@ pub struct Device {
     pub(crate) attributes: sys::ibv_device_attr,
 }
 
+// SAFETY: libibverbs lets any number of threads use one context.
+unsafe impl Send for Device {}
+// SAFETY: as above.
+unsafe impl Sync for Device {}
+
 impl Device {
+    /// Fails with ENODEV if libibverbs does not list it.
+    pub fn open_named(name: &str) -> Result<Self> {
+        with_devices(|devices| {
+            // SAFETY: the devices are valid within this closure.
+            let found = devices.iter().find(|&&device| unsafe { name_of(device) } == name);
+            let &device = found.ok_or(Error::from_code("ibv_open_device", libc::ENODEV))?;
+            // SAFETY: as above.
+            unsafe { Self::open(device) }
+        })
+    }
+
     /// # Safety
     /// `device` must be valid for the length of the call.
     pub(crate) unsafe fn open(device: *mut sys::ibv_device) -> Result<Self> {
@@ -49,6 +65,10 @@ impl Device {
 
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    pub fn port_count(&self) -> u8 {
+        self.attributes.phys_port_cnt
     }
 
     /// The next event, already acknowledged. The device's descriptor is readable when there is one.
@@ -135,14 +155,19 @@ pub(crate) unsafe fn name_of(device: *mut sys::ibv_device) -> String {
 /// The scope within which memory keys work.
 pub struct ProtectionDomain {
     raw: NonNull<sys::ibv_pd>,
-    pub(crate) device: Rc<Device>,
+    pub(crate) device: Arc<Device>,
 }
 
+// SAFETY: libibverbs lets any number of threads make objects in one domain.
+unsafe impl Send for ProtectionDomain {}
+// SAFETY: as above.
+unsafe impl Sync for ProtectionDomain {}
+
 impl ProtectionDomain {
-    pub fn new(device: &Rc<Device>) -> Result<Rc<Self>> {
+    pub fn new(device: &Arc<Device>) -> Result<Arc<Self>> {
         // SAFETY: the context is open.
         let raw = created("ibv_alloc_pd", unsafe { sys::ibv_alloc_pd(device.raw()) })?;
-        Ok(Rc::new(Self { raw, device: device.clone() }))
+        Ok(Arc::new(Self { raw, device: device.clone() }))
     }
 
     pub(crate) fn raw(&self) -> *mut sys::ibv_pd {

@@ -1,19 +1,27 @@
 //! Classic verbs. A child holds its parent, so teardown happens in order, and a posted buffer
 //! belongs to the completion queue until the device is done with it.
 
+mod address;
 mod buffer;
 mod completion;
+mod datagram;
 mod device;
+mod gids;
 mod port_events;
 mod ports;
+mod presence;
 mod queue_pair;
 mod shared_queue;
 
+pub use address::{AddressAttributes, AddressHandle, GlobalRoute};
 pub use buffer::{Buffer, BufferPool};
 pub use completion::{Completion, CompletionQueue, Status, WorkKind};
+pub use datagram::{Datagram, DatagramQueuePair, MAX_DATAGRAM};
 pub(crate) use device::name_of;
 pub use device::{AsyncEvent, Device, ProtectionDomain};
+pub use gids::{GidEntry, GidKind};
 pub use port_events::{PortEvent, PortEvents};
 pub use ports::{LinkLayer, PortAttributes, ports};
+pub use presence::{present_devices, present_ports};
 pub use queue_pair::{QueuePair, Receives};
 pub use shared_queue::SharedReceiveQueue;

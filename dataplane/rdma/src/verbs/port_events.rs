@@ -2,8 +2,8 @@ use std::os::fd::{AsRawFd, RawFd};
 
 use rdma_sys::ibv_event_type as kind;
 
-use super::{AsyncEvent, Device, device::with_devices, name_of};
-use crate::error::{Error, Result};
+use super::{AsyncEvent, Device};
+use crate::error::Result;
 
 /// What has happened to a port. It carries no values: read the port again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,20 +38,9 @@ impl PortEvent {
 /// takes none from anybody else. Drop it at [`AsyncEvent::Fatal`], or it holds up the removal.
 pub struct PortEvents(Device);
 
-// SAFETY: a context may be used from any thread, and this one has no objects that share it.
-unsafe impl Send for PortEvents {}
-// SAFETY: libibverbs allows several threads to read one context's events.
-unsafe impl Sync for PortEvents {}
-
 impl PortEvents {
     pub fn open(name: &str) -> Result<Self> {
-        with_devices(|devices| {
-            // SAFETY: the devices are valid within this closure.
-            let found = devices.iter().find(|&&device| unsafe { name_of(device) } == name);
-            let &device = found.ok_or(Error::from_code("ibv_open_device", libc::ENODEV))?;
-            // SAFETY: as above.
-            unsafe { Device::open(device) }.map(Self)
-        })
+        Device::open_named(name).map(Self)
     }
 
     /// The next event. The descriptor is readable when there is one.

@@ -5,6 +5,7 @@ use crate::error::{Result, check};
 
 const IBV_LINK_LAYER_INFINIBAND: u8 = 1;
 const IBV_LINK_LAYER_ETHERNET: u8 = 2;
+const IBV_QPF_GRH_REQUIRED: u8 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LinkLayer {
@@ -19,6 +20,8 @@ pub struct PortAttributes {
     pub link_layer: Option<LinkLayer>,
     pub active: bool,
     pub mtu: u32,
+    /// Every address needs a global route, as on a virtual function that shares its LID.
+    pub needs_global_route: bool,
 }
 
 /// The ports of every device that can be opened. Fails only if there are devices and none can be.
@@ -31,7 +34,7 @@ pub fn ports() -> Result<Vec<PortAttributes>> {
                 Ok(device) => {
                     ports.extend(
                         (1..=device.attributes.phys_port_cnt)
-                            .filter_map(|number| query(&device, number).ok()),
+                            .filter_map(|number| device.port(number).ok()),
                     );
                 }
                 Err(error) => failure = Some(error),
@@ -41,28 +44,45 @@ pub fn ports() -> Result<Vec<PortAttributes>> {
     })
 }
 
-fn query(device: &Device, number: u8) -> Result<PortAttributes> {
-    // SAFETY: the attributes are plain integers. They start as zeros because this call leaves the
-    // newer ones unfilled.
-    let attributes = unsafe {
-        let mut attributes: sys::ibv_port_attr = std::mem::zeroed();
-        check("ibv_query_port", sys::___ibv_query_port(device.raw(), number, &raw mut attributes))?;
-        attributes
-    };
-    Ok(PortAttributes {
-        device: device.name().to_owned(),
-        number,
-        link_layer: match attributes.link_layer {
-            IBV_LINK_LAYER_INFINIBAND => Some(LinkLayer::InfiniBand),
-            IBV_LINK_LAYER_ETHERNET => Some(LinkLayer::Ethernet),
-            _ => None,
-        },
-        active: attributes.state == sys::ibv_port_state::IBV_PORT_ACTIVE,
-        mtu: match attributes.active_mtu {
-            code @ sys::ibv_mtu::IBV_MTU_256..=sys::ibv_mtu::IBV_MTU_4096 => 128 << code,
-            _ => 0,
-        },
-    })
+impl Device {
+    /// It can wait for the device's firmware, or for the kernel's network lock.
+    pub fn port(&self, number: u8) -> Result<PortAttributes> {
+        // SAFETY: the attributes are plain integers. They start as zeros because this call leaves the
+        // newer ones unfilled.
+        let attributes = unsafe {
+            let mut attributes: sys::ibv_port_attr = std::mem::zeroed();
+            check(
+                "ibv_query_port",
+                sys::___ibv_query_port(self.raw(), number, &raw mut attributes),
+            )?;
+            attributes
+        };
+        Ok(PortAttributes {
+            device: self.name().to_owned(),
+            number,
+            link_layer: match attributes.link_layer {
+                IBV_LINK_LAYER_INFINIBAND => Some(LinkLayer::InfiniBand),
+                IBV_LINK_LAYER_ETHERNET => Some(LinkLayer::Ethernet),
+                _ => None,
+            },
+            active: attributes.state == sys::ibv_port_state::IBV_PORT_ACTIVE,
+            mtu: match attributes.active_mtu {
+                code @ sys::ibv_mtu::IBV_MTU_256..=sys::ibv_mtu::IBV_MTU_4096 => 128 << code,
+                _ => 0,
+            },
+            needs_global_route: attributes.flags & IBV_QPF_GRH_REQUIRED != 0,
+        })
+    }
+
+    /// The first entry of a port's P_Key table, whose partition its UD queue pairs are in.
+    pub fn first_pkey(&self, port: u8) -> Result<u16> {
+        let mut pkey = 0;
+        // SAFETY: the context is open, and `pkey` is a valid place for the result.
+        check("ibv_query_pkey", unsafe {
+            sys::ibv_query_pkey(self.raw(), port, 0, &raw mut pkey)
+        })?;
+        Ok(u16::from_be(pkey))
+    }
 }
 
 #[cfg(test)]
@@ -75,6 +95,7 @@ mod tests {
         let mut check = HeaderCheck::new(&["infiniband/verbs.h"]);
         check.value("IBV_LINK_LAYER_INFINIBAND", IBV_LINK_LAYER_INFINIBAND);
         check.value("IBV_LINK_LAYER_ETHERNET", IBV_LINK_LAYER_ETHERNET);
+        check.value("IBV_QPF_GRH_REQUIRED", IBV_QPF_GRH_REQUIRED);
         check.run();
     }
 }

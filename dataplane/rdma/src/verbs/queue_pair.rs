@@ -2,7 +2,8 @@ use std::{
     ffi::c_int,
     mem,
     ptr::{self, NonNull},
-    rc::{Rc, Weak},
+    rc::Rc,
+    sync::Arc,
 };
 
 use rdma_sys as sys;
@@ -51,12 +52,12 @@ pub struct QueuePair {
     receives: Rc<Outstanding>,
     receive_queue: ReceiveQueue,
     completions: Rc<CompletionQueue>,
-    domain: Rc<ProtectionDomain>,
+    domain: Arc<ProtectionDomain>,
 }
 
 impl QueuePair {
     pub fn new(
-        domain: &Rc<ProtectionDomain>,
+        domain: &Arc<ProtectionDomain>,
         send_depth: usize,
         receives: Receives<'_>,
     ) -> Result<Self> {
@@ -136,12 +137,7 @@ impl QueuePair {
 
     /// Sends the first `len` bytes of a buffer from this queue pair's domain.
     pub fn send(&self, buffer: Buffer, len: usize) -> Result<()> {
-        let work = Work {
-            kind: WorkKind::Send,
-            buffer,
-            queue: self.sends.clone(),
-            shared_queue: Weak::new(),
-        };
+        let work = Work::new(WorkKind::Send, buffer, &self.sends);
         self.completions.post(work, len, |wr_id, sg_list| {
             // SAFETY: all zeros is a valid request, and the completion queue holds the buffer until
             // the device is done with it.
@@ -161,12 +157,7 @@ impl QueuePair {
     pub fn refill(&self) -> Result<()> {
         let ReceiveQueue::Own { buffers, .. } = &self.receive_queue else { return Ok(()) };
         while let Some(buffer) = buffers.take() {
-            let work = Work {
-                kind: WorkKind::Receive,
-                buffer,
-                queue: self.receives.clone(),
-                shared_queue: Weak::new(),
-            };
+            let work = Work::new(WorkKind::Receive, buffer, &self.receives);
             self.completions.post(work, usize::MAX, |wr_id, sg_list| {
                 let mut request =
                     sys::ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list, num_sge: 1 };

@@ -1,6 +1,7 @@
 use std::{
     ptr::{self, NonNull},
     rc::Rc,
+    sync::Arc,
 };
 
 use rdma_sys as sys;
@@ -22,7 +23,7 @@ pub struct SharedReceiveQueue {
 
 impl SharedReceiveQueue {
     pub fn new(
-        domain: &Rc<ProtectionDomain>,
+        domain: &Arc<ProtectionDomain>,
         completions: &Rc<CompletionQueue>,
         buffer_len: usize,
         depth: usize,
@@ -46,8 +47,8 @@ impl SharedReceiveQueue {
 
     pub(super) fn refill(self: &Rc<Self>) -> Result<()> {
         while let Some(buffer) = self.buffers.take() {
-            let (queue, shared_queue) = (self.outstanding.clone(), Rc::downgrade(self));
-            let work = Work { kind: WorkKind::Receive, buffer, queue, shared_queue };
+            let mut work = Work::new(WorkKind::Receive, buffer, &self.outstanding);
+            work.shared_queue = Rc::downgrade(self);
             self.completions.post(work, usize::MAX, |wr_id, sg_list| {
                 let mut request =
                     sys::ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list, num_sge: 1 };

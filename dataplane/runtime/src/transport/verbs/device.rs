@@ -5,6 +5,7 @@ use std::{
     collections::{HashMap, VecDeque},
     os::fd::{AsRawFd, RawFd},
     rc::{Rc, Weak},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -38,7 +39,7 @@ pub(super) type Owner = Rc<()>;
 
 /// A protection domain, with the buffers that its connections share.
 pub(super) struct Domain {
-    protection: Rc<ProtectionDomain>,
+    protection: Arc<ProtectionDomain>,
     send_buffers: Rc<BufferPool>,
     /// False for a while after memory could not be locked. The buffers that there are must do.
     may_grow: Cell<bool>,
@@ -59,7 +60,7 @@ impl Domain {
 }
 
 pub(super) struct OpenDevice {
-    device: Rc<Device>,
+    device: Arc<Device>,
     completions: Rc<CompletionQueue>,
     armed: Cell<bool>,
     domains: RefCell<Vec<(Weak<()>, Rc<Domain>)>>,
@@ -71,7 +72,7 @@ pub(super) struct OpenDevice {
 
 impl OpenDevice {
     pub(super) fn new(device: Device) -> Result<Self, Error> {
-        let device = Rc::new(device);
+        let device = Arc::new(device);
         let (armed, domains, mailboxes, retiring, starved, polled) = Default::default();
         Ok(Self {
             completions: CompletionQueue::new(&device)?,

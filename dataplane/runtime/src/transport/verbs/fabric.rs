@@ -3,15 +3,17 @@
 use std::{
     cell::{Cell, RefCell},
     collections::{BTreeMap, BTreeSet, HashMap},
-    fs, io,
+    io,
     os::fd::{AsRawFd, RawFd},
-    path::Path,
     rc::{Rc, Weak},
     time::{Duration, Instant},
 };
 
 use mio::{Interest, unix::SourceFd};
-use weft_rdma::cm::{self, CmId, Event, EventChannel, EventKind};
+use weft_rdma::{
+    cm::{self, CmId, Event, EventChannel, EventKind},
+    verbs::present_devices,
+};
 
 use super::{
     acceptor::Listening,
@@ -34,8 +36,6 @@ const EVENT_BATCH: usize = 256;
 /// How soon to notice what raises no event: a client that leaves before its request is decided, and
 /// a device whose removal is waiting for this process to let go.
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
-/// A device's entry here goes as soon as its removal begins, unlike the one in `/sys/class/infiniband`.
-const VERBS_DEVICES: &str = "/sys/class/infiniband_verbs";
 /// How many times to ask librdmacm to close a removed device, whose ids take a moment to end.
 const REFRESHES_AFTER_REMOVAL: u8 = 5;
 
@@ -57,7 +57,7 @@ pub(super) struct Fabric {
 impl Fabric {
     /// The error says, for people, why the node has no usable device.
     pub(super) fn open(context: Rc<Context>) -> Result<Rc<Self>, String> {
-        let present = present_devices(VERBS_DEVICES.as_ref()).unwrap_or_default();
+        let present = present_devices().unwrap_or_default();
         let channel = EventChannel::new().map_err(|error| match present.is_empty() {
             true => "this node has no RDMA device".to_owned(),
             false => format!("rdma_cm cannot be used; is rdma_ucm loaded, and /dev/infiniband open to this user? {error}"),
@@ -87,7 +87,7 @@ impl Fabric {
     pub(super) fn no_device_left(&self) -> Option<&'static str> {
         let explanation = "the node's last RDMA device was removed. librdmacm keeps that one open, so if its \
                            removal hangs, restart this process";
-        let still_none = || present_devices(VERBS_DEVICES.as_ref()).is_ok_and(|now| now.is_empty());
+        let still_none = || present_devices().is_ok_and(|now| now.is_empty());
         (self.present.borrow().is_empty() && still_none()).then_some(explanation)
     }
 
@@ -229,7 +229,7 @@ impl Fabric {
     }
 
     fn watch_devices(&self) {
-        if let Ok(present) = present_devices(VERBS_DEVICES.as_ref()) {
+        if let Ok(present) = present_devices() {
             let before = self.present.replace(present.clone());
             before.difference(&present).for_each(|name| self.remove_device(name));
         }
@@ -266,43 +266,4 @@ fn register(context: &Context, descriptor: RawFd, source: u64) -> io::Result<()>
         Token::Verbs(source).into(),
         Interest::READABLE,
     )
-}
-
-/// An error, such as running out of descriptors, says nothing about the devices.
-fn present_devices(folder: &Path) -> io::Result<BTreeSet<String>> {
-    fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-        match result {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            Err(error) if error.raw_os_error() == Some(nix::libc::ENODEV) => Ok(None),
-            Err(error) if error.kind() == io::ErrorKind::NotADirectory => Ok(None),
-            result => result.map(Some),
-        }
-    }
-    let mut present = BTreeSet::new();
-    for entry in unless_gone(fs::read_dir(folder))?.into_iter().flatten() {
-        let name = unless_gone(fs::read_to_string(entry?.path().join("ibdev")))?;
-        present.extend(name.map(|name| name.trim().to_owned()));
-    }
-    Ok(present)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_device_that_cannot_be_read_is_not_taken_for_gone() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = |name| folder.path().join(name);
-        assert_eq!(present_devices(&path("absent")).unwrap(), BTreeSet::new());
-
-        fs::write(path("abi_version"), "6\n").unwrap();
-        fs::create_dir(path("uverbs0")).unwrap();
-        fs::write(path("uverbs0/ibdev"), "mlx5_0\n").unwrap();
-        fs::create_dir(path("uverbs1")).unwrap();
-        assert_eq!(present_devices(folder.path()).unwrap(), ["mlx5_0".to_owned()].into());
-
-        fs::create_dir(path("uverbs1/ibdev")).unwrap();
-        assert!(present_devices(folder.path()).is_err());
-    }
 }
