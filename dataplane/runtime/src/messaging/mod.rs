@@ -35,6 +35,9 @@ mod messenger;
 mod operations;
 mod streams;
 mod udp;
+#[cfg(feature = "rdma")]
+mod verbs;
+#[cfg(not(feature = "rdma"))]
 #[path = "without_verbs.rs"]
 mod verbs;
 

@@ -9,14 +9,14 @@ fn config(name: &str, listen: &str) -> Config {
     Config::new(name, listen.parse().unwrap())
 }
 
-async fn try_start(config: Config) -> Result<(Worker, Address), Error> {
+pub(super) async fn try_start(config: Config) -> Result<(Worker, Address), Error> {
     let worker = Worker::start(WorkerConfig::default())?;
     let address =
         worker.run(async |node| node.start_messaging(config).map(|it| it.address())).await??;
     Ok((worker, address))
 }
 
-async fn on<T: Send + 'static, F: Future<Output = T> + 'static>(
+pub(super) async fn on<T: Send + 'static, F: Future<Output = T> + 'static>(
     worker: &Worker,
     job: impl FnOnce(Messenger) -> F + Send + 'static,
 ) -> T {
@@ -32,11 +32,11 @@ async fn pair(listen: &str) -> (Worker, Worker) {
     (alpha, beta)
 }
 
-fn tagged(tag: u64) -> SendOptions {
+pub(super) fn tagged(tag: u64) -> SendOptions {
     SendOptions { tag, timeout: Duration::from_secs(100), ..SendOptions::default() }
 }
 
-fn data(length: usize) -> Bytes {
+pub(super) fn data(length: usize) -> Bytes {
     let mut bytes = vec![0; length];
     fastrand::Rng::with_seed(length as u64).fill(&mut bytes);
     bytes.into()

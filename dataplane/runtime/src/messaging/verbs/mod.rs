@@ -1,0 +1,274 @@
+//! Rails over verbs: one UD queue pair on each active port.
+//!
+//! ```text
+//! watch ─ surveys ─▶ VerbsRails ─▶ rail ─▶ neighbours ─ lookups ─▶ resolver
+//! ```
+//!
+//! Whatever can block is off the worker, in `watch` and `resolver`, which ring a bell when they have news.
+
+mod addressing;
+mod bell;
+mod neighbours;
+mod rail;
+mod resolver;
+#[cfg(test)]
+mod roce;
+mod survey;
+mod watch;
+
+use std::{
+    collections::BTreeMap,
+    io, mem,
+    os::fd::{AsRawFd, RawFd},
+    rc::Rc,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use mio::{Interest, unix::SourceFd};
+use weft_protocol::ud::{self, Engine, MAX_RAILS, RailAddress, RailId};
+
+use self::{
+    addressing::Network,
+    bell::Bell,
+    rail::{RECEIVES, Rail},
+    survey::{Site, Survey, Surveyor},
+    watch::Watch,
+};
+use super::{Config, VERBS_TOKEN};
+use crate::{
+    PortName, sa,
+    transport::{Context, Token},
+};
+
+/// The wait before a port is tried again. It doubles, unless the rail had lasted for the longest.
+const MIN_RETRY: Duration = Duration::from_millis(100);
+const MAX_RETRY: Duration = Duration::from_secs(30);
+
+/// A port that looks usable.
+struct Slot {
+    site: Site,
+    rail: Result<Rail, String>,
+    /// When it was last opened, or failed.
+    since: Instant,
+    retry: Duration,
+}
+
+impl Slot {
+    fn next_try(&self) -> Option<Instant> {
+        self.rail.is_err().then(|| self.since + self.retry)
+    }
+
+    fn fail(&mut self, now: Instant, problem: String) {
+        let had_lasted = self.rail.is_ok() && now >= self.since + MAX_RETRY;
+        let retry =
+            if had_lasted { MIN_RETRY } else { (2 * self.retry).clamp(MIN_RETRY, MAX_RETRY) };
+        (self.rail, self.since, self.retry) = (Err(problem), now, retry);
+    }
+}
+
+pub(super) struct VerbsRails {
+    context: Rc<Context>,
+    /// `None` if no port is wanted, or none can be followed.
+    watch: Option<(Watch, Arc<Bell>)>,
+    ports: BTreeMap<PortName, Result<Slot, String>>,
+    ids: BTreeMap<PortName, RailId>,
+    has_news: bool,
+    has_changed: bool,
+}
+
+impl VerbsRails {
+    pub(super) fn new(context: Rc<Context>, config: &Config) -> Self {
+        let (watch, ports, ids) = Default::default();
+        let mut rails = Self { context, watch, ports, ids, has_news: false, has_changed: false };
+        if config.ports.as_ref().is_some_and(Vec::is_empty) {
+            return rails;
+        }
+        let mut surveyor =
+            Surveyor::new(config.ports.clone(), config.listen.ip(), config.traffic_class);
+        surveyor.notice_changes();
+        let mut survey = surveyor.survey().unwrap_or_default();
+        let watch = Bell::new().map(Arc::new).and_then(|bell| {
+            rails.register(bell.as_raw_fd())?;
+            Ok((Watch::start(surveyor, bell.clone())?, bell))
+        });
+        match watch {
+            Ok(watch) => rails.watch = Some(watch),
+            Err(error) => {
+                survey
+                    .values_mut()
+                    .for_each(|it| *it = Err(format!("it cannot be watched: {error}")));
+            }
+        }
+        rails.adopt(Instant::now(), survey);
+        rails.open_due(Instant::now());
+        rails
+    }
+
+    /// The best first.
+    pub(super) fn rails(&self) -> Vec<ud::Rail> {
+        let mut open: Vec<_> = self.open_rails().collect();
+        open.sort_by_key(|(_, site, _)| site.reach);
+        let describe = |(name, site, rail): (&PortName, &Site, &Rail)| ud::Rail {
+            id: rail.id,
+            port: Some(name.clone()),
+            address: rail.address,
+            mtu: site.mtu,
+        };
+        open.into_iter().map(describe).collect()
+    }
+
+    pub(super) fn problems(&self) -> Vec<(PortName, String)> {
+        let problems = self.ports.iter().filter_map(|(name, port)| {
+            let problem = port.as_ref().and_then(|slot| slot.rail.as_ref()).err()?;
+            Some((name.clone(), problem.clone()))
+        });
+        problems.collect()
+    }
+
+    pub(super) fn handle_ready(&mut self) {
+        self.has_news |= self.watch.as_ref().is_some_and(|(_, bell)| bell.clear());
+        self.open_rails_mut().for_each(Rail::handle_ready);
+    }
+
+    pub(super) fn poll(&mut self, now: Instant, engine: &mut Engine) -> bool {
+        if mem::take(&mut self.has_news) {
+            if let Some(survey) = self.watch.as_ref().and_then(|(watch, _)| watch.take_survey()) {
+                self.adopt(now, survey);
+            }
+            self.open_rails_mut().for_each(|rail| rail.handle_lookups(now));
+        }
+        if self.poll_timeout().is_some_and(|due| due <= now) {
+            self.open_due(now);
+        }
+        self.drive(now, |rail| rail.poll(now, engine))
+    }
+
+    pub(super) fn take_change(&mut self) -> bool {
+        mem::take(&mut self.has_changed)
+    }
+
+    pub(super) fn transmit(&mut self, now: Instant, engine: &mut Engine) -> bool {
+        self.drive(now, |rail| rail.transmit(now, engine))
+    }
+
+    /// The cause may be at either end, or between them.
+    pub(super) fn handle_silence(&mut self, id: RailId, address: RailAddress) {
+        let Some(rail) = self.open_rails_mut().find(|rail| rail.id == id) else { return };
+        rail.handle_silence(Instant::now(), address);
+        self.watch.iter().for_each(|(watch, _)| watch.doubt());
+    }
+
+    pub(super) fn prepare_to_sleep(&mut self) -> bool {
+        let is_settled = !self.has_news && !self.has_changed;
+        self.open_rails_mut()
+            .fold(is_settled, |may_sleep, rail| rail.prepare_to_sleep() & may_sleep)
+    }
+
+    pub(super) fn poll_timeout(&self) -> Option<Instant> {
+        self.ports.values().flatten().filter_map(Slot::next_try).min()
+    }
+
+    pub(super) fn receive_window(&self) -> Option<u32> {
+        self.open_rails().map(|(_, site, _)| RECEIVES as u32 * u32::from(site.mtu)).min()
+    }
+
+    fn open_rails(&self) -> impl Iterator<Item = (&PortName, &Site, &Rail)> {
+        self.ports.iter().filter_map(|(name, port)| {
+            let slot = port.as_ref().ok()?;
+            Some((name, &slot.site, slot.rail.as_ref().ok()?))
+        })
+    }
+
+    fn open_rails_mut(&mut self) -> impl Iterator<Item = &mut Rail> {
+        self.ports.values_mut().flatten().flat_map(|slot| &mut slot.rail)
+    }
+
+    /// Takes a step on each rail, and closes any that fails. True if any step was.
+    fn drive(
+        &mut self,
+        now: Instant,
+        mut step: impl FnMut(&mut Rail) -> Result<bool, String>,
+    ) -> bool {
+        let mut any = false;
+        for slot in self.ports.values_mut().flatten() {
+            match slot.rail.as_mut().map_or(Ok(false), &mut step) {
+                Ok(outcome) => any |= outcome,
+                Err(problem) => {
+                    slot.fail(now, problem);
+                    self.has_changed = true;
+                }
+            }
+        }
+        any
+    }
+
+    /// Keeps the rails whose ports are as they were, and closes the rest.
+    fn adopt(&mut self, now: Instant, survey: Survey) {
+        let mut before = mem::take(&mut self.ports);
+        for (name, site) in survey {
+            let old = before.remove(&name).and_then(Result::ok);
+            let slot = site.map(|site| match old {
+                Some(slot) if slot.site == site => slot,
+                _ => Slot { site, rail: Err(String::new()), since: now, retry: Duration::ZERO },
+            });
+            self.ports.insert(name, slot);
+        }
+        self.has_changed = true;
+    }
+
+    fn open_due(&mut self, now: Instant) {
+        let due = self.ports.iter().filter_map(|(name, port)| {
+            let slot =
+                port.as_ref().ok().filter(|it| it.next_try().is_some_and(|due| due <= now))?;
+            Some((name.clone(), slot.site.clone()))
+        });
+        // If there is not the memory for all, the best have it.
+        let mut due: Vec<_> = due.collect();
+        due.sort_by_key(|(_, site)| site.reach);
+        for (name, site) in due {
+            let opened = self.open(&name, &site);
+            let Some(Ok(slot)) = self.ports.get_mut(&name) else { continue };
+            self.has_changed |= slot.rail.as_ref().err() != opened.as_ref().err();
+            match opened {
+                Ok(rail) => (slot.rail, slot.since) = (Ok(rail), now),
+                Err(problem) => slot.fail(now, problem),
+            }
+        }
+    }
+
+    fn open(&mut self, name: &PortName, site: &Site) -> Result<Rail, String> {
+        let paths = (site.source.network != Network::Roce).then(|| self.paths(name)).transpose()?;
+        let id = self.id_of(name).ok_or(format!("a node uses at most {} ports", MAX_RAILS - 1))?;
+        let (_, bell) = self.watch.as_ref().ok_or("it is not watched")?;
+        let rail = Rail::open(id, site, paths, bell.clone())?;
+        self.register(rail.completions().as_raw_fd()).map_err(|error| error.to_string())?;
+        Ok(rail)
+    }
+
+    fn paths(&self, name: &PortName) -> Result<sa::Port, String> {
+        let unusable = |why| format!("peers' LIDs cannot be looked up: {why}");
+        let sa = self.context.sa.as_ref().ok_or_else(|| unusable("the worker has no SA".into()))?;
+        let port =
+            sa.port(name).ok_or_else(|| unusable("libibumad does not list the port".into()))?;
+        port.problem().map_or(Ok(port), |problem: String| Err(unusable(problem)))
+    }
+
+    /// A port keeps its number, even while it is away, until the numbers run out.
+    fn id_of(&mut self, name: &PortName) -> Option<RailId> {
+        if !self.ids.contains_key(name) {
+            if self.ids.len() == MAX_RAILS - 1 {
+                self.ids.retain(|name, _| self.ports.get(name).is_some_and(Result::is_ok));
+            }
+            let mut ids = (1..MAX_RAILS as u8).map(RailId);
+            let free = ids.find(|id| self.ids.values().all(|taken| taken != id))?;
+            self.ids.insert(name.clone(), free);
+        }
+        self.ids.get(name).copied()
+    }
+
+    fn register(&self, descriptor: RawFd) -> io::Result<()> {
+        let token = Token::Messaging(VERBS_TOKEN).into();
+        self.context.registry.register(&mut SourceFd(&descriptor), token, Interest::READABLE)
+    }
+}

@@ -1,0 +1,208 @@
+//! A rail's address handles, and the packets that wait for one. It has no I/O and no clock.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    time::{Duration, Instant},
+};
+
+use crate::sa::Gid;
+
+/// Well within what devices allow. A node that talks to more at once looks them up again.
+const MAX_NEIGHBOURS: usize = 16_384;
+/// A session's first window. What does not fit is dropped, and the engine sends it again.
+const MAX_HELD_FOR_ONE: usize = 16;
+/// At most 8 MiB.
+const MAX_HELD: usize = 2048;
+/// A handle that is in use is made again this often, in case its LID or link address has changed.
+const LIFETIME: Duration = Duration::from_secs(64);
+/// After trouble the interval starts here, and doubles.
+const MIN_INTERVAL: Duration = Duration::from_millis(250);
+/// Where it stops while lookups fail.
+const MAX_RETRY_INTERVAL: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Lookup {
+    pub(super) gid: Gid,
+    /// The neighbour may well be gone, so this may be slow.
+    pub(super) is_doubtful: bool,
+}
+
+struct Neighbour<H, P> {
+    handle: Option<H>,
+    held: Vec<P>,
+    /// `None` while a lookup is under way.
+    renew: Option<Instant>,
+    interval: Duration,
+    last_used: Instant,
+}
+
+/// `H` is a handle, and `P` a packet.
+pub(super) struct Neighbours<H, P> {
+    table: HashMap<Gid, Neighbour<H, P>>,
+    lookups: VecDeque<Lookup>,
+    released: VecDeque<(H, P)>,
+    /// Counts those in `released` too.
+    held: usize,
+}
+
+impl<H: Clone, P> Neighbours<H, P> {
+    pub(super) fn new() -> Self {
+        Self { table: HashMap::new(), lookups: VecDeque::new(), released: VecDeque::new(), held: 0 }
+    }
+
+    /// The handle to send with now. Without one, it may keep `packet` until there is.
+    pub(super) fn route(
+        &mut self,
+        now: Instant,
+        gid: Gid,
+        packet: impl FnOnce() -> P,
+    ) -> Option<H> {
+        if self.table.len() >= MAX_NEIGHBOURS && !self.table.contains_key(&gid) && !self.evict() {
+            return None;
+        }
+        let neighbour = self.table.entry(gid).or_insert_with(|| Neighbour {
+            handle: None,
+            held: Vec::new(),
+            renew: Some(now),
+            interval: LIFETIME,
+            last_used: now,
+        });
+        neighbour.last_used = now;
+        if neighbour.renew.take_if(|due| *due <= now).is_some() {
+            self.lookups.push_back(Lookup { gid, is_doubtful: neighbour.interval < LIFETIME });
+        }
+        let has_room = neighbour.held.len() < MAX_HELD_FOR_ONE && self.held < MAX_HELD;
+        if neighbour.handle.is_none() && neighbour.renew.is_none() && has_room {
+            neighbour.held.push(packet());
+            self.held += 1;
+        }
+        neighbour.handle.clone()
+    }
+
+    /// Each must be ended by `handle_lookup`.
+    pub(super) fn poll_lookup(&mut self) -> Option<Lookup> {
+        self.lookups.pop_front()
+    }
+
+    /// A handle outlasts a renewal that fails: an SA that is away must not stop what works.
+    pub(super) fn handle_lookup(&mut self, now: Instant, gid: Gid, found: Option<H>) {
+        let Some(neighbour) = self.table.get_mut(&gid) else { return };
+        let held = std::mem::take(&mut neighbour.held);
+        let mut longest = LIFETIME;
+        if let Some(handle) = found {
+            self.released.extend(held.into_iter().map(|packet| (handle.clone(), packet)));
+            neighbour.handle = Some(handle);
+        } else if neighbour.handle.is_none() {
+            self.held -= held.len();
+            longest = MAX_RETRY_INTERVAL;
+            if neighbour.interval > longest {
+                neighbour.interval = MIN_INTERVAL;
+            }
+        }
+        neighbour.renew = Some(now + neighbour.interval);
+        neighbour.interval = (2 * neighbour.interval).min(longest);
+    }
+
+    /// A held packet whose handle has come.
+    pub(super) fn poll_released(&mut self) -> Option<(H, P)> {
+        self.released.pop_front().inspect(|_| self.held -= 1)
+    }
+
+    pub(super) fn handle_silence(&mut self, now: Instant, gid: Gid) {
+        if let Some(neighbour) = self.table.get_mut(&gid) {
+            (neighbour.handle, neighbour.interval) = (None, MIN_INTERVAL);
+            neighbour.renew = neighbour.renew.map(|_| now);
+        }
+    }
+
+    /// Forgets an eighth of the table, the longest unused first. False if all are being looked up.
+    fn evict(&mut self) -> bool {
+        let settled = self.table.iter().filter(|(_, neighbour)| neighbour.renew.is_some());
+        let mut settled: Vec<_> = settled.map(|(&gid, it)| (it.last_used, gid)).collect();
+        settled.sort_unstable();
+        for (_, gid) in settled.iter().take(MAX_NEIGHBOURS / 8) {
+            self.table.remove(gid);
+        }
+        !settled.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::iter::from_fn;
+
+    use super::*;
+
+    type Table = Neighbours<&'static str, usize>;
+
+    fn gid(number: usize) -> Gid {
+        Gid((number as u128).to_be_bytes())
+    }
+
+    fn doubts(table: &mut Table) -> Vec<bool> {
+        from_fn(|| table.poll_lookup()).map(|lookup| lookup.is_doubtful).collect()
+    }
+
+    #[test]
+    fn packets_wait_in_order_for_one_lookup() {
+        let (mut table, now) = (Table::new(), Instant::now());
+        (0..100).for_each(|packet| assert_eq!(table.route(now, gid(1), || packet), None));
+        assert_eq!((doubts(&mut table), table.poll_released()), (vec![false], None));
+        table.handle_lookup(now, gid(1), Some("first"));
+        assert!(from_fn(|| table.poll_released()).eq((0..MAX_HELD_FOR_ONE).map(|n| ("first", n))));
+        assert_eq!(table.route(now, gid(1), || 0), Some("first"));
+        assert_eq!((doubts(&mut table), table.held), (vec![], 0));
+    }
+
+    #[test]
+    fn an_old_handle_serves_until_it_is_replaced_or_meets_silence() {
+        let (mut table, mut now) = (Table::new(), Instant::now());
+        table.route(now, gid(1), || 0);
+        for (found, expected) in [(Some("a"), "a"), (None, "a"), (Some("b"), "b")] {
+            assert_eq!(doubts(&mut table), [false]);
+            table.handle_lookup(now, gid(1), found);
+            now += LIFETIME;
+            assert_eq!(table.route(now, gid(1), || 0), Some(expected));
+        }
+        assert_eq!(doubts(&mut table), [false]);
+        table.handle_lookup(now, gid(1), Some("c"));
+
+        table.handle_silence(now, gid(1));
+        assert_eq!((table.route(now, gid(1), || 0), doubts(&mut table)), (None, vec![true]));
+        table.handle_lookup(now, gid(1), Some("d"));
+        assert_eq!(table.route(now + MIN_INTERVAL, gid(1), || 0), Some("d"));
+        assert_eq!(doubts(&mut table), [true]);
+    }
+
+    #[test]
+    fn failed_lookups_back_off_and_drop_what_they_held() {
+        let (mut table, start) = (Table::new(), Instant::now());
+        let mut asked = Vec::new();
+        for millis in (0..8000).step_by(50) {
+            let now = start + Duration::from_millis(millis);
+            table.route(now, gid(1), || 0);
+            if table.poll_lookup().is_some() {
+                table.handle_lookup(now, gid(1), None);
+                asked.push(millis);
+            }
+        }
+        assert_eq!(asked, [0, 250, 750, 1750, 3750, 5750, 7750]);
+        assert_eq!((table.held, table.poll_released()), (0, None));
+    }
+
+    #[test]
+    fn the_table_and_the_held_packets_are_bounded() {
+        let (mut table, start) = (Table::new(), Instant::now());
+        for number in 0..MAX_NEIGHBOURS + 2 {
+            table.route(start + Duration::from_micros(number as u64), gid(number), || number);
+        }
+        assert_eq!((doubts(&mut table).len(), table.held), (MAX_NEIGHBOURS, MAX_HELD));
+
+        let now = start + Duration::from_secs(1);
+        (0..MAX_NEIGHBOURS).for_each(|number| table.handle_lookup(now, gid(number), Some("old")));
+        table.route(now, gid(0), || 0);
+        table.route(now, gid(MAX_NEIGHBOURS), || 0);
+        let is_kept = |number| table.table.contains_key(&gid(number));
+        assert_eq!([0, 1, MAX_NEIGHBOURS].map(is_kept), [true, false, true]);
+    }
+}

@@ -1,0 +1,182 @@
+//! Moves the engine's packets through one port's UD queue pair.
+
+use std::{rc::Rc, sync::Arc, time::Instant};
+
+use nix::libc;
+use weft_protocol::ud::{Engine, RailAddress, RailId};
+use weft_rdma::{
+    Error,
+    verbs::{
+        AddressHandle, Completion, CompletionQueue, Datagram, DatagramQueuePair, ProtectionDomain,
+    },
+};
+
+use super::{
+    bell::Bell,
+    neighbours::Neighbours,
+    resolver::Resolver,
+    survey::{NO_DATAGRAMS, Site},
+};
+use crate::{
+    QpNumber,
+    sa::{self, Gid},
+};
+
+/// With the sends, 2.7 MiB of locked memory: two ports fit the usual limit of 8 MiB.
+pub(super) const RECEIVES: usize = 512;
+const SENDS: usize = 128;
+/// Packets that are sent in one turn.
+const SEND_BATCH: usize = 32;
+/// Batches of completions that are read in one turn: more than the sends alone can fill.
+const POLLS: usize = 4;
+
+/// A packet that waits for its address handle. It is a copy, so that it keeps no send buffer.
+struct Held {
+    bytes: Box<[u8]>,
+    qp: QpNumber,
+    qkey: u32,
+}
+
+/// After an error from any method it is of no more use.
+pub(super) struct Rail {
+    pub(super) id: RailId,
+    pub(super) address: RailAddress,
+    pub(super) queue_pair: DatagramQueuePair,
+    neighbours: Neighbours<Rc<AddressHandle>, Held>,
+    resolver: Resolver,
+    /// Whether the next completion wakes the worker.
+    is_armed: bool,
+    is_drained: bool,
+    completed: Vec<Completion>,
+    batch: Vec<Datagram>,
+}
+
+impl Rail {
+    pub(super) fn open(
+        id: RailId,
+        site: &Site,
+        paths: Option<sa::Port>,
+        bell: Arc<Bell>,
+    ) -> Result<Self, String> {
+        // It keeps out packets for an earlier queue pair of the same number. The top bit is privileged.
+        let qkey = fastrand::u32(1..1 << 31);
+        let domain = ProtectionDomain::new(&site.device).map_err(why_unopened)?;
+        let queue_pair = DatagramQueuePair::new(&domain, site.source.port, qkey, (SENDS, RECEIVES))
+            .map_err(why_unopened)?;
+        Ok(Self {
+            id,
+            address: site.source.address(QpNumber(queue_pair.number()), qkey),
+            neighbours: Neighbours::new(),
+            resolver: Resolver::new(queue_pair.domain().clone(), site.source, paths, bell),
+            queue_pair,
+            is_armed: false,
+            is_drained: false,
+            completed: Vec::new(),
+            batch: Vec::new(),
+        })
+    }
+
+    pub(super) fn completions(&self) -> &CompletionQueue {
+        self.queue_pair.completions()
+    }
+
+    pub(super) fn handle_ready(&mut self) {
+        if self.is_armed && self.completions().clear_wakeups() {
+            self.is_armed = false;
+        }
+    }
+
+    /// Takes the address handles that have been made.
+    pub(super) fn handle_lookups(&mut self, now: Instant) {
+        while let Some((gid, handle)) = self.resolver.poll() {
+            self.neighbours.handle_lookup(now, gid, handle.map(Rc::new));
+        }
+    }
+
+    /// True if anything had completed. A queue pair that has failed shows it here, by flushing its receives.
+    pub(super) fn poll(&mut self, now: Instant, engine: &mut Engine) -> Result<bool, String> {
+        for batch in 0..POLLS {
+            self.is_drained = !self.queue_pair.completions().poll(&mut self.completed);
+            if self.is_drained {
+                return Ok(batch > 0);
+            }
+            for completion in self.completed.drain(..) {
+                completion.result().map_err(failure)?;
+                if let Some(datagram) = completion.datagram() {
+                    engine.handle_datagram(now, self.id, datagram);
+                }
+            }
+            self.queue_pair.refill().map_err(failure)?;
+        }
+        Ok(true)
+    }
+
+    /// True if it stopped only at its bound. The engine writes straight into registered buffers.
+    pub(super) fn transmit(&mut self, now: Instant, engine: &mut Engine) -> Result<bool, String> {
+        let taken = (0..SEND_BATCH).take_while(|_| self.take_packet(now, engine).is_some()).count();
+        while let Some(lookup) = self.neighbours.poll_lookup() {
+            self.resolver.start(lookup);
+        }
+        self.queue_pair.send(self.batch.drain(..)).map_err(failure)?;
+        Ok(taken == SEND_BATCH)
+    }
+
+    pub(super) fn handle_silence(&mut self, now: Instant, address: RailAddress) {
+        if let Some((gid, ..)) = parts(address) {
+            self.neighbours.handle_silence(now, gid);
+            self.resolver.doubt(gid);
+        }
+    }
+
+    /// False if it must be polled once more first.
+    pub(super) fn prepare_to_sleep(&mut self) -> bool {
+        if !self.is_armed {
+            self.completions().arm();
+            (self.is_armed, self.is_drained) = (true, false);
+        }
+        self.is_drained
+    }
+
+    /// `None` if there is no packet, or no room for one.
+    fn take_packet(&mut self, now: Instant, engine: &mut Engine) -> Option<()> {
+        let mut buffer = self.queue_pair.send_buffer()?;
+        if let Some((destination, Held { bytes, qp, qkey })) = self.neighbours.poll_released() {
+            buffer[..bytes.len()].copy_from_slice(&bytes);
+            self.batch.push(Datagram {
+                buffer,
+                len: bytes.len(),
+                destination,
+                qp_number: qp.0,
+                qkey,
+            });
+            return Some(());
+        }
+        let transmit = engine.poll_transmit(now, self.id, &mut buffer, 1)?;
+        let ((gid, qp, qkey), len) = (parts(transmit.destination)?, transmit.length);
+        let hold = || Held { bytes: buffer[..len].into(), qp, qkey };
+        if let Some(destination) = self.neighbours.route(now, gid, hold) {
+            self.batch.push(Datagram { buffer, len, destination, qp_number: qp.0, qkey });
+        }
+        Some(())
+    }
+}
+
+fn parts(address: RailAddress) -> Option<(Gid, QpNumber, u32)> {
+    match address {
+        RailAddress::Roce { gid, qp, qkey } | RailAddress::InfiniBand { gid, qp, qkey, .. } => {
+            Some((gid, qp, qkey))
+        }
+        RailAddress::Udp(_) => None,
+    }
+}
+
+fn why_unopened(error: Error) -> String {
+    match error.code() {
+        Some(libc::EOPNOTSUPP | libc::ENOSYS) => format!("{NO_DATAGRAMS} ({error})"),
+        _ => error.to_string(),
+    }
+}
+
+fn failure(cause: impl std::fmt::Display) -> String {
+    format!("its queue pair failed, and is being replaced: {cause}")
+}
