@@ -19,7 +19,9 @@ use crate::{
     events::{Events, Severity},
     grpc,
     health::Health,
-    http, process,
+    http,
+    messaging::Messaging,
+    process,
     sa::SaControl,
     store::Store,
     telemetry::{Metrics, Tracer, logs::Log},
@@ -94,6 +96,7 @@ pub(crate) async fn run(
     let sa = SaControl::start(&daemon).await?;
     let acm = acm::Acm::start(&daemon, &sa.engines, acm_clients).await?;
     let (dataplane, shutdown) = Dataplane::start(&daemon, sa.engines.clone()).await?;
+    let messaging = Messaging::start(&daemon, dataplane.clone()).await?;
     let grpc_addresses = sockets.addresses();
     let started = format!(
         "weftd {VERSION} started as {}, with gRPC on {} and HTTP {}",
@@ -101,11 +104,19 @@ pub(crate) async fn run(
         grpc_addresses.join(", "),
         http_address.map_or("off".into(), |address| format!("on {address}")),
     );
-    let node = grpc::node::service(daemon.clone(), dataplane.clone(), grpc_addresses, http_address);
+    let node = grpc::node::service(
+        daemon.clone(),
+        dataplane.clone(),
+        messaging.clone(),
+        grpc_addresses,
+        http_address,
+    );
+    let uploads = grpc::payload::Uploads::new();
     let routes = Routes::new(node)
         .add_service(grpc::listener::service(daemon.clone(), dataplane.clone()))
         .add_service(grpc::connection::service(dataplane.clone()))
-        .add_service(grpc::transfer::service(daemon.clone(), dataplane))
+        .add_service(grpc::transfer::service(daemon.clone(), dataplane, uploads.clone()))
+        .add_service(grpc::messaging::service(daemon.clone(), messaging.clone(), uploads))
         .add_service(grpc::sa::service(daemon.clone(), sa));
     daemon.events.record(Severity::Info, "daemon.started", "", started);
     let server = grpc::Server::start(sockets, routes, &daemon).await?;
@@ -118,7 +129,7 @@ pub(crate) async fn run(
     acm.stop().await;
     daemon.stopping.cancel();
     let drain = async {
-        tokio::join!(server.drained(), shutdown.drain());
+        tokio::join!(server.drained(), shutdown.drain(), messaging.drain());
         daemon.tasks.close();
         daemon.tasks.wait().await;
     };
@@ -132,7 +143,8 @@ pub(crate) async fn run(
     };
 
     let save = async {
-        if timeout(HISTORY_TIMEOUT, shutdown.finish()).await.is_err() {
+        let finish = async { tokio::join!(shutdown.finish(), messaging.finish()) };
+        if timeout(HISTORY_TIMEOUT, finish).await.is_err() {
             let message = "the last connections to end could not be stored in time";
             daemon.events.record(Severity::Error, "history.dropped", "", message);
         }

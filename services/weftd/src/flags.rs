@@ -17,6 +17,8 @@ Examples:
     weftd --state-dir /tmp/b --grpc unix:/tmp/b/weftd.sock --http off
   Rehearse a path storm on a simulated subnet:
     weftd --simulate-subnet 1024 --set sa.depth=8
+  Exchange messages with the other nodes that have the key:
+    weftd --peer-listen 0.0.0.0:7461 --cluster-key /etc/weft/cluster.key
   Stand in for ibacm, with its files:
     weftd --acm-socket /run/ibacm-unix.sock --acm-options /etc/rdma/ibacm_opts.cfg
   Show every setting and where it comes from:
@@ -24,7 +26,7 @@ Examples:
 
 Exit status: 0 stopped cleanly, 1 could not start, 2 wrong usage or bad settings.";
 
-/// Runs this node's RDMA listeners, connections and SA queries, managed over gRPC.
+/// Runs this node's RDMA listeners, connections, messages and SA queries, managed over gRPC.
 #[derive(Parser)]
 #[command(version, after_help = EXAMPLES)]
 pub(crate) struct Flags {
@@ -60,6 +62,14 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "URL")]
     otlp: Option<String>,
 
+    /// Exchange messages with other nodes here, by TCP and UDP; the usual port is 7461
+    #[arg(long, value_name = "ADDRESS")]
+    peer_listen: Option<String>,
+
+    /// Admit only peers that have a key from this file, whose lines are `ID SECRET`
+    #[arg(long, value_name = "FILE")]
+    cluster_key: Option<String>,
+
     /// Serve ibacm's protocol here; its clients look at /run/ibacm-unix.sock
     #[arg(long, value_name = "PATH")]
     acm_socket: Option<String>,
@@ -88,6 +98,8 @@ impl Flags {
             ("--grpc", "grpc.listen", grpc),
             ("--http", "http.listen", text(&self.http)),
             ("--otlp", "otlp.endpoint", text(&self.otlp)),
+            ("--peer-listen", "messaging.listen", text(&self.peer_listen)),
+            ("--cluster-key", "messaging.key_file", text(&self.cluster_key)),
             ("--acm-socket", "acm.socket", text(&self.acm_socket)),
             ("--acm-options", "acm.options", text(&self.acm_options)),
             ("--acm-addresses", "acm.addresses", text(&self.acm_addresses)),

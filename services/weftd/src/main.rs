@@ -9,6 +9,7 @@ mod flags;
 mod grpc;
 mod health;
 mod http;
+mod messaging;
 mod process;
 mod sa;
 mod store;

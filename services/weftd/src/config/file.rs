@@ -37,7 +37,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<Entry>, ConfigError> {
     Ok(entries)
 }
 
-fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
+pub(super) fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     if File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
         return Err(io::Error::other("the file is larger than 1 MiB"));

@@ -2,6 +2,7 @@
 
 mod acm;
 mod file;
+mod keys;
 mod parse;
 mod reload;
 pub(crate) mod settings;
@@ -105,6 +106,7 @@ impl Sources {
             settings.apply(flag.name, &flag.key, flag.input.clone(), SettingSource::Flag)?;
         }
         settings.refuse_exposed_grpc()?;
+        settings.refuse_exposed_messaging()?;
         Ok(settings)
     }
 }

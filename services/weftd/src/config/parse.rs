@@ -10,7 +10,7 @@ use std::{
 };
 
 use humantime::format_duration;
-use weft::sa::Depth;
+use weft::{PortName, sa::Depth};
 
 pub(super) const KIB: u64 = 1 << 10;
 pub(super) const TIB: u64 = 1 << 40;
@@ -129,6 +129,12 @@ pub(super) fn or_never<T>(
     or_none("never", parse)
 }
 
+pub(super) fn or_auto<T>(
+    parse: impl Fn(&Input) -> Parsed<T>,
+) -> impl Fn(&Input) -> Parsed<Option<T>> {
+    or_none("auto", parse)
+}
+
 fn or_none<T>(
     word: &'static str,
     parse: impl Fn(&Input) -> Parsed<T>,
@@ -143,6 +149,20 @@ fn or_none<T>(
 
 pub(super) fn depth(input: &Input) -> Parsed<Depth> {
     input.text()?.parse().map_err(|_| input.expected("auto, or a whole number from 1 to 1024"))
+}
+
+/// `None` leaves the choice to the library.
+pub(super) fn ports(input: &Input) -> Parsed<Option<Vec<PortName>>> {
+    match input.list().as_slice() {
+        [word] if word.eq_ignore_ascii_case("auto") => Ok(None),
+        [word] if word.eq_ignore_ascii_case("none") => Ok(Some(Vec::new())),
+        names => names
+            .iter()
+            .map(|name| name.parse())
+            .collect::<Result<_, _>>()
+            .map(Some)
+            .map_err(|_| input.expected("auto, none, or a list of RDMA ports such as mlx5_0:1")),
+    }
 }
 
 pub(super) fn integer<T>(range: RangeInclusive<T>) -> impl Fn(&Input) -> Parsed<T>

@@ -19,12 +19,10 @@ pub(crate) async fn reload_on(
     events: Events,
 ) {
     while hangups.recv().await.is_some() {
-        match load(sources.clone()).await {
-            Ok((new, files)) => {
-                let read = if new.names_acm_files() { " and ibacm's files," } else { "" };
+        let running = Settings::clone(&publisher.borrow());
+        match reload(sources.clone(), running).await {
+            Ok((settings, files, (severity, message))) => {
                 directory.replace(files);
-                let mut settings = Settings::clone(&publisher.borrow());
-                let (severity, message) = describe(read, &settings.adopt(new));
                 publisher.send_replace(Arc::new(settings));
                 events.record(severity, "settings.reloaded", "", message);
             }
@@ -36,14 +34,22 @@ pub(crate) async fn reload_on(
     }
 }
 
-async fn load(sources: Sources) -> Result<(Settings, AcmFiles), ConfigError> {
+/// Gives the settings to run with, ibacm's files, and what to say of the change.
+async fn reload(
+    sources: Sources,
+    mut running: Settings,
+) -> Result<(Settings, AcmFiles, (Severity, String)), ConfigError> {
     let has_file = sources.file.is_some();
     let loaded = spawn_blocking(move || sources.load()).await;
-    let (settings, files) = loaded.map_err(|error| ConfigError::new("SIGHUP", error))??;
-    if !has_file && !settings.names_acm_files() {
+    let (new, files) = loaded.map_err(|error| ConfigError::new("SIGHUP", error))??;
+    if !has_file && !new.names_acm_files() && new.messaging_key_file.value.is_none() {
         return Err(ConfigError::new("SIGHUP", "weftd was started without --config"));
     }
-    Ok((settings, files))
+    let read = if new.names_acm_files() { " and ibacm's files," } else { "" };
+    let report = describe(read, &running.adopt(new));
+    // The keys would go at once, while a new address or consent waits for a restart.
+    running.refuse_exposed_messaging()?;
+    Ok((running, files, report))
 }
 
 fn describe(also_read: &str, changed: &[(&str, Applies)]) -> (Severity, String) {

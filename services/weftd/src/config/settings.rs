@@ -4,11 +4,12 @@ use std::{env, net::SocketAddr, ops::RangeInclusive, path::PathBuf, time::Durati
 
 use nix::unistd::{geteuid, gethostname};
 use tracing::Level;
-use weft::{PollMode, sa::Depth};
+use weft::{PollMode, PortName, sa::Depth};
 use weft_proto::{socket, v1::SettingSource};
 
 use super::{
     Setting, Slot,
+    keys::{self, KeyFile},
     parse::{self, GrpcAddress, Input, KIB, TIB},
 };
 
@@ -24,6 +25,10 @@ const NEGATIVE_AGE: RangeInclusive<Duration> = Duration::ZERO..=Duration::from_h
 const SNAPSHOT_INTERVAL: RangeInclusive<Duration> =
     Duration::from_secs(1)..=Duration::from_hours(24);
 const ACM_TIMEOUT: RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_hours(1);
+const MESSAGE_QUEUE: RangeInclusive<u64> = 1024 * KIB..=TIB;
+const PEER_TIMEOUT: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_hours(1);
+/// From InfiniBand's smallest to nearly the most that an IP packet holds.
+const UDP_MTU: RangeInclusive<u16> = 256..=65_000;
 const SHUTDOWN_TIMEOUT: RangeInclusive<Duration> = Duration::ZERO..=Duration::from_secs(3600);
 const HISTORY_ROWS: RangeInclusive<u32> = 1..=100_000_000;
 /// One host for each unicast LID, or 0 for no simulated subnet.
@@ -114,6 +119,16 @@ settings! {
     "connections.max" => connections_max: usize = "65536", parse::integer(1..=16_777_216), OnRestart;
     "connections.receive_buffer" => connections_receive_buffer: u64 = "64MiB", parse::size(256 * KIB..=TIB), OnRestart;
     "connections.receive_budget" => connections_receive_budget: u64 = "256MiB", parse::size(256 * KIB..=TIB), OnRestart;
+    "messaging.listen" => messaging_listen: Option<SocketAddr> = "off", parse::or_off(parse::address), OnRestart;
+    "messaging.key_file" => messaging_key_file: Option<KeyFile> = "off", parse::or_off(keys::read), OnReload;
+    "messaging.allow_unauthenticated" => messaging_allow_unauthenticated: bool = "false", parse::boolean, OnRestart;
+    "messaging.inbox" => messaging_inbox: u64 = "256MiB", parse::size(MESSAGE_QUEUE), OnRestart;
+    "messaging.outbox" => messaging_outbox: u64 = "256MiB", parse::size(MESSAGE_QUEUE), OnRestart;
+    "messaging.max_peers" => messaging_max_peers: usize = "65536", parse::integer(1..=1_048_576), OnRestart;
+    "messaging.peer_timeout" => messaging_peer_timeout: Duration = "15s", parse::duration(PEER_TIMEOUT), OnRestart;
+    "messaging.udp_mtu" => messaging_udp_mtu: Option<u16> = "auto", parse::or_auto(parse::integer(UDP_MTU)), OnRestart;
+    "messaging.ports" => messaging_ports: Option<Vec<PortName>> = "auto", parse::ports, OnRestart;
+    "messaging.traffic_class" => messaging_traffic_class: u8 = "0", parse::integer(0..=u8::MAX), OnRestart;
     "sa.depth" => sa_depth: Depth = "auto", parse::depth, OnReload;
     "sa.max_depth" => sa_max_depth: u32 = "16", parse::integer(SA_DEPTH), OnReload;
     "sa.timeout" => sa_timeout: Duration = "2s", parse::duration(SA_TIMEOUT), OnReload;

@@ -135,3 +135,32 @@ fn the_manual_lists_every_setting_with_its_default() {
         }
     }
 }
+
+#[test]
+fn messaging_beyond_loopback_needs_a_key_or_consent() {
+    let keys = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&keys, format!("3 {}", "s".repeat(32))).unwrap();
+    let listen = |address: &str| format!("[messaging]\nlisten = '{address}'\n");
+    for address in ["0.0.0.0:1", "[::]:1", "192.0.2.1:1"] {
+        assert!(load_file(listen(address)).unwrap_err().contains("allow_unauthenticated"));
+        load_file(listen(address) + "allow_unauthenticated = true").unwrap();
+        let keyed = load_file(listen(address) + &format!("key_file = {:?}", keys.path())).unwrap();
+        assert_eq!(keyed.cluster_keys().ids().collect::<Vec<_>>(), [3]);
+        assert!(!format!("{keyed} {keyed:?}").contains("ssss"));
+    }
+    for address in ["127.0.0.2:1", "[::1]:1", "[::ffff:127.0.0.1]:1"] {
+        load_file(listen(address)).unwrap();
+    }
+}
+
+#[test]
+fn messaging_takes_every_port_none_or_those_named() {
+    let count = |value: &str| {
+        let settings = load_file(format!("messaging.ports = {value}"));
+        settings.map(|settings| settings.messaging_ports.value.map(|ports| ports.len()))
+    };
+    assert_eq!(count("'auto'"), Ok(None));
+    assert_eq!((count("'none'"), count("[]")), (Ok(Some(0)), Ok(Some(0))));
+    assert_eq!((count("'a:1, b:2'"), count("['a:1']")), (Ok(Some(2)), Ok(Some(1))));
+    assert!(count("'mlx5_0'").unwrap_err().contains("such as mlx5_0:1"));
+}

@@ -3,6 +3,7 @@
 use weft::{
     BindingState, ConnectionInfo, Direction, End, EndCause, LinkLayer, ListenerInfo, Policy,
     Protocol, RejectCause, RequestCounters, RequestInfo, State, StepKind, Transport,
+    messaging::{PathState, PeerState},
 };
 use weft_proto::v1;
 
@@ -54,6 +55,8 @@ twins! {
     Policy = Policy "POLICY_": Accept Manual Reject;
     BindingState = BindingState "BINDING_STATE_": Bound Skipped Lost;
     State = ConnectionState "CONNECTION_STATE_": Connecting Established Closing Closed Failed;
+    PeerState = PeerState "PEER_STATE_": Idle Connecting Connected Lost;
+    PathState = PeerPathState "PEER_PATH_STATE_": Untested Working Silent;
     Direction = Direction "DIRECTION_": Outgoing Incoming;
     StepKind = SetupStepKind "SETUP_STEP_KIND_": ResolveAddress ResolveRoute TcpConnect Request Decision WireUp;
     RejectCause = RejectCause "REJECT_CAUSE_":

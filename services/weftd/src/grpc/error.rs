@@ -21,6 +21,10 @@ pub(crate) fn invalid(field: &str, problem: impl Display) -> Status {
     Status::with_error_details(Code::InvalidArgument, message, details)
 }
 
+pub(crate) fn required(field: &str, value: String) -> Result<String, Status> {
+    if value.is_empty() { Err(invalid(field, "is required")) } else { Ok(value) }
+}
+
 /// A failure that is no field's fault. `reason` is a stable name, such as `ADDRESS_IN_USE`.
 pub(crate) fn failure(
     code: Code,

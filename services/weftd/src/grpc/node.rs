@@ -21,6 +21,7 @@ use crate::{
     VERSION,
     daemon::Daemon,
     dataplane::{Dataplane, convert},
+    messaging::Messaging,
     store::{Store, events::StoredEvent},
 };
 
@@ -30,6 +31,7 @@ const WATCH_BATCH: usize = 256;
 pub(crate) struct Node {
     daemon: Daemon,
     dataplane: Dataplane,
+    messaging: Messaging,
     /// What stays the same for as long as the daemon runs.
     identity: v1::Node,
 }
@@ -37,6 +39,7 @@ pub(crate) struct Node {
 pub(crate) fn service(
     daemon: Daemon,
     dataplane: Dataplane,
+    messaging: Messaging,
     grpc_addresses: Vec<String>,
     http_address: Option<SocketAddr>,
 ) -> NodeServiceServer<Node> {
@@ -48,7 +51,7 @@ pub(crate) fn service(
         http_address: http_address.map(|address| address.to_string()).unwrap_or_default(),
         ..v1::Node::default()
     };
-    NodeServiceServer::new(Node { daemon, dataplane, identity })
+    NodeServiceServer::new(Node { daemon, dataplane, messaging, identity })
 }
 
 #[tonic::async_trait]
@@ -72,6 +75,7 @@ impl NodeService for Node {
                 .iter()
                 .map(|listener| listener.counters.pending as u32)
                 .sum(),
+            messaging: self.messaging.describe().await?,
             ..self.identity.clone()
         };
         Ok(Response::new(GetNodeResponse { node: Some(node) }))

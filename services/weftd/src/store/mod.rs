@@ -8,6 +8,7 @@ mod error;
 pub(crate) mod events;
 pub(crate) mod listeners;
 mod paths;
+pub(crate) mod peers;
 mod sa;
 #[cfg(test)]
 pub(crate) mod tests;

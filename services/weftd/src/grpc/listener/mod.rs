@@ -13,7 +13,7 @@ use weft_proto::v1::{
 
 use super::{
     address,
-    error::invalid,
+    error::{invalid, required},
     mask::fields_to_update,
     page::Page,
     stream::{Responses, until_stopping},
@@ -200,8 +200,4 @@ fn changed_immutable(
         ("listener.echo", new.echo && !old.echo),
     ];
     changes.into_iter().find_map(|(field, changed)| changed.then_some(field))
-}
-
-fn required(field: &str, value: String) -> Result<String, Status> {
-    if value.is_empty() { Err(invalid(field, "is required")) } else { Ok(value) }
 }

@@ -3,32 +3,31 @@
 mod receive;
 mod send;
 
-use std::{sync::Arc, time::Duration};
-
-use tokio::sync::Semaphore;
 use tonic::{Request, Response, Status, Streaming};
 use weft_proto::v1::{
     ReceiveRequest, ReceiveResponse, SendRequest, SendResponse,
     transfer_service_server::{TransferService, TransferServiceServer},
 };
 
-use super::{stream::Responses, time::duration_from_proto};
+use super::{
+    payload::{Uploads, upload::MAX_ITEM},
+    stream::Responses,
+};
 use crate::{daemon::Daemon, dataplane::Dataplane};
-
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
-const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
 
 pub(crate) struct Transfers {
     daemon: Daemon,
     dataplane: Dataplane,
-    /// A permit for each byte.
-    send_budget: Arc<Semaphore>,
+    uploads: Uploads,
 }
 
-pub(crate) fn service(daemon: Daemon, dataplane: Dataplane) -> TransferServiceServer<Transfers> {
-    let send_budget = Arc::new(Semaphore::new(send::BUDGET));
-    TransferServiceServer::new(Transfers { daemon, dataplane, send_budget })
-        .max_decoding_message_size(send::MAX_ITEM)
+pub(crate) fn service(
+    daemon: Daemon,
+    dataplane: Dataplane,
+    uploads: Uploads,
+) -> TransferServiceServer<Transfers> {
+    TransferServiceServer::new(Transfers { daemon, dataplane, uploads })
+        .max_decoding_message_size(MAX_ITEM)
 }
 
 #[tonic::async_trait]
@@ -48,14 +47,4 @@ impl TransferService for Transfers {
     ) -> Result<Response<Self::ReceiveStream>, Status> {
         self.receive_message(request.into_inner()).await.map(Response::new)
     }
-}
-
-fn time_limit(
-    field: &str,
-    limit: Option<pbjson_types::Duration>,
-    default: Duration,
-) -> Result<Duration, Status> {
-    limit.map_or(Ok(default), |limit| {
-        duration_from_proto(field, limit, Duration::from_millis(1)..=MAX_TIMEOUT)
-    })
 }

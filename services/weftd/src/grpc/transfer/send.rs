@@ -5,41 +5,27 @@ use std::time::Duration;
 use bytes::Bytes;
 use humantime::format_duration;
 use tokio::{
-    sync::{OwnedSemaphorePermit, oneshot},
+    sync::oneshot,
     task::spawn_local,
     time::{Instant, sleep_until, timeout, timeout_at},
 };
-use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status, Streaming};
-use weft::{Connection, MAX_MESSAGE};
+use weft::Connection;
 use weft_proto::v1::{SendRequest, SendResponse};
 
-use super::{DEFAULT_TIMEOUT, Transfers, time_limit};
+use super::Transfers;
 use crate::{
     dataplane::{parse, status},
     events::{Events, Severity},
-    grpc::error::{failure, invalid, stopping},
+    grpc::{
+        error::{failure, stopping},
+        payload::{
+            DEFAULT_TIMEOUT, time_limit,
+            upload::{Until, next_item},
+        },
+    },
 };
-
-/// The payload that the daemon holds for all large sends together: eight of the largest.
-pub(super) const BUDGET: usize = 8 * MAX_MESSAGE;
-/// A message up to this size costs about what its call does, so it needs none of the budget.
-const SMALL_MESSAGE: usize = 64 << 10;
-/// gRPC's usual limit.
-pub(super) const MAX_ITEM: usize = 4 << 20;
-
-/// A payload, which keeps its share of the budget for as long as any part of it is held.
-struct Upload {
-    bytes: Vec<u8>,
-    _share: Option<OwnedSemaphorePermit>,
-    _held: DropGuard,
-}
-
-impl AsRef<[u8]> for Upload {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
-}
 
 impl Transfers {
     pub(super) async fn send_message(
@@ -53,76 +39,23 @@ impl Transfers {
         let id = parse::id("connection_id", &first.connection_id)?;
         let deadline = start + time_limit("timeout", first.timeout, DEFAULT_TIMEOUT)?;
         let linger = time_limit("linger", first.linger, DEFAULT_TIMEOUT)?;
-        let length = declared_length(first.length)?;
 
         let _in_progress = self.dataplane.sends.begin(id);
-        let share = self.take_share(length)?;
-        let bytes = timeout_at(deadline, gather(length, first.data, items)).await;
-        let released = CancellationToken::new();
-        let upload = Upload {
-            bytes: bytes.map_err(not_uploaded)??,
-            _share: share,
-            _held: released.clone().drop_guard(),
-        };
+        let upload = self.uploads.begin(first.length)?;
+        let released = upload.released();
+        let payload = upload.gather(first.data, &mut items, |item| item.data, Until::EndOfStream);
+        let payload = timeout_at(deadline, payload).await.map_err(not_uploaded)??;
+        let length = payload.len();
         let events = self.daemon.events.clone();
         let delivery = Delivery { tag: first.tag, deadline, linger, released, events };
         let sent = self.dataplane.with_connection(id, async move |connection| {
             let (caller, outcome) = oneshot::channel();
-            spawn_local(delivery.run(connection, Bytes::from_owner(upload), caller));
+            spawn_local(delivery.run(connection, payload, caller));
             outcome.await.map_err(|_| stopping())?
         });
         sent.await?.live()?;
         Ok(SendResponse { length: length as u64 })
     }
-
-    /// It does not wait for room, since unread chunks would hold up the other calls on their channel.
-    fn take_share(&self, length: usize) -> Result<Option<OwnedSemaphorePermit>, Status> {
-        let take = || self.send_budget.clone().try_acquire_many_owned(length as u32);
-        (length > SMALL_MESSAGE).then(take).transpose().map_err(|_| {
-            let message = format!(
-                "this node holds at most {} MiB of large messages for all of its connections, \
-                 and has no room for this one; nothing was sent",
-                BUDGET >> 20
-            );
-            failure(Code::ResourceExhausted, "SEND_BUDGET_EXHAUSTED", message, &[])
-        })
-    }
-}
-
-/// tonic shows a cancelled stream as a finished one, so only the length says that a message is whole.
-fn declared_length(length: Option<u64>) -> Result<usize, Status> {
-    match length.ok_or_else(|| invalid("length", "is required"))? {
-        length if length <= MAX_MESSAGE as u64 => Ok(length as usize),
-        _ => Err(invalid("length", format_args!("a message may have at most {MAX_MESSAGE} bytes"))),
-    }
-}
-
-async fn gather(
-    length: usize,
-    first: Bytes,
-    mut rest: Streaming<SendRequest>,
-) -> Result<Vec<u8>, Status> {
-    let mismatch =
-        |found: &str| invalid("length", format_args!("is {length}, but the chunks have {found}"));
-    let (mut bytes, mut chunk) = (Vec::with_capacity(length), Some(first));
-    while let Some(data) = chunk {
-        if bytes.len() + data.len() > length {
-            return Err(mismatch("more"));
-        }
-        bytes.extend_from_slice(&data);
-        chunk = next_item(&mut rest).await?.map(|item| item.data);
-    }
-    if bytes.len() < length { Err(mismatch(&format!("{} bytes", bytes.len()))) } else { Ok(bytes) }
-}
-
-async fn next_item(items: &mut Streaming<SendRequest>) -> Result<Option<SendRequest>, Status> {
-    items.message().await.map_err(|status| match status.code() {
-        Code::OutOfRange => invalid(
-            "data",
-            format_args!("an item may have at most {MAX_ITEM} bytes; use smaller chunks"),
-        ),
-        _ => status,
-    })
 }
 
 /// A message's time on the worker, which outlasts its call if that ends when only part has gone.

@@ -1,0 +1,51 @@
+//! The cluster's key file. It is read with the settings, so a bad one fails a start or a reload whole.
+
+use std::{os::unix::fs::PermissionsExt, path::PathBuf};
+
+use weft::messaging::Keyring;
+
+use super::{ConfigError, Input, Settings, file::read_bounded, parse};
+
+/// Neither this nor its errors can print a secret.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct KeyFile {
+    pub(crate) path: PathBuf,
+    pub(crate) keys: Keyring,
+    /// Every user of the node may read it.
+    pub(crate) is_public: bool,
+}
+
+pub(super) fn read(input: &Input) -> Result<KeyFile, String> {
+    let path = parse::path(input)?;
+    let blame = |problem: &dyn ToString| format!("{}: {}", path.display(), problem.to_string());
+    let bytes = read_bounded(&path).map_err(|error| blame(&error))?;
+    let keys = String::from_utf8_lossy(&bytes).parse().map_err(|error| blame(&error))?;
+    let is_public = path.metadata().is_ok_and(|file| file.permissions().mode() & 0o004 != 0);
+    Ok(KeyFile { path, keys, is_public })
+}
+
+impl Settings {
+    pub(crate) fn cluster_keys(&self) -> Keyring {
+        self.messaging_key_file.value.as_ref().map(|file| file.keys.clone()).unwrap_or_default()
+    }
+
+    pub(super) fn refuse_exposed_messaging(&self) -> Result<(), ConfigError> {
+        let is_allowed =
+            self.messaging_key_file.value.is_some() || self.messaging_allow_unauthenticated.value;
+        let Some(address) = self.messaging_listen.value.filter(|_| !is_allowed) else {
+            return Ok(());
+        };
+        let (key, exposed) = match self.messaging_ports.value.as_deref() {
+            _ if !address.ip().to_canonical().is_loopback() => {
+                ("messaging.listen", address.to_string())
+            }
+            Some([port, ..]) => ("messaging.ports", port.to_string()),
+            _ => return Ok(()),
+        };
+        let problem = format!(
+            "anyone who can reach {exposed} could pose as any peer; give a cluster key with \
+             --cluster-key, stay on loopback, or set messaging.allow_unauthenticated = true"
+        );
+        Err(ConfigError::new(key, problem))
+    }
+}

@@ -1,0 +1,106 @@
+//! ReceiveMessages: lends the inbox's messages to a client, one at a time.
+
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use tonic::{Status, Streaming};
+use weft::messaging::{Message, Messenger};
+use weft_proto::v1::{ReceiveMessagesRequest, ReceiveMessagesResponse};
+
+use super::Messages;
+use crate::{
+    grpc::{
+        error::{invalid, stopping},
+        payload::{
+            DEFAULT_TIMEOUT,
+            loan::{self, Loan, Receipt},
+            time_limit,
+        },
+        stream::Responses,
+    },
+    messaging::Messaging,
+};
+
+impl Messages {
+    pub(super) async fn receive(
+        &self,
+        mut items: Streaming<ReceiveMessagesRequest>,
+    ) -> Result<Responses<ReceiveMessagesResponse>, Status> {
+        let first = loan::first_item(&mut items).await?;
+        let (remaining, default_wait) = match (first.subscribe, first.limit) {
+            (false, 0) => (1, DEFAULT_TIMEOUT),
+            (false, _) => return Err(invalid("limit", "needs `subscribe`")),
+            (true, 0) => (u64::MAX, Duration::MAX),
+            (true, limit) => (limit, Duration::MAX),
+        };
+        let receiver = Receiver {
+            messaging: self.messaging.clone(),
+            wait: time_limit("timeout", first.timeout, default_wait)?,
+            term: loan::term(first.acknowledge_timeout)?,
+            remaining,
+            lent: None,
+            first,
+            items,
+        };
+        // A message's chunks are all taken before the next step, which consumes it.
+        let messages = stream::try_unfold(receiver, async |mut receiver| {
+            Ok::<_, Status>(receiver.next().await?.map(|message| (message, receiver)))
+        });
+        let responses = messages.flat_map(|next| match next {
+            Ok(message) => stream::iter(chunks(message).map(Ok)).left_stream(),
+            Err(status) => stream::iter([Err(status)]).right_stream(),
+        });
+        Ok(responses.boxed())
+    }
+}
+
+struct Receiver {
+    messaging: Messaging,
+    first: ReceiveMessagesRequest,
+    items: Streaming<ReceiveMessagesRequest>,
+    wait: Duration,
+    term: Duration,
+    remaining: u64,
+    lent: Option<Receipt>,
+}
+
+impl Receiver {
+    async fn next(&mut self) -> Result<Option<Message>, Status> {
+        let ReceiveMessagesRequest { channel, tag, acknowledge, .. } = self.first;
+        if let Some(receipt) = self.lent.take() {
+            let answer = loan::acknowledgement(&mut self.items, |item| item.acknowledge);
+            receipt.settle(async { acknowledge || answer.await }).await?;
+        }
+        if self.remaining == 0 {
+            return Ok(None);
+        }
+        self.remaining -= 1;
+        let (messaging, wait) = (self.messaging.clone(), self.wait);
+        let job = async move |loan: Loan<Message>| {
+            let lend = async move |messenger: Messenger| {
+                let claim = loan::within(wait, messenger.claim(channel, tag)).await?;
+                let claim = claim.ok_or_else(stopping)?;
+                loan.lend(Message::clone(&claim)).await?;
+                claim.consume();
+                Ok(())
+            };
+            messaging.run(lend).await
+        };
+        let (message, receipt) = loan::borrow(self.term, job).await?;
+        self.lent = Some(receipt);
+        Ok(Some(message))
+    }
+}
+
+fn chunks(message: Message) -> impl Iterator<Item = ReceiveMessagesResponse> {
+    let Message { origin, channel, tag, sequence, data, .. } = message;
+    let length = data.len() as u64;
+    loan::chunks(data).map(move |data| ReceiveMessagesResponse {
+        origin: origin.to_string(),
+        channel,
+        tag,
+        sequence,
+        length,
+        data,
+    })
+}

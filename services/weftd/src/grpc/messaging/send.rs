@@ -1,0 +1,90 @@
+//! SendMessage: gathers a message from its chunks, and waits for its end.
+
+use std::pin::pin;
+
+use bytes::Bytes;
+use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
+use tonic::{Code, Status, Streaming};
+use weft::{
+    TraceContext,
+    messaging::{Delivery, SendOptions},
+};
+use weft_proto::v1::{SendMessageRequest, SendMessageResponse};
+
+use super::Messages;
+use crate::{
+    grpc::{
+        error::{failure, required},
+        payload::{
+            DEFAULT_TIMEOUT, time_limit,
+            upload::{Until, next_item},
+        },
+    },
+    messaging::{convert, spans::CallSpan, status},
+};
+
+impl Messages {
+    pub(super) async fn send(
+        &self,
+        mut items: Streaming<SendMessageRequest>,
+        trace: Option<TraceContext>,
+    ) -> Result<SendMessageResponse, Status> {
+        let (start, _in_progress) = (Instant::now(), self.messaging.sends.token());
+        let first = timeout(DEFAULT_TIMEOUT, next_item(&mut items)).await;
+        let first = first.map_err(|_| not_uploaded())??.unwrap_or_default();
+        let peer = required("peer", first.peer)?;
+        let deadline = start + time_limit("timeout", first.timeout, DEFAULT_TIMEOUT)?;
+
+        let until = if first.cancellable { Until::Whole } else { Until::EndOfStream };
+        let upload = self.uploads.begin(first.length)?;
+        let payload = upload.gather(first.data, &mut items, |item| item.data, until);
+        let payload = timeout_at(deadline, payload).await.map_err(|_| not_uploaded())??;
+        let length = payload.len() as u64;
+
+        let mut span = CallSpan::begin(&self.daemon.tracer, trace, "weft.send", &peer);
+        span.add("weft.message.channel", i64::from(first.channel));
+        span.add("weft.message.length", length.cast_signed());
+        let mut options = SendOptions::default();
+        (options.channel, options.tag) = (first.channel, first.tag);
+        options.timeout = deadline.saturating_duration_since(Instant::now());
+        let cancel = async { first.cancellable && matches!(items.message().await, Ok(Some(_))) };
+        let delivery = self.deliver(peer, options, payload, cancel).await;
+        span.end(delivery.as_ref().map(|delivery| &delivery.route));
+        Ok(SendMessageResponse { length, route: Some(convert::route(&delivery?.route)) })
+    }
+
+    /// Dropping this cancels the message, and so does `cancel` if it gives true.
+    async fn deliver(
+        &self,
+        peer: String,
+        options: SendOptions,
+        payload: Bytes,
+        cancel: impl Future<Output = bool>,
+    ) -> Result<Delivery, Status> {
+        let cancelled = CancellationToken::new();
+        let on_worker = cancelled.clone();
+        let mut job = pin!(self.messaging.run(async move |messenger| {
+            let sending = messenger.send(&peer, options, [payload]);
+            let mut sending = sending.map_err(|error| status::of_call(&peer, error))?;
+            let outcome = match on_worker.run_until_cancelled(&mut sending).await {
+                Some(outcome) => outcome,
+                None => {
+                    sending.cancel();
+                    sending.await
+                }
+            };
+            outcome.map_err(|error| status::of_send(&peer, &error))
+        }));
+        tokio::select! {
+            outcome = &mut job => return outcome,
+            true = cancel => cancelled.cancel(),
+        }
+        job.await
+    }
+}
+
+fn not_uploaded() -> Status {
+    let message = "the message did not reach weftd in time, and nothing was sent";
+    failure(Code::DeadlineExceeded, "MESSAGE_TIMED_OUT", message, &[("may_arrive", "false")])
+}

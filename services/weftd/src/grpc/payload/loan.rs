@@ -1,0 +1,117 @@
+//! Lends a message to a client, until the client says that it has it.
+//!
+//! A job on the worker holds the claim. If the call is dropped, so is the job, and the message goes back.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use humantime::format_duration;
+use tokio::{sync::oneshot, time::timeout};
+use tonic::{Code, Status, Streaming};
+
+use super::{DEFAULT_TIMEOUT, time_limit};
+use crate::grpc::error::{failure, stopping};
+
+const DEFAULT_TERM: Duration = Duration::from_secs(300);
+/// Well under the 4 MiB that gRPC clients accept.
+const CHUNK: usize = 1 << 20;
+
+/// The worker's side. It keeps the time, since a client that does not read stops the stream.
+pub(crate) struct Loan<M> {
+    lend: oneshot::Sender<M>,
+    acknowledged: oneshot::Receiver<bool>,
+    term: Duration,
+}
+
+impl<M> Loan<M> {
+    /// After `Ok`, the caller consumes the message.
+    pub(crate) async fn lend(self, message: M) -> Result<(), Status> {
+        let _ = self.lend.send(message);
+        let when = match timeout(self.term, self.acknowledged).await {
+            Ok(Ok(true)) => return Ok(()),
+            Ok(_) => "before the client's stream ended".into(),
+            Err(_) => format!("within {}", format_duration(self.term)),
+        };
+        let message = format!("the message was not acknowledged {when}, and can be received again");
+        Err(failure(Code::Aborted, "NOT_ACKNOWLEDGED", message, &[]))
+    }
+}
+
+/// The call's side.
+pub(crate) struct Receipt {
+    job: BoxFuture<'static, Result<(), Status>>,
+    confirm: oneshot::Sender<bool>,
+}
+
+impl Receipt {
+    /// `Ok` once the message has been consumed.
+    pub(crate) async fn settle(
+        mut self,
+        acknowledged: impl Future<Output = bool>,
+    ) -> Result<(), Status> {
+        tokio::select! {
+            acknowledged = acknowledged => drop(self.confirm.send(acknowledged)),
+            expired = &mut self.job => return expired,
+        }
+        self.job.await
+    }
+}
+
+/// Runs `job` until it has lent a message, for at most `term`.
+pub(crate) async fn borrow<M, F>(
+    term: Duration,
+    job: impl FnOnce(Loan<M>) -> F,
+) -> Result<(M, Receipt), Status>
+where
+    F: Future<Output = Result<(), Status>> + Send + 'static,
+{
+    let ((lend, lent), (confirm, acknowledged)) = (oneshot::channel(), oneshot::channel());
+    let mut job = Box::pin(job(Loan { lend, acknowledged, term }));
+    tokio::select! {
+        biased;
+        Ok(message) = lent => Ok((message, Receipt { job, confirm })),
+        ended = &mut job => Err(ended.err().unwrap_or_else(stopping)),
+    }
+}
+
+pub(crate) fn term(limit: Option<pbjson_types::Duration>) -> Result<Duration, Status> {
+    time_limit("acknowledge_timeout", limit, DEFAULT_TERM)
+}
+
+/// The item that says what to receive.
+pub(crate) async fn first_item<Item: Default>(items: &mut Streaming<Item>) -> Result<Item, Status> {
+    let first = timeout(DEFAULT_TIMEOUT, items.message()).await;
+    let first = first.map_err(|_| timed_out("the call did not say what to receive in time"))?;
+    Ok(first?.unwrap_or_default())
+}
+
+/// Waits for a message to lend.
+pub(crate) async fn within<T>(wait: Duration, claim: impl Future<Output = T>) -> Result<T, Status> {
+    let late = |_| timed_out(&format!("no message came within {}", format_duration(wait)));
+    timeout(wait, claim).await.map_err(late)
+}
+
+/// False if the stream ends without one.
+pub(crate) async fn acknowledgement<Item>(
+    items: &mut Streaming<Item>,
+    acknowledges: fn(&Item) -> bool,
+) -> bool {
+    while let Ok(Some(item)) = items.message().await {
+        if acknowledges(&item) {
+            return true;
+        }
+    }
+    false
+}
+
+/// There is always at least one.
+pub(crate) fn chunks(payload: Bytes) -> impl Iterator<Item = Bytes> {
+    let length = payload.len();
+    let chunk = move |start| payload.slice(start..length.min(start + CHUNK));
+    (0..length.max(1)).step_by(CHUNK).map(chunk)
+}
+
+fn timed_out(message: &str) -> Status {
+    failure(Code::DeadlineExceeded, "RECEIVE_TIMED_OUT", message, &[])
+}

@@ -1,0 +1,84 @@
+//! The spans of sends, pings and first contact.
+
+use std::time::{Instant, SystemTime};
+
+use opentelemetry::{KeyValue, Value, trace::SpanKind};
+use tonic::Status;
+use tonic_types::StatusExt;
+use weft::{TraceContext, messaging::Route};
+
+use super::convert::{route_labels, wall_time};
+use crate::telemetry::{Span, Tracer};
+
+/// The span of a send or a ping, which is sent when this is dropped. Without an end, it was cancelled.
+pub(crate) struct CallSpan {
+    tracer: Tracer,
+    parent: Option<TraceContext>,
+    /// `None` when tracing is off.
+    span: Option<Span>,
+}
+
+impl CallSpan {
+    pub(crate) fn begin(
+        tracer: &Tracer,
+        parent: Option<TraceContext>,
+        name: &'static str,
+        peer: &str,
+    ) -> Self {
+        let span = tracer.is_on().then(|| Span {
+            error: Some("the call ended first".into()),
+            ..outgoing(name, peer, SystemTime::now())
+        });
+        Self { tracer: tracer.clone(), parent, span }
+    }
+
+    pub(crate) fn add(&mut self, key: &'static str, value: impl Into<Value>) {
+        if let Some(span) = &mut self.span {
+            span.attributes.push(KeyValue::new(key, value));
+        }
+    }
+
+    pub(crate) fn end(mut self, outcome: Result<&Route, &Status>) {
+        self.span = self.span.take().map(|span| match outcome {
+            Ok(route) => Span { error: None, ..with_route(span, route) },
+            Err(status) => with_failure(span, status),
+        });
+    }
+}
+
+impl Drop for CallSpan {
+    fn drop(&mut self) {
+        if let Some(span) = self.span.take() {
+            self.tracer.emit(self.parent, Span { end: SystemTime::now(), ..span });
+        }
+    }
+}
+
+/// It has no parent, since any number of calls may be waiting for it.
+pub(super) fn first_contact(tracer: &Tracer, peer: &str, dialled: Instant, route: &Route) {
+    if tracer.is_on() {
+        tracer.emit(None, with_route(outgoing("weft.contact", peer, wall_time(dialled)), route));
+    }
+}
+
+fn outgoing(name: &'static str, peer: &str, start: SystemTime) -> Span {
+    let span = Span { kind: SpanKind::Client, ..Span::new(name, start, SystemTime::now()) };
+    span.with("weft.peer", peer.to_owned())
+}
+
+fn with_route(span: Span, route: &Route) -> Span {
+    match route_labels(route) {
+        (kind, port) if port.is_empty() => span.with("weft.route", kind),
+        (kind, port) => span.with("weft.route", kind).with("weft.port", port),
+    }
+}
+
+fn with_failure(span: Span, status: &Status) -> Span {
+    let span = Span { error: Some(status.message().into()), ..span };
+    let Some(info) = status.get_details_error_info() else { return span };
+    let span = span.with("error.type", info.reason.to_lowercase());
+    match info.metadata.get("may_arrive") {
+        Some(verdict) => span.with("weft.message.may_arrive", verdict == "true"),
+        None => span,
+    }
+}
