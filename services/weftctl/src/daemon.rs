@@ -5,7 +5,8 @@ use std::{num::NonZeroUsize, time::Duration};
 use tonic::{Response, Status, transport::Channel};
 use weft_proto::v1::{
     connection_service_client::ConnectionServiceClient,
-    listener_service_client::ListenerServiceClient, node_service_client::NodeServiceClient,
+    listener_service_client::ListenerServiceClient,
+    messaging_service_client::MessagingServiceClient, node_service_client::NodeServiceClient,
     sa_service_client::SaServiceClient, transfer_service_client::TransferServiceClient,
 };
 
@@ -18,8 +19,8 @@ use crate::{
 /// take seconds.
 const PATIENCE: Duration = Duration::from_secs(30);
 const MAX_PAGE_SIZE: usize = 1000;
-/// A full page of listeners with full allow-lists is far over gRPC's usual 4 MiB.
-const MAX_LISTENER_PAGE_BYTES: usize = 64 << 20;
+/// A full page of listeners with full allow-lists, or of peers with many rails, is over gRPC's usual 4 MiB.
+const MAX_PAGE_BYTES: usize = 64 << 20;
 
 pub(crate) struct Daemon(Channel);
 
@@ -37,8 +38,7 @@ impl Daemon {
     }
 
     pub(crate) fn listeners(&self) -> ListenerServiceClient<Channel> {
-        ListenerServiceClient::new(self.0.clone())
-            .max_decoding_message_size(MAX_LISTENER_PAGE_BYTES)
+        ListenerServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_PAGE_BYTES)
     }
 
     pub(crate) fn connections(&self) -> ConnectionServiceClient<Channel> {
@@ -47,6 +47,10 @@ impl Daemon {
 
     pub(crate) fn transfers(&self) -> TransferServiceClient<Channel> {
         TransferServiceClient::new(self.0.clone())
+    }
+
+    pub(crate) fn messaging(&self) -> MessagingServiceClient<Channel> {
+        MessagingServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_PAGE_BYTES)
     }
 
     pub(crate) fn sa(&self) -> SaServiceClient<Channel> {

@@ -37,6 +37,8 @@ pub(crate) enum Error {
     Unconfirmed(String),
     #[error("connection {id} ended with {} unsent", value::count(*.count, "message"))]
     Unsent { id: String, count: u64 },
+    #[error("interrupted before weftd said how the message ended, so it may still arrive")]
+    Interrupted,
     #[error("cannot read {name}: {source}")]
     Input { name: String, source: io::Error },
     #[error("cannot write the output: {0}")]

@@ -36,9 +36,10 @@ fn hint(error: &Error, command: &Command) -> Option<String> {
             "`weftctl sa status` shows the port, its settings and its load"
         }
         Error::Stale { .. } => "the cache is now corrected, but a running job may hold an old path",
-        Error::Unacknowledged(_) => "the next `weftctl recv` may give the same message again",
+        Error::Unacknowledged(_) => "the next `recv` may give the same message again",
         Error::Json(_) => "weftd may be newer than this weftctl; compare their versions",
         Error::Start(_)
+        | Error::Interrupted
         | Error::Incomplete(_)
         | Error::Input { .. }
         | Error::Output(_)
@@ -64,10 +65,10 @@ fn for_status(status: &Status, command: &Command) -> Option<String> {
     }
     let info = details.error_info().filter(|info| info.domain == weft_proto::ERROR_DOMAIN);
     let advice = info
-        .and_then(|info| for_reason(&info.reason, command))
+        .and_then(|info| for_messaging(&info.reason, command).or(for_reason(&info.reason, command)))
         .or_else(|| for_code(status.code(), command));
-    let connection = info.and_then(|info| info.metadata.get("connection_id"));
-    match (advice, connection.map(|id| see_connection(id))) {
+    let see = |key, describe: fn(&str) -> String| Some(describe(info?.metadata.get(key)?));
+    match (advice, see("connection_id", see_connection).or_else(|| see("peer", see_peer))) {
         (Some(advice), Some(record)) => Some(format!("{advice}; {record}")),
         (advice, record) => advice.map(str::to_owned).or(record),
     }
@@ -87,6 +88,34 @@ fn for_field(field: &str, command: &Command) -> String {
         Some(name) => format!("change {name}; {}", see_help(command)),
         None => see_help(command),
     }
+}
+
+fn for_messaging(reason: &str, command: &Command) -> Option<&'static str> {
+    if !matches!(group(command), "peer" | "message") {
+        return None;
+    }
+    Some(match reason {
+        "MESSAGING_OFF" => "start weftd with `--peer-listen HOST:7461`",
+        "PEER_NOT_FOUND" => "`weftctl peer list` shows the peers, and `weftctl peer add` adds one",
+        "NAME_TAKEN" => "to change its address, `weftctl peer remove` it and add it again",
+        "LIMIT_REACHED" => "remove peers that are no longer needed, or raise messaging.max_peers",
+        "QUEUE_FULL" => "try again when earlier ones have ended; `weftctl status` shows the outbox",
+        "RECEIVE_TIMED_OUT" => "check --channel and --tag, or raise --timeout",
+        "MESSAGE_TIMED_OUT" | "PING_TIMED_OUT" => "raise --timeout, or look at the peer",
+        "PEER_UNREACHABLE" => {
+            "check that weftd runs there with that --peer-listen, and that TCP gets through"
+        }
+        "PEER_SILENT" => "check that its weftd runs, and the network between the two nodes",
+        "KEY_MISMATCH" => {
+            "give both nodes the same --cluster-key; `weftctl status` shows each one's key ids"
+        }
+        "NAME_MISMATCH" => "add it under the name that `weftctl status` shows on that node",
+        "KEY_REQUIRED" => "start weftd with --cluster-key, and an address beyond loopback",
+        "PEER_FULL" => "raise messaging.max_peers on that node",
+        "TOO_LARGE_FOR_PEER" => "send it in parts, or raise messaging.inbox on that node",
+        "NO_PATH" => "`weftctl status` shows each node's rails, and what ails them",
+        _ => return None,
+    })
 }
 
 fn for_reason(reason: &str, command: &Command) -> Option<&'static str> {
@@ -160,6 +189,10 @@ fn see_connection(id: &str) -> String {
     format!("`weftctl connection get {id}` has the details")
 }
 
+fn see_peer(name: &str) -> String {
+    format!("`weftctl peer get {name}` has the details")
+}
+
 fn see_help(command: &Command) -> String {
     format!("see `weftctl {} --help`", words(command))
 }
@@ -202,6 +235,9 @@ mod tests {
             ("connection list", "peer_ip", "--peer"),
             ("recv", "connection_id", "ID"),
             ("sa set", "settings.depth.fixed", "--depth"),
+            ("peer add", "peer.address", "ADDRESS"),
+            ("peer add", "peer.port", "--port"),
+            ("peer ping", "route", "--port"),
             ("sa set", "ttl", "--for"),
             ("path resolve", "destinations[0]", "LID|GID|NAME"),
             ("path flush", "filter.destinations[0]", "LID|GID|NAME"),

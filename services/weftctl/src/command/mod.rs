@@ -5,8 +5,11 @@
 
 mod connection;
 mod listener;
+mod message;
 mod node;
 mod path;
+mod payload;
+mod peer;
 mod request;
 mod sa;
 mod transfer;
@@ -51,7 +54,7 @@ pub(crate) struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
-    /// Show the daemon, its transports and the node's RDMA ports
+    /// Show the daemon, its transports, the node's RDMA ports and its messaging
     #[command(after_help = "Examples:\n  weftctl status\n  weftctl -s gpu002 status")]
     Status,
     Events(node::Events),
@@ -64,6 +67,10 @@ enum Command {
     Connection(connection::Command),
     Send(transfer::Send),
     Recv(transfer::Receive),
+    #[command(subcommand)]
+    Peer(peer::Command),
+    #[command(subcommand)]
+    Message(message::Command),
     #[command(subcommand)]
     Sa(sa::Command),
     #[command(subcommand)]
@@ -94,10 +101,18 @@ impl Cli {
             Command::Connect(connect) => connect.run(&daemon.await?, output).await,
             Command::Connection(command) => command.run(&daemon.await?, output).await,
             Command::Send(send) => {
-                let payload = send.read_payload()?;
+                let payload = send.source.read()?;
                 send.run(payload, &daemon.await?, output).await
             }
             Command::Recv(receive) => receive.run(&daemon.await?, output).await,
+            Command::Peer(command) => command.run(&daemon.await?, output).await,
+            Command::Message(message::Command::Send(send)) => {
+                let payload = send.source.read()?;
+                send.run(payload, &daemon.await?, output).await
+            }
+            Command::Message(message::Command::Recv(receive)) => {
+                receive.run(&daemon.await?, output).await
+            }
             Command::Sa(command) => command.run(&daemon.await?, output).await,
             Command::Path(command) => {
                 command.check(output)?;
@@ -166,6 +181,8 @@ mod tests {
             ("weftctl send 1", ErrorKind::MissingRequiredArgument),
             ("weftctl send 1 --text a --file b", ErrorKind::ArgumentConflict),
             ("weftctl recv 1 --tag-mask 1", ErrorKind::MissingRequiredArgument),
+            ("weftctl message send a", ErrorKind::MissingRequiredArgument),
+            ("weftctl message recv --limit 2", ErrorKind::MissingRequiredArgument),
             ("weftctl path resolve", ErrorKind::MissingRequiredArgument),
             ("weftctl connection list --limit 0", ErrorKind::ValueValidation),
             ("weftctl request list --follow --limit 1", ErrorKind::ArgumentConflict),

@@ -29,7 +29,7 @@ pub(super) struct Events {
     /// Keep printing events as they happen
     #[arg(short, long)]
     follow: bool,
-    /// Only events about this listener, connection or port
+    /// Only events about this listener, connection, peer or port
     #[arg(long)]
     subject: Option<String>,
     /// Only the newest N [default: all, or 10 before following]

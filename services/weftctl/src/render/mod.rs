@@ -6,6 +6,7 @@ mod layout;
 pub(crate) mod listener;
 pub(crate) mod node;
 pub(crate) mod path;
+pub(crate) mod peer;
 pub(crate) mod request;
 pub(crate) mod sa;
 pub(crate) mod value;

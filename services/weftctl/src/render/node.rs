@@ -40,6 +40,7 @@ pub(crate) fn status(response: &v1::GetNodeResponse) -> String {
     sections([
         summary,
         Table::new(["TRANSPORT", "STATE", "DETAIL"], transports).text(),
+        super::peer::messaging(node.messaging.as_ref()),
         Table::new(["PORT", "LINK", "STATE", ">MTU"], ports).text(),
     ])
 }

@@ -1,0 +1,152 @@
+//! `message`.
+
+use std::{num::NonZeroU64, time::Duration};
+
+use bytes::Bytes;
+use tokio::{signal::ctrl_c, sync::mpsc};
+use tokio_stream::{StreamExt, wrappers::ReceiverStream};
+use weft_proto::v1;
+
+use super::payload::{self, Source};
+use crate::{
+    daemon::{Daemon, after},
+    error::{Error, Result},
+    output::{self, Output},
+    parse, render,
+};
+
+/// Send messages to peers, and receive theirs
+#[derive(Debug, clap::Subcommand)]
+#[command(after_help = "\
+Examples:
+  weftctl message send gpu002 --text hello
+  weftctl -s gpu002 message recv")]
+pub(super) enum Command {
+    Send(Send),
+    Recv(Receive),
+}
+
+/// Send one message, and wait until it is in the peer's inbox; Ctrl-C cancels it
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  weftctl message send gpu002 --text hello
+  weftctl message send gpu002 --channel 3 --tag 7 --file ranks.json
+  tar -c results | weftctl message send gpu002 --file -")]
+pub(super) struct Send {
+    /// The peer's name
+    peer: String,
+    #[command(flatten)]
+    pub(super) source: Source,
+    /// The message's channel
+    #[arg(long, value_name = "N", value_parser = parse::number::<u32>, default_value = "0")]
+    channel: u32,
+    /// The message's tag
+    #[arg(long, value_name = "N", value_parser = parse::number::<u64>, default_value = "0")]
+    tag: u64,
+    /// How long to wait for its delivery
+    #[arg(long, value_name = "DURATION", value_parser = parse::duration, default_value = "30s")]
+    timeout: Duration,
+}
+
+/// Receive one message from any peer, and write its payload to standard output
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  weftctl message recv
+  weftctl message recv --channel 3 --tag 7 --timeout 5m > ranks.json
+  weftctl -o json message recv --follow | jq -r .origin")]
+pub(super) struct Receive {
+    /// The channel to receive on
+    #[arg(long, value_name = "N", value_parser = parse::number::<u32>, default_value = "0")]
+    channel: u32,
+    /// Take the oldest message with this tag [default: any]
+    #[arg(long, value_name = "N", value_parser = parse::number::<u64>)]
+    tag: Option<u64>,
+    /// How long to wait for a message [default: 30s, or for ever with --follow]
+    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
+    timeout: Option<Duration>,
+    /// Keep receiving, and write a line feed after each payload
+    #[arg(short, long)]
+    follow: bool,
+    /// Stop following after N messages
+    #[arg(long, value_name = "N", requires = "follow")]
+    limit: Option<NonZeroU64>,
+}
+
+impl Send {
+    pub(super) async fn run(&self, payload: Bytes, daemon: &Daemon, output: Output) -> Result<()> {
+        let first = v1::SendMessageRequest {
+            peer: self.peer.clone(),
+            channel: self.channel,
+            tag: self.tag,
+            timeout: Some(self.timeout.into()),
+            length: Some(payload.len() as u64),
+            data: Bytes::new(),
+            cancellable: true,
+        };
+        let (cancel, rest) = mpsc::channel(1);
+        let items = tokio_stream::iter(payload::items(&payload, first, |item| &mut item.data));
+        let mut client = daemon.messaging();
+        let call = client.send_message(items.chain(ReceiverStream::new(rest)));
+        let interrupted = async {
+            ctrl_c().await?;
+            let _ = cancel.try_send(v1::SendMessageRequest::default());
+            ctrl_c().await
+        };
+        let response = tokio::select! {
+            response = after(self.timeout, call) => response?,
+            Ok(()) = interrupted => return Err(Error::Interrupted),
+        };
+        output.show(response.get_ref(), |response| render::peer::delivered(&self.peer, response))
+    }
+}
+
+impl Receive {
+    pub(super) async fn run(&self, daemon: &Daemon, output: Output) -> Result<()> {
+        let request = v1::ReceiveMessagesRequest {
+            channel: self.channel,
+            tag: self.tag,
+            timeout: self.timeout.map(Into::into),
+            subscribe: self.follow,
+            limit: self.limit.map_or(0, NonZeroU64::get),
+            ..Default::default()
+        };
+        let (later, rest) = mpsc::channel(1);
+        let requests = tokio_stream::once(request).chain(ReceiverStream::new(rest));
+        let mut client = daemon.messaging();
+        let mut items =
+            after(Duration::ZERO, client.receive_messages(requests)).await?.into_inner();
+
+        let (follow, wait) = (self.follow, self.timeout.unwrap_or(Duration::MAX));
+        let count = if follow { self.limit.map_or(u64::MAX, NonZeroU64::get) } else { 1 };
+        for _ in 0..count {
+            let first = after(wait, items.try_next()).await?;
+            let first = first.ok_or_else(|| Error::Incomplete("it holds no message".to_owned()))?;
+            let length = first.length;
+            let message =
+                payload::assemble(first, length, &mut items, |item| &mut item.data).await?;
+            if let Err(error) = payload::deliver(move || write(&message, output, follow)).await {
+                // The message is back in its place by the time that the call ends.
+                drop(later);
+                let _ = after(Duration::ZERO, items.try_next()).await;
+                return Err(error);
+            }
+            // If the call has ended, its status says why.
+            let acknowledgement =
+                v1::ReceiveMessagesRequest { acknowledge: true, ..Default::default() };
+            let _ = later.try_send(acknowledgement);
+        }
+        let ended = after(Duration::ZERO, items.try_next()).await;
+        ended.map(drop).map_err(|error| Error::Unacknowledged(error.into()))
+    }
+}
+
+fn write(message: &v1::ReceiveMessagesResponse, output: Output, follow: bool) -> Result<()> {
+    match (output, follow) {
+        (Output::Table, false) => output::payload(&message.data),
+        (Output::Table, true) => output::payload(&[&message.data[..], b"\n"].concat()),
+        (Output::Json, false) => output.show(message, |_| String::new()),
+        (Output::Json, true) => output.show_item(message, |_| String::new()),
+    }
+}
