@@ -11,6 +11,7 @@ mod events;
 mod fabric;
 mod harness;
 mod listeners;
+mod messaging;
 mod reflection;
 mod roce;
 mod sa;

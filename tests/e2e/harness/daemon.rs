@@ -167,6 +167,17 @@ impl Daemon {
         kill(Pid::from_raw(self.pid().cast_signed()), signal).unwrap();
     }
 
+    /// Sends SIGSTOP, and waits until every thread has obeyed. SIGCONT undoes it.
+    pub(crate) async fn freeze(&self) {
+        self.signal(Signal::SIGSTOP);
+        let is_stopped = |thread: fs::DirEntry| {
+            let status = fs::read_to_string(thread.path().join("status"));
+            status.ok().is_none_or(|status| status.contains("(stopped)"))
+        };
+        let threads = || fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap().flatten();
+        eventually("weftd to freeze", async || threads().all(is_stopped).then_some(())).await;
+    }
+
     /// Replaces the configuration file, sends SIGHUP, and gives the event that says how it went.
     pub(crate) async fn reload(&self, text: &str) -> Event {
         let before = self.events().await.last().map_or(0, |event| event.sequence);

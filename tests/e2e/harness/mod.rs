@@ -4,6 +4,7 @@ mod api;
 mod collector;
 mod daemon;
 mod http;
+mod messaging;
 pub(crate) mod peer;
 mod program;
 mod status;
@@ -14,6 +15,7 @@ pub(crate) use api::{Api, Loan, millis};
 pub(crate) use collector::{Collector, attribute};
 pub(crate) use daemon::{Builder, Daemon};
 pub(crate) use http::Metrics;
+pub(crate) use messaging::noise;
 pub(crate) use program::{Finished, binary, command, run};
 pub(crate) use status::{bad_field, error_metadata, error_reason};
 
