@@ -28,7 +28,7 @@ const MAX_TEMPORARY_FRAME: usize = 4096;
 /// Bounds the pools too, since only temporary connections borrow from them.
 const MAX_TEMPORARY: usize = 4096;
 /// Lets a lost SYN be sent again twice.
-const TEMPORARY_LIFE: Duration = Duration::from_secs(5);
+pub(crate) const TEMPORARY_LIFE: Duration = Duration::from_secs(5);
 /// An engine that has not been needed for this long leaves its pool.
 const TRIM_INTERVAL: Duration = Duration::from_secs(30);
 

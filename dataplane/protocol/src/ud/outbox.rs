@@ -32,6 +32,8 @@ pub(super) struct Outgoing {
     id: SendId,
     envelope: Envelope,
     parts: Vec<Bytes>,
+    /// The part that was written last, and its offset, so that a long list is walked only once.
+    cursor: (usize, usize),
     deadline: Instant,
     stage: Stage,
     announced: Option<Instant>,
@@ -44,22 +46,36 @@ impl Outgoing {
     pub(super) fn new(
         id: SendId,
         envelope: Envelope,
-        parts: Vec<Bytes>,
+        mut parts: Vec<Bytes>,
         deadline: Instant,
     ) -> Self {
+        // Empty parts count for nothing in the outbox.
+        parts.retain(|part| !part.is_empty());
+        parts.shrink_to_fit();
         let (stage, (announced, cancelled, reported)) = (Stage::Announced, Default::default());
-        Self { id, envelope, parts, deadline, stage, announced, cancelled, reported }
+        Self {
+            id,
+            envelope,
+            parts,
+            cursor: (0, 0),
+            deadline,
+            stage,
+            announced,
+            cancelled,
+            reported,
+        }
     }
 
-    fn write(&self, mut skip: usize, mut length: usize, out: &mut Backlog) {
-        for part in &self.parts {
-            let start = skip.min(part.len());
-            let count = length.min(part.len() - start);
-            out.push_data(part.slice(start..start + count));
-            (skip, length) = (skip - start, length - count);
-            if length == 0 {
+    fn write(&mut self, offset: usize, length: usize, out: &mut Backlog) {
+        let (first, mut start) = if offset < self.cursor.1 { (0, 0) } else { self.cursor };
+        for (index, part) in self.parts.iter().enumerate().skip(first) {
+            if start >= offset + length {
                 break;
             }
+            self.cursor = (index, start);
+            let within = |place: usize| place.saturating_sub(start).min(part.len());
+            out.push_data(part.slice(within(offset)..within(offset + length)));
+            start += part.len();
         }
     }
 

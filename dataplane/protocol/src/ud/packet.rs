@@ -32,7 +32,7 @@ pub(super) struct Header {
     pub key_id: u8,
     /// The receiver's number for the sender.
     pub slot: u32,
-    /// The start of the receiver's nonce, which fences off earlier sessions.
+    /// Fences off other sessions.
     pub fence: u32,
 }
 
@@ -95,11 +95,14 @@ pub(super) enum Body<'a> {
     End { undelivered: u32 },
     /// The first packet each way on a direct stream. `count` rises, so it cannot be replayed.
     Attach { count: u32 },
+    /// Of a later version's kind.
+    Unknown { kind: u8 },
 }
 
 impl Header {
-    pub(super) fn fence_of(&[a, b, c, d, ..]: &Nonce) -> u32 {
-        u32::from_be_bytes([a, b, c, d])
+    /// Of both nonces, since one that was offered and never answered may meet a second.
+    pub(super) fn fence_of(local: &Nonce, remote: &Nonce) -> u32 {
+        u32::from_be_bytes(std::array::from_fn(|index| local[index] ^ remote[index]))
     }
 
     pub(super) fn decode(packet: &[u8]) -> Option<Self> {
@@ -135,6 +138,7 @@ impl Header {
             Body::Ping { token: word }
             | Body::End { undelivered: word }
             | Body::Attach { count: word } => out.put_u32(word),
+            Body::Unknown { .. } => {}
         }
         room - out.len()
     }
@@ -164,7 +168,7 @@ impl<'a> Body<'a> {
             },
             END => Self::End { undelivered: rest.try_get_u32().ok()? },
             ATTACH => Self::Attach { count: rest.try_get_u32().ok()? },
-            _ => return None,
+            kind => Self::Unknown { kind },
         })
     }
 
@@ -177,6 +181,7 @@ impl<'a> Body<'a> {
             Self::Pong { .. } => PONG,
             Self::End { .. } => END,
             Self::Attach { .. } => ATTACH,
+            Self::Unknown { kind } => *kind,
         }
     }
 }

@@ -45,12 +45,12 @@ pub enum RailAddress {
 
 impl RailAddress {
     /// How likely the two are to reach each other: more is better.
-    fn affinity(&self, other: &Self) -> Option<u32> {
+    pub(super) fn affinity(&self, other: &Self) -> Option<u32> {
         let shared_bits = |a: &Gid, b: &Gid| {
             (u128::from_be_bytes(a.0) ^ u128::from_be_bytes(b.0)).leading_zeros()
         };
         match (self, other) {
-            (Self::Udp(_), Self::Udp(_)) => Some(0),
+            (Self::Udp(a), Self::Udp(b)) => (a.is_ipv4() == b.is_ipv4()).then_some(0),
             // Past a /24 or so, bits that agree belong to host numbers and say nothing.
             (Self::Roce { gid: a, .. }, Self::Roce { gid: b, .. }) => {
                 Some(shared_bits(a, b).min(120))

@@ -64,6 +64,8 @@ pub(super) struct Routes {
     round: u32,
     /// Answers to rounds up to this one are from before the last silence.
     stale_round: u32,
+    /// The last that counted as evidence, since the network may duplicate an answer.
+    counted_round: u32,
     needs_stream: bool,
 }
 
@@ -85,8 +87,17 @@ impl Routes {
         };
         let paths: Box<[_]> = rails.into_iter().filter_map(path).collect();
         let (needs_stream, next_round) = (paths.is_empty(), Some(now));
-        let (current, round, stale_round, interval) = (0, 0, 0, MIN_INTERVAL);
-        Self { remotes, paths, current, next_round, interval, round, stale_round, needs_stream }
+        Self {
+            remotes,
+            paths,
+            current: 0,
+            next_round,
+            interval: MIN_INTERVAL,
+            round: 0,
+            stale_round: 0,
+            counted_round: 0,
+            needs_stream,
+        }
     }
 
     pub(super) fn remotes(&self) -> &[RemoteRail] {
@@ -156,7 +167,8 @@ impl Routes {
     ) -> Option<PathStatus> {
         let index = self.paths.iter().position(|path| path.route == route)?;
         let path = &mut self.paths[index];
-        let fresh = (self.stale_round + 1..=self.round).contains(&(token & !PROBE_TOKEN));
+        let round = token & !PROBE_TOKEN;
+        let fresh = (self.stale_round + 1..=self.round).contains(&round);
         if !fresh || !(MIN_MTU..=path.negotiated).contains(&size) {
             return None;
         }
@@ -168,9 +180,10 @@ impl Routes {
         if index <= self.current {
             (self.current, self.needs_stream) = (index, false);
         }
-        if size != path.mtu || size == path.negotiated {
+        if size != path.mtu || size == path.negotiated || round <= self.counted_round {
             return None;
         }
+        self.counted_round = round;
         path.evidence = path.evidence.saturating_add(1);
         (path.evidence == BLACK_HOLE_EVIDENCE).then(|| self.status(node, index))?
     }

@@ -79,6 +79,8 @@ pub struct Network {
     pub filter: Filter,
     /// Makes new streams fail.
     pub blocks_streams: bool,
+    /// Leaves new streams unanswered.
+    pub drops_dials: bool,
     pub hosts: Vec<Host>,
     /// Datagrams that found a host's queue full.
     pub overflows: u64,
@@ -122,6 +124,7 @@ impl Network {
             link: Link::default(),
             filter: Box::new(|_| true),
             blocks_streams: false,
+            drops_dials: false,
             hosts: (0..hosts).map(host).collect(),
             overflows: 0,
             rails: HashMap::new(),
@@ -168,6 +171,11 @@ impl Network {
         for (socket, _) in std::mem::take(&mut self.other_ends).into_values() {
             self.schedule(self.now, Arrival::Closed(socket, Some("Connection reset")));
         }
+    }
+
+    /// Makes every open stream carry nothing more, and tells neither end, as a firewall may.
+    pub fn strand_streams(&mut self) {
+        self.other_ends.clear();
     }
 
     /// Panics unless the host runs.
@@ -224,7 +232,9 @@ impl Network {
             {
                 self.call(to, |engine, now| engine.handle_datagram(now, rail, &bytes));
             }
-            Arrival::Connect(caller, to) if self.is_live(caller) => self.connect(caller, to),
+            Arrival::Connect(caller, to) if self.is_live(caller) && !self.drops_dials => {
+                self.connect(caller, to)
+            }
             Arrival::Bytes(socket, bytes) if self.is_live(socket) => {
                 self.call(socket.0, |engine, now| {
                     engine.handle_stream_bytes(now, socket.2, &bytes)

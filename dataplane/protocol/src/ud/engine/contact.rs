@@ -170,7 +170,8 @@ impl Engine {
             {
                 let (epoch, round_trip) = (theirs.epoch, now.saturating_duration_since(since));
                 let identity = (id, peer.name.clone(), peer.port.as_ref());
-                let session = Session::new(now, &self.node, identity, keys, theirs, round_trip);
+                let own = (&peer.nonce, keys);
+                let session = Session::new(now, &self.node, identity, own, theirs, round_trip);
                 let (route, dialled) =
                     (self.node.route(session.routes.current().local), peer.dialler.since);
                 self.node.report(&peer.name, PeerChange::Met { epoch, route, dialled });

@@ -7,7 +7,7 @@ use super::{
     streams::{Hangup, Role},
 };
 use crate::{
-    stream::{MAX_FRAME, StreamId, Streams},
+    stream::{MAX_FRAME, StreamId, Streams, TEMPORARY_LIFE},
     ud::{
         Failure, MIN_MTU, PeerId, RailId, packet::Body, peer::Dial, rail::Way, routes::PROBE_TOKEN,
         session::Control,
@@ -82,8 +82,10 @@ impl Engine {
         let Some(session) = &mut peer.session else { return };
         let this_node_wins = self.node.config.name < peer.name;
         let rival = self.streams.socket_of(id.slot).and_then(|old| self.streams.role(old));
-        if let Some(&Role::Direct { dialled_here: old, .. }) = rival {
-            if old != dialled_here && old == this_node_wins {
+        if let Some(&Role::Direct { dialled_here: old, since, .. }) = rival {
+            // No dial lasts longer, so a later one shows that the peer has let the old stream go.
+            let are_rivals = old != dialled_here && now <= since + TEMPORARY_LIFE;
+            if are_rivals && old == this_node_wins {
                 // If the peer dialled because the old one is dead, writing to it will show that.
                 session.push_control(Way::STREAM, Control::Ping { token: PROBE_TOKEN, size: 0 });
                 self.close_stream(now, stream, None);
@@ -99,7 +101,7 @@ impl Engine {
             self.send_attach(stream, id, false);
         }
         self.streams.attach(stream, id.slot);
-        self.streams.set_role(stream, Role::Direct { peer: id, dialled_here });
+        self.streams.set_role(stream, Role::Direct { peer: id, dialled_here, since: now });
         self.settle(now, id);
     }
 }

@@ -25,6 +25,9 @@ use crate::stream::Streams;
 
 /// One node's messaging. After any call, drain `poll_event`, `poll_command` and each rail's
 /// `poll_transmit`, and call `handle_timeout` at `poll_timeout`.
+///
+/// Read the clock after a stream's bytes, and before `handle_timeout` after any input. From those
+/// times two nodes work out which messages are safe to send again.
 pub struct Engine {
     node: Node,
     /// Boxed, since a slab keeps its spare places.
@@ -109,11 +112,11 @@ impl Engine {
         peer.outbox.handle_timeout(now, node, backlog, answering);
         let patience = node.config.peer_timeout;
         let is_exhausted = peer.dialler.since.take_if(|since| *since + patience <= now).is_some();
+        let shelves_news = is_exhausted && peer.session.is_some();
         let outcome = match &mut peer.session {
             None if is_exhausted => Err(Failure::Silent(patience)),
             None => Ok(false),
             Some(session) => {
-                peer.dialler.owes_introduction &= !is_exhausted;
                 let outcome = session.handle_timeout(now, node, &mut peer.outbox);
                 if session.is_idle() {
                     self.streams.shrink(id.slot);
@@ -121,10 +124,15 @@ impl Engine {
                 outcome
             }
         };
+        // It is tried again only while the session is in use. A dial left to fail would renew it.
+        if shelves_news {
+            (peer.is_outdated, peer.dialler.owes_introduction) = (true, false);
+            self.abandon_dial(id);
+        }
         match (outcome, self.streams.socket_of(id.slot)) {
             // Why it could not be dialled says more than that it was silent.
             (Err(cause @ Failure::Silent(_)), _) => {
-                let cause = peer.dialler.failure.take().unwrap_or(cause);
+                let cause = self.peers[id.slot as usize].dialler.failure.take().unwrap_or(cause);
                 self.lose(now, id, cause);
             }
             (Err(cause), _) => self.lose(now, id, cause),
@@ -187,7 +195,11 @@ impl Engine {
             dialler.since = None;
         } else if dialler.dial == Dial::None && dialler.not_before.is_none() {
             dialler.dial = Dial::Queued;
-            self.dial_queue.push_back(id);
+            // A session's patience runs while it waits here, and first contact's does not.
+            match peer.session {
+                Some(_) => self.dial_queue.push_front(id),
+                None => self.dial_queue.push_back(id),
+            }
         }
 
         let deadlines = [

@@ -99,11 +99,9 @@ impl Engine {
         traffic.bytes_received += packet.len() as u64;
         let counters = &mut self.node.counters;
         let header = or_count(Header::decode(packet), &mut counters.packets_malformed)?;
-        let peer = self
-            .peers
-            .get_mut(header.slot as usize)
-            .filter(|peer| Header::fence_of(&peer.nonce) == header.fence);
+        let peer = self.peers.get_mut(header.slot as usize);
         let found = peer.and_then(|peer| Some((peer.id, peer.session.as_mut()?)));
+        let found = found.filter(|(_, session)| session.fence == header.fence);
         let (peer, session) = or_count(found, &mut counters.packets_stale)?;
         let proven = or_count(
             session.keys.open(header.key_id, packet),
@@ -120,7 +118,7 @@ impl Engine {
         let (id, node) = (packet.peer, &mut self.node);
         let peer = &mut *self.peers[id.slot as usize];
         let Some(session) = &mut peer.session else { return };
-        let route = session.handle_header(now, rail, packet.sender_rail);
+        let route = session.handle_header(now, node, rail, packet.sender_rail);
         match packet.body {
             Body::Data { ack, serial, offset, bytes } => {
                 session.handle_ack(now, ack, Default::default());
@@ -151,7 +149,7 @@ impl Engine {
                 peer.dialler.back_off(now, node);
                 self.end(now, id, Failure::Left, aftermath);
             }
-            Body::Attach { .. } => node.counters.packets_malformed += 1,
+            Body::Attach { .. } | Body::Unknown { .. } => node.counters.packets_malformed += 1,
         }
         self.settle(now, id);
     }

@@ -25,7 +25,7 @@ pub(super) enum Role {
     /// Dialled as a direct stream. The peer's ATTACH is next.
     Attaching { peer: PeerId },
     /// A peer's persistent stream.
-    Direct { peer: PeerId, dialled_here: bool },
+    Direct { peer: PeerId, dialled_here: bool, since: Instant },
     /// It has said its last, and waits for the other end to close.
     Finished,
 }

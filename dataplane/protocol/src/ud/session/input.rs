@@ -21,13 +21,18 @@ impl Session {
     pub(in crate::ud) fn handle_header(
         &mut self,
         now: Instant,
+        node: &Node,
         local: RailId,
         remote: RailId,
     ) -> Way {
         self.timers.last_heard = now;
+        // A tag says nothing of the rail that a packet came in on.
+        let can_reach = |address| {
+            node.rails.iter().any(|own| own.id == local && own.address.affinity(&address).is_some())
+        };
         match local {
             RailId::STREAM => Way::STREAM,
-            _ if self.routes.address(remote).is_some() => Way { local, remote },
+            _ if self.routes.address(remote).is_some_and(can_reach) => Way { local, remote },
             _ => self.route,
         }
     }
@@ -50,6 +55,9 @@ impl Session {
         self.reply_route = route;
         self.note_activity(now);
         let fresh = self.receiver.handle_data(now, position, bytes, &mut node.early_budget);
+        if !fresh.is_empty() && !self.intake.expects_data() {
+            self.timers.stall = None;
+        }
         self.handle_bytes(node, outbox, fresh)?;
         while let Some((bytes, seen)) = self.receiver.poll_early(&mut node.early_budget) {
             self.handle_bytes(node, outbox, &bytes[seen..])?;

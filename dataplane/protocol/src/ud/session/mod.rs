@@ -1,7 +1,7 @@
 //! One agreement between two nodes, within which messages arrive once and in order.
 //!
 //! Each side has a nonce that it uses for one session only, so a session's state is never begun
-//! twice, and no old packet can be taken for a new one.
+//! twice. Packets are bound to both nonces, so no old one can be taken for a new one.
 
 mod input;
 mod output;
@@ -21,7 +21,7 @@ use super::{
     frame::Parser,
     intake::Intake,
     node::Node,
-    packet::DATA_HEADER_LEN,
+    packet::{DATA_HEADER_LEN, Header},
     rail::{RemoteRail, Way},
     receiver::Receiver,
     routes::Routes,
@@ -47,6 +47,7 @@ pub(super) struct Session {
     pub remote_epoch: u64,
     pub remote_nonce: Nonce,
     remote_slot: u32,
+    pub fence: u32,
     pub keys: SessionKeys,
     pub sender: Sender,
     receiver: Receiver,
@@ -71,7 +72,7 @@ impl Session {
         now: Instant,
         node: &Node,
         (peer, name, port): (PeerId, Arc<str>, Option<&PortName>),
-        keys: SessionKeys,
+        (nonce, keys): (&Nonce, SessionKeys),
         remote: Introduction<'_>,
         round_trip: Duration,
     ) -> Self {
@@ -83,6 +84,7 @@ impl Session {
             remote_epoch: remote.epoch,
             remote_nonce: remote.nonce,
             remote_slot: remote.slot,
+            fence: Header::fence_of(nonce, &remote.nonce),
             sender: Sender::new(now, round_trip, capacity(&routes, &keys), route == Way::STREAM),
             keys,
             receiver: Receiver::new(now),

@@ -66,8 +66,7 @@ impl Session {
     }
 
     fn header(&self, rail: RailId) -> Header {
-        let fence = Header::fence_of(&self.remote_nonce);
-        Header { rail, key_id: self.keys.sending_id(), slot: self.remote_slot, fence }
+        Header { rail, key_id: self.keys.sending_id(), slot: self.remote_slot, fence: self.fence }
     }
 
     fn acks_ride_on_data(&self) -> bool {

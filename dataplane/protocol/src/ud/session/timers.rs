@@ -17,7 +17,7 @@ const LINGER: Duration = Duration::from_secs(10);
 pub(super) struct Timers {
     pub last_heard: Instant,
     pub ack_is_due: bool,
-    /// When a peer that has been given room and sends nothing loses its session.
+    /// When a peer that holds room, in the inbox or behind a gap, and sends nothing loses its session.
     pub stall: Option<Instant>,
     /// Since when bytes have waited for an acknowledgement, and none has come.
     waiting_since: Option<Instant>,
@@ -72,7 +72,7 @@ impl Session {
         }
         // Later than the sender's own patience, which gives the better diagnosis.
         let stall = || timers.stall.unwrap_or(now + 2 * node.config.peer_timeout);
-        timers.stall = self.intake.expects_data().then(stall);
+        timers.stall = (self.intake.expects_data() || self.receiver.has_gaps()).then(stall);
         timers.ack_is_due = self.receiver.ack_time().is_some_and(|time| time <= now);
         [
             self.sender.poll_timeout(),
@@ -128,7 +128,7 @@ impl Session {
     }
 
     fn keepalive_time(&self, outbox: &Outbox) -> Option<Instant> {
-        let is_waiting = !outbox.is_empty() || !self.intake.is_empty();
+        let is_waiting = !outbox.is_empty() || !self.intake.is_empty() || self.receiver.has_gaps();
         let is_quiet = self.sender.unacknowledged() == 0 && !outbox.can_write();
         (is_waiting && is_quiet).then(|| self.timers.last_heard + KEEPALIVE)
     }

@@ -175,3 +175,28 @@ fn a_full_table_makes_way_only_by_dropping_an_idle_learned_peer() {
         [name(2)]
     );
 }
+
+#[test]
+fn news_for_a_peer_whose_streams_never_answer_is_given_up_and_the_session_goes_on() {
+    let mut network = keyed([&[1], &[1]]);
+    network.deliver(0, 1, 10);
+    network.drops_dials = true;
+    network.call(0, |engine, now| engine.set_keys(now, keyring(&[1, 2])));
+    network.assert_comes_to_rest();
+    assert_eq!(network.deliver(0, 1, 10), Route::Udp);
+}
+
+#[test]
+fn a_peer_that_needs_its_stream_does_not_wait_behind_dials_to_thousands_of_dead_ones() {
+    let mut network = running(2, 0);
+    network.deliver(0, 1, 10);
+    network.run(SECOND);
+    // The simulated network leaves IPv6 unanswered.
+    let nowhere = "[2001:db8::1]:7461".parse().unwrap();
+    for dead in 2..3000 {
+        network.call(0, |engine, now| engine.add_peer(now, &name(dead), nowhere, None)).unwrap();
+        network.send(0, dead, 0, 0);
+    }
+    network.filter = Box::new(|_| false);
+    assert_eq!(network.deliver(0, 1, 10), Route::Stream);
+}

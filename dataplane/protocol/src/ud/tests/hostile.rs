@@ -193,3 +193,60 @@ fn streams_that_send_garbage_or_stall_are_closed() {
     let counters = network.counters(1);
     assert!(counters.streams_dropped + counters.callers_refused >= 2000, "{counters:?}");
 }
+
+#[test]
+fn without_a_key_packets_from_a_session_that_only_its_answerer_began_are_stale() {
+    let mut network = running(2, 0);
+    network.add(1, 0);
+    network.call(1, |engine, now| engine.contact(now, &name(0))).unwrap();
+    assert!(network.run_until(SECOND, |network| network.engine(0).peer(&name(1)).is_some()));
+    // Host 1 never hears the answer, so it offers the same nonce to host 0's next life.
+    network.cut_streams();
+    let late = network.overhear(|network| _ = network.send(0, 1, 1, 10));
+    network.start(0);
+    network.run(SECOND);
+    assert_eq!(network.peer(1, 0).state, PeerState::Connected);
+    late.iter().for_each(|datagram| network.replay(&datagram.bytes));
+    network.deliver(0, 1, 10);
+}
+
+#[test]
+fn a_peer_that_leaves_a_gap_unfilled_loses_the_room_for_what_came_after_it() {
+    for dies in [true, false] {
+        let mut network = met(Keyring::default());
+        let mut early = network.overhear(|network| _ = network.deliver(0, 1, 10)).remove(0).bytes;
+        early[packet::DATA_HEADER_LEN - 2] = 1;
+        network.run(SECOND);
+        network.replay(&early);
+        if dies {
+            network.kill(0);
+        }
+        network.run(MINUTE);
+        network.engine(1).assert_holds_nothing();
+    }
+}
+
+#[test]
+fn a_packet_of_an_unknown_kind_leaves_a_direct_stream_open() {
+    let mut network = met(Keyring::default());
+    let heard = network.overhear(|network| _ = network.deliver(0, 1, 10)).remove(0).bytes;
+    let frame =
+        |kind| [b"WFTD\x01\0\0\x10\x01", &[kind, 31][..], &heard[3..12], &[0, 0, 0, 1]].concat();
+    network.call(1, |engine, now| {
+        let stream = engine.handle_accept(now, address(0));
+        engine.handle_stream_bytes(now, stream, &[frame(7), frame(200)].concat());
+    });
+    assert!(network.session(1, 0).stream_is_open);
+    assert_eq!(network.counters(1).packets_malformed, 1);
+}
+
+#[test]
+fn a_packet_that_is_replayed_on_another_kind_of_rail_is_not_answered_there() {
+    let mut network = running(2, 1);
+    let heard = network.overhear(|network| _ = network.deliver(0, 1, 10));
+    network.run(SECOND);
+    network.call(1, |engine, now| {
+        heard.iter().for_each(|datagram| engine.handle_datagram(now, UDP, &datagram.bytes));
+        assert_eq!(engine.poll_transmit(now, UDP, &mut [0; 4096], 1), None);
+    });
+}

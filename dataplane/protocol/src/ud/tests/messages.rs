@@ -215,3 +215,19 @@ fn many_senders_share_a_receiver_without_overrunning_it() {
     let packets = network.engine(0).status().traffic[0].1.packets_received;
     assert!(network.overflows < packets / 100, "{} of {packets}", network.overflows);
 }
+
+#[test]
+fn a_long_gather_list_is_whole_when_it_is_sent_again_from_its_start() {
+    let mut network = running(2, 0);
+    network.deliver(0, 1, 0);
+    let whole = data(5, 1 << 20);
+    let parts = whole.chunks(100).flat_map(|part| [whole.slice_ref(part), Bytes::new()]).collect();
+    let id =
+        network.call(0, |engine, now| engine.send(now, &name(1), (0, 5), parts, MINUTE)).unwrap();
+    network.run(MILLI / 2);
+    assert!(network.engine(1).status().inbox_bytes > 0 && network.result(0, id).is_none());
+    network.call(1, Engine::stop);
+    network.start(1);
+    network.outcome(0, id).unwrap();
+    assert_eq!(network.take(1).unwrap().data, whole);
+}

@@ -76,8 +76,23 @@ impl Trial {
         self.network.run(pause);
     }
 
+    /// Each step is shorter than a handshake, and both nodes have something to send.
+    fn interrupt_first_contact(&mut self) {
+        for _ in 0..6 {
+            let host = self.network.rng.usize(..2);
+            match self.network.rng.u8(..4) {
+                0 => self.restart(host, false),
+                1 => self.network.cut_streams(),
+                _ => _ = self.network.call(host, |it, now| it.remove_peer(now, &name(1 - host))),
+            }
+            (0..2).for_each(|host| _ = self.send(host, 10 * MINUTE));
+            let step = self.network.link.delay.mul_f64(6.0 * self.network.rng.f64());
+            self.network.run(step);
+        }
+    }
+
     fn disturb(&mut self, host: usize) {
-        match self.network.rng.u8(..12) {
+        match self.network.rng.u8(..17) {
             0 => self.restart(host, false),
             1 => self.restart(host, true),
             2 => self.network.cut_streams(),
@@ -97,6 +112,20 @@ impl Trial {
                 self.network.blocks_streams = false;
             }
             9 => _ = self.send(host, 10 * MILLI),
+            10 => self.network.strand_streams(),
+            11 => {
+                let rail = &mut self.network.hosts[host].rails[0];
+                rail.mtu = [256, 1024, 4096][self.network.rng.usize(..3)];
+                if let RailAddress::Roce { qp, .. } = &mut rail.address {
+                    qp.0 += 1;
+                }
+                self.network.apply_rails(host);
+            }
+            12 if !self.network.hosts[host].keys.is_empty() => {
+                let keys = keyring([&[1][..], &[1, 2], &[2, 1]][self.network.rng.usize(..3)]);
+                self.network.call(host, |engine, now| engine.set_keys(now, keys));
+            }
+            13 | 14 => self.interrupt_first_contact(),
             _ => {
                 let id = self.send(host, MINUTE);
                 self.pause();

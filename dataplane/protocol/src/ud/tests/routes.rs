@@ -168,3 +168,60 @@ fn nodes_with_no_kind_of_rail_in_common_use_the_stream() {
     network.cut_streams();
     assert_eq!(network.ping(1, 0, None, false).unwrap().route, Route::Stream);
 }
+
+#[test]
+fn a_stream_that_dies_unnoticed_is_replaced_whichever_node_needs_it() {
+    for (from, to) in [(0, 1), (1, 0)] {
+        let mut network = running(2, 0);
+        network.filter = Box::new(|_| false);
+        network.deliver(0, 1, 10);
+        network.deliver(1, 0, 10);
+        network.run(MINUTE);
+        network.strand_streams();
+        assert_eq!(network.deliver(from, to, 10), Route::Stream);
+        network.assert_comes_to_rest();
+    }
+}
+
+#[test]
+fn duplicated_answers_to_probes_do_not_make_a_black_hole_of_a_few_losses() {
+    let mut network = running(2, 0);
+    network.link.duplication = 1.0;
+    let mut losses = 0..3;
+    network.filter = Box::new(move |datagram| {
+        datagram.from == 1 || datagram.bytes.len() < 1472 || losses.next().is_none()
+    });
+    network.deliver(0, 1, 10);
+    network.run(5 * SECOND);
+    let changes = network.changes(0);
+    assert!(matches!(changes[..], [PeerChange::Met { .. }]), "{changes:?}");
+}
+
+#[test]
+fn udp_rails_of_different_families_make_no_path() {
+    let mut network = stopped(2, 0);
+    network.hosts[1].rails[0].address = RailAddress::Udp("[2001:db8::1]:7461".parse().unwrap());
+    let (began, mut network) = (network.now, network.started());
+    assert_eq!(network.deliver(0, 1, 10), Route::Stream);
+    assert!(network.now - began < MILLI);
+}
+
+#[test]
+fn plain_loss_moves_no_route_and_names_no_black_hole() {
+    for seed in 0..100 {
+        let mut network = Network::new(Instant::now(), seed, 2, (seed % 2) as u8).started();
+        network.link.loss = 0.1;
+        network.link.duplication = 0.05;
+        network.link.delay = [MILLI / 50, MILLI, 10 * MILLI][seed as usize % 3];
+        network.link.jitter = network.link.delay;
+        for length in [10, 200_000, 10, 5000].repeat(5) {
+            network.deliver(0, 1, length);
+            network.run(100 * MILLI);
+        }
+        let changes = [network.changes(0), network.changes(1)].concat();
+        assert!(
+            matches!(changes[..], [PeerChange::Met { .. }, PeerChange::Met { .. }]),
+            "{changes:?}"
+        );
+    }
+}
