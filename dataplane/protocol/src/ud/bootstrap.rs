@@ -99,6 +99,7 @@ impl Terms {
 }
 
 /// A node's half of a session with one peer.
+#[derive(Debug, PartialEq, Eq)]
 pub(super) struct Introduction<'a> {
     pub name: &'a str,
     pub to: &'a str,

@@ -3,6 +3,7 @@ mod hostile;
 mod messages;
 mod random;
 mod routes;
+mod wire;
 
 use std::time::{Duration, Instant};
 

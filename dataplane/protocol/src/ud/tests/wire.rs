@@ -1,0 +1,165 @@
+//! The bytes that other releases expect. The MACs and hashes were worked out from
+//! `docs/wire-protocol.md` with Python's `hmac`, not by this code.
+
+use super::{
+    auth::SessionKeys,
+    bootstrap::{self, Introduction, Said, Terms},
+    frame::{Envelope, Frame, Item, Parser},
+    packet::{Ack, Body, FIRST_NUMBER, Gaps, Header, MAX_GAPS},
+    *,
+};
+use crate::{
+    PortName, QpNumber,
+    sa::{Gid, PKey},
+    stream::{StreamProtocol, Streams},
+};
+
+const HEADER: Header = Header { rail: RailId(2), key_id: 7, slot: 9, fence: 0x3333_3333 };
+
+fn hex(text: &str) -> Vec<u8> {
+    let digits: String = text.split_whitespace().collect();
+    let byte = |at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap();
+    (0..digits.len()).step_by(2).map(byte).collect()
+}
+
+#[test]
+fn packets_keep_their_bytes() {
+    let delay = Duration::from_micros(0x0d0e);
+    let ack = Ack { received: 0x100, echo: 0x0a0b, delay, window: 0x4000 };
+    let mut space = [[0; 8]; MAX_GAPS];
+    let gaps = Gaps::encode(0x100, [0x110..0x130, 0x131..0x133].into_iter(), &mut space);
+    let acked = "0000000000000100 00000a0b 0d0e 00004000";
+    let data = Body::Data { ack, serial: 5, offset: 6, bytes: b"hi" };
+    for (body, kind, rest) in [
+        (data, 1, &*format!("{acked} 00000005 0000000000000006 6869")),
+        (Body::Ack(ack, Gaps::default()), 2, acked),
+        (Body::Ack(ack, gaps), 3, &format!("{acked} 00000010 00000020 00000001 00000002")),
+        (Body::Ping { token: 10 }, 4, "0000000a"),
+        (Body::Pong { token: 10, size: 1472, delay }, 5, "0000000a 05c0 00000d0e"),
+        (Body::End { undelivered: FIRST_NUMBER }, 6, "fffffff0"),
+        (Body::Attach { count: 3 }, 7, "00000003"),
+    ] {
+        let mut expected = hex(&format!("01 {kind:02x} 02 07 00000009 33333333 {rest}"));
+        let mut buffer = [0; MIN_MTU as usize];
+        let length = HEADER.encode(body, &mut buffer);
+        assert_eq!(buffer[..length], expected, "{body:?}");
+        if !matches!(kind, 1 | 3) {
+            expected.extend(b"a later field");
+        }
+        assert_eq!(Header::decode(&expected), Some(HEADER));
+        assert_eq!(Body::decode(&expected), Some(body));
+    }
+    assert_eq!(MAX_GAPS, 26);
+}
+
+#[test]
+fn fences_and_tags_keep_their_bytes() {
+    let (sender, receiver) = ([0x11; 16], [0x22; 16]);
+    assert_eq!(Header::fence_of(&sender, &receiver), HEADER.fence);
+    let mut buffer = [0; 32];
+    let length = HEADER.encode(Body::Ping { token: 10 }, &mut buffer);
+    SessionKeys::new(&keyring(&[7]), 7, &sender, &receiver).seal(&mut buffer, length);
+    assert_eq!(buffer[length..], hex("5fc1e74a03174bca46c327619639b2c9"));
+}
+
+#[test]
+fn frames_keep_their_bytes() {
+    let (number, envelope) = (0x0102_0304, Envelope { channel: 5, tag: 6, length: 7 });
+    let request = |eager| Frame::Request { number, envelope, eager };
+    for (frame, expected) in [
+        (request(false), "01 01020304 00000005 0000000000000006 00000007"),
+        (request(true), "02 01020304 00000005 0000000000000006 00000007"),
+        (Frame::Reply { number }, "03 01020304"),
+        (Frame::Fragment { number, length: 7 }, "04 01020304 00000007"),
+        (Frame::Complete { number }, "05 01020304"),
+        (Frame::DataOk { number }, "06 01020304"),
+        (Frame::Cancel { number }, "07 01020304"),
+        (Frame::Dropped { number }, "08 01020304"),
+        (Frame::Keepalive, "09 00000000"),
+    ] {
+        let mut bytes = Vec::new();
+        frame.encode(&mut bytes);
+        assert_eq!(bytes, hex(expected), "{frame:?}");
+        let parsed = Parser::default().next(&mut &bytes[..]);
+        assert!(matches!(parsed, Ok(Some(Item::Frame(parsed))) if parsed == frame), "{frame:?}");
+    }
+}
+
+#[test]
+fn stream_headers_keep_their_bytes() {
+    for (protocol, expected) in [
+        (StreamProtocol::Bootstrap, b"WFTB\x01\0\0\x02hi"),
+        (StreamProtocol::Direct, b"WFTD\x01\0\0\x02hi"),
+    ] {
+        let mut streams = Streams::default();
+        let stream = streams.dial(Instant::now(), protocol, address(0), ());
+        streams.send(stream, b"hi");
+        assert_eq!(streams.output(stream), expected);
+    }
+}
+
+#[test]
+fn greetings_and_refusals_keep_their_bytes() {
+    let mut bytes = Vec::new();
+    bootstrap::greeting(&[0xaa; 16], [9, 7].into_iter(), &mut bytes);
+    assert_eq!(bytes, hex("01 aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 02 09 07"));
+    bytes.extend(b"a later field");
+    let said = Said::decode(&bytes);
+    assert!(matches!(said, Some(Said::Greeting { challenge: [0xaa, ..], key_ids: [9, 7] })));
+
+    let refusals =
+        [Refusal::NoCommonKey, Refusal::WrongKey, Refusal::WrongName, Refusal::TooManyPeers];
+    for (code, refusal) in (1..).zip(refusals) {
+        assert_eq!((bootstrap::refusal(refusal), Refusal::from_wire(code)), ([3, code], refusal));
+    }
+    assert!(matches!(Said::decode(&[3, 99, 0]), Some(Said::Refusal(Refusal::Other))));
+}
+
+#[test]
+fn introductions_keep_their_bytes() {
+    let (gid, qp, qkey) = (Gid([0x33; 16]), QpNumber(17), 5);
+    let rails = [
+        (0, 1472, RailAddress::Udp(address(2))),
+        (1, 4096, RailAddress::Roce { gid, qp, qkey }),
+        (2, 2048, RailAddress::InfiniBand { gid, qp, qkey, pkey: PKey(0x8001) }),
+    ]
+    .map(|(number, mtu, address)| {
+        let port = (number > 0).then(|| PortName { device: "mlx5_0".into(), number });
+        Rail { id: RailId(number), port, address, mtu }.announce()
+    });
+    let introduction = Introduction {
+        name: "a",
+        to: "bb",
+        epoch: 0x0102_0304_0506_0708,
+        nonce: [0x11; 16],
+        partner: Some([0x22; 16]),
+        slot: 9,
+        deaf_for: 1500 * MILLI,
+        listen: address(1),
+        rails: rails.into(),
+    };
+    let body = hex("
+        01 61 02 6262 0102030405060708
+        11111111111111111111111111111111
+        22222222222222222222222222222222
+        00000009 000005dc
+        00000000000000000000ffff0a000001 1d25 03
+        1a 01 00 05c0 811c9dc5 00000000000000000000ffff0a000002 1d25
+        20 02 01 1000 00b8f58f 33333333333333333333333333333333 00000011 00000005
+        22 03 02 0800 01b8f722 33333333333333333333333333333333 00000011 00000005 8001");
+    let (keys, terms) = (keyring(&[7]), Terms { challenges: [[0xaa; 16], [0xbb; 16]], key_id: 7 });
+    for (key, from_caller, proof) in [
+        (keys.get(7), true, "74e7d2abeeecdf19c2b9b188c86b689ba2cce395dabc1bfa5fd47bcf2cf894a8"),
+        (keys.get(7), false, "a646c46580bdd5ef0a24ae56f7669d92f70344c534e628afb4e5f96d70483f08"),
+        (None, true, &"00".repeat(32)),
+    ] {
+        let mut bytes = Vec::new();
+        introduction.encode(&terms, key, from_caller, &mut bytes);
+        assert_eq!(bytes, [&[2], &body[..], &hex(proof)].concat());
+    }
+
+    // A later release may add a kind of rail, and fields after the rails.
+    let mut later = [&body[..], &hex("20 09 03 1000"), &[0; 28], b"a later field"].concat();
+    later[71] += 1;
+    assert_eq!(Introduction::decode(&later, address(5)), Some(introduction));
+}
