@@ -107,11 +107,12 @@ impl Driver {
             self.apply_rails(now);
             self.events.publish(|| Event::RailsChanged(self.rails().into()));
         }
-        if self.engine.poll_timeout().is_some_and(|time| time <= now) {
+        let is_due = self.engine.poll_timeout().is_some_and(|time| time <= now);
+        // Reading may have taken long. Round trips are timed from here, and so is a session's end.
+        let now = if active { Instant::now() } else { now };
+        if is_due {
             self.engine.handle_timeout(now);
         }
-        // Reading may have taken long, and round trips are timed from here.
-        let now = if active { Instant::now() } else { now };
         self.verbs_has_work = self.verbs.transmit(now, &mut self.engine);
         active |= self.udp.transmit(now, &self.context.registry, &mut self.engine);
         active |= self.streams.obey(now, &mut self.engine);

@@ -131,6 +131,13 @@ impl Messenger {
     pub fn set_keys(&self, keys: Keyring) -> Result<(), Error> {
         let mut driver = self.change();
         driver.config.check_keys(&keys)?;
+        let is_trusting = keys.is_empty() && !driver.config.allow_unauthenticated;
+        if is_trusting && driver.engine.peers("").any(|peer| !peer.address.ip().is_loopback()) {
+            return Err(Error::invalid(
+                "keys",
+                "must hold a cluster key for peers beyond loopback",
+            ));
+        }
         driver.engine.set_keys(Instant::now(), keys);
         Ok(())
     }

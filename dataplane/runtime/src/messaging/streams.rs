@@ -24,8 +24,11 @@ use crate::transport::{
     sockets::{ACCEPT_RETRY, attempt, listen, new_socket},
 };
 
-/// Sockets accepted, and sockets read, in one turn.
+/// Sockets read in one turn.
 const BATCH: usize = 256;
+/// First contact takes up to eight reads. Were callers accepted faster than they are served, new ones
+/// would crowd out those that are half way.
+const ACCEPT_BATCH: usize = BATCH / 8;
 /// One buffer serves every stream's reads.
 const READ_BUFFER: usize = 128 << 10;
 
@@ -94,7 +97,8 @@ impl StreamSockets {
                 Ok(None) => {}
                 Ok(Some(0)) => engine.handle_stream_closed(now, id, None),
                 Ok(Some(length)) => {
-                    engine.handle_stream_bytes(now, id, &self.buffer[..length]);
+                    // They may have been written after `now`, and say how long ago something was.
+                    engine.handle_stream_bytes(Instant::now(), id, &self.buffer[..length]);
                     self.enqueue(slot);
                 }
                 Err(error) => fail(now, engine, id, &error),
@@ -130,7 +134,7 @@ impl StreamSockets {
 
     /// Returns when to try again, if no event will say so.
     fn accept(&mut self, now: Instant, engine: &mut Engine) -> Option<Instant> {
-        for _ in 0..BATCH {
+        for _ in 0..ACCEPT_BATCH {
             match attempt(|| self.listener.accept()) {
                 Ok(None) => return None,
                 Ok(Some((stream, caller))) => {

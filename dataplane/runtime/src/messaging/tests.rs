@@ -137,3 +137,19 @@ async fn a_port_that_is_taken_on_udp_alone_is_in_use() {
         "{error}"
     );
 }
+
+#[tokio::test]
+async fn the_last_key_stays_while_a_peer_is_beyond_loopback() {
+    let mut keyed = config("alpha", "127.0.0.1:0");
+    keyed.keys = format!("1 {:032}", 0).parse().unwrap();
+    let (alpha, _) = try_start(keyed).await.unwrap();
+    on(&alpha, async |it| {
+        // Adding a peer dials nothing.
+        it.add_peer("beta", "192.0.2.1:1".parse().unwrap(), None).unwrap();
+        let refused = it.set_keys(Keyring::default());
+        assert!(matches!(refused, Err(Error::Invalid { field: "keys", .. })));
+        it.remove_peer("beta").unwrap();
+        it.set_keys(Keyring::default()).unwrap();
+    })
+    .await;
+}

@@ -27,7 +27,7 @@ const RECEIVE_BUFFERS: usize = 16;
 const RECEIVE_BUFFER: usize = 64 << 10;
 /// System calls each way in one turn, so that a flood cannot starve the rest of the worker.
 const CALLS: usize = 8;
-/// Without privilege, the kernel lowers it to `net.core.rmem_max`.
+/// Without privilege, the kernel lowers it to `net.core.rmem_max` or `wmem_max`.
 const SOCKET_BUFFER: usize = 4 << 20;
 
 pub(super) struct UdpRail {
@@ -57,6 +57,10 @@ impl UdpRail {
         socket.bind(&address.into())?;
         if setsockopt(&socket, sockopt::RcvBufForce, &SOCKET_BUFFER).is_err() {
             socket.set_recv_buffer_size(SOCKET_BUFFER)?;
+        }
+        // Datagrams for a dead neighbour wait on this socket's account, up to its default size each.
+        if setsockopt(&socket, sockopt::SndBufForce, &SOCKET_BUFFER).is_err() {
+            socket.set_send_buffer_size(SOCKET_BUFFER)?;
         }
         // The kernel reports twice what it was given, since a packet costs about twice its bytes.
         let receive_window = (socket.recv_buffer_size()? / 2).try_into().unwrap_or(u32::MAX);
