@@ -23,7 +23,9 @@ use crate::harness::{
 /// An address that no other test has, and that a daemon finds free again after a restart.
 fn private_address() -> String {
     let [a, b, c] = [fastrand::u8(16..), fastrand::u8(..), fastrand::u8(1..255)];
-    format!("127.{a}.{b}.{c}:7461")
+    // The system picks the port, so that no server on a wildcard address has it.
+    let socket = std::net::TcpListener::bind(format!("127.{a}.{b}.{c}:0")).unwrap();
+    socket.local_addr().unwrap().to_string()
 }
 
 /// However busy the machine is, it loses no peer that is running.

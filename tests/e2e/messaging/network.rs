@@ -1,6 +1,6 @@
 //! Faults in the network, made with nftables in a namespace that has only its own loopback.
 
-use std::process::Stdio;
+use std::{fs, process::Stdio};
 
 use tokio::{io::AsyncReadExt, process::Child};
 
@@ -57,6 +57,12 @@ impl Namespace {
         (words[1].parse().unwrap(), words[3].parse().unwrap())
     }
 
+    /// How many ends of established TCP connections there are.
+    fn tcp_ends(&self) -> usize {
+        let table = fs::read_to_string(format!("/proc/{}/net/tcp", self.0.id().unwrap())).unwrap();
+        table.lines().filter(|line| line.split_whitespace().nth(3) == Some("01")).count()
+    }
+
     async fn heal(&self) {
         self.nft("flush chain inet faults input").await;
     }
@@ -96,7 +102,7 @@ async fn when_udp_is_blocked_midway_the_rest_takes_the_stream_and_later_moves_ba
     for tag in 0..20 {
         routes.push(a.api().send_message("b", tag, noise(length(tag))).await.unwrap().kind());
     }
-    assert_eq!(routes[19], RouteKind::Stream);
+    assert!(routes.contains(&RouteKind::Udp) && routes[19] == RouteKind::Stream, "{routes:?}");
     let session = a.api().peer("b").await.unwrap().session.unwrap();
     assert_eq!(session.fallback_reason, "datagrams went unanswered over udp");
     assert_eq!((session.paths[0].state(), session.mtu), (PeerPathState::Silent, 0));
@@ -121,6 +127,24 @@ async fn when_udp_is_blocked_midway_the_rest_takes_the_stream_and_later_moves_ba
         assert_eq!((message.tag, u64::from(message.sequence)), (tag, tag));
         assert!(message.data == noise(length(tag)), "{tag}");
     }
+}
+
+#[tokio::test]
+#[ignore = "needs a network namespace and nftables"]
+async fn two_nodes_that_need_a_stream_at_once_keep_one() {
+    let network = Namespace::new().await;
+    network.drop_udp("").await;
+    let (a, b) = network.pair("1472").await;
+    b.api().peer_when("a", |peer| peer.session.is_some()).await;
+    let talk = async |daemon: &Daemon, name| {
+        for tag in 0..5 {
+            let route = daemon.api().send_message(name, tag, noise(100_000)).await.unwrap();
+            let message = daemon.api().receive_message().await.unwrap();
+            assert_eq!((route.kind(), message.tag), (RouteKind::Stream, tag));
+        }
+    };
+    tokio::join!(talk(&a, "b"), talk(&b, "a"));
+    eventually("one stream", async || (network.tcp_ends() == 2).then_some(())).await;
 }
 
 #[tokio::test]
@@ -150,7 +174,7 @@ async fn a_link_that_drops_large_datagrams_is_named_as_a_black_hole() {
 async fn an_exposed_node_keeps_its_key_and_an_open_one_keeps_to_loopback() {
     let network = Namespace::new().await;
     let keys = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&keys, format!("1 {}", "k".repeat(32))).unwrap();
+    fs::write(&keys, format!("1 {}", "k".repeat(32))).unwrap();
     let file = format!("[messaging]\nlisten = '0.0.0.0:0'\nkey_file = {:?}", keys.path());
     let exposed = network.inside(Daemon::builder().config(&file)).start().await;
     let event = exposed.reload("messaging.listen = '127.0.0.1:0'").await;
