@@ -131,9 +131,11 @@ async fn forged_packets_are_counted_and_change_nothing() {
     a.api().send_message("b", 0, "before").await.unwrap();
 
     let forger = UdpSocket::bind("127.0.0.1:0").await.unwrap();
-    for fence in overheard.windows(4) {
+    // The fence is made of the two nonces, which lie side by side in one of these windows.
+    for nonces in overheard.windows(32) {
+        let fence: [u8; 4] = std::array::from_fn(|index| nonces[index] ^ nonces[16 + index]);
         // A goodbye under key 1, for the peer in slot 0, with a made-up tag.
-        let packet = [&[1, 6, 0, 1, 0, 0, 0, 0], fence, &[0; 4], &[0xaa; 16]].concat();
+        let packet = [&[1, 6, 0, 1, 0, 0, 0, 0][..], &fence, &[0; 4], &[0xaa; 16]].concat();
         forger.send_to(&packet, &there).await.unwrap();
     }
     metric(&b, "weft_ud_packets_dropped_total", &[("cause", "unauthenticated")], 1).await;
