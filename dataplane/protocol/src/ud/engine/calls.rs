@@ -135,11 +135,14 @@ impl Engine {
         if length > MAX_MESSAGE {
             return Err(CallError::TooLarge);
         }
-        let unsent = self.node.unsent_bytes + length as u64 + MESSAGE_OVERHEAD;
-        let is_full = unsent > self.node.config.outbox && self.node.unsent_messages > 0;
+        let (cost, capacity) = (length as u64 + MESSAGE_OVERHEAD, self.node.config.outbox);
+        let unsent = self.node.unsent_bytes + cost;
+        let is_full = unsent > capacity && self.node.unsent_messages > 0;
         let serial = self.next_serial();
         let peer = self.usable_peer(name)?;
-        if is_full || peer.outbox.len() >= MAX_UNSENT_FOR_A_PEER {
+        // The last quarter is for peers that have nothing waiting, so a stuck one cannot take it all.
+        let is_greedy = unsent > capacity - capacity / 4 && !peer.outbox.is_empty();
+        if is_full || is_greedy || peer.outbox.len() >= MAX_UNSENT_FOR_A_PEER {
             return Err(CallError::QueueFull);
         }
         let (id, envelope) =

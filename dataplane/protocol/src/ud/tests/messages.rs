@@ -191,6 +191,19 @@ fn calls_beyond_the_limits_change_nothing() {
 }
 
 #[test]
+fn a_stuck_peer_leaves_room_in_the_outbox_for_others() {
+    let mut network = stopped(3, 0);
+    network.hosts[0].config.outbox = 1 << 20;
+    [0, 2].into_iter().for_each(|host| network.start(host));
+    network.add(0, 1);
+    let send = |engine: &mut Engine, now| {
+        engine.send(now, &name(1), (0, 0), vec![data(0, 100_000)], MINUTE)
+    };
+    assert_eq!(std::iter::from_fn(|| network.call(0, send).ok()).count(), 7);
+    network.deliver(0, 2, 200_000);
+}
+
+#[test]
 fn a_ping_is_sent_again_and_a_probe_is_not() {
     let mut network = running(2, 0);
     network.deliver(0, 1, 0);
