@@ -22,6 +22,6 @@ pub use device::{AsyncEvent, Device, ProtectionDomain};
 pub use gids::{GidEntry, GidKind};
 pub use port_events::{PortEvent, PortEvents};
 pub use ports::{LinkLayer, PortAttributes, ports};
-pub use presence::{present_devices, present_ports};
+pub use presence::{device_node, present_devices, present_ports};
 pub use queue_pair::{QueuePair, Receives};
 pub use shared_queue::SharedReceiveQueue;

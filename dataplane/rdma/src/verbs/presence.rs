@@ -1,6 +1,10 @@
 //! What sysfs shows, whether or not this process can open it.
 
-use std::{collections::BTreeSet, fs, io, path::Path};
+use std::{
+    collections::BTreeSet,
+    fs, io,
+    path::{Path, PathBuf},
+};
 
 /// A device's entry here goes as soon as its removal begins, unlike the one in `/sys/class/infiniband`.
 const VERBS_DEVICES: &str = "/sys/class/infiniband_verbs";
@@ -8,6 +12,15 @@ const VERBS_DEVICES: &str = "/sys/class/infiniband_verbs";
 /// An error, such as running out of descriptors, says nothing about the devices.
 pub fn present_devices() -> io::Result<BTreeSet<String>> {
     devices_in(VERBS_DEVICES.as_ref())
+}
+
+/// The file through which libibverbs opens a device.
+pub fn device_node(device: &str) -> Option<PathBuf> {
+    let is_its = |entry: &fs::DirEntry| {
+        fs::read_to_string(entry.path().join("ibdev")).is_ok_and(|name| name.trim() == device)
+    };
+    let entry = fs::read_dir(VERBS_DEVICES).ok()?.flatten().find(is_its)?;
+    Some(Path::new("/dev/infiniband").join(entry.file_name()))
 }
 
 /// The numbers of a device's ports. Every device has the first.

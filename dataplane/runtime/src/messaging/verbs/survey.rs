@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    fs::File,
     net::IpAddr,
     sync::Arc,
 };
@@ -9,7 +10,7 @@ use std::{
 use nix::{ifaddrs::getifaddrs, libc};
 use weft_rdma::{
     Error,
-    verbs::{AsyncEvent, Device, GidEntry, LinkLayer, present_devices, present_ports},
+    verbs::{AsyncEvent, Device, GidEntry, LinkLayer, device_node, present_devices, present_ports},
 };
 
 use super::addressing::{Network, Reach, Source, choose_roce_gid};
@@ -104,7 +105,7 @@ impl Surveyor {
         if let Some(device) = self.devices.get(name) {
             return Ok(device.clone());
         }
-        let device = Arc::new(Device::open_named(name).map_err(why_unopened)?);
+        let device = Arc::new(Device::open_named(name).map_err(|error| why_unopened(name, error))?);
         self.devices.insert(name.to_owned(), device.clone());
         Ok(device)
     }
@@ -152,16 +153,17 @@ impl Surveyor {
     }
 }
 
-fn why_unopened(error: Error) -> String {
-    match error.code() {
-        Some(libc::ENODEV | libc::ENOENT) => "the device cannot be opened: its node is not in \
-            /dev/infiniband, or its libibverbs provider is not installed"
-            .into(),
-        Some(libc::EACCES | libc::EPERM) => "the device cannot be opened: this process may not \
-            read and write its node in /dev/infiniband"
-            .into(),
-        _ => format!("the device cannot be opened: {error}"),
-    }
+/// libibverbs hides why it could not open a device's node, so this tries it too.
+fn why_unopened(name: &str, error: Error) -> String {
+    let refusal = device_node(name).and_then(|node| {
+        let error = File::options().read(true).write(true).open(&node).err()?;
+        Some(format!("this process needs to read and write {}: {error}", node.display()))
+    });
+    let cause = refusal.unwrap_or_else(|| match error.code() {
+        Some(libc::ENODEV) => "libibverbs has no provider installed for it".into(),
+        _ => error.to_string(),
+    });
+    format!("the device cannot be opened: {cause}")
 }
 
 fn own_addresses() -> Vec<IpAddr> {
