@@ -94,7 +94,12 @@ impl Remote {
 
 /// A weftd on the second host, with the address of its API.
 pub(crate) async fn daemon() -> (Remote, String, Api) {
-    let flags = format!("--grpc {THERE}:0 --set grpc.allow_insecure_remote=true --http off");
+    daemon_with("").await
+}
+
+pub(crate) async fn daemon_with(flags: &str) -> (Remote, String, Api) {
+    let flags =
+        format!("--grpc {THERE}:0 --set grpc.allow_insecure_remote=true --http off {flags}");
     let mut process =
         Remote::start(&format!("exec {:?} --state-dir \"$(mktemp -d)\" {flags}", binary("weftd")))
             .await;

@@ -2,6 +2,7 @@
 
 mod faults;
 mod ibacm;
+mod messaging;
 mod stock;
 
 use crate::harness::{command, peer, run};

@@ -1,0 +1,273 @@
+//! Messages between the two hosts over UD queue pairs, on two rails.
+
+use weft_proto::v1::*;
+
+use super::here;
+use crate::harness::{
+    Api, Builder, Daemon, eventually, noise,
+    peer::{self, HERE, Remote, THERE},
+};
+
+const KEY: &str = "/tmp/cluster.key";
+const TRAFFIC_CLASS: &str = "104";
+/// The ports on eth0 and on eth1.
+const FIRST: &str = "rxe0:1";
+const SECOND: &str = "rxe1:1";
+
+/// A weftd on each host, named `here` and `there`, and a second rail between them.
+struct Hosts {
+    daemon: Daemon,
+    near: Api,
+    far: Api,
+    _process: Remote,
+}
+
+impl Hosts {
+    /// `mtus` are those of eth1, here and there.
+    async fn start(mtus: [u32; 2], builder: Builder) -> Self {
+        let set_up = |host: usize| {
+            format!(
+                "echo 1 {secret} >{KEY}; chmod 600 {KEY}
+                 ip link set eth1 mtu {mtu} up; ip address replace 203.0.113.{host}/24 dev eth1
+                 [ -e /sys/class/infiniband/rxe1 ] || rdma link add rxe1 type rxe netdev eth1",
+                secret = "0123456789abcdef".repeat(4),
+                mtu = mtus[host - 1],
+            )
+        };
+        let flags = |name, ip| {
+            format!(
+                "--name {name} --peer-listen {ip}:0 --cluster-key {KEY} \
+                 --set messaging.peer_timeout=2m --set messaging.traffic_class={TRAFFIC_CLASS}"
+            )
+        };
+        let (daemon, (_process, _, far)) = tokio::join!(
+            async {
+                here(&set_up(1)).await;
+                builder.args(flags("here", HERE).split(' ')).start().await
+            },
+            async {
+                there(&set_up(2)).await;
+                peer::daemon_with(&flags("there", THERE)).await
+            }
+        );
+        Self { near: daemon.api(), far, daemon, _process }
+    }
+
+    /// Begins a session, with this port as its first choice.
+    async fn meet(&self, port: &str) {
+        let address = self.far.messaging_status().await.address;
+        let peer = Peer { name: "there".into(), address, port: port.into(), ..Default::default() };
+        self.near.create_peer(peer, "").await.unwrap();
+        self.near.ping("there").await.unwrap();
+    }
+
+    /// Sends messages of these lengths, which must arrive intact and in order.
+    async fn carry(&self, lengths: &[usize]) {
+        assert_carried((&self.near, "there"), &self.far, lengths).await;
+    }
+
+    /// The same, and most of their bytes must have left by this port. Not all: a guest that stalls
+    /// for half a second looks like a dead rail, and another is used until it answers.
+    async fn carry_over(&self, port: &str, lengths: &[usize]) {
+        let before = self.bytes_sent(port).await;
+        self.carry(lengths).await;
+        let (sent, total) = (self.bytes_sent(port).await - before, lengths.iter().sum::<usize>());
+        assert!(sent > 0.75 * total as f64, "{port} carried {sent} bytes of {total}");
+        self.session_when(|session| session.route == Some(verbs(port))).await;
+    }
+
+    async fn bytes_sent(&self, port: &str) -> f64 {
+        let labels = [("route", "verbs"), ("port", port)];
+        self.daemon.metrics().await.value("weft_ud_sent_bytes_total", &labels).unwrap()
+    }
+
+    /// Keeps the session in use, since an idle one tests no path, until it is as `wanted`.
+    async fn session_when(&self, wanted: impl Fn(&PeerSession) -> bool) -> PeerSession {
+        eventually("the session to change", async || {
+            self.carry(&[1]).await;
+            self.near.peer("there").await.unwrap().session.filter(&wanted)
+        })
+        .await
+    }
+}
+
+/// Leaves this host as the other tests expect it, even after a failure.
+impl Drop for Hosts {
+    fn drop(&mut self) {
+        let script =
+            "tc qdisc del dev eth0 root; tc qdisc del dev eth1 root; ip link set eth0 mtu 1500
+                      timeout 60 rdma link del rxe1; ip link set eth1 down";
+        let _ = std::process::Command::new("sh").args(["-c", script]).output();
+    }
+}
+
+async fn there(script: &str) -> String {
+    let (status, output) = Remote::run(&format!("set -e; {}", script.replace('\n', ";"))).await;
+    assert_eq!(status, 0, "{script}: {output}");
+    output
+}
+
+async fn assert_carried((from, peer): (&Api, &str), to: &Api, lengths: &[usize]) {
+    let send = async {
+        for &length in lengths {
+            from.send_message(peer, length as u64, noise(length)).await.unwrap();
+        }
+    };
+    let receive = async {
+        for &length in lengths {
+            let message = to.receive_message().await.unwrap();
+            assert_eq!(message.tag, length as u64);
+            assert!(message.data == noise(length), "the message of {length} bytes was damaged");
+        }
+    };
+    tokio::join!(send, receive);
+}
+
+fn verbs(port: &str) -> Route {
+    Route { kind: RouteKind::Verbs.into(), port: port.into() }
+}
+
+/// Waits until a node's port is as `wanted`.
+async fn rail(api: &Api, port: &str, wanted: impl Fn(&Rail) -> bool) -> Rail {
+    let is_wanted = |rail: &Rail| rail.route == Some(verbs(port)) && wanted(rail);
+    eventually(port, async || api.messaging_status().await.rails.into_iter().find(is_wanted)).await
+}
+
+/// A script that puts netem on the RoCE packets that leave an interface, if they also match `only`.
+fn impair(interface: &str, only: &str, netem: &str) -> String {
+    format!(
+        "tc qdisc add dev {interface} root handle 1: prio bands 2 priomap {all}
+         tc qdisc add dev {interface} parent 1:2 netem {netem}
+         tc filter add dev {interface} parent 1: protocol ip u32 \
+            match ip protocol 17 0xff match ip dport 4791 0xffff {only} flowid 1:2",
+        all = "0 ".repeat(16)
+    )
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn messages_survive_loss_and_reordering_on_either_rail() {
+    // Emulation is slow for each packet, so these are as large as can be.
+    tokio::join!(here("ip link set eth0 mtu 9000"), there("ip link set eth0 mtu 9000"));
+    let hosts = Hosts::start([9000, 9000], Daemon::builder()).await;
+    // Nothing is lost unless the packets have their traffic class.
+    let marked = format!("match ip tos {TRAFFIC_CLASS} 0xfc");
+    let lossy = |interface| impair(interface, &marked, "loss 3% delay 2ms reorder 25%");
+    let script = format!("{}\n{}", lossy("eth0"), lossy("eth1"));
+    tokio::join!(here(&script), there(&script));
+
+    for (port, interface) in [(FIRST, "eth0"), (SECOND, "eth1")] {
+        hosts.meet(port).await;
+        hosts.carry_over(port, &[0, 1, 1000, 5000, 8 << 20, 70_000]).await;
+        let shown = here(&format!("tc -s qdisc show dev {interface} parent 1:2")).await;
+        let dropped = shown.split_once("dropped ").unwrap().1.split(',').next().unwrap();
+        let dropped: u64 = dropped.parse().unwrap();
+        let retransmits = hosts.near.delete_peer("there").await.unwrap().retransmits;
+        assert!(dropped > 10 && retransmits > dropped / 2, "{retransmits} retransmits for {shown}");
+    }
+    let metrics = hosts.daemon.metrics().await;
+    for cause in ["malformed", "unauthenticated"] {
+        assert_eq!(metrics.value("weft_ud_packets_dropped_total", &[("cause", cause)]), Some(0.0));
+    }
+    there("tc qdisc del dev eth0 root; tc qdisc del dev eth1 root; ip link set eth0 mtu 1500")
+        .await;
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn unequal_mtus_meet_at_the_smaller_and_a_black_hole_is_named() {
+    let hosts = Hosts::start([9000, 1500], Daemon::builder()).await;
+    rail(&hosts.near, SECOND, |rail| rail.mtu == 4096).await;
+    rail(&hosts.far, SECOND, |rail| rail.mtu == 1024).await;
+    hosts.meet(SECOND).await;
+    let around = |mtu: usize| [mtu - 96, mtu - 64, mtu - 32, mtu - 1, mtu, mtu + 1];
+    let lengths = [around(1024), around(4096), around(32 << 10)].concat();
+    hosts.carry_over(SECOND, &lengths).await;
+    let session = hosts.session_when(|session| session.mtu == 1024).await;
+    assert_eq!((session.paths[0].negotiated_mtu, session.paths[0].black_hole), (1024, false));
+
+    // Both ends now claim 4096, and the link drops IP packets from that length.
+    here(&impair("eth1", "match u16 0x1000 0x1000 at 2", "loss 100%")).await;
+    there("ip link set eth1 mtu 9000").await;
+    rail(&hosts.far, SECOND, |rail| rail.mtu == 4096).await;
+    let session = hosts.session_when(|session| session.paths[0].black_hole).await;
+    assert_eq!((session.paths[0].negotiated_mtu, session.paths[0].mtu), (4096, 2048));
+    let event = hosts.daemon.event(|event| event.kind == "peer.black_hole").await;
+    assert!(event.message.contains("4096 bytes") && event.message.contains(SECOND), "{event:?}");
+    hosts.carry_over(SECOND, &lengths).await;
+
+    here("tc qdisc del dev eth1 root").await;
+    hosts.session_when(|session| session.mtu == 4096 && !session.paths[0].black_hole).await;
+    hosts.carry_over(SECOND, &lengths).await;
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn messages_leave_a_rail_that_goes_and_return_with_it() {
+    let hosts = Hosts::start([1500, 1500], Daemon::builder()).await;
+    hosts.meet(SECOND).await;
+    let epoch = hosts.session_when(|session| session.route == Some(verbs(SECOND))).await.epoch;
+
+    // The far link takes the start of a message and goes down, which this host learns only by silence.
+    let before = hosts.bytes_sent(SECOND).await;
+    there(
+        "tc qdisc add dev eth1 ingress
+         tc filter add dev eth1 ingress protocol ip u32 match u8 0 0 police rate 8kbit burst 64k drop",
+    )
+    .await;
+    tokio::join!(hosts.carry(&[300_000]), async {
+        eventually("data", async || (hosts.bytes_sent(SECOND).await > before + 1e4).then_some(()))
+            .await;
+        there("ip link set eth1 down").await;
+    });
+    let session = hosts.session_when(|session| session.route == Some(verbs(FIRST))).await;
+    assert!(session.fallback_reason.contains(SECOND), "{session:?}");
+    rail(&hosts.far, SECOND, |rail| rail.problem == "the port is down").await;
+    there("tc qdisc del dev eth1 ingress; ip link set eth1 up").await;
+    hosts.session_when(|session| session.route == Some(verbs(SECOND))).await;
+
+    // This host's device is removed, which waits for weftd to let go of it.
+    here("rdma link del rxe1").await;
+    hosts.daemon.event(|event| event.kind == "rail.unusable" && event.subject == SECOND).await;
+    hosts.carry_over(FIRST, &[100_000]).await;
+    here("rdma link add rxe1 type rxe netdev eth1").await;
+    let session = hosts.session_when(|session| session.route == Some(verbs(SECOND))).await;
+    hosts.carry_over(SECOND, &[100_000]).await;
+    assert_carried((&hosts.far, "here"), &hosts.near, &[100_000]).await;
+    assert_eq!((session.epoch, hosts.near.peer("there").await.unwrap().last_error), (epoch, None));
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn each_port_that_cannot_be_used_says_why_and_the_rest_work() {
+    here("ip link set eth1 up; rdma link add rxe1 type rxe netdev eth1").await;
+    let node = here("grep -lx rxe1 /sys/class/infiniband_verbs/*/ibdev | cut -d/ -f5").await;
+    let node = format!("/dev/infiniband/{}", node.trim());
+    here(&format!("chmod 0 {node}")).await;
+    let limited = [
+        "prlimit",
+        "--memlock=65536:unlimited",
+        "setpriv",
+        "--bounding-set=-ipc_lock,-dac_override",
+    ];
+    let hosts = Hosts::start([1500, 1500], Daemon::builder().prefix(limited)).await;
+
+    let problem = async |port| rail(&hosts.near, port, |_| true).await.problem;
+    let (memory, access) = (problem(FIRST).await, problem(SECOND).await);
+    for part in ["needs 2826240 more bytes", "the limit is 65536 bytes", "ulimit -l"] {
+        assert!(memory.contains(part), "{memory}");
+    }
+    assert!(access.contains(&format!("{node}: Permission denied")), "{access}");
+    hosts.meet("").await;
+    hosts.session_when(|session| session.route.as_ref().unwrap().kind() == RouteKind::Udp).await;
+
+    // As much as it asked for is enough.
+    here(&format!("prlimit --pid {} --memlock=2826240:", hosts.daemon.pid())).await;
+    hosts.session_when(|session| session.route == Some(verbs(FIRST))).await;
+    let events = hosts.daemon.events().await;
+    assert_eq!(
+        events.iter().filter(|event| event.kind == "rail.unusable").count(),
+        2,
+        "{events:#?}"
+    );
+}
