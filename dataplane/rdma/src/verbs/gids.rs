@@ -11,8 +11,9 @@ const IBV_GID_TYPE_IB: u32 = 0;
 const IBV_GID_TYPE_ROCE_V1: u32 = 1;
 const IBV_GID_TYPE_ROCE_V2: u32 = 2;
 
-/// How many entries to make room for: first what most devices have, then the most that any does.
-const TABLE_SIZES: [usize; 2] = [64, 4096];
+/// How many entries to make room for: first what most devices have, then the most that can be asked
+/// for. The kernel takes the room's length in 16 bits, and libibverbs refuses a larger one.
+const TABLE_SIZES: [usize; 2] = [64, u16::MAX as usize / size_of::<RawEntry>()];
 
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(8))]

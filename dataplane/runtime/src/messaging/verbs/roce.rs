@@ -102,6 +102,12 @@ async fn a_port_is_followed_as_it_comes_changes_and_goes() {
         ),
         ("ip link set new down", "the port is down"),
         ("ip link set new up", "198.51.100.2"),
+        // More GIDs than the first reading of the table has room for.
+        (
+            "for n in $(seq 70); do echo address add fd00:2ab::$n/128 dev new nodad; done | ip -b -
+             ip address add 198.51.100.3/32 dev new; ip address del 198.51.100.2/32 dev new",
+            "198.51.100.3",
+        ),
         // It returns only once every process has let go.
         ("timeout 60 rdma link del rxe_new; ip link del new", "no such port"),
     ] {
