@@ -51,4 +51,9 @@ async fn sends_pings_and_first_contact_have_spans() {
     assert!(has(&failed.attributes, "weft.message.may_arrive", "false"), "{failed:?}");
     let call = collector.span(|span| span.span_id == failed.parent_span_id).await;
     assert!(call.name.ends_with("SendMessage"), "{call:?}");
+
+    a.api().ping(&"x".repeat(100_000)).await.unwrap_err();
+    let unknown =
+        collector.span(|span| has(&span.attributes, "error.type", "peer_not_found")).await;
+    assert_eq!(attribute(&unknown.attributes, "weft.peer").unwrap().len(), 256);
 }

@@ -8,7 +8,13 @@ use tonic_types::StatusExt;
 use weft::{TraceContext, messaging::Route};
 
 use super::convert::{route_labels, wall_time};
-use crate::telemetry::{Span, Tracer};
+use crate::{
+    telemetry::{Span, Tracer},
+    text::clip,
+};
+
+/// Any peer's name fits. A call may name one of megabytes, which would wait in the queue of spans.
+const MAX_NAME_BYTES: usize = 256;
 
 /// The span of a send or a ping, which is sent when this is dropped. Without an end, it was cancelled.
 pub(crate) struct CallSpan {
@@ -63,7 +69,7 @@ pub(super) fn first_contact(tracer: &Tracer, peer: &str, dialled: Instant, route
 
 fn outgoing(name: &'static str, peer: &str, start: SystemTime) -> Span {
     let span = Span { kind: SpanKind::Client, ..Span::new(name, start, SystemTime::now()) };
-    span.with("weft.peer", peer.to_owned())
+    span.with("weft.peer", clip(peer.to_owned(), MAX_NAME_BYTES))
 }
 
 fn with_route(span: Span, route: &Route) -> Span {
