@@ -50,6 +50,17 @@ async fn an_operator_adds_a_peer_and_exchanges_messages() {
 }
 
 #[tokio::test]
+async fn a_peer_that_is_connecting_shows_why_its_dials_fail() {
+    let a = node("a").set("messaging.peer_timeout", "1h").start().await;
+    a.api().add_peer("b", &private_address()).await.unwrap();
+    a.api().peer_when("b", |peer| peer.last_error.is_some()).await;
+    let listed = weftctl(&a, "peer list").await.succeeded();
+    assert!(listed.contains(" connecting ") && listed.contains(" unreachable "), "{listed}");
+    let shown = weftctl(&a, "peer get b").await.succeeded();
+    assert!(shown.contains("connecting") && shown.contains("refused"), "{shown}");
+}
+
+#[tokio::test]
 async fn a_message_that_cannot_be_written_stays_in_the_inbox() {
     let (a, b) = pair().await;
     a.api().send_message("b", 0, "precious").await.unwrap();
