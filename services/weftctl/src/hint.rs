@@ -107,10 +107,10 @@ fn for_messaging(reason: &str, command: &Command) -> Option<&'static str> {
         }
         "PEER_SILENT" => "check that its weftd runs, and the network between the two nodes",
         "KEY_MISMATCH" => {
-            "give both nodes the same --cluster-key; `weftctl status` shows each one's key ids"
+            "give both nodes the same --cluster-key-file; `weftctl status` shows each one's key ids"
         }
         "NAME_MISMATCH" => "add it under the name that `weftctl status` shows on that node",
-        "KEY_REQUIRED" => "start weftd with --cluster-key, and an address beyond loopback",
+        "KEY_REQUIRED" => "start weftd with --cluster-key-file, and an address beyond loopback",
         "PEER_FULL" => "raise messaging.max_peers on that node",
         "TOO_LARGE_FOR_PEER" => "send it in parts, or raise messaging.inbox on that node",
         "NO_PATH" => "`weftctl status` shows each node's rails, and what ails them",

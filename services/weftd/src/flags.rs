@@ -18,7 +18,7 @@ Examples:
   Rehearse a path storm on a simulated subnet:
     weftd --simulate-subnet 1024 --set sa.depth=8
   Exchange messages with the other nodes that have the key:
-    weftd --peer-listen 0.0.0.0:7461 --cluster-key /etc/weft/cluster.key
+    weftd --peer-listen 0.0.0.0:7461 --cluster-key-file /etc/weft/cluster.key
   Stand in for ibacm, with its files:
     weftd --acm-socket /run/ibacm-unix.sock --acm-options /etc/rdma/ibacm_opts.cfg
   Show every setting and where it comes from:
@@ -68,7 +68,7 @@ pub(crate) struct Flags {
 
     /// Admit only peers that have a key from this file, whose lines are `ID SECRET`
     #[arg(long, value_name = "FILE")]
-    cluster_key: Option<String>,
+    cluster_key_file: Option<String>,
 
     /// Serve ibacm's protocol here; its clients look at /run/ibacm-unix.sock
     #[arg(long, value_name = "PATH")]
@@ -99,7 +99,7 @@ impl Flags {
             ("--http", "http.listen", text(&self.http)),
             ("--otlp", "otlp.endpoint", text(&self.otlp)),
             ("--peer-listen", "messaging.listen", text(&self.peer_listen)),
-            ("--cluster-key", "messaging.key_file", text(&self.cluster_key)),
+            ("--cluster-key-file", "messaging.key_file", text(&self.cluster_key_file)),
             ("--acm-socket", "acm.socket", text(&self.acm_socket)),
             ("--acm-options", "acm.options", text(&self.acm_options)),
             ("--acm-addresses", "acm.addresses", text(&self.acm_addresses)),

@@ -21,7 +21,7 @@ fn key_file(text: &str) -> NamedTempFile {
 }
 
 fn keyed(name: &str, file: &NamedTempFile) -> Builder {
-    node(name).args(["--cluster-key", file.path().to_str().unwrap()])
+    node(name).args(["--cluster-key-file", file.path().to_str().unwrap()])
 }
 
 async fn rotate(daemon: &Daemon, file: &NamedTempFile, keys: &[&str], ids: &[u32]) {

@@ -36,7 +36,7 @@ impl Hosts {
         };
         let flags = |name, ip| {
             format!(
-                "--name {name} --peer-listen {ip}:0 --cluster-key {KEY} \
+                "--name {name} --peer-listen {ip}:0 --cluster-key-file {KEY} \
                  --set messaging.peer_timeout=2m --set messaging.traffic_class={TRAFFIC_CLASS}"
             )
         };

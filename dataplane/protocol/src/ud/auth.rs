@@ -91,7 +91,8 @@ impl FromStr for Keyring {
 
     fn from_str(text: &str) -> Result<Self, InvalidKeyring> {
         let mut keys = Self::default();
-        for (line, text) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+        let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+        for (line, text) in (1..).zip(lines) {
             keys.add(text).map_err(|problem| InvalidKeyring { line, problem })?;
         }
         match keys.is_empty() {
@@ -188,7 +189,7 @@ mod tests {
     #[test]
     fn a_key_file_may_be_untidy() {
         let tidy: Keyring = format!("1 {SECRET}\n9 {SECRET}x\n").parse().unwrap();
-        let untidy = format!("\u{feff}# keys\r\n\r\n  1\t{SECRET} # old\r\n9  {SECRET}x");
+        let untidy = format!("\u{feff}# keys\r\n\r\n  1\t{SECRET} # old\r9  {SECRET}x");
         assert_eq!(untidy.parse(), Ok(tidy.clone()));
         assert_eq!(format!("{tidy:?}"), "Keyring([9, 1])");
     }

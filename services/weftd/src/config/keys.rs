@@ -44,7 +44,7 @@ impl Settings {
         };
         let problem = format!(
             "anyone who can reach {exposed} could pose as any peer; give a cluster key with \
-             --cluster-key, stay on loopback, or set messaging.allow_unauthenticated = true"
+             --cluster-key-file, stay on loopback, or set messaging.allow_unauthenticated = true"
         );
         Err(ConfigError::new(key, problem))
     }

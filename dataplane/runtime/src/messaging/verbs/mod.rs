@@ -4,7 +4,8 @@
 //! watch ─ surveys ─▶ VerbsRails ─▶ rail ─▶ neighbours ─ lookups ─▶ resolver
 //! ```
 //!
-//! Whatever can block is off the worker, in `watch` and `resolver`, which ring a bell when they have news.
+//! Whatever waits on the network is off the worker, in `watch` and `resolver`, which ring a bell when
+//! they have news. Only opening and closing a rail holds the worker up.
 
 mod addressing;
 mod bell;
