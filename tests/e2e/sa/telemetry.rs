@@ -10,7 +10,7 @@ use super::{
     client::{Port, depth},
     simulating,
 };
-use crate::harness::{Collector, attribute, binary, command, eventually, run};
+use crate::harness::{Collector, attribute, binary, command, eventually, in_time, run};
 
 #[tokio::test]
 async fn metrics_count_each_query_and_mark_the_port_as_simulated() {
@@ -50,7 +50,7 @@ async fn metrics_count_each_query_and_mark_the_port_as_simulated() {
 #[tokio::test]
 async fn each_query_has_a_span_under_its_call() {
     let collector = Collector::start().await;
-    let daemon = simulating(16).args(["--otlp", &collector.url]).start().await;
+    let daemon = simulating(16).set("sa.depth", "1").args(["--otlp", &collector.url]).start().await;
     Port(&daemon, SIM).resolve(1..=17).await;
 
     let call = collector.span(|span| span.name.ends_with("ResolvePaths")).await;
@@ -76,14 +76,19 @@ async fn each_query_has_a_span_under_its_call() {
     }
 
     let port = Port(&daemon, SIM);
-    let cancelled = port.begin(vec![2; 100_000]).await;
-    port.until("the queue to fill", |port| port.queue_length > 0).await;
-    drop(cancelled);
-    port.until("the call to be cancelled", |port| port.counters.unwrap().cancelled > 0).await;
-    let submitted = port.settled().await.queries as usize;
+    // A call's window can be empty just as it is cancelled, when the daemon is short of time.
+    eventually("a call to be cancelled while its queries wait", async || {
+        let mut call = port.begin(vec![2; 10_000]).await;
+        in_time("the call to begin", call.message()).await.unwrap();
+        drop(call);
+        (port.settled().await.cancelled > 0).then_some(())
+    })
+    .await;
     let spans = || collector.spans().iter().filter(|span| span.name == "sa.query").count();
-    eventually("a span for each cancelled query", async || (spans() == submitted).then_some(()))
-        .await;
+    eventually("a span for each cancelled query", async || {
+        (port.settled().await.queries == spans() as u64).then_some(())
+    })
+    .await;
 }
 
 #[tokio::test]
