@@ -98,7 +98,8 @@ async fn a_job_keeps_its_connection_while_systemd_restarts_weftd() {
     site.write("addresses", &format!("{HERE} sim0 1 default"));
     site.write("hosts", &format!("192.0.2.9 {}", gid(9)));
     let unit = format!(
-        "[Unit]\nDefaultDependencies=no\n[Service]\nNotifyAccess=main\nFileDescriptorStoreMax=16384\n\
+        "[Unit]\nDefaultDependencies=no\nStartLimitIntervalSec=0\n\
+         [Service]\nNotifyAccess=main\nFileDescriptorStoreMax=16384\n\
          StandardError=append:{folder}log\nWorkingDirectory={folder}\n\
          ExecStart={:?} --state-dir state --grpc unix:grpc --http off --simulate-subnet 16 \
          --acm-socket /run/ibacm-unix.sock --acm-addresses addresses --set acm.hosts=hosts \
@@ -120,10 +121,19 @@ async fn a_job_keeps_its_connection_while_systemd_restarts_weftd() {
     };
 
     logged("daemon.started").await;
-    job.assert_has_route().await;
-    for _ in 0..2 {
-        systemctl("restart").await;
-        job.assert_has_route().await;
+    for restarts in 0..6 {
+        if restarts > 0 {
+            systemctl("restart").await;
+        }
+        let (route, log) = (job.route("192.0.2.9").await, fs::read_to_string(site.path("log")));
+        let expected = format!("LID 9, GID {}", gid(9));
+        assert_eq!(
+            route,
+            Some(expected),
+            "after {restarts} restarts, {:?}:\n{}",
+            job.0.try_wait(),
+            log.unwrap()
+        );
     }
     logged("with 1 from before the restart").await;
     // A stop empties the store, so the job is not left waiting for a server that will not come.

@@ -98,6 +98,7 @@ pub(super) async fn run(
         on_dismissal(requester, why);
     };
     let (mut clients, mut spare) = (Clients::default(), spare_descriptor());
+    let mut intact = Vec::new();
     service.warm_up().await;
     for stream in inherited.into_iter().flat_map(Stream::register) {
         let requester = stream.requester();
@@ -110,8 +111,11 @@ pub(super) async fn run(
             () = service.closing() => break,
             Some(ended) = clients.tasks.join_next_with_id() => {
                 let (task, end) = ended.unwrap_or_else(|panic| (panic.id(), None));
-                if let (Some(requester), Some(End::Dismissed(why))) = (clients.remove(task), end) {
-                    dismiss(requester, why);
+                match (clients.remove(task), end) {
+                    (Some(requester), Some(End::Dismissed(why))) => dismiss(requester, why),
+                    // A client can hear of the close before this loop does.
+                    (_, Some(End::Idle(connection))) => intact.push(connection),
+                    _ => {}
                 }
                 continue;
             }
@@ -137,7 +141,7 @@ pub(super) async fn run(
             Err(_) => sleep(RETRY_DELAY).await,
         }
     }
-    let mut intact = listeners.close();
+    intact.extend(listeners.close());
     let deadline = Instant::now() + CLOSE_TIMEOUT;
     while let Ok(Some(ended)) = timeout_at(deadline, clients.tasks.join_next()).await {
         if let Ok(Some(End::Idle(connection))) = ended {
