@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use crate::{
-    Address, End, Id, PortName, Protocol, QpNumber, RequestCounters, Rules, State, Step,
+    Address, End, Id, PortName, Protocol, QpNumber, RequestCounters, Rules, State, Step, StepKind,
     TraceContext, TransferCounters, Transport,
 };
 
@@ -135,10 +135,14 @@ pub struct ConnectionInfo {
     pub counters: TransferCounters,
     /// The finished steps of its set-up. If set-up failed, the last one is where.
     pub steps: Vec<Step>,
+    /// The step of its set-up that is under way.
+    pub current_step: Option<StepKind>,
     /// When connecting began, or the request arrived.
     pub created: SystemTime,
     /// When it was established.
     pub established: Option<SystemTime>,
+    /// When either side began to close it, if that took any time.
+    pub closing: Option<SystemTime>,
     /// When it ended.
     pub ended: Option<SystemTime>,
     /// Why it ended.

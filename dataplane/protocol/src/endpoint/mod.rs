@@ -57,6 +57,13 @@ pub struct OperationId(u64);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Signal<'a> {
     AddressResolved,
+    /// The path is not cached, so the route waits for the SA.
+    AskingSa,
+    /// That query has ended, with a path or without.
+    AskedSa {
+        queued: Duration,
+        flight: Duration,
+    },
     /// A request can be sent: the route is resolved, or the socket is open.
     Reached,
     /// The listener's reply on TCP, or the private data of its accept on verbs.
@@ -194,6 +201,11 @@ impl Endpoint {
 
     pub fn setup(&self) -> &SetupRecord {
         &self.setup.record
+    }
+
+    /// The step of set-up that is under way.
+    pub fn step(&self) -> Option<StepKind> {
+        matches!(self.phase, Phase::SettingUp { .. }).then_some(self.setup.step)
     }
 
     pub fn counters(&self) -> TransferCounters {

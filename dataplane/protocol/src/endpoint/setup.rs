@@ -21,7 +21,12 @@ const CONFIRM_TIMEOUT: Duration = Duration::from_secs(30);
 pub enum StepKind {
     /// Outgoing, verbs: finding the device and the peer's hardware address.
     ResolveAddress,
-    /// Outgoing, verbs: finding the path.
+    /// Outgoing, InfiniBand: waiting for a turn to ask the SA for a path that is not cached. If the
+    /// attempt ended before the query did, this is all of the query's time.
+    SaWait,
+    /// Outgoing, InfiniBand: from sending that query to its end, retries included.
+    SaRoundTrip,
+    /// Outgoing, verbs: finding the path, or handing it to rdma_cm.
     ResolveRoute,
     /// Outgoing, sockets: TCP's handshake.
     TcpConnect,
@@ -66,7 +71,7 @@ pub(super) struct Setup {
     pub(super) record: SetupRecord,
     protocol: Protocol,
     untried: VecDeque<Transport>,
-    step: StepKind,
+    pub(super) step: StepKind,
     step_started: Instant,
     attempt_started: Instant,
     /// When this transport's share of the time runs out, if it has not reached the peer by then.
@@ -129,6 +134,16 @@ impl Setup {
                 self.advance(now, ResolveRoute);
                 Progress::Next(Command::ResolveRoute { timeout: self.reach_deadline - now })
             }
+            (ResolveRoute, Signal::AskingSa) => {
+                self.step = SaWait;
+                Progress::Unchanged
+            }
+            (SaWait, Signal::AskedSa { queued, flight }) => {
+                // Another thread timed these, so they may reach past `now`.
+                self.advance(now.min(self.step_started + queued), SaRoundTrip);
+                self.advance(now.min(self.step_started + flight), ResolveRoute);
+                Progress::Unchanged
+            }
             (TcpConnect, Signal::Reached) if self.protocol == Protocol::Raw => self.establish(now),
             (ResolveRoute | TcpConnect, Signal::Reached) => {
                 self.advance(now, Request);
@@ -155,9 +170,10 @@ impl Setup {
 
     pub(super) fn poll_timeout(&self) -> Instant {
         match self.step {
-            StepKind::ResolveAddress | StepKind::ResolveRoute | StepKind::TcpConnect => {
-                self.reach_deadline
-            }
+            StepKind::ResolveAddress
+            | StepKind::SaWait
+            | StepKind::ResolveRoute
+            | StepKind::TcpConnect => self.reach_deadline,
             // A decision may be pending, so this transport keeps all of the time that is left.
             _ => self.deadline,
         }
@@ -170,6 +186,9 @@ impl Setup {
         }
         let (cause, what) = match self.step {
             StepKind::ResolveAddress => (EndCause::Unreachable, "the address did not resolve"),
+            StepKind::SaWait | StepKind::SaRoundTrip => {
+                (EndCause::Unreachable, "the SA gave no path")
+            }
             StepKind::ResolveRoute => (EndCause::Unreachable, "no route was found"),
             StepKind::TcpConnect => (EndCause::Unreachable, "the host did not answer"),
             StepKind::Request | StepKind::Decision => {

@@ -173,6 +173,7 @@ impl Engine {
         let entry = &mut *borrowed;
         let mut pumped = false;
         loop {
+            entry.note_closing();
             let result = match (entry.endpoint.poll_command(), &mut entry.link) {
                 (Some(command), _) => {
                     pumped = false;

@@ -12,7 +12,7 @@ use weft_protocol::{
 };
 
 use crate::{
-    Address, ConnectionFilter, ConnectionInfo, Direction, End, Id, Protocol,
+    Address, ConnectionFilter, ConnectionInfo, Direction, End, Id, Protocol, State,
     transport::{Link, LinkInfo, Target},
 };
 
@@ -41,6 +41,7 @@ pub(crate) struct Entry {
     /// The link's description, once that has stopped changing.
     pub(super) settled: Option<LinkInfo>,
     pub(super) established: Option<SystemTime>,
+    closing: Option<SystemTime>,
     pub(super) ended: Option<SystemTime>,
     pub(super) timer: Option<Instant>,
     waiters: HashMap<OperationId, oneshot::Sender<Completion>>,
@@ -48,8 +49,26 @@ pub(crate) struct Entry {
 
 impl Entry {
     pub(super) fn new(endpoint: Endpoint, origin: Origin) -> Self {
-        let (target, link, settled, established, ended, timer, waiters) = Default::default();
-        Self { endpoint, origin, target, link, settled, established, ended, timer, waiters }
+        let (target, link, settled, timer, waiters) = Default::default();
+        let (established, closing, ended) = Default::default();
+        Self {
+            endpoint,
+            origin,
+            target,
+            link,
+            settled,
+            established,
+            closing,
+            ended,
+            timer,
+            waiters,
+        }
+    }
+
+    pub(super) fn note_closing(&mut self) {
+        if self.endpoint.state() == State::Closing && self.was_established() {
+            self.closing.get_or_insert_with(SystemTime::now);
+        }
     }
 
     pub(crate) fn was_established(&self) -> bool {
@@ -117,8 +136,10 @@ impl Entry {
             trace: origin.request.trace,
             counters: self.endpoint.counters(),
             steps: setup.steps.clone(),
+            current_step: self.endpoint.step(),
             created: origin.created,
             established: self.established,
+            closing: self.closing,
             ended: self.ended,
             end: self.endpoint.end().cloned(),
         }

@@ -78,6 +78,14 @@ impl Port {
     }
 }
 
+impl Resolve {
+    /// Whether the cache had the answer.
+    #[cfg(feature = "rdma")]
+    pub(crate) fn is_hit(&self) -> bool {
+        matches!(self.0, Progress::Hit(_))
+    }
+}
+
 impl Future for Resolve {
     type Output = Resolution;
 

@@ -5,7 +5,8 @@ use std::{net::Ipv4Addr, time::Duration};
 
 use super::{link::Attachment, *};
 use crate::{
-    ConnectOptions, EndCause, ListenerOptions, Policy, TagFilter, Transport, Worker, WorkerConfig,
+    ConnectOptions, ConnectionFilter, Direction, EndCause, ListenerOptions, Policy, StepKind,
+    TagFilter, Transport, Worker, WorkerConfig,
 };
 
 const HERE: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
@@ -30,6 +31,13 @@ async fn converse(worker: &Worker, policy: Policy, timeout: Duration) -> Result<
     job.await.unwrap()
 }
 
+/// Of the newest outgoing connection.
+async fn last_steps(worker: &Worker) -> Vec<StepKind> {
+    let filter = ConnectionFilter { direction: Some(Direction::Outgoing), ..Default::default() };
+    let newest = worker.run(async move |node| node.connections(&filter, None, 1)).await.unwrap();
+    newest[0].steps.iter().map(|step| step.kind).collect()
+}
+
 #[tokio::test]
 #[ignore = "needs the Soft-RoCE lab"]
 async fn a_connection_takes_its_path_from_the_cache_and_doubts_one_that_meets_silence() {
@@ -47,6 +55,9 @@ async fn a_connection_takes_its_path_from_the_cache_and_doubts_one_that_meets_si
     assert_eq!(end.cause(), EndCause::Unreachable);
     assert!(end.to_string().contains("rxe0:1 has no path to ::ffff:192.0.2.1"), "{end}");
 
+    use StepKind::*;
+    assert_eq!(last_steps(&worker).await, [ResolveAddress, SaWait, SaRoundTrip, ResolveRoute]);
+
     let mut path = PathRecord::default();
     (path.source_lid, path.destination_lid) = (lid, lid);
     (path.source_gid, path.destination_gid) = (gid, gid);
@@ -54,6 +65,7 @@ async fn a_connection_takes_its_path_from_the_cache_and_doubts_one_that_meets_si
     (path.packet_lifetime, path.hop_limit, path.reversible) = (16, 64, true);
     assert_eq!(port.preload([path]), 1);
     converse(&worker, Policy::Accept, patience).await.unwrap();
+    assert_eq!(last_steps(&worker).await, [ResolveAddress, ResolveRoute, Request, WireUp]);
     let rejected = converse(&worker, Policy::Reject, patience).await.unwrap_err();
     assert_eq!(rejected.cause(), EndCause::Rejected);
     let cache = port.status().cache;

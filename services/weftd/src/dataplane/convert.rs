@@ -1,5 +1,6 @@
 //! The library's descriptions, as the API gives them.
 
+use opentelemetry::TraceId;
 use weft::{
     BindingState, ConnectionInfo, Direction, End, EndCause, LinkLayer, ListenerInfo, Policy,
     Protocol, RejectCause, RequestCounters, RequestInfo, State, StepKind, Transport,
@@ -58,7 +59,8 @@ twins! {
     PeerState = PeerState "PEER_STATE_": Idle Connecting Connected Lost;
     PathState = PeerPathState "PEER_PATH_STATE_": Untested Working Silent;
     Direction = Direction "DIRECTION_": Outgoing Incoming;
-    StepKind = SetupStepKind "SETUP_STEP_KIND_": ResolveAddress ResolveRoute TcpConnect Request Decision WireUp;
+    StepKind = SetupStepKind "SETUP_STEP_KIND_":
+        ResolveAddress SaWait SaRoundTrip ResolveRoute TcpConnect Request Decision WireUp;
     RejectCause = RejectCause "REJECT_CAUSE_":
         Operator Policy NotAllowed BacklogFull Expired ListenerClosed Incompatible NoResources;
     EndCause = EndCause "END_CAUSE_":
@@ -150,6 +152,7 @@ pub(crate) fn connection(info: &ConnectionInfo) -> v1::Connection {
         transport: step.transport.number(),
         duration: Some(duration_to_proto(step.duration)),
     };
+    let sampled = info.trace.filter(|trace| trace.sampled);
     v1::Connection {
         id: info.id.to_string(),
         state: info.state.number(),
@@ -177,8 +180,11 @@ pub(crate) fn connection(info: &ConnectionInfo) -> v1::Connection {
             messages_unsent: info.counters.messages_unsent,
         }),
         setup_steps: info.steps.iter().map(step).collect(),
+        current_step: info.current_step.map_or(0, Twin::number),
         create_time: Some(timestamp(info.created)),
         establish_time: info.established.map(timestamp),
+        close_time: info.closing.map(timestamp),
+        trace_id: text(sampled.map(|trace| TraceId::from_bytes(trace.trace_id))),
         end_time: info.ended.map(timestamp),
         end: info.end.as_ref().map(end),
     }

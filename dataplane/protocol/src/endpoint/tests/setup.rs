@@ -49,6 +49,33 @@ fn each_step_is_timed_from_the_end_of_the_last() {
 }
 
 #[test]
+fn a_path_from_the_sa_is_timed_apart_from_the_route() {
+    use StepKind::*;
+    let start = Instant::now();
+    let asking = || {
+        let mut client = dial_both(start);
+        client.handle_signal(start, Signal::AddressResolved);
+        client.handle_signal(start, Signal::AskingSa);
+        client
+    };
+    let steps = |client: &Endpoint| -> Vec<_> {
+        client.setup().steps[1..].iter().map(|step| (step.kind, step.duration.as_secs())).collect()
+    };
+    for (heard, flight, route) in [(4, 2, 1), (2, 1, 0)] {
+        let (mut client, now) = (asking(), start + heard * SECOND);
+        client.handle_signal(now, Signal::AskedSa { queued: SECOND, flight: 2 * SECOND });
+        client.handle_signal(now, Signal::Reached);
+        assert_eq!(steps(&client), [(SaWait, 1), (SaRoundTrip, flight), (ResolveRoute, route)]);
+    }
+
+    let mut unanswered = asking();
+    unanswered.handle_timeout(start + TIMEOUT / 2);
+    assert_eq!(steps(&unanswered), [(SaWait, 5)]);
+    let (_, end) = &unanswered.setup().fallbacks[0];
+    assert_eq!(end.to_string(), "unreachable: the SA gave no path within 5.000 s");
+}
+
+#[test]
 fn falls_back_only_where_no_listener_saw_the_request() {
     use EndCause::*;
     let now = Instant::now();

@@ -166,6 +166,9 @@ impl VerbsLink {
         input: Input,
         endpoint: &mut Endpoint,
     ) -> Result<(), End> {
+        if let Some(asked) = self.cached_route.as_mut().and_then(|route| route.poll_asked()) {
+            endpoint.handle_signal(now, asked);
+        }
         match input {
             Input::Failed(end) => return Err(end),
             Input::Completion(completion) => {
@@ -253,12 +256,17 @@ fn fill(
 impl Link for VerbsLink {
     fn execute(
         &mut self,
-        _: Instant,
+        now: Instant,
         command: Command,
         endpoint: &mut Endpoint,
     ) -> Result<(), End> {
         match command {
-            Command::ResolveRoute { timeout } => self.resolve_route(timeout)?,
+            Command::ResolveRoute { timeout } => {
+                self.resolve_route(timeout)?;
+                if self.cached_route.as_ref().is_some_and(|route| route.is_asking_sa()) {
+                    endpoint.handle_signal(now, Signal::AskingSa);
+                }
+            }
             Command::SendRequest => {
                 self.create_queues()?;
                 self.id.connect(self.pair()?, &self.request).map_err(local)?;

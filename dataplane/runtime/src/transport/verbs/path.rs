@@ -1,6 +1,6 @@
 //! Takes a connection's path from its port's cache, where the port has an SA.
 
-use tokio::task::AbortHandle;
+use tokio::{sync::oneshot, task::AbortHandle};
 use weft_protocol::endpoint::Signal;
 use weft_rdma::cm::{CmId, PathEnds};
 
@@ -15,6 +15,8 @@ pub(super) struct CachedRoute {
     port: Port,
     query: PathQuery,
     lookup: AbortHandle,
+    /// The timing of the query to the SA, if there is one, until it has been passed on.
+    asked: Option<oneshot::Receiver<Signal<'static>>>,
     /// Whether the last thing that was sent over the path met silence, or has yet to be answered.
     unanswered: bool,
 }
@@ -38,8 +40,13 @@ impl CachedRoute {
         let (lookup, resolver, reporter) =
             (port.resolve(query), id.route_resolver(), routes.reporter());
         let name = port.name().clone();
+        let (timing, asked) = oneshot::channel();
+        let asked = (!lookup.is_hit()).then_some(asked);
         let lookup = sa.spawn(async move {
-            let path = lookup.await.result.map_err(|error| {
+            let found = lookup.await;
+            // It goes first, so that it is there when the result wakes the worker.
+            let _ = timing.send(Signal::AskedSa { queued: found.queued, flight: found.flight });
+            let path = found.result.map_err(|error| {
                 let to = query.destination;
                 End::new(EndCause::Unreachable, format_args!("{name} has no path to {to}: {error}"))
             });
@@ -49,7 +56,18 @@ impl CachedRoute {
                 reporter.report(sequence, end);
             }
         });
-        Some(Self { port, query, lookup: lookup.abort_handle(), unanswered: false })
+        Some(Self { port, query, lookup: lookup.abort_handle(), asked, unanswered: false })
+    }
+
+    pub(super) fn is_asking_sa(&self) -> bool {
+        self.asked.is_some()
+    }
+
+    /// The signal that the SA's query has ended, once.
+    pub(super) fn poll_asked(&mut self) -> Option<Signal<'static>> {
+        let signal = self.asked.as_mut()?.try_recv().ok()?;
+        self.asked = None;
+        Some(signal)
     }
 
     pub(super) fn note_request(&mut self) {
