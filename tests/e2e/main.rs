@@ -12,6 +12,7 @@ mod fabric;
 mod harness;
 mod listeners;
 mod messaging;
+mod metrics;
 mod reflection;
 mod roce;
 mod sa;

@@ -21,10 +21,11 @@ use crate::{
     health::Health,
     http,
     messaging::Messaging,
+    ports::{Ports, sysfs::Sysfs},
     process,
     sa::SaControl,
     store::Store,
-    telemetry::{Metrics, Tracer, logs::Log},
+    telemetry::{self, Metrics, Tracer, logs::Log},
 };
 
 /// Comes on top of `shutdown.timeout`, so that history is saved even after a drain that ran late.
@@ -42,6 +43,7 @@ pub(crate) struct Daemon {
     pub(crate) metrics: Metrics,
     pub(crate) tracer: Tracer,
     pub(crate) health: Health,
+    pub(crate) ports: Ports,
     /// Gives the GIDs of names and IP addresses.
     pub(crate) names: Names,
     /// Cancelled when the daemon begins to stop.
@@ -70,6 +72,8 @@ pub(crate) async fn run(
     let sockets = grpc::Sockets::bind(&settings.grpc_listen.value).await?;
     let metrics = Metrics::new()?;
     metrics.register(log.dropped())?;
+    telemetry::process::export(&metrics, &settings);
+    let ports = Ports::start(Sysfs(settings.sysfs.value.clone()), &metrics);
     let health = Health::waiting_for("the database");
     let http_address = match settings.http_listen.value {
         Some(address) => Some(http::serve(address, health.clone(), metrics.clone()).await?),
@@ -87,6 +91,7 @@ pub(crate) async fn run(
         metrics,
         tracer,
         health,
+        ports,
         names: directory.names(),
         stopping: CancellationToken::new(),
         tasks: TaskTracker::new(),

@@ -1,7 +1,7 @@
 //! What weftd asks of the operating system: threads, descriptors, signals and its state folder.
 
 use std::{
-    fs::{DirBuilder, File, TryLockError},
+    fs::{self, DirBuilder, File, TryLockError},
     io::{self, Write},
     num::NonZero,
     os::unix::fs::DirBuilderExt,
@@ -10,7 +10,10 @@ use std::{
 };
 
 use anyhow::{Context, bail};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::{
+    resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit},
+    statvfs::statvfs,
+};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 /// These threads serve only the APIs, and the node's other cores belong to its jobs.
@@ -40,6 +43,57 @@ pub(crate) fn raise_file_limit() {
         .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
     if let Err(error) = raised {
         tracing::warn!("cannot raise the limit on open files: {error}");
+    }
+}
+
+/// The limit in force. `None` is no limit.
+pub(crate) fn limit(resource: Resource) -> Option<u64> {
+    getrlimit(resource).ok().map(|(soft, _)| soft).filter(|&soft| soft != RLIM_INFINITY)
+}
+
+pub(crate) fn open_files() -> Option<u64> {
+    const FOLDER: &str = "/proc/self/fd";
+    // Since Linux 6.2 the folder's size is the count, which saves listing thousands of sockets.
+    match fs::metadata(FOLDER).ok()?.len() {
+        0 => Some(fs::read_dir(FOLDER).ok()?.count() as u64),
+        count => Some(count),
+    }
+}
+
+/// What a user other than root may still write on the disk of `folder`.
+pub(crate) fn free_bytes(folder: &Path) -> io::Result<u64> {
+    let disk = statvfs(folder)?;
+    Ok(disk.blocks_available().saturating_mul(disk.fragment_size()))
+}
+
+/// The kernel's account of this process.
+pub(crate) struct Status(String);
+
+impl Status {
+    pub(crate) fn read() -> Self {
+        Self(fs::read_to_string("/proc/self/status").unwrap_or_default())
+    }
+
+    pub(crate) fn number(&self, field: &str) -> Option<u64> {
+        self.field(field)?.parse().ok()
+    }
+
+    pub(crate) fn bytes(&self, field: &str) -> Option<u64> {
+        self.number(field)?.checked_mul(1024)
+    }
+
+    /// IPC_LOCK lifts the limit on locked memory, but only in the first user namespace.
+    pub(crate) fn may_lock_any_memory(&self) -> bool {
+        const CAP_IPC_LOCK: u64 = 1 << 14;
+        let held = self.field("CapEff").and_then(|mask| u64::from_str_radix(mask, 16).ok());
+        let maps_every_user = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
+        held.is_some_and(|held| held & CAP_IPC_LOCK != 0)
+            && fs::read_to_string("/proc/self/uid_map").ok().is_none_or(maps_every_user)
+    }
+
+    fn field(&self, name: &str) -> Option<&str> {
+        let rest = self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+        rest.split_whitespace().next()
     }
 }
 

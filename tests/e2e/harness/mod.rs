@@ -8,6 +8,7 @@ mod messaging;
 pub(crate) mod peer;
 mod program;
 mod status;
+mod sysfs;
 
 use std::time::{Duration, Instant};
 
@@ -18,6 +19,7 @@ pub(crate) use http::Metrics;
 pub(crate) use messaging::noise;
 pub(crate) use program::{Finished, binary, command, run};
 pub(crate) use status::{bad_field, error_metadata, error_reason};
+pub(crate) use sysfs::Sysfs;
 
 /// Only a failing test waits this long, so it can suit an emulated guest on a busy machine.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(120);

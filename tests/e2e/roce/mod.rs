@@ -3,6 +3,7 @@
 mod faults;
 mod ibacm;
 mod messaging;
+mod node;
 mod stock;
 
 use crate::harness::{command, peer, run};

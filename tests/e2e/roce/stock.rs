@@ -28,22 +28,6 @@ async fn raw_listener(policy: Policy) -> (Daemon, String) {
 
 #[tokio::test]
 #[ignore = "needs the Soft-RoCE lab"]
-async fn the_node_shows_its_port() {
-    let node = Daemon::start().await.describe().await;
-    let port = Port {
-        name: "rxe0:1".into(),
-        link_layer: LinkLayer::Ethernet.into(),
-        active: true,
-        mtu: 1024,
-    };
-    assert!(
-        node.ports.contains(&port) && node.transports.iter().all(|transport| transport.available),
-        "{node:#?}"
-    );
-}
-
-#[tokio::test]
-#[ignore = "needs the Soft-RoCE lab"]
 async fn rdma_client_gets_its_echo() {
     let (daemon, port) = raw_listener(Policy::Accept).await;
     let (status, output) = Remote::run(&format!("exec rdma_client -s {HERE} -p {port}")).await;

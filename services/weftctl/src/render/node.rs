@@ -29,20 +29,36 @@ pub(crate) fn status(response: &v1::GetNodeResponse) -> String {
             transport.detail.clone(),
         ]
     });
-    let ports = node.ports.iter().map(|port| {
-        [
-            port.name.clone(),
-            word::<v1::LinkLayer>(port.link_layer),
-            if port.active { "active" } else { "down" }.to_owned(),
-            nonzero(port.mtu),
-        ]
-    });
+    let opened = node.ports.iter().map(|port| port_cells(port, ""));
+    let unopened = node.unopened_ports.iter().map(|port| port_cells(port, "cannot be opened"));
+    let headings = ["PORT", "LINK", "STATE", ">RATE", ">MTU", ">LID", ">SM", ">ERRORS", "NOTE"];
     sections([
         summary,
         Table::new(["TRANSPORT", "STATE", "DETAIL"], transports).text(),
         super::peer::messaging(node.messaging.as_ref()),
-        Table::new(["PORT", "LINK", "STATE", ">MTU"], ports).text(),
+        Table::new(headings, opened.chain(unopened)).text(),
     ])
+}
+
+fn port_cells(port: &v1::Port, note: &str) -> [String; 9] {
+    let state = match port.state() {
+        _ if port.active => "active".to_owned(),
+        v1::PortState::Initializing | v1::PortState::Armed => word::<v1::PortState>(port.state),
+        _ => "down".to_owned(),
+    };
+    let rate = (port.rate_mbps > 0).then(|| format!("{}Gb/s", f64::from(port.rate_mbps) / 1e3));
+    let errors = port.counters.iter().flat_map(|counters| counters.errors.values().copied());
+    [
+        port.name.clone(),
+        word::<v1::LinkLayer>(port.link_layer),
+        state,
+        rate.unwrap_or_default(),
+        nonzero(port.mtu),
+        nonzero(port.lid),
+        nonzero(port.sm_lid),
+        errors.reduce(u64::saturating_add).map(|sum| sum.to_string()).unwrap_or_default(),
+        note.to_owned(),
+    ]
 }
 
 pub(crate) fn events(response: &v1::ListEventsResponse) -> String {

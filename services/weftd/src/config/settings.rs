@@ -107,6 +107,7 @@ macro_rules! settings {
 settings! {
     "name" => name: String = host_name(), parse::name, OnRestart;
     "state_dir" => state_dir: PathBuf = state_folder(), parse::path, OnRestart;
+    "sysfs" => sysfs: PathBuf = "/sys", parse::path, OnRestart;
     "grpc.listen" => grpc_listen: Vec<GrpcAddress> = grpc_socket(), parse::grpc_addresses, OnRestart;
     "grpc.allow_insecure_remote" => grpc_allow_insecure_remote: bool = "false", parse::boolean, OnRestart;
     "http.listen" => http_listen: Option<SocketAddr> = "127.0.0.1:9460", parse::or_off(parse::address), OnRestart;

@@ -210,6 +210,7 @@ pub(crate) fn port(port: weft::Port) -> v1::Port {
         link_layer: link_layer.into(),
         active: port.active,
         mtu: port.mtu,
+        ..v1::Port::default()
     }
 }
 

@@ -1,9 +1,9 @@
 //! NodeService: the daemon itself, and its events.
 
-use std::{io, mem, net::SocketAddr, time::SystemTime};
+use std::{mem, net::SocketAddr, time::SystemTime};
 
 use futures_util::stream;
-use tokio::{sync::watch, task::spawn_blocking};
+use tokio::sync::watch;
 use tonic::{Request, Response, Status};
 use weft_proto::v1::{
     self, GetNodeRequest, GetNodeResponse, ListEventsRequest, ListEventsResponse,
@@ -20,8 +20,9 @@ use super::{
 use crate::{
     VERSION,
     daemon::Daemon,
-    dataplane::{Dataplane, convert},
+    dataplane::Dataplane,
     messaging::Messaging,
+    ports::Description,
     store::{Store, events::StoredEvent},
 };
 
@@ -65,10 +66,11 @@ impl NodeService for Node {
         let live = weft::Transport::ALL
             .into_iter()
             .flat_map(|transport| stats.on(transport).connections.values());
-        let ports = spawn_blocking(weft::ports).await.map_err(|_| error::stopping())?;
+        let Description { opened, unopened, problem } = self.daemon.ports.describe().await;
         let node = v1::Node {
-            transports: availability(&ports),
-            ports: ports.unwrap_or_default().into_iter().map(convert::port).collect(),
+            transports: availability(problem.unwrap_or_default()),
+            ports: opened,
+            unopened_ports: unopened,
             listener_count: listeners.len() as u32,
             connection_count: live.sum::<u64>() as u32,
             pending_request_count: listeners
@@ -108,13 +110,7 @@ impl NodeService for Node {
     }
 }
 
-fn availability(ports: &io::Result<Vec<weft::Port>>) -> Vec<v1::TransportAvailability> {
-    let verbs_problem = match ports {
-        Err(error) => error.to_string(),
-        Ok(ports) if ports.is_empty() => "this node has no RDMA device".into(),
-        Ok(ports) if !ports.iter().any(|port| port.active) => "no RDMA port is active".into(),
-        Ok(_) => String::new(),
-    };
+fn availability(verbs_problem: String) -> Vec<v1::TransportAvailability> {
     let describe = |(transport, detail): (v1::Transport, String)| v1::TransportAvailability {
         transport: transport.into(),
         available: detail.is_empty(),

@@ -18,7 +18,7 @@ use opentelemetry::{
     trace::{SpanKind, TraceContextExt},
 };
 use opentelemetry_sdk::propagation::TraceContextPropagator;
-use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, Opts};
+use prometheus::{HistogramVec, IntCounterVec, IntGauge, Opts};
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status, body::Body, service::Routes};
 use tower::Service;
@@ -27,7 +27,7 @@ use weft::TraceContext;
 use super::error;
 use crate::{
     daemon::Daemon,
-    telemetry::{Span, Tracer},
+    telemetry::{Span, Tracer, metrics::durations},
 };
 
 /// The names of the status codes, in the order of their numbers.
@@ -69,6 +69,7 @@ struct Shared {
     unknown: Arc<Method>,
     requests: IntCounterVec,
     seconds: HistogramVec,
+    in_flight: IntGauge,
     tracer: Tracer,
     stopping: CancellationToken,
 }
@@ -86,11 +87,10 @@ impl Observer {
     ) -> prometheus::Result<Self> {
         let requests = Opts::new("weft_grpc_requests_total", "gRPC calls that have ended.");
         let requests = IntCounterVec::new(requests, &["service", "method", "code"])?;
-        let buckets =
-            weft::Histogram::default().cumulative().map(|(bound, _)| bound.as_secs_f64()).collect();
         let help = "How long gRPC calls took, to the end of their streams.";
-        let seconds = HistogramOpts::new("weft_grpc_request_seconds", help).buckets(buckets);
+        let seconds = durations("weft_grpc_request_seconds", help);
         let seconds = HistogramVec::new(seconds, &["service", "method"])?;
+        let in_flight = IntGauge::new("weft_grpc_requests_in_flight", "gRPC calls under way.")?;
         let methods = methods.into_iter().map(|(service, name)| {
             (format!("/{service}/{name}"), Arc::new(Method { service, name }))
         });
@@ -99,6 +99,7 @@ impl Observer {
             unknown: Arc::new(Method { service: "unknown".into(), name: "unknown".into() }),
             requests: daemon.metrics.register(requests)?,
             seconds: daemon.metrics.register(seconds)?,
+            in_flight: daemon.metrics.register(in_flight)?,
             tracer: daemon.tracer.clone(),
             stopping: daemon.stopping.clone(),
         };
@@ -154,6 +155,7 @@ struct Call {
 impl Call {
     fn begin(shared: Arc<Shared>, request: &http::Request<Body>) -> Self {
         let method = shared.methods.get(request.uri().path()).unwrap_or(&shared.unknown).clone();
+        shared.in_flight.inc();
         let caller = caller_context(request.headers());
         let context = shared.tracer.reserve(caller);
         Self { shared, method, caller, context, start: Instant::now(), status: None }
@@ -167,6 +169,7 @@ impl Drop for Call {
         let (code, message) =
             self.status.as_ref().map_or((Code::Cancelled, ""), |s| (s.code(), s.message()));
         let code_name = CODE_NAMES.get(code as usize).copied().unwrap_or("UNKNOWN");
+        self.shared.in_flight.dec();
         self.shared.seconds.with_label_values(&[service, method]).observe(elapsed.as_secs_f64());
         self.shared.requests.with_label_values(&[service, method, code_name]).inc();
         tracing::debug!(?elapsed, "{service}/{method} ended with {code_name}");

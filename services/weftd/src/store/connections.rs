@@ -7,7 +7,7 @@ use sqlx::{QueryBuilder, Row, Sqlite, sqlite::SqliteRow};
 use weft::Id;
 use weft_proto::v1;
 
-use super::{MAX_PRUNED_AT_ONCE, Store, StoreError, decode_record, to_sql};
+use super::{Kind, MAX_PRUNED_AT_ONCE, Store, StoreError, decode_record, to_sql};
 
 pub(crate) struct EndedConnection {
     pub(crate) id: Id,
@@ -31,6 +31,10 @@ impl Store {
                 .push_bind(peer_ip.to_string())
                 .push_bind(record.encode_to_vec());
         });
+        self.0.writes.observe(Kind::Connections, self.insert_and_prune(insert)).await
+    }
+
+    async fn insert_and_prune(&self, mut insert: QueryBuilder<Sqlite>) -> Result<(), StoreError> {
         let keep = self.0.settings.borrow().history_max_connections.value;
         let mut transaction = self.begin_history().await?;
         // Each size of batch is another statement, which would crowd the cache.

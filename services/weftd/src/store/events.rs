@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use sqlx::{QueryBuilder, Row, Sqlite, SqliteConnection, sqlite::SqliteRow};
 use tokio::sync::watch;
 
-use super::{MAX_PRUNED_AT_ONCE, Store, StoreError, time_from_sql, time_to_sql, to_sql};
+use super::{Kind, MAX_PRUNED_AT_ONCE, Store, StoreError, time_from_sql, time_to_sql, to_sql};
 use crate::events::Event;
 
 /// An event with its place in the history.
@@ -33,7 +33,8 @@ impl Store {
     }
 
     pub(crate) async fn append_events(&self, events: &[Event]) -> Result<(), StoreError> {
-        self.commit_events(self.begin_history().await?, events).await
+        let write = async { self.commit_events(self.begin_history().await?, events).await };
+        self.0.writes.observe(Kind::Events, write).await
     }
 
     /// Adds `events` to `transaction`, prunes the oldest, commits, and wakes the watchers.

@@ -7,6 +7,7 @@ pub(crate) mod connections;
 mod error;
 pub(crate) mod events;
 pub(crate) mod listeners;
+mod metrics;
 mod paths;
 pub(crate) mod peers;
 mod sa;
@@ -22,6 +23,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 pub(crate) use error::StoreError;
+use metrics::{Kind, Writes};
 use sqlx::{
     ConnectOptions, Connection, Row, Sqlite, SqliteConnection, SqlitePool,
     migrate::Migrator,
@@ -55,6 +57,7 @@ struct Shared {
     run: u32,
     settings: watch::Receiver<Arc<Settings>>,
     metrics: Metrics,
+    writes: Writes,
 }
 
 impl Store {
@@ -74,6 +77,7 @@ impl Store {
         let (run, latest_event) = prepare(&path, &read_only, &writer)
             .await
             .with_context(|| format!("cannot open the database {}", path.display()))?;
+        let writes = Writes::export(&metrics, &settings.borrow().state_dir.value)?;
         Ok(Self(Arc::new(Shared {
             writer,
             readers: pool(MAX_READERS, read_only),
@@ -82,6 +86,7 @@ impl Store {
             run,
             settings,
             metrics,
+            writes,
         })))
     }
 
@@ -140,7 +145,10 @@ pub(crate) struct Change(Store);
 impl Change {
     /// Begins the change's transaction. History waits while it is open, so keep it short.
     pub(crate) async fn begin(&self) -> Result<Transaction, StoreError> {
-        Ok(Transaction { inner: self.0.begin_history().await?, store: self.0.clone() })
+        let store = self.0.clone();
+        let begun = store.begin_history().await;
+        let inner = begun.inspect_err(|_| store.0.writes.count_failure(Kind::Intent))?;
+        Ok(Transaction { inner, store })
     }
 }
 
@@ -153,7 +161,8 @@ pub(crate) struct Transaction {
 impl Transaction {
     /// Returns once the writes and `event` are on the disk.
     pub(crate) async fn commit(self, event: Event) -> Result<(), StoreError> {
-        self.store.commit_events(self.inner, std::slice::from_ref(&event)).await?;
+        let commit = self.store.commit_events(self.inner, std::slice::from_ref(&event));
+        self.store.0.writes.observe(Kind::Intent, commit).await?;
         self.store.0.metrics.count_event(&event.kind);
         event.log();
         Ok(())

@@ -8,7 +8,7 @@ use weft::{
     sa::{CachedPath, Destination, Lid, PKey, PathQuery, PathRecord, Port},
 };
 
-use super::{Store, StoreError, Transaction, time_from_sql, time_to_sql};
+use super::{Kind, Store, StoreError, Transaction, time_from_sql, time_to_sql};
 
 #[derive(Message)]
 struct Batch {
@@ -105,7 +105,7 @@ impl Store {
         paths: &[CachedPath],
     ) -> Result<(), StoreError> {
         let record = Batch { entries: paths.iter().map(Entry::new).collect() }.encode_to_vec();
-        sqlx::query(
+        let replace = sqlx::query(
             "REPLACE INTO path_snapshots (port, simulated, batch, save_time, record)
              VALUES (?, ?, ?, ?, ?)",
         )
@@ -114,8 +114,8 @@ impl Store {
         .bind(number)
         .bind(time_to_sql(SystemTime::now()))
         .bind(record)
-        .execute(&self.0.writer)
-        .await?;
+        .execute(&self.0.writer);
+        self.0.writes.observe(Kind::Paths, async { Ok(replace.await?) }).await?;
         Ok(())
     }
 

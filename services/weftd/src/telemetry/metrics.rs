@@ -8,19 +8,21 @@ use futures_util::{
 };
 use parking_lot::Mutex;
 use prometheus::{
-    IntCounterVec, IntGauge, Opts, Registry, TextEncoder,
+    HistogramOpts, IntCounterVec, IntGauge, Opts, Registry, TextEncoder,
     core::Collector,
     proto::{self, LabelPair, Metric, MetricFamily, MetricType},
 };
 use tokio::time::timeout;
 
-use crate::VERSION;
+use crate::{VERSION, sampler::Sampler};
 
 /// Half of Prometheus's default timeout, so that a stuck engine costs only its own series.
 const SOURCE_TIMEOUT: Duration = Duration::from_secs(5);
+/// A disk that is slower than this costs only its own series.
+const BLOCKING_TIMEOUT: Duration = Duration::from_secs(1);
 
 type Source = Box<dyn Fn() -> BoxFuture<'static, Option<Snapshot>> + Send>;
-type Labels<'a> = &'a [(&'a str, &'a str)];
+pub(crate) type Labels<'a> = &'a [(&'a str, &'a str)];
 
 /// Everything that `/metrics` shows. It is cheap to clone.
 #[derive(Clone)]
@@ -59,6 +61,19 @@ impl Metrics {
         self.sources.lock().push((name, Box::new(move || read().boxed())));
     }
 
+    /// As [`Metrics::add_source`], for a `read` that can block.
+    pub(crate) fn add_blocking_source(
+        &self,
+        name: &'static str,
+        read: impl Fn() -> Option<Snapshot> + Send + Sync + 'static,
+    ) {
+        let sampler = Sampler::new(read);
+        self.add_source(name, move || {
+            let sampler = sampler.clone();
+            async move { sampler.fresh(BLOCKING_TIMEOUT).await?.value.clone() }
+        });
+    }
+
     pub(crate) fn count_event(&self, kind: &str) {
         self.events.with_label_values(&[kind]).inc();
     }
@@ -89,8 +104,15 @@ impl Metrics {
     }
 }
 
+/// A histogram in seconds, with the buckets that the engines' have.
+pub(crate) fn durations(name: &str, help: &str) -> HistogramOpts {
+    let none = weft::Histogram::default();
+    let bounds = none.cumulative().map(|(bound, _)| bound.as_secs_f64());
+    HistogramOpts::new(name, help).buckets(bounds.collect())
+}
+
 /// One source's series at one moment. Calls with the same name add series to the same metric.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Snapshot(BTreeMap<&'static str, MetricFamily>);
 
 impl Snapshot {
@@ -101,8 +123,19 @@ impl Snapshot {
         labels: Labels<'_>,
         value: u64,
     ) {
+        self.seconds(name, help, labels, value as f64);
+    }
+
+    /// Adds a counter that is not whole, as one of time is.
+    pub(crate) fn seconds(
+        &mut self,
+        name: &'static str,
+        help: &str,
+        labels: Labels<'_>,
+        value: f64,
+    ) {
         let mut counter = proto::Counter::default();
-        counter.set_value(value as f64);
+        counter.set_value(value);
         self.add(name, help, MetricType::COUNTER, labels, |series| series.set_counter(counter));
     }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod logs;
 pub(crate) mod metrics;
+pub(crate) mod process;
 pub(crate) mod traces;
 
 pub(crate) use metrics::Metrics;

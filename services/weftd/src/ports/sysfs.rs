@@ -1,0 +1,132 @@
+//! The kernel's files for RDMA devices, as `Documentation/ABI/stable/sysfs-class-infiniband` has them.
+//!
+//! Any read can wait for an adapter's firmware. One that fails leaves only its own value out.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    io::{self, ErrorKind},
+    path::{Path, PathBuf},
+};
+
+use weft::PortName;
+use weft_proto::v1::{LinkLayer, PortState};
+
+use super::counters::Counters;
+
+/// Where sysfs is mounted.
+#[derive(Clone)]
+pub(crate) struct Sysfs(pub(crate) PathBuf);
+
+/// What a port's own files say.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Link {
+    pub(crate) name: PortName,
+    pub(crate) layer: LinkLayer,
+    pub(crate) state: PortState,
+    /// The kernel's word, such as `LinkUp` or `Polling`.
+    pub(crate) physical_state: Option<String>,
+    pub(crate) rate_mbps: Option<u32>,
+    pub(crate) lid: Option<u16>,
+    pub(crate) sm_lid: Option<u16>,
+}
+
+/// A port at one moment.
+pub(crate) struct Reading {
+    pub(crate) link: Link,
+    pub(crate) counters: Counters,
+}
+
+impl Sysfs {
+    /// A kernel without RDMA has none.
+    pub(crate) fn devices(&self) -> io::Result<Vec<String>> {
+        match names_in(&self.0.join("class/infiniband")) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+            listed => listed,
+        }
+    }
+
+    pub(crate) fn links(&self, device: &str) -> Vec<Link> {
+        let numbers = names_in(&self.device(device).join("ports")).unwrap_or_default();
+        let numbers = numbers.iter().filter_map(|number| number.parse().ok());
+        numbers.map(|number| self.link(PortName { device: device.into(), number })).collect()
+    }
+
+    pub(super) fn readings(&self, device: &str) -> Vec<Reading> {
+        let read = |link: Link| {
+            let folder = self.port(&link.name);
+            let (standard, driver) = (folder.join("counters"), folder.join("hw_counters"));
+            Reading { link, counters: Counters::new(numbers_in(&standard), numbers_in(&driver)) }
+        };
+        self.links(device).into_iter().map(read).collect()
+    }
+
+    fn link(&self, name: PortName) -> Link {
+        let folder = self.port(&name);
+        let file = |name| text(&folder.join(name));
+        let layer = match file("link_layer").as_deref() {
+            Some("InfiniBand") => LinkLayer::Infiniband,
+            Some("Ethernet") => LinkLayer::Ethernet,
+            _ => LinkLayer::Unspecified,
+        };
+        let state = match file("state").as_deref().and_then(word) {
+            Some("DOWN") => PortState::Down,
+            Some("INIT") => PortState::Initializing,
+            Some("ARMED") => PortState::Armed,
+            Some("ACTIVE" | "ACTIVE_DEFER") => PortState::Active,
+            _ => PortState::Unspecified,
+        };
+        // Ethernet ports have these files too, with nothing behind them.
+        let lid = |name| (layer == LinkLayer::Infiniband).then(|| hexadecimal(&file(name)?))?;
+        Link {
+            name,
+            layer,
+            state,
+            physical_state: file("phys_state").as_deref().and_then(word).map(Into::into),
+            rate_mbps: file("rate").as_deref().and_then(megabits),
+            lid: lid("lid"),
+            sm_lid: lid("sm_lid"),
+        }
+    }
+
+    fn device(&self, name: &str) -> PathBuf {
+        self.0.join("class/infiniband").join(name)
+    }
+
+    fn port(&self, name: &PortName) -> PathBuf {
+        self.device(&name.device).join(format!("ports/{}", name.number))
+    }
+}
+
+/// In order.
+fn names_in(folder: &Path) -> io::Result<Vec<String>> {
+    let names = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().display().to_string()));
+    let mut names = names.collect::<io::Result<Vec<_>>>()?;
+    names.sort();
+    Ok(names)
+}
+
+fn numbers_in(folder: &Path) -> BTreeMap<String, u64> {
+    let read = |name: String| Some((text(&folder.join(&name))?.parse().ok()?, name));
+    let names = names_in(folder).unwrap_or_default();
+    names.into_iter().filter_map(read).map(|(number, name)| (name, number)).collect()
+}
+
+fn text(file: &Path) -> Option<String> {
+    Some(fs::read_to_string(file).ok()?.trim().into())
+}
+
+/// From `4: ACTIVE`.
+fn word(text: &str) -> Option<&str> {
+    Some(text.split_once(':')?.1.trim())
+}
+
+fn hexadecimal(text: &str) -> Option<u16> {
+    u16::from_str_radix(text.strip_prefix("0x")?, 16).ok()
+}
+
+/// From `2.5 Gb/sec (1X SDR)`.
+fn megabits(text: &str) -> Option<u32> {
+    let gigabits: f64 = text.split_once(" Gb/sec")?.0.parse().ok()?;
+    Some((gigabits * 1000.0).round() as u32)
+}
