@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a helper that panics fails its test, as it should")]
 
 mod acm;
+mod bench;
 mod cli;
 mod conformance;
 mod connections;

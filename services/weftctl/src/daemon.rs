@@ -4,7 +4,7 @@ use std::{num::NonZeroUsize, time::Duration};
 
 use tonic::{Response, Status, transport::Channel};
 use weft_proto::v1::{
-    connection_service_client::ConnectionServiceClient,
+    bench_service_client::BenchServiceClient, connection_service_client::ConnectionServiceClient,
     listener_service_client::ListenerServiceClient,
     messaging_service_client::MessagingServiceClient, node_service_client::NodeServiceClient,
     sa_service_client::SaServiceClient, transfer_service_client::TransferServiceClient,
@@ -47,6 +47,10 @@ impl Daemon {
 
     pub(crate) fn transfers(&self) -> TransferServiceClient<Channel> {
         TransferServiceClient::new(self.0.clone())
+    }
+
+    pub(crate) fn benchmarks(&self) -> BenchServiceClient<Channel> {
+        BenchServiceClient::new(self.0.clone())
     }
 
     pub(crate) fn messaging(&self) -> MessagingServiceClient<Channel> {

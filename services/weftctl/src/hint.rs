@@ -119,7 +119,7 @@ fn for_messaging(reason: &str, command: &Command) -> Option<&'static str> {
 }
 
 fn for_reason(reason: &str, command: &Command) -> Option<&'static str> {
-    let connecting = command.get_name() == "connect";
+    let connecting = matches!(command.get_name(), "connect" | "bench");
     Some(match reason {
         "ADDRESS_IN_USE" => "choose another port, or port 0 for any free one",
         "ADDRESS_NOT_LOCAL" if connecting => {
@@ -143,6 +143,7 @@ fn for_reason(reason: &str, command: &Command) -> Option<&'static str> {
         "NO_DEVICE" => {
             "`weftctl status` lists the RDMA ports; use the address of one, or --transport sockets"
         }
+        "NO_ECHO" | "WRONG_ECHO" => "check that the listener was created with --echo",
         "REQUEST_ENDED" => "`weftctl request list` shows the requests that still wait",
         "REJECTED" => "the listener's owner decides who connects",
         "REFUSED" => "if the peer is not weft, connect with --protocol raw",

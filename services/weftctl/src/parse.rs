@@ -21,6 +21,15 @@ pub(crate) fn number<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
     })
 }
 
+/// A number of bytes, which may have a binary unit.
+pub(crate) fn size(text: &str) -> Result<u64, &'static str> {
+    let units = [("KiB", 10), ("MiB", 20), ("GiB", 30), ("TiB", 40)];
+    let split = units.iter().find_map(|&(unit, shift)| Some((text.strip_suffix(unit)?, shift)));
+    let (digits, shift) = split.unwrap_or((text, 0));
+    let size = number::<u64>(digits).ok().and_then(|count| count.checked_mul(1 << shift));
+    size.ok_or("expected a number of bytes, such as 4096, 0x1000, 4KiB or 1MiB")
+}
+
 pub(crate) fn duration(text: &str) -> Result<Duration, String> {
     match humantime::parse_duration(text) {
         Ok(duration) if duration <= MAX_DURATION => Ok(duration),
@@ -88,6 +97,7 @@ macro_rules! choice {
 choice!(Transport for Transport: Verbs, Sockets);
 choice!(Protocol for Protocol: Weft, Raw);
 choice!(Policy for Policy: Accept, Manual, Reject);
+choice!(Benchmark for BenchmarkKind: Connect, Latency, Rate, Bandwidth);
 choice!(Direction for Direction: Outgoing, Incoming);
 choice!(State for ConnectionState: Connecting, Established, Closing, Closed, Failed);
 
@@ -110,6 +120,14 @@ mod tests {
         assert_eq!(number::<u64>("010"), Ok(10));
         for text in ["", "0x", "-1", "256", "1.0", "ff"] {
             assert!(number::<u8>(text).unwrap_err().contains("8 bits"), "{text}");
+        }
+    }
+
+    #[test]
+    fn sizes_take_binary_units_and_never_wrap() {
+        assert_eq!(["0", "0x10", "3MiB"].map(size), [Ok(0), Ok(16), Ok(3 << 20)]);
+        for text in ["", "KiB", "1MB", "1.5KiB", "16777216TiB"] {
+            assert!(size(text).is_err(), "{text}");
         }
     }
 

@@ -1,6 +1,7 @@
 //! The weft daemon.
 
 mod acm;
+mod bench;
 mod config;
 mod daemon;
 mod dataplane;

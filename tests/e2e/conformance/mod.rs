@@ -160,7 +160,7 @@ impl Pair {
         stream::iter(0..count).map(begin).buffer_unordered(64).count().await;
     }
 
-    async fn client_weftctl(&self, args: &[&str]) -> Finished {
+    pub(crate) async fn client_weftctl(&self, args: &[&str]) -> Finished {
         run(command(binary("weftctl")).args(["-s", &self.client_address]).args(args)).await
     }
 

@@ -45,12 +45,23 @@ pub(super) struct Connect {
     /// Up to 16 bytes for the listener's owner: text, or hex:DIGITS
     #[arg(long, value_name = "DATA", value_parser = parse::private_data)]
     private_data: Option<Bytes>,
+    #[command(flatten)]
+    origin: Origin,
+}
+
+// How a connection leaves the node.
+#[derive(Debug, clap::Args)]
+pub(super) struct Origin {
+    /// The RDMA port to connect from [default: the routing table's choice]
+    #[arg(long, value_name = "DEVICE:N", value_parser = NonEmptyStringValueParser::new())]
+    #[arg(conflicts_with = "source_ip")]
+    pub(super) port: Option<String>,
     /// The local IP address to connect from, which picks the RDMA port
     #[arg(long = "source", value_name = "IP", value_parser = NonEmptyStringValueParser::new())]
-    source_ip: Option<String>,
+    pub(super) source_ip: Option<String>,
     /// The traffic class (type of service), 0 to 255
     #[arg(long, value_name = "N", value_parser = parse::number::<u8>)]
-    traffic_class: Option<u8>,
+    pub(super) traffic_class: Option<u8>,
 }
 
 /// List, inspect and close connections
@@ -124,8 +135,9 @@ impl Connect {
             client_id: self.client_id.unwrap_or_default(),
             private_data: self.private_data.clone().unwrap_or_default(),
             request_id: request_id(),
-            source_ip: self.source_ip.clone().unwrap_or_default(),
-            traffic_class: self.traffic_class.map(Into::into),
+            source_ip: self.origin.source_ip.clone().unwrap_or_default(),
+            port: self.origin.port.clone().unwrap_or_default(),
+            traffic_class: self.origin.traffic_class.map(Into::into),
         };
         Ok(after(self.timeout, daemon.connections().create_connection(request)).await?.into_inner())
     }

@@ -3,6 +3,7 @@
 //! An argument that fills a field of a request has that field's name, which is how an error about
 //! the field finds the flag.
 
+mod bench;
 mod connection;
 mod listener;
 mod message;
@@ -67,6 +68,7 @@ enum Command {
     Connection(connection::Command),
     Send(transfer::Send),
     Recv(transfer::Receive),
+    Bench(bench::Bench),
     #[command(subcommand)]
     Peer(peer::Command),
     #[command(subcommand)]
@@ -105,6 +107,7 @@ impl Cli {
                 send.run(payload, &daemon.await?, output).await
             }
             Command::Recv(receive) => receive.run(&daemon.await?, output).await,
+            Command::Bench(bench) => bench.run(&daemon.await?, output).await,
             Command::Peer(command) => command.run(&daemon.await?, output).await,
             Command::Message(message::Command::Send(send)) => {
                 let payload = send.source.read()?;

@@ -1,6 +1,7 @@
 //! Responses as text for people. Every function here is free of I/O, and every piece of text passes
 //! through `layout`, which escapes it.
 
+pub(crate) mod bench;
 pub(crate) mod connection;
 mod layout;
 pub(crate) mod listener;

@@ -190,7 +190,7 @@ pub(crate) fn connection(info: &ConnectionInfo) -> v1::Connection {
     }
 }
 
-pub(super) fn end(end: &End) -> v1::ConnectionEnd {
+pub(crate) fn end(end: &End) -> v1::ConnectionEnd {
     v1::ConnectionEnd {
         cause: end.cause().number(),
         message: end.to_string(),

@@ -8,6 +8,7 @@ mod metrics;
 mod observer;
 pub(crate) mod parse;
 mod shutdown;
+pub(crate) mod source;
 mod spans;
 pub(crate) mod status;
 

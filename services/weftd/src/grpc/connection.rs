@@ -19,7 +19,7 @@ use weft_proto::v1::{
 use super::{
     address, error::invalid, observe::trace_context, page::Page, time::duration_from_proto,
 };
-use crate::dataplane::{Dataplane, Found, convert, parse, status};
+use crate::dataplane::{Dataplane, Found, convert, parse, source, status};
 
 const REMEMBERED_REQUEST_IDS: usize = 4096;
 
@@ -170,7 +170,9 @@ impl ConnectionService for Connections {
     }
 }
 
-async fn connect_options(request: &CreateConnectionRequest) -> Result<ConnectOptions, Status> {
+pub(crate) async fn connect_options(
+    request: &CreateConnectionRequest,
+) -> Result<ConnectOptions, Status> {
     let mut options = ConnectOptions::new(address::resolve("address", &request.address).await?);
     options.transports = parse::transports("transports", &request.transports)?;
     options.protocol = parse::choice("protocol", request.protocol)?.unwrap_or_default();
@@ -184,6 +186,12 @@ async fn connect_options(request: &CreateConnectionRequest) -> Result<ConnectOpt
     options.client_id = request.client_id;
     options.private_data = request.private_data.to_vec();
     options.source_ip = parse::ip("source_ip", &request.source_ip)?;
+    if !request.port.is_empty() {
+        if options.source_ip.is_some() {
+            return Err(invalid("port", "cannot be given with source_ip"));
+        }
+        options.source_ip = Some(source::on_port(&request.port, options.address.ip()).await?);
+    }
     let class = request.traffic_class.map(u8::try_from).transpose();
     options.traffic_class = class.map_err(|_| invalid("traffic_class", "must be 0 to 255"))?;
     Ok(options)

@@ -1,6 +1,7 @@
 //! The gRPC server, its services, and what they share.
 
 mod address;
+pub(crate) mod bench;
 pub(crate) mod connection;
 pub(crate) mod error;
 pub(crate) mod listener;

@@ -1,0 +1,84 @@
+//! `bench`.
+
+use std::time::Duration;
+
+use tokio_stream::StreamExt;
+use weft_proto::v1::{self, run_benchmark_response::Item};
+
+use super::connection::Origin;
+use crate::{
+    daemon::{Daemon, after, answer},
+    error::{Error, Result},
+    output::Output,
+    parse::{self, Benchmark, Transport},
+    progress::Progress,
+    render,
+};
+
+/// Measure the way from the daemon to a listener that echoes
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+The other node needs a listener: `weftctl listener create echo 0.0.0.0:7471 --echo`.
+
+Examples:
+  weftctl bench latency gpu001:7471
+  weftctl -s gpu002 bench bandwidth gpu001:7471 --port mlx5_3:1 --size 4MiB --duration 10s
+  weftctl -o json bench connect gpu001:7471 --window 64 --count 5000")]
+pub(super) struct Bench {
+    /// What to measure
+    kind: Benchmark,
+    /// The listener: HOST:PORT or [IPV6%SCOPE]:PORT
+    address: String,
+    /// It never falls back [default: verbs on a node with an RDMA device, and otherwise sockets]
+    #[arg(long)]
+    transport: Option<Transport>,
+    #[command(flatten)]
+    origin: Origin,
+    /// The size of each message [default: 8, but 64 for rate and 1MiB for bandwidth]
+    #[arg(long, value_parser = parse::size)]
+    size: Option<u64>,
+    /// How many are under way at once [default: 1, but 256 for rate and 16 for bandwidth]
+    #[arg(long, value_name = "N")]
+    window: Option<u32>,
+    /// How long to measure, after a warm-up of a tenth as much
+    #[arg(long, value_parser = parse::duration, default_value = "3s")]
+    duration: Duration,
+    /// End sooner, after this many messages or connections [default: 1000 for connect]
+    #[arg(long, value_name = "N")]
+    count: Option<u64>,
+    /// How long to wait for a connection, or for an echo
+    #[arg(long, value_name = "DURATION", value_parser = parse::duration, default_value = "10s")]
+    timeout: Duration,
+}
+
+impl Bench {
+    pub(super) async fn run(&self, daemon: &Daemon, output: Output) -> Result<()> {
+        output.show(&self.call(daemon).await?, render::bench::result)
+    }
+
+    async fn call(&self, daemon: &Daemon) -> Result<v1::RunBenchmarkResponse> {
+        let request = v1::RunBenchmarkRequest {
+            kind: self.kind.into(),
+            address: self.address.clone(),
+            transport: parse::code(self.transport),
+            source_ip: self.origin.source_ip.clone().unwrap_or_default(),
+            port: self.origin.port.clone().unwrap_or_default(),
+            traffic_class: self.origin.traffic_class.map(Into::into),
+            size: self.size,
+            window: self.window,
+            duration: Some(self.duration.into()),
+            count: self.count,
+            timeout: Some(self.timeout.into()),
+        };
+        let mut items = answer(daemon.benchmarks().run_benchmark(request)).await?;
+        let bar = Progress::new("Measuring");
+        while let Some(response) = after(self.timeout, items.try_next()).await? {
+            match response.item {
+                Some(Item::Progress(progress)) => bar.set(progress.percent as usize, 100),
+                Some(Item::Result(_)) => return Ok(response),
+                None => {}
+            }
+        }
+        Err(Error::Incomplete("it holds no result".to_owned()))
+    }
+}

@@ -1,0 +1,87 @@
+//! The inner loop: keeps a window of messages under way, and checks each echo.
+
+use std::{cell::Cell, collections::VecDeque, time::Instant};
+
+use bytes::Bytes;
+use humantime::format_duration;
+use tokio::time::sleep_until;
+use tonic::{Code, Status};
+use weft::{Connection, TagFilter};
+
+use super::{meter::Meter, plan::Plan};
+use crate::{dataplane::status, grpc::error::failure};
+
+/// Messages this far apart have the same bytes. It is more than a window, so that the bytes of
+/// another message cannot pass for an echo.
+const VARIANTS: usize = 2048;
+const WORD: usize = size_of::<u64>();
+
+/// Gives each message its own bytes, without copying any.
+pub(super) struct Payloads {
+    noise: Bytes,
+    size: usize,
+}
+
+impl Payloads {
+    pub(super) fn new(size: usize) -> Self {
+        let mut noise = vec![0; size + VARIANTS * WORD];
+        fastrand::fill(&mut noise);
+        Self { noise: noise.into(), size }
+    }
+
+    pub(super) fn size(&self) -> usize {
+        self.size
+    }
+
+    fn get(&self, number: u64) -> &[u8] {
+        &self.noise[(number % VARIANTS as u64) as usize * WORD..][..self.size]
+    }
+}
+
+/// Sends a message for each number that `next` gives, and returns when all have come back.
+pub(super) async fn exchange(
+    connection: &Connection,
+    plan: &Plan,
+    meter: &Meter,
+    mut next: impl FnMut() -> Option<u64>,
+) -> Result<(), Status> {
+    let failed = |error| status::of_transfer(connection.id(), error);
+    let last_echo = Cell::new(Instant::now());
+    let messages = async {
+        let mut under_way = VecDeque::new();
+        loop {
+            while under_way.len() < plan.window as usize
+                && let Some(number) = next()
+            {
+                let payload = plan.payloads.noise.slice_ref(plan.payloads.get(number));
+                under_way.push_back((number, Instant::now(), connection.send(number, payload)));
+            }
+            let Some((number, queued, sending)) = under_way.pop_front() else { return Ok(()) };
+            sending.await.map_err(failed)?;
+            let echo = connection.receive(TagFilter::ANY).await.map_err(failed)?;
+            last_echo.set(meter.tick());
+            meter.round_trip.record(last_echo.get() - queued);
+            if echo.tag != number || echo.payload != plan.payloads.get(number) {
+                let message = format!("what came back for message {number} is not what was sent");
+                return Err(fault(connection, Code::DataLoss, "WRONG_ECHO", message));
+            }
+        }
+    };
+    // One timer for the whole loop costs less than one for each message.
+    let silence = async {
+        while last_echo.get().elapsed() < plan.timeout {
+            sleep_until((last_echo.get() + plan.timeout).into()).await;
+        }
+        let message = format!("no message came back within {}", format_duration(plan.timeout));
+        fault(connection, Code::DeadlineExceeded, "NO_ECHO", message)
+    };
+    tokio::select! {
+        biased;
+        result = messages => result,
+        status = silence => Err(status),
+    }
+}
+
+fn fault(connection: &Connection, code: Code, reason: &str, message: String) -> Status {
+    failure(code, reason, message, &[("connection_id", &connection.id().to_string())])
+}

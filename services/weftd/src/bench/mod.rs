@@ -1,0 +1,172 @@
+//! Benchmarks against an echo listener. They run on the worker, with the library's public calls alone.
+
+mod echo;
+mod meter;
+pub(crate) mod plan;
+
+use std::{
+    cell::Cell,
+    ops::Deref,
+    time::{Duration, Instant},
+};
+
+use futures_util::future::try_join_all;
+use tokio::{sync::mpsc, time::sleep};
+use tonic::Status;
+use weft::{Connection, ConnectionInfo, Node};
+use weft_proto::v1::{BenchmarkKind, BenchmarkProgress, BenchmarkResult};
+
+use self::{meter::Meter, plan::Plan};
+use crate::{
+    dataplane::{
+        convert::{self, Twin},
+        status,
+    },
+    grpc::time::duration_to_proto,
+};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Dropping this future aborts its connections.
+pub(crate) async fn run(
+    node: Node,
+    plan: Plan,
+    progress: mpsc::Sender<BenchmarkProgress>,
+) -> Result<BenchmarkResult, Status> {
+    let bench = Bench { node, plan, progress };
+    let (meter, connection) = match bench.plan.kind {
+        BenchmarkKind::Connect => bench.connections().await?,
+        _ => bench.messages().await?,
+    };
+    Ok(result(&bench.plan, &meter, &connection))
+}
+
+struct Bench {
+    node: Node,
+    plan: Plan,
+    progress: mpsc::Sender<BenchmarkProgress>,
+}
+
+impl Bench {
+    async fn messages(&self) -> Result<(Meter, ConnectionInfo), Status> {
+        let connection = self.connect().await?;
+        let meter = self.measure(async |meter| {
+            echo::exchange(&connection, &self.plan, meter, || meter.admit()).await
+        });
+        let meter = meter.await?;
+        connection.close().await;
+        Ok((meter, connection.info()))
+    }
+
+    async fn connections(&self) -> Result<(Meter, ConnectionInfo), Status> {
+        let last = Cell::new(None);
+        let one_after_another = async |meter: &Meter| {
+            while let Some(number) = meter.admit() {
+                last.set(Some(self.cycle(meter, number).await?));
+            }
+            Ok::<_, Status>(())
+        };
+        let meter = self.measure(async |meter| {
+            try_join_all((0..self.plan.window).map(|_| one_after_another(meter))).await.map(drop)
+        });
+        let meter = meter.await?;
+        Ok((meter, last.take().expect("a meter admits at least one").info()))
+    }
+
+    /// Connects, has one message echoed, and closes.
+    async fn cycle(&self, meter: &Meter, number: u64) -> Result<Owned, Status> {
+        let start = Instant::now();
+        let connection = self.connect().await?;
+        meter.setup.record(start.elapsed());
+        let mut only = Some(number);
+        echo::exchange(&connection, &self.plan, meter, || only.take()).await?;
+        let end = connection.close().await;
+        if end.cause().is_failure() {
+            return Err(status::of_transfer(connection.id(), weft::TransferError::Ended(end)));
+        }
+        meter.cycle.record(meter.tick() - start);
+        Ok(connection)
+    }
+
+    async fn connect(&self) -> Result<Owned, Status> {
+        let connection =
+            Owned(self.node.connect(self.plan.connect.clone()).map_err(status::of_error)?);
+        match connection.established().await {
+            Ok(()) => Ok(connection),
+            Err(end) => Err(status::of_attempt(
+                &convert::connection(&connection.info()),
+                &convert::end(&end),
+            )),
+        }
+    }
+
+    /// Does `work` twice: to warm up, and then for the record.
+    async fn measure(
+        &self,
+        work: impl AsyncFn(&Meter) -> Result<(), Status>,
+    ) -> Result<Meter, Status> {
+        let warm_up = Meter::start(self.plan.limits.warm_up());
+        let warming = || BenchmarkProgress { warming_up: true, ..Default::default() };
+        self.reporting(work(&warm_up), warming).await?;
+        let meter = Meter::start(self.plan.limits);
+        self.reporting(work(&meter), || meter.progress()).await?;
+        Ok(meter)
+    }
+
+    async fn reporting<T>(
+        &self,
+        work: impl Future<Output = T>,
+        progress: impl Fn() -> BenchmarkProgress,
+    ) -> T {
+        let report = async {
+            loop {
+                // A caller that is behind can do without this one.
+                let _ = self.progress.try_send(progress());
+                sleep(PROGRESS_INTERVAL).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            done = work => done,
+            never = report => never,
+        }
+    }
+}
+
+/// A connection that does not outlive its benchmark.
+struct Owned(Connection);
+
+impl Deref for Owned {
+    type Target = Connection;
+
+    fn deref(&self) -> &Connection {
+        &self.0
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+fn result(plan: &Plan, meter: &Meter, connection: &ConnectionInfo) -> BenchmarkResult {
+    let (count, size) = (meter.round_trip.count(), plan.payloads.size() as u64);
+    let per_second = count as f64 / meter.elapsed().as_secs_f64();
+    BenchmarkResult {
+        kind: plan.kind.into(),
+        peer_address: connection.peer.to_string(),
+        transport: connection.transport.number(),
+        port: connection.port.as_ref().map(ToString::to_string).unwrap_or_default(),
+        connection_id: connection.id.to_string(),
+        size,
+        window: plan.window,
+        count,
+        elapsed: Some(duration_to_proto(meter.elapsed())),
+        per_second,
+        bytes_per_second: per_second * size as f64,
+        round_trip: meter.round_trip.percentiles(),
+        setup: meter.setup.percentiles(),
+        cycle: meter.cycle.percentiles(),
+    }
+}

@@ -1,0 +1,110 @@
+//! A request for a benchmark, checked and with its defaults filled in.
+
+use std::{io, time::Duration};
+
+use tokio::task::spawn_blocking;
+use tonic::Status;
+use weft::{ConnectOptions, MAX_MESSAGE, Transport};
+use weft_proto::v1::{BenchmarkKind, CreateConnectionRequest, RunBenchmarkRequest};
+
+use super::{echo::Payloads, meter::Limits};
+use crate::{
+    dataplane::parse,
+    grpc::{
+        connection::connect_options,
+        error::{invalid, stopping},
+        time::duration_from_proto,
+    },
+};
+
+const DEFAULT_DURATION: Duration = Duration::from_secs(3);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_TIME: Duration = Duration::from_secs(600);
+/// As many sends as may wait on a connection.
+const MAX_WINDOW: u32 = 1024;
+/// Each connection takes a row of the history on both nodes, which keep 100,000 by default.
+const DEFAULT_CONNECTIONS: u64 = 1000;
+const MAX_CONNECTIONS: u64 = 100_000;
+/// Tells the listener's owner what these connections are.
+const PRIVATE_DATA: &str = "weft-bench";
+
+pub(crate) struct Plan {
+    pub(super) kind: BenchmarkKind,
+    pub(super) connect: ConnectOptions,
+    pub(super) payloads: Payloads,
+    pub(super) window: u32,
+    pub(super) limits: Limits,
+    pub(super) timeout: Duration,
+}
+
+impl Plan {
+    pub(crate) async fn new(request: RunBenchmarkRequest) -> Result<Self, Status> {
+        let kind = request.kind();
+        let (size, window) = size_and_window(&request)?;
+        let duration = time("duration", request.duration, DEFAULT_DURATION)?;
+        let limits = Limits { duration, count: count(&request)? };
+        let timeout = time("timeout", request.timeout, DEFAULT_TIMEOUT)?;
+        let transport = parse::choice("transport", request.transport)?;
+        let mut connect = connect_options(&CreateConnectionRequest {
+            address: request.address,
+            source_ip: request.source_ip,
+            port: request.port,
+            traffic_class: request.traffic_class,
+            private_data: PRIVATE_DATA.into(),
+            ..Default::default()
+        })
+        .await?;
+        let slow = move || (transport.unwrap_or_else(native_transport), Payloads::new(size));
+        let (transport, payloads) = spawn_blocking(slow).await.map_err(|_| stopping())?;
+        (connect.transports, connect.timeout) = (vec![transport], timeout);
+        Ok(Self { kind, connect, payloads, window, limits, timeout })
+    }
+}
+
+/// A node whose devices are down, or cannot be opened, is still one whose RDMA is to be measured.
+fn native_transport() -> Transport {
+    match weft::ports() {
+        Ok(ports) if ports.is_empty() => Transport::Sockets,
+        Err(error) if error.kind() == io::ErrorKind::Unsupported => Transport::Sockets,
+        _ => Transport::Verbs,
+    }
+}
+
+fn size_and_window(request: &RunBenchmarkRequest) -> Result<(usize, u32), Status> {
+    let (usual_size, usual_window) = match request.kind() {
+        BenchmarkKind::Unspecified => return Err(invalid("kind", "is required")),
+        BenchmarkKind::Connect | BenchmarkKind::Latency => (8, 1),
+        BenchmarkKind::Rate => (64, 256),
+        BenchmarkKind::Bandwidth => (1 << 20, 16),
+    };
+    let size = request.size.unwrap_or(usual_size);
+    let widest = (MAX_MESSAGE as u64 / size.max(1)).min(MAX_WINDOW.into()) as u32;
+    if widest == 0 {
+        return Err(invalid("size", format_args!("may be at most {} MiB", MAX_MESSAGE >> 20)));
+    }
+    match request.window.unwrap_or(usual_window.min(widest)) {
+        window if (1..=widest).contains(&window) => Ok((size as usize, window)),
+        _ => Err(invalid("window", format_args!("must be 1 to {widest} at this size"))),
+    }
+}
+
+fn count(request: &RunBenchmarkRequest) -> Result<u64, Status> {
+    match (request.kind(), request.count) {
+        (_, Some(0)) => Err(invalid("count", "must be above 0")),
+        (BenchmarkKind::Connect, Some(count)) if count > MAX_CONNECTIONS => {
+            Err(invalid("count", format_args!("may be at most {MAX_CONNECTIONS} connections")))
+        }
+        (BenchmarkKind::Connect, count) => Ok(count.unwrap_or(DEFAULT_CONNECTIONS)),
+        (_, count) => Ok(count.unwrap_or(u64::MAX)),
+    }
+}
+
+fn time(
+    field: &str,
+    given: Option<pbjson_types::Duration>,
+    default: Duration,
+) -> Result<Duration, Status> {
+    given.map_or(Ok(default), |given| {
+        duration_from_proto(field, given, Duration::from_millis(1)..=MAX_TIME)
+    })
+}
