@@ -4,7 +4,9 @@
 weft_cache=${XDG_CACHE_HOME:-$HOME/.cache}/weft
 CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-$weft_cache/target}")
 PATH=$PATH:$weft_cache/tools/bin:${CARGO_HOME:-$HOME/.cargo}/bin:/usr/sbin:/sbin
-export CARGO_TARGET_DIR PATH
+# A virtual environment, with the API's modules in api/.
+WEFT_PYTHON=$weft_cache/python
+export CARGO_TARGET_DIR PATH WEFT_PYTHON
 
 # Cargo gives the crates of every checkout the same names in a target folder, and judges them by
 # their files' times alone. So it can take another checkout's build for this one's.

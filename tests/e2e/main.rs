@@ -14,6 +14,7 @@ mod harness;
 mod listeners;
 mod messaging;
 mod metrics;
+mod python;
 mod reflection;
 mod roce;
 mod sa;
