@@ -154,16 +154,28 @@ async fn a_rejected_client_reads_the_reason_and_no_terminal_obeys_it() {
     });
     assert_eq!(refusal.stderr.lines().count(), 2, "{refusal:?}");
     let record = &json(&client, "connection list --state failed").await["connections"][0];
-    let get = format!("connection get {}", text(&record["id"]));
-    assert!(refusal.stderr.contains(&get), "{refusal:?}");
+    let explain = format!("connection explain {}", text(&record["id"]));
+    assert!(refusal.stderr.contains(&explain), "{refusal:?}");
     refusal.failed(1, ESCAPED);
     assert_eq!(record["end"]["rejectReason"], HOSTILE);
 
-    let close = get.replace("get", "close");
+    let close = explain.replace("explain", "close");
     ctl(&client, &close).await.failed(1, "did not close cleanly");
     assert!(table(&client, &format!("{close} --force")).await.contains(ESCAPED));
+    let get = explain.replace("explain", "get");
     assert!(table(&client, &get).await.contains(ESCAPED));
-    for line in [&get, &format!("-o json {get}"), "events", "-o json events"] {
+    let explained = table(&client, &explain).await;
+    assert!(explained.split_whitespace().collect::<Vec<_>>().join(" ").contains(ESCAPED));
+    assert_row(&explained, "request and decision sockets");
+    assert_eq!(json(&client, &explain).await["verdict"]["title"], "Rejected by the operator");
+    for line in [
+        &get,
+        &explain,
+        &format!("-o json {explain}"),
+        &format!("-o json {get}"),
+        "events",
+        "-o json events",
+    ] {
         let output = table(&client, line).await;
         assert!(!output.contains(['\x1b', '\u{9b}', '\u{202e}']), "{output:?}");
     }

@@ -89,6 +89,35 @@ async fn a_fallback_shows_why_and_a_retry_makes_no_second_connection() {
 }
 
 #[tokio::test]
+async fn an_unreachable_host_is_explained_the_same_after_a_restart() {
+    // Linux drops what comes to a full backlog, so this is a host that does not answer.
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let deaf = socket.listen(0).unwrap();
+    let address = deaf.local_addr().unwrap();
+    let _queued = tokio::net::TcpStream::connect(address).await.unwrap();
+    let mut daemon = Daemon::start().await;
+    let target = CreateConnectionRequest {
+        address: address.to_string(),
+        transports: vec![Transport::Sockets.into()],
+        timeout: millis(50),
+        ..Default::default()
+    };
+    let id = crate::harness::attempt_id(&daemon.api().connect(target).await.unwrap_err());
+    daemon.api().assert_explains(&id, "Unreachable", "TCP connect").await;
+    let before = daemon.api().explain(&id).await.unwrap();
+
+    daemon.terminate().await;
+    daemon.restart().await;
+    assert_eq!(daemon.api().explain(&id).await.unwrap(), before);
+    let unknown = daemon.api().explain("1-99").await.unwrap_err();
+    assert!(
+        unknown.code() == Code::NotFound && unknown.message().contains("killed"),
+        "{unknown:?}"
+    );
+}
+
+#[tokio::test]
 async fn lists_filter_and_page_through_live_and_ended_connections() {
     use ConnectionState::*;
     let mut pair = Pair::start(Transport::Sockets).await;

@@ -187,7 +187,7 @@ fn for_code(code: Code, command: &Command) -> Option<&'static str> {
 }
 
 fn see_connection(id: &str) -> String {
-    format!("`weftctl connection get {id}` has the details")
+    format!("`weftctl connection explain {id}` has the details")
 }
 
 fn see_peer(name: &str) -> String {
@@ -261,7 +261,7 @@ mod tests {
         assert_eq!(
             report_of("connect", status),
             "error: no\\n\\u{1b}[2J\nhint: the listener's owner decides who connects; \
-             `weftctl connection get c7` has the details\n"
+             `weftctl connection explain c7` has the details\n"
         );
     }
 

@@ -6,6 +6,7 @@ mod config;
 mod daemon;
 mod dataplane;
 mod events;
+mod explain;
 mod flags;
 mod grpc;
 mod health;

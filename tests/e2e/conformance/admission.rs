@@ -3,7 +3,7 @@
 use tonic::{Code, Status};
 
 use super::*;
-use crate::harness::{bad_field, error_metadata, error_reason};
+use crate::harness::{attempt_id, bad_field, error_metadata, error_reason};
 
 fn steps(connection: &Connection) -> Vec<SetupStepKind> {
     assert!(connection.setup_steps.iter().all(|step| step.duration.is_some()));
@@ -87,6 +87,11 @@ pub(super) async fn a_request_waits_for_its_decision_and_sends_wait_with_it(tran
     assert_eq!(request.client_address, pair.client.connection(&near).await.unwrap().local_address);
     assert_eq!(request.expire_time.unwrap().seconds - request.create_time.unwrap().seconds, 30);
 
+    let waiting = pair.client.explain(&near).await.unwrap();
+    let running = waiting.stages.last().unwrap();
+    assert_eq!((running.label.as_str(), running.outcome()), (REQUEST, StageOutcome::Running));
+    assert!(waiting.verdict.unwrap().next_step.contains("weftctl request list"));
+
     let mut sends = Vec::new();
     for tag in 1..=3 {
         let (client, id) = (pair.client.clone(), near.clone());
@@ -129,6 +134,8 @@ pub(super) async fn a_reason_is_refused_when_too_long_and_otherwise_read_back_ex
             (end.cause(), end.reject_cause(), end.reject_reason.as_str()),
             (EndCause::Rejected, RejectCause::Operator, reason)
         );
+        let verdict = pair.client.assert_explains(&near, "Rejected by the operator", REQUEST).await;
+        assert!(verdict.detail.contains(reason), "{verdict:?}");
     }
 
     let transport = if pair.is_verbs() { "verbs" } else { "sockets" };
@@ -160,16 +167,19 @@ pub(super) async fn the_policy_and_the_allow_list_change_live(transport: Transpo
         ),
         ("POLICY", "cordoned")
     );
+    pair.client.assert_explains(&attempt_id(&refused), "Rejected by policy", REQUEST).await;
 
     let allow = |networks: &[&str]| Listener {
         allowed_networks: networks.iter().map(|&network| network.into()).collect(),
         ..pair.listener(Policy::Accept)
     };
     pair.server.update(allow(&["198.51.100.0/24"]), &["policy", "allowed_networks"]).await.unwrap();
-    assert_eq!(
-        reject_cause(&pair.client.connect(target.clone()).await.unwrap_err()),
-        "NOT_ALLOWED"
-    );
+    let barred = pair.client.connect(target.clone()).await.unwrap_err();
+    assert_eq!(reject_cause(&barred), "NOT_ALLOWED");
+    let barred = attempt_id(&barred);
+    let verdict = pair.client.assert_explains(&barred, "Not on the allow-list", REQUEST).await;
+    let client = if pair.is_verbs() { peer::THERE } else { "127.0.0.1" };
+    assert!(verdict.detail.contains(&format!("have {client} on")), "{verdict:?}");
     pair.server.update(allow(&["127.0.0.0/8", peer::THERE]), &["allowed_networks"]).await.unwrap();
     pair.client.connect(target).await.unwrap();
 
@@ -190,7 +200,9 @@ pub(super) async fn a_client_can_tell_why_it_got_no_connection(transport: Transp
     let mut target = pair
         .listen(Listener { decision_timeout: millis(1), ..pair.listener(Policy::Manual) })
         .await;
-    assert_eq!(reject_cause(&pair.client.connect(target.clone()).await.unwrap_err()), "EXPIRED");
+    let expired = pair.client.connect(target.clone()).await.unwrap_err();
+    assert_eq!(reject_cause(&expired), "EXPIRED");
+    pair.client.assert_explains(&attempt_id(&expired), "The decision expired", REQUEST).await;
 
     // With a decision pending, the other transport must not be tried.
     pair.server.update(pair.listener(Policy::Manual), &["decision_timeout"]).await.unwrap();
@@ -208,6 +220,7 @@ pub(super) async fn a_client_can_tell_why_it_got_no_connection(transport: Transp
         (attempt.transport(), steps(&attempt).pop()),
         (transport, Some(SetupStepKind::Request))
     );
+    pair.client.assert_explains(&attempt.id, "No answer in time", REQUEST).await;
     let counters = pair.server.counters(NAME, |counters| counters.abandoned == 1).await;
     assert_eq!((counters.received, counters.expired), (2, 1));
 
@@ -222,6 +235,8 @@ pub(super) async fn a_client_can_tell_why_it_got_no_connection(transport: Transp
         (absent.code(), error_reason(&absent).as_str()),
         (Code::Unavailable, "NOBODY_LISTENING")
     );
+    let stage = if pair.is_verbs() { REQUEST } else { "TCP connect" };
+    pair.client.assert_explains(&attempt_id(&absent), "Nobody is listening", stage).await;
 }
 
 pub(super) async fn a_reject_that_loses_a_race_is_told_who_won(transport: Transport) {

@@ -70,6 +70,7 @@ pub(super) async fn a_killed_peer_fails_what_waits_on_it(transport: Transport) {
     let (waiting, ()) = tokio::join!(pair.server.receive(&far), async { drop(process) });
     assert_eq!(error_reason(&waiting.unwrap_err()), "PEER_LOST");
     assert_eq!(pair.server.connection(&far).await.unwrap().state(), ConnectionState::Failed);
+    pair.server.assert_explains(&far, "The peer went away", "open").await;
     assert_eq!(pair.daemon.event(|event| event.kind == "connection.failed").await.subject, far);
     pair.server.delete(NAME).await.unwrap();
     pair.server_holds_nothing().await;
@@ -143,5 +144,11 @@ pub(super) async fn sigterm_rejects_requests_and_closes_connections(transport: T
     assert_eq!(
         (remembered.state(), remembered.counters.unwrap().bytes_sent),
         (ConnectionState::Closed, 10)
+    );
+    let stages = pair.daemon.api().explain(&far).await.unwrap().stages;
+    assert!(stages.iter().all(|stage| stage.outcome() == StageOutcome::Done), "{stages:?}");
+    assert_eq!(
+        Vec::from_iter(stages.into_iter().map(|stage| stage.label)),
+        ["wait for a decision", "wire-up", "open", "close"]
     );
 }

@@ -69,6 +69,8 @@ suite! {
 }
 
 const NAME: &str = "under-test";
+/// The stage in which a client hears a listener's answer.
+const REQUEST: &str = "request and decision";
 
 /// A server on this host, and a client that reaches it over one transport.
 pub(crate) struct Pair {

@@ -3,6 +3,7 @@
 mod api;
 mod collector;
 mod daemon;
+mod explain;
 mod http;
 mod messaging;
 pub(crate) mod peer;
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 pub(crate) use api::{Api, Loan, millis};
 pub(crate) use collector::{Collector, attribute};
 pub(crate) use daemon::{Builder, Daemon};
+pub(crate) use explain::attempt_id;
 pub(crate) use http::Metrics;
 pub(crate) use messaging::noise;
 pub(crate) use program::{Finished, binary, command, run};

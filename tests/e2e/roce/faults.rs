@@ -65,6 +65,9 @@ async fn a_client_falls_back_to_sockets_and_says_why() {
     let attempt =
         pair.client.connection(&error_metadata(&failed, "connection_id").unwrap()).await.unwrap();
     assert_eq!(attempt.fallbacks[0].cause(), EndCause::Unreachable);
+    pair.client.assert_explains(&attempt.id, "Unreachable", "TCP connect").await;
+    let over_verbs = pair.client.explain(&attempt.id).await.unwrap().remarks.remove(0);
+    assert!(over_verbs.detail.contains("could not be reached over verbs"), "{over_verbs:?}");
 }
 
 #[tokio::test]
@@ -189,6 +192,8 @@ async fn a_listener_outlives_its_device_and_its_address() {
     // The removal waits for every process to let go of the device.
     here("rdma link del rxe0").await;
     assert_eq!(api.end(&victim).await.cause(), EndCause::DeviceRemoved);
+    let verdict = api.assert_explains(&victim, "The RDMA device was removed", "open").await;
+    assert!(verdict.detail.contains("rxe0:1"), "{verdict:?}");
     assert_eq!(bindings(api, "main", [Lost, Bound]).await.state(), ListenerState::Degraded);
     assert_eq!(pair.daemon.event(|event| event.kind == "listener.degraded").await.subject, "main");
     assert_echoes(&pair.client, target(&address, Transport::Sockets)).await;

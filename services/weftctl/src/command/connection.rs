@@ -11,7 +11,7 @@ use crate::{
     error::{Error, Result},
     output::Output,
     parse::{self, Direction, Protocol, State, Transport},
-    render::connection as render,
+    render::{connection as render, explain::explanation},
 };
 
 /// Well over the time that the daemon gives a connection to send what is queued.
@@ -64,18 +64,24 @@ pub(super) struct Origin {
     pub(super) traffic_class: Option<u8>,
 }
 
-/// List, inspect and close connections
+/// List, inspect, explain and close connections
 #[derive(Debug, clap::Subcommand)]
 #[command(after_help = "\
 Examples:
   weftctl connection list --state failed --limit 20
-  weftctl connection get 3-17")]
+  weftctl connection explain 3-17")]
 pub(super) enum Command {
     List(List),
     /// Show a connection: its transport, counters and set-up times, and why it ended
     #[command(after_help = "Examples:\n  weftctl connection get 3-17")]
     Get {
         /// The connection's id
+        id: String,
+    },
+    /// Say where a connection's time went, why it failed or was slow, and what to do next
+    #[command(after_help = "Examples:\n  weftctl connection explain 3-17")]
+    Explain {
+        /// The connection's id, which a failed `connect` prints too
         id: String,
     },
     /// Send what is queued, then close; fails unless the connection ends cleanly, with nothing unsent
@@ -152,6 +158,10 @@ impl Command {
                 let request = v1::GetConnectionRequest { id };
                 let response = answer(client.get_connection(request)).await?;
                 output.show(&response, |response| render::details(response.connection.as_ref()))
+            }
+            Self::Explain { id } => {
+                let request = v1::ExplainConnectionRequest { id };
+                output.show(&answer(client.explain_connection(request)).await?, explanation)
             }
             Self::Close { id, force } => {
                 let request = v1::CloseConnectionRequest { id, force };

@@ -48,6 +48,16 @@ pub(super) fn unknown_connection(id: Id) -> Status {
     )
 }
 
+/// For someone who asks after a connection's fate, and so needs to know what leaves no record.
+pub(crate) fn unrecorded_connection(id: Id) -> Status {
+    let message = format_args!(
+        "there is no record of a connection {id}. There is none of a request that a listener did \
+         not accept (see the events, or ask its client), of a connection that was open when weftd \
+         was killed, or of one beyond history.max_connections"
+    );
+    failure(Code::NotFound, "CONNECTION_NOT_FOUND", message, &[])
+}
+
 pub(crate) fn reused_request_id(made: impl Display) -> Status {
     invalid("request_id", format_args!("was already used, with other arguments, for {made}"))
 }

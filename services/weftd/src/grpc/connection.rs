@@ -4,12 +4,12 @@ use std::{
     collections::{BTreeMap, HashMap, VecDeque},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     sync::Arc,
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use parking_lot::Mutex;
 use prost::Message;
-use tonic::{Request, Response, Status};
+use tonic::{Code, Request, Response, Status};
 use weft::{ConnectOptions, ConnectionFilter, ConnectionInfo, Id};
 use weft_proto::v1::{
     connection_service_server::{ConnectionService, ConnectionServiceServer},
@@ -19,7 +19,10 @@ use weft_proto::v1::{
 use super::{
     address, error::invalid, observe::trace_context, page::Page, time::duration_from_proto,
 };
-use crate::dataplane::{Dataplane, Found, convert, parse, source, status};
+use crate::{
+    dataplane::{Dataplane, Found, convert, parse, source, status},
+    explain::explain,
+};
 
 const REMEMBERED_REQUEST_IDS: usize = 4096;
 
@@ -114,6 +117,19 @@ impl ConnectionService for Connections {
         let found =
             self.dataplane.with_connection(id, async |connection| Ok(connection.info())).await?;
         Ok(Response::new(GetConnectionResponse { connection: Some(describe(found)) }))
+    }
+
+    async fn explain_connection(
+        &self,
+        request: Request<ExplainConnectionRequest>,
+    ) -> Result<Response<ExplainConnectionResponse>, Status> {
+        let id = parse::id("id", &request.into_inner().id)?;
+        let found = self.dataplane.with_connection(id, async |connection| Ok(connection.info()));
+        let found = found.await.map_err(|status| match status.code() {
+            Code::NotFound => status::unrecorded_connection(id),
+            _ => status,
+        })?;
+        Ok(Response::new(explain(describe(found), SystemTime::now())))
     }
 
     async fn list_connections(

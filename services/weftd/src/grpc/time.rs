@@ -36,6 +36,17 @@ pub(crate) fn duration_to_proto(duration: Duration) -> pbjson_types::Duration {
     }
 }
 
+/// For the daemon's own durations. One that is unset or negative is zero.
+pub(crate) fn own_duration(duration: Option<pbjson_types::Duration>) -> Duration {
+    duration.and_then(|duration| duration.try_into().ok()).unwrap_or_default()
+}
+
+/// For the daemon's own timestamps.
+pub(crate) fn own_time(time: Option<pbjson_types::Timestamp>) -> Option<SystemTime> {
+    let pbjson_types::Timestamp { seconds, nanos } = time?;
+    UNIX_EPOCH.checked_add(own_duration(Some(pbjson_types::Duration { seconds, nanos })))
+}
+
 pub(crate) fn timestamp(time: SystemTime) -> pbjson_types::Timestamp {
     let since_epoch = duration_to_proto(time.duration_since(UNIX_EPOCH).unwrap_or_default());
     pbjson_types::Timestamp { seconds: since_epoch.seconds, nanos: since_epoch.nanos }
