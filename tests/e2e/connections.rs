@@ -1,13 +1,11 @@
 //! ConnectionService, where the transport makes no difference.
 
-use tonic::{Code, Request};
+use tonic::Code;
 use weft_proto::v1::*;
 
 use crate::{
     conformance::{Pair, noise},
-    harness::{
-        Collector, Daemon, attribute, bad_field, error_metadata, error_reason, eventually, millis,
-    },
+    harness::{Daemon, attempt_id, bad_field, error_metadata, error_reason, millis},
 };
 
 #[tokio::test]
@@ -103,7 +101,7 @@ async fn an_unreachable_host_is_explained_the_same_after_a_restart() {
         timeout: millis(50),
         ..Default::default()
     };
-    let id = crate::harness::attempt_id(&daemon.api().connect(target).await.unwrap_err());
+    let id = attempt_id(&daemon.api().connect(target).await.unwrap_err());
     daemon.api().assert_explains(&id, "Unreachable", "TCP connect").await;
     let before = daemon.api().explain(&id).await.unwrap();
 
@@ -211,60 +209,4 @@ async fn an_accept_at_the_limit_leaves_its_request_waiting() {
     pair.server.close(&first.id, true).await.unwrap();
     pair.server.accept(&second.id).await.unwrap();
     pair.server.established(&second.id).await;
-}
-
-#[tokio::test]
-async fn both_daemons_trace_a_set_up_under_the_call_that_asked_for_it() {
-    let collector = Collector::start().await;
-    let start = || Daemon::builder().args(["--otlp", &collector.url]).start();
-    let (server, client) = tokio::join!(start(), start());
-    let listener =
-        Listener { name: "traced".into(), address: "127.0.0.1:0".into(), ..Default::default() };
-    let address = server.api().listen(listener.clone()).await.unwrap().address;
-    let target = CreateConnectionRequest {
-        address,
-        transports: vec![Transport::Sockets.into()],
-        ..Default::default()
-    };
-    let traced = async |trace: u8| {
-        let mut request = Request::new(target.clone());
-        let parent = format!("00-{}-0102030405060708-01", format!("{trace:02x}").repeat(16));
-        request.metadata_mut().insert("traceparent", parent.parse().unwrap());
-        let _ = client.connections().create_connection(request).await;
-        let named = async |name: &str| {
-            collector.span(|span| span.trace_id == [trace; 16] && span.name.ends_with(name)).await
-        };
-        let (call, connect, admit) = (
-            named("CreateConnection").await,
-            named("weft.connect").await,
-            named("weft.admit").await,
-        );
-        assert_eq!(
-            (&connect.parent_span_id, &admit.parent_span_id),
-            (&call.span_id, &call.span_id)
-        );
-        (connect, admit)
-    };
-
-    let (connect, admit) = traced(1).await;
-    assert_eq!(attribute(&admit.attributes, "weft.listener").unwrap(), "traced");
-    let steps = eventually("the steps", async || {
-        let children =
-            collector.spans().into_iter().filter(|span| span.parent_span_id == connect.span_id);
-        Some(children.map(|span| span.name).collect::<Vec<_>>()).filter(|steps| steps.len() == 3)
-    });
-    assert_eq!(steps.await, ["tcp_connect", "request", "wire_up"]);
-
-    server
-        .api()
-        .update(
-            Listener { policy: Policy::Reject.into(), reject_reason: "shut".into(), ..listener },
-            &[],
-        )
-        .await
-        .unwrap();
-    let (connect, admit) = traced(2).await;
-    assert!(
-        [connect, admit].into_iter().all(|span| span.status.unwrap().message.ends_with("shut"))
-    );
 }

@@ -20,6 +20,7 @@ mod roce;
 mod sa;
 mod shutdown;
 mod telemetry;
+mod traces;
 mod transfers;
 
 #[tokio::test]

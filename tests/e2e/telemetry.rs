@@ -12,17 +12,9 @@ use tonic_reflection::pb::v1::{
 };
 use weft_proto::v1::{GetNodeRequest, ListEventsRequest, WatchEventsRequest};
 
-use crate::harness::{Collector, Daemon, attribute, eventually};
+use crate::harness::{Collector, Daemon, attribute, eventually, traced};
 
 const CALLS: &str = "weft_grpc_requests_total";
-
-/// A request from the span `0202..` of the trace whose id repeats the byte `trace`.
-fn traced<T>(message: T, trace: u8, flags: &str) -> Request<T> {
-    let header = format!("00-{}-{}-{flags}", format!("{trace:02x}").repeat(16), "02".repeat(8));
-    let mut request = Request::new(message);
-    request.metadata_mut().insert("traceparent", header.parse().unwrap());
-    request
-}
 
 /// Sends a reflection request to any path. Both versions of reflection have the same messages.
 async fn reflect(

@@ -11,7 +11,7 @@ use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 use weft_protocol::{
     stream::{StreamProtocol, Streams},
     ud::{
-        Engine, PeerState,
+        Engine, Heading, PeerState,
         simulation::{Network, address, name},
     },
 };
@@ -37,8 +37,9 @@ fn star(others: usize, ports: u8) -> Network {
 }
 
 fn send(network: &mut Network, from: usize, to: usize, data: &Bytes) {
-    let send =
-        |engine: &mut Engine, now| engine.send(now, &name(to), (0, 0), vec![data.clone()], MINUTE);
+    let send = |engine: &mut Engine, now| {
+        engine.send(now, &name(to), Heading::new(0, 0), vec![data.clone()], MINUTE)
+    };
     network.call(from, send).expect("room in the outbox");
 }
 

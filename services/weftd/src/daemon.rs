@@ -80,7 +80,7 @@ pub(crate) async fn run(
         None => None,
     };
 
-    let (tracer, span_exporter) = Tracer::start(&settings, &metrics)?;
+    let (tracer, span_exporter) = Tracer::start(live_settings.clone(), &metrics)?;
     let store = Store::open(live_settings.clone(), metrics.clone()).await?;
     let (events, event_writer) = Events::start(store.clone(), metrics.clone());
     let directory = acm::Directory::new(acm_files);
@@ -120,7 +120,7 @@ pub(crate) async fn run(
     let routes = Routes::new(node)
         .add_service(grpc::bench::service(daemon.clone(), dataplane.clone()))
         .add_service(grpc::listener::service(daemon.clone(), dataplane.clone()))
-        .add_service(grpc::connection::service(dataplane.clone()))
+        .add_service(grpc::connection::service(dataplane.clone(), daemon.tracer.clone()))
         .add_service(grpc::transfer::service(daemon.clone(), dataplane, uploads.clone()))
         .add_service(grpc::messaging::service(daemon.clone(), messaging.clone(), uploads))
         .add_service(grpc::sa::service(daemon.clone(), sa));

@@ -27,7 +27,7 @@ use std::{
 };
 
 use clap::Parser;
-use telemetry::logs::Log;
+use telemetry::logs::{Log, LogFormat};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -57,9 +57,14 @@ fn main() -> ExitCode {
         Ok(log) => log,
         Err(error) => return fail(io::stderr(), FAILED_TO_START, format!("cannot log: {error}")),
     };
+    let logs_json = settings.log_format.value == LogFormat::Json;
     let daemon = daemon::run(sources, settings, acm_files, acm_clients, log.clone());
     let status = match process::block_on(daemon) {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if logs_json && tracing::dispatcher::has_been_set() => {
+            tracing::error!("{}", text::Escaped(&format!("{error:#}")));
+            FAILED_TO_START.into()
+        }
         Err(error) => fail(log.clone(), FAILED_TO_START, format!("{error:#}")),
     };
     log.finish();

@@ -16,19 +16,25 @@ use tonic::{Request, Response, Status, transport::Server};
 
 use super::eventually;
 
-/// Serves on loopback until the test ends.
+/// Serves until the test ends.
 #[derive(Clone)]
 pub(crate) struct Collector {
     /// The value for `--otlp`.
     pub(crate) url: String,
+    /// The latest value of the header `tenant`.
+    pub(crate) tenant: Arc<Mutex<String>>,
     received: Arc<Mutex<Vec<ResourceSpans>>>,
 }
 
 impl Collector {
     pub(crate) async fn start() -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        Self::start_on("127.0.0.1").await
+    }
+
+    pub(crate) async fn start_on(host: &str) -> Self {
+        let listener = TcpListener::bind((host, 0)).await.unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let collector = Self { url, received: Arc::default() };
+        let collector = Self { url, tenant: Arc::default(), received: Arc::default() };
         let service = TraceServiceServer::new(collector.clone());
         tokio::spawn(
             Server::builder().serve_with_incoming(service, TcpListenerStream::new(listener)),
@@ -48,6 +54,32 @@ impl Collector {
         eventually("a span", async || self.spans().into_iter().find(&wanted)).await
     }
 
+    /// Waits for the span of the trace whose id repeats the byte `trace`, whose name ends so.
+    pub(crate) async fn named(&self, trace: u8, name: &str) -> Span {
+        self.span(|span| span.trace_id == [trace; 16] && span.name.ends_with(name)).await
+    }
+
+    /// Waits for these spans of a trace that [`traced`] began, each with its node's name, and
+    /// requires each to be the child of the one before it.
+    pub(crate) async fn assert_chain(&self, trace: u8, chain: &[(&str, &str)]) -> Span {
+        let mut parent = Span { span_id: vec![2; 8], ..Span::default() };
+        for (node, name) in chain {
+            let span = self.named(trace, name).await;
+            assert_eq!(span.parent_span_id, parent.span_id, "{span:#?} under {parent:#?}");
+            assert_eq!(self.node_of(&span).as_deref(), Some(*node), "{span:#?}");
+            parent = span;
+        }
+        parent
+    }
+
+    fn node_of(&self, span: &Span) -> Option<String> {
+        let has_it = |batch: &&ResourceSpans| {
+            batch.scope_spans.iter().any(|scope| scope.spans.contains(span))
+        };
+        let received = self.received.lock().unwrap();
+        attribute(&received.iter().find(has_it)?.resource.as_ref()?.attributes, "host.name")
+    }
+
     /// The attributes of the first spans' sender.
     pub(crate) fn resource(&self) -> Vec<KeyValue> {
         self.received.lock().unwrap()[0].resource.clone().unwrap().attributes
@@ -60,9 +92,20 @@ impl TraceService for Collector {
         &self,
         request: Request<ExportTraceServiceRequest>,
     ) -> Result<Response<ExportTraceServiceResponse>, Status> {
+        if let Some(tenant) = request.metadata().get("tenant") {
+            *self.tenant.lock().unwrap() = tenant.to_str().unwrap().into();
+        }
         self.received.lock().unwrap().extend(request.into_inner().resource_spans);
         Ok(Response::new(ExportTraceServiceResponse::default()))
     }
+}
+
+/// A request from the span `0202..` of the trace whose id repeats the byte `trace`.
+pub(crate) fn traced<T>(message: T, trace: u8, flags: &str) -> Request<T> {
+    let header = format!("00-{}-{}-{flags}", format!("{trace:02x}").repeat(16), "02".repeat(8));
+    let mut request = Request::new(message);
+    request.metadata_mut().insert("traceparent", header.parse().unwrap());
+    request
 }
 
 /// The value of an attribute, as text.

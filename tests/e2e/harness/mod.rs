@@ -14,7 +14,7 @@ mod sysfs;
 use std::time::{Duration, Instant};
 
 pub(crate) use api::{Api, Loan, millis};
-pub(crate) use collector::{Collector, attribute};
+pub(crate) use collector::{Collector, attribute, traced};
 pub(crate) use daemon::{Builder, Daemon};
 pub(crate) use explain::attempt_id;
 pub(crate) use http::Metrics;

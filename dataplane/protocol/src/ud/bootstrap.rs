@@ -26,6 +26,8 @@ const UDP: u8 = 1;
 const ROCE: u8 = 2;
 const INFINIBAND: u8 = 3;
 
+const FEATURE_TRACES: u8 = 1;
+
 const PROOF_LEN: usize = 32;
 
 pub(super) enum Said<'a> {
@@ -112,6 +114,8 @@ pub(super) struct Introduction<'a> {
     pub deaf_for: Duration,
     pub listen: SocketAddr,
     pub rails: Box<[RemoteRail]>,
+    /// Whether it knows the TRACE frame, which would end the session of a node that does not.
+    pub takes_traces: bool,
 }
 
 impl<'a> Introduction<'a> {
@@ -134,6 +138,7 @@ impl<'a> Introduction<'a> {
         put_socket_address(out, self.listen);
         out.put_u8(self.rails.len() as u8);
         self.rails.iter().for_each(|rail| put_field(out, |out| put_rail(out, rail)));
+        out.put_u8(if self.takes_traces { FEATURE_TRACES } else { 0 });
         let proof = key.map(|key| key.derive(&terms.transcript(from_caller, &out[start..])));
         out.put_slice(&proof.unwrap_or_default());
     }
@@ -153,7 +158,8 @@ impl<'a> Introduction<'a> {
             fields.into_iter().filter_map(|field| rail(field, seen_at)).take(MAX_RAILS).collect();
         let partner = (partner != Nonce::default()).then_some(partner);
         let deaf_for = Duration::from_millis(deaf_ms.into());
-        Some(Self { name, to, epoch, nonce, partner, slot, deaf_for, listen, rails })
+        let takes_traces = bytes.try_get_u8().is_ok_and(|features| features & FEATURE_TRACES != 0);
+        Some(Self { name, to, epoch, nonce, partner, slot, deaf_for, listen, rails, takes_traces })
     }
 }
 

@@ -2,8 +2,11 @@
 
 use bytes::{Buf, BufMut};
 
-/// A REQUEST's.
-pub(super) const MAX_HEADER_LEN: usize = 21;
+use crate::TraceContext;
+
+pub(super) const REQUEST_LEN: usize = 21;
+/// The longest of any frame, less its data.
+const TRACE_LEN: usize = 30;
 
 const REQUEST: u8 = 1;
 const EAGER_REQUEST: u8 = 2;
@@ -14,6 +17,9 @@ const DATA_OK: u8 = 6;
 const CANCEL: u8 = 7;
 const DROPPED: u8 = 8;
 const KEEPALIVE: u8 = 9;
+const TRACE: u8 = 10;
+
+const FLAG_SAMPLED: u8 = 1;
 
 /// How a peer broke the protocol.
 pub(super) type Violation = &'static str;
@@ -58,6 +64,11 @@ pub(super) enum Frame {
     },
     /// Needs an acknowledgement, and does nothing else.
     Keepalive,
+    /// The span that sends the message which is announced next. Only for a peer that takes it.
+    Trace {
+        number: u32,
+        trace: TraceContext,
+    },
 }
 
 impl Frame {
@@ -72,6 +83,7 @@ impl Frame {
             Self::Cancel { number } => (CANCEL, number),
             Self::Dropped { number } => (DROPPED, number),
             Self::Keepalive => (KEEPALIVE, 0),
+            Self::Trace { number, .. } => (TRACE, number),
         };
         out.put_u8(kind);
         out.put_u32(number);
@@ -82,13 +94,19 @@ impl Frame {
                 out.put_u32(envelope.length);
             }
             Self::Fragment { length, .. } => out.put_u32(length),
+            Self::Trace { trace, .. } => {
+                out.put_slice(&trace.trace_id);
+                out.put_slice(&trace.span_id);
+                out.put_u8(if trace.sampled { FLAG_SAMPLED } else { 0 });
+            }
             _ => {}
         }
     }
 
     fn header_len(kind: u8) -> usize {
         match kind {
-            REQUEST | EAGER_REQUEST => MAX_HEADER_LEN,
+            REQUEST | EAGER_REQUEST => REQUEST_LEN,
+            TRACE => TRACE_LEN,
             FRAGMENT => 9,
             _ => 5,
         }
@@ -110,6 +128,12 @@ impl Frame {
             CANCEL => Self::Cancel { number },
             DROPPED => Self::Dropped { number },
             KEEPALIVE => Self::Keepalive,
+            TRACE => {
+                let trace_id = header.get_u128().to_be_bytes();
+                let span_id = header.get_u64().to_be_bytes();
+                let sampled = header.get_u8() & FLAG_SAMPLED != 0;
+                Self::Trace { number, trace: TraceContext { trace_id, span_id, sampled } }
+            }
             _ => return Err("it sent a frame of an unknown kind"),
         })
     }
@@ -124,7 +148,7 @@ pub(super) enum Item<'a> {
 /// Resumes at any byte, since packets end anywhere.
 #[derive(Default)]
 pub(super) struct Parser {
-    header: [u8; MAX_HEADER_LEN],
+    header: [u8; TRACE_LEN],
     filled: u8,
     data_left: u32,
 }

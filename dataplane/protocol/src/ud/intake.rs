@@ -17,6 +17,7 @@ use super::{
     node::Node,
     packet::FIRST_NUMBER,
 };
+use crate::TraceContext;
 
 /// How many messages may be between REQUEST and DATA_OK.
 pub(super) const MAX_OPEN: usize = 128;
@@ -31,6 +32,7 @@ enum Stage {
 
 struct Incoming {
     envelope: Envelope,
+    trace: Option<TraceContext>,
     stage: Stage,
     data: Vec<u8>,
 }
@@ -54,12 +56,14 @@ pub(super) struct Intake {
     in_line: bool,
     /// How many are admitted and not whole.
     arriving: usize,
+    /// That of the message which is announced next.
+    trace: Option<TraceContext>,
 }
 
 impl Intake {
     pub(super) fn new(peer: PeerId) -> Self {
-        let (open, judged, filling, in_line, arriving) = Default::default();
-        Self { peer, open, first: FIRST_NUMBER, judged, filling, in_line, arriving }
+        let (open, judged, filling, in_line, arriving, trace) = Default::default();
+        Self { peer, open, first: FIRST_NUMBER, judged, filling, in_line, arriving, trace }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -75,6 +79,18 @@ impl Intake {
         self.first
     }
 
+    pub(super) fn handle_trace(
+        &mut self,
+        number: u32,
+        trace: TraceContext,
+    ) -> Result<(), Violation> {
+        if number != self.number_of(self.open.len()) {
+            return Err("it sent a trace out of turn");
+        }
+        self.trace = Some(trace).filter(|_| trace.trace_id != [0; 16] && trace.span_id != [0; 8]);
+        Ok(())
+    }
+
     pub(super) fn handle_request(
         &mut self,
         node: &mut Node,
@@ -86,7 +102,12 @@ impl Intake {
         }
         let stage =
             if node.inbox.could_hold(envelope.length) { Stage::Waiting } else { Stage::Dropped };
-        self.open.push_back(Incoming { envelope, stage, data: Vec::new() });
+        self.open.push_back(Incoming {
+            envelope,
+            trace: self.trace.take(),
+            stage,
+            data: Vec::new(),
+        });
         self.admit(node, eager.then_some(number), out);
         let last = self.open.len() - 1;
         self.filling = (self.open[last].stage == Stage::Admitted { eager: true }).then_some(number);
@@ -154,7 +175,9 @@ impl Intake {
         let (mut count, mut last_delivered) = (0, None);
         let has_ended =
             |message: &mut Incoming| matches!(message.stage, Stage::Whole | Stage::Dropped);
-        while let Some(Incoming { envelope, stage, data }) = self.open.pop_front_if(has_ended) {
+        while let Some(Incoming { envelope, trace, stage, data }) =
+            self.open.pop_front_if(has_ended)
+        {
             let number = self.first;
             (self.first, self.judged) = (number.wrapping_add(1), self.judged.saturating_sub(1));
             if stage == Stage::Dropped {
@@ -167,8 +190,8 @@ impl Intake {
             }
             let Envelope { channel, tag, length } = envelope;
             let (origin, sequence) = (origin.clone(), number.wrapping_sub(FIRST_NUMBER));
-            node.inbox
-                .deliver(self.peer, Message { origin, channel, tag, sequence, data: data.into() });
+            let message = Message { origin, channel, tag, sequence, trace, data: data.into() };
+            node.inbox.deliver(self.peer, message);
             node.counters.messages_received += 1;
             node.counters.bytes_received += u64::from(length);
             node.events.push_back(Event::Arrived { channel, tag });

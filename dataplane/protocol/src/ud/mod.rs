@@ -43,8 +43,8 @@ pub use self::{
         Counters, PathState, PathStatus, PeerState, PeerStatus, SessionStatus, Status, Traffic,
     },
     types::{
-        Config, Delivery, Event, MAX_MESSAGE, MESSAGE_OVERHEAD, Message, PeerChange, PingId,
-        PingOptions, Pong, Route, SendId, Transmit, is_valid_name,
+        Config, Delivery, Event, Heading, MAX_MESSAGE, MESSAGE_OVERHEAD, Message, PeerChange,
+        PingId, PingOptions, Pong, Route, SendId, Transmit, is_valid_name,
     },
 };
 

@@ -7,12 +7,13 @@ use bytes::Bytes;
 use super::{
     Delivery, Event, Failure, MESSAGE_OVERHEAD, SendFailure, SendId, Stall,
     backlog::Backlog,
-    frame::{Envelope, Frame, MAX_HEADER_LEN, Violation},
+    frame::{Envelope, Frame, REQUEST_LEN, Violation},
     intake::MAX_OPEN,
     node::Node,
     packet::{FIRST_NUMBER, lead},
     rail::RailId,
 };
+use crate::TraceContext;
 
 /// An answer to the peer waits behind at most this much unsent data.
 const FRAGMENT_LEN: u32 = 32 << 10;
@@ -31,6 +32,7 @@ enum Stage {
 pub(super) struct Outgoing {
     id: SendId,
     envelope: Envelope,
+    trace: Option<TraceContext>,
     parts: Vec<Bytes>,
     /// The part that was written last, and its offset, so that a long list is walked only once.
     cursor: (usize, usize),
@@ -46,6 +48,7 @@ impl Outgoing {
     pub(super) fn new(
         id: SendId,
         envelope: Envelope,
+        trace: Option<TraceContext>,
         mut parts: Vec<Bytes>,
         deadline: Instant,
     ) -> Self {
@@ -56,6 +59,7 @@ impl Outgoing {
         Self {
             id,
             envelope,
+            trace,
             parts,
             cursor: (0, 0),
             deadline,
@@ -153,12 +157,21 @@ impl Outbox {
     }
 
     /// Writes one REQUEST, or one fragment. `capacity` is a packet's.
-    pub(super) fn write(&mut self, now: Instant, capacity: usize, out: &mut Backlog) {
+    pub(super) fn write(
+        &mut self,
+        now: Instant,
+        capacity: usize,
+        takes_traces: bool,
+        out: &mut Backlog,
+    ) {
         if self.open.len() < MAX_OPEN
             && let Some(mut message) = self.queued.pop_front()
         {
             let (number, envelope) = (self.number_of(self.open.len()), message.envelope);
-            let eager = MAX_HEADER_LEN + envelope.length as usize <= capacity;
+            let eager = REQUEST_LEN + envelope.length as usize <= capacity;
+            if let Some(trace) = message.trace.filter(|_| takes_traces) {
+                out.push_frame(Frame::Trace { number, trace });
+            }
             out.push_frame(Frame::Request { number, envelope, eager });
             if eager {
                 message.write(0, envelope.length as usize, out);

@@ -13,7 +13,7 @@ use super::{
     Failure, PathStatus, Refusal, SendFailure,
     rail::{RailAddress, RailId},
 };
-use crate::PortName;
+use crate::{PortName, TraceContext};
 
 /// The longest message.
 pub const MAX_MESSAGE: usize = 64 << 20;
@@ -75,6 +75,20 @@ pub struct SendId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PingId(pub(super) u64);
 
+/// What a sender says of a message, beside its data.
+#[derive(Clone, Copy, Debug)]
+pub struct Heading {
+    pub channel: u32,
+    pub tag: u64,
+    pub trace: Option<TraceContext>,
+}
+
+impl Heading {
+    pub fn new(channel: u32, tag: u64) -> Self {
+        Self { channel, tag, trace: None }
+    }
+}
+
 /// A message in the inbox.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -87,6 +101,8 @@ pub struct Message {
     pub tag: u64,
     /// Its place among that peer's messages on all channels, from 0 in each session. It wraps.
     pub sequence: u32,
+    /// The span that sent it.
+    pub trace: Option<TraceContext>,
     /// Its data, whole.
     pub data: Bytes,
 }

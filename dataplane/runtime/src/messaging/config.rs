@@ -3,7 +3,7 @@ use std::{net::SocketAddr, time::Duration};
 use weft_protocol::ud;
 
 use super::{Keyring, udp};
-use crate::{Address, Error, PortName};
+use crate::{Address, Error, PortName, TraceContext};
 
 /// How to start a [`Messenger`](super::Messenger).
 #[derive(Clone, Debug)]
@@ -114,10 +114,12 @@ pub struct SendOptions {
     pub tag: u64,
     /// How long delivery may take, first contact and waiting for room included: 30 s by default.
     pub timeout: Duration,
+    /// The span that sends it, for the receiver to continue.
+    pub trace: Option<TraceContext>,
 }
 
 impl Default for SendOptions {
     fn default() -> Self {
-        Self { channel: 0, tag: 0, timeout: Duration::from_secs(30) }
+        Self { channel: 0, tag: 0, timeout: Duration::from_secs(30), trace: None }
     }
 }

@@ -7,6 +7,7 @@ use std::{
 
 use bytes::Bytes;
 use tokio::sync::oneshot;
+use weft_protocol::ud::Heading;
 
 use super::{
     CallError, Claim, Config, Event, Failure, Keyring, Message, PeerStatus, PingOptions, Pong,
@@ -86,9 +87,10 @@ impl Messenger {
         options: SendOptions,
         parts: impl IntoIterator<Item = Bytes>,
     ) -> Result<Sending, CallError> {
-        let (parts, SendOptions { channel, tag, timeout }) = (parts.into_iter().collect(), options);
+        let SendOptions { channel, tag, timeout, trace } = options;
+        let (heading, parts) = (Heading { channel, tag, trace }, parts.into_iter().collect());
         let mut driver = self.change();
-        let id = driver.engine.send(Instant::now(), peer, (channel, tag), parts, timeout)?;
+        let id = driver.engine.send(Instant::now(), peer, heading, parts, timeout)?;
         let (caller, outcome) = oneshot::channel();
         driver.sends.insert(id, caller);
         Ok(Sending::new(self.clone(), id, outcome))

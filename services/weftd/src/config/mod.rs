@@ -3,7 +3,7 @@
 mod acm;
 mod file;
 mod keys;
-mod parse;
+pub(crate) mod parse;
 mod reload;
 pub(crate) mod settings;
 #[cfg(test)]

@@ -102,11 +102,11 @@ pub(super) fn path(input: &Input) -> Parsed<PathBuf> {
     path::absolute(input.text()?).map_err(|_| input.expected("a path"))
 }
 
-pub(super) fn boolean(input: &Input) -> Parsed<bool> {
+pub(crate) fn boolean(input: &Input) -> Parsed<bool> {
     one_of(&[("true", true), ("false", false)])(input)
 }
 
-pub(super) fn one_of<T: Copy>(choices: &[(&str, T)]) -> impl Fn(&Input) -> Parsed<T> {
+pub(crate) fn one_of<T: Copy>(choices: &[(&str, T)]) -> impl Fn(&Input) -> Parsed<T> {
     move |input| {
         let text = input.text()?;
         let choice = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
@@ -165,7 +165,7 @@ pub(super) fn ports(input: &Input) -> Parsed<Option<Vec<PortName>>> {
     }
 }
 
-pub(super) fn integer<T>(range: RangeInclusive<T>) -> impl Fn(&Input) -> Parsed<T>
+pub(crate) fn integer<T>(range: RangeInclusive<T>) -> impl Fn(&Input) -> Parsed<T>
 where
     T: FromStr + PartialOrd + Display,
 {
@@ -174,6 +174,11 @@ where
             input.expected(format_args!("a whole number from {} to {}", range.start(), range.end()))
         })
     }
+}
+
+pub(crate) fn ratio(input: &Input) -> Parsed<f64> {
+    let ratio = input.text()?.parse().ok().filter(|ratio| (0.0..=1.0).contains(ratio));
+    ratio.ok_or_else(|| input.expected("a number from 0 to 1"))
 }
 
 pub(super) fn duration(range: RangeInclusive<Duration>) -> impl Fn(&Input) -> Parsed<Duration> {
@@ -251,7 +256,7 @@ pub(super) fn grpc_addresses(input: &Input) -> Parsed<Vec<GrpcAddress>> {
     if addresses.is_empty() { Err("expected at least one address".into()) } else { Ok(addresses) }
 }
 
-pub(super) fn http_url(input: &Input) -> Parsed<String> {
+pub(crate) fn http_url(input: &Input) -> Parsed<String> {
     let text = input.text()?;
     match text.parse::<http::Uri>() {
         Ok(url)

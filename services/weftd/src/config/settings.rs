@@ -12,6 +12,7 @@ use super::{
     keys::{self, KeyFile},
     parse::{self, GrpcAddress, Input, KIB, TIB},
 };
+use crate::telemetry::logs::LogFormat;
 
 /// The bounds of the SA's settings, which also hold for overrides made through the API.
 pub(crate) const SA_DEPTH: RangeInclusive<u32> = 1..=1024;
@@ -41,6 +42,7 @@ const LOG_LEVELS: &[(&str, Level)] = &[
     ("debug", Level::DEBUG),
     ("trace", Level::TRACE),
 ];
+const LOG_FORMATS: &[(&str, LogFormat)] = &[("text", LogFormat::Text), ("json", LogFormat::Json)];
 const POLL_MODES: &[(&str, PollMode)] =
     &[("adaptive", PollMode::Adaptive), ("sleep", PollMode::Sleep), ("spin", PollMode::Spin)];
 
@@ -112,6 +114,9 @@ settings! {
     "grpc.allow_insecure_remote" => grpc_allow_insecure_remote: bool = "false", parse::boolean, OnRestart;
     "http.listen" => http_listen: Option<SocketAddr> = "127.0.0.1:9460", parse::or_off(parse::address), OnRestart;
     "otlp.endpoint" => otlp_endpoint: Option<String> = "off", parse::or_off(parse::http_url), OnRestart;
+    "otlp.sample_ratio" => otlp_sample_ratio: f64 = "1", parse::ratio, OnReload;
+    "otlp.follow_parent" => otlp_follow_parent: bool = "true", parse::boolean, OnReload;
+    "log.format" => log_format: LogFormat = "text", parse::one_of(LOG_FORMATS), OnRestart;
     "log.level" => log_level: Level = "info", parse::one_of(LOG_LEVELS), OnReload;
     "shutdown.timeout" => shutdown_timeout: Duration = "10s", parse::duration(SHUTDOWN_TIMEOUT), OnReload;
     "history.max_connections" => history_max_connections: u32 = "100000", parse::integer(HISTORY_ROWS), OnReload;

@@ -9,7 +9,7 @@ mod observer;
 pub(crate) mod parse;
 mod shutdown;
 pub(crate) mod source;
-mod spans;
+pub(crate) mod spans;
 pub(crate) mod status;
 
 use anyhow::Context;

@@ -1,6 +1,8 @@
 //! Turns the worker's events into the daemon's events, spans and history.
 
-use weft::{ConnectionInfo, Direction, Event, Id, ListenerInfo, Outcome, RejectCause};
+use weft::{
+    ConnectionInfo, Direction, Event, Id, ListenerInfo, Outcome, RejectCause, TraceContext,
+};
 
 use super::{
     convert::Twin,
@@ -10,12 +12,13 @@ use super::{
 use crate::{
     daemon::Daemon,
     events::{Events, Severity},
+    telemetry::context,
 };
 
 pub(super) async fn run(daemon: Daemon, mut feed: Feed, history: history::Writer) {
     while let Some(next) = feed.next().await {
         match next {
-            Ok(event) => handle(&daemon, &history, event),
+            Ok(event) => context::during(trace_of(&event), || handle(&daemon, &history, event)),
             Err(Gap { events, connections }) => {
                 history.count_missing(connections);
                 let message = format!(
@@ -25,6 +28,14 @@ pub(super) async fn run(daemon: Daemon, mut feed: Feed, history: history::Writer
                 daemon.events.record(Severity::Error, "history.dropped", "", message);
             }
         }
+    }
+}
+
+fn trace_of(event: &Event) -> Option<TraceContext> {
+    match event {
+        Event::RequestEnded { request, .. } => request.trace,
+        Event::ConnectionEnded(info) => info.trace,
+        _ => None,
     }
 }
 

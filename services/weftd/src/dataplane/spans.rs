@@ -1,9 +1,10 @@
-//! Spans for the set-up of connections. Both nodes' spans are children of the client's call.
+//! Spans for the set-up of connections: the call, `weft.connect` under that, and under that the
+//! server's `weft.admit`.
 
 use std::time::SystemTime;
 
 use opentelemetry::trace::SpanKind;
-use weft::{Address, ConnectionInfo, Direction, Id, Outcome, RequestInfo, Transport};
+use weft::{Address, ConnectionInfo, Direction, Id, Outcome, RequestInfo, TraceContext, Transport};
 
 use super::convert::Twin;
 use crate::telemetry::{Tracer, traces::Span};
@@ -11,11 +12,24 @@ use crate::telemetry::{Tracer, traces::Span};
 const CONNECT: &str = "weft.connect";
 const ADMIT: &str = "weft.admit";
 
+/// The span that a call's connect will have, or with tracing off, the call's caller.
+pub(crate) fn for_connect(tracer: &Tracer, call: Option<TraceContext>) -> Option<TraceContext> {
+    if tracer.is_on() { call.map(counterpart) } else { call }
+}
+
+/// A connect's span from its call's, and back. The call's id is random and makes one connect, so
+/// this is as good an id as any, and a connection need not keep both.
+fn counterpart(span: TraceContext) -> TraceContext {
+    TraceContext { span_id: span.span_id.map(|byte| !byte), ..span }
+}
+
 /// For a connection that has just been established, or has ended without that.
 pub(super) fn set_up(tracer: &Tracer, info: &ConnectionInfo) {
-    if !tracer.is_on() {
-        return;
-    }
+    let (name, kind, context, parent) = match info.direction {
+        Direction::Outgoing => (CONNECT, SpanKind::Client, info.trace, info.trace.map(counterpart)),
+        Direction::Incoming => (ADMIT, SpanKind::Server, tracer.reserve(info.trace), info.trace),
+    };
+    let Some(context) = context.filter(|context| context.sampled && tracer.is_on()) else { return };
     let mut steps = Vec::new();
     let mut time = info.created;
     for step in &info.steps {
@@ -24,10 +38,6 @@ pub(super) fn set_up(tracer: &Tracer, info: &ConnectionInfo) {
         time = span.end;
         steps.push(span);
     }
-    let (name, kind) = match info.direction {
-        Direction::Outgoing => (CONNECT, SpanKind::Client),
-        Direction::Incoming => (ADMIT, SpanKind::Server),
-    };
     let mut span = describe(
         Span { kind, children: steps, ..Span::new(name, info.created, time) },
         info.id,
@@ -44,7 +54,7 @@ pub(super) fn set_up(tracer: &Tracer, info: &ConnectionInfo) {
         span =
             Span { error: Some(end.to_string()), ..span.with("error.type", end.cause().label()) };
     }
-    tracer.emit(info.trace, span);
+    tracer.emit_reserved(context, parent, span);
 }
 
 /// For a request that did not become a connection.

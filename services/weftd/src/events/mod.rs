@@ -16,7 +16,7 @@ pub(crate) use weft_proto::v1::Severity;
 
 use crate::{
     store::Store,
-    telemetry::Metrics,
+    telemetry::{Metrics, context, logs},
     text::{Escaped, clip},
 };
 
@@ -34,6 +34,8 @@ pub(crate) struct Event {
     pub(crate) kind: Cow<'static, str>,
     pub(crate) subject: String,
     pub(crate) message: String,
+    /// For the log alone.
+    pub(crate) trace: Option<weft::TraceContext>,
 }
 
 impl Event {
@@ -50,17 +52,20 @@ impl Event {
             kind: kind.into(),
             subject: clip(subject.into(), MAX_SUBJECT_BYTES),
             message: clip(message.into(), MAX_MESSAGE_BYTES),
+            trace: context::current(),
         }
     }
 
     pub(crate) fn log(&self) {
         let (kind, message) = (tracing::field::display(&self.kind), Escaped(&self.message));
-        let subject =
-            (!self.subject.is_empty()).then_some(&self.subject).map(tracing::field::debug);
+        let subject = Some(self.subject.as_str()).filter(|subject| !subject.is_empty());
+        let (trace_id, span_id) = logs::ids(self.trace);
         match self.severity {
-            Severity::Error => tracing::error!(kind, subject, "{message}"),
-            Severity::Warning => tracing::warn!(kind, subject, "{message}"),
-            Severity::Info | Severity::Unspecified => tracing::info!(kind, subject, "{message}"),
+            Severity::Error => tracing::error!(kind, subject, trace_id, span_id, "{message}"),
+            Severity::Warning => tracing::warn!(kind, subject, trace_id, span_id, "{message}"),
+            Severity::Info | Severity::Unspecified => {
+                tracing::info!(kind, subject, trace_id, span_id, "{message}")
+            }
         }
     }
 }

@@ -20,19 +20,24 @@ use super::{
     address, error::invalid, observe::trace_context, page::Page, time::duration_from_proto,
 };
 use crate::{
-    dataplane::{Dataplane, Found, convert, parse, source, status},
+    dataplane::{Dataplane, Found, convert, parse, source, spans, status},
     explain::explain,
+    telemetry::Tracer,
 };
 
 const REMEMBERED_REQUEST_IDS: usize = 4096;
 
 pub(crate) struct Connections {
     dataplane: Dataplane,
+    tracer: Tracer,
     created: Arc<Mutex<Created>>,
 }
 
-pub(crate) fn service(dataplane: Dataplane) -> ConnectionServiceServer<Connections> {
-    ConnectionServiceServer::new(Connections { dataplane, created: Arc::default() })
+pub(crate) fn service(
+    dataplane: Dataplane,
+    tracer: Tracer,
+) -> ConnectionServiceServer<Connections> {
+    ConnectionServiceServer::new(Connections { dataplane, tracer, created: Arc::default() })
 }
 
 /// The connections that recent calls made, by their `request_id`.
@@ -84,7 +89,7 @@ impl ConnectionService for Connections {
         let trace = trace_context(&request);
         let request = request.into_inner();
         let mut options = connect_options(&request).await?;
-        options.trace = trace;
+        options.trace = spans::for_connect(&self.tracer, trace);
         let (arguments, created) = (digest(&request), self.created.clone());
         let request_id = parse::request_id(request.request_id)?;
         let create = self.dataplane.run(async move |node| {

@@ -27,7 +27,7 @@ use weft::TraceContext;
 use super::error;
 use crate::{
     daemon::Daemon,
-    telemetry::{Span, Tracer, metrics::durations},
+    telemetry::{Span, Tracer, context, logs, metrics::durations},
 };
 
 /// The names of the status codes, in the order of their numbers.
@@ -118,10 +118,11 @@ impl Service<http::Request<Body>> for Observer {
 
     fn call(&mut self, mut request: http::Request<Body>) -> Self::Future {
         let mut call = Call::begin(self.shared.clone(), &request);
-        if let Some(context) = call.context.or(call.caller) {
+        let trace = call.context.or(call.caller);
+        if let Some(context) = trace {
             request.extensions_mut().insert(context);
         }
-        let response = self.routes.call(request);
+        let response = context::within(trace, self.routes.call(request));
         async move {
             let response = response.await?;
             // A call that fails before its first response has its status in the headers.
@@ -172,9 +173,10 @@ impl Drop for Call {
         self.shared.in_flight.dec();
         self.shared.seconds.with_label_values(&[service, method]).observe(elapsed.as_secs_f64());
         self.shared.requests.with_label_values(&[service, method, code_name]).inc();
-        tracing::debug!(?elapsed, "{service}/{method} ended with {code_name}");
+        let (trace_id, span_id) = logs::ids(self.context.or(self.caller));
+        tracing::debug!(?elapsed, trace_id, span_id, "{service}/{method} ended with {code_name}");
 
-        if let Some(context) = self.context {
+        if let Some(context) = self.context.filter(|context| context.sampled) {
             let end = SystemTime::now();
             let mut span = Span::new(format!("{service}/{method}"), end - elapsed, end)
                 .with("rpc.system", "grpc")

@@ -1,11 +1,14 @@
-//! The spans of sends, pings and first contact.
+//! The spans of sends, receives, pings and first contact.
 
 use std::time::{Instant, SystemTime};
 
 use opentelemetry::{KeyValue, Value, trace::SpanKind};
 use tonic::Status;
 use tonic_types::StatusExt;
-use weft::{TraceContext, messaging::Route};
+use weft::{
+    TraceContext,
+    messaging::{Message, Route},
+};
 
 use super::convert::{route_labels, wall_time};
 use crate::{
@@ -21,6 +24,8 @@ pub(crate) struct CallSpan {
     tracer: Tracer,
     parent: Option<TraceContext>,
     /// `None` when tracing is off.
+    own: Option<TraceContext>,
+    /// `None` unless it is sampled.
     span: Option<Span>,
 }
 
@@ -31,11 +36,17 @@ impl CallSpan {
         name: &'static str,
         peer: &str,
     ) -> Self {
-        let span = tracer.is_on().then(|| Span {
+        let own = tracer.reserve(parent);
+        let span = own.filter(|own| own.sampled).map(|_| Span {
             error: Some("the call ended first".into()),
             ..outgoing(name, peer, SystemTime::now())
         });
-        Self { tracer: tracer.clone(), parent, span }
+        Self { tracer: tracer.clone(), parent, own, span }
+    }
+
+    /// The parent for the peer's spans: this one, or with tracing off, the call's caller.
+    pub(crate) fn context(&self) -> Option<TraceContext> {
+        self.own.or(self.parent)
     }
 
     pub(crate) fn add(&mut self, key: &'static str, value: impl Into<Value>) {
@@ -54,9 +65,32 @@ impl CallSpan {
 
 impl Drop for CallSpan {
     fn drop(&mut self) {
-        if let Some(span) = self.span.take() {
-            self.tracer.emit(self.parent, Span { end: SystemTime::now(), ..span });
+        if let Some((own, span)) = self.own.zip(self.span.take()) {
+            self.tracer.emit_reserved(own, self.parent, Span { end: SystemTime::now(), ..span });
         }
+    }
+}
+
+/// From handing a message to a client until it is consumed, in its sender's trace.
+pub(crate) struct ReceiveSpan(CallSpan);
+
+impl ReceiveSpan {
+    /// `None` for a message that came without a trace.
+    pub(crate) fn begin(tracer: &Tracer, message: &Message) -> Option<Self> {
+        let mut call =
+            CallSpan::begin(tracer, Some(message.trace?), "weft.receive", &message.origin);
+        call.add("weft.message.channel", i64::from(message.channel));
+        call.add("weft.message.length", message.data.len() as i64);
+        call.span.iter_mut().for_each(|span| span.kind = SpanKind::Consumer);
+        Some(Self(call))
+    }
+
+    pub(crate) fn context(&self) -> Option<TraceContext> {
+        self.0.context()
+    }
+
+    pub(crate) fn end(mut self) {
+        self.0.span.iter_mut().for_each(|span| span.error = None);
     }
 }
 

@@ -137,6 +137,7 @@ fn from_row(row: SqliteRow) -> sqlx::Result<StoredEvent> {
         kind: row.try_get::<String, _>("kind")?.into(),
         subject: row.try_get("subject")?,
         message: row.try_get("message")?,
+        trace: None,
     };
     Ok(StoredEvent { sequence: row.try_get("sequence")?, event })
 }

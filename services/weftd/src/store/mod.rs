@@ -33,7 +33,12 @@ use sqlx::{
 };
 use tokio::sync::{Mutex, watch};
 
-use crate::{VERSION, config::Settings, events::Event, telemetry::Metrics};
+use crate::{
+    VERSION,
+    config::Settings,
+    events::Event,
+    telemetry::{Metrics, context},
+};
 
 const FILE_NAME: &str = "weft.db";
 /// Each is a thread with a page cache. They are opened when first needed.
@@ -115,7 +120,7 @@ impl Store {
         if self.0.writer.is_closed() {
             return Err(StoreError::Closed.into());
         }
-        let work = work(Change(self.clone()));
+        let work = context::within(context::current(), work(Change(self.clone())));
         let task = tokio::spawn(async move {
             let _turn = turn;
             work.await

@@ -10,17 +10,32 @@ use std::{
     time::Duration,
 };
 
+use opentelemetry::{SpanId, TraceId};
 use parking_lot::{Condvar, Mutex};
 use prometheus::IntCounter;
 use tokio::sync::watch;
-use tracing::Level;
+use tracing::{Level, Value, field::display};
 use tracing_subscriber::{filter::Targets, fmt, prelude::*, reload};
+use weft::TraceContext;
 
 use crate::config::Settings;
 
 /// A few thousand lines.
 const MAX_QUEUED_BYTES: usize = 256 << 10;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LogFormat {
+    Text,
+    /// One object on each line.
+    Json,
+}
+
+/// The fields that join a line to its trace. Without a trace, they are left out.
+pub(crate) fn ids(trace: Option<TraceContext>) -> (Option<impl Value>, Option<impl Value>) {
+    let trace_id = trace.map(|trace| display(TraceId::from_bytes(trace.trace_id)));
+    (trace_id, trace.map(|trace| display(SpanId::from_bytes(trace.span_id))))
+}
 
 /// Each write is queued or dropped whole, and never waits. It is cheap to clone.
 #[derive(Clone)]
@@ -57,10 +72,13 @@ impl Log {
         let log = self.clone();
         let lines = fmt::layer()
             .with_writer(move || log.clone())
-            .with_ansi(colour)
             .with_target(false)
             // Those would go straight to standard error.
             .log_internal_errors(false);
+        let lines = match settings.borrow().log_format.value {
+            LogFormat::Text => lines.with_ansi(colour).boxed(),
+            LogFormat::Json => lines.with_ansi(false).json().flatten_event(true).boxed(),
+        };
         tracing_subscriber::registry().with(filter).with(lines).init();
 
         tokio::spawn(async move {

@@ -2,39 +2,19 @@
 //!
 //! The engines report what happened with its times, so a span is made whole, after the fact.
 
-use std::{
-    borrow::Cow,
-    mem,
-    time::{Duration, SystemTime},
-};
+use std::{borrow::Cow, sync::Arc, time::SystemTime};
 
-use anyhow::Context;
 use opentelemetry::{
     InstrumentationScope, KeyValue, SpanId, TraceFlags, TraceId, Value,
     trace::{SpanContext, SpanKind, Status, TraceState},
 };
-use opentelemetry_otlp::{SpanExporter, WithExportConfig};
-use opentelemetry_sdk::{
-    Resource,
-    trace::{IdGenerator, RandomIdGenerator, SpanData, SpanExporter as _},
-};
+use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator, SpanData};
 use prometheus::IntCounter;
-use tokio::{sync::mpsc, task::JoinHandle, time::timeout};
-use tokio_util::sync::CancellationToken;
+use tokio::sync::{mpsc, watch};
 use weft::TraceContext;
 
-use super::Metrics;
-use crate::{VERSION, config::Settings};
-
-/// Holds a launch storm's spans. It takes memory only as it fills.
-const MAX_QUEUED: usize = 32_768;
-/// Keeps a request well under the 4 MiB that collectors accept.
-const MAX_BATCH: usize = 1024;
-/// How long a span waits for others to share its request.
-const LINGER: Duration = Duration::from_millis(200);
-const EXPORT_TIMEOUT: Duration = Duration::from_secs(10);
-/// The most that a dead collector delays the daemon's exit.
-const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+use super::{Metrics, export::Exporter, sampling::Sampling, variables::Variables};
+use crate::config::Settings;
 
 /// Something that has finished, with the steps that it was made of.
 pub(crate) struct Span {
@@ -75,38 +55,20 @@ impl Span {
 #[derive(Clone)]
 pub(crate) struct Tracer {
     queue: Option<mpsc::Sender<SpanData>>,
+    sampling: Sampling,
     dropped: IntCounter,
 }
 
 impl Tracer {
     pub(crate) fn start(
-        settings: &Settings,
+        settings: watch::Receiver<Arc<Settings>>,
         metrics: &Metrics,
     ) -> anyhow::Result<(Self, Exporter)> {
         let help = "Spans lost because the collector was slow or could not be reached.";
         let dropped = metrics.register(IntCounter::new("weft_spans_dropped_total", help)?)?;
-        let finishing = CancellationToken::new();
-        let Some(endpoint) = &settings.otlp_endpoint.value else {
-            return Ok((Self { queue: None, dropped }, Exporter { task: None, finishing }));
-        };
-
-        let mut client = SpanExporter::builder()
-            .with_tonic()
-            .with_endpoint(endpoint)
-            .with_timeout(EXPORT_TIMEOUT)
-            .build()
-            .context("cannot set up the export of traces (see --otlp)")?;
-        let node = [
-            KeyValue::new("service.version", VERSION),
-            KeyValue::new("service.instance.id", settings.name.value.clone()),
-            KeyValue::new("host.name", settings.name.value.clone()),
-        ];
-        client.set_resource(
-            &Resource::builder().with_service_name("weftd").with_attributes(node).build(),
-        );
-        let (queue, spans) = mpsc::channel(MAX_QUEUED);
-        let task = tokio::spawn(export(client, spans, dropped.clone(), finishing.clone()));
-        Ok((Self { queue: Some(queue), dropped }, Exporter { task: Some(task), finishing }))
+        let (variables, at_start) = (Variables::of_process(), settings.borrow().clone());
+        let (queue, exporter) = Exporter::start(&at_start, &variables, dropped.clone())?;
+        Ok((Self { queue, sampling: Sampling::new(settings, &variables), dropped }, exporter))
     }
 
     /// Whether spans go anywhere. When they do not, there is no need to build them.
@@ -114,33 +76,34 @@ impl Tracer {
         self.queue.is_some()
     }
 
-    /// Sends `span` and its children, under `parent` or as a new trace.
+    /// Sends `span` and its children, under `parent` or as a new trace, if that is sampled.
     pub(crate) fn emit(&self, parent: Option<TraceContext>, span: Span) {
         if let Some(context) = self.reserve(parent) {
             self.emit_reserved(context, parent, span);
         }
     }
 
-    /// Names a span before it ends, so that others can have it as their parent. Gives `None` when
-    /// it would not be sent: tracing is off, or `parent` is not sampled.
+    /// Names a span before it ends, so that others can have it as their parent. One that is not
+    /// sampled has a name too, which tells other nodes to leave its trace out. `None` when tracing
+    /// is off.
     pub(crate) fn reserve(&self, parent: Option<TraceContext>) -> Option<TraceContext> {
-        let ids = RandomIdGenerator::default();
-        (self.is_on() && parent.is_none_or(|parent| parent.sampled)).then(|| TraceContext {
-            trace_id: parent
-                .map_or_else(|| ids.new_trace_id().to_bytes(), |parent| parent.trace_id),
-            span_id: ids.new_span_id().to_bytes(),
-            sampled: true,
+        self.is_on().then(|| {
+            let new_trace = || RandomIdGenerator::default().new_trace_id().to_bytes();
+            let trace_id = parent.map_or_else(new_trace, |parent| parent.trace_id);
+            let sampled = self.sampling.keeps(trace_id, parent.map(|parent| parent.sampled));
+            TraceContext { trace_id, span_id: new_span_id(), sampled }
         })
     }
 
-    /// Sends the span for which [`Tracer::reserve`] gave `context`.
+    /// Sends the span for which [`Tracer::reserve`] gave `context`, if it is sampled.
     pub(crate) fn emit_reserved(
         &self,
         context: TraceContext,
         parent: Option<TraceContext>,
         span: Span,
     ) {
-        let Some(queue) = &self.queue else { return };
+        let Some(queue) = self.queue.as_ref().filter(|_| context.sampled) else { return };
+        let is_entry = matches!(span.kind, SpanKind::Server | SpanKind::Consumer);
         let data = SpanData {
             span_context: SpanContext::new(
                 TraceId::from_bytes(context.trace_id),
@@ -150,7 +113,7 @@ impl Tracer {
                 TraceState::NONE,
             ),
             parent_span_id: parent.map_or(SpanId::INVALID, |p| SpanId::from_bytes(p.span_id)),
-            parent_span_is_remote: parent.is_some() && span.kind == SpanKind::Server,
+            parent_span_is_remote: parent.is_some() && is_entry,
             span_kind: span.kind,
             name: span.name,
             start_time: span.start,
@@ -166,72 +129,31 @@ impl Tracer {
             self.dropped.inc();
         }
         for child in span.children {
-            self.emit(Some(context), child);
+            let own = TraceContext { span_id: new_span_id(), ..context };
+            self.emit_reserved(own, Some(context), child);
         }
     }
 }
 
-/// The task that sends spans.
-pub(crate) struct Exporter {
-    task: Option<JoinHandle<()>>,
-    finishing: CancellationToken,
+fn new_span_id() -> [u8; 8] {
+    RandomIdGenerator::default().new_span_id().to_bytes()
 }
 
-impl Exporter {
-    /// Sends what is queued, if the collector takes it soon.
-    pub(crate) async fn finish(self) {
-        self.finishing.cancel();
-        if let Some(task) = self.task
-            && timeout(FLUSH_TIMEOUT, task).await.is_err()
-        {
-            tracing::warn!("the collector did not take the last spans in time");
-        }
-    }
-}
-
-/// Unlike the SDK's batch processor, this counts what it loses, and needs no thread or idle timer.
-async fn export(
-    client: SpanExporter,
-    mut spans: mpsc::Receiver<SpanData>,
-    dropped: IntCounter,
-    finishing: CancellationToken,
-) {
-    let mut failing = false;
-    loop {
-        let first = tokio::select! {
-            biased;
-            Some(first) = spans.recv() => first,
-            () = finishing.cancelled() => match spans.try_recv() {
-                Ok(first) => first,
-                Err(_) => return,
-            },
-        };
-        if spans.len() < MAX_BATCH {
-            let _ = timeout(LINGER, finishing.cancelled()).await;
-        }
-        let rest = std::iter::from_fn(|| spans.try_recv().ok());
-        let batch: Vec<SpanData> = [first].into_iter().chain(rest).take(MAX_BATCH).collect();
-        let count = batch.len() as u64;
-        match client.export(batch).await {
-            Ok(()) if mem::take(&mut failing) => tracing::info!("spans reach the collector again"),
-            Ok(()) => {}
-            Err(error) => {
-                dropped.inc_by(count);
-                if !mem::replace(&mut failing, true) {
-                    tracing::warn!(error = ?error.to_string(), "dropping spans until the collector takes them");
-                }
-            }
-        }
-    }
+/// As the W3C header has it.
+pub(crate) fn traceparent(context: TraceContext) -> String {
+    let (trace, span) =
+        (TraceId::from_bytes(context.trace_id), SpanId::from_bytes(context.span_id));
+    format!("00-{trace}-{span}-{:02x}", u8::from(context.sampled))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{super::sampling::tests::sampling, *};
 
     fn tracer(capacity: usize) -> (Tracer, mpsc::Receiver<SpanData>) {
         let (queue, spans) = mpsc::channel(capacity);
-        (Tracer { queue: Some(queue), dropped: IntCounter::new("a", "A.").unwrap() }, spans)
+        let (sampling, dropped) = (sampling(&[], &[]), IntCounter::new("a", "A.").unwrap());
+        (Tracer { queue: Some(queue), sampling, dropped }, spans)
     }
 
     fn span_with_children(count: usize) -> Span {

@@ -13,9 +13,9 @@ use super::{Engine, find};
 use crate::{
     PortName,
     ud::{
-        CallError, Failure, Keyring, Loan, MAX_MESSAGE, MAX_RAILS, MESSAGE_OVERHEAD, MIN_MTU,
-        Message, PeerId, PeerState, PeerStatus, PingId, PingOptions, Rail, RailId, Route, SendId,
-        Status,
+        CallError, Failure, Heading, Keyring, Loan, MAX_MESSAGE, MAX_RAILS, MESSAGE_OVERHEAD,
+        MIN_MTU, Message, PeerId, PeerState, PeerStatus, PingId, PingOptions, Rail, RailId, Route,
+        SendId, Status,
         auth::SessionKeys,
         frame::Envelope,
         is_valid_name,
@@ -127,7 +127,7 @@ impl Engine {
         &mut self,
         now: Instant,
         name: &str,
-        (channel, tag): (u32, u64),
+        Heading { channel, tag, trace }: Heading,
         parts: Vec<Bytes>,
         timeout: Duration,
     ) -> Result<SendId, CallError> {
@@ -147,7 +147,8 @@ impl Engine {
         }
         let (id, envelope) =
             (SendId { serial, peer: peer.id }, Envelope { channel, tag, length: length as u32 });
-        peer.outbox.push(Outgoing::new(id, envelope, parts, now + timeout.min(MAX_TIMEOUT)));
+        let deadline = now + timeout.min(MAX_TIMEOUT);
+        peer.outbox.push(Outgoing::new(id, envelope, trace, parts, deadline));
         (self.node.unsent_bytes, self.node.unsent_messages) =
             (unsent, self.node.unsent_messages + 1);
         self.settle(now, id.peer);

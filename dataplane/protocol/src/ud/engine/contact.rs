@@ -206,6 +206,7 @@ impl Engine {
             deaf_for: now.saturating_duration_since(peer.deaf_since),
             listen: node.config.listen,
             rails: node.rails.iter().map(Rail::announce).collect(),
+            takes_traces: true,
         };
         self.outgoing.clear();
         own.encode(terms, node.keys.get(terms.key_id), is_caller, &mut self.outgoing);

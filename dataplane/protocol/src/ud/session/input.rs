@@ -118,6 +118,7 @@ impl Session {
             Frame::DataOk { number } => outbox.handle_data_ok(node, number, self.route.local)?,
             Frame::Dropped { number } => outbox.handle_dropped(node, number)?,
             Frame::Keepalive => {}
+            Frame::Trace { number, trace } => intake.handle_trace(number, trace)?,
         }
         Ok(())
     }

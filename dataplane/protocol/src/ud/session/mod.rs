@@ -47,6 +47,8 @@ pub(super) struct Session {
     pub remote_epoch: u64,
     pub remote_nonce: Nonce,
     remote_slot: u32,
+    /// Whether the peer knows the TRACE frame.
+    takes_traces: bool,
     pub fence: u32,
     pub keys: SessionKeys,
     pub sender: Sender,
@@ -84,6 +86,7 @@ impl Session {
             remote_epoch: remote.epoch,
             remote_nonce: remote.nonce,
             remote_slot: remote.slot,
+            takes_traces: remote.takes_traces,
             fence: Header::fence_of(nonce, &remote.nonce),
             sender: Sender::new(now, round_trip, capacity(&routes, &keys), route == Way::STREAM),
             keys,

@@ -16,15 +16,51 @@ fn a_message_has_its_envelope_and_a_gather_list_is_one_message() {
     let whole = data(5, 100_000);
     let parts =
         [0, 0, 1, 300, 40_000, 100_000].windows(2).map(|cut| whole.slice(cut[0]..cut[1])).collect();
-    let id =
-        network.call(0, |engine, now| engine.send(now, &name(1), (9, 5), parts, MINUTE)).unwrap();
+    let id = network
+        .call(0, |engine, now| engine.send(now, &name(1), Heading::new(9, 5), parts, MINUTE))
+        .unwrap();
     assert_eq!(network.outcome(0, id), Ok(Delivery { route: Route::Udp }));
     assert_eq!(network.take(1), None, "it is on another channel");
     let message = network.call(1, |engine, _| engine.borrow_message(9, Some(5))).unwrap().message;
     assert_eq!(
         message,
-        Message { origin: name(0).into(), channel: 9, tag: 5, sequence: 1, data: whole }
+        Message {
+            origin: name(0).into(),
+            channel: 9,
+            tag: 5,
+            sequence: 1,
+            trace: None,
+            data: whole
+        }
     );
+}
+
+#[test]
+fn a_trace_goes_with_its_own_message_only() {
+    let mut network = running(2, 0);
+    let messages = [(Some(TRACE), 10), (None, 10), (Some(TRACE), 100_000), (None, 0)];
+    let ids = messages.map(|(trace, length)| {
+        let (heading, parts) = (Heading { trace, ..Heading::new(0, 0) }, vec![data(0, length)]);
+        network.call(0, |engine, now| engine.send(now, &name(1), heading, parts, MINUTE)).unwrap()
+    });
+    for (id, expected) in ids.into_iter().zip(messages) {
+        network.outcome(0, id).unwrap();
+        let message = network.take(1).unwrap();
+        assert_eq!((message.trace, message.data.len()), expected);
+    }
+}
+
+#[test]
+fn a_peer_of_an_earlier_release_is_sent_no_trace() {
+    let written = |takes_traces| {
+        let id = SendId { serial: 0, peer: PeerId { slot: 0, generation: 0 } };
+        let (now, envelope) = (Instant::now(), frame::Envelope { channel: 0, tag: 0, length: 0 });
+        let (mut outbox, mut out) = (outbox::Outbox::default(), backlog::Backlog::default());
+        outbox.push(outbox::Outgoing::new(id, envelope, Some(TRACE), Vec::new(), now));
+        outbox.write(now, 1000, takes_traces, &mut out);
+        out.end() as usize
+    };
+    assert!(written(false) == frame::REQUEST_LEN && written(true) > frame::REQUEST_LEN);
 }
 
 #[test]
@@ -34,7 +70,7 @@ fn a_message_that_fits_a_packet_takes_one_round_trip_and_a_longer_one_two() {
     network.link.delay = 10 * MILLI;
     // Lets the timers learn the longer round trip.
     (0..30).for_each(|_| _ = network.deliver(0, 1, 0));
-    let eager = 1472 - packet::DATA_HEADER_LEN - frame::MAX_HEADER_LEN;
+    let eager = 1472 - packet::DATA_HEADER_LEN - frame::REQUEST_LEN;
     for (length, round_trips) in [(eager, 1), (eager + 1, 2)] {
         let began = network.now;
         network.deliver(0, 1, length);
@@ -178,7 +214,8 @@ fn calls_beyond_the_limits_change_nothing() {
     network.start(0);
     network.send(0, 1, 1, 5000);
     network.call(0, |engine, now| {
-        let mut send = |to, parts| engine.send(now, &name(to), (0, 0), parts, MINUTE).unwrap_err();
+        let mut send =
+            |to, parts| engine.send(now, &name(to), Heading::new(0, 0), parts, MINUTE).unwrap_err();
         assert_eq!(send(1, vec![data(0, 1 << 20); 65]), CallError::TooLarge);
         assert_eq!(send(1, vec![]), CallError::QueueFull);
         assert_eq!(send(2, vec![]), CallError::UnknownPeer);
@@ -197,7 +234,7 @@ fn a_stuck_peer_leaves_room_in_the_outbox_for_others() {
     [0, 2].into_iter().for_each(|host| network.start(host));
     network.add(0, 1);
     let send = |engine: &mut Engine, now| {
-        engine.send(now, &name(1), (0, 0), vec![data(0, 100_000)], MINUTE)
+        engine.send(now, &name(1), Heading::new(0, 0), vec![data(0, 100_000)], MINUTE)
     };
     assert_eq!(std::iter::from_fn(|| network.call(0, send).ok()).count(), 7);
     network.deliver(0, 2, 200_000);
@@ -235,8 +272,9 @@ fn a_long_gather_list_is_whole_when_it_is_sent_again_from_its_start() {
     network.deliver(0, 1, 0);
     let whole = data(5, 1 << 20);
     let parts = whole.chunks(100).flat_map(|part| [whole.slice_ref(part), Bytes::new()]).collect();
-    let id =
-        network.call(0, |engine, now| engine.send(now, &name(1), (0, 5), parts, MINUTE)).unwrap();
+    let id = network
+        .call(0, |engine, now| engine.send(now, &name(1), Heading::new(0, 5), parts, MINUTE))
+        .unwrap();
     network.run(MILLI / 2);
     assert!(network.engine(1).status().inbox_bytes > 0 && network.result(0, id).is_none());
     network.call(1, Engine::stop);

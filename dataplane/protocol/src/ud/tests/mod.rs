@@ -17,6 +17,8 @@ use super::{
 const MILLI: Duration = Duration::from_millis(1);
 const SECOND: Duration = Duration::from_secs(1);
 const MINUTE: Duration = Duration::from_secs(60);
+const TRACE: crate::TraceContext =
+    crate::TraceContext { trace_id: [0x11; 16], span_id: [0x22; 8], sampled: true };
 
 fn keyring(ids: &[u8]) -> Keyring {
     ids.iter().map(|id| format!("{id} {id:032}\n")).collect::<String>().parse().unwrap()
@@ -63,8 +65,10 @@ impl Network {
             self.add(from, to);
         }
         let parts = vec![data(tag, length)];
-        self.call(from, |engine, now| engine.send(now, &name(to), (0, tag), parts, timeout))
-            .unwrap()
+        self.call(from, |engine, now| {
+            engine.send(now, &name(to), Heading::new(0, tag), parts, timeout)
+        })
+        .unwrap()
     }
 
     fn send(&mut self, from: usize, to: usize, tag: u64, length: usize) -> SendId {

@@ -4,7 +4,7 @@ const FIRST: RailId = RailId(1);
 const SECOND_RAIL: RailId = RailId(2);
 
 fn sizes_around_each_boundary_arrive(network: &mut Network) {
-    let overheads = [0, packet::DATA_HEADER_LEN, packet::DATA_HEADER_LEN + frame::MAX_HEADER_LEN];
+    let overheads = [0, packet::DATA_HEADER_LEN, packet::DATA_HEADER_LEN + frame::REQUEST_LEN];
     for boundary in [1024, 2048, 4096, 32 << 10] {
         for length in overheads.iter().flat_map(|less| boundary - less - 1..=boundary - less + 1) {
             assert_eq!(

@@ -76,6 +76,10 @@ fn frames_keep_their_bytes() {
         (Frame::Cancel { number }, "07 01020304"),
         (Frame::Dropped { number }, "08 01020304"),
         (Frame::Keepalive, "09 00000000"),
+        (
+            Frame::Trace { number, trace: TRACE },
+            "0a 01020304 11111111111111111111111111111111 2222222222222222 01",
+        ),
     ] {
         let mut bytes = Vec::new();
         frame.encode(&mut bytes);
@@ -137,6 +141,7 @@ fn introductions_keep_their_bytes() {
         deaf_for: 1500 * MILLI,
         listen: address(1),
         rails: rails.into(),
+        takes_traces: true,
     };
     let body = hex("
         01 61 02 6262 0102030405060708
@@ -149,17 +154,19 @@ fn introductions_keep_their_bytes() {
         22 03 02 0800 01b8f722 33333333333333333333333333333333 00000011 00000005 8001");
     let (keys, terms) = (keyring(&[7]), Terms { challenges: [[0xaa; 16], [0xbb; 16]], key_id: 7 });
     for (key, from_caller, proof) in [
-        (keys.get(7), true, "74e7d2abeeecdf19c2b9b188c86b689ba2cce395dabc1bfa5fd47bcf2cf894a8"),
-        (keys.get(7), false, "a646c46580bdd5ef0a24ae56f7669d92f70344c534e628afb4e5f96d70483f08"),
+        (keys.get(7), true, "56decff97a04bb9a86ddd4f379358216804d33c8aff0f8d04bf0f5a4393f1262"),
+        (keys.get(7), false, "bf8ea5ff1fc8362f5bb1bbb8de237410702280f72eabc5719808e434cb028b0a"),
         (None, true, &"00".repeat(32)),
     ] {
         let mut bytes = Vec::new();
         introduction.encode(&terms, key, from_caller, &mut bytes);
-        assert_eq!(bytes, [&[2], &body[..], &hex(proof)].concat());
+        assert_eq!(bytes, [&[2], &body[..], &[1], &hex(proof)].concat());
     }
 
-    // A later release may add a kind of rail, and fields after the rails.
-    let mut later = [&body[..], &hex("20 09 03 1000"), &[0; 28], b"a later field"].concat();
+    // An earlier release ends with the rails.
+    assert!(!Introduction::decode(&body, address(5)).unwrap().takes_traces);
+    // A later one may add a kind of rail, features, and fields after those.
+    let mut later = [&body[..], &hex("20 09 03 1000"), &[0; 28], &[3], b"a later field"].concat();
     later[71] += 1;
     assert_eq!(Introduction::decode(&later, address(5)), Some(introduction));
 }

@@ -18,7 +18,8 @@ use crate::{
         },
         stream::Responses,
     },
-    messaging::Messaging,
+    messaging::{Messaging, spans::ReceiveSpan},
+    telemetry::{Tracer, traces::traceparent},
 };
 
 impl Messages {
@@ -35,6 +36,7 @@ impl Messages {
         };
         let receiver = Receiver {
             messaging: self.messaging.clone(),
+            tracer: self.daemon.tracer.clone(),
             wait: time_limit("timeout", first.timeout, default_wait)?,
             term: loan::term(first.acknowledge_timeout)?,
             remaining,
@@ -56,6 +58,7 @@ impl Messages {
 
 struct Receiver {
     messaging: Messaging,
+    tracer: Tracer,
     first: ReceiveMessagesRequest,
     items: Streaming<ReceiveMessagesRequest>,
     wait: Duration,
@@ -75,13 +78,16 @@ impl Receiver {
             return Ok(None);
         }
         self.remaining -= 1;
-        let (messaging, wait) = (self.messaging.clone(), self.wait);
+        let (messaging, tracer, wait) = (self.messaging.clone(), self.tracer.clone(), self.wait);
         let job = async move |loan: Loan<Message>| {
             let lend = async move |messenger: Messenger| {
                 let claim = loan::within(wait, messenger.claim(channel, tag)).await?;
                 let claim = claim.ok_or_else(stopping)?;
-                loan.lend(Message::clone(&claim)).await?;
+                let (span, mut message) = (ReceiveSpan::begin(&tracer, &claim), claim.clone());
+                message.trace = span.as_ref().and_then(ReceiveSpan::context);
+                loan.lend(message).await?;
                 claim.consume();
+                span.into_iter().for_each(ReceiveSpan::end);
                 Ok(())
             };
             messaging.run(lend).await
@@ -93,7 +99,7 @@ impl Receiver {
 }
 
 fn chunks(message: Message) -> impl Iterator<Item = ReceiveMessagesResponse> {
-    let Message { origin, channel, tag, sequence, data, .. } = message;
+    let Message { origin, channel, tag, sequence, trace, data, .. } = message;
     let length = data.len() as u64;
     loan::chunks(data).map(move |data| ReceiveMessagesResponse {
         origin: origin.to_string(),
@@ -102,5 +108,6 @@ fn chunks(message: Message) -> impl Iterator<Item = ReceiveMessagesResponse> {
         sequence,
         length,
         data,
+        traceparent: trace.map(traceparent).unwrap_or_default(),
     })
 }

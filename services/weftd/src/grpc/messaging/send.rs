@@ -46,7 +46,7 @@ impl Messages {
         span.add("weft.message.channel", i64::from(first.channel));
         span.add("weft.message.length", length.cast_signed());
         let mut options = SendOptions::default();
-        (options.channel, options.tag) = (first.channel, first.tag);
+        (options.channel, options.tag, options.trace) = (first.channel, first.tag, span.context());
         options.timeout = deadline.saturating_duration_since(Instant::now());
         let cancel = async { first.cancellable && matches!(items.message().await, Ok(Some(_))) };
         let delivery = self.deliver(peer, options, payload, cancel).await;
