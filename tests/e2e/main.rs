@@ -14,6 +14,7 @@ mod harness;
 mod listeners;
 mod messaging;
 mod metrics;
+mod page;
 mod python;
 mod reflection;
 mod roce;

@@ -75,8 +75,12 @@ pub(crate) async fn run(
     telemetry::process::export(&metrics, &settings);
     let ports = Ports::start(Sysfs(settings.sysfs.value.clone()), &metrics);
     let health = Health::waiting_for("the database");
+    let has_page = settings.http_status_page.value && settings.http_listen.value.is_some();
+    let page = has_page.then(http::Page::default);
     let http_address = match settings.http_listen.value {
-        Some(address) => Some(http::serve(address, health.clone(), metrics.clone()).await?),
+        Some(address) => {
+            Some(http::serve(address, health.clone(), metrics.clone(), page.clone()).await?)
+        }
         None => None,
     };
 
@@ -123,7 +127,10 @@ pub(crate) async fn run(
         .add_service(grpc::connection::service(dataplane.clone(), daemon.tracer.clone()))
         .add_service(grpc::transfer::service(daemon.clone(), dataplane, uploads.clone()))
         .add_service(grpc::messaging::service(daemon.clone(), messaging.clone(), uploads))
-        .add_service(grpc::sa::service(daemon.clone(), sa));
+        .add_service(grpc::sa::service(daemon.clone(), sa.clone()));
+    if let Some(page) = page {
+        page.attach(routes.clone(), sa.engines.clone());
+    }
     daemon.events.record(Severity::Info, "daemon.started", "", started);
     let server = grpc::Server::start(sockets, routes, &daemon).await?;
     daemon.health.set_ready();

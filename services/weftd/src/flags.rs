@@ -54,7 +54,7 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "unix:PATH|ADDRESS")]
     grpc: Vec<String>,
 
-    /// Serve /metrics, /healthz and /readyz here [default: 127.0.0.1:9460]
+    /// Serve the status page, /metrics, /healthz and /readyz here [default: 127.0.0.1:9460]
     #[arg(long, value_name = "ADDRESS|off")]
     http: Option<String>,
 

@@ -113,6 +113,7 @@ settings! {
     "grpc.listen" => grpc_listen: Vec<GrpcAddress> = grpc_socket(), parse::grpc_addresses, OnRestart;
     "grpc.allow_insecure_remote" => grpc_allow_insecure_remote: bool = "false", parse::boolean, OnRestart;
     "http.listen" => http_listen: Option<SocketAddr> = "127.0.0.1:9460", parse::or_off(parse::address), OnRestart;
+    "http.status_page" => http_status_page: bool = "true", parse::boolean, OnRestart;
     "otlp.endpoint" => otlp_endpoint: Option<String> = "off", parse::or_off(parse::http_url), OnRestart;
     "otlp.sample_ratio" => otlp_sample_ratio: f64 = "1", parse::ratio, OnReload;
     "otlp.follow_parent" => otlp_follow_parent: bool = "true", parse::boolean, OnReload;

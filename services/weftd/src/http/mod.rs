@@ -1,5 +1,7 @@
 //! The read-only HTTP endpoints.
 
+mod page;
+
 use std::{net::SocketAddr, time::Duration};
 
 use anyhow::Context;
@@ -18,6 +20,7 @@ use hyper_util::{
 };
 use tokio::net::TcpListener;
 
+pub(crate) use self::page::Page;
 use crate::{health::Health, telemetry::Metrics};
 
 /// How long a client may take to send its next request.
@@ -28,12 +31,17 @@ pub(crate) async fn serve(
     address: SocketAddr,
     health: Health,
     metrics: Metrics,
+    page: Option<Page>,
 ) -> anyhow::Result<SocketAddr> {
     let listener = TcpListener::bind(address)
         .await
         .with_context(|| format!("cannot serve HTTP on {address} (see --http)"))?;
     let bound = listener.local_addr()?;
-    let router = Router::new()
+    let router = match page {
+        Some(page) => Router::new().route("/", get(page::serve).with_state(page)),
+        None => Router::new(),
+    };
+    let router = router
         .route("/metrics", get(scrape).with_state(metrics))
         .route("/healthz", get(alive).with_state(health.clone()))
         .route("/readyz", get(ready).with_state(health))

@@ -1,0 +1,80 @@
+//! Each port's SA queue and latency.
+
+use std::time::Duration;
+
+use maud::{Markup, html};
+use weft_proto::v1::SaPort;
+
+use super::{
+    load::{INTERVAL, KEPT, Load},
+    report::Report,
+    widgets::{self, Tone, badge, foreign, number},
+};
+use crate::text::brief;
+
+/// Nothing on a node without InfiniBand.
+pub(super) fn section(report: &Report) -> Markup {
+    if report.sa_ports.is_empty() {
+        return html! {};
+    }
+    let body = html! {
+        @for it in &report.sa_ports {
+            (port(it, report.sa_loads.get(&it.name).map_or(&[], Vec::as_slice)))
+        }
+    };
+    let note = format!("the last {}", brief(INTERVAL * KEPT as u32));
+    widgets::section("Subnet administrator", &note, body)
+}
+
+fn port(port: &SaPort, loads: &[Load]) -> Markup {
+    let (counters, cache) = (port.counters.unwrap_or_default(), port.cache.unwrap_or_default());
+    let count = |value: f64| number(value.ceil() as u64);
+    let time = |seconds| brief(Duration::try_from_secs_f64(seconds).unwrap_or_default());
+    let series = |value: fn(&Load) -> f64| loads.iter().map(value).collect::<Vec<_>>();
+    html! {
+        div.card.sa {
+            h3 {
+                span.mono { (port.name) }
+                @if port.simulated { " " (badge(Tone::Warn, "simulated")) }
+                @if !port.problem.is_empty() { " " (badge(Tone::Bad, "cannot ask")) }
+            }
+            @if !port.problem.is_empty() { p { (foreign(&port.problem)) } }
+            dl {
+                @for (label, value) in [
+                    ("SM LID", port.sm_lid.to_string()),
+                    ("In flight", format!("{} of {}", port.in_flight, port.depth)),
+                    ("Queries", number(counters.queries)),
+                    ("Retries", number(counters.retries)),
+                    ("Timed out", number(counters.timed_out)),
+                    ("Cached paths", number(cache.path_count)),
+                ] {
+                    div { dt { (label) } dd { (value) } }
+                }
+            }
+            div.charts {
+                (chart("Queries a second", Tone::Busy, &series(|it| it.queries_per_second), count))
+                (chart("Queue length", Tone::Busy, &series(|it| it.queue_length as f64), count))
+                (chart("Mean wait", Tone::Warn, &series(|it| it.wait.as_secs_f64()), time))
+                (chart("Mean round trip", Tone::Warn, &series(|it| it.round_trip.as_secs_f64()), time))
+            }
+        }
+    }
+}
+
+/// The newest value is at the right, and the peak reaches the top.
+fn chart(title: &str, tone: Tone, values: &[f64], show: impl Fn(f64) -> String) -> Markup {
+    let peak = values.iter().copied().fold(0.0, f64::max);
+    let top = |value: f64| 100.0 - 96.0 * value / peak.max(f64::MIN_POSITIVE);
+    let steps: String = values.iter().map(|&value| format!("V{:.0}h1", top(value))).collect();
+    let outline = format!("M{},100{steps}V100", KEPT.saturating_sub(values.len()));
+    html! {
+        figure {
+            figcaption { (title) span.dim { @if peak > 0.0 { "peak " (show(peak)) } @else { "none" } } }
+            svg.chart role="img" aria-label=(title) viewBox={ "0 0 " (KEPT) " 100" } preserveAspectRatio="none" {
+                path.grid d={ "M0,4H" (KEPT) "M0,52H" (KEPT) } {}
+                path class=(tone.class()) d=(outline) {}
+            }
+            div.axis { span { "−" (brief(INTERVAL * KEPT as u32)) } span { "now" } }
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! The small parts that every section uses. maud escapes all that is spliced into them.
+
+use std::{
+    fmt::Debug,
+    time::{Duration, SystemTime},
+};
+
+use maud::{Markup, html};
+
+use crate::{
+    grpc::time::own_time,
+    text::{Escaped, brief},
+};
+
+/// How something stands, as a class of the style sheet. A word always goes with the colour.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Tone {
+    Good,
+    Busy,
+    Warn,
+    Bad,
+    Idle,
+}
+
+impl Tone {
+    pub(super) fn class(self) -> &'static str {
+        match self {
+            Self::Good => "good",
+            Self::Busy => "busy",
+            Self::Warn => "warn",
+            Self::Bad => "bad",
+            Self::Idle => "idle",
+        }
+    }
+}
+
+pub(super) fn badge(tone: Tone, label: &str) -> Markup {
+    html! { span class={ "badge " (tone.class()) } { (label) } }
+}
+
+/// What a user or a peer wrote, without the characters that hide or reorder text.
+pub(super) fn foreign(text: &str) -> String {
+    Escaped(text).to_string()
+}
+
+/// The daemon's own advice, whose commands are between backticks.
+pub(super) fn advice(text: &str) -> Markup {
+    html! {
+        @for (index, part) in text.split('`').enumerate() {
+            @if index % 2 == 1 { code { (part) } } @else { (part) }
+        }
+    }
+}
+
+pub(super) fn section(title: &str, note: &str, body: Markup) -> Markup {
+    html! {
+        section {
+            h2 { (title) @if !note.is_empty() { " " small { (note) } } }
+            (body)
+        }
+    }
+}
+
+pub(super) fn empty(text: &str) -> Markup {
+    html! { p.card.empty { (advice(text)) } }
+}
+
+/// For a list that is cut short.
+pub(super) fn first_of(shown: usize, total: u32) -> String {
+    if shown < total as usize { format!("the first {shown} of {total}") } else { String::new() }
+}
+
+/// A value of the API's enums whose name is one word.
+pub(super) fn word(value: impl Debug) -> String {
+    format!("{value:?}").to_lowercase()
+}
+
+pub(super) fn age(time: Option<pbjson_types::Timestamp>, now: SystemTime) -> String {
+    let age = own_time(time).and_then(|time| now.duration_since(time).ok()).unwrap_or_default();
+    brief(Duration::from_secs(age.as_secs()))
+}
+
+/// With commas between the thousands.
+pub(super) fn number(number: impl Into<u64>) -> String {
+    match number.into() {
+        small @ ..1000 => small.to_string(),
+        large => format!("{},{:03}", self::number(large / 1000), large % 1000),
+    }
+}
+
+pub(super) fn bytes(count: u64) -> String {
+    let power = count.checked_ilog(1024).unwrap_or(0);
+    match ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"].get((power as usize).wrapping_sub(1)) {
+        Some(unit) => format!("{:.1} {unit}", count as f64 / 1024_u64.pow(power) as f64),
+        None => format!("{count} B"),
+    }
+}
