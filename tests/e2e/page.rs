@@ -1,18 +1,15 @@
 //! The status page, as text and in a browser.
 
-use std::sync::{Arc, Mutex};
-
+use serde_json::{Value, json};
 use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, copy_bidirectional},
-    net::{TcpListener, TcpStream},
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
 };
 use weft_proto::v1::*;
 
-use crate::harness::{Daemon, attempt_id, command, eventually, run};
+use crate::harness::{Browser, Daemon, attempt_id, eventually};
 
 const MARKUP: &str = "</p><script>document.title='run'</script><img src=/loaded>&amp;\u{202e}";
-/// How Chromium writes that out when it is text.
-const AS_TEXT: &str = r"&lt;/p&gt;&lt;script&gt;document.title='run'&lt;/script&gt;&lt;img src=/loaded&gt;&amp;amp;\u{202e}";
 
 /// Opens a listener, and gives the request that connects to it.
 async fn listen(
@@ -68,7 +65,7 @@ async fn the_page_shows_each_part_of_the_node_and_keeps_a_failure_in_view() {
     }
     assert_eq!(page.matches("?connection=").count(), 11, "the ten newest, and the failure");
     let chosen =
-        page_with(&daemon, &format!("/?connection={oldest}&paused"), "<h3>Established").await;
+        page_with(&daemon, &format!("/?connection={oldest}&paused"), "Established</h3>").await;
     assert!(page.contains("\"refresh\"") && !chosen.contains("\"refresh\""));
     page_with(&daemon, "/?connection=9-9", "no record of a connection 9-9").await;
     let own_calls = [("method", "ListSaPorts"), ("code", "OK")];
@@ -100,56 +97,37 @@ async fn the_page_allows_no_script_and_can_be_turned_off_alone() {
     assert!(!head.contains("script-src") && ask("POST").await.starts_with("HTTP/1.0 405"));
 }
 
-/// Passes connections on to `server`, one request each, and keeps their first lines.
-async fn overhear(server: String) -> (String, Arc<Mutex<Vec<String>>>) {
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let (address, lines) = (listener.local_addr().unwrap(), Arc::new(Mutex::new(Vec::new())));
-    let heard = lines.clone();
-    tokio::spawn(async move {
-        loop {
-            let mut client = BufReader::new(listener.accept().await.unwrap().0);
-            let (server, heard) = (server.clone(), heard.clone());
-            tokio::spawn(async move {
-                let mut line = String::new();
-                if client.read_line(&mut line).await? > 0 {
-                    heard.lock().unwrap().push(line.trim().to_owned());
-                    let mut server = TcpStream::connect(server).await?;
-                    server.write_all(format!("{line}Connection: close\r\n").as_bytes()).await?;
-                    copy_bidirectional(&mut client, &mut server).await?;
-                }
-                std::io::Result::Ok(())
-            });
-        }
-    });
-    (format!("http://{address}/"), lines)
-}
-
 #[tokio::test]
 #[ignore = "needs Chromium"]
-async fn chromium_shows_a_reasons_markup_as_text_loads_nothing_else_and_refreshes() {
+async fn chromium_refreshes_the_page_and_shows_a_reasons_markup_as_text() {
     let daemon = Daemon::start().await;
+    let url = format!("http://{}/", daemon.describe().await.http_address);
+    let mut browser = Browser::open(&url).await;
+    let phone = json!({"width": 380, "height": 300, "deviceScaleFactor": 1, "mobile": false});
+    browser.call("Emulation.setDeviceMetricsOverride", phone).await;
+    browser.value("document.body.innerText.includes('None yet')").await;
+    browser.value("scrollTo(0, 50), scrollY == 50").await;
+
     let shut = listen(&daemon, "shut", Policy::Reject, MARKUP).await;
     let id = attempt_id(&daemon.api().connect(shut).await.unwrap_err());
-    let (url, requests) = overhear(daemon.describe().await.http_address).await;
+    let text = browser.value("document.querySelector('article') && document.body.innerText").await;
+    let shown = MARKUP.replace('\u{202e}', r"\u{202e}");
+    let count = text.as_str().unwrap().matches(&shown).count();
+    assert_eq!(count, 2, "in the verdict and in the listener's row: {text}");
+    assert_eq!(browser.value("document.querySelectorAll('script, img').length").await, 0);
+    browser.value("scrollY > 0").await;
+    let overflow = "document.documentElement.scrollWidth - document.documentElement.clientWidth";
+    assert_eq!(browser.value(overflow).await, 0);
+    let failed_bar = "document.querySelector('.waterfall rect.bad')?.getBoundingClientRect().width";
+    assert!(browser.value(failed_bar).await.as_f64() > Some(0.0));
 
-    let mut chromium = command("chromium");
-    // Its sandbox cannot start as root, nor in most containers.
-    chromium.args(["--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage"]);
-    chromium
-        .args(["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]);
-    chromium.args(["--disable-background-networking", "--enable-logging=stderr"]);
-    chromium.arg(format!("--user-data-dir={}", daemon.folder().join("chromium").display()));
-    let shown = run(chromium.args(["--virtual-time-budget=12000", "--dump-dom", &url])).await;
-
-    // It would complain there of a style that the policy does not allow.
-    assert!(!shown.stderr.contains(":CONSOLE"), "{}", shown.stderr);
-    let dom = shown.succeeded();
-    assert_eq!(dom.matches(AS_TEXT).count(), 2, "in the verdict and in the listener's row: {dom}");
-    assert!(!dom.contains("<script") && !dom.contains("<img"), "{dom}");
-    assert!(dom.contains(" · weft</title>") && dom.contains(&format!("?connection={id}")), "{dom}");
-    let requests = requests.lock().unwrap();
-    assert!(
-        requests.len() > 1 && requests.iter().all(|line| line == "GET / HTTP/1.1"),
-        "{requests:?}"
-    );
+    browser.value("document.querySelector('td a').click(), true").await;
+    browser.value(&format!("location.search == '?connection={id}'")).await;
+    // A style that the policy does not allow would be reported here.
+    assert_eq!(browser.events("Log.entryAdded"), [&Value::Null; 0]);
+    let requests = browser.events("Network.requestWillBeSent");
+    let own = |request: &&Value| {
+        request["request"]["url"].as_str().unwrap().split('?').next() == Some(&url)
+    };
+    assert!(requests.len() >= 3 && requests.iter().all(own), "{requests:#?}");
 }

@@ -153,13 +153,14 @@ async fn the_standard_variables_configure_the_export_and_a_bad_one_only_warns() 
     let daemon = Daemon::builder()
         .env("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url)
         .env("OTEL_EXPORTER_OTLP_HEADERS", "tenant=fabric")
+        .env("OTEL_EXPORTER_OTLP_COMPRESSION", "gzip")
         .env("OTEL_SERVICE_NAME", "rdma")
         .env("OTEL_RESOURCE_ATTRIBUTES", "rack=7,host.name=outer,service.name=loses")
         .env("OTEL_TRACES_SAMPLER", "always_on")
         .env("OTEL_BSP_SCHEDULE_DELAY", "soon");
     let unusable = Daemon::builder()
         .env("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url)
-        .env("OTEL_EXPORTER_OTLP_COMPRESSION", "gzip");
+        .env("OTEL_EXPORTER_OTLP_PROTOCOL", "http/protobuf");
     let (daemon, unusable) = tokio::join!(daemon.start(), unusable.start());
     daemon.node().get_node(traced(GetNodeRequest {}, 1, "00")).await.unwrap();
     collector.assert_chain(1, &[("outer", "GetNode")]).await;

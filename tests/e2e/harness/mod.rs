@@ -1,6 +1,7 @@
 //! Runs the real binaries, each test in its own folder and on its own ports.
 
 mod api;
+mod browser;
 mod collector;
 mod daemon;
 mod explain;
@@ -14,6 +15,7 @@ mod sysfs;
 use std::time::{Duration, Instant};
 
 pub(crate) use api::{Api, Loan, millis};
+pub(crate) use browser::Browser;
 pub(crate) use collector::{Collector, attribute, traced};
 pub(crate) use daemon::{Builder, Daemon};
 pub(crate) use explain::attempt_id;

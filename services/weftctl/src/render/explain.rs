@@ -66,7 +66,7 @@ fn waterfall(stages: &[Stage]) -> String {
         |time: Duration| (time.div_duration_f64(total) * BAR_WIDTH as f64).round() as usize;
     let mut elapsed = Duration::ZERO;
     let rows = stages.iter().map(|stage| {
-        let start = column(elapsed).min(BAR_WIDTH - 1);
+        let start = column(elapsed);
         elapsed = elapsed.saturating_add(drawn(stage));
         let bar = match (stage.kind(), column(elapsed).saturating_sub(start)) {
             (StageKind::Open, _) => "┊".to_owned(),
@@ -75,6 +75,7 @@ fn waterfall(stages: &[Stage]) -> String {
         };
         let mark = match stage.outcome() {
             StageOutcome::Failed => " failed",
+            StageOutcome::FellBack => " fell back",
             StageOutcome::Running => " so far",
             _ => "",
         };

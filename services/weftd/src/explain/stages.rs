@@ -11,14 +11,14 @@ pub(super) fn of(connection: &Connection, now: SystemTime) -> Vec<Stage> {
     let (established, ended) = (own_time(connection.establish_time), own_time(connection.end_time));
     let steps = &connection.setup_steps;
     for (index, step) in steps.iter().enumerate() {
-        let failed = match steps.get(index + 1) {
-            Some(next) => next.transport != step.transport,
-            None => {
-                step.transport != connection.transport
-                    || (connection.end.is_some() && established.is_none())
-            }
+        let next = steps.get(index + 1);
+        let outcome = if step.transport != next.map_or(connection.transport, |it| it.transport) {
+            StageOutcome::FellBack
+        } else if next.is_none() && connection.end.is_some() && established.is_none() {
+            StageOutcome::Failed
+        } else {
+            StageOutcome::Done
         };
-        let outcome = if failed { StageOutcome::Failed } else { StageOutcome::Done };
         waterfall.push(setup(step.kind(), step.transport), own_duration(step.duration), outcome);
     }
 

@@ -81,7 +81,7 @@ fn a_whole_life_is_one_waterfall_and_its_slow_step_is_named() {
 }
 
 #[test]
-fn a_transport_that_was_given_up_fails_at_its_last_step_while_the_next_runs() {
+fn a_transport_that_was_given_up_ends_at_its_last_step_while_the_next_runs() {
     let fallback = Fallback {
         transport: VERBS.into(),
         cause: EndCause::Unreachable.into(),
@@ -94,7 +94,7 @@ fn a_transport_that_was_given_up_fails_at_its_last_step_while_the_next_runs() {
         ..after(&[(ResolveAddress, VERBS, 1), (SaWait, VERBS, 4999)])
     };
     let explained = explain(connection, at(5020));
-    assert_eq!(bars(&explained)[1..], ["SA wait 1ms+5s Failed", "TCP connect 5s+20ms Running"]);
+    assert_eq!(bars(&explained)[1..], ["SA wait 1ms+5s FellBack", "TCP connect 5s+20ms Running"]);
     assert_eq!(explained.verdict.unwrap().title, "Connecting");
     let [fell] = &explained.remarks[..] else { panic!("{:?}", explained.remarks) };
     assert_eq!(

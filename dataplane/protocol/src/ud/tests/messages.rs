@@ -38,6 +38,7 @@ fn a_message_has_its_envelope_and_a_gather_list_is_one_message() {
 #[test]
 fn a_trace_goes_with_its_own_message_only() {
     let mut network = running(2, 0);
+    network.add(0, 1);
     let messages = [(Some(TRACE), 10), (None, 10), (Some(TRACE), 100_000), (None, 0)];
     let ids = messages.map(|(trace, length)| {
         let (heading, parts) = (Heading { trace, ..Heading::new(0, 0) }, vec![data(0, length)]);

@@ -11,7 +11,7 @@ use weft_proto::v1::{
 use super::{
     View,
     report::Report,
-    widgets::{self, Tone, advice, age, badge, empty, foreign, word},
+    widgets::{self, Tone, advice, age, dot, empty, foreign, word},
 };
 use crate::{explain::setup_time, grpc::time::own_duration, text::brief};
 
@@ -72,7 +72,7 @@ fn cells(connection: &Connection, explained: &ExplainConnectionResponse, view: V
             span.dim { (way(connection)) " " } span.mono { (connection.peer_address) }
             span.dim.wide { " " (word(connection.transport())) }
         }
-        td.outcome { span class={ "dot " (tone(connection).class()) } {} (title) }
+        td.outcome { (dot(tone(connection))) (title) }
         td.wide { svg.track.mini role="img" { @for bar in bars(steps) { (bar.draw()) } } }
         td.num { (brief(setup_time(&explained.stages))) }
     }
@@ -81,9 +81,8 @@ fn cells(connection: &Connection, explained: &ExplainConnectionResponse, view: V
 fn details(explained: &ExplainConnectionResponse) -> Markup {
     let Some(connection) = &explained.connection else { return html! {} };
     let verdict = explained.verdict.clone().unwrap_or_default();
-    let is_mixed = !connection.fallbacks.is_empty();
     html! {
-        h3 { (verdict.title) " " (badge(tone(connection), &word(connection.state()))) }
+        h3 { (dot(tone(connection))) (verdict.title) }
         p.dim.facts {
             span.mono { (connection.id) } " " (way(connection)) " "
             span.mono { (connection.peer_address) } " over " (word(connection.transport()))
@@ -95,7 +94,7 @@ fn details(explained: &ExplainConnectionResponse) -> Markup {
             @for bar in bars(explained.stages.iter()) {
                 span.failed[bar.stage.outcome() == StageOutcome::Failed] {
                     (bar.stage.label)
-                    @if is_mixed && bar.stage.transport != connection.transport {
+                    @if bar.stage.transport != connection.transport {
                         span.dim { " (" (word(bar.stage.transport())) ")" }
                     }
                 }
@@ -158,10 +157,11 @@ impl Bar<'_> {
         let stage = self.stage;
         let (class, note) = match (stage.outcome(), stage.kind(), stage.step()) {
             (StageOutcome::Failed, ..) => ("bad", ", failed"),
+            (StageOutcome::FellBack, ..) => ("warn", ", and fell back"),
             (_, StageKind::Open, _) => ("good", ", not to scale"),
             (StageOutcome::Running, ..) => ("running", " so far"),
             (_, StageKind::Close, _) => ("idle", ""),
-            (_, _, SetupStepKind::SaWait | SetupStepKind::SaRoundTrip) => ("sa", ""),
+            (_, _, SetupStepKind::SaWait | SetupStepKind::SaRoundTrip) => ("delay", ""),
             (_, _, SetupStepKind::Request | SetupStepKind::Decision) => ("busy", ""),
             _ => ("link", ""),
         };

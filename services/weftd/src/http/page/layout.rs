@@ -7,7 +7,7 @@ use super::{
     STYLE, View, connections, node, peers,
     report::Report,
     sa,
-    widgets::{Tone, age, foreign, number},
+    widgets::{Tone, age, dot, foreign, number},
 };
 
 const REFRESH_SECONDS: u32 = 5;
@@ -26,7 +26,7 @@ pub(super) fn page(
             h1 { span.brand { "weft" } " " (node.name) }
             p { "weftd " (node.version) " · up " (age(node.start_time, report.time)) }
             p.clock {
-                span class={ "dot " (if view.paused { Tone::Idle } else { Tone::Good }.class()) } {}
+                (dot(if view.paused { Tone::Idle } else { Tone::Good }))
                 time datetime=(time) { (time.replace('T', " ").replace('Z', " UTC")) }
                 a href=(toggled) { @if view.paused { "Resume" } @else { "Pause" } }
             }

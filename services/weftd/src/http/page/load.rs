@@ -14,7 +14,8 @@ use weft::{
 };
 
 pub(super) const INTERVAL: Duration = Duration::from_secs(2);
-pub(super) const KEPT: usize = 150;
+/// Five minutes.
+const KEPT: usize = 150;
 
 /// One interval.
 #[derive(Clone, Copy)]

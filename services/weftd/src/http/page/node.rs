@@ -19,7 +19,7 @@ pub(super) fn ports(report: &Report) -> Markup {
             thead { tr {
                 th { "Port" } th { "State" } th.wide { "Link" } th.num { "Rate" } th.num.wide { "MTU" }
                 th.num.wide { "LID" } th.num.wide { "SM LID" } th.num.wide { "Sent" }
-                th.num.wide { "Received" } th.wide { "Errors" }
+                th.num.wide { "Received" } th.num.wide { "Errors" }
             } }
             tbody {
                 @for it in &node.ports { (port(it, "")) }
@@ -55,8 +55,8 @@ fn port(port: &Port, note: &str) -> Markup {
             @for total in [counters.sent_bytes, counters.received_bytes] {
                 td.num.wide { @if let Some(total) = total { (bytes(total)) } }
             }
-            td.wide {
-                @for (name, count) in &errors { div { (number(**count)) " " span.dim.mono { (name) } } }
+            td.num.wide {
+                @for (name, count) in &errors { div { span.dim.mono { (name) } " " (number(**count)) } }
                 @if errors.is_empty() && !counters.errors.is_empty() { span.dim { "none" } }
             }
         }

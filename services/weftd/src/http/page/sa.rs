@@ -6,11 +6,14 @@ use maud::{Markup, html};
 use weft_proto::v1::SaPort;
 
 use super::{
-    load::{INTERVAL, KEPT, Load},
+    load::{INTERVAL, Load},
     report::Report,
     widgets::{self, Tone, badge, foreign, number},
 };
 use crate::text::brief;
+
+/// A chart grows by whole minutes, until it has all that is kept.
+const PER_MINUTE: usize = 60 / INTERVAL.as_secs() as usize;
 
 /// Nothing on a node without InfiniBand.
 pub(super) fn section(report: &Report) -> Markup {
@@ -22,8 +25,7 @@ pub(super) fn section(report: &Report) -> Markup {
             (port(it, report.sa_loads.get(&it.name).map_or(&[], Vec::as_slice)))
         }
     };
-    let note = format!("the last {}", brief(INTERVAL * KEPT as u32));
-    widgets::section("Subnet administrator", &note, body)
+    widgets::section("Subnet administrator", "", body)
 }
 
 fn port(port: &SaPort, loads: &[Load]) -> Markup {
@@ -32,7 +34,7 @@ fn port(port: &SaPort, loads: &[Load]) -> Markup {
     let time = |seconds| brief(Duration::try_from_secs_f64(seconds).unwrap_or_default());
     let series = |value: fn(&Load) -> f64| loads.iter().map(value).collect::<Vec<_>>();
     html! {
-        div.card.sa {
+        div.card.port {
             h3 {
                 span.mono { (port.name) }
                 @if port.simulated { " " (badge(Tone::Warn, "simulated")) }
@@ -52,29 +54,30 @@ fn port(port: &SaPort, loads: &[Load]) -> Markup {
                 }
             }
             div.charts {
-                (chart("Queries a second", Tone::Busy, &series(|it| it.queries_per_second), count))
-                (chart("Queue length", Tone::Busy, &series(|it| it.queue_length as f64), count))
-                (chart("Mean wait", Tone::Warn, &series(|it| it.wait.as_secs_f64()), time))
-                (chart("Mean round trip", Tone::Warn, &series(|it| it.round_trip.as_secs_f64()), time))
+                (chart("Queries a second", "busy", &series(|it| it.queries_per_second), count))
+                (chart("Queue length", "busy", &series(|it| it.queue_length as f64), count))
+                (chart("Mean wait", "delay", &series(|it| it.wait.as_secs_f64()), time))
+                (chart("Mean round trip", "delay", &series(|it| it.round_trip.as_secs_f64()), time))
             }
         }
     }
 }
 
 /// The newest value is at the right, and the peak reaches the top.
-fn chart(title: &str, tone: Tone, values: &[f64], show: impl Fn(f64) -> String) -> Markup {
+fn chart(title: &str, class: &str, values: &[f64], show: impl Fn(f64) -> String) -> Markup {
     let peak = values.iter().copied().fold(0.0, f64::max);
     let top = |value: f64| 100.0 - 96.0 * value / peak.max(f64::MIN_POSITIVE);
     let steps: String = values.iter().map(|&value| format!("V{:.0}h1", top(value))).collect();
-    let outline = format!("M{},100{steps}V100", KEPT.saturating_sub(values.len()));
+    let width = values.len().max(1).next_multiple_of(PER_MINUTE);
+    let outline = format!("M{},100{steps}V100", width - values.len());
     html! {
         figure {
             figcaption { (title) span.dim { @if peak > 0.0 { "peak " (show(peak)) } @else { "none" } } }
-            svg.chart role="img" aria-label=(title) viewBox={ "0 0 " (KEPT) " 100" } preserveAspectRatio="none" {
-                path.grid d={ "M0,4H" (KEPT) "M0,52H" (KEPT) } {}
-                path class=(tone.class()) d=(outline) {}
+            svg.chart role="img" aria-label=(title) viewBox={ "0 0 " (width) " 100" } preserveAspectRatio="none" {
+                path.grid d={ "M0,4H" (width) "M0,52H" (width) } {}
+                path class=(class) d=(outline) {}
             }
-            div.axis { span { "−" (brief(INTERVAL * KEPT as u32)) } span { "now" } }
+            div.axis { span { (width / PER_MINUTE) " min ago" } span { "now" } }
         }
     }
 }

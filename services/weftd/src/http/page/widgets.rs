@@ -23,7 +23,7 @@ pub(super) enum Tone {
 }
 
 impl Tone {
-    pub(super) fn class(self) -> &'static str {
+    fn class(self) -> &'static str {
         match self {
             Self::Good => "good",
             Self::Busy => "busy",
@@ -36,6 +36,10 @@ impl Tone {
 
 pub(super) fn badge(tone: Tone, label: &str) -> Markup {
     html! { span class={ "badge " (tone.class()) } { (label) } }
+}
+
+pub(super) fn dot(tone: Tone) -> Markup {
+    html! { span class={ "dot " (tone.class()) } {} }
 }
 
 /// What a user or a peer wrote, without the characters that hide or reorder text.
