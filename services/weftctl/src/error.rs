@@ -33,6 +33,8 @@ pub(crate) enum Error {
     Stale { stale: usize, total: usize },
     #[error("{unchecked} of {total} cached paths could not be checked")]
     Unchecked { unchecked: usize, total: usize },
+    #[error("the node has {}", value::count(*.errors, "error"))]
+    Unhealthy { errors: u64 },
     #[error("connection {0} did not close cleanly, so its peer may not have everything")]
     Unconfirmed(String),
     #[error("connection {id} ended with {} unsent", value::count(*.count, "message"))]

@@ -39,6 +39,7 @@ fn hint(error: &Error, command: &Command) -> Option<String> {
         Error::Unacknowledged(_) => "the next `recv` may give the same message again",
         Error::Json(_) => "weftd may be newer than this weftctl; compare their versions",
         Error::Start(_)
+        | Error::Unhealthy { .. }
         | Error::Interrupted
         | Error::Incomplete(_)
         | Error::Input { .. }

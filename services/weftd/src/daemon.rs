@@ -73,7 +73,7 @@ pub(crate) async fn run(
     let metrics = Metrics::new()?;
     metrics.register(log.dropped())?;
     telemetry::process::export(&metrics, &settings);
-    let ports = Ports::start(Sysfs(settings.sysfs.value.clone()), &metrics);
+    let ports = Ports::new(Sysfs(settings.sysfs.value.clone()));
     let health = Health::waiting_for("the database");
     let has_page = settings.http_status_page.value && settings.http_listen.value.is_some();
     let page = has_page.then(http::Page::default);
@@ -103,6 +103,8 @@ pub(crate) async fn run(
 
     daemon.health.wait_for("the services to start");
     let sa = SaControl::start(&daemon).await?;
+    // Only now: ibsim's preload does not survive a scrape that starts it while the SA does.
+    daemon.ports.export(&daemon.metrics);
     let acm = acm::Acm::start(&daemon, &sa.engines, acm_clients).await?;
     let (dataplane, shutdown) = Dataplane::start(&daemon, sa.engines.clone()).await?;
     let messaging = Messaging::start(&daemon, dataplane.clone()).await?;
@@ -117,6 +119,7 @@ pub(crate) async fn run(
         daemon.clone(),
         dataplane.clone(),
         messaging.clone(),
+        sa.clone(),
         grpc_addresses,
         http_address,
     );

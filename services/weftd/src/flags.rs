@@ -21,10 +21,11 @@ Examples:
     weftd --peer-listen 0.0.0.0:7461 --cluster-key-file /etc/weft/cluster.key
   Stand in for ibacm, with its files:
     weftd --acm-socket /run/ibacm-unix.sock --acm-options /etc/rdma/ibacm_opts.cfg
-  Show every setting and where it comes from:
+  Show every setting and where it comes from, and examine the node:
     weftd --config /etc/weft/weftd.toml --check
 
-Exit status: 0 stopped cleanly, 1 could not start, 2 wrong usage or bad settings.";
+Exit status: 0 stopped cleanly, 1 could not start or --check found an error, 2 wrong usage or bad
+settings.";
 
 /// Runs this node's RDMA listeners, connections, messages and SA queries, managed over gRPC.
 #[derive(Parser)]
@@ -34,7 +35,7 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 
-    /// Validate the settings, print them with their sources, and exit
+    /// Validate the settings, print them with their sources, examine the node, and exit
     #[arg(long)]
     pub(crate) check: bool,
 

@@ -5,6 +5,7 @@ mod bench;
 mod config;
 mod daemon;
 mod dataplane;
+mod doctor;
 mod events;
 mod explain;
 mod flags;
@@ -32,6 +33,7 @@ use telemetry::logs::{Log, LogFormat};
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 const FAILED_TO_START: u8 = 1;
+const FOUND_ERRORS: u8 = 1;
 /// Also what clap exits with.
 const WRONG_USAGE: u8 = 2;
 
@@ -43,14 +45,7 @@ fn main() -> ExitCode {
         Err(error) => return fail(io::stderr(), WRONG_USAGE, error),
     };
     if flags.check {
-        if let Some(routes) = &settings.acm_routes.value
-            && let Err(error) = config::read_routes(routes, &[])
-        {
-            return fail(io::stderr(), WRONG_USAGE, error);
-        }
-        // The verdict is the exit status, whether or not anyone reads to the end.
-        let _ = write!(io::stdout(), "{settings}{acm_files}");
-        return ExitCode::SUCCESS;
+        return check(settings, &acm_files);
     }
     let acm_clients = acm::inherited_clients();
     let log = match Log::start() {
@@ -69,6 +64,25 @@ fn main() -> ExitCode {
     };
     log.finish();
     status
+}
+
+fn check(settings: config::Settings, acm_files: &config::AcmFiles) -> ExitCode {
+    if let Some(routes) = &settings.acm_routes.value
+        && let Err(error) = config::read_routes(routes, &[])
+    {
+        return fail(io::stderr(), WRONG_USAGE, error);
+    }
+    // The verdict is the exit status, whether or not anyone reads to the end.
+    let _ = write!(io::stdout(), "{settings}{acm_files}");
+    let examine = async {
+        let diagnosis = doctor::check::run(settings).await;
+        let _ = write!(io::stdout(), "\n{}", doctor::check::comments(&diagnosis));
+        doctor::check::verdict(&diagnosis).map_err(anyhow::Error::msg)
+    };
+    match process::block_on(examine) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => fail(io::stderr(), FOUND_ERRORS, format!("{error:#}")),
+    }
 }
 
 fn fail(mut output: impl Write, status: u8, error: impl Display) -> ExitCode {

@@ -1,6 +1,7 @@
 //! weftd on libibumad, against a real OpenSM.
 
 mod cache;
+mod doctor;
 mod failover;
 mod ibacm;
 mod lab;

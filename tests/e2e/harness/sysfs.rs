@@ -42,6 +42,13 @@ impl Sysfs {
         }
     }
 
+    /// Names the device's file in `/dev/infiniband`.
+    pub(crate) fn offer_verbs(&self, device: &str, node: &str) {
+        let folder = self.0.path().join("class/infiniband_verbs").join(node);
+        fs::create_dir_all(&folder).unwrap();
+        fs::write(folder.join("ibdev"), format!("{device}\n")).unwrap();
+    }
+
     /// Replaces a file of the device's port, in one step.
     pub(crate) fn write(&self, device: &str, file: &str, text: &str) {
         let (path, draft) = (self.path(device, file), self.0.path().join("draft"));

@@ -74,7 +74,7 @@ async fn the_manual_lists_exactly_what_is_exported() {
 }
 
 /// A scrape that no part was too slow for, as one can be on a busy machine.
-async fn whole_scrape(daemon: &Daemon) -> Metrics {
+pub(crate) async fn whole_scrape(daemon: &Daemon) -> Metrics {
     let is_down = |line: &str| {
         ["weft_device_up{", "weft_metrics_source_up{"].iter().any(|name| line.starts_with(name))
             && line.ends_with(" 0")

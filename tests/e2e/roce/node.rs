@@ -5,6 +5,7 @@ use weft_proto::v1::*;
 use super::here;
 use crate::{
     conformance::Pair,
+    doctor::{diagnose, found},
     harness::{Daemon, eventually},
 };
 
@@ -36,4 +37,49 @@ async fn the_node_shows_its_port_and_the_kernels_counters() {
     assert!(sent > port.counters.unwrap().sent_packets.unwrap());
     assert!(metrics.value("weft_port_errors_total", &[("counter", "rcvd_seq_err")]).is_some());
     assert!(metrics.value("weft_process_locked_memory_bytes", &[]).unwrap() > 1e6);
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn the_doctor_names_each_fault_and_what_it_asks_for_is_enough() {
+    let limited = [
+        "prlimit",
+        "--memlock=65536:unlimited",
+        "setpriv",
+        "--bounding-set=-ipc_lock,-dac_override",
+    ];
+    let expecting = Daemon::builder().prefix(limited).config("expect.mtu = 4096");
+    let pair = Pair::start_with(Transport::Verbs, expecting).await;
+    let diagnosis = diagnose(&pair.daemon).await;
+    let about = |diagnosis: &DiagnoseResponse, device: &str| {
+        let all = found(diagnosis, &[""]).into_iter();
+        all.filter(|finding| finding.contains(device)).collect::<Vec<_>>()
+    };
+    assert_eq!(about(&diagnosis, "rxe0"), ["expect.mtu rxe0:1", "port.small_mtu rxe0:1"]);
+    let memory = diagnosis.findings.iter().find(|it| it.id == "memlock.too_low").unwrap();
+    assert_eq!(memory.message, "one port needs 4194304 bytes, and the limit is 65536 bytes");
+    assert!(memory.fix.contains("ulimit -l"));
+
+    pair.daemon.reload("expect.ports = ['rxe0:1']").await;
+    here(&format!("prlimit --pid {} --memlock=4194304:", pair.daemon.pid())).await;
+    let text = pair.daemon.weftctl(&["doctor", "--timeout", "60s"]).await.succeeded();
+    assert!(text.contains("MTU 1024, RoCE v2 GID 192.0.2.1 at index 1"), "{text}");
+    here("ip link add sick type dummy; rdma link add rxe_sick type rxe netdev sick").await;
+    let node =
+        "/dev/infiniband/$(grep -lx rxe_sick /sys/class/infiniband_verbs/*/ibdev | cut -d/ -f5)";
+    for (change, finding) in [
+        ("true", "port.down rxe_sick:1"),
+        ("ip link set sick mtu 9000 up", "gid.link_local_only rxe_sick:1"),
+        (&format!("chmod 0 {node}"), "device.no_access rxe_sick"),
+        (&format!("rm {node}"), "device.no_node rxe_sick"),
+    ] {
+        here(change).await;
+        let only =
+            async || (about(&diagnose(&pair.daemon).await, "sick") == [finding]).then_some(());
+        eventually(finding, only).await;
+    }
+    let target = pair.listen(pair.listener(Policy::Accept)).await;
+    pair.client.connect(target).await.unwrap();
+    drop(pair);
+    here("timeout 60 rdma link del rxe_sick; ip link del sick").await;
 }

@@ -5,6 +5,7 @@
 
 mod bench;
 mod connection;
+mod doctor;
 mod listener;
 mod message;
 mod node;
@@ -58,6 +59,7 @@ enum Command {
     /// Show the daemon, its transports, the node's RDMA ports and its messaging
     #[command(after_help = "Examples:\n  weftctl status\n  weftctl -s gpu002 status")]
     Status,
+    Doctor(doctor::Doctor),
     Events(node::Events),
     #[command(subcommand)]
     Listener(listener::Command),
@@ -97,6 +99,7 @@ impl Cli {
             Command::Status => {
                 output.show(&node::status(&daemon.await?).await?, render::node::status)
             }
+            Command::Doctor(doctor) => doctor.run(daemon, output).await,
             Command::Events(events) => events.run(&daemon.await?, output).await,
             Command::Listener(command) => command.run(&daemon.await?, output).await,
             Command::Request(command) => command.run(&daemon.await?, output).await,

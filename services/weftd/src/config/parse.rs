@@ -165,6 +165,14 @@ pub(super) fn ports(input: &Input) -> Parsed<Option<Vec<PortName>>> {
     }
 }
 
+/// A link's rate, written in gigabits a second.
+pub(super) fn megabits(input: &Input) -> Parsed<u32> {
+    let text = input.text()?;
+    let gigabits = text.strip_suffix("Gb/s").unwrap_or(text).trim().parse::<f64>().ok();
+    let gigabits = gigabits.filter(|rate| (0.001..=100_000.0).contains(rate));
+    Ok((gigabits.ok_or_else(|| input.expected("a rate such as 200Gb/s"))? * 1000.0).round() as u32)
+}
+
 pub(crate) fn integer<T>(range: RangeInclusive<T>) -> impl Fn(&Input) -> Parsed<T>
 where
     T: FromStr + PartialOrd + Display,

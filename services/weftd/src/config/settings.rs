@@ -43,6 +43,8 @@ const LOG_LEVELS: &[(&str, Level)] = &[
     ("trace", Level::TRACE),
 ];
 const LOG_FORMATS: &[(&str, LogFormat)] = &[("text", LogFormat::Text), ("json", LogFormat::Json)];
+const MTUS: &[(&str, u32)] =
+    &[("256", 256), ("512", 512), ("1024", 1024), ("2048", 2048), ("4096", 4096)];
 const POLL_MODES: &[(&str, PollMode)] =
     &[("adaptive", PollMode::Adaptive), ("sleep", PollMode::Sleep), ("spin", PollMode::Spin)];
 
@@ -157,6 +159,9 @@ settings! {
     "acm.addresses_include_ips" => acm_addresses_include_ips: bool = "false", parse::boolean, OnReload;
     "acm.hosts" => acm_hosts: Option<PathBuf> = "off", parse::or_off(parse::path), OnReload;
     "acm.routes" => acm_routes: Option<PathBuf> = "off", parse::or_off(parse::path), OnReload;
+    "expect.ports" => expect_ports: Option<Vec<PortName>> = "auto", parse::ports, OnReload;
+    "expect.rate" => expect_rate: Option<u32> = "off", parse::or_off(parse::megabits), OnReload;
+    "expect.mtu" => expect_mtu: Option<u32> = "off", parse::or_off(parse::one_of(MTUS)), OnReload;
     "simulated_subnet.hosts" => simulated_subnet_hosts: u16 = "0", parse::integer(SIMULATED_HOSTS), OnRestart;
 }
 

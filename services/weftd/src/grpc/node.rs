@@ -1,13 +1,18 @@
 //! NodeService: the daemon itself, and its events.
 
-use std::{mem, net::SocketAddr, time::SystemTime};
+use std::{
+    mem,
+    net::SocketAddr,
+    ops::RangeInclusive,
+    time::{Duration, SystemTime},
+};
 
 use futures_util::stream;
 use tokio::sync::watch;
 use tonic::{Request, Response, Status};
 use weft_proto::v1::{
-    self, GetNodeRequest, GetNodeResponse, ListEventsRequest, ListEventsResponse,
-    WatchEventsRequest, WatchEventsResponse,
+    self, DiagnoseRequest, DiagnoseResponse, GetNodeRequest, GetNodeResponse, ListEventsRequest,
+    ListEventsResponse, WatchEventsRequest, WatchEventsResponse,
     node_service_server::{NodeService, NodeServiceServer},
 };
 
@@ -15,24 +20,30 @@ use super::{
     error::{self, invalid},
     page::Page,
     stream::{Responses, until_stopping},
-    time::timestamp,
+    time::{duration_from_proto, timestamp},
 };
 use crate::{
     VERSION,
     daemon::Daemon,
     dataplane::Dataplane,
+    doctor::{self, Doctor},
     messaging::Messaging,
     ports::Description,
+    sa::SaControl,
     store::{Store, events::StoredEvent},
 };
 
 /// The most events that a watcher holds in memory.
 const WATCH_BATCH: usize = 256;
+const DIAGNOSE_TIMEOUT: RangeInclusive<Duration> =
+    Duration::from_millis(100)..=Duration::from_secs(60);
 
 pub(crate) struct Node {
     daemon: Daemon,
     dataplane: Dataplane,
     messaging: Messaging,
+    sa: SaControl,
+    doctor: Doctor,
     /// What stays the same for as long as the daemon runs.
     identity: v1::Node,
 }
@@ -41,6 +52,7 @@ pub(crate) fn service(
     daemon: Daemon,
     dataplane: Dataplane,
     messaging: Messaging,
+    sa: SaControl,
     grpc_addresses: Vec<String>,
     http_address: Option<SocketAddr>,
 ) -> NodeServiceServer<Node> {
@@ -52,7 +64,8 @@ pub(crate) fn service(
         http_address: http_address.map(|address| address.to_string()).unwrap_or_default(),
         ..v1::Node::default()
     };
-    NodeServiceServer::new(Node { daemon, dataplane, messaging, identity })
+    let doctor = Doctor::new(daemon.settings.borrow().clone());
+    NodeServiceServer::new(Node { daemon, dataplane, messaging, sa, doctor, identity })
 }
 
 #[tonic::async_trait]
@@ -81,6 +94,17 @@ impl NodeService for Node {
             ..self.identity.clone()
         };
         Ok(Response::new(GetNodeResponse { node: Some(node) }))
+    }
+
+    async fn diagnose(
+        &self,
+        request: Request<DiagnoseRequest>,
+    ) -> Result<Response<DiagnoseResponse>, Status> {
+        let timeout = match request.into_inner().timeout {
+            Some(timeout) => duration_from_proto("timeout", timeout, DIAGNOSE_TIMEOUT)?,
+            None => doctor::DEFAULT_TIMEOUT,
+        };
+        Ok(Response::new(self.doctor.diagnose(&self.daemon, &self.sa, timeout).await))
     }
 
     async fn list_events(

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 const BYTES_PER_WORD: u64 = 4;
 
 /// The counters of faults: InfiniBand's own, then those of mlx5, then those of Soft-RoCE.
-const ERRORS: [&str; 35] = [
+const ERRORS: [&str; 36] = [
     "VL15_dropped",
     "excessive_buffer_overrun_errors",
     "link_downed",
@@ -42,6 +42,7 @@ const ERRORS: [&str; 35] = [
     "retry_exceeded_err",
     "retry_rnr_exceeded_err",
     "send_err",
+    "send_rnr_err",
 ];
 
 /// A port's totals, for every program on the node. No file counts in two of these.

@@ -36,14 +36,15 @@ struct Device {
 }
 
 impl Ports {
-    pub(crate) fn start(sysfs: Sysfs, metrics: &Metrics) -> Self {
+    pub(crate) fn new(sysfs: Sysfs) -> Self {
         let listed = sysfs.clone();
         let listing = Sampler::new(move || listed.devices());
-        let opened = Sampler::new(weft::ports);
-        let ports = Self { sysfs, listing, devices: Arc::default(), opened };
-        let source = ports.clone();
+        Self { sysfs, listing, devices: Arc::default(), opened: Sampler::new(weft::ports) }
+    }
+
+    pub(crate) fn export(&self, metrics: &Metrics) {
+        let source = self.clone();
         metrics.add_source("ports", move || metrics::read(source.clone()));
-        ports
     }
 
     /// `None` when the devices cannot be listed.

@@ -4,11 +4,16 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
+    fs::{self, File},
     io::{self, ErrorKind},
+    net::Ipv6Addr,
     path::{Path, PathBuf},
 };
 
+use nix::{
+    fcntl::{OFlag, open},
+    sys::stat::Mode,
+};
 use weft::PortName;
 use weft_proto::v1::{LinkLayer, PortState};
 
@@ -29,6 +34,13 @@ pub(crate) struct Link {
     pub(crate) rate_mbps: Option<u32>,
     pub(crate) lid: Option<u16>,
     pub(crate) sm_lid: Option<u16>,
+}
+
+/// An entry of a port's GID table.
+pub(crate) struct GidEntry {
+    pub(crate) index: u32,
+    pub(crate) address: Ipv6Addr,
+    pub(crate) is_roce_v2: bool,
 }
 
 /// A port at one moment.
@@ -52,6 +64,30 @@ impl Sysfs {
         numbers.map(|number| self.link(PortName { device: device.into(), number })).collect()
     }
 
+    /// Without the table's holes, which read as zeros or fail to read.
+    pub(crate) fn gids(&self, port: &PortName) -> Vec<GidEntry> {
+        let folder = self.port(port);
+        let read = |index: String| {
+            let address = text(&folder.join("gids").join(&index))?.parse().ok();
+            let address = address.filter(|address| *address != Ipv6Addr::UNSPECIFIED)?;
+            let is_roce_v2 = text(&folder.join("gid_attrs/types").join(&index))? == "RoCE v2";
+            Some(GidEntry { index: index.parse().ok()?, address, is_roce_v2 })
+        };
+        names_in(&folder.join("gids")).unwrap_or_default().into_iter().filter_map(read).collect()
+    }
+
+    pub(crate) fn is_iwarp(&self, device: &str) -> bool {
+        text(&self.device(device).join("node_type")).as_deref().and_then(word) == Some("RNIC")
+    }
+
+    /// The file through which libibverbs opens a device.
+    pub(crate) fn verbs_node(&self, device: &str) -> Option<PathBuf> {
+        let folder = self.0.join("class/infiniband_verbs");
+        let is_its =
+            |node: &String| text(&folder.join(node).join("ibdev")).is_some_and(|it| it == device);
+        Some(Path::new("/dev/infiniband").join(names_in(&folder).ok()?.into_iter().find(is_its)?))
+    }
+
     pub(super) fn readings(&self, device: &str) -> Vec<Reading> {
         let read = |link: Link| {
             let folder = self.port(&link.name);
@@ -65,7 +101,8 @@ impl Sysfs {
         let folder = self.port(&name);
         let file = |name| text(&folder.join(name));
         let layer = match file("link_layer").as_deref() {
-            Some("InfiniBand") => LinkLayer::Infiniband,
+            // Without the file it is InfiniBand, as libibumad has it.
+            Some("InfiniBand") | None => LinkLayer::Infiniband,
             Some("Ethernet") => LinkLayer::Ethernet,
             _ => LinkLayer::Unspecified,
         };
@@ -113,7 +150,9 @@ fn numbers_in(folder: &Path) -> BTreeMap<String, u64> {
 }
 
 fn text(file: &Path) -> Option<String> {
-    Some(fs::read_to_string(file).ok()?.trim().into())
+    // ibsim's preload redirects `open`, and not the `open64` that the standard library calls.
+    let file = open(file, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty()).ok()?;
+    Some(io::read_to_string(File::from(file)).ok()?.trim().into())
 }
 
 /// From `4: ACTIVE`.

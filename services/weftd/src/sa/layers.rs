@@ -163,6 +163,10 @@ impl Layers {
         scopes.filter_map(|scope| Some((scope.clone()?, self.settings(scope)))).collect()
     }
 
+    pub(crate) fn overrides(&self) -> Vec<(Scope, Override)> {
+        self.overrides.iter().map(|((scope, _), &entry)| (scope.clone(), entry)).collect()
+    }
+
     /// Replaces an override, or with `None`, removes it.
     pub(super) fn put(&mut self, scope: Scope, field: Field, new: Option<Override>) {
         match new {

@@ -24,6 +24,7 @@ use std::{
 use anyhow::{Context, ensure};
 pub(crate) use error::StoreError;
 use metrics::{Kind, Writes};
+pub(crate) use sa::peek_sa_overrides;
 use sqlx::{
     ConnectOptions, Connection, Row, Sqlite, SqliteConnection, SqlitePool,
     migrate::Migrator,
@@ -40,7 +41,7 @@ use crate::{
     telemetry::{Metrics, context},
 };
 
-const FILE_NAME: &str = "weft.db";
+pub(crate) const FILE_NAME: &str = "weft.db";
 /// Each is a thread with a page cache. They are opened when first needed.
 const MAX_READERS: u32 = 4;
 /// How long anything waits for its turn at the database.

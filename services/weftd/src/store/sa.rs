@@ -1,36 +1,65 @@
 //! The table of SA overrides.
 
-use std::time::SystemTime;
+use std::{path::Path, time::SystemTime};
 
+use sqlx::{ConnectOptions, SqliteExecutor, sqlite::SqliteConnectOptions};
 use weft::PortName;
 
-use super::{Store, StoreError, Transaction, time_from_sql, time_to_sql};
+use super::{
+    FILE_NAME, Store, StoreError, Transaction, refuse_newer_format, time_from_sql, time_to_sql,
+};
 use crate::sa::{Field, Override, Scope, Value};
 
 impl Store {
     /// Every override that this version can read, those that have run out included.
     pub(crate) async fn sa_overrides(&self) -> Result<Vec<(Scope, Override)>, StoreError> {
-        let rows: Vec<(String, String, String, Option<i64>)> =
-            sqlx::query_as("SELECT port, setting, value, expire_time FROM sa_overrides")
-                .fetch_all(self.readers())
-                .await?;
-        let read = |(port, setting, value, expire_time): (String, String, String, Option<i64>)| {
-            let scope = if port.is_empty() { Some(None) } else { port.parse().ok().map(Some) };
-            let known =
-                scope.zip(Field::named(&setting).and_then(|field| Value::parse(field, &value)));
-            if known.is_none() {
-                tracing::warn!(
-                    ?port,
-                    ?setting,
-                    ?value,
-                    "ignoring an SA override that this version cannot read"
-                );
-            }
-            let (scope, value) = known?;
-            Some((scope, Override { value, expire_time: expire_time.map(time_from_sql) }))
-        };
-        Ok(rows.into_iter().filter_map(read).collect())
+        read_overrides(self.readers()).await
     }
+}
+
+/// The overrides in a state folder that a daemon may be using. It leaves the folder as it is.
+pub(crate) async fn peek_sa_overrides(folder: &Path) -> anyhow::Result<Vec<(Scope, Override)>> {
+    let path = folder.join(FILE_NAME);
+    // A journal is left by a first start that was killed, and the next start clears it.
+    if !tokio::fs::try_exists(&path).await.unwrap_or(false)
+        || path.with_extension("db-journal").exists()
+    {
+        return Ok(Vec::new());
+    }
+    // Without a log no daemon has the file open, and a plain reader would make one.
+    let is_closed = !path.with_extension("db-wal").exists();
+    let options = SqliteConnectOptions::new().filename(&path).read_only(true).immutable(is_closed);
+    refuse_newer_format(&options, &sqlx::migrate!()).await?;
+    let mut database = options.connect().await.map_err(StoreError::from)?;
+    let has_table = sqlx::query("SELECT 1 FROM sqlite_schema WHERE name = 'sa_overrides'");
+    match has_table.fetch_optional(&mut database).await.map_err(StoreError::from)? {
+        Some(_) => Ok(read_overrides(&mut database).await?),
+        None => Ok(Vec::new()),
+    }
+}
+
+async fn read_overrides(
+    database: impl SqliteExecutor<'_>,
+) -> Result<Vec<(Scope, Override)>, StoreError> {
+    let rows: Vec<(String, String, String, Option<i64>)> =
+        sqlx::query_as("SELECT port, setting, value, expire_time FROM sa_overrides")
+            .fetch_all(database)
+            .await?;
+    let read = |(port, setting, value, expire_time): (String, String, String, Option<i64>)| {
+        let scope = if port.is_empty() { Some(None) } else { port.parse().ok().map(Some) };
+        let known = scope.zip(Field::named(&setting).and_then(|field| Value::parse(field, &value)));
+        if known.is_none() {
+            tracing::warn!(
+                ?port,
+                ?setting,
+                ?value,
+                "ignoring an SA override that this version cannot read"
+            );
+        }
+        let (scope, value) = known?;
+        Some((scope, Override { value, expire_time: expire_time.map(time_from_sql) }))
+    };
+    Ok(rows.into_iter().filter_map(read).collect())
 }
 
 impl Transaction {

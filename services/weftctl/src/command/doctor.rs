@@ -1,0 +1,47 @@
+//! `doctor`.
+
+use std::time::Duration;
+
+use weft_proto::v1;
+
+use crate::{
+    daemon::{Daemon, after},
+    error::{Error, Result},
+    output::Output,
+    parse, render,
+};
+
+/// For reaching the daemon and for its answer. A health check must end even when weftd is frozen.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// Examine the node, and say how to mend what is wrong; only errors exit 1
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  weftctl doctor
+  weftctl -o json doctor --timeout 2s")]
+pub(super) struct Doctor {
+    /// How long the checks may take; one that takes longer is an error
+    #[arg(long, default_value = "5s", value_parser = parse::duration)]
+    timeout: Duration,
+}
+
+impl Doctor {
+    pub(super) async fn run(
+        &self,
+        daemon: impl Future<Output = Result<Daemon>>,
+        output: Output,
+    ) -> Result<()> {
+        let request = v1::DiagnoseRequest { timeout: Some(self.timeout.into()) };
+        let call = async { after(self.timeout, daemon.await?.node().diagnose(request)).await };
+        let deadline = self.timeout.saturating_add(GRACE);
+        let answered = tokio::time::timeout(deadline, call).await.or(Err(Error::Silent(deadline)));
+        let diagnosis = answered??.into_inner();
+        let shown = output.show(&diagnosis, render::doctor::diagnosis);
+        // The verdict stands, whether or not anyone reads to the end.
+        match diagnosis.findings.iter().filter(|it| it.severity() == v1::Severity::Error).count() {
+            0 => shown,
+            errors => Err(Error::Unhealthy { errors: errors as u64 }),
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! The process's limits on locked memory and on open files.
+
+use nix::sys::resource::Resource;
+
+use super::report::{Kind, Report};
+use crate::{
+    config::Settings,
+    process::{self, Status},
+};
+
+const MIB: u64 = 1 << 20;
+/// A device's completion queue, and the first buffers of one listener and of outgoing connections.
+const CONNECTIONS_MEMORY: u64 = 4 * MIB;
+/// A port's datagram buffers.
+const MESSAGING_MEMORY: u64 = 3 * MIB;
+/// Send buffers grow to 32 MiB for each listener on each device, and regions come on top.
+const AMPLE_MEMORY: u64 = 1024 * MIB;
+
+pub(super) fn check_locked_memory(report: &mut Report, settings: &Settings) {
+    let limit = process::limit(Resource::RLIMIT_MEMLOCK);
+    let messaging = if settings.messaging_listen.value.is_some() { MESSAGING_MEMORY } else { 0 };
+    let needed = CONNECTIONS_MEMORY + messaging;
+    let gap = |allowed| format!("one port needs {needed} bytes, and the limit is {allowed} bytes");
+    match limit.filter(|_| !Status::read().may_lock_any_memory()) {
+        None => report.pass("locked memory", "no limit"),
+        Some(allowed) if allowed < needed => report.find(Kind::MemlockTooLow, "", gap(allowed)),
+        Some(allowed @ ..AMPLE_MEMORY) => {
+            let message = format!("{}; more ports, listeners and load need more", gap(allowed));
+            report.find(Kind::MemlockLimited, "", message);
+        }
+        Some(allowed) => report.pass("locked memory", format!("up to {} MiB", allowed / MIB)),
+    }
+}
+
+pub(super) fn check_files(report: &mut Report, settings: &Settings) {
+    let Some(limit) = process::limit(Resource::RLIMIT_NOFILE) else { return };
+    let (open, most) = (process::open_files().unwrap_or(0), settings.connections_max.value as u64);
+    if open >= limit - limit / 20 {
+        report.find(Kind::FilesExhausted, "", format!("{open} of {limit} files are open"));
+    } else if limit < most {
+        let message = format!(
+            "{limit} files may be open, and connections.max allows {most} connections, each of \
+             which takes one on sockets"
+        );
+        report.find(Kind::FilesLimited, "", message);
+    } else {
+        report.pass("open files", format!("{open} of {limit}"));
+    }
+}
