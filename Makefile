@@ -22,4 +22,5 @@ bench:
 	@. tests/env.sh && tests/bench/paths "$$CARGO_TARGET_DIR/release"
 	@. tests/env.sh && tests/bench/connections "$$CARGO_TARGET_DIR/release" sockets
 	@. tests/env.sh && tests/setup roce && tests/bench/connections "$$CARGO_TARGET_DIR/release" verbs
+	@. tests/env.sh && tests/bench/telemetry "$$CARGO_TARGET_DIR/release"
 	@. tests/env.sh && cargo bench --quiet --locked -p weft-protocol --bench messaging

@@ -68,6 +68,10 @@ memory_mib() {
     awk -v field="$1:" '$1 == field { print $2 / 1024 }' "/proc/$pid/status"
 }
 
+median() {
+    printf '%s\n' "$@" | sort -n | awk '{ v[NR] = $1 } END { print v[int((NR + 1) / 2)] }'
+}
+
 verdict=0
 # report WHAT VALUE UNIT [BUDGET]
 report() {

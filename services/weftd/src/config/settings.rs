@@ -122,7 +122,7 @@ settings! {
     "log.format" => log_format: LogFormat = "text", parse::one_of(LOG_FORMATS), OnRestart;
     "log.level" => log_level: Level = "info", parse::one_of(LOG_LEVELS), OnReload;
     "shutdown.timeout" => shutdown_timeout: Duration = "10s", parse::duration(SHUTDOWN_TIMEOUT), OnReload;
-    "history.max_connections" => history_max_connections: u32 = "100000", parse::integer(HISTORY_ROWS), OnReload;
+    "history.max_connections" => history_max_connections: u32 = "100000", parse::integer(0..=*HISTORY_ROWS.end()), OnReload;
     "history.max_events" => history_max_events: u32 = "100000", parse::integer(HISTORY_ROWS), OnReload;
     "worker.poll" => worker_poll: PollMode = "adaptive", parse::one_of(POLL_MODES), OnRestart;
     "connections.max" => connections_max: usize = "65536", parse::integer(1..=16_777_216), OnRestart;

@@ -1,14 +1,19 @@
 //! Writes ended connections to the database in batches, without ever holding the worker up.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use prometheus::IntCounter;
-use tokio::{sync::mpsc, time::sleep};
+use tokio::{
+    sync::{mpsc, watch},
+    time::sleep,
+};
 use tokio_util::task::TaskTracker;
 use weft::ConnectionInfo;
 
 use super::convert;
-use crate::{daemon::Daemon, events::Severity, store::connections::EndedConnection};
+use crate::{
+    config::Settings, daemon::Daemon, events::Severity, store::connections::EndedConnection,
+};
 
 /// Holds a whole launch's connections ending at once. It takes memory only as it fills.
 const MAX_QUEUED: usize = 65_536;
@@ -21,6 +26,7 @@ const LINGER: Duration = Duration::from_millis(100);
 pub(super) struct Writer {
     queue: mpsc::Sender<EndedConnection>,
     dropped: IntCounter,
+    settings: watch::Receiver<Arc<Settings>>,
 }
 
 impl Writer {
@@ -30,7 +36,7 @@ impl Writer {
             daemon.metrics.register(IntCounter::new("weft_history_dropped_total", help)?)?;
         let (queue, queued) = mpsc::channel(MAX_QUEUED);
         tasks.spawn(write(daemon.clone(), queued, dropped.clone()));
-        Ok(Self { queue, dropped })
+        Ok(Self { queue, dropped, settings: daemon.settings.clone() })
     }
 
     /// Counts connections that ended and will never be added.
@@ -39,6 +45,9 @@ impl Writer {
     }
 
     pub(super) fn add(&self, info: &ConnectionInfo) {
+        if self.settings.borrow().history_max_connections.value == 0 {
+            return;
+        }
         let ended = EndedConnection {
             id: info.id,
             peer_ip: info.peer.ip(),
