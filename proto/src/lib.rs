@@ -1,5 +1,6 @@
 //! weft's gRPC API, generated from the files in `weft/v1`, which are its reference.
 
+pub mod hostlist;
 pub mod socket;
 
 /// The package `weft.v1`. Its messages serialise with serde to protobuf's JSON form.

@@ -7,7 +7,8 @@ use weft_proto::v1::{
     bench_service_client::BenchServiceClient, connection_service_client::ConnectionServiceClient,
     listener_service_client::ListenerServiceClient,
     messaging_service_client::MessagingServiceClient, node_service_client::NodeServiceClient,
-    sa_service_client::SaServiceClient, transfer_service_client::TransferServiceClient,
+    probe_service_client::ProbeServiceClient, sa_service_client::SaServiceClient,
+    transfer_service_client::TransferServiceClient,
 };
 
 use crate::{
@@ -55,6 +56,10 @@ impl Daemon {
 
     pub(crate) fn messaging(&self) -> MessagingServiceClient<Channel> {
         MessagingServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_PAGE_BYTES)
+    }
+
+    pub(crate) fn probes(&self) -> ProbeServiceClient<Channel> {
+        ProbeServiceClient::new(self.0.clone())
     }
 
     pub(crate) fn sa(&self) -> SaServiceClient<Channel> {

@@ -39,6 +39,11 @@ pub(crate) enum Error {
     Unconfirmed(String),
     #[error("connection {id} ended with {} unsent", value::count(*.count, "message"))]
     Unsent { id: String, count: u64 },
+    /// `failures` has a line for each distinct one, with its nodes.
+    #[error("it failed on {failed} of {}", value::count(*.total as u64, "node"))]
+    OnNodes { failed: usize, total: usize, failures: Vec<String> },
+    #[error("the mesh has {}{}", value::count(*.suspects as u64, "suspect"), without_results(*.silent))]
+    SickMesh { suspects: usize, silent: usize },
     #[error("interrupted before weftd said how the message ended, so it may still arrive")]
     Interrupted,
     #[error("cannot read {name}: {source}")]
@@ -71,6 +76,13 @@ impl From<Status> for Error {
             Some(source) => Self::Disconnected(root_cause(source).to_string()),
             None => Self::Refused(Box::new(status)),
         }
+    }
+}
+
+fn without_results(daemons: usize) -> String {
+    match daemons {
+        0 => String::new(),
+        _ => format!(", and {} gave no results", value::count(daemons as u64, "daemon")),
     }
 }
 

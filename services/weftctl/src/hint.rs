@@ -15,6 +15,9 @@ pub(crate) fn report(error: &Error, command: &Command) -> String {
     if let Error::Absent(attempts) = error {
         lines.extend(attempts.iter().map(|(server, cause)| format!("  {server}: {cause}")));
     }
+    if let Error::OnNodes { failures, .. } = error {
+        lines.extend(failures.iter().map(|failure| format!("  {failure}")));
+    }
     lines.extend(hint(error, command).map(|hint| format!("hint: {hint}")));
     lines.iter().map(|line| escape::line(line) + "\n").collect()
 }
@@ -38,8 +41,10 @@ fn hint(error: &Error, command: &Command) -> Option<String> {
         Error::Stale { .. } => "the cache is now corrected, but a running job may hold an old path",
         Error::Unacknowledged(_) => "the next `recv` may give the same message again",
         Error::Json(_) => "weftd may be newer than this weftctl; compare their versions",
+        Error::OnNodes { .. } => "run it on one of them, with --server, for more advice",
         Error::Start(_)
         | Error::Unhealthy { .. }
+        | Error::SickMesh { .. }
         | Error::Interrupted
         | Error::Incomplete(_)
         | Error::Input { .. }
@@ -92,6 +97,9 @@ fn for_field(field: &str, command: &Command) -> String {
 }
 
 fn for_messaging(reason: &str, command: &Command) -> Option<&'static str> {
+    if reason == "MESH_OFF" {
+        return Some("list its nodes in mesh.peers, mesh.peers_file or mesh.peers_dns");
+    }
     if !matches!(group(command), "peer" | "message") {
         return None;
     }

@@ -3,10 +3,12 @@
 //! `command` turns arguments into calls and `render` turns responses into text. Neither does the
 //! other's job, so that one command can be put to many daemons.
 
+mod blame;
 mod command;
 mod daemon;
 mod error;
 mod escape;
+mod fleet;
 mod hint;
 mod output;
 mod parse;
@@ -32,7 +34,7 @@ fn main() -> ExitCode {
         .build()
         .map_err(Error::Start)
         .and_then(|runtime| {
-            let result = runtime.block_on(cli.run());
+            let result = runtime.block_on(cli.dispatch(chosen(&root, &matches), &matches));
             // A name lookup that has outlived its deadline must not hold up the exit.
             runtime.shutdown_background();
             result

@@ -1,6 +1,9 @@
 //! Writes responses to standard output, in the form that the user chose.
 
-use std::io::{self, IsTerminal, Write};
+use std::{
+    cell::RefCell,
+    io::{self, IsTerminal, Write},
+};
 
 use serde::Serialize;
 
@@ -8,6 +11,11 @@ use crate::{
     error::{Error, Result},
     escape,
 };
+
+tokio::task_local! {
+    /// Stands in for standard output while a command runs for one daemon of many.
+    static CAPTURED: RefCell<Vec<u8>>;
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub(crate) enum Output {
@@ -24,6 +32,7 @@ impl Output {
     ) -> Result<()> {
         match self {
             Self::Table => print(render(response)),
+            Self::Json if is_captured() => self.show_item(response, render),
             Self::Json => print(escape::json(&serde_json::to_string_pretty(response)?) + "\n"),
         }
     }
@@ -48,10 +57,30 @@ impl Output {
 
 /// Writes a peer's bytes: exactly to a file or a pipe, and escaped to a terminal.
 pub(crate) fn payload(bytes: &[u8]) -> Result<()> {
-    if io::stdout().is_terminal() { print(escape::payload(bytes)) } else { print(bytes) }
+    if is_captured() || io::stdout().is_terminal() {
+        print(escape::payload(bytes))
+    } else {
+        print(bytes)
+    }
+}
+
+/// Runs `command`, and gives what it printed. Each JSON response is then on one line.
+pub(crate) async fn capture<T>(command: impl Future<Output = T>) -> (T, String) {
+    let run = async {
+        let result = command.await;
+        (result, String::from_utf8_lossy(&CAPTURED.with(RefCell::take)).into_owned())
+    };
+    CAPTURED.scope(RefCell::default(), run).await
+}
+
+pub(crate) fn is_captured() -> bool {
+    CAPTURED.try_with(|_| ()).is_ok()
 }
 
 pub(crate) fn print(bytes: impl AsRef<[u8]>) -> Result<()> {
+    if CAPTURED.try_with(|text| text.borrow_mut().extend_from_slice(bytes.as_ref())).is_ok() {
+        return Ok(());
+    }
     let mut stdout = io::stdout().lock();
     stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush()).map_err(Error::Output)
 }

@@ -4,17 +4,20 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+use crate::output;
+
 const TEMPLATE: &str = "{msg} [{wide_bar}] {pos}/{len}, {elapsed}";
 /// Keeps the clock moving while nothing else does.
 const TICK: Duration = Duration::from_millis(500);
 
-/// Shows only on a terminal, and is wiped when dropped.
+/// Shows only on a terminal, and not for one daemon of many, and is wiped when dropped.
 pub(crate) struct Progress(ProgressBar);
 
 impl Progress {
     pub(crate) fn new(activity: &'static str) -> Self {
         let style = ProgressStyle::with_template(TEMPLATE).expect("the template is valid");
-        let bar = ProgressBar::new(0).with_style(style.progress_chars("=> "));
+        let bar = if output::is_captured() { ProgressBar::hidden() } else { ProgressBar::new(0) };
+        let bar = bar.with_style(style.progress_chars("=> "));
         Self(bar.with_message(activity).with_finish(ProgressFinish::AndClear))
     }
 

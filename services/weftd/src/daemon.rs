@@ -20,6 +20,7 @@ use crate::{
     grpc,
     health::Health,
     http,
+    mesh::Mesh,
     messaging::Messaging,
     ports::{Ports, sysfs::Sysfs},
     process,
@@ -130,6 +131,7 @@ pub(crate) async fn run(
         .add_service(grpc::connection::service(dataplane.clone(), daemon.tracer.clone()))
         .add_service(grpc::transfer::service(daemon.clone(), dataplane, uploads.clone()))
         .add_service(grpc::messaging::service(daemon.clone(), messaging.clone(), uploads))
+        .add_service(grpc::probe::service(Mesh::start(&daemon, messaging.clone())))
         .add_service(grpc::sa::service(daemon.clone(), sa.clone()));
     if let Some(page) = page {
         page.attach(routes.clone(), sa.engines.clone());

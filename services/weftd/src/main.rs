@@ -12,6 +12,7 @@ mod flags;
 mod grpc;
 mod health;
 mod http;
+mod mesh;
 mod messaging;
 mod ports;
 mod process;

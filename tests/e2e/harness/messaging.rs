@@ -59,6 +59,11 @@ impl Api {
         Ok(self.messaging().ping_peer(request).await?.into_inner())
     }
 
+    pub(crate) async fn probes(&self) -> Result<GetProbeResultsResponse, Status> {
+        let mut probes = probe_service_client::ProbeServiceClient::new(self.0.clone());
+        Ok(probes.get_probe_results(GetProbeResultsRequest {}).await?.into_inner())
+    }
+
     /// Sends on channel 0, and gives the route.
     pub(crate) async fn send_message(
         &self,

@@ -21,7 +21,7 @@ use crate::harness::{
 };
 
 /// An address that no other test has, and that a daemon finds free again after a restart.
-fn private_address() -> String {
+pub(crate) fn private_address() -> String {
     let [a, b, c] = [fastrand::u8(16..), fastrand::u8(..), fastrand::u8(1..255)];
     // The system picks the port, so that no server on a wildcard address has it.
     let socket = std::net::TcpListener::bind(format!("127.{a}.{b}.{c}:0")).unwrap();
@@ -29,7 +29,7 @@ fn private_address() -> String {
 }
 
 /// However busy the machine is, it loses no peer that is running.
-fn node_at(name: &str, address: &str) -> Builder {
+pub(crate) fn node_at(name: &str, address: &str) -> Builder {
     let builder = Daemon::builder().args(["--name", name, "--peer-listen", address]);
     builder.set("messaging.peer_timeout", "2m")
 }

@@ -1,47 +1,22 @@
 //! Faults in the network, made with nftables in a namespace that has only its own loopback.
 
-use std::{fs, process::Stdio};
-
-use tokio::{io::AsyncReadExt, process::Child};
+use std::fs;
 
 use super::*;
-use crate::harness::{command, run};
+use crate::harness::Namespace;
 
-/// It lasts as long as the process that holds it.
-struct Namespace(Child);
+/// With one segment to a packet, rules see single datagrams, and not offloaded batches.
+const SET_UP: &str = "ip link set lo up mtu 9000 gso_max_segs 1 && nft add table inet faults && \
+                      nft 'add chain inet faults input { type filter hook input priority 0; }'";
 
 impl Namespace {
-    async fn new() -> Self {
-        // With one segment to a packet, rules see single datagrams, and not offloaded batches.
-        let script = "ip link set lo up mtu 9000 gso_max_segs 1 && nft add table inet faults && \
-                      nft 'add chain inet faults input { type filter hook input priority 0; }' && \
-                      echo && exec cat";
-        let mut holder = command("unshare");
-        holder.args(["--map-root-user", "--net", "sh", "-c", script]);
-        let mut holder = holder.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let ready = in_time("a namespace", holder.stdout.as_mut().unwrap().read_u8()).await;
-        ready.expect("cannot set up a network namespace");
-        Self(holder)
-    }
-
-    fn entry(&self) -> [String; 5] {
-        let target = format!("--target={}", self.0.id().unwrap());
-        ["nsenter", &target, "--user", "--net", "--preserve-credentials"].map(str::to_owned)
-    }
-
-    fn inside(&self, builder: Builder) -> Builder {
-        builder.prefix(self.entry()).args(["--http", "off"])
-    }
-
     async fn pair(&self, mtu: &str) -> (Daemon, Daemon) {
         let node = |name| self.inside(node(name)).set("messaging.udp_mtu", mtu);
         join(node("a"), node("b")).await
     }
 
     async fn nft(&self, words: &str) -> String {
-        let [program, arguments @ ..] = self.entry();
-        let mut nft = command(program);
-        run(nft.args(arguments).args(["nft", words])).await.succeeded()
+        self.run(&["nft", words]).await
     }
 
     /// Drops the datagrams that match.
@@ -59,7 +34,7 @@ impl Namespace {
 
     /// How many ends of established TCP connections there are.
     fn tcp_ends(&self) -> usize {
-        let table = fs::read_to_string(format!("/proc/{}/net/tcp", self.0.id().unwrap())).unwrap();
+        let table = fs::read_to_string(format!("/proc/{}/net/tcp", self.pid())).unwrap();
         table.lines().filter(|line| line.split_whitespace().nth(3) == Some("01")).count()
     }
 
@@ -75,7 +50,7 @@ fn route(peer: &Peer) -> Option<RouteKind> {
 #[tokio::test]
 #[ignore = "needs a network namespace and nftables"]
 async fn messages_up_to_the_limit_arrive_at_five_percent_loss() {
-    let network = Namespace::new().await;
+    let network = Namespace::new(SET_UP).await;
     network.drop_udp("numgen random mod 100 < 5").await;
     let (a, b) = network.pair("1472").await;
     for length in [0, 1, 1400, 1473, 100_000, 8 << 20, 64 << 20] {
@@ -93,7 +68,7 @@ async fn messages_up_to_the_limit_arrive_at_five_percent_loss() {
 #[tokio::test]
 #[ignore = "needs a network namespace and nftables"]
 async fn when_udp_is_blocked_midway_the_rest_takes_the_stream_and_later_moves_back() {
-    let network = Namespace::new().await;
+    let network = Namespace::new(SET_UP).await;
     let (a, b) = network.pair("1472").await;
     // The quota runs out in the middle of the tenth message.
     network.drop_udp("quota over 2500 kbytes").await;
@@ -132,7 +107,7 @@ async fn when_udp_is_blocked_midway_the_rest_takes_the_stream_and_later_moves_ba
 #[tokio::test]
 #[ignore = "needs a network namespace and nftables"]
 async fn two_nodes_that_need_a_stream_at_once_keep_one() {
-    let network = Namespace::new().await;
+    let network = Namespace::new(SET_UP).await;
     network.drop_udp("").await;
     let (a, b) = network.pair("1472").await;
     b.api().peer_when("a", |peer| peer.session.is_some()).await;
@@ -150,7 +125,7 @@ async fn two_nodes_that_need_a_stream_at_once_keep_one() {
 #[tokio::test]
 #[ignore = "needs a network namespace and nftables"]
 async fn a_link_that_drops_large_datagrams_is_named_as_a_black_hole() {
-    let network = Namespace::new().await;
+    let network = Namespace::new(SET_UP).await;
     network.drop_udp("ip length > 1500").await;
     let (a, b) = network.pair("4096").await;
     for length in [1000, 1400, 1452, 1453, 4000, 4096, 4097, 1 << 20] {
@@ -172,7 +147,7 @@ async fn a_link_that_drops_large_datagrams_is_named_as_a_black_hole() {
 #[tokio::test]
 #[ignore = "needs a network namespace and nftables"]
 async fn an_exposed_node_keeps_its_key_and_an_open_one_keeps_to_loopback() {
-    let network = Namespace::new().await;
+    let network = Namespace::new(SET_UP).await;
     let keys = tempfile::NamedTempFile::new().unwrap();
     fs::write(&keys, format!("1 {}", "k".repeat(32))).unwrap();
     let file = format!("[messaging]\nlisten = '0.0.0.0:0'\nkey_file = {:?}", keys.path());

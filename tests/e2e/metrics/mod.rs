@@ -22,7 +22,7 @@ fn with_everything(name: &str, site: &Site, sysfs: &Sysfs) -> Builder {
     let keys = site.write("keys", "1 a-secret-a-secret-a-secret-a-secret");
     let flags = ["--name", name, "--peer-listen", "127.0.0.1:0", "--cluster-key-file", &keys];
     sysfs.add("hca0");
-    sysfs.serve(site.daemon()).args(flags)
+    sysfs.serve(site.daemon()).args(flags).set("mesh.peers", "127.0.0.1")
 }
 
 fn documented() -> BTreeMap<String, Shape> {

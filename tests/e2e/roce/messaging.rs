@@ -127,6 +127,35 @@ fn verbs(port: &str) -> Route {
     Route { kind: RouteKind::Verbs.into(), port: port.into() }
 }
 
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn probes_take_each_ports_queue_pair_and_fail_rather_than_fall_back() {
+    // The two rails are different networks.
+    let settings = "mesh.rail_groups = 'separate'\nmesh.interval = '100ms'\nmesh.timeout = '3s'";
+    let hosts = Hosts::start([1500, 1500], Daemon::builder().config(settings)).await;
+    let address = hosts.far.messaging_status().await.address;
+    hosts.daemon.reload(&format!("{settings}\nmesh.peers = '{address}'")).await;
+    let path_when = async |port: &str, wanted: fn(&ProbePath) -> bool| {
+        let is_wanted =
+            |path: &ProbePath| path.rail == port && path.peer_rail == port && wanted(path);
+        eventually(port, async || {
+            hosts.near.probes().await.unwrap().paths.into_iter().find(is_wanted)
+        })
+        .await
+    };
+    for port in [FIRST, SECOND] {
+        assert_eq!(path_when(port, |path| path.answered_count >= 5).await.peer, "there");
+    }
+
+    here("tc qdisc add dev eth1 root netem loss 100%").await;
+    path_when(SECOND, |path| path.lost_unexplained_count >= 16).await;
+    let finished = hosts.daemon.weftctl(&["mesh"]).await;
+    let suspect = format!("Suspect: pair here ({SECOND}) and there ({SECOND})");
+    assert!(finished.stdout.contains(&suspect), "{finished:?}");
+    let metrics = hosts.daemon.metrics().await;
+    assert_eq!(metrics.value("weft_probe_sent_total", &[("route", "udp")]), None);
+}
+
 /// Waits until a node's port is as `wanted`.
 async fn rail(api: &Api, port: &str, wanted: impl Fn(&Rail) -> bool) -> Rail {
     let is_wanted = |rail: &Rail| rail.route == Some(verbs(port)) && wanted(rail);

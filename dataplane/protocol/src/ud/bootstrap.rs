@@ -35,6 +35,8 @@ pub(super) enum Said<'a> {
     Greeting {
         challenge: Nonce,
         key_ids: &'a [u8],
+        /// A caller's is empty, and asks for the answerer's.
+        name: Option<&'a [u8]>,
     },
     Introduction {
         body: &'a [u8],
@@ -48,7 +50,8 @@ impl<'a> Said<'a> {
         let (&kind, mut rest) = frame.split_first()?;
         match kind {
             GREETING => {
-                Some(Self::Greeting { challenge: array(&mut rest)?, key_ids: field(&mut rest)? })
+                let (challenge, key_ids) = (array(&mut rest)?, field(&mut rest)?);
+                Some(Self::Greeting { challenge, key_ids, name: field(&mut rest) })
             }
             INTRODUCTION => {
                 let (body, proof) = rest.split_last_chunk::<PROOF_LEN>()?;
@@ -64,6 +67,11 @@ pub(super) fn greeting(challenge: &Nonce, key_ids: impl Iterator<Item = u8>, out
     out.put_u8(GREETING);
     out.put_slice(challenge);
     put_field(out, |out| out.extend(key_ids));
+}
+
+/// May follow a greeting.
+pub(super) fn put_name(name: &str, out: &mut Vec<u8>) {
+    put_field(out, |out| out.put_slice(name.as_bytes()));
 }
 
 pub(super) fn refusal(refusal: Refusal) -> [u8; 2] {

@@ -23,6 +23,7 @@ mod pacing;
 mod packet;
 mod peer;
 mod pings;
+mod probe;
 mod rail;
 mod receiver;
 mod routes;
@@ -38,6 +39,10 @@ pub use self::{
     engine::Engine,
     failure::{CallError, Failure, Refusal, SendFailure, Stall},
     inbox::Loan,
+    probe::{
+        MeshConfig, MeshReport, PathReport, RailGroups, RailName, RailReport, RoundTrips, Tally,
+        Target, Unreachable,
+    },
     rail::{MAX_RAILS, MIN_MTU, Rail, RailAddress, RailId},
     status::{
         Counters, PathState, PathStatus, PeerState, PeerStatus, SessionStatus, Status, Traffic,

@@ -48,7 +48,8 @@ impl Node {
 
     pub(super) fn set_rails(&mut self, rails: Vec<Rail>) {
         for rail in &rails {
-            let route = rail.port.clone().map_or(Route::Udp, |port| Route::Verbs(port.into()));
+            let port = rail.port.clone().filter(|_| !rail.is_for_probes());
+            let route = port.map_or(Route::Udp, |port| Route::Verbs(port.into()));
             self.routes[usize::from(rail.id.0)] = route;
         }
         self.rails = rails;

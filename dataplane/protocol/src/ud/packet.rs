@@ -24,6 +24,8 @@ const PING: u8 = 4;
 const PONG: u8 = 5;
 const END: u8 = 6;
 const ATTACH: u8 = 7;
+/// Follows the fields of a PING or a PONG of the mesh, where any other has zeros or nothing.
+const PROBE_MARK: u8 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Header {
@@ -91,6 +93,10 @@ pub(super) enum Body<'a> {
     Ping { token: u32 },
     /// `size` is the PING's, and `delay` how long the answer waited.
     Pong { token: u32, size: u16, delay: Duration },
+    /// A PING of the mesh, whose tokens count up. An older peer takes the mark for padding.
+    Probe { token: u32 },
+    /// The PONG for one. Bit `n` of `heard` is set if the probe `n` before it came from that rail.
+    Echo { token: u32, size: u16, delay: Duration, heard: u64 },
     /// Goodbye. No message from the number `undelivered` on will be delivered.
     End { undelivered: u32 },
     /// The first packet each way on a direct stream. `count` rises, so it cannot be replayed.
@@ -130,10 +136,18 @@ impl Header {
                 ack.encode(&mut out);
                 out.put_slice(gaps.0.as_flattened());
             }
-            Body::Pong { token, size, delay } => {
+            Body::Pong { token, size, delay } | Body::Echo { token, size, delay, .. } => {
                 out.put_u32(token);
                 out.put_u16(size);
                 out.put_u32(delay.as_micros().try_into().unwrap_or(u32::MAX));
+                if let Body::Echo { heard, .. } = body {
+                    out.put_u8(PROBE_MARK);
+                    out.put_u64(heard);
+                }
+            }
+            Body::Probe { token } => {
+                out.put_u32(token);
+                out.put_u8(PROBE_MARK);
             }
             Body::Ping { token: word }
             | Body::End { undelivered: word }
@@ -160,12 +174,18 @@ impl<'a> Body<'a> {
                 let (ack, (pairs, _)) = (Ack::decode(&mut rest)?, rest.as_chunks());
                 Self::Ack(ack, Gaps(&pairs[..pairs.len().min(MAX_GAPS)]))
             }
-            PING => Self::Ping { token: rest.try_get_u32().ok()? },
-            PONG => Self::Pong {
-                token: rest.try_get_u32().ok()?,
-                size: rest.try_get_u16().ok()?,
-                delay: Duration::from_micros(rest.try_get_u32().ok()?.into()),
+            PING => match (rest.try_get_u32().ok()?, rest.first()) {
+                (token, Some(&PROBE_MARK)) => Self::Probe { token },
+                (token, _) => Self::Ping { token },
             },
+            PONG => {
+                let (token, size) = (rest.try_get_u32().ok()?, rest.try_get_u16().ok()?);
+                let delay = Duration::from_micros(rest.try_get_u32().ok()?.into());
+                match (rest.try_get_u8(), rest.try_get_u64()) {
+                    (Ok(PROBE_MARK), Ok(heard)) => Self::Echo { token, size, delay, heard },
+                    _ => Self::Pong { token, size, delay },
+                }
+            }
             END => Self::End { undelivered: rest.try_get_u32().ok()? },
             ATTACH => Self::Attach { count: rest.try_get_u32().ok()? },
             kind => Self::Unknown { kind },
@@ -177,8 +197,8 @@ impl<'a> Body<'a> {
             Self::Data { .. } => DATA,
             Self::Ack(_, Gaps([])) => ACK,
             Self::Ack(..) => NACK,
-            Self::Ping { .. } => PING,
-            Self::Pong { .. } => PONG,
+            Self::Ping { .. } | Self::Probe { .. } => PING,
+            Self::Pong { .. } | Self::Echo { .. } => PONG,
             Self::End { .. } => END,
             Self::Attach { .. } => ATTACH,
             Self::Unknown { kind } => *kind,

@@ -79,7 +79,7 @@ impl fmt::Display for RailAddress {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rail {
     pub id: RailId,
-    /// `None` for UDP.
+    /// `None` for UDP. A UDP socket for probes alone has its interface's name, and the number 0.
     pub port: Option<PortName>,
     pub address: RailAddress,
     /// The longest datagram that it sends and receives, from [`MIN_MTU`].
@@ -115,11 +115,20 @@ impl Rail {
         remotes.iter().filter_map(rank).max_by_key(|&(rank, _)| rank).map(|(_, remote)| remote)
     }
 
-    /// FNV-1a of the device's name and the port's number.
-    fn label(&self) -> u32 {
-        let name = self.port.iter().flat_map(|port| port.device.bytes().chain([port.number]));
-        name.fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
+    pub(super) fn is_for_probes(&self) -> bool {
+        self.port.is_some() && matches!(self.address, RailAddress::Udp(_))
     }
+
+    /// Of the device's name and the port's number.
+    pub(super) fn label(&self) -> u32 {
+        label_of(self.port.iter().flat_map(|port| port.device.bytes().chain([port.number])))
+    }
+}
+
+/// FNV-1a.
+pub(super) fn label_of(name: impl IntoIterator<Item = u8>) -> u32 {
+    let step = |hash: u32, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
+    name.into_iter().fold(0x811c_9dc5, step)
 }
 
 /// A rail here and one there, or the direct stream.

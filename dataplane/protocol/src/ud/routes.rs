@@ -76,7 +76,7 @@ impl Routes {
         preferred: Option<&PortName>,
         remotes: Box<[RemoteRail]>,
     ) -> Self {
-        let mut rails: Vec<_> = rails.iter().collect();
+        let mut rails: Vec<_> = rails.iter().filter(|rail| !rail.is_for_probes()).collect();
         rails.sort_by_key(|rail| (rail.port.is_none(), rail.port.as_ref() != preferred));
         let path = |rail: &Rail| {
             let remote = rail.partner(&remotes)?;

@@ -10,7 +10,7 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    Failure, PathStatus, Refusal, SendFailure,
+    Failure, PathStatus, Refusal, SendFailure, Target,
     rail::{RailAddress, RailId},
 };
 use crate::{PortName, TraceContext};
@@ -205,6 +205,13 @@ pub enum Event {
     Silent {
         rail: RailId,
         address: RailAddress,
+    },
+    /// The prober needs a host's address, which the caller gives to `handle_lookup`.
+    LookUp(Target),
+    /// A probe from the rail with this label has been answered.
+    Probed {
+        rail: u32,
+        round_trip: Duration,
     },
 }
 

@@ -2,7 +2,7 @@ use std::{net::SocketAddr, time::Duration};
 
 use weft_protocol::ud;
 
-use super::{Keyring, udp};
+use super::{Keyring, interfaces::MAX_INTERFACES, udp};
 use crate::{Address, Error, PortName, TraceContext};
 
 /// How to start a [`Messenger`](super::Messenger).
@@ -32,6 +32,8 @@ pub struct Config {
     pub ports: Option<Vec<PortName>>,
     /// The traffic class of RDMA packets.
     pub traffic_class: u8,
+    /// Up to eight network interfaces that get a UDP socket each, for the probe mesh alone.
+    pub probe_interfaces: Vec<String>,
 }
 
 impl Config {
@@ -53,13 +55,15 @@ impl Config {
             udp_mtu,
             ports,
             traffic_class,
+            probe_interfaces: Vec::new(),
         }
     }
 
     /// Whether this configuration would expose an open node if it had these keys.
     pub(super) fn check_keys(&self, keys: &Keyring) -> Result<(), Error> {
         let has_ports = self.ports.as_ref().is_some_and(|ports| !ports.is_empty());
-        let is_exposed = has_ports || !self.listen.ip().is_loopback();
+        let is_exposed =
+            has_ports || !self.probe_interfaces.is_empty() || !self.listen.ip().is_loopback();
         match keys.is_empty() && is_exposed && !self.allow_unauthenticated {
             true => {
                 Err(Error::invalid("keys", "must hold a cluster key for messaging beyond loopback"))
@@ -84,6 +88,11 @@ impl Config {
                 self.udp_mtu.is_none_or(|mtu| (ud::MIN_MTU..=udp::MAX_MTU).contains(&mtu)),
                 "udp_mtu",
                 "must be from 256 to 65000",
+            ),
+            (
+                self.probe_interfaces.len() <= MAX_INTERFACES,
+                "probe_interfaces",
+                "must be at most 8",
             ),
         ];
         match rules.into_iter().find(|(holds, ..)| !holds) {

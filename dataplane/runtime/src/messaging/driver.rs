@@ -12,8 +12,9 @@ use tokio::sync::{Notify, oneshot};
 use weft_protocol::ud::{self, Engine, PingId, Rail, SendId};
 
 use super::{
-    Config, Delivery, Event, Failure, Pong, RailStatus, Route, SendFailure, UDP_TOKEN, VERBS_TOKEN,
-    streams::StreamSockets, udp::UdpRail, verbs::VerbsRails,
+    Config, Delivery, Event, Failure, MeshConfig, Pong, RailName, RailStatus, Route, SendFailure,
+    UDP_TOKEN, VERBS_TOKEN, interfaces::Interfaces, mesh::Mesh, streams::StreamSockets,
+    udp::UdpRail, verbs::VerbsRails,
 };
 use crate::{
     BindError, Error, PortName, Transport, error::BindProblem, event::Publisher, transport::Context,
@@ -28,6 +29,8 @@ pub(crate) struct Driver {
     pub(super) engine: Engine,
     pub(super) streams: StreamSockets,
     udp: UdpRail,
+    interfaces: Interfaces,
+    pub(super) mesh: Option<Mesh>,
     verbs: VerbsRails,
     verbs_has_work: bool,
     /// Readiness that has come since the last turn, by token.
@@ -68,6 +71,8 @@ impl Driver {
                 config.keys.clone(),
                 seed,
             ),
+            interfaces: Interfaces::new(&config.probe_interfaces),
+            mesh: None,
             verbs: VerbsRails::new(context.clone(), &config),
             context,
             config,
@@ -83,8 +88,26 @@ impl Driver {
             events: Publisher::new(),
         };
         driver.verbs.take_change();
+        driver.interfaces.refresh(&driver.context.registry, driver.streams.address());
         driver.apply_rails(now);
         Ok(driver)
+    }
+
+    /// Whether only loopback addresses may be talked to.
+    pub(super) fn needs_loopback(&self) -> bool {
+        self.engine.keys().is_empty() && !self.config.allow_unauthenticated
+    }
+
+    pub(super) fn set_mesh(&mut self, now: Instant, config: Option<MeshConfig>) -> io::Result<()> {
+        match (&config, &self.mesh) {
+            (Some(_), None) => self.mesh = Some(Mesh::start(self.streams.address())?),
+            (Some(_), Some(_)) => {}
+            (None, _) => self.mesh = None,
+        }
+        self.interfaces.refresh(&self.context.registry, self.streams.address());
+        self.apply_rails(now);
+        self.engine.set_mesh(now, config);
+        Ok(())
     }
 
     pub(crate) fn handle_ready(&mut self, token: u64) {
@@ -96,12 +119,16 @@ impl Driver {
         for token in self.ready.drain(..) {
             match token {
                 VERBS_TOKEN => self.verbs.handle_ready(),
-                UDP_TOKEN => self.udp.handle_ready(),
+                UDP_TOKEN => {
+                    self.udp.handle_ready();
+                    self.interfaces.handle_ready();
+                }
                 _ => self.streams.handle_ready(now, token),
             }
         }
         let mut active = self.verbs.poll(now, &mut self.engine);
         active |= self.udp.receive(now, &mut self.engine);
+        active |= self.interfaces.receive(now, &mut self.engine);
         active |= self.streams.serve(now, &mut self.engine);
         if self.verbs.take_change() {
             self.apply_rails(now);
@@ -111,10 +138,15 @@ impl Driver {
         // Reading may have taken long. Round trips are timed from here, and so is a session's end.
         let now = if active { Instant::now() } else { now };
         if is_due {
+            if let Some(mesh) = &self.mesh {
+                let needs_loopback = self.needs_loopback();
+                mesh.deliver_lookups(&mut self.engine, needs_loopback);
+            }
             self.engine.handle_timeout(now);
         }
         self.verbs_has_work = self.verbs.transmit(now, &mut self.engine);
         active |= self.udp.transmit(now, &self.context.registry, &mut self.engine);
+        active |= self.interfaces.transmit(now, &self.context.registry, &mut self.engine);
         active |= self.streams.obey(now, &mut self.engine);
         self.deliver_events();
         self.stopping.iter().for_each(|turned| turned.notify_waiters());
@@ -122,8 +154,10 @@ impl Driver {
     }
 
     pub(crate) fn prepare_to_sleep(&mut self) -> bool {
-        let has_work =
-            self.verbs_has_work || self.udp.has_work(&self.engine) || self.streams.has_work();
+        let has_work = self.verbs_has_work
+            || self.udp.has_work(&self.engine)
+            || self.streams.has_work()
+            || self.interfaces.has_work(&self.engine);
         !has_work && self.verbs.prepare_to_sleep()
     }
 
@@ -179,6 +213,14 @@ impl Driver {
                     self.events.publish(|| Event::Refused { caller: caller.into(), refusal })
                 }
                 ud::Event::Silent { rail, address } => self.verbs.handle_silence(rail, address),
+                ud::Event::LookUp(target) => {
+                    if let Some(mesh) = &self.mesh {
+                        mesh.look_up(target, &mut self.engine);
+                    }
+                }
+                ud::Event::Probed { rail, round_trip } => {
+                    self.mesh.iter_mut().for_each(|mesh| mesh.record(rail, round_trip));
+                }
             }
         }
     }
@@ -191,7 +233,12 @@ impl Driver {
     fn apply_rails(&mut self, now: Instant) {
         self.engine
             .set_receive_window(self.verbs.receive_window().unwrap_or(self.udp.receive_window()));
-        self.engine.set_rails(now, self.usable_rails().collect());
+        let is_free = |rail: &Rail| self.usable_rails().all(|other| other.id != rail.id);
+        let rails = self.usable_rails().chain(self.interfaces.rails().filter(is_free)).collect();
+        self.engine.set_rails(now, rails);
+        let ports = self.verbs.problems().into_iter();
+        let ports = ports.map(|(port, problem)| (RailName::Verbs(port), problem));
+        self.engine.set_unusable_rails(ports.chain(self.interfaces.problems()).collect());
     }
 }
 

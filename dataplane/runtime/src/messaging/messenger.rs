@@ -1,6 +1,7 @@
 use std::{
     cell::{RefCell, RefMut},
     fmt,
+    net::IpAddr,
     rc::Rc,
     time::{Duration, Instant},
 };
@@ -10,8 +11,9 @@ use tokio::sync::oneshot;
 use weft_protocol::ud::Heading;
 
 use super::{
-    CallError, Claim, Config, Event, Failure, Keyring, Message, PeerStatus, PingOptions, Pong,
-    RailStatus, SendOptions, Sending, Status, driver::Driver, operations::Waiting,
+    CallError, Claim, Config, Event, Failure, Keyring, MeshConfig, MeshStatus, Message, PeerStatus,
+    PingOptions, Pong, RailStatus, SendOptions, Sending, Status, Target, driver::Driver,
+    operations::Waiting,
 };
 use crate::{Address, Error, Events, PortName, engine::Scheduler, transport::Context};
 
@@ -52,8 +54,7 @@ impl Messenger {
         let address =
             address.resolve().ok().filter(|_| is_whole).ok_or(CallError::InvalidAddress)?;
         let mut driver = self.change();
-        let is_trusting = driver.engine.keys().is_empty() && !driver.config.allow_unauthenticated;
-        if is_trusting && !address.ip().is_loopback() {
+        if driver.needs_loopback() && !address.ip().is_loopback() {
             return Err(CallError::NeedsKey);
         }
         driver.engine.add_peer(Instant::now(), name, address, port)
@@ -107,6 +108,30 @@ impl Messenger {
             (driver.engine.ping(Instant::now(), peer, options)?, oneshot::channel());
         driver.pings.insert(id, caller);
         Ok(async { answer.await.unwrap_or(Err(Failure::Stopped)) })
+    }
+
+    /// Starts, changes or stops this node's probes, and looks at its `probe_interfaces` again. It
+    /// answers other nodes' probes either way. The peers that it probes become learned peers.
+    pub fn set_mesh(&self, config: Option<MeshConfig>) -> Result<(), Error> {
+        let mut driver = self.change();
+        if let Some(config) = &config {
+            if let Some((field, range)) = config.violation() {
+                return Err(Error::invalid(field, range));
+            }
+            let is_remote =
+                |target: &Target| target.host.parse().is_ok_and(|ip: IpAddr| !ip.is_loopback());
+            if driver.needs_loopback() && config.targets.iter().any(is_remote) {
+                return Err(Error::invalid("targets", "must be on loopback without a cluster key"));
+            }
+        }
+        let config = config.filter(|_| !driver.has_stopped);
+        Ok(driver.set_mesh(Instant::now(), config)?)
+    }
+
+    /// What its probes have found. `None` unless it is probing.
+    pub fn mesh(&self) -> Option<MeshStatus> {
+        let driver = self.driver();
+        Some(driver.mesh.as_ref()?.status(driver.engine.mesh(Instant::now())?))
     }
 
     /// Waits for the channel's oldest message, or its oldest with this tag, and keeps it from other

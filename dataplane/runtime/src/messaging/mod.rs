@@ -31,6 +31,8 @@
 
 mod config;
 mod driver;
+mod interfaces;
+mod mesh;
 mod messenger;
 mod operations;
 mod streams;
@@ -46,14 +48,16 @@ use std::sync::Arc;
 pub use weft_protocol::{
     stream::PoolStatus,
     ud::{
-        CallError, Counters, Delivery, Failure, InvalidKeyring, Keyring, MAX_MESSAGE, Message,
-        PathState, PathStatus, PeerChange, PeerState, PeerStatus, PingOptions, Pong, Refusal,
-        Route, SendFailure, SessionStatus, Stall, Status, Traffic,
+        CallError, Counters, Delivery, Failure, InvalidKeyring, Keyring, MAX_MESSAGE, MeshConfig,
+        MeshReport, Message, PathReport, PathState, PathStatus, PeerChange, PeerState, PeerStatus,
+        PingOptions, Pong, RailGroups, RailName, RailReport, Refusal, RoundTrips, Route,
+        SendFailure, SessionStatus, Stall, Status, Tally, Target, Traffic, Unreachable,
     },
 };
 
 pub use self::{
     config::{Config, SendOptions},
+    mesh::MeshStatus,
     messenger::Messenger,
     operations::{Claim, Sending},
 };

@@ -14,7 +14,10 @@ use socket2::{Domain, Socket, Type};
 use weft_protocol::ud::{Engine, MIN_MTU, Rail, RailAddress, RailId, Transmit};
 
 use super::UDP_TOKEN;
-use crate::transport::{Token, sockets::attempt};
+use crate::{
+    PortName,
+    transport::{Token, sockets::attempt},
+};
 
 const RAIL: RailId = RailId(0);
 /// The most that one system call sends, within the 64 KiB of an IP packet.
@@ -31,6 +34,9 @@ const CALLS: usize = 8;
 const SOCKET_BUFFER: usize = 4 << 20;
 
 pub(super) struct UdpRail {
+    id: RailId,
+    /// For a socket that is bound to one.
+    interface: Option<String>,
     socket: UdpSocket,
     state: UdpSocketState,
     address: SocketAddr,
@@ -50,7 +56,29 @@ impl UdpRail {
         address: SocketAddr,
         mtu: Option<u16>,
     ) -> io::Result<Self> {
+        Self::open(registry, address, None, mtu)
+    }
+
+    /// Its packets leave by that interface, whatever the routing table prefers.
+    pub(super) fn bind_to_interface(
+        registry: &Registry,
+        id: RailId,
+        interface: &str,
+        address: SocketAddr,
+    ) -> io::Result<Self> {
+        Ok(Self { id, ..Self::open(registry, address, Some(interface), None)? })
+    }
+
+    fn open(
+        registry: &Registry,
+        address: SocketAddr,
+        interface: Option<&str>,
+        mtu: Option<u16>,
+    ) -> io::Result<Self> {
         let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
+        if let Some(name) = interface {
+            socket.bind_device(Some(name.as_bytes()))?;
+        }
         if address.is_ipv6() {
             socket.set_only_v6(true)?;
         }
@@ -68,9 +96,11 @@ impl UdpRail {
         let mut socket = UdpSocket::from_std(socket.into());
         registry.register(&mut socket, Token::Messaging(UDP_TOKEN).into(), Interest::READABLE)?;
         Ok(Self {
+            id: RAIL,
+            interface: interface.map(str::to_owned),
+            address: socket.local_addr()?,
             socket,
             state,
-            address,
             mtu: mtu.unwrap_or_else(|| default_mtu(address.ip())),
             receive_window,
             incoming: vec![0; RECEIVE_BUFFERS * RECEIVE_BUFFER].into(),
@@ -82,7 +112,8 @@ impl UdpRail {
     }
 
     pub(super) fn rail(&self) -> Rail {
-        Rail { id: RAIL, port: None, address: RailAddress::Udp(self.address), mtu: self.mtu }
+        let port = self.interface.clone().map(|device| PortName { device, number: 0 });
+        Rail { id: self.id, port, address: RailAddress::Udp(self.address), mtu: self.mtu }
     }
 
     pub(super) fn receive_window(&self) -> u32 {
@@ -95,7 +126,7 @@ impl UdpRail {
 
     /// Whether no readiness event will announce the work that is left.
     pub(super) fn has_work(&self, engine: &Engine) -> bool {
-        self.is_readable || (self.blocked.is_none() && engine.has_transmit(RAIL))
+        self.is_readable || (self.blocked.is_none() && engine.has_transmit(self.id))
     }
 
     /// Returns whether anything came.
@@ -117,7 +148,7 @@ impl UdpRail {
             };
             for (buffer, note) in buffers.iter().zip(notes).take(count.unwrap_or(0)) {
                 let datagrams = buffer[..note.len.min(buffer.len())].chunks(note.stride.max(1));
-                datagrams.for_each(|datagram| engine.handle_datagram(now, RAIL, datagram));
+                datagrams.for_each(|datagram| engine.handle_datagram(now, self.id, datagram));
                 any = true;
             }
             self.is_readable = count == Some(RECEIVE_BUFFERS);
@@ -135,7 +166,7 @@ impl UdpRail {
         let mut any = false;
         for _ in 0..CALLS {
             let segments = self.state.max_gso_segments();
-            let next = || engine.poll_transmit(now, RAIL, &mut self.outgoing, segments);
+            let next = || engine.poll_transmit(now, self.id, &mut self.outgoing, segments);
             let Some(transmit) = self.blocked.take().or_else(next) else { break };
             let RailAddress::Udp(destination) = transmit.destination else { continue };
             let (contents, segment_size) =

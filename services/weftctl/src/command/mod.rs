@@ -7,6 +7,7 @@ mod bench;
 mod connection;
 mod doctor;
 mod listener;
+mod mesh;
 mod message;
 mod node;
 mod path;
@@ -16,11 +17,12 @@ mod request;
 mod sa;
 mod transfer;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::{
     daemon::Daemon,
-    error::Result,
+    error::{Error, Result},
+    fleet::{self, Fleet},
     output::{self, Output},
     render,
     server::Server,
@@ -37,6 +39,7 @@ Examples:
   weftctl status
   weftctl listener create echo 0.0.0.0:7471 --echo
   weftctl -s gpu002 connect gpu001:7471
+  weftctl --nodes 'gpu[001-128]' sa set --depth 4
   weftctl -o json connection list --state failed
 
 Exit status: 0 done, 1 the operation failed, 2 wrong usage."
@@ -50,6 +53,8 @@ pub(crate) struct Cli {
     #[arg(short, long, global = true, default_value = "table", value_name = "FORMAT")]
     #[arg(help_heading = "Global options")]
     output: Output,
+    #[command(flatten)]
+    fleet: Fleet,
     #[command(subcommand)]
     command: Command,
 }
@@ -61,6 +66,7 @@ enum Command {
     Status,
     Doctor(doctor::Doctor),
     Events(node::Events),
+    Mesh(mesh::Mesh),
     #[command(subcommand)]
     Listener(listener::Command),
     #[command(subcommand)]
@@ -91,7 +97,24 @@ Examples:
 }
 
 impl Cli {
-    pub(crate) async fn run(self) -> Result<()> {
+    /// Runs the command on one daemon, or on each of `--nodes`. `chosen` is its description.
+    pub(crate) async fn dispatch(self, chosen: &clap::Command, matches: &ArgMatches) -> Result<()> {
+        if !self.fleet.is_given() {
+            return self.run().await;
+        }
+        fleet::check(chosen, matches)?;
+        if let Command::Mesh(mesh) = &self.command {
+            return mesh.run_on(&self.fleet, self.output).await;
+        }
+        // A command is used up by its run, so each daemon gets one of its own.
+        let on_one = async |server| {
+            let own = Self::from_arg_matches(matches).map_err(|it| Error::Usage(it.to_string()))?;
+            Self { server: Some(server), ..own }.run().await
+        };
+        self.fleet.run(self.output, on_one).await
+    }
+
+    async fn run(self) -> Result<()> {
         let output = self.output;
         // Lazy, so that a command can read its input first, or do without a daemon.
         let daemon = Daemon::connect(self.server);
@@ -101,6 +124,7 @@ impl Cli {
             }
             Command::Doctor(doctor) => doctor.run(daemon, output).await,
             Command::Events(events) => events.run(&daemon.await?, output).await,
+            Command::Mesh(mesh) => mesh.run(&daemon.await?, output).await,
             Command::Listener(command) => command.run(&daemon.await?, output).await,
             Command::Request(command) => command.run(&daemon.await?, output).await,
             Command::Connect(connect) => connect.run(&daemon.await?, output).await,

@@ -7,6 +7,7 @@ pub(crate) mod doctor;
 pub(crate) mod explain;
 mod layout;
 pub(crate) mod listener;
+pub(crate) mod mesh;
 pub(crate) mod node;
 pub(crate) mod path;
 pub(crate) mod peer;

@@ -40,7 +40,10 @@ impl Settings {
                 ("messaging.listen", address.to_string())
             }
             Some([port, ..]) => ("messaging.ports", port.to_string()),
-            _ => return Ok(()),
+            _ => match self.mesh_interfaces.value.first() {
+                Some(interface) => ("mesh.interfaces", interface.clone()),
+                None => return Ok(()),
+            },
         };
         let problem = format!(
             "anyone who can reach {exposed} could pose as any peer; give a cluster key with \

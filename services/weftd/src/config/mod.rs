@@ -3,6 +3,7 @@
 mod acm;
 mod file;
 mod keys;
+pub(crate) mod mesh;
 pub(crate) mod parse;
 mod reload;
 pub(crate) mod settings;
@@ -107,6 +108,7 @@ impl Sources {
         }
         settings.refuse_exposed_grpc()?;
         settings.refuse_exposed_messaging()?;
+        settings.refuse_mesh_without_messaging()?;
         Ok(settings)
     }
 }

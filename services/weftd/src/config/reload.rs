@@ -49,6 +49,7 @@ async fn reload(
     let report = describe(read, &running.adopt(new));
     // The keys would go at once, while a new address or consent waits for a restart.
     running.refuse_exposed_messaging()?;
+    running.refuse_mesh_without_messaging()?;
     Ok((running, files, report))
 }
 

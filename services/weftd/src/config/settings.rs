@@ -4,12 +4,13 @@ use std::{env, net::SocketAddr, ops::RangeInclusive, path::PathBuf, time::Durati
 
 use nix::unistd::{geteuid, gethostname};
 use tracing::Level;
-use weft::{PollMode, PortName, sa::Depth};
+use weft::{PollMode, PortName, messaging::RailGroups, sa::Depth};
 use weft_proto::{socket, v1::SettingSource};
 
 use super::{
     Setting, Slot,
     keys::{self, KeyFile},
+    mesh::{self, Host},
     parse::{self, GrpcAddress, Input, KIB, TIB},
 };
 use crate::telemetry::logs::LogFormat;
@@ -30,6 +31,10 @@ const MESSAGE_QUEUE: RangeInclusive<u64> = 1024 * KIB..=TIB;
 const PEER_TIMEOUT: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_hours(1);
 /// From InfiniBand's smallest to nearly the most that an IP packet holds.
 const UDP_MTU: RangeInclusive<u16> = 256..=65_000;
+const MESH_REFRESH: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_hours(24);
+const MESH_INTERVAL: RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_mins(1);
+const MESH_TIMEOUT: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_mins(1);
+const MESH_WINDOW: RangeInclusive<Duration> = Duration::from_secs(2)..=Duration::from_hours(1);
 const SHUTDOWN_TIMEOUT: RangeInclusive<Duration> = Duration::ZERO..=Duration::from_secs(3600);
 const HISTORY_ROWS: RangeInclusive<u32> = 1..=100_000_000;
 /// One host for each unicast LID, or 0 for no simulated subnet.
@@ -138,6 +143,16 @@ settings! {
     "messaging.udp_mtu" => messaging_udp_mtu: Option<u16> = "auto", parse::or_auto(parse::integer(UDP_MTU)), OnRestart;
     "messaging.ports" => messaging_ports: Option<Vec<PortName>> = "auto", parse::ports, OnRestart;
     "messaging.traffic_class" => messaging_traffic_class: u8 = "0", parse::integer(0..=u8::MAX), OnRestart;
+    "mesh.peers" => mesh_peers: Vec<Host> = "off", mesh::hosts, OnReload;
+    "mesh.peers_file" => mesh_peers_file: Option<PathBuf> = "off", parse::or_off(parse::path), OnReload;
+    "mesh.peers_dns" => mesh_peers_dns: Option<Host> = "off", parse::or_off(mesh::host), OnReload;
+    "mesh.refresh" => mesh_refresh: Duration = "30s", parse::duration(MESH_REFRESH), OnReload;
+    "mesh.fan_out" => mesh_fan_out: usize = "8", parse::integer(1..=64), OnReload;
+    "mesh.interval" => mesh_interval: Duration = "200ms", parse::duration(MESH_INTERVAL), OnReload;
+    "mesh.timeout" => mesh_timeout: Duration = "5s", parse::duration(MESH_TIMEOUT), OnReload;
+    "mesh.window" => mesh_window: Duration = "1m", parse::duration(MESH_WINDOW), OnReload;
+    "mesh.rail_groups" => mesh_rail_groups: RailGroups = "one", mesh::rail_groups, OnReload;
+    "mesh.interfaces" => mesh_interfaces: Vec<String> = "none", mesh::interfaces, OnRestart;
     "sa.depth" => sa_depth: Depth = "auto", parse::depth, OnReload;
     "sa.max_depth" => sa_max_depth: u32 = "16", parse::integer(SA_DEPTH), OnReload;
     "sa.timeout" => sa_timeout: Duration = "2s", parse::duration(SA_TIMEOUT), OnReload;

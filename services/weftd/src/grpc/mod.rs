@@ -11,6 +11,7 @@ pub(crate) mod node;
 pub(crate) mod observe;
 pub(crate) mod page;
 pub(crate) mod payload;
+pub(crate) mod probe;
 pub(crate) mod sa;
 mod sockets;
 pub(crate) mod stream;

@@ -116,7 +116,7 @@ impl Engine {
 
     /// Says goodbye to every peer, and takes no more work. The goodbyes have yet to be sent.
     pub fn stop(&mut self, now: Instant) {
-        (self.refuses_calls, self.is_stopping) = (true, true);
+        (self.refuses_calls, self.is_stopping, self.prober) = (true, true, None);
         for id in self.peer_ids() {
             self.dismiss(now, id, Failure::Stopped);
         }
@@ -172,7 +172,8 @@ impl Engine {
         options: PingOptions,
     ) -> Result<PingId, CallError> {
         let rail_of = |route: &Route| {
-            let rail = self.node.rails.iter().find(|rail| self.node.route(rail.id) == *route);
+            let mut rails = self.node.rails.iter().filter(|rail| !rail.is_for_probes());
+            let rail = rails.find(|rail| self.node.route(rail.id) == *route);
             rail.map(|rail| rail.id).ok_or(CallError::UnknownRail)
         };
         let rail = options.route.as_ref().map(rail_of).transpose()?;
@@ -238,7 +239,8 @@ impl Engine {
                 usize::from(peer.session.as_ref().is_some_and(|s| s.routes.is_fallback()));
         }
         let (node, (temporary_streams, persistent_streams)) = (&self.node, self.streams.counts());
-        let rails = node.rails.iter().map(|rail| rail.id).chain([RailId::STREAM]);
+        let rails = node.rails.iter().filter(|rail| !rail.is_for_probes());
+        let rails = rails.map(|rail| rail.id).chain([RailId::STREAM]);
         let [bootstrap_pool, direct_pool] = self.streams.pools();
         Status {
             counters: node.counters,

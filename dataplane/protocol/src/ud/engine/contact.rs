@@ -50,10 +50,17 @@ impl Engine {
             return Err(Failure::Stopped);
         }
         match (role, Said::decode(frame).ok_or(OUT_OF_TURN)?) {
-            (Role::Stranger, Said::Greeting { challenge, key_ids }) => {
-                self.answer_greeting(now, (stream, remote), challenge, key_ids);
+            (Role::Stranger, Said::Greeting { challenge, key_ids, name }) => {
+                let name = name.map(|_| self.node.config.name.clone());
+                self.answer_greeting(now, (stream, remote), challenge, key_ids, name.as_deref());
             }
-            (Role::Greeting { peer, challenge: own }, Said::Greeting { challenge, key_ids }) => {
+            (Role::Identifying { address }, Said::Greeting { name, .. }) => {
+                self.handle_name(stream, address, name);
+            }
+            (
+                Role::Greeting { peer, challenge: own },
+                Said::Greeting { challenge, key_ids, .. },
+            ) => {
                 let key_id = self.common_key(key_ids).ok_or(Failure::Impostor)?;
                 let terms = Terms { challenges: [own, challenge], key_id };
                 let nonce = self.introduce(now, stream, peer, &terms, true);
@@ -82,7 +89,10 @@ impl Engine {
                 }
                 self.close_stream(now, stream, None);
             }
-            (Role::Greeting { .. } | Role::Introducing { .. }, Said::Refusal(refusal)) => {
+            (
+                Role::Greeting { .. } | Role::Introducing { .. } | Role::Identifying { .. },
+                Said::Refusal(refusal),
+            ) => {
                 self.close_stream(now, stream, Some(Failure::Refused(refusal)));
             }
             _ => return Err(OUT_OF_TURN),
@@ -96,6 +106,7 @@ impl Engine {
         caller: (StreamId, SocketAddr),
         theirs: Nonce,
         key_ids: &[u8],
+        own_name: Option<&str>,
     ) {
         let Some(key_id) = self.common_key(key_ids) else {
             return self.refuse(caller, Refusal::NoCommonKey);
@@ -103,6 +114,9 @@ impl Engine {
         let (stream, own) = (caller.0, self.node.entropy.draw());
         self.outgoing.clear();
         bootstrap::greeting(&own, (key_id != 0).then_some(key_id).into_iter(), &mut self.outgoing);
+        if let Some(name) = own_name {
+            bootstrap::put_name(name, &mut self.outgoing);
+        }
         self.streams.send(stream, &self.outgoing);
         let terms = Terms { challenges: [theirs, own], key_id };
         self.streams.set_role(stream, Role::Answering { terms, since: now });
@@ -145,6 +159,7 @@ impl Engine {
         match &mut peer.session {
             Some(session) if session.remote_nonce == theirs.nonce => {
                 session.keys = keys;
+                session.is_mutual |= theirs.partner == Some(peer.nonce);
                 if session.routes.remotes() != &*theirs.rails {
                     session.replace_routes(now, &mut self.node, peer.port.as_ref(), theirs.rails);
                 }

@@ -3,6 +3,7 @@
 mod calls;
 mod contact;
 mod direct;
+mod mesh;
 mod packets;
 mod streams;
 
@@ -16,10 +17,11 @@ use slab::Slab;
 
 use self::streams::Role;
 use super::{
-    Config, Event, Failure, Keyring, MAX_RAILS, PeerId, RailAddress, RailId, Traffic,
+    Config, Event, Failure, Keyring, MAX_RAILS, PeerId, RailAddress, RailId, RailName, Traffic,
     node::Node,
     outbox::Aftermath,
     peer::{Dial, Peer},
+    probe::Prober,
 };
 use crate::stream::Streams;
 
@@ -49,6 +51,8 @@ pub struct Engine {
     /// For a stream's frames, in and out.
     incoming: Vec<u8>,
     outgoing: Vec<u8>,
+    prober: Option<Box<Prober>>,
+    unusable_rails: Vec<(RailName, String)>,
     refuses_calls: bool,
     is_stopping: bool,
 }
@@ -71,6 +75,8 @@ impl Engine {
             dials: 0,
             incoming: Vec::new(),
             outgoing: Vec::new(),
+            prober: None,
+            unusable_rails: Vec::new(),
             refuses_calls: false,
             is_stopping: false,
         }
@@ -86,12 +92,14 @@ impl Engine {
             .map(|&(time, _)| time)
             .into_iter()
             .chain(self.streams.poll_timeout())
+            .chain(self.prober.as_ref().map(|prober| prober.poll_timeout()))
             .min()
     }
 
     pub fn handle_timeout(&mut self, now: Instant) {
         self.close_overdue_streams(now);
         self.streams.handle_timeout(now);
+        self.handle_mesh_timeout(now);
         for _ in 0..self.timers.len() {
             let Some(&(time, slot)) = self.timers.first().filter(|(time, _)| *time <= now) else {
                 break;

@@ -4,9 +4,10 @@ use std::time::Instant;
 
 use super::{Engine, find};
 use crate::ud::{
-    Failure, MAX_RAILS, MIN_MTU, PeerId, RailId, Transmit,
+    Event, Failure, MAX_RAILS, MIN_MTU, PeerId, RailId, Transmit,
     outbox::Aftermath,
     packet::{Body, Header},
+    probe::{Answer, MESH_TOKEN},
     rail::Way,
     routes::PROBE_TOKEN,
     session::{Burst, Control},
@@ -119,6 +120,11 @@ impl Engine {
         let peer = &mut *self.peers[id.slot as usize];
         let Some(session) = &mut peer.session else { return };
         let route = session.handle_header(now, node, rail, packet.sender_rail);
+        let size = packet.size.try_into().unwrap_or(u16::MAX);
+        let mut handle_answer = |answer| {
+            let timed = self.prober.as_mut()?.handle_answer(now, &peer.name, rail, answer);
+            timed.map(|(rail, round_trip)| Event::Probed { rail, round_trip })
+        };
         match packet.body {
             Body::Data { ack, serial, offset, bytes } => {
                 session.handle_ack(now, ack, Default::default());
@@ -134,12 +140,28 @@ impl Engine {
                 }
             }
             Body::Ack(ack, gaps) => session.handle_ack(now, ack, gaps),
+            Body::Probe { token } => {
+                // An answer by another way would hide which rail works.
+                if route == (Way { local: rail, remote: packet.sender_rail }) {
+                    let heard = session.hearing.note(route.remote, token);
+                    session.push_control(route, Control::Echo { token, size, pinged: now, heard });
+                }
+                let own = node.rails.iter().find(|own| own.id == rail);
+                if let Some((prober, rail)) = self.prober.as_mut().zip(own) {
+                    prober.handle_probe(now, rail);
+                }
+            }
             Body::Ping { token } => {
-                let size = packet.size.try_into().unwrap_or(u16::MAX);
                 session.push_control(route, Control::Pong { token, size, pinged: now });
             }
             Body::Pong { token, size, .. } if token & PROBE_TOKEN != 0 => {
                 session.handle_probe_answer(now, node, route, (token, size));
+            }
+            Body::Pong { token, delay, .. } if token & MESH_TOKEN != 0 => {
+                node.events.extend(handle_answer(Answer { token, delay, heard: None }));
+            }
+            Body::Echo { token, delay, heard, .. } => {
+                node.events.extend(handle_answer(Answer { token, delay, heard: Some(heard) }));
             }
             Body::Pong { token, delay, .. } => {
                 peer.pings.handle_pong(now, node, rail, token, delay)

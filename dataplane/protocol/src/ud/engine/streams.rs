@@ -22,6 +22,8 @@ pub(super) enum Role {
     Greeting { peer: PeerId, challenge: Nonce },
     /// Dialled, and this node offered `nonce` at `since`.
     Introducing { peer: PeerId, terms: Terms, since: Instant, nonce: Nonce },
+    /// Dialled only to ask who is there. The answerer's greeting is next.
+    Identifying { address: SocketAddr },
     /// Dialled as a direct stream. The peer's ATTACH is next.
     Attaching { peer: PeerId },
     /// A peer's persistent stream.
@@ -59,7 +61,9 @@ impl Engine {
 
     /// The socket has failed with `error`, or reached its end. A [`Command::Close`] follows.
     pub fn handle_stream_closed(&mut self, now: Instant, stream: StreamId, error: Option<&str>) {
-        let is_dial = self.streams.role(stream).and_then(Role::dialled_peer).is_some();
+        let is_dial = self.streams.role(stream).is_some_and(|role| {
+            role.dialled_peer().is_some() || matches!(role, Role::Identifying { .. })
+        });
         let failure =
             || Failure::Unreachable(error.unwrap_or("the other end closed the stream").into());
         self.close_stream(now, stream, is_dial.then(failure));
@@ -97,6 +101,9 @@ impl Engine {
     /// A dial that ends without a `failure` has done its job, or is to be made again.
     pub(super) fn close_stream(&mut self, now: Instant, stream: StreamId, failure: Option<Hangup>) {
         let Some(role) = self.streams.close(stream) else { return };
+        if let Role::Identifying { address } = role {
+            return self.handle_identity(address, Err(failure.unwrap_or(Failure::Cancelled)));
+        }
         if let Role::Direct { peer: id, .. } = role {
             let peer = &mut *self.peers[id.slot as usize];
             peer.session.iter_mut().for_each(|session| session.handle_stream_closed(now));

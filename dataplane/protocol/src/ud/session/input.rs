@@ -25,7 +25,7 @@ impl Session {
         local: RailId,
         remote: RailId,
     ) -> Way {
-        self.timers.last_heard = now;
+        (self.timers.last_heard, self.is_mutual) = (now, true);
         // A tag says nothing of the rail that a packet came in on.
         let can_reach = |address| {
             node.rails.iter().any(|own| own.id == local && own.address.affinity(&address).is_some())

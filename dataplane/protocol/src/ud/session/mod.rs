@@ -22,6 +22,7 @@ use super::{
     intake::Intake,
     node::Node,
     packet::{DATA_HEADER_LEN, Header},
+    probe::Hearing,
     rail::{RemoteRail, Way},
     receiver::Receiver,
     routes::Routes,
@@ -39,6 +40,8 @@ const MAX_FIRST_ROUND_TRIP: Duration = Duration::from_millis(50);
 pub(super) enum Control {
     Ping { token: u32, size: u16 },
     Pong { token: u32, size: u16, pinged: Instant },
+    Probe { token: u32 },
+    Echo { token: u32, size: u16, pinged: Instant, heard: u64 },
 }
 
 pub(super) struct Session {
@@ -50,6 +53,8 @@ pub(super) struct Session {
     /// Whether the peer knows the TRACE frame.
     takes_traces: bool,
     pub fence: u32,
+    /// Whether the peer is known to have its half. The answerer of first contact has its own sooner.
+    pub is_mutual: bool,
     pub keys: SessionKeys,
     pub sender: Sender,
     receiver: Receiver,
@@ -61,6 +66,7 @@ pub(super) struct Session {
     /// Acknowledgements go back the way that data came, so each side tests its own route.
     reply_route: Way,
     controls: VecDeque<(Way, Control)>,
+    pub hearing: Hearing,
     timers: timers::Timers,
     /// The last ATTACH counts that were sent and taken.
     pub attaches: (u32, u32),
@@ -88,6 +94,7 @@ impl Session {
             remote_slot: remote.slot,
             takes_traces: remote.takes_traces,
             fence: Header::fence_of(nonce, &remote.nonce),
+            is_mutual: remote.partner == Some(*nonce),
             sender: Sender::new(now, round_trip, capacity(&routes, &keys), route == Way::STREAM),
             keys,
             receiver: Receiver::new(now),
@@ -97,6 +104,7 @@ impl Session {
             route,
             reply_route: route,
             controls: VecDeque::new(),
+            hearing: Hearing::default(),
             timers: timers::Timers::new(now),
             attaches: (0, 0),
             stream_is_open: false,
@@ -138,6 +146,14 @@ impl Session {
         if self.controls.len() < MAX_CONTROLS {
             self.controls.push_back((route, control));
         }
+    }
+
+    /// Replaces one that has yet to leave, so that a stuck rail cannot crowd out the others.
+    pub(super) fn push_probe(&mut self, route: Way, token: u32) {
+        self.controls.retain(|(way, control)| {
+            way.local != route.local || !matches!(control, Control::Probe { .. })
+        });
+        self.push_control(route, Control::Probe { token });
     }
 
     /// Gives back what it holds of the node's.

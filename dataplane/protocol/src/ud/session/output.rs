@@ -91,6 +91,11 @@ impl Session {
                 let delay = now.saturating_duration_since(pinged);
                 self.write(rail, Body::Pong { token, size, delay }, buffer)
             }
+            Control::Probe { token } => self.write(rail, Body::Probe { token }, buffer),
+            Control::Echo { token, size, pinged, heard } => {
+                let delay = now.saturating_duration_since(pinged);
+                self.write(rail, Body::Echo { token, size, delay, heard }, buffer)
+            }
         }
     }
 

@@ -1,5 +1,6 @@
 mod contact;
 mod hostile;
+mod mesh;
 mod messages;
 mod random;
 mod routes;

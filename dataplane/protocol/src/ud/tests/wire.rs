@@ -36,6 +36,12 @@ fn packets_keep_their_bytes() {
         (Body::Ack(ack, gaps), 3, &format!("{acked} 00000010 00000020 00000001 00000002")),
         (Body::Ping { token: 10 }, 4, "0000000a"),
         (Body::Pong { token: 10, size: 1472, delay }, 5, "0000000a 05c0 00000d0e"),
+        (Body::Probe { token: 10 }, 4, "0000000a 01"),
+        (
+            Body::Echo { token: 10, size: 17, delay, heard: 5 },
+            5,
+            "0000000a 0011 00000d0e 01 0000000000000005",
+        ),
         (Body::End { undelivered: FIRST_NUMBER }, 6, "fffffff0"),
         (Body::Attach { count: 3 }, 7, "00000003"),
     ] {
@@ -109,7 +115,10 @@ fn greetings_and_refusals_keep_their_bytes() {
     assert_eq!(bytes, hex("01 aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 02 09 07"));
     bytes.extend(b"a later field");
     let said = Said::decode(&bytes);
-    assert!(matches!(said, Some(Said::Greeting { challenge: [0xaa, ..], key_ids: [9, 7] })));
+    assert!(matches!(
+        said,
+        Some(Said::Greeting { challenge: [0xaa, ..], key_ids: [9, 7], name: None })
+    ));
 
     let refusals =
         [Refusal::NoCommonKey, Refusal::WrongKey, Refusal::WrongName, Refusal::TooManyPeers];

@@ -4,8 +4,8 @@ use std::net::Ipv6Addr;
 
 use tonic::Status;
 use weft::sa::{Destination, InvalidAddress};
+use weft_proto::hostlist::{self, MAX_NAME_BYTES};
 
-use super::hostlist::{self, MAX_NAME_BYTES};
 use crate::{grpc::error::invalid, text::clip};
 
 pub(super) const MAX_DESTINATIONS: usize = 100_000;

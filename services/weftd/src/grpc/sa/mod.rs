@@ -2,7 +2,6 @@
 
 mod convert;
 mod destination;
-mod hostlist;
 mod list;
 mod requester;
 mod resolve;

@@ -1,13 +1,17 @@
 //! Host lists as Slurm and pdsh write them, such as `gpu[001-512],rack[1-2]n[1,3-4]`.
 
-use std::{fmt::Write, ops::RangeInclusive};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Write,
+    ops::RangeInclusive,
+};
 
 /// Room for any GID or address, and for twice the longest host name that Linux allows.
-pub(super) const MAX_NAME_BYTES: usize = 128;
+pub const MAX_NAME_BYTES: usize = 128;
 
 /// Why a host list cannot be expanded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub(super) enum Error {
+pub enum Error {
     #[error("a name is empty")]
     Empty,
     #[error("brackets come in pairs, and do not nest")]
@@ -25,7 +29,7 @@ pub(super) enum Error {
 /// The names that `list` stands for, in order, if there are at most `limit`.
 ///
 /// Each pattern is measured before it is expanded, so a refusal costs no more than `limit` names.
-pub(super) fn expand(mut list: &str, limit: usize) -> Result<Vec<String>, Error> {
+pub fn expand(mut list: &str, limit: usize) -> Result<Vec<String>, Error> {
     let mut names = Vec::new();
     loop {
         let (pattern, rest) = Pattern::parse(list, limit - names.len())?;
@@ -35,6 +39,50 @@ pub(super) fn expand(mut list: &str, limit: usize) -> Result<Vec<String>, Error>
             None => return Ok(names),
         }
     }
+}
+
+/// A short list that stands for `names`, in order: the last number of each becomes a range.
+pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+    let mut groups = BTreeMap::<(&str, &str), BTreeSet<(usize, &str)>>::new();
+    for name in names {
+        // Nodes mostly differ before their port.
+        let has_number = |host: &str| host.contains(|c: char| c.is_ascii_digit());
+        let host = name.rsplit_once(':').map(|(host, _)| host).filter(|host| has_number(host));
+        let head = host.unwrap_or(name).trim_end_matches(|c: char| !c.is_ascii_digit());
+        let prefix = head.trim_end_matches(|c: char| c.is_ascii_digit());
+        let digits = &head[prefix.len()..];
+        match digits.parse::<u32>() {
+            Ok(_) => groups
+                .entry((prefix, &name[head.len()..]))
+                .or_default()
+                .insert((digits.len(), digits)),
+            Err(_) => groups.entry((name, "")).or_default().insert((0, "")),
+        };
+    }
+    let pattern = |((prefix, suffix), numbers): ((&str, &str), BTreeSet<(usize, &str)>)| {
+        let mut numbers: Vec<_> = numbers.into_iter().map(|(_, digits)| digits).collect();
+        let bare = numbers.extract_if(.., |digits| digits.is_empty()).map(|_| prefix.to_owned());
+        let mut patterns: Vec<_> = bare.collect();
+        match numbers[..] {
+            [] => {}
+            [only] => patterns.push(format!("{prefix}{only}{suffix}")),
+            _ => patterns.push(format!("{prefix}[{}]{suffix}", ranges(&numbers))),
+        }
+        patterns
+    };
+    groups.into_iter().flat_map(pattern).collect::<Vec<_>>().join(",")
+}
+
+fn ranges(numbers: &[&str]) -> String {
+    let follows = |before: &&str, after: &&str| {
+        let width = before.len();
+        before.parse::<u64>().is_ok_and(|number| format!("{:0width$}", number + 1) == *after)
+    };
+    let range = |run: &[&str]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run.concat(),
+    };
+    numbers.chunk_by(follows).map(range).collect::<Vec<_>>().join(",")
 }
 
 /// One item of a list, such as `rack[1-2]n[1,3-4]-ib`.
@@ -142,6 +190,20 @@ mod tests {
             ("[4294967295]", "4294967295"),
         ] {
             assert_eq!(expand(list, 5).unwrap().join(" "), names);
+        }
+    }
+
+    #[test]
+    fn names_fold_into_a_list_that_expands_to_them() {
+        for list in [
+            "gpu[001-128,130]",
+            "a,a[1,9-11],b7",
+            "10.0.0.[1-3]:7460",
+            "localhost:[7001-7002]",
+            "n99999999999,r1n[1-2]-ib,r2n1-ib",
+        ] {
+            let names = expand(list, 200).unwrap();
+            assert_eq!(fold(names.iter().rev().map(String::as_str)), list);
         }
     }
 

@@ -1,0 +1,134 @@
+//! Carries the probe mesh: the prober's calls, and the answers to other nodes' probes.
+
+use std::{net::SocketAddr, sync::Arc, time::Instant};
+
+use super::{Engine, streams::Role};
+use crate::{
+    stream::{StreamId, StreamProtocol},
+    ud::{
+        CallError, Event, Failure, MeshConfig, MeshReport, Rail, RailAddress, RailId, RailName,
+        Target, bootstrap, is_valid_name,
+        probe::{Carrier, Link, Prober},
+        rail::Way,
+    },
+};
+
+impl Engine {
+    /// Starts, changes or stops probing. Other nodes' probes are answered either way.
+    pub fn set_mesh(&mut self, now: Instant, config: Option<MeshConfig>) {
+        match (config, &mut self.prober) {
+            (Some(config), Some(prober)) => prober.configure(now, config),
+            (Some(config), None) => {
+                let seed = u64::from_be_bytes(self.node.entropy.draw());
+                self.prober = Some(Box::new(Prober::new(now, config, seed)));
+            }
+            (None, _) => self.prober = None,
+        }
+    }
+
+    /// The rails that cannot be used, and why. Probes do not fall back from them.
+    pub fn set_unusable_rails(&mut self, rails: Vec<(RailName, String)>) {
+        self.unusable_rails = rails;
+    }
+
+    /// Answers an [`Event::LookUp`].
+    pub fn handle_lookup(&mut self, target: &Target, found: Result<SocketAddr, String>) {
+        if let Some(prober) = &mut self.prober {
+            prober.handle_lookup(target, found);
+        }
+    }
+
+    /// `None` unless it is probing.
+    pub fn mesh(&self, now: Instant) -> Option<MeshReport> {
+        Some(self.prober.as_ref()?.report(now, &Carrier::rails(self), &self.unusable_rails))
+    }
+
+    pub(super) fn handle_mesh_timeout(&mut self, now: Instant) {
+        if let Some(mut prober) = self.prober.take() {
+            prober.handle_timeout(now, self);
+            self.prober = Some(prober);
+        }
+    }
+
+    /// Ends a stream that has asked for a name. `name` is only a hint until first contact proves it.
+    pub(super) fn handle_name(
+        &mut self,
+        stream: StreamId,
+        address: SocketAddr,
+        name: Option<&[u8]>,
+    ) {
+        self.streams.close(stream);
+        let name = name.and_then(|name| str::from_utf8(name).ok());
+        self.handle_identity(address, Ok(name.filter(|name| is_valid_name(name)).map(Arc::from)));
+    }
+
+    pub(super) fn handle_identity(
+        &mut self,
+        address: SocketAddr,
+        identity: Result<Option<Arc<str>>, Failure>,
+    ) {
+        if let Some(prober) = &mut self.prober {
+            prober.handle_identity(address, identity);
+        }
+    }
+}
+
+impl Carrier for Engine {
+    fn name(&self) -> &str {
+        &self.node.config.name
+    }
+
+    fn rails(&self) -> Vec<Rail> {
+        let rails = self.node.rails.iter();
+        let has_ports =
+            !self.unusable_rails.is_empty() || rails.clone().any(|it| it.port.is_some());
+        rails.filter(|rail| rail.port.is_some() == has_ports).cloned().collect()
+    }
+
+    fn look_up(&mut self, target: &Target) {
+        self.node.events.push_back(Event::LookUp(target.clone()));
+    }
+
+    fn identify(&mut self, now: Instant, address: SocketAddr) {
+        let role = Role::Identifying { address };
+        let stream = self.streams.dial(now, StreamProtocol::Bootstrap, address, role);
+        self.outgoing.clear();
+        bootstrap::greeting(&self.node.entropy.draw(), self.node.keys.ids(), &mut self.outgoing);
+        bootstrap::put_name("", &mut self.outgoing);
+        self.streams.send(stream, &self.outgoing);
+    }
+
+    fn contact(&mut self, now: Instant, name: &str, address: SocketAddr) -> Result<(), CallError> {
+        let id = self.find_or_insert(now, name, address)?;
+        let peer = &mut self.peers[id.slot as usize];
+        if peer.learned {
+            peer.address = address;
+        }
+        peer.dialler.owes_introduction = true;
+        self.settle(now, id);
+        Ok(())
+    }
+
+    fn link(&self, name: &str) -> Link<'_> {
+        let Some(id) = self.names.get(name) else { return Link::Down(None) };
+        let peer = &self.peers[id.slot as usize];
+        let given_up = peer.last_error.as_ref().filter(|_| peer.is_lost).map(|(_, cause)| cause);
+        // A probe would overtake the end of first contact, and be dropped.
+        match peer.session.as_ref().filter(|session| session.is_mutual) {
+            Some(session) => Link::Up { session: session.fence, rails: session.routes.remotes() },
+            None => Link::Down(peer.dialler.failure.as_ref().or(given_up)),
+        }
+    }
+
+    fn send(&mut self, now: Instant, name: &str, way: Way, token: u32) {
+        let Some(&id) = self.names.get(name) else { return };
+        if let Some(session) = &mut self.peers[id.slot as usize].session {
+            session.push_probe(way, token);
+        }
+        self.arm(now, id);
+    }
+
+    fn doubt(&mut self, rail: RailId, address: RailAddress) {
+        self.node.events.push_back(Event::Silent { rail, address });
+    }
+}

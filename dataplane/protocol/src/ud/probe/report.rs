@@ -1,0 +1,119 @@
+//! What a node has found.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{RailName, Target};
+
+/// How probes ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Tally {
+    /// Those that were answered in time.
+    pub answered: u64,
+    /// Those that never reached the peer.
+    pub lost_outbound: u64,
+    /// Those that reached it, and whose answers were lost or late.
+    pub lost_returning: u64,
+    /// Those of which no later answer told either.
+    pub lost_unexplained: u64,
+    /// Of the answered ones, less the time that each answer waited in the peer's engine.
+    pub round_trips: Option<RoundTrips>,
+}
+
+/// The round trips of some probes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RoundTrips {
+    /// The shortest.
+    pub least: Duration,
+    /// The longest.
+    pub most: Duration,
+    /// Their sum.
+    pub total: Duration,
+}
+
+impl Tally {
+    /// Those that were lost, in whichever direction.
+    pub fn lost(&self) -> u64 {
+        self.lost_outbound + self.lost_returning + self.lost_unexplained
+    }
+
+    pub(super) fn add(&mut self, other: &Self) {
+        self.answered += other.answered;
+        self.lost_outbound += other.lost_outbound;
+        self.lost_returning += other.lost_returning;
+        self.lost_unexplained += other.lost_unexplained;
+        self.round_trips = match (self.round_trips, other.round_trips) {
+            (Some(a), Some(b)) => Some(RoundTrips {
+                least: a.least.min(b.least),
+                most: a.most.max(b.most),
+                total: a.total.saturating_add(b.total),
+            }),
+            (a, b) => a.or(b),
+        };
+    }
+}
+
+/// A node's part in the mesh.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MeshReport {
+    /// How far back `paths` and `unreachable` go.
+    pub window: Duration,
+    /// How many peers are listed, without this node once it has found itself among them.
+    pub listed_peers: usize,
+    /// How many are being probed now.
+    pub probed_peers: usize,
+    /// The rails that probes take, and those that they would take if they could be used.
+    pub rails: Vec<RailReport>,
+    /// Each path on which a probe has ended within the window.
+    pub paths: Vec<PathReport>,
+    /// The peers that could not be probed when they were last tried.
+    pub unreachable: Vec<Unreachable>,
+}
+
+/// One of this node's rails. Its counts are totals since probing began.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RailReport {
+    /// Which it is.
+    pub name: RailName,
+    /// Why it cannot be used.
+    pub problem: Option<String>,
+    /// The probes that it has sent.
+    pub sent: u64,
+    /// How they ended. One whose session or rails changed on its way has no end.
+    pub tally: Tally,
+    /// The probes of other nodes that have reached it.
+    pub heard: u64,
+    /// Whether one has, within the timeout.
+    pub is_hearing: bool,
+    /// Whether one of its own has been answered within the timeout.
+    pub is_answered: bool,
+}
+
+/// From one of this node's rails to one of a peer's.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PathReport {
+    /// The [label](RailName::label) of this node's rail.
+    pub rail: u32,
+    /// The peer's name.
+    pub peer: Arc<str>,
+    /// The label of the peer's rail.
+    pub peer_rail: u32,
+    /// Its probes within the window.
+    pub tally: Tally,
+}
+
+/// A peer that could not be probed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Unreachable {
+    /// How it is listed.
+    pub target: Target,
+    /// The name that it last gave.
+    pub name: Option<Arc<str>>,
+    /// What went wrong.
+    pub problem: String,
+}

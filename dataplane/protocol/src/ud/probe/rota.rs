@@ -1,0 +1,52 @@
+//! The listed nodes, and whose turn it is.
+
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+
+use fastrand::Rng;
+
+use super::Target;
+
+/// What was last learned of a listed node.
+#[derive(Default)]
+pub(super) struct Member {
+    pub address: Option<SocketAddr>,
+    pub name: Option<Arc<str>>,
+    pub is_self: bool,
+}
+
+/// Each node shuffles the list for itself, which spreads the load with no agreement and no clock.
+#[derive(Default)]
+pub(super) struct Rota {
+    pub members: BTreeMap<Target, Member>,
+    order: Vec<Target>,
+    next: usize,
+}
+
+impl Rota {
+    /// Returns whether the list has changed.
+    pub(super) fn set(&mut self, mut targets: Vec<Target>, rng: &mut Rng) -> bool {
+        targets.sort_unstable();
+        targets.dedup();
+        if self.members.keys().eq(&targets) {
+            return false;
+        }
+        let mut keep =
+            |target: &Target| (target.clone(), self.members.remove(target).unwrap_or_default());
+        self.members = targets.iter().map(&mut keep).collect();
+        rng.shuffle(&mut targets);
+        (self.order, self.next) = (targets, 0);
+        true
+    }
+
+    /// Every peer has one turn before any has a second.
+    pub(super) fn next(&mut self, is_busy: impl Fn(&Target) -> bool) -> Option<Target> {
+        for _ in 0..self.order.len() {
+            let target = &self.order[self.next];
+            self.next = (self.next + 1) % self.order.len();
+            if !is_busy(target) && self.members.get(target).is_some_and(|member| !member.is_self) {
+                return Some(target.clone());
+            }
+        }
+        None
+    }
+}

@@ -1,0 +1,127 @@
+//! The probes from one rail to one peer, until each has its verdict.
+
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+use super::{
+    RoundTrips, Tally,
+    hearing::{distance, next_token},
+};
+use crate::ud::rail::{Rail, RemoteRail};
+
+/// Fewer in a row than this may be chance.
+const SILENT_RUN: u32 = 4;
+
+/// A PONG for a probe.
+#[derive(Clone, Copy)]
+pub(in crate::ud) struct Answer {
+    pub token: u32,
+    /// How long it waited at the peer.
+    pub delay: Duration,
+    /// Bit `n` is set if the probe `n` before this one arrived. An older peer does not say.
+    pub heard: Option<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fate {
+    Unknown,
+    Missed,
+    Arrived,
+    Answered(Duration),
+}
+
+struct Probe {
+    token: u32,
+    sent: Instant,
+    peer_rail: u32,
+    fate: Fate,
+}
+
+/// How one probe ended.
+pub(super) struct Verdict {
+    pub peer_rail: u32,
+    pub tally: Tally,
+}
+
+pub(super) struct Track {
+    pub local: Rail,
+    pub remote: RemoteRail,
+    last_token: u32,
+    /// At most a timeout's worth, the oldest first.
+    pending: VecDeque<Probe>,
+    /// The probes since the last answer.
+    unanswered: u32,
+    has_answers: bool,
+}
+
+impl Track {
+    /// `seed` keeps its tokens apart from those of an earlier track.
+    pub(super) fn new(local: Rail, remote: RemoteRail, seed: u32) -> Self {
+        let pending = VecDeque::new();
+        Self { local, remote, last_token: seed, pending, unanswered: 0, has_answers: false }
+    }
+
+    /// Returns the token to send.
+    pub(super) fn launch(&mut self, now: Instant) -> u32 {
+        let (token, peer_rail) = (next_token(self.last_token), self.remote.label);
+        self.pending.push_back(Probe { token, sent: now, peer_rail, fate: Fate::Unknown });
+        (self.last_token, self.unanswered) = (token, self.unanswered.saturating_add(1));
+        token
+    }
+
+    /// Returns the round trip, unless the answer is a repeat or comes after the verdict.
+    pub(super) fn handle_answer(&mut self, now: Instant, answer: Answer) -> Option<Duration> {
+        let index = distance(answer.token, self.pending.front()?.token) as usize;
+        let probe = self.pending.get_mut(index).filter(|probe| !probe.is_answered())?;
+        let round_trip = now.saturating_duration_since(probe.sent).saturating_sub(answer.delay);
+        probe.fate = Fate::Answered(round_trip);
+        (self.unanswered, self.has_answers) = (0, true);
+        if let Some(heard) = answer.heard {
+            for (bit, earlier) in (1..u64::BITS).zip(self.pending.range_mut(..index).rev()) {
+                earlier.fate = match earlier.fate {
+                    Fate::Unknown | Fate::Missed if heard >> bit & 1 == 1 => Fate::Arrived,
+                    Fate::Unknown => Fate::Missed,
+                    settled => settled,
+                };
+            }
+        }
+        Some(round_trip)
+    }
+
+    /// Verdicts come in the order of sending, or answers would be counted sooner than losses.
+    pub(super) fn poll_verdict(&mut self, now: Instant, timeout: Duration) -> Option<Verdict> {
+        let is_over = |probe: &mut Probe| probe.is_answered() || probe.sent + timeout <= now;
+        let Probe { peer_rail, fate, .. } = self.pending.pop_front_if(is_over)?;
+        let mut tally = Tally::default();
+        match fate {
+            Fate::Unknown => tally.lost_unexplained = 1,
+            Fate::Missed => tally.lost_outbound = 1,
+            Fate::Arrived => tally.lost_returning = 1,
+            Fate::Answered(time) => {
+                tally.answered = 1;
+                tally.round_trips = Some(RoundTrips { least: time, most: time, total: time });
+            }
+        }
+        Some(Verdict { peer_rail, tally })
+    }
+
+    pub(super) fn is_silent(&self) -> bool {
+        self.unanswered >= SILENT_RUN
+    }
+
+    pub(super) fn is_answered(&self) -> bool {
+        self.has_answers && !self.is_silent()
+    }
+
+    pub(super) fn is_settled(&self) -> bool {
+        self.pending.is_empty()
+    }
+}
+
+impl Probe {
+    fn is_answered(&self) -> bool {
+        matches!(self.fate, Fate::Answered(_))
+    }
+}

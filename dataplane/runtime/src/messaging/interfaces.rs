@@ -1,0 +1,107 @@
+//! A UDP socket on each of some network interfaces, so that the mesh can tell them apart.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Instant,
+};
+
+use mio::Registry;
+use weft_protocol::ud::{Engine, MAX_RAILS, Rail, RailId, RailName};
+
+use super::udp::UdpRail;
+
+/// Their rails are numbered down from the last, and RDMA ports' up from the first.
+pub(super) const MAX_INTERFACES: usize = 8;
+
+struct Interface {
+    name: String,
+    id: RailId,
+    ip: Option<IpAddr>,
+    rail: Result<UdpRail, String>,
+}
+
+pub(super) struct Interfaces(Vec<Interface>);
+
+impl Interfaces {
+    pub(super) fn new(names: &[String]) -> Self {
+        let interface = |(id, name): (u8, &String)| Interface {
+            name: name.clone(),
+            id: RailId(id),
+            ip: None,
+            rail: Err(String::new()),
+        };
+        Self((0..MAX_RAILS as u8).rev().zip(names).map(interface).collect())
+    }
+
+    /// Opens those that have come, or have another address of the same IP version as `listen`.
+    pub(super) fn refresh(&mut self, registry: &Registry, listen: SocketAddr) {
+        for interface in &mut self.0 {
+            let ip = address_of(&interface.name, listen.is_ipv4());
+            if ip == interface.ip && interface.rail.is_ok() {
+                continue;
+            }
+            let bind = |ip, port| {
+                UdpRail::bind_to_interface(
+                    registry,
+                    interface.id,
+                    &interface.name,
+                    (ip, port).into(),
+                )
+            };
+            // A wildcard address has the peer port on every interface already.
+            let bound = ip.map(|ip| bind(ip, listen.port()).or_else(|_| bind(ip, 0)));
+            interface.ip = ip;
+            interface.rail = match bound {
+                Some(bound) => bound.map_err(|error| format!("it cannot be bound: {error}")),
+                None if listen.is_ipv4() => Err("it is missing, or has no IPv4 address".into()),
+                None => Err("it is missing, or has no global IPv6 address".into()),
+            };
+        }
+    }
+
+    pub(super) fn rails(&self) -> impl Iterator<Item = Rail> {
+        self.0.iter().flat_map(|interface| &interface.rail).map(UdpRail::rail)
+    }
+
+    pub(super) fn problems(&self) -> impl Iterator<Item = (RailName, String)> {
+        self.0.iter().filter_map(|Interface { name, rail, .. }| {
+            Some((RailName::Interface(name.clone()), rail.as_ref().err()?.clone()))
+        })
+    }
+
+    pub(super) fn handle_ready(&mut self) {
+        self.open().for_each(UdpRail::handle_ready);
+    }
+
+    pub(super) fn has_work(&self, engine: &Engine) -> bool {
+        self.0.iter().flat_map(|interface| &interface.rail).any(|rail| rail.has_work(engine))
+    }
+
+    pub(super) fn receive(&mut self, now: Instant, engine: &mut Engine) -> bool {
+        self.open().fold(false, |any, rail| rail.receive(now, engine) | any)
+    }
+
+    pub(super) fn transmit(
+        &mut self,
+        now: Instant,
+        registry: &Registry,
+        engine: &mut Engine,
+    ) -> bool {
+        self.open().fold(false, |any, rail| rail.transmit(now, registry, engine) | any)
+    }
+
+    fn open(&mut self) -> impl Iterator<Item = &mut UdpRail> {
+        self.0.iter_mut().flat_map(|interface| &mut interface.rail)
+    }
+}
+
+fn address_of(interface: &str, is_ipv4: bool) -> Option<IpAddr> {
+    let own = nix::ifaddrs::getifaddrs().ok()?.filter(|own| own.interface_name == interface);
+    own.filter_map(|own| own.address).find_map(|address| match is_ipv4 {
+        true => Some(address.as_sockaddr_in()?.ip().into()),
+        false => {
+            let ip = address.as_sockaddr_in6()?.ip();
+            (!ip.is_unicast_link_local()).then_some(ip.into())
+        }
+    })
+}

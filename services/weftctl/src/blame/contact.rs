@@ -1,0 +1,100 @@
+//! Rails and nodes that cannot be probed at all.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use weft_proto::v1::{self, MeshSuspectKind};
+
+use super::Results;
+
+/// A port that is down on most nodes is taken to be uncabled, unless that leaves a node with none.
+pub(super) fn unusable_rails(nodes: &[Results]) -> Vec<v1::MeshSuspect> {
+    let mut lead = BTreeMap::<&str, isize>::new();
+    for rail in nodes.iter().flat_map(|node| &node.rails) {
+        *lead.entry(&rail.name).or_default() += if rail.problem.is_empty() { 1 } else { -1 };
+    }
+    let mut suspects = Vec::new();
+    for node in nodes {
+        let has_none = node.rails.iter().all(|rail| !rail.problem.is_empty());
+        let unusable = node.rails.iter().filter(|rail| !rail.problem.is_empty());
+        suspects.extend(unusable.filter(|rail| has_none || lead[&*rail.name] >= 0).map(|rail| {
+            v1::MeshSuspect {
+                kind: MeshSuspectKind::Port.into(),
+                node: node.node.clone(),
+                rail: rail.name.clone(),
+                problem: rail.problem.clone(),
+                ..Default::default()
+            }
+        }));
+    }
+    suspects
+}
+
+struct Complaint<'a> {
+    from: &'a str,
+    about: &'a str,
+    problem: &'a str,
+}
+
+pub(super) fn unreachable_nodes(nodes: &[Results]) -> Vec<v1::MeshSuspect> {
+    let mut complaints = complaints(nodes);
+    let mut suspects = Vec::new();
+    let mut blame = |complaints: &mut Vec<Complaint<'_>>, node: &str, problem: Option<String>| {
+        let about: Vec<_> =
+            complaints.extract_if(.., |it| it.about == node || it.from == node).collect();
+        let witnesses: BTreeSet<_> = about.iter().flat_map(|it| [it.from, it.about]).collect();
+        suspects.extend(problem.map(|problem| v1::MeshSuspect {
+            kind: MeshSuspectKind::Node.into(),
+            node: node.into(),
+            problem,
+            witness_count: witnesses.len().saturating_sub(1) as u32,
+            ..Default::default()
+        }));
+    };
+    for node in nodes {
+        let own: Vec<_> = complaints.iter().filter(|it| it.from == node.node).collect();
+        let has_failed = |peer: &str| node.unreachable_peers.iter().any(|it| it.name == peer);
+        let reaches_one =
+            node.paths.iter().any(|it| it.answered_count > 0 && !has_failed(&it.peer));
+        if !node.rails.is_empty() && node.rails.iter().all(|rail| !rail.problem.is_empty()) {
+            // Its ports are suspects already.
+            blame(&mut complaints, &node.node, None);
+        } else if own.len() >= 2 && !reaches_one {
+            let problem = format!("it can probe none of its peers: {}", own[0].problem);
+            blame(&mut complaints, &node.node, Some(problem));
+        }
+    }
+    let mut accused = BTreeMap::<&str, Vec<&str>>::new();
+    complaints.iter().for_each(|it| accused.entry(it.about).or_default().push(it.problem));
+    for (node, problems) in accused {
+        // One complaint will do against a node that has not spoken for itself.
+        if problems.len() >= 2 || nodes.iter().all(|other| other.node != node) {
+            blame(&mut complaints, node, Some(problems[0].into()));
+        }
+    }
+    let mut seen = BTreeSet::new();
+    complaints.retain(|it| seen.insert((it.from.min(it.about), it.from.max(it.about))));
+    suspects.extend(complaints.iter().map(|complaint| v1::MeshSuspect {
+        kind: MeshSuspectKind::Pair.into(),
+        node: complaint.from.into(),
+        peer: complaint.about.into(),
+        problem: complaint.problem.into(),
+        witness_count: 1,
+        ..Default::default()
+    }));
+    suspects
+}
+
+/// A peer goes by its name if any node knows it, and else by its address.
+fn complaints(nodes: &[Results]) -> Vec<Complaint<'_>> {
+    let all =
+        || nodes.iter().flat_map(|node| node.unreachable_peers.iter().map(move |it| (node, it)));
+    let named = all().filter(|(_, peer)| !peer.name.is_empty());
+    let names: BTreeMap<_, _> = named.map(|(_, peer)| (&*peer.address, &*peer.name)).collect();
+    let known: BTreeSet<_> = nodes.iter().map(|node| &*node.node).collect();
+    let complaints = all().map(|(node, peer)| {
+        let host = peer.address.rsplit_once(':').and_then(|(host, _)| known.get(host));
+        let about = names.get(&*peer.address).or(host).copied().unwrap_or(&peer.address);
+        Complaint { from: &node.node, about, problem: &peer.problem }
+    });
+    complaints.collect()
+}

@@ -1,0 +1,80 @@
+//! `mesh`.
+
+use std::collections::BTreeSet;
+
+use weft_proto::v1;
+
+use crate::{
+    blame,
+    daemon::{Daemon, answer},
+    error::{Error, Result},
+    fleet::{self, Fleet},
+    output::Output,
+    render,
+};
+
+/// Name the node, port or pair that loses probes
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  weftctl --nodes 'gpu[001-128]' mesh
+  weftctl mesh --paths
+
+Exit status is 1 if there is a suspect, or if a daemon gave no results.")]
+pub(super) struct Mesh {
+    /// Also list every path that has been probed
+    #[arg(long)]
+    paths: bool,
+    /// Blame nothing that loses less than this
+    #[arg(long, value_name = "PERCENT", default_value = "0.5", value_parser = percentage)]
+    threshold: f64,
+}
+
+fn percentage(text: &str) -> std::result::Result<f64, &'static str> {
+    let number = text.trim_end_matches('%').parse().ok();
+    number.filter(|number| (0.0..=100.0).contains(number)).ok_or("expected a number from 0 to 100")
+}
+
+async fn results(daemon: &Daemon) -> Result<v1::GetProbeResultsResponse> {
+    answer(daemon.probes().get_probe_results(v1::GetProbeResultsRequest {})).await
+}
+
+impl Mesh {
+    pub(super) async fn run(&self, daemon: &Daemon, output: Output) -> Result<()> {
+        self.diagnose(vec![results(daemon).await?], Vec::new(), output)
+    }
+
+    pub(super) async fn run_on(&self, fleet: &Fleet, output: Output) -> Result<()> {
+        let ask = async |server| results(&Daemon::connect(Some(server)).await?).await;
+        let (mut nodes, mut silent, mut names) = (Vec::new(), Vec::new(), BTreeSet::new());
+        for reply in fleet.gather(ask).await {
+            match reply.result {
+                // One that is listed under two addresses counts once.
+                Ok(node) => nodes.extend(names.insert(node.node.clone()).then_some(node)),
+                Err(error) => silent.push(v1::SilentDaemon {
+                    address: reply.node.into(),
+                    problem: fleet::problem(&error),
+                }),
+            }
+        }
+        self.diagnose(nodes, silent, output)
+    }
+
+    fn diagnose(
+        &self,
+        nodes: Vec<v1::GetProbeResultsResponse>,
+        silent_daemons: Vec<v1::SilentDaemon>,
+        output: Output,
+    ) -> Result<()> {
+        let suspects = blame::suspects(&nodes, self.threshold / 100.0);
+        let diagnosis = v1::MeshDiagnosis { suspects, nodes, silent_daemons };
+        let shown = output.show(&diagnosis, |diagnosis| match self.paths {
+            true => render::mesh::with_paths(diagnosis),
+            false => render::mesh::diagnosis(diagnosis),
+        });
+        match (diagnosis.suspects.len(), diagnosis.silent_daemons.len()) {
+            (0, 0) => shown,
+            (suspects, silent) => Err(Error::SickMesh { suspects, silent }),
+        }
+    }
+}

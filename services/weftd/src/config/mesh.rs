@@ -1,0 +1,173 @@
+//! The settings of the probe mesh, and the file that lists its peers.
+
+use std::{net::Ipv6Addr, path::Path};
+
+use weft::messaging::{RailGroups, RailName};
+use weft_proto::hostlist;
+
+use super::{ConfigError, Input, Settings, file::read_bounded};
+
+/// As many as `messaging.max_peers` allows by default.
+pub(crate) const MAX_PEERS: usize = 65_536;
+/// The kernel's `IFNAMSIZ`, less the terminator.
+const MAX_INTERFACE_NAME: usize = 15;
+const MAX_INTERFACES: usize = 8;
+
+/// A host, which is taken to have this node's own peer port unless it has another.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Host {
+    pub(crate) name: String,
+    pub(crate) port: Option<u16>,
+}
+
+impl Host {
+    fn parse(text: &str) -> Result<Self, String> {
+        let is_ipv6 = |text: &str| text.parse::<Ipv6Addr>().is_ok();
+        let (name, port) = match text.rsplit_once(':') {
+            Some((name, port)) if !is_ipv6(text) => (name, Some(port)),
+            _ => (text, None),
+        };
+        let bare = name.strip_prefix('[').and_then(|name| name.strip_suffix(']'));
+        let name = bare.filter(|name| is_ipv6(name)).unwrap_or(name);
+        let is_plain =
+            name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+        match port.map(|port| port.parse().ok().filter(|&port: &u16| port != 0)) {
+            Some(None) => Err(format!("{text:?} has no port from 1 to 65535")),
+            port if is_ipv6(name) || (is_plain && !name.is_empty()) => {
+                Ok(Self { name: name.into(), port: port.flatten() })
+            }
+            _ => Err(format!("{text:?} is not a host, with or without a port")),
+        }
+    }
+}
+
+/// Adds a host list, or one `[IPV6]:PORT`, whose brackets are not a host list's.
+fn add_hosts(list: &str, hosts: &mut Vec<Host>) -> Result<(), String> {
+    let room = MAX_PEERS - hosts.len();
+    let names = match Host::parse(list) {
+        Ok(_) if room > 0 => vec![list.to_owned()],
+        _ => hostlist::expand(list, room).map_err(|error| format!("{list:?}: {error}"))?,
+    };
+    names.iter().try_for_each(|name| Host::parse(name.trim()).map(|host| hosts.push(host)))
+}
+
+fn words<'a>(input: &'a Input, none: &str) -> Vec<&'a str> {
+    match input {
+        Input::Text(text) if text.trim().eq_ignore_ascii_case(none) => Vec::new(),
+        Input::Text(text) => vec![text.trim()],
+        Input::List(items) => items.iter().map(|item| item.trim()).collect(),
+    }
+}
+
+pub(super) fn hosts(input: &Input) -> Result<Vec<Host>, String> {
+    let mut hosts = Vec::new();
+    words(input, "off").into_iter().try_for_each(|list| add_hosts(list, &mut hosts))?;
+    Ok(hosts)
+}
+
+pub(super) fn host(input: &Input) -> Result<Host, String> {
+    <[Host; 1]>::try_from(hosts(input)?).map(|[host]| host).or(Err("expected one name".into()))
+}
+
+/// Reads host lists that are set apart by white space. `#` starts a comment.
+pub(crate) fn read_hosts(path: &Path) -> Result<Vec<Host>, String> {
+    let bytes = read_bounded(path).map_err(|error| format!("{}: {error}", path.display()))?;
+    let mut hosts = Vec::new();
+    for (number, line) in (1..).zip(String::from_utf8_lossy(&bytes).lines()) {
+        let mut lists = line.split('#').next().unwrap_or_default().split_whitespace();
+        let added = lists.try_for_each(|list| add_hosts(list, &mut hosts));
+        added.map_err(|problem| format!("{}:{number}: {problem}", path.display()))?;
+    }
+    Ok(hosts)
+}
+
+fn interface(name: &str) -> Result<String, String> {
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_graphic() && !b":/".contains(&byte));
+    match is_plain && (1..=MAX_INTERFACE_NAME).contains(&name.len()) {
+        true => Ok(name.into()),
+        false => Err(format!("{name:?} is not the name of a network interface")),
+    }
+}
+
+pub(super) fn interfaces(input: &Input) -> Result<Vec<String>, String> {
+    let names = words(input, "none").into_iter().flat_map(|word| word.split(','));
+    let mut names = names.map(|name| interface(name.trim())).collect::<Result<Vec<_>, _>>()?;
+    names.sort();
+    names.dedup();
+    match names.len() {
+        ..=MAX_INTERFACES => Ok(names),
+        _ => Err(format!("expected at most {MAX_INTERFACES} interfaces")),
+    }
+}
+
+/// Commas or the items of a list set groups apart, and spaces the rails of a group.
+pub(super) fn rail_groups(input: &Input) -> Result<RailGroups, String> {
+    let rail = |name: &str| match name.contains(':') {
+        true => name.parse().map(RailName::Verbs).map_err(|error| format!("{name:?}: {error}")),
+        false => interface(name).map(RailName::Interface),
+    };
+    let words = words(input, "separate");
+    if matches!(words[..], [word] if word.eq_ignore_ascii_case("one")) {
+        return Ok(RailGroups::One);
+    }
+    let groups = words.into_iter().flat_map(|word| word.split(','));
+    let groups = groups.map(|group| group.split_whitespace().map(rail).collect());
+    groups.collect::<Result<_, _>>().map(RailGroups::Listed)
+}
+
+impl Settings {
+    /// Whether any setting names peers to probe.
+    pub(crate) fn has_mesh(&self) -> bool {
+        !self.mesh_peers.value.is_empty()
+            || self.mesh_peers_file.value.is_some()
+            || self.mesh_peers_dns.value.is_some()
+    }
+
+    pub(super) fn refuse_mesh_without_messaging(&self) -> Result<(), ConfigError> {
+        match self.has_mesh() && self.messaging_listen.value.is_none() {
+            true => Err(ConfigError::new("mesh", "probes need messaging; give --peer-listen")),
+            false => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shown(hosts: Vec<Host>) -> Vec<String> {
+        hosts.iter().map(|host| format!("{} {}", host.name, host.port.unwrap_or(0))).collect()
+    }
+
+    #[test]
+    fn peers_are_host_lists_with_or_without_ports() {
+        let list = ["gpu[01-02]:9, a", "[fd00::1]:8", "fd00::2", "10.0.0.[1,3]"];
+        assert_eq!(
+            shown(hosts(&Input::List(list.map(str::to_owned).into())).unwrap()),
+            ["gpu01 9", "gpu02 9", "a 0", "fd00::1 8", "fd00::2 0", "10.0.0.1 0", "10.0.0.3 0"]
+        );
+        assert_eq!(hosts(&"off".into()), Ok(Vec::new()));
+        for bad in ["", "a:0", "a:b", "a/b", "gpu[1-", "gpu[0-65536]", "a b", ":1"] {
+            assert!(hosts(&bad.into()).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn a_file_of_peers_has_comments_and_its_errors_name_their_line() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "# racks\na[1-2] b:7 # spare\n\n").unwrap();
+        assert_eq!(shown(read_hosts(file.path()).unwrap()), ["a1 0", "a2 0", "b 7"]);
+        std::fs::write(&file, "a\nb[2-1]\n").unwrap();
+        assert!(read_hosts(file.path()).unwrap_err().contains(":2: \"b[2-1]\": a range goes"));
+    }
+
+    #[test]
+    fn groups_hold_ports_and_interfaces() {
+        let port = |name: &str| RailName::Verbs(name.parse().unwrap());
+        let groups = vec![vec![port("a:1"), port("b:1")], vec![RailName::Interface("eth1".into())]];
+        assert_eq!(rail_groups(&"a:1 b:1, eth1".into()), Ok(RailGroups::Listed(groups)));
+        assert_eq!(rail_groups(&"separate".into()), Ok(RailGroups::Listed(Vec::new())));
+        assert_eq!(rail_groups(&"one".into()), Ok(RailGroups::One));
+        assert!(rail_groups(&"a:x".into()).is_err());
+    }
+}

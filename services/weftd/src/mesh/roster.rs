@@ -1,0 +1,72 @@
+//! The mesh's nodes, from the host list, the file and the DNS name together.
+
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
+
+use tokio::{net::lookup_host, task::spawn_blocking, time::timeout};
+use weft::messaging::Target;
+
+use crate::config::{
+    Settings,
+    mesh::{Host, MAX_PEERS, read_hosts},
+};
+
+/// Longer than the resolver's own retries. A file can hang too, on NFS.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// A source that fails keeps what it last gave, so that an outage there does not empty the mesh.
+pub(super) struct Roster {
+    /// For hosts that are listed without one.
+    port: u16,
+    listed: Vec<Host>,
+    from_file: Vec<Host>,
+    from_dns: Vec<Host>,
+}
+
+impl Roster {
+    pub(super) fn new(port: u16) -> Self {
+        Self { port, listed: Vec::new(), from_file: Vec::new(), from_dns: Vec::new() }
+    }
+
+    /// Returns what went wrong.
+    pub(super) async fn refresh(&mut self, settings: &Settings) -> Option<String> {
+        let is_ipv4 = settings.messaging_listen.value.is_none_or(|listen| listen.is_ipv4());
+        let (file, dns) = tokio::join!(
+            timeout(PATIENCE, read(settings.mesh_peers_file.value.clone())),
+            timeout(PATIENCE, resolve(settings.mesh_peers_dns.value.as_ref(), is_ipv4)),
+        );
+        let late = |key| Err(format!("{key} gave no answer in {PATIENCE:?}"));
+        self.listed.clone_from(&settings.mesh_peers.value);
+        let file = file.unwrap_or_else(|_| late("mesh.peers_file")).map(|it| self.from_file = it);
+        let dns = dns.unwrap_or_else(|_| late("mesh.peers_dns")).map(|it| self.from_dns = it);
+        file.and(dns).err()
+    }
+
+    /// In order, and each once.
+    pub(super) fn targets(&self) -> Vec<Target> {
+        let hosts = self.listed.iter().chain(&self.from_file).chain(&self.from_dns);
+        let target = |host: &Host| Target::new(&host.name, host.port.unwrap_or(self.port));
+        let mut targets: Vec<_> = hosts.map(target).collect();
+        targets.sort_unstable();
+        targets.dedup();
+        targets
+    }
+}
+
+async fn read(path: Option<PathBuf>) -> Result<Vec<Host>, String> {
+    let Some(path) = path else { return Ok(Vec::new()) };
+    spawn_blocking(move || read_hosts(&path)).await.map_err(|error| error.to_string())?
+}
+
+/// Every address that the name has, of the IP version on which this node listens.
+async fn resolve(service: Option<&Host>, is_ipv4: bool) -> Result<Vec<Host>, String> {
+    let Some(Host { name, port }) = service else { return Ok(Vec::new()) };
+    let found =
+        lookup_host((name.as_str(), 0)).await.map_err(|error| format!("{name}: {error}"))?;
+    let host = |address: SocketAddr| Host { name: address.ip().to_string(), port: *port };
+    let hosts: Vec<_> =
+        found.filter(|it| it.is_ipv4() == is_ipv4).take(MAX_PEERS).map(host).collect();
+    match hosts.is_empty() {
+        true => Err(format!("{name} has no address of the IP version of messaging.listen")),
+        false => Ok(hosts),
+    }
+}

@@ -1,0 +1,70 @@
+//! `weftctl --nodes` against real daemons.
+
+use std::os::unix::fs::symlink;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::harness::{Daemon, Finished, binary, command, run};
+
+/// Daemons under the names `n1`, `n2` and so on, which are links to their sockets.
+pub(crate) struct Fleet {
+    pub(crate) daemons: Vec<Daemon>,
+    links: TempDir,
+}
+
+impl Fleet {
+    pub(crate) fn new(daemons: Vec<Daemon>) -> Self {
+        let links = tempfile::tempdir().unwrap();
+        for (number, daemon) in (1..).zip(&daemons) {
+            let socket = daemon.address().replacen("unix:", "", 1);
+            symlink(socket, links.path().join(format!("n{number}"))).unwrap();
+        }
+        Self { daemons, links }
+    }
+
+    /// Runs weftctl on all of them.
+    pub(crate) async fn weftctl(&self, line: &str) -> Finished {
+        let mut weftctl = command(binary("weftctl"));
+        let nodes = format!("unix:n[1-{}]", self.daemons.len());
+        // A default daemon gives way to the list.
+        weftctl.current_dir(self.links.path()).env("WEFT_SERVER", "unix:elsewhere");
+        run(weftctl.args(["--nodes", &nodes]).args(line.split(' '))).await
+    }
+}
+
+async fn three() -> Fleet {
+    let (a, b, c) = tokio::join!(Daemon::start(), Daemon::start(), Daemon::start());
+    Fleet::new(vec![a, b, c])
+}
+
+#[tokio::test]
+async fn equal_answers_fold_and_json_has_a_line_for_each_node() {
+    let fleet = three().await;
+    fleet.daemons[1].weftctl(&["listener", "create", "odd", "127.0.0.1:0"]).await.succeeded();
+    let table = fleet.weftctl("listener list").await.succeeded();
+    let start = "== unix:n[1,3] (2 nodes) ==\nNo listeners.\n\n== unix:n2 (1 node) ==\nNAME";
+    assert!(table.starts_with(start), "{table}");
+
+    let got = fleet.weftctl("-o json listener get odd").await;
+    let lines: Vec<Value> = got.stdout.lines().map(|line| line.parse().unwrap()).collect();
+    assert_eq!(
+        lines.iter().map(|line| &line["node"]).collect::<Vec<_>>(),
+        ["unix:n1", "unix:n2", "unix:n3"]
+    );
+    assert_eq!(lines[1]["response"]["listener"]["name"], "odd");
+    assert!(lines[0]["error"].as_str().unwrap().contains("odd") && lines[1]["error"].is_null());
+    got.failed(1, "it failed on 2 of 3 nodes\n  unix:n[1,3]: ");
+}
+
+#[tokio::test]
+async fn a_dead_daemon_and_a_frozen_one_fail_the_run_and_stop_no_other() {
+    let mut fleet = three().await;
+    fleet.daemons[0].kill().await;
+    fleet.daemons[1].freeze().await;
+    let finished = fleet.weftctl("--node-timeout 5s listener list").await;
+    assert_eq!(finished.stdout, "== unix:n3 (1 node) ==\nNo listeners.\n");
+    assert!(finished.stderr.contains("unix:n1: cannot reach weftd: "), "{finished:?}");
+    finished.failed(1, "unix:n2: weftd did not answer within 5s");
+    fleet.weftctl("events --follow").await.failed(2, "cannot be run with --nodes");
+}
