@@ -37,10 +37,12 @@ async fn page_with(daemon: &Daemon, path: &str, text: &str) -> String {
 #[tokio::test]
 async fn the_page_shows_each_part_of_the_node_and_keeps_a_failure_in_view() {
     let node = |name| Daemon::builder().args(["--name", name, "--peer-listen", "127.0.0.1:0"]);
-    let daemon = node("gpu017").args(["--simulate-subnet", "8"]);
-    let (daemon, peer) = tokio::join!(daemon.start(), node("gpu018").start());
+    let peer = node("gpu018").start().await;
+    let address = peer.api().messaging_status().await.address;
+    let daemon = node("gpu017").args(["--simulate-subnet", "8"]).set("mesh.peers", &address);
+    let daemon = daemon.start().await;
     let api = daemon.api();
-    api.add_peer("gpu018", &peer.api().messaging_status().await.address).await.unwrap();
+    api.add_peer("gpu018", &address).await.unwrap();
     api.ping("gpu018").await.unwrap();
     daemon.weftctl(&["path", "resolve", "2-8"]).await.succeeded();
     let shut = listen(&peer, "shut", Policy::Reject, "rack 7 is draining").await;
@@ -67,6 +69,7 @@ async fn the_page_shows_each_part_of_the_node_and_keeps_a_failure_in_view() {
     let chosen =
         page_with(&daemon, &format!("/?connection={oldest}&paused"), "Established</h3>").await;
     assert!(page.contains("\"refresh\"") && !chosen.contains("\"refresh\""));
+    page_with(&daemon, "/", "udp → udp").await;
     page_with(&daemon, "/?connection=9-9", "no record of a connection 9-9").await;
     let own_calls = [("method", "ListSaPorts"), ("code", "OK")];
     assert_eq!(

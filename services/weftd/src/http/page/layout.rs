@@ -4,7 +4,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use weft_proto::v1::{ExplainConnectionResponse, ListenerState};
 
 use super::{
-    STYLE, View, connections, node, peers,
+    STYLE, View, connections, mesh, node, peers,
     report::Report,
     sa,
     widgets::{Tone, age, dot, foreign, number},
@@ -37,6 +37,7 @@ pub(super) fn page(
             (node::ports(report))
             (node::listeners(report))
             (sa::section(report))
+            (mesh::section(report))
             (peers::section(report))
         }
         footer {

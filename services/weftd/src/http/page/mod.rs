@@ -4,6 +4,7 @@
 mod connections;
 mod layout;
 mod load;
+mod mesh;
 mod node;
 mod peers;
 mod report;

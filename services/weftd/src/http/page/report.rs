@@ -7,13 +7,13 @@ use std::{
 };
 
 use tokio::sync::Mutex;
-use tonic::{Status, service::Routes};
+use tonic::{Code, Status, service::Routes};
 use weft::Id;
 use weft_proto::v1::{
     connection_service_client::ConnectionServiceClient,
     listener_service_client::ListenerServiceClient,
     messaging_service_client::MessagingServiceClient, node_service_client::NodeServiceClient,
-    sa_service_client::SaServiceClient, *,
+    probe_service_client::ProbeServiceClient, sa_service_client::SaServiceClient, *,
 };
 
 use super::load::{Load, Recorder};
@@ -36,6 +36,7 @@ pub(super) struct Report {
     /// By port, oldest first.
     pub(super) sa_loads: BTreeMap<String, Vec<Load>>,
     pub(super) peers: Vec<Peer>,
+    pub(super) mesh: Option<GetProbeResultsResponse>,
 }
 
 impl Report {
@@ -86,6 +87,13 @@ impl Reporter {
             let page = MessagingServiceClient::new(self.api()).list_peers(request).await?;
             peers = page.into_inner().peers;
         }
+        let mesh = match ProbeServiceClient::new(self.api())
+            .get_probe_results(GetProbeResultsRequest {})
+            .await
+        {
+            Err(off) if off.code() == Code::FailedPrecondition => None,
+            results => Some(results?.into_inner()),
+        };
         let failed = self.connections(NEWEST_FAILURES, &[ConnectionState::Failed]).await?;
         let newest = self.connections(NEWEST_CONNECTIONS, &[]).await?;
         let by_id: BTreeMap<Option<Id>, _> =
@@ -99,6 +107,7 @@ impl Reporter {
             sa_ports: sa.into_inner().ports,
             sa_loads: self.recorder.loads(),
             peers,
+            mesh,
         })
     }
 
