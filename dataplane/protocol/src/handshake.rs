@@ -10,7 +10,10 @@ use zerocopy::{
     big_endian::{U32, U64},
 };
 
-use crate::{Id, TraceContext};
+use crate::{
+    Id, TraceContext,
+    key::{MAX_KEYS, Nonce},
+};
 
 /// The private data that rdma_cm leaves to its user in a request.
 pub const REQUEST_LEN: usize = 56;
@@ -27,6 +30,8 @@ const REPLY_MAGIC: [u8; 4] = *b"WFTR";
 /// Changes only if peers can no longer talk. Features are announced in `flags`.
 const VERSION: u8 = 1;
 const FLAG_SAMPLED: u8 = 1;
+const FLAG_EXTENDED: u8 = 2;
+const FLAG_KEYED: u8 = 4;
 /// The reason that goes with [`RejectCause::Incompatible`].
 pub const INCOMPATIBLE_REASON: &str = "it expects version 1 of the weft protocol";
 /// Any other verdict is a [`RejectCause`].
@@ -76,6 +81,10 @@ pub struct Request {
     pub client_id: u64,
     pub trace: Option<TraceContext>,
     pub private_data: Vec<u8>,
+    /// It knows the frames for remote memory, active messages and keepalive.
+    pub extended: bool,
+    /// It has a cluster key.
+    pub keyed: bool,
 }
 
 impl Request {
@@ -90,7 +99,9 @@ impl Request {
         zerocopy::transmute!(WireRequest {
             magic: REQUEST_MAGIC,
             version: VERSION,
-            flags: if trace.sampled { FLAG_SAMPLED } else { 0 },
+            flags: flag(trace.sampled, FLAG_SAMPLED)
+                | flag(self.extended, FLAG_EXTENDED)
+                | flag(self.keyed, FLAG_KEYED),
             private_data_len,
             reserved: 0,
             client_id: self.client_id.into(),
@@ -115,6 +126,8 @@ impl Request {
                 sampled: wire.flags & FLAG_SAMPLED != 0,
             }),
             private_data: private_data.to_vec(),
+            extended: wire.flags & FLAG_EXTENDED != 0,
+            keyed: wire.flags & FLAG_KEYED != 0,
         })
     }
 
@@ -131,17 +144,38 @@ pub struct Reply {
     pub id: Id,
     /// `None` accepts.
     pub rejection: Option<Rejection>,
+    /// As in [`Request`].
+    pub extended: bool,
+    /// With an accept: the client must prove that it has a cluster key.
+    pub challenge: Option<Challenge>,
+}
+
+/// What a listener asks a client with a cluster key to sign.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Challenge {
+    pub(crate) nonce: Nonce,
+    /// The listener's keys. 0 fills the places of those that it lacks.
+    pub(crate) key_ids: [u8; MAX_KEYS],
 }
 
 impl Reply {
+    pub fn rejecting(id: Id, rejection: Rejection) -> Self {
+        Self { id, rejection: Some(rejection), extended: false, challenge: None }
+    }
+
     /// A reason past [`MAX_REASON`] is the caller's to refuse, and is cut here.
     pub fn encode(&self) -> [u8; REPLY_LEN] {
         let text = self.rejection.as_ref().map_or("", |rejection| &rejection.reason);
-        let (reason, reason_len) = padded(&text.as_bytes()[..text.floor_char_boundary(MAX_REASON)]);
+        let (reason, reason_len) = match &self.challenge {
+            // An accept has no reason, so the challenge takes its place.
+            Some(challenge) => (padded(challenge.as_bytes()).0, 0),
+            None => padded(&text.as_bytes()[..text.floor_char_boundary(MAX_REASON)]),
+        };
         zerocopy::transmute!(WireReply {
             magic: REPLY_MAGIC,
             version: VERSION,
-            flags: 0,
+            flags: flag(self.extended, FLAG_EXTENDED) | flag(self.challenge.is_some(), FLAG_KEYED),
             verdict: self
                 .rejection
                 .as_ref()
@@ -165,6 +199,11 @@ impl Reply {
                     String::from_utf8_lossy(reason),
                 )
             }),
+            extended: wire.flags & FLAG_EXTENDED != 0,
+            challenge: Challenge::read_from_prefix(&wire.reason)
+                .ok()
+                .filter(|_| wire.flags & FLAG_KEYED != 0)
+                .map(|(challenge, _)| challenge),
         })
     }
 
@@ -172,6 +211,10 @@ impl Reply {
     pub fn is_incomplete(bytes: &[u8]) -> bool {
         bytes.len() < REPLY_LEN && agrees_with(bytes, REPLY_MAGIC)
     }
+}
+
+fn flag(is_set: bool, bit: u8) -> u8 {
+    if is_set { bit } else { 0 }
 }
 
 fn agrees_with(bytes: &[u8], magic: [u8; 4]) -> bool {
@@ -218,6 +261,8 @@ pub enum RejectCause {
     Incompatible = 7,
     /// The listener's node could not set up another connection.
     NoResources = 8,
+    /// The listener's node has a cluster key, and the client has none.
+    KeyRequired = 9,
     /// A newer peer gave a cause that this version does not know.
     Unknown = 255,
 }
@@ -234,6 +279,7 @@ impl RejectCause {
             ListenerClosed,
             Incompatible,
             NoResources,
+            KeyRequired,
         ]
         .into_iter()
         .find(|cause| *cause as u8 == code)
@@ -254,6 +300,7 @@ impl fmt::Display for RejectCause {
             Self::ListenerClosed => "rejected because the listener was closed",
             Self::Incompatible => "rejected because the listener speaks another protocol",
             Self::NoResources => "rejected because the listener's node lacks the resources",
+            Self::KeyRequired => "rejected because the listener requires a cluster key",
             Self::Unknown => "rejected by the listener",
         })
     }
@@ -298,10 +345,30 @@ mod tests {
     const ID: Id = Id { run: 2, sequence: 0x0107 };
 
     #[test]
+    fn features_and_the_challenge_have_their_documented_bytes() {
+        let request = Request { extended: true, keyed: true, ..Request::default() };
+        assert_eq!(request.encode()[5], 6);
+        assert_eq!(Request::decode(&request.encode()), Ok(request));
+
+        let challenge = Some(Challenge { nonce: [9; 16], key_ids: [3, 0] });
+        let reply = Reply { id: ID, rejection: None, extended: true, challenge };
+        let bytes = reply.encode();
+        assert_eq!(
+            (&bytes[5..8], &bytes[20..36], &bytes[36..38]),
+            (&[6, 0, 0][..], &[9; 16][..], &[3, 0][..])
+        );
+        assert_eq!(Reply::decode(&bytes), Ok(reply));
+    }
+
+    #[test]
     fn a_request_has_its_documented_bytes() {
         let trace = TraceContext { trace_id: [0xaa; 16], span_id: [0xbb; 8], sampled: true };
-        let request =
-            Request { client_id: 0x0102, trace: Some(trace), private_data: b"job\0".to_vec() };
+        let request = Request {
+            client_id: 0x0102,
+            trace: Some(trace),
+            private_data: b"job\0".to_vec(),
+            ..Request::default()
+        };
         let expected = [
             b"WFTQ\x01\x01\x04\x00".as_slice(),
             &[0, 0, 0, 0, 0, 0, 1, 2],
@@ -317,7 +384,7 @@ mod tests {
 
     #[test]
     fn a_reply_has_its_documented_bytes() {
-        let reply = Reply { id: ID, rejection: Some(Rejection::new(RejectCause::Policy, "no")) };
+        let reply = Reply::rejecting(ID, Rejection::new(RejectCause::Policy, "no"));
         let expected = [
             b"WFTR\x01\x00\x02\x02".as_slice(),
             &[0, 0, 0, 2],
@@ -331,8 +398,7 @@ mod tests {
     #[test]
     fn a_reason_is_read_back_exactly_however_it_is_padded() {
         for reason in ["", "ends in zeros\0\0", " spaces ", &"é".repeat(MAX_REASON / 2)] {
-            let reply =
-                Reply { id: ID, rejection: Some(Rejection::new(RejectCause::Operator, reason)) };
+            let reply = Reply::rejecting(ID, Rejection::new(RejectCause::Operator, reason));
             let mut bytes = reply.encode().to_vec();
             bytes.resize(196, 0);
             assert_eq!(Reply::decode(&bytes), Ok(reply));
@@ -341,7 +407,8 @@ mod tests {
 
     #[test]
     fn an_unknown_cause_is_still_a_reject() {
-        let mut bytes = Reply { id: ID, rejection: None }.encode();
+        let mut bytes =
+            Reply { id: ID, rejection: None, extended: false, challenge: None }.encode();
         bytes[6] = 99;
         assert_eq!(Reply::decode(&bytes).unwrap().rejection, Some(RejectCause::Unknown.into()));
     }

@@ -9,6 +9,7 @@ pub mod acm;
 pub mod endpoint;
 pub mod handshake;
 mod id;
+pub mod key;
 pub mod listener;
 mod port;
 pub mod sa;

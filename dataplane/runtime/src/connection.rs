@@ -1,22 +1,37 @@
 //! The handle that a worker's user holds on a connection.
 
-use std::{
-    fmt,
-    pin::Pin,
-    rc::Rc,
-    task::{Context, Poll, ready},
-    time::Instant,
-};
+use std::{fmt, rc::Rc, time::Instant};
 
-use bytes::Bytes;
-use tokio::sync::oneshot;
-use weft_protocol::endpoint::{Completion, Endpoint, OperationId};
+use weft_protocol::endpoint::{Completion, MAX_PROXIES};
 
 use crate::{
-    ConnectionInfo, End, EndCause, Id, Message, TagFilter, TransferError, engine::SharedConnection,
+    ConnectionInfo, End, EndCause, Error, Id, Message, Operation, OperationId, OperationKind,
+    Output, Payload, Pending, Proxy, ProxyId, RemoteRegion, Sending, TagFilter, TransferError,
+    engine::SharedConnection,
+    pending::failure,
+    timing::{TimingProxy, Timings},
 };
 
 /// A reliable, ordered link to one peer. The worker owns it: dropping this handle does not close it.
+///
+/// Operations are posted when they are called, even before the connection is established, and
+/// complete in that order. Messages and accesses to memory never overtake each other, so a message
+/// can announce a put:
+///
+/// ```
+/// # use weft::{Grantee, RegionOptions, Rights};
+/// # include!("../doc/connected.rs");
+/// # fn main() { with_connection(|node, client, server| async move {
+/// # let results = node.register(RegionOptions::new("results", 4096))?;
+/// # node.grant("results", &Grantee::Listener("example".into()), Rights::WRITE)?;
+/// client.region("results").put(0, "42").detach()?;
+/// client.send(1, "done").detach()?;
+/// client.flush().await?;
+///
+/// server.receive(1).await?;
+/// assert_eq!(results.read(0, 2)?, "42");
+/// # Ok(()) }).unwrap() }
+/// ```
 #[derive(Clone)]
 pub struct Connection(pub(crate) Rc<SharedConnection>);
 
@@ -45,14 +60,97 @@ impl Connection {
         self.0.wait_for(|entry| entry.end()).await
     }
 
-    /// Queues a message now, behind earlier ones. The future finishes when the transport has taken
-    /// its last byte; [`Self::close`] confirms that the peer has it.
-    pub fn send(&self, tag: u64, payload: impl Into<Bytes>) -> Sending {
-        let payload = payload.into();
-        Sending {
-            connection: self.clone(),
-            posted: Some(self.post(|endpoint| endpoint.send(tag, payload))),
+    /// Queues a message of up to 64 MiB. The future finishes when the transport has taken its last
+    /// byte; [`Self::flush`] and [`Self::close`] confirm that the peer has it.
+    pub fn send(&self, tag: u64, payload: impl Into<Payload>) -> Sending {
+        self.post(Operation::Send { tag, payload: payload.into() }, |_| Some(()))
+    }
+
+    /// Queues a message of up to 128 KiB for the peer's [`Handler`](crate::Handler) with this id.
+    pub fn send_active(&self, handler: u16, payload: impl Into<Payload>) -> Sending {
+        self.post(Operation::SendActive { handler, payload: payload.into() }, |_| Some(()))
+    }
+
+    /// The peer's region with this name. The peer is not asked until it is used.
+    pub fn region(&self, name: &str) -> RemoteRegion {
+        RemoteRegion { connection: self.clone(), name: name.into() }
+    }
+
+    /// Finishes when every earlier operation has reached the peer. It fails with the first error of
+    /// the operations that were [detached](Pending::detach) and that no flush has reported.
+    pub fn flush(&self) -> Pending<()> {
+        self.post(Operation::Flush, |_| Some(()))
+    }
+
+    /// Holds later operations back until every earlier one has completed.
+    pub fn fence(&self) -> Result<(), TransferError> {
+        self.post(Operation::Fence, |_| Some(())).detach()
+    }
+
+    /// Finishes when the peer's worker answers, without waiting for other operations.
+    pub fn check(&self) -> Pending<()> {
+        self.post(Operation::Check, |_| Some(()))
+    }
+
+    /// Fails every operation that has not begun with [`TransferError::Cancelled`], and counts them.
+    pub fn purge(&self) -> usize {
+        self.0.update(|endpoint| endpoint.purge())
+    }
+
+    /// Puts a proxy in front of the connection's lanes and earlier proxies, for every later operation.
+    ///
+    /// It runs inside the worker's own turn, so it must neither block nor panic. Being `Send`, it
+    /// cannot hold a handle with which to disturb that turn.
+    ///
+    /// ```
+    /// # use weft::{Operation, OperationId, Proxy, TransferError, Verdict};
+    /// struct OnlyTag(u64);
+    ///
+    /// impl Proxy for OnlyTag {
+    ///     fn post(&mut self, _: OperationId, operation: &mut Operation) -> Verdict {
+    ///         match operation {
+    ///             Operation::Send { tag, .. } if *tag != self.0 => Verdict::Refuse("wrong tag".into()),
+    ///             _ => Verdict::Forward,
+    ///         }
+    ///     }
+    /// }
+    ///
+    /// # include!("../doc/connected.rs");
+    /// # fn main() { with_connection(|_, connection, _| async move {
+    /// let proxy = connection.add_proxy(OnlyTag(1))?;
+    /// assert!(matches!(connection.send(2, "no").await, Err(TransferError::Refused(_))));
+    /// connection.remove_proxy(proxy);
+    /// connection.send(2, "yes").await?;
+    /// # Ok(()) }).unwrap() }
+    /// ```
+    pub fn add_proxy(&self, proxy: impl Proxy + Send + 'static) -> Result<ProxyId, Error> {
+        self.add_boxed_proxy(Box::new(proxy))
+    }
+
+    /// Takes a proxy off, wherever it is among the others. What it has forwarded goes on. False if
+    /// it was not there.
+    pub fn remove_proxy(&self, proxy: ProxyId) -> bool {
+        self.0.entry_mut().endpoint.remove_proxy(proxy)
+    }
+
+    /// Puts on, or takes off, the proxy that fills [`ConnectionInfo::timings`]. Putting it on starts
+    /// those afresh, unless it is on already.
+    pub fn set_timing(&self, on: bool) -> Result<(), Error> {
+        let current = self.0.entry().timing_proxy;
+        match current {
+            None if on => {
+                let timings = Timings::default();
+                let proxy = self.add_boxed_proxy(Box::new(TimingProxy::new(timings.clone())))?;
+                let mut entry = self.0.entry_mut();
+                (entry.timing_proxy, entry.timings) = (Some(proxy), Some(timings));
+            }
+            Some(proxy) if !on => {
+                self.remove_proxy(proxy);
+                self.0.entry_mut().timing_proxy = None;
+            }
+            _ => {}
         }
+        Ok(())
     }
 
     /// Receives the oldest message that passes the filter. Cancelling this consumes nothing.
@@ -63,7 +161,9 @@ impl Connection {
     /// Like [`Self::receive`], but the message keeps its place until the claim is consumed.
     pub async fn claim(&self, filter: impl Into<TagFilter>) -> Result<Claim, TransferError> {
         let filter = filter.into();
-        let (id, completion) = self.post(|endpoint| endpoint.receive(filter))?;
+        let id = self.0.entry_mut().endpoint.receive(filter)?;
+        let completion = self.0.entry_mut().waiters.expect(id);
+        self.0.update(|_| ());
         let receive = PostedReceive { connection: self.clone(), id, consumed: false };
         match completion.await {
             Ok(Completion::Claimed(message)) => Ok(Claim { message, receive }),
@@ -71,7 +171,7 @@ impl Connection {
         }
     }
 
-    /// Sends what is queued, closes, and waits for the end. [`EndCause::Closed`] means that a weft
+    /// Finishes what is queued, closes, and waits for the end. [`EndCause::Closed`] means that a weft
     /// peer has every message.
     pub async fn close(&self) -> End {
         self.0.update(|endpoint| endpoint.close(Instant::now()));
@@ -83,76 +183,39 @@ impl Connection {
         self.0.update(|endpoint| endpoint.abort(Instant::now(), EndCause::Aborted.into()));
     }
 
-    fn post(
+    pub(crate) fn post<T>(
         &self,
-        post: impl FnOnce(&mut Endpoint) -> Result<OperationId, TransferError>,
-    ) -> Posted {
-        let mut entry = self.0.entry_mut();
-        let id = post(&mut entry.endpoint)?;
-        let completion = entry.expect_completion(id);
+        operation: Operation,
+        convert: fn(Output) -> Option<T>,
+    ) -> Pending<T> {
+        let (kind, mut entry) = (operation.kind(), self.0.entry_mut());
+        let posted = entry.endpoint.post(operation).map(|id| match kind {
+            OperationKind::Flush => (id, entry.waiters.expect_flush(id)),
+            _ => (id, entry.waiters.expect(id)),
+        });
         drop(entry);
         self.0.update(|_| ());
-        Ok((id, completion))
+        Pending::new(self.clone(), posted, convert)
+    }
+
+    pub(crate) fn claim_active(self, handler: u16) -> Option<Claim> {
+        let (id, message) = self.0.entry_mut().endpoint.claim_active(handler)?;
+        Some(Claim { message, receive: PostedReceive { connection: self, id, consumed: false } })
+    }
+
+    fn add_boxed_proxy(&self, proxy: Box<dyn Proxy>) -> Result<ProxyId, Error> {
+        let mut entry = self.0.entry_mut();
+        entry.end().map_or(Ok(()), Err)?;
+        entry
+            .endpoint
+            .add_proxy(proxy)
+            .ok_or(Error::Limit { what: "proxies on this connection", limit: MAX_PROXIES })
     }
 }
 
 impl fmt::Debug for Connection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Connection({})", self.id())
-    }
-}
-
-type Posted = Result<(OperationId, oneshot::Receiver<Completion>), TransferError>;
-
-fn failure(completion: Result<Completion, oneshot::error::RecvError>) -> TransferError {
-    match completion {
-        Ok(Completion::Failed(error)) => error,
-        _ => TransferError::Ended(End::new(EndCause::LocalError, "the operation was abandoned")),
-    }
-}
-
-/// A queued message. Dropping this withdraws the message, unless part of it has gone.
-#[derive(Debug)]
-#[must_use = "dropping it withdraws the message"]
-pub struct Sending {
-    connection: Connection,
-    /// `None` once it has finished.
-    posted: Option<Posted>,
-}
-
-impl Sending {
-    /// Takes the message back. False if part of it has gone, in which case the rest follows.
-    pub fn withdraw(mut self) -> bool {
-        self.take_back()
-    }
-
-    fn take_back(&mut self) -> bool {
-        let Some(Ok((id, _))) = self.posted.take() else { return false };
-        self.connection.0.entry_mut().forget_completion(id);
-        self.connection.0.update(|endpoint| endpoint.withdraw_send(id))
-    }
-}
-
-impl Future for Sending {
-    type Output = Result<(), TransferError>;
-
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let result = match &mut self.posted {
-            Some(Ok((_, completion))) => match ready!(Pin::new(completion).poll(context)) {
-                Ok(Completion::Sent) => Ok(()),
-                other => Err(failure(other)),
-            },
-            Some(Err(error)) => Err(error.clone()),
-            None => return Poll::Pending,
-        };
-        self.posted = None;
-        Poll::Ready(result)
-    }
-}
-
-impl Drop for Sending {
-    fn drop(&mut self) {
-        self.take_back();
     }
 }
 
@@ -167,6 +230,11 @@ impl Claim {
     /// The message.
     pub fn message(&self) -> &Message {
         &self.message
+    }
+
+    /// The connection that holds it.
+    pub fn connection(&self) -> &Connection {
+        &self.receive.connection
     }
 
     /// Removes the message from the connection, which frees its room for the peer.
@@ -186,7 +254,7 @@ struct PostedReceive {
 
 impl Drop for PostedReceive {
     fn drop(&mut self) {
-        self.connection.0.entry_mut().forget_completion(self.id);
+        self.connection.0.entry_mut().waiters.forget(self.id);
         self.connection.0.update(|endpoint| match self.consumed {
             true => endpoint.consume(self.id),
             false => endpoint.cancel_receive(self.id),

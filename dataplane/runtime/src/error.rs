@@ -28,6 +28,26 @@ pub enum Error {
     /// No listener has this name.
     #[error("there is no listener named {0:?}")]
     UnknownListener(String),
+    /// A region has this name already.
+    #[error("a region named {0:?} already exists")]
+    RegionExists(String),
+    /// No region has this name.
+    #[error("there is no region named {0:?}")]
+    UnknownRegion(String),
+    /// The region would take the worker past [`WorkerConfig::region_memory`](crate::WorkerConfig::region_memory).
+    #[error("this node's regions may have {limit} bytes in all, of which {free} are free")]
+    RegionMemory {
+        /// The bytes that no region has.
+        free: u64,
+        /// The most that all together may have.
+        limit: u64,
+    },
+    /// The worker has a handler with this id already.
+    #[error("handler {0} is already taken")]
+    HandlerTaken(u16),
+    /// No connection has this id, or it ended long ago.
+    #[error("there is no connection {0}")]
+    UnknownConnection(Id),
     /// No request has this id, or it ended long ago.
     #[error("there is no waiting request {0}")]
     UnknownRequest(Id),
@@ -45,7 +65,7 @@ pub enum Error {
     /// The connection has ended.
     #[error(transparent)]
     Ended(#[from] End),
-    /// A send or a receive failed.
+    /// An operation on a connection failed.
     #[error(transparent)]
     Transfer(#[from] TransferError),
     /// The worker is draining, or its thread has stopped.

@@ -6,18 +6,32 @@ const BOUNDS_IN_MICROSECONDS: [u64; 19] = [
     1_000_000, 2_500_000, 5_000_000, 10_000_000, 30_000_000, 60_000_000,
 ];
 
+/// From an inline send to a large transfer over a slow link.
+const FINE_BOUNDS_IN_MICROSECONDS: [u64; BOUNDS_IN_MICROSECONDS.len()] = [
+    1, 2, 5, 10, 25, 50, 100, 250, 500, 1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000,
+    250_000, 1_000_000, 10_000_000,
+];
+
 /// An exact count of durations, in fixed buckets.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Histogram {
     buckets: [u64; BOUNDS_IN_MICROSECONDS.len()],
     count: u64,
     sum: Duration,
+    is_fine: bool,
 }
 
 impl Histogram {
+    pub(crate) fn fine() -> Self {
+        Self { is_fine: true, ..Self::default() }
+    }
+
+    fn bounds(&self) -> &'static [u64] {
+        if self.is_fine { &FINE_BOUNDS_IN_MICROSECONDS } else { &BOUNDS_IN_MICROSECONDS }
+    }
+
     pub(crate) fn record(&mut self, duration: Duration) {
-        let index = BOUNDS_IN_MICROSECONDS
-            .partition_point(|&bound| Duration::from_micros(bound) < duration);
+        let index = self.bounds().partition_point(|&bound| Duration::from_micros(bound) < duration);
         if let Some(bucket) = self.buckets.get_mut(index) {
             *bucket += 1;
         }
@@ -37,7 +51,7 @@ impl Histogram {
 
     /// Each bucket's upper bound, in rising order, with how many durations were at most that long.
     pub fn cumulative(&self) -> impl Iterator<Item = (Duration, u64)> + '_ {
-        BOUNDS_IN_MICROSECONDS.iter().zip(&self.buckets).scan(0, |total, (&bound, &count)| {
+        self.bounds().iter().zip(&self.buckets).scan(0, |total, (&bound, &count)| {
             *total += count;
             Some((Duration::from_micros(bound), *total))
         })

@@ -1,10 +1,10 @@
 //! Descriptions of listeners, requests and connections, as they were at one moment.
 
-use std::time::SystemTime;
+use std::{collections::BTreeMap, time::SystemTime};
 
 use crate::{
-    Address, End, Id, PortName, Protocol, QpNumber, RequestCounters, Rules, State, Step, StepKind,
-    TraceContext, TransferCounters, Transport,
+    Address, End, Id, OperationKind, PortName, Protocol, QpNumber, RequestCounters, Rules, State,
+    Step, StepKind, Timing, TraceContext, TransferCounters, Transport,
 };
 
 /// A listener.
@@ -131,6 +131,12 @@ pub struct ConnectionInfo {
     pub private_data: Vec<u8>,
     /// The span that asked for it, on the client's node.
     pub trace: Option<TraceContext>,
+    /// The cluster key that the peer has proved.
+    pub key_id: Option<u8>,
+    /// Whether the timing proxy is on it.
+    pub is_timed: bool,
+    /// What that proxy has measured, which stays after it is taken off.
+    pub timings: Option<BTreeMap<OperationKind, Timing>>,
     /// What it has carried.
     pub counters: TransferCounters,
     /// The finished steps of its set-up. If set-up failed, the last one is where.

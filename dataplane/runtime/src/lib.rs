@@ -31,38 +31,52 @@
 
 pub mod acm;
 mod address;
+mod authentication;
 mod connection;
 mod engine;
 mod error;
 mod event;
+mod handler;
 mod histogram;
 mod info;
 pub mod messaging;
 mod node;
 mod options;
+mod pending;
 mod ports;
+mod region;
+mod remote;
 pub mod sa;
 mod stats;
+mod timing;
 mod transport;
 mod worker;
 
 pub use address::{Address, InvalidAddress};
+pub use authentication::Authentication;
 pub use bytes::Bytes;
-pub use connection::{Claim, Connection, Sending};
+pub use connection::{Claim, Connection};
 pub use error::{BindError, BindErrorKind, Error};
 pub use event::{Event, Events, Missed};
+pub use handler::{ActiveMessage, Handler};
 pub use histogram::Histogram;
 pub use info::{Binding, BindingState, ConnectionInfo, Direction, ListenerInfo, RequestInfo};
 pub use ipnet::IpNet;
 pub use node::Node;
 pub use options::{ConnectOptions, ConnectionFilter, ListenerOptions};
+pub use pending::{Pending, Sending};
 pub use ports::{LinkLayer, Port, ports};
+pub use region::{Atomics, Grantee, Region, RegionInfo, RegionOptions};
+pub use remote::{RemoteRegion, Word};
 pub use stats::{Stats, TransportStats};
+pub use timing::Timing;
 pub use weft_protocol::{
     Id, InvalidId, InvalidPortName, PortName, Protocol, QpNumber, TraceContext, Transport,
     endpoint::{
-        End, EndCause, MAX_MESSAGE, Message, State, Step, StepKind, TagFilter, TransferCounters,
-        TransferError,
+        End, EndCause, MAX_ACTIVE_MESSAGE, MAX_MESSAGE, Message, Operation, OperationId,
+        OperationKind, Output, Payload, Proxy, ProxyId, State, Step, StepKind, TagFilter,
+        TransferCounters, TransferError, Verdict,
+        memory::{Atomic, Denial, RemoteRegionInfo, Rights, Width},
     },
     handshake::{RejectCause, Rejection},
     listener::{InvalidRules, Outcome, Policy, RequestCounters, Rules},

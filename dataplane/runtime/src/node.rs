@@ -7,13 +7,14 @@ use std::{
 };
 
 use crate::{
-    ConnectOptions, Connection, ConnectionFilter, ConnectionInfo, Error, Events, Id, ListenerInfo,
-    ListenerOptions, RequestInfo, Rules, Stats, Transport,
+    Authentication, ConnectOptions, Connection, ConnectionFilter, ConnectionInfo, Error, Events,
+    Grantee, Handler, Id, ListenerInfo, ListenerOptions, Region, RegionInfo, RegionOptions,
+    RequestInfo, Rights, Rules, Stats, Transport,
     engine::Engine,
     messaging::{self, Messenger},
 };
 
-/// A worker's listeners, requests and connections, for code that runs on it.
+/// A worker's listeners, requests, connections and regions, for code that runs on it.
 #[derive(Clone)]
 pub struct Node {
     engine: Rc<RefCell<Engine>>,
@@ -49,7 +50,7 @@ impl Node {
         self.change().set_rules(Instant::now(), name, rules)
     }
 
-    /// Unbinds a listener and rejects its undecided requests. Its connections stay.
+    /// Unbinds a listener and rejects its undecided requests. Its connections stay, and lose its grants.
     pub fn close_listener(&self, name: &str) -> Result<ListenerInfo, Error> {
         self.change().close_listener(Instant::now(), name)
     }
@@ -103,6 +104,47 @@ impl Node {
         limit: usize,
     ) -> Vec<ConnectionInfo> {
         self.engine.borrow().connections(filter, before, limit)
+    }
+
+    /// Replaces the cluster keys, for connections that are set up from now on.
+    pub fn set_authentication(&self, authentication: Authentication) {
+        self.change().authentication = authentication;
+    }
+
+    /// Takes the active messages with this id, those that already wait included, until it is dropped.
+    pub fn handler(&self, id: u16) -> Result<Handler, Error> {
+        self.engine.borrow().handler(id)
+    }
+
+    /// Allocates a region of zeros, which no peer can reach until it is granted.
+    pub fn register(&self, options: RegionOptions) -> Result<Region, Error> {
+        self.change().register(options)
+    }
+
+    /// The region with this name.
+    pub fn region(&self, name: &str) -> Result<Region, Error> {
+        self.engine.borrow().region(name)
+    }
+
+    /// Describes every region, by name.
+    pub fn regions(&self) -> Vec<RegionInfo> {
+        self.engine.borrow().regions()
+    }
+
+    /// Sets what a grantee's peers may do to a region. Once this returns they can do nothing else,
+    /// and with [`Rights::NONE`] nothing at all.
+    pub fn grant(
+        &self,
+        region: &str,
+        grantee: &Grantee,
+        rights: Rights,
+    ) -> Result<RegionInfo, Error> {
+        self.change().grant(region, grantee, rights)
+    }
+
+    /// Revokes a region's grants, and frees its name. Once this returns, no peer can reach it.
+    pub fn release_region(&self, name: &str) -> Result<RegionInfo, Error> {
+        self.change().release_region(name)
     }
 
     /// Binds `config.listen` on TCP and UDP, and opens a UD queue pair on each port. A worker does

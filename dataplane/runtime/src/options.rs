@@ -46,17 +46,7 @@ impl ListenerOptions {
     }
 
     pub(crate) fn validate(&self) -> Result<(), Error> {
-        let plain =
-            self.name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
-        if !plain
-            || self.name.len() > MAX_NAME
-            || !self.name.starts_with(|first: char| first.is_ascii_alphanumeric())
-        {
-            let problem = format!(
-                "must be 1 to {MAX_NAME} letters, digits, '.', '_' and '-', starting with a letter or a digit"
-            );
-            return Err(Error::invalid("name", problem));
-        }
+        validate_name(&self.name)?;
         validate_address(&self.address)?;
         split_transports(&self.transports)?;
         Ok(self.rules.validate()?)
@@ -132,6 +122,20 @@ impl ConnectOptions {
             _ => Ok(()),
         }
     }
+}
+
+pub(crate) fn validate_name(name: &str) -> Result<(), Error> {
+    let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    if !plain
+        || name.len() > MAX_NAME
+        || !name.starts_with(|first: char| first.is_ascii_alphanumeric())
+    {
+        let problem = format!(
+            "must be 1 to {MAX_NAME} letters, digits, '.', '_' and '-', starting with a letter or a digit"
+        );
+        return Err(Error::invalid("name", problem));
+    }
+    Ok(())
 }
 
 fn validate_address(address: &Address) -> Result<(), Error> {

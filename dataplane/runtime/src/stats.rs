@@ -14,6 +14,10 @@ pub struct Stats {
     pub receive_budget_used: u64,
     /// Messages that were never received, and were dropped some time after their connection ended.
     pub messages_discarded: u64,
+    /// Regions that are registered now.
+    pub regions: u64,
+    /// Their bytes.
+    pub region_bytes: u64,
 }
 
 impl Stats {
@@ -73,6 +77,13 @@ impl TransportStats {
         self.transfers.bytes_received += counters.bytes_received;
         self.transfers.messages_unsent += counters.messages_unsent;
         self.transfers.credit_stalls += counters.credit_stalls;
+        self.transfers.messages_fetched += counters.messages_fetched;
+        self.transfers.puts += counters.puts;
+        self.transfers.bytes_put += counters.bytes_put;
+        self.transfers.gets += counters.gets;
+        self.transfers.bytes_got += counters.bytes_got;
+        self.transfers.atomics += counters.atomics;
+        self.transfers.accesses_denied += counters.accesses_denied;
     }
 
     pub(crate) fn count_live(&mut self, state: State, counters: TransferCounters) {

@@ -1,6 +1,7 @@
 use std::{
     cell::RefCell,
     io,
+    ops::RangeInclusive,
     os::fd::AsFd,
     rc::Rc,
     thread,
@@ -13,12 +14,13 @@ use tokio::{
     task::{self, LocalSet},
 };
 
-use crate::{Error, Node, engine::Engine, sa::Sa};
+use crate::{Authentication, Error, Node, engine::Engine, sa::Sa};
 
 /// Longer than a round trip within a cluster, so that a reply finds the worker awake.
 const SPIN_AFTER_ACTIVITY: Duration = Duration::from_micros(200);
 /// Past this many calls that have yet to start, callers wait.
 const JOB_QUEUE: usize = 1024;
+const KEEPALIVE: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_hours(24);
 
 /// What a worker does when it has no work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -51,6 +53,13 @@ pub struct WorkerConfig {
     pub receive_budget: u64,
     /// Where connections on InfiniBand get their paths. Without it, rdma_cm asks for each one.
     pub sa: Option<Sa>,
+    /// The cluster keys that guard its connections: none by default.
+    pub authentication: Authentication,
+    /// A connection whose peer has been silent for this long ends: 30 s by default, and from 100 ms
+    /// to a day. An idle peer is asked for a sign of life after a third of that.
+    pub keepalive: Option<Duration>,
+    /// How many bytes all regions together may have: 1 GiB by default.
+    pub region_memory: u64,
 }
 
 impl Default for WorkerConfig {
@@ -62,6 +71,9 @@ impl Default for WorkerConfig {
             receive_buffer: 64 << 20,
             receive_budget: 256 << 20,
             sa: None,
+            authentication: Authentication::default(),
+            keepalive: Some(Duration::from_secs(30)),
+            region_memory: 1 << 30,
         }
     }
 }
@@ -78,6 +90,9 @@ pub struct Worker {
 impl Worker {
     /// Starts the thread. It opens no device until a listener or a connection needs one.
     pub fn start(config: WorkerConfig) -> Result<Self, Error> {
+        if config.keepalive.is_some_and(|timeout| !KEEPALIVE.contains(&timeout)) {
+            return Err(Error::invalid("keepalive", "must be from 100 ms to a day"));
+        }
         let (jobs, queue) = mpsc::channel(JOB_QUEUE);
         let (report, started) = std::sync::mpsc::sync_channel(1);
         thread::Builder::new().name("weft-worker".into()).spawn(move || {

@@ -74,6 +74,11 @@ impl ReceiveWindow {
         self.limit.saturating_sub(self.received)
     }
 
+    /// Rises whenever a message makes progress.
+    pub(super) fn received(&self) -> u64 {
+        self.received
+    }
+
     pub(super) fn on_received(&mut self, cost: u64) {
         self.received += cost;
     }

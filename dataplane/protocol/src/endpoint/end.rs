@@ -32,6 +32,8 @@ pub enum EndCause {
     ProtocolError,
     /// This node failed, for instance for lack of locked memory.
     LocalError,
+    /// The two sides could not prove to each other that they share a cluster key.
+    WrongKey,
 }
 
 impl EndCause {
@@ -60,6 +62,7 @@ impl EndCause {
             Self::DeviceRemoved => "the RDMA device was removed",
             Self::ProtocolError => "protocol error",
             Self::LocalError => "this node failed",
+            Self::WrongKey => "wrong cluster key",
         }
     }
 }

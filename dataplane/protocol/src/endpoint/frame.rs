@@ -6,48 +6,141 @@ use std::io::IoSlice;
 
 use bytes::{Buf, Bytes};
 
+use super::{LaneAddress, RemoteKey, inbox::Label};
+
 const HEADER_LEN: usize = 16;
+/// More than any request or result needs.
+const MAX_BODY: u32 = 512;
 
 const FIRST: u8 = 1;
 const MORE: u8 = 2;
 const CREDIT: u8 = 3;
 const CLOSE: u8 = 4;
+const ACTIVE: u8 = 5;
+const CANCEL: u8 = 6;
+const PING: u8 = 7;
+const PONG: u8 = 8;
+const FETCH: u8 = 9;
+const FETCHED: u8 = 10;
+const OPEN_LANE: u8 = 11;
+const LANE_OPENED: u8 = 12;
+const REQUEST: u8 = 13;
+const PUT_DATA: u8 = 14;
+const GET_DATA: u8 = 15;
+const RESULT: u8 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Header {
     /// Begins a message of `total` bytes, `segment` of which follow.
-    First { segment: u32, total: u32, tag: u64 },
+    First {
+        segment: u32,
+        total: u32,
+        label: Label,
+    },
     /// Continues it.
-    More { segment: u32 },
+    More {
+        segment: u32,
+    },
     /// Raises how much the peer may send since the connection began.
-    Credit { limit: u64 },
+    Credit {
+        limit: u64,
+    },
     /// The sender's last frame. `answers` says that it has read the peer's.
-    Close { answers: bool },
+    Close {
+        answers: bool,
+    },
+    /// Takes back the message that has begun.
+    Cancel,
+    Ping {
+        number: u64,
+    },
+    /// Answers that PING and every earlier one.
+    Pong {
+        number: u64,
+    },
+    /// The message that has begun can be read from here.
+    Fetch(RemoteKey),
+    /// If it was not read, it must follow in frames.
+    Fetched {
+        was_read: bool,
+    },
+    OpenLane(LaneAddress),
+    LaneOpened(Option<LaneAddress>),
+    /// Asks for an access to a region, which its body describes.
+    Request {
+        segment: u32,
+        len: u32,
+        offset: u64,
+    },
+    PutData {
+        segment: u32,
+    },
+    GetData {
+        segment: u32,
+    },
+    /// Ends the oldest request.
+    Result {
+        segment: u32,
+        key: u32,
+        value: u64,
+    },
 }
 
 impl Header {
     fn encode(self) -> [u8; HEADER_LEN] {
         let (kind, segment, total, value) = match self {
-            Self::First { segment, total, tag } => (FIRST, segment, total, tag),
+            Self::First { segment, total, label: Label::Tag(tag) } => (FIRST, segment, total, tag),
+            Self::First { segment, total, label: Label::Handler(id) } => {
+                (ACTIVE, segment, total, id.into())
+            }
             Self::More { segment } => (MORE, segment, 0, 0),
             Self::Credit { limit } => (CREDIT, 0, 0, limit),
             Self::Close { answers } => (CLOSE, 0, 0, answers.into()),
+            Self::Cancel => (CANCEL, 0, 0, 0),
+            Self::Ping { number } => (PING, 0, 0, number),
+            Self::Pong { number } => (PONG, 0, 0, number),
+            Self::Fetch(RemoteKey { key, address }) => (FETCH, 0, key, address),
+            Self::Fetched { was_read } => (FETCHED, 0, 0, was_read.into()),
+            Self::OpenLane(lane) => (OPEN_LANE, 0, lane.qp_number, lane.first_packet.into()),
+            Self::LaneOpened(Some(lane)) => {
+                (LANE_OPENED, 0, lane.qp_number, lane.first_packet.into())
+            }
+            Self::LaneOpened(None) => (LANE_OPENED, 0, 0, 0),
+            Self::Request { segment, len, offset } => (REQUEST, segment, len, offset),
+            Self::PutData { segment } => (PUT_DATA, segment, 0, 0),
+            Self::GetData { segment } => (GET_DATA, segment, 0, 0),
+            Self::Result { segment, key, value } => (RESULT, segment, key, value),
         };
         let word = u32::from(kind) << 24 | segment;
         (u128::from(word) << 96 | u128::from(total) << 64 | u128::from(value)).to_be_bytes()
     }
 
-    fn decode(bytes: [u8; HEADER_LEN]) -> Result<Self, Violation> {
+    /// The header, and how many bytes follow it.
+    fn decode(bytes: [u8; HEADER_LEN]) -> Result<(Self, u32), Violation> {
         let bits = u128::from_be_bytes(bytes);
         let (segment, total, value) =
             ((bits >> 96) as u32 & 0xff_ffff, (bits >> 64) as u32, bits as u64);
-        match (bytes[0], segment) {
-            (FIRST, _) => Ok(Self::First { segment, total, tag: value }),
-            (MORE, _) => Ok(Self::More { segment }),
-            (CREDIT, 0) => Ok(Self::Credit { limit: value }),
-            (CLOSE, 0) => Ok(Self::Close { answers: value & 1 != 0 }),
-            (kind, _) => Err(Violation::UnknownFrame(kind)),
-        }
+        let lane = LaneAddress { qp_number: total, first_packet: value as u32 };
+        let header = match (bytes[0], segment) {
+            (FIRST, _) => Self::First { segment, total, label: Label::Tag(value) },
+            (MORE, _) => Self::More { segment },
+            (CREDIT, 0) => Self::Credit { limit: value },
+            (CLOSE, 0) => Self::Close { answers: value & 1 != 0 },
+            (ACTIVE, _) => Self::First { segment, total, label: Label::Handler(value as u16) },
+            (CANCEL, 0) => Self::Cancel,
+            (PING, 0) => Self::Ping { number: value },
+            (PONG, 0) => Self::Pong { number: value },
+            (FETCH, 0) => Self::Fetch(RemoteKey { key: total, address: value }),
+            (FETCHED, 0) => Self::Fetched { was_read: value & 1 != 0 },
+            (OPEN_LANE, 0) => Self::OpenLane(lane),
+            (LANE_OPENED, 0) => Self::LaneOpened((total != 0).then_some(lane)),
+            (REQUEST, 1..=MAX_BODY) => Self::Request { segment, len: total, offset: value },
+            (PUT_DATA, _) => Self::PutData { segment },
+            (GET_DATA, _) => Self::GetData { segment },
+            (RESULT, 1..=MAX_BODY) => Self::Result { segment, key: total, value },
+            (kind, _) => return Err(Violation::UnknownFrame(kind)),
+        };
+        Ok((header, segment))
     }
 }
 
@@ -64,6 +157,10 @@ pub(super) enum Violation {
     OverCredit,
     #[error("the peer sent a frame after closing")]
     AfterClose,
+    #[error("the peer sent {0} that nothing called for")]
+    Unexpected(&'static str),
+    #[error("the peer keeps asking without reading the answers")]
+    Flood,
 }
 
 /// Bytes for the transport to send: a header, unless the protocol is raw, and a payload.
@@ -83,12 +180,23 @@ impl Frame {
         Self { header: [0; HEADER_LEN], header_sent: HEADER_LEN, payload }
     }
 
+    /// What is left of its payload.
+    pub fn payload(&self) -> &Bytes {
+        &self.payload
+    }
+
     /// What is left of it, for a vectored write.
     pub fn slices(&self) -> impl Iterator<Item = IoSlice<'_>> {
         [&self.header[self.header_sent..], &self.payload]
             .into_iter()
             .filter(|part| !part.is_empty())
             .map(IoSlice::new)
+    }
+}
+
+impl From<Header> for Frame {
+    fn from(header: Header) -> Self {
+        Self::new(header, Bytes::new())
     }
 }
 
@@ -113,8 +221,10 @@ impl Buf for Frame {
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Piece<'a> {
-    Header(Header),
-    Payload(&'a [u8]),
+    /// Only a request and a result have a body, and are held back until it is whole.
+    Header(Header, Vec<u8>),
+    /// Part of what follows this header.
+    Payload(Header, &'a [u8]),
 }
 
 /// Splits a byte stream into headers and payload, resuming at any byte.
@@ -122,7 +232,9 @@ pub(super) enum Piece<'a> {
 pub(super) struct Decoder {
     header: [u8; HEADER_LEN],
     header_len: usize,
-    payload_left: usize,
+    /// The frame whose payload is arriving, and how much of that is missing.
+    arriving: Option<(Header, usize)>,
+    body: Vec<u8>,
 }
 
 impl Decoder {
@@ -131,27 +243,49 @@ impl Decoder {
         &mut self,
         input: &mut &'a [u8],
     ) -> Result<Option<Piece<'a>>, Violation> {
-        if input.is_empty() {
-            return Ok(None);
+        while !input.is_empty() {
+            let piece = match self.arriving.take() {
+                Some((header, missing)) => self.take_payload(header, missing, input),
+                None => self.take_header(input)?,
+            };
+            if piece.is_some() {
+                return Ok(piece);
+            }
         }
-        if self.payload_left > 0 {
-            let (payload, rest) = input.split_at(self.payload_left.min(input.len()));
-            self.payload_left -= payload.len();
-            *input = rest;
-            return Ok(Some(Piece::Payload(payload)));
-        }
+        Ok(None)
+    }
+
+    fn take_header<'a>(&mut self, input: &mut &[u8]) -> Result<Option<Piece<'a>>, Violation> {
         let count = input.len().min(HEADER_LEN - self.header_len);
         input.copy_to_slice(&mut self.header[self.header_len..][..count]);
         self.header_len = (self.header_len + count) % HEADER_LEN;
         if self.header_len > 0 {
             return Ok(None);
         }
-        let header = Header::decode(self.header)?;
-        if let Header::First { segment, .. } | Header::More { segment } = header {
-            self.payload_left = segment as usize;
-        }
-        Ok(Some(Piece::Header(header)))
+        let (header, segment) = Header::decode(self.header)?;
+        self.arriving = (segment > 0).then_some((header, segment as usize));
+        Ok((!has_body(header)).then_some(Piece::Header(header, Vec::new())))
     }
+
+    fn take_payload<'a>(
+        &mut self,
+        header: Header,
+        missing: usize,
+        input: &mut &'a [u8],
+    ) -> Option<Piece<'a>> {
+        let (payload, rest) = input.split_at(missing.min(input.len()));
+        *input = rest;
+        self.arriving = (payload.len() < missing).then_some((header, missing - payload.len()));
+        if !has_body(header) {
+            return Some(Piece::Payload(header, payload));
+        }
+        self.body.extend_from_slice(payload);
+        self.arriving.is_none().then(|| Piece::Header(header, std::mem::take(&mut self.body)))
+    }
+}
+
+fn has_body(header: Header) -> bool {
+    matches!(header, Header::Request { .. } | Header::Result { .. })
 }
 
 #[cfg(test)]
@@ -162,7 +296,7 @@ mod tests {
     fn headers_have_their_documented_bytes() {
         for (header, bytes) in [
             (
-                Header::First { segment: 0x0102, total: 0x0304, tag: 5 },
+                Header::First { segment: 0x0102, total: 0x0304, label: Label::Tag(5) },
                 *b"\x01\0\x01\x02\0\0\x03\x04\0\0\0\0\0\0\0\x05",
             ),
             (Header::More { segment: 0x04_0000 }, *b"\x02\x04\0\0\0\0\0\0\0\0\0\0\0\0\0\0"),
@@ -170,27 +304,54 @@ mod tests {
             (Header::Close { answers: true }, *b"\x04\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x01"),
         ] {
             assert_eq!(header.encode(), bytes);
-            assert_eq!(Header::decode(bytes), Ok(header));
+            assert_eq!(Header::decode(bytes).unwrap().0, header);
+        }
+    }
+
+    #[test]
+    fn extended_headers_have_their_documented_fields() {
+        let lane = LaneAddress { qp_number: 2, first_packet: 3 };
+        for (header, [kind, segment, total, value]) in [
+            (Header::First { segment: 1, total: 2, label: Label::Handler(3) }, [5, 1, 2, 3]),
+            (Header::Cancel, [6, 0, 0, 0]),
+            (Header::Ping { number: 3 }, [7, 0, 0, 3]),
+            (Header::Pong { number: 3 }, [8, 0, 0, 3]),
+            (Header::Fetch(RemoteKey { key: 2, address: 3 }), [9, 0, 2, 3]),
+            (Header::Fetched { was_read: true }, [10, 0, 0, 1]),
+            (Header::OpenLane(lane), [11, 0, 2, 3]),
+            (Header::LaneOpened(Some(lane)), [12, 0, 2, 3]),
+            (Header::LaneOpened(None), [12, 0, 0, 0]),
+            (Header::Request { segment: 1, len: 2, offset: 3 }, [13, 1, 2, 3]),
+            (Header::PutData { segment: 1 }, [14, 1, 0, 0]),
+            (Header::GetData { segment: 1 }, [15, 1, 0, 0]),
+            (Header::Result { segment: 1, key: 2, value: 3 }, [16, 1, 2, 3]),
+        ] {
+            let bytes = [kind, 0, 0, segment, 0, 0, 0, total, 0, 0, 0, 0, 0, 0, 0, value];
+            assert_eq!(header.encode(), bytes);
+            assert_eq!(Header::decode(bytes), Ok((header, segment.into())));
         }
     }
 
     #[test]
     fn decoding_resumes_at_any_byte() {
-        let first = Header::First { segment: 3, total: 3, tag: 9 };
+        let first = Header::First { segment: 3, total: 3, label: Label::Tag(9) };
+        let request = Header::Request { segment: 2, len: 0, offset: 0 };
         let close = Header::Close { answers: false };
-        let stream = [first.encode().as_slice(), b"abc", &close.encode()].concat();
+        let stream =
+            [first.encode().as_slice(), b"abc", &request.encode(), b"de", &close.encode()].concat();
         for cut in 0..=stream.len() {
             let mut decoder = Decoder::default();
             let (mut headers, mut payload) = (Vec::new(), Vec::new());
             for mut input in [&stream[..cut], &stream[cut..]] {
                 while let Some(piece) = decoder.next(&mut input).unwrap() {
                     match piece {
-                        Piece::Header(header) => headers.push(header),
-                        Piece::Payload(bytes) => payload.extend_from_slice(bytes),
+                        Piece::Header(header, body) => headers.push((header, body)),
+                        Piece::Payload(_, bytes) => payload.extend_from_slice(bytes),
                     }
                 }
             }
-            assert_eq!((headers, payload), (vec![first, close], b"abc".to_vec()), "cut at {cut}");
+            let expected = vec![(first, vec![]), (request, b"de".to_vec()), (close, vec![])];
+            assert_eq!((headers, payload), (expected, b"abc".to_vec()), "cut at {cut}");
         }
     }
 }

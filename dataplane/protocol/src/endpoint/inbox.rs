@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 
 use super::{
-    MAX_MESSAGE, OperationId,
+    MAX_ACTIVE_MESSAGE, MAX_MESSAGE, OperationId,
     credit::{Demand, MESSAGE_COST, ReceiveBudget, ReceiveWindow},
     frame::Violation,
 };
@@ -14,7 +14,7 @@ use super::{
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Message {
-    /// The tag that its sender gave it.
+    /// The tag that its sender gave it, or an active message's handler.
     pub tag: u64,
     /// Its bytes.
     pub payload: Bytes,
@@ -44,16 +44,50 @@ impl From<u64> for TagFilter {
     }
 }
 
+/// Whom a message is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Label {
+    Tag(u64),
+    Handler(u16),
+}
+
+impl Label {
+    pub(super) fn message(self, payload: Bytes) -> Message {
+        match self {
+            Self::Tag(tag) => Message { tag, payload },
+            Self::Handler(handler) => Message { tag: handler.into(), payload },
+        }
+    }
+
+    fn is(self, wanted: Wanted) -> bool {
+        match (self, wanted) {
+            (Self::Tag(tag), Wanted::Tags(filter)) => filter.matches(tag),
+            (Self::Handler(handler), Wanted::Handler(id)) => handler == id,
+            (_, wanted) => matches!(wanted, Wanted::Any),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Wanted {
+    Tags(TagFilter),
+    Handler(u16),
+    Any,
+}
+
 /// A message keeps its place until it is consumed, so that a cancelled receive changes nothing.
 struct Held {
-    message: Message,
+    label: Label,
+    payload: Bytes,
     claimed_by: Option<OperationId>,
 }
 
 struct Arriving {
-    tag: u64,
+    label: Label,
     total: usize,
     bytes: Vec<u8>,
+    /// Whether this side's device is reading it.
+    is_fetching: bool,
 }
 
 impl Arriving {
@@ -70,12 +104,14 @@ pub(super) struct Inbox {
     arriving: Option<Arriving>,
     held: VecDeque<Held>,
     receives: VecDeque<(OperationId, TagFilter)>,
+    /// The handlers for which a message has become free since this was last emptied.
+    pub(super) roused_handlers: Vec<u16>,
 }
 
 impl Inbox {
     pub(super) fn new(budget: ReceiveBudget) -> Self {
-        let window = ReceiveWindow::new(budget);
-        Self { window, arriving: None, held: VecDeque::new(), receives: VecDeque::new() }
+        let (arriving, held, receives, roused_handlers) = Default::default();
+        Self { window: ReceiveWindow::new(budget), arriving, held, receives, roused_handlers }
     }
 
     pub(super) fn unread(&self) -> usize {
@@ -84,33 +120,43 @@ impl Inbox {
 
     /// Whether budget is set aside for the rest of a message, which the peer is free to send.
     pub(super) fn awaits_borrowed_bytes(&self) -> bool {
-        self.arriving.is_some() && self.window.holds_unused_loan()
+        self.arriving.is_some() && !self.is_fetching() && self.window.holds_unused_loan()
+    }
+
+    pub(super) fn is_fetching(&self) -> bool {
+        self.arriving.as_ref().is_some_and(|arriving| arriving.is_fetching)
     }
 
     pub(super) fn waiting_receives(&self) -> usize {
         self.receives.len()
     }
 
-    pub(super) fn begin_message(&mut self, tag: u64, total: u32) -> Result<(), Violation> {
+    pub(super) fn begin_message(&mut self, label: Label, total: u32) -> Result<(), Violation> {
         if self.arriving.is_some() {
             return Err(Violation::BadSegment);
         }
-        if total as usize > MAX_MESSAGE {
+        let limit = if matches!(label, Label::Tag(_)) { MAX_MESSAGE } else { MAX_ACTIVE_MESSAGE };
+        if total as usize > limit {
             return Err(Violation::TooLarge(total));
         }
         self.window.check(MESSAGE_COST)?;
         self.window.on_received(MESSAGE_COST);
-        self.arriving = Some(Arriving { tag, total: total as usize, bytes: Vec::new() });
+        self.arriving =
+            Some(Arriving { label, total: total as usize, bytes: Vec::new(), is_fetching: false });
         Ok(())
     }
 
     pub(super) fn begin_segment(&mut self, len: u32) -> Result<(), Violation> {
-        let arriving =
-            self.arriving.as_mut().filter(|arriving| u64::from(len) <= arriving.missing());
+        let arriving = self
+            .arriving
+            .as_mut()
+            .filter(|arriving| !arriving.is_fetching && u64::from(len) <= arriving.missing());
         let arriving = arriving.ok_or(Violation::BadSegment)?;
         self.window.check(len.into())?;
         // Memory follows the credit that was given, not the length that the peer claims.
-        arriving.bytes.reserve_exact(arriving.missing().min(self.window.room()) as usize);
+        if len > 0 {
+            arriving.bytes.reserve_exact(arriving.missing().min(self.window.room()) as usize);
+        }
         Ok(())
     }
 
@@ -122,30 +168,56 @@ impl Inbox {
         }
     }
 
-    pub(super) fn take_complete(&mut self) -> Option<Message> {
+    pub(super) fn take_complete(&mut self) -> Option<(Label, Bytes)> {
         let arriving = self.arriving.take_if(|arriving| arriving.missing() == 0)?;
-        Some(Message { tag: arriving.tag, payload: arriving.bytes.into() })
+        Some((arriving.label, arriving.bytes.into()))
+    }
+
+    /// Its sender has taken the message back. It counts in full, as received and consumed.
+    pub(super) fn drop_arriving(&mut self) -> Result<(), Violation> {
+        let arriving = self.arriving.take_if(|arriving| !arriving.is_fetching);
+        let arriving = arriving.ok_or(Violation::Unexpected("a cancellation"))?;
+        self.window.on_received(arriving.missing());
+        self.window.on_consumed(MESSAGE_COST + arriving.total as u64);
+        Ok(())
+    }
+
+    /// Checks that the message that has begun may be read in one piece, and gives its length.
+    pub(super) fn begin_fetch(&mut self) -> Result<usize, Violation> {
+        let arriving = self
+            .arriving
+            .as_mut()
+            .filter(|arriving| arriving.bytes.is_empty() && !arriving.is_fetching);
+        let arriving = arriving.ok_or(Violation::Unexpected("a rendezvous"))?;
+        self.window.check(arriving.missing())?;
+        arriving.is_fetching = true;
+        Ok(arriving.total)
+    }
+
+    pub(super) fn end_fetch(&mut self, fetched: Option<Bytes>) -> Option<(Label, Bytes)> {
+        self.arriving.as_mut()?.is_fetching = false;
+        let (payload, arriving) = (fetched?, self.arriving.take()?);
+        self.window.on_received(payload.len() as u64);
+        Some((arriving.label, payload))
     }
 
     /// Makes a message of bytes that came without a header.
-    pub(super) fn take_raw(&mut self, bytes: &[u8]) -> Message {
+    pub(super) fn take_raw(&mut self, bytes: &[u8]) -> Bytes {
         self.window.on_received(MESSAGE_COST + bytes.len() as u64);
-        Message { tag: 0, payload: Bytes::copy_from_slice(bytes) }
+        Bytes::copy_from_slice(bytes)
     }
 
-    pub(super) fn hold(&mut self, message: Message) -> Option<Match> {
-        self.held.push_back(Held { message, claimed_by: None });
+    pub(super) fn hold(&mut self, label: Label, payload: Bytes) -> Option<Match> {
+        self.held.push_back(Held { label, payload, claimed_by: None });
         self.offer(self.held.len() - 1)
     }
 
-    /// Claims the oldest free message that passes the filter.
-    pub(super) fn claim(&mut self, id: OperationId, filter: TagFilter) -> Option<Message> {
-        let held = self
-            .held
-            .iter_mut()
-            .find(|held| held.claimed_by.is_none() && filter.matches(held.message.tag))?;
+    /// Claims the oldest free message that is wanted.
+    pub(super) fn claim(&mut self, id: OperationId, wanted: Wanted) -> Option<(Label, Bytes)> {
+        let held =
+            self.held.iter_mut().find(|held| held.claimed_by.is_none() && held.label.is(wanted))?;
         held.claimed_by = Some(id);
-        Some(held.message.clone())
+        Some((held.label, held.payload.clone()))
     }
 
     pub(super) fn wait(&mut self, id: OperationId, filter: TagFilter) {
@@ -154,7 +226,7 @@ impl Inbox {
 
     pub(super) fn consume(&mut self, id: OperationId) {
         if let Some(held) = self.claimed_by(id).and_then(|index| self.held.remove(index)) {
-            self.window.on_consumed(MESSAGE_COST + held.message.payload.len() as u64);
+            self.window.on_consumed(MESSAGE_COST + held.payload.len() as u64);
         }
     }
 
@@ -168,7 +240,10 @@ impl Inbox {
         let (missing, demand) = match &self.arriving {
             None => (0, Demand::Nobody),
             Some(arriving)
-                if self.receives.iter().any(|(_, filter)| filter.matches(arriving.tag)) =>
+                if self
+                    .receives
+                    .iter()
+                    .any(|(_, filter)| arriving.label.is(Wanted::Tags(*filter))) =>
             {
                 (arriving.missing(), Demand::Receive)
             }
@@ -193,9 +268,15 @@ impl Inbox {
     /// Gives a message to the oldest receive that wants it, or leaves it free.
     fn offer(&mut self, index: usize) -> Option<Match> {
         let held = self.held.get_mut(index)?;
-        let receive = self.receives.iter().position(|(_, filter)| filter.matches(held.message.tag));
+        if let Label::Handler(handler) = held.label
+            && self.roused_handlers.last() != Some(&handler)
+        {
+            self.roused_handlers.push(handler);
+        }
+        let receive =
+            self.receives.iter().position(|(_, filter)| held.label.is(Wanted::Tags(*filter)));
         held.claimed_by =
             receive.and_then(|position| self.receives.remove(position)).map(|(id, _)| id);
-        Some((held.claimed_by?, held.message.clone()))
+        Some((held.claimed_by?, held.label.message(held.payload.clone())))
     }
 }

@@ -1,15 +1,27 @@
 //! One end of a connection, on any transport.
 //!
-//! The driver feeds it [`Signal`]s, bytes and the time. It then carries out [`Endpoint::poll_command`],
-//! sends [`Endpoint::poll_frame`] while the transport has room, and reports
-//! [`Endpoint::poll_completion`].
+//! The driver feeds it [`Signal`]s, bytes and the time. It then carries out [`Endpoint::poll_command`]
+//! and [`Endpoint::poll_device`], sends [`Endpoint::poll_frame`] while the transport has room, and
+//! reports [`Endpoint::poll_completion`].
 
+mod auth;
+mod calls;
+mod carrier;
+mod counters;
 mod credit;
+mod driver;
+mod effects;
 mod end;
 mod frame;
 mod inbox;
-mod lane;
+mod keepalive;
+mod lanes;
+pub mod memory;
+mod operation;
 mod outbox;
+mod payload;
+mod pings;
+mod queue;
 mod setup;
 #[cfg(test)]
 mod tests;
@@ -20,24 +32,42 @@ use std::{
     time::{Duration, Instant},
 };
 
-use bytes::Bytes;
-pub use credit::ReceiveBudget;
-pub use end::{End, EndCause};
-pub use frame::Frame;
-use frame::Header;
-pub use inbox::{Message, TagFilter};
-use setup::{Progress, Setup};
-pub use setup::{SetupRecord, Step, StepKind};
-use transfer::Transfer;
-pub use transfer::{Completion, TransferCounters, TransferError};
-
+pub use self::{
+    auth::Credentials,
+    counters::TransferCounters,
+    credit::ReceiveBudget,
+    driver::{Command, Config, Signal},
+    end::{End, EndCause},
+    frame::Frame,
+    inbox::{Message, TagFilter},
+    lanes::{MAX_PROXIES, Proxy, ProxyId, Verdict},
+    operation::{Operation, OperationId, OperationKind, Output, TransferError},
+    payload::{MAX_GATHER, Payload},
+    setup::{SetupRecord, Step, StepKind},
+    transfer::Completion,
+};
+use self::{
+    frame::Header,
+    keepalive::{Alarm, Keepalive},
+    memory::{
+        Atomic, Denial, DeviceCall, DeviceEvent, Domain, LaneAddress, RemoteKey, RemoteRegionInfo,
+        Width,
+    },
+    setup::{Progress, Setup},
+    transfer::Transfer,
+};
 use crate::{Protocol, Transport};
 
-/// The longest message, in bytes.
+/// The longest message, put or get, in bytes.
 pub const MAX_MESSAGE: usize = 64 << 20;
+/// The longest active message, in bytes.
+// A connection has room for one without borrowing, so no handler ever waits for the budget.
+pub const MAX_ACTIVE_MESSAGE: usize = 128 << 10;
+/// On verbs, a longer message goes by rendezvous. It would have to wait for credit in any case.
+pub const MAX_EAGER: usize = credit::WINDOW as usize;
 /// The size of a verbs receive buffer, which a raw message must fit. Part of the wire protocol.
 pub const MAX_RAW_VERBS_MESSAGE: usize = 16 << 10;
-/// The most sends, and the most receives, that may wait on one connection.
+/// The most operations that may wait on one lane, and the most receives.
 const MAX_PENDING: usize = 1024;
 
 /// How long a close may take to send what is queued and hear from the peer.
@@ -48,57 +78,6 @@ const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// How often a starved connection looks for budget that others have given back.
 const BUDGET_RETRY: Duration = Duration::from_millis(50);
-
-/// Names a send or a receive on its connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct OperationId(u64);
-
-/// What a transport reports. Any signal may come in any state.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Signal<'a> {
-    AddressResolved,
-    /// The path is not cached, so the route waits for the SA.
-    AskingSa,
-    /// That query has ended, with a path or without.
-    AskedSa {
-        queued: Duration,
-        flight: Duration,
-    },
-    /// A request can be sent: the route is resolved, or the socket is open.
-    Reached,
-    /// The listener's reply on TCP, or the private data of its accept on verbs.
-    Answered(&'a [u8]),
-    /// The private data of a reject on verbs.
-    Refused(&'a [u8]),
-    Established,
-    /// Every frame that the transport took has left this node.
-    Drained,
-    /// The peer will send no more, and may still read.
-    Eof,
-    Disconnected,
-    Failed(End),
-}
-
-/// What the driver must do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Command {
-    /// Drop any earlier attempt, and start to reach the peer.
-    Dial {
-        transport: Transport,
-        timeout: Duration,
-    },
-    ResolveRoute {
-        timeout: Duration,
-    },
-    SendRequest,
-    /// Finish the transport's side of an accepted request, then signal `Established`.
-    Confirm,
-    /// Tell the owner that the connection is established.
-    Announce,
-    Disconnect,
-    /// Free the transport, and tell the owner. Always the last command, and given exactly once.
-    Release,
-}
 
 /// Where a connection is in its life.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -146,6 +125,7 @@ pub struct Endpoint {
     commands: VecDeque<Command>,
     budget_retry: Option<Instant>,
     stall_deadline: Option<Instant>,
+    keepalive: Option<Keepalive>,
 }
 
 impl Endpoint {
@@ -155,10 +135,11 @@ impl Endpoint {
         protocol: Protocol,
         transports: (Transport, &[Transport]),
         timeout: Duration,
-        budget: ReceiveBudget,
+        config: impl Into<Config>,
     ) -> Self {
-        let (setup, dial) = Setup::outgoing(now, protocol, transports, timeout);
-        let mut endpoint = Self::new(protocol, setup, Transfer::new(protocol, false, budget));
+        let config = config.into();
+        let (setup, dial) = Setup::outgoing(now, protocol, transports, timeout, &config);
+        let mut endpoint = Self::new(now, setup, false, config);
         endpoint.commands.push_back(dial);
         endpoint
     }
@@ -170,16 +151,24 @@ impl Endpoint {
         transport: Transport,
         arrived: Instant,
         echo: bool,
-        budget: ReceiveBudget,
+        config: impl Into<Config>,
     ) -> Self {
-        let setup = Setup::incoming(now, protocol, transport, arrived);
-        Self::new(protocol, setup, Transfer::new(protocol, echo, budget))
+        let config = config.into();
+        Self::new(now, Setup::incoming(now, protocol, transport, arrived, &config), echo, config)
     }
 
-    fn new(protocol: Protocol, setup: Setup, transfer: Transfer) -> Self {
-        let phase = Phase::SettingUp { then_close: false };
-        let (commands, budget_retry, stall_deadline) = Default::default();
-        Self { protocol, phase, setup, transfer, commands, budget_retry, stall_deadline }
+    fn new(now: Instant, setup: Setup, echo: bool, config: Config) -> Self {
+        let protocol = setup.terms().protocol;
+        Self {
+            protocol,
+            phase: Phase::SettingUp { then_close: false },
+            setup,
+            transfer: Transfer::new(protocol, echo, config.budget, config.domain),
+            commands: VecDeque::new(),
+            budget_retry: None,
+            stall_deadline: None,
+            keepalive: config.keepalive.map(|timeout| Keepalive::new(now, timeout)),
+        }
     }
 
     pub fn state(&self) -> State {
@@ -210,40 +199,6 @@ impl Endpoint {
 
     pub fn counters(&self) -> TransferCounters {
         self.transfer.counters()
-    }
-
-    pub fn send(&mut self, tag: u64, payload: Bytes) -> Result<OperationId, TransferError> {
-        match &self.phase {
-            Phase::SettingUp { then_close: false } | Phase::Open => {
-                self.transfer.send(tag, payload)
-            }
-            Phase::SettingUp { then_close: true } => {
-                Err(TransferError::Ended(EndCause::Closed.into()))
-            }
-            Phase::Flushing { end, .. } | Phase::Disconnecting { end, .. } | Phase::Ended(end) => {
-                Err(TransferError::Ended(end.clone()))
-            }
-        }
-    }
-
-    /// Takes a send back. False if part of it has gone, in which case the rest follows.
-    pub fn withdraw_send(&mut self, id: OperationId) -> bool {
-        self.transfer.withdraw_send(id)
-    }
-
-    pub fn receive(&mut self, filter: TagFilter) -> Result<OperationId, TransferError> {
-        let end = self.end().cloned();
-        self.transfer.receive(filter, end.as_ref())
-    }
-
-    /// Removes the message that a receive has claimed, and frees its room.
-    pub fn consume(&mut self, id: OperationId) {
-        self.transfer.inbox.consume(id);
-    }
-
-    /// Takes a receive back, and returns the message that it claimed to its place.
-    pub fn cancel_receive(&mut self, id: OperationId) {
-        self.transfer.cancel_receive(id);
     }
 
     /// Sends what is queued, then closes.
@@ -308,19 +263,28 @@ impl Endpoint {
     }
 
     /// Takes bytes from the transport. With the raw protocol, each call is one message.
-    pub fn handle_bytes(&mut self, now: Instant, bytes: &[u8]) {
+    pub fn handle_bytes(&mut self, now: Instant, mut bytes: &[u8]) {
         // On verbs, the first message can overtake the event that says that the peer is ready.
         self.handle_signal(now, Signal::Established);
+        if let Phase::SettingUp { .. } = self.phase {
+            let progress = self.setup.handle_bytes(now, &mut bytes);
+            self.handle_progress(now, progress);
+        }
         if matches!(self.phase, Phase::SettingUp { .. } | Phase::Ended(_)) || self.discards_bytes()
         {
             return;
         }
-        self.stall_deadline = None;
+        self.keepalive.iter_mut().for_each(|keepalive| keepalive.hear(now));
         let was_closed = self.transfer.peer_close().is_some();
+        let received = self.transfer.inbox.window.received();
         if let Err(violation) = self.transfer.handle_bytes(bytes) {
             self.finish(End::new(EndCause::ProtocolError, violation));
         } else if !was_closed && self.transfer.peer_close().is_some() {
             self.handle_peer_close(now);
+        }
+        // Other frames, keepalive's above all, are no progress on a message that holds budget.
+        if self.transfer.inbox.window.received() != received {
+            self.stall_deadline = None;
         }
     }
 
@@ -333,6 +297,7 @@ impl Endpoint {
 
     pub fn handle_timeout(&mut self, now: Instant) {
         self.budget_retry.take_if(|retry| *retry <= now);
+        self.keep_alive(now);
         match &self.phase {
             Phase::SettingUp { .. } => {
                 let progress = self.setup.handle_timeout(now);
@@ -370,7 +335,9 @@ impl Endpoint {
             Phase::Open => self.stall_deadline,
             Phase::Ended(_) => return None,
         };
-        deadline.into_iter().chain(self.budget_retry).min()
+        let keepalive =
+            self.keepalive.as_ref().filter(|_| self.may_send()).map(Keepalive::poll_timeout);
+        [deadline, self.budget_retry, keepalive].into_iter().flatten().min()
     }
 
     pub fn poll_command(&mut self) -> Option<Command> {
@@ -378,7 +345,15 @@ impl Endpoint {
     }
 
     pub fn poll_frame(&mut self, now: Instant) -> Option<Frame> {
-        if matches!(self.phase, Phase::Open | Phase::Flushing { close_sent: None, .. }) {
+        if self.end().is_none()
+            && let Some(proof) = self.setup.poll_frame()
+        {
+            return Some(proof);
+        }
+        if self.may_send() {
+            if matches!(self.phase, Phase::Flushing { .. }) && self.transfer.is_flushed() {
+                self.transfer.begin_to_finish();
+            }
             if let Some(frame) = self.transfer.poll_frame() {
                 return Some(frame);
             }
@@ -394,17 +369,47 @@ impl Endpoint {
             Phase::Flushing { close_sent, .. }
                 if self.protocol == Protocol::Weft
                     && self.transfer.is_flushed()
+                    && !self.transfer.inbox.is_fetching()
                     && *close_sent != Some(answers) =>
             {
+                self.transfer.begin_to_finish();
                 *close_sent = Some(answers);
-                Some(Frame::new(Header::Close { answers }, Bytes::new()))
+                Some(Header::Close { answers }.into())
             }
             _ => None,
         }
     }
 
-    pub fn poll_completion(&mut self) -> Option<(OperationId, Completion)> {
-        self.transfer.poll_completion()
+    /// Only a connection on verbs has any.
+    pub fn poll_device(&mut self) -> Option<DeviceCall> {
+        self.transfer.poll_device()
+    }
+
+    pub fn handle_device(&mut self, event: DeviceEvent) {
+        self.transfer.handle_device(event);
+    }
+
+    /// Keepalive runs for as long as a PING may still be sent.
+    fn may_send(&self) -> bool {
+        matches!(self.phase, Phase::Open | Phase::Flushing { close_sent: None, .. })
+    }
+
+    fn keep_alive(&mut self, now: Instant) {
+        let may_send = self.may_send();
+        let Some(keepalive) = self.keepalive.as_mut().filter(|_| may_send) else { return };
+        match keepalive.handle_timeout(now) {
+            Some(Alarm::Probe) if !self.transfer.ping() => {
+                // The transport is then the judge, and fails by itself.
+                keepalive.hear(now);
+                self.commands.push_back(Command::Probe { timeout: keepalive.timeout });
+            }
+            Some(Alarm::Silent) => {
+                let detail =
+                    format!("it answered no keepalive, and was silent for {:?}", keepalive.timeout);
+                self.finish(End::new(EndCause::PeerLost, detail));
+            }
+            _ => {}
+        }
     }
 
     /// TCP resets a socket that is closed with unread bytes, and drops what it has yet to send.
@@ -419,7 +424,9 @@ impl Endpoint {
             Progress::Next(command) => self.commands.push_back(command),
             Progress::Failed(end) => self.finish(end),
             Progress::Established => {
-                self.transfer.wire_up(self.setup.record.transport);
+                self.transfer.wire_up(self.setup.terms());
+                self.keepalive =
+                    self.keepalive.take().map(|idle| Keepalive::new(now, idle.timeout));
                 self.commands.push_back(Command::Announce);
                 if let Phase::SettingUp { then_close: true } =
                     std::mem::replace(&mut self.phase, Phase::Open)

@@ -1,24 +1,58 @@
-//! A transport's lane: cuts messages into frames, as far as the peer's credit goes.
+//! The lane for messages: cuts them into frames, as far as the peer's credit goes, or offers a large
+//! one for the peer's device to read.
 
 use bytes::Bytes;
 
 use super::{
-    MAX_MESSAGE, MAX_RAW_VERBS_MESSAGE,
+    DeviceCall, MAX_ACTIVE_MESSAGE, MAX_EAGER, MAX_MESSAGE, MAX_RAW_VERBS_MESSAGE, Operation,
+    OperationId, Output, Payload, RemoteKey, TransferError,
     credit::{MESSAGE_COST, WINDOW},
-    frame::{Frame, Header},
-    lane::{Declined, Operation, PendingQueue},
+    effects::Effects,
+    frame::{Frame, Header, Violation},
+    inbox::Label,
+    operation::Posted,
+    pings::Pings,
+    queue::{Declined, PendingQueue},
 };
 use crate::{Protocol, Transport};
 
 /// Short enough that a credit frame does not wait long behind one.
-const MAX_SEGMENT: usize = 256 * 1024;
+pub(super) const MAX_SEGMENT: usize = 256 * 1024;
+
+/// What the two ends of a connection have agreed on.
+#[derive(Clone, Copy)]
+pub(super) struct Terms {
+    pub(super) protocol: Protocol,
+    pub(super) transport: Transport,
+    /// Both know the frames for remote memory, active messages and keepalive.
+    pub(super) extended: bool,
+}
+
+impl Terms {
+    pub(super) fn is_one_sided(self) -> bool {
+        self.extended && self.transport == Transport::Verbs
+    }
+}
+
+/// How far the first operation has got.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Head {
+    Fresh,
+    /// This many of its bytes have gone.
+    Streaming(usize),
+    /// A rendezvous that waits for the receiver to have room for all of it.
+    Announced,
+    Exposing,
+    /// A rendezvous that the receiver is reading.
+    Exposed,
+    /// A flush that waits for the answer to this PING.
+    Flushing(u64),
+}
 
 pub(super) struct Outbox {
+    terms: Terms,
     pub(super) queue: PendingQueue,
-    protocol: Protocol,
-    max_message: usize,
-    /// How much of the first operation has gone, once any frame of it has.
-    progress: Option<usize>,
+    head: Head,
     sent: u64,
     limit: u64,
     stalled: bool,
@@ -26,72 +60,166 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    pub(super) fn new(protocol: Protocol, transport: Transport) -> Self {
-        let max_message = match (protocol, transport) {
-            (Protocol::Raw, Transport::Verbs) => MAX_RAW_VERBS_MESSAGE,
-            _ => MAX_MESSAGE,
-        };
+    pub(super) fn new(terms: Terms) -> Self {
         let queue = PendingQueue::default();
-        Self {
-            queue,
-            protocol,
-            max_message,
-            progress: None,
-            sent: 0,
-            limit: WINDOW,
-            stalled: false,
-            stalls: 0,
-        }
+        Self { terms, queue, head: Head::Fresh, sent: 0, limit: WINDOW, stalled: false, stalls: 0 }
     }
 
-    pub(super) fn post(&mut self, operation: Operation) -> Result<(), Declined> {
-        if operation.payload.len() > self.max_message {
-            return Err(Declined::TooLarge { operation, limit: self.max_message });
-        }
-        self.queue.push(operation)
+    pub(super) fn post(&mut self, mut posted: Posted) -> Result<(), Declined> {
+        let Terms { protocol, transport, extended } = self.terms;
+        let limit = match (&mut posted.operation, protocol, transport) {
+            (Operation::Send { tag: 1.., .. }, Protocol::Raw, _) => {
+                return Err(Declined::new(posted, TransferError::Tagged));
+            }
+            (Operation::Send { payload, .. }, Protocol::Raw, Transport::Verbs) => {
+                // Each frame is a send of its own, and so a message.
+                *payload = payload.joined().into();
+                MAX_RAW_VERBS_MESSAGE
+            }
+            (Operation::Send { .. }, ..) => MAX_MESSAGE,
+            (Operation::SendActive { .. } | Operation::Flush, ..) if extended => MAX_ACTIVE_MESSAGE,
+            _ => return Err(Declined::unsupported(posted)),
+        };
+        self.queue.push(posted, limit)
     }
 
-    /// Whether the first operation has begun, and so can no longer be withdrawn.
-    pub(super) fn has_begun(&self) -> bool {
-        self.progress.is_some()
+    /// The operations that have had no effect yet.
+    pub(super) fn unstarted(&self) -> impl Iterator<Item = OperationId> {
+        let started = self.queue.front().filter(|_| self.head != Head::Fresh).map(|head| head.id);
+        self.queue.ids().filter(move |id| Some(*id) != started)
+    }
+
+    /// Takes an operation back, unless the peer may end up with it all the same.
+    pub(super) fn withdraw(&mut self, id: OperationId, effects: &mut Effects) -> Option<Posted> {
+        if let Some(head) = self.queue.front().filter(|head| head.id == id) {
+            let gone = match self.head {
+                Head::Fresh | Head::Flushing(_) => None,
+                Head::Announced => Some(0),
+                Head::Streaming(gone) if self.terms.extended => Some(gone),
+                Head::Streaming(_) | Head::Exposing | Head::Exposed => return None,
+            };
+            if let Some(gone) = gone {
+                // It counts in full, or the room that the receiver set aside would stay taken.
+                self.sent += (head.operation.size() - gone) as u64;
+                effects.send(Header::Cancel);
+            }
+            self.head = Head::Fresh;
+        }
+        self.queue.remove(id)
     }
 
     pub(super) fn raise_limit(&mut self, limit: u64) {
         self.limit = self.limit.max(limit);
     }
 
-    /// The next frame, with the operation that it finishes.
-    pub(super) fn poll_frame(&mut self) -> Option<(Frame, Option<Operation>)> {
-        let operation = self.queue.front()?;
-        let offset = self.progress.unwrap_or(0);
-        let wanted = (operation.payload.len() - offset).min(MAX_SEGMENT);
-        let (frame, len) = match self.protocol {
-            Protocol::Raw => (Frame::bare(segment(operation, offset, wanted)), wanted),
-            Protocol::Weft => {
-                let cost = if self.has_begun() { 0 } else { MESSAGE_COST };
-                // A first frame may be empty: it tells the receiver how much room the message needs.
-                let room = (self.limit - self.sent)
-                    .checked_sub(cost)
-                    .filter(|&room| room > 0 || !self.has_begun());
-                self.stalls += u64::from(room.is_none() && !self.stalled);
-                self.stalled = room.is_none();
-                let len = (wanted as u64).min(room?) as usize;
-                self.sent += cost + len as u64;
-                let header = match self.has_begun() {
-                    true => Header::More { segment: len as u32 },
-                    false => {
-                        let total = operation.payload.len() as u32;
-                        Header::First { segment: len as u32, total, tag: operation.tag }
-                    }
-                };
-                (Frame::new(header, segment(operation, offset, len)), len)
+    pub(super) fn handle_pong(&mut self, number: u64, effects: &mut Effects) {
+        if matches!(self.head, Head::Flushing(awaited) if awaited <= number) {
+            self.finish_head(effects);
+        }
+    }
+
+    /// A message that could not be exposed goes in frames.
+    pub(super) fn handle_exposed(&mut self, key: Option<RemoteKey>, effects: &mut Effects) {
+        if self.head == Head::Exposing {
+            self.head = key.map_or(Head::Streaming(0), |_| Head::Exposed);
+            effects.frames.extend(key.map(|key| Header::Fetch(key).into()));
+        }
+    }
+
+    pub(super) fn handle_fetched(
+        &mut self,
+        was_read: bool,
+        effects: &mut Effects,
+    ) -> Result<(), Violation> {
+        let head = self.queue.front().filter(|_| self.head == Head::Exposed);
+        let len = head.ok_or(Violation::Unexpected("the end of a rendezvous"))?.operation.size();
+        effects.call(DeviceCall::Conceal);
+        self.head = Head::Streaming(0);
+        if was_read {
+            self.sent += len as u64;
+            self.finish_head(effects);
+        }
+        Ok(())
+    }
+
+    pub(super) fn poll_frame(
+        &mut self,
+        oldest_elsewhere: Option<OperationId>,
+        pings: &mut Pings,
+        effects: &mut Effects,
+    ) -> Option<Frame> {
+        let (label, payload) = match &self.queue.next(oldest_elsewhere)?.operation {
+            Operation::Send { tag, payload } => (Label::Tag(*tag), payload),
+            Operation::SendActive { handler, payload } => (Label::Handler(*handler), payload),
+            _ if self.head == Head::Fresh => {
+                self.head = Head::Flushing(pings.request());
+                return pings.poll_frame();
+            }
+            _ => return None,
+        };
+        let (total, room) = (payload.len(), self.room());
+        let is_rendezvous =
+            self.terms.is_one_sided() && total > MAX_EAGER && payload.parts().len() == 1;
+        let needed = match self.head {
+            // A first frame may be empty: it tells the receiver how much room the message needs.
+            Head::Fresh => MESSAGE_COST,
+            Head::Streaming(_) => 1,
+            Head::Announced => total as u64,
+            Head::Exposing | Head::Exposed | Head::Flushing(_) => return None,
+        };
+        let was_stalled = std::mem::replace(&mut self.stalled, room < needed);
+        if self.stalled {
+            self.stalls += u64::from(!was_stalled);
+            return None;
+        }
+        let (frame, gone) = match self.head {
+            Head::Fresh => {
+                let room = if is_rendezvous { 0 } else { room - MESSAGE_COST };
+                let bytes = segment(payload, 0, room);
+                let (len, total) = (bytes.len(), total as u32);
+                self.sent += MESSAGE_COST + len as u64;
+                (self.frame(Header::First { segment: len as u32, total, label }, bytes), len)
+            }
+            Head::Streaming(gone) => {
+                let bytes = segment(payload, gone, room);
+                let len = bytes.len();
+                self.sent += len as u64;
+                (self.frame(Header::More { segment: len as u32 }, bytes), gone + len)
+            }
+            _ => {
+                effects.call(DeviceCall::Expose(payload.joined()));
+                self.head = Head::Exposing;
+                return None;
             }
         };
-        self.progress = Some(offset + len).filter(|&done| done < operation.payload.len());
-        Some((frame, if self.has_begun() { None } else { self.queue.pop() }))
+        match self.head {
+            _ if gone == total => self.finish_head(effects),
+            Head::Fresh if is_rendezvous => self.head = Head::Announced,
+            _ => self.head = Head::Streaming(gone),
+        }
+        Some(frame)
+    }
+
+    fn room(&self) -> u64 {
+        match self.terms.protocol {
+            Protocol::Weft => self.limit.saturating_sub(self.sent),
+            Protocol::Raw => u64::MAX,
+        }
+    }
+
+    fn frame(&self, header: Header, bytes: Bytes) -> Frame {
+        match self.terms.protocol {
+            Protocol::Weft => Frame::new(header, bytes),
+            Protocol::Raw => Frame::bare(bytes),
+        }
+    }
+
+    fn finish_head(&mut self, effects: &mut Effects) {
+        self.head = Head::Fresh;
+        effects.finished.extend(self.queue.pop().map(|posted| (posted, Ok(Output::Nothing))));
     }
 }
 
-fn segment(operation: &Operation, offset: usize, len: usize) -> Bytes {
-    operation.payload.slice(offset..offset + len)
+fn segment(payload: &Payload, offset: usize, room: u64) -> Bytes {
+    payload.segment(offset, room.min(MAX_SEGMENT as u64) as usize)
 }

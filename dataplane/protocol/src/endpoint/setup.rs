@@ -6,7 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Command, End, EndCause, Signal};
+use super::{
+    Command, Config, Credentials, End, EndCause, Frame, Signal, auth::Exchange, outbox::Terms,
+};
 use crate::{
     Id, Protocol, Transport,
     handshake::{HandshakeError, Reply},
@@ -34,8 +36,10 @@ pub enum StepKind {
     Request,
     /// Incoming: from the request's arrival to the decision.
     Decision,
-    /// From the accept until the connection carries data.
+    /// From the accept until the transport carries data.
     WireUp,
+    /// Proving a cluster key, and checking the peer's proof.
+    Authenticate,
 }
 
 /// A finished step. Each starts when the one before it ends.
@@ -58,6 +62,8 @@ pub struct SetupRecord {
     pub fallbacks: Vec<(Transport, End)>,
     pub steps: Vec<Step>,
     pub peer_id: Option<Id>,
+    /// The cluster key that the peer has proved.
+    pub key_id: Option<u8>,
 }
 
 pub(super) enum Progress {
@@ -70,6 +76,10 @@ pub(super) enum Progress {
 pub(super) struct Setup {
     pub(super) record: SetupRecord,
     protocol: Protocol,
+    extended: bool,
+    /// A client's, until the listener has answered.
+    credentials: Option<Credentials>,
+    exchange: Option<Box<Exchange>>,
     untried: VecDeque<Transport>,
     pub(super) step: StepKind,
     step_started: Instant,
@@ -85,8 +95,10 @@ impl Setup {
         protocol: Protocol,
         (first, others): (Transport, &[Transport]),
         timeout: Duration,
+        config: &Config,
     ) -> (Self, Command) {
         let mut setup = Self::new(now, protocol, first, now + timeout);
+        (setup.extended, setup.credentials) = (config.extended, config.credentials.clone());
         setup.untried.extend(others);
         let command = setup.dial(now, first);
         (setup, command)
@@ -98,8 +110,11 @@ impl Setup {
         protocol: Protocol,
         transport: Transport,
         arrived: Instant,
+        config: &Config,
     ) -> Self {
         let mut setup = Self::new(arrived, protocol, transport, now + CONFIRM_TIMEOUT);
+        setup.extended = config.extended;
+        setup.exchange = config.credentials.clone().map(|own| Exchange::listener(own).into());
         setup.advance(now, StepKind::WireUp);
         setup
     }
@@ -111,8 +126,12 @@ impl Setup {
                 fallbacks: Vec::new(),
                 steps: Vec::with_capacity(4),
                 peer_id: None,
+                key_id: None,
             },
             protocol,
+            extended: false,
+            credentials: None,
+            exchange: None,
             untried: VecDeque::new(),
             step: StepKind::Decision,
             step_started: now,
@@ -124,7 +143,31 @@ impl Setup {
 
     /// Whether the listener has accepted, so that the peer may already be sending.
     pub(super) fn is_accepted(&self) -> bool {
-        self.step == StepKind::WireUp
+        matches!(self.step, StepKind::WireUp | StepKind::Authenticate)
+    }
+
+    pub(super) fn terms(&self) -> Terms {
+        let extended = self.extended && self.protocol == Protocol::Weft;
+        Terms { protocol: self.protocol, transport: self.record.transport, extended }
+    }
+
+    /// Takes the peer's proof of a key, if one is due, from the front of `bytes`.
+    pub(super) fn handle_bytes(&mut self, now: Instant, bytes: &mut &[u8]) -> Progress {
+        match self.exchange_under_way().and_then(|exchange| exchange.handle_bytes(bytes)) {
+            None => Progress::Unchanged,
+            Some(Ok(key_id)) => {
+                self.record.key_id = Some(key_id);
+                self.establish(now)
+            }
+            Some(Err(why)) => self.fail(now, End::new(EndCause::WrongKey, why)),
+        }
+    }
+
+    /// This side's proof, which goes before every frame.
+    pub(super) fn poll_frame(&mut self) -> Option<Frame> {
+        let proof = self.exchange_under_way()?.poll_frame();
+        self.exchange.take_if(|_| self.record.key_id.is_some());
+        proof
     }
 
     pub(super) fn handle(&mut self, now: Instant, signal: Signal<'_>) -> Progress {
@@ -151,13 +194,17 @@ impl Setup {
             }
             (Request, Signal::Answered(reply)) => self.handle_answer(now, reply),
             (Request, Signal::Refused(reply)) => match Reply::decode(reply) {
-                Ok(Reply { id, rejection: Some(rejection) }) => {
+                Ok(Reply { id, rejection: Some(rejection), .. }) => {
                     self.record.peer_id = Some(id);
                     self.fail(now, End::rejected(rejection))
                 }
                 _ => self.fail(now, refused()),
             },
             (Request, Signal::Eof | Signal::Disconnected) => self.fail(now, refused()),
+            (WireUp, Signal::Established) if self.exchange.is_some() => {
+                self.advance(now, Authenticate);
+                Progress::Unchanged
+            }
             (WireUp, Signal::Established) => self.establish(now),
             (_, Signal::Refused(_) | Signal::Eof | Signal::Disconnected) => self.fail(
                 now,
@@ -195,6 +242,7 @@ impl Setup {
                 (EndCause::TimedOut, "the request got no answer")
             }
             StepKind::WireUp => (EndCause::TimedOut, "the peer did not confirm the connection"),
+            StepKind::Authenticate => (EndCause::TimedOut, "the peer did not prove a cluster key"),
         };
         let waited = (deadline - self.attempt_started).as_secs_f64();
         // On RoCE, addresses and routes resolve for any host, whether or not it has a device.
@@ -232,9 +280,28 @@ impl Setup {
             if let Some(rejection) = reply.rejection {
                 return self.fail(now, End::rejected(rejection));
             }
+            self.extended &= reply.extended;
+            match (self.credentials.take(), reply.challenge) {
+                (Some(own), Some(challenge)) => {
+                    self.exchange = Some(Exchange::client(own, challenge).into())
+                }
+                (Some(own), None) if !own.allow_keyless => {
+                    let why = "this node has a cluster key, and the listener has none";
+                    return self.fail(now, End::new(EndCause::WrongKey, why));
+                }
+                (None, Some(_)) => {
+                    let why = "the listener has a cluster key, and this node has none";
+                    return self.fail(now, End::new(EndCause::WrongKey, why));
+                }
+                (_, None) => {}
+            }
         }
         self.advance(now, StepKind::WireUp);
         Progress::Next(Command::Confirm)
+    }
+
+    fn exchange_under_way(&mut self) -> Option<&mut Exchange> {
+        self.exchange.as_deref_mut().filter(|_| self.step == StepKind::Authenticate)
     }
 
     fn dial(&mut self, now: Instant, transport: Transport) -> Command {
@@ -260,6 +327,9 @@ impl Setup {
 
     fn fail(&mut self, now: Instant, end: End) -> Progress {
         self.finish_step(now);
+        // However a peer goes after a refused key, that is the cause.
+        let refusal = self.exchange.as_ref().and_then(|exchange| exchange.refusal());
+        let end = refusal.map_or(end, |why| End::new(EndCause::WrongKey, why));
         let may_fall_back =
             end.cause().allows_fallback() && !self.is_accepted() && now < self.deadline;
         match self.untried.pop_front() {

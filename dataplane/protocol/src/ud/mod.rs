@@ -35,7 +35,6 @@ mod types;
 
 use self::types::PeerId;
 pub use self::{
-    auth::{InvalidKeyring, Keyring},
     engine::Engine,
     failure::{CallError, Failure, Refusal, SendFailure, Stall},
     inbox::Loan,
@@ -55,3 +54,4 @@ pub use self::{
 
 #[cfg(test)]
 mod tests;
+pub use crate::key::{InvalidKeyring, Keyring};

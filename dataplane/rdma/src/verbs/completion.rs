@@ -9,10 +9,11 @@ use std::{
     sync::Arc,
 };
 
+use bytes::Bytes;
 use rdma_sys as sys;
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
-use super::{AddressHandle, Buffer, Device, SharedReceiveQueue};
+use super::{AddressHandle, Buffer, Device, Pinned, SharedReceiveQueue, pinned::Landing};
 use crate::error::{Error, Result, created, set_nonblocking};
 
 /// 1 MiB of locked memory on most devices. An overrun is fatal, so every entry is accounted for.
@@ -23,6 +24,7 @@ const BATCH: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WorkKind {
+    /// Anything on a send queue, one-sided access included.
     Send,
     Receive,
 }
@@ -43,6 +45,11 @@ impl Status {
             self.0,
             sys::ibv_wc_status::IBV_WC_RETRY_EXC_ERR | sys::ibv_wc_status::IBV_WC_RNR_RETRY_EXC_ERR
         )
+    }
+
+    /// The peer's device refused the key, the range or the right. The queue pair is broken.
+    pub fn is_refusal(self) -> bool {
+        self.0 == sys::ibv_wc_status::IBV_WC_REM_ACCESS_ERR
     }
 
     /// A message did not fit the receiver's buffer.
@@ -72,10 +79,31 @@ impl Outstanding {
     }
 }
 
-/// A posted request. It keeps its buffer from everyone else until it completes.
+/// The memory that a request uses.
+#[expect(dead_code, reason = "some is only held, so that it outlives the request")]
+pub(super) enum Held {
+    Nothing,
+    Buffer(Buffer),
+    /// Its first `len` bytes are what a read or an atomic fetches.
+    Fetching {
+        buffer: Buffer,
+        len: usize,
+    },
+    Landing(Landing),
+    Part(Rc<Pinned<Bytes>>),
+    Gather(Vec<Pinned<Bytes>>),
+}
+
+impl From<Buffer> for Held {
+    fn from(buffer: Buffer) -> Self {
+        Self::Buffer(buffer)
+    }
+}
+
+/// A posted request. It keeps its memory from everyone else until it completes.
 pub(super) struct Work {
     pub(super) kind: WorkKind,
-    pub(super) buffer: Buffer,
+    pub(super) held: Held,
     pub(super) queue: Rc<Outstanding>,
     pub(super) shared_queue: Weak<SharedReceiveQueue>,
     /// A datagram's, which the device may read until then.
@@ -83,8 +111,14 @@ pub(super) struct Work {
 }
 
 impl Work {
-    pub(super) fn new(kind: WorkKind, buffer: Buffer, queue: &Rc<Outstanding>) -> Self {
-        Self { kind, buffer, queue: queue.clone(), shared_queue: Weak::new(), _destination: None }
+    pub(super) fn new(kind: WorkKind, held: impl Into<Held>, queue: &Rc<Outstanding>) -> Self {
+        Self {
+            kind,
+            held: held.into(),
+            queue: queue.clone(),
+            shared_queue: Weak::new(),
+            _destination: None,
+        }
     }
 }
 
@@ -94,10 +128,42 @@ pub struct Completion {
     pub kind: WorkKind,
     result: std::result::Result<usize, Status>,
     buffer: Option<Buffer>,
+    /// What a read or an atomic has fetched.
+    pub fetched: Bytes,
     shared_queue: Weak<SharedReceiveQueue>,
 }
 
 impl Completion {
+    fn new(entry: &sys::ibv_wc, work: Work) -> Self {
+        let mut result = match (entry.status, work.kind) {
+            (sys::ibv_wc_status::IBV_WC_SUCCESS, WorkKind::Receive) => Ok(entry.byte_len as usize),
+            (sys::ibv_wc_status::IBV_WC_SUCCESS, WorkKind::Send) => Ok(0),
+            (status, _) => Err(Status(status)),
+        };
+        let (mut buffer, mut fetched) = (None, Bytes::new());
+        // Only a receive keeps its buffer. Others go back at once, for whoever has waited longest.
+        match work.held {
+            Held::Buffer(received) if work.kind == WorkKind::Receive => buffer = Some(received),
+            Held::Fetching { buffer, len } if result.is_ok() => {
+                fetched = Bytes::copy_from_slice(&buffer[..len.min(buffer.len())])
+            }
+            // SAFETY: a landing is only ever posted whole, for a read, and that has succeeded.
+            Held::Landing(landing) if result.is_ok() => match unsafe { landing.into_bytes() } {
+                Some(bytes) => fetched = bytes,
+                None => result = Err(Status(sys::ibv_wc_status::IBV_WC_GENERAL_ERR)),
+            },
+            _ => {}
+        }
+        Self {
+            qp_number: entry.qp_num,
+            kind: work.kind,
+            result,
+            buffer,
+            fetched,
+            shared_queue: work.shared_queue,
+        }
+    }
+
     /// The bytes that arrived, which are none for a send.
     pub fn result(&self) -> std::result::Result<&[u8], Status> {
         self.result.map(|len| {
@@ -179,20 +245,7 @@ impl CompletionQueue {
             let entry = unsafe { entry.assume_init_ref() };
             // An entry can outlive its queue pair, whose work has then been taken back.
             let Some(work) = self.take(KeyData::from_ffi(entry.wr_id).into()) else { continue };
-            completions.push(Completion {
-                qp_number: entry.qp_num,
-                kind: work.kind,
-                result: match (entry.status, work.kind) {
-                    (sys::ibv_wc_status::IBV_WC_SUCCESS, WorkKind::Receive) => {
-                        Ok(entry.byte_len as usize)
-                    }
-                    (sys::ibv_wc_status::IBV_WC_SUCCESS, WorkKind::Send) => Ok(0),
-                    (status, _) => Err(Status(status)),
-                },
-                // A send's goes back at once, for whichever queue pair has waited longest.
-                buffer: (work.kind == WorkKind::Receive).then_some(work.buffer),
-                shared_queue: work.shared_queue,
-            });
+            completions.push(Completion::new(entry, work));
         }
         count > 0
     }
@@ -247,14 +300,22 @@ impl CompletionQueue {
 
     /// Holds `work` from now on. Returns its request id, and its first `len` bytes for the device.
     pub(super) fn hold(&self, work: Work, len: usize) -> Result<(u64, sys::ibv_sge)> {
-        let element = work.buffer.element(len);
+        let Held::Buffer(buffer) = &work.held else {
+            return Err(Error::from_code("posting work without a buffer", libc::EINVAL));
+        };
+        let element = buffer.element(len);
+        Ok((self.keep(work)?, element))
+    }
+
+    /// Holds `work` from now on, and returns its request id.
+    pub(super) fn keep(&self, work: Work) -> Result<u64> {
         if work.kind == WorkKind::Send {
             let room = self.send_room.get().checked_sub(1);
             self.send_room.set(room.ok_or(Error::from_code("ibv_post_send", libc::ENOMEM))?);
         }
         work.queue.0.update(|count| count + 1);
         let key = self.posted.borrow_mut().insert(work);
-        Ok((key.data().as_ffi(), element))
+        Ok(key.data().as_ffi())
     }
 
     /// Takes back work that the device did not accept.

@@ -67,6 +67,10 @@ impl Device {
         &self.name
     }
 
+    pub fn has_atomics(&self) -> bool {
+        self.attributes.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE
+    }
+
     pub fn port_count(&self) -> u8 {
         self.attributes.phys_port_cnt
     }

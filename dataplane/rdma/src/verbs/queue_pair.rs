@@ -9,7 +9,7 @@ use std::{
 use rdma_sys as sys;
 
 use super::{
-    Buffer, BufferPool, CompletionQueue, ProtectionDomain, SharedReceiveQueue, WorkKind,
+    BufferPool, CompletionQueue, ProtectionDomain, RemoteRights, SharedReceiveQueue, WorkKind,
     completion::{Outstanding, Reservation, Work},
 };
 use crate::{
@@ -21,6 +21,20 @@ use crate::{
 const RNR_TIMER_CODE: u8 = 12;
 /// The most reads and atomics in flight that a connection offers or asks for.
 const MAX_READS: c_int = 16;
+/// Sends and writes up to this size travel in the work request itself, if the device allows that.
+const MAX_INLINE: u32 = 128;
+/// The most buffers that one write gathers, if the device allows that many.
+const MAX_GATHER: c_int = 16;
+/// Packets are numbered in 24 bits.
+const PACKET_MASK: u32 = 0xff_ffff;
+
+/// One end of a further queue pair between two nodes that rdma_cm has connected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PairAddress {
+    pub qp_number: u32,
+    /// The number of the first packet that it will send.
+    pub first_packet: u32,
+}
 
 /// Where a queue pair's receive buffers come from.
 pub enum Receives<'a> {
@@ -31,6 +45,8 @@ pub enum Receives<'a> {
         buffer_len: usize,
         depth: usize,
     },
+    /// None: it is for one-sided access alone.
+    Nothing(&'a Rc<CompletionQueue>),
 }
 
 enum ReceiveQueue {
@@ -42,17 +58,20 @@ enum ReceiveQueue {
         buffers: Rc<BufferPool>,
         _reservation: Reservation,
     },
+    Nothing,
 }
 
 /// A reliable-connected queue pair. rdma_cm supplies its attributes and does not own it.
 pub struct QueuePair {
-    raw: NonNull<sys::ibv_qp>,
+    pub(super) raw: NonNull<sys::ibv_qp>,
     send_depth: usize,
-    sends: Rc<Outstanding>,
+    pub(super) max_inline: usize,
+    max_gather: usize,
+    pub(super) sends: Rc<Outstanding>,
     receives: Rc<Outstanding>,
     receive_queue: ReceiveQueue,
-    completions: Rc<CompletionQueue>,
-    domain: Arc<ProtectionDomain>,
+    pub(super) completions: Rc<CompletionQueue>,
+    pub(super) domain: Arc<ProtectionDomain>,
 }
 
 impl QueuePair {
@@ -74,18 +93,29 @@ impl QueuePair {
                 let buffers = BufferPool::new(domain, buffer_len, depth)?;
                 (completions.clone(), ReceiveQueue::Own { buffers, _reservation })
             }
+            Receives::Nothing(completions) => (completions.clone(), ReceiveQueue::Nothing),
         };
         (attributes.send_cq, attributes.recv_cq) = (completions.raw(), completions.raw());
-        (attributes.cap.max_send_wr, attributes.cap.max_send_sge) = (send_depth as u32, 1);
+        let max_gather = match receive_queue {
+            ReceiveQueue::Nothing => domain.device.attributes.max_sge.clamp(1, MAX_GATHER) as u32,
+            _ => 1,
+        };
+        (attributes.cap.max_send_wr, attributes.cap.max_send_sge) = (send_depth as u32, max_gather);
         (attributes.qp_type, attributes.sq_sig_all) = (sys::ibv_qp_type::IBV_QPT_RC, 1);
-        // SAFETY: the queue pair holds everything that the attributes point to.
-        let raw = created("ibv_create_qp", unsafe {
-            sys::ibv_create_qp(domain.raw(), &raw mut attributes)
-        })?;
+        let mut create = |max_inline| {
+            attributes.cap.max_inline_data = max_inline;
+            // SAFETY: the queue pair holds everything that the attributes point to.
+            let raw = unsafe { sys::ibv_create_qp(domain.raw(), &raw mut attributes) };
+            created("ibv_create_qp", raw).map(|raw| (raw, max_inline as usize))
+        };
+        // A device cannot be asked how much it takes inline, only tried.
+        let (raw, max_inline) = create(MAX_INLINE).or_else(|_| create(0))?;
         let (sends, receives) = Default::default();
         Ok(Self {
             raw,
             send_depth,
+            max_inline,
+            max_gather: max_gather as usize,
             sends,
             receives,
             receive_queue,
@@ -101,6 +131,32 @@ impl QueuePair {
 
     /// Makes it ready to send, with the peer and path that `id` has learnt from a request or its answer.
     pub fn connect(&self, id: &CmId) -> Result<()> {
+        self.bring_up(id, |_| {})
+    }
+
+    /// Connects it to `peer`, along the path of the connection that `id` has. `rights` bound what the
+    /// peer may do to the domain's memory through it.
+    pub fn connect_beside(
+        &self,
+        id: &CmId,
+        first_packet: u32,
+        peer: PairAddress,
+        rights: RemoteRights,
+    ) -> Result<()> {
+        let atomic = rights.atomic && self.domain.device.has_atomics();
+        self.bring_up(id, |attributes| {
+            attributes.qp_access_flags = RemoteRights { atomic, ..rights }.flags();
+            attributes.dest_qp_num = peer.qp_number;
+            (attributes.sq_psn, attributes.rq_psn) =
+                (first_packet & PACKET_MASK, peer.first_packet & PACKET_MASK);
+        })
+    }
+
+    pub fn max_gather(&self) -> usize {
+        self.max_gather
+    }
+
+    fn bring_up(&self, id: &CmId, adjust: impl Fn(&mut sys::ibv_qp_attr)) -> Result<()> {
         let (most_served, most_issued) = self.read_limits();
         for state in [
             sys::ibv_qp_state::IBV_QPS_INIT,
@@ -111,6 +167,7 @@ impl QueuePair {
             attributes.min_rnr_timer = RNR_TIMER_CODE;
             attributes.max_dest_rd_atomic = attributes.max_dest_rd_atomic.min(most_served);
             attributes.max_rd_atomic = attributes.max_rd_atomic.min(most_issued);
+            adjust(&mut attributes);
             self.modify(&mut attributes, mask)?;
             if state == sys::ibv_qp_state::IBV_QPS_INIT {
                 self.refill()?;
@@ -133,24 +190,6 @@ impl QueuePair {
 
     pub fn can_send(&self) -> bool {
         self.sends.get() < self.send_depth && self.completions.has_send_room()
-    }
-
-    /// Sends the first `len` bytes of a buffer from this queue pair's domain.
-    pub fn send(&self, buffer: Buffer, len: usize) -> Result<()> {
-        let work = Work::new(WorkKind::Send, buffer, &self.sends);
-        self.completions.post(work, len, |wr_id, sg_list| {
-            // SAFETY: all zeros is a valid request, and the completion queue holds the buffer until
-            // the device is done with it.
-            let status = unsafe {
-                let mut request: sys::ibv_send_wr = mem::zeroed();
-                // Some devices read an element of length 0 as 2 GiB, so an empty send has none.
-                (request.wr_id, request.sg_list, request.num_sge) =
-                    (wr_id, sg_list, c_int::from(len > 0));
-                request.opcode = sys::ibv_wr_opcode::IBV_WR_SEND;
-                sys::ibv_post_send(self.raw.as_ptr(), &raw mut request, &mut ptr::null_mut())
-            };
-            check("ibv_post_send", status)
-        })
     }
 
     /// Posts its own free receive buffers, if it has any.

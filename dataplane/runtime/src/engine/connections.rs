@@ -8,7 +8,7 @@ use std::{
 };
 
 use weft_protocol::{
-    endpoint::{Command, Endpoint, Signal},
+    endpoint::{self, Command, Credentials, Endpoint, Signal, memory::Domain},
     handshake::Request,
 };
 
@@ -18,8 +18,8 @@ use super::{
     entry::{Entry, Origin},
 };
 use crate::{
-    ConnectOptions, Connection, ConnectionFilter, ConnectionInfo, End, Error, Event, Id, Protocol,
-    Stats, options::split_transports, transport::Target,
+    ConnectOptions, Connection, ConnectionFilter, ConnectionInfo, End, Error, Event, Grantee,
+    Handler, Id, Protocol, Stats, options::split_transports, transport::Target,
 };
 
 /// Ended connections stay visible for long enough that a history writer can catch up.
@@ -61,7 +61,10 @@ impl Engine {
             .map_err(|why| Error::invalid("address", format!("cannot be used: {why}")))?;
         self.check_room()?;
 
+        let credentials = self.authentication.credentials(options.protocol)?;
         let request = Request {
+            extended: true,
+            keyed: credentials.is_some(),
             client_id: options.client_id,
             trace: options.trace,
             private_data: options.private_data,
@@ -99,7 +102,7 @@ impl Engine {
             options.protocol,
             transports,
             options.timeout,
-            self.budget.clone(),
+            self.endpoint_config(Domain::default(), credentials, &origin.request),
         );
         let mut entry = Entry::new(endpoint, origin);
         entry.target = Some(Box::new(target));
@@ -130,9 +133,21 @@ impl Engine {
         entries.filter(|entry| entry.passes(filter)).take(limit).map(|entry| entry.info()).collect()
     }
 
+    pub(crate) fn handler(&self, id: u16) -> Result<Handler, Error> {
+        let handler = self.scheduler.handlers.add(id)?;
+        let holds_messages = |connection: &&Rc<SharedConnection>| {
+            connection.entry().endpoint.counters().messages_unread > 0
+        };
+        for connection in self.connections.all.values().filter(holds_messages) {
+            self.scheduler.handlers.rouse(id, connection);
+        }
+        Ok(handler)
+    }
+
     pub(crate) fn stats(&self) -> Stats {
         let mut stats = self.stats.clone();
         stats.receive_budget_used = self.budget.lent();
+        (stats.regions, stats.region_bytes) = (self.regions.count() as u64, self.regions.bytes());
         for connection in self.connections.live() {
             let endpoint = &connection.entry().endpoint;
             stats
@@ -153,6 +168,16 @@ impl Engine {
         }
     }
 
+    pub(super) fn endpoint_config(
+        &self,
+        domain: Domain,
+        credentials: Option<Credentials>,
+        request: &Request,
+    ) -> endpoint::Config {
+        let (budget, keepalive) = (self.budget.clone(), self.keepalive);
+        endpoint::Config { budget, domain, keepalive, credentials, extended: request.extended }
+    }
+
     pub(super) fn insert_connection(&mut self, entry: Entry) -> Connection {
         let connection = SharedConnection::new(entry.origin.id, entry, &self.scheduler);
         self.connections.all.insert(connection.id.sequence, connection.clone());
@@ -161,14 +186,18 @@ impl Engine {
     }
 
     pub(super) fn handle_connection_timeout(&mut self, now: Instant, sequence: u64) {
-        if let Some(connection) = self.connections.get(sequence) {
+        if let Some(connection) = self.connections.get(sequence).cloned() {
             connection.entry_mut().timer = None;
+            // After a stall of this process, what the timer waits for may have come long ago.
+            if connection.notified.get() {
+                self.serve(now, &connection);
+            }
             connection.update(|endpoint| endpoint.handle_timeout(now));
         }
     }
 
     /// Carries out the endpoint's commands and pumps its link, until neither has more to do.
-    pub(super) fn serve(&mut self, now: Instant, connection: &SharedConnection) {
+    pub(super) fn serve(&mut self, now: Instant, connection: &Rc<SharedConnection>) {
         let mut borrowed = connection.entry_mut();
         let entry = &mut *borrowed;
         let mut pumped = false;
@@ -189,7 +218,7 @@ impl Engine {
                 entry.endpoint.handle_signal(now, Signal::Failed(end));
             }
         }
-        entry.report_completions();
+        connection.report(entry);
         self.timers.set(
             Timer::Connection(connection.id.sequence),
             &mut entry.timer,
@@ -247,6 +276,9 @@ impl Engine {
         (entry.ended, entry.settled, entry.target) =
             (Some(SystemTime::now()), Some(entry.link_info()), None);
         entry.link = None;
+        if entry.origin.listener.is_none() {
+            self.revoke_all(&Grantee::Connection(entry.origin.id), entry.endpoint.domain());
+        }
         let counters = entry.endpoint.counters();
         let stats = self.stats.on_mut(entry.endpoint.setup().transport);
         stats.count_transfers(counters);
@@ -259,6 +291,7 @@ impl Engine {
         if counters.messages_unread > 0 {
             connections.unread.push_back((now + UNREAD_LIFETIME, sequence));
         } else {
+            self.scheduler.handlers.forget(sequence);
             connections.ended.push_back(sequence);
             if connections.ended.len() > MAX_ENDED {
                 connections.ended.pop_front().and_then(|oldest| connections.all.remove(&oldest));
@@ -275,6 +308,7 @@ impl Engine {
             else {
                 continue;
             };
+            self.scheduler.handlers.forget(connection.id.sequence);
             let count = connection.entry().endpoint.counters().messages_unread;
             if count > 0 {
                 self.stats.messages_discarded += count;

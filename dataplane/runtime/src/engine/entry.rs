@@ -1,18 +1,13 @@
 //! One connection: its state machine, its link, and who waits for it.
 
-use std::{
-    collections::HashMap,
-    time::{Instant, SystemTime},
-};
+use std::time::{Instant, SystemTime};
 
-use tokio::sync::oneshot;
-use weft_protocol::{
-    endpoint::{Completion, Endpoint, OperationId},
-    handshake::Request,
-};
+use weft_protocol::{endpoint::Endpoint, handshake::Request};
 
+use super::waiters::Waiters;
 use crate::{
-    Address, ConnectionFilter, ConnectionInfo, Direction, End, Id, Protocol, State,
+    Address, ConnectionFilter, ConnectionInfo, Direction, End, Id, Protocol, ProxyId, State,
+    timing::Timings,
     transport::{Link, LinkInfo, Target},
 };
 
@@ -44,7 +39,9 @@ pub(crate) struct Entry {
     closing: Option<SystemTime>,
     pub(super) ended: Option<SystemTime>,
     pub(super) timer: Option<Instant>,
-    waiters: HashMap<OperationId, oneshot::Sender<Completion>>,
+    pub(crate) waiters: Waiters,
+    pub(crate) timing_proxy: Option<ProxyId>,
+    pub(crate) timings: Option<Timings>,
 }
 
 impl Entry {
@@ -62,6 +59,8 @@ impl Entry {
             ended,
             timer,
             waiters,
+            timing_proxy: None,
+            timings: None,
         }
     }
 
@@ -78,25 +77,6 @@ impl Entry {
     /// Why it ended, once the engine has released its link and published that.
     pub(crate) fn end(&self) -> Option<End> {
         self.ended.and(self.endpoint.end()).cloned()
-    }
-
-    pub(crate) fn expect_completion(&mut self, id: OperationId) -> oneshot::Receiver<Completion> {
-        let (sender, receiver) = oneshot::channel();
-        self.waiters.insert(id, sender);
-        receiver
-    }
-
-    pub(crate) fn forget_completion(&mut self, id: OperationId) {
-        self.waiters.remove(&id);
-    }
-
-    pub(super) fn report_completions(&mut self) {
-        while let Some((id, completion)) = self.endpoint.poll_completion() {
-            // An operation whose waiter has gone is taken back by that waiter's drop.
-            if let Some(waiter) = self.waiters.remove(&id) {
-                let _ = waiter.send(completion);
-            }
-        }
     }
 
     pub(super) fn link_info(&self) -> LinkInfo {
@@ -134,6 +114,9 @@ impl Entry {
             client_id: origin.request.client_id,
             private_data: origin.request.private_data.clone(),
             trace: origin.request.trace,
+            key_id: setup.key_id,
+            is_timed: self.timing_proxy.is_some(),
+            timings: self.timings.as_ref().map(|timings| timings.borrow().clone()),
             counters: self.endpoint.counters(),
             steps: setup.steps.clone(),
             current_step: self.endpoint.step(),

@@ -2,10 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use weft_protocol::listener::{Admission, Verdict};
+use weft_protocol::{
+    endpoint::memory::Domain,
+    listener::{Admission, Verdict},
+};
 
 use super::{Engine, Timer, bindings::Bindings, requests::Request};
-use crate::{Error, Event, ListenerInfo, ListenerOptions, Protocol, Rules, Transport};
+use crate::{Error, Event, Grantee, ListenerInfo, ListenerOptions, Protocol, Rules, Transport};
 
 /// Each has a metric label, and is checked every second.
 const MAX_LISTENERS: usize = 1024;
@@ -16,6 +19,8 @@ pub(super) struct Listener {
     pub(super) name: String,
     pub(super) protocol: Protocol,
     pub(super) echo: bool,
+    /// The regions that its clients may reach.
+    pub(super) domain: Domain,
     pub(super) admission: Admission<Request>,
     pub(super) timer: Option<Instant>,
     /// Set while the requests that its transports still held are being rejected.
@@ -93,7 +98,9 @@ impl Engine {
         listener.bindings.close(now);
         self.handle_notices(now);
         let last = self.change_admission(now, name, Admission::close)?;
-        self.listeners.remove(&key);
+        if let Some(listener) = self.listeners.remove(&key) {
+            self.revoke_all(&Grantee::Listener(listener.name), &listener.domain);
+        }
         self.events.publish(|| Event::ListenerClosed(last.clone().into()));
         Ok(last)
     }
@@ -156,8 +163,16 @@ impl Engine {
     ) -> ListenerInfo {
         let ListenerOptions { name, protocol, echo, rules, paused, .. } = options;
         let admission = Admission::new(rules, paused);
-        let listener =
-            Listener { name, protocol, echo, admission, timer: None, closing: false, bindings };
+        let listener = Listener {
+            name,
+            protocol,
+            echo,
+            domain: Domain::default(),
+            admission,
+            timer: None,
+            closing: false,
+            bindings,
+        };
         let next_check = self.binding_check.or(Some(now + CHECK_INTERVAL));
         self.timers.set(Timer::CheckBindings, &mut self.binding_check, next_check);
         self.listeners.entry(key).or_insert(listener).info()

@@ -5,8 +5,10 @@ mod bindings;
 mod connections;
 mod entry;
 mod listeners;
+mod regions;
 mod requests;
 mod scheduler;
+mod waiters;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,9 +21,9 @@ use std::{
 use weft_protocol::endpoint::ReceiveBudget;
 
 pub(crate) use self::scheduler::{Scheduler, SharedConnection};
-use self::{connections::Connections, listeners::Listener, requests::Requests};
+use self::{connections::Connections, listeners::Listener, regions::Regions, requests::Requests};
 use crate::{
-    Connection, Error, Events, Id, Stats, WorkerConfig,
+    Authentication, Connection, Error, Events, Id, Stats, WorkerConfig,
     event::Publisher,
     messaging::{self, Messenger},
     transport::{Context, Notice, Stacks, Token},
@@ -68,6 +70,8 @@ impl Timers {
 pub(crate) struct Engine {
     run: u32,
     max_connections: usize,
+    keepalive: Option<Duration>,
+    pub(crate) authentication: Authentication,
     poll: mio::Poll,
     readiness: mio::Events,
     context: Rc<Context>,
@@ -79,6 +83,7 @@ pub(crate) struct Engine {
     binding_check: Option<Instant>,
     requests: Requests,
     connections: Connections,
+    regions: Regions,
     stacks: Stacks,
     messenger: Option<Messenger>,
     events: Publisher,
@@ -94,6 +99,8 @@ impl Engine {
         Ok(Self {
             run: config.run,
             max_connections: config.max_connections,
+            keepalive: config.keepalive,
+            authentication: config.authentication.clone(),
             poll,
             readiness: mio::Events::with_capacity(EVENT_BATCH),
             stacks: Stacks::new(&context),
@@ -107,6 +114,7 @@ impl Engine {
             binding_check: None,
             requests: Requests::default(),
             connections: Connections::default(),
+            regions: Regions::new(config.region_memory),
             events: Publisher::new(),
             stats: Stats::default(),
             draining: false,

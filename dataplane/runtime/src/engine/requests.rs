@@ -7,7 +7,7 @@ use std::{
 };
 
 use weft_protocol::{
-    endpoint::Endpoint,
+    endpoint::{Credentials, Endpoint, memory::Domain},
     handshake::{self, Reply},
     listener::{Offer, Verdict, check_reason},
 };
@@ -29,6 +29,8 @@ struct Case {
     listener: u64,
     protocol: Protocol,
     echo: bool,
+    domain: Domain,
+    handshake: handshake::Request,
     arrived: Instant,
     info: Arc<RequestInfo>,
 }
@@ -89,7 +91,7 @@ impl Engine {
             self.stats
                 .on_mut(arrival.transport)
                 .count_request(&Outcome::Rejected(rejection.clone()));
-            return arrival.incoming.reject(&Reply { id, rejection: Some(rejection) }.encode());
+            return arrival.incoming.reject(&Reply::rejecting(id, rejection).encode());
         };
         let decoded = match listener.protocol {
             Protocol::Weft => handshake::Request::decode(&arrival.request),
@@ -102,25 +104,37 @@ impl Engine {
             Err(_) => {
                 Some(Rejection::new(RejectCause::Incompatible, handshake::INCOMPATIBLE_REASON))
             }
+            Ok(request)
+                if !request.keyed && self.authentication.requires_key(listener.protocol) =>
+            {
+                Some(RejectCause::KeyRequired.into())
+            }
             Ok(_) => None,
         };
-        let handshake::Request { client_id, trace, private_data } = decoded.unwrap_or_default();
+        let handshake = decoded.unwrap_or_default();
         let created = SystemTime::now();
         let info = Arc::new(RequestInfo {
             id,
             listener: listener.name.clone(),
             transport: arrival.transport,
             client: arrival.client.into(),
-            client_id,
-            private_data,
+            client_id: handshake.client_id,
+            private_data: handshake.private_data.clone(),
             port: arrival.port,
-            trace,
+            trace: handshake.trace,
             created,
             expires: created + listener.admission.rules().decision_timeout,
         });
-        let (protocol, echo) = (listener.protocol, listener.echo);
-        let case =
-            Case { listener: arrival.listener, protocol, echo, arrived: now, info: info.clone() };
+        let (protocol, echo, domain) = (listener.protocol, listener.echo, listener.domain.clone());
+        let case = Case {
+            listener: arrival.listener,
+            protocol,
+            echo,
+            domain,
+            handshake,
+            arrived: now,
+            info: info.clone(),
+        };
         let request = Request { case, incoming: arrival.incoming };
         if let Some(rejection) = refusal {
             return drop(self.refuse(request, rejection));
@@ -183,14 +197,15 @@ impl Engine {
     }
 
     fn admit(&mut self, now: Instant, request: Request) -> Result<Connection, Outcome> {
-        if let Err(error) = self.check_room() {
-            return Err(
-                self.refuse(request, Rejection::new(RejectCause::NoResources, error.to_string()))
-            );
-        }
+        let credentials = match self.prepare_to_admit(&request.case) {
+            Ok(credentials) => credentials,
+            Err(rejection) => return Err(self.refuse(request, rejection)),
+        };
         let Request { case, incoming } = request;
         let info = case.info.clone();
-        let link = match incoming.accept(&Reply { id: info.id, rejection: None }.encode()) {
+        let challenge = credentials.as_ref().map(Credentials::challenge);
+        let reply = Reply { id: info.id, rejection: None, extended: true, challenge };
+        let link = match incoming.accept(&reply.encode()) {
             Ok(link) => link,
             Err((incoming, _)) if incoming.has_left() => {
                 self.conclude(case, Outcome::Abandoned);
@@ -207,18 +222,14 @@ impl Engine {
             info.transport,
             case.arrived,
             case.echo,
-            self.budget.clone(),
+            self.endpoint_config(case.domain.clone(), credentials, &case.handshake),
         );
         let origin = Origin {
             id: info.id,
             listener: Some(info.listener.clone()),
             protocol: case.protocol,
             peer: info.client.clone(),
-            request: handshake::Request {
-                client_id: info.client_id,
-                trace: info.trace,
-                private_data: info.private_data.clone(),
-            },
+            request: case.handshake.clone(),
             created: info.created,
         };
         let mut entry = Entry::new(endpoint, origin);
@@ -228,10 +239,28 @@ impl Engine {
         Ok(connection)
     }
 
+    /// Gives the credentials with which to challenge the client, if both have keys.
+    fn prepare_to_admit(&self, case: &Case) -> Result<Option<Credentials>, Rejection> {
+        let no_resources =
+            |error: Error| Rejection::new(RejectCause::NoResources, error.to_string());
+        self.check_room().map_err(no_resources)?;
+        match case.handshake.keyed {
+            true => self
+                .authentication
+                .credentials(case.protocol)
+                .map_err(|error| no_resources(error.into())),
+            // The keys may have come while the request waited.
+            false if self.authentication.requires_key(case.protocol) => {
+                Err(RejectCause::KeyRequired.into())
+            }
+            false => Ok(None),
+        }
+    }
+
     fn refuse(&mut self, request: Request, rejection: Rejection) -> Outcome {
-        request.incoming.reject(
-            &Reply { id: request.case.info.id, rejection: Some(rejection.clone()) }.encode(),
-        );
+        request
+            .incoming
+            .reject(&Reply::rejecting(request.case.info.id, rejection.clone()).encode());
         let outcome = Outcome::Rejected(rejection);
         self.conclude(request.case, outcome.clone());
         outcome

@@ -10,13 +10,14 @@ use tokio::sync::Notify;
 use weft_protocol::endpoint::Endpoint;
 
 use super::entry::Entry;
-use crate::Id;
+use crate::{Id, handler::Handlers};
 
 /// The connections that have something to do. Each is queued at most once.
 #[derive(Default)]
 pub(crate) struct Scheduler {
     queue: RefCell<VecDeque<Rc<SharedConnection>>>,
     wakeup: Notify,
+    pub(super) handlers: Handlers,
 }
 
 impl Scheduler {
@@ -74,9 +75,21 @@ impl SharedConnection {
     pub(crate) fn update<T>(self: &Rc<Self>, change: impl FnOnce(&mut Endpoint) -> T) -> T {
         let mut entry = self.entry_mut();
         let result = change(&mut entry.endpoint);
-        entry.report_completions();
+        self.report(&mut entry);
         self.schedule();
         result
+    }
+
+    /// Wakes whoever waits for what the endpoint has finished or received.
+    pub(super) fn report(self: &Rc<Self>, entry: &mut Entry) {
+        while let Some((id, completion)) = entry.endpoint.poll_completion() {
+            entry.waiters.report(id, completion);
+        }
+        while let Some((id, scheduler)) =
+            entry.endpoint.poll_roused_handler().zip(self.scheduler.upgrade())
+        {
+            scheduler.handlers.rouse(id, self);
+        }
     }
 
     pub(crate) async fn wait_for<T>(&self, condition: impl Fn(&Entry) -> Option<T>) -> T {

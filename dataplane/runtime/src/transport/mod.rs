@@ -19,7 +19,8 @@ use std::{
 
 #[cfg(not(feature = "rdma"))]
 pub(crate) use verbs::NOT_BUILT;
-use weft_protocol::endpoint::{Command, Endpoint};
+pub(crate) use verbs::device_names;
+use weft_protocol::endpoint::{Command, Endpoint, memory::Domain};
 
 use crate::{Address, End, PortName, Protocol, QpNumber, Transport, error::BindProblem, sa::Sa};
 
@@ -41,6 +42,9 @@ pub(crate) trait Stack {
 
     /// One of the descriptors that it registered is ready.
     fn handle_ready(&mut self, now: Instant, token: Token);
+
+    /// Makes sure that no device lets the domain's peers reach the region any more.
+    fn revoke(&mut self, _domain: &Domain, _region: &str) {}
 
     /// Collects what has happened, and posts it as notices.
     fn poll(&mut self, now: Instant);
@@ -235,6 +239,10 @@ impl Stacks {
             Token::Connection(_) | Token::Listener(_) => self.sockets.handle_ready(now, token),
             Token::Messaging(_) => {}
         }
+    }
+
+    pub(crate) fn revoke(&mut self, domain: &Domain, region: &str) {
+        self.verbs.revoke(domain, region);
     }
 
     pub(crate) fn poll(&mut self, now: Instant) {

@@ -1,6 +1,7 @@
 //! The verbs transport of a build without the `rdma` feature, which never has a device.
 
 use std::{
+    collections::BTreeSet,
     net::SocketAddr,
     rc::Rc,
     time::{Duration, Instant},
@@ -10,6 +11,10 @@ use super::{Acceptor, Context, Link, Stack, Target, Token};
 use crate::{BindErrorKind, End, EndCause, Protocol, error::BindProblem};
 
 pub(crate) const NOT_BUILT: &str = "weft was built without the rdma feature";
+
+pub(crate) fn device_names() -> BTreeSet<String> {
+    BTreeSet::new()
+}
 
 pub(super) struct VerbsStack;
 

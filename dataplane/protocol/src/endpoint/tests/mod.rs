@@ -6,20 +6,28 @@ mod transfer;
 
 use std::{collections::HashMap, iter};
 
-use bytes::Buf;
+use bytes::{Buf, Bytes};
 
 use super::*;
 use crate::{Id, handshake::Reply};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const KIB: usize = 1024;
+const SENT: Completion = Completion::Done(Output::Nothing);
+
+impl Endpoint {
+    fn send(&mut self, tag: u64, payload: Bytes) -> Result<OperationId, TransferError> {
+        self.post(Operation::Send { tag, payload: payload.into() })
+    }
+}
 
 fn roomy() -> ReceiveBudget {
     ReceiveBudget::new(256 << 20, 64 << 20)
 }
 
 fn accept_reply() -> [u8; crate::handshake::REPLY_LEN] {
-    Reply { id: Id { run: 1, sequence: 1 }, rejection: None }.encode()
+    Reply { id: Id { run: 1, sequence: 1 }, rejection: None, extended: true, challenge: None }
+        .encode()
 }
 
 fn commands(endpoint: &mut Endpoint) -> Vec<Command> {

@@ -92,8 +92,7 @@ fn falls_back_only_where_no_listener_saw_the_request() {
     }
 
     let rejection = Rejection::new(RejectCause::Operator, "not today");
-    let reject =
-        Reply { id: Id { run: 1, sequence: 1 }, rejection: Some(rejection.clone()) }.encode();
+    let reject = Reply::rejecting(Id { run: 1, sequence: 1 }, rejection.clone()).encode();
     for (signal, end) in [
         (Signal::Refused(&reject), Rejected),
         (Signal::Refused(&[0; 148]), Refused),
@@ -134,14 +133,14 @@ fn a_transport_has_its_share_to_reach_the_peer_and_all_the_rest_to_hear_back() {
 fn operations_before_wire_up_are_replayed_in_order() {
     let mut pair = Pair::connecting(Protocol::Weft, false, roomy());
     let sends: Vec<_> = (0..5).map(|tag| pair.send(tag, pattern(100))).collect();
-    assert!(pair.client.endpoint.withdraw_send(sends[2]));
+    assert!(pair.client.endpoint.withdraw(sends[2]));
     assert!(pair.client.endpoint.poll_frame(pair.now).is_none());
     pair.establish();
     pair.run();
     let tags: Vec<_> =
         iter::from_fn(|| pair.server.take(TagFilter::ANY)).map(|message| message.tag).collect();
     assert_eq!(tags, [0, 1, 3, 4]);
-    assert_eq!(pair.client.completion(sends[4]), Some(Completion::Sent));
+    assert_eq!(pair.client.completion(sends[4]), Some(SENT));
 }
 
 #[test]

@@ -119,7 +119,7 @@ fn a_large_message_waits_for_budget_that_another_connection_gives_back() {
     first.server.take(TagFilter::ANY).unwrap();
     assert_eq!(second.server.endpoint.poll_timeout(), Some(second.now + BUDGET_RETRY));
     second.advance(BUDGET_RETRY);
-    assert_eq!(second.client.completion(waiting), Some(Completion::Sent));
+    assert_eq!(second.client.completion(waiting), Some(SENT));
     drop((first, second));
     assert_eq!(budget.lent(), 0);
 }
@@ -129,9 +129,7 @@ fn a_send_that_has_begun_cannot_be_withdrawn() {
     let mut pair = Pair::established(Protocol::Weft, false, no_budget());
     let (begun, queued) = (pair.send(1, pattern(600 * KIB)), pair.send(2, pattern(1)));
     pair.run();
-    assert!(
-        !pair.client.endpoint.withdraw_send(begun) && pair.client.endpoint.withdraw_send(queued)
-    );
+    assert!(!pair.client.endpoint.withdraw(begun) && pair.client.endpoint.withdraw(queued));
     pair.server.endpoint.receive(TagFilter::ANY).unwrap();
     pair.run();
     assert_eq!(pair.server.endpoint.counters().bytes_received, 600 * KIB as u64);
@@ -163,7 +161,7 @@ fn operations_that_cannot_work_are_refused() {
 
 #[test]
 fn a_peer_that_breaks_the_protocol_ends_its_connection_and_holds_no_budget() {
-    let first = |segment, total| Header::First { segment, total, tag: 0 };
+    let first = |segment, total| Header::First { segment, total, label: inbox::Label::Tag(0) };
     for (headers, what) in [
         (vec![first(0, u32::MAX)], "over the limit"),
         (vec![first(WINDOW as u32, 1 << 20)], "more than its credit"),

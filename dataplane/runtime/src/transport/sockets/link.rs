@@ -3,11 +3,12 @@ use std::{
     io::{self, ErrorKind, IoSlice, Read, Write},
     net::Shutdown,
     rc::Rc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use bytes::{Buf, Bytes};
 use mio::{Interest, net::TcpStream};
+use socket2::{SockRef, TcpKeepalive};
 use weft_protocol::{
     endpoint::{Command, Endpoint, Frame, Signal},
     handshake::{REPLY_LEN, Reply},
@@ -24,6 +25,8 @@ const STAGED_FRAMES: usize = 64;
 const STAGED_BYTES: usize = 256 << 10;
 /// Reads, and writes, in one turn, so that one busy connection cannot starve the others.
 const CALLS_PER_TURN: usize = 16;
+/// Linux takes no more, for the idle time or the interval.
+const MAX_KEEPALIVE_TIME: Duration = Duration::from_secs(32_767);
 
 enum Stage {
     Opening {
@@ -120,6 +123,23 @@ impl SocketLink {
         }
     }
 
+    fn open(&mut self, now: Instant, endpoint: &mut Endpoint) {
+        self.stage = Stage::Open;
+        endpoint.handle_signal(now, Signal::Established);
+    }
+
+    /// Has the kernel watch a peer that has been idle for a third of `timeout`.
+    fn keep_alive(&self, timeout: Duration) -> io::Result<()> {
+        let socket = SockRef::from(&self.stream);
+        if socket.keepalive()? {
+            return Ok(());
+        }
+        let within_limits = |time: Duration| time.clamp(Duration::from_secs(1), MAX_KEEPALIVE_TIME);
+        let keepalive = TcpKeepalive::new().with_time(within_limits(timeout / 3));
+        socket
+            .set_tcp_keepalive(&keepalive.with_interval(within_limits(timeout / 9)).with_retries(3))
+    }
+
     fn read_reply(&mut self, now: Instant, endpoint: &mut Endpoint) {
         let Stage::AwaitingReply(reply) = &mut self.stage else { return };
         let mut buffer = [0; REPLY_LEN];
@@ -211,8 +231,9 @@ impl Link for SocketLink {
                 self.staged.push_back(Frame::bare(std::mem::take(request)));
                 self.stage = Stage::AwaitingReply(Vec::new());
             }
-            (Command::Confirm, _) => endpoint.handle_signal(now, Signal::Established),
+            (Command::Confirm, _) => self.open(now, endpoint),
             (Command::Announce, _) => self.stage = Stage::Open,
+            (Command::Probe { timeout }, _) => self.keep_alive(timeout).map_err(lost)?,
             (Command::Disconnect, _) => self.stream.shutdown(Shutdown::Write).map_err(lost)?,
             _ => {}
         }
@@ -222,18 +243,20 @@ impl Link for SocketLink {
     fn pump(&mut self, now: Instant, notified: bool, endpoint: &mut Endpoint) -> Result<(), End> {
         self.readable |= notified;
         self.writable |= notified;
+        if let Stage::Accepted = self.stage {
+            self.open(now, endpoint);
+        }
         match &self.stage {
             Stage::Opening { request } if notified && self.is_connected()? => {
                 self.stage = Stage::Opened { request: request.clone() };
                 endpoint.handle_signal(now, Signal::Reached);
             }
-            Stage::Opening { .. } | Stage::Opened { .. } => {}
+            Stage::Opening { .. } | Stage::Opened { .. } | Stage::Accepted => {}
             Stage::AwaitingReply(_) => {
                 // If the listener has already hung up, reading says so, or finds its reject.
                 let _ = self.write(now, endpoint);
                 self.read_reply(now, endpoint);
             }
-            Stage::Accepted => endpoint.handle_signal(now, Signal::Established),
             Stage::Open => {
                 self.read(now, endpoint).and_then(|()| self.write(now, endpoint)).map_err(lost)?;
                 if self.readable && endpoint.wants_bytes() {

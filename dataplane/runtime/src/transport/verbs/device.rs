@@ -9,7 +9,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use weft_protocol::endpoint::MAX_RAW_VERBS_MESSAGE;
+use weft_protocol::endpoint::{
+    MAX_RAW_VERBS_MESSAGE,
+    memory::{self, MAX_WORK},
+};
 use weft_rdma::{
     Error,
     verbs::{
@@ -18,10 +21,13 @@ use weft_rdma::{
     },
 };
 
-use super::mailbox::{Input, Mailbox};
-use crate::{End, EndCause, Protocol};
+use super::{
+    exposure::Exposure,
+    mailbox::{Input, Mailbox},
+};
+use crate::Protocol;
 
-const BUFFER_LEN: usize = MAX_RAW_VERBS_MESSAGE;
+pub(super) const BUFFER_LEN: usize = MAX_RAW_VERBS_MESSAGE;
 /// 1 MiB a domain. Buffers go back within the turn, so this only has to absorb a burst.
 const SHARED_RECEIVES: usize = 64;
 /// A raw connection cannot share: holding its peer back means leaving its buffers unposted.
@@ -37,9 +43,9 @@ const RETIREMENT: Duration = Duration::from_millis(100);
 /// Stands for whoever a domain belongs to: a listener, or all outgoing connections.
 pub(super) type Owner = Rc<()>;
 
-/// A protection domain, with the buffers that its connections share.
+/// A protection domain, with the buffers that its connections share. No peer can reach into it.
 pub(super) struct Domain {
-    protection: Arc<ProtectionDomain>,
+    pub(super) protection: Arc<ProtectionDomain>,
     send_buffers: Rc<BufferPool>,
     /// False for a while after memory could not be locked. The buffers that there are must do.
     may_grow: Cell<bool>,
@@ -49,7 +55,7 @@ pub(super) struct Domain {
 impl Domain {
     /// A send buffer, unless the queue pair should wait for one. Half of the pool is kept for queue
     /// pairs that have none, so that peers that have stopped acknowledging cannot hold it all.
-    pub(super) fn send_buffer(&self, queue_pair: &QueuePair) -> Option<Buffer> {
+    fn send_buffer(&self, queue_pair: &QueuePair) -> Option<Buffer> {
         let pool = &self.send_buffers;
         let is_scarce = || pool.in_use() >= pool.capacity() / 2;
         if is_scarce() && self.may_grow.get() && pool.capacity() < MAX_SEND_BUFFERS {
@@ -64,6 +70,7 @@ pub(super) struct OpenDevice {
     completions: Rc<CompletionQueue>,
     armed: Cell<bool>,
     domains: RefCell<Vec<(Weak<()>, Rc<Domain>)>>,
+    exposures: RefCell<Vec<Weak<Exposure>>>,
     mailboxes: RefCell<HashMap<u32, Rc<Mailbox>>>,
     retiring: RefCell<VecDeque<(Instant, QueuePair)>>,
     starved: RefCell<Vec<Weak<Mailbox>>>,
@@ -73,12 +80,13 @@ pub(super) struct OpenDevice {
 impl OpenDevice {
     pub(super) fn new(device: Device) -> Result<Self, Error> {
         let device = Arc::new(device);
-        let (armed, domains, mailboxes, retiring, starved, polled) = Default::default();
+        let (armed, domains, exposures, mailboxes, retiring, starved, polled) = Default::default();
         Ok(Self {
             completions: CompletionQueue::new(&device)?,
             device,
             armed,
             domains,
+            exposures,
             mailboxes,
             retiring,
             starved,
@@ -122,6 +130,40 @@ impl OpenDevice {
         Ok((queue_pair, domain.clone()))
     }
 
+    /// Makes a queue pair for this side's one-sided accesses, whose completions go to `mailbox`.
+    pub(super) fn create_outbound(
+        &self,
+        domain: &Domain,
+        mailbox: &Rc<Mailbox>,
+    ) -> Result<QueuePair, Error> {
+        let queue_pair =
+            QueuePair::new(&domain.protection, MAX_WORK, Receives::Nothing(&self.completions))?;
+        self.mailboxes.borrow_mut().insert(queue_pair.number(), mailbox.clone());
+        Ok(queue_pair)
+    }
+
+    /// Makes a queue pair for a peer's one-sided accesses, which raise no completions.
+    pub(super) fn create_inbound(&self, exposure: &Exposure) -> Result<QueuePair, Error> {
+        QueuePair::new(&exposure.protection, 1, Receives::Nothing(&self.completions))
+    }
+
+    pub(super) fn exposure(&self, domain: &memory::Domain) -> Result<Rc<Exposure>, Error> {
+        if let Some(exposure) = self.find_exposure(domain) {
+            return Ok(exposure);
+        }
+        let exposure = Rc::new(Exposure::new(&self.device, domain.clone())?);
+        let mut exposures = self.exposures.borrow_mut();
+        exposures.retain(|exposure| exposure.strong_count() > 0);
+        exposures.push(Rc::downgrade(&exposure));
+        Ok(exposure)
+    }
+
+    pub(super) fn revoke(&self, domain: &memory::Domain, region: &str) {
+        if let Some(exposure) = self.find_exposure(domain) {
+            exposure.revoke(region);
+        }
+    }
+
     /// Stops a queue pair, and destroys it once its work has been flushed.
     pub(super) fn retire(&self, queue_pair: QueuePair) {
         self.mailboxes.borrow_mut().remove(&queue_pair.number());
@@ -130,11 +172,19 @@ impl OpenDevice {
         }
     }
 
-    /// Wakes the connection when a send buffer, or room in the completion queue, may be free.
-    pub(super) fn wait_to_send(&self, mailbox: &Rc<Mailbox>) {
-        if !mailbox.starved.replace(true) {
+    /// A buffer, if the queue pair may post now. If not, its connection is woken when it may.
+    pub(super) fn room_to_send(
+        &self,
+        queue_pair: &QueuePair,
+        domain: &Domain,
+        mailbox: &Rc<Mailbox>,
+    ) -> Option<Buffer> {
+        let buffer = queue_pair.can_send().then(|| domain.send_buffer(queue_pair)).flatten();
+        // A queue pair with sends in flight is woken by their completions.
+        if buffer.is_none() && queue_pair.sends_in_flight() == 0 && !mailbox.starved.replace(true) {
             self.starved.borrow_mut().push(Rc::downgrade(mailbox));
         }
+        buffer
     }
 
     /// Reads what woke the worker. False if the device has failed.
@@ -147,10 +197,7 @@ impl OpenDevice {
                 AsyncEvent::QueuePairFailed(number) => {
                     // A completion, if there is one, knows the cause better.
                     self.sort_completions();
-                    self.deliver(
-                        number,
-                        Input::Failed(End::new(EndCause::ProtocolError, "the queue pair failed")),
-                    );
+                    self.deliver(number, Input::PairFailed(number));
                 }
                 AsyncEvent::Port(..) | AsyncEvent::Other => {}
             }
@@ -183,6 +230,14 @@ impl OpenDevice {
         let mut domains = self.domains.borrow_mut();
         domains.retain(|(owner, _)| owner.strong_count() > 0);
         domains.iter().for_each(|(_, domain)| domain.may_grow.set(true));
+    }
+
+    fn find_exposure(&self, domain: &memory::Domain) -> Option<Rc<Exposure>> {
+        self.exposures
+            .borrow()
+            .iter()
+            .filter_map(Weak::upgrade)
+            .find(|exposure| exposure.domain == *domain)
     }
 
     fn domain(&self, owner: &Owner) -> Result<Rc<Domain>, Error> {

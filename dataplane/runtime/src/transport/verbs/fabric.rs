@@ -10,6 +10,7 @@ use std::{
 };
 
 use mio::{Interest, unix::SourceFd};
+use weft_protocol::endpoint::memory::Domain;
 use weft_rdma::{
     cm::{self, CmId, Event, EventChannel, EventKind},
     verbs::present_devices,
@@ -117,6 +118,10 @@ impl Fabric {
         self.present.borrow_mut().extend(name);
         devices.insert(self.last_source.get(), device.clone());
         Ok(device)
+    }
+
+    pub(super) fn revoke(&self, domain: &Domain, region: &str) {
+        self.devices.borrow().values().for_each(|device| device.revoke(domain, region));
     }
 
     pub(super) fn handle_ready(&self, source: u64) {

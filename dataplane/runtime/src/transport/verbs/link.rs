@@ -5,22 +5,23 @@ use std::{
     time::{Duration, Instant},
 };
 
-use bytes::Buf;
-use weft_protocol::endpoint::{Command, Endpoint, Frame, Signal};
+use weft_protocol::endpoint::{Command, Endpoint, Signal};
 use weft_rdma::{
     cm::{CmId, EventKind, Peer},
-    verbs::{Buffer, QueuePair, WorkKind},
+    verbs::{QueuePair, WorkKind},
 };
 
 use super::{
     device::{Domain, OpenDevice, Owner},
     fabric::Fabric,
     mailbox::{Input, Mailbox},
+    one_sided::OneSided,
     path::CachedRoute,
+    sender::Sender,
     signal::{self, local},
 };
 use crate::{
-    End, PortName, Protocol, QpNumber,
+    End, EndCause, PortName, Protocol, QpNumber,
     transport::{Link, LinkInfo, Target, Token},
 };
 
@@ -45,8 +46,8 @@ pub(super) struct VerbsLink {
     peer_qp: Option<QpNumber>,
     /// Whether the peer is owed a disconnect, or an answer to its own. Without one it hangs.
     connected: bool,
-    /// A frame that has not all been sent.
-    unsent: Option<Frame>,
+    sender: Sender,
+    one_sided: Option<Box<OneSided>>,
 }
 
 impl VerbsLink {
@@ -85,7 +86,7 @@ impl VerbsLink {
 
     fn new(fabric: Rc<Fabric>, sequence: u64, id: CmId, protocol: Protocol, owner: Owner) -> Self {
         let mailbox = fabric.open_mailbox(sequence);
-        let (scope, request, queues, peer_qp, connected, unsent) = Default::default();
+        let (scope, request, queues, peer_qp, connected, sender) = Default::default();
         let link = Self {
             fabric,
             mailbox,
@@ -99,7 +100,8 @@ impl VerbsLink {
             queues,
             peer_qp,
             connected,
-            unsent,
+            sender,
+            one_sided: None,
         };
         link.note_device();
         link
@@ -171,11 +173,21 @@ impl VerbsLink {
         }
         match input {
             Input::Failed(end) => return Err(end),
+            Input::PairFailed(number) if self.is_message_pair(number) => {
+                return Err(End::new(EndCause::ProtocolError, "the queue pair failed"));
+            }
+            // A lane for one-sided access learns of it from its work.
+            Input::PairFailed(_) => {}
             Input::Completion(completion) => {
                 if let (Err(status), Some(route)) = (completion.result(), &mut self.cached_route)
                     && status.is_peer_silent()
                 {
                     route.note_silence();
+                }
+                if !self.is_message_pair(completion.qp_number) {
+                    let lanes = self.one_sided.as_mut();
+                    return lanes
+                        .map_or(Ok(()), |lanes| lanes.handle_completion(completion, endpoint));
                 }
                 let bytes = completion.result().map_err(signal::of_completion)?;
                 if completion.kind == WorkKind::Receive {
@@ -202,26 +214,34 @@ impl VerbsLink {
 
     fn transmit(&mut self, now: Instant, endpoint: &mut Endpoint) -> Result<(), End> {
         let Some(Queues { pair, domain, device }) = &self.queues else { return Ok(()) };
-        while let Some(frame) = self.unsent.take().or_else(|| endpoint.poll_frame(now)) {
-            self.unsent = Some(frame);
-            let Some(mut buffer) = pair.can_send().then(|| domain.send_buffer(pair)).flatten()
-            else {
-                // A connection with sends in flight is woken by their completions.
-                if pair.sends_in_flight() == 0 {
-                    device.wait_to_send(&self.mailbox);
-                }
+        while self.sender.has_more(now, domain, endpoint) {
+            let Some(buffer) = device.room_to_send(pair, domain, &self.mailbox) else {
                 return Ok(());
             };
-            // weft's frames are a byte stream, so small ones share a send. A raw message is one send.
-            let more =
-                || (self.protocol == Protocol::Weft).then(|| endpoint.poll_frame(now)).flatten();
-            let len = fill(&mut buffer, &mut self.unsent, more);
-            pair.send(buffer, len).map_err(local)?;
+            pair.send(self.sender.next(now, self.protocol, domain, endpoint, buffer))
+                .map_err(local)?;
         }
         if pair.sends_in_flight() == 0 {
             endpoint.handle_signal(now, Signal::Drained);
         }
         Ok(())
+    }
+
+    /// Says whether the endpoint may now have more to send.
+    fn serve_device_calls(&mut self, endpoint: &mut Endpoint) -> bool {
+        let Some(Queues { domain, device, .. }) = &self.queues else { return false };
+        let mut any = false;
+        while let Some(call) = endpoint.poll_device() {
+            let first_use =
+                || OneSided::new(device.clone(), domain.clone(), self.mailbox.clone()).into();
+            self.one_sided.get_or_insert_with(first_use).execute(call, &self.id, endpoint);
+            any = true;
+        }
+        any | self.one_sided.as_mut().is_some_and(|lanes| lanes.post_waiting(endpoint))
+    }
+
+    fn is_message_pair(&self, number: u32) -> bool {
+        self.queues.as_ref().is_some_and(|queues| queues.pair.number() == number)
     }
 }
 
@@ -232,25 +252,6 @@ pub(super) fn scoped(mut address: SocketAddr, scope: u32) -> SocketAddr {
         v6.set_scope_id(scope);
     }
     address
-}
-
-/// Copies `unsent`, and then `more` frames, until the buffer is full. Returns the length.
-fn fill(
-    buffer: &mut Buffer,
-    unsent: &mut Option<Frame>,
-    mut more: impl FnMut() -> Option<Frame>,
-) -> usize {
-    let mut len = 0;
-    while let Some(mut frame) = unsent.take().or_else(&mut more) {
-        let count = frame.remaining().min(buffer.len() - len);
-        frame.copy_to_slice(&mut buffer[len..len + count]);
-        len += count;
-        if frame.has_remaining() {
-            *unsent = Some(frame);
-            break;
-        }
-    }
-    len
 }
 
 impl Link for VerbsLink {
@@ -278,6 +279,12 @@ impl Link for VerbsLink {
                 // Connecting a queue pair is slow, and is the step that this signal ends.
                 endpoint.handle_signal(Instant::now(), Signal::Established);
             }
+            // Work that is in flight finds a dead peer just as well.
+            Command::Probe { .. }
+                if self.pair()?.sends_in_flight() == 0 && self.pair()?.can_send() =>
+            {
+                self.pair()?.probe().map_err(local)?;
+            }
             Command::Disconnect => {
                 self.connected = false;
                 self.id.disconnect().map_err(local)?;
@@ -291,7 +298,11 @@ impl Link for VerbsLink {
         while let Some(input) = self.mailbox.pop() {
             self.handle_input(now, input, endpoint)?;
         }
+        self.serve_device_calls(endpoint);
         self.transmit(now, endpoint)?;
+        while self.serve_device_calls(endpoint) {
+            self.transmit(now, endpoint)?;
+        }
         match &self.queues {
             Some(queues) if self.connected && endpoint.wants_bytes() => {
                 queues.pair.refill().map_err(local)

@@ -14,6 +14,8 @@ use crate::{
 pub(super) enum Input {
     Cm(Event),
     Completion(Completion),
+    /// The queue pair with this number has gone into its error state.
+    PairFailed(u32),
     Failed(End),
 }
 

@@ -5,22 +5,32 @@
 
 mod acceptor;
 mod device;
+mod exposure;
 mod fabric;
 mod link;
 mod mailbox;
+mod one_sided;
 mod path;
 mod routes;
+mod sender;
 mod signal;
 
 use std::{
+    collections::BTreeSet,
     net::SocketAddr,
     rc::Rc,
     time::{Duration, Instant},
 };
 
+use weft_protocol::endpoint::memory::Domain;
+
 use self::{acceptor::VerbsAcceptor, fabric::Fabric, link::VerbsLink};
 use super::{Acceptor, Context, Link, Stack, Target, Token};
 use crate::{BindErrorKind, End, EndCause, Protocol, error::BindProblem};
+
+pub(crate) fn device_names() -> BTreeSet<String> {
+    weft_rdma::verbs::present_devices().unwrap_or_default()
+}
 
 pub(super) struct VerbsStack {
     context: Rc<Context>,
@@ -74,6 +84,12 @@ impl Stack for VerbsStack {
     fn handle_ready(&mut self, _: Instant, token: Token) {
         if let (Some(fabric), Token::Verbs(source)) = (&self.fabric, token) {
             fabric.handle_ready(source);
+        }
+    }
+
+    fn revoke(&mut self, domain: &Domain, region: &str) {
+        if let Some(fabric) = &self.fabric {
+            fabric.revoke(domain, region);
         }
     }
 

@@ -1,0 +1,73 @@
+//! What a connection's user can ask of its data path.
+
+use super::{
+    Completion, Domain, EndCause, Endpoint, Message, Operation, OperationId, Phase, Proxy, ProxyId,
+    TagFilter, TransferError,
+};
+
+impl Endpoint {
+    pub fn post(&mut self, operation: Operation) -> Result<OperationId, TransferError> {
+        match &self.phase {
+            Phase::SettingUp { then_close: false } | Phase::Open => self.transfer.post(operation),
+            Phase::SettingUp { then_close: true } => {
+                Err(TransferError::Ended(EndCause::Closed.into()))
+            }
+            Phase::Flushing { end, .. } | Phase::Disconnecting { end, .. } | Phase::Ended(end) => {
+                Err(TransferError::Ended(end.clone()))
+            }
+        }
+    }
+
+    /// Takes an operation back. False if it has finished, or has got so far that it will.
+    pub fn withdraw(&mut self, id: OperationId) -> bool {
+        self.transfer.withdraw(id)
+    }
+
+    /// Takes back every operation that has not begun, and counts them.
+    pub fn purge(&mut self) -> usize {
+        self.transfer.purge()
+    }
+
+    pub fn receive(&mut self, filter: TagFilter) -> Result<OperationId, TransferError> {
+        let end = self.end().cloned();
+        self.transfer.receive(filter, end.as_ref())
+    }
+
+    /// Removes the message that a receive has claimed, and frees its room.
+    pub fn consume(&mut self, id: OperationId) {
+        self.transfer.inbox.consume(id);
+    }
+
+    /// Takes a receive back, and returns the message that it claimed to its place.
+    pub fn cancel_receive(&mut self, id: OperationId) {
+        self.transfer.cancel_receive(id);
+    }
+
+    /// Claims the oldest active message for a handler, which must then be consumed or cancelled.
+    pub fn claim_active(&mut self, handler: u16) -> Option<(OperationId, Message)> {
+        self.transfer.claim_active(handler)
+    }
+
+    /// A handler for which a message has arrived, or has come back from a cancelled claim.
+    pub fn poll_roused_handler(&mut self) -> Option<u16> {
+        self.transfer.inbox.roused_handlers.pop()
+    }
+
+    pub fn poll_completion(&mut self) -> Option<(OperationId, Completion)> {
+        self.transfer.poll_completion()
+    }
+
+    /// `None` at [`MAX_PROXIES`](super::MAX_PROXIES).
+    pub fn add_proxy(&mut self, proxy: Box<dyn Proxy>) -> Option<ProxyId> {
+        self.transfer.lanes.add_proxy(proxy)
+    }
+
+    pub fn remove_proxy(&mut self, id: ProxyId) -> bool {
+        self.transfer.lanes.remove_proxy(id)
+    }
+
+    /// The regions that the peer may reach.
+    pub fn domain(&self) -> &Domain {
+        &self.transfer.domain
+    }
+}

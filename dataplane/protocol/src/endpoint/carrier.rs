@@ -1,0 +1,113 @@
+//! The transport's lanes of an established connection, and the order between them.
+//!
+//! An operation starts only when every older one on the other lane has completed. So a message
+//! never overtakes a put, and operations complete in the order in which they were posted.
+
+use super::{
+    DeviceEvent, Domain, Frame, Operation, OperationId,
+    effects::Effects,
+    lanes::{Routed, Slot},
+    memory::MemoryLane,
+    operation::Posted,
+    outbox::{Outbox, Terms},
+    pings::Pings,
+};
+
+pub(super) struct Carrier {
+    pub(super) outbox: Outbox,
+    pub(super) pings: Pings,
+    /// Only if the peer knows remote memory.
+    pub(super) memory: Option<MemoryLane>,
+    /// Answers to the peer and this side's own frames take turns, so that neither starves.
+    is_peers_turn: bool,
+}
+
+impl Carrier {
+    pub(super) fn new(terms: Terms, domain: &Domain) -> Self {
+        let memory = terms.extended.then(|| MemoryLane::new(domain.clone(), terms.is_one_sided()));
+        Self { outbox: Outbox::new(terms), pings: Pings::default(), memory, is_peers_turn: false }
+    }
+
+    pub(super) fn post(&mut self, Routed { lane, posted }: Routed, effects: &mut Effects) {
+        let taken = match (lane, &mut self.memory) {
+            (Slot::Memory, Some(memory)) => memory.post(posted),
+            (Slot::Messages, Some(_)) if matches!(posted.operation, Operation::Check) => {
+                self.pings.check(posted)
+            }
+            _ => self.outbox.post(posted),
+        };
+        taken.unwrap_or_else(|declined| effects.decline(declined));
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.oldest_message().or(self.oldest_access()).is_none() && !self.pings.has_checks()
+    }
+
+    /// The operations that have had no effect yet.
+    pub(super) fn unstarted(&self) -> impl Iterator<Item = OperationId> {
+        self.outbox.unstarted().chain(self.memory.iter().flat_map(|memory| memory.queue.ids()))
+    }
+
+    pub(super) fn withdraw(&mut self, id: OperationId, effects: &mut Effects) -> Option<Posted> {
+        let withdrawn = self.outbox.withdraw(id, effects).or_else(|| self.pings.withdraw(id));
+        withdrawn.or_else(|| self.memory.as_mut()?.queue.remove(id))
+    }
+
+    /// Adds a lane's operations to `unfinished`. The carrier must be dropped afterwards.
+    pub(super) fn close(&mut self, lane: Slot, unfinished: &mut Vec<Posted>) {
+        match lane {
+            Slot::Messages => {
+                unfinished.extend(std::mem::take(&mut self.outbox.queue));
+                unfinished.extend(self.pings.take_checks());
+            }
+            Slot::Memory => {
+                self.memory.take().into_iter().for_each(|memory| memory.close(unfinished))
+            }
+        }
+    }
+
+    pub(super) fn poll_frame(&mut self, effects: &mut Effects) -> Option<Frame> {
+        if let Some(frame) = effects.frames.pop_front().or_else(|| self.pings.poll_frame()) {
+            return Some(frame);
+        }
+        self.is_peers_turn = !self.is_peers_turn;
+        match self.is_peers_turn {
+            true => self.poll_reply().or_else(|| self.poll_own(effects)),
+            false => self.poll_own(effects).or_else(|| self.poll_reply()),
+        }
+    }
+
+    /// Gives the device all the work that can start.
+    pub(super) fn advance(&mut self, effects: &mut Effects) {
+        let oldest = self.oldest_message();
+        if let Some(memory) = &mut self.memory {
+            memory.advance(oldest, effects);
+        }
+    }
+
+    pub(super) fn handle_device(&mut self, event: DeviceEvent, effects: &mut Effects) {
+        match (event, &mut self.memory) {
+            (DeviceEvent::Exposed(key), _) => self.outbox.handle_exposed(key, effects),
+            (event, Some(memory)) => memory.handle_device(event, effects),
+            (_, None) => {}
+        }
+    }
+
+    fn poll_reply(&mut self) -> Option<Frame> {
+        self.memory.as_mut()?.poll_reply()
+    }
+
+    fn poll_own(&mut self, effects: &mut Effects) -> Option<Frame> {
+        let (message, access) = (self.oldest_message(), self.oldest_access());
+        let frame = self.outbox.poll_frame(access, &mut self.pings, effects);
+        frame.or_else(|| self.memory.as_mut()?.poll_request(message, effects))
+    }
+
+    fn oldest_message(&self) -> Option<OperationId> {
+        self.outbox.queue.front().map(|posted| posted.id)
+    }
+
+    fn oldest_access(&self) -> Option<OperationId> {
+        self.memory.as_ref()?.oldest()
+    }
+}

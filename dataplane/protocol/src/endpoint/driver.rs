@@ -1,0 +1,83 @@
+//! What an endpoint and its driver say to each other.
+
+use std::time::Duration;
+
+use super::{Credentials, Domain, End, ReceiveBudget};
+use crate::Transport;
+
+/// What a node gives each of its connections.
+#[derive(Clone)]
+pub struct Config {
+    pub budget: ReceiveBudget,
+    /// The regions that the peer may reach.
+    pub domain: Domain,
+    /// A peer that is silent for this long is lost.
+    pub keepalive: Option<Duration>,
+    /// For a listener's end, only if the reply holds their challenge.
+    pub credentials: Option<Credentials>,
+    /// Whether the request has the flag for extended frames.
+    pub extended: bool,
+}
+
+impl From<ReceiveBudget> for Config {
+    fn from(budget: ReceiveBudget) -> Self {
+        Self {
+            budget,
+            domain: Domain::default(),
+            keepalive: None,
+            credentials: None,
+            extended: true,
+        }
+    }
+}
+
+/// What a transport reports. Any signal may come in any state.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Signal<'a> {
+    AddressResolved,
+    /// The path is not cached, so the route waits for the SA.
+    AskingSa,
+    /// That query has ended, with a path or without.
+    AskedSa {
+        queued: Duration,
+        flight: Duration,
+    },
+    /// A request can be sent: the route is resolved, or the socket is open.
+    Reached,
+    /// The listener's reply on TCP, or the private data of its accept on verbs.
+    Answered(&'a [u8]),
+    /// The private data of a reject on verbs.
+    Refused(&'a [u8]),
+    Established,
+    /// Every frame that the transport took has left this node.
+    Drained,
+    /// The peer will send no more, and may still read.
+    Eof,
+    Disconnected,
+    Failed(End),
+}
+
+/// What the driver must do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Command {
+    /// Drop any earlier attempt, and start to reach the peer.
+    Dial {
+        transport: Transport,
+        timeout: Duration,
+    },
+    ResolveRoute {
+        timeout: Duration,
+    },
+    SendRequest,
+    /// Finish the transport's side of an accepted request, then signal `Established`.
+    Confirm,
+    /// Tell the owner that the connection is established.
+    Announce,
+    /// The peer is idle and takes no PING: have the transport find out within `timeout` if it is there.
+    Probe {
+        timeout: Duration,
+    },
+    Disconnect,
+    /// Free the transport, and tell the owner. Always the last command, and given exactly once.
+    Release,
+}

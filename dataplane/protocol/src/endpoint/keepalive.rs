@@ -1,0 +1,52 @@
+//! Finds a peer that has fallen silent.
+
+use std::time::{Duration, Instant};
+
+pub(super) enum Alarm {
+    /// It is time to make the peer say something.
+    Probe,
+    Silent,
+}
+
+/// The peer is probed after a third of the timeout, and has the rest to answer.
+pub(super) struct Keepalive {
+    pub(super) timeout: Duration,
+    heard: Instant,
+    probed: bool,
+    /// Traffic leaves this alone, so that a busy connection does not keep moving its timer.
+    due: Instant,
+}
+
+impl Keepalive {
+    pub(super) fn new(now: Instant, timeout: Duration) -> Self {
+        Self { timeout, heard: now, probed: false, due: now + timeout / 3 }
+    }
+
+    pub(super) fn hear(&mut self, now: Instant) {
+        self.heard = now;
+        if std::mem::take(&mut self.probed) {
+            self.due = now + self.timeout / 3;
+        }
+    }
+
+    pub(super) fn poll_timeout(&self) -> Instant {
+        self.due
+    }
+
+    pub(super) fn handle_timeout(&mut self, now: Instant) -> Option<Alarm> {
+        let idle_at = self.heard + self.timeout / 3;
+        match self.probed {
+            _ if now < self.due => None,
+            true => Some(Alarm::Silent),
+            false if now < idle_at => {
+                self.due = idle_at;
+                None
+            }
+            false => {
+                // Counted from now, so that a stall of this process is not blamed on the peer.
+                (self.probed, self.due) = (true, now + (self.timeout - self.timeout / 3));
+                Some(Alarm::Probe)
+            }
+        }
+    }
+}

@@ -1,0 +1,259 @@
+//! The way from a connection's slots, through its proxies, to its transport's lanes.
+//!
+//! Lanes live in a slab and point at each other by id, so that replacing a proxy is a rewrite of
+//! ids, after which the data path pays nothing for it. Exactly one pointer to each lane owns it.
+
+mod proxy;
+#[cfg(test)]
+mod tests;
+
+use slab::Slab;
+
+use self::proxy::Overrides;
+pub use self::proxy::{Proxy, ProxyId, Verdict};
+use super::{
+    MAX_MESSAGE, Operation, OperationId, Output, TransferError, effects::Effects,
+    operation::Posted, queue::PendingQueue,
+};
+
+/// The most proxies that a connection's user may put on it.
+pub const MAX_PROXIES: usize = 16;
+
+/// A family of operations, and the transport's lane that is made for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Slot {
+    Messages,
+    Memory,
+}
+
+impl Slot {
+    pub(super) const ALL: [Self; 2] = [Self::Messages, Self::Memory];
+
+    fn of(operation: &Operation) -> Self {
+        use Operation::*;
+        match operation {
+            Send { .. } | SendActive { .. } | Flush | Check => Self::Messages,
+            Put { .. } | Get { .. } | Atomic { .. } | Describe { .. } | Fence => Self::Memory,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct LaneId(usize);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Pointer {
+    lane: LaneId,
+    /// Whether closing this pointer's holder closes the lane. A lane that is not owned is borrowed.
+    owns: bool,
+}
+
+enum Lane {
+    Transport(Slot),
+    Proxy { role: Role, inner: Option<Pointer> },
+}
+
+enum Role {
+    /// Holds every operation, since the connection has no transport yet.
+    WireUp(PendingQueue),
+    User(ProxyId),
+}
+
+/// An operation that has reached a transport's lane.
+pub(super) struct Routed {
+    pub(super) lane: Slot,
+    pub(super) posted: Posted,
+}
+
+pub(super) struct Lanes {
+    slab: Slab<Lane>,
+    /// Empty once the lanes are closed.
+    slots: [Option<Pointer>; Slot::ALL.len()],
+    /// The lanes that are wire-up proxies, by slot, until they are replaced.
+    wire_up: Option<[LaneId; Slot::ALL.len()]>,
+    /// The innermost first.
+    overrides: Vec<Overrides>,
+    last_proxy: u64,
+}
+
+impl Lanes {
+    pub(super) fn new() -> Self {
+        let mut slab = Slab::with_capacity(2 * Slot::ALL.len());
+        let wire_up = Slot::ALL.map(|_| {
+            let role = Role::WireUp(PendingQueue::default());
+            LaneId(slab.insert(Lane::Proxy { role, inner: None }))
+        });
+        let slots = wire_up.map(|lane| Some(Pointer { lane, owns: true }));
+        Self { slab, slots, wire_up: Some(wire_up), overrides: Vec::new(), last_proxy: 0 }
+    }
+
+    /// `None` if a proxy has held or finished the operation.
+    pub(super) fn post(&mut self, posted: Posted, effects: &mut Effects) -> Option<Routed> {
+        self.forward(self.slots[Slot::of(&posted.operation) as usize], posted, effects)
+    }
+
+    /// Tells the proxies that forwarded an operation how it ended.
+    pub(super) fn complete(&mut self, id: OperationId, result: &Result<Output, TransferError>) {
+        self.overrides.iter_mut().for_each(|overrides| overrides.complete(id, result));
+    }
+
+    /// Replaces the wire-up proxies with the transport's lanes, and returns what they held, in
+    /// order. Without a lane for memory, that slot borrows the one for messages.
+    pub(super) fn wire_up(&mut self, has_memory_lane: bool, effects: &mut Effects) -> Vec<Routed> {
+        let Some(proxies) = self.wire_up.take() else { return Vec::new() };
+        let messages = self.insert(Lane::Transport(Slot::Messages));
+        let memory = match has_memory_lane {
+            true => self.insert(Lane::Transport(Slot::Memory)),
+            false => Pointer { owns: false, ..messages },
+        };
+        let mut held = Vec::new();
+        for (proxy, inner) in proxies.into_iter().zip([messages, memory]) {
+            self.set_inner(proxy, inner);
+            if let Some(Role::WireUp(queue)) = self.replace(proxy) {
+                held.extend(queue.into_iter().map(|posted| (inner, posted)));
+            }
+        }
+        held.sort_unstable_by_key(|(_, posted)| posted.id);
+        held.into_iter()
+            .filter_map(|(inner, posted)| self.forward(Some(inner), posted, effects))
+            .collect()
+    }
+
+    /// Puts a proxy in front of every lane. `None` at [`MAX_PROXIES`].
+    pub(super) fn add_proxy(&mut self, proxy: Box<dyn Proxy>) -> Option<ProxyId> {
+        if self.overrides.len() >= MAX_PROXIES {
+            return None;
+        }
+        self.last_proxy += 1;
+        let id = ProxyId(self.last_proxy);
+        self.overrides.push(Overrides::new(id, proxy));
+        let mut unwrapped: Vec<_> = self.slots.iter().flatten().map(|slot| slot.lane).collect();
+        unwrapped.dedup();
+        for lane in unwrapped {
+            let owns = self.slots.contains(&Some(Pointer { lane, owns: true }));
+            let inner = Some(Pointer { lane, owns });
+            let outer = self.insert(Lane::Proxy { role: Role::User(id), inner }).lane;
+            let slots = self.slots.iter_mut().flatten().filter(|slot| slot.lane == lane);
+            for (index, slot) in slots.enumerate() {
+                *slot = Pointer { lane: outer, owns: index == 0 };
+            }
+        }
+        Some(id)
+    }
+
+    /// Takes a proxy out, wherever it is among the others. What it has forwarded goes on.
+    pub(super) fn remove_proxy(&mut self, id: ProxyId) -> bool {
+        let is_it =
+            |lane: &Lane| matches!(lane, Lane::Proxy { role: Role::User(user), .. } if *user == id);
+        let places: Vec<_> =
+            self.slab.iter().filter(|(_, lane)| is_it(lane)).map(|(key, _)| LaneId(key)).collect();
+        for place in places {
+            self.replace(place);
+        }
+        self.overrides.extract_if(.., |overrides| overrides.id == id).count() > 0
+    }
+
+    /// The queues of the wire-up proxies, while there are any.
+    pub(super) fn held(&self) -> impl Iterator<Item = &PendingQueue> {
+        self.wire_up.iter().flatten().filter_map(|proxy| match self.slab.get(proxy.0)? {
+            Lane::Proxy { role: Role::WireUp(queue), .. } => Some(queue),
+            _ => None,
+        })
+    }
+
+    /// Takes back an operation that a wire-up proxy holds.
+    pub(super) fn withdraw(&mut self, id: OperationId) -> Option<Posted> {
+        self.wire_up?.into_iter().find_map(|proxy| match self.slab.get_mut(proxy.0)? {
+            Lane::Proxy { role: Role::WireUp(queue), .. } => queue.remove(id),
+            _ => None,
+        })
+    }
+
+    /// Closes each lane once, through its owner, and adds what the proxies held to `held`. Returns
+    /// the transport's lanes, for the caller to close.
+    pub(super) fn close(&mut self, held: &mut Vec<Posted>) -> Vec<Slot> {
+        let mut transports = Vec::new();
+        self.wire_up = None;
+        for mut next in std::mem::take(&mut self.slots) {
+            while let Some(pointer) = next.take().filter(|pointer| pointer.owns) {
+                match self.slab.remove(pointer.lane.0) {
+                    Lane::Transport(lane) => transports.push(lane),
+                    Lane::Proxy { role, inner } => {
+                        next = inner;
+                        if let Role::WireUp(queue) = role {
+                            held.extend(queue);
+                        }
+                    }
+                }
+            }
+        }
+        transports
+    }
+
+    fn forward(
+        &mut self,
+        mut next: Option<Pointer>,
+        mut posted: Posted,
+        effects: &mut Effects,
+    ) -> Option<Routed> {
+        while let Some(pointer) = next {
+            match &mut self.slab[pointer.lane.0] {
+                Lane::Transport(lane) => return Some(Routed { lane: *lane, posted }),
+                Lane::Proxy { role: Role::WireUp(queue), .. } => {
+                    queue
+                        .push(posted, MAX_MESSAGE)
+                        .unwrap_or_else(|declined| effects.decline(declined));
+                    return None;
+                }
+                Lane::Proxy { role: Role::User(id), inner } => {
+                    let overrides = self.overrides.iter_mut().find(|overrides| overrides.id == *id);
+                    if let Some(result) =
+                        overrides.and_then(|overrides| overrides.post(&mut posted))
+                    {
+                        effects.finish(posted, result);
+                        return None;
+                    }
+                    next = *inner;
+                }
+            }
+        }
+        effects.finish(posted, Err(TransferError::Cancelled));
+        None
+    }
+
+    fn insert(&mut self, lane: Lane) -> Pointer {
+        Pointer { lane: LaneId(self.slab.insert(lane)), owns: true }
+    }
+
+    fn set_inner(&mut self, proxy: LaneId, lane: Pointer) {
+        if let Lane::Proxy { inner, .. } = &mut self.slab[proxy.0] {
+            *inner = Some(lane);
+        }
+    }
+
+    /// Takes a proxy's inner lane out of it, along with the proxy's ownership of that lane.
+    fn extract(&mut self, proxy: LaneId) -> Option<Pointer> {
+        match &mut self.slab[proxy.0] {
+            Lane::Proxy { inner, .. } => inner.take(),
+            Lane::Transport(_) => None,
+        }
+    }
+
+    /// Puts a proxy's inner lane into every slot and every other proxy that points at it.
+    fn replace(&mut self, proxy: LaneId) -> Option<Role> {
+        let inner = self.extract(proxy)?;
+        let in_proxies = self.slab.iter_mut().filter_map(|(_, lane)| match lane {
+            Lane::Proxy { inner, .. } => inner.as_mut(),
+            Lane::Transport(_) => None,
+        });
+        for pointer in self.slots.iter_mut().flatten().chain(in_proxies) {
+            if pointer.lane == proxy {
+                *pointer = Pointer { lane: inner.lane, owns: pointer.owns && inner.owns };
+            }
+        }
+        match self.slab.remove(proxy.0) {
+            Lane::Proxy { role, .. } => Some(role),
+            Lane::Transport(_) => None,
+        }
+    }
+}

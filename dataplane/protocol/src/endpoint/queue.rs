@@ -1,0 +1,84 @@
+use std::collections::VecDeque;
+
+use super::{MAX_MESSAGE, MAX_PENDING, OperationId, TransferError, operation::Posted};
+
+/// An operation that a lane hands back, and why.
+#[derive(Debug)]
+pub(super) struct Declined(pub(super) Box<(Posted, TransferError)>);
+
+impl Declined {
+    pub(super) fn new(posted: Posted, error: TransferError) -> Self {
+        Self(Box::new((posted, error)))
+    }
+
+    pub(super) fn unsupported(posted: Posted) -> Self {
+        let error = TransferError::Unsupported(posted.operation.kind());
+        Self::new(posted, error)
+    }
+}
+
+/// Operations that wait their turn, bounded in number and in bytes.
+#[derive(Default)]
+pub(super) struct PendingQueue {
+    operations: VecDeque<Posted>,
+    bytes: usize,
+    messages: usize,
+}
+
+impl PendingQueue {
+    /// Room for the largest message behind the one that is being sent.
+    const MAX_BYTES: usize = 2 * MAX_MESSAGE;
+
+    /// `limit` is the size of the largest such operation that the lane carries.
+    pub(super) fn push(&mut self, posted: Posted, limit: usize) -> Result<(), Declined> {
+        let len = posted.operation.size();
+        if len > limit {
+            return Err(Declined::new(posted, TransferError::TooLarge { len, limit }));
+        }
+        if self.operations.len() >= MAX_PENDING || self.bytes + len > Self::MAX_BYTES {
+            return Err(Declined::new(posted, TransferError::QueueFull));
+        }
+        self.bytes += len;
+        self.messages += usize::from(posted.operation.is_message());
+        self.operations.push_back(posted);
+        Ok(())
+    }
+
+    pub(super) fn messages(&self) -> usize {
+        self.messages
+    }
+
+    pub(super) fn front(&self) -> Option<&Posted> {
+        self.operations.front()
+    }
+
+    /// The first operation, unless an older one is unfinished on another lane.
+    pub(super) fn next(&self, oldest_elsewhere: Option<OperationId>) -> Option<&Posted> {
+        self.front().filter(|posted| oldest_elsewhere.is_none_or(|oldest| posted.id < oldest))
+    }
+
+    pub(super) fn ids(&self) -> impl DoubleEndedIterator<Item = OperationId> {
+        self.operations.iter().map(|posted| posted.id)
+    }
+
+    pub(super) fn pop(&mut self) -> Option<Posted> {
+        self.remove(self.front()?.id)
+    }
+
+    pub(super) fn remove(&mut self, id: OperationId) -> Option<Posted> {
+        let index = self.operations.iter().position(|posted| posted.id == id)?;
+        let posted = self.operations.remove(index)?;
+        self.bytes -= posted.operation.size();
+        self.messages -= usize::from(posted.operation.is_message());
+        Some(posted)
+    }
+}
+
+impl IntoIterator for PendingQueue {
+    type Item = Posted;
+    type IntoIter = std::collections::vec_deque::IntoIter<Posted>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.operations.into_iter()
+    }
+}

@@ -1,0 +1,106 @@
+//! Gives each of the peer's frames to the part of the connection that it is for.
+
+use bytes::Bytes;
+
+use super::Transfer;
+use crate::{
+    Protocol,
+    endpoint::{
+        frame::{Header, Piece, Violation},
+        inbox::Label,
+    },
+};
+
+/// Far more answers and device calls than a peer that follows the protocol can be owed.
+const MAX_OWED: usize = 256;
+const NO_MEMORY_LANE: Violation = Violation::Unexpected("a frame for remote memory");
+
+impl Transfer {
+    pub(in crate::endpoint) fn handle_bytes(&mut self, bytes: &[u8]) -> Result<(), Violation> {
+        let result = match self.protocol {
+            Protocol::Weft => self.handle_frames(bytes),
+            Protocol::Raw => {
+                let payload = self.inbox.take_raw(bytes);
+                self.deliver(Label::Tag(0), payload);
+                Ok(())
+            }
+        };
+        self.settle();
+        result
+    }
+
+    /// Ends a rendezvous. A message that could not be read will come in frames.
+    pub(super) fn handle_fetched(&mut self, fetched: Option<Bytes>) {
+        self.effects.send(Header::Fetched { was_read: fetched.is_some() });
+        if let Some((label, payload)) = self.inbox.end_fetch(fetched) {
+            self.counters.messages_fetched += 1;
+            self.deliver(label, payload);
+        }
+    }
+
+    fn handle_frames(&mut self, mut bytes: &[u8]) -> Result<(), Violation> {
+        while let Some(piece) = self.decoder.next(&mut bytes)? {
+            match (piece, self.peer_close) {
+                (Piece::Header(Header::Close { answers }, _), None)
+                | (Piece::Header(Header::Close { answers: answers @ true }, _), Some(false)) => {
+                    self.peer_close = Some(answers);
+                }
+                (_, Some(_)) => return Err(Violation::AfterClose),
+                (Piece::Header(header, body), None) => self.handle_header(header, &body)?,
+                (Piece::Payload(Header::First { .. } | Header::More { .. }, payload), None) => {
+                    self.inbox.extend(payload)
+                }
+                (Piece::Payload(header, payload), None) => {
+                    let memory = self.carrier.as_mut().and_then(|carrier| carrier.memory.as_mut());
+                    memory.ok_or(NO_MEMORY_LANE)?.handle_payload(header, payload)?;
+                }
+            }
+            if let Some((label, payload)) = self.inbox.take_complete() {
+                self.deliver(label, payload);
+            }
+            if self.effects.frames.len() + self.effects.calls.len() > MAX_OWED {
+                return Err(Violation::Flood);
+            }
+        }
+        Ok(())
+    }
+
+    fn handle_header(&mut self, header: Header, body: &[u8]) -> Result<(), Violation> {
+        let (Some(carrier), effects) = (&mut self.carrier, &mut self.effects) else {
+            return Ok(());
+        };
+        match header {
+            Header::First { segment, total, label } => {
+                self.inbox.begin_message(label, total)?;
+                self.inbox.begin_segment(segment)?;
+            }
+            Header::More { segment } => self.inbox.begin_segment(segment)?,
+            Header::Cancel => self.inbox.drop_arriving()?,
+            Header::Credit { limit } => carrier.outbox.raise_limit(limit),
+            Header::Ping { number } => carrier.pings.handle_ping(number),
+            Header::Pong { number } => {
+                carrier.pings.handle_pong(number, effects)?;
+                carrier.outbox.handle_pong(number, effects);
+            }
+            Header::Fetch(_) if self.is_finishing => {}
+            Header::Fetch(key) => {
+                let memory = carrier.memory.as_mut().ok_or(NO_MEMORY_LANE)?;
+                memory.fetch(key, self.inbox.begin_fetch()?)?;
+            }
+            Header::Fetched { was_read } => carrier.outbox.handle_fetched(was_read, effects)?,
+            _ => carrier
+                .memory
+                .as_mut()
+                .ok_or(NO_MEMORY_LANE)?
+                .handle_header(header, body, effects)?,
+        }
+        Ok(())
+    }
+
+    fn deliver(&mut self, label: Label, payload: Bytes) {
+        self.counters.messages_received += 1;
+        self.counters.bytes_received += payload.len() as u64;
+        let matched = self.inbox.hold(label, payload);
+        self.report_match(matched);
+    }
+}

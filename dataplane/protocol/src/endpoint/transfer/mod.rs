@@ -1,0 +1,319 @@
+//! A connection's data: the operations that its user posts, and the frames that carry them.
+
+mod input;
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+
+use super::{
+    DeviceCall, DeviceEvent, Domain, End, MAX_PENDING, Operation, OperationId, Output,
+    TransferCounters, TransferError,
+    carrier::Carrier,
+    credit::ReceiveBudget,
+    effects::Effects,
+    frame::{Decoder, Frame, Header},
+    inbox::{Inbox, Label, Match, Message, TagFilter, Wanted},
+    lanes::Lanes,
+    operation::Posted,
+    outbox::Terms,
+    queue::PendingQueue,
+};
+use crate::Protocol;
+
+/// Enough to fill a write, and few enough that finding the next message to echo stays cheap.
+const MAX_ECHOES: usize = 64;
+
+/// The result of an operation that had to wait.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Completion {
+    /// For a message, the transport has taken its last byte.
+    Done(Output),
+    /// A receive has claimed a message, and must now be consumed or cancelled.
+    Claimed(Message),
+    Failed(TransferError),
+}
+
+pub(super) struct Transfer {
+    protocol: Protocol,
+    echo: bool,
+    pub(super) domain: Domain,
+    pub(super) lanes: Lanes,
+    /// From wire-up until nothing more can be sent.
+    carrier: Option<Box<Carrier>>,
+    effects: Effects,
+    decoder: Decoder,
+    pub(super) inbox: Inbox,
+    /// The sends that are echoes, oldest first. Each holds its message in the inbox until it has gone.
+    echoes: VecDeque<OperationId>,
+    last_operation: u64,
+    completions: VecDeque<(OperationId, Completion)>,
+    counters: TransferCounters,
+    /// Set when all that is left is to close. What the peer then asks for is ignored.
+    is_finishing: bool,
+    /// Set by the peer's CLOSE, to whether it has answered ours.
+    peer_close: Option<bool>,
+}
+
+impl Transfer {
+    pub(super) fn new(
+        protocol: Protocol,
+        echo: bool,
+        budget: ReceiveBudget,
+        domain: Domain,
+    ) -> Self {
+        Self {
+            protocol,
+            echo,
+            domain,
+            lanes: Lanes::new(),
+            carrier: None,
+            effects: Effects::default(),
+            decoder: Decoder::default(),
+            inbox: Inbox::new(budget),
+            echoes: VecDeque::new(),
+            last_operation: 0,
+            completions: VecDeque::new(),
+            counters: TransferCounters::default(),
+            is_finishing: false,
+            peer_close: None,
+        }
+    }
+
+    pub(super) fn counters(&self) -> TransferCounters {
+        let outbox = self.carrier.as_ref().map(|carrier| &carrier.outbox);
+        let queues = self.lanes.held().chain(outbox.map(|outbox| &outbox.queue));
+        TransferCounters {
+            messages_queued: queues.map(PendingQueue::messages).sum::<usize>() as u64,
+            messages_unread: self.inbox.unread() as u64,
+            credit_stalls: outbox.map_or(self.counters.credit_stalls, |outbox| outbox.stalls),
+            ..self.counters
+        }
+    }
+
+    pub(super) fn peer_close(&self) -> Option<bool> {
+        self.peer_close
+    }
+
+    /// Whether every operation of this side's has completed.
+    pub(super) fn is_flushed(&self) -> bool {
+        self.lanes.held().all(|queue| queue.front().is_none())
+            && self.carrier.as_ref().is_none_or(|carrier| carrier.is_idle())
+    }
+
+    pub(super) fn wire_up(&mut self, terms: Terms) {
+        let carrier = self.carrier.insert(Carrier::new(terms, &self.domain).into());
+        for routed in self.lanes.wire_up(terms.extended, &mut self.effects) {
+            carrier.post(routed, &mut self.effects);
+        }
+        self.settle();
+    }
+
+    pub(super) fn post(&mut self, operation: Operation) -> Result<OperationId, TransferError> {
+        let id = self.next_operation();
+        self.post_as(id, operation)?;
+        self.settle();
+        Ok(id)
+    }
+
+    /// Takes an operation back, unless it may take effect all the same.
+    pub(super) fn withdraw(&mut self, id: OperationId) -> bool {
+        let withdrawn = match &mut self.carrier {
+            Some(carrier) => carrier.withdraw(id, &mut self.effects),
+            None => self.lanes.withdraw(id),
+        };
+        self.effects
+            .finished
+            .extend(withdrawn.map(|posted| (posted, Err(TransferError::Cancelled))));
+        self.settle()
+    }
+
+    /// Takes back every operation of the user's that has not begun, and counts them.
+    pub(super) fn purge(&mut self) -> usize {
+        let held = self.lanes.held().flat_map(PendingQueue::ids);
+        let unstarted = held.chain(self.carrier.iter().flat_map(|carrier| carrier.unstarted()));
+        let ids: Vec<_> = unstarted.filter(|id| !self.echoes.contains(id)).collect();
+        ids.into_iter().filter(|&id| self.withdraw(id)).count()
+    }
+
+    /// After the `end`, only messages that are already here can be received.
+    pub(super) fn receive(
+        &mut self,
+        filter: TagFilter,
+        end: Option<&End>,
+    ) -> Result<OperationId, TransferError> {
+        if self.echo {
+            return Err(TransferError::Echoing);
+        }
+        let id = self.next_operation();
+        match (self.inbox.claim(id, Wanted::Tags(filter)), end) {
+            (Some((label, payload)), _) => self.report_match(Some((id, label.message(payload)))),
+            (None, Some(end)) => return Err(TransferError::Ended(end.clone())),
+            (None, None) if self.inbox.waiting_receives() >= MAX_PENDING => {
+                return Err(TransferError::QueueFull);
+            }
+            (None, None) => self.inbox.wait(id, filter),
+        }
+        Ok(id)
+    }
+
+    pub(super) fn claim_active(&mut self, handler: u16) -> Option<(OperationId, Message)> {
+        if self.echo {
+            return None;
+        }
+        let id = self.next_operation();
+        let (label, payload) = self.inbox.claim(id, Wanted::Handler(handler))?;
+        Some((id, label.message(payload)))
+    }
+
+    pub(super) fn cancel_receive(&mut self, id: OperationId) {
+        let matched = self.inbox.cancel(id);
+        self.report_match(matched);
+    }
+
+    /// Asks the peer for a sign of life. False if it would not understand.
+    pub(super) fn ping(&mut self) -> bool {
+        let carrier = self.carrier.as_mut().filter(|carrier| carrier.memory.is_some());
+        carrier.map(|carrier| carrier.pings.request()).is_some()
+    }
+
+    /// Takes on no more work for the peer, which could put a close off for ever.
+    pub(super) fn begin_to_finish(&mut self) {
+        self.is_finishing = true;
+        if let Some(memory) = self.carrier.as_mut().and_then(|carrier| carrier.memory.as_mut()) {
+            memory.stop_serving();
+        }
+    }
+
+    /// The next frame: credit first, since the peer may be waiting for it.
+    pub(super) fn poll_frame(&mut self) -> Option<Frame> {
+        loop {
+            self.post_echoes();
+            if self.protocol == Protocol::Weft {
+                self.inbox.replenish(self.echo);
+                if let Some(limit) = self.inbox.window.poll_announcement() {
+                    return Some(Header::Credit { limit }.into());
+                }
+            }
+            let frame = self.carrier.as_mut()?.poll_frame(&mut self.effects);
+            // What finishes without a frame, such as a fence, may let another operation start.
+            if !self.settle() || frame.is_some() {
+                return frame;
+            }
+        }
+    }
+
+    pub(super) fn poll_device(&mut self) -> Option<DeviceCall> {
+        if self.effects.calls.is_empty() {
+            self.carrier.as_mut()?.advance(&mut self.effects);
+            self.settle();
+        }
+        self.effects.calls.pop_front()
+    }
+
+    pub(super) fn handle_device(&mut self, event: DeviceEvent) {
+        let Some(carrier) = &mut self.carrier else { return };
+        carrier.handle_device(event, &mut self.effects);
+        if let Some(fetched) = carrier.memory.as_mut().and_then(|memory| memory.poll_fetched()) {
+            self.handle_fetched(fetched);
+        }
+        self.settle();
+    }
+
+    pub(super) fn poll_completion(&mut self) -> Option<(OperationId, Completion)> {
+        self.completions.pop_front()
+    }
+
+    /// Closes the lanes, and fails every operation that waits, oldest first. Whole messages stay, to
+    /// be received. Returns how many operations were lost.
+    pub(super) fn fail_operations(&mut self, end: &End) -> usize {
+        let mut unfinished = Vec::new();
+        let transports = self.lanes.close(&mut unfinished);
+        if let Some(mut carrier) = self.carrier.take() {
+            self.counters.credit_stalls = carrier.outbox.stalls;
+            transports.into_iter().for_each(|lane| carrier.close(lane, &mut unfinished));
+        }
+        unfinished.sort_unstable_by_key(|posted| posted.id);
+        let (lost, error) = (unfinished.len(), TransferError::Ended(end.clone()));
+        self.effects
+            .finished
+            .extend(unfinished.into_iter().map(|posted| (posted, Err(error.clone()))));
+        self.settle();
+        self.effects = Effects::default();
+        self.completions
+            .extend(self.inbox.close().map(|id| (id, Completion::Failed(error.clone()))));
+        if self.echo {
+            let id = self.next_operation();
+            while self.inbox.claim(id, Wanted::Any).is_some() {
+                self.inbox.consume(id);
+            }
+        }
+        lost
+    }
+
+    /// Hands back the error of an operation that no lane would take.
+    fn post_as(&mut self, id: OperationId, operation: Operation) -> Result<(), TransferError> {
+        if let (Protocol::Raw, Operation::Send { tag: 1.., .. }) = (self.protocol, &operation) {
+            return Err(TransferError::Tagged);
+        }
+        let routed = self.lanes.post(Posted { id, operation }, &mut self.effects);
+        if let (Some(routed), Some(carrier)) = (routed, &mut self.carrier) {
+            carrier.post(routed, &mut self.effects);
+        }
+        let declined = self
+            .effects
+            .finished
+            .pop_back_if(|(posted, result)| posted.id == id && result.is_err());
+        declined.map_or(Ok(()), |(_, result)| {
+            self.lanes.complete(id, &result);
+            result.map(drop)
+        })
+    }
+
+    fn report_match(&mut self, matched: Option<Match>) {
+        self.completions.extend(matched.map(|(id, message)| (id, Completion::Claimed(message))));
+    }
+
+    fn post_echoes(&mut self) {
+        while self.echo && self.echoes.len() < MAX_ECHOES.min(self.inbox.unread()) {
+            let id = self.next_operation();
+            let Some((label, payload)) = self.inbox.claim(id, Wanted::Any) else { break };
+            match self.post_as(id, echo_of(label, payload)) {
+                Ok(()) => self.echoes.push_back(id),
+                Err(TransferError::QueueFull) => return drop(self.inbox.cancel(id)),
+                Err(_) => self.inbox.consume(id),
+            }
+        }
+    }
+
+    /// Every operation that a lane took passes here exactly once. Says whether any did.
+    fn settle(&mut self) -> bool {
+        let any = !self.effects.finished.is_empty();
+        while let Some((Posted { id, operation }, result)) = self.effects.finished.pop_front() {
+            self.counters.count(&operation, &result);
+            self.lanes.complete(id, &result);
+            match self.echoes.iter().position(|echo| *echo == id) {
+                Some(index) => {
+                    self.echoes.remove(index);
+                    self.inbox.consume(id);
+                }
+                None => self
+                    .completions
+                    .push_back((id, result.map_or_else(Completion::Failed, Completion::Done))),
+            }
+        }
+        any
+    }
+
+    fn next_operation(&mut self) -> OperationId {
+        self.last_operation += 1;
+        OperationId(self.last_operation)
+    }
+}
+
+fn echo_of(label: Label, payload: Bytes) -> Operation {
+    match label {
+        Label::Tag(tag) => Operation::Send { tag, payload: payload.into() },
+        Label::Handler(handler) => Operation::SendActive { handler, payload: payload.into() },
+    }
+}

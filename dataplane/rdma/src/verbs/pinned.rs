@@ -1,0 +1,171 @@
+//! Memory that is registered where it lies, and that stays alive for as long as it is.
+
+use std::{
+    ffi::c_int,
+    mem::{self, ManuallyDrop},
+    ptr::NonNull,
+    rc::Rc,
+    sync::{Arc, atomic::AtomicU64},
+};
+
+use bytes::Bytes;
+use rdma_sys as sys;
+use sys::ibv_access_flags as Flags;
+
+use super::ProtectionDomain;
+use crate::error::{Error, Result, created, is_destroyed};
+
+/// What a peer's device may do to memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RemoteRights {
+    pub read: bool,
+    pub write: bool,
+    pub atomic: bool,
+}
+
+impl RemoteRights {
+    pub(super) fn flags(self) -> u32 {
+        let flag = |is_set, flag: Flags| if is_set { flag.0 } else { 0 };
+        flag(self.read, Flags::IBV_ACCESS_REMOTE_READ)
+            | flag(self.write, Flags::IBV_ACCESS_REMOTE_WRITE)
+            | flag(self.atomic, Flags::IBV_ACCESS_REMOTE_ATOMIC)
+    }
+}
+
+/// Registered memory, as a peer's device names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RemoteAddress {
+    pub key: u32,
+    pub address: u64,
+}
+
+/// Memory that `T` owns, registered with one domain. Dropping this ends all access by the device.
+pub struct Pinned<T> {
+    region: NonNull<sys::ibv_mr>,
+    /// `None` once it has been given back.
+    owner: Option<T>,
+    _domain: Arc<ProtectionDomain>,
+}
+
+impl<T> Pinned<T> {
+    /// # Safety
+    /// `owner` must keep `len` bytes at `start` allocated, and allow what `access` lets a device do.
+    unsafe fn register(
+        domain: &Arc<ProtectionDomain>,
+        owner: T,
+        start: *const u8,
+        len: usize,
+        access: u32,
+    ) -> Result<Self> {
+        // SAFETY: the caller vouches for the memory, and this holds its owner.
+        let region =
+            unsafe { sys::ibv_reg_mr(domain.raw(), start.cast_mut().cast(), len, access as c_int) };
+        let region = created("ibv_reg_mr", region).map_err(|error| error.or_locked_memory(len))?;
+        Ok(Self { region, owner: Some(owner), _domain: domain.clone() })
+    }
+
+    pub fn remote_address(&self) -> RemoteAddress {
+        RemoteAddress { key: self.raw().rkey, address: self.raw().addr as u64 }
+    }
+
+    pub fn size(&self) -> usize {
+        self.raw().length
+    }
+
+    /// At most `len` bytes from `offset`, as the device addresses them.
+    pub(super) fn element(&self, offset: usize, len: usize) -> sys::ibv_sge {
+        let offset = offset.min(self.size());
+        let length = u32::try_from(len.min(self.size() - offset)).unwrap_or(u32::MAX);
+        sys::ibv_sge { addr: self.raw().addr as u64 + offset as u64, length, lkey: self.raw().lkey }
+    }
+
+    fn raw(&self) -> &sys::ibv_mr {
+        // SAFETY: it is registered until this is dropped or unpinned.
+        unsafe { self.region.as_ref() }
+    }
+
+    /// The owner, once the device has let go. Memory that is still registered is leaked.
+    fn unpin(&mut self) -> Option<T> {
+        let owner = ManuallyDrop::new(self.owner.take()?);
+        // SAFETY: taking the owner makes sure that this happens once.
+        is_destroyed(unsafe { sys::ibv_dereg_mr(self.region.as_ptr()) })
+            .then(|| ManuallyDrop::into_inner(owner))
+    }
+}
+
+impl<T> Drop for Pinned<T> {
+    fn drop(&mut self) {
+        self.unpin();
+    }
+}
+
+impl Pinned<Bytes> {
+    /// For this node's device to read.
+    pub fn source(domain: &Arc<ProtectionDomain>, bytes: Bytes) -> Result<Self> {
+        Self::readable(domain, bytes, RemoteRights::default())
+    }
+
+    /// For the devices of the domain's peers to read, too.
+    pub fn exposed(domain: &Arc<ProtectionDomain>, bytes: Bytes) -> Result<Self> {
+        Self::readable(domain, bytes, RemoteRights { read: true, ..RemoteRights::default() })
+    }
+
+    fn readable(
+        domain: &Arc<ProtectionDomain>,
+        bytes: Bytes,
+        rights: RemoteRights,
+    ) -> Result<Self> {
+        let (start, len) = (bytes.as_ptr(), bytes.len());
+        // SAFETY: the bytes neither move nor change while they have a reference, and are only read.
+        unsafe { Self::register(domain, bytes, start, len, rights.flags()) }
+    }
+}
+
+/// Memory that peers and this process may change at the same time.
+pub type SharedWords = Rc<Box<[AtomicU64]>>;
+
+impl Pinned<SharedWords> {
+    /// The first `len` bytes, for the domain's peers.
+    pub fn shared(
+        domain: &Arc<ProtectionDomain>,
+        words: SharedWords,
+        len: usize,
+        rights: RemoteRights,
+    ) -> Result<Self> {
+        let (start, len) = (words.as_ptr().cast(), len.min(mem::size_of_val(&**words)));
+        let local_write =
+            if rights.write || rights.atomic { Flags::IBV_ACCESS_LOCAL_WRITE.0 } else { 0 };
+        // SAFETY: the words cannot move while they are shared, and atomics may change at any time.
+        unsafe { Self::register(domain, words, start, len, rights.flags() | local_write) }
+    }
+}
+
+/// A buffer that only the device can reach until a read has filled it.
+pub(super) struct Landing(Pinned<Vec<u8>>);
+
+impl Landing {
+    pub(super) fn new(domain: &Arc<ProtectionDomain>, len: usize) -> Result<Self> {
+        let mut buffer = Vec::<u8>::new();
+        buffer
+            .try_reserve_exact(len)
+            .map_err(|_| Error::from_code("allocating a buffer", libc::ENOMEM))?;
+        let start = buffer.as_mut_ptr();
+        // SAFETY: the vector has that capacity, and nothing touches it until it is unpinned.
+        unsafe { Pinned::register(domain, buffer, start, len, Flags::IBV_ACCESS_LOCAL_WRITE.0) }
+            .map(Self)
+    }
+
+    pub(super) fn element(&self) -> sys::ibv_sge {
+        self.0.element(0, usize::MAX)
+    }
+
+    /// # Safety
+    /// A read of the whole of [`Self::element`] must have succeeded.
+    pub(super) unsafe fn into_bytes(mut self) -> Option<Bytes> {
+        let len = self.element().length as usize;
+        let mut buffer = self.0.unpin()?;
+        // SAFETY: the device has written all of these bytes, and can write no more.
+        unsafe { buffer.set_len(len) };
+        Some(buffer.into())
+    }
+}

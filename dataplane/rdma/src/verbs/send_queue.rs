@@ -1,0 +1,123 @@
+//! The work that a reliable-connected queue pair sends: messages, and one-sided access.
+
+use std::{ffi::c_int, mem, ptr, rc::Rc};
+
+use bytes::Bytes;
+use rdma_sys as sys;
+use sys::ibv_wr_opcode as Opcode;
+
+use super::{
+    Buffer, Pinned, QueuePair, RemoteAddress, WorkKind,
+    completion::{Held, Work},
+    pinned::Landing,
+};
+use crate::error::{Result, check};
+
+const WORD: usize = 8;
+
+/// Bytes for the device to read. They must be registered with the queue pair's domain.
+pub enum Source {
+    /// The first `len` bytes of a buffer. So few that the device takes them inline, and it is free at once.
+    Copied { buffer: Buffer, len: usize },
+    /// Part of a payload, where it lies.
+    Part { payload: Rc<Pinned<Bytes>>, offset: usize, len: usize },
+    /// Whole payloads, one after another: at most [`QueuePair::max_gather`].
+    Gather(Vec<Pinned<Bytes>>),
+}
+
+/// An atomic on an aligned 64-bit word.
+#[derive(Clone, Copy, Debug)]
+pub enum RemoteAtomic {
+    FetchAdd(u64),
+    CompareSwap { expected: u64, new: u64 },
+}
+
+impl QueuePair {
+    pub fn send(&self, source: Source) -> Result<()> {
+        self.post_source(request(Opcode::IBV_WR_SEND), source)
+    }
+
+    pub fn write(&self, source: Source, to: RemoteAddress) -> Result<()> {
+        self.post_source(access(Opcode::IBV_WR_RDMA_WRITE, to), source)
+    }
+
+    /// Writes nothing. Any peer's device acknowledges that, without a key and unseen by its program.
+    pub fn probe(&self) -> Result<()> {
+        self.post(request(Opcode::IBV_WR_RDMA_WRITE), &mut [], Held::Nothing)
+    }
+
+    /// Reads into `buffer`, from which its completion gets a copy. If that is too short, it reads into
+    /// new memory, which its completion gets.
+    pub fn read(&self, from: RemoteAddress, len: usize, buffer: Buffer) -> Result<()> {
+        let (element, held) = match len <= buffer.len() {
+            true => (buffer.element(len), Held::Fetching { buffer, len }),
+            false => Landing::new(&self.domain, len)
+                .map(|landing| (landing.element(), Held::Landing(landing)))?,
+        };
+        self.post(access(Opcode::IBV_WR_RDMA_READ, from), &mut [element], held)
+    }
+
+    /// Its completion gets the word's old value.
+    pub fn atomic(&self, at: RemoteAddress, atomic: RemoteAtomic, buffer: Buffer) -> Result<()> {
+        let (opcode, compare_add, swap) = match atomic {
+            RemoteAtomic::FetchAdd(operand) => (Opcode::IBV_WR_ATOMIC_FETCH_AND_ADD, operand, 0),
+            RemoteAtomic::CompareSwap { expected, new } => {
+                (Opcode::IBV_WR_ATOMIC_CMP_AND_SWP, expected, new)
+            }
+        };
+        let mut request = request(opcode);
+        request.wr.atomic =
+            sys::atomic_t { remote_addr: at.address, compare_add, swap, rkey: at.key };
+        self.post(request, &mut [buffer.element(WORD)], Held::Fetching { buffer, len: WORD })
+    }
+
+    fn post_source(&self, mut request: sys::ibv_send_wr, source: Source) -> Result<()> {
+        match source {
+            // Some devices read an element of length 0 as 2 GiB, so an empty send has none.
+            Source::Copied { len: 0, .. } => self.post(request, &mut [], Held::Nothing),
+            Source::Copied { buffer, len } if len <= self.max_inline => {
+                request.send_flags = sys::ibv_send_flags::IBV_SEND_INLINE.0;
+                self.post(request, &mut [buffer.element(len)], Held::Nothing)
+            }
+            Source::Copied { buffer, len } => {
+                self.post(request, &mut [buffer.element(len)], buffer.into())
+            }
+            Source::Part { payload, offset, len } => {
+                self.post(request, &mut [payload.element(offset, len)], Held::Part(payload))
+            }
+            Source::Gather(parts) => {
+                let mut elements: Vec<_> =
+                    parts.iter().map(|part| part.element(0, usize::MAX)).collect();
+                self.post(request, &mut elements, Held::Gather(parts))
+            }
+        }
+    }
+
+    fn post(
+        &self,
+        mut request: sys::ibv_send_wr,
+        elements: &mut [sys::ibv_sge],
+        held: Held,
+    ) -> Result<()> {
+        let id = self.completions.keep(Work::new(WorkKind::Send, held, &self.sends))?;
+        (request.wr_id, request.sg_list, request.num_sge) =
+            (id, elements.as_mut_ptr(), elements.len() as c_int);
+        // SAFETY: the completion queue holds the elements' memory until the device is done with it,
+        // unless they are inline, in which case this call copies them.
+        let status = unsafe {
+            sys::ibv_post_send(self.raw.as_ptr(), &raw mut request, &mut ptr::null_mut())
+        };
+        check("ibv_post_send", status).inspect_err(|_| self.completions.release(id))
+    }
+}
+
+fn request(opcode: Opcode::Type) -> sys::ibv_send_wr {
+    // SAFETY: all zeros is a valid request.
+    sys::ibv_send_wr { opcode, ..unsafe { mem::zeroed() } }
+}
+
+fn access(opcode: Opcode::Type, remote: RemoteAddress) -> sys::ibv_send_wr {
+    let mut request = request(opcode);
+    request.wr.rdma = sys::rdma_t { remote_addr: remote.address, rkey: remote.key };
+    request
+}

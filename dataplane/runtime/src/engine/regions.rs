@@ -1,0 +1,148 @@
+//! Registering, granting and releasing regions.
+
+use std::{collections::BTreeMap, io, rc::Rc, time::SystemTime};
+
+use weft_protocol::endpoint::memory::{self, Domain, Grant};
+
+use super::Engine;
+use crate::{
+    Atomics, Direction, Error, Grantee, Protocol, Region, RegionInfo, RegionOptions, Rights,
+    options::validate_name, region::Registered, transport::device_names,
+};
+
+const MAX_REGIONS: usize = 4096;
+
+pub(super) struct Regions {
+    by_name: BTreeMap<String, Region>,
+    max_bytes: u64,
+}
+
+impl Regions {
+    pub(super) fn new(max_bytes: u64) -> Self {
+        Self { by_name: BTreeMap::new(), max_bytes }
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.by_name.len()
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        self.by_name.values().map(|region| region.0.memory.size() as u64).sum()
+    }
+}
+
+impl Engine {
+    pub(crate) fn register(&mut self, options: RegionOptions) -> Result<Region, Error> {
+        let RegionOptions { name, len, atomics } = options;
+        validate_name(&name)?;
+        if len == 0 {
+            return Err(Error::invalid("len", "must be above 0"));
+        }
+        let atomic_device = match atomics {
+            Atomics::Auto => device_names().pop_first(),
+            Atomics::Cpu => None,
+            Atomics::Device(device) if device_names().contains(&device) => Some(device),
+            Atomics::Device(device) => {
+                return Err(Error::invalid(
+                    "atomics",
+                    format!("names {device:?}, which is no RDMA device of this node"),
+                ));
+            }
+        };
+        let regions = &mut self.regions;
+        if regions.by_name.contains_key(&name) {
+            return Err(Error::RegionExists(name));
+        }
+        if regions.count() >= MAX_REGIONS {
+            return Err(Error::Limit { what: "regions", limit: MAX_REGIONS });
+        }
+        let free = regions.max_bytes - regions.bytes();
+        if len as u64 > free {
+            return Err(Error::RegionMemory { free, limit: regions.max_bytes });
+        }
+        let memory = memory::Region::new(name.clone(), len, atomic_device)
+            .ok_or(io::Error::from(io::ErrorKind::OutOfMemory))?;
+        let registered = Registered {
+            memory: memory.into(),
+            grants: Default::default(),
+            created: SystemTime::now(),
+        };
+        Ok(regions.by_name.entry(name).or_insert(Region(Rc::new(registered))).clone())
+    }
+
+    pub(crate) fn region(&self, name: &str) -> Result<Region, Error> {
+        self.regions.by_name.get(name).cloned().ok_or_else(|| Error::UnknownRegion(name.into()))
+    }
+
+    pub(crate) fn regions(&self) -> Vec<RegionInfo> {
+        self.regions.by_name.values().map(Region::info).collect()
+    }
+
+    pub(crate) fn grant(
+        &mut self,
+        name: &str,
+        grantee: &Grantee,
+        rights: Rights,
+    ) -> Result<RegionInfo, Error> {
+        let (region, domain) = (self.region(name)?, self.domain_of(grantee)?);
+        if region.0.grants.borrow().get(grantee) != Some(&rights) {
+            self.revoke(name, grantee, &domain);
+        }
+        if rights != Rights::NONE {
+            domain.grant(Grant { region: region.0.memory.clone(), rights });
+            region.0.grants.borrow_mut().insert(grantee.clone(), rights);
+        }
+        Ok(region.info())
+    }
+
+    pub(crate) fn release_region(&mut self, name: &str) -> Result<RegionInfo, Error> {
+        let last = self.region(name)?.info();
+        for (grantee, _) in &last.grants {
+            let domain = self.domain_of(grantee)?;
+            self.revoke(name, grantee, &domain);
+        }
+        self.regions.by_name.remove(name);
+        Ok(last)
+    }
+
+    /// For a listener or a connection that is ending.
+    pub(super) fn revoke_all(&mut self, grantee: &Grantee, domain: &Domain) {
+        domain.regions().iter().for_each(|name| self.revoke(name, grantee, domain));
+    }
+
+    fn revoke(&mut self, name: &str, grantee: &Grantee, domain: &Domain) {
+        domain.revoke(name);
+        self.stacks.revoke(domain, name);
+        if let Some(region) = self.regions.by_name.get(name) {
+            region.0.grants.borrow_mut().remove(grantee);
+        }
+    }
+
+    fn domain_of(&self, grantee: &Grantee) -> Result<Domain, Error> {
+        let (protocol, domain) = match grantee {
+            Grantee::Listener(name) => self
+                .find_listener(name)
+                .map(|listener| (listener.protocol, listener.domain.clone()))?,
+            Grantee::Connection(id) => {
+                let connection = self.connection(*id).ok_or(Error::UnknownConnection(*id))?;
+                let entry = connection.0.entry();
+                if entry.origin.direction() == Direction::Incoming {
+                    return Err(Error::invalid(
+                        "grantee",
+                        "is an incoming connection, which has its listener's grants",
+                    ));
+                }
+                entry
+                    .end()
+                    .map_or(Ok((entry.origin.protocol, entry.endpoint.domain().clone())), Err)?
+            }
+        };
+        match protocol {
+            Protocol::Weft => Ok(domain),
+            Protocol::Raw => Err(Error::invalid(
+                "grantee",
+                "speaks the raw protocol, which has no remote memory",
+            )),
+        }
+    }
+}

@@ -1,0 +1,101 @@
+use std::{
+    fmt,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use tokio::sync::oneshot;
+use weft_protocol::endpoint::Completion;
+
+use crate::{Connection, End, EndCause, OperationId, Output, TransferError};
+
+/// A queued message. See [`Pending`].
+pub type Sending = Pending<()>;
+
+pub(crate) type Posted = Result<(OperationId, oneshot::Receiver<Completion>), TransferError>;
+
+/// An operation that has been posted, and is on its way whether or not this is awaited.
+///
+/// Dropping this withdraws the operation, unless it has got so far that it may take effect. It then
+/// runs to its end, and keeps its buffers for that long.
+#[must_use = "dropping it withdraws the operation; await it, or detach it"]
+pub struct Pending<T> {
+    connection: Connection,
+    /// `None` once it has finished.
+    posted: Option<Posted>,
+    convert: fn(Output) -> Option<T>,
+}
+
+impl<T> Pending<T> {
+    pub(crate) fn new(
+        connection: Connection,
+        posted: Posted,
+        convert: fn(Output) -> Option<T>,
+    ) -> Self {
+        Self { connection, posted: Some(posted), convert }
+    }
+
+    /// Takes the operation back, so that it has no effect. False if it is too late for that.
+    ///
+    /// A message can be taken back until its last part has gone, or the peer has begun to read it.
+    /// To a raw or an older peer, only until its first part has gone.
+    pub fn withdraw(mut self) -> bool {
+        self.take_back()
+    }
+
+    /// Lets the operation run without anybody waiting for its result. If it fails later, the next
+    /// [`Connection::flush`] fails with its error.
+    pub fn detach(mut self) -> Result<(), TransferError> {
+        let Some((id, mut completion)) = self.posted.take().transpose()? else { return Ok(()) };
+        match completion.try_recv() {
+            Ok(Completion::Failed(error)) => return Err(error),
+            Ok(_) => {}
+            Err(_) => self.connection.0.entry_mut().waiters.detach(id),
+        }
+        Ok(())
+    }
+
+    fn take_back(&mut self) -> bool {
+        let Some(Ok((id, _))) = self.posted.take() else { return false };
+        self.connection.0.entry_mut().waiters.forget(id);
+        self.connection.0.update(|endpoint| endpoint.withdraw(id))
+    }
+}
+
+impl<T> Future for Pending<T> {
+    type Output = Result<T, TransferError>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let result = match &mut self.posted {
+            Some(Ok((_, completion))) => match ready!(Pin::new(completion).poll(context)) {
+                Ok(Completion::Done(output)) => (self.convert)(output).ok_or_else(|| {
+                    TransferError::Refused("its answer is for another kind of operation".into())
+                }),
+                other => Err(failure(other)),
+            },
+            Some(Err(error)) => Err(error.clone()),
+            None => return Poll::Pending,
+        };
+        self.posted = None;
+        Poll::Ready(result)
+    }
+}
+
+impl<T> Drop for Pending<T> {
+    fn drop(&mut self) {
+        self.take_back();
+    }
+}
+
+impl<T> fmt::Debug for Pending<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Pending").field(&self.connection).finish()
+    }
+}
+
+pub(crate) fn failure(completion: Result<Completion, oneshot::error::RecvError>) -> TransferError {
+    match completion {
+        Ok(Completion::Failed(error)) => error,
+        _ => TransferError::Ended(End::new(EndCause::LocalError, "the operation was abandoned")),
+    }
+}

@@ -1,0 +1,244 @@
+//! Carries out a connection's calls to its device: the two lanes for one-sided access, and their work.
+
+use std::{collections::VecDeque, rc::Rc};
+
+use bytes::Bytes;
+use weft_protocol::endpoint::{
+    Endpoint, Payload,
+    memory::{DeviceCall, DeviceEvent, LaneAddress, RemoteKey, Work, WorkFailure},
+};
+use weft_rdma::{
+    Error,
+    cm::CmId,
+    verbs::{
+        Buffer, Completion, PairAddress, Pinned, QueuePair, RemoteAddress, RemoteAtomic,
+        RemoteRights, Source,
+    },
+};
+
+use super::{
+    device::{BUFFER_LEN, Domain, OpenDevice},
+    exposure::Exposure,
+    mailbox::Mailbox,
+    signal,
+};
+use crate::End;
+
+/// Each region's own key narrows these.
+const EVERY_RIGHT: RemoteRights = RemoteRights { read: true, write: true, atomic: true };
+
+/// The lane for this side's accesses.
+struct Outbound {
+    pair: QueuePair,
+    first_packet: u32,
+    unposted: VecDeque<(RemoteKey, Work)>,
+    /// Why the next work could not be posted. It is reported after the work before it.
+    failure: Option<Error>,
+    /// Posted, and not yet reported.
+    in_flight: usize,
+}
+
+pub(super) struct OneSided {
+    device: Rc<OpenDevice>,
+    /// Where the outbound lane's local memory is registered.
+    buffers: Rc<Domain>,
+    mailbox: Rc<Mailbox>,
+    outbound: Option<Outbound>,
+    /// The lane for the peer's accesses, on which this side posts nothing.
+    inbound: Option<QueuePair>,
+    exposure: Option<Rc<Exposure>>,
+    exposed_message: Option<Pinned<Bytes>>,
+}
+
+impl OneSided {
+    pub(super) fn new(device: Rc<OpenDevice>, buffers: Rc<Domain>, mailbox: Rc<Mailbox>) -> Self {
+        let (outbound, inbound, exposure, exposed_message) = Default::default();
+        Self { device, buffers, mailbox, outbound, inbound, exposure, exposed_message }
+    }
+
+    pub(super) fn execute(&mut self, call: DeviceCall, id: &CmId, endpoint: &mut Endpoint) {
+        let text = |error: Error| error.to_string();
+        let event = match call {
+            DeviceCall::OpenLane => DeviceEvent::LaneOpened(self.open_lane().map_err(text)),
+            DeviceCall::ConnectLane(peer) => {
+                let Some(lane) = &self.outbound else { return };
+                let rights = RemoteRights::default();
+                DeviceEvent::LaneConnected(
+                    lane.pair
+                        .connect_beside(id, lane.first_packet, pair_address(peer), rights)
+                        .map_err(text),
+                )
+            }
+            DeviceCall::CloseLane => return self.close_lane(),
+            DeviceCall::AcceptLane(peer) => {
+                DeviceEvent::LaneAccepted(self.accept_lane(id, peer, endpoint).ok())
+            }
+            DeviceCall::Register(grant) => {
+                let info = grant.through(Some(self.device.name()));
+                let address = self
+                    .exposure(endpoint)
+                    .and_then(|exposure| exposure.register(&grant, info.serves_atomics));
+                let why = |error| format!("it could not register the region: {error}");
+                DeviceEvent::Registered(
+                    address.map(|address| (info, remote_key(address))).map_err(why),
+                )
+            }
+            DeviceCall::Expose(message) => {
+                let exposure = self.exposure(endpoint);
+                self.exposed_message = exposure
+                    .and_then(|exposure| Pinned::exposed(&exposure.protection, message))
+                    .ok();
+                DeviceEvent::Exposed(
+                    self.exposed_message.as_ref().map(Pinned::remote_address).map(remote_key),
+                )
+            }
+            DeviceCall::Conceal => return self.exposed_message = None,
+            DeviceCall::Post(key, work) => {
+                let Some(lane) = &mut self.outbound else { return };
+                return lane.unposted.push_back((key, work));
+            }
+        };
+        endpoint.handle_device(event);
+    }
+
+    /// Posts the work that there is room for. True if the endpoint has heard something.
+    pub(super) fn post_waiting(&mut self, endpoint: &mut Endpoint) -> bool {
+        let Some(lane) = &mut self.outbound else { return false };
+        while lane.failure.is_none() && !lane.unposted.is_empty() {
+            let Some(buffer) = self.device.room_to_send(&lane.pair, &self.buffers, &self.mailbox)
+            else {
+                break;
+            };
+            let Some((key, work)) = lane.unposted.pop_front() else { break };
+            lane.failure = post(&lane.pair, &self.buffers, key, work, buffer).err();
+            lane.in_flight += usize::from(lane.failure.is_none());
+        }
+        let Some(error) = lane.failure.take_if(|_| lane.in_flight == 0) else { return false };
+        endpoint
+            .handle_device(DeviceEvent::Finished(Err(WorkFailure::NotPosted(error.to_string()))));
+        true
+    }
+
+    /// Ignores the completions of a lane that has been closed.
+    pub(super) fn handle_completion(
+        &mut self,
+        mut completion: Completion,
+        endpoint: &mut Endpoint,
+    ) -> Result<(), End> {
+        let Some(lane) =
+            self.outbound.as_mut().filter(|lane| lane.pair.number() == completion.qp_number)
+        else {
+            return Ok(());
+        };
+        lane.in_flight -= 1;
+        let result = match completion.result() {
+            Ok(_) => Ok(std::mem::take(&mut completion.fetched)),
+            Err(status) if status.is_refusal() => {
+                self.close_lane();
+                Err(WorkFailure::Refused)
+            }
+            Err(status) => return Err(signal::of_completion(status)),
+        };
+        endpoint.handle_device(DeviceEvent::Finished(result));
+        Ok(())
+    }
+
+    fn open_lane(&mut self) -> Result<LaneAddress, Error> {
+        self.close_lane();
+        let pair = self.device.create_outbound(&self.buffers, &self.mailbox)?;
+        let address = new_address(&pair);
+        let (unposted, failure, in_flight) = Default::default();
+        self.outbound = Some(Outbound {
+            pair,
+            first_packet: address.first_packet,
+            unposted,
+            failure,
+            in_flight,
+        });
+        Ok(address)
+    }
+
+    fn close_lane(&mut self) {
+        if let Some(lane) = self.outbound.take() {
+            self.device.retire(lane.pair);
+        }
+    }
+
+    fn accept_lane(
+        &mut self,
+        id: &CmId,
+        peer: LaneAddress,
+        endpoint: &Endpoint,
+    ) -> Result<LaneAddress, Error> {
+        self.inbound = None;
+        let exposure = self.exposure(endpoint)?;
+        let pair = self.device.create_inbound(&exposure)?;
+        let address = new_address(&pair);
+        pair.connect_beside(id, address.first_packet, pair_address(peer), EVERY_RIGHT)?;
+        self.inbound = Some(pair);
+        Ok(address)
+    }
+
+    fn exposure(&mut self, endpoint: &Endpoint) -> Result<Rc<Exposure>, Error> {
+        let exposure =
+            self.exposure.take().map_or_else(|| self.device.exposure(endpoint.domain()), Ok)?;
+        Ok(self.exposure.insert(exposure).clone())
+    }
+}
+
+impl Drop for OneSided {
+    fn drop(&mut self) {
+        self.close_lane();
+    }
+}
+
+/// The size picks the form: what fits the buffer is copied, and anything longer is used where it lies.
+fn post(
+    pair: &QueuePair,
+    domain: &Domain,
+    key: RemoteKey,
+    work: Work,
+    buffer: Buffer,
+) -> Result<(), Error> {
+    let remote = RemoteAddress { key: key.key, address: key.address };
+    match work {
+        Work::Write(payload) if payload.len() <= BUFFER_LEN => {
+            pair.write(copied(&payload, buffer), remote)
+        }
+        Work::Write(payload) => {
+            let parts = match payload.parts() {
+                parts if parts.len() <= pair.max_gather() => parts.to_vec(),
+                _ => vec![payload.joined()],
+            };
+            let pinned = parts.into_iter().map(|part| Pinned::source(&domain.protection, part));
+            pair.write(Source::Gather(pinned.collect::<Result<_, _>>()?), remote)
+        }
+        Work::Read(len) => pair.read(remote, len, buffer),
+        Work::FetchAdd(operand) => pair.atomic(remote, RemoteAtomic::FetchAdd(operand), buffer),
+        Work::CompareSwap { expected, new } => {
+            pair.atomic(remote, RemoteAtomic::CompareSwap { expected, new }, buffer)
+        }
+    }
+}
+
+fn copied(payload: &Payload, mut buffer: Buffer) -> Source {
+    let mut len = 0;
+    for part in payload.parts() {
+        buffer[len..][..part.len()].copy_from_slice(part);
+        len += part.len();
+    }
+    Source::Copied { buffer, len }
+}
+
+/// A random first packet keeps strays of an earlier queue pair with that number from being taken.
+fn new_address(pair: &QueuePair) -> LaneAddress {
+    LaneAddress { qp_number: pair.number(), first_packet: fastrand::u32(..1 << 24) }
+}
+
+fn pair_address(lane: LaneAddress) -> PairAddress {
+    PairAddress { qp_number: lane.qp_number, first_packet: lane.first_packet }
+}
+
+fn remote_key(remote: RemoteAddress) -> RemoteKey {
+    RemoteKey { key: remote.key, address: remote.address }
+}

@@ -1,0 +1,80 @@
+//! Cuts a connection's frames into sends.
+
+use std::{rc::Rc, time::Instant};
+
+use bytes::{Buf, Bytes};
+use weft_protocol::endpoint::{Endpoint, Frame};
+use weft_rdma::verbs::{Buffer, Pinned, Source};
+
+use super::device::{BUFFER_LEN, Domain};
+use crate::Protocol;
+
+/// A longer payload is sent from where it lies. Below this, registering it costs more than copying.
+const MAX_COPIED: usize = 64 << 10;
+
+#[derive(Default)]
+pub(super) struct Sender {
+    /// A frame that has not all been sent.
+    unsent: Option<Frame>,
+    /// Its payload, if the device reads that in place.
+    pinned: Option<Rc<Pinned<Bytes>>>,
+}
+
+impl Sender {
+    pub(super) fn has_more(
+        &mut self,
+        now: Instant,
+        domain: &Domain,
+        endpoint: &mut Endpoint,
+    ) -> bool {
+        if self.unsent.is_none() {
+            self.unsent = endpoint.poll_frame(now);
+            let long = self
+                .unsent
+                .as_ref()
+                .map(Frame::payload)
+                .filter(|payload| payload.len() > MAX_COPIED);
+            // Without the locked memory for it, it is copied after all.
+            self.pinned = long
+                .and_then(|payload| Pinned::source(&domain.protection, payload.clone()).ok())
+                .map(Rc::new);
+        }
+        self.unsent.is_some()
+    }
+
+    /// The next send, once [`Self::has_more`].
+    pub(super) fn next(
+        &mut self,
+        now: Instant,
+        protocol: Protocol,
+        domain: &Domain,
+        endpoint: &mut Endpoint,
+        mut buffer: Buffer,
+    ) -> Source {
+        if let (Some(frame), Some(payload)) = (&mut self.unsent, self.pinned.clone())
+            && frame.remaining() == frame.payload().len()
+        {
+            let (offset, len) =
+                (payload.size() - frame.remaining(), frame.remaining().min(BUFFER_LEN));
+            frame.advance(len);
+            self.unsent.take_if(|frame| !frame.has_remaining());
+            return Source::Part { payload, offset, len };
+        }
+        let mut len = 0;
+        while let Some(frame) = &mut self.unsent {
+            let in_place = if self.pinned.is_some() { frame.payload().len() } else { 0 };
+            let count = (frame.remaining() - in_place).min(buffer.len() - len);
+            frame.copy_to_slice(&mut buffer[len..][..count]);
+            len += count;
+            if frame.has_remaining() {
+                break;
+            }
+            self.unsent = None;
+            // weft's frames are a byte stream, so small ones share a send. A raw message is one send.
+            if protocol == Protocol::Weft {
+                self.has_more(now, domain, endpoint);
+            }
+        }
+        Source::Copied { buffer, len }
+    }
+}
