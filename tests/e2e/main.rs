@@ -13,6 +13,7 @@ mod events;
 mod fabric;
 mod fleet;
 mod harness;
+mod library;
 mod listeners;
 mod mesh;
 mod messaging;

@@ -2,7 +2,11 @@
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use tokio::task::JoinHandle;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+    task::JoinHandle,
+};
 use tonic::{Code, Status};
 use weft_proto::v1::*;
 
@@ -140,10 +144,37 @@ async fn a_message_keeps_its_place_until_it_is_acknowledged() {
     assert_is(&none.unwrap_err(), Code::DeadlineExceeded, "RECEIVE_TIMED_OUT");
 }
 
+/// Connects a daemon to a peer that knows no extended frames, and so cannot give a message back.
+async fn connect_to_older_peer(daemon: &Daemon) -> (String, TcpStream) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    let accept = async {
+        let (mut stream, _) = listener.accept().await.unwrap();
+        stream.read_exact(&mut [0; 56]).await.unwrap();
+        stream.write_all(&[b"WFTR\x01".as_slice(), &[0; 143]].concat()).await.unwrap();
+        stream
+    };
+    let api = daemon.api();
+    let (connection, stream) = tokio::join!(
+        api.connect(CreateConnectionRequest { address, ..Default::default() }),
+        accept
+    );
+    (connection.unwrap().id, stream)
+}
+
 #[tokio::test]
-async fn a_send_that_times_out_half_way_says_so_and_arrives_once() {
+async fn a_send_that_times_out_half_way_is_taken_back_whole() {
     let ends = Ends::start(Daemon::builder()).await;
-    let ((near, far), payload) = (ends.connect().await, noise(1, MIB));
+    let (api, (near, far)) = (ends.sender.api(), ends.connect().await);
+    ends.stick(announce(&near, MIB)).await.abort();
+    api.send(&near, 2, "next").await.unwrap();
+    assert_eq!(ends.receiver.api().receive(&far).await.unwrap(), (2, "next".into()));
+}
+
+#[tokio::test]
+async fn a_send_to_an_older_peer_that_times_out_half_way_says_so_and_arrives_once() {
+    let ends = Ends::start(Daemon::builder()).await;
+    let ((near, mut peer), payload) = (connect_to_older_peer(&ends.sender).await, noise(1, MIB));
     let path = ends.sender.folder().join("payload");
     std::fs::write(&path, &payload).unwrap();
     let send = ["send", &near, "--file", path.to_str().unwrap(), "--timeout=500ms", "--linger=1h"];
@@ -155,9 +186,29 @@ async fn a_send_that_times_out_half_way_says_so_and_arrives_once() {
     let behind = ends.sender.weftctl(&["send", &near, "--text=x", "--timeout=1ms"]).await;
     behind.failed(1, "nothing was sent\nhint: the peer is not receiving; try again");
 
-    assert!(ends.receiver.api().receive(&far).await.unwrap().1 == payload);
-    ends.sender.weftctl(&["connection", "close", &near]).await.succeeded();
-    assert_eq!(error_reason(&ends.receiver.api().receive(&far).await.unwrap_err()), "PEER_CLOSED");
+    let (credit, close) = (3 << 120 | u128::from(u32::MAX), 4);
+    peer.write_u128(credit).await.unwrap();
+    let read_until_close = async {
+        let mut arrived = Vec::new();
+        loop {
+            let header = peer.read_u128().await.unwrap();
+            if header >> 120 == close {
+                peer.write_u128(close << 120 | 1).await.unwrap();
+                peer.shutdown().await.unwrap();
+                return arrived;
+            }
+            (&mut peer)
+                .take((header >> 96) as u64 & 0xff_ffff)
+                .read_to_end(&mut arrived)
+                .await
+                .unwrap();
+        }
+    };
+    let command = ["connection", "close", &near];
+    let (arrived, closed) =
+        tokio::join!(in_time("the close", read_until_close), ends.sender.weftctl(&command));
+    closed.succeeded();
+    assert!(arrived == payload);
 }
 
 #[tokio::test]
@@ -179,7 +230,8 @@ async fn a_close_fails_if_the_peer_left_a_message_unsent() {
 async fn a_full_budget_stops_only_large_sends_and_an_abandoned_one_gives_its_share_back() {
     let ends = Ends::start(Daemon::builder()).await;
     let api = ends.sender.api();
-    let ((other, _), (stuck, _)) = (ends.connect().await, ends.connect().await);
+    let ((other, _), (stuck, _peer)) =
+        (ends.connect().await, connect_to_older_peer(&ends.sender).await);
     let abandoned =
         ends.stick(SendRequest { linger: millis(1), ..announce(&stuck, LARGEST) }).await;
     // Seven of these take the rest of the budget.

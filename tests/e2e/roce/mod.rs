@@ -9,7 +9,7 @@ mod stock;
 use crate::harness::{command, peer, run};
 
 /// Runs a shell command on this host, which must be the lab's.
-async fn here(line: &str) -> String {
+pub(crate) async fn here(line: &str) -> String {
     peer::require_host("host1");
     run(command("bash").args(["-ec", line])).await.succeeded()
 }

@@ -204,7 +204,8 @@ impl Engine {
         let Request { case, incoming } = request;
         let info = case.info.clone();
         let challenge = credentials.as_ref().map(Credentials::challenge);
-        let reply = Reply { id: info.id, rejection: None, extended: true, challenge };
+        let reply =
+            Reply { id: info.id, rejection: None, extended: case.handshake.extended, challenge };
         let link = match incoming.accept(&reply.encode()) {
             Ok(link) => link,
             Err((incoming, _)) if incoming.has_left() => {

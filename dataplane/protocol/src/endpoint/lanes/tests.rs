@@ -1,1 +1,129 @@
+use std::{cell::RefCell, collections::BTreeMap, rc::Rc};
 
+use super::*;
+
+/// For each operation, the proxies that have seen it, and those that have heard of its end.
+type Log = Rc<RefCell<BTreeMap<OperationId, (Vec<usize>, Vec<usize>)>>>;
+
+struct Witness {
+    number: usize,
+    log: Log,
+}
+
+impl Proxy for Witness {
+    fn post(&mut self, id: OperationId, operation: &mut Operation) -> Verdict {
+        self.log.borrow_mut().entry(id).or_default().0.push(self.number);
+        match operation {
+            Operation::Check => Verdict::Answer(Output::Nothing),
+            _ => Verdict::Forward,
+        }
+    }
+
+    fn complete(&mut self, id: OperationId, _: &Result<Output, TransferError>) {
+        self.log.borrow_mut().entry(id).or_default().1.insert(0, self.number);
+    }
+}
+
+fn posted(id: u64, operation: Operation) -> Posted {
+    Posted { id: OperationId(id), operation }
+}
+
+fn assert_each_lane_has_one_owner(lanes: &Lanes) {
+    let inner = lanes.slab.iter().filter_map(|(_, lane)| match lane {
+        Lane::Proxy { inner, .. } => *inner,
+        Lane::Transport(_) => None,
+    });
+    let pointers: Vec<_> = lanes.slots.into_iter().flatten().chain(inner).collect();
+    assert!(pointers.iter().all(|pointer| lanes.slab.contains(pointer.lane.0)));
+    for (key, _) in &lanes.slab {
+        let owner = Pointer { lane: LaneId(key), owns: true };
+        assert_eq!(pointers.iter().filter(|&&pointer| pointer == owner).count(), 1);
+    }
+}
+
+#[test]
+fn proxies_come_and_go_anywhere_and_nothing_is_lost_reordered_or_closed_twice() {
+    for seed in 0..300 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (mut lanes, mut effects, log) = (Lanes::new(), Effects::default(), Log::default());
+        let (has_memory_lane, wire_up_at) = (random.bool(), random.usize(..36));
+        let (mut proxies, mut routed, mut slots) = (Vec::new(), Vec::new(), Vec::new());
+        for number in 0..30 {
+            if number == wire_up_at {
+                routed.extend(lanes.wire_up(has_memory_lane, &mut effects));
+            }
+            if random.bool() && !proxies.is_empty() {
+                let (_, id) = proxies.remove(random.usize(..proxies.len()));
+                assert!(lanes.remove_proxy(id) && !lanes.remove_proxy(id));
+            } else if let Some(id) = lanes.add_proxy(Box::new(Witness { number, log: log.clone() }))
+            {
+                proxies.insert(0, (number, id));
+            }
+            assert_each_lane_has_one_owner(&lanes);
+
+            let operation = posted(
+                number as u64,
+                if random.bool() { Operation::Flush } else { Operation::Fence },
+            );
+            let id = operation.id;
+            slots.push(if has_memory_lane {
+                Slot::of(&operation.operation)
+            } else {
+                Slot::Messages
+            });
+            routed.extend(lanes.post(operation, &mut effects));
+            lanes.complete(id, &Ok(Output::Nothing));
+            lanes.complete(id, &Ok(Output::Nothing));
+            let outermost_first: Vec<_> = proxies.iter().map(|(number, _)| *number).collect();
+            assert_eq!(
+                log.take().remove(&id).unwrap_or_default(),
+                (outermost_first.clone(), outermost_first)
+            );
+        }
+        assert!(
+            routed
+                .iter()
+                .zip(0..)
+                .all(|(routed, id)| (routed.posted.id.0, routed.lane) == (id, slots[id as usize]))
+        );
+
+        let mut held = Vec::new();
+        let closed = lanes.close(&mut held).len();
+        let transports = if wire_up_at < 30 { 1 + usize::from(has_memory_lane) } else { 0 };
+        assert_eq!(
+            (closed, routed.len() + held.len(), lanes.slab.len()),
+            (transports, 30, 0),
+            "seed {seed}"
+        );
+        assert!(
+            lanes.close(&mut held).is_empty()
+                && effects.finished.is_empty()
+                && log.borrow().is_empty()
+        );
+    }
+}
+
+#[test]
+fn an_override_hides_an_operation_from_the_inner_lanes() {
+    let (mut lanes, mut effects, log) = (Lanes::new(), Effects::default(), Log::default());
+    lanes.wire_up(true, &mut effects);
+    for number in 0..2 {
+        lanes.add_proxy(Box::new(Witness { number, log: log.clone() }));
+    }
+    assert!(lanes.post(posted(1, Operation::Check), &mut effects).is_none());
+    let (posted, result) = effects.finished.pop_front().unwrap();
+    lanes.complete(posted.id, &result);
+    assert_eq!((result, &log.borrow()[&posted.id]), (Ok(Output::Nothing), &(vec![1], vec![])));
+}
+
+#[test]
+fn a_replaced_proxy_leaves_the_slots_pointing_at_the_transport() {
+    let (mut lanes, mut effects) = (Lanes::new(), Effects::default());
+    let proxy = lanes.add_proxy(Box::new(Witness { number: 0, log: Log::default() })).unwrap();
+    lanes.wire_up(true, &mut effects);
+    lanes.remove_proxy(proxy);
+    assert!(
+        lanes.slab.iter().all(|(_, lane)| matches!(lane, Lane::Transport(_)))
+            && lanes.overrides.is_empty()
+    );
+}

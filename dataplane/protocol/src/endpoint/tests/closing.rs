@@ -35,7 +35,7 @@ fn a_close_that_crosses_the_peers_is_clean_only_once_it_is_answered() {
     pair.server.endpoint.close(pair.now);
     pair.client.endpoint.close(pair.now);
     while pair.client.endpoint.poll_frame(pair.now).is_some() {}
-    pair.server.drive(pair.now, &mut pair.client.endpoint, &mut pair.random);
+    pair.server.drive(pair.now, &mut pair.client, &mut pair.random);
     while pair.client.endpoint.poll_frame(pair.now).is_some() {}
     pair.client.endpoint.handle_signal(pair.now, Signal::Drained);
     pair.client.endpoint.handle_signal(pair.now, Signal::Eof);
@@ -72,7 +72,7 @@ fn a_peer_that_stops_in_mid_message_gives_the_budget_back() {
     let budget = roomy();
     let mut pair = Pair::established(Protocol::Weft, false, budget.clone());
     pair.send(1, pattern(2000 * KIB));
-    pair.client.drive(pair.now, &mut pair.server.endpoint, &mut pair.random);
+    pair.client.drive(pair.now, &mut pair.server, &mut pair.random);
     while pair.server.endpoint.poll_frame(pair.now).is_some() {}
     assert!(budget.lent() > 0);
     assert_eq!(pair.server.endpoint.poll_timeout(), Some(pair.now + STALL_TIMEOUT));

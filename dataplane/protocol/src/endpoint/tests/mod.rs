@@ -1,6 +1,11 @@
 //! Two real endpoints, joined by a simulated link and clock.
 
 mod closing;
+mod device;
+mod flow;
+mod keepalive;
+mod keys;
+mod remote;
 mod setup;
 mod transfer;
 
@@ -8,6 +13,7 @@ use std::{collections::HashMap, iter};
 
 use bytes::{Buf, Bytes};
 
+use self::device::Device;
 use super::*;
 use crate::{Id, handshake::Reply};
 
@@ -44,6 +50,7 @@ fn pattern(len: usize) -> Bytes {
 
 struct Side {
     endpoint: Endpoint,
+    device: Device,
     completions: HashMap<OperationId, Completion>,
 }
 
@@ -71,8 +78,12 @@ impl Side {
     }
 
     /// Does the driver's work towards `peer`, and says whether there was any.
-    fn drive(&mut self, now: Instant, peer: &mut Endpoint, random: &mut fastrand::Rng) -> bool {
-        let mut busy = false;
+    fn drive(&mut self, now: Instant, peer: &mut Side, random: &mut fastrand::Rng) -> bool {
+        let mut busy = self.device.work(&mut self.endpoint, peer);
+        while self.device.serve_calls(&mut self.endpoint) {
+            busy = true;
+        }
+        let peer = &mut peer.endpoint;
         while let Some(mut frame) =
             peer.wants_bytes().then(|| self.endpoint.poll_frame(now)).flatten()
         {
@@ -87,6 +98,7 @@ impl Side {
                 }
             }
         }
+        busy |= self.device.serve_calls(&mut self.endpoint);
         self.endpoint.handle_signal(now, Signal::Drained);
         for command in commands(&mut self.endpoint) {
             if matches!(command, Command::Disconnect | Command::Release) {
@@ -100,6 +112,8 @@ impl Side {
 
 struct Pair {
     now: Instant,
+    transport: Transport,
+    reply: Reply,
     client: Side,
     server: Side,
     random: fastrand::Rng,
@@ -108,20 +122,41 @@ struct Pair {
 impl Pair {
     /// The client has yet to hear from the server, whose budget this is.
     fn connecting(protocol: Protocol, echo: bool, budget: ReceiveBudget) -> Self {
+        Self::new(protocol, Transport::Sockets, echo, [roomy().into(), budget.into()])
+    }
+
+    fn configured(transport: Transport, client: Config, server: Config) -> Self {
+        Self::new(Protocol::Weft, transport, false, [client, server])
+    }
+
+    fn new(
+        protocol: Protocol,
+        transport: Transport,
+        echo: bool,
+        [client, server]: [Config; 2],
+    ) -> Self {
         let now = Instant::now();
-        let side = |endpoint| Side { endpoint, completions: HashMap::new() };
+        let side =
+            |endpoint| Side { endpoint, device: Device::default(), completions: HashMap::new() };
+        let challenge = server.credentials.as_ref().map(Credentials::challenge);
         Self {
             now,
-            client: side(Endpoint::connect(
-                now,
-                protocol,
-                (Transport::Sockets, &[]),
-                TIMEOUT,
-                roomy(),
-            )),
-            server: side(Endpoint::accept(now, protocol, Transport::Sockets, now, echo, budget)),
+            transport,
+            reply: Reply {
+                extended: server.extended,
+                challenge,
+                ..Reply::decode(&accept_reply()).unwrap()
+            },
+            client: side(Endpoint::connect(now, protocol, (transport, &[]), TIMEOUT, client)),
+            server: side(Endpoint::accept(now, protocol, transport, now, echo, server)),
             random: fastrand::Rng::with_seed(0),
         }
+    }
+
+    fn on(transport: Transport) -> Self {
+        let mut pair = Self::configured(transport, roomy().into(), roomy().into());
+        pair.establish();
+        pair
     }
 
     fn established(protocol: Protocol, echo: bool, budget: ReceiveBudget) -> Self {
@@ -135,7 +170,13 @@ impl Pair {
     }
 
     fn establish(&mut self) {
-        for signal in [Signal::Reached, Signal::Answered(&accept_reply()), Signal::Established] {
+        let reply = self.reply.encode();
+        for signal in [
+            Signal::AddressResolved,
+            Signal::Reached,
+            Signal::Answered(&reply),
+            Signal::Established,
+        ] {
             self.client.endpoint.handle_signal(self.now, signal);
         }
         self.server.endpoint.handle_signal(self.now, Signal::Established);
@@ -145,11 +186,14 @@ impl Pair {
         self.client.endpoint.send(tag, payload).unwrap()
     }
 
-    /// Runs until neither side has anything to do.
+    /// Gives each side one turn, and says whether either did anything.
+    fn step(&mut self) -> bool {
+        self.client.drive(self.now, &mut self.server, &mut self.random)
+            | self.server.drive(self.now, &mut self.client, &mut self.random)
+    }
+
     fn run(&mut self) {
-        while self.client.drive(self.now, &mut self.server.endpoint, &mut self.random)
-            | self.server.drive(self.now, &mut self.client.endpoint, &mut self.random)
-        {}
+        while self.step() {}
     }
 
     fn advance(&mut self, time: Duration) {

@@ -125,8 +125,10 @@ fn a_large_message_waits_for_budget_that_another_connection_gives_back() {
 }
 
 #[test]
-fn a_send_that_has_begun_cannot_be_withdrawn() {
-    let mut pair = Pair::established(Protocol::Weft, false, no_budget());
+fn a_send_that_has_begun_cannot_be_withdrawn_from_an_older_peer() {
+    let older = Config { extended: false, ..no_budget().into() };
+    let mut pair = Pair::configured(Transport::Sockets, roomy().into(), older);
+    pair.establish();
     let (begun, queued) = (pair.send(1, pattern(600 * KIB)), pair.send(2, pattern(1)));
     pair.run();
     assert!(!pair.client.endpoint.withdraw(begun) && pair.client.endpoint.withdraw(queued));

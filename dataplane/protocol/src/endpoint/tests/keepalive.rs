@@ -1,0 +1,87 @@
+use super::{remote::put, *};
+use crate::endpoint::memory::Rights;
+
+const KEEPALIVE: Duration = Duration::from_secs(30);
+
+fn watchful(transport: Transport, server: Config) -> Pair {
+    let mut pair = Pair::configured(
+        transport,
+        Config { keepalive: Some(KEEPALIVE), ..roomy().into() },
+        server,
+    );
+    pair.establish();
+    pair.run();
+    pair
+}
+
+/// Moves the client's clock on, deadline by deadline, while the server hears and says nothing.
+fn time_until_end(pair: &mut Pair) -> Duration {
+    let start = pair.now;
+    while let Some(deadline) = pair.client.endpoint.poll_timeout() {
+        pair.now = deadline;
+        pair.client.endpoint.handle_timeout(deadline);
+        while pair.client.endpoint.poll_frame(deadline).is_some() {}
+    }
+    pair.now - start
+}
+
+#[test]
+fn a_silent_peer_is_lost_in_the_stated_time_and_every_buffer_comes_back() {
+    for transport in Transport::ALL {
+        let mut pair = watchful(transport, roomy().into());
+        pair.grant(KIB, Rights::ALL);
+        for _ in 0..100 {
+            pair.advance(KEEPALIVE / 3);
+        }
+        assert_eq!(pair.causes(), (None, None), "an idle peer that answers stays");
+
+        let payload = pattern(KIB);
+        let ids = [
+            pair.post(put(0, payload.clone())),
+            pair.send(1, payload.clone()),
+            pair.post(Operation::Check),
+        ];
+        assert_eq!(time_until_end(&mut pair), KEEPALIVE);
+        let end = pair.client.endpoint.end().unwrap().clone();
+        assert!(end.cause() == EndCause::PeerLost && end.to_string().contains("keepalive"));
+        for id in ids {
+            assert_eq!(
+                pair.client.completion(id),
+                Some(Completion::Failed(TransferError::Ended(end.clone())))
+            );
+        }
+        assert!(payload.is_unique());
+    }
+}
+
+#[test]
+fn a_stall_of_this_side_is_not_blamed_on_the_peer() {
+    let mut pair = watchful(Transport::Sockets, roomy().into());
+    pair.advance(10 * KEEPALIVE);
+    assert_eq!(pair.causes(), (None, None));
+}
+
+#[test]
+fn a_peer_that_takes_no_ping_is_left_to_the_transport() {
+    let mut pair = watchful(Transport::Verbs, Config { extended: false, ..roomy().into() });
+    for idle in 1..5 {
+        let now = pair.now + idle * KEEPALIVE / 3;
+        pair.client.endpoint.handle_timeout(now);
+        assert_eq!(commands(&mut pair.client.endpoint), [Command::Probe { timeout: KEEPALIVE }]);
+        assert!(pair.client.endpoint.poll_frame(now).is_none());
+    }
+}
+
+#[test]
+fn pings_do_not_let_a_peer_hold_borrowed_room_for_ever() {
+    let mut pair = Pair::weft();
+    let server = &mut pair.server.endpoint;
+    let first = Header::First { segment: 0, total: 1 << 20, label: inbox::Label::Tag(0) };
+    for (third, header) in (0..).zip([first].into_iter().chain([Header::Ping { number: 1 }; 3])) {
+        let now = pair.now + third * STALL_TIMEOUT / 3;
+        server.handle_bytes(now, Frame::from(header).chunk());
+        server.handle_timeout(now);
+        while server.poll_frame(now).is_some() {}
+    }
+    assert_eq!(cause(server), Some(EndCause::TimedOut));
+}

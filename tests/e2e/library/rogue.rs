@@ -1,0 +1,167 @@
+//! A client written from `docs/wire-protocol.md` alone, which posts whatever it likes to its device.
+
+use std::{rc::Rc, sync::Arc, time::Duration};
+
+use bytes::Buf;
+use weft_rdma::{
+    cm::{CmId, EventChannel, EventKind},
+    verbs::*,
+};
+
+use super::{Lab, order, target::SMALL_LEN};
+use crate::harness::eventually;
+
+const OPEN_LANE: u8 = 11;
+const REQUEST: u8 = 13;
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+struct Rogue {
+    messages: QueuePair,
+    buffers: Rc<BufferPool>,
+    completions: Rc<CompletionQueue>,
+    domain: Arc<ProtectionDomain>,
+    id: CmId,
+    channel: EventChannel,
+}
+
+impl Rogue {
+    async fn connect(lab: &Lab, listener: &str) -> Self {
+        let (channel, address) = (EventChannel::new().unwrap(), lab.target.address(listener));
+        let id = CmId::new(&channel, 0).unwrap();
+        let event = async || eventually("rdma_cm", async || channel.poll().unwrap()).await.kind;
+        id.resolve_address(None, (address.ip(), address.port()).into(), TIMEOUT).unwrap();
+        assert!(matches!(event().await, EventKind::AddressResolved));
+        id.route_resolver().resolve(TIMEOUT).unwrap();
+        assert!(matches!(event().await, EventKind::RouteResolved));
+
+        let device = Arc::new(id.open_device().unwrap());
+        let (domain, completions) =
+            (ProtectionDomain::new(&device).unwrap(), CompletionQueue::new(&device).unwrap());
+        let receives = Receives::Own { completions: &completions, buffer_len: 16 << 10, depth: 4 };
+        let messages = QueuePair::new(&domain, 4, receives).unwrap();
+        id.connect(&messages, b"WFTQ\x01\x02").unwrap();
+        assert!(matches!(event().await, EventKind::ConnectResponse));
+        messages.connect(&id).and_then(|()| id.establish()).unwrap();
+        Self {
+            messages,
+            buffers: BufferPool::new(&domain, 4096, 4).unwrap(),
+            completions,
+            domain,
+            id,
+            channel,
+        }
+    }
+
+    fn copied(&self, bytes: &[u8]) -> Source {
+        let mut buffer = self.buffers.take().unwrap();
+        buffer[..bytes.len()].copy_from_slice(bytes);
+        Source::Copied { buffer, len: bytes.len() }
+    }
+
+    async fn completion(&self, pair: &QueuePair, kind: WorkKind) -> Completion {
+        eventually("a completion", async || {
+            let mut polled = Vec::new();
+            self.completions.poll(&mut polled);
+            polled
+                .into_iter()
+                .find(|completion| (completion.qp_number, completion.kind) == (pair.number(), kind))
+        })
+        .await
+    }
+
+    /// Sends a frame, and gives the `total`, `value` and body of the answer.
+    async fn ask(&self, kind: u8, total: u32, body: &[u8]) -> (u32, u64, Vec<u8>) {
+        let header = [[kind, 0, 0, body.len() as u8], total.to_be_bytes(), [0; 4], [0; 4]].concat();
+        self.messages
+            .refill()
+            .and_then(|()| self.messages.send(self.copied(&[&header, body].concat())))
+            .unwrap();
+        let completion = self.completion(&self.messages, WorkKind::Receive).await;
+        let mut answer = &completion.result().unwrap()[4..];
+        (answer.get_u32(), answer.get_u64(), answer.into())
+    }
+
+    async fn key_of(&self, region: &str) -> RemoteAddress {
+        let (key, _, body) = self.ask(REQUEST, 0, &[&[0; 17], region.as_bytes()].concat()).await;
+        assert_eq!(body[0], 0, "{region} is not granted");
+        RemoteAddress { key, address: (&body[2..]).get_u64() }
+    }
+
+    /// Posts work on a new lane, and says whether the peer's device allowed it.
+    async fn is_allowed(&self, post: impl FnOnce(&QueuePair)) -> bool {
+        let lane = QueuePair::new(&self.domain, 1, Receives::Nothing(&self.completions)).unwrap();
+        let (qp_number, first_packet, _) = self.ask(OPEN_LANE, lane.number(), &[]).await;
+        let peer = PairAddress { qp_number, first_packet: first_packet as u32 };
+        lane.connect_beside(&self.id, 0, peer, RemoteRights::default()).unwrap();
+        post(&lane);
+        let completion = self.completion(&lane, WorkKind::Send).await;
+        completion.result().inspect_err(|status| assert!(status.is_refusal(), "{status}")).is_ok()
+    }
+
+    async fn may_write(&self, to: RemoteAddress) -> bool {
+        self.is_allowed(|lane| lane.write(self.copied(&[0xff; 2048]), to).unwrap()).await
+    }
+
+    async fn may_read(&self, from: RemoteAddress) -> bool {
+        self.is_allowed(|lane| lane.read(from, 8, self.buffers.take().unwrap()).unwrap()).await
+    }
+
+    async fn may_add(&self, at: RemoteAddress) -> bool {
+        self.is_allowed(|lane| {
+            lane.atomic(at, RemoteAtomic::FetchAdd(1), self.buffers.take().unwrap()).unwrap()
+        })
+        .await
+    }
+}
+
+pub(super) async fn the_device_refuses_a_peer_that_skips_every_check(lab: Lab) {
+    let (rogue, neighbour, bystander) = (
+        Rogue::connect(&lab, "main").await,
+        Rogue::connect(&lab, "other").await,
+        lab.connect("main"),
+    );
+    let data = rogue.key_of("data").await;
+    assert!(rogue.may_write(data).await && rogue.may_read(data).await && rogue.may_add(data).await);
+    assert_eq!(bystander.region("data").get(7, 2).await.unwrap(), [0, 0xff][..]);
+
+    let small = rogue.key_of("small").await;
+    for shift in [-1, SMALL_LEN as i64 - 2047] {
+        assert!(
+            !rogue
+                .may_write(RemoteAddress {
+                    address: small.address.wrapping_add_signed(shift),
+                    ..small
+                })
+                .await
+        );
+    }
+    let read_only = rogue.key_of("read-only").await;
+    assert!(!rogue.may_write(read_only).await && !rogue.may_add(read_only).await);
+    assert!(!rogue.may_read(rogue.key_of("write-only").await).await);
+    assert!(!rogue.may_add(rogue.key_of("on-the-cpu").await).await);
+    let private = neighbour.key_of("private").await;
+    assert!(
+        neighbour.may_read(private).await
+            && !rogue.may_read(private).await
+            && !rogue.may_write(private).await
+    );
+    let fleeting = rogue.key_of("fleeting").await;
+    order(&bystander, "release fleeting").await;
+    assert!(!rogue.may_write(fleeting).await);
+
+    for name in ["small", "read-only", "on-the-cpu", "private", "fleeting"] {
+        assert!(order(&bystander, &format!("read {name}")).await == vec![0; SMALL_LEN], "{name}");
+    }
+    bystander.region("small").put(0, "still fine").await.unwrap();
+    assert!(rogue.channel.poll().unwrap().is_none(), "the rogue's own connection stays, too");
+
+    // The queue pair for messages leads to no region at all.
+    rogue.messages.write(rogue.copied(b"x"), data).unwrap();
+    assert!(
+        rogue
+            .completion(&rogue.messages, WorkKind::Send)
+            .await
+            .result()
+            .is_err_and(Status::is_refusal)
+    );
+}
