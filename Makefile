@@ -2,7 +2,7 @@
 # Builds go to ${XDG_CACHE_HOME:-~/.cache}/weft/target, unless CARGO_TARGET_DIR is set.
 # `make demo CARGO_FLAGS=--no-default-features` does without the RDMA libraries.
 
-.PHONY: build demo test lint bench
+.PHONY: build demo test lint bench dashboards
 
 build:
 	@tests/build $(CARGO_FLAGS)
@@ -15,6 +15,10 @@ test:
 
 lint:
 	@tests/lint
+
+dashboards:
+	@tests/setup npm
+	@npm --prefix dashboards/src run --silent build
 
 bench:
 	@tests/build --release

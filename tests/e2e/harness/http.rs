@@ -8,7 +8,7 @@ use tokio::{
 use super::in_time;
 
 /// The status and the body.
-pub(super) async fn get(address: &str, path: &str) -> (u16, String) {
+pub(crate) async fn get(address: &str, path: &str) -> (u16, String) {
     let mut socket = TcpStream::connect(address).await.unwrap();
     socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
     let mut response = String::new();

@@ -5,7 +5,7 @@ mod browser;
 mod collector;
 mod daemon;
 mod explain;
-mod http;
+pub(crate) mod http;
 mod messaging;
 mod namespace;
 pub(crate) mod peer;

@@ -1,13 +1,14 @@
 //! What `/metrics` holds.
 
 mod ports;
+mod prometheus;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
 };
 
-use weft_proto::v1::Listener;
+use weft_proto::v1::{CreateConnectionRequest, Listener};
 
 use crate::{
     acm::Site,
@@ -100,4 +101,22 @@ async fn the_process_and_the_store_report_what_the_kernel_does() {
     assert!(value("weft_process_cpu_seconds_total") > 0.0 && value("weft_store_size_bytes") > 0.0);
     assert_eq!(metrics.value("weft_store_write_seconds_count", &[("kind", "intent")]), Some(1.0));
     assert_eq!(value("weft_store_writes_failed_total"), 0.0);
+}
+
+#[tokio::test]
+async fn a_history_of_0_stores_no_connection_and_the_counters_stay_exact() {
+    let mut daemon = Daemon::builder().set("history.max_connections", "0").start().await;
+    let listener =
+        Listener { name: "l".into(), address: "127.0.0.1:0".into(), ..Default::default() };
+    let address = daemon.api().listen(listener).await.unwrap().address;
+    let request = CreateConnectionRequest { address, ..Default::default() };
+    let id = daemon.api().connect(request).await.unwrap().id;
+    daemon.api().close(&id, false).await.unwrap();
+    let metrics = whole_scrape(&daemon).await;
+    assert_eq!(metrics.value("weft_connections_ended_total", &[("cause", "closed")]), Some(1.0));
+    assert_eq!(metrics.value("weft_history_dropped_total", &[]), Some(0.0));
+
+    daemon.terminate().await;
+    daemon.restart().await;
+    assert_eq!(daemon.api().list(Default::default()).await, []);
 }

@@ -1,0 +1,187 @@
+# For `promtool test rules`. In each case exactly one alert fires, for the node `sick`. The other nodes
+# come close to it, and stay quiet. Samples are a minute apart.
+rule_files: [rules.yml]
+group_eval_order: [weft-records]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'up{instance="sick", job="weft"}', values: 0x20}
+      - {series: 'up{instance="well", job="weft"}', values: 1x16 0x3}
+      - {series: 'up{instance="other", job="node"}', values: 0x20}
+    promql_expr_test:
+      - &firing
+        expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples: [{labels: '{alertname="WeftDown", instance="sick"}', value: 1}]
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_process_start_time_seconds{instance="sick"}', values: 1x5 2x5 3x5 4x2}
+      - {series: 'weft_process_start_time_seconds{instance="well"}', values: 1x10 2x9}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftRestarting", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_metrics_source_up{instance="sick"}', values: 0x20}
+      - {series: 'weft_metrics_source_up{instance="well"}', values: 1x17 0x2}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftPartStuck", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_store_writes_failed_total{instance="sick"}', values: 0x15 1x4}
+      - {series: 'weft_store_writes_failed_total{instance="well"}', values: 0 1x19}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftStoreFailing", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_store_free_bytes{instance="sick"}', values: 200e6x20}
+      - {series: 'weft_store_free_bytes{instance="well"}', values: 300e6x20}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftDiskFilling", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_process_open_fds{instance="sick"}', values: 950x20}
+      - {series: 'weft_process_open_fds{instance="well"}', values: 850x20}
+      - {series: 'weft_process_max_fds{instance="sick"}', values: 1000x20}
+      - {series: 'weft_process_max_fds{instance="well"}', values: 1000x20}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftFilesRunningOut", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_process_locked_memory_bytes{instance="sick"}', values: 95x20}
+      - {series: 'weft_process_locked_memory_bytes{instance="well"}', values: 95x20}
+      - {series: 'weft_process_locked_memory_limit_bytes{instance="sick"}', values: 100x20}
+      - {series: 'weft_process_locked_memory_limit_bytes{instance="well"}', values: 200x20}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftLockedMemoryRunningOut", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_device_up{instance="sick"}', values: 0x20}
+      - {series: 'weft_device_up{instance="well"}', values: 1x20}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftDeviceHung", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_port_state{instance="sick"}', values: 4x5 1x14}
+      - {series: 'weft_port_state{instance="well"}', values: 4x20}
+      - {series: 'weft_port_state{instance="uncabled"}', values: 1x20}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftPortDown", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_port_rate_bytes_per_second{instance="sick"}', values: 200x5 50x14}
+      - {series: 'weft_port_rate_bytes_per_second{instance="well"}', values: 200x20}
+      - {series: 'weft_port_state{instance="sick"}', values: 4x20}
+      - {series: 'weft_port_state{instance="well"}', values: 4x20}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftPortSlow", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_port_errors_total{instance="sick", counter="link_downed"}', values: 0x5 1x5 2x5 3x2}
+      - {series: 'weft_port_errors_total{instance="well", counter="link_downed"}', values: 7x10 8x9}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftPortFlapping", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_port_errors_total{instance="sick", counter="symbol_error"}', values: 0+5x20}
+      - {series: 'weft_port_errors_total{instance="well", counter="symbol_error"}', values: 900x20}
+      - {series: 'weft_port_errors_total{instance="well", counter="out_of_sequence"}', values: 0+5x20}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftLinkErrors", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_listener_degraded{instance="sick"}', values: 1x20}
+      - {series: 'weft_listener_degraded{instance="well"}', values: 1x3 0x16}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftListenerDegraded", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_connections_ended_total{instance="sick", cause="unreachable"}', values: 0+30x20}
+      - {series: 'weft_connections_ended_total{instance="well", cause="unreachable"}', values: 0+5x20}
+      - {series: 'weft_connections_ended_total{instance="well", cause="rejected"}', values: 0+90x20}
+      - {series: 'weft_connection_setup_seconds_count{instance="sick"}', values: 0+100x20}
+      - {series: 'weft_connection_setup_seconds_count{instance="well"}', values: 0+100x20}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftConnectionsFailing", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_connection_fallbacks_total{instance="sick", transport="verbs"}', values: 0+1x20}
+      - {series: 'weft_connection_fallbacks_total{instance="well", transport="verbs"}', values: 0 1x19}
+      - {series: 'weft_port_state{instance="sick"}', values: 4x20}
+      - {series: 'weft_port_state{instance="well"}', values: 4x20}
+      - {series: 'weft_connection_fallbacks_total{instance="portless", transport="verbs"}', values: 0+1x20}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftFallingBack", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_connections{instance="sick", transport="verbs"}', values: 50x20}
+      - {series: 'weft_connections{instance="well", transport="verbs"}', values: 50x20}
+      - {series: 'weft_connections{instance="sick", transport="sockets"}', values: 45x20}
+      - {series: 'weft_connections{instance="well", transport="sockets"}', values: 35x20}
+      - {series: 'weft_connections_limit{instance="sick"}', values: 100x20}
+      - {series: 'weft_connections_limit{instance="well"}', values: 100x20}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftConnectionLimitNear", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_sa_queries_total{instance="sick", simulated="false", outcome="timed_out"}', values: 0+20x20}
+      - {series: 'weft_sa_queries_total{instance="well", simulated="false", outcome="timed_out"}', values: 0+5x20}
+      - {series: 'weft_sa_queries_total{instance="sick", simulated="false", outcome="answered"}', values: 0+80x20}
+      - {series: 'weft_sa_queries_total{instance="well", simulated="false", outcome="answered"}', values: 0+95x20}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftSaNotAnswering", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_sa_queue_seconds_bucket{instance="sick", simulated="false", le="5"}', values: 0+50x20}
+      - {series: 'weft_sa_queue_seconds_bucket{instance="well", simulated="false", le="5"}', values: 0+100x20}
+      - {series: 'weft_sa_queue_seconds_bucket{instance="sick", simulated="false", le="10"}', values: 0+100x20}
+      - {series: 'weft_sa_queue_seconds_bucket{instance="well", simulated="false", le="10"}', values: 0+100x20}
+      - {series: 'weft_sa_queue_seconds_bucket{instance="sick", simulated="false", le="+Inf"}', values: 0+100x20}
+      - {series: 'weft_sa_queue_seconds_bucket{instance="well", simulated="false", le="+Inf"}', values: 0+100x20}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftSaBacklog", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_messages_sent_total{instance="sick", outcome="failed"}', values: 0+1x20}
+      - {series: 'weft_messages_sent_total{instance="well", outcome="delivered"}', values: 0+1x20}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftMessagesFailing", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_peers_on_fallback{instance="sick"}', values: 2x20}
+      - {series: 'weft_peers_on_fallback{instance="well"}', values: 0x10 2x9}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftPeersOnFallback", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_inbox_waiting_peers{instance="sick"}', values: 1x20}
+      - {series: 'weft_inbox_waiting_peers{instance="well"}', values: 0x15 1x4}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftInboxFull", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_probe_loss_ratio{instance="sick"}', values: 0.4x20}
+      - {series: 'weft_probe_loss_ratio{instance="neighbour"}', values: 0.05x20}
+      - {series: 'weft_probe_loss_ratio{instance="well"}', values: 0x17 0.3x2}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftProbesLost", instance="sick"}', value: 1}]}
