@@ -37,6 +37,9 @@ async fn a_listener_that_cannot_be_stored_gives_up_its_port_and_its_name() {
     assert_fails(failed, Code::Internal, "DATABASE_FAILED", "the disk hiccuped");
     assert_eq!((api.all_listeners().await, daemon.describe().await.listener_count), (vec![], 0));
     assert_eq!(api.listen(wanted).await.unwrap().address, address);
+
+    api.delete("absent").await.unwrap_err();
+    assert_eq!(daemon.metrics().await.value("weft_store_writes_failed_total", &[]), Some(1.0));
 }
 
 #[tokio::test]

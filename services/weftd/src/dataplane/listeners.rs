@@ -110,6 +110,7 @@ impl Dataplane {
         let work = async move |change: Change| {
             let mut transaction = change.begin().await?;
             if !transaction.delete_listener(&name).await? {
+                transaction.abandon();
                 return Err(status::of_error(Error::UnknownListener(name)));
             }
             transaction

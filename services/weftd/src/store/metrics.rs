@@ -2,7 +2,7 @@
 
 use std::{path::Path, time::Instant};
 
-use prometheus::{HistogramVec, IntCounterVec, Opts};
+use prometheus::{Histogram, HistogramVec, IntCounter, IntCounterVec, Opts};
 
 use super::{FILE_NAME, StoreError};
 use crate::{
@@ -56,19 +56,45 @@ impl Writes {
         Ok(Self { seconds, failed })
     }
 
+    pub(super) fn begin(&self, kind: Kind) -> Write {
+        Write {
+            began: Instant::now(),
+            seconds: self.seconds.with_label_values(&kind.labels()),
+            failed: Some(self.failed.with_label_values(&kind.labels())),
+        }
+    }
+
     pub(super) async fn observe<T>(
         &self,
         kind: Kind,
-        write: impl Future<Output = Result<T, StoreError>>,
+        work: impl Future<Output = Result<T, StoreError>>,
     ) -> Result<T, StoreError> {
-        let began = Instant::now();
-        let written = write.await.inspect_err(|_| self.count_failure(kind))?;
-        self.seconds.with_label_values(&kind.labels()).observe(began.elapsed().as_secs_f64());
-        Ok(written)
+        let write = self.begin(kind);
+        work.await.inspect(|_| write.succeed())
+    }
+}
+
+/// A write under way. Dropping it counts a failure, whichever of its statements was at fault.
+pub(super) struct Write {
+    began: Instant,
+    seconds: Histogram,
+    failed: Option<IntCounter>,
+}
+
+impl Write {
+    pub(super) fn succeed(self) {
+        self.seconds.observe(self.began.elapsed().as_secs_f64());
+        self.abandon();
     }
 
-    pub(super) fn count_failure(&self, kind: Kind) {
-        self.failed.with_label_values(&kind.labels()).inc();
+    pub(super) fn abandon(mut self) {
+        self.failed = None;
+    }
+}
+
+impl Drop for Write {
+    fn drop(&mut self) {
+        self.failed.iter().for_each(IntCounter::inc);
     }
 }
 

@@ -23,7 +23,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 pub(crate) use error::StoreError;
-use metrics::{Kind, Writes};
+use metrics::{Kind, Write, Writes};
 pub(crate) use sa::peek_sa_overrides;
 use sqlx::{
     ConnectOptions, Connection, Row, Sqlite, SqliteConnection, SqlitePool,
@@ -152,9 +152,8 @@ impl Change {
     /// Begins the change's transaction. History waits while it is open, so keep it short.
     pub(crate) async fn begin(&self) -> Result<Transaction, StoreError> {
         let store = self.0.clone();
-        let begun = store.begin_history().await;
-        let inner = begun.inspect_err(|_| store.0.writes.count_failure(Kind::Intent))?;
-        Ok(Transaction { inner, store })
+        let write = store.0.writes.begin(Kind::Intent);
+        Ok(Transaction { inner: store.begin_history().await?, store, write })
     }
 }
 
@@ -162,13 +161,19 @@ impl Change {
 pub(crate) struct Transaction {
     inner: sqlx::Transaction<'static, Sqlite>,
     store: Store,
+    write: Write,
 }
 
 impl Transaction {
+    /// Ends a change that turns out to have nothing to write. Dropping it counts as a failure.
+    pub(crate) fn abandon(self) {
+        self.write.abandon();
+    }
+
     /// Returns once the writes and `event` are on the disk.
     pub(crate) async fn commit(self, event: Event) -> Result<(), StoreError> {
-        let commit = self.store.commit_events(self.inner, std::slice::from_ref(&event));
-        self.store.0.writes.observe(Kind::Intent, commit).await?;
+        self.store.commit_events(self.inner, std::slice::from_ref(&event)).await?;
+        self.write.succeed();
         self.store.0.metrics.count_event(&event.kind);
         event.log();
         Ok(())
