@@ -62,7 +62,7 @@ async fn the_doctor_names_each_fault_and_what_it_asks_for_is_enough() {
 
     pair.daemon.reload("expect.ports = ['rxe0:1']").await;
     here(&format!("prlimit --pid {} --memlock=4194304:", pair.daemon.pid())).await;
-    let text = pair.daemon.weftctl(&["doctor", "--timeout", "60s"]).await.succeeded();
+    let text = pair.daemon.weftctl(&["doctor", "-v", "--timeout", "60s"]).await.succeeded();
     assert!(text.contains("MTU 1024, RoCE v2 GID 192.0.2.1 at index 1"), "{text}");
     here("ip link add sick type dummy; rdma link add rxe_sick type rxe netdev sick").await;
     let node =

@@ -18,12 +18,16 @@ const GRACE: Duration = Duration::from_secs(2);
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
-  weftctl doctor
+  weftctl doctor --verbose
+  weftctl --nodes 'gpu[001-128]' doctor
   weftctl -o json doctor --timeout 2s")]
 pub(super) struct Doctor {
     /// How long the checks may take; one that takes longer is an error
     #[arg(long, default_value = "5s", value_parser = parse::duration)]
     timeout: Duration,
+    /// Also show the checks that passed
+    #[arg(short, long)]
+    verbose: bool,
 }
 
 impl Doctor {
@@ -37,7 +41,8 @@ impl Doctor {
         let deadline = self.timeout.saturating_add(GRACE);
         let answered = tokio::time::timeout(deadline, call).await.or(Err(Error::Silent(deadline)));
         let diagnosis = answered??.into_inner();
-        let shown = output.show(&diagnosis, render::doctor::diagnosis);
+        let render = if self.verbose { render::doctor::in_full } else { render::doctor::findings };
+        let shown = output.show(&diagnosis, render);
         // The verdict stands, whether or not anyone reads to the end.
         match diagnosis.findings.iter().filter(|it| it.severity() == v1::Severity::Error).count() {
             0 => shown,

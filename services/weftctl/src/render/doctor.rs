@@ -7,17 +7,24 @@ use super::{
     value::{count, word},
 };
 
-pub(crate) fn diagnosis(response: &v1::DiagnoseResponse) -> String {
+pub(crate) fn in_full(response: &v1::DiagnoseResponse) -> String {
     let passed = response.passed.iter().map(|it| [it.subject.clone(), it.message.clone()]);
+    sections([Table::new(["PASSED", "DETAIL"], passed).text(), findings(response)])
+}
+
+/// Healthy nodes give the same text, so that `--nodes` folds them.
+pub(crate) fn findings(response: &v1::DiagnoseResponse) -> String {
     let tally = |severity, noun| {
         count(response.findings.iter().filter(|it| it.severity() == severity).count() as u64, noun)
     };
     let (errors, warnings) =
         (tally(v1::Severity::Error, "error"), tally(v1::Severity::Warning, "warning"));
     sections([
-        Table::new(["PASSED", "DETAIL"], passed).text(),
         response.findings.iter().map(finding).collect(),
-        line(format!("{errors}, {warnings}.")),
+        line(format!(
+            "{} passed, {errors}, {warnings}.",
+            count(response.passed.len() as u64, "check")
+        )),
     ])
 }
 
