@@ -24,7 +24,7 @@ const LARGEST: usize = 64 * MIB;
 pub(crate) struct Ends {
     pub(crate) sender: Daemon,
     pub(crate) receiver: Daemon,
-    address: String,
+    pub(crate) address: String,
 }
 
 impl Ends {

@@ -148,11 +148,31 @@ fn for_reason(reason: &str, command: &Command) -> Option<&'static str> {
             "other sends hold the room, whoever their peers are; try again when they have finished"
         }
         "QUEUE_FULL" if group(command) == "send" => "try again once the peer has received some",
-        "LIMIT_REACHED" => "close connections or delete listeners that are no longer needed",
         "NO_DEVICE" => {
             "`weftctl status` lists the RDMA ports; use the address of one, or --transport sockets"
         }
         "NO_ECHO" | "WRONG_ECHO" => "check that the listener was created with --echo",
+        "WRONG_KEY" => "give both nodes the same --cluster-key-file",
+        "REGION_NOT_GRANTED" | "NO_RIGHT" => {
+            "on the peer, `weftctl region get` shows a region's grants, and `region grant` sets one"
+        }
+        "OUT_OF_BOUNDS" => "`weftctl region describe` shows the size of a peer's region",
+        "ATOMICS_ELSEWHERE" => {
+            "connect through the device that `weftctl region get` shows on the peer; for sockets, \
+             create the region with --atomics cpu"
+        }
+        "REGION_NOT_FOUND" => "`weftctl region list` shows this node's regions",
+        "REGION_MEMORY_EXHAUSTED" => "release a region, or raise connections.region_memory",
+        "NAME_TAKEN" | "LIMIT_REACHED" if group(command) == "region" => {
+            "`weftctl region list` shows the regions, and `region release` frees one"
+        }
+        "LISTENER_NOT_FOUND" if group(command) == "region" => {
+            "`weftctl listener list` shows the names in use"
+        }
+        "OPERATION_TIMED_OUT" => "try again, or raise --timeout",
+        "STILL_RUNNING" => "`weftctl connection flush` waits until it has ended",
+        "NOT_STARTED" => "`weftctl doctor` checks the limit on locked memory",
+        "LIMIT_REACHED" => "close connections or delete listeners that are no longer needed",
         "REQUEST_ENDED" => "`weftctl request list` shows the requests that still wait",
         "REJECTED" => "the listener's owner decides who connects",
         "REFUSED" => "if the peer is not weft, connect with --protocol raw",
@@ -182,11 +202,11 @@ fn for_code(code: Code, command: &Command) -> Option<&'static str> {
             "`weftctl listener list` shows the names in use"
         }
         (Code::NotFound, "request") => "`weftctl request list` shows the requests that wait",
-        (Code::NotFound, "connection" | "send" | "recv") => {
+        (Code::NotFound, "connection" | "send" | "recv" | "region" | "put" | "get" | "atomic") => {
             "`weftctl connection list` shows this node's ids; each end has its own"
         }
         (Code::NotFound, "sa" | "path") => "`weftctl sa status` lists the ports",
-        (Code::DeadlineExceeded, "recv") => "check --tag, or raise --timeout",
+        (Code::DeadlineExceeded, "recv") => "check --tag or --handler, or raise --timeout",
         (Code::ResourceExhausted, _) => "try again when the daemon is less busy",
         (Code::Aborted, "request" | "events") => "run the command again to catch up",
         (Code::Unimplemented, _) => "that server is an older weftd, or not weftd; check --server",

@@ -98,6 +98,7 @@ choice!(Transport for Transport: Verbs, Sockets);
 choice!(Protocol for Protocol: Weft, Raw);
 choice!(Policy for Policy: Accept, Manual, Reject);
 choice!(Benchmark for BenchmarkKind: Connect, Latency, Rate, Bandwidth);
+choice!(Operation for AtomicOperation: Add, And, Or, Xor, Swap, CompareSwap);
 choice!(Direction for Direction: Outgoing, Incoming);
 choice!(State for ConnectionState: Connecting, Established, Closing, Closed, Failed);
 

@@ -128,7 +128,7 @@ pub(crate) async fn run(
     let routes = Routes::new(node)
         .add_service(grpc::bench::service(daemon.clone(), dataplane.clone()))
         .add_service(grpc::listener::service(daemon.clone(), dataplane.clone()))
-        .add_service(grpc::connection::service(dataplane.clone(), daemon.tracer.clone()))
+        .add_service(grpc::connection::service(&daemon, dataplane.clone()))
         .add_service(grpc::transfer::service(daemon.clone(), dataplane, uploads.clone()))
         .add_service(grpc::messaging::service(daemon.clone(), messaging.clone(), uploads))
         .add_service(grpc::probe::service(Mesh::start(&daemon, messaging.clone())))

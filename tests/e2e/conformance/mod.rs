@@ -4,6 +4,7 @@
 mod admission;
 mod floods;
 mod lifetime;
+mod memory;
 mod transfers;
 
 use std::{any::Any, fs};
@@ -60,6 +61,10 @@ suite! {
         many_connections_share_their_buffers
         a_raw_connection_echoes_and_holds_back_a_fast_peer
     }
+    memory {
+        a_granted_region_takes_puts_gets_and_atomics_and_refuses_the_rest
+        nodes_with_a_key_prove_it_and_then_exchange_active_messages
+    }
     lifetime {
         closing_delivers_everything_and_forcing_does_not_wait
         a_killed_peer_fails_what_waits_on_it
@@ -89,21 +94,38 @@ impl Pair {
     }
 
     pub(crate) async fn start_with(transport: Transport, server: Builder) -> Self {
+        Self::start_with_key(transport, server, None).await
+    }
+
+    /// With an id, both have a cluster key under it.
+    async fn start_with_key(transport: Transport, server: Builder, key_id: Option<u8>) -> Self {
+        let key = key_id.map(|id| format!("{id} a-secret-a-secret-a-secret-a-secret"));
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, key.as_deref().unwrap_or_default()).unwrap();
+        let keyed = |builder: Builder| match key {
+            Some(_) => builder.set("messaging.key_file", file.path().to_str().unwrap()),
+            None => builder,
+        };
         let start_client = async {
             match transport {
                 Transport::Verbs => {
-                    let (process, address, api) = peer::daemon().await;
+                    // The second host does not see this one's files.
+                    let flags = key.as_ref().map(|key| {
+                        format!("--cluster-key-file $(f=$(mktemp); echo {key} >$f; echo $f)")
+                    });
+                    let (process, address, api) =
+                        peer::daemon_with(&flags.unwrap_or_default()).await;
                     (Box::new(process) as Box<dyn Any>, address, api)
                 }
                 _ => {
-                    let daemon = Daemon::start().await;
+                    let daemon = keyed(Daemon::builder()).start().await;
                     let (address, api) = (daemon.address(), daemon.api());
                     (Box::new(daemon) as Box<dyn Any>, address, api)
                 }
             }
         };
         let (daemon, (process, client_address, client)) =
-            tokio::join!(server.start(), start_client);
+            tokio::join!(keyed(server).start(), start_client);
         Self {
             transport,
             server: daemon.api(),

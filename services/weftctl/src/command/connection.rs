@@ -96,6 +96,8 @@ Examples:
         #[arg(long)]
         force: bool,
     },
+    #[command(flatten)]
+    Flow(super::flow::Command),
 }
 
 /// List connections, live and ended, newest first
@@ -163,6 +165,7 @@ impl Command {
                 let request = v1::ExplainConnectionRequest { id };
                 output.show(&answer(client.explain_connection(request)).await?, explanation)
             }
+            Self::Flow(command) => command.run(daemon, output).await,
             Self::Close { id, force } => {
                 let request = v1::CloseConnectionRequest { id, force };
                 let response = after(CLOSE_WAIT, client.close_connection(request)).await?;

@@ -6,6 +6,7 @@
 mod bench;
 mod connection;
 mod doctor;
+mod flow;
 mod listener;
 mod mesh;
 mod message;
@@ -13,6 +14,8 @@ mod node;
 mod path;
 mod payload;
 mod peer;
+mod region;
+mod remote;
 mod request;
 mod sa;
 mod transfer;
@@ -76,6 +79,11 @@ enum Command {
     Connection(connection::Command),
     Send(transfer::Send),
     Recv(transfer::Receive),
+    #[command(subcommand)]
+    Region(region::Command),
+    Put(remote::Put),
+    Get(remote::Get),
+    Atomic(remote::Atomic),
     Bench(bench::Bench),
     #[command(subcommand)]
     Peer(peer::Command),
@@ -134,6 +142,13 @@ impl Cli {
                 send.run(payload, &daemon.await?, output).await
             }
             Command::Recv(receive) => receive.run(&daemon.await?, output).await,
+            Command::Region(command) => command.run(daemon, output).await,
+            Command::Put(put) => {
+                let payload = put.source.read()?;
+                put.run(payload, &daemon.await?, output).await
+            }
+            Command::Get(get) => get.run(&daemon.await?, output).await,
+            Command::Atomic(atomic) => atomic.run(&daemon.await?, output).await,
             Command::Bench(bench) => bench.run(&daemon.await?, output).await,
             Command::Peer(command) => command.run(&daemon.await?, output).await,
             Command::Message(message::Command::Send(send)) => {
@@ -211,6 +226,11 @@ mod tests {
             ("weftctl send 1", ErrorKind::MissingRequiredArgument),
             ("weftctl send 1 --text a --file b", ErrorKind::ArgumentConflict),
             ("weftctl recv 1 --tag-mask 1", ErrorKind::MissingRequiredArgument),
+            ("weftctl recv", ErrorKind::MissingRequiredArgument),
+            ("weftctl recv 1 --handler 2", ErrorKind::ArgumentConflict),
+            ("weftctl send 1 --text a --handler 2 --tag 3", ErrorKind::ArgumentConflict),
+            ("weftctl region grant a --rights read", ErrorKind::MissingRequiredArgument),
+            ("weftctl atomic 1 a compare-swap 2", ErrorKind::MissingRequiredArgument),
             ("weftctl message send a", ErrorKind::MissingRequiredArgument),
             ("weftctl message recv --limit 2", ErrorKind::MissingRequiredArgument),
             ("weftctl path resolve", ErrorKind::MissingRequiredArgument),

@@ -10,6 +10,7 @@ use std::{
 };
 
 use bytes::{Bytes, BytesMut};
+use serde::Serialize;
 use tokio::task::spawn_blocking;
 use tokio_stream::{Stream, StreamExt};
 use tonic::Status;
@@ -17,6 +18,7 @@ use tonic::Status;
 use crate::{
     daemon::after,
     error::{Error, Result},
+    output::{self, Output},
 };
 
 const CHUNK_BYTES: usize = 1 << 20;
@@ -26,10 +28,10 @@ const MAX_MESSAGE_BYTES: usize = 64 << 20;
 #[derive(Debug, clap::Args)]
 #[group(required = true, multiple = false)]
 pub(super) struct Source {
-    /// Send this text, with no line feed after it
+    /// This text, with no line feed after it
     #[arg(long, allow_hyphen_values = true)]
     text: Option<OsString>,
-    /// Send this file of up to 64 MiB, or standard input for -
+    /// This file of up to 64 MiB, or standard input for -
     #[arg(long)]
     file: Option<PathBuf>,
 }
@@ -52,7 +54,7 @@ impl Source {
 fn read_message(input: impl Read) -> io::Result<Bytes> {
     let mut payload = Vec::new();
     if input.take(MAX_MESSAGE_BYTES as u64 + 1).read_to_end(&mut payload)? > MAX_MESSAGE_BYTES {
-        return Err(io::Error::other("a message holds at most 64 MiB; send it in parts"));
+        return Err(io::Error::other("a payload has at most 64 MiB; send it in parts"));
     }
     Ok(payload.into())
 }
@@ -90,6 +92,23 @@ pub(super) async fn assemble<Item>(
     }
     *data(&mut first) = whole.freeze();
     Ok(first)
+}
+
+/// Prints a stream's whole payload, or nothing of it.
+pub(super) async fn show<Item: Serialize>(
+    mut items: impl Stream<Item = std::result::Result<Item, Status>> + Unpin,
+    length: fn(&Item) -> u64,
+    data: fn(&mut Item) -> &mut Bytes,
+    output: Output,
+) -> Result<()> {
+    let first = after(Duration::ZERO, items.try_next()).await?;
+    let first = first.ok_or_else(|| Error::Incomplete("it is empty".to_owned()))?;
+    let length = length(&first);
+    let mut whole = assemble(first, length, &mut items, data).await?;
+    match output {
+        Output::Table => output::payload(data(&mut whole)),
+        Output::Json => output.show(&whole, |_| String::new()),
+    }
 }
 
 /// Writes a message out on another thread, so that a slow reader does not keep this one from

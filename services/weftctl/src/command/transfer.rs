@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use serde::Serialize;
 use tokio::sync::mpsc;
-use tokio_stream::{StreamExt, wrappers::ReceiverStream};
+use tokio_stream::{Stream, StreamExt, wrappers::ReceiverStream};
+use tonic::Streaming;
 use weft_proto::v1;
 
 use super::payload::{self, Source};
@@ -12,7 +14,8 @@ use crate::{
     daemon::{Daemon, after},
     error::{Error, Result},
     output::{self, Output},
-    parse, render,
+    parse,
+    render::connection::sent,
 };
 
 /// Send one message on a connection
@@ -21,6 +24,7 @@ use crate::{
 Examples:
   weftctl send 3-17 --text hello
   weftctl send 3-17 --tag 7 --file weights.bin
+  weftctl send 3-17 --handler 2 --text ping
   tar -c results | weftctl send 3-17 --file -")]
 pub(super) struct Send {
     /// The connection's id
@@ -31,6 +35,10 @@ pub(super) struct Send {
     /// The message's tag
     #[arg(long, value_name = "N", value_parser = parse::number::<u64>, default_value = "0")]
     tag: u64,
+    /// Send an active message of up to 128 KiB, for the peer's handler with this id
+    #[arg(long, value_name = "N", value_parser = parse::number::<u16>)]
+    #[arg(conflicts_with_all = ["tag", "linger"])]
+    handler: Option<u16>,
     /// How long to wait for the peer to have room
     #[arg(long, value_name = "DURATION", value_parser = parse::duration, default_value = "30s")]
     timeout: Duration,
@@ -45,11 +53,16 @@ pub(super) struct Send {
 Examples:
   weftctl recv 3-17
   weftctl recv 3-17 --tag 7 --timeout 5m > weights.bin
-  weftctl recv 3-17 --tag 0x100 --tag-mask 0xff00")]
+  weftctl recv 3-17 --tag 0x100 --tag-mask 0xff00
+  weftctl -o json recv --handler 2")]
 pub(super) struct Receive {
     /// The connection's id
-    #[arg(value_name = "ID")]
-    connection_id: String,
+    #[arg(value_name = "ID", required_unless_present = "handler")]
+    connection_id: Option<String>,
+    /// Take an active message for this handler, from any connection; the JSON says which
+    #[arg(long, value_name = "N", value_parser = parse::number::<u16>)]
+    #[arg(conflicts_with_all = ["connection_id", "tag", "tag_mask"])]
+    handler: Option<u16>,
     /// Take the oldest message with this tag [default: any]
     #[arg(long, value_name = "N", value_parser = parse::number::<u64>)]
     tag: Option<u64>,
@@ -63,6 +76,9 @@ pub(super) struct Receive {
 
 impl Send {
     pub(super) async fn run(&self, payload: Bytes, daemon: &Daemon, output: Output) -> Result<()> {
+        if let Some(handler) = self.handler {
+            return self.send_active(handler, payload, daemon, output).await;
+        }
         let first = v1::SendRequest {
             connection_id: self.connection_id.clone(),
             tag: self.tag,
@@ -73,40 +89,104 @@ impl Send {
         };
         let items = tokio_stream::iter(payload::items(&payload, first, |item| &mut item.data));
         let response = after(self.timeout, daemon.transfers().send(items)).await?;
-        output.show(response.get_ref(), render::connection::sent)
+        output.show(response.get_ref(), |response| sent(response.length))
+    }
+
+    async fn send_active(
+        &self,
+        handler: u16,
+        data: Bytes,
+        daemon: &Daemon,
+        output: Output,
+    ) -> Result<()> {
+        let request = v1::SendActiveRequest {
+            connection_id: self.connection_id.clone(),
+            handler: handler.into(),
+            data,
+            timeout: Some(self.timeout.into()),
+        };
+        let response = after(self.timeout, daemon.transfers().send_active(request)).await?;
+        output.show(response.get_ref(), |response| sent(response.length))
     }
 }
 
 impl Receive {
     pub(super) async fn run(&self, daemon: &Daemon, output: Output) -> Result<()> {
-        let request = v1::ReceiveRequest {
-            connection_id: self.connection_id.clone(),
+        match self.handler {
+            Some(handler) => self.active(handler, daemon, output).await,
+            None => self.tagged(daemon, output).await,
+        }
+    }
+
+    async fn tagged(&self, daemon: &Daemon, output: Output) -> Result<()> {
+        let (later, requests) = open_with(v1::ReceiveRequest {
+            connection_id: self.connection_id.clone().unwrap_or_default(),
             tag: self.tag,
             tag_mask: self.tag_mask,
             timeout: Some(self.timeout.into()),
             ..Default::default()
-        };
-        let (later, rest) = mpsc::channel(1);
-        let requests = tokio_stream::once(request).chain(ReceiverStream::new(rest));
+        });
         let mut items =
             after(self.timeout, daemon.transfers().receive(requests)).await?.into_inner();
-        let first = after(self.timeout, items.try_next()).await?;
-        let first = first.ok_or_else(|| Error::Incomplete("it holds no message".to_owned()))?;
+        let first = self.first(&mut items).await?;
         let length = first.length;
         let message = payload::assemble(first, length, &mut items, |item| &mut item.data).await?;
-
-        let written = payload::deliver(move || match output {
-            Output::Table => output::payload(&message.data),
-            Output::Json => output.show(&message, |_| String::new()),
-        });
-        let written = written.await;
-        if written.is_ok() {
-            // If the call has ended, its status says why.
-            let _ = later.try_send(v1::ReceiveRequest { acknowledge: true, ..Default::default() });
-        }
-        drop(later);
-        let ended = after(Duration::ZERO, items.try_next()).await;
-        written?;
-        ended.map(drop).map_err(|error| Error::Unacknowledged(error.into()))
+        let written = write(message.data.clone(), message, output).await;
+        let acknowledgement = v1::ReceiveRequest { acknowledge: true, ..Default::default() };
+        settle(written, acknowledgement, later, items).await
     }
+
+    async fn active(&self, handler: u16, daemon: &Daemon, output: Output) -> Result<()> {
+        let (later, requests) = open_with(v1::ReceiveActiveRequest {
+            handler: handler.into(),
+            timeout: Some(self.timeout.into()),
+            ..Default::default()
+        });
+        let mut items =
+            after(self.timeout, daemon.transfers().receive_active(requests)).await?.into_inner();
+        let message = self.first(&mut items).await?;
+        let written = write(message.data.clone(), message, output).await;
+        let acknowledgement = v1::ReceiveActiveRequest { acknowledge: true, ..Default::default() };
+        settle(written, acknowledgement, later, items).await
+    }
+
+    async fn first<Item>(&self, items: &mut Streaming<Item>) -> Result<Item> {
+        let first = after(self.timeout, items.try_next()).await?;
+        first.ok_or_else(|| Error::Incomplete("it holds no message".to_owned()))
+    }
+}
+
+/// A stream of requests that stays open after its `first`, and the means of adding to it.
+fn open_with<Request>(first: Request) -> (mpsc::Sender<Request>, impl Stream<Item = Request>) {
+    let (later, rest) = mpsc::channel(1);
+    (later, tokio_stream::once(first).chain(ReceiverStream::new(rest)))
+}
+
+async fn write(
+    data: Bytes,
+    message: impl Serialize + std::marker::Send + 'static,
+    output: Output,
+) -> Result<()> {
+    let write = move || match output {
+        Output::Table => output::payload(&data),
+        Output::Json => output.show(&message, |_| String::new()),
+    };
+    payload::deliver(write).await
+}
+
+/// Ends the call, and consumes its message only if that was written.
+async fn settle<Request, Item>(
+    written: Result<()>,
+    acknowledgement: Request,
+    later: mpsc::Sender<Request>,
+    mut items: Streaming<Item>,
+) -> Result<()> {
+    if written.is_ok() {
+        // If the call has ended, its status says why.
+        let _ = later.try_send(acknowledgement);
+    }
+    drop(later);
+    let ended = after(Duration::ZERO, items.try_next()).await;
+    written?;
+    ended.map(drop).map_err(|error| Error::Unacknowledged(error.into()))
 }

@@ -17,7 +17,7 @@ pub(crate) fn check(command: &Command, matches: &ArgMatches) -> Result<()> {
     let given = || command.get_arguments().filter(is_given);
     let is_id = |argument: &Arg| {
         let id = argument.get_id().as_str();
-        argument.is_positional() && (id == "id" || id.ends_with("_id"))
+        id == "connection_id" || argument.is_positional() && (id == "id" || id.ends_with("_id"))
     };
     let is_standard_input = |argument: &Arg| {
         let mut values = matches.get_raw(argument.get_id().as_str()).into_iter().flatten();
@@ -67,6 +67,7 @@ mod tests {
             ("message send a --file -", "only once"),
             ("connection close 3-17", "an id"),
             ("send 3-17 --text a", "an id"),
+            ("region revoke a --connection 3-17", "an id"),
         ] {
             assert!(verdict(line).contains(expected), "{line}: {}", verdict(line));
         }

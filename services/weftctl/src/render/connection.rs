@@ -5,6 +5,7 @@ use std::time::Duration;
 use weft_proto::v1;
 
 use super::{
+    flow::timings,
     layout::{Table, fields, line, sections},
     value::{age, bytes, count, duration, nonzero, private_data, span, time, to_duration, word},
 };
@@ -59,6 +60,7 @@ pub(crate) fn details(connection: Option<&v1::Connection>) -> String {
     }));
     summary.extend([
         ("Protocol", word::<v1::Protocol>(connection.protocol)),
+        ("Cluster key", nonzero(connection.key_id)),
         ("Local", endpoint(&connection.local_address, connection.local_qp_number)),
         ("Peer", endpoint(&connection.peer_address, connection.peer_qp_number)),
         ("Port", connection.port.clone()),
@@ -67,15 +69,21 @@ pub(crate) fn details(connection: Option<&v1::Connection>) -> String {
         ("Private data", private_data(&connection.private_data)),
         ("Sent", traffic(counters.messages_sent, counters.bytes_sent)),
         ("Received", traffic(counters.messages_received, counters.bytes_received)),
+        ("Read by RDMA", nonzero(counters.messages_fetched)),
+        ("Puts", accesses(counters.puts, counters.bytes_put)),
+        ("Gets", accesses(counters.gets, counters.bytes_got)),
+        ("Atomics", nonzero(counters.atomics)),
+        ("Denied", nonzero(counters.accesses_denied)),
         ("Queued", nonzero(counters.messages_queued)),
         ("Unsent", nonzero(counters.messages_unsent)),
         ("Unread", nonzero(counters.messages_unread)),
         ("Credit stalls", nonzero(counters.credit_stalls)),
+        ("Timing", if connection.timing { "on".to_owned() } else { String::new() }),
         ("Created", time(connection.create_time)),
         ("Established", time(connection.establish_time)),
         ("Ended", time(connection.end_time)),
     ]);
-    sections([fields(summary), setup(&connection.setup_steps)])
+    sections([fields(summary), setup(&connection.setup_steps), timings(&connection.timings)])
 }
 
 pub(crate) fn closed(response: &v1::CloseConnectionResponse) -> String {
@@ -89,8 +97,8 @@ pub(crate) fn closed(response: &v1::CloseConnectionResponse) -> String {
     }
 }
 
-pub(crate) fn sent(response: &v1::SendResponse) -> String {
-    line(format!("Sent {}.", count(response.length, "byte")))
+pub(crate) fn sent(length: u64) -> String {
+    line(format!("Sent {}.", count(length, "byte")))
 }
 
 fn cause(end: &v1::ConnectionEnd) -> String {
@@ -110,6 +118,10 @@ fn endpoint(address: &str, qp_number: u32) -> String {
 
 fn traffic(messages: u64, size: u64) -> String {
     format!("{}, {}", count(messages, "message"), bytes(size))
+}
+
+fn accesses(number: u64, size: u64) -> String {
+    if number == 0 { String::new() } else { format!("{number}, {}", bytes(size)) }
 }
 
 fn setup(steps: &[v1::SetupStep]) -> String {

@@ -29,6 +29,16 @@ impl Settings {
         self.messaging_key_file.value.as_ref().map(|file| file.keys.clone()).unwrap_or_default()
     }
 
+    pub(crate) fn describe_keys(&self) -> String {
+        match self.cluster_keys().ids().collect::<Vec<_>>().as_slice() {
+            [] => "without a cluster key".into(),
+            [only] => format!("with cluster key {only}"),
+            [preferred, other, ..] => {
+                format!("with cluster keys {preferred} (preferred) and {other}")
+            }
+        }
+    }
+
     pub(super) fn refuse_exposed_messaging(&self) -> Result<(), ConfigError> {
         let is_allowed =
             self.messaging_key_file.value.is_some() || self.messaging_allow_unauthenticated.value;

@@ -133,6 +133,9 @@ settings! {
     "connections.max" => connections_max: usize = "65536", parse::integer(1..=16_777_216), OnRestart;
     "connections.receive_buffer" => connections_receive_buffer: u64 = "64MiB", parse::size(256 * KIB..=TIB), OnRestart;
     "connections.receive_budget" => connections_receive_budget: u64 = "256MiB", parse::size(256 * KIB..=TIB), OnRestart;
+    "connections.keepalive" => connections_keepalive: Option<Duration> = "30s", parse::or_off(parse::duration(PEER_TIMEOUT)), OnRestart;
+    "connections.allow_keyless" => connections_allow_keyless: bool = "false", parse::boolean, OnReload;
+    "connections.region_memory" => connections_region_memory: u64 = "1GiB", parse::size(0..=TIB), OnRestart;
     "messaging.listen" => messaging_listen: Option<SocketAddr> = "off", parse::or_off(parse::address), OnRestart;
     "messaging.key_file" => messaging_key_file: Option<KeyFile> = "off", parse::or_off(keys::read), OnReload;
     "messaging.allow_unauthenticated" => messaging_allow_unauthenticated: bool = "false", parse::boolean, OnRestart;

@@ -2,8 +2,9 @@
 
 use opentelemetry::TraceId;
 use weft::{
-    BindingState, ConnectionInfo, Direction, End, EndCause, LinkLayer, ListenerInfo, Policy,
-    Protocol, RejectCause, RequestCounters, RequestInfo, State, StepKind, Transport,
+    BindingState, ConnectionInfo, Direction, End, EndCause, LinkLayer, ListenerInfo, OperationKind,
+    Policy, Protocol, RejectCause, RequestCounters, RequestInfo, State, StepKind, Timing,
+    TransferCounters, Transport,
     messaging::{PathState, PeerState},
 };
 use weft_proto::v1;
@@ -60,12 +61,13 @@ twins! {
     PathState = PeerPathState "PEER_PATH_STATE_": Untested Working Silent;
     Direction = Direction "DIRECTION_": Outgoing Incoming;
     StepKind = SetupStepKind "SETUP_STEP_KIND_":
-        ResolveAddress SaWait SaRoundTrip ResolveRoute TcpConnect Request Decision WireUp;
+        ResolveAddress SaWait SaRoundTrip ResolveRoute TcpConnect Request Decision WireUp Authenticate;
+    OperationKind = OperationKind "OPERATION_KIND_": Send SendActive Put Get Atomic Describe Fence Flush Check;
     RejectCause = RejectCause "REJECT_CAUSE_":
-        Operator Policy NotAllowed BacklogFull Expired ListenerClosed Incompatible NoResources;
+        Operator Policy NotAllowed BacklogFull Expired ListenerClosed Incompatible NoResources KeyRequired;
     EndCause = EndCause "END_CAUSE_":
         Closed PeerClosed Aborted Rejected Refused NobodyListening Unreachable TimedOut NoDevice PeerLost
-        DeviceRemoved ProtocolError LocalError;
+        DeviceRemoved ProtocolError LocalError WrongKey;
 }
 
 /// Without the times, which only the store knows.
@@ -169,16 +171,10 @@ pub(crate) fn connection(info: &ConnectionInfo) -> v1::Connection {
         peer_connection_id: text(info.peer_id),
         client_id: info.client_id,
         private_data: info.private_data.clone().into(),
-        counters: Some(v1::ConnectionCounters {
-            messages_sent: info.counters.messages_sent,
-            bytes_sent: info.counters.bytes_sent,
-            messages_received: info.counters.messages_received,
-            bytes_received: info.counters.bytes_received,
-            messages_queued: info.counters.messages_queued,
-            messages_unread: info.counters.messages_unread,
-            credit_stalls: info.counters.credit_stalls,
-            messages_unsent: info.counters.messages_unsent,
-        }),
+        counters: Some(counters(&info.counters)),
+        key_id: info.key_id.map_or(0, Into::into),
+        timing: info.is_timed,
+        timings: info.timings.iter().flatten().map(|(&kind, it)| timing(kind, it)).collect(),
         setup_steps: info.steps.iter().map(step).collect(),
         current_step: info.current_step.map_or(0, Twin::number),
         create_time: Some(timestamp(info.created)),
@@ -187,6 +183,45 @@ pub(crate) fn connection(info: &ConnectionInfo) -> v1::Connection {
         trace_id: text(sampled.map(|trace| TraceId::from_bytes(trace.trace_id))),
         end_time: info.ended.map(timestamp),
         end: info.end.as_ref().map(end),
+    }
+}
+
+fn counters(counters: &TransferCounters) -> v1::ConnectionCounters {
+    v1::ConnectionCounters {
+        messages_sent: counters.messages_sent,
+        bytes_sent: counters.bytes_sent,
+        messages_received: counters.messages_received,
+        bytes_received: counters.bytes_received,
+        messages_queued: counters.messages_queued,
+        messages_unread: counters.messages_unread,
+        credit_stalls: counters.credit_stalls,
+        messages_unsent: counters.messages_unsent,
+        messages_fetched: counters.messages_fetched,
+        puts: counters.puts,
+        bytes_put: counters.bytes_put,
+        gets: counters.gets,
+        bytes_got: counters.bytes_got,
+        atomics: counters.atomics,
+        accesses_denied: counters.accesses_denied,
+    }
+}
+
+fn timing(kind: OperationKind, timing: &Timing) -> v1::OperationTiming {
+    let bucket = |(bound, count)| v1::operation_timing::Bucket {
+        upper_bound: Some(duration_to_proto(bound)),
+        count,
+    };
+    let filled = timing.durations.cumulative().filter(|&(_, count)| count > 0);
+    let mut buckets: Vec<_> = filled.map(bucket).collect();
+    buckets.dedup_by_key(|bucket| bucket.count);
+    v1::OperationTiming {
+        kind: kind.number(),
+        count: timing.durations.count(),
+        failed: timing.failed,
+        bytes: timing.bytes,
+        total: Some(duration_to_proto(timing.durations.sum())),
+        slowest: Some(duration_to_proto(timing.slowest)),
+        buckets,
     }
 }
 
@@ -241,6 +276,7 @@ mod tests {
             check::<Policy>,
             check::<BindingState>,
             check::<State>,
+            check::<OperationKind>,
         ]
         .into_iter()
         .chain([check::<Direction>, check::<StepKind>, check::<RejectCause>, check::<EndCause>])

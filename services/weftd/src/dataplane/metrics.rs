@@ -1,17 +1,17 @@
 //! The series of listeners and connections, read from the worker at each scrape. Every combination
 //! of labels is there from the start, so that the first failure shows as an increase.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use weft::{
-    BindingState, Direction, EndCause, Histogram, ListenerInfo, RejectCause, State, Transport,
-    TransportStats, Worker,
+    BindingState, Direction, EndCause, Histogram, ListenerInfo, RejectCause, State, Stats,
+    Transport, TransportStats, Worker,
 };
 
 use super::convert::Twin;
-use crate::telemetry::metrics::Snapshot;
+use crate::{config::Settings, telemetry::metrics::Snapshot};
 
-pub(super) async fn read(worker: Worker) -> Option<Snapshot> {
+pub(super) async fn read(worker: Worker, settings: Arc<Settings>) -> Option<Snapshot> {
     let (stats, listeners) =
         worker.run(async |node| (node.stats(), node.listeners())).await.ok()?;
     let mut snapshot = Snapshot::default();
@@ -19,6 +19,7 @@ pub(super) async fn read(worker: Worker) -> Option<Snapshot> {
         add_requests(&mut snapshot, transport, stats.on(transport));
         add_connections(&mut snapshot, transport, stats.on(transport));
         add_transfers(&mut snapshot, transport, stats.on(transport));
+        add_accesses(&mut snapshot, transport, stats.on(transport));
     }
     listeners.iter().for_each(|listener| add_listener(&mut snapshot, listener));
     let help = "Bytes of connections.receive_budget that are in use.";
@@ -30,6 +31,11 @@ pub(super) async fn read(worker: Worker) -> Option<Snapshot> {
     );
     let help = "Messages that nobody received, and that were dropped some time after their connection ended.";
     snapshot.counter("weft_connection_messages_dropped_total", help, &[], stats.messages_discarded);
+    add_regions(&mut snapshot, &stats, &settings);
+    for id in settings.cluster_keys().ids() {
+        let help = "Always 1, for each cluster key that the node has.";
+        snapshot.gauge("weft_cluster_key_info", help, &[("id", &id.to_string())], 1.0);
+    }
     Some(snapshot)
 }
 
@@ -114,6 +120,11 @@ fn add_transfers(snapshot: &mut Snapshot, transport: Transport, stats: &Transpor
             totals.messages_unsent,
         ),
         (
+            "weft_connection_messages_fetched_total",
+            "Received messages that the device read from the peer's memory.",
+            totals.messages_fetched,
+        ),
+        (
             "weft_connection_credit_stalls_total",
             "Times that sending stopped because a peer had no room.",
             totals.credit_stalls,
@@ -129,6 +140,34 @@ fn add_transfers(snapshot: &mut Snapshot, transport: Transport, stats: &Transpor
     );
     let help = "Messages of live connections that wait to be received.";
     snapshot.gauge("weft_connection_messages_unread", help, &labels, totals.messages_unread as f64);
+}
+
+fn add_accesses(snapshot: &mut Snapshot, transport: Transport, stats: &TransportStats) {
+    let (transport, totals) = (("transport", transport.name()), stats.transfers);
+    for (operation, count) in
+        [("put", totals.puts), ("get", totals.gets), ("atomic", totals.atomics)]
+    {
+        let help = "This node's accesses to its peers' regions that succeeded.";
+        let labels = [transport, ("operation", operation)];
+        snapshot.counter("weft_connection_accesses_total", help, &labels, count);
+    }
+    for (operation, bytes) in [("put", totals.bytes_put), ("get", totals.bytes_got)] {
+        let (help, labels) = ("The bytes that they moved.", [transport, ("operation", operation)]);
+        snapshot.counter("weft_connection_accessed_bytes_total", help, &labels, bytes);
+    }
+    let (help, denied) = ("This node's accesses that a peer refused.", totals.accesses_denied);
+    snapshot.counter("weft_connection_accesses_denied_total", help, &[transport], denied);
+}
+
+fn add_regions(snapshot: &mut Snapshot, stats: &Stats, settings: &Settings) {
+    let limit = settings.connections_region_memory.value;
+    for (name, help, value) in [
+        ("weft_regions", "This node's regions.", stats.regions),
+        ("weft_region_memory_used_bytes", "Their bytes.", stats.region_bytes),
+        ("weft_region_memory_limit_bytes", "The setting connections.region_memory.", limit),
+    ] {
+        snapshot.gauge(name, help, &[], value as f64);
+    }
 }
 
 fn add_listener(snapshot: &mut Snapshot, listener: &ListenerInfo) {

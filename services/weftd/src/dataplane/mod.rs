@@ -3,10 +3,12 @@
 pub(crate) mod convert;
 pub(crate) mod feed;
 mod history;
+mod keys;
 mod listeners;
 mod metrics;
 mod observer;
 pub(crate) mod parse;
+pub(crate) mod regions;
 mod shutdown;
 pub(crate) mod source;
 pub(crate) mod spans;
@@ -38,15 +40,20 @@ impl Dataplane {
         daemon: &Daemon,
         sa: weft::sa::Sa,
     ) -> anyhow::Result<(Self, Shutdown)> {
-        let settings = daemon.settings.borrow().clone();
+        let mut live = daemon.settings.clone();
+        let settings = live.borrow_and_update().clone();
         let mut config = WorkerConfig::default();
         config.run = daemon.store.run();
         config.poll = settings.worker_poll.value;
         config.max_connections = settings.connections_max.value;
         config.receive_buffer = settings.connections_receive_buffer.value;
         config.receive_budget = settings.connections_receive_budget.value;
+        config.keepalive = settings.connections_keepalive.value;
+        config.region_memory = settings.connections_region_memory.value;
+        config.authentication = keys::authentication(&settings);
         config.sa = Some(sa);
         let worker = Worker::start(config).context("cannot start the worker")?;
+        tokio::spawn(keys::follow(worker.clone(), settings, live, daemon.events.clone()));
         let sends = Sends::default();
         let dataplane =
             Self { worker: worker.clone(), store: daemon.store.clone(), sends: sends.clone() };
@@ -57,8 +64,9 @@ impl Dataplane {
         recorders.spawn(observer::run(daemon.clone(), feed, history));
         dataplane.restore_listeners(daemon).await.context("cannot read the stored listeners")?;
 
-        let asked = worker.clone();
-        daemon.metrics.add_source("connections", move || metrics::read(asked.clone()));
+        let (asked, live) = (worker.clone(), daemon.settings.clone());
+        let read = move || metrics::read(asked.clone(), live.borrow().clone());
+        daemon.metrics.add_source("connections", read);
         let asked = worker.clone();
         daemon.health.add_check("the worker", move || {
             let worker = asked.clone();

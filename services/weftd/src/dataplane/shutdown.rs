@@ -10,7 +10,7 @@ use weft::{Connection, ConnectionFilter, Id, Worker};
 use super::observer;
 use crate::events::Events;
 
-/// How many Send calls each connection has in progress.
+/// How many calls each connection has in progress that may have yet to post their operation.
 #[derive(Clone, Default)]
 pub(crate) struct Sends(watch::Sender<HashMap<Id, usize>>);
 

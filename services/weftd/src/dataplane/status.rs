@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use tonic::{Code, Status};
-use weft::{BindErrorKind, EndCause, Error, Id, TransferError, Transport};
+use weft::{BindErrorKind, Denial, EndCause, Error, Id, TransferError, Transport};
 use weft_proto::v1;
 
 use super::convert::{self, Twin};
@@ -13,7 +13,14 @@ pub(crate) fn of_error(error: Error) -> Status {
     let (code, reason) = match &error {
         Error::Invalid { field, problem } => return invalid(field, problem),
         Error::Stopped => return stopping(),
-        Error::NameTaken(_) => (Code::AlreadyExists, "NAME_TAKEN"),
+        Error::UnknownConnection(id) => return unknown_connection(*id),
+        Error::Ended(end) => {
+            let message = format!("the connection has ended: {end}");
+            return failure(Code::FailedPrecondition, end.cause().name(), message, &[]);
+        }
+        Error::UnknownRegion(_) => (Code::NotFound, "REGION_NOT_FOUND"),
+        Error::RegionMemory { .. } => (Code::ResourceExhausted, "REGION_MEMORY_EXHAUSTED"),
+        Error::NameTaken(_) | Error::RegionExists(_) => (Code::AlreadyExists, "NAME_TAKEN"),
         Error::Bind(error) => match error.kind {
             BindErrorKind::AddressInUse => (Code::FailedPrecondition, "ADDRESS_IN_USE"),
             BindErrorKind::AddressNotLocal => (Code::FailedPrecondition, "ADDRESS_NOT_LOCAL"),
@@ -77,7 +84,7 @@ pub(crate) fn of_attempt(connection: &v1::Connection, end: &v1::ConnectionEnd) -
         message += &format!(" (and over {}: {})", name(fallback.transport), fallback.message);
     }
     let code = match end.cause() {
-        v1::EndCause::Rejected => Code::PermissionDenied,
+        v1::EndCause::Rejected | v1::EndCause::WrongKey => Code::PermissionDenied,
         v1::EndCause::TimedOut => Code::DeadlineExceeded,
         v1::EndCause::NoDevice | v1::EndCause::ProtocolError => Code::FailedPrecondition,
         v1::EndCause::Closed | v1::EndCause::Aborted => Code::Aborted,
@@ -97,14 +104,26 @@ pub(super) fn already_ended(id: &str, end: &v1::ConnectionEnd) -> Status {
 }
 
 pub(crate) fn of_transfer(id: Id, error: TransferError) -> Status {
-    match &error {
-        TransferError::Ended(end) => already_ended(&id.to_string(), &convert::end(end)),
-        TransferError::TooLarge { .. } => invalid("data", error),
-        TransferError::Tagged => invalid("tag", error),
-        TransferError::QueueFull => failure(Code::ResourceExhausted, "QUEUE_FULL", error, &[]),
-        TransferError::Echoing => failure(Code::FailedPrecondition, "ECHOING", error, &[]),
-        _ => failure(Code::Internal, "LOCAL_ERROR", error, &[]),
-    }
+    let (code, reason) = match &error {
+        TransferError::Ended(end) => return already_ended(&id.to_string(), &convert::end(end)),
+        TransferError::TooLarge { .. } => return invalid("data", error),
+        TransferError::Tagged => return invalid("tag", error),
+        TransferError::QueueFull => (Code::ResourceExhausted, "QUEUE_FULL"),
+        TransferError::Echoing => (Code::FailedPrecondition, "ECHOING"),
+        TransferError::Unsupported(_) => (Code::FailedPrecondition, "NOT_SUPPORTED"),
+        TransferError::Cancelled => (Code::Aborted, "PURGED"),
+        TransferError::NotStarted(_) => (Code::ResourceExhausted, "NOT_STARTED"),
+        TransferError::Denied(denial) => match denial {
+            Denial::NoSuchRegion => (Code::NotFound, "REGION_NOT_GRANTED"),
+            Denial::NoRight => (Code::PermissionDenied, "NO_RIGHT"),
+            Denial::OutOfBounds { .. } => (Code::OutOfRange, "OUT_OF_BOUNDS"),
+            Denial::Misaligned => (Code::OutOfRange, "MISALIGNED"),
+            Denial::AtomicsElsewhere => (Code::FailedPrecondition, "ATOMICS_ELSEWHERE"),
+            _ => (Code::FailedPrecondition, "ACCESS_REFUSED"),
+        },
+        _ => (Code::Internal, "LOCAL_ERROR"),
+    };
+    failure(code, reason, error, &[])
 }
 
 fn with_end(code: Code, message: String, id: &str, end: &v1::ConnectionEnd) -> Status {

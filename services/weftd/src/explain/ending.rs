@@ -101,6 +101,12 @@ impl<'a> Ending<'a> {
                 "Check that both ends use the same `--protocol`, and that `weftctl status` shows \
                  the same or adjacent releases.",
             ),
+            EndCause::WrongKey => say(
+                "Wrong cluster key",
+                self.with_report(&format!("This node and {peer} could not prove a common key")),
+                "Give both nodes the same `--cluster-key-file`. While keys are being rolled out, \
+                 `connections.allow_keyless` admits peers that have none.",
+            ),
             EndCause::LocalError => say(
                 "This node failed",
                 self.with_report("The fault is on this node, and not at the peer"),

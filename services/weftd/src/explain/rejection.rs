@@ -54,6 +54,12 @@ pub(super) fn explain(connection: &Connection) -> Explanation {
             "On the peer, `weftctl events` says what it lacked, and `weftctl doctor` checks its \
              limits.",
         ),
+        RejectCause::KeyRequired => (
+            "A cluster key is required",
+            "admits only nodes that have its cluster key, and this node has none",
+            "Start this node's weftd with the peer's `--cluster-key-file`. While keys are being \
+             rolled out, `connections.allow_keyless` on the peer admits nodes that have none.",
+        ),
         RejectCause::Unspecified => (
             "Rejected",
             "rejected it, for a cause that this release does not know",

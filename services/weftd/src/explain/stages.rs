@@ -88,6 +88,7 @@ pub(super) fn label(step: SetupStepKind) -> &'static str {
         SetupStepKind::Request => "request and decision",
         SetupStepKind::Decision => "wait for a decision",
         SetupStepKind::WireUp => "wire-up",
+        SetupStepKind::Authenticate => "authentication",
         SetupStepKind::Unspecified => "another step",
     }
 }

@@ -17,10 +17,13 @@ use weft_proto::v1::{
 };
 
 use super::{
-    address, error::invalid, observe::trace_context, page::Page, time::duration_from_proto,
+    address, error::invalid, mask::fields_to_update, observe::trace_context, page::Page,
+    time::duration_from_proto,
 };
 use crate::{
+    daemon::Daemon,
     dataplane::{Dataplane, Found, convert, parse, source, spans, status},
+    events::Events,
     explain::explain,
     telemetry::Tracer,
 };
@@ -30,14 +33,16 @@ const REMEMBERED_REQUEST_IDS: usize = 4096;
 pub(crate) struct Connections {
     dataplane: Dataplane,
     tracer: Tracer,
+    events: Events,
     created: Arc<Mutex<Created>>,
 }
 
 pub(crate) fn service(
+    daemon: &Daemon,
     dataplane: Dataplane,
-    tracer: Tracer,
 ) -> ConnectionServiceServer<Connections> {
-    ConnectionServiceServer::new(Connections { dataplane, tracer, created: Arc::default() })
+    let (tracer, events) = (daemon.tracer.clone(), daemon.events.clone());
+    ConnectionServiceServer::new(Connections { dataplane, tracer, events, created: Arc::default() })
 }
 
 /// The connections that recent calls made, by their `request_id`.
@@ -172,6 +177,31 @@ impl ConnectionService for Connections {
         let next_page_token = page.finish(&mut newest, |(id, _)| *id);
         let connections = newest.into_iter().map(|(_, connection)| connection).collect();
         Ok(Response::new(ListConnectionsResponse { connections, next_page_token }))
+    }
+
+    async fn update_connection(
+        &self,
+        request: Request<UpdateConnectionRequest>,
+    ) -> Result<Response<UpdateConnectionResponse>, Status> {
+        let UpdateConnectionRequest { connection, update_mask } = request.into_inner();
+        let Connection { id, timing, .. } = connection.unwrap_or_default();
+        let id = parse::id("connection.id", &id)?;
+        fields_to_update(update_mask.as_ref(), &[("timing", timing)])?;
+        let events = self.events.clone();
+        let found = self.dataplane.with_connection(id, async move |connection| {
+            let before = connection.info();
+            if let Some(end) = before.end {
+                return Err(status::of_transfer(id, weft::TransferError::Ended(end)));
+            }
+            connection.set_timing(timing).map_err(status::of_error)?;
+            if timing != before.is_timed {
+                let message = format!("timing was turned {}", if timing { "on" } else { "off" });
+                events.record_decision("connection.updated", &id.to_string(), message);
+            }
+            Ok(connection.info())
+        });
+        let connection = convert::connection(&found.await?.live()?);
+        Ok(Response::new(UpdateConnectionResponse { connection: Some(connection) }))
     }
 
     async fn close_connection(

@@ -6,18 +6,13 @@ use super::{Messaging, convert::route_labels};
 use crate::{dataplane::convert::Twin, telemetry::metrics::Snapshot};
 
 pub(super) async fn read(messaging: Messaging) -> Option<Snapshot> {
-    let read =
-        messaging.call(|messenger| (messenger.status(), messenger.rails(), messenger.key_ids()));
-    let (status, rails, key_ids) = read.await.ok()?;
+    let read = messaging.call(|messenger| (messenger.status(), messenger.rails()));
+    let (status, rails) = read.await.ok()?;
     let mut snapshot = Snapshot::default();
     add_totals(&mut snapshot, &status.counters);
     add_load(&mut snapshot, &status);
     add_rails(&mut snapshot, &status, &rails);
     add_streams(&mut snapshot, &status);
-    for id in key_ids {
-        let help = "Always 1, for each cluster key that the node has.";
-        snapshot.gauge("weft_cluster_key_info", help, &[("id", &id.to_string())], 1.0);
-    }
     Some(snapshot)
 }
 

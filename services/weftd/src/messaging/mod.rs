@@ -52,7 +52,7 @@ impl Messaging {
             anyhow::anyhow!("cannot start messaging (see --peer-listen): {}", status.message())
         })?;
 
-        let message = format!("listening for peers on {address}, {}", keys::describe(&settings));
+        let message = format!("listening for peers on {address}, {}", settings.describe_keys());
         daemon.events.record(Severity::Info, "messaging.started", "", message);
         tokio::spawn(Observer::new(daemon.clone(), rails).run(changes));
         tokio::spawn(keys::follow(this.clone()));

@@ -1,5 +1,6 @@
 //! Payloads that travel in chunks, on connections and between peers alike.
 
+pub(super) mod download;
 pub(super) mod loan;
 pub(super) mod upload;
 

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::error::Elapsed,
+};
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status, Streaming};
 use weft::MAX_MESSAGE;
@@ -26,28 +29,40 @@ impl Uploads {
         Self(Arc::new(Semaphore::new(BUDGET)))
     }
 
-    /// It does not wait for room, since unread chunks would hold up the other calls on their channel.
+    /// tonic shows a cancelled stream as a finished one, so only the length says that a payload is whole.
     pub(crate) fn begin(&self, length: Option<u64>) -> Result<Upload, Status> {
-        let length = declared_length(length)?;
-        let take = || self.0.clone().try_acquire_many_owned(length as u32);
-        let share = (length > SMALL_MESSAGE).then(take).transpose().map_err(|_| {
-            let message = format!(
-                "this node holds at most {} MiB of large messages for all of its connections and \
-                 peers, and has no room for this one; nothing was sent",
-                BUDGET >> 20
-            );
-            failure(Code::ResourceExhausted, "SEND_BUDGET_EXHAUSTED", message, &[])
-        })?;
+        let length = length.ok_or_else(|| invalid("length", "is required"))?;
+        let (share, length) = (self.share(length)?, length as usize);
         let (bytes, released) = (Vec::with_capacity(length), CancellationToken::new());
         Ok(Upload { bytes, length, _share: share, released })
     }
+
+    /// It does not wait for room, since unread chunks would hold up the other calls on their channel.
+    pub(crate) fn share(&self, length: u64) -> Result<Share, Status> {
+        if length > MAX_MESSAGE as u64 {
+            let problem = format_args!("a payload may have at most {MAX_MESSAGE} bytes");
+            return Err(invalid("length", problem));
+        }
+        let take = || self.0.clone().try_acquire_many_owned(length as u32);
+        (length > SMALL_MESSAGE as u64).then(take).transpose().map_err(|_| {
+            let message = format!(
+                "this node holds at most {} MiB of large payloads for all of its calls, and has no \
+                 room for this one; nothing was sent",
+                BUDGET >> 20
+            );
+            failure(Code::ResourceExhausted, "SEND_BUDGET_EXHAUSTED", message, &[])
+        })
+    }
 }
+
+/// A payload's part of the budget, which goes back when this is dropped.
+pub(crate) type Share = Option<OwnedSemaphorePermit>;
 
 /// A payload, which keeps its share of the budget for as long as any part of it is held.
 pub(crate) struct Upload {
     bytes: Vec<u8>,
     length: usize,
-    _share: Option<OwnedSemaphorePermit>,
+    _share: Share,
     released: CancellationToken,
 }
 
@@ -105,12 +120,9 @@ impl Drop for Upload {
     }
 }
 
-/// tonic shows a cancelled stream as a finished one, so only the length says that a message is whole.
-fn declared_length(length: Option<u64>) -> Result<usize, Status> {
-    match length.ok_or_else(|| invalid("length", "is required"))? {
-        length if length <= MAX_MESSAGE as u64 => Ok(length as usize),
-        _ => Err(invalid("length", format_args!("a message may have at most {MAX_MESSAGE} bytes"))),
-    }
+pub(crate) fn not_uploaded(_: Elapsed) -> Status {
+    let message = "the bytes did not reach weftd in time, and nothing was written";
+    failure(Code::DeadlineExceeded, "OPERATION_TIMED_OUT", message, &[])
 }
 
 pub(crate) async fn next_item<Item>(items: &mut Streaming<Item>) -> Result<Option<Item>, Status> {

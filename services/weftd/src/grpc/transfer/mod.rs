@@ -1,12 +1,17 @@
-//! TransferService: messages between gRPC streams and connections.
+//! TransferService: messages and remote memory on connections, and this node's own regions.
 
+mod active;
+mod flow;
+mod operation;
 mod receive;
+mod regions;
+mod remote;
 mod send;
 
 use tonic::{Request, Response, Status, Streaming};
 use weft_proto::v1::{
-    ReceiveRequest, ReceiveResponse, SendRequest, SendResponse,
     transfer_service_server::{TransferService, TransferServiceServer},
+    *,
 };
 
 use super::{
@@ -19,6 +24,7 @@ pub(crate) struct Transfers {
     daemon: Daemon,
     dataplane: Dataplane,
     uploads: Uploads,
+    origins: regions::Origins,
 }
 
 pub(crate) fn service(
@@ -26,25 +32,49 @@ pub(crate) fn service(
     dataplane: Dataplane,
     uploads: Uploads,
 ) -> TransferServiceServer<Transfers> {
-    TransferServiceServer::new(Transfers { daemon, dataplane, uploads })
+    let origins = Default::default();
+    TransferServiceServer::new(Transfers { daemon, dataplane, uploads, origins })
         .max_decoding_message_size(MAX_ITEM)
 }
 
-#[tonic::async_trait]
-impl TransferService for Transfers {
-    async fn send(
-        &self,
-        request: Request<Streaming<SendRequest>>,
-    ) -> Result<Response<SendResponse>, Status> {
-        self.send_message(request.into_inner()).await.map(Response::new)
-    }
+/// Each row hands a call to the method of [`Transfers`] with the same name.
+macro_rules! calls {
+    ($($call:ident($request:ty) -> $response:ty;)+) => {
+        #[tonic::async_trait]
+        impl TransferService for Transfers {
+            type ReceiveStream = Responses<ReceiveResponse>;
+            type ReceiveActiveStream = Responses<ReceiveActiveResponse>;
+            type GetStream = Responses<GetResponse>;
+            type ReadRegionStream = Responses<ReadRegionResponse>;
 
-    type ReceiveStream = Responses<ReceiveResponse>;
+            $(async fn $call(
+                &self,
+                request: Request<$request>,
+            ) -> Result<Response<$response>, Status> {
+                Transfers::$call(self, request.into_inner()).await.map(Response::new)
+            })+
+        }
+    };
+}
 
-    async fn receive(
-        &self,
-        request: Request<Streaming<ReceiveRequest>>,
-    ) -> Result<Response<Self::ReceiveStream>, Status> {
-        self.receive_message(request.into_inner()).await.map(Response::new)
-    }
+calls! {
+    send(Streaming<SendRequest>) -> SendResponse;
+    receive(Streaming<ReceiveRequest>) -> Responses<ReceiveResponse>;
+    send_active(SendActiveRequest) -> SendActiveResponse;
+    receive_active(Streaming<ReceiveActiveRequest>) -> Responses<ReceiveActiveResponse>;
+    describe_remote_region(DescribeRemoteRegionRequest) -> DescribeRemoteRegionResponse;
+    put(Streaming<PutRequest>) -> PutResponse;
+    get(GetRequest) -> Responses<GetResponse>;
+    atomic(AtomicRequest) -> AtomicResponse;
+    flush(FlushRequest) -> FlushResponse;
+    fence(FenceRequest) -> FenceResponse;
+    check(CheckRequest) -> CheckResponse;
+    purge(PurgeRequest) -> PurgeResponse;
+    create_region(CreateRegionRequest) -> CreateRegionResponse;
+    get_region(GetRegionRequest) -> GetRegionResponse;
+    list_regions(ListRegionsRequest) -> ListRegionsResponse;
+    grant_region(GrantRegionRequest) -> GrantRegionResponse;
+    release_region(ReleaseRegionRequest) -> ReleaseRegionResponse;
+    read_region(ReadRegionRequest) -> Responses<ReadRegionResponse>;
+    write_region(Streaming<WriteRegionRequest>) -> WriteRegionResponse;
 }

@@ -16,7 +16,7 @@ use crate::{
 };
 
 impl Transfers {
-    pub(super) async fn receive_message(
+    pub(super) async fn receive(
         &self,
         mut items: Streaming<ReceiveRequest>,
     ) -> Result<Responses<ReceiveResponse>, Status> {

@@ -28,7 +28,7 @@ use crate::{
 };
 
 impl Transfers {
-    pub(super) async fn send_message(
+    pub(super) async fn send(
         &self,
         mut items: Streaming<SendRequest>,
     ) -> Result<SendResponse, Status> {
