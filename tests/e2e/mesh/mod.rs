@@ -5,6 +5,7 @@ mod network;
 use std::fs;
 
 use futures_util::future::join_all;
+use nix::sys::signal::Signal;
 use serde_json::Value;
 use weft_proto::v1::GetProbeResultsResponse;
 
@@ -75,6 +76,26 @@ async fn a_node_that_dies_is_named_and_the_series_do_not_grow_with_the_peers() {
         assert_row(&finished.stdout, row);
     }
     finished.failed(1, "the mesh has 1 suspect, and 1 daemon gave no results");
+}
+
+#[tokio::test]
+async fn a_peer_that_stalls_loses_nothing_and_its_delay_is_no_part_of_the_round_trip() {
+    let b = node_at("b", &private_address()).start().await;
+    let address = b.api().messaging_status().await.address;
+    let a = prober("a", &private_address()).set("mesh.timeout", "1m").set("mesh.peers", &address);
+    let a = a.start().await;
+    results_when(&a, |results| peers(results) == ["b"]).await;
+
+    b.freeze().await;
+    let sent = async || a.metrics().await.value("weft_probe_sent_total", &[]).unwrap() as u64;
+    // These wait for a second on average.
+    let enough = sent().await + 100;
+    eventually("more probes", async || (sent().await >= enough).then_some(())).await;
+    b.signal(Signal::SIGCONT);
+    let results = results_when(&a, |results| results.paths[0].answered_count >= enough).await;
+    let mean = results.paths[0].mean_round_trip.unwrap();
+    assert!((mean.seconds, mean.nanos) < (0, 200_000_000), "{results:?}");
+    assert_eq!(a.metrics().await.value("weft_probe_lost_total", &[]), Some(0.0));
 }
 
 #[tokio::test]

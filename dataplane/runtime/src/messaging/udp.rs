@@ -4,7 +4,7 @@ use std::{
     fs,
     io::{self, IoSliceMut},
     net::{IpAddr, SocketAddr},
-    time::Instant,
+    time::{Instant, UNIX_EPOCH},
 };
 
 use mio::{Interest, Registry, net::UdpSocket};
@@ -146,9 +146,12 @@ impl UdpRail {
             else {
                 continue;
             };
+            // The kernel stamps datagrams by the wall clock.
+            let (read, wall) = (Instant::now(), UNIX_EPOCH.elapsed().unwrap_or_default());
             for (buffer, note) in buffers.iter().zip(notes).take(count.unwrap_or(0)) {
                 let datagrams = buffer[..note.len.min(buffer.len())].chunks(note.stride.max(1));
-                datagrams.for_each(|datagram| engine.handle_datagram(now, self.id, datagram));
+                let arrived = note.timestamp.and_then(|it| read.checked_sub(wall.checked_sub(it)?));
+                datagrams.for_each(|it| engine.handle_stamped_datagram(now, arrived, self.id, it));
                 any = true;
             }
             self.is_readable = count == Some(RECEIVE_BUFFERS);

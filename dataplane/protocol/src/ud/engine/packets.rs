@@ -19,16 +19,30 @@ pub(super) struct Opened<'a> {
     pub body: Body<'a>,
     sender_rail: RailId,
     size: usize,
+    /// When it reached the host, if that is known.
+    arrived: Option<Instant>,
 }
 
 impl Engine {
     /// `datagram` has no routing header. Where it came from does not matter: answers go only to the
     /// addresses that the peer gave at first contact.
     pub fn handle_datagram(&mut self, now: Instant, rail: RailId, datagram: &[u8]) {
+        self.handle_stamped_datagram(now, None, rail, datagram);
+    }
+
+    /// The same, for one that reached the host at `arrived`. Its wait since then is no part of a
+    /// probe's round trip.
+    pub fn handle_stamped_datagram(
+        &mut self,
+        now: Instant,
+        arrived: Option<Instant>,
+        rail: RailId,
+        datagram: &[u8],
+    ) {
         if self.node.rails.iter().any(|own| own.id == rail)
             && let Some(packet) = self.open(rail, datagram)
         {
-            self.handle_packet(now, rail, packet);
+            self.handle_packet(now, rail, Opened { arrived, ..packet });
         }
     }
 
@@ -112,7 +126,7 @@ impl Engine {
         if self.node.keys.ids().next() == Some(header.key_id) {
             session.keys.send_with(header.key_id);
         }
-        Some(Opened { peer, body, sender_rail: header.rail, size: packet.len() })
+        Some(Opened { peer, body, sender_rail: header.rail, size: packet.len(), arrived: None })
     }
 
     pub(super) fn handle_packet(&mut self, now: Instant, rail: RailId, packet: Opened<'_>) {
@@ -121,8 +135,9 @@ impl Engine {
         let Some(session) = &mut peer.session else { return };
         let route = session.handle_header(now, node, rail, packet.sender_rail);
         let size = packet.size.try_into().unwrap_or(u16::MAX);
+        let arrived = packet.arrived.unwrap_or(now);
         let mut handle_answer = |answer| {
-            let timed = self.prober.as_mut()?.handle_answer(now, &peer.name, rail, answer);
+            let timed = self.prober.as_mut()?.handle_answer(arrived, &peer.name, rail, answer);
             timed.map(|(rail, round_trip)| Event::Probed { rail, round_trip })
         };
         match packet.body {
@@ -144,7 +159,8 @@ impl Engine {
                 // An answer by another way would hide which rail works.
                 if route == (Way { local: rail, remote: packet.sender_rail }) {
                     let heard = session.hearing.note(route.remote, token);
-                    session.push_control(route, Control::Echo { token, size, pinged: now, heard });
+                    session
+                        .push_control(route, Control::Echo { token, size, pinged: arrived, heard });
                 }
                 let own = node.rails.iter().find(|own| own.id == rail);
                 if let Some((prober, rail)) = self.prober.as_mut().zip(own) {

@@ -16,7 +16,7 @@ pub struct Tally {
     pub lost_returning: u64,
     /// Those of which no later answer told either.
     pub lost_unexplained: u64,
-    /// Of the answered ones, less the time that each answer waited in the peer's engine.
+    /// Of the answered ones, less the time that the peer took to answer.
     pub round_trips: Option<RoundTrips>,
 }
 
