@@ -38,10 +38,10 @@ impl Site {
 
     /// Returns once the worker has them.
     async fn rekey(&self, keys: &[&str], allow_keyless: bool) {
-        let reloaded = self.daemon.reload(&settings(&self.file, keys, allow_keyless)).await;
-        let is_change = |event: &Event| {
-            event.kind == "connection.keys_changed" && event.sequence > reloaded.sequence
-        };
+        let before = self.daemon.events().await.last().map_or(0, |event| event.sequence);
+        self.daemon.reload(&settings(&self.file, keys, allow_keyless)).await;
+        let is_change =
+            |event: &Event| event.kind == "connection.keys_changed" && event.sequence > before;
         self.daemon.event(is_change).await;
     }
 
