@@ -99,9 +99,10 @@ impl ReceiveWindow {
         self.starved
     }
 
-    /// Whether the peer has credit that other connections must do without.
-    pub(super) fn holds_unused_loan(&self) -> bool {
-        self.borrowed > 0 && self.room() > 0
+    /// Whether the peer has credit for all that is `missing`, which other connections must do without.
+    /// Less is of no use to a rendezvous.
+    pub(super) fn has_lent_for(&self, missing: u64) -> bool {
+        self.borrowed > 0 && self.room() >= missing
     }
 
     /// Raises the limit if the peer is near it. `missing` is the rest of the message that is arriving.

@@ -119,8 +119,8 @@ impl Inbox {
     }
 
     /// Whether budget is set aside for the rest of a message, which the peer is free to send.
-    pub(super) fn awaits_borrowed_bytes(&self) -> bool {
-        self.arriving.is_some() && !self.is_fetching() && self.window.holds_unused_loan()
+    pub(super) fn has_borrowed_for_arriving(&self) -> bool {
+        self.arriving.as_ref().is_some_and(|arriving| self.window.has_lent_for(arriving.missing()))
     }
 
     pub(super) fn is_fetching(&self) -> bool {

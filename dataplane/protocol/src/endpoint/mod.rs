@@ -305,7 +305,7 @@ impl Endpoint {
             }
             Phase::Open => {
                 let stalled = self.stall_deadline.take_if(|stall| *stall <= now).is_some();
-                if stalled && self.transfer.inbox.awaits_borrowed_bytes() {
+                if stalled && self.transfer.awaits_borrowed_bytes() {
                     let detail =
                         format_args!("the peer stopped in mid-message for {STALL_TIMEOUT:?}");
                     self.finish(End::new(EndCause::TimedOut, detail));
@@ -360,7 +360,7 @@ impl Endpoint {
             if self.transfer.inbox.window.is_starved() {
                 self.budget_retry.get_or_insert(now + BUDGET_RETRY);
             }
-            if self.transfer.inbox.awaits_borrowed_bytes() {
+            if self.transfer.awaits_borrowed_bytes() {
                 self.stall_deadline.get_or_insert(now + STALL_TIMEOUT);
             }
         }

@@ -63,6 +63,10 @@ impl DirectLane {
         self.in_flight.iter().chain(&self.waiting).find_map(Job::user).map(|job| job.posted.id)
     }
 
+    pub(super) fn has_work_in_flight(&self) -> bool {
+        !self.in_flight.is_empty()
+    }
+
     pub(super) fn into_operations(self) -> impl Iterator<Item = Posted> {
         self.in_flight.into_iter().chain(self.waiting).filter_map(|job| match job {
             Job::User(job) => Some(job.posted),

@@ -81,6 +81,10 @@ impl MemoryLane {
         started.or(self.queue.front().map(|posted| posted.id))
     }
 
+    pub(super) fn is_device_busy(&self) -> bool {
+        matches!(&self.initiator, Initiator::Direct(lane) if lane.has_work_in_flight())
+    }
+
     pub(super) fn close(self, unfinished: &mut Vec<Posted>) {
         match self.initiator {
             Initiator::Framed(lane) => unfinished.extend(lane.into_operations()),

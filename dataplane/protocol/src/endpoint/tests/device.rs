@@ -20,6 +20,8 @@ pub(super) struct Device {
     last_key: u32,
     /// Makes it fail to make queue pairs and to register memory.
     pub(super) is_exhausted: bool,
+    /// Makes it fail to make queue pairs for the peer's accesses alone.
+    pub(super) accepts_no_lane: bool,
     /// Leaves work posted.
     pub(super) is_paused: bool,
     pub(super) lanes_opened: usize,
@@ -45,7 +47,8 @@ impl Device {
             }
             DeviceCall::CloseLane => (self.is_connected, self.posted) = (false, VecDeque::new()),
             DeviceCall::AcceptLane(_) => {
-                endpoint.handle_device(DeviceEvent::LaneAccepted(allowed.ok().map(|()| lane)))
+                let lane = (allowed.is_ok() && !self.accepts_no_lane).then_some(lane);
+                endpoint.handle_device(DeviceEvent::LaneAccepted(lane))
             }
             DeviceCall::Register(grant) => {
                 let info = grant.through(Some(DEVICE));

@@ -31,14 +31,58 @@ fn a_long_message_is_read_from_its_sender_and_exposed_only_meanwhile() {
 
 #[test]
 fn a_message_that_cannot_be_read_comes_in_frames() {
-    for exhausted in [[true, false], [false, true]] {
+    let faults: [fn(&mut Pair); 3] = [
+        |pair| pair.client.device.is_exhausted = true,
+        |pair| pair.client.device.accepts_no_lane = true,
+        |pair| pair.server.device.is_exhausted = true,
+    ];
+    for fault in faults {
         let mut pair = Pair::on(Transport::Verbs);
-        [pair.client.device.is_exhausted, pair.server.device.is_exhausted] = exhausted;
+        fault(&mut pair);
         pair.send(1, pattern(3 * MAX_EAGER));
         pair.run();
         assert_eq!(pair.server.take(TagFilter::ANY).unwrap().payload, pattern(3 * MAX_EAGER));
         assert!(pair.client.device.exposed.is_none());
     }
+}
+
+#[test]
+fn a_sender_that_waits_for_a_slow_reader_has_not_stalled() {
+    for transport in Transport::ALL {
+        let budget = ReceiveBudget::new(1 << 20, 1 << 20);
+        let mut pair = Pair::configured(transport, roomy().into(), budget.into());
+        pair.establish();
+        let ids = [1, 2].map(|tag| pair.send(tag, pattern(800 * KIB)));
+        pair.run();
+        pair.advance(2 * STALL_TIMEOUT);
+        assert_eq!(pair.causes(), (None, None), "{transport}");
+        assert_eq!(ids.map(|id| pair.client.completion(id)), [Some(SENT), None]);
+        for tag in [1, 2] {
+            assert_eq!(pair.server.take(TagFilter::ANY).unwrap().tag, tag);
+            pair.run();
+        }
+    }
+}
+
+#[test]
+fn a_rendezvous_may_wait_for_the_device_but_not_for_its_sender() {
+    let mut slow = Pair::on(Transport::Verbs);
+    slow.server.device.is_paused = true;
+    slow.send(1, pattern(600 * KIB));
+    slow.run();
+    slow.advance(2 * STALL_TIMEOUT);
+    assert_eq!(slow.causes(), (None, None));
+
+    let budget = roomy();
+    let mut pair = Pair::configured(Transport::Verbs, roomy().into(), budget.clone().into());
+    pair.establish();
+    pair.send(1, pattern(600 * KIB));
+    while pair.server.device.lanes_opened == 0 {
+        assert!(pair.step());
+    }
+    assert!(budget.lent() > 0);
+    pair.server.endpoint.handle_timeout(pair.now + STALL_TIMEOUT);
+    assert_eq!((cause(&pair.server.endpoint), budget.lent()), (Some(EndCause::TimedOut), 0));
 }
 
 #[test]

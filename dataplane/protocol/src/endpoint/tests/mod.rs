@@ -7,6 +7,7 @@ mod keepalive;
 mod keys;
 mod remote;
 mod setup;
+mod soak;
 mod transfer;
 
 use std::{collections::HashMap, iter};

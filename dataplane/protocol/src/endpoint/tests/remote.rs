@@ -3,7 +3,7 @@ use std::rc::Rc;
 use super::{device::DEVICE, *};
 use crate::endpoint::memory::{Grant, Region, Rights};
 
-const NAME: &str = "table";
+pub(super) const NAME: &str = "table";
 
 impl Pair {
     /// Gives the server a new region of zeros, in place of any earlier one.

@@ -8,6 +8,7 @@ use crate::{
     endpoint::{
         frame::{Header, Piece, Violation},
         inbox::Label,
+        memory::MemoryLane,
     },
 };
 
@@ -29,8 +30,17 @@ impl Transfer {
         result
     }
 
-    /// Ends a rendezvous. A message that could not be read will come in frames.
-    pub(super) fn handle_fetched(&mut self, fetched: Option<Bytes>) {
+    /// Whether budget is set aside for a message that waits for the peer alone. A read that waits for
+    /// the device does not: that has deadlines of its own.
+    pub(in crate::endpoint) fn awaits_borrowed_bytes(&self) -> bool {
+        let memory = self.carrier.as_ref().and_then(|carrier| carrier.memory.as_ref());
+        self.inbox.has_borrowed_for_arriving()
+            && !(self.inbox.is_fetching() && memory.is_some_and(MemoryLane::is_device_busy))
+    }
+
+    /// Ends a rendezvous, if its read has ended. A message that could not be read will come in frames.
+    pub(super) fn collect_fetched(&mut self) {
+        let Some(fetched) = self.memory_mut().and_then(MemoryLane::poll_fetched) else { return };
         self.effects.send(Header::Fetched { was_read: fetched.is_some() });
         if let Some((label, payload)) = self.inbox.end_fetch(fetched) {
             self.counters.messages_fetched += 1;
@@ -51,10 +61,11 @@ impl Transfer {
                     self.inbox.extend(payload)
                 }
                 (Piece::Payload(header, payload), None) => {
-                    let memory = self.carrier.as_mut().and_then(|carrier| carrier.memory.as_mut());
-                    memory.ok_or(NO_MEMORY_LANE)?.handle_payload(header, payload)?;
+                    self.memory_mut().ok_or(NO_MEMORY_LANE)?.handle_payload(header, payload)?;
                 }
             }
+            // A read also ends when the peer has no queue pair for it.
+            self.collect_fetched();
             if let Some((label, payload)) = self.inbox.take_complete() {
                 self.deliver(label, payload);
             }

@@ -15,6 +15,7 @@ use super::{
     frame::{Decoder, Frame, Header},
     inbox::{Inbox, Label, Match, Message, TagFilter, Wanted},
     lanes::Lanes,
+    memory::MemoryLane,
     operation::Posted,
     outbox::Terms,
     queue::PendingQueue,
@@ -180,7 +181,7 @@ impl Transfer {
     /// Takes on no more work for the peer, which could put a close off for ever.
     pub(super) fn begin_to_finish(&mut self) {
         self.is_finishing = true;
-        if let Some(memory) = self.carrier.as_mut().and_then(|carrier| carrier.memory.as_mut()) {
+        if let Some(memory) = self.memory_mut() {
             memory.stop_serving();
         }
     }
@@ -214,9 +215,7 @@ impl Transfer {
     pub(super) fn handle_device(&mut self, event: DeviceEvent) {
         let Some(carrier) = &mut self.carrier else { return };
         carrier.handle_device(event, &mut self.effects);
-        if let Some(fetched) = carrier.memory.as_mut().and_then(|memory| memory.poll_fetched()) {
-            self.handle_fetched(fetched);
-        }
+        self.collect_fetched();
         self.settle();
     }
 
@@ -268,6 +267,10 @@ impl Transfer {
             self.lanes.complete(id, &result);
             result.map(drop)
         })
+    }
+
+    fn memory_mut(&mut self) -> Option<&mut MemoryLane> {
+        self.carrier.as_mut()?.memory.as_mut()
     }
 
     fn report_match(&mut self, matched: Option<Match>) {
