@@ -5,7 +5,10 @@ use std::{
     mem::{self, ManuallyDrop},
     ptr::NonNull,
     rc::Rc,
-    sync::{Arc, atomic::AtomicU64},
+    sync::{
+        Arc,
+        atomic::{AtomicU32, AtomicU64, Ordering},
+    },
 };
 
 use bytes::Bytes;
@@ -39,9 +42,24 @@ pub struct RemoteAddress {
     pub address: u64,
 }
 
+/// An address for a device to know `len` bytes at `start` by, which no recent registration has had.
+///
+/// Devices reuse keys as allocators reuse memory. Under its own address, a new registration could
+/// thus be hit by an access that a peer meant for one that is gone.
+fn fresh_address(start: u64, len: usize) -> u64 {
+    /// The largest page. An address must keep its offset in that.
+    const SPAN: u64 = 1 << 30;
+    static NEXT_SPAN: AtomicU32 = AtomicU32::new(1);
+    let offset = start % SPAN;
+    let spans = (offset + len as u64).div_ceil(SPAN) as u32;
+    u64::from(NEXT_SPAN.fetch_add(spans, Ordering::Relaxed)) * SPAN + offset
+}
+
 /// Memory that `T` owns, registered with one domain. Dropping this ends all access by the device.
 pub struct Pinned<T> {
     region: NonNull<sys::ibv_mr>,
+    /// Where it starts, for a device.
+    address: u64,
     /// `None` once it has been given back.
     owner: Option<T>,
     _domain: Arc<ProtectionDomain>,
@@ -57,15 +75,24 @@ impl<T> Pinned<T> {
         len: usize,
         access: u32,
     ) -> Result<Self> {
+        let is_remote = access & !Flags::IBV_ACCESS_LOCAL_WRITE.0 != 0;
+        let address = if is_remote { fresh_address(start as u64, len) } else { start as u64 };
         // SAFETY: the caller vouches for the memory, and this holds its owner.
-        let region =
-            unsafe { sys::ibv_reg_mr(domain.raw(), start.cast_mut().cast(), len, access as c_int) };
+        let region = unsafe {
+            sys::ibv_reg_mr_iova(
+                domain.raw(),
+                start.cast_mut().cast(),
+                len,
+                address,
+                access as c_int,
+            )
+        };
         let region = created("ibv_reg_mr", region).map_err(|error| error.or_locked_memory(len))?;
-        Ok(Self { region, owner: Some(owner), _domain: domain.clone() })
+        Ok(Self { region, address, owner: Some(owner), _domain: domain.clone() })
     }
 
     pub fn remote_address(&self) -> RemoteAddress {
-        RemoteAddress { key: self.raw().rkey, address: self.raw().addr as u64 }
+        RemoteAddress { key: self.raw().rkey, address: self.address }
     }
 
     pub fn size(&self) -> usize {
@@ -76,7 +103,7 @@ impl<T> Pinned<T> {
     pub(super) fn element(&self, offset: usize, len: usize) -> sys::ibv_sge {
         let offset = offset.min(self.size());
         let length = u32::try_from(len.min(self.size() - offset)).unwrap_or(u32::MAX);
-        sys::ibv_sge { addr: self.raw().addr as u64 + offset as u64, length, lkey: self.raw().lkey }
+        sys::ibv_sge { addr: self.address + offset as u64, length, lkey: self.raw().lkey }
     }
 
     fn raw(&self) -> &sys::ibv_mr {
@@ -167,5 +194,20 @@ impl Landing {
         // SAFETY: the device has written all of these bytes, and can write no more.
         unsafe { buffer.set_len(len) };
         Some(buffer.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_same_memory_is_never_registered_under_the_same_address() {
+        let start = 0x7f12_3fff_f008;
+        for len in [8, 0x2000, 5 << 30] {
+            let [first, second] = [(); 2].map(|()| fresh_address(start, len));
+            assert!(first + len as u64 <= second);
+            assert_eq!([first, second].map(|address| address % (1 << 30)), [0x3fff_f008; 2]);
+        }
     }
 }
