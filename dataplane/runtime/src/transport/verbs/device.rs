@@ -98,6 +98,10 @@ impl OpenDevice {
         self.device.name()
     }
 
+    pub(super) fn has_atomics(&self) -> bool {
+        self.device.has_atomics()
+    }
+
     pub(super) fn descriptors(&self) -> [RawFd; 2] {
         [self.device.as_raw_fd(), self.completions.as_raw_fd()]
     }

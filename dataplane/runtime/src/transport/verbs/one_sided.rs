@@ -74,7 +74,9 @@ impl OneSided {
                 DeviceEvent::LaneAccepted(self.accept_lane(id, peer, endpoint).ok())
             }
             DeviceCall::Register(grant) => {
-                let info = grant.through(Some(self.device.name()));
+                let mut info = grant.through(Some(self.device.name()));
+                // A device without atomics would break the lane, and so the connection, for one.
+                info.serves_atomics &= self.device.has_atomics();
                 let address = self
                     .exposure(endpoint)
                     .and_then(|exposure| exposure.register(&grant, info.serves_atomics));
