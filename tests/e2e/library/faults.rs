@@ -18,7 +18,15 @@ const KEEPALIVE: Duration = Duration::from_secs(9);
 /// Keeps operations of every kind outstanding until they fail, and gives their one cause.
 async fn load(lab: &Lab, flowing: &Notify) -> End {
     let (connection, payload) = (lab.connect("echo"), noise(1, 300 << 10));
-    let (data, never) = (connection.region("data"), connection.receive(u64::MAX));
+    let data = connection.region("data");
+    // Apart from the others, since what is posted later may succeed while an echo is awaited.
+    let echoes = async {
+        loop {
+            if let Err(error) = connection.receive(1).await {
+                return error;
+            }
+        }
+    };
     let traffic = async {
         let mut outstanding = VecDeque::new();
         for round in 0.. {
@@ -27,9 +35,8 @@ async fn load(lab: &Lab, flowing: &Notify) -> End {
                 data.get(0, payload.len()).map(|got| got.map(drop)).boxed_local(),
                 data.atomic(0, Atomic::Xor(1_u32)).map(|old| old.map(drop)).boxed_local(),
                 connection.send(1, payload.clone()).boxed_local(),
-                connection.receive(1).map(|echo| echo.map(drop)).boxed_local(),
             ]);
-            while outstanding.len() > 10 {
+            while outstanding.len() > 8 {
                 if let Err(error) = outstanding.pop_front().unwrap().await {
                     assert!(round > 2, "it failed before the fault: {error}");
                     return (error, outstanding);
@@ -41,9 +48,9 @@ async fn load(lab: &Lab, flowing: &Notify) -> End {
         }
         unreachable!()
     };
-    let (never, (error, outstanding)) = tokio::join!(never, traffic);
+    let (of_receive, (error, outstanding)) = tokio::join!(echoes, traffic);
     let end = connection.ended().await;
-    assert!(never == Err(error.clone()) && error == TransferError::Ended(end.clone()));
+    assert!(of_receive == error && error == TransferError::Ended(end.clone()));
     for operation in outstanding {
         assert_eq!(operation.await, Err(error.clone()));
     }

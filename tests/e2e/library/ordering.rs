@@ -97,7 +97,8 @@ pub(super) async fn a_dropped_future_neither_frees_nor_keeps_its_buffer(lab: Lab
     // The worker's next turn starts them.
     tokio::task::yield_now().await;
     tokio::task::yield_now().await;
-    assert!(!put.withdraw() && !payload.is_unique());
+    // On verbs a stopped peer does not hold it up, so it may even have finished.
+    assert!(!put.withdraw() && (!payload.is_unique() || connection.info().counters.puts == 1));
     drop(get);
     lab.signal_target("CONT").await;
     eventually("the buffer", async || payload.is_unique().then_some(())).await;
