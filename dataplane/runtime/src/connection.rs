@@ -15,8 +15,7 @@ use crate::{
 /// A reliable, ordered link to one peer. The worker owns it: dropping this handle does not close it.
 ///
 /// Operations are posted when they are called, even before the connection is established, and
-/// complete in that order. Messages and accesses to memory never overtake each other, so a message
-/// can announce a put:
+/// complete in that order. A message never overtakes an access to memory, so it can announce a put:
 ///
 /// ```
 /// # use weft::{Grantee, RegionOptions, Rights};
