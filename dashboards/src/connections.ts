@@ -60,10 +60,29 @@ const queues = [
   }),
 ];
 
+const memory = [
+  graph("Accesses", "ops", "Puts, gets and atomics on peers' regions, and those that a peer refused.", {
+    "{{operation}}": rate("weft_connection_accesses_total", "operation"),
+    denied: rate("weft_connection_accesses_denied_total"),
+  }),
+  graph("Bytes moved", "Bps", "What those puts and gets moved.", {
+    "{{transport}} {{operation}}": rate("weft_connection_accessed_bytes_total", "transport, operation"),
+  }),
+  graph("Region memory", "percentunit", "The share of connections.region_memory in use on the five fullest nodes.", {
+    "{{instance}}": "topk(5, weft_region_memory_used_bytes / (weft_region_memory_limit_bytes > 0))",
+  }),
+];
+
 export const connections = dashboard({
   uid: "weft-connections",
   title: "connections",
   description: "How connections are set up, why they end, and what they carry.",
   nodes: "many",
-  sections: { Now: [headline], "Set-up and ends": [lives], Listeners: [listeners], Transfers: [transfers, queues] },
+  sections: {
+    Now: [headline],
+    "Set-up and ends": [lives],
+    Listeners: [listeners],
+    Transfers: [transfers, queues],
+    "Remote memory": [memory],
+  },
 });
