@@ -357,3 +357,9 @@ async fn a_closed_pipe_is_an_error_only_for_a_message_which_stays_unread() {
     }
     assert_eq!(table(&daemon, &format!("recv {id}")).await, "hello");
 }
+
+#[tokio::test]
+async fn top_needs_a_terminal() {
+    let mut weftctl = command(binary("weftctl"));
+    run(weftctl.args(["-s", "unix:nowhere", "top"])).await.failed(2, "draws on a terminal");
+}

@@ -15,6 +15,7 @@ mod parse;
 mod progress;
 mod render;
 mod server;
+mod top;
 
 use std::{
     io::{self, Write},

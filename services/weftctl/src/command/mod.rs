@@ -29,6 +29,7 @@ use crate::{
     output::{self, Output},
     render,
     server::Server,
+    top::Top,
 };
 
 /// Inspect and steer weftd, the control plane for RDMA fabrics
@@ -69,6 +70,7 @@ enum Command {
     Status,
     Doctor(doctor::Doctor),
     Events(node::Events),
+    Top(Top),
     Mesh(mesh::Mesh),
     #[command(subcommand)]
     Listener(listener::Command),
@@ -132,6 +134,7 @@ impl Cli {
             }
             Command::Doctor(doctor) => doctor.run(daemon, output).await,
             Command::Events(events) => events.run(&daemon.await?, output).await,
+            Command::Top(top) => top.run(daemon, output).await,
             Command::Mesh(mesh) => mesh.run(&daemon.await?, output).await,
             Command::Listener(command) => command.run(&daemon.await?, output).await,
             Command::Request(command) => command.run(&daemon.await?, output).await,

@@ -26,6 +26,7 @@ pub(crate) fn check(command: &Command, matches: &ArgMatches) -> Result<()> {
     let reason = match words[..] {
         _ if given().any(|it| it.get_id() == "server") => "--server names a single daemon",
         ["completions"] => "it asks no daemon",
+        ["top"] => "it shows one node; `status` and `sa status` show many",
         [.., "recv"] => "it would consume messages before they were safely written",
         _ if given().any(|it| it.get_id() == "follow") => "--follow never ends",
         _ if given().any(is_standard_input) => "standard input can be read only once",
@@ -62,6 +63,7 @@ mod tests {
             ("message send a --text -", "ok"),
             ("-s a status", "--server names"),
             ("status -s a", "--server names"),
+            ("top", "one node"),
             ("events --follow", "never ends"),
             ("message recv", "`message recv` cannot be run with --nodes: it would consume"),
             ("message send a --file -", "only once"),

@@ -13,7 +13,7 @@ use crate::escape;
 const END_OF_TIME: u64 = 253_402_300_800;
 
 /// A value of the API's enum `E` in plain words, such as `nobody listening`.
-pub(super) fn word<E: TryFrom<i32> + Debug>(code: i32) -> String {
+pub(crate) fn word<E: TryFrom<i32> + Debug>(code: i32) -> String {
     if code == 0 {
         return String::new();
     }
@@ -66,7 +66,7 @@ pub(super) fn time(time: Option<Timestamp>) -> String {
 }
 
 /// How long ago a moment was, in whole seconds.
-pub(super) fn age(time: Option<Timestamp>) -> String {
+pub(crate) fn age(time: Option<Timestamp>) -> String {
     to_time(time).map(|time| between(time, SystemTime::now())).unwrap_or_default()
 }
 
@@ -80,7 +80,7 @@ fn between(earlier: SystemTime, later: SystemTime) -> String {
     duration(Duration::from_secs(later.duration_since(earlier).unwrap_or_default().as_secs()))
 }
 
-pub(super) fn bytes(count: u64) -> String {
+pub(crate) fn bytes(count: u64) -> String {
     let (mut size, mut unit) = (count as f64, "B");
     for larger in ["KiB", "MiB", "GiB", "TiB", "PiB"] {
         if size >= 1024.0 {
@@ -101,7 +101,7 @@ pub(super) fn nonzero(number: impl Into<u64>) -> String {
 }
 
 /// A port's name, marked if there is no hardware behind it.
-pub(super) fn port(name: &str, simulated: bool) -> String {
+pub(crate) fn port(name: &str, simulated: bool) -> String {
     if simulated { format!("{name} (simulated)") } else { name.to_owned() }
 }
 
