@@ -25,6 +25,14 @@
 //! # Ok(())
 //! # }
 //! ```
+//!
+//! | To | See |
+//! | --- | --- |
+//! | Send and receive, flush and close | [`Connection`] |
+//! | Let peers reach this node's memory | [`Region`] |
+//! | Put, get and atomics | [`RemoteRegion`] |
+//! | Take active messages | [`Handler`] |
+//! | Watch or override a connection's operations | [`Connection::add_proxy`] |
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
