@@ -21,8 +21,8 @@ const KEPT: usize = 150;
 #[derive(Clone, Copy)]
 pub(super) struct Load {
     pub(super) queries_per_second: f64,
-    /// At its end.
-    pub(super) queue_length: usize,
+    /// The larger of its mean, which sees a short storm, and its last, which sees a stuck queue.
+    pub(super) queue_length: f64,
     /// The means of the queries that ended in it.
     pub(super) wait: Duration,
     pub(super) round_trip: Duration,
@@ -65,9 +65,11 @@ impl Recorder {
                 loads = kept;
                 loads.drain(..(loads.len() + 1).saturating_sub(KEPT));
                 let queries = status.flight_time.count().saturating_sub(before.flight_time.count());
+                let waited = status.queue_time.sum().saturating_sub(before.queue_time.sum());
+                let mean_queue = waited.div_duration_f64(now - then);
                 loads.push_back(Load {
                     queries_per_second: queries as f64 / (now - then).as_secs_f64(),
-                    queue_length: status.queue_length,
+                    queue_length: mean_queue.max(status.queue_length as f64),
                     wait: mean_between(&before.queue_time, &status.queue_time),
                     round_trip: mean_between(&before.flight_time, &status.flight_time),
                 });

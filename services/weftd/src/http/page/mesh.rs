@@ -37,8 +37,8 @@ pub(super) fn section(report: &Report) -> Markup {
             div.card.table { table {
                 thead { tr {
                     th { "Peer" } th { "Rails" } th { "Loss" } th.num.wide { "Answered" }
-                    th.num.wide { "Lost out" } th.num.wide { "Lost back" } th.num { "Round trip" }
-                    th.num.wide { "Slowest" }
+                    th.num.wide { "Lost out" } th.num.wide { "Lost back" } th.num.wide { "Lost either way" }
+                    th.num { "Round trip" } th.num.wide { "Slowest" }
                 } }
                 tbody { @for it in paths.iter().take(MAX_PATHS) { (path(it)) } }
             } }
@@ -68,7 +68,12 @@ fn path(path: &ProbePath) -> Markup {
             td { b { (foreign(&path.peer)) } }
             td.mono.text { (foreign(&path.rail)) " → " (foreign(&path.peer_rail)) }
             td { (share) }
-            @for count in [path.answered_count, path.lost_outbound_count, path.lost_returning_count] {
+            @for count in [
+                path.answered_count,
+                path.lost_outbound_count,
+                path.lost_returning_count,
+                path.lost_unexplained_count,
+            ] {
                 td.num.wide { (number(count)) }
             }
             td.num { (time(path.mean_round_trip)) }

@@ -55,7 +55,7 @@ fn port(port: &SaPort, loads: &[Load]) -> Markup {
             }
             div.charts {
                 (chart("Queries a second", "busy", &series(|it| it.queries_per_second), count))
-                (chart("Queue length", "busy", &series(|it| it.queue_length as f64), count))
+                (chart("Queue length", "busy", &series(|it| it.queue_length), count))
                 (chart("Mean wait", "delay", &series(|it| it.wait.as_secs_f64()), time))
                 (chart("Mean round trip", "delay", &series(|it| it.round_trip.as_secs_f64()), time))
             }
