@@ -166,7 +166,7 @@ async fn a_rejected_client_reads_the_reason_and_no_terminal_obeys_it() {
     assert!(table(&client, &get).await.contains(ESCAPED));
     let explained = table(&client, &explain).await;
     assert!(explained.split_whitespace().collect::<Vec<_>>().join(" ").contains(ESCAPED));
-    assert_row(&explained, "request and decision sockets");
+    assert_row(&explained, "wait for a decision sockets");
     assert_eq!(json(&client, &explain).await["verdict"]["title"], "Rejected by the operator");
     for line in [
         &get,

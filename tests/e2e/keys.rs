@@ -91,7 +91,7 @@ async fn a_missing_or_wrong_key_is_refused_on_either_side_and_explained() {
     assert!(all.iter().all(|connection| connection.establish_time.is_none()), "{all:#?}");
 
     for (site, title, stage) in [
-        (&keyless, "A cluster key is required", "request and decision"),
+        (&keyless, "A cluster key is required", "wait for a decision"),
         (&forged, "Wrong cluster key", "authentication"),
     ] {
         let id = attempt_id(&site.connect(&keyed, Protocol::Weft).await.unwrap_err());

@@ -3,7 +3,7 @@
 //! On verbs they are rdma_cm private data, which arrives padded with zeros. On TCP they are the
 //! first bytes in each direction, padded to the same sizes, so that one parser reads both.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use zerocopy::{
     FromBytes, Immutable, IntoBytes, KnownLayout,
@@ -32,6 +32,9 @@ const VERSION: u8 = 1;
 const FLAG_SAMPLED: u8 = 1;
 const FLAG_EXTENDED: u8 = 2;
 const FLAG_KEYED: u8 = 4;
+const FLAG_TIMED: u8 = 8;
+/// Where in the reason's field a reply has the decision's time, if the reason leaves room.
+const TIME_OFFSET: usize = MAX_REASON - 4;
 /// The reason that goes with [`RejectCause::Incompatible`].
 pub const INCOMPATIBLE_REASON: &str = "it expects version 1 of the weft protocol";
 /// Any other verdict is a [`RejectCause`].
@@ -148,6 +151,8 @@ pub struct Reply {
     pub extended: bool,
     /// With an accept: the client must prove that it has a cluster key.
     pub challenge: Option<Challenge>,
+    /// How long the request waited for this decision. A reason that fills its field displaces it.
+    pub decision_time: Option<Duration>,
 }
 
 /// What a listener asks a client with a cluster key to sign.
@@ -161,21 +166,34 @@ pub struct Challenge {
 
 impl Reply {
     pub fn rejecting(id: Id, rejection: Rejection) -> Self {
-        Self { id, rejection: Some(rejection), extended: false, challenge: None }
+        Self {
+            id,
+            rejection: Some(rejection),
+            extended: false,
+            challenge: None,
+            decision_time: None,
+        }
     }
 
     /// A reason past [`MAX_REASON`] is the caller's to refuse, and is cut here.
     pub fn encode(&self) -> [u8; REPLY_LEN] {
         let text = self.rejection.as_ref().map_or("", |rejection| &rejection.reason);
-        let (reason, reason_len) = match &self.challenge {
+        let (mut reason, reason_len): ([u8; MAX_REASON], _) = match &self.challenge {
             // An accept has no reason, so the challenge takes its place.
             Some(challenge) => (padded(challenge.as_bytes()).0, 0),
             None => padded(&text.as_bytes()[..text.floor_char_boundary(MAX_REASON)]),
         };
+        let time = self.decision_time.filter(|_| usize::from(reason_len) <= TIME_OFFSET);
+        if let Some(time) = time {
+            let micros = u32::try_from(time.as_micros()).unwrap_or(u32::MAX);
+            reason[TIME_OFFSET..].copy_from_slice(&micros.to_be_bytes());
+        }
         zerocopy::transmute!(WireReply {
             magic: REPLY_MAGIC,
             version: VERSION,
-            flags: flag(self.extended, FLAG_EXTENDED) | flag(self.challenge.is_some(), FLAG_KEYED),
+            flags: flag(self.extended, FLAG_EXTENDED)
+                | flag(self.challenge.is_some(), FLAG_KEYED)
+                | flag(time.is_some(), FLAG_TIMED),
             verdict: self
                 .rejection
                 .as_ref()
@@ -204,6 +222,11 @@ impl Reply {
                 .ok()
                 .filter(|_| wire.flags & FLAG_KEYED != 0)
                 .map(|(challenge, _)| challenge),
+            decision_time: wire
+                .reason
+                .last_chunk()
+                .filter(|_| wire.flags & FLAG_TIMED != 0)
+                .map(|&micros| Duration::from_micros(u32::from_be_bytes(micros).into())),
         })
     }
 
@@ -351,7 +374,8 @@ mod tests {
         assert_eq!(Request::decode(&request.encode()), Ok(request));
 
         let challenge = Some(Challenge { nonce: [9; 16], key_ids: [3, 0] });
-        let reply = Reply { id: ID, rejection: None, extended: true, challenge };
+        let reply =
+            Reply { id: ID, rejection: None, extended: true, challenge, decision_time: None };
         let bytes = reply.encode();
         assert_eq!(
             (&bytes[5..8], &bytes[20..36], &bytes[36..38]),
@@ -406,9 +430,31 @@ mod tests {
     }
 
     #[test]
+    fn the_decisions_time_is_at_the_end_unless_the_reason_needs_the_room() {
+        let time = Some(Duration::from_micros(0x0102_0304));
+        let reply = |length| {
+            let rejection = Rejection::new(RejectCause::Operator, "x".repeat(length));
+            Reply { decision_time: time, ..Reply::rejecting(ID, rejection) }
+        };
+        let bytes = reply(124).encode();
+        assert_eq!((bytes[5], &bytes[143..]), (8, &b"x\x01\x02\x03\x04"[..]));
+        assert_eq!(Reply::decode(&bytes), Ok(reply(124)));
+        assert_eq!(
+            Reply::decode(&reply(125).encode()),
+            Ok(Reply { decision_time: None, ..reply(125) })
+        );
+    }
+
+    #[test]
     fn an_unknown_cause_is_still_a_reject() {
-        let mut bytes =
-            Reply { id: ID, rejection: None, extended: false, challenge: None }.encode();
+        let mut bytes = Reply {
+            id: ID,
+            rejection: None,
+            extended: false,
+            challenge: None,
+            decision_time: None,
+        }
+        .encode();
         bytes[6] = 99;
         assert_eq!(Reply::decode(&bytes).unwrap().rejection, Some(RejectCause::Unknown.into()));
     }

@@ -1,6 +1,9 @@
 //! Descriptions of listeners, requests and connections, as they were at one moment.
 
-use std::{collections::BTreeMap, time::SystemTime};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
 
 use crate::{
     Address, End, Id, OperationKind, PortName, Protocol, QpNumber, RequestCounters, Rules, State,
@@ -141,6 +144,8 @@ pub struct ConnectionInfo {
     pub counters: TransferCounters,
     /// The finished steps of its set-up. If set-up failed, the last one is where.
     pub steps: Vec<Step>,
+    /// Outgoing: how much of the request's step was the wait for a decision, by the listener's word.
+    pub decision_time: Option<Duration>,
     /// The step of its set-up that is under way.
     pub current_step: Option<StepKind>,
     /// When connecting began, or the request arrived.

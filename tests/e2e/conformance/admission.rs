@@ -1,5 +1,7 @@
 //! Who gets a connection, and what the others are told.
 
+use std::time::Duration;
+
 use tonic::{Code, Status};
 
 use super::*;
@@ -106,6 +108,14 @@ pub(super) async fn a_request_waits_for_its_decision_and_sends_wait_with_it(tran
         assert_eq!(pair.server.receive(&request.id).await.unwrap(), (tag, "early".into()));
     }
     pair.server.requests(0).await;
+
+    // The client is told the listener's time, to the microsecond, just before the accept goes out.
+    let micros = |time: Option<pbjson_types::Duration>| {
+        Duration::try_from(time.unwrap()).unwrap().as_micros()
+    };
+    let told = micros(pair.client.connection(&near).await.unwrap().decision_duration);
+    let measured = micros(pair.server.explain(&request.id).await.unwrap().stages[0].duration);
+    assert!(measured > 0 && told >= measured, "{told} and {measured}");
 }
 
 pub(super) async fn a_reason_is_refused_when_too_long_and_otherwise_read_back_exactly(
@@ -134,7 +144,8 @@ pub(super) async fn a_reason_is_refused_when_too_long_and_otherwise_read_back_ex
             (end.cause(), end.reject_cause(), end.reject_reason.as_str()),
             (EndCause::Rejected, RejectCause::Operator, reason)
         );
-        let verdict = pair.client.assert_explains(&near, "Rejected by the operator", REQUEST).await;
+        let stage = if reason == longest { REQUEST } else { DECISION };
+        let verdict = pair.client.assert_explains(&near, "Rejected by the operator", stage).await;
         assert!(verdict.detail.contains(reason), "{verdict:?}");
     }
 
@@ -167,7 +178,7 @@ pub(super) async fn the_policy_and_the_allow_list_change_live(transport: Transpo
         ),
         ("POLICY", "cordoned")
     );
-    pair.client.assert_explains(&attempt_id(&refused), "Rejected by policy", REQUEST).await;
+    pair.client.assert_explains(&attempt_id(&refused), "Rejected by policy", DECISION).await;
 
     let allow = |networks: &[&str]| Listener {
         allowed_networks: networks.iter().map(|&network| network.into()).collect(),
@@ -177,7 +188,7 @@ pub(super) async fn the_policy_and_the_allow_list_change_live(transport: Transpo
     let barred = pair.client.connect(target.clone()).await.unwrap_err();
     assert_eq!(reject_cause(&barred), "NOT_ALLOWED");
     let barred = attempt_id(&barred);
-    let verdict = pair.client.assert_explains(&barred, "Not on the allow-list", REQUEST).await;
+    let verdict = pair.client.assert_explains(&barred, "Not on the allow-list", DECISION).await;
     let client = if pair.is_verbs() { peer::THERE } else { "127.0.0.1" };
     assert!(verdict.detail.contains(&format!("have {client} on")), "{verdict:?}");
     pair.server.update(allow(&["127.0.0.0/8", peer::THERE]), &["allowed_networks"]).await.unwrap();
@@ -202,7 +213,7 @@ pub(super) async fn a_client_can_tell_why_it_got_no_connection(transport: Transp
         .await;
     let expired = pair.client.connect(target.clone()).await.unwrap_err();
     assert_eq!(reject_cause(&expired), "EXPIRED");
-    pair.client.assert_explains(&attempt_id(&expired), "The decision expired", REQUEST).await;
+    pair.client.assert_explains(&attempt_id(&expired), "The decision expired", DECISION).await;
 
     // With a decision pending, the other transport must not be tried.
     pair.server.update(pair.listener(Policy::Manual), &["decision_timeout"]).await.unwrap();

@@ -22,7 +22,7 @@ pub(super) async fn a_burst_of_twice_the_backlog_is_half_refused(transport: Tran
         connections.iter().filter(|connection| connection.state() == ConnectionState::Established);
     assert_eq!((established.count(), count(&connections, RejectCause::BacklogFull)), (50, 50));
     let refused = connections.iter().find(|connection| connection.end.is_some()).unwrap();
-    pair.client.assert_explains(&refused.id, "The backlog is full", REQUEST).await;
+    pair.client.assert_explains(&refused.id, "The backlog is full", DECISION).await;
 }
 
 pub(super) async fn deleting_a_listener_in_a_flood_answers_each_request_once(transport: Transport) {

@@ -4,7 +4,7 @@ use tonic::Code;
 use weft_proto::v1::{grant::Grantee, *};
 
 use super::{NAME, Pair, noise};
-use crate::harness::{ALL_RIGHTS, Daemon, error_reason};
+use crate::harness::{ALL_RIGHTS, Daemon, attempt_id, error_reason};
 
 pub(super) async fn a_granted_region_takes_puts_gets_and_atomics_and_refuses_the_rest(
     transport: Transport,
@@ -67,6 +67,8 @@ pub(super) async fn a_granted_region_takes_puts_gets_and_atomics_and_refuses_the
         (1, 1, 16, 5)
     );
     assert_eq!((counted.bytes_put, counted.bytes_got), (LENGTH - 17, LENGTH - 17));
+    let remarks = pair.client.explain(&near).await.unwrap().remarks;
+    assert!(remarks.iter().any(|remark| remark.title == "Accesses refused"), "{remarks:?}");
 }
 
 pub(super) async fn nodes_with_a_key_prove_it_and_then_exchange_active_messages(
@@ -90,4 +92,17 @@ pub(super) async fn nodes_with_a_key_prove_it_and_then_exchange_active_messages(
     ended.unwrap();
     assert!(message.connection_id == far && message.data == largest);
     assert_eq!(pair.server.established(&far).await.counters.unwrap().messages_unread, 1);
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "7 another-secret-under-the-same-id").unwrap();
+    let stranger = Daemon::builder().set("messaging.key_file", file.path().to_str().unwrap());
+    let stranger = stranger.start().await;
+    let pair = Pair { server: stranger.api(), ..pair };
+    let target = pair.listen(pair.listener(Policy::Accept)).await;
+    let near = attempt_id(&pair.client.connect(target).await.unwrap_err());
+    let far = pair.client.connection(&near).await.unwrap().peer_connection_id;
+    for (api, id) in [(&pair.client, &near), (&pair.server, &far)] {
+        api.end(id).await;
+        api.assert_explains(id, "Wrong cluster key", "authentication").await;
+    }
 }

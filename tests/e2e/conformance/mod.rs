@@ -74,8 +74,9 @@ suite! {
 }
 
 const NAME: &str = "under-test";
-/// The stage in which a client hears a listener's answer.
+/// A client's stage until it hears a listener's decision, and the last one when that is a reject.
 const REQUEST: &str = "request and decision";
+const DECISION: &str = "wait for a decision";
 
 /// A server on this host, and a client that reaches it over one transport.
 pub(crate) struct Pair {

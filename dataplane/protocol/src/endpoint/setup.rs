@@ -62,6 +62,8 @@ pub struct SetupRecord {
     pub fallbacks: Vec<(Transport, End)>,
     pub steps: Vec<Step>,
     pub peer_id: Option<Id>,
+    /// How much of the request's step the listener says that its decision took.
+    pub decision_time: Option<Duration>,
     /// The cluster key that the peer has proved.
     pub key_id: Option<u8>,
 }
@@ -126,6 +128,7 @@ impl Setup {
                 fallbacks: Vec::new(),
                 steps: Vec::with_capacity(4),
                 peer_id: None,
+                decision_time: None,
                 key_id: None,
             },
             protocol,
@@ -194,8 +197,8 @@ impl Setup {
             }
             (Request, Signal::Answered(reply)) => self.handle_answer(now, reply),
             (Request, Signal::Refused(reply)) => match Reply::decode(reply) {
-                Ok(Reply { id, rejection: Some(rejection), .. }) => {
-                    self.record.peer_id = Some(id);
+                Ok(Reply { id, rejection: Some(rejection), decision_time, .. }) => {
+                    (self.record.peer_id, self.record.decision_time) = (Some(id), decision_time);
                     self.fail(now, End::rejected(rejection))
                 }
                 _ => self.fail(now, refused()),
@@ -276,7 +279,8 @@ impl Setup {
                 }
                 Err(error) => return self.fail(now, End::new(EndCause::ProtocolError, error)),
             };
-            self.record.peer_id = Some(reply.id);
+            (self.record.peer_id, self.record.decision_time) =
+                (Some(reply.id), reply.decision_time);
             if let Some(rejection) = reply.rejection {
                 return self.fail(now, End::rejected(rejection));
             }

@@ -119,6 +119,7 @@ impl Entry {
             timings: self.timings.as_ref().map(|timings| timings.borrow().clone()),
             counters: self.endpoint.counters(),
             steps: setup.steps.clone(),
+            decision_time: setup.decision_time,
             current_step: self.endpoint.step(),
             created: origin.created,
             established: self.established,

@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
-    time::{Instant, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 use weft_protocol::{
@@ -33,6 +33,13 @@ struct Case {
     handshake: handshake::Request,
     arrived: Instant,
     info: Arc<RequestInfo>,
+}
+
+impl Case {
+    /// For the reply. A client of an earlier release gets the bytes that it always did.
+    fn decision_time(&self) -> Option<Duration> {
+        self.handshake.extended.then(|| self.arrived.elapsed())
+    }
 }
 
 pub(super) struct Request {
@@ -204,8 +211,13 @@ impl Engine {
         let Request { case, incoming } = request;
         let info = case.info.clone();
         let challenge = credentials.as_ref().map(Credentials::challenge);
-        let reply =
-            Reply { id: info.id, rejection: None, extended: case.handshake.extended, challenge };
+        let reply = Reply {
+            id: info.id,
+            rejection: None,
+            extended: case.handshake.extended,
+            challenge,
+            decision_time: case.decision_time(),
+        };
         let link = match incoming.accept(&reply.encode()) {
             Ok(link) => link,
             Err((incoming, _)) if incoming.has_left() => {
@@ -259,9 +271,9 @@ impl Engine {
     }
 
     fn refuse(&mut self, request: Request, rejection: Rejection) -> Outcome {
-        request
-            .incoming
-            .reject(&Reply::rejecting(request.case.info.id, rejection.clone()).encode());
+        let mut reply = Reply::rejecting(request.case.info.id, rejection.clone());
+        reply.decision_time = request.case.decision_time();
+        request.incoming.reject(&reply.encode());
         let outcome = Outcome::Rejected(rejection);
         self.conclude(request.case, outcome.clone());
         outcome

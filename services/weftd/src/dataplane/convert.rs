@@ -176,6 +176,7 @@ pub(crate) fn connection(info: &ConnectionInfo) -> v1::Connection {
         timing: info.is_timed,
         timings: info.timings.iter().flatten().map(|(&kind, it)| timing(kind, it)).collect(),
         setup_steps: info.steps.iter().map(step).collect(),
+        decision_duration: info.decision_time.map(duration_to_proto),
         current_step: info.current_step.map_or(0, Twin::number),
         create_time: Some(timestamp(info.created)),
         establish_time: info.established.map(timestamp),

@@ -152,11 +152,21 @@ fn hasten(connection: &Connection, step: SetupStepKind) -> String {
             "A manual listener may hold it for a decision: see `weftctl request list` on the peer."
                 .into()
         }
+        SetupStepKind::Request if connection.decision_duration.is_some() => {
+            "It was not the decision: packets are lost, or one of the nodes is busy. Run `weftctl \
+             doctor` on both."
+                .into()
+        }
         SetupStepKind::Request => format!(
             "{} on the peer shows how much of that was the decision. The rest is the network and \
              the nodes' load.",
             at_peer(connection)
         ),
+        SetupStepKind::Decision if outgoing => {
+            "The listener held the request. If `weftctl listener list` on the peer shows it as \
+             manual, whoever decides for it is slow."
+                .into()
+        }
         SetupStepKind::Decision => format!(
             "If the listener is manual, whoever decides is slow; if not, this node is busy. See \
              `weftctl listener get {}`.",
@@ -185,5 +195,14 @@ fn traffic(connection: &Connection) -> impl Iterator<Item = Explanation> {
             `connections.receive_buffer` there.";
         say("Waited for the receiver", detail, next_step)
     });
-    unsent.into_iter().chain(stalls)
+    let denied = (counters.accesses_denied > 0).then(|| {
+        let detail = format!(
+            "The peer refused {} of this node's puts, gets and atomics.",
+            counters.accesses_denied
+        );
+        let next_step = "Check the region's length, and to whom it grants which rights, with \
+            `weftctl region list` on the peer.";
+        say("Accesses refused", detail, next_step)
+    });
+    [unsent, stalls, denied].into_iter().flatten()
 }

@@ -19,7 +19,19 @@ pub(super) fn of(connection: &Connection, now: SystemTime) -> Vec<Stage> {
         } else {
             StageOutcome::Done
         };
-        waterfall.push(setup(step.kind(), step.transport), own_duration(step.duration), outcome);
+        let (whole, duration) = (setup(step.kind(), step.transport), own_duration(step.duration));
+        let is_answered =
+            step.kind() == SetupStepKind::Request && outcome != StageOutcome::FellBack;
+        match connection.decision_duration.filter(|_| is_answered) {
+            // The listener's word, by its own clock, cannot make the step longer.
+            Some(decision) => {
+                let decision = own_duration(Some(decision)).min(duration);
+                let request = Stage { label: "request".into(), ..whole };
+                waterfall.push(request, duration - decision, StageOutcome::Done);
+                waterfall.push(setup(SetupStepKind::Decision, step.transport), decision, outcome);
+            }
+            None => waterfall.push(whole, duration, outcome),
+        }
     }
 
     // The wall clock may have been set back.
@@ -84,7 +96,7 @@ pub(super) fn label(step: SetupStepKind) -> &'static str {
         SetupStepKind::SaRoundTrip => "SA round trip",
         SetupStepKind::ResolveRoute => "route",
         SetupStepKind::TcpConnect => "TCP connect",
-        // A client cannot tell the two apart.
+        // Unless the listener says how long it took to decide.
         SetupStepKind::Request => "request and decision",
         SetupStepKind::Decision => "wait for a decision",
         SetupStepKind::WireUp => "wire-up",

@@ -55,6 +55,7 @@ fn a_whole_life_is_one_waterfall_and_its_slow_step_is_named() {
     ];
     let connection = Connection {
         state: ConnectionState::Closed.into(),
+        decision_duration: Some(Duration::from_millis(3).into()),
         establish_time: Some(timestamp(at(200))),
         close_time: Some(timestamp(at(5000))),
         end_time: Some(timestamp(at(5003))),
@@ -68,7 +69,8 @@ fn a_whole_life_is_one_waterfall_and_its_slow_step_is_named() {
             "SA wait 1ms+180ms Done",
             "SA round trip 181ms+12ms Done",
             "route 193ms+1ms Done",
-            "request and decision 194ms+4ms Done",
+            "request 194ms+1ms Done",
+            "wait for a decision 195ms+3ms Done",
             "wire-up 198ms+2ms Done",
             "open 200ms+4.8s Done",
             "close 5s+3ms Done",
@@ -103,6 +105,14 @@ fn a_transport_that_was_given_up_ends_at_its_last_step_while_the_next_runs() {
          That cost 5s."
     );
     assert!(fell.next_step.contains("subnet manager"), "{fell:?}");
+}
+
+#[test]
+fn a_listener_cannot_claim_more_time_than_the_request_took() {
+    let mut connection = failed(after(&[(Request, VERBS, 4)]), EndCause::Rejected, "");
+    connection.decision_duration = Some(Duration::from_secs(60).into());
+    let explained = explain(connection, at(4));
+    assert_eq!(bars(&explained), ["request 0s+0s Done", "wait for a decision 0s+4ms Failed"]);
 }
 
 #[test]

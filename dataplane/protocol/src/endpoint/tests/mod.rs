@@ -33,8 +33,14 @@ fn roomy() -> ReceiveBudget {
 }
 
 fn accept_reply() -> [u8; crate::handshake::REPLY_LEN] {
-    Reply { id: Id { run: 1, sequence: 1 }, rejection: None, extended: true, challenge: None }
-        .encode()
+    Reply {
+        id: Id { run: 1, sequence: 1 },
+        rejection: None,
+        extended: true,
+        challenge: None,
+        decision_time: None,
+    }
+    .encode()
 }
 
 fn commands(endpoint: &mut Endpoint) -> Vec<Command> {
