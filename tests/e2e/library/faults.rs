@@ -28,14 +28,19 @@ async fn load(lab: &Lab, flowing: &Notify) -> End {
         }
     };
     let traffic = async {
+        // A target with a device serves none to a peer on sockets.
+        let serves_atomics = data.describe().await.unwrap().serves_atomics;
         let mut outstanding = VecDeque::new();
         for round in 0.. {
             outstanding.extend([
                 data.put(0, payload.clone()).boxed_local(),
                 data.get(0, payload.len()).map(|got| got.map(drop)).boxed_local(),
-                data.atomic(0, Atomic::Xor(1_u32)).map(|old| old.map(drop)).boxed_local(),
-                connection.send(1, payload.clone()).boxed_local(),
             ]);
+            if serves_atomics {
+                let xor = data.atomic(0, Atomic::Xor(1_u32));
+                outstanding.push_back(xor.map(|old| old.map(drop)).boxed_local());
+            }
+            outstanding.push_back(connection.send(1, payload.clone()).boxed_local());
             while outstanding.len() > 8 {
                 if let Err(error) = outstanding.pop_front().unwrap().await {
                     assert!(round > 2, "it failed before the fault: {error}");
