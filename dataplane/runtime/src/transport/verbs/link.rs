@@ -47,6 +47,8 @@ pub(super) struct VerbsLink {
     /// Whether the peer is owed a disconnect, or an answer to its own. Without one it hangs.
     connected: bool,
     sender: Sender,
+    /// How often keepalive has found its probe still in flight.
+    probe_age: Option<u8>,
     one_sided: Option<Box<OneSided>>,
 }
 
@@ -101,6 +103,7 @@ impl VerbsLink {
             peer_qp,
             connected,
             sender,
+            probe_age: None,
             one_sided: None,
         };
         link.note_device();
@@ -189,6 +192,7 @@ impl VerbsLink {
                     return lanes
                         .map_or(Ok(()), |lanes| lanes.handle_completion(completion, endpoint));
                 }
+                self.probe_age.take_if(|_| completion.kind == WorkKind::Send);
                 let bytes = completion.result().map_err(signal::of_completion)?;
                 if completion.kind == WorkKind::Receive {
                     endpoint.handle_bytes(now, bytes);
@@ -240,6 +244,23 @@ impl VerbsLink {
         any | self.one_sided.as_mut().is_some_and(|lanes| lanes.post_waiting(endpoint))
     }
 
+    /// Called at each third of `timeout`. Soft-RoCE retries for ever, so a probe has its own deadline.
+    /// Other sends have none, since a raw peer may hold them back for as long as it likes.
+    fn probe(&mut self, timeout: Duration) -> Result<(), End> {
+        let pair = self.pair()?;
+        self.probe_age = match self.probe_age {
+            None if pair.sends_in_flight() > 0 || !pair.can_send() => None,
+            None => pair.probe().map(|()| Some(0)).map_err(local)?,
+            Some(0) => Some(1),
+            Some(_) => {
+                let detail =
+                    format_args!("its device acknowledged no keepalive within {timeout:?}");
+                return Err(End::new(EndCause::PeerLost, detail));
+            }
+        };
+        Ok(())
+    }
+
     fn is_message_pair(&self, number: u32) -> bool {
         self.queues.as_ref().is_some_and(|queues| queues.pair.number() == number)
     }
@@ -279,12 +300,7 @@ impl Link for VerbsLink {
                 // Connecting a queue pair is slow, and is the step that this signal ends.
                 endpoint.handle_signal(Instant::now(), Signal::Established);
             }
-            // Work that is in flight finds a dead peer just as well.
-            Command::Probe { .. }
-                if self.pair()?.sends_in_flight() == 0 && self.pair()?.can_send() =>
-            {
-                self.pair()?.probe().map_err(local)?;
-            }
+            Command::Probe { timeout } => self.probe(timeout)?,
             Command::Disconnect => {
                 self.connected = false;
                 self.id.disconnect().map_err(local)?;
