@@ -148,6 +148,12 @@ impl MemoryLane {
                     Initiator::Direct(lane) => lane.handle_answer(answer),
                 }
             }
+            // Each costs a queue pair, and an honest peer waits for its answer.
+            Header::OpenLane(_)
+                if effects.calls.iter().any(|call| matches!(call, DeviceCall::AcceptLane(_))) =>
+            {
+                Err(Violation::Flood)
+            }
             Header::OpenLane(address) => {
                 self.direct().map(|_| effects.call(DeviceCall::AcceptLane(address)))
             }

@@ -275,3 +275,13 @@ fn a_peer_that_asks_without_reading_is_cut_off() {
         assert!(pair.server.endpoint.end().unwrap().to_string().contains("without reading"));
     }
 }
+
+#[test]
+fn a_peer_opens_one_lane_at_a_time() {
+    let mut pair = Pair::on(Transport::Verbs);
+    let open = Frame::from(Header::OpenLane(LaneAddress { qp_number: 1, first_packet: 0 }));
+    for expected in [None, Some(EndCause::ProtocolError)] {
+        pair.server.endpoint.handle_bytes(pair.now, open.chunk());
+        assert_eq!(cause(&pair.server.endpoint), expected);
+    }
+}
