@@ -13,7 +13,10 @@ use crate::{
     cli::assert_row,
     fleet::Fleet,
     harness::{Builder, Daemon, error_reason, eventually},
-    messaging::{node_at, private_address},
+    messaging::{
+        keys::{NEW, OLD, key_file},
+        node_at, private_address,
+    },
 };
 
 fn prober(name: &str, address: &str) -> Builder {
@@ -76,6 +79,26 @@ async fn a_node_that_dies_is_named_and_the_series_do_not_grow_with_the_peers() {
         assert_row(&finished.stdout, row);
     }
     finished.failed(1, "the mesh has 1 suspect, and 1 daemon gave no results");
+}
+
+#[tokio::test]
+async fn the_nodes_that_have_another_key_are_named_and_no_others() {
+    let keys = [OLD, NEW].map(key_file);
+    let addresses = [(); 5].map(|()| private_address());
+    let start = |(number, address): (u8, &String)| {
+        let key = keys[usize::from(number > 3)].path().to_str().unwrap();
+        let node = prober(&format!("n{number}"), address).set("messaging.key_file", key);
+        node.set("mesh.peers", &addresses.join(",")).start()
+    };
+    let fleet = Fleet::new(join_all((1..).zip(&addresses).map(start)).await);
+    for (daemon, friends) in fleet.daemons.iter().zip([2, 2, 2, 1, 1]) {
+        results_when(daemon, |results| {
+            (peers(results).len(), results.unreachable_peers.len()) == (friends, 4 - friends)
+        })
+        .await;
+    }
+    let suspects = fleet.suspects().await;
+    assert_eq!(suspects.iter().map(|it| &it["node"]).collect::<Vec<_>>(), ["n4", "n5"]);
 }
 
 #[tokio::test]

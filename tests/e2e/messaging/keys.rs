@@ -11,10 +11,10 @@ use tokio::{
 
 use super::*;
 
-const OLD: &str = "1 old-secret-old-secret-old-secret-old";
-const NEW: &str = "2 new-secret-new-secret-new-secret-new";
+pub(crate) const OLD: &str = "1 old-secret-old-secret-old-secret-old";
+pub(crate) const NEW: &str = "2 new-secret-new-secret-new-secret-new";
 
-fn key_file(text: &str) -> NamedTempFile {
+pub(crate) fn key_file(text: &str) -> NamedTempFile {
     let file = NamedTempFile::new().unwrap();
     fs::write(&file, text).unwrap();
     file

@@ -1,6 +1,6 @@
 //! Messages between daemons, over UDP and streams on loopback.
 
-mod keys;
+pub(crate) mod keys;
 mod network;
 mod peers;
 mod receiving;

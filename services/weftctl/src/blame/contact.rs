@@ -1,6 +1,9 @@
 //! Rails and nodes that cannot be probed at all.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use weft_proto::v1::{self, MeshSuspectKind};
 
@@ -63,12 +66,14 @@ pub(super) fn unreachable_nodes(nodes: &[Results]) -> Vec<v1::MeshSuspect> {
             blame(&mut complaints, &node.node, Some(problem));
         }
     }
-    let mut accused = BTreeMap::<&str, Vec<&str>>::new();
-    complaints.iter().for_each(|it| accused.entry(it.about).or_default().push(it.problem));
-    for (node, problems) in accused {
+    // The most accused go first, and their own complaints with them. Otherwise two nodes that are
+    // cut off together would convict all the others.
+    for node in most_accused_first(&complaints) {
+        let mut against = complaints.iter().filter(|it| it.about == node);
+        let Some(problem) = against.next().map(|first| first.problem) else { continue };
         // One complaint will do against a node that has not spoken for itself.
-        if problems.len() >= 2 || nodes.iter().all(|other| other.node != node) {
-            blame(&mut complaints, node, Some(problems[0].into()));
+        if against.next().is_some() || nodes.iter().all(|other| other.node != node) {
+            blame(&mut complaints, node, Some(problem.into()));
         }
     }
     let mut seen = BTreeSet::new();
@@ -84,12 +89,23 @@ pub(super) fn unreachable_nodes(nodes: &[Results]) -> Vec<v1::MeshSuspect> {
     suspects
 }
 
+fn most_accused_first<'a>(complaints: &[Complaint<'a>]) -> Vec<&'a str> {
+    let mut counts = BTreeMap::<&str, usize>::new();
+    complaints.iter().for_each(|it| *counts.entry(it.about).or_default() += 1);
+    let mut accused: Vec<_> = counts.keys().copied().collect();
+    accused.sort_by_key(|node| Reverse(counts[node]));
+    accused
+}
+
 /// A peer goes by its name if any node knows it, and else by its address.
 fn complaints(nodes: &[Results]) -> Vec<Complaint<'_>> {
     let all =
         || nodes.iter().flat_map(|node| node.unreachable_peers.iter().map(move |it| (node, it)));
     let named = all().filter(|(_, peer)| !peer.name.is_empty());
-    let names: BTreeMap<_, _> = named.map(|(_, peer)| (&*peer.address, &*peer.name)).collect();
+    let named = named.map(|(_, peer)| (&peer.address, &peer.name));
+    let reached = nodes.iter().flat_map(|node| &node.names_by_address);
+    let names: BTreeMap<_, _> =
+        named.chain(reached).map(|(address, name)| (address.as_str(), name.as_str())).collect();
     let known: BTreeSet<_> = nodes.iter().map(|node| &*node.node).collect();
     let complaints = all().map(|(node, peer)| {
         let host = peer.address.rsplit_once(':').and_then(|(host, _)| known.get(host));

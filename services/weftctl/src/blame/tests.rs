@@ -162,12 +162,27 @@ fn a_port_that_is_down_is_a_suspect_unless_it_is_down_on_most_nodes() {
     assert_eq!(blame(&nodes), ["port r0 of n2 Unspecified"]);
 }
 
+fn complain(node: &mut Results, address: &str, name: &str) {
+    let (address, name, problem) = (address.into(), name.into(), "refused".into());
+    node.unreachable_peers.push(v1::UnreachablePeer { address, name, problem });
+}
+
+#[test]
+fn nodes_that_are_cut_off_together_are_blamed_and_not_those_that_they_cannot_reach() {
+    let mut nodes = Mesh { nodes: 9, ..SMALL }.run(|_, _| 0.0);
+    let address = |number| format!("192.0.2.{number}:7461");
+    for (number, node) in (0..).zip(&mut nodes) {
+        node.names_by_address.insert(address(number), node.node.clone());
+        for other in (0..9).filter(|&other| (other < 7) != (number < 7)) {
+            node.paths.retain(|path| path.peer != format!("n{other}"));
+            complain(node, &address(other), "");
+        }
+    }
+    assert_eq!(blame(&nodes), ["node n7 Unspecified", "node n8 Unspecified"]);
+}
+
 #[test]
 fn a_node_that_cannot_be_contacted_is_blamed_once_and_by_name() {
-    let complain = |node: &mut Results, address: &str, name: &str| {
-        let (address, name, problem) = (address.into(), name.into(), "refused".into());
-        node.unreachable_peers.push(v1::UnreachablePeer { address, name, problem });
-    };
     let mut nodes = SMALL.run(|a, b| when(a.0 == 15 || b.0 == 15, 1.0));
     nodes.pop();
     complain(&mut nodes[0], "10.0.0.15:7461", "");

@@ -17,6 +17,7 @@ pub(crate) fn diagnosis(diagnosis: &v1::MeshDiagnosis) -> String {
     let nodes = &diagnosis.nodes;
     let has_probes = nodes.iter().any(|node| !node.paths.is_empty());
     let verdict = match diagnosis.suspects.as_slice() {
+        [] if nodes.is_empty() => String::new(),
         [] if has_probes => line("No suspects."),
         [] => line("No probe has ended yet, so nothing can be said."),
         suspects => sections(suspects.iter().map(suspect)),

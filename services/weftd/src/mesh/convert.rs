@@ -11,6 +11,7 @@ pub(super) fn results(report: MeshReport) -> v1::GetProbeResultsResponse {
         name: peer.name.as_deref().unwrap_or_default().into(),
         problem: peer.problem.clone(),
     });
+    let names = report.names.iter().map(|(target, name)| (target.to_string(), name.to_string()));
     v1::GetProbeResultsResponse {
         window: Some(duration_to_proto(report.window)),
         listed_peer_count: report.listed_peers as u32,
@@ -18,6 +19,7 @@ pub(super) fn results(report: MeshReport) -> v1::GetProbeResultsResponse {
         rails: report.rails.iter().map(rail).collect(),
         paths: report.paths.iter().map(|found| path(found, &report.rails)).collect(),
         unreachable_peers: unreachable.collect(),
+        names_by_address: names.collect(),
         ..Default::default()
     }
 }

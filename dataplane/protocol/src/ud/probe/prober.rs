@@ -164,12 +164,14 @@ impl Prober {
         let usable = usable.iter().map(|rail| (RailName::of(rail), None));
         let unusable = unusable.iter().map(|(name, why)| (name.clone(), Some(why.clone())));
         let is_probed = |visit: &&Visit| now < visit.ends && !visit.tracks.is_empty();
+        let paths = self.window.paths();
         MeshReport {
             window: self.config.window,
             listed_peers: self.rota.members.values().filter(|member| !member.is_self).count(),
             probed_peers: self.visits.iter().filter(is_probed).count(),
             rails: usable.chain(unusable).map(rail).collect(),
-            paths: self.window.paths(),
+            names: self.rota.names(&paths.iter().map(|path| &*path.peer).collect()),
+            paths,
             unreachable: unreachable.collect(),
         }
     }

@@ -1,6 +1,6 @@
 //! What a node has found.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use super::{RailName, Target};
 
@@ -70,6 +70,8 @@ pub struct MeshReport {
     pub paths: Vec<PathReport>,
     /// The peers that could not be probed when they were last tried.
     pub unreachable: Vec<Unreachable>,
+    /// The names of this node and of the peers in `paths`, by how they are listed.
+    pub names: BTreeMap<Target, Arc<str>>,
 }
 
 /// One of this node's rails. Its counts are totals since probing began.

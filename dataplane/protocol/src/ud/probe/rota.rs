@@ -1,6 +1,10 @@
 //! The listed nodes, and whose turn it is.
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    sync::Arc,
+};
 
 use fastrand::Rng;
 
@@ -36,6 +40,15 @@ impl Rota {
         rng.shuffle(&mut targets);
         (self.order, self.next) = (targets, 0);
         true
+    }
+
+    /// How `peers`, and this node itself, are listed.
+    pub(super) fn names(&self, peers: &BTreeSet<&str>) -> BTreeMap<Target, Arc<str>> {
+        let named = self.members.iter().filter_map(|(target, member)| {
+            let name = member.name.as_ref()?;
+            (member.is_self || peers.contains(&**name)).then(|| (target.clone(), name.clone()))
+        });
+        named.collect()
     }
 
     /// Every peer has one turn before any has a second.
