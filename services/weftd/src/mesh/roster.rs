@@ -1,8 +1,16 @@
 //! The mesh's nodes, from the host list, the file and the DNS name together.
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
-use tokio::{net::lookup_host, task::spawn_blocking, time::timeout};
+use tokio::{
+    net::lookup_host,
+    task::{JoinHandle, spawn_blocking},
+    time::timeout,
+};
 use weft::messaging::Target;
 
 use crate::config::{
@@ -20,18 +28,25 @@ pub(super) struct Roster {
     listed: Vec<Host>,
     from_file: Vec<Host>,
     from_dns: Vec<Host>,
+    reader: Reader,
 }
 
 impl Roster {
     pub(super) fn new(port: u16) -> Self {
-        Self { port, listed: Vec::new(), from_file: Vec::new(), from_dns: Vec::new() }
+        Self {
+            port,
+            listed: Vec::new(),
+            from_file: Vec::new(),
+            from_dns: Vec::new(),
+            reader: Reader::default(),
+        }
     }
 
     /// Returns what went wrong.
     pub(super) async fn refresh(&mut self, settings: &Settings) -> Option<String> {
         let is_ipv4 = settings.messaging_listen.value.is_none_or(|listen| listen.is_ipv4());
         let (file, dns) = tokio::join!(
-            timeout(PATIENCE, read(settings.mesh_peers_file.value.clone())),
+            timeout(PATIENCE, self.reader.read(settings.mesh_peers_file.value.as_deref())),
             timeout(PATIENCE, resolve(settings.mesh_peers_dns.value.as_ref(), is_ipv4)),
         );
         let late = |key| Err(format!("{key} gave no answer in {PATIENCE:?}"));
@@ -52,9 +67,28 @@ impl Roster {
     }
 }
 
-async fn read(path: Option<PathBuf>) -> Result<Vec<Host>, String> {
-    let Some(path) = path else { return Ok(Vec::new()) };
-    spawn_blocking(move || read_hosts(&path)).await.map_err(|error| error.to_string())?
+/// Goes back to a read that was given up on, so that a file that hangs holds one of the runtime's
+/// few blocking threads, and not one more at each refresh.
+#[derive(Default)]
+struct Reader(Option<Read>);
+
+struct Read {
+    path: PathBuf,
+    task: JoinHandle<Result<Vec<Host>, String>>,
+}
+
+impl Reader {
+    async fn read(&mut self, path: Option<&Path>) -> Result<Vec<Host>, String> {
+        self.0.take_if(|read| Some(read.path.as_path()) != path);
+        let Some(path) = path else { return Ok(Vec::new()) };
+        let read = self.0.get_or_insert_with(|| {
+            let own = path.to_owned();
+            Read { path: path.into(), task: spawn_blocking(move || read_hosts(&own)) }
+        });
+        let hosts = (&mut read.task).await;
+        self.0 = None;
+        hosts.map_err(|error| error.to_string())?
+    }
 }
 
 /// Every address that the name has, of the IP version on which this node listens.
@@ -68,5 +102,33 @@ async fn resolve(service: Option<&Host>, is_ipv4: bool) -> Result<Vec<Host>, Str
     match hosts.is_empty() {
         true => Err(format!("{name} has no address of the IP version of messaging.listen")),
         false => Ok(hosts),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use nix::{sys::stat::Mode, unistd::mkfifo};
+
+    use super::*;
+
+    #[test]
+    fn a_file_that_hangs_holds_one_thread_however_often_it_is_given_up_on() {
+        let folder = tempfile::tempdir().unwrap();
+        let (file, mut reader) = (folder.path().join("peers"), Reader::default());
+        mkfifo(&file, Mode::S_IRWXU).unwrap();
+        let mut builder = tokio::runtime::Builder::new_current_thread();
+        let runtime = builder.enable_time().max_blocking_threads(2).build().unwrap();
+        let hosts = runtime.block_on(async {
+            for _ in 0..3 {
+                assert!(reader.read(Some(&file)).now_or_never().is_none());
+            }
+            let written = file.clone();
+            spawn_blocking(move || std::fs::write(written, "gpu1"));
+            timeout(Duration::from_secs(120), reader.read(Some(&file))).await
+        });
+        runtime.shutdown_background();
+        let hosts = hosts.expect("no thread was left for the writer");
+        assert_eq!(hosts, Ok(vec![Host { name: "gpu1".into(), port: None }]));
     }
 }
