@@ -222,4 +222,6 @@ async fn keepalive_finds_a_peer_that_has_stopped() {
     ends.receiver.freeze().await;
     let lost = ends.sender.api().receive(&id).await.unwrap_err();
     assert!(error_reason(&lost) == "PEER_LOST" && lost.message().contains("keepalive"), "{lost:?}");
+    let verdict = ends.sender.api().assert_explains(&id, "The peer fell silent", "open").await;
+    assert!(verdict.next_step.contains("frozen"), "{verdict:?}");
 }

@@ -77,6 +77,13 @@ impl<'a> Ending<'a> {
                 "It may have run out of time, or been killed. `weftctl connection list` and \
                  `weftctl events` on the peer tell which.",
             ),
+            // The host of a process that is killed says so at once.
+            EndCause::PeerLost if self.message.contains("keepalive") => say(
+                "The peer fell silent",
+                self.with_report(&format!("This node gave {peer} up")),
+                "Its process is frozen or starved, or its host or link is down. Run `weftctl \
+                 doctor` there. If such pauses are expected, raise `connections.keepalive` here.",
+            ),
             EndCause::PeerLost => say(
                 "The peer went away",
                 self.with_report(&format!("{peer} stopped without closing")),
