@@ -2,7 +2,7 @@
 
 use std::{error::Error as _, io, time::Duration};
 
-use tonic::Status;
+use tonic::{Code, Status};
 use weft_proto::v1::PathFailureCause;
 
 use crate::{render::value, server::Server};
@@ -23,7 +23,7 @@ pub(crate) enum Error {
     Silent(Duration),
     #[error("lost contact with weftd: {0}")]
     Disconnected(String),
-    #[error("{}", .0.message())]
+    #[error("{}", refusal(.0))]
     Refused(Box<Status>),
     #[error("weftd's answer is incomplete: {0}")]
     Incomplete(String),
@@ -76,6 +76,15 @@ impl From<Status> for Error {
             Some(source) => Self::Disconnected(root_cause(source).to_string()),
             None => Self::Refused(Box::new(status)),
         }
+    }
+}
+
+/// A server gives no message for a call that it does not know.
+fn refusal(status: &Status) -> &str {
+    match (status.code(), status.message()) {
+        (Code::Unimplemented, "") => "weftd is too old for this command",
+        (code, "") => code.description(),
+        (_, message) => message,
     }
 }
 

@@ -295,6 +295,13 @@ mod tests {
     }
 
     #[test]
+    fn a_status_without_a_message_is_still_put_in_words() {
+        let old = report_of("doctor", Status::unimplemented(""));
+        assert!(old.starts_with("error: weftd is too old for this command\nhint: "), "{old}");
+        assert_ne!(report_of("doctor", Status::cancelled("")), "error: \n");
+    }
+
+    #[test]
     fn an_unknown_reason_falls_back_on_the_code() {
         let details = ErrorDetails::with_error_info("FROM_THE_FUTURE", "weft", []);
         let status = Status::with_error_details(Code::NotFound, "gone", details);

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 
 use serde_json::Value;
-use tonic::Code;
 use weft_proto::hostlist;
 
 use super::Reply;
@@ -15,9 +14,6 @@ pub(crate) fn problem(error: &Error) -> String {
         Error::Absent(attempts) => {
             let causes: Vec<_> = attempts.iter().map(|(_, cause)| cause.to_string()).collect();
             format!("{error}: {}", causes.join("; "))
-        }
-        Error::Refused(status) if status.code() == Code::Unimplemented => {
-            "weftd is too old for this command".into()
         }
         _ => error.to_string(),
     }
