@@ -49,6 +49,39 @@ async fn warnings_exit_0_and_a_missing_port_that_is_expected_exits_1() {
 }
 
 #[tokio::test]
+async fn a_daemon_that_has_nearly_all_of_its_files_open_is_sick() {
+    // With this many, the last twentieth of the limit has room for the doctor's own.
+    let inherit = r#"for _ in {1..570}; do exec {file}</dev/null; done; exec "$@""#;
+    let crowded = ["prlimit", "--nofile=900", "bash", "-c", inherit, "bash"];
+    let daemon = Daemon::builder().prefix(crowded).start().await;
+    let files = async || found(&diagnose(&daemon).await, &["files."]);
+    assert_eq!(files().await, ["files.limited"]);
+    let open = fs::read_dir(format!("/proc/{}/fd", daemon.pid())).unwrap().count();
+    let (pid, limit) = (format!("--pid={}", daemon.pid()), format!("--nofile={}", open + 20));
+    run(command("prlimit").args([pid, limit])).await.succeeded();
+    assert_eq!(files().await, ["files.exhausted"]);
+}
+
+#[tokio::test]
+#[ignore = "needs a mount namespace"]
+async fn unshared_a_port_without_a_umad_device_is_told_from_one_whose_file_is_missing() {
+    let kernel = Sysfs::new();
+    kernel.add("hca0");
+    kernel.complete_for_libibumad("hca0");
+    // Only libibumad sees the device: one that lacks verbs would get that finding alone.
+    let empty = Sysfs::new();
+    let problem = async || {
+        let daemon = kernel.mount(on(&empty)).start().await;
+        let diagnosis = diagnose(&daemon).await;
+        assert_eq!(found(&diagnosis, &["sa."]), ["sa.unusable hca0:1"]);
+        diagnosis.findings.into_iter().find(|it| it.id == "sa.unusable").unwrap().message
+    };
+    assert!(problem().await.contains("load the ib_umad module"));
+    kernel.offer_umad("hca0", "umad63");
+    assert!(problem().await.contains("missing from /dev/infiniband"));
+}
+
+#[tokio::test]
 async fn a_pod_that_sees_its_hosts_devices_gets_one_message_for_each() {
     let sysfs = Sysfs::new();
     sysfs.add("hca0");

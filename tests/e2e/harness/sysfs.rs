@@ -18,6 +18,13 @@ impl Sysfs {
         builder.set("sysfs", self.0.path().to_str().unwrap())
     }
 
+    /// Puts it in the kernel's place for a daemon, where libraries look.
+    pub(crate) fn mount(&self, builder: Builder) -> Builder {
+        let script = r#"mount --bind "$0/class" /sys/class && exec "$@""#;
+        let root = self.0.path().to_str().unwrap();
+        builder.prefix(["unshare", "--map-root-user", "--mount", "sh", "-c", script, root])
+    }
+
     /// Adds a device with one active InfiniBand port.
     pub(crate) fn add(&self, device: &str) {
         for (file, text) in [
@@ -47,6 +54,31 @@ impl Sysfs {
         let folder = self.0.path().join("class/infiniband_verbs").join(node);
         fs::create_dir_all(&folder).unwrap();
         fs::write(folder.join("ibdev"), format!("{device}\n")).unwrap();
+    }
+
+    /// Adds the files without which libibumad leaves a device out.
+    pub(crate) fn complete_for_libibumad(&self, device: &str) {
+        for (file, text) in [
+            ("../../node_type", "1: CA"),
+            ("../../node_guid", "0000:0000:0000:0001"),
+            ("../../sys_image_guid", "0000:0000:0000:0001"),
+            ("lid_mask_count", "0"),
+            ("sm_sl", "0"),
+            ("cap_mask", "0x0"),
+            ("gids/0", "fe80:0000:0000:0000:0000:0000:0000:0001"),
+            ("pkeys/0", "0xffff"),
+        ] {
+            self.write(device, file, text);
+        }
+    }
+
+    /// Names the file in `/dev/infiniband` by which the device's port reaches its SA.
+    pub(crate) fn offer_umad(&self, device: &str, node: &str) {
+        let class = self.0.path().join("class/infiniband_mad");
+        fs::create_dir_all(class.join(node)).unwrap();
+        fs::write(class.join("abi_version"), "5\n").unwrap();
+        fs::write(class.join(node).join("ibdev"), format!("{device}\n")).unwrap();
+        fs::write(class.join(node).join("port"), "1\n").unwrap();
     }
 
     /// Replaces a file of the device's port, in one step.

@@ -19,9 +19,13 @@ const AMPLE_MEMORY: u64 = 1024 * MIB;
 pub(super) fn check_locked_memory(report: &mut Report, settings: &Settings) {
     let limit = process::limit(Resource::RLIMIT_MEMLOCK);
     let messaging = if settings.messaging_listen.value.is_some() { MESSAGING_MEMORY } else { 0 };
-    let needed = CONNECTIONS_MEMORY + messaging;
+    let limit = limit.filter(|_| !Status::read().may_lock_any_memory());
+    judge_locked_memory(report, limit, CONNECTIONS_MEMORY + messaging);
+}
+
+fn judge_locked_memory(report: &mut Report, limit: Option<u64>, needed: u64) {
     let gap = |allowed| format!("one port needs {needed} bytes, and the limit is {allowed} bytes");
-    match limit.filter(|_| !Status::read().may_lock_any_memory()) {
+    match limit {
         None => report.pass("locked memory", "no limit"),
         Some(allowed) if allowed < needed => report.find(Kind::MemlockTooLow, "", gap(allowed)),
         Some(allowed @ ..AMPLE_MEMORY) => {
@@ -45,5 +49,25 @@ pub(super) fn check_files(report: &mut Report, settings: &Settings) {
         report.find(Kind::FilesLimited, "", message);
     } else {
         report.pass("open files", format!("{open} of {limit}"));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn locked_memory_is_too_low_for_one_port_or_limited_or_ample() {
+        let judge = |limit| {
+            let mut report = Report::default();
+            judge_locked_memory(&mut report, limit, 4 * MIB);
+            report.summary().concat()
+        };
+        let limits = [4 * MIB - 1, 4 * MIB, 1024 * MIB - 1, 1024 * MIB];
+        assert_eq!(
+            limits.map(Some).map(judge),
+            ["memlock.too_low", "memlock.limited", "memlock.limited", ""]
+        );
+        assert_eq!(judge(None), "");
     }
 }
