@@ -1,6 +1,7 @@
 //! TransferService: messages and remote memory on connections, and this node's own regions.
 
 mod active;
+mod copy;
 mod flow;
 mod operation;
 mod receive;

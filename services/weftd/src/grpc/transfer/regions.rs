@@ -8,7 +8,7 @@ use tonic::{Status, Streaming};
 use weft::{Error, Node, RegionInfo};
 use weft_proto::v1::*;
 
-use super::Transfers;
+use super::{Transfers, copy};
 use crate::{
     dataplane::{parse, regions, status},
     grpc::{
@@ -117,7 +117,8 @@ impl Transfers {
             let length =
                 length.unwrap_or_else(|| (region.info().len as u64).saturating_sub(offset));
             let share = uploads.share(length)?;
-            Ok((region.read(offset as usize, length as usize).map_err(status::of_error)?, share))
+            let payload = copy::read(region, offset as usize, length as usize).await;
+            Ok((payload.map_err(status::of_error)?, share))
         });
         let (payload, share) = read.await?;
         Ok(download::serve(payload, share, |length, data| ReadRegionResponse { length, data }))
@@ -136,7 +137,11 @@ impl Transfers {
         let (name, offset, payload) =
             timeout(DEFAULT_TIMEOUT, gather).await.map_err(not_uploaded)??;
         let length = payload.len() as u64;
-        self.dataplane.call(move |node| node.region(&name)?.write(offset, &payload)).await?;
+        let write = self.dataplane.run(async move |node| {
+            let region = node.region(&name).map_err(status::of_error)?;
+            copy::write(region, offset, payload).await.map_err(status::of_error)
+        });
+        write.await?;
         Ok(WriteRegionResponse { length })
     }
 }
