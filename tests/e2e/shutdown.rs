@@ -7,7 +7,7 @@ use weft_proto::v1::*;
 
 use crate::{
     conformance::noise,
-    harness::{Daemon, in_time},
+    harness::{Daemon, error_reason, in_time, millis},
     transfers::{Ends, MIB, announce, from},
 };
 
@@ -45,6 +45,25 @@ async fn transfers_in_progress_finish() {
     assert_eq!(peer.end(&far).await.cause(), EndCause::PeerClosed);
     assert!(ends.sender.exited().await.success());
     assert!(!ends.sender.log().contains("messages_dropped"));
+}
+
+#[tokio::test]
+async fn a_handler_that_waits_does_not_hold_up_the_stop() {
+    let mut daemon = Daemon::builder().set("shutdown.timeout", "1h").start().await;
+    let (items, stream) = mpsc::channel(1);
+    let mut client = daemon.api().transfers();
+    let call =
+        tokio::spawn(
+            async move { client.receive_active(ReceiverStream::new(stream)).await.map(drop) },
+        );
+    let item = ReceiveActiveRequest { timeout: millis(3_600_000), ..Default::default() };
+    items.send(item).await.unwrap();
+    // Once the item has been taken, a later call on the channel shows that this one has arrived.
+    drop(in_time("the call to begin", items.reserve()).await);
+    daemon.describe().await;
+
+    assert!(daemon.terminate().await.success());
+    assert_eq!(error_reason(&call.await.unwrap().unwrap_err()), "STOPPING");
 }
 
 #[tokio::test]

@@ -32,6 +32,8 @@ pub(crate) struct Dataplane {
     worker: Worker,
     pub(crate) store: Store,
     pub(crate) sends: Sends,
+    /// Cancelled once the daemon's stop has ended every connection, so that no more can arrive.
+    pub(crate) drained: CancellationToken,
 }
 
 impl Dataplane {
@@ -54,9 +56,13 @@ impl Dataplane {
         config.sa = Some(sa);
         let worker = Worker::start(config).context("cannot start the worker")?;
         tokio::spawn(keys::follow(worker.clone(), settings, live, daemon.events.clone()));
-        let sends = Sends::default();
-        let dataplane =
-            Self { worker: worker.clone(), store: daemon.store.clone(), sends: sends.clone() };
+        let (sends, drained) = (Sends::default(), CancellationToken::new());
+        let dataplane = Self {
+            worker: worker.clone(),
+            store: daemon.store.clone(),
+            sends: sends.clone(),
+            drained: drained.clone(),
+        };
 
         let (recorders, ended) = (TaskTracker::new(), CancellationToken::new());
         let feed = Feed::start(worker.clone(), ended.clone()).await?;
@@ -72,7 +78,8 @@ impl Dataplane {
             let worker = asked.clone();
             async move { worker.run(async |_| ()).await.is_ok() }
         });
-        Ok((dataplane, Shutdown { worker, sends, events: daemon.events.clone(), recorders, ended }))
+        let events = daemon.events.clone();
+        Ok((dataplane, Shutdown { worker, sends, drained, events, recorders, ended }))
     }
 
     /// Runs a job that may wait, on the worker. Dropping this future cancels it.

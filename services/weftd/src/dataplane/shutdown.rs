@@ -43,6 +43,7 @@ impl Drop for SendInProgress {
 pub(crate) struct Shutdown {
     pub(super) worker: Worker,
     pub(super) sends: Sends,
+    pub(super) drained: CancellationToken,
     pub(super) events: Events,
     /// The observer and the history's writer.
     pub(super) recorders: TaskTracker,
@@ -69,6 +70,7 @@ impl Shutdown {
             node.drain(Duration::MAX).await;
         });
         let _ = drain.await;
+        self.drained.cancel();
     }
 
     /// Aborts what a drain has left, and waits until the history has every connection.

@@ -12,7 +12,7 @@ use super::{Transfers, operation::Call};
 use crate::{
     dataplane::status,
     grpc::{
-        error::invalid,
+        error::{invalid, stopping},
         payload::{DEFAULT_TIMEOUT, loan, time_limit},
         stream::Responses,
     },
@@ -65,10 +65,14 @@ impl Transfers {
 
         let dataplane = self.dataplane.clone();
         let job = async move |loan: loan::Loan<ReceiveActiveResponse>| {
+            let drained = dataplane.drained.clone();
             let lend = async move |node: Node| {
                 let handler = shared_handler(&node, id)?;
-                let claim =
-                    loan::within(wait, async { handler.lock().await.claim().await }).await?;
+                let claim = tokio::select! {
+                    biased;
+                    claim = loan::within(wait, async { handler.lock().await.claim().await }) => claim?,
+                    () = drained.cancelled() => return Err(stopping()),
+                };
                 let connection_id = claim.connection().id().to_string();
                 let data = claim.message().payload.clone();
                 loan.lend(ReceiveActiveResponse { connection_id, data }).await?;
