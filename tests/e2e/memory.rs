@@ -137,6 +137,10 @@ async fn a_handlers_connections_take_turns() {
     assert_eq!(ctl(&ends.receiver, "recv --handler 3").await.succeeded(), "b");
     ctl(&ends.receiver, "recv --handler 3 --timeout 1ms").await.failed(1, "no message came");
 
+    let long = ends.sender.folder().join("long");
+    std::fs::write(&long, vec![0; 5 * MIB]).unwrap();
+    let line = format!("send {} --handler 3 --file {}", first.0, long.display());
+    ctl(&ends.sender, &line).await.failed(2, "at most 128 KiB");
     let send = async |handler, len| {
         bad_field(
             &ends.sender.api().send_active(&first.0, handler, vec![0; len]).await.unwrap_err(),
@@ -212,6 +216,21 @@ async fn an_atomic_that_times_out_after_it_has_gone_says_so_and_counts_once() {
     late.await.failed(1, "may still take effect\nhint: `weftctl connection flush`");
     ends.receiver.signal(Signal::SIGCONT);
     assert_eq!(api.get(&id, "r", 0, None).await.unwrap(), 1_u64.to_le_bytes());
+}
+
+#[tokio::test]
+async fn a_flush_reports_the_failure_of_a_put_whose_call_has_timed_out() {
+    let ends = Ends::start(Daemon::builder()).await;
+    let (api, (id, _)) = (ends.sender.api(), ends.connect().await);
+    ends.receiver.freeze().await;
+    let late = eventually("the put to go", async || {
+        let late = ctl(&ends.sender, &format!("put {id} absent --text x --timeout 50ms")).await;
+        late.stderr.contains("may still take effect").then_some(())
+    });
+    late.await;
+    ends.receiver.signal(Signal::SIGCONT);
+    assert_eq!(error_reason(&api.flush(&id).await.unwrap_err()), "REGION_NOT_GRANTED");
+    api.flush(&id).await.unwrap();
 }
 
 #[tokio::test]

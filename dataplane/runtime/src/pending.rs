@@ -4,7 +4,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use tokio::sync::oneshot;
+use tokio::sync::oneshot::{self, error::TryRecvError};
 use weft_protocol::endpoint::Completion;
 
 use crate::{Connection, End, EndCause, OperationId, Output, TransferError};
@@ -17,7 +17,7 @@ pub(crate) type Posted = Result<(OperationId, oneshot::Receiver<Completion>), Tr
 /// An operation that has been posted, and is on its way whether or not this is awaited.
 ///
 /// Dropping this withdraws the operation, unless it has got so far that it may take effect. It then
-/// runs to its end, and keeps its buffers for that long.
+/// runs to its end as if [detached](Self::detach), and keeps its buffers for that long.
 #[must_use = "dropping it withdraws the operation; await it, or detach it"]
 pub struct Pending<T> {
     connection: Connection,
@@ -56,9 +56,14 @@ impl<T> Pending<T> {
     }
 
     fn take_back(&mut self) -> bool {
-        let Some(Ok((id, _))) = self.posted.take() else { return false };
-        self.connection.0.entry_mut().waiters.forget(id);
-        self.connection.0.update(|endpoint| endpoint.withdraw(id))
+        let Some(Ok((id, mut completion))) = self.posted.take() else { return false };
+        let is_withdrawn = self.connection.0.update(|endpoint| endpoint.withdraw(id));
+        let mut entry = self.connection.0.entry_mut();
+        match completion.try_recv() {
+            Err(TryRecvError::Empty) if !is_withdrawn => entry.waiters.detach(id),
+            _ => entry.waiters.forget(id),
+        }
+        is_withdrawn
     }
 }
 

@@ -152,7 +152,10 @@ fn for_reason(reason: &str, command: &Command) -> Option<&'static str> {
             "`weftctl status` lists the RDMA ports; use the address of one, or --transport sockets"
         }
         "NO_ECHO" | "WRONG_ECHO" => "check that the listener was created with --echo",
-        "WRONG_KEY" => "give both nodes the same --cluster-key-file",
+        "WRONG_KEY" => {
+            "give both nodes the same --cluster-key-file, or set connections.allow_keyless while \
+             the peer is an older weftd"
+        }
         "REGION_NOT_GRANTED" | "NO_RIGHT" => {
             "on the peer, `weftctl region get` shows a region's grants, and `region grant` sets one"
         }
@@ -170,7 +173,9 @@ fn for_reason(reason: &str, command: &Command) -> Option<&'static str> {
             "`weftctl listener list` shows the names in use"
         }
         "OPERATION_TIMED_OUT" => "try again, or raise --timeout",
-        "STILL_RUNNING" => "`weftctl connection flush` waits until it has ended",
+        "STILL_RUNNING" => {
+            "`weftctl connection flush` waits until it has ended, and fails if it did"
+        }
         "NOT_STARTED" => "`weftctl doctor` checks the limit on locked memory",
         "LIMIT_REACHED" => "close connections or delete listeners that are no longer needed",
         "REQUEST_ENDED" => "`weftctl request list` shows the requests that still wait",
@@ -178,6 +183,10 @@ fn for_reason(reason: &str, command: &Command) -> Option<&'static str> {
         "REFUSED" => "if the peer is not weft, connect with --protocol raw",
         "NOBODY_LISTENING" => "check the port against `weftctl listener list` on the peer",
         "UNREACHABLE" => "check the address, and the link and the route to it",
+        "TIMED_OUT" if group(command) == "bench" => {
+            "check that the listener accepts at once and is not raw, and use --transport sockets \
+             if its host has no RDMA"
+        }
         "TIMED_OUT" if connecting => {
             "raise --timeout if the listener is manual, check that it speaks this --protocol, and \
              use --transport sockets if its host has no RDMA"

@@ -18,6 +18,9 @@ use crate::{
     render::connection::sent,
 };
 
+/// The API's limit. Far above it, a request is refused before weftd can say why.
+const MAX_ACTIVE_BYTES: usize = 128 << 10;
+
 /// Send one message on a connection
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
@@ -99,6 +102,10 @@ impl Send {
         daemon: &Daemon,
         output: Output,
     ) -> Result<()> {
+        if data.len() > MAX_ACTIVE_BYTES {
+            let problem = "an active message has at most 128 KiB; send this without --handler";
+            return Err(Error::Usage(problem.to_owned()));
+        }
         let request = v1::SendActiveRequest {
             connection_id: self.connection_id.clone(),
             handler: handler.into(),
