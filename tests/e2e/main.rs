@@ -8,6 +8,7 @@ mod cli;
 mod conformance;
 mod connections;
 mod daemon;
+mod declared;
 mod doctor;
 mod events;
 mod fabric;

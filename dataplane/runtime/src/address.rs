@@ -9,6 +9,9 @@ use nix::{
     net::if_::{if_indextoname, if_nametoindex},
 };
 
+/// The kernel's `IFNAMSIZ`, less the terminator.
+pub(crate) const MAX_INTERFACE_NAME: usize = 15;
+
 /// An IP address and a port: `192.0.2.1:7000`, `[fd00::1]:7000` or `[fe80::1%ib0]:7000`.
 ///
 /// A link-local address keeps its interface's name, because the index changes when the interface is
@@ -104,9 +107,6 @@ impl FromStr for Address {
     type Err = InvalidAddress;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        /// The kernel's `IFNAMSIZ`, less the terminator.
-        const MAX_INTERFACE_NAME: usize = 15;
-
         let text = text.trim();
         let (ip, interface, port) = match text.strip_prefix('[') {
             Some(rest) => {

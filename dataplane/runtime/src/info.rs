@@ -16,8 +16,10 @@ use crate::{
 pub struct ListenerInfo {
     /// Its name.
     pub name: String,
-    /// The bound address.
+    /// The bound address. It is a wildcard, and not bound, while `interface` has no address.
     pub address: Address,
+    /// The network interface that it follows.
+    pub interface: Option<String>,
     /// What its connections speak.
     pub protocol: Protocol,
     /// Whether its connections send every message back.

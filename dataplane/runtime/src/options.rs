@@ -4,7 +4,10 @@ use std::{net::IpAddr, time::Duration};
 
 use weft_protocol::handshake::{MAX_PRIVATE_DATA, REQUEST_LEN};
 
-use crate::{Address, Direction, Error, Protocol, Rules, State, TraceContext, Transport};
+use crate::{
+    Address, Direction, Error, Protocol, Rules, State, TraceContext, Transport,
+    address::MAX_INTERFACE_NAME,
+};
 
 /// Names go into metric labels and Kubernetes objects, which allow this many.
 const MAX_NAME: usize = 63;
@@ -18,6 +21,12 @@ pub struct ListenerOptions {
     pub name: String,
     /// Port 0 picks one that is free on every transport.
     pub address: Address,
+    /// A network interface whose address to bind, and to follow when it comes, changes or goes.
+    /// `address` is then a wildcard, which gives the IP version and the port. Unless that port is 0,
+    /// an interface that has no address yet makes the listener degraded, and is no error.
+    pub interface: Option<String>,
+    /// Whatever cannot be bound at once makes it degraded and is tried again, instead of being an error.
+    pub may_start_degraded: bool,
     /// All by default. One that has no device for the address is skipped.
     pub transports: Vec<Transport>,
     /// What its connections speak.
@@ -37,6 +46,8 @@ impl ListenerOptions {
         Self {
             name: name.into(),
             address,
+            interface: None,
+            may_start_degraded: false,
             transports: Transport::ALL.to_vec(),
             protocol: Protocol::Weft,
             echo: false,
@@ -45,9 +56,21 @@ impl ListenerOptions {
         }
     }
 
-    pub(crate) fn validate(&self) -> Result<(), Error> {
+    /// Checks each field, without binding anything.
+    pub fn validate(&self) -> Result<(), Error> {
         validate_name(&self.name)?;
         validate_address(&self.address)?;
+        if let Some(interface) = &self.interface {
+            let is_plain = |byte: u8| byte.is_ascii_graphic() && !b":/".contains(&byte);
+            if !(1..=MAX_INTERFACE_NAME).contains(&interface.len())
+                || !interface.bytes().all(is_plain)
+            {
+                return Err(Error::invalid("interface", "is not the name of a network interface"));
+            }
+            if !self.address.ip().is_unspecified() {
+                return Err(Error::invalid("address", "must be a wildcard, beside an interface"));
+            }
+        }
         split_transports(&self.transports)?;
         Ok(self.rules.validate()?)
     }

@@ -136,6 +136,11 @@ fn for_reason(reason: &str, command: &Command) -> Option<&'static str> {
         }
         "NAME_LOOKUP_FAILED" => "try again, check that node's name server, or give an IP address",
         "ADDRESS_NOT_LOCAL" => "choose one of that node's addresses (`ip address`), or 0.0.0.0",
+        "DECLARED_IN_FILE" if group(command) == "listener" => {
+            "to turn clients away meanwhile, use `weftctl listener update NAME --policy reject`"
+        }
+        "DECLARED_IN_FILE" => "`systemctl reload weftd` sends that signal",
+        "NOT_DECLARED" => "`weftctl listener update` changes it",
         "BIND_NOT_PERMITTED" => "choose a port of 1024 or above",
         "NO_DEVICE" | "PORT_UNUSABLE" if matches!(group(command), "sa" | "path") => {
             "`weftctl sa status` shows the ports that can query an SA, and what ails the others"

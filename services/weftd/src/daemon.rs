@@ -16,6 +16,7 @@ use crate::{
     VERSION, acm,
     config::{self, AcmFiles, Settings, Sources},
     dataplane::Dataplane,
+    declared,
     events::{Events, Severity},
     grpc,
     health::Health,
@@ -109,6 +110,7 @@ pub(crate) async fn run(
     let acm = acm::Acm::start(&daemon, &sa.engines, acm_clients).await?;
     let (dataplane, shutdown) = Dataplane::start(&daemon, sa.engines.clone()).await?;
     let messaging = Messaging::start(&daemon, dataplane.clone()).await?;
+    declared::start(&daemon, dataplane.clone(), messaging.clone()).await;
     let grpc_addresses = sockets.addresses();
     let started = format!(
         "weftd {VERSION} started as {}, with gRPC on {} and HTTP {}",

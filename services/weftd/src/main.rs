@@ -5,6 +5,7 @@ mod bench;
 mod config;
 mod daemon;
 mod dataplane;
+mod declared;
 mod doctor;
 mod events;
 mod explain;

@@ -60,7 +60,8 @@ impl Api {
     ) -> Result<Listener, Status> {
         let update_mask =
             Some(FieldMask { paths: fields.iter().map(|&field| field.into()).collect() });
-        let request = UpdateListenerRequest { listener: Some(listener), update_mask };
+        let request =
+            UpdateListenerRequest { listener: Some(listener), update_mask, reset_to_file: false };
         Ok(self.listeners().update_listener(request).await?.into_inner().listener.unwrap())
     }
 

@@ -213,6 +213,16 @@ async fn a_listener_outlives_its_device_and_its_address() {
     here("ip address add 198.51.100.1/24 dev spare").await;
     bindings(api, "other", [Bound, Bound]).await;
     assert_echoes(api, target(&other.address, Transport::Verbs)).await;
+
+    let interface = Some(ListenerInterface { name: "spare".into(), ..Default::default() });
+    let first = api.listen(Listener { interface, ..listener("follower", "") }).await.unwrap();
+    assert_echoes(api, target(&first.address, Transport::Verbs)).await;
+    here("ip address flush dev spare; ip address add 198.51.100.2/24 dev spare").await;
+    let moved = first.address.replace(".1:", ".2:");
+    let has_moved = async || api.listener("follower").await.ok().filter(|it| it.address == moved);
+    eventually("the listener to follow its interface", has_moved).await;
+    assert_eq!(bindings(api, "follower", [Bound, Bound]).await.bindings[0].device, "rxe1");
+    assert_echoes(api, target(&moved, Transport::Verbs)).await;
     here("rdma link del rxe1; ip link del spare").await;
 }
 

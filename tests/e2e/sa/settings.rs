@@ -61,6 +61,7 @@ async fn a_port_beats_the_node_which_beats_the_file_even_after_sighup() {
     );
 
     daemon.reload("sa.depth = 5\nsa.retries = 7").await;
+    daemon.event(|event| event.message.contains("retries set to 7")).await;
     let port = Port(&daemon, SIM);
     port.until("the reload", |port| port.effective.unwrap().settings.unwrap().retries == Some(7))
         .await;
@@ -74,6 +75,8 @@ async fn a_port_beats_the_node_which_beats_the_file_even_after_sighup() {
         [
             "SA settings of the node: depth set to 3",
             "SA settings of sim0:1: depth set to 4",
+            "SA settings of the node: depth set to 5 from the file, under an override",
+            "SA settings of the node: retries set to 7 from the file",
             "SA settings of sim0:1: depth reset",
             "SA settings of the node: depth reset, timeout reset, retries reset",
         ]

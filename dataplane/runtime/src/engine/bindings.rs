@@ -8,6 +8,7 @@ use std::{
 
 use weft_protocol::listener::{BindFailure, bind_all};
 
+use super::interfaces::Interfaces;
 use crate::{
     Address, BindError, BindErrorKind, Binding, BindingState, Error, ListenerOptions, Protocol,
     Transport,
@@ -25,6 +26,7 @@ pub(super) struct Bindings {
     listener: u64,
     protocol: Protocol,
     pub(super) address: Address,
+    pub(super) interface: Option<String>,
     slots: Vec<(Transport, Slot)>,
 }
 
@@ -36,12 +38,13 @@ impl Bindings {
         options: &ListenerOptions,
     ) -> Result<Self, Error> {
         let mut bindings = Self::empty(listener, options);
+        bindings.follow_interface(&Interfaces::default());
         let bound = bind_all(&options.transports, options.address.port(), |transport, port| {
-            bindings.bind(stacks, transport, &options.address.with_port(port))
+            bindings.bind(stacks, transport, &bindings.address.with_port(port))
         });
         let bound = bound
             .ok_or_else(|| Error::invalid("transports", "must name at least one transport"))??;
-        bindings.address = options.address.with_port(bound.port);
+        bindings.address = bindings.address.with_port(bound.port);
         let skipped = |error: BindError| Slot::Skipped(error.detail);
         bindings.slots = bound
             .bindings
@@ -63,7 +66,7 @@ impl Bindings {
             let unbound = if were_bound.contains(&transport) { Slot::Lost } else { Slot::Skipped };
             bindings.slots.push((transport, unbound(String::new())));
         }
-        bindings.check(stacks);
+        bindings.check(stacks, &Interfaces::default());
         bindings
     }
 
@@ -72,14 +75,15 @@ impl Bindings {
             listener,
             protocol: options.protocol,
             address: options.address.clone(),
+            interface: options.interface.clone(),
             slots: Vec::new(),
         }
     }
 
     /// Unbinds what has lost its device or address, and tries to bind the rest. True if any state changed.
-    pub(super) fn check(&mut self, stacks: &mut Stacks) -> bool {
-        let local = locate(&self.address);
-        let mut changed = false;
+    pub(super) fn check(&mut self, stacks: &mut Stacks, interfaces: &Interfaces) -> bool {
+        let mut changed = self.follow_interface(interfaces);
+        let local = self.locate(&self.address);
         for index in 0..self.slots.len() {
             let (transport, slot) = &self.slots[index];
             let next = match (slot, &local) {
@@ -95,7 +99,10 @@ impl Bindings {
                     None => continue,
                 },
                 (unbound, _) => match (self.bind(stacks, *transport, &self.address), unbound) {
-                    (Ok((bound, _)), _) => bound,
+                    (Ok((bound, port)), _) => {
+                        self.address = self.address.with_port(port);
+                        bound
+                    }
                     (Err(error), Slot::Skipped(_)) if error.is_no_device() || local.is_err() => {
                         Slot::Skipped(error.detail)
                     }
@@ -106,6 +113,32 @@ impl Bindings {
             self.slots[index].1 = next;
         }
         changed
+    }
+
+    /// Unbinds, and gives true, if its interface now calls for another address.
+    fn follow_interface(&mut self, interfaces: &Interfaces) -> bool {
+        let address = self.interface.as_ref().map(|name| interfaces.place(name, &self.address));
+        let Some(address) = address.filter(|address| *address != self.address) else {
+            return false;
+        };
+        self.address = address;
+        for (_, slot) in &mut self.slots {
+            if matches!(slot, Slot::Bound { .. }) {
+                *slot = Slot::Lost(String::new());
+            }
+        }
+        true
+    }
+
+    fn locate(&self, address: &Address) -> Result<SocketAddr, BindProblem> {
+        match &self.interface {
+            Some(name) if address.ip().is_unspecified() => {
+                let version = if address.ip().is_ipv4() { "IPv4" } else { "IPv6" };
+                let why = format!("the interface {name} is missing, or has no {version} address");
+                Err(BindProblem::new(BindErrorKind::AddressNotLocal, why))
+            }
+            _ => locate(address),
+        }
     }
 
     /// Has each transport queue the requests that its kernel holds, then unbinds.
@@ -137,7 +170,7 @@ impl Bindings {
         transport: Transport,
         address: &Address,
     ) -> Result<(Slot, u16), BindError> {
-        locate(address)
+        self.locate(address)
             .and_then(|mut at| {
                 let acceptor = stacks.get(transport).bind(self.listener, at, self.protocol)?;
                 at.set_port(acceptor.port());

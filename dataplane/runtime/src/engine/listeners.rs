@@ -7,8 +7,10 @@ use weft_protocol::{
     listener::{Admission, Verdict},
 };
 
-use super::{Engine, Timer, bindings::Bindings, requests::Request};
-use crate::{Error, Event, Grantee, ListenerInfo, ListenerOptions, Protocol, Rules, Transport};
+use super::{Engine, Timer, bindings::Bindings, interfaces::Interfaces, requests::Request};
+use crate::{
+    BindErrorKind, Error, Event, Grantee, ListenerInfo, ListenerOptions, Protocol, Rules, Transport,
+};
 
 /// Each has a metric label, and is checked every second.
 const MAX_LISTENERS: usize = 1024;
@@ -33,6 +35,7 @@ impl Listener {
         ListenerInfo {
             name: self.name.clone(),
             address: self.bindings.address.clone(),
+            interface: self.bindings.interface.clone(),
             protocol: self.protocol,
             echo: self.echo,
             rules: self.admission.rules().clone(),
@@ -49,7 +52,17 @@ impl Engine {
         options: ListenerOptions,
     ) -> Result<ListenerInfo, Error> {
         let key = self.reserve_listener(&options)?;
-        let bindings = Bindings::create(&mut self.stacks, key, &options)?;
+        let awaits_interface = options.interface.is_some() && options.address.port() != 0;
+        let bindings = match Bindings::create(&mut self.stacks, key, &options) {
+            Err(Error::Bind(error))
+                if options.may_start_degraded
+                    || (awaits_interface && error.kind == BindErrorKind::AddressNotLocal) =>
+            {
+                // Sockets need no device, so they are never merely skipped.
+                Bindings::restore(&mut self.stacks, key, &options, &[Transport::Sockets])
+            }
+            bindings => bindings?,
+        };
         Ok(self.insert_listener(now, key, options, bindings))
     }
 
@@ -123,8 +136,9 @@ impl Engine {
     }
 
     pub(super) fn check_bindings(&mut self, now: Instant) {
+        let interfaces = Interfaces::default();
         for listener in self.listeners.values_mut() {
-            if listener.bindings.check(&mut self.stacks) {
+            if listener.bindings.check(&mut self.stacks, &interfaces) {
                 self.events.publish(|| Event::BindingsChanged(listener.info().into()));
             }
         }

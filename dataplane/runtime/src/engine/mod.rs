@@ -4,6 +4,7 @@
 mod bindings;
 mod connections;
 mod entry;
+mod interfaces;
 mod listeners;
 mod regions;
 mod requests;

@@ -49,15 +49,21 @@ impl Messenger {
         address: Address,
         port: Option<PortName>,
     ) -> Result<(), CallError> {
+        let address = self.check_peer_address(&address)?;
+        self.change().engine.add_peer(Instant::now(), name, address, port)
+    }
+
+    /// Fails as [`Messenger::add_peer`] would for this address, and changes nothing. Gives the
+    /// kernel's form of it.
+    pub fn check_peer_address(&self, address: &Address) -> Result<std::net::SocketAddr, CallError> {
         let is_whole =
             address.validate().is_ok() && address.port() != 0 && !address.ip().is_unspecified();
         let address =
             address.resolve().ok().filter(|_| is_whole).ok_or(CallError::InvalidAddress)?;
-        let mut driver = self.change();
-        if driver.needs_loopback() && !address.ip().is_loopback() {
-            return Err(CallError::NeedsKey);
+        match self.driver().needs_loopback() && !address.ip().is_loopback() {
+            true => Err(CallError::NeedsKey),
+            false => Ok(address),
         }
-        driver.engine.add_peer(Instant::now(), name, address, port)
     }
 
     /// Starts first contact with a peer now, so that its first message need not wait for that.

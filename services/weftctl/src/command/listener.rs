@@ -35,6 +35,12 @@ pub(super) enum Command {
         name: String,
     },
     Update(Update),
+    /// Give a declared listener the configuration file's values again, after `update`
+    #[command(after_help = "Examples:\n  weftctl listener reset storage")]
+    Reset {
+        /// The listener's name
+        name: String,
+    },
     /// Delete a listener and reject its waiting requests; its connections stay
     #[command(after_help = "Examples:\n  weftctl listener delete storage")]
     Delete {
@@ -49,12 +55,23 @@ pub(super) enum Command {
 Examples:
   weftctl listener create echo 0.0.0.0:7471 --echo
   weftctl listener create storage 10.1.0.5:0 --policy manual --allow 10.1.0.0/16
+  weftctl listener create pod --interface net1 --port 7471
   weftctl listener create stock '[fe80::1%ib0]:7471' --protocol raw --transport verbs")]
 pub(super) struct Create {
     /// A name of letters, digits, '.', '_' and '-'
     name: String,
     /// HOST:PORT or [IPV6%SCOPE]:PORT; port 0 picks a free one
-    address: String,
+    #[arg(required_unless_present = "interface", conflicts_with_all = ["interface", "port", "ipv6"])]
+    address: Option<String>,
+    /// In place of an address, follow this network interface's, which may come late or change
+    #[arg(long, value_name = "NAME", requires = "port")]
+    interface: Option<String>,
+    /// The port to bind on that interface; 0 picks a free one
+    #[arg(long, value_name = "N", requires = "interface")]
+    port: Option<u16>,
+    /// Bind that interface's IPv6 address, and not its IPv4 one
+    #[arg(long, requires = "interface")]
+    ipv6: bool,
     /// The transports to bind, with commas between them [default: all that reach the address]
     #[arg(long = "transport", value_name = "TRANSPORT", value_delimiter = ',')]
     transports: Vec<Transport>,
@@ -118,6 +135,15 @@ impl Command {
                 let response = answer(client.update_listener(update.request())).await?;
                 output.show(&response, |response| render::details(response.listener.as_ref()))
             }
+            Self::Reset { name } => {
+                let request = v1::UpdateListenerRequest {
+                    listener: Some(v1::Listener { name, ..Default::default() }),
+                    update_mask: None,
+                    reset_to_file: true,
+                };
+                let response = answer(client.update_listener(request)).await?;
+                output.show(&response, |response| render::details(response.listener.as_ref()))
+            }
             Self::Delete { name } => {
                 let request = v1::DeleteListenerRequest { name: name.clone() };
                 let response = answer(client.delete_listener(request)).await?;
@@ -130,7 +156,12 @@ impl Command {
 impl Create {
     fn request(self) -> v1::CreateListenerRequest {
         let listener = v1::Listener {
-            address: self.address,
+            address: self.address.unwrap_or_default(),
+            interface: self.interface.map(|name| v1::ListenerInterface {
+                name,
+                port: self.port.unwrap_or_default().into(),
+                ipv6: self.ipv6,
+            }),
             transports: parse::codes(&self.transports),
             protocol: parse::code(self.protocol),
             echo: self.echo,
@@ -152,6 +183,7 @@ impl Update {
                 ("decision_timeout", admission.decision_timeout.is_some()),
             ]),
             listener: Some(admission.listener(name)),
+            reset_to_file: false,
         }
     }
 }

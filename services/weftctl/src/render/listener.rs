@@ -18,6 +18,8 @@ pub(crate) fn list(response: &v1::ListListenersResponse) -> String {
         ">WAITING",
         ">ACCEPTED",
         ">REJECTED",
+        "SOURCE",
+        "INTERFACE",
     ];
     let rows = response.listeners.iter().map(|listener| {
         let counters = listener.counters.unwrap_or_default();
@@ -32,6 +34,9 @@ pub(crate) fn list(response: &v1::ListListenersResponse) -> String {
             counters.pending.to_string(),
             counters.accepted.to_string(),
             counters.rejected.to_string(),
+            word::<v1::ResourceSource>(listener.source)
+                + if listener.overridden_fields.is_empty() { "" } else { ",overridden" },
+            listener.interface.as_ref().map(|it| it.name.clone()).unwrap_or_default(),
         ]
     });
     Table::new(headings, rows).list("listeners", &response.next_page_token)
@@ -47,6 +52,7 @@ pub(crate) fn details(listener: Option<&v1::Listener>) -> String {
     let summary = fields([
         ("Listener", listener.name.clone()),
         ("Address", listener.address.clone()),
+        ("Interface", listener.interface.as_ref().map(interface).unwrap_or_default()),
         ("State", word::<v1::ListenerState>(listener.state)),
         ("Protocol", protocol(listener)),
         ("Policy", word::<v1::Policy>(listener.policy)),
@@ -55,6 +61,8 @@ pub(crate) fn details(listener: Option<&v1::Listener>) -> String {
         ("Backlog", nonzero(listener.backlog)),
         ("Decision timeout", span(listener.decision_timeout)),
         ("Requests", requests(listener.counters.unwrap_or_default())),
+        ("Source", word::<v1::ResourceSource>(listener.source)),
+        ("Overridden", listener.overridden_fields.join(", ")),
         ("Created", time(listener.create_time)),
         ("Updated", time(updated)),
     ]);
@@ -72,6 +80,11 @@ pub(crate) fn details(listener: Option<&v1::Listener>) -> String {
 pub(crate) fn deleted(name: &str, response: &v1::DeleteListenerResponse) -> String {
     let requests = requests(response.counters.unwrap_or_default());
     line(format!("Deleted listener {name}. Its requests: {requests}."))
+}
+
+fn interface(interface: &v1::ListenerInterface) -> String {
+    let version = if interface.ipv6 { "IPv6" } else { "IPv4" };
+    format!("{}, {version}, port {}", interface.name, interface.port)
 }
 
 fn protocol(listener: &v1::Listener) -> String {

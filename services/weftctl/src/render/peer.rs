@@ -30,7 +30,7 @@ pub(crate) fn list(response: &v1::ListPeersResponse) -> String {
         [
             peer.name.clone(),
             peer.address.clone(),
-            if peer.learned { "learned" } else { "added" }.to_owned(),
+            kind(peer).to_owned(),
             word::<v1::PeerState>(peer.state),
             route(session.route.as_ref()),
             nonzero(session.mtu),
@@ -41,6 +41,14 @@ pub(crate) fn list(response: &v1::ListPeersResponse) -> String {
         ]
     });
     Table::new(headings, rows).list("peers", &response.next_page_token)
+}
+
+fn kind(peer: &v1::Peer) -> &'static str {
+    match peer.source() {
+        v1::ResourceSource::File => "declared",
+        _ if peer.learned => "learned",
+        _ => "added",
+    }
 }
 
 pub(crate) fn details(peer: Option<&v1::Peer>) -> String {
@@ -78,6 +86,7 @@ pub(crate) fn details(peer: Option<&v1::Peer>) -> String {
         ("Messages", messages),
         ("Retransmits", counters.retransmits.to_string()),
         ("Last error", error.unwrap_or_default()),
+        ("Source", word::<v1::ResourceSource>(peer.source)),
         ("Created", time(peer.create_time)),
     ]);
     let paths = session.paths.iter().map(|path| {

@@ -23,8 +23,9 @@ pub(super) struct Entry {
 
 pub(super) fn read(path: &Path) -> Result<Vec<Entry>, ConfigError> {
     let bytes = read_bounded(path).map_err(|error| ConfigError::new(path.display(), error))?;
+    let line_ends: Vec<_> = (0..bytes.len()).filter(|&at| bytes[at] == b'\n').collect();
     let place = |offset: usize| {
-        let line = 1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count();
+        let line = 1 + line_ends.partition_point(|&end| end < offset);
         format!("{}:{line}", path.display())
     };
     let text = str::from_utf8(&bytes)
@@ -54,6 +55,10 @@ fn flatten(
     for (name, value) in table {
         let key = format!("{prefix}{}", name.get_ref());
         let input = match value.get_ref() {
+            DeValue::Table(table) if table.is_empty() && key.starts_with("listeners.") => {
+                let problem = format!("{key}: the table is empty; it needs an address at least");
+                return Err(ConfigError::new(place_of(name.span().start), problem));
+            }
             DeValue::Table(table) => {
                 flatten(table, &format!("{key}."), place_of, entries)?;
                 continue;
@@ -67,7 +72,12 @@ fn flatten(
         let place = place_of(name.span().start);
         match input {
             Some(input) => entries.push(Entry { place, key, input }),
-            None => return Err(ConfigError::new(place, format!("{key}: lists cannot nest"))),
+            None => {
+                return Err(ConfigError::new(
+                    place,
+                    format!("{key}: lists cannot nest, or hold tables"),
+                ));
+            }
         }
     }
     Ok(())

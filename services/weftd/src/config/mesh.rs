@@ -73,7 +73,8 @@ pub(super) fn host(input: &Input) -> Result<Host, String> {
 pub(crate) fn read_hosts(path: &Path) -> Result<Vec<Host>, String> {
     let bytes = read_bounded(path).map_err(|error| format!("{}: {error}", path.display()))?;
     let mut hosts = Vec::new();
-    for (number, line) in (1..).zip(String::from_utf8_lossy(&bytes).lines()) {
+    let text = String::from_utf8_lossy(&bytes);
+    for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
         let mut lists = line.split('#').next().unwrap_or_default().split_whitespace();
         let added = lists.try_for_each(|list| add_hosts(list, &mut hosts));
         added.map_err(|problem| format!("{}:{number}: {problem}", path.display()))?;
@@ -81,7 +82,7 @@ pub(crate) fn read_hosts(path: &Path) -> Result<Vec<Host>, String> {
     Ok(hosts)
 }
 
-fn interface(name: &str) -> Result<String, String> {
+pub(super) fn interface(name: &str) -> Result<String, String> {
     let is_plain = name.bytes().all(|byte| byte.is_ascii_graphic() && !b":/".contains(&byte));
     match is_plain && (1..=MAX_INTERFACE_NAME).contains(&name.len()) {
         true => Ok(name.into()),
@@ -137,6 +138,13 @@ mod tests {
 
     fn shown(hosts: Vec<Host>) -> Vec<String> {
         hosts.iter().map(|host| format!("{} {}", host.name, host.port.unwrap_or(0))).collect()
+    }
+
+    #[test]
+    fn a_file_of_peers_from_another_editor_reads_the_same() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "\u{feff}gpu1 \r\n\r\n\tgpu2:9 # spare").unwrap();
+        assert_eq!(shown(read_hosts(file.path()).unwrap()), ["gpu1 0", "gpu2 9"]);
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! Settings: the defaults, then ibacm's options, the TOML file, `WEFT_*` variables and flags.
 
 mod acm;
+mod declared;
 mod file;
 mod keys;
 pub(crate) mod mesh;
@@ -18,10 +19,13 @@ use std::{
 };
 
 pub(crate) use acm::{AcmFiles, read_routes};
+pub(crate) use declared::{Declared, Placed};
 pub(crate) use parse::{GrpcAddress, Input};
 pub(crate) use reload::reload_on;
 pub(crate) use settings::Settings;
 use weft_proto::v1::SettingSource;
+
+use self::declared::Table;
 
 /// A setting's value, and where it came from.
 #[derive(Clone, Debug, PartialEq)]
@@ -91,7 +95,9 @@ impl Sources {
         let mut settings =
             Settings::defaults().map_err(|problem| ConfigError::new("the defaults", problem))?;
         if let Some(path) = &self.file {
-            for entry in file::read(path)? {
+            let mut entries = file::read(path)?;
+            settings.declared = Declared::extract(&mut entries)?;
+            for entry in entries {
                 settings.apply(&entry.place, &entry.key, entry.input, SettingSource::File)?;
             }
         }
@@ -109,6 +115,7 @@ impl Sources {
         settings.refuse_exposed_grpc()?;
         settings.refuse_exposed_messaging()?;
         settings.refuse_mesh_without_messaging()?;
+        settings.refuse_peers_without_messaging()?;
         Ok(settings)
     }
 }
@@ -124,7 +131,8 @@ impl Settings {
         let problem = match self.set(key, input, source) {
             Some(Ok(())) => return Ok(()),
             Some(Err(problem)) => format!("{key}: {problem}"),
-            None => match closest_key(key) {
+            None if Table::of(key).is_some() => format!("{key} can be set only in the file"),
+            None => match Table::correct(key).as_deref().or_else(|| closest_key(key)) {
                 Some(known) => format!("there is no setting {key}; did you mean {known}?"),
                 None => format!("there is no setting {key}; `weftd --check` lists them all"),
             },
@@ -161,7 +169,8 @@ impl Display for Settings {
                 _ => "default".into(),
             };
             writeln!(f, "{:<48} # {source}", format!("{key} = {input}"))
-        })
+        })?;
+        self.declared.fmt(f)
     }
 }
 

@@ -30,21 +30,21 @@ pub(crate) enum Input {
 }
 
 impl Input {
-    fn text(&self) -> Parsed<&str> {
+    pub(super) fn text(&self) -> Parsed<&str> {
         match self {
             Self::Text(text) => Ok(text.trim()),
             Self::List(_) => Err("expected one value, not a list".into()),
         }
     }
 
-    fn list(&self) -> Vec<&str> {
+    pub(super) fn list(&self) -> Vec<&str> {
         match self {
             Self::Text(text) => text.split(',').map(str::trim).collect(),
             Self::List(items) => items.iter().map(|item| item.trim()).collect(),
         }
     }
 
-    fn expected(&self, what: impl Display) -> String {
+    pub(super) fn expected(&self, what: impl Display) -> String {
         format!("expected {what}, not {self}")
     }
 }

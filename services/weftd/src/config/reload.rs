@@ -50,6 +50,7 @@ async fn reload(
     // The keys would go at once, while a new address or consent waits for a restart.
     running.refuse_exposed_messaging()?;
     running.refuse_mesh_without_messaging()?;
+    running.refuse_peers_without_messaging()?;
     Ok((running, files, report))
 }
 

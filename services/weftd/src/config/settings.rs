@@ -8,7 +8,7 @@ use weft::{PollMode, PortName, messaging::RailGroups, sa::Depth};
 use weft_proto::{socket, v1::SettingSource};
 
 use super::{
-    Setting, Slot,
+    Declared, Setting, Slot,
     keys::{self, KeyFile},
     mesh::{self, Host},
     parse::{self, GrpcAddress, Input, KIB, TIB},
@@ -67,6 +67,7 @@ macro_rules! settings {
         #[derive(Clone, Debug, PartialEq)]
         pub(crate) struct Settings {
             $(pub(crate) $field: Setting<$type>,)*
+            pub(crate) declared: Declared,
         }
 
         impl Settings {
@@ -76,6 +77,7 @@ macro_rules! settings {
                 Ok(Self {
                     $($field: Setting::new(Input::from($default), SettingSource::Default, $parse)
                         .map_err(|problem| format!("{}: {problem}", $key))?,)*
+                    declared: Declared::default(),
                 })
             }
 
@@ -107,6 +109,8 @@ macro_rules! settings {
                         self.$field = new.$field;
                     }
                 )*
+                changed.extend(self.declared.changes(&new.declared).map(|key| (key, Applies::OnReload)));
+                self.declared = new.declared;
                 changed
             }
         }

@@ -17,7 +17,7 @@ fn load(text: impl AsRef<[u8]>, sources: Sources) -> Result<Settings, String> {
     loaded.map_err(|error| error.to_string().replace(file.path().to_str().unwrap(), "FILE"))
 }
 
-fn load_file(text: impl AsRef<[u8]>) -> Result<Settings, String> {
+pub(super) fn load_file(text: impl AsRef<[u8]>) -> Result<Settings, String> {
     load(text, Sources::default())
 }
 

@@ -70,7 +70,7 @@ twins! {
         DeviceRemoved ProtocolError LocalError WrongKey;
 }
 
-/// Without the times, which only the store knows.
+/// Without the times and the source, which only the store knows.
 pub(crate) fn listener(info: &ListenerInfo) -> v1::Listener {
     let binding = |binding: &weft::Binding| v1::Binding {
         transport: binding.transport.number(),
@@ -80,9 +80,16 @@ pub(crate) fn listener(info: &ListenerInfo) -> v1::Listener {
     };
     let state =
         if info.is_degraded() { v1::ListenerState::Degraded } else { v1::ListenerState::Listening };
+    let interface = info.interface.clone().map(|name| v1::ListenerInterface {
+        name,
+        port: info.address.port().into(),
+        ipv6: info.address.ip().is_ipv6(),
+    });
+    let has_address = interface.is_none() || !info.address.ip().is_unspecified();
     let listener = v1::Listener {
         name: info.name.clone(),
-        address: info.address.to_string(),
+        address: if has_address { info.address.to_string() } else { String::new() },
+        interface,
         transports: info.bindings.iter().map(|binding| binding.transport.number()).collect(),
         protocol: info.protocol.number(),
         echo: info.echo,
@@ -94,7 +101,7 @@ pub(crate) fn listener(info: &ListenerInfo) -> v1::Listener {
     with_rules(listener, &info.rules)
 }
 
-pub(super) fn with_rules(listener: v1::Listener, rules: &weft::Rules) -> v1::Listener {
+pub(crate) fn with_rules(listener: v1::Listener, rules: &weft::Rules) -> v1::Listener {
     v1::Listener {
         policy: rules.policy.number(),
         reject_reason: rules.reject_reason.clone(),

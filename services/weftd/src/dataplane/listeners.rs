@@ -13,10 +13,11 @@ use weft_proto::v1;
 use super::{
     Dataplane,
     convert::{self, Twin},
-    observer, parse, status,
+    observer, overrides, parse, status,
 };
 use crate::{
     daemon::Daemon,
+    declared,
     events::{Event, Severity},
     grpc::{error::invalid, time::timestamp},
     store::{Change, StoreError, listeners::StoredListener},
@@ -56,8 +57,11 @@ impl Dataplane {
                 ..convert::listener(&bound)
             };
             let stored = StoredListener { request_id, requested, record };
-            let message =
-                format!("listening on {}: {}", bound.address, observer::describe_bindings(&bound));
+            let message = format!(
+                "listening on {}: {}",
+                observer::describe_site(&bound),
+                observer::describe_bindings(&bound)
+            );
             match commit(&change, &stored, "listener.created", message).await {
                 Ok(()) => Ok(merge(
                     stored.record,
@@ -71,30 +75,20 @@ impl Dataplane {
         self.store.change(work).await
     }
 
-    /// `edit` changes the fields that the caller named.
+    /// `edit` is given the listener as callers see it, and changes the stored one's rules.
     pub(crate) async fn update_listener(
         &self,
         name: String,
-        edit: impl FnOnce(&mut v1::Listener) -> Result<(), Status> + Send + 'static,
+        edit: impl FnOnce(&v1::Listener, &mut StoredListener) -> Result<(), Status> + Send + 'static,
     ) -> Result<v1::Listener, Status> {
         let this = self.clone();
         let work = async move |change| {
             let mut stored = this.stored_listener(&name).await?;
-            edit(&mut stored.record)?;
+            edit(&this.listener(name.clone()).await?, &mut stored)?;
             let rules = parse::rules(&stored.record)?;
             stored.record = convert::with_rules(stored.record, &rules);
             stored.record.update_time = Some(timestamp(SystemTime::now()));
-            let message = format!(
-                "policy {}, backlog {}, decision timeout {:?}, allowed networks: {}",
-                rules.policy.label(),
-                rules.backlog,
-                rules.decision_timeout,
-                if rules.allowed_networks.is_empty() {
-                    "any".into()
-                } else {
-                    stored.record.allowed_networks.join(", ")
-                },
-            );
+            let message = overrides::describe(&stored.record);
             commit(&change, &stored, "listener.updated", message).await?;
             let live = this.call(move |node| Ok(node.set_rules(&name, rules).ok())).await?;
             Ok(merge(stored.record, live.as_ref()))
@@ -108,6 +102,14 @@ impl Dataplane {
     ) -> Result<v1::ListenerCounters, Status> {
         let this = self.clone();
         let work = async move |change: Change| {
+            if this.store.listener(&name).await?.is_some_and(|stored| stored.is_declared()) {
+                let settings = this.settings.borrow();
+                return Err(declared::refusal(
+                    "listener",
+                    &name,
+                    settings.declared.listeners.get(&name),
+                ));
+            }
             let mut transaction = change.begin().await?;
             if !transaction.delete_listener(&name).await? {
                 transaction.abandon();
@@ -116,6 +118,7 @@ impl Dataplane {
             transaction
                 .commit(Event::new(Severity::Info, "listener.deleted", &name, "deleted"))
                 .await?;
+            this.name_freed.notify_one();
             let last = this.call(move |node| Ok(node.close_listener(&name).ok())).await?;
             Ok(convert::request_counters(last.map(|info| info.counters).unwrap_or_default()))
         };
@@ -148,7 +151,8 @@ impl Dataplane {
 
     /// A listener that cannot be brought back does not keep the daemon from starting.
     pub(super) async fn restore_listeners(&self, daemon: &Daemon) -> Result<(), StoreError> {
-        for StoredListener { record, .. } in self.store.listeners("", u32::MAX).await? {
+        let stored = self.store.listeners("", u32::MAX).await?;
+        for StoredListener { record, .. } in stored.into_iter().filter(|it| !it.is_declared()) {
             match self.restore_listener(&record).await {
                 Ok(info) if info.is_degraded() => observer::record_bindings(&daemon.events, &info),
                 Ok(_) => {}
@@ -168,7 +172,10 @@ impl Dataplane {
     }
 
     async fn restore_listener(&self, record: &v1::Listener) -> Result<ListenerInfo, Status> {
-        let address = record.address.parse().map_err(|error| invalid("listener.address", error))?;
+        let address = match &record.interface {
+            Some(interface) => parse::wildcard(interface)?,
+            None => record.address.parse().map_err(|error| invalid("listener.address", error))?,
+        };
         let options = parse::listener(record, address)?;
         let bound = record
             .bindings
@@ -199,11 +206,16 @@ async fn commit(
 }
 
 /// The worker lacks a stored listener that could not be restored, or that is being deleted.
-fn merge(record: v1::Listener, live: Option<&ListenerInfo>) -> v1::Listener {
+fn merge(mut record: v1::Listener, live: Option<&ListenerInfo>) -> v1::Listener {
+    if record.source() != v1::ResourceSource::File {
+        record.set_source(v1::ResourceSource::Api);
+    }
     match live {
         Some(info) => v1::Listener {
             create_time: record.create_time,
             update_time: record.update_time,
+            source: record.source,
+            overridden_fields: record.overridden_fields,
             ..convert::listener(info)
         },
         None => v1::Listener {

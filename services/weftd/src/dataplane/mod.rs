@@ -6,7 +6,8 @@ mod history;
 mod keys;
 mod listeners;
 mod metrics;
-mod observer;
+pub(crate) mod observer;
+pub(crate) mod overrides;
 pub(crate) mod parse;
 pub(crate) mod regions;
 mod shutdown;
@@ -14,7 +15,10 @@ pub(crate) mod source;
 pub(crate) mod spans;
 pub(crate) mod status;
 
+use std::sync::Arc;
+
 use anyhow::Context;
+use tokio::sync::{Notify, watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::Status;
 use weft::{Id, Node, Worker, WorkerConfig};
@@ -24,13 +28,16 @@ use self::{
     feed::Feed,
     shutdown::{Sends, Shutdown},
 };
-use crate::{daemon::Daemon, store::Store};
+use crate::{config::Settings, daemon::Daemon, store::Store};
 
 /// It is cheap to clone.
 #[derive(Clone)]
 pub(crate) struct Dataplane {
     worker: Worker,
     pub(crate) store: Store,
+    settings: watch::Receiver<Arc<Settings>>,
+    /// Told when a listener or a peer is deleted, since a declared one may be waiting for its name.
+    pub(crate) name_freed: Arc<Notify>,
     pub(crate) sends: Sends,
     /// Cancelled once the daemon's stop has ended every connection, so that no more can arrive.
     pub(crate) drained: CancellationToken,
@@ -60,6 +67,8 @@ impl Dataplane {
         let dataplane = Self {
             worker: worker.clone(),
             store: daemon.store.clone(),
+            settings: daemon.settings.clone(),
+            name_freed: Arc::default(),
             sends: sends.clone(),
             drained: drained.clone(),
         };

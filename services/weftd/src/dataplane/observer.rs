@@ -100,7 +100,7 @@ fn record_failure(events: &Events, info: &ConnectionInfo) {
     }
 }
 
-pub(super) fn record_bindings(events: &Events, info: &ListenerInfo) {
+pub(crate) fn record_bindings(events: &Events, info: &ListenerInfo) {
     let (severity, kind) = match info.is_degraded() {
         true => (Severity::Warning, "listener.degraded"),
         false => (Severity::Info, "listener.bound"),
@@ -109,8 +109,18 @@ pub(super) fn record_bindings(events: &Events, info: &ListenerInfo) {
         severity,
         kind,
         &info.name,
-        format!("{}: {}", info.address, describe_bindings(info)),
+        format!("{}: {}", describe_site(info), describe_bindings(info)),
     );
+}
+
+pub(super) fn describe_site(info: &ListenerInfo) -> String {
+    match &info.interface {
+        Some(name) if info.address.ip().is_unspecified() => {
+            format!("port {} of {name}", info.address.port())
+        }
+        Some(name) => format!("{} of {name}", info.address),
+        None => info.address.to_string(),
+    }
 }
 
 pub(super) fn describe_bindings(info: &ListenerInfo) -> String {

@@ -1,6 +1,9 @@
 //! The API's fields, as the library takes them. Each error names its field.
 
-use std::{net::IpAddr, time::Duration};
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::Duration,
+};
 
 use ipnet::{IpNet, Ipv4Net};
 use tonic::Status;
@@ -53,6 +56,15 @@ pub(crate) fn transports(field: &str, numbers: &[i32]) -> Result<Vec<Transport>,
     if numbers.is_empty() { Ok(Transport::ALL.to_vec()) } else { choices(field, numbers) }
 }
 
+/// The address by which the library knows an interface's IP version and port.
+pub(crate) fn wildcard(interface: &v1::ListenerInterface) -> Result<Address, Status> {
+    let port = u16::try_from(interface.port)
+        .map_err(|_| invalid("listener.interface.port", "must be from 0 to 65535"))?;
+    let ip =
+        if interface.ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+    Ok(SocketAddr::new(ip, port).into())
+}
+
 pub(crate) fn listener(
     listener: &v1::Listener,
     address: Address,
@@ -60,13 +72,14 @@ pub(crate) fn listener(
     let mut options = ListenerOptions::new(&listener.name, address);
     options.transports = transports("listener.transports", &listener.transports)?;
     options.protocol = choice("listener.protocol", listener.protocol)?.unwrap_or_default();
+    options.interface = listener.interface.as_ref().map(|interface| interface.name.clone());
     options.echo = listener.echo;
     options.rules = rules(listener)?;
     Ok(options)
 }
 
 /// A field without a value takes its default.
-pub(super) fn rules(listener: &v1::Listener) -> Result<Rules, Status> {
+pub(crate) fn rules(listener: &v1::Listener) -> Result<Rules, Status> {
     let mut rules = Rules::default();
     rules.policy = choice("listener.policy", listener.policy)?.unwrap_or_default();
     rules.reject_reason.clone_from(&listener.reject_reason);

@@ -11,20 +11,30 @@ use super::error::{failure, invalid};
 /// The resolver's default, for one try.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// An address, before any lookup.
+pub(crate) enum Written<'a> {
+    Address(Address),
+    Host { name: &'a str, port: u16 },
+}
+
+pub(crate) fn read(text: &str) -> Result<Written<'_>, InvalidAddress> {
+    text.parse().map(Written::Address).or_else(|error| {
+        let (name, port) = text.rsplit_once(':').unwrap_or((text, ""));
+        if !is_host_name(name) {
+            return Err(error);
+        }
+        Ok(Written::Host { name, port: port.parse().map_err(|_| InvalidAddress::Port)? })
+    })
+}
+
 /// A name with addresses of both kinds gives its IPv4 one, so that a listener and its clients agree.
-pub(super) async fn resolve(field: &str, text: &str) -> Result<Address, Status> {
+pub(crate) async fn resolve(field: &str, text: &str) -> Result<Address, Status> {
     let text = text.trim();
-    let not_valid =
-        |error: InvalidAddress| invalid(field, format_args!("{text:?} is not valid: {error}"));
-    let error = match text.parse() {
-        Ok(address) => return Ok(address),
-        Err(error) => error,
+    let (host, port) = match read(text) {
+        Ok(Written::Address(address)) => return Ok(address),
+        Ok(Written::Host { name, port }) => (name, port),
+        Err(error) => return Err(invalid(field, format_args!("{text:?} is not valid: {error}"))),
     };
-    let (host, port) = text.rsplit_once(':').unwrap_or((text, ""));
-    if !is_host_name(host) {
-        return Err(not_valid(error));
-    }
-    let port: u16 = port.parse().map_err(|_| not_valid(InvalidAddress::Port))?;
     let found = timeout(LOOKUP_TIMEOUT, lookup_host((host, port))).await;
     let found = found.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())).and_then(|found| {
         found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| io::Error::other("it has no address"))

@@ -1,6 +1,6 @@
 //! The gRPC server, its services, and what they share.
 
-mod address;
+pub(crate) mod address;
 pub(crate) mod bench;
 pub(crate) mod connection;
 pub(crate) mod error;

@@ -62,6 +62,7 @@ pub(super) fn peer(peer: PeerStatus) -> v1::Peer {
             time: Some(timestamp(wall_time(time))),
         }),
         create_time: None,
+        source: v1::ResourceSource::Learned.into(),
     }
 }
 

@@ -4,7 +4,7 @@ pub(crate) mod convert;
 mod keys;
 mod metrics;
 mod observer;
-mod peers;
+pub(crate) mod peers;
 pub(crate) mod spans;
 pub(crate) mod status;
 
@@ -79,7 +79,7 @@ impl Messaging {
     }
 
     /// Makes one call on the worker.
-    async fn call<T: Send + 'static>(
+    pub(crate) async fn call<T: Send + 'static>(
         &self,
         call: impl FnOnce(&Messenger) -> T + Send + 'static,
     ) -> Result<T, Status> {

@@ -1,7 +1,8 @@
 //! Keeps the messenger's peers in step with the stored ones.
 //!
 //! The store has the peers that were created, and the messenger has those and the learned ones. A
-//! create takes the peer's place, commits, and only then dials; a delete commits first.
+//! create takes the peer's place, commits, and only then dials. One over a learned peer, which has
+//! its place already, commits first, and so does a delete.
 
 use std::{collections::BTreeMap, time::SystemTime};
 
@@ -16,6 +17,7 @@ use weft_proto::v1;
 use super::{Messaging, convert, status};
 use crate::{
     dataplane::status::reused_request_id,
+    declared,
     events::{Event, Events, Severity},
     grpc::{error::invalid, time::timestamp},
     store::{Change, StoreError, peers::StoredPeer},
@@ -38,10 +40,18 @@ impl Messaging {
         };
         let requested = if request_id.is_empty() { Vec::new() } else { requested.encode_to_vec() };
         let (this, stored) = (self.clone(), StoredPeer { request_id, requested, record });
-        self.daemon.store.change(async move |change| this.create(&change, stored).await).await
+        self.daemon
+            .store
+            .change(async move |change| this.create(&change, stored, address).await)
+            .await
     }
 
-    async fn create(&self, change: &Change, stored: StoredPeer) -> Result<v1::Peer, Status> {
+    async fn create(
+        &self,
+        change: &Change,
+        stored: StoredPeer,
+        address: Address,
+    ) -> Result<v1::Peer, Status> {
         let (store, name) = (&self.daemon.store, stored.record.name.clone());
         if let Some(earlier) = store.peer_created_by(&stored.request_id).await? {
             if earlier.requested != stored.requested {
@@ -53,13 +63,25 @@ impl Messaging {
             return Err(status::name_taken(&name));
         }
         let record = stored.record.clone();
-        self.call(move |messenger| add(messenger, &record)).await??;
+        let reserve = self.call(move |messenger| match messenger.peer(&record.name) {
+            Some(_) => match messenger.check_peer_address(&address) {
+                Ok(_) => Ok(true),
+                Err(error) => Err(status::of_call(&record.name, error)),
+            },
+            None => add(messenger, &record).map(|()| false),
+        });
+        let was_learned = reserve.await??;
         if let Err(error) = commit(change, &stored).await {
-            // If it had been learned, it is learned again when it next makes contact.
-            let _ = self.call(move |messenger| messenger.remove_peer(&name)).await;
+            if !was_learned {
+                let _ = self.call(move |messenger| messenger.remove_peer(&name)).await;
+            }
             return Err(error.into());
         }
+        let (record, events) = (stored.record.clone(), self.daemon.events.clone());
         let live = self.call(move |messenger| {
+            if was_learned {
+                restore(messenger, vec![record], &events);
+            }
             // It fails only if the daemon is stopping, and the peer has been created all the same.
             let _ = messenger.contact(&name);
             messenger.peer(&name)
@@ -71,10 +93,15 @@ impl Messaging {
         let this = self.clone();
         let work = async move |change: Change| {
             let peer = this.peer(name.clone()).await?;
+            if peer.source() == v1::ResourceSource::File {
+                let settings = this.daemon.settings.borrow();
+                return Err(declared::refusal("peer", &name, settings.declared.peers.get(&name)));
+            }
             let message = if peer.learned { "forgot the learned peer" } else { "deleted" };
             let mut transaction = change.begin().await?;
             transaction.delete_peer(&name).await?;
             transaction.commit(Event::new(Severity::Info, "peer.deleted", &name, message)).await?;
+            this.dataplane.name_freed.notify_one();
             this.call(move |messenger| {
                 let last = messenger.peer(&name).filter(|_| messenger.remove_peer(&name).is_ok());
                 last.as_ref().map(convert::counters).unwrap_or_default()
@@ -113,7 +140,7 @@ impl Messaging {
 /// A peer that cannot be brought back does not keep the daemon from starting. None is dialled, or
 /// restarting a cluster would make a session for every pair of nodes.
 pub(super) fn restore(messenger: &Messenger, stored: Vec<v1::Peer>, events: &Events) {
-    for record in stored {
+    for record in stored.into_iter().filter(|it| it.source() != v1::ResourceSource::File) {
         if let Err(error) = add(messenger, &record) {
             let message = format!("the stored peer cannot be used: {}", error.message());
             events.record(Severity::Error, "peer.unusable", record.name, message);
@@ -123,6 +150,14 @@ pub(super) fn restore(messenger: &Messenger, stored: Vec<v1::Peer>, events: &Eve
 
 fn add(messenger: &Messenger, record: &v1::Peer) -> Result<(), Status> {
     let address = record.address.parse().map_err(|error| invalid("peer.address", error))?;
+    add_at(messenger, record, address)
+}
+
+pub(crate) fn add_at(
+    messenger: &Messenger,
+    record: &v1::Peer,
+    address: Address,
+) -> Result<(), Status> {
     let added = messenger.add_peer(&record.name, address, port(record)?);
     added.map_err(|error| status::of_call(&record.name, error))
 }
@@ -139,16 +174,24 @@ async fn commit(change: &Change, peer: &StoredPeer) -> Result<(), StoreError> {
     transaction.commit(Event::new(Severity::Info, "peer.created", &peer.record.name, message)).await
 }
 
-/// The messenger lacks a stored peer that could not be restored.
-fn merge(record: v1::Peer, live: Option<PeerStatus>) -> v1::Peer {
+/// The messenger lacks a stored peer that could not be restored, or whose host has not been found.
+fn merge(mut record: v1::Peer, live: Option<PeerStatus>) -> v1::Peer {
+    if record.source() != v1::ResourceSource::File {
+        record.set_source(v1::ResourceSource::Api);
+    }
     match live {
-        Some(live) => {
-            v1::Peer { learned: false, create_time: record.create_time, ..convert::peer(live) }
-        }
+        Some(live) => v1::Peer {
+            learned: false,
+            create_time: record.create_time,
+            source: record.source,
+            ..convert::peer(live)
+        },
         None => {
             let last_error = Some(v1::PeerError {
                 reason: "PEER_UNUSABLE".into(),
-                message: "it could not be restored; its `peer.unusable` event says why".into(),
+                message:
+                    "it is being looked up, or its `peer.unusable` event says why it cannot be used"
+                        .into(),
                 time: None,
             });
             v1::Peer { state: v1::PeerState::Lost.into(), last_error, ..record }

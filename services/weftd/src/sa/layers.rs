@@ -1,7 +1,8 @@
-//! Which value of each SA setting wins: the port's override, else the node's, else the configured.
+//! Which value of each SA setting wins: the port's override, else the node's, else what is
+//! configured for the port, else for the node.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fmt,
     sync::Arc,
     time::{Duration, SystemTime},
@@ -125,15 +126,8 @@ impl Layers {
             Some(Winner { value, source, expire_time })
         };
         let of_port = scope.as_ref().and_then(|_| find(scope, SettingSource::PortOverride));
-        of_port.or_else(|| find(&None, SettingSource::NodeOverride)).unwrap_or_else(|| {
-            let config::Settings { sa_depth, sa_timeout, sa_retries, .. } = &*self.configured;
-            let (value, source) = match field {
-                Field::Depth => (Value::Depth(sa_depth.value), sa_depth.source),
-                Field::Timeout => (Value::Timeout(sa_timeout.value), sa_timeout.source),
-                Field::Retries => (Value::Retries(sa_retries.value), sa_retries.source),
-            };
-            Winner { value, source, expire_time: None }
-        })
+        let overridden = of_port.or_else(|| find(&None, SettingSource::NodeOverride));
+        overridden.unwrap_or_else(|| configured(&self.configured, scope, field))
     }
 
     pub(crate) fn settings(&self, scope: &Scope) -> Settings {
@@ -157,10 +151,12 @@ impl Layers {
         cache
     }
 
-    /// The settings of each port that has an override of its own.
+    /// The settings of each port that has a value of its own.
     pub(crate) fn exceptions(&self) -> BTreeMap<PortName, Settings> {
-        let scopes = self.overrides.keys().map(|(scope, _)| scope);
-        scopes.filter_map(|scope| Some((scope.clone()?, self.settings(scope)))).collect()
+        let overridden = self.overrides.keys().filter_map(|(scope, _)| scope.as_ref());
+        let ports =
+            overridden.chain(self.configured.declared.sa_ports.keys().map(|(port, _)| port));
+        ports.map(|port| (port.clone(), self.settings(&Some(port.clone())))).collect()
     }
 
     pub(crate) fn overrides(&self) -> Vec<(Scope, Override)> {
@@ -189,6 +185,30 @@ impl Layers {
         }
         expired
     }
+}
+
+fn configured(settings: &config::Settings, scope: &Scope, field: Field) -> Winner {
+    let config::Settings { sa_depth, sa_timeout, sa_retries, declared, .. } = settings;
+    let of_port = scope.clone().and_then(|port| declared.sa_ports.get(&(port, field)));
+    let (value, source) = match (of_port, field) {
+        (Some(&value), _) => (value, SettingSource::File),
+        (None, Field::Depth) => (Value::Depth(sa_depth.value), sa_depth.source),
+        (None, Field::Timeout) => (Value::Timeout(sa_timeout.value), sa_timeout.source),
+        (None, Field::Retries) => (Value::Retries(sa_retries.value), sa_retries.source),
+    };
+    Winner { value, source, expire_time: None }
+}
+
+/// What a reload changes, for the node and for each port that either file names.
+pub(super) fn reloaded(old: &config::Settings, new: &config::Settings) -> Vec<(Scope, Value)> {
+    let ports = old.declared.sa_ports.keys().chain(new.declared.sa_ports.keys());
+    let ports = ports.map(|(port, field)| (Some(port.clone()), *field));
+    let all: BTreeSet<_> = Field::ALL.map(|field| (None, field)).into_iter().chain(ports).collect();
+    let changed = |(scope, field): (Scope, Field)| {
+        let value = configured(new, &scope, field).value;
+        (value != configured(old, &scope, field).value).then_some((scope, value))
+    };
+    all.into_iter().filter_map(changed).collect()
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@ mod snapshot;
 
 use std::{
     collections::BTreeMap,
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
@@ -21,8 +22,9 @@ use tokio::{sync::watch, task::spawn_blocking, time::sleep};
 use weft::sa::{Config, Sa};
 
 use crate::{
+    config,
     daemon::Daemon,
-    events::{Event, Severity},
+    events::{Event, Events, Severity},
     store::{Store, StoreError},
 };
 
@@ -127,11 +129,23 @@ impl SaControl {
                 () = daemon.stopping.cancelled() => break,
                 Ok(()) = daemon.settings.changed() => {
                     let configured = daemon.settings.borrow_and_update().clone();
-                    self.edit(|layers| layers.configured = configured);
+                    self.reload(configured, &daemon.events);
                 }
                 _ = layers.changed() => {}
                 () = nap, if wait.is_some() => self.expire().await,
             }
+        }
+    }
+
+    fn reload(&self, configured: Arc<config::Settings>, events: &Events) {
+        let changes = layers::reloaded(&self.layers.borrow().configured, &configured);
+        self.edit(|layers| layers.configured = configured);
+        for (scope, value) in changes {
+            let is_hidden = self.layers.borrow().winner(&scope, value.field()).value != value;
+            let hidden = if is_hidden { ", under an override" } else { "" };
+            let what = format!("{} set to {value} from the file{hidden}", value.field().name());
+            let Event { subject, message, .. } = event("sa.settings_updated", &scope, &what);
+            events.record_decision("sa.settings_updated", &subject, message);
         }
     }
 

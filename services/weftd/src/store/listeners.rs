@@ -1,4 +1,4 @@
-//! The table of listeners.
+//! The tables of listeners: those that were created, and those that the file declares.
 
 use prost::Message;
 use sqlx::{Row, sqlite::SqliteRow};
@@ -8,14 +8,20 @@ use super::{Store, StoreError, Transaction, decode_record};
 
 pub(crate) struct StoredListener {
     pub(crate) request_id: String,
-    /// The encoded listener that the call with that `request_id` asked for.
+    /// The encoded listener that the call with that `request_id` asked for, or that the file declares.
     pub(crate) requested: Vec<u8>,
     pub(crate) record: v1::Listener,
 }
 
+impl StoredListener {
+    pub(crate) fn is_declared(&self) -> bool {
+        self.record.source() == v1::ResourceSource::File
+    }
+}
+
 impl Store {
     pub(crate) async fn listener(&self, name: &str) -> Result<Option<StoredListener>, StoreError> {
-        let query = sqlx::query("SELECT * FROM listeners WHERE name = ?").bind(name);
+        let query = sqlx::query("SELECT * FROM all_listeners WHERE name = ?").bind(name);
         Ok(query.try_map(from_row).fetch_optional(self.readers()).await?)
     }
 
@@ -37,7 +43,7 @@ impl Store {
         after: &str,
         limit: u32,
     ) -> Result<Vec<StoredListener>, StoreError> {
-        let query = sqlx::query("SELECT * FROM listeners WHERE name > ? ORDER BY name LIMIT ?");
+        let query = sqlx::query("SELECT * FROM all_listeners WHERE name > ? ORDER BY name LIMIT ?");
         Ok(query.bind(after).bind(limit).try_map(from_row).fetch_all(self.readers()).await?)
     }
 }
@@ -47,16 +53,28 @@ impl Transaction {
         &mut self,
         listener: &StoredListener,
     ) -> Result<(), StoreError> {
-        sqlx::query(
-            "INSERT INTO listeners (name, request_id, requested, record) VALUES (?, ?, ?, ?)
-             ON CONFLICT (name) DO UPDATE SET record = excluded.record",
-        )
-        .bind(&listener.record.name)
-        .bind(&listener.request_id)
-        .bind(&listener.requested)
-        .bind(listener.record.encode_to_vec())
-        .execute(&mut **self)
-        .await?;
+        let query = match listener.is_declared() {
+            true => sqlx::query(
+                "REPLACE INTO declared_listeners (name, requested, record) VALUES (?, ?, ?)",
+            ),
+            false => sqlx::query(
+                "INSERT INTO listeners (request_id, name, requested, record) VALUES (?, ?, ?, ?)
+                 ON CONFLICT (name) DO UPDATE SET record = excluded.record",
+            )
+            .bind(&listener.request_id),
+        };
+        query
+            .bind(&listener.record.name)
+            .bind(&listener.requested)
+            .bind(listener.record.encode_to_vec())
+            .execute(&mut **self)
+            .await?;
+        Ok(())
+    }
+
+    pub(crate) async fn delete_declared_listener(&mut self, name: &str) -> Result<(), StoreError> {
+        let query = sqlx::query("DELETE FROM declared_listeners WHERE name = ?");
+        query.bind(name).execute(&mut **self).await?;
         Ok(())
     }
 

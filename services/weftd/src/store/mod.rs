@@ -172,10 +172,17 @@ impl Transaction {
 
     /// Returns once the writes and `event` are on the disk.
     pub(crate) async fn commit(self, event: Event) -> Result<(), StoreError> {
-        self.store.commit_events(self.inner, std::slice::from_ref(&event)).await?;
+        self.commit_all(&[event]).await
+    }
+
+    /// The same, for several changes that are made together.
+    pub(crate) async fn commit_all(self, events: &[Event]) -> Result<(), StoreError> {
+        self.store.commit_events(self.inner, events).await?;
         self.write.succeed();
-        self.store.0.metrics.count_event(&event.kind);
-        event.log();
+        for event in events {
+            self.store.0.metrics.count_event(&event.kind);
+            event.log();
+        }
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! The table of peers.
+//! The tables of peers: those that were created, and those that the file declares.
 
 use prost::Message;
 use sqlx::{Row, sqlite::SqliteRow};
@@ -15,7 +15,7 @@ pub(crate) struct StoredPeer {
 
 impl Store {
     pub(crate) async fn peer(&self, name: &str) -> Result<Option<StoredPeer>, StoreError> {
-        let query = sqlx::query("SELECT * FROM peers WHERE name = ?").bind(name);
+        let query = sqlx::query("SELECT * FROM all_peers WHERE name = ?").bind(name);
         Ok(query.try_map(from_row).fetch_optional(self.readers()).await?)
     }
 
@@ -33,7 +33,8 @@ impl Store {
 
     /// The first `limit` peers whose names come after `after`.
     pub(crate) async fn peers(&self, after: &str, limit: u32) -> Result<Vec<v1::Peer>, StoreError> {
-        let query = sqlx::query("SELECT record FROM peers WHERE name > ? ORDER BY name LIMIT ?");
+        let query =
+            sqlx::query("SELECT record FROM all_peers WHERE name > ? ORDER BY name LIMIT ?");
         let query = query.bind(after).bind(limit).try_map(|row| decode_record(&row));
         Ok(query.fetch_all(self.readers()).await?)
     }
@@ -48,6 +49,18 @@ impl Transaction {
             .bind(peer.record.encode_to_vec())
             .execute(&mut **self)
             .await?;
+        Ok(())
+    }
+
+    pub(crate) async fn put_declared_peer(&mut self, peer: &v1::Peer) -> Result<(), StoreError> {
+        let query = sqlx::query("REPLACE INTO declared_peers (name, record) VALUES (?, ?)");
+        query.bind(&peer.name).bind(peer.encode_to_vec()).execute(&mut **self).await?;
+        Ok(())
+    }
+
+    pub(crate) async fn delete_declared_peer(&mut self, name: &str) -> Result<(), StoreError> {
+        let query = sqlx::query("DELETE FROM declared_peers WHERE name = ?");
+        query.bind(name).execute(&mut **self).await?;
         Ok(())
     }
 

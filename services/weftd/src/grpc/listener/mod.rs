@@ -20,7 +20,8 @@ use super::{
 };
 use crate::{
     daemon::Daemon,
-    dataplane::{Dataplane, convert, parse},
+    dataplane::{Dataplane, convert, overrides, parse},
+    store::listeners::StoredListener,
 };
 
 pub(crate) struct Listeners {
@@ -41,10 +42,14 @@ impl ListenerService for Listeners {
         let CreateListenerRequest { listener, request_id } = request.into_inner();
         let listener = listener.ok_or_else(|| invalid("listener", "is required"))?;
         let request_id = parse::request_id(request_id)?;
-        let options = parse::listener(
-            &listener,
-            address::resolve("listener.address", &listener.address).await?,
-        )?;
+        let address = match &listener.interface {
+            None => address::resolve("listener.address", &listener.address).await?,
+            Some(interface) if listener.address.is_empty() => parse::wildcard(interface)?,
+            Some(_) => {
+                return Err(invalid("listener.address", "cannot be given with an interface"));
+            }
+        };
+        let options = parse::listener(&listener, address)?;
         let listener = Some(self.dataplane.create_listener(options, request_id, &listener).await?);
         Ok(Response::new(CreateListenerResponse { listener }))
     }
@@ -76,43 +81,37 @@ impl ListenerService for Listeners {
         &self,
         request: Request<UpdateListenerRequest>,
     ) -> Result<Response<UpdateListenerResponse>, Status> {
-        let UpdateListenerRequest { listener, update_mask } = request.into_inner();
+        let UpdateListenerRequest { listener, update_mask, reset_to_file } = request.into_inner();
         let new = listener.ok_or_else(|| invalid("listener", "is required"))?;
         let name = required("listener.name", new.name.clone())?;
         let fields = fields_to_update(
             update_mask.as_ref(),
             &[
-                ("policy", new.policy != 0),
-                ("reject_reason", !new.reject_reason.is_empty()),
-                ("backlog", new.backlog != 0),
-                ("allowed_networks", !new.allowed_networks.is_empty()),
-                ("decision_timeout", new.decision_timeout.is_some()),
+                ("policy", reset_to_file || new.policy != 0),
+                ("reject_reason", reset_to_file || !new.reject_reason.is_empty()),
+                ("backlog", reset_to_file || new.backlog != 0),
+                ("allowed_networks", reset_to_file || !new.allowed_networks.is_empty()),
+                ("decision_timeout", reset_to_file || new.decision_timeout.is_some()),
             ],
         )?;
         // A mask that names fields says to ignore the others.
         let reads_all = update_mask.is_none_or(|mask| mask.paths.iter().all(|path| path == "*"));
-        let address = match reads_all && !new.address.is_empty() {
+        let address = match reads_all && !reset_to_file && !new.address.is_empty() {
             true => Some(address::resolve("listener.address", &new.address).await?),
             false => None,
         };
-        let edit = move |listener: &mut Listener| {
-            if reads_all && let Some(field) = changed_immutable(listener, &new, address) {
-                return Err(invalid(
-                    field,
-                    "cannot change; delete the listener and create it again",
-                ));
+        let edit = move |old: &Listener, stored: &mut StoredListener| {
+            if reset_to_file {
+                return overrides::reset(stored, &fields);
             }
-            for field in fields {
-                match field {
-                    "policy" => listener.policy = new.policy,
-                    "reject_reason" => listener.reject_reason.clone_from(&new.reject_reason),
-                    "backlog" => listener.backlog = new.backlog,
-                    "allowed_networks" => {
-                        listener.allowed_networks.clone_from(&new.allowed_networks)
-                    }
-                    _ => listener.decision_timeout = new.decision_timeout,
-                }
+            if reads_all && let Some(field) = changed_immutable(old, &new, address) {
+                let remedy = match stored.is_declared() {
+                    true => "change it in the configuration file",
+                    false => "delete the listener and create it again",
+                };
+                return Err(invalid(field, format_args!("cannot change; {remedy}")));
             }
+            overrides::set(&mut stored.record, &new, &fields);
             Ok(())
         };
         let listener = Some(self.dataplane.update_listener(name, edit).await?);
@@ -193,8 +192,15 @@ fn changed_immutable(
         })
     };
     let transports = |listener: &Listener| BTreeSet::from_iter(listener.transports.clone());
+    let is_followed = |new: &ListenerInterface| {
+        old.interface.as_ref().is_some_and(|old| {
+            old.name == new.name && old.ipv6 == new.ipv6 && [0, old.port].contains(&new.port)
+        })
+    };
     let changes = [
-        ("listener.address", !address.is_none_or(is_bound)),
+        ("listener.interface", !new.interface.as_ref().is_none_or(is_followed)),
+        // An interface's address may have changed since the caller read it.
+        ("listener.address", new.interface.is_none() && !address.is_none_or(is_bound)),
         ("listener.transports", !new.transports.is_empty() && transports(new) != transports(old)),
         ("listener.protocol", new.protocol != 0 && new.protocol != old.protocol),
         ("listener.echo", new.echo && !old.echo),

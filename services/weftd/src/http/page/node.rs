@@ -5,7 +5,7 @@ use weft_proto::v1::{BindingState, LinkLayer, Listener, ListenerState, Port, Por
 
 use super::{
     report::Report,
-    widgets::{Tone, badge, bytes, empty, first_of, foreign, number, section, word},
+    widgets::{Tone, badge, bytes, empty, first_of, foreign, number, section, source, word},
 };
 
 pub(super) fn ports(report: &Report) -> Markup {
@@ -87,14 +87,17 @@ fn listener(listener: &Listener) -> Markup {
         with(BindingState::Bound).map(|binding| word(binding.transport())).collect();
     html! {
         tr {
-            td { b { (listener.name) } span.note.narrow.mono { (listener.address) } }
+            td { b { (listener.name) } (source(listener.source(), &listener.overridden_fields)) span.note.narrow.mono { (listener.address) } }
             td.text {
                 (badge(tone, &word(listener.state())))
                 @for lost in with(BindingState::Lost) {
                     span.note { (word(lost.transport())) ": " (foreign(&lost.detail)) }
                 }
             }
-            td.mono.wide { (listener.address) }
+            td.mono.wide {
+                (listener.address)
+                @if let Some(it) = &listener.interface { span.note { "port " (it.port) " of " (it.name) } }
+            }
             td.wide { (bound.join(", ")) }
             td.text {
                 (word(listener.policy()))

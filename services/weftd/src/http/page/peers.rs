@@ -5,7 +5,7 @@ use weft_proto::v1::{Peer, PeerState};
 
 use super::{
     report::Report,
-    widgets::{self, Tone, badge, empty, first_of, foreign, number, word},
+    widgets::{self, Tone, badge, empty, first_of, foreign, number, source, word},
 };
 use crate::{grpc::time::own_duration, text::brief};
 
@@ -49,7 +49,7 @@ fn peer(peer: &Peer) -> Markup {
     };
     html! {
         tr {
-            td { b { (peer.name) } }
+            td { b { (peer.name) } (source(peer.source(), &[])) }
             td.text {
                 (badge(tone, &word(peer.state())))
                 @if !note.is_empty() { span.note { (foreign(note)) } }

@@ -6,6 +6,7 @@ use std::{
 };
 
 use maud::{Markup, html};
+use weft_proto::v1::ResourceSource;
 
 use crate::{
     grpc::time::own_time,
@@ -36,6 +37,20 @@ impl Tone {
 
 pub(super) fn badge(tone: Tone, label: &str) -> Markup {
     html! { span class={ "badge " (tone.class()) } { (label) } }
+}
+
+/// Where a listener or a peer comes from, to go under its name.
+pub(super) fn source(source: ResourceSource, overridden: &[String]) -> Markup {
+    html! {
+        span.note {
+            @match source {
+                ResourceSource::File => "from the file",
+                ResourceSource::Learned => "learned",
+                _ => "from the API",
+            }
+            @if !overridden.is_empty() { ", with " (overridden.join(", ")) " overridden" }
+        }
+    }
 }
 
 pub(super) fn dot(tone: Tone) -> Markup {

@@ -1,0 +1,66 @@
+//! Which of its interface's addresses a listener binds.
+
+use std::{
+    cell::OnceCell,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+};
+
+use nix::ifaddrs::{InterfaceAddress, getifaddrs};
+
+use super::bindings::is_local;
+use crate::Address;
+
+/// The node's addresses, read when first needed, so that listeners share one reading.
+#[derive(Default)]
+pub(super) struct Interfaces(OnceCell<Option<Vec<InterfaceAddress>>>);
+
+impl Interfaces {
+    /// Where a listener that is at `current` belongs: a wildcard if the interface has no address.
+    pub(super) fn place(&self, interface: &str, current: &Address) -> Address {
+        let Some(all) = self.0.get_or_init(|| getifaddrs().ok().map(Iterator::collect)) else {
+            return current.clone();
+        };
+        let own = all.iter().filter(|own| own.interface_name == interface);
+        let own = own.filter_map(|own| {
+            let address = own.address?;
+            let v4 = address.as_sockaddr_in().map(|&v4| SocketAddr::V4(v4.into()));
+            v4.or_else(|| Some(SocketAddr::V6((*address.as_sockaddr_in6()?).into())))
+        });
+        // An IPv6 address is listed before it has been found unique, and cannot be bound until then.
+        let usable = own.filter(|&address| is_local(address));
+        Address::from(choose(usable, current.ip())).with_port(current.port())
+    }
+}
+
+/// Of `current`'s IP version: a link-local address last, and otherwise `current` or the first.
+fn choose(own: impl Iterator<Item = SocketAddr>, current: IpAddr) -> SocketAddr {
+    let is_link_local = |ip| match ip {
+        IpAddr::V4(ip) => ip.is_link_local(),
+        IpAddr::V6(ip) => ip.is_unicast_link_local(),
+    };
+    let alike = own.filter(|address| address.is_ipv4() == current.is_ipv4());
+    let best = alike.min_by_key(|address| (is_link_local(address.ip()), address.ip() != current));
+    best.unwrap_or(match current {
+        IpAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, 0).into(),
+        IpAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, 0).into(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_listener_keeps_its_address_unless_that_goes_or_is_link_local() {
+        for (own, current, chosen) in [
+            ("fd00::1 10.0.0.1 10.0.0.2", "0.0.0.0", "10.0.0.1"),
+            ("10.0.0.1 10.0.0.2", "10.0.0.2", "10.0.0.2"),
+            ("fd00::1", "10.0.0.2", "0.0.0.0"),
+            ("10.0.0.1 fe80::1", "::", "fe80::1"),
+            ("fe80::1 fd00::1", "fe80::1", "fd00::1"),
+        ] {
+            let own = own.split(' ').map(|ip| SocketAddr::new(ip.parse().unwrap(), 0));
+            assert_eq!(choose(own, current.parse().unwrap()).ip().to_string(), chosen);
+        }
+    }
+}

@@ -1,0 +1,112 @@
+use super::*;
+use crate::config::{settings::Applies, tests::load_file};
+
+const FULL: &str = r#"
+messaging.listen = "127.0.0.1:7461"
+[listeners."a.b"]
+address = "localhost:7471"
+transport = "sockets"
+protocol = "raw"
+policy = "reject"
+reason = "007"
+backlog = 8
+allow = ["192.0.2.9/24", "fd00::1"]
+decision_timeout = "5s"
+[listeners.pod]
+interface = "net1"
+port = 7472
+ipv6 = true
+echo = true
+[peers]
+gpu1 = "[fd00::1]:7461"
+"gpu2.example" = { address = "gpu2.example:7461", port = "mlx5_0:1" }
+[sa.ports."mlx5_0:1"]
+depth = 4
+"#;
+
+#[test]
+fn every_key_reaches_its_field_and_is_printed_as_a_file_that_declares_the_same() {
+    let settings = load_file(FULL).unwrap();
+    let Declared { listeners, peers, sa_ports, .. } = &settings.declared;
+    let expected = v1::Listener {
+        name: "a.b".into(),
+        address: "localhost:7471".into(),
+        transports: vec![v1::Transport::Sockets.into()],
+        protocol: v1::Protocol::Raw.into(),
+        policy: v1::Policy::Reject.into(),
+        reject_reason: "007".into(),
+        backlog: 8,
+        allowed_networks: vec!["192.0.2.0/24".into(), "fd00::1/128".into()],
+        decision_timeout: Some(std::time::Duration::from_secs(5).into()),
+        ..Default::default()
+    };
+    assert_eq!(listeners["a.b"].value, expected);
+    let interface = v1::ListenerInterface { name: "net1".into(), port: 7472, ipv6: true };
+    let pod = &listeners["pod"].value;
+    assert_eq!((&pod.interface, pod.echo), (&Some(interface), true));
+    assert_eq!(peers["gpu1"].value.address, "[fd00::1]:7461");
+    assert_eq!(peers["gpu2.example"].value.port, "mlx5_0:1");
+    let depth = sa_ports[&("mlx5_0:1".parse().unwrap(), Field::Depth)];
+    assert_eq!(depth.to_string(), "4");
+
+    let again = load_file(settings.to_string()).unwrap();
+    assert_eq!(again.declared, settings.declared);
+}
+
+#[test]
+fn spelling_out_a_default_or_moving_a_line_is_no_change() {
+    let mut running = load_file("listeners.a.address = '[::0]:1'").unwrap();
+    let same = "\n[listeners.a]\ntransport = ['sockets', 'verbs']\naddress = ' [::]:1'\n\
+                policy = 'Accept'\nallow = 'any'\nbacklog = 1024";
+    assert_eq!(running.adopt(load_file(same).unwrap()), []);
+    assert_eq!(running.adopt(load_file("").unwrap()), [("listeners", Applies::OnReload)]);
+}
+
+#[test]
+fn a_mistake_in_a_listener_gives_its_line_and_its_cause() {
+    let too_long = format!("reason = '{}'", "x".repeat(129));
+    for (line, cause) in [
+        ("polcy = 'reject'", "listeners.a.polcy: there is no such setting; did you mean policy?"),
+        ("allowed_networks = 'any'", "did you mean allow?"),
+        ("transports = 'verbs'", "did you mean transport?"),
+        ("colour = 1", "this table takes address, interface"),
+        ("policy = 'deny'", "expected one of accept, manual, reject"),
+        ("backlog = 0", "from 1 to 65536"),
+        ("allow = ['10.0.0.0/33']", "is not a network"),
+        ("allow = []", "at least one network"),
+        ("transport = ['verbs', 'verbs']", "listeners.a.transport: "),
+        ("decision_timeout = '60s'", "to 59s 999ms"),
+        ("interface = 'a/b'", "not the name of a network interface"),
+        (&too_long, "is 129 bytes long"),
+    ] {
+        let error = load_file(format!("[listeners.a]\naddress = '[::]:1'\n{line}")).unwrap_err();
+        assert!(error.starts_with("FILE:3: ") && error.contains(cause), "{line}: {error}");
+    }
+}
+
+#[test]
+fn a_declaration_that_is_misplaced_or_incomplete_is_refused() {
+    for (text, cause) in [
+        ("[listeners.a]", "the table is empty"),
+        ("listeners.a.echo = true", "either address"),
+        ("listeners.a.interface = 'net1'", "interface and port"),
+        ("listeners.a = { address = '[::]:1', port = 1 }", "either address"),
+        ("listeners.a.address = '10.0.0.256:1'", "is not valid"),
+        ("listeners.'a b'.address = '[::]:1'", "name"),
+        ("listeners.address = '[::]:1'", "[listeners.NAME]"),
+        ("listener.a.address = '[::]:1'", "did you mean listeners.a.address?"),
+        ("peer.a = 'a:1'", "did you mean peers.a?"),
+        ("peers.a = 'a'", "needs a port"),
+        ("peers.a = '0.0.0.0:1'", "one host"),
+        ("peers.a.port = 'mlx5_0:1'", "needs an address"),
+        ("peers.a = { adress = 'a:1' }", "did you mean address?"),
+        ("peers.a = { address = 'a', port = 7461 }", "needs a port"),
+        ("peers.a = 'a:1'", "peers need messaging.listen"),
+        ("sa.ports.mlx5_0.depth = 1", "such as mlx5_0:1"),
+        ("sa.ports.'a:1'.dept = 1", "did you mean depth?"),
+        ("sa.port.'a:1'.depth = 1", "did you mean sa.ports.a:1.depth?"),
+    ] {
+        let error = load_file(format!("\n{text}")).unwrap_err();
+        assert!(error.starts_with("FILE:2: ") && error.contains(cause), "{text}: {error}");
+    }
+}
