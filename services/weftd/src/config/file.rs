@@ -24,18 +24,26 @@ pub(super) struct Entry {
 pub(super) fn read(path: &Path) -> Result<Vec<Entry>, ConfigError> {
     let bytes = read_bounded(path).map_err(|error| ConfigError::new(path.display(), error))?;
     let line_ends: Vec<_> = (0..bytes.len()).filter(|&at| bytes[at] == b'\n').collect();
-    let place = |offset: usize| {
-        let line = 1 + line_ends.partition_point(|&end| end < offset);
-        format!("{}:{line}", path.display())
-    };
+    let line_of = |offset: usize| 1 + line_ends.partition_point(|&end| end < offset);
+    let place = |offset: usize| format!("{}:{}", path.display(), line_of(offset));
     let text = str::from_utf8(&bytes)
         .map_err(|error| ConfigError::new(place(error.valid_up_to()), "the text is not UTF-8"))?;
     let table = DeTable::parse(text).map_err(|error| {
-        ConfigError::new(place(error.span().map_or(0, |span| span.start)), error.message())
+        let offset = error.span().map_or(0, |span| span.start);
+        let line = text.split('\n').nth(line_of(offset) - 1).unwrap_or_default();
+        let hint = pasted_character(line).unwrap_or_default();
+        ConfigError::new(place(offset), format!("{}{hint}", error.message()))
     })?;
     let mut entries = Vec::new();
     flatten(table.get_ref(), "", &place, &mut entries)?;
     Ok(entries)
+}
+
+/// Names what a web page or a word processor leaves in a line, and an editor does not show.
+fn pasted_character(line: &str) -> Option<String> {
+    let is_odd = |c: &char| !c.is_ascii() && (c.is_whitespace() || "\u{200b}‘’“”".contains(*c));
+    let odd = u32::from(line.chars().find(is_odd)?);
+    Some(format!("; the line has U+{odd:04X}, which is not a plain space or quote"))
 }
 
 pub(super) fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
