@@ -14,6 +14,7 @@ use weft_proto::v1::{
 use crate::{
     error::{Error, Result},
     server::Server,
+    tls::Tls,
 };
 
 /// How long the daemon may take beyond any wait that it was asked for. A write to a busy disk can
@@ -27,9 +28,9 @@ pub(crate) struct Daemon(Channel);
 
 impl Daemon {
     /// Connects to `server`, or to this machine's daemon.
-    pub(crate) async fn connect(server: Option<Server>) -> Result<Self> {
+    pub(crate) async fn connect(server: Option<Server>, tls: Option<&Tls>) -> Result<Self> {
         match server {
-            Some(server) => server.open().await.map(Self),
+            Some(server) => server.open(tls).await.map(Self),
             None => Server::discover().await.map(Self),
         }
     }

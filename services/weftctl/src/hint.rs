@@ -7,7 +7,11 @@ use tonic::{Code, Status};
 use tonic_types::StatusExt;
 use weft_proto::v1::PathFailureCause;
 
-use crate::{error::Error, escape, server::Server};
+use crate::{
+    error::Error,
+    escape,
+    server::{Server, tls_failure},
+};
 
 /// The text for standard error, after `command` has failed.
 pub(crate) fn report(error: &Error, command: &Command) -> String {
@@ -28,6 +32,10 @@ fn hint(error: &Error, command: &Command) -> Option<String> {
         Error::Usage(_) => return Some(see_help(command)),
         Error::Unconfirmed(id) | Error::Unsent { id, .. } => return Some(see_connection(id)),
         Error::Absent(attempts) => for_absence(attempts),
+        // This is what HTTP/2 makes of a TLS alert.
+        Error::Disconnected(cause) if cause.contains("frame with invalid size") => {
+            "that address may require TLS; give --ca, --cert and --key"
+        }
         Error::Silent(_) | Error::Disconnected(_) => {
             "check that weftd is running there, and read its log; a change may have been made, so \
              look before repeating it"
@@ -55,8 +63,10 @@ fn hint(error: &Error, command: &Command) -> Option<String> {
 }
 
 fn for_absence(attempts: &[(Server, io::Error)]) -> &'static str {
-    if attempts.iter().any(|(_, cause)| cause.kind() == io::ErrorKind::PermissionDenied) {
-        "run this as the user who runs weftd, or start a daemon of your own with `weftd`"
+    if let Some(failure) = attempts.iter().find_map(|(_, cause)| tls_failure(cause)) {
+        failure.hint
+    } else if attempts.iter().any(|(_, cause)| cause.kind() == io::ErrorKind::PermissionDenied) {
+        "run this as the user who runs weftd, ask them for a grant in access.*, or start a daemon of your own with `weftd`"
     } else if matches!(attempts, [(Server::Tcp { .. }, _)]) {
         "weftd serves TCP only when it is started with `--grpc ADDRESS`; check that, and --server"
     } else {
@@ -70,6 +80,16 @@ fn for_status(status: &Status, command: &Command) -> Option<String> {
         return Some(for_field(&violation.field, command));
     }
     let info = details.error_info().filter(|info| info.domain == weft_proto::ERROR_DOMAIN);
+    if let Some(denial) = info.filter(|info| info.reason == "NOT_PERMITTED") {
+        let (caller, permission) =
+            (denial.metadata.get("caller")?, denial.metadata.get("permission")?);
+        return Some(match caller.as_str() {
+            "anonymous" => format!("that daemon's access.insecure_remote leaves out {permission}"),
+            _ => format!(
+                "add \"{caller}\" to access.{permission} in weftd's settings, and send it SIGHUP"
+            ),
+        });
+    }
     let advice = info
         .and_then(|info| for_messaging(&info.reason, command).or(for_reason(&info.reason, command)))
         .or_else(|| for_code(status.code(), command));
@@ -201,6 +221,7 @@ fn for_reason(reason: &str, command: &Command) -> Option<&'static str> {
         }
         "DISK_FULL" => "free some space on the disk that holds weftd's state folder",
         "DATABASE_BUSY" => "stop whatever else has weftd's database open, and try again",
+        "NOT_AUTHENTICATED" => "renew --cert if you gave one, or else use the unix socket",
         "STOPPING" => "try again once weftd is back",
         "DEVICE_REMOVED" => "`weftctl status` lists the RDMA ports that are left",
         _ => return None,

@@ -15,6 +15,7 @@ mod parse;
 mod progress;
 mod render;
 mod server;
+mod tls;
 mod top;
 
 use std::{

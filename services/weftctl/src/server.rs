@@ -11,11 +11,15 @@ use std::{
 
 use hyper_util::rt::TokioIo;
 use tokio::net::{TcpStream, UnixStream};
+use tokio_rustls::client::TlsStream;
 use tonic::transport::{Channel, Endpoint};
 use tower::service_fn;
 use weft_proto::socket;
 
-use crate::error::{Error, Result, root_cause};
+use crate::{
+    error::{Error, Result, root_cause},
+    tls::{Failure, Tls},
+};
 
 const DEFAULT_PORT: u16 = 7460;
 /// Long enough for TCP to resend a lost SYN three times.
@@ -75,8 +79,8 @@ impl fmt::Display for Server {
 
 impl Server {
     /// Opens a channel to this daemon.
-    pub(crate) async fn open(self) -> Result<Channel> {
-        self.dial().await.map_err(|error| Error::Absent(vec![(self, error)]))
+    pub(crate) async fn open(self, tls: Option<&Tls>) -> Result<Channel> {
+        self.dial(tls).await.map_err(|error| Error::Absent(vec![(self, error)]))
     }
 
     /// Opens a channel to the user's own daemon, or else to the system's.
@@ -87,18 +91,23 @@ impl Server {
         first_of((own != system).then_some(&own), uid, system).await
     }
 
-    async fn dial(&self) -> io::Result<Channel> {
+    async fn dial(&self, tls: Option<&Tls>) -> io::Result<Channel> {
         // The connectors ignore this URI; it only names the authority in requests.
         let endpoint = Endpoint::from_static("http://localhost")
             .http2_keep_alive_interval(PING_INTERVAL)
             .keep_alive_timeout(PING_TIMEOUT);
         let connecting = async {
-            match self.clone() {
-                Self::Unix(path) => {
+            match (self.clone(), tls.cloned()) {
+                (Self::Unix(path), _) => {
                     let connector = service_fn(move |_| connect_unix(path.clone()));
                     endpoint.connect_with_connector(connector).await
                 }
-                Self::Tcp { host, port } => {
+                (Self::Tcp { host, port }, Some(tls)) => {
+                    let connector =
+                        service_fn(move |_| connect_tls(host.clone(), port, tls.clone()));
+                    endpoint.connect_with_connector(connector).await
+                }
+                (Self::Tcp { host, port }, None) => {
                     let connector = service_fn(move |_| connect_tcp(host.clone(), port));
                     endpoint.connect_with_connector(connector).await
                 }
@@ -106,6 +115,9 @@ impl Server {
         };
         tokio::time::timeout(CONNECT_TIMEOUT, connecting).await?.map_err(|error| {
             let cause = root_cause(&error);
+            if let Some(failure) = cause.downcast_ref().and_then(tls_failure) {
+                return io::Error::other(failure.clone());
+            }
             let kind = cause.downcast_ref().map_or(io::ErrorKind::Other, io::Error::kind);
             io::Error::new(kind, cause.to_string())
         })
@@ -122,6 +134,19 @@ async fn connect_tcp(host: String, port: u16) -> io::Result<TokioIo<TcpStream>> 
     Ok(TokioIo::new(stream))
 }
 
+async fn connect_tls(
+    host: String,
+    port: u16,
+    tls: Tls,
+) -> io::Result<TokioIo<TlsStream<TcpStream>>> {
+    let socket = connect_tcp(host.clone(), port).await?.into_inner();
+    tls.secure(socket, &host).await.map(TokioIo::new)
+}
+
+pub(crate) fn tls_failure(error: &io::Error) -> Option<&Failure> {
+    error.get_ref()?.downcast_ref()
+}
+
 async fn first_of(own: Option<&Path>, uid: u32, system: &Path) -> Result<Channel> {
     let mut attempts = Vec::new();
     let own = own.map(|path| (path, check_owner(path, uid)));
@@ -129,7 +154,7 @@ async fn first_of(own: Option<&Path>, uid: u32, system: &Path) -> Result<Channel
         let server = Server::Unix(path.into());
         match async {
             trusted?;
-            server.dial().await
+            server.dial(None).await
         }
         .await
         {

@@ -13,7 +13,10 @@ use tonic::service::Routes;
 use weft::acm::Names;
 
 use crate::{
-    VERSION, acm,
+    VERSION,
+    access::Access,
+    acm,
+    audit::Audit,
     config::{self, AcmFiles, Settings, Sources},
     dataplane::Dataplane,
     declared,
@@ -89,6 +92,7 @@ pub(crate) async fn run(
     let (tracer, span_exporter) = Tracer::start(live_settings.clone(), &metrics)?;
     let store = Store::open(live_settings.clone(), metrics.clone()).await?;
     let (events, event_writer) = Events::start(store.clone(), metrics.clone());
+    let (audit, audit_writer) = Audit::start(store.clone(), &metrics)?;
     let directory = acm::Directory::new(acm_files);
     let daemon = Daemon {
         settings: live_settings,
@@ -139,8 +143,10 @@ pub(crate) async fn run(
         page.attach(routes.clone(), sa.engines.clone());
     }
     daemon.events.record(Severity::Info, "daemon.started", "", started);
-    let server = grpc::Server::start(sockets, routes, &daemon).await?;
+    let access = Access::start(&daemon, audit)?;
+    let server = grpc::Server::start(sockets, routes, access, &daemon).await?;
     daemon.health.set_ready();
+    config::refresh_credentials(&publisher, &daemon.events);
     tokio::spawn(config::reload_on(hangups, sources, publisher, directory, daemon.events.clone()));
 
     let signal = stop_signals.next().await;
@@ -170,7 +176,7 @@ pub(crate) async fn run(
         }
         let message = format!("weftd stopped on {signal}{how}");
         daemon.events.record(severity, "daemon.stopped", "", message);
-        event_writer.finish().await;
+        tokio::join!(event_writer.finish(), audit_writer.finish());
         daemon.store.close().await;
     };
     let (saved, ()) = tokio::join!(timeout(FLUSH_TIMEOUT, save), span_exporter.finish());

@@ -1,6 +1,8 @@
 //! The weft daemon.
 
+mod access;
 mod acm;
+mod audit;
 mod bench;
 mod config;
 mod daemon;

@@ -137,7 +137,7 @@ async fn load_is_put_down_to_the_process_that_caused_it() {
         [
             (SaRequesterKind::Process, uid, &*user, process::id(), own_name.trim_end(), 30, 30),
             (SaRequesterKind::Process, uid, &*user, child_pid, "", 20, 20),
-            (SaRequesterKind::Anonymous, None, "", 0, "", 10, 10),
+            (SaRequesterKind::Process, uid, &*user, 0, "", 10, 10),
         ]
     );
 }

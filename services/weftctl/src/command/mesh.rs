@@ -11,6 +11,7 @@ use crate::{
     fleet::{self, Fleet},
     output::Output,
     render,
+    tls::Tls,
 };
 
 /// Name the node, port or pair that loses probes
@@ -44,8 +45,13 @@ impl Mesh {
         self.diagnose(vec![results(daemon).await?], Vec::new(), output)
     }
 
-    pub(super) async fn run_on(&self, fleet: &Fleet, output: Output) -> Result<()> {
-        let ask = async |server| results(&Daemon::connect(Some(server)).await?).await;
+    pub(super) async fn run_on(
+        &self,
+        fleet: &Fleet,
+        tls: Option<&Tls>,
+        output: Output,
+    ) -> Result<()> {
+        let ask = async |server| results(&Daemon::connect(Some(server), tls).await?).await;
         let (mut nodes, mut silent, mut names) = (Vec::new(), Vec::new(), BTreeSet::new());
         for reply in fleet.gather(ask).await {
             match reply.result {

@@ -3,6 +3,7 @@
 //! An argument that fills a field of a request has that field's name, which is how an error about
 //! the field finds the flag.
 
+mod audit;
 mod bench;
 mod connection;
 mod doctor;
@@ -29,6 +30,7 @@ use crate::{
     output::{self, Output},
     render,
     server::Server,
+    tls::{Tls, TlsFlags},
     top::Top,
 };
 
@@ -59,6 +61,8 @@ pub(crate) struct Cli {
     output: Output,
     #[command(flatten)]
     fleet: Fleet,
+    #[command(flatten)]
+    tls: TlsFlags,
     #[command(subcommand)]
     command: Command,
 }
@@ -70,6 +74,7 @@ enum Command {
     Status,
     Doctor(doctor::Doctor),
     Events(node::Events),
+    Audit(audit::Audit),
     Top(Top),
     Mesh(mesh::Mesh),
     #[command(subcommand)]
@@ -109,31 +114,35 @@ Examples:
 impl Cli {
     /// Runs the command on one daemon, or on each of `--nodes`. `chosen` is its description.
     pub(crate) async fn dispatch(self, chosen: &clap::Command, matches: &ArgMatches) -> Result<()> {
+        let may_use_tcp = self.fleet.is_given() || matches!(self.server, Some(Server::Tcp { .. }));
+        let tls = if may_use_tcp { self.tls.load()? } else { None };
+        let tls = tls.as_ref();
         if !self.fleet.is_given() {
-            return self.run().await;
+            return self.run(tls).await;
         }
         fleet::check(chosen, matches)?;
         if let Command::Mesh(mesh) = &self.command {
-            return mesh.run_on(&self.fleet, self.output).await;
+            return mesh.run_on(&self.fleet, tls, self.output).await;
         }
         // A command is used up by its run, so each daemon gets one of its own.
         let on_one = async |server| {
             let own = Self::from_arg_matches(matches).map_err(|it| Error::Usage(it.to_string()))?;
-            Self { server: Some(server), ..own }.run().await
+            Self { server: Some(server), ..own }.run(tls).await
         };
         self.fleet.run(self.output, on_one).await
     }
 
-    async fn run(self) -> Result<()> {
+    async fn run(self, tls: Option<&Tls>) -> Result<()> {
         let output = self.output;
         // Lazy, so that a command can read its input first, or do without a daemon.
-        let daemon = Daemon::connect(self.server);
+        let daemon = Daemon::connect(self.server, tls);
         match self.command {
             Command::Status => {
                 output.show(&node::status(&daemon.await?).await?, render::node::status)
             }
             Command::Doctor(doctor) => doctor.run(daemon, output).await,
             Command::Events(events) => events.run(&daemon.await?, output).await,
+            Command::Audit(audit) => audit.run(&daemon.await?, output).await,
             Command::Top(top) => top.run(daemon, output).await,
             Command::Mesh(mesh) => mesh.run(&daemon.await?, output).await,
             Command::Listener(command) => command.run(&daemon.await?, output).await,

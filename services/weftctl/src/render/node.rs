@@ -66,6 +66,18 @@ pub(crate) fn events(response: &v1::ListEventsResponse) -> String {
         .list("events", &response.next_page_token)
 }
 
+pub(crate) fn audit(response: &v1::ListAuditRecordsResponse) -> String {
+    let cells = |record: &v1::AuditRecord| {
+        let v1::AuditRecord { caller, origin, call, subject, outcome, request, error, .. } =
+            record.clone();
+        let detail = if error.is_empty() { request } else { error };
+        [time(record.time), caller, origin, call, subject, outcome, detail]
+    };
+    let headings = ["TIME", "CALLER", "FROM", "CALL", "SUBJECT", "OUTCOME", "DETAIL"];
+    Table::new(headings, response.records.iter().rev().map(cells))
+        .list("audit records", &response.next_page_token)
+}
+
 pub(crate) fn watch_heading() -> String {
     row(EVENT_WIDTHS, EVENT_HEADINGS)
 }

@@ -1,15 +1,18 @@
 //! Settings: the defaults, then ibacm's options, the TOML file, `WEFT_*` variables and flags.
 
+mod access;
 mod acm;
 mod declared;
 mod file;
 mod keys;
 pub(crate) mod mesh;
 pub(crate) mod parse;
+mod refresh;
 mod reload;
 pub(crate) mod settings;
 #[cfg(test)]
 mod tests;
+mod tls;
 
 use std::{
     collections::HashMap,
@@ -18,11 +21,14 @@ use std::{
     path::PathBuf,
 };
 
+pub(crate) use access::Grantee;
 pub(crate) use acm::{AcmFiles, read_routes};
 pub(crate) use declared::{Declared, Placed};
 pub(crate) use parse::{GrpcAddress, Input};
+pub(crate) use refresh::refresh_credentials;
 pub(crate) use reload::reload_on;
 pub(crate) use settings::Settings;
+pub(crate) use tls::PemFile;
 use weft_proto::v1::SettingSource;
 
 use self::declared::Table;
@@ -112,6 +118,7 @@ impl Sources {
         for flag in &self.flags {
             settings.apply(flag.name, &flag.key, flag.input.clone(), SettingSource::Flag)?;
         }
+        settings.tls()?;
         settings.refuse_exposed_grpc()?;
         settings.refuse_exposed_messaging()?;
         settings.refuse_mesh_without_messaging()?;
@@ -140,16 +147,21 @@ impl Settings {
         Err(ConfigError::new(place, problem))
     }
 
-    fn refuse_exposed_grpc(&self) -> Result<(), ConfigError> {
+    /// An address beyond loopback that is served without TLS.
+    fn exposed_grpc(&self) -> Option<&GrpcAddress> {
         let exposed = self.grpc_listen.value.iter().find(|address| {
             matches!(address, GrpcAddress::Tcp(tcp) if !tcp.ip().to_canonical().is_loopback())
         });
-        match exposed {
+        exposed.filter(|_| !self.has_tls())
+    }
+
+    fn refuse_exposed_grpc(&self) -> Result<(), ConfigError> {
+        match self.exposed_grpc() {
             Some(address) if !self.grpc_allow_insecure_remote.value => Err(ConfigError::new(
                 "grpc.listen",
                 format!(
-                    "anyone who can reach {address} would control this daemon; use a unix socket \
-                     or a loopback address, or set grpc.allow_insecure_remote = true"
+                    "anyone who can reach {address} would control this daemon; set grpc.tls.*, use \
+                     a unix socket or a loopback address, or set grpc.allow_insecure_remote = true"
                 ),
             )),
             _ => Ok(()),

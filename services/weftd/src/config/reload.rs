@@ -42,9 +42,14 @@ async fn reload(
     let has_file = sources.file.is_some();
     let loaded = spawn_blocking(move || sources.load()).await;
     let (new, files) = loaded.map_err(|error| ConfigError::new("SIGHUP", error))??;
-    if !has_file && !new.names_acm_files() && new.messaging_key_file.value.is_none() {
+    if !has_file
+        && !new.names_acm_files()
+        && new.messaging_key_file.value.is_none()
+        && !new.has_tls()
+    {
         return Err(ConfigError::new("SIGHUP", "weftd was started without --config"));
     }
+    new.refuse_tls_change(&running)?;
     let read = if new.names_acm_files() { " and ibacm's files," } else { "" };
     let report = describe(read, &running.adopt(new));
     // The keys would go at once, while a new address or consent waits for a restart.

@@ -9,11 +9,13 @@ use weft_proto::{socket, v1::SettingSource};
 
 use super::{
     Declared, Setting, Slot,
+    access::{self, Grantee},
     keys::{self, KeyFile},
     mesh::{self, Host},
     parse::{self, GrpcAddress, Input, KIB, TIB},
+    tls::{self, PemFile},
 };
-use crate::telemetry::logs::LogFormat;
+use crate::{access::Permission, telemetry::logs::LogFormat};
 
 /// The bounds of the SA's settings, which also hold for overrides made through the API.
 pub(crate) const SA_DEPTH: RangeInclusive<u32> = 1..=1024;
@@ -123,6 +125,15 @@ settings! {
     "sysfs" => sysfs: PathBuf = "/sys", parse::path, OnRestart;
     "grpc.listen" => grpc_listen: Vec<GrpcAddress> = grpc_socket(), parse::grpc_addresses, OnRestart;
     "grpc.allow_insecure_remote" => grpc_allow_insecure_remote: bool = "false", parse::boolean, OnRestart;
+    "grpc.tls.cert_file" => grpc_tls_cert_file: Option<PemFile> = "off", parse::or_off(tls::read), OnReload;
+    "grpc.tls.key_file" => grpc_tls_key_file: Option<PemFile> = "off", parse::or_off(tls::read), OnReload;
+    "grpc.tls.client_ca_file" => grpc_tls_client_ca_file: Option<PemFile> = "off", parse::or_off(tls::read), OnReload;
+    "access.view" => access_view: Vec<Grantee> = Input::List(Vec::new()), access::grantees, OnReload;
+    "access.resolve" => access_resolve: Vec<Grantee> = Input::List(Vec::new()), access::grantees, OnReload;
+    "access.admit" => access_admit: Vec<Grantee> = Input::List(Vec::new()), access::grantees, OnReload;
+    "access.data" => access_data: Vec<Grantee> = Input::List(Vec::new()), access::grantees, OnReload;
+    "access.admin" => access_admin: Vec<Grantee> = Input::List(Vec::new()), access::grantees, OnReload;
+    "access.insecure_remote" => access_insecure_remote: Vec<Permission> = "all", access::permissions, OnReload;
     "http.listen" => http_listen: Option<SocketAddr> = "127.0.0.1:9460", parse::or_off(parse::address), OnRestart;
     "http.status_page" => http_status_page: bool = "true", parse::boolean, OnRestart;
     "otlp.endpoint" => otlp_endpoint: Option<String> = "off", parse::or_off(parse::http_url), OnRestart;
@@ -133,6 +144,7 @@ settings! {
     "shutdown.timeout" => shutdown_timeout: Duration = "10s", parse::duration(SHUTDOWN_TIMEOUT), OnReload;
     "history.max_connections" => history_max_connections: u32 = "100000", parse::integer(0..=*HISTORY_ROWS.end()), OnReload;
     "history.max_events" => history_max_events: u32 = "100000", parse::integer(HISTORY_ROWS), OnReload;
+    "history.max_audit_records" => history_max_audit_records: u32 = "20000", parse::integer(HISTORY_ROWS), OnReload;
     "worker.poll" => worker_poll: PollMode = "adaptive", parse::one_of(POLL_MODES), OnRestart;
     "connections.max" => connections_max: usize = "65536", parse::integer(1..=16_777_216), OnRestart;
     "connections.receive_buffer" => connections_receive_buffer: u64 = "64MiB", parse::size(256 * KIB..=TIB), OnRestart;

@@ -2,6 +2,7 @@
 //!
 //! The checks run side by side, and one that has not finished at the deadline is itself a finding.
 
+mod access;
 pub(crate) mod check;
 mod devices;
 mod expect;
@@ -96,6 +97,7 @@ impl Doctor {
             }
         }
         limits::check_files(&mut report, settings);
+        access::check(&mut report, settings);
         match files {
             Some(files) => report.add(&files.value),
             None => report.find(Kind::Unfinished, "files", "a disk does not answer"),

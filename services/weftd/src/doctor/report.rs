@@ -63,6 +63,10 @@ kinds! {
     StateVolatile => "state.volatile", Info, "put --state-dir on a disk, unless the node is meant to start afresh";
     PermanentOverride => "override.permanent", Warning, "end it with `weftctl sa reset`, and put the value in the configuration if it is to stay";
     TimedOverride => "override.timed", Info, "wait, or end it now with `weftctl sa reset`";
+    InsecureRemote => "access.insecure_remote", Warning, "set grpc.tls.*, or narrow it with access.insecure_remote";
+    UnknownGrantee => "access.unknown_name", Warning, "correct the name, or send weftd SIGHUP once the node knows it";
+    CertificateExpiring => "tls.expiring", Warning, "replace the file; weftd takes it up by itself";
+    CertificateInvalid => "tls.invalid", Error, "replace the file, and check the node's clock";
     DaemonStuck => "daemon.stuck", Error, "read weftd's log, and restart it";
     Unfinished => "check.unfinished", Error, "look for a hung adapter or disk in `dmesg`; on a node that is only slow, allow more time";
 }

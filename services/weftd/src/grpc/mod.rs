@@ -12,13 +12,14 @@ pub(crate) mod observe;
 pub(crate) mod page;
 pub(crate) mod payload;
 pub(crate) mod probe;
+mod reach;
 pub(crate) mod sa;
 mod sockets;
 pub(crate) mod stream;
 pub(crate) mod time;
 pub(crate) mod transfer;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::Stream;
 use observe::Observer;
@@ -31,7 +32,10 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::{service::Routes, transport::server::Connected};
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use crate::daemon::Daemon;
+use crate::{
+    access::{Access, Gate, greet_tcp, greet_unix},
+    daemon::Daemon,
+};
 
 /// Everything that the server offers, and the `google.rpc` messages in its errors.
 const DESCRIPTOR_SETS: [&[u8]; 5] = [
@@ -60,6 +64,7 @@ impl Server {
     pub(crate) async fn start(
         sockets: Sockets,
         routes: Routes,
+        access: Arc<Access>,
         daemon: &Daemon,
     ) -> anyhow::Result<Self> {
         let reflection = || {
@@ -83,15 +88,21 @@ impl Server {
         let server = Self { listeners: TaskTracker::new(), health, services };
         server.report(ServingStatus::Serving).await;
 
-        let service = Observer::new(routes.prepare(), methods, daemon)?;
+        let gate = Gate::new(routes.prepare(), &methods, access.clone());
+        let service = Observer::new(gate, methods, daemon)?;
         for socket in sockets {
             let (service, stopping) = (service.clone(), daemon.stopping.clone());
             match socket {
                 Socket::Unix(unix) => {
-                    server.listeners.spawn(serve(unix.incoming(), service, stopping))
+                    if let Some(file) = unix.file() {
+                        file.follow(daemon.settings.clone(), daemon.events.clone()).await;
+                    }
+                    let clients = greet_unix(unix.incoming(), access.clone());
+                    server.listeners.spawn(serve(clients, service, stopping))
                 }
                 Socket::Tcp(tcp) => {
-                    server.listeners.spawn(serve(tcp.incoming(), service, stopping))
+                    let clients = greet_tcp(tcp.incoming(), access.clone());
+                    server.listeners.spawn(serve(clients, service, stopping))
                 }
             };
         }

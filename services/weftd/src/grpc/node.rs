@@ -11,8 +11,9 @@ use futures_util::stream;
 use tokio::sync::watch;
 use tonic::{Request, Response, Status};
 use weft_proto::v1::{
-    self, DiagnoseRequest, DiagnoseResponse, GetNodeRequest, GetNodeResponse, ListEventsRequest,
-    ListEventsResponse, WatchEventsRequest, WatchEventsResponse,
+    self, DiagnoseRequest, DiagnoseResponse, GetNodeRequest, GetNodeResponse,
+    ListAuditRecordsRequest, ListAuditRecordsResponse, ListEventsRequest, ListEventsResponse,
+    WatchEventsRequest, WatchEventsResponse,
     node_service_server::{NodeService, NodeServiceServer},
 };
 
@@ -118,6 +119,17 @@ impl NodeService for Node {
         let next_page_token = page.finish(&mut events, |event| event.sequence);
         let events = events.into_iter().map(event_to_proto).collect();
         Ok(Response::new(ListEventsResponse { events, next_page_token }))
+    }
+
+    async fn list_audit_records(
+        &self,
+        request: Request<ListAuditRecordsRequest>,
+    ) -> Result<Response<ListAuditRecordsResponse>, Status> {
+        let ListAuditRecordsRequest { page_size, page_token, caller } = request.into_inner();
+        let page = Page::new(page_size, &page_token, ("audit", &caller))?;
+        let mut records = self.daemon.store.audit_before(page.after, &caller, page.limit()).await?;
+        let next_page_token = page.finish(&mut records, |record| record.sequence);
+        Ok(Response::new(ListAuditRecordsResponse { records, next_page_token }))
     }
 
     type WatchEventsStream = Responses<WatchEventsResponse>;

@@ -20,12 +20,13 @@ use opentelemetry::{
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use prometheus::{HistogramVec, IntCounterVec, IntGauge, Opts};
 use tokio_util::sync::CancellationToken;
-use tonic::{Code, Status, body::Body, service::Routes};
+use tonic::{Code, Status, body::Body};
 use tower::Service;
 use weft::TraceContext;
 
 use super::error;
 use crate::{
+    access::Gate,
     daemon::Daemon,
     telemetry::{Span, Tracer, context, logs, metrics::durations},
 };
@@ -51,6 +52,10 @@ const CODE_NAMES: [&str; 17] = [
     "UNAUTHENTICATED",
 ];
 
+pub(crate) fn code_name(code: Code) -> &'static str {
+    CODE_NAMES.get(code as usize).copied().unwrap_or("UNKNOWN")
+}
+
 /// The span to do a call's work under: the call's own, or with tracing off, its caller's.
 pub(crate) fn trace_context<T>(request: &tonic::Request<T>) -> Option<TraceContext> {
     request.extensions().get().copied()
@@ -59,7 +64,7 @@ pub(crate) fn trace_context<T>(request: &tonic::Request<T>) -> Option<TraceConte
 /// The routes, observed.
 #[derive(Clone)]
 pub(super) struct Observer {
-    routes: Routes,
+    gate: Gate,
     shared: Arc<Shared>,
 }
 
@@ -81,7 +86,7 @@ struct Method {
 
 impl Observer {
     pub(super) fn new(
-        routes: Routes,
+        gate: Gate,
         methods: Vec<(String, String)>,
         daemon: &Daemon,
     ) -> prometheus::Result<Self> {
@@ -103,7 +108,7 @@ impl Observer {
             tracer: daemon.tracer.clone(),
             stopping: daemon.stopping.clone(),
         };
-        Ok(Self { routes, shared: Arc::new(shared) })
+        Ok(Self { gate, shared: Arc::new(shared) })
     }
 }
 
@@ -112,8 +117,8 @@ impl Service<http::Request<Body>> for Observer {
     type Error = Infallible;
     type Future = BoxFuture<'static, Result<Self::Response, Infallible>>;
 
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
-        Service::<http::Request<Body>>::poll_ready(&mut self.routes, cx)
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
     }
 
     fn call(&mut self, mut request: http::Request<Body>) -> Self::Future {
@@ -122,9 +127,9 @@ impl Service<http::Request<Body>> for Observer {
         if let Some(context) = trace {
             request.extensions_mut().insert(context);
         }
-        let response = context::within(trace, self.routes.call(request));
+        let response = context::within(trace, self.gate.clone().call(request));
         async move {
-            let response = response.await?;
+            let response = response.await;
             // A call that fails before its first response has its status in the headers.
             call.status = Status::from_header_map(response.headers());
             if call.status.is_some() {
@@ -169,7 +174,7 @@ impl Drop for Call {
         let (service, method) = (self.method.service.as_str(), self.method.name.as_str());
         let (code, message) =
             self.status.as_ref().map_or((Code::Cancelled, ""), |s| (s.code(), s.message()));
-        let code_name = CODE_NAMES.get(code as usize).copied().unwrap_or("UNKNOWN");
+        let code_name = code_name(code);
         self.shared.in_flight.dec();
         self.shared.seconds.with_label_values(&[service, method]).observe(elapsed.as_secs_f64());
         self.shared.requests.with_label_values(&[service, method, code_name]).inc();

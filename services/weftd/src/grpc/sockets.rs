@@ -14,6 +14,7 @@ use futures_util::{Stream, stream};
 use nix::unistd::geteuid;
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixSocket, UnixStream};
 
+use super::reach::SocketFile;
 use crate::{config::GrpcAddress, process::create_private_folder};
 
 const UNIX_BACKLOG: u32 = 1024;
@@ -86,7 +87,7 @@ impl Tcp {
     }
 }
 
-/// A unix socket that only this user can connect to. Dropping it removes its file.
+/// A unix socket that at first only this user can connect to. Dropping it removes its file.
 pub(crate) struct Unix {
     listener: UnixListener,
     path: PathBuf,
@@ -100,6 +101,8 @@ impl Unix {
             "the path of a unix socket can have at most {MAX_PATH_BYTES} bytes"
         );
         if let Some(folder) = path.parent() {
+            // Only the last folder is private, so that opening it lets granted users through.
+            folder.parent().map(fs::create_dir_all).transpose()?;
             create_private_folder(folder)?;
             // The default can be under /tmp, where anyone could have made the folder first.
             if path == weft_proto::socket::default_path(geteuid().as_raw()) {
@@ -113,6 +116,11 @@ impl Unix {
         fs::set_permissions(path, Permissions::from_mode(0o600))?;
         let inode = fs::symlink_metadata(path)?.ino();
         Ok(Self { listener: socket.listen(UNIX_BACKLOG)?, path: path.into(), inode })
+    }
+
+    /// The file whose mode is this daemon's to set.
+    pub(super) fn file(&self) -> Option<SocketFile> {
+        Some(SocketFile { path: self.path.clone(), inode: self.inode })
     }
 
     pub(super) fn incoming(self) -> impl Stream<Item = io::Result<UnixStream>> {

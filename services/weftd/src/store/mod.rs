@@ -3,6 +3,7 @@
 //! One connection writes, and every commit reaches the disk before it returns. Reads have their own
 //! connections, which the write-ahead log lets run beside it.
 
+mod audit;
 pub(crate) mod connections;
 mod error;
 pub(crate) mod events;
@@ -122,6 +123,7 @@ impl Store {
             return Err(StoreError::Closed.into());
         }
         let work = context::within(context::current(), work(Change(self.clone())));
+        let work = crate::audit::within(crate::audit::current(), work);
         let task = tokio::spawn(async move {
             let _turn = turn;
             work.await
@@ -170,18 +172,25 @@ impl Transaction {
         self.write.abandon();
     }
 
-    /// Returns once the writes and `event` are on the disk.
+    /// Returns once the writes, `event` and the call's audit record are on the disk.
     pub(crate) async fn commit(self, event: Event) -> Result<(), StoreError> {
         self.commit_all(&[event]).await
     }
 
     /// The same, for several changes that are made together.
-    pub(crate) async fn commit_all(self, events: &[Event]) -> Result<(), StoreError> {
+    pub(crate) async fn commit_all(mut self, events: &[Event]) -> Result<(), StoreError> {
+        let audited = crate::audit::current().map(|change| (change.success(), change));
+        if let Some((entry, _)) = &audited {
+            self.store.insert_audit(&mut self.inner, std::slice::from_ref(entry)).await?;
+        }
         self.store.commit_events(self.inner, events).await?;
         self.write.succeed();
         for event in events {
             self.store.0.metrics.count_event(&event.kind);
             event.log();
+        }
+        if let Some((entry, change)) = &audited {
+            change.committed(entry);
         }
         Ok(())
     }

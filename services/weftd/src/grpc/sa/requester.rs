@@ -4,20 +4,22 @@ use std::{collections::HashMap, fs, os::unix::fs::MetadataExt, sync::Arc, time::
 
 use nix::unistd::{Uid, User};
 use tokio::{sync::Mutex, task::spawn_blocking, time::timeout};
-use tonic::{Request, transport::server::UdsConnectInfo};
+use tonic::Request;
 use weft::sa::Requester;
 use weft_proto::v1::SaPort;
+
+use crate::access::Caller;
 
 /// User names may come from a directory server, and a status is most wanted when that is slow.
 const NAMING_LIMIT: Duration = Duration::from_secs(2);
 
 /// The process that opened the call's connection.
 pub(super) fn of<T>(request: &Request<T>) -> Requester {
-    match request.extensions().get::<UdsConnectInfo>().and_then(|socket| socket.peer_cred) {
-        Some(peer) => {
-            Requester::Process { uid: peer.uid(), pid: peer.pid().map_or(0, i32::unsigned_abs) }
+    match request.extensions().get::<Arc<Caller>>().map(Arc::as_ref) {
+        Some(Caller::Local(user)) => {
+            Requester::Process { uid: user.uid, pid: user.pid.unwrap_or(0) }
         }
-        None => Requester::Anonymous,
+        _ => Requester::Anonymous,
     }
 }
 

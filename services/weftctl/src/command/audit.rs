@@ -1,0 +1,40 @@
+//! `audit`.
+
+use std::num::NonZeroUsize;
+
+use weft_proto::v1;
+
+use crate::{
+    daemon::{Daemon, answer, pages},
+    error::Result,
+    output::Output,
+    render,
+};
+
+/// Show who asked for each change and how it went, and who was refused, oldest first
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  weftctl audit --limit 20
+  weftctl -o json audit --caller uid:1000")]
+pub(super) struct Audit {
+    /// Only this caller's, such as uid:1000 or cert:ops
+    #[arg(long)]
+    caller: Option<String>,
+    /// Only the newest N
+    #[arg(long, value_name = "N")]
+    limit: Option<NonZeroUsize>,
+}
+
+impl Audit {
+    pub(super) async fn run(&self, daemon: &Daemon, output: Output) -> Result<()> {
+        let (records, next_page_token) = pages(self.limit, async |page_size, page_token| {
+            let caller = self.caller.clone().unwrap_or_default();
+            let request = v1::ListAuditRecordsRequest { page_size, page_token, caller };
+            let page = answer(daemon.node().list_audit_records(request)).await?;
+            Ok((page.records, page.next_page_token))
+        })
+        .await?;
+        output.show(&v1::ListAuditRecordsResponse { records, next_page_token }, render::node::audit)
+    }
+}

@@ -1,0 +1,148 @@
+//! Finds out who each new connection is from. Each has a task of its own, so none holds up another.
+
+use std::{collections::VecDeque, io, sync::Arc, time::Duration};
+
+use futures_util::{Stream, StreamExt, stream};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, copy, sink},
+    net::{TcpStream, UnixStream},
+    task::{AbortHandle, JoinSet},
+    time::{Instant, timeout_at},
+};
+use tokio_rustls::TlsAcceptor;
+use tonic::Status;
+
+use super::{
+    Access, Caller,
+    accounts::Credentials,
+    client::Client,
+    socket_owner::Ends,
+    tls::{CertifiedClient, HandshakeFailure, Tls},
+};
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// For each address. One more displaces the oldest, so silent clients cannot keep others out.
+const MAX_HANDSHAKES: usize = 512;
+/// More than one user may have, and these do not wait for the client.
+const MAX_LOOKUPS: usize = 4096;
+/// More than a client sends before it reads.
+const MAX_DISCARDED_BYTES: u64 = 128 << 10;
+
+pub(crate) fn greet_unix(
+    incoming: impl Stream<Item = io::Result<UnixStream>>,
+    access: Arc<Access>,
+) -> impl Stream<Item = io::Result<Client>> {
+    side_by_side(incoming, MAX_LOOKUPS, || (), move |socket| on_unix(socket, access.clone()))
+}
+
+pub(crate) fn greet_tcp(
+    incoming: impl Stream<Item = io::Result<TcpStream>>,
+    access: Arc<Access>,
+) -> impl Stream<Item = io::Result<Client>> {
+    let counter = access.tls().map(|_| access.clone());
+    let limit = if counter.is_some() { MAX_HANDSHAKES } else { MAX_LOOKUPS };
+    let displaced = move || {
+        counter.iter().for_each(|it| it.count_failed_handshake(HandshakeFailure::Displaced));
+    };
+    side_by_side(incoming, limit, displaced, move |socket| on_tcp(socket, access.clone()))
+}
+
+fn side_by_side<S, F>(
+    incoming: impl Stream<Item = io::Result<S>>,
+    limit: usize,
+    displaced: impl Fn(),
+    greet: impl Fn(S) -> F,
+) -> impl Stream<Item = io::Result<Client>>
+where
+    F: Future<Output = Option<Client>> + Send + 'static,
+{
+    let mut incoming = Box::pin(incoming);
+    let (mut tasks, mut oldest_first) = (JoinSet::new(), VecDeque::<AbortHandle>::new());
+    stream::poll_fn(move |cx| {
+        use std::task::Poll::{Pending, Ready};
+        loop {
+            match tasks.poll_join_next(cx) {
+                Ready(Some(Ok(Some(client)))) => return Ready(Some(Ok(client))),
+                Ready(Some(_)) => continue,
+                Ready(None) | Pending => {}
+            }
+            let socket = match std::task::ready!(incoming.poll_next_unpin(cx)) {
+                Some(Ok(socket)) => socket,
+                Some(Err(error)) => return Ready(Some(Err(error))),
+                None => return Ready(None),
+            };
+            oldest_first.retain(|task| !task.is_finished());
+            if oldest_first.len() >= limit
+                && let Some(oldest) = oldest_first.pop_front()
+            {
+                oldest.abort();
+                displaced();
+            }
+            oldest_first.push_back(tasks.spawn(greet(socket)));
+        }
+    })
+}
+
+async fn on_unix(socket: UnixStream, access: Arc<Access>) -> Option<Client> {
+    let peer = socket.peer_cred().ok()?;
+    // A process in another pid namespace has 0.
+    let pid = peer.pid().map(i32::unsigned_abs).filter(|&pid| pid != 0);
+    let credentials = Credentials { uid: peer.uid(), gid: Some(peer.gid()), pid };
+    Some(Client::new(socket, Caller::Local(access.accounts.identify(credentials).await?)))
+}
+
+async fn on_tcp(socket: TcpStream, access: Arc<Access>) -> Option<Client> {
+    let ends = Ends { client: socket.peer_addr().ok()?, server: socket.local_addr().ok()? };
+    if let Some(tls) = access.tls() {
+        return shake_hands(socket, ends, &tls, &access).await;
+    }
+    // By the server's end, since a local user can pick any of the node's addresses for their own.
+    let is_exposed = !ends.server.ip().to_canonical().is_loopback();
+    if is_exposed && access.settings.borrow().grpc_allow_insecure_remote.value {
+        return Some(Client::new(socket, Caller::Insecure(ends.client)));
+    }
+    let uid = access.accounts.kernel.run(move || ends.client_uid()).await;
+    // If this connection was reset meanwhile, the answer may be about a later one with its ports.
+    socket.peer_addr().ok()?;
+    let caller = match uid.map(|uid| Credentials { uid, gid: None, pid: None }) {
+        Some(credentials) => Caller::Local(access.accounts.identify(credentials).await?),
+        None => Caller::Unknown(ends.client),
+    };
+    Some(Client::new(socket, caller))
+}
+
+async fn shake_hands(
+    socket: TcpStream,
+    ends: Ends,
+    tls: &Arc<Tls>,
+    access: &Access,
+) -> Option<Client> {
+    let deadline = Instant::now() + HANDSHAKE_TIMEOUT;
+    let handshake = TlsAcceptor::from(tls.config.clone()).accept(socket).into_fallible();
+    match timeout_at(deadline, handshake).await {
+        Ok(Ok(secured)) => {
+            let chain = secured.get_ref().1.peer_certificates().unwrap_or_default();
+            match CertifiedClient::new(ends.client, chain, tls) {
+                Some(client) => return Some(Client::new(secured, Caller::Certified(client))),
+                None => access.count_failed_handshake(HandshakeFailure::Untrusted),
+            }
+        }
+        Ok(Err((error, mut socket))) => {
+            let failure = HandshakeFailure::of(&error);
+            access.count_failed_handshake(failure);
+            tracing::debug!("TLS with {} failed: {error}", ends.client);
+            if failure.is_about_certificate() {
+                let denial = Status::unauthenticated(error.to_string());
+                access.audit.deny(&Caller::Unknown(ends.client), "TLS", &denial);
+            }
+            // Closing with bytes unread would reset the connection, and lose the alert that says why.
+            let linger = async {
+                socket.shutdown().await?;
+                copy(&mut socket.take(MAX_DISCARDED_BYTES), &mut sink()).await
+            };
+            let _ = timeout_at(deadline, linger).await;
+        }
+        Err(_) => access.count_failed_handshake(HandshakeFailure::TimedOut),
+    }
+    None
+}

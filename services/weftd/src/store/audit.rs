@@ -1,0 +1,69 @@
+//! The table of audit records.
+
+use prost::Message;
+use sqlx::{QueryBuilder, Row, Sqlite, SqliteConnection, sqlite::SqliteRow};
+use weft_proto::v1::AuditRecord;
+
+use super::{MAX_PRUNED_AT_ONCE, Store, StoreError, decode_record, to_sql};
+use crate::audit::Entry;
+
+impl Store {
+    pub(crate) async fn append_audit(&self, entries: &[Entry]) -> Result<(), StoreError> {
+        let mut transaction = self.begin_history().await?;
+        self.insert_audit(&mut transaction, entries).await?;
+        Ok(transaction.commit().await?)
+    }
+
+    /// Adds `entries`, and prunes the oldest of their classes.
+    pub(super) async fn insert_audit(
+        &self,
+        transaction: &mut SqliteConnection,
+        entries: &[Entry],
+    ) -> Result<(), StoreError> {
+        for Entry { class, record, .. } in entries {
+            sqlx::query(
+                "INSERT INTO audit (class, place, caller, record)
+                 VALUES (?1, coalesce((SELECT max(place) FROM audit WHERE class = ?1), 0) + 1, ?2, ?3)",
+            )
+            .bind(*class)
+            .bind(&record.caller)
+            .bind(record.encode_to_vec())
+            .execute(&mut *transaction)
+            .await?;
+        }
+        let limit = self.0.settings.borrow().history_max_audit_records.value;
+        let classes: std::collections::BTreeSet<_> = entries.iter().map(|it| it.class).collect();
+        for class in classes {
+            sqlx::query(
+                "DELETE FROM audit WHERE class = ?1 AND place <= min(
+                     (SELECT max(place) FROM audit WHERE class = ?1) - ?2,
+                     (SELECT min(place) FROM audit WHERE class = ?1) + ?3)",
+            )
+            .bind(class)
+            .bind(limit)
+            .bind(to_sql(MAX_PRUNED_AT_ONCE))
+            .execute(&mut *transaction)
+            .await?;
+        }
+        Ok(())
+    }
+
+    /// Up to `limit` records older than `before`, newest first. An empty `caller` matches all.
+    pub(crate) async fn audit_before(
+        &self,
+        before: Option<u64>,
+        caller: &str,
+        limit: usize,
+    ) -> Result<Vec<AuditRecord>, StoreError> {
+        let mut query = QueryBuilder::<Sqlite>::new("SELECT sequence, record FROM audit WHERE ");
+        if !caller.is_empty() {
+            query.push("caller = ").push_bind(caller).push(" AND ");
+        }
+        query.push("sequence < ").push_bind(before.map_or(i64::MAX, to_sql));
+        query.push(" ORDER BY sequence DESC LIMIT ").push_bind(to_sql(limit as u64));
+        let from_row = |row: SqliteRow| {
+            Ok(AuditRecord { sequence: row.try_get("sequence")?, ..decode_record(&row)? })
+        };
+        Ok(query.build().try_map(from_row).fetch_all(self.readers()).await?)
+    }
+}
