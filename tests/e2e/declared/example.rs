@@ -29,6 +29,11 @@ async fn every_one_of_its_examples_is_taken() {
     let key = folder.path().join("cluster.key");
     fs::write(&key, format!("1 {}", "k".repeat(32))).unwrap();
     fs::set_permissions(key, fs::Permissions::from_mode(0o600)).unwrap();
+    let authority = crate::harness::Authority::new();
+    let tls = authority.issue("gpu001");
+    for file in [tls.cert, tls.key, tls.ca] {
+        fs::copy(&file, folder.path().join(file.file_name().unwrap())).unwrap();
+    }
     let is_example = |rest: &&str| !rest.is_empty() && !rest.starts_with(' ');
     let uncomment = |line: &'static str| line.strip_prefix('#').filter(is_example).unwrap_or(line);
     let lines: Vec<_> = EXAMPLE.lines().map(uncomment).collect();

@@ -12,7 +12,7 @@ use weft_proto::v1::{CreateConnectionRequest, Listener};
 
 use crate::{
     acm::Site,
-    harness::{Builder, Daemon, Metrics, Sysfs, eventually},
+    harness::{Authority, Builder, Daemon, Metrics, Sysfs, eventually},
 };
 
 /// A metric's type and its labels.
@@ -56,7 +56,8 @@ fn exported(scrape: &Metrics) -> BTreeMap<String, Shape> {
 #[tokio::test]
 async fn the_manual_lists_exactly_what_is_exported() {
     let (sites, sysfs) = ([Site::new(), Site::new()], Sysfs::new());
-    let a = with_everything("a", &sites[0], &sysfs).start().await;
+    let authority = Authority::new();
+    let a = authority.issue("a").serve(with_everything("a", &sites[0], &sysfs)).start().await;
     let b = with_everything("b", &sites[1], &sysfs).start().await;
     let listener =
         Listener { name: "l".into(), address: "127.0.0.1:0".into(), ..Default::default() };

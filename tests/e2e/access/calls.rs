@@ -1,0 +1,162 @@
+//! Walks every call that the daemon serves. The manual's table says what each must need.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    error::Error,
+    time::{Duration, SystemTime},
+};
+
+use futures_util::stream;
+use prost::Message;
+use prost_types::FileDescriptorSet;
+use tonic::{
+    Code, Request, Status,
+    client::Grpc,
+    transport::{Channel, Endpoint},
+};
+use tonic_prost::ProstCodec;
+
+use super::{Secured, get_node, records};
+use crate::harness::{Authority, Daemon, Issued, error_metadata, error_reason, eventually};
+
+const MANUAL: &str = include_str!("../../../docs/security.md");
+const PERMISSIONS: [&str; 5] = ["view", "resolve", "admit", "data", "admin"];
+
+struct Call {
+    path: String,
+    /// As the manual has it: with its service, unless that is one of weft's.
+    name: String,
+}
+
+fn every_call() -> Vec<Call> {
+    let sets = [
+        weft_proto::FILE_DESCRIPTOR_SET,
+        tonic_health::pb::FILE_DESCRIPTOR_SET,
+        tonic_reflection::pb::v1::FILE_DESCRIPTOR_SET,
+        tonic_reflection::pb::v1alpha::FILE_DESCRIPTOR_SET,
+    ];
+    let mut calls = Vec::new();
+    for file in sets.into_iter().flat_map(|set| FileDescriptorSet::decode(set).unwrap().file) {
+        for service in &file.service {
+            let prefix = match file.package() {
+                "weft.v1" => String::new(),
+                _ => format!("{}.", service.name()),
+            };
+            calls.extend(service.method.iter().map(|method| Call {
+                path: format!("/{}.{}/{}", file.package(), service.name(), method.name()),
+                name: format!("{prefix}{}", method.name()),
+            }));
+        }
+    }
+    calls
+}
+
+struct Documented {
+    permission: &'static str,
+    is_audited: bool,
+}
+
+fn documented() -> BTreeMap<&'static str, Documented> {
+    let mut calls = BTreeMap::new();
+    for permission in PERMISSIONS {
+        let row = MANUAL.lines().find(|row| row.starts_with(&format!("| `{permission}` |")));
+        let cells: Vec<_> = row.unwrap().split('|').collect();
+        for (cell, is_audited) in [(cells[3], true), (cells[4], false)] {
+            for name in cell.split('`').skip(1).step_by(2) {
+                assert!(calls.insert(name, Documented { permission, is_audited }).is_none());
+            }
+        }
+    }
+    calls
+}
+
+/// Sends a float in the first field, which no request has, so that no call waits or changes anything.
+async fn attempt(channel: &Channel, call: &Call) -> Result<(), Status> {
+    let mut client = Grpc::new(channel.clone());
+    client.ready().await.map_err(|error| Status::from_error(error.into()))?;
+    let (request, codec) = (Request::new(stream::iter([1.0])), ProstCodec::<f32, ()>::default());
+    client.streaming(request, call.path.parse().unwrap(), codec).await.map(drop)
+}
+
+/// The service's own complaints count too: about the float, or that it has no mesh to tell of.
+fn reached_its_service(outcome: &Result<(), Status>) -> bool {
+    outcome.as_ref().err().is_none_or(|status| {
+        status.message().contains("failed to decode") || status.code() == Code::FailedPrecondition
+    })
+}
+
+#[tokio::test]
+async fn each_permission_opens_its_own_calls_and_no_others() {
+    let grant = |daemon: crate::harness::Builder, permission| {
+        daemon.set(&format!("access.{permission}"), &format!("cert:{permission}"))
+    };
+    let site = Secured::start(PERMISSIONS.into_iter().fold(Daemon::builder(), grant)).await;
+    let (calls, documented) = (every_call(), documented());
+    let names: BTreeSet<_> = calls.iter().map(|call| call.name.as_str()).collect();
+    assert_eq!(names, documented.keys().copied().collect(), "served, and in docs/security.md");
+
+    for held in PERMISSIONS.into_iter().chain(["nothing"]) {
+        let client = site.client(held);
+        for call in &calls {
+            let needed = documented[call.name.as_str()].permission;
+            let outcome = attempt(&client, call).await;
+            if needed == held {
+                assert!(reached_its_service(&outcome), "{held} on {}: {outcome:?}", call.path);
+                continue;
+            }
+            let denial = outcome.expect_err(&call.path);
+            assert_eq!(denial.code(), Code::PermissionDenied, "{held} on {}", call.path);
+            assert_eq!(error_reason(&denial), "NOT_PERMITTED");
+            assert_eq!(error_metadata(&denial, "permission").unwrap(), needed);
+            assert_eq!(error_metadata(&denial, "caller").unwrap(), format!("cert:{held}"));
+        }
+    }
+    let denied = site.daemon.metrics().await.value("weft_access_denied_total", &[]);
+    assert_eq!(denied, Some((calls.len() * PERMISSIONS.len()) as f64));
+
+    for call in &calls {
+        let outcome = attempt(&site.daemon.channel(), call).await;
+        assert!(reached_its_service(&outcome), "its own user on {}: {outcome:?}", call.path);
+    }
+    let changes = documented.iter().filter(|(_, call)| call.is_audited);
+    let changes: BTreeSet<_> = changes.map(|(&name, _)| name.to_owned()).collect();
+    let audited = eventually("every change's record", async || {
+        let own =
+            records(&site.daemon).await.into_iter().filter(|it| it.caller.starts_with("uid:"));
+        Some(own.map(|it| it.call).collect::<BTreeSet<_>>()).filter(|it| it.is_superset(&changes))
+    });
+    assert_eq!(audited.await, changes);
+}
+
+#[tokio::test]
+async fn no_call_works_without_a_certificate_or_with_an_expired_or_a_foreign_one() {
+    let grant = |daemon: crate::harness::Builder, permission| {
+        daemon.set(&format!("access.{permission}"), "cert:ops")
+    };
+    let site = Secured::start(PERMISSIONS.into_iter().fold(Daemon::builder(), grant)).await;
+    let (good, stranger) = (site.authority.issue("ops"), Authority::new());
+    let expired = site.authority.issue_until(&["ops"], SystemTime::now() - Duration::from_hours(1));
+    let foreign = Issued { ca: good.ca.clone(), ..stranger.issue("ops") };
+    let plain = Endpoint::from_shared(format!("http://{}", site.address)).unwrap();
+    get_node(&good.channel(&site.address)).await.unwrap();
+
+    let calls = every_call();
+    let clients: [(&str, &dyn Fn() -> Channel); 4] = [
+        ("no_certificate", &|| good.nameless_channel(&site.address)),
+        ("expired", &|| expired.channel(&site.address)),
+        ("untrusted", &|| foreign.channel(&site.address)),
+        ("protocol", &|| plain.connect_lazy()),
+    ];
+    for (cause, client) in clients {
+        for call in &calls {
+            let failure = attempt(&client(), call).await.expect_err(&call.path);
+            assert!(failure.source().is_some(), "{cause}: {} answered {failure:?}", call.path);
+        }
+        eventually(cause, async || {
+            let metrics = site.daemon.metrics().await;
+            let count = metrics.value("weft_tls_handshakes_failed_total", &[("cause", cause)])?;
+            (count >= calls.len() as f64).then_some(())
+        })
+        .await;
+    }
+}

@@ -1,0 +1,113 @@
+//! Other users of the node, and callers without TLS.
+
+use std::{
+    fs::{self, Permissions},
+    os::unix::fs::{MetadataExt, PermissionsExt},
+};
+
+use tempfile::TempDir;
+
+use super::{findings, record};
+use crate::harness::{Daemon, Finished, binary, command, eventually, run};
+
+const NOBODY: &str = "--reuid 65534 --regid 40000 --clear-groups";
+
+/// A folder that everyone can enter, with a weftctl that everyone can run.
+struct Commons(TempDir);
+
+impl Commons {
+    async fn new() -> Self {
+        let folder = TempDir::new().unwrap();
+        fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
+        run(command("install").arg(binary("weftctl")).arg(folder.path())).await.succeeded();
+        Self(folder)
+    }
+
+    /// `who` is setpriv's flags.
+    async fn weftctl(&self, who: &str, server: &str, words: &str) -> Finished {
+        let mut setpriv = command("setpriv");
+        setpriv.args(who.split(' ')).arg(self.0.path().join("weftctl")).current_dir(&self.0);
+        run(setpriv.args(["-s", server]).args(words.split(' '))).await
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn the_unix_socket_admits_users_and_groups_as_they_are_granted() {
+    let commons = Commons::new().await;
+    let path = commons.0.path().join("run/weft/weftd.sock");
+    let socket = format!("unix:{}", path.display());
+    let daemon = Daemon::builder().config("").args(["--grpc", &socket, "--simulate-subnet", "4"]);
+    let daemon = daemon.start().await;
+    let ask = async |who, words| commons.weftctl(who, &socket, words).await;
+    let has_mode = async |mode| {
+        eventually("the mode", async || {
+            (path.metadata().unwrap().mode() & 0o777 == mode).then_some(())
+        })
+        .await
+    };
+    ask(NOBODY, "status").await.failed(1, "ask them for a grant");
+
+    let grants = "[access]\nview = ['user:nobody', 'gid:40001']\nresolve = ['gid:40002']\n\
+                  admin = ['group:daemon', 'group:no-such-group']";
+    daemon.reload(grants).await;
+    has_mode(0o666).await;
+    eventually("the folder", async || (ask(NOBODY, "status").await.code == Some(0)).then_some(()))
+        .await;
+    ask(NOBODY, "path flush").await.failed(1, "uid:65534 (nobody, pid ");
+    ask("--reuid 40000 --regid 40001 --clear-groups", "status").await.succeeded();
+    let member = "--reuid 40000 --regid 40000 --groups 7,40002";
+    ask(member, "path resolve 2").await.succeeded();
+    ask(member, "status").await.failed(1, "add \"uid:40000\" to access.view");
+    // Only the user database says that this user is in that group.
+    ask("--reuid 1 --regid 40000 --clear-groups", "path flush").await.succeeded();
+    let flush = record(&daemon, |it| it.call == "FlushPaths" && it.outcome == "OK").await;
+    assert_eq!(flush.caller, "uid:1");
+    assert!(findings(&daemon).await.contains(&"access.unknown_name".into()));
+    // The harness's own socket is beside the state folder, which must stay as private as it was.
+    assert_eq!(daemon.state_dir().metadata().unwrap().mode() & 0o777, 0o700);
+
+    daemon.reload("").await;
+    has_mode(0o600).await;
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn loopback_knows_its_users_even_where_remote_callers_are_let_in() {
+    let commons = Commons::new().await;
+    let daemon = Daemon::builder().config("").set("grpc.allow_insecure_remote", "true");
+    let daemon = daemon.args(["--grpc", "127.0.0.1:0"]).start().await;
+    let address = daemon.tcp_address().await;
+    let ask = async |who, words| commons.weftctl(who, &address, words).await;
+    ask("--reuid 0", "path flush").await.succeeded();
+    ask(NOBODY, "status").await.failed(1, "uid:65534 (nobody) lacks the permission view");
+
+    daemon.reload("access.view = ['uid:65534', 'group:daemon']").await;
+    ask(NOBODY, "status").await.succeeded();
+    ask(NOBODY, "path flush").await.failed(1, "lacks the permission admin");
+    ask("--reuid 1", "status").await.succeeded();
+    ask("--reuid 40000", "status").await.failed(1, "lacks the permission view");
+}
+
+#[tokio::test]
+#[ignore = "needs root"]
+async fn callers_beyond_loopback_have_everything_with_a_warning_until_it_is_narrowed() {
+    const ADDRESS: &str = "192.0.2.1:7460";
+    let set_up = r#"ip link set lo up && ip address add 192.0.2.1/32 dev lo && exec "$0" "$@""#;
+    let daemon = Daemon::builder().prefix(["unshare", "--net", "sh", "-c", set_up]).config("");
+    let daemon = daemon.set("grpc.allow_insecure_remote", "true");
+    let daemon = daemon.args(["--http", "off", "--grpc", ADDRESS]).start().await;
+    let ask = async |words: &[&str]| {
+        let mut inside = command("nsenter");
+        inside.arg(format!("--net=/proc/{}/ns/net", daemon.pid())).arg(binary("weftctl"));
+        run(inside.args(["-s", ADDRESS]).args(words)).await
+    };
+    ask(&["path", "flush"]).await.succeeded();
+    assert_eq!(record(&daemon, |it| it.call == "FlushPaths").await.caller, "anonymous");
+    daemon.logged("anyone who can reach 192.0.2.1:7460 has view, resolve").await;
+    assert!(findings(&daemon).await.contains(&"access.insecure_remote".into()));
+
+    daemon.reload("access.insecure_remote = ['view']").await;
+    ask(&["status"]).await.succeeded();
+    ask(&["path", "flush"]).await.failed(1, "access.insecure_remote leaves out admin");
+}
