@@ -28,6 +28,7 @@ mod reflection;
 mod roce;
 mod sa;
 mod shutdown;
+mod systemd;
 mod telemetry;
 mod traces;
 mod transfers;

@@ -1,6 +1,6 @@
 //! Starts the daemon's parts, joins them, and stops them in order.
 
-use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Context;
 use tokio::{
@@ -30,6 +30,7 @@ use crate::{
     process,
     sa::SaControl,
     store::Store,
+    systemd::{self, Inherited},
     telemetry::{self, Metrics, Tracer, logs::Log},
 };
 
@@ -62,7 +63,7 @@ pub(crate) async fn run(
     sources: Sources,
     settings: Settings,
     acm_files: AcmFiles,
-    acm_clients: Vec<OwnedFd>,
+    mut inherited: Inherited,
     log: Log,
 ) -> anyhow::Result<()> {
     let mut stop_signals = process::StopSignals::catch().context("cannot catch signals")?;
@@ -74,7 +75,7 @@ pub(crate) async fn run(
 
     // Whatever another process may hold is claimed before anything is changed.
     let _lock = process::lock_state_folder(&settings.state_dir.value)?;
-    let sockets = grpc::Sockets::bind(&settings.grpc_listen.value).await?;
+    let sockets = grpc::Sockets::bind(&settings.grpc_listen.value, &mut inherited).await?;
     let metrics = Metrics::new()?;
     metrics.register(log.dropped())?;
     telemetry::process::export(&metrics, &settings);
@@ -84,10 +85,14 @@ pub(crate) async fn run(
     let page = has_page.then(http::Page::default);
     let http_address = match settings.http_listen.value {
         Some(address) => {
-            Some(http::serve(address, health.clone(), metrics.clone(), page.clone()).await?)
+            let unusable = || format!("cannot serve HTTP on {address} (see --http)");
+            let listener = inherited.listen(address).await.with_context(unusable)?;
+            Some(http::serve(listener, health.clone(), metrics.clone(), page.clone())?)
         }
         None => None,
     };
+    let acm_sockets = acm::Handover::take(&mut inherited, &settings);
+    inherited.require_all_served()?;
 
     let (tracer, span_exporter) = Tracer::start(live_settings.clone(), &metrics)?;
     let store = Store::open(live_settings.clone(), metrics.clone()).await?;
@@ -111,7 +116,7 @@ pub(crate) async fn run(
     let sa = SaControl::start(&daemon).await?;
     // Only now: ibsim's preload does not survive a scrape that starts it while the SA does.
     daemon.ports.export(&daemon.metrics);
-    let acm = acm::Acm::start(&daemon, &sa.engines, acm_clients).await?;
+    let acm = acm::Acm::start(&daemon, &sa.engines, acm_sockets).await?;
     let (dataplane, shutdown) = Dataplane::start(&daemon, sa.engines.clone()).await?;
     let messaging = Messaging::start(&daemon, dataplane.clone()).await?;
     declared::start(&daemon, dataplane.clone(), messaging.clone()).await;
@@ -142,15 +147,18 @@ pub(crate) async fn run(
     if let Some(page) = page {
         page.attach(routes.clone(), sa.engines.clone());
     }
-    daemon.events.record(Severity::Info, "daemon.started", "", started);
+    daemon.events.record(Severity::Info, "daemon.started", "", started.clone());
     let access = Access::start(&daemon, audit)?;
     let server = grpc::Server::start(sockets, routes, access, &daemon).await?;
     daemon.health.set_ready();
+    systemd::ready(&started).await;
+    tokio::spawn(systemd::feed_watchdog(daemon.health.clone()));
     config::refresh_credentials(&publisher, &daemon.events);
     tokio::spawn(config::reload_on(hangups, sources, publisher, directory, daemon.events.clone()));
 
     let signal = stop_signals.next().await;
     daemon.health.set_stopping();
+    systemd::stopping(signal).await;
     server.announce_stop().await;
     acm.stop().await;
     daemon.stopping.cancel();

@@ -1,8 +1,9 @@
 //! The command line.
 
-use std::{env, path::PathBuf};
+use std::{env, io, path::PathBuf};
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
 
 use crate::config::{Flag, Input, Sources};
 
@@ -86,9 +87,31 @@ pub(crate) struct Flags {
     /// Add a port on a simulated subnet of this many hosts
     #[arg(long, value_name = "HOSTS")]
     simulate_subnet: Option<String>,
+
+    /// Print this shell's completion script, and exit
+    #[arg(long, value_name = "SHELL", exclusive = true)]
+    completions: Option<Shell>,
+
+    /// Print the manual page, and exit
+    #[arg(long, exclusive = true)]
+    manual: bool,
 }
 
 impl Flags {
+    /// What `--completions` or `--manual` asks for.
+    pub(crate) fn document(&self) -> Option<io::Result<String>> {
+        let mut text = Vec::new();
+        if let Some(shell) = self.completions {
+            clap_complete::generate(shell, &mut Self::command(), "weftd", &mut text);
+            return Some(Ok(String::from_utf8_lossy(&text).into()));
+        }
+        self.manual.then(|| {
+            clap_mangen::Man::new(Self::command()).render(&mut text)?;
+            // Filling would run the examples' lines together.
+            Ok(String::from_utf8_lossy(&text).replace(".SH EXTRA\n", ".SH NOTES\n.nf\n"))
+        })
+    }
+
     /// Where this process takes its settings from.
     pub(crate) fn sources(&self) -> Sources {
         let text = |value: &Option<String>| value.clone().map(Input::Text);

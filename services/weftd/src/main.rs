@@ -22,6 +22,7 @@ mod process;
 mod sa;
 mod sampler;
 mod store;
+mod systemd;
 mod telemetry;
 mod text;
 
@@ -43,7 +44,20 @@ const WRONG_USAGE: u8 = 2;
 
 fn main() -> ExitCode {
     let flags = flags::Flags::parse();
-    let sources = flags.sources();
+    if let Some(document) = flags.document() {
+        return match document.and_then(|text| io::stdout().write_all(text.as_bytes())) {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+                fail(io::stderr(), FAILED_TO_START, error)
+            }
+            _ => ExitCode::SUCCESS,
+        };
+    }
+    let inherited = match systemd::Inherited::from_environment() {
+        Ok(inherited) => inherited,
+        Err(error) => return fail(io::stderr(), FAILED_TO_START, format!("{error:#}")),
+    };
+    let mut sources = flags.sources();
+    sources.flags.extend(inherited.acm_flag());
     let (settings, acm_files) = match sources.load() {
         Ok(loaded) => loaded,
         Err(error) => return fail(io::stderr(), WRONG_USAGE, error),
@@ -51,13 +65,12 @@ fn main() -> ExitCode {
     if flags.check {
         return check(settings, &acm_files);
     }
-    let acm_clients = acm::inherited_clients();
     let log = match Log::start() {
         Ok(log) => log,
         Err(error) => return fail(io::stderr(), FAILED_TO_START, format!("cannot log: {error}")),
     };
     let logs_json = settings.log_format.value == LogFormat::Json;
-    let daemon = daemon::run(sources, settings, acm_files, acm_clients, log.clone());
+    let daemon = daemon::run(sources, settings, acm_files, inherited, log.clone());
     let status = match process::block_on(daemon) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if logs_json && tracing::dispatcher::has_been_set() => {

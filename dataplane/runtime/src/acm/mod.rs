@@ -32,7 +32,7 @@ mod tests;
 
 use std::{
     io,
-    os::fd::OwnedFd,
+    os::{fd::OwnedFd, unix::net::UnixListener},
     path::PathBuf,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
@@ -65,13 +65,16 @@ pub struct Config {
     pub limits: Limits,
     /// The connections that [`Server::close`] gave, here or in another process, to serve again.
     pub inherited: Vec<OwnedFd>,
+    /// A listener that is bound to [`socket`](Self::socket) already, such as systemd's. The
+    /// socket's file and its link are then neither made nor removed.
+    pub listener: Option<UnixListener>,
 }
 
 impl Config {
     /// Serves this unix socket alone, with the default limits.
     pub fn new(socket: impl Into<PathBuf>) -> Self {
-        let (limits, inherited) = Default::default();
-        Self { socket: socket.into(), tcp_port: None, links: true, limits, inherited }
+        let (limits, inherited, listener) = Default::default();
+        Self { socket: socket.into(), tcp_port: None, links: true, limits, inherited, listener }
     }
 }
 
@@ -111,10 +114,10 @@ impl Server {
     pub fn start(
         sa: &Sa,
         names: Names,
-        config: Config,
+        mut config: Config,
         on_dismissal: impl Fn(Requester, Dismissal) + Send + Sync + 'static,
     ) -> io::Result<Self> {
-        let (sockets, files) = sockets::bind(&config)?;
+        let (sockets, files) = sockets::bind(config.listener.take(), &config)?;
         let tcp_port = sockets.tcp_port()?;
         let listeners = {
             let _on_its_thread = sa.enter();

@@ -39,17 +39,24 @@ impl Sockets {
 }
 
 /// Changes no file unless every address is free.
-pub(super) fn bind(config: &Config) -> io::Result<(Sockets, OwnFiles)> {
+pub(super) fn bind(
+    bound: Option<UnixListener>,
+    config: &Config,
+) -> io::Result<(Sockets, OwnFiles)> {
     let socket = config.socket.as_path();
     let beside = |name| socket.with_file_name(name);
     let address = at(socket, SockAddr::unix(socket))?;
     // Under any other name, it can be tried beside a running ibacm.
     let stands_in = socket.ends_with(SOCKET) || socket.ends_with(SOCKET_LINK);
 
-    let mut stale =
-        if stands_in { [SOCKET, SOCKET_LINK].map(beside).into() } else { vec![socket.into()] };
+    let mut stale = match bound {
+        Some(_) => Vec::new(),
+        None if stands_in => [SOCKET, SOCKET_LINK].map(beside).into(),
+        None => vec![socket.into()],
+    };
     stale.iter().try_for_each(|path: &PathBuf| at(path, require_no_server(path)))?;
-    if stands_in || config.tcp_port.is_some() {
+    // Whoever is given a listener may have no right to change its folder.
+    if (stands_in && bound.is_none()) || config.tcp_port.is_some() {
         // librdmacm prefers a port file to the socket, even one that leads nowhere.
         for path in [PORT_FILE, PORT_LINK].map(beside) {
             at(&path, require_no_tcp_server(&path))?;
@@ -62,16 +69,22 @@ pub(super) fn bind(config: &Config) -> io::Result<(Sockets, OwnFiles)> {
     }
 
     let mut files = OwnFiles::default();
-    let unix = Socket::new(Domain::UNIX, Type::STREAM, None)?;
-    files.create(socket, |_| unix.bind(&address))?;
-    at(socket, fs::set_permissions(socket, Permissions::from_mode(0o666)))?;
-    unix.listen(BACKLOG)?;
+    let unix = match bound {
+        Some(unix) => unix,
+        None => {
+            let unix = Socket::new(Domain::UNIX, Type::STREAM, None)?;
+            files.create(socket, |_| unix.bind(&address))?;
+            at(socket, fs::set_permissions(socket, Permissions::from_mode(0o666)))?;
+            unix.listen(BACKLOG)?;
+            if config.links && socket.ends_with(SOCKET) {
+                files.create(&beside(SOCKET_LINK), |link| symlink(SOCKET, link))?;
+            }
+            unix.into()
+        }
+    };
     unix.set_nonblocking(true)?;
-    let sockets = Sockets { unix: unix.into(), tcp };
+    let sockets = Sockets { unix, tcp };
 
-    if config.links && socket.ends_with(SOCKET) {
-        files.create(&beside(SOCKET_LINK), |link| symlink(SOCKET, link))?;
-    }
     if let Some(port) = sockets.tcp_port()? {
         files.create(&beside(PORT_FILE), |path| {
             let mut file = File::create_new(path)?;

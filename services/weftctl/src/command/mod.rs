@@ -9,6 +9,7 @@ mod connection;
 mod doctor;
 mod flow;
 mod listener;
+mod manual;
 mod mesh;
 mod message;
 mod node;
@@ -109,6 +110,7 @@ Examples:
         /// The shell
         shell: clap_complete::Shell,
     },
+    Manual(manual::Manual),
 }
 
 impl Cli {
@@ -181,6 +183,7 @@ impl Cli {
                 clap_complete::generate(shell, &mut Self::command(), "weftctl", &mut script);
                 output::print(script)
             }
+            Command::Manual(manual) => manual.run(Self::command()),
         }
     }
 }

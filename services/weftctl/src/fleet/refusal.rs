@@ -25,7 +25,7 @@ pub(crate) fn check(command: &Command, matches: &ArgMatches) -> Result<()> {
     };
     let reason = match words[..] {
         _ if given().any(|it| it.get_id() == "server") => "--server names a single daemon",
-        ["completions"] => "it asks no daemon",
+        ["completions" | "manual"] => "it asks no daemon",
         ["top"] => "it shows one node; `status` and `sa status` show many",
         [.., "recv"] => "it would consume messages before they were safely written",
         _ if given().any(|it| it.get_id() == "follow") => "--follow never ends",

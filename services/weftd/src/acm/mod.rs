@@ -2,17 +2,15 @@
 
 mod metrics;
 mod routes;
-mod systemd;
 
 use std::{
     future::ready,
     io::ErrorKind,
-    os::fd::OwnedFd,
+    os::{fd::OwnedFd, unix::net::UnixListener},
     sync::{Arc, Weak},
 };
 
 use anyhow::anyhow;
-pub(crate) use systemd::inherited_clients;
 use tokio::task::spawn_blocking;
 use weft::{
     acm::{Config, Dismissal, Limits, Names, Server},
@@ -23,6 +21,7 @@ use crate::{
     config::{AcmFiles, Settings},
     daemon::Daemon,
     events::{Events, Severity},
+    systemd::{self, Inherited},
     text::Escaped,
 };
 
@@ -53,6 +52,19 @@ impl Directory {
     }
 }
 
+/// What systemd holds for the server.
+pub(crate) struct Handover {
+    listener: Option<UnixListener>,
+    clients: Vec<OwnedFd>,
+}
+
+impl Handover {
+    pub(crate) fn take(inherited: &mut Inherited, settings: &Settings) -> Self {
+        let listener = settings.acm_socket.value.as_ref().and_then(|at| inherited.take_unix(at));
+        Self { listener, clients: inherited.take_acm_clients() }
+    }
+}
+
 /// The server, if there is one. Dropping it removes the socket.
 pub(crate) struct Acm {
     server: Option<Arc<Server>>,
@@ -64,19 +76,20 @@ impl Acm {
     pub(crate) async fn start(
         daemon: &Daemon,
         engines: &Sa,
-        inherited: Vec<OwnedFd>,
+        Handover { listener, clients }: Handover,
     ) -> anyhow::Result<Self> {
-        let (settings, has_inherited) = (daemon.settings.borrow().clone(), !inherited.is_empty());
+        let (settings, has_inherited) = (daemon.settings.borrow().clone(), !clients.is_empty());
         let mut server = None;
         if let Some(socket) = &settings.acm_socket.value {
             let mut config = Config::new(socket);
             config.tcp_port = settings.acm_tcp_port.value;
             config.links = settings.acm_links.value;
             config.limits = limits(&settings);
-            config.inherited = inherited;
+            config.listener = listener;
+            config.inherited = clients;
             server = Some(serve(daemon, engines, config).await?);
         }
-        if has_inherited && let Err(error) = systemd::release().await {
+        if has_inherited && let Err(error) = systemd::store::release().await {
             tracing::warn!("systemd still holds the connections of ibacm's clients: {error}");
         }
         routes::start(daemon, engines).await;
@@ -91,7 +104,7 @@ impl Acm {
         let (severity, message) = match clients.len() {
             0 => return,
             _ if !systemd::is_listening() => (Severity::Warning, format!("closed {what}")),
-            _ => match systemd::store(clients).await {
+            _ => match systemd::store::keep(clients).await {
                 Ok(()) => (Severity::Info, format!("offered {what} to systemd's store")),
                 Err(error) => (Severity::Warning, format!("cannot give systemd {what}: {error}")),
             },

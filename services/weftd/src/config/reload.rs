@@ -8,6 +8,7 @@ use super::{AcmFiles, ConfigError, Settings, Sources, settings::Applies};
 use crate::{
     acm::Directory,
     events::{Events, Severity},
+    systemd,
 };
 
 /// Publishes the settings that can change live, and records how each reload went.
@@ -19,15 +20,18 @@ pub(crate) async fn reload_on(
     events: Events,
 ) {
     while hangups.recv().await.is_some() {
+        systemd::reloading().await;
         let running = Settings::clone(&publisher.borrow());
         match reload(sources.clone(), running).await {
             Ok((settings, files, (severity, message))) => {
                 directory.replace(files);
                 publisher.send_replace(Arc::new(settings));
+                systemd::ready(&message).await;
                 events.record(severity, "settings.reloaded", "", message);
             }
             Err(error) => {
                 let message = format!("the running settings stay as they are: {error}");
+                systemd::ready(&message).await;
                 events.record(Severity::Warning, "settings.reload_failed", "", message);
             }
         }

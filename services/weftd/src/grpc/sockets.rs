@@ -15,7 +15,7 @@ use nix::unistd::geteuid;
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixSocket, UnixStream};
 
 use super::reach::SocketFile;
-use crate::{config::GrpcAddress, process::create_private_folder};
+use crate::{config::GrpcAddress, process::create_private_folder, systemd::Inherited};
 
 const UNIX_BACKLOG: u32 = 1024;
 /// The size of `sun_path`, less its terminator.
@@ -32,12 +32,15 @@ pub(crate) enum Socket {
 }
 
 impl Sockets {
-    pub(crate) async fn bind(addresses: &[GrpcAddress]) -> anyhow::Result<Self> {
+    pub(crate) async fn bind(
+        addresses: &[GrpcAddress],
+        inherited: &mut Inherited,
+    ) -> anyhow::Result<Self> {
         let mut sockets = Vec::new();
         for address in addresses {
             let socket = match address {
-                GrpcAddress::Unix(path) => Unix::bind(path).await.map(Socket::Unix),
-                GrpcAddress::Tcp(address) => Tcp::bind(*address).await.map(Socket::Tcp),
+                GrpcAddress::Unix(path) => Unix::bind(path, inherited).await.map(Socket::Unix),
+                GrpcAddress::Tcp(address) => Tcp::bind(*address, inherited).await.map(Socket::Tcp),
             };
             sockets.push(
                 socket.with_context(|| format!("cannot serve gRPC on {address} (see --grpc)"))?,
@@ -71,8 +74,8 @@ pub(crate) struct Tcp {
 }
 
 impl Tcp {
-    async fn bind(address: SocketAddr) -> anyhow::Result<Self> {
-        let listener = TcpListener::bind(address).await?;
+    async fn bind(address: SocketAddr, inherited: &mut Inherited) -> anyhow::Result<Self> {
+        let listener = inherited.listen(address).await?;
         Ok(Self { address: listener.local_addr()?, listener })
     }
 
@@ -91,11 +94,16 @@ impl Tcp {
 pub(crate) struct Unix {
     listener: UnixListener,
     path: PathBuf,
-    inode: u64,
+    /// `None` if the file is systemd's.
+    inode: Option<u64>,
 }
 
 impl Unix {
-    async fn bind(path: &Path) -> anyhow::Result<Self> {
+    async fn bind(path: &Path, inherited: &mut Inherited) -> anyhow::Result<Self> {
+        if let Some(listener) = inherited.take_unix(path) {
+            let listener = UnixListener::from_std(listener)?;
+            return Ok(Self { listener, path: path.into(), inode: None });
+        }
         ensure!(
             path.as_os_str().len() <= MAX_PATH_BYTES,
             "the path of a unix socket can have at most {MAX_PATH_BYTES} bytes"
@@ -114,13 +122,13 @@ impl Unix {
         socket.bind(path)?;
         // Nobody can connect before `listen`, so the mode is in place in time.
         fs::set_permissions(path, Permissions::from_mode(0o600))?;
-        let inode = fs::symlink_metadata(path)?.ino();
+        let inode = Some(fs::symlink_metadata(path)?.ino());
         Ok(Self { listener: socket.listen(UNIX_BACKLOG)?, path: path.into(), inode })
     }
 
     /// The file whose mode is this daemon's to set.
     pub(super) fn file(&self) -> Option<SocketFile> {
-        Some(SocketFile { path: self.path.clone(), inode: self.inode })
+        Some(SocketFile { path: self.path.clone(), inode: self.inode? })
     }
 
     pub(super) fn incoming(self) -> impl Stream<Item = io::Result<UnixStream>> {
@@ -134,7 +142,7 @@ impl Unix {
 impl Drop for Unix {
     fn drop(&mut self) {
         // The path may lead to another daemon's socket by now.
-        if fs::symlink_metadata(&self.path).is_ok_and(|file| file.ino() == self.inode) {
+        if fs::symlink_metadata(&self.path).is_ok_and(|file| Some(file.ino()) == self.inode) {
             let _ = fs::remove_file(&self.path);
         }
     }

@@ -2,9 +2,8 @@
 
 mod page;
 
-use std::{net::SocketAddr, time::Duration};
+use std::{io, net::SocketAddr, time::Duration};
 
-use anyhow::Context;
 use axum::{
     Router,
     extract::State,
@@ -27,15 +26,12 @@ use crate::{health::Health, telemetry::Metrics};
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Serves until the process exits, so that probes see it drain. Returns the bound address.
-pub(crate) async fn serve(
-    address: SocketAddr,
+pub(crate) fn serve(
+    listener: TcpListener,
     health: Health,
     metrics: Metrics,
     page: Option<Page>,
-) -> anyhow::Result<SocketAddr> {
-    let listener = TcpListener::bind(address)
-        .await
-        .with_context(|| format!("cannot serve HTTP on {address} (see --http)"))?;
+) -> io::Result<SocketAddr> {
     let bound = listener.local_addr()?;
     let router = match page {
         Some(page) => Router::new().route("/", get(page::serve).with_state(page)),

@@ -1,0 +1,54 @@
+//! What weftd tells systemd, and what it takes from it. Without systemd, none of it does anything.
+
+mod inherited;
+pub(crate) mod store;
+mod watchdog;
+
+use std::{env, io, time::Duration};
+
+use sd_notify::NotifyState::{self, Ready, Reloading, Status, Stopping};
+use tokio::{task::spawn_blocking, time::timeout};
+
+pub(crate) use self::{inherited::Inherited, watchdog::feed_watchdog};
+use crate::text::Escaped;
+
+/// A message to systemd blocks while its queue is full.
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(crate) fn is_listening() -> bool {
+    env::var_os("NOTIFY_SOCKET").is_some()
+}
+
+/// Ends a start or a reload. `systemctl status` shows `status`.
+pub(crate) async fn ready(status: &str) {
+    notify(vec![Ready], Some(status)).await;
+}
+
+pub(crate) async fn reloading() {
+    // Type=notify-reload tells this reload from an earlier one by the time.
+    let states = [Reloading].into_iter().chain(NotifyState::monotonic_usec_now());
+    notify(states.collect(), Some("reading the settings")).await;
+}
+
+pub(crate) async fn stopping(signal: &str) {
+    notify(vec![Stopping], Some(&format!("draining on {signal}"))).await;
+}
+
+async fn notify(states: Vec<NotifyState<'static>>, status: Option<&str>) {
+    if !is_listening() {
+        return;
+    }
+    // A line break would begin another assignment.
+    let status = status.map(|status| Escaped(status).to_string());
+    let send = move || {
+        let states: Vec<_> = states.into_iter().chain(status.as_deref().map(Status)).collect();
+        sd_notify::notify(&states)
+    };
+    if let Err(error) = in_time(send).await {
+        tracing::warn!("cannot notify systemd: {error}");
+    }
+}
+
+async fn in_time(send: impl FnOnce() -> io::Result<()> + Send + 'static) -> io::Result<()> {
+    timeout(TIMEOUT, spawn_blocking(send)).await??
+}
