@@ -2,7 +2,7 @@
 # Builds go to ${XDG_CACHE_HOME:-~/.cache}/weft/target, unless CARGO_TARGET_DIR is set.
 # `make demo CARGO_FLAGS=--no-default-features` does without the RDMA libraries.
 
-.PHONY: build demo test lint bench dashboards
+.PHONY: build demo test lint bench dashboards deb fleet
 
 build:
 	@tests/build $(CARGO_FLAGS)
@@ -15,6 +15,19 @@ test:
 
 lint:
 	@tests/lint
+
+# The package goes to dist/.
+deb:
+	@tests/setup deb
+	@tests/build --release $(CARGO_FLAGS)
+	@. tests/env.sh && deploy/debian/build "$$CARGO_TARGET_DIR/release" dist
+
+# make fleet NODES='gpu001 gpu002': see docs/deploy.md.
+FLEET ?= $(HOME)/.config/weft/fleet
+fleet:
+	@test -n "$(NODES)" || { echo "Name the nodes: make fleet NODES='gpu001 gpu002'" >&2; exit 2; }
+	@$(MAKE) --no-print-directory deb
+	@deploy/rollout "$$(ls -t dist/weft_*.deb | head -n 1)" "$(FLEET)" $(NODES)
 
 dashboards:
 	@tests/setup npm

@@ -5,6 +5,7 @@ mod ibacm;
 mod messaging;
 mod node;
 mod stock;
+mod systemd;
 
 use crate::harness::{command, peer, run};
 

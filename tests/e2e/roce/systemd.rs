@@ -1,0 +1,78 @@
+//! The package's units, udev rule and scripts, under a real systemd.
+
+use std::fs;
+
+use weft_proto::v1::Listener;
+
+use super::{here, ibacm::Job};
+use crate::{
+    acm::{Site, gid},
+    harness::{
+        binary, command, eventually,
+        peer::{self, HERE, THERE},
+        run,
+    },
+};
+
+const LAB: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab/systemd");
+const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/debian");
+
+/// Runs a shell command as root, beside that systemd.
+async fn managed(line: &str) -> String {
+    let line = format!("export DPKG_MAINTSCRIPT_PACKAGE=weft; {line}");
+    let finished = run(command(LAB).args(["run", &line])).await;
+    let log = fs::read_to_string("/run/weft-lab.log").unwrap_or_default();
+    assert_eq!(finished.code, Some(0), "{line}: {finished:#?}\n{log}");
+    finished.stdout
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn the_hardened_unit_connects_over_verbs_and_a_job_outlives_an_upgrade() {
+    let (_process, _, server) = peer::daemon().await;
+    let (name, address) = ("echo".into(), format!("{THERE}:0"));
+    let echo = server.listen(Listener { name, address, echo: true, ..Default::default() });
+    let echo = echo.await.unwrap().address;
+    here(&format!(
+        "mkdir -p /etc/weft; cd /etc/weft
+         echo '{HERE} sim0 1 default' >addresses; echo '192.0.2.9 {}' >hosts
+         printf '%s\\n' simulated_subnet.hosts=16 acm.addresses_include_ips=true \
+             'acm.addresses=\"/etc/weft/addresses\"' 'acm.hosts=\"/etc/weft/hosts\"' >weftd.toml",
+        gid(9)
+    ))
+    .await;
+    let _systemd = command(LAB).arg("boot").arg(binary("weftd").parent().unwrap()).spawn().unwrap();
+    let booted = async || fs::exists("/run/weft-lab.ready").unwrap().then_some(());
+    eventually("systemd to boot", booted).await;
+
+    managed(&format!("{SCRIPTS}/postinst configure; systemctl is-active weftd")).await;
+    assert!(!fs::exists("/run/ibacm-unix.sock").unwrap());
+    managed("systemctl enable weftd-ibacm.socket; systemctl restart weftd").await;
+    let main_pid = async || managed("systemctl show --value -p MainPID weftd").await;
+    let first = main_pid().await;
+    let status = managed(&format!("cat /proc/{}/status", first.trim())).await;
+    for line in ["CapBnd:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"] {
+        assert!(status.contains(line) && !status.contains("Uid:\t0"), "{status}");
+    }
+    let ping = format!(
+        "id=$(weftctl -o json connect {echo} --transport verbs | sed -n 's/.*\"id\": \"\\(.*\\)\".*/\\1/p')
+         weftctl send \"$id\" --text ping >&2; weftctl recv \"$id\""
+    );
+    assert_eq!(managed(&ping).await.trim(), "ping");
+
+    let site = Site::new();
+    let mut job = Job::start(&site).await;
+    job.assert_has_route().await;
+    managed(&format!("{SCRIPTS}/prerm upgrade 2; {SCRIPTS}/postrm upgrade 2")).await;
+    managed(&format!("{SCRIPTS}/postinst configure 1")).await;
+    assert_ne!(main_pid().await, first);
+    job.assert_has_route().await;
+    managed("systemctl reload weftd; systemctl restart weftd").await;
+    job.assert_has_route().await;
+    managed("grep -q 'with 1 from before the restart' /run/weft-lab.log").await;
+
+    // A stop empties the store, so the job is not left waiting for a server that will not come.
+    managed(&format!("{SCRIPTS}/prerm remove")).await;
+    assert_ne!(job.route("192.0.2.9").await, Some(format!("LID 9, GID {}", gid(9))));
+    assert!(!fs::exists("/run/ibacm-unix.sock").unwrap());
+}
