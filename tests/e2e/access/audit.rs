@@ -56,9 +56,9 @@ async fn failures_and_refusals_are_recorded_and_a_flood_of_them_pushes_out_no_ch
             ["cert:last", "CreateListener", "PERMISSION_DENIED"],
         ]
     );
-    let log = site.daemon.logged("caller=cert:last").await;
-    assert!(log.contains("call=CreateListener subject=door outcome=ALREADY_EXISTS"), "{log}");
-    assert!(log.matches("caller=cert:guest").count() < 100);
+    let log = site.daemon.logged(r#"caller="cert:last""#).await;
+    assert!(log.contains(r#"call=CreateListener subject="door" outcome=ALREADY_EXISTS"#), "{log}");
+    assert!((10..100).contains(&log.matches(r#"caller="cert:guest""#).count()));
     let shown = site.daemon.weftctl(&["audit", "--caller", "cert:ops"]).await.succeeded();
     assert!(shown.contains("ALREADY_EXISTS") && !shown.contains("guest"), "{shown}");
 }

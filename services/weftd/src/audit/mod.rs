@@ -27,7 +27,7 @@ use crate::{
     grpc::{observe::code_name, time::timestamp},
     store::Store,
     telemetry::{Metrics, context, logs},
-    text::{Escaped, clip},
+    text::clip,
 };
 
 /// Seconds of a launcher's connects, should the disk stall.
@@ -91,8 +91,9 @@ impl Entry {
     fn log(&self) {
         let AuditRecord { caller, origin, call, subject, request, outcome, error, .. } =
             &self.record;
+        // As strings they are quoted and escaped, so none can pose as another field.
         let [caller, origin, subject, request, error] = [caller, origin, subject, request, error]
-            .map(|text| (!text.is_empty()).then(|| tracing::field::display(Escaped(text))));
+            .map(|text| Some(text.as_str()).filter(|text| !text.is_empty()));
         let (trace_id, span_id) = logs::ids(self.trace);
         tracing::info!(
             kind = %"audit", caller, origin, %call, subject, %outcome, request, error, trace_id, span_id,
