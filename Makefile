@@ -2,7 +2,7 @@
 # Builds go to ${XDG_CACHE_HOME:-~/.cache}/weft/target, unless CARGO_TARGET_DIR is set.
 # `make demo CARGO_FLAGS=--no-default-features` does without the RDMA libraries.
 
-.PHONY: build demo test lint bench dashboards deb fleet
+.PHONY: build demo test lint bench dashboards deb fleet image
 
 build:
 	@tests/build $(CARGO_FLAGS)
@@ -28,6 +28,13 @@ fleet:
 	@test -n "$(NODES)" || { echo "Name the nodes: make fleet NODES='gpu001 gpu002'" >&2; exit 2; }
 	@$(MAKE) --no-print-directory deb
 	@deploy/rollout "$$(ls -t dist/weft_*.deb | head -n 1)" "$(FLEET)" $(NODES)
+
+# IMAGE_TOOL can be podman or docker too.
+IMAGE ?= localhost/weft
+IMAGE_TOOL ?= buildah
+image:
+	@[ $(IMAGE_TOOL) != buildah ] || tests/setup buildah
+	$(IMAGE_TOOL) build --file deploy/container/Containerfile --tag $(IMAGE) $(IMAGE_FLAGS) .
 
 dashboards:
 	@tests/setup npm

@@ -60,6 +60,12 @@ impl Builder {
         self
     }
 
+    /// Gives its folder to the user that its prefix will make it.
+    pub(crate) fn owned_by(self, user: u32) -> Self {
+        std::os::unix::fs::chown(self.folder.path(), Some(user), Some(user)).unwrap();
+        self
+    }
+
     /// Starts the daemon, and waits until it is ready.
     pub(crate) async fn start(self) -> Daemon {
         let (child, channel) = self.spawn();

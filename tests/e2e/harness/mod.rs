@@ -3,6 +3,7 @@
 mod api;
 mod browser;
 mod collector;
+pub(crate) mod container;
 mod daemon;
 mod explain;
 pub(crate) mod http;

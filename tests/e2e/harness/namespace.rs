@@ -18,6 +18,11 @@ impl Namespace {
         Self::hold(command("unshare").args(["--map-root-user", "--net"]), set_up).await
     }
 
+    /// The same for root, which then keeps its power over every user. Only `pid` serves for it.
+    pub(crate) async fn of_root(set_up: &str) -> Self {
+        Self::hold(command("unshare").arg("--net"), set_up).await
+    }
+
     /// The same, with the same owner as this one, so that links can join the two.
     pub(crate) async fn sibling(&self, set_up: &str) -> Self {
         Self::hold(self.command().args(["unshare", "--net"]), set_up).await

@@ -1,5 +1,6 @@
 //! What only the Soft-RoCE lab can show. These run on its first host.
 
+mod container;
 mod faults;
 mod ibacm;
 mod messaging;

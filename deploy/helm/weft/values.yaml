@@ -1,0 +1,106 @@
+# docs/kubernetes.md explains these.
+
+image:
+  # Required: where you pushed what `make image` built.
+  repository: ""
+  # Empty for the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # The names of Secrets.
+  pullSecrets: []
+
+# host:      RDMA, on the node's own network interfaces.
+# secondary: RDMA, on the interfaces that Multus attaches for rdma.networks.
+# sockets:   no RDMA and no privilege.
+mode: host
+
+rdma:
+  # What the device plugin calls its resource, and how many a pod takes.
+  resource: rdma/hca_shared_devices_a
+  count: 1
+  # Pods run on the nodes where this label is "true". Empty for every node.
+  nodeLabel: feature.node.kubernetes.io/rdma.available
+  # NetworkAttachmentDefinitions, as [NAMESPACE/]NAME[@INTERFACE].
+  networks: []
+
+# weftd's user and group. InfiniBand's umad devices are often root's alone: then use 0, or give
+# the group that owns them.
+user: 65532
+supplementalGroups: []
+
+ports:
+  grpc: 7460
+  messaging: 7461
+  http: 9460
+
+tls:
+  # A Secret with tls.crt, tls.key, and in ca.crt the authority of the clients' certificates.
+  # Without one, the chart makes an authority, and certificates for weftd and for each client.
+  existingSecret: ""
+  # More names and addresses for weftd's certificate, such as "*.nodes.example.com".
+  extraNames: []
+  extraAddresses: []
+  # How long the certificates that the chart makes are valid. Their authority has twice as long.
+  days: 1825
+
+# The permissions of each client, by the name in its certificate.
+clients:
+  admin: [view, resolve, admit, data, admin]
+
+clusterKey:
+  # A Secret with the key file in cluster.key. Without one, the chart makes a key.
+  existingSecret: ""
+
+# Has the pods probe each other.
+mesh: true
+clusterDomain: cluster.local
+
+# The page has no authentication, and whoever can reach a pod could read it.
+statusPage: false
+
+state:
+  # hostPath outlives the pod, and emptyDir does not. auto is emptyDir in sockets mode, else hostPath.
+  volume: auto
+  # Empty for /var/lib/weft-NAMESPACE-RELEASE. It is handed to weftd's user, so as a guard against
+  # slips its last part must contain "weft".
+  hostPath: ""
+
+ibacm:
+  # Serves ibacm's socket to the node's other pods. Pods are then replaced only when deleted.
+  enabled: false
+  hostPath: /run/weft-ibacm
+
+# Any other setting of docs/configuration.md, such as `sa: {depth: 8}`.
+config:
+  log:
+    format: json
+
+# The first two need the Prometheus operator, and the third Grafana's sidecar.
+podMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+prometheusRule:
+  enabled: false
+  labels: {}
+dashboards:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"
+
+# How many pods an update replaces at a time.
+maxUnavailable: 1
+# At least 6 more than shutdown.timeout.
+terminationGracePeriodSeconds: 30
+resources:
+  requests:
+    cpu: 50m
+    memory: 128Mi
+nodeSelector: {}
+affinity: {}
+tolerations:
+  - operator: Exists
+    effect: NoSchedule
+priorityClassName: ""
+podLabels: {}
+podAnnotations: {}

@@ -1,0 +1,144 @@
+//! The container image, and the Compose file that uses it.
+
+use std::{
+    fs,
+    os::unix::fs::chown,
+    path::{Path, PathBuf},
+};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::harness::{
+    command,
+    container::{Container, Host, Mount, items, require_own_network, strings},
+    eventually, http, run,
+};
+
+#[tokio::test]
+#[ignore = "needs the image"]
+async fn under_buildah_its_own_user_connects_sends_and_resolves_with_no_settings() {
+    require_own_network();
+    let job = r#"
+        weftd --simulate-subnet 16 & trap "kill $!" EXIT
+        until weftctl status >/dev/null 2>&1; do kill -0 $!; done
+        weftctl listener create echo 127.0.0.1:7471 --echo --policy accept >/dev/null
+        id=$(weftctl connect 127.0.0.1:7471 | busybox sed -n 's/^Connection  *//p')
+        weftctl send "$id" --text 'there and back' >/dev/null
+        echo "$(weftctl recv "$id"), as $(busybox whoami)"
+        weftctl path resolve 9 --port sim0:1 >/dev/null
+        ls /var/lib/weft/weft.db /run/weft/weftd.sock
+        trap - EXIT; kill $!; wait $!"#;
+    let buildah = async |words: &[&str]| run(command("buildah").args(words)).await.succeeded();
+    let container = buildah(&["from", "--pull-never", "localhost/weft"]).await;
+    let output = buildah(&["run", "--cap-drop=all", container.trim(), "sh", "-ec", job]).await;
+    assert_eq!(output, "there and back, as weft\n/run/weft/weftd.sock\n/var/lib/weft/weft.db\n");
+}
+
+#[tokio::test]
+#[ignore = "needs the image"]
+async fn every_provider_that_libibverbs_is_told_of_can_be_loaded() {
+    let host = Host::new().await;
+    let container = Container::new(&host).await;
+    let load = r#"
+        for file in /etc/libibverbs.d/*.driver; do
+            read -r _ name <"$file"
+            /lib/*/ld-linux*.so* --list /usr/lib/*/libibverbs/lib"$name"-rdmav*.so >/dev/null
+            echo "$name"
+        done"#;
+    let loaded = container.run(&["sh", "-ec", load]).await.succeeded();
+    for provider in ["mlx5", "mlx4", "efa", "bnxt_re", "irdma", "rxe"] {
+        assert!(loaded.lines().any(|name| name == provider), "no {provider} in {loaded}");
+    }
+}
+
+/// The services, as Compose itself reads them.
+async fn services() -> Value {
+    let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("../deploy/container/compose.yaml");
+    let mut compose = command("docker-compose");
+    let text = run(compose.arg("-f").arg(file).args(["config", "--format=json"])).await.succeeded();
+    // It leaves `$` escaped.
+    serde_json::from_str::<Value>(&text.replace("$$", "$")).unwrap()["services"].take()
+}
+
+async fn container_of(service: &Value, host: &Host, volumes: &Path) -> Container {
+    let mut container = Container::new(host).await;
+    let user = Some(container.identity.user);
+    let folder = |name: &str| -> PathBuf {
+        let path = volumes.join(name);
+        fs::create_dir_all(&path).and_then(|()| chown(&path, user, user)).unwrap();
+        path
+    };
+    for volume in items(&service["volumes"]) {
+        let source = folder(volume["source"].as_str().unwrap());
+        let target = volume["target"].as_str().unwrap().into();
+        container.mounts.push(Mount { source, target, read_only: volume["read_only"] == true });
+    }
+    for tmpfs in strings(&service["tmpfs"]) {
+        let (target, options) = tmpfs.split_once(':').unwrap();
+        assert!(options.contains(&format!("uid={},", container.identity.user)), "{tmpfs}");
+        let source = folder(&host.address);
+        container.mounts.push(Mount { source, target: target.into(), read_only: false });
+    }
+    for (name, value) in service["environment"].as_object().into_iter().flatten() {
+        container.variables.push(format!("{name}={}", value.as_str().unwrap()));
+    }
+    container
+}
+
+#[tokio::test]
+#[ignore = "needs the image"]
+async fn the_daemons_of_the_compose_file_share_a_key_and_can_be_scraped() {
+    let (services, volumes) = (services().await, TempDir::new().unwrap());
+    let hosts = [("alpha", Host::new().await), ("beta", Host::new().await)];
+    let names: String = hosts.iter().map(|(name, it)| format!("{} {name}\n", it.address)).collect();
+
+    let maker = container_of(&services["key"], &hosts[0].1, volumes.path()).await;
+    let make_key = async || {
+        maker.run(&strings(&services["key"]["entrypoint"])).await.succeeded();
+        fs::read(volumes.path().join("key/cluster.key")).unwrap()
+    };
+    assert_eq!(make_key().await, make_key().await);
+
+    let scraped = include_str!("../../deploy/container/prometheus.yml");
+    let mut daemons = Vec::new();
+    for (name, host) in &hosts {
+        host.set_names(&names);
+        let service = &services[name];
+        let container = container_of(service, host, volumes.path()).await;
+        let words = [container.entrypoint.clone(), strings(&service["command"])].concat();
+        let running = container.start(&words).await;
+        container.run(&strings(&service["healthcheck"]["test"])[1..]).await.succeeded();
+        let port = &service["ports"][0]["target"];
+        assert!(scraped.contains(&format!("\"{name}:{port}\"")));
+        assert_eq!(http::get(&format!("{}:{port}", host.address), "/metrics").await.0, 200);
+        daemons.push((container, running));
+    }
+    let [(alpha, _), (beta, _)] = &daemons[..] else { unreachable!() };
+    eventually("the mesh to introduce them", async || {
+        beta.weftctl(&["peer", "list"]).await.succeeded().contains("alpha").then_some(())
+    })
+    .await;
+    beta.weftctl(&["message", "send", "alpha", "--text", "hello"]).await.succeeded();
+    assert_eq!(alpha.weftctl(&["message", "recv"]).await.succeeded(), "hello");
+}
+
+#[tokio::test]
+#[ignore = "needs the image"]
+async fn the_compose_file_publishes_on_loopback_and_mounts_files_that_are_valid() {
+    let services = services().await;
+    for (name, service) in services.as_object().unwrap() {
+        assert!(items(&service["ports"]).iter().all(|it| it["host_ip"] == "127.0.0.1"), "{name}");
+        for bind in items(&service["volumes"]).iter().filter(|it| it["type"] == "bind") {
+            assert!(Path::new(bind["source"].as_str().unwrap()).exists(), "{bind}");
+        }
+    }
+    let folder = TempDir::new().unwrap();
+    for file in items(&services["prometheus"]["volumes"]) {
+        let name = file["target"].as_str().unwrap().strip_prefix("/etc/prometheus/").unwrap();
+        fs::copy(file["source"].as_str().unwrap(), folder.path().join(name)).unwrap();
+    }
+    let mut promtool = command("promtool");
+    promtool.args(["check", "config"]).arg(folder.path().join("prometheus.yml"));
+    assert!(run(&mut promtool).await.succeeded().contains("1 rule files found"));
+}
