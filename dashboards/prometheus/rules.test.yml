@@ -62,6 +62,14 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'weft_tls_certificate_expiry_timestamp_seconds{instance="sick"}', values: 600000x20}
+      - {series: 'weft_tls_certificate_expiry_timestamp_seconds{instance="well"}', values: 610000x20}
+      - {series: 'weft_tls_certificate_expiry_timestamp_seconds{instance="renewed"}', values: 600000x17 7776000x2}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftCertificateExpiring", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
       - {series: 'weft_device_up{instance="sick"}', values: 0x20}
       - {series: 'weft_device_up{instance="well"}', values: 1x20}
     promql_expr_test:

@@ -67,6 +67,13 @@ groups:
         annotations:
           summary: "weftd on {{ $labels.instance }} has locked {{ $value | humanizePercentage }} of the memory that it may"
           runbook: docs/runbook.md#weftlockedmemoryrunningout
+      - alert: WeftCertificateExpiring
+        expr: weft_tls_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "the {{ $labels.certificate }} certificate of weftd on {{ $labels.instance }} has {{ $value | humanizeDuration }} left"
+          runbook: docs/runbook.md#weftcertificateexpiring
 
   - name: weft-ports
     rules:
