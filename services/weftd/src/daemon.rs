@@ -119,7 +119,7 @@ pub(crate) async fn run(
     let acm = acm::Acm::start(&daemon, &sa.engines, acm_sockets).await?;
     let (dataplane, shutdown) = Dataplane::start(&daemon, sa.engines.clone()).await?;
     let messaging = Messaging::start(&daemon, dataplane.clone()).await?;
-    declared::start(&daemon, dataplane.clone(), messaging.clone()).await;
+    let declared = declared::start(&daemon, dataplane.clone(), messaging.clone()).await;
     let grpc_addresses = sockets.addresses();
     let started = format!(
         "weftd {VERSION} started as {}, with gRPC on {} and HTTP {}",
@@ -154,7 +154,8 @@ pub(crate) async fn run(
     systemd::ready(&started).await;
     tokio::spawn(systemd::feed_watchdog(daemon.health.clone()));
     config::refresh_credentials(&publisher, &daemon.events);
-    tokio::spawn(config::reload_on(hangups, sources, publisher, directory, daemon.events.clone()));
+    let events = daemon.events.clone();
+    tokio::spawn(config::reload_on(hangups, sources, publisher, directory, declared, events));
 
     let signal = stop_signals.next().await;
     daemon.health.set_stopping();

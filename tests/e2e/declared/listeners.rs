@@ -48,6 +48,15 @@ async fn listeners_follow_the_file_and_their_connections_stay() {
 }
 
 #[tokio::test]
+async fn a_reload_is_announced_once_its_listeners_listen() {
+    let daemon = Daemon::builder().config("").start().await;
+    let reloaded = daemon.reload(&echo("a", "127.0.0.1:0")).await;
+    assert!(is_listening(&daemon.api().listener("a").await.unwrap()));
+    let created = daemon.event(|event| event.kind == "listener.created").await;
+    assert!(created.sequence < reloaded.sequence, "{created:?} came after {reloaded:?}");
+}
+
+#[tokio::test]
 async fn the_api_cannot_delete_one_and_overrides_it_until_it_is_reset() {
     let address = private_address();
     let file = |backlog: u32| echo("a", &address) + &format!("backlog = {backlog}");

@@ -7,6 +7,7 @@ use tokio::{signal::unix::Signal, sync::watch, task::spawn_blocking};
 use super::{AcmFiles, ConfigError, Settings, Sources, settings::Applies};
 use crate::{
     acm::Directory,
+    declared::Progress,
     events::{Events, Severity},
     systemd,
 };
@@ -17,6 +18,7 @@ pub(crate) async fn reload_on(
     sources: Sources,
     publisher: watch::Sender<Arc<Settings>>,
     mut directory: Directory,
+    mut declared: Progress,
     events: Events,
 ) {
     while hangups.recv().await.is_some() {
@@ -25,7 +27,9 @@ pub(crate) async fn reload_on(
         match reload(sources.clone(), running).await {
             Ok((settings, files, (severity, message))) => {
                 directory.replace(files);
-                publisher.send_replace(Arc::new(settings));
+                let settings = Arc::new(settings);
+                publisher.send_replace(settings.clone());
+                declared.reach(&settings).await;
                 systemd::ready(&message).await;
                 events.record(severity, "settings.reloaded", "", message);
             }

@@ -10,7 +10,10 @@ mod peers;
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use tokio::time::sleep;
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
 use tonic::{Code, Status};
 
 use self::hosts::Hosts;
@@ -26,6 +29,8 @@ use crate::{
 /// The wait before a failure is retried doubles from the first to the last.
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_secs(30);
+/// How long a reload waits for its pass, which a stalled database can hold up.
+const PASS_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What a pass works from. It is cheap to clone.
 #[derive(Clone)]
@@ -73,18 +78,32 @@ struct Reconciler {
     pass: Pass,
     /// Each is recorded once for each reading of the file.
     problems: HashSet<Problem>,
+    passed: watch::Sender<Arc<Settings>>,
+}
+
+/// The settings that the latest pass worked from.
+pub(crate) struct Progress(watch::Receiver<Arc<Settings>>);
+
+impl Progress {
+    /// Waits until a pass has applied what `settings` declare, or has said why it cannot.
+    pub(crate) async fn reach(&mut self, settings: &Settings) {
+        let passed = self.0.wait_for(|passed| passed.declared == settings.declared);
+        let _ = timeout(PASS_TIMEOUT, passed).await;
+    }
 }
 
 /// Applies the file, but for what needs a host looked up, and then follows it until the daemon stops.
-pub(crate) async fn start(daemon: &Daemon, dataplane: Dataplane, messaging: Messaging) {
+pub(crate) async fn start(daemon: &Daemon, dataplane: Dataplane, messaging: Messaging) -> Progress {
     let mut own = daemon.clone();
     let settings = own.settings.borrow_and_update().clone();
     let hosts = Arc::new(Hosts::of(&settings.declared));
+    let (passed, progress) = watch::channel(settings.clone());
     let pass = Pass { daemon: own, dataplane, messaging, settings, hosts };
-    let mut reconciler = Reconciler { pass, problems: HashSet::new() };
+    let mut reconciler = Reconciler { pass, problems: HashSet::new(), passed };
     reconciler.reconcile().await;
     let stopping = daemon.stopping.clone();
     tokio::spawn(async move { stopping.run_until_cancelled(reconciler.follow()).await });
+    Progress(progress)
 }
 
 impl Reconciler {
@@ -130,6 +149,7 @@ impl Reconciler {
             events.record(severity, problem.kind, &problem.name, &problem.message);
         }
         self.problems = problems;
+        self.passed.send_replace(self.pass.settings.clone());
     }
 }
 

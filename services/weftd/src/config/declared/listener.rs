@@ -1,6 +1,7 @@
 //! The keys of `[listeners.NAME]`, which are named as weftctl's flags are.
 
 use std::{
+    collections::BTreeMap,
     net::{Ipv4Addr, SocketAddr},
     time::Duration,
 };
@@ -9,9 +10,9 @@ use tonic::Status;
 use weft::{ListenerOptions, Policy, Protocol, Transport};
 use weft_proto::v1;
 
-use super::{address, unknown_key};
+use super::{Placed, address, unknown_key};
 use crate::{
-    config::{Input, mesh, parse},
+    config::{ConfigError, Input, mesh, parse},
     dataplane::{
         self,
         convert::{Twin, with_rules},
@@ -83,6 +84,36 @@ pub(super) fn complete(listener: &v1::Listener, has_port: bool) -> Result<v1::Li
         ..listener.clone()
     };
     Ok(with_rules(listener, &options.rules))
+}
+
+/// Refuses two listeners of which only one could ever bind.
+pub(super) fn refuse_clashes(
+    all: &BTreeMap<String, Placed<v1::Listener>>,
+) -> Result<(), ConfigError> {
+    for (index, (name, Placed { value, place })) in all.iter().enumerate() {
+        if let Some(other) = all.values().take(index).find(|other| clash(value, &other.value)) {
+            let problem = format!(
+                "listeners.{name}: its address and port are taken by listeners.{} ({})",
+                other.value.name, other.place
+            );
+            return Err(ConfigError::new(place, problem));
+        }
+    }
+    Ok(())
+}
+
+fn clash(a: &v1::Listener, b: &v1::Listener) -> bool {
+    let overlap = |a: SocketAddr, b: SocketAddr| {
+        (a.port(), a.is_ipv4()) == (b.port(), b.is_ipv4())
+            && (a.ip().is_unspecified() || b.ip().is_unspecified())
+    };
+    let is_one_site = match (&a.interface, a.address.parse(), b.address.parse()) {
+        (Some(interface), ..) => interface.port != 0 && a.interface == b.interface,
+        _ if a.address.ends_with(":0") => false,
+        (None, Ok(first), Ok(second)) if overlap(first, second) => true,
+        _ => a.address == b.address,
+    };
+    is_one_site && a.transports.iter().any(|transport| b.transports.contains(transport))
 }
 
 /// All but where it listens, by the API's own rules.

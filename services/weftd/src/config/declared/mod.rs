@@ -109,6 +109,7 @@ impl Declared {
             let has_port = declared.inputs.contains_key(&key(Table::Listeners, name, "port"));
             *value = listener::complete(value, has_port).map_err(blame)?;
         }
+        listener::refuse_clashes(&declared.listeners)?;
         match declared.peers.iter().find(|(_, peer)| peer.value.address.is_empty()) {
             Some((name, peer)) => {
                 Err(ConfigError::new(&peer.place, format!("peers.{name}: it needs an address")))

@@ -110,3 +110,23 @@ fn a_declaration_that_is_misplaced_or_incomplete_is_refused() {
         assert!(error.starts_with("FILE:2: ") && error.contains(cause), "{text}: {error}");
     }
 }
+
+#[test]
+fn two_listeners_cannot_have_one_address() {
+    let (net1, verbs) = ("interface = 'net1', port = 1", "address = 'a:1', transport = 'verbs'");
+    for (a, b, is_refused) in [
+        ("address = '[::1]:1'", "address = '[0::1]:1'", true),
+        ("address = '10.0.0.1:1'", "address = '0.0.0.0:1'", true),
+        ("address = 'a:1'", verbs, true),
+        (net1, net1, true),
+        (net1, "interface = 'net2', port = 1", false),
+        ("address = '10.0.0.1:1'", "address = '10.0.0.2:1'", false),
+        ("address = '0.0.0.0:1'", "address = '0.0.0.0:2'", false),
+        ("address = '0.0.0.0:0'", "address = '0.0.0.0:0'", false),
+        ("address = 'a:1', transport = 'sockets'", verbs, false),
+    ] {
+        let error = load_file(format!("listeners.a = {{ {a} }}\nlisteners.b = {{ {b} }}")).err();
+        let names_both = error.map(|it| it.starts_with("FILE:2: ") && it.contains("listeners.a ("));
+        assert_eq!(names_both, is_refused.then_some(true), "{a} and {b}");
+    }
+}
