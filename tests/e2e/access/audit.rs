@@ -29,6 +29,16 @@ async fn a_change_is_on_the_disk_with_its_caller_before_the_call_returns() {
 }
 
 #[tokio::test]
+async fn a_value_that_has_no_json_form_does_not_hide_a_request() {
+    let daemon = Daemon::start().await;
+    let mut request = create("door");
+    request.listener.as_mut().unwrap().state = 99;
+    daemon.listeners().create_listener(request).await.unwrap();
+    let [made] = records(&daemon).await.try_into().unwrap();
+    assert!(made.request.contains("127.0.0.1:0"), "{made:?}");
+}
+
+#[tokio::test]
 async fn failures_and_refusals_are_recorded_and_a_flood_of_them_pushes_out_no_change() {
     let daemon = Daemon::builder().set("access.admin", "cert:ops");
     let site = Secured::start(daemon.set("history.max_audit_records", "3")).await;

@@ -1,5 +1,7 @@
 //! The calls that are changes, and what the audit keeps of each one's request.
 
+use std::fmt::Debug;
+
 use prost::Message;
 use serde::Serialize;
 use weft_proto::v1::*;
@@ -55,7 +57,7 @@ pub(crate) fn change(method: &str) -> Option<Describe> {
 }
 
 /// `subject` also takes out of the request what must not be kept.
-fn describe<R: Message + Default + Serialize>(
+fn describe<R: Message + Debug + Default + Serialize>(
     body: &[u8],
     subject: fn(&mut R) -> Option<String>,
 ) -> Option<What> {
@@ -63,5 +65,7 @@ fn describe<R: Message + Default + Serialize>(
     let (&[_, length @ ..], rest) = body.split_first_chunk::<FRAME_HEADER_BYTES>()?;
     let mut request = R::decode(rest.get(..u32::from_be_bytes(length) as usize)?).ok()?;
     let subject = subject(&mut request).unwrap_or_default();
-    Some(What { subject, request: serde_json::to_string(&request).unwrap_or_default() })
+    // JSON has no form for an enum's unknown number, even in a field that the service ignores.
+    let request = serde_json::to_string(&request).unwrap_or_else(|_| format!("{request:?}"));
+    Some(What { subject, request })
 }

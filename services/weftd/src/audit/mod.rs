@@ -3,9 +3,9 @@
 //! The record of a change to stored intent is committed with it. Any other is written in a batch.
 
 mod changes;
+mod denials;
 
 use std::{
-    collections::HashMap,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicBool, Ordering},
@@ -15,6 +15,7 @@ use std::{
 
 use changes::What;
 pub(crate) use changes::{Describe, change};
+use denials::Denials;
 use parking_lot::Mutex;
 use prometheus::IntCounter;
 use tokio::{sync::mpsc, task::JoinHandle, time::timeout};
@@ -39,10 +40,6 @@ const MAX_BATCH: usize = 2048;
 const MAX_NAME_BYTES: usize = 256;
 const MAX_REQUEST_BYTES: usize = 2048;
 const MAX_ERROR_BYTES: usize = 512;
-
-const DENIAL_WINDOW: Duration = Duration::from_secs(10);
-const DENIALS_PER_CALLER: u32 = 10;
-const MAX_DENIED_CALLERS: usize = 32;
 
 tokio::task_local! {
     static CHANGE: Option<Arc<Change>>;
@@ -186,27 +183,6 @@ impl Drop for Change {
     }
 }
 
-/// The refusals of the present window, by caller.
-#[derive(Default)]
-struct Denials {
-    end: Option<Instant>,
-    counts: HashMap<String, u32>,
-}
-
-impl Denials {
-    fn admit(&mut self, caller: String, now: Instant) -> bool {
-        if self.end.is_none_or(|end| end <= now) {
-            *self = Self { end: Some(now + DENIAL_WINDOW), counts: HashMap::new() };
-        }
-        if self.counts.len() >= MAX_DENIED_CALLERS && !self.counts.contains_key(&caller) {
-            return false;
-        }
-        let count = self.counts.entry(caller).or_default();
-        *count = count.saturating_add(1);
-        *count <= DENIALS_PER_CALLER
-    }
-}
-
 /// The task that stores records.
 pub(crate) struct Writer {
     finishing: CancellationToken,
@@ -244,18 +220,5 @@ async fn write(
         if batch.len() < MAX_BATCH {
             let _ = timeout(BATCH_INTERVAL, finishing.cancelled()).await;
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn one_callers_refusals_hide_nobody_elses() {
-        let (mut denials, start) = (Denials::default(), Instant::now());
-        assert_eq!((0..100).filter(|_| denials.admit("a".into(), start)).count(), 10);
-        assert_eq!((0..100).filter(|n| denials.admit(n.to_string(), start)).count(), 31);
-        assert!(denials.admit("a".into(), start + DENIAL_WINDOW));
     }
 }
