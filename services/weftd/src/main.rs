@@ -15,6 +15,7 @@ mod flags;
 mod grpc;
 mod health;
 mod http;
+mod lobby;
 mod mesh;
 mod messaging;
 mod ports;

@@ -66,6 +66,12 @@ pub(crate) fn free_bytes(folder: &Path) -> io::Result<u64> {
     Ok(disk.blocks_available().saturating_mul(disk.fragment_size()))
 }
 
+/// False in a user namespace that maps only some.
+pub(crate) fn sees_every_user() -> bool {
+    let maps_all = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
+    fs::read_to_string("/proc/self/uid_map").ok().is_none_or(maps_all)
+}
+
 /// The kernel's account of this process.
 pub(crate) struct Status(String);
 
@@ -86,9 +92,7 @@ impl Status {
     pub(crate) fn may_lock_any_memory(&self) -> bool {
         const CAP_IPC_LOCK: u64 = 1 << 14;
         let held = self.field("CapEff").and_then(|mask| u64::from_str_radix(mask, 16).ok());
-        let maps_every_user = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
-        held.is_some_and(|held| held & CAP_IPC_LOCK != 0)
-            && fs::read_to_string("/proc/self/uid_map").ok().is_none_or(maps_every_user)
+        held.is_some_and(|held| held & CAP_IPC_LOCK != 0) && sees_every_user()
     }
 
     fn field(&self, name: &str) -> Option<&str> {

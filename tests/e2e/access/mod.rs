@@ -2,6 +2,7 @@
 
 mod audit;
 mod calls;
+mod crowds;
 mod tls;
 mod users;
 

@@ -6,6 +6,8 @@ use nix::unistd::{Uid, User, geteuid, getgrouplist};
 use parking_lot::Mutex;
 use tokio::{sync::Semaphore, task::spawn_blocking, time::timeout};
 
+use crate::process;
+
 /// Enough for every rank of a job, and keeps one user from taking all of the daemon's descriptors.
 const MAX_CONNECTIONS_PER_USER: usize = 1024;
 /// The most threads that one source which hangs can hold.
@@ -125,10 +127,8 @@ fn groups_of_process(pid: u32, uid: u32) -> Option<Vec<u32>> {
 
 /// In a user namespace, every user from outside it appears as one uid.
 fn stands_for_strangers(uid: u32) -> bool {
-    let read = |path| fs::read_to_string(path).ok();
-    let overflow = read("/proc/sys/kernel/overflowuid").and_then(|it| it.trim().parse().ok());
-    let maps_all = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
-    uid == overflow.unwrap_or(65534) && !read("/proc/self/uid_map").is_none_or(maps_all)
+    let overflow = fs::read_to_string("/proc/sys/kernel/overflowuid").unwrap_or_default();
+    uid == overflow.trim().parse().unwrap_or(65534) && !process::sees_every_user()
 }
 
 #[cfg(test)]

@@ -4,19 +4,25 @@ use std::{
     io::{self, IoSlice},
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
     time::Duration,
 };
 
-use futures_util::{FutureExt, future::BoxFuture};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, select},
+};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::sync::CancellationToken;
 use tonic::transport::server::Connected;
 
 use super::Caller;
+use crate::lobby::Place;
 
 /// Time for a dismissed client to be told why.
 const FAREWELL: Duration = Duration::from_secs(1);
+/// What is read from a caller with no permission. It bounds the refusals that wait to be sent.
+const MAX_STRANGER_BYTES: usize = 16 << 10;
 
 trait Io: AsyncRead + AsyncWrite + Send {}
 impl<T: AsyncRead + AsyncWrite + Send> Io for T {}
@@ -25,7 +31,8 @@ pub(crate) struct Client {
     io: Pin<Box<dyn Io>>,
     session: Session,
     /// `None` once it has come.
-    dismissal: Option<BoxFuture<'static, ()>>,
+    end: Option<BoxFuture<'static, ()>>,
+    bytes_read: usize,
 }
 
 /// What each call learns of its connection.
@@ -34,14 +41,33 @@ pub(crate) struct Session {
     pub(super) caller: Arc<Caller>,
     /// Closes the connection, so that the client comes back with its renewed certificate.
     pub(super) dismiss: CancellationToken,
+    /// Only for a caller that had no permission when it connected.
+    pub(super) place: Option<Arc<Place>>,
 }
 
 impl Client {
-    pub(super) fn new(io: impl AsyncRead + AsyncWrite + Send + 'static, caller: Caller) -> Self {
-        let session = Session { caller: Arc::new(caller), dismiss: CancellationToken::new() };
-        let dismissed = session.dismiss.clone().cancelled_owned();
-        let dismissal = dismissed.then(|()| tokio::time::sleep(FAREWELL)).boxed();
-        Self { io: Box::pin(io), session, dismissal: Some(dismissal) }
+    pub(super) fn new(
+        io: impl AsyncRead + AsyncWrite + Send + 'static,
+        caller: Caller,
+        place: Option<Arc<Place>>,
+    ) -> Self {
+        let dismiss = CancellationToken::new();
+        let dismissed = dismiss.clone().cancelled_owned().then(|()| tokio::time::sleep(FAREWELL));
+        let end = match &place {
+            Some(place) => select(dismissed.boxed(), place.displaced().boxed()).map(|_| ()).boxed(),
+            None => dismissed.boxed(),
+        };
+        let session = Session { caller: Arc::new(caller), dismiss, place };
+        Self { io: Box::pin(io), session, end: Some(end), bytes_read: 0 }
+    }
+
+    /// Writes ask too, since the server stops reading from a client that does not read.
+    fn open_io(&mut self, cx: &mut Context<'_>) -> io::Result<Pin<&mut (dyn Io + 'static)>> {
+        self.end.take_if(|end| end.poll_unpin(cx).is_ready());
+        match self.end {
+            Some(_) => Ok(self.io.as_mut()),
+            None => Err(io::ErrorKind::ConnectionAborted.into()),
+        }
     }
 }
 
@@ -59,11 +85,16 @@ impl AsyncRead for Client {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        self.dismissal.take_if(|dismissal| dismissal.poll_unpin(cx).is_ready());
-        if self.dismissal.is_none() {
-            return Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()));
+        let is_stranger = self.session.place.as_ref().is_some_and(|place| !place.is_left());
+        if is_stranger && self.bytes_read >= MAX_STRANGER_BYTES {
+            self.session.dismiss.cancel();
+            self.open_io(cx)?;
+            return Poll::Pending;
         }
-        self.io.as_mut().poll_read(cx, buffer)
+        let before = buffer.filled().len();
+        ready!(self.open_io(cx)?.poll_read(cx, buffer))?;
+        self.bytes_read = self.bytes_read.saturating_add(buffer.filled().len() - before);
+        Poll::Ready(Ok(()))
     }
 }
 
@@ -73,7 +104,7 @@ impl AsyncWrite for Client {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.io.as_mut().poll_write(cx, bytes)
+        self.open_io(cx)?.poll_write(cx, bytes)
     }
 
     fn poll_write_vectored(
@@ -81,7 +112,7 @@ impl AsyncWrite for Client {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.io.as_mut().poll_write_vectored(cx, slices)
+        self.open_io(cx)?.poll_write_vectored(cx, slices)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -89,10 +120,28 @@ impl AsyncWrite for Client {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.io.as_mut().poll_flush(cx)
+        self.open_io(cx)?.poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.io.as_mut().poll_shutdown(cx)
+        self.open_io(cx)?.poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncWriteExt, duplex};
+
+    use super::*;
+    use crate::lobby::Lobby;
+
+    #[tokio::test]
+    async fn a_client_that_does_not_read_is_displaced_all_the_same() {
+        let (lobby, (near, _far)) = (Lobby::new(1), duplex(1));
+        let caller = Caller::Unknown(([127, 0, 0, 1], 1).into());
+        let mut client = Client::new(near, caller, Some(lobby.enter()));
+        assert!(client.write_all(b"stuck").now_or_never().is_none());
+        lobby.enter();
+        assert!(client.write_all(b"stuck").now_or_never().is_some_and(|it| it.is_err()));
     }
 }

@@ -87,7 +87,12 @@ impl Call {
             let message = format!("no permission opens {}", self.rule.method);
             failure(Code::PermissionDenied, "NOT_PERMITTED", message, &[])
         })?;
-        self.access.check(&self.session.caller, permission).map(|()| permission)
+        self.access.check(&self.session.caller, permission)?;
+        // It may have been given its first grant since it connected.
+        if let Some(place) = &self.session.place {
+            place.leave();
+        }
+        Ok(permission)
     }
 
     async fn lapse(self: Arc<Self>, permission: Permission) -> Status {

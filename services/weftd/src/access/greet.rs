@@ -3,6 +3,7 @@
 use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 
 use futures_util::{Stream, StreamExt, stream};
+use nix::sys::resource::Resource;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, copy, sink},
     net::{TcpStream, UnixStream},
@@ -19,6 +20,7 @@ use super::{
     socket_owner::Ends,
     tls::{CertifiedClient, HandshakeFailure, Tls},
 };
+use crate::process;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// For each address. One more displaces the oldest, so silent clients cannot keep others out.
@@ -56,6 +58,9 @@ fn side_by_side<S, F>(
 where
     F: Future<Output = Option<Client>> + Send + 'static,
 {
+    // Anyone can fill it, so it must leave most descriptors free.
+    let share = process::limit(Resource::RLIMIT_NOFILE).and_then(|all| (all / 4).try_into().ok());
+    let limit = limit.min(share.unwrap_or(usize::MAX));
     let mut incoming = Box::pin(incoming);
     let (mut tasks, mut oldest_first) = (JoinSet::new(), VecDeque::<AbortHandle>::new());
     stream::poll_fn(move |cx| {
@@ -88,7 +93,7 @@ async fn on_unix(socket: UnixStream, access: Arc<Access>) -> Option<Client> {
     // A process in another pid namespace has 0.
     let pid = peer.pid().map(i32::unsigned_abs).filter(|&pid| pid != 0);
     let credentials = Credentials { uid: peer.uid(), gid: Some(peer.gid()), pid };
-    Some(Client::new(socket, Caller::Local(access.accounts.identify(credentials).await?)))
+    Some(access.receive(socket, Caller::Local(access.accounts.identify(credentials).await?)))
 }
 
 async fn on_tcp(socket: TcpStream, access: Arc<Access>) -> Option<Client> {
@@ -99,7 +104,7 @@ async fn on_tcp(socket: TcpStream, access: Arc<Access>) -> Option<Client> {
     // By the server's end, since a local user can pick any of the node's addresses for their own.
     let is_exposed = !ends.server.ip().to_canonical().is_loopback();
     if is_exposed && access.settings.borrow().grpc_allow_insecure_remote.value {
-        return Some(Client::new(socket, Caller::Insecure(ends.client)));
+        return Some(access.receive(socket, Caller::Insecure(ends.client)));
     }
     let uid = access.accounts.kernel.run(move || ends.client_uid()).await;
     // If this connection was reset meanwhile, the answer may be about a later one with its ports.
@@ -108,7 +113,7 @@ async fn on_tcp(socket: TcpStream, access: Arc<Access>) -> Option<Client> {
         Some(credentials) => Caller::Local(access.accounts.identify(credentials).await?),
         None => Caller::Unknown(ends.client),
     };
-    Some(Client::new(socket, caller))
+    Some(access.receive(socket, caller))
 }
 
 async fn shake_hands(
@@ -123,7 +128,7 @@ async fn shake_hands(
         Ok(Ok(secured)) => {
             let chain = secured.get_ref().1.peer_certificates().unwrap_or_default();
             match CertifiedClient::new(ends.client, chain, tls) {
-                Some(client) => return Some(Client::new(secured, Caller::Certified(client))),
+                Some(client) => return Some(access.receive(secured, Caller::Certified(client))),
                 None => access.count_failed_handshake(HandshakeFailure::Untrusted),
             }
         }

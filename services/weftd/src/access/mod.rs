@@ -17,12 +17,17 @@ use std::{
 use accounts::Accounts;
 pub(crate) use caller::Caller;
 pub(crate) use calls::Permission;
+use client::Client;
 pub(crate) use gate::Gate;
 pub(crate) use greet::{greet_tcp, greet_unix};
 use parking_lot::Mutex;
 use prometheus::{IntCounterVec, Opts};
 use tls::{HandshakeFailure, Tls};
-use tokio::{sync::watch, time::timeout};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    sync::watch,
+    time::timeout,
+};
 use tonic::{Code, Status};
 
 use crate::{
@@ -31,11 +36,14 @@ use crate::{
     daemon::Daemon,
     events::{Events, Severity},
     grpc::error::failure,
+    lobby::Lobby,
     telemetry::metrics::Snapshot,
 };
 
 /// How soon an open call notices that an issuer has expired, or that the clock was set.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(60);
+/// Connections of callers with no permission. They share it, since one user can have many uids.
+const MAX_STRANGERS: usize = 64;
 /// The label of a call that the table lacks.
 const UNMAPPED: &str = "none";
 
@@ -44,6 +52,7 @@ pub(crate) struct Access {
     settings: watch::Receiver<Arc<Settings>>,
     tls: Mutex<BuiltTls>,
     accounts: Accounts,
+    strangers: Lobby,
     audit: Audit,
     denials: IntCounterVec,
     failed_handshakes: IntCounterVec,
@@ -66,6 +75,7 @@ impl Access {
             settings: daemon.settings.clone(),
             tls: Mutex::new(BuiltTls { tls: from.tls()?.map(Arc::new), from }),
             accounts: Accounts::new(),
+            strangers: Lobby::new(MAX_STRANGERS),
             audit,
             denials: counter(
                 "weft_access_denied_total",
@@ -99,6 +109,12 @@ impl Access {
             built.from = settings;
         }
         built.tls.clone()
+    }
+
+    fn receive(&self, io: impl AsyncRead + AsyncWrite + Send + 'static, caller: Caller) -> Client {
+        let settings = self.settings.borrow().clone();
+        let is_stranger = !Permission::ALL.into_iter().any(|it| caller.has(it, &settings));
+        Client::new(io, caller, is_stranger.then(|| self.strangers.enter()))
     }
 
     fn check(&self, caller: &Caller, permission: Permission) -> Result<(), Status> {

@@ -20,10 +20,13 @@ use hyper_util::{
 use tokio::net::TcpListener;
 
 pub(crate) use self::page::Page;
-use crate::{health::Health, telemetry::Metrics};
+use crate::{health::Health, lobby::Lobby, telemetry::Metrics};
 
 /// How long a client may take to send its next request.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_CLIENTS: usize = 128;
+/// For a request's headers, with room for a proxy's cookies.
+const MAX_BUFFER_BYTES: usize = 64 << 10;
 
 /// Serves until the process exits, so that probes see it drain. Returns the bound address.
 pub(crate) fn serve(
@@ -49,12 +52,21 @@ pub(crate) fn serve(
 /// `axum::serve` would let a silent client keep its descriptor for ever.
 async fn accept(mut listener: TcpListener, router: Router) {
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(REQUEST_TIMEOUT);
+    http.timer(TokioTimer::new())
+        .header_read_timeout(REQUEST_TIMEOUT)
+        .max_buf_size(MAX_BUFFER_BYTES);
+    let lobby = Lobby::new(MAX_CLIENTS);
     loop {
         // This `accept` pauses and tries again after an error.
         let (client, _) = Listener::accept(&mut listener).await;
         let service = TowerToHyperService::new(router.clone());
-        tokio::spawn(http.serve_connection(TokioIo::new(client), service));
+        let (place, served) = (lobby.enter(), http.serve_connection(TokioIo::new(client), service));
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = served => {}
+                () = place.displaced() => {}
+            }
+        });
     }
 }
 

@@ -1,0 +1,71 @@
+//! What clients without a grant can take of the daemon.
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+use tonic::{Code, transport::Channel};
+use weft_proto::v1::{listener_service_client::ListenerServiceClient, *};
+
+use super::{Secured, get_node};
+use crate::harness::{Daemon, eventually, in_time};
+
+#[tokio::test]
+async fn callers_without_a_permission_share_a_few_connections_and_displace_no_others() {
+    let site = Secured::start(Daemon::builder().set("access.view", "cert:ops")).await;
+    let mut ops = node_service_client::NodeServiceClient::new(site.client("ops"));
+    let mut watch = ops.watch_events(WatchEventsRequest::default()).await.unwrap().into_inner();
+    let open = async || site.daemon.metrics().await.value("weft_process_open_fds", &[]).unwrap();
+    let (before, guest) = (open().await, site.authority.issue("guest"));
+    let mut crowd = Vec::new();
+    for _ in 0..128 {
+        let channel = guest.channel(&site.address);
+        assert_eq!(get_node(&channel).await.unwrap_err().code(), Code::PermissionDenied);
+        crowd.push(channel);
+    }
+    eventually("the oldest to be closed", async || (open().await < before + 96.0).then_some(()))
+        .await;
+    site.daemon.weftctl(&["listener", "create", "a", "127.0.0.1:0"]).await.succeeded();
+    assert!(in_time("an event", watch.message()).await.unwrap().is_some());
+}
+
+#[tokio::test]
+async fn a_caller_without_a_permission_is_heard_only_so_long_unless_it_gets_one() {
+    let site = Secured::start(Daemon::builder().config("")).await;
+    let ask = async |channel: &Channel| {
+        let request = GetListenerRequest { name: "x".repeat(1000) };
+        let answer = ListenerServiceClient::new(channel.clone()).get_listener(request).await;
+        answer.unwrap_err().code()
+    };
+    let (guest, late) = (site.client("guest"), site.client("late"));
+    let mut refusals = 0;
+    while ask(&guest).await == Code::PermissionDenied {
+        refusals += 1;
+        assert!(refusals < 1000);
+    }
+    assert!(refusals >= 10, "{refusals}");
+
+    assert_eq!(ask(&late).await, Code::PermissionDenied);
+    site.daemon.reload("access.view = ['cert:late']").await;
+    for _ in 0..50 {
+        let code = ask(&late).await;
+        assert!(matches!(code, Code::NotFound | Code::InvalidArgument), "{code}");
+    }
+}
+
+#[tokio::test]
+async fn silent_http_clients_are_bounded_and_keep_no_probe_out() {
+    let daemon = Daemon::start().await;
+    let address = daemon.describe().await.http_address;
+    let mut silent = Vec::new();
+    for _ in 0..140 {
+        silent.push(TcpStream::connect(&address).await.unwrap());
+    }
+    assert_eq!(daemon.get("/healthz").await.0, 200);
+    assert_eq!(in_time("the oldest to be closed", silent[0].read(&mut [0])).await.unwrap(), 0);
+    // A timeout would have closed this one too.
+    let (mut younger, mut answer) = (silent.swap_remove(20), String::new());
+    younger.write_all(b"GET /healthz HTTP/1.0\r\n\r\n").await.unwrap();
+    in_time("an answer", younger.read_to_string(&mut answer)).await.unwrap();
+    assert!(answer.ends_with("ok\n"), "{answer}");
+}
