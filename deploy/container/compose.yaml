@@ -44,13 +44,14 @@ services:
     <<: *daemon
     command: [--name=alpha, "--http=alpha:9460", "--peer-listen=alpha:7461"]
     ports: ["127.0.0.1:9461:9460"]
-    volumes: ["alpha:/var/lib/weft", "key:/etc/weft:ro"]
+    # Without nocopy, the volume would become root's before the key is in it.
+    volumes: ["alpha:/var/lib/weft", "key:/etc/weft:ro,nocopy"]
 
   beta:
     <<: *daemon
     command: [--name=beta, "--http=beta:9460", "--peer-listen=beta:7461"]
     ports: ["127.0.0.1:9462:9460"]
-    volumes: ["beta:/var/lib/weft", "key:/etc/weft:ro"]
+    volumes: ["beta:/var/lib/weft", "key:/etc/weft:ro,nocopy"]
 
   prometheus:
     image: docker.io/prom/prometheus:v3.5.0

@@ -71,7 +71,9 @@ async fn container_of(service: &Value, host: &Host, volumes: &Path) -> Container
     };
     for volume in items(&service["volumes"]) {
         let source = folder(volume["source"].as_str().unwrap());
-        let target = volume["target"].as_str().unwrap().into();
+        let target: String = volume["target"].as_str().unwrap().into();
+        // Docker gives an empty volume the owner that its folder has in the image.
+        assert!(target == "/var/lib/weft" || volume["volume"]["nocopy"] == true, "{volume}");
         container.mounts.push(Mount { source, target, read_only: volume["read_only"] == true });
     }
     for tmpfs in strings(&service["tmpfs"]) {

@@ -88,7 +88,7 @@ dashboards:
   labels:
     grafana_dashboard: "1"
 
-# How many pods an update replaces at a time.
+# How many pods an update replaces at a time. Those that are Pending or on a dead node count too.
 maxUnavailable: 1
 # At least 6 more than shutdown.timeout.
 terminationGracePeriodSeconds: 30

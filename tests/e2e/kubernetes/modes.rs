@@ -1,6 +1,9 @@
 //! Each mode is installed, run, upgraded and uninstalled.
 
-use std::{fs, os::unix::fs::MetadataExt};
+use std::{
+    fs::{self, DirBuilder},
+    os::unix::fs::{DirBuilderExt, MetadataExt, chown},
+};
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -97,6 +100,10 @@ async fn the_defaults_give_a_secured_fleet_that_keeps_its_keys_and_state_through
     let before = secrets(&release).await;
     assert_eq!(before.len(), 5);
     tokio::join!(one.process.stop(), two.process.stop());
+    // The init container cannot look into a private folder, such as a disk of its own has.
+    let private = on_node(&release, "rdma-2", "/var/lib/weft-host-weft/lost+found");
+    DirBuilder::new().mode(0o700).create(&private).unwrap();
+    chown(&private, Some(65532), None).unwrap();
     let changed = "--set=config.history.max_events=2000000,statusPage=true";
     release.helm("upgrade", &[flags[0], changed]).await.succeeded();
     assert!(secrets(&release).await == before, "the upgrade changed a key");

@@ -64,9 +64,7 @@ async fn passed_sockets_are_served_and_kept_and_an_ibacm_client_outlives_restart
         assert_eq!(client.next().await.unwrap().lid(), Ok(lid));
         assert_eq!(http::get(&web_at, "/readyz").await.0, 200);
         for server in [&format!("unix:{}", grpc_path.display()), &remote_at] {
-            // It may lack the permission, but only a daemon can say so.
-            let status = run(command(binary("weftctl")).args(["-s", server, "status"])).await;
-            assert!(status.code == Some(0) || status.stderr.contains("permission"), "{status:?}");
+            run(command(binary("weftctl")).args(["-s", server, "status"])).await.succeeded();
         }
 
         systemd.signal(SIGTERM);

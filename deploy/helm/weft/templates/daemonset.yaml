@@ -79,7 +79,11 @@ spec:
             - sh
             - -ec
             - |
-              own() { chown 0 "$1"; chmod "$2" "$1"; chown -hR {{ $user }}:{{ $user }} "$1"; }
+              # Not recursive: with CHOWN alone, root cannot read a private folder such as lost+found.
+              own() {
+                chown 0 "$1"; chmod "$2" "$1"
+                for file in "$1"/* "$1"; do [ "$file" = "$1/*" ] || chown -h {{ $user }}:{{ $user }} "$file"; done
+              }
               {{- if $statePath }}
               own /var/lib/weft 700
               {{- end }}
