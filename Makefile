@@ -40,11 +40,6 @@ dashboards:
 	@tests/setup npm
 	@npm --prefix dashboards/src run --silent build
 
+# `make bench ROWS="tcp-latency udp"` runs only those rows.
 bench:
-	@tests/build --release
-	@. tests/env.sh && tests/bench/footprint "$$CARGO_TARGET_DIR/release"
-	@. tests/env.sh && tests/bench/paths "$$CARGO_TARGET_DIR/release"
-	@. tests/env.sh && tests/bench/connections "$$CARGO_TARGET_DIR/release" sockets
-	@. tests/env.sh && tests/setup roce && tests/bench/connections "$$CARGO_TARGET_DIR/release" verbs
-	@. tests/env.sh && tests/bench/telemetry "$$CARGO_TARGET_DIR/release"
-	@. tests/env.sh && cargo bench --quiet --locked -p weft-protocol --bench messaging
+	@tests/bench/run $(ROWS)

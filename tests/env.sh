@@ -6,7 +6,9 @@ CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-$weft_cache/target}")
 PATH=$PATH:$weft_cache/tools/bin:${CARGO_HOME:-$HOME/.cargo}/bin:/usr/sbin:/sbin
 # A virtual environment, with the API's modules in api/.
 WEFT_PYTHON=$weft_cache/python
-export CARGO_TARGET_DIR PATH WEFT_PYTHON
+# A newer UCX than Debian's, for the benchmarks.
+WEFT_UCX=$weft_cache/ucx
+export CARGO_TARGET_DIR PATH WEFT_PYTHON WEFT_UCX
 
 # Cargo gives the crates of every checkout the same names in a target folder, and judges them by
 # their files' times alone. So it can take another checkout's build for this one's.

@@ -1,0 +1,131 @@
+"""Connections, against UCX and rdma-core's own programs."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from . import ucx
+from .hosts import Command, wait_until
+from .rows import Lab, Rig, Row, Run, Sides, number_in
+from .weftd import SPIN, daemon, seconds
+
+MIB = 1 << 20
+
+
+def bench(rig: Rig, *words: object, flags: tuple[str, ...] = (), pinned: bool = True) -> Any:  # noqa: ANN401
+    """Runs `weftctl bench` between two fresh daemons, which are gone before a peer's turn."""
+    address = f"{rig.server.address}:{next(rig.ports)}"
+    with (
+        daemon(rig, rig.server, *flags, core=0 if pinned else None) as server,
+        daemon(rig, rig.client, *flags, core=1 if pinned else None) as client,
+    ):
+        server.ask("listener", "create", "echo", address, "--echo")
+        return client.ask("bench", words[0], address, *words[1:])["result"]
+
+
+def each_ucx(run: Callable[[ucx.Ucx], float]) -> dict[str, Run]:
+    return {version.name: partial(run, version) for version in ucx.installed()}
+
+
+def tcp_connect(rig: Rig) -> Sides:
+    return Sides(
+        lambda: bench(rig, "connect", "--count", 5000, pinned=False)["perSecond"],
+        each_ucx(lambda version: version.connections_per_second(rig, ucx.OVER_TCP, 500)),
+    )
+
+
+def tcp_latency(rig: Rig) -> Sides:
+    def weft() -> float:
+        result = bench(rig, "latency", "--count", 50_000, flags=SPIN)
+        return 1e6 * seconds(result["elapsed"]) / int(result["count"]) / 2
+
+    peers = each_ucx(lambda version: version.perftest(rig, "tag_lat", 8, 50_000).half_round_trip_us)
+    return Sides(weft, peers)
+
+
+def tcp_rate(rig: Rig) -> Sides:
+    return Sides(
+        lambda: bench(rig, "rate", "--duration", "1s")["perSecond"],
+        each_ucx(lambda version: version.perftest(rig, "tag_bw", 64, 100_000).messages_per_second),
+    )
+
+
+def tcp_bandwidth(rig: Rig) -> Sides:
+    def peer(version: ucx.Ucx) -> float:
+        return version.perftest(rig, "tag_bw", MIB, 3000).messages_per_second * MIB / 1e6
+
+    return Sides(
+        lambda: bench(rig, "bandwidth", "--count", 3000)["bytesPerSecond"] / 1e6,
+        each_ucx(peer),
+    )
+
+
+def cmtime(rig: Rig, count: int) -> float:
+    port = next(rig.ports)
+    with rig.server.running(Command(["cmtime", "-p", port, "-b", rig.server.address])):
+        listeners = Command(["rdma", "resource", "show", "cm_id"])
+        wait_until(lambda: f":{port} " in rig.server.run(listeners), "cmtime")
+        output = rig.client.run(
+            Command(["cmtime", "-p", port, "-s", rig.server.address, "-c", count])
+        )
+    steps = (line.split(":")[1].split() for line in output.splitlines() if " : " in line)
+    return count / sum(float(step[0]) / 1e3 for step in steps)
+
+
+def roce_connect(rig: Rig) -> Sides:
+    debian = ucx.Ucx(ucx.DEBIAN)
+    return Sides(
+        lambda: bench(rig, "connect", "--count", 100)["perSecond"],
+        {debian.name: lambda: debian.connections_per_second(rig, ucx.OVER_VERBS, 30)},
+        {"`cmtime`, pipelined and without data": lambda: cmtime(rig, 100)},
+    )
+
+
+def roce_bandwidth(rig: Rig) -> Sides:
+    size, count = 64 << 10, 300
+
+    def weft() -> float:
+        work = ["--size", size, "--count", count, "--duration", "1m"]
+        return float(bench(rig, "bandwidth", *work)["bytesPerSecond"]) / 1e6
+
+    def peer() -> float:
+        port = next(rig.ports)
+        program = ["ib_send_bw", "-x", 1, "-F", "-N", "-s", size, "-n", count, "-p", port]
+        output = rig.client_of(Command(program), port, Command([*program, rig.server.address]))
+        return number_in(output, rf"^\s*{size}\s+{count}\s+\S+\s+(\S+)") * MIB / 1e6
+
+    return Sides(weft, {"`ib_send_bw`": peer})
+
+
+ROWS = [
+    Row("tcp-connect", "Connect, echo 8 bytes, close; TCP", "/s", 5, tcp_connect, ("ucx",)),
+    Row(
+        "tcp-latency",
+        "Tagged 8 bytes, half a round trip; TCP, both polling",
+        "µs",
+        1,
+        tcp_latency,
+        ("ucx",),
+        lower_is_better=True,
+    ),
+    Row("tcp-rate", "Tagged 64 bytes, one way; TCP", "/s", 5, tcp_rate, ("ucx",)),
+    Row("tcp-bandwidth", "Tagged 1 MiB, one way; TCP", "MB/s", 1, tcp_bandwidth, ("ucx",)),
+    Row(
+        "roce-connect",
+        "Connect, echo 8 bytes, close; RC, emulated",
+        "/s",
+        3,
+        roce_connect,
+        ("ucx",),
+        Lab.ROCE,
+    ),
+    Row(
+        "roce-bandwidth",
+        "64 KiB, one way; RC, emulated",
+        "MB/s",
+        0.9,
+        roce_bandwidth,
+        ("perftest",),
+        Lab.ROCE,
+    ),
+]

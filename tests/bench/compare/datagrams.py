@@ -1,0 +1,5 @@
+"""Messages in datagrams, against libfabric."""
+
+from .rows import Row
+
+ROWS: list[Row] = []

@@ -1,0 +1,5 @@
+"""Paths, against ibacm."""
+
+from .rows import Row
+
+ROWS: list[Row] = []

@@ -1,0 +1,100 @@
+"""What a row of the table is, and how it is measured."""
+
+import itertools
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+
+from .hosts import Command, Failure, Host
+
+LAB = Path(__file__).resolve().parents[2] / "lab"
+
+
+class Lab(Enum):
+    # A network namespace of its own, with loopback alone.
+    LOOPBACK = "loopback"
+    # Two emulated guests with Soft-RoCE.
+    ROCE = "roce"
+
+
+@dataclass
+class Rig:
+    """What a row runs on. Whatever it enters in `stack` lasts until the row is done."""
+
+    programs: Path
+    # Holds the peers that were built for this run.
+    peers: Path
+    scratch: Path
+    client: Host
+    server: Host
+    stack: ExitStack = field(default_factory=ExitStack)
+    # Below the ephemeral range. A fresh one for each run, since a used one lingers.
+    ports: Iterator[int] = field(default_factory=lambda: itertools.count(20000))
+
+    def client_of(self, server: Command, port: int, client: Command) -> str:
+        """Runs `client` once `server` listens on that TCP port, and gives its output."""
+        with self.server.running(server) as pid:
+            self.server.processes.wait_for_port(pid, port)
+            return self.client.run(client)
+
+
+Run = Callable[[], float]
+
+
+@dataclass(frozen=True)
+class Sides:
+    """One run of each. The ratio is to the best of the `peers`, and `floors` are only shown."""
+
+    weft: Run
+    peers: dict[str, Run]
+    floors: dict[str, Run] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    work: str
+    unit: str
+    # For weft's figure over the peer's.
+    target: float
+    prepare: Callable[[Rig], Sides]
+    # For tests/setup.
+    needs: tuple[str, ...] = ()
+    lab: Lab = Lab.LOOPBACK
+    lower_is_better: bool = False
+
+
+@dataclass(frozen=True)
+class Samples:
+    weft: list[float]
+    peers: dict[str, list[float]]
+    floors: dict[str, list[float]]
+
+
+def measure(row: Row, rig: Rig, runs: int) -> Samples:
+    with rig.stack:
+        sides = row.prepare(rig)
+        everyone = {"weft": sides.weft} | sides.peers | sides.floors
+        figures: dict[str, list[float]] = {name: [] for name in everyone}
+        for _ in range(runs):
+            for name, run in everyone.items():
+                figures[name].append(run())
+            latest = ", ".join(f"{name} {each[-1]:.6g}" for name, each in figures.items())
+            print(f"{row.name}: {latest} {row.unit}", file=sys.stderr, flush=True)
+    return Samples(
+        figures["weft"],
+        {name: figures[name] for name in sides.peers},
+        {name: figures[name] for name in sides.floors},
+    )
+
+
+def number_in(output: str, pattern: str) -> float:
+    """The pattern's first group, in the last line that has it."""
+    found = re.findall(pattern, output, re.MULTILINE)
+    if not found:
+        raise Failure(f"nothing matches {pattern!r} in:\n{output[-2000:]}")
+    return float(found[-1])

@@ -1,0 +1,5 @@
+"""weft against itself, as it grows."""
+
+from .rows import Row
+
+ROWS: list[Row] = []
