@@ -76,6 +76,21 @@ async fn each_kind_counts_what_the_listener_saw() {
 }
 
 #[tokio::test]
+async fn a_one_way_benchmark_ends_when_the_listener_has_it_all_and_nothing_comes_back() {
+    let pair = Pair::start(Transport::Sockets).await;
+    let latency = RunBenchmarkRequest { one_way: true, ..endless(&pair, true).await };
+    assert_eq!(bad_field(&run(&pair.client, latency.clone()).await.unwrap_err()), "one_way");
+
+    let kind = BenchmarkKind::Bandwidth.into();
+    let request = RunBenchmarkRequest { kind, count: Some(100), ..latency };
+    let result = run(&pair.client, request).await.unwrap();
+    assert_eq!((result.count, result.one_way, result.round_trip), (100, true, None));
+    let ours = pair.client.connection(&result.connection_id).await.unwrap();
+    let theirs = pair.server.connection(&ours.peer_connection_id).await.unwrap().counters.unwrap();
+    assert_eq!((theirs.bytes_received, theirs.messages_sent), (110 << 20, 0));
+}
+
+#[tokio::test]
 async fn weftctl_prints_a_table_or_json_when_the_time_is_up() {
     let pair = Pair::start(Transport::Sockets).await;
     let address = endless(&pair, true).await.address;

@@ -1,6 +1,6 @@
 //! The handle that a worker's user holds on a connection.
 
-use std::{fmt, rc::Rc, time::Instant};
+use std::{fmt, future::poll_fn, rc::Rc, time::Instant};
 
 use weft_protocol::endpoint::{Completion, MAX_PROXIES};
 
@@ -161,11 +161,11 @@ impl Connection {
     pub async fn claim(&self, filter: impl Into<TagFilter>) -> Result<Claim, TransferError> {
         let filter = filter.into();
         let id = self.0.entry_mut().endpoint.receive(filter)?;
-        let completion = self.0.entry_mut().waiters.expect(id);
+        self.0.entry_mut().waiters.expect(id);
         self.0.update(|_| ());
         let receive = PostedReceive { connection: self.clone(), id, consumed: false };
-        match completion.await {
-            Ok(Completion::Claimed(message)) => Ok(Claim { message, receive }),
+        match poll_fn(|context| self.0.entry_mut().waiters.poll(id, context)).await {
+            Completion::Claimed(message) => Ok(Claim { message, receive }),
             other => Err(failure(other)),
         }
     }
@@ -188,9 +188,9 @@ impl Connection {
         convert: fn(Output) -> Option<T>,
     ) -> Pending<T> {
         let (kind, mut entry) = (operation.kind(), self.0.entry_mut());
-        let posted = entry.endpoint.post(operation).map(|id| match kind {
-            OperationKind::Flush => (id, entry.waiters.expect_flush(id)),
-            _ => (id, entry.waiters.expect(id)),
+        let posted = entry.endpoint.post(operation).inspect(|&id| match kind {
+            OperationKind::Flush => entry.waiters.expect_flush(id),
+            _ => entry.waiters.expect(id),
         });
         drop(entry);
         self.0.update(|_| ());

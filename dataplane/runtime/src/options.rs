@@ -98,6 +98,8 @@ pub struct ConnectOptions {
     pub traffic_class: Option<u8>,
     /// The span that asks for it. It travels to the listener in the request.
     pub trace: Option<TraceContext>,
+    /// Asks a listener that echoes to drop the messages instead, for a one-way benchmark.
+    pub one_way: bool,
 }
 
 impl ConnectOptions {
@@ -113,6 +115,7 @@ impl ConnectOptions {
             source_ip: None,
             traffic_class: None,
             trace: None,
+            one_way: false,
         }
     }
 

@@ -4,7 +4,6 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use tokio::sync::oneshot::{self, error::TryRecvError};
 use weft_protocol::endpoint::Completion;
 
 use crate::{Connection, End, EndCause, OperationId, Output, TransferError};
@@ -12,7 +11,7 @@ use crate::{Connection, End, EndCause, OperationId, Output, TransferError};
 /// A queued message. See [`Pending`].
 pub type Sending = Pending<()>;
 
-pub(crate) type Posted = Result<(OperationId, oneshot::Receiver<Completion>), TransferError>;
+pub(crate) type Posted = Result<OperationId, TransferError>;
 
 /// An operation that has been posted, and is on its way whether or not this is awaited.
 ///
@@ -46,23 +45,18 @@ impl<T> Pending<T> {
     /// Lets the operation run without anybody waiting for its result. If it fails later, the next
     /// [`Connection::flush`] fails with its error.
     pub fn detach(mut self) -> Result<(), TransferError> {
-        let Some((id, mut completion)) = self.posted.take().transpose()? else { return Ok(()) };
-        match completion.try_recv() {
-            Ok(Completion::Failed(error)) => return Err(error),
-            Ok(_) => {}
-            Err(_) => self.connection.0.entry_mut().waiters.detach(id),
+        let Some(id) = self.posted.take().transpose()? else { return Ok(()) };
+        match self.connection.0.entry_mut().waiters.detach(id) {
+            Some(Completion::Failed(error)) => Err(error),
+            _ => Ok(()),
         }
-        Ok(())
     }
 
     fn take_back(&mut self) -> bool {
-        let Some(Ok((id, mut completion))) = self.posted.take() else { return false };
+        let Some(Ok(id)) = self.posted.take() else { return false };
         let is_withdrawn = self.connection.0.update(|endpoint| endpoint.withdraw(id));
-        let mut entry = self.connection.0.entry_mut();
-        match completion.try_recv() {
-            Err(TryRecvError::Empty) if !is_withdrawn => entry.waiters.detach(id),
-            _ => entry.waiters.forget(id),
-        }
+        // One that was withdrawn has completed, so only one that runs on stays detached.
+        self.connection.0.entry_mut().waiters.detach(id);
         is_withdrawn
     }
 }
@@ -71,13 +65,15 @@ impl<T> Future for Pending<T> {
     type Output = Result<T, TransferError>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let result = match &mut self.posted {
-            Some(Ok((_, completion))) => match ready!(Pin::new(completion).poll(context)) {
-                Ok(Completion::Done(output)) => (self.convert)(output).ok_or_else(|| {
-                    TransferError::Refused("its answer is for another kind of operation".into())
-                }),
-                other => Err(failure(other)),
-            },
+        let result = match &self.posted {
+            Some(Ok(id)) => {
+                match ready!(self.connection.0.entry_mut().waiters.poll(*id, context)) {
+                    Completion::Done(output) => (self.convert)(output).ok_or_else(|| {
+                        TransferError::Refused("its answer is for another kind of operation".into())
+                    }),
+                    other => Err(failure(other)),
+                }
+            }
             Some(Err(error)) => Err(error.clone()),
             None => return Poll::Pending,
         };
@@ -98,9 +94,9 @@ impl<T> fmt::Debug for Pending<T> {
     }
 }
 
-pub(crate) fn failure(completion: Result<Completion, oneshot::error::RecvError>) -> TransferError {
+pub(crate) fn failure(completion: Completion) -> TransferError {
     match completion {
-        Ok(Completion::Failed(error)) => error,
+        Completion::Failed(error) => error,
         _ => TransferError::Ended(End::new(EndCause::LocalError, "the operation was abandoned")),
     }
 }

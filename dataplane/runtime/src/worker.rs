@@ -3,7 +3,9 @@ use std::{
     io,
     ops::RangeInclusive,
     os::fd::AsFd,
+    pin::{Pin, pin},
     rc::Rc,
+    task::{Context, Waker},
     thread,
     time::{Duration, Instant},
 };
@@ -18,6 +20,8 @@ use crate::{Authentication, Error, Node, engine::Engine, sa::Sa};
 
 /// Longer than a round trip within a cluster, so that a reply finds the worker awake.
 const SPIN_AFTER_ACTIVITY: Duration = Duration::from_micros(200);
+/// Each visit to tokio's own timers and descriptors costs a system call, so a busy worker spaces them.
+const RUNTIME_INTERVAL: Duration = Duration::from_micros(100);
 /// Past this many calls that have yet to start, callers wait.
 const JOB_QUEUE: usize = 1024;
 const KEEPALIVE: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_hours(24);
@@ -105,7 +109,7 @@ impl Worker {
                 Ok((runtime, engine)) => {
                     let _ = report.send(Ok(()));
                     // After a failure the handles find the queue closed, and report that.
-                    let _ = LocalSet::new().block_on(&runtime, serve(engine, config.poll, queue));
+                    let _ = runtime.block_on(serve(engine, config.poll, queue));
                 }
                 Err(error) => drop(report.send(Err(error))),
             }
@@ -141,29 +145,36 @@ impl Worker {
 
 async fn serve(engine: Engine, mode: PollMode, mut jobs: mpsc::Receiver<Job>) -> io::Result<()> {
     let engine = Rc::new(RefCell::new(engine));
-    let start_jobs = async {
+    let local = LocalSet::new();
+    let tasks = local.run_until(async {
         while let Some(job) = jobs.recv().await {
             job(Node::new(engine.clone()));
         }
-    };
-    tokio::select! {
-        () = start_jobs => Ok(()),
-        failure = drive(&engine, mode) => failure,
-    }
+    });
+    drive(&engine, mode, pin!(tasks)).await
 }
 
-/// Turns the engine for ever, and sleeps on its descriptor and its next deadline in between.
-async fn drive(engine: &RefCell<Engine>, mode: PollMode) -> io::Result<()> {
+/// Gives the engine and the jobs' `tasks` a turn each until the last handle has gone, and sleeps on
+/// the engine's descriptor and its next deadline in between.
+async fn drive(
+    engine: &RefCell<Engine>,
+    mode: PollMode,
+    mut tasks: Pin<&mut impl Future<Output = ()>>,
+) -> io::Result<()> {
     let descriptor = engine.borrow().as_fd().try_clone_to_owned()?;
     #[allow(deprecated, reason = "it is unsound only for a descriptor that it does not own")]
     let readiness = AsyncFd::with_interest(descriptor, Interest::READABLE)?;
     let scheduler = engine.borrow().scheduler();
-    let mut last_active = Instant::now();
+    let (mut last_active, mut last_yield) = (Instant::now(), Instant::now());
     loop {
         let now = Instant::now();
         let active = engine.borrow_mut().turn(now)?;
         if active {
             last_active = now;
+        }
+        // No waker is needed, since they are polled again before any sleep.
+        if tasks.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready() {
+            return Ok(());
         }
         let keep_polling = match mode {
             PollMode::Adaptive => now - last_active < SPIN_AFTER_ACTIVITY,
@@ -171,11 +182,15 @@ async fn drive(engine: &RefCell<Engine>, mode: PollMode) -> io::Result<()> {
             PollMode::Spin => true,
         };
         if keep_polling || !engine.borrow_mut().prepare_to_sleep() {
-            task::yield_now().await;
+            if now - last_yield > RUNTIME_INTERVAL {
+                task::yield_now().await;
+                last_yield = Instant::now();
+            }
             continue;
         }
         let deadline = engine.borrow().poll_timeout();
         tokio::select! {
+            () = tasks.as_mut() => return Ok(()),
             ready = readiness.readable() => ready?.clear_ready(),
             () = scheduler.woken() => {}
             () = tokio::time::sleep_until(deadline.unwrap_or(now).into()), if deadline.is_some() => {}

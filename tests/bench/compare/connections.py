@@ -45,7 +45,7 @@ def tcp_latency(rig: Rig) -> Sides:
 
 def tcp_rate(rig: Rig) -> Sides:
     return Sides(
-        lambda: bench(rig, "rate", "--duration", "1s")["perSecond"],
+        lambda: bench(rig, "rate", "--one-way", "--duration", "1s")["perSecond"],
         each_ucx(lambda version: version.perftest(rig, "tag_bw", 64, 100_000).messages_per_second),
     )
 
@@ -55,7 +55,7 @@ def tcp_bandwidth(rig: Rig) -> Sides:
         return version.perftest(rig, "tag_bw", MIB, 3000).messages_per_second * MIB / 1e6
 
     return Sides(
-        lambda: bench(rig, "bandwidth", "--count", 3000)["bytesPerSecond"] / 1e6,
+        lambda: bench(rig, "bandwidth", "--one-way", "--count", 3000)["bytesPerSecond"] / 1e6,
         each_ucx(peer),
     )
 
@@ -85,7 +85,7 @@ def roce_bandwidth(rig: Rig) -> Sides:
     size, count = 64 << 10, 300
 
     def weft() -> float:
-        work = ["--size", size, "--count", count, "--duration", "1m"]
+        work = ["--one-way", "--size", size, "--count", count, "--duration", "1m"]
         return float(bench(rig, "bandwidth", *work)["bytesPerSecond"]) / 1e6
 
     def peer() -> float:

@@ -39,7 +39,14 @@ class Rig:
         """Runs `client` once `server` listens on that TCP port, and gives its output."""
         with self.server.running(server) as pid:
             self.server.processes.wait_for_port(pid, port)
+            return self.run_against(pid, client)
+
+    def run_against(self, server_pid: int, client: Command) -> str:
+        try:
             return self.client.run(client)
+        except Failure as failure:
+            said = self.server.processes.output(server_pid)[-2000:]
+            raise Failure(f"{failure}\nIts server said:\n{said}") from None
 
 
 Run = Callable[[], float]

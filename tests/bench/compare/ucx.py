@@ -47,7 +47,7 @@ class Ucx:
         where = [rig.server.address, port, count]
         with rig.server.running(Command([program, "server", *where], env)) as pid:
             rig.server.processes.wait_for_text(pid, "listening")
-            output = rig.client.run(Command([program, "client", *where], env))
+            output = rig.run_against(pid, Command([program, "client", *where], env))
         return 1e6 / number_in(output, r"([\d.]+) us each")
 
     def perftest(self, rig: Rig, test: str, size: int, count: int) -> Totals:

@@ -17,6 +17,8 @@ pub struct Config {
     pub credentials: Option<Credentials>,
     /// Whether the request has the flag for extended frames.
     pub extended: bool,
+    /// Whether it has the flag that makes an echo drop its messages.
+    pub one_way: bool,
 }
 
 impl From<ReceiveBudget> for Config {
@@ -27,6 +29,7 @@ impl From<ReceiveBudget> for Config {
             keepalive: None,
             credentials: None,
             extended: true,
+            one_way: false,
         }
     }
 }

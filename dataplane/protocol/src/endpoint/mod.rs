@@ -163,7 +163,7 @@ impl Endpoint {
             protocol,
             phase: Phase::SettingUp { then_close: false },
             setup,
-            transfer: Transfer::new(protocol, echo, config.budget, config.domain),
+            transfer: Transfer::new(protocol, echo, &config),
             commands: VecDeque::new(),
             budget_retry: None,
             stall_deadline: None,

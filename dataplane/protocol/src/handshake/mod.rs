@@ -38,6 +38,7 @@ const FLAG_SAMPLED: u8 = 1;
 const FLAG_EXTENDED: u8 = 2;
 const FLAG_KEYED: u8 = 4;
 const FLAG_TIMED: u8 = 8;
+const FLAG_ONE_WAY: u8 = 16;
 /// Where in the reason's field a reply has the decision's time, if the reason leaves room.
 const TIME_OFFSET: usize = MAX_REASON - 4;
 /// The reason that goes with [`RejectCause::Incompatible`].
@@ -93,6 +94,8 @@ pub struct Request {
     pub extended: bool,
     /// It has a cluster key.
     pub keyed: bool,
+    /// It wants no echoes.
+    pub one_way: bool,
 }
 
 impl Request {
@@ -109,7 +112,8 @@ impl Request {
             version: VERSION,
             flags: flag(trace.sampled, FLAG_SAMPLED)
                 | flag(self.extended, FLAG_EXTENDED)
-                | flag(self.keyed, FLAG_KEYED),
+                | flag(self.keyed, FLAG_KEYED)
+                | flag(self.one_way, FLAG_ONE_WAY),
             private_data_len,
             reserved: 0,
             client_id: self.client_id.into(),
@@ -136,6 +140,7 @@ impl Request {
             private_data: private_data.to_vec(),
             extended: wire.flags & FLAG_EXTENDED != 0,
             keyed: wire.flags & FLAG_KEYED != 0,
+            one_way: wire.flags & FLAG_ONE_WAY != 0,
         })
     }
 

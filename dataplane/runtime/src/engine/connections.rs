@@ -65,6 +65,7 @@ impl Engine {
         let request = Request {
             extended: true,
             keyed: credentials.is_some(),
+            one_way: options.one_way,
             client_id: options.client_id,
             trace: options.trace,
             private_data: options.private_data,
@@ -175,7 +176,8 @@ impl Engine {
         request: &Request,
     ) -> endpoint::Config {
         let (budget, keepalive) = (self.budget.clone(), self.keepalive);
-        endpoint::Config { budget, domain, keepalive, credentials, extended: request.extended }
+        let &Request { extended, one_way, .. } = request;
+        endpoint::Config { budget, domain, keepalive, credentials, extended, one_way }
     }
 
     pub(super) fn insert_connection(&mut self, entry: Entry) -> Connection {
@@ -219,7 +221,7 @@ impl Engine {
             }
         }
         connection.report(entry);
-        self.timers.set(
+        self.timers.set_by(
             Timer::Connection(connection.id.sequence),
             &mut entry.timer,
             entry.endpoint.poll_timeout(),

@@ -56,6 +56,13 @@ impl Timers {
         }
     }
 
+    /// Like [`Self::set`], but leaves a timer to fire early: every message puts keepalive off.
+    fn set_by(&mut self, timer: Timer, current: &mut Option<Instant>, deadline: Option<Instant>) {
+        if current.zip(deadline).is_none_or(|(current, deadline)| deadline < current) {
+            self.set(timer, current, deadline);
+        }
+    }
+
     fn next(&self) -> Option<Instant> {
         self.0.first().map(|(deadline, _)| *deadline)
     }
@@ -147,6 +154,8 @@ impl Engine {
 
     /// Does a bounded amount of work without blocking, and says whether there was any traffic.
     pub(crate) fn turn(&mut self, now: Instant) -> io::Result<bool> {
+        // What was posted since the last turn goes out first.
+        let mut active = self.serve_scheduled();
         match self.poll.poll(&mut self.readiness, Some(Duration::ZERO)) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(true),
             result => result?,
@@ -158,9 +167,12 @@ impl Engine {
                 }
                 (token, _) => self.stacks.handle_ready(now, token),
             }
+            if event.is_read_closed() || event.is_error() {
+                self.context.note_hang_up();
+            }
         }
         self.stacks.poll(now);
-        let mut active = self.context.has_notices() || !self.readiness.is_empty();
+        active |= self.context.has_notices() || !self.readiness.is_empty();
         active |= self.messenger.as_ref().is_some_and(|messenger| messenger.driver().turn(now));
         self.handle_notices(now);
         while let Some(timer) = self.timers.pop_due(now) {
@@ -171,13 +183,18 @@ impl Engine {
                 Timer::ForgetUnread => self.forget_unread(now),
             }
         }
-        for _ in 0..self.scheduler.waiting() {
+        Ok(self.serve_scheduled() | active)
+    }
+
+    /// Says whether there was any.
+    fn serve_scheduled(&mut self) -> bool {
+        let waiting = self.scheduler.waiting();
+        for _ in 0..waiting {
             let Some(connection) = self.scheduler.next() else { break };
             // A busy turn is long, and set-up steps are timed by this clock.
             self.serve(Instant::now(), &connection);
-            active = true;
         }
-        Ok(active)
+        waiting > 0
     }
 
     /// False if there is work left, or a transport must be polled once more.

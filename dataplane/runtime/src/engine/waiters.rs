@@ -1,14 +1,18 @@
-use std::collections::HashMap;
+use std::task::{Context, Poll, Waker};
 
-use tokio::sync::oneshot;
+use foldhash::HashMap;
 use weft_protocol::endpoint::Completion;
 
 use crate::{OperationId, TransferError};
 
 enum Waiter {
-    Future(oneshot::Sender<Completion>),
-    /// It also hears of detached operations that have failed.
-    Flush(oneshot::Sender<Completion>),
+    Future {
+        /// A flush also hears of detached operations that have failed.
+        is_flush: bool,
+        waker: Option<Waker>,
+    },
+    /// Its future has yet to collect this.
+    Finished(Completion),
     Detached,
 }
 
@@ -21,46 +25,58 @@ pub(crate) struct Waiters {
 }
 
 impl Waiters {
-    pub(crate) fn expect(&mut self, id: OperationId) -> oneshot::Receiver<Completion> {
-        self.insert(id, Waiter::Future)
+    pub(crate) fn expect(&mut self, id: OperationId) {
+        self.by_id.insert(id, Waiter::Future { is_flush: false, waker: None });
     }
 
-    pub(crate) fn expect_flush(&mut self, id: OperationId) -> oneshot::Receiver<Completion> {
-        self.insert(id, Waiter::Flush)
+    pub(crate) fn expect_flush(&mut self, id: OperationId) {
+        self.by_id.insert(id, Waiter::Future { is_flush: true, waker: None });
     }
 
-    pub(crate) fn detach(&mut self, id: OperationId) {
-        self.by_id.insert(id, Waiter::Detached);
+    /// Gives an expected operation's completion, once.
+    pub(crate) fn poll(&mut self, id: OperationId, context: &Context<'_>) -> Poll<Completion> {
+        if let Some(Waiter::Future { waker, .. }) = self.by_id.get_mut(&id) {
+            *waker = Some(context.waker().clone());
+            return Poll::Pending;
+        }
+        self.forget(id).map_or(Poll::Pending, Poll::Ready)
     }
 
-    pub(crate) fn forget(&mut self, id: OperationId) {
-        self.by_id.remove(&id);
+    /// Gives the completion if it has come, and otherwise leaves a failure to the next flush.
+    pub(crate) fn detach(&mut self, id: OperationId) -> Option<Completion> {
+        let completion = self.forget(id);
+        if completion.is_none() {
+            self.by_id.insert(id, Waiter::Detached);
+        }
+        completion
     }
 
-    pub(super) fn report(&mut self, id: OperationId, completion: Completion) {
-        // An operation whose future has gone is taken back by that future's drop.
-        let _ = match (self.by_id.remove(&id), completion) {
-            (Some(Waiter::Flush(future)), done @ Completion::Done(_)) => {
-                future.send(self.detached_failure.take().map_or(done, Completion::Failed))
+    /// Gives the completion if it has come.
+    pub(crate) fn forget(&mut self, id: OperationId) -> Option<Completion> {
+        match self.by_id.remove(&id)? {
+            Waiter::Finished(completion) => Some(completion),
+            _ => None,
+        }
+    }
+
+    pub(super) fn report(&mut self, id: OperationId, mut completion: Completion) {
+        let Some(waiter) = self.by_id.get_mut(&id) else { return };
+        match waiter {
+            Waiter::Future { is_flush, waker } => {
+                if *is_flush && matches!(completion, Completion::Done(_)) {
+                    completion =
+                        self.detached_failure.take().map_or(completion, Completion::Failed);
+                }
+                waker.take().into_iter().for_each(Waker::wake);
+                *waiter = Waiter::Finished(completion);
             }
-            (Some(Waiter::Future(future) | Waiter::Flush(future)), completion) => {
-                future.send(completion)
+            Waiter::Detached => {
+                self.by_id.remove(&id);
+                if let Completion::Failed(error) = completion {
+                    self.detached_failure.get_or_insert(error);
+                }
             }
-            (Some(Waiter::Detached), Completion::Failed(error)) => {
-                self.detached_failure.get_or_insert(error);
-                Ok(())
-            }
-            _ => Ok(()),
-        };
-    }
-
-    fn insert(
-        &mut self,
-        id: OperationId,
-        waiter: fn(oneshot::Sender<Completion>) -> Waiter,
-    ) -> oneshot::Receiver<Completion> {
-        let (sender, receiver) = oneshot::channel();
-        self.by_id.insert(id, waiter(sender));
-        receiver
+            Waiter::Finished(_) => {}
+        }
     }
 }

@@ -184,19 +184,31 @@ pub(crate) struct Context {
     #[cfg_attr(not(feature = "rdma"), expect(dead_code, reason = "only verbs needs paths"))]
     pub(crate) sa: Option<Sa>,
     last_sequence: Cell<u64>,
+    /// How many events have said that a socket's peer has gone.
+    hang_ups: Cell<u64>,
     /// Emptied on every turn, and each transport bounds what it adds in one.
     notices: RefCell<VecDeque<Notice>>,
 }
 
 impl Context {
     pub(crate) fn new(poll: &mio::Poll, sa: Option<Sa>) -> io::Result<Rc<Self>> {
-        let (last_sequence, notices) = Default::default();
-        Ok(Rc::new(Self { registry: poll.registry().try_clone()?, sa, last_sequence, notices }))
+        let (last_sequence, hang_ups, notices) = Default::default();
+        Ok(Rc::new(Self {
+            registry: poll.registry().try_clone()?,
+            sa,
+            last_sequence,
+            hang_ups,
+            notices,
+        }))
     }
 
     pub(crate) fn next_sequence(&self) -> u64 {
         self.last_sequence.update(|last| last + 1);
         self.last_sequence.get()
+    }
+
+    pub(crate) fn note_hang_up(&self) {
+        self.hang_ups.update(|count| count + 1);
     }
 
     pub(crate) fn next_notice(&self) -> Option<Notice> {

@@ -34,6 +34,9 @@ pub(super) struct Bench {
     transport: Option<Transport>,
     #[command(flatten)]
     origin: Origin,
+    /// For rate and bandwidth: have the listener drop each message, and echo none
+    #[arg(long)]
+    one_way: bool,
     /// The size of each message [default: 8, but 64 for rate and 1MiB for bandwidth]
     #[arg(long, value_parser = parse::size)]
     size: Option<u64>,
@@ -64,6 +67,7 @@ impl Bench {
             source_ip: self.origin.source_ip.clone().unwrap_or_default(),
             port: self.origin.port.clone().unwrap_or_default(),
             traffic_class: self.origin.traffic_class.map(Into::into),
+            one_way: self.one_way,
             size: self.size,
             window: self.window,
             duration: Some(self.duration.into()),

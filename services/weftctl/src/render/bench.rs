@@ -12,9 +12,10 @@ pub(crate) fn result(response: &v1::RunBenchmarkResponse) -> String {
     let is_connect = result.kind() == BenchmarkKind::Connect;
     let noun = if is_connect { "connection" } else { "message" };
     let bandwidth = format!(
-        "{}/s ({:.3} Gb/s) each way",
+        "{}/s ({:.3} Gb/s) {} way",
         bytes(result.bytes_per_second as u64),
-        result.bytes_per_second * 8e-9
+        result.bytes_per_second * 8e-9,
+        if result.one_way { "one" } else { "each" },
     );
     let summary = fields([
         ("Benchmark", word::<BenchmarkKind>(result.kind)),
@@ -34,7 +35,8 @@ pub(crate) fn result(response: &v1::RunBenchmarkResponse) -> String {
         row("whole cycle", result.cycle, 1),
     ];
     let headings = ["TIME", ">MIN", ">MEAN", ">P50", ">P90", ">P99", ">P99.9", ">MAX"];
-    sections([summary, Table::new(headings, rows.into_iter().flatten()).text()])
+    let times = Table::new(headings, rows.into_iter().flatten());
+    if result.one_way { summary } else { sections([summary, times.text()]) }
 }
 
 fn row(name: &str, times: Option<v1::Percentiles>, divisor: u32) -> Option<[String; 8]> {

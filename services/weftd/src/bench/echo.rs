@@ -33,7 +33,11 @@ impl Payloads {
         self.size
     }
 
-    fn get(&self, number: u64) -> &[u8] {
+    pub(super) fn get(&self, number: u64) -> Bytes {
+        self.noise.slice_ref(self.bytes(number))
+    }
+
+    fn bytes(&self, number: u64) -> &[u8] {
         &self.noise[(number % VARIANTS as u64) as usize * WORD..][..self.size]
     }
 }
@@ -53,26 +57,36 @@ pub(super) async fn exchange(
             while under_way.len() < plan.window as usize
                 && let Some(number) = next()
             {
-                let payload = plan.payloads.noise.slice_ref(plan.payloads.get(number));
+                let payload = plan.payloads.get(number);
                 under_way.push_back((number, Instant::now(), connection.send(number, payload)));
             }
             let Some((number, queued, sending)) = under_way.pop_front() else { return Ok(()) };
             sending.await.map_err(failed)?;
             let echo = connection.receive(TagFilter::ANY).await.map_err(failed)?;
-            last_echo.set(meter.tick());
+            last_echo.set(meter.count_one());
             meter.round_trip.record(last_echo.get() - queued);
-            if echo.tag != number || echo.payload != plan.payloads.get(number) {
+            if echo.tag != number || echo.payload != plan.payloads.bytes(number) {
                 let message = format!("what came back for message {number} is not what was sent");
                 return Err(fault(connection, Code::DataLoss, "WRONG_ECHO", message));
             }
         }
     };
-    // One timer for the whole loop costs less than one for each message.
+    unless_silent(connection, plan, &last_echo, messages).await
+}
+
+/// One timer for a whole loop costs less than one for each message.
+pub(super) async fn unless_silent(
+    connection: &Connection,
+    plan: &Plan,
+    last_progress: &Cell<Instant>,
+    messages: impl Future<Output = Result<(), Status>>,
+) -> Result<(), Status> {
     let silence = async {
-        while last_echo.get().elapsed() < plan.timeout {
-            sleep_until((last_echo.get() + plan.timeout).into()).await;
+        while last_progress.get().elapsed() < plan.timeout {
+            sleep_until((last_progress.get() + plan.timeout).into()).await;
         }
-        let message = format!("no message came back within {}", format_duration(plan.timeout));
+        let what = if plan.connect.one_way { "was taken" } else { "came back" };
+        let message = format!("no message {what} within {}", format_duration(plan.timeout));
         fault(connection, Code::DeadlineExceeded, "NO_ECHO", message)
     };
     tokio::select! {
@@ -82,6 +96,6 @@ pub(super) async fn exchange(
     }
 }
 
-fn fault(connection: &Connection, code: Code, reason: &str, message: String) -> Status {
+pub(super) fn fault(connection: &Connection, code: Code, reason: &str, message: String) -> Status {
     failure(code, reason, message, &[("connection_id", &connection.id().to_string())])
 }

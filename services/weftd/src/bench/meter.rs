@@ -29,6 +29,7 @@ pub(super) struct Meter {
     /// When something last finished.
     latest: Cell<Instant>,
     admitted: Cell<u64>,
+    finished: Cell<u64>,
     pub(super) round_trip: Durations,
     pub(super) setup: Durations,
     pub(super) cycle: Durations,
@@ -38,7 +39,16 @@ impl Meter {
     pub(super) fn start(limits: Limits) -> Self {
         let [round_trip, setup, cycle] = [(); 3].map(|()| Durations::new());
         let start = Instant::now();
-        Self { limits, start, latest: start.into(), admitted: 0.into(), round_trip, setup, cycle }
+        Self {
+            limits,
+            start,
+            latest: start.into(),
+            admitted: 0.into(),
+            finished: 0.into(),
+            round_trip,
+            setup,
+            cycle,
+        }
     }
 
     /// The number of the next message or connection, while the phase has room for one.
@@ -54,12 +64,22 @@ impl Meter {
         self.latest.get()
     }
 
+    /// The same, for a message.
+    pub(super) fn count_one(&self) -> Instant {
+        self.finished.update(|count| count + 1);
+        self.tick()
+    }
+
+    pub(super) fn count(&self) -> u64 {
+        self.finished.get()
+    }
+
     pub(super) fn elapsed(&self) -> Duration {
         self.latest.get() - self.start
     }
 
     pub(super) fn progress(&self) -> BenchmarkProgress {
-        let count = self.round_trip.count();
+        let count = self.count();
         let by_time = self.start.elapsed().div_duration_f64(self.limits.duration);
         let done = by_time.max(count as f64 / self.limits.count as f64).min(1.0);
         BenchmarkProgress { warming_up: false, count, percent: (done * 100.0) as u32 }
@@ -87,7 +107,7 @@ impl Durations {
         self.sum.update(|sum| sum + duration);
     }
 
-    pub(super) fn count(&self) -> u64 {
+    fn count(&self) -> u64 {
         self.count.get()
     }
 

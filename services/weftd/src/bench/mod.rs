@@ -2,6 +2,7 @@
 
 mod echo;
 mod meter;
+mod one_way;
 pub(crate) mod plan;
 
 use std::{
@@ -50,8 +51,9 @@ struct Bench {
 impl Bench {
     async fn messages(&self) -> Result<(Meter, ConnectionInfo), Status> {
         let connection = self.connect().await?;
-        let meter = self.measure(async |meter| {
-            echo::exchange(&connection, &self.plan, meter, || meter.admit()).await
+        let meter = self.measure(async |meter| match self.plan.connect.one_way {
+            true => one_way::stream(&connection, &self.plan, meter).await,
+            false => echo::exchange(&connection, &self.plan, meter, || meter.admit()).await,
         });
         let meter = meter.await?;
         connection.close().await;
@@ -151,7 +153,7 @@ impl Drop for Owned {
 }
 
 fn result(plan: &Plan, meter: &Meter, connection: &ConnectionInfo) -> BenchmarkResult {
-    let (count, size) = (meter.round_trip.count(), plan.payloads.size() as u64);
+    let (count, size) = (meter.count(), plan.payloads.size() as u64);
     let per_second = count as f64 / meter.elapsed().as_secs_f64();
     BenchmarkResult {
         kind: plan.kind.into(),
@@ -168,5 +170,6 @@ fn result(plan: &Plan, meter: &Meter, connection: &ConnectionInfo) -> BenchmarkR
         round_trip: meter.round_trip.percentiles(),
         setup: meter.setup.percentiles(),
         cycle: meter.cycle.percentiles(),
+        one_way: plan.connect.one_way,
     }
 }

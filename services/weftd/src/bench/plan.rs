@@ -41,6 +41,9 @@ impl Plan {
     pub(crate) async fn new(request: RunBenchmarkRequest) -> Result<Self, Status> {
         let kind = request.kind();
         let (size, window) = size_and_window(&request)?;
+        if request.one_way && !matches!(kind, BenchmarkKind::Rate | BenchmarkKind::Bandwidth) {
+            return Err(invalid("one_way", "is for rate and bandwidth alone"));
+        }
         let duration = time("duration", request.duration, DEFAULT_DURATION)?;
         let limits = Limits { duration, count: count(&request)? };
         let timeout = time("timeout", request.timeout, DEFAULT_TIMEOUT)?;
@@ -57,6 +60,7 @@ impl Plan {
         let slow = move || (transport.unwrap_or_else(native_transport), Payloads::new(size));
         let (transport, payloads) = spawn_blocking(slow).await.map_err(|_| stopping())?;
         (connect.transports, connect.timeout) = (vec![transport], timeout);
+        connect.one_way = request.one_way;
         Ok(Self { kind, connect, payloads, window, limits, timeout })
     }
 }

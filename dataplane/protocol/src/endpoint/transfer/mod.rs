@@ -7,10 +7,9 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 
 use super::{
-    DeviceCall, DeviceEvent, Domain, End, MAX_PENDING, Operation, OperationId, Output,
+    Config, DeviceCall, DeviceEvent, Domain, End, MAX_PENDING, Operation, OperationId, Output,
     TransferCounters, TransferError,
     carrier::Carrier,
-    credit::ReceiveBudget,
     effects::Effects,
     frame::{Decoder, Frame, Header},
     inbox::{Inbox, Label, Match, Message, TagFilter, Wanted},
@@ -38,6 +37,7 @@ pub enum Completion {
 pub(super) struct Transfer {
     protocol: Protocol,
     echo: bool,
+    drops_echoes: bool,
     pub(super) domain: Domain,
     pub(super) lanes: Lanes,
     /// From wire-up until nothing more can be sent.
@@ -57,21 +57,17 @@ pub(super) struct Transfer {
 }
 
 impl Transfer {
-    pub(super) fn new(
-        protocol: Protocol,
-        echo: bool,
-        budget: ReceiveBudget,
-        domain: Domain,
-    ) -> Self {
+    pub(super) fn new(protocol: Protocol, echo: bool, config: &Config) -> Self {
         Self {
             protocol,
             echo,
-            domain,
+            drops_echoes: config.one_way,
+            domain: config.domain.clone(),
             lanes: Lanes::new(),
             carrier: None,
             effects: Effects::default(),
             decoder: Decoder::default(),
-            inbox: Inbox::new(budget),
+            inbox: Inbox::new(config.budget.clone()),
             echoes: VecDeque::new(),
             last_operation: 0,
             completions: VecDeque::new(),
@@ -281,6 +277,10 @@ impl Transfer {
         while self.echo && self.echoes.len() < MAX_ECHOES.min(self.inbox.unread()) {
             let id = self.next_operation();
             let Some((label, payload)) = self.inbox.claim(id, Wanted::Any) else { break };
+            if self.drops_echoes {
+                self.inbox.consume(id);
+                continue;
+            }
             match self.post_as(id, echo_of(label, payload)) {
                 Ok(()) => self.echoes.push_back(id),
                 Err(TransferError::QueueFull) => return drop(self.inbox.cancel(id)),

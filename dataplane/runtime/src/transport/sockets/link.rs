@@ -21,8 +21,14 @@ use crate::{
 };
 
 /// What one write gathers, at most.
-const STAGED_FRAMES: usize = 64;
+const STAGED_FRAMES: usize = 512;
 const STAGED_BYTES: usize = 256 << 10;
+/// Frames that average less than this are copied together, which the kernel takes faster than a list.
+const SMALL_FRAME: usize = 1024;
+/// The longest list that one write is given.
+const MAX_SLICES: usize = 128;
+/// What an idle connection keeps of its room for frames.
+const IDLE_FRAMES: usize = 8;
 /// Reads, and writes, in one turn, so that one busy connection cannot starve the others.
 const CALLS_PER_TURN: usize = 16;
 /// Linux takes no more, for the idle time or the interval.
@@ -48,6 +54,9 @@ pub(super) struct SocketLink {
     stage: Stage,
     staged: VecDeque<Frame>,
     readable: bool,
+    /// The worker's count of hang-ups when a read last would have blocked. While that stands, a short
+    /// read has emptied the socket, and no end of the stream hides behind it.
+    hang_ups_seen: Option<u64>,
     writable: bool,
 }
 
@@ -87,6 +96,7 @@ impl SocketLink {
             stage,
             staged: VecDeque::new(),
             readable: false,
+            hang_ups_seen: None,
             writable: false,
         })
     }
@@ -106,6 +116,7 @@ impl SocketLink {
             stage: Stage::Accepted,
             staged,
             readable: true,
+            hang_ups_seen: None,
             writable: true,
         }
     }
@@ -156,18 +167,22 @@ impl SocketLink {
     }
 
     fn read(&mut self, now: Instant, endpoint: &mut Endpoint) -> io::Result<()> {
-        let mut buffer = self.shared.read_buffer.borrow_mut();
+        let mut buffer = self.shared.buffer.borrow_mut();
+        let hang_ups = Some(self.shared.context.hang_ups.get());
         for _ in 0..CALLS_PER_TURN {
             if !self.readable || !endpoint.wants_bytes() {
                 break;
             }
             match attempt(|| self.stream.read(&mut buffer))? {
-                None => self.readable = false,
+                None => (self.readable, self.hang_ups_seen) = (false, hang_ups),
                 Some(0) => {
                     self.readable = false;
                     endpoint.handle_signal(now, Signal::Eof);
                 }
-                Some(len) => endpoint.handle_bytes(now, &buffer[..len]),
+                Some(len) => {
+                    self.readable = len == buffer.len() || self.hang_ups_seen != hang_ups;
+                    endpoint.handle_bytes(now, &buffer[..len]);
+                }
             }
         }
         Ok(())
@@ -175,18 +190,16 @@ impl SocketLink {
 
     fn write(&mut self, now: Instant, endpoint: &mut Endpoint) -> io::Result<()> {
         for _ in 0..CALLS_PER_TURN {
-            self.stage_frames(now, endpoint);
+            let bytes = self.stage_frames(now, endpoint);
             if self.staged.is_empty() {
+                self.staged.shrink_to(IDLE_FRAMES);
                 endpoint.handle_signal(now, Signal::Drained);
                 return Ok(());
             }
             if !self.writable {
                 return Ok(());
             }
-            let mut slices = [IoSlice::new(&[]); 2 * STAGED_FRAMES];
-            let parts = slices.iter_mut().zip(self.staged.iter().flat_map(Frame::slices));
-            let count = parts.map(|(slice, part)| *slice = part).count();
-            match attempt(|| self.stream.write_vectored(&slices[..count]))? {
+            match attempt(|| self.write_staged(bytes))? {
                 Some(len) => self.advance(len),
                 None => self.writable = false,
             }
@@ -195,13 +208,28 @@ impl SocketLink {
         Ok(())
     }
 
-    fn stage_frames(&mut self, now: Instant, endpoint: &mut Endpoint) {
+    fn write_staged(&mut self, bytes: usize) -> io::Result<usize> {
+        let parts = self.staged.iter().flat_map(Frame::slices);
+        if bytes < SMALL_FRAME * self.staged.len() {
+            let mut buffer = self.shared.buffer.borrow_mut();
+            let mut room = &mut buffer[..];
+            let len = parts.map(|part| room.write(&part)).sum::<io::Result<usize>>()?;
+            return self.stream.write(&buffer[..len]);
+        }
+        let mut slices = [IoSlice::new(&[]); MAX_SLICES];
+        let count = slices.iter_mut().zip(parts).map(|(slice, part)| *slice = part).count();
+        self.stream.write_vectored(&slices[..count])
+    }
+
+    /// Gives the bytes that are then staged.
+    fn stage_frames(&mut self, now: Instant, endpoint: &mut Endpoint) -> usize {
         let mut bytes: usize = self.staged.iter().map(Frame::remaining).sum();
         while bytes < STAGED_BYTES && self.staged.len() < STAGED_FRAMES {
             let Some(frame) = endpoint.poll_frame(now) else { break };
             bytes += frame.remaining();
             self.staged.extend(frame.has_remaining().then_some(frame));
         }
+        bytes
     }
 
     fn advance(&mut self, mut written: usize) {

@@ -22,14 +22,14 @@ use crate::{End, Protocol, error::BindProblem};
 
 /// How soon to accept again after running out of descriptors or of room, which no event ends.
 pub(crate) const ACCEPT_RETRY: Duration = Duration::from_millis(100);
-/// One buffer serves every connection's reads, so an idle connection has none.
-const READ_BUFFER: usize = 64 << 10;
+/// One buffer serves every connection's reads and small writes, so an idle connection has none.
+const BUFFER_LEN: usize = 64 << 10;
 
 /// What the stack shares with its acceptors and links.
 struct Shared {
     context: Rc<Context>,
     greetings: RefCell<Greetings>,
-    read_buffer: RefCell<Box<[u8]>>,
+    buffer: RefCell<Box<[u8]>>,
 }
 
 pub(super) struct SocketStack {
@@ -41,8 +41,8 @@ pub(super) struct SocketStack {
 
 impl SocketStack {
     pub(super) fn new(context: Rc<Context>) -> Self {
-        let read_buffer = RefCell::new(vec![0; READ_BUFFER].into());
-        let shared = Rc::new(Shared { context, greetings: RefCell::default(), read_buffer });
+        let buffer = RefCell::new(vec![0; BUFFER_LEN].into());
+        let shared = Rc::new(Shared { context, greetings: RefCell::default(), buffer });
         Self { shared, acceptors: HashMap::new(), unfinished: HashMap::new() }
     }
 

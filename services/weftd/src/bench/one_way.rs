@@ -1,0 +1,45 @@
+//! The inner loop of a one-way benchmark: keeps a window of messages queued, and none comes back.
+
+use std::{cell::Cell, collections::VecDeque, time::Instant};
+
+use tonic::{Code, Status};
+use weft::Connection;
+
+use super::{
+    echo::{fault, unless_silent},
+    meter::Meter,
+    plan::Plan,
+};
+use crate::dataplane::status;
+
+/// Sends until the meter is full, and returns when the peer has it all.
+pub(super) async fn stream(
+    connection: &Connection,
+    plan: &Plan,
+    meter: &Meter,
+) -> Result<(), Status> {
+    let failed = |error| status::of_transfer(connection.id(), error);
+    let last_progress = Cell::new(Instant::now());
+    let messages = async {
+        let mut queued = VecDeque::new();
+        loop {
+            while queued.len() < plan.window as usize
+                && let Some(number) = meter.admit()
+            {
+                queued.push_back(connection.send(number, plan.payloads.get(number)));
+            }
+            let Some(sending) = queued.pop_front() else { break };
+            sending.await.map_err(failed)?;
+            last_progress.set(meter.count_one());
+        }
+        connection.flush().await.map_err(failed)?;
+        meter.tick();
+        Ok(())
+    };
+    let result = unless_silent(connection, plan, &last_progress, messages).await;
+    if connection.info().counters.messages_received > 0 {
+        let message = "the listener's weftd is too old for a one-way benchmark, and echoed".into();
+        return Err(fault(connection, Code::FailedPrecondition, "ONE_WAY_UNSUPPORTED", message));
+    }
+    result
+}
