@@ -26,7 +26,7 @@ use weft_proto::v1::AuditRecord;
 use crate::{
     access::{Caller, Permission},
     grpc::{observe::code_name, time::timestamp},
-    store::Store,
+    store::{MAX_BATCH, Store},
     telemetry::{Metrics, context, logs},
     text::clip,
 };
@@ -35,7 +35,6 @@ use crate::{
 const MAX_QUEUED: usize = 16_384;
 /// Keeps a storm of connects from costing a sync each.
 const BATCH_INTERVAL: Duration = Duration::from_millis(100);
-const MAX_BATCH: usize = 2048;
 /// With these, the largest page fits in the 4 MiB that gRPC clients accept.
 const MAX_NAME_BYTES: usize = 256;
 const MAX_REQUEST_BYTES: usize = 2048;

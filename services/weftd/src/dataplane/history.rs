@@ -12,13 +12,14 @@ use weft::ConnectionInfo;
 
 use super::convert;
 use crate::{
-    config::Settings, daemon::Daemon, events::Severity, store::connections::EndedConnection,
+    config::Settings,
+    daemon::Daemon,
+    events::Severity,
+    store::{MAX_BATCH, connections::EndedConnection},
 };
 
 /// Holds a whole launch's connections ending at once. It takes memory only as it fills.
 const MAX_QUEUED: usize = 65_536;
-/// Keeps a statement under SQLite's limit of 32,766 parameters.
-const MAX_BATCH: usize = 1024;
 /// How long a connection waits for others to share its commit. The worker shows it meanwhile.
 const LINGER: Duration = Duration::from_millis(100);
 

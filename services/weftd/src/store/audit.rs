@@ -1,10 +1,12 @@
 //! The table of audit records.
 
+use std::collections::BTreeMap;
+
 use prost::Message;
 use sqlx::{QueryBuilder, Row, Sqlite, SqliteConnection, sqlite::SqliteRow};
 use weft_proto::v1::AuditRecord;
 
-use super::{MAX_PRUNED_AT_ONCE, Store, StoreError, decode_record, to_sql};
+use super::{MAX_PRUNED_AT_ONCE, Store, StoreError, decode_record, is_common, to_sql};
 use crate::audit::Entry;
 
 impl Store {
@@ -14,26 +16,32 @@ impl Store {
         Ok(transaction.commit().await?)
     }
 
-    /// Adds `entries`, and prunes the oldest of their classes.
+    /// Adds `entries`, which must not be empty, and prunes the oldest of their classes.
     pub(super) async fn insert_audit(
         &self,
         transaction: &mut SqliteConnection,
         entries: &[Entry],
     ) -> Result<(), StoreError> {
-        for Entry { class, record, .. } in entries {
-            sqlx::query(
-                "INSERT INTO audit (class, place, caller, record)
-                 VALUES (?1, coalesce((SELECT max(place) FROM audit WHERE class = ?1), 0) + 1, ?2, ?3)",
-            )
-            .bind(*class)
-            .bind(&record.caller)
-            .bind(record.encode_to_vec())
+        // SQLite reads all of the SELECT before it inserts, so each row counts from the same place.
+        let mut insert = QueryBuilder::<Sqlite>::new(
+            "INSERT INTO audit (class, place, caller, record)
+             SELECT column1, coalesce((SELECT max(place) FROM audit WHERE class = column1), 0) + column2,
+                 column3, column4 FROM (",
+        );
+        let mut classes = BTreeMap::<_, u32>::new();
+        insert.push_values(entries, |mut row, Entry { class, record, .. }| {
+            let nth = *classes.entry(*class).and_modify(|count| *count += 1).or_insert(1);
+            row.push_bind(*class).push_bind(nth);
+            row.push_bind(&record.caller).push_bind(record.encode_to_vec());
+        });
+        insert
+            .push(")")
+            .build()
+            .persistent(is_common(entries.len()))
             .execute(&mut *transaction)
             .await?;
-        }
         let limit = self.0.settings.borrow().history_max_audit_records.value;
-        let classes: std::collections::BTreeSet<_> = entries.iter().map(|it| it.class).collect();
-        for class in classes {
+        for class in classes.into_keys() {
             sqlx::query(
                 "DELETE FROM audit WHERE class = ?1 AND place <= min(
                      (SELECT max(place) FROM audit WHERE class = ?1) - ?2,

@@ -5,9 +5,12 @@ use std::net::IpAddr;
 use prost::Message;
 use sqlx::{QueryBuilder, Row, Sqlite, sqlite::SqliteRow};
 use weft::Id;
-use weft_proto::v1;
+use weft_proto::v1::{
+    self,
+    ConnectionState::{Closed, Failed},
+};
 
-use super::{Kind, MAX_PRUNED_AT_ONCE, Store, StoreError, decode_record, to_sql};
+use super::{Kind, MAX_PRUNED_AT_ONCE, Store, StoreError, decode_record, is_common, to_sql};
 
 pub(crate) struct EndedConnection {
     pub(crate) id: Id,
@@ -31,14 +34,17 @@ impl Store {
                 .push_bind(peer_ip.to_string())
                 .push_bind(record.encode_to_vec());
         });
-        self.0.writes.observe(Kind::Connections, self.insert_and_prune(insert)).await
+        self.0.writes.observe(Kind::Connections, self.insert_and_prune(insert, batch.len())).await
     }
 
-    async fn insert_and_prune(&self, mut insert: QueryBuilder<Sqlite>) -> Result<(), StoreError> {
+    async fn insert_and_prune(
+        &self,
+        mut insert: QueryBuilder<Sqlite>,
+        rows: usize,
+    ) -> Result<(), StoreError> {
         let keep = self.0.settings.borrow().history_max_connections.value;
         let mut transaction = self.begin_history().await?;
-        // Each size of batch is another statement, which would crowd the cache.
-        insert.build().persistent(false).execute(&mut *transaction).await?;
+        insert.build().persistent(is_common(rows)).execute(&mut *transaction).await?;
         sqlx::query(
             "DELETE FROM connections WHERE position <= min(
                 (SELECT max(position) FROM connections) - ?, (SELECT min(position) FROM connections) + ?)",
@@ -75,16 +81,16 @@ impl Store {
                 .push_bind(to_sql(id.sequence))
                 .push(")");
         }
-        if !list.states.is_empty() {
-            let has = |state: v1::ConnectionState| {
-                list.states.contains(&state.into()).then_some(i32::from(state))
-            };
-            let (closed, failed) =
-                (has(v1::ConnectionState::Closed), has(v1::ConnectionState::Failed));
-            if closed.or(failed).is_none() {
-                return Ok(Vec::new());
+        let wants = |state: v1::ConnectionState| {
+            list.states.is_empty() || list.states.contains(&state.into())
+        };
+        match (wants(Closed), wants(Failed)) {
+            (true, true) => {}
+            (false, false) => return Ok(Vec::new()),
+            // Not bound, so that SQLite sees when the index of failures applies.
+            (closed, _) => {
+                query.push(" AND state = ").push(i32::from(if closed { Closed } else { Failed }));
             }
-            query.push(" AND state IN (").push_bind(closed).push(", ").push_bind(failed).push(")");
         }
         for (column, value) in
             [(" AND transport = ", list.transport), (" AND direction = ", list.direction)]

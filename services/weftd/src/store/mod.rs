@@ -50,6 +50,8 @@ const WAIT_LIMIT: Duration = Duration::from_secs(30);
 /// After a history's limit is lowered a long way, each commit removes this much of the excess, so that no
 /// single one holds the database for long.
 const MAX_PRUNED_AT_ONCE: u64 = 10_000;
+/// The most rows of history in one commit. A change waits for the commit that is under way.
+pub(crate) const MAX_BATCH: usize = 256;
 
 /// The open database. It is cheap to clone.
 #[derive(Clone)]
@@ -222,6 +224,12 @@ pub(crate) fn time_from_sql(nanoseconds: i64) -> SystemTime {
 
 fn to_sql(number: u64) -> i64 {
     number.try_into().unwrap_or(i64::MAX)
+}
+
+/// Whether to keep an insert of so many rows prepared. Each size is another statement, and all of
+/// them would crowd the cache.
+fn is_common(rows: usize) -> bool {
+    rows == 1 || rows == MAX_BATCH
 }
 
 /// The protobuf message in a row's `record`.
