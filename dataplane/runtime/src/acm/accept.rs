@@ -50,7 +50,7 @@ impl fmt::Display for Dismissal {
 /// Who is connected.
 #[derive(Default)]
 struct Clients {
-    tasks: JoinSet<Option<End<OwnedFd>>>,
+    tasks: JoinSet<Option<End>>,
     by_task: HashMap<task::Id, Requester>,
     by_user: HashMap<Option<u32>, usize>,
 }

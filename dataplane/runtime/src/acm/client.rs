@@ -1,16 +1,12 @@
 //! Moves one client's bytes.
 
-use std::{os::fd::OwnedFd, pin::pin, sync::Arc};
+use std::{io::ErrorKind, os::fd::OwnedFd, pin::pin, sync::Arc};
 
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
-use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split},
-    task::yield_now,
-    time::timeout,
-};
+use tokio::{task::yield_now, time::timeout};
 use weft_protocol::acm::{Reply, Session, Status};
 
-use super::{Dismissal, lock, service::Service, stream::Stream};
+use super::{Dismissal, lock, service::Service, stream::Stream, wire::Wire};
 use crate::sa::Requester;
 
 /// More than the longest request, so that a short read shows that the socket is drained without a
@@ -18,33 +14,18 @@ use crate::sa::Requester;
 const READ_BYTES: usize = 1024;
 
 /// How a connection ends, unless its client ends it.
-pub(super) enum End<T> {
+pub(super) enum End {
     Dismissed(Dismissal),
     /// The server is closing, and owes this client nothing.
-    Idle(T),
+    Idle(OwnedFd),
 }
 
 pub(super) async fn serve(
-    mut stream: Stream,
+    stream: Stream,
     service: Arc<Service>,
     requester: Requester,
-) -> Option<End<OwnedFd>> {
-    let end = match &mut stream {
-        Stream::Unix(stream) => converse(stream, &service, requester).await,
-        Stream::Tcp(stream) => converse(stream, &service, requester).await,
-    };
-    Some(match end? {
-        End::Dismissed(why) => End::Dismissed(why),
-        End::Idle(()) => End::Idle(stream.into_descriptor().ok()?),
-    })
-}
-
-async fn converse(
-    stream: impl AsyncRead + AsyncWrite,
-    service: &Arc<Service>,
-    requester: Requester,
-) -> Option<End<()>> {
-    let (mut reader, mut writer) = split(stream);
+) -> Option<End> {
+    let (mut wire, service) = (stream.into_descriptor().and_then(Wire::new).ok()?, &service);
     let (mut session, mut waiting) = (Session::default(), FuturesUnordered::new());
     let mut buffer = [0; READ_BYTES];
     let (mut close, mut closing) = (pin!(service.closing()), false);
@@ -69,29 +50,29 @@ async fn converse(
             return None;
         }
         if closing && session.is_idle() {
-            return Some(End::Idle(()));
+            return Some(End::Idle(wire.into_descriptor()));
         }
         if taken > 1 {
             yield_now().await;
         }
         let patience = lock(&service.limits).timeout;
-        let write = async { timeout(patience, writer.write(session.output())).await };
+        let write = async { timeout(patience, wire.write(session.output())).await };
         let reading = session.wants_input() && (!closing || session.is_inside_request());
         tokio::select! {
             biased;
             () = &mut close, if !closing => closing = true,
             Some((ticket, reply)) = waiting.next() => session.handle_reply(ticket, &reply),
             written = write, if !session.output().is_empty() => match written {
+                Ok(Err(error)) if error.kind() == ErrorKind::WouldBlock => {
+                    wire = wire.watch_for_room().ok()?;
+                }
                 Ok(written) => session.handle_written(written.ok()?),
                 Err(_) => return Some(End::Dismissed(Dismissal::NotReading)),
             },
-            read = reader.read(&mut buffer), if reading => match read.ok()? {
-                0 => {
-                    // This fails if the client has gone rather than finished asking, and then its
-                    // queries are shed.
-                    writer.write(&[]).now_or_never().transpose().ok()?;
-                    session.handle_end();
-                }
+            read = wire.read(&mut buffer), if reading => match read.ok()? {
+                // That sheds its queries.
+                0 if wire.is_closed() => return None,
+                0 => session.handle_end(),
                 length => session.handle_input(&buffer[..length]),
             },
             else => {}

@@ -29,6 +29,7 @@ mod stats;
 mod stream;
 #[cfg(test)]
 mod tests;
+mod wire;
 
 use std::{
     io,

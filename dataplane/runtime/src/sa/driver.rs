@@ -1,6 +1,6 @@
 //! The task on the SA's thread that joins one port's engine to its link and to the clock.
 
-use std::time::Instant;
+use std::{pin::pin, time::Instant};
 
 use tokio::{sync::mpsc, time::sleep_until};
 use weft_protocol::sa::is_smp;
@@ -14,17 +14,23 @@ use super::{
 
 pub(super) async fn run(port: Port, mut arrivals: mpsc::Receiver<Arrival>) {
     let mut arrived = Vec::new();
+    let mut timer = pin!(sleep_until(Instant::now().into()));
     loop {
         locate(&port);
         transmit(&port);
         let deadline = port.update(|state| state.poll_timeout());
+        // Every reply puts the deadline off, so the timer is left to fire early.
+        if let Some(deadline) = deadline.map(tokio::time::Instant::from_std)
+            && (timer.is_elapsed() || deadline < timer.deadline())
+        {
+            timer.as_mut().reset(deadline);
+        }
         // Replies come first, so that a stall of this thread does not turn them into timeouts.
         tokio::select! {
             biased;
             _ = arrivals.recv_many(&mut arrived, ARRIVALS) => {}
             () = port.0.wake.notified() => {}
-            () = async { sleep_until(deadline.unwrap_or_else(Instant::now).into()).await },
-                if deadline.is_some() => {}
+            () = &mut timer, if deadline.is_some() => {}
         }
         port.update(|state| {
             let now = Instant::now();

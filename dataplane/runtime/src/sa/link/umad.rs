@@ -98,15 +98,14 @@ impl Umad {
     ) -> io::Result<()> {
         let receiver = self.receiver.as_ref().filter(|receiver| !receiver.is_finished());
         let receiver = receiver.ok_or_else(|| io::Error::other("the umad device has failed"))?;
-        // Held across the send, so that a quick reply is not counted before its request.
+        // Counted first, since the reply can come before the send returns.
         let mut due = lock(&self.shared.due);
-        let sent = self.shared.agent.send(to, mad, reply_window);
-        due.count += usize::from(sent.is_ok());
+        due.count += 1;
         // Listen after a failure too: that is how a device that was removed is found out.
         due.until = due.until.max(Instant::now() + reply_window + DRAIN);
         drop(due);
         receiver.thread().unpark();
-        sent
+        self.shared.agent.send(to, mad, reply_window).inspect_err(|_| self.shared.expect_one_less())
     }
 }
 
@@ -120,12 +119,15 @@ impl Shared {
                 Ok(None) => continue,
                 Err(_) => return,
             };
-            let mut due = lock(&self.due);
-            due.count = due.count.saturating_sub(1);
-            drop(due);
+            self.expect_one_less();
             // With nobody left to take it, this is draining.
             let _ = arrivals.blocking_send(arrival);
         }
+    }
+
+    fn expect_one_less(&self) {
+        let mut due = lock(&self.due);
+        due.count = due.count.saturating_sub(1);
     }
 
     /// False once the link is closing and nothing is due.

@@ -1,0 +1,68 @@
+//! A client's socket, which is watched for room to write only once it has run out.
+//!
+//! A unix socket reports room each time that its client reads, which would wake the server a
+//! second time for every request.
+
+use std::{
+    io::{self, ErrorKind, Read},
+    os::fd::OwnedFd,
+};
+
+use nix::libc::MSG_NOSIGNAL;
+use socket2::Socket;
+use tokio::io::{Interest, unix::AsyncFd};
+
+pub(super) struct Wire {
+    socket: AsyncFd<Socket>,
+    interest: Interest,
+}
+
+impl Wire {
+    /// The socket must not block.
+    pub(super) fn new(socket: OwnedFd) -> io::Result<Self> {
+        Self::register(socket, Interest::READABLE)
+    }
+
+    pub(super) fn watch_for_room(self) -> io::Result<Self> {
+        Self::register(self.into_descriptor(), Interest::READABLE | Interest::WRITABLE)
+    }
+
+    pub(super) fn into_descriptor(self) -> OwnedFd {
+        self.socket.into_inner().into()
+    }
+
+    pub(super) async fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            let mut ready = self.socket.readable().await?;
+            if let Ok(read) = ready.try_io(|socket| socket.get_ref().read(buffer)) {
+                // A short read has drained it.
+                if read.as_ref().is_ok_and(|&length| length < buffer.len()) {
+                    ready.clear_ready();
+                }
+                return read;
+            }
+        }
+    }
+
+    /// Until [`Wire::watch_for_room`], a full socket gives `WouldBlock`.
+    pub(super) async fn write(&self, bytes: &[u8]) -> io::Result<usize> {
+        let send = |socket: &Socket| socket.send_with_flags(bytes, MSG_NOSIGNAL);
+        if self.interest.is_writable() {
+            self.socket.async_io(Interest::WRITABLE, send).await
+        } else {
+            send(self.socket.get_ref())
+        }
+    }
+
+    /// Whether the client has gone, rather than only finished asking.
+    pub(super) fn is_closed(&self) -> bool {
+        let sent = self.socket.get_ref().send_with_flags(&[], MSG_NOSIGNAL);
+        sent.is_err_and(|error| error.kind() != ErrorKind::WouldBlock)
+    }
+
+    fn register(socket: OwnedFd, interest: Interest) -> io::Result<Self> {
+        #[allow(deprecated, reason = "it is unsound only for a descriptor that it does not own")]
+        let socket = AsyncFd::with_interest(Socket::from(socket), interest)?;
+        Ok(Self { socket, interest })
+    }
+}
