@@ -10,11 +10,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import connections, datagrams, paths, scaling, table, ucx
+from . import connections, control, datagrams, paths, scaling, table, ucx
 from .hosts import Failure, Host, Processes, second_guest, serve_as_agent
 from .rows import LAB, Lab, Rig, Row, Samples, measure
 
-ROWS = [*connections.ROWS, *datagrams.ROWS, *paths.ROWS, *scaling.ROWS]
+ROWS = [*connections.ROWS, *datagrams.ROWS, *paths.ROWS, *scaling.ROWS, *control.ROWS]
 # Not /tmp, which is often in memory, where a commit costs nothing.
 SCRATCH = os.environ.get("TMPDIR", "/var/tmp")
 

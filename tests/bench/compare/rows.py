@@ -73,6 +73,8 @@ class Row:
     needs: tuple[str, ...] = ()
     lab: Lab = Lab.LOOPBACK
     lower_is_better: bool = False
+    # The target is for weft's figure itself, so the row needs no peer.
+    absolute: bool = False
 
 
 @dataclass(frozen=True)

@@ -24,19 +24,20 @@ def ratio(row: Row, samples: Samples) -> float:
 
 
 def holds(row: Row, samples: Samples) -> bool:
-    found = ratio(row, samples)
+    found = median(samples.weft) if row.absolute else ratio(row, samples)
     return found <= row.target if row.lower_is_better else found >= row.target
 
 
 def line(row: Row, samples: Samples) -> str:
     others = samples.peers | {f"Floor, {name}": each for name, each in samples.floors.items()}
-    target = f"{'≤' if row.lower_is_better else '≥'} {row.target:g}"
+    target = f"{'≤' if row.lower_is_better else '≥'} {row.target:,g}"
+    target += f" {row.unit}" if row.absolute else ""
     cells = [
         f"`{row.name}`",
         row.work,
         summary(samples.weft, row.unit),
         ". ".join(f"{name}: {summary(figures, row.unit)}" for name, figures in others.items()),
-        f"**{three_figures(ratio(row, samples))}**",
+        f"**{three_figures(ratio(row, samples))}**" if samples.peers else "",
         target if holds(row, samples) else f"{target}, **missed**",
     ]
     return f"| {' | '.join(cells)} |"

@@ -1,15 +1,18 @@
 """weft's side: the shipped daemon, with its default settings unless a row says otherwise."""
 
 import json
+import os
+import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
-from .hosts import Command, Host
-from .rows import Rig
+from .hosts import PATIENCE_SECONDS, Command, Host
+from .rows import Rig, number_in
 
 SPIN = ("--set", "worker.poll=spin")
 
@@ -21,9 +24,22 @@ class Daemon:
     socket: Path
     pid: int
 
+    def weftctl(self, *words: object) -> Command:
+        return Command([self.rig.programs / "weftctl", "-s", f"unix:{self.socket}", *words])
+
     def ask(self, *words: object) -> Any:  # noqa: ANN401 (it is JSON)
-        weftctl = [self.rig.programs / "weftctl", "-s", f"unix:{self.socket}", "-o", "json"]
-        return json.loads(self.host.run(Command([*weftctl, *words])) or "null")
+        return json.loads(self.host.run(self.weftctl("-o", "json", *words)) or "null")
+
+    def metric(self, series: str) -> float:
+        """Only for a daemon on this machine, as is `processor_seconds`."""
+        port = number_in(self.host.processes.output(self.pid), r"HTTP on 127\.0\.0\.1:(\d+)")
+        with closing(HTTPConnection("127.0.0.1", int(port), PATIENCE_SECONDS)) as http:
+            http.request("GET", "/metrics")
+            return number_in(http.getresponse().read().decode(), rf"^{re.escape(series)} (\S+)")
+
+    def processor_seconds(self) -> float:
+        user, system = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
 @contextmanager
