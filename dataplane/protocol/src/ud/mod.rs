@@ -18,6 +18,7 @@ mod frame;
 mod inbox;
 mod intake;
 mod node;
+mod nudge;
 mod outbox;
 mod pacing;
 mod packet;

@@ -207,6 +207,9 @@ impl<'a> Body<'a> {
 }
 
 impl Ack {
+    /// The longest that a packet can say.
+    pub(super) const MAX_DELAY: Duration = Duration::from_micros(u16::MAX as u64);
+
     fn encode(&self, out: &mut impl BufMut) {
         out.put_u64(self.received);
         out.put_u32(self.echo);

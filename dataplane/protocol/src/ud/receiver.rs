@@ -50,7 +50,8 @@ impl Receiver {
         {
             return &[];
         }
-        let routine = offset == self.received && !self.has_gaps() && self.ack_time.is_none();
+        let is_next = offset == self.received && !bytes.is_empty();
+        let routine = is_next && !self.has_gaps() && self.ack_time.is_none();
         self.ack_time = Some(if routine { now + ACK_DELAY } else { now });
         if lead(serial, self.latest.0) > 0 {
             self.latest = (serial, now);

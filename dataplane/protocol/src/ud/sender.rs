@@ -11,6 +11,7 @@ use std::{
 
 use super::{
     backlog::Backlog,
+    nudge::Nudges,
     pacing::{Congestion, RoundTrip},
     packet::{Ack, DATA_HEADER_LEN, FIRST_NUMBER, Gaps, lead},
     receiver::MAX_SPAN,
@@ -87,6 +88,7 @@ pub(super) struct Sender {
     timed_out: Option<(u32, Instant)>,
     /// After a timeout, one packet goes whatever the windows say.
     may_probe: bool,
+    nudges: Nudges,
 }
 
 impl Sender {
@@ -111,6 +113,7 @@ impl Sender {
             timeouts: 0,
             timed_out: None,
             may_probe: false,
+            nudges: Nudges::new(now),
         }
     }
 
@@ -128,6 +131,10 @@ impl Sender {
 
     /// `more` says that the caller could add to the backlog.
     pub(super) fn can_send(&self, more: bool) -> bool {
+        self.nudges.is_due() || self.can_send_bytes(more)
+    }
+
+    fn can_send_bytes(&self, more: bool) -> bool {
         let window = self.congestion.window().min(self.peer_window.into());
         let open = self.reliable || self.may_probe || self.in_flight < window.max(1);
         let in_span = self.next_offset + self.capacity as u64 <= self.acknowledged + MAX_SPAN;
@@ -135,8 +142,8 @@ impl Sender {
     }
 
     pub(super) fn poll_departure(&mut self, now: Instant) -> Option<Departure> {
-        if !self.can_send(false) {
-            return None;
+        if !self.can_send_bytes(false) {
+            return self.nudges.is_due().then(|| self.nudge(now));
         }
         let (serial, fate) = (self.next_serial, Fate::InFlight);
         let packet = if self.lost > 0 {
@@ -159,6 +166,10 @@ impl Sender {
         self.in_flight += packet.cost();
         (self.next_serial, self.may_probe) = (serial.wrapping_add(1), false);
         let Packet { offset, length, resent, .. } = packet;
+        self.nudges.note_packet(now);
+        if resent {
+            self.nudges.note_loss(now);
+        }
         Some(Departure { serial, offset, length: length as usize, resent })
     }
 
@@ -172,6 +183,9 @@ impl Sender {
         if let Some((_, sent)) = self.timed_out.take_if(|(serial, _)| *serial == ack.echo) {
             self.record_round_trip(now, sent, ack);
         }
+        if let Some(sent) = self.nudges.handle_echo(ack.echo) {
+            self.record_round_trip(now, sent, ack);
+        }
         let (in_flight, mut reported) = (self.in_flight, ack.received);
         let mut arrived = self.mark_arrived(now, 0..ack.received, ack);
         for run in gaps.arrived(ack.received) {
@@ -183,6 +197,7 @@ impl Sender {
         self.backlog.drop_before(self.packets.front().map_or(ack.received, |first| first.offset));
         if arrived > 0 {
             (self.timer_start, self.timeouts) = (now, 0);
+            self.nudges.note_arrival(now);
             self.congestion.handle_ack(arrived, in_flight);
         }
         if lead(ack.echo, self.echo.0) >= 0 {
@@ -192,12 +207,17 @@ impl Sender {
         std::mem::replace(&mut self.acknowledged, ack.received) < ack.received
     }
 
-    pub(super) fn poll_timeout(&self) -> Option<Instant> {
-        self.loss_timer.into_iter().chain(self.retransmit_time()).min()
+    /// `is_urgent` says that a message waits for what is in flight. Else the peer may be in no hurry.
+    pub(super) fn poll_timeout(&self, is_urgent: bool) -> Option<Instant> {
+        let deadlines = [self.loss_timer, self.nudge_time(is_urgent), self.retransmit_time()];
+        deadlines.into_iter().flatten().min()
     }
 
     /// Returns whether the wait for an acknowledgement has run out.
-    pub(super) fn handle_timeout(&mut self, now: Instant) -> bool {
+    pub(super) fn handle_timeout(&mut self, now: Instant, is_urgent: bool) -> bool {
+        if self.nudge_time(is_urgent).is_some_and(|time| time <= now) {
+            self.nudges.handle_timeout();
+        }
         if self.loss_timer.is_some_and(|timer| timer <= now) {
             self.detect_loss(now);
         }
@@ -219,7 +239,7 @@ impl Sender {
     /// What was in flight on the old route goes again on the new.
     pub(super) fn change_route(&mut self, now: Instant, capacity: usize, reliable: bool) {
         self.round_trip = RoundTrip::new(self.round_trip.smoothed());
-        self.congestion = Congestion::new(capacity);
+        (self.congestion, self.nudges) = (Congestion::new(capacity), Nudges::new(now));
         (self.reliable, self.capacity) = (reliable, capacity);
         (self.timer_start, self.timeouts, self.loss_timer) = (now, 0, None);
         let cut = |packet: &Packet| {
@@ -246,6 +266,18 @@ impl Sender {
     pub(super) fn shrink(&mut self) {
         self.packets.shrink_to_fit();
         self.backlog.shrink();
+    }
+
+    fn nudge(&mut self, now: Instant) -> Departure {
+        let serial = self.next_serial;
+        self.next_serial = serial.wrapping_add(1);
+        self.nudges.note_nudge(now, serial);
+        Departure { serial, offset: self.next_offset, length: 0, resent: false }
+    }
+
+    fn nudge_time(&self, is_urgent: bool) -> Option<Instant> {
+        let may_help = is_urgent && !self.reliable && self.in_flight > 0 && self.timeouts == 0;
+        may_help.then(|| self.nudges.poll_timeout(self.round_trip.smoothed()))?
     }
 
     fn retransmit_time(&self) -> Option<Instant> {
@@ -275,6 +307,10 @@ impl Sender {
     }
 
     fn record_round_trip(&mut self, now: Instant, sent: Instant, ack: Ack) {
+        // The true delay may be far longer, as when a route has been down since.
+        if ack.delay >= Ack::MAX_DELAY {
+            return;
+        }
         let sample = now.saturating_duration_since(sent);
         self.round_trip.record(sample.checked_sub(ack.delay).unwrap_or(sample));
     }

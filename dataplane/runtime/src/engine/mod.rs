@@ -156,6 +156,9 @@ impl Engine {
     pub(crate) fn turn(&mut self, now: Instant) -> io::Result<bool> {
         // What was posted since the last turn goes out first.
         let mut active = self.serve_scheduled();
+        active |= self.messenger.as_ref().is_some_and(|messenger| messenger.driver().flush());
+        // An answer to that may be read below, and its round trip is timed by this clock.
+        let now = if active { Instant::now() } else { now };
         match self.poll.poll(&mut self.readiness, Some(Duration::ZERO)) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(true),
             result => result?,

@@ -1,13 +1,14 @@
 //! Joins the engine to its rails, its sockets and its callers, in each of the worker's turns.
 
 use std::{
-    collections::HashMap,
     io::{self, ErrorKind},
+    mem,
     net::SocketAddr,
     rc::Rc,
     time::Instant,
 };
 
+use foldhash::HashMap;
 use tokio::sync::{Notify, oneshot};
 use weft_protocol::ud::{self, Engine, PingId, Rail, SendId};
 
@@ -33,6 +34,8 @@ pub(crate) struct Driver {
     pub(super) mesh: Option<Mesh>,
     verbs: VerbsRails,
     verbs_has_work: bool,
+    /// Whether callers may have left something to send, or have been given the chance to.
+    pub(super) needs_flush: bool,
     /// Readiness that has come since the last turn, by token.
     ready: Vec<u64>,
     pub(super) sends: HashMap<SendId, oneshot::Sender<Result<Delivery, SendFailure>>>,
@@ -79,10 +82,11 @@ impl Driver {
             streams,
             udp,
             verbs_has_work: false,
+            needs_flush: false,
             ready: Vec::new(),
-            sends: HashMap::new(),
-            pings: HashMap::new(),
-            receivers: HashMap::new(),
+            sends: HashMap::default(),
+            pings: HashMap::default(),
+            receivers: HashMap::default(),
             stopping: None,
             has_stopped: false,
             events: Publisher::new(),
@@ -112,6 +116,11 @@ impl Driver {
 
     pub(crate) fn handle_ready(&mut self, token: u64) {
         self.ready.push(token);
+    }
+
+    /// Sends what callers have posted since the last turn, and says whether there was any traffic.
+    pub(crate) fn flush(&mut self) -> bool {
+        mem::take(&mut self.needs_flush) && self.transmit(Instant::now())
     }
 
     /// Does a bounded amount of work, and says whether there was any traffic.
@@ -144,8 +153,14 @@ impl Driver {
             }
             self.engine.handle_timeout(now);
         }
+        self.deliver_events();
+        // After an arrival the jobs run first, so that an answer and the confirmation share a packet.
+        self.needs_flush || (self.transmit(now) | active)
+    }
+
+    fn transmit(&mut self, now: Instant) -> bool {
         self.verbs_has_work = self.verbs.transmit(now, &mut self.engine);
-        active |= self.udp.transmit(now, &self.context.registry, &mut self.engine);
+        let mut active = self.udp.transmit(now, &self.context.registry, &mut self.engine);
         active |= self.interfaces.transmit(now, &self.context.registry, &mut self.engine);
         active |= self.streams.obey(now, &mut self.engine);
         self.deliver_events();
@@ -154,11 +169,10 @@ impl Driver {
     }
 
     pub(crate) fn prepare_to_sleep(&mut self) -> bool {
-        let has_work = self.verbs_has_work
-            || self.udp.has_work(&self.engine)
-            || self.streams.has_work()
-            || self.interfaces.has_work(&self.engine);
-        !has_work && self.verbs.prepare_to_sleep()
+        !(self.needs_flush || self.verbs_has_work || self.streams.has_work())
+            && self.udp.prepare_to_sleep(&self.engine)
+            && self.interfaces.prepare_to_sleep(&self.engine)
+            && self.verbs.prepare_to_sleep()
     }
 
     pub(crate) fn poll_timeout(&self) -> Option<Instant> {
@@ -205,7 +219,10 @@ impl Driver {
                 ud::Event::Pinged { id, result } => {
                     drop(self.pings.remove(&id).map(|caller| caller.send(result)))
                 }
-                ud::Event::Arrived { channel, tag } => self.wake_receivers(channel, tag),
+                ud::Event::Arrived { channel, tag } => {
+                    self.needs_flush = true;
+                    self.wake_receivers(channel, tag);
+                }
                 ud::Event::Peer { name, change } => {
                     self.events.publish(|| Event::Peer { name, change })
                 }

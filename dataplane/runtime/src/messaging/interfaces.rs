@@ -73,8 +73,8 @@ impl Interfaces {
         self.open().for_each(UdpRail::handle_ready);
     }
 
-    pub(super) fn has_work(&self, engine: &Engine) -> bool {
-        self.0.iter().flat_map(|interface| &interface.rail).any(|rail| rail.has_work(engine))
+    pub(super) fn prepare_to_sleep(&mut self, engine: &Engine) -> bool {
+        self.open().all(|rail| rail.prepare_to_sleep(engine))
     }
 
     pub(super) fn receive(&mut self, now: Instant, engine: &mut Engine) -> bool {

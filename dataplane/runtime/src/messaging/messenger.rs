@@ -228,7 +228,9 @@ impl Messenger {
     /// batches whatever is posted until then.
     pub(super) fn change(&self) -> RefMut<'_, Driver> {
         self.scheduler.wake();
-        self.driver()
+        let mut driver = self.driver();
+        driver.needs_flush = true;
+        driver
     }
 }
 

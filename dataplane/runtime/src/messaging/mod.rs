@@ -35,6 +35,7 @@ mod interfaces;
 mod mesh;
 mod messenger;
 mod operations;
+mod readiness;
 mod streams;
 mod udp;
 #[cfg(feature = "rdma")]

@@ -7,17 +7,14 @@ use std::{
     time::{Instant, UNIX_EPOCH},
 };
 
-use mio::{Interest, Registry, net::UdpSocket};
+use mio::{Registry, net::UdpSocket};
 use nix::sys::socket::{setsockopt, sockopt};
 use quinn_udp::{RecvMeta, UdpSocketState};
 use socket2::{Domain, Socket, Type};
 use weft_protocol::ud::{Engine, MIN_MTU, Rail, RailAddress, RailId, Transmit};
 
-use super::UDP_TOKEN;
-use crate::{
-    PortName,
-    transport::{Token, sockets::attempt},
-};
+use super::readiness::Readiness;
+use crate::{PortName, transport::sockets::attempt};
 
 const RAIL: RailId = RailId(0);
 /// The most that one system call sends, within the 64 KiB of an IP packet.
@@ -46,7 +43,7 @@ pub(super) struct UdpRail {
     outgoing: Box<[u8]>,
     /// What is in `outgoing`, and the socket had no room for.
     blocked: Option<Transmit>,
-    awaits_room: bool,
+    readiness: Readiness,
     is_readable: bool,
 }
 
@@ -93,8 +90,13 @@ impl UdpRail {
         // The kernel reports twice what it was given, since a packet costs about twice its bytes.
         let receive_window = (socket.recv_buffer_size()? / 2).try_into().unwrap_or(u32::MAX);
         let state = UdpSocketState::new((&socket).into())?;
+        // That asks for notes which cost time for each datagram, and which nothing here reads.
+        if address.is_ipv4() {
+            setsockopt(&socket, sockopt::Ipv4PacketInfo, &false)?;
+            socket.set_recv_tos_v4(false)?;
+        }
         let mut socket = UdpSocket::from_std(socket.into());
-        registry.register(&mut socket, Token::Messaging(UDP_TOKEN).into(), Interest::READABLE)?;
+        let readiness = Readiness::new(registry, &mut socket)?;
         Ok(Self {
             id: RAIL,
             interface: interface.map(str::to_owned),
@@ -106,7 +108,7 @@ impl UdpRail {
             incoming: vec![0; RECEIVE_BUFFERS * RECEIVE_BUFFER].into(),
             outgoing: vec![0; MAX_MTU.into()].into(),
             blocked: None,
-            awaits_room: false,
+            readiness,
             is_readable: true,
         })
     }
@@ -124,14 +126,17 @@ impl UdpRail {
         self.is_readable = true;
     }
 
-    /// Whether no readiness event will announce the work that is left.
-    pub(super) fn has_work(&self, engine: &Engine) -> bool {
-        self.is_readable || (self.blocked.is_none() && engine.has_transmit(self.id))
+    /// False if no readiness event would announce the work that is left, or that comes.
+    pub(super) fn prepare_to_sleep(&mut self, engine: &Engine) -> bool {
+        self.readiness.note_rest();
+        let can_send = self.blocked.is_none() && engine.has_transmit(self.id);
+        self.readiness.is_watched() && !self.is_readable && !can_send
     }
 
     /// Returns whether anything came.
     pub(super) fn receive(&mut self, now: Instant, engine: &mut Engine) -> bool {
         let mut any = false;
+        self.is_readable |= !self.readiness.is_watched();
         for _ in 0..CALLS {
             if !self.is_readable {
                 break;
@@ -146,15 +151,17 @@ impl UdpRail {
             else {
                 continue;
             };
+            self.is_readable = count == Some(RECEIVE_BUFFERS);
+            let Some(count) = count else { break };
+            self.readiness.note_read(now);
             // The kernel stamps datagrams by the wall clock.
             let (read, wall) = (Instant::now(), UNIX_EPOCH.elapsed().unwrap_or_default());
-            for (buffer, note) in buffers.iter().zip(notes).take(count.unwrap_or(0)) {
+            for (buffer, note) in buffers.iter().zip(notes).take(count) {
                 let datagrams = buffer[..note.len.min(buffer.len())].chunks(note.stride.max(1));
                 let arrived = note.timestamp.and_then(|it| read.checked_sub(wall.checked_sub(it)?));
                 datagrams.for_each(|it| engine.handle_stamped_datagram(now, arrived, self.id, it));
                 any = true;
             }
-            self.is_readable = count == Some(RECEIVE_BUFFERS);
         }
         any
     }
@@ -188,17 +195,7 @@ impl UdpRail {
             }
             any = true;
         }
-        // A UDP socket would otherwise report room after every send.
-        if self.awaits_room != self.blocked.is_some() {
-            let interest = if self.awaits_room {
-                Interest::READABLE
-            } else {
-                Interest::READABLE | Interest::WRITABLE
-            };
-            self.awaits_room ^= registry
-                .reregister(&mut self.socket, Token::Messaging(UDP_TOKEN).into(), interest)
-                .is_ok();
-        }
+        self.readiness.update(now, registry, &mut self.socket, self.blocked.is_some());
         any
     }
 }

@@ -100,6 +100,7 @@ impl Engine {
     /// Says goodbye, and fails its messages. Those that it sent stay in the inbox.
     pub fn remove_peer(&mut self, now: Instant, name: &str) -> Result<(), CallError> {
         let id = self.names.remove(name).ok_or(CallError::UnknownPeer)?;
+        self.hashed_names.remove(name);
         self.dismiss(now, id, Failure::Removed);
         if let Some(timer) = self.peers.remove(id.slot as usize).timer {
             self.timers.remove(&(timer, id.slot));
@@ -292,6 +293,7 @@ impl Engine {
             PeerId { generation: self.next_serial() as u32, slot: self.peers.vacant_key() as u32 };
         let name = Arc::<str>::from(name);
         self.names.insert(name.clone(), id);
+        self.hashed_names.insert(name.clone(), id);
         self.peers.insert(Box::new(Peer::new(
             &mut self.node,
             id,
@@ -321,7 +323,7 @@ impl Engine {
     }
 
     fn usable_peer(&mut self, name: &str) -> Result<&mut Peer, CallError> {
-        let id = self.names.get(name).ok_or(CallError::UnknownPeer)?;
+        let id = self.hashed_names.get(name).ok_or(CallError::UnknownPeer)?;
         if self.refuses_calls {
             Err(CallError::Stopping)
         } else {

@@ -8,7 +8,7 @@ mod packets;
 mod streams;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
     sync::Arc,
     time::Instant,
 };
@@ -35,6 +35,8 @@ pub struct Engine {
     /// Boxed, since a slab keeps its spare places.
     peers: Slab<Box<Peer>>,
     names: BTreeMap<Arc<str>, PeerId>,
+    /// The same, so that a send costs no more with more peers.
+    hashed_names: HashMap<Arc<str>, PeerId>,
     /// Counts peers, messages and pings.
     serial: u64,
     /// When the engine last dropped a peer, or began. It knows nothing of what came before.
@@ -64,6 +66,7 @@ impl Engine {
             node: Node::new(config, keys, seed),
             peers: Slab::new(),
             names: BTreeMap::new(),
+            hashed_names: HashMap::new(),
             serial: 0,
             forgetful_until: now,
             timers: BTreeSet::new(),

@@ -62,6 +62,7 @@ impl Session {
         node: &Node,
         outbox: &Outbox,
     ) -> Option<Instant> {
+        let resend = self.sender.poll_timeout(self.is_urgent(outbox));
         let (keepalive, timers) = (self.keepalive_time(outbox), &mut self.timers);
         if self.sender.unacknowledged() > 0 {
             let least = if self.route == Way::STREAM { STREAM_SILENCE } else { SILENCE };
@@ -75,7 +76,7 @@ impl Session {
         timers.stall = (self.intake.expects_data() || self.receiver.has_gaps()).then(stall);
         timers.ack_is_due = self.receiver.ack_time().is_some_and(|time| time <= now);
         [
-            self.sender.poll_timeout(),
+            resend,
             self.receiver.ack_time().filter(|_| !timers.ack_is_due),
             self.routes.poll_timeout().filter(|_| timers.last_used.is_some()),
             timers.waiting_since.map(|since| since + node.config.peer_timeout),
@@ -104,7 +105,8 @@ impl Session {
         if has_passed(self.timers.stall) {
             return Err(Failure::Violation("it stopped in the middle of a message"));
         }
-        node.counters.timeouts += u64::from(self.sender.handle_timeout(now));
+        node.counters.timeouts +=
+            u64::from(self.sender.handle_timeout(now, self.is_urgent(outbox)));
         if has_passed(self.keepalive_time(outbox)) {
             self.sender.backlog.push_frame(Frame::Keepalive);
         }
@@ -125,6 +127,10 @@ impl Session {
             outbox.shrink();
         }
         Ok(redial)
+    }
+
+    fn is_urgent(&self, outbox: &Outbox) -> bool {
+        !outbox.is_empty() || self.intake.expects_data()
     }
 
     fn keepalive_time(&self, outbox: &Outbox) -> Option<Instant> {

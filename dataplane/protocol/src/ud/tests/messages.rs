@@ -95,6 +95,33 @@ fn only_the_lost_packets_are_sent_again() {
 }
 
 #[test]
+fn soon_after_one_loss_that_of_any_other_packet_costs_no_timeout() {
+    for (length, packets) in [(8, 1), (30_000, 30)] {
+        for lost in 1..=packets {
+            let mut network = running(2, 0);
+            network.deliver(0, 1, length);
+            for (from, to) in [(0, 1), (1, 0)] {
+                network.run(100 * MILLI);
+                let mut first = true;
+                network.filter = Box::new(move |_| !std::mem::take(&mut first));
+                network.deliver(from, to, 8);
+            }
+            network.run(100 * MILLI);
+            let resent = |network: &Network| [0, 1].map(|host| network.counters(host).retransmits);
+            assert_eq!(resent(&network), [1, 1]);
+            let (began, mut count) = (network.now, 0);
+            network.filter = Box::new(move |_| {
+                count += 1;
+                count != lost
+            });
+            network.deliver(0, 1, length);
+            assert!(network.now - began < MILLI, "{length}, {lost}: {:?}", network.now - began);
+            assert!(resent(&network).iter().sum::<u64>() <= 3);
+        }
+    }
+}
+
+#[test]
 fn the_retransmit_timer_follows_the_round_trip() {
     for (delay, limit) in [(MILLI / 50, 4 * MILLI), (40 * MILLI, 200 * MILLI)] {
         let mut network = running(2, 0);
