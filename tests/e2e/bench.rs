@@ -9,14 +9,17 @@ use crate::{
     harness::{Api, bad_field, error_metadata, error_reason, eventually, in_time, millis, peer},
 };
 
-async fn start(
+pub(crate) async fn start(
     api: &Api,
     request: RunBenchmarkRequest,
 ) -> Result<Streaming<RunBenchmarkResponse>, Status> {
     Ok(BenchServiceClient::new(api.0.clone()).run_benchmark(request).await?.into_inner())
 }
 
-async fn run(api: &Api, request: RunBenchmarkRequest) -> Result<BenchmarkResult, Status> {
+pub(crate) async fn run(
+    api: &Api,
+    request: RunBenchmarkRequest,
+) -> Result<BenchmarkResult, Status> {
     let mut items = start(api, request).await?;
     loop {
         if let Some(Item::Result(result)) =

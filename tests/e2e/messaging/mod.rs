@@ -1,5 +1,6 @@
 //! Messages between daemons, over UDP and streams on loopback.
 
+pub(crate) mod bench;
 pub(crate) mod keys;
 mod network;
 mod peers;

@@ -106,6 +106,18 @@ async fn when_udp_is_blocked_midway_the_rest_takes_the_stream_and_later_moves_ba
 
 #[tokio::test]
 #[ignore = "needs a network namespace and nftables"]
+async fn a_benchmark_fails_when_udp_is_blocked_midway() {
+    let network = Namespace::new(SET_UP).await;
+    let node = |name| network.inside(node(name)).set("messaging.echo", "true");
+    let (a, _b) = join(node("a"), node("b")).await;
+    network.drop_udp("quota over 100 kbytes").await;
+    let endless = RunBenchmarkRequest { count: None, ..bench::request("b") };
+    let status = crate::bench::run(&a.api(), endless).await.unwrap_err();
+    assert_fails(&status, Code::FailedPrecondition, "WRONG_ROUTE");
+}
+
+#[tokio::test]
+#[ignore = "needs a network namespace and nftables"]
 async fn two_nodes_that_need_a_stream_at_once_keep_one() {
     let network = Namespace::new(SET_UP).await;
     network.drop_udp("").await;

@@ -3,9 +3,13 @@
 use weft_proto::v1::*;
 
 use super::here;
-use crate::harness::{
-    Api, Builder, Daemon, eventually, noise,
-    peer::{self, HERE, Remote, THERE},
+use crate::{
+    bench,
+    harness::{
+        Api, Builder, Daemon, error_reason, eventually, noise,
+        peer::{self, HERE, Remote, THERE},
+    },
+    messaging::bench::request,
 };
 
 const KEY: &str = "/tmp/cluster.key";
@@ -36,7 +40,7 @@ impl Hosts {
         };
         let flags = |name, ip| {
             format!(
-                "--name {name} --peer-listen {ip}:0 --cluster-key-file {KEY} \
+                "--name {name} --peer-listen {ip}:0 --cluster-key-file {KEY} --set messaging.echo=true \
                  --set messaging.peer_timeout=2m --set messaging.traffic_class={TRAFFIC_CLASS}"
             )
         };
@@ -251,9 +255,13 @@ async fn messages_leave_a_rail_that_goes_and_return_with_it() {
     });
     let session = hosts.session_when(|session| session.route == Some(verbs(FIRST))).await;
     assert!(session.fallback_reason.contains(SECOND), "{session:?}");
+    let benchmark = async || bench::run(&hosts.near, request("there")).await;
+    assert_eq!(error_reason(&benchmark().await.unwrap_err()), "WRONG_ROUTE");
     rail(&hosts.far, SECOND, |rail| rail.problem == "the port is down").await;
     there("tc qdisc del dev eth1 ingress; ip link set eth1 up").await;
     hosts.session_when(|session| session.route == Some(verbs(SECOND))).await;
+    let result = eventually("a benchmark", async || benchmark().await.ok()).await;
+    assert_eq!((result.count, result.route), (10, Some(verbs(SECOND))));
 
     // This host's device is removed, which waits for weftd to let go of it.
     here("rdma link del rxe1").await;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use clap::builder::NonEmptyStringValueParser;
 use tokio_stream::StreamExt;
 use weft_proto::v1::{self, run_benchmark_response::Item};
 
@@ -15,20 +16,27 @@ use crate::{
     render,
 };
 
-/// Measure the way from the daemon to a listener that echoes
+/// Measure the way from the daemon to a listener or a peer that echoes
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 The other node needs a listener: `weftctl listener create echo 0.0.0.0:7471 --echo`.
+For --peer it needs the setting `messaging.echo = true` instead.
 
 Examples:
   weftctl bench latency gpu001:7471
+  weftctl bench latency --peer gpu001
   weftctl -s gpu002 bench bandwidth gpu001:7471 --port mlx5_3:1 --size 4MiB --duration 10s
   weftctl -o json bench connect gpu001:7471 --window 64 --count 5000")]
 pub(super) struct Bench {
     /// What to measure
     kind: Benchmark,
     /// The listener: HOST:PORT or [IPV6%SCOPE]:PORT
-    address: String,
+    #[arg(required_unless_present = "peer")]
+    address: Option<String>,
+    /// Measure messaging to this peer, in place of a connection
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    #[arg(conflicts_with_all = ["address", "port", "source_ip", "traffic_class", "one_way"])]
+    peer: Option<String>,
     /// It never falls back [default: verbs on a node with an RDMA device, and otherwise sockets]
     #[arg(long)]
     transport: Option<Transport>,
@@ -62,7 +70,8 @@ impl Bench {
     async fn call(&self, daemon: &Daemon) -> Result<v1::RunBenchmarkResponse> {
         let request = v1::RunBenchmarkRequest {
             kind: self.kind.into(),
-            address: self.address.clone(),
+            address: self.address.clone().unwrap_or_default(),
+            peer: self.peer.clone().unwrap_or_default(),
             transport: parse::code(self.transport),
             source_ip: self.origin.source_ip.clone().unwrap_or_default(),
             port: self.origin.port.clone().unwrap_or_default(),

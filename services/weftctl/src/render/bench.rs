@@ -17,10 +17,13 @@ pub(crate) fn result(response: &v1::RunBenchmarkResponse) -> String {
         result.bytes_per_second * 8e-9,
         if result.one_way { "one" } else { "each" },
     );
+    let peer = if result.peer.is_empty() { &result.peer_address } else { &result.peer };
+    let route = result.route.as_ref().map(|route| word::<v1::RouteKind>(route.kind));
     let summary = fields([
         ("Benchmark", word::<BenchmarkKind>(result.kind)),
-        ("Peer", result.peer_address.clone()),
+        ("Peer", peer.clone()),
         ("Transport", word::<v1::Transport>(result.transport)),
+        ("Route", route.unwrap_or_default()),
         ("Port", result.port.clone()),
         ("Size", bytes(result.size)),
         ("Window", result.window.to_string()),

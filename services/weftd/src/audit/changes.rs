@@ -42,7 +42,9 @@ pub(crate) fn change(method: &str) -> Option<Describe> {
         }),
         "CloseConnection" => about!(it: CloseConnectionRequest => it.id),
         "Purge" => about!(it: PurgeRequest => it.connection_id),
-        "RunBenchmark" => about!(it: RunBenchmarkRequest => it.address),
+        "RunBenchmark" => {
+            about!(it: RunBenchmarkRequest => *if it.peer.is_empty() { &it.address } else { &it.peer })
+        }
         "CreateRegion" => about!(it: CreateRegionRequest => it.region.as_ref()?.name),
         "GrantRegion" => about!(it: GrantRegionRequest => it.name),
         "ReleaseRegion" => about!(it: ReleaseRegionRequest => it.name),

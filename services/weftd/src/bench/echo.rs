@@ -37,7 +37,7 @@ impl Payloads {
         self.noise.slice_ref(self.bytes(number))
     }
 
-    fn bytes(&self, number: u64) -> &[u8] {
+    pub(super) fn bytes(&self, number: u64) -> &[u8] {
         &self.noise[(number % VARIANTS as u64) as usize * WORD..][..self.size]
     }
 }
@@ -66,34 +66,40 @@ pub(super) async fn exchange(
             last_echo.set(meter.count_one());
             meter.round_trip.record(last_echo.get() - queued);
             if echo.tag != number || echo.payload != plan.payloads.bytes(number) {
-                let message = format!("what came back for message {number} is not what was sent");
-                return Err(fault(connection, Code::DataLoss, "WRONG_ECHO", message));
+                return Err(fault(connection, Code::DataLoss, "WRONG_ECHO", wrong_echo(number)));
             }
         }
     };
-    unless_silent(connection, plan, &last_echo, messages).await
+    unless_silent(plan, &last_echo, messages, |message| no_echo(connection, message)).await
+}
+
+pub(super) fn wrong_echo(number: u64) -> String {
+    format!("what came back for message {number} is not what was sent")
 }
 
 /// One timer for a whole loop costs less than one for each message.
-pub(super) async fn unless_silent(
-    connection: &Connection,
+pub(super) async fn unless_silent<T>(
     plan: &Plan,
     last_progress: &Cell<Instant>,
-    messages: impl Future<Output = Result<(), Status>>,
-) -> Result<(), Status> {
+    messages: impl Future<Output = Result<T, Status>>,
+    no_echo: impl FnOnce(String) -> Status,
+) -> Result<T, Status> {
     let silence = async {
         while last_progress.get().elapsed() < plan.timeout {
             sleep_until((last_progress.get() + plan.timeout).into()).await;
         }
-        let what = if plan.connect.one_way { "was taken" } else { "came back" };
-        let message = format!("no message {what} within {}", format_duration(plan.timeout));
-        fault(connection, Code::DeadlineExceeded, "NO_ECHO", message)
+        let what = if plan.one_way { "was taken" } else { "came back" };
+        no_echo(format!("no message {what} within {}", format_duration(plan.timeout)))
     };
     tokio::select! {
         biased;
         result = messages => result,
         status = silence => Err(status),
     }
+}
+
+pub(super) fn no_echo(connection: &Connection, message: String) -> Status {
+    fault(connection, Code::DeadlineExceeded, "NO_ECHO", message)
 }
 
 pub(super) fn fault(connection: &Connection, code: Code, reason: &str, message: String) -> Status {

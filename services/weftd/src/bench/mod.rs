@@ -1,8 +1,9 @@
-//! Benchmarks against an echo listener. They run on the worker, with the library's public calls alone.
+//! Benchmarks against a listener or a peer that echoes. They run on the worker, with the library's public calls alone.
 
 mod echo;
 mod meter;
 mod one_way;
+mod peer;
 pub(crate) mod plan;
 
 use std::{
@@ -14,10 +15,14 @@ use std::{
 use futures_util::future::try_join_all;
 use tokio::{sync::mpsc, time::sleep};
 use tonic::Status;
-use weft::{Connection, ConnectionInfo, Node};
+use weft::{ConnectOptions, Connection, ConnectionInfo, Node};
 use weft_proto::v1::{BenchmarkKind, BenchmarkProgress, BenchmarkResult};
 
-use self::{meter::Meter, plan::Plan};
+use self::{
+    meter::Meter,
+    peer::Conversation,
+    plan::{Plan, Target},
+};
 use crate::{
     dataplane::{
         convert::{self, Twin},
@@ -35,11 +40,15 @@ pub(crate) async fn run(
     progress: mpsc::Sender<BenchmarkProgress>,
 ) -> Result<BenchmarkResult, Status> {
     let bench = Bench { node, plan, progress };
-    let (meter, connection) = match bench.plan.kind {
-        BenchmarkKind::Connect => bench.connections().await?,
-        _ => bench.messages().await?,
+    let (meter, target) = match (&bench.plan.target, bench.plan.kind) {
+        (Target::Listener(options), BenchmarkKind::Connect) => bench.connections(options).await?,
+        (Target::Listener(options), _) => bench.messages(options).await?,
+        (Target::Peer { name, transport }, _) => {
+            let peer = Conversation::begin(&bench.node, &bench.plan, name, *transport).await?;
+            (bench.measure(async |meter| peer.exchange(meter).await).await?, peer.end().await?)
+        }
     };
-    Ok(result(&bench.plan, &meter, &connection))
+    Ok(result(&bench.plan, &meter, target))
 }
 
 struct Bench {
@@ -49,22 +58,25 @@ struct Bench {
 }
 
 impl Bench {
-    async fn messages(&self) -> Result<(Meter, ConnectionInfo), Status> {
-        let connection = self.connect().await?;
-        let meter = self.measure(async |meter| match self.plan.connect.one_way {
+    async fn messages(&self, options: &ConnectOptions) -> Result<(Meter, BenchmarkResult), Status> {
+        let connection = self.connect(options).await?;
+        let meter = self.measure(async |meter| match self.plan.one_way {
             true => one_way::stream(&connection, &self.plan, meter).await,
             false => echo::exchange(&connection, &self.plan, meter, || meter.admit()).await,
         });
         let meter = meter.await?;
         connection.close().await;
-        Ok((meter, connection.info()))
+        Ok((meter, describe(&connection.info())))
     }
 
-    async fn connections(&self) -> Result<(Meter, ConnectionInfo), Status> {
+    async fn connections(
+        &self,
+        options: &ConnectOptions,
+    ) -> Result<(Meter, BenchmarkResult), Status> {
         let last = Cell::new(None);
         let one_after_another = async |meter: &Meter| {
             while let Some(number) = meter.admit() {
-                last.set(Some(self.cycle(meter, number).await?));
+                last.set(Some(self.cycle(options, meter, number).await?));
             }
             Ok::<_, Status>(())
         };
@@ -72,13 +84,18 @@ impl Bench {
             try_join_all((0..self.plan.window).map(|_| one_after_another(meter))).await.map(drop)
         });
         let meter = meter.await?;
-        Ok((meter, last.take().expect("a meter admits at least one").info()))
+        Ok((meter, describe(&last.take().expect("a meter admits at least one").info())))
     }
 
     /// Connects, has one message echoed, and closes.
-    async fn cycle(&self, meter: &Meter, number: u64) -> Result<Owned, Status> {
+    async fn cycle(
+        &self,
+        options: &ConnectOptions,
+        meter: &Meter,
+        number: u64,
+    ) -> Result<Owned, Status> {
         let start = Instant::now();
-        let connection = self.connect().await?;
+        let connection = self.connect(options).await?;
         meter.setup.record(start.elapsed());
         let mut only = Some(number);
         echo::exchange(&connection, &self.plan, meter, || only.take()).await?;
@@ -90,9 +107,8 @@ impl Bench {
         Ok(connection)
     }
 
-    async fn connect(&self) -> Result<Owned, Status> {
-        let connection =
-            Owned(self.node.connect(self.plan.connect.clone()).map_err(status::of_error)?);
+    async fn connect(&self, options: &ConnectOptions) -> Result<Owned, Status> {
+        let connection = Owned(self.node.connect(options.clone()).map_err(status::of_error)?);
         match connection.established().await {
             Ok(()) => Ok(connection),
             Err(end) => Err(status::of_attempt(
@@ -152,15 +168,22 @@ impl Drop for Owned {
     }
 }
 
-fn result(plan: &Plan, meter: &Meter, connection: &ConnectionInfo) -> BenchmarkResult {
-    let (count, size) = (meter.count(), plan.payloads.size() as u64);
-    let per_second = count as f64 / meter.elapsed().as_secs_f64();
+fn describe(connection: &ConnectionInfo) -> BenchmarkResult {
     BenchmarkResult {
-        kind: plan.kind.into(),
         peer_address: connection.peer.to_string(),
         transport: connection.transport.number(),
         port: connection.port.as_ref().map(ToString::to_string).unwrap_or_default(),
         connection_id: connection.id.to_string(),
+        ..Default::default()
+    }
+}
+
+/// `target` has the fields about what was measured.
+fn result(plan: &Plan, meter: &Meter, target: BenchmarkResult) -> BenchmarkResult {
+    let (count, size) = (meter.count(), plan.payloads.size() as u64);
+    let per_second = count as f64 / meter.elapsed().as_secs_f64();
+    BenchmarkResult {
+        kind: plan.kind.into(),
         size,
         window: plan.window,
         count,
@@ -170,6 +193,7 @@ fn result(plan: &Plan, meter: &Meter, connection: &ConnectionInfo) -> BenchmarkR
         round_trip: meter.round_trip.percentiles(),
         setup: meter.setup.percentiles(),
         cycle: meter.cycle.percentiles(),
-        one_way: plan.connect.one_way,
+        one_way: plan.one_way,
+        ..target
     }
 }

@@ -6,7 +6,7 @@ use tonic::{Code, Status};
 use weft::Connection;
 
 use super::{
-    echo::{fault, unless_silent},
+    echo::{fault, no_echo, unless_silent},
     meter::Meter,
     plan::Plan,
 };
@@ -36,7 +36,8 @@ pub(super) async fn stream(
         meter.tick();
         Ok(())
     };
-    let result = unless_silent(connection, plan, &last_progress, messages).await;
+    let result =
+        unless_silent(plan, &last_progress, messages, |message| no_echo(connection, message)).await;
     if connection.info().counters.messages_received > 0 {
         let message = "the listener's weftd is too old for a one-way benchmark, and echoed".into();
         return Err(fault(connection, Code::FailedPrecondition, "ONE_WAY_UNSUPPORTED", message));

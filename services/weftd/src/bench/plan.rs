@@ -28,9 +28,15 @@ const MAX_CONNECTIONS: u64 = 100_000;
 /// Tells the listener's owner what these connections are.
 const PRIVATE_DATA: &str = "weft-bench";
 
+pub(super) enum Target {
+    Listener(Box<ConnectOptions>),
+    Peer { name: String, transport: Option<Transport> },
+}
+
 pub(crate) struct Plan {
     pub(super) kind: BenchmarkKind,
-    pub(super) connect: ConnectOptions,
+    pub(super) target: Target,
+    pub(super) one_way: bool,
     pub(super) payloads: Payloads,
     pub(super) window: u32,
     pub(super) limits: Limits,
@@ -48,20 +54,49 @@ impl Plan {
         let limits = Limits { duration, count: count(&request)? };
         let timeout = time("timeout", request.timeout, DEFAULT_TIMEOUT)?;
         let transport = parse::choice("transport", request.transport)?;
-        let mut connect = connect_options(&CreateConnectionRequest {
-            address: request.address,
-            source_ip: request.source_ip,
-            port: request.port,
-            traffic_class: request.traffic_class,
-            private_data: PRIVATE_DATA.into(),
-            ..Default::default()
-        })
-        .await?;
-        let slow = move || (transport.unwrap_or_else(native_transport), Payloads::new(size));
-        let (transport, payloads) = spawn_blocking(slow).await.map_err(|_| stopping())?;
-        (connect.transports, connect.timeout) = (vec![transport], timeout);
-        connect.one_way = request.one_way;
-        Ok(Self { kind, connect, payloads, window, limits, timeout })
+        let target = match request.peer.is_empty() {
+            true => listener(&request, transport, timeout).await?,
+            false => peer(&request, transport)?,
+        };
+        let payloads = spawn_blocking(move || Payloads::new(size)).await.map_err(|_| stopping())?;
+        Ok(Self { kind, target, one_way: request.one_way, payloads, window, limits, timeout })
+    }
+}
+
+async fn listener(
+    request: &RunBenchmarkRequest,
+    transport: Option<Transport>,
+    timeout: Duration,
+) -> Result<Target, Status> {
+    let mut connect = connect_options(&CreateConnectionRequest {
+        address: request.address.clone(),
+        source_ip: request.source_ip.clone(),
+        port: request.port.clone(),
+        traffic_class: request.traffic_class,
+        private_data: PRIVATE_DATA.into(),
+        ..Default::default()
+    })
+    .await?;
+    let transport = spawn_blocking(move || transport.unwrap_or_else(native_transport));
+    connect.transports = vec![transport.await.map_err(|_| stopping())?];
+    (connect.timeout, connect.one_way) = (timeout, request.one_way);
+    Ok(Target::Listener(connect.into()))
+}
+
+fn peer(request: &RunBenchmarkRequest, transport: Option<Transport>) -> Result<Target, Status> {
+    if request.kind() == BenchmarkKind::Connect {
+        return Err(invalid("kind", "must be latency, rate or bandwidth for a peer"));
+    }
+    let for_listeners = [
+        ("address", !request.address.is_empty()),
+        ("source_ip", !request.source_ip.is_empty()),
+        ("port", !request.port.is_empty()),
+        ("traffic_class", request.traffic_class.is_some()),
+        ("one_way", request.one_way),
+    ];
+    match for_listeners.into_iter().find(|(_, is_set)| *is_set) {
+        Some((field, _)) => Err(invalid(field, "is for a listener, and not for a peer")),
+        None => Ok(Target::Peer { name: request.peer.clone(), transport }),
     }
 }
 

@@ -125,7 +125,7 @@ pub(crate) fn route(route: &Route) -> v1::Route {
 }
 
 /// A route's kind and port, for a metric or a span.
-pub(super) fn route_labels(of: &Route) -> (String, String) {
+pub(crate) fn route_labels(of: &Route) -> (String, String) {
     let route = route(of);
     (route.kind().as_str_name().trim_start_matches("ROUTE_KIND_").to_lowercase(), route.port)
 }

@@ -1,6 +1,7 @@
 //! The worker's messenger, and what joins it to the rest of the daemon.
 
 pub(crate) mod convert;
+pub(crate) mod echo;
 mod keys;
 mod metrics;
 mod observer;
@@ -56,6 +57,7 @@ impl Messaging {
         daemon.events.record(Severity::Info, "messaging.started", "", message);
         tokio::spawn(Observer::new(daemon.clone(), rails).run(changes));
         tokio::spawn(keys::follow(this.clone()));
+        tokio::spawn(echo::follow(this.clone()));
         let asked = this.clone();
         daemon.metrics.add_source("messaging", move || metrics::read(asked.clone()));
         Ok(this)

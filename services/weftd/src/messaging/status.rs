@@ -5,7 +5,7 @@ use weft::messaging::{CallError, Failure, Refusal, SendFailure};
 
 use crate::grpc::error::{failure, invalid, stopping};
 
-pub(super) fn off() -> Status {
+pub(crate) fn off() -> Status {
     let message = "messaging is off, since weftd was started without --peer-listen";
     failure(Code::FailedPrecondition, "MESSAGING_OFF", message, &[])
 }

@@ -1,0 +1,51 @@
+//! Sends a benchmark's messages back, while `messaging.echo` is on.
+
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use weft::messaging::{Message, Messenger, SendOptions, Sending};
+
+use super::{Messaging, convert};
+
+pub(crate) const REQUEST_CHANNEL: u32 = u32::MAX;
+/// Another channel, or two nodes that echo would never stop.
+pub(crate) const REPLY_CHANNEL: u32 = u32::MAX - 1;
+/// In a request's tag, asks for the kind of route that replies take, in place of an echo.
+pub(crate) const ASKS_FOR_ROUTE: u64 = 1;
+
+pub(super) async fn follow(messaging: Messaging) {
+    let mut live = messaging.daemon.settings.clone();
+    while live.wait_for(|settings| settings.messaging_echo.value).await.is_ok() {
+        let echo = messaging.run(async |messenger| {
+            serve(&messenger).await;
+            Ok(())
+        });
+        tokio::select! {
+            _ = echo => return,
+            _ = live.wait_for(|settings| !settings.messaging_echo.value) => {}
+        }
+    }
+}
+
+/// Until the messenger stops. The outbox bounds the replies that are under way.
+async fn serve(messenger: &Messenger) {
+    let mut replies = FuturesUnordered::new();
+    loop {
+        tokio::select! {
+            biased;
+            Some(_) = replies.next() => {}
+            request = messenger.receive(REQUEST_CHANNEL, None) => match request {
+                Some(request) => replies.extend(reply(messenger, request)),
+                None => return,
+            },
+        }
+    }
+}
+
+/// A reply that cannot be sent is dropped, and its benchmark misses it.
+fn reply(messenger: &Messenger, Message { origin, tag, mut data, .. }: Message) -> Option<Sending> {
+    if tag & ASKS_FOR_ROUTE != 0 {
+        data = convert::route_labels(&messenger.peer(&origin)?.session?.route).0.into();
+    }
+    let mut options = SendOptions::default();
+    (options.channel, options.tag) = (REPLY_CHANNEL, tag & !ASKS_FOR_ROUTE);
+    messenger.send(&origin, options, [data]).ok()
+}
