@@ -1,4 +1,8 @@
 //! What the messaging engine costs, on the simulated network. Exits 1 if a figure is over its budget.
+//!
+//! With `--peers N`, it prints only what one message costs a node that has that many peers.
+
+mod peers;
 
 use std::{
     alloc::System,
@@ -111,6 +115,11 @@ fn allocations_for_a_stream(connections: usize) -> f64 {
 }
 
 fn main() -> ExitCode {
+    if let Some(count) = std::env::args().skip_while(|word| word != "--peers").nth(1) {
+        let cost = peers::time_for_an_echo(count.parse().expect("a number of peers"));
+        println!("{} ns", cost.as_nanos());
+        return ExitCode::SUCCESS;
+    }
     let (large, small) = (incast(1000, 1, 1 << 20), incast(1000, 100, 1000));
     let figures = [
         ("10,000 idle peers with UDP alone, each", bytes_for_an_idle_peer(10_000, 0), "B", 2048.0),
