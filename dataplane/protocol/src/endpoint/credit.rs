@@ -133,9 +133,13 @@ impl ReceiveWindow {
         self.starved = stopped && lent_to_others > 0;
     }
 
+    pub(super) fn has_risen(&self) -> bool {
+        self.limit > self.announced
+    }
+
     /// The limit to tell the peer, if it has risen.
     pub(super) fn poll_announcement(&mut self) -> Option<u64> {
-        (self.limit > self.announced).then(|| {
+        self.has_risen().then(|| {
             self.announced = self.limit;
             self.limit
         })

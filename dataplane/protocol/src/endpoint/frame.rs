@@ -255,6 +255,20 @@ impl Decoder {
         Ok(None)
     }
 
+    /// How much is missing of the message's segment that is arriving.
+    pub(super) fn missing_of_segment(&self) -> usize {
+        match self.arriving {
+            Some((Header::First { .. } | Header::More { .. }, missing)) => missing,
+            _ => 0,
+        }
+    }
+
+    /// That much of the payload has gone round the decoder.
+    pub(super) fn skip(&mut self, len: usize) {
+        let rest = |(header, missing): (_, usize)| (missing > len).then(|| (header, missing - len));
+        self.arriving = self.arriving.and_then(rest);
+    }
+
     fn take_header<'a>(&mut self, input: &mut &[u8]) -> Result<Option<Piece<'a>>, Violation> {
         let count = input.len().min(HEADER_LEN - self.header_len);
         input.copy_to_slice(&mut self.header[self.header_len..][..count]);

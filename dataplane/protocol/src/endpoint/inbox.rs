@@ -168,6 +168,17 @@ impl Inbox {
         }
     }
 
+    /// Like [`Self::extend`], but `fill` appends them, at most `limit`. Gives their number.
+    pub(super) fn fill(&mut self, limit: usize, fill: impl FnOnce(&mut Vec<u8>)) -> usize {
+        let Some(Arriving { bytes, .. }) = &mut self.arriving else { return 0 };
+        let before = bytes.len();
+        fill(bytes);
+        bytes.truncate(before + limit);
+        let len = bytes.len().saturating_sub(before);
+        self.window.on_received(len as u64);
+        len
+    }
+
     pub(super) fn take_complete(&mut self) -> Option<(Label, Bytes)> {
         let arriving = self.arriving.take_if(|arriving| arriving.missing() == 0)?;
         Some((arriving.label, arriving.bytes.into()))

@@ -14,6 +14,7 @@ mod effects;
 mod end;
 mod frame;
 mod inbox;
+mod input;
 mod keepalive;
 mod lanes;
 pub mod memory;
@@ -262,39 +263,6 @@ impl Endpoint {
         }
     }
 
-    /// Takes bytes from the transport. With the raw protocol, each call is one message.
-    pub fn handle_bytes(&mut self, now: Instant, mut bytes: &[u8]) {
-        // On verbs, the first message can overtake the event that says that the peer is ready.
-        self.handle_signal(now, Signal::Established);
-        if let Phase::SettingUp { .. } = self.phase {
-            let progress = self.setup.handle_bytes(now, &mut bytes);
-            self.handle_progress(now, progress);
-        }
-        if matches!(self.phase, Phase::SettingUp { .. } | Phase::Ended(_)) || self.discards_bytes()
-        {
-            return;
-        }
-        self.keepalive.iter_mut().for_each(|keepalive| keepalive.hear(now));
-        let was_closed = self.transfer.peer_close().is_some();
-        let received = self.transfer.inbox.window.received();
-        if let Err(violation) = self.transfer.handle_bytes(bytes) {
-            self.finish(End::new(EndCause::ProtocolError, violation));
-        } else if !was_closed && self.transfer.peer_close().is_some() {
-            self.handle_peer_close(now);
-        }
-        // Other frames, keepalive's above all, are no progress on a message that holds budget.
-        if self.transfer.inbox.window.received() != received {
-            self.stall_deadline = None;
-        }
-    }
-
-    /// False while a raw peer must be held back, by leaving its bytes with the transport.
-    pub fn wants_bytes(&self) -> bool {
-        self.protocol == Protocol::Weft
-            || !self.transfer.inbox.window.is_full()
-            || self.discards_bytes()
-    }
-
     pub fn handle_timeout(&mut self, now: Instant) {
         self.budget_retry.take_if(|retry| *retry <= now);
         self.keep_alive(now);
@@ -410,12 +378,6 @@ impl Endpoint {
             }
             _ => {}
         }
-    }
-
-    /// TCP resets a socket that is closed with unread bytes, and drops what it has yet to send.
-    fn discards_bytes(&self) -> bool {
-        matches!(self.phase, Phase::Disconnecting { needs_eof: true, .. })
-            && self.transfer.inbox.window.is_full()
     }
 
     fn handle_progress(&mut self, now: Instant, progress: Progress) {

@@ -33,7 +33,10 @@ impl Payload {
 
     /// Its length in bytes.
     pub fn len(&self) -> usize {
-        self.parts().iter().map(Bytes::len).sum()
+        match &self.0 {
+            Parts::One(bytes) => bytes.len(),
+            Parts::Several(parts) => parts.iter().map(Bytes::len).sum(),
+        }
     }
 
     /// Whether it has no bytes.

@@ -62,15 +62,17 @@ impl PendingQueue {
     }
 
     pub(super) fn pop(&mut self) -> Option<Posted> {
-        self.remove(self.front()?.id)
+        self.operations.pop_front().inspect(|posted| self.discount(posted))
     }
 
     pub(super) fn remove(&mut self, id: OperationId) -> Option<Posted> {
         let index = self.operations.iter().position(|posted| posted.id == id)?;
-        let posted = self.operations.remove(index)?;
+        self.operations.remove(index).inspect(|posted| self.discount(posted))
+    }
+
+    fn discount(&mut self, posted: &Posted) {
         self.bytes -= posted.operation.size();
         self.messages -= usize::from(posted.operation.is_message());
-        Some(posted)
     }
 }
 

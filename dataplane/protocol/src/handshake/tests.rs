@@ -4,8 +4,8 @@ const ID: Id = Id { run: 2, sequence: 0x0107 };
 
 #[test]
 fn features_and_the_challenge_have_their_documented_bytes() {
-    let request = Request { extended: true, keyed: true, ..Request::default() };
-    assert_eq!(request.encode()[5], 6);
+    let request = Request { extended: true, keyed: true, one_way: true, ..Request::default() };
+    assert_eq!(request.encode()[5], 22);
     assert_eq!(Request::decode(&request.encode()), Ok(request));
 
     let challenge = Some(Challenge { nonce: [9; 16], key_ids: [3, 0] });

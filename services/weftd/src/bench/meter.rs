@@ -26,6 +26,7 @@ impl Limits {
 pub(super) struct Meter {
     limits: Limits,
     start: Instant,
+    end: Instant,
     /// When something last finished.
     latest: Cell<Instant>,
     admitted: Cell<u64>,
@@ -42,6 +43,7 @@ impl Meter {
         Self {
             limits,
             start,
+            end: start + limits.duration,
             latest: start.into(),
             admitted: 0.into(),
             finished: 0.into(),
@@ -54,7 +56,7 @@ impl Meter {
     /// The number of the next message or connection, while the phase has room for one.
     pub(super) fn admit(&self) -> Option<u64> {
         let number = self.admitted.get();
-        (number < self.limits.count && self.elapsed() < self.limits.duration)
+        (number < self.limits.count && self.latest.get() < self.end)
             .then(|| self.admitted.replace(number + 1))
     }
 
@@ -66,8 +68,12 @@ impl Meter {
 
     /// The same, for a message.
     pub(super) fn count_one(&self) -> Instant {
-        self.finished.update(|count| count + 1);
+        self.count_untimed();
         self.tick()
+    }
+
+    pub(super) fn count_untimed(&self) {
+        self.finished.update(|count| count + 1);
     }
 
     pub(super) fn count(&self) -> u64 {

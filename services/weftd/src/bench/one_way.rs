@@ -2,6 +2,7 @@
 
 use std::{cell::Cell, collections::VecDeque, time::Instant};
 
+use futures_util::FutureExt;
 use tonic::{Code, Status};
 use weft::Connection;
 
@@ -31,6 +32,12 @@ pub(super) async fn stream(
             let Some(sending) = queued.pop_front() else { break };
             sending.await.map_err(failed)?;
             last_progress.set(meter.count_one());
+            // Those that went in the same write share that reading of the clock.
+            while let Some(sent) = queued.front_mut().and_then(FutureExt::now_or_never) {
+                sent.map_err(failed)?;
+                queued.pop_front();
+                meter.count_untimed();
+            }
         }
         connection.flush().await.map_err(failed)?;
         meter.tick();

@@ -101,6 +101,10 @@ impl Side {
                 Protocol::Weft => {
                     let (head, tail) = bytes.split_at(random.usize(..=bytes.len().min(40)));
                     peer.handle_bytes(now, head);
+                    let awaited = peer.awaited_payload();
+                    let (direct, tail) =
+                        tail.split_at([0, awaited / 2, awaited][random.usize(..3)]);
+                    peer.fill_payload(now, |message| message.extend_from_slice(direct));
                     peer.handle_bytes(now, tail);
                 }
             }

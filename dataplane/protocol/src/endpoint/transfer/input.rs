@@ -30,6 +30,19 @@ impl Transfer {
         result
     }
 
+    pub(in crate::endpoint) fn awaited_payload(&self) -> usize {
+        self.decoder.missing_of_segment()
+    }
+
+    pub(in crate::endpoint) fn fill_payload(&mut self, fill: impl FnOnce(&mut Vec<u8>)) -> usize {
+        let len = self.inbox.fill(self.awaited_payload(), fill);
+        self.decoder.skip(len);
+        if let Some((label, payload)) = self.inbox.take_complete() {
+            self.deliver(label, payload);
+        }
+        len
+    }
+
     /// Whether budget is set aside for a message that waits for the peer alone. A read that waits for
     /// the device does not: that has deadlines of its own.
     pub(in crate::endpoint) fn awaits_borrowed_bytes(&self) -> bool {
@@ -83,6 +96,11 @@ impl Transfer {
         match header {
             Header::First { segment, total, label } => {
                 self.inbox.begin_message(label, total)?;
+                // Credit for the rest lets the sender go on, and the message have one allocation.
+                if segment < total {
+                    self.inbox.window.check(segment.into())?;
+                    self.inbox.replenish(self.echo);
+                }
                 self.inbox.begin_segment(segment)?;
             }
             Header::More { segment } => self.inbox.begin_segment(segment)?,

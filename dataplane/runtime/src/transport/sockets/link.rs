@@ -1,20 +1,20 @@
 use std::{
     collections::VecDeque,
     io::{self, ErrorKind, IoSlice, Read, Write},
-    net::Shutdown,
+    net::{Shutdown, TcpStream},
     rc::Rc,
     time::{Duration, Instant},
 };
 
 use bytes::{Buf, Bytes};
-use mio::{Interest, net::TcpStream};
+use mio::Interest;
 use socket2::{SockRef, TcpKeepalive};
 use weft_protocol::{
     endpoint::{Command, Endpoint, Frame, Signal},
     handshake::{REPLY_LEN, Reply},
 };
 
-use super::{Shared, attempt, new_socket};
+use super::{BUFFER_LEN, Shared, attempt, new_socket};
 use crate::{
     End, EndCause,
     transport::{Link, LinkInfo, Notice, Target, Token},
@@ -25,6 +25,8 @@ const STAGED_FRAMES: usize = 512;
 const STAGED_BYTES: usize = 256 << 10;
 /// Frames that average less than this are copied together, which the kernel takes faster than a list.
 const SMALL_FRAME: usize = 1024;
+/// A payload of this much is read where it belongs, and not through the shared buffer.
+const LARGE_PAYLOAD: usize = 32 << 10;
 /// The longest list that one write is given.
 const MAX_SLICES: usize = 128;
 /// What an idle connection keeps of its room for frames.
@@ -50,6 +52,7 @@ enum Stage {
 pub(super) struct SocketLink {
     shared: Rc<Shared>,
     sequence: u64,
+    /// The standard library's, which alone reads into memory without first clearing it.
     stream: TcpStream,
     stage: Stage,
     staged: VecDeque<Frame>,
@@ -78,14 +81,14 @@ impl SocketLink {
                 }
                 _ => {}
             }
-            let mut stream = TcpStream::from_std(socket.into());
+            let mut stream = mio::net::TcpStream::from_std(socket.into());
             let interest = Interest::READABLE | Interest::WRITABLE;
             shared.context.registry.register(
                 &mut stream,
                 Token::Connection(sequence).into(),
                 interest,
             )?;
-            Ok(stream)
+            Ok(stream.into())
         };
         let stream = open().map_err(connect_failure)?;
         let stage = Stage::Opening { request: Bytes::copy_from_slice(&target.request) };
@@ -104,7 +107,7 @@ impl SocketLink {
     pub(super) fn accepted(
         shared: Rc<Shared>,
         sequence: u64,
-        stream: TcpStream,
+        stream: mio::net::TcpStream,
         reply: Option<&[u8]>,
     ) -> Self {
         let staged =
@@ -112,7 +115,7 @@ impl SocketLink {
         Self {
             shared,
             sequence,
-            stream,
+            stream: stream.into(),
             stage: Stage::Accepted,
             staged,
             readable: true,
@@ -167,23 +170,55 @@ impl SocketLink {
     }
 
     fn read(&mut self, now: Instant, endpoint: &mut Endpoint) -> io::Result<()> {
-        let mut buffer = self.shared.buffer.borrow_mut();
-        let hang_ups = Some(self.shared.context.hang_ups.get());
+        let mut limit = BUFFER_LEN;
         for _ in 0..CALLS_PER_TURN {
             if !self.readable || !endpoint.wants_bytes() {
                 break;
             }
-            match attempt(|| self.stream.read(&mut buffer))? {
-                None => (self.readable, self.hang_ups_seen) = (false, hang_ups),
-                Some(0) => {
-                    self.readable = false;
-                    endpoint.handle_signal(now, Signal::Eof);
-                }
-                Some(len) => {
-                    self.readable = len == buffer.len() || self.hang_ups_seen != hang_ups;
-                    endpoint.handle_bytes(now, &buffer[..len]);
-                }
+            if endpoint.awaited_payload() >= LARGE_PAYLOAD {
+                self.read_payload(now, endpoint)?;
+                // A header comes next, and most likely another large payload behind it.
+                limit = SMALL_FRAME;
+            } else {
+                self.read_frames(now, endpoint, std::mem::replace(&mut limit, BUFFER_LEN))?;
             }
+            if endpoint.owes_credit() {
+                self.write(now, endpoint)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn read_frames(
+        &mut self,
+        now: Instant,
+        endpoint: &mut Endpoint,
+        limit: usize,
+    ) -> io::Result<()> {
+        let buffer = &mut self.shared.buffer.borrow_mut()[..limit];
+        let hang_ups = Some(self.shared.context.hang_ups.get());
+        match attempt(|| self.stream.read(buffer))? {
+            None => (self.readable, self.hang_ups_seen) = (false, hang_ups),
+            Some(0) => {
+                self.readable = false;
+                endpoint.handle_signal(now, Signal::Eof);
+            }
+            Some(len) => {
+                self.readable = len == limit || self.hang_ups_seen != hang_ups;
+                endpoint.handle_bytes(now, &buffer[..len]);
+            }
+        }
+        Ok(())
+    }
+
+    fn read_payload(&mut self, now: Instant, endpoint: &mut Endpoint) -> io::Result<()> {
+        let mut segment = (&self.stream).take(endpoint.awaited_payload() as u64);
+        let mut result = Ok(None);
+        endpoint.fill_payload(now, |message| result = attempt(|| segment.read_to_end(message)));
+        let is_whole = segment.limit() == 0;
+        self.readable = is_whole;
+        if result?.is_some() && !is_whole {
+            endpoint.handle_signal(now, Signal::Eof);
         }
         Ok(())
     }
