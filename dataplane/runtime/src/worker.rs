@@ -2,7 +2,7 @@ use std::{
     cell::RefCell,
     io,
     ops::RangeInclusive,
-    os::fd::AsFd,
+    os::fd::{AsFd, OwnedFd},
     pin::{Pin, pin},
     rc::Rc,
     task::{Context, Waker},
@@ -161,9 +161,8 @@ async fn drive(
     mode: PollMode,
     mut tasks: Pin<&mut impl Future<Output = ()>>,
 ) -> io::Result<()> {
-    let descriptor = engine.borrow().as_fd().try_clone_to_owned()?;
-    #[allow(deprecated, reason = "it is unsound only for a descriptor that it does not own")]
-    let readiness = AsyncFd::with_interest(descriptor, Interest::READABLE)?;
+    // A worker that never sleeps has none, which spares every packet a wake-up.
+    let readiness = (mode != PollMode::Spin).then(|| watch(&engine.borrow())).transpose()?;
     let scheduler = engine.borrow().scheduler();
     let (mut last_active, mut last_yield) = (Instant::now(), Instant::now());
     loop {
@@ -181,13 +180,18 @@ async fn drive(
             PollMode::Sleep => active,
             PollMode::Spin => true,
         };
-        if keep_polling || !engine.borrow_mut().prepare_to_sleep() {
+        let may_sleep = !keep_polling && engine.borrow_mut().prepare_to_sleep();
+        let Some(readiness) = readiness.as_ref().filter(|_| may_sleep) else {
+            if mode == PollMode::Adaptive && !active {
+                // What it waits for may need this core.
+                thread::yield_now();
+            }
             if now - last_yield > RUNTIME_INTERVAL {
                 task::yield_now().await;
                 last_yield = Instant::now();
             }
             continue;
-        }
+        };
         let deadline = engine.borrow().poll_timeout();
         tokio::select! {
             () = tasks.as_mut() => return Ok(()),
@@ -196,4 +200,9 @@ async fn drive(
             () = tokio::time::sleep_until(deadline.unwrap_or(now).into()), if deadline.is_some() => {}
         }
     }
+}
+
+fn watch(engine: &Engine) -> io::Result<AsyncFd<OwnedFd>> {
+    #[allow(deprecated, reason = "it is unsound only for a descriptor that it does not own")]
+    AsyncFd::with_interest(engine.as_fd().try_clone_to_owned()?, Interest::READABLE)
 }

@@ -12,12 +12,12 @@ from .weftd import SPIN, daemon, seconds
 MIB = 1 << 20
 
 
-def bench(rig: Rig, *words: object, flags: tuple[str, ...] = (), pinned: bool = True) -> Any:  # noqa: ANN401
+def bench(rig: Rig, *words: object, flags: tuple[str, ...] = ()) -> Any:  # noqa: ANN401
     """Runs `weftctl bench` between two fresh daemons, which are gone before a peer's turn."""
     address = f"{rig.server.address}:{next(rig.ports)}"
     with (
-        daemon(rig, rig.server, *flags, core=0 if pinned else None) as server,
-        daemon(rig, rig.client, *flags, core=1 if pinned else None) as client,
+        daemon(rig, rig.server, *flags, core=0) as server,
+        daemon(rig, rig.client, *flags, core=1) as client,
     ):
         server.ask("listener", "create", "echo", address, "--echo")
         return client.ask("bench", words[0], address, *words[1:])["result"]
@@ -29,7 +29,7 @@ def each_ucx(run: Callable[[ucx.Ucx], float]) -> dict[str, Run]:
 
 def tcp_connect(rig: Rig) -> Sides:
     return Sides(
-        lambda: bench(rig, "connect", "--count", 5000, pinned=False)["perSecond"],
+        lambda: bench(rig, "connect", "--count", 5000)["perSecond"],
         each_ucx(lambda version: version.connections_per_second(rig, ucx.OVER_TCP, 500)),
     )
 

@@ -9,6 +9,7 @@ mod listeners;
 mod regions;
 mod requests;
 mod scheduler;
+mod shortcut;
 mod waiters;
 
 use std::{
@@ -22,9 +23,12 @@ use std::{
 use weft_protocol::endpoint::ReceiveBudget;
 
 pub(crate) use self::scheduler::{Scheduler, SharedConnection};
-use self::{connections::Connections, listeners::Listener, regions::Regions, requests::Requests};
+use self::{
+    connections::Connections, listeners::Listener, regions::Regions, requests::Requests,
+    shortcut::Shortcut,
+};
 use crate::{
-    Authentication, Connection, Error, Events, Id, Stats, WorkerConfig,
+    Authentication, Connection, Error, Events, Id, PollMode, Stats, WorkerConfig,
     event::Publisher,
     messaging::{self, Messenger},
     transport::{Context, Notice, Stacks, Token},
@@ -82,6 +86,9 @@ pub(crate) struct Engine {
     pub(crate) authentication: Authentication,
     poll: mio::Poll,
     readiness: mio::Events,
+    /// Whether the worker keeps turning it while it waits.
+    polls: bool,
+    shortcut: Option<Shortcut>,
     context: Rc<Context>,
     scheduler: Rc<Scheduler>,
     timers: Timers,
@@ -111,6 +118,8 @@ impl Engine {
             authentication: config.authentication.clone(),
             poll,
             readiness: mio::Events::with_capacity(EVENT_BATCH),
+            polls: config.poll != PollMode::Sleep,
+            shortcut: None,
             stacks: Stacks::new(&context),
             messenger: None,
             context,
@@ -159,6 +168,27 @@ impl Engine {
         active |= self.messenger.as_ref().is_some_and(|messenger| messenger.driver().flush());
         // An answer to that may be read below, and its round trip is timed by this clock.
         let now = if active { Instant::now() } else { now };
+        active |= match self.take_shortcut(now) {
+            Some(heard) => heard,
+            None => self.ask_epoll(now)?,
+        };
+        self.stacks.poll(now);
+        active |= self.context.has_notices();
+        active |= self.messenger.as_ref().is_some_and(|messenger| messenger.driver().turn(now));
+        self.handle_notices(now);
+        while let Some(timer) = self.timers.pop_due(now) {
+            match timer {
+                Timer::Connection(sequence) => self.handle_connection_timeout(now, sequence),
+                Timer::Listener(key) => self.expire_requests(now, key),
+                Timer::CheckBindings => self.check_bindings(now),
+                Timer::ForgetUnread => self.forget_unread(now),
+            }
+        }
+        Ok(self.serve_scheduled() | active)
+    }
+
+    /// Says whether anything is ready.
+    fn ask_epoll(&mut self, now: Instant) -> io::Result<bool> {
         match self.poll.poll(&mut self.readiness, Some(Duration::ZERO)) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(true),
             result => result?,
@@ -174,19 +204,8 @@ impl Engine {
                 self.context.note_hang_up();
             }
         }
-        self.stacks.poll(now);
-        active |= self.context.has_notices() || !self.readiness.is_empty();
-        active |= self.messenger.as_ref().is_some_and(|messenger| messenger.driver().turn(now));
-        self.handle_notices(now);
-        while let Some(timer) = self.timers.pop_due(now) {
-            match timer {
-                Timer::Connection(sequence) => self.handle_connection_timeout(now, sequence),
-                Timer::Listener(key) => self.expire_requests(now, key),
-                Timer::CheckBindings => self.check_bindings(now),
-                Timer::ForgetUnread => self.forget_unread(now),
-            }
-        }
-        Ok(self.serve_scheduled() | active)
+        self.choose_shortcut(now);
+        Ok(!self.readiness.is_empty())
     }
 
     /// Says whether there was any.
@@ -202,7 +221,9 @@ impl Engine {
 
     /// False if there is work left, or a transport must be polled once more.
     pub(crate) fn prepare_to_sleep(&mut self) -> bool {
-        self.stacks.prepare_to_sleep()
+        // After a shortcut, epoll may hold events that will wake nobody.
+        self.shortcut.take().is_none()
+            && self.stacks.prepare_to_sleep()
             && !self.context.has_notices()
             && self.scheduler.waiting() == 0
             && self.messenger.as_ref().is_none_or(|messenger| messenger.driver().prepare_to_sleep())

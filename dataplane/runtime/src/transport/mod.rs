@@ -97,6 +97,11 @@ pub(crate) trait Link {
     /// [`Notice::Ready`] has come since the last call.
     fn pump(&mut self, now: Instant, notified: bool, endpoint: &mut Endpoint) -> Result<(), End>;
 
+    /// Tries to read without a notice, and says whether anything came. `None` if that is no quicker.
+    fn read_ahead(&mut self, _now: Instant, _endpoint: &mut Endpoint) -> Option<Result<bool, End>> {
+        None
+    }
+
     fn describe(&self) -> LinkInfo;
 }
 

@@ -14,7 +14,8 @@ use crate::{dataplane::status, grpc::error::failure};
 /// Messages this far apart have the same bytes. It is more than a window, so that the bytes of
 /// another message cannot pass for an echo.
 const VARIANTS: usize = 2048;
-const WORD: usize = size_of::<u64>();
+/// A cache line, so that every message is aligned as its sender would have it.
+const STRIDE: usize = 64;
 
 /// Gives each message its own bytes, without copying any.
 pub(super) struct Payloads {
@@ -24,7 +25,7 @@ pub(super) struct Payloads {
 
 impl Payloads {
     pub(super) fn new(size: usize) -> Self {
-        let mut noise = vec![0; size + VARIANTS * WORD];
+        let mut noise = vec![0; size + VARIANTS * STRIDE];
         fastrand::fill(&mut noise);
         Self { noise: noise.into(), size }
     }
@@ -38,7 +39,7 @@ impl Payloads {
     }
 
     pub(super) fn bytes(&self, number: u64) -> &[u8] {
-        &self.noise[(number % VARIANTS as u64) as usize * WORD..][..self.size]
+        &self.noise[(number % VARIANTS as u64) as usize * STRIDE..][..self.size]
     }
 }
 

@@ -1,5 +1,9 @@
 //! Turns the worker's events into the daemon's events, spans and history.
 
+use std::{pin::pin, time::Duration};
+
+use futures_util::FutureExt;
+use tokio::time::sleep;
 use weft::{
     ConnectionInfo, Direction, Event, Id, ListenerInfo, Outcome, RejectCause, TraceContext,
 };
@@ -15,8 +19,11 @@ use crate::{
     telemetry::context,
 };
 
+/// How long events gather after the last one was handled.
+const LINGER: Duration = Duration::from_millis(2);
+
 pub(super) async fn run(daemon: Daemon, mut feed: Feed, history: history::Writer) {
-    while let Some(next) = feed.next().await {
+    while let Some(next) = next_in_a_batch(&mut feed).await {
         match next {
             Ok(event) => context::during(trace_of(&event), || handle(&daemon, &history, event)),
             Err(Gap { events, connections }) => {
@@ -27,6 +34,18 @@ pub(super) async fn run(daemon: Daemon, mut feed: Feed, history: history::Writer
                 );
                 daemon.events.record(Severity::Error, "history.dropped", "", message);
             }
+        }
+    }
+}
+
+/// Waking this thread for each event would cost the worker more than the connection itself.
+async fn next_in_a_batch(feed: &mut Feed) -> Option<Result<Event, Gap>> {
+    let mut next = pin!(feed.next());
+    match next.as_mut().now_or_never() {
+        Some(ready) => ready,
+        None => {
+            sleep(LINGER).await;
+            next.await
         }
     }
 }

@@ -16,13 +16,13 @@ use weft_protocol::{
 
 use super::{BUFFER_LEN, Shared, attempt, new_socket};
 use crate::{
-    End, EndCause,
+    End, EndCause, State,
     transport::{Link, LinkInfo, Notice, Target, Token},
 };
 
 /// What one write gathers, at most.
 const STAGED_FRAMES: usize = 512;
-const STAGED_BYTES: usize = 256 << 10;
+const STAGED_BYTES: usize = 1 << 20;
 /// Frames that average less than this are copied together, which the kernel takes faster than a list.
 const SMALL_FRAME: usize = 1024;
 /// A payload of this much is read where it belongs, and not through the shared buffer.
@@ -189,15 +189,17 @@ impl SocketLink {
         Ok(())
     }
 
+    /// Says whether anything came.
     fn read_frames(
         &mut self,
         now: Instant,
         endpoint: &mut Endpoint,
         limit: usize,
-    ) -> io::Result<()> {
+    ) -> io::Result<bool> {
         let buffer = &mut self.shared.buffer.borrow_mut()[..limit];
         let hang_ups = Some(self.shared.context.hang_ups.get());
-        match attempt(|| self.stream.read(buffer))? {
+        let read = attempt(|| self.stream.read(buffer))?;
+        match read {
             None => (self.readable, self.hang_ups_seen) = (false, hang_ups),
             Some(0) => {
                 self.readable = false;
@@ -208,7 +210,7 @@ impl SocketLink {
                 endpoint.handle_bytes(now, &buffer[..len]);
             }
         }
-        Ok(())
+        Ok(read.is_some())
     }
 
     fn read_payload(&mut self, now: Instant, endpoint: &mut Endpoint) -> io::Result<()> {
@@ -328,6 +330,12 @@ impl Link for SocketLink {
             }
         }
         Ok(())
+    }
+
+    fn read_ahead(&mut self, now: Instant, endpoint: &mut Endpoint) -> Option<Result<bool, End>> {
+        let is_open = matches!(self.stage, Stage::Open) && endpoint.state() == State::Established;
+        (is_open && endpoint.wants_bytes() && endpoint.awaited_payload() == 0)
+            .then(|| self.read_frames(now, endpoint, BUFFER_LEN).map_err(lost))
     }
 
     fn describe(&self) -> LinkInfo {
