@@ -182,10 +182,6 @@ async fn drive(
         };
         let may_sleep = !keep_polling && engine.borrow_mut().prepare_to_sleep();
         let Some(readiness) = readiness.as_ref().filter(|_| may_sleep) else {
-            if mode == PollMode::Adaptive && !active {
-                // What it waits for may need this core.
-                thread::yield_now();
-            }
             if now - last_yield > RUNTIME_INTERVAL {
                 task::yield_now().await;
                 last_yield = Instant::now();

@@ -99,6 +99,9 @@ pub(super) async fn run(
     };
     let (mut clients, mut spare) = (Clients::default(), spare_descriptor());
     let mut intact = Vec::new();
+    // A task of its own, so that its polling costs the accepting nothing. It ends with the set.
+    let (mut polling, polled) = (JoinSet::new(), service.clone());
+    polling.spawn(async move { polled.wakefulness.run().await });
     service.warm_up().await;
     for stream in inherited.into_iter().flat_map(Stream::register) {
         let requester = stream.requester();

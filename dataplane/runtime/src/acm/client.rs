@@ -35,7 +35,10 @@ pub(super) async fn serve(
             taken += 1;
             let mut answer = Box::pin(service.answer(requester, request));
             match answer.as_mut().now_or_never() {
-                Some(reply) => session.handle_reply(ticket, &reply),
+                Some(reply) => {
+                    session.handle_reply(ticket, &reply);
+                    service.wakefulness.note_answer();
+                }
                 None => waiting.push(async move {
                     // librdmacm takes any failure as a sign to ask the kernel.
                     tokio::select! {
@@ -54,6 +57,13 @@ pub(super) async fn serve(
         }
         if taken > 1 {
             yield_now().await;
+        }
+        // Nearly every reply fits at once, and needs no deadline. The write below meets any error.
+        if !session.output().is_empty()
+            && let Ok(written @ 1..) = wire.write_now(session.output())
+        {
+            session.handle_written(written);
+            continue;
         }
         let patience = lock(&service.limits).timeout;
         let write = async { timeout(patience, wire.write(session.output())).await };

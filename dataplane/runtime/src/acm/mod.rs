@@ -29,6 +29,7 @@ mod stats;
 mod stream;
 #[cfg(test)]
 mod tests;
+mod wakefulness;
 mod wire;
 
 use std::{

@@ -20,6 +20,7 @@ use super::{
     endpoints::{Endpoint, Node, Ports},
     lock,
     stats::{Ledger, Trace},
+    wakefulness::Wakefulness,
 };
 use crate::sa::{Answer, Destination, Lid, PathQuery, PathRecord, Port, Requester};
 
@@ -35,6 +36,7 @@ pub(super) struct Service {
     pub closing: watch::Sender<bool>,
     pub limits: Mutex<Limits>,
     pub ledger: Mutex<Ledger>,
+    pub wakefulness: Wakefulness,
 }
 
 /// What to ask of which port's cache.
@@ -66,6 +68,7 @@ impl Service {
             closing: watch::Sender::new(false),
             limits: Mutex::new(limits),
             ledger: Mutex::default(),
+            wakefulness: Wakefulness::default(),
         }
     }
 

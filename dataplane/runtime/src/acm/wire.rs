@@ -46,18 +46,20 @@ impl Wire {
 
     /// Until [`Wire::watch_for_room`], a full socket gives `WouldBlock`.
     pub(super) async fn write(&self, bytes: &[u8]) -> io::Result<usize> {
-        let send = |socket: &Socket| socket.send_with_flags(bytes, MSG_NOSIGNAL);
         if self.interest.is_writable() {
-            self.socket.async_io(Interest::WRITABLE, send).await
+            self.socket.async_io(Interest::WRITABLE, |_| self.write_now(bytes)).await
         } else {
-            send(self.socket.get_ref())
+            self.write_now(bytes)
         }
+    }
+
+    pub(super) fn write_now(&self, bytes: &[u8]) -> io::Result<usize> {
+        self.socket.get_ref().send_with_flags(bytes, MSG_NOSIGNAL)
     }
 
     /// Whether the client has gone, rather than only finished asking.
     pub(super) fn is_closed(&self) -> bool {
-        let sent = self.socket.get_ref().send_with_flags(&[], MSG_NOSIGNAL);
-        sent.is_err_and(|error| error.kind() != ErrorKind::WouldBlock)
+        self.write_now(&[]).is_err_and(|error| error.kind() != ErrorKind::WouldBlock)
     }
 
     fn register(socket: OwnedFd, interest: Interest) -> io::Result<Self> {
