@@ -6,7 +6,7 @@ from typing import Any
 
 from . import ucx
 from .hosts import Command, wait_until
-from .rows import Lab, Rig, Row, Run, Sides, number_in
+from .rows import Lab, Rig, Row, Run, Sides, number_in, retried
 from .weftd import SPIN, daemon, seconds
 
 MIB = 1 << 20
@@ -76,7 +76,7 @@ def roce_connect(rig: Rig) -> Sides:
     debian = ucx.Ucx(ucx.DEBIAN)
     return Sides(
         lambda: bench(rig, "connect", "--count", 100)["perSecond"],
-        {debian.name: lambda: debian.connections_per_second(rig, ucx.OVER_VERBS, 30)},
+        {debian.name: retried(lambda: debian.connections_per_second(rig, ucx.OVER_VERBS, 30))},
         {"`cmtime`, pipelined and without data": lambda: cmtime(rig, 100)},
     )
 

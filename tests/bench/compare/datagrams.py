@@ -9,9 +9,9 @@ import subprocess
 from dataclasses import dataclass, field
 from functools import partial
 
-from .hosts import Command, Failure
+from .hosts import PATIENCE_SECONDS, Command, Failure
 from .loss import DATAGRAM, losing
-from .rows import LAB, Lab, Rig, Row, Sides, number_in
+from .rows import LAB, Lab, Rig, Row, Sides, number_in, retried
 from .weftd import SPIN, daemon, seconds
 
 SMALL = 64
@@ -25,11 +25,13 @@ class Fabric:
     endpoint: str
     env: dict[str, str] = field(default_factory=dict)
 
-    def half_round_trip_us(self, rig: Rig, size: int, count: int) -> float:
+    def half_round_trip_us(
+        self, rig: Rig, size: int, count: int, patience: int = PATIENCE_SECONDS
+    ) -> float:
         port = next(rig.ports)
         program = ["fi_pingpong", "-p", self.provider, "-e", self.endpoint, "-S", size, "-I", count]
         server = Command([*program, "-B", port], self.env, core=0)
-        client = Command([*program, "-P", port, rig.server.address], self.env, core=1)
+        client = Command([*program, "-P", port, rig.server.address], self.env, 1, patience)
         # The last columns are MB/sec, usec/xfer and Mxfers/sec.
         return number_in(rig.client_of(server, port, client), r"([\d.]+)\s+[\d.]+\s*$")
 
@@ -71,9 +73,9 @@ def udp_loss(percent: int, peer_count: int, rig: Rig) -> Sides:
 
     def peer() -> float:
         with losing(rig.client, percent, "libfabric"):
-            return MIB / RELIABLE_UDP.half_round_trip_us(rig, MIB, peer_count)
+            return MIB / RELIABLE_UDP.half_round_trip_us(rig, MIB, peer_count, patience=15)
 
-    return Sides(weft, {"libfabric": peer})
+    return Sides(weft, {"libfabric": retried(peer)})
 
 
 def ud_latency(rig: Rig) -> Sides:

@@ -29,6 +29,7 @@ class Command:
     env: dict[str, str] = field(default_factory=dict)
     # The index of the one core that it may use, among those that this process may.
     core: int | None = None
+    patience_seconds: int = PATIENCE_SECONDS
 
 
 def wait_until(condition: Callable[[], bool], what: str) -> None:
@@ -65,11 +66,11 @@ class Processes:
     def output(self, pid: int) -> str:
         return os.pread(self.started[pid][1].fileno(), 1 << 26, 0).decode(errors="replace")
 
-    def wait(self, pid: int) -> str:
+    def wait(self, pid: int, seconds: int = PATIENCE_SECONDS) -> str:
         """Gives its output, once it has succeeded."""
         process = self.started[pid][0]
         try:
-            status: int | None = process.wait(PATIENCE_SECONDS)
+            status: int | None = process.wait(seconds)
         except subprocess.TimeoutExpired:
             status = None
         if status != 0:
@@ -120,7 +121,7 @@ class Host:
 
     def run(self, command: Command) -> str:
         with self.running(command) as pid:
-            return self.processes.wait(pid)
+            return self.processes.wait(pid, command.patience_seconds)
 
 
 class Agent(BaseManager):

@@ -101,6 +101,20 @@ def measure(row: Row, rig: Rig, runs: int) -> Samples:
     )
 
 
+def retried(run: Run) -> Run:
+    """For a peer that sometimes crashes or hangs. Such a run is repeated, and not counted."""
+
+    def again() -> float:
+        for _ in range(4):
+            try:
+                return run()
+            except Failure as failure:
+                print(f"Running a peer again: {failure}", file=sys.stderr, flush=True)
+        return run()
+
+    return again
+
+
 def number_in(output: str, pattern: str) -> float:
     """The pattern's first group, in the last line that has it."""
     found = re.findall(pattern, output, re.MULTILINE)
