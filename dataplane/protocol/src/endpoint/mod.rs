@@ -26,6 +26,7 @@ mod queue;
 mod setup;
 #[cfg(test)]
 mod tests;
+mod timers;
 mod transfer;
 
 use std::{
@@ -49,7 +50,7 @@ pub use self::{
 };
 use self::{
     frame::Header,
-    keepalive::{Alarm, Keepalive},
+    keepalive::Keepalive,
     memory::{
         Atomic, Denial, DeviceCall, DeviceEvent, Domain, LaneAddress, RemoteKey, RemoteRegionInfo,
         Width,
@@ -263,51 +264,6 @@ impl Endpoint {
         }
     }
 
-    pub fn handle_timeout(&mut self, now: Instant) {
-        self.budget_retry.take_if(|retry| *retry <= now);
-        self.keep_alive(now);
-        match &self.phase {
-            Phase::SettingUp { .. } => {
-                let progress = self.setup.handle_timeout(now);
-                self.handle_progress(now, progress);
-            }
-            Phase::Open => {
-                let stalled = self.stall_deadline.take_if(|stall| *stall <= now).is_some();
-                if stalled && self.transfer.awaits_borrowed_bytes() {
-                    let detail =
-                        format_args!("the peer stopped in mid-message for {STALL_TIMEOUT:?}");
-                    self.finish(End::new(EndCause::TimedOut, detail));
-                }
-            }
-            Phase::Flushing { deadline, .. } | Phase::Disconnecting { deadline, .. }
-                if *deadline <= now =>
-            {
-                let what = if self.transfer.is_flushed() {
-                    "confirm the close"
-                } else {
-                    "take what was queued"
-                };
-                let detail = format_args!("the peer did not {what} within {FLUSH_TIMEOUT:?}");
-                self.lose_transport(End::new(EndCause::TimedOut, detail));
-            }
-            _ => {}
-        }
-    }
-
-    pub fn poll_timeout(&self) -> Option<Instant> {
-        let deadline = match &self.phase {
-            Phase::SettingUp { .. } => Some(self.setup.poll_timeout()),
-            Phase::Flushing { deadline, .. } | Phase::Disconnecting { deadline, .. } => {
-                Some(*deadline)
-            }
-            Phase::Open => self.stall_deadline,
-            Phase::Ended(_) => return None,
-        };
-        let keepalive =
-            self.keepalive.as_ref().filter(|_| self.may_send()).map(Keepalive::poll_timeout);
-        [deadline, self.budget_retry, keepalive].into_iter().flatten().min()
-    }
-
     pub fn poll_command(&mut self) -> Option<Command> {
         self.commands.pop_front()
     }
@@ -360,24 +316,6 @@ impl Endpoint {
     /// Keepalive runs for as long as a PING may still be sent.
     fn may_send(&self) -> bool {
         matches!(self.phase, Phase::Open | Phase::Flushing { close_sent: None, .. })
-    }
-
-    fn keep_alive(&mut self, now: Instant) {
-        let may_send = self.may_send();
-        let Some(keepalive) = self.keepalive.as_mut().filter(|_| may_send) else { return };
-        match keepalive.handle_timeout(now) {
-            Some(Alarm::Probe) if !self.transfer.ping() => {
-                // The transport is then the judge, and fails by itself.
-                keepalive.hear(now);
-                self.commands.push_back(Command::Probe { timeout: keepalive.timeout });
-            }
-            Some(Alarm::Silent) => {
-                let detail =
-                    format!("it answered no keepalive, and was silent for {:?}", keepalive.timeout);
-                self.finish(End::new(EndCause::PeerLost, detail));
-            }
-            _ => {}
-        }
     }
 
     fn handle_progress(&mut self, now: Instant, progress: Progress) {

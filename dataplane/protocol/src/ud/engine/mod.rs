@@ -5,6 +5,7 @@ mod contact;
 mod direct;
 mod mesh;
 mod packets;
+mod status;
 mod streams;
 
 use std::{
