@@ -73,12 +73,18 @@ pub struct End {
     cause: EndCause,
     detail: String,
     rejection: Option<Rejection>,
+    peer_silent: bool,
 }
 
 impl End {
     #[doc(hidden)]
     pub fn new(cause: EndCause, detail: impl fmt::Display) -> Self {
-        Self { cause, detail: detail.to_string(), rejection: None }
+        Self { cause, detail: detail.to_string(), rejection: None, peer_silent: false }
+    }
+
+    #[doc(hidden)]
+    pub fn silence(detail: impl fmt::Display) -> Self {
+        Self { peer_silent: true, ..Self::new(EndCause::PeerLost, detail) }
     }
 
     pub(super) fn rejected(rejection: Rejection) -> Self {
@@ -93,6 +99,11 @@ impl End {
     /// The listener's refusal, for [`EndCause::Rejected`].
     pub fn rejection(&self) -> Option<&Rejection> {
         self.rejection.as_ref()
+    }
+
+    /// For [`EndCause::PeerLost`], whether keepalive gave the peer up.
+    pub fn is_peer_silent(&self) -> bool {
+        self.peer_silent
     }
 }
 

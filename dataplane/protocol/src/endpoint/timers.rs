@@ -65,7 +65,7 @@ impl Endpoint {
             Some(Alarm::Silent) => {
                 let detail =
                     format!("it answered no keepalive, and was silent for {:?}", keepalive.timeout);
-                self.finish(End::new(EndCause::PeerLost, detail));
+                self.finish(End::silence(detail));
             }
             _ => {}
         }

@@ -239,6 +239,7 @@ pub(crate) fn end(end: &End) -> v1::ConnectionEnd {
         message: end.to_string(),
         reject_cause: end.rejection().map_or(0, |rejection| rejection.cause.number()),
         reject_reason: text(end.rejection().map(|rejection| &rejection.reason)),
+        peer_silent: end.is_peer_silent(),
     }
 }
 

@@ -12,6 +12,7 @@ pub(super) struct Ending<'a> {
     pub(super) cause: EndCause,
     /// The dataplane's account: the cause in a few words, then what the transport reported.
     pub(super) message: &'a str,
+    pub(super) peer_silent: bool,
     pub(super) transport: i32,
     /// Where set-up stopped. Unspecified once it was established.
     pub(super) step: SetupStepKind,
@@ -23,6 +24,7 @@ impl<'a> Ending<'a> {
             connection,
             cause: end.cause(),
             message: &end.message,
+            peer_silent: end.peer_silent,
             transport: connection.transport,
             step: stages.last().map(Stage::step).unwrap_or_default(),
         }
@@ -78,7 +80,7 @@ impl<'a> Ending<'a> {
                  `weftctl events` on the peer tell which.",
             ),
             // The host of a process that is killed says so at once.
-            EndCause::PeerLost if self.message.contains("keepalive") => say(
+            EndCause::PeerLost if self.peer_silent => say(
                 "The peer fell silent",
                 self.with_report(&format!("This node gave {peer} up")),
                 "Its process is frozen or starved, or its host or link is down. Run `weftctl \

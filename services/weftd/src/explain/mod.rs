@@ -103,6 +103,7 @@ fn fallback(connection: &Connection, fallback: &Fallback, stages: &[Stage]) -> E
         connection,
         cause: fallback.cause(),
         message: &fallback.message,
+        peer_silent: false,
         transport: fallback.transport,
         step: tried().next_back().map(Stage::step).unwrap_or_default(),
     };

@@ -138,6 +138,19 @@ fn each_failure_has_its_own_title_and_a_next_step() {
 }
 
 #[test]
+fn silence_is_told_from_a_death_whatever_the_message_says() {
+    let title = |peer_silent, message| {
+        let mut connection = failed(after(&[(WireUp, VERBS, 1)]), EndCause::PeerLost, message);
+        (connection.establish_time, connection.end_time) =
+            (Some(timestamp(at(1))), Some(timestamp(at(2))));
+        connection.end.iter_mut().for_each(|end| end.peer_silent = peer_silent);
+        explain(connection, at(2)).verdict.unwrap().title
+    };
+    assert_eq!(title(true, "in other words"), "The peer fell silent");
+    assert_eq!(title(false, "cannot set keepalive"), "The peer went away");
+}
+
+#[test]
 fn a_record_from_a_newer_release_or_a_clock_set_back_is_still_explained() {
     let mut connection = failed(after(&[(Request, VERBS, 1)]), EndCause::Closed, "struck down");
     connection.end.iter_mut().for_each(|end| end.cause = 999);

@@ -255,7 +255,7 @@ impl VerbsLink {
             Some(_) => {
                 let detail =
                     format_args!("its device acknowledged no keepalive within {timeout:?}");
-                return Err(End::new(EndCause::PeerLost, detail));
+                return Err(End::silence(detail));
             }
         };
         Ok(())
