@@ -51,7 +51,10 @@ async fn weftctl_shares_a_region_and_the_node_keeps_a_record() {
     assert_eq!(of("weft_connection_accessed_bytes_total", "get"), Some(5.0));
     assert_eq!(users.value("weft_connection_accesses_denied_total", &[]), Some(2.0));
 
-    assert!(owner("region revoke r --listener in").await.succeeded().contains("No grants."));
+    // The second changes nothing, and so is no event.
+    for _ in 0..2 {
+        assert!(owner("region revoke r --listener in").await.succeeded().contains("No grants."));
+    }
     owner("region release r").await.succeeded();
     assert_eq!(owner("region list").await.succeeded(), "No regions.\n");
     ends.receiver.event(|event| event.kind == "region.released").await;

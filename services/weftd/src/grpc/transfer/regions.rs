@@ -85,9 +85,12 @@ impl Transfers {
         let (grantee, rights) = regions::parse_grant(request.grant.unwrap_or_default())?;
         let events = self.daemon.events.clone();
         let grant = self.dataplane.run(async move |node| {
+            let before = node.region(&request.name).map_err(status::of_error)?.info().grants;
             let info = node.grant(&request.name, &grantee, rights).map_err(of_grant)?;
-            let (kind, message) = regions::tell_of_grant(&grantee, rights);
-            events.record_decision(kind, &info.name, message);
+            if info.grants != before {
+                let (kind, message) = regions::tell_of_grant(&grantee, rights);
+                events.record_decision(kind, &info.name, message);
+            }
             Ok(info)
         });
         Ok(GrantRegionResponse { region: Some(regions::region(&grant.await?)) })
