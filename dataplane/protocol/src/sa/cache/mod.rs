@@ -143,6 +143,9 @@ impl<W> Cache<W> {
     pub fn restore(&mut self, now: Instant, saved: &CachedPath) -> bool {
         let checked = now.checked_sub(saved.age).unwrap_or(now);
         let usable = self.settings.by_service_id || saved.query.service_id == 0;
+        if usable && self.local.is_source_of(&saved.path) {
+            self.doubt_rivals(self.key(&saved.query), &saved.path);
+        }
         usable && self.adopt(&saved.query, saved.path, checked, Standing::Due)
     }
 
@@ -168,6 +171,22 @@ impl<W> Cache<W> {
 
     fn key(&self, query: &PathQuery) -> Key {
         Key::new(query, &self.local, self.settings.by_service_id)
+    }
+
+    /// Where a route file and a snapshot disagree, either may be the older, so the SA decides.
+    fn doubt_rivals(&mut self, key: Key, saved: &PathRecord) {
+        // A route file has only these.
+        let route = |it: &PathRecord| {
+            (it.destination_lid, it.destination_gid, it.service_level, it.mtu_code, it.rate_code)
+        };
+        for key in [Some(key), key.counterpart(saved)].iter().flatten() {
+            if let Some(slot) = self.table.find(key)
+                && self.table.get(slot).standing == Standing::Fresh
+                && route(&self.table.get(slot).path) != route(saved)
+            {
+                self.doubt_slot(slot);
+            }
+        }
     }
 
     /// Second-hand paths fill gaps only: they neither replace, contradict nor evict another.

@@ -107,6 +107,28 @@ fn a_preloaded_path_costs_no_query() {
 }
 
 #[test]
+fn a_preloaded_path_that_the_snapshot_contradicts_is_checked_before_it_is_served() {
+    let mut before = Bench::new(|_| {});
+    before.warm(2..=4);
+    let (snapshot, _) = before.cache.paths(before.now, 0, 100);
+    let [mut moved, mut changed, mut same] = [0, 1, 2].map(|index| snapshot[index].path);
+    moved.destination_lid.0 = 900;
+    changed.service_level += 1;
+    same.packet_lifetime += 1;
+
+    let mut bench = Bench::new(|_| {});
+    for path in [moved, changed, same] {
+        assert!(bench.cache.preload(bench.now, path));
+    }
+    for saved in &snapshot {
+        bench.cache.restore(bench.now, saved);
+    }
+    assert_eq!(bench.ends(by_guid(4)), (4, 4, Answer::Cache));
+    assert_eq!(bench.resolve(by_lid(3)).result.unwrap().service_level, 0);
+    assert_eq!(bench.ends(by_guid(2)).0, 2);
+}
+
+#[test]
 fn a_check_that_is_under_way_does_not_undo_a_flush() {
     let mut bench = Bench::new(|_| {});
     bench.warm([2]);
