@@ -1,4 +1,4 @@
-# For `promtool test rules`. In each case exactly one alert fires, for the node `sick`. The other nodes
+# For `promtool test rules`. In each case one alert fires, for the node `sick`. Other nodes
 # come close to it, and stay quiet. Samples are a minute apart.
 rule_files: [rules.yml]
 group_eval_order: [weft-records]
@@ -193,3 +193,21 @@ tests:
       - {series: 'weft_probe_loss_ratio{instance="well"}', values: 0x17 0.3x2}
     promql_expr_test:
       - {<<: *firing, exp_samples: [{labels: '{alertname="WeftProbesLost", instance="sick"}', value: 1}]}
+
+  # A dead rail hides no lossy one. Its neighbours lose their share, always or during its turns.
+  - interval: 1m
+    input_series:
+      - {series: 'weft_probe_loss_ratio{instance="dead"}', values: 1x20}
+      - {series: 'weft_probe_loss_ratio{instance="sick"}', values: 0.11x20}
+      - {series: 'weft_probe_loss_ratio{instance="neighbour1"}', values: 0.06x20}
+      - {series: 'weft_probe_loss_ratio{instance="neighbour2"}', values: 0.06x20}
+      - {series: 'weft_probe_loss_ratio{instance="neighbour3"}', values: 0.06x20}
+      - {series: 'weft_probe_loss_ratio{instance="neighbour4"}', values: 0.07x20}
+      - {series: 'weft_probe_loss_ratio{instance="unlucky"}', values: 0x10 0.25x9}
+      - {series: 'weft_probe_loss_ratio{instance="well1"}', values: 0x20}
+      - {series: 'weft_probe_loss_ratio{instance="well2"}', values: 0x20}
+    promql_expr_test:
+      - <<: *firing
+        exp_samples:
+          - {labels: '{alertname="WeftProbesLost", instance="dead"}', value: 1}
+          - {labels: '{alertname="WeftProbesLost", instance="sick"}', value: 1}

@@ -191,7 +191,13 @@ groups:
           runbook: docs/runbook.md#weftinboxfull
       - alert: WeftProbesLost
         # A sick rail loses probes to every peer, and each of those loses only its share.
-        expr: weft_probe_loss_ratio > 0.02 and weft_probe_loss_ratio >= scalar(max(weft_probe_loss_ratio)) / 2
+        # So it is among the worst or, beside a worse one, always above the usual share.
+        expr: >-
+          weft_probe_loss_ratio > 0.02 and (
+            weft_probe_loss_ratio >= scalar(max(weft_probe_loss_ratio)) / 2
+            or min_over_time(weft_probe_loss_ratio[15m])
+              - on (route, port) group_left quantile by (route, port) (0.5, weft_probe_loss_ratio) > 0.02
+          )
         for: 5m
         labels: {severity: warning}
         annotations:
