@@ -58,13 +58,19 @@ async fn equal_answers_fold_and_json_has_a_line_for_each_node() {
 }
 
 #[tokio::test]
-async fn a_dead_daemon_and_a_frozen_one_fail_the_run_and_stop_no_other() {
+async fn a_dead_daemon_fails_the_run_and_stops_no_other() {
     let mut fleet = three().await;
     fleet.daemons[0].kill().await;
-    fleet.daemons[1].freeze().await;
-    let finished = fleet.weftctl("--node-timeout 5s listener list").await;
-    assert_eq!(finished.stdout, "== unix:n3 (1 node) ==\nNo listeners.\n");
-    assert!(finished.stderr.contains("unix:n1: cannot reach weftd: "), "{finished:?}");
-    finished.failed(1, "unix:n2: weftd did not answer within 5s");
+    let finished = fleet.weftctl("listener list").await;
+    assert_eq!(finished.stdout, "== unix:n[2-3] (2 nodes) ==\nNo listeners.\n");
+    finished.failed(1, "unix:n1: cannot reach weftd: ");
     fleet.weftctl("events --follow").await.failed(2, "cannot be run with --nodes");
+}
+
+#[tokio::test]
+async fn a_frozen_daemon_fails_the_run_at_its_deadline() {
+    let fleet = Fleet::new(vec![Daemon::start().await]);
+    fleet.daemons[0].freeze().await;
+    let finished = fleet.weftctl("--node-timeout 200ms listener list").await;
+    finished.failed(1, "unix:n1: weftd did not answer within 200ms");
 }

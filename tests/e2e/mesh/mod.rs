@@ -2,7 +2,10 @@
 
 mod network;
 
-use std::fs;
+use std::{
+    fs,
+    time::{Duration, Instant},
+};
 
 use futures_util::future::join_all;
 use nix::sys::signal::Signal;
@@ -109,15 +112,17 @@ async fn a_peer_that_stalls_loses_nothing_and_its_delay_is_no_part_of_the_round_
     let a = a.start().await;
     results_when(&a, |results| peers(results) == ["b"]).await;
 
+    let frozen = Instant::now();
     b.freeze().await;
     let sent = async || a.metrics().await.value("weft_probe_sent_total", &[]).unwrap() as u64;
-    // These wait for a second on average.
+    // These wait for half of the stall on average, however long the machine makes that.
     let enough = sent().await + 100;
     eventually("more probes", async || (sent().await >= enough).then_some(())).await;
     b.signal(Signal::SIGCONT);
     let results = results_when(&a, |results| results.paths[0].answered_count >= enough).await;
     let mean = results.paths[0].mean_round_trip.unwrap();
-    assert!((mean.seconds, mean.nanos) < (0, 200_000_000), "{results:?}");
+    let mean = Duration::new(mean.seconds as u64, mean.nanos as u32);
+    assert!(mean < frozen.elapsed() / 4, "{results:?}");
     assert_eq!(a.metrics().await.value("weft_probe_lost_total", &[]), Some(0.0));
 }
 
