@@ -41,7 +41,8 @@ impl Hosts {
         let flags = |name, ip| {
             format!(
                 "--name {name} --peer-listen {ip}:0 --cluster-key-file {KEY} --set messaging.echo=true \
-                 --set messaging.peer_timeout=2m --set messaging.traffic_class={TRAFFIC_CLASS}"
+                 --set messaging.peer_timeout=2m --set messaging.traffic_class={TRAFFIC_CLASS} \
+                 --set messaging.service_level=3"
             )
         };
         let (daemon, (_process, _, far)) = tokio::join!(

@@ -32,6 +32,8 @@ pub struct Config {
     pub ports: Option<Vec<PortName>>,
     /// The traffic class of RDMA packets.
     pub traffic_class: u8,
+    /// Their service level on RoCE, from 0 to 7, which is the VLAN priority. On InfiniBand the SA picks it.
+    pub service_level: u8,
     /// Up to eight network interfaces that get a UDP socket each, for the probe mesh alone.
     pub probe_interfaces: Vec<String>,
 }
@@ -55,6 +57,7 @@ impl Config {
             udp_mtu,
             ports,
             traffic_class,
+            service_level: 0,
             probe_interfaces: Vec::new(),
         }
     }
@@ -73,6 +76,9 @@ impl Config {
     }
 
     pub(super) fn validate(&self) -> Result<(), Error> {
+        if self.service_level > 7 {
+            return Err(Error::invalid("service_level", "must be from 0 to 7"));
+        }
         self.listen.validate()?;
         let patience = Duration::from_secs(1)..=Duration::from_secs(3600);
         let rules = [

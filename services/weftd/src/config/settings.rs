@@ -162,6 +162,7 @@ settings! {
     "messaging.udp_mtu" => messaging_udp_mtu: Option<u16> = "auto", parse::or_auto(parse::integer(UDP_MTU)), OnRestart;
     "messaging.ports" => messaging_ports: Option<Vec<PortName>> = "auto", parse::ports, OnRestart;
     "messaging.traffic_class" => messaging_traffic_class: u8 = "0", parse::integer(0..=u8::MAX), OnRestart;
+    "messaging.service_level" => messaging_service_level: u8 = "0", parse::integer(0..=7), OnRestart;
     "messaging.echo" => messaging_echo: bool = "false", parse::boolean, OnReload;
     "mesh.peers" => mesh_peers: Vec<Host> = "off", mesh::hosts, OnReload;
     "mesh.peers_file" => mesh_peers_file: Option<PathBuf> = "off", parse::or_off(parse::path), OnReload;

@@ -135,6 +135,7 @@ fn config(settings: &Settings, listen: Address) -> Config {
     config.udp_mtu = settings.messaging_udp_mtu.value;
     config.ports.clone_from(&settings.messaging_ports.value);
     config.traffic_class = settings.messaging_traffic_class.value;
+    config.service_level = settings.messaging_service_level.value;
     config.probe_interfaces.clone_from(&settings.mesh_interfaces.value);
     config
 }

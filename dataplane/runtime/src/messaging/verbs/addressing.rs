@@ -25,7 +25,7 @@ pub(super) enum Reach {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Network {
-    Roce,
+    Roce { service_level: u8 },
     InfiniBand { pkey: PKey, needs_global_route: bool },
 }
 
@@ -66,7 +66,7 @@ impl Source {
     pub(super) fn address(&self, qp: QpNumber, qkey: u32) -> RailAddress {
         let gid = Gid(self.gid.gid);
         match self.network {
-            Network::Roce => RailAddress::Roce { gid, qp, qkey },
+            Network::Roce { .. } => RailAddress::Roce { gid, qp, qkey },
             Network::InfiniBand { pkey, .. } => RailAddress::InfiniBand { gid, qp, qkey, pkey },
         }
     }
@@ -87,7 +87,16 @@ impl Source {
             hop_limit: HOP_LIMIT,
             traffic_class: self.traffic_class,
         };
-        AddressAttributes { port: self.port, global: Some(route), ..Default::default() }
+        let service_level = match self.network {
+            Network::Roce { service_level } => service_level,
+            Network::InfiniBand { .. } => 0,
+        };
+        AddressAttributes {
+            port: self.port,
+            service_level,
+            global: Some(route),
+            ..Default::default()
+        }
     }
 
     /// The SA gives a hop limit only to a path that needs a global route.
@@ -152,12 +161,13 @@ mod tests {
     }
 
     #[test]
-    fn roce_needs_no_path_and_carries_the_traffic_class() {
+    fn roce_needs_no_path_and_carries_the_traffic_class_and_the_service_level() {
         let (gid, to) = (entry(3, GidKind::RoceV2, "fd00::1"), "fd00::2".parse().unwrap());
-        let source = Source { port: 2, gid, network: Network::Roce, traffic_class: 104 };
+        let network = Network::Roce { service_level: 3 };
+        let source = Source { port: 2, gid, network, traffic_class: 104 };
         let attributes = source.over_ethernet(to);
         let route = attributes.global.unwrap();
-        assert_eq!((source.query(to), attributes.port), (None, 2));
+        assert_eq!((source.query(to), attributes.port, attributes.service_level), (None, 2, 3));
         assert_eq!((route.source, route.destination, route.traffic_class), (gid, to.0, 104));
     }
 

@@ -85,8 +85,7 @@ impl VerbsRails {
         if config.ports.as_ref().is_some_and(Vec::is_empty) {
             return rails;
         }
-        let mut surveyor =
-            Surveyor::new(config.ports.clone(), config.listen.ip(), config.traffic_class);
+        let mut surveyor = Surveyor::new(config);
         surveyor.notice_changes();
         let mut survey = surveyor.survey().unwrap_or_default();
         let watch = Bell::new().map(Arc::new).and_then(|bell| {
@@ -239,7 +238,8 @@ impl VerbsRails {
     }
 
     fn open(&mut self, name: &PortName, site: &Site) -> Result<Rail, String> {
-        let paths = (site.source.network != Network::Roce).then(|| self.paths(name)).transpose()?;
+        let has_sa = matches!(site.source.network, Network::InfiniBand { .. });
+        let paths = has_sa.then(|| self.paths(name)).transpose()?;
         let id = self.id_of(name).ok_or(format!("a node uses at most {} ports", MAX_RAILS - 1))?;
         let (_, bell) = self.watch.as_ref().ok_or("it is not watched")?;
         let rail = Rail::open(id, site, paths, bell.clone())?;

@@ -31,8 +31,7 @@ fn gid(host: u8) -> Gid {
 }
 
 fn site() -> Site {
-    let Config { ports, listen, .. } = config("alpha", &["rxe0:1"]);
-    let mut surveyor = Surveyor::new(ports, listen.ip(), 0);
+    let mut surveyor = Surveyor::new(&config("alpha", &["rxe0:1"]));
     surveyor.notice_changes();
     surveyor.survey().unwrap().pop_first().unwrap().1.unwrap()
 }

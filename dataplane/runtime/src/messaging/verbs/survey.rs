@@ -14,7 +14,7 @@ use weft_rdma::{
 };
 
 use super::addressing::{Network, Reach, Source, choose_roce_gid};
-use crate::{PortName, sa::PKey};
+use crate::{PortName, messaging::Config, sa::PKey};
 
 pub(super) const NO_DATAGRAMS: &str = "the device has no UD queue pairs";
 
@@ -41,15 +41,18 @@ pub(super) struct Surveyor {
     wanted: Option<Vec<PortName>>,
     listen: IpAddr,
     traffic_class: u8,
+    service_level: u8,
     present: BTreeSet<String>,
     devices: BTreeMap<String, Arc<Device>>,
     last: Survey,
 }
 
 impl Surveyor {
-    pub(super) fn new(wanted: Option<Vec<PortName>>, listen: IpAddr, traffic_class: u8) -> Self {
+    pub(super) fn new(config: &Config) -> Self {
+        let (wanted, listen) = (config.ports.clone(), config.listen.ip());
+        let (traffic_class, service_level) = (config.traffic_class, config.service_level);
         let (present, devices, last) = Default::default();
-        Self { wanted, listen, traffic_class, present, devices, last }
+        Self { wanted, listen, traffic_class, service_level, present, devices, last }
     }
 
     pub(super) fn devices(&self) -> impl Iterator<Item = &Device> {
@@ -133,7 +136,7 @@ impl Surveyor {
                 let own = own.get_or_insert_with(own_addresses);
                 let choice = choose_roce_gid(&table, self.listen, own, self.current_gid(name));
                 let lack = "the port has no RoCE v2 GID: its interface needs an IP address, and iWARP and RoCE v1 are not used";
-                (Network::Roce, choice.ok_or(lack)?)
+                (Network::Roce { service_level: self.service_level }, choice.ok_or(lack)?)
             }
             LinkLayer::InfiniBand => {
                 let pkey = PKey(device.first_pkey(name.number).map_err(unreadable)?);
