@@ -1,7 +1,8 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    Direction, EndCause, Histogram, Outcome, RejectCause, State, TransferCounters, Transport,
+    Direction, EndCause, Histogram, Outcome, PortName, RejectCause, State, TransferCounters,
+    Transport,
 };
 
 /// A worker's exact totals since it started, and its load now.
@@ -43,6 +44,8 @@ impl Stats {
 pub struct TransportStats {
     /// Connections that have not ended, now.
     pub connections: BTreeMap<State, u64>,
+    /// Those that were established, by their RDMA port if they have one.
+    pub by_port: BTreeMap<Option<PortName>, u64>,
     /// Connections that have ended.
     pub ended: BTreeMap<EndCause, u64>,
     /// Attempts that gave this transport up for the next.

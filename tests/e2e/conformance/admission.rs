@@ -66,6 +66,9 @@ pub(super) async fn both_ends_describe_a_connection_over_ipv4_and_ipv6(transport
             }
         }
     }
+    let port = [("port", if pair.is_verbs() { "rxe0:1" } else { "" })];
+    let scrape = crate::metrics::whole_scrape(&pair.daemon).await;
+    assert_eq!(scrape.value("weft_connections_by_port", &port), Some(4.0));
 }
 
 pub(super) async fn a_request_waits_for_its_decision_and_sends_wait_with_it(transport: Transport) {

@@ -150,10 +150,12 @@ impl Engine {
         stats.receive_budget_used = self.budget.lent();
         (stats.regions, stats.region_bytes) = (self.regions.count() as u64, self.regions.bytes());
         for connection in self.connections.live() {
-            let endpoint = &connection.entry().endpoint;
-            stats
-                .on_mut(endpoint.setup().transport)
-                .count_live(endpoint.state(), endpoint.counters());
+            let Entry { endpoint, settled, .. } = &*connection.entry();
+            let stats = stats.on_mut(endpoint.setup().transport);
+            stats.count_live(endpoint.state(), endpoint.counters());
+            if let Some(link) = settled {
+                *stats.by_port.entry(link.port.clone()).or_default() += 1;
+            }
         }
         stats
     }

@@ -70,6 +70,17 @@ fn add_connections(snapshot: &mut Snapshot, transport: Transport, stats: &Transp
             count as f64,
         );
     }
+    let idle = stats.by_port.is_empty().then_some((&None, &0));
+    for (port, &count) in stats.by_port.iter().chain(idle) {
+        let port = port.as_ref().map(ToString::to_string).unwrap_or_default();
+        let help = "Connections that were established and have not ended, on each RDMA port.";
+        snapshot.gauge(
+            "weft_connections_by_port",
+            help,
+            &[transport, ("port", &port)],
+            count as f64,
+        );
+    }
     for (cause, count) in each::<EndCause>(&stats.ended) {
         let help = "Connections that have ended, established or not.";
         snapshot.counter(
