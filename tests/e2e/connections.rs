@@ -210,3 +210,17 @@ async fn an_accept_at_the_limit_leaves_its_request_waiting() {
     pair.server.accept(&second.id).await.unwrap();
     pair.server.established(&second.id).await;
 }
+
+#[tokio::test]
+async fn a_worker_that_sleeps_or_spins_carries_data_and_stops() {
+    for mode in ["sleep", "spin"] {
+        let server = Daemon::builder().set("worker.poll", mode);
+        let mut pair = Pair::start_with(Transport::Sockets, server).await;
+        let target = pair.listen(Listener { echo: true, ..pair.listener(Policy::Accept) }).await;
+        let (id, _) = pair.connect_to(target).await;
+        let payload = noise(1, 1 << 20);
+        pair.client.send(&id, 7, payload.clone()).await.unwrap();
+        assert!(pair.client.receive(&id).await.unwrap() == (7, payload), "{mode}");
+        assert_eq!(pair.daemon.terminate().await.code(), Some(0), "{mode}");
+    }
+}
