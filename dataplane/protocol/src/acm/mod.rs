@@ -13,4 +13,4 @@ mod tests;
 pub use address::{Address, ipoib_gid, ipoib_pkey};
 pub use reply::{Counter, Counters, EndpointInfo, Reply, Status};
 pub use request::{Mode, PathRequest, PerfScope, Request, Target};
-pub use session::{MAX_PENDING, Session, Ticket};
+pub use session::{Session, Ticket};

@@ -8,7 +8,7 @@ use super::{
 };
 
 /// How many of one client's requests are worked on at once. Stock clients send one at a time.
-pub const MAX_PENDING: usize = 64;
+pub(super) const MAX_PENDING: usize = 64;
 /// With this much unwritten, the client is not reading, and gets no more work done.
 const MAX_OUTPUT_BYTES: usize = 8192;
 

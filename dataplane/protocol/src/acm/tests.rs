@@ -171,7 +171,7 @@ fn a_client_that_asks_too_much_or_does_not_read_is_not_read() {
     let mut session = Session::default();
     session.handle_input(&resolve(&[by_lid(0, 9)]).repeat(1000));
     let tickets: Vec<_> = iter::from_fn(|| session.poll_request()).collect();
-    assert_eq!((tickets.len(), session.wants_input()), (MAX_PENDING, false));
+    assert_eq!((tickets.len(), session.wants_input()), (session::MAX_PENDING, false));
 
     let reply = Reply::Path { path: path_to(9), source: None };
     tickets.into_iter().for_each(|(ticket, _)| session.handle_reply(ticket, &reply));

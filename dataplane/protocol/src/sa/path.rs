@@ -246,7 +246,7 @@ pub enum PathError {
 
 impl Outcome {
     /// What this outcome means for a request made by [`Request::path`].
-    pub fn into_path(self) -> Result<PathRecord, PathError> {
+    pub(crate) fn into_path(self) -> Result<PathRecord, PathError> {
         match self {
             Self::Answered(Reply { status, data }) => match status {
                 status::SUCCESS => PathRecord::from_bytes(&data).ok_or(PathError::Truncated),

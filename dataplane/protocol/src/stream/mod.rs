@@ -22,7 +22,7 @@ use self::{
 };
 
 /// The longest frame on a persistent connection.
-pub const MAX_FRAME: usize = 65_535;
+pub(crate) const MAX_FRAME: usize = 65_535;
 /// The longest on a temporary one, whose other end may be anyone.
 const MAX_TEMPORARY_FRAME: usize = 4096;
 /// Bounds the pools too, since only temporary connections borrow from them.
@@ -172,7 +172,7 @@ impl<R> Streams<R> {
         self.persistent.get(&owner).map_or(0, |persistent| persistent.engine.output().len())
     }
 
-    pub fn socket_of(&self, owner: u32) -> Option<StreamId> {
+    pub(crate) fn socket_of(&self, owner: u32) -> Option<StreamId> {
         self.persistent.get(&owner)?.socket
     }
 
@@ -213,7 +213,7 @@ impl<R> Streams<R> {
     }
 
     /// Frees the empty buffers of the owner's engine.
-    pub fn shrink(&mut self, owner: u32) {
+    pub(crate) fn shrink(&mut self, owner: u32) {
         self.persistent.get_mut(&owner).into_iter().for_each(|idle| idle.engine.shrink());
     }
 
@@ -232,7 +232,7 @@ impl<R> Streams<R> {
     }
 
     /// A temporary connection that the caller must close: its time is up, or there are too many.
-    pub fn overdue(&self, now: Instant) -> Option<StreamId> {
+    pub(crate) fn overdue(&self, now: Instant) -> Option<StreamId> {
         let &(id, deadline) = self.temporary.front()?;
         (deadline <= now || self.temporary.len() > MAX_TEMPORARY).then_some(id)
     }
@@ -262,7 +262,7 @@ impl<R> Streams<R> {
         self.slot(id).map(|slot| &slot.role)
     }
 
-    pub fn set_role(&mut self, id: StreamId, role: R) {
+    pub(crate) fn set_role(&mut self, id: StreamId, role: R) {
         if let Some(slot) = self.slot_mut(id) {
             slot.role = role;
         }
@@ -273,7 +273,7 @@ impl<R> Streams<R> {
     }
 
     /// In the order of [`StreamProtocol`].
-    pub fn pools(&self) -> [PoolStatus; 2] {
+    pub(crate) fn pools(&self) -> [PoolStatus; 2] {
         self.pools.each_ref().map(Pool::status)
     }
 
