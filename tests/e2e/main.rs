@@ -20,6 +20,7 @@ mod keys;
 mod kubernetes;
 mod library;
 mod listeners;
+mod manual;
 mod memory;
 mod mesh;
 mod messaging;
