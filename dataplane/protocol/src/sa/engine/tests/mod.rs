@@ -250,3 +250,17 @@ fn depth_shortens_a_storm_until_the_sa_is_saturated() {
     };
     assert_eq!([1, 16, 64, 1024].map(storm), [920, 58, 20, 20]);
 }
+
+#[test]
+fn a_request_for_another_record_than_a_path_gets_its_reply() {
+    const NODE_RECORD: u16 = 0x0011;
+    let mut bench = Bench::new(1, 8);
+    let request = Request::new(0x01, NODE_RECORD, 0, 1, 12_u16.to_be_bytes());
+    bench.engine.submit(bench.now, request, Requester::Local, 12);
+    let sent = Mad::parse(&bench.send()[0]).unwrap();
+    assert_eq!((sent.attribute.get(), &sent.data[..2]), (NODE_RECORD, &[0, 12][..]));
+    bench.engine.handle_reply(bench.now, &sent.respond(Ok([7; 64])));
+    let ended = bench.ended();
+    let [(12, Outcome::Answered(reply))] = &ended[..] else { panic!("{ended:?}") };
+    assert_eq!((reply.status, &reply.data[..64]), (0, &[7; 64][..]));
+}
