@@ -67,7 +67,11 @@ impl<T> Future for Pending<T> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let result = match &self.posted {
             Some(Ok(id)) => {
-                match ready!(self.connection.0.entry_mut().waiters.poll(*id, context)) {
+                let shared = &self.connection.0;
+                if !shared.entry().waiters.has_finished(*id) {
+                    shared.hasten_answer();
+                }
+                match ready!(shared.entry_mut().waiters.poll(*id, context)) {
                     Completion::Done(output) => (self.convert)(output).ok_or_else(|| {
                         TransferError::Refused("its answer is for another kind of operation".into())
                     }),

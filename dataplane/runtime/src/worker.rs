@@ -5,7 +5,11 @@ use std::{
     os::fd::{AsFd, OwnedFd},
     pin::{Pin, pin},
     rc::Rc,
-    task::{Context, Waker},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    task::{Context, Wake, Waker},
     thread,
     time::{Duration, Instant},
 };
@@ -164,15 +168,16 @@ async fn drive(
     // A worker that never sleeps has none, which spares every packet a wake-up.
     let readiness = (mode != PollMode::Spin).then(|| watch(&engine.borrow())).transpose()?;
     let scheduler = engine.borrow().scheduler();
+    let woken = Arc::new(Woken(AtomicBool::new(true)));
+    let waker = Waker::from(woken.clone());
     let (mut last_active, mut last_yield) = (Instant::now(), Instant::now());
     loop {
         let now = Instant::now();
-        let active = engine.borrow_mut().turn(now)?;
+        let active = engine.borrow_mut().turn(now, || woken.0.load(Ordering::Relaxed))?;
         if active {
             last_active = now;
         }
-        // No waker is needed, since they are polled again before any sleep.
-        if tasks.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready() {
+        if woken.take() && tasks.as_mut().poll(&mut Context::from_waker(&waker)).is_ready() {
             return Ok(());
         }
         let keep_polling = match mode {
@@ -180,7 +185,7 @@ async fn drive(
             PollMode::Sleep => active,
             PollMode::Spin => true,
         };
-        let may_sleep = !keep_polling && engine.borrow_mut().prepare_to_sleep();
+        let may_sleep = !keep_polling && engine.borrow_mut().prepare_to_sleep(now);
         let Some(readiness) = readiness.as_ref().filter(|_| may_sleep) else {
             if now - last_yield > RUNTIME_INTERVAL {
                 task::yield_now().await;
@@ -195,6 +200,27 @@ async fn drive(
             () = scheduler.woken() => {}
             () = tokio::time::sleep_until(deadline.unwrap_or(now).into()), if deadline.is_some() => {}
         }
+        // The tasks now hold the runtime's waker, and must be given this one again.
+        waker.wake_by_ref();
+    }
+}
+
+/// Whether any task has something to do.
+struct Woken(AtomicBool);
+
+impl Woken {
+    fn take(&self) -> bool {
+        self.0.load(Ordering::Relaxed) && self.0.swap(false, Ordering::Acquire)
+    }
+}
+
+impl Wake for Woken {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.0.store(true, Ordering::Release);
     }
 }
 

@@ -25,18 +25,19 @@ static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 const MINUTE: Duration = Duration::from_secs(60);
 
-/// Hosts with a cluster key, of which all but the first have it as a peer.
+/// Starts a host with the cluster key. All but the first have the first as a peer.
+fn join(network: &mut Network, host: usize) {
+    network.hosts[host].keys = format!("1 {:032}", 0).parse().expect("a valid key");
+    network.start(host);
+    if host > 0 {
+        let add = |engine: &mut Engine, now| engine.add_peer(now, &name(0), address(0), None);
+        network.call(host, add).expect("room");
+    }
+}
+
 fn star(others: usize, ports: u8) -> Network {
     let mut network = Network::new(Instant::now(), 1, others + 1, ports);
-    for host in 0..=others {
-        network.hosts[host].keys = format!("1 {:032}", 0).parse().expect("a valid key");
-        network.start(host);
-        if host > 0 {
-            network
-                .call(host, |engine, now| engine.add_peer(now, &name(0), address(0), None))
-                .expect("room");
-        }
-    }
+    (0..=others).for_each(|host| join(&mut network, host));
     network
 }
 

@@ -1,4 +1,7 @@
-//! One node that echoes the messages of many peers. Only its own engine is timed.
+//! One node that echoes the messages of many peers.
+//!
+//! What they send is recorded, and played to a twin of that node. So its time is taken without
+//! thousands of other engines in its heap and its processor's caches, as on a host of its own.
 
 use std::{
     net::SocketAddr,
@@ -8,10 +11,10 @@ use std::{
 use bytes::Bytes;
 use weft_protocol::ud::{
     Engine, Heading, RailAddress,
-    simulation::{UDP, address, name},
+    simulation::{Network, UDP, address, name},
 };
 
-use super::{MINUTE, empty_inbox, star};
+use super::{MINUTE, empty_inbox, join};
 
 /// How many peers have a message under way at once.
 const BATCH: usize = 20;
@@ -20,10 +23,10 @@ const PAUSE: Duration = Duration::from_millis(1);
 const ECHOES: usize = 100_000;
 
 /// Datagrams on their way, each with its target and its end in `bytes`.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Wire {
     bytes: Vec<u8>,
-    datagrams: Vec<(usize, usize)>,
+    ends: Vec<(usize, usize)>,
 }
 
 impl Wire {
@@ -34,16 +37,19 @@ impl Wire {
         while let Some(transmit) = engine.poll_transmit(now, UDP, buffer, 1) {
             let RailAddress::Udp(to) = transmit.destination else { continue };
             self.bytes.extend_from_slice(&buffer[..transmit.length]);
-            self.datagrams.push((host_at(to), self.bytes.len()));
+            self.ends.push((host_at(to), self.bytes.len()));
         }
         while engine.poll_event().is_some() {}
     }
 
+    fn datagrams(&self) -> impl Iterator<Item = (usize, &[u8])> {
+        let starts = [0].into_iter().chain(self.ends.iter().map(|&(_, end)| end));
+        self.ends.iter().zip(starts).map(|(&(host, end), start)| (host, &self.bytes[start..end]))
+    }
+
     fn drain(&mut self, mut deliver: impl FnMut(usize, &[u8])) {
-        let mut start = 0;
-        for (host, end) in self.datagrams.drain(..) {
-            deliver(host, &self.bytes[std::mem::replace(&mut start, end)..end]);
-        }
+        self.datagrams().for_each(|(host, bytes)| deliver(host, bytes));
+        self.ends.clear();
         self.bytes.clear();
     }
 }
@@ -56,57 +62,18 @@ fn host_at(socket: SocketAddr) -> usize {
     number(socket) - number(address(0))
 }
 
-struct Star {
-    now: Instant,
-    /// The first is the one that echoes.
-    engines: Vec<Engine>,
-    inward: Wire,
+/// The node that is measured.
+struct Echoer {
+    engine: Engine,
     outward: Wire,
     buffer: Vec<u8>,
 }
 
-impl Star {
-    fn connected(peers: usize) -> Self {
-        let mut network = star(peers, 0);
-        for host in 1..=peers {
-            network.call(host, |engine, now| engine.contact(now, &name(0))).expect("a peer");
-            network.run(Duration::from_micros(200));
-        }
-        network.run(Duration::from_secs(1));
-        let engines = (0..=peers).map(|host| network.kill(host).expect("it runs")).collect();
-        let (inward, outward) = Default::default();
-        Self { now: network.now, engines, inward, outward, buffer: vec![0; 1472] }
-    }
-
-    /// Has one message of each of these peers echoed, and returns the time that the first node took.
-    fn echo(&mut self, peers: &[usize]) -> Duration {
-        for &host in peers {
-            let parts = vec![Bytes::from_static(&[0; 64])];
-            let sent =
-                self.engines[host].send(self.now, &name(0), Heading::new(0, 0), parts, MINUTE);
-            sent.expect("room in the outbox");
-        }
-        let (mut spent, mut echoes) = (Duration::ZERO, 0);
-        // The message, the confirmation of its echo, and the acknowledgement of that.
-        for pause in [Duration::ZERO, Duration::ZERO, PAUSE] {
-            self.now += pause;
-            let now = self.now;
-            for &host in peers {
-                self.inward.fill(now, &mut self.engines[host], &mut self.buffer);
-            }
-            spent += self.serve();
-            self.outward.drain(|host, bytes| {
-                self.engines[host].handle_datagram(now, UDP, bytes);
-                echoes += empty_inbox(&mut self.engines[host], now);
-            });
-        }
-        assert_eq!(echoes, peers.len());
-        spent
-    }
-
-    fn serve(&mut self) -> Duration {
-        let (start, now, engine) = (Instant::now(), self.now, &mut self.engines[0]);
-        self.inward.drain(|_, bytes| engine.handle_datagram(now, UDP, bytes));
+impl Echoer {
+    fn serve(&mut self, now: Instant, inward: &mut Wire) {
+        let engine = &mut self.engine;
+        inward.datagrams().for_each(|(_, bytes)| engine.preload(bytes));
+        inward.drain(|_, bytes| engine.handle_datagram(now, UDP, bytes));
         while let Some(loan) = engine.borrow_message(0, None) {
             let message = engine.consume(now, loan);
             let sent =
@@ -114,17 +81,86 @@ impl Star {
             sent.expect("room in the outbox");
         }
         self.outward.fill(now, engine, &mut self.buffer);
-        start.elapsed()
+    }
+}
+
+struct Star {
+    now: Instant,
+    echoer: Echoer,
+    /// Host `n` is at `n - 1`.
+    peers: Vec<Engine>,
+    /// What has reached the echoer, and when.
+    recording: Vec<(Instant, Wire)>,
+}
+
+/// Has `peers` hosts make first contact, one after another, and hands each to `keep`. The same
+/// arguments give the same sessions.
+fn connect(start: Instant, peers: usize, mut keep: impl FnMut(Engine)) -> (Instant, Echoer) {
+    let mut network = Network::new(start, 1, peers + 1, 0);
+    join(&mut network, 0);
+    for host in 1..=peers {
+        join(&mut network, host);
+        network.call(host, |engine, now| engine.contact(now, &name(0))).expect("a peer");
+        network.run(Duration::from_micros(500));
+        keep(network.kill(host).expect("it runs"));
+    }
+    let engine = network.kill(0).expect("it runs");
+    (network.now, Echoer { engine, outward: Wire::default(), buffer: vec![0; 1472] })
+}
+
+impl Star {
+    fn connected(start: Instant, count: usize) -> Self {
+        let mut peers = Vec::new();
+        let (now, echoer) = connect(start, count, |peer| peers.push(peer));
+        Self { now, echoer, peers, recording: Vec::new() }
+    }
+
+    /// Has one message of each of these hosts echoed.
+    fn echo(&mut self, hosts: &[usize]) {
+        for &host in hosts {
+            let parts = vec![Bytes::from_static(&[0; 64])];
+            let sent =
+                self.peers[host - 1].send(self.now, &name(0), Heading::new(0, 0), parts, MINUTE);
+            sent.expect("room in the outbox");
+        }
+        // The message, the confirmation of its echo, and the acknowledgement of that.
+        for pause in [Duration::ZERO, Duration::ZERO, PAUSE] {
+            self.now += pause;
+            let (now, mut inward) = (self.now, Wire::default());
+            for &host in hosts {
+                inward.fill(now, &mut self.peers[host - 1], &mut self.echoer.buffer);
+            }
+            self.recording.push((now, inward.clone()));
+            self.echoer.serve(now, &mut inward);
+            self.echoer.outward.drain(|host, bytes| {
+                self.peers[host - 1].handle_datagram(now, UDP, bytes);
+                empty_inbox(&mut self.peers[host - 1], now);
+            });
+        }
     }
 }
 
 /// The mean for 64 bytes, with every peer taking its turn in a random order.
 pub(super) fn time_for_an_echo(peers: usize) -> Duration {
-    let (mut star, mut order) = (Star::connected(peers), Vec::from_iter(1..=peers));
+    let (start, mut order) = (Instant::now(), Vec::from_iter(1..=peers));
     fastrand::Rng::with_seed(1).shuffle(&mut order);
-    let mut round = || order.chunks(BATCH).map(|batch| star.echo(batch)).sum::<Duration>();
-    // The first allocates each session's queues.
-    round();
+    let (_, mut twin) = connect(start, peers, drop);
+    let mut star = Star::connected(start, peers);
+    let mut record = |rounds| {
+        (0..rounds).for_each(|_| order.chunks(BATCH).for_each(|batch| star.echo(batch)));
+        std::mem::take(&mut star.recording)
+    };
+    // The first round allocates each session's queues.
     let rounds = ECHOES.div_ceil(peers);
-    (0..rounds).map(|_| round()).sum::<Duration>() / (rounds * peers) as u32
+    let [_, time] = [record(1), record(rounds)].map(|mut recording| {
+        let began = Instant::now();
+        for (now, inward) in &mut recording {
+            twin.serve(*now, inward);
+            twin.outward.drain(|_, _| ());
+        }
+        began.elapsed()
+    });
+    let delivered = twin.engine.status().counters.messages_delivered;
+    assert_eq!(delivered as usize, (1 + rounds) * peers, "every echo is confirmed");
+    time / (rounds * peers) as u32
 }

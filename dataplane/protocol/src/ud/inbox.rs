@@ -1,6 +1,8 @@
 //! The node's delivered messages, and the room for those on their way.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use foldhash::{HashMap, HashSet};
 
 use super::{MAX_MESSAGE, MESSAGE_OVERHEAD, Message, PeerId};
 
@@ -13,7 +15,7 @@ const MIN_CAPACITY: u64 = 1 << 20;
 #[derive(Debug)]
 pub struct Loan {
     pub message: Message,
-    pub(super) peer: PeerId,
+    peer: PeerId,
     length: u32,
     order: u64,
 }

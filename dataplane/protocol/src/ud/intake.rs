@@ -30,7 +30,7 @@ enum Stage {
     Dropped,
 }
 
-struct Incoming {
+pub(super) struct Incoming {
     envelope: Envelope,
     trace: Option<TraceContext>,
     stage: Stage,
@@ -102,12 +102,10 @@ impl Intake {
         }
         let stage =
             if node.inbox.could_hold(envelope.length) { Stage::Waiting } else { Stage::Dropped };
-        self.open.push_back(Incoming {
-            envelope,
-            trace: self.trace.take(),
-            stage,
-            data: Vec::new(),
-        });
+        node.spare_incoming.push_to(
+            &mut self.open,
+            Incoming { envelope, trace: self.trace.take(), stage, data: Vec::new() },
+        );
         self.admit(node, eager.then_some(number), out);
         let last = self.open.len() - 1;
         self.filling = (self.open[last].stage == Stage::Admitted { eager: true }).then_some(number);
@@ -198,6 +196,7 @@ impl Intake {
             (count, last_delivered) = (count + 1, Some(number));
         }
         last_delivered.into_iter().for_each(|number| out.push_frame(Frame::DataOk { number }));
+        node.spare_incoming.take_if_empty(&mut self.open);
         count
     }
 

@@ -31,6 +31,7 @@ mod routes;
 mod sender;
 mod session;
 pub mod simulation;
+mod spares;
 mod status;
 mod types;
 

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, sync::Arc};
 
 use super::{
     Config, Counters, Event, Keyring, MAX_RAILS, PeerChange, Rail, RailId, Route, auth::Entropy,
-    inbox::Inbox, receiver::MAX_SPAN,
+    inbox::Inbox, intake::Incoming, outbox::Outgoing, receiver::MAX_SPAN, spares::Spares,
 };
 
 /// For packets that arrive before their turn: the whole span of sixteen sessions.
@@ -26,6 +26,8 @@ pub(super) struct Node {
     pub early_budget: usize,
     pub unsent_messages: usize,
     pub unsent_bytes: u64,
+    pub spare_outgoing: Spares<Outgoing>,
+    pub spare_incoming: Spares<Incoming>,
 }
 
 impl Node {
@@ -43,6 +45,8 @@ impl Node {
             early_budget: EARLY_BUDGET,
             unsent_messages: 0,
             unsent_bytes: 0,
+            spare_outgoing: Spares::default(),
+            spare_incoming: Spares::default(),
         }
     }
 

@@ -146,10 +146,10 @@ impl Outbox {
         self.len() == 0
     }
 
-    pub(super) fn push(&mut self, message: Outgoing) {
+    pub(super) fn push(&mut self, node: &mut Node, message: Outgoing) {
         self.earliest =
             Some(self.earliest.map_or(message.deadline, |time| time.min(message.deadline)));
-        self.queued.push_back(message);
+        node.spare_outgoing.push_to(&mut self.queued, message);
     }
 
     pub(super) fn can_write(&self) -> bool {
@@ -160,6 +160,7 @@ impl Outbox {
     pub(super) fn write(
         &mut self,
         now: Instant,
+        node: &mut Node,
         capacity: usize,
         takes_traces: bool,
         out: &mut Backlog,
@@ -178,7 +179,8 @@ impl Outbox {
                 message.stage = Stage::Written;
             }
             message.announced = Some(now);
-            return self.open.push_back(message);
+            node.spare_outgoing.take_if_empty(&mut self.queued);
+            return node.spare_outgoing.push_to(&mut self.open, message);
         }
         for (index, message) in self.open.iter_mut().enumerate() {
             let Stage::Admitted { written } = message.stage else { continue };
@@ -221,6 +223,7 @@ impl Outbox {
             self.report_delivered(node, message, rail);
             self.first = self.first.wrapping_add(1);
         }
+        node.spare_outgoing.take_if_empty(&mut self.open);
         Ok(())
     }
 

@@ -162,19 +162,15 @@ impl Engine {
     }
 
     /// Does a bounded amount of work without blocking, and says whether there was any traffic.
-    pub(crate) fn turn(&mut self, now: Instant) -> io::Result<bool> {
+    pub(crate) fn turn(&mut self, now: Instant, jobs_wait: impl Fn() -> bool) -> io::Result<bool> {
         // What was posted since the last turn goes out first.
-        let mut active = self.serve_scheduled();
-        active |= self.messenger.as_ref().is_some_and(|messenger| messenger.driver().flush());
+        let mut sent = self.serve_scheduled();
+        sent |= self.messenger.as_ref().is_some_and(|messenger| messenger.driver().flush());
         // An answer to that may be read below, and its round trip is timed by this clock.
-        let now = if active { Instant::now() } else { now };
-        active |= match self.take_shortcut(now) {
-            Some(heard) => heard,
-            None => self.ask_epoll(now)?,
-        };
+        let now = if sent { Instant::now() } else { now };
+        let mut heard = self.ask_epoll(now)?;
         self.stacks.poll(now);
-        active |= self.context.has_notices();
-        active |= self.messenger.as_ref().is_some_and(|messenger| messenger.driver().turn(now));
+        heard |= self.context.has_notices();
         self.handle_notices(now);
         while let Some(timer) = self.timers.pop_due(now) {
             match timer {
@@ -184,7 +180,16 @@ impl Engine {
                 Timer::ForgetUnread => self.forget_unread(now),
             }
         }
-        Ok(self.serve_scheduled() | active)
+        heard |= self.serve_scheduled();
+        // Busy sockets are waited on last, so that nothing stands between a message and its answer.
+        let clock = |heard| if heard { Instant::now() } else { now };
+        if let Some(messenger) = &self.messenger {
+            heard |= messenger.driver().turn(clock(heard), !(heard || jobs_wait()));
+        }
+        if self.shortcut.is_some() {
+            heard |= self.take_shortcut(clock(heard), !(heard || jobs_wait()));
+        }
+        Ok(sent || heard)
     }
 
     /// Says whether anything is ready.
@@ -220,9 +225,8 @@ impl Engine {
     }
 
     /// False if there is work left, or a transport must be polled once more.
-    pub(crate) fn prepare_to_sleep(&mut self) -> bool {
-        // After a shortcut, epoll may hold events that will wake nobody.
-        self.shortcut.take().is_none()
+    pub(crate) fn prepare_to_sleep(&mut self, now: Instant) -> bool {
+        !self.leave_shortcut(now)
             && self.stacks.prepare_to_sleep()
             && !self.context.has_notices()
             && self.scheduler.waiting() == 0

@@ -4,10 +4,11 @@ use std::{
     cell::{Cell, Ref, RefCell, RefMut},
     collections::VecDeque,
     rc::{Rc, Weak},
+    time::Instant,
 };
 
 use tokio::sync::Notify;
-use weft_protocol::endpoint::Endpoint;
+use weft_protocol::endpoint::{Endpoint, Signal};
 
 use super::entry::Entry;
 use crate::{Id, handler::Handlers};
@@ -34,7 +35,10 @@ impl Scheduler {
     }
 
     pub(super) fn next(&self) -> Option<Rc<SharedConnection>> {
-        self.queue.borrow_mut().pop_front().inspect(|connection| connection.queued.set(false))
+        let connection = self.queue.borrow_mut().pop_front()?;
+        connection.queued.set(false);
+        connection.expects_answer.set(None);
+        Some(connection)
     }
 }
 
@@ -46,19 +50,22 @@ pub(crate) struct SharedConnection {
     queued: Cell<bool>,
     /// Whether its transport has reported something since it was last served.
     pub(super) notified: Cell<bool>,
+    /// When a busy socket brought a lone completion, if nothing has been written since.
+    pub(super) expects_answer: Cell<Option<Instant>>,
     /// Signalled when it is established, and when it ends.
     pub(super) changed: Notify,
 }
 
 impl SharedConnection {
     pub(super) fn new(id: Id, entry: Entry, scheduler: &Rc<Scheduler>) -> Rc<Self> {
-        let (queued, notified, changed) = Default::default();
+        let (queued, notified, expects_answer, changed) = Default::default();
         Rc::new(Self {
             id,
             entry: RefCell::new(entry),
             scheduler: Rc::downgrade(scheduler),
             queued,
             notified,
+            expects_answer,
             changed,
         })
     }
@@ -80,16 +87,32 @@ impl SharedConnection {
         result
     }
 
-    /// Wakes whoever waits for what the endpoint has finished or received.
-    pub(super) fn report(self: &Rc<Self>, entry: &mut Entry) {
+    /// For an operation that is being awaited. An answer has nothing to share a write with, and so
+    /// it leaves at once.
+    pub(crate) fn hasten_answer(self: &Rc<Self>) {
+        let Some(now) = self.expects_answer.take() else { return };
+        let entry = &mut *self.entry_mut();
+        if let Some(link) = entry.link.as_mut().filter(|link| link.can_read_ahead(&entry.endpoint))
+            && let Err(end) = link.pump(now, false, &mut entry.endpoint)
+        {
+            entry.endpoint.handle_signal(now, Signal::Failed(end));
+        }
+        self.report(entry);
+    }
+
+    /// Wakes whoever waits for what the endpoint has finished or received, and counts the completions.
+    pub(super) fn report(self: &Rc<Self>, entry: &mut Entry) -> usize {
+        let mut completions = 0;
         while let Some((id, completion)) = entry.endpoint.poll_completion() {
             entry.waiters.report(id, completion);
+            completions += 1;
         }
         while let Some((id, scheduler)) =
             entry.endpoint.poll_roused_handler().zip(self.scheduler.upgrade())
         {
             scheduler.handlers.rouse(id, self);
         }
+        completions
     }
 
     pub(crate) async fn wait_for<T>(&self, condition: impl Fn(&Entry) -> Option<T>) -> T {

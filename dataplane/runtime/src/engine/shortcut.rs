@@ -5,17 +5,23 @@ use std::time::{Duration, Instant};
 use weft_protocol::endpoint::Signal;
 
 use super::Engine;
-use crate::transport::Token;
+use crate::transport::{BUSY_READS, IDLE_READS, Token};
 
 /// How long after its last bytes a socket is still worth trying.
 const LINGER: Duration = Duration::from_micros(100);
-/// Everything else waits for at most this many turns.
-const TURNS_WITHOUT_EPOLL: u8 = 7;
 
 pub(super) struct Shortcut {
     sequence: u64,
     until: Instant,
-    turns_left: u8,
+    /// Reads that found something.
+    hits: u32,
+}
+
+impl Shortcut {
+    /// If so, epoll no longer reports the socket's bytes.
+    fn is_busy(&self) -> bool {
+        self.hits >= BUSY_READS
+    }
 }
 
 impl Engine {
@@ -23,32 +29,135 @@ impl Engine {
     pub(super) fn choose_shortcut(&mut self, now: Instant) {
         let mut tokens = self.readiness.iter().map(|event| Token::from(event.token().0 as u64));
         let chosen = match (tokens.next(), tokens.next()) {
-            (Some(Token::Connection(sequence)), None) if self.polls => {
-                Some((sequence, now + LINGER))
-            }
-            (None, _) => self.shortcut.as_ref().map(|last| (last.sequence, last.until)),
+            (None, _) => return,
+            (Some(Token::Connection(sequence)), None) if self.polls => Some(sequence),
             _ => None,
         };
-        self.shortcut = chosen
-            .filter(|&(_, until)| now < until)
-            .map(|(sequence, until)| Shortcut { sequence, until, turns_left: TURNS_WITHOUT_EPOLL });
+        let until = now + LINGER;
+        match &mut self.shortcut {
+            Some(shortcut) if Some(shortcut.sequence) == chosen => shortcut.until = until,
+            _ => {
+                self.leave_shortcut(now);
+                self.shortcut = chosen.map(|sequence| Shortcut { sequence, until, hits: 0 });
+            }
+        }
     }
 
-    /// Says whether anything came, or gives `None` if this turn must ask epoll.
-    pub(super) fn take_shortcut(&mut self, now: Instant) -> Option<bool> {
-        let shortcut = self.shortcut.as_mut()?;
-        shortcut.turns_left = shortcut.turns_left.checked_sub(1)?;
-        let connection = self.connections.get(shortcut.sequence)?;
-        let entry = &mut *connection.entry_mut();
-        let heard = entry.link.as_mut()?.read_ahead(now, &mut entry.endpoint)?;
-        let heard = heard.unwrap_or_else(|end| {
+    /// Ends a turn, and says whether it found work. `is_idle` says that nothing else waits.
+    pub(super) fn take_shortcut(&mut self, now: Instant, is_idle: bool) -> bool {
+        let Some(shortcut) = &mut self.shortcut else { return false };
+        let tries = if is_idle { IDLE_READS } else { u32::from(shortcut.is_busy()) };
+        let connection = self.connections.get(shortcut.sequence).filter(|_| now < shortcut.until);
+        let Some(connection) = connection.cloned() else { return self.leave_shortcut(now) };
+        let mut borrowed = connection.entry_mut();
+        let entry = &mut *borrowed;
+        let Some(link) = entry.link.as_mut().filter(|link| link.can_read_ahead(&entry.endpoint))
+        else {
+            drop(borrowed);
+            return self.leave_shortcut(now);
+        };
+        let mut reads = (0..tries).map(|_| link.read_ahead(now, &mut entry.endpoint));
+        let Some(read) = reads.find(|read| !matches!(read, Ok(false))) else { return false };
+        (shortcut.until, shortcut.hits) = (now + LINGER, shortcut.hits.saturating_add(1));
+        let became_busy = shortcut.hits == BUSY_READS;
+        if let Err(end) = read.and_then(|_| if became_busy { link.mute(true) } else { Ok(()) }) {
             entry.endpoint.handle_signal(now, Signal::Failed(end));
-            true
-        });
-        if heard {
-            shortcut.until = now + LINGER;
+        }
+        let completions = connection.report(entry);
+        drop(borrowed);
+        if completions == 0 {
+            self.serve(now, &connection);
+        } else {
+            // Their tasks run first, and what they post shares the connection's next turn.
+            connection.expects_answer.set((completions == 1).then_some(now));
             connection.schedule();
         }
-        Some(heard)
+        true
+    }
+
+    /// Says whether that may have left work: epoll now reports what the socket holds.
+    pub(super) fn leave_shortcut(&mut self, now: Instant) -> bool {
+        let busy = self.shortcut.take().filter(Shortcut::is_busy);
+        let Some(connection) = busy.and_then(|shortcut| self.connections.get(shortcut.sequence))
+        else {
+            return false;
+        };
+        let unmuted = connection.entry_mut().link.as_mut().map(|link| link.mute(false));
+        if let Some(Err(end)) = unmuted {
+            connection.update(|endpoint| endpoint.handle_signal(now, Signal::Failed(end)));
+        }
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        io::{Read, Write},
+        net::TcpStream,
+    };
+
+    use super::*;
+    use crate::{ListenerOptions, Protocol, Transport, WorkerConfig};
+
+    /// Turns the engine until `is_done`. `between` runs after epoll, and before the shortcut.
+    fn turn_until(engine: &mut Engine, between: impl Fn(), is_done: impl Fn(&Engine) -> bool) {
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while !is_done(engine) {
+            assert!(Instant::now() < deadline);
+            let jobs_wait = || {
+                between();
+                false
+            };
+            engine.turn(Instant::now(), jobs_wait).unwrap();
+        }
+    }
+
+    fn echoes(engine: &mut Engine, mut client: &TcpStream, byte: u8) {
+        client.write_all(&[byte]).unwrap();
+        turn_until(engine, || (), |_| last_read(client) == Some(byte));
+    }
+
+    fn last_read(mut client: &TcpStream) -> Option<u8> {
+        let mut bytes = [0; 4096];
+        client.read(&mut bytes).ok().and_then(|len| bytes[..len].last().copied())
+    }
+
+    fn make_busy(engine: &mut Engine, client: &TcpStream) {
+        let write = || (&mut &*client).write_all(b".").unwrap();
+        turn_until(engine, write, |engine| {
+            if engine.shortcut.is_none() {
+                write();
+            }
+            last_read(client);
+            engine.shortcut.as_ref().is_some_and(Shortcut::is_busy)
+        });
+    }
+
+    #[test]
+    fn a_busy_socket_returns_to_epoll_and_keeps_nobody_waiting() {
+        let mut engine = Engine::new(&WorkerConfig::default()).unwrap();
+        let mut options = ListenerOptions::new("echo", "127.0.0.1:0".parse().unwrap());
+        (options.protocol, options.echo) = (Protocol::Raw, true);
+        options.transports = vec![Transport::Sockets];
+        let port = engine.listen(Instant::now(), options).unwrap().address.port();
+        let [busy, other] = [(); 2].map(|()| {
+            let client = TcpStream::connect(("127.0.0.1", port)).unwrap();
+            client.set_nodelay(true).and(client.set_nonblocking(true)).unwrap();
+            echoes(&mut engine, &client, b'a');
+            client
+        });
+
+        make_busy(&mut engine, &busy);
+        echoes(&mut engine, &other, b'b');
+        echoes(&mut engine, &busy, b'c');
+
+        make_busy(&mut engine, &busy);
+        assert!(!engine.prepare_to_sleep(Instant::now()));
+        echoes(&mut engine, &busy, b'd');
+
+        make_busy(&mut engine, &busy);
+        drop(busy);
+        turn_until(&mut engine, || (), |engine| engine.connections.live().count() == 1);
     }
 }

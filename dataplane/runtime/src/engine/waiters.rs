@@ -33,6 +33,10 @@ impl Waiters {
         self.by_id.insert(id, Waiter::Future { is_flush: true, waker: None });
     }
 
+    pub(crate) fn has_finished(&self, id: OperationId) -> bool {
+        matches!(self.by_id.get(&id), Some(Waiter::Finished(_)))
+    }
+
     /// Gives an expected operation's completion, once.
     pub(crate) fn poll(&mut self, id: OperationId, context: &Context<'_>) -> Poll<Completion> {
         if let Some(Waiter::Future { waker, .. }) = self.by_id.get_mut(&id) {

@@ -36,6 +36,8 @@ pub(crate) struct Driver {
     verbs_has_work: bool,
     /// Whether callers may have left something to send, or have been given the chance to.
     pub(super) needs_flush: bool,
+    /// Messages that have come since the last flush.
+    arrivals: usize,
     /// Readiness that has come since the last turn, by token.
     ready: Vec<u64>,
     pub(super) sends: HashMap<SendId, oneshot::Sender<Result<Delivery, SendFailure>>>,
@@ -83,6 +85,7 @@ impl Driver {
             udp,
             verbs_has_work: false,
             needs_flush: false,
+            arrivals: 0,
             ready: Vec::new(),
             sends: HashMap::default(),
             pings: HashMap::default(),
@@ -120,11 +123,21 @@ impl Driver {
 
     /// Sends what callers have posted since the last turn, and says whether there was any traffic.
     pub(crate) fn flush(&mut self) -> bool {
+        self.arrivals = 0;
         mem::take(&mut self.needs_flush) && self.transmit(Instant::now())
     }
 
-    /// Does a bounded amount of work, and says whether there was any traffic.
-    pub(crate) fn turn(&mut self, now: Instant) -> bool {
+    /// For a send that is being awaited. The first after a lone arrival is most likely its answer,
+    /// with nothing to share a packet with, and so it leaves at once.
+    pub(super) fn hasten_answer(&mut self) {
+        if mem::take(&mut self.arrivals) == 1 {
+            self.transmit_datagrams(Instant::now());
+        }
+    }
+
+    /// Does a bounded amount of work, and says whether there was any traffic. `is_idle` says that the
+    /// worker has no other.
+    pub(crate) fn turn(&mut self, now: Instant, is_idle: bool) -> bool {
         for token in self.ready.drain(..) {
             match token {
                 VERBS_TOKEN => self.verbs.handle_ready(),
@@ -136,36 +149,40 @@ impl Driver {
             }
         }
         let mut active = self.verbs.poll(now, &mut self.engine);
-        active |= self.udp.receive(now, &mut self.engine);
         active |= self.interfaces.receive(now, &mut self.engine);
         active |= self.streams.serve(now, &mut self.engine);
         if self.verbs.take_change() {
             self.apply_rails(now);
             self.events.publish(|| Event::RailsChanged(self.rails().into()));
         }
+        active |= self.udp.receive(now, &mut self.engine, is_idle && !active);
         let is_due = self.engine.poll_timeout().is_some_and(|time| time <= now);
         // Reading may have taken long. Round trips are timed from here, and so is a session's end.
-        let now = if active { Instant::now() } else { now };
+        let now = || if active { Instant::now() } else { now };
         if is_due {
             if let Some(mesh) = &self.mesh {
                 let needs_loopback = self.needs_loopback();
                 mesh.deliver_lookups(&mut self.engine, needs_loopback);
             }
-            self.engine.handle_timeout(now);
+            self.engine.handle_timeout(now());
         }
         self.deliver_events();
         // After an arrival the jobs run first, so that an answer and the confirmation share a packet.
-        self.needs_flush || (self.transmit(now) | active)
+        self.needs_flush || (self.transmit(now()) | active)
     }
 
     fn transmit(&mut self, now: Instant) -> bool {
-        self.verbs_has_work = self.verbs.transmit(now, &mut self.engine);
-        let mut active = self.udp.transmit(now, &self.context.registry, &mut self.engine);
+        let mut active = self.transmit_datagrams(now);
         active |= self.interfaces.transmit(now, &self.context.registry, &mut self.engine);
         active |= self.streams.obey(now, &mut self.engine);
         self.deliver_events();
         self.stopping.iter().for_each(|turned| turned.notify_waiters());
-        active || self.verbs_has_work
+        active
+    }
+
+    fn transmit_datagrams(&mut self, now: Instant) -> bool {
+        self.verbs_has_work = self.verbs.transmit(now, &mut self.engine);
+        self.udp.transmit(now, &self.context.registry, &mut self.engine) || self.verbs_has_work
     }
 
     pub(crate) fn prepare_to_sleep(&mut self) -> bool {
@@ -220,7 +237,7 @@ impl Driver {
                     drop(self.pings.remove(&id).map(|caller| caller.send(result)))
                 }
                 ud::Event::Arrived { channel, tag } => {
-                    self.needs_flush = true;
+                    (self.needs_flush, self.arrivals) = (true, self.arrivals + 1);
                     self.wake_receivers(channel, tag);
                 }
                 ud::Event::Peer { name, change } => {

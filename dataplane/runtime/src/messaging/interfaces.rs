@@ -78,7 +78,7 @@ impl Interfaces {
     }
 
     pub(super) fn receive(&mut self, now: Instant, engine: &mut Engine) -> bool {
-        self.open().fold(false, |any, rail| rail.receive(now, engine) | any)
+        self.open().fold(false, |any, rail| rail.receive(now, engine, false) | any)
     }
 
     pub(super) fn transmit(

@@ -8,7 +8,7 @@ use std::{
 
 use bytes::Bytes;
 use tokio::sync::oneshot;
-use weft_protocol::ud::Heading;
+use weft_protocol::ud::{Heading, Loan};
 
 use super::{
     CallError, Claim, Config, Event, Failure, Keyring, MeshConfig, MeshStatus, Message, PeerStatus,
@@ -144,20 +144,13 @@ impl Messenger {
     /// receivers. `None` once the messenger has stopped and has no such message. Cancelling this
     /// consumes nothing.
     pub async fn claim(&self, channel: u32, tag: Option<u64>) -> Option<Claim> {
-        let mut waiting = None;
-        loop {
-            let loan = self.driver().engine.borrow_message(channel, tag);
-            if loan.is_some() || self.driver().has_stopped {
-                return loan.map(|loan| Claim::new(self.clone(), loan));
-            }
-            // Nothing runs between the look and the wait, so no arrival can be missed.
-            waiting.get_or_insert_with(|| Waiting::new(self, (channel, tag))).woken().await;
-        }
+        self.borrow_message(channel, tag).await.map(|loan| Claim::new(self.clone(), loan))
     }
 
     /// Claims a message and consumes it.
     pub async fn receive(&self, channel: u32, tag: Option<u64>) -> Option<Message> {
-        self.claim(channel, tag).await.map(Claim::consume)
+        let loan = self.borrow_message(channel, tag).await?;
+        Some(self.change().engine.consume(Instant::now(), loan))
     }
 
     /// Replaces the cluster keys. A session goes on if both of its nodes still share one.
@@ -218,6 +211,18 @@ impl Messenger {
             driver.receivers.values().for_each(|receivers| receivers.notify_waiters());
         }
         wait(GOODBYE_TIMEOUT, Driver::has_transmit).await;
+    }
+
+    async fn borrow_message(&self, channel: u32, tag: Option<u64>) -> Option<Loan> {
+        let mut waiting = None;
+        loop {
+            let loan = self.driver().engine.borrow_message(channel, tag);
+            if loan.is_some() || self.driver().has_stopped {
+                return loan;
+            }
+            // Nothing runs between the look and the wait, so no arrival can be missed.
+            waiting.get_or_insert_with(|| Waiting::new(self, (channel, tag))).woken().await;
+        }
     }
 
     pub(crate) fn driver(&self) -> RefMut<'_, Driver> {

@@ -4,7 +4,7 @@ use std::{
     ops::Deref,
     pin::Pin,
     rc::Rc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
     time::Instant,
 };
 
@@ -48,7 +48,10 @@ impl Future for Sending {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Outcome> {
         let Some(outcome) = &mut self.outcome else { return Poll::Pending };
         // The driver answers every send, and lives as long as this does.
-        let Ok(outcome) = ready!(Pin::new(outcome).poll(context)) else { return Poll::Pending };
+        let Poll::Ready(Ok(outcome)) = Pin::new(outcome).poll(context) else {
+            self.messenger.driver().hasten_answer();
+            return Poll::Pending;
+        };
         self.outcome = None;
         Poll::Ready(outcome)
     }

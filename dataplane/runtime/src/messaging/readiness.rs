@@ -11,10 +11,8 @@ use std::{
 use mio::{Interest, Registry, net::UdpSocket};
 
 use super::UDP_TOKEN;
-use crate::transport::Token;
+use crate::transport::{BUSY_READS, Token};
 
-/// Reads that found something, with no rest between. Leaving epoll and returning costs a few reads.
-const BUSY_READS: u32 = 16;
 /// A worker that never sleeps takes this long without a datagram for a rest.
 const REST: Duration = Duration::from_millis(1);
 

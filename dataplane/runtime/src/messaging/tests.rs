@@ -153,3 +153,22 @@ async fn the_last_key_stays_while_a_peer_is_beyond_loopback() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn an_answer_that_is_dropped_before_it_is_awaited_never_leaves() {
+    let (alpha, beta) = pair("127.0.0.1:0").await;
+    let answer = on(&beta, async |it| {
+        for _ in 0..100 {
+            it.receive(0, None).await.unwrap();
+            drop(it.send("alpha", tagged(1), []).unwrap());
+            it.send("alpha", tagged(2), []).unwrap().await.unwrap();
+        }
+    });
+    let ask = on(&alpha, async |it| {
+        for _ in 0..100 {
+            it.send("beta", tagged(0), []).unwrap().await.unwrap();
+            assert_eq!(it.receive(0, None).await.unwrap().tag, 2);
+        }
+    });
+    tokio::join!(answer, ask);
+}

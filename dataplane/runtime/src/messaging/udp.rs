@@ -14,7 +14,10 @@ use socket2::{Domain, Socket, Type};
 use weft_protocol::ud::{Engine, MIN_MTU, Rail, RailAddress, RailId, Transmit};
 
 use super::readiness::Readiness;
-use crate::{PortName, transport::sockets::attempt};
+use crate::{
+    PortName,
+    transport::{IDLE_READS, sockets::attempt},
+};
 
 const RAIL: RailId = RailId(0);
 /// The most that one system call sends, within the 64 KiB of an IP packet.
@@ -133,37 +136,56 @@ impl UdpRail {
         self.readiness.is_watched() && !self.is_readable && !can_send
     }
 
-    /// Returns whether anything came.
-    pub(super) fn receive(&mut self, now: Instant, engine: &mut Engine) -> bool {
+    /// Returns whether anything came. `is_idle` says that the worker has nothing else to do.
+    pub(super) fn receive(&mut self, now: Instant, engine: &mut Engine, is_idle: bool) -> bool {
+        let is_polled = !self.readiness.is_watched();
+        if is_polled && is_idle && !self.is_readable && !engine.has_transmit(self.id) {
+            // One datagram is quicker to ask for. If it was already waiting, more may be.
+            let found = (0..IDLE_READS).position(|_| matches!(self.read::<1>(now, engine), Ok(1)));
+            self.is_readable = found == Some(0);
+            return found.is_some();
+        }
         let mut any = false;
-        self.is_readable |= !self.readiness.is_watched();
+        self.is_readable |= is_polled;
         for _ in 0..CALLS {
             if !self.is_readable {
                 break;
             }
-            let mut chunks = self.incoming.chunks_mut(RECEIVE_BUFFER);
-            let mut buffers: [_; RECEIVE_BUFFERS] =
-                std::array::from_fn(|_| IoSliceMut::new(chunks.next().unwrap_or_default()));
-            let mut notes = [RecvMeta::default(); RECEIVE_BUFFERS];
             // An error is about one earlier datagram, which the engine's timers make up for.
-            let Ok(count) =
-                attempt(|| self.state.recv((&self.socket).into(), &mut buffers, &mut notes))
-            else {
-                continue;
-            };
-            self.is_readable = count == Some(RECEIVE_BUFFERS);
-            let Some(count) = count else { break };
-            self.readiness.note_read(now);
-            // The kernel stamps datagrams by the wall clock.
-            let (read, wall) = (Instant::now(), UNIX_EPOCH.elapsed().unwrap_or_default());
-            for (buffer, note) in buffers.iter().zip(notes).take(count) {
-                let datagrams = buffer[..note.len.min(buffer.len())].chunks(note.stride.max(1));
-                let arrived = note.timestamp.and_then(|it| read.checked_sub(wall.checked_sub(it)?));
-                datagrams.for_each(|it| engine.handle_stamped_datagram(now, arrived, self.id, it));
-                any = true;
-            }
+            let Ok(count) = self.read::<RECEIVE_BUFFERS>(now, engine) else { continue };
+            self.is_readable = count == RECEIVE_BUFFERS;
+            any |= count > 0;
         }
+        self.is_readable |= is_polled && any;
         any
+    }
+
+    /// Gives the engine what one system call brings, and returns how many buffers that filled.
+    fn read<const BUFFERS: usize>(
+        &mut self,
+        now: Instant,
+        engine: &mut Engine,
+    ) -> io::Result<usize> {
+        let mut chunks = self.incoming.chunks_mut(RECEIVE_BUFFER);
+        let mut buffers: [_; BUFFERS] =
+            std::array::from_fn(|_| IoSliceMut::new(chunks.next().unwrap_or_default()));
+        let mut notes = [RecvMeta::default(); BUFFERS];
+        let read = || self.state.recv((&self.socket).into(), &mut buffers, &mut notes);
+        let Some(count) = attempt(read)? else { return Ok(0) };
+        self.readiness.note_read(now);
+        if count > 1 {
+            buffers[..count].iter().for_each(|buffer| engine.preload(buffer));
+        }
+        for (buffer, note) in buffers.iter().zip(notes).take(count) {
+            // The kernel stamps datagrams by the wall clock.
+            let arrived = || {
+                let waited = UNIX_EPOCH.elapsed().ok()?.checked_sub(note.timestamp?)?;
+                Instant::now().checked_sub(waited)
+            };
+            let datagrams = buffer[..note.len.min(buffer.len())].chunks(note.stride.max(1));
+            datagrams.for_each(|it| engine.handle_stamped_datagram(now, arrived, self.id, it));
+        }
+        Ok(count)
     }
 
     /// Returns whether anything went.
@@ -179,17 +201,8 @@ impl UdpRail {
             let next = || engine.poll_transmit(now, self.id, &mut self.outgoing, segments);
             let Some(transmit) = self.blocked.take().or_else(next) else { break };
             let RailAddress::Udp(destination) = transmit.destination else { continue };
-            let (contents, segment_size) =
-                (&self.outgoing[..transmit.length], Some(transmit.segment));
-            let datagrams = quinn_udp::Transmit {
-                destination,
-                ecn: None,
-                contents,
-                segment_size,
-                src_ip: None,
-            };
             // Any other error is a loss like one on the wire, and shows as a silent path.
-            if let Ok(None) = attempt(|| self.state.try_send((&self.socket).into(), &datagrams)) {
+            if let Ok(None) = attempt(|| self.send(destination, &transmit)) {
                 self.blocked = Some(transmit);
                 break;
             }
@@ -197,6 +210,17 @@ impl UdpRail {
         }
         self.readiness.update(now, registry, &mut self.socket, self.blocked.is_some());
         any
+    }
+
+    fn send(&self, destination: SocketAddr, transmit: &Transmit) -> io::Result<()> {
+        let contents = &self.outgoing[..transmit.length];
+        if transmit.length <= transmit.segment {
+            return self.socket.send_to(contents, destination).map(drop);
+        }
+        let segment_size = Some(transmit.segment);
+        let datagrams =
+            quinn_udp::Transmit { destination, ecn: None, contents, segment_size, src_ip: None };
+        self.state.try_send((&self.socket).into(), &datagrams)
     }
 }
 

@@ -24,6 +24,12 @@ use weft_protocol::endpoint::{Command, Endpoint, memory::Domain};
 
 use crate::{Address, End, PortName, Protocol, QpNumber, Transport, error::BindProblem, sa::Sa};
 
+/// Reads that found something, with no rest between, after which a socket is read without epoll.
+/// Leaving epoll and returning costs a few reads.
+pub(crate) const BUSY_READS: u32 = 16;
+/// How often a turn tries a busy socket when nothing else waits. What comes meanwhile waits a few µs.
+pub(crate) const IDLE_READS: u32 = 16;
+
 /// One transport's state on one worker.
 pub(crate) trait Stack {
     fn bind(
@@ -97,9 +103,19 @@ pub(crate) trait Link {
     /// [`Notice::Ready`] has come since the last call.
     fn pump(&mut self, now: Instant, notified: bool, endpoint: &mut Endpoint) -> Result<(), End>;
 
-    /// Tries to read without a notice, and says whether anything came. `None` if that is no quicker.
-    fn read_ahead(&mut self, _now: Instant, _endpoint: &mut Endpoint) -> Option<Result<bool, End>> {
-        None
+    /// Whether [`Self::read_ahead`] is quicker, just now, than waiting for a notice.
+    fn can_read_ahead(&self, _endpoint: &Endpoint) -> bool {
+        false
+    }
+
+    /// Tries to read without a notice, and says whether anything came.
+    fn read_ahead(&mut self, _now: Instant, _endpoint: &mut Endpoint) -> Result<bool, End> {
+        Ok(false)
+    }
+
+    /// While it is muted, arriving bytes raise no notice, which spares the kernel a wake-up for each.
+    fn mute(&mut self, _is_muted: bool) -> Result<(), End> {
+        Ok(())
     }
 
     fn describe(&self) -> LinkInfo;

@@ -1,6 +1,6 @@
 //! Sends a benchmark's messages back, while `messaging.echo` is on.
 
-use futures_util::{StreamExt, stream::FuturesUnordered};
+use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use weft::messaging::{Message, Messenger, SendOptions, Sending};
 
 use super::{Messaging, convert};
@@ -28,15 +28,10 @@ pub(super) async fn follow(messaging: Messaging) {
 /// Until the messenger stops. The outbox bounds the replies that are under way.
 async fn serve(messenger: &Messenger) {
     let mut replies = FuturesUnordered::new();
-    loop {
-        tokio::select! {
-            biased;
-            Some(_) = replies.next() => {}
-            request = messenger.receive(REQUEST_CHANNEL, None) => match request {
-                Some(request) => replies.extend(reply(messenger, request)),
-                None => return,
-            },
-        }
+    while let Some(request) = messenger.receive(REQUEST_CHANNEL, None).await {
+        replies.extend(reply(messenger, request));
+        // Dropping a reply would cancel it, so each is kept until it has ended.
+        while let Some(Some(_)) = replies.next().now_or_never() {}
     }
 }
 

@@ -147,7 +147,8 @@ impl Engine {
         let (id, envelope) =
             (SendId { serial, peer: peer.id }, Envelope { channel, tag, length: length as u32 });
         let deadline = now + timeout.min(MAX_TIMEOUT);
-        peer.outbox.push(Outgoing::new(id, envelope, trace, parts, deadline));
+        let message = Outgoing::new(id, envelope, trace, parts, deadline);
+        self.peers[id.peer.slot as usize].outbox.push(&mut self.node, message);
         (self.node.unsent_bytes, self.node.unsent_messages) =
             (unsent, self.node.unsent_messages + 1);
         self.settle(now, id.peer);
@@ -199,9 +200,8 @@ impl Engine {
 
     /// Frees a message's room.
     pub fn consume(&mut self, now: Instant, loan: Loan) -> Message {
-        let peer = loan.peer;
         let message = self.node.inbox.consume(loan);
-        self.settle(now, peer);
+        self.share_out_room(now);
         message
     }
 

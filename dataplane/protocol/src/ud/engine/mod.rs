@@ -9,11 +9,12 @@ mod status;
 mod streams;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
     time::Instant,
 };
 
+use foldhash::HashMap;
 use slab::Slab;
 
 use self::streams::Role;
@@ -67,7 +68,7 @@ impl Engine {
             node: Node::new(config, keys, seed),
             peers: Slab::new(),
             names: BTreeMap::new(),
-            hashed_names: HashMap::new(),
+            hashed_names: HashMap::default(),
             serial: 0,
             forgetful_until: now,
             timers: BTreeSet::new(),
@@ -170,6 +171,11 @@ impl Engine {
     /// Call it after any change to a peer.
     fn settle(&mut self, now: Instant, id: PeerId) {
         self.arm(now, id);
+        self.share_out_room(now);
+    }
+
+    /// Serves the peers whose turn at the inbox has come.
+    fn share_out_room(&mut self, now: Instant) {
         while let Some(id) = self.node.inbox.poll_turn() {
             if let Some(session) = self.peers[id.slot as usize].session.as_mut() {
                 session.intake.handle_turn(&mut self.node, &mut session.sender.backlog);

@@ -1,6 +1,6 @@
 //! Packets in and out.
 
-use std::time::Instant;
+use std::{hint::black_box, time::Instant};
 
 use super::{Engine, find};
 use crate::ud::{
@@ -27,22 +27,37 @@ impl Engine {
     /// `datagram` has no routing header. Where it came from does not matter: answers go only to the
     /// addresses that the peer gave at first contact.
     pub fn handle_datagram(&mut self, now: Instant, rail: RailId, datagram: &[u8]) {
-        self.handle_stamped_datagram(now, None, rail, datagram);
+        self.handle_stamped_datagram(now, || None, rail, datagram);
     }
 
-    /// The same, for one that reached the host at `arrived`. Its wait since then is no part of a
-    /// probe's round trip.
+    /// The same, where `arrived` can say when it reached the host. Its wait since then is no part of a
+    /// probe's round trip. Only probes and their answers ask.
     pub fn handle_stamped_datagram(
         &mut self,
         now: Instant,
-        arrived: Option<Instant>,
+        arrived: impl FnOnce() -> Option<Instant>,
         rail: RailId,
         datagram: &[u8],
     ) {
         if self.node.rails.iter().any(|own| own.id == rail)
             && let Some(packet) = self.open(rail, datagram)
         {
+            let is_timed =
+                matches!(packet.body, Body::Probe { .. } | Body::Pong { .. } | Body::Echo { .. });
+            let arrived = is_timed.then(arrived).flatten();
             self.handle_packet(now, rail, Opened { arrived, ..packet });
+        }
+    }
+
+    /// Reads some of the state that a datagram will need, and changes nothing. Called for a whole
+    /// batch before any is handled, it lets the waits for memory overlap: thousands of peers do
+    /// not fit in the processor's caches.
+    pub fn preload(&self, datagram: &[u8]) {
+        let peer = Header::decode(datagram).and_then(|header| self.peers.get(header.slot as usize));
+        if let Some(peer) = peer {
+            black_box((peer.id, peer.name.bytes().next(), peer.outbox.len(), peer.timer));
+            black_box((peer.pings.len(), peer.dialler.dial, peer.dialler.not_before));
+            black_box(peer.session.as_ref().map(|session| session.preload()));
         }
     }
 

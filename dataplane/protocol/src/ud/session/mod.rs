@@ -156,6 +156,14 @@ impl Session {
         self.push_control(route, Control::Probe { token });
     }
 
+    /// Something from each of its parts and allocations, for [`Engine::preload`](super::Engine::preload).
+    pub(super) fn preload(&self) -> impl Sized {
+        let routes = (self.routes.current(), self.routes.address(self.route.remote).is_some());
+        let bytes =
+            (self.sender.unacknowledged(), self.receiver.has_gaps(), self.intake.is_empty());
+        (self.fence, self.keys.sending_id(), routes, bytes, self.timers.last_heard)
+    }
+
     /// Gives back what it holds of the node's.
     pub(super) fn abandon(&mut self, node: &mut Node) {
         self.intake.abandon(node);

@@ -57,8 +57,10 @@ fn a_peer_of_an_earlier_release_is_sent_no_trace() {
         let id = SendId { serial: 0, peer: PeerId { slot: 0, generation: 0 } };
         let (now, envelope) = (Instant::now(), frame::Envelope { channel: 0, tag: 0, length: 0 });
         let (mut outbox, mut out) = (outbox::Outbox::default(), backlog::Backlog::default());
-        outbox.push(outbox::Outgoing::new(id, envelope, Some(TRACE), Vec::new(), now));
-        outbox.write(now, 1000, takes_traces, &mut out);
+        let config = Config::new(name(0).into(), 0, address(0));
+        let node = &mut node::Node::new(config, Keyring::default(), [0; 32]);
+        outbox.push(node, outbox::Outgoing::new(id, envelope, Some(TRACE), Vec::new(), now));
+        outbox.write(now, node, 1000, takes_traces, &mut out);
         out.end() as usize
     };
     assert!(written(false) == frame::REQUEST_LEN && written(true) > frame::REQUEST_LEN);

@@ -2,12 +2,13 @@ use std::{
     collections::VecDeque,
     io::{self, ErrorKind, IoSlice, Read, Write},
     net::{Shutdown, TcpStream},
+    os::fd::AsRawFd,
     rc::Rc,
     time::{Duration, Instant},
 };
 
 use bytes::{Buf, Bytes};
-use mio::Interest;
+use mio::{Interest, unix::SourceFd};
 use socket2::{SockRef, TcpKeepalive};
 use weft_protocol::{
     endpoint::{Command, Endpoint, Frame, Signal},
@@ -332,10 +333,22 @@ impl Link for SocketLink {
         Ok(())
     }
 
-    fn read_ahead(&mut self, now: Instant, endpoint: &mut Endpoint) -> Option<Result<bool, End>> {
+    fn can_read_ahead(&self, endpoint: &Endpoint) -> bool {
         let is_open = matches!(self.stage, Stage::Open) && endpoint.state() == State::Established;
-        (is_open && endpoint.wants_bytes() && endpoint.awaited_payload() == 0)
-            .then(|| self.read_frames(now, endpoint, BUFFER_LEN).map_err(lost))
+        is_open && endpoint.wants_bytes() && endpoint.awaited_payload() == 0
+    }
+
+    fn read_ahead(&mut self, now: Instant, endpoint: &mut Endpoint) -> Result<bool, End> {
+        self.read_frames(now, endpoint, BUFFER_LEN).map_err(lost)
+    }
+
+    fn mute(&mut self, is_muted: bool) -> Result<(), End> {
+        let interest =
+            if is_muted { Interest::WRITABLE } else { Interest::READABLE | Interest::WRITABLE };
+        let (socket, token) = (self.stream.as_raw_fd(), Token::Connection(self.sequence));
+        let changed =
+            self.shared.context.registry.reregister(&mut SourceFd(&socket), token.into(), interest);
+        changed.map_err(|error| End::new(EndCause::LocalError, error))
     }
 
     fn describe(&self) -> LinkInfo {
