@@ -31,10 +31,7 @@ class Server:
     socket: Path
 
     def clients(self, count: int, requests: int, lids: range, window: int = 1) -> Command:
-        program = self.rig.peers / "acm_client"
-        if not program.exists():
-            source = Path(__file__).with_name("acm_client.c")
-            subprocess.run(["cc", "-O2", source, "-o", program], check=True)
+        program = self.rig.compiled("acm_client")
         return Command([program, self.socket, count, window, requests, lids.start, len(lids)])
 
     def serves(self, count: int) -> int:

@@ -75,7 +75,20 @@ def udp_loss(percent: int, peer_count: int, rig: Rig) -> Sides:
         with losing(rig.client, percent, "libfabric"):
             return MIB / RELIABLE_UDP.half_round_trip_us(rig, MIB, peer_count, patience=15)
 
-    return Sides(weft, {"libfabric": retried(peer)})
+    def floor() -> float:
+        with losing(rig.client, percent, "bare UDP"):
+            output = rig.client.run(Command([rig.compiled("udp_floor"), DATAGRAM, 100]))
+        return MIB / number_in(output, r"([\d.]+) us")
+
+    floors = {"bare UDP": retried(floor)} if percent == 0 else {}
+    return Sides(weft, {"libfabric": retried(peer)}, floors)
+
+
+def udp_offload(rig: Rig) -> Sides:
+    return Sides(
+        lambda: MIB / half_round_trip_us(rig, MIB, 500, "UDP", *OVER_UDP),
+        {"libfabric": retried(lambda: MIB / RELIABLE_UDP.half_round_trip_us(rig, MIB, 80))},
+    )
 
 
 def ud_latency(rig: Rig) -> Sides:
@@ -132,6 +145,14 @@ ROWS = [
             ("libfabric",),
         )
         for percent, peer_count in [(0, 80), (1, 40), (5, 15)]
+    ),
+    Row(
+        "udp-offload",
+        "The same at 0%, with loopback's segmentation offload left on",
+        "MB/s",
+        3,
+        udp_offload,
+        ("libfabric",),
     ),
     Row(
         "ud-latency",

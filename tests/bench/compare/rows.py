@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -34,6 +35,14 @@ class Rig:
     stack: ExitStack = field(default_factory=ExitStack)
     # Below the ephemeral range. A fresh one for each run, since a used one lingers.
     ports: Iterator[int] = field(default_factory=lambda: itertools.count(20000))
+
+    def compiled(self, name: str) -> Path:
+        """The program of one of this folder's C files."""
+        program = self.peers / name
+        if not program.exists():
+            source = Path(__file__).with_name(f"{name}.c")
+            subprocess.run(["cc", "-O2", source, "-o", program], check=True)
+        return program
 
     def client_of(self, server: Command, port: int, client: Command) -> str:
         """Runs `client` once `server` listens on that TCP port, and gives its output."""
