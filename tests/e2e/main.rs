@@ -19,6 +19,7 @@ mod image;
 mod keys;
 mod kubernetes;
 mod library;
+mod limits;
 mod listeners;
 mod manual;
 mod memory;

@@ -11,6 +11,8 @@ use crate::{Connection, End, EndCause, OperationId, Output, TransferError};
 /// A queued message. See [`Pending`].
 pub type Sending = Pending<()>;
 
+/// Being `Send`, it holds no handle by which its drop could reach back into the worker.
+pub(crate) type Guard = Option<Box<dyn Send>>;
 pub(crate) type Posted = Result<OperationId, TransferError>;
 
 /// An operation that has been posted, and is on its way whether or not this is awaited.
@@ -23,6 +25,7 @@ pub struct Pending<T> {
     /// `None` once it has finished.
     posted: Option<Posted>,
     convert: fn(Output) -> Option<T>,
+    guard: Guard,
 }
 
 impl<T> Pending<T> {
@@ -31,7 +34,14 @@ impl<T> Pending<T> {
         posted: Posted,
         convert: fn(Output) -> Option<T>,
     ) -> Self {
-        Self { connection, posted: Some(posted), convert }
+        Self { connection, posted: Some(posted), convert, guard: None }
+    }
+
+    /// Keeps `guard` for as long as this, and for as long as the operation runs on without it: a
+    /// share of a budget for its buffer, for instance.
+    pub fn holding(mut self, guard: impl Send + 'static) -> Self {
+        self.guard = Some(Box::new(guard));
+        self
     }
 
     /// Takes the operation back, so that it has no effect. False if it is too late for that.
@@ -46,7 +56,7 @@ impl<T> Pending<T> {
     /// [`Connection::flush`] fails with its error.
     pub fn detach(mut self) -> Result<(), TransferError> {
         let Some(id) = self.posted.take().transpose()? else { return Ok(()) };
-        match self.connection.0.entry_mut().waiters.detach(id) {
+        match self.connection.0.entry_mut().waiters.detach(id, self.guard.take()) {
             Some(Completion::Failed(error)) => Err(error),
             _ => Ok(()),
         }
@@ -56,7 +66,7 @@ impl<T> Pending<T> {
         let Some(Ok(id)) = self.posted.take() else { return false };
         let is_withdrawn = self.connection.0.update(|endpoint| endpoint.withdraw(id));
         // One that was withdrawn has completed, so only one that runs on stays detached.
-        self.connection.0.entry_mut().waiters.detach(id);
+        self.connection.0.entry_mut().waiters.detach(id, self.guard.take());
         is_withdrawn
     }
 }

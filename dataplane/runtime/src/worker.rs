@@ -65,7 +65,7 @@ pub struct WorkerConfig {
     pub authentication: Authentication,
     /// A connection whose peer has been silent for this long ends: 30 s by default, and from 100 ms
     /// to a day. An idle peer is asked for a sign of life after a third of that. A raw or an
-    /// older peer is probed by the transport instead, which has its own deadlines for data in flight.
+    /// older peer is probed by the transport instead, and may take far longer over data in flight.
     pub keepalive: Option<Duration>,
     /// How many bytes all regions together may have: 1 GiB by default.
     pub region_memory: u64,

@@ -222,6 +222,8 @@ fn for_reason(reason: &str, command: &Command) -> Option<&'static str> {
         "DISK_FULL" => "free some space on the disk that holds weftd's state folder",
         "DATABASE_BUSY" => "stop whatever else has weftd's database open, and try again",
         "NOT_AUTHENTICATED" => "renew --cert if you gave one, or else use the unix socket",
+        "TOO_MANY_CLIENTS" => "close some of your other connections to weftd, and try again",
+        "WORKER_STUCK" => "read weftd's log, and restart it",
         "STOPPING" => "try again once weftd is back",
         "DEVICE_REMOVED" => "`weftctl status` lists the RDMA ports that are left",
         _ => return None,

@@ -17,6 +17,7 @@ mod render;
 mod server;
 mod tls;
 mod top;
+mod verification;
 
 use std::{
     io::{self, Write},

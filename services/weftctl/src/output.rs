@@ -3,6 +3,7 @@
 use std::{
     cell::RefCell,
     io::{self, IsTerminal, Write},
+    mem,
 };
 
 use serde::Serialize;
@@ -52,6 +53,59 @@ impl Output {
     /// Prints the heading of a watch, which JSON does without.
     pub(crate) fn show_heading(self, heading: String) -> Result<()> {
         if self == Self::Table { print(heading) } else { Ok(()) }
+    }
+}
+
+/// A response in JSON that is a list and a count, printed as the list comes.
+pub(crate) struct JsonList {
+    field: &'static str,
+    is_open: bool,
+    /// The command goes on when its reader has left, and fails at its end.
+    printed: Result<()>,
+}
+
+impl JsonList {
+    pub(crate) fn new(field: &'static str) -> Self {
+        Self { field, is_open: false, printed: Ok(()) }
+    }
+
+    pub(crate) fn print(&mut self, items: &[impl Serialize]) {
+        if self.printed.is_ok() {
+            self.printed = self.format(items).and_then(print);
+        }
+    }
+
+    pub(crate) fn finish(self, count_field: &str, count: u32) -> Result<()> {
+        self.printed?;
+        let ([first, second], gap) = ([0, 1].map(Self::new_line), Self::gap());
+        match self.is_open {
+            true => print(format!("{second}],{second}\"{count_field}\":{gap}{count}{first}}}\n")),
+            false => print("{}\n"),
+        }
+    }
+
+    fn format(&mut self, items: &[impl Serialize]) -> Result<String> {
+        let (mut text, item_line) = (String::new(), Self::new_line(2));
+        for item in items {
+            text += &match mem::replace(&mut self.is_open, true) {
+                true => ",".to_owned(),
+                false => format!("{{{}\"{}\":{}[", Self::new_line(1), self.field, Self::gap()),
+            };
+            let json = match is_captured() {
+                true => serde_json::to_string(item)?,
+                false => serde_json::to_string_pretty(item)?,
+            };
+            text += &format!("\n{}", escape::json(&json)).replace('\n', &item_line);
+        }
+        Ok(text)
+    }
+
+    fn new_line(depth: usize) -> String {
+        if is_captured() { String::new() } else { "\n".to_owned() + &"  ".repeat(depth) }
+    }
+
+    fn gap() -> &'static str {
+        if is_captured() { "" } else { " " }
     }
 }
 

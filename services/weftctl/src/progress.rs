@@ -21,6 +21,11 @@ impl Progress {
         Self(bar.with_message(activity).with_finish(ProgressFinish::AndClear))
     }
 
+    /// Takes the bar away while `print` runs.
+    pub(crate) fn suspend(&self, print: impl FnOnce()) {
+        self.0.suspend(print);
+    }
+
     pub(crate) fn set(&self, done: usize, total: u32) {
         let is_first = self.0.length() == Some(0);
         self.0.update(|state| {

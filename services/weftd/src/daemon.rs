@@ -81,6 +81,7 @@ pub(crate) async fn run(
     telemetry::process::export(&metrics, &settings);
     let ports = Ports::new(Sysfs(settings.sysfs.value.clone()));
     let health = Health::waiting_for("the database");
+    health.fail_on_panics();
     let has_page = settings.http_status_page.value && settings.http_listen.value.is_some();
     let page = has_page.then(http::Page::default);
     let http_address = match settings.http_listen.value {
@@ -96,6 +97,8 @@ pub(crate) async fn run(
 
     let (tracer, span_exporter) = Tracer::start(live_settings.clone(), &metrics)?;
     let store = Store::open(live_settings.clone(), metrics.clone()).await?;
+    let asked = store.clone();
+    health.add_check("the database's writer", move || asked.clone().responds());
     let (events, event_writer) = Events::start(store.clone(), metrics.clone());
     let (audit, audit_writer) = Audit::start(store.clone(), &metrics)?;
     let directory = acm::Directory::new(acm_files);
@@ -160,7 +163,7 @@ pub(crate) async fn run(
     let signal = stop_signals.next().await;
     daemon.health.set_stopping();
     systemd::stopping(signal).await;
-    server.announce_stop().await;
+    server.announce_stop();
     acm.stop().await;
     daemon.stopping.cancel();
     let drain = async {

@@ -1,6 +1,6 @@
 //! Whether the daemon is alive, and whether it is ready. Neither depends on the fabric.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, panic, sync::Arc, thread, time::Duration};
 
 use futures_util::{
     FutureExt,
@@ -9,6 +9,8 @@ use futures_util::{
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
+use crate::serving;
+
 /// A part that is this slow to answer is stuck, not busy.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -16,7 +18,11 @@ type Check = Box<dyn Fn() -> BoxFuture<'static, bool> + Send>;
 
 /// The answers of `/healthz` and `/readyz`. It is cheap to clone.
 #[derive(Clone)]
-pub(crate) struct Health(Arc<Mutex<State>>);
+pub(crate) struct Health {
+    state: Arc<Mutex<State>>,
+    /// The names of threads. It has its own lock, since a check can panic while it holds the other.
+    panicked: Arc<Mutex<BTreeSet<String>>>,
+}
 
 struct State {
     phase: Phase,
@@ -32,21 +38,34 @@ enum Phase {
 
 impl Health {
     pub(crate) fn waiting_for(what: &'static str) -> Self {
-        Self(Arc::new(Mutex::new(State { phase: Phase::WaitingFor(what), checks: Vec::new() })))
+        let state = State { phase: Phase::WaitingFor(what), checks: Vec::new() };
+        Self { state: Arc::new(Mutex::new(state)), panicked: Arc::default() }
+    }
+
+    /// A thread outlives the panic of one of its tasks, and would go on answering without it. So
+    /// from now on any panic in this process is a fault, unless it costs only one client its answer.
+    pub(crate) fn fail_on_panics(&self) {
+        let (panicked, report) = (self.panicked.clone(), panic::take_hook());
+        panic::set_hook(Box::new(move |info| {
+            if !serving::is_for_client() {
+                panicked.lock().insert(thread::current().name().unwrap_or("without a name").into());
+            }
+            report(info);
+        }));
     }
 
     /// Names the step of starting that is under way.
     pub(crate) fn wait_for(&self, what: &'static str) {
-        self.0.lock().phase = Phase::WaitingFor(what);
+        self.state.lock().phase = Phase::WaitingFor(what);
     }
 
     pub(crate) fn set_ready(&self) {
-        self.0.lock().phase = Phase::Ready;
+        self.state.lock().phase = Phase::Ready;
     }
 
     /// Also drops the checks: parts that stop on purpose are not faults.
     pub(crate) fn set_stopping(&self) {
-        *self.0.lock() = State { phase: Phase::Stopping, checks: Vec::new() };
+        *self.state.lock() = State { phase: Phase::Stopping, checks: Vec::new() };
     }
 
     /// Makes health depend on `part`, such as "the worker": `answers` must give true in time.
@@ -54,23 +73,27 @@ impl Health {
     where
         F: Future<Output = bool> + Send + 'static,
     {
-        self.0.lock().checks.push((part, Box::new(move || answers().boxed())));
+        self.state.lock().checks.push((part, Box::new(move || answers().boxed())));
     }
 
     /// Fails, naming the parts at fault, when only a restart would help.
     pub(crate) async fn alive(&self) -> Result<(), String> {
-        let asked: Vec<_> = self.0.lock().checks.iter().map(|(part, ask)| (*part, ask())).collect();
+        let asked: Vec<_> =
+            self.state.lock().checks.iter().map(|(part, ask)| (*part, ask())).collect();
         let faults = join_all(asked.into_iter().map(|(part, answer)| async move {
             let answered = timeout(CHECK_TIMEOUT, answer).await == Ok(true);
             (!answered).then(|| format!("{part} does not answer"))
         }));
-        let faults: Vec<String> = faults.await.into_iter().flatten().collect();
+        let mut faults: Vec<String> = faults.await.into_iter().flatten().collect();
+        faults.extend(
+            self.panicked.lock().iter().map(|name| format!("the thread {name} has panicked")),
+        );
         if faults.is_empty() { Ok(()) } else { Err(faults.join("; ")) }
     }
 
     /// Fails, saying why, when calls would not be served.
     pub(crate) async fn ready(&self) -> Result<(), String> {
-        let phase = self.0.lock().phase;
+        let phase = self.state.lock().phase;
         match phase {
             Phase::WaitingFor(what) => Err(format!("waiting for {what}")),
             Phase::Ready => self.alive().await,
@@ -105,5 +128,24 @@ mod tests {
         health.set_stopping();
         assert_eq!(health.alive().await, Ok(()));
         assert_eq!(health.ready().await.unwrap_err(), "stopping");
+    }
+
+    #[tokio::test]
+    async fn a_panic_that_its_thread_survives_is_a_fault_unless_it_was_one_clients() {
+        let health = Health::waiting_for("the database");
+        health.fail_on_panics();
+        let worker = weft::Worker::start(weft::WorkerConfig::default()).unwrap();
+        // Other tests of this process may panic too.
+        let blames_worker = async || {
+            health.alive().await.is_err_and(|why| why.contains("thread weft-worker has panicked"))
+        };
+        async fn bug() {
+            panic!("a bug, on purpose");
+        }
+        worker.run(|_| serving::for_client(bug())).await.unwrap_err();
+        assert!(!blames_worker().await);
+        worker.run(|_| bug()).await.unwrap_err();
+        worker.run(async |_| ()).await.unwrap();
+        assert!(blames_worker().await);
     }
 }

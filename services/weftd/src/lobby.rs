@@ -12,6 +12,8 @@ use std::{
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
+use crate::process;
+
 pub(crate) struct Lobby {
     capacity: usize,
     oldest_first: Mutex<VecDeque<Weak<Place>>>,
@@ -26,12 +28,14 @@ pub(crate) struct Place {
 
 impl Lobby {
     pub(crate) fn new(capacity: usize) -> Self {
-        Self { capacity, oldest_first: Mutex::default() }
+        Self { capacity: capacity.min(process::share_of_files()), oldest_first: Mutex::default() }
     }
 
     pub(crate) fn enter(&self) -> Arc<Place> {
         let mut places = self.oldest_first.lock();
-        places.retain(|place| place.upgrade().is_some_and(|place| !place.is_left()));
+        if places.len() >= self.capacity {
+            places.retain(|place| place.upgrade().is_some_and(|place| !place.is_left()));
+        }
         if places.len() >= self.capacity
             && let Some(oldest) = places.pop_front().and_then(|place| place.upgrade())
         {
@@ -40,6 +44,20 @@ impl Lobby {
         let place = Arc::default();
         places.push_back(Arc::downgrade(&place));
         place
+    }
+
+    /// Takes a place now, for as long as `stay` lasts. Gives `None` if it is displaced first.
+    pub(crate) fn host<F: Future>(
+        &self,
+        stay: F,
+    ) -> impl Future<Output = Option<F::Output>> + use<F> {
+        let place = self.enter();
+        async move {
+            tokio::select! {
+                outcome = stay => Some(outcome),
+                () = place.displaced() => None,
+            }
+        }
     }
 }
 

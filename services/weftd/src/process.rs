@@ -51,6 +51,11 @@ pub(crate) fn limit(resource: Resource) -> Option<u64> {
     getrlimit(resource).ok().map(|(soft, _)| soft).filter(|&soft| soft != RLIM_INFINITY)
 }
 
+/// The most descriptors that one kind of client may take, so that it leaves most of them free.
+pub(crate) fn share_of_files() -> usize {
+    limit(Resource::RLIMIT_NOFILE).and_then(|all| (all / 4).try_into().ok()).unwrap_or(usize::MAX)
+}
+
 pub(crate) fn open_files() -> Option<u64> {
     const FOLDER: &str = "/proc/self/fd";
     // Since Linux 6.2 the folder's size is the count, which saves listing thousands of sockets.

@@ -1,4 +1,4 @@
-//! What clients without a grant can take of the daemon.
+//! What clients can take of the daemon.
 
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -8,7 +8,10 @@ use tonic::{Code, transport::Channel};
 use weft_proto::v1::{listener_service_client::ListenerServiceClient, *};
 
 use super::{Secured, get_node};
-use crate::harness::{Daemon, eventually, in_time};
+use crate::{
+    harness::{Daemon, error_reason, eventually, in_time},
+    sa::client::Port,
+};
 
 #[tokio::test]
 async fn callers_without_a_permission_share_a_few_connections_and_displace_no_others() {
@@ -51,6 +54,39 @@ async fn a_caller_without_a_permission_is_heard_only_so_long_unless_it_gets_one(
         let code = ask(&late).await;
         assert!(matches!(code, Code::NotFound | Code::InvalidArgument), "{code}");
     }
+}
+
+#[tokio::test]
+async fn a_certificate_has_only_its_share_of_the_connections_and_is_told_so() {
+    let daemon = Daemon::builder().prefix(["prlimit", "--nofile=200"]);
+    let site = Secured::start(daemon.set("access.view", "cert:ops,cert:other")).await;
+    let ops = site.authority.issue("ops");
+    let mut held = Vec::new();
+    for _ in 0..200 / 4 {
+        held.push(ops.channel(&site.address));
+        get_node(held.last().unwrap()).await.unwrap();
+    }
+    let one_more = async || get_node(&ops.channel(&site.address)).await;
+    assert_eq!(error_reason(&one_more().await.unwrap_err()), "TOO_MANY_CLIENTS");
+    get_node(&site.client("other")).await.unwrap();
+    get_node(&held.pop().unwrap()).await.unwrap();
+    eventually("room", async || one_more().await.ok()).await;
+}
+
+#[tokio::test]
+async fn each_certificate_takes_its_own_turns_at_the_sa() {
+    let daemon = Daemon::builder().args(["--simulate-subnet", "64"]);
+    let site = Secured::start(daemon.set("access.resolve", "cert:a,cert:b")).await;
+    for (name, hosts) in [("a", "[1-10]"), ("b", "[11-15]"), ("a", "[16-20]")] {
+        let (destinations, port) = (vec![hosts.into()], "sim0:1".into());
+        let request = ResolvePathsRequest { destinations, port, ..Default::default() };
+        let mut sa = sa_service_client::SaServiceClient::new(site.client(name));
+        let mut results = sa.resolve_paths(request).await.unwrap().into_inner();
+        while in_time("paths", results.message()).await.unwrap().is_some() {}
+    }
+    let rows = Port(&site.daemon, "sim0:1").status().await.requesters;
+    let rows: Vec<_> = rows.iter().map(|row| (&*row.user, row.queries)).collect();
+    assert_eq!(rows, [("cert:a", 15), ("cert:b", 5)]);
 }
 
 #[tokio::test]

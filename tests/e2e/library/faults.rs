@@ -80,11 +80,12 @@ async fn end_after(lab: &Lab, fault: impl Future<Output = ()>) -> End {
 /// Runs `test` on another worker, which has a short keepalive.
 async fn watchful<T: Send + 'static>(
     lab: &Lab,
+    keepalive: Duration,
     test: impl AsyncFnOnce(Lab) -> T + Send + 'static,
 ) -> T {
     let (mut config, transport, target) =
         (WorkerConfig::default(), lab.transport, lab.target.clone());
-    config.keepalive = Some(KEEPALIVE);
+    config.keepalive = Some(keepalive);
     Worker::start(config)
         .unwrap()
         .run(move |node| test(Lab { node, transport, target }))
@@ -98,12 +99,14 @@ pub(super) async fn a_killed_peer_fails_every_operation(lab: Lab) {
 }
 
 pub(super) async fn a_stopped_peer_is_found_by_keepalive(lab: Lab) {
-    let end = watchful(&lab, async |lab| end_after(&lab, lab.signal_target("STOP")).await).await;
+    let end =
+        watchful(&lab, KEEPALIVE, async |lab| end_after(&lab, lab.signal_target("STOP")).await)
+            .await;
     assert!(end.cause() == EndCause::PeerLost && end.to_string().contains("keepalive"), "{end}");
 }
 
 pub(super) async fn a_cut_link_fails_every_operation_on_both_transports(lab: Lab) {
-    let ends = watchful(&lab, async |verbs| {
+    let ends = watchful(&lab, KEEPALIVE, async |verbs| {
         let sockets = Lab {
             node: verbs.node.clone(),
             transport: Transport::Sockets,
@@ -137,6 +140,28 @@ pub(super) async fn a_cut_link_fails_every_operation_on_both_transports(lab: Lab
     let ends: [End; 4] = ends.await.into();
     here("tc qdisc del dev eth0 root").await;
     assert!(ends.iter().all(|end| end.cause() == EndCause::PeerLost), "{ends:?}");
+}
+
+pub(super) async fn a_raw_peer_may_hold_data_back_but_one_that_is_cut_off_is_lost(lab: Lab) {
+    let keepalive = Duration::from_millis(1500);
+    let end = watchful(&lab, keepalive, async move |lab| {
+        let mut options = lab.options("raw");
+        options.protocol = Protocol::Raw;
+        let connection = lab.node.connect(options).unwrap();
+        // Nobody takes the echoes, so the peer soon stops taking these.
+        for _ in 0..200 {
+            connection.send(0, noise(1, 16 << 10)).detach().unwrap();
+        }
+        connection.established().await.unwrap();
+        let age = || connection.info().established.and_then(|time| time.elapsed().ok());
+        eventually("probes", async || age().filter(|age| *age > 3 * keepalive)).await;
+        assert_eq!(connection.info().state, State::Established);
+        here("tc qdisc add dev eth0 root netem loss 100%").await;
+        connection.ended().await
+    });
+    let end = end.await;
+    here("tc qdisc del dev eth0 root").await;
+    assert!(end.cause() == EndCause::PeerLost && end.to_string().contains("took nothing"), "{end}");
 }
 
 pub(super) async fn a_removed_device_fails_every_operation(lab: Lab) {

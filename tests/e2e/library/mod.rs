@@ -58,6 +58,7 @@ suite! {
         access::puts_gets_and_atomics_need_nothing_of_the_peers_cpu
         rogue::the_device_refuses_a_peer_that_skips_every_check
         faults::a_cut_link_fails_every_operation_on_both_transports
+        faults::a_raw_peer_may_hold_data_back_but_one_that_is_cut_off_is_lost
         faults::a_removed_device_fails_every_operation
     }
 }

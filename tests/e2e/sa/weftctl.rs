@@ -29,12 +29,16 @@ async fn an_operator_warms_lists_verifies_and_flushes_the_cache() {
     assert_row(&listed, "More cached paths");
     let verified = table(&daemon, "path verify 1-10").await;
     assert_eq!(verified, "10 cached paths: 10 confirmed, 0 changed, 0 gone, 0 unchecked\n");
-    assert_eq!(length(&json(&daemon, "path verify 1-10").await["checks"]), 10);
+    let verified = json(&daemon, "path verify 1-10").await;
+    assert_eq!((length(&verified["checks"]), verified["totalSize"].as_u64()), (10, Some(10)));
+    let line = ["--nodes", &daemon.address(), "-o", "json", "path", "verify", "1-10"];
+    let line = run(command(binary("weftctl")).args(line)).await.succeeded();
+    assert_eq!((line.lines().count(), line.matches("PATH_VERDICT_CONFIRMED").count()), (1, 10));
 
     assert_eq!(table(&daemon, "path flush 1-100 --pkey 0x7fff").await, "Flushed 100 paths.\n");
     assert_row(&table(&daemon, "sa set --depth auto").await, "depth auto node override");
     let status = table(&daemon, "sa status").await;
-    assert_row(&status, "sim0:1 (simulated) 1000 0 0 1101 1100 0 1120");
+    assert_row(&status, "sim0:1 (simulated) 1000 0 0 1101 1100 0 1130");
     assert_row(&status, "TOP-PROCESSES USER PID COMMAND");
     assert_eq!(json(&daemon, "path flush").await["flushedCount"], "1000");
     assert_eq!(table(&daemon, "path list").await, "No cached paths.\n");

@@ -237,6 +237,11 @@ impl<R> Streams<R> {
         (deadline <= now || self.temporary.len() > MAX_TEMPORARY).then_some(id)
     }
 
+    /// The oldest temporary connection, if there are at least `count`.
+    pub fn oldest_of(&self, count: usize) -> Option<StreamId> {
+        self.temporary.front().filter(|_| self.temporary.len() >= count).map(|&(id, _)| id)
+    }
+
     pub fn handle_timeout(&mut self, now: Instant) {
         if self.next_trim.take_if(|trim| *trim <= now).is_some() {
             self.pools.iter_mut().for_each(Pool::trim);

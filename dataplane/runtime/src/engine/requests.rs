@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     Connection, Error, Event, Id, Outcome, Protocol, RejectCause, Rejection, RequestInfo,
-    transport::{Arrival, Incoming},
+    transport::{Arrival, Incoming, sockets::descriptors::OUT_OF_DESCRIPTORS},
 };
 
 /// So that whoever loses a race to decide a request is told who won.
@@ -108,6 +108,9 @@ impl Engine {
         };
         let refusal = match &decoded {
             _ if listener.closing => Some(RejectCause::ListenerClosed.into()),
+            _ if arrival.incoming.lacks_descriptors() => {
+                Some(Rejection::new(RejectCause::NoResources, OUT_OF_DESCRIPTORS))
+            }
             Err(_) => {
                 Some(Rejection::new(RejectCause::Incompatible, handshake::INCOMPATIBLE_REASON))
             }

@@ -3,7 +3,7 @@ use std::task::{Context, Poll, Waker};
 use foldhash::HashMap;
 use weft_protocol::endpoint::Completion;
 
-use crate::{OperationId, TransferError};
+use crate::{OperationId, TransferError, pending::Guard};
 
 enum Waiter {
     Future {
@@ -13,7 +13,9 @@ enum Waiter {
     },
     /// Its future has yet to collect this.
     Finished(Completion),
-    Detached,
+    Detached {
+        _guard: Guard,
+    },
 }
 
 /// Who waits for each of a connection's operations.
@@ -47,10 +49,10 @@ impl Waiters {
     }
 
     /// Gives the completion if it has come, and otherwise leaves a failure to the next flush.
-    pub(crate) fn detach(&mut self, id: OperationId) -> Option<Completion> {
+    pub(crate) fn detach(&mut self, id: OperationId, guard: Guard) -> Option<Completion> {
         let completion = self.forget(id);
         if completion.is_none() {
-            self.by_id.insert(id, Waiter::Detached);
+            self.by_id.insert(id, Waiter::Detached { _guard: guard });
         }
         completion
     }
@@ -74,7 +76,7 @@ impl Waiters {
                 waker.take().into_iter().for_each(Waker::wake);
                 *waiter = Waiter::Finished(completion);
             }
-            Waiter::Detached => {
+            Waiter::Detached { .. } => {
                 self.by_id.remove(&id);
                 if let Completion::Failed(error) = completion {
                     self.detached_failure.get_or_insert(error);

@@ -21,7 +21,11 @@ use weft_protocol::{
 use super::{FIRST_STREAM_TOKEN, LISTENER_TOKEN};
 use crate::transport::{
     Context, Token,
-    sockets::{ACCEPT_RETRY, attempt, listen, new_socket},
+    sockets::{
+        ACCEPT_RETRY, attempt,
+        descriptors::{Supply, share_for_strangers},
+        listen, new_socket,
+    },
 };
 
 /// Sockets read in one turn.
@@ -137,7 +141,10 @@ impl StreamSockets {
         for _ in 0..ACCEPT_BATCH {
             match attempt(|| self.listener.accept()) {
                 Ok(None) => return None,
+                // Its caller backs off, and dials again.
+                Ok(Some((stream, _))) if Supply::after(&stream) == Supply::Last => {}
                 Ok(Some((stream, caller))) => {
+                    engine.make_room_for_caller(now, share_for_strangers());
                     // A queued command may be for an earlier stream in the slot that this one gets.
                     self.obey(now, engine);
                     let id = engine.handle_accept(now, caller);

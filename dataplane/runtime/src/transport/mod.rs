@@ -84,6 +84,11 @@ pub(crate) trait Acceptor {
 pub(crate) trait Incoming {
     fn has_left(&self) -> bool;
 
+    /// Whether it holds one that the process cannot spare.
+    fn lacks_descriptors(&self) -> bool {
+        false
+    }
+
     /// After a failure, the request can still be rejected.
     fn accept(self: Box<Self>, reply: &[u8]) -> Result<Box<dyn Link>, (Box<dyn Incoming>, End)>;
 

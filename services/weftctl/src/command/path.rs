@@ -6,15 +6,16 @@ use std::{
 };
 
 use clap::builder::NonEmptyStringValueParser;
-use weft_proto::v1::{self, PathFailureCause, PathVerdict, path_result::Outcome};
+use weft_proto::v1::{self, PathFailureCause, path_result::Outcome};
 
 use crate::{
     daemon::{Daemon, after, answer, pages},
     error::{Error, Result},
-    output::Output,
+    output::{JsonList, Output, print},
     parse,
     progress::Progress,
     render::path as render,
+    verification::Verification,
 };
 
 /// The longest that one query can take under any settings: 16 tries of a minute.
@@ -120,11 +121,7 @@ impl Command {
             Self::List { filter, limit } => {
                 output.show(&list(daemon, filter.into(), limit).await?, render::list)
             }
-            Self::Verify(filter) => {
-                let response = verify(daemon, filter.into()).await?;
-                let shown = output.show(&response, render::checks);
-                all_confirmed(&response.checks).and(shown)
-            }
+            Self::Verify(filter) => verify(daemon, filter.into(), output).await,
             Self::Flush(filter) => {
                 let request = v1::FlushPathsRequest { filter: Some(filter.into()) };
                 output.show(&answer(daemon.sa().flush_paths(request)).await?, render::flushed)
@@ -193,17 +190,26 @@ async fn list(
     Ok(v1::ListPathsResponse { paths, next_page_token })
 }
 
-async fn verify(daemon: &Daemon, filter: v1::PathFilter) -> Result<v1::VerifyPathsResponse> {
+async fn verify(daemon: &Daemon, filter: v1::PathFilter, output: Output) -> Result<()> {
     let request = v1::VerifyPathsRequest { filter: Some(filter) };
     let mut items = answer(daemon.sa().verify_paths(request)).await?;
-    let (mut merged, progress) = (v1::VerifyPathsResponse::default(), Progress::new("Verifying"));
+    let (mut seen, progress) = (Verification::default(), Progress::new("Verifying"));
+    let (mut json, mut total) = (JsonList::new("checks"), 0);
     while let Some(item) = after(RESULT_WAIT, items.message()).await? {
-        merged.checks.extend(item.checks);
-        merged.total_size = item.total_size;
-        progress.set(merged.checks.len(), merged.total_size);
+        if output == Output::Json {
+            progress.suspend(|| json.print(&item.checks));
+        }
+        seen.extend(item.checks);
+        total = item.total_size;
+        progress.set(seen.total(), total);
     }
-    complete(merged.checks.len(), merged.total_size)?;
-    Ok(merged)
+    drop(progress);
+    complete(seen.total(), total)?;
+    let shown = match output {
+        Output::Table => print(render::checks(&seen)),
+        Output::Json => json.finish("totalSize", total),
+    };
+    seen.verdict().and(shown)
 }
 
 fn complete(got: usize, total: u32) -> Result<()> {
@@ -226,14 +232,4 @@ fn all_resolved(results: &[v1::PathResult]) -> Result<()> {
         _ => format!("for {}, {message}", result.destination),
     };
     Err(Error::Unresolved { failed: 1 + failures.count(), total: results.len(), first, cause })
-}
-
-fn all_confirmed(checks: &[v1::PathCheck]) -> Result<()> {
-    let with = |verdict| checks.iter().filter(|check| check.verdict() == verdict).count();
-    let (stale, total) = (with(PathVerdict::Changed) + with(PathVerdict::Gone), checks.len());
-    match (total - stale - with(PathVerdict::Confirmed), stale) {
-        (0, 0) => Ok(()),
-        (0, stale) => Err(Error::Stale { stale, total }),
-        (unchecked, _) => Err(Error::Unchecked { unchecked, total }),
-    }
 }

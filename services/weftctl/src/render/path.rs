@@ -8,6 +8,7 @@ use super::{
     layout::{Table, line, sections},
     value::{count, duration, nonzero, port, span, word},
 };
+use crate::verification::Verification;
 
 /// The paths that were found, and then the destinations that have none.
 pub(crate) fn results(response: &v1::ResolvePathsResponse) -> String {
@@ -87,9 +88,8 @@ pub(crate) fn list(response: &v1::ListPathsResponse) -> String {
 }
 
 /// The paths that the SA did not confirm, and then the count of each verdict.
-pub(crate) fn checks(response: &v1::VerifyPathsResponse) -> String {
-    let unconfirmed = response.checks.iter().filter(|c| c.verdict() != PathVerdict::Confirmed);
-    let rows = unconfirmed.filter_map(|check| {
+pub(crate) fn checks(seen: &Verification) -> String {
+    let rows = seen.rows.iter().filter_map(|check| {
         let cached = check.cached.as_ref()?;
         let old = cached.path.as_ref()?;
         Some([
@@ -104,16 +104,16 @@ pub(crate) fn checks(response: &v1::VerifyPathsResponse) -> String {
             },
         ])
     });
-    let with = |verdict| response.checks.iter().filter(|c| c.verdict() == verdict).count();
+    let Verification { confirmed, changed, gone, unchecked, .. } = seen;
+    let omitted = match seen.total() - confirmed - seen.rows.len() {
+        0 => String::new(),
+        more => line(format!("{more} more not shown; `-o json` prints them all.")),
+    };
     sections([
-        Table::new(["PORT", ">LID", "GID", "P_KEY", "VERDICT", "DETAIL"], rows).text(),
+        Table::new(["PORT", ">LID", "GID", "P_KEY", "VERDICT", "DETAIL"], rows).text() + &omitted,
         line(format!(
-            "{}: {} confirmed, {} changed, {} gone, {} unchecked",
-            count(response.checks.len() as u64, "cached path"),
-            with(PathVerdict::Confirmed),
-            with(PathVerdict::Changed),
-            with(PathVerdict::Gone),
-            with(PathVerdict::Unchecked),
+            "{}: {confirmed} confirmed, {changed} changed, {gone} gone, {unchecked} unchecked",
+            count(seen.total() as u64, "cached path"),
         )),
     ])
 }
@@ -157,7 +157,7 @@ mod tests {
 
     #[test]
     fn a_verification_shows_only_what_differs() {
-        let response = serde_json::from_str(
+        let response: serde_json::Result<v1::VerifyPathsResponse> = serde_json::from_str(
             r#"{"checks": [
                 {"verdict": "PATH_VERDICT_CONFIRMED", "cached": {"path": {}}, "path": {}},
                 {"verdict": "PATH_VERDICT_CHANGED", "path": {"destinationLid": 40, "mtu": 2048},
@@ -170,7 +170,9 @@ a:1    12  -    0x0000  changed  LID 12 -> 40, MTU 4096 -> 2048
 
 2 cached paths: 1 confirmed, 1 changed, 0 gone, 0 unchecked
 ";
-        assert_eq!(checks(&response.unwrap()), expected);
+        let mut seen = Verification::default();
+        seen.extend(response.unwrap().checks);
+        assert_eq!(checks(&seen), expected);
     }
 
     #[test]

@@ -176,8 +176,8 @@ fn processes(ports: &[v1::SaPort]) -> String {
 
 fn user(requester: &v1::SaRequester) -> String {
     match requester.uid {
-        Some(uid) if requester.user.is_empty() => uid.to_string(),
-        Some(_) => requester.user.clone(),
+        _ if !requester.user.is_empty() => requester.user.clone(),
+        Some(uid) => uid.to_string(),
         None => format!("({})", word::<v1::SaRequesterKind>(requester.kind)),
     }
 }

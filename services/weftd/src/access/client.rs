@@ -12,17 +12,23 @@ use futures_util::{
     FutureExt,
     future::{BoxFuture, select},
 };
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    time::{Sleep, sleep},
+};
 use tokio_util::sync::CancellationToken;
 use tonic::transport::server::Connected;
 
-use super::Caller;
+use super::{Caller, budget::Budget, seats::Seat};
 use crate::lobby::Place;
 
 /// Time for a dismissed client to be told why.
 const FAREWELL: Duration = Duration::from_secs(1);
 /// What is read from a caller with no permission. It bounds the refusals that wait to be sent.
 const MAX_STRANGER_BYTES: usize = 16 << 10;
+/// For HTTP/2's opening words. The server's pings begin only after them.
+const PREFACE_TIMEOUT: Duration = Duration::from_secs(30);
+const PREFACE_BYTES: usize = 24;
 
 trait Io: AsyncRead + AsyncWrite + Send {}
 impl<T: AsyncRead + AsyncWrite + Send> Io for T {}
@@ -33,6 +39,8 @@ pub(crate) struct Client {
     /// `None` once it has come.
     end: Option<BoxFuture<'static, ()>>,
     bytes_read: usize,
+    preface_due: Pin<Box<Sleep>>,
+    _seat: Option<Arc<Seat>>,
 }
 
 /// What each call learns of its connection.
@@ -41,7 +49,9 @@ pub(crate) struct Session {
     pub(super) caller: Arc<Caller>,
     /// Closes the connection, so that the client comes back with its renewed certificate.
     pub(super) dismiss: CancellationToken,
-    /// Only for a caller that had no permission when it connected.
+    /// `None` for a connection that is one too many.
+    pub(super) budget: Option<Arc<Budget>>,
+    /// Only for such a one, or for a caller that had no permission when it connected.
     pub(super) place: Option<Arc<Place>>,
 }
 
@@ -49,16 +59,19 @@ impl Client {
     pub(super) fn new(
         io: impl AsyncRead + AsyncWrite + Send + 'static,
         caller: Caller,
+        seat: Option<Arc<Seat>>,
         place: Option<Arc<Place>>,
     ) -> Self {
         let dismiss = CancellationToken::new();
-        let dismissed = dismiss.clone().cancelled_owned().then(|()| tokio::time::sleep(FAREWELL));
+        let dismissed = dismiss.clone().cancelled_owned().then(|()| sleep(FAREWELL));
         let end = match &place {
             Some(place) => select(dismissed.boxed(), place.displaced().boxed()).map(|_| ()).boxed(),
             None => dismissed.boxed(),
         };
-        let session = Session { caller: Arc::new(caller), dismiss, place };
-        Self { io: Box::pin(io), session, end: Some(end), bytes_read: 0 }
+        let budget = seat.as_ref().map(|seat| seat.budget.clone());
+        let session = Session { caller: Arc::new(caller), dismiss, budget, place };
+        let preface_due = Box::pin(sleep(PREFACE_TIMEOUT));
+        Self { io: Box::pin(io), session, end: Some(end), bytes_read: 0, preface_due, _seat: seat }
     }
 
     /// Writes ask too, since the server stops reading from a client that does not read.
@@ -92,7 +105,11 @@ impl AsyncRead for Client {
             return Poll::Pending;
         }
         let before = buffer.filled().len();
-        ready!(self.open_io(cx)?.poll_read(cx, buffer))?;
+        let read = self.open_io(cx)?.poll_read(cx, buffer);
+        if read.is_pending() && self.bytes_read < PREFACE_BYTES {
+            return self.preface_due.poll_unpin(cx).map(|()| Err(io::ErrorKind::TimedOut.into()));
+        }
+        ready!(read)?;
         self.bytes_read = self.bytes_read.saturating_add(buffer.filled().len() - before);
         Poll::Ready(Ok(()))
     }
@@ -130,7 +147,7 @@ impl AsyncWrite for Client {
 
 #[cfg(test)]
 mod tests {
-    use tokio::io::{AsyncWriteExt, duplex};
+    use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 
     use super::*;
     use crate::lobby::Lobby;
@@ -139,9 +156,24 @@ mod tests {
     async fn a_client_that_does_not_read_is_displaced_all_the_same() {
         let (lobby, (near, _far)) = (Lobby::new(1), duplex(1));
         let caller = Caller::Unknown(([127, 0, 0, 1], 1).into());
-        let mut client = Client::new(near, caller, Some(lobby.enter()));
+        let mut client = Client::new(near, caller, None, Some(lobby.enter()));
         assert!(client.write_all(b"stuck").now_or_never().is_none());
         lobby.enter();
         assert!(client.write_all(b"stuck").now_or_never().is_some_and(|it| it.is_err()));
+    }
+
+    #[tokio::test]
+    async fn a_client_has_only_so_long_for_its_preface_and_may_then_be_silent() {
+        for (sent, is_closed) in [(PREFACE_BYTES - 1, true), (PREFACE_BYTES, false)] {
+            let (near, mut far) = duplex(100);
+            let caller = Caller::Unknown(([127, 0, 0, 1], 1).into());
+            let mut client = Client::new(near, caller, None, None);
+            client.preface_due = Box::pin(sleep(Duration::ZERO));
+            client.preface_due.as_mut().await;
+            far.write_all(&vec![0; sent]).await.unwrap();
+            assert_eq!(client.read(&mut [0; 100]).await.unwrap(), sent);
+            let next = client.read_u8().now_or_never();
+            assert_eq!(next.is_some_and(|read| read.is_err()), is_closed);
+        }
     }
 }

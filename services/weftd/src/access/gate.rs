@@ -1,12 +1,13 @@
-//! The one layer that every gRPC call passes: it checks the permission, audits a change, and ends a
-//! call that outlives its grant.
+//! The one layer that every gRPC call passes: it checks the permission, charges the caller's
+//! budget, audits a change, and ends a call that outlives its grant.
 
 use std::{
     collections::HashMap,
     convert::Infallible,
+    future::pending,
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
@@ -16,11 +17,16 @@ use http_body::Frame;
 use tonic::{Code, Status, body::Body, service::Routes};
 use tower::ServiceExt;
 
-use super::{Access, Permission, client::Session};
-use crate::{audit, grpc::error::failure};
-
-/// What the services accept, with its frame's header.
-const MAX_CHANGE_BYTES: usize = (4 << 20) + 5;
+use super::{
+    Access, Permission,
+    budget::{Budget, Charge, ITEM_HEADER_BYTES, Keeps, Metered, Overdraft},
+    client::Session,
+};
+use crate::{
+    audit,
+    grpc::{error::failure, payload::MAX_ITEM},
+    serving,
+};
 
 #[derive(Clone)]
 pub(crate) struct Gate {
@@ -57,20 +63,30 @@ impl Gate {
             return Status::internal("the connection has no caller").into_http();
         };
         let call = Arc::new(Call { access: self.access, session, rule });
-        let permission = match call.admit() {
-            Ok(permission) => permission,
-            Err(denial) => return call.deny(denial).into_http(),
+        let admitted = call.admit().map_err(|denial| call.deny(denial));
+        let charged = admitted.and_then(|(it, budget)| Ok((it, Charge::for_call(budget)?)));
+        let (permission, charge) = match charged {
+            Ok(charged) => charged,
+            Err(refusal) => return refusal.into_http(),
+        };
+        let (keeps, overdraft) = match (call.rule.describe, permission) {
+            (Some(_), _) => (Keeps::All, Overdraft::Allowed),
+            (None, Permission::Data) => (Keeps::Largest, Overdraft::Allowed),
+            (None, _) => (Keeps::Largest, Overdraft::Refused),
         };
         request.extensions_mut().insert(call.session.caller.clone());
-        let answer = call.answer(self.routes, request, permission);
-        if call.session.caller.has_everything() {
-            return answer.await;
-        }
-        let mut lapse = call.clone().lapse(permission).boxed();
+        let request = request.map(|body| Body::new(Metered::new(body, charge.clone(), keeps)));
+        let answer = serving::for_client(call.answer(self.routes, request, permission));
+        let mut lapse: BoxFuture<'static, Status> = match call.session.caller.has_everything() {
+            true => pending().boxed(),
+            false => call.clone().lapse(permission).boxed(),
+        };
         tokio::select! {
             biased;
             denial = &mut lapse => denial.into_http(),
-            response = answer => response.map(|body| Body::new(Guarded { body, lapse: Some(lapse) })),
+            response = answer => {
+                response.map(|body| Body::new(Guarded { body, lapse: Some(lapse), charge, overdraft }))
+            }
         }
     }
 }
@@ -82,7 +98,12 @@ struct Call {
 }
 
 impl Call {
-    fn admit(&self) -> Result<Permission, Status> {
+    fn admit(&self) -> Result<(Permission, &Arc<Budget>), Status> {
+        let budget = self.session.budget.as_ref().ok_or_else(|| {
+            let caller = self.session.caller.name();
+            let message = format!("weftd has no room for another connection from {caller}");
+            failure(Code::ResourceExhausted, "TOO_MANY_CLIENTS", message, &[("caller", &caller)])
+        })?;
         let permission = self.rule.permission.ok_or_else(|| {
             let message = format!("no permission opens {}", self.rule.method);
             failure(Code::PermissionDenied, "NOT_PERMITTED", message, &[])
@@ -92,7 +113,7 @@ impl Call {
         if let Some(place) = &self.session.place {
             place.leave();
         }
-        Ok(permission)
+        Ok((permission, budget))
     }
 
     async fn lapse(self: Arc<Self>, permission: Permission) -> Status {
@@ -102,7 +123,7 @@ impl Call {
     fn deny(&self, denial: Status) -> Status {
         self.access.count_denial(self.rule.permission);
         self.access.audit.deny(&self.session.caller, &self.rule.method, &denial);
-        if denial.code() == Code::Unauthenticated {
+        if denial.code() == Code::Unauthenticated || self.session.budget.is_none() {
             self.session.dismiss.cancel();
         }
         denial
@@ -121,7 +142,8 @@ impl Call {
         };
         let Some(describe) = self.rule.describe else { return serve(request).await };
         let (head, body) = request.into_parts();
-        let message = axum::body::to_bytes(axum::body::Body::new(body), MAX_CHANGE_BYTES).await;
+        let message =
+            axum::body::to_bytes(axum::body::Body::new(body), MAX_ITEM + ITEM_HEADER_BYTES).await;
         let what = message.as_deref().ok().and_then(describe).unwrap_or_default();
         let change =
             self.access.audit.begin(&self.session.caller, &self.rule.method, permission, what);
@@ -130,10 +152,7 @@ impl Call {
                 let body = Body::new(axum::body::Body::from(message));
                 audit::within(Some(change.clone()), serve(Request::from_parts(head, body))).await
             }
-            Err(error) => Status::out_of_range(format!(
-                "the request is over 4 MiB, or was cut short: {error}"
-            ))
-            .into_http(),
+            Err(error) => unread(error).into_http(),
         };
         // A call that fails before its first response has its status in the headers.
         change.end(Status::from_header_map(response.headers()).unwrap_or_else(|| Status::ok("")));
@@ -141,11 +160,21 @@ impl Call {
     }
 }
 
-/// Responses that stop when the permission lapses.
+/// Why a change's request could not be read.
+fn unread(error: axum::Error) -> Status {
+    let message = format!("the request is over 4 MiB, or was cut short: {error}");
+    let status = Status::try_from_error(error.into()).ok();
+    let over_budget = status.filter(|status| status.code() == Code::ResourceExhausted);
+    over_budget.unwrap_or_else(|| Status::out_of_range(message))
+}
+
+/// Responses that stop when the permission lapses, or the caller leaves too many unread.
 struct Guarded {
     body: Body,
     /// `None` after the trailers.
     lapse: Option<BoxFuture<'static, Status>>,
+    charge: Arc<Charge>,
+    overdraft: Overdraft,
 }
 
 impl http_body::Body for Guarded {
@@ -157,8 +186,20 @@ impl http_body::Body for Guarded {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
         let Some(lapse) = &mut self.lapse else { return Poll::Ready(None) };
-        let Poll::Ready(denial) = lapse.poll_unpin(cx) else {
-            return Pin::new(&mut self.body).poll_frame(cx);
+        let denial = match lapse.poll_unpin(cx) {
+            Poll::Ready(denial) => denial,
+            Poll::Pending => {
+                let frame = serving::for_client_now(|| Pin::new(&mut self.body).poll_frame(cx));
+                let bytes = match ready!(frame).transpose()?.map(Frame::into_data) {
+                    Some(Ok(bytes)) => bytes,
+                    Some(Err(trailers)) => return Poll::Ready(Some(Ok(trailers))),
+                    None => return Poll::Ready(None),
+                };
+                match self.charge.for_response(bytes, self.overdraft) {
+                    Ok(bytes) => return Poll::Ready(Some(Ok(Frame::data(bytes)))),
+                    Err(refusal) => refusal,
+                }
+            }
         };
         (self.lapse, self.body) = (None, Body::empty());
         let mut trailers = HeaderMap::new();

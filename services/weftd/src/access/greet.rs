@@ -1,13 +1,12 @@
 //! Finds out who each new connection is from. Each has a task of its own, so none holds up another.
 
-use std::{collections::VecDeque, io, sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use futures_util::{Stream, StreamExt, stream};
-use nix::sys::resource::Resource;
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt, copy, sink},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, copy, sink},
     net::{TcpStream, UnixStream},
-    task::{AbortHandle, JoinSet},
+    task::JoinSet,
     time::{Instant, timeout_at},
 };
 use tokio_rustls::TlsAcceptor;
@@ -20,13 +19,13 @@ use super::{
     socket_owner::Ends,
     tls::{CertifiedClient, HandshakeFailure, Tls},
 };
-use crate::process;
+use crate::lobby::Lobby;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// For each address. One more displaces the oldest, so silent clients cannot keep others out.
 const MAX_HANDSHAKES: usize = 512;
 /// More than one user may have, and these do not wait for the client.
-const MAX_LOOKUPS: usize = 4096;
+const MAX_UNIDENTIFIED: usize = 4096;
 /// More than a client sends before it reads.
 const MAX_DISCARDED_BYTES: u64 = 128 << 10;
 
@@ -34,7 +33,7 @@ pub(crate) fn greet_unix(
     incoming: impl Stream<Item = io::Result<UnixStream>>,
     access: Arc<Access>,
 ) -> impl Stream<Item = io::Result<Client>> {
-    side_by_side(incoming, MAX_LOOKUPS, || (), move |socket| on_unix(socket, access.clone()))
+    side_by_side(incoming, MAX_UNIDENTIFIED, || (), move |socket| on_unix(socket, access.clone()))
 }
 
 pub(crate) fn greet_tcp(
@@ -42,7 +41,7 @@ pub(crate) fn greet_tcp(
     access: Arc<Access>,
 ) -> impl Stream<Item = io::Result<Client>> {
     let counter = access.tls().map(|_| access.clone());
-    let limit = if counter.is_some() { MAX_HANDSHAKES } else { MAX_LOOKUPS };
+    let limit = if counter.is_some() { MAX_HANDSHAKES } else { MAX_UNIDENTIFIED };
     let displaced = move || {
         counter.iter().for_each(|it| it.count_failed_handshake(HandshakeFailure::Displaced));
     };
@@ -58,16 +57,16 @@ fn side_by_side<S, F>(
 where
     F: Future<Output = Option<Client>> + Send + 'static,
 {
-    // Anyone can fill it, so it must leave most descriptors free.
-    let share = process::limit(Resource::RLIMIT_NOFILE).and_then(|all| (all / 4).try_into().ok());
-    let limit = limit.min(share.unwrap_or(usize::MAX));
-    let mut incoming = Box::pin(incoming);
-    let (mut tasks, mut oldest_first) = (JoinSet::new(), VecDeque::<AbortHandle>::new());
+    let (lobby, mut incoming, mut tasks) = (Lobby::new(limit), Box::pin(incoming), JoinSet::new());
     stream::poll_fn(move |cx| {
         use std::task::Poll::{Pending, Ready};
         loop {
             match tasks.poll_join_next(cx) {
-                Ready(Some(Ok(Some(client)))) => return Ready(Some(Ok(client))),
+                Ready(Some(Ok(Some(Some(client))))) => return Ready(Some(Ok(client))),
+                Ready(Some(Ok(None))) => {
+                    displaced();
+                    continue;
+                }
                 Ready(Some(_)) => continue,
                 Ready(None) | Pending => {}
             }
@@ -76,14 +75,7 @@ where
                 Some(Err(error)) => return Ready(Some(Err(error))),
                 None => return Ready(None),
             };
-            oldest_first.retain(|task| !task.is_finished());
-            if oldest_first.len() >= limit
-                && let Some(oldest) = oldest_first.pop_front()
-            {
-                oldest.abort();
-                displaced();
-            }
-            oldest_first.push_back(tasks.spawn(greet(socket)));
+            tasks.spawn(lobby.host(greet(socket)));
         }
     })
 }
@@ -93,7 +85,21 @@ async fn on_unix(socket: UnixStream, access: Arc<Access>) -> Option<Client> {
     // A process in another pid namespace has 0.
     let pid = peer.pid().map(i32::unsigned_abs).filter(|&pid| pid != 0);
     let credentials = Credentials { uid: peer.uid(), gid: Some(peer.gid()), pid };
-    Some(access.receive(socket, Caller::Local(access.accounts.identify(credentials).await?)))
+    Some(receive_user(socket, credentials, &access).await)
+}
+
+async fn receive_user(
+    socket: impl AsyncRead + AsyncWrite + Send + 'static,
+    credentials: Credentials,
+    access: &Access,
+) -> Client {
+    let mut caller = Caller::Local(access.accounts.user(credentials));
+    let seat = access.seats.take(&caller);
+    // So one user's connections cannot fill the room of those that wait for this.
+    if let (Caller::Local(user), Some(_)) = (&mut caller, &seat) {
+        access.accounts.look_up(user).await;
+    }
+    access.show_in(socket, caller, seat)
 }
 
 async fn on_tcp(socket: TcpStream, access: Arc<Access>) -> Option<Client> {
@@ -106,14 +112,13 @@ async fn on_tcp(socket: TcpStream, access: Arc<Access>) -> Option<Client> {
     if is_exposed && access.settings.borrow().grpc_allow_insecure_remote.value {
         return Some(access.receive(socket, Caller::Insecure(ends.client)));
     }
-    let uid = access.accounts.kernel.run(move || ends.client_uid()).await;
+    let uid = access.accounts.kernel.run(move || ends.client_uid()).await.flatten();
     // If this connection was reset meanwhile, the answer may be about a later one with its ports.
     socket.peer_addr().ok()?;
-    let caller = match uid.map(|uid| Credentials { uid, gid: None, pid: None }) {
-        Some(credentials) => Caller::Local(access.accounts.identify(credentials).await?),
-        None => Caller::Unknown(ends.client),
-    };
-    Some(access.receive(socket, caller))
+    Some(match uid {
+        Some(uid) => receive_user(socket, Credentials { uid, gid: None, pid: None }, &access).await,
+        None => access.receive(socket, Caller::Unknown(ends.client)),
+    })
 }
 
 async fn shake_hands(

@@ -1,11 +1,13 @@
 //! Who is calling, and what they may do. docs/security.md is its manual.
 
 mod accounts;
+mod budget;
 mod caller;
 mod calls;
 mod client;
 mod gate;
 mod greet;
+mod seats;
 mod socket_owner;
 pub(crate) mod tls;
 
@@ -22,6 +24,7 @@ pub(crate) use gate::Gate;
 pub(crate) use greet::{greet_tcp, greet_unix};
 use parking_lot::Mutex;
 use prometheus::{IntCounterVec, Opts};
+use seats::{Seat, Seats};
 use tls::{HandshakeFailure, Tls};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -52,6 +55,7 @@ pub(crate) struct Access {
     settings: watch::Receiver<Arc<Settings>>,
     tls: Mutex<BuiltTls>,
     accounts: Accounts,
+    seats: Seats,
     strangers: Lobby,
     audit: Audit,
     denials: IntCounterVec,
@@ -75,6 +79,7 @@ impl Access {
             settings: daemon.settings.clone(),
             tls: Mutex::new(BuiltTls { tls: from.tls()?.map(Arc::new), from }),
             accounts: Accounts::new(),
+            seats: Seats::new(),
             strangers: Lobby::new(MAX_STRANGERS),
             audit,
             denials: counter(
@@ -112,9 +117,21 @@ impl Access {
     }
 
     fn receive(&self, io: impl AsyncRead + AsyncWrite + Send + 'static, caller: Caller) -> Client {
+        let seat = self.seats.take(&caller);
+        self.show_in(io, caller, seat)
+    }
+
+    /// A caller without a seat waits among the strangers, to be told so.
+    fn show_in(
+        &self,
+        io: impl AsyncRead + AsyncWrite + Send + 'static,
+        caller: Caller,
+        seat: Option<Arc<Seat>>,
+    ) -> Client {
         let settings = self.settings.borrow().clone();
-        let is_stranger = !Permission::ALL.into_iter().any(|it| caller.has(it, &settings));
-        Client::new(io, caller, is_stranger.then(|| self.strangers.enter()))
+        let is_stranger =
+            seat.is_none() || !Permission::ALL.into_iter().any(|it| caller.has(it, &settings));
+        Client::new(io, caller, seat, is_stranger.then(|| self.strangers.enter()))
     }
 
     fn check(&self, caller: &Caller, permission: Permission) -> Result<(), Status> {

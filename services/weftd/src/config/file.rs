@@ -10,8 +10,8 @@ use toml::de::{DeTable, DeValue};
 
 use super::{ConfigError, Input};
 
-/// Far above any real file, and stops at once on the wrong one.
-const MAX_BYTES: u64 = 1 << 20;
+/// Room to declare a peer for each of 65,536 nodes, and stops at once on the wrong file.
+const MAX_BYTES: u64 = 16 << 20;
 
 pub(super) struct Entry {
     /// `FILE:LINE`.
@@ -49,7 +49,7 @@ fn pasted_character(line: &str) -> Option<String> {
 pub(super) fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     if File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
-        return Err(io::Error::other("the file is larger than 1 MiB"));
+        return Err(io::Error::other("the file is larger than 16 MiB"));
     }
     Ok(bytes)
 }

@@ -73,7 +73,10 @@ fn an_error_gives_the_file_the_line_and_the_cause() {
         let error = load_file(text).unwrap_err();
         assert!(error.starts_with("FILE:2: ") && error.contains(odd), "{error}");
     }
-    assert_eq!(load_file(vec![b'#'; 2 << 20]).unwrap_err(), "FILE: the file is larger than 1 MiB");
+    assert_eq!(
+        load_file(vec![b'#'; 17 << 20]).unwrap_err(),
+        "FILE: the file is larger than 16 MiB"
+    );
 }
 
 #[test]

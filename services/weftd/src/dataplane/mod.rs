@@ -15,12 +15,22 @@ pub(crate) mod source;
 pub(crate) mod spans;
 pub(crate) mod status;
 
-use std::sync::Arc;
+use std::{
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use anyhow::Context;
-use tokio::sync::{Notify, watch};
+use tokio::{
+    sync::{Notify, watch},
+    time::timeout,
+};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use tonic::Status;
+use tonic::{Code, Status};
 use weft::{Id, Node, Worker, WorkerConfig};
 use weft_proto::v1;
 
@@ -28,7 +38,10 @@ use self::{
     feed::Feed,
     shutdown::{Sends, Shutdown},
 };
-use crate::{config::Settings, daemon::Daemon, store::Store};
+use crate::{config::Settings, daemon::Daemon, grpc::error::failure, serving, store::Store};
+
+/// How long a client's call waits for the worker to take it up, which a busy one does at each turn.
+const WORKER_PATIENCE: Duration = Duration::from_secs(15);
 
 /// It is cheap to clone.
 #[derive(Clone)]
@@ -100,7 +113,22 @@ impl Dataplane {
         F: Future<Output = Result<T, Status>> + 'static,
         T: Send + 'static,
     {
-        self.worker.run(job).await.map_err(status::of_error)?
+        let begun = Arc::new(AtomicBool::new(false));
+        let on_worker = begun.clone();
+        let mut running = pin!(self.worker.run(move |node| {
+            on_worker.store(true, Ordering::Relaxed);
+            job(node)
+        }));
+        let outcome = match timeout(WORKER_PATIENCE, &mut running).await {
+            Ok(outcome) => outcome,
+            // The daemon's own work waits, since a change that is stored must still be applied.
+            Err(_) if begun.load(Ordering::Relaxed) || !serving::is_for_client() => running.await,
+            Err(_) => {
+                let message = format!("weftd's worker has not answered for {WORKER_PATIENCE:?}");
+                return Err(failure(Code::Unavailable, "WORKER_STUCK", message, &[]));
+            }
+        };
+        outcome.map_err(status::of_error)?
     }
 
     /// Makes one call on the worker.

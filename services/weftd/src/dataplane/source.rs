@@ -4,31 +4,38 @@ use std::{
     fs,
     net::IpAddr,
     path::{Path, PathBuf},
+    sync::LazyLock,
 };
 
 use ipnet::IpNet;
 use nix::{ifaddrs::getifaddrs, sys::socket::SockaddrStorage};
-use tokio::task::spawn_blocking;
 use tonic::{Code, Status};
 use weft::PortName;
 
-use crate::grpc::error::{failure, invalid, stopping};
+use crate::{
+    grpc::error::{failure, invalid},
+    lookups::Lookups,
+};
 
 const DEVICES: &str = "/sys/class/infiniband";
+/// The most threads that a device which hangs can hold.
+const MAX_LOOKUPS: usize = 4;
+
+static SYSFS: LazyLock<Lookups> = LazyLock::new(|| Lookups::new(MAX_LOOKUPS));
 
 /// An address of `port` from which to reach `peer`: one in the peer's subnet, if there is one.
 pub(crate) async fn on_port(port: &str, peer: IpAddr) -> Result<IpAddr, Status> {
     let port: PortName = port
         .parse()
         .map_err(|why| invalid("port", format_args!("{port:?} is not valid: {why}")))?;
+    let unusable = |why: String| failure(Code::FailedPrecondition, "NO_DEVICE", why, &[]);
     let find = move || {
-        let unusable = |why| failure(Code::FailedPrecondition, "NO_DEVICE", why, &[]);
         let interfaces = interfaces(Path::new(DEVICES), &port)
             .ok_or_else(|| unusable(format!("this node has no RDMA port {port}")))?;
         choose(networks(&interfaces), peer)
             .ok_or_else(|| unusable(format!("{port} has no IP address from which to reach {peer}")))
     };
-    spawn_blocking(find).await.map_err(|_| stopping())?
+    SYSFS.run(find).await.ok_or_else(|| unusable("the node's RDMA devices do not answer".into()))?
 }
 
 /// RoCE names an interface beside each GID. InfiniBand has IPoIB interfaces on the same device.

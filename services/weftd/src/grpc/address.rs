@@ -1,15 +1,21 @@
 //! Addresses in requests, which may name their host.
 
-use std::{io, net::SocketAddr, time::Duration};
+use std::{
+    io,
+    net::{SocketAddr, ToSocketAddrs},
+    sync::LazyLock,
+};
 
-use tokio::{net::lookup_host, time::timeout};
 use tonic::{Code, Status};
 use weft::{Address, InvalidAddress};
 
 use super::error::{failure, invalid};
+use crate::lookups::Lookups;
 
-/// The resolver's default, for one try.
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
+/// The most threads that a silent name server can hold.
+const MAX_LOOKUPS: usize = 16;
+
+static RESOLVER: LazyLock<Lookups> = LazyLock::new(|| Lookups::new(MAX_LOOKUPS));
 
 /// An address, before any lookup.
 pub(crate) enum Written<'a> {
@@ -35,8 +41,9 @@ pub(crate) async fn resolve(field: &str, text: &str) -> Result<Address, Status> 
         Ok(Written::Host { name, port }) => (name, port),
         Err(error) => return Err(invalid(field, format_args!("{text:?} is not valid: {error}"))),
     };
-    let found = timeout(LOOKUP_TIMEOUT, lookup_host((host, port))).await;
-    let found = found.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())).and_then(|found| {
+    let question = (host.to_owned(), port);
+    let found = RESOLVER.run(move || question.to_socket_addrs()).await;
+    let found = found.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into())).and_then(|found| {
         found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| io::Error::other("it has no address"))
     });
     found.map(Address::from).map_err(|error| lookup_failure(field, host, &error))

@@ -4,6 +4,7 @@ pub(crate) mod address;
 pub(crate) mod bench;
 pub(crate) mod connection;
 pub(crate) mod error;
+mod health;
 pub(crate) mod listener;
 pub(crate) mod mask;
 pub(crate) mod messaging;
@@ -30,7 +31,6 @@ pub(crate) use sockets::Sockets;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::{service::Routes, transport::server::Connected};
-use tonic_health::{ServingStatus, server::HealthReporter};
 
 use crate::{
     access::{Access, Gate, greet_tcp, greet_unix},
@@ -48,15 +48,15 @@ const DESCRIPTOR_SETS: [&[u8]; 5] = [
 
 /// Pings find a client whose machine has gone, so that its watches end.
 const PING_INTERVAL: Duration = Duration::from_secs(60);
+const PING_TIMEOUT: Duration = Duration::from_secs(20);
+const MAX_HEADER_BYTES: u32 = 16 << 10;
 /// Lets a launcher have a call open for each of thousands of peers on one channel.
 const MAX_CALLS_PER_CHANNEL: u32 = 4096;
 
 /// Serves on every socket until the daemon stops.
 pub(crate) struct Server {
     listeners: TaskTracker,
-    health: HealthReporter,
-    /// The names that the health service knows. The empty one means the whole server.
-    services: Vec<String>,
+    leaving: CancellationToken,
 }
 
 impl Server {
@@ -75,19 +75,14 @@ impl Server {
                     builder.register_encoded_file_descriptor_set(set)
                 })
         };
-        let (health, health_service) = tonic_health::server::health_reporter();
+        let (methods, leaving) = (methods()?, CancellationToken::new());
+        let services = methods.iter().map(|(service, _)| service.clone()).collect();
         let routes = routes
-            .add_service(health_service)
+            .add_service(health::service(daemon.health.clone(), services, leaving.clone()))
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?);
 
-        let methods = methods()?;
-        let mut services = vec![String::new()];
-        services.extend(methods.iter().map(|(service, _)| service.clone()));
-        services.dedup();
-        let server = Self { listeners: TaskTracker::new(), health, services };
-        server.report(ServingStatus::Serving).await;
-
+        let server = Self { listeners: TaskTracker::new(), leaving };
         let gate = Gate::new(routes.prepare(), &methods, access.clone());
         let service = Observer::new(gate, methods, daemon)?;
         for socket in sockets {
@@ -111,19 +106,13 @@ impl Server {
     }
 
     /// Tells the health service's watchers, while their streams are still open.
-    pub(crate) async fn announce_stop(&self) {
-        self.report(ServingStatus::NotServing).await;
+    pub(crate) fn announce_stop(&self) {
+        self.leaving.cancel();
     }
 
     /// Returns once the daemon is stopping and every call has ended.
     pub(crate) async fn drained(&self) {
         self.listeners.wait().await;
-    }
-
-    async fn report(&self, status: ServingStatus) {
-        for service in &self.services {
-            self.health.set_service_status(service, status).await;
-        }
     }
 }
 
@@ -136,6 +125,8 @@ async fn serve<Io>(
 {
     let served = tonic::transport::Server::builder()
         .http2_keepalive_interval(Some(PING_INTERVAL))
+        .http2_keepalive_timeout(Some(PING_TIMEOUT))
+        .http2_max_header_list_size(MAX_HEADER_BYTES)
         .max_concurrent_streams(MAX_CALLS_PER_CHANNEL)
         .serve_with_incoming_shutdown(service, incoming, stopping.cancelled());
     if let Err(error) = served.await {

@@ -20,7 +20,7 @@ use hyper_util::{
 use tokio::net::TcpListener;
 
 pub(crate) use self::page::Page;
-use crate::{health::Health, lobby::Lobby, telemetry::Metrics};
+use crate::{health::Health, lobby::Lobby, serving, telemetry::Metrics};
 
 /// How long a client may take to send its next request.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
@@ -60,13 +60,8 @@ async fn accept(mut listener: TcpListener, router: Router) {
         // This `accept` pauses and tries again after an error.
         let (client, _) = Listener::accept(&mut listener).await;
         let service = TowerToHyperService::new(router.clone());
-        let (place, served) = (lobby.enter(), http.serve_connection(TokioIo::new(client), service));
-        tokio::spawn(async move {
-            tokio::select! {
-                _ = served => {}
-                () = place.displaced() => {}
-            }
-        });
+        let served = http.serve_connection(TokioIo::new(client), service);
+        tokio::spawn(serving::for_client(lobby.host(served)));
     }
 }
 

@@ -11,6 +11,7 @@ pub(crate) mod listeners;
 mod metrics;
 mod paths;
 pub(crate) mod peers;
+mod progress;
 mod sa;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -59,6 +60,7 @@ pub(crate) struct Store(Arc<Shared>);
 
 struct Shared {
     writer: SqlitePool,
+    progress: progress::Progress,
     readers: SqlitePool,
     /// Held for the whole of a change, which is more than its transaction.
     turn: Arc<Mutex<()>>,
@@ -82,14 +84,16 @@ impl Store {
             .create_if_missing(true)
             .journal_mode(SqliteJournalMode::Wal)
             .synchronous(SqliteSynchronous::Full);
-        let writer = pool(1, writable);
+        let progress = progress::Progress::new();
+        let writer = progress.follow(pool(1)).connect_lazy_with(writable);
         let (run, latest_event) = prepare(&path, &read_only, &writer)
             .await
             .with_context(|| format!("cannot open the database {}", path.display()))?;
         let writes = Writes::export(&metrics, &settings.borrow().state_dir.value)?;
         Ok(Self(Arc::new(Shared {
             writer,
-            readers: pool(MAX_READERS, read_only),
+            progress,
+            readers: pool(MAX_READERS).connect_lazy_with(read_only),
             turn: Arc::default(),
             latest_event: watch::Sender::new(latest_event),
             run,
@@ -237,7 +241,7 @@ fn decode_record<M: prost::Message + Default>(row: &SqliteRow) -> sqlx::Result<M
     M::decode(row.try_get::<&[u8], _>("record")?).map_err(|error| sqlx::Error::Decode(error.into()))
 }
 
-fn pool(size: u32, options: SqliteConnectOptions) -> SqlitePool {
+fn pool(size: u32) -> SqlitePoolOptions {
     // With no lifetimes to enforce, the pool runs no timer.
     SqlitePoolOptions::new()
         .max_connections(size)
@@ -245,7 +249,6 @@ fn pool(size: u32, options: SqliteConnectOptions) -> SqlitePool {
         .idle_timeout(None)
         .max_lifetime(None)
         .test_before_acquire(false)
-        .connect_lazy_with(options)
 }
 
 /// Migrates the file and counts this run, in one commit. Gives the run and the latest event.

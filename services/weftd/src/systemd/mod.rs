@@ -4,7 +4,7 @@ mod inherited;
 pub(crate) mod store;
 mod watchdog;
 
-use std::{env, io, time::Duration};
+use std::{env, io, os::unix::net::UnixDatagram, sync::LazyLock, time::Duration};
 
 use sd_notify::NotifyState::{self, Ready, Reloading, Status, Stopping};
 use tokio::{task::spawn_blocking, time::timeout};
@@ -14,6 +14,9 @@ use crate::text::Escaped;
 
 /// A message to systemd blocks while its queue is full.
 const TIMEOUT: Duration = Duration::from_secs(10);
+
+/// It is kept, or running out of descriptors would starve the watchdog.
+static SOCKET: LazyLock<io::Result<UnixDatagram>> = LazyLock::new(UnixDatagram::unbound);
 
 pub(crate) fn is_listening() -> bool {
     env::var_os("NOTIFY_SOCKET").is_some()
@@ -35,14 +38,14 @@ pub(crate) async fn stopping(signal: &str) {
 }
 
 async fn notify(states: Vec<NotifyState<'static>>, status: Option<&str>) {
-    if !is_listening() {
-        return;
-    }
+    let Some(systemd) = env::var_os("NOTIFY_SOCKET") else { return };
     // A line break would begin another assignment.
     let status = status.map(|status| Escaped(status).to_string());
     let send = move || {
-        let states: Vec<_> = states.into_iter().chain(status.as_deref().map(Status)).collect();
-        sd_notify::notify(&states)
+        let states = states.into_iter().chain(status.as_deref().map(Status));
+        let message: String = states.map(|state| state.to_string() + "\n").collect();
+        let socket = SOCKET.as_ref().map_err(io::Error::kind)?;
+        socket.send_to(message.as_bytes(), systemd).map(drop)
     };
     if let Err(error) = in_time(send).await {
         tracing::warn!("cannot notify systemd: {error}");

@@ -16,6 +16,11 @@ pub enum Requester {
         /// Its process.
         pid: u32,
     },
+    /// A client on another node. It takes turns as a user of its own.
+    Remote {
+        /// What tells it from others, such as a hash of its certificate's name.
+        id: u32,
+    },
     /// A client that cannot be told from others, as over TCP.
     Anonymous,
     /// This process, for its own connections.

@@ -36,6 +36,13 @@ pub(super) enum Role {
 pub(super) type Hangup = Failure;
 
 impl Engine {
+    /// Before an accept, for a node whose descriptors allow only `room` callers at first contact.
+    pub fn make_room_for_caller(&mut self, now: Instant, room: usize) {
+        if let Some(oldest) = self.streams.oldest_of(room.saturating_add(self.dials)) {
+            self.give_up_stream(now, oldest);
+        }
+    }
+
     pub fn handle_accept(&mut self, now: Instant, caller: SocketAddr) -> StreamId {
         let stream = self.streams.accept(now, caller, Role::Stranger);
         self.close_overdue_streams(now);
@@ -92,10 +99,14 @@ impl Engine {
 
     pub(super) fn close_overdue_streams(&mut self, now: Instant) {
         while let Some(stream) = self.streams.overdue(now) {
-            let is_finished = matches!(self.streams.role(stream), Some(Role::Finished));
-            self.node.counters.streams_dropped += u64::from(!is_finished);
-            self.handle_stream_closed(now, stream, Some("no answer in time"));
+            self.give_up_stream(now, stream);
         }
+    }
+
+    fn give_up_stream(&mut self, now: Instant, stream: StreamId) {
+        let is_finished = matches!(self.streams.role(stream), Some(Role::Finished));
+        self.node.counters.streams_dropped += u64::from(!is_finished);
+        self.handle_stream_closed(now, stream, Some("no answer in time"));
     }
 
     /// A dial that ends without a `failure` has done its job, or is to be made again.

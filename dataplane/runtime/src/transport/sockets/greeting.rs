@@ -12,7 +12,11 @@ use mio::net::TcpStream;
 use socket2::SockRef;
 use weft_protocol::handshake::{REQUEST_LEN, Request};
 
-use super::{Shared, attempt, link::SocketLink};
+use super::{
+    Shared, attempt,
+    descriptors::{Supply, share_for_strangers},
+    link::SocketLink,
+};
 use crate::{
     End, Protocol, Transport,
     transport::{Arrival, Incoming, Link, Notice},
@@ -34,6 +38,7 @@ pub(super) struct Greeting {
     client: SocketAddr,
     request: Vec<u8>,
     deadline: Instant,
+    supply: Supply,
 }
 
 impl Greeting {
@@ -44,7 +49,8 @@ impl Greeting {
         stream: TcpStream,
         client: SocketAddr,
     ) -> Self {
-        Self { listener, protocol, stream, client, request: Vec::new(), deadline: now + TIMEOUT }
+        let (supply, deadline) = (Supply::after(&stream), now + TIMEOUT);
+        Self { listener, protocol, stream, client, request: Vec::new(), deadline, supply }
     }
 }
 
@@ -61,13 +67,14 @@ impl Greetings {
                 Ok(Some(len)) => {
                     greeting.request.extend_from_slice(&buffer[greeting.request.len()..][..len])
                 }
+                Ok(None) if greeting.supply == Supply::Last => break,
                 Ok(None) => {
                     self.0.insert(sequence, greeting);
                     return;
                 }
             }
         }
-        let Greeting { listener, protocol, stream, client, request, .. } = greeting;
+        let Greeting { listener, protocol, stream, client, request, supply, .. } = greeting;
         shared.context.post(Notice::Arrived(Arrival {
             listener,
             sequence,
@@ -80,18 +87,20 @@ impl Greetings {
                 sequence,
                 protocol,
                 stream,
+                supply,
             }),
         }));
     }
 
     /// Whether there is room for one more, once a silent socket has made way.
     pub(super) fn make_room(&mut self, now: Instant) -> bool {
-        if self.0.len() >= MAX_GREETINGS
+        let room = MAX_GREETINGS.min(share_for_strangers());
+        if self.0.len() >= room
             && self.poll_timeout().is_some_and(|deadline| deadline - TIMEOUT + GRACE <= now)
         {
             self.0.pop_first();
         }
-        self.0.len() < MAX_GREETINGS
+        self.0.len() < room
     }
 
     /// Reads on, if this sequence number is a greeting's.
@@ -115,9 +124,14 @@ struct SocketIncoming {
     sequence: u64,
     protocol: Protocol,
     stream: TcpStream,
+    supply: Supply,
 }
 
 impl Incoming for SocketIncoming {
+    fn lacks_descriptors(&self) -> bool {
+        self.supply != Supply::Ample
+    }
+
     /// A raw client that has written and then closed its side is still waiting for an answer.
     fn has_left(&self) -> bool {
         matches!(attempt(|| self.stream.peek(&mut [0])), Ok(Some(0)) | Err(_))

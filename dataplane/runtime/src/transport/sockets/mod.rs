@@ -1,6 +1,7 @@
 //! Connections over TCP.
 
 mod acceptor;
+pub(crate) mod descriptors;
 mod greeting;
 mod link;
 
@@ -16,7 +17,12 @@ use std::{
 use socket2::{Domain, Socket, Type};
 
 pub(crate) use self::acceptor::listen;
-use self::{acceptor::SocketAcceptor, greeting::Greetings, link::SocketLink};
+use self::{
+    acceptor::SocketAcceptor,
+    descriptors::{OUT_OF_DESCRIPTORS, Supply},
+    greeting::Greetings,
+    link::SocketLink,
+};
 use super::{Acceptor, Context, Link, Notice, Stack, Target, Token};
 use crate::{End, Protocol, error::BindProblem};
 
@@ -104,6 +110,9 @@ impl Stack for SocketStack {
 
 pub(crate) fn new_socket(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    if Supply::after(&socket) != Supply::Ample {
+        return Err(io::Error::other(OUT_OF_DESCRIPTORS));
+    }
     // weft batches its own writes. Accepted sockets inherit this.
     socket.set_tcp_nodelay(true)?;
     Ok(socket)

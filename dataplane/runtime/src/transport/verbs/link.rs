@@ -25,6 +25,9 @@ use crate::{
     transport::{Link, LinkInfo, Target, Token},
 };
 
+/// For how many keepalive timeouts a peer that takes no PING may take no data either.
+const MAX_STALLED_TIMEOUTS: u32 = 10;
+
 /// A queue pair, with what it draws on.
 struct Queues {
     pair: QueuePair,
@@ -49,6 +52,8 @@ pub(super) struct VerbsLink {
     sender: Sender,
     /// How often keepalive has found its probe still in flight.
     probe_age: Option<u8>,
+    /// How often it has found other sends in flight, with no completion in between.
+    stalls: u32,
     one_sided: Option<Box<OneSided>>,
 }
 
@@ -104,6 +109,7 @@ impl VerbsLink {
             connected,
             sender,
             probe_age: None,
+            stalls: 0,
             one_sided: None,
         };
         link.note_device();
@@ -192,6 +198,7 @@ impl VerbsLink {
                     return lanes
                         .map_or(Ok(()), |lanes| lanes.handle_completion(completion, endpoint));
                 }
+                self.stalls = 0;
                 self.probe_age.take_if(|_| completion.kind == WorkKind::Send);
                 let bytes = completion.result().map_err(signal::of_completion)?;
                 if completion.kind == WorkKind::Receive {
@@ -245,11 +252,11 @@ impl VerbsLink {
     }
 
     /// Called at each third of `timeout`. Soft-RoCE retries for ever, so a probe has its own deadline.
-    /// Other sends have none, since a raw peer may hold them back for as long as it likes.
+    /// Other sends have a far longer one: a peer that has died looks like one that holds them back.
     fn probe(&mut self, timeout: Duration) -> Result<(), End> {
         let pair = self.pair()?;
         self.probe_age = match self.probe_age {
-            None if pair.sends_in_flight() > 0 || !pair.can_send() => None,
+            None if pair.sends_in_flight() > 0 || !pair.can_send() => return self.stall(timeout),
             None => pair.probe().map(|()| Some(0)).map_err(local)?,
             Some(0) => Some(1),
             Some(_) => {
@@ -259,6 +266,15 @@ impl VerbsLink {
             }
         };
         Ok(())
+    }
+
+    fn stall(&mut self, timeout: Duration) -> Result<(), End> {
+        self.stalls += 1;
+        if self.stalls < 3 * MAX_STALLED_TIMEOUTS {
+            return Ok(());
+        }
+        let detail = format_args!("it took nothing for {:?}", timeout * MAX_STALLED_TIMEOUTS);
+        Err(End::new(EndCause::PeerLost, detail))
     }
 
     fn is_message_pair(&self, number: u32) -> bool {

@@ -9,15 +9,15 @@ use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Code;
 
-use super::{loan::chunks, upload::Share};
+use super::loan::chunks;
 use crate::grpc::{error::failure, stream::Responses};
 
 const TERM: Duration = Duration::from_secs(300);
 
-/// `item` takes the whole length and a chunk.
+/// `share` is kept for as long as the payload. `item` takes the whole length and a chunk.
 pub(crate) fn serve<T: Send + 'static>(
     payload: Bytes,
-    share: Share,
+    share: impl Send + 'static,
     item: fn(u64, Bytes) -> T,
 ) -> Responses<T> {
     let (length, (sender, items)) = (payload.len() as u64, mpsc::channel(1));

@@ -7,7 +7,7 @@ pub(super) mod upload;
 use std::time::Duration;
 
 use tonic::Status;
-pub(crate) use upload::Uploads;
+pub(crate) use upload::{MAX_ITEM, Uploads};
 
 use super::time::duration_from_proto;
 

@@ -6,6 +6,7 @@ use weft::sa::{
 };
 use weft_proto::v1::{self, PathAnswer, PathFailureCause, SaRequesterKind, sa_depth};
 
+use super::requester::Namer;
 use crate::{
     grpc::time::{duration_to_proto, timestamp},
     sa::{Field, Layers, Scope},
@@ -39,7 +40,7 @@ pub(super) fn effective(layers: &Layers, scope: &Scope) -> v1::EffectiveSaSettin
     }
 }
 
-pub(super) fn port(port: &Port, layers: &Layers) -> v1::SaPort {
+pub(super) fn port(port: &Port, layers: &Layers, namer: &Namer) -> v1::SaPort {
     let status = port.status();
     v1::SaPort {
         name: port.name().to_string(),
@@ -59,7 +60,7 @@ pub(super) fn port(port: &Port, layers: &Layers) -> v1::SaPort {
         lmc: status.lmc.into(),
         pkeys: status.pkeys.iter().map(|pkey| pkey.0.into()).collect(),
         cache: Some(cache(status.cache)),
-        requesters: port.requesters().into_iter().map(requester).collect(),
+        requesters: port.requesters().into_iter().map(|load| requester(load, namer)).collect(),
     }
 }
 
@@ -99,7 +100,7 @@ fn cache(CacheStatus { paths, negative, due, counters, .. }: CacheStatus) -> v1:
 }
 
 /// Leaves out the names, which are slow to read.
-fn requester(load: RequesterLoad) -> v1::SaRequester {
+fn requester(load: RequesterLoad, namer: &Namer) -> v1::SaRequester {
     let (kind, uid, pid) = match load.requester {
         Requester::Process { uid, pid } => (SaRequesterKind::Process, Some(uid), pid),
         Requester::Local => (SaRequesterKind::Local, None, 0),
@@ -109,6 +110,7 @@ fn requester(load: RequesterLoad) -> v1::SaRequester {
     v1::SaRequester {
         kind: kind.into(),
         uid,
+        user: namer.remote_name(load.requester),
         pid,
         queries: load.queries,
         mads_sent: load.mads_sent,

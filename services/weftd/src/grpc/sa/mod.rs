@@ -65,7 +65,7 @@ impl SaService for Sa {
             let (ports, layers) = (self.control.engines.ports(), self.control.layers());
             let layers = layers.borrow();
             ListSaPortsResponse {
-                ports: ports.iter().map(|port| convert::port(port, &layers)).collect(),
+                ports: ports.iter().map(|port| convert::port(port, &layers, &self.namer)).collect(),
                 node_settings: Some(convert::effective(&layers, &None)),
             }
         };
@@ -115,7 +115,7 @@ impl SaService for Sa {
         &self,
         request: Request<ResolvePathsRequest>,
     ) -> Result<Response<Self::ResolvePathsStream>, Status> {
-        let (trace, requester) = (trace_context(&request), requester::of(&request));
+        let (trace, requester) = (trace_context(&request), self.namer.requester(&request));
         let request = request.into_inner();
         let (targets, options) = resolve::read(&request)?;
         let port = self.source_port(&request.port, request.no_cache)?;
@@ -144,7 +144,7 @@ impl SaService for Sa {
         &self,
         request: Request<VerifyPathsRequest>,
     ) -> Result<Response<Self::VerifyPathsStream>, Status> {
-        let (trace, requester) = (trace_context(&request), requester::of(&request));
+        let (trace, requester) = (trace_context(&request), self.namer.requester(&request));
         let filter = self.filter(request.into_inner().filter.unwrap_or_default()).await?;
         let place = self.verifications.clone().try_acquire_owned().map_err(|_| {
             let message = format!("{} verifications are running already", verify::MAX_CALLS);

@@ -1,6 +1,13 @@
 //! Who is asking: a call's credentials, and the names behind them.
 
-use std::{collections::HashMap, fs, os::unix::fs::MetadataExt, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    fs,
+    hash::{BuildHasher, RandomState},
+    os::unix::fs::MetadataExt,
+    sync::Arc,
+    time::Duration,
+};
 
 use nix::unistd::{Uid, User};
 use tokio::{sync::Mutex, task::spawn_blocking, time::timeout};
@@ -12,22 +19,42 @@ use crate::access::Caller;
 
 /// User names may come from a directory server, and a status is most wanted when that is slow.
 const NAMING_LIMIT: Duration = Duration::from_secs(2);
+/// More than a port lists. Past it all are forgotten, until they next ask.
+const REMEMBERED_CALLERS: usize = 4096;
 
-/// The process that opened the call's connection.
-pub(super) fn of<T>(request: &Request<T>) -> Requester {
-    match request.extensions().get::<Arc<Caller>>().map(Arc::as_ref) {
-        Some(Caller::Local(user)) => {
-            Requester::Process { uid: user.uid, pid: user.pid.unwrap_or(0) }
-        }
-        _ => Requester::Anonymous,
-    }
+#[derive(Default)]
+pub(super) struct Namer {
+    /// Held while user and command names are read, so that lookups which hang take one thread.
+    turn: Arc<Mutex<()>>,
+    ids: RandomState,
+    remote_names: parking_lot::Mutex<HashMap<u32, String>>,
 }
 
-/// Reads user and command names, on one thread at a time however many lookups hang.
-#[derive(Default)]
-pub(super) struct Namer(Arc<Mutex<()>>);
-
 impl Namer {
+    /// The process, the certificate or the host that opened the call's connection.
+    pub(super) fn requester<T>(&self, request: &Request<T>) -> Requester {
+        let name = match request.extensions().get::<Arc<Caller>>().map(Arc::as_ref) {
+            Some(Caller::Local(user)) => {
+                return Requester::Process { uid: user.uid, pid: user.pid.unwrap_or(0) };
+            }
+            Some(caller @ Caller::Certified(_)) => caller.name(),
+            Some(Caller::Insecure(address)) => address.ip().to_canonical().to_string(),
+            Some(Caller::Unknown(_)) | None => return Requester::Anonymous,
+        };
+        let (id, mut names) = (self.ids.hash_one(&name) as u32, self.remote_names.lock());
+        if names.len() >= REMEMBERED_CALLERS {
+            names.clear();
+        }
+        names.insert(id, name);
+        Requester::Remote { id }
+    }
+
+    /// Empty unless it is a remote one.
+    pub(super) fn remote_name(&self, requester: Requester) -> String {
+        let Requester::Remote { id } = requester else { return String::new() };
+        self.remote_names.lock().get(&id).cloned().unwrap_or_default()
+    }
+
     /// Fills in the names of the ports' requesters, if they can be read in time.
     pub(super) async fn name(&self, ports: &mut [SaPort]) {
         let rows = ports.iter_mut().flat_map(|port| &mut port.requesters);
@@ -37,7 +64,7 @@ impl Namer {
             return;
         }
         let read = async {
-            let turn = self.0.clone().lock_owned().await;
+            let turn = self.turn.clone().lock_owned().await;
             spawn_blocking(move || {
                 let _turn = turn;
                 read_names(ids)

@@ -1,5 +1,7 @@
 //! Put, Get and Atomic, on a peer's regions.
 
+use std::sync::Arc;
+
 use tokio::time::{timeout, timeout_at};
 use tonic::{Status, Streaming};
 use weft::{Atomic, Connection, Word};
@@ -67,8 +69,11 @@ impl Transfers {
                 info.len.saturating_sub(offset)
             }
         };
-        let share = self.uploads.share(length)?;
-        let get = move |it: &Connection| it.region(&region).get(offset, length as usize);
+        let share = Arc::new(self.uploads.share(length)?);
+        // A get that has begun goes on without its call, and so does its buffer.
+        let held = share.clone();
+        let get =
+            move |it: &Connection| it.region(&region).get(offset, length as usize).holding(held);
         let payload = self.complete(call, get).await?;
         Ok(download::serve(payload, share, |length, data| GetResponse { length, data }))
     }

@@ -1,0 +1,140 @@
+//! One past a bound. Those that need more of a stage are tested beside their features.
+
+use futures_util::{FutureExt, StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
+use nix::sys::signal::Signal;
+use tonic::{Code, Status};
+use weft_proto::v1::*;
+
+use super::{capped, limit};
+use crate::{
+    harness::{bad_field, error_reason, eventually, in_time, millis},
+    messaging::private_address,
+    transfers::{Ends, announce, from},
+};
+
+type Attempt<'a> = Box<dyn Fn(usize) -> LocalBoxFuture<'a, Result<(), Status>> + 'a>;
+
+fn attempt<'a, T, F>(call: impl Fn(usize) -> F + 'a) -> Attempt<'a>
+where
+    F: Future<Output = Result<T, Status>> + 'a,
+{
+    Box::new(move |count| call(count).map(|outcome| outcome.map(drop)).boxed_local())
+}
+
+fn text(length: usize) -> String {
+    "x".repeat(length)
+}
+
+fn listener() -> Listener {
+    let name = format!("l{}", fastrand::u64(..));
+    Listener { name, address: "127.0.0.1:0".into(), ..Default::default() }
+}
+
+#[tokio::test]
+async fn a_field_may_reach_its_bound_and_is_named_when_it_is_one_past() {
+    let daemon = capped().args(["--simulate-subnet", "4", "--peer-listen", "127.0.0.1:0"]);
+    let ends = Ends::start(daemon).await;
+    let (daemon, api) = (&ends.sender, &ends.sender.api());
+    let (id, nobody) = (&ends.connect().await.0, &private_address());
+    let target = || CreateConnectionRequest { address: ends.address.clone(), ..Default::default() };
+    let send =
+        |first: SendRequest| async move { api.transfers().send(tokio_stream::once(first)).await };
+    let resolve = |list: String| async move {
+        let (destinations, port) = (vec![list], "sim0:1".into());
+        daemon
+            .sa()
+            .resolve_paths(ResolvePathsRequest { destinations, port, ..Default::default() })
+            .await
+    };
+    let networks = |count: usize| (0..count).map(|it| format!("fd00::{it:x}")).collect();
+
+    #[rustfmt::skip]
+    let rows = [
+        ("options.rs MAX_NAME", "listener.name", attempt(|n| api.listen(Listener { name: text(n), ..listener() }))),
+        ("listener/ MAX_BACKLOG", "listener.backlog", attempt(|n| api.listen(Listener { backlog: n as u32, ..listener() }))),
+        ("listener/ MAX_ALLOWED_NETWORKS", "listener.allowed_networks", attempt(|n| api.listen(Listener { allowed_networks: networks(n), ..listener() }))),
+        ("handshake/ MAX_REASON", "listener.reject_reason", attempt(|n| api.listen(Listener { reject_reason: text(n), ..listener() }))),
+        ("handshake/ MAX_PRIVATE_DATA", "private_data", attempt(|n| api.connect(CreateConnectionRequest { private_data: text(n).into(), ..target() }))),
+        ("weftd/ MAX_REQUEST_ID", "request_id", attempt(|n| api.connect(CreateConnectionRequest { request_id: text(n), ..target() }))),
+        ("runtime/ MAX_CONNECT_TIMEOUT", "timeout", attempt(|n| api.connect(CreateConnectionRequest { timeout: millis(n as u64), ..target() }))),
+        ("payload/ MAX_TIMEOUT", "timeout", attempt(|n| send(SendRequest { timeout: millis(n as u64), ..announce(id, 0) }))),
+        ("endpoint/ MAX_MESSAGE", "length", attempt(|n| api.get(id, "absent", 0, Some(n as u64)))),
+        ("endpoint/ MAX_ACTIVE_MESSAGE", "data", attempt(|n| api.send_active(id, 1, text(n)))),
+        ("endpoint/ MAX_REGION_NAME", "region.name", attempt(|n| async move { api.create_region(&text(n), 8, "cpu").await })),
+        ("config/ MAX_NAME_BYTES", "peer.name", attempt(|n| async move { api.add_peer(&text(n), nobody).await })),
+        ("grpc/ MAX_DESTINATIONS", "destinations", attempt(|n| resolve(format!("fe80::[1-9999]:[1-10],[1-{}]", n - 99_990)))),
+        ("hostlist MAX_NAME_BYTES", "destinations[0]", attempt(|n| resolve(format!("0x{:0>1$}", 2, n - 2)))),
+    ];
+    for (constant, field, attempt) in rows {
+        let at_bound = attempt(limit(constant)).await.err();
+        assert!(at_bound.as_ref().is_none_or(|it| it.code() == Code::NotFound), "{at_bound:?}");
+        let past = attempt(limit(constant) + 1).await.expect_err(constant);
+        assert_eq!(bad_field(&past), field, "{constant}");
+    }
+
+    let huge = text(limit("payload/ MAX_ITEM"));
+    for refused in [api.listener(&huge).await.unwrap_err(), api.delete(&huge).await.unwrap_err()] {
+        assert_eq!(refused.code(), Code::OutOfRange, "{refused:?}");
+    }
+}
+
+#[tokio::test]
+async fn of_one_too_many_exactly_one_is_refused() {
+    let listeners = limit("engine/ MAX_LISTENERS");
+    let declare = |number| format!("listeners.l{number}.address = '127.0.0.1:0'\n");
+    let daemon = capped().config(&(1..listeners).map(declare).collect::<String>());
+    let daemon = daemon.args(["--peer-listen", "127.0.0.1:0"]).set("messaging.max_peers", "2");
+    let ends = Ends::start(daemon.set("messaging.peer_timeout", "1h")).await;
+    let (api, id, nobody) = (&ends.sender.api(), &ends.connect().await.0, &private_address());
+    eventually("the declared listeners", async || {
+        (ends.sender.describe().await.listener_count as usize == listeners - 1).then_some(())
+    })
+    .await;
+
+    #[rustfmt::skip]
+    let created = [
+        (1, attempt(|_| api.listen(listener()))),
+        (2, attempt(|n| async move { api.add_peer(&format!("p{n}"), nobody).await })),
+        (limit("engine/ MAX_REGIONS"), attempt(|n| async move { api.create_region(&format!("r{n}"), 8, "cpu").await })),
+    ];
+    for (room, create) in created {
+        for number in 0..room {
+            create(number).await.unwrap();
+        }
+        assert_eq!(error_reason(&create(room).await.unwrap_err()), "LIMIT_REACHED");
+    }
+
+    let waiting = [
+        (limit("endpoint/ MAX_PENDING"), attempt(|_| api.begin_receive(from(id)))),
+        (limit("ud/ MAX_PINGS"), attempt(|_| api.ping("p0"))),
+    ];
+    for (room, wait) in waiting {
+        let mut calls: FuturesUnordered<_> = (0..=room).map(wait).collect();
+        let refused = in_time("a refusal", calls.next()).await.unwrap().unwrap_err();
+        assert_eq!(error_reason(&refused), "QUEUE_FULL");
+        api.connection(id).await.unwrap();
+        assert!(calls.next().now_or_never().is_none());
+    }
+}
+
+#[tokio::test]
+async fn a_get_that_has_timed_out_keeps_its_share_of_the_budget_until_it_ends() {
+    let ends = Ends::start(capped()).await;
+    let (api, largest) = (ends.sender.api(), limit("endpoint/ MAX_MESSAGE"));
+    let mut ids = Vec::new();
+    for _ in 0..limit("payload/ BUDGET") / largest {
+        ids.push(ends.connect().await.0);
+    }
+    let get = async |id: &str| {
+        let (connection_id, region, length) = (id.into(), "absent".into(), Some(largest as u64));
+        let request = GetRequest { connection_id, region, offset: 0, length, timeout: millis(20) };
+        error_reason(&api.transfers().get(request).await.unwrap_err())
+    };
+    ends.receiver.freeze().await;
+    for id in &ids {
+        eventually("a get to go", async || (get(id).await == "STILL_RUNNING").then_some(())).await;
+    }
+    assert_eq!(get(&ids[0]).await, "SEND_BUDGET_EXHAUSTED");
+    ends.receiver.signal(Signal::SIGCONT);
+    eventually("room", async || (get(&ids[0]).await == "REGION_NOT_GRANTED").then_some(())).await;
+}

@@ -1,0 +1,247 @@
+//! Clients that are silent, slow or many, and a daemon without descriptors.
+
+use std::{fs, time::Duration};
+
+use futures_util::future::join;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::{
+    io::{AsyncWriteExt, copy, sink},
+    net::{TcpStream, UnixStream},
+    time::sleep,
+};
+use tonic::transport::Endpoint;
+use weft_proto::v1::*;
+
+use super::{Watchdog, capped, limit};
+use crate::{
+    acm::Site,
+    harness::{Api, Daemon, binary, command, error_reason, eventually, http, in_time, run},
+    messaging::{node_at, private_address},
+};
+
+const FILES: usize = 1000;
+
+/// A daemon with few descriptors and every kind of socket, and another to call it.
+struct Stage {
+    daemon: Daemon,
+    caller: Daemon,
+    site: Site,
+    watchdog: Watchdog,
+    listener: String,
+    peers: String,
+    grpc: String,
+    http: String,
+}
+
+impl Stage {
+    async fn start() -> Self {
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+        setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+        let (site, watchdog, peers) = (Site::new(), Watchdog::new(), private_address());
+        let daemon = watchdog.serve(site.daemon());
+        let daemon = daemon.prefix(["prlimit", &format!("--nofile={FILES}")]);
+        let daemon = daemon.args(["--name", "b", "--peer-listen", &peers, "--grpc", "127.0.0.1:0"]);
+        let (daemon, caller) = join(daemon.start(), node_at("a", "127.0.0.1:0").start()).await;
+        let listener = listen(&daemon, "weft", Protocol::Weft).await;
+        let (grpc, http) = (daemon.tcp_address().await, daemon.describe().await.http_address);
+        Self { daemon, caller, site, watchdog, listener, peers, grpc, http }
+    }
+
+    async fn connect(&self) -> tonic::Result<Connection> {
+        let address = self.listener.clone();
+        self.caller.api().connect(CreateConnectionRequest { address, ..Default::default() }).await
+    }
+
+    async fn serves_new_local_clients(&self) {
+        let mut over_tcp = command(binary("weftctl"));
+        let mut acm = self.site.connect();
+        let (unix, tcp, (health, _), ()) = tokio::join!(
+            self.daemon.weftctl(&["listener", "list"]),
+            run(over_tcp.args(["-s", &self.grpc, "listener", "list"])),
+            http::get(&self.http, "/healthz"),
+            acm.assert_served(2),
+        );
+        assert_eq!((unix.succeeded(), health), (tcp.succeeded(), 200));
+    }
+
+    async fn serves_new_peers(&self) {
+        let api = self.caller.api();
+        api.add_peer("b", &self.peers).await.unwrap();
+        tokio::try_join!(self.connect(), api.send_message("b", 0, "hello")).unwrap();
+    }
+
+    fn open_files(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/fd", self.daemon.pid())).unwrap().count()
+    }
+
+    /// In hundredths of a second.
+    fn processor_time(&self) -> u64 {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.daemon.pid())).unwrap();
+        let times = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
+        times.map(|ticks| ticks.parse::<u64>().unwrap()).sum()
+    }
+
+    async fn allow_files(&self, count: usize) {
+        let words = [format!("--pid={}", self.daemon.pid()), format!("--nofile={count}:")];
+        run(command("prlimit").args(words)).await.succeeded();
+    }
+}
+
+async fn listen(daemon: &Daemon, name: &str, protocol: Protocol) -> String {
+    let (name, address, protocol) = (name.into(), "127.0.0.1:0".into(), protocol.into());
+    let listener = Listener { name, address, protocol, ..Default::default() };
+    daemon.api().listen(listener).await.unwrap().address
+}
+
+async fn crowd(address: &str, count: usize) -> Vec<TcpStream> {
+    let mut sockets = Vec::new();
+    for _ in 0..count {
+        sockets.push(TcpStream::connect(address).await.unwrap());
+    }
+    sockets
+}
+
+#[tokio::test]
+async fn silent_clients_on_every_socket_take_only_their_share_and_keep_nobody_out() {
+    let stage = Stage::start().await;
+    let before = stage.open_files();
+    let _silent = (
+        crowd(&stage.http, 200).await,
+        crowd(&stage.grpc, 20).await,
+        Vec::from_iter((0..20).map(|_| stage.site.connect())),
+        crowd(&stage.listener, 400).await,
+        crowd(&stage.peers, 400).await,
+    );
+    join(stage.serves_new_local_clients(), stage.serves_new_peers()).await;
+    // The real clients came last, so every silent one has been accepted.
+    let shares = limit("http/ MAX_CLIENTS") + 20 + 20 + 2 * (FILES / 4);
+    assert!(stage.open_files() < before + shares + 30, "{}", stage.open_files());
+}
+
+#[tokio::test]
+async fn peers_are_refused_the_last_descriptors_and_told_why() {
+    let stage = Stage::start().await;
+    let raw = listen(&stage.daemon, "raw", Protocol::Raw).await;
+    let mut peers = Vec::new();
+    for _ in 0..FILES {
+        // A reset can come before the connect returns.
+        peers.extend(TcpStream::connect(&raw).await);
+    }
+    let api = stage.daemon.api();
+    let counters = api.counters("raw", |it| it.accepted + it.rejected == FILES as u64).await;
+    assert!(counters.accepted > 800, "{counters:?}");
+    let refused = eventually("a refusal", async || stage.connect().await.err()).await;
+    assert_eq!(error_reason(&refused), "REJECTED");
+    assert!(refused.message().contains("run out of file descriptors"), "{refused:?}");
+    stage.serves_new_local_clients().await;
+    assert!(stage.daemon.log().lines().count() < 50);
+
+    drop(peers);
+    eventually("room", async || (stage.open_files() < FILES / 2).then_some(())).await;
+    stage.serves_new_peers().await;
+}
+
+#[tokio::test]
+async fn without_any_descriptor_it_rests_feeds_the_watchdog_and_then_serves_those_who_waited() {
+    let stage = Stage::start().await;
+    let mut served = stage.site.connect();
+    served.assert_served(2).await;
+    stage.allow_files(3).await;
+    let shortage = async {
+        let (time, lines) = (stage.processor_time(), stage.daemon.log().lines().count());
+        sleep(Duration::from_secs(2)).await;
+        assert!(stage.processor_time() - time < 50, "it spins");
+        assert!(stage.daemon.log().lines().count() - lines < 10, "it floods its log");
+        stage.watchdog.next("WATCHDOG=1").await;
+        served.assert_served(3).await;
+        stage.daemon.api().listener("weft").await.unwrap();
+        stage.allow_files(FILES).await;
+    };
+    tokio::join!(shortage, stage.serves_new_local_clients(), stage.serves_new_peers());
+}
+
+#[tokio::test]
+async fn watchers_that_never_read_hold_nobody_up() {
+    let daemon = capped().start().await;
+    let (api, address) = (daemon.api(), listen(&daemon, "a", Protocol::Weft).await);
+    let manual = Listener { name: "a".into(), policy: Policy::Manual.into(), ..Default::default() };
+    api.update(manual, &["policy"]).await.unwrap();
+    // With this window, the first item already waits for its reader.
+    let deaf = Endpoint::from_shared(daemon.address()).unwrap().initial_stream_window_size(1);
+    let deaf = Api(deaf.connect().await.unwrap());
+    let watch = async |api: &Api| {
+        let request = WatchConnectionRequestsRequest::default();
+        api.listeners().watch_connection_requests(request).await.unwrap().into_inner()
+    };
+    let mut node = node_service_client::NodeServiceClient::new(deaf.0.clone());
+    let every_event = WatchEventsRequest { after_sequence: Some(0), ..Default::default() };
+    let _unread = (watch(&deaf).await, node.watch_events(every_event).await.unwrap());
+
+    let mut heard = watch(&api).await;
+    for _ in 0..50 {
+        let target = CreateConnectionRequest { address: address.clone(), ..Default::default() };
+        api.begin(target).await;
+        let request = loop {
+            let change = in_time("a request", heard.message()).await.unwrap().unwrap().change;
+            if let Some(watch_connection_requests_response::Change::Pending(request)) = change {
+                break request;
+            }
+        };
+        api.reject(&request.id, "no").await.unwrap();
+    }
+    api.delete("a").await.unwrap();
+    daemon.event(|event| event.kind == "listener.deleted").await;
+}
+
+/// A call that announces a request of `length` bytes, and sends none of them.
+fn unfinished_call(stream: u32, length: usize) -> Vec<u8> {
+    let frame = |kind, flags, payload: &[u8]| {
+        let length = (payload.len() as u32).to_be_bytes();
+        [&length[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
+    };
+    let literal = |(name, value): (&str, &str)| {
+        [&[0, name.len() as u8], name.as_bytes(), &[value.len() as u8], value.as_bytes()].concat()
+    };
+    let path = "/weft.v1.ListenerService/GetListener";
+    let headers = [(":method", "POST"), (":scheme", "http"), (":authority", "a"), (":path", path)];
+    let item_header = [&[0][..], &(length as u32).to_be_bytes()].concat();
+    [frame(1, 4, &headers.map(literal).concat()), frame(0, 0, &item_header)].concat()
+}
+
+#[tokio::test]
+async fn unfinished_requests_spend_only_their_callers_budget() {
+    let daemon = capped().start().await;
+    let (api, largest) = (daemon.api(), limit("payload/ MAX_ITEM"));
+    let socket = UnixStream::connect(daemon.folder().join("weftd.sock")).await.unwrap();
+    let (mut answers, mut calls) = socket.into_split();
+    let reader = tokio::spawn(async move { copy(&mut answers, &mut sink()).await });
+    calls.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0").await.unwrap();
+    // Twice the cap on the daemon's memory.
+    for number in 0..512 {
+        calls.write_all(&unfinished_call(2 * number + 1, largest)).await.unwrap();
+    }
+    let refused = 512 - (limit("access/ BUDGET") - limit("access/ KEPT_FOR_SMALL")) / largest;
+    eventually("the refusals", async || {
+        let code = [("code", "RESOURCE_EXHAUSTED")];
+        let count = daemon.metrics().await.value("weft_grpc_requests_total", &code);
+        count.filter(|&count| count as usize >= refused)
+    })
+    .await;
+
+    let large = "x".repeat(largest - 100);
+    for refusal in [api.listener(&large).await.map(drop), api.delete(&large).await.map(drop)] {
+        assert_eq!(error_reason(&refusal.unwrap_err()), "SEND_BUDGET_EXHAUSTED");
+    }
+    api.create_region("r", largest as u64, "cpu").await.unwrap();
+    let file = daemon.folder().join("payload");
+    fs::write(&file, &large).unwrap();
+    daemon.weftctl(&["region", "write", "r", "--file", file.to_str().unwrap()]).await.succeeded();
+
+    reader.abort();
+    drop(calls);
+    eventually("room", async || {
+        (error_reason(&api.listener(&large).await.unwrap_err()) == "LISTENER_NOT_FOUND")
+            .then_some(())
+    })
+    .await;
+}
