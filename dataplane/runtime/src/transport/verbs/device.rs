@@ -39,6 +39,9 @@ const MAX_SEND_BUFFERS: usize = 2048;
 /// A queue pair that is destroyed before its last completion takes a shared receive buffer with it,
 /// and not every device announces that completion. This is far longer than a flush takes.
 const RETIREMENT: Duration = Duration::from_millis(100);
+/// Queue pairs are best made and destroyed while a peer is busy with a request or its answer. This is
+/// how long a spare one, or one whose retirement is over, waits for that.
+const LULL: Duration = Duration::from_millis(100);
 
 /// Stands for whoever a domain belongs to: a listener, or all outgoing connections.
 pub(super) type Owner = Rc<()>;
@@ -65,6 +68,13 @@ impl Domain {
     }
 }
 
+/// The last connection to be set up. While others follow it closely, a queue pair is made ahead.
+struct Latest {
+    until: Instant,
+    domain: Weak<Domain>,
+    spare: Option<QueuePair>,
+}
+
 pub(super) struct OpenDevice {
     device: Arc<Device>,
     completions: Rc<CompletionQueue>,
@@ -73,6 +83,7 @@ pub(super) struct OpenDevice {
     exposures: RefCell<Vec<Weak<Exposure>>>,
     mailboxes: RefCell<HashMap<u32, Rc<Mailbox>>>,
     retiring: RefCell<VecDeque<(Instant, QueuePair)>>,
+    latest: RefCell<Option<Latest>>,
     starved: RefCell<Vec<Weak<Mailbox>>>,
     polled: RefCell<Vec<Completion>>,
 }
@@ -89,6 +100,7 @@ impl OpenDevice {
             exposures,
             mailboxes,
             retiring,
+            latest: RefCell::default(),
             starved,
             polled,
         })
@@ -102,6 +114,7 @@ impl OpenDevice {
         self.device.has_atomics()
     }
 
+    /// Those for [`Self::handle_events`] and for [`Self::handle_wakeup`].
     pub(super) fn descriptors(&self) -> [RawFd; 2] {
         [self.device.as_raw_fd(), self.completions.as_raw_fd()]
     }
@@ -114,6 +127,32 @@ impl OpenDevice {
         mailbox: &Rc<Mailbox>,
     ) -> Result<(QueuePair, Rc<Domain>), Error> {
         let domain = self.domain(owner)?;
+        let spare = (protocol == Protocol::Weft).then(|| self.take_spare(&domain)).flatten();
+        let queue_pair = spare.map_or_else(|| self.new_queue_pair(&domain, protocol), Ok)?;
+        self.mailboxes.borrow_mut().insert(queue_pair.number(), mailbox.clone());
+        Ok((queue_pair, domain))
+    }
+
+    /// Does slow work now that a connection in `domain` waits for its peer.
+    pub(super) fn work_ahead(&self, domain: &Rc<Domain>, protocol: Protocol) {
+        let now = Instant::now();
+        self.destroy_retired(now);
+        // A raw queue pair has buffers of its own, which are too dear to lock on a guess.
+        if protocol == Protocol::Weft {
+            let domain_ref = Rc::downgrade(domain);
+            let follows = self.latest.take().is_some_and(|it| it.domain.ptr_eq(&domain_ref));
+            // If this fails, the next connection tries again, and reports why.
+            let spare = follows.then(|| self.new_queue_pair(domain, protocol).ok()).flatten();
+            self.latest.replace(Some(Latest { until: now + LULL, domain: domain_ref, spare }));
+        }
+    }
+
+    fn take_spare(&self, domain: &Rc<Domain>) -> Option<QueuePair> {
+        let mut latest = self.latest.borrow_mut();
+        latest.as_mut().filter(|it| it.domain.as_ptr() == Rc::as_ptr(domain))?.spare.take()
+    }
+
+    fn new_queue_pair(&self, domain: &Domain, protocol: Protocol) -> Result<QueuePair, Error> {
         let mut shared = domain.shared_receives.borrow_mut();
         let receives = match (protocol, &mut *shared) {
             (Protocol::Raw, _) => Receives::Own {
@@ -129,9 +168,7 @@ impl OpenDevice {
                 SHARED_RECEIVES,
             )?)),
         };
-        let queue_pair = QueuePair::new(&domain.protection, SEND_DEPTH, receives)?;
-        self.mailboxes.borrow_mut().insert(queue_pair.number(), mailbox.clone());
-        Ok((queue_pair, domain.clone()))
+        QueuePair::new(&domain.protection, SEND_DEPTH, receives)
     }
 
     /// Makes a queue pair for this side's one-sided accesses, whose completions go to `mailbox`.
@@ -191,10 +228,13 @@ impl OpenDevice {
         buffer
     }
 
-    /// Reads what woke the worker. False if the device has failed.
-    pub(super) fn handle_ready(&self) -> bool {
+    pub(super) fn handle_wakeup(&self) {
         self.completions.clear_wakeups();
         self.armed.set(false);
+    }
+
+    /// False if the device has failed.
+    pub(super) fn handle_events(&self) -> bool {
         while let Some(event) = self.device.poll_event() {
             match event {
                 AsyncEvent::Fatal => return false,
@@ -211,6 +251,19 @@ impl OpenDevice {
 
     pub(super) fn poll(&self, now: Instant) {
         self.sort_completions();
+        self.latest.borrow_mut().take_if(|latest| latest.until <= now);
+        if self.retirement_deadline().is_some_and(|deadline| deadline <= now) {
+            self.destroy_retired(now);
+        }
+    }
+
+    fn retirement_deadline(&self) -> Option<Instant> {
+        self.retiring.borrow().front().map(|(due, _)| *due + LULL)
+    }
+
+    fn destroy_retired(&self, now: Instant) {
+        // Their last completions hold shared receive buffers.
+        self.sort_completions();
         while self.retiring.borrow_mut().pop_front_if(|(due, _)| *due <= now).is_some() {
             self.wake_starved();
         }
@@ -225,7 +278,8 @@ impl OpenDevice {
     }
 
     pub(super) fn poll_timeout(&self) -> Option<Instant> {
-        self.retiring.borrow().front().map(|(due, _)| *due)
+        let lull = self.latest.borrow().as_ref().map(|latest| latest.until);
+        lull.into_iter().chain(self.retirement_deadline()).min()
     }
 
     /// Lets go of the domains of listeners that have closed, whose connections keep what they use,

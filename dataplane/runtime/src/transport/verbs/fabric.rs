@@ -28,7 +28,7 @@ use crate::{
     transport::{Context, Notice, Token},
 };
 
-/// The numbers in this stack's tokens. Each open device takes one of those that follow.
+/// The numbers in this stack's tokens. Each open device takes two of those that follow.
 const EVENT_CHANNEL: u64 = 0;
 const ROUTES: u64 = 1;
 
@@ -111,12 +111,13 @@ impl Fabric {
             return Ok(device.clone());
         }
         let device = Rc::new(id.open_device().and_then(OpenDevice::new).map_err(signal::local)?);
-        self.last_source.update(|source| source + 1);
+        let first_source = self.last_source.get() + 1;
         for descriptor in device.descriptors() {
+            self.last_source.update(|source| source + 1);
             register(&self.context, descriptor, self.last_source.get()).map_err(signal::local)?;
         }
         self.present.borrow_mut().extend(name);
-        devices.insert(self.last_source.get(), device.clone());
+        devices.insert(first_source, device.clone());
         Ok(device)
     }
 
@@ -132,8 +133,11 @@ impl Fabric {
                 .failures()
                 .for_each(|(sequence, end)| self.deliver(sequence, Input::Failed(end))),
             _ => {
+                if let Some(device) = self.devices.borrow().get(&(source - 1)) {
+                    return device.handle_wakeup();
+                }
                 let device = self.devices.borrow().get(&source).cloned();
-                if let Some(failed) = device.filter(|device| !device.handle_ready()) {
+                if let Some(failed) = device.filter(|device| !device.handle_events()) {
                     self.remove_device(failed.name());
                 }
             }

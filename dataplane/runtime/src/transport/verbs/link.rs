@@ -132,6 +132,7 @@ impl VerbsLink {
         let reply = if self.protocol == Protocol::Weft { reply } else { &[] };
         pair.connect(&self.id).and_then(|()| self.id.accept(pair, client, reply)).map_err(local)?;
         (self.peer_qp, self.connected) = (Some(QpNumber(client.qp_number)), true);
+        self.work_ahead();
         Ok(())
     }
 
@@ -162,6 +163,12 @@ impl VerbsLink {
             device.create_queue_pair(&self.owner, self.protocol, &self.mailbox).map_err(local)?;
         self.queues = Some(Queues { pair, domain, device });
         Ok(())
+    }
+
+    fn work_ahead(&self) {
+        if let Some(Queues { domain, device, .. }) = &self.queues {
+            device.work_ahead(domain, self.protocol);
+        }
     }
 
     fn pair(&self) -> Result<&QueuePair, End> {
@@ -309,6 +316,7 @@ impl Link for VerbsLink {
                 self.create_queues()?;
                 self.id.connect(self.pair()?, &self.request).map_err(local)?;
                 self.cached_route.iter_mut().for_each(|route| route.note_request());
+                self.work_ahead();
             }
             Command::Confirm => {
                 self.pair()?.connect(&self.id).and_then(|()| self.id.establish()).map_err(local)?;
