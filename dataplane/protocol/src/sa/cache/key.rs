@@ -1,6 +1,9 @@
 //! What makes two queries equal.
 
-use std::sync::Arc;
+use std::{
+    hash::{Hash, Hasher},
+    sync::Arc,
+};
 
 use crate::sa::{Destination, Gid, Lid, PKey, PathQuery, PathRecord};
 
@@ -52,7 +55,7 @@ impl LocalPort {
 }
 
 /// A query apart from its destination. In each field, 0 means that it is not asked for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Class {
     pub partition: u16,
     source_lid: u16,
@@ -61,10 +64,25 @@ pub(super) struct Class {
     service_id: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Key {
     pub class: Class,
     pub destination: Destination,
+}
+
+/// In one piece, since the hasher's cost is in its calls more than in its bytes.
+impl Hash for Key {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        let Class { partition, source_lid, qos_class, traffic_class, service_id } = self.class;
+        let class = [partition, source_lid, qos_class, traffic_class.into()];
+        let class =
+            class.iter().fold(u128::from(service_id), |all, &part| all << 16 | u128::from(part));
+        let destination = match self.destination {
+            Destination::Lid(lid) => lid.0.into(),
+            Destination::Gid(gid) => u128::from_ne_bytes(gid.0),
+        };
+        Hash::hash_slice(&[class, destination], hasher);
+    }
 }
 
 impl Key {

@@ -35,7 +35,9 @@ impl Negatives {
     }
 
     pub(super) fn remove(&mut self, key: &Key) {
-        self.since.remove(key);
+        if !self.since.is_empty() {
+            self.since.remove(key);
+        }
     }
 
     pub(super) fn next_expiry(&self, age: Duration) -> Option<Instant> {

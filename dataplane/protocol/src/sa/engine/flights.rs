@@ -12,7 +12,8 @@ use super::{
 };
 
 pub(super) struct Flights<T> {
-    by_id: BTreeMap<QueryId, Flight<T>>,
+    /// Boxed, since each removal moves the others up.
+    by_id: BTreeMap<QueryId, Box<Flight<T>>>,
     by_transaction: BTreeMap<u32, QueryId>,
     awaited: BTreeSet<(Instant, QueryId)>,
     paused: BTreeSet<(Instant, QueryId)>,
@@ -35,7 +36,7 @@ impl<T> Flights<T> {
     }
 
     pub(super) fn get(&mut self, id: QueryId) -> Option<&mut Flight<T>> {
-        self.by_id.get_mut(&id)
+        self.by_id.get_mut(&id).map(Box::as_mut)
     }
 
     /// The flight with this open attempt, and when that was sent.
@@ -59,7 +60,7 @@ impl<T> Flights<T> {
     }
 
     pub(super) fn insert(&mut self, id: QueryId, flight: Flight<T>) {
-        self.by_id.insert(id, flight);
+        self.by_id.insert(id, Box::new(flight));
         self.set_phase(id, Phase::Due);
     }
 
@@ -101,7 +102,7 @@ impl<T> Flights<T> {
         for (transaction, _) in &flight.transactions {
             self.by_transaction.remove(transaction);
         }
-        Some(flight)
+        Some(*flight)
     }
 
     fn leave(&mut self, id: QueryId, phase: Phase) {

@@ -80,16 +80,17 @@ impl<T> Engine<T> {
         let id = QueryId(self.counters.queries);
         self.counters.queries += 1;
         self.ledger.count_query(requester);
+        self.window.handle_query(now, self.settings.max_depth());
         if self.waiting.len() >= self.queue_limit
             && let Some(pushed_out) = self.waiting.push_out(requester)
         {
-            self.complete(pushed_out.end_unsent(now, Outcome::QueueFull));
+            self.complete(now, pushed_out.end_unsent(now, Outcome::QueueFull));
         }
         let query = Query { request, requester, context, submitted: now };
         if self.waiting.len() < self.queue_limit {
             self.waiting.push(id, requester, query);
         } else {
-            self.complete(query.end_unsent(now, Outcome::QueueFull));
+            self.complete(now, query.end_unsent(now, Outcome::QueueFull));
         }
         id
     }
@@ -102,7 +103,7 @@ impl<T> Engine<T> {
     /// The caller has gone. The query is not sent, or not sent again.
     pub fn cancel(&mut self, now: Instant, id: QueryId) {
         if let Some(query) = self.waiting.remove(id) {
-            self.complete(query.end_unsent(now, Outcome::Cancelled));
+            self.complete(now, query.end_unsent(now, Outcome::Cancelled));
         } else if let Some(flight) = self.flights.get(id) {
             flight.abandoned = true;
         }
@@ -114,7 +115,7 @@ impl<T> Engine<T> {
             self.land(now, id, Outcome::Cancelled);
         }
         while let Some((_, query)) = self.waiting.pop() {
-            self.complete(query.end_unsent(now, Outcome::Cancelled));
+            self.complete(now, query.end_unsent(now, Outcome::Cancelled));
         }
     }
 
@@ -205,6 +206,7 @@ impl<T> Engine<T> {
         let (id, query) = self.waiting.pop()?;
         self.flights.insert(id, Flight::new(now, query));
         self.peak_in_flight = self.peak_in_flight.max(self.flights.len());
+        self.window.handle_use(self.flights.len());
         self.attempt(now, id)
     }
 
@@ -298,16 +300,15 @@ impl<T> Engine<T> {
     /// Ends a flight, which returns its credit.
     fn land(&mut self, now: Instant, id: QueryId, outcome: Outcome) {
         if let Some(flight) = self.flights.remove(id) {
-            self.complete(flight.end(now, outcome));
+            self.complete(now, flight.end(now, outcome));
         }
     }
 
-    fn complete(&mut self, completion: Completion<T>) {
+    fn complete(&mut self, now: Instant, completion: Completion<T>) {
         self.counters.count(&completion.outcome);
         self.completions.push_back(completion);
-        // The next burst may be a launch, which every port must enter gently.
         if self.flights.len() + self.waiting.len() == 0 {
-            self.window = Window::default();
+            self.window.handle_idle(now);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The queries that wait for a credit. Users take turns, and so do each user's processes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::{QueryId, Requester};
 
@@ -8,6 +8,8 @@ use super::{QueryId, Requester};
 /// Every rank of a job asks for the same paths, and a few of them are enough to speak for it.
 const PLACES: usize = 16;
 const PLACES_PER_USER: usize = 4;
+/// How many queries may wait outside the lines. It bounds the work of lining them up.
+const UNCONTESTED: usize = 64;
 
 /// A uid, or a requester that has none and so takes turns as a user of its own.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,6 +31,8 @@ impl From<Requester> for User {
 type Line = BTreeSet<QueryId>;
 
 pub(super) struct FairQueue<Q> {
+    /// While one requester waits alone there are no turns to keep, and its queries are only here.
+    uncontested: VecDeque<(QueryId, Requester, Q)>,
     /// Each query, and the requesters in whose lines it stands.
     queries: BTreeMap<QueryId, (Q, Vec<Requester>)>,
     users: Rotation<User, Rotation<Requester, Line>>,
@@ -36,24 +40,42 @@ pub(super) struct FairQueue<Q> {
 
 impl<Q> FairQueue<Q> {
     pub(super) fn new() -> Self {
-        Self { queries: BTreeMap::new(), users: Rotation::default() }
+        Self { uncontested: VecDeque::new(), queries: BTreeMap::new(), users: Rotation::default() }
     }
 
     pub(super) fn len(&self) -> usize {
-        self.queries.len()
+        self.uncontested.len() + self.queries.len()
     }
 
     pub(super) fn places_of(&self, requester: Requester) -> usize {
-        self.users.get(requester.into()).map_or(0, |processes| processes.load(requester))
+        let uncontested = self.uncontested.iter().filter(|(_, holder, _)| *holder == requester);
+        uncontested.count()
+            + self.users.get(requester.into()).map_or(0, |processes| processes.load(requester))
     }
 
     pub(super) fn push(&mut self, id: QueryId, requester: Requester, query: Q) {
-        self.queries.insert(id, (query, Vec::new()));
-        self.share(id, requester);
+        let is_alone = self.queries.is_empty()
+            && self.uncontested.front().is_none_or(|&(_, holder, _)| holder == requester);
+        self.uncontested.push_back((id, requester, query));
+        if !is_alone || self.uncontested.len() > UNCONTESTED {
+            self.line_up();
+        }
     }
 
     /// Gives the query a place in this requester's line too.
     pub(super) fn share(&mut self, id: QueryId, requester: Requester) {
+        self.line_up();
+        self.add_place(id, requester);
+    }
+
+    fn line_up(&mut self) {
+        while let Some((id, requester, query)) = self.uncontested.pop_front() {
+            self.queries.insert(id, (query, Vec::new()));
+            self.add_place(id, requester);
+        }
+    }
+
+    fn add_place(&mut self, id: QueryId, requester: Requester) {
         let Some((_, holders)) = self.queries.get_mut(&id) else { return };
         let user = User::from(requester);
         let of_user = holders.iter().filter(|&&holder| User::from(holder) == user).count();
@@ -67,11 +89,15 @@ impl<Q> FairQueue<Q> {
 
     /// The query whose turn it is.
     pub(super) fn pop(&mut self) -> Option<(QueryId, Q)> {
+        if let Some((id, _, query)) = self.uncontested.pop_front() {
+            return Some((id, query));
+        }
         let id = *self.users.take_turn()?.take_turn()?.first()?;
         Some((id, self.remove(id)?))
     }
 
     pub(super) fn remove(&mut self, id: QueryId) -> Option<Q> {
+        self.line_up();
         let (query, holders) = self.queries.remove(&id)?;
         holders.into_iter().for_each(|holder| self.vacate(id, holder));
         Some(query)
@@ -80,6 +106,7 @@ impl<Q> FairQueue<Q> {
     /// Makes room for `newcomer` at the cost of somebody heavier, if there is one. A query that
     /// others wait for too only loses that place.
     pub(super) fn push_out(&mut self, newcomer: Requester) -> Option<Q> {
+        self.line_up();
         loop {
             let (id, heavy) = self.newest_of_heavier(newcomer)?;
             let (_, holders) = self.queries.get_mut(&id)?;

@@ -14,6 +14,9 @@ const PROMPT: Duration = Duration::from_millis(32);
 const SLOW: Duration = Duration::from_millis(64);
 /// The first ports of a launch all get one prompt reply, before the others have arrived.
 const PROMPT_REPLIES_TO_GROW: u32 = 2;
+/// Clients that each wait for their answer can all be between two requests at once. A pause this
+/// short, about one round trip, does not end their burst.
+const BREATH: Duration = Duration::from_millis(1);
 
 #[derive(Debug)]
 pub(super) struct Window {
@@ -21,11 +24,15 @@ pub(super) struct Window {
     /// Prompt replies in a row.
     prompt: u32,
     shrunk: Option<Instant>,
+    /// The most credits that were in use since the last pause.
+    used: u32,
+    /// When the port fell idle, and the size that it had used until then.
+    paused: Option<(Instant, u32)>,
 }
 
 impl Default for Window {
     fn default() -> Self {
-        Self { size: 1, prompt: 0, shrunk: None }
+        Self { size: 1, prompt: 0, shrunk: None, used: 0, paused: None }
     }
 }
 
@@ -36,6 +43,21 @@ impl Window {
 
     pub(super) fn limit_to(&mut self, ceiling: u32) {
         self.size = self.size.min(ceiling);
+    }
+
+    pub(super) fn handle_use(&mut self, credits: usize) {
+        self.used = self.used.max(credits.try_into().unwrap_or(u32::MAX));
+    }
+
+    /// The next burst may be a launch, which every port must enter gently.
+    pub(super) fn handle_idle(&mut self, now: Instant) {
+        *self = Self { paused: Some((now, self.size.min(self.used))), ..Self::default() };
+    }
+
+    pub(super) fn handle_query(&mut self, now: Instant, ceiling: u32) {
+        if let Some((_, size)) = self.paused.take().filter(|&(since, _)| now < since + BREATH) {
+            self.size = size.min(ceiling).max(1);
+        }
     }
 
     /// Grows by one for each prompt reply, up to `useful`. That doubles it every round trip, and

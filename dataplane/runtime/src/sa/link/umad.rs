@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokio::sync::mpsc;
+use tokio::sync::mpsc::{self, error::TrySendError};
 use weft_protocol::sa::{
     CLASS, CLASS_VERSION, MAD_SIZE, PERMISSIVE_LID, PROBE_TIMEOUT, QKEY, QUEUE_PAIR, SMP_CLASS,
     SMP_CLASS_VERSION, Transmit, pkey_index,
@@ -121,7 +121,9 @@ impl Shared {
             };
             self.expect_one_less();
             // With nobody left to take it, this is draining.
-            let _ = arrivals.blocking_send(arrival);
+            if let Err(TrySendError::Full(arrival)) = arrivals.try_send(arrival) {
+                let _ = arrivals.blocking_send(arrival);
+            }
         }
     }
 

@@ -160,6 +160,18 @@ fn auto_meets_every_burst_at_depth_1() {
 }
 
 #[test]
+fn auto_keeps_its_depth_over_a_breath_and_no_longer() {
+    let after = |pause| {
+        let mut bench = Bench::at_the_ceiling();
+        bench.finish(|request| Some(reply_to(request)));
+        bench.wait(pause);
+        bench.submit(1..100);
+        bench.send().len()
+    };
+    assert_eq!([MS / 2, MS].map(after), [16, 1]);
+}
+
+#[test]
 fn random_loss_leaves_no_caller_unanswered_and_does_not_pin_auto_at_1() {
     let [auto, one, sixteen] = [Depth::Auto, Depth::Fixed(1), Depth::Fixed(16)].map(|depth| {
         let (mut bench, mut rng) = (Bench::automatic(), fastrand::Rng::with_seed(3));
