@@ -14,6 +14,7 @@ use tokio::{
 
 use super::{
     client::{self, End},
+    express::Express,
     lock,
     service::Service,
     stream::{Listeners, Stream},
@@ -71,9 +72,16 @@ impl Clients {
         self.by_task.len() < limit && own < limit - limit / 8
     }
 
-    fn add(&mut self, stream: Stream, requester: Requester, service: &Arc<Service>) {
+    fn add(
+        &mut self,
+        stream: Stream,
+        requester: Requester,
+        service: &Arc<Service>,
+        express: &Express,
+    ) {
         lock(&service.ledger).stats.clients_accepted += 1;
-        let task = self.tasks.spawn(client::serve(stream, service.clone(), requester));
+        let task =
+            self.tasks.spawn(client::serve(stream, service.clone(), express.clone(), requester));
         self.by_task.insert(task.id(), requester);
         *self.by_user.entry(user(requester)).or_default() += 1;
     }
@@ -100,12 +108,12 @@ pub(super) async fn run(
     let (mut clients, mut spare) = (Clients::default(), spare_descriptor());
     let mut intact = Vec::new();
     // A task of its own, so that its polling costs the accepting nothing. It ends with the set.
-    let (mut polling, polled) = (JoinSet::new(), service.clone());
-    polling.spawn(async move { polled.wakefulness.run().await });
+    let (mut polling, (express, rounds)) = (JoinSet::new(), Express::new(service.clone()));
+    polling.spawn(rounds);
     service.warm_up().await;
     for stream in inherited.into_iter().flat_map(Stream::register) {
         let requester = stream.requester();
-        clients.add(stream, requester, &service);
+        clients.add(stream, requester, &service, &express);
     }
     loop {
         lock(&service.ledger).stats.clients = clients.by_task.len();
@@ -127,7 +135,7 @@ pub(super) async fn run(
         let max_clients = lock(&service.limits).max_clients;
         match accepted {
             Ok((requester, stream)) if clients.have_room_for(requester, max_clients) => {
-                clients.add(stream, requester, &service);
+                clients.add(stream, requester, &service, &express);
             }
             Ok((requester, _closed)) => dismiss(requester, Dismissal::TooManyClients),
             Err(error) if is_out_of_descriptors(&error) => {

@@ -30,7 +30,10 @@ impl Endpoint {
     }
 
     pub(super) fn is_only_partition(&self) -> bool {
-        self.local.pkeys.iter().all(|key| [0, self.pkey.partition()].contains(&key.partition()))
+        // Without an early exit, the table's hundred or so keys are compared several at a time.
+        let is_other =
+            |key: &PKey| key.partition() != 0 && key.partition() != self.pkey.partition();
+        !self.local.pkeys.iter().fold(false, |found, key| found | is_other(key))
     }
 
     /// libibumad's view of a port lacks it. Where sysfs does too, the port's GUID stands in.
@@ -78,10 +81,11 @@ impl Ports {
                 (gid, _) if gid != any => guid(gid) == guid(local.gid),
                 (_, lid) => self.is_default(port) && (lid == Lid(0) || local.has_lid(lid)),
             });
-        let endpoints = sources.filter_map(|port| Endpoint::new(port, request.pkey()));
+        let endpoint = |port| Endpoint::new(port, request.pkey());
         // Each rail of a cluster may be a subnet with a prefix of its own.
-        let near = |endpoint: &Endpoint| endpoint.local.gid.0[..8] == known.destination_gid.0[..8];
-        best(endpoints.clone().filter(near)).or_else(|| best(endpoints))
+        let near =
+            sources.clone().filter(|(_, own)| own.gid.0[..8] == known.destination_gid.0[..8]);
+        best(near.filter_map(endpoint)).or_else(|| best(sources.filter_map(endpoint)))
     }
 
     pub(super) fn endpoint_of(&self, interface: &Interface) -> Option<Endpoint> {

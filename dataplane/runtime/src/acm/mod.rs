@@ -20,6 +20,8 @@
 mod accept;
 mod client;
 mod endpoints;
+mod express;
+mod job;
 mod kernel;
 mod names;
 mod resolver;
@@ -29,7 +31,7 @@ mod stats;
 mod stream;
 #[cfg(test)]
 mod tests;
-mod wakefulness;
+mod waiting;
 mod wire;
 
 use std::{

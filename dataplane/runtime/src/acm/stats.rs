@@ -82,12 +82,11 @@ impl Ledger {
             Some(_) => (&mut self.stats.failed, Some(Counter::Error)),
         };
         *total += 1;
-        for counter in [Some(Counter::Resolve), counter, trace.address, trace.route] {
-            let Some(counter) = counter else { continue };
-            self.server.count(counter);
-            if let Some(endpoint) = &trace.endpoint {
-                self.of(endpoint).count(counter);
-            }
+        let counters = [Some(Counter::Resolve), counter, trace.address, trace.route];
+        let count = |on: &mut Counters| counters.iter().flatten().for_each(|&each| on.count(each));
+        count(&mut self.server);
+        if let Some(endpoint) = &trace.endpoint {
+            count(self.of(endpoint));
         }
     }
 

@@ -63,3 +63,44 @@ async fn the_next_server_takes_over_the_connections_and_every_request_is_answere
     assert_eq!(status(&mut busy).await, 0);
     assert_eq!(first.stats().resolves + second.stats().resolves, 503);
 }
+
+fn server_on(sa: &Sa, socket: &std::path::Path) -> Server {
+    Server::start(sa, Names::default(), Config::new(socket), |_, _| {}).unwrap()
+}
+
+/// Enough for the express task to take the client over, unless the machine is very busy.
+async fn hurry(client: &mut UnixStream, sa: &Sa) {
+    for _ in 0..50 {
+        client.write_all(&resolve(sa, 1)).await.unwrap();
+        assert_eq!(status(client).await, 0);
+    }
+}
+
+#[tokio::test]
+async fn a_client_in_a_hurry_can_still_miss_split_a_request_finish_and_be_handed_over() {
+    let sa = Sa::start(sa::Config { simulated_hosts: Some(9), ..sa::Config::default() }).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let socket = folder.path().join("socket");
+    let server = server_on(&sa, &socket);
+    let mut client = UnixStream::connect(&socket).await.unwrap();
+
+    hurry(&mut client, &sa).await;
+    client.write_all(&[resolve(&sa, 2), resolve(&sa, 1)].concat()).await.unwrap();
+    assert_eq!([status(&mut client).await, status(&mut client).await], [0, 0]);
+
+    hurry(&mut client, &sa).await;
+    let two = resolve(&sa, 1).repeat(2);
+    for part in [&two[..100], &two[100..]] {
+        client.write_all(part).await.unwrap();
+        assert_eq!(status(&mut client).await, 0);
+    }
+
+    hurry(&mut client, &sa).await;
+    client.shutdown().await.unwrap();
+    assert_eq!(client.read(&mut [0]).await.unwrap(), 0);
+
+    let mut client = UnixStream::connect(&socket).await.unwrap();
+    hurry(&mut client, &sa).await;
+    assert_eq!(server.close().await.len(), 1);
+    assert_eq!((server.stats().resolves, server.stats().resolved), (204, 204));
+}

@@ -6,6 +6,7 @@
 use std::{
     io::{self, ErrorKind, Read},
     os::fd::OwnedFd,
+    task::{Context, Poll, ready},
 };
 
 use nix::libc::MSG_NOSIGNAL;
@@ -24,6 +25,9 @@ impl Wire {
     }
 
     pub(super) fn watch_for_room(self) -> io::Result<Self> {
+        if self.interest.is_writable() {
+            return Ok(self);
+        }
         Self::register(self.into_descriptor(), Interest::READABLE | Interest::WRITABLE)
     }
 
@@ -31,35 +35,39 @@ impl Wire {
         self.socket.into_inner().into()
     }
 
-    pub(super) async fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
+    pub(super) fn poll_read(
+        &self,
+        context: &mut Context<'_>,
+        buffer: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
         loop {
-            let mut ready = self.socket.readable().await?;
+            let mut ready = ready!(self.socket.poll_read_ready(context))?;
             if let Ok(read) = ready.try_io(|socket| socket.get_ref().read(buffer)) {
                 // A short read has drained it.
                 if read.as_ref().is_ok_and(|&length| length < buffer.len()) {
                     ready.clear_ready();
                 }
-                return read;
+                return Poll::Ready(read);
             }
         }
     }
 
-    /// Until [`Wire::watch_for_room`], a full socket gives `WouldBlock`.
-    pub(super) async fn write(&self, bytes: &[u8]) -> io::Result<usize> {
-        if self.interest.is_writable() {
-            self.socket.async_io(Interest::WRITABLE, |_| self.write_now(bytes)).await
-        } else {
-            self.write_now(bytes)
-        }
+    /// After [`Wire::watch_for_room`]: ready when another write is worth a try.
+    pub(super) fn poll_room(&self, context: &mut Context<'_>) -> Poll<()> {
+        // That write meets any error.
+        self.socket
+            .poll_write_ready(context)
+            .map(|ready| ready.into_iter().for_each(|mut ready| ready.clear_ready()))
     }
 
-    pub(super) fn write_now(&self, bytes: &[u8]) -> io::Result<usize> {
+    /// A full socket gives `WouldBlock`.
+    pub(super) fn write(&self, bytes: &[u8]) -> io::Result<usize> {
         self.socket.get_ref().send_with_flags(bytes, MSG_NOSIGNAL)
     }
 
     /// Whether the client has gone, rather than only finished asking.
     pub(super) fn is_closed(&self) -> bool {
-        self.write_now(&[]).is_err_and(|error| error.kind() != ErrorKind::WouldBlock)
+        self.write(&[]).is_err_and(|error| error.kind() != ErrorKind::WouldBlock)
     }
 
     fn register(socket: OwnedFd, interest: Interest) -> io::Result<Self> {

@@ -1,0 +1,168 @@
+//! Serves the clients that ask for one cached path after another.
+//!
+//! For them, epoll and the waking of a thread and a task cost more than the answer. So one task
+//! takes their sockets out of epoll and reads each in turn, for as long as the requests keep coming.
+//! Anything but a prompt answer sends a client back to its own task, which has every deadline.
+
+use std::{
+    io::{ErrorKind, Read},
+    sync::Arc,
+    thread::available_parallelism,
+    time::{Duration, Instant},
+};
+
+use nix::libc::MSG_NOSIGNAL;
+use socket2::Socket;
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot},
+    task::yield_now,
+};
+
+use super::{
+    client::{Client, READ_BYTES},
+    job::Moment,
+    service::Service,
+};
+
+/// The thread's other work waits for one round, which this keeps short.
+const PLACES: usize = 128;
+/// Coming and going cost as much as a few requests, so a client must first make this many in a row.
+const STREAK: u32 = 16;
+/// A longer pause ends a streak, and a client's stay.
+const PAUSE: Duration = Duration::from_millis(2);
+/// For each member, how long the polling goes on while all are silent. It is about twice what a
+/// client takes to wake and ask again.
+const LINGER: Duration = Duration::from_micros(50);
+
+/// Counts a client's requests that came close together and were answered at once.
+#[derive(Default)]
+pub(super) struct Streak {
+    length: u32,
+    last: Option<Instant>,
+}
+
+impl Streak {
+    pub(super) fn extend(&mut self, now: Instant) {
+        let is_unbroken = self.last.replace(now).is_some_and(|last| now - last < PAUSE);
+        self.length = if is_unbroken { self.length.saturating_add(1) } else { 1 };
+    }
+}
+
+pub(super) struct Place(#[expect(dead_code, reason = "dropping it frees it")] OwnedSemaphorePermit);
+
+struct Member {
+    socket: Socket,
+    client: Client,
+    heard: Instant,
+    home: oneshot::Sender<(Socket, Client)>,
+    _place: Place,
+}
+
+/// The way in.
+#[derive(Clone)]
+pub(super) struct Express {
+    places: Arc<Semaphore>,
+    /// The places bound it.
+    newcomers: mpsc::UnboundedSender<Member>,
+}
+
+impl Express {
+    /// Also gives the task that serves it.
+    pub(super) fn new(service: Arc<Service>) -> (Self, impl Future<Output = ()>) {
+        // On a lone core, polling would only keep the client from asking.
+        let has_cores = available_parallelism().is_ok_and(|cores| cores.get() > 1);
+        let places = Arc::new(Semaphore::new(if has_cores { PLACES } else { 0 }));
+        let (newcomers, arrivals) = mpsc::unbounded_channel();
+        (Self { places, newcomers }, run(service, arrivals))
+    }
+
+    pub(super) fn place_for(&self, streak: &Streak) -> Option<Place> {
+        if streak.length < STREAK || self.newcomers.is_closed() {
+            return None;
+        }
+        self.places.clone().try_acquire_owned().ok().map(Place)
+    }
+
+    /// Gives both back when the client needs its own task again, unless the server has gone.
+    pub(super) async fn serve(
+        &self,
+        place: Place,
+        socket: Socket,
+        client: Client,
+    ) -> Option<(Socket, Client)> {
+        let (home, returned) = oneshot::channel();
+        let member = Member { socket, client, heard: Instant::now(), home, _place: place };
+        self.newcomers.send(member).ok()?;
+        returned.await.ok()
+    }
+}
+
+async fn run(service: Arc<Service>, mut newcomers: mpsc::UnboundedReceiver<Member>) {
+    let (mut members, mut buffer) = (Vec::new(), [0; READ_BYTES]);
+    while newcomers.recv_many(&mut members, PLACES).await > 0 {
+        while !members.is_empty() {
+            take_round(&mut members, &service, &mut buffer);
+            // The runtime then looks at its descriptors without sleeping.
+            yield_now().await;
+            members.extend(std::iter::from_fn(|| newcomers.try_recv().ok()));
+        }
+    }
+}
+
+fn take_round(members: &mut Vec<Member>, service: &Arc<Service>, buffer: &mut [u8]) {
+    let (now, moment) = (Instant::now(), Moment::default());
+    let leaving =
+        members.extract_if(.., |member| member.take_turn(service, &moment, now, buffer).is_none());
+    leaving.for_each(Member::go_home);
+    let linger = LINGER * members.len() as u32;
+    if *service.closing.borrow() || members.iter().all(|member| now - member.heard > linger) {
+        members.drain(..).for_each(Member::go_home);
+    }
+}
+
+impl Member {
+    /// `None` if it must leave. Its task then meets the same end of input, or the broken socket.
+    fn take_turn(
+        &mut self,
+        service: &Arc<Service>,
+        moment: &Moment,
+        now: Instant,
+        buffer: &mut [u8],
+    ) -> Option<()> {
+        let length = match (&self.socket).read(buffer) {
+            Ok(length @ 1..) => length,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                return (now - self.heard < PAUSE).then_some(());
+            }
+            _ => return None,
+        };
+        self.heard = now;
+        self.client.session.handle_input(&buffer[..length]);
+        self.client.take_requests(service, moment);
+        let session = &mut self.client.session;
+        if !session.output().is_empty() {
+            let written = self.socket.send_with_flags(session.output(), MSG_NOSIGNAL).ok()?;
+            session.handle_written(written);
+        }
+        session.is_idle().then_some(())
+    }
+
+    fn go_home(self) {
+        let _ = self.home.send((self.socket, self.client));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pause_ends_a_streak() {
+        let (mut streak, start) = (Streak::default(), Instant::now());
+        let lengths = [0, 1, 2, 4, 5].map(|halves| {
+            streak.extend(start + PAUSE / 2 * halves);
+            streak.length
+        });
+        assert_eq!(lengths, [1, 2, 3, 1, 2]);
+    }
+}

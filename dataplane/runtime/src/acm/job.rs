@@ -1,0 +1,183 @@
+//! One request, from its arrival to its reply. A path that is cached takes no future and no timer.
+
+use std::{
+    cell::OnceCell,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, Waker, ready},
+};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use tokio::time::Instant;
+use weft_protocol::acm::{Address, Counter, Mode, PathRequest, Reply, Request, Status, Target};
+
+use super::{
+    endpoints::Ports,
+    lock,
+    service::{Plan, Service},
+    stats::Trace,
+};
+use crate::sa::{Answer, Port, Requester, Resolve};
+
+/// Requests that are read together share one reading of the ports.
+#[derive(Default)]
+pub(super) struct Moment(OnceCell<Ports>);
+
+/// It has no deadline of its own: whoever holds it calls [`Job::give_up`].
+pub(super) struct Job {
+    service: Arc<Service>,
+    pub started: Instant,
+    /// Only a resolve has one.
+    trace: Option<Trace>,
+    stage: Stage,
+}
+
+enum Stage {
+    /// Waits for the node's interfaces, or for an address.
+    Planning {
+        plan: BoxFuture<'static, Result<Plan, Status>>,
+        requester: Requester,
+        mode: Mode,
+    },
+    /// Waits for the path.
+    Finding {
+        path: Resolve,
+        source: Option<Address>,
+        to_confirm: Option<Box<PathRequest>>,
+    },
+    /// Anything but a resolve.
+    Reporting(BoxFuture<'static, Result<Reply, Status>>),
+    Ended(Result<Reply, Status>),
+}
+
+impl Job {
+    pub(super) fn start(
+        service: &Arc<Service>,
+        moment: &Moment,
+        requester: Requester,
+        request: Request,
+    ) -> Self {
+        let (started, mut trace) = (Instant::now(), None);
+        let stage = match request {
+            Request::Resolve(request) => {
+                lock(&service.ledger).stats.resolves += 1;
+                let trace = trace.insert(Trace::default());
+                request
+                    .and_then(|(target, mode)| {
+                        resolve(service, moment, requester, target, mode, trace)
+                    })
+                    .unwrap_or_else(|status| Stage::Ended(Err(status)))
+            }
+            Request::Counters(scope) => {
+                lock(&service.ledger).stats.perf_queries += 1;
+                Stage::Reporting(service.clone().counters(scope).boxed())
+            }
+            Request::Endpoint { index, port_number } => {
+                lock(&service.ledger).stats.endpoint_queries += 1;
+                Stage::Reporting(service.clone().describe_endpoint(index, port_number).boxed())
+            }
+            Request::Invalid => {
+                lock(&service.ledger).stats.invalid_requests += 1;
+                Stage::Ended(Err(Status::Invalid))
+            }
+        };
+        Self { service: service.clone(), started, trace, stage }
+    }
+
+    pub(super) fn give_up(self, status: Status) -> Reply {
+        self.end(Err(status))
+    }
+
+    fn advance(&mut self, context: &mut Context<'_>) -> Poll<Result<Reply, Status>> {
+        loop {
+            match &mut self.stage {
+                Stage::Planning { plan, requester, mode } => {
+                    let plan = ready!(plan.poll_unpin(context))?;
+                    self.stage = find(plan, *requester, *mode, self.trace.get_or_insert_default());
+                }
+                Stage::Finding { path, source, to_confirm } => {
+                    let resolution = ready!(path.poll_unpin(context));
+                    self.trace.get_or_insert_default().route = match resolution.answer {
+                        Answer::Cache => Some(Counter::RouteCache),
+                        Answer::Shared => None,
+                        _ => Some(Counter::RouteQuery),
+                    };
+                    let path = resolution.result?;
+                    if to_confirm.as_ref().is_some_and(|request| !request.is_confirmed_by(&path)) {
+                        return Poll::Ready(Err(Status::NoData));
+                    }
+                    return Poll::Ready(Ok(Reply::Path { path, source: source.take() }));
+                }
+                Stage::Reporting(report) => return report.poll_unpin(context),
+                Stage::Ended(result) => return Poll::Ready(result.clone()),
+            }
+        }
+    }
+
+    fn end(&self, result: Result<Reply, Status>) -> Reply {
+        if let Some(trace) = &self.trace {
+            let (failure, took) = (result.as_ref().err().copied(), self.started.elapsed());
+            lock(&self.service.ledger).count_resolve(trace, failure, took);
+        }
+        result.unwrap_or_else(Reply::Failure)
+    }
+}
+
+impl Future for Job {
+    type Output = Reply;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Reply> {
+        self.advance(context).map(|result| self.end(result))
+    }
+}
+
+fn resolve(
+    service: &Arc<Service>,
+    moment: &Moment,
+    requester: Requester,
+    target: Target,
+    mode: Mode,
+    trace: &mut Trace,
+) -> Result<Stage, Status> {
+    let plan = match target {
+        Target::Path(request) => {
+            let ports = moment.0.get_or_init(|| service.ports());
+            let endpoint = ports.endpoint_for(&request).ok_or(Status::SourceAddress)?;
+            if request.pkey().is_some() || endpoint.is_only_partition() {
+                return Ok(find(Plan::for_path(endpoint, &request, mode), requester, mode, trace));
+            }
+            let endpoint = service.clone().usual_partition(endpoint);
+            async move { Ok(Plan::for_path(endpoint.await, &request, mode)) }.boxed()
+        }
+        Target::Address { source, destination } => {
+            let mut plan = service.clone().plan_address(source, destination).boxed();
+            if let Poll::Ready(plan) = plan.poll_unpin(&mut Context::from_waker(Waker::noop())) {
+                trace.address = plan.is_ok().then_some(Counter::AddressCache);
+                return Ok(find(plan?, requester, mode, trace));
+            }
+            trace.address = Some(Counter::AddressQuery);
+            if mode == Mode::NoDelay {
+                service.finish_unattended(requester, plan);
+                return Err(Status::NoData);
+            }
+            plan
+        }
+    };
+    Ok(Stage::Planning { plan, requester, mode })
+}
+
+fn find(plan: Plan, requester: Requester, mode: Mode, trace: &mut Trace) -> Stage {
+    let Plan { endpoint, query, chosen_source: source, to_confirm } = plan;
+    let port = &trace.endpoint.insert(endpoint).port;
+    trace.route = Some(Counter::RouteQuery);
+    if mode != Mode::NoDelay {
+        let lookup = if mode == Mode::QuerySa { Port::ask_sa } else { Port::resolve_for };
+        let path = lookup(port, requester, query);
+        return Stage::Finding { path, source, to_confirm };
+    }
+    let Some(cached) = port.try_resolve(requester, query) else {
+        return Stage::Ended(Err(Status::NoData));
+    };
+    trace.route = Some(Counter::RouteCache);
+    Stage::Ended(cached.map(|path| Reply::Path { path, source }).map_err(Status::from))
+}
