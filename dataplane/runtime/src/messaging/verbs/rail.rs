@@ -100,6 +100,10 @@ impl Rail {
             if self.is_drained {
                 return Ok(batch > 0);
             }
+            if self.completed.len() > 1 {
+                let datagrams = self.completed.iter().filter_map(Completion::datagram);
+                datagrams.for_each(|datagram| engine.preload(datagram));
+            }
             for completion in self.completed.drain(..) {
                 completion.result().map_err(failure)?;
                 if let Some(datagram) = completion.datagram() {
