@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// How long events gather after the last one was handled.
-const LINGER: Duration = Duration::from_millis(2);
+const LINGER: Duration = Duration::from_millis(20);
 
 pub(super) async fn run(daemon: Daemon, mut feed: Feed, history: history::Writer) {
     while let Some(next) = next_in_a_batch(&mut feed).await {
