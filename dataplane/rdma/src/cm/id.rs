@@ -48,6 +48,11 @@ pub struct CmId {
     _one_thread: PhantomData<*mut ()>,
 }
 
+/// Puts off an id's destruction, for as long as it lives.
+pub struct KeptId {
+    _id: Arc<RawId>,
+}
+
 /// Resolves an id's route. That can block on ibacm's socket, so it can go to another thread.
 pub struct RouteResolver(pub(super) Weak<RawId>);
 
@@ -129,6 +134,10 @@ impl CmId {
             sys::rdma_resolve_addr(self.raw(), source, raw_address(&peer), milliseconds(timeout))
         };
         check("rdma_resolve_addr", status)
+    }
+
+    pub fn keep(&self) -> KeptId {
+        KeptId { _id: self.id.clone() }
     }
 
     pub fn route_resolver(&self) -> RouteResolver {

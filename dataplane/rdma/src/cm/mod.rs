@@ -5,5 +5,5 @@ mod id;
 mod path;
 
 pub use channel::{Event, EventChannel, EventKind, Peer, refresh_devices};
-pub use id::{CmId, RouteResolver};
+pub use id::{CmId, KeptId, RouteResolver};
 pub use path::PathEnds;

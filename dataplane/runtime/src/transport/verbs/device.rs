@@ -15,6 +15,7 @@ use weft_protocol::endpoint::{
 };
 use weft_rdma::{
     Error,
+    cm::KeptId,
     verbs::{
         AsyncEvent, Buffer, BufferPool, Completion, CompletionQueue, Device, ProtectionDomain,
         QueuePair, Receives, SharedReceiveQueue, WorkKind,
@@ -75,6 +76,12 @@ struct Latest {
     spare: Option<QueuePair>,
 }
 
+struct Retiring {
+    until: Instant,
+    _queue_pair: QueuePair,
+    _id: Option<KeptId>,
+}
+
 pub(super) struct OpenDevice {
     device: Arc<Device>,
     completions: Rc<CompletionQueue>,
@@ -82,7 +89,7 @@ pub(super) struct OpenDevice {
     domains: RefCell<Vec<(Weak<()>, Rc<Domain>)>>,
     exposures: RefCell<Vec<Weak<Exposure>>>,
     mailboxes: RefCell<HashMap<u32, Rc<Mailbox>>>,
-    retiring: RefCell<VecDeque<(Instant, QueuePair)>>,
+    retiring: RefCell<VecDeque<Retiring>>,
     latest: RefCell<Option<Latest>>,
     starved: RefCell<Vec<Weak<Mailbox>>>,
     polled: RefCell<Vec<Completion>>,
@@ -205,11 +212,16 @@ impl OpenDevice {
         }
     }
 
-    /// Stops a queue pair, and destroys it once its work has been flushed.
-    pub(super) fn retire(&self, queue_pair: QueuePair) {
+    /// Stops a queue pair, and destroys it once its work has been flushed, and `id` with it.
+    pub(super) fn retire(&self, queue_pair: QueuePair, id: Option<KeptId>) {
         self.mailboxes.borrow_mut().remove(&queue_pair.number());
         if queue_pair.flush().is_ok() {
-            self.retiring.borrow_mut().push_back((Instant::now() + RETIREMENT, queue_pair));
+            let until = Instant::now() + RETIREMENT;
+            self.retiring.borrow_mut().push_back(Retiring {
+                until,
+                _queue_pair: queue_pair,
+                _id: id,
+            });
         }
     }
 
@@ -258,13 +270,13 @@ impl OpenDevice {
     }
 
     fn retirement_deadline(&self) -> Option<Instant> {
-        self.retiring.borrow().front().map(|(due, _)| *due + LULL)
+        self.retiring.borrow().front().map(|first| first.until + LULL)
     }
 
     fn destroy_retired(&self, now: Instant) {
         // Their last completions hold shared receive buffers.
         self.sort_completions();
-        while self.retiring.borrow_mut().pop_front_if(|(due, _)| *due <= now).is_some() {
+        while self.retiring.borrow_mut().pop_front_if(|first| first.until <= now).is_some() {
             self.wake_starved();
         }
     }

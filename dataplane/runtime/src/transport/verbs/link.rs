@@ -328,6 +328,10 @@ impl Link for VerbsLink {
             Command::Disconnect => {
                 self.connected = false;
                 self.id.disconnect().map_err(local)?;
+                // A weft peer has confirmed everything, and disconnects without being told.
+                if self.protocol == Protocol::Weft {
+                    endpoint.handle_signal(now, Signal::Disconnected);
+                }
             }
             _ => {}
         }
@@ -373,7 +377,9 @@ impl Drop for VerbsLink {
         }
         self.fabric.close_mailbox(&self.mailbox);
         if let Some(Queues { pair, device, .. }) = self.queues.take() {
-            device.retire(pair);
+            // Destroying an id is slow too. An incoming one must go at once: it holds its listener's port.
+            let is_done = self.peer_qp.is_some() && Rc::ptr_eq(&self.owner, &self.fabric.outgoing);
+            device.retire(pair, is_done.then(|| self.id.keep()));
         }
     }
 }

@@ -162,7 +162,7 @@ impl OneSided {
 
     fn close_lane(&mut self) {
         if let Some(lane) = self.outbound.take() {
-            self.device.retire(lane.pair);
+            self.device.retire(lane.pair, None);
         }
     }
 
