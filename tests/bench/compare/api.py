@@ -27,10 +27,11 @@ class Api:
     def port(self) -> sa_pb2.SaPort:
         return self.sa.ListSaPorts(sa_pb2.ListSaPortsRequest(), PATIENCE_SECONDS).ports[0]
 
-    def get(self, connection: str) -> None:
+    def get(self, connection: str) -> connection_pb2.Connection:
         request = connection_pb2.GetConnectionRequest(id=connection)
         found = self.connections.GetConnection(request, PATIENCE_SECONDS).connection
         expect(found.id == connection, f"asked for {connection}, and got {found.id}")
+        return found
 
     def page(self, request: connection_pb2.ListConnectionsRequest) -> None:
         """Goes on to the next page at each call, and from the last to the first."""
@@ -59,6 +60,11 @@ class Pair:
     server: Daemon
     # The client's ids.
     connections: list[str]
+
+    def expect_open(self) -> None:
+        """One of each wave. A connection that has ended can still be looked up, and is no load."""
+        states = {self.client.get(each).state for each in self.connections[::WAVE]}
+        expect(states == {connection_pb2.CONNECTION_STATE_ESTABLISHED}, "connections have ended")
 
 
 def connect(client: Api, server: Api, count: int) -> Pair:

@@ -15,16 +15,21 @@ MIB = 1 << 20
 def bench(rig: Rig, *words: object, flags: tuple[str, ...] = ()) -> Any:  # noqa: ANN401
     """Runs `weftctl bench` between two fresh daemons, which are gone before a peer's turn."""
     address = f"{rig.server.address}:{next(rig.ports)}"
+    transport = "sockets" if rig.client is rig.server else "verbs"
     with (
         daemon(rig, rig.server, *flags, core=0) as server,
         daemon(rig, rig.client, *flags, core=1) as client,
     ):
         server.ask("listener", "create", "echo", address, "--echo")
-        return client.ask("bench", words[0], address, *words[1:])["result"]
+        return client.ask("bench", words[0], address, *words[1:], "--transport", transport)[
+            "result"
+        ]
 
 
-def each_ucx(run: Callable[[ucx.Ucx], float]) -> dict[str, Run]:
-    return {version.name: partial(run, version) for version in ucx.installed()}
+def each_ucx(run: Callable[[ucx.Ucx], float], *tunings: dict[str, str]) -> dict[str, Run]:
+    """Every version, at its defaults and with each tuning."""
+    peers = (ucx.Ucx(it.prefix, tuning) for it in ucx.installed() for tuning in ({}, *tunings))
+    return {peer.name: partial(run, peer) for peer in peers}
 
 
 def tcp_connect(rig: Rig) -> Sides:
@@ -44,9 +49,12 @@ def tcp_latency(rig: Rig) -> Sides:
 
 
 def tcp_rate(rig: Rig) -> Sides:
+    def peer(version: ucx.Ucx) -> float:
+        return version.perftest(rig, "tag_bw", 64, 300_000).messages_per_second
+
     return Sides(
         lambda: bench(rig, "rate", "--one-way", "--duration", "1s")["perSecond"],
-        each_ucx(lambda version: version.perftest(rig, "tag_bw", 64, 100_000).messages_per_second),
+        each_ucx(peer, ucx.COALESCING),
     )
 
 
@@ -56,7 +64,7 @@ def tcp_bandwidth(rig: Rig) -> Sides:
 
     return Sides(
         lambda: bench(rig, "bandwidth", "--one-way", "--count", 3000)["bytesPerSecond"] / 1e6,
-        each_ucx(peer),
+        each_ucx(peer, ucx.PUTTING),
     )
 
 
@@ -88,13 +96,15 @@ def roce_bandwidth(rig: Rig) -> Sides:
         work = ["--one-way", "--size", size, "--count", count, "--duration", "1m"]
         return float(bench(rig, "bandwidth", *work)["bytesPerSecond"]) / 1e6
 
-    def peer() -> float:
+    def peer(depth: int) -> float:
         port = next(rig.ports)
-        program = ["ib_send_bw", "-x", 1, "-F", "-N", "-s", size, "-n", count, "-p", port]
+        work = ["-s", size, "-n", count, "-t", depth]
+        program = ["ib_send_bw", "-x", 1, "-F", "-N", *work, "-p", port]
         output = rig.client_of(Command(program), port, Command([*program, rig.server.address]))
         return number_in(output, rf"^\s*{size}\s+{count}\s+\S+\s+(\S+)") * MIB / 1e6
 
-    return Sides(weft, {"`ib_send_bw`": peer})
+    # weft's window, and its own default.
+    return Sides(weft, {f"`ib_send_bw -t {depth}`": partial(peer, depth) for depth in (16, 128)})
 
 
 ROWS = [

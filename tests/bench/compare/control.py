@@ -1,5 +1,6 @@
 """The control plane under load: 10,000 connections, and a storm of path queries."""
 
+import itertools
 import os
 import random
 from collections.abc import Callable, Iterator
@@ -43,7 +44,9 @@ def row(name: str, call: str, once: Callable[[Pair], object], on_disk: bool = Fa
 
         def p99_ms(work: Callable[[], object]) -> float:
             with storm(pair.client):
-                return 1e3 * quantiles(timed([work] * CALLS), n=100)[-1]
+                times = timed([work] * CALLS)
+            pair.expect_open()
+            return 1e3 * quantiles(times, n=100)[-1]
 
         floors: dict[str, Run] = {}
         if on_disk:
@@ -68,8 +71,8 @@ def page(request: connection_pb2.ListConnectionsRequest, pair: Pair) -> None:
     pair.client.page(request)
 
 
-def update(pair: Pair) -> None:
-    retries = random.randint(2, 15)
+def update(values: Iterator[int], pair: Pair) -> None:
+    retries = next(values)
     request = sa_pb2.UpdateSaSettingsRequest(settings=sa_pb2.SaSettings(retries=retries))
     effective = pair.client.sa.UpdateSaSettings(request, PATIENCE_SECONDS).effective
     expect(effective.settings.retries == retries, "the setting did not change")
@@ -82,5 +85,10 @@ ROWS = [
         "a page of `ListConnections`",
         partial(page, connection_pb2.ListConnectionsRequest()),
     ),
-    row("load-update", "`UpdateSaSettings`", update, on_disk=True),
+    row(
+        "load-update",
+        "`UpdateSaSettings`",
+        partial(update, itertools.cycle(range(2, 16))),
+        on_disk=True,
+    ),
 ]

@@ -124,5 +124,10 @@ ROWS = [
         partial(through_the_socket, work=cold, depth=8),
     ),
     row("path-call-cold", "1,000 cold paths from OpenSM in one `ResolvePaths`", 3, cold_call),
-    row("path-call-cached", "100,000 cached paths in one `ResolvePaths`", 10, cached_call),
+    row(
+        "path-call-cached",
+        "1,000 cached paths, 100 times each, in one `ResolvePaths`",
+        10,
+        cached_call,
+    ),
 ]

@@ -42,7 +42,9 @@ def beside_connections(rig: Rig, size: int, kind: str, count: int) -> Run:
 
     def run() -> float:
         address = api.listen(pair.server)
-        result = pair.client.weftd.ask("bench", kind, address, "--count", count)["result"]
+        work = ["--count", count, "--transport", "sockets"]
+        result = pair.client.weftd.ask("bench", kind, address, *work)["result"]
+        pair.expect_open()
         return seconds(result["elapsed"]) / int(result["count"])
 
     return run

@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from .hosts import Command
@@ -14,6 +14,10 @@ OVER_VERBS = {
     "UCX_IB_GID_INDEX": "1",
     "UCX_SOCKADDR_TLS_PRIORITY": "rdmacm",
 }
+# Nagle's algorithm lets small messages share a packet, as weft's share a write.
+COALESCING = {"UCX_TCP_NODELAY": "n"}
+# Over TCP, newer versions choose a much slower way for large messages.
+PUTTING = {"UCX_RNDV_SCHEME": "put_zcopy"}
 DEBIAN = Path("/usr")
 
 
@@ -26,15 +30,22 @@ class Totals:
 @dataclass(frozen=True)
 class Ucx:
     prefix: Path
+    # Settings for `perftest`, beyond its defaults.
+    tuning: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def version(self) -> str:
+        header = (self.prefix / "include/ucp/api/ucp_version.h").read_text()
+        major, minor = (number_in(header, rf"UCP_API_{p}\s+(\d+)") for p in ("MAJOR", "MINOR"))
+        return f"{major:.0f}.{minor:.0f}"
 
     @property
     def name(self) -> str:
-        header = (self.prefix / "include/ucp/api/ucp_version.h").read_text()
-        major, minor = (number_in(header, rf"UCP_API_{p}\s+(\d+)") for p in ("MAJOR", "MINOR"))
-        return f"UCX {major:.0f}.{minor:.0f}"
+        settings = "".join(f" with `{name}={value}`" for name, value in self.tuning.items())
+        return f"UCX {self.version}{settings}"
 
     def connect_program(self, folder: Path) -> Path:
-        return folder / f"ucx_connect-{self.name.split()[-1]}"
+        return folder / f"ucx_connect-{self.version}"
 
     def build(self, folder: Path) -> None:
         source, libraries = Path(__file__).with_name("ucx_connect.c"), self.prefix / "lib"
@@ -54,8 +65,9 @@ class Ucx:
         port = next(rig.ports)
         program = [self.prefix / "bin/ucx_perftest", "-p", port]
         work = [rig.server.address, "-t", test, "-s", size, "-n", count, "-w", count // 10]
-        server = Command(program, OVER_TCP, core=0)
-        output = rig.client_of(server, port, Command([*program, *work], OVER_TCP, core=1))
+        env = OVER_TCP | self.tuning
+        server = Command(program, env, core=0)
+        output = rig.client_of(server, port, Command([*program, *work], env, core=1))
         # After the count come the median, the recent mean and the overall mean.
         latency = number_in(output, r"^Final:(?:\s+\S+){3}\s+(\S+)")
         return Totals(latency, 1e6 / latency)

@@ -1,4 +1,5 @@
 /* Connection rate of a UCX listener: connect, exchange one 8-byte message each way, close.
+ * A tenth of COUNT comes first and is not timed, as in `weftctl bench`.
  *
  *   cc -O2 ucx_connect.c -o ucx_connect -lucp -lucs        (Debian's libucx-dev)
  *   ucx_connect server IPV4 PORT COUNT
@@ -78,7 +79,7 @@ int main(int argc, char **argv)
         fprintf(stderr, "usage: %s server|client IPV4 PORT COUNT\n", argv[0]);
         return 2;
     }
-    int is_server = !strcmp(argv[1], "server"), count = atoi(argv[4]);
+    int is_server = !strcmp(argv[1], "server"), count = atoi(argv[4]), warm_up = count / 10;
     struct sockaddr_in address = {AF_INET, htons(atoi(argv[3])), {inet_addr(argv[2])}};
     ucs_sock_addr_t sockaddr = {(struct sockaddr *)&address, sizeof address};
     ucp_context_h context;
@@ -92,7 +93,7 @@ int main(int argc, char **argv)
             .sockaddr = sockaddr, .conn_handler.cb = on_request};
         check(ucp_listener_create(worker, &params, &listener), "listen");
         fputs("listening\n", stderr);
-        while (count--) {
+        for (int i = -warm_up; i < count; i++) {
             while (!request)
                 progress();
             ucp_ep_params_t accept = {.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST, .conn_request = request};
@@ -102,11 +103,14 @@ int main(int argc, char **argv)
         return 0;
     }
 
+    ucp_ep_params_t dial = {.field_mask = UCP_EP_PARAM_FIELD_FLAGS | UCP_EP_PARAM_FIELD_SOCK_ADDR,
+                            .flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER, .sockaddr = sockaddr};
+    for (int i = 0; i < warm_up; i++)
+        exchange(dial, 0);
     struct timespec start, end;
     clock_gettime(CLOCK_MONOTONIC, &start);
     for (int i = 0; i < count; i++)
-        exchange((ucp_ep_params_t){.field_mask = UCP_EP_PARAM_FIELD_FLAGS | UCP_EP_PARAM_FIELD_SOCK_ADDR,
-                                   .flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER, .sockaddr = sockaddr}, 0);
+        exchange(dial, 0);
     clock_gettime(CLOCK_MONOTONIC, &end);
     double seconds = end.tv_sec - start.tv_sec + (end.tv_nsec - start.tv_nsec) / 1e9;
     printf("%d connections, %.0f per second, %.0f us each\n", count, count / seconds, seconds / count * 1e6);
