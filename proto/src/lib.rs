@@ -2,6 +2,7 @@
 
 pub mod hostlist;
 pub mod socket;
+pub mod text;
 
 /// The package `weft.v1`. Its messages serialise with serde to protobuf's JSON form.
 #[allow(clippy::all, reason = "generated code")]

@@ -1,10 +1,6 @@
 //! Keeps text that users and peers wrote from steering the terminal that shows it.
 
-/// True for a character that moves the cursor, starts a control sequence or reorders text.
-fn is_hazard(c: char) -> bool {
-    c.is_control()
-        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
+use weft_proto::text::is_hazard;
 
 fn push(out: &mut String, c: char) {
     if is_hazard(c) { out.extend(c.escape_default()) } else { out.push(c) }

@@ -6,6 +6,8 @@ use std::{
 };
 
 use pbjson_types::Timestamp;
+use weft_proto::text::three_figures;
+pub(crate) use weft_proto::text::{brief as duration, counted as count};
 
 use crate::escape;
 
@@ -26,23 +28,6 @@ pub(crate) fn word<E: TryFrom<i32> + Debug>(code: i32) -> String {
         words.push(c.to_ascii_lowercase());
     }
     words
-}
-
-/// A duration to three figures, or in its two largest units from a minute up.
-pub(crate) fn duration(duration: Duration) -> String {
-    let two_units = |count: u64, per: u64, large, small| match count % per {
-        0 => format!("{}{large}", count / per),
-        rest => format!("{}{large}{rest}{small}", count / per),
-    };
-    match (duration.as_secs(), duration.as_secs_f64()) {
-        _ if duration.is_zero() => "0s".to_owned(),
-        (0, seconds) if seconds < 0.000_999_5 => three_figures(seconds * 1e6) + "µs",
-        (0, seconds) if seconds < 0.999_5 => three_figures(seconds * 1e3) + "ms",
-        (0..60, seconds) => three_figures(seconds) + "s",
-        (seconds @ 60..3600, _) => two_units(seconds, 60, "m", "s"),
-        (seconds @ 3600..86_400, _) => two_units(seconds / 60, 60, "h", "m"),
-        (seconds, _) => two_units(seconds / 3600, 24, "d", "h"),
-    }
 }
 
 pub(super) fn span(span: Option<pbjson_types::Duration>) -> String {
@@ -90,11 +75,6 @@ pub(crate) fn bytes(count: u64) -> String {
     three_figures(size) + unit
 }
 
-/// A number with its noun, such as `1 path` or `2 paths`.
-pub(crate) fn count(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
 /// A number for which 0 means that there is none.
 pub(super) fn nonzero(number: impl Into<u64>) -> String {
     Some(number.into()).filter(|&number| number != 0).map(|n| n.to_string()).unwrap_or_default()
@@ -111,15 +91,6 @@ pub(super) fn private_data(data: &[u8]) -> String {
         Ok(text) if escape::line(text) == text && !text.starts_with("hex:") => text.to_owned(),
         _ => data.iter().fold("hex:".to_owned(), |text, byte| text + &format!("{byte:02x}")),
     }
-}
-
-fn three_figures(number: f64) -> String {
-    let text = match number {
-        ..10.0 => format!("{number:.2}"),
-        10.0..100.0 => format!("{number:.1}"),
-        _ => return format!("{number:.0}"),
-    };
-    text.trim_end_matches('0').trim_end_matches('.').to_owned()
 }
 
 #[cfg(test)]

@@ -21,6 +21,7 @@ use crate::{
     daemon::Daemon,
     events::{Event, Severity},
     store::{Change, StoreError},
+    text::counted,
 };
 
 /// About 330 KiB. An API write waits behind one batch at most.
@@ -219,5 +220,5 @@ impl Saved {
 }
 
 fn paths(count: usize) -> String {
-    format!("{count} {}", if count == 1 { "path" } else { "paths" })
+    counted(count as u64, "path")
 }

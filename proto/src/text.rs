@@ -1,0 +1,41 @@
+//! Text for people, which weftd and weftctl write alike.
+
+use std::time::Duration;
+
+/// True for a character that moves the cursor, starts a control sequence or reorders text.
+pub fn is_hazard(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// A duration to three figures, or in its two largest units from a minute up.
+pub fn brief(duration: Duration) -> String {
+    let two_units = |count: u64, per: u64, large, small| match count % per {
+        0 => format!("{}{large}", count / per),
+        rest => format!("{}{large}{rest}{small}", count / per),
+    };
+    match (duration.as_secs(), duration.as_secs_f64()) {
+        _ if duration.is_zero() => "0s".to_owned(),
+        (0, seconds) if seconds < 0.000_999_5 => three_figures(seconds * 1e6) + "µs",
+        (0, seconds) if seconds < 0.999_5 => three_figures(seconds * 1e3) + "ms",
+        (0..60, seconds) => three_figures(seconds) + "s",
+        (seconds @ 60..3600, _) => two_units(seconds, 60, "m", "s"),
+        (seconds @ 3600..86_400, _) => two_units(seconds / 60, 60, "h", "m"),
+        (seconds, _) => two_units(seconds / 3600, 24, "d", "h"),
+    }
+}
+
+/// Without trailing zeros.
+pub fn three_figures(number: f64) -> String {
+    let text = match number {
+        ..10.0 => format!("{number:.2}"),
+        10.0..100.0 => format!("{number:.1}"),
+        _ => return format!("{number:.0}"),
+    };
+    text.trim_end_matches('0').trim_end_matches('.').to_owned()
+}
+
+/// A number with its noun, such as `1 path` or `2 paths`.
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
