@@ -3,6 +3,9 @@
 //! With `--peers N`, it prints only what one message costs a node that has that many peers.
 
 mod peers;
+#[expect(dead_code, reason = "the tests use the rest")]
+#[path = "../../src/ud/simulation.rs"]
+mod simulation;
 
 use std::{
     alloc::System,
@@ -13,12 +16,12 @@ use std::{
 use bytes::Bytes;
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 use weft_protocol::{
-    stream::{StreamProtocol, Streams},
-    ud::{
-        Engine, Heading, PeerState,
-        simulation::{Network, address, name},
-    },
+    PortName, QpNumber, sa,
+    stream::{self, StreamProtocol, Streams},
+    ud::{self, Engine, Heading, PeerState},
 };
+
+use self::simulation::{Network, address, name};
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;

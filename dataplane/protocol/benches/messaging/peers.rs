@@ -9,12 +9,12 @@ use std::{
 };
 
 use bytes::Bytes;
-use weft_protocol::ud::{
-    Engine, Heading, RailAddress,
+use weft_protocol::ud::{Engine, Heading, RailAddress};
+
+use super::{
+    MINUTE, empty_inbox, join,
     simulation::{Network, UDP, address, name},
 };
-
-use super::{MINUTE, empty_inbox, join};
 
 /// How many peers have a message under way at once.
 const BATCH: usize = 20;

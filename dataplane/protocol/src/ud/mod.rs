@@ -30,7 +30,8 @@ mod receiver;
 mod routes;
 mod sender;
 mod session;
-pub mod simulation;
+#[cfg(test)]
+mod simulation;
 mod spares;
 mod status;
 mod types;

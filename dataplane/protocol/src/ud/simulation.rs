@@ -1,4 +1,6 @@
-//! Real engines on a seeded network with a clock of its own, for tests and benchmarks.
+//! Real engines on a seeded network with a clock of its own, for tests.
+//!
+//! The messaging benchmark includes this file too, so it uses only what the crate makes public.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -8,26 +10,26 @@ use std::{
 
 use fastrand::Rng;
 
-use super::{Config, Engine, Event, Keyring, Rail, RailAddress, RailId};
 use crate::{
     PortName, QpNumber,
     sa::Gid,
     stream::{Command, StreamId},
+    ud::{Config, Engine, Event, Keyring, Rail, RailAddress, RailId},
 };
 
-pub const UDP: RailId = RailId(0);
+pub(crate) const UDP: RailId = RailId(0);
 
 /// What happens to every datagram. Streams have the delay alone.
 #[derive(Clone, Copy, Debug)]
-pub struct Link {
-    pub loss: f64,
-    pub duplication: f64,
-    pub delay: Duration,
+pub(crate) struct Link {
+    pub(crate) loss: f64,
+    pub(crate) duplication: f64,
+    pub(crate) delay: Duration,
     /// The most that is added to the delay, which reorders.
-    pub jitter: Duration,
+    pub(crate) jitter: Duration,
     /// A host takes in one datagram in this time, and drops those that find `queue` waiting.
-    pub service: Duration,
-    pub queue: u32,
+    pub(crate) service: Duration,
+    pub(crate) queue: u32,
 }
 
 impl Default for Link {
@@ -39,18 +41,18 @@ impl Default for Link {
 
 /// A datagram on its way.
 #[derive(Clone, Debug)]
-pub struct Datagram {
-    pub from: usize,
-    pub to: usize,
+pub(crate) struct Datagram {
+    pub(crate) from: usize,
+    pub(crate) to: usize,
     /// The receiver's.
-    pub rail: RailId,
-    pub bytes: Vec<u8>,
+    pub(crate) rail: RailId,
+    pub(crate) bytes: Vec<u8>,
 }
 
 /// A host's socket: its index, its epoch and the stream.
 type Socket = (usize, u64, StreamId);
 /// Says whether a datagram passes.
-pub type Filter = Box<dyn FnMut(&Datagram) -> bool>;
+pub(crate) type Filter = Box<dyn FnMut(&Datagram) -> bool>;
 
 enum Arrival {
     Datagram(Datagram),
@@ -62,28 +64,28 @@ enum Arrival {
 }
 
 /// Its settings apply at its next start.
-pub struct Host {
-    pub config: Config,
-    pub keys: Keyring,
-    pub rails: Vec<Rail>,
-    pub events: Vec<Event>,
+pub(crate) struct Host {
+    pub(crate) config: Config,
+    pub(crate) keys: Keyring,
+    pub(crate) rails: Vec<Rail>,
+    pub(crate) events: Vec<Event>,
     engine: Option<Engine>,
     timer: Option<Instant>,
     busy_until: Instant,
 }
 
-pub struct Network {
-    pub now: Instant,
-    pub rng: Rng,
-    pub link: Link,
-    pub filter: Filter,
+pub(crate) struct Network {
+    pub(crate) now: Instant,
+    pub(crate) rng: Rng,
+    pub(crate) link: Link,
+    pub(crate) filter: Filter,
     /// Makes new streams fail.
-    pub blocks_streams: bool,
+    pub(crate) blocks_streams: bool,
     /// Leaves new streams unanswered.
-    pub drops_dials: bool,
-    pub hosts: Vec<Host>,
+    pub(crate) drops_dials: bool,
+    pub(crate) hosts: Vec<Host>,
     /// Datagrams that found a host's queue full.
-    pub overflows: u64,
+    pub(crate) overflows: u64,
     rails: HashMap<RailAddress, (usize, RailId)>,
     other_ends: BTreeMap<(usize, usize), (Socket, Socket)>,
     arrivals: BTreeMap<(Instant, u64), Arrival>,
@@ -92,17 +94,17 @@ pub struct Network {
 }
 
 /// The name of the host with this index.
-pub fn name(host: usize) -> String {
+pub(crate) fn name(host: usize) -> String {
     format!("node{host:05}")
 }
 
-pub fn address(host: usize) -> SocketAddr {
+pub(crate) fn address(host: usize) -> SocketAddr {
     (Ipv4Addr::from(0x0a00_0000 + host as u32), 7461).into()
 }
 
 impl Network {
     /// Hosts that have yet to start, each with UDP and `ports` RoCE rails, numbered from 1.
-    pub fn new(now: Instant, seed: u64, hosts: usize, ports: u8) -> Self {
+    pub(crate) fn new(now: Instant, seed: u64, hosts: usize, ports: u8) -> Self {
         let host = |index| {
             let anywhere = (Ipv4Addr::UNSPECIFIED, address(index).port()).into();
             let roce = (1..=ports).map(|port| {
@@ -136,7 +138,7 @@ impl Network {
     }
 
     /// Starts a host with a new epoch, after killing it if it runs.
-    pub fn start(&mut self, index: usize) {
+    pub(crate) fn start(&mut self, index: usize) {
         self.kill(index);
         let (host, seed) = (&mut self.hosts[index], std::array::from_fn(|_| self.rng.u8(..)));
         host.config.epoch += 1;
@@ -145,7 +147,7 @@ impl Network {
     }
 
     /// Gives a running host its `rails`.
-    pub fn apply_rails(&mut self, index: usize) {
+    pub(crate) fn apply_rails(&mut self, index: usize) {
         let rails = self.hosts[index].rails.clone();
         self.rails.retain(|_, &mut (host, _)| host != index);
         for rail in &rails {
@@ -156,7 +158,7 @@ impl Network {
     }
 
     /// Returns its engine, as it was.
-    pub fn kill(&mut self, index: usize) -> Option<Engine> {
+    pub(crate) fn kill(&mut self, index: usize) -> Option<Engine> {
         let own = self.other_ends.range((index, 0)..(index + 1, 0));
         own.map(|(_, &(own, _))| own)
             .collect::<Vec<_>>()
@@ -166,7 +168,7 @@ impl Network {
     }
 
     /// Resets every stream, and loses the bytes that are on their way.
-    pub fn cut_streams(&mut self) {
+    pub(crate) fn cut_streams(&mut self) {
         self.arrivals.retain(|_, arrival| !matches!(arrival, Arrival::Bytes(..)));
         for (socket, _) in std::mem::take(&mut self.other_ends).into_values() {
             self.schedule(self.now, Arrival::Closed(socket, Some("Connection reset")));
@@ -174,17 +176,21 @@ impl Network {
     }
 
     /// Makes every open stream carry nothing more, and tells neither end, as a firewall may.
-    pub fn strand_streams(&mut self) {
+    pub(crate) fn strand_streams(&mut self) {
         self.other_ends.clear();
     }
 
     /// Panics unless the host runs.
-    pub fn engine(&self, index: usize) -> &Engine {
+    pub(crate) fn engine(&self, index: usize) -> &Engine {
         self.hosts[index].engine.as_ref().expect("the host runs")
     }
 
     /// Calls a host's engine, and carries out what follows. Panics unless the host runs.
-    pub fn call<R>(&mut self, index: usize, call: impl FnOnce(&mut Engine, Instant) -> R) -> R {
+    pub(crate) fn call<R>(
+        &mut self,
+        index: usize,
+        call: impl FnOnce(&mut Engine, Instant) -> R,
+    ) -> R {
         let mut engine = self.hosts[index].engine.take().expect("the host runs");
         let result = call(&mut engine, self.now);
         self.drain(index, &mut engine);
@@ -193,7 +199,7 @@ impl Network {
     }
 
     /// Returns whether `is_done` came to hold within `limit`.
-    pub fn run_until(
+    pub(crate) fn run_until(
         &mut self,
         limit: Duration,
         mut is_done: impl FnMut(&mut Self) -> bool,
@@ -212,7 +218,7 @@ impl Network {
         true
     }
 
-    pub fn run(&mut self, time: Duration) {
+    pub(crate) fn run(&mut self, time: Duration) {
         self.run_until(time, |_| false);
     }
 
