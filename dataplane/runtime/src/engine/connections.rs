@@ -190,6 +190,7 @@ impl Engine {
     }
 
     pub(super) fn handle_connection_timeout(&mut self, now: Instant, sequence: u64) {
+        self.leave_shortcut_to(now, sequence);
         if let Some(connection) = self.connections.get(sequence).cloned() {
             connection.entry_mut().timer = None;
             // After a stall of this process, what the timer waits for may have come long ago.

@@ -1,5 +1,6 @@
-//! A worker's state, and the turn that moves it on: read the transports, decide the requests that
-//! they queued, fire the timers, then serve each connection that has something to do.
+//! A worker's state, and the turn that moves it on: send what was posted, read the transports, decide
+//! the requests that they queued, fire the timers, and serve each connection that has something to
+//! do. Messaging and the busiest socket come last.
 
 mod bindings;
 mod connections;
@@ -162,6 +163,7 @@ impl Engine {
     }
 
     /// Does a bounded amount of work without blocking, and says whether there was any traffic.
+    /// It lingers on a busy socket only if `jobs_wait` says that no task is ready to run.
     pub(crate) fn turn(&mut self, now: Instant, jobs_wait: impl Fn() -> bool) -> io::Result<bool> {
         // What was posted since the last turn goes out first.
         let mut sent = self.serve_scheduled();

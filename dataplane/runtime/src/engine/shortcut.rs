@@ -1,4 +1,5 @@
-//! While one socket has all the traffic, a polling worker reads it without asking epoll first.
+//! While one socket has all the traffic, a polling worker ends each turn by reading it, without
+//! waiting for epoll to report it.
 
 use std::time::{Duration, Instant};
 
@@ -75,7 +76,14 @@ impl Engine {
         true
     }
 
-    /// Says whether that may have left work: epoll now reports what the socket holds.
+    /// Makes sure that this connection is notified of any bytes that wait for it.
+    pub(super) fn leave_shortcut_to(&mut self, now: Instant, sequence: u64) {
+        if self.shortcut.as_ref().is_some_and(|shortcut| shortcut.sequence == sequence) {
+            self.leave_shortcut(now);
+        }
+    }
+
+    /// Says whether that has left work: a socket that was muted may hold bytes.
     pub(super) fn leave_shortcut(&mut self, now: Instant) -> bool {
         let busy = self.shortcut.take().filter(Shortcut::is_busy);
         let Some(connection) = busy.and_then(|shortcut| self.connections.get(shortcut.sequence))
@@ -86,6 +94,7 @@ impl Engine {
         if let Some(Err(end)) = unmuted {
             connection.update(|endpoint| endpoint.handle_signal(now, Signal::Failed(end)));
         }
+        connection.notify();
         true
     }
 }
@@ -134,19 +143,38 @@ mod tests {
         });
     }
 
-    #[test]
-    fn a_busy_socket_returns_to_epoll_and_keeps_nobody_waiting() {
+    fn echo_server_with_clients<const N: usize>() -> (Engine, [TcpStream; N]) {
         let mut engine = Engine::new(&WorkerConfig::default()).unwrap();
         let mut options = ListenerOptions::new("echo", "127.0.0.1:0".parse().unwrap());
         (options.protocol, options.echo) = (Protocol::Raw, true);
         options.transports = vec![Transport::Sockets];
         let port = engine.listen(Instant::now(), options).unwrap().address.port();
-        let [busy, other] = [(); 2].map(|()| {
+        let clients = [(); N].map(|()| {
             let client = TcpStream::connect(("127.0.0.1", port)).unwrap();
             client.set_nodelay(true).and(client.set_nonblocking(true)).unwrap();
             echoes(&mut engine, &client, b'a');
             client
         });
+        (engine, clients)
+    }
+
+    #[test]
+    fn a_timer_first_reads_what_a_muted_socket_holds() {
+        let (mut engine, [mut client]) = echo_server_with_clients();
+        // A busy kernel may deliver a byte too late for its try.
+        let is_read = (b'b'..=b'z').any(|byte| {
+            make_busy(&mut engine, &client);
+            let sequence = engine.shortcut.as_ref().unwrap().sequence;
+            client.write_all(&[byte]).unwrap();
+            engine.handle_connection_timeout(Instant::now(), sequence);
+            last_read(&client) == Some(byte)
+        });
+        assert!(is_read);
+    }
+
+    #[test]
+    fn a_busy_socket_returns_to_epoll_and_keeps_nobody_waiting() {
+        let (mut engine, [busy, other]) = echo_server_with_clients();
 
         make_busy(&mut engine, &busy);
         echoes(&mut engine, &other, b'b');

@@ -155,11 +155,13 @@ impl Driver {
             self.apply_rails(now);
             self.events.publish(|| Event::RailsChanged(self.rails().into()));
         }
-        active |= self.udp.receive(now, &mut self.engine, is_idle && !active);
-        let is_due = self.engine.poll_timeout().is_some_and(|time| time <= now);
+        let is_due = |engine: &Engine| engine.poll_timeout().is_some_and(|time| time <= now);
+        // An idle read takes one datagram. After a stall, what a timer waits for may lie behind it.
+        let is_idle = is_idle && !active && !is_due(&self.engine);
+        active |= self.udp.receive(now, &mut self.engine, is_idle);
         // Reading may have taken long. Round trips are timed from here, and so is a session's end.
         let now = || if active { Instant::now() } else { now };
-        if is_due {
+        if is_due(&self.engine) {
             if let Some(mesh) = &self.mesh {
                 let needs_loopback = self.needs_loopback();
                 mesh.deliver_lookups(&mut self.engine, needs_loopback);

@@ -141,7 +141,9 @@ impl UdpRail {
         let is_polled = !self.readiness.is_watched();
         if is_polled && is_idle && !self.is_readable && !engine.has_transmit(self.id) {
             // One datagram is quicker to ask for. If it was already waiting, more may be.
-            let found = (0..IDLE_READS).position(|_| matches!(self.read::<1>(now, engine), Ok(1)));
+            // Each try reads the clock, or round trips would be short by the tries before it.
+            let found = (0..IDLE_READS)
+                .position(|_| matches!(self.read::<1>(Instant::now(), engine), Ok(1)));
             self.is_readable = found == Some(0);
             return found.is_some();
         }
