@@ -1,6 +1,7 @@
 //! Sends a benchmark's messages back, while `messaging.echo` is on.
 
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
+use tokio::task::coop::unconstrained;
 use weft::messaging::{Message, Messenger, SendOptions, Sending};
 
 use super::{Messaging, convert};
@@ -31,8 +32,13 @@ async fn serve(messenger: &Messenger) {
     while let Some(request) = messenger.receive(REQUEST_CHANNEL, None).await {
         replies.extend(reply(messenger, request));
         // Dropping a reply would cancel it, so each is kept until it has ended.
-        while let Some(Some(_)) = replies.next().now_or_never() {}
+        forget_ended(&mut replies);
     }
+}
+
+/// Within tokio's budget it would miss some, and they would pile up while requests keep coming.
+fn forget_ended(replies: &mut FuturesUnordered<impl Future>) {
+    while let Some(Some(_)) = unconstrained(replies.next()).now_or_never() {}
 }
 
 /// A reply that cannot be sent is dropped, and its benchmark misses it.
@@ -43,4 +49,20 @@ fn reply(messenger: &Messenger, Message { origin, tag, mut data, .. }: Message) 
     let mut options = SendOptions::default();
     (options.channel, options.tag) = (REPLY_CHANNEL, tag & !ASKS_FOR_ROUTE);
     messenger.send(&origin, options, [data]).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::sync::oneshot;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn every_reply_that_has_ended_is_forgotten_however_many_there_are() {
+        let (mut outcomes, mut replies): (Vec<_>, FuturesUnordered<_>) =
+            (0..1000).map(|_| oneshot::channel::<()>()).unzip();
+        outcomes.truncate(1);
+        forget_ended(&mut replies);
+        assert_eq!(replies.len(), 1);
+    }
 }
