@@ -2,7 +2,7 @@
 # Builds go to ${XDG_CACHE_HOME:-~/.cache}/weft/target, unless CARGO_TARGET_DIR is set.
 # `make demo CARGO_FLAGS=--no-default-features` does without the RDMA libraries.
 
-.PHONY: build demo test lint bench dashboards deb fleet image
+.PHONY: build demo test crashes lint bench dashboards deb fleet image
 
 build:
 	@tests/build $(CARGO_FLAGS)
@@ -12,6 +12,10 @@ demo: build
 
 test:
 	@tests/run
+
+# WEFT_CRASH_SEED gives other moments.
+crashes:
+	@WEFT_CRASH_ROUNDS=200 RUST_TEST_NOCAPTURE=1 tests/run cargo store::crashes::
 
 lint:
 	@tests/lint

@@ -45,7 +45,7 @@ async fn events_outlive_a_stop_and_a_kill_and_come_in_pages() {
     assert!(listed.iter().map(|event| event.sequence).eq(1..=listed.len() as u64));
     let kinds: Vec<&str> =
         listed.iter().filter_map(|event| event.kind.strip_prefix("daemon.")).collect();
-    assert_eq!(kinds, ["started", "stopped", "started", "started"]);
+    assert_eq!(kinds, ["started", "stopped", "started", "unclean_stop", "started"]);
 }
 
 #[tokio::test]

@@ -32,6 +32,7 @@ mod reflection;
 mod roce;
 mod sa;
 mod shutdown;
+mod store;
 mod systemd;
 mod telemetry;
 mod traces;

@@ -48,6 +48,8 @@ pub(crate) enum Error {
     Interrupted,
     #[error("cannot read {name}: {source}")]
     Input { name: String, source: io::Error },
+    #[error("cannot write {name}: {source}")]
+    Unsaved { name: String, source: io::Error },
     #[error("cannot write the output: {0}")]
     Output(io::Error),
     #[error("the message could not be written, and stays unread: {0}")]

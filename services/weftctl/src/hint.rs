@@ -56,6 +56,7 @@ fn hint(error: &Error, command: &Command) -> Option<String> {
         | Error::Interrupted
         | Error::Incomplete(_)
         | Error::Input { .. }
+        | Error::Unsaved { .. }
         | Error::Output(_)
         | Error::Undelivered(_) => return None,
     };

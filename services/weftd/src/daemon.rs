@@ -29,7 +29,7 @@ use crate::{
     ports::{Ports, sysfs::Sysfs},
     process,
     sa::SaControl,
-    store::Store,
+    store::{self, Store},
     systemd::{self, Inherited},
     telemetry::{self, Metrics, Tracer, logs::Log},
 };
@@ -115,6 +115,7 @@ pub(crate) async fn run(
         tasks: TaskTracker::new(),
     };
 
+    store::report_faults(&daemon);
     daemon.health.wait_for("the services to start");
     let sa = SaControl::start(&daemon).await?;
     // Only now: ibsim's preload does not survive a scrape that starts it while the SA does.

@@ -27,6 +27,7 @@ pub(crate) struct Health {
 struct State {
     phase: Phase,
     checks: Vec<(&'static str, Check)>,
+    warning: Option<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -38,7 +39,7 @@ enum Phase {
 
 impl Health {
     pub(crate) fn waiting_for(what: &'static str) -> Self {
-        let state = State { phase: Phase::WaitingFor(what), checks: Vec::new() };
+        let state = State { phase: Phase::WaitingFor(what), checks: Vec::new(), warning: None };
         Self { state: Arc::new(Mutex::new(state)), panicked: Arc::default() }
     }
 
@@ -65,7 +66,16 @@ impl Health {
 
     /// Also drops the checks: parts that stop on purpose are not faults.
     pub(crate) fn set_stopping(&self) {
-        *self.state.lock() = State { phase: Phase::Stopping, checks: Vec::new() };
+        *self.state.lock() = State { phase: Phase::Stopping, checks: Vec::new(), warning: None };
+    }
+
+    /// For a fault that neither a restart nor turning callers away would help.
+    pub(crate) fn set_warning(&self, warning: Option<String>) {
+        self.state.lock().warning = warning;
+    }
+
+    pub(crate) fn warning(&self) -> Option<String> {
+        self.state.lock().warning.clone()
     }
 
     /// Makes health depend on `part`, such as "the worker": `answers` must give true in time.

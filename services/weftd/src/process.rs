@@ -158,7 +158,8 @@ pub(crate) fn lock_state_folder(folder: &Path) -> anyhow::Result<File> {
             );
         }
     }
-    file.set_len(0).with_context(unusable)?;
-    file.write_all(format!("{}\n", std::process::id()).as_bytes()).with_context(unusable)?;
+    // The pid only improves that message, and a full disk must not keep weftd from starting.
+    let pid = format!("{}\n", std::process::id());
+    let _ = file.write_all(pid.as_bytes()).and_then(|()| file.set_len(pid.len() as u64));
     Ok(file)
 }

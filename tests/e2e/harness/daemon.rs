@@ -101,7 +101,7 @@ impl Builder {
         format!("unix:{}", self.folder.path().join("weftd.sock").display())
     }
 
-    fn state_dir(&self) -> PathBuf {
+    pub(crate) fn state_dir(&self) -> PathBuf {
         self.folder.path().join("state")
     }
 
@@ -136,9 +136,19 @@ impl Daemon {
     /// Starts the daemon again on the same state, after [`Daemon::kill`] or [`Daemon::terminate`].
     /// Clients made before belong to the old process.
     pub(crate) async fn restart(&mut self) {
+        self.respawn();
+        self.wait_until_ready().await;
+    }
+
+    /// The same, without waiting for it.
+    pub(crate) fn respawn(&mut self) {
         assert!(self.child.try_wait().unwrap().is_some(), "weftd is still running");
         (self.child, self.channel) = self.builder.spawn();
-        self.wait_until_ready().await;
+    }
+
+    /// The same, for a start that is expected to fail.
+    pub(crate) async fn run_again(&self) -> Finished {
+        run(&mut self.builder.command()).await
     }
 
     async fn wait_until_ready(&mut self) {

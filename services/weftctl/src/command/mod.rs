@@ -4,6 +4,7 @@
 //! the field finds the flag.
 
 mod audit;
+mod backup;
 mod bench;
 mod connection;
 mod doctor;
@@ -76,6 +77,7 @@ enum Command {
     Doctor(doctor::Doctor),
     Events(node::Events),
     Audit(audit::Audit),
+    Backup(backup::Backup),
     Top(Top),
     Mesh(mesh::Mesh),
     #[command(subcommand)]
@@ -145,6 +147,7 @@ impl Cli {
             Command::Doctor(doctor) => doctor.run(daemon, output).await,
             Command::Events(events) => events.run(&daemon.await?, output).await,
             Command::Audit(audit) => audit.run(&daemon.await?, output).await,
+            Command::Backup(backup) => backup.run(daemon, output).await,
             Command::Top(top) => top.run(daemon, output).await,
             Command::Mesh(mesh) => mesh.run(&daemon.await?, output).await,
             Command::Listener(command) => command.run(&daemon.await?, output).await,

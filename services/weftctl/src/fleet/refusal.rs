@@ -26,6 +26,7 @@ pub(crate) fn check(command: &Command, matches: &ArgMatches) -> Result<()> {
     let reason = match words[..] {
         _ if given().any(|it| it.get_id() == "server") => "--server names a single daemon",
         ["completions" | "manual"] => "it asks no daemon",
+        ["backup"] => "each daemon needs a file of its own",
         ["top"] => "it shows one node; `status` and `sa status` show many",
         [.., "recv"] => "it would consume messages before they were safely written",
         _ if given().any(|it| it.get_id() == "follow") => "--follow never ends",
@@ -64,6 +65,7 @@ mod tests {
             ("-s a status", "--server names"),
             ("status -s a", "--server names"),
             ("top", "one node"),
+            ("backup a.db", "a file of its own"),
             ("events --follow", "never ends"),
             ("message recv", "`message recv` cannot be run with --nodes: it would consume"),
             ("message send a --file -", "only once"),

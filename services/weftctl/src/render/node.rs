@@ -4,7 +4,7 @@ use weft_proto::v1;
 
 use super::{
     layout::{Table, fields, line, row, sections},
-    value::{age, count, nonzero, time, word},
+    value::{age, bytes, count, nonzero, time, word},
 };
 
 const EVENT_HEADINGS: [&str; 5] = ["TIME", "SEVERITY", "KIND", "SUBJECT", "MESSAGE"];
@@ -76,6 +76,10 @@ pub(crate) fn audit(response: &v1::ListAuditRecordsResponse) -> String {
     let headings = ["TIME", "CALLER", "FROM", "CALL", "SUBJECT", "OUTCOME", "DETAIL"];
     Table::new(headings, response.records.iter().rev().map(cells))
         .list("audit records", &response.next_page_token)
+}
+
+pub(crate) fn backup(summary: &v1::BackUpDatabaseResponse, file: &str) -> String {
+    line(format!("Saved {} to {file}.", bytes(summary.length)))
 }
 
 pub(crate) fn watch_heading() -> String {

@@ -35,7 +35,7 @@ impl Permission {
             ) => Self::View,
             _ => match (service.strip_prefix("weft.v1.")?.strip_suffix("Service")?, method) {
                 ("Node", "GetNode" | "Diagnose" | "ListEvents" | "WatchEvents") => Self::View,
-                ("Node", "ListAuditRecords") => Self::Admin,
+                ("Node", "ListAuditRecords" | "BackUpDatabase") => Self::Admin,
 
                 ("Listener", "GetListener" | "ListListeners") => Self::View,
                 ("Listener", "ListConnectionRequests" | "WatchConnectionRequests") => Self::Admit,

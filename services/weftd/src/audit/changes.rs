@@ -53,6 +53,8 @@ pub(crate) fn change(method: &str) -> Option<Describe> {
         "UpdateSaSettings" => about!(it: UpdateSaSettingsRequest => it.port),
         "VerifyPaths" => about!(it: VerifyPathsRequest => it.filter.as_ref()?.port),
         "FlushPaths" => about!(it: FlushPathsRequest => it.filter.as_ref()?.port),
+        // It changes nothing, but hands over everything.
+        "BackUpDatabase" => |body| describe(body, |_: &mut BackUpDatabaseRequest| None),
         _ => return None,
     };
     Some(describe)

@@ -1,6 +1,9 @@
 //! One pass over the declared listeners.
 
-use std::{collections::BTreeMap, time::SystemTime};
+use std::{
+    collections::{BTreeMap, HashSet},
+    time::SystemTime,
+};
 
 use prost::Message;
 use tonic::Status;
@@ -13,7 +16,7 @@ use crate::{
     dataplane::{observer, overrides, parse},
     events::Event,
     grpc::time::timestamp,
-    store::{Change, listeners::StoredListener},
+    store::{Change, StoreError, listeners::StoredListener},
 };
 
 /// How the file differs from the store.
@@ -31,18 +34,11 @@ struct Plan {
 
 pub(super) async fn reconcile(pass: &Pass, change: &Change) -> Result<Vec<Problem>, Status> {
     let stored = pass.daemon.store.listeners("", u32::MAX).await?;
-    let Plan { put, delete, events, close, new_rules, wanted, mut problems } =
-        Plan::new(&pass.settings.declared.listeners, stored)?;
-    if !events.is_empty() {
-        let mut transaction = change.begin().await?;
-        for listener in &put {
-            transaction.put_listener(listener).await?;
-        }
-        for name in &delete {
-            transaction.delete_declared_listener(name).await?;
-        }
-        transaction.commit_all(&events).await?;
+    let mut plan = Plan::new(&pass.settings.declared.listeners, stored)?;
+    if let Err(error) = plan.commit(change).await {
+        plan = plan.without_changes(error);
     }
+    let Plan { close, new_rules, wanted, mut problems, .. } = plan;
 
     // All close before any opens, so that one can take another's port.
     let running = pass.dataplane.call(move |node| {
@@ -105,6 +101,29 @@ impl Plan {
             plan.delete.push(name);
         }
         Ok(plan)
+    }
+
+    async fn commit(&self, change: &Change) -> Result<(), StoreError> {
+        if self.events.is_empty() {
+            return Ok(());
+        }
+        let mut transaction = change.begin().await?;
+        for listener in &self.put {
+            transaction.put_listener(listener).await?;
+        }
+        for name in &self.delete {
+            transaction.delete_declared_listener(name).await?;
+        }
+        transaction.commit_all(&self.events).await
+    }
+
+    /// What needs no write, so that a start on a full disk still has its unchanged listeners.
+    fn without_changes(self, why: StoreError) -> Self {
+        let Self { put, mut wanted, mut problems, .. } = self;
+        let changed: HashSet<_> = put.iter().map(|listener| &listener.record.name).collect();
+        wanted.retain(|listener| !changed.contains(&listener.name));
+        problems.push(Problem::failed(&why.into()));
+        Self { wanted, problems, ..Self::default() }
     }
 
     fn declare(

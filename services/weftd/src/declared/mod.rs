@@ -67,6 +67,10 @@ impl Problem {
         Self { kind, name: name.into(), message, remedy: Remedy::Delete }
     }
 
+    fn failed(why: &Status) -> Self {
+        Self::unusable("declared.failed", "", why)
+    }
+
     fn unusable(kind: &'static str, name: &str, why: &Status) -> Self {
         let message =
             format!("what the file declares is not in effect, and is retried: {}", why.message());
@@ -138,7 +142,7 @@ impl Reconciler {
             store.change(async move |change| listeners::reconcile(&first, &change).await).await,
             store.change(async move |change| peers::reconcile(&second, &change).await).await,
         ];
-        let failed = |why: Status| vec![Problem::unusable("declared.failed", "", &why)];
+        let failed = |why: Status| vec![Problem::failed(&why)];
         let problems = outcomes.into_iter().flat_map(|outcome| outcome.unwrap_or_else(failed));
         let problems: HashSet<_> = problems.collect();
         for problem in problems.difference(&self.problems).filter(|_| !stopping.is_cancelled()) {

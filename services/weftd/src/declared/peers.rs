@@ -1,6 +1,9 @@
 //! One pass over the declared peers.
 
-use std::{collections::BTreeMap, time::SystemTime};
+use std::{
+    collections::{BTreeMap, HashSet},
+    time::SystemTime,
+};
 
 use tonic::Status;
 use weft_proto::v1;
@@ -11,7 +14,7 @@ use crate::{
     events::Event,
     grpc::time::timestamp,
     messaging::peers::add_at,
-    store::Change,
+    store::{Change, StoreError},
 };
 
 /// How the file differs from the store.
@@ -28,17 +31,11 @@ struct Plan {
 /// None is dialled, or a file that a cluster shares would make a session for every pair of nodes.
 pub(super) async fn reconcile(pass: &Pass, change: &Change) -> Result<Vec<Problem>, Status> {
     let stored = pass.daemon.store.peers("", u32::MAX).await?;
-    let Plan { put, delete, events, wanted, mut problems } = Plan::new(&pass.settings, stored);
-    if !events.is_empty() {
-        let mut transaction = change.begin().await?;
-        for peer in &put {
-            transaction.put_declared_peer(peer).await?;
-        }
-        for name in &delete {
-            transaction.delete_declared_peer(name).await?;
-        }
-        transaction.commit_all(&events).await?;
+    let mut plan = Plan::new(&pass.settings, stored);
+    if let Err(error) = plan.commit(change).await {
+        plan = plan.without_changes(error);
     }
+    let Plan { delete, wanted, mut problems, .. } = plan;
     if pass.messaging.require().is_err() {
         return Ok(problems);
     }
@@ -82,6 +79,29 @@ impl Plan {
             plan.delete.push(name);
         }
         plan
+    }
+
+    async fn commit(&self, change: &Change) -> Result<(), StoreError> {
+        if self.events.is_empty() {
+            return Ok(());
+        }
+        let mut transaction = change.begin().await?;
+        for peer in &self.put {
+            transaction.put_declared_peer(peer).await?;
+        }
+        for name in &self.delete {
+            transaction.delete_declared_peer(name).await?;
+        }
+        transaction.commit_all(&self.events).await
+    }
+
+    /// What needs no write, so that a start on a full disk still has its unchanged peers.
+    fn without_changes(self, why: StoreError) -> Self {
+        let Self { put, mut wanted, mut problems, .. } = self;
+        let changed: HashSet<_> = put.iter().map(|peer| &peer.name).collect();
+        wanted.retain(|peer| !changed.contains(&peer.name));
+        problems.push(Problem::failed(&why.into()));
+        Self { wanted, problems, ..Self::default() }
     }
 
     fn declare(&mut self, peer: &v1::Peer, place: &str, old: Option<v1::Peer>) {

@@ -30,8 +30,8 @@ pub(crate) async fn run(settings: Settings) -> DiagnoseResponse {
     );
     match stored {
         Ok(Ok(overrides)) => subnet::check_overrides(&mut report, &overrides),
-        Ok(Err(error)) => report.find(Kind::StateDatabase, folder.display(), error),
-        Err(_) => report.find(Kind::Unfinished, "database", "it does not answer"),
+        Ok(Err(error)) => report.find(Kind::StateDatabase, folder.display(), format!("{error:#}")),
+        Err(_) => report.find(Kind::Unfinished, "database", "it is locked, or does not answer"),
     }
     let _ = timeout(CLOSE_TIMEOUT, spawn_blocking(move || drop(engines))).await;
     report.finish()

@@ -12,11 +12,13 @@ use nix::{
 };
 
 use super::report::{Kind, Report};
-use crate::{config::Settings, process, store};
+use crate::{
+    config::Settings,
+    process,
+    store::{self, LEAST_ROOM},
+};
 
 const MIB: u64 = 1 << 20;
-/// SQLite's log alone grows to 4 MiB between checkpoints.
-const LEAST_ROOM: u64 = 8 * MIB;
 /// Enough for the default histories and a path cache.
 const AMPLE_ROOM: u64 = 256 * MIB;
 

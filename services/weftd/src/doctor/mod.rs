@@ -58,6 +58,9 @@ impl Doctor {
             Ok(()) => report.pass("weftd", "its threads answer"),
             Err(fault) => report.find(Kind::DaemonStuck, "", fault),
         }
+        if let Some(damage) = daemon.store.damage() {
+            report.find(Kind::StateDatabase, settings.state_dir.value.display(), damage);
+        }
         let overrides = sa.layers().borrow().overrides();
         subnet::check_overrides(&mut report, &overrides);
         report.finish()

@@ -49,7 +49,10 @@ impl From<StoreError> for Status {
     fn from(error: StoreError) -> Self {
         let (code, reason) = match error {
             StoreError::Closed => return stopping(),
-            StoreError::Full => (Code::ResourceExhausted, "DISK_FULL"),
+            StoreError::Full | StoreError::NoRoomForBackup { .. } => {
+                (Code::ResourceExhausted, "DISK_FULL")
+            }
+            StoreError::BackupUnderWay => (Code::Unavailable, "BACKUP_UNDER_WAY"),
             StoreError::Busy => (Code::Unavailable, "DATABASE_BUSY"),
             StoreError::Damaged => (Code::DataLoss, "DATABASE_DAMAGED"),
             StoreError::Interrupted | StoreError::Other(_) => (Code::Internal, "DATABASE_FAILED"),

@@ -1,6 +1,7 @@
 //! The gRPC server, its services, and what they share.
 
 pub(crate) mod address;
+mod backup;
 pub(crate) mod bench;
 pub(crate) mod connection;
 pub(crate) mod error;

@@ -11,13 +11,14 @@ use futures_util::stream;
 use tokio::sync::watch;
 use tonic::{Request, Response, Status};
 use weft_proto::v1::{
-    self, DiagnoseRequest, DiagnoseResponse, GetNodeRequest, GetNodeResponse,
-    ListAuditRecordsRequest, ListAuditRecordsResponse, ListEventsRequest, ListEventsResponse,
-    WatchEventsRequest, WatchEventsResponse,
+    self, BackUpDatabaseRequest, BackUpDatabaseResponse, DiagnoseRequest, DiagnoseResponse,
+    GetNodeRequest, GetNodeResponse, ListAuditRecordsRequest, ListAuditRecordsResponse,
+    ListEventsRequest, ListEventsResponse, WatchEventsRequest, WatchEventsResponse,
     node_service_server::{NodeService, NodeServiceServer},
 };
 
 use super::{
+    backup,
     error::{self, invalid},
     page::Page,
     stream::{Responses, until_stopping},
@@ -130,6 +131,15 @@ impl NodeService for Node {
         let mut records = self.daemon.store.audit_before(page.after, &caller, page.limit()).await?;
         let next_page_token = page.finish(&mut records, |record| record.sequence);
         Ok(Response::new(ListAuditRecordsResponse { records, next_page_token }))
+    }
+
+    type BackUpDatabaseStream = Responses<BackUpDatabaseResponse>;
+
+    async fn back_up_database(
+        &self,
+        _: Request<BackUpDatabaseRequest>,
+    ) -> Result<Response<Self::BackUpDatabaseStream>, Status> {
+        backup::serve(&self.daemon).await.map(Response::new)
     }
 
     type WatchEventsStream = Responses<WatchEventsResponse>;

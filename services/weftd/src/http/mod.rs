@@ -75,16 +75,17 @@ async fn scrape(State(metrics): State<Metrics>) -> Response {
 }
 
 async fn alive(State(health): State<Health>) -> Response {
-    verdict(health.alive().await)
+    verdict(health.alive().await.map(|()| health.warning()))
 }
 
 async fn ready(State(health): State<Health>) -> Response {
-    verdict(health.ready().await)
+    verdict(health.ready().await.map(|()| health.warning()))
 }
 
-fn verdict(outcome: Result<(), String>) -> Response {
+fn verdict(outcome: Result<Option<String>, String>) -> Response {
     match outcome {
-        Ok(()) => "ok\n".into_response(),
+        Ok(None) => "ok\n".into_response(),
+        Ok(Some(warning)) => format!("ok\nwarning: {warning}\n").into_response(),
         Err(why) => (StatusCode::SERVICE_UNAVAILABLE, format!("{why}\n")).into_response(),
     }
 }

@@ -23,6 +23,17 @@ impl Filter {
         ports
     }
 
+    /// How many of the port's cached paths match.
+    pub(crate) fn count(&self, port: &Port) -> usize {
+        const PAGE: usize = 4096;
+        let (mut start, mut count) = (Some(0), 0);
+        while let Some((paths, next)) = start.map(|start| port.cached_paths(start, PAGE)) {
+            count += paths.iter().filter(|path| self.matches(path)).count();
+            start = next;
+        }
+        count
+    }
+
     /// Whether a path of one of those ports matches.
     pub(crate) fn matches(&self, CachedPath { path, .. }: &CachedPath) -> bool {
         let addresses =

@@ -77,9 +77,15 @@ impl Snapshots {
         let (turn, shared) = (turn.await.map_err(|_| StoreError::Busy)?, self.0.clone());
         let flush = |change: Change| async move {
             let _turn = turn;
+            let ports = filter.ports(&shared.engines);
+            let subject = filter.port.as_ref().map(PortName::to_string).unwrap_or_default();
+            let count = ports.iter().map(|port| filter.count(port)).sum();
+            let message = format!("flushed {} {filter}", paths(count));
+            let event = Event::new(Severity::Info, "path_cache.flushed", subject, message);
+            // The disk goes first, so that a flush that fails has dropped nothing.
             let mut transaction = change.begin().await?;
             transaction.delete_path_snapshots(filter.port.as_ref()).await?;
-            let ports = filter.ports(&shared.engines);
+            transaction.commit(event).await?;
             let count = ports.iter().map(|port| port.flush(|path| filter.matches(path))).sum();
             for port in ports {
                 if let Some(saved) = shared.ports.lock().get_mut(port.name()) {
@@ -87,10 +93,7 @@ impl Snapshots {
                 }
             }
             shared.flushed.notify_one();
-            let subject = filter.port.as_ref().map(PortName::to_string).unwrap_or_default();
-            let message = format!("flushed {} {filter}", paths(count));
-            let event = Event::new(Severity::Info, "path_cache.flushed", subject, message);
-            transaction.commit(event).await.map(|()| count)
+            Ok(count)
         };
         self.0.daemon.store.change(flush).await
     }

@@ -13,7 +13,7 @@ impl Store {
     pub(crate) async fn append_audit(&self, entries: &[Entry]) -> Result<(), StoreError> {
         let mut transaction = self.begin_history().await?;
         self.insert_audit(&mut transaction, entries).await?;
-        Ok(transaction.commit().await?)
+        self.noting_full(async { Ok(transaction.commit().await?) }).await
     }
 
     /// Adds `entries`, which must not be empty, and prunes the oldest of their classes.

@@ -1,9 +1,9 @@
 //! The table of connections that have ended.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::atomic::Ordering};
 
 use prost::Message;
-use sqlx::{QueryBuilder, Row, Sqlite, sqlite::SqliteRow};
+use sqlx::{QueryBuilder, Row, Sqlite, SqliteConnection, sqlite::SqliteRow};
 use weft::Id;
 use weft_proto::v1::{
     self,
@@ -11,6 +11,9 @@ use weft_proto::v1::{
 };
 
 use super::{Kind, MAX_PRUNED_AT_ONCE, Store, StoreError, decode_record, is_common, to_sql};
+
+/// Each commit that has a failure reads this many rows at worst.
+const MAX_SPARED_FAILURES: u32 = 10_000;
 
 pub(crate) struct EndedConnection {
     pub(crate) id: Id,
@@ -34,26 +37,61 @@ impl Store {
                 .push_bind(peer_ip.to_string())
                 .push_bind(record.encode_to_vec());
         });
-        self.0.writes.observe(Kind::Connections, self.insert_and_prune(insert, batch.len())).await
+        self.observe(Kind::Connections, self.insert_and_prune(insert, batch)).await
     }
 
     async fn insert_and_prune(
         &self,
         mut insert: QueryBuilder<Sqlite>,
-        rows: usize,
+        batch: &[EndedConnection],
     ) -> Result<(), StoreError> {
-        let keep = self.0.settings.borrow().history_max_connections.value;
         let mut transaction = self.begin_history().await?;
-        insert.build().persistent(is_common(rows)).execute(&mut *transaction).await?;
-        sqlx::query(
-            "DELETE FROM connections WHERE position <= min(
-                (SELECT max(position) FROM connections) - ?, (SELECT min(position) FROM connections) + ?)",
+        insert.build().persistent(is_common(batch.len())).execute(&mut *transaction).await?;
+        let has_failures = batch.iter().any(|ended| ended.record.state() == Failed);
+        let pruned = self.prune_connections(&mut transaction, has_failures).await?;
+        transaction.commit().await?;
+        self.0.pruned_connections.store(pruned, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Spares the newest failures, up to a tenth of the limit, so that no benchmark or launch pushes
+    /// them out. Gives the position that it has reached. State 5 is CONNECTION_STATE_FAILED.
+    async fn prune_connections(
+        &self,
+        transaction: &mut SqliteConnection,
+        has_new_failures: bool,
+    ) -> Result<i64, StoreError> {
+        // The newest row stays, or positions would begin again.
+        let keep = self.0.settings.borrow().history_max_connections.value.max(1);
+        let from = self.0.pruned_connections.load(Ordering::Relaxed);
+        let (to, has_old_failures): (i64, bool) = sqlx::query_as(
+            "SELECT coalesce(max(position), ?1), coalesce(max(state = 5), false) FROM (
+                 SELECT position, state FROM connections
+                 WHERE position > ?1 AND position <= (SELECT max(position) FROM connections) - ?2
+                 ORDER BY position LIMIT ?3)",
         )
+        .bind(from)
         .bind(keep)
         .bind(to_sql(MAX_PRUNED_AT_ONCE))
-        .execute(&mut *transaction)
+        .fetch_one(&mut *transaction)
         .await?;
-        Ok(transaction.commit().await?)
+        sqlx::query("DELETE FROM connections WHERE position > ? AND position <= ? AND state != 5")
+            .bind(from)
+            .bind(to)
+            .execute(&mut *transaction)
+            .await?;
+        if has_new_failures || has_old_failures {
+            sqlx::query(
+                "DELETE FROM connections NOT INDEXED WHERE position <= ? AND (run, sequence) <= (
+                     SELECT run, sequence FROM connections WHERE state = 5
+                     ORDER BY run DESC, sequence DESC LIMIT 1 OFFSET ?)",
+            )
+            .bind(to)
+            .bind((keep / 10).min(MAX_SPARED_FAILURES))
+            .execute(transaction)
+            .await?;
+        }
+        Ok(to)
     }
 
     pub(crate) async fn connection(&self, id: Id) -> Result<Option<v1::Connection>, StoreError> {

@@ -1,16 +1,29 @@
 //! Sorts the database's failures by what an operator can do about them.
 
+use std::io;
+
 /// SQLite's primary result codes, from <https://sqlite.org/rescode.html>.
 const SQLITE_BUSY: u32 = 5;
 const SQLITE_CORRUPT: u32 = 11;
 const SQLITE_FULL: u32 = 13;
 const SQLITE_NOTADB: u32 = 26;
+/// The extended code for a log's index that cannot grow.
+const SQLITE_IOERR_SHMSIZE: u32 = 4874;
 
 /// Why a read or a write failed.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum StoreError {
     #[error("the disk of the state folder is full; make room and try again")]
     Full,
+    #[error(
+        "a backup needs {} MiB free on the disk of the state folder, which has {}; make room, or \
+         stop weftd and copy the folder",
+        .needed.div_ceil(1 << 20),
+        .free >> 20
+    )]
+    NoRoomForBackup { needed: u64, free: u64 },
+    #[error("another backup is under way; try again when it has ended")]
+    BackupUnderWay,
     #[error(
         "the database is busy; check the state folder's disk, and that no other program writes there"
     )]
@@ -33,8 +46,18 @@ impl From<sqlx::Error> for StoreError {
             (sqlx::Error::PoolClosed, _) => Self::Closed,
             (sqlx::Error::PoolTimedOut, _) | (_, Some(SQLITE_BUSY)) => Self::Busy,
             (_, Some(SQLITE_FULL)) => Self::Full,
+            _ if code == Some(SQLITE_IOERR_SHMSIZE) => Self::Full,
             (_, Some(SQLITE_CORRUPT | SQLITE_NOTADB)) => Self::Damaged,
             (error, _) => Self::Other(error),
+        }
+    }
+}
+
+impl From<io::Error> for StoreError {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Self::Full,
+            _ => Self::Other(error.into()),
         }
     }
 }

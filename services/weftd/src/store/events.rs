@@ -34,7 +34,7 @@ impl Store {
 
     pub(crate) async fn append_events(&self, events: &[Event]) -> Result<(), StoreError> {
         let write = async { self.commit_events(self.begin_history().await?, events).await };
-        self.0.writes.observe(Kind::Events, write).await
+        self.observe(Kind::Events, write).await
     }
 
     /// Adds `events` to `transaction`, prunes the oldest, commits, and wakes the watchers.

@@ -4,7 +4,7 @@ use std::{path::Path, time::Instant};
 
 use prometheus::{Histogram, HistogramVec, IntCounter, IntCounterVec, Opts};
 
-use super::{FILE_NAME, StoreError};
+use super::FILE_NAME;
 use crate::{
     process,
     telemetry::{
@@ -62,15 +62,6 @@ impl Writes {
             seconds: self.seconds.with_label_values(&kind.labels()),
             failed: Some(self.failed.with_label_values(&kind.labels())),
         }
-    }
-
-    pub(super) async fn observe<T>(
-        &self,
-        kind: Kind,
-        work: impl Future<Output = Result<T, StoreError>>,
-    ) -> Result<T, StoreError> {
-        let write = self.begin(kind);
-        work.await.inspect(|_| write.succeed())
     }
 }
 

@@ -4,48 +4,54 @@
 //! connections, which the write-ahead log lets run beside it.
 
 mod audit;
+mod backup;
+mod change;
 pub(crate) mod connections;
 mod error;
 pub(crate) mod events;
+mod faults;
+mod inspect;
 pub(crate) mod listeners;
 mod metrics;
+mod open;
 mod paths;
 pub(crate) mod peers;
 mod progress;
+mod runs;
 mod sa;
 #[cfg(test)]
 pub(crate) mod tests;
 
 use std::{
-    ops::{Deref, DerefMut},
-    path::Path,
-    sync::Arc,
+    io,
+    path::PathBuf,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicI64, Ordering},
+    },
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use anyhow::{Context, ensure};
+pub(crate) use backup::Backup;
+pub(crate) use change::{Change, Transaction};
 pub(crate) use error::StoreError;
-use metrics::{Kind, Write, Writes};
+pub(crate) use faults::report_faults;
+use metrics::{Kind, Writes};
+use runs::{Ending, Run};
 pub(crate) use sa::peek_sa_overrides;
-use sqlx::{
-    ConnectOptions, Connection, Row, Sqlite, SqliteConnection, SqlitePool,
-    migrate::Migrator,
-    sqlite::{
-        SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow, SqliteSynchronous,
-    },
-};
+use sqlx::{ConnectOptions, Row, Sqlite, SqliteConnection, SqlitePool, sqlite::SqliteRow};
 use tokio::sync::{Mutex, watch};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    VERSION,
     config::Settings,
-    events::Event,
+    process,
     telemetry::{Metrics, context},
 };
 
 pub(crate) const FILE_NAME: &str = "weft.db";
-/// Each is a thread with a page cache. They are opened when first needed.
-const MAX_READERS: u32 = 4;
+/// A disk with less counts as full. SQLite's log alone grows to 4 MiB between checkpoints.
+pub(crate) const LEAST_ROOM: u64 = 8 << 20;
 /// How long anything waits for its turn at the database.
 const WAIT_LIMIT: Duration = Duration::from_secs(30);
 /// After a history's limit is lowered a long way, each commit removes this much of the excess, so that no
@@ -64,46 +70,31 @@ struct Shared {
     readers: SqlitePool,
     /// Held for the whole of a change, which is more than its transaction.
     turn: Arc<Mutex<()>>,
+    backup_turn: Arc<Mutex<()>>,
+    /// Tasks that read the whole file. `closing` interrupts them.
+    long_reads: TaskTracker,
+    closing: CancellationToken,
     latest_event: watch::Sender<u64>,
+    /// The position up to which only failed connections remain.
+    pruned_connections: AtomicI64,
     run: u32,
+    /// After a start on a full disk, until the first write.
+    run_is_unsaved: AtomicBool,
+    /// The run before this one, if it did not close the database.
+    unclean_run: Option<u32>,
+    has_unchecked_history: bool,
+    /// Once it is set, nothing is written.
+    damage: OnceLock<String>,
+    /// From a write that found no room, until the disk has some.
+    is_full: watch::Sender<bool>,
+    folder: PathBuf,
     settings: watch::Receiver<Arc<Settings>>,
     metrics: Metrics,
     writes: Writes,
 }
 
 impl Store {
-    /// Opens or creates the database in the state folder, which the caller has locked.
-    pub(crate) async fn open(
-        settings: watch::Receiver<Arc<Settings>>,
-        metrics: Metrics,
-    ) -> anyhow::Result<Self> {
-        let path = settings.borrow().state_dir.value.join(FILE_NAME);
-        let options = SqliteConnectOptions::new().filename(&path).disable_statement_logging();
-        let read_only = options.clone().read_only(true);
-        let writable = options
-            .create_if_missing(true)
-            .journal_mode(SqliteJournalMode::Wal)
-            .synchronous(SqliteSynchronous::Full);
-        let progress = progress::Progress::new();
-        let writer = progress.follow(pool(1)).connect_lazy_with(writable);
-        let (run, latest_event) = prepare(&path, &read_only, &writer)
-            .await
-            .with_context(|| format!("cannot open the database {}", path.display()))?;
-        let writes = Writes::export(&metrics, &settings.borrow().state_dir.value)?;
-        Ok(Self(Arc::new(Shared {
-            writer,
-            progress,
-            readers: pool(MAX_READERS).connect_lazy_with(read_only),
-            turn: Arc::default(),
-            latest_event: watch::Sender::new(latest_event),
-            run,
-            settings,
-            metrics,
-            writes,
-        })))
-    }
-
-    /// Which start of a daemon on this database this is, from 1. No two starts share a number.
+    /// Which start of a daemon in this state folder this is, from 1. No two starts share a number.
     pub(crate) fn run(&self) -> u32 {
         self.0.run
     }
@@ -141,78 +132,76 @@ impl Store {
     pub(crate) async fn begin_history(
         &self,
     ) -> Result<sqlx::Transaction<'static, Sqlite>, StoreError> {
-        Ok(self.0.writer.begin_with("BEGIN IMMEDIATE").await?)
+        self.noting_full(async { Ok(self.writer().await?.begin_with("BEGIN IMMEDIATE").await?) })
+            .await
     }
 
     /// Lets the change under way finish, and refuses later ones.
     pub(crate) async fn close(&self) {
+        self.0.closing.cancel();
         let _turn = self.0.turn.lock().await;
         // The last connection to close folds the log into the file, which only the writer can do.
+        self.0.long_reads.close();
+        self.0.long_reads.wait().await;
         self.0.readers.close().await;
         self.0.writer.close().await;
-    }
-}
-
-/// The right to change intent, which [`Store::change`] gives to one task at a time.
-pub(crate) struct Change(Store);
-
-impl Change {
-    /// Begins the change's transaction. History waits while it is open, so keep it short.
-    pub(crate) async fn begin(&self) -> Result<Transaction, StoreError> {
-        let store = self.0.clone();
-        let write = store.0.writes.begin(Kind::Intent);
-        Ok(Transaction { inner: store.begin_history().await?, store, write })
-    }
-}
-
-/// Writes that take effect together with the event that describes them, or not at all.
-pub(crate) struct Transaction {
-    inner: sqlx::Transaction<'static, Sqlite>,
-    store: Store,
-    write: Write,
-}
-
-impl Transaction {
-    /// Ends a change that turns out to have nothing to write. Dropping it counts as a failure.
-    pub(crate) fn abandon(self) {
-        self.write.abandon();
-    }
-
-    /// Returns once the writes, `event` and the call's audit record are on the disk.
-    pub(crate) async fn commit(self, event: Event) -> Result<(), StoreError> {
-        self.commit_all(&[event]).await
-    }
-
-    /// The same, for several changes that are made together.
-    pub(crate) async fn commit_all(mut self, events: &[Event]) -> Result<(), StoreError> {
-        let audited = crate::audit::current().map(|change| (change.success(), change));
-        if let Some((entry, _)) = &audited {
-            self.store.insert_audit(&mut self.inner, std::slice::from_ref(entry)).await?;
+        if self.damage().is_none() {
+            self.record_run(Ending::Stopped).await;
         }
-        self.store.commit_events(self.inner, events).await?;
-        self.write.succeed();
-        for event in events {
-            self.store.0.metrics.count_event(&event.kind);
-            event.log();
-        }
-        if let Some((entry, change)) = &audited {
-            change.committed(entry);
-        }
-        Ok(())
     }
-}
 
-impl Deref for Transaction {
-    type Target = SqliteConnection;
-
-    fn deref(&self) -> &SqliteConnection {
-        &self.inner
+    async fn writer(&self) -> Result<&SqlitePool, StoreError> {
+        if self.damage().is_some() {
+            return Err(StoreError::Damaged);
+        }
+        if self.0.run_is_unsaved.load(Ordering::Relaxed) {
+            open::save_run(&self.0.writer, self.0.run).await?;
+            self.0.run_is_unsaved.store(false, Ordering::Relaxed);
+        }
+        Ok(&self.0.writer)
     }
-}
 
-impl DerefMut for Transaction {
-    fn deref_mut(&mut self) -> &mut SqliteConnection {
-        &mut self.inner
+    /// Runs a write of history, and counts it.
+    async fn observe<T>(
+        &self,
+        kind: Kind,
+        work: impl Future<Output = Result<T, StoreError>>,
+    ) -> Result<T, StoreError> {
+        let write = self.0.writes.begin(kind);
+        self.noting_full(work).await.inspect(|_| write.succeed())
+    }
+
+    async fn noting_full<T>(
+        &self,
+        write: impl Future<Output = Result<T, StoreError>>,
+    ) -> Result<T, StoreError> {
+        let outcome = write.await;
+        if let Err(StoreError::Full) = outcome {
+            self.0.is_full.send_replace(true);
+        }
+        outcome
+    }
+
+    /// A reader outside the pool, whose statements fail once `stop` is cancelled.
+    async fn connect_for_long_read(
+        &self,
+        stop: CancellationToken,
+    ) -> Result<SqliteConnection, StoreError> {
+        const STEPS_BETWEEN_LOOKS: i32 = 1000;
+        let options = self.0.readers.connect_options();
+        let mut reader = options.connect().await?;
+        let goes_on = move || !stop.is_cancelled();
+        reader.lock_handle().await?.set_progress_handler(STEPS_BETWEEN_LOOKS, goes_on);
+        Ok(reader)
+    }
+
+    async fn free_bytes(&self) -> io::Result<u64> {
+        let folder = self.0.folder.clone();
+        tokio::task::spawn_blocking(move || process::free_bytes(&folder)).await?
+    }
+
+    async fn record_run(&self, ending: Ending) {
+        runs::record(&self.0.folder, Run { number: self.0.run, ending }).await;
     }
 }
 
@@ -239,62 +228,4 @@ fn is_common(rows: usize) -> bool {
 /// The protobuf message in a row's `record`.
 fn decode_record<M: prost::Message + Default>(row: &SqliteRow) -> sqlx::Result<M> {
     M::decode(row.try_get::<&[u8], _>("record")?).map_err(|error| sqlx::Error::Decode(error.into()))
-}
-
-fn pool(size: u32) -> SqlitePoolOptions {
-    // With no lifetimes to enforce, the pool runs no timer.
-    SqlitePoolOptions::new()
-        .max_connections(size)
-        .acquire_timeout(WAIT_LIMIT)
-        .idle_timeout(None)
-        .max_lifetime(None)
-        .test_before_acquire(false)
-}
-
-/// Migrates the file and counts this run, in one commit. Gives the run and the latest event.
-async fn prepare(
-    path: &Path,
-    read_only: &SqliteConnectOptions,
-    writer: &SqlitePool,
-) -> anyhow::Result<(u32, u64)> {
-    let mut migrator = sqlx::migrate!();
-    // After a rollback, the file has migrations that this version does not know.
-    migrator.set_ignore_missing(true);
-    // SQLite leaves a journal only when it was killed while creating the file. There is no data
-    // to protect then, and only a writer can clear it.
-    if path.exists() && !path.with_extension("db-journal").exists() {
-        refuse_newer_format(read_only, &migrator).await?;
-    }
-
-    let mut transaction = writer.begin_with("BEGIN IMMEDIATE").await.map_err(StoreError::from)?;
-    migrator.run(&mut *transaction).await.map_err(|error| anyhow::anyhow!("{error}"))?;
-    let run =
-        sqlx::query_scalar("UPDATE meta SET value = value + 1 WHERE key = 'run' RETURNING value")
-            .fetch_one(&mut *transaction)
-            .await
-            .map_err(StoreError::from)?;
-    let latest_event = *events::stored_range(&mut transaction).await?.end();
-    transaction.commit().await.map_err(StoreError::from)?;
-    Ok((run, latest_event))
-}
-
-/// The file's `user_version` is the number of the migration that a reader must know.
-async fn refuse_newer_format(
-    read_only: &SqliteConnectOptions,
-    migrator: &Migrator,
-) -> anyhow::Result<()> {
-    let read_version = async {
-        let mut connection = read_only.connect().await?;
-        let version = sqlx::query_scalar("PRAGMA user_version").fetch_one(&mut connection).await;
-        connection.close().await?;
-        version
-    };
-    let needed: i64 = read_version.await.map_err(StoreError::from)?;
-    let known = migrator.iter().map(|migration| migration.version).max().unwrap_or(0);
-    ensure!(
-        needed <= known,
-        "a newer weftd moved it to format {needed}, and weftd {VERSION} reads up to {known}; \
-         upgrade weftd, restore a backup, or use another --state-dir"
-    );
-    Ok(())
 }

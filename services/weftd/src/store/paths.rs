@@ -113,9 +113,9 @@ impl Store {
         .bind(port.is_simulated())
         .bind(number)
         .bind(time_to_sql(SystemTime::now()))
-        .bind(record)
-        .execute(&self.0.writer);
-        self.0.writes.observe(Kind::Paths, async { Ok(replace.await?) }).await?;
+        .bind(record);
+        let write = async { Ok(replace.execute(self.writer().await?).await?) };
+        self.observe(Kind::Paths, write).await?;
         Ok(())
     }
 
@@ -129,7 +129,7 @@ impl Store {
             .bind(port.name().to_string())
             .bind(port.is_simulated())
             .bind(first)
-            .execute(&self.0.writer)
+            .execute(self.writer().await?)
             .await?;
         Ok(())
     }
@@ -141,7 +141,7 @@ impl Store {
     ) -> Result<(), StoreError> {
         sqlx::query("DELETE FROM path_snapshots WHERE save_time < ?")
             .bind(before.map_or(i64::MAX, time_to_sql))
-            .execute(&self.0.writer)
+            .execute(self.writer().await?)
             .await?;
         Ok(())
     }

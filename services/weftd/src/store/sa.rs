@@ -2,11 +2,13 @@
 
 use std::{path::Path, time::SystemTime};
 
-use sqlx::{ConnectOptions, SqliteExecutor, sqlite::SqliteConnectOptions};
+use sqlx::SqliteExecutor;
 use weft::PortName;
 
 use super::{
-    FILE_NAME, Store, StoreError, Transaction, refuse_newer_format, time_from_sql, time_to_sql,
+    Store, StoreError, Transaction,
+    inspect::{Inspected, inspect},
+    time_from_sql, time_to_sql,
 };
 use crate::sa::{Field, Override, Scope, Value};
 
@@ -17,20 +19,12 @@ impl Store {
     }
 }
 
-/// The overrides in a state folder that a daemon may be using. It leaves the folder as it is.
+/// The overrides in a state folder that a daemon may be using. It checks the database as a start
+/// would, and leaves the folder as it is.
 pub(crate) async fn peek_sa_overrides(folder: &Path) -> anyhow::Result<Vec<(Scope, Override)>> {
-    let path = folder.join(FILE_NAME);
-    // A journal is left by a first start that was killed, and the next start clears it.
-    if !tokio::fs::try_exists(&path).await.unwrap_or(false)
-        || path.with_extension("db-journal").exists()
-    {
+    let Some(Inspected { mut database, .. }) = inspect(folder).await? else {
         return Ok(Vec::new());
-    }
-    // Without a log no daemon has the file open, and a plain reader would make one.
-    let is_closed = !path.with_extension("db-wal").exists();
-    let options = SqliteConnectOptions::new().filename(&path).read_only(true).immutable(is_closed);
-    refuse_newer_format(&options, &sqlx::migrate!()).await?;
-    let mut database = options.connect().await.map_err(StoreError::from)?;
+    };
     let has_table = sqlx::query("SELECT 1 FROM sqlite_schema WHERE name = 'sa_overrides'");
     match has_table.fetch_optional(&mut database).await.map_err(StoreError::from)? {
         Some(_) => Ok(read_overrides(&mut database).await?),

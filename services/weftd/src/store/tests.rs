@@ -1,12 +1,10 @@
-use std::fs;
-
 use tempfile::TempDir;
 use tokio::sync::oneshot;
 
 use super::*;
 use crate::{
     config::{Flag, Sources},
-    events::Severity,
+    events::{Event, Severity},
 };
 
 /// Opens a store in `folder`, with `settings` in place of the defaults.
@@ -61,19 +59,6 @@ async fn a_file_with_newer_migrations_opens() {
     let store = open(&folder, &[]).await.unwrap();
     store.append_events(&[event("a")]).await.unwrap();
     assert_eq!(subjects(&store).await, ["a"]);
-}
-
-#[tokio::test]
-async fn a_file_that_cannot_be_read_is_refused_with_advice_and_left_alone() {
-    let newer = database_after("PRAGMA user_version = 9999").await;
-    let damaged = TempDir::new().unwrap();
-    fs::write(damaged.path().join(FILE_NAME), [b'x'; 4096]).unwrap();
-    for (folder, advice) in [(newer, "upgrade weftd"), (damaged, "damaged; restore a backup")] {
-        let before = fs::read(folder.path().join(FILE_NAME)).unwrap();
-        let error = format!("{:#}", open(&folder, &[]).await.err().unwrap());
-        assert!(error.contains(advice), "{error}");
-        assert!(fs::read(folder.path().join(FILE_NAME)).unwrap() == before);
-    }
 }
 
 #[tokio::test]

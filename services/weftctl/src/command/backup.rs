@@ -1,0 +1,91 @@
+//! `backup`.
+
+use std::{
+    fs::File,
+    io::{self, IsTerminal, Write},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use tempfile::NamedTempFile;
+use weft_proto::v1;
+
+use crate::{
+    daemon::{Daemon, after},
+    error::{Error, Result},
+    output::{self, Output},
+    render,
+};
+
+/// weftd copies the whole database before it answers.
+const COPY_TIME: Duration = Duration::from_secs(600);
+
+/// Save a copy of the daemon's database, while it runs
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  weftctl backup weft-backup.db
+  weftctl -s gpu002 backup - | gzip > gpu002.db.gz
+
+To restore it, stop weftd, move weft.db* out of its state folder, and put the copy there as weft.db.")]
+pub(super) struct Backup {
+    /// A file on this machine that does not exist yet, or - for standard output
+    file: PathBuf,
+}
+
+impl Backup {
+    pub(super) async fn run(
+        &self,
+        daemon: impl Future<Output = Result<Daemon>>,
+        output: Output,
+    ) -> Result<()> {
+        if self.file.as_os_str() == "-" {
+            if output == Output::Json || io::stdout().is_terminal() {
+                let problem = "a database is neither JSON nor fit for a terminal; name a file";
+                return Err(Error::Usage(problem.into()));
+            }
+            return download(&daemon.await?, |chunk| output::print(chunk)).await.map(drop);
+        }
+        let name = self.file.display().to_string();
+        let unsaved = |source| Error::Unsaved { name: name.clone(), source };
+        let mut draft = self.draft().map_err(unsaved)?;
+        let write = |chunk: &[u8]| draft.as_file_mut().write_all(chunk).map_err(unsaved);
+        let length = download(&daemon.await?, write).await?;
+        self.keep(draft).map_err(unsaved)?;
+        let summary = v1::BackUpDatabaseResponse { length, ..Default::default() };
+        output.show(&summary, |summary| render::node::backup(summary, &name))
+    }
+
+    /// Only its owner can read it, and it takes the file's name only when it is whole.
+    fn draft(&self) -> io::Result<NamedTempFile> {
+        if self.file.symlink_metadata().is_ok() {
+            return Err(io::Error::other("it exists, and a backup replaces nothing"));
+        }
+        tempfile::Builder::new().prefix(".weft-backup-").tempfile_in(self.folder())
+    }
+
+    fn keep(&self, draft: NamedTempFile) -> io::Result<()> {
+        draft.as_file().sync_all()?;
+        draft.persist_noclobber(&self.file)?;
+        File::open(self.folder())?.sync_all()
+    }
+
+    fn folder(&self) -> &Path {
+        self.file.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    }
+}
+
+/// Gives the length.
+async fn download(daemon: &Daemon, mut write: impl FnMut(&[u8]) -> Result<()>) -> Result<u64> {
+    let request = v1::BackUpDatabaseRequest {};
+    let mut items = after(COPY_TIME, daemon.node().back_up_database(request)).await?.into_inner();
+    let (mut length, mut written) = (None, 0);
+    while let Some(item) = after(Duration::ZERO, items.message()).await? {
+        length = length.or(Some(item.length));
+        written += item.data.len() as u64;
+        write(&item.data)?;
+    }
+    length.filter(|&length| length == written).ok_or_else(|| {
+        Error::Incomplete(format!("{written} bytes came, which is not the whole database"))
+    })
+}

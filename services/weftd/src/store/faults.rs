@@ -1,0 +1,105 @@
+//! Tells the log, the events and the health check what ails the database.
+
+use std::{convert::Infallible, time::Duration};
+
+use sqlx::Connection;
+use tokio::time::{Instant, sleep};
+
+use super::{LEAST_ROOM, Store, StoreError, inspect, runs::Ending};
+use crate::{
+    daemon::Daemon,
+    events::{Event, Severity},
+};
+
+/// How often a full disk is asked for its room. Changes do not wait for the answer.
+const ROOM_INTERVAL: Duration = Duration::from_millis(500);
+
+/// Reports on the last run, and follows the database until the daemon stops.
+pub(crate) fn report_faults(daemon: &Daemon) {
+    if let Some(run) = daemon.store.0.unclean_run {
+        let message = format!(
+            "run {run} ended in a kill, a crash, a power cut or a failed start; the history lacks \
+             its last moments, and any connection {run}-N that was still open"
+        );
+        daemon.events.record(Severity::Warning, "daemon.unclean_stop", "", message);
+    }
+    tokio::spawn(daemon.stopping.clone().run_until_cancelled_owned(follow(daemon.clone())));
+}
+
+async fn follow(daemon: Daemon) {
+    let store = &daemon.store;
+    let damage = tokio::select! {
+        never = follow_room(&daemon) => match never {},
+        Some(damage) = store.check_history() => damage,
+    };
+    // Writing to a damaged file can spread the damage.
+    let damage = store.0.damage.get_or_init(|| damage);
+    store.record_run(Ending::Damaged).await;
+    daemon.health.set_warning(Some(format!("nothing can be stored: {damage}")));
+    daemon.events.record(Severity::Error, "store.damaged", "", damage);
+}
+
+async fn follow_room(Daemon { store, events, health, .. }: &Daemon) -> Infallible {
+    let mut is_full = store.0.is_full.subscribe();
+    loop {
+        // It fails only without a sender, and the store has one.
+        let _ = is_full.wait_for(|&is_full| is_full).await;
+        let began = Instant::now();
+        let message = "the disk of the state folder is full, so changes fail and history is lost";
+        health.set_warning(Some(message.into()));
+        events.record(Severity::Error, "store.full", "", message);
+        let recovery = loop {
+            sleep(ROOM_INTERVAL).await;
+            if store.free_bytes().await.is_ok_and(|free| free >= LEAST_ROOM) {
+                store.0.is_full.send_replace(false);
+                let recovery = [recovered(began.elapsed())];
+                if store.append_events(&recovery).await.is_ok() {
+                    break recovery;
+                }
+            }
+        };
+        for event in recovery {
+            store.0.metrics.count_event(&event.kind);
+            event.log();
+        }
+        // In case there was no room even for this file.
+        store.record_run(Ending::Unknown).await;
+        health.set_warning(None);
+    }
+}
+
+fn recovered(after: Duration) -> Event {
+    let period = humantime::format_duration(Duration::from_secs(after.as_secs().max(1)));
+    let message = format!(
+        "the disk of the state folder has room again, after {period}; the log has the events and \
+         the audit records that the database missed"
+    );
+    Event::new(Severity::Warning, "store.recovered", "", message)
+}
+
+impl Store {
+    /// What the check of a large database has found since the start.
+    pub(crate) fn damage(&self) -> Option<&str> {
+        self.0.damage.get().map(String::as_str)
+    }
+
+    /// Checks what the start had no time for, and describes the damage if there is any.
+    async fn check_history(&self) -> Option<String> {
+        if !self.0.has_unchecked_history {
+            return None;
+        }
+        let store = self.clone();
+        let check = self.0.long_reads.spawn(async move {
+            let mut database = store.connect_for_long_read(store.0.closing.clone()).await?;
+            let verdict = inspect::check_all(&mut database).await;
+            database.close().await?;
+            verdict
+        });
+        let error = check.await.ok()?.err()?;
+        if matches!(error.downcast_ref(), Some(StoreError::Damaged)) {
+            return Some(format!("{error:#}"));
+        }
+        tracing::warn!("the database's history could not be checked: {error:#}");
+        None
+    }
+}

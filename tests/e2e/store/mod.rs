@@ -1,0 +1,124 @@
+//! The database: kills, a full disk, damage, backups, and what earlier releases left.
+
+mod backup;
+mod crashes;
+mod damage;
+mod disk;
+mod fixtures;
+mod lane;
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use sqlx::{
+    AssertSqlSafe, ConnectOptions, Connection as _, SqliteConnection, sqlite::SqliteConnectOptions,
+};
+use weft_proto::v1::*;
+
+use crate::{
+    cli::{ctl, json, table},
+    doctor::{diagnose, found},
+    harness::{Api, Daemon, PATIENCE, eventually, in_time},
+    messaging::private_address,
+};
+
+fn database(daemon: &Daemon) -> PathBuf {
+    daemon.state_dir().join("weft.db")
+}
+
+async fn open(file: &Path) -> SqliteConnection {
+    let options = SqliteConnectOptions::new().filename(file).create_if_missing(true);
+    options.busy_timeout(PATIENCE).connect().await.unwrap()
+}
+
+async fn execute(file: &Path, statements: &str) {
+    let mut database = open(file).await;
+    sqlx::raw_sql(AssertSqlSafe(statements.to_owned())).execute(&mut database).await.unwrap();
+    database.close().await.unwrap();
+}
+
+async fn number(file: &Path, query: &str) -> u64 {
+    let mut database = open(file).await;
+    let query = sqlx::query_scalar(AssertSqlSafe(query.to_owned()));
+    let number = query.fetch_one(&mut database).await.unwrap();
+    database.close().await.unwrap();
+    number
+}
+
+async fn assert_sound(file: &Path) {
+    let mut database = open(file).await;
+    let report = sqlx::query_scalar::<_, String>("PRAGMA integrity_check");
+    assert_eq!(report.fetch_all(&mut database).await.unwrap(), ["ok"]);
+    database.close().await.unwrap();
+}
+
+/// A folder's files, but for the lock, in which each start writes its pid.
+#[derive(Clone, Default, PartialEq)]
+struct Files(BTreeMap<String, Vec<u8>>);
+
+impl Files {
+    fn read(folder: &Path) -> Self {
+        let entries = fs::read_dir(folder).unwrap().map(Result::unwrap);
+        let files = entries.filter(|it| it.path().is_file() && it.file_name() != "weftd.lock");
+        let read = |it: fs::DirEntry| {
+            (it.file_name().into_string().unwrap(), fs::read(it.path()).unwrap())
+        };
+        Self(files.map(read).collect())
+    }
+
+    /// Makes them all that `folder` holds.
+    fn write(&self, folder: &Path) {
+        fs::remove_dir_all(folder).unwrap();
+        fs::create_dir(folder).unwrap();
+        self.0.iter().for_each(|(name, bytes)| fs::write(folder.join(name), bytes).unwrap());
+    }
+}
+
+async fn names(daemon: &Daemon) -> Vec<String> {
+    daemon.api().all_listeners().await.into_iter().map(|listener| listener.name).collect()
+}
+
+/// Has a message echoed on a new connection, and gives its id.
+async fn echo(api: &Api, address: &str) -> Result<String, tonic::Status> {
+    let request = CreateConnectionRequest { address: address.into(), ..Default::default() };
+    let id = api.connect(request).await?.id;
+    api.send(&id, 1, "ping").await?;
+    assert_eq!(api.receive(&id).await?, (1, "ping".into()));
+    api.close(&id, false).await?;
+    Ok(id)
+}
+
+/// Waits until both probes pass with this warning, or with none.
+async fn health_says(daemon: &Daemon, warning: Option<&str>) {
+    for path in ["/healthz", "/readyz"] {
+        eventually(path, async || {
+            let (status, body) = daemon.get(path).await;
+            assert_eq!(status, 200, "{body}");
+            warning.map_or(body == "ok\n", |warning| body.contains(warning)).then_some(())
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn a_benchmark_does_not_push_the_newest_failures_out_of_the_history() {
+    let mut daemon = Daemon::builder().set("history.max_connections", "30").start().await;
+    let address = private_address();
+    table(&daemon, &format!("listener create echo {address} --echo")).await;
+    // The second run finds failures that the first one spared.
+    for (failures, kept) in [(4, ["1-4", "1-3", "1-2"]), (1, ["2-1", "1-4", "1-3"])] {
+        for _ in 0..failures {
+            ctl(&daemon, &format!("connect {address} --transport verbs")).await.failed(1, "verbs");
+        }
+        table(&daemon, &format!("bench connect {address} --transport sockets --count 40")).await;
+        daemon.terminate().await;
+        daemon.restart().await;
+        let all = daemon.api().settled().await;
+        let failed = all.iter().filter(|it| it.state() == ConnectionState::Failed);
+        assert_eq!(failed.map(|it| &it.id).collect::<Vec<_>>(), kept);
+        assert_eq!(all.len(), 33);
+    }
+}
