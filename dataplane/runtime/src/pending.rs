@@ -1,7 +1,7 @@
 use std::{
     fmt,
     pin::Pin,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
 };
 
 use weft_protocol::endpoint::Completion;
@@ -77,15 +77,20 @@ impl<T> Future for Pending<T> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let result = match &self.posted {
             Some(Ok(id)) => {
-                let shared = &self.connection.0;
-                if !shared.entry().waiters.has_finished(*id) {
-                    shared.hasten_answer();
-                }
-                match ready!(shared.entry_mut().waiters.poll(*id, context)) {
-                    Completion::Done(output) => (self.convert)(output).ok_or_else(|| {
-                        TransferError::Refused("its answer is for another kind of operation".into())
-                    }),
-                    other => Err(failure(other)),
+                let polled = self.connection.0.entry_mut().waiters.poll(*id, context);
+                match polled {
+                    Poll::Ready(Completion::Done(output)) => {
+                        (self.convert)(output).ok_or_else(|| {
+                            TransferError::Refused(
+                                "its answer is for another kind of operation".into(),
+                            )
+                        })
+                    }
+                    Poll::Ready(other) => Err(failure(other)),
+                    Poll::Pending => {
+                        self.connection.0.hasten_answer();
+                        return Poll::Pending;
+                    }
                 }
             }
             Some(Err(error)) => Err(error.clone()),

@@ -185,6 +185,20 @@ impl Frame {
         &self.payload
     }
 
+    /// Copies as much of what is left as `out` holds, and says how much that is.
+    #[inline]
+    pub fn peek(&self, out: &mut [u8]) -> usize {
+        // A copy of a known length is far quicker.
+        let of_header = match (self.header_sent, out.first_chunk_mut()) {
+            (0, Some(header)) => {
+                *header = self.header;
+                HEADER_LEN
+            }
+            _ => copy(&self.header[self.header_sent..], out),
+        };
+        of_header + copy(&self.payload, &mut out[of_header..])
+    }
+
     /// What is left of it, for a vectored write.
     pub fn slices(&self) -> impl Iterator<Item = IoSlice<'_>> {
         [&self.header[self.header_sent..], &self.payload]
@@ -194,6 +208,12 @@ impl Frame {
     }
 }
 
+fn copy(bytes: &[u8], out: &mut [u8]) -> usize {
+    let len = bytes.len().min(out.len());
+    out[..len].copy_from_slice(&bytes[..len]);
+    len
+}
+
 impl From<Header> for Frame {
     fn from(header: Header) -> Self {
         Self::new(header, Bytes::new())
@@ -201,6 +221,7 @@ impl From<Header> for Frame {
 }
 
 impl Buf for Frame {
+    #[inline]
     fn remaining(&self) -> usize {
         HEADER_LEN - self.header_sent + self.payload.len()
     }
@@ -343,6 +364,19 @@ mod tests {
             let bytes = [kind, 0, 0, segment, 0, 0, 0, total, 0, 0, 0, 0, 0, 0, 0, value];
             assert_eq!(header.encode(), bytes);
             assert_eq!(Header::decode(bytes), Ok((header, segment.into())));
+        }
+    }
+
+    #[test]
+    fn peeking_gives_what_is_left_as_far_as_it_fits() {
+        let header = Header::More { segment: 3 };
+        let whole = [header.encode().as_slice(), b"abc"].concat();
+        for (gone, room) in (0..=whole.len()).flat_map(|gone| (0..24).map(move |room| (gone, room)))
+        {
+            let (mut frame, mut out) = (Frame::new(header, "abc".into()), vec![0; room]);
+            frame.advance(gone);
+            let len = frame.peek(&mut out);
+            assert_eq!(out[..len], whole[gone..whole.len().min(gone + room)]);
         }
     }
 

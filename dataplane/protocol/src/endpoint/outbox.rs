@@ -216,7 +216,9 @@ impl Outbox {
 
     fn finish_head(&mut self, effects: &mut Effects) {
         self.head = Head::Fresh;
-        effects.finished.extend(self.queue.pop().map(|posted| (posted, Ok(Output::Nothing))));
+        if let Some(posted) = self.queue.pop() {
+            effects.finished.push_back((posted, Ok(Output::Nothing)));
+        }
     }
 }
 

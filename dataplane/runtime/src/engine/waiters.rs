@@ -1,4 +1,7 @@
-use std::task::{Context, Poll, Waker};
+use std::{
+    collections::hash_map::Entry,
+    task::{Context, Poll, Waker},
+};
 
 use foldhash::HashMap;
 use weft_protocol::endpoint::Completion;
@@ -35,17 +38,17 @@ impl Waiters {
         self.by_id.insert(id, Waiter::Future { is_flush: true, waker: None });
     }
 
-    pub(crate) fn has_finished(&self, id: OperationId) -> bool {
-        matches!(self.by_id.get(&id), Some(Waiter::Finished(_)))
-    }
-
     /// Gives an expected operation's completion, once.
     pub(crate) fn poll(&mut self, id: OperationId, context: &Context<'_>) -> Poll<Completion> {
-        if let Some(Waiter::Future { waker, .. }) = self.by_id.get_mut(&id) {
+        let Entry::Occupied(mut waiter) = self.by_id.entry(id) else { return Poll::Pending };
+        if let Waiter::Future { waker, .. } = waiter.get_mut() {
             *waker = Some(context.waker().clone());
             return Poll::Pending;
         }
-        self.forget(id).map_or(Poll::Pending, Poll::Ready)
+        match waiter.remove() {
+            Waiter::Finished(completion) => Poll::Ready(completion),
+            _ => Poll::Pending,
+        }
     }
 
     /// Gives the completion if it has come, and otherwise leaves a failure to the next flush.

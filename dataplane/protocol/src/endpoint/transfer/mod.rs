@@ -270,7 +270,9 @@ impl Transfer {
     }
 
     fn report_match(&mut self, matched: Option<Match>) {
-        self.completions.extend(matched.map(|(id, message)| (id, Completion::Claimed(message))));
+        if let Some((id, message)) = matched {
+            self.completions.push_back((id, Completion::Claimed(message)));
+        }
     }
 
     fn post_echoes(&mut self) {
@@ -290,8 +292,16 @@ impl Transfer {
     }
 
     /// Every operation that a lane took passes here exactly once. Says whether any did.
+    #[inline]
     fn settle(&mut self) -> bool {
         let any = !self.effects.finished.is_empty();
+        if any {
+            self.complete_finished();
+        }
+        any
+    }
+
+    fn complete_finished(&mut self) {
         while let Some((Posted { id, operation }, result)) = self.effects.finished.pop_front() {
             self.counters.count(&operation, &result);
             self.lanes.complete(id, &result);
@@ -305,7 +315,6 @@ impl Transfer {
                     .push_back((id, result.map_or_else(Completion::Failed, Completion::Done))),
             }
         }
-        any
     }
 
     fn next_operation(&mut self) -> OperationId {

@@ -247,13 +247,14 @@ impl SocketLink {
     }
 
     fn write_staged(&mut self, bytes: usize) -> io::Result<usize> {
-        let parts = self.staged.iter().flat_map(Frame::slices);
         if bytes < SMALL_FRAME * self.staged.len() {
-            let mut buffer = self.shared.buffer.borrow_mut();
-            let mut room = &mut buffer[..];
-            let len = parts.map(|part| room.write(&part)).sum::<io::Result<usize>>()?;
+            let (mut buffer, mut len) = (self.shared.buffer.borrow_mut(), 0);
+            for frame in &self.staged {
+                len += frame.peek(&mut buffer[len..]);
+            }
             return self.stream.write(&buffer[..len]);
         }
+        let parts = self.staged.iter().flat_map(Frame::slices);
         let mut slices = [IoSlice::new(&[]); MAX_SLICES];
         let count = slices.iter_mut().zip(parts).map(|(slice, part)| *slice = part).count();
         self.stream.write_vectored(&slices[..count])
@@ -265,7 +266,9 @@ impl SocketLink {
         while bytes < STAGED_BYTES && self.staged.len() < STAGED_FRAMES {
             let Some(frame) = endpoint.poll_frame(now) else { break };
             bytes += frame.remaining();
-            self.staged.extend(frame.has_remaining().then_some(frame));
+            if frame.has_remaining() {
+                self.staged.push_back(frame);
+            }
         }
         bytes
     }
