@@ -2,7 +2,7 @@
 # Builds go to ${XDG_CACHE_HOME:-~/.cache}/weft/target, unless CARGO_TARGET_DIR is set.
 # `make demo CARGO_FLAGS=--no-default-features` does without the RDMA libraries.
 
-.PHONY: build demo test crashes lint bench dashboards deb fleet image
+.PHONY: build demo test crashes lint bench fuzz dashboards deb fleet image
 
 build:
 	@tests/build $(CARGO_FLAGS)
@@ -47,3 +47,7 @@ dashboards:
 # `make bench ROWS="tcp-latency udp"` runs only those rows.
 bench:
 	@tests/bench/run $(ROWS)
+
+# Five minutes for each target. `make fuzz TARGETS="frames mads" FUZZ_SECONDS=30` does less.
+fuzz:
+	@tests/fuzz/run $(TARGETS)

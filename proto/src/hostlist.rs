@@ -26,13 +26,14 @@ pub enum Error {
     TooMany,
 }
 
-/// The names that `list` stands for, in order, if there are at most `limit`.
+/// The names that `list` stands for, in order, if there are at most `limit`. White space
+/// around a name or a number is dropped.
 ///
 /// Each pattern is measured before it is expanded, so a refusal costs no more than `limit` names.
 pub fn expand(mut list: &str, limit: usize) -> Result<Vec<String>, Error> {
     let mut names = Vec::new();
     loop {
-        let (pattern, rest) = Pattern::parse(list, limit - names.len())?;
+        let (pattern, rest) = Pattern::parse(list.trim_start(), limit - names.len())?;
         spell(&pattern.groups, pattern.suffix, &mut String::new(), &mut names);
         match rest {
             Some(rest) => list = rest,
@@ -109,6 +110,7 @@ impl<'a> Pattern<'a> {
         let (mut groups, mut count, mut bytes) = (Vec::new(), 1_usize, 0);
         loop {
             let (literal, rest) = text.split_at(text.find(['[', ']', ',']).unwrap_or(text.len()));
+            let literal = if rest.starts_with('[') { literal } else { literal.trim_end() };
             bytes += literal.len();
             if bytes > MAX_NAME_BYTES {
                 return Err(Error::TooLong);
@@ -142,6 +144,7 @@ impl Range {
             digits.parse().ok().filter(|_| !digits.starts_with('+')).ok_or(Error::Number)
         };
         let (first, last) = text.split_once('-').unwrap_or((text, text));
+        let (first, last) = (first.trim(), last.trim());
         let numbers = number(first)?..=number(last)?;
         if numbers.is_empty() {
             return Err(Error::Backwards);
@@ -188,6 +191,7 @@ mod tests {
             ("n[99-100,07,0]-ib,é", "n99-ib n100-ib n07-ib n0-ib é"),
             ("r[1-2]n[1,3]", "r1n1 r1n3 r2n1 r2n3"),
             ("[4294967295]", "4294967295"),
+            (" a , b[ 08 - 09, 1]\r\n", "a b08 b09 b1"),
         ] {
             assert_eq!(expand(list, 5).unwrap().join(" "), names);
         }
@@ -210,7 +214,7 @@ mod tests {
     #[test]
     fn each_mistake_has_its_error() {
         for (lists, error) in [
-            (&["", "a,", ",a", "a,,b"][..], Error::Empty),
+            (&["", " ", "a,", ",a", "a,,b"][..], Error::Empty),
             (&["a[1", "a1]", "a[[1]]", "a[1]]"], Error::Brackets),
             (
                 &["[]", "[a]", "[1,]", "[1-]", "[-1]", "[+1]", "[1-2-3]", "[4294967296]"],

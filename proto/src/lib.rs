@@ -2,7 +2,9 @@
 
 pub mod hostlist;
 pub mod socket;
+pub mod spelling;
 pub mod text;
+pub mod text_file;
 
 /// The package `weft.v1`. Its messages serialise with serde to protobuf's JSON form.
 #[allow(clippy::all, reason = "generated code")]

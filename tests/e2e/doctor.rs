@@ -167,6 +167,11 @@ async fn check_prints_a_valid_file_with_its_findings_and_makes_no_folder() {
     let file = site.write("weftd.toml", &printed);
     check(&["--config", &file]).await.succeeded();
     check(&["--config", &file, "--set", "expect.rate=fast"]).await.failed(2, "such as 200Gb/s");
+    let peers = format!("mesh.peers_file={}", site.path("peers").display());
+    let with_peers = ["--config", &file, "--peer-listen", "127.0.0.1:0", "--set", &peers];
+    check(&with_peers).await.succeeded();
+    site.write("peers", "gpu1\ngpu[2\n");
+    check(&with_peers).await.failed(2, "peers:2: ");
     let blocked = check(&["--config", &file, "--state-dir", &format!("{file}/state")]).await;
     blocked.failed(1, "weftd.toml is not a folder");
 }

@@ -27,6 +27,7 @@ mod mesh;
 mod messaging;
 mod metrics;
 mod page;
+mod parsers;
 mod python;
 mod reflection;
 mod roce;

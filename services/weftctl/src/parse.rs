@@ -1,41 +1,41 @@
 //! Values as operators write them. Ranges are the daemon's to check, so that there is one rule.
 
-use std::time::Duration;
+use std::io::{self, Write};
 
 use bytes::Bytes;
 use clap::ValueEnum;
-use weft_proto::v1;
-
-/// Longer than any setting allows, and short enough for protobuf's form.
-const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 86_400);
+pub(crate) use weft_proto::spelling::{duration, size};
+use weft_proto::{spelling, v1};
 
 /// A decimal number, or a hexadecimal one after `0x`.
 pub(crate) fn number<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
-    let number = match text.strip_prefix("0x").or_else(|| text.strip_prefix("0X")) {
-        Some(digits) => u64::from_str_radix(digits, 16),
-        None => text.parse(),
-    };
-    number.ok().and_then(|number| T::try_from(number).ok()).ok_or_else(|| {
+    spelling::number(text).ok_or_else(|| {
         let bits = size_of::<T>() * 8;
         format!("expected a number of up to {bits} bits, such as 42 or 0x2a")
     })
 }
 
-/// A number of bytes, which may have a binary unit.
-pub(crate) fn size(text: &str) -> Result<u64, &'static str> {
-    let units = [("KiB", 10), ("MiB", 20), ("GiB", 30), ("TiB", 40)];
-    let split = units.iter().find_map(|&(unit, shift)| Some((text.strip_suffix(unit)?, shift)));
-    let (digits, shift) = split.unwrap_or((text, 0));
-    let size = number::<u64>(digits).ok().and_then(|count| count.checked_mul(1 << shift));
-    size.ok_or("expected a number of bytes, such as 4096, 0x1000, 4KiB or 1MiB")
+/// A number, or bare hexadecimal as in ibacm's files and in `ib0.800a`, if a letter shows that.
+pub(crate) fn pkey(text: &str) -> Result<u16, &'static str> {
+    let text = text.trim();
+    let pkey = spelling::number(text).or_else(|| {
+        u16::from_str_radix(text, 16).ok().filter(|_| text.contains(char::is_alphabetic))
+    });
+    let pkey = pkey.ok_or("expected a P_Key of 16 bits, such as 0x8001")?;
+    // Decimal is what scripts get from `-o json`, so this can be no more than a warning.
+    if looks_hexadecimal(text) {
+        let _ = writeln!(
+            io::stderr(),
+            "weftctl: the P_Key {text} is read as decimal, which is {pkey:#06x}; did you mean 0x{text}?"
+        );
+    }
+    Ok(pkey)
 }
 
-pub(crate) fn duration(text: &str) -> Result<Duration, String> {
-    match humantime::parse_duration(text) {
-        Ok(duration) if duration <= MAX_DURATION => Ok(duration),
-        Ok(_) => Err("that is over a hundred years".to_owned()),
-        Err(_) => Err("expected a duration with its unit, such as 500ms, 30s or 2h".to_owned()),
-    }
+/// Four digits that begin as a partition's key does, and that mean another number in hexadecimal.
+fn looks_hexadecimal(text: &str) -> bool {
+    let is_decimal = text.len() == 4 && text.bytes().all(|byte| byte.is_ascii_digit());
+    is_decimal && text.starts_with(['0', '8']) && !text.starts_with("000")
 }
 
 /// Text, or any bytes after `hex:`.
@@ -69,9 +69,9 @@ pub(crate) fn destination(text: &str) -> Result<String, &'static str> {
 }
 
 pub(crate) fn depth(text: &str) -> Result<v1::SaDepth, &'static str> {
-    let choice = match text {
+    let choice = match text.trim().to_ascii_lowercase().as_str() {
         "auto" => v1::sa_depth::Choice::Auto(v1::AutoSaDepth {}),
-        _ => v1::sa_depth::Choice::Fixed(text.parse().or(Err("expected a number, or auto"))?),
+        text => v1::sa_depth::Choice::Fixed(text.parse().or(Err("expected a number, or auto"))?),
     };
     Ok(v1::SaDepth { choice: Some(choice) })
 }
@@ -116,29 +116,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn numbers_are_decimal_or_hexadecimal_and_must_fit() {
-        assert_eq!(number::<u16>("0xFFFF"), Ok(0xffff));
-        assert_eq!(number::<u64>("010"), Ok(10));
-        for text in ["", "0x", "-1", "256", "1.0", "ff"] {
-            assert!(number::<u8>(text).unwrap_err().contains("8 bits"), "{text}");
+    fn a_pkey_is_decimal_unless_it_shows_that_it_is_hexadecimal() {
+        for text in ["0x800a", "0X800A", "800a", "32778", " 0x800a\n"] {
+            assert_eq!(pkey(text), Ok(0x800a), "{text}");
         }
-    }
-
-    #[test]
-    fn sizes_take_binary_units_and_never_wrap() {
-        assert_eq!(["0", "0x10", "3MiB"].map(size), [Ok(0), Ok(16), Ok(3 << 20)]);
-        for text in ["", "KiB", "1MB", "1.5KiB", "16777216TiB"] {
-            assert!(size(text).is_err(), "{text}");
+        for text in ["", "0x", "65536", "1ffff", "default"] {
+            assert!(pkey(text).is_err(), "{text}");
         }
-    }
-
-    #[test]
-    fn durations_need_a_unit() {
-        assert_eq!(duration("1m30s"), Ok(Duration::from_secs(90)));
-        assert_eq!(duration("1.5s"), Ok(Duration::from_millis(1500)));
-        for text in ["30", "", "-1s", "999years"] {
-            assert!(duration(text).is_err(), "{text}");
-        }
+        assert_eq!(["8001", "0123"].map(looks_hexadecimal), [true; 2]);
+        assert_eq!(["0001", "291", "32769", "800a", "0x81"].map(looks_hexadecimal), [false; 5]);
     }
 
     #[test]

@@ -40,6 +40,7 @@ impl FromStr for Server {
 
     fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
         const FORMS: &str = "expected unix:PATH, HOST, HOST:PORT or [IPV6]:PORT";
+        let text = text.trim();
         if let Some(path) = text.strip_prefix("unix:") {
             // gRPC tools write an absolute path as unix:///PATH.
             let path = path.strip_prefix("//").filter(|rest| rest.starts_with('/')).unwrap_or(path);
@@ -56,7 +57,7 @@ impl FromStr for Server {
             None if is_ipv6(text) => (text, None),
             None => text.split_once(':').map_or((text, None), |(host, port)| (host, Some(port))),
         };
-        if host.is_empty() || text.contains('/') {
+        if host.is_empty() || text.contains('/') || text.contains(char::is_whitespace) {
             return Err(FORMS);
         }
         let port = match port {
@@ -192,14 +193,24 @@ mod tests {
             ("gpu001", "gpu001:7460"),
             ("192.0.2.1:80", "192.0.2.1:80"),
             ("::1", "[::1]:7460"),
+            (" gpu1:9\r", "gpu1:9"),
             ("[::1]", "[::1]:7460"),
             ("[fe80::1%ib0]:9", "[fe80::1%ib0]:9"),
         ] {
             assert_eq!(text.parse::<Server>().unwrap().to_string(), meaning);
         }
-        for text in
-            ["", "unix:", "/run/w.sock", "http://a:1", ":1", "a:", "a:65536", "[a]", "[::1]9"]
-        {
+        for text in [
+            "",
+            "unix:",
+            "/run/w.sock",
+            "http://a:1",
+            ":1",
+            "a:",
+            "a:65536",
+            "[a]",
+            "[::1]9",
+            "a b",
+        ] {
             assert!(text.parse::<Server>().is_err(), "{text}");
         }
     }

@@ -2,8 +2,7 @@
 
 use std::{
     fmt::Display,
-    fs::File,
-    io::{self, Read},
+    io,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -19,10 +18,10 @@ use tokio_rustls::{
         pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
     },
 };
+use weft_proto::text_file;
 
 use crate::error::{Error, Result};
 
-const MAX_FILE_BYTES: u64 = 1 << 20;
 /// weftd speaks first, but a proxy in front of it may not.
 const VERDICT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -100,9 +99,7 @@ fn read(flag: &str, path: &Path) -> Result<Vec<u8>> {
     if path.to_string_lossy().contains("-----BEGIN") {
         return Err(Error::Usage(format!("{flag} takes the path of a file, not what it holds")));
     }
-    let mut text = Vec::new();
-    let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut text));
-    read.map(|_| text).map_err(|error| unusable(flag, path, error))
+    text_file::read_tidy(path).map(Into::into).map_err(|error| unusable(flag, path, error))
 }
 
 fn certificates(flag: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>> {

@@ -92,6 +92,9 @@ fn check(settings: config::Settings, acm_files: &config::AcmFiles) -> ExitCode {
     {
         return fail(io::stderr(), WRONG_USAGE, error);
     }
+    if let Err(error) = settings.check_peers_file() {
+        return fail(io::stderr(), WRONG_USAGE, error);
+    }
     // The verdict is the exit status, whether or not anyone reads to the end.
     let _ = write!(io::stdout(), "{settings}{acm_files}");
     let examine = async {

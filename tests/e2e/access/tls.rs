@@ -175,3 +175,22 @@ async fn weftctl_speaks_tls_and_says_what_is_wrong_with_it() {
     status(&plain.tcp_address().await, &good.flags()).await.failed(1, "does not answer in TLS");
     status(&site.address, &[]).await.failed(1, "give --ca, --cert and --key");
 }
+
+#[tokio::test]
+async fn certificates_and_keys_are_read_from_any_editor() {
+    let authority = Authority::new();
+    let (own, client) = (authority.issue("127.0.0.1"), authority.issue("ops"));
+    for file in [&own, &client].into_iter().flat_map(|it| [&it.cert, &it.key, &it.ca]) {
+        let indented = fs::read_to_string(file).unwrap().replace('\n', " \r\n    ");
+        fs::write(file, format!("\u{feff}{indented}")).unwrap();
+    }
+    let daemon = Daemon::builder().set("access.view", "cert:ops");
+    let site = Secured::start_with(daemon, &own, authority).await;
+    let status = async || {
+        run(command(binary("weftctl")).args(["-s", &site.address, "status"]).args(client.flags()))
+            .await
+    };
+    status().await.succeeded();
+    fs::write(&client.ca, b"\xff\xfe-\0-\0").unwrap();
+    status().await.failed(2, "UTF-16");
+}

@@ -45,6 +45,27 @@ async fn an_operator_warms_lists_verifies_and_flushes_the_cache() {
 }
 
 #[tokio::test]
+async fn addresses_are_taken_as_other_programs_print_them() {
+    let daemon = simulating(20).start().await;
+    for words in [
+        "0x000C --pkey 0xFFFF",
+        "fe80:0000:0000:0000:0200:0000:0000:000c --pkey 65535",
+        "0xfe80000000000000020000000000000c --pkey ffff",
+        "0xfe80000000000000:0x020000000000000c",
+    ] {
+        let resolved = table(&daemon, &format!("path resolve --port {SIM} {words}")).await;
+        assert!(
+            resolved.contains(" fe80::200:0:0:c ") && resolved.contains("0xffff"),
+            "{resolved}"
+        );
+    }
+    let guid = ctl(&daemon, "path resolve 0x020000000000000c").await;
+    guid.failed(1, "prefix and GUID");
+    let listed = ctl(&daemon, "path list --pkey 8001").await;
+    assert!(listed.stderr.contains("did you mean 0x8001?"), "{}", listed.stderr);
+}
+
+#[tokio::test]
 async fn a_prolog_learns_which_host_failed() {
     let daemon = simulating(4).start().await;
     let finished = ctl(&daemon, "path resolve 3-6 --port sim0:1 --summary").await;

@@ -30,7 +30,7 @@ pub enum InvalidAddress {
     #[error("a LID is a number from 1 to 49151 (0xbfff)")]
     Lid,
     /// Not a GID.
-    #[error("a GID is written like an IPv6 address, such as fe80::2:c903:1:5e2b")]
+    #[error("a GID is written like an IPv6 address, prefix and GUID, such as fe80::2:c903:1:5e2b")]
     Gid,
     /// Not a P_Key.
     #[error("a P_Key is a number from 0x0001 to 0xffff, other than 0x8000")]
@@ -64,12 +64,29 @@ impl TryFrom<u32> for PKey {
     }
 }
 
+fn after_0x(text: &str) -> Option<&str> {
+    let text = text.trim();
+    text.strip_prefix("0x").or_else(|| text.strip_prefix("0X"))
+}
+
 /// Decimal, or hexadecimal after `0x`.
 fn number(text: &str) -> Option<u32> {
-    let text = text.trim();
-    let hexadecimal = text.strip_prefix("0x").or_else(|| text.strip_prefix("0X"));
-    let (digits, radix) = hexadecimal.map_or((text, 10), |digits| (digits, 16));
+    let (digits, radix) = after_0x(text).map_or((text.trim(), 10), |digits| (digits, 16));
     u32::from_str_radix(digits, radix).ok().filter(|_| !digits.starts_with('+'))
+}
+
+/// `0x` and exactly this many digits.
+fn wide_number(text: &str, width: usize) -> Option<u128> {
+    let digits = after_0x(text).filter(|digits| digits.len() == width)?;
+    u128::from_str_radix(digits, 16).ok().filter(|_| !digits.starts_with('+'))
+}
+
+/// A GID as one number, or as `0xPREFIX : 0xGUID`, which is how OpenSM logs it.
+fn gid_in_numbers(text: &str) -> Option<u128> {
+    match text.split_once(':') {
+        Some((prefix, guid)) => Some(wide_number(prefix, 16)? << 64 | wide_number(guid, 16)?),
+        None => wide_number(text, 32),
+    }
 }
 
 impl FromStr for Lid {
@@ -85,10 +102,9 @@ impl FromStr for Gid {
     type Err = InvalidAddress;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.trim().parse::<Ipv6Addr>() {
-            Ok(address) if !address.is_unspecified() => Ok(Self(address.octets())),
-            _ => Err(InvalidAddress::Gid),
-        }
+        let bits = text.trim().parse().ok().map(Ipv6Addr::to_bits).or_else(|| gid_in_numbers(text));
+        let bits = bits.filter(|&bits| bits != 0).ok_or(InvalidAddress::Gid)?;
+        Ok(Self(bits.to_be_bytes()))
     }
 }
 
@@ -104,10 +120,11 @@ impl FromStr for Destination {
     type Err = InvalidAddress;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        if text.contains(':') {
-            text.parse().map(Self::Gid)
-        } else if number(text).is_some() {
+        if number(text).is_some() {
             text.parse().map(Self::Lid)
+        } else if text.contains(':') || wide_number(text, 32).or(wide_number(text, 16)).is_some() {
+            // A bare GUID ends here too, and is told what it lacks.
+            text.parse().map(Self::Gid)
         } else {
             Err(InvalidAddress::Destination)
         }
@@ -165,6 +182,10 @@ mod tests {
             (" 0x000C ", "12"),
             ("0XBFFF", "49151"),
             ("FE80:0000:0000:0000:0002:c903:0001:5e2b", "fe80::2:c903:1:5e2b"),
+            ("0xfe800000000000000002c90300015e2b", "fe80::2:c903:1:5e2b"),
+            ("0xfe80000000000000:0x0002c90300015e2b", "fe80::2:c903:1:5e2b"),
+            ("0xFE80000000000000 : 0x0002C90300015E2B\r", "fe80::2:c903:1:5e2b"),
+            ("0000:0000:0000:0000:0000:ffff:0a00:0001", "::ffff:10.0.0.1"),
         ] {
             assert_eq!(text.parse::<Destination>().unwrap().to_string(), printed);
         }
@@ -176,6 +197,7 @@ mod tests {
         for (texts, error) in [
             (&["0", "49152", "0x10000"][..], InvalidAddress::Lid),
             (&["::", "fe80:::1", "fe80::1%ib0"], InvalidAddress::Gid),
+            (&["0x0002c90300015e2b", "0002:c903:0001:5e2b", "0xfe80:0x1"], InvalidAddress::Gid),
             (&["", "0x", "+1", "0x+1", "-1", "gpu001", "10.0.0.1"], InvalidAddress::Destination),
         ] {
             for text in texts {

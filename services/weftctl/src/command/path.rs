@@ -73,7 +73,7 @@ pub(super) struct Resolve {
     #[arg(long, value_name = "DEVICE:N", value_parser = NonEmptyStringValueParser::new())]
     port: Option<String>,
     /// The partition [default: that of the port's first P_Key]
-    #[arg(long, value_name = "P_KEY", value_parser = parse::number::<u16>)]
+    #[arg(long, value_name = "P_KEY", value_parser = parse::pkey)]
     pkey: Option<u16>,
     /// The QoS class to ask for: up to 4095
     #[arg(long, value_name = "N", value_parser = parse::number::<u16>)]
@@ -101,7 +101,7 @@ pub(super) struct Filter {
     #[arg(long, value_name = "DEVICE:N", value_parser = NonEmptyStringValueParser::new())]
     port: Option<String>,
     /// Only paths in this partition
-    #[arg(long, value_name = "P_KEY", value_parser = parse::number::<u16>)]
+    #[arg(long, value_name = "P_KEY", value_parser = parse::pkey)]
     pkey: Option<u16>,
 }
 

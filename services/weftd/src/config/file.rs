@@ -1,17 +1,11 @@
 //! Reads the TOML file into keys and values that remember their lines.
 
-use std::{
-    fs::File,
-    io::{self, Read},
-    path::Path,
-};
+use std::path::Path;
 
 use toml::de::{DeTable, DeValue};
+use weft_proto::text_file;
 
 use super::{ConfigError, Input};
-
-/// Room to declare a peer for each of 65,536 nodes, and stops at once on the wrong file.
-const MAX_BYTES: u64 = 16 << 20;
 
 pub(super) struct Entry {
     /// `FILE:LINE`.
@@ -22,7 +16,7 @@ pub(super) struct Entry {
 }
 
 pub(super) fn read(path: &Path) -> Result<Vec<Entry>, ConfigError> {
-    let bytes = read_bounded(path).map_err(|error| ConfigError::new(path.display(), error))?;
+    let bytes = text_file::read(path).map_err(|error| ConfigError::new(path.display(), error))?;
     let line_ends: Vec<_> = (0..bytes.len()).filter(|&at| bytes[at] == b'\n').collect();
     let line_of = |offset: usize| 1 + line_ends.partition_point(|&end| end < offset);
     let place = |offset: usize| format!("{}:{}", path.display(), line_of(offset));
@@ -30,7 +24,8 @@ pub(super) fn read(path: &Path) -> Result<Vec<Entry>, ConfigError> {
         .map_err(|error| ConfigError::new(place(error.valid_up_to()), "the text is not UTF-8"))?;
     let table = DeTable::parse(text).map_err(|error| {
         let offset = error.span().map_or(0, |span| span.start);
-        let line = text.split('\n').nth(line_of(offset) - 1).unwrap_or_default();
+        let mut lines = text.trim_start_matches('\u{feff}').split('\n');
+        let line = lines.nth(line_of(offset) - 1).unwrap_or_default();
         let hint = pasted_character(line).unwrap_or_default();
         ConfigError::new(place(offset), format!("{}{hint}", error.message()))
     })?;
@@ -41,17 +36,10 @@ pub(super) fn read(path: &Path) -> Result<Vec<Entry>, ConfigError> {
 
 /// Names what a web page or a word processor leaves in a line, and an editor does not show.
 fn pasted_character(line: &str) -> Option<String> {
-    let is_odd = |c: &char| !c.is_ascii() && (c.is_whitespace() || "\u{200b}‘’“”".contains(*c));
+    let is_odd =
+        |c: &char| !c.is_ascii() && (c.is_whitespace() || "\u{200b}\u{feff}‘’“”".contains(*c));
     let odd = u32::from(line.chars().find(is_odd)?);
     Some(format!("; the line has U+{odd:04X}, which is not a plain space or quote"))
-}
-
-pub(super) fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    if File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
-        return Err(io::Error::other("the file is larger than 16 MiB"));
-    }
-    Ok(bytes)
 }
 
 fn flatten(

@@ -3,8 +3,9 @@
 use std::{os::unix::fs::PermissionsExt, path::PathBuf};
 
 use weft::messaging::Keyring;
+use weft_proto::text_file;
 
-use super::{ConfigError, Input, Settings, file::read_bounded, parse};
+use super::{ConfigError, Input, Settings, parse};
 
 /// Neither this nor its errors can print a secret.
 #[derive(Clone, Debug, PartialEq)]
@@ -18,8 +19,8 @@ pub(crate) struct KeyFile {
 pub(super) fn read(input: &Input) -> Result<KeyFile, String> {
     let path = parse::path(input)?;
     let blame = |problem: &dyn ToString| format!("{}: {}", path.display(), problem.to_string());
-    let bytes = read_bounded(&path).map_err(|error| blame(&error))?;
-    let keys = String::from_utf8_lossy(&bytes).parse().map_err(|error| blame(&error))?;
+    let text = text_file::read_tidy(&path).map_err(|error| blame(&error))?;
+    let keys = text.parse().map_err(|error| blame(&error))?;
     let is_public = path.metadata().is_ok_and(|file| file.permissions().mode() & 0o004 != 0);
     Ok(KeyFile { path, keys, is_public })
 }

@@ -3,9 +3,9 @@
 use std::{net::Ipv6Addr, path::Path};
 
 use weft::messaging::{RailGroups, RailName};
-use weft_proto::hostlist;
+use weft_proto::{hostlist, text_file};
 
-use super::{ConfigError, Input, Settings, file::read_bounded};
+use super::{ConfigError, Input, Settings};
 
 /// As many as `messaging.max_peers` allows by default.
 pub(crate) const MAX_PEERS: usize = 65_536;
@@ -48,7 +48,7 @@ fn add_hosts(list: &str, hosts: &mut Vec<Host>) -> Result<(), String> {
         Ok(_) if room > 0 => vec![list.to_owned()],
         _ => hostlist::expand(list, room).map_err(|error| format!("{list:?}: {error}"))?,
     };
-    names.iter().try_for_each(|name| Host::parse(name.trim()).map(|host| hosts.push(host)))
+    names.iter().try_for_each(|name| Host::parse(name).map(|host| hosts.push(host)))
 }
 
 fn words<'a>(input: &'a Input, none: &str) -> Vec<&'a str> {
@@ -69,13 +69,14 @@ pub(super) fn host(input: &Input) -> Result<Host, String> {
     <[Host; 1]>::try_from(hosts(input)?).map(|[host]| host).or(Err("expected one name".into()))
 }
 
-/// Reads host lists that are set apart by white space. `#` starts a comment.
+/// Reads host lists that are set apart by white space or commas. `#` starts a comment.
 pub(crate) fn read_hosts(path: &Path) -> Result<Vec<Host>, String> {
-    let bytes = read_bounded(path).map_err(|error| format!("{}: {error}", path.display()))?;
+    let text =
+        text_file::read_tidy(path).map_err(|error| format!("{}: {error}", path.display()))?;
     let mut hosts = Vec::new();
-    let text = String::from_utf8_lossy(&bytes);
-    for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
-        let mut lists = line.split('#').next().unwrap_or_default().split_whitespace();
+    for (number, line) in (1..).zip(text.lines()) {
+        let words = line.split('#').next().unwrap_or_default().split_whitespace();
+        let mut lists = words.map(|word| word.trim_matches(',')).filter(|list| !list.is_empty());
         let added = lists.try_for_each(|list| add_hosts(list, &mut hosts));
         added.map_err(|problem| format!("{}:{number}: {problem}", path.display()))?;
     }
@@ -124,6 +125,12 @@ impl Settings {
             || self.mesh_peers_dns.value.is_some()
     }
 
+    /// For `--check`. A file that is missing is no fault, since something may write it later.
+    pub(crate) fn check_peers_file(&self) -> Result<(), String> {
+        let file = self.mesh_peers_file.value.as_deref().filter(|path| path.exists());
+        file.map_or(Ok(()), |path| read_hosts(path).map(drop))
+    }
+
     pub(super) fn refuse_mesh_without_messaging(&self) -> Result<(), ConfigError> {
         match self.has_mesh() && self.messaging_listen.value.is_none() {
             true => Err(ConfigError::new("mesh", "probes need messaging; give --peer-listen")),
@@ -138,13 +145,6 @@ mod tests {
 
     fn shown(hosts: Vec<Host>) -> Vec<String> {
         hosts.iter().map(|host| format!("{} {}", host.name, host.port.unwrap_or(0))).collect()
-    }
-
-    #[test]
-    fn a_file_of_peers_from_another_editor_reads_the_same() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, "\u{feff}gpu1 \r\n\r\n\tgpu2:9 # spare").unwrap();
-        assert_eq!(shown(read_hosts(file.path()).unwrap()), ["gpu1 0", "gpu2 9"]);
     }
 
     #[test]
@@ -163,7 +163,7 @@ mod tests {
     #[test]
     fn a_file_of_peers_has_comments_and_its_errors_name_their_line() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, "# racks\na[1-2] b:7 # spare\n\n").unwrap();
+        std::fs::write(&file, "# racks\na[1-2], b:7 # spare\n\n").unwrap();
         assert_eq!(shown(read_hosts(file.path()).unwrap()), ["a1 0", "a2 0", "b 7"]);
         std::fs::write(&file, "a\nb[2-1]\n").unwrap();
         assert!(read_hosts(file.path()).unwrap_err().contains(":2: \"b[2-1]\": a range goes"));

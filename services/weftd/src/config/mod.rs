@@ -13,6 +13,8 @@ pub(crate) mod settings;
 #[cfg(test)]
 mod tests;
 mod tls;
+#[cfg(test)]
+mod untidy_tests;
 
 use std::{
     collections::HashMap,

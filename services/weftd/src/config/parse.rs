@@ -5,12 +5,12 @@ use std::{
     net::{SocketAddr, ToSocketAddrs},
     ops::RangeInclusive,
     path::{self, PathBuf},
-    str::FromStr,
     time::Duration,
 };
 
 use humantime::format_duration;
 use weft::{PortName, sa::Depth};
+use weft_proto::spelling;
 
 pub(super) const KIB: u64 = 1 << 10;
 pub(super) const TIB: u64 = 1 << 40;
@@ -165,20 +165,23 @@ pub(super) fn ports(input: &Input) -> Parsed<Option<Vec<PortName>>> {
     }
 }
 
-/// A link's rate, written in gigabits a second.
+/// A link's rate, written in gigabits a second: as in sysfs, it may be `200 Gb/sec (4X HDR)`.
 pub(super) fn megabits(input: &Input) -> Parsed<u32> {
     let text = input.text()?;
-    let gigabits = text.strip_suffix("Gb/s").unwrap_or(text).trim().parse::<f64>().ok();
+    let text = text.split_once('(').map_or(text, |(rate, _width)| rate.trim_end());
+    let units = ["Gb/s", "Gb/sec", "Gbit/s", "Gbps", "G"];
+    let number = units.iter().find_map(|unit| text.strip_suffix(unit)).unwrap_or(text);
+    let gigabits = number.trim().parse::<f64>().ok();
     let gigabits = gigabits.filter(|rate| (0.001..=100_000.0).contains(rate));
     Ok((gigabits.ok_or_else(|| input.expected("a rate such as 200Gb/s"))? * 1000.0).round() as u32)
 }
 
 pub(crate) fn integer<T>(range: RangeInclusive<T>) -> impl Fn(&Input) -> Parsed<T>
 where
-    T: FromStr + PartialOrd + Display,
+    T: TryFrom<u64> + PartialOrd + Display,
 {
     move |input| {
-        input.text()?.parse().ok().filter(|number| range.contains(number)).ok_or_else(|| {
+        spelling::number(input.text()?).filter(|number| range.contains(number)).ok_or_else(|| {
             input.expected(format_args!("a whole number from {} to {}", range.start(), range.end()))
         })
     }
@@ -190,32 +193,26 @@ pub(crate) fn ratio(input: &Input) -> Parsed<f64> {
 }
 
 pub(super) fn duration(range: RangeInclusive<Duration>) -> impl Fn(&Input) -> Parsed<Duration> {
-    move |input| {
-        let duration = humantime::parse_duration(input.text()?).ok();
-        duration.filter(|duration| range.contains(duration)).ok_or_else(|| {
+    move |input| match spelling::duration(input.text()?) {
+        Ok(duration) if range.contains(&duration) => Ok(duration),
+        Err(doubt @ spelling::Error::CapitalM) => Err(doubt.to_string()),
+        _ => {
             let (least, most) = (format_duration(*range.start()), format_duration(*range.end()));
-            input.expected(format_args!("a duration with its unit, from {least} to {most}"))
-        })
+            Err(input.expected(format_args!("a duration with its unit, from {least} to {most}")))
+        }
     }
 }
 
 pub(super) fn size(range: RangeInclusive<u64>) -> impl Fn(&Input) -> Parsed<u64> {
-    move |input| {
-        bytes_in(input.text()?).filter(|bytes| range.contains(bytes)).ok_or_else(|| {
+    move |input| match spelling::size(input.text()?) {
+        Ok(bytes) if range.contains(&bytes) => Ok(bytes),
+        Err(doubt @ spelling::Error::DecimalUnit) => Err(doubt.to_string()),
+        _ => {
             let (least, most) = (format_size(*range.start()), format_size(*range.end()));
-            input.expected(format_args!("a size from {least} to {most}, in B, KiB, MiB or GiB"))
-        })
+            Err(input
+                .expected(format_args!("a size from {least} to {most}, in B, KiB, MiB or GiB")))
+        }
     }
-}
-
-fn bytes_in(text: &str) -> Option<u64> {
-    let (number, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let scale = match unit.trim() {
-        "" => 1,
-        unit => SIZE_UNITS.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit))?.1,
-    };
-    number.parse::<u64>().ok()?.checked_mul(scale)
 }
 
 fn format_size(bytes: u64) -> String {
@@ -285,7 +282,7 @@ mod tests {
         let parse = |text: &str| size(256 * KIB..=TIB)(&text.into());
         assert_eq!(parse("262144"), Ok(256 * KIB));
         assert_eq!(parse("64 mib"), Ok(64 << 20));
-        for bad in ["255KiB", "64MB", "MiB", "-1", "", "16777217TiB"] {
+        for bad in ["255KiB", "MiB", "-1", "", "16777217TiB"] {
             assert!(parse(bad).unwrap_err().contains("from 256KiB to 1TiB"), "{bad}");
         }
     }

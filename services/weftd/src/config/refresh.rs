@@ -5,8 +5,9 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use sha2::{Digest, Sha256};
 use tokio::{sync::watch, task::spawn_blocking, time::sleep};
+use weft_proto::text_file;
 
-use super::{ConfigError, Settings, file::read_bounded};
+use super::{ConfigError, Settings};
 use crate::events::{Events, Severity};
 
 /// Files are taken up once two readings this far apart agree, and so not while half written.
@@ -101,7 +102,7 @@ impl Group {
 fn digest(paths: &[PathBuf]) -> [u8; 32] {
     let mut all = Sha256::new();
     for path in paths {
-        let text = read_bounded(path).unwrap_or_else(|error| error.to_string().into());
+        let text = text_file::read(path).unwrap_or_else(|error| error.to_string().into());
         all.update(Sha256::digest(text));
     }
     all.finalize().into()

@@ -3,7 +3,9 @@
 
 use std::{fmt, path::PathBuf, time::SystemTime};
 
-use super::{ConfigError, Input, Settings, file::read_bounded, parse};
+use weft_proto::text_file;
+
+use super::{ConfigError, Input, Settings, parse};
 use crate::access::tls::{Files, Tls};
 
 #[derive(Clone, PartialEq)]
@@ -24,8 +26,9 @@ pub(super) fn read(input: &Input) -> Result<PemFile, String> {
         return Err("expected the path of a file, not what it holds".into());
     }
     let path = parse::path(input)?;
-    let text = read_bounded(&path).map_err(|error| format!("{}: {error}", path.display()))?;
-    Ok(PemFile { path, text })
+    let text =
+        text_file::read_tidy(&path).map_err(|error| format!("{}: {error}", path.display()))?;
+    Ok(PemFile { path, text: text.into() })
 }
 
 impl Settings {

@@ -26,13 +26,14 @@ pub(super) fn for_each(
     for line in 1.. {
         let fail = |cause| FileError { line, cause };
         let more = read_line(&mut source, &mut bytes, &mut after_return).map_err(fail)?;
-        // Comments may be in any encoding.
-        let text = without_comment(&bytes);
+        // Files that were joined have a byte-order mark in the middle. Comments may be in any
+        // encoding.
+        let text = without_comment(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes));
         if bytes.contains(&0) || text.starts_with(b"\xff\xfe") || text.starts_with(b"\xfe\xff") {
             return Err(fail("this is UTF-16 or not text: save the file as UTF-8".into()));
         }
         let text = str::from_utf8(text).map_err(|_| fail("the text is not UTF-8".into()))?;
-        // Files that were joined have a byte-order mark in the middle. DOS ends a file with 0x1a.
+        // DOS ends a file with 0x1a.
         let text = text.trim_matches(|c: char| c.is_whitespace() || "\u{feff}\x1a".contains(c));
         if !text.is_empty() {
             record(line, text).map_err(fail)?;

@@ -84,7 +84,7 @@ impl OptionsFile {
         file.notices.extend(options.values.into_iter().filter_map(|(name, values)| {
             let value = match WITHOUT_EFFECT.iter().find(|(known, _)| *known == name) {
                 Some((_, reason)) => format!("{name} has no effect: {reason}"),
-                None => format!("{name:?} is not an option of ibacm, and is ignored"),
+                None => unknown(&name, &options.known),
             };
             Some(Notice { line: values.last()?.line, value })
         }));
@@ -98,6 +98,8 @@ impl OptionsFile {
 struct Options {
     values: BTreeMap<String, Vec<Given<String>>>,
     notices: Vec<Notice>,
+    /// The names that have been asked for.
+    known: Vec<String>,
 }
 
 impl Options {
@@ -124,6 +126,7 @@ impl Options {
         name: &str,
         parse: impl Fn(&str) -> Result<T, String>,
     ) -> Result<Option<Given<T>>, FileError> {
+        self.known.push(name.into());
         let mut last = None;
         for Given { line, value } in self.values.remove(name).unwrap_or_default() {
             let value = parse(&value).map_err(|expected| FileError {
@@ -170,6 +173,17 @@ impl Options {
         }));
         Ok(None)
     }
+}
+
+fn unknown(name: &str, known: &[String]) -> String {
+    const MAX_SLIPS: usize = 2;
+    let known = known.iter().map(String::as_str).chain(WITHOUT_EFFECT.map(|(name, _)| name));
+    let slips = |known: &&str| strsim::damerau_levenshtein(known, name);
+    // Comparing costs time for each letter, and a line may have 64 KiB of them.
+    let alike = known.filter(|known| known.len().abs_diff(name.len()) <= MAX_SLIPS);
+    let nearest = alike.min_by_key(slips).filter(|known| slips(known) <= MAX_SLIPS);
+    let hint = nearest.map(|known| format!("; did you mean {known}?")).unwrap_or_default();
+    format!("{name:?} is not an option of ibacm, and is ignored{hint}")
 }
 
 fn number<T: TryFrom<i64>>(

@@ -40,9 +40,18 @@ fn assert_reads_alike<T: PartialEq + Debug>(
         clean.to_uppercase().into(),
         clean.trim_end().into(),
         format!("\u{feff}{clean}\n   # indented\n;other\n\n\x1a").into(),
+        clean.replace('\n', "\n\u{feff}").into(),
+        format!("{clean}\u{feff}; another file").into(),
         latin_1.collect(),
     ] {
         assert_eq!(read(&odd), Ok(read(clean.as_bytes()).unwrap()), "{}", odd.escape_ascii());
+    }
+    let marked = format!("\u{feff}{clean}");
+    for text in [clean, &marked] {
+        for order in [u16::to_le_bytes, u16::to_be_bytes] {
+            let error = read(&text.encode_utf16().flat_map(order).collect::<Vec<_>>()).unwrap_err();
+            assert!(error.line == 1 && error.cause.contains("UTF-16"), "{error}");
+        }
     }
 }
 
@@ -77,6 +86,19 @@ fn an_option_without_meaning_gets_one_notice() {
     assert_eq!(notices.len(), starts.len(), "{notices:?}");
     for (notice, (line, start)) in notices.iter().zip(starts) {
         assert!(notice.line == line && notice.value.starts_with(start), "{notice:?}");
+    }
+}
+
+#[test]
+fn a_misspelt_option_suggests_the_right_one() {
+    for (line, end) in [
+        ("sa_detph 8", "did you mean sa_depth?"),
+        ("route-preload none", "did you mean route_preload?"),
+        ("loglevel 1", "did you mean log_level?"),
+        ("colour blue", "is ignored"),
+    ] {
+        let notices = OptionsFile::read(line.as_bytes()).unwrap().notices;
+        assert!(notices[0].value.ends_with(end), "{notices:?}");
     }
 }
 

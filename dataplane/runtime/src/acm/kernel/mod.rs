@@ -4,6 +4,7 @@
 //! kept. The kernel's notices of change are read before each use, so none is ever out of date.
 
 mod netlink;
+mod netlink_wire;
 #[cfg(test)]
 mod tests;
 
@@ -20,7 +21,10 @@ use nix::libc::ARPHRD_INFINIBAND;
 use tokio::{sync::Semaphore, task::spawn_blocking, time::sleep};
 use weft_protocol::acm::{ipoib_gid, ipoib_pkey};
 
-use self::netlink::{Change, Changes};
+use self::{
+    netlink::Changes,
+    netlink_wire::{Change, Route},
+};
 use super::lock;
 use crate::sa::{Gid, PKey};
 
@@ -38,13 +42,6 @@ pub(super) struct Interface {
     pub gid: Gid,
     pub pkey: PKey,
     pub addresses: Vec<IpAddr>,
-}
-
-/// How a neighbour is reached.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Route {
-    pub interface: u32,
-    pub source: IpAddr,
 }
 
 /// Which interfaces count, and how to read their hardware addresses.
