@@ -119,10 +119,10 @@ async fn a_message_keeps_its_place_until_it_is_acknowledged() {
     }
     for acknowledge_timeout in [None, millis(1)] {
         let request = ReceiveRequest { acknowledge_timeout, ..from(&far) };
-        let Loan { items, mut chunks } = api.begin_receive(request).await.unwrap();
-        // One call ends its stream, and the other runs out of time.
-        let _open = acknowledge_timeout.and(Some(items));
         let ended = async {
+            // One call ends its stream, and the other runs out of time, perhaps before its first chunk.
+            let Loan { items, mut chunks } = api.begin_receive(request).await?;
+            let _open = acknowledge_timeout.and(Some(items));
             while chunks.message().await?.is_some() {}
             Ok(())
         };
