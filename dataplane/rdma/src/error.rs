@@ -50,12 +50,13 @@ impl Error {
     }
 }
 
-/// Reads a status in either convention: verbs return the error, and rdma_cm returns -1 and sets `errno`.
+/// Reads a status in any convention. rdma_cm returns -1 and sets `errno`. Verbs return the error,
+/// which some providers negate.
 pub(crate) fn check(call: &'static str, status: c_int) -> Result<()> {
     match status {
         0 => Ok(()),
-        ..0 => Err(Error::last(call)),
-        code => Err(Error::from_code(call, code)),
+        -1 => Err(Error::last(call)),
+        code => Err(Error::from_code(call, code.saturating_abs())),
     }
 }
 
@@ -65,10 +66,23 @@ pub(crate) fn created<T>(call: &'static str, object: *mut T) -> Result<NonNull<T
 
 /// Whether the device has let go of an object's memory. EIO means that the device itself has gone.
 pub(crate) fn is_destroyed(status: c_int) -> bool {
-    status == 0 || status == libc::EIO
+    matches!(status.saturating_abs(), 0 | libc::EIO)
 }
 
 pub(crate) fn set_nonblocking(descriptor: c_int) -> Result<()> {
     // SAFETY: F_SETFL touches no memory, and the caller owns the descriptor.
     check("fcntl", unsafe { libc::fcntl(descriptor, libc::F_SETFL, libc::O_NONBLOCK) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_status_is_read_in_each_convention() {
+        assert!(set_nonblocking(-1).is_err_and(|error| error.code() == Some(libc::EBADF)));
+        let code = |status| check("", status).err().and_then(|error| error.code());
+        assert_eq!([0, libc::ENOMEM, -libc::ENOMEM].map(code), [None, Some(12), Some(12)]);
+        assert_eq!([-libc::EIO, libc::EBUSY].map(is_destroyed), [true, false]);
+    }
 }

@@ -8,6 +8,8 @@ pub mod cm;
 mod error;
 #[cfg(test)]
 mod header_check;
+#[cfg(test)]
+mod roce;
 pub mod umad;
 pub mod verbs;
 

@@ -31,7 +31,7 @@ impl Rogue {
         let event = async || eventually("rdma_cm", async || channel.poll().unwrap()).await.kind;
         id.resolve_address(None, (address.ip(), address.port()).into(), TIMEOUT).unwrap();
         assert!(matches!(event().await, EventKind::AddressResolved));
-        id.route_resolver().resolve(TIMEOUT).unwrap();
+        id.route_resolver().unwrap().resolve(TIMEOUT).unwrap();
         assert!(matches!(event().await, EventKind::RouteResolved));
 
         let device = Arc::new(id.open_device().unwrap());

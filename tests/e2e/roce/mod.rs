@@ -1,6 +1,7 @@
 //! What only the Soft-RoCE lab can show. These run on its first host.
 
 mod container;
+mod devices;
 mod faults;
 mod ibacm;
 mod messaging;

@@ -78,9 +78,13 @@ impl EventChannel {
     /// The next event, or `None` when there is none yet.
     pub fn poll(&self) -> Result<Option<Event>> {
         let mut raw = ptr::null_mut();
-        // SAFETY: `raw` is a valid place for the result.
-        if unsafe { sys::rdma_get_cm_event(self.raw.0.as_ptr(), &raw mut raw) } != 0 {
-            let error = Error::last("rdma_get_cm_event");
+        // SAFETY: `errno` is this thread's, and `raw` is a valid place for the result.
+        let status = unsafe {
+            *libc::__errno_location() = 0;
+            sys::rdma_get_cm_event(self.raw.0.as_ptr(), &raw mut raw)
+        };
+        let error = Error::last("rdma_get_cm_event");
+        if status != 0 {
             return if error.code() == Some(libc::EAGAIN) { Ok(None) } else { Err(error) };
         }
         // SAFETY: the event and its id are valid until the acknowledgement, and nothing that points
@@ -119,7 +123,11 @@ impl EventChannel {
             let copy = Event {
                 token: (*event.id).context.addr() as u64,
                 kind,
-                status: event.status,
+                // A failure within librdmacm, as for a device that it cannot open, is only in `errno`.
+                status: match (event.status, error.code()) {
+                    (-1, Some(code @ 1..)) => -code,
+                    (status, _) => status,
+                },
                 peer,
             };
             sys::rdma_ack_cm_event(raw);

@@ -2,7 +2,7 @@ use std::{
     ffi::c_int,
     marker::PhantomData,
     mem,
-    net::{SocketAddr, SocketAddrV4, SocketAddrV6},
+    net::SocketAddr,
     ptr,
     sync::{Arc, Weak},
     time::Duration,
@@ -11,7 +11,11 @@ use std::{
 use rdma_sys as sys;
 use socket2::SockAddr;
 
-use super::{EventChannel, Peer, channel::RawChannel};
+use super::{
+    EventChannel, Peer,
+    address::{raw_address, socket_address},
+    channel::RawChannel,
+};
 use crate::{
     error::{Error, Result, check},
     verbs::{Device, QueuePair, name_of},
@@ -60,7 +64,7 @@ impl RouteResolver {
     /// Does nothing if the id has been dropped.
     pub fn resolve(self, timeout: Duration) -> Result<()> {
         let Some(id) = self.0.upgrade() else { return Ok(()) };
-        // SAFETY: the id is alive.
+        // SAFETY: the id is alive, and has had its device since before this was made.
         check("rdma_resolve_route", unsafe {
             sys::rdma_resolve_route(id.raw, milliseconds(timeout))
         })
@@ -140,13 +144,15 @@ impl CmId {
         KeptId { _id: self.id.clone() }
     }
 
-    pub fn route_resolver(&self) -> RouteResolver {
-        RouteResolver(Arc::downgrade(&self.id))
+    /// Fails until the address is resolved.
+    pub fn route_resolver(&self) -> Result<RouteResolver> {
+        self.device("rdma_resolve_route").map(|_| RouteResolver(Arc::downgrade(&self.id)))
     }
 
     pub fn connect(&self, queue_pair: &QueuePair, private_data: &[u8]) -> Result<()> {
+        self.device("rdma_connect")?;
         let mut parameters = parameters(queue_pair, (u8::MAX, u8::MAX), private_data);
-        // SAFETY: the parameters point at `private_data`, which outlives the call.
+        // SAFETY: the id has the device whose limits librdmacm reads, and `private_data` outlives the call.
         check("rdma_connect", unsafe { sys::rdma_connect(self.raw(), &raw mut parameters) })
     }
 
@@ -157,9 +163,19 @@ impl CmId {
     }
 
     pub fn accept(&self, queue_pair: &QueuePair, client: &Peer, private_data: &[u8]) -> Result<()> {
+        self.device("rdma_accept")?;
         let mut parameters = parameters(queue_pair, client.read_limits, private_data);
-        // SAFETY: the parameters point at `private_data`, which outlives the call.
+        // SAFETY: as for `connect`.
         check("rdma_accept", unsafe { sys::rdma_accept(self.raw(), &raw mut parameters) })
+    }
+
+    /// Tells the kernel that a message has come before the client's confirmation, which may be lost.
+    /// Until one or the other it sends no disconnect. Fails with EISCONN if it knows already.
+    pub fn notify_established(&self) -> Result<()> {
+        // SAFETY: the id is alive.
+        check("rdma_notify", unsafe {
+            sys::rdma_notify(self.raw(), sys::ibv_event_type::IBV_EVENT_COMM_EST)
+        })
     }
 
     /// Whether a request can still be answered. The kernel gives an id no events until it has been
@@ -199,6 +215,13 @@ impl CmId {
     pub fn port(&self) -> Option<(String, u8)> {
         // SAFETY: the id keeps its device valid.
         self.device("").ok().map(|device| unsafe { (name_of(device), (*self.raw()).port_num) })
+    }
+
+    /// Whether its device's handshake is iWARP's, which has no answer for a client to confirm.
+    pub fn is_iwarp(&self) -> bool {
+        // SAFETY: the id keeps its device valid.
+        let transport = self.device("").map(|device| unsafe { (*device).transport_type });
+        transport.is_ok_and(|transport| transport == sys::ibv_transport_type::IBV_TRANSPORT_IWARP)
     }
 
     pub fn open_device(&self) -> Result<Device> {
@@ -274,40 +297,6 @@ fn length(private_data: &[u8]) -> u8 {
 
 fn milliseconds(timeout: Duration) -> c_int {
     timeout.as_millis().clamp(1, c_int::MAX as u128) as c_int
-}
-
-fn raw_address(address: &SockAddr) -> *mut libc::sockaddr {
-    address.as_ptr().cast_mut().cast()
-}
-
-fn socket_address(storage: &libc::sockaddr_storage) -> Option<SocketAddr> {
-    match c_int::from(storage.ss_family) {
-        libc::AF_INET => {
-            // SAFETY: the storage is large and aligned enough for any family, and this is its family.
-            let v4 = unsafe { &*ptr::from_ref(storage).cast::<libc::sockaddr_in>() };
-            Some(
-                SocketAddrV4::new(
-                    u32::from_be(v4.sin_addr.s_addr).into(),
-                    u16::from_be(v4.sin_port),
-                )
-                .into(),
-            )
-        }
-        libc::AF_INET6 => {
-            // SAFETY: as above.
-            let v6 = unsafe { &*ptr::from_ref(storage).cast::<libc::sockaddr_in6>() };
-            Some(
-                SocketAddrV6::new(
-                    v6.sin6_addr.s6_addr.into(),
-                    u16::from_be(v6.sin6_port),
-                    0,
-                    v6.sin6_scope_id,
-                )
-                .into(),
-            )
-        }
-        _ => None,
-    }
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! rdma_cm, without its queue-pair management: ids only resolve, listen and carry the handshake.
 
+mod address;
 mod channel;
 mod id;
 mod path;

@@ -18,6 +18,17 @@ pub struct Address {
     pub qkey: u32,
     /// An index into the sending port's P_Key table.
     pub pkey_index: u16,
+    /// The kernel refuses a MAD without one on RoCE, and on a port that needs a global route.
+    pub global: Option<GlobalAddress>,
+}
+
+/// The fields of a MAD's global route header.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct GlobalAddress {
+    pub destination: [u8; 16],
+    /// An index into the sending port's GID table.
+    pub source_index: u8,
+    pub hop_limit: u8,
 }
 
 /// What came back for a request.
@@ -176,12 +187,17 @@ impl Agent {
 
 impl Address {
     fn raw(&self) -> sys::MadAddr {
+        let route = self.global.unwrap_or_default();
         sys::MadAddr {
             qpn: self.queue_pair.to_be(),
             qkey: self.qkey.to_be(),
             lid: self.lid.to_be(),
             sl: self.service_level,
             pkey_index: self.pkey_index,
+            grh_present: self.global.is_some().into(),
+            gid: route.destination,
+            gid_index: route.source_index,
+            hop_limit: route.hop_limit,
             ..Default::default()
         }
     }

@@ -4,5 +4,5 @@ mod agent;
 mod ports;
 mod sys;
 
-pub use agent::{Address, Agent, MAD_SIZE, OpenError, Received};
+pub use agent::{Address, Agent, GlobalAddress, MAD_SIZE, OpenError, Received};
 pub use ports::{PortInfo, PortState, ports};

@@ -11,6 +11,8 @@ pub struct AddressAttributes {
     /// The local port's number.
     pub port: u8,
     pub lid: u16,
+    /// Which of the local port's LIDs is the source.
+    pub path_bits: u8,
     pub service_level: u8,
     /// As a path record encodes it, or 0 for the port's own.
     pub rate_code: u8,
@@ -43,6 +45,7 @@ impl AddressHandle {
         let mut attributes: sys::ibv_ah_attr = unsafe { mem::zeroed() };
         (attributes.port_num, attributes.dlid) = (address.port, address.lid);
         (attributes.sl, attributes.static_rate) = (address.service_level, address.rate_code);
+        attributes.src_path_bits = address.path_bits;
         if let Some(route) = address.global {
             if domain.device.gid(address.port, route.source.index)? != Some(route.source) {
                 return Err(Error::from_code("ibv_create_ah", libc::EADDRNOTAVAIL));

@@ -184,7 +184,7 @@ impl Drop for Completion {
 
 struct Channel {
     raw: NonNull<sys::ibv_comp_channel>,
-    _device: Arc<Device>,
+    device: Arc<Device>,
 }
 
 impl Drop for Channel {
@@ -216,7 +216,7 @@ impl CompletionQueue {
         let raw = created("ibv_create_comp_channel", unsafe {
             sys::ibv_create_comp_channel(device.raw())
         })?;
-        let channel = Channel { raw, _device: device.clone() };
+        let channel = Channel { raw, device: device.clone() };
         // SAFETY: the channel was just made.
         set_nonblocking(unsafe { raw.as_ref().fd })?;
         let entries = entries.min(device.attributes.max_cqe as usize);
@@ -275,6 +275,12 @@ impl CompletionQueue {
 
     pub(super) fn raw(&self) -> *mut sys::ibv_cq {
         self.raw.as_ptr()
+    }
+
+    /// Its handle, for a queue pair of this device. A provider takes any handle for one of its own.
+    pub(super) fn raw_for(&self, device: &Arc<Device>) -> Result<*mut sys::ibv_cq> {
+        let is_own = Arc::ptr_eq(&self.channel.device, device);
+        is_own.then(|| self.raw()).ok_or(Error::from_code("ibv_create_qp", libc::EINVAL))
     }
 
     pub(super) fn has_send_room(&self) -> bool {

@@ -3,6 +3,7 @@ use std::{
     mem,
     ptr::{self, NonNull},
     rc::Rc,
+    slice,
     sync::Arc,
 };
 
@@ -11,6 +12,7 @@ use rdma_sys::{self as sys, ibv_qp_attr_mask as mask, ibv_qp_state as state};
 use super::{
     AddressHandle, Buffer, BufferPool, Completion, CompletionQueue, ProtectionDomain, WorkKind,
     completion::{ENTRY_LEN, Outstanding, Reservation, Work},
+    send_queue::element_list,
 };
 use crate::error::{Error, Result, check, created, is_destroyed};
 
@@ -29,6 +31,14 @@ pub struct Datagram {
     pub len: usize,
     pub destination: Rc<AddressHandle>,
     pub qp_number: u32,
+    pub qkey: u32,
+}
+
+/// Where a queue pair is, and whose datagrams it takes.
+#[derive(Clone, Copy, Debug)]
+pub struct DatagramPort {
+    pub number: u8,
+    pub pkey_index: u16,
     pub qkey: u32,
 }
 
@@ -52,11 +62,10 @@ pub struct DatagramQueuePair {
 }
 
 impl DatagramQueuePair {
-    /// Ready to send, in the port's first partition, with all of its receives posted.
+    /// Ready to send, with all of its receives posted.
     pub fn new(
         domain: &Arc<ProtectionDomain>,
-        port: u8,
-        qkey: u32,
+        port: DatagramPort,
         (sends, receives): (usize, usize),
     ) -> Result<Self> {
         let entries = (4 * sends).max(2 * receives);
@@ -75,7 +84,8 @@ impl DatagramQueuePair {
             })?;
         // SAFETY: the attributes are plain integers.
         let mut attributes: sys::ibv_qp_attr = unsafe { mem::zeroed() };
-        (attributes.port_num, attributes.qkey) = (port, qkey);
+        (attributes.port_num, attributes.qkey) = (port.number, port.qkey);
+        attributes.pkey_index = port.pkey_index;
         for (state, fields) in [
             (state::IBV_QPS_INIT, mask::IBV_QP_PKEY_INDEX | mask::IBV_QP_PORT | mask::IBV_QP_QKEY),
             (state::IBV_QPS_RTR, mask(0)),
@@ -209,8 +219,7 @@ impl DatagramQueuePair {
         let work = Work::new(WorkKind::Send, buffer, &self.sends);
         (request.wr_id, *element) =
             self.completions.hold(Work { _destination: Some(destination), ..work }, len)?;
-        // Some devices read an element of length 0 as 2 GiB, so an empty send has none.
-        (request.sg_list, request.num_sge) = (element, c_int::from(len > 0));
+        (request.sg_list, request.num_sge) = element_list(slice::from_mut(element));
         request.opcode = sys::ibv_wr_opcode::IBV_WR_SEND;
         Ok(())
     }

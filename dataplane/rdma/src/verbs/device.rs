@@ -71,6 +71,11 @@ impl Device {
         self.attributes.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE
     }
 
+    /// Whether it has shared receive queues of this depth. Intel's E810 has none.
+    pub fn can_share_receives(&self, depth: usize) -> bool {
+        self.attributes.max_srq > 0 && self.attributes.max_srq_wr as usize >= depth
+    }
+
     pub fn port_count(&self) -> u8 {
         self.attributes.phys_port_cnt
     }

@@ -57,23 +57,12 @@ impl AsRawFd for PortEvents {
 
 #[cfg(test)]
 mod roce {
-    use std::process::Command;
-
     use super::*;
-
-    fn shell(script: &str) {
-        assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
-    }
+    use crate::roce::{await_readable, shell};
 
     fn wait_for(events: &PortEvents, wanted: PortEvent) {
-        loop {
-            let mut entry =
-                libc::pollfd { fd: events.as_raw_fd(), events: libc::POLLIN, revents: 0 };
-            // SAFETY: there is one entry.
-            assert_eq!(unsafe { libc::poll(&raw mut entry, 1, 30_000) }, 1, "no {wanted:?}");
-            if events.poll() == Some(AsyncEvent::Port(1, wanted)) {
-                return;
-            }
+        while events.poll() != Some(AsyncEvent::Port(1, wanted)) {
+            await_readable(events);
         }
     }
 

@@ -21,8 +21,11 @@ use crate::{
 const RNR_TIMER_CODE: u8 = 12;
 /// The most reads and atomics in flight that a connection offers or asks for.
 const MAX_READS: c_int = 16;
-/// Sends and writes up to this size travel in the work request itself, if the device allows that.
-const MAX_INLINE: u32 = 128;
+/// Sends and writes up to the first of these sizes that the device allows travel in the work request
+/// itself. bnxt_re and irdma allow the second.
+const INLINE_SIZES: [u32; 3] = [128, 96, 0];
+/// About what a device locks for each place in a send queue.
+const REQUEST_LEN: usize = 512;
 /// The most buffers that one write gathers, if the device allows that many.
 const MAX_GATHER: c_int = 16;
 /// Packets are numbered in 24 bits.
@@ -82,34 +85,42 @@ impl QueuePair {
     ) -> Result<Self> {
         // SAFETY: all zeros is a valid value: null pointers and empty capacities.
         let mut attributes: sys::ibv_qp_init_attr = unsafe { mem::zeroed() };
+        let mut receive_depth = 0;
         let (completions, receive_queue) = match receives {
             Receives::Shared(queue) => {
                 attributes.srq = queue.raw();
                 (queue.completions.clone(), ReceiveQueue::Shared(queue.clone()))
             }
             Receives::Own { completions, buffer_len, depth } => {
-                (attributes.cap.max_recv_wr, attributes.cap.max_recv_sge) = (depth as u32, 1);
+                receive_depth = depth as u32;
                 let _reservation = completions.reserve_receives(depth)?;
                 let buffers = BufferPool::new(domain, buffer_len, depth)?;
                 (completions.clone(), ReceiveQueue::Own { buffers, _reservation })
             }
             Receives::Nothing(completions) => (completions.clone(), ReceiveQueue::Nothing),
         };
-        (attributes.send_cq, attributes.recv_cq) = (completions.raw(), completions.raw());
+        attributes.send_cq = completions.raw_for(&domain.device)?;
+        attributes.recv_cq = attributes.send_cq;
         let max_gather = match receive_queue {
             ReceiveQueue::Nothing => domain.device.attributes.max_sge.clamp(1, MAX_GATHER) as u32,
             _ => 1,
         };
-        (attributes.cap.max_send_wr, attributes.cap.max_send_sge) = (send_depth as u32, max_gather);
         (attributes.qp_type, attributes.sq_sig_all) = (sys::ibv_qp_type::IBV_QPT_RC, 1);
-        let mut create = |max_inline| {
-            attributes.cap.max_inline_data = max_inline;
-            // SAFETY: the queue pair holds everything that the attributes point to.
+        let create = |max_inline_data| {
+            // Even a call that fails may have written to these.
+            attributes.cap = sys::ibv_qp_cap {
+                max_send_wr: send_depth as u32,
+                max_send_sge: max_gather,
+                max_recv_wr: receive_depth,
+                max_recv_sge: receive_depth.min(1),
+                max_inline_data,
+            };
+            // SAFETY: the queue pair holds everything that the attributes point to, all on its device.
             let raw = unsafe { sys::ibv_create_qp(domain.raw(), &raw mut attributes) };
-            created("ibv_create_qp", raw).map(|raw| (raw, max_inline as usize))
+            created("ibv_create_qp", raw).map(|raw| (raw, attributes.cap.max_inline_data))
         };
-        // A device cannot be asked how much it takes inline, only tried.
-        let (raw, max_inline) = create(MAX_INLINE).or_else(|_| create(0))?;
+        let (raw, max_inline) = with_most_inline(create)
+            .map_err(|error| error.or_locked_memory(send_depth * REQUEST_LEN))?;
         let (sends, receives) = Default::default();
         Ok(Self {
             raw,
@@ -229,6 +240,14 @@ impl QueuePair {
     }
 }
 
+/// A device cannot be asked how much it takes inline, only tried. `create` also gives what was
+/// granted: hfi1 accepts any size, grants none, and reads an "inline" buffer after the call.
+fn with_most_inline<T>(mut create: impl FnMut(u32) -> Result<(T, u32)>) -> Result<(T, usize)> {
+    let mut attempt = |size| create(size).map(|(made, granted)| (made, granted.min(size) as usize));
+    let [most, smaller @ ..] = INLINE_SIZES;
+    smaller.into_iter().fold(attempt(most), |made, size| made.or_else(|_| attempt(size)))
+}
+
 impl Drop for QueuePair {
     fn drop(&mut self) {
         // SAFETY: it is destroyed once, and its events are acknowledged as soon as they are read.
@@ -239,5 +258,25 @@ impl Drop for QueuePair {
             // The device may still use the buffers, so they must never be freed.
             mem::forget(self.completions.clone());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Error;
+
+    #[test]
+    fn no_more_is_sent_inline_than_was_asked_for_and_granted() {
+        let inline = |device: fn(u32) -> Option<u32>| {
+            let refusal = || Error::from_code("", libc::EINVAL);
+            let made = with_most_inline(|size| Ok(((), device(size).ok_or_else(refusal)?)));
+            made.ok().map(|((), size)| size)
+        };
+        assert_eq!(inline(|size| Some(size + 60)), Some(128), "as mlx5");
+        assert_eq!(inline(|size| (size <= 101).then_some(size)), Some(96), "as irdma");
+        assert_eq!(inline(|_| Some(0)), Some(0), "as hfi1");
+        assert_eq!(inline(|size| (size == 0).then_some(0)), Some(0));
+        assert_eq!(inline(|_| None), None);
     }
 }

@@ -73,7 +73,6 @@ impl QueuePair {
 
     fn post_source(&self, mut request: sys::ibv_send_wr, source: Source) -> Result<()> {
         match source {
-            // Some devices read an element of length 0 as 2 GiB, so an empty send has none.
             Source::Copied { len: 0, .. } => self.post(request, &mut [], Held::Nothing),
             Source::Copied { buffer, len } if len <= self.max_inline => {
                 request.send_flags = sys::ibv_send_flags::IBV_SEND_INLINE.0;
@@ -100,14 +99,22 @@ impl QueuePair {
         held: Held,
     ) -> Result<()> {
         let id = self.completions.keep(Work::new(WorkKind::Send, held, &self.sends))?;
-        (request.wr_id, request.sg_list, request.num_sge) =
-            (id, elements.as_mut_ptr(), elements.len() as c_int);
+        (request.wr_id, (request.sg_list, request.num_sge)) = (id, element_list(elements));
         // SAFETY: the completion queue holds the elements' memory until the device is done with it,
-        // unless they are inline, in which case this call copies them.
+        // unless they are inline, in which case this call copies them: the device has granted that size.
         let status = unsafe {
             sys::ibv_post_send(self.raw.as_ptr(), &raw mut request, &mut ptr::null_mut())
         };
         check("ibv_post_send", status).inspect_err(|_| self.completions.release(id))
+    }
+}
+
+/// A request without bytes gets a null list. Some devices read an element of length 0 as 2 GiB, and
+/// irdma reads the first element of any other list, whatever the count.
+pub(super) fn element_list(elements: &mut [sys::ibv_sge]) -> (*mut sys::ibv_sge, c_int) {
+    match elements.iter().all(|element| element.length == 0) {
+        true => (ptr::null_mut(), 0),
+        false => (elements.as_mut_ptr(), elements.len() as c_int),
     }
 }
 
@@ -120,4 +127,18 @@ fn access(opcode: Opcode::Type, remote: RemoteAddress) -> sys::ibv_send_wr {
     let mut request = request(opcode);
     request.wr.rdma = sys::rdma_t { remote_addr: remote.address, rkey: remote.key };
     request
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_without_bytes_points_at_nothing() {
+        let element = |length| sys::ibv_sge { addr: 64, length, lkey: 1 };
+        assert_eq!(element_list(&mut []), (ptr::null_mut(), 0));
+        assert_eq!(element_list(&mut [element(0)]), (ptr::null_mut(), 0));
+        let mut two = [element(1), element(2)];
+        assert_eq!(element_list(&mut two), (two.as_mut_ptr(), 2));
+    }
 }

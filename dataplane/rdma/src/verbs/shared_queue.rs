@@ -8,7 +8,7 @@ use rdma_sys as sys;
 
 use super::{
     BufferPool, CompletionQueue, ProtectionDomain, WorkKind,
-    completion::{Outstanding, Reservation, Work},
+    completion::{ENTRY_LEN, Outstanding, Reservation, Work},
 };
 use crate::error::{Result, check, created, is_destroyed};
 
@@ -28,6 +28,7 @@ impl SharedReceiveQueue {
         buffer_len: usize,
         depth: usize,
     ) -> Result<Rc<Self>> {
+        completions.raw_for(&domain.device)?;
         let reservation = completions.reserve_receives(depth)?;
         let buffers = BufferPool::new(domain, buffer_len, depth)?;
         let mut attributes = sys::ibv_srq_init_attr {
@@ -37,7 +38,8 @@ impl SharedReceiveQueue {
         // SAFETY: the domain is alive, and the pool holds it for as long as the queue.
         let raw = created("ibv_create_srq", unsafe {
             sys::ibv_create_srq(domain.raw(), &raw mut attributes)
-        })?;
+        })
+        .map_err(|error| error.or_locked_memory(depth * ENTRY_LEN))?;
         let (outstanding, completions) = (Rc::default(), completions.clone());
         let queue =
             Rc::new(Self { raw, buffers, outstanding, completions, _reservation: reservation });

@@ -17,12 +17,9 @@ const FULL_MTU: u32 = 4096;
 pub(super) fn check(report: &mut Report, inventory: &Inventory) -> Standings {
     let mut standings = Standings::new();
     for device in &inventory.devices {
-        let opens = check_device(report, device);
+        let usable = check_device(report, device);
         for port in &device.ports {
-            let standing = match opens {
-                true => check_port(report, device, port),
-                false => Standing::Unusable("its device cannot be opened"),
-            };
+            let standing = usable.map_or_else(Standing::Unusable, |()| check_port(report, port));
             standings.insert(port.link.name.clone(), standing);
         }
     }
@@ -32,14 +29,17 @@ pub(super) fn check(report: &mut Report, inventory: &Inventory) -> Standings {
     standings
 }
 
-/// True if it can be opened.
-fn check_device(report: &mut Report, device: &Device) -> bool {
+/// The error says why its ports cannot be used.
+fn check_device(report: &mut Report, device: &Device) -> Result<(), &'static str> {
     let Some(obstacle) = &device.obstacle else {
-        if device.is_iwarp {
-            let message = "an iWARP device has no UD queue pairs, so it carries no messages";
-            report.find(Kind::NoDatagrams, &device.name, message);
+        let has_no_layer = |port: &Port| port.link.layer == LinkLayer::Unspecified;
+        if !device.is_iwarp && !device.ports.iter().any(has_no_layer) {
+            return Ok(());
         }
-        return true;
+        let why = "the device is neither InfiniBand nor RoCE";
+        let message = format!("{why}, so messages and connections use sockets");
+        report.find(Kind::NoDatagrams, &device.name, message);
+        return Err(why);
     };
     let (kind, why) = match obstacle {
         Obstacle::NoVerbs => (Kind::NoVerbs, "the kernel offers no verbs for it".into()),
@@ -50,10 +50,10 @@ fn check_device(report: &mut Report, device: &Device) -> bool {
         }
     };
     report.find(kind, &device.name, format!("the device cannot be opened: {why}"));
-    false
+    Err("its device cannot be opened")
 }
 
-fn check_port(report: &mut Report, device: &Device, port: &Port) -> Standing {
+fn check_port(report: &mut Report, port: &Port) -> Standing {
     let Port { link, mtu, gids } = port;
     let name = &link.name;
     match link.state {
@@ -74,7 +74,7 @@ fn check_port(report: &mut Report, device: &Device, port: &Port) -> Standing {
     facts.extend(link.rate_mbps.map(gigabits));
     facts.extend(mtu.map(|mtu| format!("MTU {mtu}")));
     facts.extend(link.lid.map(|lid| format!("LID {lid}")));
-    if link.layer == LinkLayer::Ethernet && !device.is_iwarp {
+    if link.layer == LinkLayer::Ethernet {
         let Some(gid) = best_roce_gid(gids) else {
             let why = "the port has no RoCE v2 GID";
             report.find(Kind::NoGid, name, why);
@@ -166,6 +166,7 @@ mod tests {
             device("roots", |it| it.obstacle = Some(denied)),
             device("odd", |it| it.obstacle = Some(Obstacle::NoProvider(None))),
             device("iwarp", |it| (it.is_iwarp, it.ports[0].gids) = (true, Vec::new())),
+            device("efa", |it| it.ports[0].link.layer = LinkLayer::Unspecified),
         ]);
         assert_eq!(
             report.summary(),
@@ -173,10 +174,11 @@ mod tests {
                 "device.no_node hosts",
                 "device.no_access roots",
                 "device.no_provider odd",
-                "device.no_datagrams iwarp"
+                "device.no_datagrams iwarp",
+                "device.no_datagrams efa"
             ]
         );
-        assert_eq!(usable, ["good", "iwarp"]);
+        assert_eq!(usable, ["good"]);
     }
 
     #[test]

@@ -34,7 +34,7 @@ kinds! {
     NoNode => "device.no_node", Warning, "in a container, pass the device in, unless it is meant for others; on a host, check udev";
     NoAccess => "device.no_access", Warning, "let weftd's user read and write that file, with a udev rule or its group";
     NoProvider => "device.no_provider", Warning, "install rdma-core's provider for it (ibverbs-providers), and try `ibv_devinfo`";
-    NoDatagrams => "device.no_datagrams", Warning, "leave its ports out of messaging.ports; connections still use it";
+    NoDatagrams => "device.no_datagrams", Warning, "switch it to RoCE if it can do that, or else leave its ports out of messaging.ports and expect.ports";
     NoRdmaCm => "device.no_rdma_cm", Error, "load the rdma_ucm module, and let weftd read and write that file";
     PortDown => "port.down", Warning, "check the cable and the switch port, and on RoCE that the interface is up";
     NoSubnetManager => "port.no_sm", Warning, "start a subnet manager, or read its log for why it leaves this port out";

@@ -82,7 +82,8 @@ fn check_pkeys(report: &mut Report, port: impl Display, table: &[PKey]) {
         let message = "its table has neither 0xffff nor 0x7fff, by which the SA is reached";
         report.find(Kind::NoDefaultPKey, &port, message);
     }
-    if let Some(first) = table.first().filter(|first| first.0 == first.partition()) {
+    let first = table.iter().find(|key| key.partition() != 0);
+    if let Some(first) = first.filter(|first| first.0 == first.partition()) {
         let message = format!(
             "its first P_Key, {:#06x}, is a limited member's, so it reaches only full members",
             first.0
@@ -118,6 +119,7 @@ mod tests {
             report.summary()
         };
         assert!(judge(&[0xffff, 0, 0]).is_empty() && judge(&[0x8123, 0, 0x7fff]).is_empty());
+        assert!(judge(&[0, 0xffff]).is_empty());
         assert_eq!(judge(&[0x7fff, 0x8123]), ["pkey.limited"]);
         assert_eq!(judge(&[0x8123, 0]), ["pkey.no_default"]);
     }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 /// PortXmitData and PortRcvData count octets divided by four, summed over the link's lanes.
 const BYTES_PER_WORD: u64 = 4;
 
-/// The counters of faults: InfiniBand's own, then those of mlx5, then those of Soft-RoCE.
-const ERRORS: [&str; 36] = [
+/// The counters of faults: InfiniBand's own, then those of mlx5, Soft-RoCE, bnxt_re and irdma.
+const ERRORS: &[&str] = &[
     "VL15_dropped",
     "excessive_buffer_overrun_errors",
     "link_downed",
@@ -43,6 +43,31 @@ const ERRORS: [&str; 36] = [
     "retry_rnr_exceeded_err",
     "send_err",
     "send_rnr_err",
+    "bad_resp_err",
+    "dup_req",
+    "local_protection_err",
+    "local_qp_op_err",
+    "max_retry_exceeded",
+    "missing_resp",
+    "oos_drop_count",
+    "recoverable_errors",
+    "remote_access_err",
+    "remote_invalid_req_err",
+    "remote_op_err",
+    "rnr_naks_rcvd",
+    "rx_out_of_buffer",
+    "rx_roce_discards",
+    "rx_roce_errors",
+    "seq_err_naks_rcvd",
+    "to_retransmits",
+    "tx_roce_discards",
+    "tx_roce_errors",
+    "unrecoverable_err",
+    "ip4InDiscards",
+    "ip4InTruncatedPkts",
+    "ip6InDiscards",
+    "ip6InTruncatedPkts",
+    "rxVlanErrors",
 ];
 
 /// A port's totals, for every program on the node. No file counts in two of these.

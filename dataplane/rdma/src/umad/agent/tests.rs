@@ -1,7 +1,31 @@
 use super::*;
+use crate::umad::{PortState, ports};
 
-const SA: Address =
-    Address { lid: 0x0102, service_level: 3, queue_pair: 1, qkey: 0x8001_0000, pkey_index: 5 };
+const SA: Address = Address {
+    lid: 0x0102,
+    service_level: 3,
+    queue_pair: 1,
+    qkey: 0x8001_0000,
+    pkey_index: 5,
+    global: None,
+};
+const GET: u8 = 0x01;
+const PATIENCE: Duration = Duration::from_secs(30);
+
+fn path_request(transaction: u8) -> [u8; MAD_SIZE] {
+    let mut mad = [0; MAD_SIZE];
+    mad[..4].copy_from_slice(&[1, 0x03, 2, GET]);
+    mad[8..18].copy_from_slice(&[0xaa, 0xbb, 0xcc, 0xdd, 1, 2, 3, transaction, 0x00, 0x35]);
+    mad[56..].fill(transaction);
+    mad
+}
+
+fn next_mad(agent: &Agent) -> Vec<u8> {
+    match agent.receive(PATIENCE).unwrap() {
+        Some(Received::Mad(mad)) => mad,
+        other => panic!("expected a MAD, got {other:?}"),
+    }
+}
 
 #[test]
 fn an_address_is_big_endian_except_for_its_pkey_index() {
@@ -18,40 +42,33 @@ fn a_timeout_rounds_up_and_saturates() {
     assert_eq!(timeouts.map(milliseconds), [1, 2, c_int::MAX]);
 }
 
+#[test]
+#[ignore = "needs a host of the simulated fabric"]
+fn fabric_opensm_gives_the_path_from_a_port_to_itself() {
+    let port = ports().remove(0);
+    assert_eq!((port.infiniband, port.state), (true, PortState::Active));
+    let agent = Agent::open(&port.device, port.number, 0x03, 2).unwrap();
+    let mut request = path_request(0);
+    // The component mask, and the DGID and SGID that it names.
+    request[55] = 0b1100;
+    request[64..96].copy_from_slice(&[port.gid, port.gid].concat());
+    let sa = Address { lid: port.sm_lid, service_level: port.sm_sl, pkey_index: 0, ..SA };
+    agent.send(&sa, &request, PATIENCE).unwrap();
+    let reply = next_mad(&agent);
+    assert_eq!((&reply[3..6], &reply[96..98]), (&[0x81, 0, 0][..], &port.lid.to_be_bytes()[..]));
+}
+
 /// Soft-RoCE has no SA, but its port has the kernel's real MAD layer.
 mod roce {
     use std::{net::Ipv6Addr, time::Instant};
 
     use super::*;
-    use crate::umad::{PortState, ports};
-
-    const GET: u8 = 0x01;
-    const PATIENCE: Duration = Duration::from_secs(30);
 
     /// The guest's own IPv6 GID. RoCE has no LIDs, so a routing header takes their place.
     fn this_host() -> sys::MadAddr {
-        sys::MadAddr {
-            grh_present: 1,
-            gid_index: 2,
-            hop_limit: 64,
-            gid: "fd00:1ab::1".parse::<Ipv6Addr>().unwrap().octets(),
-            ..Address { lid: 0, service_level: 0, pkey_index: 0, ..SA }.raw()
-        }
-    }
-
-    fn path_request(transaction: u8) -> [u8; MAD_SIZE] {
-        let mut mad = [0; MAD_SIZE];
-        mad[..4].copy_from_slice(&[1, 0x03, 2, GET]);
-        mad[8..18].copy_from_slice(&[0xaa, 0xbb, 0xcc, 0xdd, 1, 2, 3, transaction, 0x00, 0x35]);
-        mad[56..].fill(transaction);
-        mad
-    }
-
-    fn next_mad(agent: &Agent) -> Vec<u8> {
-        match agent.receive(PATIENCE).unwrap() {
-            Some(Received::Mad(mad)) => mad,
-            other => panic!("expected a MAD, got {other:?}"),
-        }
+        let destination = "fd00:1ab::1".parse::<Ipv6Addr>().unwrap().octets();
+        let global = Some(GlobalAddress { destination, source_index: 2, hop_limit: 64 });
+        Address { lid: 0, service_level: 0, pkey_index: 0, global, ..SA }.raw()
     }
 
     #[test]
@@ -67,6 +84,8 @@ mod roce {
     #[ignore = "needs the Soft-RoCE lab"]
     fn the_kernel_refuses_a_path_request_where_no_sa_runs() {
         let client = Agent::open("rxe0", 1, 0x03, 2).unwrap();
+        let unrouted = client.send(&SA, &path_request(9), PATIENCE).unwrap_err();
+        assert_eq!(unrouted.raw_os_error(), Some(libc::EINVAL));
         client.send_raw(this_host(), &path_request(9), milliseconds(PATIENCE)).unwrap();
         let reply = next_mad(&client);
         assert_eq!((&reply[3..6], &reply[15..18]), (&[0x81, 0, 0x0c][..], &[9, 0, 0x35][..]));

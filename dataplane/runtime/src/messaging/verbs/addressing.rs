@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv6Addr};
 
 use weft_protocol::ud::RailAddress;
-use weft_rdma::verbs::{AddressAttributes, GidEntry, GidKind, GlobalRoute};
+use weft_rdma::verbs::{AddressAttributes, DatagramPort, GidEntry, GidKind, GlobalRoute};
 
 use crate::{
     QpNumber,
@@ -26,7 +26,7 @@ pub(super) enum Reach {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Network {
     Roce { service_level: u8 },
-    InfiniBand { pkey: PKey, needs_global_route: bool },
+    InfiniBand { pkey: PKey, pkey_index: u16, lmc: u8, needs_global_route: bool },
 }
 
 /// The local end of a port's datagrams.
@@ -63,6 +63,14 @@ pub(super) fn choose_roce_gid(
 }
 
 impl Source {
+    pub(super) fn datagram_port(&self, qkey: u32) -> DatagramPort {
+        let pkey_index = match self.network {
+            Network::Roce { .. } => 0,
+            Network::InfiniBand { pkey_index, .. } => pkey_index,
+        };
+        DatagramPort { number: self.port, pkey_index, qkey }
+    }
+
     pub(super) fn address(&self, qp: QpNumber, qkey: u32) -> RailAddress {
         let gid = Gid(self.gid.gid);
         match self.network {
@@ -101,8 +109,10 @@ impl Source {
 
     /// The SA gives a hop limit only to a path that needs a global route.
     pub(super) fn over_path(&self, path: &PathRecord) -> AddressAttributes {
-        let is_required =
-            matches!(self.network, Network::InfiniBand { needs_global_route: true, .. });
+        let (lmc, is_required) = match self.network {
+            Network::Roce { .. } => (0, true),
+            Network::InfiniBand { lmc, needs_global_route, .. } => (lmc, needs_global_route),
+        };
         let route = GlobalRoute {
             source: self.gid,
             destination: path.destination_gid.0,
@@ -113,6 +123,7 @@ impl Source {
         AddressAttributes {
             port: self.port,
             lid: path.destination_lid.0,
+            path_bits: (path.source_lid.0 % (1 << lmc.min(7))) as u8,
             service_level: path.service_level,
             rate_code: path.rate_code,
             global: (is_required || path.hop_limit > 0).then_some(route),
@@ -177,7 +188,7 @@ mod tests {
         let source = |needs_global_route| Source {
             port: 2,
             gid,
-            network: Network::InfiniBand { pkey, needs_global_route },
+            network: Network::InfiniBand { pkey, pkey_index: 1, lmc: 2, needs_global_route },
             traffic_class: 104,
         };
         let to = "fe80::2".parse().unwrap();
@@ -187,11 +198,20 @@ mod tests {
             (Destination::Gid(to), Some(pkey), 104)
         );
 
+        assert_eq!(source(false).datagram_port(7).pkey_index, 1);
+
         let mut path = PathRecord::default();
+        path.source_lid = Lid(0x127);
         (path.destination_gid, path.destination_lid) = (to, Lid(12));
         (path.service_level, path.rate_code) = (5, 16);
-        let local =
-            AddressAttributes { port: 2, lid: 12, service_level: 5, rate_code: 16, global: None };
+        let local = AddressAttributes {
+            port: 2,
+            lid: 12,
+            path_bits: 3,
+            service_level: 5,
+            rate_code: 16,
+            global: None,
+        };
         assert_eq!(source(false).over_path(&path), local);
         assert_eq!(source(true).over_path(&path).global.unwrap().destination, to.0);
 

@@ -61,8 +61,9 @@ impl Rail {
         // It keeps out packets for an earlier queue pair of the same number. The top bit is privileged.
         let qkey = fastrand::u32(1..1 << 31);
         let domain = ProtectionDomain::new(&site.device).map_err(why_unopened)?;
-        let queue_pair = DatagramQueuePair::new(&domain, site.source.port, qkey, (SENDS, RECEIVES))
-            .map_err(why_unopened)?;
+        let port = site.source.datagram_port(qkey);
+        let queue_pair =
+            DatagramQueuePair::new(&domain, port, (SENDS, RECEIVES)).map_err(why_unopened)?;
         Ok(Self {
             id,
             address: site.source.address(QpNumber(queue_pair.number()), qkey),

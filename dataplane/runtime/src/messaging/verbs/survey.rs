@@ -121,7 +121,7 @@ impl Surveyor {
     ) -> Result<Site, String> {
         let unreadable = |error| format!("the port cannot be read: {error}");
         let port = device.port(name.number).map_err(unreadable)?;
-        let link_layer = port.link_layer.ok_or(NO_DATAGRAMS)?;
+        let link_layer = port.link_layer.ok_or("the port is neither InfiniBand nor Ethernet")?;
         if !port.active {
             return Err(match link_layer {
                 LinkLayer::Ethernet => "the port is down".into(),
@@ -139,9 +139,14 @@ impl Surveyor {
                 (Network::Roce { service_level: self.service_level }, choice.ok_or(lack)?)
             }
             LinkLayer::InfiniBand => {
-                let pkey = PKey(device.first_pkey(name.number).map_err(unreadable)?);
-                let network =
-                    Network::InfiniBand { pkey, needs_global_route: port.needs_global_route };
+                let first = device.first_pkey(&port).map_err(unreadable)?;
+                let first = first.ok_or("the port is in no partition")?;
+                let network = Network::InfiniBand {
+                    pkey: PKey(first.key),
+                    pkey_index: first.index,
+                    lmc: port.lmc,
+                    needs_global_route: port.needs_global_route,
+                };
                 // The first is the port's own, by which the SA engine asks. The others are aliases.
                 (network, (*table.first().ok_or("the port has no GID")?, Reach::InfiniBand))
             }

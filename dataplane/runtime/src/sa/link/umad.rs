@@ -16,7 +16,10 @@ use weft_protocol::sa::{
     CLASS, CLASS_VERSION, MAD_SIZE, PERMISSIVE_LID, PROBE_TIMEOUT, QKEY, QUEUE_PAIR, SMP_CLASS,
     SMP_CLASS_VERSION, Transmit, pkey_index,
 };
-use weft_rdma::umad::{Address, Agent, Received};
+use weft_rdma::{
+    umad::{Address, Agent, GlobalAddress, Received},
+    verbs::Device,
+};
 
 use super::{Arrival, Attachment, Link};
 use crate::{PortName, sa::lock};
@@ -27,12 +30,21 @@ const RECEIVE_SLICE: Duration = Duration::from_millis(100);
 const DRAIN: Duration = Duration::from_millis(500);
 
 /// Directed-route SMPs use queue pair 0, which has no Q_Key.
-const THIS_PORT: Address =
-    Address { lid: PERMISSIVE_LID.0, service_level: 0, queue_pair: 0, qkey: 0, pkey_index: 0 };
+const THIS_PORT: Address = Address {
+    lid: PERMISSIVE_LID.0,
+    service_level: 0,
+    queue_pair: 0,
+    qkey: 0,
+    pkey_index: 0,
+    global: None,
+};
+/// The GUID at which the SA of any subnet answers.
+const SA_GUID: u64 = 0x0200_0000_0000_0002;
 
 struct Umad {
     shared: Arc<Shared>,
     receiver: Option<JoinHandle<()>>,
+    needs_global_route: bool,
 }
 
 struct Shared {
@@ -62,22 +74,33 @@ pub(in crate::sa) fn open(
         move || shared.receive(&arrivals)
     });
     let receiver = receiver.map_err(|error| format!("its thread cannot start: {error}"))?;
-    Ok(Box::new(Umad { shared, receiver: Some(receiver) }))
+    // Only verbs tell. A port that they cannot open is taken for an ordinary one.
+    let port = Device::open_named(&name.device).and_then(|device| device.port(name.number));
+    let needs_global_route = port.is_ok_and(|port| port.needs_global_route);
+    Ok(Box::new(Umad { shared, receiver: Some(receiver), needs_global_route }))
 }
 
-fn sa_address(attachment: &Attachment) -> Address {
+/// A virtual function shares its LID, so that only a GID can lead the reply back to it.
+fn sa_address(attachment: &Attachment, needs_global_route: bool) -> Address {
+    let mut destination = attachment.gid.0;
+    destination[8..].copy_from_slice(&SA_GUID.to_be_bytes());
     Address {
         lid: attachment.location.sm_lid.0,
         service_level: attachment.location.sm_sl,
         queue_pair: QUEUE_PAIR,
         qkey: QKEY,
         pkey_index: pkey_index(&attachment.pkeys),
+        global: needs_global_route.then(|| GlobalAddress { destination, ..Default::default() }),
     }
 }
 
 impl Link for Umad {
     fn send(&self, attachment: &Attachment, transmit: &Transmit) -> io::Result<()> {
-        self.send_to(&sa_address(attachment), &transmit.mad, transmit.reply_window)
+        self.send_to(
+            &sa_address(attachment, self.needs_global_route),
+            &transmit.mad,
+            transmit.reply_window,
+        )
     }
 
     fn probe(&self, smp: &[u8; MAD_SIZE]) {
@@ -164,7 +187,7 @@ impl Drop for Umad {
 
 #[cfg(test)]
 mod tests {
-    use weft_protocol::sa::{Lid, Location, PKey};
+    use weft_protocol::sa::{Gid, Lid, Location, PKey};
 
     use super::*;
 
@@ -174,8 +197,21 @@ mod tests {
         let location = Location { lid: Lid(9), sm_lid: Lid(22), sm_sl: 3, ..Location::default() };
         let pkeys = [0x0123, 0x8456, 0x7fff].map(PKey).into();
         let attachment = Attachment { location, pkeys, ..Attachment::default() };
-        let expected =
-            Address { lid: 22, service_level: 3, queue_pair: 1, qkey: 0x8001_0000, pkey_index: 2 };
-        assert_eq!(sa_address(&attachment), expected);
+        let expected = Address {
+            lid: 22,
+            service_level: 3,
+            queue_pair: 1,
+            qkey: 0x8001_0000,
+            pkey_index: 2,
+            global: None,
+        };
+        assert_eq!(sa_address(&attachment, false), expected);
+    }
+
+    #[test]
+    fn a_virtual_function_names_the_sa_by_its_well_known_gid() {
+        let attachment = Attachment { gid: "fec0:0:0:7::9".parse().unwrap(), ..Default::default() };
+        let route = sa_address(&attachment, true).global.unwrap();
+        assert_eq!(Gid(route.destination).to_string(), "fec0::7:200:0:0:2");
     }
 }

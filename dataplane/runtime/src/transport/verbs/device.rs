@@ -33,6 +33,8 @@ pub(super) const BUFFER_LEN: usize = MAX_RAW_VERBS_MESSAGE;
 const SHARED_RECEIVES: usize = 64;
 /// A raw connection cannot share: holding its peer back means leaving its buffers unposted.
 const RAW_RECEIVES: usize = 4;
+/// For each connection on a device that cannot share: its completion queue has room for 1,536 such.
+const UNSHARED_RECEIVES: usize = 8;
 /// Half of the peer's shared receives, so that one sender alone never finds them empty.
 const SEND_DEPTH: usize = 32;
 /// A domain's send buffers grow by `SEND_DEPTH` at a time, up to 32 MiB.
@@ -161,12 +163,11 @@ impl OpenDevice {
 
     fn new_queue_pair(&self, domain: &Domain, protocol: Protocol) -> Result<QueuePair, Error> {
         let mut shared = domain.shared_receives.borrow_mut();
+        let own =
+            |depth| Receives::Own { completions: &self.completions, buffer_len: BUFFER_LEN, depth };
         let receives = match (protocol, &mut *shared) {
-            (Protocol::Raw, _) => Receives::Own {
-                completions: &self.completions,
-                buffer_len: BUFFER_LEN,
-                depth: RAW_RECEIVES,
-            },
+            (Protocol::Raw, _) => own(RAW_RECEIVES),
+            _ if !self.device.can_share_receives(SHARED_RECEIVES) => own(UNSHARED_RECEIVES),
             (Protocol::Weft, Some(queue)) => Receives::Shared(queue),
             (Protocol::Weft, absent) => Receives::Shared(absent.insert(SharedReceiveQueue::new(
                 &domain.protection,

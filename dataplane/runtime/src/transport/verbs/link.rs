@@ -1,5 +1,5 @@
 use std::{
-    iter,
+    iter, mem,
     net::SocketAddr,
     rc::Rc,
     time::{Duration, Instant},
@@ -49,6 +49,8 @@ pub(super) struct VerbsLink {
     peer_qp: Option<QpNumber>,
     /// Whether the peer is owed a disconnect, or an answer to its own. Without one it hangs.
     connected: bool,
+    /// Whether it has accepted, and the kernel has yet to hear that the client is ready.
+    unconfirmed: bool,
     sender: Sender,
     /// How often keepalive has found its probe still in flight.
     probe_age: Option<u8>,
@@ -107,6 +109,7 @@ impl VerbsLink {
             queues,
             peer_qp,
             connected,
+            unconfirmed: false,
             sender,
             probe_age: None,
             stalls: 0,
@@ -132,6 +135,7 @@ impl VerbsLink {
         let reply = if self.protocol == Protocol::Weft { reply } else { &[] };
         pair.connect(&self.id).and_then(|()| self.id.accept(pair, client, reply)).map_err(local)?;
         (self.peer_qp, self.connected) = (Some(QpNumber(client.qp_number)), true);
+        self.unconfirmed = true;
         self.work_ahead();
         Ok(())
     }
@@ -147,13 +151,16 @@ impl VerbsLink {
 
     fn resolve_route(&mut self, timeout: Duration) -> Result<(), End> {
         self.note_device();
+        if self.id.is_iwarp() {
+            return Err(End::new(EndCause::NoDevice, "the device for that address is iWARP's"));
+        }
         let (routes, sequence) = (&self.fabric.routes, self.mailbox.sequence);
         self.cached_route = self.fabric.context.sa.as_ref().and_then(|sa| {
             CachedRoute::resolve(sa, routes, sequence, &self.id, self.traffic_class).map(Box::new)
         });
         match self.cached_route {
             Some(_) => Ok(()),
-            None => routes.resolve(sequence, self.id.route_resolver(), timeout),
+            None => routes.resolve(sequence, self.id.route_resolver().map_err(local)?, timeout),
         }
     }
 
@@ -209,6 +216,10 @@ impl VerbsLink {
                 self.probe_age.take_if(|_| completion.kind == WorkKind::Send);
                 let bytes = completion.result().map_err(signal::of_completion)?;
                 if completion.kind == WorkKind::Receive {
+                    if mem::take(&mut self.unconfirmed) {
+                        // It fails if the confirmation has come meanwhile.
+                        let _ = self.id.notify_established();
+                    }
                     endpoint.handle_bytes(now, bytes);
                 }
             }
@@ -216,6 +227,7 @@ impl VerbsLink {
                 if let EventKind::ConnectResponse = event.kind {
                     self.peer_qp = Some(QpNumber(event.peer.qp_number));
                 }
+                self.unconfirmed &= !matches!(event.kind, EventKind::Established);
                 let signal = signal::of_event(&event);
                 if let (Some(signal), Some(route)) = (&signal, &mut self.cached_route) {
                     route.note_event(signal);

@@ -38,7 +38,7 @@ impl CachedRoute {
             .filter(|port| port.problem().is_none() && port.local().gid == Gid(ends.source_gid))?;
         let query = query(&ends, id.peer_address()?.is_ipv4(), traffic_class.unwrap_or(0));
         let (lookup, resolver, reporter) =
-            (port.resolve(query), id.route_resolver(), routes.reporter());
+            (port.resolve(query), id.route_resolver().ok()?, routes.reporter());
         let name = port.name().clone();
         let (timing, asked) = oneshot::channel();
         let asked = (!lookup.is_hit()).then_some(asked);
@@ -74,7 +74,7 @@ impl CachedRoute {
         self.unanswered = true;
     }
 
-    /// `signal` is an event's. A reject, too, shows that the path works.
+    /// `signal` is an event's. A reject, too, shows that the path works, unless it names the path.
     pub(super) fn note_event(&mut self, signal: &Signal<'_>) {
         self.unanswered &=
             matches!(signal, Signal::Failed(end) if end.cause() == EndCause::Unreachable);

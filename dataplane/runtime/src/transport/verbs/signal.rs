@@ -12,7 +12,11 @@ use weft_rdma::{
 use crate::{End, EndCause};
 
 /// Reject reasons, from the InfiniBand specification, volume 1, section 12.6.7.2.
+const TIMEOUT: i32 = 4;
 const INVALID_SERVICE_ID: i32 = 8;
+const STALE_CONNECTION: i32 = 10;
+const INVALID_GID: i32 = 12;
+const INVALID_LID: i32 = 13;
 /// Also what the kernel sends for an undecided request whose id is destroyed.
 const CONSUMER_REJECT: i32 = 28;
 
@@ -29,10 +33,20 @@ pub(super) fn of_event(event: &Event) -> Option<Signal<'_>> {
         (EventKind::Rejected, INVALID_SERVICE_ID) => {
             Signal::Failed(EndCause::NobodyListening.into())
         }
-        (EventKind::Rejected, reason) => Signal::Failed(End::new(
-            EndCause::Refused,
-            format_args!("the peer's rdma_cm gave reject reason {reason}"),
+        // As when a cached path's LID has passed to another port.
+        (EventKind::Rejected, reason @ (INVALID_GID | INVALID_LID)) => Signal::Failed(End::new(
+            EndCause::Unreachable,
+            format_args!("the port that answered does not know the path (reject reason {reason})"),
         )),
+        (EventKind::Rejected, reason) => {
+            let meaning = match reason {
+                TIMEOUT => ": it had given up waiting",
+                STALE_CONNECTION => ": it still had a connection from before a restart; try again",
+                _ => "",
+            };
+            let detail = format_args!("the peer's rdma_cm gave reject reason {reason}{meaning}");
+            Signal::Failed(End::new(EndCause::Refused, detail))
+        }
         (EventKind::AddressError | EventKind::RouteError, status) if status == -ENODEV => {
             Signal::Failed(no_device())
         }
@@ -183,6 +197,8 @@ mod tests {
             None,
             "only weft's header proves a decision"
         );
+        assert_eq!(cause(EventKind::Rejected, INVALID_GID), Some(EndCause::Unreachable));
+        assert_eq!(cause(EventKind::Rejected, STALE_CONNECTION), Some(EndCause::Refused));
         assert_eq!(cause(EventKind::AddressError, -ENODEV), Some(EndCause::NoDevice));
         assert_eq!(cause(EventKind::AddressError, -ETIMEDOUT), Some(EndCause::Unreachable));
     }

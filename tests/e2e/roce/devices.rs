@@ -1,0 +1,44 @@
+//! What other devices do differently, which a preload simulates.
+
+use weft_proto::v1::*;
+
+use super::here;
+use crate::{
+    conformance::{Pair, noise},
+    harness::Daemon,
+};
+
+const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab/other_devices.c");
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn connections_do_without_shared_receives_and_inline_data_and_fall_back_from_iwarp() {
+    let folder = tempfile::tempdir().unwrap();
+    let preload = folder.path().join("other_devices.so");
+    here(&format!("cc -shared -fPIC -o {preload:?} {SOURCE:?}")).await;
+    let simulating = || Daemon::builder().env("LD_PRELOAD", &preload);
+    let pair = Pair::start_with(Transport::Verbs, simulating()).await;
+
+    let echo = Listener { echo: true, ..pair.listener(Policy::Accept) };
+    let raw = Listener { name: "raw".into(), protocol: Protocol::Raw.into(), ..echo.clone() };
+    let echo = pair.listen(echo).await;
+    for (target, lengths) in [(echo.clone(), [4, 200_000]), (pair.listen(raw).await, [4, 0])] {
+        let id = pair.client.connect(target).await.unwrap().id;
+        for sent in lengths.map(|length| noise(1, length)) {
+            pair.client.send(&id, 0, sent.clone()).await.unwrap();
+            assert!(pair.client.receive(&id).await.unwrap().1 == sent);
+        }
+    }
+    let queues = here("rdma resource show srq").await;
+    assert!(!queues.contains(&format!("pid {} ", pair.daemon.pid())), "{queues}");
+
+    let iwarp = simulating().env("AS_IWARP", "1").start().await;
+    let any_transport = CreateConnectionRequest { transports: Vec::new(), ..echo };
+    let connection = iwarp.api().connect(any_transport).await.unwrap();
+    let fallback = &connection.fallbacks[0];
+    assert_eq!(
+        (connection.transport(), fallback.cause()),
+        (Transport::Sockets, EndCause::NoDevice)
+    );
+    assert!(format!("{fallback:?}").contains("iWARP"), "{fallback:?}");
+}
