@@ -224,3 +224,21 @@ async fn a_worker_that_sleeps_or_spins_carries_data_and_stops() {
         assert_eq!(pair.daemon.terminate().await.code(), Some(0), "{mode}");
     }
 }
+
+#[tokio::test]
+async fn connections_that_have_ended_do_not_keep_the_memory_of_their_busiest_moment() {
+    let daemon = Daemon::start().await;
+    let address = "127.0.0.1:0".into();
+    let echo = Listener { name: "echo".into(), address, echo: true, ..Default::default() };
+    let address = daemon.api().listen(echo).await.unwrap().address;
+    let memory_after = async |bursts| {
+        for _ in 0..bursts {
+            let burst = ["bench", "rate", &address, "--window", "1024", "--count", "1024"];
+            daemon.weftctl(&[&burst[..], &["--transport", "sockets"]].concat()).await.succeeded();
+        }
+        daemon.anonymous_memory()
+    };
+    // The queues of each burst take over 300 KiB.
+    let (before, after) = (memory_after(5).await, memory_after(30).await);
+    assert!(after < before + (4 << 20), "{before} bytes became {after}");
+}

@@ -206,6 +206,13 @@ impl Daemon {
         self.child.id().expect("weftd has exited")
     }
 
+    /// The bytes of it that are resident.
+    pub(crate) fn anonymous_memory(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let kib = status.split_once("RssAnon:").unwrap().1.split_whitespace().next().unwrap();
+        kib.parse::<u64>().unwrap() << 10
+    }
+
     /// `unix:PATH`, as `weftctl -s` takes it.
     pub(crate) fn address(&self) -> String {
         self.builder.address()

@@ -57,6 +57,11 @@ impl Endpoint {
         self.transfer.poll_completion()
     }
 
+    /// Frees the queues that are empty, which otherwise stay as large as at their busiest.
+    pub fn shrink(&mut self) {
+        self.transfer.shrink();
+    }
+
     /// `None` at [`MAX_PROXIES`](super::MAX_PROXIES).
     pub fn add_proxy(&mut self, proxy: Box<dyn Proxy>) -> Option<ProxyId> {
         self.transfer.lanes.add_proxy(proxy)

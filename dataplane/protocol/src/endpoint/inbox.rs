@@ -10,6 +10,10 @@ use super::{
     frame::Violation,
 };
 
+/// Room for twice as many messages as fit in a connection's own window. More was for borrowed ones,
+/// and goes when they have, since the budget no longer counts it.
+const MAX_IDLE_CAPACITY: usize = 4096;
+
 /// A received message.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -239,6 +243,22 @@ impl Inbox {
         if let Some(held) = self.claimed_by(id).and_then(|index| self.held.remove(index)) {
             self.window.on_consumed(MESSAGE_COST + held.payload.len() as u64);
         }
+        if self.held.capacity() > MAX_IDLE_CAPACITY && self.held.is_empty() {
+            self.held = VecDeque::new();
+        }
+    }
+
+    pub(super) fn shrink(&mut self) {
+        if self.held.is_empty() {
+            self.held = VecDeque::new();
+        }
+        self.receives.shrink_to_fit();
+        self.roused_handlers.shrink_to_fit();
+    }
+
+    #[cfg(test)]
+    pub(super) fn capacity(&self) -> usize {
+        self.held.capacity() + self.receives.capacity() + self.roused_handlers.capacity()
     }
 
     /// Withdraws a receive. The message that it had claimed goes to the next that wants it.

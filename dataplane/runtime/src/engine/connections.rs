@@ -224,6 +224,11 @@ impl Engine {
             }
         }
         connection.report(entry);
+        // Thousands of ended connections are remembered.
+        if entry.ended.is_some() {
+            entry.endpoint.shrink();
+            entry.waiters.close();
+        }
         self.timers.set_by(
             Timer::Connection(connection.id.sequence),
             &mut entry.timer,

@@ -27,6 +27,7 @@ pub(crate) struct Waiters {
     by_id: HashMap<OperationId, Waiter>,
     /// The first since the last flush.
     detached_failure: Option<TransferError>,
+    is_closed: bool,
 }
 
 impl Waiters {
@@ -62,9 +63,21 @@ impl Waiters {
 
     /// Gives the completion if it has come.
     pub(crate) fn forget(&mut self, id: OperationId) -> Option<Completion> {
-        match self.by_id.remove(&id)? {
+        let waiter = self.by_id.remove(&id)?;
+        if self.is_closed {
+            self.close();
+        }
+        match waiter {
             Waiter::Finished(completion) => Some(completion),
             _ => None,
+        }
+    }
+
+    /// For a connection that has ended. The table is freed when its last waiter has gone.
+    pub(super) fn close(&mut self) {
+        self.is_closed = true;
+        if self.by_id.is_empty() {
+            self.by_id = HashMap::default();
         }
     }
 

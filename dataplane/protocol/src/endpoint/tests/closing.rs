@@ -149,3 +149,24 @@ fn a_raw_client_that_stops_writing_still_gets_its_echo() {
     assert_eq!(pair.client.take(TagFilter::ANY).unwrap().payload, "ping");
     assert_eq!(cause(&pair.server.endpoint), Some(PeerClosed));
 }
+
+#[test]
+fn the_room_that_a_burst_took_is_given_back() {
+    const BURST: usize = 10_000;
+    let mut pair = Pair::weft();
+    for _ in 0..BURST {
+        pair.send(1, Bytes::new());
+        pair.run();
+    }
+    assert!(pair.server.endpoint.transfer.capacity() >= BURST);
+    assert_eq!(iter::from_fn(|| pair.server.take(TagFilter::ANY)).count(), BURST);
+    assert!(pair.server.endpoint.transfer.capacity() < 100);
+
+    pair.send(2, Bytes::new());
+    pair.client.endpoint.close(pair.now);
+    pair.run();
+    pair.server.endpoint.shrink();
+    assert_eq!(pair.server.take(TagFilter::ANY).unwrap().tag, 2);
+    pair.server.endpoint.shrink();
+    assert_eq!(pair.server.endpoint.transfer.capacity(), 0);
+}

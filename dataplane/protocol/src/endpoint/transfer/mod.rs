@@ -219,6 +219,18 @@ impl Transfer {
         self.completions.pop_front()
     }
 
+    pub(super) fn shrink(&mut self) {
+        self.completions.shrink_to_fit();
+        self.echoes.shrink_to_fit();
+        self.inbox.shrink();
+    }
+
+    /// How many items its queues have room for.
+    #[cfg(test)]
+    pub(super) fn capacity(&self) -> usize {
+        self.completions.capacity() + self.echoes.capacity() + self.inbox.capacity()
+    }
+
     /// Closes the lanes, and fails every operation that waits, oldest first. Whole messages stay, to
     /// be received. Returns how many operations were lost.
     pub(super) fn fail_operations(&mut self, end: &End) -> usize {
