@@ -1,6 +1,6 @@
 //! Databases that weftd must refuse, and leave as they are.
 
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, symlink};
 
 use fastrand::Rng;
 
@@ -72,7 +72,10 @@ async fn a_damaged_database_is_refused_with_advice_and_left_as_it_is() {
     middle_page(files.0.get_mut("weft.db").unwrap()).fill(0);
     files.write(&folder);
     let mut check = command(binary("weftd"));
-    run(check.arg("--check").arg("--state-dir").arg(&folder)).await.failed(1, DAMAGED);
+    let checked = run(check.arg("--check").arg("--state-dir").arg(&folder)).await;
+    // The package's upgrade looks for this.
+    assert!(checked.stderr.contains("state.database: "), "{checked:?}");
+    checked.failed(1, DAMAGED);
 
     Files::default().write(&folder);
     execute(&database(&daemon), "CREATE TABLE recipes (name)").await;
@@ -113,6 +116,27 @@ async fn another_versions_database_is_refused_even_if_only_its_log_says_so() {
         assert_sound(&database(&daemon)).await;
         assert_refused(&daemon, "in the file", advice).await;
     }
+}
+
+#[tokio::test]
+async fn a_link_to_the_database_is_never_replaced_and_its_log_is_found() {
+    let builder = Daemon::builder();
+    let (disk, away) = (builder.state_dir().join("disk"), builder.state_dir().join("away"));
+    fs::create_dir_all(&disk).unwrap();
+    symlink(disk.join("other.db"), builder.state_dir().join("weft.db")).unwrap();
+    let mut daemon = builder.start().await;
+    table(&daemon, &format!("listener create door {}", private_address())).await;
+    daemon.kill().await;
+
+    fs::rename(&disk, &away).unwrap();
+    assert_refused(&daemon, "a disk that is not mounted", "cannot open the database").await;
+    fs::rename(&away, &disk).unwrap();
+    daemon.restart().await;
+    assert_eq!(names(&daemon).await, ["door"]);
+
+    execute(&database(&daemon), "PRAGMA user_version = 9999").await;
+    daemon.kill().await;
+    assert_refused(&daemon, "a newer format, in the log", "reads up to").await;
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@ use std::{
     fmt::Display,
     fs::{self, File},
     io::{self, Read},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use anyhow::{anyhow, bail, ensure};
@@ -51,7 +51,7 @@ pub(super) async fn inspect(folder: &Path) -> anyhow::Result<Option<Inspected>> 
     let owned = folder.to_owned();
     let files = tokio::task::spawn_blocking(move || Files::read(&owned)).await??;
     let Some(files) = files else { return Ok(None) };
-    let mut database = files.connect(&folder.join(FILE_NAME)).await.map_err(explain)?;
+    let mut database = files.connect().await.map_err(explain)?;
     refuse_newer_format(&mut database).await?;
 
     let checks_all = files.size <= MAX_CHECKED_AT_START || files.was_damaged;
@@ -65,6 +65,8 @@ pub(super) async fn inspect(folder: &Path) -> anyhow::Result<Option<Inspected>> 
 
 /// What can be told without SQLite, which would take a stray log for the file's own, or delete it.
 struct Files {
+    /// With links followed, since SQLite keeps the log beside the file itself.
+    path: PathBuf,
     size: u64,
     has_log: bool,
     has_log_index: bool,
@@ -73,7 +75,14 @@ struct Files {
 
 impl Files {
     fn read(folder: &Path) -> anyhow::Result<Option<Self>> {
-        let size_of = |suffix| match fs::metadata(folder.join(format!("{FILE_NAME}{suffix}"))) {
+        let named = folder.join(FILE_NAME);
+        let path = named.canonicalize().unwrap_or(named);
+        let beside = |suffix: &str| {
+            let mut name = path.clone().into_os_string();
+            name.push(suffix);
+            PathBuf::from(name)
+        };
+        let size_of = |suffix: &str| match fs::metadata(beside(suffix)) {
             Ok(file) => Ok(Some(file.len())),
             Err(error) => match error.kind() {
                 io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => Ok(None),
@@ -93,10 +102,10 @@ impl Files {
         if size < PAGE_BYTES || !has_log && size % PAGE_BYTES != 0 {
             return Err(damaged(format_args!("the file ends after {size} bytes")));
         }
-        if has_log && !is_log(first_bytes(&folder.join(format!("{FILE_NAME}-wal")))?) {
+        if has_log && !is_log(first_bytes(&beside("-wal"))?) {
             return Err(damaged("its log lacks SQLite's header"));
         }
-        let header: [u8; JOURNAL_KIND_OFFSET + 2] = first_bytes(&folder.join(FILE_NAME))?;
+        let header: [u8; JOURNAL_KIND_OFFSET + 2] = first_bytes(&path)?;
         match header[JOURNAL_KIND_OFFSET..] {
             [WRITE_AHEAD, WRITE_AHEAD] => {}
             // As a backup has it.
@@ -111,17 +120,18 @@ impl Files {
             has_log,
             has_log_index: size_of("-shm")?.is_some(),
             was_damaged: runs::last(folder).is_some_and(|run| run.ending == Ending::Damaged),
+            path,
         }))
     }
 
     /// A plain reader would make a log, and rebuild the log's index, which takes room on the disk.
-    async fn connect(&self, path: &Path) -> sqlx::Result<SqliteConnection> {
+    async fn connect(&self) -> sqlx::Result<SqliteConnection> {
         let options = if self.has_log && self.has_log_index {
-            let path = path.to_string_lossy();
+            let path = self.path.to_string_lossy();
             let path = path.replace('%', "%25").replace('?', "%3f").replace('#', "%23");
             open::options(format!("file:{}?readonly_shm=1", path.replace('/', "%2f")))
         } else {
-            open::options(path).immutable(!self.has_log)
+            open::options(&self.path).immutable(!self.has_log)
         };
         options.read_only(true).connect().await
     }

@@ -102,10 +102,13 @@ async fn open(
 
 /// The file gets its name only once it has its header, so an empty one is always damage.
 async fn create(folder: &Path) -> Result<(), StoreError> {
-    let draft = scratch_file(folder).await?;
+    let path = folder.join(FILE_NAME);
+    // A rename would replace a link, whose database may be on a disk that is not mounted yet.
+    let is_link = fs::read_link(&path).await.is_ok();
+    let draft = if is_link { path.clone() } else { scratch_file(folder).await? };
     let options = options(&draft).create_if_missing(true).journal_mode(SqliteJournalMode::Wal);
     options.connect().await?.close().await?;
-    Ok(fs::rename(draft, folder.join(FILE_NAME)).await?)
+    Ok(fs::rename(draft, path).await?)
 }
 
 /// Applies every missing migration and stores the run, in one commit.
