@@ -275,7 +275,9 @@ impl VerbsLink {
     fn probe(&mut self, timeout: Duration) -> Result<(), End> {
         let pair = self.pair()?;
         self.probe_age = match self.probe_age {
-            None if pair.sends_in_flight() > 0 || !pair.can_send() => return self.stall(timeout),
+            None if pair.sends_in_flight() > 0 => return self.stall(timeout),
+            // Other connections have filled the completion queue, which says nothing of this peer.
+            None if !pair.can_send() => None,
             None => pair.probe().map(|()| Some(0)).map_err(local)?,
             Some(0) => Some(1),
             Some(_) => {
