@@ -2,7 +2,7 @@
 # Builds go to ${XDG_CACHE_HOME:-~/.cache}/weft/target, unless CARGO_TARGET_DIR is set.
 # `make demo CARGO_FLAGS=--no-default-features` does without the RDMA libraries.
 
-.PHONY: build demo test crashes lint bench fuzz dashboards deb fleet image
+.PHONY: build demo test crashes lint memcheck bench fuzz dashboards deb fleet image
 
 build:
 	@tests/build $(CARGO_FLAGS)
@@ -19,6 +19,9 @@ crashes:
 
 lint:
 	@tests/lint
+
+memcheck:
+	@tests/memcheck
 
 # The package goes to dist/.
 deb:

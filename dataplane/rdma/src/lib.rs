@@ -9,6 +9,8 @@ mod error;
 #[cfg(test)]
 mod header_check;
 #[cfg(test)]
+mod memcheck;
+#[cfg(test)]
 mod roce;
 pub mod umad;
 pub mod verbs;

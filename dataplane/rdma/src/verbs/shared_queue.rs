@@ -1,4 +1,5 @@
 use std::{
+    mem::MaybeUninit,
     ptr::{self, NonNull},
     rc::Rc,
     sync::Arc,
@@ -31,13 +32,13 @@ impl SharedReceiveQueue {
         completions.raw_for(&domain.device)?;
         let reservation = completions.reserve_receives(depth)?;
         let buffers = BufferPool::new(domain, buffer_len, depth)?;
-        let mut attributes = sys::ibv_srq_init_attr {
-            srq_context: ptr::null_mut(),
-            attr: sys::ibv_srq_attr { max_wr: depth as u32, max_sge: 1, srq_limit: 0 },
-        };
-        // SAFETY: the domain is alive, and the pool holds it for as long as the queue.
+        // libibverbs copies this over a longer struct, where its padding becomes a mask of options.
+        let mut attributes = MaybeUninit::<sys::ibv_srq_init_attr>::zeroed();
+        let attributes = attributes.as_mut_ptr();
+        // SAFETY: zeros are valid attributes, and the pool holds the domain for as long as the queue.
         let raw = created("ibv_create_srq", unsafe {
-            sys::ibv_create_srq(domain.raw(), &raw mut attributes)
+            ((*attributes).attr.max_wr, (*attributes).attr.max_sge) = (depth as u32, 1);
+            sys::ibv_create_srq(domain.raw(), attributes)
         })
         .map_err(|error| error.or_locked_memory(depth * ENTRY_LEN))?;
         let (outstanding, completions) = (Rc::default(), completions.clone());
