@@ -2,7 +2,7 @@
 # Builds go to ${XDG_CACHE_HOME:-~/.cache}/weft/target, unless CARGO_TARGET_DIR is set.
 # `make demo CARGO_FLAGS=--no-default-features` does without the RDMA libraries.
 
-.PHONY: build demo test crashes lint memcheck bench fuzz dashboards deb fleet image
+.PHONY: build demo test crashes soak lint memcheck bench fuzz dashboards deb fleet image
 
 build:
 	@tests/build $(CARGO_FLAGS)
@@ -16,6 +16,12 @@ test:
 # WEFT_CRASH_SEED gives other moments.
 crashes:
 	@WEFT_CRASH_ROUNDS=200 RUST_TEST_NOCAPTURE=1 tests/run cargo store::crashes::
+
+# Ten minutes on sockets and the fabric, then two on Soft-RoCE: see docs/reliability.md.
+SOAK_SECONDS ?= 600
+soak:
+	@WEFT_SOAK_SECONDS=$(SOAK_SECONDS) tests/run soak
+	@WEFT_SOAK_SECONDS=$$(($(SOAK_SECONDS) / 5)) tests/run roce soak::
 
 lint:
 	@tests/lint

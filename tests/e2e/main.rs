@@ -33,6 +33,7 @@ mod reflection;
 mod roce;
 mod sa;
 mod shutdown;
+mod soak;
 mod store;
 mod systemd;
 mod telemetry;

@@ -30,7 +30,11 @@ fn resolve(transaction: u64, entries: &[u8]) -> Vec<u8> {
 /// From the simulated port, which it names so that no real one is used. The LID is the
 /// transaction id too.
 pub(crate) fn by_lid(lid: u16, flags: u32) -> Vec<u8> {
-    let source: Ipv6Addr = super::gid(1).parse().unwrap();
+    by_lid_from(&super::gid(1), lid, flags)
+}
+
+pub(crate) fn by_lid_from(source_gid: &str, lid: u16, flags: u32) -> Vec<u8> {
+    let source: Ipv6Addr = source_gid.parse().unwrap();
     let path = [&[0; 24][..], &source.octets(), &lid.to_be_bytes()].concat();
     resolve(lid.into(), &entry(flags, 0x10, &path))
 }

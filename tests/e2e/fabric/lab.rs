@@ -21,15 +21,15 @@ const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab/ib-fabric");
 const PARTITIONS: &str = "Default=0x7fff : ALL=full;\nJobs=0x0123 : ALL=full;\n";
 
 /// Host `hN`'s GID.
-pub(super) fn gid(host: u32) -> String {
+pub(crate) fn gid(host: u32) -> String {
     format!("fe80::10:{:x}", 1 + 2 * host)
 }
 
 /// The subnet manager runs on `h0`, and weftd on `h5`. Dropping it takes the fabric down.
-pub(super) struct Fabric(TempDir);
+pub(crate) struct Fabric(TempDir);
 
 impl Fabric {
-    pub(super) async fn up(spines: u32, leaves: u32, hosts_per_leaf: u32) -> Self {
+    pub(crate) async fn up(spines: u32, leaves: u32, hosts_per_leaf: u32) -> Self {
         let fabric = Self(tempfile::Builder::new().prefix("weft-fabric-").tempdir().unwrap());
         fs::write(fabric.0.path().join("partitions"), PARTITIONS).unwrap();
         let [spines, leaves, hosts] = [spines, leaves, hosts_per_leaf].map(|n| n.to_string());
@@ -49,14 +49,14 @@ impl Fabric {
     }
 
     /// Its timeout is long, so that a busy machine causes no retries.
-    pub(super) fn builder(&self) -> Builder {
+    pub(crate) fn builder(&self) -> Builder {
         let prefix: [OsString; 4] =
             [SCRIPT.into(), self.0.path().into(), "run".into(), "h5".into()];
         Daemon::builder().prefix(prefix).set("sa.timeout", "60s")
     }
 
     /// Gives ibsim a command, which takes effect soon after this returns.
-    pub(super) async fn console(&self, line: &str) {
+    pub(crate) async fn console(&self, line: &str) {
         self.script(&["console", line]).await;
     }
 
@@ -95,8 +95,14 @@ impl Fabric {
         run(command(SCRIPT).arg(self.0.path()).args(words)).await.succeeded();
     }
 
-    pub(super) async fn kill_master(&self) {
+    pub(crate) async fn kill_master(&self) {
         run(command(SCRIPT).arg(self.0.path()).args(["kill", "sm0"])).await.succeeded();
+    }
+
+    /// Starts the first subnet manager again on `host`, in the slot of ibsim's that it had.
+    pub(crate) async fn start_master(&self, host: u32) {
+        self.console("X 0").await;
+        self.script(&["sm", "sm0", &format!("h{host}"), "5"]).await;
     }
 
     /// Waits for these words in the standby's log, and gives the time to within 10 ms.
@@ -120,11 +126,10 @@ impl Fabric {
         });
         let old = old.await;
         self.script(&["kill", "sm0"]).await;
-        self.console("X 0").await;
         let others: String =
             old.split_inclusive('\n').filter(|line| !line.starts_with(&guid)).collect();
         fs::write(&table, format!("{others}{guid} {lid:#06x} {lid:#06x}\n")).unwrap();
-        self.script(&["sm", "sm0", "h0", "5"]).await;
+        self.start_master(0).await;
     }
 
     pub(super) fn folder(&self) -> &std::path::Path {

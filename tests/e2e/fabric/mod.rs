@@ -4,7 +4,7 @@ mod cache;
 mod doctor;
 mod failover;
 mod ibacm;
-mod lab;
+pub(crate) mod lab;
 
 use std::collections::HashSet;
 
@@ -19,7 +19,7 @@ use crate::{
     },
 };
 
-const PORT: &str = "ibsim0:1";
+pub(crate) const PORT: &str = "ibsim0:1";
 
 /// Asks for one path until it gives this outcome, since a fault takes a moment to bite or to heal.
 async fn until_outcome(port: Port<'_>, to: &str, wanted: Result<(), PathFailureCause>) {

@@ -18,18 +18,24 @@ pub(crate) async fn get(address: &str, path: &str) -> (u16, String) {
 }
 
 /// One scrape, as text.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Metrics(pub(crate) String);
 
 impl Metrics {
+    /// Each name with its labels, and its value.
+    pub(crate) fn series(&self) -> impl Iterator<Item = (&str, f64)> {
+        let lines = self.0.lines().filter(|line| !line.starts_with('#'));
+        let pairs = lines.filter_map(|line| line.rsplit_once(' '));
+        pairs.map(|(series, value)| (series, value.parse().unwrap()))
+    }
+
     /// The sum of the series of `name` that have all of `labels`, or `None` if there are none.
     pub(crate) fn value(&self, name: &str, labels: &[(&str, &str)]) -> Option<f64> {
-        let values = self.0.lines().filter_map(|line| {
-            let (series, value) = line.rsplit_once(' ')?;
+        let values = self.series().filter_map(|(series, value)| {
             let (found, rest) = series.split_once('{').unwrap_or((series, ""));
             let rest = format!(",{rest}");
             let has = |(label, value): &(&str, &str)| rest.contains(&format!(",{label}={value:?}"));
-            (found == name && labels.iter().all(has)).then(|| value.parse::<f64>().unwrap())
+            (found == name && labels.iter().all(has)).then_some(value)
         });
         values.reduce(|sum, value| sum + value)
     }

@@ -87,6 +87,14 @@ impl Remote {
         }
     }
 
+    /// Keeps its output flowing for as long as it runs, and gives it.
+    pub(crate) async fn exited(&mut self) -> &str {
+        while let Ok(Some(line)) = self.lines.next_line().await {
+            self.output += &format!("{line}\n");
+        }
+        &self.output
+    }
+
     pub(crate) async fn finish(mut self) -> (i32, String) {
         (self.read_past(EXITED).await.parse().unwrap(), self.output)
     }

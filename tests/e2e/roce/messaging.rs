@@ -2,7 +2,7 @@
 
 use weft_proto::v1::*;
 
-use super::here;
+use super::{KEY, SecondRail, here, there};
 use crate::{
     bench,
     harness::{
@@ -12,7 +12,6 @@ use crate::{
     messaging::bench::request,
 };
 
-const KEY: &str = "/tmp/cluster.key";
 const TRAFFIC_CLASS: &str = "104";
 /// The ports on eth0 and on eth1.
 const FIRST: &str = "rxe0:1";
@@ -20,6 +19,7 @@ const SECOND: &str = "rxe1:1";
 
 /// A weftd on each host, named `here` and `there`, and a second rail between them.
 struct Hosts {
+    _rail: SecondRail,
     daemon: Daemon,
     near: Api,
     far: Api,
@@ -29,15 +29,7 @@ struct Hosts {
 impl Hosts {
     /// `mtus` are those of eth1, here and there.
     async fn start(mtus: [u32; 2], builder: Builder) -> Self {
-        let set_up = |host: usize| {
-            format!(
-                "echo 1 {secret} >{KEY}; chmod 600 {KEY}
-                 ip link set eth1 mtu {mtu} up; ip address replace 203.0.113.{host}/24 dev eth1
-                 [ -e /sys/class/infiniband/rxe1 ] || rdma link add rxe1 type rxe netdev eth1",
-                secret = "0123456789abcdef".repeat(4),
-                mtu = mtus[host - 1],
-            )
-        };
+        let _rail = SecondRail::set_up(mtus).await;
         let flags = |name, ip| {
             format!(
                 "--name {name} --peer-listen {ip}:0 --cluster-key-file {KEY} --set messaging.echo=true \
@@ -45,17 +37,9 @@ impl Hosts {
                  --set messaging.service_level=3"
             )
         };
-        let (daemon, (_process, _, far)) = tokio::join!(
-            async {
-                here(&set_up(1)).await;
-                builder.args(flags("here", HERE).split(' ')).start().await
-            },
-            async {
-                there(&set_up(2)).await;
-                peer::daemon_with(&flags("there", THERE)).await
-            }
-        );
-        Self { near: daemon.api(), far, daemon, _process }
+        let (near, far) = (builder.args(flags("here", HERE).split(' ')), flags("there", THERE));
+        let (daemon, (_process, _, far)) = tokio::join!(near.start(), peer::daemon_with(&far));
+        Self { near: daemon.api(), far, daemon, _process, _rail }
     }
 
     /// Begins a session, with this port as its first choice.
@@ -94,22 +78,6 @@ impl Hosts {
         })
         .await
     }
-}
-
-/// Leaves this host as the other tests expect it, even after a failure.
-impl Drop for Hosts {
-    fn drop(&mut self) {
-        let script =
-            "tc qdisc del dev eth0 root; tc qdisc del dev eth1 root; ip link set eth0 mtu 1500
-                      timeout 60 rdma link del rxe1; ip link set eth1 down";
-        let _ = std::process::Command::new("sh").args(["-c", script]).output();
-    }
-}
-
-async fn there(script: &str) -> String {
-    let (status, output) = Remote::run(&format!("set -e; {}", script.replace('\n', ";"))).await;
-    assert_eq!(status, 0, "{script}: {output}");
-    output
 }
 
 async fn assert_carried((from, peer): (&Api, &str), to: &Api, lengths: &[usize]) {

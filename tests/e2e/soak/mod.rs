@@ -1,0 +1,234 @@
+//! Daemons under steady work and repeated faults. Between periods of both they come to rest, where
+//! they must hold no more than after a warm-up, and their counters must add up.
+//!
+//! `WEFT_SOAK_SECONDS` sets the length, and `WEFT_SOAK_SEED` the order of the faults and the choice of work.
+
+mod books;
+mod calls;
+mod connections;
+mod holdings;
+mod messages;
+mod node;
+mod paths;
+mod report;
+mod roce;
+mod sockets;
+mod tally;
+
+use std::{
+    cell::{Cell, RefCell},
+    env,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use fastrand::Rng;
+use futures_util::future::join_all;
+use holdings::Holdings;
+use node::{Link, Node};
+use tally::Tally;
+use tokio::time::sleep;
+use weft_proto::v1::Transport;
+
+use crate::harness::{Builder, Daemon, PATIENCE, eventually, noise};
+
+/// By the middle of a run this long, the daemon has begun to drop what ended connections left unread.
+const LONG: Duration = Duration::from_secs(600);
+const SHORTEST_PERIOD: Duration = Duration::from_secs(8);
+const MAX_PERIODS: u32 = 10;
+
+#[derive(Clone, Copy)]
+struct Plan {
+    /// A period runs over until it has had every fault.
+    length: Duration,
+    seed: u64,
+    transport: Transport,
+    /// The mean wait between one piece of work and the next of its kind.
+    pause: Duration,
+    largest_payload: usize,
+}
+
+impl Plan {
+    fn or_from_environment(self) -> Self {
+        let number = |name| env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
+        let length = number("WEFT_SOAK_SECONDS").map_or(self.length, Duration::from_secs);
+        Self { length, seed: number("WEFT_SOAK_SEED").unwrap_or(self.seed), ..self }
+    }
+
+    /// The shortest run, for emulated hosts, leaves out operators' calls and the wait for silence.
+    fn is_brief(&self) -> bool {
+        self.length.is_zero()
+    }
+
+    fn periods(&self) -> u32 {
+        (self.length.div_duration_f64(SHORTEST_PERIOD) as u32).clamp(1, MAX_PERIODS)
+    }
+
+    /// The rows of each history: few enough to fill early in the run.
+    fn history(&self) -> u64 {
+        (4 * self.length.as_secs()).clamp(4, 500)
+    }
+
+    fn limit_history(&self, builder: Builder) -> Builder {
+        let keys = ["history.max_connections", "history.max_events", "history.max_audit_records"];
+        keys.iter().fold(builder, |builder, key| builder.set(key, &self.history().to_string()))
+    }
+}
+
+/// A daemon that lasts the whole run on this host, and so can be judged.
+#[derive(Clone, Copy)]
+struct Watched<'a> {
+    node: &'a Node,
+    daemon: &'a Daemon,
+}
+
+struct Soak {
+    plan: Plan,
+    nodes: Vec<Rc<Node>>,
+    links: Vec<Link>,
+    tally: Tally,
+    rng: RefCell<Rng>,
+    is_working: Cell<bool>,
+    names: Cell<u64>,
+}
+
+impl Soak {
+    /// The first node works with each of the others, both ways.
+    async fn new(plan: Plan, nodes: &[&Rc<Node>]) -> Self {
+        let both_ways = |other| [Link::new(nodes[0], other), Link::new(other, nodes[0])];
+        let links: Vec<_> = nodes[1..].iter().copied().flat_map(both_ways).collect();
+        join_all(nodes.iter().map(|node| node.listen(plan.transport))).await;
+        join_all(links.iter().map(Link::introduce)).await;
+        Self {
+            plan,
+            nodes: nodes.iter().copied().cloned().collect(),
+            links,
+            tally: Tally::default(),
+            rng: RefCell::new(Rng::with_seed(plan.seed)),
+            is_working: Cell::new(false),
+            names: Cell::new(0),
+        }
+    }
+
+    /// `more_work` goes on while [`Soak::pause`] says so. `faults` makes each of its faults once, in
+    /// an order that it draws, and mends them.
+    async fn run(
+        &self,
+        watched: &[Watched<'_>],
+        more_work: impl AsyncFn(),
+        mut faults: impl AsyncFnMut(&mut Rng),
+    ) {
+        let work = async || {
+            let on_links = self.links.iter().map(async |link| {
+                tokio::join!(self.use_connections(link), self.send_messages(link));
+            });
+            let callers = watched.iter().filter(|_| !self.plan.is_brief());
+            let calls = callers.map(|&watched| self.make_calls(watched));
+            tokio::join!(join_all(on_links), join_all(calls), more_work());
+        };
+        let periods = async {
+            if self.plan.length >= LONG {
+                join_all(watched.iter().map(|&watched| self.fill_with_connections(watched))).await;
+            }
+            self.is_working.set(true);
+            tokio::join!(work(), async {
+                self.until_all_kinds_of_work_are_done().await;
+                self.is_working.set(false);
+            });
+            let mut readings = vec![Vec::new(); watched.len()];
+            self.rest(watched, &mut readings).await;
+
+            let (start, mut rng) = (Instant::now(), Rng::with_seed(self.plan.seed));
+            for period in 1..=self.plan.periods() {
+                let end = start + self.plan.length * period / self.plan.periods();
+                self.is_working.set(true);
+                tokio::join!(work(), async {
+                    self.until_links_work().await;
+                    while self.is_working.get() {
+                        faults(&mut rng).await;
+                        self.is_working.set(Instant::now() < end);
+                    }
+                });
+                self.rest(watched, &mut readings).await;
+            }
+            report::print(self, start.elapsed(), watched, &readings);
+            for readings in &readings {
+                holdings::assert_flat_over_time(&self.plan, readings);
+            }
+        };
+        let servers = self.nodes.iter().map(async |node| {
+            tokio::join!(self.decide_requests(node), self.receive_messages(node));
+        });
+        tokio::select! {
+            () = periods => {}
+            _ = join_all(servers) => unreachable!("they serve for ever"),
+        }
+    }
+
+    /// Waits until all is in order, and adds a reading of each daemon to its earlier ones.
+    async fn rest(&self, watched: &[Watched<'_>], readings: &mut [Vec<Holdings>]) {
+        for (&watched, earlier) in watched.iter().zip(readings) {
+            let start = Instant::now();
+            loop {
+                let holdings = Holdings::read(watched.daemon, self.plan.transport).await;
+                let mut problems = books::problems(self, watched, &holdings, earlier.last()).await;
+                problems.extend(earlier.first().map_or(vec![], |first| holdings.excess(first)));
+                problems.extend(self.links.iter().filter_map(|link| link.ledger.problem(link)));
+                if problems.is_empty() {
+                    earlier.push(holdings);
+                    break;
+                }
+                assert!(start.elapsed() < PATIENCE / 2, "{}: {problems:#?}", watched.node.name);
+                sleep(self.plan.pause * 4).await;
+            }
+        }
+    }
+
+    async fn until_all_kinds_of_work_are_done(&self) {
+        self.until_links_work().await;
+        let calls = calls::KINDS.iter().filter(|_| !self.plan.is_brief());
+        for kind in connections::KINDS.iter().chain(calls) {
+            eventually(kind, async || (self.tally.get(kind) > 0).then_some(())).await;
+        }
+    }
+
+    /// Waits until every link has carried an echo and a message that began after this call.
+    async fn until_links_work(&self) {
+        let now = Instant::now();
+        for link in &self.links {
+            let works = async || link.has_worked_since(now).then_some(());
+            eventually(&format!("{link} to work"), works).await;
+        }
+    }
+
+    /// Waits until silence has ended both a connection and a message.
+    async fn until_silence_is_noticed(&self) {
+        tokio::join!(
+            self.tally.until_more(&["failed: PEER_LOST"]),
+            self.tally.until_more(&["failed: PEER_SILENT", "failed: PEER_UNREACHABLE"]),
+        );
+    }
+
+    /// Paces a loop of work, and says whether it goes on.
+    async fn pause(&self, pauses: u32) -> bool {
+        let share = self.rng.borrow_mut().f64() * 2.0;
+        sleep((self.plan.pause * pauses).mul_f64(share)).await;
+        self.is_working.get()
+    }
+
+    fn below(&self, bound: usize) -> usize {
+        self.rng.borrow_mut().usize(..bound)
+    }
+
+    /// Most are small.
+    fn payload(&self) -> Bytes {
+        noise(self.below(if self.below(16) == 0 { self.plan.largest_payload } else { 2000 }))
+    }
+
+    /// One that was never used, so that whatever the daemon keeps by name would grow.
+    fn new_name(&self) -> String {
+        self.names.set(self.names.get() + 1);
+        format!("soak-{}", self.names.get())
+    }
+}
