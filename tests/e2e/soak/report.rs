@@ -29,5 +29,5 @@ pub(super) fn print(soak: &Soak, took: Duration, watched: &[Watched], readings: 
         }
     }
     // Unlike `println!`, this is shown when the test passes.
-    writeln!(io::stdout(), "{}", lines.join("\n")).unwrap();
+    io::stdout().write_all((lines.join("\n") + "\n").as_bytes()).unwrap();
 }
