@@ -181,18 +181,20 @@ pub(crate) async fn run(
         _ = stop_signals.next() => (Severity::Warning, ", cutting the drain short on a second signal"),
     };
 
+    // The last connections' spans come of this too, so the exporter has to outlast it.
+    let deadline = tokio::time::Instant::now() + FLUSH_TIMEOUT;
+    let finish = async { tokio::join!(shutdown.finish(), messaging.finish()) };
+    if timeout(HISTORY_TIMEOUT, finish).await.is_err() {
+        let message = "the last connections to end could not be stored in time";
+        daemon.events.record(Severity::Error, "history.dropped", "", message);
+    }
     let save = async {
-        let finish = async { tokio::join!(shutdown.finish(), messaging.finish()) };
-        if timeout(HISTORY_TIMEOUT, finish).await.is_err() {
-            let message = "the last connections to end could not be stored in time";
-            daemon.events.record(Severity::Error, "history.dropped", "", message);
-        }
         let message = format!("weftd stopped on {signal}{how}");
         daemon.events.record(severity, "daemon.stopped", "", message);
         tokio::join!(event_writer.finish(), audit_writer.finish());
         daemon.store.close().await;
     };
-    let (saved, ()) = tokio::join!(timeout(FLUSH_TIMEOUT, save), span_exporter.finish());
+    let (saved, ()) = tokio::join!(tokio::time::timeout_at(deadline, save), span_exporter.finish());
     if saved.is_err() {
         tracing::warn!("the database did not close in time; the latest history may be missing");
     }
