@@ -176,7 +176,9 @@ async fn each_alert_fires_stays_quiet_and_has_its_runbook_entry() {
     };
     let rules = read("prometheus/rules.yml");
     let alerts = words_after(&rules, "alert: ");
-    assert_eq!(words_after(&read("prometheus/rules.test.yml"), "alertname=\""), alerts);
+    let mut tested = words_after(&read("prometheus/rules.test.yml"), "alertname=\"");
+    tested.dedup();
+    assert_eq!(tested, alerts);
     assert_eq!(words_after(&read("../docs/runbook.md"), "\n## "), alerts);
     let anchors: Vec<_> = alerts.iter().map(|name| name.to_lowercase()).collect();
     assert_eq!(words_after(&rules, "runbook.md#"), anchors);
