@@ -8,7 +8,7 @@ use weft_proto::v1::*;
 
 use super::here;
 use crate::{
-    conformance::Pair,
+    conformance::{Pair, noise},
     harness::{
         Api, Daemon, bad_field, command, error_metadata, error_reason, eventually, in_time, millis,
         peer::{HERE, THERE},
@@ -250,6 +250,22 @@ async fn removing_the_last_device_is_reported_with_its_remedy() {
     here("rdma link add rxe0 type rxe netdev eth0").await;
     let address = bindings(&daemon.api(), "only", [Bound, Bound]).await.address;
     assert_echoes(&daemon.api(), target(&address, Transport::Verbs)).await;
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn data_survives_loss_and_reordering() {
+    let pair = Pair::start(Transport::Verbs).await;
+    let address = pair.server.listen(listener("echo", &format!("{HERE}:0"))).await.unwrap().address;
+    let id = pair.client.connect(target(&address, Transport::Verbs)).await.unwrap().id;
+    let payload = noise(1, 100 << 10);
+    here("tc qdisc add dev eth0 root netem loss 2% delay 1ms reorder 2%").await;
+    let echoed = async {
+        pair.client.send(&id, 1, payload.clone()).await.and(pair.client.receive(&id).await)
+    }
+    .await;
+    here("tc qdisc del dev eth0 root").await;
+    assert!(echoed.unwrap().1 == payload);
 }
 
 #[tokio::test]
