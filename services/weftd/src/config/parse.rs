@@ -1,8 +1,7 @@
 //! Turns what an operator wrote into typed values. An error says what would have been right.
 
 use std::{
-    fmt::{self, Display},
-    net::{SocketAddr, ToSocketAddrs},
+    fmt::Display,
     ops::RangeInclusive,
     path::{self, PathBuf},
     time::Duration,
@@ -12,6 +11,8 @@ use humantime::format_duration;
 use weft::{PortName, sa::Depth};
 use weft_proto::spelling;
 
+use super::Input;
+
 pub(super) const KIB: u64 = 1 << 10;
 pub(super) const TIB: u64 = 1 << 40;
 const SIZE_UNITS: [(&str, u64); 5] =
@@ -20,73 +21,7 @@ const SIZE_UNITS: [(&str, u64); 5] =
 /// The longest name in the DNS.
 const MAX_NAME_BYTES: usize = 253;
 
-type Parsed<T> = Result<T, String>;
-
-/// A value as it was written. Every source gives text, so all of them accept the same spellings.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Input {
-    Text(String),
-    List(Vec<String>),
-}
-
-impl Input {
-    pub(super) fn text(&self) -> Parsed<&str> {
-        match self {
-            Self::Text(text) => Ok(text.trim()),
-            Self::List(_) => Err("expected one value, not a list".into()),
-        }
-    }
-
-    pub(super) fn list(&self) -> Vec<&str> {
-        match self {
-            Self::Text(text) => text.split(',').map(str::trim).collect(),
-            Self::List(items) => items.iter().map(|item| item.trim()).collect(),
-        }
-    }
-
-    pub(super) fn expected(&self, what: impl Display) -> String {
-        format!("expected {what}, not {self}")
-    }
-}
-
-impl From<&str> for Input {
-    fn from(text: &str) -> Self {
-        Self::Text(text.into())
-    }
-}
-
-/// As it would be written in the file.
-impl Display for Input {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Text(text) => {
-                let number = text.parse::<i64>().is_ok_and(|number| number.to_string() == *text);
-                if number || text.parse::<bool>().is_ok() {
-                    f.write_str(text)
-                } else {
-                    toml::Value::from(text.as_str()).fmt(f)
-                }
-            }
-            Self::List(items) => toml::Value::from(items.clone()).fmt(f),
-        }
-    }
-}
-
-/// Somewhere to serve gRPC.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum GrpcAddress {
-    Unix(PathBuf),
-    Tcp(SocketAddr),
-}
-
-impl Display for GrpcAddress {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Unix(path) => write!(f, "unix:{}", path.display()),
-            Self::Tcp(address) => address.fmt(f),
-        }
-    }
-}
+pub(super) type Parsed<T> = Result<T, String>;
 
 pub(super) fn name(input: &Input) -> Parsed<String> {
     let name = input.text()?;
@@ -221,46 +156,6 @@ fn format_size(bytes: u64) -> String {
     format!("{}{name}", bytes / scale)
 }
 
-pub(super) fn address(input: &Input) -> Parsed<SocketAddr> {
-    let text = input.text()?;
-    if let Ok(address) = text.parse() {
-        return Ok(address);
-    }
-    let (host, port) = host_and_port(text)
-        .ok_or_else(|| input.expected("an address such as 127.0.0.1:7460 or [::1]:7460"))?;
-    // The resolver also knows the names of interfaces, as in `fe80::1%eth0`.
-    let found = (host, port).to_socket_addrs().map_err(|error| format!("{input}: {error}"))?;
-    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| format!("{input} has no address"))
-}
-
-fn host_and_port(text: &str) -> Option<(&str, u16)> {
-    let (host, port) = text.rsplit_once(':')?;
-    let host = match host.strip_prefix('[') {
-        Some(bracketed) => bracketed.strip_suffix(']')?,
-        None if host.is_empty() || host.contains([':', '/']) => return None,
-        None => host,
-    };
-    Some((host, port.parse().ok()?))
-}
-
-pub(super) fn grpc_addresses(input: &Input) -> Parsed<Vec<GrpcAddress>> {
-    let mut addresses = Vec::new();
-    for item in input.list() {
-        let address = match item.strip_prefix("unix:") {
-            // gRPC's own spelling of an absolute path is `unix:///path`.
-            Some(rest) => GrpcAddress::Unix(path(&rest.strip_prefix("//").unwrap_or(rest).into())?),
-            None if item.starts_with(['/', '.']) => return Err(format!("write unix:{item}")),
-            None => GrpcAddress::Tcp(address(&item.into())?),
-        };
-        let any_port = matches!(address, GrpcAddress::Tcp(address) if address.port() == 0);
-        if addresses.contains(&address) && !any_port {
-            return Err(format!("{address} is given twice"));
-        }
-        addresses.push(address);
-    }
-    if addresses.is_empty() { Err("expected at least one address".into()) } else { Ok(addresses) }
-}
-
 pub(crate) fn http_url(input: &Input) -> Parsed<String> {
     let text = input.text()?;
     match text.parse::<http::Uri>() {
@@ -296,18 +191,5 @@ mod tests {
             "expected a duration with its unit, from 0s to 1m, not 20"
         );
         assert!(parse("61s").is_err());
-    }
-
-    #[test]
-    fn grpc_addresses_come_in_their_usual_spellings() {
-        let parsed = grpc_addresses(&"unix:/a, unix:///b,localhost:1,[::1]:2".into()).unwrap();
-        let shown: Vec<String> = parsed.iter().map(ToString::to_string).collect();
-        assert_eq!(shown, ["unix:/a", "unix:/b", "127.0.0.1:1", "[::1]:2"]);
-        for bad in
-            ["", "unix:", "/a", "7460", ":7460", "::1:2", "127.0.0.1:65536", "unix:/a,unix:/a"]
-        {
-            assert!(grpc_addresses(&bad.into()).is_err(), "{bad}");
-        }
-        assert!(grpc_addresses(&Input::List(Vec::new())).is_err());
     }
 }

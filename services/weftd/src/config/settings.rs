@@ -8,11 +8,12 @@ use weft::{PollMode, PortName, messaging::RailGroups, sa::Depth};
 use weft_proto::{socket, v1::SettingSource};
 
 use super::{
-    Declared, Setting, Slot,
+    Declared, Input, Setting, Slot,
     access::{self, Grantee},
     keys::{self, KeyFile},
+    listen::{self, GrpcAddress},
     mesh::{self, Host},
-    parse::{self, GrpcAddress, Input, KIB, TIB},
+    parse::{self, KIB, TIB},
     tls::{self, PemFile},
 };
 use crate::{access::Permission, telemetry::logs::LogFormat};
@@ -123,7 +124,7 @@ settings! {
     "name" => name: String = host_name(), parse::name, OnRestart;
     "state_dir" => state_dir: PathBuf = state_folder(), parse::path, OnRestart;
     "sysfs" => sysfs: PathBuf = "/sys", parse::path, OnRestart;
-    "grpc.listen" => grpc_listen: Vec<GrpcAddress> = grpc_socket(), parse::grpc_addresses, OnRestart;
+    "grpc.listen" => grpc_listen: Vec<GrpcAddress> = grpc_socket(), listen::grpc_addresses, OnRestart;
     "grpc.allow_insecure_remote" => grpc_allow_insecure_remote: bool = "false", parse::boolean, OnRestart;
     "grpc.tls.cert_file" => grpc_tls_cert_file: Option<PemFile> = "off", parse::or_off(tls::read), OnReload;
     "grpc.tls.key_file" => grpc_tls_key_file: Option<PemFile> = "off", parse::or_off(tls::read), OnReload;
@@ -134,7 +135,7 @@ settings! {
     "access.data" => access_data: Vec<Grantee> = Input::List(Vec::new()), access::grantees, OnReload;
     "access.admin" => access_admin: Vec<Grantee> = Input::List(Vec::new()), access::grantees, OnReload;
     "access.insecure_remote" => access_insecure_remote: Vec<Permission> = "all", access::permissions, OnReload;
-    "http.listen" => http_listen: Option<SocketAddr> = "127.0.0.1:9460", parse::or_off(parse::address), OnRestart;
+    "http.listen" => http_listen: Option<SocketAddr> = "127.0.0.1:9460", parse::or_off(listen::address), OnRestart;
     "http.status_page" => http_status_page: bool = "true", parse::boolean, OnRestart;
     "otlp.endpoint" => otlp_endpoint: Option<String> = "off", parse::or_off(parse::http_url), OnRestart;
     "otlp.sample_ratio" => otlp_sample_ratio: f64 = "1", parse::ratio, OnReload;
@@ -152,7 +153,7 @@ settings! {
     "connections.keepalive" => connections_keepalive: Option<Duration> = "30s", parse::or_off(parse::duration(PEER_TIMEOUT)), OnRestart;
     "connections.allow_keyless" => connections_allow_keyless: bool = "false", parse::boolean, OnReload;
     "connections.region_memory" => connections_region_memory: u64 = "1GiB", parse::size(0..=TIB), OnRestart;
-    "messaging.listen" => messaging_listen: Option<SocketAddr> = "off", parse::or_off(parse::address), OnRestart;
+    "messaging.listen" => messaging_listen: Option<SocketAddr> = "off", parse::or_off(listen::address), OnRestart;
     "messaging.key_file" => messaging_key_file: Option<KeyFile> = "off", parse::or_off(keys::read), OnReload;
     "messaging.allow_unauthenticated" => messaging_allow_unauthenticated: bool = "false", parse::boolean, OnRestart;
     "messaging.inbox" => messaging_inbox: u64 = "256MiB", parse::size(MESSAGE_QUEUE), OnRestart;

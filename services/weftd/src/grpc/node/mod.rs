@@ -1,14 +1,13 @@
 //! NodeService: the daemon itself, and its events.
 
+mod events;
+
 use std::{
-    mem,
     net::SocketAddr,
     ops::RangeInclusive,
     time::{Duration, SystemTime},
 };
 
-use futures_util::stream;
-use tokio::sync::watch;
 use tonic::{Request, Response, Status};
 use weft_proto::v1::{
     self, BackUpDatabaseRequest, BackUpDatabaseResponse, DiagnoseRequest, DiagnoseResponse,
@@ -17,9 +16,9 @@ use weft_proto::v1::{
     node_service_server::{NodeService, NodeServiceServer},
 };
 
+use self::events::event_to_proto;
 use super::{
     backup,
-    error::{self, invalid},
     page::Page,
     stream::{Responses, until_stopping},
     time::{duration_from_proto, timestamp},
@@ -32,11 +31,8 @@ use crate::{
     messaging::Messaging,
     ports::Description,
     sa::SaControl,
-    store::{Store, events::StoredEvent},
 };
 
-/// The most events that a watcher holds in memory.
-const WATCH_BATCH: usize = 256;
 const DIAGNOSE_TIMEOUT: RangeInclusive<Duration> =
     Duration::from_millis(100)..=Duration::from_secs(60);
 
@@ -148,10 +144,7 @@ impl NodeService for Node {
         &self,
         request: Request<WatchEventsRequest>,
     ) -> Result<Response<Self::WatchEventsStream>, Status> {
-        let watcher = Watcher::new(self.daemon.store.clone(), request.into_inner()).await?;
-        let responses = stream::try_unfold(watcher, |mut watcher| async {
-            Ok(Some((watcher.next().await?, watcher)))
-        });
+        let responses = events::follow(self.daemon.store.clone(), request.into_inner()).await?;
         Ok(Response::new(until_stopping(&self.daemon.stopping, responses)))
     }
 }
@@ -165,60 +158,4 @@ fn availability(verbs_problem: String) -> Vec<v1::TransportAvailability> {
     [(v1::Transport::Verbs, verbs_problem), (v1::Transport::Sockets, String::new())]
         .map(describe)
         .into()
-}
-
-/// Follows the table of events at its client's pace, so a slow client holds nothing up.
-struct Watcher {
-    store: Store,
-    subject: String,
-    latest: watch::Receiver<u64>,
-    position: u64,
-    unsent: std::vec::IntoIter<StoredEvent>,
-    missed: u64,
-}
-
-impl Watcher {
-    async fn new(store: Store, request: WatchEventsRequest) -> Result<Self, Status> {
-        let latest = store.latest_event();
-        // From the table, since a client can list an event just before `latest` has it.
-        let newest = store.events_before(None, "", 1).await?.first().map_or(0, |e| e.sequence);
-        let position = request.after_sequence.unwrap_or(newest);
-        if position > newest {
-            let problem = format!("the newest event is {newest}; was the state folder replaced?");
-            return Err(invalid("after_sequence", problem));
-        }
-        let unsent = Vec::new().into_iter();
-        Ok(Self { store, subject: request.subject, latest, position, unsent, missed: 0 })
-    }
-
-    async fn next(&mut self) -> Result<WatchEventsResponse, Status> {
-        loop {
-            if let Some(event) = self.unsent.next() {
-                let missed_count = mem::take(&mut self.missed);
-                return Ok(WatchEventsResponse {
-                    event: Some(event_to_proto(event)),
-                    missed_count,
-                });
-            }
-            self.latest
-                .wait_for(|&latest| latest > self.position)
-                .await
-                .map_err(|_| error::stopping())?;
-            let step = self.store.events_after(self.position, &self.subject, WATCH_BATCH).await?;
-            self.position = step.position;
-            self.missed += step.missed;
-            self.unsent = step.events.into_iter();
-        }
-    }
-}
-
-fn event_to_proto(StoredEvent { sequence, event }: StoredEvent) -> v1::Event {
-    v1::Event {
-        sequence,
-        time: Some(timestamp(event.time)),
-        severity: event.severity.into(),
-        kind: event.kind.into(),
-        subject: event.subject,
-        message: event.message,
-    }
 }

@@ -1,34 +1,27 @@
 //! ConnectionService: the worker's connections, and the history of those that have ended.
 
-use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
-    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+mod create;
+
+use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
 
 use parking_lot::Mutex;
-use prost::Message;
 use tonic::{Code, Request, Response, Status};
-use weft::{ConnectOptions, ConnectionFilter, ConnectionInfo, Id};
+use weft::{ConnectionFilter, ConnectionInfo};
 use weft_proto::v1::{
     connection_service_server::{ConnectionService, ConnectionServiceServer},
     *,
 };
 
-use super::{
-    address, error::invalid, mask::fields_to_update, observe::trace_context, page::Page,
-    time::duration_from_proto,
-};
+pub(crate) use self::create::connect_options;
+use self::create::{Created, digest};
+use super::{mask::fields_to_update, observe::trace_context, page::Page};
 use crate::{
     daemon::Daemon,
-    dataplane::{Dataplane, Found, convert, parse, source, spans, status},
+    dataplane::{Dataplane, Found, convert, parse, spans, status},
     events::Events,
     explain::explain,
     telemetry::Tracer,
 };
-
-const REMEMBERED_REQUEST_IDS: usize = 4096;
 
 pub(crate) struct Connections {
     dataplane: Dataplane,
@@ -43,46 +36,6 @@ pub(crate) fn service(
 ) -> ConnectionServiceServer<Connections> {
     let (tracer, events) = (daemon.tracer.clone(), daemon.events.clone());
     ConnectionServiceServer::new(Connections { dataplane, tracer, events, created: Arc::default() })
-}
-
-/// The connections that recent calls made, by their `request_id`.
-#[derive(Default)]
-struct Created {
-    /// Each with the digest of its call's arguments.
-    ids: HashMap<String, (Id, u64)>,
-    order: VecDeque<String>,
-}
-
-impl Created {
-    fn once(
-        &mut self,
-        request_id: String,
-        arguments: u64,
-        create: impl FnOnce() -> Result<Id, weft::Error>,
-    ) -> Result<Id, Status> {
-        match self.ids.get(&request_id) {
-            Some(&(id, earlier)) if earlier == arguments => return Ok(id),
-            Some((id, _)) => {
-                return Err(status::reused_request_id(format_args!("connection {id}")));
-            }
-            None => {}
-        }
-        let id = create().map_err(status::of_error)?;
-        if !request_id.is_empty() {
-            if self.order.len() == REMEMBERED_REQUEST_IDS {
-                self.order.pop_front().and_then(|oldest| self.ids.remove(&oldest));
-            }
-            self.order.push_back(request_id.clone());
-            self.ids.insert(request_id, (id, arguments));
-        }
-        Ok(id)
-    }
-}
-
-/// Covers what shapes the connection, which waiting for it does not.
-fn digest(request: &CreateConnectionRequest) -> u64 {
-    let arguments = CreateConnectionRequest { no_wait: false, ..request.clone() };
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(arguments.encode_to_vec())
 }
 
 #[tonic::async_trait]
@@ -219,33 +172,6 @@ impl ConnectionService for Connections {
             });
         Ok(Response::new(CloseConnectionResponse { connection: Some(describe(found.await?)) }))
     }
-}
-
-pub(crate) async fn connect_options(
-    request: &CreateConnectionRequest,
-) -> Result<ConnectOptions, Status> {
-    let mut options = ConnectOptions::new(address::resolve("address", &request.address).await?);
-    options.transports = parse::transports("transports", &request.transports)?;
-    options.protocol = parse::choice("protocol", request.protocol)?.unwrap_or_default();
-    if let Some(timeout) = request.timeout {
-        options.timeout = duration_from_proto(
-            "timeout",
-            timeout,
-            Duration::from_millis(1)..=Duration::from_secs(600),
-        )?;
-    }
-    options.client_id = request.client_id;
-    options.private_data = request.private_data.to_vec();
-    options.source_ip = parse::ip("source_ip", &request.source_ip)?;
-    if !request.port.is_empty() {
-        if options.source_ip.is_some() {
-            return Err(invalid("port", "cannot be given with source_ip"));
-        }
-        options.source_ip = Some(source::on_port(&request.port, options.address.ip()).await?);
-    }
-    let class = request.traffic_class.map(u8::try_from).transpose();
-    options.traffic_class = class.map_err(|_| invalid("traffic_class", "must be 0 to 255"))?;
-    Ok(options)
 }
 
 fn describe(found: Found<ConnectionInfo>) -> Connection {

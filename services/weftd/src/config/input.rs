@@ -1,0 +1,55 @@
+//! A setting's value before it is parsed.
+
+use std::fmt::{self, Display};
+
+use super::parse::Parsed;
+
+/// A value as it was written. Every source gives text, so all of them accept the same spellings.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Input {
+    Text(String),
+    List(Vec<String>),
+}
+
+impl Input {
+    pub(super) fn text(&self) -> Parsed<&str> {
+        match self {
+            Self::Text(text) => Ok(text.trim()),
+            Self::List(_) => Err("expected one value, not a list".into()),
+        }
+    }
+
+    pub(super) fn list(&self) -> Vec<&str> {
+        match self {
+            Self::Text(text) => text.split(',').map(str::trim).collect(),
+            Self::List(items) => items.iter().map(|item| item.trim()).collect(),
+        }
+    }
+
+    pub(super) fn expected(&self, what: impl Display) -> String {
+        format!("expected {what}, not {self}")
+    }
+}
+
+impl From<&str> for Input {
+    fn from(text: &str) -> Self {
+        Self::Text(text.into())
+    }
+}
+
+/// As it would be written in the file.
+impl Display for Input {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Text(text) => {
+                let number = text.parse::<i64>().is_ok_and(|number| number.to_string() == *text);
+                if number || text.parse::<bool>().is_ok() {
+                    f.write_str(text)
+                } else {
+                    toml::Value::from(text.as_str()).fmt(f)
+                }
+            }
+            Self::List(items) => toml::Value::from(items.clone()).fmt(f),
+        }
+    }
+}

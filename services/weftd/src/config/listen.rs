@@ -1,0 +1,86 @@
+//! The addresses that the daemon serves on.
+
+use std::{
+    fmt::{self, Display},
+    net::{SocketAddr, ToSocketAddrs},
+    path::PathBuf,
+};
+
+use super::{
+    Input,
+    parse::{Parsed, path},
+};
+
+/// Somewhere to serve gRPC.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum GrpcAddress {
+    Unix(PathBuf),
+    Tcp(SocketAddr),
+}
+
+impl Display for GrpcAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+            Self::Tcp(address) => address.fmt(f),
+        }
+    }
+}
+
+pub(super) fn address(input: &Input) -> Parsed<SocketAddr> {
+    let text = input.text()?;
+    if let Ok(address) = text.parse() {
+        return Ok(address);
+    }
+    let (host, port) = host_and_port(text)
+        .ok_or_else(|| input.expected("an address such as 127.0.0.1:7460 or [::1]:7460"))?;
+    // The resolver also knows the names of interfaces, as in `fe80::1%eth0`.
+    let found = (host, port).to_socket_addrs().map_err(|error| format!("{input}: {error}"))?;
+    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| format!("{input} has no address"))
+}
+
+fn host_and_port(text: &str) -> Option<(&str, u16)> {
+    let (host, port) = text.rsplit_once(':')?;
+    let host = match host.strip_prefix('[') {
+        Some(bracketed) => bracketed.strip_suffix(']')?,
+        None if host.is_empty() || host.contains([':', '/']) => return None,
+        None => host,
+    };
+    Some((host, port.parse().ok()?))
+}
+
+pub(super) fn grpc_addresses(input: &Input) -> Parsed<Vec<GrpcAddress>> {
+    let mut addresses = Vec::new();
+    for item in input.list() {
+        let address = match item.strip_prefix("unix:") {
+            // gRPC's own spelling of an absolute path is `unix:///path`.
+            Some(rest) => GrpcAddress::Unix(path(&rest.strip_prefix("//").unwrap_or(rest).into())?),
+            None if item.starts_with(['/', '.']) => return Err(format!("write unix:{item}")),
+            None => GrpcAddress::Tcp(address(&item.into())?),
+        };
+        let any_port = matches!(address, GrpcAddress::Tcp(address) if address.port() == 0);
+        if addresses.contains(&address) && !any_port {
+            return Err(format!("{address} is given twice"));
+        }
+        addresses.push(address);
+    }
+    if addresses.is_empty() { Err("expected at least one address".into()) } else { Ok(addresses) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn grpc_addresses_come_in_their_usual_spellings() {
+        let parsed = grpc_addresses(&"unix:/a, unix:///b,localhost:1,[::1]:2".into()).unwrap();
+        let shown: Vec<String> = parsed.iter().map(ToString::to_string).collect();
+        assert_eq!(shown, ["unix:/a", "unix:/b", "127.0.0.1:1", "[::1]:2"]);
+        for bad in
+            ["", "unix:", "/a", "7460", ":7460", "::1:2", "127.0.0.1:65536", "unix:/a,unix:/a"]
+        {
+            assert!(grpc_addresses(&bad.into()).is_err(), "{bad}");
+        }
+        assert!(grpc_addresses(&Input::List(Vec::new())).is_err());
+    }
+}
