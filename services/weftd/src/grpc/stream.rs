@@ -1,13 +1,18 @@
-//! Server streams that do not hold up the daemon's exit.
+//! Server streams that neither hold up the daemon's exit nor let a client keep what it does not read.
+
+use std::time::Duration;
 
 use futures_util::{
     Stream, StreamExt,
     stream::{self, BoxStream},
 };
+use humantime::format_duration;
+use tokio::{sync::mpsc, time::timeout};
+use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
-use tonic::Status;
+use tonic::{Code, Status};
 
-use super::error;
+use super::error::{self, failure};
 
 /// The responses of a streaming call.
 pub(crate) type Responses<T> = BoxStream<'static, Result<T, Status>>;
@@ -27,4 +32,27 @@ pub(crate) fn until_stopping<T: Send + 'static>(
         }
     })
     .boxed()
+}
+
+/// What `feed` sends, and then its error if it has one. After `term` it is dropped, with all that it holds.
+pub(crate) fn fed_within<T, F>(
+    term: Duration,
+    feed: impl FnOnce(mpsc::Sender<T>) -> F,
+) -> Responses<T>
+where
+    T: Send + 'static,
+    F: Future<Output = Result<(), Status>> + Send + 'static,
+{
+    let (client, items) = mpsc::channel(1);
+    // A task of its own keeps the time, since a client that does not read stops the stream.
+    let feed = tokio::spawn(timeout(term, feed(client)));
+    let ending = stream::once(feed).filter_map(move |fed| async move {
+        let Ok(Ok(outcome)) = fed else {
+            let message =
+                format!("the client did not read it all within {}", format_duration(term));
+            return Some(Err(failure(Code::DeadlineExceeded, "NOT_READ", message, &[])));
+        };
+        outcome.err().map(Err)
+    });
+    ReceiverStream::new(items).map(Ok).chain(ending).boxed()
 }

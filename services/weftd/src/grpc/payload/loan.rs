@@ -2,16 +2,19 @@
 //!
 //! A job on the worker holds the claim. If the call is dropped, so is the job, and the message goes back.
 
-use std::time::Duration;
+use std::{future::ready, time::Duration};
 
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
+use futures_util::{StreamExt, future::BoxFuture, stream};
 use humantime::format_duration;
 use tokio::{sync::oneshot, time::timeout};
 use tonic::{Code, Status, Streaming};
 
 use super::{DEFAULT_TIMEOUT, time_limit};
-use crate::grpc::error::{failure, stopping};
+use crate::grpc::{
+    error::{failure, stopping},
+    stream::Responses,
+};
 
 const DEFAULT_TERM: Duration = Duration::from_secs(300);
 /// Well under the 4 MiB that gRPC clients accept.
@@ -55,6 +58,17 @@ impl Receipt {
             expired = &mut self.job => return expired,
         }
         self.job.await
+    }
+
+    /// The whole of a call that lends one message: its `responses`, and then why it was not consumed.
+    pub(crate) fn follow<T: Send + 'static>(
+        self,
+        responses: impl Iterator<Item = T> + Send + 'static,
+        acknowledged: impl Future<Output = bool> + Send + 'static,
+    ) -> Responses<T> {
+        let settled = stream::once(self.settle(acknowledged));
+        let failure = settled.filter_map(|settled| ready(settled.err().map(Err)));
+        stream::iter(responses).map(Ok).chain(failure).boxed()
     }
 }
 

@@ -1,8 +1,7 @@
 //! Active messages: sending one, and lending one to a client of its handler.
 
-use std::{cell::RefCell, collections::HashMap, rc::Rc};
+use std::{cell::RefCell, collections::HashMap, iter, rc::Rc};
 
-use futures_util::{StreamExt, stream};
 use tokio::sync::Mutex;
 use tonic::{Status, Streaming};
 use weft::{Handler, Node};
@@ -83,10 +82,8 @@ impl Transfers {
         };
         let (message, receipt) = loan::borrow(loan::term(first.acknowledge_timeout)?, job).await?;
 
-        let finish = stream::once(receipt.settle(async move {
+        Ok(receipt.follow(iter::once(message), async move {
             first.acknowledge || loan::acknowledgement(&mut items, |item| item.acknowledge).await
-        }));
-        let failure = finish.filter_map(async |settled| settled.err().map(Err));
-        Ok(stream::iter([Ok(message)]).chain(failure).boxed())
+        }))
     }
 }

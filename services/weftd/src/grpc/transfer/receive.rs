@@ -1,6 +1,5 @@
 //! Receive: lends a connection's message to a client.
 
-use futures_util::{StreamExt, stream};
 use tonic::{Status, Streaming};
 use weft::{Connection, Message, TagFilter};
 use weft_proto::v1::{ReceiveRequest, ReceiveResponse};
@@ -44,12 +43,9 @@ impl Transfers {
             loan::borrow(loan::term(first.acknowledge_timeout)?, job).await?;
 
         let length = payload.len() as u64;
-        let chunks =
-            loan::chunks(payload).map(move |data| Ok(ReceiveResponse { tag, length, data }));
-        let finish = stream::once(receipt.settle(async move {
+        let chunks = loan::chunks(payload).map(move |data| ReceiveResponse { tag, length, data });
+        Ok(receipt.follow(chunks, async move {
             first.acknowledge || loan::acknowledgement(&mut items, |item| item.acknowledge).await
-        }));
-        let failure = finish.filter_map(async |settled| settled.err().map(Err));
-        Ok(stream::iter(chunks).chain(failure).boxed())
+        }))
     }
 }
