@@ -52,8 +52,7 @@ impl Display for UnknownGrantee<'_> {
 fn items(input: &Input) -> Vec<&str> {
     match input {
         Input::Text(text) if text.trim().is_empty() => Vec::new(),
-        Input::Text(text) => text.split(',').map(str::trim).collect(),
-        Input::List(items) => items.iter().map(|item| item.trim()).collect(),
+        _ => input.list(),
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    ops::RangeInclusive,
     time::Duration,
 };
 
@@ -14,6 +15,9 @@ use super::{convert::Twin, status};
 use crate::grpc::{error::invalid, time::duration_from_proto};
 
 const MAX_REQUEST_ID: usize = 128;
+/// For the API and the configuration file alike.
+pub(crate) const DECISION_TIMEOUT: RangeInclusive<Duration> =
+    Duration::from_millis(1)..=Duration::from_millis(59_999);
 
 pub(crate) fn id(field: &str, text: &str) -> Result<Id, Status> {
     text.parse().map_err(|error| invalid(field, format_args!("{text:?} is not valid: {error}")))
@@ -89,8 +93,8 @@ pub(crate) fn rules(listener: &v1::Listener) -> Result<Rules, Status> {
     rules.allowed_networks =
         listener.allowed_networks.iter().map(|text| network(text)).collect::<Result<_, _>>()?;
     if let Some(timeout) = listener.decision_timeout {
-        let range = Duration::from_millis(1)..=Duration::from_millis(59_999);
-        rules.decision_timeout = duration_from_proto("listener.decision_timeout", timeout, range)?;
+        rules.decision_timeout =
+            duration_from_proto("listener.decision_timeout", timeout, DECISION_TIMEOUT)?;
     }
     rules.validate().map_err(|error| status::of_listener_error(error.into()))?;
     Ok(rules)

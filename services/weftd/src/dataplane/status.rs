@@ -3,10 +3,10 @@
 use std::fmt::Display;
 
 use tonic::{Code, Status};
-use weft::{BindErrorKind, Denial, EndCause, Error, Id, TransferError, Transport};
+use weft::{BindErrorKind, Denial, EndCause, Error, Id, TransferError};
 use weft_proto::v1;
 
-use super::convert::{self, Twin};
+use super::convert::{self, Twin, transport_name};
 use crate::grpc::error::{failure, invalid, stopping};
 
 pub(crate) fn of_error(error: Error) -> Status {
@@ -71,17 +71,16 @@ pub(crate) fn reused_request_id(made: impl Display) -> Status {
 
 /// A connection that was never established.
 pub(crate) fn of_attempt(connection: &v1::Connection, end: &v1::ConnectionEnd) -> Status {
-    let name =
-        |transport| Transport::from_number(transport).map_or("another transport", Transport::name);
     let mut message = format!(
         "cannot connect to {} over {}: {}",
         connection.peer_address,
-        name(connection.transport),
+        transport_name(connection.transport),
         end.message
     );
     // A listener's own words come last, and are the whole answer.
     for fallback in connection.fallbacks.iter().filter(|_| end.cause() != v1::EndCause::Rejected) {
-        message += &format!(" (and over {}: {})", name(fallback.transport), fallback.message);
+        message +=
+            &format!(" (and over {}: {})", transport_name(fallback.transport), fallback.message);
     }
     let code = match end.cause() {
         v1::EndCause::Rejected | v1::EndCause::WrongKey => Code::PermissionDenied,

@@ -9,7 +9,6 @@ mod tests;
 
 use std::time::{Duration, SystemTime};
 
-use weft::Transport;
 use weft_proto::v1::{
     Connection, ConnectionState, Direction, EndCause, ExplainConnectionResponse, Explanation,
     Fallback, SetupStepKind, Stage, StageKind, StageOutcome,
@@ -17,7 +16,7 @@ use weft_proto::v1::{
 
 use self::ending::Ending;
 use crate::{
-    dataplane::convert::Twin,
+    dataplane::convert::transport_name,
     grpc::time::own_duration,
     text::{brief, counted},
 };
@@ -50,10 +49,6 @@ pub(crate) fn setup_time(stages: &[Stage]) -> Duration {
 
 fn say(title: &str, detail: impl Into<String>, next_step: impl Into<String>) -> Explanation {
     Explanation { title: title.into(), detail: detail.into(), next_step: next_step.into() }
-}
-
-fn transport_name(number: i32) -> &'static str {
-    Transport::from_number(number).map_or("another transport", Transport::name)
 }
 
 /// The command that shows the other end of the connection, on the peer.

@@ -3,7 +3,7 @@ use std::{collections::HashSet, time::UNIX_EPOCH};
 use weft_proto::v1::{self, ConnectionEnd, RejectCause, SetupStep, SetupStepKind::*};
 
 use super::*;
-use crate::grpc::time::timestamp;
+use crate::{dataplane::convert::Twin, grpc::time::timestamp};
 
 const VERBS: v1::Transport = v1::Transport::Verbs;
 const SOCKETS: v1::Transport = v1::Transport::Sockets;

@@ -3,7 +3,6 @@
 use std::{
     collections::BTreeMap,
     net::{Ipv4Addr, SocketAddr},
-    time::Duration,
 };
 
 use tonic::Status;
@@ -59,8 +58,8 @@ pub(super) fn set(listener: &mut v1::Listener, key: &str, input: &Input) -> Resu
         "backlog" => listener.backlog = parse::integer(1..=65_536)(input)?,
         "allow" => listener.allowed_networks = networks(input)?,
         "decision_timeout" => {
-            let range = Duration::from_millis(1)..=Duration::from_millis(59_999);
-            listener.decision_timeout = Some(duration_to_proto(parse::duration(range)(input)?));
+            let timeout = parse::duration(dataplane::parse::DECISION_TIMEOUT)(input)?;
+            listener.decision_timeout = Some(duration_to_proto(timeout));
         }
         _ => return Err(unknown_key(key, KEYS)),
     }

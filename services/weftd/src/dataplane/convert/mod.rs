@@ -200,6 +200,11 @@ pub(crate) fn port(port: weft::Port) -> v1::Port {
     }
 }
 
+/// A stored record may come from a later release.
+pub(crate) fn transport_name(number: i32) -> &'static str {
+    Transport::from_number(number).map_or("another transport", Transport::name)
+}
+
 fn text(value: Option<impl ToString>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
 }
