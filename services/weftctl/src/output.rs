@@ -54,6 +54,14 @@ impl Output {
     pub(crate) fn show_heading(self, heading: String) -> Result<()> {
         if self == Self::Table { print(heading) } else { Ok(()) }
     }
+
+    /// Prints the bare `data` of a response, or all of the response as JSON.
+    pub(crate) fn show_payload(self, response: &impl Serialize, data: &[u8]) -> Result<()> {
+        match self {
+            Self::Table => payload(data),
+            Self::Json => self.show(response, |_| String::new()),
+        }
+    }
 }
 
 /// A response in JSON that is a list and a count, printed as the list comes.

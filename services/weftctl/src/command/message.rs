@@ -7,7 +7,10 @@ use tokio::{signal::ctrl_c, sync::mpsc};
 use tokio_stream::{StreamExt, wrappers::ReceiverStream};
 use weft_proto::v1;
 
-use super::payload::{self, Source};
+use super::{
+    loans::Loans,
+    payload::{self, Source},
+};
 use crate::{
     daemon::{Daemon, after},
     error::{Error, Result},
@@ -112,41 +115,22 @@ impl Receive {
             limit: self.limit.map_or(0, NonZeroU64::get),
             ..Default::default()
         };
-        let (later, rest) = mpsc::channel(1);
-        let requests = tokio_stream::once(request).chain(ReceiverStream::new(rest));
-        let mut client = daemon.messaging();
-        let mut items =
-            after(Duration::ZERO, client.receive_messages(requests)).await?.into_inner();
+        let call = async |requests| daemon.messaging().receive_messages(requests).await;
+        let mut loans = Loans::open(request, Duration::ZERO, call).await?;
 
         let (follow, wait) = (self.follow, self.timeout.unwrap_or(Duration::MAX));
         let count = if follow { self.limit.map_or(u64::MAX, NonZeroU64::get) } else { 1 };
         for _ in 0..count {
-            let first = after(wait, items.try_next()).await?;
-            let first = first.ok_or_else(|| Error::Incomplete("it holds no message".to_owned()))?;
-            let length = first.length;
-            let message =
-                payload::assemble(first, length, &mut items, |item| &mut item.data).await?;
-            if let Err(error) = payload::deliver(move || write(&message, output, follow)).await {
-                // The message is back in its place by the time that the call ends.
-                drop(later);
-                let _ = after(Duration::ZERO, items.try_next()).await;
-                return Err(error);
-            }
-            // If the call has ended, its status says why.
+            let message = loans.next_joined(wait, |it| it.length, |it| &mut it.data).await?;
+            let write = move || match output {
+                _ if !follow => output.show_payload(&message, &message.data),
+                Output::Table => output::payload(&[&message.data[..], b"\n"].concat()),
+                Output::Json => output.show_item(&message, |_| String::new()),
+            };
             let acknowledgement =
                 v1::ReceiveMessagesRequest { acknowledge: true, ..Default::default() };
-            let _ = later.try_send(acknowledgement);
+            loans = loans.consume(acknowledgement, write).await?;
         }
-        let ended = after(Duration::ZERO, items.try_next()).await;
-        ended.map(drop).map_err(|error| Error::Unacknowledged(error.into()))
-    }
-}
-
-fn write(message: &v1::ReceiveMessagesResponse, output: Output, follow: bool) -> Result<()> {
-    match (output, follow) {
-        (Output::Table, false) => output::payload(&message.data),
-        (Output::Table, true) => output::payload(&[&message.data[..], b"\n"].concat()),
-        (Output::Json, false) => output.show(message, |_| String::new()),
-        (Output::Json, true) => output.show_item(message, |_| String::new()),
+        loans.finish().await
     }
 }

@@ -10,6 +10,7 @@ mod connection;
 mod doctor;
 mod flow;
 mod listener;
+mod loans;
 mod manual;
 mod mesh;
 mod message;

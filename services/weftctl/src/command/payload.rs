@@ -11,14 +11,14 @@ use std::{
 
 use bytes::{Bytes, BytesMut};
 use serde::Serialize;
-use tokio::task::spawn_blocking;
+
 use tokio_stream::{Stream, StreamExt};
 use tonic::Status;
 
 use crate::{
     daemon::after,
     error::{Error, Result},
-    output::{self, Output},
+    output::Output,
 };
 
 const CHUNK_BYTES: usize = 1 << 20;
@@ -105,20 +105,8 @@ pub(super) async fn show<Item: Serialize>(
     let first = first.ok_or_else(|| Error::Incomplete("it is empty".to_owned()))?;
     let length = length(&first);
     let mut whole = assemble(first, length, &mut items, data).await?;
-    match output {
-        Output::Table => output::payload(data(&mut whole)),
-        Output::Json => output.show(&whole, |_| String::new()),
-    }
-}
-
-/// Writes a message out on another thread, so that a slow reader does not keep this one from
-/// answering the daemon's pings. Even a closed pipe is a failure, since the message stays unread.
-pub(super) async fn deliver(write: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
-    match spawn_blocking(write).await {
-        Ok(Err(Error::Output(cause))) => Err(Error::Undelivered(cause)),
-        Ok(written) => written,
-        Err(error) => Err(Error::Undelivered(error.into())),
-    }
+    let payload = data(&mut whole).clone();
+    output.show_payload(&whole, &payload)
 }
 
 #[cfg(test)]

@@ -3,17 +3,16 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use serde::Serialize;
-use tokio::sync::mpsc;
-use tokio_stream::{Stream, StreamExt, wrappers::ReceiverStream};
-use tonic::Streaming;
 use weft_proto::v1;
 
-use super::payload::{self, Source};
+use super::{
+    loans::Loans,
+    payload::{self, Source},
+};
 use crate::{
     daemon::{Daemon, after},
     error::{Error, Result},
-    output::{self, Output},
+    output::Output,
     parse,
     render::connection::sent,
 };
@@ -126,74 +125,32 @@ impl Receive {
     }
 
     async fn tagged(&self, daemon: &Daemon, output: Output) -> Result<()> {
-        let (later, requests) = open_with(v1::ReceiveRequest {
+        let request = v1::ReceiveRequest {
             connection_id: self.connection_id.clone().unwrap_or_default(),
             tag: self.tag,
             tag_mask: self.tag_mask,
             timeout: Some(self.timeout.into()),
             ..Default::default()
-        });
-        let mut items =
-            after(self.timeout, daemon.transfers().receive(requests)).await?.into_inner();
-        let first = self.first(&mut items).await?;
-        let length = first.length;
-        let message = payload::assemble(first, length, &mut items, |item| &mut item.data).await?;
-        let written = write(message.data.clone(), message, output).await;
+        };
+        let call = async |requests| daemon.transfers().receive(requests).await;
+        let mut loans = Loans::open(request, self.timeout, call).await?;
+        let message = loans.next_joined(self.timeout, |it| it.length, |it| &mut it.data).await?;
         let acknowledgement = v1::ReceiveRequest { acknowledge: true, ..Default::default() };
-        settle(written, acknowledgement, later, items).await
+        let write = move || output.show_payload(&message, &message.data);
+        loans.consume(acknowledgement, write).await?.finish().await
     }
 
     async fn active(&self, handler: u16, daemon: &Daemon, output: Output) -> Result<()> {
-        let (later, requests) = open_with(v1::ReceiveActiveRequest {
+        let request = v1::ReceiveActiveRequest {
             handler: handler.into(),
             timeout: Some(self.timeout.into()),
             ..Default::default()
-        });
-        let mut items =
-            after(self.timeout, daemon.transfers().receive_active(requests)).await?.into_inner();
-        let message = self.first(&mut items).await?;
-        let written = write(message.data.clone(), message, output).await;
+        };
+        let call = async |requests| daemon.transfers().receive_active(requests).await;
+        let mut loans = Loans::open(request, self.timeout, call).await?;
+        let message = loans.next(self.timeout).await?;
         let acknowledgement = v1::ReceiveActiveRequest { acknowledge: true, ..Default::default() };
-        settle(written, acknowledgement, later, items).await
+        let write = move || output.show_payload(&message, &message.data);
+        loans.consume(acknowledgement, write).await?.finish().await
     }
-
-    async fn first<Item>(&self, items: &mut Streaming<Item>) -> Result<Item> {
-        let first = after(self.timeout, items.try_next()).await?;
-        first.ok_or_else(|| Error::Incomplete("it holds no message".to_owned()))
-    }
-}
-
-/// A stream of requests that stays open after its `first`, and the means of adding to it.
-fn open_with<Request>(first: Request) -> (mpsc::Sender<Request>, impl Stream<Item = Request>) {
-    let (later, rest) = mpsc::channel(1);
-    (later, tokio_stream::once(first).chain(ReceiverStream::new(rest)))
-}
-
-async fn write(
-    data: Bytes,
-    message: impl Serialize + std::marker::Send + 'static,
-    output: Output,
-) -> Result<()> {
-    let write = move || match output {
-        Output::Table => output::payload(&data),
-        Output::Json => output.show(&message, |_| String::new()),
-    };
-    payload::deliver(write).await
-}
-
-/// Ends the call, and consumes its message only if that was written.
-async fn settle<Request, Item>(
-    written: Result<()>,
-    acknowledgement: Request,
-    later: mpsc::Sender<Request>,
-    mut items: Streaming<Item>,
-) -> Result<()> {
-    if written.is_ok() {
-        // If the call has ended, its status says why.
-        let _ = later.try_send(acknowledgement);
-    }
-    drop(later);
-    let ended = after(Duration::ZERO, items.try_next()).await;
-    written?;
-    ended.map(drop).map_err(|error| Error::Unacknowledged(error.into()))
 }

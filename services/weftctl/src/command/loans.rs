@@ -1,0 +1,88 @@
+//! Takes the messages that weftd lends, and consumes each only once it has been written out.
+
+use std::{result, time::Duration};
+
+use bytes::Bytes;
+use tokio::{sync::mpsc, task::spawn_blocking};
+use tokio_stream::{StreamExt, wrappers::ReceiverStream};
+use tonic::{Response, Status, Streaming};
+
+use super::payload;
+use crate::{
+    daemon::after,
+    error::{Error, Result},
+};
+
+/// A receiving call. Its stream of requests stays open, for the acknowledgements.
+pub(super) struct Loans<Request, Item> {
+    requests: mpsc::Sender<Request>,
+    items: Streaming<Item>,
+}
+
+impl<Request, Item> Loans<Request, Item> {
+    /// `first` says what to receive, and `call` may take `wait` to answer.
+    pub(super) async fn open(
+        first: Request,
+        wait: Duration,
+        call: impl AsyncFnOnce(
+            ReceiverStream<Request>,
+        ) -> result::Result<Response<Streaming<Item>>, Status>,
+    ) -> Result<Self> {
+        // A request is taken before it is answered, so there is always room for the next.
+        let (requests, queued) = mpsc::channel(1);
+        let _ = requests.try_send(first);
+        let items = after(wait, call(ReceiverStream::new(queued))).await?.into_inner();
+        Ok(Self { requests, items })
+    }
+
+    /// The next message, where that is a single item.
+    pub(super) async fn next(&mut self, wait: Duration) -> Result<Item> {
+        let item = after(wait, self.items.try_next()).await?;
+        item.ok_or_else(|| Error::Incomplete("it holds no message".to_owned()))
+    }
+
+    /// The next message, where that comes in chunks.
+    pub(super) async fn next_joined(
+        &mut self,
+        wait: Duration,
+        length: fn(&Item) -> u64,
+        data: fn(&mut Item) -> &mut Bytes,
+    ) -> Result<Item> {
+        let first = self.next(wait).await?;
+        let length = length(&first);
+        payload::assemble(first, length, &mut self.items, data).await
+    }
+
+    /// Acknowledges the last message if `write` succeeds, and otherwise ends the call.
+    pub(super) async fn consume(
+        self,
+        acknowledgement: Request,
+        write: impl FnOnce() -> Result<()> + Send + 'static,
+    ) -> Result<Self> {
+        if let Err(error) = deliver(write).await {
+            // The message is back in its place by the time that the call ends.
+            let _ = self.finish().await;
+            return Err(error);
+        }
+        // If the call has ended, its status says why.
+        let _ = self.requests.try_send(acknowledgement);
+        Ok(self)
+    }
+
+    /// Waits until weftd confirms the last acknowledgement.
+    pub(super) async fn finish(mut self) -> Result<()> {
+        drop(self.requests);
+        let ended = after(Duration::ZERO, self.items.try_next()).await;
+        ended.map(drop).map_err(|error| Error::Unacknowledged(error.into()))
+    }
+}
+
+/// Writes a message out on another thread, so that a slow reader does not keep this one from
+/// answering the daemon's pings. Even a closed pipe is a failure, since the message stays unread.
+async fn deliver(write: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
+    match spawn_blocking(write).await {
+        Ok(Err(Error::Output(cause))) => Err(Error::Undelivered(cause)),
+        Ok(written) => written,
+        Err(error) => Err(Error::Undelivered(error.into())),
+    }
+}
