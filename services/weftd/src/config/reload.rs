@@ -25,7 +25,7 @@ pub(crate) async fn reload_on(
         systemd::reloading().await;
         let running = Settings::clone(&publisher.borrow());
         match reload(sources.clone(), running).await {
-            Ok((settings, files, (severity, message))) => {
+            Ok(Reloaded { settings, files, severity, message }) => {
                 directory.replace(files);
                 let settings = Arc::new(settings);
                 publisher.send_replace(settings.clone());
@@ -42,11 +42,15 @@ pub(crate) async fn reload_on(
     }
 }
 
-/// Gives the settings to run with, ibacm's files, and what to say of the change.
-async fn reload(
-    sources: Sources,
-    mut running: Settings,
-) -> Result<(Settings, AcmFiles, (Severity, String)), ConfigError> {
+/// What to run with, and what to say of the change.
+struct Reloaded {
+    settings: Settings,
+    files: AcmFiles,
+    severity: Severity,
+    message: String,
+}
+
+async fn reload(sources: Sources, mut running: Settings) -> Result<Reloaded, ConfigError> {
     let has_file = sources.file.is_some();
     let loaded = spawn_blocking(move || sources.load()).await;
     let (new, files) = loaded.map_err(|error| ConfigError::new("SIGHUP", error))??;
@@ -59,12 +63,12 @@ async fn reload(
     }
     new.refuse_tls_change(&running)?;
     let read = if new.names_acm_files() { " and ibacm's files," } else { "" };
-    let report = describe(read, &running.adopt(new));
+    let (severity, message) = describe(read, &running.adopt(new));
     // The keys would go at once, while a new address or consent waits for a restart.
     running.refuse_exposed_messaging()?;
     running.refuse_mesh_without_messaging()?;
     running.refuse_peers_without_messaging()?;
-    Ok((running, files, report))
+    Ok(Reloaded { settings: running, files, severity, message })
 }
 
 fn describe(also_read: &str, changed: &[(&str, Applies)]) -> (Severity, String) {

@@ -152,34 +152,39 @@ impl EventWriter {
 
 async fn write(shared: Arc<Shared>, store: Store) {
     loop {
-        let (batch, next_summary, closed) = shared.queue.lock().take(Instant::now());
-        batch.iter().for_each(Event::log);
-        if !batch.is_empty()
-            && let Err(error) = store.append_events(&batch).await
+        let Batch { events, next_summary, is_last } = shared.queue.lock().take(Instant::now());
+        events.iter().for_each(Event::log);
+        if !events.is_empty()
+            && let Err(error) = store.append_events(&events).await
         {
-            tracing::error!(count = batch.len(), "events could not be stored: {error}");
+            tracing::error!(count = events.len(), "events could not be stored: {error}");
         }
         let woken = shared.wake_writer.notified();
         match next_summary {
-            _ if closed => return,
+            _ if is_last => return,
             Some(due) => drop(timeout_at(due.into(), woken).await),
             None => woken.await,
         }
     }
 }
 
+struct Batch {
+    events: Vec<Event>,
+    next_summary: Option<Instant>,
+    is_last: bool,
+}
+
 impl Queue {
-    /// The events to write, when the next summary is due, and whether this batch is the last.
-    fn take(&mut self, now: Instant) -> (Vec<Event>, Option<Instant>, bool) {
-        let mut batch = mem::take(&mut self.events);
+    fn take(&mut self, now: Instant) -> Batch {
+        let mut events = mem::take(&mut self.events);
         let horizon = if self.closed { now + limiter::WINDOW } else { now };
-        batch.extend(self.limiter.take_summaries(horizon).into_iter().map(|summary| {
+        events.extend(self.limiter.take_summaries(horizon).into_iter().map(|summary| {
             let (count, kind) = (summary.count, summary.kind);
             let noun = if count == 1 { "event was" } else { "events were" };
             let message = format!("{count} more {kind} {noun} not recorded");
             Event::new(summary.severity, "events.skipped", "", message)
         }));
-        (batch, self.limiter.next_summary(), self.closed)
+        Batch { events, next_summary: self.limiter.next_summary(), is_last: self.closed }
     }
 }
 

@@ -40,7 +40,8 @@ pub(super) async fn watch(engines: Sa, daemon: Daemon) {
             if daemon.stopping.is_cancelled() {
                 return;
             }
-            for (severity, kind, what) in seen.entry(name.clone()).or_default().update(now) {
+            for Change { severity, kind, what } in seen.entry(name.clone()).or_default().update(now)
+            {
                 daemon.events.record(severity, kind, name.to_string(), format!("{name} {what}"));
             }
         }
@@ -50,31 +51,38 @@ pub(super) async fn watch(engines: Sa, daemon: Daemon) {
     }
 }
 
+struct Change {
+    severity: Severity,
+    kind: &'static str,
+    /// Words to follow the port's name.
+    what: String,
+}
+
 impl Seen {
-    /// Gives each change's severity, its kind, and words to follow the port's name.
-    fn update(&mut self, now: Self) -> Vec<(Severity, &'static str, String)> {
-        let mut events = Vec::new();
+    fn update(&mut self, now: Self) -> Vec<Change> {
+        let mut changes = Vec::new();
+        let mut tell = |severity, kind, what| changes.push(Change { severity, kind, what });
         if now.problem != self.problem {
-            events.push(match &now.problem {
-                Some(problem) => (Warning, "port.unusable", format!("is unusable: {problem}")),
-                None => (Info, "port.usable", format!("is usable, with LID {}", now.lid)),
-            });
+            match &now.problem {
+                Some(problem) => tell(Warning, "port.unusable", format!("is unusable: {problem}")),
+                None => tell(Info, "port.usable", format!("is usable, with LID {}", now.lid)),
+            }
         }
         let known = |new: Lid, old| if new.0 == 0 { old } else { new };
         let (lid, sm_lid) = (known(now.lid, self.lid), known(now.sm_lid, self.sm_lid));
         if self.lid.0 != 0 && lid != self.lid {
             let what = format!("moved from LID {} to {lid}", self.lid);
-            events.push((Warning, "port.lid_changed", what));
+            tell(Warning, "port.lid_changed", what);
         }
         if self.sm_lid.0 != 0 && sm_lid != self.sm_lid {
             let what = format!("has a new subnet manager, at LID {sm_lid} after {}", self.sm_lid);
-            events.push((Warning, "port.sm_changed", what));
+            tell(Warning, "port.sm_changed", what);
         } else if self.sm_lid.0 != 0 && now.sm_changes != self.sm_changes {
             let what = format!("saw its subnet manager start again, at LID {sm_lid}");
-            events.push((Warning, "port.sm_changed", what));
+            tell(Warning, "port.sm_changed", what);
         }
         *self = Self { lid, sm_lid, ..now };
-        events
+        changes
     }
 }
 
@@ -96,7 +104,7 @@ mod tests {
         ] {
             let (problem, lid, sm_lid) = (problem.map(str::to_owned), Lid(lid), Lid(sm_lid));
             let events = seen.update(Seen { problem, lid, sm_lid, sm_changes });
-            let told: Vec<_> = events.into_iter().map(|(_, _, what)| what).collect();
+            let told: Vec<_> = events.into_iter().map(|change| change.what).collect();
             assert_eq!(told.join("; "), expected);
         }
     }
