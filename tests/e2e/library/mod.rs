@@ -2,6 +2,7 @@
 //! TCP on loopback and over verbs between the two hosts of the Soft-RoCE lab.
 
 mod access;
+mod decisions;
 mod example;
 mod faults;
 mod operations;
