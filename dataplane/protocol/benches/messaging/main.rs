@@ -16,8 +16,7 @@ use std::{
 use bytes::Bytes;
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 use weft_protocol::{
-    PortName, QpNumber, sa,
-    stream::{self, StreamProtocol, Streams},
+    PortName, QpNumber, sa, stream,
     ud::{self, Engine, Heading, PeerState},
 };
 
@@ -96,28 +95,6 @@ fn incast(senders: usize, messages: usize, length: usize) -> (f64, f64) {
     ((network.now - began).div_duration_f64(ideal), 100.0 * resent as f64 / packets as f64)
 }
 
-fn allocations_for_a_stream(connections: usize) -> f64 {
-    let (now, mut streams, mut frame) = (Instant::now(), Streams::default(), Vec::new());
-    let mut converse = |protocol| {
-        let (caller, answerer) =
-            (streams.dial(now, protocol, address(0), ()), streams.accept(now, address(0), ()));
-        for (from, to) in [(caller, answerer), (answerer, caller)] {
-            let mut bytes = [0; 208];
-            streams.send(from, &[7; 200]);
-            bytes.copy_from_slice(streams.output(from));
-            streams.advance(from, bytes.len());
-            assert_eq!(streams.read(to, &mut &bytes[..], &mut frame), Ok(Some(protocol)));
-        }
-        streams.close(caller).and(streams.close(answerer)).expect("both are open");
-        while streams.poll_command().is_some() {}
-    };
-    let mut protocols = [StreamProtocol::Bootstrap, StreamProtocol::Direct].into_iter().cycle();
-    protocols.by_ref().take(2).for_each(&mut converse);
-    let region = Region::new(ALLOCATOR);
-    protocols.take(connections).for_each(converse);
-    (region.change().allocations + region.change().reallocations) as f64 / connections as f64
-}
-
 fn main() -> ExitCode {
     if let Some(count) = std::env::args().skip_while(|word| word != "--peers").nth(1) {
         let cost = peers::time_for_an_echo(count.parse().expect("a number of peers"));
@@ -136,7 +113,6 @@ fn main() -> ExitCode {
         ("1,000 senders of 1 MiB: time over the ideal", large.0, "x", 1.25),
         ("1,000 senders of 1 MiB: packets sent again", large.1, "%", 5.0),
         ("1,000 senders of 100 kB in 1 kB: over the ideal", small.0, "x", 2.0),
-        ("allocations for a stream from a warm pool", allocations_for_a_stream(100_000), "", 0.0),
     ];
     for (what, value, unit, budget) in figures {
         println!(

@@ -1,6 +1,11 @@
-use std::iter;
+use std::{alloc::System, env, iter, process, thread};
+
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 
 use super::*;
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 const OWNER: u32 = 7;
 
@@ -94,6 +99,41 @@ fn pools_lend_clean_engines_again_and_shrink_when_idle() {
         streams.handle_timeout(time);
     }
     assert_eq!(streams.pools()[0].idle, 0);
+}
+
+#[test]
+fn a_warm_pool_allocates_nothing() {
+    // The allocator counts for every thread, so this needs a process without the other tests.
+    const ALONE: &str = "WEFT_TEST_ALONE";
+    if env::var_os(ALONE).is_none() {
+        let mut again = process::Command::new(env::current_exe().unwrap());
+        again.args(["--exact", thread::current().name().unwrap()]).env(ALONE, "1");
+        let report = String::from_utf8(again.output().unwrap().stdout).unwrap();
+        return assert!(report.contains(" 1 passed"), "{report}");
+    }
+    let (now, mut streams, mut frame) = (Instant::now(), Streams::default(), Vec::new());
+    let mut converse = |protocol| {
+        let (caller, answerer) =
+            (streams.dial(now, protocol, address(), ()), streams.accept(now, address(), ()));
+        for (from, to) in [(caller, answerer), (answerer, caller)] {
+            let mut bytes = [0; 208];
+            streams.send(from, &[7; 200]);
+            bytes.copy_from_slice(streams.output(from));
+            streams.advance(from, bytes.len());
+            assert_eq!(streams.read(to, &mut &bytes[..], &mut frame), Ok(Some(protocol)));
+        }
+        streams.close(caller).and(streams.close(answerer)).unwrap();
+        while streams.poll_command().is_some() {}
+    };
+    let mut allocations_in_a_round = || {
+        let region = Region::new(ALLOCATOR);
+        let protocols = [StreamProtocol::Bootstrap, StreamProtocol::Direct];
+        protocols.into_iter().cycle().take(1000).for_each(&mut converse);
+        region.change().allocations + region.change().reallocations
+    };
+    assert!(allocations_in_a_round() > 0, "a cold pool must allocate");
+    // The harness's own thread may still allocate during a round or two.
+    assert!((0..20).any(|_| allocations_in_a_round() == 0));
 }
 
 #[test]
