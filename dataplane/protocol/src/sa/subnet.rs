@@ -58,7 +58,7 @@ impl SimulatedSubnet {
     }
 
     /// Whether a request that arrives now is dropped.
-    pub fn is_full(&self, now: Instant) -> bool {
+    pub(super) fn is_full(&self, now: Instant) -> bool {
         self.idle_at.is_some_and(|idle| idle > now + self.model.service_time * self.model.backlog)
     }
 

@@ -1,7 +1,7 @@
 //! Framed messages over TCP between nodes. The caller has the sockets, and obeys [`Command`]s.
 //!
 //! Every connection starts as temporary, with a deadline and an I/O engine from its protocol's pool.
-//! [`Streams::attach`] moves its socket to an owner's persistent engine, which outlives the socket.
+//! `Streams::attach` moves its socket to an owner's persistent engine, which outlives the socket.
 
 mod io;
 mod pool;
@@ -34,7 +34,7 @@ const TRIM_INTERVAL: Duration = Duration::from_secs(30);
 
 /// What a stream carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum StreamProtocol {
+pub(crate) enum StreamProtocol {
     /// First contact.
     Bootstrap,
     /// Packets that datagrams cannot carry.
@@ -66,7 +66,7 @@ pub enum Command {
 
 /// Why bytes are not frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Fault {
+pub(crate) enum Fault {
     #[error("the other end does not speak weft's peer protocol")]
     NotWeft,
     #[error("the other end speaks version {0} of the peer protocol")]
@@ -99,7 +99,7 @@ struct Persistent {
 }
 
 /// A node's streams. `R` is what the caller keeps about each.
-pub struct Streams<R> {
+pub(crate) struct Streams<R> {
     slots: Slab<Slot<R>>,
     generation: u32,
     pools: [Pool; 2],
@@ -119,11 +119,11 @@ impl<R> Default for Streams<R> {
 }
 
 impl<R> Streams<R> {
-    pub fn accept(&mut self, now: Instant, remote: SocketAddr, role: R) -> StreamId {
+    pub(crate) fn accept(&mut self, now: Instant, remote: SocketAddr, role: R) -> StreamId {
         self.insert(now, remote, Engine::Unknown([0; MAGIC_LEN], 0), role)
     }
 
-    pub fn dial(
+    pub(crate) fn dial(
         &mut self,
         now: Instant,
         protocol: StreamProtocol,
@@ -137,7 +137,7 @@ impl<R> Streams<R> {
     }
 
     /// Takes bytes up to the end of one frame, and gives its protocol once it is in `payload`.
-    pub fn read(
+    pub(crate) fn read(
         &mut self,
         id: StreamId,
         bytes: &mut &[u8],
@@ -151,7 +151,7 @@ impl<R> Streams<R> {
         Ok(engine.read(bytes, limit, payload)?.then_some(engine.protocol))
     }
 
-    pub fn send(&mut self, id: StreamId, payload: &[u8]) {
+    pub(crate) fn send(&mut self, id: StreamId, payload: &[u8]) {
         let Some(engine) = self.engine_mut(id) else { return };
         let was_idle = engine.output().is_empty();
         engine.send(payload);
@@ -159,7 +159,7 @@ impl<R> Streams<R> {
     }
 
     /// Queues a frame on the owner's persistent engine, whether or not that has a socket.
-    pub fn send_to(&mut self, owner: u32, payload: &[u8]) {
+    pub(crate) fn send_to(&mut self, owner: u32, payload: &[u8]) {
         let persistent = self.persistent_mut(owner);
         match persistent.socket {
             Some(id) => self.send(id, payload),
@@ -168,7 +168,7 @@ impl<R> Streams<R> {
     }
 
     /// The bytes that wait in the owner's persistent engine. The caller bounds them.
-    pub fn backlog(&self, owner: u32) -> usize {
+    pub(crate) fn backlog(&self, owner: u32) -> usize {
         self.persistent.get(&owner).map_or(0, |persistent| persistent.engine.output().len())
     }
 
@@ -176,16 +176,16 @@ impl<R> Streams<R> {
         self.persistent.get(&owner)?.socket
     }
 
-    pub fn output(&mut self, id: StreamId) -> &[u8] {
+    pub(crate) fn output(&mut self, id: StreamId) -> &[u8] {
         self.engine_mut(id).map_or(&[], |engine| engine.output())
     }
 
-    pub fn advance(&mut self, id: StreamId, written: usize) {
+    pub(crate) fn advance(&mut self, id: StreamId, written: usize) {
         self.engine_mut(id).into_iter().for_each(|engine| engine.advance(written));
     }
 
     /// Between two frames, makes a temporary connection the owner's, and closes the one that it had.
-    pub fn attach(&mut self, id: StreamId, owner: u32) {
+    pub(crate) fn attach(&mut self, id: StreamId, owner: u32) {
         let Some(slot) = self.slot_mut(id) else { return };
         let borrowed = match mem::replace(&mut slot.engine, Engine::Persistent { owner }) {
             Engine::Borrowed(borrowed) => borrowed,
@@ -203,7 +203,7 @@ impl<R> Streams<R> {
     }
 
     /// Drops the owner's engine. Its socket stays, as a temporary one, to write what is queued.
-    pub fn release(&mut self, now: Instant, owner: u32, role: R) {
+    pub(crate) fn release(&mut self, now: Instant, owner: u32, role: R) {
         if let Some(Persistent { engine, socket: Some(id) }) = self.persistent.remove(&owner)
             && let Some(slot) = self.slot_mut(id)
         {
@@ -218,7 +218,7 @@ impl<R> Streams<R> {
     }
 
     /// Returns its role, if it was open.
-    pub fn close(&mut self, id: StreamId) -> Option<R> {
+    pub(crate) fn close(&mut self, id: StreamId) -> Option<R> {
         self.slot(id)?;
         let slot = self.slots.remove(id.slot());
         match slot.engine {
@@ -238,11 +238,11 @@ impl<R> Streams<R> {
     }
 
     /// The oldest temporary connection, if there are at least `count`.
-    pub fn oldest_of(&self, count: usize) -> Option<StreamId> {
+    pub(crate) fn oldest_of(&self, count: usize) -> Option<StreamId> {
         self.temporary.front().filter(|_| self.temporary.len() >= count).map(|&(id, _)| id)
     }
 
-    pub fn handle_timeout(&mut self, now: Instant) {
+    pub(crate) fn handle_timeout(&mut self, now: Instant) {
         if self.next_trim.take_if(|trim| *trim <= now).is_some() {
             self.pools.iter_mut().for_each(Pool::trim);
             let in_use = self.pools().iter().any(|pool| pool.idle + pool.lent > 0);
@@ -250,7 +250,7 @@ impl<R> Streams<R> {
         }
     }
 
-    pub fn poll_timeout(&self) -> Option<Instant> {
+    pub(crate) fn poll_timeout(&self) -> Option<Instant> {
         self.temporary
             .front()
             .map(|&(_, deadline)| deadline)
@@ -259,11 +259,11 @@ impl<R> Streams<R> {
             .min()
     }
 
-    pub fn poll_command(&mut self) -> Option<Command> {
+    pub(crate) fn poll_command(&mut self) -> Option<Command> {
         self.commands.pop_front()
     }
 
-    pub fn role(&self, id: StreamId) -> Option<&R> {
+    pub(crate) fn role(&self, id: StreamId) -> Option<&R> {
         self.slot(id).map(|slot| &slot.role)
     }
 
@@ -273,7 +273,7 @@ impl<R> Streams<R> {
         }
     }
 
-    pub fn remote(&self, id: StreamId) -> Option<SocketAddr> {
+    pub(crate) fn remote(&self, id: StreamId) -> Option<SocketAddr> {
         self.slot(id).map(|slot| slot.remote)
     }
 
@@ -283,7 +283,7 @@ impl<R> Streams<R> {
     }
 
     /// How many are temporary, and how many persistent.
-    pub fn counts(&self) -> (usize, usize) {
+    pub(crate) fn counts(&self) -> (usize, usize) {
         (self.temporary.len(), self.slots.len() - self.temporary.len())
     }
 

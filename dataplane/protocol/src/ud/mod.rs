@@ -36,7 +36,7 @@ mod spares;
 mod status;
 mod types;
 
-use self::types::PeerId;
+use self::types::{MESSAGE_OVERHEAD, PeerId};
 pub use self::{
     engine::Engine,
     failure::{CallError, Failure, Refusal, SendFailure, Stall},
@@ -50,11 +50,11 @@ pub use self::{
         Counters, PathState, PathStatus, PeerState, PeerStatus, SessionStatus, Status, Traffic,
     },
     types::{
-        Config, Delivery, Event, Heading, MAX_MESSAGE, MESSAGE_OVERHEAD, Message, PeerChange,
-        PingId, PingOptions, Pong, Route, SendId, Transmit, is_valid_name,
+        Config, Delivery, Event, Heading, MAX_MESSAGE, Message, PeerChange, PingId, PingOptions,
+        Pong, Route, SendId, Transmit, is_valid_name,
     },
 };
+pub use crate::key::{InvalidKeyring, Keyring};
 
 #[cfg(test)]
 mod tests;
-pub use crate::key::{InvalidKeyring, Keyring};

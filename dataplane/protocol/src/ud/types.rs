@@ -18,7 +18,7 @@ use crate::{PortName, TraceContext};
 /// The longest message.
 pub const MAX_MESSAGE: usize = 64 << 20;
 /// What a message counts for in the inbox and the outbox, beyond its length.
-pub const MESSAGE_OVERHEAD: u64 = 256;
+pub(super) const MESSAGE_OVERHEAD: u64 = 256;
 
 #[derive(Clone, Debug)]
 pub struct Config {
