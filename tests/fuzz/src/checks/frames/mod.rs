@@ -48,7 +48,9 @@ const RECEIVE: u8 = 5;
 const DEVICE: u8 = 6;
 const REVOKE: u8 = 7;
 const CLOSE: u8 = 8;
-const WAIT: u8 = 9;
+/// The rest of a payload that has begun. No input is long enough to spend its credit without this.
+const ZEROS: u8 = 9;
+const WAIT: u8 = 10;
 
 const OPERATIONS: u8 = 13;
 const REGION_LEN: usize = 100;
@@ -184,13 +186,16 @@ impl Party for Side {
     fn play(&mut self, step: Step<'_>, out: Out<'_>) {
         let (now, endpoint) = (self.now, &mut self.endpoint);
         match step.action % (WAIT + 1) {
-            BYTES | PAYLOAD if !endpoint.wants_bytes() => {}
+            BYTES | PAYLOAD | ZEROS if !endpoint.wants_bytes() => {}
             BYTES => endpoint.handle_bytes(now, step.bytes),
             PAYLOAD => {
                 let (payload, rest) =
                     step.bytes.split_at(endpoint.awaited_payload().min(step.bytes.len()));
                 endpoint.fill_payload(now, |message| message.extend_from_slice(payload));
                 endpoint.handle_bytes(now, rest);
+            }
+            ZEROS => {
+                endpoint.handle_bytes(now, &LONG[..endpoint.awaited_payload().min(LONG.len())])
             }
             EOF => endpoint.handle_signal(now, Signal::Eof),
             POST => self.post(operation(step.argument())),

@@ -44,5 +44,20 @@ pub(in super::super) fn all() -> Vec<Vec<u8>> {
         recording.theirs(&[POST, 0]).theirs(&[POST, 1]).ours(&[RECEIVE]).ours(&[CLOSE]);
         seeds.push(recording.script());
     }
+    seeds.push(past_all_credit());
     seeds
+}
+
+/// No real peer does this, so the frame is written as `docs/wire-protocol.md` has it.
+fn past_all_credit() -> Vec<u8> {
+    const LENGTH: u32 = 200_000;
+    let first = [&[BYTES][..], &(1 << 24 | LENGTH).to_be_bytes(), &LENGTH.to_be_bytes(), &[0; 8]];
+    let mut recording = connect(0);
+    for _ in 0..8 {
+        recording.ours(&first.concat()).ours(&[ZEROS]);
+    }
+    let endpoint = &recording.ours.endpoint;
+    assert!(endpoint.counters().messages_received > 0);
+    assert!(endpoint.end().is_some_and(|end| end.to_string().contains("more than its credit")));
+    recording.script()
 }
