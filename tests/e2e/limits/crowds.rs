@@ -1,13 +1,12 @@
 //! Clients that are silent, slow or many, and a daemon without descriptors.
 
-use std::{fs, time::Duration};
+use std::fs;
 
 use futures_util::future::join;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::{
     io::{AsyncWriteExt, copy, sink},
     net::{TcpStream, UnixStream},
-    time::sleep,
 };
 use tonic::transport::Endpoint;
 use weft_proto::v1::*;
@@ -74,11 +73,16 @@ impl Stage {
         fs::read_dir(format!("/proc/{}/fd", self.daemon.pid())).unwrap().count()
     }
 
-    /// In hundredths of a second.
-    fn processor_time(&self) -> u64 {
-        let stat = fs::read_to_string(format!("/proc/{}/stat", self.daemon.pid())).unwrap();
-        let times = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
-        times.map(|ticks| ticks.parse::<u64>().unwrap()).sum()
+    /// Waits until every thread sleeps, at several looks in a row. One that spins never does, however
+    /// busy the machine is.
+    async fn until_it_rests(&self) {
+        let runs = |thread: fs::DirEntry| {
+            let status = fs::read_to_string(thread.path().join("status"));
+            status.is_ok_and(|status| status.contains("(running)"))
+        };
+        let threads = || fs::read_dir(format!("/proc/{}/task", self.daemon.pid())).unwrap();
+        let rests = || (0..20).all(|_| !threads().flatten().any(runs));
+        eventually("weftd to rest", async || rests().then_some(())).await;
     }
 
     async fn allow_files(&self, count: usize) {
@@ -148,11 +152,12 @@ async fn without_any_descriptor_it_rests_feeds_the_watchdog_and_then_serves_thos
     served.assert_served(2).await;
     stage.allow_files(3).await;
     let shortage = async {
-        let (time, lines) = (stage.processor_time(), stage.daemon.log().lines().count());
-        sleep(Duration::from_secs(2)).await;
-        assert!(stage.processor_time() - time < 50, "it spins");
-        assert!(stage.daemon.log().lines().count() - lines < 10, "it floods its log");
-        stage.watchdog.next("WATCHDOG=1").await;
+        // Meanwhile the new clients come, and wait.
+        for _ in 0..10 {
+            stage.watchdog.next("WATCHDOG=1").await;
+        }
+        stage.until_it_rests().await;
+        assert!(stage.daemon.log().lines().count() < 50, "it floods its log");
         served.assert_served(3).await;
         stage.daemon.api().listener("weft").await.unwrap();
         stage.allow_files(FILES).await;

@@ -5,6 +5,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use serde_json::Value;
 
 use super::*;
+use crate::harness::Namespace;
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures");
 
@@ -45,7 +46,9 @@ async fn assert_every_table_has_rows(file: &Path) {
 
 async fn assert_opens_whole(fixture: &Path) {
     let read = |name: &str| fs::read_to_string(fixture.join(name)).unwrap();
-    let builder = Daemon::builder().config(&read("weftd.toml"));
+    // There the ports that the database names are free.
+    let network = Namespace::new("ip link set lo up").await;
+    let builder = network.inside(Daemon::builder()).config(&read("weftd.toml"));
     let file = builder.state_dir().join("weft.db");
     fs::create_dir(builder.state_dir()).unwrap();
     fs::copy(fixture.join("weft.db"), &file).unwrap();
@@ -55,7 +58,7 @@ async fn assert_opens_whole(fixture: &Path) {
     execute(&file, &format!("UPDATE path_snapshots SET save_time = {now}")).await;
     let last_event = number(&file, "SELECT max(sequence) FROM events").await;
 
-    let mut daemon = builder.args(["--peer-listen", &private_address()]).start().await;
+    let mut daemon = builder.start().await;
     daemon.event(|event| event.sequence > last_event && event.kind == "path_cache.restored").await;
     for (question, ignored) in QUESTIONS {
         let then = serde_json::from_str(&read(&(question.replace(' ', "-") + ".json"))).unwrap();
@@ -69,6 +72,7 @@ async fn assert_opens_whole(fixture: &Path) {
 }
 
 #[tokio::test]
+#[ignore = "needs a network namespace"]
 async fn the_database_of_every_release_opens_whole() {
     let folders = fs::read_dir(FIXTURES).unwrap().map(|entry| entry.unwrap().path());
     let fixtures: Vec<_> = folders.filter(|path| path.is_dir()).collect();
