@@ -86,3 +86,16 @@ async fn a_passed_socket_that_would_not_be_served_fails_the_start() {
         assert!(systemd.log().contains(why));
     }
 }
+
+#[test]
+fn the_unit_gives_up_on_a_start_that_keeps_failing() {
+    let number = |key: &str| {
+        let mut lines = include_str!("../../../deploy/systemd/weftd.service").lines();
+        let value = lines.find_map(|line| line.strip_prefix(key)?.strip_prefix('=')).expect(key);
+        value.trim_end_matches('s').parse::<u32>().expect(key)
+    };
+    // Ample to find the damage in a large database.
+    const SECONDS_TO_FAIL: u32 = 10;
+    let attempt = SECONDS_TO_FAIL + number("RestartSec");
+    assert!(number("StartLimitBurst") * attempt < number("StartLimitIntervalSec"));
+}
