@@ -1,8 +1,7 @@
-//! Bounds the memory that one caller's calls hold: the calls themselves, their requests, and the
-//! responses that it has yet to read.
+//! Bounds the memory that calls hold, of each caller and of all: the calls themselves, their
+//! requests, and the responses that are yet to be read.
 
 use std::{
-    pin::Pin,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -11,14 +10,21 @@ use std::{
 };
 
 use bytes::Bytes;
-use http_body::Frame;
 use tonic::{Code, Status, body::Body};
 
-use crate::grpc::{error::failure, payload::MAX_ITEM};
+use crate::grpc::{
+    body::{self, Filter, Next},
+    error::failure,
+    payload::MAX_ITEM,
+};
 
 /// More than the node allows all large payloads, and a call for each of 80,000 peers.
 const BUDGET: usize = 640 << 20;
-/// The end of it is for calls and their small items, so that large ones do not stop those.
+/// For all callers, since one person can have many uids, certificates or addresses.
+const TOTAL_BUDGET: usize = 2 << 30;
+/// The end of that is for root and the daemon's user, so that others cannot lock them out.
+const KEPT_FOR_PRIVILEGED: usize = 256 << 20;
+/// The end of each limit is for calls and their small items, so that large ones do not stop those.
 const KEPT_FOR_SMALL: usize = 64 << 20;
 const SMALL_ITEM: usize = 64 << 10;
 /// About what an idle call takes.
@@ -26,9 +32,51 @@ const CALL_COST: usize = 8 << 10;
 /// gRPC's flag and length.
 pub(super) const ITEM_HEADER_BYTES: usize = 5;
 
-/// The bytes that are held.
+/// The bytes that all callers hold.
 #[derive(Default)]
-pub(super) struct Budget(AtomicUsize);
+pub(super) struct Total(AtomicUsize);
+
+/// One caller's.
+pub(super) struct Budget {
+    held: AtomicUsize,
+    total: Arc<Total>,
+    /// How far this caller may raise the total.
+    total_limit: usize,
+}
+
+impl Budget {
+    pub(super) fn ordinary(total: &Arc<Total>) -> Self {
+        Self { total_limit: TOTAL_BUDGET - KEPT_FOR_PRIVILEGED, ..Self::privileged(total) }
+    }
+
+    pub(super) fn privileged(total: &Arc<Total>) -> Self {
+        Self { held: 0.into(), total: total.clone(), total_limit: TOTAL_BUDGET }
+    }
+
+    /// Fails unless `kept` bytes would remain under both limits. With `None`, it overdraws them.
+    fn take(&self, bytes: usize, kept: Option<usize>) -> Result<(), Status> {
+        let [own, all] = [&self.held, &self.total.0].map(|it| it.fetch_add(bytes, Relaxed) + bytes);
+        let (whose, limit) = match kept {
+            Some(kept) if own + kept > BUDGET => ("this caller's", BUDGET - kept),
+            Some(kept) if all + kept > self.total_limit => {
+                ("all callers'", self.total_limit - kept)
+            }
+            _ => return Ok(()),
+        };
+        self.give_back(bytes);
+        let message = format!(
+            "{whose} open calls, with their requests and unread responses, hold all of the {} MiB \
+             that they may; nothing was sent",
+            limit >> 20
+        );
+        Err(failure(Code::ResourceExhausted, "SEND_BUDGET_EXHAUSTED", message, &[]))
+    }
+
+    fn give_back(&self, bytes: usize) {
+        self.held.fetch_sub(bytes, Relaxed);
+        self.total.0.fetch_sub(bytes, Relaxed);
+    }
+}
 
 /// A part of a budget, which goes back when this is dropped.
 pub(super) struct Charge {
@@ -48,40 +96,32 @@ pub(super) enum Overdraft {
 impl Charge {
     pub(super) fn for_call(budget: &Arc<Budget>) -> Result<Arc<Self>, Status> {
         let charge = Self { budget: budget.clone(), bytes: 0.into() };
-        charge.add(CALL_COST, BUDGET).map(|()| Arc::new(charge))
+        charge.add(CALL_COST, Some(0)).map(|()| Arc::new(charge))
     }
 
     /// Charges `bytes` to the same budget, until they have been written.
     pub(super) fn for_response(&self, bytes: Bytes, overdraft: Overdraft) -> Result<Bytes, Status> {
         let charge = Self { budget: self.budget.clone(), bytes: 0.into() };
-        let limit = if overdraft == Overdraft::Allowed { usize::MAX } else { limit(bytes.len()) };
-        charge.add(bytes.len(), limit)?;
+        charge
+            .add(bytes.len(), (overdraft == Overdraft::Refused).then(|| kept_from(bytes.len())))?;
         Ok(Bytes::from_owner(Unsent { bytes, _charge: charge }))
     }
 
-    fn add(&self, bytes: usize, limit: usize) -> Result<(), Status> {
-        if self.budget.0.fetch_add(bytes, Relaxed) + bytes <= limit {
-            self.bytes.fetch_add(bytes, Relaxed);
-            return Ok(());
-        }
-        self.budget.0.fetch_sub(bytes, Relaxed);
-        let message = format!(
-            "this caller's open calls, with their requests and unread responses, hold all of the \
-             {} MiB that they may; nothing was sent",
-            limit >> 20
-        );
-        Err(failure(Code::ResourceExhausted, "SEND_BUDGET_EXHAUSTED", message, &[]))
+    fn add(&self, bytes: usize, kept: Option<usize>) -> Result<(), Status> {
+        self.budget.take(bytes, kept)?;
+        self.bytes.fetch_add(bytes, Relaxed);
+        Ok(())
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.budget.0.fetch_sub(*self.bytes.get_mut(), Relaxed);
+        self.budget.give_back(*self.bytes.get_mut());
     }
 }
 
-fn limit(item_bytes: usize) -> usize {
-    if item_bytes > SMALL_ITEM { BUDGET - KEPT_FOR_SMALL } else { BUDGET }
+fn kept_from(item_bytes: usize) -> usize {
+    if item_bytes > SMALL_ITEM { KEPT_FOR_SMALL } else { 0 }
 }
 
 struct Unsent {
@@ -105,7 +145,6 @@ pub(super) enum Keeps {
 /// A request, charged for each item as soon as its length is known: the decoder then makes room
 /// for all of it.
 pub(super) struct Metered {
-    body: Body,
     charge: Arc<Charge>,
     keeps: Keeps,
     charged: usize,
@@ -116,9 +155,9 @@ pub(super) struct Metered {
 }
 
 impl Metered {
-    pub(super) fn new(body: Body, charge: Arc<Charge>, keeps: Keeps) -> Self {
+    pub(super) fn new(charge: Arc<Charge>, keeps: Keeps) -> Self {
         let (charged, header, header_filled, remaining) = Default::default();
-        Self { body, charge, keeps, charged, header, header_filled, remaining }
+        Self { charge, keeps, charged, header, header_filled, remaining }
     }
 
     fn follow(&mut self, mut bytes: &[u8]) -> Result<(), Status> {
@@ -144,30 +183,20 @@ impl Metered {
         // The call refuses more than this by itself.
         let kept = kept.min(MAX_ITEM);
         if kept > self.charged {
-            self.charge.add(kept - self.charged, limit(kept))?;
+            self.charge.add(kept - self.charged, Some(kept_from(kept)))?;
             self.charged = kept;
         }
         Ok(())
     }
 }
 
-impl http_body::Body for Metered {
-    type Data = Bytes;
-    type Error = Status;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+impl Filter for Metered {
+    fn poll_next(&mut self, body: &mut Body, cx: &mut Context<'_>) -> Poll<Next> {
+        let frame = ready!(body::poll(body, cx));
         Poll::Ready(frame.map(|frame| {
             let frame = frame?;
             frame.data_ref().map_or(Ok(()), |bytes| self.follow(bytes)).map(|()| frame)
         }))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
     }
 }
 
@@ -176,6 +205,10 @@ mod tests {
     use std::iter::from_fn;
 
     use super::*;
+
+    fn alone() -> Arc<Budget> {
+        Arc::new(Budget::ordinary(&Arc::default()))
+    }
 
     fn item(length: usize) -> Vec<u8> {
         [&[0][..], &(length as u32).to_be_bytes(), &vec![0xff; length]].concat()
@@ -186,20 +219,19 @@ mod tests {
         let bytes = [300, 0, 1000, 20].map(item).concat();
         for (keeps, cost) in [(Keeps::Largest, 1000), (Keeps::All, bytes.len())] {
             for size in [1, 3, 7, 2000] {
-                let budget = Arc::default();
-                let mut request =
-                    Metered::new(Body::empty(), Charge::for_call(&budget).unwrap(), keeps);
+                let budget = alone();
+                let mut request = Metered::new(Charge::for_call(&budget).unwrap(), keeps);
                 bytes.chunks(size).for_each(|chunk| request.follow(chunk).unwrap());
-                assert_eq!(budget.0.load(Relaxed), CALL_COST + cost);
+                assert_eq!(budget.held.load(Relaxed), CALL_COST + cost);
                 drop(request);
-                assert_eq!(budget.0.load(Relaxed), 0);
+                assert_eq!(budget.held.load(Relaxed), 0);
             }
         }
     }
 
     #[test]
     fn unread_responses_stop_large_ones_first_then_calls_and_never_a_payload() {
-        let (budget, large) = (Arc::default(), Bytes::from(vec![0; 1 << 20]));
+        let (budget, large) = (alone(), Bytes::from(vec![0; 1 << 20]));
         let call = Charge::for_call(&budget).unwrap();
         let respond = |overdraft| call.for_response(large.clone(), overdraft).ok();
         let unread: Vec<_> = from_fn(|| respond(Overdraft::Refused)).take(1000).collect();
@@ -208,6 +240,22 @@ mod tests {
         assert_eq!(calls.len(), (KEPT_FOR_SMALL + large.len()) / CALL_COST - 1);
         assert!(respond(Overdraft::Allowed).is_some());
         drop((unread, calls));
-        assert_eq!(budget.0.load(Relaxed), CALL_COST);
+        assert_eq!(budget.held.load(Relaxed), CALL_COST);
+    }
+
+    #[test]
+    fn many_callers_share_one_total_whose_end_is_for_the_privileged() {
+        let total = Arc::default();
+        let calls = |budget: fn(&Arc<Total>) -> Budget| {
+            let callers = (0..5).map(|_| Arc::new(budget(&total)));
+            Vec::from_iter(callers.flat_map(|it| from_fn(move || Charge::for_call(&it).ok())))
+        };
+        let (ordinary, privileged) = (calls(Budget::ordinary), calls(Budget::privileged));
+        assert_eq!(ordinary.len() * CALL_COST, TOTAL_BUDGET - KEPT_FOR_PRIVILEGED);
+        assert_eq!(privileged.len() * CALL_COST, KEPT_FOR_PRIVILEGED);
+        let refusal = Charge::for_call(&Arc::new(Budget::privileged(&total))).err().unwrap();
+        assert!(refusal.message().starts_with("all callers' open calls"), "{refusal:?}");
+        drop((ordinary, privileged));
+        assert_eq!(total.0.load(Relaxed), 0);
     }
 }

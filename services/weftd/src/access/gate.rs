@@ -5,14 +5,12 @@ use std::{
     collections::HashMap,
     convert::Infallible,
     future::pending,
-    pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
 };
 
-use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
-use http::{HeaderMap, Request, Response};
+use http::{Request, Response};
 use http_body::Frame;
 use tonic::{Code, Status, body::Body, service::Routes};
 use tower::ServiceExt;
@@ -24,7 +22,11 @@ use super::{
 };
 use crate::{
     audit,
-    grpc::{error::failure, payload::MAX_ITEM},
+    grpc::{
+        body::{self, Filter, Next},
+        error::failure,
+        payload::MAX_ITEM,
+    },
     serving,
 };
 
@@ -75,7 +77,7 @@ impl Gate {
             (None, _) => (Keeps::Largest, Overdraft::Refused),
         };
         request.extensions_mut().insert(call.session.caller.clone());
-        let request = request.map(|body| Body::new(Metered::new(body, charge.clone(), keeps)));
+        let request = request.map(|body| Metered::new(charge.clone(), keeps).around(body));
         let answer = serving::for_client(call.answer(self.routes, request, permission));
         let mut lapse: BoxFuture<'static, Status> = match call.session.caller.has_everything() {
             true => pending().boxed(),
@@ -85,7 +87,7 @@ impl Gate {
             biased;
             denial = &mut lapse => denial.into_http(),
             response = answer => {
-                response.map(|body| Body::new(Guarded { body, lapse: Some(lapse), charge, overdraft }))
+                response.map(|body| Guarded { lapse: Some(lapse), charge, overdraft }.around(body))
             }
         }
     }
@@ -170,26 +172,19 @@ fn unread(error: axum::Error) -> Status {
 
 /// Responses that stop when the permission lapses, or the caller leaves too many unread.
 struct Guarded {
-    body: Body,
     /// `None` after the trailers.
     lapse: Option<BoxFuture<'static, Status>>,
     charge: Arc<Charge>,
     overdraft: Overdraft,
 }
 
-impl http_body::Body for Guarded {
-    type Data = Bytes;
-    type Error = Status;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+impl Filter for Guarded {
+    fn poll_next(&mut self, body: &mut Body, cx: &mut Context<'_>) -> Poll<Next> {
         let Some(lapse) = &mut self.lapse else { return Poll::Ready(None) };
         let denial = match lapse.poll_unpin(cx) {
             Poll::Ready(denial) => denial,
             Poll::Pending => {
-                let frame = serving::for_client_now(|| Pin::new(&mut self.body).poll_frame(cx));
+                let frame = serving::for_client_now(|| body::poll(body, cx));
                 let bytes = match ready!(frame).transpose()?.map(Frame::into_data) {
                     Some(Ok(bytes)) => bytes,
                     Some(Err(trailers)) => return Poll::Ready(Some(Ok(trailers))),
@@ -201,12 +196,7 @@ impl http_body::Body for Guarded {
                 }
             }
         };
-        (self.lapse, self.body) = (None, Body::empty());
-        let mut trailers = HeaderMap::new();
-        Poll::Ready(Some(denial.add_header(&mut trailers).map(|()| Frame::trailers(trailers))))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        (self.lapse, *body) = (None, Body::empty());
+        Poll::Ready(body::trailers(&denial))
     }
 }

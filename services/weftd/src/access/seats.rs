@@ -4,7 +4,10 @@ use std::{collections::HashMap, net::IpAddr, sync::Arc};
 
 use parking_lot::Mutex;
 
-use super::{Caller, budget::Budget};
+use super::{
+    Caller,
+    budget::{Budget, Total},
+};
 use crate::process;
 
 /// Enough for every rank of a job.
@@ -40,7 +43,6 @@ impl Holder {
 }
 
 /// Each of a caller's connections has a reference to it.
-#[derive(Default)]
 pub(super) struct Seat {
     pub(super) budget: Arc<Budget>,
 }
@@ -49,6 +51,7 @@ pub(super) struct Seats {
     for_one: usize,
     for_all: usize,
     taken: Mutex<HashMap<Holder, Arc<Seat>>>,
+    total: Arc<Total>,
 }
 
 impl Seats {
@@ -58,6 +61,7 @@ impl Seats {
             for_one: MAX_CONNECTIONS_PER_CALLER.min(share),
             for_all: MAX_CONNECTIONS.min(share.saturating_mul(2)),
             taken: Mutex::default(),
+            total: Arc::default(),
         }
     }
 
@@ -70,7 +74,9 @@ impl Seats {
         let all: usize = bounded.map(|(_, seat)| connections(seat)).sum();
         let own = taken.get(&holder).map_or(0, connections);
         let has_room = !holder.is_bounded() || (own < self.for_one && all < self.for_all);
-        has_room.then(|| taken.entry(holder).or_default().clone())
+        let budget = if holder.is_bounded() { Budget::ordinary } else { Budget::privileged };
+        let new = || Arc::new(Seat { budget: Arc::new(budget(&self.total)) });
+        has_room.then(|| taken.entry(holder).or_insert_with(new).clone())
     }
 }
 
@@ -81,7 +87,7 @@ mod tests {
 
     #[test]
     fn callers_have_so_many_connections_each_and_in_all_and_root_always_has_one() {
-        let seats = Seats { for_one: 3, for_all: 5, taken: Mutex::default() };
+        let seats = Seats { for_one: 3, for_all: 5, ..Seats::new() };
         let take = |uid| {
             let (pid, name, groups) = Default::default();
             let user = Caller::Local(LocalUser { uid, pid, name, groups, is_privileged: uid == 0 });

@@ -3,6 +3,7 @@
 pub(crate) mod address;
 mod backup;
 pub(crate) mod bench;
+pub(crate) mod body;
 pub(crate) mod connection;
 pub(crate) mod error;
 mod health;

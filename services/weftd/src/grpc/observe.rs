@@ -3,16 +3,13 @@
 use std::{
     collections::HashMap,
     convert::Infallible,
-    pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
     time::{Instant, SystemTime},
 };
 
-use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
 use http::HeaderMap;
-use http_body::Frame;
 use opentelemetry::{
     propagation::TextMapPropagator,
     trace::{SpanKind, TraceContextExt},
@@ -24,7 +21,10 @@ use tonic::{Code, Status, body::Body};
 use tower::Service;
 use weft::TraceContext;
 
-use super::error;
+use super::{
+    body::{self, Filter, Next},
+    error,
+};
 use crate::{
     access::Gate,
     daemon::Daemon,
@@ -142,7 +142,7 @@ impl Service<http::Request<Body>> for Observer {
                 .service
                 .starts_with("grpc.")
                 .then(|| call.shared.stopping.clone().cancelled_owned().boxed());
-            Ok(response.map(|body| Body::new(ObservedBody { body, call: Some(call), stopped })))
+            Ok(response.map(|body| Observed { call: Some(call), stopped }.around(body)))
         }
         .boxed()
     }
@@ -196,33 +196,23 @@ impl Drop for Call {
     }
 }
 
-struct ObservedBody {
-    body: Body,
+struct Observed {
     /// `None` after the trailers.
     call: Option<Call>,
     stopped: Option<BoxFuture<'static, ()>>,
 }
 
-impl http_body::Body for ObservedBody {
-    type Data = Bytes;
-    type Error = Status;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+impl Filter for Observed {
+    fn poll_next(&mut self, body: &mut Body, cx: &mut Context<'_>) -> Poll<Next> {
         if self.call.is_none() {
             return Poll::Ready(None);
         }
-        let frame = match (Pin::new(&mut self.body).poll_frame(cx), &mut self.stopped) {
+        let frame = match (body::poll(body, cx), &mut self.stopped) {
             (Poll::Ready(frame), _) => frame,
             (Poll::Pending, None) => return Poll::Pending,
             (Poll::Pending, Some(stopped)) => {
                 ready!(stopped.poll_unpin(cx));
-                let mut trailers = HeaderMap::new();
-                Some(
-                    error::stopping().add_header(&mut trailers).map(|()| Frame::trailers(trailers)),
-                )
+                body::trailers(&error::stopping())
             }
         };
         let status = match &frame {
