@@ -97,8 +97,6 @@ pub(crate) async fn run(
 
     let (tracer, span_exporter) = Tracer::start(live_settings.clone(), &metrics)?;
     let store = Store::open(live_settings.clone(), metrics.clone()).await?;
-    let asked = store.clone();
-    health.add_check("the database's writer", move || asked.clone().responds());
     let (events, event_writer) = Events::start(store.clone(), metrics.clone());
     let (audit, audit_writer) = Audit::start(store.clone(), &metrics)?;
     let directory = acm::Directory::new(acm_files);

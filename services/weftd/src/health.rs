@@ -1,6 +1,12 @@
 //! Whether the daemon is alive, and whether it is ready. Neither depends on the fabric.
 
-use std::{collections::BTreeSet, panic, sync::Arc, thread, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    panic,
+    sync::Arc,
+    thread,
+    time::Duration,
+};
 
 use futures_util::{
     FutureExt,
@@ -8,6 +14,7 @@ use futures_util::{
 };
 use parking_lot::Mutex;
 use tokio::time::timeout;
+use weft::Helper;
 
 use crate::serving;
 
@@ -27,7 +34,14 @@ pub(crate) struct Health {
 struct State {
     phase: Phase,
     checks: Vec<(&'static str, Check)>,
-    warning: Option<String>,
+    /// By kind.
+    warnings: BTreeMap<&'static str, String>,
+}
+
+impl State {
+    fn new(phase: Phase) -> Self {
+        Self { phase, checks: Vec::new(), warnings: BTreeMap::new() }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -39,7 +53,7 @@ enum Phase {
 
 impl Health {
     pub(crate) fn waiting_for(what: &'static str) -> Self {
-        let state = State { phase: Phase::WaitingFor(what), checks: Vec::new(), warning: None };
+        let state = State::new(Phase::WaitingFor(what));
         Self { state: Arc::new(Mutex::new(state)), panicked: Arc::default() }
     }
 
@@ -66,16 +80,22 @@ impl Health {
 
     /// Also drops the checks: parts that stop on purpose are not faults.
     pub(crate) fn set_stopping(&self) {
-        *self.state.lock() = State { phase: Phase::Stopping, checks: Vec::new(), warning: None };
+        *self.state.lock() = State::new(Phase::Stopping);
     }
 
     /// For a fault that neither a restart nor turning callers away would help.
-    pub(crate) fn set_warning(&self, warning: Option<String>) {
-        self.state.lock().warning = warning;
+    pub(crate) fn warn(&self, kind: &'static str, warning: impl Into<String>) {
+        self.state.lock().warnings.insert(kind, warning.into());
     }
 
-    pub(crate) fn warning(&self) -> Option<String> {
-        self.state.lock().warning.clone()
+    pub(crate) fn end_warning(&self, kind: &'static str) {
+        self.state.lock().warnings.remove(kind);
+    }
+
+    pub(crate) fn warnings(&self) -> Vec<String> {
+        let mut warnings: Vec<_> = self.state.lock().warnings.values().cloned().collect();
+        warnings.extend(stalled_scans());
+        warnings
     }
 
     /// Makes health depend on `part`, such as "the worker": `answers` must give true in time.
@@ -95,6 +115,8 @@ impl Health {
             (!answered).then(|| format!("{part} does not answer"))
         }));
         let mut faults: Vec<String> = faults.await.into_iter().flatten().collect();
+        let stalled = Helper::stalled().into_iter().filter(|&helper| !is_scan(helper));
+        faults.extend(stalled.map(|helper| format!("{helper} does not answer")));
         faults.extend(
             self.panicked.lock().iter().map(|name| format!("the thread {name} has panicked")),
         );
@@ -110,6 +132,17 @@ impl Health {
             Phase::Stopping => Err("stopping".into()),
         }
     }
+}
+
+/// A scan stalls on an adapter that hangs. The next start would stall on it too, and take the other
+/// adapters' traffic with it.
+fn is_scan(helper: Helper) -> bool {
+    matches!(helper, Helper::PortScan | Helper::Rails)
+}
+
+pub(crate) fn stalled_scans() -> impl Iterator<Item = String> {
+    let scans = Helper::stalled().into_iter().filter(|&helper| is_scan(helper));
+    scans.map(|scan| format!("{scan} has stalled, so their changes go unnoticed"))
 }
 
 #[cfg(test)]

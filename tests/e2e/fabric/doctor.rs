@@ -1,8 +1,13 @@
 //! The doctor and the ports' series, with a real subnet manager.
 
-use super::{PORT, lab::Fabric};
+use super::{
+    PORT,
+    lab::{Fabric, gid},
+};
 use crate::{
     doctor::{diagnose, diagnose_within, found},
+    harness::eventually,
+    limits::hold,
     metrics::whole_scrape,
     sa::client::Port,
 };
@@ -30,4 +35,17 @@ async fn the_doctor_tells_a_subnet_manager_that_answers_from_one_that_has_stalle
         [value("weft_port_lid"), value("weft_port_sm_lid")],
         [port.lid, port.sm_lid].map(f64::from)
     );
+}
+
+#[tokio::test]
+#[ignore = "needs the InfiniBand fabric lab, and ptrace"]
+async fn a_stuck_umad_thread_fails_the_health_check_until_it_goes_on() {
+    let fabric = Fabric::up(2, 4, 4).await;
+    let daemon = fabric.daemon().await;
+    let held = hold(&daemon, "weft-sa-umad").await;
+    let _asking = Port(&daemon, PORT).begin([gid(1)]).await;
+    let fault = async || Some(daemon.get("/healthz").await).filter(|&(status, _)| status != 200);
+    assert_eq!(eventually("a fault", fault).await.1, "a port's umad thread does not answer\n");
+    drop(held);
+    eventually("health", async || fault().await.is_none().then_some(())).await;
 }

@@ -6,6 +6,7 @@ mod manual;
 mod stuck;
 
 pub(crate) use manual::limit;
+pub(crate) use stuck::hold;
 use tempfile::TempDir;
 use tokio::{net::UnixDatagram, sync::watch};
 

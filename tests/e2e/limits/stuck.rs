@@ -2,25 +2,29 @@
 
 use std::{fs, process::Stdio};
 
+use nix::sys::signal::Signal;
 use tokio::{io::AsyncReadExt, process::Child};
 use tonic_health::pb::{
     HealthCheckRequest,
     health_check_response::ServingStatus::{NotServing, Serving},
     health_client::HealthClient,
 };
-use weft_proto::v1::{GetNodeRequest, Listener};
+use weft_proto::v1::{CreateConnectionRequest, GetNodeRequest, Listener};
 
 use super::Watchdog;
 use crate::{
+    cli::table,
     doctor::{diagnose, found},
     harness::{Daemon, command, error_reason, eventually, in_time, run},
+    messaging::{node_at, private_address},
     sa::client::Port,
+    store::health_says,
 };
 
 const HOLD_THREAD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab/hold_thread.c");
 
 /// Stops the oldest thread with that name, until the result is dropped.
-async fn hold(daemon: &Daemon, name: &str) -> Child {
+pub(crate) async fn hold(daemon: &Daemon, name: &str) -> Child {
     let program = daemon.folder().join("hold_thread");
     run(command("cc").args(["-Wall", "-Werror", HOLD_THREAD, "-o"]).arg(&program))
         .await
@@ -75,12 +79,50 @@ async fn a_stuck_thread_fails_every_health_check_until_it_goes_on() {
             assert_eq!(error_reason(&refused), "WORKER_STUCK");
         }),
         fails_every_check("weft-sa", "the SA thread", async |daemon| drop(daemon.describe().await)),
-        fails_every_check("sqlx-sqlite-wor", "the database's writer", async |daemon| {
-            let (name, address) = ("a".into(), "127.0.0.1:0".into());
-            let (api, listener) = (daemon.api(), Listener { name, address, ..Default::default() });
-            tokio::spawn(async move { api.listen(listener).await });
-        }),
     );
+}
+
+#[tokio::test]
+#[ignore = "needs ptrace"]
+async fn a_hung_disk_or_scan_of_ports_is_a_warning_and_connections_go_on() {
+    let watchdog = Watchdog::new();
+    let daemon = watchdog.serve(node_at("a", &private_address())).args(["--simulate-subnet", "4"]);
+    let daemon = daemon.set("messaging.ports", "absent0:1");
+    let daemon = daemon.set("messaging.allow_unauthenticated", "true").start().await;
+    let api = daemon.api();
+    let named = |name: &str| Listener {
+        name: name.into(),
+        address: "127.0.0.1:0".into(),
+        ..Default::default()
+    };
+    let address = api.listen(Listener { echo: true, ..named("echo") }).await.unwrap().address;
+    let settings = async || Port(&daemon, "sim0:1").status().await.effective;
+    let usual = settings().await;
+    table(&daemon, "sa set --depth 3 --for 3s").await;
+    table(&daemon, "sa set --retries 5 --for 4s").await;
+
+    let held = (hold(&daemon, "sqlx-sqlite-wor").await, hold(&daemon, "weft-rails").await);
+    // An event is the first to wait for the disk, and must not keep later ones from the log.
+    daemon.signal(Signal::SIGHUP);
+    daemon.logged("store.stalled").await;
+    assert_eq!(settings().await, usual, "both overrides ran out long ago");
+    health_says(&daemon, Some("warning: the disk of the state folder does not answer")).await;
+    health_says(&daemon, Some("warning: the scan of messaging's ports has stalled")).await;
+    watchdog.next("WATCHDOG=1").await;
+    let stalls =
+        async || found(&diagnose(&daemon).await, &["device.stalled", "state.stalled", "daemon."]);
+    let state = format!("state.stalled {}", daemon.state_dir().display());
+    assert_eq!(stalls().await, [&*state, "device.stalled"]);
+    let id =
+        api.connect(CreateConnectionRequest { address, ..Default::default() }).await.unwrap().id;
+    api.send(&id, 1, "ping").await.unwrap();
+    assert_eq!(api.receive(&id).await.unwrap(), (1, "ping".into()));
+
+    drop(held);
+    health_says(&daemon, None).await;
+    daemon.event(|event| event.kind == "store.resumed").await;
+    assert!(stalls().await.is_empty());
+    api.listen(named("later")).await.unwrap();
 }
 
 #[tokio::test]

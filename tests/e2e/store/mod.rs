@@ -92,7 +92,7 @@ async fn echo(api: &Api, address: &str) -> Result<String, tonic::Status> {
 }
 
 /// Waits until both probes pass with this warning, or with none.
-async fn health_says(daemon: &Daemon, warning: Option<&str>) {
+pub(crate) async fn health_says(daemon: &Daemon, warning: Option<&str>) {
     for path in ["/healthz", "/readyz"] {
         eventually(path, async || {
             let (status, body) = daemon.get(path).await;

@@ -18,7 +18,7 @@ use super::{
     link::{self, Attachment},
     registry::Registry,
 };
-use crate::PortName;
+use crate::{Helper, PortName, helpers::Pulse};
 
 /// A scan reads a sysfs file for each P_Key of each port, so an idle node does it seldom.
 const IDLE_INTERVAL: Duration = Duration::from_secs(15);
@@ -36,9 +36,12 @@ impl Scanner {
     }
 
     pub(super) async fn keep_scanning(mut self) {
+        let pulse = Pulse::new(Helper::PortScan);
         loop {
+            pulse.rest();
             sleep(MIN_INTERVAL).await;
             let _ = timeout(IDLE_INTERVAL - MIN_INTERVAL, self.registry.doubt.notified()).await;
+            pulse.beat();
             // Some of those files ask the device's firmware, which must not hold up the SA's thread.
             let scan = spawn_blocking(move || {
                 self.scan();

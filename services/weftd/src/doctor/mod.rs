@@ -61,6 +61,12 @@ impl Doctor {
         if let Some(damage) = daemon.store.damage() {
             report.find(Kind::StateDatabase, settings.state_dir.value.display(), damage);
         }
+        if let Some(stall) = daemon.store.stall() {
+            report.find(Kind::StateStalled, settings.state_dir.value.display(), stall);
+        }
+        for stall in crate::health::stalled_scans() {
+            report.find(Kind::DeviceStalled, "", stall);
+        }
         let overrides = sa.layers().borrow().overrides();
         subnet::check_overrides(&mut report, &overrides);
         report.finish()

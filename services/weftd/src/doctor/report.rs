@@ -35,6 +35,7 @@ kinds! {
     NoAccess => "device.no_access", Warning, "let weftd's user read and write that file, with a udev rule or its group";
     NoProvider => "device.no_provider", Warning, "install rdma-core's provider for it (ibverbs-providers), and try `ibv_devinfo`";
     NoDatagrams => "device.no_datagrams", Warning, "switch it to RoCE if it can do that, or else leave its ports out of messaging.ports and expect.ports";
+    DeviceStalled => "device.stalled", Error, "look for a hung adapter in `dmesg`; a restart of weftd would not help";
     NoRdmaCm => "device.no_rdma_cm", Error, "load the rdma_ucm module, and let weftd read and write that file";
     PortDown => "port.down", Warning, "check the cable and the switch port, and on RoCE that the interface is up";
     NoSubnetManager => "port.no_sm", Warning, "start a subnet manager, or read its log for why it leaves this port out";
@@ -58,6 +59,7 @@ kinds! {
     StateUnusable => "state.unusable", Error, "let weftd's user write there, or give another --state-dir";
     StateDatabase => "state.database", Error, "do as the message says, before weftd next starts";
     StateFull => "state.full", Error, "make room on that disk, or lower history.max_connections and history.max_events";
+    StateStalled => "state.stalled", Error, "look for a hung disk in `dmesg`; a restart of weftd would not help";
     StateLowSpace => "state.low_space", Warning, "make room on that disk, or lower history.max_connections and history.max_events";
     StateRemote => "state.remote", Warning, "put --state-dir on a local disk";
     StateVolatile => "state.volatile", Info, "put --state-dir on a disk, unless the node is meant to start afresh";

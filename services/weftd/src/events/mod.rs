@@ -97,8 +97,8 @@ impl Events {
         (Self(shared.clone()), EventWriter { shared, task })
     }
 
-    /// Counts the event, and unless its kind is flooding, queues it to be logged and stored.
-    /// It waits for neither the disk nor the log.
+    /// Counts the event, and unless its kind is flooding, logs it and queues it to be stored.
+    /// It waits for neither the disk nor the log's reader.
     pub(crate) fn record(
         &self,
         severity: Severity,
@@ -125,8 +125,11 @@ impl Events {
         self.0.metrics.count_event(kind);
         let mut queue = self.0.queue.lock();
         let now = Instant::now();
-        if queue.events.len() < MAX_QUEUED && admit(&mut queue.limiter, kind, now) {
-            queue.events.push(Event::new(severity, kind, subject, message));
+        let is_admitted = admit(&mut queue.limiter, kind, now);
+        // Here, since the writer may be waiting for a disk that hangs.
+        let event = is_admitted.then(|| Event::new(severity, kind, subject, message));
+        if let Some(event) = event.inspect(Event::log).filter(|_| queue.events.len() < MAX_QUEUED) {
+            queue.events.push(event);
         } else if queue.limiter.skip(kind, severity, now) > 1 {
             // The first one skipped has already told the writer that a summary will be due.
             return;
@@ -135,7 +138,7 @@ impl Events {
     }
 }
 
-/// The task that logs and stores events.
+/// The task that stores events.
 pub(crate) struct EventWriter {
     shared: Arc<Shared>,
     task: JoinHandle<()>,
@@ -153,7 +156,6 @@ impl EventWriter {
 async fn write(shared: Arc<Shared>, store: Store) {
     loop {
         let Batch { events, next_summary, is_last } = shared.queue.lock().take(Instant::now());
-        events.iter().for_each(Event::log);
         if !events.is_empty()
             && let Err(error) = store.append_events(&events).await
         {
@@ -182,7 +184,9 @@ impl Queue {
             let (count, kind) = (summary.count, summary.kind);
             let noun = if count == 1 { "event was" } else { "events were" };
             let message = format!("{count} more {kind} {noun} not recorded");
-            Event::new(summary.severity, "events.skipped", "", message)
+            let event = Event::new(summary.severity, "events.skipped", "", message);
+            event.log();
+            event
         }));
         Batch { events, next_summary: self.limiter.next_summary(), is_last: self.closed }
     }

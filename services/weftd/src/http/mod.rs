@@ -75,17 +75,19 @@ async fn scrape(State(metrics): State<Metrics>) -> Response {
 }
 
 async fn alive(State(health): State<Health>) -> Response {
-    verdict(health.alive().await.map(|()| health.warning()))
+    verdict(health.alive().await.map(|()| health.warnings()))
 }
 
 async fn ready(State(health): State<Health>) -> Response {
-    verdict(health.ready().await.map(|()| health.warning()))
+    verdict(health.ready().await.map(|()| health.warnings()))
 }
 
-fn verdict(outcome: Result<Option<String>, String>) -> Response {
+fn verdict(outcome: Result<Vec<String>, String>) -> Response {
     match outcome {
-        Ok(None) => "ok\n".into_response(),
-        Ok(Some(warning)) => format!("ok\nwarning: {warning}\n").into_response(),
+        Ok(warnings) => {
+            let lines = warnings.iter().map(|warning| format!("warning: {warning}\n"));
+            format!("ok\n{}", String::from_iter(lines)).into_response()
+        }
         Err(why) => (StatusCode::SERVICE_UNAVAILABLE, format!("{why}\n")).into_response(),
     }
 }

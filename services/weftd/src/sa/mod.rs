@@ -19,13 +19,14 @@ use humantime::format_duration;
 pub(crate) use layers::{Field, Layers, Override, Scope, Value};
 use snapshot::Snapshots;
 use tokio::{sync::watch, task::spawn_blocking, time::sleep};
+use tokio_util::task::TaskTracker;
 use weft::sa::{Config, Sa};
 
 use crate::{
     config,
     daemon::Daemon,
     events::{Event, Events, Severity},
-    store::{Store, StoreError},
+    store::{Change, Store, StoreError},
 };
 
 /// Overrides run out by the wall clock, which can be stepped while a timer sleeps.
@@ -59,7 +60,7 @@ impl SaControl {
                 layers.put(scope, entry.value.field(), Some(entry));
             }
         });
-        control.expire().await;
+        control.expire(&daemon.tasks);
 
         let source = control.clone();
         daemon.metrics.add_source("sa", move || std::future::ready(Some(metrics::read(&source))));
@@ -132,7 +133,7 @@ impl SaControl {
                     self.reload(configured, &daemon.events);
                 }
                 _ = layers.changed() => {}
-                () = nap, if wait.is_some() => self.expire().await,
+                () = nap, if wait.is_some() => self.expire(&daemon.tasks),
             }
         }
     }
@@ -149,22 +150,27 @@ impl SaControl {
         }
     }
 
-    /// An override ends on time even if the database fails: its row has the time, for the next start.
-    async fn expire(&self) {
+    /// An override ends on time even if the database fails or hangs: its row has the time, for the next start.
+    fn expire(&self, tasks: &TaskTracker) {
         let now = SystemTime::now();
         let mut expired = BTreeMap::new();
         self.edit(|layers| expired = layers.expire(now));
         for (scope, fields) in expired {
             let names: Vec<_> = fields.into_iter().map(Field::name).collect();
             let what = format!("the override of {} ran out", names.join(", "));
-            let forget = self.store.change(|change| async move {
+            let store = self.store.clone();
+            let forget = move |change: Change| async move {
                 let mut transaction = change.begin().await?;
                 transaction.expire_sa_overrides(&scope, now).await?;
                 transaction.commit(event("sa.settings_expired", &scope, &what)).await
+            };
+            tasks.spawn(async move {
+                if let Err(error) = store.change(forget).await {
+                    tracing::warn!(
+                        "an SA override ran out, and that could not be recorded: {error}"
+                    );
+                }
             });
-            if let Err(error) = forget.await {
-                tracing::warn!("an SA override ran out, and that could not be recorded: {error}");
-            }
         }
     }
 }

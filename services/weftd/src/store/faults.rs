@@ -1,11 +1,11 @@
 //! Tells the log, the events and the health check what ails the database.
 
-use std::{convert::Infallible, time::Duration};
+use std::{convert::Infallible, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use sqlx::Connection;
 use tokio::time::{Instant, sleep};
 
-use super::{LEAST_ROOM, Store, StoreError, inspect, runs::Ending};
+use super::{LEAST_ROOM, Store, StoreError, inspect, progress::WRITER_PATIENCE, runs::Ending};
 use crate::{
     daemon::Daemon,
     events::{Event, Severity},
@@ -13,6 +13,8 @@ use crate::{
 
 /// How often a full disk is asked for its room. Changes do not wait for the answer.
 const ROOM_INTERVAL: Duration = Duration::from_millis(500);
+const STALLED: &str =
+    "the disk of the state folder does not answer, so changes fail and history waits";
 
 /// Reports on the last run, and follows the database until the daemon stops.
 pub(crate) fn report_faults(daemon: &Daemon) {
@@ -30,12 +32,13 @@ async fn follow(daemon: Daemon) {
     let store = &daemon.store;
     let damage = tokio::select! {
         never = follow_room(&daemon) => match never {},
+        never = follow_writer(&daemon) => match never {},
         Some(damage) = store.check_history() => damage,
     };
     // Writing to a damaged file can spread the damage.
     let damage = store.0.damage.get_or_init(|| damage);
     store.record_run(Ending::Damaged).await;
-    daemon.health.set_warning(Some(format!("nothing can be stored: {damage}")));
+    daemon.health.warn("store.damaged", format!("nothing can be stored: {damage}"));
     daemon.events.record(Severity::Error, "store.damaged", "", damage);
 }
 
@@ -46,7 +49,7 @@ async fn follow_room(Daemon { store, events, health, .. }: &Daemon) -> Infallibl
         let _ = is_full.wait_for(|&is_full| is_full).await;
         let began = Instant::now();
         let message = "the disk of the state folder is full, so changes fail and history is lost";
-        health.set_warning(Some(message.into()));
+        health.warn("store.full", message);
         events.record(Severity::Error, "store.full", "", message);
         let recovery = loop {
             sleep(ROOM_INTERVAL).await;
@@ -64,12 +67,33 @@ async fn follow_room(Daemon { store, events, health, .. }: &Daemon) -> Infallibl
         }
         // In case there was no room even for this file.
         store.record_run(Ending::Unknown).await;
-        health.set_warning(None);
+        health.end_warning("store.full");
     }
 }
 
+/// A restart would end the connections, and then wait for the same disk.
+async fn follow_writer(Daemon { store, events, health, .. }: &Daemon) -> Infallible {
+    loop {
+        store.writer_stalls().await;
+        let began = Instant::now();
+        store.0.is_stalled.store(true, Relaxed);
+        health.warn("store.stalled", STALLED);
+        events.record(Severity::Error, "store.stalled", "", STALLED);
+        store.writer_resumes().await;
+        store.0.is_stalled.store(false, Relaxed);
+        health.end_warning("store.stalled");
+        let period = whole_seconds(WRITER_PATIENCE + began.elapsed());
+        let message = format!("the disk of the state folder answers again, after {period}");
+        events.record(Severity::Warning, "store.resumed", "", message);
+    }
+}
+
+fn whole_seconds(period: Duration) -> humantime::FormattedDuration {
+    humantime::format_duration(Duration::from_secs(period.as_secs().max(1)))
+}
+
 fn recovered(after: Duration) -> Event {
-    let period = humantime::format_duration(Duration::from_secs(after.as_secs().max(1)));
+    let period = whole_seconds(after);
     let message = format!(
         "the disk of the state folder has room again, after {period}; the log has the events and \
          the audit records that the database missed"
@@ -81,6 +105,11 @@ impl Store {
     /// What the check of a large database has found since the start.
     pub(crate) fn damage(&self) -> Option<&str> {
         self.0.damage.get().map(String::as_str)
+    }
+
+    /// Says so while a write is taking far too long.
+    pub(crate) fn stall(&self) -> Option<&'static str> {
+        self.0.is_stalled.load(Relaxed).then_some(STALLED)
     }
 
     /// Checks what the start had no time for, and describes the damage if there is any.

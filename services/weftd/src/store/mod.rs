@@ -87,6 +87,7 @@ struct Shared {
     damage: OnceLock<String>,
     /// From a write that found no room, until the disk has some.
     is_full: watch::Sender<bool>,
+    is_stalled: AtomicBool,
     folder: PathBuf,
     settings: watch::Receiver<Arc<Settings>>,
     metrics: Metrics,

@@ -93,6 +93,7 @@ async fn open(
         has_unchecked_history: contents.has_unchecked_history,
         damage: OnceLock::new(),
         is_full: watch::Sender::new(is_full),
+        is_stalled: AtomicBool::new(false),
         writes: Writes::export(&metrics, &folder)?,
         folder,
         settings,

@@ -1,42 +1,64 @@
 //! Tells a writer that is stuck from one that is busy, or whose writes fail.
 
-use std::{
-    future::ready,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{future::ready, time::Duration};
 
 use futures_util::FutureExt;
-use parking_lot::Mutex;
 use sqlx::sqlite::SqlitePoolOptions;
+use tokio::{sync::watch, time::timeout};
 
 use super::Store;
 
 /// Three times as long as a write waits for another program's lock.
-const WRITER_PATIENCE: Duration = Duration::from_secs(15);
+pub(super) const WRITER_PATIENCE: Duration = Duration::from_secs(15);
+/// The pool says when the writer begins, but not when it is free again.
+const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 
-/// When the writer last began a piece of work.
+/// Changes whenever the writer begins a piece of work.
 #[derive(Clone)]
-pub(super) struct Progress(Arc<Mutex<Instant>>);
+pub(super) struct Progress(watch::Sender<()>);
 
 impl Progress {
     pub(super) fn new() -> Self {
-        Self(Arc::new(Mutex::new(Instant::now())))
+        Self(watch::Sender::new(()))
     }
 
     pub(super) fn follow(&self, writer: SqlitePoolOptions) -> SqlitePoolOptions {
         let progress = self.clone();
         writer.before_acquire(move |_, _| {
-            *progress.0.lock() = Instant::now();
+            progress.0.send_replace(());
             ready(Ok(true)).boxed()
         })
     }
 }
 
 impl Store {
-    /// For health checks. It waits for the writer only if that has begun nothing lately.
-    pub(crate) async fn responds(self) -> bool {
-        let is_recent = self.0.progress.0.lock().elapsed() < WRITER_PATIENCE;
-        is_recent || !matches!(self.0.writer.acquire().await, Err(sqlx::Error::PoolTimedOut))
+    /// Waits until the writer has been at one piece of work for too long. An idle one costs nothing.
+    pub(super) async fn writer_stalls(&self) {
+        let mut begun = self.0.progress.0.subscribe();
+        loop {
+            let is_slow = !self.writer_gets_on(&mut begun, WRITER_PATIENCE).await;
+            // A second look, since the first may have fallen just as a write began.
+            if is_slow && !self.writer_gets_on(&mut begun, LOOK_INTERVAL).await {
+                return;
+            }
+            if !self.is_writing() {
+                // It fails only without a sender, and the store has one.
+                let _ = begun.changed().await;
+            }
+        }
+    }
+
+    pub(super) async fn writer_resumes(&self) {
+        let mut begun = self.0.progress.0.subscribe();
+        while !self.writer_gets_on(&mut begun, LOOK_INTERVAL).await {}
+    }
+
+    /// Whether it begins other work `within` that time, or is free by then.
+    async fn writer_gets_on(&self, begun: &mut watch::Receiver<()>, within: Duration) -> bool {
+        timeout(within, begun.changed()).await.is_ok() || !self.is_writing()
+    }
+
+    fn is_writing(&self) -> bool {
+        self.0.writer.size() as usize > self.0.writer.num_idle()
     }
 }

@@ -15,6 +15,7 @@ use super::{
     bell::Bell,
     survey::{Survey, Surveyor},
 };
+use crate::{Helper, helpers::Pulse};
 
 /// A device's removal may raise no event, and waits for this process to let go.
 const LIST_INTERVAL: Duration = Duration::from_secs(1);
@@ -40,7 +41,9 @@ impl Watch {
         let poll = Poll::new()?;
         let watch = Self { latest: Arc::default(), waker: Waker::new(poll.registry(), DOUBT)? };
         let latest = Arc::downgrade(&watch.latest);
-        let run = move || follow(poll, surveyor, &latest, &bell);
+        let pulse = Pulse::new(Helper::Rails);
+        pulse.beat();
+        let run = move || follow(poll, surveyor, &latest, &bell, &pulse);
         thread::Builder::new().name("weft-rails".into()).spawn(run)?;
         Ok(watch)
     }
@@ -55,10 +58,17 @@ impl Watch {
     }
 }
 
-fn follow(mut poll: Poll, mut surveyor: Surveyor, latest: &Weak<Latest>, bell: &Bell) {
+fn follow(
+    mut poll: Poll,
+    mut surveyor: Surveyor,
+    latest: &Weak<Latest>,
+    bell: &Bell,
+    pulse: &Pulse,
+) {
     let (mut events, mut surveyed) = (Events::with_capacity(64), Instant::now());
     let mut has_new_devices = true;
     while latest.strong_count() > 0 {
+        pulse.beat();
         if std::mem::take(&mut has_new_devices) {
             for descriptor in surveyor.devices().map(AsRawFd::as_raw_fd) {
                 // Most are there already. Whatever is not is read at each interval.

@@ -22,7 +22,11 @@ use weft_rdma::{
 };
 
 use super::{Arrival, Attachment, Link};
-use crate::{PortName, sa::lock};
+use crate::{
+    Helper, PortName,
+    helpers::{Prompt, Pulse},
+    sa::lock,
+};
 
 /// How long one `umad_recv` waits, and so how late the thread may notice that it is to stop.
 const RECEIVE_SLICE: Duration = Duration::from_millis(100);
@@ -44,6 +48,7 @@ const SA_GUID: u64 = 0x0200_0000_0000_0002;
 struct Umad {
     shared: Arc<Shared>,
     receiver: Option<JoinHandle<()>>,
+    prompt: Prompt,
     needs_global_route: bool,
 }
 
@@ -69,15 +74,17 @@ pub(in crate::sa) fn open(
     let _ = agent.add_class(SMP_CLASS, SMP_CLASS_VERSION);
     let due = Mutex::new(Due { count: 0, until: Instant::now(), closing: false });
     let shared = Arc::new(Shared { agent, due });
+    let pulse = Pulse::new(Helper::Umad);
+    let prompt = pulse.prompt();
     let receiver = thread::Builder::new().name("weft-sa-umad".into()).spawn({
         let shared = shared.clone();
-        move || shared.receive(&arrivals)
+        move || shared.receive(&arrivals, &pulse)
     });
     let receiver = receiver.map_err(|error| format!("its thread cannot start: {error}"))?;
     // Only verbs tell. A port that they cannot open is taken for an ordinary one.
     let port = Device::open_named(&name.device).and_then(|device| device.port(name.number));
     let needs_global_route = port.is_ok_and(|port| port.needs_global_route);
-    Ok(Box::new(Umad { shared, receiver: Some(receiver), needs_global_route }))
+    Ok(Box::new(Umad { shared, receiver: Some(receiver), prompt, needs_global_route }))
 }
 
 /// A virtual function shares its LID, so that only a GID can lead the reply back to it.
@@ -126,6 +133,7 @@ impl Umad {
         due.count += 1;
         // Listen after a failure too: that is how a device that was removed is found out.
         due.until = due.until.max(Instant::now() + reply_window + DRAIN);
+        self.prompt.expect_beat();
         drop(due);
         receiver.thread().unpark();
         self.shared.agent.send(to, mad, reply_window).inspect_err(|_| self.shared.expect_one_less())
@@ -134,8 +142,9 @@ impl Umad {
 
 impl Shared {
     /// Runs until the link closes or the device fails.
-    fn receive(&self, arrivals: &mpsc::Sender<Arrival>) {
-        while self.wait_until_due() {
+    fn receive(&self, arrivals: &mpsc::Sender<Arrival>, pulse: &Pulse) {
+        while self.wait_until_due(pulse) {
+            pulse.beat();
             let arrival = match self.agent.receive(RECEIVE_SLICE) {
                 Ok(Some(Received::Mad(mad))) => Arrival { mad, unanswered: false },
                 Ok(Some(Received::Unanswered(mad))) => Arrival { mad, unanswered: true },
@@ -156,7 +165,7 @@ impl Shared {
     }
 
     /// False once the link is closing and nothing is due.
-    fn wait_until_due(&self) -> bool {
+    fn wait_until_due(&self, pulse: &Pulse) -> bool {
         loop {
             let mut due = lock(&self.due);
             let open = Instant::now() < due.until;
@@ -167,6 +176,7 @@ impl Shared {
                 return true;
             }
             due.count = 0;
+            pulse.rest();
             drop(due);
             thread::park();
         }

@@ -14,7 +14,10 @@ use std::{
 use weft_rdma::cm::RouteResolver;
 
 use super::signal;
-use crate::End;
+use crate::{
+    End, Helper,
+    helpers::{Prompt, Pulse},
+};
 
 /// Far more than ever wait, unless ibacm has hung.
 const QUEUE: usize = 16_384;
@@ -23,6 +26,7 @@ pub(super) struct Routes {
     requests: SyncSender<(u64, RouteResolver, Duration)>,
     failures: Receiver<(u64, End)>,
     reporter: Reporter,
+    prompt: Prompt,
 }
 
 /// Tells the worker, from any thread, that a route was not found. Success is an rdma_cm event.
@@ -46,15 +50,18 @@ impl Routes {
         let (requests, queue) = mpsc::sync_channel::<(u64, RouteResolver, Duration)>(QUEUE);
         let (report, failures) = mpsc::sync_channel(QUEUE);
         let reporter = Reporter { failures: report, waker: Arc::new(waker) };
-        let own = reporter.clone();
+        let (own, pulse) = (reporter.clone(), Pulse::new(Helper::Routes));
+        let prompt = pulse.prompt();
         thread::Builder::new().name("weft-routes".into()).spawn(move || {
             for (sequence, resolver, timeout) in queue {
+                pulse.beat();
                 if let Err(error) = resolver.resolve(timeout) {
                     own.report(sequence, signal::of_resolving(error));
                 }
+                pulse.rest();
             }
         })?;
-        Ok(Self { requests, failures, reporter })
+        Ok(Self { requests, failures, reporter, prompt })
     }
 
     pub(super) fn reporter(&self) -> Reporter {
@@ -67,6 +74,7 @@ impl Routes {
         resolver: RouteResolver,
         timeout: Duration,
     ) -> Result<(), End> {
+        self.prompt.expect_beat();
         let queued = self.requests.try_send((sequence, resolver, timeout));
         queued.map_err(|_| {
             signal::local("too many routes are waiting to be resolved; is ibacm answering?")

@@ -1,0 +1,143 @@
+//! Tells which of the threads that make blocking calls have stalled in one.
+
+#![cfg_attr(not(feature = "rdma"), allow(dead_code, reason = "only devices need such threads"))]
+
+use std::{
+    fmt,
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    time::{Duration, Instant},
+};
+
+/// A port's thread leaves `umad_recv` ten times a second.
+const UMAD_PATIENCE: Duration = Duration::from_secs(5);
+/// Reading ports takes milliseconds, unless firmware does not answer.
+const DEVICE_PATIENCE: Duration = Duration::from_secs(15);
+/// An ibacm that runs has long since answered, even if its SA has not.
+const ROUTE_PATIENCE: Duration = Duration::from_secs(120);
+
+static WATCHED: Mutex<Vec<Weak<Watched>>> = Mutex::new(Vec::new());
+
+/// A kind of thread that makes blocking calls for a [`Worker`](crate::Worker) or for [`sa`](crate::sa).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Helper {
+    /// Asks rdma_cm for the route of each connection on verbs that has no cached path.
+    Routes,
+    /// Receives the SA's replies on one port.
+    Umad,
+    /// Finds the InfiniBand ports, and their changes.
+    PortScan,
+    /// Follows the ports that carry messages.
+    Rails,
+}
+
+impl Helper {
+    /// For health checks: those of this process that have had work for too long, and got no further.
+    pub fn stalled() -> Vec<Self> {
+        let now = Instant::now();
+        let mut watched = lock(&WATCHED).iter().filter_map(Weak::upgrade).collect::<Vec<_>>();
+        watched.retain(|it| it.is_stalled(now));
+        let mut stalled: Vec<_> = watched.iter().map(|it| it.helper).collect();
+        stalled.sort_unstable();
+        stalled.dedup();
+        stalled
+    }
+
+    fn patience(self) -> Duration {
+        match self {
+            Self::Routes => ROUTE_PATIENCE,
+            Self::Umad => UMAD_PATIENCE,
+            Self::PortScan | Self::Rails => DEVICE_PATIENCE,
+        }
+    }
+}
+
+impl fmt::Display for Helper {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Routes => "the route thread",
+            Self::Umad => "a port's umad thread",
+            Self::PortScan => "the scan of InfiniBand ports",
+            Self::Rails => "the scan of messaging's ports",
+        })
+    }
+}
+
+struct Watched {
+    helper: Helper,
+    /// `None` while it has no work.
+    busy_since: Mutex<Option<Instant>>,
+}
+
+impl Watched {
+    fn is_stalled(&self, now: Instant) -> bool {
+        lock(&self.busy_since).is_some_and(|since| since + self.helper.patience() <= now)
+    }
+}
+
+/// A helper's own account of its progress. It is watched until this is dropped.
+pub(crate) struct Pulse(Arc<Watched>);
+
+impl Pulse {
+    pub(crate) fn new(helper: Helper) -> Self {
+        let own = Arc::new(Watched { helper, busy_since: Mutex::new(None) });
+        let mut all = lock(&WATCHED);
+        all.retain(|watched| watched.strong_count() > 0);
+        all.push(Arc::downgrade(&own));
+        Self(own)
+    }
+
+    pub(crate) fn prompt(&self) -> Prompt {
+        Prompt(Arc::downgrade(&self.0))
+    }
+
+    /// It begins a step.
+    pub(crate) fn beat(&self) {
+        *lock(&self.0.busy_since) = Some(Instant::now());
+    }
+
+    pub(crate) fn rest(&self) {
+        *lock(&self.0.busy_since) = None;
+    }
+}
+
+/// For whoever gives a helper work, so that one which never wakes has stalled too.
+pub(crate) struct Prompt(Weak<Watched>);
+
+impl Prompt {
+    /// Must come before the helper can see the work, or it might already have gone back to rest.
+    pub(crate) fn expect_beat(&self) {
+        if let Some(watched) = self.0.upgrade() {
+            lock(&watched.busy_since).get_or_insert_with(Instant::now);
+        }
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_helper_that_has_work_stalls_and_more_work_does_not_hide_that() {
+        let pulse = Pulse::new(Helper::Routes);
+        let stalls = || pulse.0.is_stalled(Instant::now() + ROUTE_PATIENCE);
+        assert!(!stalls());
+        pulse.prompt().expect_beat();
+        assert!(stalls());
+
+        let since = *lock(&pulse.0.busy_since);
+        pulse.prompt().expect_beat();
+        assert_eq!(*lock(&pulse.0.busy_since), since);
+        let due = since.unwrap() + ROUTE_PATIENCE;
+        assert!(pulse.0.is_stalled(due) && !pulse.0.is_stalled(due - Duration::from_nanos(1)));
+
+        pulse.rest();
+        assert!(!stalls());
+        pulse.beat();
+        assert!(stalls());
+    }
+}
