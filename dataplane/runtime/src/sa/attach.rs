@@ -2,13 +2,12 @@
 
 use std::{mem, time::Instant};
 
-use tokio::sync::mpsc;
 use weft_protocol::sa::{Location, PortState, pkey_index};
 
 use super::{
     Port,
-    link::{Arrival, Attachment, Link},
-    lock,
+    driver::Arrivals,
+    link::{Attachment, Link},
     port::State,
 };
 
@@ -77,15 +76,18 @@ impl Port {
     pub(super) fn attach(
         &self,
         reading: Reading,
-        open: impl FnOnce(mpsc::Sender<Arrival>) -> Result<Box<dyn Link>, String>,
+        open: impl FnOnce(Arrivals) -> Result<Box<dyn Link>, String>,
     ) {
         let Reading { attachment, began, needs_probes } = reading;
         let (found, mut fault) = (attachment.location, None);
-        let mut linked = lock(&self.0.link).as_ref().is_some_and(|link| !link.is_broken());
+        let mut linked = self.link().as_ref().is_some_and(|link| !link.is_broken());
         if !linked && found.state != PortState::Down {
-            self.close_link();
-            match open(self.0.arrivals.clone()) {
-                Ok(link) => (*lock(&self.0.link), linked) = (Some(link), true),
+            self.set_link(None);
+            match open(Arrivals::of(self)) {
+                Ok(link) => {
+                    self.set_link(Some(link));
+                    linked = true;
+                }
                 Err(error) => fault = problem(found).is_none().then_some(error),
             }
         }
@@ -104,17 +106,11 @@ impl Port {
             state.fault = Some(fault.into());
             state.locator.set_probing(Instant::now(), false);
         });
-        self.close_link();
+        self.set_link(None);
     }
 
     pub(super) fn stop(&self) {
         self.update(|state| state.stopped = true);
         self.detach("the SA engine has stopped");
-    }
-
-    fn close_link(&self) {
-        // Closing waits for the link's thread, which may be waiting for the driver: hold no lock.
-        let link = lock(&self.0.link).take();
-        drop(link);
     }
 }

@@ -1,51 +1,72 @@
-//! The task on the SA's thread that joins one port's engine to its link and to the clock.
+//! Joins one port's engine to its link and to the clock.
+//!
+//! A task on the SA's thread keeps the deadlines and sends what callers ask for. A reply is handled on
+//! the link's own thread, which also spends the credit that it returns, so that a queue of requests
+//! drains without waking any other.
 
-use std::{pin::pin, time::Instant};
+use std::{
+    pin::pin,
+    sync::{Arc, Weak},
+    time::Instant,
+};
 
-use tokio::{sync::mpsc, time::sleep_until};
+use tokio::time::sleep_until;
 use weft_protocol::sa::is_smp;
 
 use super::{
     Port,
     link::Arrival,
-    lock,
-    port::{ARRIVALS, State},
+    port::{Shared, State},
 };
 
-pub(super) async fn run(port: Port, mut arrivals: mpsc::Receiver<Arrival>) {
-    let mut arrived = Vec::new();
+pub(super) async fn run(port: Port) {
     let mut timer = pin!(sleep_until(Instant::now().into()));
     loop {
         locate(&port);
         transmit(&port);
-        let deadline = port.update(|state| state.poll_timeout());
-        // Every reply puts the deadline off, so the timer is left to fire early.
-        if let Some(deadline) = deadline.map(tokio::time::Instant::from_std)
-            && (timer.is_elapsed() || deadline < timer.deadline())
-        {
-            timer.as_mut().reset(deadline);
+        let alarm = port.update(State::set_alarm);
+        if let Some(alarm) = alarm.map(Into::into).filter(|&alarm| alarm != timer.deadline()) {
+            timer.as_mut().reset(alarm);
         }
-        // Replies come first, so that a stall of this thread does not turn them into timeouts.
-        tokio::select! {
+        let has_rung = tokio::select! {
             biased;
-            _ = arrivals.recv_many(&mut arrived, ARRIVALS) => {}
-            () = port.0.wake.notified() => {}
-            () = &mut timer, if deadline.is_some() => {}
-        }
+            () = &mut timer, if alarm.is_some() => true,
+            () = port.0.wake.notified() => false,
+        };
         port.update(|state| {
-            let now = Instant::now();
-            for Arrival { mad, unanswered } in arrived.drain(..) {
-                if is_smp(&mad) {
-                    state.locator.handle_reply(&mad);
-                    state.follow_locator();
-                } else if unanswered {
-                    state.engine.handle_unanswered(now, &mad);
-                } else {
-                    state.engine.handle_reply(now, &mad);
-                }
-            }
-            state.handle_timeout(now);
+            state.alarm.take_if(|_| has_rung);
+            state.handle_timeout(Instant::now());
         });
+    }
+}
+
+/// Where a link hands in what it receives. It does not keep the port, which owns the link.
+#[derive(Clone)]
+pub(super) struct Arrivals(Weak<Shared>);
+
+impl Arrivals {
+    pub(super) fn of(port: &Port) -> Self {
+        Self(Arc::downgrade(&port.0))
+    }
+
+    /// It may send, so a link must not call it from [`Link::send`](super::link::Link::send).
+    pub(super) fn deliver(&self, Arrival { mad, unanswered }: Arrival) {
+        let Some(port) = self.0.upgrade().map(Port) else { return };
+        port.update(|state| {
+            if is_smp(&mad) {
+                state.locator.handle_reply(&mad);
+                state.follow_locator();
+            } else if unanswered {
+                state.engine.handle_unanswered(Instant::now(), &mad);
+            } else {
+                state.engine.handle_reply(Instant::now(), &mad);
+            }
+        });
+        transmit(&port);
+        locate(&port);
+        if port.update(|state| state.needs_earlier_alarm()) {
+            port.0.wake.notify_one();
+        }
     }
 }
 
@@ -58,7 +79,7 @@ fn locate(port: &Port) {
         (locator.poll_probe(Instant::now()), locator.poll_scan())
     });
     if let Some(smp) = probe
-        && let Some(link) = &*lock(&port.0.link)
+        && let Some(link) = &*port.link()
     {
         link.probe(&smp);
     }
@@ -74,7 +95,7 @@ fn transmit(port: &Port) {
         let problem = state.problem().map(str::to_owned);
         Some((transmit, problem.map_or_else(|| Ok(state.attachment.clone()), Err)))
     }) {
-        let sent = route.and_then(|attachment| match &*lock(&port.0.link) {
+        let sent = route.and_then(|attachment| match &*port.link() {
             Some(link) => link.send(&attachment, &transmit).map_err(|error| error.to_string()),
             None => Err("the port is being opened again".into()),
         });

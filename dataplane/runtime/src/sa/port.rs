@@ -1,22 +1,19 @@
 use std::{
-    fmt, iter,
-    sync::{Arc, Mutex},
+    fmt, iter, mem,
+    sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard},
     time::Instant,
 };
 
-use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::sync::{Notify, oneshot};
 use weft_protocol::sa::{
     Cache, CacheSettings, Engine, Lid, Locator, Outcome, Resolution, Settings, Ticket,
 };
 
 use super::{
-    link::{Arrival, Attachment, Link},
+    link::{Attachment, Link},
     lock,
 };
 use crate::{Histogram, PortName};
-
-/// Room for a reply to every credit. Beyond it, the link's thread waits.
-pub(super) const ARRIVALS: usize = 1024;
 
 /// Where a lookup's end is delivered.
 pub(super) type Caller = oneshot::Sender<Resolution>;
@@ -31,8 +28,7 @@ pub(super) struct Shared {
     name: PortName,
     simulated: bool,
     pub state: Mutex<State>,
-    pub link: Mutex<Option<Box<dyn Link>>>,
-    pub arrivals: mpsc::Sender<Arrival>,
+    link: RwLock<Option<Box<dyn Link>>>,
     /// Tells the driver that there may be something to send, or an earlier deadline.
     pub wake: Notify,
     pub doubt: Arc<Notify>,
@@ -48,13 +44,25 @@ pub(super) struct State {
     /// Why the port has no link, where its location does not explain that.
     pub fault: Option<String>,
     pub stopped: bool,
+    /// When the driver's timer fires.
+    pub alarm: Option<Instant>,
     pub queue_time: Histogram,
     pub flight_time: Histogram,
 }
 
 impl State {
+    /// Every reply puts the next deadline off, so the alarm is left to ring early.
+    pub(super) fn needs_earlier_alarm(&self) -> bool {
+        self.poll_timeout().is_some_and(|deadline| self.alarm.is_none_or(|alarm| deadline < alarm))
+    }
+
+    pub(super) fn set_alarm(&mut self) -> Option<Instant> {
+        self.alarm = self.alarm.into_iter().chain(self.poll_timeout()).min();
+        self.alarm
+    }
+
     /// The cache's checks wait while the port has a problem, since each would only fail.
-    pub(super) fn poll_timeout(&self) -> Option<Instant> {
+    fn poll_timeout(&self) -> Option<Instant> {
         let cache = self.cache.poll_timeout().filter(|_| self.problem().is_none());
         [self.engine.poll_timeout(), self.locator.poll_timeout(), cache].into_iter().flatten().min()
     }
@@ -85,8 +93,7 @@ impl Port {
         cache: CacheSettings,
         queue_limit: usize,
         doubt: Arc<Notify>,
-    ) -> (Self, mpsc::Receiver<Arrival>) {
-        let (arrivals, receiver) = mpsc::channel(ARRIVALS);
+    ) -> Self {
         let mut engine = Engine::new(settings, queue_limit);
         engine.seed(fastrand::u64(..));
         let state = Mutex::new(State {
@@ -97,11 +104,21 @@ impl Port {
             last_sm_lid: None,
             fault: Some("the port is being opened".into()),
             stopped: false,
+            alarm: None,
             queue_time: Histogram::default(),
             flight_time: Histogram::default(),
         });
         let (link, wake) = Default::default();
-        (Self(Arc::new(Shared { name, simulated, state, link, arrivals, wake, doubt })), receiver)
+        Self(Arc::new(Shared { name, simulated, state, link, wake, doubt }))
+    }
+
+    pub(super) fn link(&self) -> RwLockReadGuard<'_, Option<Box<dyn Link>>> {
+        self.0.link.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Closing the old link waits for its thread, which may be sending: no lock is held by then.
+    pub(super) fn set_link(&self, mut link: Option<Box<dyn Link>>) {
+        mem::swap(&mut *self.0.link.write().unwrap_or_else(PoisonError::into_inner), &mut link);
     }
 
     /// Changes the state, and delivers the end of every lookup that this ends.

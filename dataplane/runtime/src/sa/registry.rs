@@ -80,9 +80,9 @@ impl Registry {
         let mut state = lock(&self.state);
         let (settings, cache) = (state.settings_of(&name), state.cache);
         let port = state.ports.entry(name.clone()).or_insert_with(|| {
-            let (port, arrivals) =
+            let port =
                 Port::new(name, simulated, settings, cache, self.queue_limit, self.doubt.clone());
-            self.runtime.spawn(driver::run(port.clone(), arrivals));
+            self.runtime.spawn(driver::run(port.clone()));
             port
         });
         port.clone()

@@ -73,7 +73,7 @@ impl Port {
     fn wait(&self, state: &mut State, ask: impl FnOnce(&mut State, Caller) -> WaiterId) -> Resolve {
         let (caller, end) = oneshot::channel();
         let waiter = ask(state, caller);
-        // Without a credit nothing can be sent, and the driver is awake when one returns.
+        // Without a credit nothing can be sent, and whoever handles its return spends it.
         if state.engine.in_flight() < state.engine.depth() {
             self.0.wake.notify_one();
         }

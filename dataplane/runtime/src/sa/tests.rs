@@ -4,6 +4,7 @@ use weft_protocol::sa::Transmit;
 
 use super::{
     attach::Reading,
+    driver::Arrivals,
     link::{Arrival, Attachment, Link, simulated},
     *,
 };
@@ -31,7 +32,7 @@ impl Link for Silent {
     }
 }
 
-fn silent_port(sa: &Sa) -> (Port, mpsc::Receiver<Vec<u8>>, tokio::sync::mpsc::Sender<Arrival>) {
+fn silent_port(sa: &Sa) -> (Port, mpsc::Receiver<Vec<u8>>, Arrivals) {
     let port = sa.registry.port_or_add("silent:1".parse().unwrap(), true);
     let (sender, sent) = mpsc::channel();
     let mut arrivals = None;
@@ -81,7 +82,7 @@ async fn silence_and_returned_requests_end_in_a_timeout() {
     let (port, sent, arrivals) = silent_port(&sa);
     let query = port.resolve(to(2));
     let header = sent.recv_timeout(PATIENCE).unwrap()[..24].to_vec();
-    arrivals.send(Arrival { mad: header, unanswered: true }).await.unwrap();
+    arrivals.deliver(Arrival { mad: header, unanswered: true });
     sent.recv_timeout(PATIENCE / 2).unwrap();
 
     sa.configure(depth(1).with_timeout(Duration::from_millis(5)).unwrap(), BTreeMap::new());

@@ -45,6 +45,8 @@ pub(super) struct Flight<T> {
     /// it still awaits. A reply to any of them will do: a slow SA has then not worked in vain.
     pub transactions: Vec<(u32, Instant)>,
     pub attempts: u32,
+    /// Whether its last attempt has yet to be counted as sent.
+    pub is_uncounted: bool,
     /// Attempts that got no reply. Only these spend retries.
     pub silences: u32,
     /// The caller has gone. The SA still has the request, so the credit stays taken.
@@ -65,6 +67,7 @@ impl<T> Flight<T> {
             phase: Phase::Due,
             transactions: Vec::new(),
             attempts: 0,
+            is_uncounted: false,
             silences: 0,
             abandoned: false,
             lateness: Duration::ZERO,

@@ -83,7 +83,7 @@ impl<T> Flights<T> {
         // An id comes round again after 2^32 MADs, which takes hours; a flight lasts minutes.
         let transaction = self.next_transaction;
         self.next_transaction = transaction.wrapping_add(1);
-        flight.attempts += 1;
+        (flight.attempts, flight.is_uncounted) = (flight.attempts + 1, true);
         flight.transactions.push((transaction, now));
         self.by_transaction.insert(transaction, id);
         Some((transaction, flight))

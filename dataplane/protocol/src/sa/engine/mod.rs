@@ -144,17 +144,14 @@ impl<T> Engine<T> {
         }
     }
 
-    /// Says whether the last [`Transmit`] for this query left the node, or why not.
+    /// Says whether the last [`Transmit`] for this query left the node, or why not. If the query has
+    /// moved on before this is said, that attempt counts as sent.
     pub fn handle_sent(&mut self, now: Instant, id: QueryId, result: Result<(), String>) {
         let Some(flight) = self.flights.get(id) else { return };
         match result {
-            Ok(()) => {
-                self.counters.mads_sent += 1;
-                self.counters.retries += u64::from(flight.attempts > 1);
-                self.ledger.count_mad(flight.query.requester);
-            }
+            Ok(()) => self.count_sent(id),
             Err(reason) => {
-                flight.attempts -= 1;
+                (flight.attempts, flight.is_uncounted) = (flight.attempts - 1, false);
                 self.land(now, id, Outcome::SendFailed(reason));
             }
         }
@@ -279,6 +276,16 @@ impl<T> Engine<T> {
         Some(())
     }
 
+    fn count_sent(&mut self, id: QueryId) {
+        if let Some(flight) = self.flights.get(id)
+            && mem::take(&mut flight.is_uncounted)
+        {
+            self.counters.mads_sent += 1;
+            self.counters.retries += u64::from(flight.attempts > 1);
+            self.ledger.count_mad(flight.query.requester);
+        }
+    }
+
     fn handle_silence(&mut self, now: Instant, id: QueryId, sent: Instant) {
         if let Some(flight) = self.flights.get(id) {
             flight.silences += 1;
@@ -289,6 +296,7 @@ impl<T> Engine<T> {
     }
 
     fn attempt(&mut self, now: Instant, id: QueryId) -> Option<Transmit> {
+        self.count_sent(id);
         let (transaction, flight) = self.flights.open_attempt(now, id)?;
         Some(Transmit {
             query: id,
@@ -299,6 +307,7 @@ impl<T> Engine<T> {
 
     /// Ends a flight, which returns its credit.
     fn land(&mut self, now: Instant, id: QueryId, outcome: Outcome) {
+        self.count_sent(id);
         if let Some(flight) = self.flights.remove(id) {
             self.complete(now, flight.end(now, outcome));
         }

@@ -5,13 +5,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokio::{runtime::Runtime, sync::mpsc, time::timeout};
+use tokio::{runtime::Runtime, time::timeout};
 use weft_protocol::sa::{Location, PortState, SaModel, SimulatedSubnet, Transmit, pkey_index};
 
 use super::*;
 use crate::sa::{
     Answer, Config, Destination, Gid, Lid, PKey, PathQuery, Resolution, Settings,
     attach::Reading,
+    driver::Arrivals,
     link::{Arrival, Attachment, Link, simulated},
     lock,
 };
@@ -21,7 +22,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// The SA answers only requests that were sent as the port really is.
 struct Wire {
     truth: Arc<Mutex<Attachment>>,
-    arrivals: mpsc::Sender<Arrival>,
+    arrivals: Arrivals,
 }
 
 impl Link for Wire {
@@ -32,7 +33,8 @@ impl Link for Wire {
             let mut subnet = SimulatedSubnet::new(100, SaModel::default());
             subnet.handle_request(Instant::now(), &transmit.mad);
             let mad = subnet.poll_reply(subnet.poll_timeout().unwrap()).unwrap().to_vec();
-            self.arrivals.try_send(Arrival { mad, unanswered: false }).unwrap();
+            let arrivals = self.arrivals.clone();
+            tokio::spawn(async move { arrivals.deliver(Arrival { mad, unanswered: false }) });
         }
         Ok(())
     }

@@ -8,8 +8,8 @@ use std::{io, sync::Arc};
 
 use weft_protocol::sa::{Gid, LocalPort, Location, MAD_SIZE, PKey, Transmit};
 
-/// A link delivers its [`Arrival`]s to the channel with which it was opened, until it is dropped.
-pub(super) trait Link: Send {
+/// A link delivers its [`Arrival`]s from a thread of its own, until it is dropped.
+pub(super) trait Link: Send + Sync {
     /// Sends to the SA, without waiting.
     fn send(&self, attachment: &Attachment, transmit: &Transmit) -> io::Result<()>;
 

@@ -7,12 +7,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokio::sync::mpsc;
 use weft_protocol::sa::{
     Lid, Location, MAD_SIZE, PKey, PortState, SaModel, SimulatedSubnet, Transmit,
 };
 
 use super::{Arrival, Attachment, Link};
+use crate::sa::driver::Arrivals;
 
 /// A request for each credit at the greatest depth, and a retry of each.
 const SEND_QUEUE: usize = 2048;
@@ -29,10 +29,7 @@ pub(in crate::sa) fn attachment() -> Attachment {
     Attachment { location, gid: SimulatedSubnet::gid(lid), pkeys }
 }
 
-pub(in crate::sa) fn open(
-    hosts: u16,
-    arrivals: mpsc::Sender<Arrival>,
-) -> io::Result<Box<dyn Link>> {
+pub(in crate::sa) fn open(hosts: u16, arrivals: Arrivals) -> io::Result<Box<dyn Link>> {
     let (requests, receiver) = sync_channel(SEND_QUEUE);
     let subnet = SimulatedSubnet::new(hosts, SaModel::default());
     let thread = thread::Builder::new()
@@ -51,11 +48,7 @@ impl Link for Simulated {
     }
 }
 
-fn serve(
-    mut subnet: SimulatedSubnet,
-    requests: &Receiver<[u8; MAD_SIZE]>,
-    arrivals: &mpsc::Sender<Arrival>,
-) {
+fn serve(mut subnet: SimulatedSubnet, requests: &Receiver<[u8; MAD_SIZE]>, arrivals: &Arrivals) {
     loop {
         let wait = subnet.poll_timeout().map_or(Duration::MAX, |due| due - Instant::now());
         match requests.recv_timeout(wait) {
@@ -64,9 +57,7 @@ fn serve(
             Err(RecvTimeoutError::Disconnected) => return,
         }
         while let Some(reply) = subnet.poll_reply(Instant::now()) {
-            if arrivals.blocking_send(Arrival { mad: reply.to_vec(), unanswered: false }).is_err() {
-                return;
-            }
+            arrivals.deliver(Arrival { mad: reply.to_vec(), unanswered: false });
         }
     }
 }

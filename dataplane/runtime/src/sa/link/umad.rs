@@ -11,7 +11,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokio::sync::mpsc::{self, error::TrySendError};
 use weft_protocol::sa::{
     CLASS, CLASS_VERSION, MAD_SIZE, PERMISSIVE_LID, PROBE_TIMEOUT, QKEY, QUEUE_PAIR, SMP_CLASS,
     SMP_CLASS_VERSION, Transmit, pkey_index,
@@ -25,7 +24,7 @@ use super::{Arrival, Attachment, Link};
 use crate::{
     Helper, PortName,
     helpers::{Prompt, Pulse},
-    sa::lock,
+    sa::{driver::Arrivals, lock},
 };
 
 /// How long one `umad_recv` waits, and so how late the thread may notice that it is to stop.
@@ -64,10 +63,7 @@ struct Due {
     closing: bool,
 }
 
-pub(in crate::sa) fn open(
-    name: &PortName,
-    arrivals: mpsc::Sender<Arrival>,
-) -> Result<Box<dyn Link>, String> {
+pub(in crate::sa) fn open(name: &PortName, arrivals: Arrivals) -> Result<Box<dyn Link>, String> {
     let mut agent = Agent::open(&name.device, name.number, CLASS, CLASS_VERSION)
         .map_err(|error| error.to_string())?;
     // A virtual function may refuse. Its probes then fail, and scans stand in for them.
@@ -142,7 +138,7 @@ impl Umad {
 
 impl Shared {
     /// Runs until the link closes or the device fails.
-    fn receive(&self, arrivals: &mpsc::Sender<Arrival>, pulse: &Pulse) {
+    fn receive(&self, arrivals: &Arrivals, pulse: &Pulse) {
         while self.wait_until_due(pulse) {
             pulse.beat();
             let arrival = match self.agent.receive(RECEIVE_SLICE) {
@@ -152,10 +148,7 @@ impl Shared {
                 Err(_) => return,
             };
             self.expect_one_less();
-            // With nobody left to take it, this is draining.
-            if let Err(TrySendError::Full(arrival)) = arrivals.try_send(arrival) {
-                let _ = arrivals.blocking_send(arrival);
-            }
+            arrivals.deliver(arrival);
         }
     }
 

@@ -210,6 +210,21 @@ fn a_failed_send_strands_nobody() {
 }
 
 #[test]
+fn each_attempt_counts_once_even_if_its_query_moves_on_before_the_send_returns() {
+    let mut bench = Bench::new(2, 10);
+    bench.submit([1, 2]);
+    let [answered, resent] = [(); 2].map(|()| bench.engine.poll_transmit(bench.now).unwrap());
+    bench.answer(&answered.mad);
+    bench.engine.resend_all(bench.now);
+    assert_eq!(lids(&bench.send()), [2]);
+    for transmit in [answered, resent] {
+        bench.engine.handle_sent(bench.now, transmit.query, Ok(()));
+    }
+    let counters = bench.engine.counters();
+    assert_eq!((counters.mads_sent, counters.retries, counters.answered), (3, 1, 1));
+}
+
+#[test]
 fn the_queue_is_bounded_and_cancelling_makes_room() {
     let mut bench = Bench::new(1, 2);
     let ids = bench.submit(1..=3);
