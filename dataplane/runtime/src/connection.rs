@@ -161,7 +161,7 @@ impl Connection {
     pub async fn claim(&self, filter: impl Into<TagFilter>) -> Result<Claim, TransferError> {
         let filter = filter.into();
         let id = self.0.entry_mut().endpoint.receive(filter)?;
-        self.0.entry_mut().waiters.expect(id);
+        self.0.entry_mut().waiters.expect(id, false);
         self.0.update(|_| ());
         let receive = PostedReceive { connection: self.clone(), id, consumed: false };
         match poll_fn(|context| self.0.entry_mut().waiters.poll(id, context)).await {
@@ -182,16 +182,17 @@ impl Connection {
         self.0.update(|endpoint| endpoint.abort(Instant::now(), EndCause::Aborted.into()));
     }
 
+    #[inline]
     pub(crate) fn post<T>(
         &self,
         operation: Operation,
         convert: fn(Output) -> Option<T>,
     ) -> Pending<T> {
         let (kind, mut entry) = (operation.kind(), self.0.entry_mut());
-        let posted = entry.endpoint.post(operation).inspect(|&id| match kind {
-            OperationKind::Flush => entry.waiters.expect_flush(id),
-            _ => entry.waiters.expect(id),
-        });
+        let posted = entry.endpoint.post(operation).map_err(Box::new);
+        if let Ok(id) = posted {
+            entry.waiters.expect(id, kind == OperationKind::Flush);
+        }
         drop(entry);
         self.0.update(|_| ());
         Pending::new(self.clone(), posted, convert)

@@ -13,7 +13,7 @@ pub type Sending = Pending<()>;
 
 /// Being `Send`, it holds no handle by which its drop could reach back into the worker.
 pub(crate) type Guard = Option<Box<dyn Send>>;
-pub(crate) type Posted = Result<OperationId, TransferError>;
+pub(crate) type Posted = Result<OperationId, Box<TransferError>>;
 
 /// An operation that has been posted, and is on its way whether or not this is awaited.
 ///
@@ -55,7 +55,9 @@ impl<T> Pending<T> {
     /// Lets the operation run without anybody waiting for its result. If it fails later, the next
     /// [`Connection::flush`] fails with its error.
     pub fn detach(mut self) -> Result<(), TransferError> {
-        let Some(id) = self.posted.take().transpose()? else { return Ok(()) };
+        let Some(id) = self.posted.take().transpose().map_err(|error| *error)? else {
+            return Ok(());
+        };
         match self.connection.0.entry_mut().waiters.detach(id, self.guard.take()) {
             Some(Completion::Failed(error)) => Err(error),
             _ => Ok(()),
@@ -71,39 +73,54 @@ impl<T> Pending<T> {
     }
 }
 
+impl<T> Pending<T> {
+    fn poll_completion(&mut self, context: &Context<'_>) -> Poll<Result<T, TransferError>> {
+        let completion = match &self.posted {
+            Some(Ok(id)) => self.connection.0.entry_mut().waiters.poll(*id, context),
+            Some(Err(error)) => Poll::Ready(Completion::Failed((**error).clone())),
+            None => return Poll::Pending,
+        };
+        match completion {
+            Poll::Ready(Completion::Done(output)) => Poll::Ready(self.finish(output)),
+            Poll::Ready(other) => {
+                self.posted = None;
+                Poll::Ready(Err(failure(other)))
+            }
+            Poll::Pending => {
+                self.connection.0.hasten_answer();
+                Poll::Pending
+            }
+        }
+    }
+
+    #[inline]
+    fn finish(&mut self, output: Output) -> Result<T, TransferError> {
+        self.posted = None;
+        (self.convert)(output).ok_or_else(|| {
+            TransferError::Refused("its answer is for another kind of operation".into())
+        })
+    }
+}
+
 impl<T> Future for Pending<T> {
     type Output = Result<T, TransferError>;
 
+    #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let result = match &self.posted {
-            Some(Ok(id)) => {
-                let polled = self.connection.0.entry_mut().waiters.poll(*id, context);
-                match polled {
-                    Poll::Ready(Completion::Done(output)) => {
-                        (self.convert)(output).ok_or_else(|| {
-                            TransferError::Refused(
-                                "its answer is for another kind of operation".into(),
-                            )
-                        })
-                    }
-                    Poll::Ready(other) => Err(failure(other)),
-                    Poll::Pending => {
-                        self.connection.0.hasten_answer();
-                        return Poll::Pending;
-                    }
-                }
+        match self.posted {
+            Some(Ok(id)) if self.connection.0.entry_mut().waiters.take_if_done(id) => {
+                Poll::Ready(self.finish(Output::Nothing))
             }
-            Some(Err(error)) => Err(error.clone()),
-            None => return Poll::Pending,
-        };
-        self.posted = None;
-        Poll::Ready(result)
+            _ => self.poll_completion(context),
+        }
     }
 }
 
 impl<T> Drop for Pending<T> {
     fn drop(&mut self) {
-        self.take_back();
+        if self.posted.is_some() {
+            self.take_back();
+        }
     }
 }
 

@@ -6,6 +6,7 @@ use super::{
 };
 
 impl Endpoint {
+    #[inline]
     pub fn post(&mut self, operation: Operation) -> Result<OperationId, TransferError> {
         match &self.phase {
             Phase::SettingUp { then_close: false } | Phase::Open => self.transfer.post(operation),
@@ -53,6 +54,7 @@ impl Endpoint {
         self.transfer.inbox.roused_handlers.pop()
     }
 
+    #[inline]
     pub fn poll_completion(&mut self) -> Option<(OperationId, Completion)> {
         self.transfer.poll_completion()
     }

@@ -6,7 +6,7 @@
 use super::{
     DeviceEvent, Domain, Frame, Operation, OperationId,
     effects::Effects,
-    lanes::{Routed, Slot},
+    lanes::Slot,
     memory::MemoryLane,
     operation::Posted,
     outbox::{Outbox, Terms},
@@ -28,7 +28,8 @@ impl Carrier {
         Self { outbox: Outbox::new(terms), pings: Pings::default(), memory, is_peers_turn: false }
     }
 
-    pub(super) fn post(&mut self, Routed { lane, posted }: Routed, effects: &mut Effects) {
+    #[inline]
+    pub(super) fn post(&mut self, lane: Slot, posted: Posted, effects: &mut Effects) {
         let taken = match (lane, &mut self.memory) {
             (Slot::Memory, Some(memory)) => memory.post(posted),
             (Slot::Messages, Some(_)) if matches!(posted.operation, Operation::Check) => {
@@ -93,10 +94,12 @@ impl Carrier {
         }
     }
 
+    #[inline]
     fn poll_reply(&mut self) -> Option<Frame> {
         self.memory.as_mut()?.poll_reply()
     }
 
+    #[inline]
     fn poll_own(&mut self, effects: &mut Effects) -> Option<Frame> {
         let (message, access) = (self.oldest_message(), self.oldest_access());
         let frame = self.outbox.poll_frame(access, &mut self.pings, effects);

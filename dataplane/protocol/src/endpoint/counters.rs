@@ -1,4 +1,4 @@
-use super::{Operation, Output, TransferError};
+use super::{OperationKind, TransferError, effects::Finished};
 
 /// What a connection has carried. Bytes are payload bytes, and messages include active ones.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -37,23 +37,20 @@ pub struct TransferCounters {
 }
 
 impl TransferCounters {
-    pub(super) fn count(&mut self, operation: &Operation, result: &Result<Output, TransferError>) {
-        let (count, bytes) = match (result, operation) {
-            (Ok(_), _) if operation.is_message() => {
-                (&mut self.messages_sent, Some(&mut self.bytes_sent))
-            }
-            (Ok(_), Operation::Put { .. }) => (&mut self.puts, Some(&mut self.bytes_put)),
-            (Ok(_), Operation::Get { .. }) => (&mut self.gets, Some(&mut self.bytes_got)),
-            (Ok(_), Operation::Atomic { .. }) => (&mut self.atomics, None),
-            (Err(TransferError::Denied(_)), _) => (&mut self.accesses_denied, None),
-            (Err(TransferError::Ended(_)), _) if operation.is_message() => {
-                (&mut self.messages_unsent, None)
-            }
+    pub(super) fn count(&mut self, finished: &Finished) {
+        use OperationKind::*;
+        let (count, bytes) = match (finished.error(), finished.kind) {
+            (None, Send | SendActive) => (&mut self.messages_sent, Some(&mut self.bytes_sent)),
+            (None, Put) => (&mut self.puts, Some(&mut self.bytes_put)),
+            (None, Get) => (&mut self.gets, Some(&mut self.bytes_got)),
+            (None, Atomic) => (&mut self.atomics, None),
+            (Some(TransferError::Denied(_)), _) => (&mut self.accesses_denied, None),
+            (Some(TransferError::Ended(_)), Send | SendActive) => (&mut self.messages_unsent, None),
             _ => return,
         };
         *count += 1;
         if let Some(bytes) = bytes {
-            *bytes += operation.size() as u64;
+            *bytes += finished.size as u64;
         }
     }
 }

@@ -1,11 +1,35 @@
 use std::collections::VecDeque;
 
-use super::{DeviceCall, Frame, Output, TransferError, operation::Posted, queue::Declined};
+use super::{
+    DeviceCall, Frame, OperationId, OperationKind, Output, TransferError, operation::Posted,
+    queue::Declined,
+};
+
+/// What is left of an operation that has ended.
+pub(super) struct Finished {
+    pub(super) id: OperationId,
+    pub(super) kind: OperationKind,
+    pub(super) size: usize,
+    /// `None` for success without an output, which is how every send ends. Moving a whole result
+    /// about would be a good part of a small one's cost.
+    other: Option<Box<Result<Output, TransferError>>>,
+}
+
+impl Finished {
+    pub(super) fn error(&self) -> Option<&TransferError> {
+        self.other.as_deref()?.as_ref().err()
+    }
+
+    #[inline]
+    pub(super) fn into_result(self) -> Result<Output, TransferError> {
+        self.other.map_or(Ok(Output::Nothing), |result| *result)
+    }
+}
 
 /// What the parts of a connection leave for it to carry out.
 #[derive(Default)]
 pub(super) struct Effects {
-    pub(super) finished: VecDeque<(Posted, Result<Output, TransferError>)>,
+    pub(super) finished: VecDeque<Finished>,
     /// Frames that take no credit, and go before any that do.
     pub(super) frames: VecDeque<Frame>,
     pub(super) calls: VecDeque<DeviceCall>,
@@ -13,7 +37,15 @@ pub(super) struct Effects {
 
 impl Effects {
     pub(super) fn finish(&mut self, posted: Posted, result: Result<Output, TransferError>) {
-        self.finished.push_back((posted, result));
+        self.note_finished(&posted, result);
+    }
+
+    /// For a caller that has a use for the operation's buffer.
+    #[inline]
+    pub(super) fn note_finished(&mut self, posted: &Posted, result: Result<Output, TransferError>) {
+        let (kind, size) = (posted.operation.kind(), posted.operation.size());
+        let other = (!matches!(result, Ok(Output::Nothing))).then(|| result.into());
+        self.finished.push_back(Finished { id: posted.id, kind, size, other });
     }
 
     pub(super) fn decline(&mut self, declined: Declined) {

@@ -87,6 +87,7 @@ pub(super) enum Header {
 }
 
 impl Header {
+    #[inline]
     fn encode(self) -> [u8; HEADER_LEN] {
         let (kind, segment, total, value) = match self {
             Self::First { segment, total, label: Label::Tag(tag) } => (FIRST, segment, total, tag),
@@ -172,6 +173,7 @@ pub struct Frame {
 }
 
 impl Frame {
+    #[inline]
     pub(super) fn new(header: Header, payload: Bytes) -> Self {
         Self { header: header.encode(), header_sent: 0, payload }
     }

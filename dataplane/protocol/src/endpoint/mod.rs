@@ -43,7 +43,7 @@ pub use self::{
     frame::Frame,
     inbox::{Message, TagFilter},
     lanes::{MAX_PROXIES, Proxy, ProxyId, Verdict},
-    operation::{Operation, OperationId, OperationKind, Output, TransferError},
+    operation::{Operation, OperationId, OperationKind, Output, TransferError, id_distance},
     payload::{MAX_GATHER, Payload},
     setup::{SetupRecord, Step, StepKind},
     transfer::Completion,

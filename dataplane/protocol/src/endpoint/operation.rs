@@ -10,6 +10,13 @@ use super::{Atomic, Denial, End, Payload, RemoteRegionInfo, Width};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct OperationId(pub(super) u64);
 
+/// How many ids its connection gave out after `earlier`, up to `later`. It is no method, since the
+/// library's users get the type.
+#[inline]
+pub fn id_distance(earlier: OperationId, later: OperationId) -> usize {
+    later.0.wrapping_sub(earlier.0) as usize
+}
+
 /// An operation on its way to a lane. It owns its buffers.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -104,6 +111,7 @@ impl fmt::Display for OperationKind {
 
 impl Operation {
     /// Which operation it is.
+    #[inline]
     pub fn kind(&self) -> OperationKind {
         match self {
             Self::Send { .. } => OperationKind::Send,
@@ -119,6 +127,7 @@ impl Operation {
     }
 
     /// How many of its user's bytes it moves.
+    #[inline]
     pub fn size(&self) -> usize {
         match self {
             Self::Send { payload, .. }

@@ -65,6 +65,7 @@ impl Outbox {
         Self { terms, queue, head: Head::Fresh, sent: 0, limit: WINDOW, stalled: false, stalls: 0 }
     }
 
+    #[inline]
     pub(super) fn post(&mut self, mut posted: Posted) -> Result<(), Declined> {
         let Terms { protocol, transport, extended } = self.terms;
         let limit = match (&mut posted.operation, protocol, transport) {
@@ -172,6 +173,10 @@ impl Outbox {
             self.stalls += u64::from(!was_stalled);
             return None;
         }
+        let fits = total <= MAX_SEGMENT && room >= MESSAGE_COST + total as u64;
+        if self.head == Head::Fresh && fits && !is_rendezvous && payload.parts().len() == 1 {
+            return self.whole_frame(label, effects);
+        }
         let (frame, gone) = match self.head {
             Head::Fresh => {
                 let room = if is_rendezvous { 0 } else { room - MESSAGE_COST };
@@ -200,6 +205,21 @@ impl Outbox {
         Some(frame)
     }
 
+    /// For a message that fits one frame, which takes over its buffer.
+    #[inline]
+    fn whole_frame(&mut self, label: Label, effects: &mut Effects) -> Option<Frame> {
+        effects.note_finished(self.queue.front()?, Ok(Output::Nothing));
+        let sent = self.queue.pop()?;
+        let (Operation::Send { payload, .. } | Operation::SendActive { payload, .. }) =
+            sent.operation
+        else {
+            return None;
+        };
+        let (total, bytes) = (payload.len() as u32, payload.into_joined());
+        self.sent += MESSAGE_COST + u64::from(total);
+        Some(self.frame(Header::First { segment: total, total, label }, bytes))
+    }
+
     fn room(&self) -> u64 {
         match self.terms.protocol {
             Protocol::Weft => self.limit.saturating_sub(self.sent),
@@ -207,6 +227,7 @@ impl Outbox {
         }
     }
 
+    #[inline]
     fn frame(&self, header: Header, bytes: Bytes) -> Frame {
         match self.terms.protocol {
             Protocol::Weft => Frame::new(header, bytes),
@@ -217,7 +238,7 @@ impl Outbox {
     fn finish_head(&mut self, effects: &mut Effects) {
         self.head = Head::Fresh;
         if let Some(posted) = self.queue.pop() {
-            effects.finished.push_back((posted, Ok(Output::Nothing)));
+            effects.finish(posted, Ok(Output::Nothing));
         }
     }
 }

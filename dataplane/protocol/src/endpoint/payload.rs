@@ -32,6 +32,7 @@ impl Payload {
     }
 
     /// Its length in bytes.
+    #[inline]
     pub fn len(&self) -> usize {
         match &self.0 {
             Parts::One(bytes) => bytes.len(),
@@ -57,6 +58,14 @@ impl Payload {
         match self.parts() {
             [only] => only.clone(),
             parts => parts.concat().into(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn into_joined(self) -> Bytes {
+        match self.0 {
+            Parts::One(bytes) => bytes,
+            Parts::Several(_) => self.joined(),
         }
     }
 

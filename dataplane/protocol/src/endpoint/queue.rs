@@ -30,6 +30,7 @@ impl PendingQueue {
     const MAX_BYTES: usize = 2 * MAX_MESSAGE;
 
     /// `limit` is the size of the largest such operation that the lane carries.
+    #[inline]
     pub(super) fn push(&mut self, posted: Posted, limit: usize) -> Result<(), Declined> {
         let len = posted.operation.size();
         if len > limit {
@@ -61,18 +62,22 @@ impl PendingQueue {
         self.operations.iter().map(|posted| posted.id)
     }
 
+    #[inline]
     pub(super) fn pop(&mut self) -> Option<Posted> {
-        self.operations.pop_front().inspect(|posted| self.discount(posted))
+        self.remove_at(0)
     }
 
     pub(super) fn remove(&mut self, id: OperationId) -> Option<Posted> {
         let index = self.operations.iter().position(|posted| posted.id == id)?;
-        self.operations.remove(index).inspect(|posted| self.discount(posted))
+        self.remove_at(index)
     }
 
-    fn discount(&mut self, posted: &Posted) {
-        self.bytes -= posted.operation.size();
-        self.messages -= usize::from(posted.operation.is_message());
+    #[inline]
+    fn remove_at(&mut self, index: usize) -> Option<Posted> {
+        let operation = &self.operations.get(index)?.operation;
+        self.bytes -= operation.size();
+        self.messages -= usize::from(operation.is_message());
+        if index == 0 { self.operations.pop_front() } else { self.operations.remove(index) }
     }
 }
 

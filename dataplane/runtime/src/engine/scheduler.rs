@@ -74,6 +74,7 @@ impl SharedConnection {
         self.entry.borrow()
     }
 
+    #[inline]
     pub(crate) fn entry_mut(&self) -> RefMut<'_, Entry> {
         self.entry.borrow_mut()
     }

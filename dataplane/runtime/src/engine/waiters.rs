@@ -1,12 +1,11 @@
 use std::{
-    collections::hash_map::Entry,
+    collections::VecDeque,
     task::{Context, Poll, Waker},
 };
 
-use foldhash::HashMap;
-use weft_protocol::endpoint::Completion;
+use weft_protocol::endpoint::{Completion, id_distance};
 
-use crate::{OperationId, TransferError, pending::Guard};
+use crate::{OperationId, Output, TransferError, pending::Guard};
 
 enum Waiter {
     Future {
@@ -16,6 +15,8 @@ enum Waiter {
     },
     /// Its future has yet to collect this.
     Finished(Completion),
+    /// The same without an output, which is how every send ends, and so is not moved about.
+    Done,
     Detached {
         _guard: Guard,
     },
@@ -24,81 +25,102 @@ enum Waiter {
 /// Who waits for each of a connection's operations.
 #[derive(Default)]
 pub(crate) struct Waiters {
-    by_id: HashMap<OperationId, Waiter>,
+    /// In the order of their ids. Operations mostly end in that order too, so this beats hashing.
+    queue: VecDeque<(OperationId, Waiter)>,
     /// The first since the last flush.
     detached_failure: Option<TransferError>,
     is_closed: bool,
 }
 
 impl Waiters {
-    pub(crate) fn expect(&mut self, id: OperationId) {
-        self.by_id.insert(id, Waiter::Future { is_flush: false, waker: None });
+    /// `id` must be the connection's latest.
+    #[inline]
+    pub(crate) fn expect(&mut self, id: OperationId, is_flush: bool) {
+        self.queue.push_back((id, Waiter::Future { is_flush, waker: None }));
     }
 
-    pub(crate) fn expect_flush(&mut self, id: OperationId) {
-        self.by_id.insert(id, Waiter::Future { is_flush: true, waker: None });
+    /// The quick form of [`Self::poll`], for the oldest operation if it has ended without an output.
+    #[inline]
+    pub(crate) fn take_if_done(&mut self, id: OperationId) -> bool {
+        let is_done = matches!(self.queue.front(), Some((first, Waiter::Done)) if *first == id);
+        is_done && !self.is_closed && self.queue.pop_front().is_some()
     }
 
     /// Gives an expected operation's completion, once.
     pub(crate) fn poll(&mut self, id: OperationId, context: &Context<'_>) -> Poll<Completion> {
-        let Entry::Occupied(mut waiter) = self.by_id.entry(id) else { return Poll::Pending };
-        if let Waiter::Future { waker, .. } = waiter.get_mut() {
+        let Some(place) = self.place_of(id) else { return Poll::Pending };
+        if let Waiter::Future { waker, .. } = &mut self.queue[place].1 {
             *waker = Some(context.waker().clone());
             return Poll::Pending;
         }
-        match waiter.remove() {
-            Waiter::Finished(completion) => Poll::Ready(completion),
-            _ => Poll::Pending,
-        }
+        self.remove(place).map_or(Poll::Pending, Poll::Ready)
     }
 
     /// Gives the completion if it has come, and otherwise leaves a failure to the next flush.
     pub(crate) fn detach(&mut self, id: OperationId, guard: Guard) -> Option<Completion> {
-        let completion = self.forget(id);
-        if completion.is_none() {
-            self.by_id.insert(id, Waiter::Detached { _guard: guard });
+        let place = self.place_of(id)?;
+        match &mut self.queue[place].1 {
+            Waiter::Finished(_) | Waiter::Done => return self.remove(place),
+            waiter => *waiter = Waiter::Detached { _guard: guard },
         }
-        completion
+        None
     }
 
-    /// Gives the completion if it has come.
-    pub(crate) fn forget(&mut self, id: OperationId) -> Option<Completion> {
-        let waiter = self.by_id.remove(&id)?;
-        if self.is_closed {
-            self.close();
-        }
-        match waiter {
-            Waiter::Finished(completion) => Some(completion),
-            _ => None,
-        }
+    pub(crate) fn forget(&mut self, id: OperationId) {
+        self.place_of(id).and_then(|place| self.remove(place));
     }
 
-    /// For a connection that has ended. The table is freed when its last waiter has gone.
+    /// For a connection that has ended. The queue is freed when its last waiter has gone.
     pub(super) fn close(&mut self) {
         self.is_closed = true;
-        if self.by_id.is_empty() {
-            self.by_id = HashMap::default();
+        if self.queue.is_empty() {
+            self.queue = VecDeque::new();
         }
     }
 
+    #[inline]
     pub(super) fn report(&mut self, id: OperationId, mut completion: Completion) {
-        let Some(waiter) = self.by_id.get_mut(&id) else { return };
-        match waiter {
+        let Some(place) = self.place_of(id) else { return };
+        match &mut self.queue[place].1 {
             Waiter::Future { is_flush, waker } => {
                 if *is_flush && matches!(completion, Completion::Done(_)) {
                     completion =
                         self.detached_failure.take().map_or(completion, Completion::Failed);
                 }
                 waker.take().into_iter().for_each(Waker::wake);
-                *waiter = Waiter::Finished(completion);
+                self.queue[place].1 = match completion {
+                    Completion::Done(Output::Nothing) => Waiter::Done,
+                    other => Waiter::Finished(other),
+                };
             }
             Waiter::Detached { .. } => {
-                self.by_id.remove(&id);
+                self.remove(place);
                 if let Completion::Failed(error) = completion {
                     self.detached_failure.get_or_insert(error);
                 }
             }
-            Waiter::Finished(_) => {}
+            Waiter::Finished(_) | Waiter::Done => {}
+        }
+    }
+
+    #[inline]
+    fn place_of(&self, id: OperationId) -> Option<usize> {
+        let without_gaps = id_distance(self.queue.front()?.0, id);
+        match self.queue.get(without_gaps) {
+            Some((found, _)) if *found == id => Some(without_gaps),
+            _ => self.queue.binary_search_by_key(&id, |(id, _)| *id).ok(),
+        }
+    }
+
+    fn remove(&mut self, place: usize) -> Option<Completion> {
+        let (_, waiter) = self.queue.remove(place)?;
+        if self.is_closed {
+            self.close();
+        }
+        match waiter {
+            Waiter::Done => Some(Completion::Done(Output::Nothing)),
+            Waiter::Finished(completion) => Some(completion),
+            _ => None,
         }
     }
 }

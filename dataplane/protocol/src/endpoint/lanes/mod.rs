@@ -65,6 +65,27 @@ pub(super) struct Routed {
     pub(super) posted: Posted,
 }
 
+/// Where an operation's way through the proxies ends.
+pub(super) enum Route<'a> {
+    Transport(Slot),
+    /// In a wire-up proxy's queue.
+    Held(&'a mut PendingQueue),
+    Finished(Box<Result<Output, TransferError>>),
+}
+
+impl Route<'_> {
+    /// For an operation that no transport takes.
+    pub(super) fn end(self, posted: Posted, effects: &mut Effects) {
+        match self {
+            Self::Transport(_) => effects.finish(posted, Err(TransferError::Cancelled)),
+            Self::Held(queue) => {
+                queue.push(posted, MAX_MESSAGE).unwrap_or_else(|declined| effects.decline(declined))
+            }
+            Self::Finished(result) => effects.finish(posted, *result),
+        }
+    }
+}
+
 pub(super) struct Lanes {
     slab: Slab<Lane>,
     /// Empty once the lanes are closed.
@@ -87,9 +108,10 @@ impl Lanes {
         Self { slab, slots, wire_up: Some(wire_up), overrides: Vec::new(), last_proxy: 0 }
     }
 
-    /// `None` if a proxy has held or finished the operation.
-    pub(super) fn post(&mut self, posted: Posted, effects: &mut Effects) -> Option<Routed> {
-        self.forward(self.slots[Slot::of(&posted.operation) as usize], posted, effects)
+    /// Shows an operation to the proxies. It is only lent, since each move of it is a stall.
+    #[inline]
+    pub(super) fn route(&mut self, posted: &mut Posted) -> Route<'_> {
+        self.forward(self.slots[Slot::of(&posted.operation) as usize], posted)
     }
 
     /// Tells the proxies that forwarded an operation how it ended.
@@ -114,9 +136,14 @@ impl Lanes {
             }
         }
         held.sort_unstable_by_key(|(_, posted)| posted.id);
-        held.into_iter()
-            .filter_map(|(inner, posted)| self.forward(Some(inner), posted, effects))
-            .collect()
+        let mut routed = Vec::new();
+        for (inner, mut posted) in held {
+            match self.forward(Some(inner), &mut posted) {
+                Route::Transport(lane) => routed.push(Routed { lane, posted }),
+                route => route.end(posted, effects),
+            }
+        }
+        routed
     }
 
     /// Puts a proxy in front of every lane. `None` at [`MAX_PROXIES`].
@@ -190,35 +217,22 @@ impl Lanes {
         transports
     }
 
-    fn forward(
-        &mut self,
-        mut next: Option<Pointer>,
-        mut posted: Posted,
-        effects: &mut Effects,
-    ) -> Option<Routed> {
-        while let Some(pointer) = next {
-            match &mut self.slab[pointer.lane.0] {
-                Lane::Transport(lane) => return Some(Routed { lane: *lane, posted }),
-                Lane::Proxy { role: Role::WireUp(queue), .. } => {
-                    queue
-                        .push(posted, MAX_MESSAGE)
-                        .unwrap_or_else(|declined| effects.decline(declined));
-                    return None;
-                }
-                Lane::Proxy { role: Role::User(id), inner } => {
-                    let overrides = self.overrides.iter_mut().find(|overrides| overrides.id == *id);
-                    if let Some(result) =
-                        overrides.and_then(|overrides| overrides.post(&mut posted))
-                    {
-                        effects.finish(posted, result);
-                        return None;
-                    }
-                    next = *inner;
-                }
+    #[inline]
+    fn forward(&mut self, mut next: Option<Pointer>, posted: &mut Posted) -> Route<'_> {
+        while let Some(pointer) = next
+            && let Lane::Proxy { role: Role::User(id), inner } = self.slab[pointer.lane.0]
+        {
+            let overrides = self.overrides.iter_mut().find(|overrides| overrides.id == id);
+            if let Some(result) = overrides.and_then(|overrides| overrides.post(posted)) {
+                return Route::Finished(result.into());
             }
+            next = inner;
         }
-        effects.finish(posted, Err(TransferError::Cancelled));
-        None
+        match next.map(|pointer| &mut self.slab[pointer.lane.0]) {
+            Some(Lane::Transport(lane)) => Route::Transport(*lane),
+            Some(Lane::Proxy { role: Role::WireUp(queue), .. }) => Route::Held(queue),
+            _ => Route::Finished(Err(TransferError::Cancelled).into()),
+        }
     }
 
     fn insert(&mut self, lane: Lane) -> Pointer {

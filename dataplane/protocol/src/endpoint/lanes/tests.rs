@@ -24,6 +24,15 @@ impl Proxy for Witness {
     }
 }
 
+/// `None` if a proxy has held or finished the operation.
+fn post(lanes: &mut Lanes, mut posted: Posted, effects: &mut Effects) -> Option<Routed> {
+    match lanes.route(&mut posted) {
+        Route::Transport(lane) => return Some(Routed { lane, posted }),
+        route => route.end(posted, effects),
+    }
+    None
+}
+
 fn posted(id: u64, operation: Operation) -> Posted {
     Posted { id: OperationId(id), operation }
 }
@@ -71,7 +80,7 @@ fn proxies_come_and_go_anywhere_and_nothing_is_lost_reordered_or_closed_twice() 
             } else {
                 Slot::Messages
             });
-            routed.extend(lanes.post(operation, &mut effects));
+            routed.extend(post(&mut lanes, operation, &mut effects));
             lanes.complete(id, &Ok(Output::Nothing));
             lanes.complete(id, &Ok(Output::Nothing));
             let outermost_first: Vec<_> = proxies.iter().map(|(number, _)| *number).collect();
@@ -110,10 +119,11 @@ fn an_override_hides_an_operation_from_the_inner_lanes() {
     for number in 0..2 {
         lanes.add_proxy(Box::new(Witness { number, log: log.clone() }));
     }
-    assert!(lanes.post(posted(1, Operation::Check), &mut effects).is_none());
-    let (posted, result) = effects.finished.pop_front().unwrap();
-    lanes.complete(posted.id, &result);
-    assert_eq!((result, &log.borrow()[&posted.id]), (Ok(Output::Nothing), &(vec![1], vec![])));
+    assert!(post(&mut lanes, posted(1, Operation::Check), &mut effects).is_none());
+    let finished = effects.finished.pop_front().unwrap();
+    let (id, result) = (finished.id, finished.into_result());
+    lanes.complete(id, &result);
+    assert_eq!((result, &log.borrow()[&id]), (Ok(Output::Nothing), &(vec![1], vec![])));
 }
 
 #[test]

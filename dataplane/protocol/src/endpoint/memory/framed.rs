@@ -96,7 +96,9 @@ impl FramedLane {
             (Ok(_), _) => Ok(Output::Nothing),
         };
         self.bytes_in_flight -= oldest.operation.size();
-        effects.finished.extend(self.in_flight.pop_front().map(|posted| (posted, result)));
+        if let Some(posted) = self.in_flight.pop_front() {
+            effects.finish(posted, result);
+        }
         Ok(())
     }
 }

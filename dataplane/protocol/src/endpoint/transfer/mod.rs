@@ -13,7 +13,7 @@ use super::{
     effects::Effects,
     frame::{Decoder, Frame, Header},
     inbox::{Inbox, Label, Match, Message, TagFilter, Wanted},
-    lanes::Lanes,
+    lanes::{Lanes, Route, Routed},
     memory::MemoryLane,
     operation::Posted,
     outbox::Terms,
@@ -100,12 +100,13 @@ impl Transfer {
 
     pub(super) fn wire_up(&mut self, terms: Terms) {
         let carrier = self.carrier.insert(Carrier::new(terms, &self.domain).into());
-        for routed in self.lanes.wire_up(terms.extended, &mut self.effects) {
-            carrier.post(routed, &mut self.effects);
+        for Routed { lane, posted } in self.lanes.wire_up(terms.extended, &mut self.effects) {
+            carrier.post(lane, posted, &mut self.effects);
         }
         self.settle();
     }
 
+    #[inline]
     pub(super) fn post(&mut self, operation: Operation) -> Result<OperationId, TransferError> {
         let id = self.next_operation();
         self.post_as(id, operation)?;
@@ -119,9 +120,9 @@ impl Transfer {
             Some(carrier) => carrier.withdraw(id, &mut self.effects),
             None => self.lanes.withdraw(id),
         };
-        self.effects
-            .finished
-            .extend(withdrawn.map(|posted| (posted, Err(TransferError::Cancelled))));
+        if let Some(posted) = withdrawn {
+            self.effects.finish(posted, Err(TransferError::Cancelled));
+        }
         self.settle()
     }
 
@@ -215,6 +216,7 @@ impl Transfer {
         self.settle();
     }
 
+    #[inline]
     pub(super) fn poll_completion(&mut self) -> Option<(OperationId, Completion)> {
         self.completions.pop_front()
     }
@@ -242,9 +244,9 @@ impl Transfer {
         }
         unfinished.sort_unstable_by_key(|posted| posted.id);
         let (lost, error) = (unfinished.len(), TransferError::Ended(end.clone()));
-        self.effects
-            .finished
-            .extend(unfinished.into_iter().map(|posted| (posted, Err(error.clone()))));
+        for posted in unfinished {
+            self.effects.finish(posted, Err(error.clone()));
+        }
         self.settle();
         self.effects = Effects::default();
         self.completions
@@ -263,15 +265,16 @@ impl Transfer {
         if let (Protocol::Raw, Operation::Send { tag: 1.., .. }) = (self.protocol, &operation) {
             return Err(TransferError::Tagged);
         }
-        let routed = self.lanes.post(Posted { id, operation }, &mut self.effects);
-        if let (Some(routed), Some(carrier)) = (routed, &mut self.carrier) {
-            carrier.post(routed, &mut self.effects);
+        let mut posted = Posted { id, operation };
+        match (self.lanes.route(&mut posted), &mut self.carrier) {
+            (Route::Transport(lane), Some(carrier)) => {
+                carrier.post(lane, posted, &mut self.effects)
+            }
+            (route, _) => route.end(posted, &mut self.effects),
         }
-        let declined = self
-            .effects
-            .finished
-            .pop_back_if(|(posted, result)| posted.id == id && result.is_err());
-        declined.map_or(Ok(()), |(_, result)| {
+        let declined = self.effects.finished.pop_back_if(|it| it.id == id && it.error().is_some());
+        declined.map_or(Ok(()), |declined| {
+            let result = declined.into_result();
             self.lanes.complete(id, &result);
             result.map(drop)
         })
@@ -314,8 +317,9 @@ impl Transfer {
     }
 
     fn complete_finished(&mut self) {
-        while let Some((Posted { id, operation }, result)) = self.effects.finished.pop_front() {
-            self.counters.count(&operation, &result);
+        while let Some(finished) = self.effects.finished.pop_front() {
+            self.counters.count(&finished);
+            let (id, result) = (finished.id, finished.into_result());
             self.lanes.complete(id, &result);
             match self.echoes.iter().position(|echo| *echo == id) {
                 Some(index) => {
