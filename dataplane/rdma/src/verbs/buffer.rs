@@ -1,41 +1,43 @@
 use std::{
-    alloc::{self, Layout},
     cell::RefCell,
     ops::{Deref, DerefMut},
-    ptr::NonNull,
+    ptr::{self, NonNull},
     rc::Rc,
     slice,
     sync::Arc,
 };
 
+use libc::{MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE};
 use rdma_sys as sys;
 
 use super::ProtectionDomain;
 use crate::error::{Error, Result, created, is_destroyed};
 
-const PAGE: usize = 4096;
-
 /// Registered memory that only the local device can reach.
+///
+/// It is mapped by itself. On the heap, each pool that went with its device or its listener would
+/// leave a hole that the next one no longer fits, and the process would grow.
 struct Chunk {
     memory: NonNull<u8>,
-    layout: Layout,
+    len: usize,
     region: NonNull<sys::ibv_mr>,
 }
 
 impl Chunk {
     fn register(domain: &ProtectionDomain, len: usize) -> Result<Self> {
-        let no_memory = || Error::from_code("allocating buffers", libc::ENOMEM);
-        let layout = Layout::from_size_align(len.max(1), PAGE).map_err(|_| no_memory())?;
-        // SAFETY: the layout is not empty.
-        let memory = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).ok_or_else(no_memory)?;
+        let (rights, kind) = (PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS);
+        // SAFETY: the kernel picks a place that nothing else has, and fills it with zeros.
+        let mapped = unsafe { libc::mmap(ptr::null_mut(), len, rights, kind, -1, 0) };
+        let memory = NonNull::new(mapped.cast()).filter(|_| mapped != MAP_FAILED);
+        let memory = memory.ok_or_else(|| Error::last("allocating buffers"))?;
         let access = sys::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 as i32;
-        // SAFETY: the memory is ours, and stays allocated for as long as it is registered.
-        let region = unsafe { sys::ibv_reg_mr(domain.raw(), memory.as_ptr().cast(), len, access) };
+        // SAFETY: the memory is ours, and stays mapped for as long as it is registered.
+        let region = unsafe { sys::ibv_reg_mr(domain.raw(), mapped, len, access) };
         match created("ibv_reg_mr", region) {
-            Ok(region) => Ok(Self { memory, layout, region }),
+            Ok(region) => Ok(Self { memory, len, region }),
             Err(error) => {
-                // SAFETY: it was allocated just above with this layout, and never shared.
-                unsafe { alloc::dealloc(memory.as_ptr(), layout) };
+                // SAFETY: it was mapped just above, and never shared.
+                unsafe { libc::munmap(mapped, len) };
                 Err(error.or_locked_memory(len))
             }
         }
@@ -47,7 +49,7 @@ impl Drop for Chunk {
         // SAFETY: every buffer holds its pool, so none is left. Memory that is still registered is leaked.
         unsafe {
             if is_destroyed(sys::ibv_dereg_mr(self.region.as_ptr())) {
-                alloc::dealloc(self.memory.as_ptr(), self.layout);
+                libc::munmap(self.memory.as_ptr().cast(), self.len);
             }
         }
     }
