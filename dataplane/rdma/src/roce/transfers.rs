@@ -40,9 +40,19 @@ fn each_form_of_send_arrives_and_a_flush_returns_the_buffers() {
         }
         to.pair.refill().unwrap();
     }
+    let whole = || Source::Copied { buffer: host.buffer(&data), len: BUFFER_LEN };
+    client.pair.send_before_another(whole()).unwrap();
+    client
+        .pair
+        .send_before_another(Source::Part { payload: payload.clone(), offset: 0, len: 9 })
+        .unwrap();
+    assert!(completions(&host.queue, 2).iter().all(|done| done.kind == WorkKind::Receive));
+    assert_eq!(client.pair.sends_in_flight(), 2, "until a later request completes");
+    server.pair.refill().unwrap();
     client.pair.probe().unwrap();
     assert_eq!(completions(&host.queue, 1)[0].result(), Ok(&[][..]));
     assert_eq!((host.buffers.in_use(), Rc::strong_count(&payload)), (0, 1));
+    assert_eq!(client.pair.sends_in_flight(), 0);
 
     client.id.disconnect().unwrap();
     assert!(matches!(host.event(), Event { kind: EventKind::Disconnected, token: 3, .. }));

@@ -106,6 +106,8 @@ pub(super) struct Work {
     pub(super) held: Held,
     pub(super) queue: Rc<Outstanding>,
     pub(super) shared_queue: Weak<SharedReceiveQueue>,
+    /// The request before it, if that raises no completion of its own when it succeeds.
+    pub(super) after_unsignalled: Option<u64>,
     /// A datagram's, which the device may read until then.
     pub(super) _destination: Option<Rc<AddressHandle>>,
 }
@@ -117,6 +119,7 @@ impl Work {
             held: held.into(),
             queue: queue.clone(),
             shared_queue: Weak::new(),
+            after_unsignalled: None,
             _destination: None,
         }
     }
@@ -245,6 +248,11 @@ impl CompletionQueue {
             let entry = unsafe { entry.assume_init_ref() };
             // An entry can outlive its queue pair, whose work has then been taken back.
             let Some(work) = self.take(KeyData::from_ffi(entry.wr_id).into()) else { continue };
+            // A send queue finishes its requests in order.
+            let mut earlier = work.after_unsignalled;
+            while let Some(work) = earlier.and_then(|id| self.take(KeyData::from_ffi(id).into())) {
+                earlier = work.after_unsignalled;
+            }
             completions.push(Completion::new(entry, work));
         }
         count > 0
@@ -283,8 +291,8 @@ impl CompletionQueue {
         is_own.then(|| self.raw()).ok_or(Error::from_code("ibv_create_qp", libc::EINVAL))
     }
 
-    pub(super) fn has_send_room(&self) -> bool {
-        self.send_room.get() > 0
+    pub(super) fn send_room(&self) -> usize {
+        self.send_room.get()
     }
 
     pub(super) fn reserve_receives(self: &Rc<Self>, count: usize) -> Result<Reservation> {

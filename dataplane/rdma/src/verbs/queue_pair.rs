@@ -1,4 +1,5 @@
 use std::{
+    cell::Cell,
     ffi::c_int,
     mem,
     ptr::{self, NonNull},
@@ -11,6 +12,7 @@ use rdma_sys as sys;
 use super::{
     BufferPool, CompletionQueue, ProtectionDomain, RemoteRights, SharedReceiveQueue, WorkKind,
     completion::{Outstanding, Reservation, Work},
+    send_queue::Unsignalled,
 };
 use crate::{
     cm::CmId,
@@ -71,6 +73,7 @@ pub struct QueuePair {
     pub(super) max_inline: usize,
     max_gather: usize,
     pub(super) sends: Rc<Outstanding>,
+    pub(super) unsignalled: Cell<Unsignalled>,
     receives: Rc<Outstanding>,
     receive_queue: ReceiveQueue,
     pub(super) completions: Rc<CompletionQueue>,
@@ -105,7 +108,7 @@ impl QueuePair {
             ReceiveQueue::Nothing => domain.device.attributes.max_sge.clamp(1, MAX_GATHER) as u32,
             _ => 1,
         };
-        (attributes.qp_type, attributes.sq_sig_all) = (sys::ibv_qp_type::IBV_QPT_RC, 1);
+        attributes.qp_type = sys::ibv_qp_type::IBV_QPT_RC;
         let create = |max_inline_data| {
             // Even a call that fails may have written to these.
             attributes.cap = sys::ibv_qp_cap {
@@ -128,6 +131,7 @@ impl QueuePair {
             max_inline,
             max_gather: max_gather as usize,
             sends,
+            unsignalled: Cell::default(),
             receives,
             receive_queue,
             completions,
@@ -200,7 +204,12 @@ impl QueuePair {
     }
 
     pub fn can_send(&self) -> bool {
-        self.sends.get() < self.send_depth && self.completions.has_send_room()
+        self.send_room() > 0
+    }
+
+    /// How many more requests it takes now.
+    pub fn send_room(&self) -> usize {
+        self.send_depth.saturating_sub(self.sends.get()).min(self.completions.send_room())
     }
 
     /// Posts its own free receive buffers, if it has any.

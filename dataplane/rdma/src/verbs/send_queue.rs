@@ -14,6 +14,17 @@ use super::{
 use crate::error::{Result, check};
 
 const WORD: usize = 8;
+const SIGNALLED: u32 = sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
+/// The most sends in a row without a completion. Their places in the queue come back only with the
+/// next one, so this is well under its depth.
+const MAX_UNSIGNALLED: u8 = 7;
+
+/// The latest requests, if they raise no completion.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Unsignalled {
+    count: u8,
+    last: Option<u64>,
+}
 
 /// Bytes for the device to read. They must be registered with the queue pair's domain.
 pub enum Source {
@@ -35,6 +46,16 @@ pub enum RemoteAtomic {
 impl QueuePair {
     pub fn send(&self, source: Source) -> Result<()> {
         self.post_source(request(Opcode::IBV_WR_SEND), source)
+    }
+
+    /// Like [`Self::send`], for a caller that posts another at once. It may leave its completion to
+    /// that one, unless it fails.
+    pub fn send_before_another(&self, source: Source) -> Result<()> {
+        let mut request = request(Opcode::IBV_WR_SEND);
+        if self.unsignalled.get().count < MAX_UNSIGNALLED {
+            request.send_flags &= !SIGNALLED;
+        }
+        self.post_source(request, source)
     }
 
     pub fn write(&self, source: Source, to: RemoteAddress) -> Result<()> {
@@ -75,7 +96,7 @@ impl QueuePair {
         match source {
             Source::Copied { len: 0, .. } => self.post(request, &mut [], Held::Nothing),
             Source::Copied { buffer, len } if len <= self.max_inline => {
-                request.send_flags = sys::ibv_send_flags::IBV_SEND_INLINE.0;
+                request.send_flags |= sys::ibv_send_flags::IBV_SEND_INLINE.0;
                 self.post(request, &mut [buffer.element(len)], Held::Nothing)
             }
             Source::Copied { buffer, len } => {
@@ -98,14 +119,21 @@ impl QueuePair {
         elements: &mut [sys::ibv_sge],
         held: Held,
     ) -> Result<()> {
-        let id = self.completions.keep(Work::new(WorkKind::Send, held, &self.sends))?;
+        let Unsignalled { count, last } = self.unsignalled.get();
+        let work = Work { after_unsignalled: last, ..Work::new(WorkKind::Send, held, &self.sends) };
+        let id = self.completions.keep(work)?;
         (request.wr_id, (request.sg_list, request.num_sge)) = (id, element_list(elements));
         // SAFETY: the completion queue holds the elements' memory until the device is done with it,
         // unless they are inline, in which case this call copies them: the device has granted that size.
         let status = unsafe {
             sys::ibv_post_send(self.raw.as_ptr(), &raw mut request, &mut ptr::null_mut())
         };
-        check("ibv_post_send", status).inspect_err(|_| self.completions.release(id))
+        check("ibv_post_send", status).inspect_err(|_| self.completions.release(id))?;
+        self.unsignalled.set(match request.send_flags & SIGNALLED {
+            0 => Unsignalled { count: count + 1, last: Some(id) },
+            _ => Unsignalled::default(),
+        });
+        Ok(())
     }
 }
 
@@ -120,7 +148,7 @@ pub(super) fn element_list(elements: &mut [sys::ibv_sge]) -> (*mut sys::ibv_sge,
 
 fn request(opcode: Opcode::Type) -> sys::ibv_send_wr {
     // SAFETY: all zeros is a valid request.
-    sys::ibv_send_wr { opcode, ..unsafe { mem::zeroed() } }
+    sys::ibv_send_wr { opcode, send_flags: SIGNALLED, ..unsafe { mem::zeroed() } }
 }
 
 fn access(opcode: Opcode::Type, remote: RemoteAddress) -> sys::ibv_send_wr {

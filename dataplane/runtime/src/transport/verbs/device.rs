@@ -62,12 +62,18 @@ impl Domain {
     /// A send buffer, unless the queue pair should wait for one. Half of the pool is kept for queue
     /// pairs that have none, so that peers that have stopped acknowledging cannot hold it all.
     fn send_buffer(&self, queue_pair: &QueuePair) -> Option<Buffer> {
+        let has_none = queue_pair.sends_in_flight() == 0;
+        self.ample_send_buffer().or_else(|| has_none.then(|| self.send_buffers.take()).flatten())
+    }
+
+    /// One from the half that is not kept.
+    pub(super) fn ample_send_buffer(&self) -> Option<Buffer> {
         let pool = &self.send_buffers;
         let is_scarce = || pool.in_use() >= pool.capacity() / 2;
         if is_scarce() && self.may_grow.get() && pool.capacity() < MAX_SEND_BUFFERS {
             self.may_grow.set(pool.grow().is_ok());
         }
-        if is_scarce() && queue_pair.sends_in_flight() > 0 { None } else { pool.take() }
+        if is_scarce() { None } else { pool.take() }
     }
 }
 

@@ -248,7 +248,8 @@ impl VerbsLink {
             let Some(buffer) = device.room_to_send(pair, domain, &self.mailbox) else {
                 return Ok(());
             };
-            pair.send(self.sender.next(now, self.protocol, domain, endpoint, buffer))
+            self.sender
+                .send_run(now, self.protocol, (pair, domain), endpoint, buffer)
                 .map_err(local)?;
         }
         if pair.sends_in_flight() == 0 {

@@ -4,7 +4,10 @@ use std::{rc::Rc, time::Instant};
 
 use bytes::{Buf, Bytes};
 use weft_protocol::endpoint::{Endpoint, Frame};
-use weft_rdma::verbs::{Buffer, Pinned, Source};
+use weft_rdma::{
+    Error,
+    verbs::{Buffer, Pinned, QueuePair, Source},
+};
 
 use super::device::{BUFFER_LEN, Domain};
 use crate::Protocol;
@@ -42,8 +45,31 @@ impl Sender {
         self.unsent.is_some()
     }
 
-    /// The next send, once [`Self::has_more`].
-    pub(super) fn next(
+    /// Once [`Self::has_more`], sends for as long as there are frames and ample room. Most of such a
+    /// run raise no completion, and the last always does.
+    pub(super) fn send_run(
+        &mut self,
+        now: Instant,
+        protocol: Protocol,
+        (pair, domain): (&QueuePair, &Domain),
+        endpoint: &mut Endpoint,
+        mut buffer: Buffer,
+    ) -> Result<(), Error> {
+        loop {
+            let source = self.next(now, protocol, domain, endpoint, buffer);
+            // Only completions show that a slow raw peer is still there.
+            let goes_on = protocol == Protocol::Weft
+                && pair.send_room() > 1
+                && self.has_more(now, domain, endpoint);
+            let Some(next) = goes_on.then(|| domain.ample_send_buffer()).flatten() else {
+                return pair.send(source);
+            };
+            pair.send_before_another(source)?;
+            buffer = next;
+        }
+    }
+
+    fn next(
         &mut self,
         now: Instant,
         protocol: Protocol,
