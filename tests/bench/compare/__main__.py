@@ -27,19 +27,19 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("programs", type=Path, help="holds release builds of weftd and weftctl")
     parser.add_argument("rows", nargs="*", help="names of rows, or their beginnings")
-    parser.add_argument("--runs", type=int, default=5, help="of each side (default 5)")
+    parser.add_argument("--runs", type=int, help="of each side (default: 5 to 15, by the row)")
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--agent", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_intermixed_args()
     for name in arguments.rows:
         if not any(row.name.startswith(name) for row in ROWS):
             parser.error(f"no row begins with {name!r}; see --help")
-    if arguments.runs < 1:
+    if arguments.runs is not None and arguments.runs < 1:
         parser.error("--runs must be at least 1")
     return arguments
 
 
-def run_inside(rows: list[Row], programs: Path, runs: int, shared: Path) -> None:
+def run_inside(rows: list[Row], programs: Path, runs: int | None, shared: Path) -> None:
     """Measures rows of the lab that this process is in, and leaves their samples in `shared`."""
     if rows[0].lab is Lab.ROCE:
         client, server = Host("192.0.2.1", Processes()), second_guest()
@@ -56,11 +56,11 @@ def run_inside(rows: list[Row], programs: Path, runs: int, shared: Path) -> None
                 print(f"{row.name}: {failure}", file=sys.stderr, flush=True)
 
 
-def run_in_labs(rows: list[Row], programs: Path, runs: int, shared: Path) -> None:
+def run_in_labs(rows: list[Row], programs: Path, runs: int | None, shared: Path) -> None:
     this = [sys.executable, "-B", "-m", "compare", str(programs)]
     for lab in Lab:
         names = [row.name for row in rows if row.lab is lab]
-        inside = [*this, *names, f"--runs={runs}", f"--inside={shared}"]
+        inside = [*this, *names, f"--inside={shared}", *([f"--runs={runs}"] if runs else [])]
         agent = shlex.join([*this, "--agent"])
         command = {
             Lab.LOOPBACK: ["unshare", "--map-root-user", "--net", *inside],
@@ -71,7 +71,7 @@ def run_in_labs(rows: list[Row], programs: Path, runs: int, shared: Path) -> Non
             subprocess.run(command, env=env, cwd=LAB.parent / "bench", stdout=sys.stderr)
 
 
-def compare(rows: list[Row], programs: Path, runs: int) -> bool:
+def compare(rows: list[Row], programs: Path, runs: int | None) -> bool:
     needs = {"network"} | {need for row in rows for need in row.needs}
     needs |= {"roce" for row in rows if row.lab is Lab.ROCE}
     subprocess.run([LAB.parent / "setup", *sorted(needs)], stdout=sys.stderr, check=True)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from . import ucx
-from .hosts import Command, wait_until
+from .hosts import Command, Failure
 from .rows import Lab, Rig, Row, Run, Sides, number_in, retried
 from .weftd import SPIN, daemon, seconds
 
@@ -68,16 +68,13 @@ def tcp_bandwidth(rig: Rig) -> Sides:
     )
 
 
-def cmtime(rig: Rig, count: int) -> float:
-    port = next(rig.ports)
-    with rig.server.running(Command(["cmtime", "-p", port, "-b", rig.server.address])):
-        listeners = Command(["rdma", "resource", "show", "cm_id"])
-        wait_until(lambda: f":{port} " in rig.server.run(listeners), "cmtime")
-        output = rig.client.run(
-            Command(["cmtime", "-p", port, "-s", rig.server.address, "-c", count])
-        )
-    steps = (line.split(":")[1].split() for line in output.splitlines() if " : " in line)
-    return count / sum(float(step[0]) / 1e3 for step in steps)
+def bare_rdma_cm(rig: Rig, count: int) -> float:
+    program = rig.compiled("cm_floor", "-lrdmacm", "-libverbs")
+    where = [rig.server.address, next(rig.ports), count]
+    with rig.server.running(Command([program, "server", *where])) as pid:
+        rig.server.processes.wait_for_text(pid, "listening")
+        output = rig.run_against(pid, Command([program, "client", *where]))
+    return 1e6 / number_in(output, r"([\d.]+) us each")
 
 
 def roce_connect(rig: Rig) -> Sides:
@@ -85,7 +82,7 @@ def roce_connect(rig: Rig) -> Sides:
     return Sides(
         lambda: bench(rig, "connect", "--count", 100)["perSecond"],
         {debian.name: retried(lambda: debian.connections_per_second(rig, ucx.OVER_VERBS, 30))},
-        {"`cmtime`, pipelined and without data": lambda: cmtime(rig, 100)},
+        {"bare rdma_cm, closing unconfirmed": lambda: bare_rdma_cm(rig, 100)},
     )
 
 
@@ -101,10 +98,14 @@ def roce_bandwidth(rig: Rig) -> Sides:
         work = ["-s", size, "-n", count, "-t", depth]
         program = ["ib_send_bw", "-x", 1, "-F", "-N", *work, "-p", port]
         output = rig.client_of(Command(program), port, Command([*program, rig.server.address]))
-        return number_in(output, rf"^\s*{size}\s+{count}\s+\S+\s+(\S+)") * MIB / 1e6
+        rate = number_in(output, rf"^\s*{size}\s+{count}\s+\S+\s+(\S+)") * MIB / 1e6
+        if rate == 0:
+            raise Failure(f"ib_send_bw could not time its run:\n{output}")
+        return rate
 
     # weft's window, and its own default.
-    return Sides(weft, {f"`ib_send_bw -t {depth}`": partial(peer, depth) for depth in (16, 128)})
+    depths = (16, 128)
+    return Sides(weft, {f"`ib_send_bw -t {it}`": retried(partial(peer, it)) for it in depths})
 
 
 ROWS = [
@@ -118,8 +119,8 @@ ROWS = [
         ("ucx",),
         lower_is_better=True,
     ),
-    Row("tcp-rate", "Tagged 64 bytes, one way; TCP", "/s", 5, tcp_rate, ("ucx",)),
-    Row("tcp-bandwidth", "Tagged 1 MiB, one way; TCP", "MB/s", 1, tcp_bandwidth, ("ucx",)),
+    Row("tcp-rate", "Tagged 64 bytes, one way; TCP", "/s", 5, tcp_rate, ("ucx",), runs=9),
+    Row("tcp-bandwidth", "Tagged 1 MiB, one way; TCP", "MB/s", 1, tcp_bandwidth, ("ucx",), runs=15),
     Row(
         "roce-connect",
         "Connect, echo 8 bytes, close; RC, emulated",

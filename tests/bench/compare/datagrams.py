@@ -6,12 +6,13 @@ bytes are those of both ways, in millions.
 
 import json
 import subprocess
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from .hosts import PATIENCE_SECONDS, Command, Failure
 from .loss import DATAGRAM, losing
-from .rows import LAB, Lab, Rig, Row, Sides, number_in, retried
+from .rows import LAB, Lab, Rig, Row, Run, Sides, number_in, retried
 from .weftd import SPIN, daemon, seconds
 
 SMALL = 64
@@ -39,6 +40,21 @@ class Fabric:
 RELIABLE_UDP = Fabric("udp;ofi_rxd", "rdm")
 BARE_UDP = Fabric("udp", "dgram")
 RELIABLE_UD = Fabric("verbs;ofi_rxd", "rdm", {"FI_VERBS_GID_IDX": "1"})
+# Looking for fewer packets at a time helps a small message.
+EAGER = {"FI_OFI_RXD_SPIN_COUNT": "1"}
+# A wide window helps without loss, and a narrow one with it.
+WIDE, NARROW = ({"FI_OFI_RXD_MAX_UNACKED": packets} for packets in ("1024", "32"))
+
+
+def default_and(
+    tuning: dict[str, str], fabric: Fabric, run: Callable[[Fabric], float]
+) -> dict[str, Run]:
+    tuned = replace(fabric, env=fabric.env | tuning)
+    settings = "".join(f" with `{name}={value}`" for name, value in tuning.items())
+    return {
+        "libfabric": retried(partial(run, fabric)),
+        f"libfabric{settings}": retried(partial(run, tuned)),
+    }
 
 
 def half_round_trip_us(rig: Rig, size: int, count: int, route: str, *flags: object) -> float:
@@ -61,7 +77,7 @@ def udp_latency(rig: Rig) -> Sides:
     count = 40_000
     return Sides(
         partial(half_round_trip_us, rig, SMALL, count, "UDP", *OVER_UDP),
-        {"libfabric": partial(RELIABLE_UDP.half_round_trip_us, rig, SMALL, count)},
+        default_and(EAGER, RELIABLE_UDP, lambda it: it.half_round_trip_us(rig, SMALL, count)),
         {"bare UDP": partial(BARE_UDP.half_round_trip_us, rig, SMALL, count)},
     )
 
@@ -71,9 +87,9 @@ def udp_loss(percent: int, peer_count: int, rig: Rig) -> Sides:
         with losing(rig.client, percent, "weft"):
             return MIB / half_round_trip_us(rig, MIB, 200, "UDP", *OVER_UDP)
 
-    def peer() -> float:
+    def peer(fabric: Fabric) -> float:
         with losing(rig.client, percent, "libfabric"):
-            return MIB / RELIABLE_UDP.half_round_trip_us(rig, MIB, peer_count, patience=15)
+            return MIB / fabric.half_round_trip_us(rig, MIB, peer_count, patience=15)
 
     def floor() -> float:
         with losing(rig.client, percent, "bare UDP"):
@@ -81,13 +97,13 @@ def udp_loss(percent: int, peer_count: int, rig: Rig) -> Sides:
         return MIB / number_in(output, r"([\d.]+) us")
 
     floors = {"bare UDP": retried(floor)} if percent == 0 else {}
-    return Sides(weft, {"libfabric": retried(peer)}, floors)
+    return Sides(weft, default_and(NARROW if percent else WIDE, RELIABLE_UDP, peer), floors)
 
 
 def udp_offload(rig: Rig) -> Sides:
     return Sides(
         lambda: MIB / half_round_trip_us(rig, MIB, 500, "UDP", *OVER_UDP),
-        {"libfabric": retried(lambda: MIB / RELIABLE_UDP.half_round_trip_us(rig, MIB, 80))},
+        default_and(WIDE, RELIABLE_UDP, lambda it: MIB / it.half_round_trip_us(rig, MIB, 80)),
     )
 
 
@@ -104,7 +120,7 @@ def ud_latency(rig: Rig) -> Sides:
     open_to_all = ("--set", "messaging.allow_unauthenticated=true")
     return Sides(
         partial(half_round_trip_us, rig, SMALL, count, "VERBS", *open_to_all),
-        {"libfabric": partial(RELIABLE_UD.half_round_trip_us, rig, SMALL, count)},
+        default_and(EAGER, RELIABLE_UD, lambda it: it.half_round_trip_us(rig, SMALL, count)),
         {"`ib_send_lat`": floor},
     )
 

@@ -86,7 +86,7 @@ def cached_call(rig: Rig) -> Sides:
 
 
 def row(name: str, work: str, target: float, prepare: Callable[[Rig], Sides]) -> Row:
-    return Row(name, f"{work}; simulated fabric", "/s", target, prepare, acm.NEEDS)
+    return Row(name, f"{work}; simulated fabric", "/s", target, prepare, acm.NEEDS, runs=15)
 
 
 ROWS = [

@@ -36,12 +36,12 @@ class Rig:
     # Below the ephemeral range. A fresh one for each run, since a used one lingers.
     ports: Iterator[int] = field(default_factory=lambda: itertools.count(20000))
 
-    def compiled(self, name: str) -> Path:
+    def compiled(self, name: str, *libraries: str) -> Path:
         """The program of one of this folder's C files."""
         program = self.peers / name
         if not program.exists():
             source = Path(__file__).with_name(f"{name}.c")
-            subprocess.run(["cc", "-O2", source, "-o", program], check=True)
+            subprocess.run(["cc", "-O2", source, "-o", program, *libraries], check=True)
         return program
 
     def client_of(self, server: Command, port: int, client: Command) -> str:
@@ -84,6 +84,8 @@ class Row:
     lower_is_better: bool = False
     # The target is for weft's figure itself, so the row needs no peer.
     absolute: bool = False
+    # Of each side. A row whose runs are short and scattered needs more for a steady median.
+    runs: int = 5
 
 
 @dataclass(frozen=True)
@@ -93,12 +95,12 @@ class Samples:
     floors: dict[str, list[float]]
 
 
-def measure(row: Row, rig: Rig, runs: int) -> Samples:
+def measure(row: Row, rig: Rig, runs: int | None) -> Samples:
     with rig.stack:
         sides = row.prepare(rig)
         everyone = {"weft": sides.weft} | sides.peers | sides.floors
         figures: dict[str, list[float]] = {name: [] for name in everyone}
-        for _ in range(runs):
+        for _ in range(runs or row.runs):
             for name, run in everyone.items():
                 figures[name].append(run())
             latest = ", ".join(f"{name} {each[-1]:.6g}" for name, each in figures.items())
