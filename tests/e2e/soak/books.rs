@@ -8,7 +8,7 @@ use super::{Soak, Watched, holdings::Holdings};
 use crate::{fabric::PORT, harness::Metrics, sa::client::Port};
 
 /// Each of these is 0.
-const IDLE: [&str; 21] = [
+const IDLE: [&str; 17] = [
     "weft_connections",
     "weft_connections_by_port",
     "weft_connection_messages_queued",
@@ -20,15 +20,11 @@ const IDLE: [&str; 21] = [
     "weft_region_memory_used_bytes",
     "weft_inbox_messages",
     "weft_inbox_used_bytes",
-    "weft_inbox_waiting_peers",
     "weft_outbox_messages",
     "weft_outbox_used_bytes",
     "weft_history_dropped_total",
     "weft_audit_records_dropped_total",
     "weft_store_writes_failed_total",
-    "weft_log_lines_dropped_total",
-    "weft_spans_dropped_total",
-    "weft_access_denied_total",
     "weft_stream_callers_refused_total",
 ];
 

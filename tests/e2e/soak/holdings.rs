@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fs};
 use sqlx::{ConnectOptions, Connection, sqlite::SqliteConnectOptions};
 use weft_proto::v1::Transport;
 
-use super::{LONG, Plan};
+use super::{LONG, Plan, heap};
 use crate::{
     harness::{Daemon, Metrics},
     roce::here,
@@ -68,6 +68,7 @@ impl Holdings {
         let (rows, database_bytes) = read_database(daemon).await;
         let log_bytes = daemon.state_dir().join("weft.db-wal").metadata().unwrap().len();
         let sizes = BTreeMap::from([
+            ("heap in use", heap::bytes_in_use(daemon).await >> 10),
             ("anonymous memory", daemon.anonymous_memory() >> 10),
             ("database", database_bytes >> 10),
             ("database's log", log_bytes >> 10),
@@ -75,7 +76,7 @@ impl Holdings {
         Self { counts, sizes, rows, metrics, database_descriptors: database.len() as u64 }
     }
 
-    pub(super) fn excess(&self, first: &Self) -> Vec<String> {
+    pub(super) fn excess(&self, first: &Self, peers: u64) -> Vec<String> {
         // A peer keeps the stream that it has once needed, and librdmacm opens the host's other
         // device when the first removal makes it list them.
         let streams = self.metrics.value("weft_streams", &[("lifetime", "persistent")]).unwrap();
@@ -86,6 +87,7 @@ impl Holdings {
         });
         limits
             .chain([("database descriptors", self.database_descriptors, MAX_DATABASE_DESCRIPTORS)])
+            .chain([("persistent streams", streams as u64, peers)])
             .filter(|(_, count, limit)| count > limit)
             .map(|(name, count, limit)| format!("{count} {name}, which is more than {limit}"))
             .collect()

@@ -6,6 +6,7 @@
 mod books;
 mod calls;
 mod connections;
+mod heap;
 mod holdings;
 mod messages;
 mod node;
@@ -173,7 +174,8 @@ impl Soak {
             loop {
                 let holdings = Holdings::read(watched.daemon, self.plan.transport).await;
                 let mut problems = books::problems(self, watched, &holdings, earlier.last()).await;
-                problems.extend(earlier.first().map_or(vec![], |first| holdings.excess(first)));
+                let peers = self.nodes.len() as u64 - 1;
+                problems.extend(earlier.first().map_or(vec![], |it| holdings.excess(it, peers)));
                 problems.extend(self.links.iter().filter_map(|link| link.ledger.problem(link)));
                 if problems.is_empty() {
                     earlier.push(holdings);

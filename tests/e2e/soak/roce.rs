@@ -7,7 +7,7 @@ use fastrand::Rng;
 use weft_proto::v1::Transport;
 
 use super::{
-    Plan, Soak, Watched,
+    Plan, Soak, Watched, heap,
     node::{Node, PEER_PORT},
 };
 use crate::{
@@ -16,6 +16,7 @@ use crate::{
 };
 
 const IPS: [&str; 2] = ["203.0.113.1", "203.0.113.2"];
+const NOT_AT_ALL: &str = "loss 0% delay 0ms";
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
@@ -36,6 +37,9 @@ async fn nothing_is_lost_and_nothing_grows() {
     };
     let plan = plan.or_from_environment();
     let _rail = SecondRail::set_up([9000, 9000]).await;
+    // Replacing a qdisc fails the sends of that moment. Soft-RoCE then breaks their queue pairs, the
+    // kernel's own for rdma_cm among them, for good. So this one stays, and faults only change it.
+    here("tc qdisc add dev eth1 root netem").await;
     let flags = |name, ip| {
         format!(
             "--name {name} --peer-listen {ip}:{PEER_PORT} --cluster-key-file {KEY} \
@@ -44,7 +48,8 @@ async fn nothing_is_lost_and_nothing_grows() {
         )
     };
     let (near_flags, far_flags) = (flags("here", IPS[0]), flags("there", IPS[1]));
-    let near = plan.limit_history(Daemon::builder()).args(near_flags.split(' '));
+    let near = heap::metered(plan.limit_history(Daemon::builder())).await;
+    let near = near.args(near_flags.split(' '));
     let (daemon, (mut process, _, far)) = tokio::join!(near.start(), peer::daemon_with(&far_flags));
     let (near, far) =
         (Node::steady("here", IPS[0], daemon.api()), Node::steady("there", IPS[1], far));
@@ -79,18 +84,28 @@ async fn make(fault: Fault, soak: &Soak) {
             here("rdma link add rxe1 type rxe netdev eth1").await;
         }
         Fault::Loss => {
-            here("tc qdisc add dev eth1 root netem loss 3% delay 1ms reorder 3%").await;
+            let before = packets_dropped().await;
+            impair("loss 3% delay 1ms reorder 3%").await;
             eventually("packets to be lost", async || {
                 soak.until_the_largest_payload_is_echoed().await;
-                (!here("tc -s qdisc show dev eth1").await.contains("dropped 0,")).then_some(())
+                (packets_dropped().await > before).then_some(())
             })
             .await;
-            here("tc qdisc del dev eth1 root").await;
+            impair(NOT_AT_ALL).await;
         }
         Fault::Partition => {
-            here("tc qdisc add dev eth1 root netem loss 100%").await;
+            impair("loss 100%").await;
             soak.until_silence_is_noticed().await;
-            here("tc qdisc del dev eth1 root").await;
+            impair(NOT_AT_ALL).await;
         }
     }
+}
+
+async fn impair(netem: &str) {
+    here(&format!("tc qdisc change dev eth1 root netem limit 100000 {netem}")).await;
+}
+
+async fn packets_dropped() -> u64 {
+    let shown = here("tc -s qdisc show dev eth1").await;
+    shown.split_once("dropped ").unwrap().1.split(',').next().unwrap().parse().unwrap()
 }

@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 use weft_proto::v1::Transport;
 
 use super::{
-    Plan, Soak, Watched,
+    Plan, Soak, Watched, heap,
     node::{Node, PEER_PORT},
     paths::{HOSTS, Paths},
 };
@@ -17,7 +17,9 @@ use crate::{
     harness::{Builder, Daemon, command, eventually, run},
 };
 
+/// Names the file to which the run in the namespace writes [`PASSED`].
 const INSIDE: &str = "WEFT_SOAK_IN_NAMESPACE";
+const PASSED: &str = "passed";
 /// The faults leave 127.0.0.1 alone, which has the daemons' HTTP.
 const NETWORK: &str = "127.0.1.0/24";
 const IPS: [&str; 3] = ["127.0.1.1", "127.0.1.2", "127.0.1.3"];
@@ -35,9 +37,7 @@ enum Fault {
 #[tokio::test]
 #[ignore = "needs a network namespace, nftables and the InfiniBand fabric lab"]
 async fn nothing_is_lost_and_nothing_grows() {
-    if env::var_os(INSIDE).is_none() {
-        return run_again_in_a_namespace().await;
-    }
+    let Some(outcome) = env::var_os(INSIDE) else { return run_again_in_a_namespace().await };
     let plan = Plan {
         length: Duration::from_secs(16),
         seed: 1,
@@ -62,9 +62,10 @@ async fn nothing_is_lost_and_nothing_grows() {
         builder.set("mesh.peers", &IPS.join(",")).config(SETTINGS).start()
     };
     let on_fabric = site.serve(fabric.builder()).set("sa.timeout", "100ms");
+    let (a, b) = tokio::join!(heap::metered(on_fabric), heap::metered(Daemon::builder()));
     let (a, b, mut c) = tokio::join!(
-        start(on_fabric, "a", IPS[0]),
-        start(Daemon::builder(), "b", IPS[1]),
+        start(a, "a", IPS[0]),
+        start(b, "b", IPS[1]),
         start(Daemon::builder(), "c", IPS[2]),
     );
     let first = Node::steady("a", IPS[0], a.api());
@@ -89,6 +90,7 @@ async fn nothing_is_lost_and_nothing_grows() {
         tokio::join!(on_the_network, paths.faults());
     };
     soak.run(&watched, async || paths.storm().await, faults).await;
+    fs::write(outcome, PASSED).unwrap();
 }
 
 /// Short times, so that each fault is soon felt, and a cache that is too small for the fabric.
@@ -160,5 +162,7 @@ async fn run_again_in_a_namespace() {
     again.args(["--map-root-user", "--net"]).arg(env::current_exe().unwrap());
     again.args(["--ignored", "--quiet", "--exact", thread::current().name().unwrap()]);
     again.envs(env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("WEFT_SOAK_")));
-    assert!(again.env(INSIDE, "1").status().await.unwrap().success());
+    let outcome = tempfile::NamedTempFile::new().unwrap();
+    assert!(again.env(INSIDE, outcome.path()).status().await.unwrap().success());
+    assert_eq!(fs::read_to_string(outcome).unwrap(), PASSED);
 }

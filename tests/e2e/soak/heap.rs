@@ -1,0 +1,26 @@
+//! Reads how much of its heap a daemon is using, through a preload.
+
+use nix::{sys::stat::Mode, unistd::mkfifo};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    net::unix::pipe,
+};
+
+use crate::harness::{Builder, Daemon, command, in_time, run};
+
+const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab/heap.c");
+
+pub(super) async fn metered(builder: Builder) -> Builder {
+    let [library, fifo] = ["heap.so", "heap"].map(|name| builder.state_dir().with_file_name(name));
+    let flags = ["-Wall", "-Werror", "-shared", "-fPIC", SOURCE, "-o"];
+    run(command("cc").args(flags).arg(&library)).await.succeeded();
+    mkfifo(&fifo, Mode::S_IRWXU).unwrap();
+    // The fabric's script replaces the first with the second.
+    builder.env("LD_PRELOAD", &library).env("ALSO_PRELOAD", &library).env("HEAP_FIFO", fifo)
+}
+
+pub(super) async fn bytes_in_use(daemon: &Daemon) -> u64 {
+    let fifo = pipe::OpenOptions::new().open_receiver(daemon.folder().join("heap")).unwrap();
+    let line = in_time("the heap's size", BufReader::new(fifo).lines().next_line()).await;
+    line.unwrap().unwrap().parse().unwrap()
+}
