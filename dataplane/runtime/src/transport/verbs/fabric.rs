@@ -170,6 +170,13 @@ impl Fabric {
         }
     }
 
+    /// Looks at once for events, and for devices that have gone.
+    pub(super) fn catch_up(self: &Rc<Self>, now: Instant) {
+        self.has_events.set(true);
+        self.poll(now);
+        self.notice_removals();
+    }
+
     pub(super) fn prepare_to_sleep(&self) -> bool {
         let unarmed =
             self.devices.borrow().values().filter(|device| !device.prepare_to_sleep()).count();
@@ -237,11 +244,15 @@ impl Fabric {
         }
     }
 
-    fn watch_devices(&self) {
+    fn notice_removals(&self) {
         if let Ok(present) = present_devices() {
             let before = self.present.replace(present.clone());
             before.difference(&present).for_each(|name| self.remove_device(name));
         }
+    }
+
+    fn watch_devices(&self) {
+        self.notice_removals();
         if self.refreshes_due.get() > 0 {
             self.refreshes_due.update(|due| due - 1);
             cm::refresh_devices();

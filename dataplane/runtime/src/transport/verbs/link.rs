@@ -17,6 +17,7 @@ use super::{
     mailbox::{Input, Mailbox},
     one_sided::OneSided,
     path::CachedRoute,
+    probe::Probe,
     sender::Sender,
     signal::{self, local},
 };
@@ -24,9 +25,6 @@ use crate::{
     End, EndCause, PortName, Protocol, QpNumber,
     transport::{Link, LinkInfo, Target, Token},
 };
-
-/// For how many keepalive timeouts a peer that takes no PING may take no data either.
-const MAX_STALLED_TIMEOUTS: u32 = 10;
 
 /// A queue pair, with what it draws on.
 struct Queues {
@@ -52,10 +50,7 @@ pub(super) struct VerbsLink {
     /// Whether it has accepted, and the kernel has yet to hear that the client is ready.
     unconfirmed: bool,
     sender: Sender,
-    /// How often keepalive has found its probe still in flight.
-    probe_age: Option<u8>,
-    /// How often it has found other sends in flight, with no completion in between.
-    stalls: u32,
+    probe: Probe,
     one_sided: Option<Box<OneSided>>,
 }
 
@@ -111,8 +106,7 @@ impl VerbsLink {
             connected,
             unconfirmed: false,
             sender,
-            probe_age: None,
-            stalls: 0,
+            probe: Probe::default(),
             one_sided: None,
         };
         link.note_device();
@@ -143,6 +137,74 @@ impl VerbsLink {
     /// A stock client ignores the reply. If this fails, the client has gone.
     pub(super) fn reject(&self, reply: &[u8]) {
         let _ = self.id.reject(reply);
+    }
+
+    fn carry_out(
+        &mut self,
+        now: Instant,
+        command: Command,
+        endpoint: &mut Endpoint,
+    ) -> Result<(), End> {
+        match command {
+            Command::ResolveRoute { timeout } => {
+                self.resolve_route(timeout)?;
+                if self.cached_route.as_ref().is_some_and(|route| route.is_asking_sa()) {
+                    endpoint.handle_signal(now, Signal::AskingSa);
+                }
+            }
+            Command::SendRequest => {
+                self.create_queues()?;
+                self.id.connect(self.pair()?, &self.request).map_err(local)?;
+                self.cached_route.iter_mut().for_each(|route| route.note_request());
+                self.work_ahead();
+            }
+            Command::Confirm => {
+                self.pair()?.connect(&self.id).and_then(|()| self.id.establish()).map_err(local)?;
+                self.connected = true;
+                // Connecting a queue pair is slow, and is the step that this signal ends.
+                endpoint.handle_signal(Instant::now(), Signal::Established);
+            }
+            Command::Probe { timeout } => {
+                let pair = self.queues.as_ref().map(|queues| &queues.pair);
+                pair.map_or(Ok(()), |pair| self.probe.advance(pair, timeout))?;
+            }
+            Command::Disconnect => {
+                self.connected = false;
+                self.id.disconnect().map_err(local)?;
+                // A weft peer has confirmed everything, and disconnects without being told.
+                if self.protocol == Protocol::Weft {
+                    endpoint.handle_signal(now, Signal::Disconnected);
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn exchange(&mut self, now: Instant, endpoint: &mut Endpoint) -> Result<(), End> {
+        while let Some(input) = self.mailbox.pop() {
+            self.handle_input(now, input, endpoint)?;
+        }
+        self.serve_device_calls(endpoint);
+        self.transmit(now, endpoint)?;
+        while self.serve_device_calls(endpoint) {
+            self.transmit(now, endpoint)?;
+        }
+        match &self.queues {
+            Some(queues) if self.connected && endpoint.wants_bytes() => {
+                queues.pair.refill().map_err(local)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// A call also fails when the device or the peer has just gone, before the news of that is read.
+    fn true_cause(&self, now: Instant, end: End) -> End {
+        if end.cause() != EndCause::LocalError {
+            return end;
+        }
+        self.fabric.catch_up(now);
+        iter::from_fn(|| self.mailbox.pop()).find_map(signal::departure).unwrap_or(end)
     }
 
     fn note_device(&self) {
@@ -212,8 +274,7 @@ impl VerbsLink {
                     return lanes
                         .map_or(Ok(()), |lanes| lanes.handle_completion(completion, endpoint));
                 }
-                self.stalls = 0;
-                self.probe_age.take_if(|_| completion.kind == WorkKind::Send);
+                self.probe.handle_completion(completion.kind);
                 let bytes = completion.result().map_err(signal::of_completion)?;
                 if completion.kind == WorkKind::Receive {
                     if mem::take(&mut self.unconfirmed) {
@@ -271,34 +332,6 @@ impl VerbsLink {
         any | self.one_sided.as_mut().is_some_and(|lanes| lanes.post_waiting(endpoint))
     }
 
-    /// Called at each third of `timeout`. Soft-RoCE retries for ever, so a probe has its own deadline.
-    /// Other sends have a far longer one: a peer that has died looks like one that holds them back.
-    fn probe(&mut self, timeout: Duration) -> Result<(), End> {
-        let pair = self.pair()?;
-        self.probe_age = match self.probe_age {
-            None if pair.sends_in_flight() > 0 => return self.stall(timeout),
-            // Other connections have filled the completion queue, which says nothing of this peer.
-            None if !pair.can_send() => None,
-            None => pair.probe().map(|()| Some(0)).map_err(local)?,
-            Some(0) => Some(1),
-            Some(_) => {
-                let detail =
-                    format_args!("its device acknowledged no keepalive within {timeout:?}");
-                return Err(End::silence(detail));
-            }
-        };
-        Ok(())
-    }
-
-    fn stall(&mut self, timeout: Duration) -> Result<(), End> {
-        self.stalls += 1;
-        if self.stalls < 3 * MAX_STALLED_TIMEOUTS {
-            return Ok(());
-        }
-        let detail = format_args!("it took nothing for {:?}", timeout * MAX_STALLED_TIMEOUTS);
-        Err(End::new(EndCause::PeerLost, detail))
-    }
-
     fn is_message_pair(&self, number: u32) -> bool {
         self.queues.as_ref().is_some_and(|queues| queues.pair.number() == number)
     }
@@ -320,54 +353,11 @@ impl Link for VerbsLink {
         command: Command,
         endpoint: &mut Endpoint,
     ) -> Result<(), End> {
-        match command {
-            Command::ResolveRoute { timeout } => {
-                self.resolve_route(timeout)?;
-                if self.cached_route.as_ref().is_some_and(|route| route.is_asking_sa()) {
-                    endpoint.handle_signal(now, Signal::AskingSa);
-                }
-            }
-            Command::SendRequest => {
-                self.create_queues()?;
-                self.id.connect(self.pair()?, &self.request).map_err(local)?;
-                self.cached_route.iter_mut().for_each(|route| route.note_request());
-                self.work_ahead();
-            }
-            Command::Confirm => {
-                self.pair()?.connect(&self.id).and_then(|()| self.id.establish()).map_err(local)?;
-                self.connected = true;
-                // Connecting a queue pair is slow, and is the step that this signal ends.
-                endpoint.handle_signal(Instant::now(), Signal::Established);
-            }
-            Command::Probe { timeout } => self.probe(timeout)?,
-            Command::Disconnect => {
-                self.connected = false;
-                self.id.disconnect().map_err(local)?;
-                // A weft peer has confirmed everything, and disconnects without being told.
-                if self.protocol == Protocol::Weft {
-                    endpoint.handle_signal(now, Signal::Disconnected);
-                }
-            }
-            _ => {}
-        }
-        Ok(())
+        self.carry_out(now, command, endpoint).map_err(|end| self.true_cause(now, end))
     }
 
     fn pump(&mut self, now: Instant, _: bool, endpoint: &mut Endpoint) -> Result<(), End> {
-        while let Some(input) = self.mailbox.pop() {
-            self.handle_input(now, input, endpoint)?;
-        }
-        self.serve_device_calls(endpoint);
-        self.transmit(now, endpoint)?;
-        while self.serve_device_calls(endpoint) {
-            self.transmit(now, endpoint)?;
-        }
-        match &self.queues {
-            Some(queues) if self.connected && endpoint.wants_bytes() => {
-                queues.pair.refill().map_err(local)
-            }
-            _ => Ok(()),
-        }
+        self.exchange(now, endpoint).map_err(|end| self.true_cause(now, end))
     }
 
     fn describe(&self) -> LinkInfo {

@@ -11,6 +11,7 @@ mod link;
 mod mailbox;
 mod one_sided;
 mod path;
+mod probe;
 mod routes;
 mod sender;
 mod signal;

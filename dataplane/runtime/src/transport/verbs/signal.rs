@@ -9,6 +9,7 @@ use weft_rdma::{
     verbs::Status,
 };
 
+use super::mailbox::Input;
 use crate::{End, EndCause};
 
 /// Reject reasons, from the InfiniBand specification, volume 1, section 12.6.7.2.
@@ -65,6 +66,19 @@ pub(super) fn of_event(event: &Event) -> Option<Signal<'_>> {
     })
 }
 
+/// How the connection ends, if this says that its device has gone, or that its peer has given up.
+pub(super) fn departure(input: Input) -> Option<End> {
+    match input {
+        Input::Failed(end) => Some(end),
+        Input::Cm(event) => match of_event(&event)? {
+            Signal::Failed(end) => Some(end),
+            Signal::Refused(_) => Some(EndCause::PeerLost.into()),
+            _ => None,
+        },
+        Input::Completion(_) | Input::PairFailed(_) => None,
+    }
+}
+
 /// For the calls that resolve an address or a route.
 pub(super) fn of_resolving(error: weft_rdma::Error) -> End {
     match error.code() {
@@ -112,6 +126,16 @@ mod tests {
 
     fn event(kind: EventKind, status: i32) -> Event {
         Event { token: 0, kind, status, peer: Peer::default() }
+    }
+
+    #[test]
+    fn only_an_end_explains_a_failed_call() {
+        let cause = |kind, status| departure(Input::Cm(event(kind, status))).map(|end| end.cause());
+        assert_eq!(cause(EventKind::DeviceRemoval, 0), Some(EndCause::DeviceRemoved));
+        assert_eq!(cause(EventKind::Rejected, CONSUMER_REJECT), Some(EndCause::PeerLost));
+        assert_eq!(cause(EventKind::Established, 0), None);
+        // The peer disconnects because of a fault on this side, too.
+        assert_eq!(cause(EventKind::Disconnected, 0), None);
     }
 
     fn every_event() -> impl Iterator<Item = Event> {
