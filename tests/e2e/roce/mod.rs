@@ -34,19 +34,20 @@ async fn there(script: &str) -> String {
 pub(crate) struct SecondRail(());
 
 impl SecondRail {
-    /// `mtus` are those of eth1, here and there. The devices are new, because Soft-RoCE answers no
+    /// `mtus` are those of eth1, here and there. The far device is new, because Soft-RoCE answers no
     /// rdma_cm request, not even rping's, on one whose link has been down.
     pub(crate) async fn set_up(mtus: [u32; 2]) -> Self {
         let [near, far] = [1, 2].map(|host: usize| {
             format!(
                 "echo 1 {secret} >{KEY}; chmod 600 {KEY}
                  ip link set eth1 mtu {mtu} up; ip address replace 203.0.113.{host}/24 dev eth1
-                 [ ! -e /sys/class/infiniband/rxe1 ] || timeout 60 rdma link del rxe1
-                 rdma link add rxe1 type rxe netdev eth1",
+                 [ -e /sys/class/infiniband/rxe1 ] || rdma link add rxe1 type rxe netdev eth1",
                 secret = "0123456789abcdef".repeat(4),
                 mtu = mtus[host - 1],
             )
         });
+        let renew = "[ ! -e /sys/class/infiniband/rxe1 ] || timeout 60 rdma link del rxe1";
+        let far = format!("{renew}\n{far}");
         tokio::join!(here(&near), there(&far));
         Self(())
     }
