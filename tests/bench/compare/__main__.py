@@ -10,6 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from grpc import RpcError
+
 from . import connections, control, datagrams, paths, scaling, table, ucx
 from .hosts import Failure, Host, Processes, second_guest, serve_as_agent
 from .rows import LAB, Lab, Rig, Row, Samples, measure
@@ -52,7 +54,7 @@ def run_inside(rows: list[Row], programs: Path, runs: int | None, shared: Path) 
             try:
                 samples = dataclasses.asdict(measure(row, rig, runs))
                 (shared / f"{row.name}.json").write_text(json.dumps(samples))
-            except Failure as failure:
+            except (Failure, RpcError) as failure:
                 print(f"{row.name}: {failure}", file=sys.stderr, flush=True)
 
 

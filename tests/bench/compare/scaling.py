@@ -130,8 +130,10 @@ def history_insert(rig: Rig, size: int) -> Run:
 
     def run() -> float:
         before, added = writing(), full.churn(2000)
-        (oldest,) = full.query("SELECT min(position) FROM connections")
-        expect(full.newest() - oldest + 1 == size, "the history was not pruned to its size")
+        # Failures are spared for longer, and the oldest row that counts may be one.
+        oldest_closed = "SELECT position FROM connections WHERE state != ? ORDER BY 1 LIMIT 1"
+        (oldest,) = full.query(oldest_closed, connection_pb2.CONNECTION_STATE_FAILED)
+        expect(full.newest() - oldest + 1 in (size - 1, size), "the history was not pruned")
         return (writing() - before) / added
 
     return run
