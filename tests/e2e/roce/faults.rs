@@ -1,17 +1,17 @@
 //! Devices, addresses and ports that go missing.
 
-use std::net::TcpListener;
+use std::{net::TcpListener, time::Duration};
 
 use futures_util::future::join_all;
 use tonic::Code;
 use weft_proto::v1::*;
 
-use super::here;
+use super::{SecondRail, here, there};
 use crate::{
     conformance::{Pair, noise},
     harness::{
         Api, Daemon, bad_field, command, error_metadata, error_reason, eventually, in_time, millis,
-        peer::{HERE, THERE},
+        peer::{self, HERE, THERE},
     },
 };
 
@@ -317,4 +317,29 @@ async fn a_hung_ibacm_stalls_no_worker() {
     assert_eq!(api.connection(&stuck).await.unwrap().setup_steps.len(), 1);
     assert_eq!(api.close(&stuck, true).await.unwrap().cause(), EndCause::Aborted);
     assert_eq!(daemon.get("/healthz").await.0, 200);
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn accepting_a_client_whose_host_has_gone_stalls_no_worker() {
+    let _rail = SecondRail::set_up([1500, 1500]).await;
+    let (daemon, (_process, _, client)) = tokio::join!(Daemon::start(), peer::daemon());
+    let (api, policy) = (daemon.api(), Policy::Manual.into());
+    let gate =
+        Listener { policy, decision_timeout: millis(59_000), ..listener("gate", "203.0.113.1:0") };
+    let target = target(&api.listen(gate).await.unwrap().address, Transport::Verbs);
+    let target = CreateConnectionRequest { timeout: millis(100_000), ..target };
+    join_all((0..3).map(|_| client.begin(target.clone()))).await;
+    let requests = api.requests(3).await;
+    // A request's age decides whether its client is looked for again.
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    here("ip neighbour flush dev eth1").await;
+    api.established(&api.accept(&requests[0].id).await.unwrap().id).await;
+
+    there("ip address del 203.0.113.2/24 dev eth1").await;
+    here("ip neighbour flush dev eth1").await;
+    // Had the worker waited for the kernel, these calls would have failed.
+    for accepted in join_all(requests[1..].iter().map(|request| api.accept(&request.id))).await {
+        assert_eq!(api.end(&accepted.unwrap().id).await.cause(), EndCause::Unreachable);
+    }
 }

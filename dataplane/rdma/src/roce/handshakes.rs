@@ -95,3 +95,25 @@ fn an_address_on_a_device_that_cannot_be_opened_has_no_device() {
     }
     removal.join().unwrap();
 }
+
+#[test]
+#[ignore = "needs the Soft-RoCE lab"]
+fn a_disposal_gives_back_what_its_queue_pairs_held() {
+    let (host, mut disposal) = (Host::new(), Disposal::start().unwrap());
+    let holders = || Arc::strong_count(&host.domain);
+    let (before, (client, server)) = (holders(), host.connect());
+    disposal.destroy(client.pair, Some(client.id.keep()));
+    drop(client.id);
+    let deadline = Instant::now() + PATIENCE;
+    while !disposal.collect() {
+        assert!(Instant::now() < deadline, "it was not destroyed");
+        thread::yield_now();
+    }
+    assert!(matches!(host.event(), Event { kind: EventKind::Disconnected, token: 3, .. }));
+
+    // This one has receives posted, which it never completes.
+    disposal.destroy(server.pair, None);
+    assert!(holders() > before);
+    drop(disposal);
+    assert_eq!(holders(), before);
+}

@@ -10,8 +10,8 @@ use std::{net::SocketAddr, os::fd::AsRawFd, process::Command, rc::Rc, sync::Arc,
 use crate::{
     cm::{CmId, Event, EventChannel, EventKind, Peer},
     verbs::{
-        Buffer, BufferPool, Completion, CompletionQueue, Device, ProtectionDomain, QueuePair,
-        Receives, SharedReceiveQueue,
+        Buffer, BufferPool, Completion, CompletionQueue, Device, Disposal, ProtectionDomain,
+        QueuePair, Receives, SharedReceiveQueue,
     },
 };
 

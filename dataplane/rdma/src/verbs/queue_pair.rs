@@ -78,6 +78,8 @@ pub struct QueuePair {
     receive_queue: ReceiveQueue,
     pub(super) completions: Rc<CompletionQueue>,
     pub(super) domain: Arc<ProtectionDomain>,
+    /// Set once another thread has the task of destroying it.
+    pub(super) was_destroyed: Option<bool>,
 }
 
 impl QueuePair {
@@ -136,6 +138,7 @@ impl QueuePair {
             receive_queue,
             completions,
             domain: domain.clone(),
+            was_destroyed: None,
         })
     }
 
@@ -260,7 +263,8 @@ fn with_most_inline<T>(mut create: impl FnMut(u32) -> Result<(T, u32)>) -> Resul
 impl Drop for QueuePair {
     fn drop(&mut self) {
         // SAFETY: it is destroyed once, and its events are acknowledged as soon as they are read.
-        if is_destroyed(unsafe { sys::ibv_destroy_qp(self.raw.as_ptr()) }) {
+        let destroy = || is_destroyed(unsafe { sys::ibv_destroy_qp(self.raw.as_ptr()) });
+        if self.was_destroyed.unwrap_or_else(destroy) {
             self.completions.reclaim(&self.sends);
             self.completions.reclaim(&self.receives);
         } else {

@@ -53,7 +53,11 @@ impl Listening {
                     client: scoped(client, scope),
                     port: link.describe().port,
                     request: event.peer.private_data.clone(),
-                    incoming: Box::new(VerbsIncoming { link, client: event.peer }),
+                    incoming: Box::new(VerbsIncoming {
+                        link,
+                        client: event.peer,
+                        arrived: Instant::now(),
+                    }),
                 }));
             }
             EventKind::AddressChange => {
@@ -157,6 +161,7 @@ impl Drop for VerbsAcceptor {
 struct VerbsIncoming {
     link: VerbsLink,
     client: Peer,
+    arrived: Instant,
 }
 
 impl Incoming for VerbsIncoming {
@@ -168,7 +173,7 @@ impl Incoming for VerbsIncoming {
         mut self: Box<Self>,
         reply: &[u8],
     ) -> Result<Box<dyn Link>, (Box<dyn Incoming>, End)> {
-        match self.link.accept(&self.client, reply) {
+        match self.link.accept(&self.client, self.arrived.elapsed(), reply) {
             Ok(()) => Ok(Box::new(self.link)),
             Err(end) => Err((self, end)),
         }

@@ -17,8 +17,8 @@ use weft_rdma::{
     Error,
     cm::KeptId,
     verbs::{
-        AsyncEvent, Buffer, BufferPool, Completion, CompletionQueue, Device, ProtectionDomain,
-        QueuePair, Receives, SharedReceiveQueue, WorkKind,
+        AsyncEvent, Buffer, BufferPool, Completion, CompletionQueue, Device, Disposal,
+        ProtectionDomain, QueuePair, Receives, SharedReceiveQueue, WorkKind,
     },
 };
 
@@ -86,8 +86,8 @@ struct Latest {
 
 struct Retiring {
     until: Instant,
-    _queue_pair: QueuePair,
-    _id: Option<KeptId>,
+    queue_pair: QueuePair,
+    id: Option<KeptId>,
 }
 
 pub(super) struct OpenDevice {
@@ -98,6 +98,7 @@ pub(super) struct OpenDevice {
     exposures: RefCell<Vec<Weak<Exposure>>>,
     mailboxes: RefCell<HashMap<u32, Rc<Mailbox>>>,
     retiring: RefCell<VecDeque<Retiring>>,
+    disposal: RefCell<Disposal>,
     latest: RefCell<Option<Latest>>,
     starved: RefCell<Vec<Weak<Mailbox>>>,
     polled: RefCell<Vec<Completion>>,
@@ -115,6 +116,7 @@ impl OpenDevice {
             exposures,
             mailboxes,
             retiring,
+            disposal: Disposal::start()?.into(),
             latest: RefCell::default(),
             starved,
             polled,
@@ -224,11 +226,7 @@ impl OpenDevice {
         self.mailboxes.borrow_mut().remove(&queue_pair.number());
         if queue_pair.flush().is_ok() {
             let until = Instant::now() + RETIREMENT;
-            self.retiring.borrow_mut().push_back(Retiring {
-                until,
-                _queue_pair: queue_pair,
-                _id: id,
-            });
+            self.retiring.borrow_mut().push_back(Retiring { until, queue_pair, id });
         }
     }
 
@@ -274,6 +272,9 @@ impl OpenDevice {
         if self.retirement_deadline().is_some_and(|deadline| deadline <= now) {
             self.destroy_retired(now);
         }
+        if self.disposal.borrow_mut().collect() {
+            self.wake_starved();
+        }
     }
 
     fn retirement_deadline(&self) -> Option<Instant> {
@@ -283,7 +284,9 @@ impl OpenDevice {
     fn destroy_retired(&self, now: Instant) {
         // Their last completions hold shared receive buffers.
         self.sort_completions();
-        while self.retiring.borrow_mut().pop_front_if(|first| first.until <= now).is_some() {
+        let mut retiring = self.retiring.borrow_mut();
+        while let Some(due) = retiring.pop_front_if(|first| first.until <= now) {
+            self.disposal.borrow_mut().destroy(due.queue_pair, due.id);
             self.wake_starved();
         }
     }

@@ -14,6 +14,7 @@ use weft_rdma::{
 use super::{
     device::{Domain, OpenDevice, Owner},
     fabric::Fabric,
+    late::LateAccept,
     mailbox::{Input, Mailbox},
     one_sided::OneSided,
     path::CachedRoute,
@@ -43,6 +44,7 @@ pub(super) struct VerbsLink {
     request: Vec<u8>,
     traffic_class: Option<u8>,
     cached_route: Option<Box<CachedRoute>>,
+    late_accept: Option<Box<LateAccept>>,
     queues: Option<Queues>,
     peer_qp: Option<QpNumber>,
     /// Whether the peer is owed a disconnect, or an answer to its own. Without one it hangs.
@@ -101,6 +103,7 @@ impl VerbsLink {
             request,
             traffic_class: None,
             cached_route: None,
+            late_accept: None,
             queues,
             peer_qp,
             connected,
@@ -122,14 +125,25 @@ impl VerbsLink {
         iter::from_fn(|| self.mailbox.pop()).any(ends_it) || !self.id.is_answerable()
     }
 
-    pub(super) fn accept(&mut self, client: &Peer, reply: &[u8]) -> Result<(), End> {
+    pub(super) fn accept(
+        &mut self,
+        client: &Peer,
+        waited: Duration,
+        reply: &[u8],
+    ) -> Result<(), End> {
         self.mailbox.undecided.set(false);
         self.create_queues()?;
+        self.peer_qp = Some(QpNumber(client.qp_number));
+        let (channel, request) = (&self.fabric.channel, (&self.id, self.scope));
+        self.late_accept = LateAccept::begin(channel, request, waited, client, reply).map(Box::new);
+        if self.late_accept.is_some() { Ok(()) } else { self.answer(client, reply) }
+    }
+
+    fn answer(&mut self, client: &Peer, reply: &[u8]) -> Result<(), End> {
         let pair = self.pair()?;
         let reply = if self.protocol == Protocol::Weft { reply } else { &[] };
         pair.connect(&self.id).and_then(|()| self.id.accept(pair, client, reply)).map_err(local)?;
-        (self.peer_qp, self.connected) = (Some(QpNumber(client.qp_number)), true);
-        self.unconfirmed = true;
+        (self.connected, self.unconfirmed) = (true, true);
         self.work_ahead();
         Ok(())
     }
@@ -285,6 +299,12 @@ impl VerbsLink {
                 }
             }
             Input::Cm(event) => {
+                let is_found = matches!(event.kind, EventKind::AddressResolved);
+                if let Some(late) = self.late_accept.take_if(|_| is_found) {
+                    return self.answer(&late.client, &late.reply).map_err(|end| {
+                        if self.id.is_answerable() { end } else { EndCause::PeerLost.into() }
+                    });
+                }
                 if let EventKind::ConnectResponse = event.kind {
                     self.peer_qp = Some(QpNumber(event.peer.qp_number));
                 }

@@ -7,6 +7,7 @@ mod acceptor;
 mod device;
 mod exposure;
 mod fabric;
+mod late;
 mod link;
 mod mailbox;
 mod one_sided;

@@ -166,13 +166,19 @@ impl OneSided {
         }
     }
 
+    fn close_inbound(&mut self) {
+        if let Some(pair) = self.inbound.take() {
+            self.device.retire(pair, None);
+        }
+    }
+
     fn accept_lane(
         &mut self,
         id: &CmId,
         peer: LaneAddress,
         endpoint: &Endpoint,
     ) -> Result<LaneAddress, Error> {
-        self.inbound = None;
+        self.close_inbound();
         let exposure = self.exposure(endpoint)?;
         let pair = self.device.create_inbound(&exposure)?;
         let address = new_address(&pair);
@@ -191,6 +197,7 @@ impl OneSided {
 impl Drop for OneSided {
     fn drop(&mut self) {
         self.close_lane();
+        self.close_inbound();
     }
 }
 

@@ -1,0 +1,86 @@
+//! Destroys queue pairs on a thread of its own. On an adapter that is a command to the firmware, and
+//! Soft-RoCE waits, for seconds, for packets that are queued for a neighbour that does not answer.
+
+use std::{
+    collections::VecDeque,
+    ptr::NonNull,
+    sync::mpsc::{self, Receiver, SyncSender},
+    thread::{self, JoinHandle},
+};
+
+use rdma_sys as sys;
+
+use super::QueuePair;
+use crate::{
+    cm::KeptId,
+    error::{Error, Result, is_destroyed},
+};
+
+/// Past this many, the caller destroys its own, and so cannot outrun the device.
+const MAX_WAITING: usize = 4096;
+
+struct Doomed(NonNull<sys::ibv_qp>);
+
+// SAFETY: libibverbs lets any thread destroy a queue pair, while another polls its completion queue.
+unsafe impl Send for Doomed {}
+
+impl Doomed {
+    fn destroy(self) -> bool {
+        // SAFETY: its owner waits in a `Disposal`, where nothing uses it or destroys it again, and holds
+        // all that it refers to until the result comes. Its events are acknowledged as they are read.
+        is_destroyed(unsafe { sys::ibv_destroy_qp(self.0.as_ptr()) })
+    }
+}
+
+/// Dropping it waits for all that it was given.
+pub struct Disposal {
+    thread: Option<(SyncSender<(Doomed, Option<KeptId>)>, JoinHandle<()>)>,
+    results: Receiver<bool>,
+    /// In the order of their results.
+    waiting: VecDeque<QueuePair>,
+}
+
+impl Disposal {
+    pub fn start() -> Result<Self> {
+        let (jobs, queue) = mpsc::sync_channel::<(Doomed, Option<KeptId>)>(MAX_WAITING);
+        let (report, results) = mpsc::sync_channel(MAX_WAITING);
+        let work = move || queue.iter().for_each(|(pair, _id)| _ = report.send(pair.destroy()));
+        let thread = thread::Builder::new().name("weft-disposal".into()).spawn(work);
+        let thread = thread.map_err(|source| Error::Call { call: "pthread_create", source })?;
+        Ok(Self { thread: Some((jobs, thread)), results, waiting: VecDeque::new() })
+    }
+
+    /// Lets go of `id` after it.
+    pub fn destroy(&mut self, mut pair: QueuePair, id: Option<KeptId>) {
+        if let Some((jobs, _)) = &self.thread
+            && self.waiting.len() < MAX_WAITING
+            && jobs.try_send((Doomed(pair.raw), id)).is_ok()
+        {
+            pair.was_destroyed = Some(false);
+            self.waiting.push_back(pair);
+        }
+    }
+
+    /// Frees what the destroyed ones held, and says whether there were any.
+    pub fn collect(&mut self) -> bool {
+        let before = self.waiting.len();
+        while let Some(pair) = self.waiting.front_mut()
+            && let Ok(result) = self.results.try_recv()
+        {
+            pair.was_destroyed = Some(result);
+            self.waiting.pop_front();
+        }
+        self.waiting.len() < before
+    }
+}
+
+impl Drop for Disposal {
+    fn drop(&mut self) {
+        if let Some((jobs, thread)) = self.thread.take() {
+            drop(jobs);
+            // After a panic, those without a result count as not destroyed.
+            let _ = thread.join();
+        }
+        self.collect();
+    }
+}
