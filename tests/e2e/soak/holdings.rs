@@ -95,10 +95,16 @@ impl Holdings {
 }
 
 pub(super) fn assert_flat_over_time(plan: &Plan, readings: &[Holdings]) {
-    let (half, last) = (&readings[readings.len() / 2], readings.last().unwrap());
+    let last = readings.last().unwrap();
     assert!(last.rows.connections_ever > plan.history(), "no history had to be pruned");
-    for (name, &size) in last.sizes.iter().filter(|_| plan.length >= LONG) {
-        let before = half.sizes[name];
+    for name in last.sizes.keys().filter(|_| plan.length >= LONG) {
+        // At any one rest the allocator may be keeping a few MiB for later.
+        let median_of_three = |first: usize| {
+            let mut sizes = [0, 1, 2].map(|offset| readings[first + offset].sizes[name]);
+            sizes.sort_unstable();
+            sizes[1]
+        };
+        let [before, size] = [readings.len() / 2 - 1, readings.len() - 3].map(median_of_three);
         let is_flat = size as f64 <= before as f64 * (1.0 + MAX_GROWTH);
         assert!(is_flat, "the {name} grew from {before} to {size} KiB in the second half");
     }
