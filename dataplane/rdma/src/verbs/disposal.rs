@@ -3,6 +3,7 @@
 
 use std::{
     collections::VecDeque,
+    env,
     ptr::NonNull,
     sync::mpsc::{self, Receiver, SyncSender},
     thread::{self, JoinHandle},
@@ -18,10 +19,13 @@ use crate::{
 
 /// Past this many, the caller destroys its own, and so cannot outrun the device.
 const MAX_WAITING: usize = 4096;
+/// The same, for one that has receive buffers of its own, which are locked memory.
+const MAX_WAITING_WITH_BUFFERS: usize = 32;
 
 struct Doomed(NonNull<sys::ibv_qp>);
 
 // SAFETY: libibverbs lets any thread destroy a queue pair, while another polls its completion queue.
+// `Disposal::start` makes no thread where the providers' locks are off.
 unsafe impl Send for Doomed {}
 
 impl Doomed {
@@ -44,6 +48,10 @@ impl Disposal {
     pub fn start() -> Result<Self> {
         let (jobs, queue) = mpsc::sync_channel::<(Doomed, Option<KeptId>)>(MAX_WAITING);
         let (report, results) = mpsc::sync_channel(MAX_WAITING);
+        // MLX5_SINGLE_THREADED and its like make a provider do without its locks.
+        if env::vars_os().any(|(name, _)| name.as_encoded_bytes().ends_with(b"_SINGLE_THREADED")) {
+            return Ok(Self { thread: None, results, waiting: VecDeque::new() });
+        }
         let work = move || queue.iter().for_each(|(pair, _id)| _ = report.send(pair.destroy()));
         let thread = thread::Builder::new().name("weft-disposal".into()).spawn(work);
         let thread = thread.map_err(|source| Error::Call { call: "pthread_create", source })?;
@@ -52,13 +60,18 @@ impl Disposal {
 
     /// Lets go of `id` after it.
     pub fn destroy(&mut self, mut pair: QueuePair, id: Option<KeptId>) {
+        let room = if pair.has_own_receives() { MAX_WAITING_WITH_BUFFERS } else { MAX_WAITING };
         if let Some((jobs, _)) = &self.thread
-            && self.waiting.len() < MAX_WAITING
+            && self.waiting.len() < room
             && jobs.try_send((Doomed(pair.raw), id)).is_ok()
         {
             pair.was_destroyed = Some(false);
             self.waiting.push_back(pair);
         }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.waiting.is_empty()
     }
 
     /// Frees what the destroyed ones held, and says whether there were any.

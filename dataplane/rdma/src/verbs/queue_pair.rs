@@ -237,6 +237,10 @@ impl QueuePair {
         matches!(self.receive_queue, ReceiveQueue::Shared(_))
     }
 
+    pub(super) fn has_own_receives(&self) -> bool {
+        matches!(self.receive_queue, ReceiveQueue::Own { .. })
+    }
+
     /// How many reads and atomics it can serve, and issue, at once.
     pub(crate) fn read_limits(&self) -> (u8, u8) {
         let device = &self.domain.device.attributes;

@@ -301,7 +301,8 @@ impl OpenDevice {
 
     pub(super) fn poll_timeout(&self) -> Option<Instant> {
         let lull = self.latest.borrow().as_ref().map(|latest| latest.until);
-        lull.into_iter().chain(self.retirement_deadline()).min()
+        let collection = self.disposal.borrow().is_busy().then(|| Instant::now() + LULL);
+        [lull, collection, self.retirement_deadline()].into_iter().flatten().min()
     }
 
     /// Lets go of the domains of listeners that have closed, whose connections keep what they use,

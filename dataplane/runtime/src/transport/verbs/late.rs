@@ -9,9 +9,11 @@ use std::{
     time::Duration,
 };
 
+use weft_protocol::handshake::Reply;
 use weft_rdma::cm::{CmId, EventChannel, Peer};
 
 use super::link::scoped;
+use crate::{End, EndCause, RejectCause, Rejection};
 
 /// No longer than one such block, so that a second cannot follow it.
 const FRESH: Duration = Duration::from_secs(1);
@@ -43,5 +45,17 @@ impl LateAccept {
         let lookup = CmId::new(channel, request.token()).ok()?;
         lookup.resolve_address(Some(source), peer, LOOKUP_TIMEOUT).ok()?;
         Some(Self { client: client.clone(), reply: reply.to_vec(), _lookup: lookup })
+    }
+
+    /// After the accept has failed with `end`: tells a client that still waits, and gives the cause.
+    pub(super) fn give_up(&self, request: &CmId, end: End) -> End {
+        if !request.is_answerable() {
+            return EndCause::PeerLost.into();
+        }
+        if let Ok(accept) = Reply::decode(&self.reply) {
+            let rejection = Rejection::new(RejectCause::NoResources, end.to_string());
+            let _ = request.reject(&Reply::rejecting(accept.id, rejection).encode());
+        }
+        end
     }
 }

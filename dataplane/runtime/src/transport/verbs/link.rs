@@ -301,9 +301,8 @@ impl VerbsLink {
             Input::Cm(event) => {
                 let is_found = matches!(event.kind, EventKind::AddressResolved);
                 if let Some(late) = self.late_accept.take_if(|_| is_found) {
-                    return self.answer(&late.client, &late.reply).map_err(|end| {
-                        if self.id.is_answerable() { end } else { EndCause::PeerLost.into() }
-                    });
+                    let answered = self.answer(&late.client, &late.reply);
+                    return answered.map_err(|end| late.give_up(&self.id, end));
                 }
                 if let EventKind::ConnectResponse = event.kind {
                     self.peer_qp = Some(QpNumber(event.peer.qp_number));
