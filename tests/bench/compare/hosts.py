@@ -40,6 +40,17 @@ def wait_until(condition: Callable[[], bool], what: str) -> None:
         time.sleep(0.05)
 
 
+@contextmanager
+def on_one_core() -> Iterator[None]:
+    """For this process, and those that it starts meanwhile."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
 class Processes:
     """One machine's programs. It takes and gives plain values, so it can be called remotely."""
 

@@ -5,8 +5,8 @@ from functools import partial
 
 from . import acm
 from .acm import Fabric, Server
-from .hosts import Failure
-from .rows import Rig, Row, Sides, number_in
+from .hosts import Failure, on_one_core
+from .rows import Rig, Row, Run, Sides, number_in
 from .weftd import Daemon
 
 LIDS = range(51, 1051)
@@ -19,6 +19,14 @@ def from_ibacm(fabric: Fabric, work: Work, depth: int | None = None) -> float:
         return work(server)
 
 
+def each_ibacm(name: str, fabric: Fabric, work: Work, depth: int | None = None) -> dict[str, Run]:
+    """Where waking an idle core is slow, it does best on one, with its clients and its fabric."""
+    with on_one_core():
+        beside = Fabric(fabric.rig)
+    together = on_one_core()(partial(from_ibacm, beside, work, depth))
+    return {name: partial(from_ibacm, fabric, work, depth), f"{name}, all on one core": together}
+
+
 def through_the_socket(rig: Rig, work: Work, depth: int | None = None) -> Sides:
     fabric = Fabric(rig)
 
@@ -26,7 +34,7 @@ def through_the_socket(rig: Rig, work: Work, depth: int | None = None) -> Sides:
         with fabric.weftd(depth) as (_, server):
             return work(server)
 
-    return Sides(weft, {"ibacm": partial(from_ibacm, fabric, work, depth)})
+    return Sides(weft, each_ibacm("ibacm", fabric, work, depth))
 
 
 def cold(server: Server, clients: int = 8) -> float:
@@ -71,7 +79,7 @@ def cold_call(rig: Rig) -> Sides:
         with fabric.weftd() as (weftd, _):
             return resolve(weftd, cached=False)
 
-    return Sides(weft, {"ibacm, one client": partial(from_ibacm, fabric, partial(cold, clients=1))})
+    return Sides(weft, each_ibacm("ibacm, one client", fabric, partial(cold, clients=1)))
 
 
 def cached_call(rig: Rig) -> Sides:
@@ -82,7 +90,7 @@ def cached_call(rig: Rig) -> Sides:
             resolve(weftd, cached=False)
             return resolve(weftd, rounds=100, cached=True)
 
-    return Sides(weft, {"ibacm, `ib_acme`": partial(from_ibacm, fabric, cached_for_one)})
+    return Sides(weft, each_ibacm("ibacm, `ib_acme`", fabric, cached_for_one))
 
 
 def row(name: str, work: str, target: float, prepare: Callable[[Rig], Sides]) -> Row:
