@@ -66,11 +66,19 @@ impl Soak {
     /// A daemon remembers its last 4,096 connections, which a slow machine would still be making
     /// when memory is judged.
     pub(super) async fn fill_with_connections(&self, Watched { node, daemon }: Watched<'_>) {
-        let address = node.address(ECHO_PORT);
+        // Soft-RoCE's rdma_cm can hang when a host dials itself: see docs/reliability.md.
+        let (target, count) = match self.plan.transport {
+            Transport::Verbs => (&*self.nodes[1], 4200),
+            _ => (node, 2100),
+        };
+        let address = target.address(ECHO_PORT);
         let transport = format!("--transport={:?}", self.plan.transport).to_lowercase();
-        let bench = ["bench", "connect", &address, &transport, "--count=2100", "--duration=100s"];
-        daemon.weftctl(&bench).await.succeeded();
-        node.tally.add("dialled", node.api().counters("echo", |_| true).await.accepted);
+        let bench = ["bench", "connect", &address, &transport, "--count=300"];
+        let accepted = async || target.api().counters("echo", |_| true).await.accepted;
+        while accepted().await < count {
+            daemon.weftctl(&bench).await.succeeded();
+        }
+        node.tally.add("dialled", accepted().await);
     }
 
     pub(super) async fn until_the_largest_payload_is_echoed(&self) {

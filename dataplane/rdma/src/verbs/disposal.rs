@@ -22,6 +22,8 @@ const MAX_WAITING: usize = 4096;
 /// The same, for one that has receive buffers of its own, which are locked memory.
 const MAX_WAITING_WITH_BUFFERS: usize = 32;
 
+type Job = (Doomed, Option<KeptId>);
+
 struct Doomed(NonNull<sys::ibv_qp>);
 
 // SAFETY: libibverbs lets any thread destroy a queue pair, while another polls its completion queue.
@@ -38,7 +40,7 @@ impl Doomed {
 
 /// Dropping it waits for all that it was given.
 pub struct Disposal {
-    thread: Option<(SyncSender<(Doomed, Option<KeptId>)>, JoinHandle<()>)>,
+    thread: Option<(SyncSender<Job>, JoinHandle<()>)>,
     results: Receiver<bool>,
     /// In the order of their results.
     waiting: VecDeque<QueuePair>,
@@ -46,7 +48,7 @@ pub struct Disposal {
 
 impl Disposal {
     pub fn start() -> Result<Self> {
-        let (jobs, queue) = mpsc::sync_channel::<(Doomed, Option<KeptId>)>(MAX_WAITING);
+        let (jobs, queue) = mpsc::sync_channel::<Job>(MAX_WAITING);
         let (report, results) = mpsc::sync_channel(MAX_WAITING);
         // MLX5_SINGLE_THREADED and its like make a provider do without its locks.
         if env::vars_os().any(|(name, _)| name.as_encoded_bytes().ends_with(b"_SINGLE_THREADED")) {
