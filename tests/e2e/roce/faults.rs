@@ -343,3 +343,19 @@ async fn accepting_a_client_whose_host_has_gone_stalls_no_worker() {
         assert_eq!(api.end(&accepted.unwrap().id).await.cause(), EndCause::Unreachable);
     }
 }
+
+/// The two disconnects cross, and each is answered before the kernel has seen it sent.
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn a_node_that_churns_connections_to_itself_does_not_hang() {
+    let daemon = Daemon::start().await;
+    let echo = listener("echo", &format!("{HERE}:0"));
+    let address = daemon.api().listen(echo).await.unwrap().address;
+    let bench =
+        ["bench", "connect", &address, "--transport=verbs", "--count=300", "--duration=40s"];
+    daemon.weftctl(&bench).await.succeeded();
+    daemon.api().settled().await;
+    daemon.api().delete("echo").await.unwrap();
+    let again = daemon.api().listen(listener("again", &address)).await.unwrap();
+    assert!(again.bindings.iter().all(|binding| binding.state() == BindingState::Bound));
+}

@@ -66,7 +66,7 @@ impl Soak {
     /// A daemon remembers its last 4,096 connections, which a slow machine would still be making
     /// when memory is judged.
     pub(super) async fn fill_with_connections(&self, Watched { node, daemon }: Watched<'_>) {
-        // Soft-RoCE's rdma_cm can hang when a host dials itself: see docs/reliability.md.
+        // An emulated host is quicker when it has only one end of each.
         let (target, count) = match self.plan.transport {
             Transport::Verbs => (&*self.nodes[1], 4200),
             _ => (node, 2100),

@@ -105,6 +105,7 @@ impl VerbsAcceptor {
         if let Some(why) = fabric.no_device_left() {
             return Err(BindProblem::new(BindErrorKind::NoDevice, why));
         }
+        fabric.lingering.free_port(address.port());
         let id = CmId::new(&fabric.channel, Token::Listener(listener).into())
             .and_then(|id| id.bind(address).and_then(|()| id.listen()).map(|()| id))
             .map_err(|error| match error.code() {

@@ -19,6 +19,7 @@ use weft_rdma::{
 use super::{
     acceptor::Listening,
     device::{OpenDevice, Owner},
+    lingering::Lingering,
     mailbox::{Input, Mailbox},
     routes::Routes,
     signal,
@@ -45,6 +46,7 @@ pub(super) struct Fabric {
     pub(super) channel: EventChannel,
     pub(super) routes: Routes,
     pub(super) outgoing: Owner,
+    pub(super) lingering: Lingering,
     pub(super) listeners: RefCell<HashMap<u64, Weak<Listening>>>,
     mailboxes: RefCell<HashMap<u64, Rc<Mailbox>>>,
     devices: RefCell<BTreeMap<u64, Rc<OpenDevice>>>,
@@ -73,6 +75,7 @@ impl Fabric {
             channel,
             routes,
             outgoing: Owner::default(),
+            lingering: Lingering::default(),
             listeners: RefCell::default(),
             mailboxes: RefCell::default(),
             devices: RefCell::default(),
@@ -149,6 +152,7 @@ impl Fabric {
         // Completions go first, so that a disconnect never overtakes the data that came before it.
         self.devices.borrow().values().for_each(|device| device.poll(now));
         events.into_iter().for_each(|event| self.dispatch(event));
+        self.lingering.poll(now);
         if self.next_watch.get() <= now {
             self.next_watch.set(now + WATCH_INTERVAL);
             self.watch_devices();
@@ -188,6 +192,7 @@ impl Fabric {
         devices
             .values()
             .filter_map(|device| device.poll_timeout())
+            .chain(self.lingering.poll_timeout())
             .fold(self.next_watch.get(), Instant::min)
     }
 

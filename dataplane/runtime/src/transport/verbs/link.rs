@@ -401,9 +401,12 @@ impl Drop for VerbsLink {
         }
         self.fabric.close_mailbox(&self.mailbox);
         if let Some(Queues { pair, device, .. }) = self.queues.take() {
-            // Destroying an id is slow too. An incoming one must go at once: it holds its listener's port.
-            let is_done = self.peer_qp.is_some() && Rc::ptr_eq(&self.owner, &self.fabric.outgoing);
-            device.retire(pair, is_done.then(|| self.id.keep()));
+            let is_outgoing = Rc::ptr_eq(&self.owner, &self.fabric.outgoing);
+            if self.peer_qp.is_some() && !is_outgoing {
+                self.fabric.lingering.add(&self.id);
+            }
+            // Destroying an id is slow too.
+            device.retire(pair, (self.peer_qp.is_some() && is_outgoing).then(|| self.id.keep()));
         }
     }
 }

@@ -8,6 +8,7 @@ mod device;
 mod exposure;
 mod fabric;
 mod late;
+mod lingering;
 mod link;
 mod mailbox;
 mod one_sided;
