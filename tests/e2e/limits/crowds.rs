@@ -60,7 +60,11 @@ impl Stage {
             http::get(&self.http, "/healthz"),
             acm.assert_served(2),
         );
-        assert_eq!((unix.succeeded(), health), (tcp.succeeded(), 200));
+        // The two differ if a peer connects between them.
+        for listing in [unix.succeeded(), tcp.succeeded()] {
+            assert!(listing.contains("\nweft  127.0.0.1:"), "{listing}");
+        }
+        assert_eq!(health, 200);
     }
 
     async fn serves_new_peers(&self) {
