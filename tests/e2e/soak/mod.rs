@@ -128,10 +128,10 @@ impl Soak {
             let calls = callers.map(|&watched| self.make_calls(watched));
             tokio::join!(join_all(on_links), join_all(calls), more_work());
         };
+        if self.plan.length >= LONG {
+            join_all(watched.iter().map(|&watched| self.fill_with_connections(watched))).await;
+        }
         let periods = async {
-            if self.plan.length >= LONG {
-                join_all(watched.iter().map(|&watched| self.fill_with_connections(watched))).await;
-            }
             self.is_working.set(true);
             tokio::join!(work(), async {
                 self.until_all_kinds_of_work_are_done().await;
