@@ -8,6 +8,7 @@ pub mod cm;
 mod error;
 #[cfg(test)]
 mod header_check;
+pub mod heap;
 #[cfg(test)]
 mod memcheck;
 #[cfg(test)]

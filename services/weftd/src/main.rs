@@ -46,6 +46,8 @@ const FOUND_ERRORS: u8 = 1;
 const WRONG_USAGE: u8 = 2;
 
 fn main() -> ExitCode {
+    #[cfg(feature = "rdma")]
+    weft_rdma::heap::share_one_heap();
     let flags = flags::Flags::parse();
     if let Some(document) = flags.document() {
         return match document.and_then(|text| io::stdout().write_all(text.as_bytes())) {

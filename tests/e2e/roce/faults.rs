@@ -41,6 +41,26 @@ async fn bindings(api: &Api, name: &str, states: [BindingState; 2]) -> Listener 
         .await
 }
 
+/// The interface `spare`, at 198.51.100.1, for a test to put rxe1 on.
+struct SpareInterface(());
+
+impl SpareInterface {
+    async fn add() -> Self {
+        here("modprobe dummy; ip link add spare type dummy").await;
+        here("ip address add 198.51.100.1/24 dev spare; ip link set spare up").await;
+        Self(())
+    }
+}
+
+/// Leaves this host as the other tests expect it, even after a failure.
+impl Drop for SpareInterface {
+    fn drop(&mut self) {
+        let script = "timeout 60 rdma link del rxe1; ip link del spare
+                      rdma link add rxe0 type rxe netdev eth0";
+        let _ = std::process::Command::new("sh").args(["-c", script]).output();
+    }
+}
+
 #[tokio::test]
 #[ignore = "needs the Soft-RoCE lab"]
 async fn a_client_falls_back_to_sockets_and_says_why() {
@@ -177,7 +197,7 @@ async fn a_link_local_scope_survives_the_api_and_a_restart() {
 #[ignore = "needs the Soft-RoCE lab"]
 async fn a_listener_outlives_its_device_and_its_address() {
     use BindingState::*;
-    here("modprobe dummy; ip link add spare type dummy; ip address add 198.51.100.1/24 dev spare; ip link set spare up").await;
+    let _spare = SpareInterface::add().await;
     let pair = Pair::start(Transport::Verbs).await;
     let api = &pair.server;
     let other = api.listen(listener("other", "198.51.100.1:0")).await.unwrap();
@@ -223,7 +243,7 @@ async fn a_listener_outlives_its_device_and_its_address() {
     eventually("the listener to follow its interface", has_moved).await;
     assert_eq!(bindings(api, "follower", [Bound, Bound]).await.bindings[0].device, "rxe1");
     assert_echoes(api, target(&moved, Transport::Verbs)).await;
-    here("rdma link del rxe1; ip link del spare").await;
+    here("rdma link del rxe1").await;
 }
 
 #[tokio::test]

@@ -1,0 +1,13 @@
+//! What a program asks of glibc's allocator. It is here because the calls are unsafe.
+
+/// Has every thread allocate from one heap. It must come before the program's second thread.
+///
+/// Before rdma-core 52, librdmacm sorts its devices by the low 32 bits of the difference of their
+/// addresses. With two of them in heaps far apart, removing one can make it lose the other for good.
+pub fn share_one_heap() {
+    // SAFETY: it only sets a limit of the allocator's.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}
