@@ -55,7 +55,9 @@ impl Address {
         self.port
     }
 
-    pub(crate) fn with_port(&self, port: u16) -> Self {
+    /// The same address with another port.
+    #[must_use]
+    pub fn with_port(&self, port: u16) -> Self {
         Self { port, ..self.clone() }
     }
 

@@ -48,6 +48,22 @@ async fn listeners_follow_the_file_and_their_connections_stay() {
 }
 
 #[tokio::test]
+async fn a_picked_port_outlives_restarts_and_new_rules_but_not_a_new_address() {
+    // The ports of an address of its own, which no other test's connection can take meanwhile.
+    let own = private_address().rsplit_once(':').unwrap().0.to_owned();
+    let file = echo("a", &format!("{own}:0"));
+    let mut daemon = Daemon::builder().config(&file).start().await;
+    let picked = daemon.api().listener("a").await.unwrap().address;
+    for file in [file.clone(), format!("{file}backlog = 7")] {
+        restart_with(&mut daemon, &file).await;
+        assert_eq!(listener_when(&daemon.api(), "a", is_listening).await.address, picked);
+    }
+    let (api, fixed) = (daemon.api(), private_address());
+    reload(&daemon, &echo("a", &fixed), "listener.updated").await;
+    listener_when(&api, "a", |a| is_listening(a) && a.address == fixed).await;
+}
+
+#[tokio::test]
 async fn a_reload_is_announced_once_its_listeners_listen() {
     let daemon = Daemon::builder().config("").start().await;
     let reloaded = daemon.reload(&echo("a", "127.0.0.1:0")).await;

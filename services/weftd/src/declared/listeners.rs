@@ -7,7 +7,7 @@ use std::{
 
 use prost::Message;
 use tonic::Status;
-use weft::Rules;
+use weft::{Address, Rules};
 use weft_proto::v1;
 
 use super::{Pass, Problem, from_file, gone_from_file};
@@ -28,7 +28,7 @@ struct Plan {
     close: Vec<String>,
     new_rules: Vec<(String, Rules)>,
     /// Every listener that should run, changed or not.
-    wanted: Vec<v1::Listener>,
+    wanted: Vec<StoredListener>,
     problems: Vec<Problem>,
 }
 
@@ -48,22 +48,66 @@ pub(super) async fn reconcile(pass: &Pass, change: &Change) -> Result<Vec<Proble
         Ok(node.listeners())
     });
     let running = running.await?;
-    for record in wanted {
+    for StoredListener { record, .. } in &wanted {
         if running.binary_search_by(|info| info.name.cmp(&record.name)).is_err()
-            && let Err(why) = open(pass, &record).await
+            && let Err(why) = open(pass, record).await
         {
             problems.push(Problem::unusable("listener.unusable", &record.name, &why));
         }
     }
+    problems.extend(keep_ports(pass, change, wanted).await.err().map(|why| Problem::failed(&why)));
     Ok(problems)
 }
 
+/// Stores the ports that listeners have picked for themselves, to which they return after a restart.
+async fn keep_ports(
+    pass: &Pass,
+    change: &Change,
+    mut listeners: Vec<StoredListener>,
+) -> Result<(), Status> {
+    let running = pass.dataplane.call(|node| Ok(node.listeners())).await?;
+    listeners.retain_mut(|StoredListener { record, .. }| {
+        let Ok(place) = running.binary_search_by(|info| info.name.cmp(&record.name)) else {
+            return false;
+        };
+        let bound = &running[place].address;
+        let has_picked = stored_port(record) == 0 && bound.port() != 0;
+        match &mut record.interface {
+            Some(interface) => interface.port = bound.port().into(),
+            None => record.address = bound.to_string(),
+        }
+        has_picked
+    });
+    if listeners.is_empty() {
+        return Ok(());
+    }
+    let mut transaction = change.begin().await?;
+    for listener in &listeners {
+        transaction.put_listener(listener).await?;
+    }
+    Ok(transaction.commit_all(&[]).await?)
+}
+
+/// The port that the file names, or else the one that was picked. 0 until then.
+fn stored_port(record: &v1::Listener) -> u16 {
+    let port = match &record.interface {
+        Some(interface) => interface.port.try_into().ok(),
+        None => record.address.rsplit_once(':').and_then(|(_, port)| port.trim().parse().ok()),
+    };
+    port.unwrap_or(0)
+}
+
 async fn open(pass: &Pass, record: &v1::Listener) -> Result<(), Status> {
+    let Some(declared) = pass.settings.declared.listeners.get(&record.name) else { return Ok(()) };
     let address = record.interface.as_ref().map(parse::wildcard);
-    let Some(address) = address.or_else(|| pass.hosts.address(&record.address)) else {
+    let Some(address) = address.or_else(|| pass.hosts.address(&declared.value.address)) else {
         return Ok(());
     };
-    let mut options = parse::listener(record, address?)?;
+    let with_its_port = |address: Address| match address.port() {
+        0 => address.with_port(stored_port(record)),
+        _ => address,
+    };
+    let mut options = parse::listener(record, address.map(with_its_port)?)?;
     options.may_start_degraded = true;
     let info = pass.dataplane.call(|node| node.listen(options)).await?;
     if info.is_degraded() {
@@ -90,9 +134,9 @@ impl Plan {
                     ));
                 }
                 Some(old) if old.requested == declared.value.encode_to_vec() => {
-                    plan.wanted.push(old.record);
+                    plan.wanted.push(old);
                 }
-                old => plan.declare(declared, old.map(|old| old.record))?,
+                old => plan.declare(declared, old)?,
             }
         }
         for (name, _) in stored.into_iter().filter(|(_, old)| old.is_declared()) {
@@ -121,7 +165,7 @@ impl Plan {
     fn without_changes(self, why: StoreError) -> Self {
         let Self { put, mut wanted, mut problems, .. } = self;
         let changed: HashSet<_> = put.iter().map(|listener| &listener.record.name).collect();
-        wanted.retain(|listener| !changed.contains(&listener.name));
+        wanted.retain(|listener| !changed.contains(&listener.record.name));
         problems.push(Problem::failed(&why.into()));
         Self { wanted, problems, ..Self::default() }
     }
@@ -129,23 +173,27 @@ impl Plan {
     fn declare(
         &mut self,
         Placed { value, place }: &Placed<v1::Listener>,
-        old: Option<v1::Listener>,
+        old: Option<StoredListener>,
     ) -> Result<(), Status> {
         let now = Some(timestamp(SystemTime::now()));
         let mut record = v1::Listener {
             source: v1::ResourceSource::File.into(),
-            create_time: old.as_ref().map_or(now, |old| old.create_time),
+            create_time: old.as_ref().map_or(now, |old| old.record.create_time),
             update_time: now,
             ..value.clone()
         };
-        if let Some(old) = &old {
+        if let Some(StoredListener { record: old, .. }) = &old {
             overrides::set(&mut record, old, &old.overridden_fields);
         }
         let (name, rules) = (record.name.clone(), parse::rules(&record)?);
         let (site, described) = (site(&record), overrides::describe(&record));
         let (kind, what) = match old {
             None => ("listener.created", format!("created on {site}, with {described}")),
-            Some(old) if is_bound_alike(&old, &record) => {
+            Some(old)
+                if v1::Listener::decode(&*old.requested)
+                    .is_ok_and(|it| is_bound_alike(&it, value)) =>
+            {
+                (record.address, record.interface) = (old.record.address, old.record.interface);
                 self.new_rules.push((name.clone(), rules));
                 ("listener.updated", described)
             }
@@ -155,9 +203,10 @@ impl Plan {
             }
         };
         self.events.push(from_file(kind, &name, place, &what));
-        self.wanted.push(record.clone());
         let requested = value.encode_to_vec();
-        self.put.push(StoredListener { request_id: String::new(), requested, record });
+        let listener = StoredListener { request_id: String::new(), requested, record };
+        self.wanted.push(listener.clone());
+        self.put.push(listener);
         Ok(())
     }
 }

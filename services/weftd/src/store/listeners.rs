@@ -6,6 +6,7 @@ use weft_proto::v1;
 
 use super::{Store, StoreError, Transaction, decode_record};
 
+#[derive(Clone)]
 pub(crate) struct StoredListener {
     pub(crate) request_id: String,
     /// The encoded listener that the call with that `request_id` asked for, or that the file declares.
