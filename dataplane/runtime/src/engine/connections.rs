@@ -285,7 +285,11 @@ impl Engine {
     fn release(&mut self, now: Instant, entry: &mut Entry) {
         (entry.ended, entry.settled, entry.target) =
             (Some(SystemTime::now()), Some(entry.link_info()), None);
-        entry.link = None;
+        if let Some(mut link) = entry.link.take()
+            && entry.endpoint.end().is_some_and(End::is_peer_silent)
+        {
+            link.note_silence();
+        }
         if entry.origin.listener.is_none() {
             self.revoke_all(&Grantee::Connection(entry.origin.id), entry.endpoint.domain());
         }

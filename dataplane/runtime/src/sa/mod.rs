@@ -198,6 +198,6 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 #[cfg(test)]
 #[cfg(feature = "rdma")]
-mod roce;
+pub(crate) mod roce;
 #[cfg(test)]
 mod tests;

@@ -11,6 +11,23 @@ use crate::{
 
 const HERE: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 
+/// A port for rxe0 that has no SA, and the path from this host to itself.
+pub(crate) fn stand_in() -> (Sa, Port, PathRecord) {
+    let sa = Sa::start(Config::default()).unwrap();
+    let port = sa.registry.port_or_add("rxe0:1".parse().unwrap(), true);
+    let (lid, gid) = (Lid(1), Gid(HERE.to_ipv6_mapped().octets()));
+    port.update(|state| {
+        state.set_attachment(Attachment { gid, ..link::simulated::attachment() });
+        state.fault = None;
+    });
+    let mut path = PathRecord::default();
+    (path.source_lid, path.destination_lid) = (lid, lid);
+    (path.source_gid, path.destination_gid) = (gid, gid);
+    (path.pkey, path.mtu_code, path.rate_code) = (PKey::DEFAULT, 3, 3);
+    (path.packet_lifetime, path.hop_limit, path.reversible) = (16, 64, true);
+    (sa, port, path)
+}
+
 /// Connects to a listener on this host, and has a message echoed.
 async fn converse(worker: &Worker, policy: Policy, timeout: Duration) -> Result<(), crate::End> {
     let job = worker.run(async move |node| {
@@ -41,13 +58,7 @@ async fn last_steps(worker: &Worker) -> Vec<StepKind> {
 #[tokio::test]
 #[ignore = "needs the Soft-RoCE lab"]
 async fn a_connection_takes_its_path_from_the_cache_and_doubts_one_that_meets_silence() {
-    let sa = Sa::start(Config::default()).unwrap();
-    let port = sa.registry.port_or_add("rxe0:1".parse().unwrap(), true);
-    let (lid, gid) = (Lid(1), Gid(HERE.to_ipv6_mapped().octets()));
-    port.update(|state| {
-        state.set_attachment(Attachment { gid, ..link::simulated::attachment() });
-        state.fault = None;
-    });
+    let (sa, port, path) = stand_in();
     let worker = Worker::start(WorkerConfig { sa: Some(sa), ..WorkerConfig::default() }).unwrap();
     let patience = Duration::from_secs(60);
 
@@ -58,11 +69,6 @@ async fn a_connection_takes_its_path_from_the_cache_and_doubts_one_that_meets_si
     use StepKind::*;
     assert_eq!(last_steps(&worker).await, [ResolveAddress, SaWait, SaRoundTrip, ResolveRoute]);
 
-    let mut path = PathRecord::default();
-    (path.source_lid, path.destination_lid) = (lid, lid);
-    (path.source_gid, path.destination_gid) = (gid, gid);
-    (path.pkey, path.mtu_code, path.rate_code) = (PKey::DEFAULT, 3, 3);
-    (path.packet_lifetime, path.hop_limit, path.reversible) = (16, 64, true);
     assert_eq!(port.preload([path]), 1);
     converse(&worker, Policy::Accept, patience).await.unwrap();
     assert_eq!(last_steps(&worker).await, [ResolveAddress, ResolveRoute, Request, WireUp]);
@@ -73,4 +79,37 @@ async fn a_connection_takes_its_path_from_the_cache_and_doubts_one_that_meets_si
 
     let unanswered = converse(&worker, Policy::Manual, Duration::from_secs(5)).await.unwrap_err();
     assert_eq!((unanswered.cause(), port.status().cache.due), (EndCause::TimedOut, 1));
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn a_path_is_doubted_when_a_connection_over_it_falls_silent() {
+    let (sa, port, path) = stand_in();
+    port.preload([path]);
+    let keepalive = Some(Duration::from_secs(3));
+    let client = Worker::start(WorkerConfig { sa: Some(sa), keepalive, ..WorkerConfig::default() });
+    let server = Worker::start(WorkerConfig::default()).unwrap();
+    let listener = ListenerOptions::new("silent", format!("{HERE}:0").parse().unwrap());
+    let address = server.run(async |node| node.listen(listener).unwrap().address).await.unwrap();
+
+    let (connected, has_connected) = tokio::sync::oneshot::channel();
+    let (resume, resumed) = std::sync::mpsc::channel::<()>();
+    let client = client.unwrap();
+    let connection = client.run(async move |node| {
+        let mut options = ConnectOptions::new(address);
+        options.transports = vec![Transport::Verbs];
+        let connection = node.connect(options).unwrap();
+        connection.established().await.unwrap();
+        let _until_it_ends = resume;
+        connected.send(()).unwrap();
+        connection.ended().await
+    });
+    // Its device goes on acknowledging, so that only the keepalive can notice.
+    let silence = async {
+        has_connected.await.unwrap();
+        server.run(async move |_| resumed.recv().unwrap_err()).await.unwrap();
+    };
+    let end = tokio::join!(connection, silence).0.unwrap();
+    assert!(end.is_peer_silent(), "{end}");
+    assert_eq!(port.status().cache.due, 1);
 }

@@ -123,6 +123,9 @@ pub(crate) trait Link {
         Ok(())
     }
 
+    /// The connection has ended because its peer went silent.
+    fn note_silence(&mut self) {}
+
     fn describe(&self) -> LinkInfo;
 }
 

@@ -4,7 +4,7 @@ use std::{net::Ipv4Addr, process::Command};
 
 use weft_rdma::verbs::{AddressHandle, BufferPool, Datagram, ProtectionDomain};
 
-use super::{neighbours::Lookup, resolver::Resolver, *};
+use super::{addressing::Network, neighbours::Lookup, resolver::Resolver, *};
 use crate::{
     Worker,
     messaging::{
@@ -166,4 +166,25 @@ async fn neighbours_that_are_gone_do_not_hold_up_a_new_one() {
     source.gid.index = 0;
     let stale = AddressHandle::new(&domain, &source.over_ethernet(gid(1))).err().unwrap();
     assert_eq!(stale.code(), Some(nix::libc::EADDRNOTAVAIL));
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn on_infiniband_a_neighbour_is_reached_by_its_cached_path_which_silence_puts_in_doubt() {
+    let Site { device, mut source, .. } = site();
+    let (_sa, port, path) = crate::sa::roce::stand_in();
+    let (pkey, pkey_index, lmc) = (path.pkey, 0, 0);
+    source.network = Network::InfiniBand { pkey, pkey_index, lmc, needs_global_route: true };
+    let (domain, bell) = (ProtectionDomain::new(&device).unwrap(), Arc::new(Bell::new().unwrap()));
+    let mut resolver = Resolver::new(domain, source, Some(port.clone()), bell);
+    let mut reaches = async || {
+        resolver.start(Lookup { gid: gid(1), is_doubtful: false });
+        eventually("a lookup", async || resolver.poll()).await.1.is_some()
+    };
+    assert!(!reaches().await);
+    port.preload([path]);
+    assert!(reaches().await);
+    assert_eq!(port.status().cache.due, 0);
+    resolver.doubt(gid(1));
+    assert_eq!(port.status().cache.due, 1);
 }

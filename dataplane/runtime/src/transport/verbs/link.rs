@@ -278,10 +278,8 @@ impl VerbsLink {
             // A lane for one-sided access learns of it from its work.
             Input::PairFailed(_) => {}
             Input::Completion(completion) => {
-                if let (Err(status), Some(route)) = (completion.result(), &mut self.cached_route)
-                    && status.is_peer_silent()
-                {
-                    route.note_silence();
+                if completion.result().is_err_and(|status| status.is_peer_silent()) {
+                    self.note_silence();
                 }
                 if !self.is_message_pair(completion.qp_number) {
                     let lanes = self.one_sided.as_mut();
@@ -377,6 +375,10 @@ impl Link for VerbsLink {
 
     fn pump(&mut self, now: Instant, _: bool, endpoint: &mut Endpoint) -> Result<(), End> {
         self.exchange(now, endpoint).map_err(|end| self.true_cause(now, end))
+    }
+
+    fn note_silence(&mut self) {
+        self.cached_route.iter_mut().for_each(|route| route.note_silence());
     }
 
     fn describe(&self) -> LinkInfo {
