@@ -42,6 +42,16 @@ pub fn expand(mut list: &str, limit: usize) -> Result<Vec<String>, Error> {
     }
 }
 
+/// The parts of `list` between the commas that are outside brackets, without white space around them.
+pub fn items(list: &str) -> impl Iterator<Item = &str> {
+    let mut in_brackets = false;
+    let ends_item = move |letter| {
+        in_brackets = letter == '[' || (in_brackets && letter != ']');
+        letter == ',' && !in_brackets
+    };
+    list.split(ends_item).map(str::trim)
+}
+
 /// A short list that stands for `names`, in order: the last number of each becomes a range.
 pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     let mut groups = BTreeMap::<(&str, &str), BTreeSet<(usize, &str)>>::new();

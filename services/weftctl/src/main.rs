@@ -29,7 +29,7 @@ use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use crate::{command::Cli, error::Error};
 
 fn main() -> ExitCode {
-    let mut root = Cli::command();
+    let mut root = in_any_case(Cli::command());
     let matches = root.get_matches_mut();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let result = tokio::runtime::Builder::new_current_thread()
@@ -52,6 +52,15 @@ fn main() -> ExitCode {
             ExitCode::from(error.exit_status())
         }
     }
+}
+
+/// Lets `--policy Manual` mean `--policy manual`.
+fn in_any_case(command: clap::Command) -> clap::Command {
+    let relax = |argument: clap::Arg| {
+        let takes_values = argument.get_action().takes_values();
+        argument.ignore_case(takes_values)
+    };
+    command.mut_args(relax).mut_subcommands(in_any_case)
 }
 
 /// The innermost subcommand that the user ran.

@@ -52,9 +52,14 @@ pub(crate) fn private_data(text: &str) -> Result<Bytes, &'static str> {
         .ok_or("expected pairs of hexadecimal digits after hex:")
 }
 
-/// A destination for the daemon to read. A range of LIDs becomes a host list, whose brackets a
-/// shell would want quoted.
-pub(crate) fn destination(text: &str) -> Result<String, &'static str> {
+/// Destinations for the daemon to read.
+pub(crate) fn destination(list: &str) -> Result<String, &'static str> {
+    let items = weft_proto::hostlist::items(list).map(with_brackets);
+    Ok(items.collect::<Result<Vec<_>, _>>()?.join(","))
+}
+
+/// A range of LIDs becomes a host list, whose brackets a shell would want quoted.
+fn with_brackets(text: &str) -> Result<String, &'static str> {
     let is_number = |text| number::<u64>(text).is_ok();
     match text.split_once('-') {
         Some((first, last)) if is_number(first) && is_number(last) => {
@@ -142,6 +147,7 @@ mod tests {
         for text in ["7", "fe80::1", "gpu-1", "2-", "gpu[1-2]"] {
             assert_eq!(destination(text).unwrap(), text);
         }
+        assert_eq!(destination("2-4, 7,n[1,3-4]").unwrap(), "[2-4],7,n[1,3-4]");
         assert!(destination("9-2").is_err());
         assert!(destination("1-65536").is_err());
     }

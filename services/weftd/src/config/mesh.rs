@@ -1,55 +1,16 @@
 //! The settings of the probe mesh, and the file that lists its peers.
 
-use std::{net::Ipv6Addr, path::Path};
+use std::path::Path;
 
 use weft::messaging::{RailGroups, RailName};
-use weft_proto::{hostlist, text_file};
+use weft_proto::text_file;
 
-use super::{ConfigError, Input, Settings};
+pub(crate) use super::host::{Host, MAX_PEERS};
+use super::{ConfigError, Input, Settings, host::add_hosts};
 
-/// As many as `messaging.max_peers` allows by default.
-pub(crate) const MAX_PEERS: usize = 65_536;
 /// The kernel's `IFNAMSIZ`, less the terminator.
 const MAX_INTERFACE_NAME: usize = 15;
 const MAX_INTERFACES: usize = 8;
-
-/// A host, which is taken to have this node's own peer port unless it has another.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Host {
-    pub(crate) name: String,
-    pub(crate) port: Option<u16>,
-}
-
-impl Host {
-    fn parse(text: &str) -> Result<Self, String> {
-        let is_ipv6 = |text: &str| text.parse::<Ipv6Addr>().is_ok();
-        let (name, port) = match text.rsplit_once(':') {
-            Some((name, port)) if !is_ipv6(text) => (name, Some(port)),
-            _ => (text, None),
-        };
-        let bare = name.strip_prefix('[').and_then(|name| name.strip_suffix(']'));
-        let name = bare.filter(|name| is_ipv6(name)).unwrap_or(name);
-        let is_plain =
-            name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-        match port.map(|port| port.parse().ok().filter(|&port: &u16| port != 0)) {
-            Some(None) => Err(format!("{text:?} has no port from 1 to 65535")),
-            port if is_ipv6(name) || (is_plain && !name.is_empty()) => {
-                Ok(Self { name: name.into(), port: port.flatten() })
-            }
-            _ => Err(format!("{text:?} is not a host, with or without a port")),
-        }
-    }
-}
-
-/// Adds a host list, or one `[IPV6]:PORT`, whose brackets are not a host list's.
-fn add_hosts(list: &str, hosts: &mut Vec<Host>) -> Result<(), String> {
-    let room = MAX_PEERS - hosts.len();
-    let names = match Host::parse(list) {
-        Ok(_) if room > 0 => vec![list.to_owned()],
-        _ => hostlist::expand(list, room).map_err(|error| format!("{list:?}: {error}"))?,
-    };
-    names.iter().try_for_each(|name| Host::parse(name).map(|host| hosts.push(host)))
-}
 
 fn words<'a>(input: &'a Input, none: &str) -> Vec<&'a str> {
     match input {
@@ -149,7 +110,7 @@ mod tests {
 
     #[test]
     fn peers_are_host_lists_with_or_without_ports() {
-        let list = ["gpu[01-02]:9, a", "[fd00::1]:8", "fd00::2", "10.0.0.[1,3]"];
+        let list = ["gpu[01-02]:9, a", "[fd00::1]:8,fd00::2", "10.0.0.[1,3]"];
         assert_eq!(
             shown(hosts(&Input::List(list.map(str::to_owned).into())).unwrap()),
             ["gpu01 9", "gpu02 9", "a 0", "fd00::1 8", "fd00::2 0", "10.0.0.1 0", "10.0.0.3 0"]

@@ -4,6 +4,7 @@ mod access;
 mod acm;
 mod declared;
 mod file;
+mod host;
 mod input;
 mod keys;
 mod listen;
@@ -12,6 +13,7 @@ pub(crate) mod parse;
 mod refresh;
 mod reload;
 pub(crate) mod settings;
+mod suggest;
 #[cfg(test)]
 mod tests;
 mod tls;
@@ -34,9 +36,9 @@ pub(crate) use refresh::refresh_credentials;
 pub(crate) use reload::reload_on;
 pub(crate) use settings::Settings;
 pub(crate) use tls::PemFile;
-use weft_proto::v1::SettingSource;
+use weft_proto::{hostlist, v1::SettingSource};
 
-use self::declared::Table;
+use self::{declared::Table, suggest::closest_key};
 
 /// A setting's value, and where it came from.
 #[derive(Clone, Debug, PartialEq)]
@@ -99,6 +101,11 @@ impl Sources {
         let mut settings = self.apply_layers()?;
         let files = AcmFiles::read(&mut settings)?;
         Ok((settings, files))
+    }
+
+    /// A notice for each variable that is ignored, and was probably meant for a setting.
+    pub(crate) fn misspelt_variables(&self) -> impl Iterator<Item = String> {
+        self.variables.keys().filter_map(|name| suggest::misspelt_variable(name))
     }
 
     /// A bad value is an error even where it is overridden.
@@ -193,17 +200,4 @@ impl Display for Settings {
 
 fn variable_for(key: &str) -> String {
     format!("WEFT_{}", key.replace('.', "_").to_ascii_uppercase())
-}
-
-/// The key that `unknown` most likely means: a few slips away, or short of its table or its name.
-fn closest_key(unknown: &str) -> Option<&'static str> {
-    const MAX_SLIPS: usize = 3;
-    let unknown = unknown.to_ascii_lowercase();
-    let keys = || Settings::KEYS.iter().copied();
-    let slips = |key: &&str| strsim::damerau_levenshtein(key, &unknown);
-    let last = unknown.rsplit('.').next();
-    let near = keys().min_by_key(slips).filter(|key| slips(key) <= MAX_SLIPS.min(key.len() / 2));
-    near.or_else(|| {
-        keys().filter(|key| key.split('.').any(|part| Some(part) == last)).min_by_key(slips)
-    })
 }

@@ -85,16 +85,6 @@ fn a_misspelt_key_suggests_the_right_one() {
         load_file("[sa]\ndepht = 1").unwrap_err(),
         "FILE:2: there is no setting sa.depht; did you mean sa.depth?"
     );
-    for (unknown, meant) in [
-        ("SA_DEPTH", Some("sa.depth")),
-        ("state-dir", Some("state_dir")),
-        ("retries", Some("sa.retries")),
-        ("http", Some("http.listen")),
-        ("sa.state_dir", Some("state_dir")),
-        ("colour", None),
-    ] {
-        assert_eq!(closest_key(unknown), meant, "{unknown}");
-    }
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! What must hold for any input to each parser, and to the state machine behind it.
 
 mod frames;
+#[path = "../../../../services/weftd/src/config/host.rs"]
+mod host;
 mod ibacm_files;
 mod ibacm_messages;
 mod mads;

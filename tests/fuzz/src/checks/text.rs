@@ -12,13 +12,14 @@ use weft_protocol::{
     sa::{Depth, Destination, Gid, Lid, PKey},
 };
 
-use super::{Address, KEY_FILE, hostlist, spelling};
+use super::{Address, KEY_FILE, host, hostlist, spelling};
 
 const MAX_NAMES: usize = 64;
 
 pub(super) fn check(input: &[u8]) {
     let text = &*String::from_utf8_lossy(input);
     host_list(text);
+    hosts_with_ports(text);
     reads_back::<Address>(text);
     reads_back::<acm::Address>(text);
     reads_back::<Depth>(text);
@@ -54,10 +55,31 @@ fn host_list(list: &str) {
     assert!(names.iter().all(|name| (1..=hostlist::MAX_NAME_BYTES).contains(&name.len())));
     assert_eq!(hostlist::expand(list, names.len()).as_ref(), Ok(&names));
     assert_eq!(hostlist::expand(list, names.len() - 1), Err(hostlist::Error::TooMany));
+    let by_item = hostlist::items(list).flat_map(|item| hostlist::expand(item, MAX_NAMES).unwrap());
+    assert!(by_item.eq(names.iter().cloned()));
 
     let folded = hostlist::fold(names.iter().map(String::as_str));
     let again = hostlist::expand(&folded, MAX_NAMES).map(BTreeSet::from_iter);
     assert_eq!(again, Ok(BTreeSet::from_iter(names)), "{folded}");
+}
+
+fn hosts_with_ports(list: &str) {
+    // Longer ones only take time.
+    if hostlist::expand(list, MAX_NAMES) == Err(hostlist::Error::TooMany) {
+        return;
+    }
+    let read = |list: &str| {
+        let mut hosts = Vec::new();
+        host::add_hosts(list, &mut hosts).map(|()| hosts)
+    };
+    for host in read(list).into_iter().flatten().take(MAX_NAMES) {
+        let written = match (&host.name, host.port) {
+            (name, None) => name.clone(),
+            (name, Some(port)) if name.contains(':') => format!("[{name}]:{port}"),
+            (name, Some(port)) => format!("{name}:{port}"),
+        };
+        assert_eq!(read(&written), Ok(vec![host]));
+    }
 }
 
 pub(super) fn seeds() -> Vec<Vec<u8>> {
@@ -65,6 +87,7 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
         "gpu[001-012,130], login1",
         "rack[1-2]n[9-11]-ib:[7460-7461]",
         "192.0.2.1:7000",
+        "[fd00::1]:8,fd00::2,n[1-2]:9",
         "[fe80::1%ib0]:7000",
         "fe80::2:c903:1:5e2b",
         "0xfe80000000000000 : 0x0002c90300015e2b",

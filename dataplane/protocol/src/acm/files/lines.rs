@@ -1,6 +1,9 @@
 //! Splits a file into lines, whichever editor saved it.
 
-use std::io::{BufRead, ErrorKind};
+use std::{
+    borrow::Cow,
+    io::{BufRead, ErrorKind},
+};
 
 /// Far above any real line, and stops at once on the wrong file.
 const MAX_LINE_BYTES: usize = 64 << 10;
@@ -19,7 +22,23 @@ pub struct FileError {
 /// Gives `record` the number and the text of each line that has more than a comment. It holds one
 /// line at a time, since a route file can have hundreds of megabytes.
 pub(super) fn for_each(
+    source: impl BufRead,
+    record: impl FnMut(usize, &str) -> Result<(), String>,
+) -> Result<(), FileError> {
+    for_each_decoded(source, |bytes| str::from_utf8(bytes).ok().map(Cow::from), record)
+}
+
+/// The same, for a file that has descriptions in any encoding, which are not used.
+pub(super) fn for_each_lossy(
+    source: impl BufRead,
+    record: impl FnMut(usize, &str) -> Result<(), String>,
+) -> Result<(), FileError> {
+    for_each_decoded(source, |bytes| Some(String::from_utf8_lossy(bytes)), record)
+}
+
+fn for_each_decoded(
     mut source: impl BufRead,
+    decode: impl Fn(&[u8]) -> Option<Cow<'_, str>>,
     mut record: impl FnMut(usize, &str) -> Result<(), String>,
 ) -> Result<(), FileError> {
     let (mut bytes, mut after_return) = (Vec::new(), false);
@@ -32,7 +51,7 @@ pub(super) fn for_each(
         if bytes.contains(&0) || text.starts_with(b"\xff\xfe") || text.starts_with(b"\xfe\xff") {
             return Err(fail("this is UTF-16 or not text: save the file as UTF-8".into()));
         }
-        let text = str::from_utf8(text).map_err(|_| fail("the text is not UTF-8".into()))?;
+        let text = decode(text).ok_or_else(|| fail("the text is not UTF-8".into()))?;
         // DOS ends a file with 0x1a.
         let text = text.trim_matches(|c: char| c.is_whitespace() || "\u{feff}\x1a".contains(c));
         if !text.is_empty() {

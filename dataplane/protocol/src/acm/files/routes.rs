@@ -24,7 +24,7 @@ impl RouteFile {
     /// Checks every line, and keeps the paths that start at `sources`.
     pub fn read(source: impl BufRead, sources: &[Gid]) -> Result<Self, FileError> {
         let (mut file, mut section) = (Self::default(), None);
-        lines::for_each(source, |_, text| {
+        lines::for_each_lossy(source, |_, text| {
             if !text.starts_with(|c: char| c.is_ascii_digit()) {
                 let (guid, lid) = header(text).ok_or_else(|| {
                     format!(

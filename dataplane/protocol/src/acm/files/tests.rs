@@ -124,6 +124,13 @@ fn routes_come_from_the_ports_own_section_and_gids_from_the_headers() {
 }
 
 #[test]
+fn a_nodes_description_in_a_route_file_may_be_in_any_encoding() {
+    let (header, rest) = ROUTES.split_once('\n').unwrap();
+    let described = [header.as_bytes(), b" \"caf\xe9\"\n", rest.as_bytes()].concat();
+    assert_eq!(routes(&described), Ok(routes(ROUTES.as_bytes()).unwrap()));
+}
+
+#[test]
 fn a_bad_line_gets_its_number_and_its_cause() {
     type Read = fn(&[u8]) -> Option<FileError>;
     let options: Read = |bytes| OptionsFile::read(bytes).err();

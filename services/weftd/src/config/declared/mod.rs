@@ -17,6 +17,7 @@ use super::{
     file::Entry,
     parse,
     settings::{SA_RETRIES, SA_TIMEOUT},
+    suggest::nearest,
 };
 use crate::{
     grpc::address::{Written, read},
@@ -66,7 +67,7 @@ impl Table {
     pub(super) fn correct(key: &str) -> Option<String> {
         key.match_indices('.').find_map(|(dot, _)| {
             let (table, rest) = key.split_at(dot);
-            Some(format!("{}{rest}", nearest(table, &Self::ALL.map(Self::name))?))
+            Some(format!("{}{rest}", nearest(table, Self::ALL.map(Self::name))?))
         })
     }
 
@@ -82,7 +83,7 @@ impl Table {
     fn split(self, rest: &str) -> Result<(&str, &str), String> {
         match (self, rest.rsplit_once('.')) {
             (Self::Peers, Some(split @ (_, "address" | "port"))) => Ok(split),
-            (Self::Peers, Some((_, key))) if nearest(key, &["address"]).is_some() => {
+            (Self::Peers, Some((_, key))) if nearest(key, ["address"]).is_some() => {
                 Err(unknown_key(key, &["address", "port"]))
             }
             (Self::Peers, _) => Ok((rest, "address")),
@@ -229,15 +230,8 @@ fn sa_value(key: &str, input: &Input) -> Result<Value, String> {
 fn unknown_key(key: &str, known: &[&'static str]) -> String {
     // The API's names are longer: `allowed_networks` for `allow`.
     let within = || known.iter().copied().find(|known| key.contains(known));
-    match nearest(key, known).or_else(within) {
+    match nearest(key, known.iter().copied()).or_else(within) {
         Some(known) => format!("there is no such setting; did you mean {known}?"),
         None => format!("there is no such setting; this table takes {}", known.join(", ")),
     }
-}
-
-fn nearest(word: &str, known: &[&'static str]) -> Option<&'static str> {
-    const MAX_SLIPS: usize = 2;
-    let word = word.to_ascii_lowercase();
-    let slips = |known: &&str| strsim::damerau_levenshtein(known, &word);
-    known.iter().copied().min_by_key(slips).filter(|known| slips(known) <= MAX_SLIPS)
 }
