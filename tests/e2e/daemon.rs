@@ -20,7 +20,8 @@ use tonic_health::pb::{
     HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
 };
 use weft_proto::v1::{
-    GetNodeRequest, Severity, WatchEventsRequest, node_service_client::NodeServiceClient,
+    GetNodeRequest, ReleaseRegionRequest, Severity, WatchEventsRequest, WriteRegionRequest,
+    node_service_client::NodeServiceClient,
 };
 
 use crate::harness::{Daemon, binary, command, error_reason, eventually, in_time, run};
@@ -158,6 +159,26 @@ async fn all_threads_share_one_heap() {
     let number = |hex| u64::from_str_radix(hex, 16).unwrap();
     let mut reserves = reserves.map(|(start, end)| number(start)..number(end));
     assert!(!reserves.any(|it| it.end % HEAP == 0 && it.end - it.start > HEAP / 2), "{maps}");
+}
+
+#[tokio::test]
+async fn memory_that_is_freed_in_the_middle_of_the_heap_goes_back_to_the_system() {
+    const REGIONS: usize = 300;
+    // Too small for a mapping of its own.
+    const LENGTH: usize = 100 << 10;
+    let daemon = Daemon::start().await;
+    let (api, names) = (daemon.api(), (0..=REGIONS).map(|number| format!("r{number}")));
+    for name in names.clone() {
+        api.create_region(&name, LENGTH as u64, "cpu").await.unwrap();
+        let (length, data) = (Some(LENGTH as u64), vec![1; LENGTH].into());
+        let whole = WriteRegionRequest { name, offset: 0, length, data };
+        api.transfers().write_region(tokio_stream::once(whole)).await.unwrap();
+    }
+    let most = daemon.anonymous_memory() - (REGIONS * LENGTH / 2) as u64;
+    for name in names.take(REGIONS) {
+        api.transfers().release_region(ReleaseRegionRequest { name }).await.unwrap();
+    }
+    eventually("memory to fall", async || (daemon.anonymous_memory() < most).then_some(())).await;
 }
 
 #[tokio::test]

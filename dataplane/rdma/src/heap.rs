@@ -11,3 +11,12 @@ pub fn share_one_heap() {
         libc::mallopt(libc::M_ARENA_MAX, 1);
     }
 }
+
+/// Gives the heap's free pages back to the system. Other threads wait to allocate meanwhile.
+pub fn release_free_pages() {
+    // SAFETY: it touches only memory that is free, under the allocator's lock.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

@@ -71,6 +71,7 @@ pub(crate) async fn run(
     let settings = Arc::new(settings);
     let (publisher, live_settings) = watch::channel(settings.clone());
     log.trace(live_settings.clone());
+    sources.misspelt_variables().for_each(|notice| tracing::warn!("{notice}"));
     process::raise_file_limit();
 
     // Whatever another process may hold is claimed before anything is changed.
@@ -114,6 +115,8 @@ pub(crate) async fn run(
     };
 
     store::report_faults(&daemon);
+    #[cfg(feature = "rdma")]
+    tokio::spawn(crate::heap::release_when_quiet());
     daemon.health.wait_for("the services to start");
     let sa = SaControl::start(&daemon).await?;
     // Only now: ibsim's preload does not survive a scrape that starts it while the SA does.

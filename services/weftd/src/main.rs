@@ -14,6 +14,8 @@ mod explain;
 mod flags;
 mod grpc;
 mod health;
+#[cfg(feature = "rdma")]
+mod heap;
 mod http;
 mod lobby;
 mod lookups;
@@ -68,6 +70,9 @@ fn main() -> ExitCode {
         Err(error) => return fail(io::stderr(), WRONG_USAGE, error),
     };
     if flags.check {
+        for notice in sources.misspelt_variables() {
+            let _ = writeln!(io::stdout(), "# {notice}");
+        }
         return check(settings, &acm_files);
     }
     let log = match Log::start() {

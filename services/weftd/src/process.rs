@@ -7,12 +7,14 @@ use std::{
     os::unix::fs::DirBuilderExt,
     path::Path,
     thread,
+    time::Duration,
 };
 
 use anyhow::{Context, bail};
 use nix::sys::{
-    resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit},
+    resource::{RLIM_INFINITY, Resource, UsageWho, getrlimit, getrusage, setrlimit},
     statvfs::statvfs,
+    time::TimeValLike,
 };
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
@@ -54,6 +56,13 @@ pub(crate) fn limit(resource: Resource) -> Option<u64> {
 /// The most descriptors that one kind of client may take, so that it leaves most of them free.
 pub(crate) fn share_of_files() -> usize {
     limit(Resource::RLIMIT_NOFILE).and_then(|all| (all / 4).try_into().ok()).unwrap_or(usize::MAX)
+}
+
+/// User and system time, of all threads.
+pub(crate) fn cpu_time() -> Option<Duration> {
+    let usage = getrusage(UsageWho::RUSAGE_SELF).ok()?;
+    let micros = (usage.user_time() + usage.system_time()).num_microseconds();
+    micros.try_into().ok().map(Duration::from_micros)
 }
 
 pub(crate) fn open_files() -> Option<u64> {

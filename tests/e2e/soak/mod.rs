@@ -37,6 +37,8 @@ use crate::harness::{Builder, Daemon, PATIENCE, eventually, noise};
 /// By the middle of a run this long, the daemon has begun to drop what ended connections left unread.
 const LONG: Duration = Duration::from_secs(600);
 const SHORTEST_PERIOD: Duration = Duration::from_secs(8);
+/// In a long run, whose memory is judged, each rest begins with this long without a call.
+const QUIET: Duration = Duration::from_secs(4);
 const MAX_PERIODS: u32 = 10;
 
 #[derive(Clone, Copy)]
@@ -169,6 +171,9 @@ impl Soak {
 
     /// Waits until all is in order, and adds a reading of each daemon to its earlier ones.
     async fn rest(&self, watched: &[Watched<'_>], readings: &mut [Vec<Holdings>]) {
+        if self.plan.length >= LONG {
+            sleep(QUIET).await;
+        }
         for (&watched, earlier) in watched.iter().zip(readings) {
             let start = Instant::now();
             loop {

@@ -2,10 +2,7 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use nix::sys::{
-    resource::{Resource, UsageWho, getrusage},
-    time::TimeValLike,
-};
+use nix::sys::resource::Resource;
 
 use super::{Metrics, metrics::Snapshot};
 use crate::{
@@ -37,8 +34,7 @@ pub(crate) fn export(metrics: &Metrics, settings: &Settings) {
 
 fn read() -> Snapshot {
     let mut snapshot = Snapshot::default();
-    if let Ok(usage) = getrusage(UsageWho::RUSAGE_SELF) {
-        let seconds = (usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6;
+    if let Some(seconds) = process::cpu_time().map(|time| time.as_secs_f64()) {
         snapshot.seconds("weft_process_cpu_seconds_total", "User and system time.", &[], seconds);
     }
     let status = Status::read();
