@@ -21,7 +21,7 @@ use crate::{
 /// take seconds.
 const PATIENCE: Duration = Duration::from_secs(30);
 const MAX_PAGE_SIZE: usize = 1000;
-/// A full page of listeners with full allow-lists, or of peers with many rails, is over gRPC's usual 4 MiB.
+/// A page of long allow-lists, rails or grants is over gRPC's usual 4 MiB.
 const MAX_PAGE_BYTES: usize = 64 << 20;
 
 pub(crate) struct Daemon(Channel);
@@ -48,7 +48,7 @@ impl Daemon {
     }
 
     pub(crate) fn transfers(&self) -> TransferServiceClient<Channel> {
-        TransferServiceClient::new(self.0.clone())
+        TransferServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_PAGE_BYTES)
     }
 
     pub(crate) fn benchmarks(&self) -> BenchServiceClient<Channel> {

@@ -69,5 +69,8 @@ async fn hosts_that_cannot_be_looked_up_do_not_stop_the_daemon() {
         daemon.event(|event| event.kind == kind && event.message.contains(host)).await;
     }
     assert_eq!(daemon.api().listener("a").await.unwrap().state(), ListenerState::Degraded);
+    let target = CreateConnectionRequest { address: "d.invalid:7".into(), ..Default::default() };
+    let unanswered = daemon.api().connect(target).await.unwrap_err();
+    assert_eq!(crate::harness::error_reason(&unanswered), "NAME_LOOKUP_FAILED");
     daemon.api().peer_when("c", |c| c.address == "127.0.0.1:9").await;
 }

@@ -76,6 +76,15 @@ async fn a_field_may_reach_its_bound_and_is_named_when_it_is_one_past() {
     for refused in [api.listener(&huge).await.unwrap_err(), api.delete(&huge).await.unwrap_err()] {
         assert_eq!(refused.code(), Code::OutOfRange, "{refused:?}");
     }
+
+    let with_header = async |length| {
+        let mut request = tonic::Request::new(GetNodeRequest {});
+        request.metadata_mut().insert("padding", text(length).parse().unwrap());
+        daemon.node().get_node(request).await
+    };
+    let most = limit("grpc/ MAX_HEADER_BYTES");
+    assert!(with_header(most).await.unwrap_err().message().contains("431"));
+    with_header(most - 1000).await.unwrap();
 }
 
 #[tokio::test]
@@ -137,4 +146,29 @@ async fn a_get_that_has_timed_out_keeps_its_share_of_the_budget_until_it_ends() 
     assert_eq!(get(&ids[0]).await, "SEND_BUDGET_EXHAUSTED");
     ends.receiver.signal(Signal::SIGCONT);
     eventually("room", async || (get(&ids[0]).await == "REGION_NOT_GRANTED").then_some(())).await;
+}
+
+#[tokio::test]
+async fn a_grant_past_the_last_is_refused_until_another_ends() {
+    use weft::{Error, Grantee, ListenerOptions, RegionOptions, Rights, Worker, WorkerConfig};
+    let (regions, grants) = (limit("engine/ MAX_REGIONS"), limit("engine/ MAX_GRANTS"));
+    let worker = Worker::start(WorkerConfig::default()).unwrap();
+    let job = worker.run(async move |node| {
+        let grant = |number: usize, rights| {
+            let listener = Grantee::Listener(format!("l{}", number / regions));
+            node.grant(&format!("r{}", number % regions), &listener, rights).map(drop)
+        };
+        for name in (0..regions).map(|number| format!("r{number}")) {
+            node.register(RegionOptions::new(name, 8)).unwrap();
+        }
+        for name in (0..=grants / regions).map(|number| format!("l{number}")) {
+            node.listen(ListenerOptions::new(name, "127.0.0.1:0".parse().unwrap())).unwrap();
+        }
+        (0..grants).try_for_each(|number| grant(number, Rights::READ)).unwrap();
+        assert!(matches!(grant(grants, Rights::READ), Err(Error::Limit { what: "grants", .. })));
+        grant(0, Rights::READ).and(grant(0, Rights::WRITE)).unwrap();
+        node.close_listener("l0").unwrap();
+        grant(grants, Rights::READ).unwrap();
+    });
+    job.await.unwrap();
 }

@@ -11,7 +11,7 @@ use tokio::{
 use tonic::transport::Endpoint;
 use weft_proto::v1::*;
 
-use super::{Watchdog, capped, limit};
+use super::{MEMORY_CAP, Watchdog, capped, limit};
 use crate::{
     acm::Site,
     harness::{Api, Daemon, binary, command, error_reason, eventually, http, in_time, run},
@@ -38,7 +38,7 @@ impl Stage {
         setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
         let (site, watchdog, peers) = (Site::new(), Watchdog::new(), private_address());
         let daemon = watchdog.serve(site.daemon());
-        let daemon = daemon.prefix(["prlimit", &format!("--nofile={FILES}")]);
+        let daemon = daemon.prefix(["prlimit", MEMORY_CAP, &format!("--nofile={FILES}")]);
         let daemon = daemon.args(["--name", "b", "--peer-listen", &peers, "--grpc", "127.0.0.1:0"]);
         let (daemon, caller) = join(daemon.start(), node_at("a", "127.0.0.1:0").start()).await;
         let listener = listen(&daemon, "weft", Protocol::Weft).await;
@@ -184,7 +184,7 @@ async fn watchers_that_never_read_hold_nobody_up() {
     };
     let mut node = node_service_client::NodeServiceClient::new(deaf.0.clone());
     let every_event = WatchEventsRequest { after_sequence: Some(0), ..Default::default() };
-    let _unread = (watch(&deaf).await, node.watch_events(every_event).await.unwrap());
+    let (mut unread, _events) = (watch(&deaf).await, node.watch_events(every_event).await.unwrap());
 
     let mut heard = watch(&api).await;
     for _ in 0..50 {
@@ -198,8 +198,23 @@ async fn watchers_that_never_read_hold_nobody_up() {
         };
         api.reject(&request.id, "no").await.unwrap();
     }
+
+    // Each of these is more than four changes, which the watches' queue cannot hold.
+    let count = format!("--count={}", limit("runtime/src/event CAPACITY") / 4);
+    let echo = daemon.weftctl(&["listener", "create", "echo", &private_address(), "--echo"]).await;
+    echo.succeeded();
+    let address = api.listener("echo").await.unwrap().address;
+    let bench = ["bench", "connect", &address, "--transport=sockets", "--duration=100s", &count];
+    daemon.weftctl(&bench).await.succeeded();
     api.delete("a").await.unwrap();
     daemon.event(|event| event.kind == "listener.deleted").await;
+    let ending = loop {
+        if let Err(status) = in_time("the watch's end", unread.message()).await.map(Option::unwrap)
+        {
+            break status;
+        }
+    };
+    assert_eq!(error_reason(&ending), "WATCH_FELL_BEHIND");
 }
 
 /// A call that announces a request of `length` bytes, and sends none of them.

@@ -12,9 +12,11 @@ use tokio::{net::UnixDatagram, sync::watch};
 
 use crate::harness::{Builder, Daemon, in_time};
 
-/// A daemon that dies if it takes more than 1 GiB.
+/// For prlimit: a daemon dies if it takes more than 1 GiB.
+const MEMORY_CAP: &str = "--data=1073741824";
+
 fn capped() -> Builder {
-    Daemon::builder().prefix(["prlimit", "--data=1073741824"])
+    Daemon::builder().prefix(["prlimit", MEMORY_CAP])
 }
 
 /// Hears what a daemon tells systemd, whose watchdog it feeds ten times a second.

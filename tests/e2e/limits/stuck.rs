@@ -2,6 +2,7 @@
 
 use std::{fs, process::Stdio};
 
+use futures_util::future::select_all;
 use nix::sys::signal::Signal;
 use tokio::{io::AsyncReadExt, process::Child};
 use tonic_health::pb::{
@@ -9,13 +10,13 @@ use tonic_health::pb::{
     health_check_response::ServingStatus::{NotServing, Serving},
     health_client::HealthClient,
 };
-use weft_proto::v1::{CreateConnectionRequest, GetNodeRequest, Listener};
+use weft_proto::v1::*;
 
 use super::Watchdog;
 use crate::{
     cli::table,
     doctor::{diagnose, found},
-    harness::{Daemon, command, error_reason, eventually, in_time, run},
+    harness::{Daemon, command, error_reason, eventually, in_time, millis, run},
     messaging::{node_at, private_address},
     sa::client::Port,
     store::health_says,
@@ -104,7 +105,10 @@ async fn a_hung_disk_or_scan_of_ports_is_a_warning_and_connections_go_on() {
     let held = (hold(&daemon, "sqlx-sqlite-wor").await, hold(&daemon, "weft-rails").await);
     // An event is the first to wait for the disk, and must not keep later ones from the log.
     daemon.signal(Signal::SIGHUP);
-    daemon.logged("store.stalled").await;
+    // Whichever gets the disk waits for it.
+    let changes = ["one", "other"].map(|name| Box::pin(api.listen(named(name))));
+    let ((refused, ..), _) = tokio::join!(select_all(changes), daemon.logged("store.stalled"));
+    assert_eq!(error_reason(&refused.unwrap_err()), "DATABASE_BUSY");
     assert_eq!(settings().await, usual, "both overrides ran out long ago");
     health_says(&daemon, Some("warning: the disk of the state folder does not answer")).await;
     health_says(&daemon, Some("warning: the scan of messaging's ports has stalled")).await;
@@ -139,4 +143,23 @@ async fn an_sa_whose_queue_is_full_is_busy_and_the_daemon_is_healthy() {
     assert_eq!(findings().await, ["sa.busy sim0:1 (simulated)"]);
     drop(held);
     eventually("the SA to answer", async || findings().await.is_empty().then_some(())).await;
+}
+
+#[tokio::test]
+#[ignore = "needs ptrace"]
+async fn a_call_to_a_silent_sa_ends_at_its_timeout_with_what_it_has() {
+    let daemon = Daemon::builder().args(["--simulate-subnet", "300"]).set("sa.timeout", "60s");
+    let daemon = daemon.set("sa.retries", "15").start().await;
+    let port = Port(&daemon, "sim0:1");
+    port.resolve([2]).await;
+    let _held = hold(&daemon, "weft-sa-sim").await;
+    let request = ResolvePathsRequest { timeout: millis(2000), ..port.request(2..300) };
+    let causes = port.call(request).await.into_iter().map(|result| match result.outcome.unwrap() {
+        path_result::Outcome::Path(_) => None,
+        path_result::Outcome::Failure(failure) => Some(failure.cause()),
+    });
+    let expected = [vec![None], vec![Some(PathFailureCause::TimedOut); 297]].concat();
+    assert_eq!(causes.collect::<Vec<_>>(), expected);
+    let resolve = ["path", "resolve", "300", "--timeout", "100ms"];
+    daemon.weftctl(&resolve).await.failed(1, "the call's timeout passed");
 }

@@ -2,18 +2,38 @@
 
 use std::{cell::Cell, os::unix::fs::MetadataExt};
 
+use tonic::transport::Endpoint;
+
 use super::*;
-use crate::sa::client::depth;
+use crate::{harness::error_reason, sa::client::depth};
+
+/// For a stream of many items.
+async fn enlarge(daemon: &mut Daemon) {
+    daemon.terminate().await;
+    let bulk = "INSERT INTO path_snapshots VALUES ('gone0:1', 0, 0, 9e18, randomblob(3 << 20))";
+    execute(&database(daemon), bulk).await;
+    daemon.restart().await;
+}
+
+#[tokio::test]
+async fn a_backup_that_is_not_read_holds_up_only_other_backups() {
+    let mut daemon = Daemon::start().await;
+    enlarge(&mut daemon).await;
+    let deaf = Endpoint::from_shared(daemon.address()).unwrap().initial_stream_window_size(1);
+    let mut deaf = node_service_client::NodeServiceClient::new(deaf.connect().await.unwrap());
+    let unread = deaf.back_up_database(BackUpDatabaseRequest {}).await.unwrap();
+    table(&daemon, "sa set --depth 2").await;
+    let second = daemon.node().back_up_database(BackUpDatabaseRequest {}).await;
+    assert_eq!(error_reason(&second.unwrap_err()), "BACKUP_UNDER_WAY");
+    drop(unread);
+    daemon.node().back_up_database(BackUpDatabaseRequest {}).await.unwrap();
+}
 
 #[tokio::test]
 async fn a_backup_taken_during_changes_is_sound_and_can_be_restored() {
     let (mut daemon, address) = (Daemon::start().await, private_address());
     table(&daemon, &format!("listener create echo {address} --echo")).await;
-    daemon.terminate().await;
-    // For a stream of many items.
-    let bulk = "INSERT INTO path_snapshots VALUES ('gone0:1', 0, 0, 9e18, randomblob(3 << 20))";
-    execute(&database(&daemon), bulk).await;
-    daemon.restart().await;
+    enlarge(&mut daemon).await;
 
     let (copy, is_done) = (daemon.folder().join("copy.db"), Cell::new(false));
     let changes = async {

@@ -60,10 +60,13 @@ async fn kill_under_load(daemon: &mut Daemon, lanes: &mut [Lane], random: &mut R
     }));
     let connections = async {
         let mut ids = Vec::new();
-        while let Ok(id) = echo(&api, &address).await {
-            ids.push(id);
+        loop {
+            match echo(&api, &address).await {
+                Ok(id) => ids.push(id),
+                Err(_) if is_killed.get() => return ids,
+                Err(status) => panic!("an echo failed before the kill: {status:?}"),
+            }
         }
-        ids
     };
     let kill = async {
         let (enough, mut count) = (random.u32(1..=60), acknowledged.subscribe());

@@ -11,15 +11,18 @@ use crate::{
 };
 
 const MAX_REGIONS: usize = 4096;
+/// Of all regions together: four for each connection that a node may have by default.
+const MAX_GRANTS: usize = 262_144;
 
 pub(super) struct Regions {
     by_name: BTreeMap<String, Region>,
     max_bytes: u64,
+    grants: usize,
 }
 
 impl Regions {
     pub(super) fn new(max_bytes: u64) -> Self {
-        Self { by_name: BTreeMap::new(), max_bytes }
+        Self { by_name: BTreeMap::new(), max_bytes, grants: 0 }
     }
 
     pub(super) fn count(&self) -> usize {
@@ -85,12 +88,17 @@ impl Engine {
         rights: Rights,
     ) -> Result<RegionInfo, Error> {
         let (region, domain) = (self.region(name)?, self.domain_of(grantee)?);
-        if region.0.grants.borrow().get(grantee) != Some(&rights) {
-            self.revoke(name, grantee, &domain);
+        if region.0.grants.borrow().get(grantee) == Some(&rights) {
+            return Ok(region.info());
         }
+        self.revoke(name, grantee, &domain);
         if rights != Rights::NONE {
+            if self.regions.grants >= MAX_GRANTS {
+                return Err(Error::Limit { what: "grants", limit: MAX_GRANTS });
+            }
             domain.grant(Grant { region: region.0.memory.clone(), rights });
             region.0.grants.borrow_mut().insert(grantee.clone(), rights);
+            self.regions.grants += 1;
         }
         Ok(region.info())
     }
@@ -113,8 +121,10 @@ impl Engine {
     fn revoke(&mut self, name: &str, grantee: &Grantee, domain: &Domain) {
         domain.revoke(name);
         self.stacks.revoke(domain, name);
-        if let Some(region) = self.regions.by_name.get(name) {
-            region.0.grants.borrow_mut().remove(grantee);
+        if let Some(region) = self.regions.by_name.get(name)
+            && region.0.grants.borrow_mut().remove(grantee).is_some()
+        {
+            self.regions.grants -= 1;
         }
     }
 

@@ -87,6 +87,9 @@ pub(super) struct Resolve {
     /// Ask the SA even for cached paths, and correct the cache with its answers
     #[arg(long)]
     no_cache: bool,
+    /// Give up on the destinations that have no result after this long [default: 1h]
+    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
+    timeout: Option<Duration>,
     /// Print only one line: the counts, the time and the rate
     #[arg(long)]
     summary: bool,
@@ -140,6 +143,7 @@ impl Resolve {
             qos_class: self.qos_class.unwrap_or(0).into(),
             traffic_class: self.traffic_class.unwrap_or(0).into(),
             service_id: self.service_id.unwrap_or(0),
+            timeout: self.timeout.map(Into::into),
         };
         let start = Instant::now();
         let response = resolve(daemon, request).await?;

@@ -56,3 +56,24 @@ where
     });
     ReceiverStream::new(items).map(Ok).chain(ending).boxed()
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::sync::oneshot;
+    use tonic_types::StatusExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_feed_that_is_not_read_lets_go_of_what_it_holds_and_says_why() {
+        let (held, released) = oneshot::channel::<()>();
+        let responses = fed_within(Duration::from_millis(1), |client| async move {
+            let _held = held;
+            while client.send(()).await.is_ok() {}
+            Ok(())
+        });
+        released.await.unwrap_err();
+        let ending = responses.collect::<Vec<_>>().await.pop().unwrap().unwrap_err();
+        assert_eq!(ending.get_details_error_info().unwrap().reason, "NOT_READ");
+    }
+}

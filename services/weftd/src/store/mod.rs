@@ -52,8 +52,10 @@ use crate::{
 pub(crate) const FILE_NAME: &str = "weft.db";
 /// A disk with less counts as full. SQLite's log alone grows to 4 MiB between checkpoints.
 pub(crate) const LEAST_ROOM: u64 = 8 << 20;
-/// How long anything waits for its turn at the database.
-const WAIT_LIMIT: Duration = Duration::from_secs(30);
+/// How long anything waits for its turn at the database: less than weftctl waits for the answer.
+const WAIT_LIMIT: Duration = Duration::from_secs(20);
+/// How long a write waits for another program's lock.
+const LOCK_WAIT: Duration = Duration::from_secs(5);
 /// After a history's limit is lowered a long way, each commit removes this much of the excess, so that no
 /// single one holds the database for long.
 const MAX_PRUNED_AT_ONCE: u64 = 10_000;

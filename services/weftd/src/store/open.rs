@@ -15,7 +15,7 @@ use sqlx::{
 use tokio::{fs, sync::watch};
 
 use super::{
-    FILE_NAME, Shared, Store, StoreError, WAIT_LIMIT, Writes,
+    FILE_NAME, LOCK_WAIT, Shared, Store, StoreError, WAIT_LIMIT, Writes,
     inspect::{Contents, Inspected, inspect},
     progress::Progress,
     runs::{self, Ending, Run},
@@ -136,7 +136,7 @@ pub(super) fn migrator() -> Migrator {
 }
 
 pub(super) fn options(path: impl AsRef<Path>) -> SqliteConnectOptions {
-    SqliteConnectOptions::new().filename(path).disable_statement_logging()
+    SqliteConnectOptions::new().filename(path).busy_timeout(LOCK_WAIT).disable_statement_logging()
 }
 
 /// A path in an empty folder that only this user can enter.

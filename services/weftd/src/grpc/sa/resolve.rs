@@ -1,9 +1,12 @@
 //! One ResolvePaths call.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, Stream, StreamExt};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::{Instant, timeout_at},
+};
 use tonic::{Code, Status};
 use weft::{
     acm::Names,
@@ -23,7 +26,7 @@ use super::{
 use crate::{
     grpc::{
         error::{failure, invalid},
-        time::duration_to_proto,
+        time::{duration_from_proto, duration_to_proto},
     },
     sa::SaControl,
 };
@@ -33,6 +36,9 @@ use crate::{
 pub(super) const MAX_OPEN_DESTINATIONS: usize = 5 * destination::MAX_DESTINATIONS;
 /// The field has 12 bits.
 const MAX_QOS_CLASS: u16 = 0xfff;
+/// Enough for the largest call at an SA that gives this node 30 answers a second.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3600);
+const MAX_TIMEOUT: Duration = Duration::from_secs(86_400);
 
 /// What a request asks of each of its paths.
 #[derive(Clone, Copy)]
@@ -42,11 +48,15 @@ pub(super) struct Options {
     traffic_class: u8,
     service_id: u64,
     no_cache: bool,
+    deadline: Instant,
 }
 
 pub(super) fn read(request: &ResolvePathsRequest) -> Result<(Vec<Target>, Options), Status> {
     let qos_class = u16::try_from(request.qos_class).ok().filter(|&class| class <= MAX_QOS_CLASS);
     let traffic_class = u8::try_from(request.traffic_class).ok();
+    let timeout = request.timeout.map_or(Ok(DEFAULT_TIMEOUT), |timeout| {
+        duration_from_proto("timeout", timeout, Duration::from_millis(1)..=MAX_TIMEOUT)
+    })?;
     let options = Options {
         pkey: request.pkey.map(PKey::try_from).transpose().map_err(|e| invalid("pkey", e))?,
         qos_class: qos_class.ok_or_else(|| invalid("qos_class", "must be from 0 to 4095"))?,
@@ -54,6 +64,7 @@ pub(super) fn read(request: &ResolvePathsRequest) -> Result<(Vec<Target>, Option
             .ok_or_else(|| invalid("traffic_class", "must be from 0 to 255"))?,
         service_id: request.service_id,
         no_cache: request.no_cache,
+        deadline: Instant::now() + timeout,
     };
     if request.destinations.is_empty() {
         return Err(invalid("destinations", "give at least one"));
@@ -101,6 +112,9 @@ impl Call {
     }
 
     fn start(self: &Arc<Self>, index: u32, target: Target) -> Started<PathResult> {
+        if self.options.deadline <= Instant::now() {
+            return Started::Done(too_late(index, target.text));
+        }
         if let Some(address) = target.address {
             return self.ask(index, target.text, address);
         }
@@ -109,22 +123,23 @@ impl Call {
     }
 
     async fn look_up(self: Arc<Self>, index: u32, target: Target) -> PathResult {
-        match self.names.gid(&self.engines, target.name()).await {
-            Ok(gid) => match self.ask(index, target.text, Destination::Gid(gid)) {
+        let lookup = self.names.gid(&self.engines, target.name());
+        match timeout_at(self.options.deadline, lookup).await {
+            Ok(Ok(gid)) => match self.ask(index, target.text, Destination::Gid(gid)) {
                 Started::Done(result) => result,
                 Started::Waiting(result) => result.await,
             },
-            Err(error) => {
-                let (cause, message) = (PathFailureCause::UnknownName.into(), error.to_string());
-                let outcome = Some(Outcome::Failure(PathFailure { cause, message }));
-                PathResult { index, destination: target.text, outcome, ..PathResult::default() }
+            Ok(Err(error)) => {
+                failed(index, target.text, PathFailureCause::UnknownName, error.to_string())
             }
+            Err(_) => too_late(index, target.text),
         }
     }
 
     fn ask(&self, index: u32, text: String, destination: Destination) -> Started<PathResult> {
         let span = self.spans.as_ref().map(|spans| spans.begin(destination));
-        let finish = move |resolution: Resolution| {
+        let finish = move |resolution: Option<Resolution>| {
+            let Some(resolution) = resolution else { return too_late(index, text) };
             if let Some(span) = span {
                 span.end(&resolution);
             }
@@ -132,13 +147,16 @@ impl Call {
         };
         let mut resolve = self.submit(destination);
         match (&mut resolve).now_or_never() {
-            Some(resolution) => Started::Done(finish(resolution)),
-            None => Started::Waiting(resolve.map(finish).boxed()),
+            Some(resolution) => Started::Done(finish(Some(resolution))),
+            None => {
+                let in_time = timeout_at(self.options.deadline, resolve).map(Result::ok);
+                Started::Waiting(in_time.map(finish).boxed())
+            }
         }
     }
 
     fn submit(&self, destination: Destination) -> Resolve {
-        let Options { pkey, qos_class, traffic_class, service_id, no_cache } = self.options;
+        let Options { pkey, qos_class, traffic_class, service_id, no_cache, .. } = self.options;
         let mut query = PathQuery::new(destination);
         (query.pkey, query.service_id) = (pkey, service_id);
         (query.qos_class, query.traffic_class) = (qos_class, traffic_class);
@@ -163,4 +181,13 @@ fn result(index: u32, destination: String, resolution: &Resolution) -> PathResul
         flight_duration: timed(resolution.flight),
         answer: convert::answer(resolution.answer).into(),
     }
+}
+
+fn too_late(index: u32, destination: String) -> PathResult {
+    failed(index, destination, PathFailureCause::TimedOut, "the call's timeout passed".into())
+}
+
+fn failed(index: u32, destination: String, cause: PathFailureCause, message: String) -> PathResult {
+    let outcome = Some(Outcome::Failure(PathFailure { cause: cause.into(), message }));
+    PathResult { index, destination, outcome, ..PathResult::default() }
 }
