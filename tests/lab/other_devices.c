@@ -4,7 +4,7 @@
  *   irdma  has no shared receive queues, and reads a send's first element even if it counts none
  *   hfi1   grants no inline data, whatever is asked for
  *
- * With AS_IWARP set, every device also claims to be iWARP.
+ * With AS_IWARP set, every device also claims to be iWARP. With WITHOUT_UD set, none has UD queue pairs.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -28,8 +28,13 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *attributes)
 {
-	struct ibv_qp *qp = REAL(ibv_create_qp)(domain, attributes);
+	struct ibv_qp *qp;
 
+	if (attributes->qp_type == IBV_QPT_UD && getenv("WITHOUT_UD")) {
+		errno = EOPNOTSUPP;
+		return NULL;
+	}
+	qp = REAL(ibv_create_qp)(domain, attributes);
 	attributes->cap.max_inline_data = 0;
 	if (domain->context->ops.post_send != post_send) {
 		real_post_send = domain->context->ops.post_send;

@@ -168,6 +168,13 @@ pub(super) async fn the_policy_and_the_allow_list_change_live(transport: Transpo
     let target = pair.listen(pair.listener(Policy::Manual)).await;
     let waiting = pair.client.begin(target.clone()).await;
     let far = pair.server.requests(1).await.remove(0).id;
+    let backlog = |backlog| Listener { backlog, ..pair.listener(Policy::Manual) };
+    pair.server.update(backlog(1), &["backlog"]).await.unwrap();
+    let crowded = pair.client.connect(target.clone()).await.unwrap_err();
+    assert_eq!(reject_cause(&crowded), "BACKLOG_FULL");
+    pair.server.update(backlog(2), &["backlog"]).await.unwrap();
+    pair.client.begin(target.clone()).await;
+    pair.server.requests(2).await;
     pair.server.update(pair.listener(Policy::Accept), &["policy"]).await.unwrap();
     pair.client.established(&waiting).await;
 
@@ -198,9 +205,10 @@ pub(super) async fn the_policy_and_the_allow_list_change_live(transport: Transpo
     pair.client.connect(target).await.unwrap();
 
     let expected = ListenerCounters {
-        received: 4,
-        accepted: 2,
-        rejected: 2,
+        received: 6,
+        accepted: 3,
+        rejected: 3,
+        backlog_full: 1,
         not_allowed: 1,
         ..Default::default()
     };

@@ -5,14 +5,18 @@ use weft_proto::v1::*;
 use super::here;
 use crate::{
     conformance::{Pair, noise},
-    harness::Daemon,
+    harness::{
+        Daemon, eventually,
+        peer::{self, HERE, THERE},
+    },
 };
 
 const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab/other_devices.c");
+const OPEN: &str = "messaging.allow_unauthenticated=true";
 
 #[tokio::test]
 #[ignore = "needs the Soft-RoCE lab"]
-async fn connections_do_without_shared_receives_and_inline_data_and_fall_back_from_iwarp() {
+async fn weft_does_without_shared_receives_inline_data_and_ud_and_falls_back_from_iwarp() {
     let folder = tempfile::tempdir().unwrap();
     let preload = folder.path().join("other_devices.so");
     here(&format!("cc -shared -fPIC -o {preload:?} {SOURCE:?}")).await;
@@ -41,4 +45,18 @@ async fn connections_do_without_shared_receives_and_inline_data_and_fall_back_fr
         (Transport::Sockets, EndCause::NoDevice)
     );
     assert!(format!("{fallback:?}").contains("iWARP"), "{fallback:?}");
+
+    let flags = ["--name", "a", "--peer-listen", &format!("{HERE}:0"), "--set", OPEN];
+    let without_ud = simulating().env("WITHOUT_UD", "1").args(flags).start().await;
+    let api = without_ud.api();
+    let says_so = |rail: &Rail| rail.problem.starts_with("the device has no UD queue pairs");
+    let messaging = eventually("the port's problem", async || {
+        Some(api.messaging_status().await).filter(|it| it.rails.iter().any(says_so))
+    });
+    let address = messaging.await.address;
+    let flags = format!("--name b --peer-listen {THERE}:0 --set {OPEN}");
+    let (_process, _, far) = peer::daemon_with(&flags).await;
+    far.add_peer("a", &address).await.unwrap();
+    far.send_message("a", 7, "over UDP").await.unwrap();
+    assert_eq!(api.receive_message().await.unwrap().tag, 7);
 }
