@@ -30,10 +30,14 @@ async fn restart_with(daemon: &mut Daemon, text: &str) {
     daemon.restart().await;
 }
 
+async fn open_database(daemon: &Daemon) -> sqlx::SqliteConnection {
+    let options = SqliteConnectOptions::new().filename(daemon.state_dir().join("weft.db"));
+    options.busy_timeout(PATIENCE).connect().await.unwrap()
+}
+
 /// Runs a statement on the daemon's database.
 async fn execute(daemon: &Daemon, statement: &'static str) {
-    let options = SqliteConnectOptions::new().filename(daemon.state_dir().join("weft.db"));
-    let mut database = options.busy_timeout(PATIENCE).connect().await.unwrap();
+    let mut database = open_database(daemon).await;
     sqlx::query(statement).execute(&mut database).await.unwrap();
     database.close().await.unwrap();
 }

@@ -59,6 +59,27 @@ async fn a_listener_follows_its_interface_as_it_comes_changes_and_goes() {
 
 #[tokio::test]
 #[ignore = "needs network namespaces"]
+async fn a_port_that_is_picked_once_the_interface_has_come_is_kept_too() {
+    let network = Namespace::new("ip link set lo up").await;
+    let file = "listeners.a = { interface = 'net1', port = 0 }";
+    let mut daemon = network.inside(Daemon::builder().config(file)).start().await;
+    network.run(&["sh", "-c", &format!("{LINK} && ip address add 192.0.2.1/24 dev net1")]).await;
+    let picked = listener_when(&daemon.api(), "a", is_listening).await.address;
+    let mut database = open_database(&daemon).await;
+    eventually("the port to be stored", async || {
+        let query = sqlx::query_scalar("SELECT record FROM declared_listeners");
+        let record: Vec<u8> = query.fetch_one(&mut database).await.unwrap();
+        let record: Listener = prost::Message::decode(&*record).unwrap();
+        (record.interface?.port != 0).then_some(())
+    })
+    .await;
+    database.close().await.unwrap();
+    restart_with(&mut daemon, file).await;
+    assert_eq!(listener_when(&daemon.api(), "a", is_listening).await.address, picked);
+}
+
+#[tokio::test]
+#[ignore = "needs network namespaces"]
 async fn hosts_that_cannot_be_looked_up_do_not_stop_the_daemon() {
     let network = Namespace::new("ip link set lo up").await;
     let file = "messaging.listen = '127.0.0.1:7461'\n\

@@ -146,7 +146,9 @@ impl Resolve {
             timeout: self.timeout.map(Into::into),
         };
         let start = Instant::now();
-        let response = resolve(daemon, request).await?;
+        let whole = async { Ok(resolve(daemon, request).await) };
+        // An earlier weftd ignores the timeout.
+        let response = after(self.timeout.unwrap_or(Duration::MAX), whole).await??;
         let elapsed = start.elapsed();
         let shown = output.show(&response, |response| {
             let summary = render::summary(response, elapsed);

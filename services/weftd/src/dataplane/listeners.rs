@@ -118,7 +118,7 @@ impl Dataplane {
             transaction
                 .commit(Event::new(Severity::Info, "listener.deleted", &name, "deleted"))
                 .await?;
-            this.name_freed.notify_one();
+            this.declared_due.notify_one();
             let last = this.call(move |node| Ok(node.close_listener(&name).ok())).await?;
             Ok(convert::request_counters(last.map(|info| info.counters).unwrap_or_default()))
         };

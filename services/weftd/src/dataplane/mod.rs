@@ -49,8 +49,9 @@ pub(crate) struct Dataplane {
     worker: Worker,
     pub(crate) store: Store,
     settings: watch::Receiver<Arc<Settings>>,
-    /// Told when a listener or a peer is deleted, since a declared one may be waiting for its name.
-    pub(crate) name_freed: Arc<Notify>,
+    /// Asks for a pass over what the file declares, which may be waiting for a deleted listener's or
+    /// peer's name, or have picked a port.
+    pub(crate) declared_due: Arc<Notify>,
     pub(crate) sends: Sends,
     /// Cancelled once the daemon's stop has ended every connection, so that no more can arrive.
     pub(crate) drained: CancellationToken,
@@ -81,7 +82,7 @@ impl Dataplane {
             worker: worker.clone(),
             store: daemon.store.clone(),
             settings: daemon.settings.clone(),
-            name_freed: Arc::default(),
+            declared_due: Arc::default(),
             sends: sends.clone(),
             drained: drained.clone(),
         };
@@ -89,7 +90,12 @@ impl Dataplane {
         let (recorders, ended) = (TaskTracker::new(), CancellationToken::new());
         let feed = Feed::start(worker.clone(), ended.clone()).await?;
         let history = history::Writer::start(daemon, &recorders)?;
-        recorders.spawn(observer::run(daemon.clone(), feed, history));
+        recorders.spawn(observer::run(
+            daemon.clone(),
+            feed,
+            history,
+            dataplane.declared_due.clone(),
+        ));
         dataplane.restore_listeners(daemon).await.context("cannot read the stored listeners")?;
 
         let (asked, live) = (worker.clone(), daemon.settings.clone());

@@ -1,9 +1,9 @@
 //! Turns the worker's events into the daemon's events, spans and history.
 
-use std::{pin::pin, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
-use tokio::time::sleep;
+use tokio::{sync::Notify, time::sleep};
 use weft::{
     ConnectionInfo, Direction, Event, Id, ListenerInfo, Outcome, RejectCause, TraceContext,
 };
@@ -22,8 +22,16 @@ use crate::{
 /// How long events gather after the last one was handled.
 const LINGER: Duration = Duration::from_millis(20);
 
-pub(super) async fn run(daemon: Daemon, mut feed: Feed, history: history::Writer) {
+pub(super) async fn run(
+    daemon: Daemon,
+    mut feed: Feed,
+    history: history::Writer,
+    declared_due: Arc<Notify>,
+) {
     while let Some(next) = next_in_a_batch(&mut feed).await {
+        if matches!(next, Ok(Event::BindingsChanged(_))) {
+            declared_due.notify_one();
+        }
         match next {
             Ok(event) => context::during(trace_of(&event), || handle(&daemon, &history, event)),
             Err(Gap { events, connections }) => {

@@ -55,7 +55,10 @@ pub(super) async fn reconcile(pass: &Pass, change: &Change) -> Result<Vec<Proble
             problems.push(Problem::unusable("listener.unusable", &record.name, &why));
         }
     }
-    problems.extend(keep_ports(pass, change, wanted).await.err().map(|why| Problem::failed(&why)));
+    if let Err(why) = keep_ports(pass, change, wanted).await {
+        let message = format!("a picked port is not stored yet, and is retried: {}", why.message());
+        problems.push(Problem { message, ..Problem::failed(&why) });
+    }
     Ok(problems)
 }
 

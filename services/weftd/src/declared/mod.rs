@@ -124,7 +124,7 @@ impl Reconciler {
                     self.problems.clear();
                     retry = FIRST_RETRY;
                 }
-                () = dataplane.name_freed.notified() => {}
+                () = dataplane.declared_due.notified() => {}
                 () = async { Arc::make_mut(hosts).look_up_some().await }, if has_questions => {}
                 () = sleep(retry), if must_retry && !has_questions => {
                     Arc::make_mut(hosts).ask_again();

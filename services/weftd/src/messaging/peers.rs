@@ -101,7 +101,7 @@ impl Messaging {
             let mut transaction = change.begin().await?;
             transaction.delete_peer(&name).await?;
             transaction.commit(Event::new(Severity::Info, "peer.deleted", &name, message)).await?;
-            this.dataplane.name_freed.notify_one();
+            this.dataplane.declared_due.notify_one();
             this.call(move |messenger| {
                 let last = messenger.peer(&name).filter(|_| messenger.remove_peer(&name).is_ok());
                 last.as_ref().map(convert::counters).unwrap_or_default()
