@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use weft_protocol::endpoint::{Command, Endpoint, Signal};
+use weft_protocol::endpoint::{Command, Endpoint, Signal, memory::DeviceEvent};
 use weft_rdma::{
     cm::{CmId, EventKind, Peer},
     verbs::{QueuePair, WorkKind},
@@ -16,7 +16,7 @@ use super::{
     fabric::Fabric,
     late::LateAccept,
     mailbox::{Input, Mailbox},
-    one_sided::OneSided,
+    one_sided::{self, OneSided},
     path::CachedRoute,
     probe::Probe,
     sender::Sender,
@@ -199,9 +199,9 @@ impl VerbsLink {
         while let Some(input) = self.mailbox.pop() {
             self.handle_input(now, input, endpoint)?;
         }
-        self.serve_device_calls(endpoint);
+        self.serve_device_calls(now, endpoint)?;
         self.transmit(now, endpoint)?;
-        while self.serve_device_calls(endpoint) {
+        while self.serve_device_calls(now, endpoint)? {
             self.transmit(now, endpoint)?;
         }
         match &self.queues {
@@ -337,16 +337,31 @@ impl VerbsLink {
     }
 
     /// Says whether the endpoint may now have more to send.
-    fn serve_device_calls(&mut self, endpoint: &mut Endpoint) -> bool {
-        let Some(Queues { domain, device, .. }) = &self.queues else { return false };
+    fn serve_device_calls(&mut self, now: Instant, endpoint: &mut Endpoint) -> Result<bool, End> {
+        let Some(Queues { domain, device, .. }) = &self.queues else { return Ok(false) };
+        let report = |event: DeviceEvent, endpoint: &mut Endpoint| {
+            // As in `true_cause`: an operation must not fail by itself when its device has gone.
+            if one_sided::is_failure(&event) {
+                self.fabric.catch_up(now);
+                if self.mailbox.device.borrow().is_none() {
+                    return Err(End::new(EndCause::DeviceRemoved, device.name()));
+                }
+            }
+            endpoint.handle_device(event);
+            Ok(())
+        };
         let mut any = false;
         while let Some(call) = endpoint.poll_device() {
             let first_use =
                 || OneSided::new(device.clone(), domain.clone(), self.mailbox.clone()).into();
-            self.one_sided.get_or_insert_with(first_use).execute(call, &self.id, endpoint);
+            let lanes = self.one_sided.get_or_insert_with(first_use);
+            lanes.execute(call, &self.id, endpoint).map_or(Ok(()), |it| report(it, endpoint))?;
             any = true;
         }
-        any | self.one_sided.as_mut().is_some_and(|lanes| lanes.post_waiting(endpoint))
+        match self.one_sided.as_mut().and_then(|lanes| lanes.post_waiting()) {
+            Some(failure) => report(failure, endpoint).map(|()| true),
+            None => Ok(any),
+        }
     }
 
     fn is_message_pair(&self, number: u32) -> bool {

@@ -56,12 +56,18 @@ impl OneSided {
         Self { device, buffers, mailbox, outbound, inbound, exposure, exposed_message }
     }
 
-    pub(super) fn execute(&mut self, call: DeviceCall, id: &CmId, endpoint: &mut Endpoint) {
+    /// Gives the call's outcome, if it has one now.
+    pub(super) fn execute(
+        &mut self,
+        call: DeviceCall,
+        id: &CmId,
+        endpoint: &Endpoint,
+    ) -> Option<DeviceEvent> {
         let text = |error: Error| error.to_string();
-        let event = match call {
+        Some(match call {
             DeviceCall::OpenLane => DeviceEvent::LaneOpened(self.open_lane().map_err(text)),
             DeviceCall::ConnectLane(peer) => {
-                let Some(lane) = &self.outbound else { return };
+                let lane = self.outbound.as_ref()?;
                 let rights = RemoteRights::default();
                 DeviceEvent::LaneConnected(
                     lane.pair
@@ -69,7 +75,10 @@ impl OneSided {
                         .map_err(text),
                 )
             }
-            DeviceCall::CloseLane => return self.close_lane(),
+            DeviceCall::CloseLane => {
+                self.close_lane();
+                return None;
+            }
             DeviceCall::AcceptLane(peer) => {
                 DeviceEvent::LaneAccepted(self.accept_lane(id, peer, endpoint).ok())
             }
@@ -94,18 +103,20 @@ impl OneSided {
                     self.exposed_message.as_ref().map(Pinned::remote_address).map(remote_key),
                 )
             }
-            DeviceCall::Conceal => return self.exposed_message = None,
-            DeviceCall::Post(key, work) => {
-                let Some(lane) = &mut self.outbound else { return };
-                return lane.unposted.push_back((key, work));
+            DeviceCall::Conceal => {
+                self.exposed_message = None;
+                return None;
             }
-        };
-        endpoint.handle_device(event);
+            DeviceCall::Post(key, work) => {
+                self.outbound.as_mut()?.unposted.push_back((key, work));
+                return None;
+            }
+        })
     }
 
-    /// Posts the work that there is room for. True if the endpoint has heard something.
-    pub(super) fn post_waiting(&mut self, endpoint: &mut Endpoint) -> bool {
-        let Some(lane) = &mut self.outbound else { return false };
+    /// Posts the work that there is room for, and tells of any that could not be posted.
+    pub(super) fn post_waiting(&mut self) -> Option<DeviceEvent> {
+        let lane = self.outbound.as_mut()?;
         while lane.failure.is_none() && !lane.unposted.is_empty() {
             let Some(buffer) = self.device.room_to_send(&lane.pair, &self.buffers, &self.mailbox)
             else {
@@ -115,10 +126,8 @@ impl OneSided {
             lane.failure = post(&lane.pair, &self.buffers, key, work, buffer).err();
             lane.in_flight += usize::from(lane.failure.is_none());
         }
-        let Some(error) = lane.failure.take_if(|_| lane.in_flight == 0) else { return false };
-        endpoint
-            .handle_device(DeviceEvent::Finished(Err(WorkFailure::NotPosted(error.to_string()))));
-        true
+        let error = lane.failure.take_if(|_| lane.in_flight == 0)?;
+        Some(DeviceEvent::Finished(Err(WorkFailure::NotPosted(error.to_string()))))
     }
 
     /// Ignores the completions of a lane that has been closed.
@@ -199,6 +208,19 @@ impl Drop for OneSided {
         self.close_lane();
         self.close_inbound();
     }
+}
+
+pub(super) fn is_failure(event: &DeviceEvent) -> bool {
+    use DeviceEvent::*;
+    matches!(
+        event,
+        LaneOpened(Err(_))
+            | LaneConnected(Err(_))
+            | LaneAccepted(None)
+            | Registered(Err(_))
+            | Exposed(None)
+            | Finished(Err(_))
+    )
 }
 
 /// The size picks the form: what fits the buffer is copied, and anything longer is used where it lies.
