@@ -17,7 +17,7 @@ test:
 crashes:
 	@WEFT_CRASH_ROUNDS=200 RUST_TEST_NOCAPTURE=1 tests/run cargo store::crashes::
 
-# Ten minutes on sockets and the fabric, then two on Soft-RoCE: see docs/reliability.md.
+# Ten minutes on sockets and the fabric, then a shorter run on Soft-RoCE: see docs/reliability.md.
 SOAK_SECONDS ?= 600
 soak:
 	@WEFT_SOAK_SECONDS=$(SOAK_SECONDS) tests/run soak

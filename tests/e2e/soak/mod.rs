@@ -70,7 +70,8 @@ impl Plan {
 
     /// The rows of each history: few enough to fill early in the run.
     fn history(&self) -> u64 {
-        (4 * self.length.as_secs()).clamp(4, 500)
+        let most = if self.transport == Transport::Verbs { 150 } else { 500 };
+        (4 * self.length.as_secs()).clamp(4, most)
     }
 
     fn limit_history(&self, builder: Builder) -> Builder {
