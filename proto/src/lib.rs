@@ -1,13 +1,5 @@
 //! weft's gRPC API, generated from the files in `weft/v1`, which are its reference.
 
-pub mod host;
-pub mod hostfile;
-pub mod hostlist;
-pub mod socket;
-pub mod spelling;
-pub mod text;
-pub mod text_file;
-
 /// The package `weft.v1`. Its messages serialise with serde to protobuf's JSON form.
 #[allow(clippy::all, reason = "generated code")]
 pub mod v1 {

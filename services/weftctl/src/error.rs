@@ -1,11 +1,10 @@
 //! The ways in which a command fails.
 
-use std::{error::Error as _, io, time::Duration};
+use std::io;
 
-use tonic::{Code, Status};
 use weft_proto::v1::PathFailureCause;
 
-use crate::{render::value, server::Server};
+use crate::render::value;
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
@@ -16,15 +15,8 @@ pub(crate) enum Error {
     Usage(String),
     #[error("cannot start: {0}")]
     Start(io::Error),
-    /// Each place that was tried, and what was found there.
-    #[error("cannot reach weftd")]
-    Absent(Vec<(Server, io::Error)>),
-    #[error("weftd did not answer within {}", value::duration(*.0))]
-    Silent(Duration),
-    #[error("lost contact with weftd: {0}")]
-    Disconnected(String),
-    #[error("{}", refusal(.0))]
-    Refused(Box<Status>),
+    #[error(transparent)]
+    Client(#[from] weft_client::Error),
     #[error("weftd's answer is incomplete: {0}")]
     Incomplete(String),
     #[error("{failed} of {total} paths did not resolve; {first}")]
@@ -55,7 +47,7 @@ pub(crate) enum Error {
     #[error("the message could not be written, and stays unread: {0}")]
     Undelivered(io::Error),
     #[error("the message was written, but weftd did not confirm that it is consumed: {0}")]
-    Unacknowledged(Box<Error>),
+    Unacknowledged(weft_client::Error),
     #[error("cannot write the response as JSON: {0}")]
     Json(#[from] serde_json::Error),
 }
@@ -71,35 +63,9 @@ impl Error {
     }
 }
 
-impl From<Status> for Error {
-    fn from(status: Status) -> Self {
-        // Only a status that the local transport made up has a source.
-        match status.source() {
-            Some(source) => Self::Disconnected(root_cause(source).to_string()),
-            None => Self::Refused(Box::new(status)),
-        }
-    }
-}
-
-/// A server gives no message for a call that it does not know.
-fn refusal(status: &Status) -> &str {
-    match (status.code(), status.message()) {
-        (Code::Unimplemented, "") => "weftd is too old for this command",
-        (code, "") => code.description(),
-        (_, message) => message,
-    }
-}
-
 fn without_results(daemons: usize) -> String {
     match daemons {
         0 => String::new(),
         _ => format!(", and {} gave no results", value::count(daemons as u64, "daemon")),
     }
-}
-
-/// The innermost error, which is the only one in tonic's chains that says what happened.
-pub(crate) fn root_cause<'a>(
-    error: &'a (dyn std::error::Error + 'static),
-) -> &'a (dyn std::error::Error + 'static) {
-    error.source().map_or(error, root_cause)
 }

@@ -1,6 +1,6 @@
 //! Keeps text that users and peers wrote from steering the terminal that shows it.
 
-use weft_proto::text::is_hazard;
+use weft_client::text::is_hazard;
 
 fn push(out: &mut String, c: char) {
     if is_hazard(c) { out.extend(c.escape_default()) } else { out.push(c) }

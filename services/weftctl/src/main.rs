@@ -5,7 +5,6 @@
 
 mod blame;
 mod command;
-mod daemon;
 mod error;
 mod escape;
 mod fleet;
@@ -14,7 +13,6 @@ mod output;
 mod parse;
 mod progress;
 mod render;
-mod server;
 mod tls;
 mod top;
 mod verification;
@@ -28,7 +26,7 @@ use clap::{
     ArgMatches, CommandFactory, FromArgMatches,
     error::{ContextKind, ContextValue},
 };
-use weft_proto::text::excerpt;
+use weft_client::text::excerpt;
 
 use crate::{command::Cli, error::Error};
 

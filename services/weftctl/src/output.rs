@@ -4,9 +4,11 @@ use std::{
     cell::RefCell,
     io::{self, IsTerminal, Write},
     mem,
+    rc::Rc,
 };
 
 use serde::Serialize;
+use tonic::Streaming;
 
 use crate::{
     error::{Error, Result},
@@ -15,7 +17,7 @@ use crate::{
 
 tokio::task_local! {
     /// Stands in for standard output while a command runs for one daemon of many.
-    static CAPTURED: RefCell<Vec<u8>>;
+    static CAPTURED: Capture;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
@@ -50,9 +52,20 @@ impl Output {
         }
     }
 
-    /// Prints the heading of a watch, which JSON does without.
-    pub(crate) fn show_heading(self, heading: String) -> Result<()> {
-        if self == Self::Table { print(heading) } else { Ok(()) }
+    /// Prints a watch's items as they come, so it returns only with an error. JSON has no heading.
+    pub(crate) async fn show_watch<T: Serialize>(
+        self,
+        mut items: Streaming<T>,
+        heading: String,
+        render: fn(&T) -> String,
+    ) -> Result<()> {
+        if self == Self::Table {
+            print(heading)?;
+        }
+        while let Some(item) = items.message().await.map_err(weft_client::Error::from)? {
+            self.show_item(&item, render)?;
+        }
+        Err(weft_client::Error::Disconnected("it ended the watch".to_owned()).into())
     }
 
     /// Prints the bare `data` of a response, or all of the response as JSON.
@@ -126,13 +139,19 @@ pub(crate) fn payload(bytes: &[u8]) -> Result<()> {
     }
 }
 
-/// Runs `command`, and gives what it printed. Each JSON response is then on one line.
-pub(crate) async fn capture<T>(command: impl Future<Output = T>) -> (T, String) {
-    let run = async {
-        let result = command.await;
-        (result, String::from_utf8_lossy(&CAPTURED.with(RefCell::take)).into_owned())
-    };
-    CAPTURED.scope(RefCell::default(), run).await
+/// A buffer for what a command prints. It keeps its text if the command is cancelled.
+#[derive(Clone, Default)]
+pub(crate) struct Capture(Rc<RefCell<Vec<u8>>>);
+
+impl Capture {
+    /// Runs `command` with its output going here. Each JSON response is then on one line.
+    pub(crate) async fn run<T>(&self, command: impl Future<Output = T>) -> T {
+        CAPTURED.scope(self.clone(), command).await
+    }
+
+    pub(crate) fn text(self) -> String {
+        String::from_utf8_lossy(&self.0.take()).into_owned()
+    }
 }
 
 pub(crate) fn is_captured() -> bool {
@@ -140,7 +159,7 @@ pub(crate) fn is_captured() -> bool {
 }
 
 pub(crate) fn print(bytes: impl AsRef<[u8]>) -> Result<()> {
-    if CAPTURED.try_with(|text| text.borrow_mut().extend_from_slice(bytes.as_ref())).is_ok() {
+    if CAPTURED.try_with(|it| it.0.borrow_mut().extend_from_slice(bytes.as_ref())).is_ok() {
         return Ok(());
     }
     let mut stdout = io::stdout().lock();

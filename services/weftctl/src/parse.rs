@@ -4,8 +4,9 @@ use std::io::{self, Write};
 
 use bytes::Bytes;
 use clap::ValueEnum;
-pub(crate) use weft_proto::spelling::{duration, size};
-use weft_proto::{spelling, v1};
+pub(crate) use weft_client::spelling::{duration, size};
+use weft_client::{hostlist, spelling};
+use weft_proto::v1;
 
 /// A decimal number, or a hexadecimal one after `0x`.
 pub(crate) fn number<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
@@ -54,7 +55,7 @@ pub(crate) fn private_data(text: &str) -> Result<Bytes, &'static str> {
 
 /// Destinations for the daemon to read.
 pub(crate) fn destination(list: &str) -> Result<String, &'static str> {
-    let items = weft_proto::hostlist::items(list).map(with_brackets);
+    let items = hostlist::items(list).map(with_brackets);
     Ok(items.collect::<Result<Vec<_>, _>>()?.join(","))
 }
 

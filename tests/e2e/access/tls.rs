@@ -163,8 +163,8 @@ async fn weftctl_speaks_tls_and_says_what_is_wrong_with_it() {
             "your certificate has expired",
         ),
         (Issued { ca: good.ca.clone(), ..foreign.clone() }, 1, "does not trust the signer"),
-        (Issued { ca: foreign.ca.clone(), ..good.clone() }, 1, "not signed by --ca"),
-        (Issued { key: foreign.key.clone(), ..good.clone() }, 2, "not the key of --cert"),
+        (Issued { ca: foreign.ca.clone(), ..good.clone() }, 1, "not signed by a trusted authority"),
+        (Issued { key: foreign.key.clone(), ..good.clone() }, 2, "it is not the key of"),
         (Issued { cert: good.key.clone(), ..good.clone() }, 2, "no whole certificates"),
     ] {
         status(&site.address, &client.flags()).await.failed(code, text);

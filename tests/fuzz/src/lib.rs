@@ -7,9 +7,9 @@ pub mod checks;
 // These files need little of their crates, which would take minutes to build.
 #[path = "../../../dataplane/runtime/src/address.rs"]
 mod address;
-#[path = "../../../proto/src/hostlist.rs"]
+#[path = "../../../services/client/src/hostlist.rs"]
 mod hostlist;
-#[path = "../../../proto/src/spelling.rs"]
+#[path = "../../../services/client/src/spelling.rs"]
 mod spelling;
 
 use std::{env, fs, path::Path};

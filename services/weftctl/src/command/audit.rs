@@ -2,14 +2,13 @@
 
 use std::num::NonZeroUsize;
 
+use weft_client::{
+    Daemon,
+    rpc::{answer, pages},
+};
 use weft_proto::v1;
 
-use crate::{
-    daemon::{Daemon, answer, pages},
-    error::Result,
-    output::Output,
-    render,
-};
+use crate::{error::Result, output::Output, render};
 
 /// Show who asked for each change and how it went, and who was refused, oldest first
 #[derive(Debug, clap::Args)]

@@ -8,10 +8,10 @@ use std::{
 };
 
 use tempfile::NamedTempFile;
+use weft_client::{Daemon, rpc::with_deadline};
 use weft_proto::v1;
 
 use crate::{
-    daemon::{Daemon, after},
     error::{Error, Result},
     output::{self, Output},
     render,
@@ -36,7 +36,7 @@ pub(super) struct Backup {
 impl Backup {
     pub(super) async fn run(
         &self,
-        daemon: impl Future<Output = Result<Daemon>>,
+        daemon: impl Future<Output = weft_client::Result<Daemon>>,
         output: Output,
     ) -> Result<()> {
         if self.file.as_os_str() == "-" {
@@ -78,9 +78,10 @@ impl Backup {
 /// Gives the length.
 async fn download(daemon: &Daemon, mut write: impl FnMut(&[u8]) -> Result<()>) -> Result<u64> {
     let request = v1::BackUpDatabaseRequest {};
-    let mut items = after(COPY_TIME, daemon.node().back_up_database(request)).await?.into_inner();
+    let mut items =
+        with_deadline(COPY_TIME, daemon.node().back_up_database(request)).await?.into_inner();
     let (mut length, mut written) = (None, 0);
-    while let Some(item) = after(Duration::ZERO, items.message()).await? {
+    while let Some(item) = with_deadline(Duration::ZERO, items.message()).await? {
         length = length.or(Some(item.length));
         written += item.data.len() as u64;
         write(&item.data)?;

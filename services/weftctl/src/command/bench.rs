@@ -4,11 +4,14 @@ use std::time::Duration;
 
 use clap::builder::NonEmptyStringValueParser;
 use tokio_stream::StreamExt;
+use weft_client::{
+    Daemon,
+    rpc::{answer, with_deadline},
+};
 use weft_proto::v1::{self, run_benchmark_response::Item};
 
 use super::connection::Origin;
 use crate::{
-    daemon::{Daemon, after, answer},
     error::{Error, Result},
     output::Output,
     parse::{self, Benchmark, Transport},
@@ -85,7 +88,7 @@ impl Bench {
         };
         let mut items = answer(daemon.benchmarks().run_benchmark(request)).await?;
         let bar = Progress::new("Measuring");
-        while let Some(response) = after(self.timeout, items.try_next()).await? {
+        while let Some(response) = with_deadline(self.timeout, items.try_next()).await? {
             match response.item {
                 Some(Item::Progress(progress)) => bar.set(progress.percent as usize, 100),
                 Some(Item::Result(_)) => return Ok(response),

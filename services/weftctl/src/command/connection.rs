@@ -4,10 +4,13 @@ use std::{num::NonZeroUsize, time::Duration};
 
 use bytes::Bytes;
 use clap::builder::NonEmptyStringValueParser;
+use weft_client::{
+    Daemon,
+    rpc::{answer, pages, request_id, with_deadline},
+};
 use weft_proto::v1::{self, discard_unread_messages_request::Connections};
 
 use crate::{
-    daemon::{Daemon, after, answer, pages, request_id},
     error::{Error, Result},
     output::Output,
     parse::{self, Direction, Protocol, State, Transport},
@@ -169,7 +172,9 @@ impl Connect {
             port: self.origin.port.clone().unwrap_or_default(),
             traffic_class: self.origin.traffic_class.map(Into::into),
         };
-        Ok(after(self.timeout, daemon.connections().create_connection(request)).await?.into_inner())
+        Ok(with_deadline(self.timeout, daemon.connections().create_connection(request))
+            .await?
+            .into_inner())
     }
 }
 
@@ -197,7 +202,7 @@ impl Command {
             Self::Flow(command) => command.run(daemon, output).await,
             Self::Close { id, force } => {
                 let request = v1::CloseConnectionRequest { id, force };
-                let response = after(CLOSE_WAIT, client.close_connection(request)).await?;
+                let response = with_deadline(CLOSE_WAIT, client.close_connection(request)).await?;
                 let shown = output.show(response.get_ref(), render::closed);
                 // A close is how a script learns that the peer has everything.
                 match response.into_inner().connection {

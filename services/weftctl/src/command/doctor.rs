@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use weft_client::{Daemon, Error::Timeout, rpc::with_deadline};
 use weft_proto::v1;
 
 use crate::{
-    daemon::{Daemon, after},
     error::{Error, Result},
     output::Output,
     parse, render,
@@ -33,13 +33,14 @@ pub(super) struct Doctor {
 impl Doctor {
     pub(super) async fn run(
         &self,
-        daemon: impl Future<Output = Result<Daemon>>,
+        daemon: impl Future<Output = weft_client::Result<Daemon>>,
         output: Output,
     ) -> Result<()> {
         let request = v1::DiagnoseRequest { timeout: Some(self.timeout.into()) };
-        let call = async { after(self.timeout, daemon.await?.node().diagnose(request)).await };
+        let call =
+            async { with_deadline(self.timeout, daemon.await?.node().diagnose(request)).await };
         let deadline = self.timeout.saturating_add(GRACE);
-        let answered = tokio::time::timeout(deadline, call).await.or(Err(Error::Silent(deadline)));
+        let answered = tokio::time::timeout(deadline, call).await.or(Err(Timeout(deadline)));
         let diagnosis = answered??.into_inner();
         let render = if self.verbose { render::doctor::in_full } else { render::doctor::findings };
         let shown = output.show(&diagnosis, render);

@@ -2,11 +2,14 @@
 
 use std::time::Duration;
 
+use weft_client::{
+    Daemon,
+    rpc::{answer, with_deadline},
+};
 use weft_proto::v1;
 
 use super::mask;
 use crate::{
-    daemon::{Daemon, after, answer},
     error::Result,
     output::Output,
     parse,
@@ -81,11 +84,17 @@ impl Command {
             }
             Self::Flush(Wait { connection_id, timeout }) => {
                 let request = v1::FlushRequest { connection_id, timeout: Some(timeout.into()) };
-                output.show(after(timeout, client.flush(request)).await?.get_ref(), render::flushed)
+                output.show(
+                    with_deadline(timeout, client.flush(request)).await?.get_ref(),
+                    render::flushed,
+                )
             }
             Self::Check(Wait { connection_id, timeout }) => {
                 let request = v1::CheckRequest { connection_id, timeout: Some(timeout.into()) };
-                output.show(after(timeout, client.check(request)).await?.get_ref(), render::checked)
+                output.show(
+                    with_deadline(timeout, client.check(request)).await?.get_ref(),
+                    render::checked,
+                )
             }
             Self::Fence { connection_id } => {
                 let request = v1::FenceRequest { connection_id };

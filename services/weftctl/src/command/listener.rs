@@ -2,11 +2,14 @@
 
 use std::{num::NonZeroUsize, time::Duration};
 
+use weft_client::{
+    Daemon,
+    rpc::{answer, pages, request_id},
+};
 use weft_proto::v1;
 
 use super::mask;
 use crate::{
-    daemon::{Daemon, answer, pages, request_id},
     error::Result,
     output::Output,
     parse::{self, Policy, Protocol, Transport},

@@ -6,12 +6,10 @@ use bytes::Bytes;
 use tokio::{sync::mpsc, task::spawn_blocking};
 use tokio_stream::{StreamExt, wrappers::ReceiverStream};
 use tonic::{Response, Status, Streaming};
+use weft_client::rpc::with_deadline;
 
 use super::payload;
-use crate::{
-    daemon::after,
-    error::{Error, Result},
-};
+use crate::error::{Error, Result};
 
 /// A receiving call. Its stream of requests stays open, for the acknowledgements.
 pub(super) struct Loans<Request, Item> {
@@ -31,13 +29,13 @@ impl<Request, Item> Loans<Request, Item> {
         // A request is taken before it is answered, so there is always room for the next.
         let (requests, queued) = mpsc::channel(1);
         let _ = requests.try_send(first);
-        let items = after(wait, call(ReceiverStream::new(queued))).await?.into_inner();
+        let items = with_deadline(wait, call(ReceiverStream::new(queued))).await?.into_inner();
         Ok(Self { requests, items })
     }
 
     /// The next message, where that is a single item.
     pub(super) async fn next(&mut self, wait: Duration) -> Result<Item> {
-        let item = after(wait, self.items.try_next()).await?;
+        let item = with_deadline(wait, self.items.try_next()).await?;
         item.ok_or_else(|| Error::Incomplete("it holds no message".to_owned()))
     }
 
@@ -72,8 +70,8 @@ impl<Request, Item> Loans<Request, Item> {
     /// Waits until weftd confirms the last acknowledgement.
     pub(super) async fn finish(mut self) -> Result<()> {
         drop(self.requests);
-        let ended = after(Duration::ZERO, self.items.try_next()).await;
-        ended.map(drop).map_err(|error| Error::Unacknowledged(error.into()))
+        let ended = with_deadline(Duration::ZERO, self.items.try_next()).await;
+        ended.map(drop).map_err(Error::Unacknowledged)
     }
 }
 

@@ -2,16 +2,15 @@
 
 use std::collections::BTreeSet;
 
+use weft_client::{Daemon, rpc::answer, tls::Tls};
 use weft_proto::v1;
 
 use crate::{
     blame,
-    daemon::{Daemon, answer},
     error::{Error, Result},
     fleet::{self, Fleet},
     output::Output,
     render,
-    tls::Tls,
 };
 
 /// Name the node, port or pair that loses probes
@@ -37,7 +36,7 @@ fn percentage(text: &str) -> std::result::Result<f64, &'static str> {
 }
 
 async fn results(daemon: &Daemon) -> Result<v1::GetProbeResultsResponse> {
-    answer(daemon.probes().get_probe_results(v1::GetProbeResultsRequest {})).await
+    Ok(answer(daemon.probes().get_probe_results(v1::GetProbeResultsRequest {})).await?)
 }
 
 impl Mesh {

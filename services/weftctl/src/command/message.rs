@@ -8,6 +8,10 @@ use std::{
 use bytes::Bytes;
 use tokio::{signal::ctrl_c, sync::mpsc};
 use tokio_stream::{StreamExt, wrappers::ReceiverStream};
+use weft_client::{
+    Daemon,
+    rpc::{answer, pages, with_deadline},
+};
 use weft_proto::v1;
 
 use super::{
@@ -15,7 +19,6 @@ use super::{
     payload::{self, Source},
 };
 use crate::{
-    daemon::{Daemon, after, answer, pages},
     error::{Error, Result},
     output::{self, Output},
     parse, render,
@@ -141,7 +144,7 @@ impl Send {
             ctrl_c().await
         };
         let response = tokio::select! {
-            response = after(self.timeout, call) => response?,
+            response = with_deadline(self.timeout, call) => response?,
             Ok(()) = interrupted => return Err(Error::Interrupted),
         };
         output.show(response.get_ref(), |response| render::peer::delivered(&self.peer, response))

@@ -25,15 +25,13 @@ mod sa;
 mod transfer;
 
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+use weft_client::{Daemon, Server, tls::Tls};
 
 use crate::{
-    daemon::Daemon,
     error::{Error, Result},
     fleet::{self, Fleet},
     output::{self, Output},
-    render,
-    server::Server,
-    tls::{Tls, TlsFlags},
+    tls::TlsFlags,
     top::Top,
 };
 
@@ -142,9 +140,7 @@ impl Cli {
         // Lazy, so that a command can read its input first, or do without a daemon.
         let daemon = Daemon::connect(self.server, tls);
         match self.command {
-            Command::Status => {
-                output.show(&node::status(&daemon.await?).await?, render::node::status)
-            }
+            Command::Status => node::status(&daemon.await?, output).await,
             Command::Doctor(doctor) => doctor.run(daemon, output).await,
             Command::Events(events) => events.run(&daemon.await?, output).await,
             Command::Audit(audit) => audit.run(&daemon.await?, output).await,

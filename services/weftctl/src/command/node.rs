@@ -3,20 +3,20 @@
 use std::num::NonZeroUsize;
 
 use tonic::Streaming;
+use weft_client::{
+    Daemon,
+    rpc::{answer, pages},
+};
 use weft_proto::v1;
 
-use crate::{
-    daemon::{Daemon, answer, pages},
-    error::{Error, Result},
-    output::Output,
-    render,
-};
+use crate::{error::Result, output::Output, render};
 
 /// How many past events a watch starts with: as many as `tail -f` shows.
 const RECENT: NonZeroUsize = NonZeroUsize::new(10).unwrap();
 
-pub(super) async fn status(daemon: &Daemon) -> Result<v1::GetNodeResponse> {
-    answer(daemon.node().get_node(v1::GetNodeRequest {})).await
+pub(super) async fn status(daemon: &Daemon, output: Output) -> Result<()> {
+    let response = answer(daemon.node().get_node(v1::GetNodeRequest {})).await?;
+    output.show(&response, render::node::status)
 }
 
 /// Show what changed or went wrong, oldest first
@@ -43,12 +43,8 @@ impl Events {
         if !self.follow {
             return output.show(&list(daemon, subject, self.limit).await?, render::node::events);
         }
-        let mut items = watch(daemon, subject, self.limit.unwrap_or(RECENT)).await?;
-        output.show_heading(render::node::watch_heading())?;
-        while let Some(item) = items.message().await? {
-            output.show_item(&item, render::node::watch_item)?;
-        }
-        Err(Error::Disconnected("it ended the watch".to_owned()))
+        let items = watch(daemon, subject, self.limit.unwrap_or(RECENT)).await?;
+        output.show_watch(items, render::node::watch_heading(), render::node::watch_item).await
     }
 }
 
@@ -79,5 +75,5 @@ async fn watch(
     };
     let request =
         v1::WatchEventsRequest { after_sequence: Some(after), subject: subject.to_owned() };
-    answer(daemon.node().watch_events(request)).await
+    Ok(answer(daemon.node().watch_events(request)).await?)
 }

@@ -6,10 +6,13 @@ use std::{
 };
 
 use clap::builder::NonEmptyStringValueParser;
+use weft_client::{
+    Daemon,
+    rpc::{answer, pages, with_deadline},
+};
 use weft_proto::v1::{self, PathFailureCause, path_result::Outcome};
 
 use crate::{
-    daemon::{Daemon, after, answer, pages},
     error::{Error, Result},
     output::{JsonList, Output, print},
     parse,
@@ -145,10 +148,9 @@ impl Resolve {
             service_id: self.service_id.unwrap_or(0),
             timeout: self.timeout.map(Into::into),
         };
+        let wait = self.timeout.unwrap_or(RESULT_WAIT).min(RESULT_WAIT);
         let start = Instant::now();
-        let whole = async { Ok(resolve(daemon, request).await) };
-        // An earlier weftd ignores the timeout.
-        let response = after(self.timeout.unwrap_or(Duration::MAX), whole).await??;
+        let response = resolve(daemon, request, wait).await?;
         let elapsed = start.elapsed();
         let shown = output.show(&response, |response| {
             let summary = render::summary(response, elapsed);
@@ -164,14 +166,15 @@ impl From<Filter> for v1::PathFilter {
     }
 }
 
-/// Gathers the stream into one response, in the order of the request.
+/// Gathers the stream into one response, in the order of the request. Each item may take `wait`.
 async fn resolve(
     daemon: &Daemon,
     request: v1::ResolvePathsRequest,
+    wait: Duration,
 ) -> Result<v1::ResolvePathsResponse> {
     let mut items = answer(daemon.sa().resolve_paths(request)).await?;
     let (mut merged, progress) = (v1::ResolvePathsResponse::default(), Progress::new("Resolving"));
-    while let Some(item) = after(RESULT_WAIT, items.message()).await? {
+    while let Some(item) = with_deadline(wait, items.message()).await? {
         merged.results.extend(item.results);
         (merged.port, merged.simulated) = (item.port, item.simulated);
         merged.total_size = item.total_size;
@@ -201,7 +204,7 @@ async fn verify(daemon: &Daemon, filter: v1::PathFilter, output: Output) -> Resu
     let mut items = answer(daemon.sa().verify_paths(request)).await?;
     let (mut seen, progress) = (Verification::default(), Progress::new("Verifying"));
     let (mut json, mut total) = (JsonList::new("checks"), 0);
-    while let Some(item) = after(RESULT_WAIT, items.message()).await? {
+    while let Some(item) = with_deadline(RESULT_WAIT, items.message()).await? {
         if output == Output::Json {
             progress.suspend(|| json.print(&item.checks));
         }

@@ -11,12 +11,11 @@ use std::{
 
 use bytes::{Bytes, BytesMut};
 use serde::Serialize;
-
 use tokio_stream::{Stream, StreamExt};
 use tonic::Status;
+use weft_client::rpc::with_deadline;
 
 use crate::{
-    daemon::after,
     error::{Error, Result},
     output::Output,
 };
@@ -82,7 +81,7 @@ pub(super) async fn assemble<Item>(
 ) -> Result<Item> {
     let mut whole = BytesMut::from(std::mem::take(data(&mut first)));
     while (whole.len() as u64) < length.min(MAX_MESSAGE_BYTES as u64)
-        && let Some(mut item) = after(Duration::ZERO, rest.try_next()).await?
+        && let Some(mut item) = with_deadline(Duration::ZERO, rest.try_next()).await?
     {
         whole.extend_from_slice(data(&mut item));
     }
@@ -101,7 +100,7 @@ pub(super) async fn show<Item: Serialize>(
     data: fn(&mut Item) -> &mut Bytes,
     output: Output,
 ) -> Result<()> {
-    let first = after(Duration::ZERO, items.try_next()).await?;
+    let first = with_deadline(Duration::ZERO, items.try_next()).await?;
     let first = first.ok_or_else(|| Error::Incomplete("it is empty".to_owned()))?;
     let length = length(&first);
     let mut whole = assemble(first, length, &mut items, data).await?;

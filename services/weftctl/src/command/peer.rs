@@ -2,15 +2,13 @@
 
 use std::{num::NonZeroUsize, time::Duration};
 
+use weft_client::{
+    Daemon,
+    rpc::{answer, pages, request_id, with_deadline},
+};
 use weft_proto::v1;
 
-use crate::{
-    daemon::{Daemon, after, answer, pages, request_id},
-    error::Result,
-    output::Output,
-    parse,
-    render::peer as render,
-};
+use crate::{error::Result, output::Output, parse, render::peer as render};
 
 /// Add, inspect, ping and remove the nodes that this one exchanges messages with
 #[derive(Debug, clap::Subcommand)]
@@ -95,7 +93,7 @@ impl Command {
                     probe,
                     timeout: Some(timeout.into()),
                 };
-                let response = after(timeout, client.ping_peer(request)).await?;
+                let response = with_deadline(timeout, client.ping_peer(request)).await?;
                 output.show(response.get_ref(), |response| render::pong(&name, response))
             }
             Self::Remove { name } => {

@@ -4,19 +4,17 @@ use std::num::NonZeroUsize;
 
 use bytes::Bytes;
 use clap::builder::NonEmptyStringValueParser;
+use weft_client::{
+    Daemon,
+    rpc::{answer, pages, request_id},
+};
 use weft_proto::v1::{self, grant};
 
 use super::{
     payload::{self, Source},
     remote::Target,
 };
-use crate::{
-    daemon::{Daemon, answer, pages, request_id},
-    error::Result,
-    output::Output,
-    parse,
-    render::region as render,
-};
+use crate::{error::Result, output::Output, parse, render::region as render};
 
 /// Create memory for peers to reach, and say who may
 #[derive(Debug, clap::Subcommand)]
@@ -136,7 +134,7 @@ pub(super) enum Right {
 impl Command {
     pub(super) async fn run(
         self,
-        daemon: impl Future<Output = Result<Daemon>>,
+        daemon: impl Future<Output = weft_client::Result<Daemon>>,
         output: Output,
     ) -> Result<()> {
         let input = match &self {

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use weft_client::{Daemon, rpc::with_deadline};
 use weft_proto::v1;
 
 use super::payload::{self, Source};
 use crate::{
-    daemon::{Daemon, after},
     error::Result,
     output::Output,
     parse::{self, Operation},
@@ -101,7 +101,8 @@ impl Target {
             region,
             timeout: Some(timeout.into()),
         };
-        let response = after(timeout, daemon.transfers().describe_remote_region(request)).await?;
+        let response =
+            with_deadline(timeout, daemon.transfers().describe_remote_region(request)).await?;
         output.show(response.get_ref(), render::remote)
     }
 }
@@ -119,7 +120,7 @@ impl Put {
             no_wait: self.no_wait,
         };
         let items = tokio_stream::iter(payload::items(&payload, first, |item| &mut item.data));
-        let response = after(timeout, daemon.transfers().put(items)).await?;
+        let response = with_deadline(timeout, daemon.transfers().put(items)).await?;
         let render = if self.no_wait { render::queued } else { render::wrote };
         output.show(response.get_ref(), |response| render(response.length))
     }
@@ -130,7 +131,7 @@ impl Get {
         let Self { target: Target { connection_id, region, timeout }, offset, length } = self;
         let request =
             v1::GetRequest { connection_id, region, offset, length, timeout: Some(timeout.into()) };
-        let items = after(timeout, daemon.transfers().get(request)).await?.into_inner();
+        let items = with_deadline(timeout, daemon.transfers().get(request)).await?.into_inner();
         payload::show(items, |item| item.length, |item| &mut item.data, output).await
     }
 }
@@ -149,7 +150,7 @@ impl Atomic {
             timeout: Some(timeout.into()),
             no_wait: self.no_wait,
         };
-        let response = after(timeout, daemon.transfers().atomic(request)).await?;
+        let response = with_deadline(timeout, daemon.transfers().atomic(request)).await?;
         output.show(response.get_ref(), render::previous)
     }
 }

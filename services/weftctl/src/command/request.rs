@@ -2,14 +2,13 @@
 
 use std::num::NonZeroUsize;
 
+use weft_client::{
+    Daemon,
+    rpc::{answer, pages},
+};
 use weft_proto::v1;
 
-use crate::{
-    daemon::{Daemon, answer, pages},
-    error::{Error, Result},
-    output::Output,
-    render,
-};
+use crate::{error::Result, output::Output, render};
 
 /// List, accept and reject the requests that manual listeners hold
 #[derive(Debug, clap::Subcommand)]
@@ -90,11 +89,9 @@ impl List {
     async fn follow(self, daemon: &Daemon, output: Output) -> Result<()> {
         let request =
             v1::WatchConnectionRequestsRequest { listener: self.listener.unwrap_or_default() };
-        let mut items = answer(daemon.listeners().watch_connection_requests(request)).await?;
-        output.show_heading(render::request::watch_heading())?;
-        while let Some(item) = items.message().await? {
-            output.show_item(&item, render::request::watch_item)?;
-        }
-        Err(Error::Disconnected("it ended the watch".to_owned()))
+        let items = answer(daemon.listeners().watch_connection_requests(request)).await?;
+        output
+            .show_watch(items, render::request::watch_heading(), render::request::watch_item)
+            .await
     }
 }

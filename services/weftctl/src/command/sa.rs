@@ -3,16 +3,11 @@
 use std::time::Duration;
 
 use clap::builder::NonEmptyStringValueParser;
+use weft_client::{Daemon, rpc::answer};
 use weft_proto::v1;
 
 use super::mask;
-use crate::{
-    daemon::{Daemon, answer},
-    error::Result,
-    output::Output,
-    parse,
-    render::sa as render,
-};
+use crate::{error::Result, output::Output, parse, render::sa as render};
 
 /// Watch and pace queries to the InfiniBand subnet administrator (SA)
 #[derive(Debug, clap::Subcommand)]

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use weft_client::{Daemon, rpc::with_deadline};
 use weft_proto::v1;
 
 use super::{
@@ -10,7 +11,6 @@ use super::{
     payload::{self, Source},
 };
 use crate::{
-    daemon::{Daemon, after},
     error::{Error, Result},
     output::Output,
     parse,
@@ -90,7 +90,7 @@ impl Send {
             linger: self.linger.map(Into::into),
         };
         let items = tokio_stream::iter(payload::items(&payload, first, |item| &mut item.data));
-        let response = after(self.timeout, daemon.transfers().send(items)).await?;
+        let response = with_deadline(self.timeout, daemon.transfers().send(items)).await?;
         output.show(response.get_ref(), |response| sent(response.length))
     }
 
@@ -111,7 +111,7 @@ impl Send {
             data,
             timeout: Some(self.timeout.into()),
         };
-        let response = after(self.timeout, daemon.transfers().send_active(request)).await?;
+        let response = with_deadline(self.timeout, daemon.transfers().send_active(request)).await?;
         output.show(response.get_ref(), |response| sent(response.length))
     }
 }

@@ -6,31 +6,30 @@
 mod refusal;
 mod report;
 
-use std::{collections::HashSet, time::Duration};
+use std::{num::NonZeroUsize, time::Duration};
 
 use clap::ArgMatches;
-use futures_util::{StreamExt, stream};
-use weft_proto::{host::Host, hostfile, hostlist};
+use weft_client::{
+    FanOut, Server,
+    targets::{self, Target},
+};
 
 pub(crate) use self::{refusal::check, report::problem};
 use crate::{
     error::{Error, Result},
     escape,
-    output::{self, Output},
+    output::{self, Capture, Output},
     parse,
     progress::Progress,
-    server::{DEFAULT_PORT, Server},
 };
-
-const MAX_NODES: usize = 65_536;
 
 /// The flags that put a command to many daemons.
 #[derive(Debug, clap::Args)]
 pub(crate) struct Fleet {
     /// Run the command on each of these daemons, such as 'gpu[001-128]', or those of a host file, such as ./hosts
-    #[arg(long, global = true, value_name = "LIST", value_parser = Nodes::parse)]
+    #[arg(long, global = true, value_name = "LIST", value_parser = Targets::parse)]
     #[arg(help_heading = "Global options")]
-    nodes: Option<Nodes>,
+    nodes: Option<Targets>,
     /// With --nodes, how many daemons at a time
     #[arg(long, global = true, value_name = "N", default_value = "64")]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=1000), help_heading = "Global options")]
@@ -41,50 +40,14 @@ pub(crate) struct Fleet {
     node_timeout: Duration,
 }
 
-/// Daemons, under the names that the user gave them.
+/// The value of `--nodes`. clap would take a bare `Vec` for a flag that may be repeated.
 #[derive(Clone, Debug)]
-struct Nodes(Vec<(String, Server)>);
+struct Targets(Vec<Target>);
 
-impl Nodes {
+impl Targets {
     fn parse(list: &str) -> std::result::Result<Self, String> {
-        // clap prints this as it is, and it may quote a file.
-        let mut names = Self::names(list).map_err(|problem| escape::line(&problem))?;
-        let mut seen = HashSet::new();
-        names.retain(|name| seen.insert(name.clone()));
-        let node = |name: String| match name.parse() {
-            Ok(server) => Ok((name, server)),
-            Err(problem) => Err(format!("{name:?}: {problem}")),
-        };
-        names.into_iter().map(node).collect::<std::result::Result<_, _>>().map(Self)
-    }
-
-    /// As in Slurm, a value with a slash is a file. One of several lines is a file's text.
-    fn names(list: &str) -> std::result::Result<Vec<String>, String> {
-        let (list, reader) =
-            (list.trim(), hostfile::Reader { usual_port: DEFAULT_PORT, max_hosts: MAX_NODES });
-        // `"$(cat hosts)"` looks like a list if the file has one line.
-        if hostfile::may_be_count(list) && !list.starts_with("unix:") {
-            return Err(format!(
-                "{list:?} may give a port or, as a line of a host file, a count of processes; \
-                 leave a count out, or put a comma after a port"
-            ));
-        }
-        let hosts = if list.contains("unix:") || !list.contains(['/', '\n']) {
-            return hostlist::expand(list, MAX_NODES).map_err(|error| match error {
-                hostlist::Error::TooMany => format!("{error}: the limit is {MAX_NODES}"),
-                _ => error.to_string(),
-            });
-        } else if list.contains('\n') {
-            reader
-                .parse(list, false)
-                .map_err(|(line, problem)| format!("line {line}: {problem}"))?
-        } else {
-            reader.read(list.as_ref())?
-        };
-        match hosts.is_empty() {
-            true => Err("it names no host".into()),
-            false => Ok(hosts.iter().map(Host::to_string).collect()),
-        }
+        // clap prints the error as it is, and it may quote a file.
+        targets::parse(list).map(Self).map_err(|error| escape::line(&error.to_string()))
     }
 }
 
@@ -106,21 +69,23 @@ impl Fleet {
         &self,
         job: impl AsyncFn(Server) -> Result<T>,
     ) -> Vec<Reply<'_, T>> {
-        let (nodes, job) = (self.nodes.as_ref().map_or(&[][..], |nodes| &nodes.0), &job);
-        let runs = nodes.iter().enumerate().map(|(index, (node, server))| async move {
-            let timed = tokio::time::timeout(self.node_timeout, job(server.clone()));
-            let (result, printed) = output::capture(timed).await;
-            let result = result.unwrap_or(Err(Error::Silent(self.node_timeout)));
-            (index, Reply { node, printed, result })
-        });
-        let mut runs = stream::iter(runs).buffer_unordered(self.fan_out.into());
-        let (progress, mut replies) = (Progress::new("Asking"), Vec::new());
-        while let Some(reply) = runs.next().await {
-            replies.push(reply);
-            progress.set(replies.len(), nodes.len() as u32);
-        }
-        replies.sort_by_key(|&(index, _)| index);
-        replies.into_iter().map(|(_, reply)| reply).collect()
+        let targets = self.nodes.as_ref().map_or(&[][..], |targets| &targets.0);
+        let captures: Vec<_> = targets.iter().map(|_| Capture::default()).collect();
+        let jobs =
+            targets.iter().zip(&captures).map(|(it, capture)| capture.run(job(it.server.clone())));
+        let concurrency = NonZeroUsize::new(self.fan_out.into()).unwrap_or(NonZeroUsize::MIN);
+        let progress = Progress::new("Asking");
+        let results = FanOut { concurrency, timeout: self.node_timeout }
+            .run(jobs, |ended| progress.set(ended, targets.len() as u32))
+            .await;
+        let replies = targets.iter().zip(captures).zip(results);
+        replies
+            .map(|((it, capture), result)| Reply {
+                node: &it.name,
+                printed: capture.text(),
+                result,
+            })
+            .collect()
     }
 
     /// Runs a command on each daemon, and prints all that they gave.
@@ -160,53 +125,17 @@ fn innermost(mut matches: &ArgMatches) -> (Vec<&str>, &ArgMatches) {
 
 #[cfg(test)]
 mod tests {
-    use std::cell::Cell;
-
     use super::*;
 
-    fn fleet(list: &str, fan_out: u16, node_timeout: Duration) -> Fleet {
-        Fleet { nodes: Some(Nodes::parse(list).unwrap()), fan_out, node_timeout }
-    }
-
-    #[test]
-    fn one_line_of_a_host_file_does_not_turn_its_count_into_a_port() {
-        assert!(Nodes::names("n1:8\n").unwrap_err().contains("a count of processes"));
-        assert_eq!(Nodes::names("n1:8\nn2:8").unwrap(), ["n1", "n2"]);
-        assert_eq!(Nodes::names("n[1-2]:443").unwrap(), ["n1:443", "n2:443"]);
-        for (list, name) in [("n1:443,", "n1:443"), ("n1:7000", "n1:7000"), ("unix:8", "unix:8")] {
-            assert_eq!(Nodes::names(list).unwrap(), [name]);
-        }
-    }
-
     #[tokio::test]
-    async fn no_more_run_at_once_than_the_fan_out_and_each_keeps_its_own_output() {
-        let (running, most) = (Cell::new(0), Cell::new(0));
-        let fleet = fleet("n[1-200],n7", 8, Duration::from_secs(120));
+    async fn each_daemon_keeps_its_own_output_even_if_it_times_out() {
+        let nodes = Some(Targets::parse("n[1-3]").unwrap());
+        let fleet = Fleet { nodes, fan_out: 2, node_timeout: Duration::from_millis(1) };
         let job = async |server: Server| {
-            running.set(running.get() + 1);
-            most.set(most.get().max(running.get()));
-            output::print("at ")?;
-            for _ in 0..fastrand::u8(1..5) {
-                tokio::task::yield_now().await;
-            }
-            running.set(running.get() - 1);
-            output::print(server.to_string())
+            output::print(server.to_string())?;
+            std::future::pending::<Result<()>>().await
         };
-        let replies = fleet.gather(job).await;
-        assert_eq!((most.get(), replies.len()), (8, 200));
-        for (number, reply) in (1..).zip(replies) {
-            assert_eq!(reply.printed, format!("at n{number}:7460"));
-        }
-    }
-
-    #[tokio::test]
-    async fn a_daemon_that_hangs_costs_only_its_own_deadline() {
-        let fleet = fleet("hung,fine", 1, Duration::from_millis(1));
-        let job = async |server: Server| match server.to_string().as_str() {
-            "hung:7460" => std::future::pending().await,
-            _ => Ok(()),
-        };
-        let results: Vec<_> = fleet.gather(job).await.into_iter().map(|it| it.result).collect();
-        assert!(matches!(results[..], [Err(Error::Silent(_)), Ok(())]), "{results:?}");
+        let printed: Vec<_> = fleet.gather(job).await.into_iter().map(|it| it.printed).collect();
+        assert_eq!(printed, ["n1:7460", "n2:7460", "n3:7460"]);
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use serde_json::Value;
-use weft_proto::hostlist;
+use weft_client::{Error::Unreachable, hostlist};
 
 use super::Reply;
 use crate::{error::Error, escape, render::value::count};
@@ -11,7 +11,7 @@ use crate::{error::Error, escape, render::value::count};
 /// What went wrong, without the daemon's address, so that equal troubles fold.
 pub(crate) fn problem(error: &Error) -> String {
     match error {
-        Error::Absent(attempts) => {
+        Error::Client(Unreachable(attempts)) => {
             let causes: Vec<_> = attempts.iter().map(|(_, cause)| cause.to_string()).collect();
             format!("{error}: {}", causes.join("; "))
         }

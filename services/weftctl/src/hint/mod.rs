@@ -7,19 +7,22 @@ use std::io;
 use clap::Command;
 use tonic::Status;
 use tonic_types::StatusExt;
-use weft_proto::{text::excerpt, v1::PathFailureCause};
+use weft_client::{
+    DialError,
+    Error::{Disconnected, Refused, Timeout, Unreachable},
+    Server,
+    text::excerpt,
+    tls::HandshakeErrorKind,
+};
+use weft_proto::v1::PathFailureCause;
 
 use self::advice::advice;
-use crate::{
-    error::Error,
-    escape,
-    server::{Server, tls_failure},
-};
+use crate::{error::Error, escape};
 
 /// The text for standard error, after `command` has failed.
 pub(crate) fn report(error: &Error, command: &Command) -> String {
     let mut lines = vec![excerpt(&format!("error: {error}"))];
-    if let Error::Absent(attempts) = error {
+    if let Error::Client(Unreachable(attempts)) = error {
         lines.extend(
             attempts.iter().map(|(server, cause)| excerpt(&format!("  {server}: {cause}"))),
         );
@@ -33,15 +36,15 @@ pub(crate) fn report(error: &Error, command: &Command) -> String {
 
 fn hint(error: &Error, command: &Command) -> Option<String> {
     let hint = match error {
-        Error::Refused(status) => return for_status(status, command),
+        Error::Client(Refused(status)) => return for_status(status, command),
         Error::Usage(_) => return Some(see_help(command)),
         Error::Unconfirmed(id) | Error::Unsent { id, .. } => return Some(see_connection(id)),
-        Error::Absent(attempts) => for_absence(attempts),
+        Error::Client(Unreachable(attempts)) => for_unreachable(attempts),
         // This is what HTTP/2 makes of a TLS alert.
-        Error::Disconnected(cause) if cause.contains("frame with invalid size") => {
+        Error::Client(Disconnected(cause)) if cause.contains("frame with invalid size") => {
             "that address may require TLS; give --ca, --cert and --key"
         }
-        Error::Silent(_) | Error::Disconnected(_) => {
+        Error::Client(Timeout(_) | Disconnected(_)) => {
             "check that weftd is running there, and read its log; a change may have been made, so \
              look before repeating it"
         }
@@ -68,15 +71,43 @@ fn hint(error: &Error, command: &Command) -> Option<String> {
     Some(hint.to_owned())
 }
 
-fn for_absence(attempts: &[(Server, io::Error)]) -> &'static str {
-    if let Some(failure) = attempts.iter().find_map(|(_, cause)| tls_failure(cause)) {
-        failure.hint
-    } else if attempts.iter().any(|(_, cause)| cause.kind() == io::ErrorKind::PermissionDenied) {
+fn for_unreachable(attempts: &[(Server, DialError)]) -> &'static str {
+    let is_denied = |cause: &DialError| matches!(cause, DialError::Io(it) if it.kind() == io::ErrorKind::PermissionDenied);
+    if let [(_, DialError::Tls(error))] = attempts {
+        for_handshake(error.kind)
+    } else if attempts.iter().any(|(_, cause)| is_denied(cause)) {
         "run this as the user who runs weftd, ask them for a grant in access.*, or start a daemon of your own with `weftd`"
     } else if matches!(attempts, [(Server::Tcp { .. }, _)]) {
         "weftd serves TCP only when it is started with `--grpc ADDRESS`; check that, and --server"
     } else {
         "start one with `weftd`, or say where it is with --server or WEFT_SERVER"
+    }
+}
+
+fn for_handshake(kind: HandshakeErrorKind) -> &'static str {
+    use HandshakeErrorKind as Kind;
+    match kind {
+        Kind::InvalidServerName => "give its name with --server-name",
+        Kind::ServerUntrusted => {
+            "give --ca the authority that signed the daemon's grpc.tls.cert_file"
+        }
+        Kind::ServerNameMismatch => {
+            "use a name that it has in --server, or give one with --server-name"
+        }
+        Kind::ServerInvalid => {
+            "renew the daemon's grpc.tls.cert_file, and check this machine's clock"
+        }
+        Kind::ClientExpired => "renew --cert, and check that node's clock",
+        Kind::ClientUntrusted => {
+            "use a --cert from an authority in the daemon's grpc.tls.client_ca_file"
+        }
+        Kind::ClientRefused => {
+            "--cert must be for client authentication; `weftctl audit` on that node says more"
+        }
+        Kind::NotTls => {
+            "set grpc.tls.* for that daemon, or leave out --ca, --cert, --key and their variables"
+        }
+        Kind::Other => "check that --server names a weftd",
     }
 }
 
@@ -151,12 +182,12 @@ mod tests {
     use super::*;
     use crate::command::Cli;
 
-    fn report_of(words: &str, error: impl Into<Error>) -> String {
+    fn report_of(words: &str, status: Status) -> String {
         let mut root = Cli::command();
         root.build();
         let command =
             words.split(' ').fold(&root, |parent, word| parent.find_subcommand(word).unwrap());
-        report(&error.into(), command)
+        report(&Error::Client(status.into()), command)
     }
 
     #[test]
@@ -202,8 +233,6 @@ mod tests {
 
     #[test]
     fn a_status_without_a_message_is_still_put_in_words() {
-        let old = report_of("doctor", Status::unimplemented(""));
-        assert!(old.starts_with("error: weftd is too old for this command\nhint: "), "{old}");
         assert_ne!(report_of("doctor", Status::cancelled("")), "error: \n");
     }
 

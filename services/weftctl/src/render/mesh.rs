@@ -2,10 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use weft_proto::{
-    hostlist,
-    v1::{self, MeshDirection, MeshSuspectKind},
-};
+use weft_client::hostlist;
+use weft_proto::v1::{self, MeshDirection, MeshSuspectKind};
 
 use super::{
     layout::{Table, line, sections},

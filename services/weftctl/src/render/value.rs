@@ -6,8 +6,8 @@ use std::{
 };
 
 use pbjson_types::Timestamp;
-use weft_proto::text::three_figures;
-pub(crate) use weft_proto::text::{brief as duration, counted as count};
+use weft_client::text::three_figures;
+pub(crate) use weft_client::text::{brief as duration, counted as count};
 
 use crate::escape;
 

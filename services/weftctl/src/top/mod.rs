@@ -22,11 +22,11 @@ use tokio::{
     signal::unix::{SignalKind, signal},
     sync::mpsc,
 };
+use weft_client::{Daemon, Error::Timeout, rpc::answer};
 use weft_proto::v1::{self, ConnectionState};
 
 use self::rates::{Sample, View};
 use crate::{
-    daemon::{Daemon, answer},
     error::{Error, Result},
     output::Output,
     parse,
@@ -36,7 +36,7 @@ use crate::{
 const LIVE_CONNECTIONS: i32 = 1000;
 const FAILED_CONNECTIONS: i32 = 3;
 /// Later than this, the screen says that it is out of date.
-const PATIENCE: Duration = Duration::from_secs(5);
+const SAMPLE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Watch each port's rates and errors, the SA's queue and the connections
 #[derive(Debug, clap::Args)]
@@ -50,7 +50,7 @@ pub(crate) struct Top {
 impl Top {
     pub(crate) async fn run(
         &self,
-        daemon: impl Future<Output = Result<Daemon>>,
+        daemon: impl Future<Output = weft_client::Result<Daemon>>,
         output: Output,
     ) -> Result<()> {
         if self.interval < Duration::from_millis(100) {
@@ -73,9 +73,9 @@ impl Top {
         let (mut terminal, mut quits) = (Terminal::new(TermionBackend::new(screen))?, quits());
         let mut samples = pin!(stream::repeat(()).then(async |()| {
             tokio::time::sleep(self.interval).await;
-            tokio::time::timeout(PATIENCE, sample(daemon))
+            tokio::time::timeout(SAMPLE_TIMEOUT, sample(daemon))
                 .await
-                .unwrap_or(Err(Error::Silent(PATIENCE)))
+                .unwrap_or(Err(Timeout(SAMPLE_TIMEOUT)))
         }));
         loop {
             terminal.draw(|frame| draw::screen(frame, &view))?;
@@ -104,7 +104,7 @@ fn quits() -> mpsc::Receiver<()> {
     quits
 }
 
-async fn sample(daemon: &Daemon) -> Result<Sample> {
+async fn sample(daemon: &Daemon) -> weft_client::Result<Sample> {
     let list = async |states: &[ConnectionState], page_size| {
         let request = v1::ListConnectionsRequest {
             page_size,

@@ -1,7 +1,7 @@
 //! What must hold for any input to each parser, and to the state machine behind it.
 
 mod frames;
-#[path = "../../../../proto/src/host.rs"]
+#[path = "../../../../services/client/src/host.rs"]
 mod host;
 mod ibacm_files;
 mod ibacm_messages;

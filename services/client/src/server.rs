@@ -14,46 +14,55 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::client::TlsStream;
 use tonic::transport::{Channel, Endpoint};
 use tower::service_fn;
-use weft_proto::{host::is_name, socket};
 
-use crate::{
-    error::{Error, Result, root_cause},
-    tls::{Failure, Tls},
-};
+use crate::{DialError, Error, Result, host::is_name, socket, tls::Tls};
 
-pub(crate) const DEFAULT_PORT: u16 = 7460;
+/// The port of an address that gives none.
+pub const DEFAULT_PORT: u16 = 7460;
 /// Long enough for TCP to resend a lost SYN three times.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// A watch may be quiet for days, so pings are what notices a daemon that has gone.
+/// A watch may be quiet for days, so only pings detect a daemon that has gone.
 const PING_INTERVAL: Duration = Duration::from_secs(15);
 const PING_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The address of a daemon's gRPC service.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Server {
+/// The address of a daemon's gRPC service: `unix:PATH`, `HOST`, `HOST:PORT` or `[IPV6]:PORT`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Server {
     Unix(PathBuf),
     Tcp { host: String, port: u16 },
 }
 
-impl FromStr for Server {
-    type Err = &'static str;
+/// Why a text is not a [`Server`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum AddressError {
+    #[error("expected unix:PATH, HOST, HOST:PORT or [IPV6]:PORT")]
+    Form,
+    #[error("the port must be a number up to 65535")]
+    Port,
+}
 
-    fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
-        const FORMS: &str = "expected unix:PATH, HOST, HOST:PORT or [IPV6]:PORT";
+impl FromStr for Server {
+    type Err = AddressError;
+
+    fn from_str(text: &str) -> Result<Self, AddressError> {
         let text = text.trim();
         if let Some(path) = text.strip_prefix("unix:") {
             // gRPC tools write an absolute path as unix:///PATH.
             let path = path.strip_prefix("//").filter(|rest| rest.starts_with('/')).unwrap_or(path);
-            return if path.is_empty() { Err(FORMS) } else { Ok(Self::Unix(path.into())) };
+            return if path.is_empty() {
+                Err(AddressError::Form)
+            } else {
+                Ok(Self::Unix(path.into()))
+            };
         }
         let is_ipv6 =
             |host: &str| host.split('%').next().is_some_and(|ip| ip.parse::<Ipv6Addr>().is_ok());
         let (host, port) = match text.strip_prefix('[').map(|rest| rest.split_once(']')) {
             Some(Some((host, ""))) if is_ipv6(host) => (host, None),
             Some(Some((host, rest))) if is_ipv6(host) => {
-                (host, Some(rest.strip_prefix(':').ok_or(FORMS)?))
+                (host, Some(rest.strip_prefix(':').ok_or(AddressError::Form)?))
             }
-            Some(_) => return Err(FORMS),
+            Some(_) => return Err(AddressError::Form),
             None if is_ipv6(text) => (text, None),
             None => text.split_once(':').map_or((text, None), |(host, port)| (host, Some(port))),
         };
@@ -61,10 +70,10 @@ impl FromStr for Server {
             || text.contains('/')
             || text.contains(char::is_whitespace)
         {
-            return Err(FORMS);
+            return Err(AddressError::Form);
         }
         let port = match port {
-            Some(port) => port.parse().or(Err("the port must be a number up to 65535"))?,
+            Some(port) => port.parse().or(Err(AddressError::Port))?,
             None => DEFAULT_PORT,
         };
         Ok(Self::Tcp { host: host.to_owned(), port })
@@ -84,7 +93,7 @@ impl fmt::Display for Server {
 impl Server {
     /// Opens a channel to this daemon.
     pub(crate) async fn open(self, tls: Option<&Tls>) -> Result<Channel> {
-        self.dial(tls).await.map_err(|error| Error::Absent(vec![(self, error)]))
+        self.dial(tls).await.map_err(|error| Error::Unreachable(vec![(self, error)]))
     }
 
     /// Opens a channel to the user's own daemon, or else to the system's.
@@ -95,7 +104,7 @@ impl Server {
         first_of((own != system).then_some(&own), uid, system).await
     }
 
-    async fn dial(&self, tls: Option<&Tls>) -> io::Result<Channel> {
+    async fn dial(&self, tls: Option<&Tls>) -> Result<Channel, DialError> {
         // The connectors ignore this URI; it only names the authority in requests.
         let endpoint = Endpoint::from_static("http://localhost")
             .http2_keep_alive_interval(PING_INTERVAL)
@@ -117,14 +126,7 @@ impl Server {
                 }
             }
         };
-        tokio::time::timeout(CONNECT_TIMEOUT, connecting).await?.map_err(|error| {
-            let cause = root_cause(&error);
-            if let Some(failure) = cause.downcast_ref().and_then(tls_failure) {
-                return io::Error::other(failure.clone());
-            }
-            let kind = cause.downcast_ref().map_or(io::ErrorKind::Other, io::Error::kind);
-            io::Error::new(kind, cause.to_string())
-        })
+        Ok(tokio::time::timeout(CONNECT_TIMEOUT, connecting).await.map_err(io::Error::from)??)
     }
 }
 
@@ -144,38 +146,33 @@ async fn connect_tls(
     tls: Tls,
 ) -> io::Result<TokioIo<TlsStream<TcpStream>>> {
     let socket = connect_tcp(host.clone(), port).await?.into_inner();
-    tls.secure(socket, &host).await.map(TokioIo::new)
-}
-
-pub(crate) fn tls_failure(error: &io::Error) -> Option<&Failure> {
-    error.get_ref()?.downcast_ref()
+    tls.handshake(socket, &host).await.map(TokioIo::new)
 }
 
 async fn first_of(own: Option<&Path>, uid: u32, system: &Path) -> Result<Channel> {
     let mut attempts = Vec::new();
-    let own = own.map(|path| (path, check_owner(path, uid)));
-    for (path, trusted) in own.into_iter().chain([(system, Ok(()))]) {
+    for path in own.into_iter().chain([system]) {
         let server = Server::Unix(path.into());
-        match async {
-            trusted?;
+        let dialled = async {
+            if Some(path) == own {
+                check_owner(path, uid)?;
+            }
             server.dial(None).await
-        }
-        .await
-        {
+        };
+        match dialled.await {
             Ok(channel) => return Ok(channel),
             Err(error) => attempts.push((server, error)),
         }
     }
-    Err(Error::Absent(attempts))
+    Err(Error::Unreachable(attempts))
 }
 
 /// Anyone can make a folder in /tmp, and pose there as another user's daemon.
-fn check_owner(socket: &Path, uid: u32) -> io::Result<()> {
+fn check_owner(socket: &Path, uid: u32) -> Result<(), DialError> {
     for path in socket.parent().into_iter().chain([socket]) {
         let owner = fs::symlink_metadata(path)?.uid();
         if owner != uid {
-            let path = path.display();
-            return Err(io::Error::other(format!("not trusted, as user {owner} owns {path}")));
+            return Err(DialError::WrongOwner { path: path.into(), owner });
         }
     }
     Ok(())
@@ -226,12 +223,14 @@ mod tests {
         let uid = nix::unistd::geteuid().as_raw();
         first_of(Some(&own), uid, &system).await.unwrap();
 
-        let Err(Error::Absent(attempts)) = first_of(Some(&own), uid + 1, &system).await else {
+        let Err(Error::Unreachable(attempts)) = first_of(Some(&own), uid + 1, &system).await else {
             panic!("another user's socket was trusted");
         };
         assert!(attempts[0].1.to_string().starts_with("not trusted"));
         assert_eq!(attempts[1].0, Server::Unix(system));
-        assert_eq!(attempts[1].1.kind(), io::ErrorKind::NotFound);
+        assert!(
+            matches!(&attempts[1].1, DialError::Io(it) if it.kind() == io::ErrorKind::NotFound)
+        );
     }
 
     #[tokio::test]

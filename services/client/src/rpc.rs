@@ -1,0 +1,72 @@
+//! What all calls have in common: deadlines, pages and request ids.
+
+use std::{num::NonZeroUsize, time::Duration};
+
+use tonic::{Response, Status};
+
+use crate::{Error, Result};
+
+/// How long the daemon may take beyond any wait that it was asked for. A write to a busy disk can
+/// take seconds.
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_PAGE_SIZE: usize = 1000;
+
+/// Awaits a call that the daemon answers at once, for up to 30 s.
+pub async fn answer<T>(call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T> {
+    with_deadline(Duration::ZERO, call).await.map(Response::into_inner)
+}
+
+/// Awaits a call, or a stream's next item, that may block for `wait`. The deadline is 30 s later.
+pub async fn with_deadline<T>(
+    wait: Duration,
+    call: impl Future<Output = Result<T, Status>>,
+) -> Result<T> {
+    let deadline = wait.saturating_add(RESPONSE_TIMEOUT);
+    Ok(tokio::time::timeout(deadline, call).await.or(Err(Error::Timeout(deadline)))??)
+}
+
+/// Follows a list to its end or to `limit`, and gives its items and the token of the next page.
+///
+/// `fetch` takes a page's size and token, and gives its items and the next token.
+pub async fn pages<T>(
+    limit: Option<NonZeroUsize>,
+    fetch: impl AsyncFn(i32, String) -> Result<(Vec<T>, String)>,
+) -> Result<(Vec<T>, String)> {
+    let limit = limit.map_or(usize::MAX, NonZeroUsize::get);
+    let (mut items, mut token) = (Vec::new(), String::new());
+    loop {
+        let (page, next) = fetch((limit - items.len()).min(MAX_PAGE_SIZE) as i32, token).await?;
+        items.extend(page);
+        if next.is_empty() || items.len() >= limit {
+            return Ok((items, next));
+        }
+        token = next;
+    }
+}
+
+/// A value that makes a create safe for a proxy to retry.
+pub fn request_id() -> String {
+    format!("{:032x}", fastrand::u128(..))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    async fn numbers(limit: usize) -> (Vec<i32>, String) {
+        let fetch = async |size: i32, token: String| {
+            assert!((1..=1000).contains(&size));
+            let start = token.parse().unwrap_or(0);
+            let end = (start + size).min(2500);
+            Ok(((start..end).collect(), if end < 2500 { end.to_string() } else { String::new() }))
+        };
+        pages(NonZeroUsize::new(limit), fetch).await.unwrap()
+    }
+
+    #[tokio::test]
+    async fn pages_are_merged_up_to_the_limit() {
+        assert_eq!(numbers(0).await, ((0..2500).collect(), String::new()));
+        assert_eq!(numbers(9000).await, ((0..2500).collect(), String::new()));
+        assert_eq!(numbers(1001).await, ((0..1001).collect(), "1001".to_owned()));
+    }
+}
