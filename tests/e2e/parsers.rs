@@ -8,7 +8,7 @@ use std::panic;
 
 use fastrand::Rng;
 use weft::Address;
-use weft_proto::{hostlist, spelling};
+use weft_client::{hostlist, spelling};
 
 fn holds(target: checks::Target, rounds: usize) {
     let (seeds, mut rng) = ((target.seeds)(), Rng::with_seed(1));

@@ -2,8 +2,8 @@
 
 use std::fmt::{self, Write};
 
-pub(crate) use weft_proto::text::{brief, counted};
-use weft_proto::text::{excerpt, is_hazard};
+pub(crate) use weft_client::text::{brief, counted};
+use weft_client::text::{excerpt, is_hazard};
 
 /// Displays text on one line, with nothing in it that a terminal would obey.
 pub(crate) struct Escaped<'a>(pub(crate) &'a str);

@@ -10,7 +10,8 @@ use std::{
 
 use humantime::format_duration;
 use weft::sa::Gid;
-use weft_proto::{text_file, v1::SettingSource};
+use weft_client::text_file;
+use weft_proto::v1::SettingSource;
 use weft_protocol::acm::files::{AddressFile, FileError, Given, HostsFile, OptionsFile, RouteFile};
 
 use super::{

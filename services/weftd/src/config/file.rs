@@ -4,7 +4,7 @@ use std::path::Path;
 
 use toml::de::{DeTable, DeValue};
 use toml_parser::{Source, lexer::TokenKind};
-use weft_proto::text_file;
+use weft_client::text_file;
 
 use super::{ConfigError, Input, check_key_length};
 

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Write};
 
-use weft_proto::text::is_hazard;
+use weft_client::text::is_hazard;
 
 use super::parse::Parsed;
 

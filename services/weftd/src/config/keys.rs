@@ -3,7 +3,7 @@
 use std::{os::unix::fs::PermissionsExt, path::PathBuf};
 
 use weft::messaging::Keyring;
-use weft_proto::text_file;
+use weft_client::text_file;
 
 use super::{ConfigError, Input, Settings, parse};
 

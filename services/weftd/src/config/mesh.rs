@@ -1,8 +1,8 @@
 //! The settings of the probe mesh, and the file that lists its peers.
 
 use weft::messaging::{RailGroups, RailName};
-pub(crate) use weft_proto::host::Host;
-use weft_proto::{host::add_hosts, hostfile, hostlist, text::counted};
+pub(crate) use weft_client::host::Host;
+use weft_client::{host::add_hosts, hostfile, hostlist, text::counted};
 
 use super::{ConfigError, Input, MAX_PRINTED_BYTES, Settings};
 use crate::text::clip;

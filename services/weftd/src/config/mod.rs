@@ -35,7 +35,8 @@ pub(crate) use refresh::refresh_credentials;
 pub(crate) use reload::reload_on;
 pub(crate) use settings::Settings;
 pub(crate) use tls::PemFile;
-use weft_proto::{text::excerpt, v1::SettingSource};
+use weft_client::text::excerpt;
+use weft_proto::v1::SettingSource;
 
 use self::{declared::Table, suggest::closest_key};
 use crate::text::clip;

@@ -9,7 +9,7 @@ use std::{
 
 use humantime::format_duration;
 use weft::{PortName, sa::Depth};
-use weft_proto::spelling;
+use weft_client::spelling;
 
 use super::Input;
 

@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use sha2::{Digest, Sha256};
 use tokio::{sync::watch, task::spawn_blocking, time::sleep};
-use weft_proto::text_file;
+use weft_client::text_file;
 
 use super::{ConfigError, Settings};
 use crate::events::{Events, Severity};

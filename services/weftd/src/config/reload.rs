@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc, thread, time::Duration};
 
 use tokio::{signal::unix::Signal, sync::watch, task::spawn_blocking};
-use weft_proto::text_file;
+use weft_client::text_file;
 
 use super::{AcmFiles, ConfigError, Settings, Sources, settings::Applies};
 use crate::{

@@ -5,7 +5,8 @@ use std::{env, net::SocketAddr, ops::RangeInclusive, path::PathBuf, time::Durati
 use nix::unistd::{geteuid, gethostname};
 use tracing::Level;
 use weft::{PollMode, PortName, messaging::RailGroups, sa::Depth};
-use weft_proto::{socket, v1::SettingSource};
+use weft_client::socket;
+use weft_proto::v1::SettingSource;
 
 use super::{
     Declared, Input, Setting, Slot,

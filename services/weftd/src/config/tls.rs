@@ -3,7 +3,7 @@
 
 use std::{fmt, path::PathBuf, time::SystemTime};
 
-use weft_proto::text_file;
+use weft_client::text_file;
 
 use super::{ConfigError, Input, Settings, parse};
 use crate::access::tls::{Files, Tls};

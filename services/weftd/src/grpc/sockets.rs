@@ -113,7 +113,7 @@ impl Unix {
             folder.parent().map(fs::create_dir_all).transpose()?;
             create_private_folder(folder)?;
             // The default can be under /tmp, where anyone could have made the folder first.
-            if path == weft_proto::socket::default_path(geteuid().as_raw()) {
+            if path == weft_client::socket::default_path(geteuid().as_raw()) {
                 require_own_folder(folder)?;
             }
         }

@@ -4,7 +4,7 @@ use std::net::Ipv6Addr;
 
 use tonic::Status;
 use weft::sa::{Destination, InvalidAddress};
-use weft_proto::hostlist::{self, MAX_NAME_BYTES};
+use weft_client::hostlist::{self, MAX_NAME_BYTES};
 
 use crate::{grpc::error::invalid, text::clip};
 
