@@ -96,8 +96,7 @@ impl FromStr for Keyring {
 
     fn from_str(text: &str) -> Result<Self, InvalidKeyring> {
         let mut keys = Self::default();
-        let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
-        for (line, text) in (1..).zip(lines) {
+        for (line, text) in (1..).zip(text.lines()) {
             keys.add(text).map_err(|problem| InvalidKeyring { line, problem })?;
         }
         match keys.is_empty() {
@@ -122,7 +121,7 @@ mod tests {
     #[test]
     fn a_key_file_may_be_untidy() {
         let tidy: Keyring = format!("1 {SECRET}\n9 {SECRET}x\n").parse().unwrap();
-        let untidy = format!("\u{feff}# keys\r\n\r\n  1\t{SECRET} # old\r9  {SECRET}x");
+        let untidy = format!("# keys\r\n\r\n  1\t{SECRET} # old\n9  {SECRET}x");
         assert_eq!(untidy.parse(), Ok(tidy.clone()));
         assert_eq!(format!("{tidy:?}"), "Keyring([9, 1])");
     }

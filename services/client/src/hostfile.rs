@@ -28,7 +28,7 @@ impl Reader {
     /// Each host once, in order. An error starts with the path, and the line if there is one.
     pub fn read(self, path: &Path) -> Result<Vec<Host>, String> {
         let place = path.display();
-        let text = text_file::read_tidy(path).map_err(|error| format!("{place}: {error}"))?;
+        let text = text_file::read(path).map_err(|error| format!("{place}: {error}"))?;
         if text.trim().is_empty() {
             return Err(format!("{place}: the file is empty"));
         }

@@ -1,4 +1,4 @@
-//! Reads the small files that people write for weftd and weftctl, whichever editor saved them.
+//! Reads the small text files that people write for weftd and weftctl.
 
 use std::{
     fs::File,
@@ -6,37 +6,49 @@ use std::{
     path::Path,
 };
 
-/// Room to declare a peer for each of 65,536 nodes, and stops at once on the wrong one.
+/// Enough to declare 65,536 peers. It also ends the read of a wrong file, such as /dev/zero.
 const MAX_BYTES: u64 = 16 << 20;
 
-/// The file's bytes as they are, for a format that has its own rules for lines.
-pub fn read(path: &Path) -> io::Result<Vec<u8>> {
+/// The file's text. It is UTF-8, unless a byte-order mark says otherwise.
+pub fn read(path: &Path) -> io::Result<String> {
     let mut bytes = Vec::new();
     if File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
         return Err(io::Error::other("the file is larger than 16 MiB"));
     }
-    match bytes[..] {
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0, ..] | [_, 0, ..] => {
-            Err(io::Error::other("this is UTF-16 or not text: save the file as UTF-8"))
-        }
-        _ => Ok(bytes),
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed {
+        let line = 1 + text.lines().take_while(|line| !line.contains('\u{fffd}')).count();
+        let problem = format!("line {line} is not {}: save the file as UTF-8", encoding.name());
+        return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
     }
+    Ok(text.into_owned())
 }
 
-/// Whether a file has only white space and byte-order marks.
-pub fn is_blank(bytes: &[u8]) -> bool {
-    String::from_utf8_lossy(bytes).chars().all(is_stray)
+/// A PEM file's text without indentation, which one copied from YAML has and PEM parsers refuse.
+pub fn read_pem(path: &Path) -> io::Result<String> {
+    Ok(read(path)?.lines().flat_map(|line| [line.trim(), "\n"]).collect())
 }
 
-fn is_stray(c: char) -> bool {
-    c.is_whitespace() || c == '\u{feff}'
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-/// The file's lines, each trimmed and ended with LF. It suits ASCII formats whose comments may be in
-/// any encoding. Files that were joined have a byte-order mark in the middle, which goes too.
-pub fn read_tidy(path: &Path) -> io::Result<String> {
-    let bytes = read(path)?;
-    let text = String::from_utf8_lossy(&bytes);
-    let lines = text.lines().flat_map(|line| line.split('\r'));
-    Ok(lines.flat_map(|line| [line.trim_matches(is_stray), "\n"]).collect())
+    fn read_bytes(bytes: &[u8]) -> Result<String, String> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        read(file.path()).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_byte_order_mark_is_honoured_and_removed() {
+        for bytes in [&b"n1"[..], b"\xef\xbb\xbfn1", b"\xff\xfen\x001\0", b"\xfe\xff\0n\x001"] {
+            assert_eq!(read_bytes(bytes).unwrap(), "n1");
+        }
+    }
+
+    #[test]
+    fn undecodable_bytes_are_refused_with_their_line() {
+        let error = read_bytes(b"n1\r\n# caf\xe9\r\n").unwrap_err();
+        assert_eq!(error, "line 2 is not UTF-8: save the file as UTF-8");
+    }
 }

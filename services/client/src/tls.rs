@@ -144,7 +144,7 @@ impl File {
         if path.to_string_lossy().contains("-----BEGIN") {
             return Err(LoadError::NotAPath(self));
         }
-        text_file::read_tidy(path).map_err(|error| self.unusable(path, error))
+        text_file::read_pem(path).map_err(|error| self.unusable(path, error))
     }
 
     fn certificates(self, path: &Path) -> Result<Vec<CertificateDer<'static>>, LoadError> {

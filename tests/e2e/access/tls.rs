@@ -191,6 +191,6 @@ async fn certificates_and_keys_are_read_from_any_editor() {
             .await
     };
     status().await.succeeded();
-    fs::write(&client.ca, b"\xff\xfe-\0-\0").unwrap();
-    status().await.failed(2, "UTF-16");
+    fs::write(&client.ca, b"caf\xe9").unwrap();
+    status().await.failed(2, "line 1 is not UTF-8");
 }

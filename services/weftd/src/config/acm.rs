@@ -60,7 +60,7 @@ impl AcmFiles {
             }
         }
         let is_filled = |path: &PathBuf| {
-            path.is_file() && !text_file::read(path).is_ok_and(|bytes| text_file::is_blank(&bytes))
+            path.is_file() && !text_file::read(path).is_ok_and(|text| text.trim().is_empty())
         };
         settings.filled_acm_files = settings.loaded_acm_files().filter(is_filled).collect();
         Ok(files)

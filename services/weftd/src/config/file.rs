@@ -24,19 +24,17 @@ pub(super) struct Entry {
 }
 
 pub(super) fn read(path: &Path) -> Result<Vec<Entry>, ConfigError> {
-    let bytes = text_file::read(path).map_err(|error| ConfigError::new(path.display(), error))?;
-    let line_ends: Vec<_> = (0..bytes.len()).filter(|&at| bytes[at] == b'\n').collect();
+    let text = text_file::read(path).map_err(|error| ConfigError::new(path.display(), error))?;
+    let line_ends: Vec<_> = text.match_indices('\n').map(|(at, _)| at).collect();
     let line_of = |offset: usize| 1 + line_ends.partition_point(|&end| end < offset);
     let place = |offset: usize| format!("{}:{}", path.display(), line_of(offset));
-    let text = str::from_utf8(&bytes)
-        .map_err(|error| ConfigError::new(place(error.valid_up_to()), "the text is not UTF-8"))?;
     let openers = [TokenKind::Dot, TokenKind::LeftCurlyBracket, TokenKind::LeftSquareBracket];
-    let mut tables = Source::new(text).lex().filter(|token| openers.contains(&token.kind()));
+    let mut tables = Source::new(&text).lex().filter(|token| openers.contains(&token.kind()));
     if let Some(token) = tables.nth(MAX_TABLES) {
         let problem = format!("the file has over {MAX_TABLES} tables, lists and dots in keys");
         return Err(ConfigError::new(place(token.span().start()), problem));
     }
-    let table = DeTable::parse(text).map_err(|error| {
+    let table = DeTable::parse(&text).map_err(|error| {
         if error.message().contains("recurs") {
             let problem = format!("keys and values nest at most {MAX_DEPTH} deep");
             return match error.span() {
@@ -45,22 +43,11 @@ pub(super) fn read(path: &Path) -> Result<Vec<Entry>, ConfigError> {
             };
         }
         let offset = error.span().map_or(0, |span| span.start);
-        let mut lines = text.trim_start_matches('\u{feff}').split('\n');
-        let line = lines.nth(line_of(offset) - 1).unwrap_or_default();
-        let hint = pasted_character(line).unwrap_or_default();
-        ConfigError::new(place(offset), format!("{}{hint}", error.message()))
+        ConfigError::new(place(offset), error.message())
     })?;
     let mut entries = Vec::new();
     flatten(table.get_ref(), "", &place, &mut entries)?;
     Ok(entries)
-}
-
-/// Names what a web page or a word processor leaves in a line, and an editor does not show.
-fn pasted_character(line: &str) -> Option<String> {
-    let is_odd =
-        |c: &char| !c.is_ascii() && (c.is_whitespace() || "\u{200b}\u{feff}‘’“”".contains(*c));
-    let odd = u32::from(line.chars().find(is_odd)?);
-    Some(format!("; the line has U+{odd:04X}, which is not a plain space or quote"))
 }
 
 fn flatten(

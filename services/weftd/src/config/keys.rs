@@ -19,7 +19,7 @@ pub(crate) struct KeyFile {
 pub(super) fn read(input: &Input) -> Result<KeyFile, String> {
     let path = parse::path(input)?;
     let blame = |problem: &dyn ToString| format!("{}: {}", path.display(), problem.to_string());
-    let text = text_file::read_tidy(&path).map_err(|error| blame(&error))?;
+    let text = text_file::read(&path).map_err(|error| blame(&error))?;
     let keys = text.parse().map_err(|error| blame(&error))?;
     let is_public = path.metadata().is_ok_and(|file| file.permissions().mode() & 0o004 != 0);
     Ok(KeyFile { path, keys, is_public })

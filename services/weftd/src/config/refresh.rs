@@ -102,7 +102,7 @@ impl Group {
 fn digest(paths: &[PathBuf]) -> [u8; 32] {
     let mut all = Sha256::new();
     for path in paths {
-        let text = text_file::read(path).unwrap_or_else(|error| error.to_string().into());
+        let text = text_file::read(path).unwrap_or_else(|error| error.to_string());
         all.update(Sha256::digest(text));
     }
     all.finalize().into()

@@ -116,8 +116,8 @@ fn once_settled<T>(
         let is_empty = |path: &&PathBuf| {
             after
                 .get(*path)
-                .and_then(|(_, bytes)| bytes.as_deref())
-                .is_some_and(text_file::is_blank)
+                .and_then(|(_, text)| text.as_deref())
+                .is_some_and(|text| text.trim().is_empty())
         };
         if let Some(path) = after.keys().find(|&path| before.get(path) != after.get(path)) {
             changing.clone_from(path);

@@ -61,17 +61,13 @@ fn an_error_gives_the_file_the_line_and_the_cause() {
         ),
         (b"name = ['a']", "FILE:1: name: expected one value, not a list"),
         (b"\ngrpc.listen = [[]]", "FILE:2: grpc.listen: lists cannot nest"),
-        (b"\n\nname = '\xff'", "FILE:3: the text is not UTF-8"),
+        (b"\n\nname = '\xff'", "FILE: line 3 is not UTF-8"),
         (b"name = 'a'\nname = 'b'", "FILE:2: duplicate key"),
         (b"[sa]\ntimeout = 2s", "FILE:2: "),
     ];
     for (text, expected) in cases {
         let error = load_file(text).unwrap_err();
         assert!(error.starts_with(expected), "{error}");
-    }
-    for (text, odd) in [("\nname\u{a0}= 'a'", "U+00A0"), ("\nname = “a”", "U+201C")] {
-        let error = load_file(text).unwrap_err();
-        assert!(error.starts_with("FILE:2: ") && error.contains(odd), "{error}");
     }
     assert_eq!(
         load_file(vec![b'#'; 17 << 20]).unwrap_err(),

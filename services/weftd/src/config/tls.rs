@@ -27,7 +27,7 @@ pub(super) fn read(input: &Input) -> Result<PemFile, String> {
     }
     let path = parse::path(input)?;
     let text =
-        text_file::read_tidy(&path).map_err(|error| format!("{}: {error}", path.display()))?;
+        text_file::read_pem(&path).map_err(|error| format!("{}: {error}", path.display()))?;
     Ok(PemFile { path, text: text.into() })
 }
 

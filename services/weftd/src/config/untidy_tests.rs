@@ -22,14 +22,6 @@ fn resaved(clean: &str) -> Vec<String> {
     ]
 }
 
-fn utf_16(clean: &str) -> Vec<Vec<u8>> {
-    let both_orders = |text: String| {
-        [u16::to_le_bytes, u16::to_be_bytes]
-            .map(|order| text.encode_utf16().flat_map(order).collect())
-    };
-    [clean.into(), format!("\u{feff}{clean}")].into_iter().flat_map(both_orders).collect()
-}
-
 fn assert_reads_alike<T: PartialEq + Debug>(clean: &str, read: fn(&Path) -> Result<T, String>) {
     let file = tempfile::NamedTempFile::new().unwrap();
     let read = |bytes: &[u8]| {
@@ -37,19 +29,11 @@ fn assert_reads_alike<T: PartialEq + Debug>(clean: &str, read: fn(&Path) -> Resu
         read(file.path())
     };
     let expected = Ok(read(clean.as_bytes()).unwrap());
-    let of_lines = [
-        clean.replace('\n', "\r"),
-        clean.replace('\n', "\n\u{feff}"),
-        clean.replace(' ', "\u{a0}"),
-    ];
-    for text in resaved(clean).iter().chain(&of_lines) {
+    for text in resaved(clean) {
         assert_eq!(read(text.as_bytes()), expected, "{text:?}");
     }
     let latin_1: Vec<_> = clean.chars().map(|c| c as u8).collect();
-    assert_eq!(read(&latin_1), expected);
-    for bytes in utf_16(clean) {
-        assert!(read(&bytes).unwrap_err().contains("UTF-16"), "{}", bytes.escape_ascii());
-    }
+    assert!(read(&latin_1).unwrap_err().contains("line 1 is not UTF-8"));
 }
 
 #[test]
@@ -64,20 +48,14 @@ fn the_toml_file_reads_the_same_from_any_editor_or_the_error_says_why_not() {
     for text in resaved(TOML) {
         assert_eq!(load_file(&text), clean, "{text:?}");
     }
-    for bytes in utf_16(TOML) {
-        assert!(load_file(bytes).unwrap_err().starts_with("FILE: this is UTF-16"));
-    }
     for (text, line, cause) in [
         (TOML.replace('\n', "\r"), 1, "carriage return"),
-        (TOML.replace("[sa]", "\u{feff}[sa]"), 3, "U+FEFF"),
-        (TOML.replace("16", "1\u{200b}6"), 4, "U+200B"),
         (TOML.replace("'a'", "a"), 2, "quoted"),
         (TOML.replace("depth = 16", "timeout = 2s"), 4, "quoted"),
     ] {
         let error = load_file(text).unwrap_err();
         assert!(error.starts_with(&format!("FILE:{line}: ")) && error.contains(cause), "{error}");
     }
-    assert!(!load_file("\u{feff}name").unwrap_err().contains("U+FEFF"));
 }
 
 #[test]

@@ -45,7 +45,7 @@ fn read_alike<T: PartialEq + Debug>(
     }
     assert_eq!(read(&mut BufReader::with_capacity(1 + input.len() % 7, &saved[..])), result);
     if let Err(error) = &result {
-        let lines = input.split(|byte| b"\r\n".contains(byte)).count();
+        let lines = input.split(|&byte| byte == b'\n').count();
         assert!(
             (1..=lines).contains(&error.line) && !error.cause.contains(char::is_control),
             "{error}"

@@ -32,27 +32,20 @@ fn assert_reads_alike<T: PartialEq + Debug>(
     let latin_1 = clean.lines().flat_map(|line| [line.as_bytes(), b" # caf\xe9\n"].concat());
     for odd in [
         clean.replace('\n', "\r\n").into_bytes(),
-        clean.replace('\n', "\r").into(),
         clean.replace(' ', "\t").into(),
         clean.replace(' ', " \u{a0} ").replace('\n', "  \n\t").into(),
         clean.replace('\n', "# why\n").into(),
         clean.replace('\n', " ; why\n").into(),
         clean.to_uppercase().into(),
         clean.trim_end().into(),
-        format!("\u{feff}{clean}\n   # indented\n;other\n\n\x1a").into(),
-        clean.replace('\n', "\n\u{feff}").into(),
-        format!("{clean}\u{feff}; another file").into(),
+        format!("\u{feff}{clean}\n   # indented\n;other\n\n").into(),
         latin_1.collect(),
     ] {
         assert_eq!(read(&odd), Ok(read(clean.as_bytes()).unwrap()), "{}", odd.escape_ascii());
     }
-    let marked = format!("\u{feff}{clean}");
-    for text in [clean, &marked] {
-        for order in [u16::to_le_bytes, u16::to_be_bytes] {
-            let error = read(&text.encode_utf16().flat_map(order).collect::<Vec<_>>()).unwrap_err();
-            assert!(error.line == 1 && error.cause.contains("UTF-16"), "{error}");
-        }
-    }
+    let utf_16: Vec<_> =
+        format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(read(&utf_16).unwrap_err().line, 1);
 }
 
 #[test]
@@ -145,7 +138,7 @@ fn a_bad_line_gets_its_number_and_its_cause() {
         (options, "server_port 70000", "a port from 1 to 65535"),
         (options, "server_mode tcp", "one of unix, loop, open"),
         (options, "route_timeout -2", "minutes, or -1"),
-        (options, "t\0i\0", "UTF-16"),
+        (options, "t\0i\0", "expected `NAME VALUE`"),
         (addresses, "gpu1 mlx5_0 1", "expected `ADDRESS DEVICE PORT PKEY`"),
         (addresses, "gpu1 mlx5_0 0 default", "a port from 1 to 255"),
         (addresses, "gpu1 mlx5_0 1 0x18001", "a P_Key in hexadecimal"),
@@ -159,6 +152,7 @@ fn a_bad_line_gets_its_number_and_its_cause() {
         let error = read(format!("# first\r\n\r\n{line}\r\n").as_bytes()).unwrap();
         assert!(error.line == 3 && error.cause.contains(cause), "{cause}: {error}");
     }
+    assert_eq!(hosts(b"\ncaf\xe9 fe80::1").unwrap().to_string(), "line 2: the text is not UTF-8");
     for (line, cause) in [
         ("0x0001 : 0 : 2048 : 3", "an MTU code from 1 to 5"),
         ("0x0001 : 0 : 4", "expected `LID : SL : MTU : RATE`"),
