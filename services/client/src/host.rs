@@ -4,7 +4,7 @@ use std::{fmt, net::Ipv6Addr};
 
 use super::hostlist;
 
-/// A host, which is taken to have the usual port unless it has another.
+/// A host, with its port if one was given.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Host {
     pub name: String,
@@ -40,7 +40,7 @@ impl fmt::Display for Host {
     }
 }
 
-/// True for a host name or an IPv4 address. A bare number is a count or a port that has strayed.
+/// True for a host name or an IPv4 address. A bare number is refused, as a misplaced count or port.
 pub fn is_name(text: &str) -> bool {
     text.len() <= 253
         && text.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')

@@ -1,6 +1,6 @@
 //! Host files as Open MPI, MPICH, Slurm, LSF and genders have them. docs/mesh.md gives the forms.
 //!
-//! A line is hosts, and then what a launcher says about them. One with two meanings is refused.
+//! A line is hosts, and then what a launcher says about them. An ambiguous line is refused.
 
 use std::{collections::HashSet, net::Ipv4Addr, path::Path};
 
@@ -11,9 +11,11 @@ use crate::{
     text_file,
 };
 
-/// In `HOST:N`, a number below this counts processes, as MPICH has it. Such ports are root's alone.
+/// In `HOST:N`, a number below this counts processes, as MPICH has it. Only root can bind such
+/// ports.
 const FIRST_PORT: u16 = 1024;
-/// Hosts with their repeats: LSF names a host for each slot, and genders for each attribute.
+/// The limit on hosts, repeats included. LSF names a host for each slot, and genders for each
+/// attribute.
 const MAX_MENTIONS: usize = 4_000_000;
 
 /// How to read host files.
@@ -37,38 +39,39 @@ impl Reader {
             .map_err(|(line, problem)| excerpt(&format!("{place}:{line}: {problem}")))
     }
 
-    /// The same for a file's text. An error has its line.
+    /// Like [`Reader::read`], for a file's text. An error comes with its line number.
     pub fn parse(self, text: &str, is_genders: bool) -> Result<Vec<Host>, (usize, String)> {
         let mut found = Found::default();
-        // The first line that genders would read otherwise, unless another rules genders out.
-        let (mut doubt, mut may_be_genders) = (None, true);
+        // The first line that would mean something else in a genders file. It is an error, unless
+        // another line shows that this is not such a file.
+        let (mut ambiguity, mut may_be_genders) = (None, true);
         for (number, line) in (1..).zip(text.lines()) {
             let fields = fields(line);
-            let blame = |problem| (number, problem);
+            let at_line = |problem| (number, problem);
             let (lists, has_attributes) = match is_genders {
                 true => (&fields[..fields.len().min(1)], false),
-                false => host_lists(&fields).map_err(blame)?,
+                false => host_lists(&fields).map_err(at_line)?,
             };
             let lists: Vec<_> = lists.iter().filter(|list| !is_counts(list)).collect();
             for item in lists.iter().flat_map(|list| hostlist::items(list)) {
-                found.add(self, item, has_attributes).map_err(blame)?;
+                found.add(self, item, has_attributes).map_err(at_line)?;
             }
             if has_attributes
                 && let Some(pair) = lists.windows(2).find(|it| may_be_attributes(it[0], it[1]))
             {
-                return Err(blame(hosts_or_attributes(pair[1])));
+                return Err(at_line(hosts_or_attributes(pair[1])));
             }
             match lists[..] {
                 [first, second] if fields.len() == 2 && may_be_attributes(first, second) => {
-                    doubt.get_or_insert_with(|| blame(hosts_or_attributes(second)));
+                    ambiguity.get_or_insert_with(|| at_line(hosts_or_attributes(second)));
                 }
                 [_, second] if !second.contains('[') => {}
                 [_, _, ..] => may_be_genders = false,
                 _ => {}
             }
         }
-        if let Some(doubt) = doubt.filter(|_| may_be_genders) {
-            return Err(doubt);
+        if let Some(ambiguity) = ambiguity.filter(|_| may_be_genders) {
+            return Err(ambiguity);
         }
         found.hosts.retain(|host| !found.excluded.contains(&host.name));
         Ok(found.hosts)

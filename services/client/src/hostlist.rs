@@ -34,7 +34,7 @@ pub fn expand(list: &str, limit: usize) -> Result<Vec<String>, Error> {
     let mut names = Vec::new();
     for item in items(list) {
         let pattern = Pattern::parse(item, limit - names.len())?;
-        spell(&pattern.groups, pattern.suffix, &mut String::new(), &mut names);
+        expand_groups(&pattern.groups, pattern.suffix, &mut String::new(), &mut names);
     }
     if names.is_empty() { Err(Error::Empty) } else { Ok(names) }
 }
@@ -185,7 +185,7 @@ impl Range {
 }
 
 /// Adds every name that begins with `start`. Each group adds a byte, which bounds the recursion.
-fn spell(groups: &[Group<'_>], suffix: &str, start: &mut String, names: &mut Vec<String>) {
+fn expand_groups(groups: &[Group<'_>], suffix: &str, start: &mut String, names: &mut Vec<String>) {
     let Some((Group { prefix, ranges }, later)) = groups.split_first() else {
         return names.push([start.as_str(), suffix].concat());
     };
@@ -194,7 +194,7 @@ fn spell(groups: &[Group<'_>], suffix: &str, start: &mut String, names: &mut Vec
         for number in numbers.clone() {
             // Writing to a string cannot fail.
             let _ = write!(start, "{prefix}{number:0width$}");
-            spell(later, suffix, start, names);
+            expand_groups(later, suffix, start, names);
             start.truncate(length);
         }
     }

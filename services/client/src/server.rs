@@ -167,7 +167,7 @@ async fn first_of(own: Option<&Path>, uid: u32, system: &Path) -> Result<Channel
     Err(Error::Unreachable(attempts))
 }
 
-/// Anyone can make a folder in /tmp, and pose there as another user's daemon.
+/// Anyone can make a folder in /tmp, and impersonate another user's daemon.
 fn check_owner(socket: &Path, uid: u32) -> Result<(), DialError> {
     for path in socket.parent().into_iter().chain([socket]) {
         let owner = fs::symlink_metadata(path)?.uid();

@@ -1,4 +1,4 @@
-//! Where weftd serves gRPC, and clients look for it, when neither is told.
+//! Where weftd serves gRPC, and clients look for it, by default.
 
 use std::{env, path::PathBuf};
 

@@ -1,6 +1,9 @@
 //! Text for people, which weftd and weftctl write alike.
 
-use std::time::Duration;
+use std::{
+    fmt::{self, Write},
+    time::Duration,
+};
 
 /// True for a character that moves the cursor, starts a control sequence or reorders text.
 pub fn is_hazard(c: char) -> bool {
@@ -8,15 +11,31 @@ pub fn is_hazard(c: char) -> bool {
         || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
+/// Displays text on one line, with its hazards escaped, so that it cannot control a terminal.
+pub struct Escaped<'a>(pub &'a str);
+
+impl fmt::Display for Escaped<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|c| {
+            if is_hazard(c) { write!(f, "{}", c.escape_default()) } else { f.write_char(c) }
+        })
+    }
+}
+
+/// A message for a terminal, whatever it quotes: escaped, and cut if it is long.
+pub fn line(text: &str) -> String {
+    excerpt(&Escaped(text).to_string())
+}
+
 /// The most of one message that is shown. Only a value that it quotes can make it longer.
 const MAX_EXCERPT_BYTES: usize = 1024;
 
-/// A message without its middle, if it is long: its start says where, and its end says why.
+/// Cuts the middle out of a long message. Its start names the place, and its end gives the cause.
 pub fn excerpt(text: &str) -> String {
     if text.len() <= MAX_EXCERPT_BYTES {
         return text.into();
     }
-    // With room for the mark, so that an excerpt is its own excerpt.
+    // Leaves room for the note of the cut, so that a second call cuts nothing more.
     let half = MAX_EXCERPT_BYTES / 2 - 32;
     let (end, start) = (text.floor_char_boundary(half), text.ceil_char_boundary(text.len() - half));
     format!("{}...({} bytes cut)...{}", &text[..end], start - end, &text[start..])
@@ -39,7 +58,7 @@ pub fn brief(duration: Duration) -> String {
     }
 }
 
-/// Without trailing zeros.
+/// A number to three significant figures, without trailing zeros. From 100 up it is a whole number.
 pub fn three_figures(number: f64) -> String {
     let text = match number {
         ..10.0 => format!("{number:.2}"),

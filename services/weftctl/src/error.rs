@@ -35,7 +35,7 @@ pub(crate) enum Error {
     #[error("it failed on {failed} of {}", value::count(*.total as u64, "node"))]
     OnNodes { failed: usize, total: usize, failures: Vec<String> },
     #[error("the mesh has {}{}", value::count(*.suspects as u64, "suspect"), without_results(*.silent))]
-    SickMesh { suspects: usize, silent: usize },
+    UnhealthyMesh { suspects: usize, silent: usize },
     #[error("interrupted before weftd said how the message ended, so it may still arrive")]
     Interrupted,
     #[error("cannot read {name}: {source}")]

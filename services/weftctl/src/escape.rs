@@ -1,16 +1,10 @@
-//! Keeps text that users and peers wrote from steering the terminal that shows it.
+//! Escapes text from users and peers, so that it cannot control the terminal.
 
-use weft_client::text::is_hazard;
-
-fn push(out: &mut String, c: char) {
-    if is_hazard(c) { out.extend(c.escape_default()) } else { out.push(c) }
-}
+use weft_client::text::{Escaped, is_hazard};
 
 /// Text that stays on one line.
 pub(crate) fn line(text: &str) -> String {
-    let mut out = String::with_capacity(text.len());
-    text.chars().for_each(|c| push(&mut out, c));
-    out
+    Escaped(text).to_string()
 }
 
 /// Any bytes as whole lines of text, with their own line feeds and tabs.
@@ -18,7 +12,11 @@ pub(crate) fn payload(bytes: &[u8]) -> String {
     let mut out = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
         for c in chunk.valid().chars() {
-            if matches!(c, '\n' | '\t') { out.push(c) } else { push(&mut out, c) }
+            if is_hazard(c) && !matches!(c, '\n' | '\t') {
+                out.extend(c.escape_default())
+            } else {
+                out.push(c)
+            }
         }
         out.extend(chunk.invalid().escape_ascii().map(char::from));
     }

@@ -15,6 +15,7 @@ mod progress;
 mod render;
 mod tls;
 mod top;
+mod usage;
 mod verification;
 
 use std::{
@@ -22,19 +23,15 @@ use std::{
     process::ExitCode,
 };
 
-use clap::{
-    ArgMatches, CommandFactory, FromArgMatches,
-    error::{ContextKind, ContextValue},
-};
-use weft_client::text::excerpt;
+use clap::{ArgMatches, CommandFactory, FromArgMatches};
 
 use crate::{command::Cli, error::Error};
 
 fn main() -> ExitCode {
-    let mut root = in_any_case(Cli::command());
+    let mut root = ignore_case(Cli::command());
     let matches =
-        root.try_get_matches_from_mut(std::env::args_os()).unwrap_or_else(|it| exit_for(it));
-    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| exit_for(error));
+        root.try_get_matches_from_mut(std::env::args_os()).unwrap_or_else(|it| usage::exit(it));
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| usage::exit(error));
     let result = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()
@@ -57,34 +54,13 @@ fn main() -> ExitCode {
     }
 }
 
-/// Exits as clap would, but escapes and cuts the arguments that its message quotes.
-fn exit_for(mut error: clap::Error) -> ! {
-    let shown = |text: &str| excerpt(&escape::line(text));
-    let unsafe_values = error.context().filter_map(|(kind, value)| match value {
-        ContextValue::String(text) if shown(text) != *text => Some((kind, shown(text))),
-        _ => None,
-    });
-    let unsafe_values: Vec<_> = unsafe_values.collect();
-    if unsafe_values.is_empty() {
-        error.exit();
-    }
-    for (kind, text) in unsafe_values {
-        error.insert(kind, ContextValue::String(text));
-    }
-    // The tip quotes the argument again, and so may a parser's own message.
-    error.remove(ContextKind::Suggested);
-    let message: String = error.to_string().lines().map(|line| shown(line) + "\n").collect();
-    let _ = io::stderr().write_all(message.as_bytes());
-    std::process::exit(error.exit_code())
-}
-
 /// Lets `--policy Manual` mean `--policy manual`.
-fn in_any_case(command: clap::Command) -> clap::Command {
+fn ignore_case(command: clap::Command) -> clap::Command {
     let relax = |argument: clap::Arg| {
         let takes_values = argument.get_action().takes_values();
         argument.ignore_case(takes_values)
     };
-    command.mut_args(relax).mut_subcommands(in_any_case)
+    command.mut_args(relax).mut_subcommands(ignore_case)
 }
 
 /// The innermost subcommand that the user ran.

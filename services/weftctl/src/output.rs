@@ -16,7 +16,7 @@ use crate::{
 };
 
 tokio::task_local! {
-    /// Stands in for standard output while a command runs for one daemon of many.
+    /// Replaces standard output while a command runs under `--nodes`.
     static CAPTURED: Capture;
 }
 
@@ -81,7 +81,7 @@ impl Output {
 pub(crate) struct JsonList {
     field: &'static str,
     is_open: bool,
-    /// The command goes on when its reader has left, and fails at its end.
+    /// The first write error. The command still runs to its end, and reports it then.
     printed: Result<()>,
 }
 

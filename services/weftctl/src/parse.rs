@@ -1,4 +1,4 @@
-//! Values as operators write them. Ranges are the daemon's to check, so that there is one rule.
+//! Values as operators write them. Only the daemon checks ranges, so that there is one rule.
 
 use std::io::{self, Write};
 
@@ -53,13 +53,13 @@ pub(crate) fn private_data(text: &str) -> Result<Bytes, &'static str> {
         .ok_or("expected pairs of hexadecimal digits after hex:")
 }
 
-/// Destinations for the daemon to read.
+/// Rewrites a list of destinations in the form that the daemon takes.
 pub(crate) fn destination(list: &str) -> Result<String, &'static str> {
     let items = hostlist::items(list).map(with_brackets);
     Ok(items.collect::<Result<Vec<_>, _>>()?.join(","))
 }
 
-/// A range of LIDs becomes a host list, whose brackets a shell would want quoted.
+/// Turns a range of LIDs such as `2-9` into `[2-9]`, so that users need not quote brackets.
 fn with_brackets(text: &str) -> Result<String, &'static str> {
     let is_number = |text| number::<u64>(text).is_ok();
     match text.split_once('-') {

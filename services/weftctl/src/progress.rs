@@ -7,10 +7,10 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use crate::output;
 
 const TEMPLATE: &str = "{msg} [{wide_bar}] {pos}/{len}, {elapsed}";
-/// Keeps the clock moving while nothing else does.
+/// Redraws the elapsed time while there is no progress.
 const TICK: Duration = Duration::from_millis(500);
 
-/// Shows only on a terminal, and not for one daemon of many, and is wiped when dropped.
+/// Shows only on a terminal, and not while output is captured. It is cleared when dropped.
 pub(crate) struct Progress(ProgressBar);
 
 impl Progress {
@@ -21,7 +21,7 @@ impl Progress {
         Self(bar.with_message(activity).with_finish(ProgressFinish::AndClear))
     }
 
-    /// Takes the bar away while `print` runs.
+    /// Hides the bar while `print` runs.
     pub(crate) fn suspend(&self, print: impl FnOnce()) {
         self.0.suspend(print);
     }

@@ -1,10 +1,10 @@
-//! What is kept of a verification, which can have millions of checks.
+//! The summary of `path verify`, which can have millions of checks.
 
 use weft_proto::v1::{PathCheck, PathVerdict};
 
 use crate::error::{Error, Result};
 
-/// More than anyone reads.
+/// Bounds the memory of the table. JSON output has every check.
 const MAX_ROWS: usize = 10_000;
 
 #[derive(Default)]
@@ -13,7 +13,7 @@ pub(crate) struct Verification {
     pub(crate) changed: usize,
     pub(crate) gone: usize,
     pub(crate) unchecked: usize,
-    /// The first of those that were not confirmed.
+    /// The first checks whose verdict is not "confirmed".
     pub(crate) rows: Vec<PathCheck>,
 }
 

@@ -11,10 +11,10 @@ use super::{
 
 /// Fewer lost probes than this prove nothing, whatever their share.
 const MIN_LOST: f64 = 8.0;
-/// With nothing clean to compare with, it takes enough for any contrast to have shown.
+/// When no scope stands out, this many lost probes are needed, so that one would have by then.
 const MIN_LOST_WITHOUT_CONTRAST: f64 = 24.0;
-/// Added to the logarithm of the number of scopes, it keeps chance from singling one out more than
-/// about once in a thousand times.
+/// Added to the logarithm of the number of scopes, this keeps false positives to about one in a
+/// thousand.
 const SIGNIFICANCE: f64 = 6.0;
 /// An operator reads no more, and each costs a pass over every path.
 const MAX_SUSPECTS: usize = 64;
@@ -97,13 +97,13 @@ fn suspect(scope: Option<Scope<'_>>, paths: &[Path<'_>], nodes: &[Results]) -> v
         None => (MeshSuspectKind::Everywhere, [""; 4]),
     };
     let lossy = paths.iter().filter(|path| path.sample().lost > 0.0);
-    let mut witnesses: BTreeSet<_> =
+    let mut observers: BTreeSet<_> =
         lossy.flat_map(|path| [path.from.node, path.to.node]).collect();
-    witnesses.remove(node);
+    observers.remove(node);
     let sample = Sample::of(paths);
     let direction = match direction(node, paths) {
         _ if node.is_empty() => MeshDirection::Unspecified,
-        MeshDirection::Unspecified if peer.is_empty() && is_mute(node, rail, nodes) => {
+        MeshDirection::Unspecified if peer.is_empty() && only_receives(node, rail, nodes) => {
             MeshDirection::Transmit
         }
         direction => direction,
@@ -118,7 +118,7 @@ fn suspect(scope: Option<Scope<'_>>, paths: &[Path<'_>], nodes: &[Results]) -> v
         probe_count: sample.probes as u64,
         lost_count: sample.lost as u64,
         problem: String::new(),
-        witness_count: witnesses.len() as u32,
+        witness_count: observers.len() as u32,
     }
 }
 
@@ -138,8 +138,9 @@ fn direction(node: &str, paths: &[Path<'_>]) -> MeshDirection {
     }
 }
 
-/// When everything is lost no answer tells the way, but a rail that still hears others can receive.
-fn is_mute(node: &str, rail: &str, nodes: &[Results]) -> bool {
+/// With every probe lost, no answer gives the direction. A rail that still gets others' probes can
+/// receive, so its fault is in sending.
+fn only_receives(node: &str, rail: &str, nodes: &[Results]) -> bool {
     let rails = nodes.iter().filter(|own| own.node == node).flat_map(|own| &own.rails);
     let mut rails = rails.filter(|own| rail.is_empty() || own.name == rail).peekable();
     rails.peek().is_some() && rails.all(|own| own.hearing && !own.answered)

@@ -1,7 +1,8 @@
 //! From many nodes' probe results to the fewest things that explain their losses.
 //!
-//! A rail that is down, and a node that cannot be contacted, are taken at their word. What is left
-//! is a count of lost probes for each path, and `losses` looks for what the lossy paths have in common.
+//! A rail that is reported down, and a node that cannot be contacted, are suspects at once. What is
+//! left is a count of lost probes for each path, and `losses` looks for what the lossy paths have
+//! in common.
 
 mod contact;
 mod losses;
@@ -16,7 +17,7 @@ use self::scope::{End, Path};
 
 type Results = v1::GetProbeResultsResponse;
 
-/// A share of lost probes below `threshold` is nobody's fault. `asked` has each node's name, and the
+/// A share of lost probes below `threshold` makes no suspect. `asked` has each node's name, and the
 /// address at which it was asked.
 pub(crate) fn suspects(
     nodes: &[Results],

@@ -16,7 +16,8 @@ pub(super) struct Path<'a> {
     pub counts: &'a v1::ProbePath,
 }
 
-/// Of two that hold the same paths, the earlier here says no more than is known. Ends are in order.
+/// If two scopes hold the same paths, the earlier variant is preferred, since it claims less. The
+/// two ends of a pair are sorted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Scope<'a> {
     Pair(&'a str, &'a str),
@@ -61,7 +62,7 @@ impl<'a> Scope<'a> {
         }
     }
 
-    /// The node from whose side a direction is told.
+    /// The node that a direction of loss is relative to.
     pub(super) fn node(self) -> Option<&'a str> {
         match self {
             Self::Pair(node, _) | Self::Node(node) => Some(node),

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// weftd copies the whole database before it answers.
-const COPY_TIME: Duration = Duration::from_secs(600);
+const COPY_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Save a copy of the daemon's database, while it runs
 #[derive(Debug, clap::Args)]
@@ -48,25 +48,25 @@ impl Backup {
         }
         let name = self.file.display().to_string();
         let unsaved = |source| Error::Unsaved { name: name.clone(), source };
-        let mut draft = self.draft().map_err(unsaved)?;
-        let write = |chunk: &[u8]| draft.as_file_mut().write_all(chunk).map_err(unsaved);
+        let mut temp_file = self.temp_file().map_err(unsaved)?;
+        let write = |chunk: &[u8]| temp_file.as_file_mut().write_all(chunk).map_err(unsaved);
         let length = download(&daemon.await?, write).await?;
-        self.keep(draft).map_err(unsaved)?;
+        self.persist(temp_file).map_err(unsaved)?;
         let summary = v1::BackUpDatabaseResponse { length, ..Default::default() };
         output.show(&summary, |summary| render::node::backup(summary, &name))
     }
 
-    /// Only its owner can read it, and it takes the file's name only when it is whole.
-    fn draft(&self) -> io::Result<NamedTempFile> {
+    /// A file that only its owner can read. It gets the final name only once the copy is complete.
+    fn temp_file(&self) -> io::Result<NamedTempFile> {
         if self.file.symlink_metadata().is_ok() {
             return Err(io::Error::other("it exists, and a backup replaces nothing"));
         }
         tempfile::Builder::new().prefix(".weft-backup-").tempfile_in(self.folder())
     }
 
-    fn keep(&self, draft: NamedTempFile) -> io::Result<()> {
-        draft.as_file().sync_all()?;
-        draft.persist_noclobber(&self.file)?;
+    fn persist(&self, temp_file: NamedTempFile) -> io::Result<()> {
+        temp_file.as_file().sync_all()?;
+        temp_file.persist_noclobber(&self.file)?;
         File::open(self.folder())?.sync_all()
     }
 
@@ -75,11 +75,11 @@ impl Backup {
     }
 }
 
-/// Gives the length.
+/// Passes each chunk of the database to `write`, and returns the total length.
 async fn download(daemon: &Daemon, mut write: impl FnMut(&[u8]) -> Result<()>) -> Result<u64> {
     let request = v1::BackUpDatabaseRequest {};
     let mut items =
-        with_deadline(COPY_TIME, daemon.node().back_up_database(request)).await?.into_inner();
+        with_deadline(COPY_TIMEOUT, daemon.node().back_up_database(request)).await?.into_inner();
     let (mut length, mut written) = (None, 0);
     while let Some(item) = with_deadline(Duration::ZERO, items.message()).await? {
         length = length.or(Some(item.length));

@@ -19,7 +19,7 @@ use crate::{
     render,
 };
 
-/// Measure the way from the daemon to a listener or a peer that echoes
+/// Measure latency or bandwidth to a listener or a peer that echoes
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 The other node needs a listener: `weftctl listener create echo 0.0.0.0:7471 --echo`.

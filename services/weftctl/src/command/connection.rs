@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// Well over the time that the daemon gives a connection to send what is queued.
-const CLOSE_WAIT: Duration = Duration::from_secs(120);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Connect to a listener; the connection belongs to the daemon, and outlives this command
 #[derive(Debug, clap::Args)]
@@ -52,7 +52,7 @@ pub(super) struct Connect {
     origin: Origin,
 }
 
-// How a connection leaves the node.
+// The local port and traffic class of an outgoing connection.
 #[derive(Debug, clap::Args)]
 pub(super) struct Origin {
     /// The RDMA port to connect from [default: the routing table's choice]
@@ -202,7 +202,8 @@ impl Command {
             Self::Flow(command) => command.run(daemon, output).await,
             Self::Close { id, force } => {
                 let request = v1::CloseConnectionRequest { id, force };
-                let response = with_deadline(CLOSE_WAIT, client.close_connection(request)).await?;
+                let response =
+                    with_deadline(CLOSE_TIMEOUT, client.close_connection(request)).await?;
                 let shown = output.show(response.get_ref(), render::closed);
                 // A close is how a script learns that the peer has everything.
                 match response.into_inner().connection {

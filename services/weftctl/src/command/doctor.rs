@@ -11,8 +11,9 @@ use crate::{
     parse, render,
 };
 
-/// For reaching the daemon and for its answer. A health check must end even when weftd is frozen.
-const GRACE: Duration = Duration::from_secs(2);
+/// Added to `--timeout`, for dialling and for the response. A health check must end even when weftd
+/// is frozen.
+const TIMEOUT_MARGIN: Duration = Duration::from_secs(2);
 
 /// Examine the node, and say how to mend what is wrong; only errors exit 1
 #[derive(Debug, clap::Args)]
@@ -39,12 +40,12 @@ impl Doctor {
         let request = v1::DiagnoseRequest { timeout: Some(self.timeout.into()) };
         let call =
             async { with_deadline(self.timeout, daemon.await?.node().diagnose(request)).await };
-        let deadline = self.timeout.saturating_add(GRACE);
+        let deadline = self.timeout.saturating_add(TIMEOUT_MARGIN);
         let answered = tokio::time::timeout(deadline, call).await.or(Err(Timeout(deadline)));
         let diagnosis = answered??.into_inner();
         let render = if self.verbose { render::doctor::in_full } else { render::doctor::findings };
         let shown = output.show(&diagnosis, render);
-        // The verdict stands, whether or not anyone reads to the end.
+        // An unhealthy node exits 1 even if the output could not be written.
         match diagnosis.findings.iter().filter(|it| it.severity() == v1::Severity::Error).count() {
             0 => shown,
             errors => Err(Error::Unhealthy { errors: errors as u64 }),

@@ -45,7 +45,11 @@ pub(super) enum Command {
         name: String,
     },
     /// Delete a listener and reject its waiting requests; its connections stay
-    #[command(after_help = "Examples:\n  weftctl listener delete storage")]
+    #[command(after_help = "\
+For a listener that has left the configuration file, it discards the overrides that were kept.
+
+Examples:
+  weftctl listener delete storage")]
     Delete {
         /// The listener's name
         name: String,
@@ -91,6 +95,8 @@ pub(super) struct Create {
 /// Change how a listener admits requests; what is not named stays as it is
 #[derive(Debug, clap::Args)]
 #[command(mut_group("Admission", |group| group.required(true)), after_help = "\
+The defaults are those of `listener create`, and do not apply here.
+
 Examples:
   weftctl listener update storage --policy reject --reason 'down until 14:00'
   weftctl listener update storage --policy accept --allow any")]
@@ -103,20 +109,20 @@ pub(super) struct Update {
 
 #[derive(Debug, clap::Args)]
 struct Admission {
-    /// What happens to a request; manual holds it for `weftctl request` (at first: accept)
+    /// What happens to a request; manual holds it for `weftctl request` [default: accept]
     #[arg(long)]
     policy: Option<Policy>,
     /// What the reject policy tells clients, in up to 128 bytes
     #[arg(long = "reason", value_name = "TEXT")]
     reject_reason: Option<String>,
-    /// The most requests that may wait for a decision (at first: 1024)
+    /// The most requests that may wait for a decision [default: 1024]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=65_536))]
     backlog: Option<u32>,
     /// A network or address that clients may come from, or `any`; repeat it to give the whole list
-    /// (at first: any)
+    /// [default: any]
     #[arg(long = "allow", value_name = "CIDR", value_delimiter = ',')]
     allowed_networks: Vec<String>,
-    /// How long a request may wait, under 60s (at first: 30s)
+    /// How long a request may wait, under 60s [default: 30s]
     #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
     decision_timeout: Option<Duration>,
 }

@@ -32,7 +32,7 @@ fn write(command: &clap::Command, folder: &Path) -> io::Result<()> {
     let source = concat!("weft ", env!("CARGO_PKG_VERSION"));
     let (page, mut text) = (clap_mangen::Man::new(command.clone()).source(source), Vec::new());
     page.render(&mut text)?;
-    // Filling would run the examples' lines together.
+    // `.nf` stops roff from joining the examples' lines.
     let text = String::from_utf8_lossy(&text).replace(".SH EXTRA\n", ".SH NOTES\n.nf\n");
     fs::write(folder.join(page.get_filename()), text)?;
     command.get_subcommands().try_for_each(|command| write(command, folder))

@@ -55,7 +55,7 @@ impl Mesh {
         let mut addresses = Vec::new();
         for reply in fleet.gather(ask).await {
             match reply.result {
-                // One that is listed under two addresses counts once.
+                // A daemon that is listed under two addresses counts once.
                 Ok(node) if !names.insert((node.node.clone(), node.epoch)) => {}
                 Ok(node) => {
                     addresses.push(reply.node.into());
@@ -86,7 +86,7 @@ impl Mesh {
         });
         match (diagnosis.suspects.len(), diagnosis.silent_daemons.len()) {
             (0, 0) => shown,
-            (suspects, silent) => Err(Error::SickMesh { suspects, silent }),
+            (suspects, silent) => Err(Error::UnhealthyMesh { suspects, silent }),
         }
     }
 }

@@ -15,8 +15,8 @@ use weft_client::{
 use weft_proto::v1;
 
 use super::{
-    loans::Loans,
     payload::{self, Source},
+    receive::Receiver,
 };
 use crate::{
     error::{Error, Result},
@@ -162,12 +162,12 @@ impl Receive {
             ..Default::default()
         };
         let call = async |requests| daemon.messaging().receive_messages(requests).await;
-        let mut loans = Loans::open(request, Duration::ZERO, call).await?;
+        let mut receiver = Receiver::open(request, Duration::ZERO, call).await?;
 
         let (follow, wait) = (self.follow, self.timeout.unwrap_or(Duration::MAX));
         let count = if follow { self.limit.map_or(u64::MAX, NonZeroU64::get) } else { 1 };
         for _ in 0..count {
-            let message = loans.next_joined(wait, |it| it.length, |it| &mut it.data).await?;
+            let message = receiver.next_joined(wait, |it| it.length, |it| &mut it.data).await?;
             let write = move || match output {
                 _ if !follow => output.show_payload(&message, &message.data),
                 Output::Table => output::payload(&[&message.data[..], b"\n"].concat()),
@@ -175,8 +175,8 @@ impl Receive {
             };
             let acknowledgement =
                 v1::ReceiveMessagesRequest { acknowledge: true, ..Default::default() };
-            loans = loans.consume(acknowledgement, write).await?;
+            receiver = receiver.consume(acknowledgement, write).await?;
         }
-        loans.finish().await
+        receiver.finish().await
     }
 }

@@ -10,7 +10,6 @@ mod connection;
 mod doctor;
 mod flow;
 mod listener;
-mod loans;
 mod manual;
 mod mesh;
 mod message;
@@ -18,6 +17,7 @@ mod node;
 mod path;
 mod payload;
 mod peer;
+mod receive;
 mod region;
 mod remote;
 mod request;
@@ -115,7 +115,8 @@ Examples:
 }
 
 impl Cli {
-    /// Runs the command on one daemon, or on each of `--nodes`. `chosen` is its description.
+    /// Runs the command on one daemon, or on each of `--nodes`. `chosen` is clap's definition of
+    /// it.
     pub(crate) async fn dispatch(self, chosen: &clap::Command, matches: &ArgMatches) -> Result<()> {
         let may_use_tcp = self.fleet.is_given() || matches!(self.server, Some(Server::Tcp { .. }));
         let tls = if may_use_tcp { self.tls.load()? } else { None };
@@ -127,7 +128,7 @@ impl Cli {
         if let Command::Mesh(mesh) = &self.command {
             return mesh.run_on(&self.fleet, tls, self.output).await;
         }
-        // A command is used up by its run, so each daemon gets one of its own.
+        // Running a command consumes it, so it is parsed again for each daemon.
         let on_one = async |server| {
             let own = Self::from_arg_matches(matches).map_err(|it| Error::Usage(it.to_string()))?;
             Self { server: Some(server), ..own }.run(tls).await

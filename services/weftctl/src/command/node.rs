@@ -62,7 +62,7 @@ async fn list(
     Ok(v1::ListEventsResponse { events, next_page_token })
 }
 
-/// Watches from the `recent`th newest event, so that nothing falls between past and future.
+/// Watches from the `recent`th newest event, so that none is missed between the list and the watch.
 async fn watch(
     daemon: &Daemon,
     subject: &str,

@@ -22,9 +22,9 @@ use crate::{
 };
 
 /// The longest that one query can take under any settings: 16 tries of a minute.
-const RESULT_WAIT: Duration = Duration::from_secs(16 * 60);
+const RESULT_TIMEOUT: Duration = Duration::from_secs(16 * 60);
 
-/// Ask for InfiniBand paths, and look after their cache
+/// Ask for InfiniBand paths, and manage their cache
 #[derive(Debug, clap::Subcommand)]
 #[command(after_help = "\
 Examples:
@@ -148,7 +148,7 @@ impl Resolve {
             service_id: self.service_id.unwrap_or(0),
             timeout: self.timeout.map(Into::into),
         };
-        let wait = self.timeout.unwrap_or(RESULT_WAIT).min(RESULT_WAIT);
+        let wait = self.timeout.unwrap_or(RESULT_TIMEOUT).min(RESULT_TIMEOUT);
         let start = Instant::now();
         let response = resolve(daemon, request, wait).await?;
         let elapsed = start.elapsed();
@@ -180,7 +180,7 @@ async fn resolve(
         merged.total_size = item.total_size;
         progress.set(merged.results.len(), merged.total_size);
     }
-    complete(merged.results.len(), merged.total_size)?;
+    require_complete(merged.results.len(), merged.total_size)?;
     merged.results.sort_by_key(|result| result.index);
     Ok(merged)
 }
@@ -204,7 +204,7 @@ async fn verify(daemon: &Daemon, filter: v1::PathFilter, output: Output) -> Resu
     let mut items = answer(daemon.sa().verify_paths(request)).await?;
     let (mut seen, progress) = (Verification::default(), Progress::new("Verifying"));
     let (mut json, mut total) = (JsonList::new("checks"), 0);
-    while let Some(item) = with_deadline(RESULT_WAIT, items.message()).await? {
+    while let Some(item) = with_deadline(RESULT_TIMEOUT, items.message()).await? {
         if output == Output::Json {
             progress.suspend(|| json.print(&item.checks));
         }
@@ -213,7 +213,7 @@ async fn verify(daemon: &Daemon, filter: v1::PathFilter, output: Output) -> Resu
         progress.set(seen.total(), total);
     }
     drop(progress);
-    complete(seen.total(), total)?;
+    require_complete(seen.total(), total)?;
     let shown = match output {
         Output::Table => print(render::checks(&seen)),
         Output::Json => json.finish("totalSize", total),
@@ -221,7 +221,7 @@ async fn verify(daemon: &Daemon, filter: v1::PathFilter, output: Output) -> Resu
     seen.verdict().and(shown)
 }
 
-fn complete(got: usize, total: u32) -> Result<()> {
+fn require_complete(got: usize, total: u32) -> Result<()> {
     if got == total as usize {
         return Ok(());
     }

@@ -1,4 +1,4 @@
-//! Payloads on their way in and out, on connections and between peers alike.
+//! Reads, chunks, reassembles and prints payloads, for connections and for messaging.
 
 use std::{
     ffi::OsString,
@@ -72,7 +72,7 @@ pub(super) fn items<Item: Default>(
     items
 }
 
-/// Joins a message's chunks into its `first` item, so that a part of one is never taken for the whole.
+/// Joins a message's chunks into its `first` item, and fails if they do not add up to `length`.
 pub(super) async fn assemble<Item>(
     mut first: Item,
     length: u64,

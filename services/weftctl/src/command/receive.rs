@@ -1,4 +1,4 @@
-//! Takes the messages that weftd lends, and consumes each only once it has been written out.
+//! Receives the messages that weftd leases, and acknowledges each only after it is written out.
 
 use std::{result, time::Duration};
 
@@ -12,12 +12,12 @@ use super::payload;
 use crate::error::{Error, Result};
 
 /// A receiving call. Its stream of requests stays open, for the acknowledgements.
-pub(super) struct Loans<Request, Item> {
+pub(super) struct Receiver<Request, Item> {
     requests: mpsc::Sender<Request>,
     items: Streaming<Item>,
 }
 
-impl<Request, Item> Loans<Request, Item> {
+impl<Request, Item> Receiver<Request, Item> {
     /// `first` says what to receive, and `call` may take `wait` to answer.
     pub(super) async fn open(
         first: Request,
@@ -26,20 +26,20 @@ impl<Request, Item> Loans<Request, Item> {
             ReceiverStream<Request>,
         ) -> result::Result<Response<Streaming<Item>>, Status>,
     ) -> Result<Self> {
-        // A request is taken before it is answered, so there is always room for the next.
+        // weftd reads each request before it answers, so one slot is always enough.
         let (requests, queued) = mpsc::channel(1);
         let _ = requests.try_send(first);
         let items = with_deadline(wait, call(ReceiverStream::new(queued))).await?.into_inner();
         Ok(Self { requests, items })
     }
 
-    /// The next message, where that is a single item.
+    /// The next message, for a call that sends each as one item.
     pub(super) async fn next(&mut self, wait: Duration) -> Result<Item> {
         let item = with_deadline(wait, self.items.try_next()).await?;
         item.ok_or_else(|| Error::Incomplete("it holds no message".to_owned()))
     }
 
-    /// The next message, where that comes in chunks.
+    /// The next message, for a call that sends each in chunks.
     pub(super) async fn next_joined(
         &mut self,
         wait: Duration,
@@ -58,7 +58,7 @@ impl<Request, Item> Loans<Request, Item> {
         write: impl FnOnce() -> Result<()> + Send + 'static,
     ) -> Result<Self> {
         if let Err(error) = deliver(write).await {
-            // The message is back in its place by the time that the call ends.
+            // Ending the call ends the lease, so the message can be received again.
             let _ = self.finish().await;
             return Err(error);
         }

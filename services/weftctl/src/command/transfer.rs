@@ -7,8 +7,8 @@ use weft_client::{Daemon, rpc::with_deadline};
 use weft_proto::v1;
 
 use super::{
-    loans::Loans,
     payload::{self, Source},
+    receive::Receiver,
 };
 use crate::{
     error::{Error, Result},
@@ -133,11 +133,11 @@ impl Receive {
             ..Default::default()
         };
         let call = async |requests| daemon.transfers().receive(requests).await;
-        let mut loans = Loans::open(request, self.timeout, call).await?;
-        let message = loans.next_joined(self.timeout, |it| it.length, |it| &mut it.data).await?;
+        let mut receiver = Receiver::open(request, self.timeout, call).await?;
+        let message = receiver.next_joined(self.timeout, |it| it.length, |it| &mut it.data).await?;
         let acknowledgement = v1::ReceiveRequest { acknowledge: true, ..Default::default() };
         let write = move || output.show_payload(&message, &message.data);
-        loans.consume(acknowledgement, write).await?.finish().await
+        receiver.consume(acknowledgement, write).await?.finish().await
     }
 
     async fn active(&self, handler: u16, daemon: &Daemon, output: Output) -> Result<()> {
@@ -147,10 +147,10 @@ impl Receive {
             ..Default::default()
         };
         let call = async |requests| daemon.transfers().receive_active(requests).await;
-        let mut loans = Loans::open(request, self.timeout, call).await?;
-        let message = loans.next(self.timeout).await?;
+        let mut receiver = Receiver::open(request, self.timeout, call).await?;
+        let message = receiver.next(self.timeout).await?;
         let acknowledgement = v1::ReceiveActiveRequest { acknowledge: true, ..Default::default() };
         let write = move || output.show_payload(&message, &message.data);
-        loans.consume(acknowledgement, write).await?.finish().await
+        receiver.consume(acknowledgement, write).await?.finish().await
     }
 }

@@ -8,7 +8,7 @@ use weft_client::{Error::Unreachable, hostlist};
 use super::Reply;
 use crate::{error::Error, escape, render::value::count};
 
-/// What went wrong, without the daemon's address, so that equal troubles fold.
+/// What went wrong, without the daemon's address, so that equal failures are grouped.
 pub(crate) fn problem(error: &Error) -> String {
     match error {
         Error::Client(Unreachable(attempts)) => {
@@ -20,7 +20,7 @@ pub(crate) fn problem(error: &Error) -> String {
 }
 
 /// Each distinct text with the nodes that gave it, in the order of the first of them.
-fn fold<'a>(texts: impl Iterator<Item = (&'a str, String)>) -> Vec<(Vec<&'a str>, String)> {
+fn group<'a>(texts: impl Iterator<Item = (&'a str, String)>) -> Vec<(Vec<&'a str>, String)> {
     let (mut places, mut groups) = (HashMap::new(), Vec::<(Vec<_>, String)>::new());
     for (node, text) in texts {
         let place = *places.entry(text).or_insert_with_key(|text| {
@@ -38,7 +38,7 @@ pub(super) fn table(replies: &[Reply<'_, ()>]) -> String {
         let (size, list) = (count(nodes.len() as u64, "node"), hostlist::fold(nodes));
         format!("== {} ({size}) ==\n{text}", escape::line(&list))
     };
-    let groups = fold(printed.map(|reply| (reply.node, reply.printed.clone())));
+    let groups = group(printed.map(|reply| (reply.node, reply.printed.clone())));
     groups.into_iter().map(section).collect::<Vec<_>>().join("\n")
 }
 
@@ -62,5 +62,5 @@ pub(super) fn failures(replies: &[Reply<'_, ()>]) -> Vec<String> {
     let failed =
         replies.iter().filter_map(|it| Some((it.node, problem(it.result.as_ref().err()?))));
     let line = |(nodes, text)| format!("{}: {text}", hostlist::fold(nodes));
-    fold(failed).into_iter().map(line).collect()
+    group(failed).into_iter().map(line).collect()
 }

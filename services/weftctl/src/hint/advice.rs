@@ -81,8 +81,8 @@ fn for_reason(reason: &str, command: &Command) -> Option<&'static str> {
         }
         "NO_ECHO" | "WRONG_ECHO" => "check that the listener was created with --echo",
         "WRONG_KEY" => {
-            "give both nodes the same --cluster-key-file, or set connections.allow_keyless while \
-             the peer is an older weftd"
+            "give both nodes the same --cluster-key-file, or set connections.allow_keyless until \
+             every node has the key"
         }
         "REGION_NOT_GRANTED" | "NO_RIGHT" => {
             "on the peer, `weftctl region get` shows a region's grants, and `region grant` sets one"
@@ -154,7 +154,7 @@ fn for_code(code: Code, command: &Command) -> Option<&'static str> {
         (Code::DeadlineExceeded, "recv") => "check --tag or --handler, or raise --timeout",
         (Code::ResourceExhausted, _) => "try again when the daemon is less busy",
         (Code::Aborted, "request" | "events") => "run the command again to catch up",
-        (Code::Unimplemented, _) => "that server is an older weftd, or not weftd; check --server",
+        (Code::Unimplemented, _) => "that server does not have this call; check --server",
         (Code::Internal | Code::Unknown | Code::DataLoss, _) => "weftd's log may say more",
         _ => return None,
     })

@@ -40,7 +40,7 @@ fn hint(error: &Error, command: &Command) -> Option<String> {
         Error::Usage(_) => return Some(see_help(command)),
         Error::Unconfirmed(id) | Error::Unsent { id, .. } => return Some(see_connection(id)),
         Error::Client(Unreachable(attempts)) => for_unreachable(attempts),
-        // This is what HTTP/2 makes of a TLS alert.
+        // A plaintext HTTP/2 client reads a TLS alert as a frame with an invalid size.
         Error::Client(Disconnected(cause)) if cause.contains("frame with invalid size") => {
             "that address may require TLS; give --ca, --cert and --key"
         }
@@ -60,7 +60,7 @@ fn hint(error: &Error, command: &Command) -> Option<String> {
         Error::OnNodes { .. } => "run it on one of them, with --server, for more advice",
         Error::Start(_)
         | Error::Unhealthy { .. }
-        | Error::SickMesh { .. }
+        | Error::UnhealthyMesh { .. }
         | Error::Interrupted
         | Error::Incomplete(_)
         | Error::Input { .. }

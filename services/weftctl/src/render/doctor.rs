@@ -12,7 +12,7 @@ pub(crate) fn in_full(response: &v1::DiagnoseResponse) -> String {
     sections([Table::new(["PASSED", "DETAIL"], passed).text(), findings(response)])
 }
 
-/// Healthy nodes give the same text, so that `--nodes` folds them.
+/// Healthy nodes give the same text, so that `--nodes` groups them.
 pub(crate) fn findings(response: &v1::DiagnoseResponse) -> String {
     let tally = |severity, noun| {
         count(response.findings.iter().filter(|it| it.severity() == severity).count() as u64, noun)

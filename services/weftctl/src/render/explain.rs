@@ -55,7 +55,7 @@ fn paragraph(text: &str) -> String {
     lines.iter().map(line).collect()
 }
 
-/// The time for which it was open would dwarf the rest, so that is not drawn.
+/// The open stage gets no bar, since it would dwarf the others.
 fn waterfall(stages: &[Stage]) -> String {
     let drawn = |stage: &Stage| {
         let duration = stage.duration.filter(|_| stage.kind() != StageKind::Open);

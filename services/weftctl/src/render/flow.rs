@@ -42,7 +42,7 @@ pub(super) fn timings(timings: &[v1::OperationTiming]) -> String {
     Table::new(headings, rows).text()
 }
 
-/// The most that a quantile can be, which is all that buckets tell.
+/// An upper bound on a quantile, since a histogram's buckets give no exact value.
 fn bound(timing: &v1::OperationTiming, quantile: f64) -> String {
     let rank = timing.count as f64 * quantile;
     let bucket = timing.buckets.iter().find(|bucket| bucket.count as f64 >= rank);

@@ -16,18 +16,13 @@ pub(crate) fn results(response: &v1::ResolvePathsResponse) -> String {
     for result in &response.results {
         let destination = result.destination.clone();
         match &result.outcome {
-            Some(Outcome::Path(path)) => paths.push([
-                destination,
-                path.destination_lid.to_string(),
-                path.destination_gid.clone(),
-                format!("{:#06x}", path.pkey),
-                path.service_level.to_string(),
-                nonzero(path.mtu),
-                rate(path),
-                word::<PathAnswer>(result.answer),
-                span(result.queue_duration),
-                span(result.flight_duration),
-            ]),
+            Some(Outcome::Path(path)) => {
+                let [lid, gid, pkey, sl, mtu, rate] = columns(path);
+                let from = word::<PathAnswer>(result.answer);
+                let (queued, in_flight) =
+                    (span(result.queue_duration), span(result.flight_duration));
+                paths.push([destination, lid, gid, pkey, sl, mtu, rate, from, queued, in_flight]);
+            }
             Some(Outcome::Failure(failure)) => {
                 let cause = word::<v1::PathFailureCause>(failure.cause);
                 failures.push([destination, cause, failure.message.clone()]);
@@ -75,18 +70,10 @@ pub(crate) fn summary(response: &v1::ResolvePathsResponse, elapsed: Duration) ->
 pub(crate) fn list(response: &v1::ListPathsResponse) -> String {
     let headings = ["PORT", ">LID", "GID", "P_KEY", ">SL", ">MTU", ">RATE", ">AGE", "STATE"];
     let rows = response.paths.iter().filter_map(|cached| {
-        let path = cached.path.as_ref()?;
-        Some([
-            port(&cached.port, cached.simulated),
-            path.destination_lid.to_string(),
-            path.destination_gid.clone(),
-            format!("{:#06x}", path.pkey),
-            path.service_level.to_string(),
-            nonzero(path.mtu),
-            rate(path),
-            span(cached.age),
-            if cached.due { "due" } else { "fresh" }.to_owned(),
-        ])
+        let [lid, gid, pkey, sl, mtu, rate] = columns(cached.path.as_ref()?);
+        let port = port(&cached.port, cached.simulated);
+        let state = if cached.due { "due" } else { "fresh" }.to_owned();
+        Some([port, lid, gid, pkey, sl, mtu, rate, span(cached.age), state])
     });
     Table::new(headings, rows).list("cached paths", &response.next_page_token)
 }
@@ -124,6 +111,18 @@ pub(crate) fn checks(seen: &Verification) -> String {
 
 pub(crate) fn flushed(response: &v1::FlushPathsResponse) -> String {
     line(format!("Flushed {}.", count(response.flushed_count, "path")))
+}
+
+/// The columns that `resolve` and `list` share.
+fn columns(path: &v1::Path) -> [String; 6] {
+    [
+        path.destination_lid.to_string(),
+        path.destination_gid.clone(),
+        format!("{:#06x}", path.pkey),
+        path.service_level.to_string(),
+        nonzero(path.mtu),
+        rate(path),
+    ]
 }
 
 fn changes(old: &v1::Path, new: &v1::Path) -> String {

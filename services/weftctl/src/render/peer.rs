@@ -1,4 +1,4 @@
-//! Peers, and the node's own part in messaging.
+//! Peers, and the node's own messaging state.
 
 use weft_proto::v1;
 
@@ -192,7 +192,7 @@ fn route(route: Option<&v1::Route>) -> String {
     }
 }
 
-/// The path in use, if it is one.
+/// The path in use, if it is an MTU black hole.
 fn black_hole(session: &v1::PeerSession) -> Option<&v1::PeerPath> {
     session.paths.iter().find(|path| path.black_hole && path.route == session.route)
 }

@@ -27,7 +27,7 @@ struct Section {
 
 pub(super) fn screen(frame: &mut Frame<'_>, view: &View) {
     let (ports, sa) = (ports(view), sa_ports(view));
-    // Neither may push the connections off the screen.
+    // Neither the ports nor the SA may push the connections off the screen.
     let height = |section: &Section| {
         Constraint::Length((section.rows.len().min(64) as u16 + 1).min(frame.area().height * 2 / 5))
     };
@@ -171,7 +171,7 @@ impl Section {
             let cells = rows.iter().map(|(cells, _)| cells).chain([&headings]);
             let widest = cells.map(|cells| cells[column].width()).max()?;
             let is_number = self.headings[column].starts_with('>');
-            // A number that is cut short would be a wrong one.
+            // A truncated number would be misread.
             let width = widest.min(room.into()) as u16;
             room = room.saturating_sub(width.saturating_add(GAP));
             (width > 0 && (!is_number || usize::from(width) == widest)).then_some(width)
@@ -187,7 +187,7 @@ impl Section {
     }
 }
 
-/// Scaled to its own peak.
+/// A sparkline, scaled to its own peak.
 fn trend(rates: &PortRates) -> String {
     let peak = rates.trend.iter().copied().fold(1.0, f64::max);
     rates.trend.iter().map(|rate| BARS[((rate / peak * 7.0).round() as usize).min(7)]).collect()

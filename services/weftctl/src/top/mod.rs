@@ -35,7 +35,7 @@ use crate::{
 /// The newest live connections, which are one page. The busiest of them are shown.
 const LIVE_CONNECTIONS: i32 = 1000;
 const FAILED_CONNECTIONS: i32 = 3;
-/// Later than this, the screen says that it is out of date.
+/// If a sample takes longer, the screen says that it is out of date.
 const SAMPLE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Watch each port's rates and errors, the SA's queue and the connections
@@ -93,7 +93,7 @@ impl Top {
     }
 }
 
-/// The keys that end the view. The thread is left behind in its read, and goes with the process.
+/// The keys that end the view. The thread blocks in its read until the process exits.
 fn quits() -> mpsc::Receiver<()> {
     let (sender, quits) = mpsc::channel(1);
     thread::spawn(move || {
@@ -122,7 +122,7 @@ async fn sample(daemon: &Daemon) -> weft_client::Result<Sample> {
         list(&[ConnectionState::Failed], FAILED_CONNECTIONS),
     )?;
     let mut node = node.node.unwrap_or_default();
-    // Their counters are as good, and other programs may be using them.
+    // Ports that weftd cannot open still have counters, and other programs may be using them.
     node.ports.append(&mut node.unopened_ports);
     Ok(Sample { time: Instant::now(), node, sa_ports: sa.ports, live, failed })
 }

@@ -19,7 +19,7 @@ pub(super) struct Sample {
     pub failed: Vec<v1::Connection>,
 }
 
-/// In each second.
+/// Rates per second.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Flow {
     pub sent: Option<f64>,
@@ -38,7 +38,7 @@ pub(super) struct PortRates {
     pub packets: Flow,
     /// Bytes each second in both directions, the latest last.
     pub trend: VecDeque<f64>,
-    /// How much each counter of faults has risen while it was watched.
+    /// How much each error counter has risen while it was watched.
     pub new_errors: BTreeMap<String, u64>,
 }
 
@@ -53,7 +53,7 @@ pub(super) struct View {
     pub sample: Sample,
     pub ports: HashMap<String, PortRates>,
     pub sa_ports: HashMap<String, SaRates>,
-    /// Bytes, by id.
+    /// Each connection's byte rates, by its id.
     pub connections: HashMap<String, Flow>,
     /// Why `sample` is out of date.
     pub problem: Option<String>,
@@ -108,7 +108,7 @@ impl View {
 }
 
 impl PortRates {
-    /// By the daemon's own times, since a slow device shows one reading more than once.
+    /// Uses the daemon's timestamps, since a slow device shows one reading more than once.
     fn update(&mut self, old: &v1::PortCounters, new: &v1::PortCounters) {
         let Some((from, to)) = old.read_time.zip(new.read_time).filter(|(from, to)| from != to)
         else {
