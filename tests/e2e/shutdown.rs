@@ -19,7 +19,7 @@ async fn transfers_in_progress_finish() {
     // Each is far more than HTTP/2 lets through while the other side is not reading.
     let (inbound, outbound) = (noise(1, 8 * MIB), noise(2, 9 * MIB));
     peer.send(&far, 0, inbound.clone()).await.unwrap();
-    let mut loan = api.begin_receive(from(&near)).await.unwrap();
+    let mut lease = api.begin_receive(from(&near)).await.unwrap();
 
     let (items, stream) = mpsc::channel(1);
     let mut client = api.transfers();
@@ -36,8 +36,8 @@ async fn transfers_in_progress_finish() {
 
     ends.sender.signal(Signal::SIGTERM);
     assert_eq!(peer.end(&idle).await.cause(), EndCause::PeerClosed);
-    assert!(loan.read().await.unwrap().1 == inbound);
-    loan.acknowledge().await.unwrap();
+    assert!(lease.read().await.unwrap().1 == inbound);
+    lease.acknowledge().await.unwrap();
     upload(8).await;
     drop(items);
     assert!(peer.receive(&far).await.unwrap().1 == outbound);

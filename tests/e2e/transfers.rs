@@ -13,7 +13,7 @@ use weft_proto::v1::*;
 use crate::{
     conformance::noise,
     harness::{
-        Builder, Daemon, Loan, PATIENCE, bad_field, error_reason, eventually, in_time, millis,
+        Builder, Daemon, Lease, TIMEOUT, bad_field, error_reason, eventually, in_time, millis,
     },
 };
 
@@ -65,7 +65,7 @@ pub(crate) fn announce(id: &str, length: usize) -> SendRequest {
     SendRequest {
         connection_id: id.into(),
         length: Some(length as u64),
-        timeout: Some(PATIENCE.into()),
+        timeout: Some(TIMEOUT.into()),
         ..Default::default()
     }
 }
@@ -121,7 +121,7 @@ async fn a_message_keeps_its_place_until_it_is_acknowledged() {
         let request = ReceiveRequest { acknowledge_timeout, ..from(&far) };
         let ended = async {
             // One call ends its stream, and the other runs out of time, perhaps before its first chunk.
-            let Loan { items, mut chunks } = api.begin_receive(request).await?;
+            let Lease { items, mut chunks } = api.begin_receive(request).await?;
             let _open = acknowledge_timeout.and(Some(items));
             while chunks.message().await?.is_some() {}
             Ok(())

@@ -7,7 +7,6 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tempfile::TempDir;
 use tokio::{io::AsyncReadExt, net::TcpStream};
 use tonic::{Code, Status, Streaming, transport::Channel};
@@ -15,7 +14,8 @@ use weft_proto::v1::{node_service_client::NodeServiceClient, *};
 
 use super::{Secured, findings, get_node};
 use crate::harness::{
-    Authority, Daemon, Issued, YEAR, binary, command, error_reason, eventually, in_time, run,
+    Authority, Daemon, Issued, YEAR, binary, command, error_reason, eventually, in_time,
+    raise_file_limit, run,
 };
 
 async fn watch(channel: &Channel) -> Streaming<WatchEventsResponse> {
@@ -126,8 +126,7 @@ async fn a_changed_cluster_key_is_taken_up_without_a_signal() {
 #[tokio::test]
 async fn silent_clients_are_bounded_and_keep_nobody_out() {
     let site = Secured::start(Daemon::builder().set("access.view", "cert:ops")).await;
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+    raise_file_limit();
     let mut silent = Vec::new();
     for _ in 0..520 {
         silent.push(TcpStream::connect(&site.address).await.unwrap());

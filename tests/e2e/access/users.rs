@@ -14,9 +14,9 @@ use crate::harness::{Daemon, Finished, binary, command, eventually, run};
 const NOBODY: &str = "--reuid 65534 --regid 40000 --clear-groups";
 
 /// A folder that everyone can enter, with a weftctl that everyone can run.
-struct Commons(TempDir);
+struct SharedFolder(TempDir);
 
-impl Commons {
+impl SharedFolder {
     async fn new() -> Self {
         let folder = TempDir::new().unwrap();
         fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
@@ -44,12 +44,12 @@ async fn fetch(wrapper: &str, address: &str, path: &str, host: &str) -> String {
 #[tokio::test]
 #[ignore = "needs root"]
 async fn the_unix_socket_admits_users_and_groups_as_they_are_granted() {
-    let commons = Commons::new().await;
-    let path = commons.0.path().join("run/weft/weftd.sock");
+    let shared = SharedFolder::new().await;
+    let path = shared.0.path().join("run/weft/weftd.sock");
     let socket = format!("unix:{}", path.display());
     let daemon = Daemon::builder().config("").args(["--grpc", &socket, "--simulate-subnet", "4"]);
     let daemon = daemon.start().await;
-    let ask = async |who, words| commons.weftctl(who, &socket, words).await;
+    let ask = async |who, words| shared.weftctl(who, &socket, words).await;
     let has_mode = async |mode| {
         eventually("the mode", async || {
             (path.metadata().unwrap().mode() & 0o777 == mode).then_some(())
@@ -84,11 +84,11 @@ async fn the_unix_socket_admits_users_and_groups_as_they_are_granted() {
 #[tokio::test]
 #[ignore = "needs root"]
 async fn loopback_knows_its_users_even_where_remote_callers_are_let_in() {
-    let commons = Commons::new().await;
+    let shared = SharedFolder::new().await;
     let daemon = Daemon::builder().config("").set("grpc.allow_insecure_remote", "true");
     let daemon = daemon.args(["--grpc", "127.0.0.1:0"]).start().await;
     let address = daemon.tcp_address().await;
-    let ask = async |who, words| commons.weftctl(who, &address, words).await;
+    let ask = async |who, words| shared.weftctl(who, &address, words).await;
     ask("--reuid 0", "path flush").await.succeeded();
     ask(NOBODY, "status").await.failed(1, "uid:65534 (nobody) lacks the permission view");
 

@@ -6,19 +6,16 @@ use std::{
     time::Instant,
 };
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::io::{AsyncWriteExt, copy, sink};
 
 use super::{Site, client::*, mads_sent, metric, until_metric};
-use crate::harness::{eventually, in_time};
+use crate::harness::{eventually, in_time, raise_file_limit};
 
 const DISMISSED: &str = "weft_acm_clients_dismissed_total";
 
 #[tokio::test]
 async fn five_thousand_clients_are_served_at_once_and_share_their_queries() {
-    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-    assert!(hard >= 8192, "this needs `ulimit -Hn` of 8192 or more");
-    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).unwrap();
+    assert!(raise_file_limit() >= 8192, "this needs `ulimit -Hn` of 8192 or more");
     let site = Site::new();
     let daemon = site.daemon().start().await;
     let mut clients: Vec<_> = (0..5000).map(|rank| (1 + rank % 1000, site.connect())).collect();

@@ -12,7 +12,7 @@ use tonic::{Code, Status};
 use weft_proto::v1::*;
 
 use crate::{
-    harness::{Api, Daemon, PATIENCE, error_metadata, error_reason, eventually},
+    harness::{Api, Daemon, TIMEOUT, error_metadata, error_reason, eventually},
     messaging::private_address,
 };
 
@@ -32,7 +32,7 @@ async fn restart_with(daemon: &mut Daemon, text: &str) {
 
 async fn open_database(daemon: &Daemon) -> sqlx::SqliteConnection {
     let options = SqliteConnectOptions::new().filename(daemon.state_dir().join("weft.db"));
-    options.busy_timeout(PATIENCE).connect().await.unwrap()
+    options.busy_timeout(TIMEOUT).connect().await.unwrap()
 }
 
 /// Runs a statement on the daemon's database.

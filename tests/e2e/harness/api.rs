@@ -11,7 +11,7 @@ use weft_proto::v1::{
     *,
 };
 
-use super::{PATIENCE, eventually, in_time};
+use super::{TIMEOUT, eventually, in_time};
 
 pub(crate) fn millis(count: u64) -> Option<pbjson_types::Duration> {
     Some(std::time::Duration::from_millis(count).into())
@@ -184,7 +184,7 @@ impl Api {
         tag: u64,
         payload: impl Into<Bytes>,
     ) -> Result<(), Status> {
-        self.send_within(PATIENCE.as_millis() as u64, id, tag, payload.into()).await
+        self.send_within(TIMEOUT.as_millis() as u64, id, tag, payload.into()).await
     }
 
     pub(crate) async fn send_within(
@@ -220,29 +220,29 @@ impl Api {
         &self,
         request: ReceiveRequest,
     ) -> Result<(u64, Bytes), Status> {
-        let mut loan = self.begin_receive(request).await?;
-        let message = loan.read().await?;
-        loan.acknowledge().await?;
+        let mut lease = self.begin_receive(request).await?;
+        let message = lease.read().await?;
+        lease.acknowledge().await?;
         Ok(message)
     }
 
     /// Returns once the daemon has a message for this call.
-    pub(crate) async fn begin_receive(&self, mut request: ReceiveRequest) -> Result<Loan, Status> {
-        request.timeout.get_or_insert(PATIENCE.into());
+    pub(crate) async fn begin_receive(&self, mut request: ReceiveRequest) -> Result<Lease, Status> {
+        request.timeout.get_or_insert(TIMEOUT.into());
         let (items, stream) = mpsc::channel(1);
         items.send(request).await.unwrap();
         let chunks = self.transfers().receive(ReceiverStream::new(stream)).await?.into_inner();
-        Ok(Loan { items, chunks })
+        Ok(Lease { items, chunks })
     }
 }
 
 /// A Receive call that has a message, and has not consumed it.
-pub(crate) struct Loan {
+pub(crate) struct Lease {
     pub(crate) items: mpsc::Sender<ReceiveRequest>,
     pub(crate) chunks: Streaming<ReceiveResponse>,
 }
 
-impl Loan {
+impl Lease {
     pub(crate) async fn read(&mut self) -> Result<(u64, Bytes), Status> {
         let first = in_time("a chunk", self.chunks.message()).await?.unwrap();
         let mut payload = first.data.to_vec();

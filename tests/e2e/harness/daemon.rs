@@ -22,7 +22,7 @@ use weft_proto::v1::{
     sa_service_client::SaServiceClient,
 };
 
-use super::{Api, Finished, Metrics, PATIENCE, binary, command, eventually, http, in_time, run};
+use super::{Api, Finished, Metrics, TIMEOUT, binary, command, eventually, http, in_time, run};
 
 /// How to start a daemon. It always has its own state folder, unix socket and HTTP port.
 pub(crate) struct Builder {
@@ -94,7 +94,7 @@ impl Builder {
     fn spawn(&self) -> (Child, Channel) {
         let log = File::options().create(true).append(true).open(self.log_path()).unwrap();
         let child = self.command().stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap();
-        (child, Endpoint::from_shared(self.address()).unwrap().timeout(PATIENCE).connect_lazy())
+        (child, Endpoint::from_shared(self.address()).unwrap().timeout(TIMEOUT).connect_lazy())
     }
 
     fn address(&self) -> String {

@@ -5,7 +5,7 @@ use futures_util::TryStreamExt;
 use tonic::Status;
 use weft_proto::v1::*;
 
-use super::{Api, PATIENCE};
+use super::{Api, TIMEOUT};
 
 pub(crate) const ALL_RIGHTS: Rights = Rights { read: true, write: true, atomic: true };
 
@@ -59,7 +59,7 @@ impl Api {
             region: region.into(),
             offset,
             length: Some(payload.len() as u64),
-            timeout: Some(PATIENCE.into()),
+            timeout: Some(TIMEOUT.into()),
             ..Default::default()
         };
         let chunk = |chunk| PutRequest { data: payload.slice_ref(chunk), ..Default::default() };
@@ -74,7 +74,7 @@ impl Api {
         offset: u64,
         length: Option<u64>,
     ) -> Result<Vec<u8>, Status> {
-        let (connection_id, region, timeout) = (id.into(), region.into(), Some(PATIENCE.into()));
+        let (connection_id, region, timeout) = (id.into(), region.into(), Some(TIMEOUT.into()));
         let request = GetRequest { connection_id, region, offset, length, timeout };
         let items = self.transfers().get(request).await?.into_inner();
         items.map_ok(|item| item.data.to_vec()).try_concat().await
@@ -91,12 +91,12 @@ impl Api {
     }
 
     pub(crate) async fn flush(&self, id: &str) -> Result<(), Status> {
-        let request = FlushRequest { connection_id: id.into(), timeout: Some(PATIENCE.into()) };
+        let request = FlushRequest { connection_id: id.into(), timeout: Some(TIMEOUT.into()) };
         self.transfers().flush(request).await.map(drop)
     }
 
     pub(crate) async fn check(&self, id: &str) -> Result<(), Status> {
-        let request = CheckRequest { connection_id: id.into(), timeout: Some(PATIENCE.into()) };
+        let request = CheckRequest { connection_id: id.into(), timeout: Some(TIMEOUT.into()) };
         self.transfers().check(request).await.map(drop)
     }
 
@@ -106,7 +106,7 @@ impl Api {
         handler: u32,
         data: impl Into<Bytes>,
     ) -> Result<(), Status> {
-        let (connection_id, data, timeout) = (id.into(), data.into(), Some(PATIENCE.into()));
+        let (connection_id, data, timeout) = (id.into(), data.into(), Some(TIMEOUT.into()));
         let request = SendActiveRequest { connection_id, handler, data, timeout };
         self.transfers().send_active(request).await.map(drop)
     }
@@ -117,7 +117,7 @@ impl Api {
         handler: u32,
         acknowledge: bool,
     ) -> (ReceiveActiveResponse, Result<(), Status>) {
-        let timeout = Some(PATIENCE.into());
+        let timeout = Some(TIMEOUT.into());
         let request = ReceiveActiveRequest { handler, acknowledge, timeout, ..Default::default() };
         let call = self.transfers().receive_active(tokio_stream::once(request)).await;
         let mut items = call.unwrap().into_inner();

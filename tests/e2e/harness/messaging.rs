@@ -8,7 +8,7 @@ use weft_proto::v1::{
     messaging_service_client::MessagingServiceClient, node_service_client::NodeServiceClient, *,
 };
 
-use super::{Api, PATIENCE, eventually, in_time};
+use super::{Api, TIMEOUT, eventually, in_time};
 
 /// Bytes that differ for each length, and in which a misplaced fragment shows.
 pub(crate) fn noise(length: usize) -> Bytes {
@@ -54,7 +54,7 @@ impl Api {
     }
 
     pub(crate) async fn ping(&self, name: &str) -> Result<PingPeerResponse, Status> {
-        let timeout = Some(PATIENCE.into());
+        let timeout = Some(TIMEOUT.into());
         let request = PingPeerRequest { name: name.into(), timeout, ..Default::default() };
         Ok(self.messaging().ping_peer(request).await?.into_inner())
     }
@@ -81,7 +81,7 @@ impl Api {
         payload: Bytes,
     ) -> Result<Route, Status> {
         first.length = Some(payload.len() as u64);
-        first.timeout.get_or_insert(PATIENCE.into());
+        first.timeout.get_or_insert(TIMEOUT.into());
         let chunks = payload.chunks(1 << 20).map(|chunk| payload.slice_ref(chunk));
         let chunks = chunks.map(|data| SendMessageRequest { data, ..Default::default() });
         let items: Vec<_> = [first].into_iter().chain(chunks).collect();
@@ -99,7 +99,7 @@ impl Api {
         &self,
         mut request: ReceiveMessagesRequest,
     ) -> Result<ReceiveMessagesResponse, Status> {
-        request.timeout.get_or_insert(PATIENCE.into());
+        request.timeout.get_or_insert(TIMEOUT.into());
         let mut receiver = self.receiver(request).await?;
         let message = receiver.take().await?;
         assert_eq!(receiver.read().await?, None);

@@ -18,7 +18,9 @@ mod sysfs;
 
 use std::time::{Duration, Instant};
 
-pub(crate) use api::{Api, Loan, millis};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+pub(crate) use api::{Api, Lease, millis};
 pub(crate) use browser::Browser;
 pub(crate) use collector::{Collector, attribute, traced};
 pub(crate) use daemon::{Builder, Daemon};
@@ -28,12 +30,12 @@ pub(crate) use memory::ALL_RIGHTS;
 pub(crate) use messaging::noise;
 pub(crate) use namespace::Namespace;
 pub(crate) use pki::{Authority, Issued, YEAR};
-pub(crate) use program::{Finished, binary, command, run};
+pub(crate) use program::{Finished, binary, command, compile, run};
 pub(crate) use status::{bad_field, error_metadata, error_reason};
 pub(crate) use sysfs::Sysfs;
 
 /// Only a failing test waits this long, so it can suit an emulated guest on a busy machine.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Asks `probe` again and again until it gives a value. `what` completes "waiting for ...".
 pub(crate) async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
@@ -42,7 +44,7 @@ pub(crate) async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Op
         if let Some(value) = in_time(what, probe()).await {
             return value;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(start.elapsed() < TIMEOUT, "gave up waiting for {what}");
         let pause =
             (start.elapsed() / 4).clamp(Duration::from_millis(5), Duration::from_millis(250));
         tokio::time::sleep(pause).await;
@@ -51,6 +53,13 @@ pub(crate) async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Op
 
 /// Awaits `future`, and fails the test rather than hang. `what` completes "waiting for ...".
 pub(crate) async fn in_time<T>(what: &str, future: impl Future<Output = T>) -> T {
-    let outcome = tokio::time::timeout(PATIENCE, future).await;
+    let outcome = tokio::time::timeout(TIMEOUT, future).await;
     outcome.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+}
+
+/// Raises this process's limit on open files as far as it may, and gives that limit.
+pub(crate) fn raise_file_limit() -> u64 {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).unwrap();
+    hard
 }

@@ -11,7 +11,7 @@ use tokio::{
 };
 use tonic::transport::Endpoint;
 
-use super::{Api, PATIENCE, binary, command, eventually, in_time};
+use super::{Api, TIMEOUT, binary, command, eventually, in_time};
 
 /// The lab's two hosts. Their cable leads nowhere else.
 pub(crate) const HERE: &str = "192.0.2.1";
@@ -113,9 +113,7 @@ pub(crate) async fn daemon_with(flags: &str) -> (Remote, String, Api) {
         Remote::start(&format!("exec {:?} --state-dir \"$(mktemp -d)\" {flags}", binary("weftd")))
             .await;
     let address = process.read_past("with gRPC on ").await.split(' ').next().unwrap().to_owned();
-    let channel = Endpoint::from_shared(format!("http://{address}"))
-        .unwrap()
-        .timeout(PATIENCE)
-        .connect_lazy();
+    let channel =
+        Endpoint::from_shared(format!("http://{address}")).unwrap().timeout(TIMEOUT).connect_lazy();
     (process, address, Api(channel))
 }

@@ -13,7 +13,7 @@ use rcgen::{
 use tempfile::TempDir;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 
-use super::{Builder, Daemon, PATIENCE};
+use super::{Builder, Daemon, TIMEOUT};
 
 pub(crate) const YEAR: Duration = Duration::from_hours(365 * 24);
 
@@ -106,7 +106,7 @@ impl Issued {
 
 fn channel(address: &str, tls: ClientTlsConfig) -> Channel {
     let endpoint = Endpoint::from_shared(format!("https://{address}")).unwrap();
-    endpoint.tls_config(tls).unwrap().timeout(PATIENCE).connect_lazy()
+    endpoint.tls_config(tls).unwrap().timeout(TIMEOUT).connect_lazy()
 }
 
 impl Daemon {

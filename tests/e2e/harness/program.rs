@@ -3,7 +3,7 @@
 use std::{
     env,
     ffi::OsStr,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Output, Stdio},
 };
 
@@ -38,6 +38,16 @@ pub(crate) async fn run(command: &mut Command) -> Finished {
         in_time(&what, command.output()).await.unwrap_or_else(|error| panic!("{what}: {error}"));
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     Finished { code: status.code(), stdout: text(&stdout), stderr: text(&stderr) }
+}
+
+/// Compiles one of the C files in tests/lab. An `output` that ends in `.so` is a shared library.
+pub(crate) async fn compile(source: &str, output: &Path, flags: &[&str]) {
+    let mut cc = command("cc");
+    if output.extension().is_some_and(|it| it == "so") {
+        cc.args(["-shared", "-fPIC"]);
+    }
+    cc.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("lab").join(source));
+    run(cc.args(["-Wall", "-Werror", "-o"]).arg(output).args(flags)).await.succeeded();
 }
 
 /// How a program ended, and what it printed.

@@ -1,16 +1,25 @@
-//! One past a bound. Those that need more of a stage are tested beside their features.
+//! Going one past a limit. Limits that need more set-up are tested beside their features.
 
 use futures_util::{FutureExt, StreamExt, future::LocalBoxFuture, stream::FuturesUnordered};
 use nix::sys::signal::Signal;
 use tonic::{Code, Status};
 use weft_proto::v1::*;
 
-use super::{capped, limit};
+use super::{MAX_REQUEST_BYTES, capped};
 use crate::{
     harness::{bad_field, error_reason, eventually, in_time, millis},
     messaging::private_address,
     transfers::{Ends, announce, from},
 };
+
+const MAX_HEADER_BYTES: usize = 16 << 10;
+const MAX_LISTENERS: usize = 1024;
+const MAX_REGIONS: usize = 4096;
+const MAX_GRANTS: usize = 262_144;
+const MAX_QUEUED_RECEIVES: usize = 1024;
+const MAX_PINGS: usize = 64;
+const MAX_MESSAGE: usize = 64 << 20;
+const PAYLOAD_BUDGET: usize = 512 << 20;
 
 type Attempt<'a> = Box<dyn Fn(usize) -> LocalBoxFuture<'a, Result<(), Status>> + 'a>;
 
@@ -50,29 +59,29 @@ async fn a_field_may_reach_its_bound_and_is_named_when_it_is_one_past() {
 
     #[rustfmt::skip]
     let rows = [
-        ("options.rs MAX_NAME", "listener.name", attempt(|n| api.listen(Listener { name: text(n), ..listener() }))),
-        ("listener/ MAX_BACKLOG", "listener.backlog", attempt(|n| api.listen(Listener { backlog: n as u32, ..listener() }))),
-        ("listener/ MAX_ALLOWED_NETWORKS", "listener.allowed_networks", attempt(|n| api.listen(Listener { allowed_networks: networks(n), ..listener() }))),
-        ("handshake/ MAX_REASON", "listener.reject_reason", attempt(|n| api.listen(Listener { reject_reason: text(n), ..listener() }))),
-        ("handshake/ MAX_PRIVATE_DATA", "private_data", attempt(|n| api.connect(CreateConnectionRequest { private_data: text(n).into(), ..target() }))),
-        ("weftd/ MAX_REQUEST_ID", "request_id", attempt(|n| api.connect(CreateConnectionRequest { request_id: text(n), ..target() }))),
-        ("runtime/ MAX_CONNECT_TIMEOUT", "timeout", attempt(|n| api.connect(CreateConnectionRequest { timeout: millis(n as u64), ..target() }))),
-        ("payload/ MAX_TIMEOUT", "timeout", attempt(|n| send(SendRequest { timeout: millis(n as u64), ..announce(id, 0) }))),
-        ("endpoint/ MAX_MESSAGE", "length", attempt(|n| api.get(id, "absent", 0, Some(n as u64)))),
-        ("endpoint/ MAX_ACTIVE_MESSAGE", "data", attempt(|n| api.send_active(id, 1, text(n)))),
-        ("endpoint/ MAX_REGION_NAME", "region.name", attempt(|n| async move { api.create_region(&text(n), 8, "cpu").await })),
-        ("config/ MAX_NAME_BYTES", "peer.name", attempt(|n| async move { api.add_peer(&text(n), nobody).await })),
-        ("grpc/ MAX_DESTINATIONS", "destinations", attempt(|n| resolve(format!("fe80::[1-9999]:[1-10],[1-{}]", n - 99_990)))),
-        ("hostlist MAX_NAME_BYTES", "destinations[0]", attempt(|n| resolve(format!("0x{:0>1$}", 2, n - 2)))),
+        (63, "listener.name", attempt(|n| api.listen(Listener { name: text(n), ..listener() }))),
+        (65_536, "listener.backlog", attempt(|n| api.listen(Listener { backlog: n as u32, ..listener() }))),
+        (1024, "listener.allowed_networks", attempt(|n| api.listen(Listener { allowed_networks: networks(n), ..listener() }))),
+        (128, "listener.reject_reason", attempt(|n| api.listen(Listener { reject_reason: text(n), ..listener() }))),
+        (16, "private_data", attempt(|n| api.connect(CreateConnectionRequest { private_data: text(n).into(), ..target() }))),
+        (128, "request_id", attempt(|n| api.connect(CreateConnectionRequest { request_id: text(n), ..target() }))),
+        (600_000, "timeout", attempt(|n| api.connect(CreateConnectionRequest { timeout: millis(n as u64), ..target() }))),
+        (3_600_000, "timeout", attempt(|n| send(SendRequest { timeout: millis(n as u64), ..announce(id, 0) }))),
+        (MAX_MESSAGE, "length", attempt(|n| api.get(id, "absent", 0, Some(n as u64)))),
+        (128 << 10, "data", attempt(|n| api.send_active(id, 1, text(n)))),
+        (63, "region.name", attempt(|n| async move { api.create_region(&text(n), 8, "cpu").await })),
+        (253, "peer.name", attempt(|n| async move { api.add_peer(&text(n), nobody).await })),
+        (100_000, "destinations", attempt(|n| resolve(format!("fe80::[1-9999]:[1-10],[1-{}]", n - 99_990)))),
+        (128, "destinations[0]", attempt(|n| resolve(format!("0x{:0>1$}", 2, n - 2)))),
     ];
-    for (constant, field, attempt) in rows {
-        let at_bound = attempt(limit(constant)).await.err();
+    for (limit, field, attempt) in rows {
+        let at_bound = attempt(limit).await.err();
         assert!(at_bound.as_ref().is_none_or(|it| it.code() == Code::NotFound), "{at_bound:?}");
-        let past = attempt(limit(constant) + 1).await.expect_err(constant);
-        assert_eq!(bad_field(&past), field, "{constant}");
+        let past = attempt(limit + 1).await.expect_err(field);
+        assert_eq!(bad_field(&past), field, "past {limit}");
     }
 
-    let huge = text(limit("payload/ MAX_ITEM"));
+    let huge = text(MAX_REQUEST_BYTES);
     for refused in [api.listener(&huge).await.unwrap_err(), api.delete(&huge).await.unwrap_err()] {
         assert_eq!(refused.code(), Code::OutOfRange, "{refused:?}");
     }
@@ -82,14 +91,13 @@ async fn a_field_may_reach_its_bound_and_is_named_when_it_is_one_past() {
         request.metadata_mut().insert("padding", text(length).parse().unwrap());
         daemon.node().get_node(request).await
     };
-    let most = limit("grpc/ MAX_HEADER_BYTES");
-    assert!(with_header(most).await.unwrap_err().message().contains("431"));
-    with_header(most - 1000).await.unwrap();
+    assert!(with_header(MAX_HEADER_BYTES).await.unwrap_err().message().contains("431"));
+    with_header(MAX_HEADER_BYTES - 1000).await.unwrap();
 }
 
 #[tokio::test]
 async fn of_one_too_many_exactly_one_is_refused() {
-    let listeners = limit("engine/ MAX_LISTENERS");
+    let listeners = MAX_LISTENERS;
     let declare = |number| format!("listeners.l{number}.address = '127.0.0.1:0'\n");
     let daemon = capped().config(&(1..listeners).map(declare).collect::<String>());
     let daemon = daemon.args(["--peer-listen", "127.0.0.1:0"]).set("messaging.max_peers", "2");
@@ -104,7 +112,7 @@ async fn of_one_too_many_exactly_one_is_refused() {
     let created = [
         (1, attempt(|_| api.listen(listener()))),
         (2, attempt(|n| async move { api.add_peer(&format!("p{n}"), nobody).await })),
-        (limit("engine/ MAX_REGIONS"), attempt(|n| async move { api.create_region(&format!("r{n}"), 8, "cpu").await })),
+        (MAX_REGIONS, attempt(|n| async move { api.create_region(&format!("r{n}"), 8, "cpu").await })),
     ];
     for (room, create) in created {
         for number in 0..room {
@@ -114,8 +122,8 @@ async fn of_one_too_many_exactly_one_is_refused() {
     }
 
     let waiting = [
-        (limit("endpoint/ MAX_PENDING"), attempt(|_| api.begin_receive(from(id)))),
-        (limit("ud/ MAX_PINGS"), attempt(|_| api.ping("p0"))),
+        (MAX_QUEUED_RECEIVES, attempt(|_| api.begin_receive(from(id)))),
+        (MAX_PINGS, attempt(|_| api.ping("p0"))),
     ];
     for (room, wait) in waiting {
         let mut calls: FuturesUnordered<_> = (0..=room).map(wait).collect();
@@ -129,13 +137,14 @@ async fn of_one_too_many_exactly_one_is_refused() {
 #[tokio::test]
 async fn a_get_that_has_timed_out_keeps_its_share_of_the_budget_until_it_ends() {
     let ends = Ends::start(capped()).await;
-    let (api, largest) = (ends.sender.api(), limit("endpoint/ MAX_MESSAGE"));
+    let api = ends.sender.api();
     let mut ids = Vec::new();
-    for _ in 0..limit("payload/ BUDGET") / largest {
+    for _ in 0..PAYLOAD_BUDGET / MAX_MESSAGE {
         ids.push(ends.connect().await.0);
     }
     let get = async |id: &str| {
-        let (connection_id, region, length) = (id.into(), "absent".into(), Some(largest as u64));
+        let (connection_id, region, length) =
+            (id.into(), "absent".into(), Some(MAX_MESSAGE as u64));
         let request = GetRequest { connection_id, region, offset: 0, length, timeout: millis(20) };
         error_reason(&api.transfers().get(request).await.unwrap_err())
     };
@@ -151,7 +160,7 @@ async fn a_get_that_has_timed_out_keeps_its_share_of_the_budget_until_it_ends() 
 #[tokio::test]
 async fn a_grant_past_the_last_is_refused_until_another_ends() {
     use weft::{Error, Grantee, ListenerOptions, RegionOptions, Rights, Worker, WorkerConfig};
-    let (regions, grants) = (limit("engine/ MAX_REGIONS"), limit("engine/ MAX_GRANTS"));
+    let (regions, grants) = (MAX_REGIONS, MAX_GRANTS);
     let worker = Worker::start(WorkerConfig::default()).unwrap();
     let job = worker.run(async move |node| {
         let grant = |number: usize, rights| {

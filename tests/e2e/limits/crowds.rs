@@ -3,7 +3,6 @@
 use std::fs;
 
 use futures_util::future::join;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::{
     io::{AsyncWriteExt, copy, sink},
     net::{TcpStream, UnixStream},
@@ -11,17 +10,25 @@ use tokio::{
 use tonic::transport::Endpoint;
 use weft_proto::v1::*;
 
-use super::{MEMORY_CAP, Watchdog, capped, limit};
+use super::{MAX_REQUEST_BYTES, MEMORY_CAP, Watchdog, capped};
 use crate::{
     acm::Site,
-    harness::{Api, Daemon, binary, command, error_reason, eventually, http, in_time, run},
+    harness::{
+        Api, Daemon, binary, command, error_reason, eventually, http, in_time, raise_file_limit,
+        run,
+    },
     messaging::{node_at, private_address},
 };
 
+const MAX_HTTP_CLIENTS: usize = 128;
+const MAX_UNREAD_CHANGES: usize = 16_384;
+const CALLER_BUDGET: usize = 640 << 20;
+const RESERVED_FOR_SMALL_CALLS: usize = 64 << 20;
+/// The daemon's limit on open files.
 const FILES: usize = 1000;
 
 /// A daemon with few descriptors and every kind of socket, and another to call it.
-struct Stage {
+struct Fixture {
     daemon: Daemon,
     caller: Daemon,
     site: Site,
@@ -32,10 +39,9 @@ struct Stage {
     http: String,
 }
 
-impl Stage {
+impl Fixture {
     async fn start() -> Self {
-        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-        setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+        raise_file_limit();
         let (site, watchdog, peers) = (Site::new(), Watchdog::new(), private_address());
         let daemon = watchdog.serve(site.daemon());
         let daemon = daemon.prefix(["prlimit", MEMORY_CAP, &format!("--nofile={FILES}")]);
@@ -79,14 +85,14 @@ impl Stage {
 
     /// Waits until every thread sleeps, at several looks in a row. One that spins never does, however
     /// busy the machine is.
-    async fn until_it_rests(&self) {
+    async fn until_idle(&self) {
         let runs = |thread: fs::DirEntry| {
             let status = fs::read_to_string(thread.path().join("status"));
             status.is_ok_and(|status| status.contains("(running)"))
         };
         let threads = || fs::read_dir(format!("/proc/{}/task", self.daemon.pid())).unwrap();
-        let rests = || (0..20).all(|_| !threads().flatten().any(runs));
-        eventually("weftd to rest", async || rests().then_some(())).await;
+        let is_idle = || (0..20).all(|_| !threads().flatten().any(runs));
+        eventually("weftd to be idle", async || is_idle().then_some(())).await;
     }
 
     async fn allow_files(&self, count: usize) {
@@ -101,7 +107,7 @@ async fn listen(daemon: &Daemon, name: &str, protocol: Protocol) -> String {
     daemon.api().listen(listener).await.unwrap().address
 }
 
-async fn crowd(address: &str, count: usize) -> Vec<TcpStream> {
+async fn connect_many(address: &str, count: usize) -> Vec<TcpStream> {
     let mut sockets = Vec::new();
     for _ in 0..count {
         sockets.push(TcpStream::connect(address).await.unwrap());
@@ -111,62 +117,62 @@ async fn crowd(address: &str, count: usize) -> Vec<TcpStream> {
 
 #[tokio::test]
 async fn silent_clients_on_every_socket_take_only_their_share_and_keep_nobody_out() {
-    let stage = Stage::start().await;
-    let before = stage.open_files();
+    let fixture = Fixture::start().await;
+    let before = fixture.open_files();
     let _silent = (
-        crowd(&stage.http, 200).await,
-        crowd(&stage.grpc, 20).await,
-        Vec::from_iter((0..20).map(|_| stage.site.connect())),
-        crowd(&stage.listener, 400).await,
-        crowd(&stage.peers, 400).await,
+        connect_many(&fixture.http, 200).await,
+        connect_many(&fixture.grpc, 20).await,
+        Vec::from_iter((0..20).map(|_| fixture.site.connect())),
+        connect_many(&fixture.listener, 400).await,
+        connect_many(&fixture.peers, 400).await,
     );
-    join(stage.serves_new_local_clients(), stage.serves_new_peers()).await;
+    join(fixture.serves_new_local_clients(), fixture.serves_new_peers()).await;
     // The real clients came last, so every silent one has been accepted.
-    let shares = limit("http/ MAX_CLIENTS") + 20 + 20 + 2 * (FILES / 4);
-    assert!(stage.open_files() < before + shares + 30, "{}", stage.open_files());
+    let shares = MAX_HTTP_CLIENTS + 20 + 20 + 2 * (FILES / 4);
+    assert!(fixture.open_files() < before + shares + 30, "{}", fixture.open_files());
 }
 
 #[tokio::test]
 async fn peers_are_refused_the_last_descriptors_and_told_why() {
-    let stage = Stage::start().await;
-    let raw = listen(&stage.daemon, "raw", Protocol::Raw).await;
+    let fixture = Fixture::start().await;
+    let raw = listen(&fixture.daemon, "raw", Protocol::Raw).await;
     let mut peers = Vec::new();
     for _ in 0..FILES {
         // A reset can come before the connect returns.
         peers.extend(TcpStream::connect(&raw).await);
     }
-    let api = stage.daemon.api();
+    let api = fixture.daemon.api();
     let counters = api.counters("raw", |it| it.accepted + it.rejected == FILES as u64).await;
     assert!(counters.accepted > 800, "{counters:?}");
-    let refused = eventually("a refusal", async || stage.connect().await.err()).await;
+    let refused = eventually("a refusal", async || fixture.connect().await.err()).await;
     assert_eq!(error_reason(&refused), "REJECTED");
     assert!(refused.message().contains("run out of file descriptors"), "{refused:?}");
-    stage.serves_new_local_clients().await;
-    assert!(stage.daemon.log().lines().count() < 50);
+    fixture.serves_new_local_clients().await;
+    assert!(fixture.daemon.log().lines().count() < 50);
 
     drop(peers);
-    eventually("room", async || (stage.open_files() < FILES / 2).then_some(())).await;
-    stage.serves_new_peers().await;
+    eventually("room", async || (fixture.open_files() < FILES / 2).then_some(())).await;
+    fixture.serves_new_peers().await;
 }
 
 #[tokio::test]
-async fn without_any_descriptor_it_rests_feeds_the_watchdog_and_then_serves_those_who_waited() {
-    let stage = Stage::start().await;
-    let mut served = stage.site.connect();
+async fn without_any_descriptor_it_idles_feeds_the_watchdog_and_then_serves_those_who_waited() {
+    let fixture = Fixture::start().await;
+    let mut served = fixture.site.connect();
     served.assert_served(2).await;
-    stage.allow_files(3).await;
+    fixture.allow_files(3).await;
     let shortage = async {
         // Meanwhile the new clients come, and wait.
         for _ in 0..10 {
-            stage.watchdog.next("WATCHDOG=1").await;
+            fixture.watchdog.next("WATCHDOG=1").await;
         }
-        stage.until_it_rests().await;
-        assert!(stage.daemon.log().lines().count() < 50, "it floods its log");
+        fixture.until_idle().await;
+        assert!(fixture.daemon.log().lines().count() < 50, "it floods its log");
         served.assert_served(3).await;
-        stage.daemon.api().listener("weft").await.unwrap();
-        stage.allow_files(FILES).await;
+        fixture.daemon.api().listener("weft").await.unwrap();
+        fixture.allow_files(FILES).await;
     };
-    tokio::join!(shortage, stage.serves_new_local_clients(), stage.serves_new_peers());
+    tokio::join!(shortage, fixture.serves_new_local_clients(), fixture.serves_new_peers());
 }
 
 #[tokio::test]
@@ -176,15 +182,16 @@ async fn watchers_that_never_read_hold_nobody_up() {
     let manual = Listener { name: "a".into(), policy: Policy::Manual.into(), ..Default::default() };
     api.update(manual, &["policy"]).await.unwrap();
     // With this window, the first item already waits for its reader.
-    let deaf = Endpoint::from_shared(daemon.address()).unwrap().initial_stream_window_size(1);
-    let deaf = Api(deaf.connect().await.unwrap());
+    let stalled = Endpoint::from_shared(daemon.address()).unwrap().initial_stream_window_size(1);
+    let stalled = Api(stalled.connect().await.unwrap());
     let watch = async |api: &Api| {
         let request = WatchConnectionRequestsRequest::default();
         api.listeners().watch_connection_requests(request).await.unwrap().into_inner()
     };
-    let mut node = node_service_client::NodeServiceClient::new(deaf.0.clone());
+    let mut node = node_service_client::NodeServiceClient::new(stalled.0.clone());
     let every_event = WatchEventsRequest { after_sequence: Some(0), ..Default::default() };
-    let (mut unread, _events) = (watch(&deaf).await, node.watch_events(every_event).await.unwrap());
+    let (mut unread, _events) =
+        (watch(&stalled).await, node.watch_events(every_event).await.unwrap());
 
     let mut heard = watch(&api).await;
     for _ in 0..50 {
@@ -200,7 +207,7 @@ async fn watchers_that_never_read_hold_nobody_up() {
     }
 
     // Each of these is more than four changes, which the watches' queue cannot hold.
-    let count = format!("--count={}", limit("runtime/src/event CAPACITY") / 4);
+    let count = format!("--count={}", MAX_UNREAD_CHANGES / 4);
     let echo = daemon.weftctl(&["listener", "create", "echo", &private_address(), "--echo"]).await;
     echo.succeeded();
     let address = api.listener("echo").await.unwrap().address;
@@ -235,7 +242,7 @@ fn unfinished_call(stream: u32, length: usize) -> Vec<u8> {
 #[tokio::test]
 async fn unfinished_requests_spend_only_their_callers_budget() {
     let daemon = capped().start().await;
-    let (api, largest) = (daemon.api(), limit("payload/ MAX_ITEM"));
+    let (api, largest) = (daemon.api(), MAX_REQUEST_BYTES);
     let socket = UnixStream::connect(daemon.folder().join("weftd.sock")).await.unwrap();
     let (mut answers, mut calls) = socket.into_split();
     let reader = tokio::spawn(async move { copy(&mut answers, &mut sink()).await });
@@ -244,7 +251,7 @@ async fn unfinished_requests_spend_only_their_callers_budget() {
     for number in 0..512 {
         calls.write_all(&unfinished_call(2 * number + 1, largest)).await.unwrap();
     }
-    let refused = 512 - (limit("access/ BUDGET") - limit("access/ KEPT_FOR_SMALL")) / largest;
+    let refused = 512 - (CALLER_BUDGET - RESERVED_FOR_SMALL_CALLS) / largest;
     eventually("the refusals", async || {
         let code = [("code", "RESOURCE_EXHAUSTED")];
         let count = daemon.metrics().await.value("weft_grpc_requests_total", &code);

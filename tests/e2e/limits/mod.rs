@@ -1,17 +1,17 @@
-//! The bounds of docs/limits.md, and what happens past them.
+//! The limits of docs/limits.md, and what happens past them. The values are written out here, so
+//! that a change to one fails a test.
 
 mod bounds;
 mod crowds;
-mod manual;
 mod stuck;
 
-pub(crate) use manual::limit;
 pub(crate) use stuck::hold;
 use tempfile::TempDir;
 use tokio::{net::UnixDatagram, sync::watch};
 
 use crate::harness::{Builder, Daemon, in_time};
 
+const MAX_REQUEST_BYTES: usize = 4 << 20;
 /// For prlimit: a daemon dies if it takes more than 1 GiB.
 const MEMORY_CAP: &str = "--data=1073741824";
 

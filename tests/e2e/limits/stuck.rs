@@ -16,20 +16,16 @@ use super::Watchdog;
 use crate::{
     cli::table,
     doctor::{diagnose, found},
-    harness::{Daemon, command, error_reason, eventually, in_time, millis, run},
+    harness::{Daemon, command, compile, error_reason, eventually, in_time, millis},
     messaging::{node_at, private_address},
     sa::client::Port,
     store::health_says,
 };
 
-const HOLD_THREAD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab/hold_thread.c");
-
 /// Stops the oldest thread with that name, until the result is dropped.
 pub(crate) async fn hold(daemon: &Daemon, name: &str) -> Child {
     let program = daemon.folder().join("hold_thread");
-    run(command("cc").args(["-Wall", "-Werror", HOLD_THREAD, "-o"]).arg(&program))
-        .await
-        .succeeded();
+    compile("hold_thread.c", &program, &[]).await;
     let mut threads = fs::read_dir(format!("/proc/{}/task", daemon.pid())).unwrap().flatten();
     let is_wanted = |thread: &fs::DirEntry| {
         fs::read_to_string(thread.path().join("comm")).is_ok_and(|comm| comm.trim_end() == name)

@@ -36,7 +36,7 @@ async fn a_subscriber_that_goes_away_misses_nothing() {
     let taken = first.take().await.unwrap().tag;
     first.read().await.unwrap().unwrap();
     drop(first);
-    eventually("the loan to end", async || (inbox(&b).await.message_count == 2).then_some(()))
+    eventually("the lease to end", async || (inbox(&b).await.message_count == 2).then_some(()))
         .await;
 
     let slow = ReceiveMessagesRequest { acknowledge_timeout: millis(20), ..subscription() };

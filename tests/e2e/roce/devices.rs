@@ -6,20 +6,20 @@ use super::here;
 use crate::{
     conformance::{Pair, noise},
     harness::{
-        Daemon, eventually,
+        Daemon, compile, eventually,
         peer::{self, HERE, THERE},
     },
 };
 
-const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab/other_devices.c");
 const OPEN: &str = "messaging.allow_unauthenticated=true";
 
 #[tokio::test]
 #[ignore = "needs the Soft-RoCE lab"]
 async fn weft_does_without_shared_receives_inline_data_and_ud_and_falls_back_from_iwarp() {
+    peer::require_host("host1");
     let folder = tempfile::tempdir().unwrap();
     let preload = folder.path().join("other_devices.so");
-    here(&format!("cc -shared -fPIC -o {preload:?} {SOURCE:?}")).await;
+    compile("other_devices.c", &preload, &[]).await;
     let simulating = || Daemon::builder().env("LD_PRELOAD", &preload);
     let pair = Pair::start_with(Transport::Verbs, simulating()).await;
 

@@ -12,12 +12,10 @@ use super::here;
 use crate::{
     acm::{Site, gid, metric},
     harness::{
-        Builder, Daemon, command, in_time,
+        Builder, Daemon, command, compile, in_time,
         peer::{self, HERE, THERE},
     },
 };
-
-const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab/getaddrinfo.c");
 
 fn in_ibacms_place() -> Builder {
     peer::require_host("host1");
@@ -30,7 +28,9 @@ pub(super) struct Job(Child);
 impl Job {
     pub(super) async fn start(site: &Site) -> Self {
         let program = site.path("getaddrinfo");
-        here(&format!("[ -e {program:?} ] || cc -o {program:?} {SOURCE:?} -lrdmacm")).await;
+        if !program.exists() {
+            compile("getaddrinfo.c", &program, &["-lrdmacm"]).await;
+        }
         Self(command(program).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap())
     }
 

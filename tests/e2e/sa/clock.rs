@@ -7,16 +7,14 @@ use tempfile::TempDir;
 use super::{SIM, client::Port, simulating};
 use crate::{
     cli::table,
-    harness::{Daemon, command, run},
+    harness::{Daemon, compile},
 };
-
-const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab/clock.c");
 
 #[tokio::test]
 async fn an_override_lasts_its_time_whichever_way_the_clock_steps() {
     let folder = TempDir::new().unwrap();
     let [preload, file] = ["clock.so", "step"].map(|name| folder.path().join(name));
-    run(command("cc").args(["-shared", "-fPIC", SOURCE, "-o"]).arg(&preload)).await.succeeded();
+    compile("clock.c", &preload, &[]).await;
     let builder = simulating(4).env("LD_PRELOAD", preload).env("CLOCK_STEP_FILE", &file);
     let mut daemon = builder.start().await;
     let step = |seconds: i32| {

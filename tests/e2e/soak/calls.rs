@@ -53,7 +53,11 @@ impl Soak {
         api.add_peer(&name, &node.address(UNUSED_PORT)).await.unwrap();
         let ping =
             PingPeerRequest { name: name.clone(), timeout: millis(20), ..Default::default() };
-        self.tally.failure(node, node.life(), &api.messaging().ping_peer(ping).await.unwrap_err());
+        self.tally.failure(
+            node,
+            node.generation(),
+            &api.messaging().ping_peer(ping).await.unwrap_err(),
+        );
         api.delete_peer(&name).await.unwrap();
     }
 }

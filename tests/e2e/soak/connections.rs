@@ -44,7 +44,7 @@ impl Soak {
         };
         let stay = async {
             while self.pause(1).await {
-                let (life, api) = (link.from.life(), link.from.api());
+                let (generation, api) = (link.from.generation(), link.from.api());
                 let echo = async |id: &str| {
                     while self.pause(4).await {
                         let began = Instant::now();
@@ -55,7 +55,7 @@ impl Soak {
                 };
                 if let Err(status) = self.with(link, &api, self.target(link, ECHO_PORT), echo).await
                 {
-                    self.tally.failure(&link.from, life, &status);
+                    self.tally.failure(&link.from, generation, &status);
                 }
             }
         };
@@ -83,11 +83,11 @@ impl Soak {
 
     pub(super) async fn until_the_largest_payload_is_echoed(&self) {
         let (link, payload) = (&self.links[0], noise(self.plan.largest_payload));
-        let (life, api) = (link.from.life(), link.from.api());
+        let (generation, api) = (link.from.generation(), link.from.api());
         eventually("a large echo", async || {
             let echo = async |id: &str| self.echo(&api, id, payload.clone()).await;
             let echoed = self.with(link, &api, self.target(link, ECHO_PORT), echo).await;
-            echoed.inspect_err(|status| self.tally.failure(&link.from, life, status)).ok()
+            echoed.inspect_err(|status| self.tally.failure(&link.from, generation, status)).ok()
         })
         .await;
     }
@@ -96,7 +96,7 @@ impl Soak {
         if kind == REGION && link.to.restarts {
             return;
         }
-        let (life, api) = (link.from.life(), link.from.api());
+        let (generation, api) = (link.from.generation(), link.from.api());
         let (plain, gate) = (self.target(link, ECHO_PORT), self.target(link, GATE_PORT));
         let target = match kind {
             ADMITTED => gate,
@@ -122,14 +122,16 @@ impl Soak {
             _ => panic!("{link}: connection {id} should have failed ({kind})"),
         };
         let is_as_meant = |status: &Status| {
-            link.from.is_still(life)
+            link.from.is_still(generation)
                 && matches!(
                     (kind, &*error_reason(status)),
                     (REJECTED, "REJECTED") | (UNHEARD, "NOBODY_LISTENING") | (FORCED, "ABORTED")
                 )
         };
         match self.with(link, &api, target, work).await {
-            Err(status) if !is_as_meant(&status) => self.tally.failure(&link.from, life, &status),
+            Err(status) if !is_as_meant(&status) => {
+                self.tally.failure(&link.from, generation, &status)
+            }
             _ => self.tally.count(kind),
         }
     }
@@ -153,10 +155,10 @@ impl Soak {
         target: CreateConnectionRequest,
         work: impl AsyncFnOnce(&str) -> Result<(), Status>,
     ) -> Result<(), Status> {
-        let life = link.from.life();
+        let generation = link.from.generation();
         let connected = api.connect(target).await;
         let is_attempt = |status| error_metadata(status, "connection_id").is_some();
-        if link.from.is_still(life) && connected.as_ref().err().is_none_or(is_attempt) {
+        if link.from.is_still(generation) && connected.as_ref().err().is_none_or(is_attempt) {
             link.from.tally.count("dialled");
         }
         let id = connected?.id;
@@ -203,15 +205,15 @@ impl Soak {
 
     pub(super) async fn decide_requests(&self, node: &Node) {
         loop {
-            let life = node.life();
+            let generation = node.generation();
             let Err(status) = self.watch_gate(node).await;
-            assert!(!node.is_still(life), "{}: {status:?}", node.name);
+            assert!(!node.is_still(generation), "{}: {status:?}", node.name);
             sleep(self.plan.pause).await;
         }
     }
 
     async fn watch_gate(&self, node: &Node) -> Result<Infallible, Status> {
-        let (life, api) = (node.life(), node.api());
+        let (generation, api) = (node.generation(), node.api());
         let request = WatchConnectionRequestsRequest { listener: "gate".into() };
         let mut changes = api.listeners().watch_connection_requests(request).await?.into_inner();
         loop {
@@ -222,7 +224,7 @@ impl Soak {
                 false => api.accept(&request.id).await.map(drop),
             };
             if let Err(status) = decided {
-                self.tally.failure(node, life, &status);
+                self.tally.failure(node, generation, &status);
             }
         }
     }

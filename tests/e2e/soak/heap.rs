@@ -6,14 +6,11 @@ use tokio::{
     net::unix::pipe,
 };
 
-use crate::harness::{Builder, Daemon, command, in_time, run};
-
-const SOURCE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab/heap.c");
+use crate::harness::{Builder, Daemon, compile, in_time};
 
 pub(super) async fn metered(builder: Builder) -> Builder {
     let [library, fifo] = ["heap.so", "heap"].map(|name| builder.state_dir().with_file_name(name));
-    let flags = ["-Wall", "-Werror", "-shared", "-fPIC", SOURCE, "-o"];
-    run(command("cc").args(flags).arg(&library)).await.succeeded();
+    compile("heap.c", &library, &[]).await;
     mkfifo(&fifo, Mode::S_IRWXU).unwrap();
     // The fabric's script replaces the first with the second.
     builder.env("LD_PRELOAD", &library).env("ALSO_PRELOAD", &library).env("HEAP_FIFO", fifo)

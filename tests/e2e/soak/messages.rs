@@ -13,7 +13,7 @@ use weft_proto::v1::{ReceiveMessagesRequest, ReceiveMessagesResponse, SendMessag
 
 use super::{
     Soak,
-    node::{Life, Link, Node},
+    node::{Generation, Link, Node},
 };
 use crate::harness::{error_metadata, millis, noise};
 
@@ -32,8 +32,8 @@ struct Entry {
     sender: usize,
     length: usize,
     verdict: Verdict,
-    /// Its id, and the receiving daemon's life when it was last received.
-    arrived: Option<(String, Life)>,
+    /// Its id, and the receiving daemon's generation when it was last received.
+    arrived: Option<(String, Generation)>,
 }
 
 /// A link's messages, by tag.
@@ -50,12 +50,12 @@ impl Ledger {
         let entry = &mut entries[tag];
         let before = self.latest_arrival[entry.sender].replace(Some(tag));
         // Only a kill comes between a message and its acknowledgement.
-        let is_repeat = entry.arrived.as_ref().is_some_and(|(id, life)| {
-            *id == message.id && before == Some(tag) && !link.to.is_still(*life)
+        let is_repeat = entry.arrived.as_ref().is_some_and(|(id, generation)| {
+            *id == message.id && before == Some(tag) && !link.to.is_still(*generation)
         });
         assert!(before < Some(tag) || is_repeat, "{link}: message {tag} came after {before:?}");
         assert!(message.data == noise(entry.length), "{link}: message {tag} was damaged");
-        entry.arrived = Some((message.id.clone(), link.to.life()));
+        entry.arrived = Some((message.id.clone(), link.to.generation()));
     }
 
     /// A message that has not done as its sender was told.
@@ -93,7 +93,7 @@ impl Soak {
 
         // Some run out of time at about the moment of their delivery.
         let timeout = millis(1 + self.below(3) as u64).filter(|_| self.below(8) == 0);
-        let (peer, life, began) = (to.name.into(), from.life(), Instant::now());
+        let (peer, generation, began) = (to.name.into(), from.generation(), Instant::now());
         let first = SendMessageRequest { peer, tag: tag as u64, timeout, ..Default::default() };
         let verdict = match from.api().send_message_with(first, payload).await {
             Ok(route) => {
@@ -104,8 +104,12 @@ impl Soak {
                 Verdict::Delivered
             }
             Err(status) => {
-                self.tally.failure(from, life, &status);
-                if from.is_still(life) { verdict_of(from, &status) } else { Verdict::MayArrive }
+                self.tally.failure(from, generation, &status);
+                if from.is_still(generation) {
+                    verdict_of(from, &status)
+                } else {
+                    Verdict::MayArrive
+                }
             }
         };
         ledger.entries.borrow_mut()[tag].verdict = verdict;
@@ -113,9 +117,9 @@ impl Soak {
 
     pub(super) async fn receive_messages(&self, node: &Node) {
         loop {
-            let life = node.life();
+            let generation = node.generation();
             let Err(status) = self.subscribe(node).await;
-            assert!(!node.is_still(life), "{}: {status:?}", node.name);
+            assert!(!node.is_still(generation), "{}: {status:?}", node.name);
             sleep(self.plan.pause).await;
         }
     }

@@ -3,11 +3,10 @@
 //!
 //! `WEFT_SOAK_SECONDS` sets the length, and `WEFT_SOAK_SEED` the order of the faults and the choice of work.
 
-mod books;
 mod calls;
 mod connections;
 mod heap;
-mod holdings;
+mod invariants;
 mod messages;
 mod node;
 mod paths;
@@ -15,6 +14,7 @@ mod report;
 mod roce;
 mod sockets;
 mod tally;
+mod usage;
 
 use std::{
     cell::{Cell, RefCell},
@@ -26,13 +26,13 @@ use std::{
 use bytes::Bytes;
 use fastrand::Rng;
 use futures_util::future::join_all;
-use holdings::Holdings;
 use node::{Link, Node};
 use tally::Tally;
 use tokio::time::sleep;
+use usage::Usage;
 use weft_proto::v1::Transport;
 
-use crate::harness::{Builder, Daemon, PATIENCE, eventually, noise};
+use crate::harness::{Builder, Daemon, TIMEOUT, eventually, noise};
 
 /// By the middle of a run this long, the daemon's bounded tables are full.
 const LONG: Duration = Duration::from_secs(600);
@@ -158,7 +158,7 @@ impl Soak {
             }
             report::print(self, start.elapsed(), watched, &readings);
             for readings in &readings {
-                holdings::assert_flat_over_time(&self.plan, readings);
+                usage::assert_flat_over_time(&self.plan, readings);
             }
         };
         let servers = self.nodes.iter().map(async |node| {
@@ -171,23 +171,24 @@ impl Soak {
     }
 
     /// Waits until all is in order, and adds a reading of each daemon to its earlier ones.
-    async fn rest(&self, watched: &[Watched<'_>], readings: &mut [Vec<Holdings>]) {
+    async fn rest(&self, watched: &[Watched<'_>], readings: &mut [Vec<Usage>]) {
         if self.plan.length >= LONG {
             sleep(QUIET).await;
         }
         for (&watched, earlier) in watched.iter().zip(readings) {
             let start = Instant::now();
             loop {
-                let holdings = Holdings::read(watched.daemon, self.plan.transport).await;
-                let mut problems = books::problems(self, watched, &holdings, earlier.last()).await;
+                let usage = Usage::read(watched.daemon, self.plan.transport).await;
+                let mut problems =
+                    invariants::problems(self, watched, &usage, earlier.last()).await;
                 let peers = self.nodes.len() as u64 - 1;
-                problems.extend(earlier.first().map_or(vec![], |it| holdings.excess(it, peers)));
+                problems.extend(earlier.first().map_or(vec![], |it| usage.excess(it, peers)));
                 problems.extend(self.links.iter().filter_map(|link| link.ledger.problem(link)));
                 if problems.is_empty() {
-                    earlier.push(holdings);
+                    earlier.push(usage);
                     break;
                 }
-                assert!(start.elapsed() < PATIENCE / 2, "{}: {problems:#?}", watched.node.name);
+                assert!(start.elapsed() < TIMEOUT / 2, "{}: {problems:#?}", watched.node.name);
                 sleep(self.plan.pause * 4).await;
             }
         }

@@ -20,9 +20,9 @@ pub(super) const UNUSED_PORT: u16 = 7474;
 
 /// Rises when a daemon stops, and again when it is back.
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
-pub(super) struct Life(u32);
+pub(super) struct Generation(u32);
 
-impl Life {
+impl Generation {
     pub(super) fn is_restarting(self) -> bool {
         !self.0.is_multiple_of(2)
     }
@@ -35,7 +35,7 @@ pub(super) struct Node {
     /// What the daemon's own counters are held to.
     pub(super) tally: Tally,
     api: RefCell<Api>,
-    life: Cell<Life>,
+    generation: Cell<Generation>,
 }
 
 impl Node {
@@ -43,13 +43,13 @@ impl Node {
         Rc::new(Self::new(name, ip, api))
     }
 
-    pub(super) fn restless(name: &'static str, ip: &'static str, api: Api) -> Rc<Self> {
+    pub(super) fn restarting(name: &'static str, ip: &'static str, api: Api) -> Rc<Self> {
         Rc::new(Self { restarts: true, ..Self::new(name, ip, api) })
     }
 
     fn new(name: &'static str, ip: &'static str, api: Api) -> Self {
-        let (tally, life) = Default::default();
-        Self { name, ip, restarts: false, tally, api: api.into(), life }
+        let (tally, generation) = Default::default();
+        Self { name, ip, restarts: false, tally, api: api.into(), generation }
     }
 
     pub(super) fn api(&self) -> Api {
@@ -60,19 +60,19 @@ impl Node {
         format!("{}:{port}", self.ip)
     }
 
-    pub(super) fn life(&self) -> Life {
-        self.life.get()
+    pub(super) fn generation(&self) -> Generation {
+        self.generation.get()
     }
 
-    /// Whether it was running when it had `life`, and has not stopped since.
-    pub(super) fn is_still(&self, life: Life) -> bool {
-        self.life() == life && !life.is_restarting()
+    /// Whether it was running when it had `generation`, and has not stopped since.
+    pub(super) fn is_still(&self, generation: Generation) -> bool {
+        self.generation() == generation && !generation.is_restarting()
     }
 
     pub(super) async fn restart(&self, stop_and_start: impl AsyncFnOnce() -> Api) {
-        self.life.set(Life(self.life().0 + 1));
+        self.generation.set(Generation(self.generation().0 + 1));
         self.api.replace(stop_and_start().await);
-        self.life.set(Life(self.life().0 + 1));
+        self.generation.set(Generation(self.generation().0 + 1));
     }
 
     pub(super) async fn listen(&self, transport: Transport) {

@@ -5,9 +5,9 @@ use std::{
     time::Duration,
 };
 
-use super::{Soak, Watched, holdings::Holdings};
+use super::{Soak, Watched, usage::Usage};
 
-pub(super) fn print(soak: &Soak, took: Duration, watched: &[Watched], readings: &[Vec<Holdings>]) {
+pub(super) fn print(soak: &Soak, took: Duration, watched: &[Watched], readings: &[Vec<Usage>]) {
     let (transport, seed) = (soak.plan.transport, soak.plan.seed);
     let mut lines = vec![format!("\nA soak on {transport:?} for {took:.0?}, with the seed {seed}")];
     let tally = soak.tally.0.borrow();
@@ -17,7 +17,7 @@ pub(super) fn print(soak: &Soak, took: Duration, watched: &[Watched], readings: 
         let cpu = last.metrics.value("weft_process_cpu_seconds_total", &[]).unwrap();
         let (name, ended) = (watched.node.name, last.rows.connections_ever);
         lines.push(format!("{name} at each rest, with {ended} connections and {cpu:.0} s of CPU"));
-        let mut row = |name: String, read: &dyn Fn(&Holdings) -> u64| {
+        let mut row = |name: String, read: &dyn Fn(&Usage) -> u64| {
             let cells: String = readings.iter().map(|it| format!("{:>7}", read(it))).collect();
             lines.push(format!("  {name:<24}{cells}"));
         };

@@ -70,8 +70,8 @@ async fn nothing_is_lost_and_nothing_grows() {
     );
     let first = Node::steady("a", IPS[0], a.api());
     let second = Node::steady("b", IPS[1], b.api());
-    let restless = Node::restless("c", IPS[2], c.api());
-    let soak = Soak::new(plan, &[&first, &second, &restless]).await;
+    let restarting = Node::restarting("c", IPS[2], c.api());
+    let soak = Soak::new(plan, &[&first, &second, &restarting]).await;
     let watched = [Watched { node: &first, daemon: &a }, Watched { node: &second, daemon: &b }];
     let paths = Paths::new(&soak, watched[0], &fabric, site.socket()).await;
 
@@ -81,7 +81,7 @@ async fn nothing_is_lost_and_nothing_grows() {
         rng.shuffle(&mut faults);
         let on_the_network = async {
             for fault in faults {
-                make(fault, &soak, &a, (&restless, &mut c)).await;
+                make(fault, &soak, &a, (&restarting, &mut c)).await;
                 soak.until_links_work().await;
                 soak.tally.until_more(&["messages delivered: Udp"]).await;
                 soak.tally.count(&format!("faults: {fault:?}"));

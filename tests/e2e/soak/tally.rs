@@ -4,7 +4,7 @@ use std::{cell::RefCell, collections::BTreeMap};
 
 use tonic::Status;
 
-use super::node::{Life, Node};
+use super::node::{Generation, Node};
 use crate::harness::{error_reason, eventually};
 
 /// The reasons that the faults, or the work itself, can give. Any other is weftd's own fault.
@@ -52,10 +52,10 @@ impl Tally {
         async move { eventually(&names.join(" or "), async || (sum() > before).then_some(())).await }
     }
 
-    /// Requires a typed error, unless the daemon that was called has stopped since it had `life`.
+    /// Requires a typed error, unless the daemon that was called has stopped since it had `generation`.
     #[track_caller]
-    pub(super) fn failure(&self, node: &Node, life: Life, status: &Status) {
-        if !node.is_still(life) {
+    pub(super) fn failure(&self, node: &Node, generation: Generation, status: &Status) {
+        if !node.is_still(generation) {
             return self.count("failed: its own daemon stopped");
         }
         let reason = error_reason(status);

@@ -15,7 +15,7 @@ use sqlx::migrate::Migrator;
 use tokio::sync::watch;
 
 use super::{
-    lane::{Kind, Lane, stored_audit},
+    writer::{Kind, Writer, stored_audit},
     *,
 };
 
@@ -32,8 +32,8 @@ pub(super) fn pause_within(limit: Duration, random: &mut Rng) {
     thread::sleep(limit.mul_f64(random.f64()));
 }
 
-fn lanes(peers: &[String]) -> Vec<Lane> {
-    let lanes = [
+fn writers(peers: &[String]) -> Vec<Writer> {
+    let writers = [
         (Kind::Listener { address: private_address() }, "first"),
         (Kind::Listener { address: private_address() }, "second"),
         (Kind::DeclaredListener, "echo"),
@@ -43,18 +43,22 @@ fn lanes(peers: &[String]) -> Vec<Lane> {
         (Kind::SaSettings, "sim0:1"),
         (Kind::Paths, "sim0:1"),
     ];
-    lanes.map(|(kind, subject)| Lane { kind, subject, made: 0 }).into()
+    writers.map(|(kind, subject)| Writer { kind, subject, made: 0 }).into()
 }
 
-/// Runs every lane, and connections for the history, until the kill. Gives those connections' ids.
-async fn kill_under_load(daemon: &mut Daemon, lanes: &mut [Lane], random: &mut Rng) -> Vec<String> {
+/// Runs every writer, and connections for the history, until the kill. Gives those connections' ids.
+async fn kill_under_load(
+    daemon: &mut Daemon,
+    writers: &mut [Writer],
+    random: &mut Rng,
+) -> Vec<String> {
     let (api, acknowledged, is_killed) = (daemon.api(), watch::Sender::new(0), Cell::new(false));
     let address = api.listener("echo").await.unwrap().address;
-    let changes = join_all(lanes.iter_mut().map(async |lane| {
+    let changes = join_all(writers.iter_mut().map(async |writer| {
         loop {
-            match lane.change(&api).await {
+            match writer.change(&api).await {
                 Ok(()) => acknowledged.send_modify(|count| *count += 1),
-                Err(status) => return assert!(is_killed.get(), "{lane:?}: {status:?}"),
+                Err(status) => return assert!(is_killed.get(), "{writer:?}: {status:?}"),
             }
         }
     }));
@@ -103,10 +107,10 @@ async fn no_acknowledged_change_is_lost_to_a_kill_under_load_or_while_starting()
     let mut daemon = builder.start().await;
     let mut start_time = began.elapsed();
 
-    let (mut lanes, mut ids) = (lanes(&peers), HashSet::new());
+    let (mut writers, mut ids) = (writers(&peers), HashSet::new());
     let (mut killed_starts, mut unanswered) = (0, 0);
     for round in 1..=rounds {
-        for id in kill_under_load(&mut daemon, &mut lanes, &mut random).await {
+        for id in kill_under_load(&mut daemon, &mut writers, &mut random).await {
             assert!(ids.insert(id), "an id was used twice");
         }
         fs::write(daemon.folder().join("weftd.toml"), file(round)).unwrap();
@@ -122,14 +126,14 @@ async fn no_acknowledged_change_is_lost_to_a_kill_under_load_or_while_starting()
 
         assert_sound(&database(&daemon)).await;
         let audit = stored_audit(&daemon).await;
-        for lane in &mut lanes {
-            unanswered += u64::from(lane.verify(&daemon, &audit).await);
+        for writer in &mut writers {
+            unanswered += u64::from(writer.verify(&daemon, &audit).await);
         }
         let api = daemon.api();
         assert_eq!(u64::from(api.listener("filed").await.unwrap().backlog), round % 1000 + 1);
         assert_eq!(api.peer("filed").await.unwrap().address, peers[round as usize % 3]);
     }
-    let acknowledged = lanes.iter().map(|lane| lane.made).sum::<u64>() - unanswered;
+    let acknowledged = writers.iter().map(|writer| writer.made).sum::<u64>() - unanswered;
     println!(
         "{rounds} kills under load, and {killed_starts} while starting: {acknowledged} acknowledged \
          changes were kept, and {unanswered} more were made whole and never answered"
@@ -184,7 +188,7 @@ async fn a_kill_during_creation_or_migration_leaves_the_old_format_or_the_new() 
             .iter()
             .any(|name| folder.join(name).exists())
         {
-            assert!(began.elapsed() < PATIENCE, "weftd never began to write");
+            assert!(began.elapsed() < TIMEOUT, "weftd never began to write");
             thread::sleep(Duration::from_micros(100));
         }
         pause_within(window, &mut random);

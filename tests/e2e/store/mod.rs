@@ -6,8 +6,8 @@ mod damage;
 mod disk;
 mod fixtures;
 mod history;
-mod lane;
 mod messages;
+mod writer;
 
 use std::{
     collections::BTreeMap,
@@ -23,7 +23,7 @@ use weft_proto::v1::*;
 use crate::{
     cli::{ctl, json, table},
     doctor::{diagnose, found},
-    harness::{Api, Daemon, PATIENCE, eventually, in_time},
+    harness::{Api, Daemon, TIMEOUT, eventually, in_time},
     messaging::private_address,
 };
 
@@ -33,7 +33,7 @@ fn database(daemon: &Daemon) -> PathBuf {
 
 async fn open(file: &Path) -> SqliteConnection {
     let options = SqliteConnectOptions::new().filename(file).create_if_missing(true);
-    options.busy_timeout(PATIENCE).connect().await.unwrap()
+    options.busy_timeout(TIMEOUT).connect().await.unwrap()
 }
 
 async fn execute(file: &Path, statements: &str) {

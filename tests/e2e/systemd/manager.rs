@@ -23,7 +23,7 @@ use nix::{
 
 use crate::{
     acm::Site,
-    harness::{PATIENCE, binary, eventually},
+    harness::{TIMEOUT, binary, eventually},
 };
 
 /// systemd's first, after the standard three.
@@ -41,7 +41,7 @@ impl Manager {
         let site = Site::new();
         site.write("weftd.toml", "");
         let notifications = UnixDatagram::bind(site.path("notify")).unwrap();
-        notifications.set_read_timeout(Some(PATIENCE)).unwrap();
+        notifications.set_read_timeout(Some(TIMEOUT)).unwrap();
         Self { site, notifications, stored: Vec::new(), running: None }
     }
 
@@ -78,7 +78,7 @@ impl Manager {
     pub(super) fn until(&mut self, wanted: &str) -> String {
         let start = std::time::Instant::now();
         loop {
-            assert!(start.elapsed() < PATIENCE, "gave up waiting for {wanted}");
+            assert!(start.elapsed() < TIMEOUT, "gave up waiting for {wanted}");
             let message = self.receive();
             if message.lines().any(|line| line == wanted) {
                 return message;

@@ -25,7 +25,7 @@ pub(super) enum Kind {
 }
 
 #[derive(Debug)]
-pub(super) struct Lane {
+pub(super) struct Writer {
     pub(super) kind: Kind,
     /// A name, a port, or nothing for the node.
     pub(super) subject: &'static str,
@@ -38,7 +38,7 @@ fn value(n: u64) -> u32 {
     (n % 1000 + 1) as u32
 }
 
-impl Lane {
+impl Writer {
     pub(super) async fn change(&mut self, api: &Api) -> Result<(), Status> {
         let (n, name) = (self.made + 1, self.subject);
         let listener = Listener { name: name.into(), backlog: value(n), ..Default::default() };

@@ -21,7 +21,7 @@ const LAZY_SERIES: [&str; 2] = ["weft_grpc_", "weft_events_total"];
 const MAX_GROWTH: f64 = 0.05;
 
 #[derive(Clone)]
-pub(super) struct Holdings {
+pub(super) struct Usage {
     /// These may never be more than after the warm-up.
     pub(super) counts: BTreeMap<&'static str, u64>,
     /// In KiB. These grow until the daemon's bounded tables are full.
@@ -40,7 +40,7 @@ pub(super) struct Rows {
     pub(super) audit: u64,
 }
 
-impl Holdings {
+impl Usage {
     pub(super) async fn read(daemon: &Daemon, transport: Transport) -> Self {
         let entries = |folder| {
             let entries = fs::read_dir(format!("/proc/{}/{folder}", daemon.pid())).unwrap();
@@ -94,7 +94,7 @@ impl Holdings {
     }
 }
 
-pub(super) fn assert_flat_over_time(plan: &Plan, readings: &[Holdings]) {
+pub(super) fn assert_flat_over_time(plan: &Plan, readings: &[Usage]) {
     let last = readings.last().unwrap();
     assert!(last.rows.connections_ever > plan.history(), "no history had to be pruned");
     for name in last.sizes.keys().filter(|_| plan.length >= LONG) {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use weft_proto::v1::SaRequesterKind;
 
-use super::{Soak, Watched, holdings::Holdings};
+use super::{Soak, Watched, usage::Usage};
 use crate::{fabric::PORT, harness::Metrics, sa::client::Port};
 
 /// Each of these is 0.
@@ -28,12 +28,12 @@ const IDLE: [&str; 17] = [
     "weft_stream_callers_refused_total",
 ];
 
-struct Books<'a> {
+struct Checker<'a> {
     metrics: &'a Metrics,
     problems: Vec<String>,
 }
 
-impl Books<'_> {
+impl Checker<'_> {
     fn sum(&self, name: &str) -> u64 {
         self.with(name, &[])
     }
@@ -52,89 +52,97 @@ impl Books<'_> {
 pub(super) async fn problems(
     soak: &Soak,
     watched: Watched<'_>,
-    now: &Holdings,
-    before: Option<&Holdings>,
+    now: &Usage,
+    before: Option<&Usage>,
 ) -> Vec<String> {
-    let mut books = Books { metrics: &now.metrics, problems: Vec::new() };
+    let mut checker = Checker { metrics: &now.metrics, problems: Vec::new() };
     for name in IDLE {
-        books.equal(&format!("{name} = 0"), books.sum(name), 0);
+        checker.equal(&format!("{name} = 0"), checker.sum(name), 0);
     }
-    let calls = books.sum("weft_grpc_requests_in_flight");
-    books.equal("open calls = the gate's watch + the subscription", calls, 2);
-    connections(&mut books, soak, watched, now).await;
-    messages(&mut books, watched);
+    let calls = checker.sum("weft_grpc_requests_in_flight");
+    checker.equal("open calls = the gate's watch + the subscription", calls, 2);
+    connections(&mut checker, soak, watched, now).await;
+    messages(&mut checker, watched);
     if watched.node.tally.get("lookups") > 0 {
-        paths(&mut books, watched).await;
+        paths(&mut checker, watched).await;
     }
-    books.problems.extend(before.map_or(vec![], |before| fallen(&before.metrics, &now.metrics)));
-    books.problems
+    checker.problems.extend(before.map_or(vec![], |before| fallen(&before.metrics, &now.metrics)));
+    checker.problems
 }
 
-async fn connections(books: &mut Books<'_>, soak: &Soak, watched: Watched<'_>, now: &Holdings) {
+async fn connections(checker: &mut Checker<'_>, soak: &Soak, watched: Watched<'_>, now: &Usage) {
     let requests = "weft_connection_requests_total";
     let opened =
-        watched.node.tally.get("dialled") + books.with(requests, &[("outcome", "accepted")]);
-    let ended = books.sum("weft_connections_ended_total");
-    books.equal("dialled + accepted = ended + open", opened, ended + books.sum("weft_connections"));
-    books.equal("connections stored = ended", now.rows.connections_ever, ended);
+        watched.node.tally.get("dialled") + checker.with(requests, &[("outcome", "accepted")]);
+    let ended = checker.sum("weft_connections_ended_total");
+    checker.equal(
+        "dialled + accepted = ended + open",
+        opened,
+        ended + checker.sum("weft_connections"),
+    );
+    checker.equal("connections stored = ended", now.rows.connections_ever, ended);
     let history = soak.plan.history();
-    books.equal("connections kept = the limit", now.rows.connections, ended.min(history));
-    books.equal("events beyond the limit = 0", now.rows.events.saturating_sub(history), 0);
-    books.equal("audit records beyond the limit = 0", now.rows.audit.saturating_sub(history), 0);
+    checker.equal("connections kept = the limit", now.rows.connections, ended.min(history));
+    checker.equal("events beyond the limit = 0", now.rows.events.saturating_sub(history), 0);
+    checker.equal("audit records beyond the limit = 0", now.rows.audit.saturating_sub(history), 0);
     for cause in ["protocol_error", "local_error", "wrong_key"] {
-        let ended = books.with("weft_connections_ended_total", &[("cause", cause)]);
-        books.equal(&format!("connections ended by {cause} = 0"), ended, 0);
+        let ended = checker.with("weft_connections_ended_total", &[("cause", cause)]);
+        checker.equal(&format!("connections ended by {cause} = 0"), ended, 0);
     }
 
     let mut received = 0;
     for listener in watched.node.api().all_listeners().await {
         let counters = listener.counters.unwrap();
         let outcomes = counters.accepted + counters.rejected + counters.abandoned;
-        books.equal("a listener's requests = their outcomes", counters.received, outcomes);
+        checker.equal("a listener's requests = their outcomes", counters.received, outcomes);
         received += counters.received;
     }
-    books.equal("the listeners' requests = the node's", received, books.sum(requests));
+    checker.equal("the listeners' requests = the node's", received, checker.sum(requests));
 }
 
-fn messages(books: &mut Books<'_>, watched: Watched<'_>) {
+fn messages(checker: &mut Checker<'_>, watched: Watched<'_>) {
     let (seen, sent) = (&watched.node.tally, "weft_messages_sent_total");
-    let delivered = books.with(sent, &[("outcome", "delivered")]);
-    let discarded = books.sum("weft_inbox_discarded_messages_total");
-    let discarded_bytes = books.sum("weft_inbox_discarded_bytes_total");
+    let delivered = checker.with(sent, &[("outcome", "delivered")]);
+    let discarded = checker.sum("weft_inbox_discarded_messages_total");
+    let discarded_bytes = checker.sum("weft_inbox_discarded_bytes_total");
     for (name, counted) in [
         ("delivered", delivered),
-        ("undelivered", books.sum(sent) - delivered),
-        ("delivered bytes", books.sum("weft_messages_delivered_bytes_total")),
-        ("received", books.sum("weft_messages_received_total") - discarded),
-        ("received bytes", books.sum("weft_messages_received_bytes_total") - discarded_bytes),
+        ("undelivered", checker.sum(sent) - delivered),
+        ("delivered bytes", checker.sum("weft_messages_delivered_bytes_total")),
+        ("received", checker.sum("weft_messages_received_total") - discarded),
+        ("received bytes", checker.sum("weft_messages_received_bytes_total") - discarded_bytes),
     ] {
-        books.equal(&format!("messages {name} = what clients saw"), counted, seen.get(name));
+        checker.equal(&format!("messages {name} = what clients saw"), counted, seen.get(name));
     }
-    let malformed = books.with("weft_ud_packets_dropped_total", &[("cause", "malformed")]);
-    books.equal("malformed packets = 0", malformed, 0);
+    let malformed = checker.with("weft_ud_packets_dropped_total", &[("cause", "malformed")]);
+    checker.equal("malformed packets = 0", malformed, 0);
 }
 
 /// A check can outlast its caller, so the identities about the cache come from one call.
-async fn paths(books: &mut Books<'_>, watched: Watched<'_>) {
+async fn paths(checker: &mut Checker<'_>, watched: Watched<'_>) {
     let (seen, port) = (&watched.node.tally, Port(watched.daemon, PORT).status().await);
     let (sa, cache) = (port.counters.unwrap(), port.cache.unwrap().counters.unwrap());
     let lookups = cache.hits + cache.negative_hits + cache.misses + cache.shared + cache.bypassed;
     let own = port.requesters.iter().filter(|it| it.kind() == SaRequesterKind::Local);
     let asked = seen.get("lookups") + own.map(|it| it.queries).sum::<u64>();
-    books.equal("lookups = the clients' + the doctor's", lookups, asked);
+    checker.equal("lookups = the clients' + the doctor's", lookups, asked);
     let causes = cache.misses + cache.bypassed;
-    books.equal("queries = misses + bypasses", sa.queries, causes);
+    checker.equal("queries = misses + bypasses", sa.queries, causes);
     let finished = sa.answered + sa.timed_out;
-    books.equal("queries = answered + timed out + cancelled", sa.queries, finished + sa.cancelled);
+    checker.equal(
+        "queries = answered + timed out + cancelled",
+        sa.queries,
+        finished + sa.cancelled,
+    );
     // A query that was cancelled may or may not have been sent.
     let sent = sa.mads_sent - sa.retries;
-    books.equal("MADs = queries + retries", sent, sent.max(finished).min(sa.queries));
-    books.equal("changes of SM = failovers", sa.sm_changes, seen.get("failovers"));
+    checker.equal("MADs = queries + retries", sent, sent.max(finished).min(sa.queries));
+    checker.equal("changes of SM = failovers", sa.sm_changes, seen.get("failovers"));
     for name in ["clients_accepted", "requests", "resolves"] {
-        let counted = books.sum(&format!("weft_acm_{name}_total"));
-        books.equal(&format!("ibacm's {name} = those made"), counted, seen.get("acm resolves"));
+        let counted = checker.sum(&format!("weft_acm_{name}_total"));
+        checker.equal(&format!("ibacm's {name} = those made"), counted, seen.get("acm resolves"));
     }
-    books.equal("ibacm's clients = 0", books.sum("weft_acm_clients"), 0);
+    checker.equal("ibacm's clients = 0", checker.sum("weft_acm_clients"), 0);
 }
 
 /// Counters never fall, but for a port's, which are the kernel's and start again with its device.
