@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 pub struct Id {
     /// Which start of the process made it.
     pub run: u32,
-    /// Its place within that run, from 1.
+    /// Its sequence number within that run, from 1.
     pub sequence: u64,
 }
 

@@ -7,7 +7,7 @@ use sha2::Sha256;
 
 /// Packets carry half of the MAC, as in RFC 4868.
 pub(crate) const TAG_LEN: usize = 16;
-/// The old one and the new one.
+/// The old key and the new one, during a rotation.
 pub(crate) const MAX_KEYS: usize = 2;
 /// 128 bits in hexadecimal.
 const MIN_SECRET_LEN: usize = 32;
@@ -38,7 +38,7 @@ fn mac(key: &[u8], parts: &[&[u8]]) -> Hmac<Sha256> {
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Keyring(Vec<(u8, Secret)>);
 
-/// Why a text is not a [`Keyring`]. It never repeats the text.
+/// Why a text is not a [`Keyring`]. It never quotes the text, which is secret.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("line {line}: {problem}")]
 pub struct InvalidKeyring {
@@ -52,12 +52,12 @@ impl Keyring {
         self.keys().map(|&(id, _)| id)
     }
 
-    /// The preferred one first.
+    /// The keys, the preferred one first.
     pub(crate) fn keys(&self) -> impl Iterator<Item = &(u8, Secret)> {
         self.0.iter().rev()
     }
 
-    /// Whether nodes go unauthenticated.
+    /// Whether there is no key, so that nodes are not authenticated.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

@@ -1,5 +1,5 @@
 //! weft's state machines and wire formats. Nothing here does I/O or reads a clock: `handle_*`
-//! methods take input and the time, and `poll_*` methods give what to do next.
+//! methods take input and the time, and `poll_*` methods return what to do next.
 //!
 //! This crate is internal. The stable Rust API is the `weft` crate.
 

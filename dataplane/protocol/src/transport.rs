@@ -28,7 +28,7 @@ impl fmt::Display for Transport {
     }
 }
 
-/// What the two ends of a connection say to each other.
+/// The protocol between the two ends of a connection.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Protocol {
     /// Tagged messages, with flow control and reasons for rejects.

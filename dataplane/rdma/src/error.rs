@@ -64,7 +64,8 @@ pub(crate) fn created<T>(call: &'static str, object: *mut T) -> Result<NonNull<T
     NonNull::new(object).ok_or_else(|| Error::last(call))
 }
 
-/// Whether the device has let go of an object's memory. EIO means that the device itself has gone.
+/// Whether a destroy call has ended the device's access to the object's memory. EIO means that the
+/// device itself has gone.
 pub(crate) fn is_destroyed(status: c_int) -> bool {
     matches!(status.saturating_abs(), 0 | libc::EIO)
 }

@@ -1,4 +1,5 @@
-//! Holds hand-written declarations to the C headers, by compiling a static assertion for each.
+//! Checks hand-written declarations against the C headers, by compiling a static assertion for
+//! each.
 //!
 //! Every expected value is taken from the Rust declaration itself, so a test cannot agree with the
 //! header while the declaration does not.

@@ -1,4 +1,4 @@
-//! What a program asks of glibc's allocator. It is here because the calls are unsafe.
+//! Tunes glibc's allocator. It is in this crate because the calls are unsafe.
 
 /// Has every thread allocate from one heap. It must come before the program's second thread.
 ///

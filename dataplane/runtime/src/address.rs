@@ -61,12 +61,14 @@ impl Address {
         Self { port, ..self.clone() }
     }
 
-    /// An address that was converted from a `SocketAddr` has yet to pass what parsing asks of it.
+    /// Applies the checks of parsing, which an address converted from a `SocketAddr` has not
+    /// passed.
     pub(crate) fn validate(&self) -> Result<(), InvalidAddress> {
         self.to_string().parse::<Self>().map(drop)
     }
 
-    /// The kernel's form, with the interface's current index. Only `NotFound` says that it has gone.
+    /// The socket address, with the interface's current index. Only `NotFound` means that the
+    /// interface has gone.
     pub(crate) fn resolve(&self) -> io::Result<SocketAddr> {
         match (self.ip, self.interface.as_deref()) {
             (IpAddr::V6(ip), Some(name)) => {

@@ -5,13 +5,14 @@ use weft_protocol::endpoint::Credentials;
 use crate::{Protocol, messaging::Keyring};
 
 /// How the two ends of a `weft` connection prove that they belong to the cluster, before any data
-/// flows. Payloads are neither encrypted nor signed, and raw connections are not guarded.
+/// flows. Payloads are neither encrypted nor signed, and raw connections are not authenticated.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Authentication {
     /// Without a key, every peer is trusted.
     pub keys: Keyring,
-    /// Lets peers that have no key connect, and be connected to, while keys are being rolled out.
+    /// Allows connections to and from peers that have no key. Set it only while a running cluster
+    /// gets its first key.
     pub allow_keyless: bool,
 }
 
@@ -25,7 +26,7 @@ impl Authentication {
         protocol == Protocol::Weft && !self.keys.is_empty() && !self.allow_keyless
     }
 
-    /// For one connection, if it has a key to prove.
+    /// The credentials for one connection, or `None` if it is raw or there is no key.
     pub(crate) fn credentials(&self, protocol: Protocol) -> io::Result<Option<Credentials>> {
         if protocol == Protocol::Raw || self.keys.is_empty() {
             return Ok(None);

@@ -98,8 +98,8 @@ impl Connection {
 
     /// Puts a proxy in front of the connection's lanes and earlier proxies, for every later operation.
     ///
-    /// It runs inside the worker's own turn, so it must neither block nor panic. Being `Send`, it
-    /// cannot hold a handle with which to disturb that turn.
+    /// It runs inside the worker's event loop, so it must neither block nor panic. It must be
+    /// `Send` so that it cannot hold a handle and re-enter the worker.
     ///
     /// ```
     /// # use weft::{Operation, OperationId, Proxy, TransferError, Verdict};
@@ -126,14 +126,14 @@ impl Connection {
         self.add_boxed_proxy(Box::new(proxy))
     }
 
-    /// Takes a proxy off, wherever it is among the others. What it has forwarded goes on. False if
-    /// it was not there.
+    /// Removes a proxy from any position. The operations that it has forwarded continue. Returns
+    /// false if it was not there.
     pub fn remove_proxy(&self, proxy: ProxyId) -> bool {
         self.0.entry_mut().endpoint.remove_proxy(proxy)
     }
 
-    /// Puts on, or takes off, the proxy that fills [`ConnectionInfo::timings`]. Putting it on starts
-    /// those afresh, unless it is on already.
+    /// Adds or removes the proxy that fills [`ConnectionInfo::timings`]. Adding it resets the
+    /// timings, unless it is on already.
     pub fn set_timing(&self, on: bool) -> Result<(), Error> {
         let current = self.0.entry().timing_proxy;
         match current {
@@ -184,7 +184,7 @@ impl Connection {
 
     /// Once it has ended, drops the messages that no receive has claimed, and counts them.
     ///
-    /// Nothing else drops them. While they use up their room, their listener refuses requests, or
+    /// Nothing else drops them. While too many are unread, their listener refuses requests, or
     /// [`Node::connect`](crate::Node::connect) fails with [`Error::UnreadMessages`].
     pub fn discard_unread(&self) -> u64 {
         let count = self.0.update(|it| if it.end().is_some() { it.discard_unread() } else { 0 });
@@ -247,14 +247,14 @@ impl Claim {
         &self.receive.connection
     }
 
-    /// Removes the message from the connection, which frees its room for the peer.
+    /// Removes the message from the connection, which frees its credit for the peer.
     pub fn consume(mut self) -> Message {
         self.receive.consumed = true;
         self.message
     }
 }
 
-/// Ends its receive, one way or the other, when it is dropped.
+/// Consumes or cancels its receive when it is dropped.
 #[derive(Debug)]
 struct PostedReceive {
     connection: Connection,

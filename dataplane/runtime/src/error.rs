@@ -22,7 +22,7 @@ pub enum Error {
     /// A listener has this name already.
     #[error("a listener named {0:?} already exists")]
     NameTaken(String),
-    /// A listener could not take its address.
+    /// A listener could not bind its address.
     #[error(transparent)]
     Bind(#[from] BindError),
     /// A connection was to come from an address that is not one of this node's.
@@ -138,7 +138,7 @@ pub enum BindErrorKind {
     Other,
 }
 
-/// A listener could not take its address.
+/// A listener could not bind its address.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("cannot listen on {address} with {transport}: {detail}")]
 #[non_exhaustive]
@@ -153,7 +153,7 @@ pub struct BindError {
     pub detail: String,
 }
 
-/// A [`BindError`] as a transport knows it.
+/// The part of a [`BindError`] that a transport knows.
 #[derive(Debug)]
 pub(crate) struct BindProblem {
     pub(crate) kind: BindErrorKind,

@@ -48,7 +48,7 @@ pub enum Event {
 #[error("the subscriber fell behind and missed {0} events")]
 pub struct Missed(pub u64);
 
-/// A subscription to a worker's events. It can go to any thread, and never holds the worker up.
+/// A subscription to a worker's events. It can be sent to any thread, and never blocks the worker.
 #[derive(Debug)]
 pub struct Events<E = Event>(broadcast::Receiver<E>);
 

@@ -1,4 +1,4 @@
-//! Tells which of the threads that make blocking calls have stalled in one.
+//! A watchdog for the threads that make blocking calls.
 
 #![cfg_attr(not(feature = "rdma"), allow(dead_code, reason = "only devices need such threads"))]
 
@@ -12,7 +12,7 @@ use std::{
 const UMAD_PATIENCE: Duration = Duration::from_secs(5);
 /// Reading ports takes milliseconds, unless firmware does not answer.
 const DEVICE_PATIENCE: Duration = Duration::from_secs(15);
-/// An ibacm that runs has long since answered, even if its SA has not.
+/// A running ibacm answers well within this, even if its SA does not.
 const ROUTE_PATIENCE: Duration = Duration::from_secs(120);
 
 static WATCHED: Mutex<Vec<Weak<Watched>>> = Mutex::new(Vec::new());
@@ -32,7 +32,7 @@ pub enum Helper {
 }
 
 impl Helper {
-    /// For health checks: those of this process that have had work for too long, and got no further.
+    /// For health checks: this process's helpers that have had work for too long without progress.
     pub fn stalled() -> Vec<Self> {
         let now = Instant::now();
         let mut watched = lock(&WATCHED).iter().filter_map(Weak::upgrade).collect::<Vec<_>>();
@@ -75,7 +75,7 @@ impl Watched {
     }
 }
 
-/// A helper's own account of its progress. It is watched until this is dropped.
+/// A helper thread's heartbeat. The thread is watched until this is dropped.
 pub(crate) struct Pulse(Arc<Watched>);
 
 impl Pulse {
@@ -91,7 +91,7 @@ impl Pulse {
         Prompt(Arc::downgrade(&self.0))
     }
 
-    /// It begins a step.
+    /// Records progress: the helper is starting a step.
     pub(crate) fn beat(&self) {
         *lock(&self.0.busy_since) = Some(Instant::now());
     }
@@ -101,11 +101,11 @@ impl Pulse {
     }
 }
 
-/// For whoever gives a helper work, so that one which never wakes has stalled too.
+/// Lets a producer mark a helper as busy, so that one that never wakes counts as stalled too.
 pub(crate) struct Prompt(Weak<Watched>);
 
 impl Prompt {
-    /// Must come before the helper can see the work, or it might already have gone back to rest.
+    /// Call this before the helper can see the work, or it might already be idle again.
     pub(crate) fn expect_beat(&self) {
         if let Some(watched) = self.0.upgrade() {
             lock(&watched.busy_since).get_or_insert_with(Instant::now);

@@ -26,7 +26,7 @@ pub struct ListenerInfo {
     pub echo: bool,
     /// How it admits requests.
     pub rules: Rules,
-    /// How it stands on each of its transports.
+    /// Its state on each of its transports.
     pub bindings: Vec<Binding>,
     /// Its requests.
     pub counters: RequestCounters,
@@ -40,7 +40,7 @@ impl ListenerInfo {
     }
 }
 
-/// A listener's presence on one transport.
+/// A listener's binding on one transport.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Binding {
@@ -65,7 +65,7 @@ pub enum BindingState {
     Lost,
 }
 
-/// A client's wish to connect.
+/// A client's connection request.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct RequestInfo {
@@ -106,7 +106,7 @@ pub enum Direction {
 pub struct ConnectionInfo {
     /// Its id.
     pub id: Id,
-    /// Where it is in its life.
+    /// Its state.
     pub state: State,
     /// Which end began it.
     pub direction: Direction,
@@ -140,13 +140,13 @@ pub struct ConnectionInfo {
     pub key_id: Option<u8>,
     /// Whether the timing proxy is on it.
     pub is_timed: bool,
-    /// What that proxy has measured, which stays after it is taken off.
+    /// What that proxy has measured. It stays after the proxy is removed.
     pub timings: Option<BTreeMap<OperationKind, Timing>>,
     /// What it has carried.
     pub counters: TransferCounters,
     /// The finished steps of its set-up. If set-up failed, the last one is where.
     pub steps: Vec<Step>,
-    /// Outgoing: how much of the request's step was the wait for a decision, by the listener's word.
+    /// Outgoing: how much of the request step the listener spent deciding, as it reports.
     pub decision_time: Option<Duration>,
     /// The step of its set-up that is under way.
     pub current_step: Option<StepKind>,

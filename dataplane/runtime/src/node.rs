@@ -45,7 +45,7 @@ impl Node {
         self.change().resume_listener(Instant::now(), name)
     }
 
-    /// Changes a listener's rules, and judges its waiting requests by them.
+    /// Changes a listener's rules, and applies them to its waiting requests.
     pub fn set_rules(&self, name: &str, rules: Rules) -> Result<ListenerInfo, Error> {
         self.change().set_rules(Instant::now(), name, rules)
     }
@@ -202,7 +202,7 @@ impl Node {
         }
     }
 
-    /// The engine, for a change that may give it work or a new deadline.
+    /// Borrows the engine and wakes it, because the change may give it work or a new deadline.
     fn change(&self) -> RefMut<'_, Engine> {
         let engine = self.engine.borrow_mut();
         engine.scheduler().wake();

@@ -1,4 +1,4 @@
-//! What users ask for, and the checks on it.
+//! The options for listeners and connections, and their validation.
 
 use std::{net::IpAddr, time::Duration};
 
@@ -168,7 +168,7 @@ fn validate_address(address: &Address) -> Result<(), Error> {
     address.validate().map_err(|why| Error::invalid("address", format!("cannot be used: {why}")))
 }
 
-/// The first transport and the others, if each is named once.
+/// Splits off the first transport. Fails if the list is empty or names one twice.
 pub(crate) fn split_transports(
     transports: &[Transport],
 ) -> Result<(Transport, &[Transport]), Error> {

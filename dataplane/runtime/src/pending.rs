@@ -11,14 +11,14 @@ use crate::{Connection, End, EndCause, OperationId, Output, TransferError};
 /// A queued message. See [`Pending`].
 pub type Sending = Pending<()>;
 
-/// Being `Send`, it holds no handle by which its drop could reach back into the worker.
+/// It must be `Send` so that it cannot hold a handle and re-enter the worker when it is dropped.
 pub(crate) type Guard = Option<Box<dyn Send>>;
 pub(crate) type Posted = Result<OperationId, Box<TransferError>>;
 
-/// An operation that has been posted, and is on its way whether or not this is awaited.
+/// A posted operation. It proceeds whether or not this is awaited.
 ///
-/// Dropping this withdraws the operation, unless it has got so far that it may take effect. It then
-/// runs to its end as if [detached](Self::detach), and keeps its buffers for that long.
+/// Dropping this withdraws the operation, unless it may already take effect. In that case it runs
+/// to its end as if [detached](Self::detach), and keeps its buffers until then.
 #[must_use = "dropping it withdraws the operation; await it, or detach it"]
 pub struct Pending<T> {
     connection: Connection,
@@ -37,17 +37,17 @@ impl<T> Pending<T> {
         Self { connection, posted: Some(posted), convert, guard: None }
     }
 
-    /// Keeps `guard` for as long as this, and for as long as the operation runs on without it: a
-    /// share of a budget for its buffer, for instance.
+    /// Keeps `guard` until this has been dropped and the operation has ended. A guard might be a
+    /// permit for the operation's buffer.
     pub fn holding(mut self, guard: impl Send + 'static) -> Self {
         self.guard = Some(Box::new(guard));
         self
     }
 
-    /// Takes the operation back, so that it has no effect. False if it is too late for that.
+    /// Cancels the operation, so that it has no effect. Returns false if it is too late for that.
     ///
-    /// A message can be taken back until its last part has gone, or the peer has begun to read it.
-    /// To a raw or an older peer, only until its first part has gone.
+    /// A message can be withdrawn until its last part has been sent, or the peer has begun to read
+    /// it. On a raw connection, only until its first part has been sent.
     pub fn withdraw(mut self) -> bool {
         self.take_back()
     }
@@ -67,7 +67,7 @@ impl<T> Pending<T> {
     fn take_back(&mut self) -> bool {
         let Some(Ok(id)) = self.posted.take() else { return false };
         let is_withdrawn = self.connection.0.update(|endpoint| endpoint.withdraw(id));
-        // One that was withdrawn has completed, so only one that runs on stays detached.
+        // A withdrawn operation has completed, so only one that continues stays detached.
         self.connection.0.entry_mut().waiters.detach(id, self.guard.take());
         is_withdrawn
     }

@@ -88,9 +88,9 @@ pub(crate) struct Registered {
 
 /// Memory that peers can put to, get from and change atomically, once it is granted to them.
 ///
-/// A peer may write at any moment, so a region lends no slice: reading and writing copy, and each
-/// aligned 64-bit word is copied whole. The memory is freed once the region has been released, the
-/// device has let go of it and the last handle has been dropped.
+/// A peer may write at any moment, so a region cannot be borrowed as a slice: reading and writing
+/// copy, and each aligned 64-bit word is copied atomically. The memory is freed once the region has
+/// been released and deregistered, and the last handle has been dropped.
 ///
 /// ```
 /// # use weft::{Denial, Grantee, RegionOptions, Rights, TransferError};

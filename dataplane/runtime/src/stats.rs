@@ -50,7 +50,7 @@ pub struct TransportStats {
     pub by_port: BTreeMap<Option<PortName>, u64>,
     /// Connections that have ended.
     pub ended: BTreeMap<EndCause, u64>,
-    /// Attempts that gave this transport up for the next.
+    /// Attempts that fell back from this transport to the next.
     pub fallbacks: u64,
     /// How long each established connection took to set up.
     pub setup: BTreeMap<Direction, Histogram>,
@@ -58,7 +58,7 @@ pub struct TransportStats {
     pub requests_accepted: u64,
     /// Requests that were refused.
     pub requests_rejected: BTreeMap<RejectCause, u64>,
-    /// Requests whose clients left first.
+    /// Requests whose clients disconnected first.
     pub requests_abandoned: u64,
     /// The sum over all connections. What is queued and unread is that of the live ones.
     pub transfers: TransferCounters,

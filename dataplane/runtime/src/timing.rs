@@ -11,7 +11,7 @@ use crate::{
     Histogram, Operation, OperationId, OperationKind, Output, Proxy, TransferError, Verdict,
 };
 
-/// How the operations of one kind have gone, each from its posting to its completion.
+/// The timing of one kind of operation, from posting to completion.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Timing {

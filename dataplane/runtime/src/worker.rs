@@ -24,7 +24,8 @@ use crate::{Authentication, Error, Node, engine::Engine, sa::Sa};
 
 /// Longer than a round trip within a cluster, so that a reply finds the worker awake.
 const SPIN_AFTER_ACTIVITY: Duration = Duration::from_micros(200);
-/// Each visit to tokio's own timers and descriptors costs a system call, so a busy worker spaces them.
+/// Each yield to tokio's timers and descriptors costs a system call, so a busy worker yields only
+/// this often.
 const RUNTIME_INTERVAL: Duration = Duration::from_micros(100);
 /// Past this many calls that have yet to start, callers wait.
 const JOB_QUEUE: usize = 1024;
@@ -61,11 +62,11 @@ pub struct WorkerConfig {
     pub receive_budget: u64,
     /// Where connections on InfiniBand get their paths. Without it, rdma_cm asks for each one.
     pub sa: Option<Sa>,
-    /// The cluster keys that guard its connections: none by default.
+    /// The cluster keys that authenticate its connections: none by default.
     pub authentication: Authentication,
     /// A connection whose peer has been silent for this long ends: 30 s by default, and from 100 ms
-    /// to a day. An idle peer is asked for a sign of life after a third of that. A raw or an
-    /// older peer is probed by the transport instead, and may take far longer over data in flight.
+    /// to a day. An idle peer is sent a PING after a third of that. A raw peer is probed by the
+    /// transport instead, which may take far longer while data is in flight.
     pub keepalive: Option<Duration>,
     /// How many bytes all regions together may have: 1 GiB by default.
     pub region_memory: u64,
@@ -158,14 +159,15 @@ async fn serve(engine: Engine, mode: PollMode, mut jobs: mpsc::Receiver<Job>) ->
     drive(&engine, mode, pin!(tasks)).await
 }
 
-/// Gives the engine and the jobs' `tasks` a turn each until the last handle has gone, and sleeps on
-/// the engine's descriptor and its next deadline in between.
+/// Alternates between the engine and the jobs' `tasks` until the last handle is dropped. When idle,
+/// it sleeps on the engine's descriptor and its next deadline.
 async fn drive(
     engine: &RefCell<Engine>,
     mode: PollMode,
     mut tasks: Pin<&mut impl Future<Output = ()>>,
 ) -> io::Result<()> {
-    // A worker that never sleeps has none, which spares every packet a wake-up.
+    // A worker that never sleeps does not register the descriptor, which saves a wake-up for every
+    // packet.
     let readiness = (mode != PollMode::Spin).then(|| watch(&engine.borrow())).transpose()?;
     let scheduler = engine.borrow().scheduler();
     let woken = Arc::new(Woken(AtomicBool::new(true)));

@@ -5,10 +5,10 @@ use crate::sa::{Gid, PKey};
 /// The size of an address on the wire. A name ends with a zero byte within it.
 pub(super) const ADDRESS_BYTES: usize = 64;
 
-/// What people and programs call a port.
+/// A host name or an IP address that identifies a port.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Address {
-    /// In lower case, since names match in any case.
+    /// Stored in lower case, because names are case-insensitive.
     Name(String),
     Ip(IpAddr),
 }
@@ -25,7 +25,8 @@ impl FromStr for Address {
         if dotted || text.matches(':').count() > 1 {
             return Err(format!("{text:?} is not a valid IP address"));
         }
-        // These marks mean that the text was quoted, or has columns that are not split by spaces.
+        // These characters mean that the text was quoted, or that its columns are not separated by
+        // spaces.
         let plain = text.bytes().all(|byte| byte.is_ascii_graphic() && !b"\"',;=".contains(&byte));
         if plain && (1..ADDRESS_BYTES).contains(&text.len()) {
             Ok(Self::Name(text.to_ascii_lowercase()))

@@ -2,7 +2,7 @@
 
 use crate::sa::Limiter;
 
-/// For each user, in a second.
+/// Bypasses per user per second.
 const BYPASS_RATE: u32 = 10;
 const BYPASS_BURST: u32 = 100;
 

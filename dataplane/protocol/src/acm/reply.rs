@@ -1,4 +1,4 @@
-//! What the server sends.
+//! Encodes the server's replies.
 
 use std::net::IpAddr;
 
@@ -78,7 +78,7 @@ pub struct EndpointInfo {
 /// The answer to one request.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Reply {
-    /// `source` is there only if the server chose it.
+    /// `source` is set only if the server chose it.
     Path {
         path: PathRecord,
         source: Option<Address>,

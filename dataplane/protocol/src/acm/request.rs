@@ -1,4 +1,4 @@
-//! What clients send.
+//! Decodes clients' requests.
 
 use std::net::IpAddr;
 
@@ -50,7 +50,7 @@ pub(super) struct Header {
 }
 
 impl Header {
-    /// The length of the whole message, if this can be the header of one.
+    /// The length of the whole message, or `None` if the header is invalid.
     pub(super) fn message_length(&self) -> Option<usize> {
         let length = usize::from(match self.opcode {
             opcode::RESOLVE => u16::from_ne_bytes(self.length),
@@ -109,7 +109,7 @@ pub enum Request {
     Counters(PerfScope),
     /// EP_QUERY: the endpoint with this index, from 1, among those on ports with this number.
     Endpoint { index: u8, port_number: Option<u8> },
-    /// Nothing that the protocol has.
+    /// An unknown opcode or a malformed message.
     Invalid,
 }
 
@@ -124,7 +124,7 @@ pub enum Target {
     },
 }
 
-/// A path record in which the client has filled in what it knows. The rest is zero.
+/// A path record with the fields that the client knows. The others are zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PathRequest {
     pub destination: Destination,

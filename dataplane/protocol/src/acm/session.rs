@@ -7,12 +7,12 @@ use super::{
     request::{HEADER_BYTES, Header},
 };
 
-/// How many of one client's requests are worked on at once. Stock clients send one at a time.
+/// The most requests of one client that are processed at once. Stock clients send one at a time.
 pub(super) const MAX_PENDING: usize = 64;
-/// With this much unwritten, the client is not reading, and gets no more work done.
+/// With this many reply bytes unwritten, no more of the client's requests are processed.
 const MAX_OUTPUT_BYTES: usize = 8192;
 
-/// Stands for a request until it is answered.
+/// Identifies a request until it is answered.
 #[derive(Debug)]
 #[must_use = "the client waits for a reply"]
 pub struct Ticket(Header);
@@ -30,7 +30,8 @@ pub struct Session {
 }
 
 impl Session {
-    /// Whether to read. Not reading is what holds back a client that asks too much.
+    /// Whether to read from the socket. Not reading is the backpressure on a client that sends too
+    /// much.
     pub fn wants_input(&self) -> bool {
         !self.ended && self.has_room() && self.next_message().is_none()
     }
@@ -43,7 +44,7 @@ impl Session {
         }
     }
 
-    /// The client will send no more. Its whole requests are still answered.
+    /// The client will send no more. Its complete requests are still answered.
     pub fn handle_end(&mut self) {
         self.ended = true;
     }
@@ -53,7 +54,7 @@ impl Session {
         let request = body.map_or(Request::Invalid, |body| Request::decode(&header, body));
         match body {
             Some(body) => self.consumed += HEADER_BYTES + body.len(),
-            // Nothing tells where the next request would begin.
+            // After an invalid header, the start of the next request is unknown.
             None => (self.consumed, self.ended) = (self.input.len(), true),
         }
         self.pending += 1;
@@ -65,7 +66,7 @@ impl Session {
         reply.encode(&request, &mut self.output);
     }
 
-    /// What to write, in one call, since clients read a reply with one call.
+    /// The reply bytes. Write them in one call, because clients read a reply with one call.
     pub fn output(&self) -> &[u8] {
         &self.output
     }
@@ -74,7 +75,8 @@ impl Session {
         self.output.drain(..bytes);
     }
 
-    /// Whether all is said, so that the connection can be closed.
+    /// Whether the input has ended and every reply has been written, so the connection can be
+    /// closed.
     pub fn is_finished(&self) -> bool {
         self.ended && self.pending == 0 && self.output.is_empty() && self.next_message().is_none()
     }
@@ -84,7 +86,7 @@ impl Session {
         self.consumed < self.input.len()
     }
 
-    /// Whether it holds nothing, so that a new session could take the connection over.
+    /// Whether the session holds no state, so that a new session could take over the connection.
     pub fn is_idle(&self) -> bool {
         !self.ended && !self.is_inside_request() && self.pending == 0 && self.output.is_empty()
     }
@@ -93,7 +95,7 @@ impl Session {
         self.pending < MAX_PENDING && self.output.len() < MAX_OUTPUT_BYTES
     }
 
-    /// The next whole message. It has no body if its header makes no sense.
+    /// The next complete message. The body is `None` if the header is invalid.
     fn next_message(&self) -> Option<(Header, Option<&[u8]>)> {
         let (header, rest) = Header::read_from_prefix(&self.input[self.consumed..]).ok()?;
         match header.message_length() {

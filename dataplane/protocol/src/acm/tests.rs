@@ -1,4 +1,4 @@
-//! Messages are built here byte by byte from `infiniband/acm.h`, apart from the code under test.
+//! Messages are built here byte by byte from `infiniband/acm.h`, without the code under test.
 
 use std::iter;
 

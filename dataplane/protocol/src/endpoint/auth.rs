@@ -1,7 +1,7 @@
-//! The proofs with which two ends show each other a cluster key, before any frame.
+//! Mutual authentication with the cluster key, before any frame is sent.
 //!
-//! The listener's accept holds a challenge. The client proves first, so that a stranger learns
-//! nothing that depends on a key.
+//! The listener's accept carries a challenge. The client sends its proof first, so an
+//! unauthenticated client learns nothing that depends on a key.
 
 use bytes::{Buf, Bytes};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
@@ -14,16 +14,16 @@ use crate::{
 
 const CLIENT: &[u8] = b"weft connection client";
 const LISTENER: &[u8] = b"weft connection listener";
-/// In a proof: the sender has no key that fits.
+/// The key id in a proof whose sender has no matching key.
 const NO_KEY: u8 = 0;
 
 /// A node's keys, for one connection.
 #[derive(Clone, Debug)]
 pub struct Credentials {
     pub keys: Keyring,
-    /// Unpredictable, and never used again.
+    /// Must be unpredictable, and never reused.
     pub nonce: Nonce,
-    /// Whether a listener that has no key will do.
+    /// Whether to accept a listener that has no key yet, while a cluster gets its first key.
     pub allow_keyless: bool,
 }
 
@@ -41,7 +41,7 @@ impl Credentials {
 #[repr(C)]
 struct Proof {
     key_id: u8,
-    /// The client's.
+    /// The client's nonce.
     nonce: Nonce,
     mac: [u8; 32],
 }
@@ -49,7 +49,7 @@ struct Proof {
 pub(super) struct Exchange {
     keys: Keyring,
     challenge: Challenge,
-    /// Known to the client alone, until its proof has arrived.
+    /// Set on the client's side only. The listener reads the nonce from the client's proof.
     client_nonce: Option<Nonce>,
     arriving: Vec<u8>,
     /// Why the listener has refused the client's proof, or why the client expects that.
@@ -87,8 +87,9 @@ impl Exchange {
         self.refusal.as_deref()
     }
 
-    /// Takes the peer's proof from the front of `bytes`, and gives the id of the key that it proves.
-    /// A listener that refuses gives nothing: it waits for the client to read that and to leave.
+    /// Consumes the peer's proof from the front of `bytes`, and returns the id of the proved key. A
+    /// listener that refuses the proof returns `None`, and waits for the client to read the refusal
+    /// and disconnect.
     pub(super) fn handle_bytes(&mut self, bytes: &mut &[u8]) -> Option<Result<u8, String>> {
         let wanted = (size_of::<Proof>() - self.arriving.len()).min(bytes.len());
         if wanted == 0 {

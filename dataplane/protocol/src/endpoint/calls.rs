@@ -1,4 +1,4 @@
-//! What a connection's user can ask of its data path.
+//! The data-path calls that a connection's user makes.
 
 use super::{
     Completion, Domain, EndCause, Endpoint, Message, Operation, OperationId, Phase, Proxy, ProxyId,
@@ -19,12 +19,12 @@ impl Endpoint {
         }
     }
 
-    /// Takes an operation back. False if it has finished, or has got so far that it will.
+    /// Cancels an operation. Returns false if it has finished, or is too far along to cancel.
     pub fn withdraw(&mut self, id: OperationId) -> bool {
         self.transfer.withdraw(id)
     }
 
-    /// Takes back every operation that has not begun, and counts them.
+    /// Cancels every operation that has not started, and returns how many there were.
     pub fn purge(&mut self) -> usize {
         self.transfer.purge()
     }
@@ -34,7 +34,7 @@ impl Endpoint {
         self.transfer.receive(filter, end.as_ref())
     }
 
-    /// Removes the message that a receive has claimed, and frees its room.
+    /// Removes the message that a receive has claimed, and frees its credit.
     pub fn consume(&mut self, id: OperationId) {
         self.transfer.inbox.consume(id);
     }
@@ -44,13 +44,13 @@ impl Endpoint {
         self.transfer.inbox.discard()
     }
 
-    /// The room that unread messages take, in bytes. An empty message takes some too.
+    /// The credit that unread messages use, in bytes. An empty message uses some too.
     pub fn unread_cost(&self) -> u64 {
         let inbox = &self.transfer.inbox;
         if inbox.unread() > 0 { inbox.window.held() } else { 0 }
     }
 
-    /// Takes a receive back, and returns the message that it claimed to its place.
+    /// Cancels a receive. A message that it had claimed becomes available again, in order.
     pub fn cancel_receive(&mut self, id: OperationId) {
         self.transfer.cancel_receive(id);
     }
@@ -60,7 +60,7 @@ impl Endpoint {
         self.transfer.claim_active(handler)
     }
 
-    /// A handler for which a message has arrived, or has come back from a cancelled claim.
+    /// The next handler that has a message to claim, either new or from a cancelled claim.
     pub fn poll_roused_handler(&mut self) -> Option<u16> {
         self.transfer.inbox.roused_handlers.pop()
     }
@@ -75,7 +75,7 @@ impl Endpoint {
         self.transfer.shrink();
     }
 
-    /// `None` at [`MAX_PROXIES`](super::MAX_PROXIES).
+    /// Returns `None` if the connection already has [`MAX_PROXIES`](super::MAX_PROXIES).
     pub fn add_proxy(&mut self, proxy: Box<dyn Proxy>) -> Option<ProxyId> {
         self.transfer.lanes.add_proxy(proxy)
     }

@@ -1,4 +1,4 @@
-//! The transport's lanes of an established connection, and the order between them.
+//! The message and memory lanes of an established connection, and the ordering between them.
 //!
 //! An operation starts only when every older one on the other lane has completed. So a message
 //! never overtakes a put, and operations complete in the order in which they were posted.
@@ -16,9 +16,9 @@ use super::{
 pub(super) struct Carrier {
     pub(super) outbox: Outbox,
     pub(super) pings: Pings,
-    /// Only if the peer knows remote memory.
+    /// `None` on a raw connection.
     pub(super) memory: Option<MemoryLane>,
-    /// Answers to the peer and this side's own frames take turns, so that neither starves.
+    /// Replies to the peer alternate with this side's own frames, so that neither starves.
     is_peers_turn: bool,
 }
 
@@ -54,7 +54,7 @@ impl Carrier {
         withdrawn.or_else(|| self.memory.as_mut()?.queue.remove(id))
     }
 
-    /// Adds a lane's operations to `unfinished`. The carrier must be dropped afterwards.
+    /// Moves a lane's operations to `unfinished`. `self` must be dropped afterwards.
     pub(super) fn close(&mut self, lane: Slot, unfinished: &mut Vec<Posted>) {
         match lane {
             Slot::Messages => {

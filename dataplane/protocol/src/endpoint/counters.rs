@@ -12,7 +12,7 @@ pub struct TransferCounters {
     pub messages_received: u64,
     /// Their bytes.
     pub bytes_received: u64,
-    /// Those of them that this side's device read from the peer's memory, in a rendezvous.
+    /// Received messages that this side's device read from the peer's memory, in a rendezvous.
     pub messages_fetched: u64,
     /// Messages waiting to be sent.
     pub messages_queued: u64,
@@ -20,7 +20,7 @@ pub struct TransferCounters {
     pub messages_unsent: u64,
     /// Messages waiting to be received.
     pub messages_unread: u64,
-    /// How often sending stopped because the peer had no room.
+    /// How often sending stopped for lack of credit from the peer.
     pub credit_stalls: u64,
     /// This side's puts that succeeded.
     pub puts: u64,

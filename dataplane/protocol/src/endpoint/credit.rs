@@ -1,8 +1,8 @@
-//! How much a receiver lets its peer send.
+//! Credit-based flow control: how much a receiver lets its peer send.
 //!
 //! Credit is a limit on the total cost of all messages since the connection began. A connection
-//! always has [`WINDOW`] of room. Past that it borrows from a budget that the worker's connections
-//! share, so that one of them can hold a large message and ten thousand cannot.
+//! always has [`WINDOW`] bytes of its own. Beyond that it borrows from a budget that the worker's
+//! connections share, so one connection can hold a large message while total memory stays bounded.
 
 use std::{cell::Cell, rc::Rc};
 
@@ -28,36 +28,36 @@ struct Loans {
 }
 
 impl ReceiveBudget {
-    /// Ended connections have room of their own, of this many times the budget.
+    /// Ended connections have a separate allowance, of this many times the budget.
     pub const ENDED_FACTOR: u64 = 2;
 
     pub fn new(total: u64, per_connection: u64) -> Self {
         Self { total, per_connection, loans: Rc::default() }
     }
 
-    /// Includes what ended connections hold beyond their room. Otherwise each of the connections
-    /// that are already open could fill the budget in turn, and end.
+    /// The bytes borrowed from the budget. This includes what ended connections hold beyond their
+    /// allowance: otherwise each open connection could fill the budget in turn, and then end.
     pub fn lent(&self) -> u64 {
         let room = self.total.saturating_mul(Self::ENDED_FACTOR);
         self.loans.live.get() + self.loans.ended.get().saturating_sub(room)
     }
 }
 
-/// Who wants the message that is arriving.
+/// What is waiting for the message that is arriving.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Demand {
     Nobody,
-    /// An idle echo. It may overdraw the budget, but not one that is already overdrawn, because it
-    /// is the peer that chooses how many such messages there are.
+    /// An idle echo. It may overdraw the budget only if that is not overdrawn already, because the
+    /// peer controls how many such messages there are.
     Echo,
-    /// A posted receive. It always gets its message, or a full budget would be a deadlock.
+    /// A posted receive. It may always overdraw the budget, or a full budget would deadlock.
     Receive,
 }
 
 pub(super) struct ReceiveWindow {
     budget: ReceiveBudget,
     borrowed: u64,
-    /// Takes the place of `borrowed` once the window is closed.
+    /// Replaces `borrowed` once the window is closed.
     kept: u64,
     is_closed: bool,
     received: u64,
@@ -91,7 +91,7 @@ impl ReceiveWindow {
         self.limit.saturating_sub(self.received)
     }
 
-    /// Rises whenever a message makes progress.
+    /// The total cost received. It rises whenever a message makes progress.
     pub(super) fn received(&self) -> u64 {
         self.received
     }
@@ -105,8 +105,8 @@ impl ReceiveWindow {
         self.settle();
     }
 
-    /// Whether unread messages fill the connection's own window. A raw peer takes no credit, and is
-    /// held back by not reading.
+    /// Whether unread messages fill the connection's own window. A raw peer knows no credit, so it
+    /// is then stopped by not reading.
     pub(super) fn is_full(&self) -> bool {
         self.held() >= WINDOW
     }
@@ -116,13 +116,12 @@ impl ReceiveWindow {
         self.received - self.consumed
     }
 
-    /// Whether the peer is stopped for want of budget, which other connections may give back.
+    /// Whether the peer is blocked because other connections are using the budget.
     pub(super) fn is_starved(&self) -> bool {
         self.starved
     }
 
-    /// Whether the peer has credit for all that is `missing`, which other connections must do without.
-    /// Less is of no use to a rendezvous.
+    /// Whether borrowed credit covers all `missing` bytes. A rendezvous cannot start with less.
     pub(super) fn has_lent_for(&self, missing: u64) -> bool {
         self.borrowed > 0 && self.room() >= missing
     }
@@ -143,7 +142,8 @@ impl ReceiveWindow {
             Demand::Echo => lent_to_others <= self.budget.total,
             Demand::Receive => true,
         };
-        // Nothing is borrowed for part of a message: halves of many could use up the budget for good.
+        // Never borrow for only part of a message: many partial messages could exhaust the budget
+        // and deadlock.
         let limit = match affordable >= message_end {
             true => affordable.min(message_end + WINDOW),
             false if overdraw => message_end,
@@ -167,7 +167,7 @@ impl ReceiveWindow {
         })
     }
 
-    /// Nothing more will arrive: keeps only what unread messages need.
+    /// Called when nothing more will arrive. Keeps only the budget that unread messages use.
     pub(super) fn close(&mut self, discarded: u64) {
         self.received -= discarded;
         self.is_closed = true;

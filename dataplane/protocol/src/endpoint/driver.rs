@@ -1,11 +1,11 @@
-//! What an endpoint and its driver say to each other.
+//! The signals and commands between an endpoint and its driver.
 
 use std::time::Duration;
 
 use super::{Credentials, Domain, End, ReceiveBudget};
 use crate::Transport;
 
-/// What a node gives each of its connections.
+/// The settings and shared resources of one connection.
 #[derive(Clone)]
 pub struct Config {
     pub budget: ReceiveBudget,
@@ -13,11 +13,11 @@ pub struct Config {
     pub domain: Domain,
     /// A peer that is silent for this long is lost.
     pub keepalive: Option<Duration>,
-    /// For a listener's end, only if the reply holds their challenge.
+    /// On a listener's side, set only if the reply carries their challenge.
     pub credentials: Option<Credentials>,
     /// Whether the request has the flag for extended frames.
     pub extended: bool,
-    /// Whether it has the flag that makes an echo drop its messages.
+    /// Whether an echoing listener drops the messages instead of sending them back.
     pub one_way: bool,
 }
 
@@ -40,7 +40,7 @@ pub enum Signal<'a> {
     AddressResolved,
     /// The path is not cached, so the route waits for the SA.
     AskingSa,
-    /// That query has ended, with a path or without.
+    /// The SA query has ended, with or without a path.
     AskedSa {
         queued: Duration,
         flight: Duration,
@@ -52,7 +52,7 @@ pub enum Signal<'a> {
     /// The private data of a reject on verbs.
     Refused(&'a [u8]),
     Established,
-    /// The answer to [`Command::Inquire`] is no.
+    /// The peer has answered [`Command::Inquire`]: it has no RDMA device.
     PeerLacksVerbs,
     /// Every frame that the transport took has left this node.
     Drained,
@@ -74,13 +74,14 @@ pub enum Command {
         timeout: Duration,
     },
     SendRequest,
-    /// Ask the listener's node over TCP whether it has an RDMA device, while the request stays out.
+    /// Ask the listener's node over TCP whether it has an RDMA device. The request stays pending.
     Inquire,
     /// Finish the transport's side of an accepted request, then signal `Established`.
     Confirm,
     /// Tell the owner that the connection is established.
     Announce,
-    /// The peer is idle and takes no PING: have the transport find out within `timeout` if it is there.
+    /// The peer is idle and raw, so it cannot answer a PING. Have the transport check within
+    /// `timeout` that it is alive.
     Probe {
         timeout: Duration,
     },

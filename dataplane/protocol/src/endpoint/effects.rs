@@ -5,13 +5,13 @@ use super::{
     queue::Declined,
 };
 
-/// What is left of an operation that has ended.
+/// The result of a finished operation.
 pub(super) struct Finished {
     pub(super) id: OperationId,
     pub(super) kind: OperationKind,
     pub(super) size: usize,
-    /// `None` for success without an output, which is how every send ends. Moving a whole result
-    /// about would be a good part of a small one's cost.
+    /// `None` for success without an output, as for every send. It is boxed because moving a whole
+    /// result would be a large part of a small send's cost.
     other: Option<Box<Result<Output, TransferError>>>,
 }
 
@@ -26,11 +26,11 @@ impl Finished {
     }
 }
 
-/// What the parts of a connection leave for it to carry out.
+/// The results, frames and device calls that a connection's lanes have produced.
 #[derive(Default)]
 pub(super) struct Effects {
     pub(super) finished: VecDeque<Finished>,
-    /// Frames that take no credit, and go before any that do.
+    /// Control frames, which need no credit and are sent before data frames.
     pub(super) frames: VecDeque<Frame>,
     pub(super) calls: VecDeque<DeviceCall>,
 }
@@ -40,7 +40,7 @@ impl Effects {
         self.note_finished(&posted, result);
     }
 
-    /// For a caller that has a use for the operation's buffer.
+    /// Like [`Self::finish`], but the caller keeps the operation and its buffer.
     #[inline]
     pub(super) fn note_finished(&mut self, posted: &Posted, result: Result<Output, TransferError>) {
         let (kind, size) = (posted.operation.kind(), posted.operation.size());

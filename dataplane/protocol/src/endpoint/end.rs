@@ -14,13 +14,13 @@ pub enum EndCause {
     Aborted,
     /// A weft listener decided against it.
     Rejected,
-    /// The peer turned it away without a reason.
+    /// The peer refused it without a reason.
     Refused,
     /// The host answered, and nothing listens on the port.
     NobodyListening,
     /// The host could not be reached.
     Unreachable,
-    /// The peer was reached, and did not do its part in time.
+    /// The peer was reached, and did not respond in time.
     TimedOut,
     /// No RDMA device leads to the address.
     NoDevice,
@@ -44,7 +44,8 @@ impl EndCause {
         !matches!(self, Self::Closed | Self::PeerClosed | Self::Aborted)
     }
 
-    /// Whether no listener can have seen the request, so that another transport may try.
+    /// Whether it is certain that no listener saw the request, so that another transport may be
+    /// tried.
     pub(super) fn allows_fallback(self) -> bool {
         matches!(self, Self::NoDevice | Self::Unreachable | Self::NobodyListening)
     }
@@ -70,7 +71,8 @@ impl EndCause {
     }
 }
 
-/// Why a connection ended. It prints as the whole story, which may quote the peer's text.
+/// Why a connection ended. It displays as the cause with its details, which may quote the peer's
+/// text.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct End {
     cause: EndCause,
@@ -104,7 +106,7 @@ impl End {
         self.rejection.as_ref()
     }
 
-    /// For [`EndCause::PeerLost`], whether keepalive gave the peer up.
+    /// For [`EndCause::PeerLost`], whether the cause was a keepalive timeout.
     pub fn is_peer_silent(&self) -> bool {
         self.peer_silent
     }

@@ -37,7 +37,7 @@ pub(super) enum Header {
         total: u32,
         label: Label,
     },
-    /// Continues it.
+    /// Continues the current message.
     More {
         segment: u32,
     },
@@ -45,22 +45,22 @@ pub(super) enum Header {
     Credit {
         limit: u64,
     },
-    /// The sender's last frame. `answers` says that it has read the peer's.
+    /// The sender's last frame. `answers` is set if it has read the peer's CLOSE.
     Close {
         answers: bool,
     },
-    /// Takes back the message that has begun.
+    /// Cancels the current message.
     Cancel,
     Ping {
         number: u64,
     },
-    /// Answers that PING and every earlier one.
+    /// Answers the PING with this number, and every earlier one.
     Pong {
         number: u64,
     },
-    /// The message that has begun can be read from here.
+    /// Tells the receiver where to read the current message by RDMA.
     Fetch(RemoteKey),
-    /// If it was not read, it must follow in frames.
+    /// Ends a rendezvous. If the message was not read, it must follow in frames.
     Fetched {
         was_read: bool,
     },
@@ -182,15 +182,15 @@ impl Frame {
         Self { header: [0; HEADER_LEN], header_sent: HEADER_LEN, payload }
     }
 
-    /// What is left of its payload.
+    /// The unsent part of the payload.
     pub fn payload(&self) -> &Bytes {
         &self.payload
     }
 
-    /// Copies as much of what is left as `out` holds, and says how much that is.
+    /// Copies unsent bytes into `out` without consuming them, and returns their number.
     #[inline]
     pub fn peek(&self, out: &mut [u8]) -> usize {
-        // A copy of a known length is far quicker.
+        // A fixed-size copy is much faster.
         let of_header = match (self.header_sent, out.first_chunk_mut()) {
             (0, Some(header)) => {
                 *header = self.header;
@@ -201,7 +201,7 @@ impl Frame {
         of_header + copy(&self.payload, &mut out[of_header..])
     }
 
-    /// What is left of it, for a vectored write.
+    /// The unsent bytes, for a vectored write.
     pub fn slices(&self) -> impl Iterator<Item = IoSlice<'_>> {
         [&self.header[self.header_sent..], &self.payload]
             .into_iter()
@@ -244,9 +244,10 @@ impl Buf for Frame {
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Piece<'a> {
-    /// Only a request and a result have a body, and are held back until it is whole.
+    /// A header and its body. Only REQUEST and RESULT have a body, and they are returned once it is
+    /// complete.
     Header(Header, Vec<u8>),
-    /// Part of what follows this header.
+    /// Part of the payload that follows this header.
     Payload(Header, &'a [u8]),
 }
 
@@ -278,7 +279,7 @@ impl Decoder {
         Ok(None)
     }
 
-    /// How much is missing of the message's segment that is arriving.
+    /// How many bytes of the current message segment have yet to arrive.
     pub(super) fn missing_of_segment(&self) -> usize {
         match self.arriving {
             Some((Header::First { .. } | Header::More { .. }, missing)) => missing,
@@ -286,7 +287,7 @@ impl Decoder {
         }
     }
 
-    /// That much of the payload has gone round the decoder.
+    /// Accounts for `len` payload bytes that were read directly, bypassing the decoder.
     pub(super) fn skip(&mut self, len: usize) {
         let rest = |(header, missing): (_, usize)| (missing > len).then(|| (header, missing - len));
         self.arriving = self.arriving.and_then(rest);

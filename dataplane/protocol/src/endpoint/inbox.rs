@@ -10,8 +10,8 @@ use super::{
     frame::Violation,
 };
 
-/// Room for twice as many messages as fit in a connection's own window. More was for borrowed ones,
-/// and goes when they have, since the budget no longer counts it.
+/// Twice as many messages as fit in a connection's own window. A larger queue is freed once it is
+/// empty, because the budget no longer accounts for it.
 const MAX_IDLE_CAPACITY: usize = 4096;
 
 /// A received message.
@@ -48,7 +48,7 @@ impl From<u64> for TagFilter {
     }
 }
 
-/// Whom a message is for.
+/// A message's destination: a tag, or an active-message handler.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Label {
     Tag(u64),
@@ -79,7 +79,8 @@ pub(super) enum Wanted {
     Any,
 }
 
-/// A message keeps its place until it is consumed, so that a cancelled receive changes nothing.
+/// A received message. It stays in the queue until it is consumed, so a cancelled receive changes
+/// nothing.
 struct Held {
     label: Label,
     payload: Bytes,
@@ -100,7 +101,7 @@ impl Arriving {
     }
 }
 
-/// A receive has claimed a message.
+/// A receive, and the message that it has claimed.
 pub(super) type Match = (OperationId, Message);
 
 pub(super) struct Inbox {
@@ -108,7 +109,7 @@ pub(super) struct Inbox {
     arriving: Option<Arriving>,
     held: VecDeque<Held>,
     receives: VecDeque<(OperationId, TagFilter)>,
-    /// The handlers for which a message has become free since this was last emptied.
+    /// The handlers that have a new message to claim since this was last emptied.
     pub(super) roused_handlers: Vec<u16>,
 }
 
@@ -134,7 +135,8 @@ impl Inbox {
         (before - self.held.len()) as u64
     }
 
-    /// Whether budget is set aside for the rest of a message, which the peer is free to send.
+    /// Whether budget is reserved for the rest of the current message, and the peer has the credit
+    /// to send it.
     pub(super) fn has_borrowed_for_arriving(&self) -> bool {
         self.arriving.as_ref().is_some_and(|arriving| self.window.has_lent_for(arriving.missing()))
     }
@@ -169,7 +171,7 @@ impl Inbox {
             .filter(|arriving| !arriving.is_fetching && u64::from(len) <= arriving.missing());
         let arriving = arriving.ok_or(Violation::BadSegment)?;
         self.window.check(len.into())?;
-        // Memory follows the credit that was given, not the length that the peer claims.
+        // Allocate by the credit that was granted, not by the length that the peer claims.
         if len > 0 {
             arriving.bytes.reserve_exact(arriving.missing().min(self.window.room()) as usize);
         }
@@ -184,7 +186,8 @@ impl Inbox {
         }
     }
 
-    /// Like [`Self::extend`], but `fill` appends them, at most `limit`. Gives their number.
+    /// Like [`Self::extend`], but `fill` appends at most `limit` bytes in place. Returns their
+    /// number.
     pub(super) fn fill(&mut self, limit: usize, fill: impl FnOnce(&mut Vec<u8>)) -> usize {
         let Some(Arriving { bytes, .. }) = &mut self.arriving else { return 0 };
         let before = bytes.len();
@@ -200,7 +203,8 @@ impl Inbox {
         Some((arriving.label, arriving.bytes.into()))
     }
 
-    /// Its sender has taken the message back. It counts in full, as received and consumed.
+    /// Drops the current message, which its sender has cancelled. Its full cost counts as received
+    /// and consumed.
     pub(super) fn drop_arriving(&mut self) -> Result<(), Violation> {
         let arriving = self.arriving.take_if(|arriving| !arriving.is_fetching);
         let arriving = arriving.ok_or(Violation::Unexpected("a cancellation"))?;
@@ -209,7 +213,7 @@ impl Inbox {
         Ok(())
     }
 
-    /// Checks that the message that has begun may be read in one piece, and gives its length.
+    /// Checks that the current message may be read by RDMA, and returns its length.
     pub(super) fn begin_fetch(&mut self) -> Result<usize, Violation> {
         let arriving = self
             .arriving
@@ -239,7 +243,7 @@ impl Inbox {
         self.offer(self.held.len() - 1)
     }
 
-    /// Claims the oldest free message that is wanted.
+    /// Claims the oldest unclaimed message that matches `wanted`.
     pub(super) fn claim(&mut self, id: OperationId, wanted: Wanted) -> Option<(Label, Bytes)> {
         let held =
             self.held.iter_mut().find(|held| held.claimed_by.is_none() && held.label.is(wanted))?;
@@ -273,7 +277,7 @@ impl Inbox {
         self.held.capacity() + self.receives.capacity() + self.roused_handlers.capacity()
     }
 
-    /// Withdraws a receive. The message that it had claimed goes to the next that wants it.
+    /// Cancels a receive. A message that it had claimed goes to the next matching receive.
     pub(super) fn cancel(&mut self, id: OperationId) -> Option<Match> {
         self.receives.retain(|(waiting, _)| *waiting != id);
         self.offer(self.claimed_by(id)?)
@@ -296,7 +300,8 @@ impl Inbox {
         self.window.replenish(missing, demand);
     }
 
-    /// Nothing more will arrive: drops a half-received message, and returns the receives that wait.
+    /// Called when nothing more will arrive. Drops a partial message, and returns the waiting
+    /// receives.
     pub(super) fn close(&mut self) -> impl Iterator<Item = OperationId> {
         self.window.close(
             self.arriving.take().map_or(0, |arriving| MESSAGE_COST + arriving.bytes.len() as u64),
@@ -308,7 +313,7 @@ impl Inbox {
         self.held.iter().position(|held| held.claimed_by == Some(id))
     }
 
-    /// Gives a message to the oldest receive that wants it, or leaves it free.
+    /// Gives a message to the oldest matching receive, or leaves it unclaimed.
     fn offer(&mut self, index: usize) -> Option<Match> {
         let held = self.held.get_mut(index)?;
         if let Label::Handler(handler) = held.label

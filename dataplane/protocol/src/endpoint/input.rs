@@ -8,7 +8,7 @@ use crate::Protocol;
 impl Endpoint {
     /// Takes bytes from the transport. With the raw protocol, each call is one message.
     pub fn handle_bytes(&mut self, now: Instant, mut bytes: &[u8]) {
-        // On verbs, the first message can overtake the event that says that the peer is ready.
+        // On verbs, the first message can arrive before the ESTABLISHED event.
         self.handle_signal(now, Signal::Established);
         if let Phase::SettingUp { .. } = self.phase {
             let progress = self.setup.handle_bytes(now, &mut bytes);
@@ -26,13 +26,14 @@ impl Endpoint {
         } else if !was_closed && self.transfer.peer_close().is_some() {
             self.handle_peer_close(now);
         }
-        // Other frames, keepalive's above all, are no progress on a message that holds budget.
+        // Only message bytes reset the stall timeout. Otherwise a peer could hold budget for ever
+        // by sending PINGs.
         if self.transfer.inbox.window.received() != received {
             self.stall_deadline = None;
         }
     }
 
-    /// False while a raw peer must be held back, by leaving its bytes with the transport.
+    /// False while a raw peer must be stopped, by leaving its bytes unread in the transport.
     pub fn wants_bytes(&self) -> bool {
         self.protocol == Protocol::Weft
             || !self.transfer.inbox.window.is_full()
@@ -44,7 +45,7 @@ impl Endpoint {
         if matches!(self.phase, Phase::Open) { self.transfer.awaited_payload() } else { 0 }
     }
 
-    /// Spares a copy: `fill` appends up to [`Self::awaited_payload`] bytes to the message itself.
+    /// Avoids a copy: `fill` appends up to [`Self::awaited_payload`] bytes directly to the message.
     pub fn fill_payload(&mut self, now: Instant, fill: impl FnOnce(&mut Vec<u8>)) {
         if self.awaited_payload() > 0 && self.transfer.fill_payload(fill) > 0 {
             self.keepalive.iter_mut().for_each(|keepalive| keepalive.hear(now));
@@ -52,12 +53,14 @@ impl Endpoint {
         }
     }
 
-    /// Whether the peer may be waiting for a frame of credit, which should go before more is read.
+    /// Whether a CREDIT frame is waiting to be sent. Send it before reading more, since the peer
+    /// may be blocked.
     pub fn owes_credit(&self) -> bool {
         matches!(self.phase, Phase::Open) && self.transfer.inbox.window.has_risen()
     }
 
-    /// TCP resets a socket that is closed with unread bytes, and drops what it has yet to send.
+    /// Whether to read and discard input. TCP resets a socket that is closed with unread bytes, and
+    /// drops its unsent data.
     fn discards_bytes(&self) -> bool {
         matches!(self.phase, Phase::Disconnecting { needs_eof: true, .. })
             && self.transfer.inbox.window.is_full()

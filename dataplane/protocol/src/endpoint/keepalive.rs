@@ -1,9 +1,9 @@
-//! Finds a peer that has fallen silent.
+//! Detects a peer that has stopped responding.
 
 use std::time::{Duration, Instant};
 
 pub(super) enum Alarm {
-    /// It is time to make the peer say something.
+    /// Send the peer a probe.
     Probe,
     Silent,
 }
@@ -13,7 +13,8 @@ pub(super) struct Keepalive {
     pub(super) timeout: Duration,
     heard: Instant,
     probed: bool,
-    /// Traffic leaves this alone, so that a busy connection does not keep moving its timer.
+    /// The next deadline. Traffic does not move it, so a busy connection does not keep resetting
+    /// its timer.
     due: Instant,
 }
 

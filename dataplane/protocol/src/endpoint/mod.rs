@@ -63,7 +63,7 @@ use crate::{Protocol, Transport};
 /// The longest message, put or get, in bytes.
 pub const MAX_MESSAGE: usize = 64 << 20;
 /// The longest active message, in bytes.
-// A connection has room for one without borrowing, so no handler ever waits for the budget.
+// One fits in a connection's own window, so no handler ever waits for the receive budget.
 pub const MAX_ACTIVE_MESSAGE: usize = 128 << 10;
 /// On verbs, a longer message goes by rendezvous. It would have to wait for credit in any case.
 pub const MAX_EAGER: usize = credit::WINDOW as usize;
@@ -74,14 +74,14 @@ const MAX_PENDING: usize = 1024;
 
 /// How long a close may take to send what is queued and hear from the peer.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long to wait for the transport's own goodbye, when no data depends on it any more.
+/// How long to wait for the transport's disconnect, once no data depends on it.
 const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-/// How long a peer may stop in the middle of a message for which budget has been set aside.
+/// How long a peer may pause in the middle of a message for which budget is reserved.
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
-/// How often a starved connection looks for budget that others have given back.
+/// How often a connection that is blocked on the budget checks it again.
 const BUDGET_RETRY: Duration = Duration::from_millis(50);
 
-/// Where a connection is in its life.
+/// A connection's state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum State {
     /// Being set up. Operations queue until it is established.
@@ -101,19 +101,19 @@ enum Phase {
         then_close: bool,
     },
     Open,
-    /// `end` is how it ends if all goes well.
+    /// Sending what is queued. `end` is the result if that succeeds.
     Flushing {
         end: End,
         deadline: Instant,
-        /// Set by sending CLOSE, to whether that answered the peer's.
+        /// `Some` once CLOSE has been sent. True if it answered the peer's CLOSE.
         close_sent: Option<bool>,
         eof: bool,
     },
     Disconnecting {
         end: End,
         deadline: Instant,
-        /// On raw TCP, data that has been drained is still in the kernel. Only the peer's own close
-        /// shows that it has arrived.
+        /// On raw TCP, drained data may still be in the kernel. Only the peer's close shows that it
+        /// has arrived.
         needs_eof: bool,
     },
     Ended(End),
@@ -146,7 +146,7 @@ impl Endpoint {
         endpoint
     }
 
-    /// Starts at the accept of a request that came at `arrived`.
+    /// Starts the listener's side, on accepting a request that came at `arrived`.
     pub fn accept(
         now: Instant,
         protocol: Protocol,
@@ -304,7 +304,7 @@ impl Endpoint {
         }
     }
 
-    /// Only a connection on verbs has any.
+    /// The next call to the RDMA device. Only a connection on verbs makes any.
     pub fn poll_device(&mut self) -> Option<DeviceCall> {
         self.transfer.poll_device()
     }
@@ -313,7 +313,7 @@ impl Endpoint {
         self.transfer.handle_device(event);
     }
 
-    /// Keepalive runs for as long as a PING may still be sent.
+    /// Whether frames other than CLOSE may still be sent. Keepalive runs only while they may.
     fn may_send(&self) -> bool {
         matches!(self.phase, Phase::Open | Phase::Flushing { close_sent: None, .. })
     }
@@ -341,7 +341,7 @@ impl Endpoint {
         self.phase = Phase::Flushing { end, deadline: now + FLUSH_TIMEOUT, close_sent: None, eof };
     }
 
-    /// A peer that has closed gives no more credit, so whatever is unsent stays unsent.
+    /// A peer that has closed grants no more credit, so unsent operations fail.
     fn handle_peer_close(&mut self, now: Instant) {
         let peer_closed = End::from(EndCause::PeerClosed);
         let unsent = self.transfer.fail_operations(&peer_closed);
@@ -350,7 +350,8 @@ impl Endpoint {
         }
     }
 
-    /// The transport has gone. That is a `failure` only if the close had not got far enough.
+    /// Ends the connection after its transport has gone: with `failure`, unless the close was
+    /// already confirmed.
     fn lose_transport(&mut self, failure: End) {
         let end = match (&self.phase, self.transfer.peer_close()) {
             (Phase::Disconnecting { end, needs_eof: false, .. }, _)

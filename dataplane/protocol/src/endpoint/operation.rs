@@ -1,4 +1,4 @@
-//! What can be posted to a lane, and what comes of it.
+//! The operations that can be posted to a connection, and their results.
 
 use std::{fmt, sync::Arc};
 
@@ -10,8 +10,8 @@ use super::{Atomic, Denial, End, Payload, RemoteRegionInfo, Width};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct OperationId(pub(super) u64);
 
-/// How many ids its connection gave out after `earlier`, up to `later`. It is no method, since the
-/// library's users get the type.
+/// The number of ids from `earlier` to `later`. It is not a method, so that it stays out of the
+/// public API of [`OperationId`].
 #[inline]
 pub fn id_distance(earlier: OperationId, later: OperationId) -> usize {
     later.0.wrapping_sub(earlier.0) as usize
@@ -64,7 +64,7 @@ pub enum Operation {
         /// The change.
         atomic: Atomic<u64>,
     },
-    /// A question about a region's length and rights.
+    /// A query for a region's length and rights.
     Describe {
         /// The peer's region.
         region: Arc<str>,
@@ -73,7 +73,7 @@ pub enum Operation {
     Fence,
     /// Completes when every earlier operation has reached the peer.
     Flush,
-    /// Completes when the peer answers. It waits for nothing.
+    /// Completes when the peer answers a PING. It does not wait for earlier operations.
     Check,
 }
 
@@ -144,7 +144,7 @@ impl Operation {
     }
 }
 
-/// What a successful operation gives.
+/// The output of a successful operation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Output {
@@ -179,16 +179,16 @@ pub enum TransferError {
     /// The raw protocol has no tags.
     #[error("the raw protocol carries no tags")]
     Tagged,
-    /// The connection's messages go back to the peer.
+    /// The connection echoes its messages, so they cannot be received.
     #[error("the connection echoes what it gets, so there is nothing to receive")]
     Echoing,
-    /// The connection is raw, or its peer is an older weft.
+    /// The raw protocol does not carry this kind of operation.
     #[error("the peer takes no {0}: it speaks the raw protocol, or is an older weft")]
     Unsupported(OperationKind),
     /// The peer refused an access to its memory. The connection goes on.
     #[error("the peer refused the access: {0}")]
     Denied(Denial),
-    /// It was taken back before it had any effect.
+    /// It was cancelled before it had any effect.
     #[error("the operation was cancelled")]
     Cancelled,
     /// A proxy overrode it.
@@ -200,7 +200,7 @@ pub enum TransferError {
     NotStarted(String),
 }
 
-/// An operation that a connection has taken.
+/// A posted operation and its id.
 #[derive(Debug)]
 pub(super) struct Posted {
     pub(super) id: OperationId,

@@ -1,4 +1,4 @@
-//! The lane for messages: cuts them into frames, as far as the peer's credit goes, or offers a large
+//! The lane for messages. It splits them into frames within the peer's credit, or exposes a large
 //! one for the peer's device to read.
 
 use bytes::Bytes;
@@ -16,10 +16,10 @@ use super::{
 };
 use crate::{Protocol, Transport};
 
-/// Short enough that a credit frame does not wait long behind one.
+/// The longest frame payload: short enough that a CREDIT frame does not wait long behind it.
 pub(super) const MAX_SEGMENT: usize = 256 * 1024;
 
-/// What the two ends of a connection have agreed on.
+/// An established connection's protocol and transport.
 #[derive(Clone, Copy)]
 pub(super) struct Terms {
     pub(super) protocol: Protocol,
@@ -34,13 +34,13 @@ impl Terms {
     }
 }
 
-/// How far the first operation has got.
+/// The progress of the first operation in the queue.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Head {
     Fresh,
-    /// This many of its bytes have gone.
+    /// This many of its bytes have been sent.
     Streaming(usize),
-    /// A rendezvous that waits for the receiver to have room for all of it.
+    /// A rendezvous that waits for credit for the whole message.
     Announced,
     Exposing,
     /// A rendezvous that the receiver is reading.
@@ -90,7 +90,7 @@ impl Outbox {
         self.queue.ids().filter(move |id| Some(*id) != started)
     }
 
-    /// Takes an operation back, unless the peer may end up with it all the same.
+    /// Cancels an operation, unless the peer may still receive it.
     pub(super) fn withdraw(&mut self, id: OperationId, effects: &mut Effects) -> Option<Posted> {
         if let Some(head) = self.queue.front().filter(|head| head.id == id) {
             let gone = match self.head {
@@ -100,7 +100,8 @@ impl Outbox {
                 Head::Streaming(_) | Head::Exposing | Head::Exposed => return None,
             };
             if let Some(gone) = gone {
-                // It counts in full, or the room that the receiver set aside would stay taken.
+                // A cancelled message costs its full credit, so that the receiver frees what it had
+                // reserved.
                 self.sent += (head.operation.size() - gone) as u64;
                 effects.send(Header::Cancel);
             }
@@ -119,7 +120,7 @@ impl Outbox {
         }
     }
 
-    /// A message that could not be exposed goes in frames.
+    /// A message that could not be exposed is sent in frames.
     pub(super) fn handle_exposed(&mut self, key: Option<RemoteKey>, effects: &mut Effects) {
         if self.head == Head::Exposing {
             self.head = key.map_or(Head::Streaming(0), |_| Head::Exposed);
@@ -205,7 +206,7 @@ impl Outbox {
         Some(frame)
     }
 
-    /// For a message that fits one frame, which takes over its buffer.
+    /// Sends a message that fits one frame, moving its buffer into the frame.
     #[inline]
     fn whole_frame(&mut self, label: Label, effects: &mut Effects) -> Option<Frame> {
         effects.note_finished(self.queue.front()?, Ok(Output::Nothing));

@@ -8,9 +8,9 @@ pub const MAX_GATHER: usize = 16;
 /// Bytes to send, in one buffer or gathered from several. Anything that converts to [`Bytes`]
 /// converts to this.
 ///
-/// An operation holds its own references to the buffers, which are immutable, until the transport
-/// is done with them. So they can be neither freed nor changed too early, whatever becomes of the
-/// operation's future.
+/// An operation holds references to the buffers, which are immutable, until the transport is done
+/// with them. So they cannot be freed or changed too early, even if the operation's future is
+/// dropped.
 #[derive(Clone, Debug)]
 pub struct Payload(Parts);
 
@@ -21,7 +21,7 @@ enum Parts {
 }
 
 impl Payload {
-    /// The parts one after another. Up to 16 are sent from where they are.
+    /// Concatenates the parts. Up to 16 are sent without copying.
     pub fn gather(parts: impl IntoIterator<Item = impl Into<Bytes>>) -> Self {
         let parts = parts.into_iter().map(Into::into).filter(|part: &Bytes| !part.is_empty());
         let gathered = Self(Parts::Several(parts.collect()));
@@ -53,7 +53,7 @@ impl Payload {
         }
     }
 
-    /// All of it in one buffer, which is a copy only if it has several.
+    /// The bytes in one buffer. This copies only if there are several parts.
     pub fn joined(&self) -> Bytes {
         match self.parts() {
             [only] => only.clone(),

@@ -1,5 +1,5 @@
-//! PING and PONG, which serve flush, check and keepalive. They are numbered, and an answer covers
-//! every earlier question, so at most one of each ever waits to be sent.
+//! PING and PONG, used by flush, check and keepalive. A PONG answers every PING up to its number,
+//! so at most one of each ever waits to be sent.
 
 use std::collections::VecDeque;
 
@@ -16,12 +16,12 @@ pub(super) struct Pings {
     sent: u64,
     is_wanted: bool,
     owed: Option<u64>,
-    /// Each with the PING that it waits for.
+    /// The waiting checks, each with the number of its PING.
     checks: VecDeque<(u64, Posted)>,
 }
 
 impl Pings {
-    /// Asks for a PING behind every frame so far, and returns its number.
+    /// Requests a PING after every frame so far, and returns its number.
     pub(super) fn request(&mut self) -> u64 {
         self.is_wanted = true;
         self.sent + 1

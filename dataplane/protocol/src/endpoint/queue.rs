@@ -2,7 +2,7 @@ use std::collections::VecDeque;
 
 use super::{MAX_MESSAGE, MAX_PENDING, OperationId, TransferError, operation::Posted};
 
-/// An operation that a lane hands back, and why.
+/// An operation that a lane has refused, and why.
 #[derive(Debug)]
 pub(super) struct Declined(pub(super) Box<(Posted, TransferError)>);
 
@@ -17,7 +17,7 @@ impl Declined {
     }
 }
 
-/// Operations that wait their turn, bounded in number and in bytes.
+/// Waiting operations, bounded in number and in bytes.
 #[derive(Default)]
 pub(super) struct PendingQueue {
     operations: VecDeque<Posted>,
@@ -29,7 +29,7 @@ impl PendingQueue {
     /// Room for the largest message behind the one that is being sent.
     const MAX_BYTES: usize = 2 * MAX_MESSAGE;
 
-    /// `limit` is the size of the largest such operation that the lane carries.
+    /// `limit` is the largest size that the lane carries for this kind of operation.
     #[inline]
     pub(super) fn push(&mut self, posted: Posted, limit: usize) -> Result<(), Declined> {
         let len = posted.operation.size();

@@ -25,8 +25,8 @@ const INQUIRY_DELAY: Duration = Duration::from_millis(500);
 pub enum StepKind {
     /// Outgoing, verbs: finding the device and the peer's hardware address.
     ResolveAddress,
-    /// Outgoing, InfiniBand: waiting for a turn to ask the SA for a path that is not cached. If the
-    /// attempt ended before the query did, this is all of the query's time.
+    /// Outgoing, InfiniBand: waiting to query the SA for a path that is not cached. If the attempt
+    /// ended before the query did, this is all of the query's time.
     SaWait,
     /// Outgoing, InfiniBand: from sending that query to its end, retries included.
     SaRoundTrip,
@@ -64,7 +64,7 @@ pub struct SetupRecord {
     pub fallbacks: Vec<(Transport, End)>,
     pub steps: Vec<Step>,
     pub peer_id: Option<Id>,
-    /// How much of the request's step the listener says that its decision took.
+    /// How much of the request step the listener spent deciding, as it reports.
     pub decision_time: Option<Duration>,
     /// The cluster key that the peer has proved.
     pub key_id: Option<u8>,
@@ -81,16 +81,16 @@ pub(super) struct Setup {
     pub(super) record: SetupRecord,
     protocol: Protocol,
     extended: bool,
-    /// A client's, until the listener has answered.
+    /// A client's credentials, until the listener has answered.
     credentials: Option<Credentials>,
     exchange: Option<Box<Exchange>>,
     untried: VecDeque<Transport>,
     pub(super) step: StepKind,
     step_started: Instant,
     attempt_started: Instant,
-    /// When this transport's share of the time runs out, if it has not reached the peer by then.
+    /// When this transport's share of the timeout ends, if it has not reached the peer by then.
     reach_deadline: Instant,
-    /// When to inquire, if the request is still unanswered.
+    /// When to ask whether the peer has an RDMA device, if the request is still unanswered.
     inquiry: Option<Instant>,
     deadline: Instant,
 }
@@ -171,7 +171,7 @@ impl Setup {
         }
     }
 
-    /// This side's proof, which goes before every frame.
+    /// This side's proof of a key, which is sent before any other frame.
     pub(super) fn poll_frame(&mut self) -> Option<Frame> {
         let proof = self.exchange_under_way()?.poll_frame();
         self.exchange.take_if(|_| self.record.key_id.is_some());
@@ -190,7 +190,7 @@ impl Setup {
                 Progress::Unchanged
             }
             (SaWait, Signal::AskedSa { queued, flight }) => {
-                // Another thread timed these, so they may reach past `now`.
+                // Another thread measured these times, so they may extend past `now`.
                 self.advance(now.min(self.step_started + queued), SaRoundTrip);
                 self.advance(now.min(self.step_started + flight), ResolveRoute);
                 Progress::Unchanged
@@ -233,7 +233,8 @@ impl Setup {
         self.inquiry.filter(|_| self.may_inquire()).map_or(deadline, |due| due.min(deadline))
     }
 
-    /// A raw listener would take the question for a client's data.
+    /// Whether to ask if the peer has an RDMA device. A raw listener would mistake the question for
+    /// data.
     fn may_inquire(&self) -> bool {
         (self.step, self.record.transport, self.protocol)
             == (StepKind::Request, Transport::Verbs, Protocol::Weft)
@@ -356,7 +357,7 @@ impl Setup {
 
     fn fail(&mut self, now: Instant, end: End) -> Progress {
         self.finish_step(now);
-        // However a peer goes after a refused key, that is the cause.
+        // After a refused key, report that as the cause, however the peer disconnects.
         let refusal = self.exchange.as_ref().and_then(|exchange| exchange.refusal());
         let end = refusal.map_or(end, |why| End::new(EndCause::WrongKey, why));
         let may_fall_back =

@@ -58,7 +58,7 @@ impl Endpoint {
         let Some(keepalive) = self.keepalive.as_mut().filter(|_| may_send) else { return };
         match keepalive.handle_timeout(now) {
             Some(Alarm::Probe) if !self.transfer.ping() => {
-                // The transport is then the judge, and fails by itself.
+                // The transport probes a raw peer, and reports its own failure.
                 keepalive.hear(now);
                 self.commands.push_back(Command::Probe { timeout: keepalive.timeout });
             }

@@ -1,4 +1,4 @@
-//! The question, over TCP, whether a listener's address has an RDMA device.
+//! Asks over TCP whether a listener's address has an RDMA device.
 //!
 //! On RoCE, a host without a device and a listener that has yet to decide are both silent. A client
 //! asks this in place of making a second request, so that it is never admitted twice.

@@ -23,9 +23,9 @@ use crate::{
 
 /// The private data that rdma_cm leaves to its user in a request.
 pub const REQUEST_LEN: usize = 56;
-/// The same in a reject, which is less than in an accept.
+/// The private data that rdma_cm leaves to its user in a reject. An accept has more.
 pub const REPLY_LEN: usize = 148;
-/// What the request's header leaves to weft's user.
+/// The bytes of a request that are left for weft's user.
 pub const MAX_PRIVATE_DATA: usize = 16;
 /// The longest reason that a reject carries, in bytes.
 pub const MAX_REASON: usize = 128;
@@ -40,7 +40,7 @@ const FLAG_EXTENDED: u8 = 2;
 const FLAG_KEYED: u8 = 4;
 const FLAG_TIMED: u8 = 8;
 const FLAG_ONE_WAY: u8 = 16;
-/// Where in the reason's field a reply has the decision's time, if the reason leaves room.
+/// The offset of the decision time in a reply's reason field, if the reason is short enough.
 const TIME_OFFSET: usize = MAX_REASON - 4;
 /// The reason that goes with [`RejectCause::Incompatible`].
 pub const INCOMPATIBLE_REASON: &str = "it expects version 1 of the weft protocol";
@@ -85,7 +85,7 @@ pub enum HandshakeError {
     Malformed,
 }
 
-/// What a client says about itself.
+/// A client's connection request.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Request {
     pub client_id: u64,
@@ -93,14 +93,14 @@ pub struct Request {
     pub private_data: Vec<u8>,
     /// It knows the frames for remote memory, active messages and keepalive.
     pub extended: bool,
-    /// It has a cluster key.
+    /// The client has a cluster key.
     pub keyed: bool,
-    /// It wants no echoes.
+    /// An echoing listener should drop the messages instead.
     pub one_way: bool,
 }
 
 impl Request {
-    /// Private data past [`MAX_PRIVATE_DATA`] is the caller's to refuse, and is cut here.
+    /// Truncates private data to [`MAX_PRIVATE_DATA`]. The caller should have refused more.
     pub fn encode(&self) -> [u8; REQUEST_LEN] {
         let (private_data, private_data_len) = padded(&self.private_data);
         let trace = self.trace.unwrap_or(TraceContext {
@@ -156,13 +156,13 @@ impl Request {
 pub struct Reply {
     /// The id that the listener's node gave the request.
     pub id: Id,
-    /// `None` accepts.
+    /// `None` means that the request is accepted.
     pub rejection: Option<Rejection>,
     /// As in [`Request`].
     pub extended: bool,
     /// With an accept: the client must prove that it has a cluster key.
     pub challenge: Option<Challenge>,
-    /// How long the request waited for this decision. A reason that fills its field displaces it.
+    /// How long the request waited for this decision. It is not sent if the reason fills its field.
     pub decision_time: Option<Duration>,
 }
 
@@ -171,7 +171,7 @@ pub struct Reply {
 #[repr(C)]
 pub struct Challenge {
     pub(crate) nonce: Nonce,
-    /// The listener's keys. 0 fills the places of those that it lacks.
+    /// The listener's key ids, padded with 0.
     pub(crate) key_ids: [u8; MAX_KEYS],
 }
 
@@ -186,7 +186,7 @@ impl Reply {
         }
     }
 
-    /// A reason past [`MAX_REASON`] is the caller's to refuse, and is cut here.
+    /// Truncates the reason to [`MAX_REASON`]. The caller should have refused more.
     pub fn encode(&self) -> [u8; REPLY_LEN] {
         let text = self.rejection.as_ref().map_or("", |rejection| &rejection.reason);
         let (mut reason, reason_len): ([u8; MAX_REASON], _) = match &self.challenge {

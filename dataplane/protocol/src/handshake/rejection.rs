@@ -71,7 +71,7 @@ impl fmt::Display for RejectCause {
 pub struct Rejection {
     /// The kind of refusal.
     pub cause: RejectCause,
-    /// The listener's own words. May be empty.
+    /// The listener's reason. May be empty.
     pub reason: String,
 }
 

@@ -27,7 +27,7 @@ pub enum Outcome {
     Accepted,
     /// It was refused.
     Rejected(Rejection),
-    /// Its client left first.
+    /// Its client disconnected first.
     Abandoned,
 }
 
@@ -53,7 +53,7 @@ pub struct RequestCounters {
     pub accepted: u64,
     /// Refused, for any cause.
     pub rejected: u64,
-    /// Their clients left first.
+    /// Their clients disconnected first.
     pub abandoned: u64,
     /// Of the rejected, those that found the backlog full.
     pub backlog_full: u64,
@@ -63,7 +63,7 @@ pub struct RequestCounters {
     pub not_allowed: u64,
 }
 
-/// What became of a new request.
+/// The result of offering a new request.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Offer<T> {
     Waiting,
@@ -76,10 +76,10 @@ struct Waiting<T> {
     expires: Instant,
 }
 
-/// Holds a listener's undecided requests, and judges them by its rules.
+/// Holds a listener's undecided requests, and applies its rules to them.
 ///
-/// A request is a `T` that owns the means of answering it. It is handed out once, so it cannot be
-/// answered twice.
+/// `T` is a request, which owns the means of answering it. It is returned only once, so it cannot
+/// be answered twice.
 pub struct Admission<T> {
     rules: Rules,
     /// While set, requests that the policy would decide wait instead.
@@ -118,7 +118,7 @@ impl<T> Admission<T> {
         Offer::Waiting
     }
 
-    /// Counts how a request that was handed out ended, since accepting can still fail.
+    /// Counts a request's outcome. The caller reports it, because accepting can still fail.
     pub fn record(&mut self, outcome: &Outcome) {
         match outcome {
             Outcome::Accepted => self.counters.accepted += 1,
@@ -145,14 +145,14 @@ impl<T> Admission<T> {
         self.waiting.range((start, Bound::Unbounded)).map(|(_, waiting)| &waiting.request)
     }
 
-    /// Hands out a waiting request, for its owner's decision or because its client has left.
+    /// Removes a waiting request, for its owner's decision or because its client has disconnected.
     pub fn take(&mut self, id: Id) -> Option<T> {
         let waiting = self.waiting.remove(&id)?;
         self.expiries.remove(&(waiting.expires, id));
         Some(waiting.request)
     }
 
-    /// Changes the rules, and hands out the waiting requests that they decide. A smaller backlog or
+    /// Changes the rules, and returns the waiting requests that they decide. A smaller backlog or
     /// timeout applies to later requests only.
     pub fn set_rules(&mut self, rules: Rules) -> Vec<(T, Verdict)> {
         self.rules = rules;

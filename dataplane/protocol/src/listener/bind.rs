@@ -1,6 +1,7 @@
 use crate::Transport;
 
-/// Each clash rules out one more port, so this fails only where nearly every port is taken.
+/// Each conflict rules out one more port, so the attempts run out only if nearly every port is
+/// taken.
 const MAX_ATTEMPTS: usize = 64;
 
 /// What [`bind_all`] needs to know about a failed bind.
@@ -11,7 +12,7 @@ pub trait BindFailure {
     fn is_port_in_use(&self) -> bool;
 }
 
-/// One port, taken on at least one transport.
+/// One port, bound on at least one transport.
 #[derive(Debug)]
 pub struct Bound<B, E> {
     pub port: u16,
@@ -19,7 +20,7 @@ pub struct Bound<B, E> {
     pub bindings: Vec<(Transport, Result<B, E>)>,
 }
 
-/// Takes one port on every transport that has a device, or on none.
+/// Binds one port on every transport that has a device, or on none.
 ///
 /// `bind` returns the binding and its port; dropping a binding releases it. With port 0 the first
 /// transport picks and the others follow. `None` means that no transport was given.
@@ -28,7 +29,8 @@ pub fn bind_all<B, E: BindFailure>(
     port: u16,
     mut bind: impl FnMut(Transport, u16) -> Result<(B, u16), E>,
 ) -> Option<Result<Bound<B, E>, E>> {
-    // Held until the end, so that the first transport cannot pick the same port again.
+    // Conflicting bindings are kept until the end, so that the first transport cannot pick the same
+    // port again.
     let mut clashed = Vec::new();
     'attempt: loop {
         let mut bound = Bound { port, bindings: Vec::new() };

@@ -1,4 +1,4 @@
-//! How a listener takes its port, and which requests it admits.
+//! How a listener binds its port, and which requests it admits.
 
 mod admission;
 mod bind;

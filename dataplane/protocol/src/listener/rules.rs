@@ -91,7 +91,7 @@ impl Rules {
     }
 }
 
-/// Refuses a reason that a reject could not carry whole.
+/// Checks that a reason fits in a reject.
 pub fn check_reason(reason: &str) -> Result<(), String> {
     match reason.len() {
         0..=MAX_REASON => Ok(()),

@@ -123,7 +123,7 @@ impl FromStr for Destination {
         if number(text).is_some() {
             text.parse().map(Self::Lid)
         } else if text.contains(':') || wide_number(text, 32).or(wide_number(text, 16)).is_some() {
-            // A bare GUID ends here too, and is told what it lacks.
+            // A bare GUID also comes here, so that its error explains the form of a GID.
             text.parse().map(Self::Gid)
         } else {
             Err(InvalidAddress::Destination)

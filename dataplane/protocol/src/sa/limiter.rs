@@ -5,7 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// A token bucket for each user id, of `RATE` turns a second. `None` stands for all clients that have none.
+/// A token bucket for each user id, refilled at `RATE` tokens a second. All clients without a user
+/// id share the bucket `None`.
 #[derive(Debug, Default)]
 pub struct Limiter<const RATE: u32, const BURST: u32> {
     /// When each bucket that is in use will be full again.
@@ -15,13 +16,13 @@ pub struct Limiter<const RATE: u32, const BURST: u32> {
 impl<const RATE: u32, const BURST: u32> Limiter<RATE, BURST> {
     const INTERVAL: Duration = Duration::from_micros(1_000_000 / RATE as u64);
 
-    /// How long the user's next turn must wait.
+    /// How long the user must wait for its next token.
     pub fn delay(&self, now: Instant, user: Option<u32>) -> Duration {
         let debt = self.full_at.get(&user).map(|full| full.saturating_duration_since(now));
         debt.unwrap_or_default().saturating_sub(Self::INTERVAL * (BURST - 1))
     }
 
-    /// Takes the user's next turn, whether that is now or after its delay.
+    /// Takes the user's next token, even if it is available only after a delay.
     pub fn take(&mut self, now: Instant, user: Option<u32>) {
         if !self.full_at.contains_key(&user) {
             self.full_at.retain(|_, full| *full > now);

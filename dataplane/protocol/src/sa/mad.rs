@@ -101,7 +101,8 @@ impl Mad {
         self.status.get() & status::BUSY != 0
     }
 
-    /// Every SA serves paths. A host on which none runs has its kernel answer that it does not.
+    /// Whether the reply comes from a host that runs no SA. Its kernel reports PathRecord as
+    /// unsupported, which no SA does.
     pub(super) fn says_no_sa(&self) -> bool {
         (self.attribute.get(), self.status.get())
             == (path::ATTRIBUTE, status::UNSUPPORTED_ATTRIBUTE)

@@ -63,7 +63,7 @@ pub struct PathQuery {
     pub destination: Destination,
     /// The partition; that of the port's first P_Key when `None`.
     pub pkey: Option<PKey>,
-    /// Which of the port's LIDs to leave by, where it has several; the first when `None`.
+    /// The source LID, if the port has several. `None` means the first.
     pub source_lid: Option<Lid>,
     /// The QoS class, of which the lower 12 bits count. 0 leaves it to the SA.
     pub qos_class: u16,
@@ -82,7 +82,8 @@ impl PathQuery {
 }
 
 impl Request {
-    /// The source is named by GID, which outlasts a LID while the request waits its turn.
+    /// A PathRecord query. The source is named by GID, because its LID may change while the request
+    /// is queued.
     pub fn path(source: Gid, query: &PathQuery) -> Self {
         let mut mask = component::SGID | component::REVERSIBLE | component::NUMB_PATH;
         let mut wire = Wire {
@@ -258,7 +259,8 @@ impl Outcome {
             Self::TimedOut => Err(PathError::TimedOut),
             Self::SendFailed(reason) => Err(PathError::SendFailed(reason)),
             Self::QueueFull => Err(PathError::QueueFull),
-            // A caller that cancels its own query is not there to read this.
+            // A caller that cancels its own query never sees the result, so this means that the
+            // engine stopped.
             Self::Cancelled => Err(PathError::Stopped),
         }
     }

@@ -8,7 +8,7 @@ const DEPTHS: RangeInclusive<u32> = 1..=1024;
 pub enum Depth {
     /// Always this many.
     Fixed(u32),
-    /// From 1 to [`Settings::max_depth`], by how the SA copes.
+    /// From 1 to [`Settings::max_depth`], adapted to the SA's response time.
     Auto,
 }
 
@@ -84,7 +84,7 @@ impl Settings {
         self.timeout
     }
 
-    /// How many times to ask again after silence.
+    /// How many times to retry after a timeout.
     pub fn retries(&self) -> u32 {
         self.retries
     }

@@ -21,7 +21,7 @@ pub struct SaModel {
     pub round_trip: Duration,
     /// The time that each request takes in the SA, which serves one at a time.
     pub service_time: Duration,
-    /// How many requests may wait for it. It drops any more without a word.
+    /// How many requests may wait for it. It silently drops any more.
     pub backlog: u32,
 }
 

@@ -1,4 +1,4 @@
-//! Cuts a TCP stream into frames and back, resuming at any byte.
+//! Splits a TCP stream into frames and joins them again, resuming at any byte.
 
 use super::{Fault, StreamProtocol};
 
@@ -19,7 +19,7 @@ impl StreamProtocol {
     }
 }
 
-/// Reads a header and then its payload, and drains a send queue. It needs no socket to take frames.
+/// One stream's read and write buffers. Frames can be queued while it has no socket.
 pub(super) struct IoEngine {
     pub protocol: StreamProtocol,
     input: Vec<u8>,
@@ -63,7 +63,7 @@ impl IoEngine {
         Ok(true)
     }
 
-    /// Gives it the first bytes of a frame, which have been read to find out the protocol.
+    /// Restores the magic bytes of the first frame, which were read to identify the protocol.
     pub(super) fn start_with_magic(&mut self) {
         self.input.extend_from_slice(&self.protocol.magic());
     }
@@ -79,7 +79,7 @@ impl IoEngine {
         self.output.extend_from_slice(payload);
     }
 
-    /// Queues an empty frame that the other end can only read as this version.
+    /// Queues an empty frame that only announces this version.
     pub(super) fn send_version(&mut self, version: u8) {
         self.output.extend_from_slice(&self.protocol.magic());
         self.output.extend_from_slice(&[version, 0, 0, 0]);
@@ -100,22 +100,22 @@ impl IoEngine {
         }
     }
 
-    /// Readies it for another socket, which first gets what `opener` has yet to write. A frame that
-    /// was written in part is written again.
+    /// Prepares for another socket, which first gets what `opener` has yet to write. A partly
+    /// written frame is written again.
     pub(super) fn restart_after(&mut self, opener: &Self) {
         self.input.clear();
         self.output.splice(..self.frame_start, opener.output[opener.frame_start..].iter().copied());
         (self.frame_start, self.written) = (0, opener.written - opener.frame_start);
     }
 
-    /// Forgets everything, and keeps its buffers.
+    /// Resets its state, and keeps its buffers.
     pub(super) fn clear(&mut self) {
         self.input.clear();
         self.output.clear();
         (self.frame_start, self.written) = (0, 0);
     }
 
-    /// Gives up the buffers that hold nothing.
+    /// Frees the buffers that are empty.
     pub(super) fn shrink(&mut self) {
         self.input.shrink_to_fit();
         if self.frame_start == self.output.len() {

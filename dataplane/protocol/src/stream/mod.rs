@@ -1,4 +1,5 @@
-//! Framed messages over TCP between nodes. The caller has the sockets, and obeys [`Command`]s.
+//! Framed messages over TCP between nodes. The caller owns the sockets, and carries out
+//! [`Command`]s.
 //!
 //! Every connection starts as temporary, with a deadline and an I/O engine from its protocol's pool.
 //! `Streams::attach` moves its socket to an owner's persistent engine, which outlives the socket.
@@ -23,11 +24,11 @@ use self::{
 
 /// The longest frame on a persistent connection.
 pub(crate) const MAX_FRAME: usize = 65_535;
-/// The longest on a temporary one, whose other end may be anyone.
+/// The longest frame on a temporary connection, whose other end is not authenticated.
 const MAX_TEMPORARY_FRAME: usize = 4096;
 /// Bounds the pools too, since only temporary connections borrow from them.
 const MAX_TEMPORARY: usize = 4096;
-/// Lets a lost SYN be sent again twice.
+/// How long a temporary connection may last: enough for a lost SYN to be resent twice.
 pub(crate) const TEMPORARY_LIFE: Duration = Duration::from_secs(5);
 /// An engine that has not been needed for this long leaves its pool.
 const TRIM_INTERVAL: Duration = Duration::from_secs(30);
@@ -41,7 +42,7 @@ pub(crate) enum StreamProtocol {
     Direct,
 }
 
-/// Names a socket. Slots are reused, and ids are not.
+/// Identifies a socket. Its index is reused, and the id as a whole is not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StreamId {
     slot: u32,
@@ -59,7 +60,7 @@ impl StreamId {
 pub enum Command {
     /// Start to connect. Its output waits until the socket takes it.
     Dial(StreamId, SocketAddr),
-    /// It has output, and had none.
+    /// The stream has new output to write.
     Write(StreamId),
     Close(StreamId),
 }
@@ -76,7 +77,7 @@ pub(crate) enum Fault {
 }
 
 enum Engine {
-    /// Accepted, and this much of its first header has come.
+    /// An accepted stream whose protocol is not yet known, with the bytes of the magic read so far.
     Unknown([u8; MAGIC_LEN], usize),
     Borrowed(IoEngine),
     Persistent {
@@ -104,7 +105,7 @@ pub(crate) struct Streams<R> {
     generation: u32,
     pools: [Pool; 2],
     persistent: HashMap<u32, Persistent>,
-    /// With their deadlines, the earliest first.
+    /// The temporary connections and their deadlines, earliest first.
     temporary: VecDeque<(StreamId, Instant)>,
     next_trim: Option<Instant>,
     commands: VecDeque<Command>,
@@ -190,7 +191,8 @@ impl<R> Streams<R> {
         self.engine_mut(id).into_iter().for_each(|engine| engine.advance(written));
     }
 
-    /// Between two frames, makes a temporary connection the owner's, and closes the one that it had.
+    /// Makes a temporary connection the owner's persistent one, and closes the one that it had.
+    /// Call it between frames.
     pub(crate) fn attach(&mut self, id: StreamId, owner: u32) {
         let Some(slot) = self.slot_mut(id) else { return };
         let borrowed = match mem::replace(&mut slot.engine, Engine::Persistent { owner }) {
@@ -237,7 +239,8 @@ impl<R> Streams<R> {
         Some(slot.role)
     }
 
-    /// A temporary connection that the caller must close: its time is up, or there are too many.
+    /// A temporary connection that the caller must close, because it has timed out or there are too
+    /// many.
     pub(crate) fn overdue(&self, now: Instant) -> Option<StreamId> {
         let &(id, deadline) = self.temporary.front()?;
         (deadline <= now || self.temporary.len() > MAX_TEMPORARY).then_some(id)
@@ -303,7 +306,8 @@ impl<R> Streams<R> {
         id
     }
 
-    /// Lends an accepted connection an engine, once its first bytes name the protocol.
+    /// Gives an accepted connection an engine from the pool, once its first bytes identify the
+    /// protocol.
     fn identify(&mut self, id: StreamId, bytes: &mut &[u8]) -> Result<(), Fault> {
         let Some(Slot { engine: Engine::Unknown(magic, filled), .. }) = self.slot_mut(id) else {
             return Ok(());

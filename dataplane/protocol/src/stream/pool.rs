@@ -8,18 +8,18 @@ use super::{StreamProtocol, io::IoEngine};
 pub struct PoolStatus {
     /// Engines that temporary connections are using.
     pub lent: usize,
-    /// Engines that wait for one.
+    /// Engines that are idle in the pool.
     pub idle: usize,
     /// Engines made so far, because none was idle.
     pub created: u64,
-    /// Times that an idle one was lent again.
+    /// Times that an idle engine was reused.
     pub reused: u64,
 }
 
 pub(super) struct Pool {
     protocol: StreamProtocol,
     idle: Vec<IoEngine>,
-    /// The fewest that have been idle since the last trim, and so were not needed.
+    /// The fewest idle engines since the last trim. That many were not needed.
     unneeded: usize,
     status: PoolStatus,
 }

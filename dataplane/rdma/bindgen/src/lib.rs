@@ -1,3 +1,3 @@
-//! Stands in for bindgen 0.59, which rdma-sys asks for and which panics under libclang 16 and later.
+//! Replaces bindgen 0.59, which rdma-sys asks for and which panics under libclang 16 and later.
 
 pub use current::*;

@@ -11,7 +11,7 @@ use rdma_sys::{self as sys, rdma_cm_event_type as kind};
 use super::CmId;
 use crate::error::{Error, Result, created, set_nonblocking};
 
-/// What the peer said in a request or its answer.
+/// The peer's parameters from a request or its answer.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Peer {
     pub qp_number: u32,

@@ -25,7 +25,7 @@ const RDMA_OPTION_ID: c_int = 0;
 const RDMA_OPTION_ID_TOS: c_int = 0;
 const RDMA_OPTION_ID_AFONLY: c_int = 2;
 
-/// The most that the field holds. As a count of receiver-not-ready retries, it means for ever.
+/// The largest retry count. For receiver-not-ready retries, it means for ever.
 const MAX_RETRIES: u8 = 7;
 
 pub(super) struct RawId {
@@ -52,7 +52,7 @@ pub struct CmId {
     _one_thread: PhantomData<*mut ()>,
 }
 
-/// Puts off an id's destruction, for as long as it lives.
+/// Keeps an id from being destroyed, for as long as it lives.
 pub struct KeptId {
     _id: Arc<RawId>,
 }
@@ -114,7 +114,8 @@ impl CmId {
         })
     }
 
-    /// Listens with the kernel's largest backlog: past it, requests are dropped without a trace.
+    /// Listens with the kernel's largest backlog, because requests beyond the backlog are dropped
+    /// silently.
     pub fn listen(&self) -> Result<()> {
         // SAFETY: the id is alive. A backlog of 0 asks for the maximum.
         check("rdma_listen", unsafe { sys::rdma_listen(self.raw(), 0) })
@@ -295,7 +296,7 @@ fn parameters(
     }
 }
 
-/// The kernel refuses far less than 255 bytes, so capping hides no mistake.
+/// The kernel's own limit is far below 255 bytes, so capping the length hides no error.
 fn length(private_data: &[u8]) -> u8 {
     private_data.len().try_into().unwrap_or(u8::MAX)
 }

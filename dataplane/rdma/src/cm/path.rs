@@ -9,7 +9,8 @@ use crate::error::{Result, check};
 
 const RDMA_OPTION_IB: c_int = 1;
 const RDMA_OPTION_IB_PATH: c_int = 1;
-/// For management datagrams, primary, and good in both directions: all that the kernel takes.
+/// The flags that the kernel requires: a primary, bidirectional path that also carries management
+/// datagrams.
 const PATH_FLAGS: u32 = 0x2b;
 
 /// `struct ibv_path_data`, whose record is in the SA's wire form.
@@ -20,7 +21,7 @@ struct PathData {
     path: [u8; 64],
 }
 
-/// What a resolved address says about the path that it needs.
+/// The endpoints of the path that a resolved address needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PathEnds {
     pub source_gid: [u8; 16],

@@ -22,7 +22,7 @@ pub struct PortInfo {
     pub infiniband: bool,
     pub state: PortState,
     pub lid: u16,
-    /// It has two to this power LIDs.
+    /// Its LID mask control: it has 2^`lmc` LIDs.
     pub lmc: u8,
     /// The GID at index 0.
     pub gid: [u8; 16],

@@ -15,8 +15,8 @@ use crate::error::{Error, Result, created, is_destroyed};
 
 /// Registered memory that only the local device can reach.
 ///
-/// It is mapped by itself. On the heap, each pool that went with its device or its listener would
-/// leave a hole that the next one no longer fits, and the process would grow.
+/// It has its own mapping. On the heap, each pool that was freed with its device or its listener
+/// would leave a hole that the next one no longer fits, and the process would grow.
 struct Chunk {
     memory: NonNull<u8>,
     len: usize,

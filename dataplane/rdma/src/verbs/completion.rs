@@ -105,15 +105,15 @@ impl From<Buffer> for Held {
     }
 }
 
-/// A posted request. It keeps its memory from everyone else until it completes.
+/// A posted request. It owns its memory until it completes.
 pub(super) struct Work {
     pub(super) kind: WorkKind,
     pub(super) held: Held,
     pub(super) queue: Rc<Outstanding>,
     pub(super) shared_queue: Weak<SharedReceiveQueue>,
-    /// The request before it, if that raises no completion of its own when it succeeds.
+    /// The previous request, if that was unsignalled.
     pub(super) after_unsignalled: Option<u64>,
-    /// A datagram's, which the device may read until then.
+    /// A datagram's address handle, which the device may read until the send completes.
     pub(super) _destination: Option<Rc<AddressHandle>>,
 }
 
@@ -149,13 +149,14 @@ impl Completion {
             (status, _) => Err(Status(status)),
         };
         let (mut buffer, mut fetched) = (None, Bytes::new());
-        // Only a receive keeps its buffer. Others go back at once, for whoever has waited longest.
+        // Only a receive keeps its buffer. Others return to the pool at once, for the senders that
+        // wait.
         match work.held {
             Held::Buffer(received) if work.kind == WorkKind::Receive => buffer = Some(received),
             Held::Fetching { buffer, len } if result.is_ok() => {
                 fetched = Bytes::copy_from_slice(&buffer[..len.min(buffer.len())])
             }
-            // SAFETY: a landing is only ever posted whole, for a read, and that has succeeded.
+            // SAFETY: a `ReadBuffer` is only ever posted whole, for a read, and that has succeeded.
             Held::Landing(landing) if result.is_ok() => match unsafe { landing.into_bytes() } {
                 Some(bytes) => fetched = bytes,
                 None => result = Err(Status(sys::ibv_wc_status::IBV_WC_GENERAL_ERR)),
@@ -290,7 +291,7 @@ impl CompletionQueue {
         self.raw.as_ptr()
     }
 
-    /// Its handle, for a queue pair of this device. A provider takes any handle for one of its own.
+    /// Its handle, if it belongs to `device`. Providers do not check that themselves.
     pub(super) fn raw_for(&self, device: &Arc<Device>) -> Result<*mut sys::ibv_cq> {
         let is_own = Arc::ptr_eq(&self.channel.device, device);
         is_own.then(|| self.raw()).ok_or(Error::from_code("ibv_create_qp", libc::EINVAL))

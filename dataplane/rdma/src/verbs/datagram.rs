@@ -210,7 +210,7 @@ impl DatagramQueuePair {
         element: &mut sys::ibv_sge,
     ) -> Result<()> {
         let Datagram { buffer, len, destination, qp_number, qkey } = datagram;
-        // A provider takes any handle for one of its own.
+        // Providers do not check that a handle is their own.
         if !Arc::ptr_eq(&destination.domain, &self.domain) {
             return Err(Error::from_code("ibv_post_send", libc::EINVAL));
         }

@@ -17,9 +17,9 @@ use crate::{
     error::{Error, Result, is_destroyed},
 };
 
-/// Past this many, the caller destroys its own, and so cannot outrun the device.
+/// Beyond this many, the caller destroys queue pairs itself, so it cannot outrun the device.
 const MAX_WAITING: usize = 4096;
-/// The same, for one that has receive buffers of its own, which are locked memory.
+/// The same limit for queue pairs with their own receive buffers, which are locked memory.
 const MAX_WAITING_WITH_BUFFERS: usize = 32;
 
 type Job = (Doomed, Option<KeptId>);
@@ -38,7 +38,7 @@ impl Doomed {
     }
 }
 
-/// Dropping it waits for all that it was given.
+/// Destroys queue pairs in the background. Dropping it waits for all of them.
 pub struct Disposal {
     thread: Option<(SyncSender<Job>, JoinHandle<()>)>,
     results: Receiver<bool>,
@@ -60,7 +60,7 @@ impl Disposal {
         Ok(Self { thread: Some((jobs, thread)), results, waiting: VecDeque::new() })
     }
 
-    /// Lets go of `id` after it.
+    /// Destroys `pair`, and then drops `id`.
     pub fn destroy(&mut self, mut pair: QueuePair, id: Option<KeptId>) {
         let room = if pair.has_own_receives() { MAX_WAITING_WITH_BUFFERS } else { MAX_WAITING };
         if let Some((jobs, _)) = &self.thread
@@ -76,7 +76,7 @@ impl Disposal {
         !self.waiting.is_empty()
     }
 
-    /// Frees what the destroyed ones held, and says whether there were any.
+    /// Frees the resources of destroyed queue pairs, and returns whether there were any.
     pub fn collect(&mut self) -> bool {
         let before = self.waiting.len();
         while let Some(pair) = self.waiting.front_mut()

@@ -1,4 +1,4 @@
-//! Memory that is registered where it lies, and that stays alive for as long as it is.
+//! Memory that is registered in place, and kept alive for as long as it is registered.
 
 use std::{
     ffi::c_int,
@@ -42,10 +42,10 @@ pub struct RemoteAddress {
     pub address: u64,
 }
 
-/// An address for a device to know `len` bytes at `start` by, which no recent registration has had.
+/// An I/O virtual address for `len` bytes at `start`, which no recent registration has had.
 ///
-/// Devices reuse keys as allocators reuse memory. Under its own address, a new registration could
-/// thus be hit by an access that a peer meant for one that is gone.
+/// Devices reuse keys, and allocators reuse addresses. So a registration at its real address could
+/// be hit by an access that a peer meant for an earlier one.
 fn fresh_address(start: u64, len: usize) -> u64 {
     /// The largest page. An address must keep its offset in that.
     const SPAN: u64 = 1 << 30;
@@ -58,9 +58,9 @@ fn fresh_address(start: u64, len: usize) -> u64 {
 /// Memory that `T` owns, registered with one domain. Dropping this ends all access by the device.
 pub struct Pinned<T> {
     pub(super) region: NonNull<sys::ibv_mr>,
-    /// Where it starts, for a device.
+    /// Its I/O virtual address.
     address: u64,
-    /// `None` once it has been given back.
+    /// `None` once it has been deregistered.
     owner: Option<T>,
     _domain: Arc<ProtectionDomain>,
 }
@@ -111,7 +111,7 @@ impl<T> Pinned<T> {
         unsafe { self.region.as_ref() }
     }
 
-    /// The owner, once the device has let go. Memory that is still registered is leaked.
+    /// Deregisters the memory, and returns its owner. If that fails, the memory is leaked.
     fn unpin(&mut self) -> Option<T> {
         let owner = ManuallyDrop::new(self.owner.take()?);
         // SAFETY: taking the owner makes sure that this happens once.

@@ -34,8 +34,8 @@ impl PortEvent {
     }
 }
 
-/// A device that is open only to hear of its ports. Every context gets every port event, so this
-/// takes none from anybody else. Drop it at [`AsyncEvent::Fatal`], or it holds up the removal.
+/// A device that is open only for its port events. Every context gets every port event, so this
+/// takes none from others. Drop it at [`AsyncEvent::Fatal`], or it blocks the device's removal.
 pub struct PortEvents(Device);
 
 impl PortEvents {

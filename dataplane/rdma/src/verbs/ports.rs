@@ -22,7 +22,7 @@ pub struct PortAttributes {
     pub mtu: u32,
     /// Every address needs a global route, as on a virtual function that shares its LID.
     pub needs_global_route: bool,
-    /// It has two to this power LIDs.
+    /// Its LID mask control: it has 2^`lmc` LIDs.
     pub lmc: u8,
     pkey_slots: u16,
 }

@@ -1,4 +1,4 @@
-//! What sysfs shows, whether or not this process can open it.
+//! The devices and ports in sysfs, whether or not this process can open them.
 
 use std::{
     collections::BTreeSet,

@@ -26,7 +26,7 @@ const MAX_READS: c_int = 16;
 /// Sends and writes up to the first of these sizes that the device allows travel in the work request
 /// itself. bnxt_re and irdma allow the second.
 const INLINE_SIZES: [u32; 3] = [128, 96, 0];
-/// About what a device locks for each place in a send queue.
+/// Roughly the memory that a device locks for each entry of a send queue.
 const REQUEST_LEN: usize = 512;
 /// The most buffers that one write gathers, if the device allows that many.
 const MAX_GATHER: c_int = 16;
@@ -44,7 +44,8 @@ pub struct PairAddress {
 /// Where a queue pair's receive buffers come from.
 pub enum Receives<'a> {
     Shared(&'a Rc<SharedReceiveQueue>),
-    /// Its own, which are posted only by [`QueuePair::refill`]: the way to hold back a peer that takes no credit.
+    /// Its own buffers, which only [`QueuePair::refill`] posts. Leaving them unposted stops a raw
+    /// peer.
     Own {
         completions: &'a Rc<CompletionQueue>,
         buffer_len: usize,
@@ -256,8 +257,9 @@ impl QueuePair {
     }
 }
 
-/// A device cannot be asked how much it takes inline, only tried. `create` also gives what was
-/// granted: hfi1 accepts any size, grants none, and reads an "inline" buffer after the call.
+/// Finds the largest inline size by trying, since a device cannot be asked. `create` also returns
+/// what was granted: hfi1 accepts any size, grants none, and reads an "inline" buffer after the
+/// call.
 fn with_most_inline<T>(mut create: impl FnMut(u32) -> Result<(T, u32)>) -> Result<(T, usize)> {
     let mut attempt = |size| create(size).map(|(made, granted)| (made, granted.min(size) as usize));
     let [most, smaller @ ..] = INLINE_SIZES;

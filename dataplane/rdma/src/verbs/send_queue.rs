@@ -15,8 +15,8 @@ use crate::error::{Result, check};
 
 const WORD: usize = 8;
 const SIGNALLED: u32 = sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
-/// The most sends in a row without a completion. Their places in the queue come back only with the
-/// next one, so this is well under its depth.
+/// The most unsignalled sends in a row. Their queue entries are freed only by the next completion,
+/// so this is well under the queue's depth.
 const MAX_UNSIGNALLED: u8 = 7;
 
 /// The latest requests, if they raise no completion.
@@ -28,9 +28,9 @@ pub(super) struct Unsignalled {
 
 /// Bytes for the device to read. They must be registered with the queue pair's domain.
 pub enum Source {
-    /// The first `len` bytes of a buffer. So few that the device takes them inline, and it is free at once.
+    /// The first `len` bytes of a buffer. If they are sent inline, the buffer is free at once.
     Copied { buffer: Buffer, len: usize },
-    /// Part of a payload, where it lies.
+    /// Part of a registered payload.
     Part { payload: Rc<Pinned<Bytes>>, offset: usize, len: usize },
     /// Whole payloads, one after another: at most [`QueuePair::max_gather`].
     Gather(Vec<Pinned<Bytes>>),
@@ -48,8 +48,7 @@ impl QueuePair {
         self.post_source(request(Opcode::IBV_WR_SEND), source)
     }
 
-    /// Like [`Self::send`], for a caller that posts another at once. It may leave its completion to
-    /// that one, unless it fails.
+    /// Like [`Self::send`], for a caller that posts another at once. This send may be unsignalled.
     pub fn send_before_another(&self, source: Source) -> Result<()> {
         let mut request = request(Opcode::IBV_WR_SEND);
         if self.unsignalled.get().count < MAX_UNSIGNALLED {
@@ -62,7 +61,8 @@ impl QueuePair {
         self.post_source(access(Opcode::IBV_WR_RDMA_WRITE, to), source)
     }
 
-    /// Writes nothing. Any peer's device acknowledges that, without a key and unseen by its program.
+    /// Posts an RDMA write of no bytes. Any peer's device acknowledges that, without a key and
+    /// unseen by its program.
     pub fn probe(&self) -> Result<()> {
         self.post(request(Opcode::IBV_WR_RDMA_WRITE), &mut [], Held::Nothing)
     }

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::error::{Result, check, created, is_destroyed};
 
-/// Receive buffers that many queue pairs draw on. It keeps itself full.
+/// A shared receive queue, which reposts its own buffers.
 pub struct SharedReceiveQueue {
     raw: NonNull<sys::ibv_srq>,
     buffers: Rc<BufferPool>,

@@ -33,9 +33,9 @@ use super::{
 };
 use crate::sa::Requester;
 
-/// An accept that fails does so at once, and trying again at once would take the SA's thread.
+/// The pause after a failed accept. Retrying at once would monopolise the SA's thread.
 const RETRY_DELAY: Duration = Duration::from_millis(100);
-/// At the close, how long a client has to finish the request or the reply that it is in.
+/// When the server closes, how long a client has to finish its current request or reply.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Why the server closed a client's connection.
@@ -48,8 +48,8 @@ pub enum Dismissal {
     NoDescriptors,
     /// It did not read its replies.
     NotReading,
-    /// A crash or a panic left it unknown which of its requests had been answered. It gets no more
-    /// replies, but may still send, so librdmacm goes on and asks the kernel instead.
+    /// After a crash or a panic, it is unknown which of its requests were answered. It gets no more
+    /// replies but may still send, so librdmacm continues and asks the kernel instead.
     Interrupted,
 }
 
@@ -66,7 +66,7 @@ impl fmt::Display for Dismissal {
     }
 }
 
-/// Who is connected.
+/// The connected clients.
 struct Clients<D> {
     service: Arc<Service>,
     express: Express,
@@ -76,7 +76,7 @@ struct Clients<D> {
     /// The sockets are held here too, so that a task's panic does not close one.
     by_task: HashMap<task::Id, (Requester, Arc<Socket>)>,
     by_user: HashMap<Option<u32>, usize>,
-    /// Of the clients that were idle at the close.
+    /// The connections that were idle when the server closed.
     intact: Vec<OwnedFd>,
 }
 
@@ -88,7 +88,8 @@ pub(super) fn user(requester: Requester) -> Option<u32> {
 }
 
 impl<D: Fn(Requester, Dismissal)> Clients<D> {
-    /// Room is left for other users, and descriptors for the rest of the process.
+    /// Whether to admit a client. Some capacity is reserved for other users, and some descriptors
+    /// for the rest of the process.
     fn have_room_for(&self, requester: Requester) -> bool {
         let max_clients = lock(&self.service.limits).max_clients;
         let descriptors = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
@@ -135,7 +136,7 @@ impl<D: Fn(Requester, Dismissal)> Clients<D> {
             Some(End::Dismissed(why)) => self.dismiss(requester, why),
             Some(End::Finished) => {}
         }
-        // Closing it would leave the keeper's copy open.
+        // Shut it down, because closing it would leave the keeper's copy open.
         let _ = socket.shutdown(Shutdown::Both);
     }
 
@@ -149,7 +150,8 @@ fn identify(stream: Stream) -> io::Result<(Requester, Arc<Socket>)> {
     Ok((stream.requester(), Arc::new(stream.into_socket()?)))
 }
 
-/// Gives the connections that are intact at the close. Cancelling it ends every client's task too.
+/// Serves clients until the server closes, and returns the idle connections. Cancelling it ends
+/// every client's task too.
 pub(super) async fn run(
     listeners: Listeners,
     inherited: Vec<OwnedFd>,
@@ -157,7 +159,8 @@ pub(super) async fn run(
     service: Arc<Service>,
     on_dismissal: impl Fn(Requester, Dismissal),
 ) -> Vec<OwnedFd> {
-    // A task of its own, so that its polling costs the accepting nothing. It ends with the set.
+    // The fast path has its own task, so that its polling does not slow accepting. It ends when the
+    // set is dropped.
     let (mut polling, (express, rounds)) = (JoinSet::new(), Express::new(service.clone()));
     polling.spawn(rounds);
     let (tasks, by_task, by_user, intact) = Default::default();
@@ -194,7 +197,8 @@ pub(super) async fn run(
             }
             Ok((requester, _closed)) => clients.dismiss(requester, Dismissal::TooManyClients),
             Err(error) if is_out_of_descriptors(&error) => {
-                // A client left in the backlog would wait for ever, so the spare one takes it off.
+                // A client left in the backlog would wait for ever, so free the spare descriptor to
+                // accept and close it.
                 drop(spare);
                 let refused = listeners.accept().now_or_never().and_then(Result::ok);
                 let refused = refused.map(|closed| closed.requester());

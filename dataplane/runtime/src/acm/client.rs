@@ -1,4 +1,4 @@
-//! Moves one client's bytes.
+//! The task that serves one client.
 
 use std::{
     future::poll_fn,
@@ -29,7 +29,7 @@ pub(super) enum End {
     /// The client has gone, or has had its last reply.
     Finished,
     Dismissed(Dismissal),
-    /// The server is closing, and owes this client nothing.
+    /// The server is closing, and this client has no unanswered request.
     Idle,
 }
 
@@ -41,7 +41,8 @@ pub(super) struct Client {
 }
 
 impl Client {
-    /// Answers those that it can at once. Returns how many it took.
+    /// Starts the session's requests, and answers those that need no waiting. Returns how many it
+    /// started.
     pub(super) fn take_requests(&mut self, service: &Arc<Service>, moment: &Moment) -> usize {
         let mut taken = 0;
         while let Some((ticket, request)) = self.session.poll_request() {
@@ -65,7 +66,7 @@ enum Event {
     Read(io::Result<usize>),
 }
 
-/// `None` if the server has failed, and cannot go on with this client.
+/// Serves a client. Returns `None` if the server has failed, and cannot continue with this client.
 pub(super) async fn serve(
     connection: Connection,
     service: Arc<Service>,
@@ -76,7 +77,7 @@ pub(super) async fn serve(
     let mut client = Client { requester, session: Session::default(), waiting: Waiting::default() };
     let (mut buffer, mut streak) = ([0; READ_BYTES], Streak::default());
     let (mut close, mut closing) = (pin!(service.closing()), false);
-    // Runs from when the socket is full until it takes something again.
+    // A timer that runs while the socket is full.
     let mut stall = None;
     loop {
         let taken = client.take_requests(service, &Moment::default());
@@ -145,7 +146,7 @@ pub(super) async fn serve(
             Event::Closing => closing = true,
             Event::Replies | Event::Room => {}
             Event::NoRoomInTime => return Some(End::Dismissed(Dismissal::NotReading)),
-            // That sheds its queries.
+            // Ending the task cancels the client's queries.
             Event::Read(Ok(0)) if wire.connection().is_closed() => return Some(End::Finished),
             Event::Read(Ok(0)) => session.handle_end(),
             Event::Read(Ok(length)) => session.handle_input(&buffer[..length]),

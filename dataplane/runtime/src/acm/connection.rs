@@ -3,9 +3,10 @@
 //! librdmacm waits for each reply without a timeout, and takes whatever comes next as that reply. So a
 //! request that is lost hangs a job, and one that is answered twice gives it another host's path.
 //!
-//! A request therefore stays in the socket until its reply has been written. No one system call does
-//! both, so meanwhile the socket has a mark, which outlives the process. Without the mark, what the
-//! socket holds is exactly what is unanswered. With it, nothing more may ever be written.
+//! A request therefore stays in the socket until its reply has been written. No single system call
+//! both writes the reply and consumes the request, so in between the socket carries a mark, which
+//! outlives the process. An unmarked socket holds exactly the unanswered requests. A successor must
+//! never write to a marked one.
 
 use std::{
     io::{self, ErrorKind, Read},
@@ -22,7 +23,7 @@ use nix::{
 use socket2::Socket;
 
 /// More than the longest request, so that a short read shows that the socket is drained without a
-/// second call. It is also all that a flooding client gets done in one turn: eleven requests.
+/// second call. It also limits a flooding client to eleven requests in one turn.
 pub(super) const READ_BYTES: usize = 1024;
 /// The mark is this `SO_PRIORITY`, which needs no privilege and does nothing on a local socket. The
 /// next release reads what this one wrote, so the value is fixed.
@@ -30,14 +31,15 @@ const MARK: i32 = 1;
 
 pub(super) struct Connection {
     socket: Arc<Socket>,
-    /// Whether the socket outlives this process. If not, it is read and written plainly.
+    /// Whether the socket outlives this process. If not, it is read and written without peeking or
+    /// marking.
     is_kept: bool,
     /// How many bytes the session has been given that are still in the socket.
     peeked: usize,
     is_marked: bool,
 }
 
-/// What one read gave. A length of 0 is the end of the input.
+/// The result of one read. A length of 0 is the end of the input.
 pub(super) struct Input {
     pub length: usize,
     pub is_drained: bool,
@@ -49,18 +51,21 @@ impl Connection {
         Self { socket, is_kept, peeked: 0, is_marked: false }
     }
 
-    /// Whether the last server stopped when it could not be known which requests were answered.
+    /// Whether the previous server stopped at a point where it is unknown which requests were
+    /// answered.
     pub(super) fn was_interrupted(socket: &Socket) -> bool {
         getsockopt(socket, Priority) == Ok(MARK)
     }
 
-    /// For good. librdmacm then reads an empty reply to each request, and asks the kernel instead.
+    /// Permanently stops replies. librdmacm then reads an empty reply to each request, and asks the
+    /// kernel instead.
     pub(super) fn stop_replying(socket: &Socket) {
         let _ = setsockopt(socket, Priority, &MARK);
         let _ = socket.shutdown(Shutdown::Write);
     }
 
-    /// It sees the end of the input only once the socket is empty: see [`Connection::consume`].
+    /// Reads new input. It sees the end of the input only once the socket is empty: see
+    /// [`Connection::consume`].
     pub(super) fn read(&mut self, buffer: &mut [u8; READ_BYTES]) -> io::Result<Input> {
         let flags = if self.is_kept { MsgFlags::MSG_PEEK } else { MsgFlags::empty() };
         let (seen, all) = (self.peeked, recv(self.as_raw_fd(), buffer, flags)?);
@@ -84,13 +89,13 @@ impl Connection {
         self.socket.send_with_flags(bytes, MSG_NOSIGNAL)
     }
 
-    /// Every request that was read has been answered.
+    /// Call this once every request that was read has been answered.
     pub(super) fn handle_idle(&mut self) -> io::Result<()> {
         self.consume()?;
         self.set_mark(false)
     }
 
-    /// Takes what has been read out of the socket.
+    /// Removes the peeked bytes from the socket.
     pub(super) fn consume(&mut self) -> io::Result<()> {
         if self.peeked > 0 {
             self.set_mark(true)?;
@@ -99,7 +104,7 @@ impl Connection {
         Ok(())
     }
 
-    /// Whether the client has gone, rather than only finished asking.
+    /// Whether the client has closed the connection, rather than only its sending side.
     pub(super) fn is_closed(&self) -> bool {
         let sent = self.socket.send_with_flags(&[], MSG_NOSIGNAL);
         sent.is_err_and(|error| error.kind() != ErrorKind::WouldBlock)

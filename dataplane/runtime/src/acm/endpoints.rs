@@ -65,7 +65,8 @@ impl Ports {
         self.all.is_empty()
     }
 
-    /// Beside a real port, the simulated one serves only those who name it.
+    /// Whether a port serves requests that name no source. The simulated port does so only if there
+    /// is no real one.
     fn is_default(&self, port: &Port) -> bool {
         !(self.has_real && port.is_simulated())
     }
@@ -94,7 +95,7 @@ impl Ports {
     }
 }
 
-/// The ports, and what they are called.
+/// This node's ports, with their names and IP addresses.
 pub(super) struct Node {
     pub ports: Ports,
     pub tables: Arc<Tables>,
@@ -107,7 +108,8 @@ impl Node {
         best(self.addresses(|own| own == address).map(|(_, endpoint)| endpoint))
     }
 
-    /// Where a request by name starts if it has no source: at the node's first name.
+    /// The source of a request by name that specifies none: the endpoint with the node's first
+    /// name.
     pub(super) fn default_source(&self) -> Option<(Endpoint, Option<Address>)> {
         let names = || self.addresses(|own| matches!(own, Address::Name(_)));
         let unnamed = || best(self.ports.defaults().filter_map(|port| Endpoint::new(port, None)));
@@ -116,8 +118,8 @@ impl Node {
         Some((endpoint, name))
     }
 
-    /// What ibacm gives a path request that names no partition: of the port's partitions that
-    /// have an address, the last in its table.
+    /// The partition that ibacm uses for a path request that names none: the last in the port's
+    /// table that has an address.
     pub(super) fn last_named_partition(&self, on: &Endpoint) -> Option<Endpoint> {
         let named = self.addresses(|_| true).map(|(_, endpoint)| endpoint);
         let position = |named: &Endpoint| on.local.pkeys.iter().position(|&key| key == named.pkey);
@@ -181,14 +183,15 @@ impl Node {
     }
 }
 
-/// The first whose port works, else the first: its cache may still have the answer.
+/// The first endpoint whose port works. Failing that the first of all, whose cache may still have
+/// the answer.
 fn best(mut endpoints: impl Iterator<Item = Endpoint>) -> Option<Endpoint> {
     let works = |endpoint: &Endpoint| endpoint.port.problem().is_none();
     let first = endpoints.next()?;
     Some(if works(&first) { first } else { endpoints.find(works).unwrap_or(first) })
 }
 
-/// A port answers to its GUID under the link-local prefix as well as under its subnet's.
+/// GIDs are compared by GUID, because a port has both the link-local prefix and its subnet's.
 fn guid(gid: Gid) -> u64 {
     u128::from_be_bytes(gid.0) as u64
 }

@@ -1,8 +1,9 @@
-//! Serves the clients that ask for one cached path after another.
+//! The fast path, for clients that ask for one cached path after another.
 //!
-//! For them, epoll and the waking of a thread and a task cost more than the answer. So one task
-//! takes their sockets out of epoll and reads each in turn, for as long as the requests keep coming.
-//! Anything but a prompt answer sends a client back to its own task, which has every deadline.
+//! For them, epoll and waking a thread and a task cost more than the answer. So one task takes
+//! their sockets out of epoll and reads each in turn, for as long as the requests keep coming. A
+//! request that cannot be answered at once returns the client to its own task, which handles all
+//! timeouts.
 
 use std::{
     io::ErrorKind,
@@ -23,14 +24,14 @@ use super::{
     service::Service,
 };
 
-/// The thread's other work waits for one round, which this keeps short.
+/// The thread's other work waits for one round over the clients, which this keeps short.
 const PLACES: usize = 128;
 /// Coming and going cost as much as a few requests, so a client must first make this many in a row.
 const STREAK: u32 = 16;
-/// A longer pause ends a streak, and a client's stay.
+/// A client that pauses for longer is no longer busy.
 const PAUSE: Duration = Duration::from_millis(2);
-/// For each member, how long the polling goes on while all are silent. It is about twice what a
-/// client takes to wake and ask again.
+/// How long polling continues while all clients are silent, for each of them. It is about twice
+/// what a client takes to wake and ask again.
 const LINGER: Duration = Duration::from_micros(50);
 
 /// Counts a client's requests that came close together and were answered at once.
@@ -57,18 +58,18 @@ struct Member {
     _place: Place,
 }
 
-/// The way in.
+/// A handle for moving clients to the fast path.
 #[derive(Clone)]
 pub(super) struct Express {
     places: Arc<Semaphore>,
-    /// The places bound it.
+    /// Bounded by `permits`.
     newcomers: mpsc::UnboundedSender<Member>,
 }
 
 impl Express {
-    /// Also gives the task that serves it.
+    /// Also returns the task that polls the clients.
     pub(super) fn new(service: Arc<Service>) -> (Self, impl Future<Output = ()>) {
-        // On a lone core, polling would only keep the client from asking.
+        // On a single core, polling would only keep the client from running.
         let has_cores = available_parallelism().is_ok_and(|cores| cores.get() > 1);
         let places = Arc::new(Semaphore::new(if has_cores { PLACES } else { 0 }));
         let (newcomers, arrivals) = mpsc::unbounded_channel();
@@ -82,7 +83,8 @@ impl Express {
         self.places.clone().try_acquire_owned().ok().map(Place)
     }
 
-    /// Gives both back when the client needs its own task again, unless the server has gone.
+    /// Serves the client until it needs its own task again, and then returns it. `None` if the
+    /// server has stopped.
     pub(super) async fn serve(
         &self,
         place: Place,
@@ -120,7 +122,8 @@ fn take_round(members: &mut Vec<Member>, service: &Arc<Service>, buffer: &mut [u
 }
 
 impl Member {
-    /// `None` if it must leave. Its task then meets the same end of input, or the broken socket.
+    /// Returns `None` if the client must leave the fast path. Its own task then sees the same end
+    /// of input or error.
     fn take_turn(
         &mut self,
         service: &Arc<Service>,

@@ -1,4 +1,5 @@
-//! One request, from its arrival to its reply. A path that is cached takes no future and no timer.
+//! One request, from its arrival to its reply. A cached path needs no allocated future and no
+//! timer.
 
 use std::{
     cell::OnceCell,
@@ -24,11 +25,11 @@ use super::{
 };
 use crate::sa::{Answer, PathQuery, Port, Requester, Resolution, Resolve};
 
-/// Requests that are read together share one reading of the ports.
+/// The ports, read once for all requests that arrive together.
 #[derive(Default)]
 pub(super) struct Moment(OnceCell<Ports>);
 
-/// It has no deadline of its own: whoever holds it calls [`Job::give_up`].
+/// A request in progress. It has no deadline of its own: its owner calls [`Job::give_up`].
 pub(super) struct Job {
     service: Arc<Service>,
     pub started: Instant,
@@ -219,7 +220,7 @@ fn find(
     Stage::Ended(cached.map(|path| Reply::Path { path, source }).map_err(Status::from))
 }
 
-/// For a user that is over its limit of wasted queries.
+/// Resolves after `delay`, for a user that is over its limit of wasted queries.
 async fn resolve_after(
     mut delay: Duration,
     port: Port,

@@ -1,4 +1,4 @@
-//! A stand-in for ibacm, the service from which librdmacm gets its InfiniBand paths.
+//! A replacement for ibacm, the service from which librdmacm gets its InfiniBand paths.
 //!
 //! [`Names`] turns names and IP addresses into GIDs. A [`Server`] answers ibacm's clients from
 //! those and from the path cache, on the SA's thread.
@@ -96,14 +96,15 @@ impl Config {
     }
 }
 
-/// What clients may take.
+/// The limits on clients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Limits {
     /// How many may be connected: 16,384 by default, and never more than three quarters of the
     /// process's descriptors. One user may have seven eighths of them.
     pub max_clients: usize,
-    /// How long a request may wait for its answer, and an answer for its reader. 30 s by default.
+    /// How long a request may wait for its answer, and how long a client may leave an answer
+    /// unread. 30 s by default.
     pub timeout: Duration,
 }
 
@@ -125,11 +126,11 @@ pub struct Server {
 }
 
 impl Server {
-    /// Fails with [`io::ErrorKind::AddrInUse`] if ibacm or another server answers at one of its
-    /// addresses. What a dead one has left is replaced.
+    /// Starts the server. Fails with [`io::ErrorKind::AddrInUse`] if ibacm or another server
+    /// answers at one of its addresses. Files left by a dead server are replaced.
     ///
-    /// `on_dismissal` hears of each client that is turned away or cut off. It runs on the SA's
-    /// thread, so it must be quick.
+    /// `on_dismissal` is called for each client that is refused or disconnected. It runs on the
+    /// SA's thread, so it must be quick.
     pub fn start(
         sa: &Sa,
         names: Names,
@@ -164,14 +165,14 @@ impl Server {
         *lock(&self.service.limits) = limits;
     }
 
-    /// Its work so far.
+    /// Its counters.
     pub fn stats(&self) -> Stats {
         lock(&self.service.ledger).stats.clone()
     }
 
-    /// Removes the server's files, fails the requests that are waiting, and gives the clients'
-    /// connections for [`Config::inherited`], since librdmacm never connects again. It takes at
-    /// most 2 s, for which a client in the middle of a message is waited for.
+    /// Removes the server's files, fails the waiting requests, and returns the clients' connections
+    /// for [`Config::inherited`], because librdmacm never reconnects. It waits at most 2 s for
+    /// clients that are in the middle of a message.
     pub async fn close(&self) -> Vec<OwnedFd> {
         lock(&self.files).remove();
         self.service.closing.send_replace(true);
@@ -186,7 +187,7 @@ impl Drop for Server {
     }
 }
 
-/// One request's panic must not take the server from all others.
+/// Ignores poisoning, so that one request's panic does not stop the server.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -19,8 +19,8 @@ use super::{
 };
 use crate::sa::{Gid, Port, Sa};
 
-/// Room for a silent name server and a few silent neighbours. A driver may hold the kernel's lock
-/// for longer.
+/// Long enough for one unresponsive name server and a few unresponsive neighbours. A driver may
+/// hold the kernel's lock for longer.
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Turns names and IP addresses into GIDs: by ibacm's files, and then, on a node that has IPoIB,
@@ -38,7 +38,7 @@ struct Shared {
 pub(super) struct Tables {
     pub hosts: HostsFile,
     pub addresses: AddressFile,
-    /// Up to its first dot.
+    /// The host name, up to its first dot.
     pub host_name: Option<String>,
 }
 
@@ -81,13 +81,13 @@ impl Names {
         })
     }
 
-    /// `None`, at once, on a node without InfiniBand.
+    /// This node's addresses. Returns `None` at once on a node without InfiniBand.
     pub(super) async fn node(&self, ports: Vec<Port>) -> Option<Node> {
         let ports = Some(Ports::new(ports)).filter(|ports| !ports.is_empty())?;
         Some(Node { ports, interfaces: self.interfaces().await, tables: self.tables() })
     }
 
-    /// An error says why the kernel could not help.
+    /// The GID of another node's address. An error says why the kernel could not find it.
     pub(super) async fn remote(
         &self,
         address: &Address,
@@ -121,7 +121,7 @@ impl Names {
         Some(self.0.kernel.route(destination, None).await.ok()?.source)
     }
 
-    /// None, if the kernel cannot be asked: the files still work.
+    /// Empty if the kernel cannot be queried, so that the files still work.
     pub(super) async fn interfaces(&self) -> Arc<[Interface]> {
         self.0.kernel.interfaces().await.unwrap_or_default()
     }

@@ -1,4 +1,4 @@
-//! The system's resolver, which blocks for as long as it likes.
+//! Runs the system's resolver, which can block indefinitely, on other threads.
 
 use std::{
     collections::HashMap,
@@ -26,7 +26,7 @@ const MAX_NAMES: usize = 65_536;
 type Answer = Result<Arc<[IpAddr]>, String>;
 
 pub(super) struct Resolver {
-    /// Each with the time at which it runs out.
+    /// Cached answers, each with its expiry time.
     answers: Mutex<HashMap<String, (Instant, Answer)>>,
     threads: Arc<Semaphore>,
 }
@@ -53,7 +53,7 @@ impl Resolver {
         }
         let (sender, found) = oneshot::channel();
         let host = name.to_owned();
-        // Not one of the runtime's threads, for which it would wait when it stops.
+        // Not a blocking thread of the runtime, which would wait for it at shutdown.
         let thread = thread::Builder::new().name("weft-names".into()).spawn(move || {
             let _ = sender.send(((host, 0).to_socket_addrs(), turn));
         });

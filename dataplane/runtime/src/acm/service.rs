@@ -1,4 +1,4 @@
-//! What all clients share, and what their requests mean on this node.
+//! The state that all clients share, and the mapping from requests to path queries.
 
 use std::{
     net::IpAddr,
@@ -21,20 +21,20 @@ use super::{
 };
 use crate::sa::{Destination, Lid, PathQuery, Port, Requester};
 
-/// How many address lookups may go on for clients that would not wait for them.
+/// How many address lookups may continue in the background for NODELAY requests.
 const MAX_UNATTENDED: usize = 4096;
 /// Reading the node's interfaces takes a millisecond, unless a driver holds the kernel's lock.
 const WARM_UP_TIMEOUT: Duration = Duration::from_secs(1);
-/// Over a user's limit, an answer that the SA gave this recently stands for a bypass. `ib_acme -v`
+/// For a user over its bypass limit, a cached answer this recent is served instead. `ib_acme -v`
 /// verifies each path just after it has asked for it.
 const RECENT_ANSWER: Duration = Duration::from_secs(1);
 
-/// What becomes of a request to bypass the cache.
+/// How to serve a request to bypass the cache.
 pub(super) enum Bypass {
     After(Duration),
     /// The cache has a recent answer.
     Needless,
-    /// Its turn would come after its timeout.
+    /// The rate limit would delay it past its timeout.
     Refused,
 }
 
@@ -48,7 +48,7 @@ pub(super) struct Service {
     pub ledger: Mutex<Ledger>,
 }
 
-/// What to ask of which port's cache.
+/// A path query, and the endpoint whose cache it goes to.
 pub(super) struct Plan {
     pub endpoint: Endpoint,
     pub query: PathQuery,
@@ -100,7 +100,8 @@ impl Service {
         let _ = self.closing.subscribe().wait_for(|&closing| closing).await;
     }
 
-    /// How long a request may wait for its answer, and an answer for its reader.
+    /// How long a request may wait for its answer, and how long a client may leave an answer
+    /// unread.
     pub(super) fn patience(&self) -> Duration {
         lock(&self.limits).timeout
     }
@@ -121,12 +122,12 @@ impl Service {
         Bypass::After(delay)
     }
 
-    /// Spares the first client that will not wait a failure.
+    /// Reads the interfaces in advance, so that the first NODELAY request does not fail.
     pub(super) async fn warm_up(&self) {
         let _ = timeout(WARM_UP_TIMEOUT, self.names.interfaces()).await;
     }
 
-    /// Goes on with a lookup, so that the client's next try finds the path cached.
+    /// Continues a lookup in the background, so that the client's next try finds the path cached.
     pub(super) fn finish_unattended(
         &self,
         requester: Requester,

@@ -46,7 +46,7 @@ pub(super) fn bind(
     let socket = config.socket.as_path();
     let beside = |name| socket.with_file_name(name);
     let address = at(socket, SockAddr::unix(socket))?;
-    // Under any other name, it can be tried beside a running ibacm.
+    // Under any other name, the server can run beside ibacm.
     let stands_in = socket.ends_with(SOCKET) || socket.ends_with(SOCKET_LINK);
 
     let mut stale = match bound {
@@ -55,7 +55,7 @@ pub(super) fn bind(
         None => vec![socket.into()],
     };
     stale.iter().try_for_each(|path: &PathBuf| at(path, require_no_server(path)))?;
-    // Whoever is given a listener may have no right to change its folder.
+    // A process that is given a listener may have no permission to change its folder.
     if (stands_in && bound.is_none()) || config.tcp_port.is_some() {
         // librdmacm prefers a port file to the socket, even one that leads nowhere.
         for path in [PORT_FILE, PORT_LINK].map(beside) {
@@ -157,7 +157,7 @@ fn at<T>(path: &Path, result: io::Result<T>) -> io::Result<T> {
     result.map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
 }
 
-/// The files that the server made. An ibacm that starts later replaces them, and keeps its own.
+/// The files that the server made. If ibacm starts later and replaces them, they are not removed.
 #[derive(Default)]
 pub(super) struct OwnFiles(Vec<(PathBuf, Identity)>);
 

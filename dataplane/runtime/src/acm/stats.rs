@@ -1,4 +1,4 @@
-//! The server's counts: its own, and those that ibacm's clients can ask for.
+//! The server's counters: its own, and those that ibacm's clients can query.
 
 use std::time::Duration;
 
@@ -58,13 +58,13 @@ impl Stats {
     }
 }
 
-/// What one resolve did.
+/// What one resolve did, for the counters.
 #[derive(Default)]
 pub(super) struct Trace {
     pub endpoint: Option<Endpoint>,
-    /// Whether the address was at hand or had to be looked up.
+    /// Whether the address was cached or had to be looked up.
     pub address: Option<Counter>,
-    /// The same for the path.
+    /// Whether the path was cached or had to be queried.
     pub route: Option<Counter>,
 }
 

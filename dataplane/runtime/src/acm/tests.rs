@@ -68,7 +68,7 @@ fn server_on(sa: &Sa, socket: &std::path::Path) -> Server {
     Server::start(sa, Names::default(), Config::new(socket), |_, _| {}).unwrap()
 }
 
-/// Enough for the express task to take the client over, unless the machine is very busy.
+/// Sends enough requests to put the client on the fast path, unless the machine is very busy.
 async fn hurry(client: &mut UnixStream, sa: &Sa) {
     for _ in 0..50 {
         client.write_all(&resolve(sa, 1)).await.unwrap();
@@ -105,7 +105,7 @@ async fn a_client_in_a_hurry_can_still_miss_split_a_request_finish_and_be_handed
     assert_eq!((server.stats().resolves, server.stats().resolved), (204, 204));
 }
 
-/// Holds copies in this process, which then plays the one that follows a crash.
+/// A keeper that holds its copies in this process, which then acts as the successor after a crash.
 #[derive(Clone, Debug, Default)]
 struct Copies(Arc<Mutex<Vec<OwnedFd>>>);
 
@@ -128,7 +128,8 @@ fn simulated(hosts: u16) -> Sa {
     Sa::start(sa::Config { simulated_hosts: Some(hosts), ..sa::Config::default() }).unwrap()
 }
 
-/// The end of input, however much is sent: more than the socket could hold unread.
+/// Checks that the client reads the end of input, and can send more than the socket could hold
+/// unread.
 async fn assert_may_send_and_gets_no_reply(client: &mut UnixStream, sa: &Sa) {
     client.write_all(&resolve(sa, 1).repeat(10_000)).await.unwrap();
     assert_eq!(client.read(&mut [0]).await.unwrap(), 0);

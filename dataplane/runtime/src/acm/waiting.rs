@@ -31,7 +31,8 @@ impl Future for Entry {
 #[derive(Default)]
 pub(super) struct Waiting {
     entries: FuturesUnordered<Entry>,
-    /// No later than any deadline. Nearly every request ends in time, so it is left to fire early.
+    /// Fires no later than any deadline. Nearly every request ends in time, so it is not moved when
+    /// one does.
     timer: Option<Pin<Box<Sleep>>>,
 }
 
@@ -55,7 +56,7 @@ impl Waiting {
         {
             let now = Instant::now();
             self.fail(session, Status::TimedOut, |entry| entry.deadline <= now);
-            // So that those that are left, and their new timer, are polled.
+            // Return ready, so that the remaining entries and their new timer are polled.
             return Poll::Ready(());
         }
         if self.entries.len() < before { Poll::Ready(()) } else { Poll::Pending }

@@ -1,6 +1,6 @@
-//! A client's socket, which is watched for room to write only once it has run out.
+//! A client's socket, which is watched for writability only once it has been full.
 //!
-//! A unix socket reports room each time that its client reads, which would wake the server a
+//! A unix socket reports writability each time that its client reads, which would wake the server a
 //! second time for every request.
 
 use std::{
@@ -58,7 +58,7 @@ impl Wire {
 
     /// After [`Wire::watch_for_room`]: ready when another write is worth a try.
     pub(super) fn poll_room(&self, context: &mut Context<'_>) -> Poll<()> {
-        // That write meets any error.
+        // The next write reports any error.
         self.socket
             .poll_write_ready(context)
             .map(|ready| ready.into_iter().for_each(|mut ready| ready.clear_ready()))

@@ -1,4 +1,4 @@
-//! A listener's hold on its address, on each of its transports.
+//! A listener's bindings: one for each of its transports.
 
 use std::{
     io::ErrorKind,
@@ -121,7 +121,7 @@ impl Bindings {
         changed
     }
 
-    /// Unbinds, and gives true, if its interface now calls for another address.
+    /// If the interface now has another address, unbinds and returns true.
     fn follow_interface(&mut self, interfaces: &Interfaces) -> bool {
         let address = self.interface.as_ref().map(|name| interfaces.place(name, &self.address));
         let Some(address) = address.filter(|address| *address != self.address) else {
@@ -191,7 +191,7 @@ impl Bindings {
     }
 }
 
-/// The kernel's form of an address that this node has now.
+/// The socket address for `address`. Fails if this node does not have it now.
 fn locate(address: &Address) -> Result<SocketAddr, BindProblem> {
     let not_local = |why| BindProblem::new(BindErrorKind::AddressNotLocal, why);
     let located = address.resolve().map_err(|error| match error.kind() {
@@ -204,8 +204,8 @@ fn locate(address: &Address) -> Result<SocketAddr, BindProblem> {
     }
 }
 
-/// A bound socket is not told when its address goes, and rdma_cm has one error for a foreign address
-/// and for a port in use. Binding a datagram socket asks the kernel the plain question.
+/// Tests an address by binding a datagram socket. A bound socket is not told when its address is
+/// removed, and rdma_cm has the same error for a foreign address as for a port in use.
 pub(super) fn is_local(mut address: SocketAddr) -> bool {
     address.set_port(0);
     !UdpSocket::bind(address).is_err_and(|error| {

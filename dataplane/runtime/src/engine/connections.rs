@@ -1,4 +1,4 @@
-//! Making, serving and remembering connections.
+//! Creates and serves connections, and keeps the recently ended ones.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -33,7 +33,8 @@ const MAX_ENDED: usize = 4096;
 pub(super) struct Connections {
     all: BTreeMap<u64, Rc<SharedConnection>>,
     ended: VecDeque<u64>,
-    /// Those that ended with unread messages, apart, so that churn does not push them out.
+    /// Ended connections with unread messages. They are kept separately, so that churn does not
+    /// evict them.
     pub(super) unread: Unread,
 }
 
@@ -171,7 +172,7 @@ impl Engine {
         stats
     }
 
-    /// For one more connection of this listener, or an outgoing one.
+    /// Checks the limits for one more connection of this listener, or an outgoing one for `None`.
     pub(super) fn check_room(&self, listener: &Option<String>) -> Result<(), Error> {
         let (Connections { all, ended, unread }, limit) = (&self.connections, self.max_connections);
         if self.draining {
@@ -207,7 +208,8 @@ impl Engine {
         self.leave_shortcut_to(now, sequence);
         if let Some(connection) = self.connections.get(sequence).cloned() {
             connection.entry_mut().timer = None;
-            // After a stall of this process, what the timer waits for may have come long ago.
+            // After a stall of this process, the input that the timer waits for may already be
+            // there.
             if connection.notified.get() {
                 self.serve(now, &connection);
             }
@@ -244,7 +246,7 @@ impl Engine {
             }
         }
         connection.report(entry);
-        // Thousands of ended connections are remembered.
+        // Thousands of ended connections are kept, so free their buffers.
         if entry.ended.is_some() {
             self.note_reading(entry);
             entry.endpoint.shrink();
@@ -264,7 +266,7 @@ impl Engine {
         connection: &SharedConnection,
         entry: &mut Entry,
     ) -> Result<(), End> {
-        // An inquiry is about the step that any command ends.
+        // Any command ends the step that an inquiry was about.
         entry.inquiry = None;
         match command {
             Command::Inquire => {
@@ -345,7 +347,7 @@ impl Engine {
         }
     }
 
-    /// Frees the room of the messages that an ended connection no longer holds.
+    /// Updates the accounts of an ended connection whose messages have been received or discarded.
     fn note_reading(&mut self, entry: &mut Entry) {
         let (connection, count) = (entry.origin.id, std::mem::take(&mut entry.discarded));
         if count > 0 {

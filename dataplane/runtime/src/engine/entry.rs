@@ -30,10 +30,10 @@ impl Origin {
 pub(crate) struct Entry {
     pub(crate) endpoint: Endpoint,
     pub(super) origin: Origin,
-    /// Whom to dial, while an outgoing connection is being set up.
+    /// The address and request to dial, while an outgoing connection is being set up.
     pub(super) target: Option<Box<Target>>,
     pub(super) link: Option<Box<dyn Link>>,
-    /// While a request on verbs has gone unanswered for long.
+    /// Asks whether the peer has an RDMA device, while a request on verbs is unanswered.
     pub(super) inquiry: Option<Box<Inquiry>>,
     /// The link's description, once that has stopped changing.
     pub(super) settled: Option<LinkInfo>,

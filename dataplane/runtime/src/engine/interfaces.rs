@@ -15,7 +15,8 @@ use crate::Address;
 pub(super) struct Interfaces(OnceCell<Option<Vec<InterfaceAddress>>>);
 
 impl Interfaces {
-    /// Where a listener that is at `current` belongs: a wildcard if the interface has no address.
+    /// The address that a listener now at `current` should bind: a wildcard if the interface has
+    /// none.
     pub(super) fn place(&self, interface: &str, current: &Address) -> Address {
         let Some(all) = self.0.get_or_init(|| getifaddrs().ok().map(Iterator::collect)) else {
             return current.clone();
@@ -26,13 +27,15 @@ impl Interfaces {
             let v4 = address.as_sockaddr_in().map(|&v4| SocketAddr::V4(v4.into()));
             v4.or_else(|| Some(SocketAddr::V6((*address.as_sockaddr_in6()?).into())))
         });
-        // An IPv6 address is listed before it has been found unique, and cannot be bound until then.
+        // An IPv6 address is listed during duplicate address detection, and cannot be bound until
+        // that ends.
         let usable = own.filter(|&address| is_local(address));
         Address::from(choose(usable, current.ip())).with_port(current.port())
     }
 }
 
-/// Of `current`'s IP version: a link-local address last, and otherwise `current` or the first.
+/// Picks an address of `current`'s IP version. It prefers one that is not link-local, then
+/// `current`, then the first.
 fn choose(own: impl Iterator<Item = SocketAddr>, current: IpAddr) -> SocketAddr {
     let is_link_local = |ip| match ip {
         IpAddr::V4(ip) => ip.is_link_local(),

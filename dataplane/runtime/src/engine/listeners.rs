@@ -13,7 +13,7 @@ use crate::{
 
 /// Each has a metric label, and is checked every second.
 const MAX_LISTENERS: usize = 1024;
-/// How soon a listener notices that its address has gone, or that what it lacks has come back.
+/// How often listeners check for addresses and devices that have gone or come back.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct Listener {
@@ -56,7 +56,7 @@ impl Engine {
                 if options.may_start_degraded
                     || (awaits_interface && error.kind == BindErrorKind::AddressNotLocal) =>
             {
-                // Sockets need no device, so they are never merely skipped.
+                // Sockets need no device, so an unbound one counts as lost and not as skipped.
                 Bindings::restore(&mut self.stacks, key, &options, &[Transport::Sockets])
             }
             bindings => bindings?,

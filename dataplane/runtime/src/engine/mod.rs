@@ -1,6 +1,6 @@
-//! A worker's state, and the turn that moves it on: send what was posted, read the transports, decide
-//! the requests that they queued, fire the timers, and serve each connection that has something to
-//! do. Messaging and the busiest socket come last.
+//! A worker's state and event loop. Each turn sends what was posted, reads the transports, decides
+//! the new requests, fires the timers, and serves each connection that has work. Messaging and the
+//! busy-polled socket come last.
 
 mod bindings;
 mod connections;
@@ -47,7 +47,7 @@ enum Timer {
     CheckBindings,
 }
 
-/// Deadlines in order. Each timer's owner remembers its own, so as to move it.
+/// Deadlines in order. Each timer's owner stores its own deadline, so that it can move it.
 #[derive(Default)]
 struct Timers(BTreeSet<(Instant, Timer)>);
 
@@ -61,7 +61,8 @@ impl Timers {
         }
     }
 
-    /// Like [`Self::set`], but leaves a timer to fire early: every message puts keepalive off.
+    /// Like [`Self::set`], but never moves a timer later, because every message postpones
+    /// keepalive.
     fn set_by(&mut self, timer: Timer, current: &mut Option<Instant>, deadline: Option<Instant>) {
         if current.zip(deadline).is_none_or(|(current, deadline)| deadline < current) {
             self.set(timer, current, deadline);
@@ -87,7 +88,7 @@ pub(crate) struct Engine {
     pub(crate) authentication: Authentication,
     poll: mio::Poll,
     readiness: mio::Events,
-    /// Whether the worker keeps turning it while it waits.
+    /// Whether the worker polls before it sleeps.
     polls: bool,
     shortcut: Option<Shortcut>,
     context: Rc<Context>,
@@ -103,7 +104,7 @@ pub(crate) struct Engine {
     stacks: Stacks,
     messenger: Option<Messenger>,
     events: Publisher,
-    /// The totals of what has ended. What is live is added when they are read.
+    /// The totals of ended connections. Live ones are added when the totals are read.
     stats: Stats,
     draining: bool,
 }
@@ -162,13 +163,13 @@ impl Engine {
         self.messenger.clone()
     }
 
-    /// Does a bounded amount of work without blocking, and says whether there was any traffic.
-    /// It lingers on a busy socket only if `jobs_wait` says that no task is ready to run.
+    /// Does a bounded amount of work without blocking, and returns whether there was any traffic.
+    /// It spins on a busy socket only if `jobs_wait` says that no task is ready to run.
     pub(crate) fn turn(&mut self, now: Instant, jobs_wait: impl Fn() -> bool) -> io::Result<bool> {
         // What was posted since the last turn goes out first.
         let mut sent = self.serve_scheduled();
         sent |= self.messenger.as_ref().is_some_and(|messenger| messenger.driver().flush());
-        // An answer to that may be read below, and its round trip is timed by this clock.
+        // Read the clock again, because a reply to what was just sent may be timed with it below.
         let now = if sent { Instant::now() } else { now };
         let mut heard = self.ask_epoll(now)?;
         self.stacks.poll(now);
@@ -182,7 +183,7 @@ impl Engine {
             }
         }
         heard |= self.serve_scheduled();
-        // Busy sockets are waited on last, so that nothing stands between a message and its answer.
+        // Busy sockets are polled last, so that no other work delays the answer to a message.
         let clock = |heard| if heard { Instant::now() } else { now };
         if let Some(messenger) = &self.messenger {
             heard |= messenger.driver().turn(clock(heard), !(heard || jobs_wait()));
@@ -193,7 +194,7 @@ impl Engine {
         Ok(sent || heard)
     }
 
-    /// Says whether anything is ready.
+    /// Dispatches epoll's events without blocking, and returns whether there were any.
     fn ask_epoll(&mut self, now: Instant) -> io::Result<bool> {
         match self.poll.poll(&mut self.readiness, Some(Duration::ZERO)) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(true),
@@ -214,12 +215,13 @@ impl Engine {
         Ok(!self.readiness.is_empty())
     }
 
-    /// Says whether there was any.
+    /// Serves the scheduled connections, and returns whether there were any.
     fn serve_scheduled(&mut self) -> bool {
         let waiting = self.scheduler.waiting();
         for _ in 0..waiting {
             let Some(connection) = self.scheduler.next() else { break };
-            // A busy turn is long, and set-up steps are timed by this clock.
+            // Read the clock for each, because a busy turn is long and set-up steps are timed with
+            // it.
             self.serve(Instant::now(), &connection);
         }
         waiting > 0

@@ -16,8 +16,8 @@ const MAX_REGIONS: usize = 4096;
 /// Of all regions together: four for each connection that a node may have by default.
 const MAX_GRANTS: usize = 262_144;
 
-/// The regions that one grantee's peers may reach. Which of them a connection gets is settled when
-/// it is admitted, so no later change of keys opens a region to a client that proved none.
+/// The regions that one grantee's peers may reach. A connection's domain is fixed when it is
+/// admitted, so no later change of keys opens a region to a client that proved none.
 #[derive(Clone)]
 pub(super) struct Domains {
     all: Domain,
@@ -155,7 +155,7 @@ impl Engine {
         Ok(last)
     }
 
-    /// For a listener or a connection that is ending.
+    /// Revokes every grant of a listener or a connection that is ending.
     pub(super) fn revoke_all(&mut self, grantee: &Grantee, domains: &Domains) {
         domains.all.regions().iter().for_each(|name| self.revoke(name, grantee, domains));
     }

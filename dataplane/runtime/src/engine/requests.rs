@@ -1,4 +1,4 @@
-//! A request's way from its transport's queue to its one outcome.
+//! Handles each connection request, from its arrival to its outcome.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -23,7 +23,7 @@ use crate::{
     transport::{Arrival, Incoming},
 };
 
-/// So that whoever loses a race to decide a request is told who won.
+/// How many finished requests are remembered, so that a late accept or reject gets the right error.
 const REMEMBERED_OUTCOMES: usize = 4096;
 
 /// What is known of a request, apart from the means of answering it.
@@ -38,7 +38,7 @@ struct Case {
 }
 
 impl Case {
-    /// For the reply. A client of an earlier release gets the bytes that it always did.
+    /// How long the request has waited, for the reply. The raw protocol does not report it.
     fn decision_time(&self) -> Option<Duration> {
         self.handshake.extended.then(|| self.arrived.elapsed())
     }
@@ -205,7 +205,8 @@ impl Engine {
         }
     }
 
-    /// A request for its owner's decision, unless it has expired or been abandoned a moment ago.
+    /// Removes a waiting request for its owner's decision. Fails if it has just expired or been
+    /// abandoned.
     fn take_request(&mut self, now: Instant, id: Id) -> Result<Request, Error> {
         let key = self.requests.waiting.get(&id.sequence).copied();
         if let Some(key) = key {
@@ -295,7 +296,7 @@ impl Engine {
         outcome
     }
 
-    /// Every request passes here exactly once.
+    /// Records and publishes a request's outcome. It is called exactly once for each request.
     fn conclude(&mut self, case: Case, outcome: Outcome) {
         let request = case.info;
         if let Some(listener) = self.listeners.get_mut(&case.listener) {

@@ -1,4 +1,4 @@
-//! How a connection's handles hand it to the engine, without borrowing the engine.
+//! Lets a connection's handles schedule it without borrowing the engine.
 
 use std::{
     cell::{Cell, Ref, RefCell, RefMut},
@@ -50,7 +50,7 @@ pub(crate) struct SharedConnection {
     queued: Cell<bool>,
     /// Whether its transport has reported something since it was last served.
     pub(super) notified: Cell<bool>,
-    /// When a busy socket brought a lone completion, if nothing has been written since.
+    /// When the fast path delivered a single completion, if nothing has been written since.
     pub(super) expects_answer: Cell<Option<Instant>>,
     /// Signalled when it is established, and when it ends.
     pub(super) changed: Notify,
@@ -88,8 +88,8 @@ impl SharedConnection {
         result
     }
 
-    /// For an operation that is being awaited. An answer has nothing to share a write with, and so
-    /// it leaves at once.
+    /// Sends an awaited operation now if it answers a message from the fast path, since there is
+    /// nothing to batch it with.
     pub(crate) fn hasten_answer(self: &Rc<Self>) {
         let Some(now) = self.expects_answer.take() else { return };
         let entry = &mut *self.entry_mut();

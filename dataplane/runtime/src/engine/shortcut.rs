@@ -1,5 +1,5 @@
-//! While one socket has all the traffic, a polling worker ends each turn by reading it, without
-//! waiting for epoll to report it.
+//! The fast path for TCP. While one socket has all the traffic, a polling worker reads it at the
+//! end of each turn, without waiting for epoll.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +8,7 @@ use weft_protocol::endpoint::Signal;
 use super::Engine;
 use crate::transport::{BUSY_READS, IDLE_READS, Token};
 
-/// How long after its last bytes a socket is still worth trying.
+/// How long after its last bytes a socket is still polled.
 const LINGER: Duration = Duration::from_micros(100);
 
 pub(super) struct Shortcut {
@@ -26,7 +26,8 @@ impl Shortcut {
 }
 
 impl Engine {
-    /// Follows a call to epoll.
+    /// After a call to epoll: puts a connection on the fast path if it is the only one that is
+    /// ready.
     pub(super) fn choose_shortcut(&mut self, now: Instant) {
         let mut tokens = self.readiness.iter().map(|event| Token::from(event.token().0 as u64));
         let chosen = match (tokens.next(), tokens.next()) {
@@ -44,7 +45,8 @@ impl Engine {
         }
     }
 
-    /// Ends a turn, and says whether it found work. `is_idle` says that nothing else waits.
+    /// Reads the fast path's socket, and returns whether it had input. `is_idle` means that no
+    /// other work is waiting.
     pub(super) fn take_shortcut(&mut self, now: Instant, is_idle: bool) -> bool {
         let Some(shortcut) = &mut self.shortcut else { return false };
         let tries = if is_idle { IDLE_READS } else { u32::from(shortcut.is_busy()) };
@@ -69,21 +71,24 @@ impl Engine {
         if completions == 0 {
             self.serve(now, &connection);
         } else {
-            // Their tasks run first, and what they post shares the connection's next turn.
+            // Let the woken tasks run first, so that what they post is sent in the connection's
+            // next turn.
             connection.expects_answer.set((completions == 1).then_some(now));
             connection.schedule();
         }
         true
     }
 
-    /// Makes sure that this connection is notified of any bytes that wait for it.
+    /// Takes this connection off the fast path, so that it is notified of any bytes that wait for
+    /// it.
     pub(super) fn leave_shortcut_to(&mut self, now: Instant, sequence: u64) {
         if self.shortcut.as_ref().is_some_and(|shortcut| shortcut.sequence == sequence) {
             self.leave_shortcut(now);
         }
     }
 
-    /// Says whether that has left work: a socket that was muted may hold bytes.
+    /// Returns the socket to epoll. True if it had been taken out, because it may then hold
+    /// unreported bytes.
     pub(super) fn leave_shortcut(&mut self, now: Instant) -> bool {
         let busy = self.shortcut.take().filter(Shortcut::is_busy);
         let Some(connection) = busy.and_then(|shortcut| self.connections.get(shortcut.sequence))

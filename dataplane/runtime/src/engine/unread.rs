@@ -1,6 +1,6 @@
-//! Ended connections that hold unread messages. Nothing drops those: when they have used up their
-//! room, their listener admits no more clients, or the node makes no more outgoing connections.
-//! When all of them together have used up the node's room, it does neither.
+//! Ended connections that hold unread messages, which are never dropped automatically. When a
+//! listener's exceed their limit, it admits no more clients. When the outgoing ones do, the node
+//! makes no more connections. When all together exceed the node's limit, it does neither.
 
 use std::collections::HashMap;
 
@@ -8,7 +8,7 @@ use weft_protocol::endpoint::ReceiveBudget;
 
 use crate::Error;
 
-/// For each listener, and for outgoing connections.
+/// The limit for each listener, and for outgoing connections.
 const MAX_UNREAD_CONNECTIONS: usize = 4096;
 
 /// The listener's name, or `None` for outgoing connections.
@@ -30,7 +30,7 @@ pub(super) struct Unread {
 }
 
 impl Unread {
-    /// Each owner has half as much room as the receive budget, which leaves room for others.
+    /// Each owner may hold half as much as the receive budget, which leaves room for others.
     pub(super) fn new(receive_budget: u64) -> Self {
         Self {
             bytes: HashMap::new(),
@@ -49,7 +49,7 @@ impl Unread {
         self.bytes.contains_key(&sequence)
     }
 
-    /// Records what a connection holds now. With 0 bytes it is no longer one of these.
+    /// Records what a connection holds now. With 0 bytes it is removed.
     pub(super) fn set(&mut self, sequence: u64, owner: &Owner, bytes: u64) {
         let held = self.by_owner.entry(owner.clone()).or_default();
         if let Some(before) = self.bytes.remove(&sequence) {

@@ -9,13 +9,13 @@ use crate::{OperationId, Output, TransferError, pending::Guard};
 
 enum Waiter {
     Future {
-        /// A flush also hears of detached operations that have failed.
+        /// A flush also reports the failures of detached operations.
         is_flush: bool,
         waker: Option<Waker>,
     },
     /// Its future has yet to collect this.
     Finished(Completion),
-    /// The same without an output, which is how every send ends, and so is not moved about.
+    /// Finished without an output, as every send is. It avoids moving a whole `Completion`.
     Done,
     Detached {
         _guard: Guard,
@@ -27,7 +27,7 @@ enum Waiter {
 pub(crate) struct Waiters {
     /// In the order of their ids. Operations mostly end in that order too, so this beats hashing.
     queue: VecDeque<(OperationId, Waiter)>,
-    /// The first since the last flush.
+    /// The first failure of a detached operation since the last flush.
     detached_failure: Option<TransferError>,
     is_closed: bool,
 }
@@ -56,7 +56,7 @@ impl Waiters {
         self.remove(place).map_or(Poll::Pending, Poll::Ready)
     }
 
-    /// Gives the completion if it has come, and otherwise leaves a failure to the next flush.
+    /// Returns the completion if there is one. Otherwise the next flush reports a failure.
     pub(crate) fn detach(&mut self, id: OperationId, guard: Guard) -> Option<Completion> {
         let place = self.place_of(id)?;
         match &mut self.queue[place].1 {

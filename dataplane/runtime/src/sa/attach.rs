@@ -1,4 +1,4 @@
-//! Keeps a port's link, engine and cache in step with its place in the subnet.
+//! Updates a port's link, engine and cache when its addresses or its subnet manager change.
 
 use std::{mem, time::Instant};
 
@@ -15,7 +15,7 @@ use super::{
 pub(super) struct Reading {
     pub attachment: Attachment,
     pub began: Instant,
-    /// The port raises no events, so its changes must be asked for.
+    /// The port raises no events, so it must be probed for changes.
     pub needs_probes: bool,
 }
 
@@ -40,7 +40,7 @@ impl State {
     /// Tells the cache what has changed, and sends again whatever can no longer get its reply.
     pub(super) fn set_attachment(&mut self, new: Attachment) {
         let old = mem::replace(&mut self.attachment, new.clone());
-        // Until then its addresses mean nothing: some adapters show the LID 65535.
+        // An unconfigured port's addresses are meaningless: some adapters show the LID 65535.
         if problem(new.location).is_some() {
             return;
         }

@@ -1,8 +1,8 @@
-//! Joins one port's engine to its link and to the clock.
+//! Drives one port's engine with its link and the clock.
 //!
-//! A task on the SA's thread keeps the deadlines and sends what callers ask for. A reply is handled on
-//! the link's own thread, which also spends the credit that it returns, so that a queue of requests
-//! drains without waking any other.
+//! A task on the SA's thread handles the deadlines and sends callers' queries. A reply is handled
+//! on the link's own thread, which also sends the next query, so a queue drains without waking any
+//! other thread.
 
 use std::{
     pin::pin,
@@ -40,7 +40,8 @@ pub(super) async fn run(port: Port) {
     }
 }
 
-/// Where a link hands in what it receives. It does not keep the port, which owns the link.
+/// Where a link delivers the MADs that it receives. The reference is weak, because the port owns
+/// the link.
 #[derive(Clone)]
 pub(super) struct Arrivals(Weak<Shared>);
 
@@ -70,7 +71,7 @@ impl Arrivals {
     }
 }
 
-/// Starts whatever reading of the port is due.
+/// Starts a probe or a scan of the port, if one is due.
 fn locate(port: &Port) {
     let (probe, scan) = port.update(|State { engine, locator, .. }| {
         if engine.poll_doubt() {

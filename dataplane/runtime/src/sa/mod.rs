@@ -118,8 +118,8 @@ impl Sa {
         self.registry.port(name)
     }
 
-    /// The first usable real port, else the first real one. The simulated port never stands in for
-    /// a real one, so it is the default only where there is no other.
+    /// The first usable real port, else the first real one. The simulated port is the default only
+    /// if there is no real one.
     pub fn default_port(&self) -> Option<Port> {
         self.ports().into_iter().min_by_key(|port| (port.is_simulated(), port.problem().is_some()))
     }
@@ -160,7 +160,8 @@ impl Sa {
         self.registry.runtime.enter()
     }
 
-    /// [`Sa::ports`] for a task on the SA's thread, where a clone would keep that thread alive.
+    /// Like [`Sa::ports`], for a task on the SA's thread. A clone of `self` there would keep that
+    /// thread alive.
     pub(crate) fn port_lister(&self) -> impl Fn() -> Vec<Port> + Send + Sync + use<> {
         let registry = self.registry.clone();
         move || registry.ports()
@@ -191,7 +192,7 @@ impl Drop for Thread {
     }
 }
 
-/// One caller's panic must not take the port from all others.
+/// Ignores poisoning, so that one caller's panic does not make the port unusable.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -16,14 +16,14 @@ impl Port {
         lock(&self.0.state).cache.paths(Instant::now(), start, limit)
     }
 
-    /// Drops the paths that match, and every "no such path". Returns how many paths that was.
+    /// Drops the paths that match, and every "no such path". Returns how many paths were dropped.
     /// The port is locked meanwhile, so `matches` must be quick and must not use it.
     pub fn flush(&self, matches: impl FnMut(&CachedPath) -> bool) -> usize {
         self.change_cache(|cache, now| cache.flush(now, matches))
     }
 
-    /// Says that something failed over this query's path. Its destination's paths, in every class,
-    /// are then checked against the SA before they are served again.
+    /// Reports a failure on this query's path. All paths to its destination, in every class, are
+    /// then checked against the SA before they are served again.
     pub fn doubt(&self, query: PathQuery) {
         self.change_cache(|cache, _| cache.doubt(&query));
     }
@@ -54,7 +54,7 @@ impl Port {
         lock(&self.0.state).cache.peek(Instant::now(), query)
     }
 
-    /// For a caller that keeps using the `path` that it got for `query`.
+    /// Whether a `path` that a caller got earlier for `query` is still valid.
     #[cfg(feature = "rdma")]
     pub(crate) fn validity(
         &self,

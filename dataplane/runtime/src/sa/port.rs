@@ -15,15 +15,15 @@ use super::{
 };
 use crate::{Histogram, PortName};
 
-/// Where a lookup's end is delivered.
+/// Where a lookup's result is delivered.
 pub(super) type Caller = oneshot::Sender<Resolution>;
 
 /// A handle to one port's engine and path cache.
 #[derive(Clone)]
 pub struct Port(pub(super) Arc<Shared>);
 
-/// Callers put their queries straight into the engine's bounded queue, so no second queue stands
-/// before it and a status is always exact. `state` is never locked during I/O.
+/// Callers put their queries straight into the engine's bounded queue, so there is no second queue
+/// and a status is always exact. `state` is never locked during I/O.
 pub(super) struct Shared {
     name: PortName,
     simulated: bool,
@@ -51,7 +51,7 @@ pub(super) struct State {
 }
 
 impl State {
-    /// Every reply puts the next deadline off, so the alarm is left to ring early.
+    /// Every reply postpones the next deadline, so the timer is only ever moved earlier.
     pub(super) fn needs_earlier_alarm(&self) -> bool {
         self.poll_timeout().is_some_and(|deadline| self.alarm.is_none_or(|alarm| deadline < alarm))
     }
@@ -114,12 +114,13 @@ impl Port {
         self.0.link.read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Closing the old link waits for its thread, which may be sending: no lock is held by then.
+    /// Replaces the link. The old one is dropped outside the lock, because that waits for its
+    /// thread, which may be sending.
     pub(super) fn set_link(&self, mut link: Option<Box<dyn Link>>) {
         mem::swap(&mut *self.0.link.write().unwrap_or_else(PoisonError::into_inner), &mut link);
     }
 
-    /// Changes the state, and delivers the end of every lookup that this ends.
+    /// Changes the state, and delivers the result of every lookup that finishes.
     pub(super) fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
         let mut guard = lock(&self.0.state);
         let state = &mut *guard;
@@ -138,7 +139,7 @@ impl Port {
             state.cache.handle_completion(Instant::now(), &mut state.engine, end);
         }
         let ended: Vec<_> = iter::from_fn(|| state.cache.poll_resolution()).collect();
-        // A caller's waker may run any code, so the lock goes first.
+        // Unlock first, because a caller's waker may run any code.
         drop(guard);
         for (caller, resolution) in ended {
             let _ = caller.send(resolution);

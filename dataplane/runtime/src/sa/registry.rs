@@ -13,12 +13,12 @@ use weft_protocol::sa::{CacheSettings, Settings};
 use super::{Config, Port, attach::Reading, driver, link::simulated, lock};
 use crate::PortName;
 
-/// The ports that have been seen. None is ever removed, so handles and counters stay good.
+/// The ports that have been seen. None is ever removed, so handles and counters stay valid.
 pub(super) struct Registry {
     state: Mutex<State>,
     queue_limit: usize,
     pub runtime: runtime::Handle,
-    /// Signalled when an event or a failure hints that a port is not as it was last read.
+    /// Requests a scan, when an event or a failure suggests that a port has changed.
     pub doubt: Arc<Notify>,
 }
 

@@ -12,8 +12,8 @@ use super::{
     port::{Caller, State},
 };
 
-/// A path lookup in progress. Dropping it leaves its query, which is then not sent, or not sent
-/// again, unless somebody else waits for it.
+/// A path lookup in progress. Dropping it cancels its query, unless another lookup waits for that
+/// too.
 #[derive(Debug)]
 #[must_use = "dropping it cancels the lookup"]
 pub struct Resolve(Progress);
@@ -55,8 +55,8 @@ impl Port {
         })
     }
 
-    /// Like [`Port::resolve_for`], for a user who needs no grant. If it has wasted too many queries,
-    /// a miss gives the time after which to try again.
+    /// Like [`Port::resolve_for`], for an unprivileged user. If that has wasted too many queries, a
+    /// miss returns the time after which to try again.
     pub(crate) fn resolve_limited(
         &self,
         requester: Requester,
@@ -107,7 +107,8 @@ impl Port {
     fn wait(&self, state: &mut State, ask: impl FnOnce(&mut State, Caller) -> WaiterId) -> Resolve {
         let (caller, end) = oneshot::channel();
         let waiter = ask(state, caller);
-        // Without a credit nothing can be sent, and whoever handles its return spends it.
+        // Without a free credit there is no need to wake the driver: the thread that frees one
+        // sends the next query.
         if state.engine.in_flight() < state.engine.depth() || state.needs_earlier_alarm() {
             self.0.wake.notify_one();
         }

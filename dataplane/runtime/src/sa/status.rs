@@ -13,7 +13,7 @@ pub struct PortStatus {
     pub problem: Option<String>,
     /// The port's LID.
     pub lid: Lid,
-    /// It has two to this power LIDs, from that one.
+    /// Its LID mask control: it has 2^`lmc` LIDs, starting at `lid`.
     pub lmc: u8,
     /// The port's GID.
     pub gid: Gid,
@@ -33,7 +33,7 @@ pub struct PortStatus {
     pub peak_in_flight: usize,
     /// Queries waiting for a credit.
     pub queue_length: usize,
-    /// Its work so far.
+    /// Its counters.
     pub counters: Counters,
     /// How long the queries that were sent, and have ended, waited for a credit.
     pub queue_time: Histogram,
@@ -49,7 +49,7 @@ impl Port {
         lock(&self.0.state).engine.depth()
     }
 
-    /// Why the port cannot be used. Finding a problem has the port looked at again.
+    /// Why the port cannot be used. If there is a problem, this also requests a new scan.
     pub fn problem(&self) -> Option<String> {
         lock(&self.0.state).problem().map(Into::into).inspect(|_| self.0.doubt.notify_one())
     }

@@ -84,12 +84,13 @@ pub(crate) trait Acceptor {
 pub(crate) trait Incoming {
     fn has_left(&self) -> bool;
 
-    /// The local address, if this is no request but the question whether that has an RDMA device.
+    /// The local address, if this is an inquiry whether that address has an RDMA device, and not a
+    /// request.
     fn inquires_about(&self) -> Option<SocketAddr> {
         None
     }
 
-    /// Whether it holds one that the process cannot spare.
+    /// Whether its socket uses a descriptor from the process's reserve.
     fn lacks_descriptors(&self) -> bool {
         false
     }
@@ -100,7 +101,7 @@ pub(crate) trait Incoming {
     fn reject(self: Box<Self>, reply: &[u8]);
 }
 
-/// One connection's hold on a transport. Dropping it disconnects.
+/// One connection's transport resources. Dropping it disconnects.
 pub(crate) trait Link {
     fn execute(
         &mut self,
@@ -113,7 +114,7 @@ pub(crate) trait Link {
     /// [`Notice::Ready`] has come since the last call.
     fn pump(&mut self, now: Instant, notified: bool, endpoint: &mut Endpoint) -> Result<(), End>;
 
-    /// Whether [`Self::read_ahead`] is quicker, just now, than waiting for a notice.
+    /// Whether [`Self::read_ahead`] may be used now, instead of waiting for a notice.
     fn can_read_ahead(&self, _endpoint: &Endpoint) -> bool {
         false
     }
@@ -123,7 +124,8 @@ pub(crate) trait Link {
         Ok(false)
     }
 
-    /// While it is muted, arriving bytes raise no notice, which spares the kernel a wake-up for each.
+    /// While it is busy-polled, arriving bytes raise no notice, which saves the kernel a wake-up
+    /// for each packet.
     fn mute(&mut self, _is_muted: bool) -> Result<(), End> {
         Ok(())
     }
@@ -142,7 +144,7 @@ pub(crate) struct LinkInfo {
     pub(crate) peer_qp: Option<QpNumber>,
 }
 
-/// Whom to dial, and what to say.
+/// The address and request of an outgoing connection.
 pub(crate) struct Target {
     pub(crate) address: SocketAddr,
     pub(crate) source: Option<SocketAddr>,
@@ -175,7 +177,7 @@ pub(crate) enum Notice {
 /// Whose descriptor, or rdma_cm id, an event is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Token {
-    /// By sequence number, from the client's first byte onwards.
+    /// A connection or a request, by sequence number.
     Connection(u64),
     Listener(u64),
     /// The verbs stack's own descriptors.

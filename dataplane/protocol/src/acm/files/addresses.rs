@@ -3,7 +3,7 @@ use std::io::BufRead;
 use super::{FileError, hexadecimal, lines};
 use crate::{PortName, acm::Address, sa::PKey};
 
-/// The file describes one node, and requests search it from the top.
+/// The file describes one node, and every request searches it linearly.
 const MAX_ADDRESSES: usize = 4096;
 
 /// `ibacm_addr.cfg`: the names and IP addresses of this node's ports.
@@ -15,12 +15,12 @@ pub struct AddressFile(Vec<LocalAddress>);
 pub struct LocalAddress {
     pub address: Address,
     port: PortName,
-    /// `None` is the first in the port's table.
+    /// `None` means the first P_Key in the port's table.
     pub pkey: Option<PKey>,
 }
 
 impl LocalAddress {
-    /// Devices match in any letter case.
+    /// Device names are case-insensitive.
     pub fn is_on(&self, port: &PortName) -> bool {
         self.port.number == port.number && self.port.device.eq_ignore_ascii_case(&port.device)
     }
@@ -48,7 +48,7 @@ impl AddressFile {
         Ok(Self(addresses))
     }
 
-    /// Drops the IP addresses, as ibacm does by default, and says how many there were.
+    /// Drops the IP addresses, as ibacm does by default, and returns how many there were.
     pub fn remove_ip_addresses(&mut self) -> usize {
         self.0.extract_if(.., |local| matches!(local.address, Address::Ip(_))).count()
     }

@@ -1,4 +1,4 @@
-//! ibacm's four files. Each has one record a line, in words that spaces or tabs separate.
+//! ibacm's four files. Each has one record per line, with words separated by spaces or tabs.
 
 mod addresses;
 mod hosts;

@@ -5,7 +5,7 @@ use super::{FileError, lines};
 const DEFAULT_PORT: u16 = 6125;
 const DEFAULT_HOSTS_FILE: &str = "/etc/rdma/ibacm_hosts.data";
 const DEFAULT_ROUTE_FILE: &str = "/etc/rdma/ibacm_route.data";
-/// ibacm has 28.
+/// ibacm itself has 28 options.
 const MAX_NAMES: usize = 256;
 /// ibacm reads numbers into an `int`.
 const MAX: i64 = i32::MAX as i64;
@@ -14,7 +14,7 @@ const NO_MULTICAST: &str = "it belongs to ACM's multicast protocol, which weft d
 const NO_PROVIDERS: &str = "weft has no providers";
 const OWN_LOG: &str = "weftd logs to standard error, as log.level says";
 
-/// The options that mean nothing here, and why.
+/// The options that have no effect in weft, each with the reason.
 const WITHOUT_EFFECT: [(&str, &str); 15] = [
     ("log_file", OWN_LOG),
     ("log_level", OWN_LOG),
@@ -33,33 +33,33 @@ const WITHOUT_EFFECT: [(&str, &str); 15] = [
     ("provider_lib_path", NO_PROVIDERS),
 ];
 
-/// A value, and the line that gives it.
+/// A value, and the number of the line that sets it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Given<T> {
     pub line: usize,
     pub value: T,
 }
 
-/// Something in a good file that its owner should know.
+/// A warning about a valid file.
 pub type Notice = Given<String>;
 
-/// What `ibacm_opts.cfg` asks of weft. `None` is what it leaves open.
+/// The options of `ibacm_opts.cfg` that weft uses. `None` means that the file does not set one.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct OptionsFile {
     pub timeout: Option<Given<Duration>>,
     pub retries: Option<Given<u32>>,
     pub sa_depth: Option<Given<u32>>,
-    /// Its value is `None` for never.
+    /// An inner `None` means that routes never expire.
     pub route_timeout: Option<Given<Option<Duration>>>,
-    /// Only in a TCP mode.
+    /// Set only if `server_mode` uses TCP.
     pub tcp_port: Option<Given<u16>>,
     pub acme_plus_kernel_only: Option<Given<bool>>,
     pub support_ips_in_addr_cfg: Option<Given<bool>>,
-    /// Only if it is to be preloaded.
+    /// Set only if `addr_preload` is on.
     pub hosts_file: Option<Given<String>>,
-    /// Only if it is to be preloaded.
+    /// Set only if `route_preload` is on.
     pub route_file: Option<Given<String>>,
-    /// At most one for each option, by line.
+    /// At most one for each option, in line order.
     pub notices: Vec<Notice>,
 }
 
@@ -93,12 +93,12 @@ impl OptionsFile {
     }
 }
 
-/// The lines that have not been understood yet.
+/// The options that have been read and not yet parsed.
 #[derive(Default)]
 struct Options {
     values: BTreeMap<String, Vec<Given<String>>>,
     notices: Vec<Notice>,
-    /// The names that have been asked for.
+    /// The names that have been looked up, for spelling suggestions.
     known: Vec<String>,
 }
 
@@ -120,7 +120,8 @@ impl Options {
         Ok(options)
     }
 
-    /// The last value of an option. A bad one is an error even where a later line replaces it.
+    /// Parses an option and returns its last value. An invalid value is an error even if a later
+    /// line replaces it.
     fn take<T>(
         &mut self,
         name: &str,
@@ -179,7 +180,7 @@ fn unknown(name: &str, known: &[String]) -> String {
     const MAX_SLIPS: usize = 2;
     let known = known.iter().map(String::as_str).chain(WITHOUT_EFFECT.map(|(name, _)| name));
     let slips = |known: &&str| strsim::damerau_levenshtein(known, name);
-    // Comparing costs time for each letter, and a line may have 64 KiB of them.
+    // Names of very different length are skipped, because edit distance is slow on a 64 KiB line.
     let alike = known.filter(|known| known.len().abs_diff(name.len()) <= MAX_SLIPS);
     let nearest = alike.min_by_key(slips).filter(|known| slips(known) <= MAX_SLIPS);
     let hint = nearest.map(|known| format!("; did you mean {known}?")).unwrap_or_default();

@@ -94,7 +94,7 @@ fn header(text: &str) -> Option<(u64, Lid)> {
     Some((hexadecimal(guid).filter(|&guid| guid != 0)?, Lid(lid)))
 }
 
-/// An unreachable destination has no row.
+/// Parses a row. The `Row` is `None` for an unreachable destination.
 fn row(text: &str) -> Result<(Lid, Option<Row>), String> {
     let mut fields = text.split(':').map(str::trim);
     let fields: [_; 5] = std::array::from_fn(|_| fields.next());

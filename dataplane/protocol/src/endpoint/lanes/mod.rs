@@ -1,7 +1,7 @@
-//! The way from a connection's slots, through its proxies, to its transport's lanes.
+//! Routes a connection's operations through its proxies to its transport's lanes.
 //!
-//! Lanes live in a slab and point at each other by id, so that replacing a proxy is a rewrite of
-//! ids, after which the data path pays nothing for it. Exactly one pointer to each lane owns it.
+//! Lanes live in a slab and point at each other by id. Removing a proxy rewrites those ids, so it
+//! costs the data path nothing afterwards. Exactly one pointer to each lane owns it.
 
 mod proxy;
 #[cfg(test)]
@@ -19,7 +19,7 @@ use super::{
 /// The most proxies that a connection's user may put on it.
 pub const MAX_PROXIES: usize = 16;
 
-/// A family of operations, and the transport's lane that is made for it.
+/// Which of the transport's lanes an operation belongs on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Slot {
     Messages,
@@ -54,7 +54,7 @@ enum Lane {
 }
 
 enum Role {
-    /// Holds every operation, since the connection has no transport yet.
+    /// Queues every operation until the connection has a transport.
     WireUp(PendingQueue),
     User(ProxyId),
 }
@@ -65,7 +65,7 @@ pub(super) struct Routed {
     pub(super) posted: Posted,
 }
 
-/// Where an operation's way through the proxies ends.
+/// Where an operation ends up after the proxies.
 pub(super) enum Route<'a> {
     Transport(Slot),
     /// In a wire-up proxy's queue.
@@ -74,7 +74,7 @@ pub(super) enum Route<'a> {
 }
 
 impl Route<'_> {
-    /// For an operation that no transport takes.
+    /// Queues or finishes an operation that did not reach a transport's lane.
     pub(super) fn end(self, posted: Posted, effects: &mut Effects) {
         match self {
             Self::Transport(_) => effects.finish(posted, Err(TransferError::Cancelled)),
@@ -88,11 +88,11 @@ impl Route<'_> {
 
 pub(super) struct Lanes {
     slab: Slab<Lane>,
-    /// Empty once the lanes are closed.
+    /// The outermost lane of each [`LaneKind`]. All are `None` once the lanes are closed.
     slots: [Option<Pointer>; Slot::ALL.len()],
-    /// The lanes that are wire-up proxies, by slot, until they are replaced.
+    /// The wire-up proxy of each [`LaneKind`], until they are replaced.
     wire_up: Option<[LaneId; Slot::ALL.len()]>,
-    /// The innermost first.
+    /// The user's proxies, innermost first.
     overrides: Vec<Overrides>,
     last_proxy: u64,
 }
@@ -108,7 +108,8 @@ impl Lanes {
         Self { slab, slots, wire_up: Some(wire_up), overrides: Vec::new(), last_proxy: 0 }
     }
 
-    /// Shows an operation to the proxies. It is only lent, since each move of it is a stall.
+    /// Passes an operation through the proxies. It is taken by reference, because moving it is
+    /// slow.
     #[inline]
     pub(super) fn route(&mut self, posted: &mut Posted) -> Route<'_> {
         self.forward(self.slots[Slot::of(&posted.operation) as usize], posted)
@@ -119,8 +120,8 @@ impl Lanes {
         self.overrides.iter_mut().for_each(|overrides| overrides.complete(id, result));
     }
 
-    /// Replaces the wire-up proxies with the transport's lanes, and returns what they held, in
-    /// order. Without a lane for memory, that slot borrows the one for messages.
+    /// Replaces the wire-up proxies with the transport's lanes, and returns their queued operations
+    /// in order. Without a memory lane, memory operations go to the message lane.
     pub(super) fn wire_up(&mut self, has_memory_lane: bool, effects: &mut Effects) -> Vec<Routed> {
         let Some(proxies) = self.wire_up.take() else { return Vec::new() };
         let messages = self.insert(Lane::Transport(Slot::Messages));
@@ -146,7 +147,7 @@ impl Lanes {
         routed
     }
 
-    /// Puts a proxy in front of every lane. `None` at [`MAX_PROXIES`].
+    /// Puts a proxy in front of every lane. Returns `None` if there are already [`MAX_PROXIES`].
     pub(super) fn add_proxy(&mut self, proxy: Box<dyn Proxy>) -> Option<ProxyId> {
         if self.overrides.len() >= MAX_PROXIES {
             return None;
@@ -168,7 +169,7 @@ impl Lanes {
         Some(id)
     }
 
-    /// Takes a proxy out, wherever it is among the others. What it has forwarded goes on.
+    /// Removes a proxy from any position. The operations that it has forwarded continue.
     pub(super) fn remove_proxy(&mut self, id: ProxyId) -> bool {
         let is_it =
             |lane: &Lane| matches!(lane, Lane::Proxy { role: Role::User(user), .. } if *user == id);
@@ -188,7 +189,7 @@ impl Lanes {
         })
     }
 
-    /// Takes back an operation that a wire-up proxy holds.
+    /// Removes an operation from a wire-up proxy's queue.
     pub(super) fn withdraw(&mut self, id: OperationId) -> Option<Posted> {
         self.wire_up?.into_iter().find_map(|proxy| match self.slab.get_mut(proxy.0)? {
             Lane::Proxy { role: Role::WireUp(queue), .. } => queue.remove(id),
@@ -253,7 +254,7 @@ impl Lanes {
         }
     }
 
-    /// Puts a proxy's inner lane into every slot and every other proxy that points at it.
+    /// Removes a proxy, and redirects every pointer to it to its inner lane.
     fn replace(&mut self, proxy: LaneId) -> Option<Role> {
         let inner = self.extract(proxy)?;
         let in_proxies = self.slab.iter_mut().filter_map(|(_, lane)| match lane {

@@ -2,8 +2,8 @@ use std::collections::HashSet;
 
 use crate::endpoint::{Operation, OperationId, Output, TransferError, operation::Posted};
 
-/// Stands between a connection and its lanes. It sees each operation once, as that is posted, and
-/// forwards it unless it overrides it.
+/// Intercepts a connection's operations. It sees each one once, when it is posted, and forwards,
+/// answers or refuses it.
 pub trait Proxy {
     /// May change the operation, though not its kind.
     fn post(&mut self, id: OperationId, operation: &mut Operation) -> Verdict {
@@ -33,7 +33,7 @@ pub enum Verdict {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ProxyId(pub(super) u64);
 
-/// A proxy's behaviour, which all of its places among a connection's lanes share.
+/// A user's proxy and its state, shared by all the lanes that it wraps.
 pub(super) struct Overrides {
     pub(super) id: ProxyId,
     proxy: Box<dyn Proxy>,
@@ -45,7 +45,7 @@ impl Overrides {
         Self { id, proxy, forwarded: HashSet::new() }
     }
 
-    /// The operation's result, unless it is forwarded.
+    /// Returns the operation's result, or `None` if it is forwarded.
     pub(super) fn post(&mut self, posted: &mut Posted) -> Option<Result<Output, TransferError>> {
         match self.proxy.post(posted.id, &mut posted.operation) {
             Verdict::Forward => {

@@ -17,7 +17,7 @@ pub enum Atomic<W> {
     CompareSwap {
         /// What the word must hold.
         expected: W,
-        /// What it then gets.
+        /// The value to store.
         new: W,
     },
 }
@@ -57,7 +57,7 @@ impl Width {
     }
 }
 
-/// An atomic, and its place in the enclosing word.
+/// An atomic, and its position in the enclosing 64-bit word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::endpoint) struct Change {
     atomic: Atomic<u64>,
@@ -71,12 +71,12 @@ impl Change {
         Self { atomic, shift: (offset % 8 * 8) as u32, mask }
     }
 
-    /// The part of the enclosing word that it is about.
+    /// Extracts the atomic's target from the enclosing word.
     pub(super) fn value_in(self, word: u64) -> u64 {
         word >> self.shift & self.mask
     }
 
-    /// What the enclosing word becomes.
+    /// The enclosing word after the atomic.
     pub(super) fn apply(self, word: u64) -> u64 {
         let old = self.value_in(word);
         let new = match self.atomic {

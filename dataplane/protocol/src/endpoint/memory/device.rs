@@ -1,7 +1,7 @@
-//! What a connection asks of its RDMA device, and what it hears back.
+//! A connection's calls to its RDMA device, and the events that answer them.
 //!
-//! Each direction of one-sided access has a queue pair of its own, wired up at first use. A refused
-//! access breaks that queue pair, and so costs neither the connection nor the other direction.
+//! Each direction of one-sided access has its own queue pair, connected at first use. A refused
+//! access breaks that queue pair only, so the connection and the other direction survive.
 
 use bytes::Bytes;
 
@@ -25,9 +25,9 @@ pub struct RemoteKey {
 pub enum DeviceCall {
     /// Make the lane for this side's accesses, and report [`DeviceEvent::LaneOpened`].
     OpenLane,
-    /// Connect it, and report [`DeviceEvent::LaneConnected`].
+    /// Connect that lane, and report [`DeviceEvent::LaneConnected`].
     ConnectLane(LaneAddress),
-    /// Drop it, and report nothing more of its work.
+    /// Destroy that lane, and report no more of its work.
     CloseLane,
     /// Make a lane for the peer's accesses in place of any earlier one, connect it, and report
     /// [`DeviceEvent::LaneAccepted`].
@@ -36,7 +36,7 @@ pub enum DeviceCall {
     Register(Grant),
     /// Let the peer read a message, and report [`DeviceEvent::Exposed`].
     Expose(Bytes),
-    /// Stop that.
+    /// End the peer's access to the exposed message.
     Conceal,
     /// Post this behind earlier work, and report [`DeviceEvent::Finished`], in the same order.
     Post(RemoteKey, Work),
@@ -50,7 +50,7 @@ pub enum Work {
     CompareSwap { expected: u64, new: u64 },
 }
 
-/// Each error says why, for people.
+/// The outcome of a [`DeviceCall`]. Errors are text for people.
 #[derive(Debug)]
 pub enum DeviceEvent {
     LaneOpened(Result<LaneAddress, String>),

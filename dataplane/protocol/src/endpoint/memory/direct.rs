@@ -1,8 +1,8 @@
 //! The lane for remote memory on verbs: each access is one-sided, and the peer's CPU takes no part.
 //!
-//! The peer is asked once for a region's key. Its device is the judge, though: when that refuses a
-//! key which has gone stale, the lane is wired up anew and the peer is asked again, so that the
-//! access either follows the region or fails with the exact reason, and those behind it go on.
+//! The peer is asked once for a region's key, which is then cached. If its device refuses a stale
+//! key, the lane is reconnected and the key is requested again. So an access either reaches the
+//! current region or fails with the exact reason, and later accesses continue.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -21,9 +21,10 @@ use crate::endpoint::{
     queue::PendingQueue,
 };
 
-/// Past this many regions, all are forgotten and asked for again.
+/// The most regions whose keys are cached. Beyond that, the cache is cleared.
 const MAX_KNOWN: usize = 1024;
-/// Each follows a fresh answer from the peer, which a change to the grant can overtake.
+/// The most retries of a refused access. Each uses a fresh key, which a change of the grant can
+/// make stale again.
 const MAX_REFUSALS: u8 = 8;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -37,11 +38,11 @@ enum Wiring {
     Ready,
 }
 
-/// What the first job that waits can do now.
+/// What the first waiting job can do now.
 enum Step {
     Wait,
     Post(RemoteKey, Work),
-    /// Only once the jobs before it have finished.
+    /// Finish it with this result, once the earlier jobs have finished.
     Finish(Result<Output, TransferError>),
 }
 
@@ -49,12 +50,13 @@ enum Step {
 pub(super) struct DirectLane {
     wiring: Wiring,
     in_flight: VecDeque<Job>,
-    /// What goes before the connection's queue: its former head, a fetch, and work to be redone.
+    /// Jobs that go before the connection's queue: one that was taken from it, a fetch, and work to
+    /// retry.
     waiting: VecDeque<Job>,
     known: HashMap<Box<str>, Answer>,
     /// The job for which the peer has been asked about a region.
     asking_for: Option<OperationId>,
-    /// The end of a fetch, for the connection to collect. `None` within means that it failed.
+    /// The result of a fetch, until the connection collects it. An inner `None` is a failure.
     pub(super) fetched: Option<Option<Bytes>>,
 }
 
@@ -78,7 +80,7 @@ impl DirectLane {
         self.waiting.push_back(Job::Fetch { key, len });
     }
 
-    /// Starts all that can start.
+    /// Posts every job that can start.
     pub(super) fn advance(
         &mut self,
         queue: &mut PendingQueue,
@@ -183,7 +185,8 @@ impl DirectLane {
         }
     }
 
-    /// Nothing goes behind an emulated atomic, which it could overtake.
+    /// Whether more work may be posted. Nothing is posted behind an emulated atomic, because it
+    /// could overtake a retry.
     fn has_room(&self) -> bool {
         self.in_flight.len() < MAX_WORK
             && self.in_flight.iter().map(Job::size).sum::<usize>() < MAX_BYTES_IN_FLIGHT
@@ -199,7 +202,8 @@ impl DirectLane {
             return Step::Finish(Ok(Output::Nothing));
         };
         let allows = |answer: Answer| answer.description().check(access).map(|()| answer);
-        // Only the device can tell that what is known has gone stale, so it must have work to judge.
+        // Only the device can detect a stale cached key, so an access of no bytes always asks the
+        // peer.
         let known = || {
             self.known
                 .get(region)
@@ -228,7 +232,7 @@ impl DirectLane {
         }
     }
 
-    /// Whether the lane is ready. If it is not, it is on its way.
+    /// Starts to connect the lane if it is closed, and returns whether it is ready.
     fn wire_up(&mut self, effects: &mut Effects) -> bool {
         if self.wiring == Wiring::Closed {
             self.wiring = Wiring::Busy;
@@ -237,7 +241,7 @@ impl DirectLane {
         self.wiring == Wiring::Ready
     }
 
-    /// Fails the job that the lane was wanted for. The next one tries again.
+    /// Fails the job that needed the lane. The next job tries to connect it again.
     fn fail_wiring(&mut self, why: String, effects: &mut Effects) {
         self.close(effects);
         if let Some(job) = self.waiting.pop_front() {
@@ -245,7 +249,7 @@ impl DirectLane {
         }
     }
 
-    /// Sets the work behind a refused job to be done again. Gives that job's result, if it gives up.
+    /// Requeues the work behind a refused job. Returns that job's result if it is out of retries.
     fn recover(
         &mut self,
         refused: &mut Job,

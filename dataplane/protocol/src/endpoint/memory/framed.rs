@@ -19,9 +19,9 @@ use crate::endpoint::{
 pub(super) struct FramedLane {
     in_flight: VecDeque<Posted>,
     bytes_in_flight: usize,
-    /// How much of the newest request has gone, while that is a put with more to send.
+    /// The bytes sent of the newest request, while that is an unfinished put.
     put_progress: Option<usize>,
-    /// What has arrived for the oldest request, while that is a get.
+    /// The bytes received for the oldest request, while that is a get.
     got: Vec<u8>,
 }
 

@@ -29,7 +29,7 @@ impl Rights {
     pub const ALL: Self = Self { read: true, write: true, atomic: true };
 }
 
-/// A peer's region, as far as this connection may know it.
+/// A peer's region, as this connection sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RemoteRegionInfo {
@@ -105,15 +105,15 @@ pub struct Grant {
 }
 
 impl Grant {
-    /// As it looks to a peer that comes through this device. `None` is the CPU.
+    /// Describes the region to a peer that reaches it through `device`. `None` is the CPU.
     pub fn through(&self, device: Option<&str>) -> RemoteRegionInfo {
         let serves_atomics = self.region.atomic_device() == device;
         RemoteRegionInfo { len: self.region.size() as u64, rights: self.rights, serves_atomics }
     }
 }
 
-/// The regions that a listener's connections, or one outgoing connection, may reach. Clones are
-/// the same domain, and only they are equal.
+/// The regions that a listener's connections, or one outgoing connection, may reach. Clones share
+/// the same state, and equality is identity.
 #[derive(Clone, Default)]
 pub struct Domain(Rc<RefCell<BTreeMap<String, Grant>>>);
 

@@ -1,11 +1,12 @@
-//! One access on its way through a device, and the work that it takes.
+//! One remote-memory access on verbs, and the work requests that carry it out.
 
 use bytes::Bytes;
 
 use super::{Atomic, Denial, RemoteKey, Width, Work, atomic::Change, wire::Answer};
 use crate::endpoint::{Operation, Output, TransferError, operation::Posted};
 
-/// Some contender wins every round, so only a word that is written without pause takes this many.
+/// The most compare-and-swap attempts for an emulated atomic. Only a word that is written
+/// constantly needs this many.
 const MAX_ROUNDS: u32 = 10_000;
 
 pub(super) enum Job {
@@ -35,11 +36,11 @@ impl Job {
 
 pub(super) struct UserJob {
     pub(super) posted: Posted,
-    /// What the peer said of its region when it was asked for this job's sake.
+    /// The peer's description of the region, if it was requested for this job.
     pub(super) answer: Option<Result<Answer, Denial>>,
     /// How often the peer's device has refused it.
     pub(super) refusals: u8,
-    /// For an atomic that the device lacks: what the enclosing word is thought to hold.
+    /// For an emulated atomic: the expected value of the enclosing word.
     guess: u64,
     rounds: u32,
 }
@@ -54,7 +55,7 @@ impl UserJob {
         self.emulation().is_some()
     }
 
-    /// What the device must do next, in the region at `base`. `None` if it moves no bytes.
+    /// The next work request, for the region at `base`. `None` if the access has no bytes.
     pub(super) fn work(&self, base: RemoteKey) -> Option<(RemoteKey, Work)> {
         let (offset, work) = match (&self.posted.operation, self.emulation()) {
             (operation, _) if operation.size() == 0 => return None,
@@ -78,11 +79,12 @@ impl UserJob {
         Some((RemoteKey { address: base.address.wrapping_add(offset), ..base }, work))
     }
 
-    /// Its result, given what the device fetched. `None` if it needs another round.
+    /// The job's result, given what the device fetched. `None` if it needs another attempt.
     pub(super) fn conclude(&mut self, fetched: Bytes) -> Option<Result<Output, TransferError>> {
         let word = fetched.first_chunk().copied().map_or(0, u64::from_ne_bytes);
         Some(Ok(match (&self.posted.operation, self.emulation()) {
-            // A word that the change leaves as it is needs no write: reading it was the whole atomic.
+            // If the change leaves the word as it is, no write is needed: the read was the whole
+            // atomic.
             (_, Some(change)) if word == self.guess || change.apply(word) == word => {
                 Output::Word(change.value_in(word))
             }

@@ -93,7 +93,7 @@ impl MemoryLane {
         unfinished.extend(self.queue);
     }
 
-    /// Ignores the peer's later requests, so that they cannot put a close off for ever.
+    /// Ignores the peer's later requests, so that they cannot delay a close for ever.
     pub(super) fn stop_serving(&mut self) {
         self.server.stop_listening();
     }
@@ -125,7 +125,7 @@ impl MemoryLane {
         self.direct().map(|lane| lane.fetch(key, len))
     }
 
-    /// The end of that read. `None` within means that it failed.
+    /// The result of [`Self::fetch`], once it has one. An inner `None` is a failure.
     pub(super) fn poll_fetched(&mut self) -> Option<Option<Bytes>> {
         self.direct().ok()?.fetched.take()
     }
@@ -148,7 +148,8 @@ impl MemoryLane {
                     Initiator::Direct(lane) => lane.handle_answer(answer),
                 }
             }
-            // Each costs a queue pair, and an honest peer waits for its answer.
+            // Each OPEN_LANE costs a queue pair, and a correct peer waits for the answer before
+            // sending another.
             Header::OpenLane(_)
                 if effects.calls.iter().any(|call| matches!(call, DeviceCall::AcceptLane(_))) =>
             {

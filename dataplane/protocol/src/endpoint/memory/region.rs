@@ -10,7 +10,8 @@ use zerocopy::FromZeros;
 
 use super::atomic::Change;
 
-/// A device may write at any moment, so a region is made of atomics and never lends a slice.
+/// A region's memory. A device may write at any moment, so it consists of atomics and is never
+/// borrowed as a slice.
 pub type Words = Rc<Box<[AtomicU64]>>;
 
 const WORD: usize = 8;
@@ -26,7 +27,7 @@ pub struct Region {
 }
 
 impl Region {
-    /// Zeros. `None` if there is not the memory.
+    /// Allocates a zeroed region. `None` if the allocation fails.
     pub fn new(name: String, len: usize, atomic_device: Option<String>) -> Option<Self> {
         let words = <[AtomicU64]>::new_box_zeroed_with_elems(len.div_ceil(WORD)).ok()?;
         Some(Self { name, len, atomic_device, words: Rc::new(words) })
@@ -48,7 +49,8 @@ impl Region {
         &self.words
     }
 
-    /// A copy, in which each aligned word is whole. `None` if it is out of bounds.
+    /// Copies bytes out, reading each aligned word atomically. `None` if the range is out of
+    /// bounds.
     pub fn read(&self, offset: usize, len: usize) -> Option<Bytes> {
         let words = self.words_of(offset, len)?;
         let copy: Vec<_> = words.iter().map(|word| word.load(Acquire).to_ne_bytes()).collect();

@@ -1,6 +1,7 @@
 //! The target's side of remote memory: answers the peer's requests from its domain's regions.
 //!
-//! On sockets it carries out every access. On verbs the device does, and this only describes.
+//! On sockets it carries out every access. On verbs the device does that, and this only describes
+//! regions.
 
 use std::{
     collections::VecDeque,
@@ -23,12 +24,13 @@ const GET_SEGMENT: usize = 64 << 10;
 /// A put or a get that is under way. It does not keep its region from being released.
 struct Stream {
     region: Result<Weak<Region>, Denial>,
-    /// What is left of it.
+    /// The remaining part of the access.
     access: Access,
 }
 
 impl Stream {
-    /// Moves on by `len` bytes, which `copy` gets the place of, if the grant still allows that.
+    /// Advances by `len` bytes. Calls `copy` with the region and offset, if the grant still allows
+    /// the access.
     fn advance<T>(
         &mut self,
         domain: &Domain,

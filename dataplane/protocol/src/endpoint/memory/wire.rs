@@ -30,7 +30,7 @@ pub(super) struct Access {
 impl Access {
     pub(super) const DESCRIBE: Self = Self { kind: AccessKind::Describe, offset: 0, len: 0 };
 
-    /// What an operation does, and to which region, if it is about one.
+    /// An operation's access and region name, or `None` if it accesses no region.
     pub(super) fn of(operation: &Operation) -> Option<(Self, &str)> {
         let (kind, offset, region) = match operation {
             Operation::Describe { region } => (AccessKind::Describe, 0, region),
@@ -99,7 +99,7 @@ impl Access {
     }
 }
 
-/// What a successful request gives. Each kind of request fills its own fields.
+/// The result of a successful request. Each kind of request fills its own fields.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Answer {
     /// An atomic's old value, or a described region's length.

@@ -14,7 +14,7 @@ fn watchful(transport: Transport, server: Config) -> Pair {
     pair
 }
 
-/// Moves the client's clock on, deadline by deadline, while the server hears and says nothing.
+/// Advances the client's clock from deadline to deadline, while the server is stopped.
 fn time_until_end(pair: &mut Pair) -> Duration {
     let start = pair.now;
     while let Some(deadline) = pair.client.endpoint.poll_timeout() {

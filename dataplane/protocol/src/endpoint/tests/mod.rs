@@ -84,7 +84,7 @@ impl Side {
         Some(message)
     }
 
-    /// Does the driver's work towards `peer`, and says whether there was any.
+    /// Does the driver's work towards `peer`, and returns whether there was any.
     fn drive(&mut self, now: Instant, peer: &mut Side, random: &mut fastrand::Rng) -> bool {
         let mut busy = self.device.work(&mut self.endpoint, peer);
         while self.device.serve_calls(&mut self.endpoint) {
@@ -131,7 +131,7 @@ struct Pair {
 }
 
 impl Pair {
-    /// The client has yet to hear from the server, whose budget this is.
+    /// A pair whose client is still connecting. `budget` is the server's.
     fn connecting(protocol: Protocol, echo: bool, budget: ReceiveBudget) -> Self {
         Self::new(protocol, Transport::Sockets, echo, [roomy().into(), budget.into()])
     }

@@ -1,4 +1,4 @@
-//! Gives each of the peer's frames to the part of the connection that it is for.
+//! Dispatches the peer's frames to the parts of the connection.
 
 use bytes::Bytes;
 
@@ -12,7 +12,7 @@ use crate::{
     },
 };
 
-/// Far more answers and device calls than a peer that follows the protocol can be owed.
+/// Far more replies and device calls than a correct peer can cause to be queued.
 const MAX_OWED: usize = 256;
 const NO_MEMORY_LANE: Violation = Violation::Unexpected("a frame for remote memory");
 
@@ -43,8 +43,8 @@ impl Transfer {
         len
     }
 
-    /// Whether budget is set aside for a message that waits for the peer alone. A read that waits for
-    /// the device does not: that has deadlines of its own.
+    /// Whether budget is reserved for a message that only the peer is delaying. An RDMA read in
+    /// progress does not count, because the device has its own timeouts.
     pub(in crate::endpoint) fn awaits_borrowed_bytes(&self) -> bool {
         let memory = self.carrier.as_ref().and_then(|carrier| carrier.memory.as_ref());
         self.inbox.has_borrowed_for_arriving()
@@ -96,7 +96,8 @@ impl Transfer {
         match header {
             Header::First { segment, total, label } => {
                 self.inbox.begin_message(label, total)?;
-                // Credit for the rest lets the sender go on, and the message have one allocation.
+                // Grant credit for the rest now, so that the sender continues and the message needs
+                // one allocation.
                 if segment < total {
                     self.inbox.window.check(segment.into())?;
                     self.inbox.replenish(self.echo);

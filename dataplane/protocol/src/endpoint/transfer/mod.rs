@@ -21,7 +21,8 @@ use super::{
 };
 use crate::Protocol;
 
-/// Enough to fill a write, and few enough that finding the next message to echo stays cheap.
+/// The most echoes queued at once: enough to fill a write, and few enough that finding the next one
+/// stays cheap.
 const MAX_ECHOES: usize = 64;
 
 /// The result of an operation that had to wait.
@@ -40,19 +41,19 @@ pub(super) struct Transfer {
     drops_echoes: bool,
     pub(super) domain: Domain,
     pub(super) lanes: Lanes,
-    /// From wire-up until nothing more can be sent.
+    /// `Some` from wire-up until nothing more can be sent.
     carrier: Option<Box<Carrier>>,
     effects: Effects,
     decoder: Decoder,
     pub(super) inbox: Inbox,
-    /// The sends that are echoes, oldest first. Each holds its message in the inbox until it has gone.
+    /// The echo sends, oldest first. Each keeps its message in the inbox until it has been sent.
     echoes: VecDeque<OperationId>,
     last_operation: u64,
     completions: VecDeque<(OperationId, Completion)>,
     counters: TransferCounters,
-    /// Set when all that is left is to close. What the peer then asks for is ignored.
+    /// Set when only the close remains. The peer's later requests are ignored.
     is_finishing: bool,
-    /// Set by the peer's CLOSE, to whether it has answered ours.
+    /// `Some` once the peer's CLOSE has arrived. True if it answered ours.
     peer_close: Option<bool>,
 }
 
@@ -114,7 +115,7 @@ impl Transfer {
         Ok(id)
     }
 
-    /// Takes an operation back, unless it may take effect all the same.
+    /// Cancels an operation, unless it may still take effect.
     pub(super) fn withdraw(&mut self, id: OperationId) -> bool {
         let withdrawn = match &mut self.carrier {
             Some(carrier) => carrier.withdraw(id, &mut self.effects),
@@ -126,7 +127,7 @@ impl Transfer {
         self.settle()
     }
 
-    /// Takes back every operation of the user's that has not begun, and counts them.
+    /// Cancels every operation of the user's that has not started, and returns how many there were.
     pub(super) fn purge(&mut self) -> usize {
         let held = self.lanes.held().flat_map(PendingQueue::ids);
         let unstarted = held.chain(self.carrier.iter().flat_map(|carrier| carrier.unstarted()));
@@ -134,7 +135,7 @@ impl Transfer {
         ids.into_iter().filter(|&id| self.withdraw(id)).count()
     }
 
-    /// After the `end`, only messages that are already here can be received.
+    /// Posts a receive. If `end` is set, only a message that has already arrived can match.
     pub(super) fn receive(
         &mut self,
         filter: TagFilter,
@@ -169,13 +170,13 @@ impl Transfer {
         self.report_match(matched);
     }
 
-    /// Asks the peer for a sign of life. False if it would not understand.
+    /// Queues a keepalive PING. Returns false on a raw connection, which has none.
     pub(super) fn ping(&mut self) -> bool {
         let carrier = self.carrier.as_mut().filter(|carrier| carrier.memory.is_some());
         carrier.map(|carrier| carrier.pings.request()).is_some()
     }
 
-    /// Takes on no more work for the peer, which could put a close off for ever.
+    /// Stops accepting the peer's requests, which could delay a close for ever.
     pub(super) fn begin_to_finish(&mut self) {
         self.is_finishing = true;
         if let Some(memory) = self.memory_mut() {
@@ -194,7 +195,7 @@ impl Transfer {
                 }
             }
             let frame = self.carrier.as_mut()?.poll_frame(&mut self.effects);
-            // What finishes without a frame, such as a fence, may let another operation start.
+            // An operation that finishes without a frame, such as a fence, may let another start.
             if !self.settle() || frame.is_some() {
                 return frame;
             }
@@ -260,7 +261,7 @@ impl Transfer {
         lost
     }
 
-    /// Hands back the error of an operation that no lane would take.
+    /// Posts an operation with this id. Returns its error if it is refused at once.
     fn post_as(&mut self, id: OperationId, operation: Operation) -> Result<(), TransferError> {
         if let (Protocol::Raw, Operation::Send { tag: 1.., .. }) = (self.protocol, &operation) {
             return Err(TransferError::Tagged);
@@ -306,7 +307,7 @@ impl Transfer {
         }
     }
 
-    /// Every operation that a lane took passes here exactly once. Says whether any did.
+    /// Reports the finished operations, each exactly once, and returns whether there were any.
     #[inline]
     fn settle(&mut self) -> bool {
         let any = !self.effects.finished.is_empty();

@@ -1,4 +1,4 @@
-//! When a path needs a check, and how long a caller waits for it.
+//! Decides when a cached path must be checked with the SA, and how long a caller waits for that.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -12,20 +12,20 @@ use super::{
 use crate::sa::{Engine, Gid, Lid, PathRecord};
 
 /// How long the SA may leave a check, or every query, unanswered before a due path is served as
-/// stale. A wait in the port's own queue is no reason while the SA answers.
+/// stale. Time in the port's own queue does not count while the SA is answering.
 pub(super) const CHECK_TIMEOUT: Duration = Duration::from_millis(500);
-/// After the SA has been silent for that long, due paths are served at once for this long.
-/// Otherwise a rank that asks for one path after another would wait for each.
+/// After [`CHECK_TIMEOUT`] without an answer, due paths are served at once for this long. Otherwise
+/// a rank that asks for one path after another would wait for each.
 pub(super) const SILENCE_HOLD: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Checks {
-    /// The callers that can be given a stale path, by the earliest time for that.
+    /// The callers that may be given a stale path, ordered by the earliest time for that.
     waiters: BTreeSet<(Instant, WaiterId)>,
     last_answer: Option<Instant>,
     silent_until: Option<Instant>,
     sm_changed: Option<Instant>,
-    /// The GID that the SA last put at each LID, in any partition or class, and since when.
+    /// The GID that the SA last reported at each LID, in any partition or class, and since when.
     owners: HashMap<Lid, (Gid, Instant)>,
 }
 
@@ -42,7 +42,7 @@ impl Checks {
         (self.sm_changed, self.silent_until) = (Some(now), None);
     }
 
-    /// The SA has given a path that the cache did not hold.
+    /// Records a path from the SA that the cache did not hold.
     pub(super) fn handle_new_path(&mut self, asked: Instant, path: &PathRecord) {
         let (lid, gid) = (path.destination_lid, path.destination_gid);
         if path.is_in_subnet() && self.owners.get(&lid).is_none_or(|owner| owner.0 != gid) {
@@ -54,7 +54,8 @@ impl Checks {
         self.silent_until.is_some_and(|until| now < until)
     }
 
-    /// Several GIDs can share a LID, as virtual functions do. Each is confirmed once, and then stays.
+    /// Whether another GID has been seen at the entry's LID since it was checked. Several GIDs can
+    /// share a LID, as virtual functions do, so one successful check clears this.
     fn is_displaced(&self, Entry { path, checked, .. }: &Entry) -> bool {
         let owner = self.owners.get(&path.destination_lid).filter(|_| path.is_in_subnet());
         owner.is_some_and(|(gid, since)| *gid != path.destination_gid && checked < since)
@@ -68,10 +69,11 @@ impl<W> Cache<W> {
         [waiter, negative, self.next_to_age().map(|(time, _)| time)].into_iter().flatten().min()
     }
 
-    /// It never starts a query.
+    /// Ages entries, and serves stale paths to callers that have waited too long. It never starts a
+    /// query.
     pub fn handle_timeout(&mut self, now: Instant, engine: &Engine<Ticket>) {
         self.negatives.expire(now, self.settings.negative_age);
-        // Only for the count of due paths: a lookup goes by the path's own age.
+        // This only keeps the count of due paths current. A lookup uses the path's own age.
         while let Some((_, slot)) = self.next_to_age().filter(|&(time, _)| time <= now) {
             self.table.demote(slot, Standing::Due);
         }
@@ -97,7 +99,7 @@ impl<W> Cache<W> {
         entry.standing.max(self.standing_by_age(now, entry.checked))
     }
 
-    /// Of a path that was right at `checked`, and that nothing speaks against.
+    /// The freshness of a path that was confirmed at `checked`, if there is no evidence against it.
     pub(super) fn standing_by_age(&self, now: Instant, checked: Instant) -> Standing {
         let is_old = self.expiry(checked).is_some_and(|expiry| expiry <= now)
             || self.checks.sm_changed.is_some_and(|changed| checked < changed);

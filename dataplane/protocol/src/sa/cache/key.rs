@@ -1,4 +1,4 @@
-//! What makes two queries equal.
+//! The cache key: the fields that make two queries equal.
 
 use std::{
     hash::{Hash, Hasher},
@@ -13,7 +13,7 @@ use crate::sa::{Destination, Gid, Lid, PKey, PathQuery, PathRecord};
 pub struct LocalPort {
     /// Its first LID, or 0 until a subnet manager gives it one.
     pub lid: Lid,
-    /// It has two to this power LIDs.
+    /// Its LID mask control: it has 2^`lmc` LIDs.
     pub lmc: u8,
     /// Its GID.
     pub gid: Gid,
@@ -33,7 +33,7 @@ impl LocalPort {
         self.lid.0 != 0 && first(lid) == first(self.lid)
     }
 
-    /// The port's key for the partition of `pkey`: a full member's, if it has both.
+    /// The port's key for the partition of `pkey`. Full membership is preferred.
     pub fn member_key(&self, pkey: PKey) -> Option<PKey> {
         self.valid_keys().filter(|key| key.partition() == pkey.partition()).max()
     }
@@ -60,7 +60,7 @@ impl PathRecord {
     }
 }
 
-/// A query apart from its destination. In each field, 0 means that it is not asked for.
+/// A query without its destination. In each field, 0 means unspecified.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Class {
     pub partition: u16,
@@ -71,7 +71,8 @@ pub(super) struct Class {
 }
 
 impl Class {
-    /// Whether it asks for a QoS or traffic class. Service ids are exempt: a job has one a rank.
+    /// Whether it asks for a QoS or traffic class. Queries with a service id are exempt, because a
+    /// job has one for each rank.
     pub(super) fn is_special(&self) -> bool {
         (self.qos_class != 0 || self.traffic_class != 0) && self.service_id == 0
     }
@@ -83,7 +84,7 @@ pub(super) struct Key {
     pub destination: Destination,
 }
 
-/// In one piece, since the hasher's cost is in its calls more than in its bytes.
+/// Hashes in one call, because the hasher's cost is per call more than per byte.
 impl Hash for Key {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         let Class { partition, source_lid, qos_class, traffic_class, service_id } = self.class;
@@ -110,7 +111,7 @@ impl Key {
         Self { class, destination: query.destination }
     }
 
-    /// The one query that stands for all with this key.
+    /// The canonical query for this key.
     pub(super) fn query(&self, local: &LocalPort) -> PathQuery {
         let Class { partition, source_lid, qos_class, traffic_class, service_id } = self.class;
         let pkey = (partition != 0).then_some(PKey(partition));
@@ -131,8 +132,8 @@ impl Key {
         }
     }
 
-    /// The key that names the same path by its other address. A path out of the subnet has none,
-    /// since its LID is a router's.
+    /// The key for the same path by its other address: GID for LID, or LID for GID. A path out of
+    /// the subnet has none, because its LID is a router's.
     pub(super) fn counterpart(&self, path: &PathRecord) -> Option<Self> {
         let destination = match self.destination {
             Destination::Lid(_) => Destination::Gid(path.destination_gid),

@@ -1,4 +1,4 @@
-//! One port's path cache, which stands between callers and that port's [`Engine`](super::Engine).
+//! One port's path cache, between callers and that port's [`Engine`](super::Engine).
 //!
 //! ```text
 //!             age, an SM change, a restart,
@@ -38,7 +38,7 @@ use super::{Destination, Lid, PKey, PathError, PathQuery, PathRecord};
 pub struct Cache<W> {
     settings: CacheSettings,
     local: LocalPort,
-    /// Counts changes of `local`. An answer to a query from before one is not to be trusted.
+    /// Counts changes of `local`. An answer to a query from an earlier epoch is not cached.
     epoch: u64,
     table: Table,
     negatives: Negatives,
@@ -91,7 +91,7 @@ impl<W> Cache<W> {
         Some(self.describe(now, self.table.get(self.table.find(&self.key(query))?)))
     }
 
-    /// For a caller that keeps using the `path` that it got for `query`.
+    /// Whether a `path` that a caller got earlier for `query` is still valid.
     pub fn validity(&self, now: Instant, query: &PathQuery, path: &PathRecord) -> Validity {
         let entry = self.table.find(&self.key(query)).map(|slot| self.table.get(slot));
         match entry.filter(|entry| entry.path == *path).map(|entry| self.standing(now, entry)) {
@@ -101,8 +101,8 @@ impl<W> Cache<W> {
         }
     }
 
-    /// Something failed over this query's path. Its destination's paths, in every class, are checked
-    /// before they are served again.
+    /// Reports a failure on this query's path. All paths to its destination, in every class, are
+    /// checked before they are served again.
     pub fn doubt(&mut self, query: &PathQuery) {
         let key = self.key(query);
         let other = self.table.find(&key).and_then(|at| key.counterpart(&self.table.get(at).path));
@@ -118,8 +118,8 @@ impl<W> Cache<W> {
         self.make_room(0);
     }
 
-    /// Drops the paths that a change of the port's addresses touches. A port without a LID is
-    /// between two states, and its paths wait to be judged by the next.
+    /// Drops the paths that a change of the port's addresses affects. A port without a LID is being
+    /// reconfigured, so its paths are kept until it has one again.
     pub fn set_local(&mut self, local: &LocalPort) {
         if local.lid.0 == 0 || *local == self.local {
             return;
@@ -145,7 +145,7 @@ impl<W> Cache<W> {
         self.checks.handle_sm_change(now);
     }
 
-    /// Drops the paths that match, and every "no such path". Returns how many paths that was.
+    /// Drops the paths that match, and every negative entry. Returns how many paths were dropped.
     pub fn flush(&mut self, now: Instant, mut matches: impl FnMut(&CachedPath) -> bool) -> usize {
         let mut table = std::mem::take(&mut self.table);
         let dropped = table.remove_if(|entry| matches(&self.describe(now, entry)));
@@ -163,7 +163,7 @@ impl<W> Cache<W> {
         (page.collect(), entries.next().map(|(slot, _)| slot))
     }
 
-    /// Takes a path from a snapshot, to be checked before it is served.
+    /// Adds a path from a snapshot. It is checked before it is served.
     pub fn restore(&mut self, now: Instant, saved: &CachedPath) -> bool {
         let checked = now.checked_sub(saved.age).unwrap_or(now);
         let usable = self.settings.by_service_id || saved.query.service_id == 0;
@@ -174,7 +174,8 @@ impl<W> Cache<W> {
         self.doubt_rivals(key, &saved.path);
         let rival = key.counterpart(&saved.path).and_then(|other| self.table.find(&other));
         let is_taken = self.adopt(&saved.query, saved.path, checked, Standing::Due);
-        // A snapshot does not say which of its paths had been contradicted: it is the older of two.
+        // A snapshot does not record which paths were contradicted, so assume the older of two that
+        // conflict.
         if let Some((own, rival)) = self.table.find(&key).zip(rival).filter(|_| is_taken) {
             let older = if self.table.get(rival).checked < checked { rival } else { own };
             self.table.demote(older, Standing::Contradicted);
@@ -182,7 +183,7 @@ impl<W> Cache<W> {
         is_taken
     }
 
-    /// Takes a path that the subnet manager published `age` ago, as if the SA had given it then.
+    /// Adds a path that the subnet manager published `age` ago, as if the SA had returned it then.
     pub fn preload(&mut self, now: Instant, path: PathRecord, age: Duration) -> bool {
         let query = PathQuery {
             pkey: Some(path.pkey),
@@ -209,9 +210,9 @@ impl<W> Cache<W> {
         Key::new(query, &self.local, self.settings.by_service_id)
     }
 
-    /// Where a route file and a snapshot disagree, either may be the older, so the SA decides.
+    /// If a route file and a snapshot disagree, either may be out of date, so the SA must decide.
     fn doubt_rivals(&mut self, key: Key, saved: &PathRecord) {
-        // A route file has only these.
+        // Compare only the fields that a route file has.
         let route = |it: &PathRecord| {
             (it.destination_lid, it.destination_gid, it.service_level, it.mtu_code, it.rate_code)
         };
@@ -225,7 +226,7 @@ impl<W> Cache<W> {
         }
     }
 
-    /// Second-hand paths fill gaps only: they neither replace, contradict nor evict another.
+    /// Adds a path from a file or a snapshot. It never replaces, contradicts or evicts another.
     fn adopt(
         &mut self,
         query: &PathQuery,
@@ -270,7 +271,7 @@ impl<W> Cache<W> {
         for key in [Some(key), key.counterpart(&path)].iter().flatten() {
             self.negatives.remove(key);
         }
-        // After a move, the path may be here already by its other address alone.
+        // After a host has moved, the path may already be cached under its other address only.
         if let Some(twin) = key.counterpart(&path).and_then(|other| self.table.find(&other))
             && self.table.get(twin).path == path
         {
@@ -282,13 +283,14 @@ impl<W> Cache<W> {
         }
         self.contradict_former_lid(&path);
         self.make_room(1);
-        // Two paths with one LID or one GID: one is stale, unless a port has several LIDs or GUIDs.
+        // If two paths share a LID or a GID, one is stale, unless a port has several LIDs or GUIDs.
         if let Some(rival) = self.table.insert(key, path, asked, standing) {
             self.table.demote(rival, Standing::Contradicted);
         }
     }
 
-    /// A host that has moved has done so in every class. LIDs within one LMC range are one port's.
+    /// Marks a moved host's old paths as contradicted, in every class. LIDs within one LMC range
+    /// belong to one port.
     fn contradict_former_lid(&mut self, path: &PathRecord) {
         let (gid, lmc) = (path.destination_gid, self.local.lmc.min(7));
         let differs = |lid: Lid| lid.0 >> lmc != path.destination_lid.0 >> lmc;

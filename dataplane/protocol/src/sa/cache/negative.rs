@@ -1,4 +1,4 @@
-//! Recent answers of "no such path".
+//! The negative cache: recent answers of "no such path".
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -7,13 +7,13 @@ use std::{
 
 use super::key::Key;
 
-/// More than a subnet has LIDs. Past it, the oldest is forgotten early.
+/// More than a subnet has LIDs. Beyond it, the oldest entry is dropped early.
 const LIMIT: usize = 65_536;
 
 #[derive(Default)]
 pub(super) struct Negatives {
     since: HashMap<Key, Instant>,
-    /// Oldest first. A key that has been removed or renewed stays until its turn.
+    /// Oldest first. A key that has been removed or renewed stays here until it reaches the front.
     order: VecDeque<(Instant, Key)>,
 }
 

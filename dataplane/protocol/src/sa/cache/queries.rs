@@ -10,11 +10,11 @@ use slab::Slab;
 use super::{Answer, Cache, Resolution, key::Key, table::Standing};
 use crate::sa::{Completion, Engine, Outcome, PathError, PathQuery, QueryId, Request, Requester};
 
-/// The context of the cache's queries in the engine.
+/// Identifies one of the cache's pending queries. It is the query's context in the engine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket(usize);
 
-/// Names a caller while it waits.
+/// Identifies a waiting caller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct WaiterId {
     serial: u64,
@@ -27,7 +27,7 @@ struct Waiter<W> {
     answer: Answer,
 }
 
-/// The user that is charged if a query is wasted.
+/// The user whose rate limit is charged if the query is wasted.
 #[derive(Clone, Copy)]
 struct Payer(Option<u32>);
 
@@ -35,12 +35,12 @@ struct Pending<W> {
     key: Key,
     id: QueryId,
     epoch: u64,
-    /// Whose turn it takes.
+    /// The requester that started the query.
     requester: Requester,
-    /// Those whose turns it may take instead.
+    /// Other requesters that wait for it. The query is sent on the earliest of all their turns.
     sharers: BTreeSet<Requester>,
     waiters: BTreeMap<u64, Waiter<W>>,
-    /// It goes on when no caller waits, for the sake of the cache.
+    /// If set, the query continues when no caller waits, to fill the cache.
     detached: bool,
     bypass: bool,
     payer: Option<Payer>,
@@ -80,7 +80,7 @@ impl<W> Cache<W> {
         waiter
     }
 
-    /// After a miss: the same, for a caller that will look again later.
+    /// Like [`Cache::ask`], for a caller that does not wait and will look the path up again later.
     pub fn prefetch(
         &mut self,
         now: Instant,
@@ -100,14 +100,15 @@ impl<W> Cache<W> {
         if is_new { self.waste.delay(now, user) } else { Duration::ZERO }
     }
 
-    /// After `ask` or `prefetch`: the user pays if the query is wasted, even if it has left by then.
+    /// After `ask` or `prefetch`: charges this user if the query is wasted, even if it has
+    /// disconnected by then.
     pub fn charge_to(&mut self, user: Option<u32>, query: &PathQuery) {
         if let Some(&ticket) = self.queries.open.get(&self.key(query)) {
             self.queries.pending[ticket.0].payer.get_or_insert(Payer(user));
         }
     }
 
-    /// Starts a query of the caller's own, whatever the cache holds. Its answer is cached.
+    /// Starts a separate query, whatever the cache holds. Its answer is cached.
     pub fn bypass(
         &mut self,
         now: Instant,
@@ -152,7 +153,7 @@ impl<W> Cache<W> {
 
         self.close(ticket);
         let Pending { key, waiters, bypass, payer, .. } = self.queries.pending.remove(ticket.0);
-        // Such an end says nothing of the SA.
+        // These outcomes are local, and say nothing about the SA.
         let is_local = matches!(end.outcome, Outcome::QueueFull | Outcome::Cancelled);
         let has_reply = matches!(end.outcome, Outcome::Answered(_));
         let (mut result, sent) = (end.outcome.into_path(), end.submitted + end.queued);
@@ -178,7 +179,8 @@ impl<W> Cache<W> {
             let entry = self.table.get(slot);
             let (path, checked, standing) = (entry.path, entry.checked, self.standing(now, entry));
             if standing == Standing::Doubted && !is_local {
-                // With no SA to ask, refusing it would cut off a peer that has only restarted.
+                // The SA is unavailable, and refusing the path would cut off a peer that has only
+                // restarted.
                 self.table.confirm(slot, checked, Standing::Due);
             }
             let may_serve = match standing {
@@ -206,14 +208,14 @@ impl<W> Cache<W> {
         self.queries.resolutions.pop_front()
     }
 
-    /// `None` once the caller no longer waits.
+    /// The query that a caller waits for, or `None` if it no longer waits.
     pub(super) fn query_of(&self, waiter: WaiterId) -> Option<QueryId> {
         let pending = self.queries.pending.get(waiter.ticket.0)?;
         pending.waiters.contains_key(&waiter.serial).then_some(pending.id)
     }
 
-    /// Gives a caller the path that it waits to have checked, unless there is evidence against that
-    /// path. The check goes on. False if the caller waits on, or no longer waits.
+    /// Serves a waiting caller the cached path, unless there is evidence against it. The check
+    /// continues. Returns false if the caller keeps waiting, or had already gone.
     pub(super) fn stop_waiting(&mut self, now: Instant, waiter: WaiterId) -> bool {
         let Some(pending) = self.queries.pending.get(waiter.ticket.0) else { return false };
         let Some(slot) = self.table.find(&pending.key) else { return false };
@@ -234,7 +236,8 @@ impl<W> Cache<W> {
         true
     }
 
-    /// Another query may have confirmed the path meanwhile.
+    /// Counts callers that are served the cached path. It is not stale if another query has
+    /// confirmed it meanwhile.
     fn count_fallback(&mut self, standing: Standing, callers: usize) -> Answer {
         if standing == Standing::Fresh {
             return Answer::Cache;
@@ -257,7 +260,7 @@ impl<W> Cache<W> {
             self.counters.refreshes += u64::from(self.table.find(&key).is_some());
             return (ticket, Answer::Sa);
         };
-        // Without this, a newcomer would wait behind the whole backlog of whoever asked first.
+        // Otherwise this requester would wait behind the whole backlog of the one that asked first.
         let pending = &mut self.queries.pending[ticket.0];
         if requester != pending.requester && pending.sharers.insert(requester) {
             engine.share(pending.id, requester);
@@ -300,7 +303,7 @@ impl<W> Cache<W> {
         WaiterId { serial, ticket }
     }
 
-    /// Lets nobody else join.
+    /// Stops later lookups from joining this query.
     fn close(&mut self, ticket: Ticket) {
         let key = self.queries.pending[ticket.0].key;
         if self.queries.open.get(&key) == Some(&ticket) {

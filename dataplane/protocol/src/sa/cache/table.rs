@@ -1,4 +1,4 @@
-//! The paths themselves: found by LID or by GID, kept in order of age, and evicted.
+//! The cached paths: indexed by LID and by GID, ordered by age, and evicted when the cache is full.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -12,16 +12,17 @@ use slab::Slab;
 use super::key::{Class, Key};
 use crate::sa::{Destination, Gid, Lid, PathRecord};
 
-/// Where an entry is, for as long as it exists.
+/// An entry's index, which is stable for as long as the entry exists.
 pub(super) type Slot = u32;
 
-/// How far an entry is trusted, the most first. Any but a fresh one is checked before it is served.
+/// How far an entry is trusted, most trusted first. All but `Fresh` are checked before they are
+/// served.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Standing {
     Fresh,
     /// Too old, or from before a restart or an SM change. It is served as stale if its check is slow.
     Due,
-    /// Something failed over it. It is served as stale only once its check has failed.
+    /// A connection over it failed. It is served as stale only once its check has failed.
     Doubted,
     /// The SA has given another path for its LID or its GID. It is never served unchecked.
     Contradicted,
@@ -33,15 +34,15 @@ pub(super) struct Entry {
     /// When the query that last gave this path was sent.
     pub checked: Instant,
     pub standing: Standing,
-    /// Its place among the fresh entries.
+    /// Its key in the table's list of fresh entries.
     turn: u64,
     asked_by_lid: bool,
-    /// Spares it from the next pass of eviction.
+    /// The clock algorithm's reference bit: the next eviction pass skips this entry.
     used: bool,
 }
 
 impl Entry {
-    /// The key with which it was asked for, and is checked.
+    /// The key that it was requested with, which its checks use too.
     pub(super) fn key(&self) -> Key {
         self.key_by(self.asked_by_lid)
     }
@@ -55,25 +56,26 @@ impl Entry {
     }
 }
 
-/// A destination, in all classes.
+/// One destination's paths, in all classes.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Host {
     pub paths: u32,
-    /// That of the path that came last.
+    /// The LID of the most recently added path.
     pub lid: Lid,
 }
 
-/// The indexes hold slots and not keys, which halves the memory that a path takes.
+/// The indexes hold entry ids instead of keys, which halves the memory that a path takes.
 #[derive(Default)]
 pub(super) struct Table {
     entries: Slab<Entry>,
     /// By GID, and by LID.
     indexes: [HashTable<Slot>; 2],
     hasher: RandomState,
-    /// How many entries each has. With these, a host's paths are found without an index of them.
+    /// The number of entries in each class. A host's paths are found by trying every class, without
+    /// another index.
     classes: HashMap<Class, u32>,
     hosts: HashMap<Gid, Host>,
-    /// By turn.
+    /// The fresh entries, oldest first.
     fresh: BTreeMap<u64, Slot>,
     next_turn: u64,
     eviction_hand: usize,
@@ -93,7 +95,7 @@ impl Table {
         self.len() - self.fresh.len()
     }
 
-    /// Changes when an entry comes or goes.
+    /// Changes when an entry is added or removed.
     pub(super) fn version(&self) -> u64 {
         self.version
     }
@@ -126,8 +128,8 @@ impl Table {
         self.fresh.values().next().copied()
     }
 
-    /// Adds a path whose `key` is free. Gives the entry, if any, that has its other address and so
-    /// goes on answering for that one.
+    /// Adds a path whose `key` is not in the table. If another entry already has the path's other
+    /// address, that entry keeps it and is returned.
     pub(super) fn insert(
         &mut self,
         key: Key,
@@ -180,7 +182,7 @@ impl Table {
         let doomed = self.iter_from(0).filter(|(_, entry)| condition(entry));
         let doomed: Vec<_> = doomed.map(|(slot, _)| slot).collect();
         if doomed.len() == self.len() {
-            // Quicker, and it gives the memory back.
+            // Replacing the table is faster, and frees its memory.
             let version = self.version + doomed.len() as u64;
             *self = Self { version, ..Self::default() };
         } else {
@@ -233,7 +235,7 @@ impl Table {
         self.next_turn
     }
 
-    /// Has the entry answer for `key`, which is free and is one of its two.
+    /// Indexes the entry under `key`, which must be one of its two keys and not yet in the table.
     pub(super) fn index(&mut self, key: &Key, slot: Slot) {
         let (lid, entries, hasher) = (is_lid(key), &self.entries, &self.hasher);
         let rehash = |&slot: &Slot| hasher.hash_one(entries[slot as usize].key_by(lid));

@@ -1,4 +1,4 @@
-//! What the cache is told, and what it tells.
+//! The cache's settings, results and counters.
 
 use std::time::{Duration, Instant};
 
@@ -50,18 +50,18 @@ pub enum Answer {
     Stale,
 }
 
-/// What the cache now says of a path that it gave earlier.
+/// Whether a path that the cache returned earlier is still valid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Validity {
-    /// It would give the same at once.
+    /// The cache would return the same path at once.
     Fresh,
-    /// It would ask the SA first.
+    /// The cache would check it with the SA first.
     Due,
-    /// It has dropped or replaced the path, or has evidence against it.
+    /// The cache has dropped or replaced the path, or has evidence against it.
     Revoked,
 }
 
-/// The end of a path lookup, with its timing.
+/// The result of a path lookup, with its timing.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Resolution {
@@ -110,13 +110,13 @@ pub struct CacheStatus {
     pub negative: usize,
     /// Paths that are checked before they are next served.
     pub due: usize,
-    /// Changes whenever a path comes, goes or is corrected.
+    /// Changes whenever a path is added, removed or corrected.
     pub version: u64,
-    /// Its work so far.
+    /// Its counters.
     pub counters: CacheCounters,
 }
 
-/// A cache's work so far. Each lookup is counted in exactly one of the first five.
+/// A cache's counters. Each lookup is counted in exactly one of the first five.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CacheCounters {

@@ -1,18 +1,20 @@
-//! Queries that no job makes in bulk, with which a user could load the SA without end.
+//! Rate-limits wasted queries: those for absent hosts or needless classes, with which a user could
+//! overload the SA.
 
 use super::{Cache, key::Key};
 use crate::sa::{Limiter, PathError, PathRecord};
 
-/// For each user and port, in a second. A launch may well meet some hundreds of dead hosts.
+/// Wasted queries per user, port and second. The burst allows for a launch that meets hundreds of
+/// dead hosts.
 pub(super) const WASTE_RATE: u32 = 100;
 pub(super) const WASTE_BURST: u32 = 1000;
-/// A destination with this many paths has no need of further classes.
+/// Once a destination has this many paths, a query for a further class counts as wasted.
 pub(super) const USUAL_PATHS: u32 = 16;
 
 pub(super) type WasteLimiter = Limiter<WASTE_RATE, WASTE_BURST>;
 
 impl<W> Cache<W> {
-    /// Of the SA's reply, before the cache learns from it.
+    /// Whether the SA's reply shows that the query was wasted. Call it before caching the reply.
     pub(super) fn is_waste(&self, key: &Key, reply: &Result<PathRecord, PathError>) -> bool {
         match reply {
             Ok(path) => {

@@ -1,16 +1,16 @@
-//! A query, and what it may still spend once it holds a credit.
+//! A query, and its retry state once it holds a credit.
 
 use std::time::{Duration, Instant};
 
 use super::{Completion, Outcome, Requester};
 use crate::sa::{Request, Settings};
 
-/// The pause after the first BUSY reply. It doubles with each, up to the longest.
+/// The backoff after the first BUSY reply. It doubles with each further one, up to the maximum.
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// A retry after silence is put off by up to a quarter of the timeout, and at most this.
+/// A retry after a timeout is delayed by up to a quarter of the timeout, and by at most this.
 const LONGEST_STAGGER: Duration = Duration::from_millis(500);
-/// Subnet managers that keep taking over from each other must not keep a query alive for ever.
+/// Limits restarts, so that repeated subnet manager failovers cannot keep a query alive for ever.
 const FRESH_STARTS: u32 = 4;
 
 pub(super) struct Query<T> {
@@ -26,13 +26,13 @@ impl<T> Query<T> {
     }
 }
 
-/// What a flight waits for.
+/// What a query in flight is waiting for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Phase {
-    /// A reply to the attempt that was due then. The deadline is not stored, so that a new timeout
-    /// applies to it too.
+    /// A reply to the attempt that was due at this time. The deadline is not stored, so that a new
+    /// timeout setting applies to it too.
     Awaited(Instant),
-    /// The end of its pause after a BUSY reply or silence.
+    /// The end of its backoff after a BUSY reply or a timeout.
     Paused(Instant),
     /// Its next attempt.
     Due,
@@ -41,17 +41,19 @@ pub(super) enum Phase {
 pub(super) struct Flight<T> {
     pub query: Query<T>,
     pub phase: Phase,
-    /// When each open attempt was sent. Each has an id of its own, since the kernel refuses one that
-    /// it still awaits. A reply to any of them will do: a slow SA has then not worked in vain.
+    /// The transaction id and send time of each open attempt. Each has its own id, because the
+    /// kernel refuses one that it still awaits. A reply to any of them is accepted, so a slow SA's
+    /// work is not wasted.
     pub transactions: Vec<(u32, Instant)>,
     pub attempts: u32,
     /// Whether its last attempt has yet to be counted as sent.
     pub is_uncounted: bool,
-    /// Attempts that got no reply. Only these spend retries.
+    /// Attempts that got no reply. Only these count against the retry limit.
     pub silences: u32,
     /// The caller has gone. The SA still has the request, so the credit stays taken.
     pub abandoned: bool,
-    /// How late its next attempt is. That comes off the attempt's wait, so the query ends no later.
+    /// The jitter before its next attempt. It is subtracted from that attempt's timeout, so the
+    /// query ends no later.
     pub lateness: Duration,
     pub first_sent: Instant,
     /// When it first asked the present subnet manager.
@@ -78,27 +80,27 @@ impl<T> Flight<T> {
         }
     }
 
-    /// Whether this is the attempt that it waits for now.
+    /// Whether this is the attempt whose reply is awaited now.
     pub(super) fn awaits(&self, transaction: u32) -> bool {
         matches!(self.phase, Phase::Awaited(_))
             && self.transactions.last().is_some_and(|&(last, _)| last == transaction)
     }
 
-    /// When to ask a busy SA again. It gets as long as a silent one would, and no longer.
+    /// When to retry after BUSY. `None` once the query has taken as long as all its timeouts would.
     pub(super) fn back_off(
         &mut self,
         now: Instant,
         settings: &Settings,
         rng: &mut fastrand::Rng,
     ) -> Option<Instant> {
-        // Ports that were turned away together must not return together.
+        // Jitter keeps ports that got BUSY together from retrying together.
         let resume = now + self.pause.mul_f64(0.5 + rng.f64() / 2.0);
         self.pause = (self.pause * 2).min(LONGEST_PAUSE);
         (resume < self.started + settings.timeout() * (settings.retries() + 1)).then_some(resume)
     }
 
-    /// When to ask a silent SA again. Requests that overflowed its queue together would otherwise
-    /// overflow it again, at every retry.
+    /// When to retry after a timeout. Without jitter, requests that overflowed the SA's queue
+    /// together would overflow it again at every retry.
     pub(super) fn stagger(
         &mut self,
         now: Instant,
@@ -109,7 +111,8 @@ impl<T> Flight<T> {
         now + self.lateness
     }
 
-    /// Gives back what was spent on asking in the wrong place. False if that has happened too often.
+    /// Resets the retry state, because earlier attempts went to the wrong place. Returns false
+    /// after [`MAX_RESTARTS`].
     pub(super) fn start_afresh(&mut self, now: Instant) -> bool {
         let allowed = self.fresh_starts < FRESH_STARTS;
         if allowed {

@@ -1,4 +1,4 @@
-//! The queries that hold credits, by id, by transaction and by what they wait for.
+//! The queries in flight, indexed by id, by transaction and by what they wait for.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -12,7 +12,7 @@ use super::{
 };
 
 pub(super) struct Flights<T> {
-    /// Boxed, since each removal moves the others up.
+    /// The queries are boxed, because a removal moves its neighbours in the map.
     by_id: BTreeMap<QueryId, Box<Flight<T>>>,
     by_transaction: BTreeMap<u32, QueryId>,
     awaited: BTreeSet<(Instant, QueryId)>,
@@ -43,7 +43,7 @@ impl<T> Flights<T> {
         self.by_id.get(&id).map(|flight| flight.first_sent)
     }
 
-    /// The flight with this open attempt, and when that was sent.
+    /// The query with this open attempt, and when that attempt was sent.
     pub(super) fn find(&mut self, transaction: u32) -> Option<(QueryId, &mut Flight<T>, Instant)> {
         let id = *self.by_transaction.get(&transaction)?;
         let flight = self.by_id.get_mut(&id)?;
@@ -84,7 +84,7 @@ impl<T> Flights<T> {
         let lateness = mem::take(&mut self.get(id)?.lateness);
         self.set_phase(id, Phase::Awaited(now.checked_sub(lateness).unwrap_or(now)));
         let flight = self.by_id.get_mut(&id)?;
-        // An id comes round again after 2^32 MADs, which takes hours; a flight lasts minutes.
+        // Ids wrap after 2^32 MADs, which takes hours. A query lasts minutes at most.
         let transaction = self.next_transaction;
         self.next_transaction = transaction.wrapping_add(1);
         (flight.attempts, flight.is_uncounted) = (flight.attempts + 1, true);
@@ -93,7 +93,7 @@ impl<T> Flights<T> {
         Some((transaction, flight))
     }
 
-    /// Any further reply to this attempt is a stray.
+    /// Closes an attempt. Any further reply to it counts as stray.
     pub(super) fn close_attempt(&mut self, transaction: u32) {
         if let Some(flight) = self.by_transaction.remove(&transaction).and_then(|id| self.get(id)) {
             flight.transactions.retain(|&(open, _)| open != transaction);
@@ -117,7 +117,7 @@ impl<T> Flights<T> {
         };
     }
 
-    /// Whether every flight has a deadline, and every transaction a flight.
+    /// Whether every query has a deadline, and every transaction belongs to a query.
     #[cfg(test)]
     pub(super) fn is_settled(&self) -> bool {
         let open: usize = self.by_id.values().map(|flight| flight.transactions.len()).sum();

@@ -7,8 +7,8 @@ use std::{
 
 use super::{Engine, QueryId, flight::Phase, window::Window};
 
-/// How long a request waits before the subnet manager's address is in doubt, and how often that
-/// doubt returns. It is far above a round trip, and well within the usual timeout.
+/// How long a request goes unanswered before the subnet manager's address is checked, and the
+/// interval between such checks. It is far above a round trip, and well within the usual timeout.
 const DOUBT_AFTER: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
@@ -33,10 +33,10 @@ impl<T> Engine<T> {
         self.resend_all(now);
     }
 
-    /// What was sent will get no reply, through no fault of the SA's. Each flight is sent again at
-    /// once, with all of its retries.
+    /// Resends every query in flight at once, with all of its retries. For when earlier attempts
+    /// cannot be answered, through no fault of the SA.
     pub fn resend_all(&mut self, now: Instant) {
-        // Every other port of the subnet may be doing the same.
+        // Start again from depth 1, because every other port of the subnet may be resending too.
         self.window = Window::default();
         for id in self.flights.ids() {
             if self.flights.get(id).is_some_and(|flight| flight.start_afresh(now)) {
@@ -45,7 +45,7 @@ impl<T> Engine<T> {
         }
     }
 
-    /// Whether the subnet manager's address has come into doubt since the last call.
+    /// Whether the subnet manager's address should be checked. The call clears this.
     pub fn poll_doubt(&mut self) -> bool {
         mem::take(&mut self.handover.doubt)
     }
@@ -55,7 +55,8 @@ impl<T> Engine<T> {
         Some(self.handover.last_doubt.map_or(sent, |last| last.max(sent)) + DOUBT_AFTER)
     }
 
-    /// One request finds out whether an SA that is starting has begun to answer.
+    /// Asks for that check. If the SA is starting, also resends one request to see whether it
+    /// answers yet.
     pub(super) fn raise_doubt(&mut self, now: Instant) {
         (self.handover.doubt, self.handover.last_doubt) = (true, Some(now));
         if let Some((_, id)) = self.flights.first_awaited().filter(|_| self.handover.starting) {
@@ -63,8 +64,8 @@ impl<T> Engine<T> {
         }
     }
 
-    /// The SA has answered an attempt that was sent then. If it is new, it has ignored those that
-    /// came well before.
+    /// The SA has answered an attempt that was sent at `sent`. If it has just started, resends the
+    /// much earlier attempts, which it ignored.
     pub(super) fn handle_sa_alive(&mut self, now: Instant, sent: Instant) {
         if mem::take(&mut self.handover.starting)
             && let Some(well_before) = sent.checked_sub(DOUBT_AFTER / 2)
@@ -73,7 +74,7 @@ impl<T> Engine<T> {
         }
     }
 
-    /// Sends an attempt from before `sent_by` again. That spends no retry and moves no deadline.
+    /// Resends an attempt from before `sent_by`. That uses no retry and moves no deadline.
     fn repeat(&mut self, now: Instant, id: QueryId, sent_by: Instant) {
         if let Some(flight) = self.flights.get(id)
             && let Phase::Awaited(due) = flight.phase

@@ -1,4 +1,4 @@
-//! One port's credits: which requests may be in flight, and when to give up on them.
+//! Paces one port's SA queries: a credit for each query in flight, with timeouts and retries.
 //!
 //! ```text
 //! submit ─▶ waiting ─ its turn, and a credit ─▶ in flight ─▶ answered | timed out | send failed
@@ -31,8 +31,8 @@ pub use self::{
 };
 use super::{Depth, Reply, Request, Settings, mad::Mad};
 
-/// Paces one port's requests. After any input, drain `poll_transmit` and `poll_completion`, ask
-/// `poll_doubt`, and call `handle_timeout` at `poll_timeout`.
+/// Paces one port's requests. After any input, drain `poll_transmit` and `poll_completion`, call
+/// `poll_sm_check`, and call `handle_timeout` at `poll_timeout`.
 pub struct Engine<T> {
     settings: Settings,
     queue_limit: usize,
@@ -64,12 +64,13 @@ impl<T> Engine<T> {
         }
     }
 
-    /// Seeds the jitter of its pauses. Engines that share an SA need different seeds.
+    /// Seeds the jitter of its retries. Engines that share an SA need different seeds.
     pub fn seed(&mut self, seed: u64) {
         self.jitter.seed(seed);
     }
 
-    /// A full queue refuses it, unless a heavier requester can give up a query instead.
+    /// Queues a query. A full queue refuses it, unless a heavier requester's query can be evicted
+    /// instead.
     pub fn submit(
         &mut self,
         now: Instant,
@@ -95,7 +96,7 @@ impl<T> Engine<T> {
         id
     }
 
-    /// Another requester waits for this query too, so it goes at the earlier of their turns.
+    /// Adds a requester to a waiting query, which is then sent on the earlier of their turns.
     pub fn share(&mut self, id: QueryId, requester: Requester) {
         self.waiting.share(id, requester);
     }
@@ -119,7 +120,7 @@ impl<T> Engine<T> {
         }
     }
 
-    /// Applies to every query, those in flight included. A lower depth lets them land.
+    /// Applies to every query, including those in flight. A lower depth lets those finish.
     pub fn set_settings(&mut self, settings: Settings) {
         let before = mem::replace(&mut self.settings, settings);
         if (before.depth(), before.max_depth()) != (settings.depth(), settings.max_depth()) {
@@ -134,7 +135,7 @@ impl<T> Engine<T> {
         }
     }
 
-    /// The link has given back the start of a request to which no reply will come.
+    /// The link has returned the start of a request that will get no reply.
     pub fn handle_unanswered(&mut self, now: Instant, bytes: &[u8]) {
         let Some(transaction) = Mad::parse(bytes).map(|mad| mad.transaction.get()) else { return };
         if let Some((id, flight, sent)) = self.flights.find(transaction)
@@ -144,8 +145,8 @@ impl<T> Engine<T> {
         }
     }
 
-    /// Says whether the last [`Transmit`] for this query left the node, or why not. If the query has
-    /// moved on before this is said, that attempt counts as sent.
+    /// Reports whether the last [`Transmit`] for this query was sent. If the query changes state
+    /// before this call, that attempt counts as sent.
     pub fn handle_sent(&mut self, now: Instant, id: QueryId, result: Result<(), String>) {
         let Some(flight) = self.flights.get(id) else { return };
         match result {
@@ -185,7 +186,8 @@ impl<T> Engine<T> {
         [silence, pause, self.next_doubt()].into_iter().flatten().min()
     }
 
-    /// The next MAD to send: a retry, else the waiter whose turn it is, if a credit is free.
+    /// The next MAD to send: a retry first, and otherwise the next waiting query if a credit is
+    /// free.
     pub fn poll_transmit(&mut self, now: Instant) -> Option<Transmit> {
         while let Some(id) = self.flights.first_due() {
             let flight = self.flights.get(id)?;
@@ -250,7 +252,7 @@ impl<T> Engine<T> {
         self.ledger.loads(|requester| self.waiting.places_of(requester))
     }
 
-    /// `None` for a stray.
+    /// Returns `None` for a stray reply.
     fn accept_reply(&mut self, now: Instant, bytes: &[u8]) -> Option<()> {
         let mad = Mad::parse(bytes)?;
         let transaction = mad.transaction.get();
@@ -260,7 +262,7 @@ impl<T> Engine<T> {
             self.counters.busy_replies += u64::from(mad.is_busy());
             self.handover.doubt |= mad.says_no_sa();
             self.window.handle_overload(now, sent);
-            // An earlier attempt's refusal says nothing of the one that has followed it.
+            // BUSY for an earlier attempt says nothing about the current one.
             let phase = if flight.awaits(transaction) {
                 flight.back_off(now, &self.settings, &mut self.jitter).map(Phase::Paused)
             } else {
@@ -272,7 +274,7 @@ impl<T> Engine<T> {
                 return Some(());
             }
         } else {
-            // Depth that was never used is no evidence that the SA can bear it.
+            // Grow only up to the demand: unused depth is no evidence that the SA can handle it.
             let wanted = (self.flights.len() + self.waiting.len()).try_into().unwrap_or(u32::MAX);
             self.window.handle_answer(now, sent, self.settings.max_depth().min(wanted));
             self.handle_sa_alive(now, sent);
@@ -310,7 +312,7 @@ impl<T> Engine<T> {
         })
     }
 
-    /// Ends a flight, which returns its credit.
+    /// Ends a query in flight, which returns its credit.
     fn land(&mut self, now: Instant, id: QueryId, outcome: Outcome) {
         self.count_sent(id);
         if let Some(flight) = self.flights.remove(id) {

@@ -1,4 +1,4 @@
-//! What an engine gives out.
+//! An engine's outputs: transmits, completions and counters.
 
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ pub struct QueryId(pub(super) u64);
 /// How a query ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    /// With any status. BUSY is the answer only once asking again has not helped.
+    /// The SA replied, with any status. BUSY is returned only once retries have not helped.
     Answered(Reply),
     TimedOut,
     SendFailed(String),
@@ -39,11 +39,11 @@ pub struct Completion<T> {
 pub struct Transmit {
     pub query: QueryId,
     pub mad: [u8; MAD_SIZE],
-    /// How long a reply would be of use: until the query's last retry times out.
+    /// How long a reply is still useful: until the query's last retry times out.
     pub reply_window: Duration,
 }
 
-/// A port's work so far. Each query is waiting, is in flight, or has exactly one outcome.
+/// A port's counters. Each query is waiting, is in flight, or has exactly one outcome.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counters {
@@ -55,13 +55,13 @@ pub struct Counters {
     pub timed_out: u64,
     /// Queries that could not be sent.
     pub send_failed: u64,
-    /// Queries refused by a full queue, or pushed out of it.
+    /// Queries refused by a full queue, or evicted from it.
     pub queue_full: u64,
     /// Queries that were not sent, or not sent again, because their callers had gone.
     pub cancelled: u64,
     /// MADs sent, retries included.
     pub mads_sent: u64,
-    /// Of those, the ones sent again: after silence, after BUSY, or to a new subnet manager.
+    /// Of those, the ones sent again: after a timeout, after BUSY, or to a new subnet manager.
     pub retries: u64,
     /// Replies that were dropped as late, duplicate, unknown or malformed.
     pub stray_replies: u64,

@@ -1,17 +1,19 @@
-//! The queries that wait for a credit. Users take turns, and so do each user's processes.
+//! A fair queue of the queries that wait for a credit: round robin over users, and then over each
+//! user's processes.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::{QueryId, Requester};
 
-/// How many requesters may hold a place for one query, and how many of them may be of one user.
-/// Every rank of a job asks for the same paths, and a few of them are enough to speak for it.
+/// How many requesters may share one waiting query, in all and for one user. Every rank of a job
+/// asks for the same paths, so a few of them are enough to represent it.
 const PLACES: usize = 16;
 const PLACES_PER_USER: usize = 4;
-/// How many queries may wait outside the lines. It bounds the work of lining them up.
+/// How many queries may wait in the single-requester queue. It bounds the work of moving them to
+/// the fair queues.
 const UNCONTESTED: usize = 64;
 
-/// A uid, or a requester that has none and so takes turns as a user of its own.
+/// A uid, or a requester that has none and so counts as a user of its own.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum User {
     Uid(u32),
@@ -27,13 +29,13 @@ impl From<Requester> for User {
     }
 }
 
-/// One requester's places, oldest query first.
+/// One requester's waiting queries, oldest first.
 type Line = BTreeSet<QueryId>;
 
 pub(super) struct FairQueue<Q> {
-    /// While one requester waits alone there are no turns to keep, and its queries are only here.
+    /// A fast path: while only one requester waits, its queries are kept here alone.
     uncontested: VecDeque<(QueryId, Requester, Q)>,
-    /// Each query, and the requesters in whose lines it stands.
+    /// Each query, and the requesters whose queues it is in.
     queries: BTreeMap<QueryId, (Q, Vec<Requester>)>,
     users: Rotation<User, Rotation<Requester, Line>>,
 }
@@ -62,7 +64,7 @@ impl<Q> FairQueue<Q> {
         }
     }
 
-    /// Gives the query a place in this requester's line too.
+    /// Adds a waiting query to this requester's queue too.
     pub(super) fn share(&mut self, id: QueryId, requester: Requester) {
         self.line_up();
         self.add_place(id, requester);
@@ -103,8 +105,8 @@ impl<Q> FairQueue<Q> {
         Some(query)
     }
 
-    /// Makes room for `newcomer` at the cost of somebody heavier, if there is one. A query that
-    /// others wait for too only loses that place.
+    /// Makes room for `newcomer` by evicting a heavier requester's query, if there is one. A shared
+    /// query only leaves that requester's queue.
     pub(super) fn push_out(&mut self, newcomer: Requester) -> Option<Q> {
         self.line_up();
         loop {
@@ -118,7 +120,8 @@ impl<Q> FairQueue<Q> {
         }
     }
 
-    /// From the longest line of the heaviest user, or else of the newcomer's own.
+    /// The newest query in the longest queue of the heaviest user, or else of the newcomer's own
+    /// user.
     fn newest_of_heavier(&self, newcomer: Requester) -> Option<(QueryId, Requester)> {
         let user = User::from(newcomer);
         let (heavy, line) = match self.users.heavier_than(self.users.load(user) + 1) {
@@ -135,7 +138,7 @@ impl<Q> FairQueue<Q> {
     }
 }
 
-/// Members that take turns. One joins at the back, and leaves when its load falls to zero.
+/// A round robin. A member joins at the back, and leaves when its load falls to zero.
 struct Rotation<K, V> {
     members: BTreeMap<K, Member<V>>,
     by_turn: BTreeMap<u64, K>,
@@ -188,7 +191,7 @@ impl<K: Copy + Ord, V: Default> Rotation<K, V> {
         }
     }
 
-    /// The member at the front, which goes to the back.
+    /// Returns the member at the front, and moves it to the back.
     fn take_turn(&mut self) -> Option<&mut V> {
         let (_, key) = self.by_turn.pop_first()?;
         let member = self.members.get_mut(&key)?;

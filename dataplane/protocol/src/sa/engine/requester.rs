@@ -1,4 +1,4 @@
-//! Who asks, and how much each has asked.
+//! Who makes SA queries, and how many each has made.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,12 +16,12 @@ pub enum Requester {
         /// Its process.
         pid: u32,
     },
-    /// A client on another node. It takes turns as a user of its own.
+    /// A client on another node. For fair queueing it counts as a user of its own.
     Remote {
-        /// What tells it from others, such as a hash of its certificate's name.
+        /// What distinguishes it from others, such as a hash of its certificate's name.
         id: u32,
     },
-    /// A client that cannot be told from others, as over TCP.
+    /// A client that cannot be identified, as over TCP.
     Anonymous,
     /// This process, for its own connections.
     Local,
@@ -40,13 +40,13 @@ pub struct RequesterLoad {
     pub queries: u64,
     /// The MADs sent for those, retries included.
     pub mads_sent: u64,
-    /// The queries for which it holds a place in the queue now.
+    /// Its queries that are waiting in the queue now.
     pub waiting: usize,
 }
 
-/// The heaviest requesters, in a table of fixed size. A newcomer replaces the row of lowest rank
-/// and starts from that rank (the Space-Saving algorithm). So a crowd of light requesters does not
-/// displace a heavy one, and one that has long gone is displaced in the end.
+/// The heaviest requesters, in a table of fixed size. A new requester replaces the row of lowest
+/// rank and starts from that rank (the Space-Saving algorithm). So many light requesters do not
+/// displace a heavy one, and one that is long gone is displaced eventually.
 #[derive(Default)]
 pub(super) struct Ledger {
     rows: BTreeMap<Requester, Row>,

@@ -1,30 +1,31 @@
-//! The automatic depth.
+//! The automatic depth: a congestion window for SA queries.
 //!
-//! Thousands of ports share the SA and cannot hear each other, so each goes by the delay that it
-//! sees, times its own depth. All see the same delay, so the deep ones give way first and the
-//! shallow ones grow first, which evens them out. The limits are absolute: a port that joins a storm
-//! never sees the SA at rest, and would take a full queue for the normal round trip.
+//! Thousands of ports share the SA and cannot coordinate, so each uses the reply delay multiplied
+//! by its own depth. All see the same delay, so deep windows shrink first and shallow ones grow
+//! first, which evens them out. The thresholds are absolute: a port that starts during a storm
+//! never sees an idle SA, and would mistake a full queue for the normal round trip.
 
 use std::time::{Duration, Instant};
 
-/// A reply is prompt if its delay, times the next depth, is within this. So the default ceiling
-/// takes replies within 2 ms, about twice those of an SA at rest, and depth 2 those within 16 ms.
+/// A reply is fast if its delay times the next depth is within this. So the default maximum depth
+/// needs replies within 2 ms, about twice an idle SA's, and depth 2 needs them within 16 ms.
 const PROMPT: Duration = Duration::from_millis(32);
 /// A reply is slow if its delay, times the depth, is beyond this.
 const SLOW: Duration = Duration::from_millis(64);
-/// The first ports of a launch all get one prompt reply, before the others have arrived.
+/// One is not enough: the first ports of a launch all get one fast reply, before the others have
+/// started.
 const PROMPT_REPLIES_TO_GROW: u32 = 2;
-/// Clients that each wait for their answer can all be between two requests at once. A pause this
-/// short, about one round trip, does not end their burst.
+/// An idle gap this short, about one round trip, does not end a burst. Clients that each wait for
+/// their answer can all be between two requests at once.
 const BREATH: Duration = Duration::from_millis(1);
 
 #[derive(Debug)]
 pub(super) struct Window {
     size: u32,
-    /// Prompt replies in a row.
+    /// Fast replies in a row.
     prompt: u32,
     shrunk: Option<Instant>,
-    /// The most credits that were in use since the last pause.
+    /// The most credits that were in use since the port was last idle.
     used: u32,
     /// When the port fell idle, and the size that it had used until then.
     paused: Option<(Instant, u32)>,
@@ -49,7 +50,8 @@ impl Window {
         self.used = self.used.max(credits.try_into().unwrap_or(u32::MAX));
     }
 
-    /// The next burst may be a launch, which every port must enter gently.
+    /// Resets the window, because the next burst may be a job launch, which every port must start
+    /// slowly.
     pub(super) fn handle_idle(&mut self, now: Instant) {
         *self = Self { paused: Some((now, self.size.min(self.used))), ..Self::default() };
     }
@@ -60,8 +62,8 @@ impl Window {
         }
     }
 
-    /// Grows by one for each prompt reply, up to `useful`. That doubles it every round trip, and
-    /// soon undoes the harm of a loss that was not the SA's doing.
+    /// Grows by one for each fast reply, up to `useful`. That doubles the window every round trip,
+    /// so it recovers quickly from a loss that the SA did not cause.
     pub(super) fn handle_answer(&mut self, now: Instant, sent: Instant, useful: u32) {
         let delay = now - sent;
         self.prompt =
@@ -73,7 +75,7 @@ impl Window {
         }
     }
 
-    /// Halves it, unless the request was sent before the last halving could have helped.
+    /// Halves the window, unless the request was sent before the last halving could take effect.
     pub(super) fn handle_overload(&mut self, now: Instant, sent: Instant) {
         self.prompt = 0;
         if self.shrunk.is_none_or(|shrunk| sent >= shrunk) {

@@ -1,8 +1,8 @@
-//! Where a port and its subnet manager are now.
+//! Tracks the current addresses of a port and of its subnet manager.
 //!
-//! There are two sources. A scan reads sysfs, which a simulator never updates. A probe asks the port
-//! itself, and is for ports that raise no events. Events and silence are never believed, and only
-//! cause another reading, so their order does not matter.
+//! There are two sources. A scan reads sysfs, which a simulator never updates. A probe queries the
+//! port itself, and is for ports that raise no events. Events and timeouts only trigger another
+//! reading, so their order does not matter.
 
 mod port_info;
 
@@ -16,10 +16,11 @@ use super::{Lid, MAD_SIZE};
 
 /// How long a probe's reply may take, and the shortest time between probes.
 pub const PROBE_TIMEOUT: Duration = Duration::from_millis(250);
-/// The time between probes when nothing is in doubt: an idle port's cache must learn of moves too.
+/// The time between routine probes. An idle port's cache must learn of address changes too.
 const IDLE_INTERVAL: Duration = Duration::from_secs(2);
-/// A port that its M_Key guards ignores each probe and may report it to the subnet manager. So each
-/// failure in a row beyond the first few doubles the time between probes, up to over an hour.
+/// A port that is protected by an M_Key ignores each probe, and may report it to the subnet
+/// manager. So after this many failures in a row, each further one doubles the time between probes,
+/// up to over an hour.
 const FREE_FAILURES: u32 = 3;
 const MOST_DOUBLINGS: u32 = 14;
 
@@ -32,7 +33,7 @@ pub enum PortState {
     Active,
 }
 
-/// What a subnet manager has told a port.
+/// A port's state and addresses, as its subnet manager has configured them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Location {
     pub state: PortState,
@@ -44,7 +45,7 @@ pub struct Location {
 
 struct Probe {
     sent: Instant,
-    /// There was a reason for it, so a scan must stand in if it fails.
+    /// The probe was requested and not routine, so a scan must replace it if it fails.
     in_doubt: bool,
 }
 
@@ -55,7 +56,7 @@ pub struct Locator {
     location: Location,
     /// When the reading that gave `location` began. One that began earlier is out of date.
     read: Option<Instant>,
-    /// What sysfs said last. While probes work, it is believed only when it changes.
+    /// The last result from sysfs. While probes work, it is used only when it changes.
     scanned: Option<Location>,
     /// When the last probe was sent, or probing began. `None` for a port that is not probed.
     probed: Option<Instant>,
@@ -83,7 +84,7 @@ impl Locator {
         (self.in_doubt, self.wants_scan) = (true, true);
     }
 
-    /// The SA is silent.
+    /// The SA is not answering, so the subnet manager may have moved.
     pub fn handle_doubt(&mut self) {
         self.in_doubt = true;
         self.wants_scan |= self.probed.is_none() || self.failures > 0;
@@ -104,7 +105,7 @@ impl Locator {
             && let Some(probe) = self.probe.take()
         {
             self.failures = 0;
-            // Whoever moved the port may have changed its P_Keys too.
+            // Whatever changed the port's addresses may have changed its P_Keys too.
             self.wants_scan |= found != self.location;
             self.accept(probe.sent, found);
         }

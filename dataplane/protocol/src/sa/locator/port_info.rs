@@ -7,12 +7,12 @@ use crate::sa::{Lid, MAD_SIZE, mad::METHOD_GET};
 /// The directed-route subnet management class.
 pub const SMP_CLASS: u8 = 0x81;
 pub const SMP_CLASS_VERSION: u8 = 1;
-/// Stands for both ends of a route that is directed all the way.
+/// The LID for both ends of a fully directed route.
 pub const PERMISSIVE_LID: Lid = Lid(0xffff);
 
 const METHOD_GET_RESPONSE: u8 = 0x81;
 const PORT_INFO: [u8; 2] = [0x00, 0x15];
-/// In the status field, this bit only marks the way back.
+/// The direction bit of the status field, which is set in a reply.
 const RETURNING: u16 = 0x8000;
 const DATA: usize = 64;
 

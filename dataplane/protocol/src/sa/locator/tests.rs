@@ -17,7 +17,7 @@ fn reply(probe: &[u8; MAD_SIZE], location: Location) -> [u8; MAD_SIZE] {
     smp
 }
 
-/// A locator that has found its port at `OLD`, and has nothing in doubt.
+/// A locator that has found its port at `OLD`, and has no check pending.
 fn settled(can_probe: bool) -> (Locator, Instant) {
     let (mut locator, start) = (Locator::default(), Instant::now());
     locator.set_probing(start, can_probe);

@@ -1,7 +1,7 @@
 //! What the kernel knows of IPoIB: interfaces, routes and neighbours.
 //!
-//! Asking can block on the kernel's locks, so it is done on other threads, and the answers are
-//! kept. The kernel's notices of change are read before each use, so none is ever out of date.
+//! A query can block on the kernel's locks, so it runs on another thread and its answer is cached.
+//! Change notifications are read before each use of the cache, so it is never out of date.
 
 mod netlink;
 mod netlink_wire;
@@ -31,7 +31,7 @@ use crate::sa::{Gid, PKey};
 const MAX_THREADS: usize = 2;
 /// More than a subnet has ports.
 const MAX_ENTRIES: usize = 65_536;
-/// The pauses between looks at a solicited neighbour. The kernel gives up after 3 s too.
+/// The pauses between checks of a solicited neighbour. The kernel gives up after 3 s too.
 const PAUSES_MS: [u64; 12] = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1000, 1000];
 const DISCARD_PORT: u16 = 9;
 
@@ -62,7 +62,7 @@ pub(super) struct Kernel {
 struct Known {
     /// Opened at the first use.
     changes: Option<Changes>,
-    /// Counts changes, so that an answer which one overtook is not kept.
+    /// Counts changes, so that an answer from before a change is not cached.
     version: u64,
     interfaces: HashMap<(), Arc<[Interface]>>,
     routes: HashMap<(IpAddr, Option<IpAddr>), Route>,
@@ -94,7 +94,7 @@ impl Kernel {
 
     pub(super) async fn route(&self, to: IpAddr, from: Option<IpAddr>) -> Result<Route, String> {
         let interfaces = self.require_interface().await?;
-        // A source from the address file is one that the kernel may not have.
+        // The kernel may not have a source address that comes from the address file.
         let is_own = |ip: &IpAddr| interfaces.iter().any(|own| own.addresses.contains(ip));
         let from = from.filter(|from| from.is_ipv4() == to.is_ipv4() && is_own(from));
         let route =
@@ -106,7 +106,7 @@ impl Kernel {
         Ok(route)
     }
 
-    /// Has the kernel solicit a neighbour that it does not know, and waits for it.
+    /// A neighbour's GID. If the kernel does not know the neighbour, has it solicited and waits.
     pub(super) async fn gid(&self, to: IpAddr, from: Option<IpAddr>) -> Result<Gid, String> {
         let interfaces = self.require_interface().await?;
         if let Some(own) = interfaces.iter().find(|interface| interface.addresses.contains(&to)) {
@@ -129,7 +129,7 @@ impl Kernel {
         }
     }
 
-    /// The answer that is kept in `table`, else what `ask` gives.
+    /// The answer cached in `table`, or else the result of `ask`.
     async fn recall<K: Eq + Hash, V: Clone + Send + 'static>(
         &self,
         table: fn(&mut Known) -> &mut HashMap<K, V>,
@@ -160,7 +160,7 @@ impl Kernel {
         Ok(value)
     }
 
-    /// What is known, less what has changed. It never blocks.
+    /// The cache, after dropping whatever has changed. It never blocks.
     fn known(&self) -> io::Result<MutexGuard<'_, Known>> {
         let mut guard = lock(&self.known);
         let Known { changes, version, interfaces, routes, neighbours } = &mut *guard;

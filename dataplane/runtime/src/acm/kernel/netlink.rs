@@ -1,4 +1,4 @@
-//! The few questions and notices of rtnetlink(7) that are needed.
+//! The rtnetlink(7) queries and notifications that address resolution needs.
 
 use std::{
     io,
@@ -26,9 +26,9 @@ use super::netlink_wire::{
 
 /// The most that the kernel puts in one datagram of a dump.
 const DATAGRAM_BYTES: usize = 32 << 10;
-/// A neighbour's notice fits. Of a longer one, it is enough to know that it came.
+/// A neighbour notification fits. Longer ones may be truncated, because their content is not used.
 const NOTICE_BYTES: usize = 512;
-/// More than a socket holds. If they keep coming, the rest are left for the next time.
+/// More notifications than a socket holds. Any further ones are left for the next call.
 const MAX_NOTICES: usize = 1024;
 
 pub(super) fn links(hardware_type: u16) -> io::Result<Vec<Link>> {
@@ -68,7 +68,7 @@ pub(super) fn neighbour(interface: u32, address: IpAddr) -> io::Result<Neighbour
     }
 }
 
-/// The kernel's notices, which wait in a socket until they are wanted.
+/// The kernel's change notifications, which wait in a socket until they are read.
 pub(super) struct Changes(OwnedFd);
 
 impl Changes {

@@ -1,5 +1,5 @@
-//! The bytes of rtnetlink(7). Only the attributes that are used get parsed, so that those of a newer
-//! kernel do no harm.
+//! Encodes and parses rtnetlink(7) messages. Only the attributes that are used get parsed, so that
+//! those of a newer kernel do no harm.
 
 use std::{io, net::IpAddr};
 
@@ -24,7 +24,7 @@ pub(super) struct Link {
 pub(super) struct Neighbour {
     /// Empty while it is unknown.
     pub hardware_address: Vec<u8>,
-    /// The kernel will not ask for it, or ask again, until something is sent there.
+    /// The kernel will not solicit or confirm the neighbour until a packet is sent to it.
     pub needs_traffic: bool,
 }
 
@@ -97,7 +97,7 @@ pub(super) enum Change {
         interface: u32,
         address: IpAddr,
     },
-    /// A link, an address, a route or a rule, or notices were lost.
+    /// A link, an address, a route or a rule has changed, or notifications were lost.
     Other,
 }
 

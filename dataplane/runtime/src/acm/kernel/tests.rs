@@ -69,7 +69,7 @@ async fn in_a_namespace_a_neighbour_is_solicited_kept_and_followed_when_it_moves
         assert_eq!(kernel.gid(own, None).await, Ok(gid(1)));
         assert_eq!(kernel.gid(peer, Some(own)).await, Ok(gid(2)));
     }
-    // A late notice about the new link may drop what is kept, but not for ever.
+    // A late notification about the new link may clear the cache, but not repeatedly.
     let peer = ip("192.0.2.2");
     let mut kept = None;
     for _ in 0..100 {

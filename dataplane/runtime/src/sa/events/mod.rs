@@ -1,4 +1,4 @@
-//! Hears the verbs events of the devices that have InfiniBand ports.
+//! Watches the verbs events of the devices that have InfiniBand ports.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -45,7 +45,8 @@ impl Watchers {
 }
 
 async fn watch(registry: Arc<Registry>, device: String, events: PortEvents) {
-    // A change between the last scan and the opening of the device was not heard.
+    // Scan again, because a change between the last scan and the opening of the device raised no
+    // event.
     registry.doubt.notify_one();
     // However this ends, the next scan finds the device gone or opens it again.
     let _ = relay(&registry, &device, events).await;
@@ -76,7 +77,7 @@ impl Port {
     fn handle_event(&self, event: PortEvent) {
         self.update(|state| {
             state.locator.handle_event();
-            // No reading shows a subnet manager that has started again at the same LID, or what
+            // A scan cannot show that a subnet manager has restarted at the same LID, or what
             // happened while the link was down.
             if matches!(event, PortEvent::SmChange | PortEvent::Reregister | PortEvent::Active) {
                 state.handle_sm_restart();

@@ -8,7 +8,7 @@ use std::{io, sync::Arc};
 
 use weft_protocol::sa::{Gid, LocalPort, Location, MAD_SIZE, PKey, Transmit};
 
-/// A link delivers its [`Arrival`]s from a thread of its own, until it is dropped.
+/// A port's MAD transport. It delivers [`Arrival`]s from its own thread, until it is dropped.
 pub(super) trait Link: Send + Sync {
     /// Sends to the SA, without waiting.
     fn send(&self, attachment: &Attachment, transmit: &Transmit) -> io::Result<()>;
@@ -20,7 +20,7 @@ pub(super) trait Link: Send + Sync {
     fn is_broken(&self) -> bool;
 }
 
-/// A port's place in its subnet.
+/// A port's addresses, P_Keys and subnet manager.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Attachment {
     pub location: Location,
@@ -36,6 +36,6 @@ impl Attachment {
 
 pub(super) struct Arrival {
     pub mad: Vec<u8>,
-    /// It is the start of a request of ours that the link has given up on, and not a reply.
+    /// `mad` is the start of a request that timed out, and not a reply.
     pub unanswered: bool,
 }

@@ -56,7 +56,8 @@ struct Shared {
     due: Mutex<Due>,
 }
 
-/// What is yet to come back. The kernel returns something for each send, and a simulator may not.
+/// The replies that are outstanding. The kernel returns something for each send, and a simulator
+/// may not.
 struct Due {
     count: usize,
     until: Instant,
@@ -66,7 +67,7 @@ struct Due {
 pub(in crate::sa) fn open(name: &PortName, arrivals: Arrivals) -> Result<Box<dyn Link>, String> {
     let mut agent = Agent::open(&name.device, name.number, CLASS, CLASS_VERSION)
         .map_err(|error| error.to_string())?;
-    // A virtual function may refuse. Its probes then fail, and scans stand in for them.
+    // A virtual function may refuse. Its probes then fail, and scans replace them.
     let _ = agent.add_class(SMP_CLASS, SMP_CLASS_VERSION);
     let due = Mutex::new(Due { count: 0, until: Instant::now(), closing: false });
     let shared = Arc::new(Shared { agent, due });
@@ -77,13 +78,14 @@ pub(in crate::sa) fn open(name: &PortName, arrivals: Arrivals) -> Result<Box<dyn
         move || shared.receive(&arrivals, &pulse)
     });
     let receiver = receiver.map_err(|error| format!("its thread cannot start: {error}"))?;
-    // Only verbs tell. A port that they cannot open is taken for an ordinary one.
+    // Only verbs report this. A port that they cannot open is assumed to need no global route.
     let port = Device::open_named(&name.device).and_then(|device| device.port(name.number));
     let needs_global_route = port.is_ok_and(|port| port.needs_global_route);
     Ok(Box::new(Umad { shared, receiver: Some(receiver), prompt, needs_global_route }))
 }
 
-/// A virtual function shares its LID, so that only a GID can lead the reply back to it.
+/// The SA's address. A virtual function shares its LID, so it needs a global route for the reply to
+/// reach it.
 fn sa_address(attachment: &Attachment, needs_global_route: bool) -> Address {
     let mut destination = attachment.gid.0;
     destination[8..].copy_from_slice(&SA_GUID.to_be_bytes());
@@ -127,7 +129,7 @@ impl Umad {
         // Counted first, since the reply can come before the send returns.
         let mut due = lock(&self.shared.due);
         due.count += 1;
-        // Listen after a failure too: that is how a device that was removed is found out.
+        // Receive after a failed send too, because that is how a removed device is detected.
         due.until = due.until.max(Instant::now() + reply_window + DRAIN);
         self.prompt.expect_beat();
         drop(due);
@@ -165,7 +167,7 @@ impl Shared {
             if due.closing {
                 return open && due.count > 0;
             } else if open {
-                // Whatever the count says: a duplicate or a very late reply throws it off.
+                // Ignore the count here: a duplicate or a very late reply makes it wrong.
                 return true;
             }
             due.count = 0;

@@ -9,7 +9,7 @@ use nix::{
 
 use crate::{End, EndCause};
 
-/// No connection keeps one of the last so many, or of the last twentieth if that is less.
+/// Connections may not use the last this many descriptors, or the last twentieth if that is less.
 const RESERVE: usize = 256;
 
 /// The process has no file descriptor to spare.
@@ -22,8 +22,8 @@ pub struct OutOfDescriptors {
 }
 
 impl OutOfDescriptors {
-    /// Tries to open a few, as many as one library call may need. This tells why such a call has
-    /// just failed, when the library does not.
+    /// Tries to open a few descriptors, as many as one library call may need. Use it to explain the
+    /// failure of a call that does not report its cause.
     pub fn check() -> Result<(), Self> {
         let opened = [(); 4].map(|()| File::open("/"));
         opened.iter().find_map(|file| Self::behind(file.as_ref().err()?)).map_or(Ok(()), Err)
@@ -33,7 +33,7 @@ impl OutOfDescriptors {
         Self { limit: limit() }
     }
 
-    /// If that is what `error` says.
+    /// `Some` if `error` means that descriptors have run out.
     pub(crate) fn behind(error: &io::Error) -> Option<Self> {
         match error.raw_os_error() {
             Some(EMFILE | ENFILE) => Some(Self::now()),
@@ -52,13 +52,15 @@ impl From<OutOfDescriptors> for End {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Supply {
     Ample,
-    /// In the first half of the reserve, where a socket may wait to be refused properly.
+    /// In the first half of the reserve. A socket may be kept until its request can be rejected
+    /// with a reason.
     Low,
     Last,
 }
 
 impl Supply {
-    /// The kernel gives the lowest free number, so a new socket's shows how many can be left.
+    /// Estimates the free descriptors from a new socket's number, since the kernel assigns the
+    /// lowest free one.
     pub(crate) fn after(socket: &impl AsRawFd) -> Self {
         let limit = limit();
         let reserve = RESERVE.min(limit / 20);
@@ -70,7 +72,7 @@ impl Supply {
     }
 }
 
-/// The most that callers who have yet to say what they want may take, on one kind of socket.
+/// The most descriptors for sockets that have not completed a handshake, on one kind of listener.
 pub(crate) fn share_for_strangers() -> usize {
     limit() / 4
 }

@@ -24,13 +24,14 @@ use crate::{
 
 /// A client sends its request as soon as it has connected. This allows for several lost packets.
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// Past this many, new sockets wait with the kernel.
+/// Beyond this many, new sockets wait in the kernel's backlog.
 const MAX_GREETINGS: usize = 4096;
-/// A socket that has been silent for this long makes way for a new one, so that silent sockets cannot
-/// lock real clients out. A client that opens thousands at once writes to each well within it.
+/// At the limit, a socket that has been silent for this long is closed for a new one, so that
+/// silent sockets cannot lock real clients out. A client that opens thousands at once writes to
+/// each well within it.
 const GRACE: Duration = Duration::from_secs(2);
 
-/// A socket whose request has yet to arrive whole.
+/// A socket whose request has not arrived completely.
 pub(super) struct Greeting {
     listener: u64,
     protocol: Protocol,
@@ -94,7 +95,8 @@ impl Greetings {
         }));
     }
 
-    /// Whether there is room for one more, once a silent socket has made way.
+    /// Whether there is room for one more socket. At the limit, it first closes one that has been
+    /// silent for too long.
     pub(super) fn make_room(&mut self, now: Instant) -> bool {
         let room = MAX_GREETINGS.min(share_for_strangers());
         if self.0.len() >= room
@@ -105,7 +107,7 @@ impl Greetings {
         self.0.len() < room
     }
 
-    /// Reads on, if this sequence number is a greeting's.
+    /// Continues reading a request. Returns false if no handshake has this sequence number.
     pub(super) fn read(&mut self, shared: &Rc<Shared>, sequence: u64) -> bool {
         self.0.remove(&sequence).map(|greeting| self.begin(shared, sequence, greeting)).is_some()
     }

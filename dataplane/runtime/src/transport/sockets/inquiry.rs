@@ -23,7 +23,8 @@ impl Inquiry {
         Ok(Self { stream, unsent: QUESTION, heard: Vec::new() })
     }
 
-    /// Once it has ended, whether the answer was no. A failure, or any other answer, proves nothing.
+    /// `Some` once the inquiry has ended: true if the peer has no device. A failure or an unknown
+    /// answer gives false.
     pub(crate) fn poll_is_denied(&mut self) -> Option<bool> {
         self.exchange().unwrap_or(Some(())).map(|()| self.heard == answer(false))
     }

@@ -22,16 +22,17 @@ use crate::{
     transport::{Context, Link, LinkInfo, Notice, Target, Token},
 };
 
-/// What one write gathers, at most.
+/// The most frames and bytes that one write gathers.
 const STAGED_FRAMES: usize = 512;
 const STAGED_BYTES: usize = 1 << 20;
-/// Frames that average less than this are copied together, which the kernel takes faster than a list.
+/// Frames that average less than this are copied into one buffer, which is faster than a vectored
+/// write.
 const SMALL_FRAME: usize = 1024;
-/// A payload of this much is read where it belongs, and not through the shared buffer.
+/// A payload of this size is read directly into its message, and not through the shared buffer.
 const LARGE_PAYLOAD: usize = 32 << 10;
 /// The longest list that one write is given.
 const MAX_SLICES: usize = 128;
-/// What an idle connection keeps of its room for frames.
+/// The capacity for staged frames that an idle connection keeps.
 const IDLE_FRAMES: usize = 8;
 /// Reads, and writes, in one turn, so that one busy connection cannot starve the others.
 const CALLS_PER_TURN: usize = 16;
@@ -54,13 +55,13 @@ enum Stage {
 pub(super) struct SocketLink {
     shared: Rc<Shared>,
     sequence: u64,
-    /// The standard library's, which alone reads into memory without first clearing it.
+    /// Not mio's type, because only the standard library's reads into uninitialised memory.
     stream: TcpStream,
     stage: Stage,
     staged: VecDeque<Frame>,
     readable: bool,
-    /// The worker's count of hang-ups when a read last would have blocked. While that stands, a short
-    /// read has emptied the socket, and no end of the stream hides behind it.
+    /// The worker's count of hang-ups when a read last would have blocked. While the count is
+    /// unchanged, a short read means that the socket is empty, with no end of stream pending.
     hang_ups_seen: Option<u64>,
     writable: bool,
 }
@@ -236,7 +237,7 @@ impl SocketLink {
         self.stream.write_vectored(&slices[..count])
     }
 
-    /// Gives the bytes that are then staged.
+    /// Stages frames from the endpoint, and returns the number of staged bytes.
     fn stage_frames(&mut self, now: Instant, endpoint: &mut Endpoint) -> usize {
         let mut bytes: usize = self.staged.iter().map(Frame::remaining).sum();
         while bytes < STAGED_BYTES && self.staged.len() < STAGED_FRAMES {
@@ -258,7 +259,8 @@ impl SocketLink {
         }
     }
 
-    /// Asks for another turn, since the descriptor will not signal work that is already there.
+    /// Asks for another turn, because edge-triggered epoll will not report data that is already
+    /// there.
     fn come_back(&self) {
         self.shared.context.post(Notice::Ready(self.sequence));
     }

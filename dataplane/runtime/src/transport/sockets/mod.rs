@@ -27,7 +27,8 @@ pub(crate) use self::{acceptor::listen, inquiry::Inquiry};
 use super::{Acceptor, Context, Link, Notice, Stack, Target, Token};
 use crate::{End, Protocol, error::BindProblem};
 
-/// How soon to accept again after running out of descriptors or of room, which no event ends.
+/// How soon to accept again after running out of descriptors or handshakes, since no event reports
+/// their return.
 pub(crate) const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 /// One buffer serves every connection's reads and small writes, so an idle connection has none.
 const BUFFER_LEN: usize = 64 << 10;
@@ -42,7 +43,7 @@ struct Shared {
 pub(super) struct SocketStack {
     shared: Rc<Shared>,
     acceptors: HashMap<u64, Weak<SocketAcceptor>>,
-    /// Listeners that left sockets in the kernel's queue, and when to go back for them.
+    /// Listeners that left sockets in the kernel's queue, and when to accept again.
     unfinished: HashMap<u64, Instant>,
 }
 

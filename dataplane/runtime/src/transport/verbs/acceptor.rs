@@ -17,7 +17,7 @@ use crate::{
     transport::{Acceptor, Arrival, Incoming, Link, Notice, Token},
 };
 
-/// What the fabric needs to know of a listening id.
+/// What the reactor needs to know about a listening id.
 pub(super) struct Listening {
     listener: u64,
     protocol: Protocol,
@@ -153,7 +153,8 @@ impl Acceptor for VerbsAcceptor {
 
 impl Drop for VerbsAcceptor {
     fn drop(&mut self) {
-        // While a port is being picked, one listener has several acceptors, and the newest counts.
+        // Remove only this acceptor's entry. While a port is being picked, one listener has several
+        // acceptors.
         let mine = Rc::as_ptr(&self.listening);
         self.fabric.listeners.borrow_mut().retain(|_, listening| listening.as_ptr() != mine);
     }

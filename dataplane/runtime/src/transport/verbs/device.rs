@@ -30,31 +30,36 @@ use super::{
 use crate::Protocol;
 
 pub(super) const BUFFER_LEN: usize = MAX_RAW_VERBS_MESSAGE;
-/// 1 MiB a domain. Buffers go back within the turn, so this only has to absorb a burst.
+/// The depth of a domain's shared receive queue: 1 MiB. Buffers are reposted within the turn, so it
+/// only has to absorb a burst.
 const SHARED_RECEIVES: usize = 64;
-/// A raw connection cannot share: holding its peer back means leaving its buffers unposted.
+/// A raw connection has its own receive queue, because leaving buffers unposted is its only flow
+/// control.
 const RAW_RECEIVES: usize = 4;
-/// For each connection on a device that cannot share: its completion queue has room for 1,536 such.
+/// The depth of each connection's receive queue on a device without shared ones. The completion
+/// queue has room for 1,536 such connections.
 const UNSHARED_RECEIVES: usize = 8;
 /// Half of the peer's shared receives, so that one sender alone never finds them empty.
 const SEND_DEPTH: usize = 32;
 /// A domain's send buffers grow by `SEND_DEPTH` at a time, up to 32 MiB.
 const MAX_SEND_BUFFERS: usize = 2048;
-/// A queue pair that is destroyed before its last completion takes a shared receive buffer with it,
-/// and not every device announces that completion. This is far longer than a flush takes.
+/// How long a queue pair is left to flush before it is destroyed: far longer than a flush takes.
+/// One that is destroyed before its last completion leaks a shared receive buffer, and not every
+/// device announces that completion.
 const RETIREMENT: Duration = Duration::from_millis(100);
-/// Queue pairs are best made and destroyed while a peer is busy with a request or its answer. This is
-/// how long a spare one, or one whose retirement is over, waits for that.
+/// Queue pairs are best created and destroyed while a peer is busy with a request or its answer.
+/// This is how long a spare or a flushed one waits for such a moment.
 const LULL: Duration = Duration::from_millis(100);
 
-/// Stands for whoever a domain belongs to: a listener, or all outgoing connections.
+/// Identifies a domain's owner: a listener, or all outgoing connections.
 pub(super) type Owner = Rc<()>;
 
-/// A protection domain, with the buffers that its connections share. No peer can reach into it.
+/// A protection domain, with the buffers that its connections share. Peers have no remote access to
+/// it.
 pub(super) struct Domain {
     pub(super) protection: Arc<ProtectionDomain>,
     send_buffers: Rc<BufferPool>,
-    /// False for a while after memory could not be locked. The buffers that there are must do.
+    /// False for a while after memory could not be locked. The pool then keeps its size.
     may_grow: Cell<bool>,
     shared_receives: RefCell<Option<Rc<SharedReceiveQueue>>>,
 }
@@ -67,7 +72,7 @@ impl Domain {
         self.ample_send_buffer().or_else(|| has_none.then(|| self.send_buffers.take()).flatten())
     }
 
-    /// One from the half that is not kept.
+    /// A send buffer from the unreserved half of the pool.
     pub(super) fn ample_send_buffer(&self) -> Option<Buffer> {
         let pool = &self.send_buffers;
         let is_scarce = || pool.in_use() >= pool.capacity() / 2;
@@ -78,7 +83,8 @@ impl Domain {
     }
 }
 
-/// The last connection to be set up. While others follow it closely, a queue pair is made ahead.
+/// The latest connection set-up. While others follow it closely, a spare queue pair is created in
+/// advance.
 struct Latest {
     until: Instant,
     domain: Weak<Domain>,
@@ -151,11 +157,12 @@ impl OpenDevice {
         Ok((queue_pair, domain))
     }
 
-    /// Does slow work now that a connection in `domain` waits for its peer.
+    /// Destroys flushed queue pairs and creates a spare one, while a connection in `domain` waits
+    /// for its peer.
     pub(super) fn work_ahead(&self, domain: &Rc<Domain>, protocol: Protocol) {
         let now = Instant::now();
         self.destroy_retired(now);
-        // A raw queue pair has buffers of its own, which are too dear to lock on a guess.
+        // A raw queue pair has its own buffers, which are too costly to lock speculatively.
         if protocol == Protocol::Weft {
             let domain_ref = Rc::downgrade(domain);
             let follows = self.latest.take().is_some_and(|it| it.domain.ptr_eq(&domain_ref));
@@ -212,7 +219,7 @@ impl OpenDevice {
         Ok(queue_pair)
     }
 
-    /// One that no other connection shares, and that has no regions.
+    /// A remote-access domain that no other connection shares, and that has no regions.
     pub(super) fn private_exposure(&self) -> Result<Rc<Exposure>, Error> {
         Exposure::new(&self.device, memory::Domain::default()).map(Rc::new)
     }
@@ -269,7 +276,7 @@ impl OpenDevice {
             match event {
                 AsyncEvent::Fatal => return false,
                 AsyncEvent::QueuePairFailed { number, by_peer } => {
-                    // A completion, if there is one, knows the cause better.
+                    // Deliver completions first, because they report the cause more exactly.
                     self.sort_completions();
                     self.deliver(
                         number,
@@ -321,8 +328,8 @@ impl OpenDevice {
         [lull, collection, self.retirement_deadline()].into_iter().flatten().min()
     }
 
-    /// Lets go of the domains of listeners that have closed, whose connections keep what they use,
-    /// and lets the others try to grow again.
+    /// Drops the domains of closed listeners, whose connections keep their own references, and lets
+    /// the other pools try to grow again.
     pub(super) fn tend_domains(&self) {
         let mut domains = self.domains.borrow_mut();
         domains.retain(|(owner, _)| owner.strong_count() > 0);
@@ -353,7 +360,8 @@ impl OpenDevice {
         Ok(domain)
     }
 
-    /// This ends, because nothing is posted again until the completions are dropped.
+    /// Delivers every completion to its mailbox. The loop ends, because nothing is reposted until
+    /// the completions are dropped.
     fn sort_completions(&self) {
         let mut polled = self.polled.borrow_mut();
         while self.completions.poll(&mut polled) {}

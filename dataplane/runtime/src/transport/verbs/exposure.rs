@@ -10,8 +10,8 @@ use weft_rdma::{
     verbs::{Device, Pinned, ProtectionDomain, RemoteAddress, RemoteRights, SharedWords},
 };
 
-/// What one domain's peers can reach through one device. Its protection domain holds nothing else,
-/// and lasts only while one of those peers has a use for it.
+/// The memory that one domain's peers can access through one device. Its protection domain holds
+/// nothing else, and exists only while one of those peers uses it.
 pub(super) struct Exposure {
     pub(super) domain: Domain,
     pub(super) protection: Arc<ProtectionDomain>,

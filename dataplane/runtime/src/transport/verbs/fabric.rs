@@ -1,4 +1,5 @@
-//! The event channel and the open devices of one worker, and the watch for devices that go.
+//! One worker's rdma_cm event channel and open devices. It dispatches their events, and detects
+//! removed devices.
 
 use std::{
     cell::{Cell, RefCell},
@@ -36,8 +37,8 @@ const ROUTES: u64 = 1;
 
 /// Events read in one turn, so that a flood of requests cannot starve established connections.
 const EVENT_BATCH: usize = 256;
-/// How soon to notice what raises no event: a client that leaves before its request is decided, and
-/// a device whose removal is waiting for this process to let go.
+/// How often to check for what raises no event: a client that disconnects before its request is
+/// decided, and a device whose removal waits for this process to close it.
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 /// How many times to ask librdmacm to close a removed device, whose ids take a moment to end.
 const REFRESHES_AFTER_REMOVAL: u8 = 5;
@@ -166,7 +167,7 @@ impl Fabric {
         }
     }
 
-    /// Reads all that the kernel holds for listeners, whose backlog is far less than this.
+    /// Reads every event that the kernel holds. Listeners' backlogs are far below the loop's bound.
     pub(super) fn drain(self: &Rc<Self>, now: Instant) {
         self.has_events.set(true);
         for _ in 0..EVENT_BATCH {
@@ -289,7 +290,7 @@ impl Fabric {
     }
 }
 
-/// For a call that opens descriptors. rdma-core does not pass on why it could not.
+/// Replaces `end` if descriptors have run out, because rdma-core does not report that cause.
 fn or_shortage(end: End) -> End {
     OutOfDescriptors::check().map_or_else(End::from, |()| end)
 }

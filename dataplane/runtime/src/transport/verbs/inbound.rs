@@ -37,7 +37,7 @@ pub(super) struct Inbound {
     domain: Domain,
     /// Whether other connections have the same `domain`.
     is_shared: bool,
-    /// The domain's, once the peer has asked for a region.
+    /// The shared remote-access domain, once the peer has asked for a region.
     regions: Option<Rc<Exposure>>,
     private: Option<Rc<Exposure>>,
     /// The queue pair for the peer's accesses, and whether it leads to `regions`.
@@ -57,7 +57,8 @@ impl Inbound {
         Self { device, mailbox, domain, is_shared, regions, private, lane, message, exposed }
     }
 
-    /// A lane in the private domain refuses this key, at which the peer opens another.
+    /// Registers a region. A lane in the private domain refuses its key, and the peer then opens
+    /// another lane.
     pub(super) fn register(
         &mut self,
         grant: &Grant,
@@ -94,7 +95,7 @@ impl Inbound {
         self.message = memory.map_or(Message::None, |_memory| Message::Registered { _memory });
     }
 
-    /// Where the peer can read the message. `None` within means that it must go in frames.
+    /// Where the peer can read the message. An inner `None` means that it must be sent in frames.
     pub(super) fn poll_exposed(&mut self) -> Option<Option<RemoteAddress>> {
         self.exposed.take()
     }
@@ -120,7 +121,8 @@ impl Inbound {
         Ok(())
     }
 
-    /// A window goes with its lane. The peer's read is then refused, and the message goes in frames.
+    /// Closes the lane, and its window with it. The peer's read is then refused, and the message is
+    /// sent in frames.
     pub(super) fn close_lane(&mut self) {
         let Some((pair, _)) = self.lane.take() else { return };
         // A bind that has yet to run must not find its window's key reused.

@@ -1,4 +1,4 @@
-//! An accept on RoCE that first looks for its client again.
+//! An accept on RoCE that first resolves its client's address again.
 //!
 //! Connecting a queue pair makes the kernel find the peer's Ethernet address, and blocks for a second
 //! if the peer's host has gone. A request that has just come has had that done. For one that has
@@ -15,7 +15,8 @@ use weft_rdma::cm::{CmId, EventChannel, Peer};
 use super::link::scoped;
 use crate::{End, EndCause, RejectCause, Rejection};
 
-/// No longer than one such block, so that a second cannot follow it.
+/// A request younger than this is accepted at once. It is no longer than one blocked lookup, so a
+/// second cannot follow the first.
 const FRESH: Duration = Duration::from_secs(1);
 /// Time for the kernel's three tries.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
@@ -47,7 +48,8 @@ impl LateAccept {
         Some(Self { client: client.clone(), reply: reply.to_vec(), _lookup: lookup })
     }
 
-    /// After the accept has failed with `end`: tells a client that still waits, and gives the cause.
+    /// After the accept has failed with `end`: rejects a client that still waits, and returns the
+    /// cause.
     pub(super) fn give_up(&self, request: &CmId, end: End) -> End {
         if !request.is_answerable() {
             return EndCause::PeerLost.into();

@@ -26,11 +26,11 @@ impl Lingering {
     pub(super) fn poll(&self, now: Instant) {
         let mut ids = self.0.borrow_mut();
         while let Some((_, id)) = ids.pop_front_if(|(due, _)| *due <= now) {
-            // It fails once the kernel knows, or the connection has ended there.
+            // It fails once the kernel knows that the connection is established, or has ended it.
             if id.notify_established().is_ok() {
                 ids.push_back((Instant::now() + STEP, id));
             } else {
-                // It fails only if there is nobody left to tell.
+                // It fails only if the peer has already gone.
                 let _ = id.disconnect();
             }
         }
@@ -40,7 +40,7 @@ impl Lingering {
         self.0.borrow().front().map(|(due, _)| *due)
     }
 
-    /// Each holds its listener's port, which a new listener may want at once.
+    /// Drops the ids that hold this port, which a new listener wants to bind.
     pub(super) fn free_port(&self, port: u16) {
         let has_port = |id: &CmId| id.local_address().is_some_and(|local| local.port() == port);
         self.0.borrow_mut().retain(|(_, id)| !has_port(id));

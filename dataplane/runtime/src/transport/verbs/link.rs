@@ -27,7 +27,7 @@ use crate::{
     transport::{Link, LinkInfo, Target, Token},
 };
 
-/// A queue pair, with what it draws on.
+/// A queue pair, with its domain and device.
 struct Queues {
     pair: QueuePair,
     domain: Rc<Domain>,
@@ -47,7 +47,7 @@ pub(super) struct VerbsLink {
     late_accept: Option<Box<LateAccept>>,
     queues: Option<Queues>,
     peer_qp: Option<QpNumber>,
-    /// Whether the peer is owed a disconnect, or an answer to its own. Without one it hangs.
+    /// Whether a disconnect must be sent, or the peer's answered. Without it the peer hangs.
     connected: bool,
     /// Whether it has accepted, and the kernel has yet to hear that the client is ready.
     unconfirmed: bool,
@@ -214,7 +214,8 @@ impl VerbsLink {
         }
     }
 
-    /// A call also fails when the device or the peer has just gone, before the news of that is read.
+    /// Finds the real cause of a local error. A call also fails if the device or the peer has gone
+    /// and that event is still unread.
     fn true_cause(&self, now: Instant, end: End) -> End {
         if end.cause() != EndCause::LocalError {
             return end;
@@ -283,7 +284,7 @@ impl VerbsLink {
         match input {
             Input::Failed(end) => return Err(end),
             Input::PairFailed(number, end) if self.is_message_pair(number) => return Err(end),
-            // A lane for one-sided access learns of it from its work.
+            // A lane for one-sided access learns of the failure from its completions.
             Input::PairFailed(..) => {}
             Input::Completion(completion) => {
                 if completion.result().is_err_and(|status| status.is_peer_silent()) {
@@ -345,7 +346,8 @@ impl VerbsLink {
     fn serve_device_calls(&mut self, now: Instant, endpoint: &mut Endpoint) -> Result<bool, End> {
         let Some(Queues { domain, device, .. }) = &self.queues else { return Ok(false) };
         let report = |event: DeviceEvent, endpoint: &mut Endpoint| {
-            // As in `true_cause`: an operation must not fail by itself when its device has gone.
+            // As in `root_cause`: if the device has gone, end the connection instead of failing one
+            // operation.
             if one_sided::is_failure(&event) {
                 self.fabric.catch_up(now);
                 if self.mailbox.device.borrow().is_none() {
@@ -421,13 +423,13 @@ impl Link for VerbsLink {
 impl Drop for VerbsLink {
     fn drop(&mut self) {
         if self.connected {
-            // It fails only if there is nobody left to tell.
+            // It fails only if the peer has already gone.
             let _ = self.disconnect();
         }
         self.fabric.close_mailbox(&self.mailbox);
         if let Some(Queues { pair, device, .. }) = self.queues.take() {
             let is_outgoing = Rc::ptr_eq(&self.owner, &self.fabric.outgoing);
-            // Destroying an id is slow too.
+            // Destroying an id is slow too, so it is deferred with the queue pair.
             device.retire(pair, (self.peer_qp.is_some() && is_outgoing).then(|| self.id.keep()));
         }
     }

@@ -19,7 +19,7 @@ pub(super) enum Input {
     Failed(End),
 }
 
-/// What has happened to one request or connection. Its queue pair's depths bound it.
+/// The queued events of one request or connection. Its queue pair's depths bound it.
 pub(super) struct Mailbox {
     context: Rc<Context>,
     pub(super) sequence: u64,

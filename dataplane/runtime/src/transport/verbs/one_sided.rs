@@ -23,7 +23,7 @@ use super::{
 };
 use crate::End;
 
-/// Each region's own key narrows these.
+/// A lane allows every access. Each region's own key limits it.
 const EVERY_RIGHT: RemoteRights = RemoteRights { read: true, write: true, atomic: true };
 
 /// The lane for this side's accesses.
@@ -83,7 +83,8 @@ impl OneSided {
             }
             DeviceCall::Register(grant) => {
                 let mut info = grant.through(Some(self.device.name()));
-                // A device without atomics would break the lane, and so the connection, for one.
+                // On a device without atomics, an atomic would break the lane and so the
+                // connection.
                 info.serves_atomics &= self.device.has_atomics();
                 let address = self.inbound.register(&grant, info.serves_atomics);
                 let why = |error| format!("it could not register the region: {error}");
@@ -106,13 +107,13 @@ impl OneSided {
         })
     }
 
-    /// An outcome that no call gave at once.
+    /// The next event that [`Self::execute`] did not return at once.
     pub(super) fn poll_event(&mut self) -> Option<DeviceEvent> {
         let failure = self.post_waiting();
         failure.or_else(|| Some(DeviceEvent::Exposed(self.inbound.poll_exposed()?.map(remote_key))))
     }
 
-    /// Posts the work that there is room for, and tells of any that could not be posted.
+    /// Posts as much waiting work as fits, and reports any that could not be posted.
     fn post_waiting(&mut self) -> Option<DeviceEvent> {
         let lane = self.outbound.as_mut()?;
         while lane.failure.is_none() && !lane.unposted.is_empty() {
@@ -204,7 +205,8 @@ pub(super) fn is_failure(event: &DeviceEvent) -> bool {
     )
 }
 
-/// The size picks the form: what fits the buffer is copied, and anything longer is used where it lies.
+/// Posts one work request. A payload that fits the buffer is copied, and a longer one is registered
+/// in place.
 fn post(
     pair: &QueuePair,
     domain: &Domain,
@@ -242,7 +244,8 @@ fn copied(payload: &Payload, mut buffer: Buffer) -> Source {
     Source::Copied { buffer, len }
 }
 
-/// A random first packet keeps strays of an earlier queue pair with that number from being taken.
+/// A random first packet number keeps stray packets of an earlier queue pair with the same number
+/// from being accepted.
 fn new_address(pair: &QueuePair) -> LaneAddress {
     LaneAddress { qp_number: pair.number(), first_packet: fastrand::u32(..1 << 24) }
 }

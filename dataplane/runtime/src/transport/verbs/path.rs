@@ -10,7 +10,8 @@ use crate::{
     sa::{Destination, Gid, PKey, PathQuery, Port, Sa},
 };
 
-/// A connection's use of a cached path. When it is dropped, a path that did not work is doubted.
+/// A connection's use of a cached path. When it is dropped, a path that did not work is reported to
+/// the cache.
 pub(super) struct CachedRoute {
     port: Port,
     query: PathQuery,
@@ -44,7 +45,7 @@ impl CachedRoute {
         let asked = (!lookup.is_hit()).then_some(asked);
         let lookup = sa.spawn(async move {
             let found = lookup.await;
-            // It goes first, so that it is there when the result wakes the worker.
+            // Send the timing first, so that it is there when the result wakes the worker.
             let _ = timing.send(Signal::AskedSa { queued: found.queued, flight: found.flight });
             let path = found.result.map_err(|error| {
                 let to = query.destination;
@@ -74,8 +75,8 @@ impl CachedRoute {
         self.unanswered = true;
     }
 
-    /// `signal` is an event's. Only the peer's program shows that the path works, by accepting or
-    /// rejecting: "nobody is listening" can come from another host that has the LID now.
+    /// Notes an rdma_cm event. Only an accept or a reject shows that the path works: "nobody is
+    /// listening" can come from another host that has the LID now.
     pub(super) fn note_event(&mut self, signal: &Signal<'_>) {
         self.unanswered &= matches!(signal, Signal::Failed(_));
     }

@@ -1,4 +1,5 @@
-//! Keepalive for a peer that takes no PING: its device must acknowledge an empty write.
+//! Keepalive for a raw peer, which cannot answer a PING: its device must acknowledge an empty
+//! write.
 
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use weft_rdma::verbs::{QueuePair, WorkKind};
 use super::signal::local;
 use crate::{End, EndCause};
 
-/// For how many keepalive timeouts such a peer may take no data either.
+/// For how many keepalive timeouts a raw peer may accept no data before it is lost.
 const MAX_STALLED_TIMEOUTS: u32 = 10;
 
 #[derive(Default)]
@@ -24,8 +25,9 @@ impl Probe {
         self.age.take_if(|_| kind == WorkKind::Send);
     }
 
-    /// Called at each third of `timeout`. Soft-RoCE retries for ever, so a probe has its own deadline.
-    /// Other sends have a far longer one: a peer that has died looks like one that holds them back.
+    /// Called at each third of `timeout`. Soft-RoCE retries for ever, so a probe has its own
+    /// deadline. Other sends have a far longer one, because a dead peer looks the same as a slow
+    /// receiver.
     pub(super) fn advance(&mut self, pair: &QueuePair, timeout: Duration) -> Result<(), End> {
         self.age = match self.age {
             None if pair.sends_in_flight() > 0 => return self.stall(timeout),

@@ -1,4 +1,4 @@
-//! Cuts a connection's frames into sends.
+//! Splits a connection's frames into sends.
 
 use std::{rc::Rc, time::Instant};
 
@@ -12,7 +12,8 @@ use weft_rdma::{
 use super::device::{BUFFER_LEN, Domain};
 use crate::Protocol;
 
-/// A longer payload is sent from where it lies. Below this, registering it costs more than copying.
+/// A longer payload is registered and sent in place. Below this, registering costs more than
+/// copying.
 const MAX_COPIED: usize = 64 << 10;
 
 #[derive(Default)]
@@ -45,8 +46,8 @@ impl Sender {
         self.unsent.is_some()
     }
 
-    /// Once [`Self::has_more`], sends for as long as there are frames and ample room. Most of such a
-    /// run raise no completion, and the last always does.
+    /// After [`Self::has_more`], sends for as long as there are frames and unreserved buffers. Most
+    /// of these sends are unsignalled, and the last is always signalled.
     pub(super) fn send_run(
         &mut self,
         now: Instant,

@@ -66,8 +66,8 @@ pub(super) fn of_event(event: &Event) -> Option<Signal<'_>> {
     })
 }
 
-/// How the connection ends, if this says that its device has gone, that its peer has given up, or
-/// why its queue pair has stopped.
+/// The connection's end, if this input shows that its device has gone, its peer has given up or its
+/// queue pair has failed.
 pub(super) fn departure(input: Input) -> Option<End> {
     match input {
         Input::Failed(end) => Some(end),
@@ -105,7 +105,8 @@ pub(super) fn of_completion(status: Status) -> End {
     } else if status.is_peer_silent() || status.is_peer_failure() {
         End::new(EndCause::PeerLost, status)
     } else if status.is_flush() {
-        // What a peer causes has its own status or event. Soft-RoCE gives a failed send none.
+        // A failure that the peer causes has its own status or event. Soft-RoCE reports a failed
+        // local send only as a flush.
         local(format_args!(
             "its queue pair stopped, as when the interface could not send: {status}"
         ))

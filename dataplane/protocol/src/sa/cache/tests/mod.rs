@@ -1,4 +1,4 @@
-//! A real cache and a real engine, before an SA whose hosts and moods the test sets.
+//! A real cache and a real engine, with a simulated SA whose hosts and behaviour the test sets.
 
 mod changes;
 mod checks;

@@ -3,7 +3,7 @@
 use super::*;
 use crate::sa::cache::waste::{USUAL_PATHS, WASTE_BURST, WASTE_RATE};
 
-/// How long user 1 is held up over these queries. It waits for none of the answers.
+/// How long user 1 is delayed over these queries. It waits for none of the answers.
 fn held_up(bench: &mut Bench, queries: impl Iterator<Item = PathQuery>) -> Duration {
     let start = bench.now;
     for query in queries {

@@ -1,4 +1,4 @@
-//! An SA that is busy, slow, lossy or somewhere else.
+//! Tests with an SA that is busy, slow, lossy or has moved.
 
 use super::*;
 

@@ -201,7 +201,7 @@ fn auto_does_not_overflow_the_sa_with_4000_ports() {
     assert!(LARGE.run(Depth::Fixed(16), LARGE.ideal() * 2).is_none(), "depth 16 would do");
 }
 
-/// The first ports find the SA at rest, and reach the ceiling before the rest arrive.
+/// The first ports find the SA idle, and reach the maximum depth before the rest arrive.
 #[test]
 fn auto_gives_way_when_a_launch_builds_up_slowly() {
     for (nodes, paths) in [(256, 100), (4000, 16)] {
@@ -214,7 +214,7 @@ fn auto_gives_way_when_a_launch_builds_up_slowly() {
 fn auto_recovers_from_the_overflow_of_2000_nodes_of_eight_ports() {
     for says_busy in [false, true] {
         let auto = Launch { says_busy, ..DENSE }.compare();
-        // What a silent SA drops is not missed before a timeout.
+        // A request that the SA drops silently is noticed only at its timeout.
         let lost = if says_busy { Duration::ZERO } else { TIMEOUT * 2 };
         assert!(auto.failed == 0 && auto.took < DENSE.ideal().mul_f64(1.1) + lost, "{auto:?}");
     }
