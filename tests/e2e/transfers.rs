@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
+    io::AsyncReadExt,
     net::{TcpListener, TcpStream},
     task::JoinHandle,
 };
@@ -49,14 +49,21 @@ impl Ends {
 
     /// Starts a call that sends zeros, and returns once it waits for room with part of them gone.
     pub(crate) async fn stick(&self, first: SendRequest) -> JoinHandle<Result<(), Status>> {
-        let (api, id) = (self.sender.api(), first.connection_id.clone());
+        let id = first.connection_id.clone();
+        let call = self.send_zeros(first);
+        self.sender
+            .api()
+            .until(&id, |connection| connection.counters.unwrap().credit_stalls > 0)
+            .await;
+        call
+    }
+
+    fn send_zeros(&self, first: SendRequest) -> JoinHandle<Result<(), Status>> {
         let chunk = SendRequest { data: vec![0; MIB].into(), ..Default::default() };
         let chunks = std::iter::repeat_n(chunk, first.length() as usize / MIB);
-        let (mut client, items) = (api.transfers(), [first].into_iter().chain(chunks));
-        let call =
-            tokio::spawn(async move { client.send(tokio_stream::iter(items)).await.map(drop) });
-        api.until(&id, |connection| connection.counters.unwrap().credit_stalls > 0).await;
-        call
+        let (mut client, items) =
+            (self.sender.api().transfers(), [first].into_iter().chain(chunks));
+        tokio::spawn(async move { client.send(tokio_stream::iter(items)).await.map(drop) })
     }
 }
 
@@ -144,22 +151,14 @@ async fn a_message_keeps_its_place_until_it_is_acknowledged() {
     assert_is(&none.unwrap_err(), Code::DeadlineExceeded, "RECEIVE_TIMED_OUT");
 }
 
-/// Connects a daemon to a peer that knows no extended frames, and so cannot give a message back.
-async fn connect_to_older_peer(daemon: &Daemon) -> (String, TcpStream) {
+/// Connects a daemon to a raw peer, to which a partly sent message cannot be cancelled.
+async fn connect_to_raw_peer(daemon: &Daemon) -> (String, TcpStream) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap().to_string();
-    let accept = async {
-        let (mut stream, _) = listener.accept().await.unwrap();
-        stream.read_exact(&mut [0; 56]).await.unwrap();
-        stream.write_all(&[b"WFTR\x01".as_slice(), &[0; 143]].concat()).await.unwrap();
-        stream
-    };
-    let api = daemon.api();
-    let (connection, stream) = tokio::join!(
-        api.connect(CreateConnectionRequest { address, ..Default::default() }),
-        accept
-    );
-    (connection.unwrap().id, stream)
+    let target =
+        CreateConnectionRequest { address, protocol: Protocol::Raw.into(), ..Default::default() };
+    let connection = daemon.api().connect(target).await.unwrap();
+    (connection.id, listener.accept().await.unwrap().0)
 }
 
 #[tokio::test]
@@ -172,9 +171,10 @@ async fn a_send_that_times_out_half_way_is_taken_back_whole() {
 }
 
 #[tokio::test]
-async fn a_send_to_an_older_peer_that_times_out_half_way_says_so_and_arrives_once() {
+async fn a_send_to_a_raw_peer_that_times_out_half_way_says_so_and_arrives_once() {
     let ends = Ends::start(Daemon::builder()).await;
-    let ((near, mut peer), payload) = (connect_to_older_peer(&ends.sender).await, noise(1, MIB));
+    // The payload is more than the two sockets can buffer.
+    let ((near, mut peer), payload) = (connect_to_raw_peer(&ends.sender).await, noise(1, 32 * MIB));
     let path = ends.sender.folder().join("payload");
     std::fs::write(&path, &payload).unwrap();
     let send = ["send", &near, "--file", path.to_str().unwrap(), "--timeout=500ms", "--linger=1h"];
@@ -186,23 +186,10 @@ async fn a_send_to_an_older_peer_that_times_out_half_way_says_so_and_arrives_onc
     let behind = ends.sender.weftctl(&["send", &near, "--text=x", "--timeout=1ms"]).await;
     behind.failed(1, "nothing was sent\nhint: the peer is not receiving; try again");
 
-    let (credit, close) = (3 << 120 | u128::from(u32::MAX), 4);
-    peer.write_u128(credit).await.unwrap();
-    let read_until_close = async {
+    let read_until_close = async move {
         let mut arrived = Vec::new();
-        loop {
-            let header = peer.read_u128().await.unwrap();
-            if header >> 120 == close {
-                peer.write_u128(close << 120 | 1).await.unwrap();
-                peer.shutdown().await.unwrap();
-                return arrived;
-            }
-            (&mut peer)
-                .take((header >> 96) as u64 & 0xff_ffff)
-                .read_to_end(&mut arrived)
-                .await
-                .unwrap();
-        }
+        peer.read_to_end(&mut arrived).await.unwrap();
+        arrived
     };
     let command = ["connection", "close", &near];
     let (arrived, closed) =
@@ -230,10 +217,10 @@ async fn a_close_fails_if_the_peer_left_a_message_unsent() {
 async fn a_full_budget_stops_only_large_sends_and_an_abandoned_one_gives_its_share_back() {
     let ends = Ends::start(Daemon::builder()).await;
     let api = ends.sender.api();
-    let ((other, _), (stuck, _peer)) =
-        (ends.connect().await, connect_to_older_peer(&ends.sender).await);
-    let abandoned =
-        ends.stick(SendRequest { linger: millis(1), ..announce(&stuck, LARGEST) }).await;
+    let ((other, _), (stuck, peer)) =
+        (ends.connect().await, connect_to_raw_peer(&ends.sender).await);
+    let abandoned = ends.send_zeros(SendRequest { linger: millis(1), ..announce(&stuck, LARGEST) });
+    in_time("the first byte", peer.peek(&mut [0])).await.unwrap();
     // Seven of these take the rest of the budget.
     let mut uploads: FuturesUnordered<_> =
         (0..8).map(|_| stall(&ends.sender, announce(&other, LARGEST))).collect();

@@ -272,10 +272,10 @@ async fn silent_and_dribbling_clients_hold_nobody_up() {
     silent[0].write_all(b"WF").await.unwrap();
     api.connect(CreateConnectionRequest { address, ..Default::default() }).await.unwrap();
 
-    silent[0].write_all(&[b"TQ\x01".as_slice(), &[0; 51]].concat()).await.unwrap();
+    silent[0].write_all(&[b"TQ\x01\x02".as_slice(), &[0; 50]].concat()).await.unwrap();
     let mut reply = [0; 148];
     in_time("the reply", silent[0].read_exact(&mut reply)).await.unwrap();
-    assert_eq!(reply[..8], *b"WFTR\x01\0\0\0");
+    assert_eq!(reply[..8], *b"WFTR\x01\x0a\0\0");
 
     // An unknown frame ends that connection alone.
     silent[0].write_all(&[0xff; 16]).await.unwrap();

@@ -24,7 +24,7 @@ pub(super) struct Carrier {
 
 impl Carrier {
     pub(super) fn new(terms: Terms, domain: &Domain) -> Self {
-        let memory = terms.extended.then(|| MemoryLane::new(domain.clone(), terms.is_one_sided()));
+        let memory = terms.is_weft().then(|| MemoryLane::new(domain.clone(), terms.is_one_sided()));
         Self { outbox: Outbox::new(terms), pings: Pings::default(), memory, is_peers_turn: false }
     }
 

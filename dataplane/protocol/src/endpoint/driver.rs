@@ -15,8 +15,7 @@ pub struct Config {
     pub keepalive: Option<Duration>,
     /// On a listener's side, set only if the reply carries their challenge.
     pub credentials: Option<Credentials>,
-    /// Whether the request has the flag for extended frames.
-    pub extended: bool,
+
     /// Whether an echoing listener drops the messages instead of sending them back.
     pub one_way: bool,
 }
@@ -28,7 +27,7 @@ impl From<ReceiveBudget> for Config {
             domain: Domain::default(),
             keepalive: None,
             credentials: None,
-            extended: true,
+
             one_way: false,
         }
     }

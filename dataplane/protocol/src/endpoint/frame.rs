@@ -347,7 +347,7 @@ mod tests {
     }
 
     #[test]
-    fn extended_headers_have_their_documented_fields() {
+    fn headers_of_kinds_5_to_16_have_their_documented_fields() {
         let lane = LaneAddress { qp_number: 2, first_packet: 3 };
         for (header, [kind, segment, total, value]) in [
             (Header::First { segment: 1, total: 2, label: Label::Handler(3) }, [5, 1, 2, 3]),

@@ -183,7 +183,7 @@ pub enum TransferError {
     #[error("the connection echoes what it gets, so there is nothing to receive")]
     Echoing,
     /// The raw protocol does not carry this kind of operation.
-    #[error("the peer takes no {0}: it speaks the raw protocol, or is an older weft")]
+    #[error("the peer takes no {0}: it speaks the raw protocol")]
     Unsupported(OperationKind),
     /// The peer refused an access to its memory. The connection goes on.
     #[error("the peer refused the access: {0}")]

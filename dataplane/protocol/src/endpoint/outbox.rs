@@ -24,13 +24,16 @@ pub(super) const MAX_SEGMENT: usize = 256 * 1024;
 pub(super) struct Terms {
     pub(super) protocol: Protocol,
     pub(super) transport: Transport,
-    /// Both know the frames for remote memory, active messages and keepalive.
-    pub(super) extended: bool,
 }
 
 impl Terms {
+    /// A raw connection carries only untagged messages: no remote memory, active messages or PINGs.
+    pub(super) fn is_weft(self) -> bool {
+        self.protocol == Protocol::Weft
+    }
+
     pub(super) fn is_one_sided(self) -> bool {
-        self.extended && self.transport == Transport::Verbs
+        self.is_weft() && self.transport == Transport::Verbs
     }
 }
 
@@ -67,7 +70,7 @@ impl Outbox {
 
     #[inline]
     pub(super) fn post(&mut self, mut posted: Posted) -> Result<(), Declined> {
-        let Terms { protocol, transport, extended } = self.terms;
+        let Terms { protocol, transport } = self.terms;
         let limit = match (&mut posted.operation, protocol, transport) {
             (Operation::Send { tag: 1.., .. }, Protocol::Raw, _) => {
                 return Err(Declined::new(posted, TransferError::Tagged));
@@ -78,7 +81,9 @@ impl Outbox {
                 MAX_RAW_VERBS_MESSAGE
             }
             (Operation::Send { .. }, ..) => MAX_MESSAGE,
-            (Operation::SendActive { .. } | Operation::Flush, ..) if extended => MAX_ACTIVE_MESSAGE,
+            (Operation::SendActive { .. } | Operation::Flush, Protocol::Weft, _) => {
+                MAX_ACTIVE_MESSAGE
+            }
             _ => return Err(Declined::unsupported(posted)),
         };
         self.queue.push(posted, limit)
@@ -96,7 +101,7 @@ impl Outbox {
             let gone = match self.head {
                 Head::Fresh | Head::Flushing(_) => None,
                 Head::Announced => Some(0),
-                Head::Streaming(gone) if self.terms.extended => Some(gone),
+                Head::Streaming(gone) if self.terms.is_weft() => Some(gone),
                 Head::Streaming(_) | Head::Exposing | Head::Exposed => return None,
             };
             if let Some(gone) = gone {

@@ -80,7 +80,7 @@ pub(super) enum Progress {
 pub(super) struct Setup {
     pub(super) record: SetupRecord,
     protocol: Protocol,
-    extended: bool,
+
     /// A client's credentials, until the listener has answered.
     credentials: Option<Credentials>,
     exchange: Option<Box<Exchange>>,
@@ -104,7 +104,7 @@ impl Setup {
         config: &Config,
     ) -> (Self, Command) {
         let mut setup = Self::new(now, protocol, first, now + timeout);
-        (setup.extended, setup.credentials) = (config.extended, config.credentials.clone());
+        setup.credentials = config.credentials.clone();
         setup.untried.extend(others);
         let command = setup.dial(now, first);
         (setup, command)
@@ -119,7 +119,6 @@ impl Setup {
         config: &Config,
     ) -> Self {
         let mut setup = Self::new(arrived, protocol, transport, now + CONFIRM_TIMEOUT);
-        setup.extended = config.extended;
         setup.exchange = config.credentials.clone().map(|own| Exchange::listener(own).into());
         setup.advance(now, StepKind::WireUp);
         setup
@@ -136,7 +135,7 @@ impl Setup {
                 key_id: None,
             },
             protocol,
-            extended: false,
+
             credentials: None,
             exchange: None,
             untried: VecDeque::new(),
@@ -155,8 +154,7 @@ impl Setup {
     }
 
     pub(super) fn terms(&self) -> Terms {
-        let extended = self.extended && self.protocol == Protocol::Weft;
-        Terms { protocol: self.protocol, transport: self.record.transport, extended }
+        Terms { protocol: self.protocol, transport: self.record.transport }
     }
 
     /// Takes the peer's proof of a key, if one is due, from the front of `bytes`.
@@ -310,7 +308,6 @@ impl Setup {
             if let Some(rejection) = reply.rejection {
                 return self.fail(now, End::rejected(rejection));
             }
-            self.extended &= reply.extended;
             match (self.credentials.take(), reply.challenge) {
                 (Some(own), Some(challenge)) => {
                     self.exchange = Some(Exchange::client(own, challenge).into())

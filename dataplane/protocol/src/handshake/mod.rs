@@ -36,7 +36,9 @@ const REPLY_MAGIC: [u8; 4] = *b"WFTR";
 /// Changes only if peers can no longer talk. Features are announced in `flags`.
 const VERSION: u8 = 1;
 const FLAG_SAMPLED: u8 = 1;
-const FLAG_EXTENDED: u8 = 2;
+/// Set in every request and every accept, and never read. The first release sends no frame of kind
+/// 5 or above to a peer that leaves it clear.
+const FLAG_RESERVED: u8 = 2;
 const FLAG_KEYED: u8 = 4;
 const FLAG_TIMED: u8 = 8;
 const FLAG_ONE_WAY: u8 = 16;
@@ -91,8 +93,6 @@ pub struct Request {
     pub client_id: u64,
     pub trace: Option<TraceContext>,
     pub private_data: Vec<u8>,
-    /// It knows the frames for remote memory, active messages and keepalive.
-    pub extended: bool,
     /// The client has a cluster key.
     pub keyed: bool,
     /// An echoing listener should drop the messages instead.
@@ -112,7 +112,7 @@ impl Request {
             magic: REQUEST_MAGIC,
             version: VERSION,
             flags: flag(trace.sampled, FLAG_SAMPLED)
-                | flag(self.extended, FLAG_EXTENDED)
+                | FLAG_RESERVED
                 | flag(self.keyed, FLAG_KEYED)
                 | flag(self.one_way, FLAG_ONE_WAY),
             private_data_len,
@@ -139,7 +139,6 @@ impl Request {
                 sampled: wire.flags & FLAG_SAMPLED != 0,
             }),
             private_data: private_data.to_vec(),
-            extended: wire.flags & FLAG_EXTENDED != 0,
             keyed: wire.flags & FLAG_KEYED != 0,
             one_way: wire.flags & FLAG_ONE_WAY != 0,
         })
@@ -158,8 +157,6 @@ pub struct Reply {
     pub id: Id,
     /// `None` means that the request is accepted.
     pub rejection: Option<Rejection>,
-    /// As in [`Request`].
-    pub extended: bool,
     /// With an accept: the client must prove that it has a cluster key.
     pub challenge: Option<Challenge>,
     /// How long the request waited for this decision. It is not sent if the reason fills its field.
@@ -177,13 +174,7 @@ pub struct Challenge {
 
 impl Reply {
     pub fn rejecting(id: Id, rejection: Rejection) -> Self {
-        Self {
-            id,
-            rejection: Some(rejection),
-            extended: false,
-            challenge: None,
-            decision_time: None,
-        }
+        Self { id, rejection: Some(rejection), challenge: None, decision_time: None }
     }
 
     /// Truncates the reason to [`MAX_REASON`]. The caller should have refused more.
@@ -202,7 +193,7 @@ impl Reply {
         zerocopy::transmute!(WireReply {
             magic: REPLY_MAGIC,
             version: VERSION,
-            flags: flag(self.extended, FLAG_EXTENDED)
+            flags: flag(self.rejection.is_none(), FLAG_RESERVED)
                 | flag(self.challenge.is_some(), FLAG_KEYED)
                 | flag(time.is_some(), FLAG_TIMED),
             verdict: self
@@ -228,7 +219,6 @@ impl Reply {
                     String::from_utf8_lossy(reason),
                 )
             }),
-            extended: wire.flags & FLAG_EXTENDED != 0,
             challenge: Challenge::read_from_prefix(&wire.reason)
                 .ok()
                 .filter(|_| wire.flags & FLAG_KEYED != 0)

@@ -4,12 +4,12 @@ const ID: Id = Id { run: 2, sequence: 0x0107 };
 
 #[test]
 fn features_and_the_challenge_have_their_documented_bytes() {
-    let request = Request { extended: true, keyed: true, one_way: true, ..Request::default() };
+    let request = Request { keyed: true, one_way: true, ..Request::default() };
     assert_eq!(request.encode()[5], 22);
     assert_eq!(Request::decode(&request.encode()), Ok(request));
 
     let challenge = Some(Challenge { nonce: [9; 16], key_ids: [3, 0] });
-    let reply = Reply { id: ID, rejection: None, extended: true, challenge, decision_time: None };
+    let reply = Reply { id: ID, rejection: None, challenge, decision_time: None };
     let bytes = reply.encode();
     assert_eq!(
         (&bytes[5..8], &bytes[20..36], &bytes[36..38]),
@@ -28,7 +28,7 @@ fn a_request_has_its_documented_bytes() {
         ..Request::default()
     };
     let expected = [
-        b"WFTQ\x01\x01\x04\x00".as_slice(),
+        b"WFTQ\x01\x03\x04\x00".as_slice(),
         &[0, 0, 0, 0, 0, 0, 1, 2],
         &[0xaa; 16],
         &[0xbb; 8],
@@ -82,8 +82,7 @@ fn the_decisions_time_is_at_the_end_unless_the_reason_needs_the_room() {
 #[test]
 fn an_unknown_cause_is_still_a_reject() {
     let mut bytes =
-        Reply { id: ID, rejection: None, extended: false, challenge: None, decision_time: None }
-            .encode();
+        Reply { id: ID, rejection: None, challenge: None, decision_time: None }.encode();
     bytes[6] = 99;
     assert_eq!(Reply::decode(&bytes).unwrap().rejection, Some(RejectCause::Unknown.into()));
 }

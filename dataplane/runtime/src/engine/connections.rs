@@ -69,7 +69,6 @@ impl Engine {
 
         let credentials = self.authentication.credentials(options.protocol)?;
         let request = Request {
-            extended: true,
             keyed: credentials.is_some(),
             one_way: options.one_way,
             client_id: options.client_id,
@@ -193,8 +192,7 @@ impl Engine {
         request: &Request,
     ) -> endpoint::Config {
         let (budget, keepalive) = (self.budget.clone(), self.keepalive);
-        let &Request { extended, one_way, .. } = request;
-        endpoint::Config { budget, domain, keepalive, credentials, extended, one_way }
+        endpoint::Config { budget, domain, keepalive, credentials, one_way: request.one_way }
     }
 
     pub(super) fn insert_connection(&mut self, entry: Entry) -> Connection {

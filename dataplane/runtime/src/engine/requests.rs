@@ -40,7 +40,7 @@ struct Case {
 impl Case {
     /// How long the request has waited, for the reply. The raw protocol does not report it.
     fn decision_time(&self) -> Option<Duration> {
-        self.handshake.extended.then(|| self.arrived.elapsed())
+        (self.protocol == Protocol::Weft).then(|| self.arrived.elapsed())
     }
 }
 
@@ -228,13 +228,8 @@ impl Engine {
         let Request { case, incoming } = request;
         let info = case.info.clone();
         let challenge = credentials.as_ref().map(Credentials::challenge);
-        let reply = Reply {
-            id: info.id,
-            rejection: None,
-            extended: case.handshake.extended,
-            challenge,
-            decision_time: case.decision_time(),
-        };
+        let reply =
+            Reply { id: info.id, rejection: None, challenge, decision_time: case.decision_time() };
         let link = match incoming.accept(&reply.encode()) {
             Ok(link) => link,
             Err((incoming, _)) if incoming.has_left() => {

@@ -63,7 +63,7 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
     let rejection = Rejection::new(RejectCause::Operator, "arrêt for repair");
     let reject = Reply::rejecting(Id { run: 1, sequence: 2 }, rejection);
     let decision_time = Some(Duration::from_millis(3));
-    let accept = Reply { rejection: None, extended: true, decision_time, ..reject.clone() };
+    let accept = Reply { rejection: None, decision_time, ..reject.clone() };
     let keyed = Reply { challenge: Some(credentials().challenge()), ..accept.clone() };
     let requests = [Request::default(), full].map(|request| request.encode().to_vec());
     let replies = [reject, accept, keyed].map(|reply| reply.encode().to_vec());

@@ -3,11 +3,11 @@ use crate::endpoint::memory::Rights;
 
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
-fn watchful(transport: Transport, server: Config) -> Pair {
+fn watchful(transport: Transport) -> Pair {
     let mut pair = Pair::configured(
         transport,
         Config { keepalive: Some(KEEPALIVE), ..roomy().into() },
-        server,
+        roomy().into(),
     );
     pair.establish();
     pair.run();
@@ -28,7 +28,7 @@ fn time_until_end(pair: &mut Pair) -> Duration {
 #[test]
 fn a_silent_peer_is_lost_in_the_stated_time_and_every_buffer_comes_back() {
     for transport in Transport::ALL {
-        let mut pair = watchful(transport, roomy().into());
+        let mut pair = watchful(transport);
         pair.grant(KIB, Rights::ALL);
         for _ in 0..100 {
             pair.advance(KEEPALIVE / 3);
@@ -56,14 +56,17 @@ fn a_silent_peer_is_lost_in_the_stated_time_and_every_buffer_comes_back() {
 
 #[test]
 fn a_stall_of_this_side_is_not_blamed_on_the_peer() {
-    let mut pair = watchful(Transport::Sockets, roomy().into());
+    let mut pair = watchful(Transport::Sockets);
     pair.advance(10 * KEEPALIVE);
     assert_eq!(pair.causes(), (None, None));
 }
 
 #[test]
-fn a_peer_that_takes_no_ping_is_left_to_the_transport() {
-    let mut pair = watchful(Transport::Verbs, Config { extended: false, ..roomy().into() });
+fn a_raw_peer_is_probed_by_the_transport() {
+    let client = Config { keepalive: Some(KEEPALIVE), ..roomy().into() };
+    let mut pair = Pair::new(Protocol::Raw, Transport::Verbs, false, [client, roomy().into()]);
+    pair.establish();
+    pair.run();
     for idle in 1..5 {
         let now = pair.now + idle * KEEPALIVE / 3;
         pair.client.endpoint.handle_timeout(now);

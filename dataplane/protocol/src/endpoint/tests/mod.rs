@@ -33,14 +33,8 @@ fn roomy() -> ReceiveBudget {
 }
 
 fn accept_reply() -> [u8; crate::handshake::REPLY_LEN] {
-    Reply {
-        id: Id { run: 1, sequence: 1 },
-        rejection: None,
-        extended: true,
-        challenge: None,
-        decision_time: None,
-    }
-    .encode()
+    Reply { id: Id { run: 1, sequence: 1 }, rejection: None, challenge: None, decision_time: None }
+        .encode()
 }
 
 fn commands(endpoint: &mut Endpoint) -> Vec<Command> {
@@ -153,11 +147,7 @@ impl Pair {
         Self {
             now,
             transport,
-            reply: Reply {
-                extended: server.extended,
-                challenge,
-                ..Reply::decode(&accept_reply()).unwrap()
-            },
+            reply: Reply { challenge, ..Reply::decode(&accept_reply()).unwrap() },
             client: side(Endpoint::connect(now, protocol, (transport, &[]), TIMEOUT, client)),
             server: side(Endpoint::accept(now, protocol, transport, now, echo, server)),
             random: fastrand::Rng::with_seed(0),

@@ -207,31 +207,23 @@ fn a_device_without_resources_fails_the_access_alone() {
 }
 
 #[test]
-fn an_older_or_raw_peer_takes_messages_and_nothing_else() {
-    let older = || Config { extended: false, ..roomy().into() };
-    for mut pair in [
-        Pair::configured(Transport::Verbs, roomy().into(), older()),
-        Pair::connecting(Protocol::Raw, false, roomy()),
-    ] {
-        let active = Operation::SendActive { handler: 1, payload: "".into() };
-        let refused = [put(0, "x"), active, Operation::Fence, Operation::Flush, Operation::Check]
-            .map(|operation| (operation.kind(), pair.post(operation)));
-        let message = pair.send(0, pattern(MAX_EAGER + 1));
-        pair.establish();
-        pair.run();
-        for (kind, id) in refused {
-            assert_eq!(
-                pair.client.completion(id),
-                Some(Completion::Failed(TransferError::Unsupported(kind)))
-            );
-        }
-        pair.server.take(TagFilter::ANY).unwrap();
-        pair.run();
+fn a_raw_peer_takes_messages_and_nothing_else() {
+    let mut pair = Pair::connecting(Protocol::Raw, false, roomy());
+    let active = Operation::SendActive { handler: 1, payload: "".into() };
+    let refused = [put(0, "x"), active, Operation::Fence, Operation::Flush, Operation::Check]
+        .map(|operation| (operation.kind(), pair.post(operation)));
+    let message = pair.send(0, pattern(MAX_EAGER + 1));
+    pair.establish();
+    pair.run();
+    for (kind, id) in refused {
         assert_eq!(
-            (pair.client.completion(message), pair.server.device.work_done),
-            (Some(SENT), 0)
+            pair.client.completion(id),
+            Some(Completion::Failed(TransferError::Unsupported(kind)))
         );
     }
+    pair.server.take(TagFilter::ANY).unwrap();
+    pair.run();
+    assert_eq!((pair.client.completion(message), pair.server.device.work_done), (Some(SENT), 0));
 }
 
 #[test]

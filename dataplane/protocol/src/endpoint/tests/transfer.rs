@@ -125,16 +125,14 @@ fn a_large_message_waits_for_budget_that_another_connection_gives_back() {
 }
 
 #[test]
-fn a_send_that_has_begun_cannot_be_withdrawn_from_an_older_peer() {
-    let older = Config { extended: false, ..no_budget().into() };
-    let mut pair = Pair::configured(Transport::Sockets, roomy().into(), older);
-    pair.establish();
-    let (begun, queued) = (pair.send(1, pattern(600 * KIB)), pair.send(2, pattern(1)));
-    pair.run();
-    assert!(!pair.client.endpoint.withdraw(begun) && pair.client.endpoint.withdraw(queued));
-    pair.server.endpoint.receive(TagFilter::ANY).unwrap();
-    pair.run();
-    assert_eq!(pair.server.endpoint.counters().bytes_received, 600 * KIB as u64);
+fn a_raw_send_that_has_begun_cannot_be_withdrawn() {
+    let mut pair = Pair::established(Protocol::Raw, false, roomy());
+    let (begun, queued) = (pair.send(0, pattern(600 * KIB)), pair.send(0, pattern(1)));
+    let (now, client) = (pair.now, &mut pair.client.endpoint);
+    let first = client.poll_frame(now).unwrap();
+    assert!(!client.withdraw(begun) && client.withdraw(queued));
+    let frames = iter::once(first).chain(iter::from_fn(|| client.poll_frame(now)));
+    assert_eq!(frames.map(|frame| frame.payload().len()).sum::<usize>(), 600 * KIB);
 }
 
 #[test]

@@ -101,7 +101,7 @@ impl Transfer {
 
     pub(super) fn wire_up(&mut self, terms: Terms) {
         let carrier = self.carrier.insert(Carrier::new(terms, &self.domain).into());
-        for Routed { lane, posted } in self.lanes.wire_up(terms.extended, &mut self.effects) {
+        for Routed { lane, posted } in self.lanes.wire_up(terms.is_weft(), &mut self.effects) {
             carrier.post(lane, posted, &mut self.effects);
         }
         self.settle();

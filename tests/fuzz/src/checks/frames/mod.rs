@@ -99,7 +99,7 @@ impl Side {
             false => Endpoint::accept(now, protocol, transport, now, has(ECHO), config),
         };
         let id = Id { run: 1, sequence: 1 };
-        let reply = Reply { id, rejection: None, extended: true, challenge, decision_time: None };
+        let reply = Reply { id, rejection: None, challenge, decision_time: None };
         let reply = reply.encode();
         for signal in [
             Signal::AddressResolved,
