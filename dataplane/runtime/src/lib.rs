@@ -40,6 +40,7 @@
 pub mod acm;
 mod address;
 mod authentication;
+mod busy_poll;
 mod connection;
 mod engine;
 mod error;

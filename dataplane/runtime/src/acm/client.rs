@@ -16,12 +16,13 @@ use weft_protocol::acm::{Session, Status};
 use super::{
     Dismissal,
     connection::{Connection, READ_BYTES},
-    express::{Express, Streak},
+    express::{Express, MAX_GAP},
     job::{Job, Moment},
     service::Service,
     waiting::Waiting,
     wire::Wire,
 };
+use crate::busy_poll::BusyPoll;
 use crate::sa::Requester;
 
 /// Why a client's task has ended.
@@ -75,7 +76,7 @@ pub(super) async fn serve(
 ) -> Option<End> {
     let (mut wire, service) = (Wire::new(connection).ok()?, &service);
     let mut client = Client { requester, session: Session::default(), waiting: Waiting::default() };
-    let (mut buffer, mut streak) = ([0; READ_BYTES], Streak::default());
+    let (mut buffer, mut busy) = ([0; READ_BYTES], BusyPoll::new(Instant::now(), MAX_GAP));
     let (mut close, mut closing) = (pin!(service.closing()), false);
     // A timer that runs while the socket is full.
     let mut stall = None;
@@ -87,9 +88,9 @@ pub(super) async fn serve(
             waiting.fail_all(session, Status::NotConnected);
         }
         if !waiting.is_empty() {
-            streak = Streak::default();
+            busy.reset();
         } else if taken > 0 {
-            streak.extend(Instant::now());
+            busy.note_read(Instant::now());
         }
         if taken > 1 {
             yield_now().await;
@@ -116,11 +117,12 @@ pub(super) async fn serve(
             return Some(End::Idle);
         }
         if session.is_idle()
-            && let Some(place) = express.place_for(&streak)
+            && let Some(place) = express.place_for(&busy)
         {
             let connection;
             (connection, client) = express.serve(place, wire.into_connection(), client).await?;
-            (wire, streak) = (Wire::new(connection).ok()?, Streak::default());
+            wire = Wire::new(connection).ok()?;
+            busy.reset();
             continue;
         }
         let event = poll_fn(|context| {

@@ -23,37 +23,22 @@ use super::{
     job::Moment,
     service::Service,
 };
+use crate::busy_poll::BusyPoll;
 
 /// The thread's other work waits for one round over the clients, which this keeps short.
 const PLACES: usize = 128;
-/// Coming and going cost as much as a few requests, so a client must first make this many in a row.
-const STREAK: u32 = 16;
 /// A client that pauses for longer is no longer busy.
-const PAUSE: Duration = Duration::from_millis(2);
+pub(super) const MAX_GAP: Duration = Duration::from_millis(2);
 /// How long polling continues while all clients are silent, for each of them. It is about twice
 /// what a client takes to wake and ask again.
 const LINGER: Duration = Duration::from_micros(50);
-
-/// Counts a client's requests that came close together and were answered at once.
-#[derive(Default)]
-pub(super) struct Streak {
-    length: u32,
-    last: Option<Instant>,
-}
-
-impl Streak {
-    pub(super) fn extend(&mut self, now: Instant) {
-        let is_unbroken = self.last.replace(now).is_some_and(|last| now - last < PAUSE);
-        self.length = if is_unbroken { self.length.saturating_add(1) } else { 1 };
-    }
-}
 
 pub(super) struct Place(#[expect(dead_code, reason = "dropping it frees it")] OwnedSemaphorePermit);
 
 struct Member {
     connection: Connection,
     client: Client,
-    heard: Instant,
+    poll: BusyPoll,
     home: oneshot::Sender<(Connection, Client)>,
     _place: Place,
 }
@@ -76,8 +61,9 @@ impl Express {
         (Self { places, newcomers }, run(service, arrivals))
     }
 
-    pub(super) fn place_for(&self, streak: &Streak) -> Option<Place> {
-        if streak.length < STREAK || self.newcomers.is_closed() {
+    /// Admits a busy client, if there is room.
+    pub(super) fn place_for(&self, poll: &BusyPoll) -> Option<Place> {
+        if !poll.is_busy() || self.newcomers.is_closed() {
             return None;
         }
         self.places.clone().try_acquire_owned().ok().map(Place)
@@ -92,7 +78,8 @@ impl Express {
         client: Client,
     ) -> Option<(Connection, Client)> {
         let (home, returned) = oneshot::channel();
-        let member = Member { connection, client, heard: Instant::now(), home, _place: place };
+        let poll = BusyPoll::new(Instant::now(), MAX_GAP);
+        let member = Member { connection, client, poll, home, _place: place };
         self.newcomers.send(member).ok()?;
         returned.await.ok()
     }
@@ -116,7 +103,8 @@ fn take_round(members: &mut Vec<Member>, service: &Arc<Service>, buffer: &mut [u
         members.extract_if(.., |member| member.take_turn(service, &moment, now, buffer).is_none());
     leaving.for_each(Member::go_home);
     let linger = LINGER * members.len() as u32;
-    if *service.closing.borrow() || members.iter().all(|member| now - member.heard > linger) {
+    if *service.closing.borrow() || members.iter().all(|member| member.poll.idle_time(now) > linger)
+    {
         members.drain(..).for_each(Member::go_home);
     }
 }
@@ -134,11 +122,11 @@ impl Member {
         let length = match self.connection.read(buffer) {
             Ok(Input { length: length @ 1.., .. }) => length,
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                return (now - self.heard < PAUSE).then_some(());
+                return (!self.poll.has_paused(now)).then_some(());
             }
             _ => return None,
         };
-        self.heard = now;
+        self.poll.note_input(now);
         self.client.session.handle_input(&buffer[..length]);
         self.client.take_requests(service, moment);
         let session = &mut self.client.session;
@@ -151,20 +139,5 @@ impl Member {
 
     fn go_home(self) {
         let _ = self.home.send((self.connection, self.client));
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_pause_ends_a_streak() {
-        let (mut streak, start) = (Streak::default(), Instant::now());
-        let lengths = [0, 1, 2, 4, 5].map(|halves| {
-            streak.extend(start + PAUSE / 2 * halves);
-            streak.length
-        });
-        assert_eq!(lengths, [1, 2, 3, 1, 2]);
     }
 }

@@ -6,23 +6,17 @@ use std::time::{Duration, Instant};
 use weft_protocol::endpoint::Signal;
 
 use super::Engine;
-use crate::transport::{BUSY_READS, IDLE_READS, Token};
+use crate::{
+    busy_poll::{BusyPoll, IDLE_READS},
+    transport::Token,
+};
 
 /// How long after its last bytes a socket is still polled.
-const LINGER: Duration = Duration::from_micros(100);
+const MAX_GAP: Duration = Duration::from_micros(100);
 
 pub(super) struct Shortcut {
     sequence: u64,
-    until: Instant,
-    /// Reads that found something.
-    hits: u32,
-}
-
-impl Shortcut {
-    /// If so, epoll no longer reports the socket's bytes.
-    fn is_busy(&self) -> bool {
-        self.hits >= BUSY_READS
-    }
+    poll: BusyPoll,
 }
 
 impl Engine {
@@ -35,12 +29,12 @@ impl Engine {
             (Some(Token::Connection(sequence)), None) if self.polls => Some(sequence),
             _ => None,
         };
-        let until = now + LINGER;
         match &mut self.shortcut {
-            Some(shortcut) if Some(shortcut.sequence) == chosen => shortcut.until = until,
+            Some(shortcut) if Some(shortcut.sequence) == chosen => shortcut.poll.note_input(now),
             _ => {
                 self.leave_shortcut(now);
-                self.shortcut = chosen.map(|sequence| Shortcut { sequence, until, hits: 0 });
+                self.shortcut =
+                    chosen.map(|sequence| Shortcut { sequence, poll: BusyPoll::new(now, MAX_GAP) });
             }
         }
     }
@@ -48,9 +42,10 @@ impl Engine {
     /// Reads the fast path's socket, and returns whether it had input. `is_idle` means that no
     /// other work is waiting.
     pub(super) fn take_shortcut(&mut self, now: Instant, is_idle: bool) -> bool {
-        let Some(shortcut) = &mut self.shortcut else { return false };
-        let tries = if is_idle { IDLE_READS } else { u32::from(shortcut.is_busy()) };
-        let connection = self.connections.get(shortcut.sequence).filter(|_| now < shortcut.until);
+        let Some(Shortcut { sequence, poll }) = &mut self.shortcut else { return false };
+        let was_busy = poll.is_busy();
+        let tries = if is_idle { IDLE_READS } else { u32::from(was_busy) };
+        let connection = self.connections.get(*sequence).filter(|_| !poll.has_paused(now));
         let Some(connection) = connection.cloned() else { return self.leave_shortcut(now) };
         let mut borrowed = connection.entry_mut();
         let entry = &mut *borrowed;
@@ -61,8 +56,8 @@ impl Engine {
         };
         let mut reads = (0..tries).map(|_| link.read_ahead(now, &mut entry.endpoint));
         let Some(read) = reads.find(|read| !matches!(read, Ok(false))) else { return false };
-        (shortcut.until, shortcut.hits) = (now + LINGER, shortcut.hits.saturating_add(1));
-        let became_busy = shortcut.hits == BUSY_READS;
+        poll.note_read(now);
+        let became_busy = poll.is_busy() && !was_busy;
         if let Err(end) = read.and_then(|_| if became_busy { link.mute(true) } else { Ok(()) }) {
             entry.endpoint.handle_signal(now, Signal::Failed(end));
         }
@@ -90,7 +85,7 @@ impl Engine {
     /// Returns the socket to epoll. True if it had been taken out, because it may then hold
     /// unreported bytes.
     pub(super) fn leave_shortcut(&mut self, now: Instant) -> bool {
-        let busy = self.shortcut.take().filter(Shortcut::is_busy);
+        let busy = self.shortcut.take().filter(|shortcut| shortcut.poll.is_busy());
         let Some(connection) = busy.and_then(|shortcut| self.connections.get(shortcut.sequence))
         else {
             return false;
@@ -144,7 +139,7 @@ mod tests {
                 write();
             }
             last_read(client);
-            engine.shortcut.as_ref().is_some_and(Shortcut::is_busy)
+            engine.shortcut.as_ref().is_some_and(|shortcut| shortcut.poll.is_busy())
         });
     }
 

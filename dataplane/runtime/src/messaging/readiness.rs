@@ -1,7 +1,5 @@
-//! How the worker learns that a UDP socket has datagrams, or room.
-//!
-//! While they come thick and fast the socket is taken out of epoll, and read in every turn. That
-//! saves a system call before each read, and the kernel's wake-up for each datagram.
+//! Keeps a UDP socket's epoll registration up to date. A busy socket is not registered, and is read
+//! in every turn instead.
 
 use std::{
     io,
@@ -11,35 +9,34 @@ use std::{
 use mio::{Interest, Registry, net::UdpSocket};
 
 use super::UDP_TOKEN;
-use crate::transport::{BUSY_READS, Token};
+use crate::{busy_poll::BusyPoll, transport::Token};
 
-/// A worker that never sleeps takes this long without a datagram for a rest.
-const REST: Duration = Duration::from_millis(1);
+/// A socket that has had no datagram for this long returns to epoll.
+const MAX_GAP: Duration = Duration::from_millis(1);
 
 pub(super) struct Readiness {
     /// What epoll watches for, if it has the socket.
     watched: Option<Interest>,
-    reads: u32,
-    last_read: Instant,
+    poll: BusyPoll,
 }
 
 impl Readiness {
     pub(super) fn new(registry: &Registry, socket: &mut UdpSocket) -> io::Result<Self> {
         registry.register(socket, Token::Messaging(UDP_TOKEN).into(), Interest::READABLE)?;
-        Ok(Self { watched: Some(Interest::READABLE), reads: 0, last_read: Instant::now() })
+        Ok(Self { watched: Some(Interest::READABLE), poll: BusyPoll::new(Instant::now(), MAX_GAP) })
     }
 
-    /// If not, no event will come.
+    /// Whether epoll has the socket. If not, no event will come.
     pub(super) fn is_watched(&self) -> bool {
         self.watched.is_some()
     }
 
     pub(super) fn note_read(&mut self, now: Instant) {
-        (self.reads, self.last_read) = (self.reads.saturating_add(1), now);
+        self.poll.note_read(now);
     }
 
     pub(super) fn note_rest(&mut self) {
-        self.reads = 0;
+        self.poll.reset();
     }
 
     /// Brings epoll up to date. What fails is tried again in the next call.
@@ -50,13 +47,13 @@ impl Readiness {
         socket: &mut UdpSocket,
         awaits_room: bool,
     ) {
-        if self.reads > 0 && now > self.last_read + REST {
-            self.note_rest();
+        if self.poll.has_paused(now) {
+            self.poll.reset();
         }
         // A UDP socket would otherwise report room after every send.
         let interest =
             if awaits_room { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
-        let wanted = (self.reads < BUSY_READS).then_some(interest);
+        let wanted = (!self.poll.is_busy()).then_some(interest);
         let token = Token::Messaging(UDP_TOKEN).into();
         let changed = match (self.watched, wanted) {
             (old, new) if old == new => return,

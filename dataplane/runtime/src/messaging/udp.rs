@@ -14,10 +14,7 @@ use socket2::{Domain, Socket, Type};
 use weft_protocol::ud::{Engine, MIN_MTU, Rail, RailAddress, RailId, Transmit};
 
 use super::readiness::Readiness;
-use crate::{
-    PortName,
-    transport::{IDLE_READS, sockets::attempt},
-};
+use crate::{PortName, busy_poll::IDLE_READS, transport::sockets::attempt};
 
 const RAIL: RailId = RailId(0);
 /// The most that one system call sends, within the 64 KiB of an IP packet.

@@ -24,12 +24,6 @@ use weft_protocol::endpoint::{Command, Endpoint, memory::Domain};
 
 use crate::{Address, End, PortName, Protocol, QpNumber, Transport, error::BindProblem, sa::Sa};
 
-/// Reads that found something, with no rest between, after which a socket is read without epoll.
-/// Leaving epoll and returning costs a few reads.
-pub(crate) const BUSY_READS: u32 = 16;
-/// How often a turn tries a busy socket when nothing else waits. What comes meanwhile waits a few µs.
-pub(crate) const IDLE_READS: u32 = 16;
-
 /// One transport's state on one worker.
 pub(crate) trait Stack {
     fn bind(
