@@ -7,9 +7,6 @@ mod ibacm_files;
 mod ibacm_messages;
 mod mads;
 mod messaging;
-mod netlink;
-#[path = "../../../../dataplane/runtime/src/acm/kernel/netlink_wire.rs"]
-mod netlink_wire;
 mod private_data;
 mod script;
 mod text;
@@ -33,14 +30,8 @@ pub const DATAGRAMS: Target =
     Target { check: messaging::check, seeds: messaging::seeds::datagrams };
 pub const STREAMS: Target = Target { check: messaging::check, seeds: messaging::seeds::streams };
 pub const MADS: Target = Target { check: mads::check, seeds: mads::seeds };
-/// Netlink too, by which the ibacm server finds neighbours.
-pub const IBACM_MESSAGES: Target = Target {
-    check: |input| {
-        ibacm_messages::check(input);
-        netlink::check(input);
-    },
-    seeds: || [ibacm_messages::seeds(), netlink::seeds()].concat(),
-};
+pub const IBACM_MESSAGES: Target =
+    Target { check: ibacm_messages::check, seeds: ibacm_messages::seeds };
 pub const IBACM_FILES: Target = Target { check: ibacm_files::check, seeds: ibacm_files::seeds };
 pub const TEXT: Target = Target { check: text::check, seeds: text::seeds };
 

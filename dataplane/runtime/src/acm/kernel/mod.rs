@@ -4,7 +4,6 @@
 //! Change notifications are read before each use of the cache, so it is never out of date.
 
 mod netlink;
-mod netlink_wire;
 #[cfg(test)]
 mod tests;
 
@@ -21,10 +20,7 @@ use nix::libc::ARPHRD_INFINIBAND;
 use tokio::{sync::Semaphore, task::spawn_blocking, time::sleep};
 use weft_protocol::acm::{ipoib_gid, ipoib_pkey};
 
-use self::{
-    netlink::Changes,
-    netlink_wire::{Change, Route},
-};
+use self::netlink::{Change, Changes, Route};
 use super::lock;
 use crate::sa::{Gid, PKey};
 

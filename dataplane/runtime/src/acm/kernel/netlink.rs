@@ -6,7 +6,17 @@ use std::{
     os::fd::{AsRawFd, OwnedFd},
 };
 
-use netlink_packet_core::NLM_F_DUMP;
+use netlink_packet_core::{
+    Emitable, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NetlinkMessage, NetlinkPayload,
+    NlasIterator, Parseable,
+};
+use netlink_packet_route::{
+    RouteNetlinkMessage as Message,
+    address::{AddressAttribute, AddressMessage},
+    link::{LinkHeader, LinkMessage},
+    neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState},
+    route::{RouteAddress, RouteAttribute, RouteMessage, RouteType},
+};
 use nix::{
     errno::Errno,
     libc,
@@ -19,11 +29,6 @@ use nix::{
     },
 };
 
-use super::netlink_wire::{
-    Change, IFADDRMSG_BYTES, IFINFOMSG_BYTES, Link, NDMSG_BYTES, Neighbour, RTMSG_BYTES, Route,
-    parse_address, parse_change, parse_link, parse_neighbour, parse_route, request, unpack,
-};
-
 /// The most that the kernel puts in one datagram of a dump.
 const DATAGRAM_BYTES: usize = 32 << 10;
 /// A neighbour notification fits. Longer ones may be truncated, because their content is not used.
@@ -31,40 +36,123 @@ const NOTICE_BYTES: usize = 512;
 /// More notifications than a socket holds. Any further ones are left for the next call.
 const MAX_NOTICES: usize = 1024;
 
+pub(super) struct Link {
+    pub index: u32,
+    pub address: Vec<u8>,
+    pub broadcast: Vec<u8>,
+}
+
+pub(super) struct Neighbour {
+    /// Empty unless the kernel has a valid one.
+    pub hardware_address: Vec<u8>,
+    /// The kernel will not solicit or confirm the neighbour until a packet is sent to it.
+    pub needs_traffic: bool,
+}
+
+impl From<NeighbourMessage> for Neighbour {
+    fn from(message: NeighbourMessage) -> Self {
+        let address = message.attributes.into_iter().find_map(|attribute| match attribute {
+            NeighbourAttribute::LinkLayerAddress(address) => Some(address),
+            _ => None,
+        });
+        let idle = [NeighbourState::None, NeighbourState::Stale, NeighbourState::Failed];
+        let needs_traffic = idle.contains(&message.header.state);
+        Self { hardware_address: address.unwrap_or_default(), needs_traffic }
+    }
+}
+
+/// How a neighbour is reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Route {
+    pub interface: u32,
+    pub source: IpAddr,
+}
+
+pub(super) enum Change {
+    Neighbour {
+        interface: u32,
+        address: IpAddr,
+    },
+    /// A link, an address, a route or a rule has changed, or notifications were lost.
+    Other,
+}
+
 pub(super) fn links(hardware_type: u16) -> io::Result<Vec<Link>> {
-    let messages = ask(libc::RTM_GETLINK, NLM_F_DUMP, &[0; IFINFOMSG_BYTES], &[])?;
-    Ok(messages.iter().filter_map(|message| parse_link(message, hardware_type)).collect())
+    // Parsing a whole `LinkMessage` fails if a newer kernel has changed any of its many attributes.
+    let parse = |message: &Vec<u8>| {
+        let header = LinkHeader::parse(message).ok()?;
+        let attribute = |kind| {
+            let mut all = NlasIterator::new(message.get(header.buffer_len()..)?).flatten();
+            Some(all.find(|found| found.kind() == kind)?.value().to_vec())
+        };
+        let (address, broadcast) =
+            (attribute(libc::IFLA_ADDRESS)?, attribute(libc::IFLA_BROADCAST)?);
+        let link = Link { index: header.index, address, broadcast };
+        (u16::from(header.link_layer_type) == hardware_type).then_some(link)
+    };
+    Ok(ask(Message::GetLink(LinkMessage::default()), NLM_F_DUMP)?
+        .iter()
+        .filter_map(parse)
+        .collect())
 }
 
 /// Every IP address, with the index of its interface.
 pub(super) fn addresses() -> io::Result<Vec<(u32, IpAddr)>> {
-    let messages = ask(libc::RTM_GETADDR, NLM_F_DUMP, &[0; IFADDRMSG_BYTES], &[])?;
-    Ok(messages.iter().filter_map(|message| parse_address(message)).collect())
+    let parse = |message: &Vec<u8>| {
+        let AddressMessage { header, attributes, .. } = AddressMessage::parse(message).ok()?;
+        // On a point-to-point link, `Address` is the peer's.
+        let address = attributes.iter().fold(None, |found, attribute| match attribute {
+            AddressAttribute::Local(ip) => Some(*ip),
+            AddressAttribute::Address(ip) => found.or(Some(*ip)),
+            _ => found,
+        });
+        Some((header.index, address?))
+    };
+    Ok(ask(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP)?
+        .iter()
+        .filter_map(parse)
+        .collect())
 }
 
 /// Fails unless `to` is one host on a link of this node.
 pub(super) fn route(to: IpAddr, from: Option<IpAddr>) -> io::Result<Route> {
-    let bits = if to.is_ipv4() { 32 } else { 128 };
-    let mut request = [0; RTMSG_BYTES];
-    request[..3].copy_from_slice(&[family(to), bits, from.map_or(0, |_| bits)]);
-    let mut addresses = vec![(libc::RTA_DST, to)];
-    addresses.extend(from.map(|from| (libc::RTA_SRC, from)));
-    let message = ask(libc::RTM_GETROUTE, 0, &request, &addresses)?.pop().unwrap_or_default();
-    parse_route(&message, from)
+    let (mut request, bits) = (RouteMessage::default(), if to.is_ipv4() { 32 } else { 128 });
+    request.header.address_family = to.into();
+    request.header.destination_prefix_length = bits;
+    request.header.source_prefix_length = from.map_or(0, |_| bits);
+    request.attributes.push(RouteAttribute::Destination(to.into()));
+    request.attributes.extend(from.map(|from| RouteAttribute::Source(from.into())));
+    let route: RouteMessage = get(Message::GetRoute(request))?;
+    if route.header.kind != RouteType::Unicast {
+        return Err(io::Error::other("it is not the address of another host"));
+    }
+    let (mut interface, mut source) = (None, None);
+    for attribute in route.attributes {
+        match attribute {
+            RouteAttribute::Gateway(_) | RouteAttribute::Via(_) => {
+                return Err(io::Error::other("it is behind a router"));
+            }
+            RouteAttribute::Oif(index) => interface = Some(index),
+            RouteAttribute::PrefSource(RouteAddress::Inet(ip)) => source = Some(ip.into()),
+            RouteAttribute::PrefSource(RouteAddress::Inet6(ip)) => source = Some(ip.into()),
+            _ => {}
+        }
+    }
+    Ok(Route {
+        interface: interface.ok_or(Errno::ENETUNREACH)?,
+        source: from.or(source).ok_or(Errno::EADDRNOTAVAIL)?,
+    })
 }
 
 pub(super) fn neighbour(interface: u32, address: IpAddr) -> io::Result<Neighbour> {
-    let mut request = [0; NDMSG_BYTES];
-    request[0] = family(address);
-    request[4..8].copy_from_slice(&interface.to_ne_bytes());
-    match ask(libc::RTM_GETNEIGH, 0, &request, &[(libc::NDA_DST, address)]) {
-        Ok(mut messages) => {
-            Ok(messages.pop().and_then(|m| parse_neighbour(&m)).ok_or(Errno::EBADMSG)?)
-        }
+    let mut request = NeighbourMessage::default();
+    (request.header.family, request.header.ifindex) = (address.into(), interface);
+    request.attributes.push(NeighbourAttribute::Destination(address.into()));
+    match get::<NeighbourMessage>(Message::GetNeighbour(request)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            Ok(Neighbour { hardware_address: Vec::new(), needs_traffic: true })
+            Ok(NeighbourMessage::default().into())
         }
-        Err(error) => Err(error),
+        found => found.map(Neighbour::from),
     }
 }
 
@@ -92,6 +180,25 @@ impl Changes {
     }
 }
 
+/// A bridge's forwarding entries come as neighbours without an IP address, and change nothing.
+fn parse_change(notice: &[u8]) -> Option<Change> {
+    let Ok((
+        _,
+        NetlinkPayload::InnerMessage(
+            Message::NewNeighbour(neighbour) | Message::DelNeighbour(neighbour),
+        ),
+    )) = NetlinkMessage::deserialize(notice).map(NetlinkMessage::into_parts)
+    else {
+        return Some(Change::Other);
+    };
+    let address = neighbour.attributes.iter().find_map(|attribute| match *attribute {
+        NeighbourAttribute::Destination(NeighbourAddress::Inet(ip)) => Some(ip.into()),
+        NeighbourAttribute::Destination(NeighbourAddress::Inet6(ip)) => Some(ip.into()),
+        _ => None,
+    })?;
+    Some(Change::Neighbour { interface: neighbour.header.ifindex, address })
+}
+
 fn open(groups: u32) -> io::Result<OwnedFd> {
     let (flags, protocol) = (SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkRoute);
     let socket = socket(AddressFamily::Netlink, SockType::Raw, flags, protocol)?;
@@ -99,26 +206,37 @@ fn open(groups: u32) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-/// Sends one request, and gives the payload of each message that answers it.
-fn ask(
-    kind: u16,
-    flags: u16,
-    fixed: &[u8],
-    addresses: &[(u16, IpAddr)],
-) -> io::Result<Vec<Vec<u8>>> {
-    let socket = open(0)?;
-    setsockopt(&socket, ReceiveTimeout, &TimeVal::new(2, 0))?;
-    send(socket.as_raw_fd(), &request(kind, flags, fixed, addresses)?, MsgFlags::empty())?;
-
-    let (mut datagram, mut payloads) = (vec![0; DATAGRAM_BYTES], Vec::new());
-    loop {
-        let length = recv(socket.as_raw_fd(), &mut datagram, MsgFlags::empty())?;
-        if unpack(&datagram[..length], &mut payloads)? || flags != NLM_F_DUMP {
-            return Ok(payloads);
-        }
-    }
+fn get<T: Parseable<[u8]>>(request: Message) -> io::Result<T> {
+    T::parse(&ask(request, 0)?.pop().unwrap_or_default()).map_err(io::Error::other)
 }
 
-fn family(address: IpAddr) -> u8 {
-    (if address.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 }) as u8
+/// Sends one request, and returns the payload of each message that answers it.
+fn ask(request: Message, flags: u16) -> io::Result<Vec<Vec<u8>>> {
+    let socket = open(0)?;
+    setsockopt(&socket, ReceiveTimeout, &TimeVal::new(2, 0))?;
+    let (mut datagram, mut payloads) = (vec![0; DATAGRAM_BYTES], Vec::new());
+    let mut request = NetlinkMessage::from(request);
+    request.header.flags = NLM_F_REQUEST | flags;
+    request.finalize();
+    request.serialize(&mut datagram);
+    send(socket.as_raw_fd(), &datagram[..request.buffer_len()], MsgFlags::empty())?;
+
+    while flags == NLM_F_DUMP || payloads.is_empty() {
+        let length = recv(socket.as_raw_fd(), &mut datagram, MsgFlags::empty())?;
+        let mut rest = &datagram[..length];
+        while !rest.is_empty() {
+            let message = NetlinkBuffer::new_checked(&rest).map_err(io::Error::other)?;
+
+            if matches!(message.message_type().into(), libc::NLMSG_DONE | libc::NLMSG_ERROR) {
+                return match message.payload().first_chunk().copied().map_or(0, i32::from_ne_bytes)
+                {
+                    0 => Ok(payloads),
+                    error => Err(io::Error::from_raw_os_error(error.saturating_neg())),
+                };
+            }
+            payloads.push(message.payload().into());
+            rest = rest.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
+        }
+    }
+    Ok(payloads)
 }

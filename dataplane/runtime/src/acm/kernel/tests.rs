@@ -5,6 +5,8 @@ use std::{
     process::{Command, Stdio},
 };
 
+use netlink_packet_core::Parseable;
+use netlink_packet_route::neighbour::NeighbourMessage;
 use nix::libc;
 
 use super::*;
@@ -127,13 +129,8 @@ fn a_neighbour_with_a_20_byte_address_gives_its_gid() {
         [ndmsg, destination, address].concat()
     };
     for (state, needs_traffic) in [(libc::NUD_REACHABLE, false), (libc::NUD_STALE, true)] {
-        let neighbour = netlink_wire::parse_neighbour(&message(state)).unwrap();
+        let neighbour = netlink::Neighbour::from(NeighbourMessage::parse(&message(state)).unwrap());
         assert_eq!((Kernel::default().layer.gid)(&neighbour.hardware_address), Some(wanted));
         assert_eq!(neighbour.needs_traffic, needs_traffic);
-    }
-    let whole = message(libc::NUD_REACHABLE);
-    for length in 0..whole.len() {
-        let cut = netlink_wire::parse_neighbour(&whole[..length]);
-        assert!(cut.is_none_or(|neighbour| neighbour.hardware_address.is_empty()), "{length}");
     }
 }
