@@ -35,7 +35,7 @@ impl Handlers {
         Ok(Handler { id, candidates, last_served: 0 })
     }
 
-    pub(crate) fn rouse(&self, id: u16, connection: &Rc<SharedConnection>) {
+    pub(crate) fn wake(&self, id: u16, connection: &Rc<SharedConnection>) {
         if let Some(candidates) = self.0.borrow().get(&id).and_then(Weak::upgrade) {
             candidates
                 .connections

@@ -9,11 +9,11 @@ use std::{
 };
 
 /// A port's thread leaves `umad_recv` ten times a second.
-const UMAD_PATIENCE: Duration = Duration::from_secs(5);
+const UMAD_TIMEOUT: Duration = Duration::from_secs(5);
 /// Reading ports takes milliseconds, unless firmware does not answer.
-const DEVICE_PATIENCE: Duration = Duration::from_secs(15);
+const DEVICE_TIMEOUT: Duration = Duration::from_secs(15);
 /// A running ibacm answers well within this, even if its SA does not.
-const ROUTE_PATIENCE: Duration = Duration::from_secs(120);
+const ROUTE_TIMEOUT: Duration = Duration::from_secs(120);
 
 static WATCHED: Mutex<Vec<Weak<Watched>>> = Mutex::new(Vec::new());
 
@@ -43,11 +43,11 @@ impl Helper {
         stalled
     }
 
-    fn patience(self) -> Duration {
+    fn timeout(self) -> Duration {
         match self {
-            Self::Routes => ROUTE_PATIENCE,
-            Self::Umad => UMAD_PATIENCE,
-            Self::PortScan | Self::Rails => DEVICE_PATIENCE,
+            Self::Routes => ROUTE_TIMEOUT,
+            Self::Umad => UMAD_TIMEOUT,
+            Self::PortScan | Self::Rails => DEVICE_TIMEOUT,
         }
     }
 }
@@ -71,7 +71,7 @@ struct Watched {
 
 impl Watched {
     fn is_stalled(&self, now: Instant) -> bool {
-        lock(&self.busy_since).is_some_and(|since| since + self.helper.patience() <= now)
+        lock(&self.busy_since).is_some_and(|since| since + self.helper.timeout() <= now)
     }
 }
 
@@ -87,8 +87,8 @@ impl Pulse {
         Self(own)
     }
 
-    pub(crate) fn prompt(&self) -> Prompt {
-        Prompt(Arc::downgrade(&self.0))
+    pub(crate) fn busy_marker(&self) -> BusyMarker {
+        BusyMarker(Arc::downgrade(&self.0))
     }
 
     /// Records progress: the helper is starting a step.
@@ -102,11 +102,11 @@ impl Pulse {
 }
 
 /// Lets a producer mark a helper as busy, so that one that never wakes counts as stalled too.
-pub(crate) struct Prompt(Weak<Watched>);
+pub(crate) struct BusyMarker(Weak<Watched>);
 
-impl Prompt {
+impl BusyMarker {
     /// Call this before the helper can see the work, or it might already be idle again.
-    pub(crate) fn expect_beat(&self) {
+    pub(crate) fn mark_busy(&self) {
         if let Some(watched) = self.0.upgrade() {
             lock(&watched.busy_since).get_or_insert_with(Instant::now);
         }
@@ -124,15 +124,15 @@ mod tests {
     #[test]
     fn only_a_helper_that_has_work_stalls_and_more_work_does_not_hide_that() {
         let pulse = Pulse::new(Helper::Routes);
-        let stalls = || pulse.0.is_stalled(Instant::now() + ROUTE_PATIENCE);
+        let stalls = || pulse.0.is_stalled(Instant::now() + ROUTE_TIMEOUT);
         assert!(!stalls());
-        pulse.prompt().expect_beat();
+        pulse.busy_marker().mark_busy();
         assert!(stalls());
 
         let since = *lock(&pulse.0.busy_since);
-        pulse.prompt().expect_beat();
+        pulse.busy_marker().mark_busy();
         assert_eq!(*lock(&pulse.0.busy_since), since);
-        let due = since.unwrap() + ROUTE_PATIENCE;
+        let due = since.unwrap() + ROUTE_TIMEOUT;
         assert!(pulse.0.is_stalled(due) && !pulse.0.is_stalled(due - Duration::from_nanos(1)));
 
         pulse.rest();

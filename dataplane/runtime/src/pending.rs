@@ -87,7 +87,7 @@ impl<T> Pending<T> {
                 Poll::Ready(Err(failure(other)))
             }
             Poll::Pending => {
-                self.connection.0.hasten_answer();
+                self.connection.0.send_answer_now();
                 Poll::Pending
             }
         }

@@ -15,4 +15,4 @@ pub use address::{Address, ipoib_gid, ipoib_pkey};
 pub use bypass::BypassLimiter;
 pub use reply::{Counter, Counters, EndpointInfo, Reply, Status};
 pub use request::{Mode, PathRequest, PerfScope, Request, Target};
-pub use session::{Session, Ticket};
+pub use session::{RequestToken, Session};

@@ -15,7 +15,7 @@ const MAX_OUTPUT_BYTES: usize = 8192;
 /// Identifies a request until it is answered.
 #[derive(Debug)]
 #[must_use = "the client waits for a reply"]
-pub struct Ticket(Header);
+pub struct RequestToken(Header);
 
 /// The server's side of one connection. Replies go out as they become ready, each with the
 /// transaction id of its request.
@@ -49,7 +49,7 @@ impl Session {
         self.ended = true;
     }
 
-    pub fn poll_request(&mut self) -> Option<(Ticket, Request)> {
+    pub fn poll_request(&mut self) -> Option<(RequestToken, Request)> {
         let (header, body) = self.next_message().filter(|_| self.has_room())?;
         let request = body.map_or(Request::Invalid, |body| Request::decode(&header, body));
         match body {
@@ -58,10 +58,10 @@ impl Session {
             None => (self.consumed, self.ended) = (self.input.len(), true),
         }
         self.pending += 1;
-        Some((Ticket(header), request))
+        Some((RequestToken(header), request))
     }
 
-    pub fn handle_reply(&mut self, Ticket(request): Ticket, reply: &Reply) {
+    pub fn handle_reply(&mut self, RequestToken(request): RequestToken, reply: &Reply) {
         self.pending -= 1;
         reply.encode(&request, &mut self.output);
     }

@@ -47,8 +47,8 @@ fn decode(bytes: &[u8]) -> Request {
 fn encode(request: &[u8], reply: &Reply) -> Vec<u8> {
     let mut session = Session::default();
     session.handle_input(request);
-    let (ticket, _) = session.poll_request().unwrap();
-    session.handle_reply(ticket, reply);
+    let (token, _) = session.poll_request().unwrap();
+    session.handle_reply(token, reply);
     session.output().into()
 }
 
@@ -170,13 +170,13 @@ fn requests_are_the_same_wherever_the_stream_is_cut() {
 fn a_client_that_asks_too_much_or_does_not_read_is_not_read() {
     let mut session = Session::default();
     session.handle_input(&resolve(&[by_lid(0, 9)]).repeat(1000));
-    let tickets: Vec<_> = iter::from_fn(|| session.poll_request()).collect();
-    assert_eq!((tickets.len(), session.wants_input()), (session::MAX_PENDING, false));
+    let tokens: Vec<_> = iter::from_fn(|| session.poll_request()).collect();
+    assert_eq!((tokens.len(), session.wants_input()), (session::MAX_PENDING, false));
 
     let reply = Reply::Path { path: path_to(9), source: None };
-    tickets.into_iter().for_each(|(ticket, _)| session.handle_reply(ticket, &reply));
-    while let Some((ticket, _)) = session.poll_request() {
-        session.handle_reply(ticket, &reply);
+    tokens.into_iter().for_each(|(token, _)| session.handle_reply(token, &reply));
+    while let Some((token, _)) = session.poll_request() {
+        session.handle_reply(token, &reply);
     }
     assert!(session.output().len() < 9000 && !session.wants_input());
     session.handle_written(session.output().len());
@@ -190,9 +190,9 @@ fn a_session_is_idle_only_between_a_written_reply_and_the_next_byte() {
         session.handle_input(piece);
         assert!(!session.is_idle());
     }
-    let (ticket, _) = session.poll_request().unwrap();
+    let (token, _) = session.poll_request().unwrap();
     assert!(!session.is_idle());
-    session.handle_reply(ticket, &Reply::Failure(Status::NoData));
+    session.handle_reply(token, &Reply::Failure(Status::NoData));
     assert!(!session.is_idle());
     session.handle_written(16);
     assert!(session.is_idle());
@@ -206,9 +206,9 @@ fn a_header_without_sense_is_answered_and_ends_the_session() {
         bad[offset] = byte;
         let mut session = Session::default();
         session.handle_input(&[bad, good].concat());
-        let (ticket, request) = session.poll_request().unwrap();
+        let (token, request) = session.poll_request().unwrap();
         assert!(request == Request::Invalid && session.poll_request().is_none());
-        session.handle_reply(ticket, &Reply::Failure(Status::Invalid));
+        session.handle_reply(token, &Reply::Failure(Status::Invalid));
         assert!(!session.wants_input() && !session.is_finished());
         session.handle_written(16);
         assert!(session.is_finished());
@@ -228,8 +228,8 @@ fn damaged_streams_end_with_every_request_answered() {
         let mut session = Session::default();
         session.handle_input(&stream[..random.usize(..=stream.len())]);
         session.handle_end();
-        while let Some((ticket, _)) = session.poll_request() {
-            session.handle_reply(ticket, &Reply::Failure(Status::Invalid));
+        while let Some((token, _)) = session.poll_request() {
+            session.handle_reply(token, &Reply::Failure(Status::Invalid));
             assert_eq!(session.output().len(), 16);
             session.handle_written(16);
         }

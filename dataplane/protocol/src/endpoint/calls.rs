@@ -61,8 +61,8 @@ impl Endpoint {
     }
 
     /// The next handler that has a message to claim, either new or from a cancelled claim.
-    pub fn poll_roused_handler(&mut self) -> Option<u16> {
-        self.transfer.inbox.roused_handlers.pop()
+    pub fn poll_ready_handler(&mut self) -> Option<u16> {
+        self.transfer.inbox.ready_handlers.pop()
     }
 
     #[inline]

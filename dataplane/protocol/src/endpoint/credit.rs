@@ -18,11 +18,11 @@ pub(super) const MESSAGE_COST: u64 = 128;
 pub struct ReceiveBudget {
     total: u64,
     per_connection: u64,
-    loans: Rc<Loans>,
+    usage: Rc<BudgetUsage>,
 }
 
 #[derive(Debug, Default)]
-struct Loans {
+struct BudgetUsage {
     live: Cell<u64>,
     ended: Cell<u64>,
 }
@@ -32,14 +32,14 @@ impl ReceiveBudget {
     pub const ENDED_FACTOR: u64 = 2;
 
     pub fn new(total: u64, per_connection: u64) -> Self {
-        Self { total, per_connection, loans: Rc::default() }
+        Self { total, per_connection, usage: Rc::default() }
     }
 
     /// The bytes borrowed from the budget. This includes what ended connections hold beyond their
     /// allowance: otherwise each open connection could fill the budget in turn, and then end.
-    pub fn lent(&self) -> u64 {
+    pub fn used(&self) -> u64 {
         let room = self.total.saturating_mul(Self::ENDED_FACTOR);
-        self.loans.live.get() + self.loans.ended.get().saturating_sub(room)
+        self.usage.live.get() + self.usage.ended.get().saturating_sub(room)
     }
 }
 
@@ -102,7 +102,7 @@ impl ReceiveWindow {
 
     pub(super) fn on_consumed(&mut self, cost: u64) {
         self.consumed += cost;
-        self.settle();
+        self.update_usage();
     }
 
     /// Whether unread messages fill the connection's own window. A raw peer knows no credit, so it
@@ -122,7 +122,7 @@ impl ReceiveWindow {
     }
 
     /// Whether borrowed credit covers all `missing` bytes. A rendezvous cannot start with less.
-    pub(super) fn has_lent_for(&self, missing: u64) -> bool {
+    pub(super) fn has_reserved(&self, missing: u64) -> bool {
         self.borrowed > 0 && self.room() >= missing
     }
 
@@ -134,12 +134,12 @@ impl ReceiveWindow {
             return;
         }
         let own = self.consumed + WINDOW;
-        let lent_to_others = self.budget.lent() - self.borrowed;
-        let spare = self.budget.total.saturating_sub(lent_to_others);
+        let used_by_others = self.budget.used() - self.borrowed;
+        let spare = self.budget.total.saturating_sub(used_by_others);
         let affordable = own.saturating_add(spare.min(self.budget.per_connection));
         let overdraw = match demand {
             Demand::Nobody => false,
-            Demand::Echo => lent_to_others <= self.budget.total,
+            Demand::Echo => used_by_others <= self.budget.total,
             Demand::Receive => true,
         };
         // Never borrow for only part of a message: many partial messages could exhaust the budget
@@ -150,9 +150,9 @@ impl ReceiveWindow {
             false => own,
         };
         self.limit = self.limit.max(limit);
-        self.settle();
+        self.update_usage();
         let stopped = self.limit < message_end + if missing == 0 { MESSAGE_COST } else { 0 };
-        self.starved = stopped && lent_to_others > 0;
+        self.starved = stopped && used_by_others > 0;
     }
 
     pub(super) fn has_risen(&self) -> bool {
@@ -172,15 +172,15 @@ impl ReceiveWindow {
         self.received -= discarded;
         self.is_closed = true;
         (self.limit, self.announced, self.starved) = (self.received, self.received, false);
-        self.settle();
+        self.update_usage();
     }
 
-    fn settle(&mut self) {
+    fn update_usage(&mut self) {
         self.borrow(self.limit.saturating_sub(self.consumed + WINDOW));
     }
 
     fn borrow(&mut self, amount: u64) {
-        let Loans { live, ended } = &*self.budget.loans;
+        let BudgetUsage { live, ended } = &*self.budget.usage;
         let (borrowed, kept) = if self.is_closed { (0, amount) } else { (amount, 0) };
         live.set(live.get() - self.borrowed + borrowed);
         ended.set(ended.get() - self.kept + kept);
@@ -207,10 +207,10 @@ mod tests {
         for lent_after in [0, 0, TOTAL] {
             let mut window = ReceiveWindow::new(budget.clone());
             window.replenish(COST, Demand::Nobody);
-            assert_eq!((window.room(), budget.lent()), (COST, TOTAL));
+            assert_eq!((window.room(), budget.used()), (COST, TOTAL));
             window.on_received(COST);
             window.close(0);
-            assert_eq!(budget.lent(), lent_after);
+            assert_eq!(budget.used(), lent_after);
             ended.push(window);
         }
         let mut late = ReceiveWindow::new(budget.clone());

@@ -110,13 +110,13 @@ pub(super) struct Inbox {
     held: VecDeque<Held>,
     receives: VecDeque<(OperationId, TagFilter)>,
     /// The handlers that have a new message to claim since this was last emptied.
-    pub(super) roused_handlers: Vec<u16>,
+    pub(super) ready_handlers: Vec<u16>,
 }
 
 impl Inbox {
     pub(super) fn new(budget: ReceiveBudget) -> Self {
-        let (arriving, held, receives, roused_handlers) = Default::default();
-        Self { window: ReceiveWindow::new(budget), arriving, held, receives, roused_handlers }
+        let (arriving, held, receives, ready_handlers) = Default::default();
+        Self { window: ReceiveWindow::new(budget), arriving, held, receives, ready_handlers }
     }
 
     pub(super) fn unread(&self) -> usize {
@@ -138,7 +138,7 @@ impl Inbox {
     /// Whether budget is reserved for the rest of the current message, and the peer has the credit
     /// to send it.
     pub(super) fn has_borrowed_for_arriving(&self) -> bool {
-        self.arriving.as_ref().is_some_and(|arriving| self.window.has_lent_for(arriving.missing()))
+        self.arriving.as_ref().is_some_and(|arriving| self.window.has_reserved(arriving.missing()))
     }
 
     pub(super) fn is_fetching(&self) -> bool {
@@ -269,12 +269,12 @@ impl Inbox {
             self.held = VecDeque::new();
         }
         self.receives.shrink_to_fit();
-        self.roused_handlers.shrink_to_fit();
+        self.ready_handlers.shrink_to_fit();
     }
 
     #[cfg(test)]
     pub(super) fn capacity(&self) -> usize {
-        self.held.capacity() + self.receives.capacity() + self.roused_handlers.capacity()
+        self.held.capacity() + self.receives.capacity() + self.ready_handlers.capacity()
     }
 
     /// Cancels a receive. A message that it had claimed goes to the next matching receive.
@@ -317,9 +317,9 @@ impl Inbox {
     fn offer(&mut self, index: usize) -> Option<Match> {
         let held = self.held.get_mut(index)?;
         if let Label::Handler(handler) = held.label
-            && self.roused_handlers.last() != Some(&handler)
+            && self.ready_handlers.last() != Some(&handler)
         {
-            self.roused_handlers.push(handler);
+            self.ready_handlers.push(handler);
         }
         let receive =
             self.receives.iter().position(|(_, filter)| held.label.is(Wanted::Tags(*filter)));

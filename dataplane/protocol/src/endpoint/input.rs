@@ -18,7 +18,7 @@ impl Endpoint {
         {
             return;
         }
-        self.keepalive.iter_mut().for_each(|keepalive| keepalive.hear(now));
+        self.keepalive.iter_mut().for_each(|keepalive| keepalive.note_activity(now));
         let was_closed = self.transfer.peer_close().is_some();
         let received = self.transfer.inbox.window.received();
         if let Err(violation) = self.transfer.handle_bytes(bytes) {
@@ -48,7 +48,7 @@ impl Endpoint {
     /// Avoids a copy: `fill` appends up to [`Self::awaited_payload`] bytes directly to the message.
     pub fn fill_payload(&mut self, now: Instant, fill: impl FnOnce(&mut Vec<u8>)) {
         if self.awaited_payload() > 0 && self.transfer.fill_payload(fill) > 0 {
-            self.keepalive.iter_mut().for_each(|keepalive| keepalive.hear(now));
+            self.keepalive.iter_mut().for_each(|keepalive| keepalive.note_activity(now));
             self.stall_deadline = None;
         }
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-pub(super) enum Alarm {
+pub(super) enum KeepaliveAction {
     /// Send the peer a probe.
     Probe,
     Silent,
@@ -11,7 +11,7 @@ pub(super) enum Alarm {
 /// The peer is probed after a third of the timeout, and has the rest to answer.
 pub(super) struct Keepalive {
     pub(super) timeout: Duration,
-    heard: Instant,
+    last_activity: Instant,
     probed: bool,
     /// The next deadline. Traffic does not move it, so a busy connection does not keep resetting
     /// its timer.
@@ -20,11 +20,11 @@ pub(super) struct Keepalive {
 
 impl Keepalive {
     pub(super) fn new(now: Instant, timeout: Duration) -> Self {
-        Self { timeout, heard: now, probed: false, due: now + timeout / 3 }
+        Self { timeout, last_activity: now, probed: false, due: now + timeout / 3 }
     }
 
-    pub(super) fn hear(&mut self, now: Instant) {
-        self.heard = now;
+    pub(super) fn note_activity(&mut self, now: Instant) {
+        self.last_activity = now;
         if std::mem::take(&mut self.probed) {
             self.due = now + self.timeout / 3;
         }
@@ -34,11 +34,11 @@ impl Keepalive {
         self.due
     }
 
-    pub(super) fn handle_timeout(&mut self, now: Instant) -> Option<Alarm> {
-        let idle_at = self.heard + self.timeout / 3;
+    pub(super) fn handle_timeout(&mut self, now: Instant) -> Option<KeepaliveAction> {
+        let idle_at = self.last_activity + self.timeout / 3;
         match self.probed {
             _ if now < self.due => None,
-            true => Some(Alarm::Silent),
+            true => Some(KeepaliveAction::Silent),
             false if now < idle_at => {
                 self.due = idle_at;
                 None
@@ -46,7 +46,7 @@ impl Keepalive {
             false => {
                 // Counted from now, so that a stall of this process is not blamed on the peer.
                 (self.probed, self.due) = (true, now + (self.timeout - self.timeout / 3));
-                Some(Alarm::Probe)
+                Some(KeepaliveAction::Probe)
             }
         }
     }

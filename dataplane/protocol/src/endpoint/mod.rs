@@ -6,7 +6,6 @@
 
 mod auth;
 mod calls;
-mod carrier;
 mod counters;
 mod credit;
 mod driver;
@@ -28,6 +27,7 @@ mod setup;
 mod tests;
 mod timers;
 mod transfer;
+mod transport_lanes;
 
 use std::{
     collections::VecDeque,
@@ -160,7 +160,7 @@ impl Endpoint {
     }
 
     fn new(now: Instant, setup: Setup, echo: bool, config: Config) -> Self {
-        let protocol = setup.terms().protocol;
+        let protocol = setup.parameters().protocol;
         Self {
             protocol,
             phase: Phase::SettingUp { then_close: false },
@@ -276,7 +276,7 @@ impl Endpoint {
         }
         if self.may_send() {
             if matches!(self.phase, Phase::Flushing { .. }) && self.transfer.is_flushed() {
-                self.transfer.begin_to_finish();
+                self.transfer.stop_serving_peer();
             }
             if let Some(frame) = self.transfer.poll_frame() {
                 return Some(frame);
@@ -296,7 +296,7 @@ impl Endpoint {
                     && !self.transfer.inbox.is_fetching()
                     && *close_sent != Some(answers) =>
             {
-                self.transfer.begin_to_finish();
+                self.transfer.stop_serving_peer();
                 *close_sent = Some(answers);
                 Some(Header::Close { answers }.into())
             }
@@ -324,7 +324,7 @@ impl Endpoint {
             Progress::Next(command) => self.commands.push_back(command),
             Progress::Failed(end) => self.finish(end),
             Progress::Established => {
-                self.transfer.wire_up(self.setup.terms());
+                self.transfer.wire_up(self.setup.parameters());
                 self.keepalive =
                     self.keepalive.take().map(|idle| Keepalive::new(now, idle.timeout));
                 self.commands.push_back(Command::Announce);

@@ -21,12 +21,12 @@ pub(super) const MAX_SEGMENT: usize = 256 * 1024;
 
 /// An established connection's protocol and transport.
 #[derive(Clone, Copy)]
-pub(super) struct Terms {
+pub(super) struct Parameters {
     pub(super) protocol: Protocol,
     pub(super) transport: Transport,
 }
 
-impl Terms {
+impl Parameters {
     /// A raw connection carries only untagged messages: no remote memory, active messages or PINGs.
     pub(super) fn is_weft(self) -> bool {
         self.protocol == Protocol::Weft
@@ -53,7 +53,7 @@ enum Head {
 }
 
 pub(super) struct Outbox {
-    terms: Terms,
+    parameters: Parameters,
     pub(super) queue: PendingQueue,
     head: Head,
     sent: u64,
@@ -63,14 +63,22 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    pub(super) fn new(terms: Terms) -> Self {
+    pub(super) fn new(parameters: Parameters) -> Self {
         let queue = PendingQueue::default();
-        Self { terms, queue, head: Head::Fresh, sent: 0, limit: WINDOW, stalled: false, stalls: 0 }
+        Self {
+            parameters,
+            queue,
+            head: Head::Fresh,
+            sent: 0,
+            limit: WINDOW,
+            stalled: false,
+            stalls: 0,
+        }
     }
 
     #[inline]
     pub(super) fn post(&mut self, mut posted: Posted) -> Result<(), Declined> {
-        let Terms { protocol, transport } = self.terms;
+        let Parameters { protocol, transport } = self.parameters;
         let limit = match (&mut posted.operation, protocol, transport) {
             (Operation::Send { tag: 1.., .. }, Protocol::Raw, _) => {
                 return Err(Declined::new(posted, TransferError::Tagged));
@@ -98,16 +106,16 @@ impl Outbox {
     /// Cancels an operation, unless the peer may still receive it.
     pub(super) fn withdraw(&mut self, id: OperationId, effects: &mut Effects) -> Option<Posted> {
         if let Some(head) = self.queue.front().filter(|head| head.id == id) {
-            let gone = match self.head {
+            let progress = match self.head {
                 Head::Fresh | Head::Flushing(_) => None,
                 Head::Announced => Some(0),
-                Head::Streaming(gone) if self.terms.is_weft() => Some(gone),
+                Head::Streaming(progress) if self.parameters.is_weft() => Some(progress),
                 Head::Streaming(_) | Head::Exposing | Head::Exposed => return None,
             };
-            if let Some(gone) = gone {
+            if let Some(progress) = progress {
                 // A cancelled message costs its full credit, so that the receiver frees what it had
                 // reserved.
-                self.sent += (head.operation.size() - gone) as u64;
+                self.sent += (head.operation.size() - progress) as u64;
                 effects.send(Header::Cancel);
             }
             self.head = Head::Fresh;
@@ -140,7 +148,7 @@ impl Outbox {
     ) -> Result<(), Violation> {
         let head = self.queue.front().filter(|_| self.head == Head::Exposed);
         let len = head.ok_or(Violation::Unexpected("the end of a rendezvous"))?.operation.size();
-        effects.call(DeviceCall::Conceal);
+        effects.call(DeviceCall::Unexpose);
         self.head = Head::Streaming(0);
         if was_read {
             self.sent += len as u64;
@@ -166,7 +174,7 @@ impl Outbox {
         };
         let (total, room) = (payload.len(), self.room());
         let is_rendezvous =
-            self.terms.is_one_sided() && total > MAX_EAGER && payload.parts().len() == 1;
+            self.parameters.is_one_sided() && total > MAX_EAGER && payload.parts().len() == 1;
         let needed = match self.head {
             // A first frame may be empty: it tells the receiver how much room the message needs.
             Head::Fresh => MESSAGE_COST,
@@ -183,7 +191,7 @@ impl Outbox {
         if self.head == Head::Fresh && fits && !is_rendezvous && payload.parts().len() == 1 {
             return self.whole_frame(label, effects);
         }
-        let (frame, gone) = match self.head {
+        let (frame, progress) = match self.head {
             Head::Fresh => {
                 let room = if is_rendezvous { 0 } else { room - MESSAGE_COST };
                 let bytes = segment(payload, 0, room);
@@ -191,11 +199,11 @@ impl Outbox {
                 self.sent += MESSAGE_COST + len as u64;
                 (self.frame(Header::First { segment: len as u32, total, label }, bytes), len)
             }
-            Head::Streaming(gone) => {
-                let bytes = segment(payload, gone, room);
+            Head::Streaming(progress) => {
+                let bytes = segment(payload, progress, room);
                 let len = bytes.len();
                 self.sent += len as u64;
-                (self.frame(Header::More { segment: len as u32 }, bytes), gone + len)
+                (self.frame(Header::More { segment: len as u32 }, bytes), progress + len)
             }
             _ => {
                 effects.call(DeviceCall::Expose(payload.joined()));
@@ -204,9 +212,9 @@ impl Outbox {
             }
         };
         match self.head {
-            _ if gone == total => self.finish_head(effects),
+            _ if progress == total => self.finish_head(effects),
             Head::Fresh if is_rendezvous => self.head = Head::Announced,
-            _ => self.head = Head::Streaming(gone),
+            _ => self.head = Head::Streaming(progress),
         }
         Some(frame)
     }
@@ -227,7 +235,7 @@ impl Outbox {
     }
 
     fn room(&self) -> u64 {
-        match self.terms.protocol {
+        match self.parameters.protocol {
             Protocol::Weft => self.limit.saturating_sub(self.sent),
             Protocol::Raw => u64::MAX,
         }
@@ -235,7 +243,7 @@ impl Outbox {
 
     #[inline]
     fn frame(&self, header: Header, bytes: Bytes) -> Frame {
-        match self.terms.protocol {
+        match self.parameters.protocol {
             Protocol::Weft => Frame::new(header, bytes),
             Protocol::Raw => Frame::bare(bytes),
         }

@@ -15,7 +15,7 @@ use super::{
 pub(super) struct Pings {
     sent: u64,
     is_wanted: bool,
-    owed: Option<u64>,
+    pending_pong: Option<u64>,
     /// The waiting checks, each with the number of its PING.
     checks: VecDeque<(u64, Posted)>,
 }
@@ -50,7 +50,7 @@ impl Pings {
     }
 
     pub(super) fn handle_ping(&mut self, number: u64) {
-        self.owed = Some(number);
+        self.pending_pong = Some(number);
     }
 
     pub(super) fn handle_pong(
@@ -68,7 +68,7 @@ impl Pings {
     }
 
     pub(super) fn poll_frame(&mut self) -> Option<Frame> {
-        if let Some(number) = self.owed.take() {
+        if let Some(number) = self.pending_pong.take() {
             return Some(Header::Pong { number }.into());
         }
         std::mem::take(&mut self.is_wanted).then(|| {

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    Command, Config, Credentials, End, EndCause, Frame, Signal, auth::Exchange, outbox::Terms,
+    Command, Config, Credentials, End, EndCause, Frame, Signal, auth::Exchange, outbox::Parameters,
 };
 use crate::{
     Id, Protocol, Transport,
@@ -153,8 +153,8 @@ impl Setup {
         matches!(self.step, StepKind::WireUp | StepKind::Authenticate)
     }
 
-    pub(super) fn terms(&self) -> Terms {
-        Terms { protocol: self.protocol, transport: self.record.transport }
+    pub(super) fn parameters(&self) -> Parameters {
+        Parameters { protocol: self.protocol, transport: self.record.transport }
     }
 
     /// Takes the peer's proof of a key, if one is due, from the front of `bytes`.

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::{
     Command, End, EndCause, Endpoint, FLUSH_TIMEOUT, Phase, STALL_TIMEOUT,
-    keepalive::{Alarm, Keepalive},
+    keepalive::{Keepalive, KeepaliveAction},
 };
 
 impl Endpoint {
@@ -57,12 +57,12 @@ impl Endpoint {
         let may_send = self.may_send();
         let Some(keepalive) = self.keepalive.as_mut().filter(|_| may_send) else { return };
         match keepalive.handle_timeout(now) {
-            Some(Alarm::Probe) if !self.transfer.ping() => {
+            Some(KeepaliveAction::Probe) if !self.transfer.ping() => {
                 // The transport probes a raw peer, and reports its own failure.
-                keepalive.hear(now);
+                keepalive.note_activity(now);
                 self.commands.push_back(Command::Probe { timeout: keepalive.timeout });
             }
-            Some(Alarm::Silent) => {
+            Some(KeepaliveAction::Silent) => {
                 let detail =
                     format!("it answered no keepalive, and was silent for {:?}", keepalive.timeout);
                 self.finish(End::silence(detail));

@@ -106,7 +106,7 @@ impl<T> Admission<T> {
     }
 
     pub fn offer(&mut self, now: Instant, id: Id, client: IpAddr, request: T) -> Offer<T> {
-        if let Some(verdict) = self.judge(client) {
+        if let Some(verdict) = self.decide(client) {
             return Offer::Decided(request, verdict);
         }
         if self.waiting.len() >= self.rules.backlog as usize {
@@ -156,16 +156,16 @@ impl<T> Admission<T> {
     /// timeout applies to later requests only.
     pub fn set_rules(&mut self, rules: Rules) -> Vec<(T, Verdict)> {
         self.rules = rules;
-        self.take_judged(Self::judge)
+        self.take_decided(Self::decide)
     }
 
     pub fn resume(&mut self) -> Vec<(T, Verdict)> {
         self.paused = false;
-        self.take_judged(Self::judge)
+        self.take_decided(Self::decide)
     }
 
     pub fn close(&mut self) -> Vec<(T, Verdict)> {
-        self.take_judged(|_, _| Some(Verdict::Reject(RejectCause::ListenerClosed.into())))
+        self.take_decided(|_, _| Some(Verdict::Reject(RejectCause::ListenerClosed.into())))
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
@@ -177,7 +177,7 @@ impl<T> Admission<T> {
         Some((self.take(id)?, Verdict::Reject(RejectCause::Expired.into())))
     }
 
-    fn judge(&self, client: IpAddr) -> Option<Verdict> {
+    fn decide(&self, client: IpAddr) -> Option<Verdict> {
         if !self.rules.allows(client) {
             return Some(Verdict::Reject(RejectCause::NotAllowed.into()));
         }
@@ -192,14 +192,14 @@ impl<T> Admission<T> {
         }
     }
 
-    fn take_judged(
+    fn take_decided(
         &mut self,
-        judge: impl Fn(&Self, IpAddr) -> Option<Verdict>,
+        decide: impl Fn(&Self, IpAddr) -> Option<Verdict>,
     ) -> Vec<(T, Verdict)> {
         let verdicts: Vec<_> = self
             .waiting
             .iter()
-            .filter_map(|(&id, waiting)| Some((id, judge(self, waiting.client)?)))
+            .filter_map(|(&id, waiting)| Some((id, decide(self, waiting.client)?)))
             .collect();
         verdicts.into_iter().filter_map(|(id, verdict)| Some((self.take(id)?, verdict))).collect()
     }
@@ -245,7 +245,7 @@ mod tests {
     }
 
     #[test]
-    fn new_rules_judge_the_requests_that_wait() {
+    fn new_rules_apply_to_the_requests_that_wait() {
         let now = Instant::now();
         let mut admission = Admission::new(rules(Policy::Manual), false);
         offer(&mut admission, now, 1);

@@ -31,7 +31,7 @@ pub fn bind_all<B, E: BindFailure>(
 ) -> Option<Result<Bound<B, E>, E>> {
     // Conflicting bindings are kept until the end, so that the first transport cannot pick the same
     // port again.
-    let mut clashed = Vec::new();
+    let mut conflicts = Vec::new();
     'attempt: loop {
         let mut bound = Bound { port, bindings: Vec::new() };
         for &transport in transports {
@@ -44,9 +44,9 @@ pub fn bind_all<B, E: BindFailure>(
                 Err(error)
                     if error.is_port_in_use()
                         && bound.port != port
-                        && clashed.len() < MAX_ATTEMPTS =>
+                        && conflicts.len() < MAX_ATTEMPTS =>
                 {
-                    clashed.push(bound);
+                    conflicts.push(bound);
                     continue 'attempt;
                 }
                 Err(error) => return Some(Err(error)),

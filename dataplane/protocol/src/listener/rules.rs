@@ -132,7 +132,7 @@ mod tests {
     }
 
     #[test]
-    fn a_mapped_address_is_judged_as_ipv4() {
+    fn a_mapped_address_counts_as_ipv4() {
         let rules =
             Rules { allowed_networks: vec!["192.0.2.0/24".parse().unwrap()], ..Rules::default() };
         assert!(rules.allows("::ffff:192.0.2.7".parse().unwrap()));

@@ -15,8 +15,8 @@ mod subnet;
 
 pub use address::{Destination, Gid, InvalidAddress, Lid, PKey};
 pub use cache::{
-    Answer, Cache, CacheCounters, CacheSettings, CacheStatus, CachedPath, LocalPort, Resolution,
-    Ticket, Validity, WaiterId,
+    Answer, Cache, CacheCounters, CacheSettings, CacheStatus, CachedPath, LocalPort, PendingId,
+    Resolution, Validity, WaiterId,
 };
 pub use engine::{
     Completion, Counters, Engine, Outcome, QueryId, Requester, RequesterLoad, Transmit,

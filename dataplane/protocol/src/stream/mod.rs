@@ -29,7 +29,7 @@ const MAX_TEMPORARY_FRAME: usize = 4096;
 /// Bounds the pools too, since only temporary connections borrow from them.
 const MAX_TEMPORARY: usize = 4096;
 /// How long a temporary connection may last: enough for a lost SYN to be resent twice.
-pub(crate) const TEMPORARY_LIFE: Duration = Duration::from_secs(5);
+pub(crate) const TEMPORARY_TIMEOUT: Duration = Duration::from_secs(5);
 /// An engine that has not been needed for this long leaves its pool.
 const TRIM_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -84,10 +84,10 @@ enum Engine {
         owner: u32,
     },
     /// Its owner has gone, and its last frames are being written.
-    Leaving(IoEngine),
+    Draining(IoEngine),
 }
 
-struct Slot<R> {
+struct Stream<R> {
     generation: u32,
     remote: SocketAddr,
     engine: Engine,
@@ -101,7 +101,7 @@ struct Persistent {
 
 /// A node's streams. `R` is what the caller keeps about each.
 pub(crate) struct Streams<R> {
-    slots: Slab<Slot<R>>,
+    streams: Slab<Stream<R>>,
     generation: u32,
     pools: [Pool; 2],
     persistent: HashMap<u32, Persistent>,
@@ -114,8 +114,8 @@ pub(crate) struct Streams<R> {
 impl<R> Default for Streams<R> {
     fn default() -> Self {
         let pools = [StreamProtocol::Bootstrap, StreamProtocol::Direct].map(Pool::new);
-        let (slots, generation, persistent, temporary, next_trim, commands) = Default::default();
-        Self { slots, generation, pools, persistent, temporary, next_trim, commands }
+        let (streams, generation, persistent, temporary, next_trim, commands) = Default::default();
+        Self { streams, generation, pools, persistent, temporary, next_trim, commands }
     }
 }
 
@@ -194,7 +194,7 @@ impl<R> Streams<R> {
     /// Makes a temporary connection the owner's persistent one, and closes the one that it had.
     /// Call it between frames.
     pub(crate) fn attach(&mut self, id: StreamId, owner: u32) {
-        let Some(slot) = self.slot_mut(id) else { return };
+        let Some(slot) = self.stream_mut(id) else { return };
         let borrowed = match mem::replace(&mut slot.engine, Engine::Persistent { owner }) {
             Engine::Borrowed(borrowed) => borrowed,
             other => return slot.engine = other,
@@ -213,10 +213,10 @@ impl<R> Streams<R> {
     /// Drops the owner's engine. Its socket stays, as a temporary one, to write what is queued.
     pub(crate) fn release(&mut self, now: Instant, owner: u32, role: R) {
         if let Some(Persistent { engine, socket: Some(id) }) = self.persistent.remove(&owner)
-            && let Some(slot) = self.slot_mut(id)
+            && let Some(slot) = self.stream_mut(id)
         {
-            (slot.engine, slot.role) = (Engine::Leaving(engine), role);
-            self.temporary.push_back((id, now + TEMPORARY_LIFE));
+            (slot.engine, slot.role) = (Engine::Draining(engine), role);
+            self.temporary.push_back((id, now + TEMPORARY_TIMEOUT));
         }
     }
 
@@ -228,11 +228,11 @@ impl<R> Streams<R> {
     /// Returns its role, if it was open.
     pub(crate) fn close(&mut self, id: StreamId) -> Option<R> {
         self.slot(id)?;
-        let slot = self.slots.remove(id.slot());
+        let slot = self.streams.remove(id.slot());
         match slot.engine {
             Engine::Borrowed(engine) => self.pools[engine.protocol as usize].take_back(engine),
             Engine::Persistent { owner } => self.persistent_mut(owner).socket = None,
-            Engine::Unknown(..) | Engine::Leaving(_) => {}
+            Engine::Unknown(..) | Engine::Draining(_) => {}
         }
         self.forget_deadline(id);
         self.commands.push_back(Command::Close(id));
@@ -277,7 +277,7 @@ impl<R> Streams<R> {
     }
 
     pub(crate) fn set_role(&mut self, id: StreamId, role: R) {
-        if let Some(slot) = self.slot_mut(id) {
+        if let Some(slot) = self.stream_mut(id) {
             slot.role = role;
         }
     }
@@ -293,15 +293,15 @@ impl<R> Streams<R> {
 
     /// How many are temporary, and how many persistent.
     pub(crate) fn counts(&self) -> (usize, usize) {
-        (self.temporary.len(), self.slots.len() - self.temporary.len())
+        (self.temporary.len(), self.streams.len() - self.temporary.len())
     }
 
     fn insert(&mut self, now: Instant, remote: SocketAddr, engine: Engine, role: R) -> StreamId {
         self.generation = self.generation.wrapping_add(1);
         let generation = self.generation;
-        let slot = self.slots.insert(Slot { generation, remote, engine, role }) as u32;
+        let slot = self.streams.insert(Stream { generation, remote, engine, role }) as u32;
         let id = StreamId { slot, generation };
-        self.temporary.push_back((id, now + TEMPORARY_LIFE));
+        self.temporary.push_back((id, now + TEMPORARY_TIMEOUT));
         self.next_trim.get_or_insert(now + TRIM_INTERVAL);
         id
     }
@@ -309,7 +309,8 @@ impl<R> Streams<R> {
     /// Gives an accepted connection an engine from the pool, once its first bytes identify the
     /// protocol.
     fn identify(&mut self, id: StreamId, bytes: &mut &[u8]) -> Result<(), Fault> {
-        let Some(Slot { engine: Engine::Unknown(magic, filled), .. }) = self.slot_mut(id) else {
+        let Some(Stream { engine: Engine::Unknown(magic, filled), .. }) = self.stream_mut(id)
+        else {
             return Ok(());
         };
         let (taken, rest) = bytes.split_at(bytes.len().min(MAGIC_LEN - *filled));
@@ -319,7 +320,7 @@ impl<R> Streams<R> {
             let protocol = StreamProtocol::of_magic(magic).ok_or(Fault::NotWeft)?;
             let mut engine = self.pools[protocol as usize].lend();
             engine.start_with_magic();
-            self.slots[id.slot()].engine = Engine::Borrowed(engine);
+            self.streams[id.slot()].engine = Engine::Borrowed(engine);
         }
         Ok(())
     }
@@ -330,19 +331,20 @@ impl<R> Streams<R> {
         }
     }
 
-    fn slot(&self, id: StreamId) -> Option<&Slot<R>> {
-        self.slots.get(id.slot()).filter(|slot| slot.generation == id.generation)
+    fn slot(&self, id: StreamId) -> Option<&Stream<R>> {
+        self.streams.get(id.slot()).filter(|slot| slot.generation == id.generation)
     }
 
-    fn slot_mut(&mut self, id: StreamId) -> Option<&mut Slot<R>> {
-        self.slots.get_mut(id.slot()).filter(|slot| slot.generation == id.generation)
+    fn stream_mut(&mut self, id: StreamId) -> Option<&mut Stream<R>> {
+        self.streams.get_mut(id.slot()).filter(|slot| slot.generation == id.generation)
     }
 
     fn engine_mut(&mut self, id: StreamId) -> Option<&mut IoEngine> {
-        let slot = self.slots.get_mut(id.slot()).filter(|slot| slot.generation == id.generation)?;
+        let slot =
+            self.streams.get_mut(id.slot()).filter(|slot| slot.generation == id.generation)?;
         match &mut slot.engine {
             Engine::Unknown(..) => None,
-            Engine::Borrowed(engine) | Engine::Leaving(engine) => Some(engine),
+            Engine::Borrowed(engine) | Engine::Draining(engine) => Some(engine),
             Engine::Persistent { owner } => Some(&mut self.persistent.get_mut(owner)?.engine),
         }
     }

@@ -137,7 +137,7 @@ fn a_warm_pool_allocates_nothing() {
 }
 
 #[test]
-fn strangers_are_told_apart() {
+fn foreign_streams_are_told_apart() {
     assert_eq!(received(b"GET / HTTP/1.1\r\n"), Err(Fault::NotWeft));
     assert_eq!(received(b"WFTB\x01\0\0\0WFTD\x01\0\0\0"), Err(Fault::NotWeft));
     assert_eq!(received(b"WFTB\x09\0\0\0"), Err(Fault::Version(9)));
@@ -149,7 +149,10 @@ fn the_oldest_temporary_connection_is_overdue_by_age_or_by_number() {
     let (now, mut streams) = (Instant::now(), Streams::default());
     let oldest = streams.accept(now, address(), ());
     (1..MAX_TEMPORARY).for_each(|_| _ = streams.accept(now, address(), ()));
-    assert_eq!((streams.overdue(now), streams.overdue(now + TEMPORARY_LIFE)), (None, Some(oldest)));
+    assert_eq!(
+        (streams.overdue(now), streams.overdue(now + TEMPORARY_TIMEOUT)),
+        (None, Some(oldest))
+    );
     streams.accept(now, address(), ());
     assert_eq!(streams.overdue(now), Some(oldest));
 }

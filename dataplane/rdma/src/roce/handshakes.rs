@@ -87,7 +87,7 @@ fn an_address_on_a_device_that_cannot_be_opened_has_no_device() {
 
     // The removal waits for librdmacm to close the device.
     let removal = thread::spawn(|| shell("rdma link del rxe_hidden; ip link del hidden"));
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TEST_TIMEOUT;
     while !removal.is_finished() {
         assert!(Instant::now() < deadline, "the device is still held");
         refresh_devices();
@@ -104,7 +104,7 @@ fn a_disposal_gives_back_what_its_queue_pairs_held() {
     let (before, (client, server)) = (holders(), host.connect());
     disposal.destroy(client.pair, Some(client.id.keep()));
     drop(client.id);
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TEST_TIMEOUT;
     while !disposal.collect() {
         assert!(Instant::now() < deadline, "it was not destroyed");
         thread::yield_now();

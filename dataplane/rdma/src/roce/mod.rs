@@ -15,7 +15,7 @@ use crate::{
     },
 };
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TEST_TIMEOUT: Duration = Duration::from_secs(60);
 const BUFFER_LEN: usize = 2048;
 
 pub(crate) fn shell(script: &str) {
@@ -26,7 +26,7 @@ pub(crate) fn shell(script: &str) {
 pub(crate) fn await_readable(source: &impl AsRawFd) {
     let mut entry = libc::pollfd { fd: source.as_raw_fd(), events: libc::POLLIN, revents: 0 };
     // SAFETY: there is one entry.
-    let ready = unsafe { libc::poll(&raw mut entry, 1, PATIENCE.as_millis() as i32) };
+    let ready = unsafe { libc::poll(&raw mut entry, 1, TEST_TIMEOUT.as_millis() as i32) };
     assert_eq!(ready, 1, "nothing came");
 }
 
@@ -91,7 +91,7 @@ impl Host {
     fn resolve(&self, address: SocketAddr) -> (CmId, Event) {
         let id = CmId::new(&self.channel, 2).unwrap();
         id.set_traffic_class(32).unwrap();
-        id.resolve_address(None, address, PATIENCE).unwrap();
+        id.resolve_address(None, address, TEST_TIMEOUT).unwrap();
         (id, self.event())
     }
 
@@ -108,7 +108,7 @@ impl Host {
     fn accept(&self) -> (End, End) {
         let listener = self.listen("192.0.2.1:0");
         let (id, _) = self.resolve(listener.local_address().unwrap());
-        id.route_resolver().unwrap().resolve(PATIENCE).unwrap();
+        id.route_resolver().unwrap().resolve(TEST_TIMEOUT).unwrap();
         let (client, Event { kind, peer, .. }) = self.request(id);
         let EventKind::ConnectRequest(mut id) = kind else { panic!("no request came") };
         assert_padded(&peer, b"request", 56);

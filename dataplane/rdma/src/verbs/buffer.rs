@@ -56,14 +56,14 @@ impl Drop for Chunk {
 }
 
 #[derive(Clone, Copy)]
-struct Slot {
+struct RawBuffer {
     start: NonNull<u8>,
     key: u32,
 }
 
 /// Registered buffers of one size.
 pub struct BufferPool {
-    free: RefCell<Vec<Slot>>,
+    free: RefCell<Vec<RawBuffer>>,
     chunks: RefCell<Vec<Chunk>>,
     buffer_len: usize,
     buffers_per_chunk: usize,
@@ -89,13 +89,13 @@ impl BufferPool {
         let chunk =
             Chunk::register(&self.domain, self.buffer_len.saturating_mul(self.buffers_per_chunk))?;
         // SAFETY: the region is registered, and each offset lies within the chunk.
-        let slots = (0..self.buffers_per_chunk).map(|index| unsafe {
-            Slot {
+        let buffers = (0..self.buffers_per_chunk).map(|index| unsafe {
+            RawBuffer {
                 start: chunk.memory.add(index * self.buffer_len),
                 key: chunk.region.as_ref().lkey,
             }
         });
-        self.free.borrow_mut().extend(slots);
+        self.free.borrow_mut().extend(buffers);
         self.chunks.borrow_mut().push(chunk);
         Ok(())
     }
@@ -109,13 +109,13 @@ impl BufferPool {
     }
 
     pub fn take(self: &Rc<Self>) -> Option<Buffer> {
-        Some(Buffer { slot: self.free.borrow_mut().pop()?, pool: self.clone() })
+        Some(Buffer { raw: self.free.borrow_mut().pop()?, pool: self.clone() })
     }
 }
 
 /// The sole access to one buffer, which returns to its pool when this is dropped.
 pub struct Buffer {
-    slot: Slot,
+    raw: RawBuffer,
     pool: Rc<BufferPool>,
 }
 
@@ -123,7 +123,7 @@ impl Buffer {
     /// The first `len` bytes, at most, as the device addresses them.
     pub(super) fn element(&self, len: usize) -> sys::ibv_sge {
         let length = u32::try_from(len.min(self.pool.buffer_len)).unwrap_or(u32::MAX);
-        sys::ibv_sge { addr: self.slot.start.as_ptr() as u64, length, lkey: self.slot.key }
+        sys::ibv_sge { addr: self.raw.start.as_ptr() as u64, length, lkey: self.raw.key }
     }
 }
 
@@ -133,19 +133,19 @@ impl Deref for Buffer {
     fn deref(&self) -> &[u8] {
         // SAFETY: the slot is initialised and ours alone. While the device uses it, the completion
         // queue holds the buffer and does not look inside.
-        unsafe { slice::from_raw_parts(self.slot.start.as_ptr(), self.pool.buffer_len) }
+        unsafe { slice::from_raw_parts(self.raw.start.as_ptr(), self.pool.buffer_len) }
     }
 }
 
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as for `deref`.
-        unsafe { slice::from_raw_parts_mut(self.slot.start.as_ptr(), self.pool.buffer_len) }
+        unsafe { slice::from_raw_parts_mut(self.raw.start.as_ptr(), self.pool.buffer_len) }
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        self.pool.free.borrow_mut().push(self.slot);
+        self.pool.free.borrow_mut().push(self.raw);
     }
 }

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use rdma_sys as sys;
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
-use super::{AddressHandle, Buffer, Device, Pinned, SharedReceiveQueue, pinned::Landing};
+use super::{AddressHandle, Buffer, Device, Pinned, SharedReceiveQueue, pinned::ReadBuffer};
 use crate::error::{Error, Result, created, set_nonblocking};
 
 /// 1 MiB of locked memory on most devices. An overrun is fatal, so every entry is accounted for.
@@ -94,7 +94,7 @@ pub(super) enum Held {
         buffer: Buffer,
         len: usize,
     },
-    Landing(Landing),
+    ReadBuffer(ReadBuffer),
     Part(Rc<Pinned<Bytes>>),
     Gather(Vec<Pinned<Bytes>>),
 }
@@ -157,7 +157,7 @@ impl Completion {
                 fetched = Bytes::copy_from_slice(&buffer[..len.min(buffer.len())])
             }
             // SAFETY: a `ReadBuffer` is only ever posted whole, for a read, and that has succeeded.
-            Held::Landing(landing) if result.is_ok() => match unsafe { landing.into_bytes() } {
+            Held::ReadBuffer(target) if result.is_ok() => match unsafe { target.into_bytes() } {
                 Some(bytes) => fetched = bytes,
                 None => result = Err(Status(sys::ibv_wc_status::IBV_WC_GENERAL_ERR)),
             },

@@ -22,15 +22,15 @@ const MAX_WAITING: usize = 4096;
 /// The same limit for queue pairs with their own receive buffers, which are locked memory.
 const MAX_WAITING_WITH_BUFFERS: usize = 32;
 
-type Job = (Doomed, Option<KeptId>);
+type Job = (RawQueuePair, Option<KeptId>);
 
-struct Doomed(NonNull<sys::ibv_qp>);
+struct RawQueuePair(NonNull<sys::ibv_qp>);
 
 // SAFETY: libibverbs lets any thread destroy a queue pair, while another polls its completion queue.
 // `Disposal::start` makes no thread where the providers' locks are off.
-unsafe impl Send for Doomed {}
+unsafe impl Send for RawQueuePair {}
 
-impl Doomed {
+impl RawQueuePair {
     fn destroy(self) -> bool {
         // SAFETY: its owner waits in a `Disposal`, where nothing uses it or destroys it again, and holds
         // all that it refers to until the result comes. Its events are acknowledged as they are read.
@@ -65,7 +65,7 @@ impl Disposal {
         let room = if pair.has_own_receives() { MAX_WAITING_WITH_BUFFERS } else { MAX_WAITING };
         if let Some((jobs, _)) = &self.thread
             && self.waiting.len() < room
-            && jobs.try_send((Doomed(pair.raw), id)).is_ok()
+            && jobs.try_send((RawQueuePair(pair.raw), id)).is_ok()
         {
             pair.was_destroyed = Some(false);
             self.waiting.push_back(pair);

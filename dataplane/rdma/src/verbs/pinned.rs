@@ -169,9 +169,9 @@ impl Pinned<SharedWords> {
 }
 
 /// A buffer that only the device can reach until a read has filled it.
-pub(super) struct Landing(Pinned<Vec<u8>>);
+pub(super) struct ReadBuffer(Pinned<Vec<u8>>);
 
-impl Landing {
+impl ReadBuffer {
     pub(super) fn new(domain: &Arc<ProtectionDomain>, len: usize) -> Result<Self> {
         let mut buffer = Vec::<u8>::new();
         buffer

@@ -9,7 +9,7 @@ use sys::ibv_wr_opcode as Opcode;
 use super::{
     Buffer, Pinned, QueuePair, RemoteAddress, Window, WorkKind,
     completion::{Held, Work},
-    pinned::Landing,
+    pinned::ReadBuffer,
 };
 use crate::error::{Result, check};
 
@@ -72,8 +72,8 @@ impl QueuePair {
     pub fn read(&self, from: RemoteAddress, len: usize, buffer: Buffer) -> Result<()> {
         let (element, held) = match len <= buffer.len() {
             true => (buffer.element(len), Held::Fetching { buffer, len }),
-            false => Landing::new(&self.domain, len)
-                .map(|landing| (landing.element(), Held::Landing(landing)))?,
+            false => ReadBuffer::new(&self.domain, len)
+                .map(|target| (target.element(), Held::ReadBuffer(target)))?,
         };
         self.post(access(Opcode::IBV_WR_RDMA_READ, from), &mut [element], held)
     }

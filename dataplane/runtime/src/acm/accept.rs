@@ -26,7 +26,7 @@ use super::{
     Keeper,
     client::{self, End},
     connection::Connection,
-    express::Express,
+    fast_path::FastPath,
     lock,
     service::Service,
     stream::{Listeners, Stream},
@@ -69,7 +69,7 @@ impl fmt::Display for Dismissal {
 /// The connected clients.
 struct Clients<D> {
     service: Arc<Service>,
-    express: Express,
+    fast_path: FastPath,
     is_kept: bool,
     on_dismissal: D,
     tasks: JoinSet<Option<End>>,
@@ -77,7 +77,7 @@ struct Clients<D> {
     by_task: HashMap<task::Id, (Requester, Arc<Socket>)>,
     by_user: HashMap<Option<u32>, usize>,
     /// The connections that were idle when the server closed.
-    intact: Vec<OwnedFd>,
+    idle_connections: Vec<OwnedFd>,
 }
 
 pub(super) fn user(requester: Requester) -> Option<u32> {
@@ -99,13 +99,13 @@ impl<D: Fn(Requester, Dismissal)> Clients<D> {
     }
 
     fn add(&mut self, requester: Requester, socket: Arc<Socket>) {
-        lock(&self.service.ledger).stats.clients_accepted += 1;
+        lock(&self.service.accounting).stats.clients_accepted += 1;
         if Connection::was_interrupted(&socket) {
             return self.stop_replying(requester, socket);
         }
         let connection = Connection::new(socket.clone(), self.is_kept);
-        let (service, express) = (self.service.clone(), self.express.clone());
-        self.spawn(requester, socket, client::serve(connection, service, express, requester));
+        let (service, fast_path) = (self.service.clone(), self.fast_path.clone());
+        self.spawn(requester, socket, client::serve(connection, service, fast_path, requester));
     }
 
     fn stop_replying(&mut self, requester: Requester, socket: Arc<Socket>) {
@@ -132,7 +132,9 @@ impl<D: Fn(Requester, Dismissal)> Clients<D> {
         self.by_user.extend(count.map(|count| (user(requester), count - 1)));
         match end {
             None => return self.stop_replying(requester, socket),
-            Some(End::Idle) => return self.intact.extend(Arc::into_inner(socket).map(Into::into)),
+            Some(End::Idle) => {
+                return self.idle_connections.extend(Arc::into_inner(socket).map(Into::into));
+            }
             Some(End::Dismissed(why)) => self.dismiss(requester, why),
             Some(End::Finished) => {}
         }
@@ -141,7 +143,7 @@ impl<D: Fn(Requester, Dismissal)> Clients<D> {
     }
 
     fn dismiss(&self, requester: Requester, why: Dismissal) {
-        lock(&self.service.ledger).stats.count_dismissal(why);
+        lock(&self.service.accounting).stats.count_dismissal(why);
         (self.on_dismissal)(requester, why);
     }
 }
@@ -161,18 +163,18 @@ pub(super) async fn run(
 ) -> Vec<OwnedFd> {
     // The fast path has its own task, so that its polling does not slow accepting. It ends when the
     // set is dropped.
-    let (mut polling, (express, rounds)) = (JoinSet::new(), Express::new(service.clone()));
+    let (mut polling, (fast_path, rounds)) = (JoinSet::new(), FastPath::new(service.clone()));
     polling.spawn(rounds);
-    let (tasks, by_task, by_user, intact) = Default::default();
+    let (tasks, by_task, by_user, idle_connections) = Default::default();
     let mut clients = Clients {
         service: service.clone(),
-        express,
+        fast_path,
         is_kept: keeper.is_some(),
         on_dismissal,
         tasks,
         by_task,
         by_user,
-        intact,
+        idle_connections,
     };
     let mut spare = spare_descriptor();
     service.warm_up().await;
@@ -180,7 +182,7 @@ pub(super) async fn run(
         clients.add(requester, socket);
     }
     loop {
-        lock(&service.ledger).stats.clients = clients.by_task.len();
+        lock(&service.accounting).stats.clients = clients.by_task.len();
         let accepted = tokio::select! {
             biased;
             () = service.closing() => break,
@@ -213,14 +215,14 @@ pub(super) async fn run(
     }
     for waiting in listeners.close() {
         keeper.iter().for_each(|keeper| keeper.keep(waiting.as_fd()));
-        clients.intact.push(waiting);
+        clients.idle_connections.push(waiting);
     }
     let deadline = Instant::now() + CLOSE_TIMEOUT;
     while let Ok(Some(ended)) = timeout_at(deadline, clients.tasks.join_next_with_id()).await {
         clients.handle_end(ended);
     }
-    lock(&service.ledger).stats.clients = 0;
-    clients.intact
+    lock(&service.accounting).stats.clients = 0;
+    clients.idle_connections
 }
 
 fn spare_descriptor() -> Option<File> {

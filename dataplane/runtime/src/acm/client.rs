@@ -16,11 +16,11 @@ use weft_protocol::acm::{Session, Status};
 use super::{
     Dismissal,
     connection::{Connection, READ_BYTES},
-    express::{Express, MAX_GAP},
-    job::{Job, Moment},
+    fast_path::{FastPath, MAX_GAP},
+    job::{Job, PortSnapshot},
     service::Service,
     waiting::Waiting,
-    wire::Wire,
+    watched_socket::WatchedSocket,
 };
 use crate::busy_poll::BusyPoll;
 use crate::sa::Requester;
@@ -44,14 +44,18 @@ pub(super) struct Client {
 impl Client {
     /// Starts the session's requests, and answers those that need no waiting. Returns how many it
     /// started.
-    pub(super) fn take_requests(&mut self, service: &Arc<Service>, moment: &Moment) -> usize {
+    pub(super) fn take_requests(
+        &mut self,
+        service: &Arc<Service>,
+        snapshot: &PortSnapshot,
+    ) -> usize {
         let mut taken = 0;
-        while let Some((ticket, request)) = self.session.poll_request() {
+        while let Some((token, request)) = self.session.poll_request() {
             taken += 1;
-            let mut job = Job::start(service, moment, self.requester, request);
+            let mut job = Job::start(service, snapshot, self.requester, request);
             match (&mut job).now_or_never() {
-                Some(reply) => self.session.handle_reply(ticket, &reply),
-                None => self.waiting.push(ticket, job, service.patience()),
+                Some(reply) => self.session.handle_reply(token, &reply),
+                None => self.waiting.push(token, job, service.request_timeout()),
             }
         }
         taken
@@ -62,8 +66,8 @@ impl Client {
 enum Event {
     Closing,
     Replies,
-    Room,
-    NoRoomInTime,
+    Writable,
+    WriteTimedOut,
     Read(io::Result<usize>),
 }
 
@@ -71,17 +75,17 @@ enum Event {
 pub(super) async fn serve(
     connection: Connection,
     service: Arc<Service>,
-    express: Express,
+    fast_path: FastPath,
     requester: Requester,
 ) -> Option<End> {
-    let (mut wire, service) = (Wire::new(connection).ok()?, &service);
+    let (mut watched_socket, service) = (WatchedSocket::new(connection).ok()?, &service);
     let mut client = Client { requester, session: Session::default(), waiting: Waiting::default() };
     let (mut buffer, mut busy) = ([0; READ_BYTES], BusyPoll::new(Instant::now(), MAX_GAP));
     let (mut close, mut closing) = (pin!(service.closing()), false);
     // A timer that runs while the socket is full.
     let mut stall = None;
     loop {
-        let taken = client.take_requests(service, &Moment::default());
+        let taken = client.take_requests(service, &PortSnapshot::default());
         let Client { session, waiting, .. } = &mut client;
         if closing {
             // librdmacm takes any failure as a sign to ask the kernel.
@@ -96,20 +100,21 @@ pub(super) async fn serve(
             yield_now().await;
         }
         if !session.output().is_empty() {
-            match wire.connection().write(session.output()) {
+            match watched_socket.connection().write(session.output()) {
                 Ok(written) => {
                     session.handle_written(written);
                     stall = None;
                     continue;
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    wire = wire.watch_for_room().ok()?;
-                    stall.get_or_insert_with(|| Box::pin(sleep(service.patience())));
+                    watched_socket = watched_socket.watch_writable().ok()?;
+                    stall.get_or_insert_with(|| Box::pin(sleep(service.request_timeout())));
                 }
                 Err(_) => return Some(End::Finished),
             }
         }
-        if session.is_finished() || (session.is_idle() && wire.connection().handle_idle().is_err())
+        if session.is_finished()
+            || (session.is_idle() && watched_socket.connection().handle_idle().is_err())
         {
             return Some(End::Finished);
         }
@@ -117,11 +122,12 @@ pub(super) async fn serve(
             return Some(End::Idle);
         }
         if session.is_idle()
-            && let Some(place) = express.place_for(&busy)
+            && let Some(permit) = fast_path.admit(&busy)
         {
             let connection;
-            (connection, client) = express.serve(place, wire.into_connection(), client).await?;
-            wire = Wire::new(connection).ok()?;
+            (connection, client) =
+                fast_path.serve(permit, watched_socket.into_connection(), client).await?;
+            watched_socket = WatchedSocket::new(connection).ok()?;
             busy.reset();
             continue;
         }
@@ -133,23 +139,25 @@ pub(super) async fn serve(
                 return Poll::Ready(Event::Closing);
             }
             if let Some(stall) = &mut stall {
-                if wire.poll_room(context).is_ready() {
-                    return Poll::Ready(Event::Room);
+                if watched_socket.poll_writable(context).is_ready() {
+                    return Poll::Ready(Event::Writable);
                 } else if stall.poll_unpin(context).is_ready() {
-                    return Poll::Ready(Event::NoRoomInTime);
+                    return Poll::Ready(Event::WriteTimedOut);
                 }
             }
             if session.wants_input() && (!closing || session.is_inside_request()) {
-                return wire.poll_read(context, &mut buffer).map(Event::Read);
+                return watched_socket.poll_read(context, &mut buffer).map(Event::Read);
             }
             Poll::Pending
         });
         match event.await {
             Event::Closing => closing = true,
-            Event::Replies | Event::Room => {}
-            Event::NoRoomInTime => return Some(End::Dismissed(Dismissal::NotReading)),
+            Event::Replies | Event::Writable => {}
+            Event::WriteTimedOut => return Some(End::Dismissed(Dismissal::NotReading)),
             // Ending the task cancels the client's queries.
-            Event::Read(Ok(0)) if wire.connection().is_closed() => return Some(End::Finished),
+            Event::Read(Ok(0)) if watched_socket.connection().is_closed() => {
+                return Some(End::Finished);
+            }
             Event::Read(Ok(0)) => session.handle_end(),
             Event::Read(Ok(length)) => session.handle_input(&buffer[..length]),
             Event::Read(Err(_)) => return Some(End::Finished),
@@ -160,10 +168,12 @@ pub(super) async fn serve(
 /// Reads and drops the requests of a client that gets no more replies. Closing its connection would
 /// kill it with SIGPIPE.
 pub(super) async fn discard(connection: Connection, service: Arc<Service>) -> Option<End> {
-    let Ok(mut wire) = Wire::new(connection) else { return Some(End::Finished) };
+    let Ok(mut watched_socket) = WatchedSocket::new(connection) else { return Some(End::Finished) };
     let mut buffer = [0; READ_BYTES];
     let to_the_end = async {
-        while let Ok(1..) = poll_fn(|context| wire.poll_read(context, &mut buffer)).await {}
+        while let Ok(1..) = poll_fn(|context| watched_socket.poll_read(context, &mut buffer)).await
+        {
+        }
     };
     tokio::select! {
         () = to_the_end => Some(End::Finished),

@@ -96,13 +96,13 @@ impl Ports {
 }
 
 /// This node's ports, with their names and IP addresses.
-pub(super) struct Node {
+pub(super) struct NodeAddresses {
     pub ports: Ports,
     pub tables: Arc<Tables>,
     pub interfaces: Arc<[Interface]>,
 }
 
-impl Node {
+impl NodeAddresses {
     /// The endpoint that has this address.
     pub(super) fn endpoint_at(&self, address: &Address) -> Option<Endpoint> {
         best(self.addresses(|own| own == address).map(|(_, endpoint)| endpoint))

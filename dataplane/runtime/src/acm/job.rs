@@ -21,20 +21,20 @@ use super::{
     endpoints::Ports,
     lock,
     service::{Bypass, Plan, Service},
-    stats::Trace,
+    stats::ResolveRecord,
 };
 use crate::sa::{Answer, PathQuery, Port, Requester, Resolution, Resolve};
 
 /// The ports, read once for all requests that arrive together.
 #[derive(Default)]
-pub(super) struct Moment(OnceCell<Ports>);
+pub(super) struct PortSnapshot(OnceCell<Ports>);
 
 /// A request in progress. It has no deadline of its own: its owner calls [`Job::give_up`].
 pub(super) struct Job {
     service: Arc<Service>,
     pub started: Instant,
     /// Only a resolve has one.
-    trace: Option<Trace>,
+    record: Option<ResolveRecord>,
     stage: Stage,
 }
 
@@ -59,35 +59,35 @@ enum Stage {
 impl Job {
     pub(super) fn start(
         service: &Arc<Service>,
-        moment: &Moment,
+        snapshot: &PortSnapshot,
         requester: Requester,
         request: Request,
     ) -> Self {
-        let (started, mut trace) = (Instant::now(), None);
+        let (started, mut record) = (Instant::now(), None);
         let stage = match request {
             Request::Resolve(request) => {
-                lock(&service.ledger).stats.resolves += 1;
-                let trace = trace.insert(Trace::default());
+                lock(&service.accounting).stats.resolves += 1;
+                let record = record.insert(ResolveRecord::default());
                 request
                     .and_then(|(target, mode)| {
-                        resolve(service, moment, requester, target, mode, trace)
+                        resolve(service, snapshot, requester, target, mode, record)
                     })
                     .unwrap_or_else(|status| Stage::Ended(Err(status)))
             }
             Request::Counters(scope) => {
-                lock(&service.ledger).stats.perf_queries += 1;
+                lock(&service.accounting).stats.perf_queries += 1;
                 Stage::Reporting(service.clone().counters(scope).boxed())
             }
             Request::Endpoint { index, port_number } => {
-                lock(&service.ledger).stats.endpoint_queries += 1;
+                lock(&service.accounting).stats.endpoint_queries += 1;
                 Stage::Reporting(service.clone().describe_endpoint(index, port_number).boxed())
             }
             Request::Invalid => {
-                lock(&service.ledger).stats.invalid_requests += 1;
+                lock(&service.accounting).stats.invalid_requests += 1;
                 Stage::Ended(Err(Status::Invalid))
             }
         };
-        Self { service: service.clone(), started, trace, stage }
+        Self { service: service.clone(), started, record, stage }
     }
 
     pub(super) fn give_up(self, status: Status) -> Reply {
@@ -99,12 +99,12 @@ impl Job {
             match &mut self.stage {
                 Stage::Planning { plan, requester, mode } => {
                     let plan = ready!(plan.poll_unpin(context))?;
-                    let trace = self.trace.get_or_insert_default();
-                    self.stage = find(&self.service, plan, *requester, *mode, trace);
+                    let record = self.record.get_or_insert_default();
+                    self.stage = find(&self.service, plan, *requester, *mode, record);
                 }
                 Stage::Finding { path, source, to_confirm } => {
                     let resolution = ready!(path.poll_unpin(context));
-                    self.trace.get_or_insert_default().route = match resolution.answer {
+                    self.record.get_or_insert_default().route = match resolution.answer {
                         Answer::Cache | Answer::Stale => Some(Counter::RouteCache),
                         Answer::Shared => None,
                         _ => Some(Counter::RouteQuery),
@@ -122,9 +122,9 @@ impl Job {
     }
 
     fn end(&self, result: Result<Reply, Status>) -> Reply {
-        if let Some(trace) = &self.trace {
+        if let Some(record) = &self.record {
             let (failure, took) = (result.as_ref().err().copied(), self.started.elapsed());
-            lock(&self.service.ledger).count_resolve(trace, failure, took);
+            lock(&self.service.accounting).count_resolve(record, failure, took);
         }
         result.unwrap_or_else(Reply::Failure)
     }
@@ -140,19 +140,19 @@ impl Future for Job {
 
 fn resolve(
     service: &Arc<Service>,
-    moment: &Moment,
+    snapshot: &PortSnapshot,
     requester: Requester,
     target: Target,
     mode: Mode,
-    trace: &mut Trace,
+    record: &mut ResolveRecord,
 ) -> Result<Stage, Status> {
     let plan = match target {
         Target::Path(request) => {
-            let ports = moment.0.get_or_init(|| service.ports());
+            let ports = snapshot.0.get_or_init(|| service.ports());
             let endpoint = ports.endpoint_for(&request).ok_or(Status::SourceAddress)?;
             if request.pkey().is_some() || endpoint.is_only_partition() {
                 let plan = Plan::for_path(endpoint, &request, mode);
-                return Ok(find(service, plan, requester, mode, trace));
+                return Ok(find(service, plan, requester, mode, record));
             }
             let endpoint = service.clone().usual_partition(endpoint);
             async move { Ok(Plan::for_path(endpoint.await, &request, mode)) }.boxed()
@@ -160,12 +160,12 @@ fn resolve(
         Target::Address { source, destination } => {
             let mut plan = service.clone().plan_address(source, destination).boxed();
             if let Poll::Ready(plan) = plan.poll_unpin(&mut Context::from_waker(Waker::noop())) {
-                trace.address = plan.is_ok().then_some(Counter::AddressCache);
-                return Ok(find(service, plan?, requester, mode, trace));
+                record.address = plan.is_ok().then_some(Counter::AddressCache);
+                return Ok(find(service, plan?, requester, mode, record));
             }
-            trace.address = Some(Counter::AddressQuery);
+            record.address = Some(Counter::AddressQuery);
             if mode == Mode::NoDelay {
-                service.finish_unattended(requester, plan);
+                service.finish_in_background(requester, plan);
                 return Err(Status::NoData);
             }
             plan
@@ -179,19 +179,19 @@ fn find(
     plan: Plan,
     requester: Requester,
     mode: Mode,
-    trace: &mut Trace,
+    record: &mut ResolveRecord,
 ) -> Stage {
     let bypass = (mode == Mode::QuerySa).then(|| service.admit_bypass(requester, &plan));
     let Plan { endpoint, query, chosen_source: source, to_confirm } = plan;
-    let port = &trace.endpoint.insert(endpoint).port;
-    trace.route = Some(Counter::RouteQuery);
+    let port = &record.endpoint.insert(endpoint).port;
+    record.route = Some(Counter::RouteQuery);
     if mode != Mode::NoDelay {
         let path = match bypass {
             None => match port.resolve_limited(requester, user(requester), query) {
                 Ok(path) => Either::Left(path),
                 Err(delay) => {
-                    lock(&service.ledger).stats.bypasses_limited += 1;
-                    if delay >= service.patience() {
+                    lock(&service.accounting).stats.bypasses_limited += 1;
+                    if delay >= service.request_timeout() {
                         return Stage::Ended(Err(Status::TimedOut));
                     }
                     Either::Right(resolve_after(delay, port.clone(), requester, query).boxed())
@@ -211,12 +211,12 @@ fn find(
     }
     let cached = port.try_resolve(requester, user(requester), query);
     if cached.is_err() {
-        lock(&service.ledger).stats.bypasses_limited += 1;
+        lock(&service.accounting).stats.bypasses_limited += 1;
     }
     let Ok(Some(Resolution { result: cached, .. })) = cached else {
         return Stage::Ended(Err(Status::NoData));
     };
-    trace.route = Some(Counter::RouteCache);
+    record.route = Some(Counter::RouteCache);
     Stage::Ended(cached.map(|path| Reply::Path { path, source }).map_err(Status::from))
 }
 

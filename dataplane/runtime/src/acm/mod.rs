@@ -21,7 +21,7 @@ mod accept;
 mod client;
 mod connection;
 mod endpoints;
-mod express;
+mod fast_path;
 mod job;
 mod kernel;
 mod names;
@@ -33,7 +33,7 @@ mod stream;
 #[cfg(test)]
 mod tests;
 mod waiting;
-mod wire;
+mod watched_socket;
 
 use std::{
     fmt, io,
@@ -167,7 +167,7 @@ impl Server {
 
     /// Its counters.
     pub fn stats(&self) -> Stats {
-        lock(&self.service.ledger).stats.clone()
+        lock(&self.service.accounting).stats.clone()
     }
 
     /// Removes the server's files, fails the waiting requests, and returns the clients' connections

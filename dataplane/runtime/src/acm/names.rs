@@ -12,7 +12,7 @@ use weft_protocol::acm::Address;
 
 use super::{
     AddressFile, HostsFile,
-    endpoints::{Node, Ports},
+    endpoints::{NodeAddresses, Ports},
     kernel::{Interface, Kernel},
     lock,
     resolver::Resolver,
@@ -82,9 +82,9 @@ impl Names {
     }
 
     /// This node's addresses. Returns `None` at once on a node without InfiniBand.
-    pub(super) async fn node(&self, ports: Vec<Port>) -> Option<Node> {
+    pub(super) async fn node(&self, ports: Vec<Port>) -> Option<NodeAddresses> {
         let ports = Some(Ports::new(ports)).filter(|ports| !ports.is_empty())?;
-        Some(Node { ports, interfaces: self.interfaces().await, tables: self.tables() })
+        Some(NodeAddresses { ports, interfaces: self.interfaces().await, tables: self.tables() })
     }
 
     /// The GID of another node's address. An error says why the kernel could not find it.

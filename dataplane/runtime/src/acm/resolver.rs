@@ -39,7 +39,7 @@ impl Default for Resolver {
 
 impl Resolver {
     pub(super) async fn addresses(&self, name: &str) -> Answer {
-        if let Some(answer) = self.remembered(name) {
+        if let Some(answer) = self.cached(name) {
             return answer;
         }
         let answer = timeout(TIMEOUT, self.look_up(name)).await;
@@ -47,18 +47,18 @@ impl Resolver {
     }
 
     async fn look_up(&self, name: &str) -> Answer {
-        let turn = self.threads.clone().acquire_owned().await;
-        if let Some(answer) = self.remembered(name) {
+        let permit = self.threads.clone().acquire_owned().await;
+        if let Some(answer) = self.cached(name) {
             return answer;
         }
         let (sender, found) = oneshot::channel();
         let host = name.to_owned();
         // Not a blocking thread of the runtime, which would wait for it at shutdown.
         let thread = thread::Builder::new().name("weft-names".into()).spawn(move || {
-            let _ = sender.send(((host, 0).to_socket_addrs(), turn));
+            let _ = sender.send(((host, 0).to_socket_addrs(), permit));
         });
         thread.map_err(|error| format!("the system's resolver cannot be run: {error}"))?;
-        let (found, _turn) = found.await.map_err(|_| "the system's resolver failed")?;
+        let (found, _permit) = found.await.map_err(|_| "the system's resolver failed")?;
         let (answer, age) = match found {
             Ok(found) => (Ok(found.map(|address| address.ip()).collect()), ANSWER_AGE),
             Err(error) => (Err(format!("the system's resolver says: {error}")), FAILURE_AGE),
@@ -71,7 +71,7 @@ impl Resolver {
         answer
     }
 
-    fn remembered(&self, name: &str) -> Option<Answer> {
+    fn cached(&self, name: &str) -> Option<Answer> {
         let answers = lock(&self.answers);
         let (_, answer) = answers.get(name).filter(|(expiry, _)| Instant::now() < *expiry)?;
         Some(answer.clone())

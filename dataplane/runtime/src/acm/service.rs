@@ -15,14 +15,14 @@ use weft_protocol::acm::{Address, BypassLimiter, Mode, PathRequest, PerfScope, R
 use super::{
     Limits, Names,
     accept::user,
-    endpoints::{Endpoint, Node, Ports},
+    endpoints::{Endpoint, NodeAddresses, Ports},
     lock,
-    stats::Ledger,
+    stats::Accounting,
 };
 use crate::sa::{Destination, Lid, PathQuery, Port, Requester};
 
 /// How many address lookups may continue in the background for NODELAY requests.
-const MAX_UNATTENDED: usize = 4096;
+const MAX_BACKGROUND_LOOKUPS: usize = 4096;
 /// Reading the node's interfaces takes a millisecond, unless a driver holds the kernel's lock.
 const WARM_UP_TIMEOUT: Duration = Duration::from_secs(1);
 /// For a user over its bypass limit, a cached answer this recent is served instead. `ib_acme -v`
@@ -41,11 +41,11 @@ pub(super) enum Bypass {
 pub(super) struct Service {
     ports: Box<dyn Fn() -> Vec<Port> + Send + Sync>,
     names: Names,
-    unattended: Arc<Semaphore>,
+    background_lookups: Arc<Semaphore>,
     bypasses: Mutex<BypassLimiter>,
     pub closing: watch::Sender<bool>,
     pub limits: Mutex<Limits>,
-    pub ledger: Mutex<Ledger>,
+    pub accounting: Mutex<Accounting>,
 }
 
 /// A path query, and the endpoint whose cache it goes to.
@@ -87,11 +87,11 @@ impl Service {
         Self {
             ports: Box::new(ports),
             names,
-            unattended: Arc::new(Semaphore::new(MAX_UNATTENDED)),
+            background_lookups: Arc::new(Semaphore::new(MAX_BACKGROUND_LOOKUPS)),
             bypasses: Mutex::default(),
             closing: watch::Sender::new(false),
             limits: Mutex::new(limits),
-            ledger: Mutex::default(),
+            accounting: Mutex::default(),
         }
     }
 
@@ -102,7 +102,7 @@ impl Service {
 
     /// How long a request may wait for its answer, and how long a client may leave an answer
     /// unread.
-    pub(super) fn patience(&self) -> Duration {
+    pub(super) fn request_timeout(&self) -> Duration {
         lock(&self.limits).timeout
     }
 
@@ -110,11 +110,11 @@ impl Service {
         let (now, mut limiter) = (Instant::now(), lock(&self.bypasses));
         let delay = limiter.delay(now, user(requester));
         if !delay.is_zero() {
-            lock(&self.ledger).stats.bypasses_limited += 1;
+            lock(&self.accounting).stats.bypasses_limited += 1;
             let cached = plan.endpoint.port.peek(&plan.query);
             if cached.is_some_and(|cached| !cached.due && cached.age < RECENT_ANSWER) {
                 return Bypass::Needless;
-            } else if delay >= self.patience() {
+            } else if delay >= self.request_timeout() {
                 return Bypass::Refused;
             }
         }
@@ -128,13 +128,13 @@ impl Service {
     }
 
     /// Continues a lookup in the background, so that the client's next try finds the path cached.
-    pub(super) fn finish_unattended(
+    pub(super) fn finish_in_background(
         &self,
         requester: Requester,
         planning: impl Future<Output = Result<Plan, Status>> + Send + 'static,
     ) {
-        let Ok(room) = self.unattended.clone().try_acquire_owned() else { return };
-        let planning = timeout(self.patience(), planning);
+        let Ok(room) = self.background_lookups.clone().try_acquire_owned() else { return };
+        let planning = timeout(self.request_timeout(), planning);
         tokio::spawn(async move {
             if let Ok(Ok(plan)) = planning.await {
                 let _ = plan.endpoint.port.try_resolve(requester, user(requester), plan.query);
@@ -175,7 +175,11 @@ impl Service {
 
     /// The source must be an address of the destination's family: librdmacm reads one from a reply
     /// without checking that it is there.
-    async fn source_towards(&self, node: &Node, to: IpAddr) -> Option<(Endpoint, Option<Address>)> {
+    async fn source_towards(
+        &self,
+        node: &NodeAddresses,
+        to: IpAddr,
+    ) -> Option<(Endpoint, Option<Address>)> {
         let source = match self.names.route_source(to).await {
             Some(ip) => Address::Ip(ip),
             None => {
@@ -191,11 +195,11 @@ impl Service {
 
     pub(super) async fn counters(self: Arc<Self>, scope: PerfScope) -> Result<Reply, Status> {
         let endpoint = match scope {
-            PerfScope::Server => return Ok(Reply::Counters(lock(&self.ledger).server)),
+            PerfScope::Server => return Ok(Reply::Counters(lock(&self.accounting).server)),
             PerfScope::Index(index) => self.node().await.and_then(|n| nth(n.endpoints(), index)),
             PerfScope::Address(own) => self.node().await.and_then(|node| node.endpoint_at(&own)),
         };
-        Ok(Reply::Counters(*lock(&self.ledger).of(&endpoint.ok_or(Status::SourceAddress)?)))
+        Ok(Reply::Counters(*lock(&self.accounting).of(&endpoint.ok_or(Status::SourceAddress)?)))
     }
 
     pub(super) async fn describe_endpoint(
@@ -213,7 +217,7 @@ impl Service {
         Ports::new((self.ports)())
     }
 
-    async fn node(&self) -> Option<Node> {
+    async fn node(&self) -> Option<NodeAddresses> {
         self.names.node((self.ports)()).await
     }
 }

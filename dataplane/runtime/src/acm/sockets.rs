@@ -47,16 +47,16 @@ pub(super) fn bind(
     let beside = |name| socket.with_file_name(name);
     let address = at(socket, SockAddr::unix(socket))?;
     // Under any other name, the server can run beside ibacm.
-    let stands_in = socket.ends_with(SOCKET) || socket.ends_with(SOCKET_LINK);
+    let replaces_ibacm = socket.ends_with(SOCKET) || socket.ends_with(SOCKET_LINK);
 
     let mut stale = match bound {
         Some(_) => Vec::new(),
-        None if stands_in => [SOCKET, SOCKET_LINK].map(beside).into(),
+        None if replaces_ibacm => [SOCKET, SOCKET_LINK].map(beside).into(),
         None => vec![socket.into()],
     };
     stale.iter().try_for_each(|path: &PathBuf| at(path, require_no_server(path)))?;
     // A process that is given a listener may have no permission to change its folder.
-    if (stands_in && bound.is_none()) || config.tcp_port.is_some() {
+    if (replaces_ibacm && bound.is_none()) || config.tcp_port.is_some() {
         // librdmacm prefers a port file to the socket, even one that leads nowhere.
         for path in [PORT_FILE, PORT_LINK].map(beside) {
             at(&path, require_no_tcp_server(&path))?;

@@ -60,7 +60,7 @@ impl Stats {
 
 /// What one resolve did, for the counters.
 #[derive(Default)]
-pub(super) struct Trace {
+pub(super) struct ResolveRecord {
     pub endpoint: Option<Endpoint>,
     /// Whether the address was cached or had to be looked up.
     pub address: Option<Counter>,
@@ -69,15 +69,20 @@ pub(super) struct Trace {
 }
 
 #[derive(Default)]
-pub(super) struct Ledger {
+pub(super) struct Accounting {
     pub stats: Stats,
     pub server: Counters,
     /// By port and partition, of which a node has few.
     endpoints: Vec<(PortName, u16, Counters)>,
 }
 
-impl Ledger {
-    pub(super) fn count_resolve(&mut self, trace: &Trace, failure: Option<Status>, took: Duration) {
+impl Accounting {
+    pub(super) fn count_resolve(
+        &mut self,
+        record: &ResolveRecord,
+        failure: Option<Status>,
+        took: Duration,
+    ) {
         self.stats.resolve_time.record(took);
         let (total, counter) = match failure {
             None => (&mut self.stats.resolved, None),
@@ -87,10 +92,10 @@ impl Ledger {
             Some(_) => (&mut self.stats.failed, Some(Counter::Error)),
         };
         *total += 1;
-        let counters = [Some(Counter::Resolve), counter, trace.address, trace.route];
+        let counters = [Some(Counter::Resolve), counter, record.address, record.route];
         let count = |on: &mut Counters| counters.iter().flatten().for_each(|&each| on.count(each));
         count(&mut self.server);
-        if let Some(endpoint) = &trace.endpoint {
+        if let Some(endpoint) = &record.endpoint {
             count(self.of(endpoint));
         }
     }

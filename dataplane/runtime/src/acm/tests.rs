@@ -69,7 +69,7 @@ fn server_on(sa: &Sa, socket: &std::path::Path) -> Server {
 }
 
 /// Sends enough requests to put the client on the fast path, unless the machine is very busy.
-async fn hurry(client: &mut UnixStream, sa: &Sa) {
+async fn enter_fast_path(client: &mut UnixStream, sa: &Sa) {
     for _ in 0..50 {
         client.write_all(&resolve(sa, 1)).await.unwrap();
         assert_eq!(status(client).await, 0);
@@ -77,30 +77,30 @@ async fn hurry(client: &mut UnixStream, sa: &Sa) {
 }
 
 #[tokio::test]
-async fn a_client_in_a_hurry_can_still_miss_split_a_request_finish_and_be_handed_over() {
+async fn a_client_on_the_fast_path_can_still_miss_split_a_request_finish_and_be_handed_over() {
     let sa = Sa::start(sa::Config { simulated_hosts: Some(9), ..sa::Config::default() }).unwrap();
     let folder = tempfile::tempdir().unwrap();
     let socket = folder.path().join("socket");
     let server = server_on(&sa, &socket);
     let mut client = UnixStream::connect(&socket).await.unwrap();
 
-    hurry(&mut client, &sa).await;
+    enter_fast_path(&mut client, &sa).await;
     client.write_all(&[resolve(&sa, 2), resolve(&sa, 1)].concat()).await.unwrap();
     assert_eq!([status(&mut client).await, status(&mut client).await], [0, 0]);
 
-    hurry(&mut client, &sa).await;
+    enter_fast_path(&mut client, &sa).await;
     let two = resolve(&sa, 1).repeat(2);
     for part in [&two[..100], &two[100..]] {
         client.write_all(part).await.unwrap();
         assert_eq!(status(&mut client).await, 0);
     }
 
-    hurry(&mut client, &sa).await;
+    enter_fast_path(&mut client, &sa).await;
     client.shutdown().await.unwrap();
     assert_eq!(client.read(&mut [0]).await.unwrap(), 0);
 
     let mut client = UnixStream::connect(&socket).await.unwrap();
-    hurry(&mut client, &sa).await;
+    enter_fast_path(&mut client, &sa).await;
     assert_eq!(server.close().await.len(), 1);
     assert_eq!((server.stats().resolves, server.stats().resolved), (204, 204));
 }
@@ -136,12 +136,12 @@ async fn assert_may_send_and_gets_no_reply(client: &mut UnixStream, sa: &Sa) {
 }
 
 #[tokio::test]
-async fn a_kept_client_may_hurry_split_pipeline_and_finish() {
+async fn a_kept_client_may_use_the_fast_path_split_pipeline_and_finish() {
     let (sa, folder) = (simulated(500), tempfile::tempdir().unwrap());
     let socket = folder.path().join("socket");
     let server = Copies::default().start(&sa, &socket);
     let mut client = UnixStream::connect(&socket).await.unwrap();
-    hurry(&mut client, &sa).await;
+    enter_fast_path(&mut client, &sa).await;
     let two = resolve(&sa, 1).repeat(2);
     for part in [&two[..100], &two[100..]] {
         client.write_all(part).await.unwrap();

@@ -9,7 +9,7 @@ use std::{
 
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use tokio::time::{Instant, Sleep, sleep_until};
-use weft_protocol::acm::{Reply, Session, Status, Ticket};
+use weft_protocol::acm::{Reply, RequestToken, Session, Status};
 
 use super::job::Job;
 
@@ -17,14 +17,14 @@ struct Entry {
     job: Job,
     deadline: Instant,
     /// Taken with the reply.
-    ticket: Option<Ticket>,
+    token: Option<RequestToken>,
 }
 
 impl Future for Entry {
-    type Output = (Option<Ticket>, Reply);
+    type Output = (Option<RequestToken>, Reply);
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.job.poll_unpin(context).map(|reply| (self.ticket.take(), reply))
+        self.job.poll_unpin(context).map(|reply| (self.token.take(), reply))
     }
 }
 
@@ -37,8 +37,8 @@ pub(super) struct Waiting {
 }
 
 impl Waiting {
-    pub(super) fn push(&mut self, ticket: Ticket, job: Job, patience: Duration) {
-        self.add(Entry { deadline: job.started + patience, job, ticket: Some(ticket) });
+    pub(super) fn push(&mut self, token: RequestToken, job: Job, request_timeout: Duration) {
+        self.add(Entry { deadline: job.started + request_timeout, job, token: Some(token) });
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -48,8 +48,8 @@ impl Waiting {
     /// Gives the session the replies that are ready or overdue. It is ready if there were any.
     pub(super) fn poll(&mut self, context: &mut Context<'_>, session: &mut Session) -> Poll<()> {
         let before = self.entries.len();
-        while let Poll::Ready(Some((Some(ticket), reply))) = self.entries.poll_next_unpin(context) {
-            session.handle_reply(ticket, &reply);
+        while let Poll::Ready(Some((Some(token), reply))) = self.entries.poll_next_unpin(context) {
+            session.handle_reply(token, &reply);
         }
         if !self.entries.is_empty()
             && self.timer.take_if(|timer| timer.poll_unpin(context).is_ready()).is_some()
@@ -70,8 +70,8 @@ impl Waiting {
         for entry in mem::take(&mut self.entries) {
             if !is_due(&entry) {
                 self.add(entry);
-            } else if let Some(ticket) = entry.ticket {
-                session.handle_reply(ticket, &entry.job.give_up(status));
+            } else if let Some(token) = entry.token {
+                session.handle_reply(token, &entry.job.give_up(status));
             }
         }
     }

@@ -16,7 +16,7 @@ use crate::{
     transport::{Acceptor, Stacks},
 };
 
-enum Slot {
+enum TransportBinding {
     Bound { acceptor: Box<dyn Acceptor>, at: SocketAddr },
     Skipped(String),
     Lost(String),
@@ -27,7 +27,7 @@ pub(super) struct Bindings {
     protocol: Protocol,
     pub(super) address: Address,
     pub(super) interface: Option<String>,
-    slots: Vec<(Transport, Slot)>,
+    by_transport: Vec<(Transport, TransportBinding)>,
 }
 
 impl Bindings {
@@ -45,11 +45,11 @@ impl Bindings {
         let bound = bound
             .ok_or_else(|| Error::invalid("transports", "must name at least one transport"))??;
         bindings.address = bindings.address.with_port(bound.port);
-        let skipped = |error: BindError| Slot::Skipped(error.detail);
-        bindings.slots = bound
+        let skipped = |error: BindError| TransportBinding::Skipped(error.detail);
+        bindings.by_transport = bound
             .bindings
             .into_iter()
-            .map(|(transport, slot)| (transport, slot.unwrap_or_else(skipped)))
+            .map(|(transport, binding)| (transport, binding.unwrap_or_else(skipped)))
             .collect();
         Ok(bindings)
     }
@@ -63,8 +63,12 @@ impl Bindings {
     ) -> Self {
         let mut bindings = Self::empty(listener, options);
         for &transport in &options.transports {
-            let unbound = if were_bound.contains(&transport) { Slot::Lost } else { Slot::Skipped };
-            bindings.slots.push((transport, unbound(String::new())));
+            let unbound = if were_bound.contains(&transport) {
+                TransportBinding::Lost
+            } else {
+                TransportBinding::Skipped
+            };
+            bindings.by_transport.push((transport, unbound(String::new())));
         }
         bindings.check(stacks, &Interfaces::default());
         bindings
@@ -76,7 +80,7 @@ impl Bindings {
             protocol: options.protocol,
             address: options.address.clone(),
             interface: options.interface.clone(),
-            slots: Vec::new(),
+            by_transport: Vec::new(),
         }
     }
 
@@ -84,20 +88,22 @@ impl Bindings {
     pub(super) fn check(&mut self, stacks: &mut Stacks, interfaces: &Interfaces) -> bool {
         let mut changed = self.follow_interface(interfaces);
         let local = self.locate(&self.address);
-        for index in 0..self.slots.len() {
-            let (transport, slot) = &self.slots[index];
-            let next = match (slot, &local) {
-                (Slot::Bound { .. }, Err(problem))
+        for index in 0..self.by_transport.len() {
+            let (transport, binding) = &self.by_transport[index];
+            let next = match (binding, &local) {
+                (TransportBinding::Bound { .. }, Err(problem))
                     if problem.kind != BindErrorKind::AddressNotLocal =>
                 {
                     continue;
                 }
-                (Slot::Bound { .. }, Err(problem)) => Slot::Lost(problem.detail.clone()),
-                (Slot::Bound { at, .. }, Ok(now_at)) if at != now_at => {
-                    Slot::Lost("its interface was replaced".into())
+                (TransportBinding::Bound { .. }, Err(problem)) => {
+                    TransportBinding::Lost(problem.detail.clone())
                 }
-                (Slot::Bound { acceptor, .. }, Ok(_)) => match acceptor.lost() {
-                    Some(why) => Slot::Lost(why),
+                (TransportBinding::Bound { at, .. }, Ok(now_at)) if at != now_at => {
+                    TransportBinding::Lost("its interface was replaced".into())
+                }
+                (TransportBinding::Bound { acceptor, .. }, Ok(_)) => match acceptor.lost() {
+                    Some(why) => TransportBinding::Lost(why),
                     None => continue,
                 },
                 (unbound, _) => match (self.bind(stacks, *transport, &self.address), unbound) {
@@ -105,18 +111,18 @@ impl Bindings {
                         self.address = self.address.with_port(port);
                         bound
                     }
-                    (Err(error), Slot::Skipped(_))
+                    (Err(error), TransportBinding::Skipped(_))
                         if error.is_no_device()
                             || error.kind == BindErrorKind::OutOfDescriptors
                             || local.is_err() =>
                     {
-                        Slot::Skipped(error.detail)
+                        TransportBinding::Skipped(error.detail)
                     }
-                    (Err(error), _) => Slot::Lost(error.detail),
+                    (Err(error), _) => TransportBinding::Lost(error.detail),
                 },
             };
-            changed |= std::mem::discriminant(slot) != std::mem::discriminant(&next);
-            self.slots[index].1 = next;
+            changed |= std::mem::discriminant(binding) != std::mem::discriminant(&next);
+            self.by_transport[index].1 = next;
         }
         changed
     }
@@ -128,9 +134,9 @@ impl Bindings {
             return false;
         };
         self.address = address;
-        for (_, slot) in &mut self.slots {
-            if matches!(slot, Slot::Bound { .. }) {
-                *slot = Slot::Lost(String::new());
+        for (_, binding) in &mut self.by_transport {
+            if matches!(binding, TransportBinding::Bound { .. }) {
+                *binding = TransportBinding::Lost(String::new());
             }
         }
         true
@@ -149,25 +155,25 @@ impl Bindings {
 
     /// Has each transport queue the requests that its kernel holds, then unbinds.
     pub(super) fn close(&mut self, now: Instant) {
-        for (_, slot) in self.slots.drain(..) {
-            if let Slot::Bound { acceptor, .. } = slot {
+        for (_, binding) in self.by_transport.drain(..) {
+            if let TransportBinding::Bound { acceptor, .. } = binding {
                 acceptor.drain(now);
             }
         }
     }
 
     pub(super) fn describe(&self) -> Vec<Binding> {
-        let describe = |(transport, slot): &(Transport, Slot)| {
-            let (state, device, detail) = match slot {
-                Slot::Bound { acceptor, .. } => {
+        let describe = |(transport, binding): &(Transport, TransportBinding)| {
+            let (state, device, detail) = match binding {
+                TransportBinding::Bound { acceptor, .. } => {
                     (BindingState::Bound, acceptor.device(), String::new())
                 }
-                Slot::Skipped(why) => (BindingState::Skipped, None, why.clone()),
-                Slot::Lost(why) => (BindingState::Lost, None, why.clone()),
+                TransportBinding::Skipped(why) => (BindingState::Skipped, None, why.clone()),
+                TransportBinding::Lost(why) => (BindingState::Lost, None, why.clone()),
             };
             Binding { transport: *transport, state, device, detail }
         };
-        self.slots.iter().map(describe).collect()
+        self.by_transport.iter().map(describe).collect()
     }
 
     fn bind(
@@ -175,12 +181,12 @@ impl Bindings {
         stacks: &mut Stacks,
         transport: Transport,
         address: &Address,
-    ) -> Result<(Slot, u16), BindError> {
+    ) -> Result<(TransportBinding, u16), BindError> {
         self.locate(address)
             .and_then(|mut at| {
                 let acceptor = stacks.get(transport).bind(self.listener, at, self.protocol)?;
                 at.set_port(acceptor.port());
-                Ok((Slot::Bound { acceptor, at }, at.port()))
+                Ok((TransportBinding::Bound { acceptor, at }, at.port()))
             })
             .map_err(|BindProblem { kind, detail }| BindError {
                 kind,

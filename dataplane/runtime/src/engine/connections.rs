@@ -150,21 +150,21 @@ impl Engine {
             connection.entry().endpoint.counters().messages_unread > 0
         };
         for connection in self.connections.all.values().filter(holds_messages) {
-            self.scheduler.handlers.rouse(id, connection);
+            self.scheduler.handlers.wake(id, connection);
         }
         Ok(handler)
     }
 
     pub(crate) fn stats(&self) -> Stats {
         let mut stats = self.stats.clone();
-        stats.receive_budget_used = self.budget.lent();
+        stats.receive_budget_used = self.budget.used();
         stats.ended_with_unread = self.connections.unread.connections() as u64;
         (stats.regions, stats.region_bytes) = (self.regions.count() as u64, self.regions.bytes());
         for connection in self.connections.live() {
-            let Entry { endpoint, settled, .. } = &*connection.entry();
+            let Entry { endpoint, final_link_info, .. } = &*connection.entry();
             let stats = stats.on_mut(endpoint.setup().transport);
             stats.count_live(endpoint.state(), endpoint.counters());
-            if let Some(link) = settled {
+            if let Some(link) = final_link_info {
                 *stats.by_port.entry(link.port.clone()).or_default() += 1;
             }
         }
@@ -203,7 +203,7 @@ impl Engine {
     }
 
     pub(super) fn handle_connection_timeout(&mut self, now: Instant, sequence: u64) {
-        self.leave_shortcut_to(now, sequence);
+        self.leave_fast_path_of(now, sequence);
         if let Some(connection) = self.connections.get(sequence).cloned() {
             connection.entry_mut().timer = None;
             // After a stall of this process, the input that the timer waits for may already be
@@ -246,7 +246,7 @@ impl Engine {
         connection.report(entry);
         // Thousands of ended connections are kept, so free their buffers.
         if entry.ended.is_some() {
-            self.note_reading(entry);
+            self.update_unread(entry);
             entry.endpoint.shrink();
             entry.waiters.close();
         }
@@ -299,7 +299,7 @@ impl Engine {
     }
 
     fn announce(&mut self, entry: &mut Entry) {
-        (entry.established, entry.settled, entry.target) =
+        (entry.established, entry.final_link_info, entry.target) =
             (Some(SystemTime::now()), Some(entry.link_info()), None);
         let setup = entry.endpoint.setup();
         let histogram =
@@ -309,7 +309,7 @@ impl Engine {
     }
 
     fn release(&mut self, entry: &mut Entry) {
-        (entry.ended, entry.settled, entry.target) =
+        (entry.ended, entry.final_link_info, entry.target) =
             (Some(SystemTime::now()), Some(entry.link_info()), None);
         if let Some(mut link) = entry.link.take()
             && entry.endpoint.end().is_some_and(End::is_peer_silent)
@@ -346,7 +346,7 @@ impl Engine {
     }
 
     /// Updates the accounts of an ended connection whose messages have been received or discarded.
-    fn note_reading(&mut self, entry: &mut Entry) {
+    fn update_unread(&mut self, entry: &mut Entry) {
         let (connection, count) = (entry.origin.id, std::mem::take(&mut entry.discarded));
         if count > 0 {
             self.stats.messages_discarded += count;

@@ -36,7 +36,7 @@ pub(crate) struct Entry {
     /// Asks whether the peer has an RDMA device, while a request on verbs is unanswered.
     pub(super) inquiry: Option<Box<Inquiry>>,
     /// The link's description, once that has stopped changing.
-    pub(super) settled: Option<LinkInfo>,
+    pub(super) final_link_info: Option<LinkInfo>,
     pub(super) established: Option<SystemTime>,
     closing: Option<SystemTime>,
     pub(super) ended: Option<SystemTime>,
@@ -50,14 +50,14 @@ pub(crate) struct Entry {
 
 impl Entry {
     pub(super) fn new(endpoint: Endpoint, origin: Origin) -> Self {
-        let (target, link, settled, timer, waiters) = Default::default();
+        let (target, link, final_link_info, timer, waiters) = Default::default();
         let (established, closing, ended) = Default::default();
         Self {
             endpoint,
             origin,
             target,
             link,
-            settled,
+            final_link_info,
             established,
             closing,
             ended,
@@ -86,7 +86,7 @@ impl Entry {
     }
 
     pub(super) fn link_info(&self) -> LinkInfo {
-        self.settled
+        self.final_link_info
             .clone()
             .or_else(|| self.link.as_ref().map(|link| link.describe()))
             .unwrap_or_default()

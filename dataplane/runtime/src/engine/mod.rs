@@ -5,12 +5,12 @@
 mod bindings;
 mod connections;
 mod entry;
+mod fast_path;
 mod interfaces;
 mod listeners;
 mod regions;
 mod requests;
 mod scheduler;
-mod shortcut;
 mod unread;
 mod waiters;
 
@@ -26,8 +26,8 @@ use weft_protocol::endpoint::ReceiveBudget;
 
 pub(crate) use self::scheduler::{Scheduler, SharedConnection};
 use self::{
-    connections::Connections, listeners::Listener, regions::Regions, requests::Requests,
-    shortcut::Shortcut,
+    connections::Connections, fast_path::FastPath, listeners::Listener, regions::Regions,
+    requests::Requests,
 };
 use crate::{
     Authentication, Connection, Error, Events, Id, PollMode, Stats, WorkerConfig,
@@ -90,7 +90,7 @@ pub(crate) struct Engine {
     readiness: mio::Events,
     /// Whether the worker polls before it sleeps.
     polls: bool,
-    shortcut: Option<Shortcut>,
+    fast_path: Option<FastPath>,
     context: Rc<Context>,
     scheduler: Rc<Scheduler>,
     timers: Timers,
@@ -121,7 +121,7 @@ impl Engine {
             poll,
             readiness: mio::Events::with_capacity(EVENT_BATCH),
             polls: config.poll != PollMode::Sleep,
-            shortcut: None,
+            fast_path: None,
             stacks: Stacks::new(&context),
             messenger: None,
             context,
@@ -171,9 +171,9 @@ impl Engine {
         sent |= self.messenger.as_ref().is_some_and(|messenger| messenger.driver().flush());
         // Read the clock again, because a reply to what was just sent may be timed with it below.
         let now = if sent { Instant::now() } else { now };
-        let mut heard = self.ask_epoll(now)?;
+        let mut had_input = self.poll_events(now)?;
         self.stacks.poll(now);
-        heard |= self.context.has_notices();
+        had_input |= self.context.has_notices();
         self.handle_notices(now);
         while let Some(timer) = self.timers.pop_due(now) {
             match timer {
@@ -182,20 +182,20 @@ impl Engine {
                 Timer::CheckBindings => self.check_bindings(now),
             }
         }
-        heard |= self.serve_scheduled();
+        had_input |= self.serve_scheduled();
         // Busy sockets are polled last, so that no other work delays the answer to a message.
-        let clock = |heard| if heard { Instant::now() } else { now };
+        let clock = |had_input| if had_input { Instant::now() } else { now };
         if let Some(messenger) = &self.messenger {
-            heard |= messenger.driver().turn(clock(heard), !(heard || jobs_wait()));
+            had_input |= messenger.driver().turn(clock(had_input), !(had_input || jobs_wait()));
         }
-        if self.shortcut.is_some() {
-            heard |= self.take_shortcut(clock(heard), !(heard || jobs_wait()));
+        if self.fast_path.is_some() {
+            had_input |= self.poll_fast_path(clock(had_input), !(had_input || jobs_wait()));
         }
-        Ok(sent || heard)
+        Ok(sent || had_input)
     }
 
     /// Dispatches epoll's events without blocking, and returns whether there were any.
-    fn ask_epoll(&mut self, now: Instant) -> io::Result<bool> {
+    fn poll_events(&mut self, now: Instant) -> io::Result<bool> {
         match self.poll.poll(&mut self.readiness, Some(Duration::ZERO)) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(true),
             result => result?,
@@ -211,7 +211,7 @@ impl Engine {
                 self.context.note_hang_up();
             }
         }
-        self.choose_shortcut(now);
+        self.choose_fast_path(now);
         Ok(!self.readiness.is_empty())
     }
 
@@ -229,7 +229,7 @@ impl Engine {
 
     /// False if there is work left, or a transport must be polled once more.
     pub(crate) fn prepare_to_sleep(&mut self, now: Instant) -> bool {
-        !self.leave_shortcut(now)
+        !self.leave_fast_path(now)
             && self.stacks.prepare_to_sleep()
             && !self.context.has_notices()
             && self.scheduler.waiting() == 0

@@ -27,7 +27,7 @@ use crate::{
 const REMEMBERED_OUTCOMES: usize = 4096;
 
 /// What is known of a request, apart from the means of answering it.
-struct Case {
+struct PendingRequest {
     listener: u64,
     protocol: Protocol,
     echo: bool,
@@ -37,7 +37,7 @@ struct Case {
     info: Arc<RequestInfo>,
 }
 
-impl Case {
+impl PendingRequest {
     /// How long the request has waited, for the reply. The raw protocol does not report it.
     fn decision_time(&self) -> Option<Duration> {
         (self.protocol == Protocol::Weft).then(|| self.arrived.elapsed())
@@ -45,7 +45,7 @@ impl Case {
 }
 
 pub(super) struct Request {
-    case: Case,
+    pending: PendingRequest,
     incoming: Box<dyn Incoming>,
 }
 
@@ -70,7 +70,7 @@ impl Engine {
         let firsts = listeners
             .into_iter()
             .flat_map(|listener| listener.admission.waiting(after).take(limit));
-        let mut requests: Vec<_> = firsts.map(|request| request.case.info.clone()).collect();
+        let mut requests: Vec<_> = firsts.map(|request| request.pending.info.clone()).collect();
         requests.sort_unstable_by_key(|request| request.id);
         requests.truncate(limit);
         Ok(requests)
@@ -149,7 +149,7 @@ impl Engine {
         });
         let (protocol, echo, domains) =
             (listener.protocol, listener.echo, listener.domains.clone());
-        let case = Case {
+        let pending = PendingRequest {
             listener: arrival.listener,
             protocol,
             echo,
@@ -158,7 +158,7 @@ impl Engine {
             arrived: now,
             info: info.clone(),
         };
-        let request = Request { case, incoming: arrival.incoming };
+        let request = Request { pending, incoming: arrival.incoming };
         if let Some(rejection) = refusal {
             return drop(self.refuse(request, rejection));
         }
@@ -185,7 +185,7 @@ impl Engine {
         if listener.admission.get(id).is_some_and(|request| request.incoming.has_left())
             && let Some(request) = listener.admission.take(id)
         {
-            self.conclude(request.case, Outcome::Abandoned);
+            self.finish_request(request.pending, Outcome::Abandoned);
         }
     }
 
@@ -221,61 +221,65 @@ impl Engine {
     }
 
     fn admit(&mut self, now: Instant, request: Request) -> Result<Connection, Outcome> {
-        let credentials = match self.prepare_to_admit(&request.case) {
+        let credentials = match self.prepare_to_admit(&request.pending) {
             Ok(credentials) => credentials,
             Err(rejection) => return Err(self.refuse(request, rejection)),
         };
-        let Request { case, incoming } = request;
-        let info = case.info.clone();
+        let Request { pending, incoming } = request;
+        let info = pending.info.clone();
         let challenge = credentials.as_ref().map(Credentials::challenge);
-        let reply =
-            Reply { id: info.id, rejection: None, challenge, decision_time: case.decision_time() };
+        let reply = Reply {
+            id: info.id,
+            rejection: None,
+            challenge,
+            decision_time: pending.decision_time(),
+        };
         let link = match incoming.accept(&reply.encode()) {
             Ok(link) => link,
             Err((incoming, _)) if incoming.has_left() => {
-                self.conclude(case, Outcome::Abandoned);
+                self.finish_request(pending, Outcome::Abandoned);
                 return Err(Outcome::Abandoned);
             }
             Err((incoming, end)) => {
                 let rejection = Rejection::new(RejectCause::NoResources, end.to_string());
-                return Err(self.refuse(Request { case, incoming }, rejection));
+                return Err(self.refuse(Request { pending, incoming }, rejection));
             }
         };
         // With credentials, nothing reaches the domain until the client has proved a key.
-        let domain = case.domains.for_client(credentials.is_some());
+        let domain = pending.domains.for_client(credentials.is_some());
         let endpoint = Endpoint::accept(
             now,
-            case.protocol,
+            pending.protocol,
             info.transport,
-            case.arrived,
-            case.echo,
-            self.endpoint_config(domain, credentials, &case.handshake),
+            pending.arrived,
+            pending.echo,
+            self.endpoint_config(domain, credentials, &pending.handshake),
         );
         let origin = Origin {
             id: info.id,
             listener: Some(info.listener.clone()),
-            protocol: case.protocol,
+            protocol: pending.protocol,
             peer: info.client.clone(),
-            request: case.handshake.clone(),
+            request: pending.handshake.clone(),
             created: info.created,
         };
         let mut entry = Entry::new(endpoint, origin);
         entry.link = Some(link);
         let connection = self.insert_connection(entry);
-        self.conclude(case, Outcome::Accepted);
+        self.finish_request(pending, Outcome::Accepted);
         Ok(connection)
     }
 
     /// Gives the credentials with which to challenge the client, if both have keys.
-    fn prepare_to_admit(&self, case: &Case) -> Result<Option<Credentials>, Rejection> {
-        self.check_room(&Some(case.info.listener.clone())).map_err(no_resources)?;
-        match case.handshake.keyed {
+    fn prepare_to_admit(&self, pending: &PendingRequest) -> Result<Option<Credentials>, Rejection> {
+        self.check_room(&Some(pending.info.listener.clone())).map_err(no_resources)?;
+        match pending.handshake.keyed {
             true => self
                 .authentication
-                .credentials(case.protocol)
+                .credentials(pending.protocol)
                 .map_err(|error| no_resources(error.into())),
             // The keys may have come while the request waited.
-            false if self.authentication.requires_key(case.protocol) => {
+            false if self.authentication.requires_key(pending.protocol) => {
                 Err(RejectCause::KeyRequired.into())
             }
             false => Ok(None),
@@ -283,24 +287,24 @@ impl Engine {
     }
 
     fn refuse(&mut self, request: Request, rejection: Rejection) -> Outcome {
-        let mut reply = Reply::rejecting(request.case.info.id, rejection.clone());
-        reply.decision_time = request.case.decision_time();
+        let mut reply = Reply::rejecting(request.pending.info.id, rejection.clone());
+        reply.decision_time = request.pending.decision_time();
         request.incoming.reject(&reply.encode());
         let outcome = Outcome::Rejected(rejection);
-        self.conclude(request.case, outcome.clone());
+        self.finish_request(request.pending, outcome.clone());
         outcome
     }
 
     /// Records and publishes a request's outcome. It is called exactly once for each request.
-    fn conclude(&mut self, case: Case, outcome: Outcome) {
-        let request = case.info;
-        if let Some(listener) = self.listeners.get_mut(&case.listener) {
+    fn finish_request(&mut self, pending: PendingRequest, outcome: Outcome) {
+        let request = pending.info;
+        if let Some(listener) = self.listeners.get_mut(&pending.listener) {
             listener.admission.record(&outcome);
         }
         self.stats.on_mut(request.transport).count_request(&outcome);
         let was_pending = self.requests.waiting.remove(&request.id.sequence).is_some();
         if was_pending {
-            self.set_expiry_timer(case.listener);
+            self.set_expiry_timer(pending.listener);
             if self.requests.outcomes.len() >= REMEMBERED_OUTCOMES {
                 self.requests.outcomes.pop_first();
             }

@@ -90,7 +90,7 @@ impl SharedConnection {
 
     /// Sends an awaited operation now if it answers a message from the fast path, since there is
     /// nothing to batch it with.
-    pub(crate) fn hasten_answer(self: &Rc<Self>) {
+    pub(crate) fn send_answer_now(self: &Rc<Self>) {
         let Some(now) = self.expects_answer.take() else { return };
         let entry = &mut *self.entry_mut();
         if let Some(link) = entry.link.as_mut().filter(|link| link.can_read_ahead(&entry.endpoint))
@@ -109,9 +109,9 @@ impl SharedConnection {
             completions += 1;
         }
         while let Some((id, scheduler)) =
-            entry.endpoint.poll_roused_handler().zip(self.scheduler.upgrade())
+            entry.endpoint.poll_ready_handler().zip(self.scheduler.upgrade())
         {
-            scheduler.handlers.rouse(id, self);
+            scheduler.handlers.wake(id, self);
         }
         completions
     }

@@ -48,26 +48,26 @@ impl Waiters {
 
     /// Gives an expected operation's completion, once.
     pub(crate) fn poll(&mut self, id: OperationId, context: &Context<'_>) -> Poll<Completion> {
-        let Some(place) = self.place_of(id) else { return Poll::Pending };
-        if let Waiter::Future { waker, .. } = &mut self.queue[place].1 {
+        let Some(index) = self.index_of(id) else { return Poll::Pending };
+        if let Waiter::Future { waker, .. } = &mut self.queue[index].1 {
             *waker = Some(context.waker().clone());
             return Poll::Pending;
         }
-        self.remove(place).map_or(Poll::Pending, Poll::Ready)
+        self.remove(index).map_or(Poll::Pending, Poll::Ready)
     }
 
     /// Returns the completion if there is one. Otherwise the next flush reports a failure.
     pub(crate) fn detach(&mut self, id: OperationId, guard: Guard) -> Option<Completion> {
-        let place = self.place_of(id)?;
-        match &mut self.queue[place].1 {
-            Waiter::Finished(_) | Waiter::Done => return self.remove(place),
+        let index = self.index_of(id)?;
+        match &mut self.queue[index].1 {
+            Waiter::Finished(_) | Waiter::Done => return self.remove(index),
             waiter => *waiter = Waiter::Detached { _guard: guard },
         }
         None
     }
 
     pub(crate) fn forget(&mut self, id: OperationId) {
-        self.place_of(id).and_then(|place| self.remove(place));
+        self.index_of(id).and_then(|index| self.remove(index));
     }
 
     /// For a connection that has ended. The queue is freed when its last waiter has gone.
@@ -80,21 +80,21 @@ impl Waiters {
 
     #[inline]
     pub(super) fn report(&mut self, id: OperationId, mut completion: Completion) {
-        let Some(place) = self.place_of(id) else { return };
-        match &mut self.queue[place].1 {
+        let Some(index) = self.index_of(id) else { return };
+        match &mut self.queue[index].1 {
             Waiter::Future { is_flush, waker } => {
                 if *is_flush && matches!(completion, Completion::Done(_)) {
                     completion =
                         self.detached_failure.take().map_or(completion, Completion::Failed);
                 }
                 waker.take().into_iter().for_each(Waker::wake);
-                self.queue[place].1 = match completion {
+                self.queue[index].1 = match completion {
                     Completion::Done(Output::Nothing) => Waiter::Done,
                     other => Waiter::Finished(other),
                 };
             }
             Waiter::Detached { .. } => {
-                self.remove(place);
+                self.remove(index);
                 if let Completion::Failed(error) = completion {
                     self.detached_failure.get_or_insert(error);
                 }
@@ -104,7 +104,7 @@ impl Waiters {
     }
 
     #[inline]
-    fn place_of(&self, id: OperationId) -> Option<usize> {
+    fn index_of(&self, id: OperationId) -> Option<usize> {
         let without_gaps = id_distance(self.queue.front()?.0, id);
         match self.queue.get(without_gaps) {
             Some((found, _)) if *found == id => Some(without_gaps),
@@ -112,8 +112,8 @@ impl Waiters {
         }
     }
 
-    fn remove(&mut self, place: usize) -> Option<Completion> {
-        let (_, waiter) = self.queue.remove(place)?;
+    fn remove(&mut self, index: usize) -> Option<Completion> {
+        let (_, waiter) = self.queue.remove(index)?;
         if self.is_closed {
             self.close();
         }

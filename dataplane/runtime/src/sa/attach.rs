@@ -6,20 +6,20 @@ use weft_protocol::sa::{Location, PortState, pkey_index};
 
 use super::{
     Port,
-    driver::Arrivals,
+    driver::MadSink,
     link::{Attachment, Link},
     port::State,
 };
 
 /// What a scan found.
-pub(super) struct Reading {
+pub(super) struct ScanResult {
     pub attachment: Attachment,
     pub began: Instant,
     /// The port raises no events, so it must be probed for changes.
     pub needs_probes: bool,
 }
 
-impl Reading {
+impl ScanResult {
     pub(super) fn new(attachment: Attachment) -> Self {
         Self { attachment, began: Instant::now(), needs_probes: false }
     }
@@ -75,15 +75,15 @@ impl Port {
     /// Records what a scan found. If the port is not down and has no link, opens one.
     pub(super) fn attach(
         &self,
-        reading: Reading,
-        open: impl FnOnce(Arrivals) -> Result<Box<dyn Link>, String>,
+        scan: ScanResult,
+        open: impl FnOnce(MadSink) -> Result<Box<dyn Link>, String>,
     ) {
-        let Reading { attachment, began, needs_probes } = reading;
+        let ScanResult { attachment, began, needs_probes } = scan;
         let (found, mut fault) = (attachment.location, None);
         let mut linked = self.link().as_ref().is_some_and(|link| !link.is_broken());
         if !linked && found.state != PortState::Down {
             self.set_link(None);
-            match open(Arrivals::of(self)) {
+            match open(MadSink::of(self)) {
                 Ok(link) => {
                     self.set_link(Some(link));
                     linked = true;

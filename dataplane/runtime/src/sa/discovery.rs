@@ -13,7 +13,7 @@ use weft_protocol::sa::{self, Gid, Lid, Location, PKey};
 use weft_rdma::umad::{self, PortInfo, PortState};
 
 use super::{
-    attach::Reading,
+    attach::ScanResult,
     events::Watchers,
     link::{self, Attachment},
     registry::Registry,
@@ -40,7 +40,7 @@ impl Scanner {
         loop {
             pulse.rest();
             sleep(MIN_INTERVAL).await;
-            let _ = timeout(IDLE_INTERVAL - MIN_INTERVAL, self.registry.doubt.notified()).await;
+            let _ = timeout(IDLE_INTERVAL - MIN_INTERVAL, self.registry.rescan.notified()).await;
             pulse.beat();
             // Some of those files ask the device's firmware, which must not hold up the SA's thread.
             let scan = spawn_blocking(move || {
@@ -67,8 +67,8 @@ impl Scanner {
             let port = self.registry.port_or_add(name, false);
             if !port.is_simulated() {
                 let needs_probes = !self.watchers.is_watching(&info.device);
-                let reading = Reading { attachment: attachment(info), began, needs_probes };
-                port.attach(reading, |arrivals| link::umad::open(port.name(), arrivals));
+                let scan = ScanResult { attachment: attachment(info), began, needs_probes };
+                port.attach(scan, |sink| link::umad::open(port.name(), sink));
             }
         }
         for port in missing.iter().filter(|port| !port.is_simulated()) {

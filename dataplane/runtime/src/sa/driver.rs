@@ -24,17 +24,20 @@ pub(super) async fn run(port: Port) {
     loop {
         locate(&port);
         transmit(&port);
-        let alarm = port.update(State::set_alarm);
-        if let Some(alarm) = alarm.map(Into::into).filter(|&alarm| alarm != timer.deadline()) {
-            timer.as_mut().reset(alarm);
+        let timer_deadline = port.update(State::update_timer);
+        if let Some(timer_deadline) = timer_deadline
+            .map(Into::into)
+            .filter(|&timer_deadline| timer_deadline != timer.deadline())
+        {
+            timer.as_mut().reset(timer_deadline);
         }
-        let has_rung = tokio::select! {
+        let has_fired = tokio::select! {
             biased;
-            () = &mut timer, if alarm.is_some() => true,
+            () = &mut timer, if timer_deadline.is_some() => true,
             () = port.0.wake.notified() => false,
         };
         port.update(|state| {
-            state.alarm.take_if(|_| has_rung);
+            state.timer_deadline.take_if(|_| has_fired);
             state.handle_timeout(Instant::now());
         });
     }
@@ -43,9 +46,9 @@ pub(super) async fn run(port: Port) {
 /// Where a link delivers the MADs that it receives. The reference is weak, because the port owns
 /// the link.
 #[derive(Clone)]
-pub(super) struct Arrivals(Weak<Shared>);
+pub(super) struct MadSink(Weak<Shared>);
 
-impl Arrivals {
+impl MadSink {
     pub(super) fn of(port: &Port) -> Self {
         Self(Arc::downgrade(&port.0))
     }
@@ -65,7 +68,7 @@ impl Arrivals {
         });
         transmit(&port);
         locate(&port);
-        if port.update(|state| state.needs_earlier_alarm()) {
+        if port.update(|state| state.needs_earlier_timer()) {
             port.0.wake.notify_one();
         }
     }
@@ -74,8 +77,8 @@ impl Arrivals {
 /// Starts a probe or a scan of the port, if one is due.
 fn locate(port: &Port) {
     let (probe, scan) = port.update(|State { engine, locator, .. }| {
-        if engine.poll_doubt() {
-            locator.handle_doubt();
+        if engine.poll_sm_check() {
+            locator.handle_sa_timeout();
         }
         (locator.poll_probe(Instant::now()), locator.poll_scan())
     });
@@ -85,7 +88,7 @@ fn locate(port: &Port) {
         link.probe(&smp);
     }
     if scan {
-        port.0.doubt.notify_one();
+        port.0.rescan.notify_one();
     }
 }
 

@@ -6,7 +6,7 @@ use std::{
 
 use tokio::sync::{Notify, oneshot};
 use weft_protocol::sa::{
-    Cache, CacheSettings, Engine, Lid, Locator, Outcome, Resolution, Settings, Ticket,
+    Cache, CacheSettings, Engine, Lid, Locator, Outcome, PendingId, Resolution, Settings,
 };
 
 use super::{
@@ -31,11 +31,11 @@ pub(super) struct Shared {
     link: RwLock<Option<Box<dyn Link>>>,
     /// Tells the driver that there may be something to send, or an earlier deadline.
     pub wake: Notify,
-    pub doubt: Arc<Notify>,
+    pub rescan: Arc<Notify>,
 }
 
 pub(super) struct State {
-    pub engine: Engine<Ticket>,
+    pub engine: Engine<PendingId>,
     pub cache: Cache<Caller>,
     pub attachment: Attachment,
     pub locator: Locator,
@@ -45,20 +45,22 @@ pub(super) struct State {
     pub fault: Option<String>,
     pub stopped: bool,
     /// When the driver's timer fires.
-    pub alarm: Option<Instant>,
+    pub timer_deadline: Option<Instant>,
     pub queue_time: Histogram,
     pub flight_time: Histogram,
 }
 
 impl State {
     /// Every reply postpones the next deadline, so the timer is only ever moved earlier.
-    pub(super) fn needs_earlier_alarm(&self) -> bool {
-        self.poll_timeout().is_some_and(|deadline| self.alarm.is_none_or(|alarm| deadline < alarm))
+    pub(super) fn needs_earlier_timer(&self) -> bool {
+        self.poll_timeout().is_some_and(|deadline| {
+            self.timer_deadline.is_none_or(|timer_deadline| deadline < timer_deadline)
+        })
     }
 
-    pub(super) fn set_alarm(&mut self) -> Option<Instant> {
-        self.alarm = self.alarm.into_iter().chain(self.poll_timeout()).min();
-        self.alarm
+    pub(super) fn update_timer(&mut self) -> Option<Instant> {
+        self.timer_deadline = self.timer_deadline.into_iter().chain(self.poll_timeout()).min();
+        self.timer_deadline
     }
 
     fn poll_timeout(&self) -> Option<Instant> {
@@ -90,7 +92,7 @@ impl Port {
         settings: Settings,
         cache: CacheSettings,
         queue_limit: usize,
-        doubt: Arc<Notify>,
+        rescan: Arc<Notify>,
     ) -> Self {
         let mut engine = Engine::new(settings, queue_limit);
         engine.seed(fastrand::u64(..));
@@ -102,12 +104,12 @@ impl Port {
             last_sm_lid: None,
             fault: Some("the port is being opened".into()),
             stopped: false,
-            alarm: None,
+            timer_deadline: None,
             queue_time: Histogram::default(),
             flight_time: Histogram::default(),
         });
         let (link, wake) = Default::default();
-        Self(Arc::new(Shared { name, simulated, state, link, wake, doubt }))
+        Self(Arc::new(Shared { name, simulated, state, link, wake, rescan }))
     }
 
     pub(super) fn link(&self) -> RwLockReadGuard<'_, Option<Box<dyn Link>>> {
@@ -134,7 +136,7 @@ impl Port {
                 state.flight_time.record(end.flight);
             }
             if matches!(end.outcome, Outcome::SendFailed(_)) {
-                self.0.doubt.notify_one();
+                self.0.rescan.notify_one();
             }
             state.cache.handle_completion(Instant::now(), &mut state.engine, end);
         }

@@ -10,7 +10,7 @@ use tokio::{
 };
 use weft_protocol::sa::{CacheSettings, Settings};
 
-use super::{Config, Port, attach::Reading, driver, link::simulated, lock};
+use super::{Config, Port, attach::ScanResult, driver, link::simulated, lock};
 use crate::PortName;
 
 /// The ports that have been seen. None is ever removed, so handles and counters stay valid.
@@ -19,7 +19,7 @@ pub(super) struct Registry {
     queue_limit: usize,
     pub runtime: runtime::Handle,
     /// Requests a scan, when an event or a failure suggests that a port has changed.
-    pub doubt: Arc<Notify>,
+    pub rescan: Arc<Notify>,
 }
 
 struct State {
@@ -51,12 +51,12 @@ impl Registry {
             }),
             queue_limit: config.queue_limit,
             runtime: runtime.handle().clone(),
-            doubt: Arc::default(),
+            rescan: Arc::default(),
         });
         if let Some(hosts) = config.simulated_hosts {
             let port = registry.port_or_add(PortName { device: "sim0".into(), number: 1 }, true);
-            port.attach(Reading::new(simulated::attachment()), |arrivals| {
-                simulated::open(hosts, arrivals).map_err(|error| error.to_string())
+            port.attach(ScanResult::new(simulated::attachment()), |sink| {
+                simulated::open(hosts, sink).map_err(|error| error.to_string())
             });
         }
         #[cfg(feature = "rdma")]
@@ -81,7 +81,7 @@ impl Registry {
         let (settings, cache) = (state.settings_of(&name), state.cache);
         let port = state.ports.entry(name.clone()).or_insert_with(|| {
             let port =
-                Port::new(name, simulated, settings, cache, self.queue_limit, self.doubt.clone());
+                Port::new(name, simulated, settings, cache, self.queue_limit, self.rescan.clone());
             self.runtime.spawn(driver::run(port.clone()));
             port
         });

@@ -109,7 +109,7 @@ impl Port {
         let waiter = ask(state, caller);
         // Without a free credit there is no need to wake the driver: the thread that frees one
         // sends the next query.
-        if state.engine.in_flight() < state.engine.depth() || state.needs_earlier_alarm() {
+        if state.engine.in_flight() < state.engine.depth() || state.needs_earlier_timer() {
             self.0.wake.notify_one();
         }
         Resolve(Progress::Waiting { port: self.clone(), waiter, end })

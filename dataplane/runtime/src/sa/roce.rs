@@ -12,7 +12,7 @@ use crate::{
 const HERE: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 
 /// A port for rxe0 that has no SA, and the path from this host to itself.
-pub(crate) fn stand_in() -> (Sa, Port, PathRecord) {
+pub(crate) fn port_without_sa() -> (Sa, Port, PathRecord) {
     let mut config = Config::default();
     config.cache.max_age = None;
     let sa = Sa::start(config).unwrap();
@@ -31,7 +31,11 @@ pub(crate) fn stand_in() -> (Sa, Port, PathRecord) {
 }
 
 /// Connects to a listener on this host, and has a message echoed.
-async fn converse(worker: &Worker, policy: Policy, timeout: Duration) -> Result<(), crate::End> {
+async fn connect_and_echo(
+    worker: &Worker,
+    policy: Policy,
+    timeout: Duration,
+) -> Result<(), crate::End> {
     let job = worker.run(async move |node| {
         let mut listener = ListenerOptions::new("echo", format!("{HERE}:0").parse().unwrap());
         (listener.echo, listener.rules.policy) = (true, policy);
@@ -60,11 +64,11 @@ async fn last_steps(worker: &Worker) -> Vec<StepKind> {
 #[tokio::test]
 #[ignore = "needs the Soft-RoCE lab"]
 async fn a_connection_takes_its_path_from_the_cache_and_doubts_one_that_meets_silence() {
-    let (sa, port, path) = stand_in();
+    let (sa, port, path) = port_without_sa();
     let worker = Worker::start(WorkerConfig { sa: Some(sa), ..WorkerConfig::default() }).unwrap();
-    let patience = Duration::from_secs(60);
+    let timeout = Duration::from_secs(60);
 
-    let end = converse(&worker, Policy::Accept, patience).await.unwrap_err();
+    let end = connect_and_echo(&worker, Policy::Accept, timeout).await.unwrap_err();
     assert_eq!(end.cause(), EndCause::Unreachable);
     assert!(end.to_string().contains("rxe0:1 has no path to ::ffff:192.0.2.1"), "{end}");
 
@@ -72,21 +76,22 @@ async fn a_connection_takes_its_path_from_the_cache_and_doubts_one_that_meets_si
     assert_eq!(last_steps(&worker).await, [ResolveAddress, SaWait, SaRoundTrip, ResolveRoute]);
 
     assert_eq!(port.preload([path]), 1);
-    converse(&worker, Policy::Accept, patience).await.unwrap();
+    connect_and_echo(&worker, Policy::Accept, timeout).await.unwrap();
     assert_eq!(last_steps(&worker).await, [ResolveAddress, ResolveRoute, Request, WireUp]);
-    let rejected = converse(&worker, Policy::Reject, patience).await.unwrap_err();
+    let rejected = connect_and_echo(&worker, Policy::Reject, timeout).await.unwrap_err();
     assert_eq!(rejected.cause(), EndCause::Rejected);
     let cache = port.status().cache;
     assert_eq!((cache.counters.hits, cache.due), (2, 0));
 
-    let unanswered = converse(&worker, Policy::Manual, Duration::from_secs(5)).await.unwrap_err();
+    let unanswered =
+        connect_and_echo(&worker, Policy::Manual, Duration::from_secs(5)).await.unwrap_err();
     assert_eq!((unanswered.cause(), port.status().cache.due), (EndCause::TimedOut, 1));
 }
 
 #[tokio::test]
 #[ignore = "needs the Soft-RoCE lab"]
 async fn a_path_is_doubted_when_a_connection_over_it_falls_silent() {
-    let (sa, port, path) = stand_in();
+    let (sa, port, path) = port_without_sa();
     port.preload([path]);
     let keepalive = Some(Duration::from_secs(3));
     let client = Worker::start(WorkerConfig { sa: Some(sa), keepalive, ..WorkerConfig::default() });
@@ -119,7 +124,7 @@ async fn a_path_is_doubted_when_a_connection_over_it_falls_silent() {
 #[tokio::test]
 #[ignore = "needs the Soft-RoCE lab"]
 async fn a_path_is_doubted_when_nobody_listens_at_its_end() {
-    let (sa, port, path) = stand_in();
+    let (sa, port, path) = port_without_sa();
     port.preload([path]);
     let worker = Worker::start(WorkerConfig { sa: Some(sa), ..WorkerConfig::default() }).unwrap();
     let end = worker.run(async |node| {

@@ -3,20 +3,20 @@ use std::{sync::mpsc, time::Duration};
 use weft_protocol::sa::Transmit;
 
 use super::{
-    attach::Reading,
-    driver::Arrivals,
+    attach::ScanResult,
+    driver::MadSink,
     link::{Arrival, Attachment, Link, simulated},
     *,
 };
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TEST_TIMEOUT: Duration = Duration::from_secs(60);
 
 fn to(lid: u16) -> PathQuery {
     PathQuery::new(Destination::Lid(Lid(lid)))
 }
 
 fn depth(depth: u32) -> Settings {
-    Settings::default().with_depth(Depth::Fixed(depth)).unwrap().with_timeout(PATIENCE).unwrap()
+    Settings::default().with_depth(Depth::Fixed(depth)).unwrap().with_timeout(TEST_TIMEOUT).unwrap()
 }
 
 /// A link to an SA that never answers. The test sees what is sent.
@@ -32,15 +32,15 @@ impl Link for Silent {
     }
 }
 
-fn silent_port(sa: &Sa) -> (Port, mpsc::Receiver<Vec<u8>>, Arrivals) {
+fn silent_port(sa: &Sa) -> (Port, mpsc::Receiver<Vec<u8>>, MadSink) {
     let port = sa.registry.port_or_add("silent:1".parse().unwrap(), true);
     let (sender, sent) = mpsc::channel();
-    let mut arrivals = None;
-    port.attach(Reading::new(simulated::attachment()), |channel| {
-        arrivals = Some(channel);
+    let mut sink = None;
+    port.attach(ScanResult::new(simulated::attachment()), |channel| {
+        sink = Some(channel);
         Ok(Box::new(Silent(sender)))
     });
-    (port, sent, arrivals.unwrap())
+    (port, sent, sink.unwrap())
 }
 
 #[tokio::test]
@@ -63,7 +63,7 @@ async fn every_query_of_a_storm_is_answered_and_counted() {
 async fn a_higher_depth_releases_waiters_except_those_that_were_dropped() {
     let sa = Sa::start(Config { settings: depth(1), queue_limit: 2, ..Config::default() }).unwrap();
     let (port, sent, _arrivals) = silent_port(&sa);
-    let next_lid = || sent.recv_timeout(PATIENCE).unwrap()[97];
+    let next_lid = || sent.recv_timeout(TEST_TIMEOUT).unwrap()[97];
     let _first = port.resolve(to(1));
     assert_eq!(next_lid(), 1);
     let (second, _third) = (port.resolve(to(2)), port.resolve(to(3)));
@@ -79,11 +79,11 @@ async fn a_higher_depth_releases_waiters_except_those_that_were_dropped() {
 #[tokio::test]
 async fn silence_and_returned_requests_end_in_a_timeout() {
     let sa = Sa::start(Config { settings: depth(1), ..Config::default() }).unwrap();
-    let (port, sent, arrivals) = silent_port(&sa);
+    let (port, sent, sink) = silent_port(&sa);
     let query = port.resolve(to(2));
-    let header = sent.recv_timeout(PATIENCE).unwrap()[..24].to_vec();
-    arrivals.deliver(Arrival { mad: header, unanswered: true });
-    sent.recv_timeout(PATIENCE / 2).unwrap();
+    let header = sent.recv_timeout(TEST_TIMEOUT).unwrap()[..24].to_vec();
+    sink.deliver(Arrival { mad: header, unanswered: true });
+    sent.recv_timeout(TEST_TIMEOUT / 2).unwrap();
 
     sa.configure(depth(1).with_timeout(Duration::from_millis(5)).unwrap(), BTreeMap::new());
     let resolution = query.await;
@@ -96,7 +96,7 @@ async fn stopping_ends_every_query_and_any_later_one() {
     let sa = Sa::start(Config { settings: depth(1), ..Config::default() }).unwrap();
     let (port, sent, _arrivals) = silent_port(&sa);
     let (in_flight, waiting) = (port.resolve(to(1)), port.resolve(to(2)));
-    sent.recv_timeout(PATIENCE).unwrap();
+    sent.recv_timeout(TEST_TIMEOUT).unwrap();
     assert!(sa.responds().await);
     sa.stop();
     assert!(!sa.responds().await);

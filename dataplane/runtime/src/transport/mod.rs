@@ -120,7 +120,7 @@ pub(crate) trait Link {
 
     /// While it is busy-polled, arriving bytes raise no notice, which saves the kernel a wake-up
     /// for each packet.
-    fn mute(&mut self, _is_muted: bool) -> Result<(), End> {
+    fn set_busy_polled(&mut self, _is_muted: bool) -> Result<(), End> {
         Ok(())
     }
 

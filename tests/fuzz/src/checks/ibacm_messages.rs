@@ -37,8 +37,8 @@ fn serve(input: &[u8], piece: usize) -> Vec<(Request, Vec<u8>)> {
     let (mut session, mut served) = (Session::default(), Vec::new());
     for bytes in input.chunks(piece) {
         session.handle_input(bytes);
-        while let Some((ticket, request)) = session.poll_request() {
-            session.handle_reply(ticket, &answer(&request));
+        while let Some((token, request)) = session.poll_request() {
+            session.handle_reply(token, &answer(&request));
             served.push((request, session.output().to_vec()));
             session.handle_written(session.output().len());
         }

@@ -10,7 +10,7 @@ use std::{
 
 use weft_protocol::sa::{
     Cache, CacheSettings, Destination, Engine, Lid, LocalPort, Locator, PKey, PathQuery,
-    PathRecord, Requester, SaModel, Settings, SimulatedSubnet, Ticket, is_smp,
+    PathRecord, PendingId, Requester, SaModel, Settings, SimulatedSubnet, is_smp,
 };
 
 use super::script::{self, MAX_TURNS, Out, Party, Recording, Step};
@@ -39,7 +39,7 @@ pub(super) fn check(input: &[u8]) {
 struct Port {
     now: Instant,
     cache: Cache<u32>,
-    engine: Engine<Ticket>,
+    engine: Engine<PendingId>,
     locator: Locator,
     callers: BTreeSet<u32>,
     last_caller: u32,

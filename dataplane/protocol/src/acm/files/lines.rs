@@ -5,7 +5,7 @@ use std::{
     io::{BufRead, ErrorKind},
 };
 
-/// Far longer than any real line, so that reading the wrong file fails quickly.
+/// Far above any real line, and stops at once on the wrong file.
 const MAX_LINE_BYTES: usize = 64 << 10;
 
 /// Why one of ibacm's files cannot be used.
@@ -13,14 +13,14 @@ const MAX_LINE_BYTES: usize = 64 << 10;
 #[error("line {line}: {cause}")]
 #[non_exhaustive]
 pub struct FileError {
-    /// The line number, from 1.
+    /// The line, from 1.
     pub line: usize,
     /// What is wrong there.
     pub cause: String,
 }
 
-/// Calls `record` with the number and text of each line that is not blank or a comment. Only one
-/// line is in memory at a time, because a route file can have hundreds of megabytes.
+/// Gives `record` the number and the text of each line that has more than a comment. It holds one
+/// line at a time, since a route file can have hundreds of megabytes.
 pub(super) fn for_each(
     source: impl BufRead,
     record: impl FnMut(usize, &str) -> Result<(), String>,
@@ -28,8 +28,7 @@ pub(super) fn for_each(
     for_each_decoded(source, |bytes| str::from_utf8(bytes).ok().map(Cow::from), record)
 }
 
-/// Like [`for_each`], but replaces invalid UTF-8. For files whose unused descriptions may be in any
-/// encoding.
+/// The same, for a file that has descriptions in any encoding, which are not used.
 pub(super) fn for_each_lossy(
     source: impl BufRead,
     record: impl FnMut(usize, &str) -> Result<(), String>,
@@ -105,7 +104,7 @@ fn read_line(
     }
 }
 
-/// Splits a line into words. `form` shows the expected words in the error.
+/// The words of a line, which must be as many as those of `form`.
 pub(super) fn words<'a, const N: usize>(text: &'a str, form: &str) -> Result<[&'a str; N], String> {
     let words: Vec<_> = text.split_whitespace().collect();
     words.try_into().map_err(|_| format!("expected `{form}`, not {text:?}"))

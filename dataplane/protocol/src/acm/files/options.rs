@@ -75,8 +75,8 @@ impl OptionsFile {
             sa_depth: options.take("sa_depth", |word| number(word, 1..=MAX, "a number"))?,
             route_timeout: options.take("route_timeout", minutes)?,
             tcp_port: options.tcp_port()?,
-            acme_plus_kernel_only: options.take("acme_plus_kernel_only", truth)?,
-            support_ips_in_addr_cfg: options.take("support_ips_in_addr_cfg", truth)?,
+            acme_plus_kernel_only: options.take("acme_plus_kernel_only", boolean)?,
+            support_ips_in_addr_cfg: options.take("support_ips_in_addr_cfg", boolean)?,
             hosts_file: options.preload("addr", "acm_hosts", DEFAULT_HOSTS_FILE)?,
             route_file: options.preload("route", "opensm_full_v1", DEFAULT_ROUTE_FILE)?,
             notices: options.notices,
@@ -177,12 +177,13 @@ impl Options {
 }
 
 fn unknown(name: &str, known: &[String]) -> String {
-    const MAX_SLIPS: usize = 2;
+    const MAX_EDIT_DISTANCE: usize = 2;
     let known = known.iter().map(String::as_str).chain(WITHOUT_EFFECT.map(|(name, _)| name));
-    let slips = |known: &&str| strsim::damerau_levenshtein(known, name);
+    let distance = |known: &&str| strsim::damerau_levenshtein(known, name);
     // Names of very different length are skipped, because edit distance is slow on a 64 KiB line.
-    let alike = known.filter(|known| known.len().abs_diff(name.len()) <= MAX_SLIPS);
-    let nearest = alike.min_by_key(slips).filter(|known| slips(known) <= MAX_SLIPS);
+    let candidates = known.filter(|known| known.len().abs_diff(name.len()) <= MAX_EDIT_DISTANCE);
+    let nearest =
+        candidates.min_by_key(distance).filter(|known| distance(known) <= MAX_EDIT_DISTANCE);
     let hint = nearest.map(|known| format!("; did you mean {known}?")).unwrap_or_default();
     format!("{name:?} is not an option of ibacm, and is ignored{hint}")
 }
@@ -208,7 +209,7 @@ fn minutes(word: &str) -> Result<Option<Duration>, String> {
     }
 }
 
-fn truth(word: &str) -> Result<bool, String> {
+fn boolean(word: &str) -> Result<bool, String> {
     match word.to_ascii_lowercase().as_str() {
         "yes" | "true" => Ok(true),
         "no" | "false" => Ok(false),

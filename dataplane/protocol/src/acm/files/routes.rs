@@ -42,7 +42,7 @@ impl RouteFile {
             let section = section.ok_or("a row comes before the first section's header")?;
             if let (lid, Some(row)) = row(text)?
                 && section.1 != Lid(0)
-                && sources.iter().any(|&gid| halves(gid).1 == section.0)
+                && sources.iter().any(|&gid| split_gid(gid).1 == section.0)
             {
                 file.sections.entry(section).or_default().insert(lid, row);
             }
@@ -53,7 +53,7 @@ impl RouteFile {
 
     /// The paths from a port, by LID, if the file has a section with both its GUID and its LID.
     pub fn paths(&self, gid: Gid, lid: Lid, pkey: PKey) -> Option<Vec<PathRecord>> {
-        let (prefix, guid) = halves(gid);
+        let (prefix, guid) = split_gid(gid);
         let rows = self.sections.get(&(guid, lid))?.iter();
         let paths = rows.filter_map(|(&destination_lid, row)| {
             let guid = *self.guids.get(&destination_lid)?;
@@ -78,7 +78,7 @@ impl RouteFile {
 }
 
 /// The subnet prefix and the GUID.
-fn halves(gid: Gid) -> (u64, u64) {
+fn split_gid(gid: Gid) -> (u64, u64) {
     let bits = u128::from_be_bytes(gid.0);
     ((bits >> 64) as u64, bits as u64)
 }

@@ -9,7 +9,7 @@ mod tests;
 
 use slab::Slab;
 
-use self::proxy::Overrides;
+use self::proxy::UserProxy;
 pub use self::proxy::{Proxy, ProxyId, Verdict};
 use super::{
     MAX_MESSAGE, Operation, OperationId, Output, TransferError, effects::Effects,
@@ -21,12 +21,12 @@ pub const MAX_PROXIES: usize = 16;
 
 /// Which of the transport's lanes an operation belongs on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Slot {
+pub(super) enum LaneKind {
     Messages,
     Memory,
 }
 
-impl Slot {
+impl LaneKind {
     pub(super) const ALL: [Self; 2] = [Self::Messages, Self::Memory];
 
     fn of(operation: &Operation) -> Self {
@@ -49,7 +49,7 @@ struct Pointer {
 }
 
 enum Lane {
-    Transport(Slot),
+    Transport(LaneKind),
     Proxy { role: Role, inner: Option<Pointer> },
 }
 
@@ -61,13 +61,13 @@ enum Role {
 
 /// An operation that has reached a transport's lane.
 pub(super) struct Routed {
-    pub(super) lane: Slot,
+    pub(super) lane: LaneKind,
     pub(super) posted: Posted,
 }
 
 /// Where an operation ends up after the proxies.
 pub(super) enum Route<'a> {
-    Transport(Slot),
+    Transport(LaneKind),
     /// In a wire-up proxy's queue.
     Held(&'a mut PendingQueue),
     Finished(Box<Result<Output, TransferError>>),
@@ -89,44 +89,44 @@ impl Route<'_> {
 pub(super) struct Lanes {
     slab: Slab<Lane>,
     /// The outermost lane of each [`LaneKind`]. All are `None` once the lanes are closed.
-    slots: [Option<Pointer>; Slot::ALL.len()],
+    heads: [Option<Pointer>; LaneKind::ALL.len()],
     /// The wire-up proxy of each [`LaneKind`], until they are replaced.
-    wire_up: Option<[LaneId; Slot::ALL.len()]>,
+    wire_up: Option<[LaneId; LaneKind::ALL.len()]>,
     /// The user's proxies, innermost first.
-    overrides: Vec<Overrides>,
+    proxies: Vec<UserProxy>,
     last_proxy: u64,
 }
 
 impl Lanes {
     pub(super) fn new() -> Self {
-        let mut slab = Slab::with_capacity(2 * Slot::ALL.len());
-        let wire_up = Slot::ALL.map(|_| {
+        let mut slab = Slab::with_capacity(2 * LaneKind::ALL.len());
+        let wire_up = LaneKind::ALL.map(|_| {
             let role = Role::WireUp(PendingQueue::default());
             LaneId(slab.insert(Lane::Proxy { role, inner: None }))
         });
-        let slots = wire_up.map(|lane| Some(Pointer { lane, owns: true }));
-        Self { slab, slots, wire_up: Some(wire_up), overrides: Vec::new(), last_proxy: 0 }
+        let heads = wire_up.map(|lane| Some(Pointer { lane, owns: true }));
+        Self { slab, heads, wire_up: Some(wire_up), proxies: Vec::new(), last_proxy: 0 }
     }
 
     /// Passes an operation through the proxies. It is taken by reference, because moving it is
     /// slow.
     #[inline]
     pub(super) fn route(&mut self, posted: &mut Posted) -> Route<'_> {
-        self.forward(self.slots[Slot::of(&posted.operation) as usize], posted)
+        self.forward(self.heads[LaneKind::of(&posted.operation) as usize], posted)
     }
 
     /// Tells the proxies that forwarded an operation how it ended.
     pub(super) fn complete(&mut self, id: OperationId, result: &Result<Output, TransferError>) {
-        self.overrides.iter_mut().for_each(|overrides| overrides.complete(id, result));
+        self.proxies.iter_mut().for_each(|proxy| proxy.complete(id, result));
     }
 
     /// Replaces the wire-up proxies with the transport's lanes, and returns their queued operations
     /// in order. Without a memory lane, memory operations go to the message lane.
     pub(super) fn wire_up(&mut self, has_memory_lane: bool, effects: &mut Effects) -> Vec<Routed> {
         let Some(proxies) = self.wire_up.take() else { return Vec::new() };
-        let messages = self.insert(Lane::Transport(Slot::Messages));
+        let messages = self.insert(Lane::Transport(LaneKind::Messages));
         let memory = match has_memory_lane {
-            true => self.insert(Lane::Transport(Slot::Memory)),
+            true => self.insert(Lane::Transport(LaneKind::Memory)),
             false => Pointer { owns: false, ..messages },
         };
         let mut held = Vec::new();
@@ -149,21 +149,21 @@ impl Lanes {
 
     /// Puts a proxy in front of every lane. Returns `None` if there are already [`MAX_PROXIES`].
     pub(super) fn add_proxy(&mut self, proxy: Box<dyn Proxy>) -> Option<ProxyId> {
-        if self.overrides.len() >= MAX_PROXIES {
+        if self.proxies.len() >= MAX_PROXIES {
             return None;
         }
         self.last_proxy += 1;
         let id = ProxyId(self.last_proxy);
-        self.overrides.push(Overrides::new(id, proxy));
-        let mut unwrapped: Vec<_> = self.slots.iter().flatten().map(|slot| slot.lane).collect();
+        self.proxies.push(UserProxy::new(id, proxy));
+        let mut unwrapped: Vec<_> = self.heads.iter().flatten().map(|head| head.lane).collect();
         unwrapped.dedup();
         for lane in unwrapped {
-            let owns = self.slots.contains(&Some(Pointer { lane, owns: true }));
+            let owns = self.heads.contains(&Some(Pointer { lane, owns: true }));
             let inner = Some(Pointer { lane, owns });
             let outer = self.insert(Lane::Proxy { role: Role::User(id), inner }).lane;
-            let slots = self.slots.iter_mut().flatten().filter(|slot| slot.lane == lane);
-            for (index, slot) in slots.enumerate() {
-                *slot = Pointer { lane: outer, owns: index == 0 };
+            let heads = self.heads.iter_mut().flatten().filter(|head| head.lane == lane);
+            for (index, head) in heads.enumerate() {
+                *head = Pointer { lane: outer, owns: index == 0 };
             }
         }
         Some(id)
@@ -178,7 +178,7 @@ impl Lanes {
         for place in places {
             self.replace(place);
         }
-        self.overrides.extract_if(.., |overrides| overrides.id == id).count() > 0
+        self.proxies.extract_if(.., |proxy| proxy.id == id).count() > 0
     }
 
     /// The queues of the wire-up proxies, while there are any.
@@ -199,10 +199,10 @@ impl Lanes {
 
     /// Closes each lane once, through its owner, and adds what the proxies held to `held`. Returns
     /// the transport's lanes, for the caller to close.
-    pub(super) fn close(&mut self, held: &mut Vec<Posted>) -> Vec<Slot> {
+    pub(super) fn close(&mut self, held: &mut Vec<Posted>) -> Vec<LaneKind> {
         let mut transports = Vec::new();
         self.wire_up = None;
-        for mut next in std::mem::take(&mut self.slots) {
+        for mut next in std::mem::take(&mut self.heads) {
             while let Some(pointer) = next.take().filter(|pointer| pointer.owns) {
                 match self.slab.remove(pointer.lane.0) {
                     Lane::Transport(lane) => transports.push(lane),
@@ -223,8 +223,8 @@ impl Lanes {
         while let Some(pointer) = next
             && let Lane::Proxy { role: Role::User(id), inner } = self.slab[pointer.lane.0]
         {
-            let overrides = self.overrides.iter_mut().find(|overrides| overrides.id == id);
-            if let Some(result) = overrides.and_then(|overrides| overrides.post(posted)) {
+            let proxy = self.proxies.iter_mut().find(|proxy| proxy.id == id);
+            if let Some(result) = proxy.and_then(|proxy| proxy.post(posted)) {
                 return Route::Finished(result.into());
             }
             next = inner;
@@ -261,7 +261,7 @@ impl Lanes {
             Lane::Proxy { inner, .. } => inner.as_mut(),
             Lane::Transport(_) => None,
         });
-        for pointer in self.slots.iter_mut().flatten().chain(in_proxies) {
+        for pointer in self.heads.iter_mut().flatten().chain(in_proxies) {
             if pointer.lane == proxy {
                 *pointer = Pointer { lane: inner.lane, owns: pointer.owns && inner.owns };
             }

@@ -34,13 +34,13 @@ pub enum Verdict {
 pub struct ProxyId(pub(super) u64);
 
 /// A user's proxy and its state, shared by all the lanes that it wraps.
-pub(super) struct Overrides {
+pub(super) struct UserProxy {
     pub(super) id: ProxyId,
     proxy: Box<dyn Proxy>,
     forwarded: HashSet<OperationId>,
 }
 
-impl Overrides {
+impl UserProxy {
     pub(super) fn new(id: ProxyId, proxy: Box<dyn Proxy>) -> Self {
         Self { id, proxy, forwarded: HashSet::new() }
     }

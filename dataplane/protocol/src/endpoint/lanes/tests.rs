@@ -5,12 +5,12 @@ use super::*;
 /// For each operation, the proxies that have seen it, and those that have heard of its end.
 type Log = Rc<RefCell<BTreeMap<OperationId, (Vec<usize>, Vec<usize>)>>>;
 
-struct Witness {
+struct RecordingProxy {
     number: usize,
     log: Log,
 }
 
-impl Proxy for Witness {
+impl Proxy for RecordingProxy {
     fn post(&mut self, id: OperationId, operation: &mut Operation) -> Verdict {
         self.log.borrow_mut().entry(id).or_default().0.push(self.number);
         match operation {
@@ -42,7 +42,7 @@ fn assert_each_lane_has_one_owner(lanes: &Lanes) {
         Lane::Proxy { inner, .. } => *inner,
         Lane::Transport(_) => None,
     });
-    let pointers: Vec<_> = lanes.slots.into_iter().flatten().chain(inner).collect();
+    let pointers: Vec<_> = lanes.heads.into_iter().flatten().chain(inner).collect();
     assert!(pointers.iter().all(|pointer| lanes.slab.contains(pointer.lane.0)));
     for (key, _) in &lanes.slab {
         let owner = Pointer { lane: LaneId(key), owns: true };
@@ -56,7 +56,7 @@ fn proxies_come_and_go_anywhere_and_nothing_is_lost_reordered_or_closed_twice() 
         let mut random = fastrand::Rng::with_seed(seed);
         let (mut lanes, mut effects, log) = (Lanes::new(), Effects::default(), Log::default());
         let (has_memory_lane, wire_up_at) = (random.bool(), random.usize(..36));
-        let (mut proxies, mut routed, mut slots) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut proxies, mut routed, mut heads) = (Vec::new(), Vec::new(), Vec::new());
         for number in 0..30 {
             if number == wire_up_at {
                 routed.extend(lanes.wire_up(has_memory_lane, &mut effects));
@@ -64,7 +64,8 @@ fn proxies_come_and_go_anywhere_and_nothing_is_lost_reordered_or_closed_twice() 
             if random.bool() && !proxies.is_empty() {
                 let (_, id) = proxies.remove(random.usize(..proxies.len()));
                 assert!(lanes.remove_proxy(id) && !lanes.remove_proxy(id));
-            } else if let Some(id) = lanes.add_proxy(Box::new(Witness { number, log: log.clone() }))
+            } else if let Some(id) =
+                lanes.add_proxy(Box::new(RecordingProxy { number, log: log.clone() }))
             {
                 proxies.insert(0, (number, id));
             }
@@ -75,10 +76,10 @@ fn proxies_come_and_go_anywhere_and_nothing_is_lost_reordered_or_closed_twice() 
                 if random.bool() { Operation::Flush } else { Operation::Fence },
             );
             let id = operation.id;
-            slots.push(if has_memory_lane {
-                Slot::of(&operation.operation)
+            heads.push(if has_memory_lane {
+                LaneKind::of(&operation.operation)
             } else {
-                Slot::Messages
+                LaneKind::Messages
             });
             routed.extend(post(&mut lanes, operation, &mut effects));
             lanes.complete(id, &Ok(Output::Nothing));
@@ -93,7 +94,7 @@ fn proxies_come_and_go_anywhere_and_nothing_is_lost_reordered_or_closed_twice() 
             routed
                 .iter()
                 .zip(0..)
-                .all(|(routed, id)| (routed.posted.id.0, routed.lane) == (id, slots[id as usize]))
+                .all(|(routed, id)| (routed.posted.id.0, routed.lane) == (id, heads[id as usize]))
         );
 
         let mut held = Vec::new();
@@ -117,7 +118,7 @@ fn an_override_hides_an_operation_from_the_inner_lanes() {
     let (mut lanes, mut effects, log) = (Lanes::new(), Effects::default(), Log::default());
     lanes.wire_up(true, &mut effects);
     for number in 0..2 {
-        lanes.add_proxy(Box::new(Witness { number, log: log.clone() }));
+        lanes.add_proxy(Box::new(RecordingProxy { number, log: log.clone() }));
     }
     assert!(post(&mut lanes, posted(1, Operation::Check), &mut effects).is_none());
     let finished = effects.finished.pop_front().unwrap();
@@ -127,9 +128,10 @@ fn an_override_hides_an_operation_from_the_inner_lanes() {
 }
 
 #[test]
-fn a_replaced_proxy_leaves_the_slots_pointing_at_the_transport() {
+fn a_replaced_proxy_leaves_the_heads_pointing_at_the_transport() {
     let (mut lanes, mut effects) = (Lanes::new(), Effects::default());
-    let proxy = lanes.add_proxy(Box::new(Witness { number: 0, log: Log::default() })).unwrap();
+    let proxy =
+        lanes.add_proxy(Box::new(RecordingProxy { number: 0, log: Log::default() })).unwrap();
     lanes.wire_up(true, &mut effects);
     lanes.remove_proxy(proxy);
     assert!(

@@ -37,7 +37,7 @@ pub enum DeviceCall {
     /// Let the peer read a message, and report [`DeviceEvent::Exposed`].
     Expose(Bytes),
     /// End the peer's access to the exposed message.
-    Conceal,
+    Unexpose,
     /// Post this behind earlier work, and report [`DeviceEvent::Finished`], in the same order.
     Post(RemoteKey, Work),
 }

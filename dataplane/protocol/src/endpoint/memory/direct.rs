@@ -55,7 +55,7 @@ pub(super) struct DirectLane {
     waiting: VecDeque<Job>,
     known: HashMap<Box<str>, Answer>,
     /// The job for which the peer has been asked about a region.
-    asking_for: Option<OperationId>,
+    describing_for: Option<OperationId>,
     /// The result of a fetch, until the connection collects it. An inner `None` is a failure.
     pub(super) fetched: Option<Option<Bytes>>,
 }
@@ -110,7 +110,7 @@ impl DirectLane {
         &mut self,
         answer: Result<Answer, Denial>,
     ) -> Result<(), Violation> {
-        let id = self.asking_for.take().ok_or(Violation::Unexpected("a result"))?;
+        let id = self.describing_for.take().ok_or(Violation::Unexpected("a result"))?;
         for job in &mut self.waiting {
             if let Job::User(job) = job
                 && job.posted.id == id
@@ -174,7 +174,7 @@ impl DirectLane {
     ) {
         let Some(mut job) = self.in_flight.pop_front() else { return };
         let result = match (result, &mut job) {
-            (Ok(bytes), Job::User(job)) => job.conclude(bytes),
+            (Ok(bytes), Job::User(job)) => job.handle_fetched(bytes),
             (Ok(bytes), Job::Fetch { .. }) => Some(Ok(Output::Bytes(bytes))),
             (Err(WorkFailure::NotPosted(why)), _) => Some(Err(TransferError::NotStarted(why))),
             (Err(WorkFailure::Refused), job) => self.recover(job, effects),
@@ -223,8 +223,8 @@ impl DirectLane {
             },
             Some(Err(denial)) => Step::Finish(Err(TransferError::Denied(denial))),
             None => {
-                if self.asking_for.is_none() {
-                    self.asking_for = Some(job.posted.id);
+                if self.describing_for.is_none() {
+                    self.describing_for = Some(job.posted.id);
                     effects.send(Access::DESCRIBE.encode(region));
                 }
                 Step::Wait

@@ -40,11 +40,12 @@ impl FramedLane {
         oldest_elsewhere: Option<OperationId>,
         effects: &mut Effects,
     ) -> Option<Frame> {
-        if let (Some(gone), Some(Posted { operation: Operation::Put { payload, .. }, .. })) =
+        if let (Some(progress), Some(Posted { operation: Operation::Put { payload, .. }, .. })) =
             (self.put_progress, self.in_flight.back())
         {
-            let bytes = payload.segment(gone, MAX_SEGMENT);
-            self.put_progress = Some(gone + bytes.len()).filter(|&gone| gone < payload.len());
+            let bytes = payload.segment(progress, MAX_SEGMENT);
+            self.put_progress =
+                Some(progress + bytes.len()).filter(|&progress| progress < payload.len());
             return Some(Frame::new(Header::PutData { segment: bytes.len() as u32 }, bytes));
         }
         while self.in_flight.len() < MAX_REQUESTS && self.bytes_in_flight < MAX_BYTES_IN_FLIGHT {

@@ -80,7 +80,10 @@ impl UserJob {
     }
 
     /// The job's result, given what the device fetched. `None` if it needs another attempt.
-    pub(super) fn conclude(&mut self, fetched: Bytes) -> Option<Result<Output, TransferError>> {
+    pub(super) fn handle_fetched(
+        &mut self,
+        fetched: Bytes,
+    ) -> Option<Result<Output, TransferError>> {
         let word = fetched.first_chunk().copied().map_or(0, u64::from_ne_bytes);
         Some(Ok(match (&self.posted.operation, self.emulation()) {
             // If the change leaves the word as it is, no write is needed: the read was the whole

@@ -95,7 +95,7 @@ impl MemoryLane {
 
     /// Ignores the peer's later requests, so that they cannot delay a close for ever.
     pub(super) fn stop_serving(&mut self) {
-        self.server.stop_listening();
+        self.server.stop_serving();
     }
 
     pub(super) fn poll_reply(&mut self) -> Option<Frame> {

@@ -70,16 +70,16 @@ pub(in crate::endpoint) struct Server {
     put: Option<Stream>,
     replies: VecDeque<Reply>,
     /// Set when the connection is about to close. Later requests are neither run nor answered.
-    is_deaf: bool,
+    is_closing: bool,
 }
 
 impl Server {
     pub(in crate::endpoint) fn new(domain: Domain, one_sided: bool) -> Self {
-        Self { domain, one_sided, put: None, replies: VecDeque::new(), is_deaf: false }
+        Self { domain, one_sided, put: None, replies: VecDeque::new(), is_closing: false }
     }
 
-    pub(super) fn stop_listening(&mut self) {
-        (self.is_deaf, self.put) = (true, None);
+    pub(super) fn stop_serving(&mut self) {
+        (self.is_closing, self.put) = (true, None);
     }
 
     pub(super) fn handle_request(
@@ -88,7 +88,7 @@ impl Server {
         name: &str,
         effects: &mut Effects,
     ) -> Result<(), Violation> {
-        if self.is_deaf {
+        if self.is_closing {
             return Ok(());
         }
         if self.replies.len() >= MAX_REQUESTS {
@@ -128,7 +128,7 @@ impl Server {
 
     pub(super) fn handle_put_data(&mut self, bytes: &[u8]) -> Result<(), Violation> {
         match &mut self.put {
-            _ if self.is_deaf => return Ok(()),
+            _ if self.is_closing => return Ok(()),
             Some(put) if bytes.len() <= put.access.len => {
                 put.advance(&self.domain, bytes.len(), |region, offset| region.write(offset, bytes))
             }

@@ -46,7 +46,7 @@ fn a_close_that_crosses_the_peers_is_clean_only_once_it_is_answered() {
 fn a_raw_close_on_tcp_is_clean_only_once_the_peer_closes_too() {
     let closing = || {
         let Pair { now, client: Side { mut endpoint, .. }, .. } =
-            Pair::established(Protocol::Raw, false, roomy());
+            Pair::established(Protocol::Raw, false, large_budget());
         endpoint.handle_bytes(now, &pattern(256 * KIB));
         assert!(!endpoint.wants_bytes());
         endpoint.close(now);
@@ -69,24 +69,24 @@ fn a_raw_close_on_tcp_is_clean_only_once_the_peer_closes_too() {
 
 #[test]
 fn a_peer_that_stops_in_mid_message_gives_the_budget_back() {
-    let budget = roomy();
+    let budget = large_budget();
     let mut pair = Pair::established(Protocol::Weft, false, budget.clone());
     pair.send(1, pattern(2000 * KIB));
     pair.client.drive(pair.now, &mut pair.server, &mut pair.random);
     while pair.server.endpoint.poll_frame(pair.now).is_some() {}
-    assert!(budget.lent() > 0);
+    assert!(budget.used() > 0);
     assert_eq!(pair.server.endpoint.poll_timeout(), Some(pair.now + STALL_TIMEOUT));
     pair.server.endpoint.handle_timeout(pair.now + STALL_TIMEOUT);
-    assert_eq!((cause(&pair.server.endpoint), budget.lent()), (Some(TimedOut), 0));
+    assert_eq!((cause(&pair.server.endpoint), budget.used()), (Some(TimedOut), 0));
 }
 
 #[test]
 fn closing_before_wire_up_waits_only_if_something_is_queued() {
-    let mut idle = Pair::connecting(Protocol::Weft, false, roomy());
+    let mut idle = Pair::connecting(Protocol::Weft, false, large_budget());
     idle.client.endpoint.close(idle.now);
     assert_eq!(commands(&mut idle.client.endpoint), [Command::Release]);
 
-    let mut pair = Pair::connecting(Protocol::Weft, false, roomy());
+    let mut pair = Pair::connecting(Protocol::Weft, false, large_budget());
     pair.send(1, "last words".into());
     pair.client.endpoint.close(pair.now);
     assert_eq!(pair.client.endpoint.state(), State::Closing);
@@ -142,7 +142,7 @@ fn a_forced_close_looks_like_a_lost_peer() {
 
 #[test]
 fn a_raw_client_that_stops_writing_still_gets_its_echo() {
-    let mut pair = Pair::established(Protocol::Raw, true, roomy());
+    let mut pair = Pair::established(Protocol::Raw, true, large_budget());
     pair.server.endpoint.handle_bytes(pair.now, b"ping");
     pair.server.endpoint.handle_signal(pair.now, Signal::Eof);
     pair.run();

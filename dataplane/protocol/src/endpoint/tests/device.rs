@@ -59,7 +59,7 @@ impl Device {
                 self.exposed = allowed.is_ok().then_some((key.key, message));
                 endpoint.handle_device(DeviceEvent::Exposed(allowed.ok().map(|()| key)));
             }
-            DeviceCall::Conceal => self.exposed = None,
+            DeviceCall::Unexpose => self.exposed = None,
             DeviceCall::Post(key, work) => {
                 assert!(self.is_connected && self.posted.len() < memory::MAX_WORK);
                 self.posted.push_back((key, work));

@@ -50,7 +50,7 @@ fn a_message_that_cannot_be_read_comes_in_frames() {
 fn a_sender_that_waits_for_a_slow_reader_has_not_stalled() {
     for transport in Transport::ALL {
         let budget = ReceiveBudget::new(1 << 20, 1 << 20);
-        let mut pair = Pair::configured(transport, roomy().into(), budget.into());
+        let mut pair = Pair::configured(transport, large_budget().into(), budget.into());
         pair.establish();
         let ids = [1, 2].map(|tag| pair.send(tag, pattern(800 * KIB)));
         pair.run();
@@ -73,16 +73,16 @@ fn a_rendezvous_may_wait_for_the_device_but_not_for_its_sender() {
     slow.advance(2 * STALL_TIMEOUT);
     assert_eq!(slow.causes(), (None, None));
 
-    let budget = roomy();
-    let mut pair = Pair::configured(Transport::Verbs, roomy().into(), budget.clone().into());
+    let budget = large_budget();
+    let mut pair = Pair::configured(Transport::Verbs, large_budget().into(), budget.clone().into());
     pair.establish();
     pair.send(1, pattern(600 * KIB));
     while pair.server.device.lanes_opened == 0 {
         assert!(pair.step());
     }
-    assert!(budget.lent() > 0);
+    assert!(budget.used() > 0);
     pair.server.endpoint.handle_timeout(pair.now + STALL_TIMEOUT);
-    assert_eq!((cause(&pair.server.endpoint), budget.lent()), (Some(EndCause::TimedOut), 0));
+    assert_eq!((cause(&pair.server.endpoint), budget.used()), (Some(EndCause::TimedOut), 0));
 }
 
 #[test]
@@ -105,7 +105,7 @@ fn a_message_that_waits_for_room_can_be_cancelled_and_leaves_no_trace() {
         Transport::ALL.into_iter().flat_map(|transport| [(transport, 0), (transport, 1 << 20)])
     {
         let budget = ReceiveBudget::new(room, room);
-        let mut pair = Pair::configured(transport, roomy().into(), budget.clone().into());
+        let mut pair = Pair::configured(transport, large_budget().into(), budget.clone().into());
         pair.establish();
         for _ in 0..3 {
             let id = pair.send(1, pattern(600 * KIB));
@@ -117,7 +117,7 @@ fn a_message_that_waits_for_room_can_be_cancelled_and_leaves_no_trace() {
             assert_eq!(pair.server.take(TagFilter::ANY).unwrap().tag, 2);
             pair.run();
         }
-        assert_eq!((budget.lent(), pair.causes()), (0, (None, None)));
+        assert_eq!((budget.used(), pair.causes()), (0, (None, None)));
     }
 }
 
@@ -129,11 +129,11 @@ fn active_messages_go_to_their_handlers_and_never_to_a_receive() {
     pair.post(active(8, MAX_ACTIVE_MESSAGE));
     pair.run();
     let server = &mut pair.server.endpoint;
-    assert_eq!(Vec::from_iter(iter::from_fn(|| server.poll_roused_handler())), [8, 7]);
+    assert_eq!(Vec::from_iter(iter::from_fn(|| server.poll_ready_handler())), [8, 7]);
     let (claim, message) = server.claim_active(8).unwrap();
     assert!(message.payload.len() == MAX_ACTIVE_MESSAGE && server.claim_active(8).is_none());
     server.cancel_receive(claim);
-    assert!(server.poll_roused_handler() == Some(8) && server.claim_active(8).is_some());
+    assert!(server.poll_ready_handler() == Some(8) && server.claim_active(8).is_some());
     assert_eq!(pair.server.take(TagFilter::ANY), None);
     let too_large =
         TransferError::TooLarge { len: MAX_ACTIVE_MESSAGE + 1, limit: MAX_ACTIVE_MESSAGE };

@@ -3,11 +3,11 @@ use crate::endpoint::memory::Rights;
 
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
-fn watchful(transport: Transport) -> Pair {
+fn with_keepalive(transport: Transport) -> Pair {
     let mut pair = Pair::configured(
         transport,
-        Config { keepalive: Some(KEEPALIVE), ..roomy().into() },
-        roomy().into(),
+        Config { keepalive: Some(KEEPALIVE), ..large_budget().into() },
+        large_budget().into(),
     );
     pair.establish();
     pair.run();
@@ -28,7 +28,7 @@ fn time_until_end(pair: &mut Pair) -> Duration {
 #[test]
 fn a_silent_peer_is_lost_in_the_stated_time_and_every_buffer_comes_back() {
     for transport in Transport::ALL {
-        let mut pair = watchful(transport);
+        let mut pair = with_keepalive(transport);
         pair.grant(KIB, Rights::ALL);
         for _ in 0..100 {
             pair.advance(KEEPALIVE / 3);
@@ -56,15 +56,16 @@ fn a_silent_peer_is_lost_in_the_stated_time_and_every_buffer_comes_back() {
 
 #[test]
 fn a_stall_of_this_side_is_not_blamed_on_the_peer() {
-    let mut pair = watchful(Transport::Sockets);
+    let mut pair = with_keepalive(Transport::Sockets);
     pair.advance(10 * KEEPALIVE);
     assert_eq!(pair.causes(), (None, None));
 }
 
 #[test]
 fn a_raw_peer_is_probed_by_the_transport() {
-    let client = Config { keepalive: Some(KEEPALIVE), ..roomy().into() };
-    let mut pair = Pair::new(Protocol::Raw, Transport::Verbs, false, [client, roomy().into()]);
+    let client = Config { keepalive: Some(KEEPALIVE), ..large_budget().into() };
+    let mut pair =
+        Pair::new(Protocol::Raw, Transport::Verbs, false, [client, large_budget().into()]);
     pair.establish();
     pair.run();
     for idle in 1..5 {

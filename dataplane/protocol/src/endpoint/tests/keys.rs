@@ -11,7 +11,7 @@ fn keyed(keys: &str, nonce: u8) -> Config {
         nonce: [nonce; 16],
         allow_keyless: false,
     });
-    Config { credentials, ..roomy().into() }
+    Config { credentials, ..large_budget().into() }
 }
 
 fn answered(client: Config, server: Config) -> Pair {

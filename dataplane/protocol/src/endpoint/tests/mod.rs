@@ -28,7 +28,7 @@ impl Endpoint {
     }
 }
 
-fn roomy() -> ReceiveBudget {
+fn large_budget() -> ReceiveBudget {
     ReceiveBudget::new(256 << 20, 64 << 20)
 }
 
@@ -127,7 +127,7 @@ struct Pair {
 impl Pair {
     /// A pair whose client is still connecting. `budget` is the server's.
     fn connecting(protocol: Protocol, echo: bool, budget: ReceiveBudget) -> Self {
-        Self::new(protocol, Transport::Sockets, echo, [roomy().into(), budget.into()])
+        Self::new(protocol, Transport::Sockets, echo, [large_budget().into(), budget.into()])
     }
 
     fn configured(transport: Transport, client: Config, server: Config) -> Self {
@@ -155,7 +155,7 @@ impl Pair {
     }
 
     fn on(transport: Transport) -> Self {
-        let mut pair = Self::configured(transport, roomy().into(), roomy().into());
+        let mut pair = Self::configured(transport, large_budget().into(), large_budget().into());
         pair.establish();
         pair
     }
@@ -167,7 +167,7 @@ impl Pair {
     }
 
     fn weft() -> Self {
-        Self::established(Protocol::Weft, false, roomy())
+        Self::established(Protocol::Weft, false, large_budget())
     }
 
     fn establish(&mut self) {

@@ -71,7 +71,7 @@ fn any_mix_of_operations_completes_in_order_as_if_run_one_by_one() {
     let source = pattern(LEN);
     for (seed, transport) in (0..24).zip(Transport::ALL.into_iter().cycle()) {
         let (mut random, mut model) = (fastrand::Rng::with_seed(seed), vec![0; LEN]);
-        let mut pair = Pair::configured(transport, roomy().into(), roomy().into());
+        let mut pair = Pair::configured(transport, large_budget().into(), large_budget().into());
         let (region, mut expected) = (pair.grant(LEN, Rights::ALL), Vec::new());
         let wire_up_at = random.usize(..40);
         for step in 0..40 {
@@ -208,7 +208,7 @@ fn a_device_without_resources_fails_the_access_alone() {
 
 #[test]
 fn a_raw_peer_takes_messages_and_nothing_else() {
-    let mut pair = Pair::connecting(Protocol::Raw, false, roomy());
+    let mut pair = Pair::connecting(Protocol::Raw, false, large_budget());
     let active = Operation::SendActive { handler: 1, payload: "".into() };
     let refused = [put(0, "x"), active, Operation::Fence, Operation::Flush, Operation::Check]
         .map(|operation| (operation.kind(), pair.post(operation)));

@@ -9,7 +9,7 @@ fn dial_both(now: Instant) -> Endpoint {
         Protocol::Weft,
         (Transport::Verbs, &[Transport::Sockets]),
         TIMEOUT,
-        roomy(),
+        large_budget(),
     )
 }
 
@@ -128,7 +128,7 @@ fn a_silent_request_is_given_up_only_when_the_peer_says_that_it_has_no_device() 
 
     for (protocol, others) in [(Protocol::Raw, &[Transport::Sockets][..]), (Protocol::Weft, &[])] {
         let mut client =
-            Endpoint::connect(now, protocol, (Transport::Verbs, others), TIMEOUT, roomy());
+            Endpoint::connect(now, protocol, (Transport::Verbs, others), TIMEOUT, large_budget());
         client.handle_signal(now, Signal::AddressResolved);
         client.handle_signal(now, Signal::Reached);
         assert_eq!(client.poll_timeout(), Some(now + TIMEOUT));
@@ -160,7 +160,7 @@ fn a_transport_has_its_share_to_reach_the_peer_and_all_the_rest_to_hear_back() {
 
 #[test]
 fn operations_before_wire_up_are_replayed_in_order() {
-    let mut pair = Pair::connecting(Protocol::Weft, false, roomy());
+    let mut pair = Pair::connecting(Protocol::Weft, false, large_budget());
     let sends: Vec<_> = (0..5).map(|tag| pair.send(tag, pattern(100))).collect();
     assert!(pair.client.endpoint.withdraw(sends[2]));
     assert!(pair.client.endpoint.poll_frame(pair.now).is_none());
@@ -174,7 +174,7 @@ fn operations_before_wire_up_are_replayed_in_order() {
 
 #[test]
 fn operations_before_wire_up_all_fail_with_its_cause() {
-    let mut pair = Pair::connecting(Protocol::Weft, false, roomy());
+    let mut pair = Pair::connecting(Protocol::Weft, false, large_budget());
     let operations =
         [pair.send(1, pattern(1)), pair.client.endpoint.receive(TagFilter::ANY).unwrap()];
     pair.client.endpoint.handle_signal(pair.now, Signal::Failed(EndCause::NobodyListening.into()));
@@ -187,7 +187,8 @@ fn operations_before_wire_up_all_fail_with_its_cause() {
 #[test]
 fn a_queued_raw_message_that_verbs_cannot_carry_fails_alone() {
     let now = Instant::now();
-    let mut server = Endpoint::accept(now, Protocol::Raw, Transport::Verbs, now, false, roomy());
+    let mut server =
+        Endpoint::accept(now, Protocol::Raw, Transport::Verbs, now, false, large_budget());
     let large = server.send(0, pattern(MAX_RAW_VERBS_MESSAGE + 1)).unwrap();
     server.send(0, pattern(MAX_RAW_VERBS_MESSAGE)).unwrap();
     server.handle_signal(now, Signal::Established);
@@ -199,7 +200,7 @@ fn a_queued_raw_message_that_verbs_cannot_carry_fails_alone() {
 
 #[test]
 fn data_that_overtakes_the_established_event_is_kept() {
-    let mut pair = Pair::connecting(Protocol::Raw, false, roomy());
+    let mut pair = Pair::connecting(Protocol::Raw, false, large_budget());
     pair.server.endpoint.handle_bytes(pair.now, b"early");
     pair.server.endpoint.handle_signal(pair.now, Signal::Established);
     assert_eq!(commands(&mut pair.server.endpoint), [Command::Announce]);
@@ -213,7 +214,7 @@ fn any_input_in_any_state_leads_to_one_final_command() {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut now = Instant::now();
         let protocol = [Protocol::Weft, Protocol::Raw][random.usize(..2)];
-        let budget = roomy();
+        let budget = large_budget();
         let mut endpoint = match random.bool() {
             true => Endpoint::connect(
                 now,

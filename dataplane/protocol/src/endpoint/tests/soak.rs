@@ -13,17 +13,17 @@ const LEN: usize = 400 * KIB;
 
 /// What one side has posted. A message's tag is its place in the list.
 #[derive(Default)]
-struct Ledger {
+struct History {
     posted: Vec<(OperationId, OperationKind)>,
     /// The tags that the peer has received.
     received: Vec<u64>,
 }
 
 impl Side {
-    fn act(&mut self, ledger: &mut Ledger, source: &Bytes, random: &mut fastrand::Rng) {
+    fn act(&mut self, history: &mut History, source: &Bytes, random: &mut fastrand::Rng) {
         let bytes = source.slice(..[0, 9, random.usize(..LEN), LEN][random.usize(..4)]);
         let operation = match random.usize(..14) {
-            0..4 => Operation::Send { tag: ledger.posted.len() as u64, payload: bytes.into() },
+            0..4 => Operation::Send { tag: history.posted.len() as u64, payload: bytes.into() },
             4 => put(0, bytes.slice(..bytes.len().min(9))),
             5 => get(0, bytes.len().min(9)),
             6 => Operation::Atomic {
@@ -34,7 +34,7 @@ impl Side {
             },
             7 => [Operation::Fence, Operation::Flush, Operation::Check][random.usize(..3)].clone(),
             8 | 9 => {
-                if let Some((id, _)) = random.choice(&ledger.posted) {
+                if let Some((id, _)) = random.choice(&history.posted) {
                     self.endpoint.withdraw(*id);
                 }
                 return;
@@ -53,10 +53,10 @@ impl Side {
             }
         };
         let kind = operation.kind();
-        ledger.posted.push((self.endpoint.post(operation).unwrap(), kind));
+        history.posted.push((self.endpoint.post(operation).unwrap(), kind));
     }
 
-    fn read_all(&mut self, peers: &mut Ledger) -> bool {
+    fn read_all(&mut self, peers: &mut History) -> bool {
         let before = peers.received.len();
         peers
             .received
@@ -73,7 +73,7 @@ fn every_operation_ends_once_and_exactly_the_sent_messages_arrive() {
         let budgets = [(); 2].map(|()| ReceiveBudget::new(random.u64(256..1024) << 10, 1 << 20));
         let [client, server] = budgets.clone().map(Config::from);
         let mut pair = Pair::configured(transport, client, server);
-        let [mut clients, mut servers] = [(); 2].map(|()| Ledger::default());
+        let [mut clients, mut servers] = [(); 2].map(|()| History::default());
         pair.establish();
         for _ in 0..random.usize(..200) {
             match random.usize(..12) {
@@ -100,20 +100,20 @@ fn every_operation_ends_once_and_exactly_the_sent_messages_arrive() {
                 "seed {seed}"
             );
         }
-        for (side, ledger) in [(&mut pair.client, clients), (&mut pair.server, servers)] {
+        for (side, history) in [(&mut pair.client, clients), (&mut pair.server, servers)] {
             let mut sent = Vec::new();
-            for (tag, (id, kind)) in (0..).zip(ledger.posted) {
+            for (tag, (id, kind)) in (0..).zip(history.posted) {
                 let completion = side.completion(id);
                 assert!(completion.is_some(), "seed {seed}: {kind} {tag} never ended");
                 sent.extend(
                     (kind == OperationKind::Send && completion == Some(SENT)).then_some(tag),
                 );
             }
-            assert_eq!(ledger.received, sent, "seed {seed}");
+            assert_eq!(history.received, sent, "seed {seed}");
             // A driver frees the device's memory along with the transport.
             side.device.exposed.take_if(|_| closers > 0);
         }
-        assert_eq!(budgets.map(|budget| budget.lent()), [0, 0], "seed {seed}");
+        assert_eq!(budgets.map(|budget| budget.used()), [0, 0], "seed {seed}");
         assert!(source.is_unique(), "seed {seed}");
     }
 }

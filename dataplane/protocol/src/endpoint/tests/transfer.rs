@@ -38,7 +38,7 @@ fn messages_arrive_whole_and_in_order_whatever_the_budget() {
             );
             receiver(&mut pair).endpoint.consume(id);
         }
-        assert_eq!(budget.lent(), 0, "seed {seed}");
+        assert_eq!(budget.used(), 0, "seed {seed}");
     }
 }
 
@@ -94,7 +94,7 @@ fn a_slow_receiver_stops_the_sender_and_both_queues_stay_bounded() {
     let (sender, receiver) = (pair.client.endpoint.counters(), pair.server.endpoint.counters());
     assert_eq!(receiver.messages_unread, 2 * WINDOW / (KIB as u64 + MESSAGE_COST));
     assert_eq!(
-        (sender.messages_queued, sender.credit_stalls, budget.lent()),
+        (sender.messages_queued, sender.credit_stalls, budget.used()),
         (MAX_PENDING as u64, 1, WINDOW)
     );
 
@@ -121,12 +121,12 @@ fn a_large_message_waits_for_budget_that_another_connection_gives_back() {
     second.advance(BUDGET_RETRY);
     assert_eq!(second.client.completion(waiting), Some(SENT));
     drop((first, second));
-    assert_eq!(budget.lent(), 0);
+    assert_eq!(budget.used(), 0);
 }
 
 #[test]
 fn a_raw_send_that_has_begun_cannot_be_withdrawn() {
-    let mut pair = Pair::established(Protocol::Raw, false, roomy());
+    let mut pair = Pair::established(Protocol::Raw, false, large_budget());
     let (begun, queued) = (pair.send(0, pattern(600 * KIB)), pair.send(0, pattern(1)));
     let (now, client) = (pair.now, &mut pair.client.endpoint);
     let first = client.poll_frame(now).unwrap();
@@ -137,7 +137,7 @@ fn a_raw_send_that_has_begun_cannot_be_withdrawn() {
 
 #[test]
 fn a_raw_peer_is_held_back_by_not_reading() {
-    let mut pair = Pair::established(Protocol::Raw, false, roomy());
+    let mut pair = Pair::established(Protocol::Raw, false, large_budget());
     for _ in 0..100 {
         pair.send(0, pattern(16 * KIB));
     }
@@ -152,7 +152,7 @@ fn a_raw_peer_is_held_back_by_not_reading() {
 
 #[test]
 fn operations_that_cannot_work_are_refused() {
-    let mut raw = Pair::established(Protocol::Raw, true, roomy());
+    let mut raw = Pair::established(Protocol::Raw, true, large_budget());
     assert_eq!(raw.client.endpoint.send(7, Bytes::new()), Err(TransferError::Tagged));
     assert_eq!(raw.server.endpoint.receive(TagFilter::ANY), Err(TransferError::Echoing));
     let refused = Pair::weft().client.endpoint.send(0, vec![0; MAX_MESSAGE + 1].into());
@@ -170,13 +170,13 @@ fn a_peer_that_breaks_the_protocol_ends_its_connection_and_holds_no_budget() {
         (vec![Header::More { segment: 0 }], "do not add up"),
         (vec![Header::Close { answers: false }, first(0, 0)], "after closing"),
     ] {
-        let budget = roomy();
+        let budget = large_budget();
         let mut pair = Pair::established(Protocol::Weft, false, budget.clone());
         for header in headers {
             pair.server.endpoint.handle_bytes(pair.now, Frame::new(header, Bytes::new()).chunk());
         }
         let end = pair.server.endpoint.end().unwrap();
         assert!(end.cause() == EndCause::ProtocolError && end.to_string().contains(what), "{end}");
-        assert_eq!(budget.lent(), 0);
+        assert_eq!(budget.used(), 0);
     }
 }

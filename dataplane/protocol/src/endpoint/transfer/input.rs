@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// Far more replies and device calls than a correct peer can cause to be queued.
-const MAX_OWED: usize = 256;
+const MAX_QUEUED_REPLIES: usize = 256;
 const NO_MEMORY_LANE: Violation = Violation::Unexpected("a frame for remote memory");
 
 impl Transfer {
@@ -26,7 +26,7 @@ impl Transfer {
                 Ok(())
             }
         };
-        self.settle();
+        self.report_finished();
         result
     }
 
@@ -46,7 +46,10 @@ impl Transfer {
     /// Whether budget is reserved for a message that only the peer is delaying. An RDMA read in
     /// progress does not count, because the device has its own timeouts.
     pub(in crate::endpoint) fn awaits_borrowed_bytes(&self) -> bool {
-        let memory = self.carrier.as_ref().and_then(|carrier| carrier.memory.as_ref());
+        let memory = self
+            .transport_lanes
+            .as_ref()
+            .and_then(|transport_lanes| transport_lanes.memory.as_ref());
         self.inbox.has_borrowed_for_arriving()
             && !(self.inbox.is_fetching() && memory.is_some_and(MemoryLane::is_device_busy))
     }
@@ -82,7 +85,7 @@ impl Transfer {
             if let Some((label, payload)) = self.inbox.take_complete() {
                 self.deliver(label, payload);
             }
-            if self.effects.frames.len() + self.effects.calls.len() > MAX_OWED {
+            if self.effects.frames.len() + self.effects.calls.len() > MAX_QUEUED_REPLIES {
                 return Err(Violation::Flood);
             }
         }
@@ -90,7 +93,8 @@ impl Transfer {
     }
 
     fn handle_header(&mut self, header: Header, body: &[u8]) -> Result<(), Violation> {
-        let (Some(carrier), effects) = (&mut self.carrier, &mut self.effects) else {
+        let (Some(transport_lanes), effects) = (&mut self.transport_lanes, &mut self.effects)
+        else {
             return Ok(());
         };
         match header {
@@ -106,19 +110,21 @@ impl Transfer {
             }
             Header::More { segment } => self.inbox.begin_segment(segment)?,
             Header::Cancel => self.inbox.drop_arriving()?,
-            Header::Credit { limit } => carrier.outbox.raise_limit(limit),
-            Header::Ping { number } => carrier.pings.handle_ping(number),
+            Header::Credit { limit } => transport_lanes.outbox.raise_limit(limit),
+            Header::Ping { number } => transport_lanes.pings.handle_ping(number),
             Header::Pong { number } => {
-                carrier.pings.handle_pong(number, effects)?;
-                carrier.outbox.handle_pong(number, effects);
+                transport_lanes.pings.handle_pong(number, effects)?;
+                transport_lanes.outbox.handle_pong(number, effects);
             }
             Header::Fetch(_) if self.is_finishing => {}
             Header::Fetch(key) => {
-                let memory = carrier.memory.as_mut().ok_or(NO_MEMORY_LANE)?;
+                let memory = transport_lanes.memory.as_mut().ok_or(NO_MEMORY_LANE)?;
                 memory.fetch(key, self.inbox.begin_fetch()?)?;
             }
-            Header::Fetched { was_read } => carrier.outbox.handle_fetched(was_read, effects)?,
-            _ => carrier
+            Header::Fetched { was_read } => {
+                transport_lanes.outbox.handle_fetched(was_read, effects)?
+            }
+            _ => transport_lanes
                 .memory
                 .as_mut()
                 .ok_or(NO_MEMORY_LANE)?

@@ -9,15 +9,15 @@ use bytes::Bytes;
 use super::{
     Config, DeviceCall, DeviceEvent, Domain, End, MAX_PENDING, Operation, OperationId, Output,
     TransferCounters, TransferError,
-    carrier::Carrier,
     effects::Effects,
     frame::{Decoder, Frame, Header},
     inbox::{Inbox, Label, Match, Message, TagFilter, Wanted},
     lanes::{Lanes, Route, Routed},
     memory::MemoryLane,
     operation::Posted,
-    outbox::Terms,
+    outbox::Parameters,
     queue::PendingQueue,
+    transport_lanes::TransportLanes,
 };
 use crate::Protocol;
 
@@ -42,7 +42,7 @@ pub(super) struct Transfer {
     pub(super) domain: Domain,
     pub(super) lanes: Lanes,
     /// `Some` from wire-up until nothing more can be sent.
-    carrier: Option<Box<Carrier>>,
+    transport_lanes: Option<Box<TransportLanes>>,
     effects: Effects,
     decoder: Decoder,
     pub(super) inbox: Inbox,
@@ -65,7 +65,7 @@ impl Transfer {
             drops_echoes: config.one_way,
             domain: config.domain.clone(),
             lanes: Lanes::new(),
-            carrier: None,
+            transport_lanes: None,
             effects: Effects::default(),
             decoder: Decoder::default(),
             inbox: Inbox::new(config.budget.clone()),
@@ -79,7 +79,7 @@ impl Transfer {
     }
 
     pub(super) fn counters(&self) -> TransferCounters {
-        let outbox = self.carrier.as_ref().map(|carrier| &carrier.outbox);
+        let outbox = self.transport_lanes.as_ref().map(|transport_lanes| &transport_lanes.outbox);
         let queues = self.lanes.held().chain(outbox.map(|outbox| &outbox.queue));
         TransferCounters {
             messages_queued: queues.map(PendingQueue::messages).sum::<usize>() as u64,
@@ -96,41 +96,44 @@ impl Transfer {
     /// Whether every operation of this side's has completed.
     pub(super) fn is_flushed(&self) -> bool {
         self.lanes.held().all(|queue| queue.front().is_none())
-            && self.carrier.as_ref().is_none_or(|carrier| carrier.is_idle())
+            && self.transport_lanes.as_ref().is_none_or(|transport_lanes| transport_lanes.is_idle())
     }
 
-    pub(super) fn wire_up(&mut self, terms: Terms) {
-        let carrier = self.carrier.insert(Carrier::new(terms, &self.domain).into());
-        for Routed { lane, posted } in self.lanes.wire_up(terms.is_weft(), &mut self.effects) {
-            carrier.post(lane, posted, &mut self.effects);
+    pub(super) fn wire_up(&mut self, parameters: Parameters) {
+        let transport_lanes =
+            self.transport_lanes.insert(TransportLanes::new(parameters, &self.domain).into());
+        for Routed { lane, posted } in self.lanes.wire_up(parameters.is_weft(), &mut self.effects) {
+            transport_lanes.post(lane, posted, &mut self.effects);
         }
-        self.settle();
+        self.report_finished();
     }
 
     #[inline]
     pub(super) fn post(&mut self, operation: Operation) -> Result<OperationId, TransferError> {
         let id = self.next_operation();
         self.post_as(id, operation)?;
-        self.settle();
+        self.report_finished();
         Ok(id)
     }
 
     /// Cancels an operation, unless it may still take effect.
     pub(super) fn withdraw(&mut self, id: OperationId) -> bool {
-        let withdrawn = match &mut self.carrier {
-            Some(carrier) => carrier.withdraw(id, &mut self.effects),
+        let withdrawn = match &mut self.transport_lanes {
+            Some(transport_lanes) => transport_lanes.withdraw(id, &mut self.effects),
             None => self.lanes.withdraw(id),
         };
         if let Some(posted) = withdrawn {
             self.effects.finish(posted, Err(TransferError::Cancelled));
         }
-        self.settle()
+        self.report_finished()
     }
 
     /// Cancels every operation of the user's that has not started, and returns how many there were.
     pub(super) fn purge(&mut self) -> usize {
         let held = self.lanes.held().flat_map(PendingQueue::ids);
-        let unstarted = held.chain(self.carrier.iter().flat_map(|carrier| carrier.unstarted()));
+        let unstarted = held.chain(
+            self.transport_lanes.iter().flat_map(|transport_lanes| transport_lanes.unstarted()),
+        );
         let ids: Vec<_> = unstarted.filter(|id| !self.echoes.contains(id)).collect();
         ids.into_iter().filter(|&id| self.withdraw(id)).count()
     }
@@ -172,12 +175,15 @@ impl Transfer {
 
     /// Queues a keepalive PING. Returns false on a raw connection, which has none.
     pub(super) fn ping(&mut self) -> bool {
-        let carrier = self.carrier.as_mut().filter(|carrier| carrier.memory.is_some());
-        carrier.map(|carrier| carrier.pings.request()).is_some()
+        let transport_lanes = self
+            .transport_lanes
+            .as_mut()
+            .filter(|transport_lanes| transport_lanes.memory.is_some());
+        transport_lanes.map(|transport_lanes| transport_lanes.pings.request()).is_some()
     }
 
     /// Stops accepting the peer's requests, which could delay a close for ever.
-    pub(super) fn begin_to_finish(&mut self) {
+    pub(super) fn stop_serving_peer(&mut self) {
         self.is_finishing = true;
         if let Some(memory) = self.memory_mut() {
             memory.stop_serving();
@@ -194,9 +200,9 @@ impl Transfer {
                     return Some(Header::Credit { limit }.into());
                 }
             }
-            let frame = self.carrier.as_mut()?.poll_frame(&mut self.effects);
+            let frame = self.transport_lanes.as_mut()?.poll_frame(&mut self.effects);
             // An operation that finishes without a frame, such as a fence, may let another start.
-            if !self.settle() || frame.is_some() {
+            if !self.report_finished() || frame.is_some() {
                 return frame;
             }
         }
@@ -204,17 +210,17 @@ impl Transfer {
 
     pub(super) fn poll_device(&mut self) -> Option<DeviceCall> {
         if self.effects.calls.is_empty() {
-            self.carrier.as_mut()?.advance(&mut self.effects);
-            self.settle();
+            self.transport_lanes.as_mut()?.advance(&mut self.effects);
+            self.report_finished();
         }
         self.effects.calls.pop_front()
     }
 
     pub(super) fn handle_device(&mut self, event: DeviceEvent) {
-        let Some(carrier) = &mut self.carrier else { return };
-        carrier.handle_device(event, &mut self.effects);
+        let Some(transport_lanes) = &mut self.transport_lanes else { return };
+        transport_lanes.handle_device(event, &mut self.effects);
         self.collect_fetched();
-        self.settle();
+        self.report_finished();
     }
 
     #[inline]
@@ -239,16 +245,16 @@ impl Transfer {
     pub(super) fn fail_operations(&mut self, end: &End) -> usize {
         let mut unfinished = Vec::new();
         let transports = self.lanes.close(&mut unfinished);
-        if let Some(mut carrier) = self.carrier.take() {
-            self.counters.credit_stalls = carrier.outbox.stalls;
-            transports.into_iter().for_each(|lane| carrier.close(lane, &mut unfinished));
+        if let Some(mut transport_lanes) = self.transport_lanes.take() {
+            self.counters.credit_stalls = transport_lanes.outbox.stalls;
+            transports.into_iter().for_each(|lane| transport_lanes.close(lane, &mut unfinished));
         }
         unfinished.sort_unstable_by_key(|posted| posted.id);
         let (lost, error) = (unfinished.len(), TransferError::Ended(end.clone()));
         for posted in unfinished {
             self.effects.finish(posted, Err(error.clone()));
         }
-        self.settle();
+        self.report_finished();
         self.effects = Effects::default();
         self.completions
             .extend(self.inbox.close().map(|id| (id, Completion::Failed(error.clone()))));
@@ -267,9 +273,9 @@ impl Transfer {
             return Err(TransferError::Tagged);
         }
         let mut posted = Posted { id, operation };
-        match (self.lanes.route(&mut posted), &mut self.carrier) {
-            (Route::Transport(lane), Some(carrier)) => {
-                carrier.post(lane, posted, &mut self.effects)
+        match (self.lanes.route(&mut posted), &mut self.transport_lanes) {
+            (Route::Transport(lane), Some(transport_lanes)) => {
+                transport_lanes.post(lane, posted, &mut self.effects)
             }
             (route, _) => route.end(posted, &mut self.effects),
         }
@@ -282,7 +288,7 @@ impl Transfer {
     }
 
     fn memory_mut(&mut self) -> Option<&mut MemoryLane> {
-        self.carrier.as_mut()?.memory.as_mut()
+        self.transport_lanes.as_mut()?.memory.as_mut()
     }
 
     fn report_match(&mut self, matched: Option<Match>) {
@@ -309,7 +315,7 @@ impl Transfer {
 
     /// Reports the finished operations, each exactly once, and returns whether there were any.
     #[inline]
-    fn settle(&mut self) -> bool {
+    fn report_finished(&mut self) -> bool {
         let any = !self.effects.finished.is_empty();
         if any {
             self.complete_finished();

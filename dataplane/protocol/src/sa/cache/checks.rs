@@ -6,8 +6,8 @@ use std::{
 };
 
 use super::{
-    Cache, Ticket, WaiterId,
-    table::{Entry, Slot, Standing},
+    Cache, PendingId, WaiterId,
+    table::{Entry, EntryId, Freshness},
 };
 use crate::sa::{Engine, Gid, Lid, PathRecord};
 
@@ -71,11 +71,11 @@ impl<W> Cache<W> {
 
     /// Ages entries, and serves stale paths to callers that have waited too long. It never starts a
     /// query.
-    pub fn handle_timeout(&mut self, now: Instant, engine: &Engine<Ticket>) {
+    pub fn handle_timeout(&mut self, now: Instant, engine: &Engine<PendingId>) {
         self.negatives.expire(now, self.settings.negative_age);
         // This only keeps the count of due paths current. A lookup uses the path's own age.
-        while let Some((_, slot)) = self.next_to_age().filter(|&(time, _)| time <= now) {
-            self.table.demote(slot, Standing::Due);
+        while let Some((_, entry_id)) = self.next_to_age().filter(|&(time, _)| time <= now) {
+            self.table.demote(entry_id, Freshness::Due);
         }
         while let Some(&(deadline, waiter)) = self.checks.waiters.first()
             && deadline <= now
@@ -92,26 +92,26 @@ impl<W> Cache<W> {
         }
     }
 
-    pub(super) fn standing(&self, now: Instant, entry: &Entry) -> Standing {
+    pub(super) fn freshness(&self, now: Instant, entry: &Entry) -> Freshness {
         if self.checks.is_displaced(entry) {
-            return Standing::Contradicted;
+            return Freshness::Contradicted;
         }
-        entry.standing.max(self.standing_by_age(now, entry.checked))
+        entry.freshness.max(self.freshness_by_age(now, entry.checked))
     }
 
     /// The freshness of a path that was confirmed at `checked`, if there is no evidence against it.
-    pub(super) fn standing_by_age(&self, now: Instant, checked: Instant) -> Standing {
+    pub(super) fn freshness_by_age(&self, now: Instant, checked: Instant) -> Freshness {
         let is_old = self.expiry(checked).is_some_and(|expiry| expiry <= now)
             || self.checks.sm_changed.is_some_and(|changed| checked < changed);
-        if is_old { Standing::Due } else { Standing::Fresh }
+        if is_old { Freshness::Due } else { Freshness::Fresh }
     }
 
     fn expiry(&self, checked: Instant) -> Option<Instant> {
         checked.checked_add(self.settings.max_age?)
     }
 
-    fn next_to_age(&self) -> Option<(Instant, Slot)> {
-        let slot = self.table.first_fresh()?;
-        Some((self.expiry(self.table.get(slot).checked)?, slot))
+    fn next_to_age(&self) -> Option<(Instant, EntryId)> {
+        let entry_id = self.table.first_fresh()?;
+        Some((self.expiry(self.table.get(entry_id).checked)?, entry_id))
     }
 }

@@ -21,14 +21,14 @@ use std::time::{Duration, Instant};
 use self::{
     checks::Checks,
     key::Key,
-    negative::Negatives,
+    negative::NegativeCache,
     queries::Queries,
-    table::{Entry, Standing, Table},
+    table::{Entry, Freshness, Table},
     waste::WasteLimiter,
 };
 pub use self::{
     key::LocalPort,
-    queries::{Ticket, WaiterId},
+    queries::{PendingId, WaiterId},
     types::{Answer, CacheCounters, CacheSettings, CacheStatus, CachedPath, Resolution, Validity},
 };
 use super::{Destination, Lid, PKey, PathError, PathQuery, PathRecord};
@@ -41,7 +41,7 @@ pub struct Cache<W> {
     /// Counts changes of `local`. An answer to a query from an earlier epoch is not cached.
     epoch: u64,
     table: Table,
-    negatives: Negatives,
+    negatives: NegativeCache,
     queries: Queries<W>,
     checks: Checks,
     waste: WasteLimiter,
@@ -55,7 +55,7 @@ impl<W> Cache<W> {
             local: LocalPort::default(),
             epoch: 0,
             table: Table::default(),
-            negatives: Negatives::default(),
+            negatives: NegativeCache::default(),
             queries: Queries::default(),
             checks: Checks::default(),
             waste: WasteLimiter::default(),
@@ -66,16 +66,16 @@ impl<W> Cache<W> {
     /// The cached answer. After `None`, call [`Cache::ask`].
     pub fn lookup(&mut self, now: Instant, query: &PathQuery) -> Option<Resolution> {
         let key = self.key(query);
-        let (result, answer) = if let Some(slot) = self.table.find(&key) {
-            self.table.mark_used(slot);
-            let answer = match self.standing(now, self.table.get(slot)) {
-                Standing::Fresh => Answer::Cache,
-                Standing::Due if self.checks.is_sa_silent(now) => Answer::Stale,
+        let (result, answer) = if let Some(entry_id) = self.table.find(&key) {
+            self.table.mark_used(entry_id);
+            let answer = match self.freshness(now, self.table.get(entry_id)) {
+                Freshness::Fresh => Answer::Cache,
+                Freshness::Due if self.checks.is_sa_silent(now) => Answer::Stale,
                 _ => return None,
             };
             self.counters.hits += 1;
             self.counters.stale += u64::from(answer == Answer::Stale);
-            (Ok(self.table.get(slot).path), answer)
+            (Ok(self.table.get(entry_id).path), answer)
         } else if self.negatives.contains(now, self.settings.negative_age, &key) {
             self.counters.negative_hits += 1;
             (Err(PathError::NoPath), Answer::Cache)
@@ -93,10 +93,10 @@ impl<W> Cache<W> {
 
     /// Whether a `path` that a caller got earlier for `query` is still valid.
     pub fn validity(&self, now: Instant, query: &PathQuery, path: &PathRecord) -> Validity {
-        let entry = self.table.find(&self.key(query)).map(|slot| self.table.get(slot));
-        match entry.filter(|entry| entry.path == *path).map(|entry| self.standing(now, entry)) {
-            Some(Standing::Fresh) => Validity::Fresh,
-            Some(Standing::Due) => Validity::Due,
+        let entry = self.table.find(&self.key(query)).map(|entry_id| self.table.get(entry_id));
+        match entry.filter(|entry| entry.path == *path).map(|entry| self.freshness(now, entry)) {
+            Some(Freshness::Fresh) => Validity::Fresh,
+            Some(Freshness::Due) => Validity::Due,
             _ => Validity::Revoked,
         }
     }
@@ -107,8 +107,8 @@ impl<W> Cache<W> {
         let key = self.key(query);
         let other = self.table.find(&key).and_then(|at| key.counterpart(&self.table.get(at).path));
         for key in [Some(key), other].iter().flatten() {
-            for slot in self.table.find_in_every_class(key.destination) {
-                self.table.demote(slot, Standing::Doubted);
+            for entry_id in self.table.find_in_every_class(key.destination) {
+                self.table.demote(entry_id, Freshness::Suspect);
             }
         }
     }
@@ -133,7 +133,7 @@ impl<W> Cache<W> {
                 || rekeyed.contains(&entry.class.partition)
         });
         self.counters.invalidated += dropped as u64;
-        self.negatives = Negatives::default();
+        self.negatives = NegativeCache::default();
         self.epoch += 1;
     }
 
@@ -141,7 +141,7 @@ impl<W> Cache<W> {
     /// any LID.
     pub fn handle_sm_change(&mut self, now: Instant) {
         self.table.make_all_due();
-        self.negatives = Negatives::default();
+        self.negatives = NegativeCache::default();
         self.checks.handle_sm_change(now);
     }
 
@@ -151,7 +151,7 @@ impl<W> Cache<W> {
         let dropped = table.remove_if(|entry| matches(&self.describe(now, entry)));
         self.table = table;
         self.counters.invalidated += dropped as u64;
-        self.negatives = Negatives::default();
+        self.negatives = NegativeCache::default();
         dropped
     }
 
@@ -160,7 +160,7 @@ impl<W> Cache<W> {
     pub fn paths(&self, now: Instant, start: u32, limit: usize) -> (Vec<CachedPath>, Option<u32>) {
         let mut entries = self.table.iter_from(start);
         let page = entries.by_ref().take(limit).map(|(_, entry)| self.describe(now, entry));
-        (page.collect(), entries.next().map(|(slot, _)| slot))
+        (page.collect(), entries.next().map(|(entry_id, _)| entry_id))
     }
 
     /// Adds a path from a snapshot. It is checked before it is served.
@@ -171,14 +171,14 @@ impl<W> Cache<W> {
             return false;
         }
         let key = self.key(&saved.query);
-        self.doubt_rivals(key, &saved.path);
-        let rival = key.counterpart(&saved.path).and_then(|other| self.table.find(&other));
-        let is_taken = self.adopt(&saved.query, saved.path, checked, Standing::Due);
+        self.suspect_conflicts(key, &saved.path);
+        let conflict = key.counterpart(&saved.path).and_then(|other| self.table.find(&other));
+        let is_taken = self.import(&saved.query, saved.path, checked, Freshness::Due);
         // A snapshot does not record which paths were contradicted, so assume the older of two that
         // conflict.
-        if let Some((own, rival)) = self.table.find(&key).zip(rival).filter(|_| is_taken) {
-            let older = if self.table.get(rival).checked < checked { rival } else { own };
-            self.table.demote(older, Standing::Contradicted);
+        if let Some((own, conflict)) = self.table.find(&key).zip(conflict).filter(|_| is_taken) {
+            let older = if self.table.get(conflict).checked < checked { conflict } else { own };
+            self.table.demote(older, Freshness::Contradicted);
         }
         is_taken
     }
@@ -191,8 +191,8 @@ impl<W> Cache<W> {
             ..PathQuery::new(Destination::Lid(path.destination_lid))
         };
         match now.checked_sub(age) {
-            Some(then) => self.adopt(&query, path, then, self.standing_by_age(now, then)),
-            None => self.adopt(&query, path, now, Standing::Due),
+            Some(then) => self.import(&query, path, then, self.freshness_by_age(now, then)),
+            None => self.import(&query, path, now, Freshness::Due),
         }
     }
 
@@ -211,28 +211,28 @@ impl<W> Cache<W> {
     }
 
     /// If a route file and a snapshot disagree, either may be out of date, so the SA must decide.
-    fn doubt_rivals(&mut self, key: Key, saved: &PathRecord) {
+    fn suspect_conflicts(&mut self, key: Key, saved: &PathRecord) {
         // Compare only the fields that a route file has.
         let route = |it: &PathRecord| {
             (it.destination_lid, it.destination_gid, it.service_level, it.mtu_code, it.rate_code)
         };
         for key in [Some(key), key.counterpart(saved)].iter().flatten() {
-            if let Some(slot) = self.table.find(key)
-                && self.table.get(slot).standing == Standing::Fresh
-                && route(&self.table.get(slot).path) != route(saved)
+            if let Some(entry_id) = self.table.find(key)
+                && self.table.get(entry_id).freshness == Freshness::Fresh
+                && route(&self.table.get(entry_id).path) != route(saved)
             {
-                self.table.demote(slot, Standing::Doubted);
+                self.table.demote(entry_id, Freshness::Suspect);
             }
         }
     }
 
     /// Adds a path from a file or a snapshot. It never replaces, contradicts or evicts another.
-    fn adopt(
+    fn import(
         &mut self,
         query: &PathQuery,
         path: PathRecord,
         checked: Instant,
-        standing: Standing,
+        freshness: Freshness,
     ) -> bool {
         let key = self.key(query);
         let fits = self.table.len() < self.settings.max_paths
@@ -240,7 +240,7 @@ impl<W> Cache<W> {
             && self.local.is_source_of(&path)
             && self.table.find(&key).is_none();
         if fits {
-            self.table.insert(key, path, checked, standing);
+            self.table.insert(key, path, checked, freshness);
         }
         fits
     }
@@ -253,17 +253,17 @@ impl<W> Cache<W> {
         key: Key,
         result: &Result<PathRecord, PathError>,
     ) {
-        let standing = self.standing_by_age(now, asked);
+        let freshness = self.freshness_by_age(now, asked);
         let path = match result {
             Ok(path) if key.leads_to(path) => Some(*path),
             Err(PathError::NoPath) => None,
             _ => return,
         };
-        if let Some(slot) = self.table.find(&key) {
-            if path == Some(self.table.get(slot).path) {
-                return self.table.confirm(slot, asked, standing);
+        if let Some(entry_id) = self.table.find(&key) {
+            if path == Some(self.table.get(entry_id).path) {
+                return self.table.confirm(entry_id, asked, freshness);
             }
-            self.table.remove(slot);
+            self.table.remove(entry_id);
             self.counters.corrected += 1;
         }
         let Some(path) = path else { return self.negatives.insert(now, key) };
@@ -272,11 +272,11 @@ impl<W> Cache<W> {
             self.negatives.remove(key);
         }
         // After a host has moved, the path may already be cached under its other address only.
-        if let Some(twin) = key.counterpart(&path).and_then(|other| self.table.find(&other))
-            && self.table.get(twin).path == path
+        if let Some(duplicate) = key.counterpart(&path).and_then(|other| self.table.find(&other))
+            && self.table.get(duplicate).path == path
         {
-            self.table.index(&key, twin);
-            return self.table.confirm(twin, asked, standing);
+            self.table.index(&key, duplicate);
+            return self.table.confirm(duplicate, asked, freshness);
         }
         if self.settings.max_paths == 0 {
             return;
@@ -284,8 +284,8 @@ impl<W> Cache<W> {
         self.contradict_former_lid(&path);
         self.make_room(1);
         // If two paths share a LID or a GID, one is stale, unless a port has several LIDs or GUIDs.
-        if let Some(rival) = self.table.insert(key, path, asked, standing) {
-            self.table.demote(rival, Standing::Contradicted);
+        if let Some(conflict) = self.table.insert(key, path, asked, freshness) {
+            self.table.demote(conflict, Freshness::Contradicted);
         }
     }
 
@@ -295,9 +295,9 @@ impl<W> Cache<W> {
         let (gid, lmc) = (path.destination_gid, self.local.lmc.min(7));
         let differs = |lid: Lid| lid.0 >> lmc != path.destination_lid.0 >> lmc;
         if path.is_in_subnet() && self.table.host(gid).is_some_and(|host| differs(host.lid)) {
-            for slot in self.table.find_in_every_class(Destination::Gid(gid)) {
-                if differs(self.table.get(slot).path.destination_lid) {
-                    self.table.demote(slot, Standing::Contradicted);
+            for entry_id in self.table.find_in_every_class(Destination::Gid(gid)) {
+                if differs(self.table.get(entry_id).path.destination_lid) {
+                    self.table.demote(entry_id, Freshness::Contradicted);
                 }
             }
         }
@@ -315,7 +315,7 @@ impl<W> Cache<W> {
             query: entry.key().query(&self.local),
             path: entry.path,
             age: now.saturating_duration_since(entry.checked),
-            due: self.standing(now, entry) != Standing::Fresh,
+            due: self.freshness(now, entry) != Freshness::Fresh,
         }
     }
 }

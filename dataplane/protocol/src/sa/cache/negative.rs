@@ -11,13 +11,13 @@ use super::key::Key;
 const LIMIT: usize = 65_536;
 
 #[derive(Default)]
-pub(super) struct Negatives {
+pub(super) struct NegativeCache {
     since: HashMap<Key, Instant>,
     /// Oldest first. A key that has been removed or renewed stays here until it reaches the front.
     order: VecDeque<(Instant, Key)>,
 }
 
-impl Negatives {
+impl NegativeCache {
     pub(super) fn len(&self) -> usize {
         self.since.len()
     }

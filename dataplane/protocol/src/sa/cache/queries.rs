@@ -7,18 +7,18 @@ use std::{
 
 use slab::Slab;
 
-use super::{Answer, Cache, Resolution, key::Key, table::Standing};
+use super::{Answer, Cache, Resolution, key::Key, table::Freshness};
 use crate::sa::{Completion, Engine, Outcome, PathError, PathQuery, QueryId, Request, Requester};
 
 /// Identifies one of the cache's pending queries. It is the query's context in the engine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(usize);
+pub struct PendingId(usize);
 
 /// Identifies a waiting caller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct WaiterId {
     serial: u64,
-    ticket: Ticket,
+    pending_id: PendingId,
 }
 
 struct Waiter<W> {
@@ -29,7 +29,7 @@ struct Waiter<W> {
 
 /// The user whose rate limit is charged if the query is wasted.
 #[derive(Clone, Copy)]
-struct Payer(Option<u32>);
+struct ChargedUser(Option<u32>);
 
 struct Pending<W> {
     key: Key,
@@ -43,13 +43,13 @@ struct Pending<W> {
     /// If set, the query continues when no caller waits, to fill the cache.
     detached: bool,
     bypass: bool,
-    payer: Option<Payer>,
+    charged_user: Option<ChargedUser>,
 }
 
 pub(super) struct Queries<W> {
     pending: Slab<Pending<W>>,
     /// The queries that an equal lookup may join.
-    open: HashMap<Key, Ticket>,
+    open: HashMap<Key, PendingId>,
     resolutions: VecDeque<(W, Resolution)>,
     next_serial: u64,
 }
@@ -66,14 +66,14 @@ impl<W> Cache<W> {
     pub fn ask(
         &mut self,
         now: Instant,
-        engine: &mut Engine<Ticket>,
+        engine: &mut Engine<PendingId>,
         requester: Requester,
         query: &PathQuery,
         caller: W,
     ) -> WaiterId {
         let key = self.key(query);
-        let (ticket, answer) = self.join_or_start(now, engine, requester, key);
-        let waiter = self.wait(ticket, Waiter { caller, since: now, answer });
+        let (pending_id, answer) = self.join_or_start(now, engine, requester, key);
+        let waiter = self.wait(pending_id, Waiter { caller, since: now, answer });
         if self.table.find(&key).is_some() {
             self.checks.add_waiter(now, waiter);
         }
@@ -84,12 +84,12 @@ impl<W> Cache<W> {
     pub fn prefetch(
         &mut self,
         now: Instant,
-        engine: &mut Engine<Ticket>,
+        engine: &mut Engine<PendingId>,
         requester: Requester,
         query: &PathQuery,
     ) {
-        let (ticket, _) = self.join_or_start(now, engine, requester, self.key(query));
-        self.queries.pending[ticket.0].detached = true;
+        let (pending_id, _) = self.join_or_start(now, engine, requester, self.key(query));
+        self.queries.pending[pending_id.0].detached = true;
     }
 
     /// After a miss: how long this user must wait before it may start the query. Checking a cached
@@ -103,8 +103,8 @@ impl<W> Cache<W> {
     /// After `ask` or `prefetch`: charges this user if the query is wasted, even if it has
     /// disconnected by then.
     pub fn charge_to(&mut self, user: Option<u32>, query: &PathQuery) {
-        if let Some(&ticket) = self.queries.open.get(&self.key(query)) {
-            self.queries.pending[ticket.0].payer.get_or_insert(Payer(user));
+        if let Some(&pending_id) = self.queries.open.get(&self.key(query)) {
+            self.queries.pending[pending_id.0].charged_user.get_or_insert(ChargedUser(user));
         }
     }
 
@@ -112,47 +112,48 @@ impl<W> Cache<W> {
     pub fn bypass(
         &mut self,
         now: Instant,
-        engine: &mut Engine<Ticket>,
+        engine: &mut Engine<PendingId>,
         requester: Requester,
         query: &PathQuery,
         caller: W,
     ) -> WaiterId {
         self.counters.bypassed += 1;
-        let ticket = self.start(now, engine, requester, self.key(query), true);
-        self.wait(ticket, Waiter { caller, since: now, answer: Answer::Sa })
+        let pending_id = self.start(now, engine, requester, self.key(query), true);
+        self.wait(pending_id, Waiter { caller, since: now, answer: Answer::Sa })
     }
 
     /// The caller has gone. Its query is cancelled if nobody else wants it.
-    pub fn cancel(&mut self, now: Instant, engine: &mut Engine<Ticket>, waiter: WaiterId) {
-        if let Some(pending) = self.queries.pending.get_mut(waiter.ticket.0)
+    pub fn cancel(&mut self, now: Instant, engine: &mut Engine<PendingId>, waiter: WaiterId) {
+        if let Some(pending) = self.queries.pending.get_mut(waiter.pending_id.0)
             && pending.waiters.remove(&waiter.serial).is_some()
             && pending.waiters.is_empty()
             && !pending.detached
         {
             engine.cancel(now, pending.id);
-            self.close(waiter.ticket);
+            self.close(waiter.pending_id);
         }
     }
 
     pub fn handle_completion(
         &mut self,
         now: Instant,
-        engine: &mut Engine<Ticket>,
-        end: Completion<Ticket>,
+        engine: &mut Engine<PendingId>,
+        end: Completion<PendingId>,
     ) {
-        let ticket = end.context;
-        let Some(pending) = self.queries.pending.get_mut(ticket.0) else { return };
+        let pending_id = end.context;
+        let Some(pending) = self.queries.pending.get_mut(pending_id.0) else { return };
         let outdated = pending.epoch != self.epoch;
         if outdated && matches!(end.outcome, Outcome::Answered(_)) && !pending.waiters.is_empty() {
             let request = Request::path(self.local.gid, &pending.key.query(&self.local));
-            pending.id = engine.submit(now, request, pending.requester, ticket);
+            pending.id = engine.submit(now, request, pending.requester, pending_id);
             pending.sharers.iter().for_each(|&sharer| engine.share(pending.id, sharer));
             pending.epoch = self.epoch;
             return;
         }
 
-        self.close(ticket);
-        let Pending { key, waiters, bypass, payer, .. } = self.queries.pending.remove(ticket.0);
+        self.close(pending_id);
+        let Pending { key, waiters, bypass, charged_user, .. } =
+            self.queries.pending.remove(pending_id.0);
         // These outcomes are local, and say nothing about the SA.
         let is_local = matches!(end.outcome, Outcome::QueueFull | Outcome::Cancelled);
         let has_reply = matches!(end.outcome, Outcome::Answered(_));
@@ -161,7 +162,7 @@ impl<W> Cache<W> {
         if is_answer {
             self.checks.handle_answer(now);
         }
-        if let Some(Payer(user)) = payer
+        if let Some(ChargedUser(user)) = charged_user
             && has_reply
             && self.is_waste(&key, &result)
         {
@@ -174,23 +175,25 @@ impl<W> Cache<W> {
         if !is_answer
             && !bypass
             && !waiters.is_empty()
-            && let Some(slot) = self.table.find(&key)
+            && let Some(entry_id) = self.table.find(&key)
         {
-            let entry = self.table.get(slot);
-            let (path, checked, standing) = (entry.path, entry.checked, self.standing(now, entry));
-            if standing == Standing::Doubted && !is_local {
+            let entry = self.table.get(entry_id);
+            let (path, checked, freshness) =
+                (entry.path, entry.checked, self.freshness(now, entry));
+            if freshness == Freshness::Suspect && !is_local {
                 // The SA is unavailable, and refusing the path would cut off a peer that has only
                 // restarted.
-                self.table.confirm(slot, checked, Standing::Due);
+                self.table.confirm(entry_id, checked, Freshness::Due);
             }
-            let may_serve = match standing {
-                Standing::Fresh => true,
-                Standing::Due => !is_local || self.checks.is_sa_silent(now),
-                Standing::Doubted => !is_local,
-                Standing::Contradicted => false,
+            let may_serve = match freshness {
+                Freshness::Fresh => true,
+                Freshness::Due => !is_local || self.checks.is_sa_silent(now),
+                Freshness::Suspect => !is_local,
+                Freshness::Contradicted => false,
             };
             if may_serve {
-                (result, fallback) = (Ok(path), Some(self.count_fallback(standing, waiters.len())));
+                (result, fallback) =
+                    (Ok(path), Some(self.count_fallback(freshness, waiters.len())));
             }
         }
 
@@ -210,26 +213,26 @@ impl<W> Cache<W> {
 
     /// The query that a caller waits for, or `None` if it no longer waits.
     pub(super) fn query_of(&self, waiter: WaiterId) -> Option<QueryId> {
-        let pending = self.queries.pending.get(waiter.ticket.0)?;
+        let pending = self.queries.pending.get(waiter.pending_id.0)?;
         pending.waiters.contains_key(&waiter.serial).then_some(pending.id)
     }
 
     /// Serves a waiting caller the cached path, unless there is evidence against it. The check
     /// continues. Returns false if the caller keeps waiting, or had already gone.
     pub(super) fn stop_waiting(&mut self, now: Instant, waiter: WaiterId) -> bool {
-        let Some(pending) = self.queries.pending.get(waiter.ticket.0) else { return false };
-        let Some(slot) = self.table.find(&pending.key) else { return false };
-        let (path, standing) =
-            (self.table.get(slot).path, self.standing(now, self.table.get(slot)));
-        if standing > Standing::Due {
+        let Some(pending) = self.queries.pending.get(waiter.pending_id.0) else { return false };
+        let Some(entry_id) = self.table.find(&pending.key) else { return false };
+        let (path, freshness) =
+            (self.table.get(entry_id).path, self.freshness(now, self.table.get(entry_id)));
+        if freshness > Freshness::Due {
             return false;
         }
-        let pending = &mut self.queries.pending[waiter.ticket.0];
+        let pending = &mut self.queries.pending[waiter.pending_id.0];
         let Some(Waiter { caller, since, .. }) = pending.waiters.remove(&waiter.serial) else {
             return false;
         };
         pending.detached = true;
-        let (result, answer) = (Ok(path), self.count_fallback(standing, 1));
+        let (result, answer) = (Ok(path), self.count_fallback(freshness, 1));
         let (queued, flight) = (Duration::ZERO, now.saturating_duration_since(since));
         let end = Resolution { result, answer, submitted: since, queued, flight, attempts: 0 };
         self.queries.resolutions.push_back((caller, end));
@@ -238,8 +241,8 @@ impl<W> Cache<W> {
 
     /// Counts callers that are served the cached path. It is not stale if another query has
     /// confirmed it meanwhile.
-    fn count_fallback(&mut self, standing: Standing, callers: usize) -> Answer {
-        if standing == Standing::Fresh {
+    fn count_fallback(&mut self, freshness: Freshness, callers: usize) -> Answer {
+        if freshness == Freshness::Fresh {
             return Answer::Cache;
         }
         self.counters.stale += callers as u64;
@@ -249,39 +252,39 @@ impl<W> Cache<W> {
     fn join_or_start(
         &mut self,
         now: Instant,
-        engine: &mut Engine<Ticket>,
+        engine: &mut Engine<PendingId>,
         requester: Requester,
         key: Key,
-    ) -> (Ticket, Answer) {
-        let Some(&ticket) = self.queries.open.get(&key) else {
-            let ticket = self.start(now, engine, requester, key, false);
-            self.queries.open.insert(key, ticket);
+    ) -> (PendingId, Answer) {
+        let Some(&pending_id) = self.queries.open.get(&key) else {
+            let pending_id = self.start(now, engine, requester, key, false);
+            self.queries.open.insert(key, pending_id);
             self.counters.misses += 1;
             self.counters.refreshes += u64::from(self.table.find(&key).is_some());
-            return (ticket, Answer::Sa);
+            return (pending_id, Answer::Sa);
         };
         // Otherwise this requester would wait behind the whole backlog of the one that asked first.
-        let pending = &mut self.queries.pending[ticket.0];
+        let pending = &mut self.queries.pending[pending_id.0];
         if requester != pending.requester && pending.sharers.insert(requester) {
             engine.share(pending.id, requester);
         }
         self.counters.shared += 1;
-        (ticket, Answer::Shared)
+        (pending_id, Answer::Shared)
     }
 
     fn start(
         &mut self,
         now: Instant,
-        engine: &mut Engine<Ticket>,
+        engine: &mut Engine<PendingId>,
         requester: Requester,
         key: Key,
         bypass: bool,
-    ) -> Ticket {
+    ) -> PendingId {
         let vacancy = self.queries.pending.vacant_entry();
-        let ticket = Ticket(vacancy.key());
+        let pending_id = PendingId(vacancy.key());
         let request = Request::path(self.local.gid, &key.query(&self.local));
-        let id = engine.submit(now, request, requester, ticket);
-        let (epoch, (sharers, waiters, detached, payer)) = (self.epoch, Default::default());
+        let id = engine.submit(now, request, requester, pending_id);
+        let (epoch, (sharers, waiters, detached, charged_user)) = (self.epoch, Default::default());
         vacancy.insert(Pending {
             key,
             id,
@@ -291,22 +294,22 @@ impl<W> Cache<W> {
             waiters,
             detached,
             bypass,
-            payer,
+            charged_user,
         });
-        ticket
+        pending_id
     }
 
-    fn wait(&mut self, ticket: Ticket, waiter: Waiter<W>) -> WaiterId {
+    fn wait(&mut self, pending_id: PendingId, waiter: Waiter<W>) -> WaiterId {
         let serial = self.queries.next_serial;
         self.queries.next_serial += 1;
-        self.queries.pending[ticket.0].waiters.insert(serial, waiter);
-        WaiterId { serial, ticket }
+        self.queries.pending[pending_id.0].waiters.insert(serial, waiter);
+        WaiterId { serial, pending_id }
     }
 
     /// Stops later lookups from joining this query.
-    fn close(&mut self, ticket: Ticket) {
-        let key = self.queries.pending[ticket.0].key;
-        if self.queries.open.get(&key) == Some(&ticket) {
+    fn close(&mut self, pending_id: PendingId) {
+        let key = self.queries.pending[pending_id.0].key;
+        if self.queries.open.get(&key) == Some(&pending_id) {
             self.queries.open.remove(&key);
         }
     }

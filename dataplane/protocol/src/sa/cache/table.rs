@@ -13,17 +13,17 @@ use super::key::{Class, Key};
 use crate::sa::{Destination, Gid, Lid, PathRecord};
 
 /// An entry's index, which is stable for as long as the entry exists.
-pub(super) type Slot = u32;
+pub(super) type EntryId = u32;
 
 /// How far an entry is trusted, most trusted first. All but `Fresh` are checked before they are
 /// served.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Standing {
+pub(super) enum Freshness {
     Fresh,
     /// Too old, or from before a restart or an SM change. It is served as stale if its check is slow.
     Due,
     /// A connection over it failed. It is served as stale only once its check has failed.
-    Doubted,
+    Suspect,
     /// The SA has given another path for its LID or its GID. It is never served unchecked.
     Contradicted,
 }
@@ -33,9 +33,9 @@ pub(super) struct Entry {
     pub path: PathRecord,
     /// When the query that last gave this path was sent.
     pub checked: Instant,
-    pub standing: Standing,
+    pub freshness: Freshness,
     /// Its key in the table's list of fresh entries.
-    turn: u64,
+    order: u64,
     asked_by_lid: bool,
     /// The clock algorithm's reference bit: the next eviction pass skips this entry.
     used: bool,
@@ -69,15 +69,15 @@ pub(super) struct Host {
 pub(super) struct Table {
     entries: Slab<Entry>,
     /// By GID, and by LID.
-    indexes: [HashTable<Slot>; 2],
+    indexes: [HashTable<EntryId>; 2],
     hasher: RandomState,
     /// The number of entries in each class. A host's paths are found by trying every class, without
     /// another index.
     classes: HashMap<Class, u32>,
     hosts: HashMap<Gid, Host>,
     /// The fresh entries, oldest first.
-    fresh: BTreeMap<u64, Slot>,
-    next_turn: u64,
+    fresh: BTreeMap<u64, EntryId>,
+    last_order: u64,
     eviction_hand: usize,
     version: u64,
 }
@@ -100,13 +100,13 @@ impl Table {
         self.version
     }
 
-    pub(super) fn find(&self, key: &Key) -> Option<Slot> {
+    pub(super) fn find(&self, key: &Key) -> Option<EntryId> {
         let lid = is_lid(key);
-        let matches = |&slot: &Slot| self.get(slot).key_by(lid) == *key;
+        let matches = |&entry_id: &EntryId| self.get(entry_id).key_by(lid) == *key;
         self.indexes[usize::from(lid)].find(self.hasher.hash_one(key), matches).copied()
     }
 
-    pub(super) fn find_in_every_class(&self, destination: Destination) -> Vec<Slot> {
+    pub(super) fn find_in_every_class(&self, destination: Destination) -> Vec<EntryId> {
         self.classes.keys().filter_map(|&class| self.find(&Key { class, destination })).collect()
     }
 
@@ -114,17 +114,17 @@ impl Table {
         self.hosts.get(&gid).copied()
     }
 
-    pub(super) fn get(&self, slot: Slot) -> &Entry {
-        &self.entries[slot as usize]
+    pub(super) fn get(&self, entry_id: EntryId) -> &Entry {
+        &self.entries[entry_id as usize]
     }
 
-    pub(super) fn iter_from(&self, start: Slot) -> impl Iterator<Item = (Slot, &Entry)> {
+    pub(super) fn iter_from(&self, start: EntryId) -> impl Iterator<Item = (EntryId, &Entry)> {
         (start as usize..self.entries.capacity())
-            .filter_map(|slot| Some((slot as Slot, self.entries.get(slot)?)))
+            .filter_map(|entry_id| Some((entry_id as EntryId, self.entries.get(entry_id)?)))
     }
 
     /// The entry that has been fresh for longest.
-    pub(super) fn first_fresh(&self) -> Option<Slot> {
+    pub(super) fn first_fresh(&self) -> Option<EntryId> {
         self.fresh.values().next().copied()
     }
 
@@ -135,27 +135,27 @@ impl Table {
         key: Key,
         path: PathRecord,
         checked: Instant,
-        standing: Standing,
-    ) -> Option<Slot> {
-        let (class, asked_by_lid, turn) = (key.class, is_lid(&key), self.take_turn());
-        let entry = Entry { class, path, checked, standing, turn, asked_by_lid, used: false };
-        let slot = self.entries.insert(entry) as Slot;
-        self.fresh.extend((standing == Standing::Fresh).then_some((turn, slot)));
+        freshness: Freshness,
+    ) -> Option<EntryId> {
+        let (class, asked_by_lid, order) = (key.class, is_lid(&key), self.next_order());
+        let entry = Entry { class, path, checked, freshness, order, asked_by_lid, used: false };
+        let entry_id = self.entries.insert(entry) as EntryId;
+        self.fresh.extend((freshness == Freshness::Fresh).then_some((order, entry_id)));
         self.version += 1;
         *self.classes.entry(class).or_default() += 1;
         let host = self.hosts.entry(path.destination_gid).or_default();
         *host = Host { paths: host.paths + 1, lid: path.destination_lid };
-        self.index(&key, slot);
+        self.index(&key, entry_id);
         let counterpart = key.counterpart(&path)?;
         self.find(&counterpart).or_else(|| {
-            self.index(&counterpart, slot);
+            self.index(&counterpart, entry_id);
             None
         })
     }
 
-    pub(super) fn remove(&mut self, slot: Slot) {
-        let entry = self.entries.remove(slot as usize);
-        self.fresh.remove(&entry.turn);
+    pub(super) fn remove(&mut self, entry_id: EntryId) {
+        let entry = self.entries.remove(entry_id as usize);
+        self.fresh.remove(&entry.order);
         self.version += 1;
         if let Some(paths) = self.classes.get_mut(&entry.class) {
             *paths -= 1;
@@ -171,7 +171,8 @@ impl Table {
         }
         for lid in [false, true] {
             let hash = self.hasher.hash_one(entry.key_by(lid));
-            if let Ok(found) = self.indexes[usize::from(lid)].find_entry(hash, |&at| at == slot) {
+            if let Ok(found) = self.indexes[usize::from(lid)].find_entry(hash, |&at| at == entry_id)
+            {
                 found.remove();
             }
         }
@@ -179,66 +180,66 @@ impl Table {
 
     /// Returns how many it removed.
     pub(super) fn remove_if(&mut self, mut condition: impl FnMut(&Entry) -> bool) -> usize {
-        let doomed = self.iter_from(0).filter(|(_, entry)| condition(entry));
-        let doomed: Vec<_> = doomed.map(|(slot, _)| slot).collect();
-        if doomed.len() == self.len() {
+        let matching = self.iter_from(0).filter(|(_, entry)| condition(entry));
+        let matching: Vec<_> = matching.map(|(entry_id, _)| entry_id).collect();
+        if matching.len() == self.len() {
             // Replacing the table is faster, and frees its memory.
-            let version = self.version + doomed.len() as u64;
+            let version = self.version + matching.len() as u64;
             *self = Self { version, ..Self::default() };
         } else {
-            doomed.iter().for_each(|&slot| self.remove(slot));
+            matching.iter().for_each(|&entry_id| self.remove(entry_id));
         }
-        doomed.len()
+        matching.len()
     }
 
     /// Removes one entry that has not been used since the hand last passed it (the clock algorithm),
     /// so that a sweep of one-off lookups does not push out the paths that jobs keep using.
     pub(super) fn evict(&mut self) {
         while !self.entries.is_empty() {
-            let slot = self.eviction_hand % self.entries.capacity();
-            self.eviction_hand = slot + 1;
-            match self.entries.get_mut(slot) {
+            let entry_id = self.eviction_hand % self.entries.capacity();
+            self.eviction_hand = entry_id + 1;
+            match self.entries.get_mut(entry_id) {
                 Some(entry) if entry.used => entry.used = false,
-                Some(_) => return self.remove(slot as Slot),
+                Some(_) => return self.remove(entry_id as EntryId),
                 None => {}
             }
         }
     }
 
-    pub(super) fn mark_used(&mut self, slot: Slot) {
-        self.entries[slot as usize].used = true;
+    pub(super) fn mark_used(&mut self, entry_id: EntryId) {
+        self.entries[entry_id as usize].used = true;
     }
 
-    pub(super) fn confirm(&mut self, slot: Slot, checked: Instant, standing: Standing) {
-        let turn = self.take_turn();
-        let entry = &mut self.entries[slot as usize];
-        self.fresh.remove(&entry.turn);
-        (entry.checked, entry.standing, entry.turn) = (checked, standing, turn);
-        self.fresh.extend((standing == Standing::Fresh).then_some((turn, slot)));
+    pub(super) fn confirm(&mut self, entry_id: EntryId, checked: Instant, freshness: Freshness) {
+        let order = self.next_order();
+        let entry = &mut self.entries[entry_id as usize];
+        self.fresh.remove(&entry.order);
+        (entry.checked, entry.freshness, entry.order) = (checked, freshness, order);
+        self.fresh.extend((freshness == Freshness::Fresh).then_some((order, entry_id)));
     }
 
     /// Lowers the trust in an entry, unless it is lower already.
-    pub(super) fn demote(&mut self, slot: Slot, standing: Standing) {
-        let entry = &mut self.entries[slot as usize];
-        self.fresh.remove(&entry.turn);
-        entry.standing = entry.standing.max(standing);
+    pub(super) fn demote(&mut self, entry_id: EntryId, freshness: Freshness) {
+        let entry = &mut self.entries[entry_id as usize];
+        self.fresh.remove(&entry.order);
+        entry.freshness = entry.freshness.max(freshness);
     }
 
     pub(super) fn make_all_due(&mut self) {
-        for slot in std::mem::take(&mut self.fresh).into_values() {
-            self.entries[slot as usize].standing = Standing::Due;
+        for entry_id in std::mem::take(&mut self.fresh).into_values() {
+            self.entries[entry_id as usize].freshness = Freshness::Due;
         }
     }
 
-    fn take_turn(&mut self) -> u64 {
-        self.next_turn += 1;
-        self.next_turn
+    fn next_order(&mut self) -> u64 {
+        self.last_order += 1;
+        self.last_order
     }
 
     /// Indexes the entry under `key`, which must be one of its two keys and not yet in the table.
-    pub(super) fn index(&mut self, key: &Key, slot: Slot) {
+    pub(super) fn index(&mut self, key: &Key, entry_id: EntryId) {
         let (lid, entries, hasher) = (is_lid(key), &self.entries, &self.hasher);
-        let rehash = |&slot: &Slot| hasher.hash_one(entries[slot as usize].key_by(lid));
-        self.indexes[usize::from(lid)].insert_unique(hasher.hash_one(key), slot, rehash);
+        let rehash = |&entry_id: &EntryId| hasher.hash_one(entries[entry_id as usize].key_by(lid));
+        self.indexes[usize::from(lid)].insert_unique(hasher.hash_one(key), entry_id, rehash);
     }
 }

@@ -6,12 +6,12 @@ use super::{Completion, Outcome, Requester};
 use crate::sa::{Request, Settings};
 
 /// The backoff after the first BUSY reply. It doubles with each further one, up to the maximum.
-const FIRST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const INITIAL_BACKOFF: Duration = Duration::from_millis(20);
+const MAX_BACKOFF: Duration = Duration::from_secs(1);
 /// A retry after a timeout is delayed by up to a quarter of the timeout, and by at most this.
-const LONGEST_STAGGER: Duration = Duration::from_millis(500);
+const MAX_JITTER: Duration = Duration::from_millis(500);
 /// Limits restarts, so that repeated subnet manager failovers cannot keep a query alive for ever.
-const FRESH_STARTS: u32 = 4;
+const MAX_RESTARTS: u32 = 4;
 
 pub(super) struct Query<T> {
     pub request: Request,
@@ -22,7 +22,7 @@ pub(super) struct Query<T> {
 
 impl<T> Query<T> {
     pub(super) fn end_unsent(self, now: Instant, outcome: Outcome) -> Completion<T> {
-        Flight::new(now, self).end(now, outcome)
+        InFlight::new(now, self).end(now, outcome)
     }
 }
 
@@ -38,7 +38,7 @@ pub(super) enum Phase {
     Due,
 }
 
-pub(super) struct Flight<T> {
+pub(super) struct InFlight<T> {
     pub query: Query<T>,
     pub phase: Phase,
     /// The transaction id and send time of each open attempt. Each has its own id, because the
@@ -49,20 +49,20 @@ pub(super) struct Flight<T> {
     /// Whether its last attempt has yet to be counted as sent.
     pub is_uncounted: bool,
     /// Attempts that got no reply. Only these count against the retry limit.
-    pub silences: u32,
+    pub timeouts: u32,
     /// The caller has gone. The SA still has the request, so the credit stays taken.
     pub abandoned: bool,
     /// The jitter before its next attempt. It is subtracted from that attempt's timeout, so the
     /// query ends no later.
-    pub lateness: Duration,
+    pub retry_delay: Duration,
     pub first_sent: Instant,
     /// When it first asked the present subnet manager.
     started: Instant,
-    fresh_starts: u32,
-    pause: Duration,
+    restarts: u32,
+    backoff: Duration,
 }
 
-impl<T> Flight<T> {
+impl<T> InFlight<T> {
     pub(super) fn new(now: Instant, query: Query<T>) -> Self {
         Self {
             query,
@@ -70,13 +70,13 @@ impl<T> Flight<T> {
             transactions: Vec::new(),
             attempts: 0,
             is_uncounted: false,
-            silences: 0,
+            timeouts: 0,
             abandoned: false,
-            lateness: Duration::ZERO,
+            retry_delay: Duration::ZERO,
             first_sent: now,
             started: now,
-            fresh_starts: 0,
-            pause: FIRST_PAUSE,
+            restarts: 0,
+            backoff: INITIAL_BACKOFF,
         }
     }
 
@@ -94,31 +94,31 @@ impl<T> Flight<T> {
         rng: &mut fastrand::Rng,
     ) -> Option<Instant> {
         // Jitter keeps ports that got BUSY together from retrying together.
-        let resume = now + self.pause.mul_f64(0.5 + rng.f64() / 2.0);
-        self.pause = (self.pause * 2).min(LONGEST_PAUSE);
+        let resume = now + self.backoff.mul_f64(0.5 + rng.f64() / 2.0);
+        self.backoff = (self.backoff * 2).min(MAX_BACKOFF);
         (resume < self.started + settings.timeout() * (settings.retries() + 1)).then_some(resume)
     }
 
     /// When to retry after a timeout. Without jitter, requests that overflowed the SA's queue
     /// together would overflow it again at every retry.
-    pub(super) fn stagger(
+    pub(super) fn jittered_retry(
         &mut self,
         now: Instant,
         settings: &Settings,
         rng: &mut fastrand::Rng,
     ) -> Instant {
-        self.lateness = (settings.timeout() / 4).min(LONGEST_STAGGER).mul_f64(rng.f64());
-        now + self.lateness
+        self.retry_delay = (settings.timeout() / 4).min(MAX_JITTER).mul_f64(rng.f64());
+        now + self.retry_delay
     }
 
     /// Resets the retry state, because earlier attempts went to the wrong place. Returns false
     /// after [`MAX_RESTARTS`].
-    pub(super) fn start_afresh(&mut self, now: Instant) -> bool {
-        let allowed = self.fresh_starts < FRESH_STARTS;
+    pub(super) fn restart(&mut self, now: Instant) -> bool {
+        let allowed = self.restarts < MAX_RESTARTS;
         if allowed {
-            self.fresh_starts += 1;
-            (self.started, self.silences, self.pause) = (now, 0, FIRST_PAUSE);
-            self.lateness = Duration::ZERO;
+            self.restarts += 1;
+            (self.started, self.timeouts, self.backoff) = (now, 0, INITIAL_BACKOFF);
+            self.retry_delay = Duration::ZERO;
         }
         allowed
     }

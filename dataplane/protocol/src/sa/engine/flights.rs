@@ -8,12 +8,12 @@ use std::{
 
 use super::{
     QueryId,
-    flight::{Flight, Phase},
+    flight::{InFlight, Phase},
 };
 
-pub(super) struct Flights<T> {
+pub(super) struct InFlightTable<T> {
     /// The queries are boxed, because a removal moves its neighbours in the map.
-    by_id: BTreeMap<QueryId, Box<Flight<T>>>,
+    by_id: BTreeMap<QueryId, Box<InFlight<T>>>,
     by_transaction: BTreeMap<u32, QueryId>,
     awaited: BTreeSet<(Instant, QueryId)>,
     paused: BTreeSet<(Instant, QueryId)>,
@@ -21,7 +21,7 @@ pub(super) struct Flights<T> {
     pub next_transaction: u32,
 }
 
-impl<T> Flights<T> {
+impl<T> InFlightTable<T> {
     pub(super) fn new() -> Self {
         let (by_id, by_transaction, awaited, paused, due) = Default::default();
         Self { by_id, by_transaction, awaited, paused, due, next_transaction: 1 }
@@ -35,7 +35,7 @@ impl<T> Flights<T> {
         self.by_id.keys().copied().collect()
     }
 
-    pub(super) fn get(&mut self, id: QueryId) -> Option<&mut Flight<T>> {
+    pub(super) fn get(&mut self, id: QueryId) -> Option<&mut InFlight<T>> {
         self.by_id.get_mut(&id).map(Box::as_mut)
     }
 
@@ -44,7 +44,10 @@ impl<T> Flights<T> {
     }
 
     /// The query with this open attempt, and when that attempt was sent.
-    pub(super) fn find(&mut self, transaction: u32) -> Option<(QueryId, &mut Flight<T>, Instant)> {
+    pub(super) fn find(
+        &mut self,
+        transaction: u32,
+    ) -> Option<(QueryId, &mut InFlight<T>, Instant)> {
         let id = *self.by_transaction.get(&transaction)?;
         let flight = self.by_id.get_mut(&id)?;
         let &(_, sent) = flight.transactions.iter().find(|&&(open, _)| open == transaction)?;
@@ -63,7 +66,7 @@ impl<T> Flights<T> {
         self.due.first().copied()
     }
 
-    pub(super) fn insert(&mut self, id: QueryId, flight: Flight<T>) {
+    pub(super) fn insert(&mut self, id: QueryId, flight: InFlight<T>) {
         self.by_id.insert(id, Box::new(flight));
         self.set_phase(id, Phase::Due);
     }
@@ -80,9 +83,13 @@ impl<T> Flights<T> {
     }
 
     /// Starts an attempt, and gives its transaction id.
-    pub(super) fn open_attempt(&mut self, now: Instant, id: QueryId) -> Option<(u32, &Flight<T>)> {
-        let lateness = mem::take(&mut self.get(id)?.lateness);
-        self.set_phase(id, Phase::Awaited(now.checked_sub(lateness).unwrap_or(now)));
+    pub(super) fn open_attempt(
+        &mut self,
+        now: Instant,
+        id: QueryId,
+    ) -> Option<(u32, &InFlight<T>)> {
+        let retry_delay = mem::take(&mut self.get(id)?.retry_delay);
+        self.set_phase(id, Phase::Awaited(now.checked_sub(retry_delay).unwrap_or(now)));
         let flight = self.by_id.get_mut(&id)?;
         // Ids wrap after 2^32 MADs, which takes hours. A query lasts minutes at most.
         let transaction = self.next_transaction;
@@ -100,7 +107,7 @@ impl<T> Flights<T> {
         }
     }
 
-    pub(super) fn remove(&mut self, id: QueryId) -> Option<Flight<T>> {
+    pub(super) fn remove(&mut self, id: QueryId) -> Option<InFlight<T>> {
         let flight = self.by_id.remove(&id)?;
         self.leave(id, flight.phase);
         for (transaction, _) in &flight.transactions {

@@ -9,12 +9,12 @@ use super::{Engine, QueryId, flight::Phase, window::Window};
 
 /// How long a request goes unanswered before the subnet manager's address is checked, and the
 /// interval between such checks. It is far above a round trip, and well within the usual timeout.
-const DOUBT_AFTER: Duration = Duration::from_millis(500);
+const SM_CHECK_AFTER: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub(super) struct Handover {
-    pub doubt: bool,
-    last_doubt: Option<Instant>,
+    pub sm_check: bool,
+    last_sm_check: Option<Instant>,
     /// A subnet manager has started, and its SA has not answered yet. OpenSM tells the ports its
     /// LID during its first sweep, and ignores their requests until that is over.
     starting: bool,
@@ -39,26 +39,26 @@ impl<T> Engine<T> {
         // Start again from depth 1, because every other port of the subnet may be resending too.
         self.window = Window::default();
         for id in self.flights.ids() {
-            if self.flights.get(id).is_some_and(|flight| flight.start_afresh(now)) {
+            if self.flights.get(id).is_some_and(|flight| flight.restart(now)) {
                 self.flights.set_phase(id, Phase::Due);
             }
         }
     }
 
     /// Whether the subnet manager's address should be checked. The call clears this.
-    pub fn poll_doubt(&mut self) -> bool {
-        mem::take(&mut self.handover.doubt)
+    pub fn poll_sm_check(&mut self) -> bool {
+        mem::take(&mut self.handover.sm_check)
     }
 
-    pub(super) fn next_doubt(&self) -> Option<Instant> {
+    pub(super) fn next_sm_check(&self) -> Option<Instant> {
         let (sent, _) = self.flights.first_awaited()?;
-        Some(self.handover.last_doubt.map_or(sent, |last| last.max(sent)) + DOUBT_AFTER)
+        Some(self.handover.last_sm_check.map_or(sent, |last| last.max(sent)) + SM_CHECK_AFTER)
     }
 
     /// Asks for that check. If the SA is starting, also resends one request to see whether it
     /// answers yet.
-    pub(super) fn raise_doubt(&mut self, now: Instant) {
-        (self.handover.doubt, self.handover.last_doubt) = (true, Some(now));
+    pub(super) fn request_sm_check(&mut self, now: Instant) {
+        (self.handover.sm_check, self.handover.last_sm_check) = (true, Some(now));
         if let Some((_, id)) = self.flights.first_awaited().filter(|_| self.handover.starting) {
             self.repeat(now, id, now);
         }
@@ -68,7 +68,7 @@ impl<T> Engine<T> {
     /// much earlier attempts, which it ignored.
     pub(super) fn handle_sa_alive(&mut self, now: Instant, sent: Instant) {
         if mem::take(&mut self.handover.starting)
-            && let Some(well_before) = sent.checked_sub(DOUBT_AFTER / 2)
+            && let Some(well_before) = sent.checked_sub(SM_CHECK_AFTER / 2)
         {
             self.flights.ids().into_iter().for_each(|id| self.repeat(now, id, well_before));
         }
@@ -80,7 +80,7 @@ impl<T> Engine<T> {
             && let Phase::Awaited(due) = flight.phase
             && flight.transactions.last().is_some_and(|&(_, sent)| sent <= sent_by)
         {
-            flight.lateness = now.saturating_duration_since(due);
+            flight.retry_delay = now.saturating_duration_since(due);
             self.flights.set_phase(id, Phase::Due);
         }
     }

@@ -18,11 +18,11 @@ mod window;
 use std::{collections::VecDeque, mem, time::Instant};
 
 use self::{
-    flight::{Flight, Phase, Query},
-    flights::Flights,
+    flight::{InFlight, Phase, Query},
+    flights::InFlightTable,
     handover::Handover,
     queue::FairQueue,
-    requester::Ledger,
+    requester::RequesterStats,
     window::Window,
 };
 pub use self::{
@@ -37,14 +37,14 @@ pub struct Engine<T> {
     settings: Settings,
     queue_limit: usize,
     waiting: FairQueue<Query<T>>,
-    flights: Flights<T>,
+    flights: InFlightTable<T>,
     window: Window,
     completions: VecDeque<Completion<T>>,
     jitter: fastrand::Rng,
     handover: Handover,
     peak_in_flight: usize,
     counters: Counters,
-    ledger: Ledger,
+    requester_stats: RequesterStats,
 }
 
 impl<T> Engine<T> {
@@ -53,14 +53,14 @@ impl<T> Engine<T> {
             settings,
             queue_limit,
             waiting: FairQueue::new(),
-            flights: Flights::new(),
+            flights: InFlightTable::new(),
             window: Window::default(),
             completions: VecDeque::new(),
             jitter: fastrand::Rng::with_seed(0),
             handover: Handover::default(),
             peak_in_flight: 0,
             counters: Counters::default(),
-            ledger: Ledger::default(),
+            requester_stats: RequesterStats::default(),
         }
     }
 
@@ -80,12 +80,12 @@ impl<T> Engine<T> {
     ) -> QueryId {
         let id = QueryId(self.counters.queries);
         self.counters.queries += 1;
-        self.ledger.count_query(requester);
+        self.requester_stats.count_query(requester);
         self.window.handle_query(now, self.settings.max_depth());
         if self.waiting.len() >= self.queue_limit
-            && let Some(pushed_out) = self.waiting.push_out(requester)
+            && let Some(evicted) = self.waiting.evict(requester)
         {
-            self.complete(now, pushed_out.end_unsent(now, Outcome::QueueFull));
+            self.complete(now, evicted.end_unsent(now, Outcome::QueueFull));
         }
         let query = Query { request, requester, context, submitted: now };
         if self.waiting.len() < self.queue_limit {
@@ -113,7 +113,7 @@ impl<T> Engine<T> {
     /// Ends every query as cancelled, without waiting for those in flight.
     pub fn cancel_all(&mut self, now: Instant) {
         for id in self.flights.ids() {
-            self.land(now, id, Outcome::Cancelled);
+            self.finish(now, id, Outcome::Cancelled);
         }
         while let Some((_, query)) = self.waiting.pop() {
             self.complete(now, query.end_unsent(now, Outcome::Cancelled));
@@ -141,7 +141,7 @@ impl<T> Engine<T> {
         if let Some((id, flight, sent)) = self.flights.find(transaction)
             && flight.awaits(transaction)
         {
-            self.handle_silence(now, id, sent);
+            self.handle_no_reply(now, id, sent);
         }
     }
 
@@ -153,37 +153,37 @@ impl<T> Engine<T> {
             Ok(()) => self.count_sent(id),
             Err(reason) => {
                 (flight.attempts, flight.is_uncounted) = (flight.attempts - 1, false);
-                self.land(now, id, Outcome::SendFailed(reason));
+                self.finish(now, id, Outcome::SendFailed(reason));
             }
         }
     }
 
     pub fn handle_timeout(&mut self, now: Instant) {
-        let in_doubt = self.next_doubt().is_some_and(|doubt| doubt <= now);
+        let is_sm_check_due = self.next_sm_check().is_some_and(|sm_check| sm_check <= now);
         while let Some((sent, id)) = self.flights.first_awaited()
             && sent + self.settings.timeout() <= now
         {
-            self.handle_silence(now, id, sent);
+            self.handle_no_reply(now, id, sent);
             if let Some(flight) = self.flights.get(id)
                 && self.settings.depth() == Depth::Auto
-                && flight.silences <= self.settings.retries()
+                && flight.timeouts <= self.settings.retries()
             {
-                let resume = flight.stagger(now, &self.settings, &mut self.jitter);
+                let resume = flight.jittered_retry(now, &self.settings, &mut self.jitter);
                 self.flights.set_phase(id, Phase::Paused(resume));
             }
         }
         while let Some((_, id)) = self.flights.first_paused().filter(|&(until, _)| until <= now) {
             self.flights.set_phase(id, Phase::Due);
         }
-        if in_doubt {
-            self.raise_doubt(now);
+        if is_sm_check_due {
+            self.request_sm_check(now);
         }
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
         let silence = self.flights.first_awaited().map(|(sent, _)| sent + self.settings.timeout());
         let pause = self.flights.first_paused().map(|(until, _)| until);
-        [silence, pause, self.next_doubt()].into_iter().flatten().min()
+        [silence, pause, self.next_sm_check()].into_iter().flatten().min()
     }
 
     /// The next MAD to send: a retry first, and otherwise the next waiting query if a credit is
@@ -191,10 +191,10 @@ impl<T> Engine<T> {
     pub fn poll_transmit(&mut self, now: Instant) -> Option<Transmit> {
         while let Some(id) = self.flights.first_due() {
             let flight = self.flights.get(id)?;
-            if flight.silences > self.settings.retries() {
-                self.land(now, id, Outcome::TimedOut);
+            if flight.timeouts > self.settings.retries() {
+                self.finish(now, id, Outcome::TimedOut);
             } else if flight.abandoned {
-                self.land(now, id, Outcome::Cancelled);
+                self.finish(now, id, Outcome::Cancelled);
             } else {
                 return self.attempt(now, id);
             }
@@ -203,7 +203,7 @@ impl<T> Engine<T> {
             return None;
         }
         let (id, query) = self.waiting.pop()?;
-        self.flights.insert(id, Flight::new(now, query));
+        self.flights.insert(id, InFlight::new(now, query));
         self.peak_in_flight = self.peak_in_flight.max(self.flights.len());
         self.window.handle_use(self.flights.len());
         self.attempt(now, id)
@@ -249,7 +249,7 @@ impl<T> Engine<T> {
 
     /// The heaviest requesters, heaviest first.
     pub fn requesters(&self) -> Vec<RequesterLoad> {
-        self.ledger.loads(|requester| self.waiting.places_of(requester))
+        self.requester_stats.loads(|requester| self.waiting.waiting_for(requester))
     }
 
     /// Returns `None` for a stray reply.
@@ -260,7 +260,7 @@ impl<T> Engine<T> {
         flight.query.request.is_answered_by(&mad).then_some(())?;
         if mad.is_busy() || mad.says_no_sa() {
             self.counters.busy_replies += u64::from(mad.is_busy());
-            self.handover.doubt |= mad.says_no_sa();
+            self.handover.sm_check |= mad.says_no_sa();
             self.window.handle_overload(now, sent);
             // BUSY for an earlier attempt says nothing about the current one.
             let phase = if flight.awaits(transaction) {
@@ -279,7 +279,7 @@ impl<T> Engine<T> {
             self.window.handle_answer(now, sent, self.settings.max_depth().min(wanted));
             self.handle_sa_alive(now, sent);
         }
-        self.land(now, id, Outcome::Answered(Reply::new(&mad, bytes.len())));
+        self.finish(now, id, Outcome::Answered(Reply::new(&mad, bytes.len())));
         Some(())
     }
 
@@ -289,17 +289,17 @@ impl<T> Engine<T> {
         {
             self.counters.mads_sent += 1;
             self.counters.retries += u64::from(flight.attempts > 1);
-            self.ledger.count_mad(flight.query.requester);
+            self.requester_stats.count_mad(flight.query.requester);
         }
     }
 
-    fn handle_silence(&mut self, now: Instant, id: QueryId, sent: Instant) {
+    fn handle_no_reply(&mut self, now: Instant, id: QueryId, sent: Instant) {
         if let Some(flight) = self.flights.get(id) {
-            flight.silences += 1;
+            flight.timeouts += 1;
         }
         self.flights.set_phase(id, Phase::Due);
         self.window.handle_overload(now, sent);
-        self.handover.doubt = true;
+        self.handover.sm_check = true;
     }
 
     fn attempt(&mut self, now: Instant, id: QueryId) -> Option<Transmit> {
@@ -308,12 +308,12 @@ impl<T> Engine<T> {
         Some(Transmit {
             query: id,
             mad: flight.query.request.encode(transaction),
-            reply_window: self.settings.timeout() * (self.settings.retries() + 1 - flight.silences),
+            reply_window: self.settings.timeout() * (self.settings.retries() + 1 - flight.timeouts),
         })
     }
 
     /// Ends a query in flight, which returns its credit.
-    fn land(&mut self, now: Instant, id: QueryId, outcome: Outcome) {
+    fn finish(&mut self, now: Instant, id: QueryId, outcome: Outcome) {
         self.count_sent(id);
         if let Some(flight) = self.flights.remove(id) {
             self.complete(now, flight.end(now, outcome));

@@ -7,8 +7,8 @@ use super::{QueryId, Requester};
 
 /// How many requesters may share one waiting query, in all and for one user. Every rank of a job
 /// asks for the same paths, so a few of them are enough to represent it.
-const PLACES: usize = 16;
-const PLACES_PER_USER: usize = 4;
+const MAX_SHARERS: usize = 16;
+const MAX_SHARERS_PER_USER: usize = 4;
 /// How many queries may wait in the single-requester queue. It bounds the work of moving them to
 /// the fair queues.
 const UNCONTESTED: usize = 64;
@@ -30,26 +30,30 @@ impl From<Requester> for User {
 }
 
 /// One requester's waiting queries, oldest first.
-type Line = BTreeSet<QueryId>;
+type RequesterQueue = BTreeSet<QueryId>;
 
 pub(super) struct FairQueue<Q> {
     /// A fast path: while only one requester waits, its queries are kept here alone.
     uncontested: VecDeque<(QueryId, Requester, Q)>,
     /// Each query, and the requesters whose queues it is in.
     queries: BTreeMap<QueryId, (Q, Vec<Requester>)>,
-    users: Rotation<User, Rotation<Requester, Line>>,
+    users: RoundRobin<User, RoundRobin<Requester, RequesterQueue>>,
 }
 
 impl<Q> FairQueue<Q> {
     pub(super) fn new() -> Self {
-        Self { uncontested: VecDeque::new(), queries: BTreeMap::new(), users: Rotation::default() }
+        Self {
+            uncontested: VecDeque::new(),
+            queries: BTreeMap::new(),
+            users: RoundRobin::default(),
+        }
     }
 
     pub(super) fn len(&self) -> usize {
         self.uncontested.len() + self.queries.len()
     }
 
-    pub(super) fn places_of(&self, requester: Requester) -> usize {
+    pub(super) fn waiting_for(&self, requester: Requester) -> usize {
         let uncontested = self.uncontested.iter().filter(|(_, holder, _)| *holder == requester);
         uncontested.count()
             + self.users.get(requester.into()).map_or(0, |processes| processes.load(requester))
@@ -60,31 +64,34 @@ impl<Q> FairQueue<Q> {
             && self.uncontested.front().is_none_or(|&(_, holder, _)| holder == requester);
         self.uncontested.push_back((id, requester, query));
         if !is_alone || self.uncontested.len() > UNCONTESTED {
-            self.line_up();
+            self.move_to_fair_queues();
         }
     }
 
     /// Adds a waiting query to this requester's queue too.
     pub(super) fn share(&mut self, id: QueryId, requester: Requester) {
-        self.line_up();
-        self.add_place(id, requester);
+        self.move_to_fair_queues();
+        self.enqueue(id, requester);
     }
 
-    fn line_up(&mut self) {
+    fn move_to_fair_queues(&mut self) {
         while let Some((id, requester, query)) = self.uncontested.pop_front() {
             self.queries.insert(id, (query, Vec::new()));
-            self.add_place(id, requester);
+            self.enqueue(id, requester);
         }
     }
 
-    fn add_place(&mut self, id: QueryId, requester: Requester) {
+    fn enqueue(&mut self, id: QueryId, requester: Requester) {
         let Some((_, holders)) = self.queries.get_mut(&id) else { return };
         let user = User::from(requester);
         let of_user = holders.iter().filter(|&&holder| User::from(holder) == user).count();
-        if holders.len() < PLACES && of_user < PLACES_PER_USER && !holders.contains(&requester) {
+        if holders.len() < MAX_SHARERS
+            && of_user < MAX_SHARERS_PER_USER
+            && !holders.contains(&requester)
+        {
             holders.push(requester);
             self.users.adjust(user, 1, |processes| {
-                processes.adjust(requester, 1, |line| _ = line.insert(id));
+                processes.adjust(requester, 1, |queue| _ = queue.insert(id));
             });
         }
     }
@@ -99,16 +106,16 @@ impl<Q> FairQueue<Q> {
     }
 
     pub(super) fn remove(&mut self, id: QueryId) -> Option<Q> {
-        self.line_up();
+        self.move_to_fair_queues();
         let (query, holders) = self.queries.remove(&id)?;
-        holders.into_iter().for_each(|holder| self.vacate(id, holder));
+        holders.into_iter().for_each(|holder| self.dequeue(id, holder));
         Some(query)
     }
 
     /// Makes room for `newcomer` by evicting a heavier requester's query, if there is one. A shared
     /// query only leaves that requester's queue.
-    pub(super) fn push_out(&mut self, newcomer: Requester) -> Option<Q> {
-        self.line_up();
+    pub(super) fn evict(&mut self, newcomer: Requester) -> Option<Q> {
+        self.move_to_fair_queues();
         loop {
             let (id, heavy) = self.newest_of_heavier(newcomer)?;
             let (_, holders) = self.queries.get_mut(&id)?;
@@ -116,7 +123,7 @@ impl<Q> FairQueue<Q> {
                 return self.remove(id);
             }
             holders.retain(|&holder| holder != heavy);
-            self.vacate(id, heavy);
+            self.dequeue(id, heavy);
         }
     }
 
@@ -124,22 +131,22 @@ impl<Q> FairQueue<Q> {
     /// user.
     fn newest_of_heavier(&self, newcomer: Requester) -> Option<(QueryId, Requester)> {
         let user = User::from(newcomer);
-        let (heavy, line) = match self.users.heavier_than(self.users.load(user) + 1) {
+        let (heavy, queue) = match self.users.heavier_than(self.users.load(user) + 1) {
             Some((_, processes)) => processes.heavier_than(0)?,
-            None => self.users.get(user)?.heavier_than(self.places_of(newcomer) + 1)?,
+            None => self.users.get(user)?.heavier_than(self.waiting_for(newcomer) + 1)?,
         };
-        Some((*line.last()?, heavy))
+        Some((*queue.last()?, heavy))
     }
 
-    fn vacate(&mut self, id: QueryId, holder: Requester) {
+    fn dequeue(&mut self, id: QueryId, holder: Requester) {
         self.users.adjust(holder.into(), -1, |processes| {
-            processes.adjust(holder, -1, |line| _ = line.remove(&id));
+            processes.adjust(holder, -1, |queue| _ = queue.remove(&id));
         });
     }
 }
 
 /// A round robin. A member joins at the back, and leaves when its load falls to zero.
-struct Rotation<K, V> {
+struct RoundRobin<K, V> {
     members: BTreeMap<K, Member<V>>,
     by_turn: BTreeMap<u64, K>,
     by_load: BTreeSet<(usize, K)>,
@@ -152,14 +159,14 @@ struct Member<V> {
     value: V,
 }
 
-impl<K, V> Default for Rotation<K, V> {
+impl<K, V> Default for RoundRobin<K, V> {
     fn default() -> Self {
         let (members, by_turn, by_load) = Default::default();
         Self { members, by_turn, by_load, last_turn: 0 }
     }
 }
 
-impl<K: Copy + Ord, V: Default> Rotation<K, V> {
+impl<K: Copy + Ord, V: Default> RoundRobin<K, V> {
     fn get(&self, key: K) -> Option<&V> {
         self.members.get(&key).map(|member| &member.value)
     }

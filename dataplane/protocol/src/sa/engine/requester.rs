@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 /// More than a node has cores, so that every rank of a job is listed.
-const LEDGER_ROWS: usize = 1024;
+const MAX_ROWS: usize = 1024;
 
 /// On whose behalf a query is made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -48,7 +48,7 @@ pub struct RequesterLoad {
 /// rank and starts from that rank (the Space-Saving algorithm). So many light requesters do not
 /// displace a heavy one, and one that is long gone is displaced eventually.
 #[derive(Default)]
-pub(super) struct Ledger {
+pub(super) struct RequesterStats {
     rows: BTreeMap<Requester, Row>,
     ranks: BTreeSet<(u64, Requester)>,
 }
@@ -60,10 +60,10 @@ struct Row {
     mads_sent: u64,
 }
 
-impl Ledger {
+impl RequesterStats {
     pub(super) fn count_query(&mut self, requester: Requester) {
         let mut rank = 0;
-        if self.rows.len() == LEDGER_ROWS
+        if self.rows.len() == MAX_ROWS
             && !self.rows.contains_key(&requester)
             && let Some((lowest, displaced)) = self.ranks.pop_first()
         {
@@ -101,17 +101,21 @@ impl Ledger {
 mod tests {
     use super::*;
 
-    fn count(ledger: &mut Ledger, pids: impl IntoIterator<Item = u32>) -> Vec<RequesterLoad> {
-        pids.into_iter().for_each(|pid| ledger.count_query(Requester::Process { uid: 1, pid }));
-        ledger.loads(|_| 0)
+    fn count(
+        requester_stats: &mut RequesterStats,
+        pids: impl IntoIterator<Item = u32>,
+    ) -> Vec<RequesterLoad> {
+        pids.into_iter()
+            .for_each(|pid| requester_stats.count_query(Requester::Process { uid: 1, pid }));
+        requester_stats.loads(|_| 0)
     }
 
     #[test]
     fn a_heavy_requester_outlasts_a_crowd_but_not_for_ever() {
-        let mut ledger = Ledger::default();
-        count(&mut ledger, [0; 20]);
-        let loads = count(&mut ledger, 1..10_000);
-        assert_eq!((loads.len(), loads[0].queries, loads[1].queries), (LEDGER_ROWS, 20, 1));
-        assert_eq!(count(&mut ledger, 10_000..30_000)[0].queries, 1);
+        let mut requester_stats = RequesterStats::default();
+        count(&mut requester_stats, [0; 20]);
+        let loads = count(&mut requester_stats, 1..10_000);
+        assert_eq!((loads.len(), loads[0].queries, loads[1].queries), (MAX_ROWS, 20, 1));
+        assert_eq!(count(&mut requester_stats, 10_000..30_000)[0].queries, 1);
     }
 }

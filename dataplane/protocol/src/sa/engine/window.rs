@@ -9,21 +9,21 @@ use std::time::{Duration, Instant};
 
 /// A reply is fast if its delay times the next depth is within this. So the default maximum depth
 /// needs replies within 2 ms, about twice an idle SA's, and depth 2 needs them within 16 ms.
-const PROMPT: Duration = Duration::from_millis(32);
+const FAST: Duration = Duration::from_millis(32);
 /// A reply is slow if its delay, times the depth, is beyond this.
 const SLOW: Duration = Duration::from_millis(64);
 /// One is not enough: the first ports of a launch all get one fast reply, before the others have
 /// started.
-const PROMPT_REPLIES_TO_GROW: u32 = 2;
+const FAST_REPLIES_TO_GROW: u32 = 2;
 /// An idle gap this short, about one round trip, does not end a burst. Clients that each wait for
 /// their answer can all be between two requests at once.
-const BREATH: Duration = Duration::from_millis(1);
+const MAX_BURST_GAP: Duration = Duration::from_millis(1);
 
 #[derive(Debug)]
 pub(super) struct Window {
     size: u32,
     /// Fast replies in a row.
-    prompt: u32,
+    fast_replies: u32,
     shrunk: Option<Instant>,
     /// The most credits that were in use since the port was last idle.
     used: u32,
@@ -33,7 +33,7 @@ pub(super) struct Window {
 
 impl Default for Window {
     fn default() -> Self {
-        Self { size: 1, prompt: 0, shrunk: None, used: 0, paused: None }
+        Self { size: 1, fast_replies: 0, shrunk: None, used: 0, paused: None }
     }
 }
 
@@ -57,7 +57,9 @@ impl Window {
     }
 
     pub(super) fn handle_query(&mut self, now: Instant, ceiling: u32) {
-        if let Some((_, size)) = self.paused.take().filter(|&(since, _)| now < since + BREATH) {
+        if let Some((_, size)) =
+            self.paused.take().filter(|&(since, _)| now < since + MAX_BURST_GAP)
+        {
             self.size = size.min(ceiling).max(1);
         }
     }
@@ -66,18 +68,18 @@ impl Window {
     /// so it recovers quickly from a loss that the SA did not cause.
     pub(super) fn handle_answer(&mut self, now: Instant, sent: Instant, useful: u32) {
         let delay = now - sent;
-        self.prompt =
-            if delay <= PROMPT / (self.size + 1) { self.prompt.saturating_add(1) } else { 0 };
+        self.fast_replies =
+            if delay <= FAST / (self.size + 1) { self.fast_replies.saturating_add(1) } else { 0 };
         if delay > SLOW / self.size {
             self.handle_overload(now, sent);
-        } else if self.prompt >= PROMPT_REPLIES_TO_GROW && self.size < useful {
+        } else if self.fast_replies >= FAST_REPLIES_TO_GROW && self.size < useful {
             self.size += 1;
         }
     }
 
     /// Halves the window, unless the request was sent before the last halving could take effect.
     pub(super) fn handle_overload(&mut self, now: Instant, sent: Instant) {
-        self.prompt = 0;
+        self.fast_replies = 0;
         if self.shrunk.is_none_or(|shrunk| sent >= shrunk) {
             (self.size, self.shrunk) = ((self.size / 2).max(1), Some(now));
         }

@@ -21,8 +21,8 @@ const IDLE_INTERVAL: Duration = Duration::from_secs(2);
 /// A port that is protected by an M_Key ignores each probe, and may report it to the subnet
 /// manager. So after this many failures in a row, each further one doubles the time between probes,
 /// up to over an hour.
-const FREE_FAILURES: u32 = 3;
-const MOST_DOUBLINGS: u32 = 14;
+const FAILURES_BEFORE_BACKOFF: u32 = 3;
+const MAX_DOUBLINGS: u32 = 14;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum PortState {
@@ -46,7 +46,7 @@ pub struct Location {
 struct Probe {
     sent: Instant,
     /// The probe was requested and not routine, so a scan must replace it if it fails.
-    in_doubt: bool,
+    check_requested: bool,
 }
 
 /// After any input, read `location`, drain `poll_probe` and then `poll_scan`, and come back at
@@ -63,7 +63,7 @@ pub struct Locator {
     probe: Option<Probe>,
     transaction: u32,
     failures: u32,
-    in_doubt: bool,
+    check_requested: bool,
     wants_scan: bool,
 }
 
@@ -81,12 +81,12 @@ impl Locator {
 
     /// The port has reported a change. Only a scan reads its P_Keys and its GID.
     pub fn handle_event(&mut self) {
-        (self.in_doubt, self.wants_scan) = (true, true);
+        (self.check_requested, self.wants_scan) = (true, true);
     }
 
     /// The SA is not answering, so the subnet manager may have moved.
-    pub fn handle_doubt(&mut self) {
-        self.in_doubt = true;
+    pub fn handle_sa_timeout(&mut self) {
+        self.check_requested = true;
         self.wants_scan |= self.probed.is_none() || self.failures > 0;
     }
 
@@ -95,7 +95,7 @@ impl Locator {
             self.scanned = Some(found);
         } else if (self.scanned != Some(found) || !self.probes_work()) && self.accept(began, found)
         {
-            (self.scanned, self.in_doubt) = (Some(found), true);
+            (self.scanned, self.check_requested) = (Some(found), true);
         }
     }
 
@@ -115,10 +115,11 @@ impl Locator {
     pub fn poll_probe(&mut self, now: Instant) -> Option<[u8; MAD_SIZE]> {
         if let Some(failed) = self.probe.take_if(|probe| probe.sent + PROBE_TIMEOUT <= now) {
             self.failures = self.failures.saturating_add(1);
-            self.wants_scan |= failed.in_doubt || self.in_doubt;
+            self.wants_scan |= failed.check_requested || self.check_requested;
         }
         self.poll_timeout().filter(|&due| due <= now)?;
-        self.probe = Some(Probe { sent: now, in_doubt: mem::take(&mut self.in_doubt) });
+        self.probe =
+            Some(Probe { sent: now, check_requested: mem::take(&mut self.check_requested) });
         self.probed = Some(now);
         self.transaction = self.transaction.wrapping_add(1);
         Some(port_info::request(self.transaction))
@@ -133,13 +134,16 @@ impl Locator {
         if let Some(probe) = &self.probe {
             return Some(probe.sent + PROBE_TIMEOUT);
         }
-        let doublings = self.failures.saturating_sub(FREE_FAILURES).min(MOST_DOUBLINGS);
+        let doublings = self.failures.saturating_sub(FAILURES_BEFORE_BACKOFF).min(MAX_DOUBLINGS);
         let shortest = PROBE_TIMEOUT * (1 << doublings);
-        Some(self.probed? + if self.in_doubt { shortest } else { shortest.max(IDLE_INTERVAL) })
+        Some(
+            self.probed?
+                + if self.check_requested { shortest } else { shortest.max(IDLE_INTERVAL) },
+        )
     }
 
     fn probes_work(&self) -> bool {
-        self.probed.is_some() && self.failures <= FREE_FAILURES
+        self.probed.is_some() && self.failures <= FAILURES_BEFORE_BACKOFF
     }
 
     fn accept(&mut self, began: Instant, found: Location) -> bool {

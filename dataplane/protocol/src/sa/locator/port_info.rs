@@ -13,7 +13,7 @@ pub const PERMISSIVE_LID: Lid = Lid(0xffff);
 const METHOD_GET_RESPONSE: u8 = 0x81;
 const PORT_INFO: [u8; 2] = [0x00, 0x15];
 /// The direction bit of the status field, which is set in a reply.
-const RETURNING: u16 = 0x8000;
+const DIRECTION_BIT: u16 = 0x8000;
 const DATA: usize = 64;
 
 /// The modifier stays 0, which means the port that the SMP arrives on.
@@ -38,7 +38,7 @@ pub(super) fn parse_reply(transaction: u32, smp: &[u8]) -> Option<Location> {
     let info = info.first_chunk::<37>()?;
     let answers = is_smp(header)
         && header[3] == METHOD_GET_RESPONSE
-        && u16::from_be_bytes([header[4], header[5]]) & !RETURNING == 0
+        && u16::from_be_bytes([header[4], header[5]]) & !DIRECTION_BIT == 0
         && header[12..16] == transaction.to_be_bytes()
         && header[16..18] == PORT_INFO;
     answers.then(|| Location {

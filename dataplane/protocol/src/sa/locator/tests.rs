@@ -40,7 +40,7 @@ fn a_probe_is_laid_out_byte_for_byte() {
 #[test]
 fn only_a_whole_successful_reply_to_the_last_probe_is_believed() {
     let (mut locator, now) = settled(true);
-    locator.handle_doubt();
+    locator.handle_sa_timeout();
     let good = reply(&locator.poll_probe(now).unwrap(), NEW);
     for byte in [1, 3, 5, 15, 17] {
         let mut bad = good;
@@ -69,7 +69,7 @@ fn an_idle_port_notices_a_move_and_a_frozen_sysfs_does_not_undo_it() {
 fn of_two_readings_the_one_that_began_later_wins() {
     let between = Location { sm_lid: Lid(7), ..OLD };
     let (mut locator, now) = settled(true);
-    locator.handle_doubt();
+    locator.handle_sa_timeout();
     let probe = locator.poll_probe(now).unwrap();
     locator.handle_reply(&reply(&probe, NEW));
     locator.handle_scan(now - MS, between);
@@ -85,7 +85,7 @@ fn of_two_readings_the_one_that_began_later_wins() {
 fn a_scan_stands_in_where_there_is_no_probe_or_no_reply() {
     for can_probe in [false, true] {
         let (mut locator, now) = settled(can_probe);
-        locator.handle_doubt();
+        locator.handle_sa_timeout();
         assert_eq!(locator.poll_probe(now).is_some(), can_probe);
         assert_eq!(locator.poll_scan(), !can_probe);
         locator.poll_probe(now + PROBE_TIMEOUT);
@@ -100,7 +100,7 @@ fn a_port_that_ignores_probes_soon_gets_few() {
     let (mut locator, start) = settled(true);
     let mut probes = 0;
     while let Some(now) = locator.poll_timeout().filter(|&now| now < start + MS * 3_600_000) {
-        locator.handle_doubt();
+        locator.handle_sa_timeout();
         probes += u32::from(locator.poll_probe(now).is_some());
     }
     assert!((10..20).contains(&probes), "{probes}");
@@ -109,10 +109,10 @@ fn a_port_that_ignores_probes_soon_gets_few() {
 #[test]
 fn sysfs_has_the_last_word_once_probes_have_stopped_working() {
     let (mut locator, mut now) = settled(true);
-    locator.handle_doubt();
+    locator.handle_sa_timeout();
     let probe = locator.poll_probe(now).unwrap();
     locator.handle_reply(&reply(&probe, NEW));
-    while locator.failures <= FREE_FAILURES {
+    while locator.failures <= FAILURES_BEFORE_BACKOFF {
         locator.handle_scan(now, OLD);
         assert_eq!(locator.location(), NEW);
         now = locator.poll_timeout().unwrap();
@@ -153,7 +153,7 @@ fn however_changes_events_and_readings_interleave_it_ends_at_the_truth() {
             }
             probe = locator.poll_probe(now).map(|smp| reply(&smp, truth)).or(probe);
             scan_wanted |= locator.poll_scan();
-            let probing = can_probe && (locator.in_doubt || locator.probe.is_some());
+            let probing = can_probe && (locator.check_requested || locator.probe.is_some());
             let reading = probing || locator.failures > 0 || scan_wanted || scan.is_some();
             if step >= 40 && events == 0 && !reading {
                 break;

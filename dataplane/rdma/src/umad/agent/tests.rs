@@ -10,7 +10,7 @@ const SA: Address = Address {
     global: None,
 };
 const GET: u8 = 0x01;
-const PATIENCE: Duration = Duration::from_secs(30);
+const TEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 fn path_request(transaction: u8) -> [u8; MAD_SIZE] {
     let mut mad = [0; MAD_SIZE];
@@ -21,7 +21,7 @@ fn path_request(transaction: u8) -> [u8; MAD_SIZE] {
 }
 
 fn next_mad(agent: &Agent) -> Vec<u8> {
-    match agent.receive(PATIENCE).unwrap() {
+    match agent.receive(TEST_TIMEOUT).unwrap() {
         Some(Received::Mad(mad)) => mad,
         other => panic!("expected a MAD, got {other:?}"),
     }
@@ -53,7 +53,7 @@ fn fabric_opensm_gives_the_path_from_a_port_to_itself() {
     request[55] = 0b1100;
     request[64..96].copy_from_slice(&[port.gid, port.gid].concat());
     let sa = Address { lid: port.sm_lid, service_level: port.sm_sl, pkey_index: 0, ..SA };
-    agent.send(&sa, &request, PATIENCE).unwrap();
+    agent.send(&sa, &request, TEST_TIMEOUT).unwrap();
     let reply = next_mad(&agent);
     assert_eq!((&reply[3..6], &reply[96..98]), (&[0x81, 0, 0][..], &port.lid.to_be_bytes()[..]));
 }
@@ -84,9 +84,9 @@ mod roce {
     #[ignore = "needs the Soft-RoCE lab"]
     fn the_kernel_refuses_a_path_request_where_no_sa_runs() {
         let client = Agent::open("rxe0", 1, 0x03, 2).unwrap();
-        let unrouted = client.send(&SA, &path_request(9), PATIENCE).unwrap_err();
+        let unrouted = client.send(&SA, &path_request(9), TEST_TIMEOUT).unwrap_err();
         assert_eq!(unrouted.raw_os_error(), Some(libc::EINVAL));
-        client.send_raw(this_host(), &path_request(9), milliseconds(PATIENCE)).unwrap();
+        client.send_raw(this_host(), &path_request(9), milliseconds(TEST_TIMEOUT)).unwrap();
         let reply = next_mad(&client);
         assert_eq!((&reply[3..6], &reply[15..18]), (&[0x81, 0, 0x0c][..], &[9, 0, 0x35][..]));
     }
@@ -99,7 +99,7 @@ mod roce {
         assert_eq!(client.receive(Duration::from_millis(1)).unwrap(), None);
 
         let request = path_request(7);
-        client.send_raw(this_host(), &request, milliseconds(PATIENCE)).unwrap();
+        client.send_raw(this_host(), &request, milliseconds(TEST_TIMEOUT)).unwrap();
         let mut reply: [u8; MAD_SIZE] = next_mad(&server).try_into().unwrap();
         assert_ne!(reply[8..12], request[8..12], "the kernel owns the id's upper half");
         assert_eq!(reply[12..], request[12..]);
@@ -113,7 +113,7 @@ mod roce {
 
         let (request, sent) = (path_request(8), Instant::now());
         client.send_raw(this_host(), &request, 200).unwrap();
-        let Some(Received::Unanswered(header)) = client.receive(PATIENCE).unwrap() else {
+        let Some(Received::Unanswered(header)) = client.receive(TEST_TIMEOUT).unwrap() else {
             panic!("the request did not come back");
         };
         assert!(sent.elapsed() >= Duration::from_millis(150));

@@ -50,12 +50,12 @@ struct LinkLayer {
 
 pub(super) struct Kernel {
     layer: LinkLayer,
-    known: Mutex<Known>,
+    cache: Mutex<KernelCache>,
     threads: Arc<Semaphore>,
 }
 
 #[derive(Default)]
-struct Known {
+struct KernelCache {
     /// Opened at the first use.
     changes: Option<Changes>,
     /// Counts changes, so that an answer from before a change is not cached.
@@ -73,12 +73,12 @@ impl Default for Kernel {
 
 impl Kernel {
     fn new(layer: LinkLayer) -> Self {
-        Self { layer, known: Mutex::default(), threads: Arc::new(Semaphore::new(MAX_THREADS)) }
+        Self { layer, cache: Mutex::default(), threads: Arc::new(Semaphore::new(MAX_THREADS)) }
     }
 
     pub(super) async fn interfaces(&self) -> io::Result<Arc<[Interface]>> {
         let layer = self.layer;
-        self.recall(|known| &mut known.interfaces, (), move || read_interfaces(layer)).await
+        self.cached(|cache| &mut cache.interfaces, (), move || read_interfaces(layer)).await
     }
 
     pub(super) async fn require_interface(&self) -> Result<Arc<[Interface]>, String> {
@@ -94,7 +94,7 @@ impl Kernel {
         let is_own = |ip: &IpAddr| interfaces.iter().any(|own| own.addresses.contains(ip));
         let from = from.filter(|from| from.is_ipv4() == to.is_ipv4() && is_own(from));
         let route =
-            self.recall(|known| &mut known.routes, (to, from), move || netlink::route(to, from));
+            self.cached(|cache| &mut cache.routes, (to, from), move || netlink::route(to, from));
         let route = route.await.map_err(|error| format!("{to} is not a neighbour: {error}"))?;
         if !interfaces.iter().any(|interface| interface.index == route.interface) {
             return Err(format!("the route to {to} does not use IPoIB"));
@@ -113,7 +113,7 @@ impl Kernel {
         loop {
             let read = move || read_neighbour(layer, route, to);
             let found =
-                self.recall(|known| &mut known.neighbours, (route.interface, to), read).await;
+                self.cached(|cache| &mut cache.neighbours, (route.interface, to), read).await;
             match (found, pauses.next()) {
                 (Ok(gid), _) => return Ok(gid),
                 (Err(error), _) if error.kind() != io::ErrorKind::NotFound => {
@@ -126,28 +126,28 @@ impl Kernel {
     }
 
     /// The answer cached in `table`, or else the result of `ask`.
-    async fn recall<K: Eq + Hash, V: Clone + Send + 'static>(
+    async fn cached<K: Eq + Hash, V: Clone + Send + 'static>(
         &self,
-        table: fn(&mut Known) -> &mut HashMap<K, V>,
+        table: fn(&mut KernelCache) -> &mut HashMap<K, V>,
         key: K,
         ask: impl FnOnce() -> io::Result<V> + Send + 'static,
     ) -> io::Result<V> {
-        if let Some(value) = table(&mut *self.known()?).get(&key) {
+        if let Some(value) = table(&mut *self.cache()?).get(&key) {
             return Ok(value.clone());
         }
-        let turn = self.threads.clone().acquire_owned().await;
+        let permit = self.threads.clone().acquire_owned().await;
         let version = {
             // The ranks of a job ask for the same thing, and the first may have got it meanwhile.
-            let mut known = self.known()?;
-            if let Some(value) = table(&mut known).get(&key) {
+            let mut cache = self.cache()?;
+            if let Some(value) = table(&mut cache).get(&key) {
                 return Ok(value.clone());
             }
-            known.version
+            cache.version
         };
-        let (value, _turn) = spawn_blocking(move || (ask(), turn)).await?;
-        let (value, mut known) = (value?, self.known()?);
-        if known.version == version {
-            let table = table(&mut known);
+        let (value, _permit) = spawn_blocking(move || (ask(), permit)).await?;
+        let (value, mut cache) = (value?, self.cache()?);
+        if cache.version == version {
+            let table = table(&mut cache);
             if table.len() >= MAX_ENTRIES {
                 table.clear();
             }
@@ -157,9 +157,9 @@ impl Kernel {
     }
 
     /// The cache, after dropping whatever has changed. It never blocks.
-    fn known(&self) -> io::Result<MutexGuard<'_, Known>> {
-        let mut guard = lock(&self.known);
-        let Known { changes, version, interfaces, routes, neighbours } = &mut *guard;
+    fn cache(&self) -> io::Result<MutexGuard<'_, KernelCache>> {
+        let mut guard = lock(&self.cache);
+        let KernelCache { changes, version, interfaces, routes, neighbours } = &mut *guard;
         let changes = match changes {
             Some(changes) => changes,
             None => changes.insert(Changes::subscribe()?),

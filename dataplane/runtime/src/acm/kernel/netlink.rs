@@ -32,9 +32,9 @@ use nix::{
 /// The most that the kernel puts in one datagram of a dump.
 const DATAGRAM_BYTES: usize = 32 << 10;
 /// A neighbour notification fits. Longer ones may be truncated, because their content is not used.
-const NOTICE_BYTES: usize = 512;
+const NOTIFICATION_BYTES: usize = 512;
 /// More notifications than a socket holds. Any further ones are left for the next call.
-const MAX_NOTICES: usize = 1024;
+const MAX_NOTIFICATIONS: usize = 1024;
 
 pub(super) struct Link {
     pub index: u32,
@@ -168,10 +168,12 @@ impl Changes {
     }
 
     pub(super) fn drain(&self, mut handle: impl FnMut(Change)) {
-        let mut notice = [0; NOTICE_BYTES];
-        for _ in 0..MAX_NOTICES {
-            match recv(self.0.as_raw_fd(), &mut notice, MsgFlags::MSG_DONTWAIT) {
-                Ok(length) => parse_change(&notice[..length]).into_iter().for_each(&mut handle),
+        let mut notification = [0; NOTIFICATION_BYTES];
+        for _ in 0..MAX_NOTIFICATIONS {
+            match recv(self.0.as_raw_fd(), &mut notification, MsgFlags::MSG_DONTWAIT) {
+                Ok(length) => {
+                    parse_change(&notification[..length]).into_iter().for_each(&mut handle)
+                }
                 Err(Errno::EAGAIN) => return,
                 Err(_) => handle(Change::Other),
             }
@@ -181,13 +183,13 @@ impl Changes {
 }
 
 /// A bridge's forwarding entries come as neighbours without an IP address, and change nothing.
-fn parse_change(notice: &[u8]) -> Option<Change> {
+fn parse_change(notification: &[u8]) -> Option<Change> {
     let Ok((
         _,
         NetlinkPayload::InnerMessage(
             Message::NewNeighbour(neighbour) | Message::DelNeighbour(neighbour),
         ),
-    )) = NetlinkMessage::deserialize(notice).map(NetlinkMessage::into_parts)
+    )) = NetlinkMessage::deserialize(notification).map(NetlinkMessage::into_parts)
     else {
         return Some(Change::Other);
     };

@@ -47,10 +47,10 @@ impl Watchers {
 async fn watch(registry: Arc<Registry>, device: String, events: PortEvents) {
     // Scan again, because a change between the last scan and the opening of the device raised no
     // event.
-    registry.doubt.notify_one();
+    registry.rescan.notify_one();
     // However this ends, the next scan finds the device gone or opens it again.
     let _ = relay(&registry, &device, events).await;
-    registry.doubt.notify_one();
+    registry.rescan.notify_one();
 }
 
 /// Runs until the device fails or is removed.

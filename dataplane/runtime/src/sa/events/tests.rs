@@ -11,21 +11,21 @@ use weft_protocol::sa::{Location, PortState, SaModel, SimulatedSubnet, Transmit,
 use super::*;
 use crate::sa::{
     Answer, Config, Destination, Gid, Lid, PKey, PathQuery, Resolution, Settings,
-    attach::Reading,
-    driver::Arrivals,
+    attach::ScanResult,
+    driver::MadSink,
     link::{Arrival, Attachment, Link, simulated},
     lock,
 };
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The SA answers only requests that were sent as the port really is.
-struct Wire {
+struct FakeLink {
     truth: Arc<Mutex<Attachment>>,
-    arrivals: Arrivals,
+    sink: MadSink,
 }
 
-impl Link for Wire {
+impl Link for FakeLink {
     fn send(&self, believed: &Attachment, transmit: &Transmit) -> io::Result<()> {
         let truth = lock(&self.truth);
         let pkey = truth.pkeys[usize::from(pkey_index(&believed.pkeys))];
@@ -33,8 +33,8 @@ impl Link for Wire {
             let mut subnet = SimulatedSubnet::new(100, SaModel::default());
             subnet.handle_request(Instant::now(), &transmit.mad);
             let mad = subnet.poll_reply(subnet.poll_timeout().unwrap()).unwrap().to_vec();
-            let arrivals = self.arrivals.clone();
-            tokio::spawn(async move { arrivals.deliver(Arrival { mad, unanswered: false }) });
+            let sink = self.sink.clone();
+            tokio::spawn(async move { sink.deliver(Arrival { mad, unanswered: false }) });
         }
         Ok(())
     }
@@ -44,33 +44,33 @@ impl Link for Wire {
     }
 }
 
-struct Node {
+struct Fixture {
     port: Port,
     truth: Arc<Mutex<Attachment>>,
 }
 
 /// Nothing is retried in the time that a test has, so an answer shows that it was sent again.
 fn start() -> (Arc<Registry>, Runtime) {
-    let settings = Settings::default().with_timeout(PATIENCE * 2).unwrap();
+    let settings = Settings::default().with_timeout(TEST_TIMEOUT * 2).unwrap();
     Registry::start(&Config { settings, ..Config::default() }).unwrap()
 }
 
-fn with_node(test: impl AsyncFnOnce(&Node)) {
+fn with_fixture(test: impl AsyncFnOnce(&Fixture)) {
     let (registry, runtime) = start();
     let port = registry.port_or_add("madeup:1".parse().unwrap(), true);
-    let node = Node { port, truth: Arc::new(Mutex::new(simulated::attachment())) };
-    node.scan();
-    runtime.block_on(async { timeout(PATIENCE, test(&node)).await }).unwrap();
+    let fixture = Fixture { port, truth: Arc::new(Mutex::new(simulated::attachment())) };
+    fixture.scan();
+    runtime.block_on(async { timeout(TEST_TIMEOUT, test(&fixture)).await }).unwrap();
 }
 
 fn to(lid: u16) -> PathQuery {
     PathQuery::new(Destination::Lid(Lid(lid)))
 }
 
-impl Node {
+impl Fixture {
     fn scan(&self) {
         let (found, truth) = (lock(&self.truth).clone(), self.truth.clone());
-        self.port.attach(Reading::new(found), |arrivals| Ok(Box::new(Wire { truth, arrivals })));
+        self.port.attach(ScanResult::new(found), |sink| Ok(Box::new(FakeLink { truth, sink })));
     }
 
     fn change(&self, change: impl FnOnce(&mut Attachment)) {
@@ -86,7 +86,7 @@ impl Node {
     }
 
     /// Resolves a path whose first request is lost, and calls `rescue` once that has been sent.
-    async fn resolve_astray(&self, lid: u16, rescue: impl FnOnce()) -> Resolution {
+    async fn resolve_after_loss(&self, lid: u16, rescue: impl FnOnce()) -> Resolution {
         let sent = self.port.status().counters.mads_sent;
         let lookup = self.port.resolve(to(lid));
         while self.port.status().counters.mads_sent == sent {
@@ -105,22 +105,23 @@ fn whatever_the_order_of_events_it_ends_up_asking_the_new_subnet_manager() {
     let orders: Vec<_> = orders.filter(|order| events.iter().all(|e| order.contains(e))).collect();
     assert_eq!(orders.len(), 24);
     for (order, settled) in orders.iter().flat_map(|order| (0..4).map(move |at| (order, at))) {
-        with_node(async |node| {
-            node.port.resolve(to(2)).await.result.unwrap();
-            let active = lock(&node.truth).location;
+        with_fixture(async |fixture| {
+            fixture.port.resolve(to(2)).await.result.unwrap();
+            let active = lock(&fixture.truth).location;
             let down = Location { state: PortState::Down, lid: Lid(0xffff), ..Location::default() };
-            node.change(|port| port.location = down);
+            fixture.change(|port| port.location = down);
             let rescue = || {
                 for (index, &event) in order.iter().enumerate() {
                     if index == settled {
-                        node.change(|port| port.location = Location { sm_lid: Lid(22), ..active });
+                        fixture
+                            .change(|port| port.location = Location { sm_lid: Lid(22), ..active });
                     }
-                    node.raise(event);
+                    fixture.raise(event);
                 }
             };
-            let answer = node.resolve_astray(3, rescue).await;
+            let answer = fixture.resolve_after_loss(3, rescue).await;
             assert_eq!((answer.result.is_ok(), answer.attempts), (true, 2), "{order:?}");
-            let status = node.port.status();
+            let status = fixture.port.status();
             assert_eq!((status.sm_lid, status.counters.sm_changes), (Lid(22), 1), "{order:?}");
             assert_eq!(
                 (status.cache.paths, status.cache.counters.invalidated),
@@ -133,61 +134,62 @@ fn whatever_the_order_of_events_it_ends_up_asking_the_new_subnet_manager() {
 
 #[test]
 fn a_subnet_manager_that_starts_again_in_place_has_every_path_checked() {
-    with_node(async |node| {
-        node.port.resolve(to(2)).await.result.unwrap();
-        node.raise(PortEvent::PKeyChange);
-        assert_eq!(node.port.status().cache.due, 0);
-        node.raise(PortEvent::Reregister);
-        assert_eq!(node.port.status().cache.due, 1);
-        assert_ne!(node.port.resolve(to(2)).await.answer, Answer::Cache);
-        assert_eq!(node.port.status().cache.counters.refreshes, 1);
+    with_fixture(async |fixture| {
+        fixture.port.resolve(to(2)).await.result.unwrap();
+        fixture.raise(PortEvent::PKeyChange);
+        assert_eq!(fixture.port.status().cache.due, 0);
+        fixture.raise(PortEvent::Reregister);
+        assert_eq!(fixture.port.status().cache.due, 1);
+        assert_ne!(fixture.port.resolve(to(2)).await.answer, Answer::Cache);
+        assert_eq!(fixture.port.status().cache.counters.refreshes, 1);
     });
 }
 
 #[test]
 fn a_new_lid_or_gid_drops_the_paths_and_a_flight_follows_the_port() {
-    with_node(async |node| {
-        node.port.resolve(to(2)).await.result.unwrap();
-        node.change(|port| (port.location.lid, port.gid) = (Lid(9), SimulatedSubnet::gid(Lid(9))));
-        let answer = node.resolve_astray(3, || node.raise(PortEvent::LidChange)).await;
+    with_fixture(async |fixture| {
+        fixture.port.resolve(to(2)).await.result.unwrap();
+        fixture
+            .change(|port| (port.location.lid, port.gid) = (Lid(9), SimulatedSubnet::gid(Lid(9))));
+        let answer = fixture.resolve_after_loss(3, || fixture.raise(PortEvent::LidChange)).await;
         assert_eq!(answer.result.unwrap().source_lid, Lid(9));
-        assert_eq!(node.port.resolve(to(2)).await.result.unwrap().source_lid, Lid(9));
+        assert_eq!(fixture.port.resolve(to(2)).await.result.unwrap().source_lid, Lid(9));
 
-        node.change(|port| port.gid = Gid([7; 16]));
-        node.raise(PortEvent::GidChange);
-        assert_eq!(node.port.status().cache.paths, 0);
+        fixture.change(|port| port.gid = Gid([7; 16]));
+        fixture.raise(PortEvent::GidChange);
+        assert_eq!(fixture.port.status().cache.paths, 0);
     });
 }
 
 #[test]
 fn a_limited_member_reaches_the_sa_and_keeps_its_paths_when_its_pkeys_are_reordered() {
-    with_node(async |node| {
-        let set_pkeys = |keys: [u16; 2]| node.change(|port| port.pkeys = keys.map(PKey).into());
+    with_fixture(async |fixture| {
+        let set_pkeys = |keys: [u16; 2]| fixture.change(|port| port.pkeys = keys.map(PKey).into());
         let with_pkey = |pkey| {
             let mut query = to(2);
             query.pkey = Some(PKey(pkey));
             query
         };
         set_pkeys([0x7fff, 0x0123]);
-        node.raise(PortEvent::PKeyChange);
-        node.port.resolve(with_pkey(0x7fff)).await.result.unwrap();
+        fixture.raise(PortEvent::PKeyChange);
+        fixture.port.resolve(with_pkey(0x7fff)).await.result.unwrap();
 
         set_pkeys([0x0123, 0x7fff]);
-        let answer = node.resolve_astray(3, || node.raise(PortEvent::PKeyChange)).await;
+        let answer = fixture.resolve_after_loss(3, || fixture.raise(PortEvent::PKeyChange)).await;
         assert_eq!(answer.result.unwrap().pkey, PKey(0x7fff));
-        assert_eq!(node.port.resolve(with_pkey(0xffff)).await.answer, Answer::Cache);
+        assert_eq!(fixture.port.resolve(with_pkey(0xffff)).await.answer, Answer::Cache);
     });
 }
 
 #[test]
 fn a_silent_sa_has_the_ports_scanned_without_any_event() {
-    with_node(async |node| {
+    with_fixture(async |fixture| {
         // The real scanner waits for this signal too, but begins to wait later.
-        let asked = node.port.0.doubt.notified();
-        node.change(|port| port.location.sm_lid = Lid(22));
-        let lookup = node.port.resolve(to(3));
+        let asked = fixture.port.0.rescan.notified();
+        fixture.change(|port| port.location.sm_lid = Lid(22));
+        let lookup = fixture.port.resolve(to(3));
         asked.await;
-        node.scan();
+        fixture.scan();
         assert_eq!(lookup.await.attempts, 2);
     });
 }
@@ -202,27 +204,27 @@ mod roce {
         let shell = |script: &str| {
             let mut command = tokio::process::Command::new("sh");
             let status = command.args(["-ec", script]).status();
-            async { assert!(timeout(PATIENCE, status).await.unwrap().unwrap().success()) }
+            async { assert!(timeout(TEST_TIMEOUT, status).await.unwrap().unwrap().success()) }
         };
         let (registry, runtime) = start();
         let port = registry.port_or_add("rxe_watch:1".parse().unwrap(), true);
-        let node = Node { port, truth: Arc::new(Mutex::new(simulated::attachment())) };
-        node.scan();
+        let fixture = Fixture { port, truth: Arc::new(Mutex::new(simulated::attachment())) };
+        fixture.scan();
         runtime.block_on(async {
             shell("ip link add watch type dummy; rdma link add rxe_watch type rxe netdev watch")
                 .await;
             let mut watchers = Watchers::default();
             watchers.watch_only(&registry, ["rxe_watch", "absent0"].into());
             assert!(watchers.is_watching("rxe_watch") && !watchers.is_watching("absent0"));
-            node.port.resolve(to(2)).await.result.unwrap();
+            fixture.port.resolve(to(2)).await.result.unwrap();
 
             shell("ip link set watch up").await;
             let checked = async {
-                while node.port.status().cache.due == 0 {
+                while fixture.port.status().cache.due == 0 {
                     tokio::time::sleep(Duration::from_millis(10)).await;
                 }
             };
-            timeout(PATIENCE, checked).await.unwrap();
+            timeout(TEST_TIMEOUT, checked).await.unwrap();
 
             watchers.watch_only(&registry, BTreeSet::new());
             shell("rdma link del rxe_watch; ip link del watch").await;

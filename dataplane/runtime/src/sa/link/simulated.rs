@@ -12,7 +12,7 @@ use weft_protocol::sa::{
 };
 
 use super::{Arrival, Attachment, Link};
-use crate::sa::driver::Arrivals;
+use crate::sa::driver::MadSink;
 
 /// A request for each credit at the greatest depth, and a retry of each.
 const SEND_QUEUE: usize = 2048;
@@ -29,12 +29,12 @@ pub(in crate::sa) fn attachment() -> Attachment {
     Attachment { location, gid: SimulatedSubnet::gid(lid), pkeys }
 }
 
-pub(in crate::sa) fn open(hosts: u16, arrivals: Arrivals) -> io::Result<Box<dyn Link>> {
+pub(in crate::sa) fn open(hosts: u16, sink: MadSink) -> io::Result<Box<dyn Link>> {
     let (requests, receiver) = sync_channel(SEND_QUEUE);
     let subnet = SimulatedSubnet::new(hosts, SaModel::default());
     let thread = thread::Builder::new()
         .name("weft-sa-sim".into())
-        .spawn(move || serve(subnet, &receiver, &arrivals))?;
+        .spawn(move || serve(subnet, &receiver, &sink))?;
     Ok(Box::new(Simulated { requests, thread }))
 }
 
@@ -48,7 +48,7 @@ impl Link for Simulated {
     }
 }
 
-fn serve(mut subnet: SimulatedSubnet, requests: &Receiver<[u8; MAD_SIZE]>, arrivals: &Arrivals) {
+fn serve(mut subnet: SimulatedSubnet, requests: &Receiver<[u8; MAD_SIZE]>, sink: &MadSink) {
     loop {
         let wait = subnet.poll_timeout().map_or(Duration::MAX, |due| due - Instant::now());
         match requests.recv_timeout(wait) {
@@ -57,7 +57,7 @@ fn serve(mut subnet: SimulatedSubnet, requests: &Receiver<[u8; MAD_SIZE]>, arriv
             Err(RecvTimeoutError::Disconnected) => return,
         }
         while let Some(reply) = subnet.poll_reply(Instant::now()) {
-            arrivals.deliver(Arrival { mad: reply.to_vec(), unanswered: false });
+            sink.deliver(Arrival { mad: reply.to_vec(), unanswered: false });
         }
     }
 }

@@ -23,8 +23,8 @@ use weft_rdma::{
 use super::{Arrival, Attachment, Link};
 use crate::{
     Helper, PortName,
-    helpers::{Prompt, Pulse},
-    sa::{driver::Arrivals, lock},
+    helpers::{BusyMarker, Pulse},
+    sa::{driver::MadSink, lock},
 };
 
 /// How long one `umad_recv` waits, and so how late the thread may notice that it is to stop.
@@ -47,41 +47,41 @@ const SA_GUID: u64 = 0x0200_0000_0000_0002;
 struct Umad {
     shared: Arc<Shared>,
     receiver: Option<JoinHandle<()>>,
-    prompt: Prompt,
+    busy_marker: BusyMarker,
     needs_global_route: bool,
 }
 
 struct Shared {
     agent: Agent,
-    due: Mutex<Due>,
+    outstanding: Mutex<Outstanding>,
 }
 
 /// The replies that are outstanding. The kernel returns something for each send, and a simulator
 /// may not.
-struct Due {
+struct Outstanding {
     count: usize,
     until: Instant,
     closing: bool,
 }
 
-pub(in crate::sa) fn open(name: &PortName, arrivals: Arrivals) -> Result<Box<dyn Link>, String> {
+pub(in crate::sa) fn open(name: &PortName, sink: MadSink) -> Result<Box<dyn Link>, String> {
     let mut agent = Agent::open(&name.device, name.number, CLASS, CLASS_VERSION)
         .map_err(|error| error.to_string())?;
     // A virtual function may refuse. Its probes then fail, and scans replace them.
     let _ = agent.add_class(SMP_CLASS, SMP_CLASS_VERSION);
-    let due = Mutex::new(Due { count: 0, until: Instant::now(), closing: false });
-    let shared = Arc::new(Shared { agent, due });
+    let outstanding = Mutex::new(Outstanding { count: 0, until: Instant::now(), closing: false });
+    let shared = Arc::new(Shared { agent, outstanding });
     let pulse = Pulse::new(Helper::Umad);
-    let prompt = pulse.prompt();
+    let busy_marker = pulse.busy_marker();
     let receiver = thread::Builder::new().name("weft-sa-umad".into()).spawn({
         let shared = shared.clone();
-        move || shared.receive(&arrivals, &pulse)
+        move || shared.receive(&sink, &pulse)
     });
     let receiver = receiver.map_err(|error| format!("its thread cannot start: {error}"))?;
     // Only verbs report this. A port that they cannot open is assumed to need no global route.
     let port = Device::open_named(&name.device).and_then(|device| device.port(name.number));
     let needs_global_route = port.is_ok_and(|port| port.needs_global_route);
-    Ok(Box::new(Umad { shared, receiver: Some(receiver), prompt, needs_global_route }))
+    Ok(Box::new(Umad { shared, receiver: Some(receiver), busy_marker, needs_global_route }))
 }
 
 /// The SA's address. A virtual function shares its LID, so it needs a global route for the reply to
@@ -127,12 +127,12 @@ impl Umad {
         let receiver = self.receiver.as_ref().filter(|receiver| !receiver.is_finished());
         let receiver = receiver.ok_or_else(|| io::Error::other("the umad device has failed"))?;
         // Counted first, since the reply can come before the send returns.
-        let mut due = lock(&self.shared.due);
-        due.count += 1;
+        let mut outstanding = lock(&self.shared.outstanding);
+        outstanding.count += 1;
         // Receive after a failed send too, because that is how a removed device is detected.
-        due.until = due.until.max(Instant::now() + reply_window + DRAIN);
-        self.prompt.expect_beat();
-        drop(due);
+        outstanding.until = outstanding.until.max(Instant::now() + reply_window + DRAIN);
+        self.busy_marker.mark_busy();
+        drop(outstanding);
         receiver.thread().unpark();
         self.shared.agent.send(to, mad, reply_window).inspect_err(|_| self.shared.expect_one_less())
     }
@@ -140,8 +140,8 @@ impl Umad {
 
 impl Shared {
     /// Runs until the link closes or the device fails.
-    fn receive(&self, arrivals: &Arrivals, pulse: &Pulse) {
-        while self.wait_until_due(pulse) {
+    fn receive(&self, sink: &MadSink, pulse: &Pulse) {
+        while self.wait_until_outstanding(pulse) {
             pulse.beat();
             let arrival = match self.agent.receive(RECEIVE_SLICE) {
                 Ok(Some(Received::Mad(mad))) => Arrival { mad, unanswered: false },
@@ -150,29 +150,29 @@ impl Shared {
                 Err(_) => return,
             };
             self.expect_one_less();
-            arrivals.deliver(arrival);
+            sink.deliver(arrival);
         }
     }
 
     fn expect_one_less(&self) {
-        let mut due = lock(&self.due);
-        due.count = due.count.saturating_sub(1);
+        let mut outstanding = lock(&self.outstanding);
+        outstanding.count = outstanding.count.saturating_sub(1);
     }
 
     /// False once the link is closing and nothing is due.
-    fn wait_until_due(&self, pulse: &Pulse) -> bool {
+    fn wait_until_outstanding(&self, pulse: &Pulse) -> bool {
         loop {
-            let mut due = lock(&self.due);
-            let open = Instant::now() < due.until;
-            if due.closing {
-                return open && due.count > 0;
+            let mut outstanding = lock(&self.outstanding);
+            let open = Instant::now() < outstanding.until;
+            if outstanding.closing {
+                return open && outstanding.count > 0;
             } else if open {
                 // Ignore the count here: a duplicate or a very late reply makes it wrong.
                 return true;
             }
-            due.count = 0;
+            outstanding.count = 0;
             pulse.rest();
-            drop(due);
+            drop(outstanding);
             thread::park();
         }
     }
@@ -180,9 +180,9 @@ impl Shared {
 
 impl Drop for Umad {
     fn drop(&mut self) {
-        let mut due = lock(&self.shared.due);
-        (due.closing, due.until) = (true, Instant::now() + DRAIN);
-        drop(due);
+        let mut outstanding = lock(&self.shared.outstanding);
+        (outstanding.closing, outstanding.until) = (true, Instant::now() + DRAIN);
+        drop(outstanding);
         if let Some(receiver) = self.receiver.take() {
             receiver.thread().unpark();
             let _ = receiver.join();

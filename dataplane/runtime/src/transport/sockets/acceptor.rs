@@ -7,7 +7,7 @@ use std::{
 
 use mio::{Interest, net::TcpListener};
 
-use super::{Shared, attempt, greeting::Greeting, new_socket};
+use super::{Shared, attempt, handshake::Handshake, new_socket};
 use crate::{
     Protocol,
     error::BindProblem,
@@ -59,7 +59,8 @@ impl SocketAcceptor {
     /// Takes sockets from the kernel, and says whether it has more. After an error, try again later.
     pub(super) fn accept_batch(&self, now: Instant) -> io::Result<bool> {
         for _ in 0..BATCH {
-            if self.protocol == Protocol::Weft && !self.shared.greetings.borrow_mut().make_room(now)
+            if self.protocol == Protocol::Weft
+                && !self.shared.handshakes.borrow_mut().make_room(now)
             {
                 return Err(ErrorKind::WouldBlock.into());
             }
@@ -73,8 +74,8 @@ impl SocketAcceptor {
             let sequence = context.next_sequence();
             let interest = Interest::READABLE | Interest::WRITABLE;
             context.registry.register(&mut stream, Token::Connection(sequence).into(), interest)?;
-            let greeting = Greeting::new(now, self.listener, self.protocol, stream, client);
-            self.shared.greetings.borrow_mut().begin(&self.shared, sequence, greeting);
+            let handshake = Handshake::new(now, self.listener, self.protocol, stream, client);
+            self.shared.handshakes.borrow_mut().begin(&self.shared, sequence, handshake);
         }
         Ok(true)
     }

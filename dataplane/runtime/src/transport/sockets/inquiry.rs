@@ -13,20 +13,20 @@ use crate::transport::{Context, Target};
 pub(crate) struct Inquiry {
     stream: TcpStream,
     unsent: &'static [u8],
-    heard: Vec<u8>,
+    received: Vec<u8>,
 }
 
 impl Inquiry {
     /// Its socket notifies the connection with this sequence number.
     pub(crate) fn begin(context: &Context, sequence: u64, target: &Target) -> io::Result<Self> {
         let stream = connect(context, sequence, target)?;
-        Ok(Self { stream, unsent: QUESTION, heard: Vec::new() })
+        Ok(Self { stream, unsent: QUESTION, received: Vec::new() })
     }
 
     /// `Some` once the inquiry has ended: true if the peer has no device. A failure or an unknown
     /// answer gives false.
     pub(crate) fn poll_is_denied(&mut self) -> Option<bool> {
-        self.exchange().unwrap_or(Some(())).map(|()| self.heard == answer(false))
+        self.exchange().unwrap_or(Some(())).map(|()| self.received == answer(false))
     }
 
     fn exchange(&mut self) -> io::Result<Option<()>> {
@@ -34,7 +34,7 @@ impl Inquiry {
             let Some(len) = attempt(|| self.stream.write(self.unsent))? else { return Ok(None) };
             self.unsent = &self.unsent[len..];
         }
-        let mut rest = (&self.stream).take((ANSWER_LEN - self.heard.len()) as u64);
-        attempt(|| rest.read_to_end(&mut self.heard).map(drop))
+        let mut rest = (&self.stream).take((ANSWER_LEN - self.received.len()) as u64);
+        attempt(|| rest.read_to_end(&mut self.received).map(drop))
     }
 }

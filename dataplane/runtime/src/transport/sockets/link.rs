@@ -219,7 +219,7 @@ impl SocketLink {
                 None => self.writable = false,
             }
         }
-        self.come_back();
+        self.reschedule();
         Ok(())
     }
 
@@ -261,7 +261,7 @@ impl SocketLink {
 
     /// Asks for another turn, because edge-triggered epoll will not report data that is already
     /// there.
-    fn come_back(&self) {
+    fn reschedule(&self) {
         self.shared.context.post(Notice::Ready(self.sequence));
     }
 }
@@ -307,7 +307,7 @@ impl Link for SocketLink {
             Stage::Open => {
                 self.read(now, endpoint).and_then(|()| self.write(now, endpoint)).map_err(lost)?;
                 if self.readable && endpoint.wants_bytes() {
-                    self.come_back();
+                    self.reschedule();
                 }
             }
         }
@@ -323,9 +323,12 @@ impl Link for SocketLink {
         self.read_frames(now, endpoint, BUFFER_LEN).map_err(lost)
     }
 
-    fn mute(&mut self, is_muted: bool) -> Result<(), End> {
-        let interest =
-            if is_muted { Interest::WRITABLE } else { Interest::READABLE | Interest::WRITABLE };
+    fn set_busy_polled(&mut self, is_busy_polled: bool) -> Result<(), End> {
+        let interest = if is_busy_polled {
+            Interest::WRITABLE
+        } else {
+            Interest::READABLE | Interest::WRITABLE
+        };
         let (socket, token) = (self.stream.as_raw_fd(), Token::Connection(self.sequence));
         let changed =
             self.shared.context.registry.reregister(&mut SourceFd(&socket), token.into(), interest);

@@ -2,7 +2,7 @@
 
 mod acceptor;
 pub(crate) mod descriptors;
-mod greeting;
+mod handshake;
 mod inquiry;
 mod link;
 
@@ -20,7 +20,7 @@ use socket2::{Domain, Socket, Type};
 use self::{
     acceptor::SocketAcceptor,
     descriptors::{OutOfDescriptors, Supply},
-    greeting::Greetings,
+    handshake::Handshakes,
     link::SocketLink,
 };
 pub(crate) use self::{acceptor::listen, inquiry::Inquiry};
@@ -36,7 +36,7 @@ const BUFFER_LEN: usize = 64 << 10;
 /// What the stack shares with its acceptors and links.
 struct Shared {
     context: Rc<Context>,
-    greetings: RefCell<Greetings>,
+    handshakes: RefCell<Handshakes>,
     buffer: RefCell<Box<[u8]>>,
 }
 
@@ -50,7 +50,7 @@ pub(super) struct SocketStack {
 impl SocketStack {
     pub(super) fn new(context: Rc<Context>) -> Self {
         let buffer = RefCell::new(vec![0; BUFFER_LEN].into());
-        let shared = Rc::new(Shared { context, greetings: RefCell::default(), buffer });
+        let shared = Rc::new(Shared { context, handshakes: RefCell::default(), buffer });
         Self { shared, acceptors: HashMap::new(), unfinished: HashMap::new() }
     }
 
@@ -90,7 +90,7 @@ impl Stack for SocketStack {
         match token {
             Token::Listener(listener) => self.accept_batch(now, listener),
             Token::Connection(sequence)
-                if !self.shared.greetings.borrow_mut().read(&self.shared, sequence) =>
+                if !self.shared.handshakes.borrow_mut().read(&self.shared, sequence) =>
             {
                 self.shared.context.post(Notice::Ready(sequence));
             }
@@ -99,14 +99,18 @@ impl Stack for SocketStack {
     }
 
     fn poll(&mut self, now: Instant) {
-        self.shared.greetings.borrow_mut().expire(now);
+        self.shared.handshakes.borrow_mut().expire(now);
         let due: Vec<_> =
             self.unfinished.iter().filter(|(_, when)| **when <= now).map(|(&key, _)| key).collect();
         due.into_iter().for_each(|listener| self.accept_batch(now, listener));
     }
 
     fn poll_timeout(&self) -> Option<Instant> {
-        self.unfinished.values().copied().chain(self.shared.greetings.borrow().poll_timeout()).min()
+        self.unfinished
+            .values()
+            .copied()
+            .chain(self.shared.handshakes.borrow().poll_timeout())
+            .min()
     }
 }
 

@@ -8,8 +8,8 @@ use weft_rdma::cm::{CmId, Event, EventKind, Peer};
 
 use super::{
     device::Owner,
-    fabric::Fabric,
     link::{VerbsLink, scoped},
+    reactor::Reactor,
 };
 use crate::{
     BindErrorKind, End, Protocol, Transport,
@@ -28,7 +28,7 @@ pub(super) struct Listening {
 }
 
 impl Listening {
-    pub(super) fn handle_event(&self, fabric: &Rc<Fabric>, event: Event) {
+    pub(super) fn handle_event(&self, reactor: &Rc<Reactor>, event: Event) {
         match event.kind {
             EventKind::ConnectRequest(id) => {
                 // Dropping the id refuses a client that has no IP address.
@@ -39,14 +39,14 @@ impl Listening {
                 };
                 let scope = self.scope_of(&id);
                 let link = VerbsLink::incoming(
-                    fabric.clone(),
+                    reactor.clone(),
                     sequence,
                     id,
                     self.protocol,
                     self.owner.clone(),
                     scope,
                 );
-                fabric.context.post(Notice::Arrived(Arrival {
+                reactor.context.post(Notice::Arrived(Arrival {
                     listener: self.listener,
                     sequence,
                     transport: Transport::Verbs,
@@ -62,7 +62,7 @@ impl Listening {
             }
             EventKind::AddressChange => {
                 self.lose("the address moved to another device".into());
-                fabric.context.post(Notice::BindingsStale);
+                reactor.context.post(Notice::BindingsStale);
             }
             _ => {}
         }
@@ -89,7 +89,7 @@ impl Listening {
 }
 
 pub(super) struct VerbsAcceptor {
-    fabric: Rc<Fabric>,
+    reactor: Rc<Reactor>,
     listening: Rc<Listening>,
     id: CmId,
 }
@@ -97,16 +97,16 @@ pub(super) struct VerbsAcceptor {
 impl VerbsAcceptor {
     /// The address must be one of this node's.
     pub(super) fn bind(
-        fabric: Rc<Fabric>,
+        reactor: Rc<Reactor>,
         listener: u64,
         address: SocketAddr,
         protocol: Protocol,
     ) -> Result<Self, BindProblem> {
-        if let Some(why) = fabric.no_device_left() {
+        if let Some(why) = reactor.no_device_left() {
             return Err(BindProblem::new(BindErrorKind::NoDevice, why));
         }
-        fabric.lingering.free_port(address.port());
-        let id = CmId::new(&fabric.channel, Token::Listener(listener).into())
+        reactor.lingering.free_port(address.port());
+        let id = CmId::new(&reactor.channel, Token::Listener(listener).into())
             .and_then(|id| id.bind(address).and_then(|()| id.listen()).map(|()| id))
             .map_err(|error| match error.code() {
                 Some(EADDRINUSE | EADDRNOTAVAIL) => BindProblem::port_in_use(),
@@ -125,8 +125,8 @@ impl VerbsAcceptor {
             device,
             lost: RefCell::default(),
         });
-        fabric.listeners.borrow_mut().insert(listener, Rc::downgrade(&listening));
-        Ok(Self { fabric, listening, id })
+        reactor.listeners.borrow_mut().insert(listener, Rc::downgrade(&listening));
+        Ok(Self { reactor, listening, id })
     }
 }
 
@@ -140,14 +140,14 @@ impl Acceptor for VerbsAcceptor {
     }
 
     fn lost(&self) -> Option<String> {
-        self.fabric
+        self.reactor
             .no_device_left()
             .map(str::to_owned)
             .or_else(|| self.listening.lost.borrow().clone())
     }
 
     fn drain(&self, now: Instant) {
-        self.fabric.drain(now);
+        self.reactor.drain(now);
     }
 }
 
@@ -156,7 +156,7 @@ impl Drop for VerbsAcceptor {
         // Remove only this acceptor's entry. While a port is being picked, one listener has several
         // acceptors.
         let mine = Rc::as_ptr(&self.listening);
-        self.fabric.listeners.borrow_mut().retain(|_, listening| listening.as_ptr() != mine);
+        self.reactor.listeners.borrow_mut().retain(|_, listening| listening.as_ptr() != mine);
     }
 }
 

@@ -23,8 +23,8 @@ use weft_rdma::{
 };
 
 use super::{
-    exposure::Exposure,
     mailbox::{Input, Mailbox},
+    remote_domain::RemoteDomain,
     signal,
 };
 use crate::Protocol;
@@ -46,10 +46,10 @@ const MAX_SEND_BUFFERS: usize = 2048;
 /// How long a queue pair is left to flush before it is destroyed: far longer than a flush takes.
 /// One that is destroyed before its last completion leaks a shared receive buffer, and not every
 /// device announces that completion.
-const RETIREMENT: Duration = Duration::from_millis(100);
+const FLUSH_WAIT: Duration = Duration::from_millis(100);
 /// Queue pairs are best created and destroyed while a peer is busy with a request or its answer.
 /// This is how long a spare or a flushed one waits for such a moment.
-const LULL: Duration = Duration::from_millis(100);
+const IDLE_WORK_DELAY: Duration = Duration::from_millis(100);
 
 /// Identifies a domain's owner: a listener, or all outgoing connections.
 pub(super) type Owner = Rc<()>;
@@ -69,11 +69,12 @@ impl Domain {
     /// pairs that have none, so that peers that have stopped acknowledging cannot hold it all.
     fn send_buffer(&self, queue_pair: &QueuePair) -> Option<Buffer> {
         let has_none = queue_pair.sends_in_flight() == 0;
-        self.ample_send_buffer().or_else(|| has_none.then(|| self.send_buffers.take()).flatten())
+        self.unreserved_send_buffer()
+            .or_else(|| has_none.then(|| self.send_buffers.take()).flatten())
     }
 
     /// A send buffer from the unreserved half of the pool.
-    pub(super) fn ample_send_buffer(&self) -> Option<Buffer> {
+    pub(super) fn unreserved_send_buffer(&self) -> Option<Buffer> {
         let pool = &self.send_buffers;
         let is_scarce = || pool.in_use() >= pool.capacity() / 2;
         if is_scarce() && self.may_grow.get() && pool.capacity() < MAX_SEND_BUFFERS {
@@ -85,13 +86,13 @@ impl Domain {
 
 /// The latest connection set-up. While others follow it closely, a spare queue pair is created in
 /// advance.
-struct Latest {
+struct LatestSetup {
     until: Instant,
     domain: Weak<Domain>,
     spare: Option<QueuePair>,
 }
 
-struct Retiring {
+struct Flushing {
     until: Instant,
     queue_pair: QueuePair,
     id: Option<KeptId>,
@@ -102,11 +103,11 @@ pub(super) struct OpenDevice {
     completions: Rc<CompletionQueue>,
     armed: Cell<bool>,
     domains: RefCell<Vec<(Weak<()>, Rc<Domain>)>>,
-    exposures: RefCell<Vec<Weak<Exposure>>>,
+    remote_domains: RefCell<Vec<Weak<RemoteDomain>>>,
     mailboxes: RefCell<HashMap<u32, Rc<Mailbox>>>,
-    retiring: RefCell<VecDeque<Retiring>>,
+    flushing: RefCell<VecDeque<Flushing>>,
     disposal: RefCell<Disposal>,
-    latest: RefCell<Option<Latest>>,
+    latest: RefCell<Option<LatestSetup>>,
     starved: RefCell<Vec<Weak<Mailbox>>>,
     polled: RefCell<Vec<Completion>>,
 }
@@ -114,15 +115,16 @@ pub(super) struct OpenDevice {
 impl OpenDevice {
     pub(super) fn new(device: Device) -> Result<Self, Error> {
         let device = Arc::new(device);
-        let (armed, domains, exposures, mailboxes, retiring, starved, polled) = Default::default();
+        let (armed, domains, remote_domains, mailboxes, flushing, starved, polled) =
+            Default::default();
         Ok(Self {
             completions: CompletionQueue::new(&device)?,
             device,
             armed,
             domains,
-            exposures,
+            remote_domains,
             mailboxes,
-            retiring,
+            flushing,
             disposal: Disposal::start()?.into(),
             latest: RefCell::default(),
             starved,
@@ -161,14 +163,18 @@ impl OpenDevice {
     /// for its peer.
     pub(super) fn work_ahead(&self, domain: &Rc<Domain>, protocol: Protocol) {
         let now = Instant::now();
-        self.destroy_retired(now);
+        self.destroy_flushed(now);
         // A raw queue pair has its own buffers, which are too costly to lock speculatively.
         if protocol == Protocol::Weft {
             let domain_ref = Rc::downgrade(domain);
             let follows = self.latest.take().is_some_and(|it| it.domain.ptr_eq(&domain_ref));
             // If this fails, the next connection tries again, and reports why.
             let spare = follows.then(|| self.new_queue_pair(domain, protocol).ok()).flatten();
-            self.latest.replace(Some(Latest { until: now + LULL, domain: domain_ref, spare }));
+            self.latest.replace(Some(LatestSetup {
+                until: now + IDLE_WORK_DELAY,
+                domain: domain_ref,
+                spare,
+            }));
         }
     }
 
@@ -210,43 +216,43 @@ impl OpenDevice {
     /// Makes a queue pair for a peer's one-sided accesses. Only binding a window raises a completion.
     pub(super) fn create_inbound(
         &self,
-        exposure: &Exposure,
+        remote_domain: &RemoteDomain,
         mailbox: &Rc<Mailbox>,
     ) -> Result<QueuePair, Error> {
         let queue_pair =
-            QueuePair::new(&exposure.protection, 1, Receives::Nothing(&self.completions))?;
+            QueuePair::new(&remote_domain.protection, 1, Receives::Nothing(&self.completions))?;
         self.mailboxes.borrow_mut().insert(queue_pair.number(), mailbox.clone());
         Ok(queue_pair)
     }
 
     /// A remote-access domain that no other connection shares, and that has no regions.
-    pub(super) fn private_exposure(&self) -> Result<Rc<Exposure>, Error> {
-        Exposure::new(&self.device, memory::Domain::default()).map(Rc::new)
+    pub(super) fn private_remote_domain(&self) -> Result<Rc<RemoteDomain>, Error> {
+        RemoteDomain::new(&self.device, memory::Domain::default()).map(Rc::new)
     }
 
-    pub(super) fn exposure(&self, domain: &memory::Domain) -> Result<Rc<Exposure>, Error> {
-        if let Some(exposure) = self.find_exposure(domain) {
-            return Ok(exposure);
+    pub(super) fn remote_domain(&self, domain: &memory::Domain) -> Result<Rc<RemoteDomain>, Error> {
+        if let Some(remote_domain) = self.find_remote_domain(domain) {
+            return Ok(remote_domain);
         }
-        let exposure = Rc::new(Exposure::new(&self.device, domain.clone())?);
-        let mut exposures = self.exposures.borrow_mut();
-        exposures.retain(|exposure| exposure.strong_count() > 0);
-        exposures.push(Rc::downgrade(&exposure));
-        Ok(exposure)
+        let remote_domain = Rc::new(RemoteDomain::new(&self.device, domain.clone())?);
+        let mut remote_domains = self.remote_domains.borrow_mut();
+        remote_domains.retain(|remote_domain| remote_domain.strong_count() > 0);
+        remote_domains.push(Rc::downgrade(&remote_domain));
+        Ok(remote_domain)
     }
 
     pub(super) fn revoke(&self, domain: &memory::Domain, region: &str) {
-        if let Some(exposure) = self.find_exposure(domain) {
-            exposure.revoke(region);
+        if let Some(remote_domain) = self.find_remote_domain(domain) {
+            remote_domain.revoke(region);
         }
     }
 
     /// Stops a queue pair, and destroys it once its work has been flushed, and `id` with it.
-    pub(super) fn retire(&self, queue_pair: QueuePair, id: Option<KeptId>) {
+    pub(super) fn destroy_after_flush(&self, queue_pair: QueuePair, id: Option<KeptId>) {
         self.mailboxes.borrow_mut().remove(&queue_pair.number());
         if queue_pair.flush().is_ok() {
-            let until = Instant::now() + RETIREMENT;
-            self.retiring.borrow_mut().push_back(Retiring { until, queue_pair, id });
+            let until = Instant::now() + FLUSH_WAIT;
+            self.flushing.borrow_mut().push_back(Flushing { until, queue_pair, id });
         }
     }
 
@@ -277,7 +283,7 @@ impl OpenDevice {
                 AsyncEvent::Fatal => return false,
                 AsyncEvent::QueuePairFailed { number, by_peer } => {
                     // Deliver completions first, because they report the cause more exactly.
-                    self.sort_completions();
+                    self.dispatch_completions();
                     self.deliver(
                         number,
                         Input::PairFailed(number, signal::of_failed_pair(by_peer)),
@@ -290,25 +296,25 @@ impl OpenDevice {
     }
 
     pub(super) fn poll(&self, now: Instant) {
-        self.sort_completions();
+        self.dispatch_completions();
         self.latest.borrow_mut().take_if(|latest| latest.until <= now);
-        if self.retirement_deadline().is_some_and(|deadline| deadline <= now) {
-            self.destroy_retired(now);
+        if self.destroy_deadline().is_some_and(|deadline| deadline <= now) {
+            self.destroy_flushed(now);
         }
         if self.disposal.borrow_mut().collect() {
             self.wake_starved();
         }
     }
 
-    fn retirement_deadline(&self) -> Option<Instant> {
-        self.retiring.borrow().front().map(|first| first.until + LULL)
+    fn destroy_deadline(&self) -> Option<Instant> {
+        self.flushing.borrow().front().map(|first| first.until + IDLE_WORK_DELAY)
     }
 
-    fn destroy_retired(&self, now: Instant) {
+    fn destroy_flushed(&self, now: Instant) {
         // Their last completions hold shared receive buffers.
-        self.sort_completions();
-        let mut retiring = self.retiring.borrow_mut();
-        while let Some(due) = retiring.pop_front_if(|first| first.until <= now) {
+        self.dispatch_completions();
+        let mut flushing = self.flushing.borrow_mut();
+        while let Some(due) = flushing.pop_front_if(|first| first.until <= now) {
             self.disposal.borrow_mut().destroy(due.queue_pair, due.id);
             self.wake_starved();
         }
@@ -323,29 +329,29 @@ impl OpenDevice {
     }
 
     pub(super) fn poll_timeout(&self) -> Option<Instant> {
-        let lull = self.latest.borrow().as_ref().map(|latest| latest.until);
-        let collection = self.disposal.borrow().is_busy().then(|| Instant::now() + LULL);
-        [lull, collection, self.retirement_deadline()].into_iter().flatten().min()
+        let spare_expiry = self.latest.borrow().as_ref().map(|latest| latest.until);
+        let collection = self.disposal.borrow().is_busy().then(|| Instant::now() + IDLE_WORK_DELAY);
+        [spare_expiry, collection, self.destroy_deadline()].into_iter().flatten().min()
     }
 
     /// Drops the domains of closed listeners, whose connections keep their own references, and lets
     /// the other pools try to grow again.
-    pub(super) fn tend_domains(&self) {
+    pub(super) fn maintain_domains(&self) {
         let mut domains = self.domains.borrow_mut();
         domains.retain(|(owner, _)| owner.strong_count() > 0);
         domains.iter().for_each(|(_, domain)| domain.may_grow.set(true));
     }
 
-    fn find_exposure(&self, domain: &memory::Domain) -> Option<Rc<Exposure>> {
-        self.exposures
+    fn find_remote_domain(&self, domain: &memory::Domain) -> Option<Rc<RemoteDomain>> {
+        self.remote_domains
             .borrow()
             .iter()
             .filter_map(Weak::upgrade)
-            .find(|exposure| exposure.domain == *domain)
+            .find(|remote_domain| remote_domain.domain == *domain)
     }
 
     fn domain(&self, owner: &Owner) -> Result<Rc<Domain>, Error> {
-        self.tend_domains();
+        self.maintain_domains();
         let mut domains = self.domains.borrow_mut();
         if let Some((_, domain)) =
             domains.iter().find(|(other, _)| other.as_ptr() == Rc::as_ptr(owner))
@@ -362,7 +368,7 @@ impl OpenDevice {
 
     /// Delivers every completion to its mailbox. The loop ends, because nothing is reposted until
     /// the completions are dropped.
-    fn sort_completions(&self) {
+    fn dispatch_completions(&self) {
         let mut polled = self.polled.borrow_mut();
         while self.completions.poll(&mut polled) {}
         if polled.iter().any(|completion| completion.kind == WorkKind::Send) {

@@ -14,7 +14,7 @@ use weft_rdma::{
     verbs::{Completion, Pinned, QueuePair, RemoteAddress, Window},
 };
 
-use super::{device::OpenDevice, exposure::Exposure, mailbox::Mailbox, signal};
+use super::{device::OpenDevice, mailbox::Mailbox, remote_domain::RemoteDomain, signal};
 use crate::End;
 
 #[derive(Default)]
@@ -38,8 +38,8 @@ pub(super) struct Inbound {
     /// Whether other connections have the same `domain`.
     is_shared: bool,
     /// The shared remote-access domain, once the peer has asked for a region.
-    regions: Option<Rc<Exposure>>,
-    private: Option<Rc<Exposure>>,
+    regions: Option<Rc<RemoteDomain>>,
+    private: Option<Rc<RemoteDomain>>,
     /// The queue pair for the peer's accesses, and whether it leads to `regions`.
     lane: Option<(QueuePair, bool)>,
     message: Message,
@@ -71,14 +71,14 @@ impl Inbound {
     pub(super) fn open_lane(&mut self) -> Result<&QueuePair, Error> {
         self.close_lane();
         let has_regions = self.regions.is_some() || !self.is_shared;
-        let exposure = if has_regions { self.regions()? } else { self.private()? };
-        let pair = self.device.create_inbound(&exposure, &self.mailbox)?;
+        let remote_domain = if has_regions { self.regions()? } else { self.private()? };
+        let pair = self.device.create_inbound(&remote_domain, &self.mailbox)?;
         Ok(&self.lane.insert((pair, has_regions)).0)
     }
 
     /// The outcome comes from [`Self::poll_exposed`].
     pub(super) fn expose(&mut self, message: Bytes) {
-        let exposure = match &self.lane {
+        let remote_domain = match &self.lane {
             _ if !self.is_shared => self.regions().ok(),
             Some((pair, true)) => {
                 match pair.can_send().then(|| pair.bind_window(message.clone())) {
@@ -90,7 +90,7 @@ impl Inbound {
             None if self.regions.is_some() => None,
             _ => self.private().ok(),
         };
-        let memory = exposure.and_then(|it| Pinned::exposed(&it.protection, message).ok());
+        let memory = remote_domain.and_then(|it| Pinned::exposed(&it.protection, message).ok());
         self.exposed = Some(memory.as_ref().map(Pinned::remote_address));
         self.message = memory.map_or(Message::None, |_memory| Message::Registered { _memory });
     }
@@ -100,7 +100,7 @@ impl Inbound {
         self.exposed.take()
     }
 
-    pub(super) fn conceal(&mut self) {
+    pub(super) fn unexpose(&mut self) {
         self.message = Message::None;
     }
 
@@ -132,18 +132,19 @@ impl Inbound {
             Message::Bound { .. } => {}
             other => self.message = other,
         }
-        self.device.retire(pair, None);
+        self.device.destroy_after_flush(pair, None);
     }
 
-    fn regions(&mut self) -> Result<Rc<Exposure>, Error> {
-        let exposure =
-            self.regions.take().map_or_else(|| self.device.exposure(&self.domain), Ok)?;
-        Ok(self.regions.insert(exposure).clone())
+    fn regions(&mut self) -> Result<Rc<RemoteDomain>, Error> {
+        let remote_domain =
+            self.regions.take().map_or_else(|| self.device.remote_domain(&self.domain), Ok)?;
+        Ok(self.regions.insert(remote_domain).clone())
     }
 
-    fn private(&mut self) -> Result<Rc<Exposure>, Error> {
-        let exposure = self.private.take().map_or_else(|| self.device.private_exposure(), Ok)?;
-        Ok(self.private.insert(exposure).clone())
+    fn private(&mut self) -> Result<Rc<RemoteDomain>, Error> {
+        let remote_domain =
+            self.private.take().map_or_else(|| self.device.private_remote_domain(), Ok)?;
+        Ok(self.private.insert(remote_domain).clone())
     }
 }
 

@@ -17,7 +17,7 @@ use crate::{End, EndCause, RejectCause, Rejection};
 
 /// A request younger than this is accepted at once. It is no longer than one blocked lookup, so a
 /// second cannot follow the first.
-const FRESH: Duration = Duration::from_secs(1);
+const RESOLVE_AGAIN_AFTER: Duration = Duration::from_secs(1);
 /// Time for the kernel's three tries.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -39,7 +39,7 @@ impl LateAccept {
         let (own, peer) = request.local_address().zip(request.peer_address())?;
         // Only on RoCE is a GID the port's IP address.
         let gid = Ipv6Addr::from(request.path_ends().destination_gid);
-        if waited < FRESH || gid.to_canonical() != peer.ip() {
+        if waited < RESOLVE_AGAIN_AFTER || gid.to_canonical() != peer.ip() {
             return None;
         }
         let (source, peer) = (scoped(SocketAddr::new(own.ip(), 0), scope), scoped(peer, scope));

@@ -13,12 +13,12 @@ use weft_rdma::{
 
 use super::{
     device::{Domain, OpenDevice, Owner},
-    fabric::Fabric,
     late::LateAccept,
     mailbox::{Input, Mailbox},
     one_sided::{self, OneSided},
     path::CachedRoute,
     probe::Probe,
+    reactor::Reactor,
     sender::Sender,
     signal::{self, local},
 };
@@ -35,7 +35,7 @@ struct Queues {
 }
 
 pub(super) struct VerbsLink {
-    fabric: Rc<Fabric>,
+    reactor: Rc<Reactor>,
     mailbox: Rc<Mailbox>,
     id: CmId,
     protocol: Protocol,
@@ -60,18 +60,18 @@ pub(super) struct VerbsLink {
 
 impl VerbsLink {
     pub(super) fn dial(
-        fabric: Rc<Fabric>,
+        reactor: Rc<Reactor>,
         sequence: u64,
         target: &Target,
         timeout: Duration,
     ) -> Result<Self, End> {
-        let id = CmId::new(&fabric.channel, Token::Connection(sequence).into()).map_err(local)?;
+        let id = CmId::new(&reactor.channel, Token::Connection(sequence).into()).map_err(local)?;
         if let Some(class) = target.traffic_class {
             id.set_traffic_class(class).map_err(local)?;
         }
         id.resolve_address(target.source, target.address, timeout).map_err(signal::of_resolving)?;
-        let owner = fabric.outgoing.clone();
-        let mut link = Self::new(fabric, sequence, id, target.protocol, owner);
+        let owner = reactor.outgoing.clone();
+        let mut link = Self::new(reactor, sequence, id, target.protocol, owner);
         link.request.clone_from(&target.request);
         link.traffic_class = target.traffic_class;
         Ok(link)
@@ -79,24 +79,30 @@ impl VerbsLink {
 
     /// rdma_cm leaves the `scope` out of a request's link-local addresses.
     pub(super) fn incoming(
-        fabric: Rc<Fabric>,
+        reactor: Rc<Reactor>,
         sequence: u64,
         id: CmId,
         protocol: Protocol,
         owner: Owner,
         scope: u32,
     ) -> Self {
-        let mut link = Self::new(fabric, sequence, id, protocol, owner);
+        let mut link = Self::new(reactor, sequence, id, protocol, owner);
         link.mailbox.undecided.set(true);
         link.scope = scope;
         link
     }
 
-    fn new(fabric: Rc<Fabric>, sequence: u64, id: CmId, protocol: Protocol, owner: Owner) -> Self {
-        let mailbox = fabric.open_mailbox(sequence);
+    fn new(
+        reactor: Rc<Reactor>,
+        sequence: u64,
+        id: CmId,
+        protocol: Protocol,
+        owner: Owner,
+    ) -> Self {
+        let mailbox = reactor.open_mailbox(sequence);
         let (scope, request, queues, peer_qp, connected, sender) = Default::default();
         let link = Self {
-            fabric,
+            reactor,
             mailbox,
             id,
             protocol,
@@ -137,7 +143,7 @@ impl VerbsLink {
         self.mailbox.undecided.set(false);
         self.create_queues()?;
         self.peer_qp = Some(QpNumber(client.qp_number));
-        let (channel, request) = (&self.fabric.channel, (&self.id, self.scope));
+        let (channel, request) = (&self.reactor.channel, (&self.id, self.scope));
         self.late_accept = LateAccept::begin(channel, request, waited, client, reply).map(Box::new);
         if self.late_accept.is_some() { Ok(()) } else { self.answer(client, reply) }
     }
@@ -216,12 +222,12 @@ impl VerbsLink {
 
     /// Finds the real cause of a local error. A call also fails if the device or the peer has gone
     /// and that event is still unread.
-    fn true_cause(&self, now: Instant, end: End) -> End {
+    fn root_cause(&self, now: Instant, end: End) -> End {
         if end.cause() != EndCause::LocalError {
             return end;
         }
-        self.fabric.catch_up(now);
-        iter::from_fn(|| self.mailbox.pop()).find_map(signal::departure).unwrap_or(end)
+        self.reactor.catch_up(now);
+        iter::from_fn(|| self.mailbox.pop()).find_map(signal::end_of_input).unwrap_or(end)
     }
 
     fn note_device(&self) {
@@ -233,8 +239,8 @@ impl VerbsLink {
         if self.id.is_iwarp() {
             return Err(End::new(EndCause::NoDevice, "the device for that address is iWARP's"));
         }
-        let (routes, sequence) = (&self.fabric.routes, self.mailbox.sequence);
-        self.cached_route = self.fabric.context.sa.as_ref().and_then(|sa| {
+        let (routes, sequence) = (&self.reactor.routes, self.mailbox.sequence);
+        self.cached_route = self.reactor.context.sa.as_ref().and_then(|sa| {
             CachedRoute::resolve(sa, routes, sequence, &self.id, self.traffic_class).map(Box::new)
         });
         match self.cached_route {
@@ -244,7 +250,7 @@ impl VerbsLink {
     }
 
     fn create_queues(&mut self) -> Result<(), End> {
-        let device = self.fabric.device_of(&self.id)?;
+        let device = self.reactor.device_of(&self.id)?;
         let (pair, domain) =
             device.create_queue_pair(&self.owner, self.protocol, &self.mailbox).map_err(local)?;
         self.queues = Some(Queues { pair, domain, device });
@@ -254,7 +260,7 @@ impl VerbsLink {
     fn disconnect(&mut self) -> Result<(), weft_rdma::Error> {
         self.connected = false;
         if self.unconfirmed && self.has_received {
-            self.fabric.lingering.add(&self.id);
+            self.reactor.lingering.add(&self.id);
         }
         self.id.disconnect()
     }
@@ -349,7 +355,7 @@ impl VerbsLink {
             // As in `root_cause`: if the device has gone, end the connection instead of failing one
             // operation.
             if one_sided::is_failure(&event) {
-                self.fabric.catch_up(now);
+                self.reactor.catch_up(now);
                 if self.mailbox.device.borrow().is_none() {
                     return Err(End::new(EndCause::DeviceRemoved, device.name()));
                 }
@@ -360,7 +366,7 @@ impl VerbsLink {
         let mut any = false;
         while let Some(call) = endpoint.poll_device() {
             let first_use = || {
-                let is_incoming = !Rc::ptr_eq(&self.owner, &self.fabric.outgoing);
+                let is_incoming = !Rc::ptr_eq(&self.owner, &self.reactor.outgoing);
                 let mailbox = self.mailbox.clone();
                 OneSided::new(device.clone(), domain.clone(), mailbox, endpoint, is_incoming).into()
             };
@@ -395,11 +401,11 @@ impl Link for VerbsLink {
         command: Command,
         endpoint: &mut Endpoint,
     ) -> Result<(), End> {
-        self.carry_out(now, command, endpoint).map_err(|end| self.true_cause(now, end))
+        self.carry_out(now, command, endpoint).map_err(|end| self.root_cause(now, end))
     }
 
     fn pump(&mut self, now: Instant, _: bool, endpoint: &mut Endpoint) -> Result<(), End> {
-        self.exchange(now, endpoint).map_err(|end| self.true_cause(now, end))
+        self.exchange(now, endpoint).map_err(|end| self.root_cause(now, end))
     }
 
     fn note_silence(&mut self) {
@@ -426,11 +432,14 @@ impl Drop for VerbsLink {
             // It fails only if the peer has already gone.
             let _ = self.disconnect();
         }
-        self.fabric.close_mailbox(&self.mailbox);
+        self.reactor.close_mailbox(&self.mailbox);
         if let Some(Queues { pair, device, .. }) = self.queues.take() {
-            let is_outgoing = Rc::ptr_eq(&self.owner, &self.fabric.outgoing);
+            let is_outgoing = Rc::ptr_eq(&self.owner, &self.reactor.outgoing);
             // Destroying an id is slow too, so it is deferred with the queue pair.
-            device.retire(pair, (self.peer_qp.is_some() && is_outgoing).then(|| self.id.keep()));
+            device.destroy_after_flush(
+                pair,
+                (self.peer_qp.is_some() && is_outgoing).then(|| self.id.keep()),
+            );
         }
     }
 }

@@ -5,8 +5,6 @@
 
 mod acceptor;
 mod device;
-mod exposure;
-mod fabric;
 mod inbound;
 mod late;
 mod lingering;
@@ -15,6 +13,8 @@ mod mailbox;
 mod one_sided;
 mod path;
 mod probe;
+mod reactor;
+mod remote_domain;
 mod routes;
 mod sender;
 mod signal;
@@ -30,7 +30,7 @@ use nix::libc::ENODEV;
 use weft_protocol::endpoint::memory::Domain;
 use weft_rdma::cm::CmId;
 
-use self::{acceptor::VerbsAcceptor, fabric::Fabric, link::VerbsLink};
+use self::{acceptor::VerbsAcceptor, link::VerbsLink, reactor::Reactor};
 use super::{Acceptor, Context, Link, Stack, Target, Token};
 use crate::{End, EndCause, OutOfDescriptors, Protocol, error::BindProblem};
 
@@ -42,37 +42,37 @@ pub(crate) fn device_names() -> Result<BTreeSet<String>, OutOfDescriptors> {
 pub(super) struct VerbsStack {
     context: Rc<Context>,
     /// Opened at first use, and tried again at each use until the node has a device.
-    fabric: Option<Rc<Fabric>>,
+    reactor: Option<Rc<Reactor>>,
 }
 
 impl VerbsStack {
     pub(super) fn new(context: Rc<Context>) -> Self {
-        Self { context, fabric: None }
+        Self { context, reactor: None }
     }
 
     /// For one of the node's own addresses. When in doubt it says yes.
     pub(super) fn has_device_for(&mut self, mut address: SocketAddr) -> bool {
-        let fabric = match self.fabric_for(address) {
-            Ok(fabric) => fabric,
+        let reactor = match self.reactor_for(address) {
+            Ok(reactor) => reactor,
             Err(end) => return end.cause() != EndCause::NoDevice,
         };
         address.set_port(0);
-        let id = CmId::new(&fabric.channel, Token::Verbs(0).into());
+        let id = CmId::new(&reactor.channel, Token::Verbs(0).into());
         match id.and_then(|id| id.bind(address).map(|()| id)) {
             Ok(id) => !id.is_iwarp(),
-            Err(error) => error.code() != Some(ENODEV) && fabric.no_device_left().is_none(),
+            Err(error) => error.code() != Some(ENODEV) && reactor.no_device_left().is_none(),
         }
     }
 
-    fn fabric_for(&mut self, address: SocketAddr) -> Result<Rc<Fabric>, End> {
-        let fabric = match &self.fabric {
-            Some(fabric) => fabric,
-            None => self.fabric.insert(Fabric::open(self.context.clone())?),
+    fn reactor_for(&mut self, address: SocketAddr) -> Result<Rc<Reactor>, End> {
+        let reactor = match &self.reactor {
+            Some(reactor) => reactor,
+            None => self.reactor.insert(Reactor::open(self.context.clone())?),
         };
         // rdma_cm binds a loopback address, and then finds no route to it.
         match address.ip().is_loopback() {
             true => Err(End::new(EndCause::NoDevice, "RDMA does not carry loopback addresses")),
-            false => Ok(fabric.clone()),
+            false => Ok(reactor.clone()),
         }
     }
 }
@@ -84,8 +84,8 @@ impl Stack for VerbsStack {
         address: SocketAddr,
         protocol: Protocol,
     ) -> Result<Box<dyn Acceptor>, BindProblem> {
-        let fabric = self.fabric_for(address)?;
-        Ok(Box::new(VerbsAcceptor::bind(fabric, listener, address, protocol)?))
+        let reactor = self.reactor_for(address)?;
+        Ok(Box::new(VerbsAcceptor::bind(reactor, listener, address, protocol)?))
     }
 
     fn dial(
@@ -94,33 +94,33 @@ impl Stack for VerbsStack {
         target: &Target,
         timeout: Duration,
     ) -> Result<Box<dyn Link>, End> {
-        let fabric = self.fabric_for(target.address)?;
-        Ok(Box::new(VerbsLink::dial(fabric, sequence, target, timeout)?))
+        let reactor = self.reactor_for(target.address)?;
+        Ok(Box::new(VerbsLink::dial(reactor, sequence, target, timeout)?))
     }
 
     fn handle_ready(&mut self, _: Instant, token: Token) {
-        if let (Some(fabric), Token::Verbs(source)) = (&self.fabric, token) {
-            fabric.handle_ready(source);
+        if let (Some(reactor), Token::Verbs(source)) = (&self.reactor, token) {
+            reactor.handle_ready(source);
         }
     }
 
     fn revoke(&mut self, domain: &Domain, region: &str) {
-        if let Some(fabric) = &self.fabric {
-            fabric.revoke(domain, region);
+        if let Some(reactor) = &self.reactor {
+            reactor.revoke(domain, region);
         }
     }
 
     fn poll(&mut self, now: Instant) {
-        if let Some(fabric) = &self.fabric {
-            fabric.poll(now);
+        if let Some(reactor) = &self.reactor {
+            reactor.poll(now);
         }
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
-        self.fabric.as_ref().is_none_or(|fabric| fabric.prepare_to_sleep())
+        self.reactor.as_ref().is_none_or(|reactor| reactor.prepare_to_sleep())
     }
 
     fn poll_timeout(&self) -> Option<Instant> {
-        self.fabric.as_ref().map(|fabric| fabric.poll_timeout())
+        self.reactor.as_ref().map(|reactor| reactor.poll_timeout())
     }
 }

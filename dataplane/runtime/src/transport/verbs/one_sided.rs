@@ -96,8 +96,8 @@ impl OneSided {
                 self.inbound.expose(message);
                 return None;
             }
-            DeviceCall::Conceal => {
-                self.inbound.conceal();
+            DeviceCall::Unexpose => {
+                self.inbound.unexpose();
                 return None;
             }
             DeviceCall::Post(key, work) => {
@@ -173,7 +173,7 @@ impl OneSided {
 
     fn close_lane(&mut self) {
         if let Some(lane) = self.outbound.take() {
-            self.device.retire(lane.pair, None);
+            self.device.destroy_after_flush(lane.pair, None);
         }
     }
 

@@ -16,7 +16,7 @@ use weft_rdma::cm::RouteResolver;
 use super::signal;
 use crate::{
     End, Helper,
-    helpers::{Prompt, Pulse},
+    helpers::{BusyMarker, Pulse},
 };
 
 /// Far more than ever wait, unless ibacm has hung.
@@ -26,7 +26,7 @@ pub(super) struct Routes {
     requests: SyncSender<(u64, RouteResolver, Duration)>,
     failures: Receiver<(u64, End)>,
     reporter: Reporter,
-    prompt: Prompt,
+    busy_marker: BusyMarker,
 }
 
 /// Tells the worker, from any thread, that a route was not found. Success is an rdma_cm event.
@@ -51,7 +51,7 @@ impl Routes {
         let (report, failures) = mpsc::sync_channel(QUEUE);
         let reporter = Reporter { failures: report, waker: Arc::new(waker) };
         let (own, pulse) = (reporter.clone(), Pulse::new(Helper::Routes));
-        let prompt = pulse.prompt();
+        let busy_marker = pulse.busy_marker();
         thread::Builder::new().name("weft-routes".into()).spawn(move || {
             for (sequence, resolver, timeout) in queue {
                 pulse.beat();
@@ -61,7 +61,7 @@ impl Routes {
                 pulse.rest();
             }
         })?;
-        Ok(Self { requests, failures, reporter, prompt })
+        Ok(Self { requests, failures, reporter, busy_marker })
     }
 
     pub(super) fn reporter(&self) -> Reporter {
@@ -74,7 +74,7 @@ impl Routes {
         resolver: RouteResolver,
         timeout: Duration,
     ) -> Result<(), End> {
-        self.prompt.expect_beat();
+        self.busy_marker.mark_busy();
         let queued = self.requests.try_send((sequence, resolver, timeout));
         queued.map_err(|_| {
             signal::local("too many routes are waiting to be resolved; is ibacm answering?")

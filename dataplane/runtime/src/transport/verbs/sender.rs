@@ -62,7 +62,7 @@ impl Sender {
             let goes_on = protocol == Protocol::Weft
                 && pair.send_room() > 1
                 && self.has_more(now, domain, endpoint);
-            let Some(next) = goes_on.then(|| domain.ample_send_buffer()).flatten() else {
+            let Some(next) = goes_on.then(|| domain.unreserved_send_buffer()).flatten() else {
                 return pair.send(source);
             };
             pair.send_before_another(source)?;

@@ -68,7 +68,7 @@ pub(super) fn of_event(event: &Event) -> Option<Signal<'_>> {
 
 /// The connection's end, if this input shows that its device has gone, its peer has given up or its
 /// queue pair has failed.
-pub(super) fn departure(input: Input) -> Option<End> {
+pub(super) fn end_of_input(input: Input) -> Option<End> {
     match input {
         Input::Failed(end) => Some(end),
         Input::Cm(event) => match of_event(&event)? {
@@ -149,7 +149,8 @@ mod tests {
 
     #[test]
     fn only_an_end_explains_a_failed_call() {
-        let cause = |kind, status| departure(Input::Cm(event(kind, status))).map(|end| end.cause());
+        let cause =
+            |kind, status| end_of_input(Input::Cm(event(kind, status))).map(|end| end.cause());
         assert_eq!(cause(EventKind::DeviceRemoval, 0), Some(EndCause::DeviceRemoved));
         assert_eq!(cause(EventKind::Rejected, CONSUMER_REJECT), Some(EndCause::PeerLost));
         assert_eq!(cause(EventKind::Established, 0), None);

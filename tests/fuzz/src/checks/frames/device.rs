@@ -62,7 +62,7 @@ impl Device {
                 Some(DeviceEvent::Registered(room.map(|()| (grant.through(Some(NAME)), key))))
             }
             DeviceCall::Expose(_) => Some(DeviceEvent::Exposed(room.ok().map(|()| key))),
-            DeviceCall::Conceal => None,
+            DeviceCall::Unexpose => None,
             DeviceCall::Post(_, work) => {
                 assert!(self.is_connected && self.posted.len() < MAX_WORK);
                 assert!(!matches!(work, Work::Read(len) if len > MAX_MESSAGE));

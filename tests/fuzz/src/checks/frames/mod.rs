@@ -67,7 +67,7 @@ pub(super) fn check(input: &[u8]) {
         assert_eq!(region.read(0, REGION_LEN).as_ref(), Some(bytes), "{}", region.name());
     }
     drop(side.endpoint);
-    assert_eq!(side.budget.lent(), 0);
+    assert_eq!(side.budget.used(), 0);
 }
 
 struct Side {
@@ -138,7 +138,7 @@ impl Side {
     fn receive(&mut self) {
         self.is_read = true;
         self.unfinished.extend(self.endpoint.receive(TagFilter::ANY).map(|id| (id, None)));
-        while let Some(handler) = self.endpoint.poll_roused_handler() {
+        while let Some(handler) = self.endpoint.poll_ready_handler() {
             if let Some((id, _)) = self.endpoint.claim_active(handler) {
                 self.endpoint.consume(id);
             }

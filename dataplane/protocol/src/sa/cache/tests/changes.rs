@@ -101,7 +101,7 @@ fn a_doubted_path_is_checked_before_it_is_served_again() {
 fn a_doubted_path_is_served_only_once_its_check_has_failed() {
     let mut bench = Bench::new(|_| {});
     bench.warm([12]);
-    bench.mood = Mood::Silent;
+    bench.behaviour = SaBehaviour::Silent;
     bench.cache.doubt(&by_lid(12));
     let end = bench.resolve(by_lid(12));
     assert_eq!((end.answer, end.attempts, bench.cache.status().due), (Answer::Stale, 3, 1));
@@ -116,9 +116,9 @@ fn a_path_whose_lid_has_another_gid_is_never_served_in_any_class() {
         bench.hosts.extend([(12, 13), (13, 12)]);
         assert_eq!(bench.ends(by_guid(13)), (12, 13, Answer::Sa));
         assert_eq!(bench.cache.validity(bench.now, &old, &path), Validity::Revoked);
-        bench.mood = Mood::Silent;
+        bench.behaviour = SaBehaviour::Silent;
         assert_eq!(bench.resolve(old).result, Err(PathError::TimedOut));
-        bench.mood = Mood::Answering;
+        bench.behaviour = SaBehaviour::Answering;
         assert_eq!(bench.ends(old), (13, 12, Answer::Sa));
     }
 }
@@ -140,7 +140,11 @@ fn whatever_happens_every_caller_is_answered_and_the_cache_ends_up_right() {
                 2 => bench.cache.doubt(&query),
                 3 => bench.cache.handle_sm_change(bench.now),
                 4 => drop(bench.cache.flush(bench.now, |c| c.path.destination_lid.0 == a)),
-                5 => bench.mood = [Mood::Answering, Mood::Silent, Mood::Busy][rng.usize(..3)],
+                5 => {
+                    bench.behaviour =
+                        [SaBehaviour::Answering, SaBehaviour::Silent, SaBehaviour::Busy]
+                            [rng.usize(..3)]
+                }
                 6 => {
                     bench.source_lid = 100 + a % 2;
                     bench.cache.set_local(&local(bench.source_lid, &[0xffff]));
@@ -155,7 +159,7 @@ fn whatever_happens_every_caller_is_answered_and_the_cache_ends_up_right() {
                 _ => callers.push(bench.begin(USER, query).0),
             }
         }
-        bench.mood = Mood::Answering;
+        bench.behaviour = SaBehaviour::Answering;
         bench.wait(60 * SECOND);
         assert!(callers.iter().all(|caller| bench.resolved.contains_key(caller)), "seed {seed}");
         for query in (2..20).flat_map(|host| [by_lid(host), by_guid(host)]) {

@@ -82,7 +82,7 @@ fn a_silent_sa_costs_a_caller_half_a_second_for_all_of_its_paths() {
     bench.warm(2..=51);
     bench.hosts.insert(2, 5000);
     bench.wait(MINUTE);
-    bench.mood = Mood::Silent;
+    bench.behaviour = SaBehaviour::Silent;
     let start = bench.now;
     for lid in 2..=51 {
         assert_eq!(bench.ends(by_lid(lid)), (lid, lid, Answer::Stale));
@@ -90,7 +90,7 @@ fn a_silent_sa_costs_a_caller_half_a_second_for_all_of_its_paths() {
     assert_eq!((bench.now - start, bench.cache.status().counters.stale), (CHECK_TIMEOUT, 50));
 
     // The first check goes on, and its retry finds the SA again.
-    bench.mood = Mood::Answering;
+    bench.behaviour = SaBehaviour::Answering;
     bench.wait(SILENCE_HOLD - CHECK_TIMEOUT);
     assert_eq!(bench.ends(by_lid(2)), (2, 5000, Answer::Cache));
     assert_eq!(bench.ends(by_lid(3)), (3, 3, Answer::Sa));
@@ -101,7 +101,7 @@ fn a_flushed_path_is_not_served_as_stale() {
     let mut bench = Bench::new(|_| {});
     bench.warm([2]);
     bench.wait(MINUTE);
-    bench.mood = Mood::Silent;
+    bench.behaviour = SaBehaviour::Silent;
     let (caller, _) = bench.begin(USER, by_lid(2));
     bench.cache.flush(bench.now, |_| true);
     assert_eq!(bench.finish(caller).result, Err(PathError::TimedOut));
@@ -120,7 +120,7 @@ fn a_snapshot_is_checked_before_it_is_served_however_young() {
     assert!(!bench.cache.restore(bench.now, &snapshot[0]));
     assert_eq!(bench.cache.paths(bench.now, 0, 1).0[0].age, 30 * SECOND);
     assert_eq!(bench.resolve(by_guid(4)).result, Err(PathError::NoPath));
-    bench.mood = Mood::Silent;
+    bench.behaviour = SaBehaviour::Silent;
     assert_eq!(bench.ends(by_guid(3)), (3, 3, Answer::Stale));
 
     for other_port in [local(9, &[0xffff]), local(1, &[0x8123])] {
@@ -142,7 +142,7 @@ fn a_contradicted_path_is_not_served_as_stale_after_a_restart() {
     for saved in before.cache.paths(before.now, 0, 100).0 {
         assert!(bench.cache.restore(bench.now, &saved));
     }
-    bench.mood = Mood::Silent;
+    bench.behaviour = SaBehaviour::Silent;
     assert_eq!(bench.ends(by_guid(13)), (12, 13, Answer::Stale));
     assert_eq!(bench.resolve(by_guid(12)).result, Err(PathError::TimedOut));
 }

@@ -100,7 +100,7 @@ fn a_bypass_asks_the_sa_and_corrects_the_cache() {
     assert_eq!(bench.ends(by_lid(12)), (12, 5000, Answer::Cache));
     assert_eq!(bench.resolve(by_guid(12)).result, Err(PathError::NoPath));
 
-    bench.mood = Mood::Silent;
+    bench.behaviour = SaBehaviour::Silent;
     assert_eq!(bench.bypass(by_lid(12)).result, Err(PathError::TimedOut));
 }
 
@@ -169,9 +169,11 @@ fn thousands_of_requesters_and_a_slow_lossy_sa_cost_one_query_for_each_path() {
 
 #[test]
 fn a_silent_or_busy_sa_gives_typed_errors_and_nothing_is_cached() {
-    for (mood, error) in [(Mood::Silent, PathError::TimedOut), (Mood::Busy, PathError::Busy)] {
+    for (behaviour, error) in
+        [(SaBehaviour::Silent, PathError::TimedOut), (SaBehaviour::Busy, PathError::Busy)]
+    {
         let mut bench = Bench::new(|_| {});
-        bench.mood = mood;
+        bench.behaviour = behaviour;
         let callers: Vec<_> = (0..8).map(|n| bench.begin(USER, by_lid(12 + n % 4)).0).collect();
         bench.wait(10 * SECOND);
         for caller in callers {
@@ -180,7 +182,7 @@ fn a_silent_or_busy_sa_gives_typed_errors_and_nothing_is_cached() {
         let status = bench.cache.status();
         assert_eq!((status.paths, status.negative, bench.engine.in_flight()), (0, 0, 0));
 
-        bench.mood = Mood::Answering;
+        bench.behaviour = SaBehaviour::Answering;
         assert_eq!(bench.ends(by_lid(12)), (12, 12, Answer::Sa));
     }
 }

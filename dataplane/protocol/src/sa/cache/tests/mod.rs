@@ -36,7 +36,7 @@ fn local(lid: u16, pkeys: &[u16]) -> LocalPort {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Mood {
+enum SaBehaviour {
     Answering,
     Silent,
     Busy,
@@ -45,12 +45,12 @@ enum Mood {
 /// At first, the host with LID `n` has GUID `n`, and the port is host 1.
 struct Bench {
     cache: Cache<u32>,
-    engine: Engine<Ticket>,
+    engine: Engine<PendingId>,
     now: Instant,
     /// GUIDs by LID.
     hosts: BTreeMap<u16, u16>,
     source_lid: u16,
-    mood: Mood,
+    behaviour: SaBehaviour,
     /// Requests that the SA has not got to yet.
     backlog: VecDeque<[u8; MAD_SIZE]>,
     /// What each request so far asked for, and when.
@@ -71,7 +71,7 @@ impl Bench {
             now,
             hosts: (1..=1000).map(|lid| (lid, lid)).collect(),
             source_lid: 1,
-            mood: Mood::Answering,
+            behaviour: SaBehaviour::Answering,
             backlog: VecDeque::new(),
             asked: Vec::new(),
             resolved: BTreeMap::new(),
@@ -162,10 +162,10 @@ impl Bench {
             destination_gid: gid(guid),
             ..asked
         });
-        match self.mood {
-            Mood::Answering => Some(request.respond(path.map(|path| path.to_bytes()))),
-            Mood::Busy => Some(request.respond(Err(status::BUSY))),
-            Mood::Silent => None,
+        match self.behaviour {
+            SaBehaviour::Answering => Some(request.respond(path.map(|path| path.to_bytes()))),
+            SaBehaviour::Busy => Some(request.respond(Err(status::BUSY))),
+            SaBehaviour::Silent => None,
         }
     }
 

@@ -160,7 +160,7 @@ fn auto_meets_every_burst_at_depth_1() {
 }
 
 #[test]
-fn auto_keeps_its_depth_over_a_breath_and_no_longer() {
+fn auto_keeps_its_depth_over_a_short_gap_and_no_longer() {
     let after = |pause| {
         let mut bench = Bench::at_the_ceiling();
         bench.finish(|request| Some(reply_to(request)));
@@ -187,19 +187,19 @@ fn random_loss_leaves_no_caller_unanswered_and_does_not_pin_auto_at_1() {
 }
 
 #[test]
-fn doubt_arises_every_500_ms_of_waiting_and_at_a_loss() {
+fn the_subnet_manager_is_checked_every_500_ms_of_waiting_and_at_a_loss() {
     let mut bench = Bench::new(1, 10);
     bench.submit([1]);
     let request = bench.send()[0];
     for _ in 0..2 {
         assert_eq!(bench.engine.poll_timeout(), Some(bench.now + MS * 500));
         bench.wait(MS * 499);
-        assert!(!bench.engine.poll_doubt());
+        assert!(!bench.engine.poll_sm_check());
         bench.wait(MS);
-        assert!(bench.engine.poll_doubt());
+        assert!(bench.engine.poll_sm_check());
     }
     bench.engine.handle_unanswered(bench.now, &request);
-    assert!(bench.engine.poll_doubt());
+    assert!(bench.engine.poll_sm_check());
 }
 
 #[test]
@@ -245,10 +245,10 @@ fn a_host_whose_subnet_manager_has_died_is_asked_again_until_another_takes_over(
     assert!(bench.finish(no_sa) > TIMEOUT * 2);
     assert_eq!(bench.ended().remove(0).1.into_path(), Err(PathError::Refused(0x000c)));
 
-    bench.engine.poll_doubt();
+    bench.engine.poll_sm_check();
     bench.submit([2]);
     bench.round(MS, no_sa);
-    assert!(bench.engine.poll_doubt() && bench.send().is_empty());
+    assert!(bench.engine.poll_sm_check() && bench.send().is_empty());
     bench.engine.handle_sm_change(bench.now);
     assert_eq!(bench.answered_round(MS), 1);
     assert!(bench.ended().remove(0).1.into_path().is_ok());

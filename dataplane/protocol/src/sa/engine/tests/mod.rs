@@ -109,7 +109,7 @@ fn waiters_go_in_order_as_credits_return() {
 }
 
 #[test]
-fn a_higher_depth_releases_waiters_and_a_lower_one_lets_flights_land() {
+fn a_higher_depth_releases_waiters_and_a_lower_one_lets_queries_finish() {
     let mut bench = Bench::new(1, 10);
     bench.submit(1..=6);
     let mut flights = bench.send();

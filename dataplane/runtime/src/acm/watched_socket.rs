@@ -12,17 +12,17 @@ use tokio::io::{Interest, unix::AsyncFd};
 
 use super::connection::{Connection, READ_BYTES};
 
-pub(super) struct Wire {
+pub(super) struct WatchedSocket {
     socket: AsyncFd<Connection>,
     interest: Interest,
 }
 
-impl Wire {
+impl WatchedSocket {
     pub(super) fn new(connection: Connection) -> io::Result<Self> {
         Self::register(connection, Interest::READABLE)
     }
 
-    pub(super) fn watch_for_room(self) -> io::Result<Self> {
+    pub(super) fn watch_writable(self) -> io::Result<Self> {
         if self.interest.is_writable() {
             return Ok(self);
         }
@@ -56,8 +56,8 @@ impl Wire {
         }
     }
 
-    /// After [`Wire::watch_for_room`]: ready when another write is worth a try.
-    pub(super) fn poll_room(&self, context: &mut Context<'_>) -> Poll<()> {
+    /// After [`WatchedSocket::watch_writable`]: ready when another write is worth a try.
+    pub(super) fn poll_writable(&self, context: &mut Context<'_>) -> Poll<()> {
         // The next write reports any error.
         self.socket
             .poll_write_ready(context)

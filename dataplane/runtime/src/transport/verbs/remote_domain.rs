@@ -12,13 +12,13 @@ use weft_rdma::{
 
 /// The memory that one domain's peers can access through one device. Its protection domain holds
 /// nothing else, and exists only while one of those peers uses it.
-pub(super) struct Exposure {
+pub(super) struct RemoteDomain {
     pub(super) domain: Domain,
     pub(super) protection: Arc<ProtectionDomain>,
     regions: RefCell<HashMap<String, Pinned<SharedWords>>>,
 }
 
-impl Exposure {
+impl RemoteDomain {
     pub(super) fn new(device: &Arc<Device>, domain: Domain) -> Result<Self, Error> {
         Ok(Self { domain, protection: ProtectionDomain::new(device)?, regions: RefCell::default() })
     }

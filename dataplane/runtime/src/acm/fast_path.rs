@@ -20,102 +20,108 @@ use tokio::{
 use super::{
     client::Client,
     connection::{Connection, Input, READ_BYTES},
-    job::Moment,
+    job::PortSnapshot,
     service::Service,
 };
 use crate::busy_poll::BusyPoll;
 
 /// The thread's other work waits for one round over the clients, which this keeps short.
-const PLACES: usize = 128;
+const MAX_CLIENTS: usize = 128;
 /// A client that pauses for longer is no longer busy.
 pub(super) const MAX_GAP: Duration = Duration::from_millis(2);
 /// How long polling continues while all clients are silent, for each of them. It is about twice
 /// what a client takes to wake and ask again.
 const LINGER: Duration = Duration::from_micros(50);
 
-pub(super) struct Place(#[expect(dead_code, reason = "dropping it frees it")] OwnedSemaphorePermit);
+pub(super) struct Permit(
+    #[expect(dead_code, reason = "dropping it frees it")] OwnedSemaphorePermit,
+);
 
-struct Member {
+struct PolledClient {
     connection: Connection,
     client: Client,
     poll: BusyPoll,
-    home: oneshot::Sender<(Connection, Client)>,
-    _place: Place,
+    return_to: oneshot::Sender<(Connection, Client)>,
+    _permit: Permit,
 }
 
 /// A handle for moving clients to the fast path.
 #[derive(Clone)]
-pub(super) struct Express {
-    places: Arc<Semaphore>,
+pub(super) struct FastPath {
+    permits: Arc<Semaphore>,
     /// Bounded by `permits`.
-    newcomers: mpsc::UnboundedSender<Member>,
+    incoming: mpsc::UnboundedSender<PolledClient>,
 }
 
-impl Express {
+impl FastPath {
     /// Also returns the task that polls the clients.
     pub(super) fn new(service: Arc<Service>) -> (Self, impl Future<Output = ()>) {
         // On a single core, polling would only keep the client from running.
         let has_cores = available_parallelism().is_ok_and(|cores| cores.get() > 1);
-        let places = Arc::new(Semaphore::new(if has_cores { PLACES } else { 0 }));
-        let (newcomers, arrivals) = mpsc::unbounded_channel();
-        (Self { places, newcomers }, run(service, arrivals))
+        let permits = Arc::new(Semaphore::new(if has_cores { MAX_CLIENTS } else { 0 }));
+        let (incoming, arrivals) = mpsc::unbounded_channel();
+        (Self { permits, incoming }, run(service, arrivals))
     }
 
     /// Admits a busy client, if there is room.
-    pub(super) fn place_for(&self, poll: &BusyPoll) -> Option<Place> {
-        if !poll.is_busy() || self.newcomers.is_closed() {
+    pub(super) fn admit(&self, poll: &BusyPoll) -> Option<Permit> {
+        if !poll.is_busy() || self.incoming.is_closed() {
             return None;
         }
-        self.places.clone().try_acquire_owned().ok().map(Place)
+        self.permits.clone().try_acquire_owned().ok().map(Permit)
     }
 
     /// Serves the client until it needs its own task again, and then returns it. `None` if the
     /// server has stopped.
     pub(super) async fn serve(
         &self,
-        place: Place,
+        permit: Permit,
         connection: Connection,
         client: Client,
     ) -> Option<(Connection, Client)> {
-        let (home, returned) = oneshot::channel();
+        let (return_to, returned) = oneshot::channel();
         let poll = BusyPoll::new(Instant::now(), MAX_GAP);
-        let member = Member { connection, client, poll, home, _place: place };
-        self.newcomers.send(member).ok()?;
+        let polled = PolledClient { connection, client, poll, return_to, _permit: permit };
+        self.incoming.send(polled).ok()?;
         returned.await.ok()
     }
 }
 
-async fn run(service: Arc<Service>, mut newcomers: mpsc::UnboundedReceiver<Member>) {
-    let (mut members, mut buffer) = (Vec::new(), [0; READ_BYTES]);
-    while newcomers.recv_many(&mut members, PLACES).await > 0 {
-        while !members.is_empty() {
-            take_round(&mut members, &service, &mut buffer);
+async fn run(service: Arc<Service>, mut incoming: mpsc::UnboundedReceiver<PolledClient>) {
+    let (mut clients, mut buffer) = (Vec::new(), [0; READ_BYTES]);
+    while incoming.recv_many(&mut clients, MAX_CLIENTS).await > 0 {
+        while !clients.is_empty() {
+            poll_all(&mut clients, &service, &mut buffer);
             // The runtime then looks at its descriptors without sleeping.
             yield_now().await;
-            members.extend(std::iter::from_fn(|| newcomers.try_recv().ok()));
+            clients.extend(std::iter::from_fn(|| incoming.try_recv().ok()));
         }
     }
 }
 
-fn take_round(members: &mut Vec<Member>, service: &Arc<Service>, buffer: &mut [u8; READ_BYTES]) {
-    let (now, moment) = (Instant::now(), Moment::default());
-    let leaving =
-        members.extract_if(.., |member| member.take_turn(service, &moment, now, buffer).is_none());
-    leaving.for_each(Member::go_home);
-    let linger = LINGER * members.len() as u32;
-    if *service.closing.borrow() || members.iter().all(|member| member.poll.idle_time(now) > linger)
+fn poll_all(
+    clients: &mut Vec<PolledClient>,
+    service: &Arc<Service>,
+    buffer: &mut [u8; READ_BYTES],
+) {
+    let (now, snapshot) = (Instant::now(), PortSnapshot::default());
+    let leaving = clients
+        .extract_if(.., |polled| polled.poll_once(service, &snapshot, now, buffer).is_none());
+    leaving.for_each(PolledClient::leave);
+    let linger = LINGER * clients.len() as u32;
+    if *service.closing.borrow() || clients.iter().all(|polled| polled.poll.idle_time(now) > linger)
     {
-        members.drain(..).for_each(Member::go_home);
+        clients.drain(..).for_each(PolledClient::leave);
     }
 }
 
-impl Member {
+impl PolledClient {
     /// Returns `None` if the client must leave the fast path. Its own task then sees the same end
     /// of input or error.
-    fn take_turn(
+    fn poll_once(
         &mut self,
         service: &Arc<Service>,
-        moment: &Moment,
+        snapshot: &PortSnapshot,
         now: Instant,
         buffer: &mut [u8; READ_BYTES],
     ) -> Option<()> {
@@ -128,7 +134,7 @@ impl Member {
         };
         self.poll.note_input(now);
         self.client.session.handle_input(&buffer[..length]);
-        self.client.take_requests(service, moment);
+        self.client.take_requests(service, snapshot);
         let session = &mut self.client.session;
         if !session.output().is_empty() {
             let written = self.connection.write(session.output()).ok()?;
@@ -137,7 +143,7 @@ impl Member {
         session.is_idle().then(|| self.connection.handle_idle().ok())?
     }
 
-    fn go_home(self) {
-        let _ = self.home.send((self.connection, self.client));
+    fn leave(self) {
+        let _ = self.return_to.send((self.connection, self.client));
     }
 }

@@ -25,14 +25,14 @@ use crate::{
 /// A client sends its request as soon as it has connected. This allows for several lost packets.
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// Beyond this many, new sockets wait in the kernel's backlog.
-const MAX_GREETINGS: usize = 4096;
+const MAX_HANDSHAKES: usize = 4096;
 /// At the limit, a socket that has been silent for this long is closed for a new one, so that
 /// silent sockets cannot lock real clients out. A client that opens thousands at once writes to
 /// each well within it.
 const GRACE: Duration = Duration::from_secs(2);
 
 /// A socket whose request has not arrived completely.
-pub(super) struct Greeting {
+pub(super) struct Handshake {
     listener: u64,
     protocol: Protocol,
     stream: TcpStream,
@@ -42,7 +42,7 @@ pub(super) struct Greeting {
     supply: Supply,
 }
 
-impl Greeting {
+impl Handshake {
     pub(super) fn new(
         now: Instant,
         listener: u64,
@@ -57,25 +57,25 @@ impl Greeting {
 
 /// By sequence number, and so by deadline.
 #[derive(Default)]
-pub(super) struct Greetings(BTreeMap<u64, Greeting>);
+pub(super) struct Handshakes(BTreeMap<u64, Handshake>);
 
-impl Greetings {
-    pub(super) fn begin(&mut self, shared: &Rc<Shared>, sequence: u64, mut greeting: Greeting) {
+impl Handshakes {
+    pub(super) fn begin(&mut self, shared: &Rc<Shared>, sequence: u64, mut handshake: Handshake) {
         let mut buffer = [0; REQUEST_LEN];
-        while greeting.protocol == Protocol::Weft && Request::is_incomplete(&greeting.request) {
-            match attempt(|| greeting.stream.read(&mut buffer[greeting.request.len()..])) {
+        while handshake.protocol == Protocol::Weft && Request::is_incomplete(&handshake.request) {
+            match attempt(|| handshake.stream.read(&mut buffer[handshake.request.len()..])) {
                 Ok(Some(0)) | Err(_) => return,
                 Ok(Some(len)) => {
-                    greeting.request.extend_from_slice(&buffer[greeting.request.len()..][..len])
+                    handshake.request.extend_from_slice(&buffer[handshake.request.len()..][..len])
                 }
-                Ok(None) if greeting.supply == Supply::Last => break,
+                Ok(None) if handshake.supply == Supply::Last => break,
                 Ok(None) => {
-                    self.0.insert(sequence, greeting);
+                    self.0.insert(sequence, handshake);
                     return;
                 }
             }
         }
-        let Greeting { listener, protocol, stream, client, request, supply, .. } = greeting;
+        let Handshake { listener, protocol, stream, client, request, supply, .. } = handshake;
         let is_inquiry = request == inquiry::QUESTION;
         shared.context.post(Notice::Arrived(Arrival {
             listener,
@@ -98,7 +98,7 @@ impl Greetings {
     /// Whether there is room for one more socket. At the limit, it first closes one that has been
     /// silent for too long.
     pub(super) fn make_room(&mut self, now: Instant) -> bool {
-        let room = MAX_GREETINGS.min(share_for_strangers());
+        let room = MAX_HANDSHAKES.min(share_for_strangers());
         if self.0.len() >= room
             && self.poll_timeout().is_some_and(|deadline| deadline - TIMEOUT + GRACE <= now)
         {
@@ -109,7 +109,7 @@ impl Greetings {
 
     /// Continues reading a request. Returns false if no handshake has this sequence number.
     pub(super) fn read(&mut self, shared: &Rc<Shared>, sequence: u64) -> bool {
-        self.0.remove(&sequence).map(|greeting| self.begin(shared, sequence, greeting)).is_some()
+        self.0.remove(&sequence).map(|handshake| self.begin(shared, sequence, handshake)).is_some()
     }
 
     pub(super) fn expire(&mut self, now: Instant) {
@@ -119,7 +119,7 @@ impl Greetings {
     }
 
     pub(super) fn poll_timeout(&self) -> Option<Instant> {
-        self.0.values().next().map(|greeting| greeting.deadline)
+        self.0.values().next().map(|handshake| handshake.deadline)
     }
 }
 

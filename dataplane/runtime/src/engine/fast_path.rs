@@ -14,7 +14,7 @@ use crate::{
 /// How long after its last bytes a socket is still polled.
 const MAX_GAP: Duration = Duration::from_micros(100);
 
-pub(super) struct Shortcut {
+pub(super) struct FastPath {
     sequence: u64,
     poll: BusyPoll,
 }
@@ -22,43 +22,45 @@ pub(super) struct Shortcut {
 impl Engine {
     /// After a call to epoll: puts a connection on the fast path if it is the only one that is
     /// ready.
-    pub(super) fn choose_shortcut(&mut self, now: Instant) {
+    pub(super) fn choose_fast_path(&mut self, now: Instant) {
         let mut tokens = self.readiness.iter().map(|event| Token::from(event.token().0 as u64));
         let chosen = match (tokens.next(), tokens.next()) {
             (None, _) => return,
             (Some(Token::Connection(sequence)), None) if self.polls => Some(sequence),
             _ => None,
         };
-        match &mut self.shortcut {
-            Some(shortcut) if Some(shortcut.sequence) == chosen => shortcut.poll.note_input(now),
+        match &mut self.fast_path {
+            Some(fast_path) if Some(fast_path.sequence) == chosen => fast_path.poll.note_input(now),
             _ => {
-                self.leave_shortcut(now);
-                self.shortcut =
-                    chosen.map(|sequence| Shortcut { sequence, poll: BusyPoll::new(now, MAX_GAP) });
+                self.leave_fast_path(now);
+                self.fast_path =
+                    chosen.map(|sequence| FastPath { sequence, poll: BusyPoll::new(now, MAX_GAP) });
             }
         }
     }
 
     /// Reads the fast path's socket, and returns whether it had input. `is_idle` means that no
     /// other work is waiting.
-    pub(super) fn take_shortcut(&mut self, now: Instant, is_idle: bool) -> bool {
-        let Some(Shortcut { sequence, poll }) = &mut self.shortcut else { return false };
+    pub(super) fn poll_fast_path(&mut self, now: Instant, is_idle: bool) -> bool {
+        let Some(FastPath { sequence, poll }) = &mut self.fast_path else { return false };
         let was_busy = poll.is_busy();
         let tries = if is_idle { IDLE_READS } else { u32::from(was_busy) };
         let connection = self.connections.get(*sequence).filter(|_| !poll.has_paused(now));
-        let Some(connection) = connection.cloned() else { return self.leave_shortcut(now) };
+        let Some(connection) = connection.cloned() else { return self.leave_fast_path(now) };
         let mut borrowed = connection.entry_mut();
         let entry = &mut *borrowed;
         let Some(link) = entry.link.as_mut().filter(|link| link.can_read_ahead(&entry.endpoint))
         else {
             drop(borrowed);
-            return self.leave_shortcut(now);
+            return self.leave_fast_path(now);
         };
         let mut reads = (0..tries).map(|_| link.read_ahead(now, &mut entry.endpoint));
         let Some(read) = reads.find(|read| !matches!(read, Ok(false))) else { return false };
         poll.note_read(now);
         let became_busy = poll.is_busy() && !was_busy;
-        if let Err(end) = read.and_then(|_| if became_busy { link.mute(true) } else { Ok(()) }) {
+        if let Err(end) =
+            read.and_then(|_| if became_busy { link.set_busy_polled(true) } else { Ok(()) })
+        {
             entry.endpoint.handle_signal(now, Signal::Failed(end));
         }
         let completions = connection.report(entry);
@@ -76,22 +78,22 @@ impl Engine {
 
     /// Takes this connection off the fast path, so that it is notified of any bytes that wait for
     /// it.
-    pub(super) fn leave_shortcut_to(&mut self, now: Instant, sequence: u64) {
-        if self.shortcut.as_ref().is_some_and(|shortcut| shortcut.sequence == sequence) {
-            self.leave_shortcut(now);
+    pub(super) fn leave_fast_path_of(&mut self, now: Instant, sequence: u64) {
+        if self.fast_path.as_ref().is_some_and(|fast_path| fast_path.sequence == sequence) {
+            self.leave_fast_path(now);
         }
     }
 
     /// Returns the socket to epoll. True if it had been taken out, because it may then hold
     /// unreported bytes.
-    pub(super) fn leave_shortcut(&mut self, now: Instant) -> bool {
-        let busy = self.shortcut.take().filter(|shortcut| shortcut.poll.is_busy());
-        let Some(connection) = busy.and_then(|shortcut| self.connections.get(shortcut.sequence))
+    pub(super) fn leave_fast_path(&mut self, now: Instant) -> bool {
+        let busy = self.fast_path.take().filter(|fast_path| fast_path.poll.is_busy());
+        let Some(connection) = busy.and_then(|fast_path| self.connections.get(fast_path.sequence))
         else {
             return false;
         };
-        let unmuted = connection.entry_mut().link.as_mut().map(|link| link.mute(false));
-        if let Some(Err(end)) = unmuted {
+        let restored = connection.entry_mut().link.as_mut().map(|link| link.set_busy_polled(false));
+        if let Some(Err(end)) = restored {
             connection.update(|endpoint| endpoint.handle_signal(now, Signal::Failed(end)));
         }
         connection.notify();
@@ -135,11 +137,11 @@ mod tests {
     fn make_busy(engine: &mut Engine, client: &TcpStream) {
         let write = || (&mut &*client).write_all(b".").unwrap();
         turn_until(engine, write, |engine| {
-            if engine.shortcut.is_none() {
+            if engine.fast_path.is_none() {
                 write();
             }
             last_read(client);
-            engine.shortcut.as_ref().is_some_and(|shortcut| shortcut.poll.is_busy())
+            engine.fast_path.as_ref().is_some_and(|fast_path| fast_path.poll.is_busy())
         });
     }
 
@@ -159,12 +161,12 @@ mod tests {
     }
 
     #[test]
-    fn a_timer_first_reads_what_a_muted_socket_holds() {
+    fn a_timer_first_reads_what_a_busy_polled_socket_holds() {
         let (mut engine, [mut client]) = echo_server_with_clients();
         // A busy kernel may deliver a byte too late for its try.
         let is_read = (b'b'..=b'z').any(|byte| {
             make_busy(&mut engine, &client);
-            let sequence = engine.shortcut.as_ref().unwrap().sequence;
+            let sequence = engine.fast_path.as_ref().unwrap().sequence;
             client.write_all(&[byte]).unwrap();
             engine.handle_connection_timeout(Instant::now(), sequence);
             last_read(&client) == Some(byte)

@@ -6,14 +6,14 @@
 use super::{
     DeviceEvent, Domain, Frame, Operation, OperationId,
     effects::Effects,
-    lanes::Slot,
+    lanes::LaneKind,
     memory::MemoryLane,
     operation::Posted,
-    outbox::{Outbox, Terms},
+    outbox::{Outbox, Parameters},
     pings::Pings,
 };
 
-pub(super) struct Carrier {
+pub(super) struct TransportLanes {
     pub(super) outbox: Outbox,
     pub(super) pings: Pings,
     /// `None` on a raw connection.
@@ -22,17 +22,24 @@ pub(super) struct Carrier {
     is_peers_turn: bool,
 }
 
-impl Carrier {
-    pub(super) fn new(terms: Terms, domain: &Domain) -> Self {
-        let memory = terms.is_weft().then(|| MemoryLane::new(domain.clone(), terms.is_one_sided()));
-        Self { outbox: Outbox::new(terms), pings: Pings::default(), memory, is_peers_turn: false }
+impl TransportLanes {
+    pub(super) fn new(parameters: Parameters, domain: &Domain) -> Self {
+        let memory = parameters
+            .is_weft()
+            .then(|| MemoryLane::new(domain.clone(), parameters.is_one_sided()));
+        Self {
+            outbox: Outbox::new(parameters),
+            pings: Pings::default(),
+            memory,
+            is_peers_turn: false,
+        }
     }
 
     #[inline]
-    pub(super) fn post(&mut self, lane: Slot, posted: Posted, effects: &mut Effects) {
+    pub(super) fn post(&mut self, lane: LaneKind, posted: Posted, effects: &mut Effects) {
         let taken = match (lane, &mut self.memory) {
-            (Slot::Memory, Some(memory)) => memory.post(posted),
-            (Slot::Messages, Some(_)) if matches!(posted.operation, Operation::Check) => {
+            (LaneKind::Memory, Some(memory)) => memory.post(posted),
+            (LaneKind::Messages, Some(_)) if matches!(posted.operation, Operation::Check) => {
                 self.pings.check(posted)
             }
             _ => self.outbox.post(posted),
@@ -55,13 +62,13 @@ impl Carrier {
     }
 
     /// Moves a lane's operations to `unfinished`. `self` must be dropped afterwards.
-    pub(super) fn close(&mut self, lane: Slot, unfinished: &mut Vec<Posted>) {
+    pub(super) fn close(&mut self, lane: LaneKind, unfinished: &mut Vec<Posted>) {
         match lane {
-            Slot::Messages => {
+            LaneKind::Messages => {
                 unfinished.extend(std::mem::take(&mut self.outbox.queue));
                 unfinished.extend(self.pings.take_checks());
             }
-            Slot::Memory => {
+            LaneKind::Memory => {
                 self.memory.take().into_iter().for_each(|memory| memory.close(unfinished))
             }
         }

@@ -43,7 +43,7 @@ const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 /// How many times to ask librdmacm to close a removed device, whose ids take a moment to end.
 const REFRESHES_AFTER_REMOVAL: u8 = 5;
 
-pub(super) struct Fabric {
+pub(super) struct Reactor {
     pub(super) context: Rc<Context>,
     pub(super) channel: EventChannel,
     pub(super) routes: Routes,
@@ -59,19 +59,21 @@ pub(super) struct Fabric {
     refreshes_due: Cell<u8>,
 }
 
-impl Fabric {
+impl Reactor {
     pub(super) fn open(context: Rc<Context>) -> Result<Rc<Self>, End> {
         let present = device_names()?;
         let no_device = |why: String| End::new(EndCause::NoDevice, why);
         let channel = EventChannel::new().map_err(|error| match present.is_empty() {
             true => no_device("this node has no RDMA device".into()),
-            false => or_shortage(no_device(format!("rdma_cm cannot be used; is rdma_ucm loaded, and /dev/infiniband open to this user? {error}"))),
+            false => or_out_of_descriptors(no_device(format!("rdma_cm cannot be used; is rdma_ucm loaded, and /dev/infiniband open to this user? {error}"))),
         })?;
         let routes = register(&context, channel.as_raw_fd(), EVENT_CHANNEL)
             .and_then(|()| {
                 Routes::start(mio::Waker::new(&context.registry, Token::Verbs(ROUTES).into())?)
             })
-            .map_err(|error| or_shortage(no_device(format!("rdma_cm cannot be used: {error}"))))?;
+            .map_err(|error| {
+                or_out_of_descriptors(no_device(format!("rdma_cm cannot be used: {error}")))
+            })?;
         Ok(Rc::new(Self {
             context,
             channel,
@@ -116,7 +118,7 @@ impl Fabric {
             return Ok(device.clone());
         }
         let device = id.open_device().and_then(OpenDevice::new);
-        let device = Rc::new(device.map_err(|error| or_shortage(signal::local(error)))?);
+        let device = Rc::new(device.map_err(|error| or_out_of_descriptors(signal::local(error)))?);
         let first_source = self.last_source.get() + 1;
         for descriptor in device.descriptors() {
             self.last_source.update(|source| source + 1);
@@ -267,7 +269,7 @@ impl Fabric {
             self.refreshes_due.update(|due| due - 1);
             cm::refresh_devices();
         }
-        self.devices.borrow().values().for_each(|device| device.tend_domains());
+        self.devices.borrow().values().for_each(|device| device.maintain_domains());
         // After a failed read, the descriptor does not signal the events that it still has.
         self.has_events.set(true);
     }
@@ -291,7 +293,7 @@ impl Fabric {
 }
 
 /// Replaces `end` if descriptors have run out, because rdma-core does not report that cause.
-fn or_shortage(end: End) -> End {
+fn or_out_of_descriptors(end: End) -> End {
     OutOfDescriptors::check().map_or_else(End::from, |()| end)
 }
 
