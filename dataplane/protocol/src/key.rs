@@ -9,7 +9,7 @@ use sha2::Sha256;
 pub(crate) const TAG_LEN: usize = 16;
 /// The old key and the new one, during a rotation.
 pub(crate) const MAX_KEYS: usize = 2;
-/// 128 bits in hexadecimal.
+/// The length of 128 bits in hexadecimal.
 const MIN_SECRET_LEN: usize = 32;
 
 pub type Nonce = [u8; 16];

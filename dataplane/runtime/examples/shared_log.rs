@@ -15,7 +15,7 @@ const CLIENTS: usize = 4;
 const LOG: &str = "log";
 /// The log's first word counts the bytes that follow it.
 const HEADER: usize = 8;
-/// The handler that hears from clients that are done.
+/// The handler to which clients report that they are done.
 const DONE: u16 = 1;
 
 #[tokio::main(flavor = "current_thread")]
@@ -41,7 +41,7 @@ fn open_log(node: &Node, address: Address) -> Result<Address, Error> {
         binding.transport == Transport::Verbs && binding.state == BindingState::Bound
     });
 
-    // Atomics go through one device, or through the CPU: whichever the clients will come by.
+    // Atomics go through one device, or through the CPU: choose the one that the clients will use.
     let mut options = RegionOptions::new(LOG, 4096);
     options.atomics =
         verbs.and_then(|binding| binding.device.clone()).map_or(Atomics::Cpu, Atomics::Device);

@@ -149,7 +149,7 @@ pub struct BindError {
     pub transport: Transport,
     /// The address.
     pub address: Address,
-    /// The cause in plain words.
+    /// The cause, as text for people.
     pub detail: String,
 }
 

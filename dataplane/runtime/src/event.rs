@@ -79,7 +79,7 @@ impl<E: Clone> Publisher<E> {
         Events(self.0.subscribe())
     }
 
-    /// Builds the event only if somebody will get it.
+    /// Publishes an event. It is built only if there is a subscriber.
     pub(crate) fn publish(&self, event: impl FnOnce() -> E) {
         if self.0.receiver_count() > 0 {
             // The last subscriber may have just left, which loses nothing.

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// A port's thread leaves `umad_recv` ten times a second.
+/// A port's thread returns from `umad_recv` ten times a second.
 const UMAD_TIMEOUT: Duration = Duration::from_secs(5);
 /// Reading ports takes milliseconds, unless firmware does not answer.
 const DEVICE_TIMEOUT: Duration = Duration::from_secs(15);
@@ -25,9 +25,9 @@ pub enum Helper {
     Routes,
     /// Receives the SA's replies on one port.
     Umad,
-    /// Finds the InfiniBand ports, and their changes.
+    /// Scans for InfiniBand ports and their changes.
     PortScan,
-    /// Follows the ports that carry messages.
+    /// Watches the ports that carry messages.
     Rails,
 }
 

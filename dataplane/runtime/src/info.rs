@@ -50,7 +50,7 @@ pub struct Binding {
     pub state: BindingState,
     /// The RDMA device, unless the address is a wildcard, which covers them all.
     pub device: Option<String>,
-    /// Why it is not bound, in plain words.
+    /// Why it is not bound, as text for people.
     pub detail: String,
 }
 

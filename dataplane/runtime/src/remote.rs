@@ -83,7 +83,7 @@ impl RemoteRegion {
         })
     }
 
-    /// Changes an aligned little-endian word, and gives what it held before. All atomics on a region
+    /// Changes an aligned little-endian word, and returns what it held before. All atomics on a region
     /// are atomic against each other, whatever their widths. [`Pending::detach`] posts one without
     /// waiting for that value.
     pub fn atomic<W: Word>(&self, offset: u64, atomic: Atomic<W>) -> Pending<W> {

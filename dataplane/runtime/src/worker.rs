@@ -22,12 +22,13 @@ use tokio::{
 
 use crate::{Authentication, Error, Node, engine::Engine, sa::Sa};
 
-/// Longer than a round trip within a cluster, so that a reply finds the worker awake.
+/// How long to keep polling after activity: longer than a round trip within a cluster, so that a
+/// reply finds the worker awake.
 const SPIN_AFTER_ACTIVITY: Duration = Duration::from_micros(200);
 /// Each yield to tokio's timers and descriptors costs a system call, so a busy worker yields only
 /// this often.
 const RUNTIME_INTERVAL: Duration = Duration::from_micros(100);
-/// Past this many calls that have yet to start, callers wait.
+/// Beyond this many jobs that have not started, callers wait.
 const JOB_QUEUE: usize = 1024;
 const KEEPALIVE: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_hours(24);
 

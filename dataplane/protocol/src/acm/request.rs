@@ -142,7 +142,7 @@ pub enum Mode {
     QuerySa,
 }
 
-/// Whose counters a client wants.
+/// Which counters a client asks for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PerfScope {
     Server,

@@ -17,7 +17,7 @@ const MAX_OUTPUT_BYTES: usize = 8192;
 #[must_use = "the client waits for a reply"]
 pub struct RequestToken(Header);
 
-/// The server's side of one connection. Replies go out as they become ready, each with the
+/// The server's side of one connection. Replies are sent as they become ready, each with the
 /// transaction id of its request.
 #[derive(Debug, Default)]
 pub struct Session {

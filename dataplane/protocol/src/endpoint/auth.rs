@@ -52,7 +52,7 @@ pub(super) struct Exchange {
     /// Set on the client's side only. The listener reads the nonce from the client's proof.
     client_nonce: Option<Nonce>,
     arriving: Vec<u8>,
-    /// Why the listener has refused the client's proof, or why the client expects that.
+    /// Why the listener has refused the client's proof, or why the client expects it to.
     refusal: Option<String>,
     outgoing: Option<Frame>,
 }

@@ -82,7 +82,7 @@ impl ReceiveWindow {
         }
     }
 
-    /// Checks that the peer had the credit for what it is about to send.
+    /// Checks that the peer has the credit for `cost` more bytes.
     pub(super) fn check(&self, cost: u64) -> Result<(), Violation> {
         if cost > self.room() { Err(Violation::OverCredit) } else { Ok(()) }
     }

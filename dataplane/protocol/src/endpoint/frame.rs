@@ -41,7 +41,7 @@ pub(super) enum Header {
     More {
         segment: u32,
     },
-    /// Raises how much the peer may send since the connection began.
+    /// Raises the peer's credit limit, which counts from the start of the connection.
     Credit {
         limit: u64,
     },
@@ -262,7 +262,7 @@ pub(super) struct Decoder {
 }
 
 impl Decoder {
-    /// Takes the next piece from `input`. `None` means that `input` is used up.
+    /// Decodes the next piece from `input`. `None` means that `input` is used up.
     pub(super) fn next<'a>(
         &mut self,
         input: &mut &'a [u8],

@@ -91,7 +91,7 @@ struct Arriving {
     label: Label,
     total: usize,
     bytes: Vec<u8>,
-    /// Whether this side's device is reading it.
+    /// Whether this side's device is reading it by RDMA.
     is_fetching: bool,
 }
 

@@ -72,7 +72,7 @@ pub const MAX_RAW_VERBS_MESSAGE: usize = 16 << 10;
 /// The most operations that may wait on one lane, and the most receives.
 const MAX_PENDING: usize = 1024;
 
-/// How long a close may take to send what is queued and hear from the peer.
+/// How long a close may take to send what is queued and get the peer's answer.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long to wait for the transport's disconnect, once no data depends on it.
 const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -231,7 +231,7 @@ impl Endpoint {
                 let progress = self.setup.handle(now, signal);
                 self.handle_progress(now, progress);
             }
-            // A TCP peer may stop writing and still wait for its echo.
+            // A raw TCP peer may shut down its sending side and still wait for its echo.
             (Phase::Open, Signal::Eof) if raw => {
                 self.begin_flush(now, EndCause::PeerClosed.into(), true)
             }

@@ -126,7 +126,7 @@ impl Operation {
         }
     }
 
-    /// How many of its user's bytes it moves.
+    /// How many bytes of user data it transfers.
     #[inline]
     pub fn size(&self) -> usize {
         match self {

@@ -84,7 +84,7 @@ impl Outbox {
                 return Err(Declined::new(posted, TransferError::Tagged));
             }
             (Operation::Send { payload, .. }, Protocol::Raw, Transport::Verbs) => {
-                // Each frame is a send of its own, and so a message.
+                // Each frame is one send, and so one message, so the parts must be joined.
                 *payload = payload.joined().into();
                 MAX_RAW_VERBS_MESSAGE
             }

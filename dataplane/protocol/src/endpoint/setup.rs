@@ -1,5 +1,4 @@
-//! From the first attempt to an established connection: the steps, their deadlines, and falling
-//! back from one transport to the next.
+//! Connection set-up: its steps, their deadlines, and the fallback from one transport to the next.
 
 use std::{
     collections::VecDeque,
@@ -110,7 +109,7 @@ impl Setup {
         (setup, command)
     }
 
-    /// Begins at the accept of a request that came at `arrived`.
+    /// Starts the listener's side, on accepting a request that came at `arrived`.
     pub(super) fn incoming(
         now: Instant,
         protocol: Protocol,
@@ -245,7 +244,7 @@ impl Setup {
             | StepKind::SaWait
             | StepKind::ResolveRoute
             | StepKind::TcpConnect => self.reach_deadline,
-            // A decision may be pending, so this transport keeps all of the time that is left.
+            // The listener may still be deciding, so this transport gets all of the remaining time.
             _ => self.deadline,
         }
     }

@@ -1,7 +1,8 @@
 //! Asks over TCP whether a listener's address has an RDMA device.
 //!
-//! On RoCE, a host without a device and a listener that has yet to decide are both silent. A client
-//! asks this in place of making a second request, so that it is never admitted twice.
+//! On RoCE, neither a host without a device nor a listener that is still deciding answers a
+//! request. A client asks this instead of making a second request, so that it is never admitted
+//! twice.
 
 /// Sent in place of a request.
 pub const QUESTION: &[u8] = b"WFTV";

@@ -12,7 +12,7 @@ use crate::{
     handshake::{RejectCause, Rejection},
 };
 
-/// What to answer a client.
+/// The answer to a connection request.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Accept,
@@ -82,7 +82,7 @@ struct Waiting<T> {
 /// be answered twice.
 pub struct Admission<T> {
     rules: Rules,
-    /// While set, requests that the policy would decide wait instead.
+    /// While set, requests wait instead of being decided by the policy.
     paused: bool,
     waiting: BTreeMap<Id, Waiting<T>>,
     expiries: BTreeSet<(Instant, Id)>,

@@ -7,7 +7,8 @@ use crate::handshake::MAX_REASON;
 const MAX_BACKLOG: u32 = 65_536;
 /// The list is searched for every request.
 const MAX_ALLOWED_NETWORKS: usize = 1024;
-/// An rdma_cm client stops retrying its request a little after this.
+/// The limit on the decision timeout. An rdma_cm client stops retrying its request a little after
+/// this.
 const DECISION_LIMIT: Duration = Duration::from_secs(60);
 
 /// What a listener does with a request.

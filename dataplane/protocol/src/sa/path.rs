@@ -59,7 +59,7 @@ struct Wire {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PathQuery {
-    /// The far end.
+    /// The destination.
     pub destination: Destination,
     /// The partition; that of the port's first P_Key when `None`.
     pub pkey: Option<PKey>,

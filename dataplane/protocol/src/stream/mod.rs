@@ -26,14 +26,14 @@ use self::{
 pub(crate) const MAX_FRAME: usize = 65_535;
 /// The longest frame on a temporary connection, whose other end is not authenticated.
 const MAX_TEMPORARY_FRAME: usize = 4096;
-/// Bounds the pools too, since only temporary connections borrow from them.
+/// The most temporary connections. It bounds the pools too, since only these borrow from them.
 const MAX_TEMPORARY: usize = 4096;
 /// How long a temporary connection may last: enough for a lost SYN to be resent twice.
 pub(crate) const TEMPORARY_TIMEOUT: Duration = Duration::from_secs(5);
 /// An engine that has not been needed for this long leaves its pool.
 const TRIM_INTERVAL: Duration = Duration::from_secs(30);
 
-/// What a stream carries.
+/// The protocol on a stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum StreamProtocol {
     /// First contact.
@@ -65,7 +65,7 @@ pub enum Command {
     Close(StreamId),
 }
 
-/// Why bytes are not frames.
+/// A framing error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Fault {
     #[error("the other end does not speak weft's peer protocol")]
@@ -137,7 +137,7 @@ impl<R> Streams<R> {
         id
     }
 
-    /// Takes bytes up to the end of one frame, and gives its protocol once it is in `payload`.
+    /// Takes bytes up to the end of one frame, and returns its protocol once it is in `payload`.
     pub(crate) fn read(
         &mut self,
         id: StreamId,
@@ -159,7 +159,8 @@ impl<R> Streams<R> {
         self.commands.extend(was_idle.then_some(Command::Write(id)));
     }
 
-    /// Makes the other end's read fail with [`Fault::Version`]. Nothing has been sent before it.
+    /// Sends only a version, so that the other end's read fails with [`Fault::Version`]. It must be
+    /// the first output.
     pub(crate) fn send_version(&mut self, id: StreamId, version: u8) {
         self.engine_mut(id).into_iter().for_each(|engine| engine.send_version(version));
         self.commands.push_back(Command::Write(id));
@@ -225,7 +226,7 @@ impl<R> Streams<R> {
         self.persistent.get_mut(&owner).into_iter().for_each(|idle| idle.engine.shrink());
     }
 
-    /// Returns its role, if it was open.
+    /// Closes a stream, and returns its role if it was open.
     pub(crate) fn close(&mut self, id: StreamId) -> Option<R> {
         self.slot(id)?;
         let slot = self.streams.remove(id.slot());

@@ -95,7 +95,7 @@ impl Host {
         (id, self.event())
     }
 
-    /// Sends a request from an id whose route is being resolved, and gives what it leads to.
+    /// Sends a request from an id whose route is being resolved, and returns what it leads to.
     fn request(&self, id: CmId) -> (End, Event) {
         assert!(matches!(self.event().kind, EventKind::RouteResolved));
         let shared = SharedReceiveQueue::new(&self.domain, &self.queue, BUFFER_LEN, 4).unwrap();

@@ -163,7 +163,7 @@ impl Agent {
         }
     }
 
-    /// Waits for the next MAD. Gives `None` after `timeout`, or sooner if a signal arrives.
+    /// Waits for the next MAD. Returns `None` after `timeout`, or sooner if a signal arrives.
     pub fn receive(&self, timeout: Duration) -> io::Result<Option<Received>> {
         let mut packet = Packet { header: sys::UserMad::default(), mad: [0; MAD_SIZE] };
         let mut length = MAD_SIZE as c_int;

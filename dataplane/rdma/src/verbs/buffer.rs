@@ -131,8 +131,8 @@ impl Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: the slot is initialised and ours alone. While the device uses it, the completion
-        // queue holds the buffer and does not look inside.
+        // SAFETY: the buffer is initialised and ours alone. While the device uses it, the
+        // completion queue holds it and does not look inside.
         unsafe { slice::from_raw_parts(self.raw.start.as_ptr(), self.pool.buffer_len) }
     }
 }

@@ -16,7 +16,8 @@ use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 use super::{AddressHandle, Buffer, Device, Pinned, SharedReceiveQueue, pinned::ReadBuffer};
 use crate::error::{Error, Result, created, set_nonblocking};
 
-/// 1 MiB of locked memory on most devices. An overrun is fatal, so every entry is accounted for.
+/// The queue's size: 1 MiB of locked memory on most devices. An overrun is fatal, so every entry is
+/// accounted for.
 const ENTRIES: usize = 16_383;
 pub(super) const ENTRY_LEN: usize = 64;
 /// Entries are polled in batches of this many.
@@ -243,7 +244,7 @@ impl CompletionQueue {
         }))
     }
 
-    /// Appends a batch of completions, and says whether the queue had any entries.
+    /// Appends a batch of completions, and returns whether the queue had any entries.
     pub fn poll(&self, completions: &mut Vec<Completion>) -> bool {
         let mut entries = [const { MaybeUninit::<sys::ibv_wc>::zeroed() }; BATCH];
         // SAFETY: there is room for `BATCH` entries.
@@ -271,7 +272,7 @@ impl CompletionQueue {
         unsafe { sys::ibv_req_notify_cq(self.raw(), 0) };
     }
 
-    /// Reads and acknowledges the wake-ups that the descriptor has, and says whether it had any.
+    /// Reads and acknowledges the wake-ups that the descriptor has, and returns whether it had any.
     pub fn clear_wakeups(&self) -> bool {
         let mut woken = false;
         let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
@@ -338,12 +339,12 @@ impl CompletionQueue {
         Ok(key.data().as_ffi())
     }
 
-    /// Takes back work that the device did not accept.
+    /// Releases work that the device did not accept.
     pub(super) fn release(&self, id: u64) {
         self.take(KeyData::from_ffi(id).into());
     }
 
-    /// Takes back the work of a queue that has been destroyed, and so will complete nothing more.
+    /// Releases the work of a queue that has been destroyed, and so will complete nothing more.
     pub(super) fn reclaim(&self, queue: &Rc<Outstanding>) {
         if queue.get() > 0 {
             let posted = self.posted.borrow();

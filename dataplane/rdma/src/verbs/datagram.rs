@@ -20,7 +20,8 @@ use crate::error::{Error, Result, check, created, is_destroyed};
 pub const MAX_DATAGRAM: usize = 4096;
 /// Every receive begins with room for a global route header, whether or not the packet had one.
 const ROUTING_HEADER: usize = 40;
-/// Whatever the port's MTU, since a datagram that overruns its buffer can fail the queue pair.
+/// Sized for the largest MTU whatever the port's own, because a datagram that overruns its buffer
+/// can fail the queue pair.
 const RECEIVE_LEN: usize = (ROUTING_HEADER + MAX_DATAGRAM).next_multiple_of(64);
 /// The most requests that one call hands to the device.
 const CHAIN: usize = 32;
@@ -224,8 +225,8 @@ impl DatagramQueuePair {
         Ok(())
     }
 
-    /// Links the requests, posts them in one call, and takes back the work of those that are refused.
-    /// `parts` gives a request's id and its link.
+    /// Links the requests, posts them in one call, and releases the work of those that are refused.
+    /// `parts` returns a request's id and its link.
     fn post_chain<R>(
         &self,
         requests: &mut [R],

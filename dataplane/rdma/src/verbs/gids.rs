@@ -60,7 +60,7 @@ pub struct GidEntry {
 }
 
 impl RawEntry {
-    /// `None` for one that no address handle can name.
+    /// `None` for an entry that no address handle can use.
     fn read(&self) -> Option<GidEntry> {
         let kind = match self.gid_type {
             IBV_GID_TYPE_IB => GidKind::InfiniBand,
@@ -73,7 +73,7 @@ impl RawEntry {
 }
 
 impl Device {
-    /// A port's table, without its holes.
+    /// A port's GID table, without its empty entries.
     pub fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
         let mut code = 0;
         for size in TABLE_SIZES {
@@ -97,7 +97,7 @@ impl Device {
         Err(Error::from_code("ibv_query_gid_table", code))
     }
 
-    /// What a port's table has at this index now. `None` is a hole.
+    /// The current entry of a port's GID table at this index. `None` if it is empty.
     pub(super) fn gid(&self, port: u8, index: u8) -> Result<Option<GidEntry>> {
         let (mut entry, size) = (RawEntry::default(), size_of::<RawEntry>());
         // SAFETY: the context is open, and `entry` is a valid place for the result.

@@ -79,7 +79,7 @@ pub struct QueuePair {
     receive_queue: ReceiveQueue,
     pub(super) completions: Rc<CompletionQueue>,
     pub(super) domain: Arc<ProtectionDomain>,
-    /// Set once another thread has the task of destroying it.
+    /// `Some` once another thread is to destroy it. True if that has succeeded.
     pub(super) was_destroyed: Option<bool>,
 }
 

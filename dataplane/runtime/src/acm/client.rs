@@ -62,7 +62,7 @@ impl Client {
     }
 }
 
-/// What a client's task has waited for.
+/// The event that woke a client's task.
 enum Event {
     Closing,
     Replies,
@@ -88,7 +88,7 @@ pub(super) async fn serve(
         let taken = client.take_requests(service, &PortSnapshot::default());
         let Client { session, waiting, .. } = &mut client;
         if closing {
-            // librdmacm takes any failure as a sign to ask the kernel.
+            // After any failure, librdmacm asks the kernel instead.
             waiting.fail_all(session, Status::NotConnected);
         }
         if !waiting.is_empty() {

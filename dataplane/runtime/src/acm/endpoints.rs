@@ -1,4 +1,4 @@
-//! Decides which port and partition a request starts from.
+//! Chooses the source port and partition of a request.
 
 use std::{fs, sync::Arc};
 
@@ -19,7 +19,7 @@ pub(super) struct Endpoint {
 }
 
 impl Endpoint {
-    /// `None` is the port's first partition.
+    /// A `pkey` of `None` means the port's first partition.
     fn new((port, local): &(Port, LocalPort), pkey: Option<PKey>) -> Option<Self> {
         let pkey = pkey.map_or(local.first_key(), |pkey| local.member_key(pkey))?;
         Some(Self { port: port.clone(), local: local.clone(), pkey })
@@ -30,7 +30,8 @@ impl Endpoint {
     }
 
     pub(super) fn is_only_partition(&self) -> bool {
-        // Without an early exit, the table's hundred or so keys are compared several at a time.
+        // Without an early exit, the compiler vectorises the scan of the table's hundred or so
+        // keys.
         let is_other =
             |key: &PKey| key.partition() != 0 && key.partition() != self.pkey.partition();
         !self.local.pkeys.iter().fold(false, |found, key| found | is_other(key))

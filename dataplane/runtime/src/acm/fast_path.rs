@@ -92,7 +92,7 @@ async fn run(service: Arc<Service>, mut incoming: mpsc::UnboundedReceiver<Polled
     while incoming.recv_many(&mut clients, MAX_CLIENTS).await > 0 {
         while !clients.is_empty() {
             poll_all(&mut clients, &service, &mut buffer);
-            // The runtime then looks at its descriptors without sleeping.
+            // The runtime then polls its descriptors without sleeping.
             yield_now().await;
             clients.extend(std::iter::from_fn(|| incoming.try_recv().ok()));
         }

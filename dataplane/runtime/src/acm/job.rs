@@ -33,25 +33,25 @@ pub(super) struct PortSnapshot(OnceCell<Ports>);
 pub(super) struct Job {
     service: Arc<Service>,
     pub started: Instant,
-    /// Only a resolve has one.
+    /// Only a RESOLVE request has one.
     record: Option<ResolveRecord>,
     stage: Stage,
 }
 
 enum Stage {
-    /// Waits for the node's interfaces, or for an address.
+    /// Waiting for the node's interfaces, or for an address lookup.
     Planning {
         plan: BoxFuture<'static, Result<Plan, Status>>,
         requester: Requester,
         mode: Mode,
     },
-    /// Waits for the path.
+    /// Waiting for the path.
     Finding {
         path: Either<Resolve, BoxFuture<'static, Resolution>>,
         source: Option<Address>,
         to_confirm: Option<Box<PathRequest>>,
     },
-    /// Anything but a resolve.
+    /// Serving a PERF_QUERY or an EP_QUERY.
     Reporting(BoxFuture<'static, Result<Reply, Status>>),
     Ended(Result<Reply, Status>),
 }

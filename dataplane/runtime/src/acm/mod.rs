@@ -121,7 +121,7 @@ pub struct Server {
     task: Mutex<Option<JoinHandle<Vec<OwnedFd>>>>,
     tcp_port: Option<u16>,
     files: Mutex<OwnFiles>,
-    /// Its thread runs the server.
+    /// The server runs on the SA's thread.
     _sa: Sa,
 }
 

@@ -32,7 +32,7 @@ const RECENT_ANSWER: Duration = Duration::from_secs(1);
 /// How to serve a request to bypass the cache.
 pub(super) enum Bypass {
     After(Duration),
-    /// The cache has a recent answer.
+    /// The cache has a recent answer, which is served instead.
     Needless,
     /// The rate limit would delay it past its timeout.
     Refused,
@@ -54,7 +54,7 @@ pub(super) struct Plan {
     pub query: PathQuery,
     /// The source address, if the client left it to the server.
     pub chosen_source: Option<Address>,
-    /// What the client knows of a path that it asks to have verified.
+    /// For a request to verify a path: the fields that the client knows.
     pub to_confirm: Option<Box<PathRequest>>,
 }
 
@@ -143,7 +143,7 @@ impl Service {
         });
     }
 
-    /// For a path request that names no partition, on a port that has several.
+    /// Chooses the partition for a path request that names none, on a port that has several.
     pub(super) async fn usual_partition(self: Arc<Self>, endpoint: Endpoint) -> Endpoint {
         self.node().await.and_then(|node| node.last_named_partition(&endpoint)).unwrap_or(endpoint)
     }
@@ -173,8 +173,8 @@ impl Service {
         Ok(Plan::new(endpoint, Destination::Gid(gid), chosen_source))
     }
 
-    /// The source must be an address of the destination's family: librdmacm reads one from a reply
-    /// without checking that it is there.
+    /// Chooses a source for `to`. It must be of the same address family, because librdmacm reads
+    /// one from the reply without checking that it is there.
     async fn source_towards(
         &self,
         node: &NodeAddresses,
@@ -183,7 +183,8 @@ impl Service {
         let source = match self.names.route_source(to).await {
             Some(ip) => Address::Ip(ip),
             None => {
-                // The address file's addresses have no routes, and reach what the hosts file lists.
+                // The address file's addresses have no routes, and can reach whatever the hosts
+                // file lists.
                 node.tables.hosts.gid(&Address::Ip(to))?;
                 let alike =
                     |own: &Address| matches!(own, Address::Ip(ip) if ip.is_ipv4() == to.is_ipv4());

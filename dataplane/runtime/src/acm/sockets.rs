@@ -38,7 +38,7 @@ impl Sockets {
     }
 }
 
-/// Changes no file unless every address is free.
+/// Binds the sockets. It changes no file unless every address is free.
 pub(super) fn bind(
     bound: Option<UnixListener>,
     config: &Config,
@@ -57,7 +57,7 @@ pub(super) fn bind(
     stale.iter().try_for_each(|path: &PathBuf| at(path, require_no_server(path)))?;
     // A process that is given a listener may have no permission to change its folder.
     if (replaces_ibacm && bound.is_none()) || config.tcp_port.is_some() {
-        // librdmacm prefers a port file to the socket, even one that leads nowhere.
+        // librdmacm prefers a port file to the socket, even a stale one.
         for path in [PORT_FILE, PORT_LINK].map(beside) {
             at(&path, require_no_tcp_server(&path))?;
             stale.push(path);

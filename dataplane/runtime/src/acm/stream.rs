@@ -1,4 +1,4 @@
-//! The two kinds of socket, behind one type.
+//! Unix and TCP sockets, behind one type.
 
 use std::{io, iter, os::fd::OwnedFd};
 
@@ -58,7 +58,7 @@ impl Listeners {
         }
     }
 
-    /// Stops listening, and gives the connections that were waiting to be accepted.
+    /// Stops listening, and returns the connections that were waiting to be accepted.
     pub(super) fn close(self) -> Vec<OwnedFd> {
         let listeners =
             iter::once(SockRef::from(&self.unix)).chain(self.tcp.iter().map(SockRef::from));

@@ -16,7 +16,7 @@ use super::job::Job;
 struct Entry {
     job: Job,
     deadline: Instant,
-    /// Taken with the reply.
+    /// `None` once the reply has been returned.
     token: Option<RequestToken>,
 }
 
@@ -45,7 +45,8 @@ impl Waiting {
         self.entries.is_empty()
     }
 
-    /// Gives the session the replies that are ready or overdue. It is ready if there were any.
+    /// Gives the session the replies that are ready or have timed out. Returns `Ready` if there
+    /// were any.
     pub(super) fn poll(&mut self, context: &mut Context<'_>, session: &mut Session) -> Poll<()> {
         let before = self.entries.len();
         while let Poll::Ready(Some((Some(token), reply))) = self.entries.poll_next_unpin(context) {

@@ -54,7 +54,7 @@ impl Bindings {
         Ok(bindings)
     }
 
-    /// Binds whatever can be bound.
+    /// Binds whatever can be bound now, and leaves the rest to be retried.
     pub(super) fn restore(
         stacks: &mut Stacks,
         listener: u64,

@@ -76,7 +76,7 @@ impl Engine {
             private_data: options.private_data,
         };
         let source = options.source_ip.map(|ip| {
-            // The source takes the peer's scope, which a link-local one needs.
+            // The source takes the peer's scope id, which a link-local address needs.
             let mut source: SocketAddr = address;
             source.set_ip(ip);
             source.set_port(0);
@@ -268,7 +268,8 @@ impl Engine {
         entry.inquiry = None;
         match command {
             Command::Inquire => {
-                // If it cannot be made, the request waits for its answer or its deadline.
+                // If the inquiry cannot start, the request just waits for its answer or its
+                // deadline.
                 let begin = |to| Inquiry::begin(&self.context, connection.id.sequence, to).ok();
                 entry.inquiry = entry.target.as_deref().and_then(begin).map(Box::new);
             }

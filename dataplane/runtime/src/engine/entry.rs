@@ -1,4 +1,4 @@
-//! One connection: its state machine, its link, and who waits for it.
+//! One connection: its state machine, its link, and its waiters.
 
 use std::time::{Instant, SystemTime};
 
@@ -11,7 +11,7 @@ use crate::{
     transport::{Link, LinkInfo, Target, sockets::Inquiry},
 };
 
-/// What is known of a connection from its start.
+/// The facts about a connection that are fixed when it is created.
 pub(super) struct Origin {
     pub(super) id: Id,
     pub(super) listener: Option<String>,
@@ -35,7 +35,7 @@ pub(crate) struct Entry {
     pub(super) link: Option<Box<dyn Link>>,
     /// Asks whether the peer has an RDMA device, while a request on verbs is unanswered.
     pub(super) inquiry: Option<Box<Inquiry>>,
-    /// The link's description, once that has stopped changing.
+    /// The link's description, saved when the connection is established or ends.
     pub(super) final_link_info: Option<LinkInfo>,
     pub(super) established: Option<SystemTime>,
     closing: Option<SystemTime>,

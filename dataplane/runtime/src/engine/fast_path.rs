@@ -111,7 +111,7 @@ mod tests {
     use super::*;
     use crate::{ListenerOptions, Protocol, Transport, WorkerConfig};
 
-    /// Turns the engine until `is_done`. `between` runs after epoll, and before the shortcut.
+    /// Turns the engine until `is_done`. `between` runs after epoll, and before the fast path.
     fn turn_until(engine: &mut Engine, between: impl Fn(), is_done: impl Fn(&Engine) -> bool) {
         let deadline = Instant::now() + Duration::from_secs(60);
         while !is_done(engine) {
@@ -163,7 +163,7 @@ mod tests {
     #[test]
     fn a_timer_first_reads_what_a_busy_polled_socket_holds() {
         let (mut engine, [mut client]) = echo_server_with_clients();
-        // A busy kernel may deliver a byte too late for its try.
+        // A busy kernel may deliver a byte after its read, so try several.
         let is_read = (b'b'..=b'z').any(|byte| {
             make_busy(&mut engine, &client);
             let sequence = engine.fast_path.as_ref().unwrap().sequence;

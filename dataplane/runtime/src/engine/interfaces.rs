@@ -1,4 +1,4 @@
-//! Which of its interface's addresses a listener binds.
+//! Chooses which of an interface's addresses a listener binds.
 
 use std::{
     cell::OnceCell,

@@ -11,7 +11,7 @@ use crate::{
     BindErrorKind, Error, Event, Grantee, ListenerInfo, ListenerOptions, Protocol, Rules, Transport,
 };
 
-/// Each has a metric label, and is checked every second.
+/// Bounded because each listener has a metric label, and is checked every second.
 const MAX_LISTENERS: usize = 1024;
 /// How often listeners check for addresses and devices that have gone or come back.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);

@@ -26,7 +26,7 @@ use crate::{
 /// How many finished requests are remembered, so that a late accept or reject gets the right error.
 const REMEMBERED_OUTCOMES: usize = 4096;
 
-/// What is known of a request, apart from the means of answering it.
+/// A connection request's details, without the means of answering it.
 struct PendingRequest {
     listener: u64,
     protocol: Protocol,
@@ -77,7 +77,7 @@ impl Engine {
     }
 
     pub(crate) fn accept(&mut self, now: Instant, id: Id) -> Result<Connection, Error> {
-        // Its owner can make room and try again, so the request keeps waiting.
+        // At the limit, the request keeps waiting, because its owner can make room and try again.
         let key = self.requests.waiting.get(&id.sequence).filter(|_| id.run == self.run);
         if let Some(listener) = key.and_then(|key| self.listeners.get(key)) {
             self.check_room(&Some(listener.name.clone()))?;
@@ -100,7 +100,7 @@ impl Engine {
         }
         let id = self.id(arrival.sequence);
         let Some(listener) = self.listeners.get_mut(&arrival.listener) else {
-            // Its listener was closed while the request was still on its way.
+            // Its listener was closed while the request was in transit.
             let rejection = Rejection::from(RejectCause::ListenerClosed);
             self.stats
                 .on_mut(arrival.transport)
@@ -168,13 +168,14 @@ impl Engine {
                 self.requests.waiting.insert(id.sequence, arrival.listener);
                 self.set_expiry_timer(arrival.listener);
                 self.events.publish(|| Event::RequestPending(info));
-                // The client may have left with the same readiness event that completed its request.
+                // The client may have disconnected in the same readiness event that completed its
+                // request.
                 self.check_request(id.sequence);
             }
         }
     }
 
-    /// Ends a waiting request whose client has left.
+    /// Ends a waiting request if its client has disconnected.
     pub(super) fn check_request(&mut self, sequence: u64) {
         let id = self.id(sequence);
         let Some(listener) =
@@ -270,7 +271,7 @@ impl Engine {
         Ok(connection)
     }
 
-    /// Gives the credentials with which to challenge the client, if both have keys.
+    /// Returns the credentials with which to challenge the client, if both have keys.
     fn prepare_to_admit(&self, pending: &PendingRequest) -> Result<Option<Credentials>, Rejection> {
         self.check_room(&Some(pending.info.listener.clone())).map_err(no_resources)?;
         match pending.handshake.keyed {
@@ -278,7 +279,7 @@ impl Engine {
                 .authentication
                 .credentials(pending.protocol)
                 .map_err(|error| no_resources(error.into())),
-            // The keys may have come while the request waited.
+            // The node may have been given a key while the request waited.
             false if self.authentication.requires_key(pending.protocol) => {
                 Err(RejectCause::KeyRequired.into())
             }

@@ -101,7 +101,8 @@ impl SharedConnection {
         self.report(entry);
     }
 
-    /// Wakes whoever waits for what the endpoint has finished or received, and counts the completions.
+    /// Wakes the waiters for what the endpoint has finished or received, and returns the number of
+    /// completions.
     pub(super) fn report(self: &Rc<Self>, entry: &mut Entry) -> usize {
         let mut completions = 0;
         while let Some((id, completion)) = entry.endpoint.poll_completion() {

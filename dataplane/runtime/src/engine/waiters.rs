@@ -13,7 +13,7 @@ enum Waiter {
         is_flush: bool,
         waker: Option<Waker>,
     },
-    /// Its future has yet to collect this.
+    /// Finished, and not yet collected by its future.
     Finished(Completion),
     /// Finished without an output, as every send is. It avoids moving a whole `Completion`.
     Done,
@@ -22,10 +22,10 @@ enum Waiter {
     },
 }
 
-/// Who waits for each of a connection's operations.
+/// The waiter of each of a connection's operations.
 #[derive(Default)]
 pub(crate) struct Waiters {
-    /// In the order of their ids. Operations mostly end in that order too, so this beats hashing.
+    /// Sorted by id. Operations mostly finish in that order too, so this is faster than a hash map.
     queue: VecDeque<(OperationId, Waiter)>,
     /// The first failure of a detached operation since the last flush.
     detached_failure: Option<TransferError>,
@@ -33,20 +33,20 @@ pub(crate) struct Waiters {
 }
 
 impl Waiters {
-    /// `id` must be the connection's latest.
+    /// Adds a waiter. `id` must be the connection's latest.
     #[inline]
     pub(crate) fn expect(&mut self, id: OperationId, is_flush: bool) {
         self.queue.push_back((id, Waiter::Future { is_flush, waker: None }));
     }
 
-    /// The quick form of [`Self::poll`], for the oldest operation if it has ended without an output.
+    /// A fast path for [`Self::poll`]: the oldest operation has finished without an output.
     #[inline]
     pub(crate) fn take_if_done(&mut self, id: OperationId) -> bool {
         let is_done = matches!(self.queue.front(), Some((first, Waiter::Done)) if *first == id);
         is_done && !self.is_closed && self.queue.pop_front().is_some()
     }
 
-    /// Gives an expected operation's completion, once.
+    /// Returns an expected operation's completion, once.
     pub(crate) fn poll(&mut self, id: OperationId, context: &Context<'_>) -> Poll<Completion> {
         let Some(index) = self.index_of(id) else { return Poll::Pending };
         if let Waiter::Future { waker, .. } = &mut self.queue[index].1 {

@@ -11,7 +11,7 @@ use super::{
     port::State,
 };
 
-/// What a scan found.
+/// The result of scanning one port.
 pub(super) struct ScanResult {
     pub attachment: Attachment,
     pub began: Instant,

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{Helper, PortName, helpers::Pulse};
 
-/// A scan reads a sysfs file for each P_Key of each port, so an idle node does it seldom.
+/// A scan reads a sysfs file for each P_Key of each port, so an idle node scans rarely.
 const IDLE_INTERVAL: Duration = Duration::from_secs(15);
 /// The shortest time between scans, however many events come and however many queries fail.
 const MIN_INTERVAL: Duration = Duration::from_millis(500);
@@ -42,7 +42,7 @@ impl Scanner {
             sleep(MIN_INTERVAL).await;
             let _ = timeout(IDLE_INTERVAL - MIN_INTERVAL, self.registry.rescan.notified()).await;
             pulse.beat();
-            // Some of those files ask the device's firmware, which must not hold up the SA's thread.
+            // Some sysfs files query the device's firmware, which must not block the SA's thread.
             let scan = spawn_blocking(move || {
                 self.scan();
                 self

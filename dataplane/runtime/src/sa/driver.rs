@@ -92,7 +92,7 @@ fn locate(port: &Port) {
     }
 }
 
-/// Sends all that the credits allow. On a port with a problem, that fails every waiter.
+/// Sends all that the credits allow. On an unusable port, each of those sends fails its query.
 fn transmit(port: &Port) {
     while let Some((transmit, route)) = port.update(|state| {
         let transmit = state.engine.poll_transmit(Instant::now())?;

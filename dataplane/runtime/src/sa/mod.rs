@@ -135,7 +135,7 @@ impl Sa {
         self.registry.configure_cache(settings);
     }
 
-    /// For health checks: true once the SA's thread has taken a turn, false if it has stopped.
+    /// For health checks: true once the SA's thread has run a task, false if it has stopped.
     pub fn responds(&self) -> impl Future<Output = bool> + Send + use<> {
         let turn = self.spawn(async {});
         async { turn.await.is_ok() }

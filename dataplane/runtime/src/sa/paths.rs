@@ -6,7 +6,7 @@ use weft_protocol::sa::{Cache, CachedPath, PathQuery, PathRecord};
 
 use super::{Port, lock, port::Caller};
 
-/// How many paths are added under one hold of the port's lock, for which lookups wait.
+/// How many paths are added each time that the port is locked, since lookups wait for that lock.
 const BATCH: usize = 1024;
 
 impl Port {
@@ -49,7 +49,7 @@ impl Port {
         self.add(paths, |cache, now, path| cache.preload(now, path, age))
     }
 
-    /// The query's entry. It does not count as a lookup.
+    /// The query's cached path. This does not count as a lookup.
     pub(crate) fn peek(&self, query: &PathQuery) -> Option<CachedPath> {
         lock(&self.0.state).cache.peek(Instant::now(), query)
     }

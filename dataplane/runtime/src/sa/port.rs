@@ -41,7 +41,7 @@ pub(super) struct State {
     pub locator: Locator,
     /// Where a subnet manager was last seen. A port that is down shows none.
     pub last_sm_lid: Option<Lid>,
-    /// Why the port has no link, where its location does not explain that.
+    /// Why the port has no link, if its state does not explain that.
     pub fault: Option<String>,
     pub stopped: bool,
     /// When the driver's timer fires.

@@ -80,8 +80,8 @@ impl Port {
         })
     }
 
-    /// The cached answer. Without one, it starts the query, so that a later lookup finds it, within
-    /// the same limit as [`Port::resolve_limited`].
+    /// Returns the cached answer. On a miss it starts the query for a later lookup, within the same
+    /// limit as [`Port::resolve_limited`].
     pub(crate) fn try_resolve(
         &self,
         requester: Requester,

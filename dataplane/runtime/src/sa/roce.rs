@@ -54,7 +54,7 @@ async fn connect_and_echo(
     job.await.unwrap()
 }
 
-/// Of the newest outgoing connection.
+/// The set-up steps of the newest outgoing connection.
 async fn last_steps(worker: &Worker) -> Vec<StepKind> {
     let filter = ConnectionFilter { direction: Some(Direction::Outgoing), ..Default::default() };
     let newest = worker.run(async move |node| node.connections(&filter, None, 1)).await.unwrap();

@@ -9,7 +9,7 @@ use crate::Histogram;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct PortStatus {
-    /// Why the port cannot be used, in plain words.
+    /// Why the port cannot be used, as text for people.
     pub problem: Option<String>,
     /// The port's LID.
     pub lid: Lid,
@@ -29,7 +29,7 @@ pub struct PortStatus {
     pub depth: usize,
     /// Queries in flight.
     pub in_flight: usize,
-    /// The most that were in flight just after a query took a credit, since the depth last changed.
+    /// The most queries that were in flight at once, since the depth last changed.
     pub peak_in_flight: usize,
     /// Queries waiting for a credit.
     pub queue_length: usize,

@@ -43,7 +43,7 @@ pub(crate) trait Stack {
     /// One of the descriptors that it registered is ready.
     fn handle_ready(&mut self, now: Instant, token: Token);
 
-    /// Makes sure that no device lets the domain's peers reach the region any more.
+    /// Ends the access of the domain's peers to the region, on every device.
     fn revoke(&mut self, _domain: &Domain, _region: &str) {}
 
     /// Collects what has happened, and posts it as notices.
@@ -65,7 +65,7 @@ pub(crate) trait Acceptor {
         None
     }
 
-    /// Why it can take no more requests, once that is so.
+    /// Why it can take no more requests, if that has happened.
     fn lost(&self) -> Option<String> {
         None
     }
@@ -89,7 +89,7 @@ pub(crate) trait Incoming {
         false
     }
 
-    /// After a failure, the request can still be rejected.
+    /// Accepts the request. After a failure, it can still be rejected.
     fn accept(self: Box<Self>, reply: &[u8]) -> Result<Box<dyn Link>, (Box<dyn Incoming>, End)>;
 
     fn reject(self: Box<Self>, reply: &[u8]);
@@ -113,7 +113,7 @@ pub(crate) trait Link {
         false
     }
 
-    /// Tries to read without a notice, and says whether anything came.
+    /// Tries to read without a notice, and returns whether anything came.
     fn read_ahead(&mut self, _now: Instant, _endpoint: &mut Endpoint) -> Result<bool, End> {
         Ok(false)
     }
@@ -124,7 +124,7 @@ pub(crate) trait Link {
         Ok(())
     }
 
-    /// The connection has ended because its peer went silent.
+    /// Reports that the connection has ended because its peer stopped responding.
     fn note_silence(&mut self) {}
 
     fn describe(&self) -> LinkInfo;
@@ -168,7 +168,7 @@ pub(crate) enum Notice {
     BindingsStale,
 }
 
-/// Whose descriptor, or rdma_cm id, an event is about.
+/// The owner of the descriptor or rdma_cm id that an event is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Token {
     /// A connection or a request, by sequence number.
@@ -214,7 +214,7 @@ pub(crate) struct Context {
     #[cfg_attr(not(feature = "rdma"), expect(dead_code, reason = "only verbs needs paths"))]
     pub(crate) sa: Option<Sa>,
     last_sequence: Cell<u64>,
-    /// How many events have said that a socket's peer has gone.
+    /// How many epoll events have reported a hang-up or an error.
     hang_ups: Cell<u64>,
     /// Emptied on every turn, and each transport bounds what it adds in one.
     notices: RefCell<VecDeque<Notice>>,

@@ -16,7 +16,7 @@ fn gid(text: &str) -> Gid {
     text.parse().unwrap()
 }
 
-/// One byte at a time, so that every line ending is split across reads.
+/// Reads one byte at a time, so that every line ending is split across reads.
 fn slowly(bytes: &[u8]) -> BufReader<&[u8]> {
     BufReader::with_capacity(1, bytes)
 }

@@ -2,7 +2,7 @@ use std::{cell::RefCell, collections::BTreeMap, rc::Rc};
 
 use super::*;
 
-/// For each operation, the proxies that have seen it, and those that have heard of its end.
+/// For each operation, the proxies that saw it posted, and those that saw it complete.
 type Log = Rc<RefCell<BTreeMap<OperationId, (Vec<usize>, Vec<usize>)>>>;
 
 struct RecordingProxy {

@@ -31,9 +31,9 @@ const MAX_REFUSALS: u8 = 8;
 enum Wiring {
     #[default]
     Closed,
-    /// Waits for the device.
+    /// Waiting for the device.
     Busy,
-    /// Waits for the peer's address.
+    /// Waiting for the peer's address.
     Offered,
     Ready,
 }
@@ -54,7 +54,7 @@ pub(super) struct DirectLane {
     /// retry.
     waiting: VecDeque<Job>,
     known: HashMap<Box<str>, Answer>,
-    /// The job for which the peer has been asked about a region.
+    /// The job whose region the peer has been asked to describe.
     describing_for: Option<OperationId>,
     /// The result of a fetch, until the connection collects it. An inner `None` is a failure.
     pub(super) fetched: Option<Option<Bytes>>,

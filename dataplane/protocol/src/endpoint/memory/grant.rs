@@ -1,4 +1,4 @@
-//! Who may do what to a region.
+//! Grants: which peers may do what to a region.
 
 use std::{cell::RefCell, collections::BTreeMap, fmt, rc::Rc};
 
@@ -80,7 +80,7 @@ pub enum Denial {
     Misaligned,
     /// Another device, or the CPU, serves the region's atomics.
     AtomicsElsewhere,
-    /// Anything else, in the peer's or its device's words.
+    /// Any other cause, as the peer or its device describes it.
     Other(String),
 }
 

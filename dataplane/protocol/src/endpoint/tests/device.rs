@@ -29,7 +29,7 @@ pub(super) struct Device {
 }
 
 impl Device {
-    /// Says whether there were any.
+    /// Returns whether there were any.
     pub(super) fn serve_calls(&mut self, endpoint: &mut Endpoint) -> bool {
         let Some(call) = endpoint.poll_device() else { return false };
         self.last_key += 1;
@@ -68,7 +68,7 @@ impl Device {
         true
     }
 
-    /// Carries out the oldest work, and says whether there was any.
+    /// Carries out the oldest work, and returns whether there was any.
     pub(super) fn work(&mut self, endpoint: &mut Endpoint, peer: &Side) -> bool {
         let Some((key, work)) = self.posted.pop_front_if(|_| !self.is_paused) else { return false };
         let result = peer.device.execute(peer.endpoint.domain(), key, work);

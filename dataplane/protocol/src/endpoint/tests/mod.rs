@@ -187,7 +187,7 @@ impl Pair {
         self.client.endpoint.send(tag, payload).unwrap()
     }
 
-    /// Gives each side one turn, and says whether either did anything.
+    /// Gives each side one turn, and returns whether either did anything.
     fn step(&mut self) -> bool {
         self.client.drive(self.now, &mut self.server, &mut self.random)
             | self.server.drive(self.now, &mut self.client, &mut self.random)

@@ -80,7 +80,7 @@ impl Transfer {
                     self.memory_mut().ok_or(NO_MEMORY_LANE)?.handle_payload(header, payload)?;
                 }
             }
-            // A read also ends when the peer has no queue pair for it.
+            // A fetch also ends here if the peer could not create a queue pair for it.
             self.collect_fetched();
             if let Some((label, payload)) = self.inbox.take_complete() {
                 self.deliver(label, payload);

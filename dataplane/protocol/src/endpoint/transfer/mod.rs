@@ -1,4 +1,4 @@
-//! A connection's data: the operations that its user posts, and the frames that carry them.
+//! A connection's data path: the operations that its user posts, and the frames that carry them.
 
 mod input;
 
@@ -28,7 +28,7 @@ const MAX_ECHOES: usize = 64;
 /// The result of an operation that had to wait.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Completion {
-    /// For a message, the transport has taken its last byte.
+    /// It succeeded. For a message, that means that the transport has taken its last byte.
     Done(Output),
     /// A receive has claimed a message, and must now be consumed or cancelled.
     Claimed(Message),
@@ -234,7 +234,7 @@ impl Transfer {
         self.inbox.shrink();
     }
 
-    /// How many items its queues have room for.
+    /// The total capacity of its queues.
     #[cfg(test)]
     pub(super) fn capacity(&self) -> usize {
         self.completions.capacity() + self.echoes.capacity() + self.inbox.capacity()

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //!             age, an SM change, a restart,
-//!             a failed connection, a rival for its LID            a lookup
+//!             a failed connection, a LID conflict                 a lookup
 //! reply ─▶ fresh ───────────────────────────────────▶ not fresh ──────────▶ a query
 //!            ▲                                                                 │
 //!            └────────── the same path ◀───────────────────────────────────────┴─▶ replaced, or dropped
@@ -63,7 +63,7 @@ impl<W> Cache<W> {
         }
     }
 
-    /// The cached answer. After `None`, call [`Cache::ask`].
+    /// Returns the cached answer. After `None`, call [`Cache::ask`].
     pub fn lookup(&mut self, now: Instant, query: &PathQuery) -> Option<Resolution> {
         let key = self.key(query);
         let (result, answer) = if let Some(entry_id) = self.table.find(&key) {
@@ -86,7 +86,7 @@ impl<W> Cache<W> {
         Some(Resolution { result, answer, submitted: now, queued, flight, attempts: 0 })
     }
 
-    /// The query's entry. It does not count as a lookup.
+    /// The query's cached path. This does not count as a lookup.
     pub fn peek(&self, now: Instant, query: &PathQuery) -> Option<CachedPath> {
         Some(self.describe(now, self.table.get(self.table.find(&self.key(query))?)))
     }

@@ -1,4 +1,4 @@
-//! The cache's queries to the SA, and who waits for each.
+//! The cache's queries to the SA, and the callers that wait for each.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, VecDeque},

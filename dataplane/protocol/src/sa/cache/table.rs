@@ -20,7 +20,8 @@ pub(super) type EntryId = u32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Freshness {
     Fresh,
-    /// Too old, or from before a restart or an SM change. It is served as stale if its check is slow.
+    /// Too old, or from before a restart or a change of subnet manager. It is served as stale if
+    /// its check is slow.
     Due,
     /// A connection over it failed. It is served as stale only once its check has failed.
     Suspect,
@@ -218,7 +219,7 @@ impl Table {
         self.fresh.extend((freshness == Freshness::Fresh).then_some((order, entry_id)));
     }
 
-    /// Lowers the trust in an entry, unless it is lower already.
+    /// Lowers an entry's freshness, unless it is lower already.
     pub(super) fn demote(&mut self, entry_id: EntryId, freshness: Freshness) {
         let entry = &mut self.entries[entry_id as usize];
         self.fresh.remove(&entry.order);

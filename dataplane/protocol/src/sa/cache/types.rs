@@ -42,7 +42,7 @@ impl Default for CacheSettings {
 pub enum Answer {
     /// The cache had it.
     Cache,
-    /// An equal query was under way already.
+    /// It joined an equal query that was already in progress.
     Shared,
     /// A query was made for it.
     Sa,

@@ -46,17 +46,17 @@ pub(super) struct InFlight<T> {
     /// work is not wasted.
     pub transactions: Vec<(u32, Instant)>,
     pub attempts: u32,
-    /// Whether its last attempt has yet to be counted as sent.
+    /// Whether its last attempt has yet to be added to the counters.
     pub is_uncounted: bool,
     /// Attempts that got no reply. Only these count against the retry limit.
     pub timeouts: u32,
-    /// The caller has gone. The SA still has the request, so the credit stays taken.
+    /// The caller has gone. The SA still has the request, so the credit is not returned yet.
     pub abandoned: bool,
     /// The jitter before its next attempt. It is subtracted from that attempt's timeout, so the
     /// query ends no later.
     pub retry_delay: Duration,
     pub first_sent: Instant,
-    /// When it first asked the present subnet manager.
+    /// When it was first sent to the current subnet manager.
     started: Instant,
     restarts: u32,
     backoff: Duration,

@@ -82,7 +82,7 @@ impl<T> InFlightTable<T> {
         };
     }
 
-    /// Starts an attempt, and gives its transaction id.
+    /// Starts an attempt, and returns its transaction id.
     pub(super) fn open_attempt(
         &mut self,
         now: Instant,

@@ -1,4 +1,4 @@
-//! What an engine does when the subnet manager may have changed, or has.
+//! Handles a subnet manager's failover or restart.
 
 use std::{
     mem,
@@ -21,7 +21,7 @@ pub(super) struct Handover {
 }
 
 impl<T> Engine<T> {
-    /// A subnet manager has started, perhaps where the last one was.
+    /// A subnet manager has started, perhaps at the same LID as the last one.
     pub fn handle_sm_restart(&mut self) {
         self.handover.starting = true;
     }

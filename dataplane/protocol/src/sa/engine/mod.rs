@@ -234,7 +234,7 @@ impl<T> Engine<T> {
         self.flights.len()
     }
 
-    /// The most in flight just after a query took a credit, since the depth was last set.
+    /// The most queries that were in flight at once, since the depth was last set.
     pub fn peak_in_flight(&self) -> usize {
         self.peak_in_flight
     }

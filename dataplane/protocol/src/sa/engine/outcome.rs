@@ -19,7 +19,7 @@ pub enum Outcome {
     Cancelled,
 }
 
-/// The end of a query. Each has exactly one.
+/// The result of a query. Each query has exactly one.
 #[derive(Debug)]
 pub struct Completion<T> {
     /// What was given to `submit`.

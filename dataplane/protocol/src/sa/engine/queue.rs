@@ -96,7 +96,7 @@ impl<Q> FairQueue<Q> {
         }
     }
 
-    /// The query whose turn it is.
+    /// Removes the next query in round-robin order.
     pub(super) fn pop(&mut self) -> Option<(QueryId, Q)> {
         if let Some((id, _, query)) = self.uncontested.pop_front() {
             return Some((id, query));

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-/// More than a node has cores, so that every rank of a job is listed.
+/// The size of the table: more than a node has cores, so that every rank of a job is listed.
 const MAX_ROWS: usize = 1024;
 
 /// On whose behalf a query is made.

@@ -99,7 +99,8 @@ impl Locator {
         }
     }
 
-    /// Anything but a good reply to the last probe is ignored, and that probe then times out.
+    /// Handles a probe's reply. Anything but a valid reply to the last probe is ignored, and that
+    /// probe then times out.
     pub fn handle_reply(&mut self, smp: &[u8]) {
         if let Some(found) = port_info::parse_reply(self.transaction, smp)
             && let Some(probe) = self.probe.take()
@@ -125,7 +126,7 @@ impl Locator {
         Some(port_info::request(self.transaction))
     }
 
-    /// Whether a scan must begin after this call.
+    /// Whether to start a scan. The call clears this.
     pub fn poll_scan(&mut self) -> bool {
         mem::take(&mut self.wants_scan)
     }

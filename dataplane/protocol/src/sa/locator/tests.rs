@@ -123,7 +123,7 @@ fn sysfs_has_the_last_word_once_probes_have_stopped_working() {
 }
 
 /// The port changes at random, and each change is reported some time later. Probes and scans read
-/// the port when they begin and end later, so everything overtakes everything else.
+/// the port when they begin and finish later, so all of these arrive in any order.
 #[test]
 fn however_changes_events_and_readings_interleave_it_ends_at_the_truth() {
     for seed in 0..3000 {

@@ -1,4 +1,4 @@
-//! What the kernel knows of IPoIB: interfaces, routes and neighbours.
+//! The kernel's IPoIB interfaces, routes and neighbours.
 //!
 //! A query can block on the kernel's locks, so it runs on another thread and its answer is cached.
 //! Change notifications are read before each use of the cache, so it is never out of date.
@@ -40,7 +40,7 @@ pub(super) struct Interface {
     pub addresses: Vec<IpAddr>,
 }
 
-/// Which interfaces count, and how to read their hardware addresses.
+/// Which interfaces to use, and how to read their hardware addresses.
 #[derive(Clone, Copy)]
 struct LinkLayer {
     hardware_type: u16,
@@ -137,7 +137,7 @@ impl Kernel {
         }
         let permit = self.threads.clone().acquire_owned().await;
         let version = {
-            // The ranks of a job ask for the same thing, and the first may have got it meanwhile.
+            // The ranks of a job ask for the same thing, so another may have cached it meanwhile.
             let mut cache = self.cache()?;
             if let Some(value) = table(&mut cache).get(&key) {
                 return Ok(value.clone());

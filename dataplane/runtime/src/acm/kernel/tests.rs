@@ -1,4 +1,4 @@
-//! No lab has IPoIB, so the kernel is asked about Ethernet, whose addresses stand in for GIDs.
+//! No lab has IPoIB, so these tests use Ethernet, and derive GIDs from its addresses.
 
 use std::{
     env,

@@ -20,7 +20,7 @@ use crate::PortName;
 pub(super) struct Watchers(BTreeMap<String, JoinHandle<()>>);
 
 impl Watchers {
-    /// Watches those of these devices that verbs can open, and lets go of any other.
+    /// Watches those of `devices` that verbs can open, and stops watching any others.
     pub(super) fn watch_only(&mut self, registry: &Arc<Registry>, devices: BTreeSet<&str>) {
         self.0.retain(|device, task| {
             if !devices.contains(&**device) {

@@ -19,7 +19,7 @@ use crate::sa::{
 
 const TEST_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The SA answers only requests that were sent as the port really is.
+/// A link whose SA answers only requests that were sent with the port's true addresses.
 struct FakeLink {
     truth: Arc<Mutex<Attachment>>,
     sink: MadSink,
@@ -77,7 +77,7 @@ impl Fixture {
         change(&mut lock(&self.truth));
     }
 
-    /// Scans if, and only if, the event asks for it.
+    /// Raises an event, and scans only if the event calls for it.
     fn raise(&self, event: PortEvent) {
         self.port.handle_event(event);
         if self.port.update(|state| state.locator.poll_scan()) {

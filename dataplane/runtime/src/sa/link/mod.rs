@@ -1,4 +1,4 @@
-//! What carries a port's MADs to its SA and back.
+//! The links that carry a port's MADs to its SA and back.
 
 pub(super) mod simulated;
 #[cfg(feature = "rdma")]

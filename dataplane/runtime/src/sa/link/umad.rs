@@ -29,7 +29,7 @@ use crate::{
 
 /// How long one `umad_recv` waits, and so how late the thread may notice that it is to stop.
 const RECEIVE_SLICE: Duration = Duration::from_millis(100);
-/// How long closing waits for replies that are due. Under ibsim, one that comes later is fatal.
+/// How long closing waits for outstanding replies. Under ibsim, one that arrives later is fatal.
 const DRAIN: Duration = Duration::from_millis(500);
 
 /// Directed-route SMPs use queue pair 0, which has no Q_Key.
@@ -159,7 +159,8 @@ impl Shared {
         outstanding.count = outstanding.count.saturating_sub(1);
     }
 
-    /// False once the link is closing and nothing is due.
+    /// Parks until a reply may come. Returns false once the link is closing and none is
+    /// outstanding.
     fn wait_until_outstanding(&self, pulse: &Pulse) -> bool {
         loop {
             let mut outstanding = lock(&self.outstanding);

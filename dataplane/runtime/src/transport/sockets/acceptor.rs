@@ -14,7 +14,7 @@ use crate::{
     transport::{Acceptor, Token},
 };
 
-/// Sockets taken in one turn, so that a flood cannot starve established connections.
+/// The most sockets accepted in one turn, so that a flood cannot starve established connections.
 const BATCH: usize = 256;
 /// The kernel lowers this to `net.core.somaxconn`.
 const KERNEL_BACKLOG: usize = 65_535;
@@ -56,7 +56,8 @@ impl SocketAcceptor {
         Ok(Self { shared, listener, protocol, socket, port })
     }
 
-    /// Takes sockets from the kernel, and says whether it has more. After an error, try again later.
+    /// Accepts a batch of sockets, and returns whether more may be waiting. After an error, try
+    /// again later.
     pub(super) fn accept_batch(&self, now: Instant) -> io::Result<bool> {
         for _ in 0..BATCH {
             if self.protocol == Protocol::Weft

@@ -55,7 +55,7 @@ impl Handshake {
     }
 }
 
-/// By sequence number, and so by deadline.
+/// The handshakes in progress, ordered by sequence number and so by deadline.
 #[derive(Default)]
 pub(super) struct Handshakes(BTreeMap<u64, Handshake>);
 
@@ -141,7 +141,7 @@ impl Incoming for SocketIncoming {
         self.supply != Supply::Ample
     }
 
-    /// A raw client that has written and then closed its side is still waiting for an answer.
+    /// A raw client that has written and then shut down its side is still waiting for an answer.
     fn has_left(&self) -> bool {
         matches!(attempt(|| self.stream.peek(&mut [0])), Ok(Some(0)) | Err(_))
     }

@@ -30,13 +30,14 @@ const STAGED_BYTES: usize = 1 << 20;
 const SMALL_FRAME: usize = 1024;
 /// A payload of this size is read directly into its message, and not through the shared buffer.
 const LARGE_PAYLOAD: usize = 32 << 10;
-/// The longest list that one write is given.
+/// The most slices in one vectored write.
 const MAX_SLICES: usize = 128;
 /// The capacity for staged frames that an idle connection keeps.
 const IDLE_FRAMES: usize = 8;
-/// Reads, and writes, in one turn, so that one busy connection cannot starve the others.
+/// The most reads, and the most writes, in one turn, so that one busy connection cannot starve the
+/// others.
 const CALLS_PER_TURN: usize = 16;
-/// Linux takes no more, for the idle time or the interval.
+/// Linux's limit for the keepalive idle time and interval.
 const MAX_KEEPALIVE_TIME: Duration = Duration::from_secs(32_767);
 
 enum Stage {
@@ -120,7 +121,7 @@ impl SocketLink {
         endpoint.handle_signal(now, Signal::Established);
     }
 
-    /// Has the kernel watch a peer that has been idle for a third of `timeout`.
+    /// Enables TCP keepalive, starting after a third of `timeout`.
     fn keep_alive(&self, timeout: Duration) -> io::Result<()> {
         let socket = SockRef::from(&self.stream);
         if socket.keepalive()? {
@@ -167,7 +168,7 @@ impl SocketLink {
         Ok(())
     }
 
-    /// Says whether anything came.
+    /// Reads once into the shared buffer, and returns whether there was input.
     fn read_frames(
         &mut self,
         now: Instant,

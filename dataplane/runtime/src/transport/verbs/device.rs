@@ -140,7 +140,7 @@ impl OpenDevice {
         self.device.has_atomics()
     }
 
-    /// Those for [`Self::handle_events`] and for [`Self::handle_wakeup`].
+    /// The descriptors for [`Self::handle_events`] and for [`Self::handle_wakeup`].
     pub(super) fn descriptors(&self) -> [RawFd; 2] {
         [self.device.as_raw_fd(), self.completions.as_raw_fd()]
     }
@@ -276,7 +276,7 @@ impl OpenDevice {
         self.armed.set(false);
     }
 
-    /// False if the device has failed.
+    /// Handles the device's asynchronous events. Returns false if the device has failed.
     pub(super) fn handle_events(&self) -> bool {
         while let Some(event) = self.device.poll_event() {
             match event {

@@ -1,9 +1,9 @@
-//! What one connection's peer can reach through the device: granted regions, and the message of a
-//! rendezvous.
+//! The memory that one connection's peer can access through the device: granted regions, and the
+//! message of a rendezvous.
 //!
 //! A listener's clients share a protection domain, so that a region is registered once for all of
-//! them. A message is for one of them, so it is never registered for reading there. A client that
-//! has asked for no region has a domain of its own, and any other reads through a memory window.
+//! them. A message is for one client only, so it is never registered for reading there. A client
+//! that has asked for no region has a private domain, and any other reads through a memory window.
 
 use std::rc::Rc;
 
@@ -76,7 +76,7 @@ impl Inbound {
         Ok(&self.lane.insert((pair, has_regions)).0)
     }
 
-    /// The outcome comes from [`Self::poll_exposed`].
+    /// Exposes a message for the peer to read. The outcome comes from [`Self::poll_exposed`].
     pub(super) fn expose(&mut self, message: Bytes) {
         let remote_domain = match &self.lane {
             _ if !self.is_shared => self.regions().ok(),

@@ -1,4 +1,5 @@
-//! The ids of accepted connections that ended before the client's confirmation was seen.
+//! Delays the disconnect of accepted connections that ended before the client's confirmation
+//! arrived.
 //!
 //! The kernel sends no disconnect until it has that confirmation, which may be lost. `rdma_notify` takes
 //! its place, but stops the kernel's resending of the accept only later, in a work queue. If a disconnect

@@ -49,7 +49,7 @@ pub(super) struct VerbsLink {
     peer_qp: Option<QpNumber>,
     /// Whether a disconnect must be sent, or the peer's answered. Without it the peer hangs.
     connected: bool,
-    /// Whether it has accepted, and the kernel has yet to hear that the client is ready.
+    /// Whether it has accepted, and the kernel has not yet seen the client's confirmation.
     unconfirmed: bool,
     /// Whether a message has come, which shows that the client is ready.
     has_received: bool,
@@ -77,7 +77,8 @@ impl VerbsLink {
         Ok(link)
     }
 
-    /// rdma_cm leaves the `scope` out of a request's link-local addresses.
+    /// The link for an incoming request. rdma_cm leaves the `scope` out of a request's link-local
+    /// addresses.
     pub(super) fn incoming(
         reactor: Rc<Reactor>,
         sequence: u64,
@@ -125,7 +126,7 @@ impl VerbsLink {
         link
     }
 
-    /// For a request that waits: whether its client, or its device, has gone.
+    /// For a waiting request: whether its client, or its device, has gone.
     pub(super) fn has_failed(&self) -> bool {
         let ends_it = |input| match input {
             Input::Cm(event) => signal::of_event(&event).is_some(),
@@ -348,7 +349,7 @@ impl VerbsLink {
         Ok(())
     }
 
-    /// Says whether the endpoint may now have more to send.
+    /// Carries out the endpoint's device calls, and returns whether it may now have more to send.
     fn serve_device_calls(&mut self, now: Instant, endpoint: &mut Endpoint) -> Result<bool, End> {
         let Some(Queues { domain, device, .. }) = &self.queues else { return Ok(false) };
         let report = |event: DeviceEvent, endpoint: &mut Endpoint| {

@@ -50,7 +50,8 @@ impl VerbsStack {
         Self { context, reactor: None }
     }
 
-    /// For one of the node's own addresses. When in doubt it says yes.
+    /// Whether one of the node's own addresses has an RDMA device. It returns true if it cannot
+    /// tell.
     pub(super) fn has_device_for(&mut self, mut address: SocketAddr) -> bool {
         let reactor = match self.reactor_for(address) {
             Ok(reactor) => reactor,

@@ -60,7 +60,7 @@ impl OneSided {
         Self { device, buffers, mailbox, outbound: None, inbound }
     }
 
-    /// Gives the call's outcome, if it has one now.
+    /// Returns the call's outcome, if it has one now.
     pub(super) fn execute(&mut self, call: DeviceCall, id: &CmId) -> Option<DeviceEvent> {
         let text = |error: Error| error.to_string();
         Some(match call {

@@ -31,7 +31,7 @@ use crate::{
     transport::{Context, Notice, Token},
 };
 
-/// The numbers in this stack's tokens. Each open device takes two of those that follow.
+/// The event sources in this stack's tokens. Each open device takes two of the numbers that follow.
 const EVENT_CHANNEL: u64 = 0;
 const ROUTES: u64 = 1;
 
@@ -40,7 +40,8 @@ const EVENT_BATCH: usize = 256;
 /// How often to check for what raises no event: a client that disconnects before its request is
 /// decided, and a device whose removal waits for this process to close it.
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
-/// How many times to ask librdmacm to close a removed device, whose ids take a moment to end.
+/// How many times to ask librdmacm to close a removed device, whose ids take a moment to be
+/// destroyed.
 const REFRESHES_AFTER_REMOVAL: u8 = 5;
 
 pub(super) struct Reactor {
@@ -154,7 +155,8 @@ impl Reactor {
 
     pub(super) fn poll(self: &Rc<Self>, now: Instant) {
         let events = if self.has_events.get() { self.read_events() } else { Vec::new() };
-        // Completions go first, so that a disconnect never overtakes the data that came before it.
+        // Completions go first, so that a disconnect is never seen before the data that preceded
+        // it.
         self.devices.borrow().values().for_each(|device| device.poll(now));
         events.into_iter().for_each(|event| self.dispatch(event));
         self.lingering.poll(now);
@@ -270,7 +272,7 @@ impl Reactor {
             cm::refresh_devices();
         }
         self.devices.borrow().values().for_each(|device| device.maintain_domains());
-        // After a failed read, the descriptor does not signal the events that it still has.
+        // After a failed read, epoll does not report the events that the channel still has.
         self.has_events.set(true);
     }
 

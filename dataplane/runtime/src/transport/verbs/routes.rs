@@ -19,7 +19,7 @@ use crate::{
     helpers::{BusyMarker, Pulse},
 };
 
-/// Far more than ever wait, unless ibacm has hung.
+/// Far more routes than ever wait, unless ibacm has hung.
 const QUEUE: usize = 16_384;
 
 pub(super) struct Routes {

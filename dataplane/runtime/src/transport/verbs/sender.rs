@@ -38,7 +38,7 @@ impl Sender {
                 .as_ref()
                 .map(Frame::payload)
                 .filter(|payload| payload.len() > MAX_COPIED);
-            // Without the locked memory for it, it is copied after all.
+            // If the memory cannot be locked, the payload is copied instead.
             self.pinned = long
                 .and_then(|payload| Pinned::source(&domain.protection, payload.clone()).ok())
                 .map(Rc::new);
@@ -58,7 +58,8 @@ impl Sender {
     ) -> Result<(), Error> {
         loop {
             let source = self.next(now, protocol, domain, endpoint, buffer);
-            // Only completions show that a slow raw peer is still there.
+            // Sends to a raw peer are all signalled, because only completions show that a slow one
+            // is still alive.
             let goes_on = protocol == Protocol::Weft
                 && pair.send_room() > 1
                 && self.has_more(now, domain, endpoint);

@@ -85,7 +85,7 @@ pub(super) fn end_of_input(input: Input) -> Option<End> {
     }
 }
 
-/// For the calls that resolve an address or a route.
+/// The end for a failed call to resolve an address or a route.
 pub(super) fn of_resolving(error: weft_rdma::Error) -> End {
     match error.code() {
         Some(ENODEV | EADDRNOTAVAIL) => no_device(),

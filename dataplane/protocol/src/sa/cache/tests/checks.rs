@@ -197,7 +197,7 @@ fn a_preloaded_path_that_the_snapshot_contradicts_is_checked_before_it_is_served
     assert_eq!(bench.ends(by_guid(2)).0, 2);
 }
 
-/// The SA answers one query every 100 ms, and never one for `lost`. Gives the LIDs served as stale.
+/// The SA answers one query every 100 ms, and never one for `lost`. Returns the LIDs served as stale.
 fn stale_behind_a_long_queue(lost: Option<u16>) -> Vec<u16> {
     let mut bench = Bench::new(|_| {});
     bench.warm(2..=41);

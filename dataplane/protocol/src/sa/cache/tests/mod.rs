@@ -79,7 +79,7 @@ impl Bench {
         }
     }
 
-    /// Begins a lookup, and gives its caller's number.
+    /// Begins a lookup, and returns its caller's number.
     fn begin(&mut self, requester: Requester, query: PathQuery) -> (u32, Option<WaiterId>) {
         self.next_caller += 1;
         let caller = self.next_caller;

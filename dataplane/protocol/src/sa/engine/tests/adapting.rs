@@ -30,7 +30,7 @@ impl Bench {
         bench
     }
 
-    /// Runs until every query has ended, and gives how long that took.
+    /// Runs until every query has ended, and returns how long that took.
     fn finish(&mut self, mut sa: impl FnMut(&Bytes) -> Option<Bytes>) -> Duration {
         let start = self.now;
         while self.engine.in_flight() + self.engine.queue_length() > 0 {

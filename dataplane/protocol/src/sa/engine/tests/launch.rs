@@ -4,8 +4,8 @@ use std::{cmp::Reverse, collections::BinaryHeap};
 
 use super::*;
 
-/// A request takes up to this much longer than the model says. Without it, a port that has just
-/// been answered would always win the place in the SA's queue that has just become free.
+/// A request takes up to this much longer than the model says. Without jitter, a port that has just
+/// been answered would always win the free place in the SA's queue.
 const JITTER: Duration = Duration::from_micros(100);
 const FIXED_DEPTHS: [u32; 6] = [1, 2, 4, 8, 16, 64];
 /// A launch that takes longer has collapsed, and is not followed to its end.
@@ -121,7 +121,7 @@ impl Launch {
 }
 
 impl Simulation {
-    /// Handles the next reply or event, and gives its time.
+    /// Handles the next reply or event, and returns its time.
     fn step(&mut self) -> Instant {
         let next_event = self.events.peek().map(|Reverse((time, ..))| *time);
         let now = self.subnet.poll_timeout().into_iter().chain(next_event).min().unwrap();
