@@ -4,9 +4,11 @@
 
 use std::{
     fmt,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    sync::{Arc, Mutex, Weak},
     time::{Duration, Instant},
 };
+
+use crate::lock;
 
 /// A port's thread returns from `umad_recv` ten times a second.
 const UMAD_TIMEOUT: Duration = Duration::from_secs(5);
@@ -111,10 +113,6 @@ impl BusyMarker {
             lock(&watched.busy_since).get_or_insert_with(Instant::now);
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

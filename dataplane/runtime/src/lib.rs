@@ -62,6 +62,8 @@ mod timing;
 mod transport;
 mod worker;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use address::{Address, InvalidAddress};
 pub use authentication::Authentication;
 pub use bytes::Bytes;
@@ -94,3 +96,8 @@ pub use weft_protocol::{
     listener::{InvalidRules, Outcome, Policy, RequestCounters, Rules},
 };
 pub use worker::{PollMode, Worker, WorkerConfig};
+
+/// Locks a mutex even if it is poisoned, so that one caller's panic does not stop all the others.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -81,7 +81,7 @@ impl Node {
         self.change().accept(Instant::now(), request)
     }
 
-    /// Refuses a waiting request, and returns its client a reason of at most 128 bytes.
+    /// Refuses a waiting request, and gives its client a reason of at most 128 bytes.
     pub fn reject(&self, request: Id, reason: &str) -> Result<(), Error> {
         self.change().reject(Instant::now(), request, reason)
     }

@@ -12,10 +12,6 @@ use std::{
 };
 
 use futures_util::FutureExt;
-use nix::{
-    errno::Errno,
-    sys::resource::{Resource, getrlimit},
-};
 use socket2::Socket;
 use tokio::{
     task::{self, JoinError, JoinSet},
@@ -31,7 +27,7 @@ use super::{
     service::Service,
     stream::{Listeners, Stream},
 };
-use crate::sa::Requester;
+use crate::{OutOfDescriptors, sa::Requester, transport::sockets::descriptors};
 
 /// The pause after a failed accept. Retrying at once would monopolise the SA's thread.
 const RETRY_DELAY: Duration = Duration::from_millis(100);
@@ -92,8 +88,7 @@ impl<D: Fn(Requester, Dismissal)> Clients<D> {
     /// for the rest of the process.
     fn have_room_for(&self, requester: Requester) -> bool {
         let max_clients = lock(&self.service.limits).max_clients;
-        let descriptors = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
-        let limit = max_clients.min(usize::try_from(descriptors / 4 * 3).unwrap_or(usize::MAX));
+        let limit = max_clients.min(descriptors::limit() / 4 * 3);
         let own = self.by_user.get(&user(requester)).copied().unwrap_or(0);
         self.by_task.len() < limit && own < limit - limit / 8
     }
@@ -198,7 +193,7 @@ pub(super) async fn run(
                 clients.add(requester, socket);
             }
             Ok((requester, _closed)) => clients.dismiss(requester, Dismissal::TooManyClients),
-            Err(error) if is_out_of_descriptors(&error) => {
+            Err(error) if OutOfDescriptors::behind(&error).is_some() => {
                 // A client left in the backlog would wait for ever, so free the spare descriptor to
                 // accept and close it.
                 drop(spare);
@@ -227,8 +222,4 @@ pub(super) async fn run(
 
 fn spare_descriptor() -> Option<File> {
     File::open("/dev/null").ok()
-}
-
-fn is_out_of_descriptors(error: &io::Error) -> bool {
-    matches!(error.raw_os_error().map(Errno::from_raw), Some(Errno::EMFILE | Errno::ENFILE))
 }

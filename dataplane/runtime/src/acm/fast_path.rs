@@ -33,16 +33,12 @@ pub(super) const MAX_GAP: Duration = Duration::from_millis(2);
 /// what a client takes to wake and ask again.
 const LINGER: Duration = Duration::from_micros(50);
 
-pub(super) struct Permit(
-    #[expect(dead_code, reason = "dropping it frees it")] OwnedSemaphorePermit,
-);
-
 struct PolledClient {
     connection: Connection,
     client: Client,
     poll: BusyPoll,
     return_to: oneshot::Sender<(Connection, Client)>,
-    _permit: Permit,
+    _permit: OwnedSemaphorePermit,
 }
 
 /// A handle for moving clients to the fast path.
@@ -64,18 +60,18 @@ impl FastPath {
     }
 
     /// Admits a busy client, if there is room.
-    pub(super) fn admit(&self, poll: &BusyPoll) -> Option<Permit> {
+    pub(super) fn admit(&self, poll: &BusyPoll) -> Option<OwnedSemaphorePermit> {
         if !poll.is_busy() || self.incoming.is_closed() {
             return None;
         }
-        self.permits.clone().try_acquire_owned().ok().map(Permit)
+        self.permits.clone().try_acquire_owned().ok()
     }
 
     /// Serves the client until it needs its own task again, and then returns it. `None` if the
     /// server has stopped.
     pub(super) async fn serve(
         &self,
-        permit: Permit,
+        permit: OwnedSemaphorePermit,
         connection: Connection,
         client: Client,
     ) -> Option<(Connection, Client)> {

@@ -42,7 +42,7 @@ use std::{
         unix::net::UnixListener,
     },
     path::PathBuf,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -55,6 +55,7 @@ pub use self::{
     stats::Stats,
 };
 use self::{service::Service, sockets::OwnFiles};
+use crate::lock;
 use crate::sa::{Requester, Sa};
 
 /// Where and how a [`Server`] serves.
@@ -185,9 +186,4 @@ impl Drop for Server {
     fn drop(&mut self) {
         lock(&self.task).iter().for_each(JoinHandle::abort);
     }
-}
-
-/// Ignores poisoning, so that one request's panic does not stop the server.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

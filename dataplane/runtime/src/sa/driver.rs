@@ -24,16 +24,13 @@ pub(super) async fn run(port: Port) {
     loop {
         locate(&port);
         transmit(&port);
-        let timer_deadline = port.update(State::update_timer);
-        if let Some(timer_deadline) = timer_deadline
-            .map(Into::into)
-            .filter(|&timer_deadline| timer_deadline != timer.deadline())
-        {
-            timer.as_mut().reset(timer_deadline);
+        let deadline = port.update(State::update_timer);
+        if let Some(deadline) = deadline.map(Into::into).filter(|&new| new != timer.deadline()) {
+            timer.as_mut().reset(deadline);
         }
         let has_fired = tokio::select! {
             biased;
-            () = &mut timer, if timer_deadline.is_some() => true,
+            () = &mut timer, if deadline.is_some() => true,
             () = port.0.wake.notified() => false,
         };
         port.update(|state| {

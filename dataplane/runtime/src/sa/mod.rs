@@ -34,7 +34,7 @@ mod status;
 use std::{
     collections::BTreeMap,
     fmt, io,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     thread::{self, JoinHandle},
 };
 
@@ -48,6 +48,8 @@ pub use weft_protocol::sa::{
 use self::registry::Registry;
 pub use self::{port::Port, resolve::Resolve, status::PortStatus};
 use crate::PortName;
+
+use crate::lock;
 
 /// How to start an [`Sa`].
 #[derive(Clone, Debug)]
@@ -190,11 +192,6 @@ impl Drop for Thread {
     fn drop(&mut self) {
         self.stop();
     }
-}
-
-/// Ignores poisoning, so that one caller's panic does not make the port unusable.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

@@ -53,9 +53,8 @@ pub(super) struct State {
 impl State {
     /// Every reply postpones the next deadline, so the timer is only ever moved earlier.
     pub(super) fn needs_earlier_timer(&self) -> bool {
-        self.poll_timeout().is_some_and(|deadline| {
-            self.timer_deadline.is_none_or(|timer_deadline| deadline < timer_deadline)
-        })
+        self.poll_timeout()
+            .is_some_and(|deadline| self.timer_deadline.is_none_or(|set| deadline < set))
     }
 
     pub(super) fn update_timer(&mut self) -> Option<Instant> {

@@ -77,7 +77,8 @@ pub(crate) fn share_for_strangers() -> usize {
     limit() / 4
 }
 
-fn limit() -> usize {
+/// The process's limit on open files.
+pub(crate) fn limit() -> usize {
     let soft = getrlimit(Resource::RLIMIT_NOFILE).ok().and_then(|(soft, _)| soft.try_into().ok());
     soft.unwrap_or(usize::MAX)
 }
