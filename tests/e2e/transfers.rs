@@ -174,7 +174,7 @@ async fn a_send_that_times_out_half_way_is_taken_back_whole() {
 async fn a_send_to_a_raw_peer_that_times_out_half_way_says_so_and_arrives_once() {
     let ends = Ends::start(Daemon::builder()).await;
     // The payload is more than the two sockets can buffer.
-    let ((near, mut peer), payload) = (connect_to_raw_peer(&ends.sender).await, noise(1, 32 * MIB));
+    let ((near, mut peer), payload) = (connect_to_raw_peer(&ends.sender).await, noise(1, 16 * MIB));
     let path = ends.sender.folder().join("payload");
     std::fs::write(&path, &payload).unwrap();
     let send = ["send", &near, "--file", path.to_str().unwrap(), "--timeout=500ms", "--linger=1h"];

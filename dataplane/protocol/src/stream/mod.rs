@@ -29,7 +29,7 @@ const MAX_TEMPORARY_FRAME: usize = 4096;
 /// The most temporary connections. It bounds the pools too, since only these borrow from them.
 const MAX_TEMPORARY: usize = 4096;
 /// How long a temporary connection may last: enough for a lost SYN to be resent twice.
-pub(crate) const TEMPORARY_TIMEOUT: Duration = Duration::from_secs(5);
+pub(crate) const TEMPORARY_LIFE: Duration = Duration::from_secs(5);
 /// An engine that has not been needed for this long leaves its pool.
 const TRIM_INTERVAL: Duration = Duration::from_secs(30);
 
@@ -42,7 +42,7 @@ pub(crate) enum StreamProtocol {
     Direct,
 }
 
-/// Identifies a socket. Its index is reused, and the id as a whole is not.
+/// Identifies a socket. Its slot is reused, and the id as a whole is not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StreamId {
     slot: u32,
@@ -146,7 +146,7 @@ impl<R> Streams<R> {
     ) -> Result<Option<StreamProtocol>, Fault> {
         self.identify(id, bytes)?;
         let persistent =
-            self.slot(id).is_some_and(|slot| !matches!(slot.engine, Engine::Borrowed(_)));
+            self.stream(id).is_some_and(|stream| !matches!(stream.engine, Engine::Borrowed(_)));
         let limit = if persistent { MAX_FRAME } else { MAX_TEMPORARY_FRAME };
         let Some(engine) = self.engine_mut(id) else { return Ok(None) };
         Ok(engine.read(bytes, limit, payload)?.then_some(engine.protocol))
@@ -195,10 +195,10 @@ impl<R> Streams<R> {
     /// Makes a temporary connection the owner's persistent one, and closes the one that it had.
     /// Call it between frames.
     pub(crate) fn attach(&mut self, id: StreamId, owner: u32) {
-        let Some(slot) = self.stream_mut(id) else { return };
-        let borrowed = match mem::replace(&mut slot.engine, Engine::Persistent { owner }) {
+        let Some(stream) = self.stream_mut(id) else { return };
+        let borrowed = match mem::replace(&mut stream.engine, Engine::Persistent { owner }) {
             Engine::Borrowed(borrowed) => borrowed,
-            other => return slot.engine = other,
+            other => return stream.engine = other,
         };
         if let Some(old) = self.socket_of(owner) {
             self.close(old);
@@ -214,10 +214,10 @@ impl<R> Streams<R> {
     /// Drops the owner's engine. Its socket stays, as a temporary one, to write what is queued.
     pub(crate) fn release(&mut self, now: Instant, owner: u32, role: R) {
         if let Some(Persistent { engine, socket: Some(id) }) = self.persistent.remove(&owner)
-            && let Some(slot) = self.stream_mut(id)
+            && let Some(stream) = self.stream_mut(id)
         {
-            (slot.engine, slot.role) = (Engine::Draining(engine), role);
-            self.temporary.push_back((id, now + TEMPORARY_TIMEOUT));
+            (stream.engine, stream.role) = (Engine::Draining(engine), role);
+            self.temporary.push_back((id, now + TEMPORARY_LIFE));
         }
     }
 
@@ -228,16 +228,16 @@ impl<R> Streams<R> {
 
     /// Closes a stream, and returns its role if it was open.
     pub(crate) fn close(&mut self, id: StreamId) -> Option<R> {
-        self.slot(id)?;
-        let slot = self.streams.remove(id.slot());
-        match slot.engine {
+        self.stream(id)?;
+        let stream = self.streams.remove(id.slot());
+        match stream.engine {
             Engine::Borrowed(engine) => self.pools[engine.protocol as usize].take_back(engine),
             Engine::Persistent { owner } => self.persistent_mut(owner).socket = None,
             Engine::Unknown(..) | Engine::Draining(_) => {}
         }
         self.forget_deadline(id);
         self.commands.push_back(Command::Close(id));
-        Some(slot.role)
+        Some(stream.role)
     }
 
     /// A temporary connection that the caller must close, because it has timed out or there are too
@@ -274,17 +274,17 @@ impl<R> Streams<R> {
     }
 
     pub(crate) fn role(&self, id: StreamId) -> Option<&R> {
-        self.slot(id).map(|slot| &slot.role)
+        self.stream(id).map(|stream| &stream.role)
     }
 
     pub(crate) fn set_role(&mut self, id: StreamId, role: R) {
-        if let Some(slot) = self.stream_mut(id) {
-            slot.role = role;
+        if let Some(stream) = self.stream_mut(id) {
+            stream.role = role;
         }
     }
 
     pub(crate) fn remote(&self, id: StreamId) -> Option<SocketAddr> {
-        self.slot(id).map(|slot| slot.remote)
+        self.stream(id).map(|stream| stream.remote)
     }
 
     /// In the order of [`StreamProtocol`].
@@ -302,7 +302,7 @@ impl<R> Streams<R> {
         let generation = self.generation;
         let slot = self.streams.insert(Stream { generation, remote, engine, role }) as u32;
         let id = StreamId { slot, generation };
-        self.temporary.push_back((id, now + TEMPORARY_TIMEOUT));
+        self.temporary.push_back((id, now + TEMPORARY_LIFE));
         self.next_trim.get_or_insert(now + TRIM_INTERVAL);
         id
     }
@@ -332,18 +332,18 @@ impl<R> Streams<R> {
         }
     }
 
-    fn slot(&self, id: StreamId) -> Option<&Stream<R>> {
-        self.streams.get(id.slot()).filter(|slot| slot.generation == id.generation)
+    fn stream(&self, id: StreamId) -> Option<&Stream<R>> {
+        self.streams.get(id.slot()).filter(|stream| stream.generation == id.generation)
     }
 
     fn stream_mut(&mut self, id: StreamId) -> Option<&mut Stream<R>> {
-        self.streams.get_mut(id.slot()).filter(|slot| slot.generation == id.generation)
+        self.streams.get_mut(id.slot()).filter(|stream| stream.generation == id.generation)
     }
 
     fn engine_mut(&mut self, id: StreamId) -> Option<&mut IoEngine> {
-        let slot =
-            self.streams.get_mut(id.slot()).filter(|slot| slot.generation == id.generation)?;
-        match &mut slot.engine {
+        let stream =
+            self.streams.get_mut(id.slot()).filter(|stream| stream.generation == id.generation)?;
+        match &mut stream.engine {
             Engine::Unknown(..) => None,
             Engine::Borrowed(engine) | Engine::Draining(engine) => Some(engine),
             Engine::Persistent { owner } => Some(&mut self.persistent.get_mut(owner)?.engine),

@@ -149,10 +149,7 @@ fn the_oldest_temporary_connection_is_overdue_by_age_or_by_number() {
     let (now, mut streams) = (Instant::now(), Streams::default());
     let oldest = streams.accept(now, address(), ());
     (1..MAX_TEMPORARY).for_each(|_| _ = streams.accept(now, address(), ()));
-    assert_eq!(
-        (streams.overdue(now), streams.overdue(now + TEMPORARY_TIMEOUT)),
-        (None, Some(oldest))
-    );
+    assert_eq!((streams.overdue(now), streams.overdue(now + TEMPORARY_LIFE)), (None, Some(oldest)));
     streams.accept(now, address(), ());
     assert_eq!(streams.overdue(now), Some(oldest));
 }

@@ -227,7 +227,7 @@ fn ask(request: Message, flags: u16) -> io::Result<Vec<Vec<u8>>> {
         let length = recv(socket.as_raw_fd(), &mut datagram, MsgFlags::empty())?;
         let mut rest = &datagram[..length];
         while !rest.is_empty() {
-            let message = NetlinkBuffer::new_checked(&rest).map_err(io::Error::other)?;
+            let message = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?;
 
             if matches!(message.message_type().into(), libc::NLMSG_DONE | libc::NLMSG_ERROR) {
                 return match message.payload().first_chunk().copied().map_or(0, i32::from_ne_bytes)
