@@ -48,7 +48,7 @@ pub enum Event {
 #[error("the subscriber fell behind and missed {0} events")]
 pub struct Missed(pub u64);
 
-/// A subscription to a worker's events. It can go to any thread, and never holds the worker up.
+/// A subscription to a worker's events. It can be sent to any thread, and never blocks the worker.
 #[derive(Debug)]
 pub struct Events<E = Event>(broadcast::Receiver<E>);
 
@@ -79,7 +79,7 @@ impl<E: Clone> Publisher<E> {
         Events(self.0.subscribe())
     }
 
-    /// Builds the event only if somebody will get it.
+    /// Publishes an event. It is built only if there is a subscriber.
     pub(crate) fn publish(&self, event: impl FnOnce() -> E) {
         if self.0.receiver_count() > 0 {
             // The last subscriber may have just left, which loses nothing.

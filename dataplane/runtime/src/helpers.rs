@@ -1,19 +1,21 @@
-//! Tells which of the threads that make blocking calls have stalled in one.
+//! A watchdog for the threads that make blocking calls.
 
 #![cfg_attr(not(feature = "rdma"), allow(dead_code, reason = "only devices need such threads"))]
 
 use std::{
     fmt,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    sync::{Arc, Mutex, Weak},
     time::{Duration, Instant},
 };
 
-/// A port's thread leaves `umad_recv` ten times a second.
-const UMAD_PATIENCE: Duration = Duration::from_secs(5);
+use crate::lock;
+
+/// A port's thread returns from `umad_recv` ten times a second.
+const UMAD_TIMEOUT: Duration = Duration::from_secs(5);
 /// Reading ports takes milliseconds, unless firmware does not answer.
-const DEVICE_PATIENCE: Duration = Duration::from_secs(15);
-/// An ibacm that runs has long since answered, even if its SA has not.
-const ROUTE_PATIENCE: Duration = Duration::from_secs(120);
+const DEVICE_TIMEOUT: Duration = Duration::from_secs(15);
+/// A running ibacm answers well within this, even if its SA does not.
+const ROUTE_TIMEOUT: Duration = Duration::from_secs(120);
 
 static WATCHED: Mutex<Vec<Weak<Watched>>> = Mutex::new(Vec::new());
 
@@ -25,14 +27,14 @@ pub enum Helper {
     Routes,
     /// Receives the SA's replies on one port.
     Umad,
-    /// Finds the InfiniBand ports, and their changes.
+    /// Scans for InfiniBand ports and their changes.
     PortScan,
-    /// Follows the ports that carry messages.
+    /// Watches the ports that carry messages.
     Rails,
 }
 
 impl Helper {
-    /// For health checks: those of this process that have had work for too long, and got no further.
+    /// For health checks: this process's helpers that have had work for too long without progress.
     pub fn stalled() -> Vec<Self> {
         let now = Instant::now();
         let mut watched = lock(&WATCHED).iter().filter_map(Weak::upgrade).collect::<Vec<_>>();
@@ -43,11 +45,11 @@ impl Helper {
         stalled
     }
 
-    fn patience(self) -> Duration {
+    fn timeout(self) -> Duration {
         match self {
-            Self::Routes => ROUTE_PATIENCE,
-            Self::Umad => UMAD_PATIENCE,
-            Self::PortScan | Self::Rails => DEVICE_PATIENCE,
+            Self::Routes => ROUTE_TIMEOUT,
+            Self::Umad => UMAD_TIMEOUT,
+            Self::PortScan | Self::Rails => DEVICE_TIMEOUT,
         }
     }
 }
@@ -71,11 +73,11 @@ struct Watched {
 
 impl Watched {
     fn is_stalled(&self, now: Instant) -> bool {
-        lock(&self.busy_since).is_some_and(|since| since + self.helper.patience() <= now)
+        lock(&self.busy_since).is_some_and(|since| since + self.helper.timeout() <= now)
     }
 }
 
-/// A helper's own account of its progress. It is watched until this is dropped.
+/// A helper thread's heartbeat. The thread is watched until this is dropped.
 pub(crate) struct Pulse(Arc<Watched>);
 
 impl Pulse {
@@ -87,11 +89,11 @@ impl Pulse {
         Self(own)
     }
 
-    pub(crate) fn prompt(&self) -> Prompt {
-        Prompt(Arc::downgrade(&self.0))
+    pub(crate) fn busy_marker(&self) -> BusyMarker {
+        BusyMarker(Arc::downgrade(&self.0))
     }
 
-    /// It begins a step.
+    /// Records progress: the helper is starting a step.
     pub(crate) fn beat(&self) {
         *lock(&self.0.busy_since) = Some(Instant::now());
     }
@@ -101,20 +103,16 @@ impl Pulse {
     }
 }
 
-/// For whoever gives a helper work, so that one which never wakes has stalled too.
-pub(crate) struct Prompt(Weak<Watched>);
+/// Lets a producer mark a helper as busy, so that one that never wakes counts as stalled too.
+pub(crate) struct BusyMarker(Weak<Watched>);
 
-impl Prompt {
-    /// Must come before the helper can see the work, or it might already have gone back to rest.
-    pub(crate) fn expect_beat(&self) {
+impl BusyMarker {
+    /// Call this before the helper can see the work, or it might already be idle again.
+    pub(crate) fn mark_busy(&self) {
         if let Some(watched) = self.0.upgrade() {
             lock(&watched.busy_since).get_or_insert_with(Instant::now);
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]
@@ -124,15 +122,15 @@ mod tests {
     #[test]
     fn only_a_helper_that_has_work_stalls_and_more_work_does_not_hide_that() {
         let pulse = Pulse::new(Helper::Routes);
-        let stalls = || pulse.0.is_stalled(Instant::now() + ROUTE_PATIENCE);
+        let stalls = || pulse.0.is_stalled(Instant::now() + ROUTE_TIMEOUT);
         assert!(!stalls());
-        pulse.prompt().expect_beat();
+        pulse.busy_marker().mark_busy();
         assert!(stalls());
 
         let since = *lock(&pulse.0.busy_since);
-        pulse.prompt().expect_beat();
+        pulse.busy_marker().mark_busy();
         assert_eq!(*lock(&pulse.0.busy_since), since);
-        let due = since.unwrap() + ROUTE_PATIENCE;
+        let due = since.unwrap() + ROUTE_TIMEOUT;
         assert!(pulse.0.is_stalled(due) && !pulse.0.is_stalled(due - Duration::from_nanos(1)));
 
         pulse.rest();

@@ -1,4 +1,4 @@
-//! The lane for messages: cuts them into frames, as far as the peer's credit goes, or offers a large
+//! The lane for messages. It splits them into frames within the peer's credit, or exposes a large
 //! one for the peer's device to read.
 
 use bytes::Bytes;
@@ -16,31 +16,34 @@ use super::{
 };
 use crate::{Protocol, Transport};
 
-/// Short enough that a credit frame does not wait long behind one.
+/// The longest frame payload: short enough that a CREDIT frame does not wait long behind it.
 pub(super) const MAX_SEGMENT: usize = 256 * 1024;
 
-/// What the two ends of a connection have agreed on.
+/// An established connection's protocol and transport.
 #[derive(Clone, Copy)]
-pub(super) struct Terms {
+pub(super) struct Parameters {
     pub(super) protocol: Protocol,
     pub(super) transport: Transport,
-    /// Both know the frames for remote memory, active messages and keepalive.
-    pub(super) extended: bool,
 }
 
-impl Terms {
+impl Parameters {
+    /// A raw connection carries only untagged messages: no remote memory, active messages or PINGs.
+    pub(super) fn is_weft(self) -> bool {
+        self.protocol == Protocol::Weft
+    }
+
     pub(super) fn is_one_sided(self) -> bool {
-        self.extended && self.transport == Transport::Verbs
+        self.is_weft() && self.transport == Transport::Verbs
     }
 }
 
-/// How far the first operation has got.
+/// The progress of the first operation in the queue.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Head {
     Fresh,
-    /// This many of its bytes have gone.
+    /// This many of its bytes have been sent.
     Streaming(usize),
-    /// A rendezvous that waits for the receiver to have room for all of it.
+    /// A rendezvous that waits for credit for the whole message.
     Announced,
     Exposing,
     /// A rendezvous that the receiver is reading.
@@ -50,7 +53,7 @@ enum Head {
 }
 
 pub(super) struct Outbox {
-    terms: Terms,
+    parameters: Parameters,
     pub(super) queue: PendingQueue,
     head: Head,
     sent: u64,
@@ -60,25 +63,35 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    pub(super) fn new(terms: Terms) -> Self {
+    pub(super) fn new(parameters: Parameters) -> Self {
         let queue = PendingQueue::default();
-        Self { terms, queue, head: Head::Fresh, sent: 0, limit: WINDOW, stalled: false, stalls: 0 }
+        Self {
+            parameters,
+            queue,
+            head: Head::Fresh,
+            sent: 0,
+            limit: WINDOW,
+            stalled: false,
+            stalls: 0,
+        }
     }
 
     #[inline]
     pub(super) fn post(&mut self, mut posted: Posted) -> Result<(), Declined> {
-        let Terms { protocol, transport, extended } = self.terms;
+        let Parameters { protocol, transport } = self.parameters;
         let limit = match (&mut posted.operation, protocol, transport) {
             (Operation::Send { tag: 1.., .. }, Protocol::Raw, _) => {
                 return Err(Declined::new(posted, TransferError::Tagged));
             }
             (Operation::Send { payload, .. }, Protocol::Raw, Transport::Verbs) => {
-                // Each frame is a send of its own, and so a message.
+                // Each frame is one send, and so one message, so the parts must be joined.
                 *payload = payload.joined().into();
                 MAX_RAW_VERBS_MESSAGE
             }
             (Operation::Send { .. }, ..) => MAX_MESSAGE,
-            (Operation::SendActive { .. } | Operation::Flush, ..) if extended => MAX_ACTIVE_MESSAGE,
+            (Operation::SendActive { .. } | Operation::Flush, Protocol::Weft, _) => {
+                MAX_ACTIVE_MESSAGE
+            }
             _ => return Err(Declined::unsupported(posted)),
         };
         self.queue.push(posted, limit)
@@ -90,18 +103,19 @@ impl Outbox {
         self.queue.ids().filter(move |id| Some(*id) != started)
     }
 
-    /// Takes an operation back, unless the peer may end up with it all the same.
+    /// Cancels an operation, unless the peer may still receive it.
     pub(super) fn withdraw(&mut self, id: OperationId, effects: &mut Effects) -> Option<Posted> {
         if let Some(head) = self.queue.front().filter(|head| head.id == id) {
-            let gone = match self.head {
+            let progress = match self.head {
                 Head::Fresh | Head::Flushing(_) => None,
                 Head::Announced => Some(0),
-                Head::Streaming(gone) if self.terms.extended => Some(gone),
+                Head::Streaming(progress) if self.parameters.is_weft() => Some(progress),
                 Head::Streaming(_) | Head::Exposing | Head::Exposed => return None,
             };
-            if let Some(gone) = gone {
-                // It counts in full, or the room that the receiver set aside would stay taken.
-                self.sent += (head.operation.size() - gone) as u64;
+            if let Some(progress) = progress {
+                // A cancelled message costs its full credit, so that the receiver frees what it had
+                // reserved.
+                self.sent += (head.operation.size() - progress) as u64;
                 effects.send(Header::Cancel);
             }
             self.head = Head::Fresh;
@@ -119,7 +133,7 @@ impl Outbox {
         }
     }
 
-    /// A message that could not be exposed goes in frames.
+    /// A message that could not be exposed is sent in frames.
     pub(super) fn handle_exposed(&mut self, key: Option<RemoteKey>, effects: &mut Effects) {
         if self.head == Head::Exposing {
             self.head = key.map_or(Head::Streaming(0), |_| Head::Exposed);
@@ -134,7 +148,7 @@ impl Outbox {
     ) -> Result<(), Violation> {
         let head = self.queue.front().filter(|_| self.head == Head::Exposed);
         let len = head.ok_or(Violation::Unexpected("the end of a rendezvous"))?.operation.size();
-        effects.call(DeviceCall::Conceal);
+        effects.call(DeviceCall::Unexpose);
         self.head = Head::Streaming(0);
         if was_read {
             self.sent += len as u64;
@@ -160,7 +174,7 @@ impl Outbox {
         };
         let (total, room) = (payload.len(), self.room());
         let is_rendezvous =
-            self.terms.is_one_sided() && total > MAX_EAGER && payload.parts().len() == 1;
+            self.parameters.is_one_sided() && total > MAX_EAGER && payload.parts().len() == 1;
         let needed = match self.head {
             // A first frame may be empty: it tells the receiver how much room the message needs.
             Head::Fresh => MESSAGE_COST,
@@ -177,7 +191,7 @@ impl Outbox {
         if self.head == Head::Fresh && fits && !is_rendezvous && payload.parts().len() == 1 {
             return self.whole_frame(label, effects);
         }
-        let (frame, gone) = match self.head {
+        let (frame, progress) = match self.head {
             Head::Fresh => {
                 let room = if is_rendezvous { 0 } else { room - MESSAGE_COST };
                 let bytes = segment(payload, 0, room);
@@ -185,11 +199,11 @@ impl Outbox {
                 self.sent += MESSAGE_COST + len as u64;
                 (self.frame(Header::First { segment: len as u32, total, label }, bytes), len)
             }
-            Head::Streaming(gone) => {
-                let bytes = segment(payload, gone, room);
+            Head::Streaming(progress) => {
+                let bytes = segment(payload, progress, room);
                 let len = bytes.len();
                 self.sent += len as u64;
-                (self.frame(Header::More { segment: len as u32 }, bytes), gone + len)
+                (self.frame(Header::More { segment: len as u32 }, bytes), progress + len)
             }
             _ => {
                 effects.call(DeviceCall::Expose(payload.joined()));
@@ -198,14 +212,14 @@ impl Outbox {
             }
         };
         match self.head {
-            _ if gone == total => self.finish_head(effects),
+            _ if progress == total => self.finish_head(effects),
             Head::Fresh if is_rendezvous => self.head = Head::Announced,
-            _ => self.head = Head::Streaming(gone),
+            _ => self.head = Head::Streaming(progress),
         }
         Some(frame)
     }
 
-    /// For a message that fits one frame, which takes over its buffer.
+    /// Sends a message that fits one frame, moving its buffer into the frame.
     #[inline]
     fn whole_frame(&mut self, label: Label, effects: &mut Effects) -> Option<Frame> {
         effects.note_finished(self.queue.front()?, Ok(Output::Nothing));
@@ -221,7 +235,7 @@ impl Outbox {
     }
 
     fn room(&self) -> u64 {
-        match self.terms.protocol {
+        match self.parameters.protocol {
             Protocol::Weft => self.limit.saturating_sub(self.sent),
             Protocol::Raw => u64::MAX,
         }
@@ -229,7 +243,7 @@ impl Outbox {
 
     #[inline]
     fn frame(&self, header: Header, bytes: Bytes) -> Frame {
-        match self.terms.protocol {
+        match self.parameters.protocol {
             Protocol::Weft => Frame::new(header, bytes),
             Protocol::Raw => Frame::bare(bytes),
         }

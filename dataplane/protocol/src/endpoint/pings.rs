@@ -1,5 +1,5 @@
-//! PING and PONG, which serve flush, check and keepalive. They are numbered, and an answer covers
-//! every earlier question, so at most one of each ever waits to be sent.
+//! PING and PONG, used by flush, check and keepalive. A PONG answers every PING up to its number,
+//! so at most one of each ever waits to be sent.
 
 use std::collections::VecDeque;
 
@@ -15,13 +15,13 @@ use super::{
 pub(super) struct Pings {
     sent: u64,
     is_wanted: bool,
-    owed: Option<u64>,
-    /// Each with the PING that it waits for.
+    pending_pong: Option<u64>,
+    /// The waiting checks, each with the number of its PING.
     checks: VecDeque<(u64, Posted)>,
 }
 
 impl Pings {
-    /// Asks for a PING behind every frame so far, and returns its number.
+    /// Requests a PING after every frame so far, and returns its number.
     pub(super) fn request(&mut self) -> u64 {
         self.is_wanted = true;
         self.sent + 1
@@ -50,7 +50,7 @@ impl Pings {
     }
 
     pub(super) fn handle_ping(&mut self, number: u64) {
-        self.owed = Some(number);
+        self.pending_pong = Some(number);
     }
 
     pub(super) fn handle_pong(
@@ -68,7 +68,7 @@ impl Pings {
     }
 
     pub(super) fn poll_frame(&mut self) -> Option<Frame> {
-        if let Some(number) = self.owed.take() {
+        if let Some(number) = self.pending_pong.take() {
             return Some(Header::Pong { number }.into());
         }
         std::mem::take(&mut self.is_wanted).then(|| {

@@ -1,5 +1,4 @@
-//! From the first attempt to an established connection: the steps, their deadlines, and falling
-//! back from one transport to the next.
+//! Connection set-up: its steps, their deadlines, and the fallback from one transport to the next.
 
 use std::{
     collections::VecDeque,
@@ -7,7 +6,7 @@ use std::{
 };
 
 use super::{
-    Command, Config, Credentials, End, EndCause, Frame, Signal, auth::Exchange, outbox::Terms,
+    Command, Config, Credentials, End, EndCause, Frame, Signal, auth::Exchange, outbox::Parameters,
 };
 use crate::{
     Id, Protocol, Transport,
@@ -25,8 +24,8 @@ const INQUIRY_DELAY: Duration = Duration::from_millis(500);
 pub enum StepKind {
     /// Outgoing, verbs: finding the device and the peer's hardware address.
     ResolveAddress,
-    /// Outgoing, InfiniBand: waiting for a turn to ask the SA for a path that is not cached. If the
-    /// attempt ended before the query did, this is all of the query's time.
+    /// Outgoing, InfiniBand: waiting to query the SA for a path that is not cached. If the attempt
+    /// ended before the query did, this is all of the query's time.
     SaWait,
     /// Outgoing, InfiniBand: from sending that query to its end, retries included.
     SaRoundTrip,
@@ -64,7 +63,7 @@ pub struct SetupRecord {
     pub fallbacks: Vec<(Transport, End)>,
     pub steps: Vec<Step>,
     pub peer_id: Option<Id>,
-    /// How much of the request's step the listener says that its decision took.
+    /// How much of the request step the listener spent deciding, as it reports.
     pub decision_time: Option<Duration>,
     /// The cluster key that the peer has proved.
     pub key_id: Option<u8>,
@@ -80,17 +79,17 @@ pub(super) enum Progress {
 pub(super) struct Setup {
     pub(super) record: SetupRecord,
     protocol: Protocol,
-    extended: bool,
-    /// A client's, until the listener has answered.
+
+    /// A client's credentials, until the listener has answered.
     credentials: Option<Credentials>,
     exchange: Option<Box<Exchange>>,
     untried: VecDeque<Transport>,
     pub(super) step: StepKind,
     step_started: Instant,
     attempt_started: Instant,
-    /// When this transport's share of the time runs out, if it has not reached the peer by then.
+    /// When this transport's share of the timeout ends, if it has not reached the peer by then.
     reach_deadline: Instant,
-    /// When to inquire, if the request is still unanswered.
+    /// When to ask whether the peer has an RDMA device, if the request is still unanswered.
     inquiry: Option<Instant>,
     deadline: Instant,
 }
@@ -104,13 +103,13 @@ impl Setup {
         config: &Config,
     ) -> (Self, Command) {
         let mut setup = Self::new(now, protocol, first, now + timeout);
-        (setup.extended, setup.credentials) = (config.extended, config.credentials.clone());
+        setup.credentials = config.credentials.clone();
         setup.untried.extend(others);
         let command = setup.dial(now, first);
         (setup, command)
     }
 
-    /// Begins at the accept of a request that came at `arrived`.
+    /// Starts the listener's side, on accepting a request that came at `arrived`.
     pub(super) fn incoming(
         now: Instant,
         protocol: Protocol,
@@ -119,7 +118,6 @@ impl Setup {
         config: &Config,
     ) -> Self {
         let mut setup = Self::new(arrived, protocol, transport, now + CONFIRM_TIMEOUT);
-        setup.extended = config.extended;
         setup.exchange = config.credentials.clone().map(|own| Exchange::listener(own).into());
         setup.advance(now, StepKind::WireUp);
         setup
@@ -136,7 +134,7 @@ impl Setup {
                 key_id: None,
             },
             protocol,
-            extended: false,
+
             credentials: None,
             exchange: None,
             untried: VecDeque::new(),
@@ -154,9 +152,8 @@ impl Setup {
         matches!(self.step, StepKind::WireUp | StepKind::Authenticate)
     }
 
-    pub(super) fn terms(&self) -> Terms {
-        let extended = self.extended && self.protocol == Protocol::Weft;
-        Terms { protocol: self.protocol, transport: self.record.transport, extended }
+    pub(super) fn parameters(&self) -> Parameters {
+        Parameters { protocol: self.protocol, transport: self.record.transport }
     }
 
     /// Takes the peer's proof of a key, if one is due, from the front of `bytes`.
@@ -171,7 +168,7 @@ impl Setup {
         }
     }
 
-    /// This side's proof, which goes before every frame.
+    /// This side's proof of a key, which is sent before any other frame.
     pub(super) fn poll_frame(&mut self) -> Option<Frame> {
         let proof = self.exchange_under_way()?.poll_frame();
         self.exchange.take_if(|_| self.record.key_id.is_some());
@@ -190,7 +187,7 @@ impl Setup {
                 Progress::Unchanged
             }
             (SaWait, Signal::AskedSa { queued, flight }) => {
-                // Another thread timed these, so they may reach past `now`.
+                // Another thread measured these times, so they may extend past `now`.
                 self.advance(now.min(self.step_started + queued), SaRoundTrip);
                 self.advance(now.min(self.step_started + flight), ResolveRoute);
                 Progress::Unchanged
@@ -233,7 +230,8 @@ impl Setup {
         self.inquiry.filter(|_| self.may_inquire()).map_or(deadline, |due| due.min(deadline))
     }
 
-    /// A raw listener would take the question for a client's data.
+    /// Whether to ask if the peer has an RDMA device. A raw listener would mistake the question for
+    /// data.
     fn may_inquire(&self) -> bool {
         (self.step, self.record.transport, self.protocol)
             == (StepKind::Request, Transport::Verbs, Protocol::Weft)
@@ -246,7 +244,7 @@ impl Setup {
             | StepKind::SaWait
             | StepKind::ResolveRoute
             | StepKind::TcpConnect => self.reach_deadline,
-            // A decision may be pending, so this transport keeps all of the time that is left.
+            // The listener may still be deciding, so this transport gets all of the remaining time.
             _ => self.deadline,
         }
     }
@@ -309,7 +307,6 @@ impl Setup {
             if let Some(rejection) = reply.rejection {
                 return self.fail(now, End::rejected(rejection));
             }
-            self.extended &= reply.extended;
             match (self.credentials.take(), reply.challenge) {
                 (Some(own), Some(challenge)) => {
                     self.exchange = Some(Exchange::client(own, challenge).into())
@@ -356,7 +353,7 @@ impl Setup {
 
     fn fail(&mut self, now: Instant, end: End) -> Progress {
         self.finish_step(now);
-        // However a peer goes after a refused key, that is the cause.
+        // After a refused key, report that as the cause, however the peer disconnects.
         let refusal = self.exchange.as_ref().and_then(|exchange| exchange.refusal());
         let end = refusal.map_or(end, |why| End::new(EndCause::WrongKey, why));
         let may_fall_back =

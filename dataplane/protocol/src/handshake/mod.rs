@@ -23,9 +23,9 @@ use crate::{
 
 /// The private data that rdma_cm leaves to its user in a request.
 pub const REQUEST_LEN: usize = 56;
-/// The same in a reject, which is less than in an accept.
+/// The private data that rdma_cm leaves to its user in a reject. An accept has more.
 pub const REPLY_LEN: usize = 148;
-/// What the request's header leaves to weft's user.
+/// The bytes of a request that are left for weft's user.
 pub const MAX_PRIVATE_DATA: usize = 16;
 /// The longest reason that a reject carries, in bytes.
 pub const MAX_REASON: usize = 128;
@@ -36,11 +36,13 @@ const REPLY_MAGIC: [u8; 4] = *b"WFTR";
 /// Changes only if peers can no longer talk. Features are announced in `flags`.
 const VERSION: u8 = 1;
 const FLAG_SAMPLED: u8 = 1;
-const FLAG_EXTENDED: u8 = 2;
+/// Set in every request and every accept, and never read. The first release sends no frame of kind
+/// 5 or above to a peer that leaves it clear.
+const FLAG_RESERVED: u8 = 2;
 const FLAG_KEYED: u8 = 4;
 const FLAG_TIMED: u8 = 8;
 const FLAG_ONE_WAY: u8 = 16;
-/// Where in the reason's field a reply has the decision's time, if the reason leaves room.
+/// The offset of the decision time in a reply's reason field, if the reason is short enough.
 const TIME_OFFSET: usize = MAX_REASON - 4;
 /// The reason that goes with [`RejectCause::Incompatible`].
 pub const INCOMPATIBLE_REASON: &str = "it expects version 1 of the weft protocol";
@@ -85,22 +87,20 @@ pub enum HandshakeError {
     Malformed,
 }
 
-/// What a client says about itself.
+/// A client's connection request.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Request {
     pub client_id: u64,
     pub trace: Option<TraceContext>,
     pub private_data: Vec<u8>,
-    /// It knows the frames for remote memory, active messages and keepalive.
-    pub extended: bool,
-    /// It has a cluster key.
+    /// The client has a cluster key.
     pub keyed: bool,
-    /// It wants no echoes.
+    /// An echoing listener should drop the messages instead.
     pub one_way: bool,
 }
 
 impl Request {
-    /// Private data past [`MAX_PRIVATE_DATA`] is the caller's to refuse, and is cut here.
+    /// Truncates private data to [`MAX_PRIVATE_DATA`]. The caller should have refused more.
     pub fn encode(&self) -> [u8; REQUEST_LEN] {
         let (private_data, private_data_len) = padded(&self.private_data);
         let trace = self.trace.unwrap_or(TraceContext {
@@ -112,7 +112,7 @@ impl Request {
             magic: REQUEST_MAGIC,
             version: VERSION,
             flags: flag(trace.sampled, FLAG_SAMPLED)
-                | flag(self.extended, FLAG_EXTENDED)
+                | FLAG_RESERVED
                 | flag(self.keyed, FLAG_KEYED)
                 | flag(self.one_way, FLAG_ONE_WAY),
             private_data_len,
@@ -139,7 +139,6 @@ impl Request {
                 sampled: wire.flags & FLAG_SAMPLED != 0,
             }),
             private_data: private_data.to_vec(),
-            extended: wire.flags & FLAG_EXTENDED != 0,
             keyed: wire.flags & FLAG_KEYED != 0,
             one_way: wire.flags & FLAG_ONE_WAY != 0,
         })
@@ -156,13 +155,11 @@ impl Request {
 pub struct Reply {
     /// The id that the listener's node gave the request.
     pub id: Id,
-    /// `None` accepts.
+    /// `None` means that the request is accepted.
     pub rejection: Option<Rejection>,
-    /// As in [`Request`].
-    pub extended: bool,
     /// With an accept: the client must prove that it has a cluster key.
     pub challenge: Option<Challenge>,
-    /// How long the request waited for this decision. A reason that fills its field displaces it.
+    /// How long the request waited for this decision. It is not sent if the reason fills its field.
     pub decision_time: Option<Duration>,
 }
 
@@ -171,22 +168,16 @@ pub struct Reply {
 #[repr(C)]
 pub struct Challenge {
     pub(crate) nonce: Nonce,
-    /// The listener's keys. 0 fills the places of those that it lacks.
+    /// The listener's key ids, padded with 0.
     pub(crate) key_ids: [u8; MAX_KEYS],
 }
 
 impl Reply {
     pub fn rejecting(id: Id, rejection: Rejection) -> Self {
-        Self {
-            id,
-            rejection: Some(rejection),
-            extended: false,
-            challenge: None,
-            decision_time: None,
-        }
+        Self { id, rejection: Some(rejection), challenge: None, decision_time: None }
     }
 
-    /// A reason past [`MAX_REASON`] is the caller's to refuse, and is cut here.
+    /// Truncates the reason to [`MAX_REASON`]. The caller should have refused more.
     pub fn encode(&self) -> [u8; REPLY_LEN] {
         let text = self.rejection.as_ref().map_or("", |rejection| &rejection.reason);
         let (mut reason, reason_len): ([u8; MAX_REASON], _) = match &self.challenge {
@@ -202,7 +193,7 @@ impl Reply {
         zerocopy::transmute!(WireReply {
             magic: REPLY_MAGIC,
             version: VERSION,
-            flags: flag(self.extended, FLAG_EXTENDED)
+            flags: flag(self.rejection.is_none(), FLAG_RESERVED)
                 | flag(self.challenge.is_some(), FLAG_KEYED)
                 | flag(time.is_some(), FLAG_TIMED),
             verdict: self
@@ -228,7 +219,6 @@ impl Reply {
                     String::from_utf8_lossy(reason),
                 )
             }),
-            extended: wire.flags & FLAG_EXTENDED != 0,
             challenge: Challenge::read_from_prefix(&wire.reason)
                 .ok()
                 .filter(|_| wire.flags & FLAG_KEYED != 0)

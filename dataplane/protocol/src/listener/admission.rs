@@ -12,7 +12,7 @@ use crate::{
     handshake::{RejectCause, Rejection},
 };
 
-/// What to answer a client.
+/// The answer to a connection request.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Accept,
@@ -27,7 +27,7 @@ pub enum Outcome {
     Accepted,
     /// It was refused.
     Rejected(Rejection),
-    /// Its client left first.
+    /// Its client disconnected first.
     Abandoned,
 }
 
@@ -53,7 +53,7 @@ pub struct RequestCounters {
     pub accepted: u64,
     /// Refused, for any cause.
     pub rejected: u64,
-    /// Their clients left first.
+    /// Their clients disconnected first.
     pub abandoned: u64,
     /// Of the rejected, those that found the backlog full.
     pub backlog_full: u64,
@@ -63,7 +63,7 @@ pub struct RequestCounters {
     pub not_allowed: u64,
 }
 
-/// What became of a new request.
+/// The result of offering a new request.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Offer<T> {
     Waiting,
@@ -76,13 +76,13 @@ struct Waiting<T> {
     expires: Instant,
 }
 
-/// Holds a listener's undecided requests, and judges them by its rules.
+/// Holds a listener's undecided requests, and applies its rules to them.
 ///
-/// A request is a `T` that owns the means of answering it. It is handed out once, so it cannot be
-/// answered twice.
+/// `T` is a request, which owns the means of answering it. It is returned only once, so it cannot
+/// be answered twice.
 pub struct Admission<T> {
     rules: Rules,
-    /// While set, requests that the policy would decide wait instead.
+    /// While set, requests wait instead of being decided by the policy.
     paused: bool,
     waiting: BTreeMap<Id, Waiting<T>>,
     expiries: BTreeSet<(Instant, Id)>,
@@ -106,7 +106,7 @@ impl<T> Admission<T> {
     }
 
     pub fn offer(&mut self, now: Instant, id: Id, client: IpAddr, request: T) -> Offer<T> {
-        if let Some(verdict) = self.judge(client) {
+        if let Some(verdict) = self.decide(client) {
             return Offer::Decided(request, verdict);
         }
         if self.waiting.len() >= self.rules.backlog as usize {
@@ -118,7 +118,7 @@ impl<T> Admission<T> {
         Offer::Waiting
     }
 
-    /// Counts how a request that was handed out ended, since accepting can still fail.
+    /// Counts a request's outcome. The caller reports it, because accepting can still fail.
     pub fn record(&mut self, outcome: &Outcome) {
         match outcome {
             Outcome::Accepted => self.counters.accepted += 1,
@@ -145,27 +145,27 @@ impl<T> Admission<T> {
         self.waiting.range((start, Bound::Unbounded)).map(|(_, waiting)| &waiting.request)
     }
 
-    /// Hands out a waiting request, for its owner's decision or because its client has left.
+    /// Removes a waiting request, for its owner's decision or because its client has disconnected.
     pub fn take(&mut self, id: Id) -> Option<T> {
         let waiting = self.waiting.remove(&id)?;
         self.expiries.remove(&(waiting.expires, id));
         Some(waiting.request)
     }
 
-    /// Changes the rules, and hands out the waiting requests that they decide. A smaller backlog or
+    /// Changes the rules, and returns the waiting requests that they decide. A smaller backlog or
     /// timeout applies to later requests only.
     pub fn set_rules(&mut self, rules: Rules) -> Vec<(T, Verdict)> {
         self.rules = rules;
-        self.take_judged(Self::judge)
+        self.take_decided(Self::decide)
     }
 
     pub fn resume(&mut self) -> Vec<(T, Verdict)> {
         self.paused = false;
-        self.take_judged(Self::judge)
+        self.take_decided(Self::decide)
     }
 
     pub fn close(&mut self) -> Vec<(T, Verdict)> {
-        self.take_judged(|_, _| Some(Verdict::Reject(RejectCause::ListenerClosed.into())))
+        self.take_decided(|_, _| Some(Verdict::Reject(RejectCause::ListenerClosed.into())))
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
@@ -177,7 +177,7 @@ impl<T> Admission<T> {
         Some((self.take(id)?, Verdict::Reject(RejectCause::Expired.into())))
     }
 
-    fn judge(&self, client: IpAddr) -> Option<Verdict> {
+    fn decide(&self, client: IpAddr) -> Option<Verdict> {
         if !self.rules.allows(client) {
             return Some(Verdict::Reject(RejectCause::NotAllowed.into()));
         }
@@ -192,14 +192,14 @@ impl<T> Admission<T> {
         }
     }
 
-    fn take_judged(
+    fn take_decided(
         &mut self,
-        judge: impl Fn(&Self, IpAddr) -> Option<Verdict>,
+        decide: impl Fn(&Self, IpAddr) -> Option<Verdict>,
     ) -> Vec<(T, Verdict)> {
         let verdicts: Vec<_> = self
             .waiting
             .iter()
-            .filter_map(|(&id, waiting)| Some((id, judge(self, waiting.client)?)))
+            .filter_map(|(&id, waiting)| Some((id, decide(self, waiting.client)?)))
             .collect();
         verdicts.into_iter().filter_map(|(id, verdict)| Some((self.take(id)?, verdict))).collect()
     }
@@ -245,7 +245,7 @@ mod tests {
     }
 
     #[test]
-    fn new_rules_judge_the_requests_that_wait() {
+    fn new_rules_apply_to_the_requests_that_wait() {
         let now = Instant::now();
         let mut admission = Admission::new(rules(Policy::Manual), false);
         offer(&mut admission, now, 1);

@@ -7,7 +7,8 @@ use crate::handshake::MAX_REASON;
 const MAX_BACKLOG: u32 = 65_536;
 /// The list is searched for every request.
 const MAX_ALLOWED_NETWORKS: usize = 1024;
-/// An rdma_cm client stops retrying its request a little after this.
+/// The limit on the decision timeout. An rdma_cm client stops retrying its request a little after
+/// this.
 const DECISION_LIMIT: Duration = Duration::from_secs(60);
 
 /// What a listener does with a request.
@@ -91,7 +92,7 @@ impl Rules {
     }
 }
 
-/// Refuses a reason that a reject could not carry whole.
+/// Checks that a reason fits in a reject.
 pub fn check_reason(reason: &str) -> Result<(), String> {
     match reason.len() {
         0..=MAX_REASON => Ok(()),
@@ -132,7 +133,7 @@ mod tests {
     }
 
     #[test]
-    fn a_mapped_address_is_judged_as_ipv4() {
+    fn a_mapped_address_counts_as_ipv4() {
         let rules =
             Rules { allowed_networks: vec!["192.0.2.0/24".parse().unwrap()], ..Rules::default() };
         assert!(rules.allows("::ffff:192.0.2.7".parse().unwrap()));

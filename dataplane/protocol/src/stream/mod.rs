@@ -1,4 +1,5 @@
-//! Framed messages over TCP between nodes. The caller has the sockets, and obeys [`Command`]s.
+//! Framed messages over TCP between nodes. The caller owns the sockets, and carries out
+//! [`Command`]s.
 //!
 //! Every connection starts as temporary, with a deadline and an I/O engine from its protocol's pool.
 //! `Streams::attach` moves its socket to an owner's persistent engine, which outlives the socket.
@@ -23,16 +24,16 @@ use self::{
 
 /// The longest frame on a persistent connection.
 pub(crate) const MAX_FRAME: usize = 65_535;
-/// The longest on a temporary one, whose other end may be anyone.
+/// The longest frame on a temporary connection, whose other end is not authenticated.
 const MAX_TEMPORARY_FRAME: usize = 4096;
-/// Bounds the pools too, since only temporary connections borrow from them.
+/// The most temporary connections. It bounds the pools too, since only these borrow from them.
 const MAX_TEMPORARY: usize = 4096;
-/// Lets a lost SYN be sent again twice.
+/// How long a temporary connection may last: enough for a lost SYN to be resent twice.
 pub(crate) const TEMPORARY_LIFE: Duration = Duration::from_secs(5);
 /// An engine that has not been needed for this long leaves its pool.
 const TRIM_INTERVAL: Duration = Duration::from_secs(30);
 
-/// What a stream carries.
+/// The protocol on a stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum StreamProtocol {
     /// First contact.
@@ -41,7 +42,7 @@ pub(crate) enum StreamProtocol {
     Direct,
 }
 
-/// Names a socket. Slots are reused, and ids are not.
+/// Identifies a socket. Its slot is reused, and the id as a whole is not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StreamId {
     slot: u32,
@@ -59,12 +60,12 @@ impl StreamId {
 pub enum Command {
     /// Start to connect. Its output waits until the socket takes it.
     Dial(StreamId, SocketAddr),
-    /// It has output, and had none.
+    /// The stream has new output to write.
     Write(StreamId),
     Close(StreamId),
 }
 
-/// Why bytes are not frames.
+/// A framing error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Fault {
     #[error("the other end does not speak weft's peer protocol")]
@@ -76,17 +77,17 @@ pub(crate) enum Fault {
 }
 
 enum Engine {
-    /// Accepted, and this much of its first header has come.
+    /// An accepted stream whose protocol is not yet known, with the bytes of the magic read so far.
     Unknown([u8; MAGIC_LEN], usize),
     Borrowed(IoEngine),
     Persistent {
         owner: u32,
     },
     /// Its owner has gone, and its last frames are being written.
-    Leaving(IoEngine),
+    Draining(IoEngine),
 }
 
-struct Slot<R> {
+struct Stream<R> {
     generation: u32,
     remote: SocketAddr,
     engine: Engine,
@@ -100,11 +101,11 @@ struct Persistent {
 
 /// A node's streams. `R` is what the caller keeps about each.
 pub(crate) struct Streams<R> {
-    slots: Slab<Slot<R>>,
+    streams: Slab<Stream<R>>,
     generation: u32,
     pools: [Pool; 2],
     persistent: HashMap<u32, Persistent>,
-    /// With their deadlines, the earliest first.
+    /// The temporary connections and their deadlines, earliest first.
     temporary: VecDeque<(StreamId, Instant)>,
     next_trim: Option<Instant>,
     commands: VecDeque<Command>,
@@ -113,8 +114,8 @@ pub(crate) struct Streams<R> {
 impl<R> Default for Streams<R> {
     fn default() -> Self {
         let pools = [StreamProtocol::Bootstrap, StreamProtocol::Direct].map(Pool::new);
-        let (slots, generation, persistent, temporary, next_trim, commands) = Default::default();
-        Self { slots, generation, pools, persistent, temporary, next_trim, commands }
+        let (streams, generation, persistent, temporary, next_trim, commands) = Default::default();
+        Self { streams, generation, pools, persistent, temporary, next_trim, commands }
     }
 }
 
@@ -136,7 +137,7 @@ impl<R> Streams<R> {
         id
     }
 
-    /// Takes bytes up to the end of one frame, and gives its protocol once it is in `payload`.
+    /// Takes bytes up to the end of one frame, and returns its protocol once it is in `payload`.
     pub(crate) fn read(
         &mut self,
         id: StreamId,
@@ -145,7 +146,7 @@ impl<R> Streams<R> {
     ) -> Result<Option<StreamProtocol>, Fault> {
         self.identify(id, bytes)?;
         let persistent =
-            self.slot(id).is_some_and(|slot| !matches!(slot.engine, Engine::Borrowed(_)));
+            self.stream(id).is_some_and(|stream| !matches!(stream.engine, Engine::Borrowed(_)));
         let limit = if persistent { MAX_FRAME } else { MAX_TEMPORARY_FRAME };
         let Some(engine) = self.engine_mut(id) else { return Ok(None) };
         Ok(engine.read(bytes, limit, payload)?.then_some(engine.protocol))
@@ -158,7 +159,8 @@ impl<R> Streams<R> {
         self.commands.extend(was_idle.then_some(Command::Write(id)));
     }
 
-    /// Makes the other end's read fail with [`Fault::Version`]. Nothing has been sent before it.
+    /// Sends only a version, so that the other end's read fails with [`Fault::Version`]. It must be
+    /// the first output.
     pub(crate) fn send_version(&mut self, id: StreamId, version: u8) {
         self.engine_mut(id).into_iter().for_each(|engine| engine.send_version(version));
         self.commands.push_back(Command::Write(id));
@@ -190,12 +192,13 @@ impl<R> Streams<R> {
         self.engine_mut(id).into_iter().for_each(|engine| engine.advance(written));
     }
 
-    /// Between two frames, makes a temporary connection the owner's, and closes the one that it had.
+    /// Makes a temporary connection the owner's persistent one, and closes the one that it had.
+    /// Call it between frames.
     pub(crate) fn attach(&mut self, id: StreamId, owner: u32) {
-        let Some(slot) = self.slot_mut(id) else { return };
-        let borrowed = match mem::replace(&mut slot.engine, Engine::Persistent { owner }) {
+        let Some(stream) = self.stream_mut(id) else { return };
+        let borrowed = match mem::replace(&mut stream.engine, Engine::Persistent { owner }) {
             Engine::Borrowed(borrowed) => borrowed,
-            other => return slot.engine = other,
+            other => return stream.engine = other,
         };
         if let Some(old) = self.socket_of(owner) {
             self.close(old);
@@ -211,9 +214,9 @@ impl<R> Streams<R> {
     /// Drops the owner's engine. Its socket stays, as a temporary one, to write what is queued.
     pub(crate) fn release(&mut self, now: Instant, owner: u32, role: R) {
         if let Some(Persistent { engine, socket: Some(id) }) = self.persistent.remove(&owner)
-            && let Some(slot) = self.slot_mut(id)
+            && let Some(stream) = self.stream_mut(id)
         {
-            (slot.engine, slot.role) = (Engine::Leaving(engine), role);
+            (stream.engine, stream.role) = (Engine::Draining(engine), role);
             self.temporary.push_back((id, now + TEMPORARY_LIFE));
         }
     }
@@ -223,21 +226,22 @@ impl<R> Streams<R> {
         self.persistent.get_mut(&owner).into_iter().for_each(|idle| idle.engine.shrink());
     }
 
-    /// Returns its role, if it was open.
+    /// Closes a stream, and returns its role if it was open.
     pub(crate) fn close(&mut self, id: StreamId) -> Option<R> {
-        self.slot(id)?;
-        let slot = self.slots.remove(id.slot());
-        match slot.engine {
+        self.stream(id)?;
+        let stream = self.streams.remove(id.slot());
+        match stream.engine {
             Engine::Borrowed(engine) => self.pools[engine.protocol as usize].take_back(engine),
             Engine::Persistent { owner } => self.persistent_mut(owner).socket = None,
-            Engine::Unknown(..) | Engine::Leaving(_) => {}
+            Engine::Unknown(..) | Engine::Draining(_) => {}
         }
         self.forget_deadline(id);
         self.commands.push_back(Command::Close(id));
-        Some(slot.role)
+        Some(stream.role)
     }
 
-    /// A temporary connection that the caller must close: its time is up, or there are too many.
+    /// A temporary connection that the caller must close, because it has timed out or there are too
+    /// many.
     pub(crate) fn overdue(&self, now: Instant) -> Option<StreamId> {
         let &(id, deadline) = self.temporary.front()?;
         (deadline <= now || self.temporary.len() > MAX_TEMPORARY).then_some(id)
@@ -270,17 +274,17 @@ impl<R> Streams<R> {
     }
 
     pub(crate) fn role(&self, id: StreamId) -> Option<&R> {
-        self.slot(id).map(|slot| &slot.role)
+        self.stream(id).map(|stream| &stream.role)
     }
 
     pub(crate) fn set_role(&mut self, id: StreamId, role: R) {
-        if let Some(slot) = self.slot_mut(id) {
-            slot.role = role;
+        if let Some(stream) = self.stream_mut(id) {
+            stream.role = role;
         }
     }
 
     pub(crate) fn remote(&self, id: StreamId) -> Option<SocketAddr> {
-        self.slot(id).map(|slot| slot.remote)
+        self.stream(id).map(|stream| stream.remote)
     }
 
     /// In the order of [`StreamProtocol`].
@@ -290,22 +294,24 @@ impl<R> Streams<R> {
 
     /// How many are temporary, and how many persistent.
     pub(crate) fn counts(&self) -> (usize, usize) {
-        (self.temporary.len(), self.slots.len() - self.temporary.len())
+        (self.temporary.len(), self.streams.len() - self.temporary.len())
     }
 
     fn insert(&mut self, now: Instant, remote: SocketAddr, engine: Engine, role: R) -> StreamId {
         self.generation = self.generation.wrapping_add(1);
         let generation = self.generation;
-        let slot = self.slots.insert(Slot { generation, remote, engine, role }) as u32;
+        let slot = self.streams.insert(Stream { generation, remote, engine, role }) as u32;
         let id = StreamId { slot, generation };
         self.temporary.push_back((id, now + TEMPORARY_LIFE));
         self.next_trim.get_or_insert(now + TRIM_INTERVAL);
         id
     }
 
-    /// Lends an accepted connection an engine, once its first bytes name the protocol.
+    /// Gives an accepted connection an engine from the pool, once its first bytes identify the
+    /// protocol.
     fn identify(&mut self, id: StreamId, bytes: &mut &[u8]) -> Result<(), Fault> {
-        let Some(Slot { engine: Engine::Unknown(magic, filled), .. }) = self.slot_mut(id) else {
+        let Some(Stream { engine: Engine::Unknown(magic, filled), .. }) = self.stream_mut(id)
+        else {
             return Ok(());
         };
         let (taken, rest) = bytes.split_at(bytes.len().min(MAGIC_LEN - *filled));
@@ -315,7 +321,7 @@ impl<R> Streams<R> {
             let protocol = StreamProtocol::of_magic(magic).ok_or(Fault::NotWeft)?;
             let mut engine = self.pools[protocol as usize].lend();
             engine.start_with_magic();
-            self.slots[id.slot()].engine = Engine::Borrowed(engine);
+            self.streams[id.slot()].engine = Engine::Borrowed(engine);
         }
         Ok(())
     }
@@ -326,19 +332,20 @@ impl<R> Streams<R> {
         }
     }
 
-    fn slot(&self, id: StreamId) -> Option<&Slot<R>> {
-        self.slots.get(id.slot()).filter(|slot| slot.generation == id.generation)
+    fn stream(&self, id: StreamId) -> Option<&Stream<R>> {
+        self.streams.get(id.slot()).filter(|stream| stream.generation == id.generation)
     }
 
-    fn slot_mut(&mut self, id: StreamId) -> Option<&mut Slot<R>> {
-        self.slots.get_mut(id.slot()).filter(|slot| slot.generation == id.generation)
+    fn stream_mut(&mut self, id: StreamId) -> Option<&mut Stream<R>> {
+        self.streams.get_mut(id.slot()).filter(|stream| stream.generation == id.generation)
     }
 
     fn engine_mut(&mut self, id: StreamId) -> Option<&mut IoEngine> {
-        let slot = self.slots.get_mut(id.slot()).filter(|slot| slot.generation == id.generation)?;
-        match &mut slot.engine {
+        let stream =
+            self.streams.get_mut(id.slot()).filter(|stream| stream.generation == id.generation)?;
+        match &mut stream.engine {
             Engine::Unknown(..) => None,
-            Engine::Borrowed(engine) | Engine::Leaving(engine) => Some(engine),
+            Engine::Borrowed(engine) | Engine::Draining(engine) => Some(engine),
             Engine::Persistent { owner } => Some(&mut self.persistent.get_mut(owner)?.engine),
         }
     }

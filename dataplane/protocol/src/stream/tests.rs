@@ -137,7 +137,7 @@ fn a_warm_pool_allocates_nothing() {
 }
 
 #[test]
-fn strangers_are_told_apart() {
+fn foreign_streams_are_told_apart() {
     assert_eq!(received(b"GET / HTTP/1.1\r\n"), Err(Fault::NotWeft));
     assert_eq!(received(b"WFTB\x01\0\0\0WFTD\x01\0\0\0"), Err(Fault::NotWeft));
     assert_eq!(received(b"WFTB\x09\0\0\0"), Err(Fault::Version(9)));

@@ -13,10 +13,11 @@ use bytes::Bytes;
 use rdma_sys as sys;
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
-use super::{AddressHandle, Buffer, Device, Pinned, SharedReceiveQueue, pinned::Landing};
+use super::{AddressHandle, Buffer, Device, Pinned, SharedReceiveQueue, pinned::ReadBuffer};
 use crate::error::{Error, Result, created, set_nonblocking};
 
-/// 1 MiB of locked memory on most devices. An overrun is fatal, so every entry is accounted for.
+/// The queue's size: 1 MiB of locked memory on most devices. An overrun is fatal, so every entry is
+/// accounted for.
 const ENTRIES: usize = 16_383;
 pub(super) const ENTRY_LEN: usize = 64;
 /// Entries are polled in batches of this many.
@@ -94,7 +95,7 @@ pub(super) enum Held {
         buffer: Buffer,
         len: usize,
     },
-    Landing(Landing),
+    ReadBuffer(ReadBuffer),
     Part(Rc<Pinned<Bytes>>),
     Gather(Vec<Pinned<Bytes>>),
 }
@@ -105,15 +106,15 @@ impl From<Buffer> for Held {
     }
 }
 
-/// A posted request. It keeps its memory from everyone else until it completes.
+/// A posted request. It owns its memory until it completes.
 pub(super) struct Work {
     pub(super) kind: WorkKind,
     pub(super) held: Held,
     pub(super) queue: Rc<Outstanding>,
     pub(super) shared_queue: Weak<SharedReceiveQueue>,
-    /// The request before it, if that raises no completion of its own when it succeeds.
+    /// The previous request, if that was unsignalled.
     pub(super) after_unsignalled: Option<u64>,
-    /// A datagram's, which the device may read until then.
+    /// A datagram's address handle, which the device may read until the send completes.
     pub(super) _destination: Option<Rc<AddressHandle>>,
 }
 
@@ -149,14 +150,15 @@ impl Completion {
             (status, _) => Err(Status(status)),
         };
         let (mut buffer, mut fetched) = (None, Bytes::new());
-        // Only a receive keeps its buffer. Others go back at once, for whoever has waited longest.
+        // Only a receive keeps its buffer. Others return to the pool at once, for the senders that
+        // wait.
         match work.held {
             Held::Buffer(received) if work.kind == WorkKind::Receive => buffer = Some(received),
             Held::Fetching { buffer, len } if result.is_ok() => {
                 fetched = Bytes::copy_from_slice(&buffer[..len.min(buffer.len())])
             }
-            // SAFETY: a landing is only ever posted whole, for a read, and that has succeeded.
-            Held::Landing(landing) if result.is_ok() => match unsafe { landing.into_bytes() } {
+            // SAFETY: a `ReadBuffer` is only ever posted whole, for a read, and that has succeeded.
+            Held::ReadBuffer(target) if result.is_ok() => match unsafe { target.into_bytes() } {
                 Some(bytes) => fetched = bytes,
                 None => result = Err(Status(sys::ibv_wc_status::IBV_WC_GENERAL_ERR)),
             },
@@ -242,7 +244,7 @@ impl CompletionQueue {
         }))
     }
 
-    /// Appends a batch of completions, and says whether the queue had any entries.
+    /// Appends a batch of completions, and returns whether the queue had any entries.
     pub fn poll(&self, completions: &mut Vec<Completion>) -> bool {
         let mut entries = [const { MaybeUninit::<sys::ibv_wc>::zeroed() }; BATCH];
         // SAFETY: there is room for `BATCH` entries.
@@ -270,7 +272,7 @@ impl CompletionQueue {
         unsafe { sys::ibv_req_notify_cq(self.raw(), 0) };
     }
 
-    /// Reads and acknowledges the wake-ups that the descriptor has, and says whether it had any.
+    /// Reads and acknowledges the wake-ups that the descriptor has, and returns whether it had any.
     pub fn clear_wakeups(&self) -> bool {
         let mut woken = false;
         let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
@@ -290,7 +292,7 @@ impl CompletionQueue {
         self.raw.as_ptr()
     }
 
-    /// Its handle, for a queue pair of this device. A provider takes any handle for one of its own.
+    /// Its handle, if it belongs to `device`. Providers do not check that themselves.
     pub(super) fn raw_for(&self, device: &Arc<Device>) -> Result<*mut sys::ibv_cq> {
         let is_own = Arc::ptr_eq(&self.channel.device, device);
         is_own.then(|| self.raw()).ok_or(Error::from_code("ibv_create_qp", libc::EINVAL))
@@ -337,12 +339,12 @@ impl CompletionQueue {
         Ok(key.data().as_ffi())
     }
 
-    /// Takes back work that the device did not accept.
+    /// Releases work that the device did not accept.
     pub(super) fn release(&self, id: u64) {
         self.take(KeyData::from_ffi(id).into());
     }
 
-    /// Takes back the work of a queue that has been destroyed, and so will complete nothing more.
+    /// Releases the work of a queue that has been destroyed, and so will complete nothing more.
     pub(super) fn reclaim(&self, queue: &Rc<Outstanding>) {
         if queue.get() > 0 {
             let posted = self.posted.borrow();

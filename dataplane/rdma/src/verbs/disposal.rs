@@ -17,20 +17,20 @@ use crate::{
     error::{Error, Result, is_destroyed},
 };
 
-/// Past this many, the caller destroys its own, and so cannot outrun the device.
+/// Beyond this many, the caller destroys queue pairs itself, so it cannot outrun the device.
 const MAX_WAITING: usize = 4096;
-/// The same, for one that has receive buffers of its own, which are locked memory.
+/// The same limit for queue pairs with their own receive buffers, which are locked memory.
 const MAX_WAITING_WITH_BUFFERS: usize = 32;
 
-type Job = (Doomed, Option<KeptId>);
+type Job = (RawQueuePair, Option<KeptId>);
 
-struct Doomed(NonNull<sys::ibv_qp>);
+struct RawQueuePair(NonNull<sys::ibv_qp>);
 
 // SAFETY: libibverbs lets any thread destroy a queue pair, while another polls its completion queue.
 // `Disposal::start` makes no thread where the providers' locks are off.
-unsafe impl Send for Doomed {}
+unsafe impl Send for RawQueuePair {}
 
-impl Doomed {
+impl RawQueuePair {
     fn destroy(self) -> bool {
         // SAFETY: its owner waits in a `Disposal`, where nothing uses it or destroys it again, and holds
         // all that it refers to until the result comes. Its events are acknowledged as they are read.
@@ -38,7 +38,7 @@ impl Doomed {
     }
 }
 
-/// Dropping it waits for all that it was given.
+/// Destroys queue pairs in the background. Dropping it waits for all of them.
 pub struct Disposal {
     thread: Option<(SyncSender<Job>, JoinHandle<()>)>,
     results: Receiver<bool>,
@@ -60,12 +60,12 @@ impl Disposal {
         Ok(Self { thread: Some((jobs, thread)), results, waiting: VecDeque::new() })
     }
 
-    /// Lets go of `id` after it.
+    /// Destroys `pair`, and then drops `id`.
     pub fn destroy(&mut self, mut pair: QueuePair, id: Option<KeptId>) {
         let room = if pair.has_own_receives() { MAX_WAITING_WITH_BUFFERS } else { MAX_WAITING };
         if let Some((jobs, _)) = &self.thread
             && self.waiting.len() < room
-            && jobs.try_send((Doomed(pair.raw), id)).is_ok()
+            && jobs.try_send((RawQueuePair(pair.raw), id)).is_ok()
         {
             pair.was_destroyed = Some(false);
             self.waiting.push_back(pair);
@@ -76,7 +76,7 @@ impl Disposal {
         !self.waiting.is_empty()
     }
 
-    /// Frees what the destroyed ones held, and says whether there were any.
+    /// Frees the resources of destroyed queue pairs, and returns whether there were any.
     pub fn collect(&mut self) -> bool {
         let before = self.waiting.len();
         while let Some(pair) = self.waiting.front_mut()

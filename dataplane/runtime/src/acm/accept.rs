@@ -12,10 +12,6 @@ use std::{
 };
 
 use futures_util::FutureExt;
-use nix::{
-    errno::Errno,
-    sys::resource::{Resource, getrlimit},
-};
 use socket2::Socket;
 use tokio::{
     task::{self, JoinError, JoinSet},
@@ -26,16 +22,16 @@ use super::{
     Keeper,
     client::{self, End},
     connection::Connection,
-    express::Express,
+    fast_path::FastPath,
     lock,
     service::Service,
     stream::{Listeners, Stream},
 };
-use crate::sa::Requester;
+use crate::{OutOfDescriptors, sa::Requester, transport::sockets::descriptors};
 
-/// An accept that fails does so at once, and trying again at once would take the SA's thread.
+/// The pause after a failed accept. Retrying at once would monopolise the SA's thread.
 const RETRY_DELAY: Duration = Duration::from_millis(100);
-/// At the close, how long a client has to finish the request or the reply that it is in.
+/// When the server closes, how long a client has to finish its current request or reply.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Why the server closed a client's connection.
@@ -48,8 +44,8 @@ pub enum Dismissal {
     NoDescriptors,
     /// It did not read its replies.
     NotReading,
-    /// A crash or a panic left it unknown which of its requests had been answered. It gets no more
-    /// replies, but may still send, so librdmacm goes on and asks the kernel instead.
+    /// After a crash or a panic, it is unknown which of its requests were answered. It gets no more
+    /// replies but may still send, so librdmacm continues and asks the kernel instead.
     Interrupted,
 }
 
@@ -66,18 +62,18 @@ impl fmt::Display for Dismissal {
     }
 }
 
-/// Who is connected.
+/// The connected clients.
 struct Clients<D> {
     service: Arc<Service>,
-    express: Express,
+    fast_path: FastPath,
     is_kept: bool,
     on_dismissal: D,
     tasks: JoinSet<Option<End>>,
     /// The sockets are held here too, so that a task's panic does not close one.
     by_task: HashMap<task::Id, (Requester, Arc<Socket>)>,
     by_user: HashMap<Option<u32>, usize>,
-    /// Of the clients that were idle at the close.
-    intact: Vec<OwnedFd>,
+    /// The connections that were idle when the server closed.
+    idle_connections: Vec<OwnedFd>,
 }
 
 pub(super) fn user(requester: Requester) -> Option<u32> {
@@ -88,23 +84,23 @@ pub(super) fn user(requester: Requester) -> Option<u32> {
 }
 
 impl<D: Fn(Requester, Dismissal)> Clients<D> {
-    /// Room is left for other users, and descriptors for the rest of the process.
+    /// Whether to admit a client. Some capacity is reserved for other users, and some descriptors
+    /// for the rest of the process.
     fn have_room_for(&self, requester: Requester) -> bool {
         let max_clients = lock(&self.service.limits).max_clients;
-        let descriptors = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
-        let limit = max_clients.min(usize::try_from(descriptors / 4 * 3).unwrap_or(usize::MAX));
+        let limit = max_clients.min(descriptors::limit() / 4 * 3);
         let own = self.by_user.get(&user(requester)).copied().unwrap_or(0);
         self.by_task.len() < limit && own < limit - limit / 8
     }
 
     fn add(&mut self, requester: Requester, socket: Arc<Socket>) {
-        lock(&self.service.ledger).stats.clients_accepted += 1;
+        lock(&self.service.accounting).stats.clients_accepted += 1;
         if Connection::was_interrupted(&socket) {
             return self.stop_replying(requester, socket);
         }
         let connection = Connection::new(socket.clone(), self.is_kept);
-        let (service, express) = (self.service.clone(), self.express.clone());
-        self.spawn(requester, socket, client::serve(connection, service, express, requester));
+        let (service, fast_path) = (self.service.clone(), self.fast_path.clone());
+        self.spawn(requester, socket, client::serve(connection, service, fast_path, requester));
     }
 
     fn stop_replying(&mut self, requester: Requester, socket: Arc<Socket>) {
@@ -131,16 +127,18 @@ impl<D: Fn(Requester, Dismissal)> Clients<D> {
         self.by_user.extend(count.map(|count| (user(requester), count - 1)));
         match end {
             None => return self.stop_replying(requester, socket),
-            Some(End::Idle) => return self.intact.extend(Arc::into_inner(socket).map(Into::into)),
+            Some(End::Idle) => {
+                return self.idle_connections.extend(Arc::into_inner(socket).map(Into::into));
+            }
             Some(End::Dismissed(why)) => self.dismiss(requester, why),
             Some(End::Finished) => {}
         }
-        // Closing it would leave the keeper's copy open.
+        // Shut it down, because closing it would leave the keeper's copy open.
         let _ = socket.shutdown(Shutdown::Both);
     }
 
     fn dismiss(&self, requester: Requester, why: Dismissal) {
-        lock(&self.service.ledger).stats.count_dismissal(why);
+        lock(&self.service.accounting).stats.count_dismissal(why);
         (self.on_dismissal)(requester, why);
     }
 }
@@ -149,7 +147,8 @@ fn identify(stream: Stream) -> io::Result<(Requester, Arc<Socket>)> {
     Ok((stream.requester(), Arc::new(stream.into_socket()?)))
 }
 
-/// Gives the connections that are intact at the close. Cancelling it ends every client's task too.
+/// Serves clients until the server closes, and returns the idle connections. Cancelling it ends
+/// every client's task too.
 pub(super) async fn run(
     listeners: Listeners,
     inherited: Vec<OwnedFd>,
@@ -157,19 +156,20 @@ pub(super) async fn run(
     service: Arc<Service>,
     on_dismissal: impl Fn(Requester, Dismissal),
 ) -> Vec<OwnedFd> {
-    // A task of its own, so that its polling costs the accepting nothing. It ends with the set.
-    let (mut polling, (express, rounds)) = (JoinSet::new(), Express::new(service.clone()));
+    // The fast path has its own task, so that its polling does not slow accepting. It ends when the
+    // set is dropped.
+    let (mut polling, (fast_path, rounds)) = (JoinSet::new(), FastPath::new(service.clone()));
     polling.spawn(rounds);
-    let (tasks, by_task, by_user, intact) = Default::default();
+    let (tasks, by_task, by_user, idle_connections) = Default::default();
     let mut clients = Clients {
         service: service.clone(),
-        express,
+        fast_path,
         is_kept: keeper.is_some(),
         on_dismissal,
         tasks,
         by_task,
         by_user,
-        intact,
+        idle_connections,
     };
     let mut spare = spare_descriptor();
     service.warm_up().await;
@@ -177,7 +177,7 @@ pub(super) async fn run(
         clients.add(requester, socket);
     }
     loop {
-        lock(&service.ledger).stats.clients = clients.by_task.len();
+        lock(&service.accounting).stats.clients = clients.by_task.len();
         let accepted = tokio::select! {
             biased;
             () = service.closing() => break,
@@ -193,8 +193,9 @@ pub(super) async fn run(
                 clients.add(requester, socket);
             }
             Ok((requester, _closed)) => clients.dismiss(requester, Dismissal::TooManyClients),
-            Err(error) if is_out_of_descriptors(&error) => {
-                // A client left in the backlog would wait for ever, so the spare one takes it off.
+            Err(error) if OutOfDescriptors::behind(&error).is_some() => {
+                // A client left in the backlog would wait for ever, so free the spare descriptor to
+                // accept and close it.
                 drop(spare);
                 let refused = listeners.accept().now_or_never().and_then(Result::ok);
                 let refused = refused.map(|closed| closed.requester());
@@ -209,20 +210,16 @@ pub(super) async fn run(
     }
     for waiting in listeners.close() {
         keeper.iter().for_each(|keeper| keeper.keep(waiting.as_fd()));
-        clients.intact.push(waiting);
+        clients.idle_connections.push(waiting);
     }
     let deadline = Instant::now() + CLOSE_TIMEOUT;
     while let Ok(Some(ended)) = timeout_at(deadline, clients.tasks.join_next_with_id()).await {
         clients.handle_end(ended);
     }
-    lock(&service.ledger).stats.clients = 0;
-    clients.intact
+    lock(&service.accounting).stats.clients = 0;
+    clients.idle_connections
 }
 
 fn spare_descriptor() -> Option<File> {
     File::open("/dev/null").ok()
-}
-
-fn is_out_of_descriptors(error: &io::Error) -> bool {
-    matches!(error.raw_os_error().map(Errno::from_raw), Some(Errno::EMFILE | Errno::ENFILE))
 }

@@ -1,4 +1,4 @@
-//! Decides which port and partition a request starts from.
+//! Chooses the source port and partition of a request.
 
 use std::{fs, sync::Arc};
 
@@ -19,7 +19,7 @@ pub(super) struct Endpoint {
 }
 
 impl Endpoint {
-    /// `None` is the port's first partition.
+    /// A `pkey` of `None` means the port's first partition.
     fn new((port, local): &(Port, LocalPort), pkey: Option<PKey>) -> Option<Self> {
         let pkey = pkey.map_or(local.first_key(), |pkey| local.member_key(pkey))?;
         Some(Self { port: port.clone(), local: local.clone(), pkey })
@@ -30,7 +30,8 @@ impl Endpoint {
     }
 
     pub(super) fn is_only_partition(&self) -> bool {
-        // Without an early exit, the table's hundred or so keys are compared several at a time.
+        // Without an early exit, the compiler vectorises the scan of the table's hundred or so
+        // keys.
         let is_other =
             |key: &PKey| key.partition() != 0 && key.partition() != self.pkey.partition();
         !self.local.pkeys.iter().fold(false, |found, key| found | is_other(key))
@@ -65,7 +66,8 @@ impl Ports {
         self.all.is_empty()
     }
 
-    /// Beside a real port, the simulated one serves only those who name it.
+    /// Whether a port serves requests that name no source. The simulated port does so only if there
+    /// is no real one.
     fn is_default(&self, port: &Port) -> bool {
         !(self.has_real && port.is_simulated())
     }
@@ -94,20 +96,21 @@ impl Ports {
     }
 }
 
-/// The ports, and what they are called.
-pub(super) struct Node {
+/// This node's ports, with their names and IP addresses.
+pub(super) struct NodeAddresses {
     pub ports: Ports,
     pub tables: Arc<Tables>,
     pub interfaces: Arc<[Interface]>,
 }
 
-impl Node {
+impl NodeAddresses {
     /// The endpoint that has this address.
     pub(super) fn endpoint_at(&self, address: &Address) -> Option<Endpoint> {
         best(self.addresses(|own| own == address).map(|(_, endpoint)| endpoint))
     }
 
-    /// Where a request by name starts if it has no source: at the node's first name.
+    /// The source of a request by name that specifies none: the endpoint with the node's first
+    /// name.
     pub(super) fn default_source(&self) -> Option<(Endpoint, Option<Address>)> {
         let names = || self.addresses(|own| matches!(own, Address::Name(_)));
         let unnamed = || best(self.ports.defaults().filter_map(|port| Endpoint::new(port, None)));
@@ -116,8 +119,8 @@ impl Node {
         Some((endpoint, name))
     }
 
-    /// What ibacm gives a path request that names no partition: of the port's partitions that
-    /// have an address, the last in its table.
+    /// The partition that ibacm uses for a path request that names none: the last in the port's
+    /// table that has an address.
     pub(super) fn last_named_partition(&self, on: &Endpoint) -> Option<Endpoint> {
         let named = self.addresses(|_| true).map(|(_, endpoint)| endpoint);
         let position = |named: &Endpoint| on.local.pkeys.iter().position(|&key| key == named.pkey);
@@ -181,14 +184,15 @@ impl Node {
     }
 }
 
-/// The first whose port works, else the first: its cache may still have the answer.
+/// The first endpoint whose port works. Failing that the first of all, whose cache may still have
+/// the answer.
 fn best(mut endpoints: impl Iterator<Item = Endpoint>) -> Option<Endpoint> {
     let works = |endpoint: &Endpoint| endpoint.port.problem().is_none();
     let first = endpoints.next()?;
     Some(if works(&first) { first } else { endpoints.find(works).unwrap_or(first) })
 }
 
-/// A port answers to its GUID under the link-local prefix as well as under its subnet's.
+/// GIDs are compared by GUID, because a port has both the link-local prefix and its subnet's.
 fn guid(gid: Gid) -> u64 {
     u128::from_be_bytes(gid.0) as u64
 }

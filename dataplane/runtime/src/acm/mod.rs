@@ -1,4 +1,4 @@
-//! A stand-in for ibacm, the service from which librdmacm gets its InfiniBand paths.
+//! A replacement for ibacm, the service from which librdmacm gets its InfiniBand paths.
 //!
 //! [`Names`] turns names and IP addresses into GIDs. A [`Server`] answers ibacm's clients from
 //! those and from the path cache, on the SA's thread.
@@ -21,7 +21,7 @@ mod accept;
 mod client;
 mod connection;
 mod endpoints;
-mod express;
+mod fast_path;
 mod job;
 mod kernel;
 mod names;
@@ -33,7 +33,7 @@ mod stream;
 #[cfg(test)]
 mod tests;
 mod waiting;
-mod wire;
+mod watched_socket;
 
 use std::{
     fmt, io,
@@ -42,7 +42,7 @@ use std::{
         unix::net::UnixListener,
     },
     path::PathBuf,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -55,6 +55,7 @@ pub use self::{
     stats::Stats,
 };
 use self::{service::Service, sockets::OwnFiles};
+use crate::lock;
 use crate::sa::{Requester, Sa};
 
 /// Where and how a [`Server`] serves.
@@ -96,14 +97,15 @@ impl Config {
     }
 }
 
-/// What clients may take.
+/// The limits on clients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Limits {
     /// How many may be connected: 16,384 by default, and never more than three quarters of the
     /// process's descriptors. One user may have seven eighths of them.
     pub max_clients: usize,
-    /// How long a request may wait for its answer, and an answer for its reader. 30 s by default.
+    /// How long a request may wait for its answer, and how long a client may leave an answer
+    /// unread. 30 s by default.
     pub timeout: Duration,
 }
 
@@ -120,16 +122,16 @@ pub struct Server {
     task: Mutex<Option<JoinHandle<Vec<OwnedFd>>>>,
     tcp_port: Option<u16>,
     files: Mutex<OwnFiles>,
-    /// Its thread runs the server.
+    /// The server runs on the SA's thread.
     _sa: Sa,
 }
 
 impl Server {
-    /// Fails with [`io::ErrorKind::AddrInUse`] if ibacm or another server answers at one of its
-    /// addresses. What a dead one has left is replaced.
+    /// Starts the server. Fails with [`io::ErrorKind::AddrInUse`] if ibacm or another server
+    /// answers at one of its addresses. Files left by a dead server are replaced.
     ///
-    /// `on_dismissal` hears of each client that is turned away or cut off. It runs on the SA's
-    /// thread, so it must be quick.
+    /// `on_dismissal` is called for each client that is refused or disconnected. It runs on the
+    /// SA's thread, so it must be quick.
     pub fn start(
         sa: &Sa,
         names: Names,
@@ -164,14 +166,14 @@ impl Server {
         *lock(&self.service.limits) = limits;
     }
 
-    /// Its work so far.
+    /// Its counters.
     pub fn stats(&self) -> Stats {
-        lock(&self.service.ledger).stats.clone()
+        lock(&self.service.accounting).stats.clone()
     }
 
-    /// Removes the server's files, fails the requests that are waiting, and gives the clients'
-    /// connections for [`Config::inherited`], since librdmacm never connects again. It takes at
-    /// most 2 s, for which a client in the middle of a message is waited for.
+    /// Removes the server's files, fails the waiting requests, and returns the clients' connections
+    /// for [`Config::inherited`], because librdmacm never reconnects. It waits at most 2 s for
+    /// clients that are in the middle of a message.
     pub async fn close(&self) -> Vec<OwnedFd> {
         lock(&self.files).remove();
         self.service.closing.send_replace(true);
@@ -184,9 +186,4 @@ impl Drop for Server {
     fn drop(&mut self) {
         lock(&self.task).iter().for_each(JoinHandle::abort);
     }
-}
-
-/// One request's panic must not take the server from all others.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

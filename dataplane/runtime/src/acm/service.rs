@@ -1,4 +1,4 @@
-//! What all clients share, and what their requests mean on this node.
+//! The state that all clients share, and the mapping from requests to path queries.
 
 use std::{
     net::IpAddr,
@@ -15,46 +15,46 @@ use weft_protocol::acm::{Address, BypassLimiter, Mode, PathRequest, PerfScope, R
 use super::{
     Limits, Names,
     accept::user,
-    endpoints::{Endpoint, Node, Ports},
+    endpoints::{Endpoint, NodeAddresses, Ports},
     lock,
-    stats::Ledger,
+    stats::Accounting,
 };
 use crate::sa::{Destination, Lid, PathQuery, Port, Requester};
 
-/// How many address lookups may go on for clients that would not wait for them.
-const MAX_UNATTENDED: usize = 4096;
+/// How many address lookups may continue in the background for NODELAY requests.
+const MAX_BACKGROUND_LOOKUPS: usize = 4096;
 /// Reading the node's interfaces takes a millisecond, unless a driver holds the kernel's lock.
 const WARM_UP_TIMEOUT: Duration = Duration::from_secs(1);
-/// Over a user's limit, an answer that the SA gave this recently stands for a bypass. `ib_acme -v`
+/// For a user over its bypass limit, a cached answer this recent is served instead. `ib_acme -v`
 /// verifies each path just after it has asked for it.
 const RECENT_ANSWER: Duration = Duration::from_secs(1);
 
-/// What becomes of a request to bypass the cache.
+/// How to serve a request to bypass the cache.
 pub(super) enum Bypass {
     After(Duration),
-    /// The cache has a recent answer.
+    /// The cache has a recent answer, which is served instead.
     Needless,
-    /// Its turn would come after its timeout.
+    /// The rate limit would delay it past its timeout.
     Refused,
 }
 
 pub(super) struct Service {
     ports: Box<dyn Fn() -> Vec<Port> + Send + Sync>,
     names: Names,
-    unattended: Arc<Semaphore>,
+    background_lookups: Arc<Semaphore>,
     bypasses: Mutex<BypassLimiter>,
     pub closing: watch::Sender<bool>,
     pub limits: Mutex<Limits>,
-    pub ledger: Mutex<Ledger>,
+    pub accounting: Mutex<Accounting>,
 }
 
-/// What to ask of which port's cache.
+/// A path query, and the endpoint whose cache it goes to.
 pub(super) struct Plan {
     pub endpoint: Endpoint,
     pub query: PathQuery,
     /// The source address, if the client left it to the server.
     pub chosen_source: Option<Address>,
-    /// What the client knows of a path that it asks to have verified.
+    /// For a request to verify a path: the fields that the client knows.
     pub to_confirm: Option<Box<PathRequest>>,
 }
 
@@ -87,11 +87,11 @@ impl Service {
         Self {
             ports: Box::new(ports),
             names,
-            unattended: Arc::new(Semaphore::new(MAX_UNATTENDED)),
+            background_lookups: Arc::new(Semaphore::new(MAX_BACKGROUND_LOOKUPS)),
             bypasses: Mutex::default(),
             closing: watch::Sender::new(false),
             limits: Mutex::new(limits),
-            ledger: Mutex::default(),
+            accounting: Mutex::default(),
         }
     }
 
@@ -100,8 +100,9 @@ impl Service {
         let _ = self.closing.subscribe().wait_for(|&closing| closing).await;
     }
 
-    /// How long a request may wait for its answer, and an answer for its reader.
-    pub(super) fn patience(&self) -> Duration {
+    /// How long a request may wait for its answer, and how long a client may leave an answer
+    /// unread.
+    pub(super) fn request_timeout(&self) -> Duration {
         lock(&self.limits).timeout
     }
 
@@ -109,11 +110,11 @@ impl Service {
         let (now, mut limiter) = (Instant::now(), lock(&self.bypasses));
         let delay = limiter.delay(now, user(requester));
         if !delay.is_zero() {
-            lock(&self.ledger).stats.bypasses_limited += 1;
+            lock(&self.accounting).stats.bypasses_limited += 1;
             let cached = plan.endpoint.port.peek(&plan.query);
             if cached.is_some_and(|cached| !cached.due && cached.age < RECENT_ANSWER) {
                 return Bypass::Needless;
-            } else if delay >= self.patience() {
+            } else if delay >= self.request_timeout() {
                 return Bypass::Refused;
             }
         }
@@ -121,19 +122,19 @@ impl Service {
         Bypass::After(delay)
     }
 
-    /// Spares the first client that will not wait a failure.
+    /// Reads the interfaces in advance, so that the first NODELAY request does not fail.
     pub(super) async fn warm_up(&self) {
         let _ = timeout(WARM_UP_TIMEOUT, self.names.interfaces()).await;
     }
 
-    /// Goes on with a lookup, so that the client's next try finds the path cached.
-    pub(super) fn finish_unattended(
+    /// Continues a lookup in the background, so that the client's next try finds the path cached.
+    pub(super) fn finish_in_background(
         &self,
         requester: Requester,
         planning: impl Future<Output = Result<Plan, Status>> + Send + 'static,
     ) {
-        let Ok(room) = self.unattended.clone().try_acquire_owned() else { return };
-        let planning = timeout(self.patience(), planning);
+        let Ok(room) = self.background_lookups.clone().try_acquire_owned() else { return };
+        let planning = timeout(self.request_timeout(), planning);
         tokio::spawn(async move {
             if let Ok(Ok(plan)) = planning.await {
                 let _ = plan.endpoint.port.try_resolve(requester, user(requester), plan.query);
@@ -142,7 +143,7 @@ impl Service {
         });
     }
 
-    /// For a path request that names no partition, on a port that has several.
+    /// Chooses the partition for a path request that names none, on a port that has several.
     pub(super) async fn usual_partition(self: Arc<Self>, endpoint: Endpoint) -> Endpoint {
         self.node().await.and_then(|node| node.last_named_partition(&endpoint)).unwrap_or(endpoint)
     }
@@ -172,13 +173,18 @@ impl Service {
         Ok(Plan::new(endpoint, Destination::Gid(gid), chosen_source))
     }
 
-    /// The source must be an address of the destination's family: librdmacm reads one from a reply
-    /// without checking that it is there.
-    async fn source_towards(&self, node: &Node, to: IpAddr) -> Option<(Endpoint, Option<Address>)> {
+    /// Chooses a source for `to`. It must be of the same address family, because librdmacm reads
+    /// one from the reply without checking that it is there.
+    async fn source_towards(
+        &self,
+        node: &NodeAddresses,
+        to: IpAddr,
+    ) -> Option<(Endpoint, Option<Address>)> {
         let source = match self.names.route_source(to).await {
             Some(ip) => Address::Ip(ip),
             None => {
-                // The address file's addresses have no routes, and reach what the hosts file lists.
+                // The address file's addresses have no routes, and can reach whatever the hosts
+                // file lists.
                 node.tables.hosts.gid(&Address::Ip(to))?;
                 let alike =
                     |own: &Address| matches!(own, Address::Ip(ip) if ip.is_ipv4() == to.is_ipv4());
@@ -190,11 +196,11 @@ impl Service {
 
     pub(super) async fn counters(self: Arc<Self>, scope: PerfScope) -> Result<Reply, Status> {
         let endpoint = match scope {
-            PerfScope::Server => return Ok(Reply::Counters(lock(&self.ledger).server)),
+            PerfScope::Server => return Ok(Reply::Counters(lock(&self.accounting).server)),
             PerfScope::Index(index) => self.node().await.and_then(|n| nth(n.endpoints(), index)),
             PerfScope::Address(own) => self.node().await.and_then(|node| node.endpoint_at(&own)),
         };
-        Ok(Reply::Counters(*lock(&self.ledger).of(&endpoint.ok_or(Status::SourceAddress)?)))
+        Ok(Reply::Counters(*lock(&self.accounting).of(&endpoint.ok_or(Status::SourceAddress)?)))
     }
 
     pub(super) async fn describe_endpoint(
@@ -212,7 +218,7 @@ impl Service {
         Ports::new((self.ports)())
     }
 
-    async fn node(&self) -> Option<Node> {
+    async fn node(&self) -> Option<NodeAddresses> {
         self.names.node((self.ports)()).await
     }
 }

@@ -38,7 +38,7 @@ impl Sockets {
     }
 }
 
-/// Changes no file unless every address is free.
+/// Binds the sockets. It changes no file unless every address is free.
 pub(super) fn bind(
     bound: Option<UnixListener>,
     config: &Config,
@@ -46,18 +46,18 @@ pub(super) fn bind(
     let socket = config.socket.as_path();
     let beside = |name| socket.with_file_name(name);
     let address = at(socket, SockAddr::unix(socket))?;
-    // Under any other name, it can be tried beside a running ibacm.
-    let stands_in = socket.ends_with(SOCKET) || socket.ends_with(SOCKET_LINK);
+    // Under any other name, the server can run beside ibacm.
+    let replaces_ibacm = socket.ends_with(SOCKET) || socket.ends_with(SOCKET_LINK);
 
     let mut stale = match bound {
         Some(_) => Vec::new(),
-        None if stands_in => [SOCKET, SOCKET_LINK].map(beside).into(),
+        None if replaces_ibacm => [SOCKET, SOCKET_LINK].map(beside).into(),
         None => vec![socket.into()],
     };
     stale.iter().try_for_each(|path: &PathBuf| at(path, require_no_server(path)))?;
-    // Whoever is given a listener may have no right to change its folder.
-    if (stands_in && bound.is_none()) || config.tcp_port.is_some() {
-        // librdmacm prefers a port file to the socket, even one that leads nowhere.
+    // A process that is given a listener may have no permission to change its folder.
+    if (replaces_ibacm && bound.is_none()) || config.tcp_port.is_some() {
+        // librdmacm prefers a port file to the socket, even a stale one.
         for path in [PORT_FILE, PORT_LINK].map(beside) {
             at(&path, require_no_tcp_server(&path))?;
             stale.push(path);
@@ -157,7 +157,7 @@ fn at<T>(path: &Path, result: io::Result<T>) -> io::Result<T> {
     result.map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
 }
 
-/// The files that the server made. An ibacm that starts later replaces them, and keeps its own.
+/// The files that the server made. If ibacm starts later and replaces them, they are not removed.
 #[derive(Default)]
 pub(super) struct OwnFiles(Vec<(PathBuf, Identity)>);
 

@@ -1,4 +1,4 @@
-//! A listener's hold on its address, on each of its transports.
+//! A listener's bindings: one for each of its transports.
 
 use std::{
     io::ErrorKind,
@@ -16,7 +16,7 @@ use crate::{
     transport::{Acceptor, Stacks},
 };
 
-enum Slot {
+enum TransportBinding {
     Bound { acceptor: Box<dyn Acceptor>, at: SocketAddr },
     Skipped(String),
     Lost(String),
@@ -27,7 +27,7 @@ pub(super) struct Bindings {
     protocol: Protocol,
     pub(super) address: Address,
     pub(super) interface: Option<String>,
-    slots: Vec<(Transport, Slot)>,
+    by_transport: Vec<(Transport, TransportBinding)>,
 }
 
 impl Bindings {
@@ -45,16 +45,16 @@ impl Bindings {
         let bound = bound
             .ok_or_else(|| Error::invalid("transports", "must name at least one transport"))??;
         bindings.address = bindings.address.with_port(bound.port);
-        let skipped = |error: BindError| Slot::Skipped(error.detail);
-        bindings.slots = bound
+        let skipped = |error: BindError| TransportBinding::Skipped(error.detail);
+        bindings.by_transport = bound
             .bindings
             .into_iter()
-            .map(|(transport, slot)| (transport, slot.unwrap_or_else(skipped)))
+            .map(|(transport, binding)| (transport, binding.unwrap_or_else(skipped)))
             .collect();
         Ok(bindings)
     }
 
-    /// Binds whatever can be bound.
+    /// Binds whatever can be bound now, and leaves the rest to be retried.
     pub(super) fn restore(
         stacks: &mut Stacks,
         listener: u64,
@@ -63,8 +63,12 @@ impl Bindings {
     ) -> Self {
         let mut bindings = Self::empty(listener, options);
         for &transport in &options.transports {
-            let unbound = if were_bound.contains(&transport) { Slot::Lost } else { Slot::Skipped };
-            bindings.slots.push((transport, unbound(String::new())));
+            let unbound = if were_bound.contains(&transport) {
+                TransportBinding::Lost
+            } else {
+                TransportBinding::Skipped
+            };
+            bindings.by_transport.push((transport, unbound(String::new())));
         }
         bindings.check(stacks, &Interfaces::default());
         bindings
@@ -76,7 +80,7 @@ impl Bindings {
             protocol: options.protocol,
             address: options.address.clone(),
             interface: options.interface.clone(),
-            slots: Vec::new(),
+            by_transport: Vec::new(),
         }
     }
 
@@ -84,20 +88,22 @@ impl Bindings {
     pub(super) fn check(&mut self, stacks: &mut Stacks, interfaces: &Interfaces) -> bool {
         let mut changed = self.follow_interface(interfaces);
         let local = self.locate(&self.address);
-        for index in 0..self.slots.len() {
-            let (transport, slot) = &self.slots[index];
-            let next = match (slot, &local) {
-                (Slot::Bound { .. }, Err(problem))
+        for index in 0..self.by_transport.len() {
+            let (transport, binding) = &self.by_transport[index];
+            let next = match (binding, &local) {
+                (TransportBinding::Bound { .. }, Err(problem))
                     if problem.kind != BindErrorKind::AddressNotLocal =>
                 {
                     continue;
                 }
-                (Slot::Bound { .. }, Err(problem)) => Slot::Lost(problem.detail.clone()),
-                (Slot::Bound { at, .. }, Ok(now_at)) if at != now_at => {
-                    Slot::Lost("its interface was replaced".into())
+                (TransportBinding::Bound { .. }, Err(problem)) => {
+                    TransportBinding::Lost(problem.detail.clone())
                 }
-                (Slot::Bound { acceptor, .. }, Ok(_)) => match acceptor.lost() {
-                    Some(why) => Slot::Lost(why),
+                (TransportBinding::Bound { at, .. }, Ok(now_at)) if at != now_at => {
+                    TransportBinding::Lost("its interface was replaced".into())
+                }
+                (TransportBinding::Bound { acceptor, .. }, Ok(_)) => match acceptor.lost() {
+                    Some(why) => TransportBinding::Lost(why),
                     None => continue,
                 },
                 (unbound, _) => match (self.bind(stacks, *transport, &self.address), unbound) {
@@ -105,32 +111,32 @@ impl Bindings {
                         self.address = self.address.with_port(port);
                         bound
                     }
-                    (Err(error), Slot::Skipped(_))
+                    (Err(error), TransportBinding::Skipped(_))
                         if error.is_no_device()
                             || error.kind == BindErrorKind::OutOfDescriptors
                             || local.is_err() =>
                     {
-                        Slot::Skipped(error.detail)
+                        TransportBinding::Skipped(error.detail)
                     }
-                    (Err(error), _) => Slot::Lost(error.detail),
+                    (Err(error), _) => TransportBinding::Lost(error.detail),
                 },
             };
-            changed |= std::mem::discriminant(slot) != std::mem::discriminant(&next);
-            self.slots[index].1 = next;
+            changed |= std::mem::discriminant(binding) != std::mem::discriminant(&next);
+            self.by_transport[index].1 = next;
         }
         changed
     }
 
-    /// Unbinds, and gives true, if its interface now calls for another address.
+    /// If the interface now has another address, unbinds and returns true.
     fn follow_interface(&mut self, interfaces: &Interfaces) -> bool {
         let address = self.interface.as_ref().map(|name| interfaces.place(name, &self.address));
         let Some(address) = address.filter(|address| *address != self.address) else {
             return false;
         };
         self.address = address;
-        for (_, slot) in &mut self.slots {
-            if matches!(slot, Slot::Bound { .. }) {
-                *slot = Slot::Lost(String::new());
+        for (_, binding) in &mut self.by_transport {
+            if matches!(binding, TransportBinding::Bound { .. }) {
+                *binding = TransportBinding::Lost(String::new());
             }
         }
         true
@@ -149,25 +155,25 @@ impl Bindings {
 
     /// Has each transport queue the requests that its kernel holds, then unbinds.
     pub(super) fn close(&mut self, now: Instant) {
-        for (_, slot) in self.slots.drain(..) {
-            if let Slot::Bound { acceptor, .. } = slot {
+        for (_, binding) in self.by_transport.drain(..) {
+            if let TransportBinding::Bound { acceptor, .. } = binding {
                 acceptor.drain(now);
             }
         }
     }
 
     pub(super) fn describe(&self) -> Vec<Binding> {
-        let describe = |(transport, slot): &(Transport, Slot)| {
-            let (state, device, detail) = match slot {
-                Slot::Bound { acceptor, .. } => {
+        let describe = |(transport, binding): &(Transport, TransportBinding)| {
+            let (state, device, detail) = match binding {
+                TransportBinding::Bound { acceptor, .. } => {
                     (BindingState::Bound, acceptor.device(), String::new())
                 }
-                Slot::Skipped(why) => (BindingState::Skipped, None, why.clone()),
-                Slot::Lost(why) => (BindingState::Lost, None, why.clone()),
+                TransportBinding::Skipped(why) => (BindingState::Skipped, None, why.clone()),
+                TransportBinding::Lost(why) => (BindingState::Lost, None, why.clone()),
             };
             Binding { transport: *transport, state, device, detail }
         };
-        self.slots.iter().map(describe).collect()
+        self.by_transport.iter().map(describe).collect()
     }
 
     fn bind(
@@ -175,12 +181,12 @@ impl Bindings {
         stacks: &mut Stacks,
         transport: Transport,
         address: &Address,
-    ) -> Result<(Slot, u16), BindError> {
+    ) -> Result<(TransportBinding, u16), BindError> {
         self.locate(address)
             .and_then(|mut at| {
                 let acceptor = stacks.get(transport).bind(self.listener, at, self.protocol)?;
                 at.set_port(acceptor.port());
-                Ok((Slot::Bound { acceptor, at }, at.port()))
+                Ok((TransportBinding::Bound { acceptor, at }, at.port()))
             })
             .map_err(|BindProblem { kind, detail }| BindError {
                 kind,
@@ -191,7 +197,7 @@ impl Bindings {
     }
 }
 
-/// The kernel's form of an address that this node has now.
+/// The socket address for `address`. Fails if this node does not have it now.
 fn locate(address: &Address) -> Result<SocketAddr, BindProblem> {
     let not_local = |why| BindProblem::new(BindErrorKind::AddressNotLocal, why);
     let located = address.resolve().map_err(|error| match error.kind() {
@@ -204,8 +210,8 @@ fn locate(address: &Address) -> Result<SocketAddr, BindProblem> {
     }
 }
 
-/// A bound socket is not told when its address goes, and rdma_cm has one error for a foreign address
-/// and for a port in use. Binding a datagram socket asks the kernel the plain question.
+/// Tests an address by binding a datagram socket. A bound socket is not told when its address is
+/// removed, and rdma_cm has the same error for a foreign address as for a port in use.
 pub(super) fn is_local(mut address: SocketAddr) -> bool {
     address.set_port(0);
     !UdpSocket::bind(address).is_err_and(|error| {

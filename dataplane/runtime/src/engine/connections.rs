@@ -1,4 +1,4 @@
-//! Making, serving and remembering connections.
+//! Creates and serves connections, and keeps the recently ended ones.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -33,7 +33,8 @@ const MAX_ENDED: usize = 4096;
 pub(super) struct Connections {
     all: BTreeMap<u64, Rc<SharedConnection>>,
     ended: VecDeque<u64>,
-    /// Those that ended with unread messages, apart, so that churn does not push them out.
+    /// Ended connections with unread messages. They are kept separately, so that churn does not
+    /// evict them.
     pub(super) unread: Unread,
 }
 
@@ -68,7 +69,6 @@ impl Engine {
 
         let credentials = self.authentication.credentials(options.protocol)?;
         let request = Request {
-            extended: true,
             keyed: credentials.is_some(),
             one_way: options.one_way,
             client_id: options.client_id,
@@ -76,7 +76,7 @@ impl Engine {
             private_data: options.private_data,
         };
         let source = options.source_ip.map(|ip| {
-            // The source takes the peer's scope, which a link-local one needs.
+            // The source takes the peer's scope id, which a link-local address needs.
             let mut source: SocketAddr = address;
             source.set_ip(ip);
             source.set_port(0);
@@ -150,28 +150,28 @@ impl Engine {
             connection.entry().endpoint.counters().messages_unread > 0
         };
         for connection in self.connections.all.values().filter(holds_messages) {
-            self.scheduler.handlers.rouse(id, connection);
+            self.scheduler.handlers.wake(id, connection);
         }
         Ok(handler)
     }
 
     pub(crate) fn stats(&self) -> Stats {
         let mut stats = self.stats.clone();
-        stats.receive_budget_used = self.budget.lent();
+        stats.receive_budget_used = self.budget.used();
         stats.ended_with_unread = self.connections.unread.connections() as u64;
         (stats.regions, stats.region_bytes) = (self.regions.count() as u64, self.regions.bytes());
         for connection in self.connections.live() {
-            let Entry { endpoint, settled, .. } = &*connection.entry();
+            let Entry { endpoint, final_link_info, .. } = &*connection.entry();
             let stats = stats.on_mut(endpoint.setup().transport);
             stats.count_live(endpoint.state(), endpoint.counters());
-            if let Some(link) = settled {
+            if let Some(link) = final_link_info {
                 *stats.by_port.entry(link.port.clone()).or_default() += 1;
             }
         }
         stats
     }
 
-    /// For one more connection of this listener, or an outgoing one.
+    /// Checks the limits for one more connection of this listener, or an outgoing one for `None`.
     pub(super) fn check_room(&self, listener: &Option<String>) -> Result<(), Error> {
         let (Connections { all, ended, unread }, limit) = (&self.connections, self.max_connections);
         if self.draining {
@@ -192,8 +192,7 @@ impl Engine {
         request: &Request,
     ) -> endpoint::Config {
         let (budget, keepalive) = (self.budget.clone(), self.keepalive);
-        let &Request { extended, one_way, .. } = request;
-        endpoint::Config { budget, domain, keepalive, credentials, extended, one_way }
+        endpoint::Config { budget, domain, keepalive, credentials, one_way: request.one_way }
     }
 
     pub(super) fn insert_connection(&mut self, entry: Entry) -> Connection {
@@ -204,10 +203,11 @@ impl Engine {
     }
 
     pub(super) fn handle_connection_timeout(&mut self, now: Instant, sequence: u64) {
-        self.leave_shortcut_to(now, sequence);
+        self.leave_fast_path_of(now, sequence);
         if let Some(connection) = self.connections.get(sequence).cloned() {
             connection.entry_mut().timer = None;
-            // After a stall of this process, what the timer waits for may have come long ago.
+            // After a stall of this process, the input that the timer waits for may already be
+            // there.
             if connection.notified.get() {
                 self.serve(now, &connection);
             }
@@ -244,9 +244,9 @@ impl Engine {
             }
         }
         connection.report(entry);
-        // Thousands of ended connections are remembered.
+        // Thousands of ended connections are kept, so free their buffers.
         if entry.ended.is_some() {
-            self.note_reading(entry);
+            self.update_unread(entry);
             entry.endpoint.shrink();
             entry.waiters.close();
         }
@@ -264,11 +264,12 @@ impl Engine {
         connection: &SharedConnection,
         entry: &mut Entry,
     ) -> Result<(), End> {
-        // An inquiry is about the step that any command ends.
+        // Any command ends the step that an inquiry was about.
         entry.inquiry = None;
         match command {
             Command::Inquire => {
-                // If it cannot be made, the request waits for its answer or its deadline.
+                // If the inquiry cannot start, the request just waits for its answer or its
+                // deadline.
                 let begin = |to| Inquiry::begin(&self.context, connection.id.sequence, to).ok();
                 entry.inquiry = entry.target.as_deref().and_then(begin).map(Box::new);
             }
@@ -299,7 +300,7 @@ impl Engine {
     }
 
     fn announce(&mut self, entry: &mut Entry) {
-        (entry.established, entry.settled, entry.target) =
+        (entry.established, entry.final_link_info, entry.target) =
             (Some(SystemTime::now()), Some(entry.link_info()), None);
         let setup = entry.endpoint.setup();
         let histogram =
@@ -309,7 +310,7 @@ impl Engine {
     }
 
     fn release(&mut self, entry: &mut Entry) {
-        (entry.ended, entry.settled, entry.target) =
+        (entry.ended, entry.final_link_info, entry.target) =
             (Some(SystemTime::now()), Some(entry.link_info()), None);
         if let Some(mut link) = entry.link.take()
             && entry.endpoint.end().is_some_and(End::is_peer_silent)
@@ -345,8 +346,8 @@ impl Engine {
         }
     }
 
-    /// Frees the room of the messages that an ended connection no longer holds.
-    fn note_reading(&mut self, entry: &mut Entry) {
+    /// Updates the accounts of an ended connection whose messages have been received or discarded.
+    fn update_unread(&mut self, entry: &mut Entry) {
         let (connection, count) = (entry.origin.id, std::mem::take(&mut entry.discarded));
         if count > 0 {
             self.stats.messages_discarded += count;

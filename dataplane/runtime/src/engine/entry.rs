@@ -1,4 +1,4 @@
-//! One connection: its state machine, its link, and who waits for it.
+//! One connection: its state machine, its link, and its waiters.
 
 use std::time::{Instant, SystemTime};
 
@@ -11,7 +11,7 @@ use crate::{
     transport::{Link, LinkInfo, Target, sockets::Inquiry},
 };
 
-/// What is known of a connection from its start.
+/// The facts about a connection that are fixed when it is created.
 pub(super) struct Origin {
     pub(super) id: Id,
     pub(super) listener: Option<String>,
@@ -30,13 +30,13 @@ impl Origin {
 pub(crate) struct Entry {
     pub(crate) endpoint: Endpoint,
     pub(super) origin: Origin,
-    /// Whom to dial, while an outgoing connection is being set up.
+    /// The address and request to dial, while an outgoing connection is being set up.
     pub(super) target: Option<Box<Target>>,
     pub(super) link: Option<Box<dyn Link>>,
-    /// While a request on verbs has gone unanswered for long.
+    /// Asks whether the peer has an RDMA device, while a request on verbs is unanswered.
     pub(super) inquiry: Option<Box<Inquiry>>,
-    /// The link's description, once that has stopped changing.
-    pub(super) settled: Option<LinkInfo>,
+    /// The link's description, saved when the connection is established or ends.
+    pub(super) final_link_info: Option<LinkInfo>,
     pub(super) established: Option<SystemTime>,
     closing: Option<SystemTime>,
     pub(super) ended: Option<SystemTime>,
@@ -50,14 +50,14 @@ pub(crate) struct Entry {
 
 impl Entry {
     pub(super) fn new(endpoint: Endpoint, origin: Origin) -> Self {
-        let (target, link, settled, timer, waiters) = Default::default();
+        let (target, link, final_link_info, timer, waiters) = Default::default();
         let (established, closing, ended) = Default::default();
         Self {
             endpoint,
             origin,
             target,
             link,
-            settled,
+            final_link_info,
             established,
             closing,
             ended,
@@ -86,7 +86,7 @@ impl Entry {
     }
 
     pub(super) fn link_info(&self) -> LinkInfo {
-        self.settled
+        self.final_link_info
             .clone()
             .or_else(|| self.link.as_ref().map(|link| link.describe()))
             .unwrap_or_default()

@@ -1,16 +1,16 @@
-//! A worker's state, and the turn that moves it on: send what was posted, read the transports, decide
-//! the requests that they queued, fire the timers, and serve each connection that has something to
-//! do. Messaging and the busiest socket come last.
+//! A worker's state and event loop. Each turn sends what was posted, reads the transports, decides
+//! the new requests, fires the timers, and serves each connection that has work. Messaging and the
+//! busy-polled socket come last.
 
 mod bindings;
 mod connections;
 mod entry;
+mod fast_path;
 mod interfaces;
 mod listeners;
 mod regions;
 mod requests;
 mod scheduler;
-mod shortcut;
 mod unread;
 mod waiters;
 
@@ -26,8 +26,8 @@ use weft_protocol::endpoint::ReceiveBudget;
 
 pub(crate) use self::scheduler::{Scheduler, SharedConnection};
 use self::{
-    connections::Connections, listeners::Listener, regions::Regions, requests::Requests,
-    shortcut::Shortcut,
+    connections::Connections, fast_path::FastPath, listeners::Listener, regions::Regions,
+    requests::Requests,
 };
 use crate::{
     Authentication, Connection, Error, Events, Id, PollMode, Stats, WorkerConfig,
@@ -47,7 +47,7 @@ enum Timer {
     CheckBindings,
 }
 
-/// Deadlines in order. Each timer's owner remembers its own, so as to move it.
+/// Deadlines in order. Each timer's owner stores its own deadline, so that it can move it.
 #[derive(Default)]
 struct Timers(BTreeSet<(Instant, Timer)>);
 
@@ -61,7 +61,8 @@ impl Timers {
         }
     }
 
-    /// Like [`Self::set`], but leaves a timer to fire early: every message puts keepalive off.
+    /// Like [`Self::set`], but never moves a timer later, because every message postpones
+    /// keepalive.
     fn set_by(&mut self, timer: Timer, current: &mut Option<Instant>, deadline: Option<Instant>) {
         if current.zip(deadline).is_none_or(|(current, deadline)| deadline < current) {
             self.set(timer, current, deadline);
@@ -87,9 +88,9 @@ pub(crate) struct Engine {
     pub(crate) authentication: Authentication,
     poll: mio::Poll,
     readiness: mio::Events,
-    /// Whether the worker keeps turning it while it waits.
+    /// Whether the worker polls before it sleeps.
     polls: bool,
-    shortcut: Option<Shortcut>,
+    fast_path: Option<FastPath>,
     context: Rc<Context>,
     scheduler: Rc<Scheduler>,
     timers: Timers,
@@ -103,7 +104,7 @@ pub(crate) struct Engine {
     stacks: Stacks,
     messenger: Option<Messenger>,
     events: Publisher,
-    /// The totals of what has ended. What is live is added when they are read.
+    /// The totals of ended connections. Live ones are added when the totals are read.
     stats: Stats,
     draining: bool,
 }
@@ -120,7 +121,7 @@ impl Engine {
             poll,
             readiness: mio::Events::with_capacity(EVENT_BATCH),
             polls: config.poll != PollMode::Sleep,
-            shortcut: None,
+            fast_path: None,
             stacks: Stacks::new(&context),
             messenger: None,
             context,
@@ -162,17 +163,17 @@ impl Engine {
         self.messenger.clone()
     }
 
-    /// Does a bounded amount of work without blocking, and says whether there was any traffic.
-    /// It lingers on a busy socket only if `jobs_wait` says that no task is ready to run.
+    /// Does a bounded amount of work without blocking, and returns whether there was any traffic.
+    /// It spins on a busy socket only if `jobs_wait` says that no task is ready to run.
     pub(crate) fn turn(&mut self, now: Instant, jobs_wait: impl Fn() -> bool) -> io::Result<bool> {
         // What was posted since the last turn goes out first.
         let mut sent = self.serve_scheduled();
         sent |= self.messenger.as_ref().is_some_and(|messenger| messenger.driver().flush());
-        // An answer to that may be read below, and its round trip is timed by this clock.
+        // Read the clock again, because a reply to what was just sent may be timed with it below.
         let now = if sent { Instant::now() } else { now };
-        let mut heard = self.ask_epoll(now)?;
+        let mut had_input = self.poll_events(now)?;
         self.stacks.poll(now);
-        heard |= self.context.has_notices();
+        had_input |= self.context.has_notices();
         self.handle_notices(now);
         while let Some(timer) = self.timers.pop_due(now) {
             match timer {
@@ -181,20 +182,20 @@ impl Engine {
                 Timer::CheckBindings => self.check_bindings(now),
             }
         }
-        heard |= self.serve_scheduled();
-        // Busy sockets are waited on last, so that nothing stands between a message and its answer.
-        let clock = |heard| if heard { Instant::now() } else { now };
+        had_input |= self.serve_scheduled();
+        // Busy sockets are polled last, so that no other work delays the answer to a message.
+        let clock = |had_input| if had_input { Instant::now() } else { now };
         if let Some(messenger) = &self.messenger {
-            heard |= messenger.driver().turn(clock(heard), !(heard || jobs_wait()));
+            had_input |= messenger.driver().turn(clock(had_input), !(had_input || jobs_wait()));
         }
-        if self.shortcut.is_some() {
-            heard |= self.take_shortcut(clock(heard), !(heard || jobs_wait()));
+        if self.fast_path.is_some() {
+            had_input |= self.poll_fast_path(clock(had_input), !(had_input || jobs_wait()));
         }
-        Ok(sent || heard)
+        Ok(sent || had_input)
     }
 
-    /// Says whether anything is ready.
-    fn ask_epoll(&mut self, now: Instant) -> io::Result<bool> {
+    /// Dispatches epoll's events without blocking, and returns whether there were any.
+    fn poll_events(&mut self, now: Instant) -> io::Result<bool> {
         match self.poll.poll(&mut self.readiness, Some(Duration::ZERO)) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(true),
             result => result?,
@@ -210,16 +211,17 @@ impl Engine {
                 self.context.note_hang_up();
             }
         }
-        self.choose_shortcut(now);
+        self.choose_fast_path(now);
         Ok(!self.readiness.is_empty())
     }
 
-    /// Says whether there was any.
+    /// Serves the scheduled connections, and returns whether there were any.
     fn serve_scheduled(&mut self) -> bool {
         let waiting = self.scheduler.waiting();
         for _ in 0..waiting {
             let Some(connection) = self.scheduler.next() else { break };
-            // A busy turn is long, and set-up steps are timed by this clock.
+            // Read the clock for each, because a busy turn is long and set-up steps are timed with
+            // it.
             self.serve(Instant::now(), &connection);
         }
         waiting > 0
@@ -227,7 +229,7 @@ impl Engine {
 
     /// False if there is work left, or a transport must be polled once more.
     pub(crate) fn prepare_to_sleep(&mut self, now: Instant) -> bool {
-        !self.leave_shortcut(now)
+        !self.leave_fast_path(now)
             && self.stacks.prepare_to_sleep()
             && !self.context.has_notices()
             && self.scheduler.waiting() == 0

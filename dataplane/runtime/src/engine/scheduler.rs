@@ -1,4 +1,4 @@
-//! How a connection's handles hand it to the engine, without borrowing the engine.
+//! Lets a connection's handles schedule it without borrowing the engine.
 
 use std::{
     cell::{Cell, Ref, RefCell, RefMut},
@@ -50,7 +50,7 @@ pub(crate) struct SharedConnection {
     queued: Cell<bool>,
     /// Whether its transport has reported something since it was last served.
     pub(super) notified: Cell<bool>,
-    /// When a busy socket brought a lone completion, if nothing has been written since.
+    /// When the fast path delivered a single completion, if nothing has been written since.
     pub(super) expects_answer: Cell<Option<Instant>>,
     /// Signalled when it is established, and when it ends.
     pub(super) changed: Notify,
@@ -88,9 +88,9 @@ impl SharedConnection {
         result
     }
 
-    /// For an operation that is being awaited. An answer has nothing to share a write with, and so
-    /// it leaves at once.
-    pub(crate) fn hasten_answer(self: &Rc<Self>) {
+    /// Sends an awaited operation now if it answers a message from the fast path, since there is
+    /// nothing to batch it with.
+    pub(crate) fn send_answer_now(self: &Rc<Self>) {
         let Some(now) = self.expects_answer.take() else { return };
         let entry = &mut *self.entry_mut();
         if let Some(link) = entry.link.as_mut().filter(|link| link.can_read_ahead(&entry.endpoint))
@@ -101,7 +101,8 @@ impl SharedConnection {
         self.report(entry);
     }
 
-    /// Wakes whoever waits for what the endpoint has finished or received, and counts the completions.
+    /// Wakes the waiters for what the endpoint has finished or received, and returns the number of
+    /// completions.
     pub(super) fn report(self: &Rc<Self>, entry: &mut Entry) -> usize {
         let mut completions = 0;
         while let Some((id, completion)) = entry.endpoint.poll_completion() {
@@ -109,9 +110,9 @@ impl SharedConnection {
             completions += 1;
         }
         while let Some((id, scheduler)) =
-            entry.endpoint.poll_roused_handler().zip(self.scheduler.upgrade())
+            entry.endpoint.poll_ready_handler().zip(self.scheduler.upgrade())
         {
-            scheduler.handlers.rouse(id, self);
+            scheduler.handlers.wake(id, self);
         }
         completions
     }

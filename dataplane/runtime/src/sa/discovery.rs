@@ -13,14 +13,14 @@ use weft_protocol::sa::{self, Gid, Lid, Location, PKey};
 use weft_rdma::umad::{self, PortInfo, PortState};
 
 use super::{
-    attach::Reading,
+    attach::ScanResult,
     events::Watchers,
     link::{self, Attachment},
     registry::Registry,
 };
 use crate::{Helper, PortName, helpers::Pulse};
 
-/// A scan reads a sysfs file for each P_Key of each port, so an idle node does it seldom.
+/// A scan reads a sysfs file for each P_Key of each port, so an idle node scans rarely.
 const IDLE_INTERVAL: Duration = Duration::from_secs(15);
 /// The shortest time between scans, however many events come and however many queries fail.
 const MIN_INTERVAL: Duration = Duration::from_millis(500);
@@ -40,9 +40,9 @@ impl Scanner {
         loop {
             pulse.rest();
             sleep(MIN_INTERVAL).await;
-            let _ = timeout(IDLE_INTERVAL - MIN_INTERVAL, self.registry.doubt.notified()).await;
+            let _ = timeout(IDLE_INTERVAL - MIN_INTERVAL, self.registry.rescan.notified()).await;
             pulse.beat();
-            // Some of those files ask the device's firmware, which must not hold up the SA's thread.
+            // Some sysfs files query the device's firmware, which must not block the SA's thread.
             let scan = spawn_blocking(move || {
                 self.scan();
                 self
@@ -67,8 +67,8 @@ impl Scanner {
             let port = self.registry.port_or_add(name, false);
             if !port.is_simulated() {
                 let needs_probes = !self.watchers.is_watching(&info.device);
-                let reading = Reading { attachment: attachment(info), began, needs_probes };
-                port.attach(reading, |arrivals| link::umad::open(port.name(), arrivals));
+                let scan = ScanResult { attachment: attachment(info), began, needs_probes };
+                port.attach(scan, |sink| link::umad::open(port.name(), sink));
             }
         }
         for port in missing.iter().filter(|port| !port.is_simulated()) {

@@ -1,8 +1,8 @@
-//! Joins one port's engine to its link and to the clock.
+//! Drives one port's engine with its link and the clock.
 //!
-//! A task on the SA's thread keeps the deadlines and sends what callers ask for. A reply is handled on
-//! the link's own thread, which also spends the credit that it returns, so that a queue of requests
-//! drains without waking any other.
+//! A task on the SA's thread handles the deadlines and sends callers' queries. A reply is handled
+//! on the link's own thread, which also sends the next query, so a queue drains without waking any
+//! other thread.
 
 use std::{
     pin::pin,
@@ -24,27 +24,28 @@ pub(super) async fn run(port: Port) {
     loop {
         locate(&port);
         transmit(&port);
-        let alarm = port.update(State::set_alarm);
-        if let Some(alarm) = alarm.map(Into::into).filter(|&alarm| alarm != timer.deadline()) {
-            timer.as_mut().reset(alarm);
+        let deadline = port.update(State::update_timer);
+        if let Some(deadline) = deadline.map(Into::into).filter(|&new| new != timer.deadline()) {
+            timer.as_mut().reset(deadline);
         }
-        let has_rung = tokio::select! {
+        let has_fired = tokio::select! {
             biased;
-            () = &mut timer, if alarm.is_some() => true,
+            () = &mut timer, if deadline.is_some() => true,
             () = port.0.wake.notified() => false,
         };
         port.update(|state| {
-            state.alarm.take_if(|_| has_rung);
+            state.timer_deadline.take_if(|_| has_fired);
             state.handle_timeout(Instant::now());
         });
     }
 }
 
-/// Where a link hands in what it receives. It does not keep the port, which owns the link.
+/// Where a link delivers the MADs that it receives. The reference is weak, because the port owns
+/// the link.
 #[derive(Clone)]
-pub(super) struct Arrivals(Weak<Shared>);
+pub(super) struct MadSink(Weak<Shared>);
 
-impl Arrivals {
+impl MadSink {
     pub(super) fn of(port: &Port) -> Self {
         Self(Arc::downgrade(&port.0))
     }
@@ -64,17 +65,17 @@ impl Arrivals {
         });
         transmit(&port);
         locate(&port);
-        if port.update(|state| state.needs_earlier_alarm()) {
+        if port.update(|state| state.needs_earlier_timer()) {
             port.0.wake.notify_one();
         }
     }
 }
 
-/// Starts whatever reading of the port is due.
+/// Starts a probe or a scan of the port, if one is due.
 fn locate(port: &Port) {
     let (probe, scan) = port.update(|State { engine, locator, .. }| {
-        if engine.poll_doubt() {
-            locator.handle_doubt();
+        if engine.poll_sm_check() {
+            locator.handle_sa_timeout();
         }
         (locator.poll_probe(Instant::now()), locator.poll_scan())
     });
@@ -84,11 +85,11 @@ fn locate(port: &Port) {
         link.probe(&smp);
     }
     if scan {
-        port.0.doubt.notify_one();
+        port.0.rescan.notify_one();
     }
 }
 
-/// Sends all that the credits allow. On a port with a problem, that fails every waiter.
+/// Sends all that the credits allow. On an unusable port, each of those sends fails its query.
 fn transmit(port: &Port) {
     while let Some((transmit, route)) = port.update(|state| {
         let transmit = state.engine.poll_transmit(Instant::now())?;

@@ -34,7 +34,7 @@ mod status;
 use std::{
     collections::BTreeMap,
     fmt, io,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
     thread::{self, JoinHandle},
 };
 
@@ -48,6 +48,8 @@ pub use weft_protocol::sa::{
 use self::registry::Registry;
 pub use self::{port::Port, resolve::Resolve, status::PortStatus};
 use crate::PortName;
+
+use crate::lock;
 
 /// How to start an [`Sa`].
 #[derive(Clone, Debug)]
@@ -118,8 +120,8 @@ impl Sa {
         self.registry.port(name)
     }
 
-    /// The first usable real port, else the first real one. The simulated port never stands in for
-    /// a real one, so it is the default only where there is no other.
+    /// The first usable real port, else the first real one. The simulated port is the default only
+    /// if there is no real one.
     pub fn default_port(&self) -> Option<Port> {
         self.ports().into_iter().min_by_key(|port| (port.is_simulated(), port.problem().is_some()))
     }
@@ -135,7 +137,7 @@ impl Sa {
         self.registry.configure_cache(settings);
     }
 
-    /// For health checks: true once the SA's thread has taken a turn, false if it has stopped.
+    /// For health checks: true once the SA's thread has run a task, false if it has stopped.
     pub fn responds(&self) -> impl Future<Output = bool> + Send + use<> {
         let turn = self.spawn(async {});
         async { turn.await.is_ok() }
@@ -160,7 +162,8 @@ impl Sa {
         self.registry.runtime.enter()
     }
 
-    /// [`Sa::ports`] for a task on the SA's thread, where a clone would keep that thread alive.
+    /// Like [`Sa::ports`], for a task on the SA's thread. A clone of `self` there would keep that
+    /// thread alive.
     pub(crate) fn port_lister(&self) -> impl Fn() -> Vec<Port> + Send + Sync + use<> {
         let registry = self.registry.clone();
         move || registry.ports()
@@ -189,11 +192,6 @@ impl Drop for Thread {
     fn drop(&mut self) {
         self.stop();
     }
-}
-
-/// One caller's panic must not take the port from all others.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

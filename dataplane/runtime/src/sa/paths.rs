@@ -6,7 +6,7 @@ use weft_protocol::sa::{Cache, CachedPath, PathQuery, PathRecord};
 
 use super::{Port, lock, port::Caller};
 
-/// How many paths are added under one hold of the port's lock, for which lookups wait.
+/// How many paths are added each time that the port is locked, since lookups wait for that lock.
 const BATCH: usize = 1024;
 
 impl Port {
@@ -16,14 +16,14 @@ impl Port {
         lock(&self.0.state).cache.paths(Instant::now(), start, limit)
     }
 
-    /// Drops the paths that match, and every "no such path". Returns how many paths that was.
+    /// Drops the paths that match, and every "no such path". Returns how many paths were dropped.
     /// The port is locked meanwhile, so `matches` must be quick and must not use it.
     pub fn flush(&self, matches: impl FnMut(&CachedPath) -> bool) -> usize {
         self.change_cache(|cache, now| cache.flush(now, matches))
     }
 
-    /// Says that something failed over this query's path. Its destination's paths, in every class,
-    /// are then checked against the SA before they are served again.
+    /// Reports a failure on this query's path. All paths to its destination, in every class, are
+    /// then checked against the SA before they are served again.
     pub fn doubt(&self, query: PathQuery) {
         self.change_cache(|cache, _| cache.doubt(&query));
     }
@@ -49,12 +49,12 @@ impl Port {
         self.add(paths, |cache, now, path| cache.preload(now, path, age))
     }
 
-    /// The query's entry. It does not count as a lookup.
+    /// The query's cached path. This does not count as a lookup.
     pub(crate) fn peek(&self, query: &PathQuery) -> Option<CachedPath> {
         lock(&self.0.state).cache.peek(Instant::now(), query)
     }
 
-    /// For a caller that keeps using the `path` that it got for `query`.
+    /// Whether a `path` that a caller got earlier for `query` is still valid.
     #[cfg(feature = "rdma")]
     pub(crate) fn validity(
         &self,

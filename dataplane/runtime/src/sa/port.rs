@@ -6,7 +6,7 @@ use std::{
 
 use tokio::sync::{Notify, oneshot};
 use weft_protocol::sa::{
-    Cache, CacheSettings, Engine, Lid, Locator, Outcome, Resolution, Settings, Ticket,
+    Cache, CacheSettings, Engine, Lid, Locator, Outcome, PendingId, Resolution, Settings,
 };
 
 use super::{
@@ -15,15 +15,15 @@ use super::{
 };
 use crate::{Histogram, PortName};
 
-/// Where a lookup's end is delivered.
+/// Where a lookup's result is delivered.
 pub(super) type Caller = oneshot::Sender<Resolution>;
 
 /// A handle to one port's engine and path cache.
 #[derive(Clone)]
 pub struct Port(pub(super) Arc<Shared>);
 
-/// Callers put their queries straight into the engine's bounded queue, so no second queue stands
-/// before it and a status is always exact. `state` is never locked during I/O.
+/// Callers put their queries straight into the engine's bounded queue, so there is no second queue
+/// and a status is always exact. `state` is never locked during I/O.
 pub(super) struct Shared {
     name: PortName,
     simulated: bool,
@@ -31,34 +31,35 @@ pub(super) struct Shared {
     link: RwLock<Option<Box<dyn Link>>>,
     /// Tells the driver that there may be something to send, or an earlier deadline.
     pub wake: Notify,
-    pub doubt: Arc<Notify>,
+    pub rescan: Arc<Notify>,
 }
 
 pub(super) struct State {
-    pub engine: Engine<Ticket>,
+    pub engine: Engine<PendingId>,
     pub cache: Cache<Caller>,
     pub attachment: Attachment,
     pub locator: Locator,
     /// Where a subnet manager was last seen. A port that is down shows none.
     pub last_sm_lid: Option<Lid>,
-    /// Why the port has no link, where its location does not explain that.
+    /// Why the port has no link, if its state does not explain that.
     pub fault: Option<String>,
     pub stopped: bool,
     /// When the driver's timer fires.
-    pub alarm: Option<Instant>,
+    pub timer_deadline: Option<Instant>,
     pub queue_time: Histogram,
     pub flight_time: Histogram,
 }
 
 impl State {
-    /// Every reply puts the next deadline off, so the alarm is left to ring early.
-    pub(super) fn needs_earlier_alarm(&self) -> bool {
-        self.poll_timeout().is_some_and(|deadline| self.alarm.is_none_or(|alarm| deadline < alarm))
+    /// Every reply postpones the next deadline, so the timer is only ever moved earlier.
+    pub(super) fn needs_earlier_timer(&self) -> bool {
+        self.poll_timeout()
+            .is_some_and(|deadline| self.timer_deadline.is_none_or(|set| deadline < set))
     }
 
-    pub(super) fn set_alarm(&mut self) -> Option<Instant> {
-        self.alarm = self.alarm.into_iter().chain(self.poll_timeout()).min();
-        self.alarm
+    pub(super) fn update_timer(&mut self) -> Option<Instant> {
+        self.timer_deadline = self.timer_deadline.into_iter().chain(self.poll_timeout()).min();
+        self.timer_deadline
     }
 
     fn poll_timeout(&self) -> Option<Instant> {
@@ -90,7 +91,7 @@ impl Port {
         settings: Settings,
         cache: CacheSettings,
         queue_limit: usize,
-        doubt: Arc<Notify>,
+        rescan: Arc<Notify>,
     ) -> Self {
         let mut engine = Engine::new(settings, queue_limit);
         engine.seed(fastrand::u64(..));
@@ -102,24 +103,25 @@ impl Port {
             last_sm_lid: None,
             fault: Some("the port is being opened".into()),
             stopped: false,
-            alarm: None,
+            timer_deadline: None,
             queue_time: Histogram::default(),
             flight_time: Histogram::default(),
         });
         let (link, wake) = Default::default();
-        Self(Arc::new(Shared { name, simulated, state, link, wake, doubt }))
+        Self(Arc::new(Shared { name, simulated, state, link, wake, rescan }))
     }
 
     pub(super) fn link(&self) -> RwLockReadGuard<'_, Option<Box<dyn Link>>> {
         self.0.link.read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Closing the old link waits for its thread, which may be sending: no lock is held by then.
+    /// Replaces the link. The old one is dropped outside the lock, because that waits for its
+    /// thread, which may be sending.
     pub(super) fn set_link(&self, mut link: Option<Box<dyn Link>>) {
         mem::swap(&mut *self.0.link.write().unwrap_or_else(PoisonError::into_inner), &mut link);
     }
 
-    /// Changes the state, and delivers the end of every lookup that this ends.
+    /// Changes the state, and delivers the result of every lookup that finishes.
     pub(super) fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
         let mut guard = lock(&self.0.state);
         let state = &mut *guard;
@@ -133,12 +135,12 @@ impl Port {
                 state.flight_time.record(end.flight);
             }
             if matches!(end.outcome, Outcome::SendFailed(_)) {
-                self.0.doubt.notify_one();
+                self.0.rescan.notify_one();
             }
             state.cache.handle_completion(Instant::now(), &mut state.engine, end);
         }
         let ended: Vec<_> = iter::from_fn(|| state.cache.poll_resolution()).collect();
-        // A caller's waker may run any code, so the lock goes first.
+        // Unlock first, because a caller's waker may run any code.
         drop(guard);
         for (caller, resolution) in ended {
             let _ = caller.send(resolution);

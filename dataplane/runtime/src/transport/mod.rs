@@ -24,12 +24,6 @@ use weft_protocol::endpoint::{Command, Endpoint, memory::Domain};
 
 use crate::{Address, End, PortName, Protocol, QpNumber, Transport, error::BindProblem, sa::Sa};
 
-/// Reads that found something, with no rest between, after which a socket is read without epoll.
-/// Leaving epoll and returning costs a few reads.
-pub(crate) const BUSY_READS: u32 = 16;
-/// How often a turn tries a busy socket when nothing else waits. What comes meanwhile waits a few µs.
-pub(crate) const IDLE_READS: u32 = 16;
-
 /// One transport's state on one worker.
 pub(crate) trait Stack {
     fn bind(
@@ -49,7 +43,7 @@ pub(crate) trait Stack {
     /// One of the descriptors that it registered is ready.
     fn handle_ready(&mut self, now: Instant, token: Token);
 
-    /// Makes sure that no device lets the domain's peers reach the region any more.
+    /// Ends the access of the domain's peers to the region, on every device.
     fn revoke(&mut self, _domain: &Domain, _region: &str) {}
 
     /// Collects what has happened, and posts it as notices.
@@ -71,7 +65,7 @@ pub(crate) trait Acceptor {
         None
     }
 
-    /// Why it can take no more requests, once that is so.
+    /// Why it can take no more requests, if that has happened.
     fn lost(&self) -> Option<String> {
         None
     }
@@ -84,23 +78,24 @@ pub(crate) trait Acceptor {
 pub(crate) trait Incoming {
     fn has_left(&self) -> bool;
 
-    /// The local address, if this is no request but the question whether that has an RDMA device.
+    /// The local address, if this is an inquiry whether that address has an RDMA device, and not a
+    /// request.
     fn inquires_about(&self) -> Option<SocketAddr> {
         None
     }
 
-    /// Whether it holds one that the process cannot spare.
+    /// Whether its socket uses a descriptor from the process's reserve.
     fn lacks_descriptors(&self) -> bool {
         false
     }
 
-    /// After a failure, the request can still be rejected.
+    /// Accepts the request. After a failure, it can still be rejected.
     fn accept(self: Box<Self>, reply: &[u8]) -> Result<Box<dyn Link>, (Box<dyn Incoming>, End)>;
 
     fn reject(self: Box<Self>, reply: &[u8]);
 }
 
-/// One connection's hold on a transport. Dropping it disconnects.
+/// One connection's transport resources. Dropping it disconnects.
 pub(crate) trait Link {
     fn execute(
         &mut self,
@@ -113,22 +108,23 @@ pub(crate) trait Link {
     /// [`Notice::Ready`] has come since the last call.
     fn pump(&mut self, now: Instant, notified: bool, endpoint: &mut Endpoint) -> Result<(), End>;
 
-    /// Whether [`Self::read_ahead`] is quicker, just now, than waiting for a notice.
+    /// Whether [`Self::read_ahead`] may be used now, instead of waiting for a notice.
     fn can_read_ahead(&self, _endpoint: &Endpoint) -> bool {
         false
     }
 
-    /// Tries to read without a notice, and says whether anything came.
+    /// Tries to read without a notice, and returns whether anything came.
     fn read_ahead(&mut self, _now: Instant, _endpoint: &mut Endpoint) -> Result<bool, End> {
         Ok(false)
     }
 
-    /// While it is muted, arriving bytes raise no notice, which spares the kernel a wake-up for each.
-    fn mute(&mut self, _is_muted: bool) -> Result<(), End> {
+    /// While it is busy-polled, arriving bytes raise no notice, which saves the kernel a wake-up
+    /// for each packet.
+    fn set_busy_polled(&mut self, _is_muted: bool) -> Result<(), End> {
         Ok(())
     }
 
-    /// The connection has ended because its peer went silent.
+    /// Reports that the connection has ended because its peer stopped responding.
     fn note_silence(&mut self) {}
 
     fn describe(&self) -> LinkInfo;
@@ -142,7 +138,7 @@ pub(crate) struct LinkInfo {
     pub(crate) peer_qp: Option<QpNumber>,
 }
 
-/// Whom to dial, and what to say.
+/// The address and request of an outgoing connection.
 pub(crate) struct Target {
     pub(crate) address: SocketAddr,
     pub(crate) source: Option<SocketAddr>,
@@ -172,10 +168,10 @@ pub(crate) enum Notice {
     BindingsStale,
 }
 
-/// Whose descriptor, or rdma_cm id, an event is about.
+/// The owner of the descriptor or rdma_cm id that an event is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Token {
-    /// By sequence number, from the client's first byte onwards.
+    /// A connection or a request, by sequence number.
     Connection(u64),
     Listener(u64),
     /// The verbs stack's own descriptors.
@@ -218,7 +214,7 @@ pub(crate) struct Context {
     #[cfg_attr(not(feature = "rdma"), expect(dead_code, reason = "only verbs needs paths"))]
     pub(crate) sa: Option<Sa>,
     last_sequence: Cell<u64>,
-    /// How many events have said that a socket's peer has gone.
+    /// How many epoll events have reported a hang-up or an error.
     hang_ups: Cell<u64>,
     /// Emptied on every turn, and each transport bounds what it adds in one.
     notices: RefCell<VecDeque<Notice>>,

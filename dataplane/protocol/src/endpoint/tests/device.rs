@@ -29,7 +29,7 @@ pub(super) struct Device {
 }
 
 impl Device {
-    /// Says whether there were any.
+    /// Returns whether there were any.
     pub(super) fn serve_calls(&mut self, endpoint: &mut Endpoint) -> bool {
         let Some(call) = endpoint.poll_device() else { return false };
         self.last_key += 1;
@@ -59,7 +59,7 @@ impl Device {
                 self.exposed = allowed.is_ok().then_some((key.key, message));
                 endpoint.handle_device(DeviceEvent::Exposed(allowed.ok().map(|()| key)));
             }
-            DeviceCall::Conceal => self.exposed = None,
+            DeviceCall::Unexpose => self.exposed = None,
             DeviceCall::Post(key, work) => {
                 assert!(self.is_connected && self.posted.len() < memory::MAX_WORK);
                 self.posted.push_back((key, work));
@@ -68,7 +68,7 @@ impl Device {
         true
     }
 
-    /// Carries out the oldest work, and says whether there was any.
+    /// Carries out the oldest work, and returns whether there was any.
     pub(super) fn work(&mut self, endpoint: &mut Endpoint, peer: &Side) -> bool {
         let Some((key, work)) = self.posted.pop_front_if(|_| !self.is_paused) else { return false };
         let result = peer.device.execute(peer.endpoint.domain(), key, work);

@@ -28,19 +28,13 @@ impl Endpoint {
     }
 }
 
-fn roomy() -> ReceiveBudget {
+fn large_budget() -> ReceiveBudget {
     ReceiveBudget::new(256 << 20, 64 << 20)
 }
 
 fn accept_reply() -> [u8; crate::handshake::REPLY_LEN] {
-    Reply {
-        id: Id { run: 1, sequence: 1 },
-        rejection: None,
-        extended: true,
-        challenge: None,
-        decision_time: None,
-    }
-    .encode()
+    Reply { id: Id { run: 1, sequence: 1 }, rejection: None, challenge: None, decision_time: None }
+        .encode()
 }
 
 fn commands(endpoint: &mut Endpoint) -> Vec<Command> {
@@ -84,7 +78,7 @@ impl Side {
         Some(message)
     }
 
-    /// Does the driver's work towards `peer`, and says whether there was any.
+    /// Does the driver's work towards `peer`, and returns whether there was any.
     fn drive(&mut self, now: Instant, peer: &mut Side, random: &mut fastrand::Rng) -> bool {
         let mut busy = self.device.work(&mut self.endpoint, peer);
         while self.device.serve_calls(&mut self.endpoint) {
@@ -131,9 +125,9 @@ struct Pair {
 }
 
 impl Pair {
-    /// The client has yet to hear from the server, whose budget this is.
+    /// A pair whose client is still connecting. `budget` is the server's.
     fn connecting(protocol: Protocol, echo: bool, budget: ReceiveBudget) -> Self {
-        Self::new(protocol, Transport::Sockets, echo, [roomy().into(), budget.into()])
+        Self::new(protocol, Transport::Sockets, echo, [large_budget().into(), budget.into()])
     }
 
     fn configured(transport: Transport, client: Config, server: Config) -> Self {
@@ -153,11 +147,7 @@ impl Pair {
         Self {
             now,
             transport,
-            reply: Reply {
-                extended: server.extended,
-                challenge,
-                ..Reply::decode(&accept_reply()).unwrap()
-            },
+            reply: Reply { challenge, ..Reply::decode(&accept_reply()).unwrap() },
             client: side(Endpoint::connect(now, protocol, (transport, &[]), TIMEOUT, client)),
             server: side(Endpoint::accept(now, protocol, transport, now, echo, server)),
             random: fastrand::Rng::with_seed(0),
@@ -165,7 +155,7 @@ impl Pair {
     }
 
     fn on(transport: Transport) -> Self {
-        let mut pair = Self::configured(transport, roomy().into(), roomy().into());
+        let mut pair = Self::configured(transport, large_budget().into(), large_budget().into());
         pair.establish();
         pair
     }
@@ -177,7 +167,7 @@ impl Pair {
     }
 
     fn weft() -> Self {
-        Self::established(Protocol::Weft, false, roomy())
+        Self::established(Protocol::Weft, false, large_budget())
     }
 
     fn establish(&mut self) {
@@ -197,7 +187,7 @@ impl Pair {
         self.client.endpoint.send(tag, payload).unwrap()
     }
 
-    /// Gives each side one turn, and says whether either did anything.
+    /// Gives each side one turn, and returns whether either did anything.
     fn step(&mut self) -> bool {
         self.client.drive(self.now, &mut self.server, &mut self.random)
             | self.server.drive(self.now, &mut self.client, &mut self.random)

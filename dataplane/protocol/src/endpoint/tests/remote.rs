@@ -71,7 +71,7 @@ fn any_mix_of_operations_completes_in_order_as_if_run_one_by_one() {
     let source = pattern(LEN);
     for (seed, transport) in (0..24).zip(Transport::ALL.into_iter().cycle()) {
         let (mut random, mut model) = (fastrand::Rng::with_seed(seed), vec![0; LEN]);
-        let mut pair = Pair::configured(transport, roomy().into(), roomy().into());
+        let mut pair = Pair::configured(transport, large_budget().into(), large_budget().into());
         let (region, mut expected) = (pair.grant(LEN, Rights::ALL), Vec::new());
         let wire_up_at = random.usize(..40);
         for step in 0..40 {
@@ -207,31 +207,23 @@ fn a_device_without_resources_fails_the_access_alone() {
 }
 
 #[test]
-fn an_older_or_raw_peer_takes_messages_and_nothing_else() {
-    let older = || Config { extended: false, ..roomy().into() };
-    for mut pair in [
-        Pair::configured(Transport::Verbs, roomy().into(), older()),
-        Pair::connecting(Protocol::Raw, false, roomy()),
-    ] {
-        let active = Operation::SendActive { handler: 1, payload: "".into() };
-        let refused = [put(0, "x"), active, Operation::Fence, Operation::Flush, Operation::Check]
-            .map(|operation| (operation.kind(), pair.post(operation)));
-        let message = pair.send(0, pattern(MAX_EAGER + 1));
-        pair.establish();
-        pair.run();
-        for (kind, id) in refused {
-            assert_eq!(
-                pair.client.completion(id),
-                Some(Completion::Failed(TransferError::Unsupported(kind)))
-            );
-        }
-        pair.server.take(TagFilter::ANY).unwrap();
-        pair.run();
+fn a_raw_peer_takes_messages_and_nothing_else() {
+    let mut pair = Pair::connecting(Protocol::Raw, false, large_budget());
+    let active = Operation::SendActive { handler: 1, payload: "".into() };
+    let refused = [put(0, "x"), active, Operation::Fence, Operation::Flush, Operation::Check]
+        .map(|operation| (operation.kind(), pair.post(operation)));
+    let message = pair.send(0, pattern(MAX_EAGER + 1));
+    pair.establish();
+    pair.run();
+    for (kind, id) in refused {
         assert_eq!(
-            (pair.client.completion(message), pair.server.device.work_done),
-            (Some(SENT), 0)
+            pair.client.completion(id),
+            Some(Completion::Failed(TransferError::Unsupported(kind)))
         );
     }
+    pair.server.take(TagFilter::ANY).unwrap();
+    pair.run();
+    assert_eq!((pair.client.completion(message), pair.server.device.work_done), (Some(SENT), 0));
 }
 
 #[test]

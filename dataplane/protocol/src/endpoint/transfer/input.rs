@@ -1,4 +1,4 @@
-//! Gives each of the peer's frames to the part of the connection that it is for.
+//! Dispatches the peer's frames to the parts of the connection.
 
 use bytes::Bytes;
 
@@ -12,8 +12,8 @@ use crate::{
     },
 };
 
-/// Far more answers and device calls than a peer that follows the protocol can be owed.
-const MAX_OWED: usize = 256;
+/// Far more replies and device calls than a correct peer can cause to be queued.
+const MAX_QUEUED_REPLIES: usize = 256;
 const NO_MEMORY_LANE: Violation = Violation::Unexpected("a frame for remote memory");
 
 impl Transfer {
@@ -26,7 +26,7 @@ impl Transfer {
                 Ok(())
             }
         };
-        self.settle();
+        self.report_finished();
         result
     }
 
@@ -43,10 +43,13 @@ impl Transfer {
         len
     }
 
-    /// Whether budget is set aside for a message that waits for the peer alone. A read that waits for
-    /// the device does not: that has deadlines of its own.
+    /// Whether budget is reserved for a message that only the peer is delaying. An RDMA read in
+    /// progress does not count, because the device has its own timeouts.
     pub(in crate::endpoint) fn awaits_borrowed_bytes(&self) -> bool {
-        let memory = self.carrier.as_ref().and_then(|carrier| carrier.memory.as_ref());
+        let memory = self
+            .transport_lanes
+            .as_ref()
+            .and_then(|transport_lanes| transport_lanes.memory.as_ref());
         self.inbox.has_borrowed_for_arriving()
             && !(self.inbox.is_fetching() && memory.is_some_and(MemoryLane::is_device_busy))
     }
@@ -77,12 +80,12 @@ impl Transfer {
                     self.memory_mut().ok_or(NO_MEMORY_LANE)?.handle_payload(header, payload)?;
                 }
             }
-            // A read also ends when the peer has no queue pair for it.
+            // A fetch also ends here if the peer could not create a queue pair for it.
             self.collect_fetched();
             if let Some((label, payload)) = self.inbox.take_complete() {
                 self.deliver(label, payload);
             }
-            if self.effects.frames.len() + self.effects.calls.len() > MAX_OWED {
+            if self.effects.frames.len() + self.effects.calls.len() > MAX_QUEUED_REPLIES {
                 return Err(Violation::Flood);
             }
         }
@@ -90,13 +93,15 @@ impl Transfer {
     }
 
     fn handle_header(&mut self, header: Header, body: &[u8]) -> Result<(), Violation> {
-        let (Some(carrier), effects) = (&mut self.carrier, &mut self.effects) else {
+        let (Some(transport_lanes), effects) = (&mut self.transport_lanes, &mut self.effects)
+        else {
             return Ok(());
         };
         match header {
             Header::First { segment, total, label } => {
                 self.inbox.begin_message(label, total)?;
-                // Credit for the rest lets the sender go on, and the message have one allocation.
+                // Grant credit for the rest now, so that the sender continues and the message needs
+                // one allocation.
                 if segment < total {
                     self.inbox.window.check(segment.into())?;
                     self.inbox.replenish(self.echo);
@@ -105,19 +110,21 @@ impl Transfer {
             }
             Header::More { segment } => self.inbox.begin_segment(segment)?,
             Header::Cancel => self.inbox.drop_arriving()?,
-            Header::Credit { limit } => carrier.outbox.raise_limit(limit),
-            Header::Ping { number } => carrier.pings.handle_ping(number),
+            Header::Credit { limit } => transport_lanes.outbox.raise_limit(limit),
+            Header::Ping { number } => transport_lanes.pings.handle_ping(number),
             Header::Pong { number } => {
-                carrier.pings.handle_pong(number, effects)?;
-                carrier.outbox.handle_pong(number, effects);
+                transport_lanes.pings.handle_pong(number, effects)?;
+                transport_lanes.outbox.handle_pong(number, effects);
             }
             Header::Fetch(_) if self.is_finishing => {}
             Header::Fetch(key) => {
-                let memory = carrier.memory.as_mut().ok_or(NO_MEMORY_LANE)?;
+                let memory = transport_lanes.memory.as_mut().ok_or(NO_MEMORY_LANE)?;
                 memory.fetch(key, self.inbox.begin_fetch()?)?;
             }
-            Header::Fetched { was_read } => carrier.outbox.handle_fetched(was_read, effects)?,
-            _ => carrier
+            Header::Fetched { was_read } => {
+                transport_lanes.outbox.handle_fetched(was_read, effects)?
+            }
+            _ => transport_lanes
                 .memory
                 .as_mut()
                 .ok_or(NO_MEMORY_LANE)?

@@ -1,4 +1,4 @@
-//! A connection's data: the operations that its user posts, and the frames that carry them.
+//! A connection's data path: the operations that its user posts, and the frames that carry them.
 
 mod input;
 
@@ -9,25 +9,26 @@ use bytes::Bytes;
 use super::{
     Config, DeviceCall, DeviceEvent, Domain, End, MAX_PENDING, Operation, OperationId, Output,
     TransferCounters, TransferError,
-    carrier::Carrier,
     effects::Effects,
     frame::{Decoder, Frame, Header},
     inbox::{Inbox, Label, Match, Message, TagFilter, Wanted},
     lanes::{Lanes, Route, Routed},
     memory::MemoryLane,
     operation::Posted,
-    outbox::Terms,
+    outbox::Parameters,
     queue::PendingQueue,
+    transport_lanes::TransportLanes,
 };
 use crate::Protocol;
 
-/// Enough to fill a write, and few enough that finding the next message to echo stays cheap.
+/// The most echoes queued at once: enough to fill a write, and few enough that finding the next one
+/// stays cheap.
 const MAX_ECHOES: usize = 64;
 
 /// The result of an operation that had to wait.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Completion {
-    /// For a message, the transport has taken its last byte.
+    /// It succeeded. For a message, that means that the transport has taken its last byte.
     Done(Output),
     /// A receive has claimed a message, and must now be consumed or cancelled.
     Claimed(Message),
@@ -40,19 +41,19 @@ pub(super) struct Transfer {
     drops_echoes: bool,
     pub(super) domain: Domain,
     pub(super) lanes: Lanes,
-    /// From wire-up until nothing more can be sent.
-    carrier: Option<Box<Carrier>>,
+    /// `Some` from wire-up until nothing more can be sent.
+    transport_lanes: Option<Box<TransportLanes>>,
     effects: Effects,
     decoder: Decoder,
     pub(super) inbox: Inbox,
-    /// The sends that are echoes, oldest first. Each holds its message in the inbox until it has gone.
+    /// The echo sends, oldest first. Each keeps its message in the inbox until it has been sent.
     echoes: VecDeque<OperationId>,
     last_operation: u64,
     completions: VecDeque<(OperationId, Completion)>,
     counters: TransferCounters,
-    /// Set when all that is left is to close. What the peer then asks for is ignored.
+    /// Set when only the close remains. The peer's later requests are ignored.
     is_finishing: bool,
-    /// Set by the peer's CLOSE, to whether it has answered ours.
+    /// `Some` once the peer's CLOSE has arrived. True if it answered ours.
     peer_close: Option<bool>,
 }
 
@@ -64,7 +65,7 @@ impl Transfer {
             drops_echoes: config.one_way,
             domain: config.domain.clone(),
             lanes: Lanes::new(),
-            carrier: None,
+            transport_lanes: None,
             effects: Effects::default(),
             decoder: Decoder::default(),
             inbox: Inbox::new(config.budget.clone()),
@@ -78,7 +79,7 @@ impl Transfer {
     }
 
     pub(super) fn counters(&self) -> TransferCounters {
-        let outbox = self.carrier.as_ref().map(|carrier| &carrier.outbox);
+        let outbox = self.transport_lanes.as_ref().map(|transport_lanes| &transport_lanes.outbox);
         let queues = self.lanes.held().chain(outbox.map(|outbox| &outbox.queue));
         TransferCounters {
             messages_queued: queues.map(PendingQueue::messages).sum::<usize>() as u64,
@@ -95,46 +96,49 @@ impl Transfer {
     /// Whether every operation of this side's has completed.
     pub(super) fn is_flushed(&self) -> bool {
         self.lanes.held().all(|queue| queue.front().is_none())
-            && self.carrier.as_ref().is_none_or(|carrier| carrier.is_idle())
+            && self.transport_lanes.as_ref().is_none_or(|transport_lanes| transport_lanes.is_idle())
     }
 
-    pub(super) fn wire_up(&mut self, terms: Terms) {
-        let carrier = self.carrier.insert(Carrier::new(terms, &self.domain).into());
-        for Routed { lane, posted } in self.lanes.wire_up(terms.extended, &mut self.effects) {
-            carrier.post(lane, posted, &mut self.effects);
+    pub(super) fn wire_up(&mut self, parameters: Parameters) {
+        let transport_lanes =
+            self.transport_lanes.insert(TransportLanes::new(parameters, &self.domain).into());
+        for Routed { lane, posted } in self.lanes.wire_up(parameters.is_weft(), &mut self.effects) {
+            transport_lanes.post(lane, posted, &mut self.effects);
         }
-        self.settle();
+        self.report_finished();
     }
 
     #[inline]
     pub(super) fn post(&mut self, operation: Operation) -> Result<OperationId, TransferError> {
         let id = self.next_operation();
         self.post_as(id, operation)?;
-        self.settle();
+        self.report_finished();
         Ok(id)
     }
 
-    /// Takes an operation back, unless it may take effect all the same.
+    /// Cancels an operation, unless it may still take effect.
     pub(super) fn withdraw(&mut self, id: OperationId) -> bool {
-        let withdrawn = match &mut self.carrier {
-            Some(carrier) => carrier.withdraw(id, &mut self.effects),
+        let withdrawn = match &mut self.transport_lanes {
+            Some(transport_lanes) => transport_lanes.withdraw(id, &mut self.effects),
             None => self.lanes.withdraw(id),
         };
         if let Some(posted) = withdrawn {
             self.effects.finish(posted, Err(TransferError::Cancelled));
         }
-        self.settle()
+        self.report_finished()
     }
 
-    /// Takes back every operation of the user's that has not begun, and counts them.
+    /// Cancels every operation of the user's that has not started, and returns how many there were.
     pub(super) fn purge(&mut self) -> usize {
         let held = self.lanes.held().flat_map(PendingQueue::ids);
-        let unstarted = held.chain(self.carrier.iter().flat_map(|carrier| carrier.unstarted()));
+        let unstarted = held.chain(
+            self.transport_lanes.iter().flat_map(|transport_lanes| transport_lanes.unstarted()),
+        );
         let ids: Vec<_> = unstarted.filter(|id| !self.echoes.contains(id)).collect();
         ids.into_iter().filter(|&id| self.withdraw(id)).count()
     }
 
-    /// After the `end`, only messages that are already here can be received.
+    /// Posts a receive. If `end` is set, only a message that has already arrived can match.
     pub(super) fn receive(
         &mut self,
         filter: TagFilter,
@@ -169,14 +173,17 @@ impl Transfer {
         self.report_match(matched);
     }
 
-    /// Asks the peer for a sign of life. False if it would not understand.
+    /// Queues a keepalive PING. Returns false on a raw connection, which has none.
     pub(super) fn ping(&mut self) -> bool {
-        let carrier = self.carrier.as_mut().filter(|carrier| carrier.memory.is_some());
-        carrier.map(|carrier| carrier.pings.request()).is_some()
+        let transport_lanes = self
+            .transport_lanes
+            .as_mut()
+            .filter(|transport_lanes| transport_lanes.memory.is_some());
+        transport_lanes.map(|transport_lanes| transport_lanes.pings.request()).is_some()
     }
 
-    /// Takes on no more work for the peer, which could put a close off for ever.
-    pub(super) fn begin_to_finish(&mut self) {
+    /// Stops accepting the peer's requests, which could delay a close for ever.
+    pub(super) fn stop_serving_peer(&mut self) {
         self.is_finishing = true;
         if let Some(memory) = self.memory_mut() {
             memory.stop_serving();
@@ -193,9 +200,9 @@ impl Transfer {
                     return Some(Header::Credit { limit }.into());
                 }
             }
-            let frame = self.carrier.as_mut()?.poll_frame(&mut self.effects);
-            // What finishes without a frame, such as a fence, may let another operation start.
-            if !self.settle() || frame.is_some() {
+            let frame = self.transport_lanes.as_mut()?.poll_frame(&mut self.effects);
+            // An operation that finishes without a frame, such as a fence, may let another start.
+            if !self.report_finished() || frame.is_some() {
                 return frame;
             }
         }
@@ -203,17 +210,17 @@ impl Transfer {
 
     pub(super) fn poll_device(&mut self) -> Option<DeviceCall> {
         if self.effects.calls.is_empty() {
-            self.carrier.as_mut()?.advance(&mut self.effects);
-            self.settle();
+            self.transport_lanes.as_mut()?.advance(&mut self.effects);
+            self.report_finished();
         }
         self.effects.calls.pop_front()
     }
 
     pub(super) fn handle_device(&mut self, event: DeviceEvent) {
-        let Some(carrier) = &mut self.carrier else { return };
-        carrier.handle_device(event, &mut self.effects);
+        let Some(transport_lanes) = &mut self.transport_lanes else { return };
+        transport_lanes.handle_device(event, &mut self.effects);
         self.collect_fetched();
-        self.settle();
+        self.report_finished();
     }
 
     #[inline]
@@ -227,7 +234,7 @@ impl Transfer {
         self.inbox.shrink();
     }
 
-    /// How many items its queues have room for.
+    /// The total capacity of its queues.
     #[cfg(test)]
     pub(super) fn capacity(&self) -> usize {
         self.completions.capacity() + self.echoes.capacity() + self.inbox.capacity()
@@ -238,16 +245,16 @@ impl Transfer {
     pub(super) fn fail_operations(&mut self, end: &End) -> usize {
         let mut unfinished = Vec::new();
         let transports = self.lanes.close(&mut unfinished);
-        if let Some(mut carrier) = self.carrier.take() {
-            self.counters.credit_stalls = carrier.outbox.stalls;
-            transports.into_iter().for_each(|lane| carrier.close(lane, &mut unfinished));
+        if let Some(mut transport_lanes) = self.transport_lanes.take() {
+            self.counters.credit_stalls = transport_lanes.outbox.stalls;
+            transports.into_iter().for_each(|lane| transport_lanes.close(lane, &mut unfinished));
         }
         unfinished.sort_unstable_by_key(|posted| posted.id);
         let (lost, error) = (unfinished.len(), TransferError::Ended(end.clone()));
         for posted in unfinished {
             self.effects.finish(posted, Err(error.clone()));
         }
-        self.settle();
+        self.report_finished();
         self.effects = Effects::default();
         self.completions
             .extend(self.inbox.close().map(|id| (id, Completion::Failed(error.clone()))));
@@ -260,15 +267,15 @@ impl Transfer {
         lost
     }
 
-    /// Hands back the error of an operation that no lane would take.
+    /// Posts an operation with this id. Returns its error if it is refused at once.
     fn post_as(&mut self, id: OperationId, operation: Operation) -> Result<(), TransferError> {
         if let (Protocol::Raw, Operation::Send { tag: 1.., .. }) = (self.protocol, &operation) {
             return Err(TransferError::Tagged);
         }
         let mut posted = Posted { id, operation };
-        match (self.lanes.route(&mut posted), &mut self.carrier) {
-            (Route::Transport(lane), Some(carrier)) => {
-                carrier.post(lane, posted, &mut self.effects)
+        match (self.lanes.route(&mut posted), &mut self.transport_lanes) {
+            (Route::Transport(lane), Some(transport_lanes)) => {
+                transport_lanes.post(lane, posted, &mut self.effects)
             }
             (route, _) => route.end(posted, &mut self.effects),
         }
@@ -281,7 +288,7 @@ impl Transfer {
     }
 
     fn memory_mut(&mut self) -> Option<&mut MemoryLane> {
-        self.carrier.as_mut()?.memory.as_mut()
+        self.transport_lanes.as_mut()?.memory.as_mut()
     }
 
     fn report_match(&mut self, matched: Option<Match>) {
@@ -306,9 +313,9 @@ impl Transfer {
         }
     }
 
-    /// Every operation that a lane took passes here exactly once. Says whether any did.
+    /// Reports the finished operations, each exactly once, and returns whether there were any.
     #[inline]
-    fn settle(&mut self) -> bool {
+    fn report_finished(&mut self) -> bool {
         let any = !self.effects.finished.is_empty();
         if any {
             self.complete_finished();

@@ -1,4 +1,4 @@
-//! The paths themselves: found by LID or by GID, kept in order of age, and evicted.
+//! The cached paths: indexed by LID and by GID, ordered by age, and evicted when the cache is full.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -12,17 +12,19 @@ use slab::Slab;
 use super::key::{Class, Key};
 use crate::sa::{Destination, Gid, Lid, PathRecord};
 
-/// Where an entry is, for as long as it exists.
-pub(super) type Slot = u32;
+/// An entry's index, which is stable for as long as the entry exists.
+pub(super) type EntryId = u32;
 
-/// How far an entry is trusted, the most first. Any but a fresh one is checked before it is served.
+/// How far an entry is trusted, most trusted first. All but `Fresh` are checked before they are
+/// served.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Standing {
+pub(super) enum Freshness {
     Fresh,
-    /// Too old, or from before a restart or an SM change. It is served as stale if its check is slow.
+    /// Too old, or from before a restart or a change of subnet manager. It is served as stale if
+    /// its check is slow.
     Due,
-    /// Something failed over it. It is served as stale only once its check has failed.
-    Doubted,
+    /// A connection over it failed. It is served as stale only once its check has failed.
+    Suspect,
     /// The SA has given another path for its LID or its GID. It is never served unchecked.
     Contradicted,
 }
@@ -32,16 +34,16 @@ pub(super) struct Entry {
     pub path: PathRecord,
     /// When the query that last gave this path was sent.
     pub checked: Instant,
-    pub standing: Standing,
-    /// Its place among the fresh entries.
-    turn: u64,
+    pub freshness: Freshness,
+    /// Its key in the table's list of fresh entries.
+    order: u64,
     asked_by_lid: bool,
-    /// Spares it from the next pass of eviction.
+    /// The clock algorithm's reference bit: the next eviction pass skips this entry.
     used: bool,
 }
 
 impl Entry {
-    /// The key with which it was asked for, and is checked.
+    /// The key that it was requested with, which its checks use too.
     pub(super) fn key(&self) -> Key {
         self.key_by(self.asked_by_lid)
     }
@@ -55,27 +57,28 @@ impl Entry {
     }
 }
 
-/// A destination, in all classes.
+/// One destination's paths, in all classes.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Host {
     pub paths: u32,
-    /// That of the path that came last.
+    /// The LID of the most recently added path.
     pub lid: Lid,
 }
 
-/// The indexes hold slots and not keys, which halves the memory that a path takes.
+/// The indexes hold entry ids instead of keys, which halves the memory that a path takes.
 #[derive(Default)]
 pub(super) struct Table {
     entries: Slab<Entry>,
     /// By GID, and by LID.
-    indexes: [HashTable<Slot>; 2],
+    indexes: [HashTable<EntryId>; 2],
     hasher: RandomState,
-    /// How many entries each has. With these, a host's paths are found without an index of them.
+    /// The number of entries in each class. A host's paths are found by trying every class, without
+    /// another index.
     classes: HashMap<Class, u32>,
     hosts: HashMap<Gid, Host>,
-    /// By turn.
-    fresh: BTreeMap<u64, Slot>,
-    next_turn: u64,
+    /// The fresh entries, oldest first.
+    fresh: BTreeMap<u64, EntryId>,
+    last_order: u64,
     eviction_hand: usize,
     version: u64,
 }
@@ -93,18 +96,18 @@ impl Table {
         self.len() - self.fresh.len()
     }
 
-    /// Changes when an entry comes or goes.
+    /// Changes when an entry is added or removed.
     pub(super) fn version(&self) -> u64 {
         self.version
     }
 
-    pub(super) fn find(&self, key: &Key) -> Option<Slot> {
+    pub(super) fn find(&self, key: &Key) -> Option<EntryId> {
         let lid = is_lid(key);
-        let matches = |&slot: &Slot| self.get(slot).key_by(lid) == *key;
+        let matches = |&entry_id: &EntryId| self.get(entry_id).key_by(lid) == *key;
         self.indexes[usize::from(lid)].find(self.hasher.hash_one(key), matches).copied()
     }
 
-    pub(super) fn find_in_every_class(&self, destination: Destination) -> Vec<Slot> {
+    pub(super) fn find_in_every_class(&self, destination: Destination) -> Vec<EntryId> {
         self.classes.keys().filter_map(|&class| self.find(&Key { class, destination })).collect()
     }
 
@@ -112,48 +115,48 @@ impl Table {
         self.hosts.get(&gid).copied()
     }
 
-    pub(super) fn get(&self, slot: Slot) -> &Entry {
-        &self.entries[slot as usize]
+    pub(super) fn get(&self, entry_id: EntryId) -> &Entry {
+        &self.entries[entry_id as usize]
     }
 
-    pub(super) fn iter_from(&self, start: Slot) -> impl Iterator<Item = (Slot, &Entry)> {
+    pub(super) fn iter_from(&self, start: EntryId) -> impl Iterator<Item = (EntryId, &Entry)> {
         (start as usize..self.entries.capacity())
-            .filter_map(|slot| Some((slot as Slot, self.entries.get(slot)?)))
+            .filter_map(|entry_id| Some((entry_id as EntryId, self.entries.get(entry_id)?)))
     }
 
     /// The entry that has been fresh for longest.
-    pub(super) fn first_fresh(&self) -> Option<Slot> {
+    pub(super) fn first_fresh(&self) -> Option<EntryId> {
         self.fresh.values().next().copied()
     }
 
-    /// Adds a path whose `key` is free. Gives the entry, if any, that has its other address and so
-    /// goes on answering for that one.
+    /// Adds a path whose `key` is not in the table. If another entry already has the path's other
+    /// address, that entry keeps it and is returned.
     pub(super) fn insert(
         &mut self,
         key: Key,
         path: PathRecord,
         checked: Instant,
-        standing: Standing,
-    ) -> Option<Slot> {
-        let (class, asked_by_lid, turn) = (key.class, is_lid(&key), self.take_turn());
-        let entry = Entry { class, path, checked, standing, turn, asked_by_lid, used: false };
-        let slot = self.entries.insert(entry) as Slot;
-        self.fresh.extend((standing == Standing::Fresh).then_some((turn, slot)));
+        freshness: Freshness,
+    ) -> Option<EntryId> {
+        let (class, asked_by_lid, order) = (key.class, is_lid(&key), self.next_order());
+        let entry = Entry { class, path, checked, freshness, order, asked_by_lid, used: false };
+        let entry_id = self.entries.insert(entry) as EntryId;
+        self.fresh.extend((freshness == Freshness::Fresh).then_some((order, entry_id)));
         self.version += 1;
         *self.classes.entry(class).or_default() += 1;
         let host = self.hosts.entry(path.destination_gid).or_default();
         *host = Host { paths: host.paths + 1, lid: path.destination_lid };
-        self.index(&key, slot);
+        self.index(&key, entry_id);
         let counterpart = key.counterpart(&path)?;
         self.find(&counterpart).or_else(|| {
-            self.index(&counterpart, slot);
+            self.index(&counterpart, entry_id);
             None
         })
     }
 
-    pub(super) fn remove(&mut self, slot: Slot) {
-        let entry = self.entries.remove(slot as usize);
-        self.fresh.remove(&entry.turn);
+    pub(super) fn remove(&mut self, entry_id: EntryId) {
+        let entry = self.entries.remove(entry_id as usize);
+        self.fresh.remove(&entry.order);
         self.version += 1;
         if let Some(paths) = self.classes.get_mut(&entry.class) {
             *paths -= 1;
@@ -169,7 +172,8 @@ impl Table {
         }
         for lid in [false, true] {
             let hash = self.hasher.hash_one(entry.key_by(lid));
-            if let Ok(found) = self.indexes[usize::from(lid)].find_entry(hash, |&at| at == slot) {
+            if let Ok(found) = self.indexes[usize::from(lid)].find_entry(hash, |&at| at == entry_id)
+            {
                 found.remove();
             }
         }
@@ -177,66 +181,66 @@ impl Table {
 
     /// Returns how many it removed.
     pub(super) fn remove_if(&mut self, mut condition: impl FnMut(&Entry) -> bool) -> usize {
-        let doomed = self.iter_from(0).filter(|(_, entry)| condition(entry));
-        let doomed: Vec<_> = doomed.map(|(slot, _)| slot).collect();
-        if doomed.len() == self.len() {
-            // Quicker, and it gives the memory back.
-            let version = self.version + doomed.len() as u64;
+        let matching = self.iter_from(0).filter(|(_, entry)| condition(entry));
+        let matching: Vec<_> = matching.map(|(entry_id, _)| entry_id).collect();
+        if matching.len() == self.len() {
+            // Replacing the table is faster, and frees its memory.
+            let version = self.version + matching.len() as u64;
             *self = Self { version, ..Self::default() };
         } else {
-            doomed.iter().for_each(|&slot| self.remove(slot));
+            matching.iter().for_each(|&entry_id| self.remove(entry_id));
         }
-        doomed.len()
+        matching.len()
     }
 
     /// Removes one entry that has not been used since the hand last passed it (the clock algorithm),
     /// so that a sweep of one-off lookups does not push out the paths that jobs keep using.
     pub(super) fn evict(&mut self) {
         while !self.entries.is_empty() {
-            let slot = self.eviction_hand % self.entries.capacity();
-            self.eviction_hand = slot + 1;
-            match self.entries.get_mut(slot) {
+            let entry_id = self.eviction_hand % self.entries.capacity();
+            self.eviction_hand = entry_id + 1;
+            match self.entries.get_mut(entry_id) {
                 Some(entry) if entry.used => entry.used = false,
-                Some(_) => return self.remove(slot as Slot),
+                Some(_) => return self.remove(entry_id as EntryId),
                 None => {}
             }
         }
     }
 
-    pub(super) fn mark_used(&mut self, slot: Slot) {
-        self.entries[slot as usize].used = true;
+    pub(super) fn mark_used(&mut self, entry_id: EntryId) {
+        self.entries[entry_id as usize].used = true;
     }
 
-    pub(super) fn confirm(&mut self, slot: Slot, checked: Instant, standing: Standing) {
-        let turn = self.take_turn();
-        let entry = &mut self.entries[slot as usize];
-        self.fresh.remove(&entry.turn);
-        (entry.checked, entry.standing, entry.turn) = (checked, standing, turn);
-        self.fresh.extend((standing == Standing::Fresh).then_some((turn, slot)));
+    pub(super) fn confirm(&mut self, entry_id: EntryId, checked: Instant, freshness: Freshness) {
+        let order = self.next_order();
+        let entry = &mut self.entries[entry_id as usize];
+        self.fresh.remove(&entry.order);
+        (entry.checked, entry.freshness, entry.order) = (checked, freshness, order);
+        self.fresh.extend((freshness == Freshness::Fresh).then_some((order, entry_id)));
     }
 
-    /// Lowers the trust in an entry, unless it is lower already.
-    pub(super) fn demote(&mut self, slot: Slot, standing: Standing) {
-        let entry = &mut self.entries[slot as usize];
-        self.fresh.remove(&entry.turn);
-        entry.standing = entry.standing.max(standing);
+    /// Lowers an entry's freshness, unless it is lower already.
+    pub(super) fn demote(&mut self, entry_id: EntryId, freshness: Freshness) {
+        let entry = &mut self.entries[entry_id as usize];
+        self.fresh.remove(&entry.order);
+        entry.freshness = entry.freshness.max(freshness);
     }
 
     pub(super) fn make_all_due(&mut self) {
-        for slot in std::mem::take(&mut self.fresh).into_values() {
-            self.entries[slot as usize].standing = Standing::Due;
+        for entry_id in std::mem::take(&mut self.fresh).into_values() {
+            self.entries[entry_id as usize].freshness = Freshness::Due;
         }
     }
 
-    fn take_turn(&mut self) -> u64 {
-        self.next_turn += 1;
-        self.next_turn
+    fn next_order(&mut self) -> u64 {
+        self.last_order += 1;
+        self.last_order
     }
 
-    /// Has the entry answer for `key`, which is free and is one of its two.
-    pub(super) fn index(&mut self, key: &Key, slot: Slot) {
+    /// Indexes the entry under `key`, which must be one of its two keys and not yet in the table.
+    pub(super) fn index(&mut self, key: &Key, entry_id: EntryId) {
         let (lid, entries, hasher) = (is_lid(key), &self.entries, &self.hasher);
-        let rehash = |&slot: &Slot| hasher.hash_one(entries[slot as usize].key_by(lid));
-        self.indexes[usize::from(lid)].insert_unique(hasher.hash_one(key), slot, rehash);
+        let rehash = |&entry_id: &EntryId| hasher.hash_one(entries[entry_id as usize].key_by(lid));
+        self.indexes[usize::from(lid)].insert_unique(hasher.hash_one(key), entry_id, rehash);
     }
 }

@@ -1,9 +1,9 @@
-//! Who asks, and how much each has asked.
+//! Who makes SA queries, and how many each has made.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-/// More than a node has cores, so that every rank of a job is listed.
-const LEDGER_ROWS: usize = 1024;
+/// The size of the table: more than a node has cores, so that every rank of a job is listed.
+const MAX_ROWS: usize = 1024;
 
 /// On whose behalf a query is made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -16,12 +16,12 @@ pub enum Requester {
         /// Its process.
         pid: u32,
     },
-    /// A client on another node. It takes turns as a user of its own.
+    /// A client on another node. For fair queueing it counts as a user of its own.
     Remote {
-        /// What tells it from others, such as a hash of its certificate's name.
+        /// What distinguishes it from others, such as a hash of its certificate's name.
         id: u32,
     },
-    /// A client that cannot be told from others, as over TCP.
+    /// A client that cannot be identified, as over TCP.
     Anonymous,
     /// This process, for its own connections.
     Local,
@@ -40,15 +40,15 @@ pub struct RequesterLoad {
     pub queries: u64,
     /// The MADs sent for those, retries included.
     pub mads_sent: u64,
-    /// The queries for which it holds a place in the queue now.
+    /// Its queries that are waiting in the queue now.
     pub waiting: usize,
 }
 
-/// The heaviest requesters, in a table of fixed size. A newcomer replaces the row of lowest rank
-/// and starts from that rank (the Space-Saving algorithm). So a crowd of light requesters does not
-/// displace a heavy one, and one that has long gone is displaced in the end.
+/// The heaviest requesters, in a table of fixed size. A new requester replaces the row of lowest
+/// rank and starts from that rank (the Space-Saving algorithm). So many light requesters do not
+/// displace a heavy one, and one that is long gone is displaced eventually.
 #[derive(Default)]
-pub(super) struct Ledger {
+pub(super) struct RequesterStats {
     rows: BTreeMap<Requester, Row>,
     ranks: BTreeSet<(u64, Requester)>,
 }
@@ -60,10 +60,10 @@ struct Row {
     mads_sent: u64,
 }
 
-impl Ledger {
+impl RequesterStats {
     pub(super) fn count_query(&mut self, requester: Requester) {
         let mut rank = 0;
-        if self.rows.len() == LEDGER_ROWS
+        if self.rows.len() == MAX_ROWS
             && !self.rows.contains_key(&requester)
             && let Some((lowest, displaced)) = self.ranks.pop_first()
         {
@@ -101,17 +101,21 @@ impl Ledger {
 mod tests {
     use super::*;
 
-    fn count(ledger: &mut Ledger, pids: impl IntoIterator<Item = u32>) -> Vec<RequesterLoad> {
-        pids.into_iter().for_each(|pid| ledger.count_query(Requester::Process { uid: 1, pid }));
-        ledger.loads(|_| 0)
+    fn count(
+        requester_stats: &mut RequesterStats,
+        pids: impl IntoIterator<Item = u32>,
+    ) -> Vec<RequesterLoad> {
+        pids.into_iter()
+            .for_each(|pid| requester_stats.count_query(Requester::Process { uid: 1, pid }));
+        requester_stats.loads(|_| 0)
     }
 
     #[test]
     fn a_heavy_requester_outlasts_a_crowd_but_not_for_ever() {
-        let mut ledger = Ledger::default();
-        count(&mut ledger, [0; 20]);
-        let loads = count(&mut ledger, 1..10_000);
-        assert_eq!((loads.len(), loads[0].queries, loads[1].queries), (LEDGER_ROWS, 20, 1));
-        assert_eq!(count(&mut ledger, 10_000..30_000)[0].queries, 1);
+        let mut requester_stats = RequesterStats::default();
+        count(&mut requester_stats, [0; 20]);
+        let loads = count(&mut requester_stats, 1..10_000);
+        assert_eq!((loads.len(), loads[0].queries, loads[1].queries), (MAX_ROWS, 20, 1));
+        assert_eq!(count(&mut requester_stats, 10_000..30_000)[0].queries, 1);
     }
 }

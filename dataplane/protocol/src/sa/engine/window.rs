@@ -1,30 +1,31 @@
-//! The automatic depth.
+//! The automatic depth: a congestion window for SA queries.
 //!
-//! Thousands of ports share the SA and cannot hear each other, so each goes by the delay that it
-//! sees, times its own depth. All see the same delay, so the deep ones give way first and the
-//! shallow ones grow first, which evens them out. The limits are absolute: a port that joins a storm
-//! never sees the SA at rest, and would take a full queue for the normal round trip.
+//! Thousands of ports share the SA and cannot coordinate, so each uses the reply delay multiplied
+//! by its own depth. All see the same delay, so deep windows shrink first and shallow ones grow
+//! first, which evens them out. The thresholds are absolute: a port that starts during a storm
+//! never sees an idle SA, and would mistake a full queue for the normal round trip.
 
 use std::time::{Duration, Instant};
 
-/// A reply is prompt if its delay, times the next depth, is within this. So the default ceiling
-/// takes replies within 2 ms, about twice those of an SA at rest, and depth 2 those within 16 ms.
-const PROMPT: Duration = Duration::from_millis(32);
+/// A reply is fast if its delay times the next depth is within this. So the default maximum depth
+/// needs replies within 2 ms, about twice an idle SA's, and depth 2 needs them within 16 ms.
+const FAST: Duration = Duration::from_millis(32);
 /// A reply is slow if its delay, times the depth, is beyond this.
 const SLOW: Duration = Duration::from_millis(64);
-/// The first ports of a launch all get one prompt reply, before the others have arrived.
-const PROMPT_REPLIES_TO_GROW: u32 = 2;
-/// Clients that each wait for their answer can all be between two requests at once. A pause this
-/// short, about one round trip, does not end their burst.
-const BREATH: Duration = Duration::from_millis(1);
+/// One is not enough: the first ports of a launch all get one fast reply, before the others have
+/// started.
+const FAST_REPLIES_TO_GROW: u32 = 2;
+/// An idle gap this short, about one round trip, does not end a burst. Clients that each wait for
+/// their answer can all be between two requests at once.
+const MAX_BURST_GAP: Duration = Duration::from_millis(1);
 
 #[derive(Debug)]
 pub(super) struct Window {
     size: u32,
-    /// Prompt replies in a row.
-    prompt: u32,
+    /// Fast replies in a row.
+    fast_replies: u32,
     shrunk: Option<Instant>,
-    /// The most credits that were in use since the last pause.
+    /// The most credits that were in use since the port was last idle.
     used: u32,
     /// When the port fell idle, and the size that it had used until then.
     paused: Option<(Instant, u32)>,
@@ -32,7 +33,7 @@ pub(super) struct Window {
 
 impl Default for Window {
     fn default() -> Self {
-        Self { size: 1, prompt: 0, shrunk: None, used: 0, paused: None }
+        Self { size: 1, fast_replies: 0, shrunk: None, used: 0, paused: None }
     }
 }
 
@@ -49,33 +50,36 @@ impl Window {
         self.used = self.used.max(credits.try_into().unwrap_or(u32::MAX));
     }
 
-    /// The next burst may be a launch, which every port must enter gently.
+    /// Resets the window, because the next burst may be a job launch, which every port must start
+    /// slowly.
     pub(super) fn handle_idle(&mut self, now: Instant) {
         *self = Self { paused: Some((now, self.size.min(self.used))), ..Self::default() };
     }
 
     pub(super) fn handle_query(&mut self, now: Instant, ceiling: u32) {
-        if let Some((_, size)) = self.paused.take().filter(|&(since, _)| now < since + BREATH) {
+        if let Some((_, size)) =
+            self.paused.take().filter(|&(since, _)| now < since + MAX_BURST_GAP)
+        {
             self.size = size.min(ceiling).max(1);
         }
     }
 
-    /// Grows by one for each prompt reply, up to `useful`. That doubles it every round trip, and
-    /// soon undoes the harm of a loss that was not the SA's doing.
+    /// Grows by one for each fast reply, up to `useful`. That doubles the window every round trip,
+    /// so it recovers quickly from a loss that the SA did not cause.
     pub(super) fn handle_answer(&mut self, now: Instant, sent: Instant, useful: u32) {
         let delay = now - sent;
-        self.prompt =
-            if delay <= PROMPT / (self.size + 1) { self.prompt.saturating_add(1) } else { 0 };
+        self.fast_replies =
+            if delay <= FAST / (self.size + 1) { self.fast_replies.saturating_add(1) } else { 0 };
         if delay > SLOW / self.size {
             self.handle_overload(now, sent);
-        } else if self.prompt >= PROMPT_REPLIES_TO_GROW && self.size < useful {
+        } else if self.fast_replies >= FAST_REPLIES_TO_GROW && self.size < useful {
             self.size += 1;
         }
     }
 
-    /// Halves it, unless the request was sent before the last halving could have helped.
+    /// Halves the window, unless the request was sent before the last halving could take effect.
     pub(super) fn handle_overload(&mut self, now: Instant, sent: Instant) {
-        self.prompt = 0;
+        self.fast_replies = 0;
         if self.shrunk.is_none_or(|shrunk| sent >= shrunk) {
             (self.size, self.shrunk) = ((self.size / 2).max(1), Some(now));
         }

@@ -1,8 +1,8 @@
-//! Where a port and its subnet manager are now.
+//! Tracks the current addresses of a port and of its subnet manager.
 //!
-//! There are two sources. A scan reads sysfs, which a simulator never updates. A probe asks the port
-//! itself, and is for ports that raise no events. Events and silence are never believed, and only
-//! cause another reading, so their order does not matter.
+//! There are two sources. A scan reads sysfs, which a simulator never updates. A probe queries the
+//! port itself, and is for ports that raise no events. Events and timeouts only trigger another
+//! reading, so their order does not matter.
 
 mod port_info;
 
@@ -16,12 +16,13 @@ use super::{Lid, MAD_SIZE};
 
 /// How long a probe's reply may take, and the shortest time between probes.
 pub const PROBE_TIMEOUT: Duration = Duration::from_millis(250);
-/// The time between probes when nothing is in doubt: an idle port's cache must learn of moves too.
+/// The time between routine probes. An idle port's cache must learn of address changes too.
 const IDLE_INTERVAL: Duration = Duration::from_secs(2);
-/// A port that its M_Key guards ignores each probe and may report it to the subnet manager. So each
-/// failure in a row beyond the first few doubles the time between probes, up to over an hour.
-const FREE_FAILURES: u32 = 3;
-const MOST_DOUBLINGS: u32 = 14;
+/// A port that is protected by an M_Key ignores each probe, and may report it to the subnet
+/// manager. So after this many failures in a row, each further one doubles the time between probes,
+/// up to over an hour.
+const FAILURES_BEFORE_BACKOFF: u32 = 3;
+const MAX_DOUBLINGS: u32 = 14;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum PortState {
@@ -32,7 +33,7 @@ pub enum PortState {
     Active,
 }
 
-/// What a subnet manager has told a port.
+/// A port's state and addresses, as its subnet manager has configured them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Location {
     pub state: PortState,
@@ -44,8 +45,8 @@ pub struct Location {
 
 struct Probe {
     sent: Instant,
-    /// There was a reason for it, so a scan must stand in if it fails.
-    in_doubt: bool,
+    /// The probe was requested and not routine, so a scan must replace it if it fails.
+    check_requested: bool,
 }
 
 /// After any input, read `location`, drain `poll_probe` and then `poll_scan`, and come back at
@@ -55,14 +56,14 @@ pub struct Locator {
     location: Location,
     /// When the reading that gave `location` began. One that began earlier is out of date.
     read: Option<Instant>,
-    /// What sysfs said last. While probes work, it is believed only when it changes.
+    /// The last result from sysfs. While probes work, it is used only when it changes.
     scanned: Option<Location>,
     /// When the last probe was sent, or probing began. `None` for a port that is not probed.
     probed: Option<Instant>,
     probe: Option<Probe>,
     transaction: u32,
     failures: u32,
-    in_doubt: bool,
+    check_requested: bool,
     wants_scan: bool,
 }
 
@@ -80,12 +81,12 @@ impl Locator {
 
     /// The port has reported a change. Only a scan reads its P_Keys and its GID.
     pub fn handle_event(&mut self) {
-        (self.in_doubt, self.wants_scan) = (true, true);
+        (self.check_requested, self.wants_scan) = (true, true);
     }
 
-    /// The SA is silent.
-    pub fn handle_doubt(&mut self) {
-        self.in_doubt = true;
+    /// The SA is not answering, so the subnet manager may have moved.
+    pub fn handle_sa_timeout(&mut self) {
+        self.check_requested = true;
         self.wants_scan |= self.probed.is_none() || self.failures > 0;
     }
 
@@ -94,17 +95,18 @@ impl Locator {
             self.scanned = Some(found);
         } else if (self.scanned != Some(found) || !self.probes_work()) && self.accept(began, found)
         {
-            (self.scanned, self.in_doubt) = (Some(found), true);
+            (self.scanned, self.check_requested) = (Some(found), true);
         }
     }
 
-    /// Anything but a good reply to the last probe is ignored, and that probe then times out.
+    /// Handles a probe's reply. Anything but a valid reply to the last probe is ignored, and that
+    /// probe then times out.
     pub fn handle_reply(&mut self, smp: &[u8]) {
         if let Some(found) = port_info::parse_reply(self.transaction, smp)
             && let Some(probe) = self.probe.take()
         {
             self.failures = 0;
-            // Whoever moved the port may have changed its P_Keys too.
+            // Whatever changed the port's addresses may have changed its P_Keys too.
             self.wants_scan |= found != self.location;
             self.accept(probe.sent, found);
         }
@@ -114,16 +116,17 @@ impl Locator {
     pub fn poll_probe(&mut self, now: Instant) -> Option<[u8; MAD_SIZE]> {
         if let Some(failed) = self.probe.take_if(|probe| probe.sent + PROBE_TIMEOUT <= now) {
             self.failures = self.failures.saturating_add(1);
-            self.wants_scan |= failed.in_doubt || self.in_doubt;
+            self.wants_scan |= failed.check_requested || self.check_requested;
         }
         self.poll_timeout().filter(|&due| due <= now)?;
-        self.probe = Some(Probe { sent: now, in_doubt: mem::take(&mut self.in_doubt) });
+        self.probe =
+            Some(Probe { sent: now, check_requested: mem::take(&mut self.check_requested) });
         self.probed = Some(now);
         self.transaction = self.transaction.wrapping_add(1);
         Some(port_info::request(self.transaction))
     }
 
-    /// Whether a scan must begin after this call.
+    /// Whether to start a scan. The call clears this.
     pub fn poll_scan(&mut self) -> bool {
         mem::take(&mut self.wants_scan)
     }
@@ -132,13 +135,16 @@ impl Locator {
         if let Some(probe) = &self.probe {
             return Some(probe.sent + PROBE_TIMEOUT);
         }
-        let doublings = self.failures.saturating_sub(FREE_FAILURES).min(MOST_DOUBLINGS);
+        let doublings = self.failures.saturating_sub(FAILURES_BEFORE_BACKOFF).min(MAX_DOUBLINGS);
         let shortest = PROBE_TIMEOUT * (1 << doublings);
-        Some(self.probed? + if self.in_doubt { shortest } else { shortest.max(IDLE_INTERVAL) })
+        Some(
+            self.probed?
+                + if self.check_requested { shortest } else { shortest.max(IDLE_INTERVAL) },
+        )
     }
 
     fn probes_work(&self) -> bool {
-        self.probed.is_some() && self.failures <= FREE_FAILURES
+        self.probed.is_some() && self.failures <= FAILURES_BEFORE_BACKOFF
     }
 
     fn accept(&mut self, began: Instant, found: Location) -> bool {

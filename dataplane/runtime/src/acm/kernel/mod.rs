@@ -1,10 +1,9 @@
-//! What the kernel knows of IPoIB: interfaces, routes and neighbours.
+//! The kernel's IPoIB interfaces, routes and neighbours.
 //!
-//! Asking can block on the kernel's locks, so it is done on other threads, and the answers are
-//! kept. The kernel's notices of change are read before each use, so none is ever out of date.
+//! A query can block on the kernel's locks, so it runs on another thread and its answer is cached.
+//! Change notifications are read before each use of the cache, so it is never out of date.
 
 mod netlink;
-mod netlink_wire;
 #[cfg(test)]
 mod tests;
 
@@ -21,17 +20,14 @@ use nix::libc::ARPHRD_INFINIBAND;
 use tokio::{sync::Semaphore, task::spawn_blocking, time::sleep};
 use weft_protocol::acm::{ipoib_gid, ipoib_pkey};
 
-use self::{
-    netlink::Changes,
-    netlink_wire::{Change, Route},
-};
+use self::netlink::{Change, Changes, Route};
 use super::lock;
 use crate::sa::{Gid, PKey};
 
 const MAX_THREADS: usize = 2;
 /// More than a subnet has ports.
 const MAX_ENTRIES: usize = 65_536;
-/// The pauses between looks at a solicited neighbour. The kernel gives up after 3 s too.
+/// The pauses between checks of a solicited neighbour. The kernel gives up after 3 s too.
 const PAUSES_MS: [u64; 12] = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1000, 1000];
 const DISCARD_PORT: u16 = 9;
 
@@ -44,7 +40,7 @@ pub(super) struct Interface {
     pub addresses: Vec<IpAddr>,
 }
 
-/// Which interfaces count, and how to read their hardware addresses.
+/// Which interfaces to use, and how to read their hardware addresses.
 #[derive(Clone, Copy)]
 struct LinkLayer {
     hardware_type: u16,
@@ -54,15 +50,15 @@ struct LinkLayer {
 
 pub(super) struct Kernel {
     layer: LinkLayer,
-    known: Mutex<Known>,
+    cache: Mutex<KernelCache>,
     threads: Arc<Semaphore>,
 }
 
 #[derive(Default)]
-struct Known {
+struct KernelCache {
     /// Opened at the first use.
     changes: Option<Changes>,
-    /// Counts changes, so that an answer which one overtook is not kept.
+    /// Counts changes, so that an answer from before a change is not cached.
     version: u64,
     interfaces: HashMap<(), Arc<[Interface]>>,
     routes: HashMap<(IpAddr, Option<IpAddr>), Route>,
@@ -77,12 +73,12 @@ impl Default for Kernel {
 
 impl Kernel {
     fn new(layer: LinkLayer) -> Self {
-        Self { layer, known: Mutex::default(), threads: Arc::new(Semaphore::new(MAX_THREADS)) }
+        Self { layer, cache: Mutex::default(), threads: Arc::new(Semaphore::new(MAX_THREADS)) }
     }
 
     pub(super) async fn interfaces(&self) -> io::Result<Arc<[Interface]>> {
         let layer = self.layer;
-        self.recall(|known| &mut known.interfaces, (), move || read_interfaces(layer)).await
+        self.cached(|cache| &mut cache.interfaces, (), move || read_interfaces(layer)).await
     }
 
     pub(super) async fn require_interface(&self) -> Result<Arc<[Interface]>, String> {
@@ -94,11 +90,11 @@ impl Kernel {
 
     pub(super) async fn route(&self, to: IpAddr, from: Option<IpAddr>) -> Result<Route, String> {
         let interfaces = self.require_interface().await?;
-        // A source from the address file is one that the kernel may not have.
+        // The kernel may not have a source address that comes from the address file.
         let is_own = |ip: &IpAddr| interfaces.iter().any(|own| own.addresses.contains(ip));
         let from = from.filter(|from| from.is_ipv4() == to.is_ipv4() && is_own(from));
         let route =
-            self.recall(|known| &mut known.routes, (to, from), move || netlink::route(to, from));
+            self.cached(|cache| &mut cache.routes, (to, from), move || netlink::route(to, from));
         let route = route.await.map_err(|error| format!("{to} is not a neighbour: {error}"))?;
         if !interfaces.iter().any(|interface| interface.index == route.interface) {
             return Err(format!("the route to {to} does not use IPoIB"));
@@ -106,7 +102,7 @@ impl Kernel {
         Ok(route)
     }
 
-    /// Has the kernel solicit a neighbour that it does not know, and waits for it.
+    /// A neighbour's GID. If the kernel does not know the neighbour, has it solicited and waits.
     pub(super) async fn gid(&self, to: IpAddr, from: Option<IpAddr>) -> Result<Gid, String> {
         let interfaces = self.require_interface().await?;
         if let Some(own) = interfaces.iter().find(|interface| interface.addresses.contains(&to)) {
@@ -117,7 +113,7 @@ impl Kernel {
         loop {
             let read = move || read_neighbour(layer, route, to);
             let found =
-                self.recall(|known| &mut known.neighbours, (route.interface, to), read).await;
+                self.cached(|cache| &mut cache.neighbours, (route.interface, to), read).await;
             match (found, pauses.next()) {
                 (Ok(gid), _) => return Ok(gid),
                 (Err(error), _) if error.kind() != io::ErrorKind::NotFound => {
@@ -129,29 +125,29 @@ impl Kernel {
         }
     }
 
-    /// The answer that is kept in `table`, else what `ask` gives.
-    async fn recall<K: Eq + Hash, V: Clone + Send + 'static>(
+    /// The answer cached in `table`, or else the result of `ask`.
+    async fn cached<K: Eq + Hash, V: Clone + Send + 'static>(
         &self,
-        table: fn(&mut Known) -> &mut HashMap<K, V>,
+        table: fn(&mut KernelCache) -> &mut HashMap<K, V>,
         key: K,
         ask: impl FnOnce() -> io::Result<V> + Send + 'static,
     ) -> io::Result<V> {
-        if let Some(value) = table(&mut *self.known()?).get(&key) {
+        if let Some(value) = table(&mut *self.cache()?).get(&key) {
             return Ok(value.clone());
         }
-        let turn = self.threads.clone().acquire_owned().await;
+        let permit = self.threads.clone().acquire_owned().await;
         let version = {
-            // The ranks of a job ask for the same thing, and the first may have got it meanwhile.
-            let mut known = self.known()?;
-            if let Some(value) = table(&mut known).get(&key) {
+            // The ranks of a job ask for the same thing, so another may have cached it meanwhile.
+            let mut cache = self.cache()?;
+            if let Some(value) = table(&mut cache).get(&key) {
                 return Ok(value.clone());
             }
-            known.version
+            cache.version
         };
-        let (value, _turn) = spawn_blocking(move || (ask(), turn)).await?;
-        let (value, mut known) = (value?, self.known()?);
-        if known.version == version {
-            let table = table(&mut known);
+        let (value, _permit) = spawn_blocking(move || (ask(), permit)).await?;
+        let (value, mut cache) = (value?, self.cache()?);
+        if cache.version == version {
+            let table = table(&mut cache);
             if table.len() >= MAX_ENTRIES {
                 table.clear();
             }
@@ -160,10 +156,10 @@ impl Kernel {
         Ok(value)
     }
 
-    /// What is known, less what has changed. It never blocks.
-    fn known(&self) -> io::Result<MutexGuard<'_, Known>> {
-        let mut guard = lock(&self.known);
-        let Known { changes, version, interfaces, routes, neighbours } = &mut *guard;
+    /// The cache, after dropping whatever has changed. It never blocks.
+    fn cache(&self) -> io::Result<MutexGuard<'_, KernelCache>> {
+        let mut guard = lock(&self.cache);
+        let KernelCache { changes, version, interfaces, routes, neighbours } = &mut *guard;
         let changes = match changes {
             Some(changes) => changes,
             None => changes.insert(Changes::subscribe()?),

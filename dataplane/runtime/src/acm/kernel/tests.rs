@@ -1,10 +1,12 @@
-//! No lab has IPoIB, so the kernel is asked about Ethernet, whose addresses stand in for GIDs.
+//! No lab has IPoIB, so these tests use Ethernet, and derive GIDs from its addresses.
 
 use std::{
     env,
     process::{Command, Stdio},
 };
 
+use netlink_packet_core::Parseable;
+use netlink_packet_route::neighbour::NeighbourMessage;
 use nix::libc;
 
 use super::*;
@@ -69,7 +71,7 @@ async fn in_a_namespace_a_neighbour_is_solicited_kept_and_followed_when_it_moves
         assert_eq!(kernel.gid(own, None).await, Ok(gid(1)));
         assert_eq!(kernel.gid(peer, Some(own)).await, Ok(gid(2)));
     }
-    // A late notice about the new link may drop what is kept, but not for ever.
+    // A late notification about the new link may clear the cache, but not repeatedly.
     let peer = ip("192.0.2.2");
     let mut kept = None;
     for _ in 0..100 {
@@ -127,13 +129,8 @@ fn a_neighbour_with_a_20_byte_address_gives_its_gid() {
         [ndmsg, destination, address].concat()
     };
     for (state, needs_traffic) in [(libc::NUD_REACHABLE, false), (libc::NUD_STALE, true)] {
-        let neighbour = netlink_wire::parse_neighbour(&message(state)).unwrap();
+        let neighbour = netlink::Neighbour::from(NeighbourMessage::parse(&message(state)).unwrap());
         assert_eq!((Kernel::default().layer.gid)(&neighbour.hardware_address), Some(wanted));
         assert_eq!(neighbour.needs_traffic, needs_traffic);
-    }
-    let whole = message(libc::NUD_REACHABLE);
-    for length in 0..whole.len() {
-        let cut = netlink_wire::parse_neighbour(&whole[..length]);
-        assert!(cut.is_none_or(|neighbour| neighbour.hardware_address.is_empty()), "{length}");
     }
 }

@@ -1,4 +1,4 @@
-//! Hears the verbs events of the devices that have InfiniBand ports.
+//! Watches the verbs events of the devices that have InfiniBand ports.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -20,7 +20,7 @@ use crate::PortName;
 pub(super) struct Watchers(BTreeMap<String, JoinHandle<()>>);
 
 impl Watchers {
-    /// Watches those of these devices that verbs can open, and lets go of any other.
+    /// Watches those of `devices` that verbs can open, and stops watching any others.
     pub(super) fn watch_only(&mut self, registry: &Arc<Registry>, devices: BTreeSet<&str>) {
         self.0.retain(|device, task| {
             if !devices.contains(&**device) {
@@ -45,11 +45,12 @@ impl Watchers {
 }
 
 async fn watch(registry: Arc<Registry>, device: String, events: PortEvents) {
-    // A change between the last scan and the opening of the device was not heard.
-    registry.doubt.notify_one();
+    // Scan again, because a change between the last scan and the opening of the device raised no
+    // event.
+    registry.rescan.notify_one();
     // However this ends, the next scan finds the device gone or opens it again.
     let _ = relay(&registry, &device, events).await;
-    registry.doubt.notify_one();
+    registry.rescan.notify_one();
 }
 
 /// Runs until the device fails or is removed.
@@ -76,7 +77,7 @@ impl Port {
     fn handle_event(&self, event: PortEvent) {
         self.update(|state| {
             state.locator.handle_event();
-            // No reading shows a subnet manager that has started again at the same LID, or what
+            // A scan cannot show that a subnet manager has restarted at the same LID, or what
             // happened while the link was down.
             if matches!(event, PortEvent::SmChange | PortEvent::Reregister | PortEvent::Active) {
                 state.handle_sm_restart();

@@ -22,20 +22,22 @@ use crate::{
     transport::{Context, Link, LinkInfo, Notice, Target, Token},
 };
 
-/// What one write gathers, at most.
+/// The most frames and bytes that one write gathers.
 const STAGED_FRAMES: usize = 512;
 const STAGED_BYTES: usize = 1 << 20;
-/// Frames that average less than this are copied together, which the kernel takes faster than a list.
+/// Frames that average less than this are copied into one buffer, which is faster than a vectored
+/// write.
 const SMALL_FRAME: usize = 1024;
-/// A payload of this much is read where it belongs, and not through the shared buffer.
+/// A payload of this size is read directly into its message, and not through the shared buffer.
 const LARGE_PAYLOAD: usize = 32 << 10;
-/// The longest list that one write is given.
+/// The most slices in one vectored write.
 const MAX_SLICES: usize = 128;
-/// What an idle connection keeps of its room for frames.
+/// The capacity for staged frames that an idle connection keeps.
 const IDLE_FRAMES: usize = 8;
-/// Reads, and writes, in one turn, so that one busy connection cannot starve the others.
+/// The most reads, and the most writes, in one turn, so that one busy connection cannot starve the
+/// others.
 const CALLS_PER_TURN: usize = 16;
-/// Linux takes no more, for the idle time or the interval.
+/// Linux's limit for the keepalive idle time and interval.
 const MAX_KEEPALIVE_TIME: Duration = Duration::from_secs(32_767);
 
 enum Stage {
@@ -54,13 +56,13 @@ enum Stage {
 pub(super) struct SocketLink {
     shared: Rc<Shared>,
     sequence: u64,
-    /// The standard library's, which alone reads into memory without first clearing it.
+    /// Not mio's type, because only the standard library's reads into uninitialised memory.
     stream: TcpStream,
     stage: Stage,
     staged: VecDeque<Frame>,
     readable: bool,
-    /// The worker's count of hang-ups when a read last would have blocked. While that stands, a short
-    /// read has emptied the socket, and no end of the stream hides behind it.
+    /// The worker's count of hang-ups when a read last would have blocked. While the count is
+    /// unchanged, a short read means that the socket is empty, with no end of stream pending.
     hang_ups_seen: Option<u64>,
     writable: bool,
 }
@@ -119,7 +121,7 @@ impl SocketLink {
         endpoint.handle_signal(now, Signal::Established);
     }
 
-    /// Has the kernel watch a peer that has been idle for a third of `timeout`.
+    /// Enables TCP keepalive, starting after a third of `timeout`.
     fn keep_alive(&self, timeout: Duration) -> io::Result<()> {
         let socket = SockRef::from(&self.stream);
         if socket.keepalive()? {
@@ -166,7 +168,7 @@ impl SocketLink {
         Ok(())
     }
 
-    /// Says whether anything came.
+    /// Reads once into the shared buffer, and returns whether there was input.
     fn read_frames(
         &mut self,
         now: Instant,
@@ -218,7 +220,7 @@ impl SocketLink {
                 None => self.writable = false,
             }
         }
-        self.come_back();
+        self.reschedule();
         Ok(())
     }
 
@@ -236,7 +238,7 @@ impl SocketLink {
         self.stream.write_vectored(&slices[..count])
     }
 
-    /// Gives the bytes that are then staged.
+    /// Stages frames from the endpoint, and returns the number of staged bytes.
     fn stage_frames(&mut self, now: Instant, endpoint: &mut Endpoint) -> usize {
         let mut bytes: usize = self.staged.iter().map(Frame::remaining).sum();
         while bytes < STAGED_BYTES && self.staged.len() < STAGED_FRAMES {
@@ -258,8 +260,9 @@ impl SocketLink {
         }
     }
 
-    /// Asks for another turn, since the descriptor will not signal work that is already there.
-    fn come_back(&self) {
+    /// Asks for another turn, because edge-triggered epoll will not report data that is already
+    /// there.
+    fn reschedule(&self) {
         self.shared.context.post(Notice::Ready(self.sequence));
     }
 }
@@ -305,7 +308,7 @@ impl Link for SocketLink {
             Stage::Open => {
                 self.read(now, endpoint).and_then(|()| self.write(now, endpoint)).map_err(lost)?;
                 if self.readable && endpoint.wants_bytes() {
-                    self.come_back();
+                    self.reschedule();
                 }
             }
         }
@@ -321,9 +324,12 @@ impl Link for SocketLink {
         self.read_frames(now, endpoint, BUFFER_LEN).map_err(lost)
     }
 
-    fn mute(&mut self, is_muted: bool) -> Result<(), End> {
-        let interest =
-            if is_muted { Interest::WRITABLE } else { Interest::READABLE | Interest::WRITABLE };
+    fn set_busy_polled(&mut self, is_busy_polled: bool) -> Result<(), End> {
+        let interest = if is_busy_polled {
+            Interest::WRITABLE
+        } else {
+            Interest::READABLE | Interest::WRITABLE
+        };
         let (socket, token) = (self.stream.as_raw_fd(), Token::Connection(self.sequence));
         let changed =
             self.shared.context.registry.reregister(&mut SourceFd(&socket), token.into(), interest);

@@ -2,7 +2,7 @@
 
 mod acceptor;
 pub(crate) mod descriptors;
-mod greeting;
+mod handshake;
 mod inquiry;
 mod link;
 
@@ -20,14 +20,15 @@ use socket2::{Domain, Socket, Type};
 use self::{
     acceptor::SocketAcceptor,
     descriptors::{OutOfDescriptors, Supply},
-    greeting::Greetings,
+    handshake::Handshakes,
     link::SocketLink,
 };
 pub(crate) use self::{acceptor::listen, inquiry::Inquiry};
 use super::{Acceptor, Context, Link, Notice, Stack, Target, Token};
 use crate::{End, Protocol, error::BindProblem};
 
-/// How soon to accept again after running out of descriptors or of room, which no event ends.
+/// How soon to accept again after running out of descriptors or handshakes, since no event reports
+/// their return.
 pub(crate) const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 /// One buffer serves every connection's reads and small writes, so an idle connection has none.
 const BUFFER_LEN: usize = 64 << 10;
@@ -35,21 +36,21 @@ const BUFFER_LEN: usize = 64 << 10;
 /// What the stack shares with its acceptors and links.
 struct Shared {
     context: Rc<Context>,
-    greetings: RefCell<Greetings>,
+    handshakes: RefCell<Handshakes>,
     buffer: RefCell<Box<[u8]>>,
 }
 
 pub(super) struct SocketStack {
     shared: Rc<Shared>,
     acceptors: HashMap<u64, Weak<SocketAcceptor>>,
-    /// Listeners that left sockets in the kernel's queue, and when to go back for them.
+    /// Listeners that left sockets in the kernel's queue, and when to accept again.
     unfinished: HashMap<u64, Instant>,
 }
 
 impl SocketStack {
     pub(super) fn new(context: Rc<Context>) -> Self {
         let buffer = RefCell::new(vec![0; BUFFER_LEN].into());
-        let shared = Rc::new(Shared { context, greetings: RefCell::default(), buffer });
+        let shared = Rc::new(Shared { context, handshakes: RefCell::default(), buffer });
         Self { shared, acceptors: HashMap::new(), unfinished: HashMap::new() }
     }
 
@@ -89,7 +90,7 @@ impl Stack for SocketStack {
         match token {
             Token::Listener(listener) => self.accept_batch(now, listener),
             Token::Connection(sequence)
-                if !self.shared.greetings.borrow_mut().read(&self.shared, sequence) =>
+                if !self.shared.handshakes.borrow_mut().read(&self.shared, sequence) =>
             {
                 self.shared.context.post(Notice::Ready(sequence));
             }
@@ -98,14 +99,18 @@ impl Stack for SocketStack {
     }
 
     fn poll(&mut self, now: Instant) {
-        self.shared.greetings.borrow_mut().expire(now);
+        self.shared.handshakes.borrow_mut().expire(now);
         let due: Vec<_> =
             self.unfinished.iter().filter(|(_, when)| **when <= now).map(|(&key, _)| key).collect();
         due.into_iter().for_each(|listener| self.accept_batch(now, listener));
     }
 
     fn poll_timeout(&self) -> Option<Instant> {
-        self.unfinished.values().copied().chain(self.shared.greetings.borrow().poll_timeout()).min()
+        self.unfinished
+            .values()
+            .copied()
+            .chain(self.shared.handshakes.borrow().poll_timeout())
+            .min()
     }
 }
 

@@ -1,4 +1,4 @@
-//! Cuts a connection's frames into sends.
+//! Splits a connection's frames into sends.
 
 use std::{rc::Rc, time::Instant};
 
@@ -12,7 +12,8 @@ use weft_rdma::{
 use super::device::{BUFFER_LEN, Domain};
 use crate::Protocol;
 
-/// A longer payload is sent from where it lies. Below this, registering it costs more than copying.
+/// A longer payload is registered and sent in place. Below this, registering costs more than
+/// copying.
 const MAX_COPIED: usize = 64 << 10;
 
 #[derive(Default)]
@@ -37,7 +38,7 @@ impl Sender {
                 .as_ref()
                 .map(Frame::payload)
                 .filter(|payload| payload.len() > MAX_COPIED);
-            // Without the locked memory for it, it is copied after all.
+            // If the memory cannot be locked, the payload is copied instead.
             self.pinned = long
                 .and_then(|payload| Pinned::source(&domain.protection, payload.clone()).ok())
                 .map(Rc::new);
@@ -45,8 +46,8 @@ impl Sender {
         self.unsent.is_some()
     }
 
-    /// Once [`Self::has_more`], sends for as long as there are frames and ample room. Most of such a
-    /// run raise no completion, and the last always does.
+    /// After [`Self::has_more`], sends for as long as there are frames and unreserved buffers. Most
+    /// of these sends are unsignalled, and the last is always signalled.
     pub(super) fn send_run(
         &mut self,
         now: Instant,
@@ -57,11 +58,12 @@ impl Sender {
     ) -> Result<(), Error> {
         loop {
             let source = self.next(now, protocol, domain, endpoint, buffer);
-            // Only completions show that a slow raw peer is still there.
+            // Sends to a raw peer are all signalled, because only completions show that a slow one
+            // is still alive.
             let goes_on = protocol == Protocol::Weft
                 && pair.send_room() > 1
                 && self.has_more(now, domain, endpoint);
-            let Some(next) = goes_on.then(|| domain.ample_send_buffer()).flatten() else {
+            let Some(next) = goes_on.then(|| domain.unreserved_send_buffer()).flatten() else {
                 return pair.send(source);
             };
             pair.send_before_another(source)?;

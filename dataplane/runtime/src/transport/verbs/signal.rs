@@ -66,9 +66,9 @@ pub(super) fn of_event(event: &Event) -> Option<Signal<'_>> {
     })
 }
 
-/// How the connection ends, if this says that its device has gone, that its peer has given up, or
-/// why its queue pair has stopped.
-pub(super) fn departure(input: Input) -> Option<End> {
+/// The connection's end, if this input shows that its device has gone, its peer has given up or its
+/// queue pair has failed.
+pub(super) fn end_of_input(input: Input) -> Option<End> {
     match input {
         Input::Failed(end) => Some(end),
         Input::Cm(event) => match of_event(&event)? {
@@ -85,7 +85,7 @@ pub(super) fn departure(input: Input) -> Option<End> {
     }
 }
 
-/// For the calls that resolve an address or a route.
+/// The end for a failed call to resolve an address or a route.
 pub(super) fn of_resolving(error: weft_rdma::Error) -> End {
     match error.code() {
         Some(ENODEV | EADDRNOTAVAIL) => no_device(),
@@ -105,7 +105,8 @@ pub(super) fn of_completion(status: Status) -> End {
     } else if status.is_peer_silent() || status.is_peer_failure() {
         End::new(EndCause::PeerLost, status)
     } else if status.is_flush() {
-        // What a peer causes has its own status or event. Soft-RoCE gives a failed send none.
+        // A failure that the peer causes has its own status or event. Soft-RoCE reports a failed
+        // local send only as a flush.
         local(format_args!(
             "its queue pair stopped, as when the interface could not send: {status}"
         ))
@@ -148,7 +149,8 @@ mod tests {
 
     #[test]
     fn only_an_end_explains_a_failed_call() {
-        let cause = |kind, status| departure(Input::Cm(event(kind, status))).map(|end| end.cause());
+        let cause =
+            |kind, status| end_of_input(Input::Cm(event(kind, status))).map(|end| end.cause());
         assert_eq!(cause(EventKind::DeviceRemoval, 0), Some(EndCause::DeviceRemoved));
         assert_eq!(cause(EventKind::Rejected, CONSUMER_REJECT), Some(EndCause::PeerLost));
         assert_eq!(cause(EventKind::Established, 0), None);

@@ -4,8 +4,8 @@ use std::{cmp::Reverse, collections::BinaryHeap};
 
 use super::*;
 
-/// A request takes up to this much longer than the model says. Without it, a port that has just
-/// been answered would always win the place in the SA's queue that has just become free.
+/// A request takes up to this much longer than the model says. Without jitter, a port that has just
+/// been answered would always win the free place in the SA's queue.
 const JITTER: Duration = Duration::from_micros(100);
 const FIXED_DEPTHS: [u32; 6] = [1, 2, 4, 8, 16, 64];
 /// A launch that takes longer has collapsed, and is not followed to its end.
@@ -121,7 +121,7 @@ impl Launch {
 }
 
 impl Simulation {
-    /// Handles the next reply or event, and gives its time.
+    /// Handles the next reply or event, and returns its time.
     fn step(&mut self) -> Instant {
         let next_event = self.events.peek().map(|Reverse((time, ..))| *time);
         let now = self.subnet.poll_timeout().into_iter().chain(next_event).min().unwrap();
@@ -201,7 +201,7 @@ fn auto_does_not_overflow_the_sa_with_4000_ports() {
     assert!(LARGE.run(Depth::Fixed(16), LARGE.ideal() * 2).is_none(), "depth 16 would do");
 }
 
-/// The first ports find the SA at rest, and reach the ceiling before the rest arrive.
+/// The first ports find the SA idle, and reach the maximum depth before the rest arrive.
 #[test]
 fn auto_gives_way_when_a_launch_builds_up_slowly() {
     for (nodes, paths) in [(256, 100), (4000, 16)] {
@@ -214,7 +214,7 @@ fn auto_gives_way_when_a_launch_builds_up_slowly() {
 fn auto_recovers_from_the_overflow_of_2000_nodes_of_eight_ports() {
     for says_busy in [false, true] {
         let auto = Launch { says_busy, ..DENSE }.compare();
-        // What a silent SA drops is not missed before a timeout.
+        // A request that the SA drops silently is noticed only at its timeout.
         let lost = if says_busy { Duration::ZERO } else { TIMEOUT * 2 };
         assert!(auto.failed == 0 && auto.took < DENSE.ideal().mul_f64(1.1) + lost, "{auto:?}");
     }

@@ -1,67 +1,66 @@
-//! While one socket has all the traffic, a polling worker ends each turn by reading it, without
-//! waiting for epoll to report it.
+//! The fast path for TCP. While one socket has all the traffic, a polling worker reads it at the
+//! end of each turn, without waiting for epoll.
 
 use std::time::{Duration, Instant};
 
 use weft_protocol::endpoint::Signal;
 
 use super::Engine;
-use crate::transport::{BUSY_READS, IDLE_READS, Token};
+use crate::{
+    busy_poll::{BusyPoll, IDLE_READS},
+    transport::Token,
+};
 
-/// How long after its last bytes a socket is still worth trying.
-const LINGER: Duration = Duration::from_micros(100);
+/// How long after its last bytes a socket is still polled.
+const MAX_GAP: Duration = Duration::from_micros(100);
 
-pub(super) struct Shortcut {
+pub(super) struct FastPath {
     sequence: u64,
-    until: Instant,
-    /// Reads that found something.
-    hits: u32,
-}
-
-impl Shortcut {
-    /// If so, epoll no longer reports the socket's bytes.
-    fn is_busy(&self) -> bool {
-        self.hits >= BUSY_READS
-    }
+    poll: BusyPoll,
 }
 
 impl Engine {
-    /// Follows a call to epoll.
-    pub(super) fn choose_shortcut(&mut self, now: Instant) {
+    /// After a call to epoll: puts a connection on the fast path if it is the only one that is
+    /// ready.
+    pub(super) fn choose_fast_path(&mut self, now: Instant) {
         let mut tokens = self.readiness.iter().map(|event| Token::from(event.token().0 as u64));
         let chosen = match (tokens.next(), tokens.next()) {
             (None, _) => return,
             (Some(Token::Connection(sequence)), None) if self.polls => Some(sequence),
             _ => None,
         };
-        let until = now + LINGER;
-        match &mut self.shortcut {
-            Some(shortcut) if Some(shortcut.sequence) == chosen => shortcut.until = until,
+        match &mut self.fast_path {
+            Some(fast_path) if Some(fast_path.sequence) == chosen => fast_path.poll.note_input(now),
             _ => {
-                self.leave_shortcut(now);
-                self.shortcut = chosen.map(|sequence| Shortcut { sequence, until, hits: 0 });
+                self.leave_fast_path(now);
+                self.fast_path =
+                    chosen.map(|sequence| FastPath { sequence, poll: BusyPoll::new(now, MAX_GAP) });
             }
         }
     }
 
-    /// Ends a turn, and says whether it found work. `is_idle` says that nothing else waits.
-    pub(super) fn take_shortcut(&mut self, now: Instant, is_idle: bool) -> bool {
-        let Some(shortcut) = &mut self.shortcut else { return false };
-        let tries = if is_idle { IDLE_READS } else { u32::from(shortcut.is_busy()) };
-        let connection = self.connections.get(shortcut.sequence).filter(|_| now < shortcut.until);
-        let Some(connection) = connection.cloned() else { return self.leave_shortcut(now) };
+    /// Reads the fast path's socket, and returns whether it had input. `is_idle` means that no
+    /// other work is waiting.
+    pub(super) fn poll_fast_path(&mut self, now: Instant, is_idle: bool) -> bool {
+        let Some(FastPath { sequence, poll }) = &mut self.fast_path else { return false };
+        let was_busy = poll.is_busy();
+        let tries = if is_idle { IDLE_READS } else { u32::from(was_busy) };
+        let connection = self.connections.get(*sequence).filter(|_| !poll.has_paused(now));
+        let Some(connection) = connection.cloned() else { return self.leave_fast_path(now) };
         let mut borrowed = connection.entry_mut();
         let entry = &mut *borrowed;
         let Some(link) = entry.link.as_mut().filter(|link| link.can_read_ahead(&entry.endpoint))
         else {
             drop(borrowed);
-            return self.leave_shortcut(now);
+            return self.leave_fast_path(now);
         };
         let mut reads = (0..tries).map(|_| link.read_ahead(now, &mut entry.endpoint));
         let Some(read) = reads.find(|read| !matches!(read, Ok(false))) else { return false };
-        (shortcut.until, shortcut.hits) = (now + LINGER, shortcut.hits.saturating_add(1));
-        let became_busy = shortcut.hits == BUSY_READS;
-        if let Err(end) = read.and_then(|_| if became_busy { link.mute(true) } else { Ok(()) }) {
+        poll.note_read(now);
+        let became_busy = poll.is_busy() && !was_busy;
+        if let Err(end) =
+            read.and_then(|_| if became_busy { link.set_busy_polled(true) } else { Ok(()) })
+        {
             entry.endpoint.handle_signal(now, Signal::Failed(end));
         }
         let completions = connection.report(entry);
@@ -69,29 +68,32 @@ impl Engine {
         if completions == 0 {
             self.serve(now, &connection);
         } else {
-            // Their tasks run first, and what they post shares the connection's next turn.
+            // Let the woken tasks run first, so that what they post is sent in the connection's
+            // next turn.
             connection.expects_answer.set((completions == 1).then_some(now));
             connection.schedule();
         }
         true
     }
 
-    /// Makes sure that this connection is notified of any bytes that wait for it.
-    pub(super) fn leave_shortcut_to(&mut self, now: Instant, sequence: u64) {
-        if self.shortcut.as_ref().is_some_and(|shortcut| shortcut.sequence == sequence) {
-            self.leave_shortcut(now);
+    /// Takes this connection off the fast path, so that it is notified of any bytes that wait for
+    /// it.
+    pub(super) fn leave_fast_path_of(&mut self, now: Instant, sequence: u64) {
+        if self.fast_path.as_ref().is_some_and(|fast_path| fast_path.sequence == sequence) {
+            self.leave_fast_path(now);
         }
     }
 
-    /// Says whether that has left work: a socket that was muted may hold bytes.
-    pub(super) fn leave_shortcut(&mut self, now: Instant) -> bool {
-        let busy = self.shortcut.take().filter(Shortcut::is_busy);
-        let Some(connection) = busy.and_then(|shortcut| self.connections.get(shortcut.sequence))
+    /// Returns the socket to epoll. True if it had been taken out, because it may then hold
+    /// unreported bytes.
+    pub(super) fn leave_fast_path(&mut self, now: Instant) -> bool {
+        let busy = self.fast_path.take().filter(|fast_path| fast_path.poll.is_busy());
+        let Some(connection) = busy.and_then(|fast_path| self.connections.get(fast_path.sequence))
         else {
             return false;
         };
-        let unmuted = connection.entry_mut().link.as_mut().map(|link| link.mute(false));
-        if let Some(Err(end)) = unmuted {
+        let restored = connection.entry_mut().link.as_mut().map(|link| link.set_busy_polled(false));
+        if let Some(Err(end)) = restored {
             connection.update(|endpoint| endpoint.handle_signal(now, Signal::Failed(end)));
         }
         connection.notify();
@@ -109,7 +111,7 @@ mod tests {
     use super::*;
     use crate::{ListenerOptions, Protocol, Transport, WorkerConfig};
 
-    /// Turns the engine until `is_done`. `between` runs after epoll, and before the shortcut.
+    /// Turns the engine until `is_done`. `between` runs after epoll, and before the fast path.
     fn turn_until(engine: &mut Engine, between: impl Fn(), is_done: impl Fn(&Engine) -> bool) {
         let deadline = Instant::now() + Duration::from_secs(60);
         while !is_done(engine) {
@@ -135,11 +137,11 @@ mod tests {
     fn make_busy(engine: &mut Engine, client: &TcpStream) {
         let write = || (&mut &*client).write_all(b".").unwrap();
         turn_until(engine, write, |engine| {
-            if engine.shortcut.is_none() {
+            if engine.fast_path.is_none() {
                 write();
             }
             last_read(client);
-            engine.shortcut.as_ref().is_some_and(Shortcut::is_busy)
+            engine.fast_path.as_ref().is_some_and(|fast_path| fast_path.poll.is_busy())
         });
     }
 
@@ -159,12 +161,12 @@ mod tests {
     }
 
     #[test]
-    fn a_timer_first_reads_what_a_muted_socket_holds() {
+    fn a_timer_first_reads_what_a_busy_polled_socket_holds() {
         let (mut engine, [mut client]) = echo_server_with_clients();
-        // A busy kernel may deliver a byte too late for its try.
+        // A busy kernel may deliver a byte after its read, so try several.
         let is_read = (b'b'..=b'z').any(|byte| {
             make_busy(&mut engine, &client);
-            let sequence = engine.shortcut.as_ref().unwrap().sequence;
+            let sequence = engine.fast_path.as_ref().unwrap().sequence;
             client.write_all(&[byte]).unwrap();
             engine.handle_connection_timeout(Instant::now(), sequence);
             last_read(&client) == Some(byte)

@@ -10,15 +10,15 @@ use weft_rdma::{
     verbs::{Device, Pinned, ProtectionDomain, RemoteAddress, RemoteRights, SharedWords},
 };
 
-/// What one domain's peers can reach through one device. Its protection domain holds nothing else,
-/// and lasts only while one of those peers has a use for it.
-pub(super) struct Exposure {
+/// The memory that one domain's peers can access through one device. Its protection domain holds
+/// nothing else, and exists only while one of those peers uses it.
+pub(super) struct RemoteDomain {
     pub(super) domain: Domain,
     pub(super) protection: Arc<ProtectionDomain>,
     regions: RefCell<HashMap<String, Pinned<SharedWords>>>,
 }
 
-impl Exposure {
+impl RemoteDomain {
     pub(super) fn new(device: &Arc<Device>, domain: Domain) -> Result<Self, Error> {
         Ok(Self { domain, protection: ProtectionDomain::new(device)?, regions: RefCell::default() })
     }

@@ -1,4 +1,5 @@
-//! The event channel and the open devices of one worker, and the watch for devices that go.
+//! One worker's rdma_cm event channel and open devices. It dispatches their events, and detects
+//! removed devices.
 
 use std::{
     cell::{Cell, RefCell},
@@ -30,19 +31,20 @@ use crate::{
     transport::{Context, Notice, Token},
 };
 
-/// The numbers in this stack's tokens. Each open device takes two of those that follow.
+/// The event sources in this stack's tokens. Each open device takes two of the numbers that follow.
 const EVENT_CHANNEL: u64 = 0;
 const ROUTES: u64 = 1;
 
 /// Events read in one turn, so that a flood of requests cannot starve established connections.
 const EVENT_BATCH: usize = 256;
-/// How soon to notice what raises no event: a client that leaves before its request is decided, and
-/// a device whose removal is waiting for this process to let go.
+/// How often to check for what raises no event: a client that disconnects before its request is
+/// decided, and a device whose removal waits for this process to close it.
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
-/// How many times to ask librdmacm to close a removed device, whose ids take a moment to end.
+/// How many times to ask librdmacm to close a removed device, whose ids take a moment to be
+/// destroyed.
 const REFRESHES_AFTER_REMOVAL: u8 = 5;
 
-pub(super) struct Fabric {
+pub(super) struct Reactor {
     pub(super) context: Rc<Context>,
     pub(super) channel: EventChannel,
     pub(super) routes: Routes,
@@ -58,19 +60,21 @@ pub(super) struct Fabric {
     refreshes_due: Cell<u8>,
 }
 
-impl Fabric {
+impl Reactor {
     pub(super) fn open(context: Rc<Context>) -> Result<Rc<Self>, End> {
         let present = device_names()?;
         let no_device = |why: String| End::new(EndCause::NoDevice, why);
         let channel = EventChannel::new().map_err(|error| match present.is_empty() {
             true => no_device("this node has no RDMA device".into()),
-            false => or_shortage(no_device(format!("rdma_cm cannot be used; is rdma_ucm loaded, and /dev/infiniband open to this user? {error}"))),
+            false => or_out_of_descriptors(no_device(format!("rdma_cm cannot be used; is rdma_ucm loaded, and /dev/infiniband open to this user? {error}"))),
         })?;
         let routes = register(&context, channel.as_raw_fd(), EVENT_CHANNEL)
             .and_then(|()| {
                 Routes::start(mio::Waker::new(&context.registry, Token::Verbs(ROUTES).into())?)
             })
-            .map_err(|error| or_shortage(no_device(format!("rdma_cm cannot be used: {error}"))))?;
+            .map_err(|error| {
+                or_out_of_descriptors(no_device(format!("rdma_cm cannot be used: {error}")))
+            })?;
         Ok(Rc::new(Self {
             context,
             channel,
@@ -115,7 +119,7 @@ impl Fabric {
             return Ok(device.clone());
         }
         let device = id.open_device().and_then(OpenDevice::new);
-        let device = Rc::new(device.map_err(|error| or_shortage(signal::local(error)))?);
+        let device = Rc::new(device.map_err(|error| or_out_of_descriptors(signal::local(error)))?);
         let first_source = self.last_source.get() + 1;
         for descriptor in device.descriptors() {
             self.last_source.update(|source| source + 1);
@@ -151,7 +155,8 @@ impl Fabric {
 
     pub(super) fn poll(self: &Rc<Self>, now: Instant) {
         let events = if self.has_events.get() { self.read_events() } else { Vec::new() };
-        // Completions go first, so that a disconnect never overtakes the data that came before it.
+        // Completions go first, so that a disconnect is never seen before the data that preceded
+        // it.
         self.devices.borrow().values().for_each(|device| device.poll(now));
         events.into_iter().for_each(|event| self.dispatch(event));
         self.lingering.poll(now);
@@ -166,7 +171,7 @@ impl Fabric {
         }
     }
 
-    /// Reads all that the kernel holds for listeners, whose backlog is far less than this.
+    /// Reads every event that the kernel holds. Listeners' backlogs are far below the loop's bound.
     pub(super) fn drain(self: &Rc<Self>, now: Instant) {
         self.has_events.set(true);
         for _ in 0..EVENT_BATCH {
@@ -266,8 +271,8 @@ impl Fabric {
             self.refreshes_due.update(|due| due - 1);
             cm::refresh_devices();
         }
-        self.devices.borrow().values().for_each(|device| device.tend_domains());
-        // After a failed read, the descriptor does not signal the events that it still has.
+        self.devices.borrow().values().for_each(|device| device.maintain_domains());
+        // After a failed read, epoll does not report the events that the channel still has.
         self.has_events.set(true);
     }
 
@@ -289,8 +294,8 @@ impl Fabric {
     }
 }
 
-/// For a call that opens descriptors. rdma-core does not pass on why it could not.
-fn or_shortage(end: End) -> End {
+/// Replaces `end` if descriptors have run out, because rdma-core does not report that cause.
+fn or_out_of_descriptors(end: End) -> End {
     OutOfDescriptors::check().map_or_else(End::from, |()| end)
 }
 
