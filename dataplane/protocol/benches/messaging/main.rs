@@ -51,8 +51,7 @@ fn send(network: &mut Network, from: usize, to: usize, data: &Bytes) {
 }
 
 fn empty_inbox(engine: &mut Engine, now: Instant) -> usize {
-    std::iter::from_fn(|| engine.borrow_message(0, None).map(|loan| engine.consume(now, loan)))
-        .count()
+    std::iter::from_fn(|| engine.receive(|| now, 0, None)).count()
 }
 
 /// The heap that one engine frees when it is dropped, after talking with every peer and falling idle.

@@ -74,8 +74,7 @@ impl Echoer {
         let engine = &mut self.engine;
         inward.datagrams().for_each(|(_, bytes)| engine.preload(bytes));
         inward.drain(|_, bytes| engine.handle_datagram(now, UDP, bytes));
-        while let Some(loan) = engine.borrow_message(0, None) {
-            let message = engine.consume(now, loan);
+        while let Some(message) = engine.receive(|| now, 0, None) {
             let sent =
                 engine.send(now, &message.origin, Heading::new(0, 0), vec![message.data], MINUTE);
             sent.expect("room in the outbox");

@@ -2,7 +2,7 @@
 
 use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
 
-use super::VERSION;
+use super::{VERSION, intake::MAX_OPEN};
 
 /// Why a call changed nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -40,6 +40,13 @@ pub enum Failure {
     Cancelled,
     #[error("the message is larger than the peer's inbox could ever hold")]
     TooLargeForPeer,
+    #[error("the peer's inbox is full, and the receiver that waited for the message has left")]
+    ReceiverLeft,
+    #[error(
+        "the peer cannot take the message yet, and {MAX_OPEN} are waiting there, so it gave way to \
+         another channel"
+    )]
+    TooManyWaiting,
     #[error("the peer has no rail that this port could reach")]
     NoPath,
     #[error("the peer's streams cannot be reached: {0}")]

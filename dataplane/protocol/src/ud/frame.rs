@@ -22,6 +22,8 @@ const TRACE: u8 = 10;
 const NO_ROOM: u8 = 11;
 const DISK_FULL: u8 = 12;
 const DISK_FAILED: u8 = 13;
+const EVICTED: u8 = 14;
+const EVICTED_SEEN: u8 = 15;
 
 const FLAG_SAMPLED: u8 = 1;
 
@@ -82,6 +84,13 @@ pub(super) enum Frame {
         number: u32,
         fault: StoreFault,
     },
+    /// The message was let into a full inbox for a receiver that then left, and has been removed.
+    /// The sender answers with a CANCEL.
+    Evicted {
+        number: u32,
+        /// A receiver saw it, and did not acknowledge it.
+        was_claimed: bool,
+    },
 }
 
 impl Frame {
@@ -100,6 +109,8 @@ impl Frame {
             Self::NoRoom { number } => (NO_ROOM, number),
             Self::NotStored { number, fault: StoreFault::DiskFull } => (DISK_FULL, number),
             Self::NotStored { number, fault: StoreFault::Other } => (DISK_FAILED, number),
+            Self::Evicted { number, was_claimed: false } => (EVICTED, number),
+            Self::Evicted { number, was_claimed: true } => (EVICTED_SEEN, number),
         };
         out.put_u8(kind);
         out.put_u32(number);
@@ -147,6 +158,7 @@ impl Frame {
             NO_ROOM => Self::NoRoom { number },
             DISK_FULL => Self::NotStored { number, fault: StoreFault::DiskFull },
             DISK_FAILED => Self::NotStored { number, fault: StoreFault::Other },
+            EVICTED | EVICTED_SEEN => Self::Evicted { number, was_claimed: kind == EVICTED_SEEN },
             TRACE => {
                 let trace_id = header.get_u128().to_be_bytes();
                 let span_id = header.get_u64().to_be_bytes();

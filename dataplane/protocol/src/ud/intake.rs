@@ -14,7 +14,7 @@ use super::{
     Event, Message, PeerId,
     backlog::Backlog,
     frame::{Envelope, Frame, Violation},
-    inbox::{Outcome, Request, Reservation, Sender},
+    inbox::{Outcome, Reservation, Sender},
     node::Node,
     packet::{FIRST_NUMBER, lead},
 };
@@ -50,7 +50,7 @@ impl Incoming {
 
 pub(super) struct Intake {
     peer: PeerId,
-    origin: Arc<str>,
+    pub origin: Arc<str>,
     /// Those that have yet to reach the inbox, by number.
     open: VecDeque<Incoming>,
     /// The numbers and positions of those that are in the inbox, and not confirmed.
@@ -62,7 +62,7 @@ pub(super) struct Intake {
     /// The message that the data after the last frame belongs to.
     filling: Option<u32>,
     /// How many of `open` are waiting, admitted and whole.
-    counts: [usize; 3],
+    counts: [u16; 3],
     /// That of the message which is announced next.
     trace: Option<TraceContext>,
 }
@@ -252,17 +252,24 @@ impl Intake {
         count
     }
 
-    /// Tells the sender that a receiver has consumed a message.
-    pub(super) fn confirm(&mut self, number: u32, out: &mut Backlog) {
-        self.end(number, Frame::DataOk { number }, out);
-    }
-
-    /// Tells the sender what came of storing a message.
+    /// Tells the sender what has happened to a message in the inbox.
     pub(super) fn handle_outcome(&mut self, number: u32, outcome: Outcome, out: &mut Backlog) {
-        match outcome {
-            Outcome::Stored => self.confirm(number, out),
-            Outcome::Failed(fault) => out.push_frame(Frame::NotStored { number, fault }),
-            Outcome::Dropped => self.end(number, Frame::Dropped { number }, out),
+        let last_frame = match outcome {
+            Outcome::NotStored(fault) => return out.push_frame(Frame::NotStored { number, fault }),
+            Outcome::Confirmed => Frame::DataOk { number },
+            Outcome::Dropped => Frame::Dropped { number },
+            Outcome::Evicted { was_claimed, is_cancelled } => {
+                out.push_frame(Frame::Evicted { number, was_claimed });
+                // It stays open until its sender cancels it, or an END would count it as confirmed.
+                if !is_cancelled {
+                    return;
+                }
+                Frame::Dropped { number }
+            }
+        };
+        if let Some(index) = self.unconfirmed.iter().position(|it| it.0 == number) {
+            self.unconfirmed.remove(index);
+            out.push_frame(last_frame);
         }
     }
 
@@ -305,15 +312,8 @@ impl Intake {
         node.events.push_back(Event::Arrived { channel, tag });
     }
 
-    fn end(&mut self, number: u32, frame: Frame, out: &mut Backlog) {
-        if let Some(index) = self.unconfirmed.iter().position(|it| it.0 == number) {
-            self.unconfirmed.remove(index);
-            out.push_frame(frame);
-        }
-    }
-
     fn reserve(&self, node: &mut Node, envelope: Envelope) -> Option<Reservation> {
-        node.inbox.room.reserve(Request { peer: self.peer, origin: self.origin.clone(), envelope })
+        node.inbox.room.reserve(self.peer, &self.origin, envelope)
     }
 
     fn admit(
@@ -335,7 +335,7 @@ impl Intake {
 
     fn discard(&mut self, node: &mut Node, index: usize) {
         if let Some(reservation) = self.remove(node, index).and_then(|it| it.reservation) {
-            node.inbox.room.release(reservation);
+            node.inbox.room.release(&reservation);
         }
     }
 
@@ -353,7 +353,7 @@ impl Intake {
         });
     }
 
-    fn recount(&mut self, node: &mut Node, change: impl FnOnce(&mut [usize; 3])) {
+    fn recount(&mut self, node: &mut Node, change: impl FnOnce(&mut [u16; 3])) {
         node.senders -= usize::from(self.expects_data());
         change(&mut self.counts);
         node.senders += usize::from(self.expects_data());

@@ -41,7 +41,6 @@ pub use self::{
     bootstrap::VERSION,
     engine::Engine,
     failure::{CallError, Failure, NameConflict, Refusal, SendFailure, Stall, StoreFault},
-    inbox::Loan,
     probe::{
         MeshConfig, MeshReport, PathReport, RailGroups, RailName, RailReport, RoundTrips, Tally,
         Target, Unreachable,

@@ -41,7 +41,7 @@ pub(super) struct Dialler {
     pub not_before: Option<Instant>,
     /// The first of the present run of dials.
     pub since: Option<Instant>,
-    pub failure: Option<Failure>,
+    pub failure: Option<Box<Failure>>,
     /// Its last dial had no answer, and nobody has asked for the peer since.
     pub was_silent: bool,
     pub is_among_retries: bool,
@@ -69,13 +69,14 @@ impl Dialler {
     }
 }
 
+/// Fields that are rarely set are boxed, to keep an idle peer within its 2 KiB budget.
 pub(super) struct Peer {
     pub id: PeerId,
     pub name: Arc<str>,
     pub address: SocketAddr,
     /// That of the process which is known to be at `address`.
     pub epoch: Option<u64>,
-    pub port: Option<PortName>,
+    pub port: Option<Box<PortName>>,
     pub learned: bool,
     pub nonce: Nonce,
     /// Since then, nothing has been taken from the peer in any session but the present one.
@@ -87,7 +88,7 @@ pub(super) struct Peer {
     /// This node's rails or keys have changed since the peer was told of them.
     pub is_outdated: bool,
     pub is_lost: bool,
-    pub last_error: Option<(Instant, Failure)>,
+    pub last_error: Option<Box<(Instant, Failure)>>,
     /// That of its next message, when there is no session.
     pub next_sequence: u32,
     /// Of its earlier sessions.
@@ -171,7 +172,7 @@ impl Peer {
             self.outbox.shrink();
             self.dialler.owes_introduction = false;
         }
-        self.last_error = Some((now, cause.clone()));
+        self.last_error = Some(Box::new((now, cause.clone())));
         node.report(&self.name, PeerChange::Ended(cause));
     }
 
@@ -191,7 +192,7 @@ impl Peer {
         PeerStatus {
             name: self.name.clone(),
             address: self.address,
-            port: self.port.clone(),
+            port: self.port.as_deref().cloned(),
             learned: self.learned,
             state: self.state(),
             session: session.map(|session| session.status(node)),
@@ -200,7 +201,7 @@ impl Peer {
             messages_received: self.messages_received
                 + session.map_or(0, |now| now.messages_received),
             retransmits: self.retransmits + session.map_or(0, |now| now.retransmits),
-            last_error: self.last_error.clone(),
+            last_error: self.last_error.as_deref().cloned(),
         }
     }
 }

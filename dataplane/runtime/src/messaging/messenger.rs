@@ -9,7 +9,7 @@ use std::{
 
 use bytes::Bytes;
 use tokio::sync::oneshot;
-use weft_protocol::ud::{Heading, Loan};
+use weft_protocol::ud::{Engine, Heading};
 
 use super::{
     CallError, ChannelStatus, Claim, Config, Event, Failure, Keyring, MeshConfig, MeshStatus,
@@ -155,13 +155,14 @@ impl Messenger {
     /// receivers. `None` once the messenger has stopped and has no such message. Cancelling this
     /// consumes nothing.
     pub async fn claim(&self, channel: u32, tag: Option<u64>) -> Option<Claim> {
-        self.borrow_message(channel, tag).await.map(|loan| Claim::new(self.clone(), loan))
+        let message = self.wait_for((channel, tag), |engine| engine.claim(channel, tag)).await?;
+        Some(Claim::new(self.clone(), message))
     }
 
     /// Claims a message and consumes it.
     pub async fn receive(&self, channel: u32, tag: Option<u64>) -> Option<Message> {
-        let loan = self.borrow_message(channel, tag).await?;
-        Some(self.change().engine.consume(Instant::now(), loan))
+        let receive = |engine: &mut Engine| engine.receive(Instant::now, channel, tag);
+        self.wait_for((channel, tag), receive).await.inspect(|_| drop(self.change()))
     }
 
     /// The first `limit` channels after `after` that hold messages or have senders waiting.
@@ -251,15 +252,19 @@ impl Messenger {
         wait(GOODBYE_TIMEOUT, Driver::has_transmit).await;
     }
 
-    async fn borrow_message(&self, channel: u32, tag: Option<u64>) -> Option<Loan> {
+    async fn wait_for(
+        &self,
+        filter: (u32, Option<u64>),
+        take: impl Fn(&mut Engine) -> Option<Message>,
+    ) -> Option<Message> {
         let mut waiting = None;
         loop {
-            let loan = self.driver().engine.borrow_message(channel, tag);
-            if loan.is_some() || self.driver().has_stopped {
-                return loan;
+            let message = take(&mut self.driver().engine);
+            if message.is_some() || self.driver().has_stopped {
+                return message;
             }
             // Nothing runs between the look and the wait, so no arrival can be missed.
-            waiting.get_or_insert_with(|| Waiting::new(self, (channel, tag))).woken().await;
+            waiting.get_or_insert_with(|| Waiting::new(self, filter)).woken().await;
         }
     }
 

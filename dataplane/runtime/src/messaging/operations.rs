@@ -9,7 +9,7 @@ use std::{
 };
 
 use tokio::sync::{Notify, oneshot};
-use weft_protocol::ud::{Loan, SendId};
+use weft_protocol::ud::SendId;
 
 use super::{Delivery, Message, Messenger, SendFailure};
 
@@ -68,21 +68,20 @@ impl Drop for Sending {
 pub struct Claim {
     messenger: Messenger,
     message: Message,
-    /// `None` once it has been consumed.
-    loan: Option<Loan>,
+    is_consumed: bool,
 }
 
 impl Claim {
-    pub(super) fn new(messenger: Messenger, loan: Loan) -> Self {
-        Self { messenger, message: loan.message.clone(), loan: Some(loan) }
+    pub(super) fn new(messenger: Messenger, message: Message) -> Self {
+        Self { messenger, message, is_consumed: false }
     }
 
     /// Removes the message from the inbox, which frees its room.
     pub fn consume(mut self) -> Message {
-        match self.loan.take() {
-            Some(loan) => self.messenger.change().engine.consume(Instant::now(), loan),
-            None => self.message.clone(),
-        }
+        self.is_consumed = true;
+        let position = self.message.id.position;
+        let consumed = self.messenger.change().engine.consume(Instant::now(), position);
+        consumed.unwrap_or_else(|| self.message.clone())
     }
 
     /// Consumes the message, and waits until its copy on the disk has gone too, if it has one.
@@ -107,9 +106,9 @@ impl Deref for Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        if let Some(loan) = self.loan.take() {
+        if !self.is_consumed {
             let mut driver = self.messenger.driver();
-            driver.engine.put_back(loan);
+            driver.engine.put_back(&self.message);
             driver.wake_receivers(self.message.channel, self.message.tag);
         }
     }

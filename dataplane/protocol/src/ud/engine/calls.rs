@@ -80,8 +80,8 @@ impl Engine {
         }
         let peer = &mut self.peers[id.slot as usize];
         peer.learned = false;
-        if peer.port != port {
-            peer.port = port;
+        if peer.port.as_deref() != port.as_ref() {
+            peer.port = port.map(Box::new);
             self.reroute(now, id);
         }
         self.settle(now, id);
@@ -146,7 +146,7 @@ impl Engine {
         let envelope = Envelope { channel, tag, length: length as u32 };
         let message = Outgoing::new(id, envelope, trace, parts, now + timeout.min(MAX_TIMEOUT));
         let peer = &mut self.peers[id.peer.slot as usize];
-        let queued = peer.outbox.push(&mut self.node, message, peer.session.is_some());
+        let queued = peer.outbox.push(now, &mut self.node, message, peer.session.is_some());
         self.settle(now, id.peer);
         queued?;
         Ok(id)
@@ -259,7 +259,7 @@ impl Engine {
         let peer = &mut *self.peers[id.slot as usize];
         if let Some(session) = &mut peer.session {
             let remotes = session.routes.remotes().into();
-            session.replace_routes(now, &mut self.node, peer.port.as_ref(), remotes);
+            session.replace_routes(now, &mut self.node, peer.port.as_deref(), remotes);
         }
     }
 

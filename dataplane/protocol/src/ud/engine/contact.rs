@@ -194,7 +194,7 @@ impl Engine {
                 session.keys = keys;
                 session.is_mutual |= theirs.partner == Some(peer.nonce);
                 if session.routes.remotes() != &*theirs.rails {
-                    session.replace_routes(now, &mut self.node, peer.port.as_ref(), theirs.rails);
+                    session.replace_routes(now, &mut self.node, peer.port.as_deref(), theirs.rails);
                 }
                 peer.dialler.failure = None;
             }
@@ -217,7 +217,7 @@ impl Engine {
                 || (theirs.partner.is_none() && !is_caller) =>
             {
                 let (epoch, round_trip) = (theirs.epoch, now.saturating_duration_since(since));
-                let identity = (id, peer.name.clone(), peer.port.as_ref());
+                let identity = (id, peer.name.clone(), peer.port.as_deref());
                 let own = (&peer.nonce, keys);
                 let mut session = Session::new(now, &self.node, identity, own, theirs, round_trip);
                 session.intake.next_sequence = peer.next_sequence;

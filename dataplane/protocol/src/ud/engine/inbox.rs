@@ -4,28 +4,38 @@ use std::time::Instant;
 
 use super::{Engine, find};
 use crate::ud::{
-    ChannelStatus, Loan, Message, Purged, StoreFault, Write, backlog::Backlog, inbox::Sender,
-    intake::Intake,
+    ChannelStatus, Message, Purged, StoreFault, Write,
+    inbox::{Outcome, Sender},
 };
 
 impl Engine {
-    /// Takes out the channel's oldest message, or its oldest with this tag.
-    pub fn borrow_message(&mut self, channel: u32, tag: Option<u64>) -> Option<Loan> {
-        self.node.inbox.lend(channel, tag)
+    /// Consumes the channel's oldest unclaimed message, or its oldest with this tag.
+    pub fn receive(
+        &mut self,
+        now: impl FnOnce() -> Instant,
+        channel: u32,
+        tag: Option<u64>,
+    ) -> Option<Message> {
+        let position = self.node.inbox.find(channel, tag)?;
+        self.consume(now(), position)
     }
 
-    /// Returns a message to its place in the order. No event follows.
-    pub fn put_back(&mut self, loan: Loan) {
-        self.node.inbox.put_back(loan);
+    /// Hides the message that `receive` would take from other receivers. It keeps its room until
+    /// `consume`, or is offered again after `put_back`.
+    pub fn claim(&mut self, channel: u32, tag: Option<u64>) -> Option<Message> {
+        self.node.inbox.claim(self.node.inbox.find(channel, tag)?)
     }
 
-    /// Frees a message's room, and confirms it if the disk has not.
-    pub fn consume(&mut self, now: Instant, loan: Loan) -> Message {
-        if let Some(sender) = self.node.inbox.consume(now, &loan) {
-            self.answer(now, sender, |intake, out| intake.confirm(sender.number, out));
-        }
-        self.share_out_room(now);
-        loan.message
+    /// Returns a claimed message to its place in the order. No event follows.
+    pub fn put_back(&mut self, message: &Message) {
+        self.node.inbox.put_back(message);
+    }
+
+    /// Removes the message at a position, and confirms it if it was not confirmed yet.
+    pub fn consume(&mut self, now: Instant, position: u64) -> Option<Message> {
+        let (message, sender) = self.node.inbox.consume(now, position)?;
+        self.answer(now, sender.map(|sender| (sender, Outcome::Confirmed)));
+        Some(message)
     }
 
     /// Says whether a receiver waits for this channel and tag. A message for it is let in even when
@@ -40,7 +50,7 @@ impl Engine {
         self.node.inbox.room.may_grant() && self.share_out_room(now())
     }
 
-    /// Removes up to `limit` of a channel's messages, but none that is lent or unconfirmed.
+    /// Removes up to `limit` of a channel's messages, but none that is claimed or unconfirmed.
     pub fn purge(&mut self, now: Instant, channel: u32, limit: usize) -> Purged {
         let purged = self.node.inbox.purge(channel, limit);
         self.share_out_room(now);
@@ -69,10 +79,8 @@ impl Engine {
 
     /// Confirms the messages that are now on the disk. A write that has failed is given again later.
     pub fn finish_write(&mut self, now: Instant, result: Result<(), StoreFault>) {
-        for (sender, outcome) in self.node.inbox.finish_write(now, result) {
-            self.answer(now, sender, |it, out| it.handle_outcome(sender.number, outcome, out));
-        }
-        self.share_out_room(now);
+        let outcomes = self.node.inbox.finish_write(now, result);
+        self.answer(now, outcomes);
     }
 
     /// How many stored messages have left the inbox so far.
@@ -114,10 +122,18 @@ impl Engine {
         any
     }
 
-    fn answer(&mut self, now: Instant, to: Sender, write: impl FnOnce(&mut Intake, &mut Backlog)) {
-        if let Some(session) = find(&mut self.peers, to.peer).and_then(|it| it.session.as_mut()) {
-            write(&mut session.intake, &mut session.sender.backlog);
-            self.arm(now, to.peer);
+    /// Tells senders what has happened to their messages, and grants any room that this has freed.
+    pub(super) fn answer(
+        &mut self,
+        now: Instant,
+        outcomes: impl IntoIterator<Item = (Sender, Outcome)>,
+    ) {
+        for (Sender { peer, number }, outcome) in outcomes {
+            if let Some(session) = find(&mut self.peers, peer).and_then(|it| it.session.as_mut()) {
+                session.intake.handle_outcome(number, outcome, &mut session.sender.backlog);
+                self.arm(now, peer);
+            }
         }
+        self.share_out_room(now);
     }
 }

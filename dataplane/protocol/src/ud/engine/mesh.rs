@@ -98,11 +98,11 @@ impl Carrier for Engine {
     fn link(&self, name: &str) -> Link<'_> {
         let Some(id) = self.names.get(name) else { return Link::Down(None) };
         let peer = &self.peers[id.slot as usize];
-        let given_up = peer.last_error.as_ref().filter(|_| peer.is_lost).map(|(_, cause)| cause);
+        let given_up = peer.last_error.as_deref().filter(|_| peer.is_lost).map(|(_, cause)| cause);
         // A probe would overtake the end of first contact, and be dropped.
         match peer.session.as_ref().filter(|session| session.is_mutual) {
             Some(session) => Link::Up { session: session.fence, rails: session.routes.remotes() },
-            None => Link::Down(peer.dialler.failure.as_ref().or(given_up)),
+            None => Link::Down(peer.dialler.failure.as_deref().or(given_up)),
         }
     }
 

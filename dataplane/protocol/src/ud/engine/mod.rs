@@ -101,6 +101,7 @@ impl Engine {
             .into_iter()
             .chain(self.streams.poll_timeout())
             .chain(self.dials.poll_timeout())
+            .chain(self.node.inbox.poll_timeout())
             .chain(self.prober.as_ref().map(|prober| prober.poll_timeout()))
             .min()
     }
@@ -110,6 +111,8 @@ impl Engine {
         self.streams.handle_timeout(now);
         self.start_dials(now);
         self.handle_mesh_timeout(now);
+        let outcomes = self.node.inbox.handle_timeout(now);
+        self.answer(now, outcomes);
         for _ in 0..self.timers.len() {
             let Some(&(time, slot)) = self.timers.first().filter(|(time, _)| *time <= now) else {
                 break;
@@ -150,7 +153,8 @@ impl Engine {
         match (outcome, self.streams.socket_of(id.slot)) {
             // Why it could not be dialled says more than that it was silent.
             (Err(cause @ Failure::Silent(_)), _) => {
-                let cause = self.peers[id.slot as usize].dialler.failure.take().unwrap_or(cause);
+                let cause =
+                    self.peers[id.slot as usize].dialler.failure.take().map_or(cause, |it| *it);
                 self.lose(now, id, cause);
             }
             (Err(cause), _) => self.lose(now, id, cause),

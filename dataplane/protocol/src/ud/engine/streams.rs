@@ -136,7 +136,7 @@ impl Engine {
             peer.dialler.back_off(now, &mut self.node);
             // A direct stream is also refused by a peer that has restarted, which only this shows.
             peer.dialler.owes_introduction = true;
-            peer.last_error = Some((now, failure.clone()));
+            peer.last_error = Some(Box::new((now, failure.clone())));
             let is_final = match failure {
                 Failure::NameInUse(_) | Failure::OtherVersion(_) => true,
                 Failure::Refused(_) | Failure::Impostor => peer.session.is_none(),
@@ -145,7 +145,7 @@ impl Engine {
             if is_final {
                 self.lose(now, id, failure);
             } else {
-                peer.dialler.failure = Some(failure);
+                peer.dialler.failure = Some(Box::new(failure));
             }
         }
         self.settle(now, id);

@@ -7,27 +7,39 @@
 //!
 //! Every message stays in memory. The disk has a copy of those that no receiver took in time.
 
+mod expedited;
 mod room;
 mod storage;
 
-use std::{collections::BTreeSet, time::Instant};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    time::Instant,
+};
 
 use foldhash::HashMap;
 
+pub(super) use self::room::{Reservation, Room};
 use self::storage::Storage;
-pub(super) use self::{
-    room::{Request, Reservation, Room},
-    storage::Outcome,
-};
-use super::{Config, Message, MessageId, PeerId, Purged};
+use super::{Config, Message, MessageId, PeerId, Purged, StoreFault};
 
-/// A message that no other receiver can take, and that still has its room. Consume it, or put it back.
-#[derive(Debug)]
-pub struct Loan {
-    pub message: Message,
+/// An empty inbox frees its table if the table has a larger capacity.
+const IDLE_CAPACITY: usize = 1024;
+
+/// What a sender is told about a message in the inbox.
+pub(super) enum Outcome {
+    Confirmed,
+    /// A write failed, and will be retried.
+    NotStored(StoreFault),
+    /// The sender cancelled the message, and no receiver has seen it.
+    Dropped,
+    /// An expedited message was removed after its receiver left.
+    Evicted {
+        was_claimed: bool,
+        is_cancelled: bool,
+    },
 }
 
-/// The sender that waits to hear of a message, and its number for it.
+/// The peer that waits for a message's confirmation, and its number for the message.
 #[derive(Clone, Copy)]
 pub(super) struct Sender {
     pub peer: PeerId,
@@ -38,6 +50,8 @@ pub(super) struct Sender {
 enum Durability {
     /// This node stores nothing.
     InMemory,
+    /// It exceeds the inbox's limits, so it is not stored and can still be evicted.
+    Expedited,
     Due(Instant),
     Writing,
     Stored,
@@ -49,9 +63,9 @@ struct Entry {
     /// `None` once it is confirmed, or its session has ended.
     sender: Option<Sender>,
     durability: Durability,
-    is_lent: bool,
+    is_claimed: bool,
     /// A receiver has seen it, so its sender cannot be told that it never arrived.
-    was_lent: bool,
+    was_claimed: bool,
     /// Its write is not put off again for a receiver.
     is_overdue: bool,
     is_cancelled: bool,
@@ -63,9 +77,11 @@ pub(super) struct Inbox {
     pub discarded: Purged,
     /// By position.
     entries: HashMap<u64, Entry>,
-    /// The positions of those that are not lent, by channel, and by channel and tag.
+    /// The positions of those that are not claimed, by channel, and by channel and tag.
     by_channel: BTreeSet<(u32, u64)>,
     by_tag: BTreeSet<(u32, u64, u64)>,
+    /// The positions of expedited messages, by the time of their next check.
+    expedited: VecDeque<(Instant, u64)>,
     next_id: MessageId,
     stores_messages: bool,
     storage: Storage,
@@ -73,13 +89,14 @@ pub(super) struct Inbox {
 
 impl Inbox {
     pub(super) fn new(config: &Config) -> Self {
-        let (discarded, entries, by_channel, by_tag, storage) = Default::default();
+        let (discarded, entries, by_channel, by_tag, expedited, storage) = Default::default();
         Self {
             room: Room::new(config.inbox),
             discarded,
             entries,
             by_channel,
             by_tag,
+            expedited,
             next_id: MessageId { epoch: config.epoch, position: 0 },
             stores_messages: config.stores_messages,
             storage,
@@ -98,50 +115,62 @@ impl Inbox {
         reservation: Reservation,
         sender: Sender,
     ) -> bool {
-        if self.stores_messages {
-            let due = self.storage.schedule_arrival(now, message.id.position);
-            self.insert(message, reservation, Some(sender), Durability::Due(due));
+        let durability = if reservation.is_expedited {
+            self.schedule_check(now, message.id.position);
+            Durability::Expedited
+        } else if self.stores_messages {
+            Durability::Due(self.storage.schedule_arrival(now, message.id.position))
         } else {
-            self.insert(message, reservation, None, Durability::InMemory);
-        }
-        !self.stores_messages
+            Durability::InMemory
+        };
+        let is_confirmed = durability == Durability::InMemory;
+        self.insert(message, reservation, (!is_confirmed).then_some(sender), durability);
+        is_confirmed
     }
 
     /// For a message that an earlier run stored, before any arrives.
     pub(super) fn restore(&mut self, message: Message) {
         if !self.entries.contains_key(&message.id.position) {
-            let (origin, length) = (message.origin.clone(), message.data.len() as u32);
-            let reservation = self.room.reserve_stored(origin, message.channel, length);
+            let reservation = self.room.reserve_stored(&message);
             self.insert(message, reservation, None, Durability::Stored);
         }
     }
 
-    pub(super) fn lend(&mut self, channel: u32, tag: Option<u64>) -> Option<Loan> {
-        let position = match tag {
-            Some(tag) => self.by_tag.range((channel, tag, 0)..=(channel, tag, u64::MAX)).next()?.2,
-            None => self.by_channel.range((channel, 0)..=(channel, u64::MAX)).next()?.1,
+    /// The position of the channel's oldest unclaimed message, or of its oldest with this tag.
+    pub(super) fn find(&self, channel: u32, tag: Option<u64>) -> Option<u64> {
+        let (found_channel, found_tag, position) = match tag {
+            Some(tag) => *self.by_tag.range((channel, tag, 0)..).next()?,
+            None => self.by_channel.range((channel, 0)..).next().map(|it| (it.0, 0, it.1))?,
         };
-        let entry = self.entries.get_mut(&position)?;
-        (entry.is_lent, entry.was_lent) = (true, true);
-        let message = entry.message.clone();
-        self.unlist(&message);
-        Some(Loan { message })
+        (found_channel == channel && found_tag == tag.unwrap_or(0)).then_some(position)
     }
 
-    pub(super) fn put_back(&mut self, Loan { message }: Loan) {
+    pub(super) fn claim(&mut self, position: u64) -> Option<Message> {
+        let entry = self.entries.get_mut(&position)?;
+        (entry.is_claimed, entry.was_claimed) = (true, true);
+        let message = entry.message.clone();
+        self.unlist(&message);
+        Some(message)
+    }
+
+    pub(super) fn put_back(&mut self, message: &Message) {
         if let Some(entry) = self.entries.get_mut(&message.id.position) {
-            entry.is_lent = false;
-            self.list(&message);
+            entry.is_claimed = false;
+            self.list(message);
         }
     }
 
-    /// Returns the sender that is owed a confirmation.
-    pub(super) fn consume(&mut self, now: Instant, loan: &Loan) -> Option<Sender> {
+    /// Also returns the sender, if it still needs a confirmation.
+    pub(super) fn consume(
+        &mut self,
+        now: Instant,
+        position: u64,
+    ) -> Option<(Message, Option<Sender>)> {
         self.storage.note_receiver(now);
-        self.remove(loan.message.id.position)?.sender
+        self.remove(position).map(|entry| (entry.message, entry.sender))
     }
 
-    /// Removes up to `limit` messages, but none that is lent or whose sender still waits.
+    /// Removes up to `limit` messages, but none that is claimed or whose sender still waits.
     pub(super) fn purge(&mut self, channel: u32, limit: usize) -> Purged {
         let listed = self.by_channel.range((channel, 0)..=(channel, u64::MAX));
         let is_confirmed = |position: &u64| self.entries[position].sender.is_none();
@@ -150,12 +179,13 @@ impl Inbox {
         Purged { messages: positions.len(), bytes, may_return: false }
     }
 
-    /// Returns whether the message is gone without a trace. One that is being written may yet be.
+    /// Returns whether the message is gone: dropped now, or evicted earlier. One that is being written
+    /// is dropped later if the write fails.
     pub(super) fn cancel(&mut self, position: u64) -> bool {
-        let Some(entry) = self.entries.get_mut(&position) else { return false };
+        let Some(entry) = self.entries.get_mut(&position) else { return true };
         entry.is_cancelled = true;
-        let is_untouched = !entry.was_lent && matches!(entry.durability, Durability::Due(_));
-        is_untouched && self.discard(position).is_some()
+        let is_unwritten = matches!(entry.durability, Durability::Due(_) | Durability::Expedited);
+        is_unwritten && !entry.was_claimed && self.discard(position).is_some()
     }
 
     /// The message stays, though nobody waits to hear of it.
@@ -163,7 +193,7 @@ impl Inbox {
         self.entries.get_mut(&position).into_iter().for_each(|entry| entry.sender = None);
     }
 
-    /// The messages that are not lent.
+    /// The messages that are not claimed.
     pub(super) fn len(&self) -> usize {
         self.by_channel.len()
     }
@@ -178,14 +208,14 @@ impl Inbox {
         let position = message.id.position;
         self.next_id.position = self.next_id.position.max(position.saturating_add(1));
         self.list(&message);
-        let (is_lent, was_lent, is_overdue, is_cancelled) = Default::default();
+        let (is_claimed, was_claimed, is_overdue, is_cancelled) = Default::default();
         let entry = Entry {
             message,
             reservation,
             sender,
             durability,
-            is_lent,
-            was_lent,
+            is_claimed,
+            was_claimed,
             is_overdue,
             is_cancelled,
         };
@@ -194,23 +224,23 @@ impl Inbox {
 
     /// Gives its length.
     fn discard(&mut self, position: u64) -> Option<u64> {
-        let length = self.remove(position)?.length;
+        let length = self.remove(position)?.message.data.len() as u64;
         self.discarded.messages += 1;
         self.discarded.bytes += length;
         Some(length)
     }
 
-    fn remove(&mut self, position: u64) -> Option<Removed> {
+    fn remove(&mut self, position: u64) -> Option<Entry> {
         let entry = self.entries.remove(&position)?;
-        if !entry.is_lent {
+        if !entry.is_claimed {
             self.unlist(&entry.message);
         }
         self.storage.forget(position, entry.durability);
-        self.room.release(entry.reservation);
+        self.room.release(&entry.reservation);
         if self.entries.is_empty() && self.entries.capacity() > IDLE_CAPACITY {
             self.entries.shrink_to_fit();
         }
-        Some(Removed { sender: entry.sender, length: entry.message.data.len() as u64 })
+        Some(entry)
     }
 
     fn list(&mut self, Message { channel, tag, id, .. }: &Message) {
@@ -222,12 +252,4 @@ impl Inbox {
         self.by_channel.remove(&(*channel, id.position));
         self.by_tag.remove(&(*channel, *tag, id.position));
     }
-}
-
-/// An empty inbox keeps its table if that holds no more entries.
-const IDLE_CAPACITY: usize = 1024;
-
-struct Removed {
-    sender: Option<Sender>,
-    length: u64,
 }

@@ -1,14 +1,14 @@
 //! Shares the inbox's bytes among channels and senders, so that none can starve another.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque, btree_map, hash_map},
+    hash::BuildHasher,
     ops::Bound,
-    sync::Arc,
 };
 
 use foldhash::HashMap;
 
-use crate::ud::{ChannelStatus, MAX_MESSAGE, MESSAGE_OVERHEAD, PeerId, frame::Envelope};
+use crate::ud::{ChannelStatus, MAX_MESSAGE, MESSAGE_OVERHEAD, Message, PeerId, frame::Envelope};
 
 /// Messages up to this size have an eighth of the room to themselves, so large ones never hold them up.
 const SMALL: u32 = 64 << 10;
@@ -18,19 +18,27 @@ const MIN_CAPACITY: u64 = 1 << 20;
 /// Bytes, for small messages and for large ones.
 type BySize = [u64; 2];
 
-/// A message that needs room.
-pub(in crate::ud) struct Request {
-    pub peer: PeerId,
-    pub origin: Arc<str>,
-    pub envelope: Envelope,
+/// What one message counts against.
+#[derive(Clone, Copy)]
+struct Charge {
+    /// A hash of the channel and the sender's name, so that no name is cloned or compared.
+    flow: u64,
+    channel: u32,
+    length: u32,
+}
+
+/// A message that waits for room.
+struct Request {
+    peer: PeerId,
+    tag: u64,
+    charge: Charge,
 }
 
 /// A message's room. It must be released.
 pub(in crate::ud) struct Reservation {
-    origin: Arc<str>,
-    channel: u32,
-    length: u32,
-    is_expedited: bool,
+    charge: Charge,
+    /// It exceeds the limits, for a receiver that waited for the message.
+    pub(super) is_expedited: bool,
 }
 
 #[derive(Default)]
@@ -48,7 +56,7 @@ pub(in crate::ud) struct Room {
     capacity: BySize,
     used: BySize,
     channels: BTreeMap<u32, Channel>,
-    used_by_origin: HashMap<(u32, Arc<str>), BySize>,
+    used_by_flow: HashMap<u64, BySize>,
     /// The channels that have senders waiting. They take turns.
     blocked: VecDeque<u32>,
     /// How many of those have not been tried since something last changed.
@@ -74,46 +82,50 @@ impl Room {
     }
 
     /// After `None`, the peer asks no more for this channel until `poll_grant` names it, or it withdraws.
-    pub(in crate::ud) fn reserve(&mut self, request: Request) -> Option<Reservation> {
-        let number = request.envelope.channel;
-        let channel = self.channels.get(&number);
+    pub(in crate::ud) fn reserve(
+        &mut self,
+        peer: PeerId,
+        origin: &str,
+        Envelope { channel: number, tag, length }: Envelope,
+    ) -> Option<Reservation> {
+        let (charge, channel) = (self.charge(origin, number, length), self.channels.get(&number));
         let is_first = channel.is_none_or(|channel| channel.waiting.is_empty());
-        let fits = channel.is_none_or(|_| self.is_within_share(&request))
-            && self.has_room(channel, request.envelope.length);
-        if is_first && fits && !self.is_closed {
-            return Some(self.take(request.origin, number, request.envelope.length, false));
+        if is_first && !self.is_closed && self.fits(channel, charge) {
+            return Some(self.take(charge, false));
         }
         self.blocked.extend(is_first.then_some(number));
-        self.channels.entry(number).or_default().waiting.push_back(request);
+        self.channels.entry(number).or_default().waiting.push_back(Request { peer, tag, charge });
         self.untried = self.blocked.len();
         None
     }
 
     /// For a message that an earlier run admitted, whatever the limits are now.
-    pub(super) fn reserve_stored(
-        &mut self,
-        origin: Arc<str>,
-        channel: u32,
-        length: u32,
-    ) -> Reservation {
-        self.take(origin, channel, length, false)
+    pub(super) fn reserve_stored(&mut self, message: &Message) -> Reservation {
+        self.take(self.charge(&message.origin, message.channel, message.data.len() as u32), false)
     }
 
-    pub(in crate::ud) fn release(&mut self, reservation: Reservation) {
-        let Reservation { origin, channel: number, length, is_expedited } = reservation;
-        let ((class, cost), key) = (class_and_cost(length), (number, origin));
+    pub(in crate::ud) fn release(&mut self, reservation: &Reservation) {
+        let Reservation { charge, is_expedited } = *reservation;
+        let (class, cost) = class_and_cost(charge.length);
         self.used[class] -= cost;
-        if let Some(used) = self.used_by_origin.get_mut(&key) {
-            used[class] -= cost;
-            if *used == [0; 2] {
-                self.used_by_origin.remove(&key);
+        if let hash_map::Entry::Occupied(mut used) = self.used_by_flow.entry(charge.flow) {
+            used.get_mut()[class] -= cost;
+            if *used.get() == [0; 2] {
+                used.remove();
             }
         }
-        self.change(number, |channel| {
+        self.change(charge.channel, |channel| {
             channel.used[class] -= cost;
             channel.messages -= 1;
             channel.has_expedited &= !is_expedited;
         });
+    }
+
+    /// Makes an expedited reservation an ordinary one, if it now fits within the limits.
+    pub(super) fn retry(&mut self, reservation: &mut Reservation) {
+        self.release(reservation);
+        let charge = reservation.charge;
+        *reservation = self.take(charge, !self.fits(self.channels.get(&charge.channel), charge));
     }
 
     pub(in crate::ud) fn withdraw(&mut self, peer: PeerId, number: u32) {
@@ -133,12 +145,12 @@ impl Room {
             let number = *self.blocked.back()?;
             let Some((index, is_expedited)) = self.next_in(number) else { continue };
             let waiting = &mut self.channels.get_mut(&number)?.waiting;
-            let Request { peer, origin, envelope } = waiting.remove(index)?;
+            let Request { peer, charge, .. } = waiting.remove(index)?;
             if waiting.is_empty() {
                 self.blocked.pop_back();
             }
             self.untried = self.blocked.len();
-            return Some((peer, number, self.take(origin, number, envelope.length, is_expedited)));
+            return Some((peer, number, self.take(charge, is_expedited)));
         }
         None
     }
@@ -155,6 +167,16 @@ impl Room {
         } else {
             self.awaited.remove(&filter);
         }
+    }
+
+    pub(super) fn is_awaited(&self, channel: u32, tag: u64) -> bool {
+        [None, Some(tag)].into_iter().any(|tag| self.awaited.contains(&(channel, tag)))
+    }
+
+    /// Whether a receiver waits for a message that has no room.
+    pub(super) fn has_blocked_receiver(&self) -> bool {
+        let blocked = self.blocked.iter().filter_map(|number| self.channels.get(number));
+        blocked.flat_map(|it| &it.waiting).any(|it| self.is_awaited(it.charge.channel, it.tag))
     }
 
     /// Admits nothing more.
@@ -192,24 +214,30 @@ impl Room {
         let may_expedite = !channel.has_expedited && self.has_receiver(number);
         // No request overtakes one of its size class that only waits for free room.
         let mut is_full = [false; 2];
-        for (index, request) in channel.waiting.iter().enumerate() {
-            let Envelope { tag, length, .. } = request.envelope;
-            let (class, cost) = class_and_cost(length);
-            if !is_full[class] && self.is_within_share(request) {
-                if self.has_room(Some(channel), length) {
+        for (index, &Request { tag, charge, .. }) in channel.waiting.iter().enumerate() {
+            let (class, cost) = class_and_cost(charge.length);
+            if !is_full[class] && self.is_within_share(charge) {
+                if self.has_room(Some(channel), charge.length) {
                     return Some((index, false));
                 }
                 is_full[class] = true;
             }
-            let is_awaited = |tag| self.awaited.contains(&(number, tag));
             if may_expedite
                 && self.used[class] + cost <= 2 * self.capacity[class]
-                && (is_awaited(None) || is_awaited(Some(tag)))
+                && self.is_awaited(number, tag)
             {
                 return Some((index, true));
             }
         }
         None
+    }
+
+    fn charge(&self, origin: &str, channel: u32, length: u32) -> Charge {
+        Charge { flow: self.used_by_flow.hasher().hash_one((channel, origin)), channel, length }
+    }
+
+    fn fits(&self, channel: Option<&Channel>, charge: Charge) -> bool {
+        self.has_room(channel, charge.length) && (channel.is_none() || self.is_within_share(charge))
     }
 
     /// A channel leaves a quarter of the room that it finds, except with a single message.
@@ -221,10 +249,9 @@ impl Room {
     }
 
     /// On one channel a sender gets half of the room, except with a single message.
-    fn is_within_share(&self, request: &Request) -> bool {
-        let (class, cost) = class_and_cost(request.envelope.length);
-        let key = (request.envelope.channel, request.origin.clone());
-        let own = self.used_by_origin.get(&key).map_or(0, |used| used[class]);
+    fn is_within_share(&self, charge: Charge) -> bool {
+        let (class, cost) = class_and_cost(charge.length);
+        let own = self.used_by_flow.get(&charge.flow).map_or(0, |used| used[class]);
         own == 0 || own + cost <= self.capacity[class] / 2
     }
 
@@ -232,23 +259,23 @@ impl Room {
         self.awaited.range((channel, None)..=(channel, Some(u64::MAX))).next().is_some()
     }
 
-    fn take(&mut self, origin: Arc<str>, number: u32, length: u32, expedited: bool) -> Reservation {
-        let (class, cost) = class_and_cost(length);
+    fn take(&mut self, charge: Charge, is_expedited: bool) -> Reservation {
+        let (class, cost) = class_and_cost(charge.length);
         self.used[class] += cost;
-        self.used_by_origin.entry((number, origin.clone())).or_default()[class] += cost;
-        let channel = self.channels.entry(number).or_default();
+        self.used_by_flow.entry(charge.flow).or_default()[class] += cost;
+        let channel = self.channels.entry(charge.channel).or_default();
         channel.used[class] += cost;
         channel.messages += 1;
-        channel.has_expedited |= expedited;
-        Reservation { origin, channel: number, length, is_expedited: expedited }
+        channel.has_expedited |= is_expedited;
+        Reservation { charge, is_expedited }
     }
 
     /// For a change that may let a waiting sender in.
     fn change(&mut self, number: u32, change: impl FnOnce(&mut Channel)) {
-        if let Some(channel) = self.channels.get_mut(&number) {
-            change(channel);
-            if channel.messages == 0 && channel.waiting.is_empty() {
-                self.channels.remove(&number);
+        if let btree_map::Entry::Occupied(mut channel) = self.channels.entry(number) {
+            change(channel.get_mut());
+            if channel.get().messages == 0 && channel.get().waiting.is_empty() {
+                channel.remove();
             }
         }
         self.untried = self.blocked.len();

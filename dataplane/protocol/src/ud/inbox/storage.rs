@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Durability, Inbox, Sender};
+use super::{Durability, Inbox, Outcome, Sender};
 use crate::ud::{StoreFault, Write};
 
 /// A receiver that has just consumed a message is given this long to ask for the next.
@@ -20,14 +20,6 @@ const RETRY: Duration = Duration::from_millis(500);
 const MAX_WRITE_MESSAGES: usize = 512;
 /// Only a single message is larger, so that one which does not fit on the disk holds up no other.
 const MAX_WRITE_BYTES: usize = 1 << 20;
-
-/// What a sender is to be told after a write.
-pub(in crate::ud) enum Outcome {
-    Stored,
-    Failed(StoreFault),
-    /// The write failed, and the sender had cancelled the message meanwhile.
-    Dropped,
-}
 
 enum UnderWay {
     Store(Vec<u64>),
@@ -67,7 +59,7 @@ impl Storage {
 
     pub(super) fn forget(&mut self, position: u64, durability: Durability) {
         match durability {
-            Durability::InMemory => {}
+            Durability::InMemory | Durability::Expedited => {}
             Durability::Due(time) => drop(self.due.remove(&(time, position))),
             Durability::Writing | Durability::Stored => {
                 self.removals.push(position);
@@ -181,7 +173,7 @@ impl Inbox {
                 break;
             }
             self.storage.due.remove(&(time, position));
-            if entry.is_lent
+            if entry.is_claimed
                 && !self.storage.is_closed
                 && !mem::replace(&mut entry.is_overdue, true)
             {
@@ -208,16 +200,16 @@ impl Inbox {
         let entry = self.entries.get_mut(&position)?;
         let Err(fault) = result else {
             entry.durability = Durability::Stored;
-            return Some((entry.sender.take()?, Outcome::Stored));
+            return Some((entry.sender.take()?, Outcome::Confirmed));
         };
         let (sender, is_cancelled) = (entry.sender, entry.is_cancelled);
         self.schedule(position, now + RETRY);
         let is_dropped = is_cancelled && self.cancel(position);
-        Some((sender?, if is_dropped { Outcome::Dropped } else { Outcome::Failed(fault) }))
+        Some((sender?, if is_dropped { Outcome::Dropped } else { Outcome::NotStored(fault) }))
     }
 
     /// The message is not among those that are due.
-    fn schedule(&mut self, position: u64, time: Instant) {
+    pub(super) fn schedule(&mut self, position: u64, time: Instant) {
         if let Some(entry) = self.entries.get_mut(&position) {
             entry.durability = Durability::Due(time);
             self.storage.due.insert((time, position));

@@ -6,7 +6,7 @@ mod message;
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     mem,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 pub(super) use self::message::Outgoing;
@@ -23,6 +23,8 @@ use super::{
 
 /// An answer to the peer waits behind at most this much unsent data.
 const FRAGMENT_LEN: u32 = 32 << 10;
+/// When a full window has not moved for this long, stuck messages fail so that other channels can go.
+const FULL_WINDOW_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What is known, when a session ends, of the messages that had been written whole.
 #[derive(Clone, Copy)]
@@ -79,13 +81,15 @@ impl Outbox {
 
     pub(super) fn push(
         &mut self,
+        now: Instant,
         node: &mut Node,
         message: Outgoing,
         has_session: bool,
     ) -> Result<(), CallError> {
         let deadline = message.deadline;
         self.channels.push(node, message, has_session && self.is_empty())?;
-        self.earliest = Some(self.earliest.map_or(deadline, |time| time.min(deadline)));
+        self.wake_by(deadline);
+        self.watch_window(now);
         Ok(())
     }
 
@@ -117,7 +121,8 @@ impl Outbox {
             (message.number, message.announced) = (number, Some(now));
             self.next_number = number.wrapping_add(1);
             node.spare_outgoing.take_if_empty(&mut self.channels.ready);
-            return node.spare_outgoing.push_to(&mut self.open, message);
+            node.spare_outgoing.push_to(&mut self.open, message);
+            return self.watch_window(now);
         }
         for message in &mut self.open {
             let Stage::Admitted { written } = message.stage else { continue };
@@ -184,6 +189,22 @@ impl Outbox {
         Ok(())
     }
 
+    pub(super) fn handle_evicted(
+        &mut self,
+        node: &mut Node,
+        number: u32,
+        may_arrive: bool,
+        out: &mut Backlog,
+    ) -> Result<(), Violation> {
+        let index = self.find(number, |stage| stage == Stage::Written);
+        let index = index.ok_or("it evicted a message that was not sent")?;
+        let message = &mut self.open[index];
+        let cause = if message.cancelled { Failure::Cancelled } else { Failure::ReceiverLeft };
+        self.channels.report(node, message, Err(SendFailure { cause, may_arrive }));
+        self.withdraw(index, out);
+        Ok(())
+    }
+
     /// A message that the peer may have whole ends only when the peer says which way.
     pub(super) fn cancel(&mut self, node: &mut Node, id: SendId, out: Option<&mut Backlog>) {
         if !self.channels.end(node, id, never_arrives(Failure::Cancelled))
@@ -215,17 +236,19 @@ impl Outbox {
         for index in 0..self.open.len() {
             if let Some((out, _)) = session.as_mut().filter(|_| self.open[index].deadline <= now) {
                 let cause = timed_out(&self.open[index]);
-                self.withdraw(index, out);
-                let result = self.open[index].failure(cause);
-                self.channels.report(node, &mut self.open[index], result);
+                self.fail(node, index, cause, out);
             }
         }
         let late = self.channels.unannounced().filter(|message| message.deadline <= now);
         for (id, cause) in late.map(|it| (it.id, timed_out(it))).collect::<Vec<_>>() {
             self.channels.end(node, id, never_arrives(cause));
         }
+        if let Some((out, Acknowledged::All | Acknowledged::Lately)) = session {
+            self.unblock_window(now, node, out);
+        }
         let waiting = self.open.iter().chain(self.channels.unannounced()).filter(|it| !it.reported);
         self.earliest = waiting.map(|message| message.deadline).min();
+        self.watch_window(now);
     }
 
     pub(super) fn handle_session_end(
@@ -315,6 +338,44 @@ impl Outbox {
         !self.channels.ready.is_empty()
             && self.open.len() < MAX_OPEN
             && self.open.front().is_none_or(|oldest| lead(self.next_number, oldest.number) > 0)
+    }
+
+    fn wake_by(&mut self, time: Instant) {
+        self.earliest = Some(self.earliest.map_or(time, |earliest| earliest.min(time)));
+    }
+
+    fn is_window_blocked(&self) -> bool {
+        self.open.len() >= MAX_OPEN && !self.channels.ready.is_empty()
+    }
+
+    fn watch_window(&mut self, now: Instant) {
+        if self.is_window_blocked() {
+            self.wake_by(now + FULL_WINDOW_TIMEOUT);
+        }
+    }
+
+    /// Fails the oldest stuck messages, one for each message that cannot be announced. The peer learns
+    /// of a channel only from an announcement, so a receiver that waits there would otherwise starve.
+    fn unblock_window(&mut self, now: Instant, node: &mut Node, out: &mut Backlog) {
+        let last_announced = self.open.back().and_then(|message| message.announced);
+        let has_stalled = last_announced.is_some_and(|time| time + FULL_WINDOW_TIMEOUT <= now);
+        if !self.is_window_blocked() || !has_stalled || self.admitted > 0 {
+            return;
+        }
+        let is_stuck = |it: &Outgoing| {
+            !it.cancelled && (it.stage == Stage::Announced || it.store_fault.is_some())
+        };
+        let stuck = (0..self.open.len()).filter(|&index| is_stuck(&self.open[index]));
+        for index in stuck.take(self.channels.ready.len()).collect::<Vec<_>>() {
+            self.fail(node, index, Failure::TooManyWaiting, out);
+        }
+    }
+
+    /// Reports an announced message as failed. It keeps its place until the peer answers the CANCEL.
+    fn fail(&mut self, node: &mut Node, index: usize, cause: Failure, out: &mut Backlog) {
+        self.withdraw(index, out);
+        let result = self.open[index].failure(cause);
+        self.channels.report(node, &mut self.open[index], result);
     }
 
     fn withdraw(&mut self, index: usize, out: &mut Backlog) {

@@ -77,7 +77,7 @@ impl Session {
         (token, size): (u32, u16),
     ) {
         if let Some(path) = self.routes.handle_pong(node, route, token, size) {
-            node.report(&self.name, PeerChange::BlackHole(path));
+            node.report(&self.intake.origin, PeerChange::BlackHole(path));
         }
         self.follow_route(now, node);
     }
@@ -117,6 +117,9 @@ impl Session {
             Frame::Reply { number } => outbox.handle_reply(number)?,
             Frame::DataOk { number } => outbox.handle_data_ok(node, number, self.route.local)?,
             Frame::Dropped { number } => outbox.handle_dropped(node, number)?,
+            Frame::Evicted { number, was_claimed } => {
+                outbox.handle_evicted(node, number, was_claimed, out)?
+            }
             Frame::NoRoom { number } => outbox.handle_no_room(number)?,
             Frame::NotStored { number, fault } => outbox.handle_not_stored(number, fault)?,
             Frame::Keepalive => {}

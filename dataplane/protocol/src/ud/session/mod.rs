@@ -45,7 +45,6 @@ pub(super) enum Control {
 }
 
 pub(super) struct Session {
-    name: Arc<str>,
     pub began: Instant,
     pub remote_epoch: u64,
     pub remote_nonce: Nonce,
@@ -85,7 +84,6 @@ impl Session {
         let routes = Routes::new(now, &node.rails, port, remote.rails);
         let (route, round_trip) = (routes.current(), round_trip.min(MAX_FIRST_ROUND_TRIP));
         Self {
-            name: name.clone(),
             began: now,
             remote_epoch: remote.epoch,
             remote_nonce: remote.nonce,
@@ -196,7 +194,7 @@ impl Session {
         self.route = route;
         if from != to {
             node.counters.route_changes += 1;
-            node.report(&self.name, PeerChange::Moved { from, to });
+            node.report(&self.intake.origin, PeerChange::Moved { from, to });
         }
     }
 }

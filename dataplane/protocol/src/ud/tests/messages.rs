@@ -21,7 +21,7 @@ fn a_message_has_its_envelope_and_a_gather_list_is_one_message() {
         .unwrap();
     assert_eq!(network.outcome(0, id), Ok(Delivery { route: Route::Udp }));
     assert_eq!(network.take(1), None, "it is on another channel");
-    let message = network.call(1, |engine, _| engine.borrow_message(9, Some(5))).unwrap().message;
+    let message = network.call(1, |engine, _| engine.claim(9, Some(5))).unwrap();
     assert_eq!(
         message,
         Message {
@@ -215,10 +215,10 @@ fn a_message_that_is_put_back_keeps_its_place() {
     let last = [1, 2, 3].map(|tag| network.send(0, 1, tag, 10))[2];
     network.outcome(0, last).unwrap();
     network.call(1, |engine, _| {
-        let loans = [Some(2), None].map(|tag| engine.borrow_message(0, tag).unwrap());
-        assert_eq!(loans.each_ref().map(|loan| loan.message.tag), [2, 1]);
-        assert!(engine.borrow_message(0, Some(2)).is_none());
-        loans.into_iter().for_each(|loan| engine.put_back(loan));
+        let claimed = [Some(2), None].map(|tag| engine.claim(0, tag).unwrap());
+        assert_eq!(claimed.each_ref().map(|message| message.tag), [2, 1]);
+        assert!(engine.claim(0, Some(2)).is_none());
+        claimed.iter().for_each(|message| engine.put_back(message));
     });
     assert_eq!(network.take_tags(1), [1, 2, 3]);
 }

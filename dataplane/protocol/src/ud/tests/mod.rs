@@ -101,9 +101,7 @@ impl Network {
     }
 
     fn take(&mut self, host: usize) -> Option<Message> {
-        self.call(host, |engine, now| {
-            engine.borrow_message(0, None).map(|loan| engine.consume(now, loan))
-        })
+        self.call(host, |engine, now| engine.receive(|| now, 0, None))
     }
 
     /// Empties an inbox, and checks each message's data against its tag.

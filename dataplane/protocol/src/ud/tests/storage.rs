@@ -23,8 +23,8 @@ impl Network {
         self.call(1, |engine, now| engine.finish_write(now, result));
     }
 
-    fn borrow(&mut self, tag: u64) -> Loan {
-        self.call(1, |engine, _| engine.borrow_message(0, Some(tag))).unwrap()
+    fn claim(&mut self, tag: u64) -> Message {
+        self.call(1, |engine, _| engine.claim(0, Some(tag))).unwrap()
     }
 }
 
@@ -58,15 +58,15 @@ fn a_receiver_that_keeps_up_keeps_the_disk_out_of_the_way_and_a_slow_one_does_no
     let mut network = storing();
     let quick = network.send(0, 1, 1, 10);
     network.run(MILLI);
-    let loan = network.borrow(1);
+    let claimed = network.claim(1);
     assert_eq!((network.next_write(), network.result(0, quick)), (None, None));
-    network.call(1, |engine, now| engine.consume(now, loan));
+    network.call(1, |engine, now| engine.consume(now, claimed.id.position));
     network.outcome(0, quick).unwrap();
 
     let slow = network.send(0, 1, 2, 10);
     network.run(MILLI);
     assert_eq!(network.next_write(), None, "the receiver may be about to ask again");
-    let _loan = network.borrow(2);
+    let _claimed = network.claim(2);
     network.run(10 * MILLI);
     assert_eq!(network.next_write(), None);
     network.run(60 * MILLI);
@@ -83,8 +83,8 @@ fn on_a_full_disk_a_sender_waits_and_is_then_told_so_while_a_receiver_still_gets
     network.run(MILLI);
     network.begin_store();
     network.finish_write(Err(StoreFault::DiskFull));
-    let loan = network.borrow(2);
-    network.call(1, |engine, now| engine.consume(now, loan));
+    let claimed = network.claim(2);
+    network.call(1, |engine, now| engine.consume(now, claimed.id.position));
     network.outcome(0, taken).unwrap();
 
     let full = Failure::TimedOut(Stall::CannotStore(StoreFault::DiskFull));
@@ -118,8 +118,8 @@ fn a_cancel_says_never_only_of_a_message_that_no_receiver_has_seen_and_no_disk_h
     assert_eq!(network.outcome(0, unwritable), failed(Failure::Cancelled, false));
 
     let seen = cancelled(&mut network, 3, |network| {
-        let loan = network.borrow(3);
-        network.call(1, |engine, _| engine.put_back(loan));
+        let claimed = network.claim(3);
+        network.call(1, |engine, _| engine.put_back(&claimed));
     });
     assert_eq!(network.take_tags(1), [3]);
     network.outcome(0, seen).unwrap();

@@ -84,6 +84,8 @@ fn frames_keep_their_bytes() {
         (Frame::NoRoom { number }, "0b 01020304"),
         (Frame::NotStored { number, fault: StoreFault::DiskFull }, "0c 01020304"),
         (Frame::NotStored { number, fault: StoreFault::Other }, "0d 01020304"),
+        (Frame::Evicted { number, was_claimed: false }, "0e 01020304"),
+        (Frame::Evicted { number, was_claimed: true }, "0f 01020304"),
         (Frame::Keepalive, "09 00000000"),
         (
             Frame::Trace { number, trace: TRACE },

@@ -137,8 +137,7 @@ impl Node {
 
     fn receive(&mut self) {
         while let Some(channel) = self.channels.pop() {
-            let loan = self.engine.borrow_message(channel, None).expect("it has arrived");
-            let message = self.engine.consume(self.now, loan);
+            let message = self.engine.receive(|| self.now, channel, None).expect("it has arrived");
             let is_genuine = || {
                 message.data == vec![message.tag as u8; message.data.len()]
                     && message.tag == message.data.len() as u64
