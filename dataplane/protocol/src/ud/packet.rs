@@ -24,8 +24,8 @@ const PING: u8 = 4;
 const PONG: u8 = 5;
 const END: u8 = 6;
 const ATTACH: u8 = 7;
-/// Follows the fields of a PING or a PONG of the mesh, where any other has zeros or nothing.
-const PROBE_MARK: u8 = 1;
+const PROBE: u8 = 8;
+const PROBE_REPLY: u8 = 9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Header {
@@ -93,10 +93,10 @@ pub(super) enum Body<'a> {
     Ping { token: u32 },
     /// `size` is the PING's, and `delay` how long the answer waited.
     Pong { token: u32, size: u16, delay: Duration },
-    /// A PING of the mesh, whose tokens count up. An older peer takes the mark for padding.
+    /// A probe of the mesh. The tokens from one rail count up.
     Probe { token: u32 },
-    /// The PONG for one. Bit `n` of `heard` is set if the probe `n` before it came from that rail.
-    Echo { token: u32, size: u16, delay: Duration, heard: u64 },
+    /// Bit `n` of `heard` is set if the probe with the token `n` lower came from the same rail.
+    ProbeReply { token: u32, delay: Duration, heard: u64 },
     /// Goodbye. Every message before `unended` has ended, and none from `unseen` on reached the inbox.
     End { unended: u32, unseen: u32 },
     /// The first packet each way on a direct stream. `count` rises, so it cannot be replayed.
@@ -136,24 +136,23 @@ impl Header {
                 ack.encode(&mut out);
                 out.put_slice(gaps.0.as_flattened());
             }
-            Body::Pong { token, size, delay } | Body::Echo { token, size, delay, .. } => {
+            Body::Pong { token, size, delay } => {
                 out.put_u32(token);
                 out.put_u16(size);
-                out.put_u32(delay.as_micros().try_into().unwrap_or(u32::MAX));
-                if let Body::Echo { heard, .. } = body {
-                    out.put_u8(PROBE_MARK);
-                    out.put_u64(heard);
-                }
+                out.put_u32(saturating_micros(delay));
             }
-            Body::Probe { token } => {
+            Body::ProbeReply { token, delay, heard } => {
                 out.put_u32(token);
-                out.put_u8(PROBE_MARK);
+                out.put_u32(saturating_micros(delay));
+                out.put_u64(heard);
             }
             Body::End { unended, unseen } => {
                 out.put_u32(unended);
                 out.put_u32(unseen);
             }
-            Body::Ping { token: word } | Body::Attach { count: word } => out.put_u32(word),
+            Body::Ping { token: word }
+            | Body::Probe { token: word }
+            | Body::Attach { count: word } => out.put_u32(word),
             Body::Unknown { .. } => {}
         }
         room - out.len()
@@ -176,18 +175,18 @@ impl<'a> Body<'a> {
                 let (ack, (pairs, _)) = (Ack::decode(&mut rest)?, rest.as_chunks());
                 Self::Ack(ack, Gaps(&pairs[..pairs.len().min(MAX_GAPS)]))
             }
-            PING => match (rest.try_get_u32().ok()?, rest.first()) {
-                (token, Some(&PROBE_MARK)) => Self::Probe { token },
-                (token, _) => Self::Ping { token },
+            PING => Self::Ping { token: rest.try_get_u32().ok()? },
+            PONG => Self::Pong {
+                token: rest.try_get_u32().ok()?,
+                size: rest.try_get_u16().ok()?,
+                delay: Duration::from_micros(rest.try_get_u32().ok()?.into()),
             },
-            PONG => {
-                let (token, size) = (rest.try_get_u32().ok()?, rest.try_get_u16().ok()?);
-                let delay = Duration::from_micros(rest.try_get_u32().ok()?.into());
-                match (rest.try_get_u8(), rest.try_get_u64()) {
-                    (Ok(PROBE_MARK), Ok(heard)) => Self::Echo { token, size, delay, heard },
-                    _ => Self::Pong { token, size, delay },
-                }
-            }
+            PROBE => Self::Probe { token: rest.try_get_u32().ok()? },
+            PROBE_REPLY => Self::ProbeReply {
+                token: rest.try_get_u32().ok()?,
+                delay: Duration::from_micros(rest.try_get_u32().ok()?.into()),
+                heard: rest.try_get_u64().ok()?,
+            },
             END => {
                 Self::End { unended: rest.try_get_u32().ok()?, unseen: rest.try_get_u32().ok()? }
             }
@@ -201,8 +200,10 @@ impl<'a> Body<'a> {
             Self::Data { .. } => DATA,
             Self::Ack(_, Gaps([])) => ACK,
             Self::Ack(..) => NACK,
-            Self::Ping { .. } | Self::Probe { .. } => PING,
-            Self::Pong { .. } | Self::Echo { .. } => PONG,
+            Self::Ping { .. } => PING,
+            Self::Pong { .. } => PONG,
+            Self::Probe { .. } => PROBE,
+            Self::ProbeReply { .. } => PROBE_REPLY,
             Self::End { .. } => END,
             Self::Attach { .. } => ATTACH,
             Self::Unknown { kind } => *kind,
@@ -229,6 +230,10 @@ impl Ack {
             window: bytes.try_get_u32().ok()?,
         })
     }
+}
+
+fn saturating_micros(delay: Duration) -> u32 {
+    delay.as_micros().try_into().unwrap_or(u32::MAX)
 }
 
 /// Packet serials and message numbers start just below their wrap, so every session tests it.

@@ -6,8 +6,8 @@ use super::{
     Event, Failure, PingId, Pong, Stall,
     frame::Frame,
     node::Node,
-    probe::MESH_TOKEN,
     rail::RailId,
+    routes::PROBE_TOKEN,
     session::{Control, Session},
 };
 
@@ -72,7 +72,7 @@ impl Pings {
             self.waiting.iter_mut().filter(|ping| ping.next_try.is_some_and(|time| time <= now))
         {
             let pinned = ping.rail.and_then(|rail| session.routes.over(rail));
-            self.last_token = (self.last_token + 1) % MESH_TOKEN;
+            self.last_token = (self.last_token + 1) % PROBE_TOKEN;
             let token = self.last_token;
             session.push_control(
                 pinned.unwrap_or(session.routes.current()),

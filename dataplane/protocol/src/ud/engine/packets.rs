@@ -7,7 +7,7 @@ use crate::ud::{
     Event, Failure, MAX_RAILS, MIN_MTU, PeerId, RailId, Transmit,
     outbox::Aftermath,
     packet::{Body, Header},
-    probe::{Answer, MESH_TOKEN},
+    probe::Answer,
     rail::Way,
     routes::PROBE_TOKEN,
     session::{Burst, Control},
@@ -42,8 +42,7 @@ impl Engine {
         if self.node.rails.iter().any(|own| own.id == rail)
             && let Some(packet) = self.open(rail, datagram)
         {
-            let is_timed =
-                matches!(packet.body, Body::Probe { .. } | Body::Pong { .. } | Body::Echo { .. });
+            let is_timed = matches!(packet.body, Body::Probe { .. } | Body::ProbeReply { .. });
             let arrived = is_timed.then(arrived).flatten();
             self.handle_packet(now, rail, Opened { arrived, ..packet });
         }
@@ -151,10 +150,6 @@ impl Engine {
         let route = session.handle_header(now, node, rail, packet.sender_rail);
         let size = packet.size.try_into().unwrap_or(u16::MAX);
         let arrived = packet.arrived.unwrap_or(now);
-        let mut handle_answer = |answer| {
-            let timed = self.prober.as_mut()?.handle_answer(arrived, &peer.name, rail, answer);
-            timed.map(|(rail, round_trip)| Event::Probed { rail, round_trip })
-        };
         match packet.body {
             Body::Data { ack, serial, offset, bytes } => {
                 session.handle_ack(now, ack, Default::default());
@@ -175,7 +170,7 @@ impl Engine {
                 if route == (Way { local: rail, remote: packet.sender_rail }) {
                     let heard = session.hearing.note(route.remote, token);
                     session
-                        .push_control(route, Control::Echo { token, size, pinged: arrived, heard });
+                        .push_control(route, Control::ProbeReply { token, pinged: arrived, heard });
                 }
                 let own = node.rails.iter().find(|own| own.id == rail);
                 if let Some((prober, rail)) = self.prober.as_mut().zip(own) {
@@ -188,11 +183,14 @@ impl Engine {
             Body::Pong { token, size, .. } if token & PROBE_TOKEN != 0 => {
                 session.handle_probe_answer(now, node, route, (token, size));
             }
-            Body::Pong { token, delay, .. } if token & MESH_TOKEN != 0 => {
-                node.events.extend(handle_answer(Answer { token, delay, heard: None }));
-            }
-            Body::Echo { token, delay, heard, .. } => {
-                node.events.extend(handle_answer(Answer { token, delay, heard: Some(heard) }));
+            Body::ProbeReply { token, delay, heard } => {
+                let answer = Answer { token, delay, heard };
+                if let Some(prober) = &mut self.prober
+                    && let Some((rail, round_trip)) =
+                        prober.handle_answer(arrived, &peer.name, rail, answer)
+                {
+                    node.events.push_back(Event::Probed { rail, round_trip });
+                }
             }
             Body::Pong { token, delay, .. } => {
                 peer.pings.handle_pong(now, node, rail, token, delay)

@@ -5,7 +5,7 @@
 //! ```
 //!
 //! What a node sends and keeps depends on its fan-out and its rails, and not on the size of the
-//! cluster. A probe is a PING that is never sent again. Its PONG tells which of the probes before it
+//! cluster. A probe is never sent again. Its reply tells which of the probes before it
 //! arrived, and so in which direction each of the others was lost.
 
 mod config;
@@ -23,11 +23,7 @@ pub use self::{
     config::{MeshConfig, RailGroups, RailName, Target},
     report::{MeshReport, PathReport, RailReport, RoundTrips, Tally, Unreachable},
 };
-pub(super) use self::{
-    hearing::{Hearing, MESH_TOKEN},
-    prober::Prober,
-    track::Answer,
-};
+pub(super) use self::{hearing::Hearing, prober::Prober, track::Answer};
 use super::{
     Failure, Identity,
     rail::{Rail, RailAddress, RailId, RemoteRail, Way},

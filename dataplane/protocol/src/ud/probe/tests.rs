@@ -85,7 +85,7 @@ impl Node {
             self.prober.handle_identity(address, Ok(Identity { name, epoch: 1, asker }));
         }
         for (peer, way, token) in &self.paper.probes {
-            let answer = Answer { token: *token, delay: Duration::ZERO, heard: Some(u64::MAX) };
+            let answer = Answer { token: *token, delay: Duration::ZERO, heard: u64::MAX };
             self.prober.handle_answer(self.now, peer, way.local, answer).unwrap();
         }
         std::mem::take(&mut self.paper.probes)

@@ -5,23 +5,20 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{
-    RoundTrips, Tally,
-    hearing::{distance, next_token},
-};
+use super::{RoundTrips, Tally};
 use crate::ud::rail::{Rail, RemoteRail};
 
 /// Fewer in a row than this may be chance.
 const SILENT_RUN: u32 = 4;
 
-/// A PONG for a probe.
+/// The reply to a probe.
 #[derive(Clone, Copy)]
 pub(in crate::ud) struct Answer {
     pub token: u32,
     /// How long it waited at the peer.
     pub delay: Duration,
-    /// Bit `n` is set if the probe `n` before this one arrived. An older peer does not say.
-    pub heard: Option<u64>,
+    /// Bit `n` is set if the probe `n` before this one arrived.
+    pub heard: u64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -65,7 +62,7 @@ impl Track {
 
     /// Returns the token to send.
     pub(super) fn launch(&mut self, now: Instant) -> u32 {
-        let (token, peer_rail) = (next_token(self.last_token), self.remote.label);
+        let (token, peer_rail) = (self.last_token.wrapping_add(1), self.remote.label);
         self.pending.push_back(Probe { token, sent: now, peer_rail, fate: Fate::Unknown });
         (self.last_token, self.unanswered) = (token, self.unanswered.saturating_add(1));
         token
@@ -73,19 +70,17 @@ impl Track {
 
     /// Returns the round trip, unless the answer is a repeat or comes after the verdict.
     pub(super) fn handle_answer(&mut self, now: Instant, answer: Answer) -> Option<Duration> {
-        let index = distance(answer.token, self.pending.front()?.token) as usize;
+        let index = answer.token.wrapping_sub(self.pending.front()?.token) as usize;
         let probe = self.pending.get_mut(index).filter(|probe| !probe.is_answered())?;
         let round_trip = now.saturating_duration_since(probe.sent).saturating_sub(answer.delay);
         probe.fate = Fate::Answered(round_trip);
         (self.unanswered, self.has_answers) = (0, true);
-        if let Some(heard) = answer.heard {
-            for (bit, earlier) in (1..u64::BITS).zip(self.pending.range_mut(..index).rev()) {
-                earlier.fate = match earlier.fate {
-                    Fate::Unknown | Fate::Missed if heard >> bit & 1 == 1 => Fate::Arrived,
-                    Fate::Unknown => Fate::Missed,
-                    settled => settled,
-                };
-            }
+        for (bit, earlier) in (1..u64::BITS).zip(self.pending.range_mut(..index).rev()) {
+            earlier.fate = match earlier.fate {
+                Fate::Unknown | Fate::Missed if answer.heard >> bit & 1 == 1 => Fate::Arrived,
+                Fate::Unknown => Fate::Missed,
+                settled => settled,
+            };
         }
         Some(round_trip)
     }

@@ -41,7 +41,7 @@ pub(super) enum Control {
     Ping { token: u32, size: u16 },
     Pong { token: u32, size: u16, pinged: Instant },
     Probe { token: u32 },
-    Echo { token: u32, size: u16, pinged: Instant, heard: u64 },
+    ProbeReply { token: u32, pinged: Instant, heard: u64 },
 }
 
 pub(super) struct Session {

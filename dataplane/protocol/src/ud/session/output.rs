@@ -92,9 +92,9 @@ impl Session {
                 self.write(rail, Body::Pong { token, size, delay }, buffer)
             }
             Control::Probe { token } => self.write(rail, Body::Probe { token }, buffer),
-            Control::Echo { token, size, pinged, heard } => {
+            Control::ProbeReply { token, pinged, heard } => {
                 let delay = now.saturating_duration_since(pinged);
-                self.write(rail, Body::Echo { token, size, delay, heard }, buffer)
+                self.write(rail, Body::ProbeReply { token, delay, heard }, buffer)
             }
         }
     }

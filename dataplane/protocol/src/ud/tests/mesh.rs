@@ -3,8 +3,8 @@
 use super::{simulation::Datagram, *};
 use crate::ud::probe::{Carrier, Link};
 
-const PING: u8 = 4;
-const PONG: u8 = 5;
+const PROBE: u8 = 8;
+const PROBE_REPLY: u8 = 9;
 
 fn mesh(mut network: Network) -> Network {
     network = network.started();
@@ -73,13 +73,13 @@ fn no_probe_is_sent_before_the_peer_has_its_half_of_the_session() {
 #[test]
 fn each_loss_is_put_down_to_its_direction() {
     let mut network = mesh(stopped(2, 0));
-    network.drop_every_tenth(|datagram| datagram.from == 0 && datagram.bytes[1] == PING);
+    network.drop_every_tenth(|datagram| datagram.from == 0 && datagram.bytes[1] == PROBE);
     network.run(30 * SECOND);
     let (from_0, from_1) = (network.tally(0), network.tally(1));
     assert!(from_0.lost_outbound >= 10 && from_0.lost() == from_0.lost_outbound, "{from_0:?}");
     assert_eq!(from_1.lost(), 0);
 
-    network.drop_every_tenth(|datagram| datagram.from == 0 && datagram.bytes[1] == PONG);
+    network.drop_every_tenth(|datagram| datagram.from == 0 && datagram.bytes[1] == PROBE_REPLY);
     network.run(70 * SECOND);
     let (from_0, from_1) = (network.tally(0), network.tally(1));
     assert!(from_1.lost_returning >= 25 && from_1.lost() == from_1.lost_returning, "{from_1:?}");

@@ -36,12 +36,8 @@ fn packets_keep_their_bytes() {
         (Body::Ack(ack, gaps), 3, &format!("{acked} 00000010 00000020 00000001 00000002")),
         (Body::Ping { token: 10 }, 4, "0000000a"),
         (Body::Pong { token: 10, size: 1472, delay }, 5, "0000000a 05c0 00000d0e"),
-        (Body::Probe { token: 10 }, 4, "0000000a 01"),
-        (
-            Body::Echo { token: 10, size: 17, delay, heard: 5 },
-            5,
-            "0000000a 0011 00000d0e 01 0000000000000005",
-        ),
+        (Body::Probe { token: 10 }, 8, "0000000a"),
+        (Body::ProbeReply { token: 10, delay, heard: 5 }, 9, "0000000a 00000d0e 0000000000000005"),
         (Body::End { unended: FIRST_NUMBER, unseen: 2 }, 6, "fffffff0 00000002"),
         (Body::Attach { count: 3 }, 7, "00000003"),
     ] {
