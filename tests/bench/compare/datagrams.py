@@ -27,12 +27,12 @@ class Fabric:
     env: dict[str, str] = field(default_factory=dict)
 
     def half_round_trip_us(
-        self, rig: Rig, size: int, count: int, patience: int = PATIENCE_SECONDS
+        self, rig: Rig, size: int, count: int, timeout: int = PATIENCE_SECONDS
     ) -> float:
         port = next(rig.ports)
         program = ["fi_pingpong", "-p", self.provider, "-e", self.endpoint, "-S", size, "-I", count]
         server = Command([*program, "-B", port], self.env, core=0)
-        client = Command([*program, "-P", port, rig.server.address], self.env, 1, patience)
+        client = Command([*program, "-P", port, rig.server.address], self.env, 1, timeout)
         # The last columns are MB/sec, usec/xfer and Mxfers/sec.
         return number_in(rig.client_of(server, port, client), r"([\d.]+)\s+[\d.]+\s*$")
 
@@ -89,7 +89,7 @@ def udp_loss(percent: int, peer_count: int, rig: Rig) -> Sides:
 
     def peer(fabric: Fabric) -> float:
         with losing(rig.client, percent, "libfabric"):
-            return MIB / fabric.half_round_trip_us(rig, MIB, peer_count, patience=15)
+            return MIB / fabric.half_round_trip_us(rig, MIB, peer_count, timeout=15)
 
     def floor() -> float:
         with losing(rig.client, percent, "bare UDP"):

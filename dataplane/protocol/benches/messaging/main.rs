@@ -17,7 +17,7 @@ use bytes::Bytes;
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 use weft_protocol::{
     PortName, QpNumber, sa, stream,
-    ud::{self, Engine, Heading, PeerState},
+    ud::{self, Engine, MessageHeader, PeerState},
 };
 
 use self::simulation::{Network, address, name};
@@ -45,7 +45,7 @@ fn star(others: usize, ports: u8) -> Network {
 
 fn send(network: &mut Network, from: usize, to: usize, data: &Bytes) {
     let send = |engine: &mut Engine, now| {
-        engine.send(now, &name(to), Heading::new(0, 0), vec![data.clone()], MINUTE)
+        engine.send(now, &name(to), MessageHeader::new(0, 0), vec![data.clone()], MINUTE)
     };
     network.call(from, send).expect("room in the outbox");
 }

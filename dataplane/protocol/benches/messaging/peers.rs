@@ -1,7 +1,7 @@
 //! One node that echoes the messages of many peers.
 //!
-//! What they send is recorded, and played to a twin of that node. So its time is taken without
-//! thousands of other engines in its heap and its processor's caches, as on a host of its own.
+//! The peers' packets are recorded, and replayed to a replica of that node. The replica is timed
+//! without thousands of other engines in its heap and caches, as on a host of its own.
 
 use std::{
     net::SocketAddr,
@@ -9,7 +9,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use weft_protocol::ud::{Engine, Heading, RailAddress};
+use weft_protocol::ud::{Engine, MessageHeader, RailAddress};
 
 use super::{
     MINUTE, empty_inbox, join,
@@ -75,8 +75,13 @@ impl Echoer {
         inward.datagrams().for_each(|(_, bytes)| engine.preload(bytes));
         inward.drain(|_, bytes| engine.handle_datagram(now, UDP, bytes));
         while let Some(message) = engine.receive(|| now, 0, None) {
-            let sent =
-                engine.send(now, &message.origin, Heading::new(0, 0), vec![message.data], MINUTE);
+            let sent = engine.send(
+                now,
+                &message.origin,
+                MessageHeader::new(0, 0),
+                vec![message.data],
+                MINUTE,
+            );
             sent.expect("room in the outbox");
         }
         self.outward.fill(now, engine, &mut self.buffer);
@@ -118,8 +123,13 @@ impl Star {
     fn echo(&mut self, hosts: &[usize]) {
         for &host in hosts {
             let parts = vec![Bytes::from_static(&[0; 64])];
-            let sent =
-                self.peers[host - 1].send(self.now, &name(0), Heading::new(0, 0), parts, MINUTE);
+            let sent = self.peers[host - 1].send(
+                self.now,
+                &name(0),
+                MessageHeader::new(0, 0),
+                parts,
+                MINUTE,
+            );
             sent.expect("room in the outbox");
         }
         // The message, the confirmation of its echo, and the acknowledgement of that.
@@ -143,7 +153,7 @@ impl Star {
 pub(super) fn time_for_an_echo(peers: usize) -> Duration {
     let (start, mut order) = (Instant::now(), Vec::from_iter(1..=peers));
     fastrand::Rng::with_seed(1).shuffle(&mut order);
-    let (_, mut twin) = connect(start, peers, drop);
+    let (_, mut replica) = connect(start, peers, drop);
     let mut star = Star::connected(start, peers);
     let mut record = |rounds| {
         (0..rounds).for_each(|_| order.chunks(BATCH).for_each(|batch| star.echo(batch)));
@@ -154,12 +164,12 @@ pub(super) fn time_for_an_echo(peers: usize) -> Duration {
     let [_, time] = [record(1), record(rounds)].map(|mut recording| {
         let began = Instant::now();
         for (now, inward) in &mut recording {
-            twin.serve(*now, inward);
-            twin.outward.drain(|_, _| ());
+            replica.serve(*now, inward);
+            replica.outward.drain(|_, _| ());
         }
         began.elapsed()
     });
-    let delivered = twin.engine.status().counters.messages_delivered;
+    let delivered = replica.engine.status().counters.messages_delivered;
     assert_eq!(delivered as usize, (1 + rounds) * peers, "every echo is confirmed");
     time / (rounds * peers) as u32
 }

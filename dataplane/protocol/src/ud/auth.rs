@@ -6,7 +6,7 @@ pub(super) use crate::key::{Nonce, Secret, TAG_LEN};
 /// One session's packet keys: one for each cluster key and direction.
 #[derive(Default)]
 pub(super) struct SessionKeys {
-    /// The id, and the keys for sending and for receiving. The first is the one that is sent with.
+    /// Each key's id, its sending key and its receiving key. Packets are sent with the first.
     keys: Box<[(u8, Secret, Secret)]>,
 }
 
@@ -46,7 +46,7 @@ impl SessionKeys {
         length + self.tag_len()
     }
 
-    /// The packet without its tag, if that is right.
+    /// The packet without its tag, if the tag is valid.
     pub(super) fn open<'a>(&self, id: u8, packet: &'a [u8]) -> Option<&'a [u8]> {
         if self.keys.is_empty() {
             return (id == 0).then_some(packet);

@@ -35,21 +35,21 @@ const NAME_IN_USE: u8 = 6;
 
 const PROOF_LEN: usize = 32;
 
-pub(super) enum Said<'a> {
+pub(super) enum BootstrapMessage<'a> {
     /// The caller lists its keys, and the answer names one. Without keys, both lists are empty.
     Greeting {
         challenge: Nonce,
         key_ids: &'a [u8],
         identity: Identity,
     },
-    /// A greeting of this other version.
+    /// A greeting from a node that speaks another version.
     OtherVersion(u8),
     Introduction {
         body: &'a [u8],
         proof: &'a [u8],
     },
     Refusal(Refusal),
-    /// The answerer is finding out whether the caller may have its name.
+    /// The answerer is checking whether another node has the caller's name.
     TryAgain,
     NameInUse {
         addresses: [SocketAddr; 2],
@@ -57,14 +57,15 @@ pub(super) enum Said<'a> {
     },
 }
 
-impl<'a> Said<'a> {
+impl<'a> BootstrapMessage<'a> {
     pub(super) fn decode(frame: &'a [u8], seen_at: SocketAddr) -> Option<Self> {
         let (&kind, mut rest) = frame.split_first()?;
         match kind {
             GREETING => {
                 let (challenge, key_ids) = (array(&mut rest)?, field(&mut rest)?);
                 let name = field(&mut rest);
-                // Version 1 ends before this byte.
+                // A greeting of version 1 has no version byte. It is recognised so that it can be
+                // refused by name.
                 let version = name.and_then(|_| rest.try_get_u8().ok()).unwrap_or(1);
                 if version != VERSION {
                     return Some(Self::OtherVersion(version));
@@ -125,17 +126,17 @@ pub(super) fn name_in_use(conflict: &NameConflict) -> Vec<u8> {
     out
 }
 
-/// What the greetings settled.
+/// The challenges and the key that the two greetings agreed on.
 #[derive(Clone, Copy)]
-pub(super) struct Terms {
+pub(super) struct Negotiated {
     /// The caller's, then the answerer's.
     pub challenges: [Nonce; 2],
     /// 0 without keys.
     pub key_id: u8,
 }
 
-impl Terms {
-    /// Covers the side, so that a proof cannot be reflected.
+impl Negotiated {
+    /// Includes which side sent the proof, so that it cannot be reflected.
     fn transcript<'a>(&'a self, from_caller: bool, body: &'a [u8]) -> [&'a [u8]; 3] {
         [
             if from_caller { b"weft caller" } else { b"weft answer" },
@@ -162,11 +163,12 @@ pub(super) struct Introduction<'a> {
     pub to: &'a str,
     pub epoch: u64,
     pub nonce: Nonce,
-    /// The nonce of the other half, if this one is in a session.
+    /// The peer's nonce, if this one is already part of a session.
     pub partner: Option<Nonce>,
     pub slot: u32,
-    /// For at least this long, it has taken nothing from the peer in any earlier session.
-    pub deaf_for: Duration,
+    /// For at least this long, the sender has accepted no packet of an earlier session from the
+    /// receiver.
+    pub no_input_for: Duration,
     pub listen: SocketAddr,
     pub rails: Box<[RemoteRail]>,
 }
@@ -174,7 +176,7 @@ pub(super) struct Introduction<'a> {
 impl<'a> Introduction<'a> {
     pub(super) fn encode(
         &self,
-        terms: &Terms,
+        negotiated: &Negotiated,
         key: Option<&Secret>,
         from_caller: bool,
         out: &mut Vec<u8>,
@@ -187,21 +189,22 @@ impl<'a> Introduction<'a> {
         out.put_slice(&self.nonce);
         out.put_slice(&self.partner.unwrap_or_default());
         out.put_u32(self.slot);
-        out.put_u32(self.deaf_for.as_millis().try_into().unwrap_or(u32::MAX));
+        out.put_u32(self.no_input_for.as_millis().try_into().unwrap_or(u32::MAX));
         put_socket_address(out, self.listen);
         out.put_u8(self.rails.len() as u8);
         self.rails.iter().for_each(|rail| put_field(out, |out| put_rail(out, rail)));
-        let proof = key.map(|key| key.derive(&terms.transcript(from_caller, &out[start..])));
+        let proof = key.map(|key| key.derive(&negotiated.transcript(from_caller, &out[start..])));
         out.put_slice(&proof.unwrap_or_default());
     }
 
-    /// `seen_at` stands in for unspecified addresses, and gives link-local ones their interface.
+    /// `seen_at` is the stream's remote address. It replaces unspecified addresses, and gives
+    /// link-local ones their interface.
     pub(super) fn decode(mut body: &'a [u8], seen_at: SocketAddr) -> Option<Self> {
         let bytes = &mut body;
         let mut name = || str::from_utf8(field(bytes)?).ok().filter(|name| is_valid_name(name));
         let (name, to) = (name()?, name()?);
         let (epoch, nonce, partner) = (bytes.try_get_u64().ok()?, array(bytes)?, array(bytes)?);
-        let (slot, deaf_ms) = (bytes.try_get_u32().ok()?, bytes.try_get_u32().ok()?);
+        let (slot, no_input_ms) = (bytes.try_get_u32().ok()?, bytes.try_get_u32().ok()?);
         let listen = socket_address(bytes, seen_at)?;
         let fields =
             (0..bytes.try_get_u8().ok()?).map(|_| field(bytes)).collect::<Option<Vec<_>>>()?;
@@ -209,8 +212,8 @@ impl<'a> Introduction<'a> {
         let rails =
             fields.into_iter().filter_map(|field| rail(field, seen_at)).take(MAX_RAILS).collect();
         let partner = (partner != Nonce::default()).then_some(partner);
-        let deaf_for = Duration::from_millis(deaf_ms.into());
-        Some(Self { name, to, epoch, nonce, partner, slot, deaf_for, listen, rails })
+        let no_input_for = Duration::from_millis(no_input_ms.into());
+        Some(Self { name, to, epoch, nonce, partner, slot, no_input_for, listen, rails })
     }
 }
 

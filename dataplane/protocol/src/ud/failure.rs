@@ -1,10 +1,10 @@
-//! Why something did not happen.
+//! The errors of calls, messages, pings and sessions.
 
 use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
 
 use super::{VERSION, intake::MAX_OPEN};
 
-/// Why a call changed nothing.
+/// Why a call was refused. It had no effect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum CallError {
@@ -30,7 +30,7 @@ pub enum CallError {
     Stopping,
 }
 
-/// Why a message, a ping or a session ended badly.
+/// Why a message, a ping or a session failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Failure {

@@ -6,7 +6,7 @@ use super::StoreFault;
 use crate::TraceContext;
 
 pub(super) const REQUEST_LEN: usize = 21;
-/// The longest of any frame, less its data.
+/// The longest frame header.
 const TRACE_LEN: usize = 30;
 
 const REQUEST: u8 = 1;
@@ -139,7 +139,7 @@ impl Frame {
         }
     }
 
-    /// `header` has its kind's length.
+    /// `header` must be as long as `header_len` says.
     fn decode(mut header: &[u8]) -> Result<Self, Violation> {
         let (kind, number) = (header.get_u8(), header.get_u32());
         Ok(match kind {
@@ -176,7 +176,7 @@ pub(super) enum Item<'a> {
     Data(&'a [u8]),
 }
 
-/// Resumes at any byte, since packets end anywhere.
+/// An incremental parser, because a packet can end anywhere in a frame.
 #[derive(Default)]
 pub(super) struct Parser {
     header: [u8; TRACE_LEN],

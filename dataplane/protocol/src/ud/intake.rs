@@ -5,18 +5,19 @@
 //!    └──── eager, and room at once ──────┘                  CANCEL, or too large ─▶ DROPPED
 //! ```
 //!
-//! An eager message that finds no room loses its data, and goes on as a rendezvous. So the session's
-//! bytes are always taken. Order is kept within each channel, so a full one holds up no other.
+//! An eager message that finds no room has its data dropped, and continues as a rendezvous. So the
+//! session's byte stream never blocks. Order is kept only within each channel, so a full channel
+//! holds up no other.
 
 use std::{collections::VecDeque, mem, sync::Arc, time::Instant};
 
 use super::{
     Event, Message, PeerId,
-    backlog::Backlog,
     frame::{Envelope, Frame, Violation},
-    inbox::{Outcome, Reservation, Sender},
-    node::Node,
-    packet::{FIRST_NUMBER, lead},
+    inbox::{Outcome, Reservation, WaitingSender},
+    packet::{FIRST_NUMBER, serial_diff},
+    send_buffer::SendBuffer,
+    shared::Shared,
 };
 use crate::TraceContext;
 
@@ -25,7 +26,7 @@ pub(super) const MAX_OPEN: usize = 1024;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
-    /// The first that waits on a channel has asked for room.
+    /// It has no room yet. Only the first waiting message of a channel is queued in `Room`.
     Waiting,
     Admitted {
         eager: bool,
@@ -51,9 +52,9 @@ impl Incoming {
 pub(super) struct Intake {
     peer: PeerId,
     pub origin: Arc<str>,
-    /// Those that have yet to reach the inbox, by number.
+    /// The messages that have not reached the inbox, by number.
     open: VecDeque<Incoming>,
-    /// The numbers and positions of those that are in the inbox, and not confirmed.
+    /// The numbers and positions of the messages that are in the inbox and not confirmed.
     unconfirmed: VecDeque<(u32, u64)>,
     next_number: u32,
     /// No message from this number on has reached the inbox.
@@ -63,7 +64,7 @@ pub(super) struct Intake {
     filling: Option<u32>,
     /// How many of `open` are waiting, admitted and whole.
     counts: [u16; 3],
-    /// That of the message which is announced next.
+    /// The trace context of the next message to be announced.
     trace: Option<TraceContext>,
 }
 
@@ -107,12 +108,13 @@ impl Intake {
         self.counts[Stage::ADMITTED] > 0
     }
 
-    /// The first message that has not ended, and the first from which on none has reached the inbox.
+    /// The fields of an END: the oldest open message, and the number from which no message has
+    /// reached the inbox.
     pub(super) fn progress(&self) -> (u32, u32) {
         let unconfirmed = self.unconfirmed.iter().map(|&(number, _)| number);
-        let unended =
+        let first_open =
             self.open.front().map(|message| message.number).into_iter().chain(unconfirmed);
-        let oldest = unended.max_by_key(|&number| self.next_number.wrapping_sub(number));
+        let oldest = first_open.max_by_key(|&number| self.next_number.wrapping_sub(number));
         (oldest.unwrap_or(self.next_number), self.first_unseen)
     }
 
@@ -130,34 +132,35 @@ impl Intake {
 
     pub(super) fn handle_request(
         &mut self,
-        node: &mut Node,
+        shared: &mut Shared,
         (number, envelope, eager): (u32, Envelope, bool),
-        out: &mut Backlog,
+        out: &mut SendBuffer,
     ) -> Result<(), Violation> {
-        let laps_oldest = self.open.front().is_some_and(|oldest| lead(number, oldest.number) <= 0);
+        let laps_oldest =
+            self.open.front().is_some_and(|oldest| serial_diff(number, oldest.number) <= 0);
         let is_full = self.open.len() + self.unconfirmed.len() >= MAX_OPEN;
         if number != self.next_number || is_full || laps_oldest {
             return Err("it announced a message out of turn");
         }
         (self.next_number, self.filling) = (number.wrapping_add(1), None);
         let trace = self.trace.take();
-        if !node.inbox.room.could_hold(envelope.length) {
+        if !shared.inbox.room.could_hold(envelope.length) {
             out.push_frame(Frame::Dropped { number });
             return Ok(());
         }
         let is_first = self.first_waiting(envelope.channel).is_none();
         let (stage, reservation, data) = (Stage::Waiting, None, Vec::new());
         let message = Incoming { number, envelope, trace, stage, reservation, data };
-        node.spare_incoming.push_to(&mut self.open, message);
+        shared.incoming_queues.push_to(&mut self.open, message);
         self.counts[Stage::WAITING] += 1;
-        match is_first.then(|| self.reserve(node, envelope)).flatten() {
+        match is_first.then(|| self.reserve(shared, envelope)).flatten() {
             Some(reservation) => {
-                self.admit(node, self.open.len() - 1, reservation, eager, out);
+                self.admit(shared, self.open.len() - 1, reservation, eager, out);
                 self.filling = eager.then_some(number);
-                self.handle_data(node, &[]);
+                self.handle_data(shared, &[]);
             }
             None => {
-                node.counters.pushbacks += 1;
+                shared.counters.pushbacks += 1;
                 eager.then(|| out.push_frame(Frame::NoRoom { number }));
             }
         }
@@ -174,18 +177,18 @@ impl Intake {
         Ok(())
     }
 
-    pub(super) fn handle_data(&mut self, node: &mut Node, data: &[u8]) {
+    pub(super) fn handle_data(&mut self, shared: &mut Shared, data: &[u8]) {
         let Some(index) = self.filling.and_then(|number| self.find(number)) else { return };
         let message = &mut self.open[index];
         message.data.extend_from_slice(data);
         if message.stage == (Stage::Admitted { eager: true }) && message.missing() == 0 {
-            self.set_stage(node, index, Stage::Whole);
+            self.set_stage(shared, index, Stage::Whole);
         }
     }
 
     pub(super) fn handle_complete(
         &mut self,
-        node: &mut Node,
+        shared: &mut Shared,
         number: u32,
     ) -> Result<(), Violation> {
         let is_whole = |message: &Incoming| {
@@ -193,67 +196,73 @@ impl Intake {
         };
         let index = self.find(number).filter(|&index| is_whole(&self.open[index]));
         self.set_stage(
-            node,
+            shared,
             index.ok_or("it completed a message that is not whole")?,
             Stage::Whole,
         );
         Ok(())
     }
 
-    /// It is too late for a message that a receiver has seen, or that is on the disk.
-    pub(super) fn handle_cancel(&mut self, node: &mut Node, number: u32, out: &mut Backlog) {
+    /// A message that a receiver has seen, or that is on the disk, cannot be cancelled.
+    pub(super) fn handle_cancel(&mut self, shared: &mut Shared, number: u32, out: &mut SendBuffer) {
         let Some(index) = self.find(number) else {
             let found = self.unconfirmed.iter().find(|it| it.0 == number);
-            if found.is_some_and(|&(_, position)| node.inbox.cancel(position)) {
+            if found.is_some_and(|&(_, position)| shared.inbox.cancel(position)) {
                 self.handle_outcome(number, Outcome::Dropped, out);
             }
             return;
         };
         let channel = self.open[index].envelope.channel;
         let has_asked = self.first_waiting(channel) == Some(index);
-        self.discard(node, index);
+        self.discard(shared, index);
         out.push_frame(Frame::Dropped { number });
         if has_asked {
-            node.inbox.room.withdraw(self.peer, channel);
-            node.events.push_back(Event::NoRoom { origin: self.origin.clone(), channel });
-            self.admit_waiting(node, channel, None, out);
+            shared.inbox.room.withdraw(self.peer, channel);
+            shared.events.push_back(Event::NoRoom { origin: self.origin.clone(), channel });
+            self.admit_waiting(shared, channel, None, out);
         }
     }
 
-    /// Admits a channel's waiting messages for as long as there is room. `granted` is the first one's.
+    /// Admits a channel's waiting messages while there is room. `granted` is the first one's
+    /// reservation.
     pub(super) fn admit_waiting(
         &mut self,
-        node: &mut Node,
+        shared: &mut Shared,
         channel: u32,
         mut granted: Option<Reservation>,
-        out: &mut Backlog,
+        out: &mut SendBuffer,
     ) {
         while let Some(index) = self.first_waiting(channel)
             && let Some(reservation) =
-                granted.take().or_else(|| self.reserve(node, self.open[index].envelope))
+                granted.take().or_else(|| self.reserve(shared, self.open[index].envelope))
         {
-            self.admit(node, index, reservation, false, out);
+            self.admit(shared, index, reservation, false, out);
         }
     }
 
     /// Moves to the inbox the whole messages that are first on their channels. Returns how many.
-    pub(super) fn deliver(&mut self, now: Instant, node: &mut Node, out: &mut Backlog) -> u64 {
+    pub(super) fn deliver(
+        &mut self,
+        now: Instant,
+        shared: &mut Shared,
+        out: &mut SendBuffer,
+    ) -> u64 {
         let (mut index, mut count) = (0, 0);
         while let Some(message) = self.open.get(index).filter(|_| self.counts[Stage::WHOLE] > 0) {
             let precedes = |other: &Incoming| other.envelope.channel == message.envelope.channel;
             if message.stage != Stage::Whole || self.open.range(..index).any(precedes) {
                 index += 1;
-            } else if let Some(message) = self.remove(node, index) {
-                self.deliver_one(now, node, message, out);
+            } else if let Some(message) = self.remove(shared, index) {
+                self.deliver_one(now, shared, message, out);
                 count += 1;
             }
         }
-        node.spare_incoming.take_if_empty(&mut self.open);
+        shared.incoming_queues.take_if_empty(&mut self.open);
         count
     }
 
     /// Tells the sender what has happened to a message in the inbox.
-    pub(super) fn handle_outcome(&mut self, number: u32, outcome: Outcome, out: &mut Backlog) {
+    pub(super) fn handle_outcome(&mut self, number: u32, outcome: Outcome, out: &mut SendBuffer) {
         let last_frame = match outcome {
             Outcome::NotStored(fault) => return out.push_frame(Frame::NotStored { number, fault }),
             Outcome::Confirmed => Frame::DataOk { number },
@@ -274,14 +283,14 @@ impl Intake {
     }
 
     /// Gives back the room of the messages that have yet to reach the inbox.
-    pub(super) fn abandon(&mut self, node: &mut Node) {
+    pub(super) fn abandon(&mut self, shared: &mut Shared) {
         while let Some(message) = self.open.front() {
             if message.stage == Stage::Waiting {
-                node.inbox.room.withdraw(self.peer, message.envelope.channel);
+                shared.inbox.room.withdraw(self.peer, message.envelope.channel);
             }
-            self.discard(node, 0);
+            self.discard(shared, 0);
         }
-        self.unconfirmed.drain(..).for_each(|(_, position)| node.inbox.forget_sender(position));
+        self.unconfirmed.drain(..).for_each(|(_, position)| shared.inbox.forget_sender(position));
     }
 
     pub(super) fn shrink(&mut self) {
@@ -289,13 +298,19 @@ impl Intake {
         self.unconfirmed.shrink_to_fit();
     }
 
-    fn deliver_one(&mut self, now: Instant, node: &mut Node, message: Incoming, out: &mut Backlog) {
+    fn deliver_one(
+        &mut self,
+        now: Instant,
+        shared: &mut Shared,
+        message: Incoming,
+        out: &mut SendBuffer,
+    ) {
         let Incoming { number, envelope, trace, reservation: Some(reservation), data, .. } =
             message
         else {
             return;
         };
-        let (Envelope { channel, tag, length }, id) = (envelope, node.inbox.next_id());
+        let (Envelope { channel, tag, length }, id) = (envelope, shared.inbox.next_id());
         let (origin, sequence, data) = (self.origin.clone(), self.next_sequence, data.into());
         let message = Message { id, origin, channel, tag, sequence, trace, data };
         self.next_sequence = sequence.wrapping_add(1);
@@ -303,26 +318,31 @@ impl Intake {
         {
             self.first_unseen = number.wrapping_add(1);
         }
-        match node.inbox.deliver(now, message, reservation, Sender { peer: self.peer, number }) {
+        match shared.inbox.deliver(
+            now,
+            message,
+            reservation,
+            WaitingSender { peer: self.peer, number },
+        ) {
             true => out.push_frame(Frame::DataOk { number }),
             false => self.unconfirmed.push_back((number, id.position)),
         }
-        node.counters.messages_received += 1;
-        node.counters.bytes_received += u64::from(length);
-        node.events.push_back(Event::Arrived { channel, tag });
+        shared.counters.messages_received += 1;
+        shared.counters.bytes_received += u64::from(length);
+        shared.events.push_back(Event::Arrived { channel, tag });
     }
 
-    fn reserve(&self, node: &mut Node, envelope: Envelope) -> Option<Reservation> {
-        node.inbox.room.reserve(self.peer, &self.origin, envelope)
+    fn reserve(&self, shared: &mut Shared, envelope: Envelope) -> Option<Reservation> {
+        shared.inbox.room.reserve(self.peer, &self.origin, envelope)
     }
 
     fn admit(
         &mut self,
-        node: &mut Node,
+        shared: &mut Shared,
         index: usize,
         reservation: Reservation,
         eager: bool,
-        out: &mut Backlog,
+        out: &mut SendBuffer,
     ) {
         let message = &mut self.open[index];
         message.reservation = Some(reservation);
@@ -330,33 +350,33 @@ impl Intake {
         if !eager {
             out.push_frame(Frame::Reply { number: message.number });
         }
-        self.set_stage(node, index, Stage::Admitted { eager });
+        self.set_stage(shared, index, Stage::Admitted { eager });
     }
 
-    fn discard(&mut self, node: &mut Node, index: usize) {
-        if let Some(reservation) = self.remove(node, index).and_then(|it| it.reservation) {
-            node.inbox.room.release(&reservation);
+    fn discard(&mut self, shared: &mut Shared, index: usize) {
+        if let Some(reservation) = self.remove(shared, index).and_then(|it| it.reservation) {
+            shared.inbox.room.release(&reservation);
         }
     }
 
-    fn remove(&mut self, node: &mut Node, index: usize) -> Option<Incoming> {
+    fn remove(&mut self, shared: &mut Shared, index: usize) -> Option<Incoming> {
         let message = self.open.remove(index)?;
-        self.recount(node, |counts| counts[message.stage.index()] -= 1);
+        self.recount(shared, |counts| counts[message.stage.index()] -= 1);
         Some(message)
     }
 
-    fn set_stage(&mut self, node: &mut Node, index: usize, stage: Stage) {
+    fn set_stage(&mut self, shared: &mut Shared, index: usize, stage: Stage) {
         let old = mem::replace(&mut self.open[index].stage, stage);
-        self.recount(node, |counts| {
+        self.recount(shared, |counts| {
             counts[old.index()] -= 1;
             counts[stage.index()] += 1;
         });
     }
 
-    fn recount(&mut self, node: &mut Node, change: impl FnOnce(&mut [u16; 3])) {
-        node.senders -= usize::from(self.expects_data());
+    fn recount(&mut self, shared: &mut Shared, change: impl FnOnce(&mut [u16; 3])) {
+        shared.senders -= usize::from(self.expects_data());
         change(&mut self.counts);
-        node.senders += usize::from(self.expects_data());
+        shared.senders += usize::from(self.expects_data());
     }
 
     fn first_waiting(&self, channel: u32) -> Option<usize> {

@@ -6,34 +6,34 @@
 //!  inbox ◀─ intake ◀─ frames ◀─ receiver ◀──────┘
 //! ```
 //!
-//! `sender` and `receiver` make a reliable run of bytes out of packets, whatever carries them. `outbox`
-//! and `intake` speak eager and rendezvous inside those bytes, and never see a loss.
+//! `sender` and `receiver` turn packets into a reliable byte stream, over any route. `outbox` and
+//! `intake` run the eager and rendezvous protocols inside that stream, and never see a loss.
 
 mod auth;
-mod backlog;
 mod bootstrap;
 mod engine;
 mod failure;
 mod frame;
 mod inbox;
 mod intake;
-mod node;
-mod nudge;
 mod outbox;
 mod pacing;
 mod packet;
 mod peer;
 mod pings;
 mod probe;
+mod queue_pool;
 mod rail;
 mod receiver;
 mod routes;
+mod send_buffer;
 mod sender;
 mod session;
+mod shared;
 #[cfg(test)]
 mod simulation;
-mod spares;
 mod status;
+mod tail_loss;
 mod types;
 
 use self::types::{Identity, MESSAGE_OVERHEAD, PeerId};
@@ -51,8 +51,8 @@ pub use self::{
         Status, Traffic,
     },
     types::{
-        Config, Delivery, Event, Heading, MAX_MESSAGE, Message, MessageId, PeerChange, PingId,
-        PingOptions, Pong, Purged, Route, SendId, Transmit, Write, is_valid_name,
+        Config, Delivery, Event, MAX_MESSAGE, Message, MessageHeader, MessageId, PeerChange,
+        PingId, PingOptions, Pong, Purged, Route, SendId, Transmit, Write, is_valid_name,
     },
 };
 pub use crate::key::{InvalidKeyring, Keyring};

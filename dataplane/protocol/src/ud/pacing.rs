@@ -1,10 +1,10 @@
-//! The round trip, and the congestion window.
+//! The round-trip estimator and the congestion window.
 
 use std::time::{Duration, Instant};
 
 use super::receiver::ACK_DELAY;
 
-/// What the runtime's timers can tell apart.
+/// The resolution of the runtime's timers.
 const GRANULARITY: Duration = Duration::from_millis(1);
 
 /// The estimator of RFC 6298.
@@ -49,15 +49,17 @@ const INITIAL_WINDOW: u64 = 10;
 /// Loss alone does not shrink the window below this many packets: with fewer, too few follow a lost
 /// one to show the gap, and each loss costs a timeout. Incast is for the receiver's window to prevent.
 const LOSS_FLOOR: u64 = 8;
-/// Where repeated timeouts leave it.
+/// The window after repeated timeouts, in packets.
 const TIMEOUT_WINDOW: u64 = 2;
 
-/// Slow start, then a packet more for each round trip, and 30% less for each with loss. In bytes.
+/// The congestion window, in bytes. After slow start it grows by a packet each round trip, and
+/// shrinks by 30% in each round trip with loss.
 pub(super) struct Congestion {
     window: u64,
     threshold: u64,
     packet: u64,
-    /// The loss of packets that were sent until then has been paid for.
+    /// The last time that the window shrank. Losing a packet sent before then does not shrink it
+    /// again.
     recovery: Option<Instant>,
 }
 
@@ -76,7 +78,8 @@ impl Congestion {
         self.window = self.window.max(TIMEOUT_WINDOW * self.packet);
     }
 
-    /// `in_flight` is from before the acknowledgement. A window that is not in use is not proven.
+    /// `in_flight` is from before the acknowledgement. The window grows only if at least half was
+    /// in use.
     pub(super) fn handle_ack(&mut self, bytes: u64, in_flight: u64) {
         if 2 * in_flight >= self.window {
             let slow_start = self.window < self.threshold;

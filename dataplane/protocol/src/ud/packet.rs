@@ -32,18 +32,18 @@ pub(super) struct Header {
     /// The sender's rail.
     pub rail: RailId,
     pub key_id: u8,
-    /// The receiver's number for the sender.
+    /// The sender's index in the receiver's table of peers.
     pub slot: u32,
-    /// Fences off other sessions.
+    /// Identifies the session, so that packets of other sessions are dropped.
     pub fence: u32,
 }
 
-/// What a receiver has.
+/// An acknowledgement.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Ack {
-    /// Every byte before this offset.
+    /// Every byte before this offset has arrived.
     pub received: u64,
-    /// The latest packet that this accounts for.
+    /// The serial of the latest packet that this accounts for.
     pub echo: u32,
     /// How long ago that arrived.
     pub delay: Duration,
@@ -77,7 +77,7 @@ impl<'a> Gaps<'a> {
         })
     }
 
-    /// If so, more may have arrived than it tells.
+    /// Whether the list is at its limit, so that more may have arrived than it reports.
     pub(super) fn is_full(self) -> bool {
         self.0.len() >= MAX_GAPS
     }
@@ -91,22 +91,24 @@ pub(super) enum Body<'a> {
     Ack(Ack, Gaps<'a>),
     /// May be padded, to test a size.
     Ping { token: u32 },
-    /// `size` is the PING's, and `delay` how long the answer waited.
+    /// `size` is that of the PING, and `delay` is how long the answer waited.
     Pong { token: u32, size: u16, delay: Duration },
     /// A probe of the mesh. The tokens from one rail count up.
     Probe { token: u32 },
     /// Bit `n` of `heard` is set if the probe with the token `n` lower came from the same rail.
     ProbeReply { token: u32, delay: Duration, heard: u64 },
-    /// Goodbye. Every message before `unended` has ended, and none from `unseen` on reached the inbox.
-    End { unended: u32, unseen: u32 },
+    /// Ends the session. Every message before `first_open` has ended, and none from `first_unseen`
+    /// on reached the inbox.
+    End { first_open: u32, first_unseen: u32 },
     /// The first packet each way on a direct stream. `count` rises, so it cannot be replayed.
     Attach { count: u32 },
-    /// Of a later version's kind.
+    /// A kind that a later release may add. It is skipped.
     Unknown { kind: u8 },
 }
 
 impl Header {
-    /// Of both nonces, since one that was offered and never answered may meet a second.
+    /// Uses both nonces, because a nonce that was offered and never answered may be paired with
+    /// another.
     pub(super) fn fence_of(local: &Nonce, remote: &Nonce) -> u32 {
         u32::from_be_bytes(std::array::from_fn(|index| local[index] ^ remote[index]))
     }
@@ -146,9 +148,9 @@ impl Header {
                 out.put_u32(saturating_micros(delay));
                 out.put_u64(heard);
             }
-            Body::End { unended, unseen } => {
-                out.put_u32(unended);
-                out.put_u32(unseen);
+            Body::End { first_open, first_unseen } => {
+                out.put_u32(first_open);
+                out.put_u32(first_unseen);
             }
             Body::Ping { token: word }
             | Body::Probe { token: word }
@@ -187,9 +189,10 @@ impl<'a> Body<'a> {
                 delay: Duration::from_micros(rest.try_get_u32().ok()?.into()),
                 heard: rest.try_get_u64().ok()?,
             },
-            END => {
-                Self::End { unended: rest.try_get_u32().ok()?, unseen: rest.try_get_u32().ok()? }
-            }
+            END => Self::End {
+                first_open: rest.try_get_u32().ok()?,
+                first_unseen: rest.try_get_u32().ok()?,
+            },
             ATTACH => Self::Attach { count: rest.try_get_u32().ok()? },
             kind => Self::Unknown { kind },
         })
@@ -212,7 +215,7 @@ impl<'a> Body<'a> {
 }
 
 impl Ack {
-    /// The longest that a packet can say.
+    /// The longest delay that a packet can encode.
     pub(super) const MAX_DELAY: Duration = Duration::from_micros(u16::MAX as u64);
 
     fn encode(&self, out: &mut impl BufMut) {
@@ -240,6 +243,6 @@ fn saturating_micros(delay: Duration) -> u32 {
 pub(super) const FIRST_NUMBER: u32 = u32::MAX - 15;
 
 /// How far `later` is ahead of `earlier`, across the wrap.
-pub(super) fn lead(later: u32, earlier: u32) -> i32 {
+pub(super) fn serial_diff(later: u32, earlier: u32) -> i32 {
     later.wrapping_sub(earlier) as i32
 }

@@ -9,10 +9,10 @@ use std::{
 use super::{
     Failure, PeerChange, PeerId, PeerState, PeerStatus,
     auth::Nonce,
-    node::Node,
-    outbox::{Aftermath, Outbox},
+    outbox::{Outbox, SessionEnd},
     pings::Pings,
     session::Session,
+    shared::Shared,
 };
 use crate::{
     PortName,
@@ -27,19 +27,19 @@ const MAX_BACKOFF: Duration = Duration::from_secs(2);
 pub(super) enum Dial {
     #[default]
     None,
-    /// It waits for one of the node's dials to end.
+    /// It is queued until fewer dials are in progress.
     Queued,
     Open(StreamId),
 }
 
-/// One dial at a time, and longer between them while they fail.
+/// A peer's dials: one at a time, with exponential backoff while they fail.
 #[derive(Default)]
 pub(super) struct Dialler {
     pub dial: Dial,
-    /// The peer should hear this node's addresses and keys, whether or not there is a session.
+    /// This node must send the peer its addresses and keys, whether or not there is a session.
     pub owes_introduction: bool,
     pub not_before: Option<Instant>,
-    /// The first of the present run of dials.
+    /// When the current series of dials began.
     pub since: Option<Instant>,
     pub failure: Option<Box<Failure>>,
     /// Its last dial had no answer, and nobody has asked for the peer since.
@@ -49,9 +49,9 @@ pub(super) struct Dialler {
 }
 
 impl Dialler {
-    pub(super) fn back_off(&mut self, now: Instant, node: &mut Node) {
+    pub(super) fn back_off(&mut self, now: Instant, shared: &mut Shared) {
         let wait = FIRST_BACKOFF.saturating_mul(1 << self.failures.min(16)).min(MAX_BACKOFF);
-        let [jitter] = node.entropy.draw();
+        let [jitter] = shared.entropy.draw();
         self.not_before = Some(now + wait / 2 + wait * u32::from(jitter) / 512);
         self.failures = self.failures.saturating_add(1);
     }
@@ -74,13 +74,13 @@ pub(super) struct Peer {
     pub id: PeerId,
     pub name: Arc<str>,
     pub address: SocketAddr,
-    /// That of the process which is known to be at `address`.
+    /// The epoch of the process that is known to be at `address`.
     pub epoch: Option<u64>,
     pub port: Option<Box<PortName>>,
     pub learned: bool,
     pub nonce: Nonce,
-    /// Since then, nothing has been taken from the peer in any session but the present one.
-    pub deaf_since: Instant,
+    /// Since this time, no packet of an earlier session has been accepted from the peer.
+    pub no_input_since: Instant,
     pub session: Option<Box<Session>>,
     pub outbox: Outbox,
     pub pings: Pings,
@@ -89,24 +89,24 @@ pub(super) struct Peer {
     pub is_outdated: bool,
     pub is_lost: bool,
     pub last_error: Option<Box<(Instant, Failure)>>,
-    /// That of its next message, when there is no session.
+    /// The sequence number of its next message, while there is no session.
     pub next_sequence: u32,
-    /// Of its earlier sessions.
+    /// Totals of its earlier sessions.
     messages_received: u64,
     retransmits: u64,
-    /// Its entry among the engine's timers, which may be earlier than it need be.
+    /// Its entry in the engine's timers, which may be earlier than necessary.
     pub timer: Option<Instant>,
-    /// The rails in whose queues it stands.
+    /// A bit for each rail in whose transmit queue it is.
     pub queued_rails: u32,
 }
 
 impl Peer {
     pub(super) fn new(
-        node: &mut Node,
+        shared: &mut Shared,
         id: PeerId,
         name: Arc<str>,
         address: SocketAddr,
-        deaf_since: Instant,
+        no_input_since: Instant,
     ) -> Self {
         Self {
             id,
@@ -115,8 +115,8 @@ impl Peer {
             epoch: None,
             port: None,
             learned: true,
-            nonce: node.entropy.draw(),
-            deaf_since,
+            nonce: shared.entropy.draw(),
+            no_input_since,
             session: None,
             outbox: Outbox::default(),
             pings: Pings::default(),
@@ -124,7 +124,7 @@ impl Peer {
             is_outdated: false,
             is_lost: false,
             last_error: None,
-            next_sequence: node.config.first_sequence,
+            next_sequence: shared.config.first_sequence,
             messages_received: 0,
             retransmits: 0,
             timer: None,
@@ -148,32 +148,32 @@ impl Peer {
         }
     }
 
-    /// Ends the session if there is one. The caller lets go of its streams.
+    /// Ends the session if there is one. The caller releases its streams.
     pub(super) fn end(
         &mut self,
         now: Instant,
-        node: &mut Node,
+        shared: &mut Shared,
         cause: Failure,
-        aftermath: Aftermath,
+        ending: SessionEnd,
     ) {
         if let Some(mut session) = self.session.take() {
-            session.abandon(node);
+            session.abandon(shared);
             self.next_sequence = session.intake.next_sequence;
             self.messages_received += session.messages_received;
             self.retransmits += session.retransmits;
-            self.deaf_since = now;
+            self.no_input_since = now;
         }
-        // A half that has been offered may be in a session at the peer's, even if not here.
-        self.nonce = node.entropy.draw();
-        self.outbox.handle_session_end(node, &cause, aftermath);
+        // The peer may have started a session with the old nonce, even if this node has not.
+        self.nonce = shared.entropy.draw();
+        self.outbox.handle_session_end(shared, &cause, ending);
         self.dialler.since = None;
-        if matches!(aftermath, Aftermath::GivenUp) {
-            self.pings.fail(node, &cause);
+        if matches!(ending, SessionEnd::GivenUp) {
+            self.pings.fail(shared, &cause);
             self.outbox.shrink();
             self.dialler.owes_introduction = false;
         }
         self.last_error = Some(Box::new((now, cause.clone())));
-        node.report(&self.name, PeerChange::Ended(cause));
+        shared.report(&self.name, PeerChange::Ended(cause));
     }
 
     pub(super) fn state(&self) -> PeerState {
@@ -187,7 +187,7 @@ impl Peer {
         }
     }
 
-    pub(super) fn status(&self, node: &Node) -> PeerStatus {
+    pub(super) fn status(&self, shared: &Shared) -> PeerStatus {
         let session = self.session.as_deref();
         PeerStatus {
             name: self.name.clone(),
@@ -195,7 +195,7 @@ impl Peer {
             port: self.port.as_deref().cloned(),
             learned: self.learned,
             state: self.state(),
-            session: session.map(|session| session.status(node)),
+            session: session.map(|session| session.status(shared)),
             unsent_messages: self.outbox.len(),
             messages_delivered: self.outbox.delivered,
             messages_received: self.messages_received

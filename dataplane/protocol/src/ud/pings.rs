@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use super::{
     Event, Failure, PingId, Pong, Stall,
     frame::Frame,
-    node::Node,
     rail::RailId,
     routes::PROBE_TOKEN,
     session::{Control, Session},
+    shared::Shared,
 };
 
 pub(super) const MAX_PINGS: usize = 64;
@@ -21,9 +21,10 @@ struct Ping {
     probe: bool,
     deadline: Instant,
     attempts: u32,
-    /// Each try has its own token, so an answer times the right one.
+    /// The token and time of the last try. Each try has a new token, so that the right one is
+    /// timed.
     sent: Option<(u32, Instant)>,
-    /// `None` for a probe that has gone.
+    /// `None` once a probe has been sent, because it is not retried.
     next_try: Option<Instant>,
 }
 
@@ -61,13 +62,18 @@ impl Pings {
         self.waiting.iter().flat_map(times).flatten().min()
     }
 
-    /// Ends those that are late, and sends those that are due.
-    pub(super) fn advance(&mut self, now: Instant, node: &mut Node, session: Option<&mut Session>) {
+    /// Fails the pings that have timed out, and sends those that are due.
+    pub(super) fn advance(
+        &mut self,
+        now: Instant,
+        shared: &mut Shared,
+        session: Option<&mut Session>,
+    ) {
         let stall = if session.is_some() { Stall::NoAnswer } else { Stall::NoContact };
-        self.end(node, |ping| (ping.deadline <= now).then_some(Err(Failure::TimedOut(stall))));
+        self.end(shared, |ping| (ping.deadline <= now).then_some(Err(Failure::TimedOut(stall))));
         let Some(session) = session else { return };
         let has_no_path = |rail| session.routes.over(rail).is_none();
-        self.end(node, |ping| ping.rail.is_some_and(has_no_path).then_some(Err(Failure::NoPath)));
+        self.end(shared, |ping| ping.rail.is_some_and(has_no_path).then_some(Err(Failure::NoPath)));
         for ping in
             self.waiting.iter_mut().filter(|ping| ping.next_try.is_some_and(|time| time <= now))
         {
@@ -81,7 +87,7 @@ impl Pings {
             session.note_activity(now);
             // Only unacknowledged bytes make a session look for another route, or for a restart.
             if ping.attempts > 0 && session.sender.unacknowledged() == 0 {
-                session.sender.backlog.push_frame(Frame::Keepalive);
+                session.sender.send_buffer.push_frame(Frame::Keepalive);
             }
             let least = session.sender.round_trip.timeout();
             let wait = least.saturating_mul(2 << ping.attempts.min(16)).min(MAX_WAIT).max(least);
@@ -93,27 +99,31 @@ impl Pings {
     pub(super) fn handle_pong(
         &mut self,
         now: Instant,
-        node: &mut Node,
+        shared: &mut Shared,
         rail: RailId,
         token: u32,
         delay: Duration,
     ) {
-        let route = node.route(rail);
-        self.end(node, |ping| {
+        let route = shared.route(rail);
+        self.end(shared, |ping| {
             let (_, sent) = ping.sent.filter(|&(own, _)| own == token)?;
             let round_trip = now.saturating_duration_since(sent).saturating_sub(delay);
             Some(Ok(Pong { route: route.clone(), round_trip, attempts: ping.attempts }))
         });
     }
 
-    pub(super) fn fail(&mut self, node: &mut Node, cause: &Failure) {
-        self.end(node, |_| Some(Err(cause.clone())));
+    pub(super) fn fail(&mut self, shared: &mut Shared, cause: &Failure) {
+        self.end(shared, |_| Some(Err(cause.clone())));
     }
 
-    fn end(&mut self, node: &mut Node, result: impl Fn(&Ping) -> Option<Result<Pong, Failure>>) {
+    fn end(
+        &mut self,
+        shared: &mut Shared,
+        result: impl Fn(&Ping) -> Option<Result<Pong, Failure>>,
+    ) {
         self.waiting.retain(|ping| {
             let event = result(ping).map(|result| Event::Pinged { id: ping.id, result });
-            event.map(|event| node.events.push_back(event)).is_none()
+            event.map(|event| shared.events.push_back(event)).is_none()
         });
         if self.waiting.is_empty() {
             self.waiting = Vec::new();

@@ -44,7 +44,7 @@ pub enum RailAddress {
 }
 
 impl RailAddress {
-    /// How likely the two are to reach each other: more is better.
+    /// How likely the two addresses are to reach each other. Higher is better, and `None` is never.
     pub(super) fn affinity(&self, other: &Self) -> Option<u32> {
         let shared_bits = |a: &Gid, b: &Gid| {
             (u128::from_be_bytes(a.0) ^ u128::from_be_bytes(b.0)).leading_zeros()
@@ -101,8 +101,8 @@ impl Rail {
         RemoteRail { id: self.id, label: self.label(), address: self.address, mtu: self.mtu }
     }
 
-    /// The nearest by address. Among equals, the port of the same name, since cluster nodes are
-    /// cabled alike, and then the one with the same number.
+    /// Picks the peer's rail with the nearest address. Ties go to the port of the same name,
+    /// because cluster nodes are cabled alike, and then to the rail with the same id.
     pub(super) fn partner<'a>(&self, remotes: &'a [RemoteRail]) -> Option<&'a RemoteRail> {
         let label = self.label();
         let rank = |remote: &'a RemoteRail| {
@@ -119,7 +119,7 @@ impl Rail {
         self.port.is_some() && matches!(self.address, RailAddress::Udp(_))
     }
 
-    /// Of the device's name and the port's number.
+    /// A hash of the device's name and the port's number.
     pub(super) fn label(&self) -> u32 {
         label_of(self.port.iter().flat_map(|port| port.device.bytes().chain([port.number])))
     }
@@ -131,13 +131,13 @@ pub(super) fn label_of(name: impl IntoIterator<Item = u8>) -> u32 {
     name.into_iter().fold(0x811c_9dc5, step)
 }
 
-/// A rail here and one there, or the direct stream.
+/// A local rail and a remote one, or the direct stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Way {
+pub(super) struct RailPair {
     pub local: RailId,
     pub remote: RailId,
 }
 
-impl Way {
+impl RailPair {
     pub(super) const STREAM: Self = Self { local: RailId::STREAM, remote: RailId::STREAM };
 }

@@ -6,25 +6,26 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::packet::{Ack, FIRST_NUMBER, lead};
+use super::packet::{Ack, FIRST_NUMBER, serial_diff};
 
 /// How far beyond its first unacknowledged byte a sender may go: 330 µs at 100 Gb/s.
 pub(super) const MAX_SPAN: u64 = 4 << 20;
-/// How long a lone packet's acknowledgement waits for data to ride on.
+/// How long the acknowledgement of a single packet waits to be piggybacked on data.
 pub(super) const ACK_DELAY: Duration = Duration::from_millis(1);
 /// What it costs to hold a packet, beyond its bytes.
 const OVERHEAD: usize = 128;
 
 pub(super) struct Receiver {
     received: u64,
-    /// Packets that came before their turn, by offset. They may overlap.
+    /// Out-of-order packets, by offset. They may overlap.
     early: BTreeMap<u64, Box<[u8]>>,
     /// The end of each run of early bytes, by its start.
     runs: BTreeMap<u64, u64>,
     held: usize,
     /// The latest serial, and when it came.
     latest: (u32, Instant),
-    /// The same, from when there were last no gaps. An ACK without gaps must not echo a later one.
+    /// `latest` as it was when there were last no gaps. An ACK without gaps must not echo a later
+    /// serial.
     latest_gapless: (u32, Instant),
     ack_time: Option<Instant>,
 }
@@ -53,7 +54,7 @@ impl Receiver {
         let is_next = offset == self.received && !bytes.is_empty();
         let routine = is_next && !self.has_gaps() && self.ack_time.is_none();
         self.ack_time = Some(if routine { now + ACK_DELAY } else { now });
-        if lead(serial, self.latest.0) > 0 {
+        if serial_diff(serial, self.latest.0) > 0 {
             self.latest = (serial, now);
         }
         let fresh = self.received.checked_sub(offset).and_then(|seen| bytes.get(seen as usize..));
@@ -61,7 +62,7 @@ impl Receiver {
         fresh.unwrap_or_default()
     }
 
-    /// An early packet whose turn has come, and how much of it has been seen already.
+    /// An out-of-order packet that is now next, and how many of its bytes were already delivered.
     pub(super) fn poll_early(&mut self, budget: &mut usize) -> Option<(Box<[u8]>, usize)> {
         let first = self.early.first_entry().filter(|first| *first.key() <= self.received)?;
         let (offset, bytes) = first.remove_entry();
@@ -72,7 +73,7 @@ impl Receiver {
         Some((bytes, seen))
     }
 
-    /// What it has taken from the budget.
+    /// The bytes that it has taken from the shared budget.
     pub(super) fn held(&self) -> usize {
         self.held
     }
@@ -94,7 +95,7 @@ impl Receiver {
         self.ack_time = None;
     }
 
-    /// `with_gaps` says that the packet will name them.
+    /// `with_gaps` is true if the packet will list the gaps.
     pub(super) fn ack(&self, now: Instant, window: u32, with_gaps: bool) -> Ack {
         let (echo, arrived) = if with_gaps { self.latest } else { self.latest_gapless };
         Ack { received: self.received, echo, delay: now.saturating_duration_since(arrived), window }

@@ -1,14 +1,15 @@
 //! Chooses a session's route, and finds out by PINGs which paths work and for what sizes.
 //!
-//! A session starts on its best path, untested. When that falls silent every path is probed, in
-//! rounds. The best that answers takes over, or else the direct stream, and better ones are probed on.
+//! A session starts on its best path, untested. When that falls silent, every path is probed in
+//! rounds. The best path that answers takes over, or else the direct stream. Better paths are still
+//! probed.
 
 use std::time::{Duration, Instant};
 
 use super::{
     PathState, PathStatus,
-    node::Node,
-    rail::{MIN_MTU, Rail, RailAddress, RailId, RemoteRail, Way},
+    rail::{MIN_MTU, Rail, RailAddress, RailId, RailPair, RemoteRail},
+    shared::Shared,
 };
 use crate::PortName;
 
@@ -16,17 +17,17 @@ use crate::PortName;
 const ASSUMED_MTU: u16 = 1024;
 /// The sizes to try when the negotiated one fails: InfiniBand's, and Ethernet's less IPv6 and UDP.
 const SMALLER_SIZES: [u16; 5] = [4096, 2048, 1452, 1024, 512];
-/// Rounds in which only smaller PINGs are answered, before that is put down to their size. Random
+/// A path is a black hole after this many rounds in which only smaller PINGs are answered. Random
 /// loss of 5% each way does this about once in a million times.
 const BLACK_HOLE_EVIDENCE: u8 = 6;
 const MIN_INTERVAL: Duration = Duration::from_millis(25);
 /// So a path that works again is back in use within about this time.
 const MAX_INTERVAL: Duration = Duration::from_secs(2);
-/// Tells a probe's token from that of a caller's ping.
+/// Set in the token of a route probe, and not in that of a caller's ping.
 pub(super) const PROBE_TOKEN: u32 = 1 << 31;
 
 struct Path {
-    route: Way,
+    route: RailPair,
     /// The smaller of the two rails' MTUs.
     negotiated: u16,
     mtu: u16,
@@ -44,7 +45,7 @@ impl Path {
         let between = move |size: &u16| {
             self.state == PathState::Working && (least + 1..self.negotiated).contains(size)
         };
-        // The largest first, so that its answer is first too.
+        // The largest goes first, so that its answer also comes first.
         let smallest = (least < self.negotiated).then_some(least);
         [self.negotiated]
             .into_iter()
@@ -57,14 +58,14 @@ pub(super) struct Routes {
     remotes: Box<[RemoteRail]>,
     /// One for each local rail that has a partner, the best first.
     paths: Box<[Path]>,
-    /// The direct stream comes after every path.
+    /// An index into `paths`. Its length stands for the direct stream.
     current: usize,
     next_round: Option<Instant>,
     interval: Duration,
     round: u32,
     /// Answers to rounds up to this one are from before the last silence.
     stale_round: u32,
-    /// The last that counted as evidence, since the network may duplicate an answer.
+    /// The last round that counted as evidence, because the network may duplicate an answer.
     counted_round: u32,
     needs_stream: bool,
 }
@@ -80,7 +81,7 @@ impl Routes {
         rails.sort_by_key(|rail| (rail.port.is_none(), rail.port.as_ref() != preferred));
         let path = |rail: &Rail| {
             let remote = rail.partner(&remotes)?;
-            let route = Way { local: rail.id, remote: remote.id };
+            let route = RailPair { local: rail.id, remote: remote.id };
             let negotiated = rail.mtu.min(remote.mtu);
             let (mtu, state) = (negotiated.min(ASSUMED_MTU), PathState::Untested);
             Some(Path { route, negotiated, mtu, state, evidence: 0 })
@@ -104,8 +105,8 @@ impl Routes {
         &self.remotes
     }
 
-    pub(super) fn current(&self) -> Way {
-        self.paths.get(self.current).map_or(Way::STREAM, |path| path.route)
+    pub(super) fn current(&self) -> RailPair {
+        self.paths.get(self.current).map_or(RailPair::STREAM, |path| path.route)
     }
 
     /// `None` on the stream.
@@ -122,7 +123,7 @@ impl Routes {
         self.needs_stream
     }
 
-    pub(super) fn over(&self, local: RailId) -> Option<Way> {
+    pub(super) fn over(&self, local: RailId) -> Option<RailPair> {
         self.paths.iter().map(|path| path.route).find(|route| route.local == local)
     }
 
@@ -141,7 +142,7 @@ impl Routes {
         }
     }
 
-    /// Returns whether that is news.
+    /// Returns whether the current path was not already known to be silent.
     pub(super) fn handle_silence(&mut self, now: Instant) -> bool {
         if self.paths.get(self.current).is_none_or(|path| path.state == PathState::Silent) {
             return false;
@@ -160,8 +161,8 @@ impl Routes {
     /// Returns the path if this shows it to be a black hole for larger packets.
     pub(super) fn handle_pong(
         &mut self,
-        node: &Node,
-        route: Way,
+        shared: &Shared,
+        route: RailPair,
         token: u32,
         size: u16,
     ) -> Option<PathStatus> {
@@ -185,15 +186,15 @@ impl Routes {
         }
         self.counted_round = round;
         path.evidence = path.evidence.saturating_add(1);
-        (path.evidence == BLACK_HOLE_EVIDENCE).then(|| self.status(node, index))?
+        (path.evidence == BLACK_HOLE_EVIDENCE).then(|| self.status(shared, index))?
     }
 
     /// Ends a round and starts the next, by calling `probe` with each route, token and size.
     pub(super) fn handle_timeout(
         &mut self,
         now: Instant,
-        (patience, stream_is_open): (Duration, bool),
-        mut probe: impl FnMut(Way, u32, u16),
+        (timeout, stream_is_open): (Duration, bool),
+        mut probe: impl FnMut(RailPair, u32, u16),
     ) {
         if self.next_round.take_if(|round| *round <= now).is_none() {
             return;
@@ -216,20 +217,20 @@ impl Routes {
             {
                 path.sizes_to_probe()
                     .for_each(|size| probe(path.route, PROBE_TOKEN | self.round, size));
-                self.next_round = Some(now + self.interval.max(patience));
+                self.next_round = Some(now + self.interval.max(timeout));
             }
         }
         self.interval = (2 * self.interval).min(MAX_INTERVAL);
     }
 
-    pub(super) fn statuses(&self, node: &Node) -> Vec<PathStatus> {
-        (0..self.paths.len()).filter_map(|index| self.status(node, index)).collect()
+    pub(super) fn statuses(&self, shared: &Shared) -> Vec<PathStatus> {
+        (0..self.paths.len()).filter_map(|index| self.status(shared, index)).collect()
     }
 
-    fn status(&self, node: &Node, index: usize) -> Option<PathStatus> {
+    fn status(&self, shared: &Shared, index: usize) -> Option<PathStatus> {
         let Path { route, negotiated, mtu, state, evidence } = self.paths[index];
         Some(PathStatus {
-            route: node.route(route.local),
+            route: shared.route(route.local),
             address: self.address(route.remote)?.to_string(),
             state,
             negotiated_mtu: negotiated,

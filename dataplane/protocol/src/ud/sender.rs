@@ -1,7 +1,7 @@
 //! Cuts a session's bytes into packets, and sends again only those that were lost.
 //!
-//! A packet is named by its bytes' offset, so lost ones can be cut again for a smaller MTU or go by
-//! another route. Each transmission has a serial of its own, which the receiver echoes.
+//! A packet is identified by its bytes' offset, so lost bytes can be cut again for a smaller MTU or
+//! sent by another route. Each transmission has its own serial, which the receiver echoes.
 
 use std::{
     collections::VecDeque,
@@ -10,22 +10,22 @@ use std::{
 };
 
 use super::{
-    backlog::Backlog,
-    nudge::Nudges,
     pacing::{Congestion, RoundTrip},
-    packet::{Ack, DATA_HEADER_LEN, FIRST_NUMBER, Gaps, lead},
+    packet::{Ack, DATA_HEADER_LEN, FIRST_NUMBER, Gaps, serial_diff},
     receiver::MAX_SPAN,
+    send_buffer::SendBuffer,
+    tail_loss::TailLossProbes,
 };
 
 /// A packet is lost once this many later ones have arrived, as in TCP and QUIC.
 const OVERTAKEN: i32 = 3;
-/// Until the receiver has named its own.
+/// Used until the receiver advertises its window.
 const INITIAL_PEER_WINDOW: u32 = 16 << 10;
-/// Leaves many tries before a peer is given up.
+/// Caps the backoff, so that there are many retries before a peer is given up.
 const MAX_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Fate {
+enum PacketState {
     InFlight,
     Lost,
     Arrived,
@@ -37,7 +37,7 @@ struct Packet {
     length: u32,
     serial: u32,
     sent: Instant,
-    fate: Fate,
+    state: PacketState,
     resent: bool,
 }
 
@@ -51,8 +51,8 @@ impl Packet {
     }
 }
 
-/// A packet to send, whose bytes are in the backlog.
-pub(super) struct Departure {
+/// A packet to send. Its bytes are in the send buffer.
+pub(super) struct OutgoingPacket {
     pub serial: u32,
     pub offset: u64,
     pub length: usize,
@@ -60,7 +60,7 @@ pub(super) struct Departure {
 }
 
 pub(super) struct Sender {
-    pub backlog: Backlog,
+    pub send_buffer: SendBuffer,
     pub round_trip: RoundTrip,
     congestion: Congestion,
     /// From the first unacknowledged byte to `next_offset`, in order.
@@ -83,18 +83,18 @@ pub(super) struct Sender {
     /// When the wait for an acknowledgement last began, and how many waits have run out in a row.
     timer_start: Instant,
     timeouts: u32,
-    /// The serial and time of a packet that timed out. Were its late echo not timed, a round trip
-    /// longer than the timeout could never be learnt.
+    /// The serial and send time of a packet that timed out. Its late echo is still timed, or a
+    /// round trip longer than the timeout could never be learned.
     timed_out: Option<(u32, Instant)>,
     /// After a timeout, one packet goes whatever the windows say.
     may_probe: bool,
-    nudges: Nudges,
+    tail_loss: TailLossProbes,
 }
 
 impl Sender {
     pub(super) fn new(now: Instant, round_trip: Duration, capacity: usize, reliable: bool) -> Self {
         Self {
-            backlog: Backlog::default(),
+            send_buffer: SendBuffer::default(),
             round_trip: RoundTrip::new(round_trip),
             congestion: Congestion::new(capacity),
             packets: VecDeque::new(),
@@ -113,7 +113,7 @@ impl Sender {
             timeouts: 0,
             timed_out: None,
             may_probe: false,
-            nudges: Nudges::new(now),
+            tail_loss: TailLossProbes::new(now),
         }
     }
 
@@ -122,16 +122,16 @@ impl Sender {
     }
 
     pub(super) fn unsent(&self) -> u64 {
-        self.backlog.end() - self.next_offset
+        self.send_buffer.end() - self.next_offset
     }
 
     pub(super) fn unacknowledged(&self) -> u64 {
-        self.backlog.end() - self.acknowledged
+        self.send_buffer.end() - self.acknowledged
     }
 
-    /// `more` says that the caller could add to the backlog.
+    /// `more` is true if the caller has more bytes for the send buffer.
     pub(super) fn can_send(&self, more: bool) -> bool {
-        self.nudges.is_due() || self.can_send_bytes(more)
+        self.tail_loss.is_due() || self.can_send_bytes(more)
     }
 
     fn can_send_bytes(&self, more: bool) -> bool {
@@ -141,21 +141,22 @@ impl Sender {
         open && (self.lost > 0 || (in_span && (more || self.unsent() > 0)))
     }
 
-    pub(super) fn poll_departure(&mut self, now: Instant) -> Option<Departure> {
+    pub(super) fn poll_packet(&mut self, now: Instant) -> Option<OutgoingPacket> {
         if !self.can_send_bytes(false) {
-            return self.nudges.is_due().then(|| self.nudge(now));
+            return self.tail_loss.is_due().then(|| self.tail_loss_probe(now));
         }
-        let (serial, fate) = (self.next_serial, Fate::InFlight);
+        let (serial, state) = (self.next_serial, PacketState::InFlight);
         let packet = if self.lost > 0 {
             let from = self.packets.partition_point(|packet| packet.offset < self.lost_from);
-            let packet = self.packets.range_mut(from..).find(|packet| packet.fate == Fate::Lost)?;
-            *packet = Packet { serial, sent: now, fate, resent: true, ..*packet };
+            let packet =
+                self.packets.range_mut(from..).find(|packet| packet.state == PacketState::Lost)?;
+            *packet = Packet { serial, sent: now, state, resent: true, ..*packet };
             (self.lost, self.lost_from) = (self.lost - 1, packet.end());
             *packet
         } else {
             let (offset, length) =
                 (self.next_offset, self.unsent().min(self.capacity as u64) as u32);
-            let packet = Packet { offset, length, serial, sent: now, fate, resent: false };
+            let packet = Packet { offset, length, serial, sent: now, state, resent: false };
             self.next_offset = packet.end();
             self.packets.push_back(packet);
             packet
@@ -166,16 +167,17 @@ impl Sender {
         self.in_flight += packet.cost();
         (self.next_serial, self.may_probe) = (serial.wrapping_add(1), false);
         let Packet { offset, length, resent, .. } = packet;
-        self.nudges.note_packet(now);
+        self.tail_loss.note_packet(now);
         if resent {
-            self.nudges.note_loss(now);
+            self.tail_loss.note_loss(now);
         }
-        Some(Departure { serial, offset, length: length as usize, resent })
+        Some(OutgoingPacket { serial, offset, length: length as usize, resent })
     }
 
     /// Returns whether the first unacknowledged byte has moved.
     pub(super) fn handle_ack(&mut self, now: Instant, ack: Ack, gaps: Gaps<'_>) -> bool {
-        let possible = ack.received <= self.next_offset && lead(ack.echo, self.next_serial) < 0;
+        let possible =
+            ack.received <= self.next_offset && serial_diff(ack.echo, self.next_serial) < 0;
         if !possible || ack.received < self.acknowledged {
             return false;
         }
@@ -183,7 +185,7 @@ impl Sender {
         if let Some((_, sent)) = self.timed_out.take_if(|(serial, _)| *serial == ack.echo) {
             self.record_round_trip(now, sent, ack);
         }
-        if let Some(sent) = self.nudges.handle_echo(ack.echo) {
+        if let Some(sent) = self.tail_loss.handle_echo(ack.echo) {
             self.record_round_trip(now, sent, ack);
         }
         let (in_flight, mut reported) = (self.in_flight, ack.received);
@@ -193,30 +195,32 @@ impl Sender {
             arrived += self.mark_arrived(now, run, ack);
         }
         while self.packets.pop_front_if(|packet| packet.end() <= ack.received).is_some() {}
-        // A packet may have arrived in part, as an earlier cut. It is kept whole.
-        self.backlog.drop_before(self.packets.front().map_or(ack.received, |first| first.offset));
+        // Part of a packet may have arrived before it was cut again. The whole packet is kept.
+        self.send_buffer
+            .drop_before(self.packets.front().map_or(ack.received, |first| first.offset));
         if arrived > 0 {
             (self.timer_start, self.timeouts) = (now, 0);
-            self.nudges.note_arrival(now);
+            self.tail_loss.note_arrival(now);
             self.congestion.handle_ack(arrived, in_flight);
         }
-        if lead(ack.echo, self.echo.0) >= 0 {
+        if serial_diff(ack.echo, self.echo.0) >= 0 {
             self.echo = (ack.echo, if gaps.is_full() { reported } else { u64::MAX });
             self.detect_loss(now);
         }
         std::mem::replace(&mut self.acknowledged, ack.received) < ack.received
     }
 
-    /// `is_urgent` says that a message waits for what is in flight. Else the peer may be in no hurry.
+    /// `is_urgent` is true if a message waits for the bytes in flight. Only then are tail-loss
+    /// probes sent.
     pub(super) fn poll_timeout(&self, is_urgent: bool) -> Option<Instant> {
-        let deadlines = [self.loss_timer, self.nudge_time(is_urgent), self.retransmit_time()];
+        let deadlines = [self.loss_timer, self.tail_loss_time(is_urgent), self.retransmit_time()];
         deadlines.into_iter().flatten().min()
     }
 
     /// Returns whether the wait for an acknowledgement has run out.
     pub(super) fn handle_timeout(&mut self, now: Instant, is_urgent: bool) -> bool {
-        if self.nudge_time(is_urgent).is_some_and(|time| time <= now) {
-            self.nudges.handle_timeout();
+        if self.tail_loss_time(is_urgent).is_some_and(|time| time <= now) {
+            self.tail_loss.handle_timeout();
         }
         if self.loss_timer.is_some_and(|timer| timer <= now) {
             self.detect_loss(now);
@@ -225,7 +229,7 @@ impl Sender {
             return false;
         }
         // Only the oldest goes again. Its acknowledgement will show what else is missing.
-        self.set_fate(0, Fate::Lost);
+        self.set_state(0, PacketState::Lost);
         if self.timeouts == 0 {
             self.timed_out = Some((self.packets[0].serial, self.packets[0].sent));
         }
@@ -239,19 +243,23 @@ impl Sender {
     /// What was in flight on the old route goes again on the new.
     pub(super) fn change_route(&mut self, now: Instant, capacity: usize, reliable: bool) {
         self.round_trip = RoundTrip::new(self.round_trip.smoothed());
-        (self.congestion, self.nudges) = (Congestion::new(capacity), Nudges::new(now));
+        (self.congestion, self.tail_loss) = (Congestion::new(capacity), TailLossProbes::new(now));
         (self.reliable, self.capacity) = (reliable, capacity);
         (self.timer_start, self.timeouts, self.loss_timer) = (now, 0, None);
         let cut = |packet: &Packet| {
             let packet = *packet;
-            let fate = if packet.fate == Fate::Arrived { Fate::Arrived } else { Fate::Lost };
+            let state = if packet.state == PacketState::Arrived {
+                PacketState::Arrived
+            } else {
+                PacketState::Lost
+            };
             (packet.offset..packet.end()).step_by(capacity).map(move |offset| {
                 let length = (packet.end() - offset).min(capacity as u64) as u32;
-                Packet { offset, length, fate, ..packet }
+                Packet { offset, length, state, ..packet }
             })
         };
         self.packets = self.packets.iter().flat_map(cut).collect();
-        self.lost = self.packets.iter().filter(|packet| packet.fate == Fate::Lost).count();
+        self.lost = self.packets.iter().filter(|packet| packet.state == PacketState::Lost).count();
         (self.in_flight, self.lost_from, self.timed_out) = (0, 0, None);
     }
 
@@ -265,19 +273,19 @@ impl Sender {
 
     pub(super) fn shrink(&mut self) {
         self.packets.shrink_to_fit();
-        self.backlog.shrink();
+        self.send_buffer.shrink();
     }
 
-    fn nudge(&mut self, now: Instant) -> Departure {
+    fn tail_loss_probe(&mut self, now: Instant) -> OutgoingPacket {
         let serial = self.next_serial;
         self.next_serial = serial.wrapping_add(1);
-        self.nudges.note_nudge(now, serial);
-        Departure { serial, offset: self.next_offset, length: 0, resent: false }
+        self.tail_loss.note_probe(now, serial);
+        OutgoingPacket { serial, offset: self.next_offset, length: 0, resent: false }
     }
 
-    fn nudge_time(&self, is_urgent: bool) -> Option<Instant> {
+    fn tail_loss_time(&self, is_urgent: bool) -> Option<Instant> {
         let may_help = is_urgent && !self.reliable && self.in_flight > 0 && self.timeouts == 0;
-        may_help.then(|| self.nudges.poll_timeout(self.round_trip.smoothed()))?
+        may_help.then(|| self.tail_loss.poll_timeout(self.round_trip.smoothed()))?
     }
 
     fn retransmit_time(&self) -> Option<Instant> {
@@ -287,27 +295,27 @@ impl Sender {
         (!self.packets.is_empty()).then(|| self.timer_start + wait)
     }
 
-    /// Returns the cost of the packets that are news.
+    /// Returns the cost of the newly acknowledged packets.
     fn mark_arrived(&mut self, now: Instant, run: Range<u64>, ack: Ack) -> u64 {
-        let mut news = 0;
+        let mut newly_acknowledged = 0;
         for index in self.packets.partition_point(|packet| packet.offset < run.start).. {
             let Some(&packet) = self.packets.get(index).filter(|packet| packet.end() <= run.end)
             else {
                 break;
             };
-            if packet.fate == Fate::InFlight && packet.serial == ack.echo {
+            if packet.state == PacketState::InFlight && packet.serial == ack.echo {
                 self.record_round_trip(now, packet.sent, ack);
             }
-            if packet.fate != Fate::Arrived {
-                news += packet.cost();
-                self.set_fate(index, Fate::Arrived);
+            if packet.state != PacketState::Arrived {
+                newly_acknowledged += packet.cost();
+                self.set_state(index, PacketState::Arrived);
             }
         }
-        news
+        newly_acknowledged
     }
 
     fn record_round_trip(&mut self, now: Instant, sent: Instant, ack: Ack) {
-        // The true delay may be far longer, as when a route has been down since.
+        // The field is saturated. The true delay may be far longer, as when a route has been down.
         if ack.delay >= Ack::MAX_DELAY {
             return;
         }
@@ -320,17 +328,18 @@ impl Sender {
         let (echo, reported) = self.echo;
         for index in 0..self.packets.len() {
             let packet = self.packets[index];
-            let overtaken = lead(echo, packet.serial);
-            // Whatever follows a first transmission was sent after it.
+            let overtaken = serial_diff(echo, packet.serial);
+            // Every packet after a first transmission was sent later, so none of them was overtaken
+            // either.
             if packet.offset >= reported || (overtaken <= 0 && !packet.resent) {
                 break;
             }
-            if packet.fate != Fate::InFlight || overtaken <= 0 {
+            if packet.state != PacketState::InFlight || overtaken <= 0 {
                 continue;
             }
             let deadline = packet.sent + self.round_trip.reordering();
             if overtaken >= OVERTAKEN || deadline <= now {
-                self.set_fate(index, Fate::Lost);
+                self.set_state(index, PacketState::Lost);
                 self.congestion.handle_loss(now, packet.sent);
             } else {
                 self.loss_timer =
@@ -339,14 +348,14 @@ impl Sender {
         }
     }
 
-    fn set_fate(&mut self, index: usize, fate: Fate) {
+    fn set_state(&mut self, index: usize, state: PacketState) {
         let packet = &mut self.packets[index];
-        match std::mem::replace(&mut packet.fate, fate) {
-            Fate::InFlight => self.in_flight -= packet.cost(),
-            Fate::Lost => self.lost -= 1,
-            Fate::Arrived => {}
+        match std::mem::replace(&mut packet.state, state) {
+            PacketState::InFlight => self.in_flight -= packet.cost(),
+            PacketState::Lost => self.lost -= 1,
+            PacketState::Arrived => {}
         }
-        if fate == Fate::Lost {
+        if state == PacketState::Lost {
             (self.lost, self.lost_from) = (self.lost + 1, self.lost_from.min(packet.offset));
         }
     }

@@ -1,4 +1,4 @@
-//! What the engine shows of itself and its peers.
+//! The status of the engine and of its peers.
 
 use std::{
     net::SocketAddr,
@@ -13,11 +13,11 @@ use crate::{PortName, stream::PoolStatus};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum PeerState {
-    /// There is none, and nothing needs one.
+    /// There is no session, and nothing needs one.
     Idle,
     /// First contact is being made.
     Connecting,
-    /// There is one. An idle peer is not tested, so it may have gone.
+    /// There is a session. An idle peer is not tested, so it may have gone.
     Connected,
     /// It did not answer, or refused. The next message tries again.
     Lost,
@@ -27,7 +27,7 @@ pub enum PeerState {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum PathState {
-    /// Nothing has been answered on it, or missed.
+    /// The path has not been used yet.
     Untested,
     /// It was answered when it was last used.
     Working,
@@ -41,7 +41,7 @@ pub enum PathState {
 pub struct PathStatus {
     /// This node's end.
     pub route: Route,
-    /// The peer's end, in words.
+    /// The peer's end, as text.
     pub address: String,
     /// Whether it works.
     pub state: PathState,
@@ -85,15 +85,15 @@ pub struct PeerStatus {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct SessionStatus {
-    /// The peer's, which is different at each of its starts.
+    /// The peer's epoch, which is different at each of its starts.
     pub epoch: u64,
     /// The route in use.
     pub route: Route,
     /// Whether a better route has failed, or the two nodes have no kind of rail in common.
     pub is_fallback: bool,
-    /// The best first.
+    /// Its paths, the best first.
     pub paths: Vec<PathStatus>,
-    /// Smoothed.
+    /// The smoothed round trip.
     pub round_trip: Duration,
     /// The cluster key that packets are sent with.
     pub key_id: Option<u8>,
@@ -125,11 +125,11 @@ pub struct ChannelStatus {
 pub struct Counters {
     /// Sent messages that ended as delivered.
     pub messages_delivered: u64,
-    /// Those that timed out.
+    /// Sent messages that timed out.
     pub messages_timed_out: u64,
-    /// Those that were cancelled.
+    /// Sent messages that were cancelled.
     pub messages_cancelled: u64,
-    /// Those that failed in any other way.
+    /// Sent messages that failed in any other way.
     pub messages_failed: u64,
     /// The data of delivered messages.
     pub bytes_delivered: u64,
@@ -137,7 +137,7 @@ pub struct Counters {
     pub messages_received: u64,
     /// Their data.
     pub bytes_received: u64,
-    /// Messages in the inbox that their senders withdrew, or that were purged.
+    /// Messages that were removed from the inbox unread: cancelled, evicted or purged.
     pub messages_discarded: u64,
     /// Their data.
     pub bytes_discarded: u64,
@@ -145,13 +145,13 @@ pub struct Counters {
     pub pushbacks: u64,
     /// Packets that were sent again.
     pub retransmits: u64,
-    /// Waits for an acknowledgement that ran out.
+    /// Retransmission timeouts.
     pub timeouts: u64,
     /// Packets that were dropped as unreadable.
     pub packets_malformed: u64,
-    /// Those of a session that has ended, or has yet to begin.
+    /// Packets of a session that has ended, or has yet to begin.
     pub packets_stale: u64,
-    /// Those without a valid tag.
+    /// Packets without a valid authentication tag.
     pub packets_unauthenticated: u64,
     /// Times that a peer moved to another route.
     pub route_changes: u64,
@@ -159,11 +159,11 @@ pub struct Counters {
     pub peers_lost: u64,
     /// Streams that this node dialled.
     pub dials: u64,
-    /// Those that failed.
+    /// Dials that failed.
     pub dials_failed: u64,
     /// Callers that were turned away at first contact.
     pub callers_refused: u64,
-    /// Streams that were closed for their bytes, or for taking too long.
+    /// Streams that were closed for invalid bytes, or for taking too long.
     pub streams_dropped: u64,
 }
 
@@ -171,11 +171,11 @@ pub struct Counters {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Traffic {
-    /// Packets of every kind.
+    /// Packets sent, of every kind.
     pub packets_sent: u64,
     /// Their bytes, weft's headers included.
     pub bytes_sent: u64,
-    /// Dropped ones included.
+    /// Packets received, dropped ones included.
     pub packets_received: u64,
     /// Their bytes.
     pub bytes_received: u64,
@@ -205,7 +205,7 @@ pub struct Status {
     pub unsent_bytes: u64,
     /// The I/O engines for first contact.
     pub bootstrap_pool: PoolStatus,
-    /// Those for direct streams that have yet to join a peer.
+    /// The I/O engines for direct streams that are not attached to a peer yet.
     pub direct_pool: PoolStatus,
     /// Streams that have a deadline.
     pub temporary_streams: usize,

@@ -22,15 +22,16 @@ pub(super) const MESSAGE_OVERHEAD: u64 = 256;
 
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// This node's, which must pass [`is_valid_name`].
+    /// This node's name, which must pass [`is_valid_name`].
     pub name: Arc<str>,
-    /// Different at each start.
+    /// A number that is different at each start.
     pub epoch: u64,
     /// Where its streams are accepted.
     pub listen: SocketAddr,
     /// Bytes of messages that have arrived or are arriving: at least 1 MiB.
     pub inbox: u64,
-    /// Confirms a message only once it is consumed or stored. The caller then obeys `poll_write`.
+    /// Confirms a message only once it is consumed or stored. The caller must then carry out each
+    /// `poll_write`.
     pub stores_messages: bool,
     /// The `sequence` of each peer's first message.
     pub first_sequence: u32,
@@ -82,30 +83,30 @@ pub struct SendId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PingId(pub(super) u64);
 
-/// What a sender says of a message, beside its data.
+/// A message's metadata.
 #[derive(Clone, Copy, Debug)]
-pub struct Heading {
+pub struct MessageHeader {
     pub channel: u32,
     pub tag: u64,
     pub trace: Option<TraceContext>,
 }
 
-impl Heading {
+impl MessageHeader {
     pub fn new(channel: u32, tag: u64) -> Self {
         Self { channel, tag, trace: None }
     }
 }
 
-/// What a node says of itself when it is asked.
+/// The identity that a node gives in its greeting.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Identity {
     pub name: Arc<str>,
     pub epoch: u64,
-    /// The IP address that it was asked from.
+    /// The IP address of the stream's other end, as that node sees it.
     pub asker: IpAddr,
 }
 
-/// Tells a message from every other, whichever node restarts. It is shown as 32 hexadecimal digits.
+/// Identifies a message, even across restarts of either node. It is shown as 32 hexadecimal digits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct MessageId {
     /// Random, and new at each start of the node that received the message.
@@ -148,12 +149,13 @@ impl Message {
     }
 }
 
-/// A change to the stored messages, to be made whole or not at all.
+/// A change to the stored messages, which must be atomic.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Write {
     /// These must survive a power cut before the write is finished, since that confirms them.
     Store(Vec<Message>),
-    /// The messages at these positions have left the inbox. One that comes back is only a repeat.
+    /// The messages at these positions have left the inbox. If a power cut undoes this, they are
+    /// only repeated.
     Remove(Vec<u64>),
 }
 
@@ -204,7 +206,7 @@ pub struct Delivery {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PingOptions {
-    /// Only over this port or UDP, whatever the peer's own route is.
+    /// Sends it only over this port or UDP, whatever the peer's own route is.
     pub route: Option<Route>,
     /// Makes it a probe, which is never sent again.
     pub probe: bool,
@@ -222,9 +224,9 @@ impl Default for PingOptions {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Pong {
-    /// The way that it went and came.
+    /// The route that the ping and its answer took.
     pub route: Route,
-    /// That of the last attempt, less the time that the answer waited in the peer's engine.
+    /// The last attempt's round trip, less the time that the answer waited in the peer's engine.
     pub round_trip: Duration,
     /// How often it was sent.
     pub attempts: u32,
@@ -240,7 +242,7 @@ pub struct Transmit {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
-    /// A message has ended. Each does so once.
+    /// A sent message has ended. This comes once for each.
     Sent {
         id: SendId,
         result: Result<Delivery, SendFailure>,
@@ -259,7 +261,7 @@ pub enum Event {
         origin: Arc<str>,
         channel: u32,
     },
-    /// Two addresses claim one name. Each conflict is told once, while it lasts.
+    /// Two addresses claim one name. Each conflict is reported once while it lasts.
     NameConflict(Arc<NameConflict>),
     Peer {
         name: Arc<str>,
@@ -270,7 +272,7 @@ pub enum Event {
         caller: SocketAddr,
         refusal: Refusal,
     },
-    /// Whatever the caller keeps in order to reach this address may be stale.
+    /// This address has stopped answering, so its address handle or path may be stale.
     Silent {
         rail: RailId,
         address: RailAddress,
@@ -291,14 +293,14 @@ pub enum PeerChange {
     /// A session has begun.
     #[non_exhaustive]
     Met {
-        /// The peer's, which is different at each of its starts.
+        /// The peer's epoch, which is different at each of its starts.
         epoch: u64,
         /// The route that is tried first.
         route: Route,
         /// When this node began to dial, if it did.
         dialled: Option<Instant>,
     },
-    /// The session has ended, or none could be had.
+    /// The session has ended, or first contact has failed.
     Ended(Failure),
     /// Its packets take another route.
     #[non_exhaustive]

@@ -11,11 +11,12 @@ use crate::{Address, Error, PortName, TraceContext};
 pub struct Config {
     /// This node's name, by which its peers must add it: letters, digits, `-`, `_` and `.`.
     pub name: String,
-    /// Where to take streams and UDP. With port 0, the system picks one for both.
+    /// Where to listen for TCP and UDP. With port 0, the system picks one port for both.
     pub listen: Address,
     /// The cluster keys. Without one, everything must stay on loopback.
     pub keys: Keyring,
-    /// Lifts that rule, so that anyone who can reach the node may send it messages.
+    /// Allows messaging beyond loopback without a key, so that anyone who can reach the node may
+    /// send to it.
     pub allow_unauthenticated: bool,
     /// Bytes of messages that have arrived or are arriving: 256 MiB by default, and at least 1 MiB.
     pub inbox: u64,
@@ -37,7 +38,8 @@ pub struct Config {
     pub ports: Option<Vec<PortName>>,
     /// The traffic class of RDMA packets.
     pub traffic_class: u8,
-    /// Their service level on RoCE, from 0 to 7, which is the VLAN priority. On InfiniBand the SA picks it.
+    /// The service level of RoCE packets, from 0 to 7, which is the VLAN priority. On InfiniBand
+    /// the SA picks it.
     pub service_level: u8,
     /// Up to eight network interfaces that get a UDP socket each, for the probe mesh alone.
     pub probe_interfaces: Vec<String>,
@@ -69,7 +71,7 @@ impl Config {
         }
     }
 
-    /// Whether this configuration would expose an open node if it had these keys.
+    /// Fails if these keys would leave the node reachable beyond loopback without authentication.
     pub(super) fn check_keys(&self, keys: &Keyring) -> Result<(), Error> {
         let has_ports = self.ports.as_ref().is_some_and(|ports| !ports.is_empty());
         let is_exposed =
@@ -87,7 +89,7 @@ impl Config {
             return Err(Error::invalid("service_level", "must be from 0 to 7"));
         }
         self.listen.validate()?;
-        let patience = Duration::from_secs(1)..=Duration::from_secs(3600);
+        let allowed_timeouts = Duration::from_secs(1)..=Duration::from_secs(3600);
         let rules = [
             (
                 ud::is_valid_name(&self.name),
@@ -96,7 +98,11 @@ impl Config {
             ),
             (self.inbox >= 1 << 20, "inbox", "must be at least 1 MiB"),
             ((1..=1 << 24).contains(&self.max_peers), "max_peers", "must be from 1 to 16777216"),
-            (patience.contains(&self.peer_timeout), "peer_timeout", "must be from 1 s to 1 h"),
+            (
+                allowed_timeouts.contains(&self.peer_timeout),
+                "peer_timeout",
+                "must be from 1 s to 1 h",
+            ),
             (
                 self.udp_mtu.is_none_or(|mtu| (ud::MIN_MTU..=udp::MAX_MTU).contains(&mtu)),
                 "udp_mtu",

@@ -34,7 +34,7 @@ pub(crate) struct Driver {
     pub(super) mesh: Option<Mesh>,
     verbs: VerbsRails,
     verbs_has_work: bool,
-    /// Whether callers may have left something to send, or have been given the chance to.
+    /// Whether callers may have queued something to send, or were woken and may be about to.
     pub(super) needs_flush: bool,
     /// Messages that have come since the last flush.
     arrivals: usize,
@@ -132,9 +132,9 @@ impl Driver {
         }
     }
 
-    /// For a send that is being awaited. The first after a lone arrival is most likely its answer,
-    /// with nothing to share a packet with, and so it leaves at once.
-    pub(super) fn hasten_answer(&mut self) {
+    /// Called when a send is awaited. The first send after a single arrival is most likely its
+    /// reply, with nothing to batch it with, so it is transmitted at once.
+    pub(super) fn flush_reply(&mut self) {
         if mem::take(&mut self.arrivals) == 1 {
             self.transmit_datagrams(Instant::now());
         }
@@ -161,7 +161,8 @@ impl Driver {
             self.events.publish(|| Event::RailsChanged(self.rails().into()));
         }
         let is_due = |engine: &Engine| engine.poll_timeout().is_some_and(|time| time <= now);
-        // An idle read takes one datagram. After a stall, what a timer waits for may lie behind it.
+        // An idle read takes only one datagram. When a timer is due, the acknowledgement that it
+        // waits for may be further back.
         let is_idle = is_idle && !active && !is_due(&self.engine);
         active |= self.udp.receive(now, &mut self.engine, is_idle);
         // Reading may have taken long. Round trips are timed from here, and so is a session's end.
@@ -174,14 +175,15 @@ impl Driver {
             self.engine.handle_timeout(now());
         }
         self.deliver_events();
-        // After an arrival the jobs run first, so that an answer and the confirmation share a packet.
+        // After an arrival the receivers run first, so that a reply and the confirmation share a
+        // packet.
         self.needs_flush || (self.transmit(now()) | active)
     }
 
     fn transmit(&mut self, now: Instant) -> bool {
         let mut active = self.transmit_datagrams(now);
         active |= self.interfaces.transmit(now, &self.context.registry, &mut self.engine);
-        active |= self.streams.obey(now, &mut self.engine);
+        active |= self.streams.run_commands(now, &mut self.engine);
         self.deliver_events();
         self.stopping.iter().for_each(|turned| turned.notify_waiters());
         active
@@ -276,7 +278,7 @@ impl Driver {
         self.verbs.rails().into_iter().chain([self.udp.rail()])
     }
 
-    /// Peers are told one window, so it is that of the rails that they prefer.
+    /// Peers are told a single receive window, so it is that of the preferred rails.
     fn apply_rails(&mut self, now: Instant) {
         self.engine
             .set_receive_window(self.verbs.receive_window().unwrap_or(self.udp.receive_window()));

@@ -10,7 +10,7 @@ use weft_protocol::ud::{Engine, MAX_RAILS, Rail, RailId, RailName};
 
 use super::udp::UdpRail;
 
-/// Their rails are numbered down from the last, and RDMA ports' up from the first.
+/// Interfaces take rail ids from the highest down, and RDMA ports from the lowest up.
 pub(super) const MAX_INTERFACES: usize = 8;
 
 struct Interface {
@@ -33,7 +33,7 @@ impl Interfaces {
         Self((0..MAX_RAILS as u8).rev().zip(names).map(interface).collect())
     }
 
-    /// Opens those that have come, or have another address of the same IP version as `listen`.
+    /// Binds the interfaces that are new, or whose address of `listen`'s IP version has changed.
     pub(super) fn refresh(&mut self, registry: &Registry, listen: SocketAddr) {
         for interface in &mut self.0 {
             let ip = address_of(&interface.name, listen.is_ipv4());

@@ -1,4 +1,4 @@
-//! What the probe mesh needs beyond the engine: host names looked up, and round trips counted.
+//! The parts of the probe mesh outside the engine: DNS lookups and round-trip histograms.
 
 use std::{
     collections::HashMap,
@@ -14,7 +14,7 @@ use weft_protocol::ud::Engine;
 use super::{CallError, MeshReport, RailName, Target};
 use crate::Histogram;
 
-/// Twice the greatest fan-out. More wait only behind a name server that does not answer.
+/// Twice the largest fan-out. The queue fills only if the name server does not answer.
 const MAX_LOOKUPS: usize = 128;
 
 /// A node's part in the probe mesh.
@@ -54,7 +54,7 @@ impl Mesh {
         }
     }
 
-    /// Nothing wakes the worker for these: the prober's own timer does.
+    /// Lookups do not wake the worker. Their results are collected when the prober's timer fires.
     pub(super) fn deliver_lookups(&self, engine: &mut Engine, needs_loopback: bool) {
         for (target, found) in self.found.try_iter() {
             let found =

@@ -9,7 +9,7 @@ use std::{
 
 use bytes::Bytes;
 use tokio::sync::oneshot;
-use weft_protocol::ud::{Engine, Heading};
+use weft_protocol::ud::{Engine, MessageHeader};
 
 use super::{
     CallError, ChannelStatus, Claim, Config, Event, Failure, Keyring, MeshConfig, MeshStatus,
@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{Address, Error, Events, PortName, engine::Scheduler, transport::Context};
 
-/// Goodbyes are never sent again, so a rail that takes none by then is not worth more.
+/// How long a stop waits to transmit its END packets. They are best effort, and never sent again.
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How long a stop waits for the disk. A message that is not stored by then is not confirmed.
@@ -52,8 +52,8 @@ impl Messenger {
         self.driver().engine.epoch()
     }
 
-    /// Adds a peer, or gives one that it has this address and port. `port` is the one of this node
-    /// to try first. Nothing is dialled until it is needed, and a new address ends the peer's session.
+    /// Adds a peer, or updates its address and port. `port` is the local port to try first. Nothing
+    /// is dialled until it is needed, and a new address ends the peer's session.
     pub fn add_peer(
         &self,
         name: &str,
@@ -64,8 +64,8 @@ impl Messenger {
         self.change().engine.add_peer(Instant::now(), name, address, port)
     }
 
-    /// Fails as [`Messenger::add_peer`] would for this address, and changes nothing. Gives the
-    /// kernel's form of it.
+    /// Checks an address as [`Messenger::add_peer`] would, and changes nothing. Returns it as a
+    /// socket address.
     pub fn check_peer_address(&self, address: &Address) -> Result<std::net::SocketAddr, CallError> {
         let is_whole =
             address.validate().is_ok() && address.port() != 0 && !address.ip().is_unspecified();
@@ -106,9 +106,9 @@ impl Messenger {
         parts: impl IntoIterator<Item = Bytes>,
     ) -> Result<Sending, CallError> {
         let SendOptions { channel, tag, timeout, trace } = options;
-        let (heading, parts) = (Heading { channel, tag, trace }, parts.into_iter().collect());
+        let (header, parts) = (MessageHeader { channel, tag, trace }, parts.into_iter().collect());
         let mut driver = self.change();
-        let id = driver.engine.send(Instant::now(), peer, heading, parts, timeout)?;
+        let id = driver.engine.send(Instant::now(), peer, header, parts, timeout)?;
         let (caller, outcome) = oneshot::channel();
         driver.sends.insert(id, caller);
         Ok(Sending::new(self.clone(), id, outcome))
@@ -170,7 +170,7 @@ impl Messenger {
         self.driver().engine.channels(after).take(limit).collect()
     }
 
-    /// Removes a channel's messages, but for those that are claimed or whose senders still wait.
+    /// Removes a channel's messages, except those that are claimed or whose senders still wait.
     pub async fn purge(&self, channel: u32) -> Purged {
         let mut total = Purged::default();
         loop {
@@ -263,7 +263,7 @@ impl Messenger {
             if message.is_some() || self.driver().has_stopped {
                 return message;
             }
-            // Nothing runs between the look and the wait, so no arrival can be missed.
+            // No other task runs between the check and the wait, so no arrival can be missed.
             waiting.get_or_insert_with(|| Waiting::new(self, filter)).woken().await;
         }
     }
@@ -272,8 +272,8 @@ impl Messenger {
         self.driver.borrow_mut()
     }
 
-    /// The driver, for a change that may give it work. That is done on the worker's next turn, which
-    /// batches whatever is posted until then.
+    /// Borrows the driver for a change that may give it work. The worker does that work on its next
+    /// turn, batched with whatever else is posted by then.
     pub(super) fn change(&self) -> RefMut<'_, Driver> {
         self.scheduler.wake();
         let mut driver = self.driver();

@@ -101,7 +101,7 @@ pub enum Event {
         /// The message's channel.
         channel: u32,
     },
-    /// Two addresses claim one name. Each conflict is told once, while it lasts.
+    /// Two addresses claim one name. Each conflict is reported once while it lasts.
     NameConflict(Arc<NameConflict>),
     /// A port has become usable or unusable, or has another address. These are all of the rails now.
     RailsChanged(Arc<[RailStatus]>),
@@ -111,9 +111,9 @@ pub enum Event {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RailStatus {
-    /// Which it is.
+    /// The port, or UDP.
     pub route: Route,
-    /// Its address, in words. Empty if it has a problem.
+    /// Its address, as text. Empty if it has a problem.
     pub address: String,
     /// The longest datagram that it takes. 0 if it has a problem.
     pub mtu: u16,

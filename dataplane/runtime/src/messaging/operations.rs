@@ -49,7 +49,7 @@ impl Future for Sending {
         let Some(outcome) = &mut self.outcome else { return Poll::Pending };
         // The driver answers every send, and lives as long as this does.
         let Poll::Ready(Ok(outcome)) = Pin::new(outcome).poll(context) else {
-            self.messenger.driver().hasten_answer();
+            self.messenger.driver().flush_reply();
             return Poll::Pending;
         };
         self.outcome = None;
@@ -114,7 +114,7 @@ impl Drop for Claim {
     }
 }
 
-/// A receiver's place among those that wait for one channel and tag.
+/// Registers a receiver as waiting for one channel and tag, until it is dropped.
 pub(super) struct Waiting<'a> {
     messenger: &'a Messenger,
     filter: (u32, Option<u64>),

@@ -1,4 +1,4 @@
-//! The calls of whatever keeps the inbox on a disk.
+//! The calls for the task that stores the inbox on a disk.
 
 use std::{
     rc::Rc,
@@ -10,14 +10,14 @@ use weft_protocol::ud::Engine;
 
 use super::{Message, Messenger, StoreFault, Write};
 
-/// A receiver does not wait for a disk that has been at one write for this long.
+/// A receiver stops waiting for its message's removal once one write has taken this long.
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The state of the one task that writes.
 #[derive(Default)]
 pub(super) struct Writer {
     wake: Rc<Notify>,
-    /// When it looks for work again by itself.
+    /// When the task wakes by itself.
     sleeps_until: Option<Instant>,
     /// The start of the write that is under way.
     began: Option<Instant>,

@@ -47,9 +47,9 @@ pub(super) struct StreamSockets {
     listener: TcpListener,
     address: SocketAddr,
     next_accept: Option<Instant>,
-    /// By their streams' slots.
+    /// Indexed by `StreamId::slot`.
     sockets: Vec<Option<Socket>>,
-    /// The slots of those that may be readable or writable.
+    /// The indexes of the sockets that may be readable or writable.
     ready: VecDeque<usize>,
     buffer: Box<[u8]>,
 }
@@ -86,7 +86,7 @@ impl StreamSockets {
         self.next_accept
     }
 
-    /// Accepts, reads and writes where the kernel has said that it can. Returns whether it had.
+    /// Accepts, reads and writes on the sockets that are ready. Returns whether any was.
     pub(super) fn serve(&mut self, now: Instant, engine: &mut Engine) -> bool {
         if self.next_accept.take_if(|time| *time <= now).is_some() {
             self.next_accept = self.accept(now, engine);
@@ -101,7 +101,8 @@ impl StreamSockets {
                 Ok(None) => {}
                 Ok(Some(0)) => engine.handle_stream_closed(now, id, None),
                 Ok(Some(length)) => {
-                    // They may have been written after `now`, and say how long ago something was.
+                    // The bytes may be newer than `now`, and an introduction gives a time relative
+                    // to its sending.
                     engine.handle_stream_bytes(Instant::now(), id, &self.buffer[..length]);
                     self.enqueue(slot);
                 }
@@ -113,7 +114,7 @@ impl StreamSockets {
     }
 
     /// Carries out the engine's commands. Returns whether there were any.
-    pub(super) fn obey(&mut self, now: Instant, engine: &mut Engine) -> bool {
+    pub(super) fn run_commands(&mut self, now: Instant, engine: &mut Engine) -> bool {
         let mut any = false;
         while let Some(command) = engine.poll_command(now) {
             any = true;
@@ -146,7 +147,7 @@ impl StreamSockets {
                 Ok(Some((stream, caller))) => {
                     engine.make_room_for_caller(now, share_for_strangers());
                     // A queued command may be for an earlier stream in the slot that this one gets.
-                    self.obey(now, engine);
+                    self.run_commands(now, engine);
                     let id = engine.handle_accept(now, caller);
                     if let Err(error) = self.insert(id, stream) {
                         fail(now, engine, id, &error);

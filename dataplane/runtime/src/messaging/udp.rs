@@ -25,7 +25,8 @@ pub(super) const MAX_MTU: u16 = 65_000;
 const ETHERNET_MTU: u16 = 1500;
 /// Few networks carry more, and a lost datagram would cost more.
 const JUMBO_MTU: u16 = 9000;
-/// Each holds whatever the kernel has coalesced. Pages that are never written cost nothing.
+/// Each buffer holds the datagrams that the kernel has coalesced. Pages that are never written cost
+/// nothing.
 const RECEIVE_BUFFERS: usize = 16;
 const RECEIVE_BUFFER: usize = 64 << 10;
 /// System calls each way in one turn, so that a flood cannot starve the rest of the worker.
@@ -35,7 +36,7 @@ const SOCKET_BUFFER: usize = 4 << 20;
 
 pub(super) struct UdpRail {
     id: RailId,
-    /// For a socket that is bound to one.
+    /// The interface that the socket is bound to, if any.
     interface: Option<String>,
     socket: UdpSocket,
     state: UdpSocketState,
@@ -44,7 +45,7 @@ pub(super) struct UdpRail {
     receive_window: u32,
     incoming: Box<[u8]>,
     outgoing: Box<[u8]>,
-    /// What is in `outgoing`, and the socket had no room for.
+    /// The datagrams in `outgoing` that the socket had no room for.
     blocked: Option<Transmit>,
     readiness: Readiness,
     is_readable: bool,
@@ -93,7 +94,8 @@ impl UdpRail {
         // The kernel reports twice what it was given, since a packet costs about twice its bytes.
         let receive_window = (socket.recv_buffer_size()? / 2).try_into().unwrap_or(u32::MAX);
         let state = UdpSocketState::new((&socket).into())?;
-        // That asks for notes which cost time for each datagram, and which nothing here reads.
+        // `UdpSocketState` turns on control messages that cost time for each datagram, and are not
+        // read here.
         if address.is_ipv4() {
             setsockopt(&socket, sockopt::Ipv4PacketInfo, &false)?;
             socket.set_recv_tos_v4(false)?;
@@ -153,7 +155,7 @@ impl UdpRail {
             if !self.is_readable {
                 break;
             }
-            // An error is about one earlier datagram, which the engine's timers make up for.
+            // An error concerns one earlier datagram, which the engine will send again.
             let Ok(count) = self.read::<RECEIVE_BUFFERS>(now, engine) else { continue };
             self.is_readable = count == RECEIVE_BUFFERS;
             any |= count > 0;
@@ -171,20 +173,20 @@ impl UdpRail {
         let mut chunks = self.incoming.chunks_mut(RECEIVE_BUFFER);
         let mut buffers: [_; BUFFERS] =
             std::array::from_fn(|_| IoSliceMut::new(chunks.next().unwrap_or_default()));
-        let mut notes = [RecvMeta::default(); BUFFERS];
-        let read = || self.state.recv((&self.socket).into(), &mut buffers, &mut notes);
+        let mut metadata = [RecvMeta::default(); BUFFERS];
+        let read = || self.state.recv((&self.socket).into(), &mut buffers, &mut metadata);
         let Some(count) = attempt(read)? else { return Ok(0) };
         self.readiness.note_read(now);
         if count > 1 {
             buffers[..count].iter().for_each(|buffer| engine.preload(buffer));
         }
-        for (buffer, note) in buffers.iter().zip(notes).take(count) {
+        for (buffer, meta) in buffers.iter().zip(metadata).take(count) {
             // The kernel stamps datagrams by the wall clock.
             let arrived = || {
-                let waited = UNIX_EPOCH.elapsed().ok()?.checked_sub(note.timestamp?)?;
+                let waited = UNIX_EPOCH.elapsed().ok()?.checked_sub(meta.timestamp?)?;
                 Instant::now().checked_sub(waited)
             };
-            let datagrams = buffer[..note.len.min(buffer.len())].chunks(note.stride.max(1));
+            let datagrams = buffer[..meta.len.min(buffer.len())].chunks(meta.stride.max(1));
             datagrams.for_each(|it| engine.handle_stamped_datagram(now, arrived, self.id, it));
         }
         Ok(count)

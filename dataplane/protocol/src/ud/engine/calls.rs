@@ -1,4 +1,4 @@
-//! What the engine's user asks of it.
+//! The calls that manage peers, send messages and ping.
 
 use std::{
     net::SocketAddr,
@@ -12,61 +12,61 @@ use super::{Engine, find};
 use crate::{
     PortName,
     ud::{
-        CallError, Failure, Heading, Keyring, MAX_MESSAGE, MAX_RAILS, MIN_MTU, PeerId, PingId,
-        PingOptions, Rail, Route, SendId,
+        CallError, Failure, Keyring, MAX_MESSAGE, MAX_RAILS, MIN_MTU, MessageHeader, PeerId,
+        PingId, PingOptions, Rail, Route, SendId,
         auth::SessionKeys,
         frame::Envelope,
         is_valid_name,
-        outbox::{Aftermath, Outgoing},
-        packet::lead,
+        outbox::{Outgoing, SessionEnd},
+        packet::serial_diff,
         peer::Peer,
         pings::MAX_PINGS,
     },
 };
 
-/// Longer timeouts are cut to this, which no clock overflows on.
+/// Longer timeouts are clamped to this, so that no `Instant` overflows.
 const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
 impl Engine {
     /// Replaces the node's rails, the best first. Peers are told when they are next in use.
     pub fn set_rails(&mut self, now: Instant, mut rails: Vec<Rail>) {
         rails.retain(|rail| usize::from(rail.id.0) < MAX_RAILS && rail.mtu >= MIN_MTU);
-        if rails == self.node.rails {
+        if rails == self.shared.rails {
             return;
         }
         self.goodbyes.retain(|(id, ..)| rails.iter().any(|rail| rail.id == *id));
-        self.node.set_rails(rails);
+        self.shared.set_rails(rails);
         for id in self.peer_ids() {
             self.reroute(now, id);
             self.peers[id.slot as usize].is_outdated = true;
-            self.settle(now, id);
+            self.update_peer(now, id);
         }
     }
 
     /// Replaces the cluster keys. A session goes on if both of its nodes still share one.
     pub fn set_keys(&mut self, now: Instant, keys: Keyring) {
-        if keys == self.node.keys {
+        if keys == self.shared.keys {
             return;
         }
-        let is_toggled = keys.is_empty() != self.node.keys.is_empty();
-        self.node.keys = keys;
+        let is_toggled = keys.is_empty() != self.shared.keys.is_empty();
+        self.shared.keys = keys;
         for id in self.peer_ids() {
             let peer = &mut *self.peers[id.slot as usize];
             let Some(session) = &mut peer.session else { continue };
             if is_toggled {
                 self.say_goodbye(id);
-                self.end(now, id, Failure::Rekeyed, Aftermath::GivenUp);
+                self.end(now, id, Failure::Rekeyed, SessionEnd::GivenUp);
             } else {
                 let agreed = session.keys.sending_id();
                 session.keys =
-                    SessionKeys::new(&self.node.keys, agreed, &peer.nonce, &session.remote_nonce);
+                    SessionKeys::new(&self.shared.keys, agreed, &peer.nonce, &session.remote_nonce);
                 peer.is_outdated = true;
             }
-            self.settle(now, id);
+            self.update_peer(now, id);
         }
     }
 
-    /// Adds a peer, or gives one that it has this address and port. A new address ends its session.
+    /// Adds a peer, or updates its address and port. A new address ends its session.
     pub fn add_peer(
         &mut self,
         now: Instant,
@@ -84,7 +84,7 @@ impl Engine {
             peer.port = port.map(Box::new);
             self.reroute(now, id);
         }
-        self.settle(now, id);
+        self.update_peer(now, id);
         Ok(())
     }
 
@@ -93,39 +93,40 @@ impl Engine {
         let peer = self.usable_peer(name)?;
         peer.dialler.owes_introduction |= peer.session.is_none();
         let id = peer.id;
-        self.settle(now, id);
+        self.update_peer(now, id);
         Ok(())
     }
 
-    /// Says goodbye, and fails its messages. Those that it sent stay in the inbox.
+    /// Ends the peer's session, and fails the messages for it. Those that it sent stay in the
+    /// inbox.
     pub fn remove_peer(&mut self, now: Instant, name: &str) -> Result<(), CallError> {
         let id = self.names.remove(name).ok_or(CallError::UnknownPeer)?;
         self.hashed_names.remove(name);
-        self.dismiss(now, id, Failure::Removed);
+        self.disconnect(now, id, Failure::Removed);
         let peer = self.peers.remove(id.slot as usize);
         if let Some(timer) = peer.timer {
             self.timers.remove(&(timer, id.slot));
         }
-        // If it is learned again, its messages do not repeat a sequence.
-        let first = &mut self.node.config.first_sequence;
-        if lead(peer.next_sequence, *first) > 0 {
+        // Keeps sequence numbers from repeating if the peer is learned again.
+        let first = &mut self.shared.config.first_sequence;
+        if serial_diff(peer.next_sequence, *first) > 0 {
             *first = peer.next_sequence;
         }
-        self.forgetful_until = now;
-        self.settle(now, id);
+        self.history_start = now;
+        self.update_peer(now, id);
         Ok(())
     }
 
-    /// Takes no more messages or pings, and goes on with those that it has.
+    /// Refuses new messages and pings. Those that are queued go on.
     pub fn refuse_calls(&mut self) {
         self.refuses_calls = true;
     }
 
-    /// Says goodbye to every peer, and takes no more work. The goodbyes have yet to be sent.
+    /// Ends every session, and refuses new work. The caller must still transmit the END packets.
     pub fn stop(&mut self, now: Instant) {
         (self.refuses_calls, self.is_stopping, self.prober) = (true, true, None);
         for id in self.peer_ids() {
-            self.dismiss(now, id, Failure::Stopped);
+            self.disconnect(now, id, Failure::Stopped);
         }
     }
 
@@ -134,7 +135,7 @@ impl Engine {
         &mut self,
         now: Instant,
         name: &str,
-        Heading { channel, tag, trace }: Heading,
+        MessageHeader { channel, tag, trace }: MessageHeader,
         parts: Vec<Bytes>,
         timeout: Duration,
     ) -> Result<SendId, CallError> {
@@ -146,8 +147,8 @@ impl Engine {
         let envelope = Envelope { channel, tag, length: length as u32 };
         let message = Outgoing::new(id, envelope, trace, parts, now + timeout.min(MAX_TIMEOUT));
         let peer = &mut self.peers[id.peer.slot as usize];
-        let queued = peer.outbox.push(now, &mut self.node, message, peer.session.is_some());
-        self.settle(now, id.peer);
+        let queued = peer.outbox.push(now, &mut self.shared, message, peer.session.is_some());
+        self.update_peer(now, id.peer);
         queued?;
         Ok(id)
     }
@@ -155,13 +156,13 @@ impl Engine {
     /// The message ends as cancelled, or as delivered if it is too late.
     pub fn cancel(&mut self, now: Instant, id: SendId) {
         if let Some(peer) = find(&mut self.peers, id.peer) {
-            let backlog = peer.session.as_mut().map(|session| &mut session.sender.backlog);
-            peer.outbox.cancel(&mut self.node, id, backlog);
-            self.settle(now, id.peer);
+            let out = peer.session.as_mut().map(|session| &mut session.sender.send_buffer);
+            peer.outbox.cancel(&mut self.shared, id, out);
+            self.update_peer(now, id.peer);
         }
     }
 
-    /// An [`Event::Pinged`](crate::ud::Event) ends it.
+    /// Starts a ping. An [`Event::Pinged`](crate::ud::Event) gives its result.
     pub fn ping(
         &mut self,
         now: Instant,
@@ -169,8 +170,8 @@ impl Engine {
         options: PingOptions,
     ) -> Result<PingId, CallError> {
         let rail_of = |route: &Route| {
-            let mut rails = self.node.rails.iter().filter(|rail| !rail.is_for_probes());
-            let rail = rails.find(|rail| self.node.route(rail.id) == *route);
+            let mut rails = self.shared.rails.iter().filter(|rail| !rail.is_for_probes());
+            let rail = rails.find(|rail| self.shared.route(rail.id) == *route);
             rail.map(|rail| rail.id).ok_or(CallError::UnknownRail)
         };
         let rail = options.route.as_ref().map(rail_of).transpose()?;
@@ -181,16 +182,16 @@ impl Engine {
             peer.pings.push(now, id, (rail, options.probe), now + options.timeout.min(MAX_TIMEOUT));
         }
         let peer = peer.id;
-        self.settle(now, peer);
+        self.update_peer(now, peer);
         has_place.then_some(id).ok_or(CallError::QueueFull)
     }
 
-    /// For when the rails' receive queues change.
+    /// Call it when the size of the rails' receive queues changes.
     pub fn set_receive_window(&mut self, bytes: u32) {
-        self.node.config.receive_window = bytes;
+        self.shared.config.receive_window = bytes;
     }
 
-    /// When the table is full, a peer that was never added and is not in use makes way.
+    /// When the table is full, this evicts a learned peer that is idle.
     pub(super) fn find_or_insert(
         &mut self,
         now: Instant,
@@ -203,17 +204,17 @@ impl Engine {
         if !is_valid_name(name) {
             return Err(CallError::InvalidName);
         }
-        if name == &*self.node.config.name {
+        if name == &*self.shared.config.name {
             return Err(CallError::OwnName);
         }
-        if self.peers.len() >= self.node.config.max_peers {
+        if self.peers.len() >= self.shared.config.max_peers {
             let is_spare = |peer: &Peer| {
                 peer.learned
                     && !peer.has_work()
                     && peer.session.as_ref().is_none_or(|s| s.is_idle())
             };
             let spare = self.peers.iter().map(|(_, peer)| peer).filter(|peer| is_spare(peer));
-            let spare = spare.min_by_key(|peer| (peer.session.is_some(), peer.deaf_since));
+            let spare = spare.min_by_key(|peer| (peer.session.is_some(), peer.no_input_since));
             let name = spare.ok_or(CallError::TooManyPeers)?.name.clone();
             self.remove_peer(now, &name)?;
         }
@@ -223,33 +224,33 @@ impl Engine {
         self.names.insert(name.clone(), id);
         self.hashed_names.insert(name.clone(), id);
         self.peers.insert(Box::new(Peer::new(
-            &mut self.node,
+            &mut self.shared,
             id,
             name,
             address,
-            self.forgetful_until,
+            self.history_start,
         )));
         Ok(id)
     }
 
-    fn dismiss(&mut self, now: Instant, id: PeerId, cause: Failure) {
+    fn disconnect(&mut self, now: Instant, id: PeerId, cause: Failure) {
         self.abandon_dial(id);
         let peer = &mut self.peers[id.slot as usize];
         peer.dialler.owes_introduction = false;
         if peer.session.is_some() || peer.has_work() {
             self.say_goodbye(id);
-            self.end(now, id, cause, Aftermath::GivenUp);
+            self.end(now, id, cause, SessionEnd::GivenUp);
         }
     }
 
-    /// The session may be with another node than the one at the new address, so it cannot go on.
+    /// Ends the session, because another node may be at the new address.
     fn readdress(&mut self, now: Instant, id: PeerId, address: SocketAddr) {
         self.abandon_dial(id);
         if self.peers[id.slot as usize].session.is_some() {
             self.say_goodbye(id);
             // Later than every announcement, so that no written message goes to both nodes.
-            let aftermath = Aftermath::DeafSince(now + MAX_TIMEOUT);
-            self.end(now, id, Failure::Readdressed, aftermath);
+            let ending = SessionEnd::NoInputSince(now + MAX_TIMEOUT);
+            self.end(now, id, Failure::Readdressed, ending);
         }
         let peer = &mut self.peers[id.slot as usize];
         (peer.address, peer.epoch) = (address, None);
@@ -259,7 +260,7 @@ impl Engine {
         let peer = &mut *self.peers[id.slot as usize];
         if let Some(session) = &mut peer.session {
             let remotes = session.routes.remotes().into();
-            session.replace_routes(now, &mut self.node, peer.port.as_deref(), remotes);
+            session.replace_routes(now, &mut self.shared, peer.port.as_deref(), remotes);
         }
     }
 

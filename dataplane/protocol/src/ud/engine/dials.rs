@@ -16,12 +16,13 @@ use crate::{
 
 /// Bounds the descriptors and SYNs of a launch that contacts thousands of peers at once.
 const MAX_DIALS: usize = 512;
-/// At that limit, a dial that has had no answer for this long gives way to a first try.
+/// At that limit, a dial that is unanswered for this long is closed in favour of a peer's first
+/// dial.
 const FIRST_ANSWER: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub(super) struct Dials {
-    /// How many are under way.
+    /// The number of dials in progress.
     pub open: usize,
     first_tries: VecDeque<PeerId>,
     /// Peers that left a dial unanswered. They go last, and displace no other dial.
@@ -39,7 +40,7 @@ impl Dials {
             true if std::mem::replace(&mut dialler.is_among_retries, true) => return,
             true => &mut self.retries,
         };
-        // A session's patience runs while it waits here, and first contact's does not.
+        // A session's timeout keeps running in this queue, so it goes ahead of first contacts.
         match peer.session {
             Some(_) => queue.push_front(peer.id),
             None => queue.push_back(peer.id),
@@ -90,7 +91,7 @@ impl Engine {
                 self.abandon_dial(id);
                 let peer = &mut *self.peers[id.slot as usize];
                 peer.dialler.was_silent = true;
-                // It has not had the time that a peer gets before it is lost.
+                // The dial was cut short, so it does not count towards the peer's timeout.
                 peer.dialler.since.take_if(|_| peer.dialler.failure.is_none());
                 self.arm(now, id);
                 self.dials.started.pop_front();
@@ -111,7 +112,7 @@ impl Engine {
         peer.dialler.since.get_or_insert(now);
         self.dials.open += 1;
         self.dials.started.push_back((now, stream));
-        self.node.counters.dials += 1;
+        self.shared.counters.dials += 1;
         match protocol {
             StreamProtocol::Bootstrap => self.greet(stream, id),
             StreamProtocol::Direct => self.send_attach(stream, id, true),

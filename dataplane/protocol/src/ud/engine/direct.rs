@@ -2,15 +2,12 @@
 
 use std::{mem, time::Instant};
 
-use super::{
-    Engine,
-    streams::{Hangup, Role},
-};
+use super::{Engine, streams::Role};
 use crate::{
     stream::{MAX_FRAME, StreamId, Streams, TEMPORARY_LIFE},
     ud::{
-        Failure, MIN_MTU, PeerId, RailId, packet::Body, peer::Dial, rail::Way, routes::PROBE_TOKEN,
-        session::Control,
+        Failure, MIN_MTU, PeerId, RailId, packet::Body, peer::Dial, rail::RailPair,
+        routes::PROBE_TOKEN, session::Control,
     },
 };
 
@@ -50,13 +47,14 @@ impl Engine {
         now: Instant,
         stream: StreamId,
         frame: &[u8],
-    ) -> Result<(), Hangup> {
-        const STRANGE: Hangup = Failure::Violation("it sent a stray packet on a direct stream");
+    ) -> Result<(), Failure> {
+        const STRAY_PACKET: Failure =
+            Failure::Violation("it sent a stray packet on a direct stream");
         let role = match self.streams.role(stream) {
             None | Some(Role::Finished) => return Ok(()),
             Some(&role) => role,
         };
-        let packet = self.open(RailId::STREAM, frame).ok_or(STRANGE)?;
+        let packet = self.open(RailId::STREAM, frame).ok_or(STRAY_PACKET)?;
         let id = packet.peer;
         match (role, packet.body) {
             (Role::Direct { peer, .. }, _) if peer == id => {
@@ -65,35 +63,41 @@ impl Engine {
             (Role::Attaching { peer }, Body::Attach { .. }) if peer == id => {
                 self.attach(now, stream, id, true)
             }
-            (Role::Stranger, Body::Attach { count }) => {
+            (Role::Accepted, Body::Attach { count }) => {
                 let session = self.peers[id.slot as usize].session.as_mut();
-                session.filter(|session| count > session.attaches.1).ok_or(STRANGE)?.attaches.1 =
-                    count;
+                session
+                    .filter(|session| count > session.attaches.1)
+                    .ok_or(STRAY_PACKET)?
+                    .attaches
+                    .1 = count;
                 self.attach(now, stream, id, false);
             }
-            _ => return Err(STRANGE),
+            _ => return Err(STRAY_PACKET),
         }
         Ok(())
     }
 
-    /// Of two streams that the nodes dialled at once, both keep the one that the lower name dialled.
+    /// If the nodes dial each other at once, both keep the stream from the node with the lower
+    /// name.
     fn attach(&mut self, now: Instant, stream: StreamId, id: PeerId, dialled_here: bool) {
         let peer = &mut *self.peers[id.slot as usize];
         let Some(session) = &mut peer.session else { return };
-        let this_node_wins = self.node.config.name < peer.name;
+        let this_node_wins = self.shared.config.name < peer.name;
         let rival = self.streams.socket_of(id.slot).and_then(|old| self.streams.role(old));
         if let Some(&Role::Direct { dialled_here: old, since, .. }) = rival {
-            // No dial lasts longer, so a later one shows that the peer has let the old stream go.
+            // No dial lasts longer than this, so a later stream means that the peer has closed the
+            // old one.
             let are_rivals = old != dialled_here && now <= since + TEMPORARY_LIFE;
             if are_rivals && old == this_node_wins {
                 // If the peer dialled because the old one is dead, writing to it will show that.
-                session.push_control(Way::STREAM, Control::Ping { token: PROBE_TOKEN, size: 0 });
+                session
+                    .push_control(RailPair::STREAM, Control::Ping { token: PROBE_TOKEN, size: 0 });
                 self.close_stream(now, stream, None);
-                return self.settle(now, id);
+                return self.update_peer(now, id);
             }
             session.handle_stream_closed(now);
         }
-        session.handle_stream_open(now, &mut self.node);
+        session.handle_stream_open(now, &mut self.shared);
         peer.dialler.handle_success();
         if dialled_here {
             (peer.dialler.dial, self.dials.open) = (Dial::None, self.dials.open - 1);
@@ -102,6 +106,6 @@ impl Engine {
         }
         self.streams.attach(stream, id.slot);
         self.streams.set_role(stream, Role::Direct { peer: id, dialled_here, since: now });
-        self.settle(now, id);
+        self.update_peer(now, id);
     }
 }

@@ -1,11 +1,11 @@
-//! What receivers, and whatever stores messages, ask of the engine.
+//! The calls for receivers, and for the task that stores messages.
 
 use std::time::Instant;
 
 use super::{Engine, find};
 use crate::ud::{
     ChannelStatus, Message, Purged, StoreFault, Write,
-    inbox::{Outcome, Sender},
+    inbox::{Outcome, WaitingSender},
 };
 
 impl Engine {
@@ -16,105 +16,105 @@ impl Engine {
         channel: u32,
         tag: Option<u64>,
     ) -> Option<Message> {
-        let position = self.node.inbox.find(channel, tag)?;
+        let position = self.shared.inbox.find(channel, tag)?;
         self.consume(now(), position)
     }
 
     /// Hides the message that `receive` would take from other receivers. It keeps its room until
     /// `consume`, or is offered again after `put_back`.
     pub fn claim(&mut self, channel: u32, tag: Option<u64>) -> Option<Message> {
-        self.node.inbox.claim(self.node.inbox.find(channel, tag)?)
+        self.shared.inbox.claim(self.shared.inbox.find(channel, tag)?)
     }
 
     /// Returns a claimed message to its place in the order. No event follows.
     pub fn put_back(&mut self, message: &Message) {
-        self.node.inbox.put_back(message);
+        self.shared.inbox.put_back(message);
     }
 
     /// Removes the message at a position, and confirms it if it was not confirmed yet.
     pub fn consume(&mut self, now: Instant, position: u64) -> Option<Message> {
-        let (message, sender) = self.node.inbox.consume(now, position)?;
+        let (message, sender) = self.shared.inbox.consume(now, position)?;
         self.answer(now, sender.map(|sender| (sender, Outcome::Confirmed)));
         Some(message)
     }
 
-    /// Says whether a receiver waits for this channel and tag. A message for it is let in even when
-    /// other channels have filled the inbox. Returns whether a sender has been told so.
+    /// Records whether a receiver waits for this channel and tag. A matching message is admitted
+    /// even when the inbox is full. Returns whether a sender was granted room, and so must be told.
     pub fn set_awaited(
         &mut self,
         now: impl FnOnce() -> Instant,
         filter: (u32, Option<u64>),
         is_awaited: bool,
     ) -> bool {
-        self.node.inbox.room.set_awaited(filter, is_awaited);
-        self.node.inbox.room.may_grant() && self.share_out_room(now())
+        self.shared.inbox.room.set_awaited(filter, is_awaited);
+        self.shared.inbox.room.may_grant() && self.grant_room(now())
     }
 
     /// Removes up to `limit` of a channel's messages, but none that is claimed or unconfirmed.
     pub fn purge(&mut self, now: Instant, channel: u32, limit: usize) -> Purged {
-        let purged = self.node.inbox.purge(channel, limit);
-        self.share_out_room(now);
+        let purged = self.shared.inbox.purge(channel, limit);
+        self.grant_room(now);
         purged
     }
 
-    /// Those that hold messages or have senders waiting, from the one after `after`.
+    /// Lists the channels after `after` that hold messages or have senders waiting.
     pub fn channels(&self, after: Option<u32>) -> impl Iterator<Item = ChannelStatus> {
-        self.node.inbox.room.channels(after)
+        self.shared.inbox.room.channels(after)
     }
 
     /// Puts a message that an earlier run stored in the inbox. Call it before any stream is accepted.
     pub fn restore(&mut self, message: Message) {
-        self.node.inbox.restore(message);
+        self.shared.inbox.restore(message);
     }
 
     /// The next change to the stored messages. No other is given until `finish_write`.
     pub fn poll_write(&mut self, now: Instant) -> Option<Write> {
-        self.node.inbox.poll_write(now)
+        self.shared.inbox.poll_write(now)
     }
 
     /// When to call `poll_write`. Receivers should have had their turn first.
     pub fn next_write_time(&self, now: impl FnOnce() -> Instant) -> Option<Instant> {
-        self.node.inbox.next_write_time(now)
+        self.shared.inbox.next_write_time(now)
     }
 
     /// Confirms the messages that are now on the disk. A write that has failed is given again later.
     pub fn finish_write(&mut self, now: Instant, result: Result<(), StoreFault>) {
-        let outcomes = self.node.inbox.finish_write(now, result);
+        let outcomes = self.shared.inbox.finish_write(now, result);
         self.answer(now, outcomes);
     }
 
     /// How many stored messages have left the inbox so far.
     pub fn removals(&self) -> u64 {
-        self.node.inbox.removals()
+        self.shared.inbox.removals()
     }
 
-    /// Whether the first `count` of those have left the disk too.
+    /// Whether the first `count` of those removals have been written to the disk.
     pub fn has_removed(&self, count: u64) -> bool {
-        self.node.inbox.has_removed(count)
+        self.shared.inbox.has_removed(count)
     }
 
     /// Whether the last removal from the disk has failed.
     pub fn removals_fail(&self) -> bool {
-        self.node.inbox.removals_fail()
+        self.shared.inbox.removals_fail()
     }
 
-    /// Whether a disk that works has more to do.
+    /// Whether writes are pending. False if the last write failed.
     pub fn has_unwritten(&self) -> bool {
-        self.node.inbox.has_unwritten()
+        self.shared.inbox.has_unwritten()
     }
 
     /// Admits no more messages, and stores those that it has without waiting for receivers.
     pub fn close_inbox(&mut self, now: Instant) {
-        self.node.inbox.close(now);
+        self.shared.inbox.close(now);
     }
 
-    /// Serves the peers whose turn at the inbox has come, and says whether there were any.
-    pub(super) fn share_out_room(&mut self, now: Instant) -> bool {
+    /// Admits the waiting messages that now fit, and returns whether there were any.
+    pub(super) fn grant_room(&mut self, now: Instant) -> bool {
         let mut any = false;
-        while let Some((id, channel, reservation)) = self.node.inbox.room.poll_grant() {
+        while let Some((id, channel, reservation)) = self.shared.inbox.room.poll_grant() {
             if let Some(session) = self.peers[id.slot as usize].session.as_mut() {
-                let out = &mut session.sender.backlog;
-                session.intake.admit_waiting(&mut self.node, channel, Some(reservation), out);
+                let out = &mut session.sender.send_buffer;
+                session.intake.admit_waiting(&mut self.shared, channel, Some(reservation), out);
             }
             self.arm(now, id);
             any = true;
@@ -126,14 +126,14 @@ impl Engine {
     pub(super) fn answer(
         &mut self,
         now: Instant,
-        outcomes: impl IntoIterator<Item = (Sender, Outcome)>,
+        outcomes: impl IntoIterator<Item = (WaitingSender, Outcome)>,
     ) {
-        for (Sender { peer, number }, outcome) in outcomes {
+        for (WaitingSender { peer, number }, outcome) in outcomes {
             if let Some(session) = find(&mut self.peers, peer).and_then(|it| it.session.as_mut()) {
-                session.intake.handle_outcome(number, outcome, &mut session.sender.backlog);
+                session.intake.handle_outcome(number, outcome, &mut session.sender.send_buffer);
                 self.arm(now, peer);
             }
         }
-        self.share_out_room(now);
+        self.grant_room(now);
     }
 }

@@ -1,13 +1,13 @@
-//! Carries the probe mesh: the prober's calls, and the answers to other nodes' probes.
+//! Connects the mesh's prober to the engine's peers and rails.
 
 use std::{net::SocketAddr, time::Instant};
 
-use super::{Engine, names::Ruling};
+use super::{Engine, names::NameCheck};
 use crate::ud::{
     Event, Identity, MeshConfig, MeshReport, NameConflict, Rail, RailAddress, RailId, RailName,
     Target,
-    probe::{Carrier, Contact, Link, Prober},
-    rail::Way,
+    probe::{Contact, Link, ProbeTransport, Prober},
+    rail::RailPair,
 };
 
 impl Engine {
@@ -16,14 +16,15 @@ impl Engine {
         match (config, &mut self.prober) {
             (Some(config), Some(prober)) => prober.configure(now, config),
             (Some(config), None) => {
-                let seed = u64::from_be_bytes(self.node.entropy.draw());
+                let seed = u64::from_be_bytes(self.shared.entropy.draw());
                 self.prober = Some(Box::new(Prober::new(now, config, seed)));
             }
             (None, _) => self.prober = None,
         }
     }
 
-    /// The rails that cannot be used, and why. Probes do not fall back from them.
+    /// Sets the rails that cannot be used, with the reasons. Probes do not fall back from them to
+    /// UDP.
     pub fn set_unusable_rails(&mut self, rails: Vec<(RailName, String)>) {
         self.unusable_rails = rails;
     }
@@ -37,7 +38,7 @@ impl Engine {
 
     /// `None` unless it is probing.
     pub fn mesh(&self, now: Instant) -> Option<MeshReport> {
-        Some(self.prober.as_ref()?.report(now, &Carrier::rails(self), &self.unusable_rails))
+        Some(self.prober.as_ref()?.report(now, &ProbeTransport::rails(self), &self.unusable_rails))
     }
 
     pub(super) fn handle_mesh_timeout(&mut self, now: Instant) {
@@ -48,16 +49,16 @@ impl Engine {
     }
 }
 
-impl Carrier for Engine {
+impl ProbeTransport for Engine {
     fn rails(&self) -> Vec<Rail> {
-        let rails = self.node.rails.iter();
+        let rails = self.shared.rails.iter();
         let has_ports =
             !self.unusable_rails.is_empty() || rails.clone().any(|it| it.port.is_some());
         rails.filter(|rail| rail.port.is_some() == has_ports).cloned().collect()
     }
 
     fn look_up(&mut self, target: &Target) {
-        self.node.events.push_back(Event::LookUp(target.clone()));
+        self.shared.events.push_back(Event::LookUp(target.clone()));
     }
 
     fn identify(&mut self, now: Instant, address: SocketAddr) {
@@ -66,21 +67,21 @@ impl Carrier for Engine {
 
     fn contact(&mut self, now: Instant, identity: &Identity, address: SocketAddr) -> Contact {
         let Identity { name, epoch, asker } = identity.clone();
-        if name == self.node.config.name {
-            if epoch == self.node.config.epoch {
+        if name == self.shared.config.name {
+            if epoch == self.shared.config.epoch {
                 return Contact::Itself;
             }
-            let mut own = self.node.config.listen;
+            let mut own = self.shared.config.listen;
             if own.ip().is_unspecified() {
                 own.set_ip(asker);
             }
             let conflict = NameConflict { name, addresses: [own, address], both_answer: true };
             return Contact::Failed(self.note_conflict(now, conflict).to_string());
         }
-        let id = match self.rule_on_name(now, (&name, epoch), address) {
-            Ruling::Granted => self.find_or_insert(now, &name, address),
-            Ruling::Pending => return Contact::Pending,
-            Ruling::Denied(conflict) => return Contact::Failed(conflict.to_string()),
+        let id = match self.check_name(now, (&name, epoch), address) {
+            NameCheck::Granted => self.find_or_insert(now, &name, address),
+            NameCheck::Pending => return Contact::Pending,
+            NameCheck::Denied(conflict) => return Contact::Failed(conflict.to_string()),
         };
         let id = match id {
             Ok(id) => id,
@@ -91,7 +92,7 @@ impl Carrier for Engine {
             (peer.address, peer.epoch) = (address, Some(epoch));
         }
         peer.dialler.owes_introduction = true;
-        self.settle(now, id);
+        self.update_peer(now, id);
         Contact::Begun
     }
 
@@ -99,22 +100,22 @@ impl Carrier for Engine {
         let Some(id) = self.names.get(name) else { return Link::Down(None) };
         let peer = &self.peers[id.slot as usize];
         let given_up = peer.last_error.as_deref().filter(|_| peer.is_lost).map(|(_, cause)| cause);
-        // A probe would overtake the end of first contact, and be dropped.
+        // A probe sent before the peer has its half of the session would be dropped.
         match peer.session.as_ref().filter(|session| session.is_mutual) {
             Some(session) => Link::Up { session: session.fence, rails: session.routes.remotes() },
             None => Link::Down(peer.dialler.failure.as_deref().or(given_up)),
         }
     }
 
-    fn send(&mut self, now: Instant, name: &str, way: Way, token: u32) {
+    fn send(&mut self, now: Instant, name: &str, rails: RailPair, token: u32) {
         let Some(&id) = self.names.get(name) else { return };
         if let Some(session) = &mut self.peers[id.slot as usize].session {
-            session.push_probe(way, token);
+            session.push_probe(rails, token);
         }
         self.arm(now, id);
     }
 
-    fn doubt(&mut self, rail: RailId, address: RailAddress) {
-        self.node.events.push_back(Event::Silent { rail, address });
+    fn report_silence(&mut self, rail: RailId, address: RailAddress) {
+        self.shared.events.push_back(Event::Silent { rail, address });
     }
 }

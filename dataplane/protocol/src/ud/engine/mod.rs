@@ -1,4 +1,4 @@
-//! The engine's state, and what follows from any change to a peer.
+//! The engine's state, its timers, and the bookkeeping that follows a change to a peer.
 
 mod calls;
 mod contact;
@@ -20,42 +20,44 @@ use std::{
 use foldhash::HashMap;
 use slab::Slab;
 
-use self::{dials::Dials, names::Claims, streams::Role};
+use self::{dials::Dials, names::NameClaims, streams::Role};
 use super::{
     Config, Event, Failure, Keyring, MAX_RAILS, PeerId, RailAddress, RailId, RailName, Traffic,
-    node::Node,
-    outbox::Aftermath,
+    outbox::SessionEnd,
     peer::{Dial, Peer},
     probe::Prober,
+    shared::Shared,
 };
 use crate::stream::Streams;
 
 /// One node's messaging. After any call, drain `poll_event`, `poll_command` and each rail's
 /// `poll_transmit`, and call `handle_timeout` at `poll_timeout`.
 ///
-/// Read the clock after a stream's bytes, and before `handle_timeout` after any input. From those
-/// times two nodes work out which messages are safe to send again.
+/// Read the clock after reading a stream's bytes, and again before `handle_timeout` if there was
+/// any input. Two nodes use those times to work out which messages are safe to send again.
 pub struct Engine {
-    node: Node,
-    /// Boxed, since a slab keeps its spare places.
+    shared: Shared,
+    /// Peers are boxed, because a slab keeps the memory of its vacant entries.
     peers: Slab<Box<Peer>>,
     names: BTreeMap<Arc<str>, PeerId>,
-    /// The same, so that a send costs no more with more peers.
+    /// A copy of `names` with constant-time lookup, so that a send costs no more with more peers.
     hashed_names: HashMap<Arc<str>, PeerId>,
-    /// Counts peers, messages and pings.
+    /// The source of ids for peers, messages and pings.
     serial: u64,
-    /// When the engine last dropped a peer, or began. It knows nothing of what came before.
-    forgetful_until: Instant,
+    /// When the engine started or last removed a peer. It cannot tell what it received from a new
+    /// peer before then.
+    history_start: Instant,
     timers: BTreeSet<(Instant, u32)>,
-    /// For each rail and for the streams, the peers that have something to send, in turn.
+    /// A round-robin queue of the peers that have something to send, for each rail and for the
+    /// streams.
     ready: [VecDeque<PeerId>; MAX_RAILS + 1],
     traffic: [Traffic; MAX_RAILS + 1],
-    /// The last packets of sessions that have ended: at most one for each peer.
+    /// END packets that wait to be sent: at most one for each peer.
     goodbyes: VecDeque<(RailId, RailAddress, Box<[u8]>)>,
     streams: Streams<Role>,
     dials: Dials,
-    claims: Claims,
-    /// For a stream's frames, in and out.
+    claims: NameClaims,
+    /// Scratch buffers for the frames of streams.
     incoming: Vec<u8>,
     outgoing: Vec<u8>,
     prober: Option<Box<Prober>>,
@@ -68,19 +70,19 @@ impl Engine {
     /// `seed` must be secret and never used again: nonces come from it.
     pub fn new(now: Instant, config: Config, keys: Keyring, seed: [u8; 32]) -> Self {
         Self {
-            node: Node::new(config, keys, seed),
+            shared: Shared::new(config, keys, seed),
             peers: Slab::new(),
             names: BTreeMap::new(),
             hashed_names: HashMap::default(),
             serial: 0,
-            forgetful_until: now,
+            history_start: now,
             timers: BTreeSet::new(),
             ready: Default::default(),
             traffic: Default::default(),
             goodbyes: VecDeque::new(),
             streams: Streams::default(),
             dials: Dials::default(),
-            claims: Claims::default(),
+            claims: NameClaims::default(),
             incoming: Vec::new(),
             outgoing: Vec::new(),
             prober: None,
@@ -91,7 +93,7 @@ impl Engine {
     }
 
     pub fn poll_event(&mut self) -> Option<Event> {
-        self.node.events.pop_front()
+        self.shared.events.pop_front()
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
@@ -101,7 +103,7 @@ impl Engine {
             .into_iter()
             .chain(self.streams.poll_timeout())
             .chain(self.dials.poll_timeout())
-            .chain(self.node.inbox.poll_timeout())
+            .chain(self.shared.inbox.poll_timeout())
             .chain(self.prober.as_ref().map(|prober| prober.poll_timeout()))
             .min()
     }
@@ -111,7 +113,7 @@ impl Engine {
         self.streams.handle_timeout(now);
         self.start_dials(now);
         self.handle_mesh_timeout(now);
-        let outcomes = self.node.inbox.handle_timeout(now);
+        let outcomes = self.shared.inbox.handle_timeout(now);
         self.answer(now, outcomes);
         for _ in 0..self.timers.len() {
             let Some(&(time, slot)) = self.timers.first().filter(|(time, _)| *time <= now) else {
@@ -122,76 +124,77 @@ impl Engine {
             peer.timer = None;
             let id = peer.id;
             self.handle_peer_timeout(now, id);
-            self.settle(now, id);
+            self.update_peer(now, id);
         }
     }
 
     fn handle_peer_timeout(&mut self, now: Instant, id: PeerId) {
-        let (node, peer) = (&mut self.node, &mut *self.peers[id.slot as usize]);
+        let (shared, peer) = (&mut self.shared, &mut *self.peers[id.slot as usize]);
         let session = peer.session.as_mut().map(|session| (session.acknowledged(now), session));
-        let session = session.map(|(acknowledged, it)| (&mut it.sender.backlog, acknowledged));
-        peer.outbox.handle_timeout(now, node, session);
-        let patience = node.config.peer_timeout;
-        let is_exhausted = peer.dialler.since.take_if(|since| *since + patience <= now).is_some();
-        let shelves_news = is_exhausted && peer.session.is_some();
+        let session = session.map(|(acknowledged, it)| (&mut it.sender.send_buffer, acknowledged));
+        peer.outbox.handle_timeout(now, shared, session);
+        let timeout = shared.config.peer_timeout;
+        let is_exhausted = peer.dialler.since.take_if(|since| *since + timeout <= now).is_some();
+        let postpones_introduction = is_exhausted && peer.session.is_some();
         let outcome = match &mut peer.session {
-            None if is_exhausted => Err(Failure::Silent(patience)),
+            None if is_exhausted => Err(Failure::Silent(timeout)),
             None => Ok(false),
             Some(session) => {
-                let outcome = session.handle_timeout(now, node, &mut peer.outbox);
+                let outcome = session.handle_timeout(now, shared, &mut peer.outbox);
                 if session.is_idle() {
                     self.streams.shrink(id.slot);
                 }
                 outcome
             }
         };
-        // It is tried again only while the session is in use. A dial left to fail would renew it.
-        if shelves_news {
+        // The peer is told of new rails or keys when the session is next used. The dial is
+        // abandoned, because its failure would start the retries again.
+        if postpones_introduction {
             (peer.is_outdated, peer.dialler.owes_introduction) = (true, false);
             self.abandon_dial(id);
         }
         match (outcome, self.streams.socket_of(id.slot)) {
-            // Why it could not be dialled says more than that it was silent.
+            // A dial's error is a better diagnosis than a timeout.
             (Err(cause @ Failure::Silent(_)), _) => {
                 let cause =
                     self.peers[id.slot as usize].dialler.failure.take().map_or(cause, |it| *it);
-                self.lose(now, id, cause);
+                self.give_up(now, id, cause);
             }
-            (Err(cause), _) => self.lose(now, id, cause),
+            (Err(cause), _) => self.give_up(now, id, cause),
             (Ok(true), Some(stream)) => self.close_stream(now, stream, None),
             (Ok(_), _) => {}
         }
     }
 
-    /// Gives a peer up. All of its messages fail.
-    fn lose(&mut self, now: Instant, id: PeerId, cause: Failure) {
-        self.node.counters.peers_lost += u64::from(!matches!(cause, Failure::OtherVersion(_)));
+    /// Marks a peer as lost, and fails all of its messages.
+    fn give_up(&mut self, now: Instant, id: PeerId, cause: Failure) {
+        self.shared.counters.peers_lost += u64::from(!matches!(cause, Failure::OtherVersion(_)));
         self.say_goodbye(id);
-        self.end(now, id, cause, Aftermath::GivenUp);
+        self.end(now, id, cause, SessionEnd::GivenUp);
         self.abandon_dial(id);
         self.peers[id.slot as usize].is_lost = true;
     }
 
-    fn end(&mut self, now: Instant, id: PeerId, cause: Failure, aftermath: Aftermath) {
-        self.peers[id.slot as usize].end(now, &mut self.node, cause, aftermath);
+    fn end(&mut self, now: Instant, id: PeerId, cause: Failure, ending: SessionEnd) {
+        self.peers[id.slot as usize].end(now, &mut self.shared, cause, ending);
         self.streams.release(now, id.slot, Role::Finished);
     }
 
     /// Call it after any change to a peer.
-    fn settle(&mut self, now: Instant, id: PeerId) {
+    fn update_peer(&mut self, now: Instant, id: PeerId) {
         self.arm(now, id);
-        self.share_out_room(now);
+        self.grant_room(now);
     }
 
-    /// Puts a peer in the queues that it needs to be in, and sets its timer.
+    /// Adds a peer to the transmit and dial queues that it needs, and sets its timer.
     fn arm(&mut self, now: Instant, id: PeerId) {
         let Some(peer) = find(&mut self.peers, id) else { return };
         if peer.pings.len() > 0 {
-            peer.pings.advance(now, &mut self.node, peer.session.as_deref_mut());
+            peer.pings.advance(now, &mut self.shared, peer.session.as_deref_mut());
         }
         let mut session_timer = None;
         if let Some(session) = &mut peer.session {
-            session_timer = session.arm(now, &self.node, &peer.outbox);
+            session_timer = session.arm(now, &self.shared, &peer.outbox);
             if peer.is_outdated && !session.is_idle() {
                 (peer.is_outdated, peer.dialler.owes_introduction) = (false, true);
             }
@@ -220,7 +223,7 @@ impl Engine {
             peer.outbox.poll_timeout(),
             peer.pings.poll_timeout(peer.session.is_some()),
             dialler.not_before.filter(|_| wants_dial),
-            dialler.since.map(|since| since + self.node.config.peer_timeout),
+            dialler.since.map(|since| since + self.shared.config.peer_timeout),
         ];
         let next = deadlines.into_iter().flatten().min();
         if let Some(next) = next.filter(|&next| peer.timer.is_none_or(|timer| next < timer)) {
@@ -239,10 +242,10 @@ fn find(peers: &mut Slab<Box<Peer>>, id: PeerId) -> Option<&mut Peer> {
 #[cfg(test)]
 impl Engine {
     pub(super) fn assert_holds_nothing(&self) {
-        let node = &self.node;
+        let shared = &self.shared;
         assert_eq!(
-            (node.senders, node.early_budget, self.dials.open),
-            (0, super::node::EARLY_BUDGET, 0)
+            (shared.senders, shared.early_budget, self.dials.open),
+            (0, super::shared::EARLY_BUDGET, 0)
         );
     }
 
@@ -251,10 +254,10 @@ impl Engine {
         &mut self,
         now: Instant,
         peer: &str,
-        write: impl FnOnce(&mut super::backlog::Backlog),
+        write: impl FnOnce(&mut super::send_buffer::SendBuffer),
     ) {
         let id = self.names[peer];
-        write(&mut self.peers[id.slot as usize].session.as_mut().unwrap().sender.backlog);
-        self.settle(now, id);
+        write(&mut self.peers[id.slot as usize].session.as_mut().unwrap().sender.send_buffer);
+        self.update_peer(now, id);
     }
 }

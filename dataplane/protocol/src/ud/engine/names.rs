@@ -1,8 +1,9 @@
 //! Keeps two nodes that have one name from being taken for each other.
 //!
-//! A peer is the process that answers at its address, and a process is known by its epoch. When
-//! another address claims the name, the peer's own address is asked who is there. A claimant that is
-//! seen both before and after a different answer is a second node, and not a restart.
+//! A peer is the process that answers at its address, and its epoch identifies that process. When
+//! another address claims the name, the engine asks the peer's own address who is there. If the
+//! claimant calls both before and after a different process answers, it is a second node and not a
+//! restart.
 
 use std::{
     collections::BTreeMap,
@@ -17,23 +18,23 @@ use crate::{
     ud::{Event, Failure, Identity, NameConflict},
 };
 
-/// Claims that are being checked, or were lately. Further claimants try again.
+/// Limits the claims that are being checked or were checked recently. Further claimants must retry.
 const MAX_CLAIMS: usize = 512;
 const CLAIM_LIFE: Duration = Duration::from_secs(15);
 const MAX_CONFLICTS: usize = 256;
 /// A conflict is forgotten when it has not been seen for this long.
 const CONFLICT_LIFE: Duration = Duration::from_secs(300);
 
-/// Whether a node may be taken for the peer of its name.
-pub(super) enum Ruling {
+/// Whether a node is accepted as the peer that has its name.
+pub(super) enum NameCheck {
     Granted,
-    /// It should ask again in a moment.
+    /// The check is in progress, and the node should call again.
     Pending,
     Denied(Arc<NameConflict>),
 }
 
-struct Claim {
-    /// The address that is asked.
+struct NameClaim {
+    /// The address at which the peer is known.
     holder: SocketAddr,
     since: Instant,
     /// Whether another process of that name answered there.
@@ -41,10 +42,10 @@ struct Claim {
 }
 
 #[derive(Default)]
-pub(super) struct Claims {
+pub(super) struct NameClaims {
     /// By the claimant's name and epoch.
-    claims: BTreeMap<(Arc<str>, u64), Claim>,
-    /// Each with when it was last seen.
+    claims: BTreeMap<(Arc<str>, u64), NameClaim>,
+    /// Each conflict with the time at which it was last seen.
     conflicts: Vec<(Arc<NameConflict>, Instant)>,
 }
 
@@ -55,47 +56,49 @@ impl Engine {
         recent.map(|(conflict, _)| conflict.clone()).collect()
     }
 
-    /// For a process at `address` that has just given this name and epoch.
-    pub(super) fn rule_on_name(
+    /// Checks a process at `address` that has just given this name and epoch.
+    pub(super) fn check_name(
         &mut self,
         now: Instant,
         (name, epoch): (&str, u64),
         address: SocketAddr,
-    ) -> Ruling {
+    ) -> NameCheck {
         self.forget_conflicts(address, name);
-        let Some(id) = self.names.get(name) else { return Ruling::Granted };
+        let Some(id) = self.names.get(name) else { return NameCheck::Granted };
         let peer = &self.peers[id.slot as usize];
         let (holder, key) = (peer.address, (peer.name.clone(), epoch));
         let claims = &mut self.claims.claims;
         if holder == address || peer.epoch == Some(epoch) {
             claims.remove(&key);
             self.claims.conflicts.retain(|(it, _)| it.both_answer || it.addresses[1] != address);
-            return Ruling::Granted;
+            return NameCheck::Granted;
         }
         claims.retain(|_, claim| now < claim.since + CLAIM_LIFE);
         let Some(claim) = claims.get(&key).filter(|claim| claim.holder == holder) else {
             if claims.len() < MAX_CLAIMS {
-                claims.insert(key, Claim { holder, since: now, is_taken: None });
+                claims.insert(key, NameClaim { holder, since: now, is_taken: None });
                 self.identify(now, holder);
             }
-            return Ruling::Pending;
+            return NameCheck::Pending;
         };
-        let Some(is_taken) = claim.is_taken else { return Ruling::Pending };
-        // A peer that cannot be dialled may still be heard.
+        let Some(is_taken) = claim.is_taken else { return NameCheck::Pending };
+        // Packets also prove that the peer is running, even if it cannot be dialled.
         let is_heard = peer.session.as_ref().is_some_and(|it| it.last_heard() > claim.since);
         let both_answer = is_taken || is_heard;
         if peer.learned && !both_answer {
-            // One that is known to be a second node has not moved. Only the holder renews that.
+            // A claimant that was recently in conflict is a second node, and not the peer at a new
+            // address. The conflict is renewed only while the peer answers.
             let is_its = |(it, seen): &&(Arc<NameConflict>, Instant)| {
                 *it.name == *name
                     && it.addresses == [holder, address]
                     && now < *seen + CONFLICT_LIFE
             };
             let known = self.claims.conflicts.iter().find(is_its);
-            return known.map_or(Ruling::Granted, |(conflict, _)| Ruling::Denied(conflict.clone()));
+            return known
+                .map_or(NameCheck::Granted, |(conflict, _)| NameCheck::Denied(conflict.clone()));
         }
         let conflict = NameConflict { name: key.0, addresses: [holder, address], both_answer };
-        Ruling::Denied(self.note_conflict(now, conflict))
+        NameCheck::Denied(self.note_conflict(now, conflict))
     }
 
     pub(super) fn note_conflict(
@@ -116,7 +119,7 @@ impl Engine {
         let conflict = Arc::new(conflict);
         if conflicts.len() < MAX_CONFLICTS {
             conflicts.push((conflict.clone(), now));
-            self.node.events.push_back(Event::NameConflict(conflict.clone()));
+            self.shared.events.push_back(Event::NameConflict(conflict.clone()));
         }
         conflict
     }
@@ -153,7 +156,7 @@ impl Engine {
         }
     }
 
-    /// The node at `address` has this name now, and so no other.
+    /// The node at `address` now has `name`, so its conflicts over other names have ended.
     fn forget_conflicts(&mut self, address: SocketAddr, name: &str) {
         let is_over = |it: &NameConflict| {
             *it.name != *name && it.addresses[usize::from(!it.both_answer)..].contains(&address)

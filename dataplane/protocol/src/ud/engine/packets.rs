@@ -5,16 +5,16 @@ use std::{hint::black_box, time::Instant};
 use super::{Engine, find};
 use crate::ud::{
     Event, Failure, MAX_RAILS, MIN_MTU, PeerId, RailId, Transmit,
-    outbox::Aftermath,
+    outbox::SessionEnd,
     packet::{Body, Header},
     probe::Answer,
-    rail::Way,
+    rail::RailPair,
     routes::PROBE_TOKEN,
     session::{Burst, Control},
 };
 
-/// A packet that is known to come from a peer's present session.
-pub(super) struct Opened<'a> {
+/// A packet that is verified to come from a peer's current session.
+pub(super) struct VerifiedPacket<'a> {
     pub peer: PeerId,
     pub body: Body<'a>,
     sender_rail: RailId,
@@ -30,8 +30,8 @@ impl Engine {
         self.handle_stamped_datagram(now, || None, rail, datagram);
     }
 
-    /// The same, where `arrived` can say when it reached the host. Its wait since then is no part of a
-    /// probe's round trip. Only probes and their answers ask.
+    /// As `handle_datagram`, with the time at which the datagram reached the host. A probe's round
+    /// trip leaves out the wait since then. `arrived` is called only for probes and their replies.
     pub fn handle_stamped_datagram(
         &mut self,
         now: Instant,
@@ -39,18 +39,17 @@ impl Engine {
         rail: RailId,
         datagram: &[u8],
     ) {
-        if self.node.rails.iter().any(|own| own.id == rail)
+        if self.shared.rails.iter().any(|own| own.id == rail)
             && let Some(packet) = self.open(rail, datagram)
         {
             let is_timed = matches!(packet.body, Body::Probe { .. } | Body::ProbeReply { .. });
             let arrived = is_timed.then(arrived).flatten();
-            self.handle_packet(now, rail, Opened { arrived, ..packet });
+            self.handle_packet(now, rail, VerifiedPacket { arrived, ..packet });
         }
     }
 
-    /// Reads some of the state that a datagram will need, and changes nothing. Called for a whole
-    /// batch before any is handled, it lets the waits for memory overlap: thousands of peers do
-    /// not fit in the processor's caches.
+    /// Prefetches the state that a datagram will need, and changes nothing. Thousands of peers do
+    /// not fit in the processor's caches, so call it for a whole batch first to overlap the misses.
     pub fn preload(&self, datagram: &[u8]) {
         let peer = Header::decode(datagram).and_then(|header| self.peers.get(header.slot as usize));
         if let Some(peer) = peer {
@@ -75,7 +74,7 @@ impl Engine {
         buffer: &mut [u8],
         most: usize,
     ) -> Option<Transmit> {
-        self.node
+        self.shared
             .rails
             .iter()
             .find(|own| own.id == rail && usize::from(own.mtu) <= buffer.len())?;
@@ -99,7 +98,7 @@ impl Engine {
         }
     }
 
-    /// The caller arms the peer again.
+    /// The caller must then call `arm` for the peer.
     pub(super) fn poll_burst(
         &mut self,
         now: Instant,
@@ -113,7 +112,7 @@ impl Engine {
             peer.queued_rails &= !rail.bit();
             let Some(session) = &mut peer.session else { continue };
             if let Some(burst) =
-                session.poll_burst(now, (&mut self.node, &mut peer.outbox), rail, buffer, most)
+                session.poll_burst(now, (&mut self.shared, &mut peer.outbox), rail, buffer, most)
             {
                 self.count_sent(rail, burst.length.div_ceil(burst.segment), burst.length);
                 return Some((id, burst));
@@ -121,12 +120,16 @@ impl Engine {
         }
     }
 
-    /// Counts a packet that fails a check.
-    pub(super) fn open<'a>(&mut self, rail: RailId, packet: &'a [u8]) -> Option<Opened<'a>> {
+    /// Verifies and decodes a packet. A bad one is counted and dropped.
+    pub(super) fn open<'a>(
+        &mut self,
+        rail: RailId,
+        packet: &'a [u8],
+    ) -> Option<VerifiedPacket<'a>> {
         let traffic = &mut self.traffic[usize::from(rail.0)];
         traffic.packets_received += 1;
         traffic.bytes_received += packet.len() as u64;
-        let counters = &mut self.node.counters;
+        let counters = &mut self.shared.counters;
         let header = or_count(Header::decode(packet), &mut counters.packets_malformed)?;
         let peer = self.peers.get_mut(header.slot as usize);
         let found = peer.and_then(|peer| Some((peer.id, peer.session.as_mut()?)));
@@ -137,17 +140,23 @@ impl Engine {
             &mut counters.packets_unauthenticated,
         )?;
         let body = or_count(Body::decode(proven), &mut counters.packets_malformed)?;
-        if self.node.keys.ids().next() == Some(header.key_id) {
+        if self.shared.keys.ids().next() == Some(header.key_id) {
             session.keys.send_with(header.key_id);
         }
-        Some(Opened { peer, body, sender_rail: header.rail, size: packet.len(), arrived: None })
+        Some(VerifiedPacket {
+            peer,
+            body,
+            sender_rail: header.rail,
+            size: packet.len(),
+            arrived: None,
+        })
     }
 
-    pub(super) fn handle_packet(&mut self, now: Instant, rail: RailId, packet: Opened<'_>) {
-        let (id, node) = (packet.peer, &mut self.node);
+    pub(super) fn handle_packet(&mut self, now: Instant, rail: RailId, packet: VerifiedPacket<'_>) {
+        let (id, shared) = (packet.peer, &mut self.shared);
         let peer = &mut *self.peers[id.slot as usize];
         let Some(session) = &mut peer.session else { return };
-        let route = session.handle_header(now, node, rail, packet.sender_rail);
+        let route = session.handle_header(now, shared, rail, packet.sender_rail);
         let size = packet.size.try_into().unwrap_or(u16::MAX);
         let arrived = packet.arrived.unwrap_or(now);
         match packet.body {
@@ -155,24 +164,24 @@ impl Engine {
                 session.handle_ack(now, ack, Default::default());
                 let taken = session.handle_data(
                     now,
-                    (node, &mut peer.outbox),
+                    (shared, &mut peer.outbox),
                     route,
                     (serial, offset),
                     bytes,
                 );
                 if let Err(violation) = taken {
-                    self.lose(now, id, Failure::Violation(violation));
+                    self.give_up(now, id, Failure::Violation(violation));
                 }
             }
             Body::Ack(ack, gaps) => session.handle_ack(now, ack, gaps),
             Body::Probe { token } => {
-                // An answer by another way would hide which rail works.
-                if route == (Way { local: rail, remote: packet.sender_rail }) {
-                    let heard = session.hearing.note(route.remote, token);
+                // A reply over other rails would hide which rail works.
+                if route == (RailPair { local: rail, remote: packet.sender_rail }) {
+                    let heard = session.probe_history.note(route.remote, token);
                     session
                         .push_control(route, Control::ProbeReply { token, pinged: arrived, heard });
                 }
-                let own = node.rails.iter().find(|own| own.id == rail);
+                let own = shared.rails.iter().find(|own| own.id == rail);
                 if let Some((prober, rail)) = self.prober.as_mut().zip(own) {
                     prober.handle_probe(now, rail);
                 }
@@ -181,7 +190,7 @@ impl Engine {
                 session.push_control(route, Control::Pong { token, size, pinged: now });
             }
             Body::Pong { token, size, .. } if token & PROBE_TOKEN != 0 => {
-                session.handle_probe_answer(now, node, route, (token, size));
+                session.handle_probe_answer(now, shared, route, (token, size));
             }
             Body::ProbeReply { token, delay, heard } => {
                 let answer = Answer { token, delay, heard };
@@ -189,34 +198,34 @@ impl Engine {
                     && let Some((rail, round_trip)) =
                         prober.handle_answer(arrived, &peer.name, rail, answer)
                 {
-                    node.events.push_back(Event::Probed { rail, round_trip });
+                    shared.events.push_back(Event::Probed { rail, round_trip });
                 }
             }
             Body::Pong { token, delay, .. } => {
-                peer.pings.handle_pong(now, node, rail, token, delay)
+                peer.pings.handle_pong(now, shared, rail, token, delay)
             }
-            Body::End { unended, unseen } => {
+            Body::End { first_open, first_unseen } => {
                 let rail = session.routes.current().local;
-                let aftermath = Aftermath::StoppedAt { unended, unseen, rail };
-                peer.dialler.back_off(now, node);
-                self.end(now, id, Failure::Left, aftermath);
+                let ending = SessionEnd::StoppedAt { first_open, first_unseen, rail };
+                peer.dialler.back_off(now, shared);
+                self.end(now, id, Failure::Left, ending);
             }
-            Body::Attach { .. } | Body::Unknown { .. } => node.counters.packets_malformed += 1,
+            Body::Attach { .. } | Body::Unknown { .. } => shared.counters.packets_malformed += 1,
         }
-        self.settle(now, id);
+        self.update_peer(now, id);
     }
 
     /// Queues an END, which is never sent again. A peer that misses it finds out at its next message.
     pub(super) fn say_goodbye(&mut self, id: PeerId) {
         let Some(session) = &self.peers[id.slot as usize].session else { return };
         let (route, mut buffer) = (session.routes.current(), [0; MIN_MTU as usize]);
-        let (unended, unseen) = session.intake.progress();
-        let body = Body::End { unended, unseen };
+        let (first_open, first_unseen) = session.intake.progress();
+        let body = Body::End { first_open, first_unseen };
         let length = session.write(route.local, body, &mut buffer);
-        if route == Way::STREAM {
+        if route == RailPair::STREAM {
             self.streams.send_to(id.slot, &buffer[..length]);
         } else if let Some(address) = session.routes.address(route.remote)
-            && self.goodbyes.len() < self.node.config.max_peers
+            && self.goodbyes.len() < self.shared.config.max_peers
         {
             self.goodbyes.push_back((route.local, address, buffer[..length].into()));
         }

@@ -5,35 +5,33 @@ use std::{mem, net::SocketAddr, time::Instant};
 use super::Engine;
 use crate::{
     stream::{Command, Fault, StreamId, StreamProtocol},
-    ud::{Failure, PeerId, auth::Nonce, bootstrap::Terms, peer::Dial},
+    ud::{Failure, PeerId, auth::Nonce, bootstrap::Negotiated, peer::Dial},
 };
 
 /// What a stream is for, and how far it has got.
 #[derive(Clone, Copy)]
 pub(super) enum Role {
-    /// Accepted, and silent so far.
-    Stranger,
+    /// Accepted. Nothing has been read yet.
+    Accepted,
     /// Accepted and greeted at `since`. Its introduction is next.
-    Answering { terms: Terms, since: Instant },
+    Answering { negotiated: Negotiated, since: Instant },
     /// Dialled. The answerer's greeting is next.
     Greeting { peer: PeerId, challenge: Nonce },
     /// Dialled, and this node offered `nonce` at `since`.
-    Introducing { peer: PeerId, terms: Terms, since: Instant, nonce: Nonce },
+    Introducing { peer: PeerId, negotiated: Negotiated, since: Instant, nonce: Nonce },
     /// Dialled only to ask who is there. The answerer's greeting is next.
     Identifying { address: SocketAddr },
     /// Dialled as a direct stream. The peer's ATTACH is next.
     Attaching { peer: PeerId },
     /// A peer's persistent stream.
     Direct { peer: PeerId, dialled_here: bool, since: Instant },
-    /// It has said its last, and waits for the other end to close.
+    /// This node has sent its last frame, and waits for the other end to close.
     Finished,
 }
 
-/// Ends a stream. The failure is what its dialler is told.
-pub(super) type Hangup = Failure;
-
 impl Engine {
-    /// Before an accept, for a node whose descriptors allow only `room` callers at first contact.
+    /// Call it before an accept. Closes the oldest stream if `room` callers are already at first
+    /// contact, to stay within the descriptor limit.
     pub fn make_room_for_caller(&mut self, now: Instant, room: usize) {
         if let Some(oldest) = self.streams.oldest_of(room.saturating_add(self.dials.open)) {
             self.give_up_stream(now, oldest);
@@ -41,7 +39,7 @@ impl Engine {
     }
 
     pub fn handle_accept(&mut self, now: Instant, caller: SocketAddr) -> StreamId {
-        let stream = self.streams.accept(now, caller, Role::Stranger);
+        let stream = self.streams.accept(now, caller, Role::Accepted);
         self.close_overdue_streams(now);
         stream
     }
@@ -57,7 +55,7 @@ impl Engine {
                 Err(fault) => Err(Failure::Unreachable(fault.to_string().into())),
             };
             if let Err(failure) = outcome {
-                self.node.counters.streams_dropped += 1;
+                self.shared.counters.streams_dropped += 1;
                 self.close_stream(now, stream, Some(failure));
             }
         }
@@ -74,7 +72,7 @@ impl Engine {
         self.close_stream(now, stream, is_dial.then(failure));
     }
 
-    /// This node had no descriptor for a dial, which says nothing of the peer.
+    /// A dial failed because this node is out of descriptors. The peer is not at fault.
     pub fn handle_no_descriptor(&mut self, now: Instant, stream: StreamId, problem: &str) {
         self.close_stream(now, stream, Some(Failure::OutOfDescriptors(problem.into())));
     }
@@ -104,15 +102,20 @@ impl Engine {
 
     fn give_up_stream(&mut self, now: Instant, stream: StreamId) {
         let is_finished = matches!(self.streams.role(stream), Some(Role::Finished));
-        self.node.counters.streams_dropped += u64::from(!is_finished);
+        self.shared.counters.streams_dropped += u64::from(!is_finished);
         if let Some(id) = self.streams.role(stream).and_then(Role::unanswered_peer) {
             self.peers[id.slot as usize].dialler.was_silent = true;
         }
         self.handle_stream_closed(now, stream, Some("no answer in time"));
     }
 
-    /// A dial that ends without a `failure` has done its job, or is to be made again.
-    pub(super) fn close_stream(&mut self, now: Instant, stream: StreamId, failure: Option<Hangup>) {
+    /// Closing a dial without a `failure` means that it has succeeded, or will be retried.
+    pub(super) fn close_stream(
+        &mut self,
+        now: Instant,
+        stream: StreamId,
+        failure: Option<Failure>,
+    ) {
         let Some(role) = self.streams.close(stream) else { return };
         if let Role::Identifying { address } = role {
             return self.handle_identity(address, Err(failure.unwrap_or(Failure::Cancelled)));
@@ -120,8 +123,8 @@ impl Engine {
         if let Role::Direct { peer: id, .. } = role {
             let peer = &mut *self.peers[id.slot as usize];
             peer.session.iter_mut().for_each(|session| session.handle_stream_closed(now));
-            peer.dialler.back_off(now, &mut self.node);
-            return self.settle(now, id);
+            peer.dialler.back_off(now, &mut self.shared);
+            return self.update_peer(now, id);
         }
         let Some(id) = role.dialled_peer() else { return };
         self.dials.open -= 1;
@@ -132,9 +135,10 @@ impl Engine {
         if let Some(failure) =
             failure.filter(|_| !(has_stream && matches!(role, Role::Attaching { .. })))
         {
-            self.node.counters.dials_failed += 1;
-            peer.dialler.back_off(now, &mut self.node);
-            // A direct stream is also refused by a peer that has restarted, which only this shows.
+            self.shared.counters.dials_failed += 1;
+            peer.dialler.back_off(now, &mut self.shared);
+            // A peer that has restarted refuses direct streams too, and only first contact reveals
+            // the restart.
             peer.dialler.owes_introduction = true;
             peer.last_error = Some(Box::new((now, failure.clone())));
             let is_final = match failure {
@@ -143,12 +147,12 @@ impl Engine {
                 _ => false,
             };
             if is_final {
-                self.lose(now, id, failure);
+                self.give_up(now, id, failure);
             } else {
                 peer.dialler.failure = Some(Box::new(failure));
             }
         }
-        self.settle(now, id);
+        self.update_peer(now, id);
     }
 }
 

@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Durability, Entry, Inbox, Outcome, Sender};
+use super::{Durability, Entry, Inbox, Outcome, WaitingSender};
 
 /// Also how long a receiver has to take its message before that can be evicted.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -16,7 +16,7 @@ impl Inbox {
     }
 
     /// Checks the expedited messages that are due, and returns what to tell their senders.
-    pub(in crate::ud) fn handle_timeout(&mut self, now: Instant) -> Vec<(Sender, Outcome)> {
+    pub(in crate::ud) fn handle_timeout(&mut self, now: Instant) -> Vec<(WaitingSender, Outcome)> {
         let (mut outcomes, mut is_room_needed) = (Vec::new(), None);
         while let Some((_, position)) = self.expedited.pop_front_if(|(time, _)| *time <= now) {
             let is_needed = *is_room_needed.get_or_insert_with(|| self.room.has_blocked_receiver());
@@ -34,7 +34,7 @@ impl Inbox {
         now: Instant,
         position: u64,
         is_room_needed: bool,
-    ) -> Option<(Sender, Outcome)> {
+    ) -> Option<(WaitingSender, Outcome)> {
         let entry = self.entries.get_mut(&position)?;
         self.room.retry(&mut entry.reservation);
         if !entry.reservation.is_expedited {

@@ -41,7 +41,7 @@ pub(super) enum Outcome {
 
 /// The peer that waits for a message's confirmation, and its number for the message.
 #[derive(Clone, Copy)]
-pub(super) struct Sender {
+pub(super) struct WaitingSender {
     pub peer: PeerId,
     pub number: u32,
 }
@@ -61,23 +61,23 @@ struct Entry {
     message: Message,
     reservation: Reservation,
     /// `None` once it is confirmed, or its session has ended.
-    sender: Option<Sender>,
+    sender: Option<WaitingSender>,
     durability: Durability,
     is_claimed: bool,
     /// A receiver has seen it, so its sender cannot be told that it never arrived.
     was_claimed: bool,
-    /// Its write is not put off again for a receiver.
+    /// Its write has been postponed once for a receiver, and will not be again.
     is_overdue: bool,
     is_cancelled: bool,
 }
 
 pub(super) struct Inbox {
     pub room: Room,
-    /// All that have been purged or withdrawn.
+    /// Totals of the messages that were purged, cancelled or evicted.
     pub discarded: Purged,
     /// By position.
     entries: HashMap<u64, Entry>,
-    /// The positions of those that are not claimed, by channel, and by channel and tag.
+    /// Indexes of the unclaimed messages' positions: by channel, and by channel and tag.
     by_channel: BTreeSet<(u32, u64)>,
     by_tag: BTreeSet<(u32, u64, u64)>,
     /// The positions of expedited messages, by the time of their next check.
@@ -107,13 +107,13 @@ impl Inbox {
         self.next_id
     }
 
-    /// `message` has `next_id`. Returns whether it is confirmed already.
+    /// Adds a message, whose id must be `next_id`. Returns whether it can be confirmed at once.
     pub(super) fn deliver(
         &mut self,
         now: Instant,
         message: Message,
         reservation: Reservation,
-        sender: Sender,
+        sender: WaitingSender,
     ) -> bool {
         let durability = if reservation.is_expedited {
             self.schedule_check(now, message.id.position);
@@ -128,7 +128,7 @@ impl Inbox {
         is_confirmed
     }
 
-    /// For a message that an earlier run stored, before any arrives.
+    /// Adds a message that an earlier run stored. Call it before any new message arrives.
     pub(super) fn restore(&mut self, message: Message) {
         if !self.entries.contains_key(&message.id.position) {
             let reservation = self.room.reserve_stored(&message);
@@ -165,7 +165,7 @@ impl Inbox {
         &mut self,
         now: Instant,
         position: u64,
-    ) -> Option<(Message, Option<Sender>)> {
+    ) -> Option<(Message, Option<WaitingSender>)> {
         self.storage.note_receiver(now);
         self.remove(position).map(|entry| (entry.message, entry.sender))
     }
@@ -188,12 +188,12 @@ impl Inbox {
         is_unwritten && !entry.was_claimed && self.discard(position).is_some()
     }
 
-    /// The message stays, though nobody waits to hear of it.
+    /// Called when the sender's session ends. The message stays in the inbox.
     pub(super) fn forget_sender(&mut self, position: u64) {
         self.entries.get_mut(&position).into_iter().for_each(|entry| entry.sender = None);
     }
 
-    /// The messages that are not claimed.
+    /// The number of unclaimed messages.
     pub(super) fn len(&self) -> usize {
         self.by_channel.len()
     }
@@ -202,7 +202,7 @@ impl Inbox {
         &mut self,
         message: Message,
         reservation: Reservation,
-        sender: Option<Sender>,
+        sender: Option<WaitingSender>,
         durability: Durability,
     ) {
         let position = message.id.position;
@@ -222,7 +222,7 @@ impl Inbox {
         self.entries.insert(position, entry);
     }
 
-    /// Gives its length.
+    /// Removes a message that was not consumed, and returns its length.
     fn discard(&mut self, position: u64) -> Option<u64> {
         let length = self.remove(position)?.message.data.len() as u64;
         self.discarded.messages += 1;

@@ -12,7 +12,8 @@ use crate::ud::{ChannelStatus, MAX_MESSAGE, MESSAGE_OVERHEAD, Message, PeerId, f
 
 /// Messages up to this size have an eighth of the room to themselves, so large ones never hold them up.
 const SMALL: u32 = 64 << 10;
-/// Holds any eager message, whose sender may take it for delivered on hearing a goodbye.
+/// Every eager message must fit. Its sender would take one that was dropped as too large for
+/// confirmed, if an END overtook the DROPPED.
 const MIN_CAPACITY: u64 = 1 << 20;
 
 /// Bytes, for small messages and for large ones.
@@ -59,7 +60,7 @@ pub(in crate::ud) struct Room {
     used_by_flow: HashMap<u64, BySize>,
     /// The channels that have senders waiting. They take turns.
     blocked: VecDeque<u32>,
-    /// How many of those have not been tried since something last changed.
+    /// How many blocked channels have not been tried since the last change.
     untried: usize,
     /// The channels and tags for which receivers wait.
     awaited: BTreeSet<(u32, Option<u64>)>,
@@ -81,7 +82,8 @@ impl Room {
         length as usize <= MAX_MESSAGE && cost <= self.capacity[class]
     }
 
-    /// After `None`, the peer asks no more for this channel until `poll_grant` names it, or it withdraws.
+    /// `None` queues the request. The peer must not ask again for this channel until `poll_grant`
+    /// returns it, or it calls `withdraw`.
     pub(in crate::ud) fn reserve(
         &mut self,
         peer: PeerId,
@@ -137,7 +139,7 @@ impl Room {
         self.change(number, |_| {});
     }
 
-    /// Room for a peer's first waiting message on the reservation's channel.
+    /// Grants room to one waiting request. Returns its peer, its channel and the reservation.
     pub(in crate::ud) fn poll_grant(&mut self) -> Option<(PeerId, u32, Reservation)> {
         while self.untried > 0 && !self.is_closed {
             self.untried -= 1;
@@ -193,7 +195,7 @@ impl Room {
         self.blocked.iter().filter_map(|it| self.channels.get(it)).map(|it| it.waiting.len()).sum()
     }
 
-    /// Those that hold messages or have senders waiting, from the one after `after`.
+    /// Lists the channels after `after` that hold messages or have senders waiting.
     pub(in crate::ud) fn channels(
         &self,
         after: Option<u32>,
@@ -208,11 +210,11 @@ impl Room {
         })
     }
 
-    /// The place of the next request to be granted on a channel, and whether it is expedited.
+    /// The index of the next request to grant on a channel, and whether it is expedited.
     fn next_in(&self, number: u32) -> Option<(usize, bool)> {
         let channel = self.channels.get(&number)?;
         let may_expedite = !channel.has_expedited && self.has_receiver(number);
-        // No request overtakes one of its size class that only waits for free room.
+        // A request that waits only for free room is not overtaken by another of its size class.
         let mut is_full = [false; 2];
         for (index, &Request { tag, charge, .. }) in channel.waiting.iter().enumerate() {
             let (class, cost) = class_and_cost(charge.length);
@@ -240,7 +242,8 @@ impl Room {
         self.has_room(channel, charge.length) && (channel.is_none() || self.is_within_share(charge))
     }
 
-    /// A channel leaves a quarter of the room that it finds, except with a single message.
+    /// A channel may use three quarters of the room that other channels leave. Its first message is
+    /// exempt.
     fn has_room(&self, channel: Option<&Channel>, length: u32) -> bool {
         let (class, cost) = class_and_cost(length);
         let own = channel.map_or(0, |channel| channel.used[class]);
@@ -248,7 +251,7 @@ impl Room {
         left.is_some_and(|left| own == 0 || own + cost <= left.saturating_mul(3))
     }
 
-    /// On one channel a sender gets half of the room, except with a single message.
+    /// A sender may use half of the room on one channel. Its first message is exempt.
     fn is_within_share(&self, charge: Charge) -> bool {
         let (class, cost) = class_and_cost(charge.length);
         let own = self.used_by_flow.get(&charge.flow).map_or(0, |used| used[class]);
@@ -270,7 +273,7 @@ impl Room {
         Reservation { charge, is_expedited }
     }
 
-    /// For a change that may let a waiting sender in.
+    /// Updates a channel, removes it if it is unused, and has the blocked channels tried again.
     fn change(&mut self, number: u32, change: impl FnOnce(&mut Channel)) {
         if let btree_map::Entry::Occupied(mut channel) = self.channels.entry(number) {
             change(channel.get_mut());

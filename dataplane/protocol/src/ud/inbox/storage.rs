@@ -7,23 +7,24 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Durability, Inbox, Outcome, Sender};
+use super::{Durability, Inbox, Outcome, WaitingSender};
 use crate::ud::{StoreFault, Write};
 
 /// A receiver that has just consumed a message is given this long to ask for the next.
 const NEXT_RECEIVE: Duration = Duration::from_millis(2);
-/// One that has a message is given this long to acknowledge it, and more for each byte.
+/// A receiver that has claimed a message is given this long to acknowledge it, and more for each
+/// byte.
 const ACKNOWLEDGE: Duration = Duration::from_millis(50);
 const ACKNOWLEDGE_PER_BYTE: Duration = Duration::from_nanos(10);
 /// The wait after a write has failed.
 const RETRY: Duration = Duration::from_millis(500);
 const MAX_WRITE_MESSAGES: usize = 512;
-/// Only a single message is larger, so that one which does not fit on the disk holds up no other.
+/// A larger message is written alone, so that it holds up no other if it does not fit on the disk.
 const MAX_WRITE_BYTES: usize = 1 << 20;
 
 enum UnderWay {
     Store(Vec<u64>),
-    /// With the count of removals that it completes.
+    /// The positions, and the value of `removals_written` once they are removed.
     Remove(Vec<u64>, u64),
 }
 
@@ -95,7 +96,7 @@ impl Inbox {
         &mut self,
         now: Instant,
         result: Result<(), StoreFault>,
-    ) -> Vec<(Sender, Outcome)> {
+    ) -> Vec<(WaitingSender, Outcome)> {
         let (storage, mut outcomes) = (&mut self.storage, Vec::new());
         storage.has_failed = result.is_err();
         match storage.under_way.take() {
@@ -134,7 +135,7 @@ impl Inbox {
         self.storage.removals_due.is_some()
     }
 
-    /// Whether a disk that works has more to do.
+    /// Whether writes are pending. False if the last write failed.
     pub(in crate::ud) fn has_unwritten(&self) -> bool {
         let Storage { due, removals, under_way, has_failed, .. } = &self.storage;
         !has_failed && (!due.is_empty() || !removals.is_empty() || under_way.is_some())
@@ -196,7 +197,7 @@ impl Inbox {
         now: Instant,
         position: u64,
         result: Result<(), StoreFault>,
-    ) -> Option<(Sender, Outcome)> {
+    ) -> Option<(WaitingSender, Outcome)> {
         let entry = self.entries.get_mut(&position)?;
         let Err(fault) = result else {
             entry.durability = Durability::Stored;
@@ -208,7 +209,7 @@ impl Inbox {
         Some((sender?, if is_dropped { Outcome::Dropped } else { Outcome::NotStored(fault) }))
     }
 
-    /// The message is not among those that are due.
+    /// Schedules a message's write. The message must not be in `due` already.
     pub(super) fn schedule(&mut self, position: u64, time: Instant) {
         if let Some(entry) = self.entries.get_mut(&position) {
             entry.durability = Durability::Due(time);

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 use super::Outgoing;
 use crate::ud::{
     CallError, Delivery, MAX_MESSAGE, MESSAGE_OVERHEAD, SendFailure, SendId, intake::MAX_OPEN,
-    node::Node,
+    shared::Shared,
 };
 
 /// How many of one channel's messages may be in flight.
@@ -16,18 +16,18 @@ const MAX_UNSENT_FOR_A_CHANNEL: usize = 4096;
 
 #[derive(Default)]
 struct Channel {
-    /// Its messages that are ready or announced.
+    /// The number of its messages that are ready or announced.
     in_window: usize,
-    /// Those that wait for a place in the window. There are none unless the window has some.
+    /// The messages that wait for a place in the window. Empty whenever the window is.
     behind: VecDeque<Outgoing>,
-    /// The cost of those that have not been reported.
+    /// The cost of its messages that have not been reported.
     bytes: u64,
 }
 
 #[derive(Default)]
 pub(super) struct Channels {
     channels: BTreeMap<u32, Channel>,
-    /// Those that are next to be announced.
+    /// The messages that are next to be announced.
     pub ready: VecDeque<Outgoing>,
     in_window: usize,
     /// Every message that has not been retired, announced ones included.
@@ -46,46 +46,48 @@ impl Channels {
         self.len
     }
 
-    /// `is_peer_clear` lets the message pass the limit, so that stuck peers cannot shut this one out.
+    /// `is_peer_clear` means that the peer is connected and has nothing queued. Its message may
+    /// then exceed the outbox's size, so that stuck peers cannot shut it out.
     pub(super) fn push(
         &mut self,
-        node: &mut Node,
+        shared: &mut Shared,
         message: Outgoing,
         is_peer_clear: bool,
     ) -> Result<(), CallError> {
         let (number, cost) = (message.envelope.channel, message.cost());
-        let capacity = node.config.outbox;
+        let capacity = shared.config.outbox;
         let extra =
             if is_peer_clear { capacity.min(MAX_MESSAGE as u64 + MESSAGE_OVERHEAD) } else { 0 };
-        let left = capacity.saturating_add(extra).checked_sub(node.unsent_bytes + cost);
-        // A channel leaves a quarter of the room that it finds, except with a single message.
+        let left = capacity.saturating_add(extra).checked_sub(shared.unsent_bytes + cost);
+        // A channel may use three quarters of the room that others leave. Its first message is
+        // exempt.
         let is_within_share = |channel: &Channel, left: u64| {
             channel.in_window + channel.behind.len() < MAX_UNSENT_FOR_A_CHANNEL
                 && (channel.bytes == 0 || channel.bytes + cost <= left.saturating_mul(3))
         };
         let channel = self.channels.get(&number);
         let fits = left.is_some_and(|left| channel.is_none_or(|it| is_within_share(it, left)));
-        if !fits && node.unsent_messages > 0 {
+        if !fits && shared.unsent_messages > 0 {
             return Err(CallError::QueueFull);
         }
         let channel = self.channels.entry(number).or_default();
         channel.bytes += cost;
-        (node.unsent_bytes, node.unsent_messages) =
-            (node.unsent_bytes + cost, node.unsent_messages + 1);
+        (shared.unsent_bytes, shared.unsent_messages) =
+            (shared.unsent_bytes + cost, shared.unsent_messages + 1);
         self.len += 1;
         if channel.behind.is_empty() && channel.has_place(self.in_window) {
             (channel.in_window, self.in_window) = (channel.in_window + 1, self.in_window + 1);
-            node.spare_outgoing.push_to(&mut self.ready, message);
+            shared.outgoing_queues.push_to(&mut self.ready, message);
         } else {
             channel.behind.push_back(message);
         }
         Ok(())
     }
 
-    /// Tells the caller how a message ended, unless it has been told.
+    /// Emits a message's result, unless that has been done.
     pub(super) fn report(
         &mut self,
-        node: &mut Node,
+        shared: &mut Shared,
         message: &mut Outgoing,
         result: Result<Delivery, SendFailure>,
     ) {
@@ -93,18 +95,18 @@ impl Channels {
             && !message.reported
         {
             channel.bytes -= message.cost();
-            message.report(node, result);
+            message.report(shared, result);
         }
     }
 
     /// Reports a message that had a place in the window, and gives that place to the next.
     pub(super) fn retire(
         &mut self,
-        node: &mut Node,
+        shared: &mut Shared,
         mut message: Outgoing,
         result: Result<Delivery, SendFailure>,
     ) {
-        self.report(node, &mut message, result);
+        self.report(shared, &mut message, result);
         let Some(channel) = self.channels.get_mut(&message.envelope.channel) else { return };
         (channel.in_window, self.in_window) = (channel.in_window - 1, self.in_window - 1);
         self.len -= 1;
@@ -112,7 +114,7 @@ impl Channels {
             && let Some(next) = channel.behind.pop_front()
         {
             (channel.in_window, self.in_window) = (channel.in_window + 1, self.in_window + 1);
-            node.spare_outgoing.push_to(&mut self.ready, next);
+            shared.outgoing_queues.push_to(&mut self.ready, next);
         }
         if channel.in_window == 0 {
             self.channels.remove(&message.envelope.channel);
@@ -122,7 +124,7 @@ impl Channels {
     /// Ends one message that has not been announced. Returns false if there is no such message.
     pub(super) fn end(
         &mut self,
-        node: &mut Node,
+        shared: &mut Shared,
         id: SendId,
         result: Result<Delivery, SendFailure>,
     ) -> bool {
@@ -130,15 +132,15 @@ impl Channels {
         let behind = channel.behind.binary_search_by_key(&id, |message| message.id).ok();
         if let Some(mut message) = behind.and_then(|index| channel.behind.remove(index)) {
             self.len -= 1;
-            self.report(node, &mut message, result);
+            self.report(shared, &mut message, result);
             return true;
         }
         let ready = self.ready.iter().position(|message| message.id == id);
         let message = ready.and_then(|index| self.ready.remove(index));
-        message.map(|message| self.retire(node, message, result)).is_some()
+        message.map(|message| self.retire(shared, message, result)).is_some()
     }
 
-    /// Those that have not been announced.
+    /// The messages that have not been announced.
     pub(super) fn unannounced(&self) -> impl Iterator<Item = &Outgoing> {
         self.ready.iter().chain(self.channels.values().flat_map(|channel| &channel.behind))
     }

@@ -8,7 +8,7 @@ use crate::{
     TraceContext,
     ud::{
         Delivery, Event, Failure, MESSAGE_OVERHEAD, SendFailure, SendId, StoreFault,
-        backlog::Backlog, frame::Envelope, node::Node,
+        frame::Envelope, send_buffer::SendBuffer, shared::Shared,
     },
 };
 
@@ -38,7 +38,7 @@ pub(in crate::ud) struct Outgoing {
     /// Why the peer could not store it.
     pub(super) store_fault: Option<StoreFault>,
     pub(super) cancelled: bool,
-    /// Its caller has been told how it ended, though the peer may have yet to answer.
+    /// Its result has been emitted, though the peer may not have answered yet.
     pub(super) reported: bool,
 }
 
@@ -50,7 +50,7 @@ impl Outgoing {
         mut parts: Vec<Bytes>,
         deadline: Instant,
     ) -> Self {
-        // Empty parts count for nothing in the outbox.
+        // Empty parts would use memory that the outbox does not count.
         parts.retain(|part| !part.is_empty());
         parts.shrink_to_fit();
         let (number, cursor, announced, store_fault, cancelled, reported) = Default::default();
@@ -71,12 +71,12 @@ impl Outgoing {
         }
     }
 
-    /// What it counts for in the outbox.
+    /// The bytes that it counts for in the outbox.
     pub(super) fn cost(&self) -> u64 {
         u64::from(self.envelope.length) + MESSAGE_OVERHEAD
     }
 
-    pub(super) fn write(&mut self, offset: usize, length: usize, out: &mut Backlog) {
+    pub(super) fn write(&mut self, offset: usize, length: usize, out: &mut SendBuffer) {
         let (first, mut start) = if offset < self.cursor.1 { (0, 0) } else { self.cursor };
         for (index, part) in self.parts.iter().enumerate().skip(first) {
             if start >= offset + length {
@@ -93,12 +93,12 @@ impl Outgoing {
         Err(SendFailure { cause, may_arrive: self.stage == Stage::Written })
     }
 
-    /// It has not been reported yet.
-    pub(super) fn report(&mut self, node: &mut Node, result: Result<Delivery, SendFailure>) {
+    /// Emits its result and frees its data. Call it once.
+    pub(super) fn report(&mut self, shared: &mut Shared, result: Result<Delivery, SendFailure>) {
         (self.reported, self.parts) = (true, Vec::new());
-        node.unsent_bytes -= self.cost();
-        node.unsent_messages -= 1;
-        let counters = &mut node.counters;
+        shared.unsent_bytes -= self.cost();
+        shared.unsent_messages -= 1;
+        let counters = &mut shared.counters;
         *match result.as_ref().map_err(|failure| &failure.cause) {
             Ok(_) => &mut counters.messages_delivered,
             Err(Failure::TimedOut(_)) => &mut counters.messages_timed_out,
@@ -106,6 +106,6 @@ impl Outgoing {
             Err(_) => &mut counters.messages_failed,
         } += 1;
         counters.bytes_delivered += if result.is_ok() { self.envelope.length.into() } else { 0 };
-        node.events.push_back(Event::Sent { id: self.id, result });
+        shared.events.push_back(Event::Sent { id: self.id, result });
     }
 }

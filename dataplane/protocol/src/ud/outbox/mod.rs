@@ -1,4 +1,4 @@
-//! A peer's outgoing messages, from the call to their one outcome. It outlives sessions.
+//! A peer's outgoing messages, from the call to their result. The outbox outlives sessions.
 
 mod channels;
 mod message;
@@ -13,12 +13,12 @@ pub(super) use self::message::Outgoing;
 use self::{channels::Channels, message::Stage};
 use super::{
     CallError, Delivery, Failure, SendFailure, SendId, Stall, StoreFault,
-    backlog::Backlog,
     frame::{Frame, REQUEST_LEN, Violation},
     intake::MAX_OPEN,
-    node::Node,
-    packet::{FIRST_NUMBER, lead},
+    packet::{FIRST_NUMBER, serial_diff},
     rail::RailId,
+    send_buffer::SendBuffer,
+    shared::Shared,
 };
 
 /// An answer to the peer waits behind at most this much unsent data.
@@ -26,16 +26,17 @@ const FRAGMENT_LEN: u32 = 32 << 10;
 /// When a full window has not moved for this long, stuck messages fail so that other channels can go.
 const FULL_WINDOW_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// What is known, when a session ends, of the messages that had been written whole.
+/// How a session ended, which decides what happens to the messages that were fully written.
 #[derive(Clone, Copy)]
-pub(super) enum Aftermath {
-    /// Nothing, and the peer is given up: every message fails.
+pub(super) enum SessionEnd {
+    /// The peer is given up, and every message fails.
     GivenUp,
-    /// The peer has taken nothing from this session since then. Later messages go again.
-    DeafSince(Instant),
-    /// The peer has said goodbye. Messages before `unended` are confirmed, those from `unseen` on go
-    /// again, and those between are in doubt.
-    StoppedAt { unended: u32, unseen: u32, rail: RailId },
+    /// The peer has accepted nothing from this session since that time. Messages announced later
+    /// are sent again.
+    NoInputSince(Instant),
+    /// The peer sent END. Messages before `first_open` are confirmed, those from `first_unseen` on
+    /// are sent again, and those between may or may not have arrived.
+    StoppedAt { first_open: u32, first_unseen: u32, rail: RailId },
 }
 
 /// How far the peer has acknowledged the session's bytes.
@@ -48,12 +49,12 @@ pub(super) enum Acknowledged {
 
 pub(super) struct Outbox {
     channels: Channels,
-    /// Those that this session has announced, by number.
+    /// The messages that this session has announced, by number.
     open: VecDeque<Outgoing>,
     next_number: u32,
     /// How many are admitted and not yet written.
     admitted: usize,
-    /// No deadline is earlier. It may belong to a message that has ended.
+    /// No deadline is earlier than this. It may be that of a message that has ended.
     earliest: Option<Instant>,
     pub delivered: u64,
 }
@@ -82,12 +83,12 @@ impl Outbox {
     pub(super) fn push(
         &mut self,
         now: Instant,
-        node: &mut Node,
+        shared: &mut Shared,
         message: Outgoing,
         has_session: bool,
     ) -> Result<(), CallError> {
         let deadline = message.deadline;
-        self.channels.push(node, message, has_session && self.is_empty())?;
+        self.channels.push(shared, message, has_session && self.is_empty())?;
         self.wake_by(deadline);
         self.watch_window(now);
         Ok(())
@@ -97,13 +98,13 @@ impl Outbox {
         self.admitted > 0 || self.can_announce()
     }
 
-    /// Writes one REQUEST, or one fragment. `capacity` is a packet's.
+    /// Writes one REQUEST, or one fragment. `capacity` is the number of bytes that fit in a packet.
     pub(super) fn write(
         &mut self,
         now: Instant,
-        node: &mut Node,
+        shared: &mut Shared,
         capacity: usize,
-        out: &mut Backlog,
+        out: &mut SendBuffer,
     ) {
         if self.can_announce()
             && let Some(mut message) = self.channels.ready.pop_front()
@@ -120,8 +121,8 @@ impl Outbox {
             }
             (message.number, message.announced) = (number, Some(now));
             self.next_number = number.wrapping_add(1);
-            node.spare_outgoing.take_if_empty(&mut self.channels.ready);
-            node.spare_outgoing.push_to(&mut self.open, message);
+            shared.outgoing_queues.take_if_empty(&mut self.channels.ready);
+            shared.outgoing_queues.push_to(&mut self.open, message);
             return self.watch_window(now);
         }
         for message in &mut self.open {
@@ -168,52 +169,56 @@ impl Outbox {
 
     pub(super) fn handle_data_ok(
         &mut self,
-        node: &mut Node,
+        shared: &mut Shared,
         number: u32,
         rail: RailId,
     ) -> Result<(), Violation> {
-        let message = self.take(node, number, |stage| stage == Stage::Written);
+        let message = self.take(shared, number, |stage| stage == Stage::Written);
         self.retire_delivered(
-            node,
+            shared,
             message.ok_or("it confirmed a message that was not sent")?,
             rail,
         );
         Ok(())
     }
 
-    pub(super) fn handle_dropped(&mut self, node: &mut Node, number: u32) -> Result<(), Violation> {
-        let message = self.take(node, number, |stage| !matches!(stage, Stage::Admitted { .. }));
+    pub(super) fn handle_dropped(
+        &mut self,
+        shared: &mut Shared,
+        number: u32,
+    ) -> Result<(), Violation> {
+        let message = self.take(shared, number, |stage| !matches!(stage, Stage::Admitted { .. }));
         let message = message.ok_or("it dropped a message out of turn")?;
         let cause = if message.cancelled { Failure::Cancelled } else { Failure::TooLargeForPeer };
-        self.channels.retire(node, message, never_arrives(cause));
+        self.channels.retire(shared, message, never_arrives(cause));
         Ok(())
     }
 
     pub(super) fn handle_evicted(
         &mut self,
-        node: &mut Node,
+        shared: &mut Shared,
         number: u32,
         may_arrive: bool,
-        out: &mut Backlog,
+        out: &mut SendBuffer,
     ) -> Result<(), Violation> {
         let index = self.find(number, |stage| stage == Stage::Written);
         let index = index.ok_or("it evicted a message that was not sent")?;
         let message = &mut self.open[index];
         let cause = if message.cancelled { Failure::Cancelled } else { Failure::ReceiverLeft };
-        self.channels.report(node, message, Err(SendFailure { cause, may_arrive }));
+        self.channels.report(shared, message, Err(SendFailure { cause, may_arrive }));
         self.withdraw(index, out);
         Ok(())
     }
 
-    /// A message that the peer may have whole ends only when the peer says which way.
-    pub(super) fn cancel(&mut self, node: &mut Node, id: SendId, out: Option<&mut Backlog>) {
-        if !self.channels.end(node, id, never_arrives(Failure::Cancelled))
+    /// A message that was fully written ends only when the peer confirms it or drops it.
+    pub(super) fn cancel(&mut self, shared: &mut Shared, id: SendId, out: Option<&mut SendBuffer>) {
+        if !self.channels.end(shared, id, never_arrives(Failure::Cancelled))
             && let (Some(index), Some(out)) = (self.open.iter().position(|it| it.id == id), out)
         {
             self.withdraw(index, out);
             let message = &mut self.open[index];
             if message.stage != Stage::Written {
-                self.channels.report(node, message, never_arrives(Failure::Cancelled));
+                self.channels.report(shared, message, never_arrives(Failure::Cancelled));
             }
         }
     }
@@ -222,12 +227,12 @@ impl Outbox {
         self.earliest.filter(|_| !self.is_empty())
     }
 
-    /// `session` has the session's backlog, if there is a session.
+    /// Fails the messages whose deadlines have passed. `session` is `None` without a session.
     pub(super) fn handle_timeout(
         &mut self,
         now: Instant,
-        node: &mut Node,
-        mut session: Option<(&mut Backlog, Acknowledged)>,
+        shared: &mut Shared,
+        mut session: Option<(&mut SendBuffer, Acknowledged)>,
     ) {
         if self.earliest.take_if(|earliest| *earliest <= now).is_none() {
             return;
@@ -236,15 +241,15 @@ impl Outbox {
         for index in 0..self.open.len() {
             if let Some((out, _)) = session.as_mut().filter(|_| self.open[index].deadline <= now) {
                 let cause = timed_out(&self.open[index]);
-                self.fail(node, index, cause, out);
+                self.fail(shared, index, cause, out);
             }
         }
         let late = self.channels.unannounced().filter(|message| message.deadline <= now);
         for (id, cause) in late.map(|it| (it.id, timed_out(it))).collect::<Vec<_>>() {
-            self.channels.end(node, id, never_arrives(cause));
+            self.channels.end(shared, id, never_arrives(cause));
         }
         if let Some((out, Acknowledged::All | Acknowledged::Lately)) = session {
-            self.unblock_window(now, node, out);
+            self.unblock_window(now, shared, out);
         }
         let waiting = self.open.iter().chain(self.channels.unannounced()).filter(|it| !it.reported);
         self.earliest = waiting.map(|message| message.deadline).min();
@@ -253,21 +258,21 @@ impl Outbox {
 
     pub(super) fn handle_session_end(
         &mut self,
-        node: &mut Node,
+        shared: &mut Shared,
         cause: &Failure,
-        aftermath: Aftermath,
+        ending: SessionEnd,
     ) {
         let mut again = VecDeque::new();
         for mut message in mem::take(&mut self.open) {
             let is_written = message.stage == Stage::Written;
-            let goes_again = match aftermath {
-                Aftermath::GivenUp => false,
-                Aftermath::DeafSince(time) => !is_written || message.announced >= Some(time),
-                Aftermath::StoppedAt { unseen, .. } => {
-                    !is_written || lead(message.number, unseen) >= 0
+            let goes_again = match ending {
+                SessionEnd::GivenUp => false,
+                SessionEnd::NoInputSince(time) => !is_written || message.announced >= Some(time),
+                SessionEnd::StoppedAt { first_unseen, .. } => {
+                    !is_written || serial_diff(message.number, first_unseen) >= 0
                 }
             };
-            let cause = match aftermath {
+            let cause = match ending {
                 _ if message.cancelled => Failure::Cancelled,
                 _ if goes_again => {
                     (message.stage, message.announced) = (Stage::Announced, None);
@@ -275,22 +280,24 @@ impl Outbox {
                     again.push_back(message);
                     continue;
                 }
-                Aftermath::StoppedAt { unended, rail, .. } if lead(message.number, unended) < 0 => {
-                    self.retire_delivered(node, message, rail);
+                SessionEnd::StoppedAt { first_open, rail, .. }
+                    if serial_diff(message.number, first_open) < 0 =>
+                {
+                    self.retire_delivered(shared, message, rail);
                     continue;
                 }
                 _ => cause.clone(),
             };
             let result = message.failure(cause);
-            self.channels.retire(node, message, result);
+            self.channels.retire(shared, message, result);
         }
         again.append(&mut self.channels.ready);
         self.channels.ready = again;
         (self.next_number, self.admitted) = (FIRST_NUMBER, 0);
-        while matches!(aftermath, Aftermath::GivenUp)
+        while matches!(ending, SessionEnd::GivenUp)
             && let Some(message) = self.channels.ready.pop_front()
         {
-            self.channels.retire(node, message, never_arrives(cause.clone()));
+            self.channels.retire(shared, message, never_arrives(cause.clone()));
         }
     }
 
@@ -299,7 +306,7 @@ impl Outbox {
         self.open.shrink_to_fit();
     }
 
-    /// Says what each message is waiting for.
+    /// Returns a function that says what a message was waiting for when it timed out.
     fn timeout_causes(
         &self,
         acknowledged: Option<Acknowledged>,
@@ -313,7 +320,7 @@ impl Outbox {
         let (is_writing, is_window_full) = (self.admitted > 0, self.open.len() >= MAX_OPEN);
         move |message| {
             let channel = &message.envelope.channel;
-            // One that has not been announced waits for whatever those ahead of it do.
+            // An unannounced message waits for the same thing as the earlier ones on its channel.
             let awaits_confirmation = written.contains(channel)
                 && (message.stage == Stage::Written || !waiting.contains(channel));
             Failure::TimedOut(match (acknowledged, faults.get(channel)) {
@@ -337,7 +344,10 @@ impl Outbox {
     fn can_announce(&self) -> bool {
         !self.channels.ready.is_empty()
             && self.open.len() < MAX_OPEN
-            && self.open.front().is_none_or(|oldest| lead(self.next_number, oldest.number) > 0)
+            && self
+                .open
+                .front()
+                .is_none_or(|oldest| serial_diff(self.next_number, oldest.number) > 0)
     }
 
     fn wake_by(&mut self, time: Instant) {
@@ -356,7 +366,7 @@ impl Outbox {
 
     /// Fails the oldest stuck messages, one for each message that cannot be announced. The peer learns
     /// of a channel only from an announcement, so a receiver that waits there would otherwise starve.
-    fn unblock_window(&mut self, now: Instant, node: &mut Node, out: &mut Backlog) {
+    fn unblock_window(&mut self, now: Instant, shared: &mut Shared, out: &mut SendBuffer) {
         let last_announced = self.open.back().and_then(|message| message.announced);
         let has_stalled = last_announced.is_some_and(|time| time + FULL_WINDOW_TIMEOUT <= now);
         if !self.is_window_blocked() || !has_stalled || self.admitted > 0 {
@@ -367,18 +377,18 @@ impl Outbox {
         };
         let stuck = (0..self.open.len()).filter(|&index| is_stuck(&self.open[index]));
         for index in stuck.take(self.channels.ready.len()).collect::<Vec<_>>() {
-            self.fail(node, index, Failure::TooManyWaiting, out);
+            self.fail(shared, index, Failure::TooManyWaiting, out);
         }
     }
 
     /// Reports an announced message as failed. It keeps its place until the peer answers the CANCEL.
-    fn fail(&mut self, node: &mut Node, index: usize, cause: Failure, out: &mut Backlog) {
+    fn fail(&mut self, shared: &mut Shared, index: usize, cause: Failure, out: &mut SendBuffer) {
         self.withdraw(index, out);
         let result = self.open[index].failure(cause);
-        self.channels.report(node, &mut self.open[index], result);
+        self.channels.report(shared, &mut self.open[index], result);
     }
 
-    fn withdraw(&mut self, index: usize, out: &mut Backlog) {
+    fn withdraw(&mut self, index: usize, out: &mut SendBuffer) {
         let message = &mut self.open[index];
         if let Stage::Admitted { .. } = message.stage {
             (message.stage, self.admitted) = (Stage::Announced, self.admitted - 1);
@@ -388,20 +398,20 @@ impl Outbox {
         }
     }
 
-    fn retire_delivered(&mut self, node: &mut Node, message: Outgoing, rail: RailId) {
+    fn retire_delivered(&mut self, shared: &mut Shared, message: Outgoing, rail: RailId) {
         self.delivered += 1;
-        let route = node.route(rail);
-        self.channels.retire(node, message, Ok(Delivery { route }));
+        let route = shared.route(rail);
+        self.channels.retire(shared, message, Ok(Delivery { route }));
     }
 
     fn take(
         &mut self,
-        node: &mut Node,
+        shared: &mut Shared,
         number: u32,
         is_expected: impl Fn(Stage) -> bool,
     ) -> Option<Outgoing> {
         let message = self.open.remove(self.find(number, is_expected)?);
-        node.spare_outgoing.take_if_empty(&mut self.open);
+        shared.outgoing_queues.take_if_empty(&mut self.open);
         message
     }
 

@@ -53,11 +53,11 @@ impl MeshConfig {
     }
 }
 
-/// Where a node of the mesh takes its peers' streams.
+/// The address at which a node of the mesh accepts streams.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub struct Target {
-    /// An IP address, or a host name, which is looked up each time that the node is visited.
+    /// An IP address, or a host name, which is looked up at each of the node's turns.
     pub host: Arc<str>,
     /// Its peer port.
     pub port: u16,
@@ -128,9 +128,9 @@ impl fmt::Display for RailName {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum RailGroups {
-    /// All of its kind.
+    /// Every rail of the same kind.
     One,
-    /// Those in its group. A rail that is in none reaches only the one of the same name.
+    /// The rails in its group. A rail in no group reaches only the rail of the same name.
     Listed(Vec<Vec<RailName>>),
 }
 

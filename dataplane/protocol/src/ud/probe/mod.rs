@@ -1,7 +1,7 @@
-//! The probe mesh: a node visits a few of its peers at a time, and probes each from every rail.
+//! The probe mesh: a node probes a few of its peers at a time, each from every rail.
 //!
 //! ```text
-//! rota ─▶ visit ─ look up, identify, contact ─▶ a track for each rail ─ verdicts ─▶ window ─▶ report
+//! schedule ─▶ turn ─ look up, identify, contact ─▶ a path for each rail ─ results ─▶ window ─▶ report
 //! ```
 //!
 //! What a node sends and keeps depends on its fan-out and its rails, and not on the size of the
@@ -9,12 +9,12 @@
 //! arrived, and so in which direction each of the others was lost.
 
 mod config;
-mod hearing;
+mod history;
+mod path;
 mod prober;
 mod report;
-mod rota;
-mod track;
-mod visit;
+mod schedule;
+mod turn;
 mod window;
 
 use std::{net::SocketAddr, time::Instant};
@@ -23,29 +23,29 @@ pub use self::{
     config::{MeshConfig, RailGroups, RailName, Target},
     report::{MeshReport, PathReport, RailReport, RoundTrips, Tally, Unreachable},
 };
-pub(super) use self::{hearing::Hearing, prober::Prober, track::Answer};
+pub(super) use self::{history::ProbeHistory, path::Answer, prober::Prober};
 use super::{
     Failure, Identity,
-    rail::{Rail, RailAddress, RailId, RemoteRail, Way},
+    rail::{Rail, RailAddress, RailId, RailPair, RemoteRail},
 };
 
-/// What a prober needs of the engine that carries its probes.
-pub(super) trait Carrier {
+/// The operations that the prober needs from the engine.
+pub(super) trait ProbeTransport {
     /// The rails to probe from.
     fn rails(&self) -> Vec<Rail>;
-    /// [`Prober::handle_lookup`] must follow.
+    /// Resolves a host name. [`Prober::handle_lookup`] must follow.
     fn look_up(&mut self, target: &Target);
     /// Asks the node at an address for its name. [`Prober::handle_identity`] must follow.
     fn identify(&mut self, now: Instant, address: SocketAddr);
-    /// Begins a session, or brings the one that there is up to date.
+    /// Starts a session, or updates the existing one.
     fn contact(&mut self, now: Instant, peer: &Identity, address: SocketAddr) -> Contact;
     fn link(&self, peer: &str) -> Link<'_>;
-    fn send(&mut self, now: Instant, peer: &str, way: Way, token: u32);
-    /// Nothing sent to this address is being answered.
-    fn doubt(&mut self, rail: RailId, address: RailAddress);
+    fn send(&mut self, now: Instant, peer: &str, rails: RailPair, token: u32);
+    /// Reports that probes to this address are not being answered.
+    fn report_silence(&mut self, rail: RailId, address: RailAddress);
 }
 
-/// What came of asking for a session.
+/// The result of asking for a session.
 pub(super) enum Contact {
     Begun,
     /// The address is this node's own.
@@ -55,11 +55,11 @@ pub(super) enum Contact {
     Failed(String),
 }
 
-/// How a node stands with a peer.
+/// The state of the session with a peer.
 pub(super) enum Link<'a> {
-    /// `session` tells one session from the next.
+    /// `session` is different for each session.
     Up { session: u32, rails: &'a [RemoteRail] },
-    /// With the reason, once a dial has failed.
+    /// Has the reason once a dial has failed.
     Down(Option<&'a Failure>),
 }
 

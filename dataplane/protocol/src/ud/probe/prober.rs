@@ -1,4 +1,4 @@
-//! A node's visits, driven by one timer.
+//! Sends a round of probes at each interval, and collects the results.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,15 +10,16 @@ use std::{
 use fastrand::Rng;
 
 use super::{
-    Answer, Carrier, MeshConfig, MeshReport, RailName, RailReport, Tally, Target, Unreachable,
-    rota::Rota,
-    track::Track,
-    visit::{Standing, Visit},
+    Answer, MeshConfig, MeshReport, ProbeTransport, RailName, RailReport, Tally, Target,
+    Unreachable,
+    path::ProbePath,
+    schedule::Schedule,
+    turn::{Reachability, Turn},
     window::{PathKey, Window},
 };
 use crate::ud::{
     Failure, Identity,
-    rail::{MAX_RAILS, Rail, RailId, Way},
+    rail::{MAX_RAILS, Rail, RailId, RailPair},
 };
 
 #[derive(Clone, Copy, Default)]
@@ -31,12 +32,12 @@ struct Totals {
 }
 
 pub(in crate::ud) struct Prober {
-    /// Its targets have gone to `rota`.
+    /// Its `targets` are moved to `schedule`.
     config: MeshConfig,
-    rota: Rota,
-    visits: Vec<Visit>,
+    schedule: Schedule,
+    turns: Vec<Turn>,
     window: Window,
-    /// By label, so that a port that comes back counts on from where it was.
+    /// By rail label, so that a port keeps its totals if it goes and comes back.
     totals: BTreeMap<u32, Totals>,
     next_round: Instant,
     rng: Rng,
@@ -45,27 +46,28 @@ pub(in crate::ud) struct Prober {
 impl Prober {
     pub(in crate::ud) fn new(now: Instant, config: MeshConfig, seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
-        // Nodes that start together do not then probe together.
+        // A random phase keeps nodes that start together from probing together.
         let next_round = now + config.interval.mul_f64(rng.f64());
-        let (rota, visits, window, totals) = Default::default();
+        let (schedule, turns, window, totals) = Default::default();
         let defaults = MeshConfig::new(Vec::new());
-        let mut prober = Self { config: defaults, rota, visits, window, totals, next_round, rng };
+        let mut prober =
+            Self { config: defaults, schedule, turns, window, totals, next_round, rng };
         prober.configure(now, config);
         prober
     }
 
-    /// A node that is no longer listed is forgotten at once, so that nobody blames it for going.
+    /// A node that is no longer listed is forgotten at once, so that it is not blamed for leaving.
     pub(in crate::ud) fn configure(&mut self, now: Instant, mut config: MeshConfig) {
-        if self.rota.set(mem::take(&mut config.targets), &mut self.rng) {
-            let members = &self.rota.members;
+        if self.schedule.set(mem::take(&mut config.targets), &mut self.rng) {
+            let members = &self.schedule.members;
             let names: BTreeSet<&str> =
                 members.values().filter_map(|it| it.name.as_deref()).collect();
-            self.visits.retain(|visit| members.contains_key(&visit.target));
+            self.turns.retain(|turn| members.contains_key(&turn.target));
             self.window.retain(|target| members.contains_key(target), |name| names.contains(name));
         }
         self.next_round = self.next_round.min(now + config.interval);
         if config != self.config {
-            self.visits.iter_mut().for_each(|visit| visit.ends = visit.ends.min(now));
+            self.turns.iter_mut().for_each(|turn| turn.ends = turn.ends.min(now));
             self.config = config;
         }
     }
@@ -74,8 +76,12 @@ impl Prober {
         self.next_round
     }
 
-    /// Sends one probe on every track. Rounds that were missed are not made up for.
-    pub(in crate::ud) fn handle_timeout(&mut self, now: Instant, carrier: &mut impl Carrier) {
+    /// Sends one probe on every path. Missed rounds are skipped.
+    pub(in crate::ud) fn handle_timeout(
+        &mut self,
+        now: Instant,
+        transport: &mut impl ProbeTransport,
+    ) {
         if now < self.next_round {
             return;
         }
@@ -83,15 +89,15 @@ impl Prober {
         self.next_round = if next > now { next } else { now + self.config.interval };
         self.window.advance(now, self.config.window);
         self.rotate(now);
-        for index in 0..self.visits.len() {
-            self.advance(now, index, carrier);
-            self.judge(now, index);
+        for index in 0..self.turns.len() {
+            self.advance(now, index, transport);
+            self.record_results(now, index);
         }
         let is_self =
-            |visit: &Visit| self.rota.members.get(&visit.target).is_none_or(|it| it.is_self);
+            |turn: &Turn| self.schedule.members.get(&turn.target).is_none_or(|it| it.is_self);
         let is_over =
-            |visit: &Visit| visit.ends <= now && visit.tracks.iter().all(Track::is_settled);
-        self.visits.retain(|visit| !is_self(visit) && !is_over(visit));
+            |turn: &Turn| turn.ends <= now && turn.paths.iter().all(ProbePath::is_settled);
+        self.turns.retain(|turn| !is_self(turn) && !is_over(turn));
     }
 
     pub(in crate::ud) fn handle_lookup(
@@ -99,9 +105,9 @@ impl Prober {
         target: &Target,
         found: Result<SocketAddr, String>,
     ) {
-        let visit = self.visits.iter_mut().find(|visit| visit.target == *target);
-        if let Some((visit, member)) = visit.zip(self.rota.members.get_mut(target)) {
-            visit.handle_lookup(member, found);
+        let turn = self.turns.iter_mut().find(|turn| turn.target == *target);
+        if let Some((turn, member)) = turn.zip(self.schedule.members.get_mut(target)) {
+            turn.handle_lookup(member, found);
         }
     }
 
@@ -110,10 +116,10 @@ impl Prober {
         address: SocketAddr,
         identity: Result<Identity, Failure>,
     ) {
-        for visit in &mut self.visits {
-            let member = self.rota.members.get_mut(&visit.target);
+        for turn in &mut self.turns {
+            let member = self.schedule.members.get_mut(&turn.target);
             if let Some(member) = member.filter(|member| member.address == Some(address)) {
-                visit.handle_identity(member, &identity);
+                turn.handle_identity(member, &identity);
             }
         }
     }
@@ -126,10 +132,9 @@ impl Prober {
         rail: RailId,
         answer: Answer,
     ) -> Option<(u32, Duration)> {
-        let visit =
-            self.visits.iter_mut().find(|it| it.peer().is_some_and(|own| **own == *peer))?;
-        let track = visit.tracks.iter_mut().find(|track| track.local.id == rail)?;
-        let (label, round_trip) = (track.local.label(), track.handle_answer(now, answer)?);
+        let turn = self.turns.iter_mut().find(|it| it.peer().is_some_and(|own| **own == *peer))?;
+        let path = turn.paths.iter_mut().find(|path| path.local.id == rail)?;
+        let (label, round_trip) = (path.local.label(), path.handle_answer(now, answer)?);
         self.totals(label).last_answered = Some(now);
         Some((label, round_trip))
     }
@@ -156,91 +161,92 @@ impl Prober {
         };
         let unreachable = self.window.problems().map(|(target, problem)| Unreachable {
             target: target.clone(),
-            name: self.rota.members.get(target).and_then(|member| member.name.clone()),
+            name: self.schedule.members.get(target).and_then(|member| member.name.clone()),
             problem: problem.clone(),
         });
         let usable = usable.iter().map(|rail| (RailName::of(rail), None));
         let unusable = unusable.iter().map(|(name, why)| (name.clone(), Some(why.clone())));
-        let is_probed = |visit: &&Visit| now < visit.ends && !visit.tracks.is_empty();
+        let is_probed = |turn: &&Turn| now < turn.ends && !turn.paths.is_empty();
         let paths = self.window.paths();
         MeshReport {
             window: self.config.window,
-            listed_peers: self.rota.members.values().filter(|member| !member.is_self).count(),
-            probed_peers: self.visits.iter().filter(is_probed).count(),
+            listed_peers: self.schedule.members.values().filter(|member| !member.is_self).count(),
+            probed_peers: self.turns.iter().filter(is_probed).count(),
             other_version_peers: self
-                .rota
+                .schedule
                 .members
                 .values()
                 .filter(|it| it.has_other_version)
                 .count(),
             rails: usable.chain(unusable).map(rail).collect(),
-            names: self.rota.names(&paths.iter().map(|path| &*path.peer).collect()),
+            names: self.schedule.names(&paths.iter().map(|path| &*path.peer).collect()),
             paths,
             unreachable: unreachable.collect(),
         }
     }
 
-    /// Gives each free place to the next peer. Turns differ in length, so they end one by one.
+    /// Starts turns for further peers, up to the fan-out. Turns have random lengths, so that they
+    /// end one by one.
     fn rotate(&mut self, now: Instant) {
-        for _ in self.visits.iter().filter(|visit| now < visit.ends).count()..self.config.fan_out {
+        for _ in self.turns.iter().filter(|turn| now < turn.ends).count()..self.config.fan_out {
             let is_busy = |target: &Target| {
-                self.visits.iter().any(|visit| now < visit.ends && visit.target == *target)
+                self.turns.iter().any(|turn| now < turn.ends && turn.target == *target)
             };
-            let Some(target) = self.rota.next(is_busy) else { return };
-            let index = self.visits.iter().position(|visit| visit.target == target);
+            let Some(target) = self.schedule.next(is_busy) else { return };
+            let index = self.turns.iter().position(|turn| turn.target == target);
             let index = index.unwrap_or_else(|| {
-                self.visits.push(Visit::new(now, target));
-                self.visits.len() - 1
+                self.turns.push(Turn::new(now, target));
+                self.turns.len() - 1
             });
             let length = self.config.window.mul_f64(0.25 + self.rng.f64() / 2.0);
-            self.visits[index].begin(now + length, self.rng.u16(..).into());
+            self.turns[index].begin(now + length, self.rng.u16(..).into());
         }
     }
 
-    fn advance(&mut self, now: Instant, index: usize, carrier: &mut impl Carrier) {
-        let Some((visit, earlier)) = self.visits[..=index].split_last_mut() else { return };
-        let Some(member) = self.rota.members.get_mut(&visit.target) else { return };
-        let is_current = now < visit.ends;
+    fn advance(&mut self, now: Instant, index: usize, transport: &mut impl ProbeTransport) {
+        let Some((turn, earlier)) = self.turns[..=index].split_last_mut() else { return };
+        let Some(member) = self.schedule.members.get_mut(&turn.target) else { return };
+        let is_current = now < turn.ends;
         if is_current {
-            visit.seek(now, member, carrier);
+            turn.discover(now, member, transport);
         }
         // A node that is listed twice is probed once.
         let is_taken = |name| earlier.iter().any(|other| other.peer() == Some(name));
         let peer = member.name.as_ref().filter(|&name| !member.is_self && !is_taken(name));
-        visit.follow(peer, carrier, &self.config.groups, &mut self.rng);
+        turn.update_paths(peer, transport, &self.config.groups, &mut self.rng);
         if !is_current {
             return;
         }
-        match visit.standing(member, carrier) {
-            Standing::Unreachable(problem) if !member.is_self => {
-                self.window.set_problem(now, &visit.target, problem);
+        match turn.reachability(member, transport) {
+            Reachability::Unreachable(problem) if !member.is_self => {
+                self.window.set_problem(now, &turn.target, problem);
             }
-            Standing::Undecided => {}
-            _ => self.window.clear_problem(&visit.target),
+            Reachability::Undecided => {}
+            _ => self.window.clear_problem(&turn.target),
         }
         let Some(peer) = peer else { return };
-        for track in &mut visit.tracks {
-            let way = Way { local: track.local.id, remote: track.remote.id };
-            carrier.send(now, peer, way, track.launch(now));
-            self.totals.entry(track.local.label()).or_default().sent += 1;
+        for path in &mut turn.paths {
+            let rails = RailPair { local: path.local.id, remote: path.remote.id };
+            transport.send(now, peer, rails, path.next_probe(now));
+            self.totals.entry(path.local.label()).or_default().sent += 1;
         }
     }
 
-    fn judge(&mut self, now: Instant, index: usize) {
-        let visit = &mut self.visits[index];
-        let Some(peer) = visit.peer().cloned() else { return };
-        for track in &mut visit.tracks {
-            let rail = track.local.label();
-            while let Some(verdict) = track.poll_verdict(now, self.config.timeout) {
-                let path = PathKey { peer: peer.clone(), rail, peer_rail: verdict.peer_rail };
-                self.window.record(path, &verdict.tally);
-                self.totals.entry(rail).or_default().tally.add(&verdict.tally);
+    fn record_results(&mut self, now: Instant, index: usize) {
+        let turn = &mut self.turns[index];
+        let Some(peer) = turn.peer().cloned() else { return };
+        for path in &mut turn.paths {
+            let rail = path.local.label();
+            while let Some(result) = path.poll_result(now, self.config.timeout) {
+                let key = PathKey { peer: peer.clone(), rail, peer_rail: result.peer_rail };
+                self.window.record(key, &result.tally);
+                self.totals.entry(rail).or_default().tally.add(&result.tally);
             }
         }
     }
 
     fn totals(&mut self, label: u32) -> &mut Totals {
-        // Only ports that keep coming back under new names get this far.
+        // Bounds the map. It grows this far only if ports keep coming back under new names.
         if self.totals.len() > 4 * MAX_RAILS {
             self.totals.clear();
         }

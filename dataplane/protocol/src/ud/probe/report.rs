@@ -1,4 +1,4 @@
-//! What a node has found.
+//! The results of a node's probes.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -8,15 +8,15 @@ use super::{RailName, Target};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Tally {
-    /// Those that were answered in time.
+    /// Probes that were answered in time.
     pub answered: u64,
-    /// Those that never reached the peer.
+    /// Probes that never reached the peer.
     pub lost_outbound: u64,
-    /// Those that reached it, and whose answers were lost or late.
+    /// Probes that reached the peer, and whose replies were lost or late.
     pub lost_returning: u64,
-    /// Those of which no later answer told either.
+    /// Lost probes whose direction is unknown, because no later reply reported on them.
     pub lost_unexplained: u64,
-    /// Of the answered ones, less the time that the peer took to answer.
+    /// The round trips of the answered probes, less the time that the peer took to answer.
     pub round_trips: Option<RoundTrips>,
 }
 
@@ -33,7 +33,7 @@ pub struct RoundTrips {
 }
 
 impl Tally {
-    /// Those that were lost, in whichever direction.
+    /// Probes that were lost, in either direction.
     pub fn lost(&self) -> u64 {
         self.lost_outbound + self.lost_returning + self.lost_unexplained
     }
@@ -80,19 +80,20 @@ pub struct MeshReport {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RailReport {
-    /// Which it is.
+    /// The rail's name.
     pub name: RailName,
     /// Why it cannot be used.
     pub problem: Option<String>,
     /// The probes that it has sent.
     pub sent: u64,
-    /// How they ended. One whose session or rails changed on its way has no end.
+    /// The results of those probes. A probe is not counted if its session or rails changed while it
+    /// was in flight.
     pub tally: Tally,
     /// The probes of other nodes that have reached it.
     pub heard: u64,
-    /// Whether one has, within the timeout.
+    /// Whether another node's probe has reached it within the timeout.
     pub is_hearing: bool,
-    /// Whether one of its own has been answered within the timeout.
+    /// Whether one of its own probes has been answered within the timeout.
     pub is_answered: bool,
 }
 

@@ -1,4 +1,4 @@
-//! Probers among thousands of nodes, on paper: every call succeeds, and every probe is answered.
+//! Probers among thousands of mock nodes: every call succeeds, and every probe is answered.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,10 +15,10 @@ struct Paper {
     remotes: Vec<RemoteRail>,
     lookups: Vec<Target>,
     dials: Vec<SocketAddr>,
-    probes: Vec<(String, Way, u32)>,
+    probes: Vec<(String, RailPair, u32)>,
 }
 
-impl Carrier for Paper {
+impl ProbeTransport for Paper {
     fn rails(&self) -> Vec<Rail> {
         self.rails.clone()
     }
@@ -39,11 +39,11 @@ impl Carrier for Paper {
         Link::Up { session: 1, rails: &self.remotes }
     }
 
-    fn send(&mut self, _: Instant, peer: &str, way: Way, token: u32) {
-        self.probes.push((peer.into(), way, token));
+    fn send(&mut self, _: Instant, peer: &str, rails: RailPair, token: u32) {
+        self.probes.push((peer.into(), rails, token));
     }
 
-    fn doubt(&mut self, _: RailId, _: RailAddress) {}
+    fn report_silence(&mut self, _: RailId, _: RailAddress) {}
 }
 
 /// The host `nN` is found at port N, and calls itself `nN`.
@@ -72,7 +72,7 @@ impl Node {
     }
 
     /// Gives the probes that it sent.
-    fn round(&mut self) -> Vec<(String, Way, u32)> {
+    fn round(&mut self) -> Vec<(String, RailPair, u32)> {
         self.now = self.prober.poll_timeout();
         self.prober.handle_timeout(self.now, &mut self.paper);
         for target in self.paper.lookups.drain(..) {
@@ -84,9 +84,9 @@ impl Node {
             let (name, asker) = (format!("n{}", address.port()).into(), address.ip());
             self.prober.handle_identity(address, Ok(Identity { name, epoch: 1, asker }));
         }
-        for (peer, way, token) in &self.paper.probes {
+        for (peer, rails, token) in &self.paper.probes {
             let answer = Answer { token: *token, delay: Duration::ZERO, heard: u64::MAX };
-            self.prober.handle_answer(self.now, peer, way.local, answer).unwrap();
+            self.prober.handle_answer(self.now, peer, rails.local, answer).unwrap();
         }
         std::mem::take(&mut self.paper.probes)
     }
@@ -168,6 +168,6 @@ fn a_rail_probes_only_its_group_and_a_rail_in_none_only_its_namesake() {
     let groups = RailGroups::Listed(vec![vec![rail(1), rail(2)]]);
     let mut node = Node::new(0, MeshConfig { groups, ..MeshConfig::new(targets(30)) }, 4);
     let probes = (0..200).flat_map(|_| node.round());
-    let ways: BTreeSet<_> = probes.map(|(_, way, _)| (way.local.0, way.remote.0)).collect();
+    let ways: BTreeSet<_> = probes.map(|(_, rails, _)| (rails.local.0, rails.remote.0)).collect();
     assert_eq!(Vec::from_iter(ways), [(1, 1), (1, 2), (2, 1), (2, 2), (3, 3), (4, 4)]);
 }

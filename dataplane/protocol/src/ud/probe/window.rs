@@ -8,7 +8,7 @@ use std::{
 
 use super::{PathReport, Tally, Target};
 
-/// So the window is at most a twelfth shorter than was asked for.
+/// Results age out a slice at a time, so the window is at most a twelfth shorter than configured.
 const SLICES: u32 = 12;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,7 +26,7 @@ struct Slice {
 #[derive(Default)]
 pub(super) struct Window {
     slices: VecDeque<Slice>,
-    /// Why a peer could not be probed, and when that was last so.
+    /// Why a peer could not be probed, and when that was last seen.
     problems: BTreeMap<Target, (String, Instant)>,
 }
 
@@ -54,7 +54,7 @@ impl Window {
         self.problems.remove(target);
     }
 
-    /// Keeps only what is about these peers.
+    /// Drops the results of peers that are no longer listed.
     pub(super) fn retain(
         &mut self,
         is_listed: impl Fn(&Target) -> bool,

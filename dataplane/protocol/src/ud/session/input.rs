@@ -6,33 +6,36 @@ use super::Session;
 use crate::ud::{
     PeerChange,
     frame::{Frame, Item, Violation},
-    node::Node,
     outbox::Outbox,
     packet::{Ack, Gaps},
-    rail::{RailId, Way},
+    rail::{RailId, RailPair},
     receiver::MAX_SPAN,
+    shared::Shared,
 };
 
-/// No honest peer lets this much go unacknowledged while it asks for more answers.
-const MAX_BACKLOG: u64 = MAX_SPAN + (256 << 10);
+/// A correct peer never leaves this many bytes unacknowledged while it asks for more answers.
+const MAX_UNACKNOWLEDGED: u64 = MAX_SPAN + (256 << 10);
 
 impl Session {
-    /// Notes a packet that has passed its checks, and returns the way back.
+    /// Records a verified packet, and returns the rails to reply on.
     pub(in crate::ud) fn handle_header(
         &mut self,
         now: Instant,
-        node: &Node,
+        shared: &Shared,
         local: RailId,
         remote: RailId,
-    ) -> Way {
+    ) -> RailPair {
         (self.timers.last_heard, self.is_mutual) = (now, true);
-        // A tag says nothing of the rail that a packet came in on.
+        // The authentication tag does not cover the rail on which a packet arrived.
         let can_reach = |address| {
-            node.rails.iter().any(|own| own.id == local && own.address.affinity(&address).is_some())
+            shared
+                .rails
+                .iter()
+                .any(|own| own.id == local && own.address.affinity(&address).is_some())
         };
         match local {
-            RailId::STREAM => Way::STREAM,
-            _ if self.routes.address(remote).is_some_and(can_reach) => Way { local, remote },
+            RailId::STREAM => RailPair::STREAM,
+            _ if self.routes.address(remote).is_some_and(can_reach) => RailPair { local, remote },
             _ => self.route,
         }
     }
@@ -47,24 +50,24 @@ impl Session {
     pub(in crate::ud) fn handle_data(
         &mut self,
         now: Instant,
-        (node, outbox): (&mut Node, &mut Outbox),
-        route: Way,
+        (shared, outbox): (&mut Shared, &mut Outbox),
+        route: RailPair,
         position: (u32, u64),
         bytes: &[u8],
     ) -> Result<(), Violation> {
         self.reply_route = route;
         self.note_activity(now);
-        let fresh = self.receiver.handle_data(now, position, bytes, &mut node.early_budget);
+        let fresh = self.receiver.handle_data(now, position, bytes, &mut shared.early_budget);
         if !fresh.is_empty() && !self.intake.expects_data() {
             self.timers.stall = None;
         }
-        self.handle_bytes(node, outbox, fresh)?;
-        while let Some((bytes, seen)) = self.receiver.poll_early(&mut node.early_budget) {
-            self.handle_bytes(node, outbox, &bytes[seen..])?;
+        self.handle_bytes(shared, outbox, fresh)?;
+        while let Some((bytes, seen)) = self.receiver.poll_early(&mut shared.early_budget) {
+            self.handle_bytes(shared, outbox, &bytes[seen..])?;
         }
-        self.messages_received += self.intake.deliver(now, node, &mut self.sender.backlog);
+        self.messages_received += self.intake.deliver(now, shared, &mut self.sender.send_buffer);
         match self.sender.unacknowledged() {
-            ..=MAX_BACKLOG => Ok(()),
+            ..=MAX_UNACKNOWLEDGED => Ok(()),
             _ => Err("it asks for answers, and acknowledges none"),
         }
     }
@@ -72,27 +75,27 @@ impl Session {
     pub(in crate::ud) fn handle_probe_answer(
         &mut self,
         now: Instant,
-        node: &mut Node,
-        route: Way,
+        shared: &mut Shared,
+        route: RailPair,
         (token, size): (u32, u16),
     ) {
-        if let Some(path) = self.routes.handle_pong(node, route, token, size) {
-            node.report(&self.intake.origin, PeerChange::BlackHole(path));
+        if let Some(path) = self.routes.handle_pong(shared, route, token, size) {
+            shared.report(&self.intake.origin, PeerChange::BlackHole(path));
         }
-        self.follow_route(now, node);
+        self.follow_route(now, shared);
     }
 
     fn handle_bytes(
         &mut self,
-        node: &mut Node,
+        shared: &mut Shared,
         outbox: &mut Outbox,
         mut bytes: &[u8],
     ) -> Result<(), Violation> {
         while let Some(item) = self.parser.next(&mut bytes)? {
             match item {
-                Item::Frame(frame) => self.handle_frame(node, outbox, frame)?,
+                Item::Frame(frame) => self.handle_frame(shared, outbox, frame)?,
                 Item::Data(data) => {
-                    self.intake.handle_data(node, data);
+                    self.intake.handle_data(shared, data);
                     self.timers.stall = None;
                 }
             }
@@ -102,23 +105,23 @@ impl Session {
 
     fn handle_frame(
         &mut self,
-        node: &mut Node,
+        shared: &mut Shared,
         outbox: &mut Outbox,
         frame: Frame,
     ) -> Result<(), Violation> {
-        let (intake, out) = (&mut self.intake, &mut self.sender.backlog);
+        let (intake, out) = (&mut self.intake, &mut self.sender.send_buffer);
         match frame {
             Frame::Request { number, envelope, eager } => {
-                intake.handle_request(node, (number, envelope, eager), out)?
+                intake.handle_request(shared, (number, envelope, eager), out)?
             }
             Frame::Fragment { number, length } => intake.handle_fragment(number, length)?,
-            Frame::Complete { number } => intake.handle_complete(node, number)?,
-            Frame::Cancel { number } => intake.handle_cancel(node, number, out),
+            Frame::Complete { number } => intake.handle_complete(shared, number)?,
+            Frame::Cancel { number } => intake.handle_cancel(shared, number, out),
             Frame::Reply { number } => outbox.handle_reply(number)?,
-            Frame::DataOk { number } => outbox.handle_data_ok(node, number, self.route.local)?,
-            Frame::Dropped { number } => outbox.handle_dropped(node, number)?,
+            Frame::DataOk { number } => outbox.handle_data_ok(shared, number, self.route.local)?,
+            Frame::Dropped { number } => outbox.handle_dropped(shared, number)?,
             Frame::Evicted { number, was_claimed } => {
-                outbox.handle_evicted(node, number, was_claimed, out)?
+                outbox.handle_evicted(shared, number, was_claimed, out)?
             }
             Frame::NoRoom { number } => outbox.handle_no_room(number)?,
             Frame::NotStored { number, fault } => outbox.handle_not_stored(number, fault)?,

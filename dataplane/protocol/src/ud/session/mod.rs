@@ -1,7 +1,7 @@
-//! One agreement between two nodes, within which messages arrive once and in order.
+//! A session between two nodes, within which messages arrive once and in order.
 //!
-//! Each side has a nonce that it uses for one session only, so a session's state is never begun
-//! twice. Packets are bound to both nonces, so no old one can be taken for a new one.
+//! Each side uses its nonce for one session only, so a session never starts twice. Packets are
+//! bound to both nonces, so an old packet cannot be taken for a new one.
 
 mod input;
 mod output;
@@ -20,19 +20,19 @@ use super::{
     bootstrap::Introduction,
     frame::Parser,
     intake::Intake,
-    node::Node,
     packet::{DATA_HEADER_LEN, Header},
-    probe::Hearing,
-    rail::{RemoteRail, Way},
+    probe::ProbeHistory,
+    rail::{RailPair, RemoteRail},
     receiver::Receiver,
     routes::Routes,
     sender::Sender,
+    shared::Shared,
 };
 use crate::{PortName, stream::MAX_FRAME};
 
 /// Enough for a round of probes on every rail. More are dropped, as the network might drop them.
 const MAX_CONTROLS: usize = 256;
-/// First contact gives a first round trip, which a busy host can inflate.
+/// Caps the round trip measured at first contact, which a busy host can inflate.
 const MAX_FIRST_ROUND_TRIP: Duration = Duration::from_millis(50);
 
 /// A packet outside the reliable bytes.
@@ -50,7 +50,8 @@ pub(super) struct Session {
     pub remote_nonce: Nonce,
     remote_slot: u32,
     pub fence: u32,
-    /// Whether the peer is known to have its half. The answerer of first contact has its own sooner.
+    /// Whether the peer is known to have started the session too. The answerer starts it before the
+    /// caller.
     pub is_mutual: bool,
     pub keys: SessionKeys,
     pub sender: Sender,
@@ -59,13 +60,13 @@ pub(super) struct Session {
     pub intake: Intake,
     pub routes: Routes,
     /// The route that `sender` is set up for.
-    route: Way,
+    route: RailPair,
     /// Acknowledgements go back the way that data came, so each side tests its own route.
-    reply_route: Way,
-    controls: VecDeque<(Way, Control)>,
-    pub hearing: Hearing,
+    reply_route: RailPair,
+    controls: VecDeque<(RailPair, Control)>,
+    pub probe_history: ProbeHistory,
     timers: timers::Timers,
-    /// The last ATTACH counts that were sent and taken.
+    /// The last ATTACH counts that were sent and received.
     pub attaches: (u32, u32),
     pub stream_is_open: bool,
     pub messages_received: u64,
@@ -75,13 +76,13 @@ pub(super) struct Session {
 impl Session {
     pub(super) fn new(
         now: Instant,
-        node: &Node,
+        shared: &Shared,
         (peer, name, port): (PeerId, Arc<str>, Option<&PortName>),
         (nonce, keys): (&Nonce, SessionKeys),
         remote: Introduction<'_>,
         round_trip: Duration,
     ) -> Self {
-        let routes = Routes::new(now, &node.rails, port, remote.rails);
+        let routes = Routes::new(now, &shared.rails, port, remote.rails);
         let (route, round_trip) = (routes.current(), round_trip.min(MAX_FIRST_ROUND_TRIP));
         Self {
             began: now,
@@ -90,7 +91,12 @@ impl Session {
             remote_slot: remote.slot,
             fence: Header::fence_of(nonce, &remote.nonce),
             is_mutual: remote.partner == Some(*nonce),
-            sender: Sender::new(now, round_trip, capacity(&routes, &keys), route == Way::STREAM),
+            sender: Sender::new(
+                now,
+                round_trip,
+                capacity(&routes, &keys),
+                route == RailPair::STREAM,
+            ),
             keys,
             receiver: Receiver::new(now),
             parser: Parser::default(),
@@ -99,7 +105,7 @@ impl Session {
             route,
             reply_route: route,
             controls: VecDeque::new(),
-            hearing: Hearing::default(),
+            probe_history: ProbeHistory::default(),
             timers: timers::Timers::new(now),
             attaches: (0, 0),
             stream_is_open: false,
@@ -112,46 +118,47 @@ impl Session {
     pub(super) fn replace_routes(
         &mut self,
         now: Instant,
-        node: &mut Node,
+        shared: &mut Shared,
         port: Option<&PortName>,
         remotes: Box<[RemoteRail]>,
     ) {
-        self.routes = Routes::new(now, &node.rails, port, remotes);
+        self.routes = Routes::new(now, &shared.rails, port, remotes);
         self.reply_route = self.routes.current();
         self.controls.clear();
-        self.follow_route(now, node);
+        self.follow_route(now, shared);
     }
 
-    pub(super) fn handle_stream_open(&mut self, now: Instant, node: &mut Node) {
+    pub(super) fn handle_stream_open(&mut self, now: Instant, shared: &mut Shared) {
         self.stream_is_open = true;
         self.routes.handle_stream_open();
-        self.follow_route(now, node);
+        self.follow_route(now, shared);
         self.timers.restart_silence();
     }
 
-    /// What the socket had taken may be lost with it.
+    /// Sends again what was in flight, which may have been lost with the socket.
     pub(super) fn handle_stream_closed(&mut self, now: Instant) {
         self.stream_is_open = false;
-        if self.route == Way::STREAM {
+        if self.route == RailPair::STREAM {
             self.sender.change_route(now, self.sender.capacity(), true);
         }
     }
 
-    pub(super) fn push_control(&mut self, route: Way, control: Control) {
+    pub(super) fn push_control(&mut self, route: RailPair, control: Control) {
         if self.controls.len() < MAX_CONTROLS {
             self.controls.push_back((route, control));
         }
     }
 
-    /// Replaces one that has yet to leave, so that a stuck rail cannot crowd out the others.
-    pub(super) fn push_probe(&mut self, route: Way, token: u32) {
-        self.controls.retain(|(way, control)| {
-            way.local != route.local || !matches!(control, Control::Probe { .. })
+    /// Replaces an unsent probe of the same rail, so that a stuck rail cannot crowd out the others.
+    pub(super) fn push_probe(&mut self, route: RailPair, token: u32) {
+        self.controls.retain(|(rails, control)| {
+            rails.local != route.local || !matches!(control, Control::Probe { .. })
         });
         self.push_control(route, Control::Probe { token });
     }
 
-    /// Something from each of its parts and allocations, for [`Engine::preload`](super::Engine::preload).
+    /// Reads a field from each of its parts and allocations, for
+    /// [`Engine::preload`](super::Engine::preload).
     pub(super) fn preload(&self) -> impl Sized {
         let routes = (self.routes.current(), self.routes.address(self.route.remote).is_some());
         let bytes =
@@ -163,18 +170,18 @@ impl Session {
         self.timers.last_heard
     }
 
-    /// Gives back what it holds of the node's.
-    pub(super) fn abandon(&mut self, node: &mut Node) {
-        self.intake.abandon(node);
-        node.early_budget += self.receiver.held();
+    /// Releases its share of the inbox and of the out-of-order budget.
+    pub(super) fn abandon(&mut self, shared: &mut Shared) {
+        self.intake.abandon(shared);
+        shared.early_budget += self.receiver.held();
     }
 
-    pub(super) fn status(&self, node: &Node) -> SessionStatus {
+    pub(super) fn status(&self, shared: &Shared) -> SessionStatus {
         SessionStatus {
             epoch: self.remote_epoch,
-            route: node.route(self.route.local),
+            route: shared.route(self.route.local),
             is_fallback: self.routes.is_fallback(),
-            paths: self.routes.statuses(node),
+            paths: self.routes.statuses(shared),
             round_trip: self.sender.round_trip.smoothed(),
             key_id: Some(self.keys.sending_id()).filter(|&id| id != 0),
             stream_is_open: self.stream_is_open,
@@ -183,18 +190,18 @@ impl Session {
     }
 
     /// Call it after anything that may have changed the route or its MTU.
-    fn follow_route(&mut self, now: Instant, node: &mut Node) {
+    fn follow_route(&mut self, now: Instant, shared: &mut Shared) {
         let (route, capacity) = (self.routes.current(), capacity(&self.routes, &self.keys));
         if route == self.route {
             return self.sender.set_capacity(now, capacity);
         }
-        self.sender.change_route(now, capacity, route == Way::STREAM);
+        self.sender.change_route(now, capacity, route == RailPair::STREAM);
         self.timers.restart_silence();
-        let (from, to) = (node.route(self.route.local), node.route(route.local));
+        let (from, to) = (shared.route(self.route.local), shared.route(route.local));
         self.route = route;
         if from != to {
-            node.counters.route_changes += 1;
-            node.report(&self.intake.origin, PeerChange::Moved { from, to });
+            shared.counters.route_changes += 1;
+            shared.report(&self.intake.origin, PeerChange::Moved { from, to });
         }
     }
 }

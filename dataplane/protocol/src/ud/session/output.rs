@@ -4,15 +4,15 @@ use std::time::Instant;
 
 use super::{Control, Session};
 use crate::ud::{
-    node::Node,
     outbox::Outbox,
     packet::{Body, Gaps, Header, MAX_GAPS},
-    rail::{RailId, Way},
+    rail::{RailId, RailPair},
+    shared::Shared,
 };
 
-/// Packets of one size, but for the last.
+/// Consecutive packets of one size. The last may be shorter.
 pub(in crate::ud) struct Burst {
-    pub route: Way,
+    pub route: RailPair,
     pub length: usize,
     pub segment: usize,
 }
@@ -26,11 +26,11 @@ impl Session {
         controls.chain(data).chain(ack).fold(0, |rails, route| rails | route.local.bit())
     }
 
-    /// Fills `buffer`, which holds at least one of the rail's packets, with at most `most`.
+    /// Writes up to `most` packets into `buffer`, which must hold at least one of the rail's MTU.
     pub(in crate::ud) fn poll_burst(
         &mut self,
         now: Instant,
-        (node, outbox): (&mut Node, &mut Outbox),
+        (shared, outbox): (&mut Shared, &mut Outbox),
         rail: RailId,
         buffer: &mut [u8],
         most: usize,
@@ -43,18 +43,18 @@ impl Session {
         let has_data = self.route.local == rail && self.sender.can_send(outbox.can_write());
         let data_will_do = has_data && self.acks_ride_on_data();
         if self.timers.ack_is_due && self.reply_route.local == rail && !data_will_do {
-            return single(self.reply_route, self.write_ack(now, node, buffer));
+            return single(self.reply_route, self.write_ack(now, shared, buffer));
         }
         if !has_data {
             return None;
         }
-        let segment = self.write_data(now, node, outbox, buffer)?;
+        let segment = self.write_data(now, shared, outbox, buffer)?;
         let (full, mut length) = (self.routes.mtu().map_or(0, usize::from), segment);
         for count in 1..most.min(buffer.len() / segment) {
             if length != count * full {
                 break;
             }
-            length += self.write_data(now, node, outbox, &mut buffer[length..]).unwrap_or(0);
+            length += self.write_data(now, shared, outbox, &mut buffer[length..]).unwrap_or(0);
         }
         Some(Burst { route: self.route, length, segment })
     }
@@ -99,8 +99,8 @@ impl Session {
         }
     }
 
-    fn write_ack(&mut self, now: Instant, node: &Node, buffer: &mut [u8]) -> usize {
-        let (ack, mut space) = (self.receiver.ack(now, node.window(), true), [[0; 8]; MAX_GAPS]);
+    fn write_ack(&mut self, now: Instant, shared: &Shared, buffer: &mut [u8]) -> usize {
+        let (ack, mut space) = (self.receiver.ack(now, shared.window(), true), [[0; 8]; MAX_GAPS]);
         let gaps = Gaps::encode(ack.received, self.receiver.runs(), &mut space);
         self.receiver.note_acknowledged();
         self.write(self.reply_route.local, Body::Ack(ack, gaps), buffer)
@@ -109,27 +109,27 @@ impl Session {
     fn write_data(
         &mut self,
         now: Instant,
-        node: &mut Node,
+        shared: &mut Shared,
         outbox: &mut Outbox,
         buffer: &mut [u8],
     ) -> Option<usize> {
         let capacity = self.sender.capacity();
         while self.sender.unsent() < capacity as u64 && outbox.can_write() {
-            outbox.write(now, node, capacity, &mut self.sender.backlog);
+            outbox.write(now, shared, capacity, &mut self.sender.send_buffer);
         }
-        let packet = self.sender.poll_departure(now)?;
+        let packet = self.sender.poll_packet(now)?;
         self.retransmits += u64::from(packet.resent);
-        node.counters.retransmits += u64::from(packet.resent);
+        shared.counters.retransmits += u64::from(packet.resent);
         if self.acks_ride_on_data() {
             self.receiver.note_acknowledged();
         }
         self.note_activity(now);
         let (serial, offset) = (packet.serial, packet.offset);
-        let ack = self.receiver.ack(now, node.window(), false);
+        let ack = self.receiver.ack(now, shared.window(), false);
         let start = self
             .header(self.route.local)
             .encode(Body::Data { ack, serial, offset, bytes: &[] }, buffer);
-        self.sender.backlog.read(offset, &mut buffer[start..][..packet.length]);
+        self.sender.send_buffer.read(offset, &mut buffer[start..][..packet.length]);
         Some(self.keys.seal(buffer, start + packet.length))
     }
 }

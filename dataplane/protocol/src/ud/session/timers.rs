@@ -6,12 +6,12 @@ use super::{Control, MAX_CONTROLS, Session};
 use crate::ud::{
     Event, Failure,
     frame::Frame,
-    node::Node,
     outbox::{Acknowledged, Outbox},
-    rail::Way,
+    rail::RailPair,
+    shared::Shared,
 };
 
-/// Without progress for this long, a route is in doubt. A busy host can be late by less.
+/// A route is probed after this long without progress. A busy host's delays are shorter.
 const SILENCE: Duration = Duration::from_millis(500);
 /// The same for the direct stream, under which TCP has retries of its own.
 const STREAM_SILENCE: Duration = Duration::from_secs(5);
@@ -23,7 +23,8 @@ const LINGER: Duration = Duration::from_secs(10);
 pub(super) struct Timers {
     pub last_heard: Instant,
     pub ack_is_due: bool,
-    /// When a peer that holds room, in the inbox or behind a gap, and sends nothing loses its session.
+    /// The session ends at this time if the peer still holds inbox room or out-of-order bytes, and
+    /// sends nothing.
     pub stall: Option<Instant>,
     /// Since when bytes have waited for an acknowledgement, and none has come.
     waiting_since: Option<Instant>,
@@ -56,10 +57,10 @@ impl Session {
     }
 
     pub(in crate::ud) fn acknowledged(&self, now: Instant) -> Acknowledged {
-        let patience = (4 * self.sender.round_trip.timeout()).min(SILENCE);
+        let timeout = (4 * self.sender.round_trip.timeout()).min(SILENCE);
         match self.timers.waiting_since {
             None => Acknowledged::All,
-            Some(since) if now < since + patience => Acknowledged::Lately,
+            Some(since) if now < since + timeout => Acknowledged::Lately,
             Some(_) => Acknowledged::NotLately,
         }
     }
@@ -68,27 +69,27 @@ impl Session {
     pub(in crate::ud) fn arm(
         &mut self,
         now: Instant,
-        node: &Node,
+        shared: &Shared,
         outbox: &Outbox,
     ) -> Option<Instant> {
         let resend = self.sender.poll_timeout(self.is_urgent(outbox));
         let (keepalive, timers) = (self.keepalive_time(outbox), &mut self.timers);
         if self.sender.unacknowledged() > 0 {
-            let least = if self.route == Way::STREAM { STREAM_SILENCE } else { SILENCE };
+            let least = if self.route == RailPair::STREAM { STREAM_SILENCE } else { SILENCE };
             timers.waiting_since.get_or_insert(now);
             timers
                 .silence
                 .get_or_insert_with(|| now + least.max(4 * self.sender.round_trip.timeout()));
         }
-        // Later than the sender's own patience, which gives the better diagnosis.
-        let stall = || timers.stall.unwrap_or(now + 2 * node.config.peer_timeout);
+        // Later than the sender's own timeout, which gives the better diagnosis.
+        let stall = || timers.stall.unwrap_or(now + 2 * shared.config.peer_timeout);
         timers.stall = (self.intake.expects_data() || self.receiver.has_gaps()).then(stall);
         timers.ack_is_due = self.receiver.ack_time().is_some_and(|time| time <= now);
         [
             resend,
             self.receiver.ack_time().filter(|_| !timers.ack_is_due),
             self.routes.poll_timeout().filter(|_| timers.last_used.is_some()),
-            timers.waiting_since.map(|since| since + node.config.peer_timeout),
+            timers.waiting_since.map(|since| since + shared.config.peer_timeout),
             timers.last_used.map(|used| used + LINGER),
             timers.silence,
             timers.stall,
@@ -103,30 +104,30 @@ impl Session {
     pub(in crate::ud) fn handle_timeout(
         &mut self,
         now: Instant,
-        node: &mut Node,
+        shared: &mut Shared,
         outbox: &mut Outbox,
     ) -> Result<bool, Failure> {
         let has_passed = |time: Option<Instant>| time.is_some_and(|time| time <= now);
-        let patience = node.config.peer_timeout;
-        if has_passed(self.timers.waiting_since.map(|since| since + patience)) {
-            return Err(Failure::Silent(patience));
+        let timeout = shared.config.peer_timeout;
+        if has_passed(self.timers.waiting_since.map(|since| since + timeout)) {
+            return Err(Failure::Silent(timeout));
         }
         if has_passed(self.timers.stall) {
             return Err(Failure::Violation("it stopped in the middle of a message"));
         }
-        node.counters.timeouts +=
+        shared.counters.timeouts +=
             u64::from(self.sender.handle_timeout(now, self.is_urgent(outbox)));
         if has_passed(self.keepalive_time(outbox)) {
-            self.sender.backlog.push_frame(Frame::Keepalive);
+            self.sender.send_buffer.push_frame(Frame::Keepalive);
         }
         let is_silent = self.timers.silence.take_if(|time| *time <= now).is_some();
         if is_silent && self.routes.handle_silence(now) {
             let (rail, address) = (self.route.local, self.routes.address(self.route.remote));
-            node.events.extend(address.map(|address| Event::Silent { rail, address }));
+            shared.events.extend(address.map(|address| Event::Silent { rail, address }));
         }
-        let redial = is_silent && self.route == Way::STREAM;
+        let redial = is_silent && self.route == RailPair::STREAM;
         if !self.is_idle() {
-            self.probe(now, node);
+            self.probe(now, shared);
         }
         if self.timers.last_used.take_if(|used| *used + LINGER <= now).is_some() {
             self.sender.shrink();
@@ -148,9 +149,9 @@ impl Session {
         (is_waiting && is_quiet).then(|| self.timers.last_heard + KEEPALIVE)
     }
 
-    fn probe(&mut self, now: Instant, node: &mut Node) {
-        let terms = (2 * self.sender.round_trip.timeout(), self.stream_is_open);
-        self.routes.handle_timeout(now, terms, |route, token, size| {
+    fn probe(&mut self, now: Instant, shared: &mut Shared) {
+        let probing = (2 * self.sender.round_trip.timeout(), self.stream_is_open);
+        self.routes.handle_timeout(now, probing, |route, token, size| {
             // A rail that the caller has stopped draining must not crowd out the others.
             self.controls.retain(|&(other, control)| {
                 other != route || !matches!(control, Control::Ping { size: old, .. } if old == size)
@@ -159,6 +160,6 @@ impl Session {
                 self.controls.push_back((route, Control::Ping { token, size }));
             }
         });
-        self.follow_route(now, node);
+        self.follow_route(now, shared);
     }
 }

@@ -18,8 +18,8 @@ fn cramped_with(hosts: usize, stores_messages: bool) -> Network {
 
 impl Network {
     fn send_on(&mut self, from: usize, channel: u32, length: usize) -> Result<SendId, CallError> {
-        let (heading, parts) = (Heading::new(channel, 7), vec![data(7, length)]);
-        self.call(from, |engine, now| engine.send(now, &name(1), heading, parts, 10 * MINUTE))
+        let (header, parts) = (MessageHeader::new(channel, 7), vec![data(7, length)]);
+        self.call(from, |engine, now| engine.send(now, &name(1), header, parts, 10 * MINUTE))
     }
 
     fn set_awaited(&mut self, channel: u32, is_awaited: bool) {
@@ -207,9 +207,9 @@ fn each_channel_keeps_its_order_while_others_fill_and_drain() {
         for _ in 0..1500 {
             let (channel, most) =
                 (network.rng.usize(..6), [10, 3000, 70_000][network.rng.usize(..3)]);
-            let heading = Heading::new(channel as u32, sent[channel]);
+            let header = MessageHeader::new(channel as u32, sent[channel]);
             let parts = vec![vec![0; network.rng.usize(..most)].into()];
-            network.call(0, |it, now| it.send(now, &name(1), heading, parts, 60 * MINUTE)).unwrap();
+            network.call(0, |it, now| it.send(now, &name(1), header, parts, 60 * MINUTE)).unwrap();
             sent[channel] += 1;
             if network.rng.u8(..20) == 0 {
                 network.run(5 * MILLI);

@@ -120,7 +120,7 @@ fn frames_out_of_turn_end_that_session_alone() {
 #[test]
 fn a_peer_may_have_only_so_many_messages_waiting() {
     let mut network = met(Keyring::default());
-    // So that it gets no answer, to which its own engine would object.
+    // Host 0 must get no answer, because its engine would treat one as a violation.
     network.call(1, Engine::close_inbox);
     let most = intake::MAX_OPEN as u32;
     network.inject(&(0..most).map(|index| request(index, 100_000, false)).collect::<Vec<_>>());
@@ -214,7 +214,7 @@ fn without_a_key_packets_from_a_session_that_only_its_answerer_began_are_stale()
     network.add(1, 0);
     network.call(1, |engine, now| engine.contact(now, &name(0))).unwrap();
     assert!(network.run_until(SECOND, |network| network.engine(0).peer(&name(1)).is_some()));
-    // Host 1 never hears the answer, so it offers the same nonce to host 0's next life.
+    // Host 1 never hears the answer, so it offers the same nonce again after host 0 restarts.
     network.cut_streams();
     let late = network.overhear(|network| _ = network.send(0, 1, 1, 10));
     network.start(0);

@@ -1,7 +1,7 @@
 //! The probe mesh, between real engines.
 
 use super::{simulation::Datagram, *};
-use crate::ud::probe::{Carrier, Link};
+use crate::ud::probe::{Link, ProbeTransport};
 
 const PROBE: u8 = 8;
 const PROBE_REPLY: u8 = 9;

@@ -17,7 +17,7 @@ fn a_message_has_its_envelope_and_a_gather_list_is_one_message() {
     let parts =
         [0, 0, 1, 300, 40_000, 100_000].windows(2).map(|cut| whole.slice(cut[0]..cut[1])).collect();
     let id = network
-        .call(0, |engine, now| engine.send(now, &name(1), Heading::new(9, 5), parts, MINUTE))
+        .call(0, |engine, now| engine.send(now, &name(1), MessageHeader::new(9, 5), parts, MINUTE))
         .unwrap();
     assert_eq!(network.outcome(0, id), Ok(Delivery { route: Route::Udp }));
     assert_eq!(network.take(1), None, "it is on another channel");
@@ -42,8 +42,9 @@ fn a_trace_goes_with_its_own_message_only() {
     network.add(0, 1);
     let messages = [(Some(TRACE), 10), (None, 10), (Some(TRACE), 100_000), (None, 0)];
     let ids = messages.map(|(trace, length)| {
-        let (heading, parts) = (Heading { trace, ..Heading::new(0, 0) }, vec![data(0, length)]);
-        network.call(0, |engine, now| engine.send(now, &name(1), heading, parts, MINUTE)).unwrap()
+        let (header, parts) =
+            (MessageHeader { trace, ..MessageHeader::new(0, 0) }, vec![data(0, length)]);
+        network.call(0, |engine, now| engine.send(now, &name(1), header, parts, MINUTE)).unwrap()
     });
     for (id, expected) in ids.into_iter().zip(messages) {
         network.outcome(0, id).unwrap();
@@ -230,8 +231,9 @@ fn calls_beyond_the_limits_change_nothing() {
     network.start(0);
     network.send(0, 1, 1, 5000);
     network.call(0, |engine, now| {
-        let mut send =
-            |to, parts| engine.send(now, &name(to), Heading::new(0, 0), parts, MINUTE).unwrap_err();
+        let mut send = |to, parts| {
+            engine.send(now, &name(to), MessageHeader::new(0, 0), parts, MINUTE).unwrap_err()
+        };
         assert_eq!(send(1, vec![data(0, 1 << 20); 65]), CallError::TooLarge);
         assert_eq!(send(1, vec![]), CallError::QueueFull);
         assert_eq!(send(2, vec![]), CallError::UnknownPeer);
@@ -250,7 +252,7 @@ fn a_stuck_peer_leaves_room_in_the_outbox_for_others() {
     [0, 2].into_iter().for_each(|host| network.start(host));
     network.add(0, 1);
     let send = |engine: &mut Engine, now| {
-        engine.send(now, &name(1), Heading::new(0, 0), vec![data(0, 100_000)], MINUTE)
+        engine.send(now, &name(1), MessageHeader::new(0, 0), vec![data(0, 100_000)], MINUTE)
     };
     assert_eq!(std::iter::from_fn(|| network.call(0, send).ok()).count(), 7);
     network.deliver(0, 2, 200_000);
@@ -289,7 +291,7 @@ fn a_long_gather_list_is_whole_when_it_is_sent_again_from_its_start() {
     let whole = data(5, 1 << 20);
     let parts = whole.chunks(100).flat_map(|part| [whole.slice_ref(part), Bytes::new()]).collect();
     let id = network
-        .call(0, |engine, now| engine.send(now, &name(1), Heading::new(0, 5), parts, MINUTE))
+        .call(0, |engine, now| engine.send(now, &name(1), MessageHeader::new(0, 5), parts, MINUTE))
         .unwrap();
     network.run(MILLI / 2);
     assert!(network.engine(1).status().inbox_bytes > 0 && network.result(0, id).is_none());

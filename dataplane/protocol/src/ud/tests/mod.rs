@@ -28,7 +28,7 @@ fn keyring(ids: &[u8]) -> Keyring {
     ids.iter().map(|id| format!("{id} {id:032}\n")).collect::<String>().parse().unwrap()
 }
 
-/// No two places in it are alike, so a misplaced fragment shows.
+/// Random bytes, so that a misplaced fragment shows.
 fn data(seed: u64, length: usize) -> Bytes {
     let mut bytes = vec![0; length];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
@@ -70,7 +70,7 @@ impl Network {
         }
         let parts = vec![data(tag, length)];
         self.call(from, |engine, now| {
-            engine.send(now, &name(to), Heading::new(0, tag), parts, timeout)
+            engine.send(now, &name(to), MessageHeader::new(0, tag), parts, timeout)
         })
         .unwrap()
     }

@@ -3,7 +3,7 @@
 
 use super::{
     auth::SessionKeys,
-    bootstrap::{self, Introduction, Said, Terms},
+    bootstrap::{self, BootstrapMessage, Introduction, Negotiated},
     frame::{Envelope, Frame, Item, Parser},
     packet::{Ack, Body, FIRST_NUMBER, Gaps, Header, MAX_GAPS},
     *,
@@ -38,7 +38,7 @@ fn packets_keep_their_bytes() {
         (Body::Pong { token: 10, size: 1472, delay }, 5, "0000000a 05c0 00000d0e"),
         (Body::Probe { token: 10 }, 8, "0000000a"),
         (Body::ProbeReply { token: 10, delay, heard: 5 }, 9, "0000000a 00000d0e 0000000000000005"),
-        (Body::End { unended: FIRST_NUMBER, unseen: 2 }, 6, "fffffff0 00000002"),
+        (Body::End { first_open: FIRST_NUMBER, first_unseen: 2 }, 6, "fffffff0 00000002"),
         (Body::Attach { count: 3 }, 7, "00000003"),
     ] {
         let mut expected = hex(&format!("01 {kind:02x} 02 07 00000009 33333333 {rest}"));
@@ -119,13 +119,16 @@ fn greetings_and_refusals_keep_their_bytes() {
     assert_eq!(bytes, hex(&format!("{start} {rest}")));
     bytes.extend(b"a later field");
     assert!(matches!(
-        Said::decode(&bytes, address(0)),
-        Some(Said::Greeting { challenge: [0xaa, ..], key_ids: [9, 7], identity: it }) if it == identity
+        BootstrapMessage::decode(&bytes, address(0)),
+        Some(BootstrapMessage::Greeting { challenge: [0xaa, ..], key_ids: [9, 7], identity: it }) if it == identity
     ));
     for (rest, version) in [("", 1), ("01 61", 1), ("01 61 03", 3)] {
         let bytes = hex(&format!("{start} {rest}"));
-        let said = Said::decode(&bytes, address(0));
-        assert!(matches!(said, Some(Said::OtherVersion(it)) if it == version), "{rest}");
+        let message = BootstrapMessage::decode(&bytes, address(0));
+        assert!(
+            matches!(message, Some(BootstrapMessage::OtherVersion(it)) if it == version),
+            "{rest}"
+        );
     }
 
     let addresses = [address(1), address(2)];
@@ -139,7 +142,10 @@ fn greetings_and_refusals_keep_their_bytes() {
     for (code, refusal) in (1..).zip(refusals) {
         assert_eq!((bootstrap::refusal(refusal), Refusal::from_wire(code)), ([3, code], refusal));
     }
-    assert!(matches!(Said::decode(&[3, 99, 0], address(0)), Some(Said::Refusal(Refusal::Other))));
+    assert!(matches!(
+        BootstrapMessage::decode(&[3, 99, 0], address(0)),
+        Some(BootstrapMessage::Refusal(Refusal::Other))
+    ));
 }
 
 #[test]
@@ -161,7 +167,7 @@ fn introductions_keep_their_bytes() {
         nonce: [0x11; 16],
         partner: Some([0x22; 16]),
         slot: 9,
-        deaf_for: 1500 * MILLI,
+        no_input_for: 1500 * MILLI,
         listen: address(1),
         rails: rails.into(),
     };
@@ -174,14 +180,15 @@ fn introductions_keep_their_bytes() {
         1a 01 00 05c0 811c9dc5 00000000000000000000ffff0a000002 1d25
         20 02 01 1000 00b8f58f 33333333333333333333333333333333 00000011 00000005
         22 03 02 0800 01b8f722 33333333333333333333333333333333 00000011 00000005 8001");
-    let (keys, terms) = (keyring(&[7]), Terms { challenges: [[0xaa; 16], [0xbb; 16]], key_id: 7 });
+    let (keys, negotiated) =
+        (keyring(&[7]), Negotiated { challenges: [[0xaa; 16], [0xbb; 16]], key_id: 7 });
     for (key, from_caller, proof) in [
         (keys.get(7), true, "74e7d2abeeecdf19c2b9b188c86b689ba2cce395dabc1bfa5fd47bcf2cf894a8"),
         (keys.get(7), false, "a646c46580bdd5ef0a24ae56f7669d92f70344c534e628afb4e5f96d70483f08"),
         (None, true, &"00".repeat(32)),
     ] {
         let mut bytes = Vec::new();
-        introduction.encode(&terms, key, from_caller, &mut bytes);
+        introduction.encode(&negotiated, key, from_caller, &mut bytes);
         assert_eq!(bytes, [&[2], &body[..], &hex(proof)].concat());
     }
 

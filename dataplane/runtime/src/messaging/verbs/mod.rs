@@ -1,20 +1,20 @@
 //! Rails over verbs: one UD queue pair on each active port.
 //!
 //! ```text
-//! watch ─ surveys ─▶ VerbsRails ─▶ rail ─▶ neighbours ─ lookups ─▶ resolver
+//! watch ─ scans ─▶ VerbsRails ─▶ rail ─▶ neighbours ─ lookups ─▶ resolver
 //! ```
 //!
-//! Whatever waits on the network is off the worker, in `watch` and `resolver`, which ring a bell when
-//! they have news. Only opening and closing a rail holds the worker up.
+//! Anything that can block runs off the worker, in `watch` and `resolver`, which wake it when they
+//! have a result. Only opening and closing a rail blocks the worker.
 
 mod addressing;
-mod bell;
 mod neighbours;
 mod rail;
 mod resolver;
 #[cfg(test)]
 mod roce;
-mod survey;
+mod scan;
+mod waker;
 mod watch;
 
 use std::{
@@ -31,9 +31,9 @@ use weft_protocol::ud::{self, Engine, MAX_RAILS, RailAddress, RailId};
 
 use self::{
     addressing::Network,
-    bell::Bell,
     rail::{RECEIVES, Rail},
-    survey::{Site, Survey, Surveyor},
+    scan::{PortInfo, PortScan, PortScanner},
+    waker::FdWaker,
     watch::Watch,
 };
 use super::{Config, VERBS_TOKEN};
@@ -42,20 +42,21 @@ use crate::{
     transport::{Context, Token},
 };
 
-/// The wait before a port is tried again. It doubles, unless the rail had lasted for the longest.
+/// The wait before a failed port is opened again. It doubles, and resets once a rail has worked for
+/// `MAX_RETRY`.
 const MIN_RETRY: Duration = Duration::from_millis(100);
 const MAX_RETRY: Duration = Duration::from_secs(30);
 
 /// A port that looks usable.
-struct Slot {
-    site: Site,
+struct PortState {
+    info: PortInfo,
     rail: Result<Rail, String>,
     /// When it was last opened, or failed.
     since: Instant,
     retry: Duration,
 }
 
-impl Slot {
+impl PortState {
     fn next_try(&self) -> Option<Instant> {
         self.rail.is_err().then(|| self.since + self.retry)
     }
@@ -70,71 +71,70 @@ impl Slot {
 
 pub(super) struct VerbsRails {
     context: Rc<Context>,
-    /// `None` if no port is wanted, or none can be followed.
-    watch: Option<(Watch, Arc<Bell>)>,
-    ports: BTreeMap<PortName, Result<Slot, String>>,
+    /// `None` if no port is wanted, or the watching thread could not start.
+    watch: Option<(Watch, Arc<FdWaker>)>,
+    ports: BTreeMap<PortName, Result<PortState, String>>,
     ids: BTreeMap<PortName, RailId>,
-    has_news: bool,
+    was_woken: bool,
     has_changed: bool,
 }
 
 impl VerbsRails {
     pub(super) fn new(context: Rc<Context>, config: &Config) -> Self {
         let (watch, ports, ids) = Default::default();
-        let mut rails = Self { context, watch, ports, ids, has_news: false, has_changed: false };
+        let mut rails = Self { context, watch, ports, ids, was_woken: false, has_changed: false };
         if config.ports.as_ref().is_some_and(Vec::is_empty) {
             return rails;
         }
-        let mut surveyor = Surveyor::new(config);
-        surveyor.notice_changes();
-        let mut survey = surveyor.survey().unwrap_or_default();
-        let watch = Bell::new().map(Arc::new).and_then(|bell| {
-            rails.register(bell.as_raw_fd())?;
-            Ok((Watch::start(surveyor, bell.clone())?, bell))
+        let mut scanner = PortScanner::new(config);
+        scanner.notice_changes();
+        let mut scan = scanner.scan().unwrap_or_default();
+        let watch = FdWaker::new().map(Arc::new).and_then(|waker| {
+            rails.register(waker.as_raw_fd())?;
+            Ok((Watch::start(scanner, waker.clone())?, waker))
         });
         match watch {
             Ok(watch) => rails.watch = Some(watch),
             Err(error) => {
-                survey
-                    .values_mut()
+                scan.values_mut()
                     .for_each(|it| *it = Err(format!("it cannot be watched: {error}")));
             }
         }
-        rails.adopt(Instant::now(), survey);
+        rails.apply_scan(Instant::now(), scan);
         rails.open_due(Instant::now());
         rails
     }
 
-    /// The best first.
+    /// The open rails, the best first.
     pub(super) fn rails(&self) -> Vec<ud::Rail> {
         let mut open: Vec<_> = self.open_rails().collect();
-        open.sort_by_key(|(_, site, _)| site.reach);
-        let describe = |(name, site, rail): (&PortName, &Site, &Rail)| ud::Rail {
+        open.sort_by_key(|(_, info, _)| info.reach);
+        let describe = |(name, info, rail): (&PortName, &PortInfo, &Rail)| ud::Rail {
             id: rail.id,
             port: Some(name.clone()),
             address: rail.address,
-            mtu: site.mtu,
+            mtu: info.mtu,
         };
         open.into_iter().map(describe).collect()
     }
 
     pub(super) fn problems(&self) -> Vec<(PortName, String)> {
         let problems = self.ports.iter().filter_map(|(name, port)| {
-            let problem = port.as_ref().and_then(|slot| slot.rail.as_ref()).err()?;
+            let problem = port.as_ref().and_then(|state| state.rail.as_ref()).err()?;
             Some((name.clone(), problem.clone()))
         });
         problems.collect()
     }
 
     pub(super) fn handle_ready(&mut self) {
-        self.has_news |= self.watch.as_ref().is_some_and(|(_, bell)| bell.clear());
+        self.was_woken |= self.watch.as_ref().is_some_and(|(_, waker)| waker.clear());
         self.open_rails_mut().for_each(Rail::handle_ready);
     }
 
     pub(super) fn poll(&mut self, now: Instant, engine: &mut Engine) -> bool {
-        if mem::take(&mut self.has_news) {
-            if let Some(survey) = self.watch.as_ref().and_then(|(watch, _)| watch.take_survey()) {
-                self.adopt(now, survey);
+        if mem::take(&mut self.was_woken) {
+            if let Some(scan) = self.watch.as_ref().and_then(|(watch, _)| watch.take_scan()) {
+                self.apply_scan(now, scan);
             }
             self.open_rails_mut().for_each(|rail| rail.handle_lookups(now));
         }
@@ -152,50 +152,51 @@ impl VerbsRails {
         self.drive(now, |rail| rail.transmit(now, engine))
     }
 
-    /// The cause may be at either end, or between them.
+    /// The cause may be at either end, so both the peer's address and the local ports are checked
+    /// again.
     pub(super) fn handle_silence(&mut self, id: RailId, address: RailAddress) {
         let Some(rail) = self.open_rails_mut().find(|rail| rail.id == id) else { return };
         rail.handle_silence(Instant::now(), address);
-        self.watch.iter().for_each(|(watch, _)| watch.doubt());
+        self.watch.iter().for_each(|(watch, _)| watch.rescan());
     }
 
     pub(super) fn prepare_to_sleep(&mut self) -> bool {
-        let is_settled = !self.has_news && !self.has_changed;
+        let is_settled = !self.was_woken && !self.has_changed;
         self.open_rails_mut()
             .fold(is_settled, |may_sleep, rail| rail.prepare_to_sleep() & may_sleep)
     }
 
     pub(super) fn poll_timeout(&self) -> Option<Instant> {
-        self.ports.values().flatten().filter_map(Slot::next_try).min()
+        self.ports.values().flatten().filter_map(PortState::next_try).min()
     }
 
     pub(super) fn receive_window(&self) -> Option<u32> {
-        self.open_rails().map(|(_, site, _)| RECEIVES as u32 * u32::from(site.mtu)).min()
+        self.open_rails().map(|(_, info, _)| RECEIVES as u32 * u32::from(info.mtu)).min()
     }
 
-    fn open_rails(&self) -> impl Iterator<Item = (&PortName, &Site, &Rail)> {
+    fn open_rails(&self) -> impl Iterator<Item = (&PortName, &PortInfo, &Rail)> {
         self.ports.iter().filter_map(|(name, port)| {
-            let slot = port.as_ref().ok()?;
-            Some((name, &slot.site, slot.rail.as_ref().ok()?))
+            let state = port.as_ref().ok()?;
+            Some((name, &state.info, state.rail.as_ref().ok()?))
         })
     }
 
     fn open_rails_mut(&mut self) -> impl Iterator<Item = &mut Rail> {
-        self.ports.values_mut().flatten().flat_map(|slot| &mut slot.rail)
+        self.ports.values_mut().flatten().flat_map(|state| &mut state.rail)
     }
 
-    /// Takes a step on each rail, and closes any that fails. True if any step was.
+    /// Calls `step` on each rail, and closes any that fails. True if any call returned true.
     fn drive(
         &mut self,
         now: Instant,
         mut step: impl FnMut(&mut Rail) -> Result<bool, String>,
     ) -> bool {
         let mut any = false;
-        for slot in self.ports.values_mut().flatten() {
-            match slot.rail.as_mut().map_or(Ok(false), &mut step) {
+        for state in self.ports.values_mut().flatten() {
+            match state.rail.as_mut().map_or(Ok(false), &mut step) {
                 Ok(outcome) => any |= outcome,
                 Err(problem) => {
-                    slot.fail(now, problem);
+                    state.fail(now, problem);
                     self.has_changed = true;
                 }
             }
@@ -203,46 +204,48 @@ impl VerbsRails {
         any
     }
 
-    /// Keeps the rails whose ports are as they were, and closes the rest.
-    fn adopt(&mut self, now: Instant, survey: Survey) {
+    /// Keeps the rails whose ports have not changed, and closes the rest.
+    fn apply_scan(&mut self, now: Instant, scan: PortScan) {
         let mut before = mem::take(&mut self.ports);
-        for (name, site) in survey {
+        for (name, info) in scan {
             let old = before.remove(&name).and_then(Result::ok);
-            let slot = site.map(|site| match old {
-                Some(slot) if slot.site == site => slot,
-                _ => Slot { site, rail: Err(String::new()), since: now, retry: Duration::ZERO },
+            let state = info.map(|info| match old {
+                Some(state) if state.info == info => state,
+                _ => {
+                    PortState { info, rail: Err(String::new()), since: now, retry: Duration::ZERO }
+                }
             });
-            self.ports.insert(name, slot);
+            self.ports.insert(name, state);
         }
         self.has_changed = true;
     }
 
     fn open_due(&mut self, now: Instant) {
         let due = self.ports.iter().filter_map(|(name, port)| {
-            let slot =
+            let state =
                 port.as_ref().ok().filter(|it| it.next_try().is_some_and(|due| due <= now))?;
-            Some((name.clone(), slot.site.clone()))
+            Some((name.clone(), state.info.clone()))
         });
-        // If there is not the memory for all, the best have it.
+        // The best ports open first, in case there is not enough locked memory for all.
         let mut due: Vec<_> = due.collect();
-        due.sort_by_key(|(_, site)| site.reach);
-        for (name, site) in due {
-            let opened = self.open(&name, &site);
-            let Some(Ok(slot)) = self.ports.get_mut(&name) else { continue };
-            self.has_changed |= slot.rail.as_ref().err() != opened.as_ref().err();
+        due.sort_by_key(|(_, info)| info.reach);
+        for (name, info) in due {
+            let opened = self.open(&name, &info);
+            let Some(Ok(state)) = self.ports.get_mut(&name) else { continue };
+            self.has_changed |= state.rail.as_ref().err() != opened.as_ref().err();
             match opened {
-                Ok(rail) => (slot.rail, slot.since) = (Ok(rail), now),
-                Err(problem) => slot.fail(now, problem),
+                Ok(rail) => (state.rail, state.since) = (Ok(rail), now),
+                Err(problem) => state.fail(now, problem),
             }
         }
     }
 
-    fn open(&mut self, name: &PortName, site: &Site) -> Result<Rail, String> {
-        let has_sa = matches!(site.source.network, Network::InfiniBand { .. });
+    fn open(&mut self, name: &PortName, info: &PortInfo) -> Result<Rail, String> {
+        let has_sa = matches!(info.source.network, Network::InfiniBand { .. });
         let paths = has_sa.then(|| self.paths(name)).transpose()?;
         let id = self.id_of(name).ok_or(format!("a node uses at most {} ports", MAX_RAILS - 1))?;
-        let (_, bell) = self.watch.as_ref().ok_or("it is not watched")?;
-        let rail = Rail::open(id, site, paths, bell.clone())?;
+        let (_, waker) = self.watch.as_ref().ok_or("it is not watched")?;
+        let rail = Rail::open(id, info, paths, waker.clone())?;
         self.register(rail.completions().as_raw_fd()).map_err(|error| error.to_string())?;
         Ok(rail)
     }
@@ -255,7 +258,7 @@ impl VerbsRails {
         port.problem().map_or(Ok(port), |problem: String| Err(unusable(problem)))
     }
 
-    /// A port keeps its number, even while it is away, until the numbers run out.
+    /// A port keeps its rail id even while it is absent, until the ids run out.
     fn id_of(&mut self, name: &PortName) -> Option<RailId> {
         if !self.ids.contains_key(name) {
             if self.ids.len() == MAX_RAILS - 1 {

@@ -9,7 +9,8 @@ use weft_protocol::sa::Validity;
 
 use crate::sa::Gid;
 
-/// Well within what devices allow. A node that talks to more at once looks them up again.
+/// Well within devices' limits on address handles. Beyond it, evicted neighbours are looked up
+/// again.
 const MAX_NEIGHBOURS: usize = 16_384;
 /// A session's first window. What does not fit is dropped, and the engine sends it again.
 const MAX_HELD_FOR_ONE: usize = 16;
@@ -17,18 +18,18 @@ const MAX_HELD_FOR_ONE: usize = 16;
 const MAX_HELD: usize = 2048;
 /// A handle that is in use is made again this often, in case its LID or link address has changed.
 const LIFETIME: Duration = Duration::from_secs(64);
-/// A handle that has rested for this long is not used while its path is being checked.
+/// A handle that has been unused for this long is not used while its path is being checked.
 const IDLE: Duration = Duration::from_secs(1);
-/// After trouble the interval starts here, and doubles.
+/// After silence or a failed lookup, the renewal interval starts here and doubles.
 const MIN_INTERVAL: Duration = Duration::from_millis(250);
-/// Where it stops while lookups fail.
+/// The longest interval while lookups fail.
 const MAX_RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Lookup {
     pub(super) gid: Gid,
-    /// The neighbour may well be gone, so this may be slow.
-    pub(super) is_doubtful: bool,
+    /// The neighbour was silent or not found recently, so the lookup may be slow.
+    pub(super) is_suspect: bool,
 }
 
 struct Neighbour<H, P> {
@@ -45,7 +46,7 @@ pub(super) struct Neighbours<H, P> {
     table: HashMap<Gid, Neighbour<H, P>>,
     lookups: VecDeque<Lookup>,
     released: VecDeque<(H, P)>,
-    /// Counts those in `released` too.
+    /// The number of held packets, including those in `released`.
     held: usize,
 }
 
@@ -54,7 +55,7 @@ impl<H: Clone, P> Neighbours<H, P> {
         Self { table: HashMap::new(), lookups: VecDeque::new(), released: VecDeque::new(), held: 0 }
     }
 
-    /// The handle to send with now. Without one, it may keep `packet` until there is.
+    /// Returns the neighbour's handle. If there is none yet, `packet` may be held until there is.
     pub(super) fn route(
         &mut self,
         now: Instant,
@@ -73,7 +74,7 @@ impl<H: Clone, P> Neighbours<H, P> {
         });
         neighbour.last_used = now;
         if neighbour.renew.take_if(|due| *due <= now).is_some() {
-            self.lookups.push_back(Lookup { gid, is_doubtful: neighbour.interval < LIFETIME });
+            self.lookups.push_back(Lookup { gid, is_suspect: neighbour.interval < LIFETIME });
         }
         let has_room = neighbour.held.len() < MAX_HELD_FOR_ONE && self.held < MAX_HELD;
         if neighbour.handle.is_none() && neighbour.renew.is_none() && has_room {
@@ -83,12 +84,12 @@ impl<H: Clone, P> Neighbours<H, P> {
         neighbour.handle.clone()
     }
 
-    /// Each must be ended by `handle_lookup`.
+    /// The next lookup to start. `handle_lookup` must follow.
     pub(super) fn poll_lookup(&mut self) -> Option<Lookup> {
         self.lookups.pop_front()
     }
 
-    /// A handle outlasts a renewal that fails: an SA that is away must not stop what works.
+    /// A failed renewal keeps the old handle, so that an SA outage does not stop a working path.
     pub(super) fn handle_lookup(&mut self, now: Instant, gid: Gid, found: Option<H>) {
         let Some(neighbour) = self.table.get_mut(&gid) else { return };
         let held = std::mem::take(&mut neighbour.held);
@@ -119,7 +120,8 @@ impl<H: Clone, P> Neighbours<H, P> {
         }
     }
 
-    /// A busy neighbour keeps a handle that is only due, since holding its packets would drop most.
+    /// A busy neighbour keeps its handle while its path is due for a check, because most of its
+    /// packets could not be held.
     pub(super) fn handle_review(&mut self, now: Instant, gid: Gid, validity: Validity) {
         if validity != Validity::Fresh
             && let Some(neighbour) = self.table.get_mut(&gid)
@@ -155,19 +157,19 @@ mod tests {
         Gid((number as u128).to_be_bytes())
     }
 
-    fn doubts(table: &mut Table) -> Vec<bool> {
-        from_fn(|| table.poll_lookup()).map(|lookup| lookup.is_doubtful).collect()
+    fn suspects(table: &mut Table) -> Vec<bool> {
+        from_fn(|| table.poll_lookup()).map(|lookup| lookup.is_suspect).collect()
     }
 
     #[test]
     fn packets_wait_in_order_for_one_lookup() {
         let (mut table, now) = (Table::new(), Instant::now());
         (0..100).for_each(|packet| assert_eq!(table.route(now, gid(1), || packet), None));
-        assert_eq!((doubts(&mut table), table.poll_released()), (vec![false], None));
+        assert_eq!((suspects(&mut table), table.poll_released()), (vec![false], None));
         table.handle_lookup(now, gid(1), Some("first"));
         assert!(from_fn(|| table.poll_released()).eq((0..MAX_HELD_FOR_ONE).map(|n| ("first", n))));
         assert_eq!(table.route(now, gid(1), || 0), Some("first"));
-        assert_eq!((doubts(&mut table), table.held), (vec![], 0));
+        assert_eq!((suspects(&mut table), table.held), (vec![], 0));
     }
 
     #[test]
@@ -175,19 +177,19 @@ mod tests {
         let (mut table, mut now) = (Table::new(), Instant::now());
         table.route(now, gid(1), || 0);
         for (found, expected) in [(Some("a"), "a"), (None, "a"), (Some("b"), "b")] {
-            assert_eq!(doubts(&mut table), [false]);
+            assert_eq!(suspects(&mut table), [false]);
             table.handle_lookup(now, gid(1), found);
             now += LIFETIME;
             assert_eq!(table.route(now, gid(1), || 0), Some(expected));
         }
-        assert_eq!(doubts(&mut table), [false]);
+        assert_eq!(suspects(&mut table), [false]);
         table.handle_lookup(now, gid(1), Some("c"));
 
         table.handle_silence(now, gid(1));
-        assert_eq!((table.route(now, gid(1), || 0), doubts(&mut table)), (None, vec![true]));
+        assert_eq!((table.route(now, gid(1), || 0), suspects(&mut table)), (None, vec![true]));
         table.handle_lookup(now, gid(1), Some("d"));
         assert_eq!(table.route(now + MIN_INTERVAL, gid(1), || 0), Some("d"));
-        assert_eq!(doubts(&mut table), [true]);
+        assert_eq!(suspects(&mut table), [true]);
     }
 
     #[test]
@@ -200,11 +202,11 @@ mod tests {
         ] {
             let (mut table, now) = (Table::new(), Instant::now());
             table.route(now, gid(1), || 0);
-            doubts(&mut table);
+            suspects(&mut table);
             table.handle_lookup(now, gid(1), Some("old"));
             table.handle_review(now + rest, gid(1), validity);
             assert_eq!(table.route(now + rest, gid(1), || 0), handle);
-            assert_eq!(doubts(&mut table).len(), lookups);
+            assert_eq!(suspects(&mut table).len(), lookups);
         }
     }
 
@@ -230,7 +232,7 @@ mod tests {
         for number in 0..MAX_NEIGHBOURS + 2 {
             table.route(start + Duration::from_micros(number as u64), gid(number), || number);
         }
-        assert_eq!((doubts(&mut table).len(), table.held), (MAX_NEIGHBOURS, MAX_HELD));
+        assert_eq!((suspects(&mut table).len(), table.held), (MAX_NEIGHBOURS, MAX_HELD));
 
         let now = start + Duration::from_secs(1);
         (0..MAX_NEIGHBOURS).for_each(|number| table.handle_lookup(now, gid(number), Some("old")));

@@ -12,10 +12,10 @@ use weft_rdma::{
 };
 
 use super::{
-    bell::Bell,
     neighbours::Neighbours,
     resolver::Resolver,
-    survey::{NO_DATAGRAMS, Site},
+    scan::{NO_DATAGRAMS, PortInfo},
+    waker::FdWaker,
 };
 use crate::{
     QpNumber,
@@ -37,7 +37,7 @@ struct Held {
     qkey: u32,
 }
 
-/// After an error from any method it is of no more use.
+/// A rail must be closed after any of its methods fails.
 pub(super) struct Rail {
     pub(super) id: RailId,
     pub(super) address: RailAddress,
@@ -54,21 +54,22 @@ pub(super) struct Rail {
 impl Rail {
     pub(super) fn open(
         id: RailId,
-        site: &Site,
+        info: &PortInfo,
         paths: Option<sa::Port>,
-        bell: Arc<Bell>,
+        waker: Arc<FdWaker>,
     ) -> Result<Self, String> {
-        // It keeps out packets for an earlier queue pair of the same number. The top bit is privileged.
+        // A random Q_Key keeps out packets for an earlier queue pair of the same number. The top
+        // bit is privileged.
         let qkey = fastrand::u32(1..1 << 31);
-        let domain = ProtectionDomain::new(&site.device).map_err(why_unopened)?;
-        let port = site.source.datagram_port(qkey);
+        let domain = ProtectionDomain::new(&info.device).map_err(why_unopened)?;
+        let port = info.source.datagram_port(qkey);
         let queue_pair =
             DatagramQueuePair::new(&domain, port, (SENDS, RECEIVES)).map_err(why_unopened)?;
         Ok(Self {
             id,
-            address: site.source.address(QpNumber(queue_pair.number()), qkey),
+            address: info.source.address(QpNumber(queue_pair.number()), qkey),
             neighbours: Neighbours::new(),
-            resolver: Resolver::new(queue_pair.domain().clone(), site.source, paths, bell),
+            resolver: Resolver::new(queue_pair.domain().clone(), info.source, paths, waker),
             queue_pair,
             is_armed: false,
             is_drained: false,
@@ -116,7 +117,8 @@ impl Rail {
         Ok(true)
     }
 
-    /// True if it stopped only at its bound. The engine writes straight into registered buffers.
+    /// True if it sent a full batch, so that more may wait. The engine writes straight into
+    /// registered buffers.
     pub(super) fn transmit(&mut self, now: Instant, engine: &mut Engine) -> Result<bool, String> {
         let taken = (0..SEND_BATCH).take_while(|_| self.take_packet(now, engine).is_some()).count();
         while let Some(lookup) = self.neighbours.poll_lookup() {

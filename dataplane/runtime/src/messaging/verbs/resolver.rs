@@ -14,15 +14,15 @@ use tokio::{
 use weft_protocol::sa::Validity;
 use weft_rdma::verbs::{AddressHandle, ProtectionDomain};
 
-use super::{addressing::Source, bell::Bell, neighbours::Lookup};
+use super::{addressing::Source, neighbours::Lookup, waker::FdWaker};
 use crate::sa::{self, Answer, Gid, PathRecord};
 
-/// Threads for a rail's new neighbours, and as many for its doubtful ones. Each of those may take a
-/// second, and must not keep the others waiting.
+/// Threads for a rail's new neighbours, and as many again for suspect ones. A suspect lookup may
+/// take a second, and must not delay the others.
 const THREADS: usize = 8;
 /// How often a handle that is in use is compared with the path cache, which takes the port's lock.
 const REVIEW_INTERVAL: Duration = Duration::from_millis(100);
-/// The same while the SA gives no answer, when each review would make the handle again.
+/// The interval while the SA gives no answer, when each review would make the handle again.
 const STALE_REVIEW_INTERVAL: Duration = Duration::from_secs(2);
 
 /// The path from which a handle was made.
@@ -46,7 +46,7 @@ struct Shared {
     source: Source,
     paths: Option<sa::Port>,
     threads: [Semaphore; 2],
-    bell: Arc<Bell>,
+    waker: Arc<FdWaker>,
 }
 
 impl Resolver {
@@ -54,19 +54,20 @@ impl Resolver {
         domain: Arc<ProtectionDomain>,
         source: Source,
         paths: Option<sa::Port>,
-        bell: Arc<Bell>,
+        waker: Arc<FdWaker>,
     ) -> Self {
         let threads = [THREADS; 2].map(Semaphore::new);
-        let shared = Arc::new(Shared { domain, source, paths, threads, bell });
+        let shared = Arc::new(Shared { domain, source, paths, threads, waker });
         Self { shared, lookups: JoinSet::new(), origins: HashMap::new() }
     }
 
     pub(super) fn start(&mut self, lookup: Lookup) {
         let shared = self.shared.clone();
-        // The task runs on the worker's thread, so it has ended by the time that the bell is heard.
+        // The task runs on the worker's thread, so it has finished by the time that the worker
+        // wakes.
         self.lookups.spawn(async move {
             let handle = shared.resolve(lookup).await;
-            shared.bell.ring();
+            shared.waker.wake();
             (lookup.gid, handle)
         });
     }
@@ -102,8 +103,8 @@ impl Resolver {
 }
 
 impl Shared {
-    /// The engine reports a failure, as a path that is silent.
-    async fn resolve(&self, Lookup { gid, is_doubtful }: Lookup) -> Option<Found> {
+    /// A failure needs no report of its own: the engine finds that the path is silent.
+    async fn resolve(&self, Lookup { gid, is_suspect }: Lookup) -> Option<Found> {
         let (attributes, origin) = match self.source.query(gid) {
             Some(query) => {
                 let found = self.paths.as_ref()?.resolve(query).await;
@@ -114,7 +115,7 @@ impl Shared {
             }
             None => (self.source.over_ethernet(gid), None),
         };
-        let _thread = self.threads[usize::from(is_doubtful)].acquire().await.ok()?;
+        let _thread = self.threads[usize::from(is_suspect)].acquire().await.ok()?;
         let domain = self.domain.clone();
         let handle = spawn_blocking(move || AddressHandle::new(&domain, &attributes).ok());
         Some((handle.await.ok()??, origin))

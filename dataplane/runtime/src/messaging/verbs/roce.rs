@@ -30,10 +30,10 @@ fn gid(host: u8) -> Gid {
     Gid(Ipv4Addr::new(192, 0, 2, host).to_ipv6_mapped().octets())
 }
 
-fn site() -> Site {
-    let mut surveyor = Surveyor::new(&config("alpha", &["rxe0:1"]));
-    surveyor.notice_changes();
-    surveyor.survey().unwrap().pop_first().unwrap().1.unwrap()
+fn info() -> PortInfo {
+    let mut scanner = PortScanner::new(&config("alpha", &["rxe0:1"]));
+    scanner.notice_changes();
+    scanner.scan().unwrap().pop_first().unwrap().1.unwrap()
 }
 
 async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
@@ -126,9 +126,9 @@ async fn a_queue_pair_in_error_is_replaced() {
     let before = rails.rails().remove(0);
 
     // The device faults on a buffer from another protection domain.
-    let (_, site, rail) = rails.open_rails().next().unwrap();
-    let foreign = BufferPool::new(&ProtectionDomain::new(&site.device).unwrap(), 64, 1).unwrap();
-    let handle = AddressHandle::new(rail.queue_pair.domain(), &site.source.over_ethernet(gid(1)));
+    let (_, info, rail) = rails.open_rails().next().unwrap();
+    let foreign = BufferPool::new(&ProtectionDomain::new(&info.device).unwrap(), 64, 1).unwrap();
+    let handle = AddressHandle::new(rail.queue_pair.domain(), &info.source.over_ethernet(gid(1)));
     let (buffer, destination) = (foreign.take().unwrap(), Rc::new(handle.unwrap()));
     let held = Rc::downgrade(&destination);
     rail.queue_pair
@@ -150,17 +150,18 @@ async fn a_queue_pair_in_error_is_replaced() {
 #[tokio::test]
 #[ignore = "needs the Soft-RoCE lab"]
 async fn neighbours_that_are_gone_do_not_hold_up_a_new_one() {
-    let Site { device, mut source, .. } = site();
-    let (domain, bell) = (ProtectionDomain::new(&device).unwrap(), Arc::new(Bell::new().unwrap()));
-    let mut resolver = Resolver::new(domain.clone(), source, None, bell.clone());
+    let PortInfo { device, mut source, .. } = info();
+    let (domain, waker) =
+        (ProtectionDomain::new(&device).unwrap(), Arc::new(FdWaker::new().unwrap()));
+    let mut resolver = Resolver::new(domain.clone(), source, None, waker.clone());
     // Nobody has these addresses on the lab's cable.
-    (100..132).for_each(|host| resolver.start(Lookup { gid: gid(host), is_doubtful: true }));
-    resolver.start(Lookup { gid: gid(1), is_doubtful: false });
+    (100..132).for_each(|host| resolver.start(Lookup { gid: gid(host), is_suspect: true }));
+    resolver.start(Lookup { gid: gid(1), is_suspect: false });
     let mut failures = 0;
     while eventually("a lookup", async || resolver.poll()).await.1.is_none() {
         failures += 1;
     }
-    assert!(failures < 16 && bell.clear(), "it came after {failures} others");
+    assert!(failures < 16 && waker.clear(), "it came after {failures} others");
 
     // Another address has this index.
     source.gid.index = 0;
@@ -171,14 +172,15 @@ async fn neighbours_that_are_gone_do_not_hold_up_a_new_one() {
 #[tokio::test]
 #[ignore = "needs the Soft-RoCE lab"]
 async fn on_infiniband_a_neighbour_is_reached_by_its_cached_path_which_silence_puts_in_doubt() {
-    let Site { device, mut source, .. } = site();
+    let PortInfo { device, mut source, .. } = info();
     let (_sa, port, path) = crate::sa::roce::stand_in();
     let (pkey, pkey_index, lmc) = (path.pkey, 0, 0);
     source.network = Network::InfiniBand { pkey, pkey_index, lmc, needs_global_route: true };
-    let (domain, bell) = (ProtectionDomain::new(&device).unwrap(), Arc::new(Bell::new().unwrap()));
-    let mut resolver = Resolver::new(domain, source, Some(port.clone()), bell);
+    let (domain, waker) =
+        (ProtectionDomain::new(&device).unwrap(), Arc::new(FdWaker::new().unwrap()));
+    let mut resolver = Resolver::new(domain, source, Some(port.clone()), waker);
     let mut reaches = async || {
-        resolver.start(Lookup { gid: gid(1), is_doubtful: false });
+        resolver.start(Lookup { gid: gid(1), is_suspect: false });
         eventually("a lookup", async || resolver.poll()).await.1.is_some()
     };
     assert!(!reaches().await);

@@ -12,66 +12,67 @@ use std::{
 use mio::{Events, Interest, Poll, Token, Waker, unix::SourceFd};
 
 use super::{
-    bell::Bell,
-    survey::{Survey, Surveyor},
+    scan::{PortScan, PortScanner},
+    waker::FdWaker,
 };
 use crate::{Helper, helpers::Pulse};
 
 /// A device's removal may raise no event, and waits for this process to let go.
 const LIST_INTERVAL: Duration = Duration::from_secs(1);
-/// For whatever else raises none, such as a new MTU.
-const SURVEY_INTERVAL: Duration = Duration::from_secs(10);
-/// The shortest time between surveys, however many events come.
+/// Catches other changes that raise no event, such as a new MTU.
+const SCAN_INTERVAL: Duration = Duration::from_secs(10);
+/// The shortest time between scans, however many events come.
 const MIN_INTERVAL: Duration = Duration::from_millis(250);
 
-const DOUBT: Token = Token(0);
+const RESCAN: Token = Token(0);
 const DEVICE: Token = Token(1);
 
-type Latest = Mutex<Option<Survey>>;
+type Latest = Mutex<Option<PortScan>>;
 
 /// The thread ends within a second of this being dropped.
 pub(super) struct Watch {
     latest: Arc<Latest>,
-    waker: Waker,
+    rescan: Waker,
 }
 
 impl Watch {
-    /// `bell` rings at each new survey.
-    pub(super) fn start(surveyor: Surveyor, bell: Arc<Bell>) -> io::Result<Self> {
+    /// `waker` is woken after each scan that finds a change.
+    pub(super) fn start(scanner: PortScanner, waker: Arc<FdWaker>) -> io::Result<Self> {
         let poll = Poll::new()?;
-        let watch = Self { latest: Arc::default(), waker: Waker::new(poll.registry(), DOUBT)? };
+        let watch = Self { latest: Arc::default(), rescan: Waker::new(poll.registry(), RESCAN)? };
         let latest = Arc::downgrade(&watch.latest);
         let pulse = Pulse::new(Helper::Rails);
         pulse.beat();
-        let run = move || follow(poll, surveyor, &latest, &bell, &pulse);
+        let run = move || follow(poll, scanner, &latest, &waker, &pulse);
         thread::Builder::new().name("weft-rails".into()).spawn(run)?;
         Ok(watch)
     }
 
-    pub(super) fn take_survey(&self) -> Option<Survey> {
+    pub(super) fn take_scan(&self) -> Option<PortScan> {
         self.latest.lock().unwrap_or_else(PoisonError::into_inner).take()
     }
 
-    /// Has the ports read again soon.
-    pub(super) fn doubt(&self) {
-        let _ = self.waker.wake();
+    /// Asks for a scan soon.
+    pub(super) fn rescan(&self) {
+        let _ = self.rescan.wake();
     }
 }
 
 fn follow(
     mut poll: Poll,
-    mut surveyor: Surveyor,
+    mut scanner: PortScanner,
     latest: &Weak<Latest>,
-    bell: &Bell,
+    waker: &FdWaker,
     pulse: &Pulse,
 ) {
-    let (mut events, mut surveyed) = (Events::with_capacity(64), Instant::now());
+    let (mut events, mut scanned) = (Events::with_capacity(64), Instant::now());
     let mut has_new_devices = true;
     while latest.strong_count() > 0 {
         pulse.beat();
         if std::mem::take(&mut has_new_devices) {
-            for descriptor in surveyor.devices().map(AsRawFd::as_raw_fd) {
-                // Most are there already. Whatever is not is read at each interval.
+            for descriptor in scanner.devices().map(AsRawFd::as_raw_fd) {
+                // Most are registered already. One that fails to register is still read at each
+                // interval.
                 let _ = poll.registry().register(
                     &mut SourceFd(&descriptor),
                     DEVICE,
@@ -80,16 +81,16 @@ fn follow(
             }
         }
         let _ = poll.poll(&mut events, Some(LIST_INTERVAL));
-        let is_doubted = events.iter().any(|event| event.token() == DOUBT);
-        if !(surveyor.notice_changes() || is_doubted || surveyed.elapsed() >= SURVEY_INTERVAL) {
+        let is_requested = events.iter().any(|event| event.token() == RESCAN);
+        if !(scanner.notice_changes() || is_requested || scanned.elapsed() >= SCAN_INTERVAL) {
             continue;
         }
-        thread::sleep(MIN_INTERVAL.saturating_sub(surveyed.elapsed()));
-        if let Some((survey, latest)) = surveyor.survey().zip(latest.upgrade()) {
-            let unread = latest.lock().unwrap_or_else(PoisonError::into_inner).replace(survey);
+        thread::sleep(MIN_INTERVAL.saturating_sub(scanned.elapsed()));
+        if let Some((scan, latest)) = scanner.scan().zip(latest.upgrade()) {
+            let unread = latest.lock().unwrap_or_else(PoisonError::into_inner).replace(scan);
             drop(unread);
-            bell.ring();
+            waker.wake();
         }
-        (surveyed, has_new_devices) = (Instant::now(), true);
+        (scanned, has_new_devices) = (Instant::now(), true);
     }
 }

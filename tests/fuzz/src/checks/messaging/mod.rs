@@ -17,8 +17,8 @@ use weft_protocol::{
     sa::{Gid, PKey},
     stream::{Command, StreamId},
     ud::{
-        Config, Engine, Event, Heading, Keyring, MIN_MTU, MeshConfig, PingId, PingOptions, Rail,
-        RailAddress, RailId, SendId, Target,
+        Config, Engine, Event, Keyring, MIN_MTU, MeshConfig, MessageHeader, PingId, PingOptions,
+        Rail, RailAddress, RailId, SendId, Target,
     },
 };
 
@@ -56,7 +56,7 @@ const INBOX: u64 = 1 << 20;
 const LONG: Duration = Duration::from_secs(180);
 
 pub(super) fn check(input: &[u8]) {
-    let mut node = script::play(input, Node::new);
+    let mut node = script::play(input, Harness::new);
     node.engine.set_mesh(node.now, None);
     for _ in 0..2 {
         node.receive();
@@ -85,21 +85,21 @@ fn rails(node: usize) -> Vec<Rail> {
     RAILS.into_iter().zip(addresses).map(rail).collect()
 }
 
-struct Node {
+struct Harness {
     now: Instant,
     engine: Engine,
     peer: usize,
-    /// Those that were accepted, and those that were dialled. A step names one by twice its place,
-    /// plus one if it was dialled. So the two ends' numbers differ in their last bit.
+    /// The accepted streams, and the dialled ones. A step names a stream by twice its index, plus
+    /// one if it was dialled. So the two ends' numbers differ in their last bit.
     streams: [Vec<Option<StreamId>>; 2],
     sends: Vec<SendId>,
     pings: HashSet<PingId>,
-    /// Where messages have arrived.
+    /// The channel of each message that has arrived.
     channels: Vec<u32>,
     is_keyed: bool,
 }
 
-impl Node {
+impl Harness {
     fn new(options: u8) -> Self {
         let (now, own) = (Instant::now(), usize::from(options & SECOND != 0));
         let is_keyed = options & KEYED != 0;
@@ -129,10 +129,10 @@ impl Node {
     /// A message's tag is its length, and so is each of its bytes.
     fn send(&mut self, length: usize) {
         let trace = TraceContext { trace_id: [1; 16], span_id: [2; 8], sampled: true };
-        let heading =
-            Heading { channel: 0, tag: length as u64, trace: (length > 0).then_some(trace) };
+        let header =
+            MessageHeader { channel: 0, tag: length as u64, trace: (length > 0).then_some(trace) };
         let (peer, parts) = (self.known_peer(), vec![vec![length as u8; length].into()]);
-        self.sends.extend(self.engine.send(self.now, peer, heading, parts, LONG / 3));
+        self.sends.extend(self.engine.send(self.now, peer, header, parts, LONG / 3));
     }
 
     fn receive(&mut self) {
@@ -206,7 +206,7 @@ impl Node {
     }
 }
 
-impl Party for Node {
+impl Party for Harness {
     fn play(&mut self, step: Step<'_>, out: Out<'_>) {
         let (now, stream) = (self.now, self.stream(step.argument()));
         let engine = &mut self.engine;
@@ -241,7 +241,7 @@ impl Party for Node {
         }
         self.drive(out);
         assert!(self.engine.status().inbox_bytes <= INBOX);
-        // These work out figures from what the peer has said.
+        // These compute figures from the peer's input, and must not panic.
         let _ = (self.engine.peer(NAMES[self.peer]), self.engine.mesh(self.now));
     }
 }

@@ -2,17 +2,17 @@
 
 use super::{script::Recording, *};
 
-fn pair(options: u8) -> Recording<Node, Node> {
-    Recording::new(options, Node::new(options), Node::new(options ^ SECOND))
+fn pair(options: u8) -> Recording<Harness, Harness> {
+    Recording::new(options, Harness::new(options), Harness::new(options ^ SECOND))
 }
 
 /// Long enough for acknowledgements, and for what was lost to be sent again.
-fn settle(recording: &mut Recording<Node, Node>) {
+fn settle(recording: &mut Recording<Harness, Harness>) {
     recording.both(&[WAIT, 1]).both(&[WAIT, 2]).both(&[WAIT, 3]);
 }
 
 /// Messages of each kind in both directions, a ping, and a goodbye.
-fn exchange(mut recording: Recording<Node, Node>) -> Vec<u8> {
+fn exchange(mut recording: Recording<Harness, Harness>) -> Vec<u8> {
     recording.theirs(&[SEND, 1]).theirs(&[SEND, 2]).ours(&[SEND, 0]).ours(&[SEND, 2]);
     settle(recording.both(&[PING, 0]));
     let counters = recording.ours.engine.status().counters;
@@ -57,7 +57,7 @@ pub(in super::super) fn streams() -> Vec<Vec<u8>> {
             seeds.push(recording.script());
         }
     }
-    let mut refused = Recording::new(0, Node::new(0), Node::new(SECOND | KEYED));
+    let mut refused = Recording::new(0, Harness::new(0), Harness::new(SECOND | KEYED));
     seeds.push(refused.both(&[SEND, 1]).script());
     seeds
 }

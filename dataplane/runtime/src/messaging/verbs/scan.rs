@@ -1,4 +1,4 @@
-//! Reads the node's ports, and says of each how it can be used or why it cannot.
+//! Scans the node's RDMA ports, and finds how each can be used or why it cannot.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,25 +18,26 @@ use crate::{PortName, messaging::Config, sa::PKey};
 
 pub(super) const NO_DATAGRAMS: &str = "the device has no UD queue pairs";
 
-/// All that a rail is made from. When any of it changes, the rail is made again.
+/// The port attributes that a rail is opened with. When any of them changes, the rail is opened
+/// again.
 #[derive(Clone)]
-pub(super) struct Site {
+pub(super) struct PortInfo {
     pub(super) device: Arc<Device>,
     pub(super) source: Source,
     pub(super) mtu: u16,
     pub(super) reach: Reach,
 }
 
-impl PartialEq for Site {
+impl PartialEq for PortInfo {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.device, &other.device)
             && (self.source, self.mtu, self.reach) == (other.source, other.mtu, other.reach)
     }
 }
 
-pub(super) type Survey = BTreeMap<PortName, Result<Site, String>>;
+pub(super) type PortScan = BTreeMap<PortName, Result<PortInfo, String>>;
 
-pub(super) struct Surveyor {
+pub(super) struct PortScanner {
     /// `None` is every port.
     wanted: Option<Vec<PortName>>,
     listen: IpAddr,
@@ -44,10 +45,10 @@ pub(super) struct Surveyor {
     service_level: u8,
     present: BTreeSet<String>,
     devices: BTreeMap<String, Arc<Device>>,
-    last: Survey,
+    last: PortScan,
 }
 
-impl Surveyor {
+impl PortScanner {
     pub(super) fn new(config: &Config) -> Self {
         let (wanted, listen) = (config.ports.clone(), config.listen.ip());
         let (traffic_class, service_level) = (config.traffic_class, config.service_level);
@@ -59,7 +60,7 @@ impl Surveyor {
         self.devices.values().map(|device| &**device)
     }
 
-    /// Reads the devices' events, and their list. True if a survey may find something new.
+    /// Reads the list of devices and their events. True if a scan may find something new.
     pub(super) fn notice_changes(&mut self) -> bool {
         let mut changed = false;
         if let Some(present) = present_devices().ok().filter(|present| *present != self.present) {
@@ -76,10 +77,10 @@ impl Surveyor {
         changed
     }
 
-    /// `None` if it is the same as the last. It can block for a while.
-    pub(super) fn survey(&mut self) -> Option<Survey> {
+    /// Returns `None` if nothing has changed since the last scan. It can block for a while.
+    pub(super) fn scan(&mut self) -> Option<PortScan> {
         let absent = |name: &PortName| (name.clone(), Err("this node has no such port".to_owned()));
-        let mut survey: Survey = self.wanted.iter().flatten().map(absent).collect();
+        let mut scan: PortScan = self.wanted.iter().flatten().map(absent).collect();
         let mut own = None;
         for name in self.present.clone() {
             if self.wanted.as_ref().is_some_and(|ports| ports.iter().all(|it| it.device != name)) {
@@ -92,15 +93,15 @@ impl Surveyor {
             };
             for port in numbers.into_iter().map(|number| PortName { device: name.clone(), number })
             {
-                if self.wanted.is_none() || survey.contains_key(&port) {
-                    let site = device.clone().and_then(|device| self.read(device, &port, &mut own));
-                    survey.insert(port, site);
+                if self.wanted.is_none() || scan.contains_key(&port) {
+                    let info = device.clone().and_then(|device| self.read(device, &port, &mut own));
+                    scan.insert(port, info);
                 }
             }
         }
-        (survey != self.last).then(|| {
-            self.last = survey.clone();
-            survey
+        (scan != self.last).then(|| {
+            self.last = scan.clone();
+            scan
         })
     }
 
@@ -118,7 +119,7 @@ impl Surveyor {
         device: Arc<Device>,
         name: &PortName,
         own: &mut Option<Vec<IpAddr>>,
-    ) -> Result<Site, String> {
+    ) -> Result<PortInfo, String> {
         let unreadable = |error| format!("the port cannot be read: {error}");
         let port = device.port(name.number).map_err(unreadable)?;
         let link_layer = port.link_layer.ok_or("the port is neither InfiniBand nor Ethernet")?;
@@ -147,13 +148,14 @@ impl Surveyor {
                     lmc: port.lmc,
                     needs_global_route: port.needs_global_route,
                 };
-                // The first is the port's own, by which the SA engine asks. The others are aliases.
+                // The first GID is the port's own, which the SA engine uses. The others are
+                // aliases.
                 (network, (*table.first().ok_or("the port has no GID")?, Reach::InfiniBand))
             }
         };
         let source = Source { port: name.number, gid, network, traffic_class: self.traffic_class };
         let mtu = u16::try_from(port.mtu).ok().filter(|&mtu| mtu > 0);
-        Ok(Site { device, source, mtu: mtu.ok_or("the port has an unknown MTU")?, reach })
+        Ok(PortInfo { device, source, mtu: mtu.ok_or("the port has an unknown MTU")?, reach })
     }
 
     fn current_gid(&self, name: &PortName) -> Option<GidEntry> {

@@ -1,29 +1,31 @@
-//! Finds the loss of a flight's last packet, or of its acknowledgement, before the timeout does.
+//! Tail-loss probes detect that the last packet in flight, or its acknowledgement, was lost, before
+//! the retransmission timeout does.
 //!
-//! A nudge is a DATA packet without bytes. Its acknowledgement shows what is missing, and one that
-//! was not needed sends nothing twice. So it can go much sooner than a retransmission could.
+//! A probe is a DATA packet without bytes, whose acknowledgement shows what is missing. An
+//! unnecessary probe sends no data twice, so it can go much sooner than a retransmission.
 
 use std::time::{Duration, Instant};
 
-/// The wait doubles after each. Then it is left to the timeout.
-const MAX_NUDGES: u8 = 3;
-/// A host can be this late however short the round trip is.
+/// The wait doubles after each probe. After this many, the retransmission timeout takes over.
+const MAX_PROBES: u8 = 3;
+/// Scheduling can delay an answer this much, however short the round trip is.
 const MIN_WAIT: Duration = Duration::from_micros(50);
-/// Without a loss for this long, silence more likely means a queue, which a nudge would lengthen.
+/// Probes are sent only this long after a loss. Otherwise silence more likely means a queue, which
+/// a probe would lengthen.
 const LOSS_MEMORY: Duration = Duration::from_secs(1);
 
-pub(super) struct Nudges {
+pub(super) struct TailLossProbes {
     last_loss: Option<Instant>,
-    /// When a packet last left, or was found to have arrived.
+    /// When a packet was last sent or acknowledged.
     quiet_since: Instant,
-    /// How many have left since anything arrived.
+    /// The probes sent since the last acknowledged packet.
     count: u8,
     is_due: bool,
-    /// The serial of the last packet to leave, if that was a nudge and is unanswered.
+    /// The serial of the last packet sent, if that was a probe and is unanswered.
     latest: Option<u32>,
 }
 
-impl Nudges {
+impl TailLossProbes {
     pub(super) fn new(now: Instant) -> Self {
         Self { last_loss: None, quiet_since: now, count: 0, is_due: false, latest: None }
     }
@@ -34,7 +36,7 @@ impl Nudges {
 
     pub(super) fn poll_timeout(&self, round_trip: Duration) -> Option<Instant> {
         let is_lossy = self.quiet_since < self.last_loss? + LOSS_MEMORY;
-        (is_lossy && self.count < MAX_NUDGES && !self.is_due)
+        (is_lossy && self.count < MAX_PROBES && !self.is_due)
             .then(|| self.quiet_since + (2 * round_trip).max(MIN_WAIT) * (1 << self.count))
     }
 
@@ -51,17 +53,17 @@ impl Nudges {
         self.count = 0;
     }
 
-    /// A packet with bytes does a nudge's work too.
+    /// A packet with bytes also draws an acknowledgement, so it replaces a probe that is due.
     pub(super) fn note_packet(&mut self, now: Instant) {
         (self.quiet_since, self.is_due, self.latest) = (now, false, None);
     }
 
-    pub(super) fn note_nudge(&mut self, now: Instant, serial: u32) {
+    pub(super) fn note_probe(&mut self, now: Instant, serial: u32) {
         self.note_packet(now);
         (self.count, self.latest) = (self.count + 1, Some(serial));
     }
 
-    /// When the nudge left, if this answers it.
+    /// Returns when the probe was sent, if `echo` is its serial.
     pub(super) fn handle_echo(&mut self, echo: u32) -> Option<Instant> {
         self.latest.take_if(|serial| *serial == echo).map(|_| self.quiet_since)
     }

@@ -1,24 +1,24 @@
-//! What all of a node's peers share.
+//! The state that all of a node's peers share.
 
 use std::{collections::VecDeque, sync::Arc};
 
 use super::{
     Config, Counters, Event, Keyring, MAX_RAILS, PeerChange, Rail, RailId, Route, auth::Entropy,
-    inbox::Inbox, intake::Incoming, outbox::Outgoing, receiver::MAX_SPAN, spares::Spares,
+    inbox::Inbox, intake::Incoming, outbox::Outgoing, queue_pool::QueuePool, receiver::MAX_SPAN,
 };
 
-/// For packets that arrive before their turn: the whole span of sixteen sessions.
+/// Bytes of out-of-order packets that all sessions may hold: the full span of sixteen.
 pub(super) const EARLY_BUDGET: usize = 16 * MAX_SPAN as usize;
 
-pub(super) struct Node {
+pub(super) struct Shared {
     pub config: Config,
     pub rails: Vec<Rail>,
-    /// By rail id. A rail that has gone keeps its name, for the events that tell of it.
+    /// By rail id. A removed rail keeps its entry, because events may still name it.
     routes: [Route; MAX_RAILS + 1],
     pub keys: Keyring,
     pub entropy: Entropy,
     pub inbox: Inbox,
-    /// The caller drains it after every call.
+    /// The engine's user drains this after every call, which bounds it.
     pub events: VecDeque<Event>,
     pub counters: Counters,
     /// How many peers have been given room and are still sending.
@@ -26,11 +26,11 @@ pub(super) struct Node {
     pub early_budget: usize,
     pub unsent_messages: usize,
     pub unsent_bytes: u64,
-    pub spare_outgoing: Spares<Outgoing>,
-    pub spare_incoming: Spares<Incoming>,
+    pub outgoing_queues: QueuePool<Outgoing>,
+    pub incoming_queues: QueuePool<Incoming>,
 }
 
-impl Node {
+impl Shared {
     pub(super) fn new(config: Config, keys: Keyring, seed: [u8; 32]) -> Self {
         Self {
             inbox: Inbox::new(&config),
@@ -45,8 +45,8 @@ impl Node {
             early_budget: EARLY_BUDGET,
             unsent_messages: 0,
             unsent_bytes: 0,
-            spare_outgoing: Spares::default(),
-            spare_incoming: Spares::default(),
+            outgoing_queues: QueuePool::default(),
+            incoming_queues: QueuePool::default(),
         }
     }
 

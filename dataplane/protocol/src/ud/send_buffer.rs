@@ -11,15 +11,15 @@ const COPY_BELOW: usize = 256;
 
 /// Holds long data by reference, so that it is copied only into packets.
 #[derive(Default)]
-pub(super) struct Backlog {
-    /// Each with its offset.
+pub(super) struct SendBuffer {
+    /// Each piece with its offset in the stream.
     pieces: VecDeque<(u64, Bytes)>,
     /// The last piece, which is still growing.
     tail: BytesMut,
     tail_start: u64,
 }
 
-impl Backlog {
+impl SendBuffer {
     /// The offset after the last byte.
     pub(super) fn end(&self) -> u64 {
         self.tail_start + self.tail.len() as u64
@@ -42,7 +42,7 @@ impl Backlog {
         }
     }
 
-    /// Fills `out` from `offset`. It must hold those bytes.
+    /// Copies the bytes at `offset` into `out`. They must still be in the buffer.
     pub(super) fn read(&self, mut offset: u64, mut out: &mut [u8]) {
         let first =
             self.pieces.partition_point(|(start, piece)| start + piece.len() as u64 <= offset);

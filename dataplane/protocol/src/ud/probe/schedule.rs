@@ -1,4 +1,4 @@
-//! The listed nodes, and whose turn it is.
+//! The listed nodes, and the order in which they are probed.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -21,13 +21,13 @@ pub(super) struct Member {
 
 /// Each node shuffles the list for itself, which spreads the load with no agreement and no clock.
 #[derive(Default)]
-pub(super) struct Rota {
+pub(super) struct Schedule {
     pub members: BTreeMap<Target, Member>,
     order: Vec<Target>,
     next: usize,
 }
 
-impl Rota {
+impl Schedule {
     /// Returns whether the list has changed.
     pub(super) fn set(&mut self, mut targets: Vec<Target>, rng: &mut Rng) -> bool {
         targets.sort_unstable();
@@ -43,7 +43,7 @@ impl Rota {
         true
     }
 
-    /// How `peers`, and this node itself, are listed.
+    /// Maps the targets of `peers`, and of this node, to their names.
     pub(super) fn names(&self, peers: &BTreeSet<&str>) -> BTreeMap<Target, Arc<str>> {
         let named = self.members.iter().filter_map(|(target, member)| {
             let name = member.name.as_ref()?;
