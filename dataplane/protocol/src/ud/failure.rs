@@ -1,10 +1,10 @@
-//! Why something did not happen.
+//! The errors of calls, messages, pings and sessions.
 
 use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
 
-use super::VERSION;
+use super::{VERSION, intake::MAX_OPEN};
 
-/// Why a call changed nothing.
+/// Why a call was refused. It had no effect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum CallError {
@@ -30,7 +30,7 @@ pub enum CallError {
     Stopping,
 }
 
-/// Why a message, a ping or a session ended badly.
+/// Why a message, a ping or a session failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Failure {
@@ -40,6 +40,13 @@ pub enum Failure {
     Cancelled,
     #[error("the message is larger than the peer's inbox could ever hold")]
     TooLargeForPeer,
+    #[error("the peer's inbox is full, and the receiver that waited for the message has left")]
+    ReceiverLeft,
+    #[error(
+        "the peer cannot take the message yet, and {MAX_OPEN} are waiting there, so it gave way to \
+         another channel"
+    )]
+    TooManyWaiting,
     #[error("the peer has no rail that this port could reach")]
     NoPath,
     #[error("the peer's streams cannot be reached: {0}")]

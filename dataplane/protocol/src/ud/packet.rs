@@ -24,26 +24,26 @@ const PING: u8 = 4;
 const PONG: u8 = 5;
 const END: u8 = 6;
 const ATTACH: u8 = 7;
-/// Follows the fields of a PING or a PONG of the mesh, where any other has zeros or nothing.
-const PROBE_MARK: u8 = 1;
+const PROBE: u8 = 8;
+const PROBE_REPLY: u8 = 9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Header {
     /// The sender's rail.
     pub rail: RailId,
     pub key_id: u8,
-    /// The receiver's number for the sender.
+    /// The sender's index in the receiver's table of peers.
     pub slot: u32,
-    /// Fences off other sessions.
+    /// Identifies the session, so that packets of other sessions are dropped.
     pub fence: u32,
 }
 
-/// What a receiver has.
+/// An acknowledgement.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Ack {
-    /// Every byte before this offset.
+    /// Every byte before this offset has arrived.
     pub received: u64,
-    /// The latest packet that this accounts for.
+    /// The serial of the latest packet that this accounts for.
     pub echo: u32,
     /// How long ago that arrived.
     pub delay: Duration,
@@ -77,7 +77,7 @@ impl<'a> Gaps<'a> {
         })
     }
 
-    /// If so, more may have arrived than it tells.
+    /// Whether the list is at its limit, so that more may have arrived than it reports.
     pub(super) fn is_full(self) -> bool {
         self.0.len() >= MAX_GAPS
     }
@@ -91,22 +91,24 @@ pub(super) enum Body<'a> {
     Ack(Ack, Gaps<'a>),
     /// May be padded, to test a size.
     Ping { token: u32 },
-    /// `size` is the PING's, and `delay` how long the answer waited.
+    /// `size` is that of the PING, and `delay` is how long the answer waited.
     Pong { token: u32, size: u16, delay: Duration },
-    /// A PING of the mesh, whose tokens count up. An older peer takes the mark for padding.
+    /// A probe of the mesh. The tokens from one rail count up.
     Probe { token: u32 },
-    /// The PONG for one. Bit `n` of `heard` is set if the probe `n` before it came from that rail.
-    Echo { token: u32, size: u16, delay: Duration, heard: u64 },
-    /// Goodbye. Every message before `unended` has ended, and none from `unseen` on reached the inbox.
-    End { unended: u32, unseen: u32 },
+    /// Bit `n` of `heard` is set if the probe with the token `n` lower came from the same rail.
+    ProbeReply { token: u32, delay: Duration, heard: u64 },
+    /// Ends the session. Every message before `first_open` has ended, and none from `first_unseen`
+    /// on reached the inbox.
+    End { first_open: u32, first_unseen: u32 },
     /// The first packet each way on a direct stream. `count` rises, so it cannot be replayed.
     Attach { count: u32 },
-    /// Of a later version's kind.
+    /// A kind that a later release may add. It is skipped.
     Unknown { kind: u8 },
 }
 
 impl Header {
-    /// Of both nonces, since one that was offered and never answered may meet a second.
+    /// Uses both nonces, because a nonce that was offered and never answered may be paired with
+    /// another.
     pub(super) fn fence_of(local: &Nonce, remote: &Nonce) -> u32 {
         u32::from_be_bytes(std::array::from_fn(|index| local[index] ^ remote[index]))
     }
@@ -136,24 +138,23 @@ impl Header {
                 ack.encode(&mut out);
                 out.put_slice(gaps.0.as_flattened());
             }
-            Body::Pong { token, size, delay } | Body::Echo { token, size, delay, .. } => {
+            Body::Pong { token, size, delay } => {
                 out.put_u32(token);
                 out.put_u16(size);
-                out.put_u32(delay.as_micros().try_into().unwrap_or(u32::MAX));
-                if let Body::Echo { heard, .. } = body {
-                    out.put_u8(PROBE_MARK);
-                    out.put_u64(heard);
-                }
+                out.put_u32(saturating_micros(delay));
             }
-            Body::Probe { token } => {
+            Body::ProbeReply { token, delay, heard } => {
                 out.put_u32(token);
-                out.put_u8(PROBE_MARK);
+                out.put_u32(saturating_micros(delay));
+                out.put_u64(heard);
             }
-            Body::End { unended, unseen } => {
-                out.put_u32(unended);
-                out.put_u32(unseen);
+            Body::End { first_open, first_unseen } => {
+                out.put_u32(first_open);
+                out.put_u32(first_unseen);
             }
-            Body::Ping { token: word } | Body::Attach { count: word } => out.put_u32(word),
+            Body::Ping { token: word }
+            | Body::Probe { token: word }
+            | Body::Attach { count: word } => out.put_u32(word),
             Body::Unknown { .. } => {}
         }
         room - out.len()
@@ -176,21 +177,22 @@ impl<'a> Body<'a> {
                 let (ack, (pairs, _)) = (Ack::decode(&mut rest)?, rest.as_chunks());
                 Self::Ack(ack, Gaps(&pairs[..pairs.len().min(MAX_GAPS)]))
             }
-            PING => match (rest.try_get_u32().ok()?, rest.first()) {
-                (token, Some(&PROBE_MARK)) => Self::Probe { token },
-                (token, _) => Self::Ping { token },
+            PING => Self::Ping { token: rest.try_get_u32().ok()? },
+            PONG => Self::Pong {
+                token: rest.try_get_u32().ok()?,
+                size: rest.try_get_u16().ok()?,
+                delay: Duration::from_micros(rest.try_get_u32().ok()?.into()),
             },
-            PONG => {
-                let (token, size) = (rest.try_get_u32().ok()?, rest.try_get_u16().ok()?);
-                let delay = Duration::from_micros(rest.try_get_u32().ok()?.into());
-                match (rest.try_get_u8(), rest.try_get_u64()) {
-                    (Ok(PROBE_MARK), Ok(heard)) => Self::Echo { token, size, delay, heard },
-                    _ => Self::Pong { token, size, delay },
-                }
-            }
-            END => {
-                Self::End { unended: rest.try_get_u32().ok()?, unseen: rest.try_get_u32().ok()? }
-            }
+            PROBE => Self::Probe { token: rest.try_get_u32().ok()? },
+            PROBE_REPLY => Self::ProbeReply {
+                token: rest.try_get_u32().ok()?,
+                delay: Duration::from_micros(rest.try_get_u32().ok()?.into()),
+                heard: rest.try_get_u64().ok()?,
+            },
+            END => Self::End {
+                first_open: rest.try_get_u32().ok()?,
+                first_unseen: rest.try_get_u32().ok()?,
+            },
             ATTACH => Self::Attach { count: rest.try_get_u32().ok()? },
             kind => Self::Unknown { kind },
         })
@@ -201,8 +203,10 @@ impl<'a> Body<'a> {
             Self::Data { .. } => DATA,
             Self::Ack(_, Gaps([])) => ACK,
             Self::Ack(..) => NACK,
-            Self::Ping { .. } | Self::Probe { .. } => PING,
-            Self::Pong { .. } | Self::Echo { .. } => PONG,
+            Self::Ping { .. } => PING,
+            Self::Pong { .. } => PONG,
+            Self::Probe { .. } => PROBE,
+            Self::ProbeReply { .. } => PROBE_REPLY,
             Self::End { .. } => END,
             Self::Attach { .. } => ATTACH,
             Self::Unknown { kind } => *kind,
@@ -211,7 +215,7 @@ impl<'a> Body<'a> {
 }
 
 impl Ack {
-    /// The longest that a packet can say.
+    /// The longest delay that a packet can encode.
     pub(super) const MAX_DELAY: Duration = Duration::from_micros(u16::MAX as u64);
 
     fn encode(&self, out: &mut impl BufMut) {
@@ -231,10 +235,14 @@ impl Ack {
     }
 }
 
+fn saturating_micros(delay: Duration) -> u32 {
+    delay.as_micros().try_into().unwrap_or(u32::MAX)
+}
+
 /// Packet serials and message numbers start just below their wrap, so every session tests it.
 pub(super) const FIRST_NUMBER: u32 = u32::MAX - 15;
 
 /// How far `later` is ahead of `earlier`, across the wrap.
-pub(super) fn lead(later: u32, earlier: u32) -> i32 {
+pub(super) fn serial_diff(later: u32, earlier: u32) -> i32 {
     later.wrapping_sub(earlier) as i32
 }
