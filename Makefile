@@ -2,7 +2,7 @@
 # Builds go to ${XDG_CACHE_HOME:-~/.cache}/weft/target, unless CARGO_TARGET_DIR is set.
 # `make demo CARGO_FLAGS=--no-default-features` does without the RDMA libraries.
 
-.PHONY: build demo test crashes soak lint memcheck bench fuzz dashboards deb fleet image
+.PHONY: build demo test crashes soak lint memcheck bench fuzz dashboards reference deb fleet image
 
 build:
 	@tests/build $(CARGO_FLAGS)
@@ -49,6 +49,9 @@ IMAGE_TOOL ?= buildah
 image:
 	@[ $(IMAGE_TOOL) != buildah ] || tests/setup buildah
 	$(IMAGE_TOOL) build --file deploy/container/Containerfile --tag $(IMAGE) $(IMAGE_FLAGS) .
+
+reference: build
+	@. tests/env.sh && "$$CARGO_TARGET_DIR/debug/weftd" --reference docs/reference
 
 dashboards:
 	@tests/setup npm

@@ -8,6 +8,7 @@
 pub mod acm;
 pub mod endpoint;
 pub mod handshake;
+mod histogram;
 mod id;
 pub mod key;
 pub mod listener;
@@ -18,6 +19,7 @@ mod trace;
 mod transport;
 pub mod ud;
 
+pub use histogram::Histogram;
 pub use id::{Id, InvalidId, QpNumber};
 pub use port::{InvalidPortName, PortName};
 pub use trace::TraceContext;

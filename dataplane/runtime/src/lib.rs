@@ -47,7 +47,6 @@ mod error;
 mod event;
 mod handler;
 mod helpers;
-mod histogram;
 mod info;
 pub mod messaging;
 mod node;
@@ -72,7 +71,6 @@ pub use error::{BindError, BindErrorKind, Error};
 pub use event::{Event, Events, Missed};
 pub use handler::{ActiveMessage, Handler};
 pub use helpers::Helper;
-pub use histogram::Histogram;
 pub use info::{Binding, BindingState, ConnectionInfo, Direction, ListenerInfo, RequestInfo};
 pub use ipnet::IpNet;
 pub use node::Node;
@@ -84,6 +82,7 @@ pub use remote::{RemoteRegion, Word};
 pub use stats::{Stats, TransportStats};
 pub use timing::Timing;
 pub use transport::sockets::descriptors::OutOfDescriptors;
+pub use weft_protocol::Histogram;
 pub use weft_protocol::{
     Id, InvalidId, InvalidPortName, PortName, Protocol, QpNumber, TraceContext, Transport,
     endpoint::{

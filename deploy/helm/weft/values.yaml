@@ -72,7 +72,7 @@ ibacm:
   enabled: false
   hostPath: /run/weft-ibacm
 
-# Any other setting of docs/configuration.md, such as `sa: {depth: 8}`.
+# Any other setting of docs/reference/settings.md, such as `sa: {depth: 8}`.
 config:
   log:
     format: json

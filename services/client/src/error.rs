@@ -20,7 +20,7 @@ pub enum Error {
     /// The request may have taken effect.
     #[error("lost contact with weftd: {0}")]
     Disconnected(String),
-    /// The daemon answered with an error. docs/errors.md lists the reasons in its details.
+    /// The daemon answered with an error. docs/reference/errors.md lists the reasons in its details.
     #[error("{}", message(.0))]
     Refused(Box<Status>),
 }

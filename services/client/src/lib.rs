@@ -1,5 +1,4 @@
-//! A client of weftd: dialling, TLS, host lists and fan-out. It prints nothing, and links no RDMA
-//! library.
+//! A client of weftd: dialling, TLS, host lists and fan-out. It links no RDMA library.
 //!
 //! This asks 128 daemons for their status, 64 at a time:
 //!
@@ -42,6 +41,7 @@ pub mod targets;
 pub mod text;
 pub mod text_file;
 pub mod tls;
+pub mod usage;
 
 pub use self::{
     daemon::Daemon,

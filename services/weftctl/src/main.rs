@@ -15,7 +15,6 @@ mod progress;
 mod render;
 mod tls;
 mod top;
-mod usage;
 mod verification;
 
 use std::{
@@ -24,6 +23,7 @@ use std::{
 };
 
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
+use weft_client::usage;
 
 use crate::{command::Cli, error::Error};
 

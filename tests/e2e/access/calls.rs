@@ -1,4 +1,4 @@
-//! Walks every call that the daemon serves. The manual's table says what each must need.
+//! Walks every call that the daemon serves. The reference says what each must need.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,13 +19,11 @@ use tonic_prost::ProstCodec;
 use super::{Secured, get_node, records};
 use crate::harness::{Authority, Daemon, Issued, error_metadata, error_reason, eventually};
 
-const MANUAL: &str = include_str!("../../../docs/security.md");
+const REFERENCE: &str = include_str!("../../../docs/reference/calls.md");
 const PERMISSIONS: [&str; 5] = ["view", "resolve", "admit", "data", "admin"];
 
 struct Call {
     path: String,
-    /// As the manual has it: with its service, unless that is one of weft's.
-    name: String,
 }
 
 fn every_call() -> Vec<Call> {
@@ -38,13 +36,8 @@ fn every_call() -> Vec<Call> {
     let mut calls = Vec::new();
     for file in sets.into_iter().flat_map(|set| FileDescriptorSet::decode(set).unwrap().file) {
         for service in &file.service {
-            let prefix = match file.package() {
-                "weft.v1" => String::new(),
-                _ => format!("{}.", service.name()),
-            };
             calls.extend(service.method.iter().map(|method| Call {
                 path: format!("/{}.{}/{}", file.package(), service.name(), method.name()),
-                name: format!("{prefix}{}", method.name()),
             }));
         }
     }
@@ -57,17 +50,12 @@ struct Documented {
 }
 
 fn documented() -> BTreeMap<&'static str, Documented> {
-    let mut calls = BTreeMap::new();
-    for permission in PERMISSIONS {
-        let row = MANUAL.lines().find(|row| row.starts_with(&format!("| `{permission}` |")));
-        let cells: Vec<_> = row.unwrap().split('|').collect();
-        for (cell, is_audited) in [(cells[3], true), (cells[4], false)] {
-            for name in cell.split('`').skip(1).step_by(2) {
-                assert!(calls.insert(name, Documented { permission, is_audited }).is_none());
-            }
-        }
-    }
-    calls
+    let rows = REFERENCE.lines().filter(|line| line.starts_with("| `"));
+    let call = |row: &'static str| {
+        let quoted: Vec<_> = row.split('`').collect();
+        (quoted[1], Documented { permission: quoted[3], is_audited: row.ends_with("yes |") })
+    };
+    rows.map(call).collect()
 }
 
 /// Sends a float in the first field, which no request has, so that no call waits or changes anything.
@@ -92,13 +80,13 @@ async fn each_permission_opens_its_own_calls_and_no_others() {
     };
     let site = Secured::start(PERMISSIONS.into_iter().fold(Daemon::builder(), grant)).await;
     let (calls, documented) = (every_call(), documented());
-    let names: BTreeSet<_> = calls.iter().map(|call| call.name.as_str()).collect();
-    assert_eq!(names, documented.keys().copied().collect(), "served, and in docs/security.md");
+    let names: BTreeSet<_> = calls.iter().map(|call| &call.path[1..]).collect();
+    assert_eq!(names, documented.keys().copied().collect(), "served, and in the reference");
 
     for held in PERMISSIONS.into_iter().chain(["nothing"]) {
         let client = site.client(held);
         for call in &calls {
-            let needed = documented[call.name.as_str()].permission;
+            let needed = documented[&call.path[1..]].permission;
             let outcome = attempt(&client, call).await;
             if needed == held {
                 assert!(reached_its_service(&outcome), "{held} on {}: {outcome:?}", call.path);
@@ -119,7 +107,8 @@ async fn each_permission_opens_its_own_calls_and_no_others() {
         assert!(reached_its_service(&outcome), "its own user on {}: {outcome:?}", call.path);
     }
     let changes = documented.iter().filter(|(_, call)| call.is_audited);
-    let changes: BTreeSet<_> = changes.map(|(&name, _)| name.to_owned()).collect();
+    let changes: BTreeSet<_> =
+        changes.map(|(name, _)| name.split_once('/').unwrap().1.to_owned()).collect();
     let audited = eventually("every change's record", async || {
         let own =
             records(&site.daemon).await.into_iter().filter(|it| it.caller.starts_with("uid:"));

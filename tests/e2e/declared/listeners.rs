@@ -175,7 +175,7 @@ async fn one_made_through_the_api_keeps_its_name_until_it_is_deleted() {
 async fn a_change_that_cannot_be_stored_waits_and_is_retried() {
     let [old, new] = [private_address(), private_address()];
     let daemon = Daemon::builder().config(&echo("a", &old)).start().await;
-    let fault = "CREATE TRIGGER fault BEFORE INSERT ON declared_listeners
+    let fault = "CREATE TRIGGER fault BEFORE INSERT ON listeners
                  BEGIN SELECT RAISE(ABORT, 'the disk hiccuped'); END";
     execute(&daemon, fault).await;
     let event = reload(&daemon, &echo("a", &new), "declared.failed").await;

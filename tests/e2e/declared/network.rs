@@ -67,7 +67,7 @@ async fn a_port_that_is_picked_once_the_interface_has_come_is_kept_too() {
     let picked = listener_when(&daemon.api(), "a", is_listening).await.address;
     let mut database = open_database(&daemon).await;
     eventually("the port to be stored", async || {
-        let query = sqlx::query_scalar("SELECT record FROM declared_listeners");
+        let query = sqlx::query_scalar("SELECT record FROM listeners");
         let record: Vec<u8> = query.fetch_one(&mut database).await.unwrap();
         let record: Listener = prost::Message::decode(&*record).unwrap();
         (record.interface?.port != 0).then_some(())

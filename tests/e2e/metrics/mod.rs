@@ -28,7 +28,7 @@ fn with_everything(name: &str, site: &Site, sysfs: &Sysfs) -> Builder {
 
 fn documented() -> BTreeMap<String, Shape> {
     let quoted = |cell: &str| cell.split('`').skip(1).step_by(2).map(String::from).collect();
-    let manual = include_str!("../../../docs/metrics.md");
+    let manual = include_str!("../../../docs/reference/metrics.md");
     let mut metrics = BTreeMap::new();
     for row in manual.lines().filter(|line| line.starts_with("| `weft_")) {
         let cells: Vec<_> = row.split('|').map(str::trim).collect();
@@ -54,7 +54,7 @@ fn exported(scrape: &Metrics) -> BTreeMap<String, Shape> {
 }
 
 #[tokio::test]
-async fn the_manual_lists_exactly_what_is_exported() {
+async fn the_reference_lists_exactly_what_is_exported() {
     let (sites, sysfs) = ([Site::new(), Site::new()], Sysfs::new());
     let authority = Authority::new();
     let a = authority.issue("a").serve(with_everything("a", &sites[0], &sysfs)).start().await;
@@ -72,7 +72,7 @@ async fn the_manual_lists_exactly_what_is_exported() {
         .map(|name| (name, exported.get(name), documented.get(name)))
         .filter(|(_, exported, documented)| exported != documented)
         .collect();
-    assert!(differences.is_empty(), "exported, and in docs/metrics.md: {differences:#?}");
+    assert!(differences.is_empty(), "exported, and in the reference: {differences:#?}");
 }
 
 /// A scrape that no part was too slow for, as one can be on a busy machine.

@@ -19,8 +19,6 @@ use super::{
     *,
 };
 
-const MIGRATIONS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../services/weftd/migrations");
-
 pub(super) fn plan() -> (u64, Rng) {
     let read = |name, default| env::var(name).map_or(default, |text| text.parse().unwrap());
     let (rounds, seed) = (read("WEFT_CRASH_ROUNDS", 8), read("WEFT_CRASH_SEED", 1));
@@ -140,13 +138,23 @@ async fn no_acknowledged_change_is_lost_to_a_kill_under_load_or_while_starting()
     );
 }
 
+async fn migrator() -> Migrator {
+    let mut all = Vec::new();
+    for service in ["base", "weftd"] {
+        let folder = format!("{}/../services/{service}/migrations", env!("CARGO_MANIFEST_DIR"));
+        all.extend(Migrator::new(Path::new(&folder)).await.unwrap().iter().cloned());
+    }
+    Migrator::with_migrations(all)
+}
+
 /// The files of a database that has had this many migrations, and has some events.
 async fn as_of(migrator: &Migrator, migrations: u64, journal_mode: &str) -> Files {
     let folder = tempfile::tempdir().unwrap();
     if migrations > 0 {
         let file = folder.path().join("weft.db");
         let mut database = open(&file).await;
-        migrator.run_to(migrations as i64, &mut database).await.unwrap();
+        let last = migrator.iter().nth(migrations as usize - 1).unwrap();
+        migrator.run_to(last.version, &mut database).await.unwrap();
         database.close().await.unwrap();
         let events = format!(
             "PRAGMA journal_mode = {journal_mode};
@@ -172,7 +180,7 @@ async fn migrations_in(folder: &Path) -> u64 {
 #[tokio::test]
 async fn a_kill_during_creation_or_migration_leaves_the_old_format_or_the_new() {
     let (rounds, mut random) = plan();
-    let migrator = Migrator::new(Path::new(MIGRATIONS)).await.unwrap();
+    let migrator = migrator().await;
     let latest = migrator.iter().count() as u64;
     let mut daemon = Daemon::start().await;
     let (folder, mut window, mut cut_short) = (daemon.state_dir(), Duration::from_millis(10), 0);

@@ -1,6 +1,6 @@
 //! Chooses the source port and partition of a request.
 
-use std::{fs, sync::Arc};
+use std::sync::Arc;
 
 use weft_protocol::{
     acm::{Address, EndpointInfo, PathRequest},
@@ -39,9 +39,8 @@ impl Endpoint {
 
     /// libibumad's view of a port lacks it. Where sysfs does too, the port's GUID stands in.
     fn device_guid(&self) -> u64 {
-        let path = format!("/sys/class/infiniband/{}/node_guid", self.port.name().device);
-        let text = fs::read_to_string(path).unwrap_or_default().replace(':', "");
-        u64::from_str_radix(text.trim(), 16).unwrap_or(guid(self.local.gid))
+        let sysfs = weft_host::sysfs::Sysfs::default();
+        sysfs.node_guid(&self.port.name().device).unwrap_or(guid(self.local.gid))
     }
 }
 

@@ -1,7 +1,6 @@
 //! The UDP rail: batched receives, and segmentation offload both ways.
 
 use std::{
-    fs,
     io::{self, IoSliceMut},
     net::{IpAddr, SocketAddr},
     time::{Instant, UNIX_EPOCH},
@@ -232,15 +231,6 @@ fn default_mtu(ip: IpAddr) -> u16 {
 }
 
 fn interface_mtu(ip: IpAddr) -> Option<u32> {
-    let has_ip = |address: &nix::sys::socket::SockaddrStorage| match ip {
-        IpAddr::V4(ip) => address.as_sockaddr_in().is_some_and(|own| own.ip() == ip),
-        IpAddr::V6(ip) => address.as_sockaddr_in6().is_some_and(|own| own.ip() == ip),
-    };
-    let interface =
-        nix::ifaddrs::getifaddrs().ok()?.find(|own| own.address.as_ref().is_some_and(has_ip))?;
-    fs::read_to_string(format!("/sys/class/net/{}/mtu", interface.interface_name))
-        .ok()?
-        .trim()
-        .parse()
-        .ok()
+    let (interface, _) = weft_host::interfaces::addresses().find(|(_, own)| own.addr() == ip)?;
+    weft_host::sysfs::Sysfs::default().interface_mtu(&interface)
 }

@@ -78,8 +78,10 @@ pub(crate) fn details(listener: Option<&v1::Listener>) -> String {
 }
 
 pub(crate) fn deleted(name: &str, response: &v1::DeleteListenerResponse) -> String {
-    let requests = requests(response.counters.unwrap_or_default());
-    line(format!("Deleted listener {name}. Its requests: {requests}."))
+    line(match response.counters {
+        Some(counters) => format!("Deleted listener {name}. Its requests: {}.", requests(counters)),
+        None => format!("Discarded the kept overrides of {name}."),
+    })
 }
 
 fn interface(interface: &v1::ListenerInterface) -> String {

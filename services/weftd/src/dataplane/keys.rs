@@ -2,13 +2,10 @@
 
 use std::sync::Arc;
 
-use tokio::sync::watch;
 use weft::{Authentication, Worker};
+use weft_base::{events::Events, settings::Live};
 
-use crate::{
-    config::Settings,
-    events::{Events, Severity},
-};
+use super::{Settings, WorkerEvent};
 
 pub(super) fn authentication(settings: &Settings) -> Authentication {
     let mut authentication = Authentication::new(settings.cluster_keys());
@@ -20,12 +17,12 @@ pub(super) fn authentication(settings: &Settings) -> Authentication {
 pub(super) async fn follow(
     worker: Worker,
     mut settings: Arc<Settings>,
-    mut live: watch::Receiver<Arc<Settings>>,
+    mut live: Live<Settings>,
     events: Events,
 ) {
     warn_if_public(&settings, &events);
-    while live.changed().await.is_ok() {
-        let old = std::mem::replace(&mut settings, live.borrow_and_update().clone());
+    loop {
+        let old = std::mem::replace(&mut settings, live.reloaded().await);
         warn_if_public(&settings, &events);
         let new = authentication(&settings);
         if new == authentication(&old) {
@@ -37,7 +34,7 @@ pub(super) async fn follow(
         }
         let leniency = if is_lenient { ", or with a peer that has none" } else { "" };
         let message = format!("connections are now made {}{leniency}", settings.describe_keys());
-        events.record_decision("connection.keys_changed", "", message);
+        events.record_decision(WorkerEvent::KeysChanged, "", message);
     }
 }
 
@@ -45,6 +42,6 @@ pub(super) async fn follow(
 fn warn_if_public(settings: &Settings, events: &Events) {
     if let Some(file) = settings.messaging_key_file.value.as_ref().filter(|file| file.is_public) {
         let message = format!("every user may read {}; give it mode 0600", file.path.display());
-        events.record(Severity::Warning, "messaging.key_exposed", "", message);
+        events.record(WorkerEvent::KeyExposed, "", message);
     }
 }

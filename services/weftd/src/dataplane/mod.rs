@@ -1,20 +1,14 @@
-//! The worker that owns listeners and connections, and what joins it to the rest of the daemon.
+//! The worker thread, and what the features that run on it share.
 
-pub(crate) mod convert;
-pub(crate) mod feed;
-mod history;
+pub(crate) mod address;
+pub(crate) mod enums;
+pub(crate) mod errors;
+pub(crate) mod fields;
+pub(crate) mod hosts;
 mod keys;
-mod listeners;
-mod metrics;
-pub(crate) mod observer;
-mod open;
-pub(crate) mod overrides;
-pub(crate) mod parse;
-pub(crate) mod regions;
-mod shutdown;
-pub(crate) mod source;
-pub(crate) mod spans;
-pub(crate) mod status;
+pub(crate) mod payload;
+pub(crate) mod reconciler;
+mod settings;
 
 use std::{
     pin::pin,
@@ -25,49 +19,60 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Context;
-use tokio::{
-    sync::{Notify, watch},
-    time::timeout,
+use anyhow::Context as _;
+use tokio::time::timeout;
+use weft::{Helper, Node, Worker, WorkerConfig};
+use weft_base::{
+    error::{ApiError, failure},
+    event_kinds,
+    feature::{Context, Feature, hook},
+    health::Stalls,
+    reference::Reference,
+    serving,
+    settings::Live,
 };
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use tonic::{Code, Status};
-use weft::{Id, Node, Worker, WorkerConfig};
-use weft_proto::v1;
 
-use self::{
-    feed::Feed,
-    shutdown::{Sends, Shutdown},
+use self::errors::{WorkerReason, library_error};
+
+pub(crate) use self::settings::Settings;
+
+pub(crate) const REFERENCE: Reference = Reference {
+    title: "The worker",
+    reasons: WorkerReason::ALL,
+    events: WorkerEvent::ALL,
+    ..Reference::EMPTY
 };
-use crate::{config::Settings, daemon::Daemon, grpc::error::failure, serving, store::Store};
 
-/// How long a client's call waits for the worker to take it up, which a busy one does at each turn.
-const WORKER_PATIENCE: Duration = Duration::from_secs(15);
+event_kinds! {
+    enum WorkerEvent {
+        /// A reload has changed the cluster keys of connections.
+        KeysChanged = "connection.keys_changed", Info;
+        /// Every user may read the file of cluster keys.
+        KeyExposed = "messaging.key_exposed", Warning;
+        /// The file's listeners or peers could not be stored. This is retried.
+        DeclaredFailed = "declared.failed", Error;
+    }
+}
+
+/// How long a client's call waits for the worker to start it, which a busy one does at each turn.
+const START_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// It is cheap to clone.
 #[derive(Clone)]
 pub(crate) struct Dataplane {
-    worker: Worker,
-    pub(crate) store: Store,
-    settings: watch::Receiver<Arc<Settings>>,
-    /// Asks for a pass over what the file declares, which may be waiting for a deleted listener's or
-    /// peer's name, or have picked a port.
-    pub(crate) declared_due: Arc<Notify>,
-    pub(crate) sends: Sends,
-    /// Cancelled once the daemon's stop has ended every connection, so that no more can arrive.
-    pub(crate) drained: CancellationToken,
+    pub(crate) worker: Worker,
+    pub(crate) settings: Live<Settings>,
 }
 
 impl Dataplane {
-    /// Starts the worker with the stored listeners bound.
-    pub(crate) async fn start(
-        daemon: &Daemon,
+    pub(crate) fn start(
+        context: &Context,
+        mut live: Live<Settings>,
         sa: weft::sa::Sa,
-    ) -> anyhow::Result<(Self, Shutdown)> {
-        let mut live = daemon.settings.clone();
-        let settings = live.borrow_and_update().clone();
+    ) -> anyhow::Result<(Self, Feature)> {
+        let settings = live.latest();
         let mut config = WorkerConfig::default();
-        config.run = daemon.store.run();
+        config.run = context.store.run();
         config.poll = settings.worker_poll.value;
         config.max_connections = settings.connections_max.value;
         config.receive_buffer = settings.connections_receive_buffer.value;
@@ -77,47 +82,21 @@ impl Dataplane {
         config.authentication = keys::authentication(&settings);
         config.sa = Some(sa);
         let worker = Worker::start(config).context("cannot start the worker")?;
-        tokio::spawn(keys::follow(worker.clone(), settings, live, daemon.events.clone()));
-        let (sends, drained) = (Sends::default(), CancellationToken::new());
-        let dataplane = Self {
-            worker: worker.clone(),
-            store: daemon.store.clone(),
-            settings: daemon.settings.clone(),
-            declared_due: Arc::default(),
-            sends: sends.clone(),
-            drained: drained.clone(),
-        };
-
-        let (recorders, ended) = (TaskTracker::new(), CancellationToken::new());
-        let feed = Feed::start(worker.clone(), ended.clone()).await?;
-        let history = history::Writer::start(daemon, worker.clone(), &recorders).await?;
-        recorders.spawn(observer::run(
-            daemon.clone(),
-            feed,
-            history,
-            dataplane.declared_due.clone(),
-        ));
-        dataplane.restore_listeners(daemon).await.context("cannot read the stored listeners")?;
-
-        let (asked, live) = (worker.clone(), daemon.settings.clone());
-        let read = move || metrics::read(asked.clone(), live.borrow().clone());
-        daemon.metrics.add_source("connections", read);
-        let asked = worker.clone();
-        daemon.health.add_check("the worker", move || {
-            let worker = asked.clone();
-            async move { worker.run(async |_| ()).await.is_ok() }
-        });
-        let events = daemon.events.clone();
-        Ok((dataplane, Shutdown { worker, sends, drained, events, recorders, ended }))
+        tokio::spawn(keys::follow(worker.clone(), settings, live.clone(), context.events.clone()));
+        let answers = hook(&worker, |worker| async move { worker.run(async |_| ()).await.is_ok() });
+        Ok((
+            Self { worker, settings: live },
+            Feature { health: Some(("the worker", answers)), ..Feature::default() },
+        ))
     }
 
     /// Runs a job that may wait, on the worker. Dropping this future cancels it.
     pub(crate) async fn run<F, T>(
         &self,
         job: impl FnOnce(Node) -> F + Send + 'static,
-    ) -> Result<T, Status>
+    ) -> Result<T, ApiError>
     where
-        F: Future<Output = Result<T, Status>> + 'static,
+        F: Future<Output = Result<T, ApiError>> + 'static,
         T: Send + 'static,
     {
         let begun = Arc::new(AtomicBool::new(false));
@@ -126,64 +105,66 @@ impl Dataplane {
             on_worker.store(true, Ordering::Relaxed);
             job(node)
         }));
-        let outcome = match timeout(WORKER_PATIENCE, &mut running).await {
+        let outcome = match timeout(START_TIMEOUT, &mut running).await {
             Ok(outcome) => outcome,
             // The daemon's own work waits, since a change that is stored must still be applied.
             Err(_) if begun.load(Ordering::Relaxed) || !serving::is_for_client() => running.await,
             Err(_) => {
-                let message = format!("weftd's worker has not answered for {WORKER_PATIENCE:?}");
-                return Err(failure(Code::Unavailable, "WORKER_STUCK", message, &[]));
+                let message = format!("weftd's worker has not answered for {START_TIMEOUT:?}");
+                return Err(failure(WorkerReason::WorkerStuck, message, &[]));
             }
         };
-        outcome.map_err(status::of_error)?
+        outcome.map_err(library_error)?
     }
 
     /// Makes one call on the worker.
     pub(crate) async fn call<T: Send + 'static>(
         &self,
         call: impl FnOnce(&Node) -> Result<T, weft::Error> + Send + 'static,
-    ) -> Result<T, Status> {
-        self.run(async move |node| call(&node).map_err(status::of_error)).await
-    }
-
-    /// Runs a job with a connection that the worker still has, or else finds it in the history.
-    pub(crate) async fn with_connection<F, T>(
-        &self,
-        id: Id,
-        job: impl FnOnce(weft::Connection) -> F + Send + 'static,
-    ) -> Result<Found<T>, Status>
-    where
-        F: Future<Output = Result<T, Status>> + 'static,
-        T: Send + 'static,
-    {
-        let on_worker = self.run(async move |node| match node.connection(id) {
-            Some(connection) => job(connection).await.map(Some),
-            None => Ok(None),
-        });
-        match on_worker.await? {
-            Some(result) => Ok(Found::Live(result)),
-            None => match self.store.connection(id).await? {
-                Some(record) => Ok(Found::History(Box::new(record))),
-                None => Err(status::unknown_connection(id)),
-            },
-        }
+    ) -> Result<T, ApiError> {
+        self.run(async move |node| call(&node).map_err(library_error)).await
     }
 }
 
-pub(crate) enum Found<T> {
-    /// The job's result.
-    Live(T),
-    History(Box<v1::Connection>),
-}
-
-impl<T> Found<T> {
-    /// For a job that cannot be done with a connection that is only history.
-    pub(crate) fn live(self) -> Result<T, Status> {
-        match self {
-            Self::Live(result) => Ok(result),
-            Self::History(record) => {
-                Err(status::already_ended(&record.id, &record.end.unwrap_or_default()))
+/// A scan stalls on an adapter that hangs. A restart would stall on it too, and take the other
+/// adapters' traffic with it, so that is only a warning.
+pub(crate) fn stalls() -> Stalls {
+    let mut stalls = Stalls::default();
+    for helper in Helper::stalled() {
+        match helper {
+            Helper::PortScan | Helper::Rails => {
+                stalls
+                    .warnings
+                    .push(format!("{helper} has stalled, so their changes go unnoticed"));
             }
+            _ => stalls.faults.push(format!("{helper} does not answer")),
         }
+    }
+    stalls
+}
+
+#[cfg(test)]
+mod tests {
+    use weft_base::health::Health;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_panic_that_its_thread_survives_is_a_fault_unless_it_was_one_clients() {
+        let health = Health::waiting_for("the database", stalls);
+        health.fail_on_panics();
+        let worker = weft::Worker::start(weft::WorkerConfig::default()).unwrap();
+        // Other tests of this process may panic too.
+        let blames_worker = async || {
+            health.alive().await.is_err_and(|why| why.contains("thread weft-worker has panicked"))
+        };
+        async fn bug() {
+            panic!("a bug, on purpose");
+        }
+        worker.run(|_| serving::for_client(bug())).await.unwrap_err();
+        assert!(!blames_worker().await);
+        worker.run(|_| bug()).await.unwrap_err();
+        worker.run(async |_| ()).await.unwrap();
+        assert!(blames_worker().await);
     }
 }

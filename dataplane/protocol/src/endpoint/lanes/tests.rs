@@ -136,6 +136,6 @@ fn a_replaced_proxy_leaves_the_heads_pointing_at_the_transport() {
     lanes.remove_proxy(proxy);
     assert!(
         lanes.slab.iter().all(|(_, lane)| matches!(lane, Lane::Transport(_)))
-            && lanes.overrides.is_empty()
+            && lanes.proxies.is_empty()
     );
 }

@@ -3,10 +3,6 @@ use super::{
     *,
 };
 
-fn no_budget() -> ReceiveBudget {
-    ReceiveBudget::new(0, 0)
-}
-
 #[test]
 fn messages_arrive_whole_and_in_order_whatever_the_budget() {
     for seed in 0..40 {

@@ -173,7 +173,7 @@ async fn neighbours_that_are_gone_do_not_hold_up_a_new_one() {
 #[ignore = "needs the Soft-RoCE lab"]
 async fn on_infiniband_a_neighbour_is_reached_by_its_cached_path_which_silence_puts_in_doubt() {
     let PortInfo { device, mut source, .. } = info();
-    let (_sa, port, path) = crate::sa::roce::stand_in();
+    let (_sa, port, path) = crate::sa::roce::port_without_sa();
     let (pkey, pkey_index, lmc) = (path.pkey, 0, 0);
     source.network = Network::InfiniBand { pkey, pkey_index, lmc, needs_global_route: true };
     let (domain, waker) =

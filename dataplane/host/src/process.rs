@@ -1,0 +1,109 @@
+//! This process's limits and usage, and what `/proc` says of other processes.
+
+use std::{fs, io, os::unix::fs::MetadataExt, path::Path, time::Duration};
+
+use nix::sys::{
+    resource::{RLIM_INFINITY, Resource, UsageWho, getrlimit, getrusage},
+    statvfs::statvfs,
+    time::TimeValLike,
+};
+
+/// The limit in force. `None` is no limit.
+pub fn limit(resource: Resource) -> Option<u64> {
+    getrlimit(resource).ok().map(|(soft, _)| soft).filter(|&soft| soft != RLIM_INFINITY)
+}
+
+/// User and system time, of all threads.
+pub fn cpu_time() -> Option<Duration> {
+    let usage = getrusage(UsageWho::RUSAGE_SELF).ok()?;
+    let micros = (usage.user_time() + usage.system_time()).num_microseconds();
+    micros.try_into().ok().map(Duration::from_micros)
+}
+
+pub fn open_files() -> Option<u64> {
+    const FOLDER: &str = "/proc/self/fd";
+    // Since Linux 6.2 the folder's size is the count, which saves listing thousands of sockets.
+    match fs::metadata(FOLDER).ok()?.len() {
+        0 => Some(fs::read_dir(FOLDER).ok()?.count() as u64),
+        count => Some(count),
+    }
+}
+
+/// What a user other than root may still write on the disk of `folder`.
+pub fn free_bytes(folder: &Path) -> io::Result<u64> {
+    let disk = statvfs(folder)?;
+    Ok(disk.blocks_available().saturating_mul(disk.fragment_size()))
+}
+
+/// False in a user namespace that maps only some.
+pub fn sees_every_user() -> bool {
+    let maps_all = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
+    fs::read_to_string("/proc/self/uid_map").ok().is_none_or(maps_all)
+}
+
+/// The kernel's account of this process.
+pub struct Status(String);
+
+impl Status {
+    pub fn read() -> Self {
+        Self(fs::read_to_string("/proc/self/status").unwrap_or_default())
+    }
+
+    pub fn number(&self, field: &str) -> Option<u64> {
+        self.field(field)?.parse().ok()
+    }
+
+    pub fn bytes(&self, field: &str) -> Option<u64> {
+        self.number(field)?.checked_mul(1024)
+    }
+
+    /// IPC_LOCK lifts the limit on locked memory, but only in the first user namespace.
+    pub fn may_lock_any_memory(&self) -> bool {
+        const CAP_IPC_LOCK: u64 = 1 << 14;
+        let held = self.field("CapEff").and_then(|mask| u64::from_str_radix(mask, 16).ok());
+        held.is_some_and(|held| held & CAP_IPC_LOCK != 0) && sees_every_user()
+    }
+
+    fn field(&self, name: &str) -> Option<&str> {
+        let rest = self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))?;
+        rest.split_whitespace().next()
+    }
+}
+
+/// The supplementary groups, which a scheduler or a container runtime can set as it likes.
+pub fn groups(pid: u32, uid: u32) -> Option<Vec<u32>> {
+    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let numbers = |field: &str| -> Option<Vec<u32>> {
+        let line = status.lines().find_map(|line| line.strip_prefix(field))?;
+        line.split_whitespace().map(|number| number.parse().ok()).collect()
+    };
+    // The pid may have gone to another user since, or have run a set-user-ID program.
+    numbers("Groups:").filter(|_| numbers("Uid:") == Some(vec![uid; 4]))
+}
+
+/// Whether this is a user namespace in which every user from outside appears as `uid`.
+pub fn is_overflow_uid(uid: u32) -> bool {
+    let overflow = fs::read_to_string("/proc/sys/kernel/overflowuid").unwrap_or_default();
+    uid == overflow.trim().parse().unwrap_or(65534) && !sees_every_user()
+}
+
+/// The name of a process's program.
+pub fn command(pid: u32, uid: u32) -> Option<String> {
+    // The pid may have gone to another user's process since.
+    fs::metadata(format!("/proc/{pid}")).ok().filter(|folder| folder.uid() == uid)?;
+    let name = fs::read(format!("/proc/{pid}/comm")).ok()?;
+    Some(String::from_utf8_lossy(name.strip_suffix(b"\n")?).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_groups_of_another_users_process_do_not_count() {
+        let (pid, uid) = (std::process::id(), nix::unistd::geteuid().as_raw());
+        assert!(groups(pid, uid).is_some());
+        assert_eq!(groups(pid, uid + 1), None);
+    }
+}

@@ -1,0 +1,239 @@
+//! The kernel's files for RDMA devices, as `Documentation/ABI/stable/sysfs-class-infiniband` has them.
+//!
+//! Any read can wait for an adapter's firmware. One that fails leaves only its own value out.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::{self, ErrorKind},
+    net::Ipv6Addr,
+    path::{Path, PathBuf},
+};
+
+use nix::{
+    fcntl::{OFlag, open},
+    sys::stat::Mode,
+};
+use weft_protocol::PortName;
+
+pub use crate::counters::Counters;
+
+/// Where sysfs is mounted.
+#[derive(Clone)]
+pub struct Sysfs(pub PathBuf);
+
+impl Default for Sysfs {
+    fn default() -> Self {
+        Self("/sys".into())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkLayer {
+    InfiniBand,
+    Ethernet,
+    Other,
+}
+
+/// A port's logical state, with InfiniBand's numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PortState {
+    Unknown = 0,
+    Down = 1,
+    Initializing = 2,
+    Armed = 3,
+    Active = 4,
+}
+
+/// What a port's own files say.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Link {
+    pub name: PortName,
+    pub layer: LinkLayer,
+    pub state: PortState,
+    /// The kernel's word, such as `LinkUp` or `Polling`.
+    pub physical_state: Option<String>,
+    pub rate_mbps: Option<u32>,
+    pub lid: Option<u16>,
+    pub sm_lid: Option<u16>,
+}
+
+/// An entry of a port's GID table.
+pub struct GidEntry {
+    pub index: u32,
+    pub address: Ipv6Addr,
+    pub is_roce_v2: bool,
+}
+
+/// A port at one moment.
+pub struct Reading {
+    pub link: Link,
+    pub counters: Counters,
+}
+
+impl Sysfs {
+    /// A kernel without RDMA has none.
+    pub fn devices(&self) -> io::Result<Vec<String>> {
+        match names_in(&self.0.join("class/infiniband")) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+            listed => listed,
+        }
+    }
+
+    pub fn links(&self, device: &str) -> Vec<Link> {
+        let numbers = names_in(&self.device(device).join("ports")).unwrap_or_default();
+        let numbers = numbers.iter().filter_map(|number| number.parse().ok());
+        numbers.map(|number| self.link(PortName { device: device.into(), number })).collect()
+    }
+
+    /// Without the table's holes, which read as zeros or fail to read.
+    pub fn gids(&self, port: &PortName) -> Vec<GidEntry> {
+        let folder = self.port(port);
+        let read = |index: String| {
+            let address = text(&folder.join("gids").join(&index))?.parse().ok();
+            let address = address.filter(|address| *address != Ipv6Addr::UNSPECIFIED)?;
+            let is_roce_v2 = text(&folder.join("gid_attrs/types").join(&index))? == "RoCE v2";
+            Some(GidEntry { index: index.parse().ok()?, address, is_roce_v2 })
+        };
+        names_in(&folder.join("gids")).unwrap_or_default().into_iter().filter_map(read).collect()
+    }
+
+    /// The port's network interfaces, or `None` if there is no such port. RoCE names one beside each
+    /// GID, and InfiniBand has IPoIB interfaces on the same device.
+    pub fn interfaces(&self, port: &PortName) -> Option<Vec<String>> {
+        // A caller may have written the device's name, so it is looked for before it is joined.
+        self.devices().ok()?.contains(&port.device).then_some(())?;
+        let gids = Some(self.port(port)).filter(|it| it.is_dir())?.join("gid_attrs/ndevs");
+        let roce = names_in(&gids).unwrap_or_default().into_iter();
+        let roce = roce.filter_map(|index| text(&gids.join(index)));
+        let (net, index) =
+            (self.device(&port.device).join("device/net"), port.number.saturating_sub(1));
+        let is_on_port =
+            |name: &String| text(&net.join(name).join("dev_port")) == Some(index.to_string());
+        Some(
+            roce.chain(names_in(&net).unwrap_or_default().into_iter().filter(is_on_port)).collect(),
+        )
+    }
+
+    pub fn interface_mtu(&self, interface: &str) -> Option<u32> {
+        text(&self.0.join("class/net").join(interface).join("mtu"))?.parse().ok()
+    }
+
+    pub fn node_guid(&self, device: &str) -> Option<u64> {
+        let guid = text(&self.device(device).join("node_guid"))?;
+        u64::from_str_radix(&guid.replace(':', ""), 16).ok()
+    }
+
+    pub fn is_iwarp(&self, device: &str) -> bool {
+        text(&self.device(device).join("node_type")).as_deref().and_then(word) == Some("RNIC")
+    }
+
+    /// The file through which libibverbs opens a device.
+    pub fn verbs_node(&self, device: &str) -> Option<PathBuf> {
+        let folder = self.0.join("class/infiniband_verbs");
+        let is_its =
+            |node: &String| text(&folder.join(node).join("ibdev")).is_some_and(|it| it == device);
+        Some(Path::new("/dev/infiniband").join(names_in(&folder).ok()?.into_iter().find(is_its)?))
+    }
+
+    pub fn readings(&self, device: &str) -> Vec<Reading> {
+        let read = |link: Link| {
+            let folder = self.port(&link.name);
+            let (standard, driver) = (folder.join("counters"), folder.join("hw_counters"));
+            Reading { link, counters: Counters::new(numbers_in(&standard), numbers_in(&driver)) }
+        };
+        self.links(device).into_iter().map(read).collect()
+    }
+
+    fn link(&self, name: PortName) -> Link {
+        let folder = self.port(&name);
+        let file = |name| text(&folder.join(name));
+        let layer = match file("link_layer").as_deref() {
+            // Without the file it is InfiniBand, as libibumad has it.
+            Some("InfiniBand") | None => LinkLayer::InfiniBand,
+            Some("Ethernet") => LinkLayer::Ethernet,
+            _ => LinkLayer::Other,
+        };
+        let state = match file("state").as_deref().and_then(word) {
+            Some("DOWN") => PortState::Down,
+            Some("INIT") => PortState::Initializing,
+            Some("ARMED") => PortState::Armed,
+            Some("ACTIVE" | "ACTIVE_DEFER") => PortState::Active,
+            _ => PortState::Unknown,
+        };
+        // Ethernet ports have these files too, with nothing behind them.
+        let lid = |name| (layer == LinkLayer::InfiniBand).then(|| hexadecimal(&file(name)?))?;
+        Link {
+            name,
+            layer,
+            state,
+            physical_state: file("phys_state").as_deref().and_then(word).map(Into::into),
+            rate_mbps: file("rate").as_deref().and_then(megabits),
+            lid: lid("lid"),
+            sm_lid: lid("sm_lid"),
+        }
+    }
+
+    fn device(&self, name: &str) -> PathBuf {
+        self.0.join("class/infiniband").join(name)
+    }
+
+    fn port(&self, name: &PortName) -> PathBuf {
+        self.device(&name.device).join(format!("ports/{}", name.number))
+    }
+}
+
+/// In order.
+fn names_in(folder: &Path) -> io::Result<Vec<String>> {
+    let names = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().display().to_string()));
+    let mut names = names.collect::<io::Result<Vec<_>>>()?;
+    names.sort();
+    Ok(names)
+}
+
+fn numbers_in(folder: &Path) -> BTreeMap<String, u64> {
+    let read = |name: String| Some((text(&folder.join(&name))?.parse().ok()?, name));
+    let names = names_in(folder).unwrap_or_default();
+    names.into_iter().filter_map(read).map(|(number, name)| (name, number)).collect()
+}
+
+fn text(file: &Path) -> Option<String> {
+    // ibsim's preload redirects `open`, and not the `open64` that the standard library calls.
+    let file = open(file, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty()).ok()?;
+    Some(io::read_to_string(File::from(file)).ok()?.trim().into())
+}
+
+/// From `4: ACTIVE`.
+fn word(text: &str) -> Option<&str> {
+    Some(text.split_once(':')?.1.trim())
+}
+
+fn hexadecimal(text: &str) -> Option<u16> {
+    u16::from_str_radix(text.strip_prefix("0x")?, 16).ok()
+}
+
+/// From `2.5 Gb/sec (1X SDR)`.
+fn megabits(text: &str) -> Option<u32> {
+    let gigabits: f64 = text.split_once(" Gb/sec")?.0.parse().ok()?;
+    Some((gigabits * 1000.0).round() as u32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_port_of_an_infiniband_device_has_its_own_interface() {
+        let root = tempfile::tempdir().unwrap();
+        let devices = root.path().join("class/infiniband");
+        for index in 0..2 {
+            let interface = devices.join(format!("mlx4_0/device/net/ib{index}"));
+            fs::create_dir_all(&interface).unwrap();
+            fs::write(interface.join("dev_port"), format!("{index}\n")).unwrap();
+            fs::create_dir_all(devices.join(format!("mlx4_0/ports/{}", index + 1))).unwrap();
+        }
+        let of = |port: &str| Sysfs(root.path().into()).interfaces(&port.parse().unwrap());
+        assert_eq!(of("mlx4_0:2").unwrap(), ["ib1"]);
+        assert_eq!((of("mlx4_0:3"), of("mlx4_1:1")), (None, None));
+    }
+}

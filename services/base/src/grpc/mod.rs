@@ -1,0 +1,149 @@
+//! The gRPC server, and what its services share.
+
+mod api;
+mod gate;
+mod health;
+pub mod mask;
+pub(crate) mod observe;
+pub mod pagination;
+mod socket_mode;
+mod sockets;
+pub mod stream;
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::Stream;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tonic::{service::Routes, transport::server::Connected};
+
+use self::{gate::Gate, observe::Observer, sockets::Socket};
+use crate::{
+    access::{
+        Access, Permission,
+        identify::{identify_tcp, identify_unix},
+    },
+    feature::Context,
+    health::Health,
+};
+
+pub use self::{
+    api::{Api, Rule, describe},
+    sockets::Sockets,
+};
+pub use crate::access::budget::MAX_ITEM;
+
+/// Everything that the server offers, and the `google.rpc` messages in its errors.
+const DESCRIPTOR_SETS: [&[u8]; 5] = [
+    weft_proto::FILE_DESCRIPTOR_SET,
+    tonic_types::pb::FILE_DESCRIPTOR_SET,
+    tonic_health::pb::FILE_DESCRIPTOR_SET,
+    tonic_reflection::pb::v1::FILE_DESCRIPTOR_SET,
+    tonic_reflection::pb::v1alpha::FILE_DESCRIPTOR_SET,
+];
+
+/// Pings find a client whose machine has gone, so that its watches end.
+const PING_INTERVAL: Duration = Duration::from_secs(60);
+const PING_TIMEOUT: Duration = Duration::from_secs(20);
+const MAX_HEADER_BYTES: u32 = 16 << 10;
+/// Lets a launcher have a call open for each of thousands of peers on one channel.
+const MAX_CALLS_PER_CHANNEL: u32 = 4096;
+
+/// Serves on every socket until the daemon stops.
+pub struct Server {
+    listeners: TaskTracker,
+    leaving: CancellationToken,
+}
+
+impl Server {
+    /// Serves `apis`, with reflection and the standard health service beside them. It also gives the
+    /// routes without their access checks, for the status page.
+    pub async fn start(
+        sockets: Sockets,
+        apis: Vec<Api>,
+        access: Arc<Access>,
+        health: Health,
+        context: &Context,
+    ) -> anyhow::Result<(Self, Routes)> {
+        let (mut routes, mut rules) = (Routes::default(), standard_rules());
+        for api in apis {
+            routes = (api.add_to)(routes);
+            rules.extend(api.rules);
+        }
+        let reflection = || {
+            let builder = tonic_reflection::server::Builder::configure();
+            DESCRIPTOR_SETS
+                .into_iter()
+                .fold(builder.include_reflection_service(false), |builder, set| {
+                    builder.register_encoded_file_descriptor_set(set)
+                })
+        };
+        let leaving = CancellationToken::new();
+        let services = rules.iter().map(|rule| rule.service).collect();
+        let routes = routes
+            .add_service(health::service(health, services, leaving.clone()))
+            .add_service(reflection().build_v1()?)
+            .add_service(reflection().build_v1alpha()?)
+            .prepare();
+
+        let server = Self { listeners: TaskTracker::new(), leaving };
+        let service = Observer::new(Gate::new(routes.clone(), access.clone()), rules, context)?;
+        for socket in sockets {
+            let (service, stopping) = (service.clone(), context.stopping.clone());
+            match socket {
+                Socket::Unix(unix) => {
+                    if let Some(file) = unix.file() {
+                        file.follow(access.settings.clone(), context.events.clone()).await;
+                    }
+                    let clients = identify_unix(unix.incoming(), access.clone());
+                    server.listeners.spawn(serve(clients, service, stopping))
+                }
+                Socket::Tcp(tcp) => {
+                    let clients = identify_tcp(tcp.incoming(), access.clone());
+                    server.listeners.spawn(serve(clients, service, stopping))
+                }
+            };
+        }
+        server.listeners.close();
+        Ok((server, routes))
+    }
+
+    /// Tells the health service's watchers, while their streams are still open.
+    pub fn announce_stop(&self) {
+        self.leaving.cancel();
+    }
+
+    /// Returns once the daemon is stopping and every call has ended.
+    pub async fn drained(&self) {
+        self.listeners.wait().await;
+    }
+}
+
+async fn serve<Io>(
+    incoming: impl Stream<Item = std::io::Result<Io>>,
+    service: Observer,
+    stopping: CancellationToken,
+) where
+    Io: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static,
+{
+    let served = tonic::transport::Server::builder()
+        .http2_keepalive_interval(Some(PING_INTERVAL))
+        .http2_keepalive_timeout(Some(PING_TIMEOUT))
+        .http2_max_header_list_size(MAX_HEADER_BYTES)
+        .max_concurrent_streams(MAX_CALLS_PER_CHANNEL)
+        .serve_with_incoming_shutdown(service, incoming, stopping.cancelled());
+    if let Err(error) = served.await {
+        tracing::error!("the gRPC server failed: {error}");
+    }
+}
+
+/// Those of the health and reflection services.
+pub(crate) fn standard_rules() -> Vec<Rule> {
+    let calls = [
+        ("grpc.health.v1.Health", "check"),
+        ("grpc.health.v1.Health", "watch"),
+        ("grpc.reflection.v1.ServerReflection", "server_reflection_info"),
+        ("grpc.reflection.v1alpha.ServerReflection", "server_reflection_info"),
+    ];
+    calls.map(|(service, method)| Rule::new(service, method, Permission::View, None)).into()
+}

@@ -1,0 +1,110 @@
+//! The only file that knows every feature.
+
+use std::{net::SocketAddr, time::SystemTime};
+
+use weft::acm::Names;
+use weft_base::{
+    feature::{Context, Feature},
+    health::Health,
+    reference::Reference,
+    settings::Live,
+};
+use weft_host::sysfs::Sysfs;
+
+use super::{
+    DAEMON_REFERENCE,
+    settings::{Settings, doctor_setup},
+};
+use crate::{
+    dataplane::{self, Dataplane, payload::Uploads},
+    features::{
+        bench,
+        connections::{self, Connections},
+        doctor::{self, Doctor},
+        ibacm, listeners, mesh,
+        messaging::{self, Messaging},
+        node::{self, NodeApi},
+        paths::{self, Paths},
+        ports::{self, Ports},
+        transfers,
+    },
+};
+
+pub(crate) const REFERENCE: &[Reference] = &[
+    DAEMON_REFERENCE,
+    node::REFERENCE,
+    doctor::REFERENCE,
+    ports::REFERENCE,
+    dataplane::REFERENCE,
+    listeners::REFERENCE,
+    connections::REFERENCE,
+    transfers::REFERENCE,
+    messaging::REFERENCE,
+    mesh::REFERENCE,
+    bench::REFERENCE,
+    paths::REFERENCE,
+    ibacm::REFERENCE,
+];
+
+/// What the daemon has claimed or read before the features start.
+pub(super) struct Claimed {
+    pub(super) grpc_addresses: Vec<String>,
+    pub(super) http_address: Option<SocketAddr>,
+    pub(super) has_page: bool,
+    pub(super) acm_sockets: ibacm::Handover,
+    pub(super) names: Names,
+}
+
+/// Gives the features in the order of the status page. ibacm's server stops before them.
+pub(super) async fn start(
+    context: &Context,
+    live: &Live<Settings>,
+    health: &Health,
+    claimed: Claimed,
+) -> anyhow::Result<(Vec<Feature>, ibacm::Acm)> {
+    let Claimed { grpc_addresses, http_address, has_page, acm_sockets, names } = claimed;
+    let (settings, uploads) = (live.get(), Uploads::new());
+    let sysfs = Sysfs(settings.sysfs.value.clone());
+
+    let (sa, paths_feature) =
+        Paths::start(context, live.part(|it| &it.paths), names.clone(), has_page).await?;
+    // Only now: ibsim's preload does not survive a scrape that starts it while the SA does.
+    let (ports, ports_feature) = Ports::start(&context.metrics, sysfs.clone());
+    let acm =
+        ibacm::Acm::start(context, live.part(|it| &it.ibacm), &sa, names, acm_sockets).await?;
+    let (dataplane, dataplane_feature) =
+        Dataplane::start(context, live.part(|it| &it.dataplane), sa.clone())?;
+    let (connections, connections_feature) =
+        Connections::start(context, live.part(|it| &it.connections), dataplane.clone(), sysfs)
+            .await?;
+    let (name, own) = (&settings.name.value, live.part(|it| &it.messaging));
+    let (messaging, messaging_feature) =
+        Messaging::start(context, own, name, dataplane.clone(), uploads.clone()).await?;
+    let mut features = vec![
+        dataplane_feature,
+        connections_feature,
+        ports_feature,
+        listeners::start(context, live.part(|it| &it.listeners), &connections).await,
+        paths_feature,
+        mesh::start(context, live.part(|it| &it.mesh), messaging.clone()),
+        messaging_feature,
+        transfers::start(context.events.clone(), connections.clone(), uploads),
+        bench::start(context.stopping.clone(), connections, messaging.clone()),
+    ];
+
+    let checks = features.iter_mut().filter_map(|feature| feature.doctor.take()).collect();
+    let doctor = Doctor::new(doctor_setup(live), sa, context.store.clone(), health.clone(), checks);
+    let (context, start_time) = (context.clone(), SystemTime::now());
+    let node = NodeApi {
+        context,
+        dataplane,
+        messaging,
+        ports,
+        doctor,
+        start_time,
+        grpc_addresses,
+        http_address,
+    };
+    features.push(Feature { api: Some(node.into_api()), ..Feature::default() });
+    Ok((features, acm))
+}

@@ -1,0 +1,193 @@
+//! ConnectionService.
+
+use std::{collections::BTreeMap, time::SystemTime};
+
+use weft::{ConnectionFilter, ConnectionInfo};
+use weft_base::{
+    calls,
+    error::{ApiError, Code},
+    grpc::{mask::fields_to_update, pagination::Page},
+    telemetry::context,
+};
+use weft_proto::v1::*;
+
+use super::{
+    ConnectionEvent, Connections, Found, convert,
+    create::digest,
+    discard,
+    errors::{connect_error, transfer_error, unrecorded_connection},
+    explain::explain,
+    spans,
+};
+use crate::dataplane::{errors::library_error, fields};
+
+calls! {
+    impl connection_service_server::{ConnectionService, ConnectionServiceServer} for Connections;
+
+    // A connection proves the cluster key to its peer, and carries the caller's bytes.
+    create_connection(CreateConnectionRequest) -> CreateConnectionResponse: Data, audit |it| {
+        // It may be a token for the listener's owner.
+        it.private_data.clear();
+        Some(it.address.clone())
+    };
+    get_connection(GetConnectionRequest) -> GetConnectionResponse: View;
+    explain_connection(ExplainConnectionRequest) -> ExplainConnectionResponse: View;
+    list_connections(ListConnectionsRequest) -> ListConnectionsResponse: View;
+    update_connection(UpdateConnectionRequest) -> UpdateConnectionResponse: Admin, audit |it| {
+        let Connection { id, timing, .. } = it.connection.take()?;
+        Some(it.connection.insert(Connection { id, timing, ..Connection::default() }).id.clone())
+    };
+    close_connection(CloseConnectionRequest) -> CloseConnectionResponse: Data, audit |it| Some(it.id.clone());
+    discard_unread_messages(DiscardUnreadMessagesRequest) -> DiscardUnreadMessagesResponse: Data, audit |it| {
+        use discard_unread_messages_request::Connections::{Id, Listener};
+        let (Id(subject) | Listener(subject)) = it.connections.clone()? else { return None };
+        Some(subject)
+    };
+}
+
+impl Connections {
+    async fn create_connection(
+        &self,
+        request: CreateConnectionRequest,
+    ) -> Result<CreateConnectionResponse, ApiError> {
+        let trace = context::current();
+        let mut options = self.connect_options(&request).await?;
+        options.trace = spans::for_connect(&self.context.tracer, trace);
+        let (arguments, created) = (digest(&request), self.created.clone());
+        let request_id = fields::request_id(request.request_id)?;
+        let create = self.dataplane.run(async move |node| {
+            created.lock().once(request_id, arguments, || Ok(node.connect(options)?.id()))
+        });
+        let id = create.await?;
+        let found = self.with_connection(id, async move |connection| {
+            if !request.no_wait {
+                // How it went is read from the description, which a retry may find in the history.
+                let _ = connection.established().await;
+            }
+            Ok(connection.info())
+        });
+        let connection = describe(found.await?);
+        if let Some(end) = connection
+            .end
+            .as_ref()
+            .filter(|_| !request.no_wait && connection.establish_time.is_none())
+        {
+            return Err(connect_error(&connection, end));
+        }
+        Ok(CreateConnectionResponse { connection: Some(connection) })
+    }
+
+    async fn get_connection(
+        &self,
+        request: GetConnectionRequest,
+    ) -> Result<GetConnectionResponse, ApiError> {
+        let id = fields::id("id", &request.id)?;
+        let found = self.with_connection(id, async |connection| Ok(connection.info())).await?;
+        Ok(GetConnectionResponse { connection: Some(describe(found)) })
+    }
+
+    async fn explain_connection(
+        &self,
+        request: ExplainConnectionRequest,
+    ) -> Result<ExplainConnectionResponse, ApiError> {
+        let id = fields::id("id", &request.id)?;
+        let found = self.with_connection(id, async |connection| Ok(connection.info()));
+        let found = found.await.map_err(|status| match status.code() {
+            Code::NotFound => unrecorded_connection(id),
+            _ => status,
+        })?;
+        Ok(explain(describe(found), SystemTime::now()))
+    }
+
+    async fn list_connections(
+        &self,
+        request: ListConnectionsRequest,
+    ) -> Result<ListConnectionsResponse, ApiError> {
+        let list = request;
+        let scope = (
+            "connections",
+            &list.states,
+            &list.listener,
+            list.transport,
+            list.direction,
+            &list.peer_ip,
+            list.has_unread,
+        );
+        let page = Page::new(list.page_size, &list.page_token, scope)?;
+        let mut filter = ConnectionFilter::default();
+        filter.states = fields::choices("states", &list.states)?;
+        filter.states.sort_unstable();
+        filter.states.dedup();
+        filter.listener = Some(list.listener.clone()).filter(|name| !name.is_empty());
+        filter.transport = fields::choice("transport", list.transport)?;
+        filter.direction = fields::choice("direction", list.direction)?;
+        filter.has_unread = list.has_unread;
+        filter.peer_ip = fields::ip("peer_ip", &list.peer_ip)?;
+
+        // The worker is asked first: what leaves it has long been stored, so nothing falls between the two.
+        let (peer_ip, before, limit) = (filter.peer_ip, page.after, page.limit());
+        let recent =
+            self.dataplane.call(move |node| Ok(node.connections(&filter, before, limit))).await?;
+        let mut merged =
+            BTreeMap::from_iter(self.table.connections(&list, peer_ip, before, limit).await?);
+        merged.extend(recent.iter().map(|info| (info.id, convert::connection(info))));
+        let mut newest: Vec<_> = merged.into_iter().rev().collect();
+        let next_page_token = page.finish(&mut newest, |(id, _)| *id);
+        let connections = newest.into_iter().map(|(_, connection)| connection).collect();
+        Ok(ListConnectionsResponse { connections, next_page_token })
+    }
+
+    async fn update_connection(
+        &self,
+        request: UpdateConnectionRequest,
+    ) -> Result<UpdateConnectionResponse, ApiError> {
+        let UpdateConnectionRequest { connection, update_mask } = request;
+        let Connection { id, timing, .. } = connection.unwrap_or_default();
+        let id = fields::id("connection.id", &id)?;
+        fields_to_update(update_mask.as_ref(), &[("timing", timing)])?;
+        let events = self.context.events.clone();
+        let found = self.with_connection(id, async move |connection| {
+            let before = connection.info();
+            if let Some(end) = before.end {
+                return Err(transfer_error(id, weft::TransferError::Ended(end)));
+            }
+            connection.set_timing(timing).map_err(library_error)?;
+            if timing != before.is_timed {
+                let message = format!("timing was turned {}", if timing { "on" } else { "off" });
+                events.record_decision(ConnectionEvent::Updated, &id.to_string(), message);
+            }
+            Ok(connection.info())
+        });
+        let connection = convert::connection(&found.await?.live()?);
+        Ok(UpdateConnectionResponse { connection: Some(connection) })
+    }
+
+    async fn close_connection(
+        &self,
+        request: CloseConnectionRequest,
+    ) -> Result<CloseConnectionResponse, ApiError> {
+        let CloseConnectionRequest { id, force } = request;
+        let found = self.with_connection(fields::id("id", &id)?, async move |connection| {
+            if force {
+                connection.abort();
+            }
+            connection.close().await;
+            Ok(connection.info())
+        });
+        Ok(CloseConnectionResponse { connection: Some(describe(found.await?)) })
+    }
+
+    async fn discard_unread_messages(
+        &self,
+        request: DiscardUnreadMessagesRequest,
+    ) -> Result<DiscardUnreadMessagesResponse, ApiError> {
+        discard::discard(self, request).await
+    }
+}
+
+fn describe(found: Found<ConnectionInfo>) -> Connection {
+    match found {
+        Found::Live(info) => convert::connection(&info),
+        Found::History(record) => *record,
+    }
+}

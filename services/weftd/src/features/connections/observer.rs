@@ -1,0 +1,116 @@
+//! Turns the worker's events into the daemon's events, spans and history.
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use futures_util::FutureExt;
+use parking_lot::Mutex;
+use tokio::time::sleep;
+use weft::{ConnectionInfo, Direction, Event, Id, Outcome, TraceContext};
+use weft_base::{events::Events, feature::Context, telemetry};
+
+use super::{
+    ConnectionEvent,
+    feed::{Feed, Gap},
+    history, spans,
+};
+
+/// How long events gather after the last one was handled.
+const LINGER: Duration = Duration::from_millis(20);
+
+/// What other features do with each of the worker's events.
+pub(super) type Handlers = Arc<Mutex<Vec<Box<dyn Fn(&Event) + Send>>>>;
+
+pub(super) async fn run(
+    context: Context,
+    mut feed: Feed,
+    history: history::Writer,
+    handlers: Handlers,
+) {
+    while let Some(next) = next_in_a_batch(&mut feed).await {
+        match next {
+            Ok(event) => telemetry::context::during(trace_of(&event), || {
+                handlers.lock().iter().for_each(|handle| handle(&event));
+                handle(&context, &history, event);
+            }),
+            Err(Gap { events, connections }) => {
+                history.count_missing(connections);
+                let message = format!(
+                    "weftd fell behind and missed {events} of the worker's events, so the history \
+                     lacks {connections} connections"
+                );
+                context.events.record(ConnectionEvent::HistoryDropped, "", message);
+            }
+        }
+    }
+}
+
+/// Waking this thread for each event would cost the worker more than the connection itself.
+async fn next_in_a_batch(feed: &mut Feed) -> Option<Result<Event, Gap>> {
+    let mut next = pin!(feed.next());
+    match next.as_mut().now_or_never() {
+        Some(ready) => ready,
+        None => {
+            sleep(LINGER).await;
+            next.await
+        }
+    }
+}
+
+fn trace_of(event: &Event) -> Option<TraceContext> {
+    match event {
+        Event::RequestEnded { request, .. } => request.trace,
+        Event::ConnectionEnded(info) => info.trace,
+        _ => None,
+    }
+}
+
+fn handle(context: &Context, history: &history::Writer, event: Event) {
+    match event {
+        Event::RequestEnded { request, outcome, .. } if outcome != Outcome::Accepted => {
+            spans::refused(&context.tracer, &request, &outcome);
+        }
+        Event::ConnectionEstablished(info) => {
+            spans::set_up(&context.tracer, &info);
+            history.note_change();
+        }
+        Event::ConnectionEnded(info) => {
+            if info.established.is_none() {
+                spans::set_up(&context.tracer, &info);
+            }
+            history.add(&info);
+            record_failure(&context.events, &info);
+            record_dropped(&context.events, info.id, info.counters.messages_unsent, "sent");
+        }
+        Event::MessagesDiscarded { connection, count, .. } => {
+            record_dropped(&context.events, connection, count, "received");
+        }
+        Event::ConnectionEmptied(id) => history.note_emptied(id),
+        _ => {}
+    }
+}
+
+/// Tells of messages that were `never` sent or received, if there are any.
+pub(super) fn record_dropped(events: &Events, connection: Id, count: u64, never: &str) {
+    let message = match count {
+        0 => return,
+        1 => format!("1 message was never {never}, and has been dropped"),
+        _ => format!("{count} messages were never {never}, and have been dropped"),
+    };
+    events.record(ConnectionEvent::MessagesDropped, connection.to_string(), message);
+}
+
+/// The `count` is of the connection's end, and some may have been received since.
+pub(super) fn record_lost_in_crash(events: &Events, connection: Id, count: u64) {
+    let messages = if count == 1 { "message was" } else { "messages were" };
+    let message = format!("up to {count} unread {messages} lost when weftd crashed or was killed");
+    events.record(ConnectionEvent::MessagesDropped, connection.to_string(), message);
+}
+
+fn record_failure(events: &Events, info: &ConnectionInfo) {
+    if let Some(end) = info.end.as_ref().filter(|end| end.cause().is_failure()) {
+        let way = if info.direction == Direction::Outgoing { "to" } else { "from" };
+        let message =
+            format!("the connection {way} {} over {} failed: {end}", info.peer, info.transport);
+        events.record(ConnectionEvent::Failed, info.id.to_string(), message);
+    }
+}

@@ -1,0 +1,153 @@
+//! Keeps the messenger probing the peers that the settings list.
+
+mod convert;
+mod metrics;
+mod page;
+mod peer_list;
+pub(crate) mod settings;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::time::timeout;
+use weft::messaging::{MeshConfig, MeshStatus};
+use weft_base::{
+    calls,
+    error::{ApiError, failure},
+    event_kinds,
+    events::Events,
+    feature::{Context, Feature},
+    page::section,
+    reasons,
+    reference::Reference,
+    settings::Live,
+};
+use weft_proto::v1;
+
+use self::peer_list::PeerList;
+use crate::features::messaging::Messaging;
+
+pub(crate) use self::settings::Settings;
+
+pub(crate) const REFERENCE: Reference = Reference {
+    title: "The probe mesh",
+    calls: Mesh::rules,
+    metrics: &[metrics::METRICS],
+    reasons: MeshReason::ALL,
+    events: MeshEvent::ALL,
+    ..Reference::EMPTY
+};
+
+reasons! {
+    enum MeshReason {
+        /// No setting lists the peers of the [probe mesh](../mesh.md).
+        MeshOff = "MESH_OFF", FailedPrecondition;
+    }
+}
+
+event_kinds! {
+    enum MeshEvent {
+        /// The list of the mesh's nodes has changed.
+        PeersChanged = "mesh.peers_changed", Info;
+        /// That list could not be read, so the last one stays.
+        ListFailed = "mesh.list_failed", Warning;
+    }
+}
+
+calls! {
+    impl probe_service_server::{ProbeService, ProbeServiceServer} for Mesh;
+
+    get_probe_results(v1::GetProbeResultsRequest) -> v1::GetProbeResultsResponse: View;
+}
+
+/// It is cheap to clone.
+#[derive(Clone)]
+struct Mesh {
+    events: Events,
+    settings: Live<Settings>,
+    messaging: Messaging,
+    /// Why the last refresh of the list failed.
+    list_problem: Arc<Mutex<Option<String>>>,
+}
+
+/// It does not wait for the list, which a name server can hold up.
+pub(crate) fn start(context: &Context, settings: Live<Settings>, messaging: Messaging) -> Feature {
+    let mesh =
+        Mesh { events: context.events.clone(), settings, messaging, list_problem: Arc::default() };
+    if mesh.messaging.require().is_ok() {
+        let source = mesh.clone();
+        context.metrics.add_source("mesh", move || metrics::read(source.clone()));
+        tokio::spawn(context.stopping.clone().run_until_cancelled_owned(mesh.clone().follow()));
+    }
+    Feature { api: Some(mesh.into_api()), section: section(page::read), ..Feature::default() }
+}
+
+impl Mesh {
+    async fn get_probe_results(
+        &self,
+        _: v1::GetProbeResultsRequest,
+    ) -> Result<v1::GetProbeResultsResponse, ApiError> {
+        let settings = self.settings.get();
+        if !settings.has_mesh() {
+            let message = "the probe mesh is off, since no setting lists its peers";
+            return Err(failure(MeshReason::MeshOff, message, &[]));
+        }
+        let results = self.status().await?.map(|status| convert::results(status.report));
+        let (epoch, conflicts) =
+            self.messaging.call(|it| (it.epoch(), it.name_conflicts())).await?;
+        let shared = conflicts.iter().filter(|conflict| conflict.both_answer);
+        Ok(v1::GetProbeResultsResponse {
+            epoch,
+            protocol_version: weft::messaging::VERSION.into(),
+            shared_names: shared.map(|conflict| convert::shared_name(conflict)).collect(),
+            node: self.messaging.name.to_string(),
+            list_problem: self.list_problem.lock().clone().unwrap_or_default(),
+            ..results.unwrap_or_default()
+        })
+    }
+
+    async fn status(&self) -> Result<Option<MeshStatus>, ApiError> {
+        self.messaging.run(async |messenger| Ok(messenger.mesh())).await
+    }
+
+    async fn follow(self) -> Result<(), ApiError> {
+        let own = self.messaging.call(|messenger| messenger.address()).await?;
+        let (mut changes, mut peer_list, mut listed) =
+            (self.settings.clone(), PeerList::new(own.port(), own.ip().is_ipv4()), Vec::new());
+        loop {
+            let settings = changes.latest();
+            let problem = peer_list.refresh(&settings).await;
+            let targets = peer_list.targets();
+            let config =
+                settings.has_mesh().then(|| config(&settings, MeshConfig::new(targets.clone())));
+            let applied =
+                self.messaging.run(async |messenger| Ok(messenger.set_mesh(config))).await?;
+            if applied.is_ok() && targets != listed {
+                let message =
+                    format!("the mesh has {} nodes, and had {}", targets.len(), listed.len());
+                self.events.record(MeshEvent::PeersChanged, "", message);
+                listed = targets;
+            }
+            self.note(applied.err().map(|error| error.to_string()).or(problem));
+            // A reload does not wait for the next refresh.
+            let _ = timeout(settings.mesh_refresh.value, changes.reloaded()).await;
+        }
+    }
+
+    fn note(&self, problem: Option<String>) {
+        let before = std::mem::replace(&mut *self.list_problem.lock(), problem.clone());
+        if let Some(problem) = problem.filter(|problem| before.as_ref() != Some(problem)) {
+            let message = format!("the mesh keeps the peers that it had: {problem}");
+            self.events.record(MeshEvent::ListFailed, "", message);
+        }
+    }
+}
+
+fn config(settings: &Settings, mut config: MeshConfig) -> MeshConfig {
+    config.fan_out = settings.mesh_fan_out.value;
+    config.interval = settings.mesh_interval.value;
+    config.timeout = settings.mesh_timeout.value;
+    config.window = settings.mesh_window.value;
+    config.groups.clone_from(&settings.mesh_rail_groups.value);
+    config
+}

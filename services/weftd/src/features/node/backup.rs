@@ -1,0 +1,40 @@
+//! Sends a copy of the database to a client, which alone decides where it goes.
+
+use std::time::Duration;
+
+use tokio::{io::AsyncReadExt, sync::mpsc};
+use weft_base::{
+    error::{self, ApiError},
+    feature::Context,
+    grpc::stream::{Responses, fed_within, until_stopping},
+    store::{Backup, StoreError},
+};
+use weft_proto::v1::BackUpDatabaseResponse;
+
+const CHUNK_BYTES: u64 = 256 << 10;
+/// How long a client may keep the copy's room on the disk, and other backups waiting.
+const READ_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// The copy is made before the first response, so the audit has its outcome.
+pub(super) async fn serve(
+    context: &Context,
+) -> Result<Responses<BackUpDatabaseResponse>, ApiError> {
+    let backup = context.stopping.run_until_cancelled(context.store.back_up()).await;
+    let backup = backup.ok_or_else(error::stopping)??;
+    Ok(until_stopping(&context.stopping, fed_within(READ_TIMEOUT, |client| feed(backup, client))))
+}
+
+async fn feed(
+    mut backup: Backup,
+    client: mpsc::Sender<BackUpDatabaseResponse>,
+) -> Result<(), ApiError> {
+    let length = backup.length;
+    for start in (0..length).step_by(CHUNK_BYTES as usize) {
+        let mut chunk = vec![0; CHUNK_BYTES.min(length - start) as usize];
+        backup.file.read_exact(&mut chunk).await.map_err(StoreError::from)?;
+        if client.send(BackUpDatabaseResponse { length, data: chunk.into() }).await.is_err() {
+            break;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,154 @@
+//! NodeService: the daemon itself, and its events.
+
+mod backup;
+mod events;
+
+use std::{
+    net::SocketAddr,
+    ops::RangeInclusive,
+    time::{Duration, SystemTime},
+};
+
+use weft_base::{
+    VERSION, calls,
+    error::ApiError,
+    feature::Context,
+    grpc::{
+        pagination::Page,
+        stream::{Responses, until_stopping},
+    },
+    reference::Reference,
+    time::{duration_from_proto, timestamp},
+};
+use weft_proto::v1::{
+    self, BackUpDatabaseRequest, BackUpDatabaseResponse, DiagnoseRequest, DiagnoseResponse,
+    GetNodeRequest, GetNodeResponse, ListAuditRecordsRequest, ListAuditRecordsResponse,
+    ListEventsRequest, ListEventsResponse, WatchEventsRequest, WatchEventsResponse,
+};
+
+use self::events::event_to_proto;
+use crate::{
+    dataplane::{Dataplane, fields::text},
+    features::{
+        doctor::{self, Doctor},
+        messaging::Messaging,
+        ports::{Description, Ports},
+    },
+};
+
+const DIAGNOSE_TIMEOUT: RangeInclusive<Duration> =
+    Duration::from_millis(100)..=Duration::from_secs(60);
+
+pub(crate) const REFERENCE: Reference =
+    Reference { title: "The node", calls: NodeApi::rules, ..Reference::EMPTY };
+
+pub(crate) struct NodeApi {
+    pub(crate) context: Context,
+    pub(crate) dataplane: Dataplane,
+    pub(crate) messaging: Messaging,
+    pub(crate) ports: Ports,
+    pub(crate) doctor: Doctor,
+    pub(crate) start_time: SystemTime,
+    pub(crate) grpc_addresses: Vec<String>,
+    pub(crate) http_address: Option<SocketAddr>,
+}
+
+calls! {
+    impl node_service_server::{NodeService, NodeServiceServer} for NodeApi;
+
+    get_node(GetNodeRequest) -> GetNodeResponse: View;
+    diagnose(DiagnoseRequest) -> DiagnoseResponse: View;
+    list_events(ListEventsRequest) -> ListEventsResponse: View;
+    watch_events(WatchEventsRequest) -> WatchEventsResponse as WatchEventsStream: View;
+    list_audit_records(ListAuditRecordsRequest) -> ListAuditRecordsResponse: Admin;
+    // It changes nothing, but hands over everything.
+    back_up_database(BackUpDatabaseRequest) -> BackUpDatabaseResponse as BackUpDatabaseStream: Admin, audit |_| None;
+}
+
+impl NodeApi {
+    async fn get_node(&self, _: GetNodeRequest) -> Result<GetNodeResponse, ApiError> {
+        let (listeners, stats) =
+            self.dataplane.call(|node| Ok((node.listeners(), node.stats()))).await?;
+        let live = weft::Transport::ALL
+            .into_iter()
+            .flat_map(|transport| stats.on(transport).connections.values());
+        let Description { opened, unopened, problem } = self.ports.describe().await;
+        let node = v1::Node {
+            transports: availability(problem.unwrap_or_default()),
+            ports: opened,
+            unopened_ports: unopened,
+            listener_count: listeners.len() as u32,
+            connection_count: live.sum::<u64>() as u32,
+            pending_request_count: listeners
+                .iter()
+                .map(|listener| listener.counters.pending as u32)
+                .sum(),
+            messaging: self.messaging.describe().await?,
+            name: self.messaging.name.to_string(),
+            version: VERSION.into(),
+            start_time: Some(timestamp(self.start_time)),
+            grpc_addresses: self.grpc_addresses.clone(),
+            http_address: text(self.http_address),
+        };
+        Ok(GetNodeResponse { node: Some(node) })
+    }
+
+    async fn diagnose(&self, request: DiagnoseRequest) -> Result<DiagnoseResponse, ApiError> {
+        let timeout = match request.timeout {
+            Some(timeout) => duration_from_proto("timeout", timeout, DIAGNOSE_TIMEOUT)?,
+            None => doctor::DEFAULT_TIMEOUT,
+        };
+        Ok(self.doctor.diagnose(timeout).await)
+    }
+
+    async fn list_events(
+        &self,
+        request: ListEventsRequest,
+    ) -> Result<ListEventsResponse, ApiError> {
+        let ListEventsRequest { page_size, page_token, subject } = request;
+        let page = Page::new(page_size, &page_token, ("events", &subject))?;
+        let mut events =
+            self.context.store.events_before(page.after, &subject, page.limit()).await?;
+        let next_page_token = page.finish(&mut events, |event| event.sequence);
+        let events = events.into_iter().map(event_to_proto).collect();
+        Ok(ListEventsResponse { events, next_page_token })
+    }
+
+    async fn list_audit_records(
+        &self,
+        request: ListAuditRecordsRequest,
+    ) -> Result<ListAuditRecordsResponse, ApiError> {
+        let ListAuditRecordsRequest { page_size, page_token, caller } = request;
+        let page = Page::new(page_size, &page_token, ("audit", &caller))?;
+        let mut records =
+            self.context.store.audit_before(page.after, &caller, page.limit()).await?;
+        let next_page_token = page.finish(&mut records, |record| record.sequence);
+        Ok(ListAuditRecordsResponse { records, next_page_token })
+    }
+
+    async fn back_up_database(
+        &self,
+        _: BackUpDatabaseRequest,
+    ) -> Result<Responses<BackUpDatabaseResponse>, ApiError> {
+        backup::serve(&self.context).await
+    }
+
+    async fn watch_events(
+        &self,
+        request: WatchEventsRequest,
+    ) -> Result<Responses<WatchEventsResponse>, ApiError> {
+        let responses = events::follow(self.context.store.clone(), request).await?;
+        Ok(until_stopping(&self.context.stopping, responses))
+    }
+}
+
+fn availability(verbs_problem: String) -> Vec<v1::TransportAvailability> {
+    let describe = |(transport, detail): (v1::Transport, String)| v1::TransportAvailability {
+        transport: transport.into(),
+        available: detail.is_empty(),
+        detail,
+    };
+    [(v1::Transport::Verbs, verbs_problem), (v1::Transport::Sockets, String::new())]
+        .map(describe)
+        .into()
+}

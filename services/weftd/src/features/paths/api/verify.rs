@@ -1,0 +1,115 @@
+//! VerifyPaths: compares cached paths with the SA's answers.
+
+use std::sync::Arc;
+
+use futures_util::{FutureExt, Stream, StreamExt, stream};
+use tokio::{
+    sync::{OwnedSemaphorePermit, watch},
+    task::yield_now,
+};
+use weft::sa::{CachedPath, Destination, PathError, Port, Requester, Resolution};
+use weft_base::error::ApiError;
+use weft_proto::v1::{PathCheck, PathVerdict, VerifyPathsResponse, path_check::Outcome};
+
+use super::{
+    convert,
+    span::Spans,
+    window::{Started, batches},
+};
+use crate::features::paths::{Paths, filter::Filter, layers::Layers};
+
+/// More would only take turns with each other, and load the SA.
+pub(super) const MAX_CALLS: usize = 4;
+/// How many paths are copied in one hold of a port's lock, and about how many a call holds.
+const CHUNK: usize = 1024;
+
+/// Checks every port's paths at once. `place` is given back when the call ends.
+pub(super) async fn run(
+    control: &Paths,
+    filter: Filter,
+    requester: Requester,
+    spans: impl Fn(&Port) -> Option<Arc<Spans>>,
+    place: OwnedSemaphorePermit,
+) -> stream::BoxStream<'static, Result<VerifyPathsResponse, ApiError>> {
+    let (filter, mut expected, mut streams) = (Arc::new(filter), 0, Vec::new());
+    for port in filter.ports(&control.engines) {
+        let chunks = || matching(port.clone(), filter.clone());
+        expected += chunks().fold(0, async |count, paths| count + paths.len()).await;
+        let (chunks, layers, spans) = (chunks(), control.layers(), spans(&port));
+        let check =
+            move |paths| check(layers.clone(), spans.clone(), port.clone(), requester, paths);
+        streams.push(chunks.flat_map(check).boxed());
+    }
+    // Paths may come and go meanwhile, so the total is certain only at the end, which is `None`.
+    let batches = stream::iter([Vec::new()]).chain(stream::select_all(streams));
+    let mut given = 0;
+    let responses = batches.map(Some).chain(stream::iter([None])).map(move |checks| {
+        let _held = &place;
+        given += checks.as_ref().map_or(0, Vec::len);
+        let total_size = convert::count(if checks.is_some() { expected.max(given) } else { given });
+        Ok(VerifyPathsResponse { checks: checks.unwrap_or_default(), total_size })
+    });
+    responses.boxed()
+}
+
+/// Reads the cache as the chunks are taken. A corrected path keeps its position, and so comes once.
+fn matching(port: Port, filter: Arc<Filter>) -> impl Stream<Item = Vec<CachedPath>> {
+    stream::unfold((port, filter, Some(0)), |(port, filter, mut next)| async move {
+        let mut found = Vec::new();
+        while let Some(start) = next.filter(|_| found.len() < CHUNK) {
+            let paths;
+            (paths, next) = port.cached_paths(start, CHUNK);
+            found.extend(paths.into_iter().filter(|path| filter.matches(path)));
+            yield_now().await;
+        }
+        (!found.is_empty()).then_some((found, (port, filter, next)))
+    })
+}
+
+fn check(
+    layers: watch::Receiver<Layers>,
+    spans: Option<Arc<Spans>>,
+    port: Port,
+    requester: Requester,
+    paths: Vec<CachedPath>,
+) -> impl Stream<Item = Vec<PathCheck>> + use<> {
+    let source = port.clone();
+    let work = paths.into_iter().map(move |cached| {
+        let span = spans.as_ref().map(|spans| spans.begin(cached.query.destination));
+        let (port, answer) = (source.clone(), source.ask_sa(requester, cached.query));
+        let check = async move {
+            let mut resolution = answer.await;
+            // An empty LID does not show that its host has gone.
+            if let (Err(PathError::NoPath), Destination::Lid(_)) =
+                (&resolution.result, cached.query.destination)
+            {
+                let mut by_gid = cached.query;
+                by_gid.destination = Destination::Gid(cached.path.destination_gid);
+                resolution = port.ask_sa(requester, by_gid).await;
+            }
+            if let Some(span) = span {
+                span.end(&resolution);
+            }
+            compare(&port, &cached, &resolution)
+        };
+        Started::Waiting(check.boxed())
+    });
+    batches(port, layers, work).filter(|checks| std::future::ready(!checks.is_empty()))
+}
+
+fn compare(port: &Port, cached: &CachedPath, resolution: &Resolution) -> PathCheck {
+    let verdict = match &resolution.result {
+        Ok(path) if *path == cached.path => PathVerdict::Confirmed,
+        Ok(_) => PathVerdict::Changed,
+        Err(PathError::NoPath) => PathVerdict::Gone,
+        Err(_) => PathVerdict::Unchecked,
+    };
+    PathCheck {
+        cached: Some(convert::cached(port, cached)),
+        verdict: verdict.into(),
+        outcome: Some(match &resolution.result {
+            Ok(path) => Outcome::Path(convert::path(path)),
+            Err(error) => Outcome::Failure(convert::failure(error)),
+        }),
+    }
+}
