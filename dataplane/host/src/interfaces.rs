@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use nix::{ifaddrs::getifaddrs, sys::socket::SockaddrStorage};
 
-/// Every IP address with its prefix, beside the name of its interface.
+/// Every IP address with its prefix, and its interface's name.
 pub fn addresses() -> impl Iterator<Item = (String, IpNet)> {
     let ip = |address: SockaddrStorage| {
         let v4 = address.as_sockaddr_in().map(|address| IpAddr::V4(address.ip()));

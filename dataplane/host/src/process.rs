@@ -8,7 +8,7 @@ use nix::sys::{
     time::TimeValLike,
 };
 
-/// The limit in force. `None` is no limit.
+/// The soft limit, or `None` if unlimited.
 pub fn limit(resource: Resource) -> Option<u64> {
     getrlimit(resource).ok().map(|(soft, _)| soft).filter(|&soft| soft != RLIM_INFINITY)
 }
@@ -29,19 +29,19 @@ pub fn open_files() -> Option<u64> {
     }
 }
 
-/// What a user other than root may still write on the disk of `folder`.
+/// The free bytes that a non-root user may write on the disk of `folder`.
 pub fn free_bytes(folder: &Path) -> io::Result<u64> {
     let disk = statvfs(folder)?;
     Ok(disk.blocks_available().saturating_mul(disk.fragment_size()))
 }
 
-/// False in a user namespace that maps only some.
+/// False in a user namespace that maps only some uids.
 pub fn sees_every_user() -> bool {
     let maps_all = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
     fs::read_to_string("/proc/self/uid_map").ok().is_none_or(maps_all)
 }
 
-/// The kernel's account of this process.
+/// The text of `/proc/self/status`.
 pub struct Status(String);
 
 impl Status {
@@ -57,7 +57,7 @@ impl Status {
         self.number(field)?.checked_mul(1024)
     }
 
-    /// IPC_LOCK lifts the limit on locked memory, but only in the first user namespace.
+    /// CAP_IPC_LOCK lifts the limit on locked memory, but only in the initial user namespace.
     pub fn may_lock_any_memory(&self) -> bool {
         const CAP_IPC_LOCK: u64 = 1 << 14;
         let held = self.field("CapEff").and_then(|mask| u64::from_str_radix(mask, 16).ok());
@@ -70,7 +70,7 @@ impl Status {
     }
 }
 
-/// The supplementary groups, which a scheduler or a container runtime can set as it likes.
+/// A process's supplementary groups, which a scheduler or a container runtime may have set.
 pub fn groups(pid: u32, uid: u32) -> Option<Vec<u32>> {
     let status = fs::read(format!("/proc/{pid}/status")).ok()?;
     let status = String::from_utf8_lossy(&status);
@@ -78,11 +78,11 @@ pub fn groups(pid: u32, uid: u32) -> Option<Vec<u32>> {
         let line = status.lines().find_map(|line| line.strip_prefix(field))?;
         line.split_whitespace().map(|number| number.parse().ok()).collect()
     };
-    // The pid may have gone to another user since, or have run a set-user-ID program.
+    // The pid may have been reused by another user, or have run a set-user-ID program.
     numbers("Groups:").filter(|_| numbers("Uid:") == Some(vec![uid; 4]))
 }
 
-/// Whether this is a user namespace in which every user from outside appears as `uid`.
+/// Whether `uid` is the one that this user namespace shows for every unmapped user.
 pub fn is_overflow_uid(uid: u32) -> bool {
     let overflow = fs::read_to_string("/proc/sys/kernel/overflowuid").unwrap_or_default();
     uid == overflow.trim().parse().unwrap_or(65534) && !sees_every_user()
@@ -90,7 +90,7 @@ pub fn is_overflow_uid(uid: u32) -> bool {
 
 /// The name of a process's program.
 pub fn command(pid: u32, uid: u32) -> Option<String> {
-    // The pid may have gone to another user's process since.
+    // The pid may have been reused by another user.
     fs::metadata(format!("/proc/{pid}")).ok().filter(|folder| folder.uid() == uid)?;
     let name = fs::read(format!("/proc/{pid}/comm")).ok()?;
     Some(String::from_utf8_lossy(name.strip_suffix(b"\n")?).into())

@@ -14,7 +14,6 @@ use nix::sys::socket::{
 
 const TCP_ESTABLISHED: u8 = 1;
 
-/// The two ends of a TCP connection.
 #[derive(Clone, Copy)]
 pub struct Ends {
     pub client: SocketAddr,
@@ -22,7 +21,7 @@ pub struct Ends {
 }
 
 impl Ends {
-    /// By the server's end, since a local user can pick any of the node's addresses for their own.
+    /// Checks the server's address, since a local client can bind any of the node's addresses.
     pub fn is_exposed(self) -> bool {
         !self.server.ip().to_canonical().is_loopback()
     }
@@ -32,7 +31,7 @@ impl Ends {
     pub fn client_uid(self) -> Option<u32> {
         let plain = |end: SocketAddr| SocketAddr::new(end.ip().to_canonical(), end.port());
         let ends = Self { client: plain(self.client), server: plain(self.server) };
-        // The table is slow on a busy node, but needs neither netlink nor the tcp_diag module.
+        // /proc/net/tcp is slow on a busy node, but needs neither netlink nor the tcp_diag module.
         ends.ask_sock_diag().or_else(|| ends.search_tables())
     }
 
@@ -68,7 +67,7 @@ impl Ends {
 
         let (flags, protocol) = (SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkSockDiag);
         let kernel = socket(AddressFamily::Netlink, SockType::Datagram, flags, protocol).ok()?;
-        // Connected, it takes messages from the kernel alone.
+        // Once connected, the socket accepts messages only from the kernel.
         connect(kernel.as_raw_fd(), &NetlinkAddr::new(0, 0)).ok()?;
         send(kernel.as_raw_fd(), &request.concat(), MsgFlags::empty()).ok()?;
         let mut reply = [0; 1024];
@@ -97,7 +96,7 @@ impl Ends {
     }
 }
 
-/// The kernel prints an address as 32-bit words in the machine's order.
+/// The kernel prints an address as 32-bit words in native byte order.
 fn table_address(text: &str) -> Option<SocketAddr> {
     let (ip, port) = text.split_once(':')?;
     let mut bytes = Vec::new();
@@ -111,7 +110,7 @@ fn table_address(text: &str) -> Option<SocketAddr> {
     Some(SocketAddr::new(ip, u16::from_str_radix(port, 16).ok()?))
 }
 
-/// From the kernel's tables, so that the check connects to nobody.
+/// Reads the kernel's tables, so that the check opens no connection.
 pub fn is_listened_on(port: u16) -> bool {
     const LISTEN: &str = "0A";
     let suffix = format!(":{port:04X}");

@@ -12,11 +12,11 @@ use tonic::{Status, body::Body};
 
 use crate::error::ApiError;
 
-/// `None` is the body's end.
+/// `None` ends the body.
 pub(crate) type Next = Option<Result<Frame<Bytes>, Status>>;
 
 pub(crate) trait Filter: Send + Unpin + Sized + 'static {
-    /// Gives the next frame, which it usually takes from `body` with [`poll`].
+    /// Returns the next frame, usually taken from `body` with [`poll`].
     fn poll_next(&mut self, body: &mut Body, cx: &mut Context<'_>) -> Poll<Next>;
 
     fn around(self, body: Body) -> Body {

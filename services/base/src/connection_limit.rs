@@ -19,7 +19,7 @@ pub(crate) struct ConnectionLimit {
     oldest_first: Mutex<VecDeque<Weak<Permit>>>,
 }
 
-/// Dropping it frees it.
+/// Released on drop.
 #[derive(Default)]
 pub(crate) struct Permit {
     evicted: CancellationToken,
@@ -46,7 +46,7 @@ impl ConnectionLimit {
         permit
     }
 
-    /// Takes a permit now, for as long as `work` lasts. Gives `None` if it is evicted first.
+    /// Holds a permit from now until `work` ends. Returns `None` if evicted first.
     pub(crate) fn run<F: Future>(
         &self,
         work: F,
@@ -66,7 +66,7 @@ impl Permit {
         self.evicted.clone().cancelled_owned()
     }
 
-    /// Frees it, for a client that stays as of right.
+    /// Stops counting a client that has become authorised.
     pub(crate) fn release(&self) {
         self.is_released.store(true, Ordering::Relaxed);
     }

@@ -100,12 +100,12 @@ enum Detail {
         name: &'static str,
         metadata: Vec<(&'static str, String)>,
     },
-    /// The details of a status that gRPC itself gave, if it had any.
+    /// The details of a status from gRPC itself, if any.
     Encoded(Bytes),
 }
 
 impl ApiError {
-    /// For a failure that gRPC's own specification describes, and that so has no reason.
+    /// For a failure that the gRPC specification defines, which needs no weft reason.
     pub fn without_reason(code: Code, message: impl Display) -> Self {
         Self { code, message: message.to_string(), detail: Detail::Encoded(Bytes::new()) }
     }
@@ -128,9 +128,9 @@ impl ApiError {
         metadata.iter().find(|(known, _)| *known == key).map(|(_, value)| value.as_str())
     }
 
-    /// For the failure of a lookup or of the database, which do not say when they lacked a descriptor.
+    /// Blames the descriptor limit if it is reached. Lookups and the database do not report that cause.
     pub fn or_out_of_descriptors(self) -> Self {
-        // As many as one library call may need.
+        // One library call may need this many descriptors.
         let opened = [(); 4].map(|()| File::open("/"));
         let mut errors = opened.iter().filter_map(|file| file.as_ref().err()?.raw_os_error());
         if !errors.any(|error| error == EMFILE || error == ENFILE) {
@@ -162,7 +162,7 @@ pub fn required(field: &str, value: String) -> Result<String, ApiError> {
     if value.is_empty() { Err(invalid(field, "is required")) } else { Ok(value) }
 }
 
-/// A failure that is no field's fault.
+/// A failure that no request field caused.
 pub fn failure(
     reason: impl Into<Reason>,
     message: impl Display,
@@ -175,7 +175,7 @@ pub fn failure(
     ApiError { code, message: clip(message.to_string(), MAX_MESSAGE_BYTES), detail }
 }
 
-/// What a call gets when the daemon stops under it.
+/// The error for a call that the daemon's shutdown interrupts.
 pub fn stopping() -> ApiError {
     failure(CommonReason::Stopping, "weftd is stopping", &[])
 }

@@ -1,4 +1,4 @@
-//! What a feature is given, and what it hands back.
+//! What a feature is given, and what it returns.
 
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -36,15 +36,15 @@ pub struct Feature {
     pub health: Option<(&'static str, Hook<bool>)>,
     /// Its findings for the doctor.
     pub doctor: Option<Hook<Report>>,
-    /// Returns once it has applied the settings that were last published.
+    /// Returns once the feature has applied the latest settings.
     pub reloaded: Option<Hook<()>>,
-    /// Finishes its work at a stop. `shutdown.timeout` can cut this short.
+    /// Finishes the feature's work at shutdown, within `shutdown.timeout`.
     pub drain: Option<BoxFuture<'static, ()>>,
     /// Ends what the drain has left, and stores it.
     pub finish: Option<BoxFuture<'static, ()>>,
 }
 
-/// An asynchronous function that can be called again and again.
+/// An async callback that can be called repeatedly.
 pub type Hook<T> = Box<dyn Fn() -> BoxFuture<'static, T> + Send + Sync>;
 
 /// Calls `run` with a clone of `state` each time.

@@ -64,7 +64,7 @@ impl Report {
         self.0.passed.extend_from_slice(&other.0.passed);
     }
 
-    /// With the gravest findings first.
+    /// Sorts the most severe findings first.
     pub fn finish(mut self) -> v1::DiagnoseResponse {
         self.0.findings.sort_by_key(|finding| Reverse(finding.severity));
         self.0

@@ -26,7 +26,7 @@ type Check = Box<dyn Fn() -> BoxFuture<'static, bool> + Send>;
 #[derive(Clone)]
 pub struct Health {
     state: Arc<Mutex<State>>,
-    /// The names of threads. It has its own lock, since a check can panic while it holds the other.
+    /// The threads that panicked. It has its own lock, since a check can panic while `state` is locked.
     panicked: Arc<Mutex<BTreeSet<String>>>,
     stalls: fn() -> Stalls,
 }
@@ -34,7 +34,7 @@ pub struct Health {
 /// The helper threads that have stopped making progress.
 #[derive(Default)]
 pub struct Stalls {
-    /// Those that a restart would help.
+    /// Stalls that a restart would fix.
     pub faults: Vec<String>,
     pub warnings: Vec<String>,
 }
@@ -65,8 +65,8 @@ impl Health {
         Self { state: Arc::new(Mutex::new(state)), panicked: Arc::default(), stalls }
     }
 
-    /// A thread outlives the panic of one of its tasks, and would go on answering without it. So
-    /// from now on any panic in this process is a fault, unless it costs only one client its answer.
+    /// A thread survives a task's panic, and would still pass its check. So from now on any panic in this
+    /// process is a fault, unless it affects only one client's call.
     pub fn fail_on_panics(&self) {
         let (panicked, report) = (self.panicked.clone(), panic::take_hook());
         panic::set_hook(Box::new(move |info| {
@@ -77,7 +77,7 @@ impl Health {
         }));
     }
 
-    /// Names the step of starting that is under way.
+    /// Names the current start-up step.
     pub fn wait_for(&self, what: &'static str) {
         self.state.lock().phase = Phase::WaitingFor(what);
     }
@@ -91,7 +91,7 @@ impl Health {
         *self.state.lock() = State::new(Phase::Stopping);
     }
 
-    /// For a fault that neither a restart nor turning callers away would help.
+    /// Reports a fault that neither a restart nor refusing callers would fix.
     pub fn warn(&self, kind: &'static str, warning: impl Into<String>) {
         self.state.lock().warnings.insert(kind, warning.into());
     }

@@ -34,7 +34,7 @@ use crate::{
 /// How long a client may take to send its next request.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_CLIENTS: usize = 128;
-/// For a request's headers, with room for a proxy's cookies.
+/// Limits a request's headers, with room for a proxy's cookies.
 const MAX_BUFFER_BYTES: usize = 64 << 10;
 /// The first byte of a TLS handshake, with which no HTTP request begins.
 const TLS_HANDSHAKE: u8 = 0x16;
@@ -71,7 +71,7 @@ async fn accept(mut listener: TcpListener, router: Router, page: Option<Page>) {
     }
 }
 
-/// One port takes both: TLS for the page's readers, and plain HTTP for scrapes and probes.
+/// One port serves both TLS, for the page, and plain HTTP, for scrapes and probes.
 async fn serve_socket(socket: TcpStream, router: Router, page: Option<Page>) -> Option<()> {
     let mut first = [0];
     timeout(REQUEST_TIMEOUT, socket.peek(&mut first)).await.ok()?.ok()?;

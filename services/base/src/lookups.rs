@@ -1,4 +1,4 @@
-//! Runs what can block, a few at a time, so that one source which hangs leaves threads for others.
+//! Runs blocking lookups a few at a time, so that one hung source leaves threads for others.
 
 use std::{
     pin::pin,
@@ -15,14 +15,14 @@ use tokio::{
     time::timeout,
 };
 
-/// The resolver's default, for one try.
+/// The resolver's default timeout for one try.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
-/// For a turn at a source that answers others. A launch brings thousands of lookups at once.
+/// The longest wait for a thread while the source still answers. A launch brings thousands of lookups.
 const MAX_WAIT: Duration = Duration::from_secs(60);
 
 pub struct Lookups {
     turns: Arc<Semaphore>,
-    /// How many have been answered in time.
+    /// The number of lookups answered in time.
     answers: AtomicUsize,
 }
 
@@ -31,7 +31,7 @@ impl Lookups {
         Self { turns: Arc::new(Semaphore::new(threads)), answers: AtomicUsize::new(0) }
     }
 
-    /// `None` if it has not answered in time.
+    /// `None` if the lookup times out.
     pub async fn run<T: Send + 'static>(
         &self,
         lookup: impl FnOnce() -> T + Send + 'static,
@@ -46,7 +46,7 @@ impl Lookups {
         Some(answer)
     }
 
-    /// `None` once the source has fallen silent.
+    /// Waits for a permit. `None` if no lookup is answered for `LOOKUP_TIMEOUT`.
     async fn turn(&self) -> Option<OwnedSemaphorePermit> {
         let mut turn = pin!(self.turns.clone().acquire_owned());
         loop {

@@ -32,7 +32,7 @@ pub fn block_on(daemon: impl Future<Output = anyhow::Result<()>>) -> anyhow::Res
         .build()
         .context("cannot start threads")?;
     let outcome = runtime.block_on(daemon);
-    // Dropping it would wait for a name lookup that hangs.
+    // Dropping the runtime would wait for a hung name lookup.
     runtime.shutdown_background();
     outcome
 }
@@ -46,7 +46,7 @@ pub fn raise_file_limit() {
     }
 }
 
-/// The most descriptors that one kind of client may take, so that it leaves most of them free.
+/// The most descriptors that one kind of client may use: a quarter of the limit.
 pub fn share_of_files() -> usize {
     weft_host::process::limit(Resource::RLIMIT_NOFILE)
         .and_then(|all| (all / 4).try_into().ok())
@@ -54,13 +54,13 @@ pub fn share_of_files() -> usize {
 }
 
 /// Keeps a SIGHUP pending until [`catch_hangups`], so that it cannot kill a daemon that is starting.
-/// Threads inherit this, so it must come before there are any.
+/// Threads inherit the signal mask, so call this before starting any.
 pub fn defer_hangups() {
-    // It fails only for a bad argument.
+    // This fails only for a bad argument.
     let _ = SigSet::from(SIGHUP).thread_block();
 }
 
-/// Gives every SIGHUP, a pending one included. The calling thread takes them, so it must last.
+/// Catches every SIGHUP, including a pending one. The calling thread receives them, so it must not exit.
 pub fn catch_hangups() -> io::Result<Signal> {
     let hangups = signal(SignalKind::hangup())?;
     SigSet::from(SIGHUP).thread_unblock()?;
@@ -81,7 +81,7 @@ impl StopSignals {
         })
     }
 
-    /// Waits for the next one, and names it.
+    /// Waits for the next signal, and returns its name.
     pub async fn next(&mut self) -> &'static str {
         tokio::select! {
             _ = self.terminate.recv() => "SIGTERM",

@@ -30,7 +30,7 @@ impl Reference {
         Self { title: "", calls: Vec::new, metrics: &[], reasons: &[], events: &[], findings: &[] };
 }
 
-/// What every service has.
+/// The reference entries that every service has.
 const SHARED: [Reference; 3] = [
     Reference {
         title: "Access and gRPC",

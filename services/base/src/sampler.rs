@@ -1,4 +1,4 @@
-//! Readings that can block for ever, such as of a hung adapter's files in sysfs.
+//! Readings that can block for ever, such as a hung adapter's files in sysfs.
 
 use std::{
     sync::Arc,
@@ -51,8 +51,8 @@ impl<T: Send + Sync + 'static> Sampler<T> {
         Self { read: Arc::new(read), state: watch::Sender::new(State { began: None, last: None }) }
     }
 
-    /// A new reading, unless it takes longer than `timeout`. That runs from the reading's start,
-    /// so only the first callers wait for a hung source.
+    /// Takes a new reading. `timeout` runs from the reading's start, so only the first callers wait for a
+    /// hung source.
     pub async fn fresh(&self, timeout: Duration) -> Option<Arc<Sample<T>>> {
         let began = self.begin()?;
         let mut state = self.state.subscribe();
@@ -66,7 +66,7 @@ impl<T: Send + Sync + 'static> Sampler<T> {
         fresh.or_else(|| self.state.borrow().last.clone().filter(|last| last.age() < MAX_AGE))
     }
 
-    /// When the reading to wait for began. `None` if there is no thread to be had.
+    /// Starts or joins a reading, and returns its start time. `None` if no thread can be spawned.
     fn begin(&self) -> Option<Instant> {
         let mut began = None;
         self.state.send_if_modified(|state| {
@@ -110,7 +110,7 @@ mod tests {
             assert!(sampler.fresh(Duration::ZERO).await.is_none());
             assert_eq!(sampler.recent(Duration::ZERO).await.unwrap().value, 1);
         }
-        // Further threads would be queued for these.
+        // Any extra thread would be blocked on `source`, and would take these values.
         let (shared, ()) =
             tokio::join!(biased; sampler.fresh(LONG), async { values.send(2).unwrap() });
         assert_eq!(shared.unwrap().value, 2);

@@ -1,4 +1,4 @@
-//! Tells the work that is done for one client, which may fail or be given up alone, from the rest.
+//! Marks work done for one client, which can fail or be cancelled without harming the daemon.
 
 tokio::task_local! {
     static FOR_CLIENT: ();

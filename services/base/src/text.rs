@@ -1,4 +1,4 @@
-//! Text for people, and handling for what users and peers wrote.
+//! Formatting for people, and escaping of untrusted text.
 
 pub use weft_client::text::{Escaped, brief, counted, line};
 

@@ -35,12 +35,12 @@ pub fn duration_to_proto(duration: Duration) -> pbjson_types::Duration {
     }
 }
 
-/// For the daemon's own durations. One that is unset or negative is zero.
+/// Converts a trusted duration. An unset or negative one is zero.
 pub fn own_duration(duration: Option<pbjson_types::Duration>) -> Duration {
     duration.and_then(|duration| duration.try_into().ok()).unwrap_or_default()
 }
 
-/// For the daemon's own timestamps.
+/// Converts a trusted timestamp.
 pub fn own_time(time: Option<pbjson_types::Timestamp>) -> Option<SystemTime> {
     let pbjson_types::Timestamp { seconds, nanos } = time?;
     UNIX_EPOCH.checked_add(own_duration(Some(pbjson_types::Duration { seconds, nanos })))

@@ -23,7 +23,7 @@ use crate::{app::settings::Settings, features::ibacm};
 
 const FAILED_TO_START: u8 = 1;
 const FOUND_ERRORS: u8 = 1;
-/// Also what clap exits with.
+/// clap uses the same exit status.
 const WRONG_USAGE: u8 = 2;
 
 fn main() -> ExitCode {

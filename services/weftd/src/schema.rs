@@ -1,11 +1,11 @@
-//! What weftd keeps in its database. Each feature's `table.rs` has the queries.
+//! weftd's database schema. The queries are in each feature's `*table.rs`.
 
 use weft_base::store::Schema;
 
 pub(crate) static SCHEMA: Schema = Schema {
     migrations: sqlx::migrate!(),
     history: &["connections", "path_snapshots"],
-    // A start from the backup would take these for the connections of a crash.
+    // Otherwise a start from the backup would record the open connections as crashed.
     after_backup: "DELETE FROM open_connections",
 };
 

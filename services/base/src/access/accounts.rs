@@ -7,10 +7,10 @@ use weft_host::process;
 
 use crate::lookups::Lookups;
 
-/// The most threads that one source which hangs can hold.
+/// The most threads that one hung lookup source can block.
 const MAX_LOOKUPS: usize = 4;
 
-/// What the kernel says of a connection's other end.
+/// The peer credentials of a socket.
 pub(super) struct Credentials {
     pub(super) uid: u32,
     pub(super) gid: Option<u32>,
@@ -28,7 +28,7 @@ pub struct LocalUser {
 }
 
 pub(super) struct Accounts {
-    /// Apart from the directory's, so that root gets in while that hangs.
+    /// Separate from `directory`, so that root can connect while a directory server hangs.
     pub(super) kernel: Lookups,
     directory: Lookups,
     own_uid: Option<u32>,

@@ -13,7 +13,6 @@ use crate::settings::{
 
 const MAX_GRPC_ADDRESSES: usize = 256;
 
-/// Somewhere to serve gRPC.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum GrpcAddress {
     Unix(PathBuf),

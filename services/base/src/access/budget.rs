@@ -1,5 +1,4 @@
-//! Bounds the memory that calls hold, of each caller and of all: the calls themselves, their
-//! requests, and the responses that are yet to be read.
+//! Limits the memory that calls hold, per caller and in total: call state, requests and unread responses.
 
 use std::{
     sync::{
@@ -17,16 +16,16 @@ use crate::{
     error::{ApiError, CommonReason, failure},
 };
 
-/// More than the node allows all large payloads, and a call for each of 80,000 peers.
+/// Per caller. It exceeds the node's budget for large payloads, and fits a call to each of 80,000 peers.
 const BUDGET: usize = 640 << 20;
 /// For all callers, since one person can have many uids, certificates or addresses.
 const TOTAL_BUDGET: usize = 2 << 30;
-/// The end of that is for root and the daemon's user, so that others cannot lock them out.
+/// Reserved in `TOTAL_BUDGET` for root and the daemon's user, so that others cannot lock them out.
 const KEPT_FOR_PRIVILEGED: usize = 256 << 20;
-/// The end of each limit is for calls and their small items, so that large ones do not stop those.
+/// Reserved in each limit for calls and small items, so that large items cannot starve them.
 const KEPT_FOR_SMALL: usize = 64 << 20;
 const SMALL_ITEM: usize = 64 << 10;
-/// About what an idle call takes.
+/// Roughly the memory of an idle call.
 const CALL_COST: usize = 8 << 10;
 /// gRPC's flag and length.
 pub(crate) const ITEM_HEADER_BYTES: usize = 5;
@@ -38,7 +37,7 @@ pub const MAX_ITEM: usize = 4 << 20;
 #[derive(Default)]
 pub(crate) struct Total(AtomicUsize);
 
-/// One caller's.
+/// One caller's memory budget.
 pub(crate) struct Budget {
     held: AtomicUsize,
     total: Arc<Total>,
@@ -55,7 +54,7 @@ impl Budget {
         Self { held: 0.into(), total: total.clone(), total_limit: TOTAL_BUDGET }
     }
 
-    /// Fails unless `kept` bytes would remain under both limits. With `None`, it overdraws them.
+    /// Fails unless `kept` bytes would remain under both limits. With `None`, it may exceed them.
     fn take(&self, bytes: usize, kept: Option<usize>) -> Result<(), ApiError> {
         let [own, all] = [&self.held, &self.total.0].map(|it| it.fetch_add(bytes, Relaxed) + bytes);
         let (whose, limit) = match kept {
@@ -80,7 +79,7 @@ impl Budget {
     }
 }
 
-/// A part of a budget, which goes back when this is dropped.
+/// Bytes charged to a budget, and returned on drop.
 pub(crate) struct Charge {
     budget: Arc<Budget>,
     bytes: AtomicUsize,
@@ -89,9 +88,9 @@ pub(crate) struct Charge {
 /// What happens to a response that finds its caller's budget spent.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Overdraft {
-    /// It can be asked for again.
+    /// The client can ask for the response again.
     Refused,
-    /// It is a payload, or tells of a change, and must not be lost.
+    /// The response is a payload or reports a change, and must not be lost.
     Allowed,
 }
 
@@ -148,15 +147,14 @@ pub(crate) enum Keeps {
     All,
 }
 
-/// A request, charged for each item as soon as its length is known: the decoder then makes room
-/// for all of it.
+/// Charges for each item of a request once its length is known, since the decoder then allocates it all.
 pub(crate) struct Metered {
     charge: Arc<Charge>,
     keeps: Keeps,
     charged: usize,
     header: [u8; ITEM_HEADER_BYTES],
     header_filled: usize,
-    /// Of the item whose header came last.
+    /// The bytes left in the current item.
     remaining: usize,
 }
 
@@ -186,7 +184,7 @@ impl Metered {
             Keeps::Largest => self.charged.max(self.remaining),
             Keeps::All => self.charged + ITEM_HEADER_BYTES + self.remaining,
         };
-        // The call refuses more than this by itself.
+        // The call itself refuses a larger item.
         let kept = kept.min(MAX_ITEM);
         if kept > self.charged {
             self.charge.add(kept - self.charged, Some(kept_from(kept)))?;

@@ -14,7 +14,7 @@ pub enum Caller {
     /// On a unix socket, or on loopback without TLS.
     Local(LocalUser),
     Certified(CertifiedClient),
-    /// Let in by `grpc.allow_insecure_remote`, or to the page by `http.allow_insecure_remote`.
+    /// Allowed by `grpc.allow_insecure_remote`, or for the page by `http.allow_insecure_remote`.
     Insecure(SocketAddr),
     /// On loopback, from a socket that the kernel does not know.
     Unknown(SocketAddr),
@@ -54,7 +54,7 @@ impl Caller {
         }
     }
 
-    /// As a grant would have it.
+    /// The caller's name as a grant spells it, such as `uid:1000`.
     pub fn name(&self) -> String {
         match self {
             Self::Local(user) => format!("uid:{}", user.uid),
@@ -67,7 +67,7 @@ impl Caller {
         Who { name: self.name(), origin: self.origin() }
     }
 
-    /// What else is known, such as `alice, pid 7` or an address.
+    /// Details of the caller, such as `alice, pid 7` or an address.
     pub fn origin(&self) -> String {
         match self {
             Self::Local(user) => {

@@ -22,11 +22,11 @@ use tonic::transport::server::Connected;
 use super::{Caller, budget::Budget, limits::CallerPermit};
 use crate::connection_limit::Permit;
 
-/// Time for a closing client to be told why.
+/// Time to send the client its error before the connection closes.
 const CLOSE_DELAY: Duration = Duration::from_secs(1);
-/// What is read from a caller with no permission. It bounds the refusals that wait to be sent.
+/// The most bytes read from an unauthorised caller. This bounds the refusals queued for it.
 const MAX_STRANGER_BYTES: usize = 16 << 10;
-/// For HTTP/2's opening words. The server's pings begin only after them.
+/// The deadline for the HTTP/2 preface. Keepalive pings begin only after it.
 const PREFACE_TIMEOUT: Duration = Duration::from_secs(30);
 const PREFACE_BYTES: usize = 24;
 
@@ -36,7 +36,7 @@ impl<T: AsyncRead + AsyncWrite + Send> Io for T {}
 pub(crate) struct Client {
     io: Pin<Box<dyn Io>>,
     session: Session,
-    /// `None` once it has come.
+    /// Completes when the connection must close, and is then `None`.
     end: Option<BoxFuture<'static, ()>>,
     bytes_read: usize,
     preface_due: Pin<Box<Sleep>>,
@@ -47,11 +47,11 @@ pub(crate) struct Client {
 #[derive(Clone)]
 pub(crate) struct Session {
     pub(crate) caller: Arc<Caller>,
-    /// Closes the connection, so that the client comes back with its renewed certificate.
+    /// Closes the connection, so that the client reconnects with its renewed certificate.
     pub(crate) close: CancellationToken,
-    /// `None` for a connection that is one too many.
+    /// `None` if the connection is over a connection limit.
     pub(crate) budget: Option<Arc<Budget>>,
-    /// Only for such a one, or for a caller that had no permission when it connected.
+    /// Set if the connection is over a limit, or its caller had no permission when it connected.
     pub(crate) unauthorised: Option<Arc<Permit>>,
 }
 
@@ -83,7 +83,7 @@ impl Client {
         }
     }
 
-    /// Writes ask too, since the server stops reading from a client that does not read.
+    /// Writes check for a close too, since the server stops reading from a client that does not read.
     fn open_io(&mut self, cx: &mut Context<'_>) -> io::Result<Pin<&mut (dyn Io + 'static)>> {
         self.end.take_if(|end| end.poll_unpin(cx).is_ready());
         match self.end {

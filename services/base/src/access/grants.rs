@@ -13,8 +13,8 @@ pub enum Grantee {
     User(u32),
     Group(u32),
     Certificate(String),
-    /// A `user:` or `group:` that was not found. It is no error, so that weftd starts while a
-    /// directory server is down.
+    /// A `user:` or `group:` that was not found. This is not an error, so that weftd starts while a directory
+    /// server is down.
     Unknown(String),
 }
 
@@ -37,7 +37,7 @@ impl Grantee {
     }
 }
 
-/// A grant that names nobody.
+/// A grant to an unknown user or group.
 pub struct UnknownGrantee<'a> {
     permission: Permission,
     name: &'a str,
@@ -95,7 +95,7 @@ impl Settings {
         })
     }
 
-    /// What `grpc.allow_insecure_remote` and `http.allow_insecure_remote` give away, if anything.
+    /// What `grpc.allow_insecure_remote` and `http.allow_insecure_remote` expose, if anything.
     pub fn describe_exposure(&self) -> Option<String> {
         let granted = &self.access_insecure_remote.value;
         let names = granted.iter().map(|it| it.name()).collect::<Vec<_>>().join(", ");

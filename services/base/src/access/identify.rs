@@ -1,4 +1,4 @@
-//! Finds out who each new connection is from. Each has a task of its own, so none holds up another.
+//! Identifies the caller of each new connection, in a task of its own so that none blocks another.
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -22,9 +22,9 @@ use super::{
 use crate::{connection_limit::ConnectionLimit, error::ApiError};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// For each address. One more displaces the oldest, so silent clients cannot keep others out.
+/// Per listening address. One more evicts the oldest, so silent clients cannot keep others out.
 const MAX_HANDSHAKES: usize = 512;
-/// More than one user may have, and these do not wait for the client.
+/// Above one user's connection limit. Without TLS, identification does not wait for the client.
 const MAX_UNIDENTIFIED: usize = 4096;
 /// More than a client sends before it reads.
 const MAX_DISCARDED_BYTES: u64 = 128 << 10;
@@ -96,7 +96,7 @@ async fn receive_user(
 ) -> Client {
     let mut caller = Caller::Local(access.accounts.user(credentials));
     let permit = access.caller_limits.take(&caller);
-    // So one user's connections cannot fill the room of those that wait for this.
+    // Skip the lookup without a permit, so that one user cannot fill `MAX_UNIDENTIFIED`.
     if let (Caller::Local(user), Some(_)) = (&mut caller, &permit) {
         access.accounts.look_up(user).await;
     }

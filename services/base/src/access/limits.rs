@@ -1,4 +1,4 @@
-//! Bounds each caller's connections, so that none can take the daemon's descriptors from the others.
+//! Limits each caller's connections, so that none can use up the daemon's descriptors.
 
 use std::{collections::HashMap, hash::Hash, net::IpAddr, sync::Arc};
 
@@ -12,13 +12,13 @@ use crate::process;
 
 /// Enough for every rank of a job.
 const MAX_CONNECTIONS_PER_CALLER: usize = 1024;
-/// For all of them, since one person can have many uids, certificates or addresses.
+/// For all callers, since one person can have many uids, certificates or addresses.
 const MAX_CONNECTIONS: usize = 16_384;
 
-/// Whose bounds a connection counts against.
+/// Whose limits a connection counts against.
 #[derive(PartialEq, Eq, Hash)]
 enum Holder {
-    /// A process of root or of the daemon's user, so that one which runs away locks out no other.
+    /// Root and the daemon's user count per process, so that a runaway process locks out no other.
     Privileged {
         pid: Option<u32>,
     },
@@ -42,7 +42,7 @@ impl Holder {
     }
 }
 
-/// Each of a caller's connections has a reference to it.
+/// Shared by a caller's connections, so its reference count counts them.
 pub(super) struct CallerPermit {
     pub(super) budget: Arc<Budget>,
 }

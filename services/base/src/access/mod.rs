@@ -1,4 +1,4 @@
-//! Who is calling, and what they may do. docs/security.md is its manual.
+//! Who is calling, and what they may do. See docs/security.md.
 
 mod accounts;
 mod addresses;
@@ -48,7 +48,7 @@ pub use self::{caller::Caller, permission::Permission, settings::Settings};
 
 /// How soon an open call notices that an issuer has expired, or that the clock was set.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(60);
-/// Connections of callers with no permission. They share it, since one user can have many uids.
+/// Limits the connections of all unauthorised callers together, since one user can have many uids.
 const MAX_UNAUTHORISED: usize = 64;
 
 reasons! {
@@ -85,7 +85,7 @@ metrics! {
     TLS_CERTIFICATE_EXPIRY_TIMESTAMP_SECONDS: gauge "weft_tls_certificate_expiry_timestamp_seconds" [certificate];
 }
 
-/// Decides by the settings of the moment.
+/// Checks callers against the current settings.
 pub struct Access {
     pub(crate) settings: Live<Settings>,
     node_name: String,
@@ -132,7 +132,7 @@ impl Access {
         Ok(access)
     }
 
-    /// It is `None` for the daemon's whole life, or never.
+    /// `None` if TLS is off. Only a restart turns it on or off.
     fn tls(&self) -> Option<Arc<Tls>> {
         let mut built = self.tls.lock();
         let settings = self.settings.get();
@@ -150,7 +150,7 @@ impl Access {
         self.new_client(io, caller, permit)
     }
 
-    /// A caller without a permit waits among the unauthorised, to be told so.
+    /// A caller without a permit counts as unauthorised, and stays connected to get its error.
     fn new_client(
         &self,
         io: impl AsyncRead + AsyncWrite + Send + 'static,

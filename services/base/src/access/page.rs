@@ -1,4 +1,4 @@
-//! Who may read the status page: callers with `view`, known as gRPC's are.
+//! Who may read the status page: callers with `view`, identified as for gRPC.
 
 use std::{net::IpAddr, sync::Arc};
 
@@ -13,7 +13,7 @@ use super::{
     identify::{self, ends_of},
 };
 
-/// What the audit calls a request for the page.
+/// The audit's name for a page request.
 const CALL: &str = "StatusPage";
 
 /// The other end of an HTTP connection.
@@ -22,7 +22,7 @@ pub struct HttpClient(Origin);
 
 #[derive(Clone)]
 enum Origin {
-    /// Its user is looked up only for the page, so that no scrape or probe waits for that.
+    /// The user is looked up only for the page, so that scrapes and probes do not wait.
     Plain(Ends),
     Tls(Arc<Caller>),
 }
@@ -99,8 +99,8 @@ impl Access {
     }
 }
 
-/// Any web site can point its own name at this node, and have a permitted user's browser read the
-/// page for it. Beyond loopback any address will do, since it may have been translated.
+/// Guards against DNS rebinding, by which a web site reads the page through a permitted user's browser.
+/// Beyond loopback any IP address is accepted, since NAT may have changed it.
 fn is_own_host(header: &[u8], is_exposed: bool, node_name: &str, settings: &Settings) -> bool {
     let Ok(authority) = Authority::try_from(header) else { return false };
     let host = authority.host().trim_matches(['[', ']']).trim_end_matches('.');

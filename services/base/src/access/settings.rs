@@ -1,4 +1,4 @@
-//! Where a service is reached, and by whom.
+//! The settings of listening addresses, TLS and grants.
 
 use std::net::SocketAddr;
 

@@ -20,7 +20,7 @@ use x509_parser::{extensions::GeneralName, parse_x509_certificate, time::ASN1Tim
 
 use super::tls_files::PemFile;
 
-/// How long a chain's verification is relied on, so that a call costs no signature check.
+/// How long a chain's verification is cached, so that a call costs no signature check.
 const VERDICT_AGE: Duration = Duration::from_secs(10);
 
 pub struct Files<'a> {
@@ -36,7 +36,7 @@ pub struct Tls {
     pub lifetimes: Vec<Lifetime>,
 }
 
-/// When the certificate that decides for a file is valid.
+/// The validity period of the certificate that determines a file's expiry.
 pub struct Lifetime {
     pub role: &'static str,
     pub path: PathBuf,
@@ -163,7 +163,7 @@ impl CertifiedClient {
         }
         Some(Self {
             address,
-            // Its last second is part of its life.
+            // A certificate is valid through the second of `not_after`.
             expiry: time(parsed.validity.not_after) + Duration::from_secs(1),
             names,
             own: own.clone(),

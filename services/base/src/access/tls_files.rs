@@ -1,5 +1,4 @@
-//! The files of mutual TLS. They are read with the settings, so a bad one fails a start or a reload
-//! whole.
+//! The files of mutual TLS. They are read with the settings, so a bad one fails the start or reload.
 
 use std::{fmt, path::PathBuf, time::SystemTime};
 
@@ -17,7 +16,7 @@ pub struct PemFile {
     pub text: Vec<u8>,
 }
 
-/// The text may be a private key.
+/// Omits the text, which may be a private key.
 impl fmt::Debug for PemFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.path.fmt(f)
@@ -44,7 +43,7 @@ impl Settings {
         self.grpc_tls_cert_file.value.is_some()
     }
 
-    /// It cannot fail for settings that are in use.
+    /// Cannot fail for the running settings.
     pub fn tls(&self) -> Result<Option<Tls>, ConfigError> {
         let tls = match self.tls_files() {
             [None, None, None] => return Ok(None),
@@ -54,7 +53,7 @@ impl Settings {
         tls.map(Some).map_err(|problem| ConfigError::new("grpc.tls", problem))
     }
 
-    /// Refuses what would lock out the clients that `running` serves, or expose them.
+    /// Refuses a reload that would lock out or expose the clients of `running`.
     pub fn refuse_tls_change(&self, running: &Self) -> Result<(), ConfigError> {
         if self.has_tls() != running.has_tls() {
             return Err(ConfigError::new("grpc.tls", "restart weftd to turn TLS on or off"));

@@ -1,4 +1,4 @@
-//! Which refusals are recorded, when there are many.
+//! Rate-limits the audit records of refusals.
 
 use std::{
     collections::HashMap,

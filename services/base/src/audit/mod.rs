@@ -1,6 +1,6 @@
 //! The audit: who asked for each change, and how it went, in the log and in the database.
 //!
-//! The record of a change to stored intent is committed with it. Any other is written in a batch.
+//! A change to stored intent is committed with its record. Other records are written in batches.
 
 mod denials;
 
@@ -27,9 +27,9 @@ use crate::{
     time::timestamp,
 };
 
-/// Seconds of a launcher's connects, should the disk stall.
+/// Holds several seconds of a launcher's connects if the disk stalls.
 const MAX_QUEUED: usize = 16_384;
-/// With these, the largest page fits in the 4 MiB that gRPC clients accept.
+/// These limits keep the largest page within the 4 MiB that gRPC clients accept.
 const MAX_NAME_BYTES: usize = 256;
 const MAX_REQUEST_BYTES: usize = 2048;
 const MAX_ERROR_BYTES: usize = 512;
@@ -39,7 +39,7 @@ metrics! {
     AUDIT_RECORDS_DROPPED: counter "weft_audit_records_dropped_total" [];
 }
 
-/// The caller, as a grant would name it, and what else is known of it.
+/// The caller's name as a grant spells it, and details such as its pid or address.
 pub(crate) struct Who {
     pub(crate) name: String,
     pub(crate) origin: String,
@@ -56,7 +56,7 @@ tokio::task_local! {
     static CHANGE: Option<Arc<Change>>;
 }
 
-/// The change that the running code carries out.
+/// The audited change that the current task carries out.
 pub fn current() -> Option<Arc<Change>> {
     CHANGE.try_with(Clone::clone).ok().flatten()
 }
@@ -67,7 +67,7 @@ pub fn within<F: Future>(change: Option<Arc<Change>>, work: F) -> impl Future<Ou
 
 #[derive(Clone)]
 pub struct Entry {
-    /// A permission, or `denied`. Each class is pruned by itself, so none can push out another.
+    /// A permission, or `denied`. Each class is pruned separately, so none can push out another.
     pub class: &'static str,
     pub record: AuditRecord,
     trace: Option<weft_protocol::TraceContext>,
@@ -96,7 +96,7 @@ impl Entry {
     fn log(&self) {
         let AuditRecord { caller, origin, call, subject, request, outcome, error, .. } =
             &self.record;
-        // As strings they are quoted and escaped, so none can pose as another field.
+        // String fields are quoted and escaped, so none can forge another field.
         let [caller, origin, subject, request, error] = [caller, origin, subject, request, error]
             .map(|text| Some(text.as_str()).filter(|text| !text.is_empty()));
         let (trace_id, span_id) = logs::ids(self.trace);
@@ -107,7 +107,7 @@ impl Entry {
     }
 }
 
-/// It is cheap to clone.
+/// Cheap to clone.
 #[derive(Clone)]
 pub struct Audit {
     queue: mpsc::Sender<Entry>,
@@ -116,7 +116,7 @@ pub struct Audit {
 }
 
 impl Audit {
-    /// Also gives the records that are to be stored, and the count of those that were not.
+    /// Also returns the queue of records to store, and the counter of dropped ones.
     pub(crate) fn new(
         metrics: &Metrics,
     ) -> prometheus::Result<(Self, mpsc::Receiver<Entry>, IntCounter)> {
@@ -140,7 +140,7 @@ impl Audit {
         })
     }
 
-    /// Records a refusal, unless the caller has had many of late.
+    /// Records a refusal, unless the caller is over its rate limit.
     pub(crate) fn deny(&self, caller: Who, call: &str, denial: &ApiError) {
         if self.denials.lock().admit(caller.name.clone(), Instant::now()) {
             self.record(

@@ -1,4 +1,4 @@
-//! Limits how often each kind of event is recorded, and keeps count of the rest.
+//! Rate-limits each kind of event, and counts the skipped ones.
 
 use std::{
     collections::BTreeMap,
@@ -7,7 +7,7 @@ use std::{
 
 use super::Severity;
 
-/// Enough to show what a flood is made of, at one line a second for as long as it lasts.
+/// Enough to sample a flood, at one line a second on average.
 const EVENTS_PER_WINDOW: u32 = 10;
 pub(super) const WINDOW: Duration = Duration::from_secs(10);
 
@@ -27,7 +27,7 @@ struct Window {
 pub(super) struct Summary {
     pub(super) kind: &'static str,
     pub(super) count: u64,
-    /// The worst among them.
+    /// The highest severity of the skipped events.
     pub(super) severity: Severity,
     due: Instant,
 }
@@ -40,7 +40,7 @@ impl Limiter {
         window.admitted <= EVENTS_PER_WINDOW
     }
 
-    /// Notes an event that was not recorded. Gives how many its summary now holds.
+    /// Counts an event that was not recorded. Returns the count in its summary.
     pub(super) fn skip(&mut self, kind: &'static str, severity: Severity, now: Instant) -> u64 {
         let due = self.window(kind, now).end;
         let summary =

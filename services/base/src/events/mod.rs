@@ -25,7 +25,7 @@ pub use weft_proto::v1::Severity;
 
 /// The rate limit keeps the queue far shorter than this, unless the disk stalls.
 const MAX_QUEUED: usize = 4096;
-/// With these, the largest page of events fits in the 4 MiB that gRPC clients accept.
+/// These limits keep the largest page within the 4 MiB that gRPC clients accept.
 const MAX_SUBJECT_BYTES: usize = 256;
 const MAX_MESSAGE_BYTES: usize = 2048;
 
@@ -89,12 +89,11 @@ pub struct Event {
     pub kind: Cow<'static, str>,
     pub subject: String,
     pub message: String,
-    /// For the log alone.
+    /// Logged, but not stored.
     pub trace: Option<weft_protocol::TraceContext>,
 }
 
 impl Event {
-    /// An event that happens now.
     pub fn new(
         kind: impl Into<EventKind>,
         subject: impl Into<String>,
@@ -156,7 +155,7 @@ impl Events {
         event.log();
     }
 
-    /// Waits for events to store. After [`Self::close`] it gives the rest, and then none.
+    /// Waits for events to store. After [`Self::close`], returns the rest and then an empty batch.
     pub(crate) async fn next_batch(&self) -> Vec<Event> {
         loop {
             let (Batch { events, next_summary }, is_closed) = {
@@ -189,7 +188,7 @@ impl Events {
         self.enqueue(kind, subject, message, Limiter::admit);
     }
 
-    /// Like [`Self::record`], for what an operator decided, which no flood of its kind may hide.
+    /// Like [`Self::record`], but with no rate limit, so that a flood cannot hide an operator's decision.
     pub fn record_decision(&self, kind: impl Into<EventKind>, subject: &str, message: String) {
         self.enqueue(kind, subject, message, |_, _, _| true);
     }
@@ -206,7 +205,7 @@ impl Events {
         let mut queue = self.0.queue.lock();
         let now = Instant::now();
         let is_admitted = admit(&mut queue.limiter, kind.name, now);
-        // Here, since the writer may be waiting for a disk that hangs.
+        // Log here, since the writer may be blocked on a hung disk.
         let event = is_admitted.then(|| Event::new(kind, subject, message));
         if let Some(event) = event.inspect(Event::log).filter(|_| queue.events.len() < MAX_QUEUED) {
             queue.events.push(event);

@@ -21,7 +21,7 @@ pub struct Rule {
     pub service: &'static str,
     pub method: String,
     pub permission: Permission,
-    /// Reads the body of a call that is audited.
+    /// For an audited call, extracts what to record from the request's body.
     pub audit: Option<Describe>,
 }
 
@@ -49,7 +49,7 @@ impl Rule {
 ///
 /// A row is `method(Request) -> Response: Permission;`. A response that is a stream is followed by
 /// `as` and the service's name for that stream. A call that is audited ends in `, audit` and a function
-/// that gives the request's subject, and takes out of it what must not be kept.
+/// that returns the request's subject, and removes from it what must not be stored.
 #[macro_export]
 macro_rules! calls {
     (
@@ -91,12 +91,12 @@ macro_rules! calls {
     (@value $response:ident, $stream:ident) => { $crate::grpc::stream::with_statuses($response) };
 }
 
-/// `subject` also takes out of the request what must not be kept.
+/// Describes a request for the audit. `subject` also removes what must not be stored.
 pub fn describe<R: Message + Debug + Default + Serialize>(
     body: &[u8],
     subject: fn(&mut R) -> Option<String>,
 ) -> Option<What> {
-    // The service reads the first message alone, so whatever follows must not be taken for it.
+    // The service reads only the first message, so the audit must ignore any others.
     let (&[_, length @ ..], rest) = body.split_first_chunk::<ITEM_HEADER_BYTES>()?;
     let mut request = R::decode(rest.get(..u32::from_be_bytes(length) as usize)?).ok()?;
     let subject = subject(&mut request).unwrap_or_default();

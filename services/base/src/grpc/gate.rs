@@ -98,7 +98,7 @@ impl Call {
         })?;
 
         self.access.check(&self.session.caller, self.rule.permission)?;
-        // It may have been given its first grant since it connected.
+        // The caller may have received its first grant since it connected.
         if let Some(unauthorised) = &self.session.unauthorised {
             unauthorised.release();
         }
@@ -159,7 +159,7 @@ fn unread(error: axum::Error) -> ApiError {
     over_budget.unwrap_or_else(|| ApiError::without_reason(Code::OutOfRange, message))
 }
 
-/// Responses that stop when the permission lapses, or the caller leaves too many unread.
+/// Ends a response stream when the permission is lost, or the caller leaves too much unread.
 struct Guarded {
     /// `None` after the trailers.
     revoked: Option<BoxFuture<'static, ApiError>>,

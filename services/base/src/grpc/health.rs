@@ -15,7 +15,7 @@ use tonic_health::pb::{
 use super::stream::Statuses;
 use crate::{error::ApiError, health::Health};
 
-/// Between a watch's checks. A daemon that nobody watches makes none.
+/// How often a watch checks health. Without a watch, no check runs.
 const WATCH_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]

@@ -42,7 +42,7 @@ const DESCRIPTOR_SETS: [&[u8]; 5] = [
     tonic_reflection::pb::v1alpha::FILE_DESCRIPTOR_SET,
 ];
 
-/// Pings find a client whose machine has gone, so that its watches end.
+/// Keepalive pings detect a client whose host is gone, so that its watches end.
 const PING_INTERVAL: Duration = Duration::from_secs(60);
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_HEADER_BYTES: u32 = 16 << 10;
@@ -108,7 +108,7 @@ impl Server {
         Ok((server, routes))
     }
 
-    /// Tells the health service's watchers, while their streams are still open.
+    /// Reports NOT_SERVING to health watchers, while their streams are still open.
     pub fn announce_stop(&self) {
         self.leaving.cancel();
     }
@@ -137,7 +137,7 @@ async fn serve<Io>(
     }
 }
 
-/// Those of the health and reflection services.
+/// The rules of the health and reflection services.
 pub(crate) fn standard_rules() -> Vec<Rule> {
     let calls = [
         ("grpc.health.v1.Health", "check"),

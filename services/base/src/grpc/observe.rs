@@ -38,7 +38,7 @@ metrics! {
     GRPC_REQUESTS_IN_FLIGHT: gauge "weft_grpc_requests_in_flight" [];
 }
 
-/// The routes, observed.
+/// Wraps the gate with metrics and tracing.
 #[derive(Clone)]
 pub(super) struct Observer {
     gate: Gate,
@@ -94,8 +94,8 @@ impl Service<http::Request<Body>> for Observer {
             if call.status.is_some() {
                 return Ok(response);
             }
-            // The health and reflection services know nothing of stopping, and clients hold their
-            // streams open. weft's own services decide for themselves what to finish.
+            // The health and reflection services ignore shutdown, and clients hold their streams open. weft's
+            // own services end their streams themselves.
             let stopped = call
                 .rule
                 .as_ref()

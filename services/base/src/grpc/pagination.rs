@@ -1,7 +1,7 @@
 //! Pages of list calls, as common.proto describes them.
 //!
 //! A token holds the key of the last item sent, so pages stay right while items come and go, and a
-//! checksum that ties it to the call's filters. It is no secret, and grants nothing.
+//! checksum that ties it to the call's filters. A token is not secret, and grants nothing.
 
 use std::{
     fmt::Display,
@@ -18,7 +18,7 @@ const MAX_SIZE: usize = 1000;
 
 /// The page that a call asks for, of items that are ordered by a `Key`.
 pub struct Page<Key> {
-    /// The key of the last item of the page before.
+    /// The key of the previous page's last item.
     pub after: Option<Key>,
     size: usize,
     scope: DefaultHasher,

@@ -24,7 +24,7 @@ pub(super) struct SocketFile {
 }
 
 impl SocketFile {
-    /// Sets the mode now, and again whenever the first grant comes or the last one goes.
+    /// Sets the mode now, and again when the first local grant is added or the last is removed.
     pub(super) async fn follow(self, mut live: Live<Settings>, events: Events) {
         let mut is_open = live.latest().grants_to_local_users();
         if is_open {
@@ -63,7 +63,7 @@ impl SocketFile {
         {
             fs::set_permissions(folder, Permissions::from_mode(0o711))?;
         }
-        // One that admits a group is taken to be meant so.
+        // A folder that its group can enter is assumed to be intentional.
         match folders.find(|it| it.metadata().is_ok_and(|it| it.mode() & 0o011 == 0)) {
             Some(shut) => Err(io::Error::other(format!(
                 "other users cannot enter {}; change its mode, or move the socket",
@@ -74,7 +74,7 @@ impl SocketFile {
     }
 }
 
-/// Whether it is a private folder as weftd makes them, with nothing in it to give away.
+/// Whether `folder` is private, as weftd makes them, and holds only sockets.
 fn is_only_for_sockets(folder: &Path) -> io::Result<bool> {
     let found = fs::symlink_metadata(folder)?;
     let is_socket = |entry: io::Result<fs::DirEntry>| {

@@ -20,7 +20,7 @@ use crate::{access::GrpcAddress, process::create_private_folder, systemd::Inheri
 const UNIX_BACKLOG: u32 = 1024;
 /// The size of `sun_path`, less its terminator.
 const MAX_PATH_BYTES: usize = 107;
-/// Without descriptors, accepting fails at once, and trying again at once would take a whole core.
+/// Without free descriptors `accept` fails at once, so retrying without a delay would spin.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// Bound sockets. Clients that connect before they are served wait in the kernel.
@@ -49,7 +49,7 @@ impl Sockets {
         Ok(Self(sockets))
     }
 
-    /// The addresses as bound, so with no port 0.
+    /// The bound addresses, with port 0 resolved.
     pub fn addresses(&self) -> Vec<String> {
         let addresses = self.0.iter().map(|socket| match socket {
             Socket::Unix(unix) => GrpcAddress::Unix(unix.path.clone()),
@@ -126,7 +126,7 @@ impl Unix {
         Ok(Self { listener: socket.listen(UNIX_BACKLOG)?, path: path.into(), inode })
     }
 
-    /// The file whose mode is this daemon's to set.
+    /// The socket's file, unless systemd owns it.
     pub(super) fn file(&self) -> Option<SocketFile> {
         Some(SocketFile { path: self.path.clone(), inode: self.inode? })
     }

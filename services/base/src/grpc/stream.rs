@@ -1,4 +1,4 @@
-//! Server streams that neither hold up the daemon's exit nor let a client keep what it does not read.
+//! Server streams that end at shutdown, or when the client does not read in time.
 
 use std::time::Duration;
 
@@ -33,14 +33,14 @@ pub fn until_stopping<T: Send + 'static>(
     .boxed()
 }
 
-/// What `feed` sends, and then its error if it has one. After `limit` it is dropped, with all that it holds.
+/// Streams what `feed` sends, then its error, if any. After `limit`, drops `feed` and all that it holds.
 pub fn fed_within<T, F>(limit: Duration, feed: impl FnOnce(mpsc::Sender<T>) -> F) -> Responses<T>
 where
     T: Send + 'static,
     F: Future<Output = Result<(), ApiError>> + Send + 'static,
 {
     let (client, items) = mpsc::channel(1);
-    // A task of its own keeps the time, since a client that does not read stops the stream.
+    // The timeout needs its own task, since the stream is not polled while the client does not read.
     let feed = tokio::spawn(timeout(limit, feed(client)));
     let ending = stream::once(feed).filter_map(move |fed| async move {
         let Ok(Ok(outcome)) = fed else {
@@ -53,7 +53,7 @@ where
     ReceiverStream::new(items).map(Ok).chain(ending).boxed()
 }
 
-/// The same responses, as tonic takes them.
+/// [`Responses`] with tonic's error type.
 pub type Statuses<T> = BoxStream<'static, Result<T, tonic::Status>>;
 
 pub fn with_statuses<T: 'static>(responses: Responses<T>) -> Statuses<T> {

@@ -1,4 +1,4 @@
-//! The document, its header, and the tiles that sum the node up.
+//! The document, its header, and the summary tiles.
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 

@@ -37,7 +37,7 @@ use crate::{
 const STYLE: &str = include_str!("style.css");
 /// The most rows of one list.
 pub const MAX_ROWS: i32 = 50;
-/// Requests within this time share one reading, so many cost the worker no more than one.
+/// Requests within this time share one reading, to limit the load on the worker.
 const FRESH: Duration = Duration::from_secs(1);
 const DEADLINE: Duration = Duration::from_secs(5);
 
@@ -72,7 +72,7 @@ impl Part {
         Self::for_view(tiles, move |_| ready(body.clone()))
     }
 
-    /// One whose body depends on what the page's reader has chosen.
+    /// A part whose body depends on the [`View`].
     pub fn for_view<F>(tiles: Markup, body: impl Fn(View) -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Markup> + Send + 'static,
@@ -125,12 +125,12 @@ impl Attached {
     }
 }
 
-/// It is cheap to clone.
+/// Cheap to clone.
 #[derive(Clone, Default)]
 pub struct Page(Arc<OnceLock<Attached>>);
 
 impl Page {
-    /// Until this, the page says that the daemon is starting. `api` has no access checks.
+    /// Until this is called, the page says that the daemon is starting. `api` has no access checks.
     pub fn attach(&self, api: Routes, sections: Vec<Section>, access: Arc<Access>) {
         self.0.get_or_init(|| Attached { api, sections, access, last: Mutex::default() });
     }
@@ -149,7 +149,7 @@ pub(crate) async fn serve(
     let Some(attached) = page.0.get() else { return respond(Err("weftd is starting".into())) };
     match attached.access.admit_to_page(&client, &headers).await {
         Ok(()) => respond(attached.render(View::of(uri.query().unwrap_or_default())).await),
-        // Not a page that refreshes, which would fill the audit with refusals.
+        // Plain text, since a page that refreshes would fill the audit with refusals.
         Err((status, why)) => {
             let headers = [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
             (status, headers, text::line(&why) + "\n").into_response()
@@ -170,7 +170,7 @@ fn respond(rendered: Result<Markup, String>) -> Response {
     (status, headers, Html(markup.into_string())).into_response()
 }
 
-/// What the reader has chosen.
+/// The user's choices, from the URL's query.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct View {
     pub connection: Option<Id>,
@@ -184,7 +184,7 @@ impl View {
         Self { connection: id, paused: parts.any(|part| part == "paused") }
     }
 
-    /// Relative, so that it works behind a proxy's prefix.
+    /// A relative link, so that it works behind a proxy's prefix.
     pub fn link(self) -> String {
         let connection = self.connection.map(|id| format!("connection={id}"));
         let parts = connection.into_iter().chain(self.paused.then(|| "paused".into()));

@@ -1,4 +1,4 @@
-//! The small parts that every section uses. maud escapes all that is spliced into them.
+//! The widgets that sections share. maud escapes everything spliced into them.
 
 use std::{
     fmt::Debug,
@@ -13,7 +13,7 @@ use crate::{
     time::own_time,
 };
 
-/// How something stands, as a class of the style sheet. A word always goes with the colour.
+/// A status colour, as a CSS class. A word always goes with the colour.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Tone {
     Good,
@@ -57,12 +57,12 @@ pub fn dot(tone: Tone) -> Markup {
     html! { span class={ "dot " (tone.class()) } {} }
 }
 
-/// What a user or a peer wrote, without the characters that hide or reorder text.
+/// Escapes the characters that hide or reorder text, in what a user or a peer wrote.
 pub fn foreign(text: &str) -> String {
     Escaped(text).to_string()
 }
 
-/// The daemon's own advice, whose commands are between backticks.
+/// Renders the daemon's own advice, with backticks as code.
 pub fn advice(text: &str) -> Markup {
     html! {
         @for (index, part) in text.split('`').enumerate() {
@@ -84,12 +84,12 @@ pub fn empty(text: &str) -> Markup {
     html! { p.card.empty { (advice(text)) } }
 }
 
-/// For a list that is cut short.
+/// The note for a truncated list.
 pub fn first_of(shown: usize, total: u32) -> String {
     if shown < total as usize { format!("the first {shown} of {total}") } else { String::new() }
 }
 
-/// A value of the API's enums whose name is one word.
+/// The lower-case name of a one-word API enum value.
 pub fn word(value: impl Debug) -> String {
     format!("{value:?}").to_lowercase()
 }
@@ -99,7 +99,7 @@ pub fn age(time: Option<pbjson_types::Timestamp>, now: SystemTime) -> String {
     brief(Duration::from_secs(age.as_secs()))
 }
 
-/// With commas between the thousands.
+/// Formats a number with thousands separators.
 pub fn number(number: impl Into<u64>) -> String {
     match number.into() {
         small @ ..1000 => small.to_string(),

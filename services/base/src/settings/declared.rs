@@ -7,9 +7,9 @@ use super::{Applies, ConfigError, Definition, Entry, Group, Input, Row, Source, 
 #[derive(Clone, Copy)]
 pub struct Table {
     pub name: &'static str,
-    /// The most items that it may declare.
+    /// The most items that the table may declare.
     pub max_items: usize,
-    /// What an item with no keys is told that it needs. With `None`, it is ignored.
+    /// What the error for an empty item says it needs. With `None`, empty items are ignored.
     pub needs: Option<&'static str>,
 }
 
@@ -20,7 +20,7 @@ impl Table {
     }
 }
 
-/// An item of such a table.
+/// An item of a [`Table`].
 pub trait Declaration: Clone + Debug + PartialEq + Send + Sync + 'static {
     const TABLE: Table;
     /// An item whose keys are still being read.
@@ -37,7 +37,7 @@ pub trait Declaration: Clone + Debug + PartialEq + Send + Sync + 'static {
     }
 }
 
-/// Something that the file declares. Moving it to another line does not make it differ.
+/// A declared item and its location. Equality ignores the location.
 #[derive(Clone, Debug)]
 pub struct Placed<T> {
     pub value: T,
@@ -57,7 +57,7 @@ pub struct Declared<T: Declaration> {
     /// By name.
     pub items: BTreeMap<String, Placed<T>>,
     drafts: BTreeMap<String, Placed<T::Draft>>,
-    /// As they were written, under keys that are valid TOML.
+    /// The values as written, under keys that are valid TOML.
     inputs: BTreeMap<String, Input>,
 }
 

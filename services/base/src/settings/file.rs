@@ -10,7 +10,7 @@ use super::{ConfigError, Entry, Input, Table, check_key_length};
 
 /// Room for 65,536 peers of two keys each, and for everything else.
 const MAX_KEYS: usize = 250_000;
-/// The parser takes a kilobyte for each, which two bytes of a dotted key can ask for.
+/// The parser allocates a kilobyte per table, and two bytes of a dotted key can create one.
 const MAX_TABLES: usize = 400_000;
 /// The toml crate's limit on a key's parts and on nested values. Its error does not give it.
 const MAX_DEPTH: usize = 80;

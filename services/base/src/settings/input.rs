@@ -39,7 +39,7 @@ impl From<&str> for Input {
     }
 }
 
-/// As it would be written in the file.
+/// Formats the value as TOML.
 impl Display for Input {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -59,7 +59,7 @@ impl Display for Input {
     }
 }
 
-/// A TOML string on one line. The toml crate would leave in it much that a terminal obeys.
+/// A one-line TOML string. The toml crate would leave terminal control characters unescaped.
 pub(super) struct Quoted<'a>(pub(super) &'a str);
 
 impl Display for Quoted<'_> {

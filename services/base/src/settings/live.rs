@@ -31,7 +31,7 @@ impl<S: Send + Sync + 'static> Publisher<S> {
         self.changes.send_replace(());
     }
 
-    /// Publishes `new` unless other settings have been published since `old`. Says whether it did.
+    /// Publishes `new` only if `old` is still current. Returns whether it did.
     pub fn replace(&self, old: &Arc<S>, new: S) -> bool {
         let mut current = self.current.lock();
         let is_current = Arc::ptr_eq(&current, old);

@@ -31,9 +31,9 @@ pub use self::{
     suggest::{nearest, unknown_key},
 };
 
-/// Of a dotted key. A peer's name has up to 253.
+/// The limit for a dotted key. A peer's name has up to 253 bytes.
 const MAX_KEY_BYTES: usize = 512;
-/// Of one setting in the output of `--check`.
+/// The limit for one setting in the output of `--check`.
 pub const MAX_PRINTED_BYTES: usize = 64 << 10;
 
 /// Where a value came from.
@@ -93,7 +93,7 @@ impl Sources {
         Self { flags: flags.collect(), ..Self::default() }
     }
 
-    /// A bad value is an error even where it is overridden.
+    /// Loads the settings. A bad value is an error even if overridden.
     pub fn load<S: Group>(&self) -> Result<S, ConfigError> {
         let mut settings =
             S::defaults().map_err(|problem| ConfigError::new("the defaults", problem))?;
@@ -157,7 +157,7 @@ pub fn print(settings: &impl Group) -> String {
             Source::Environment => variable_for(key),
             Source::Flag => "flag".into(),
         };
-        // A line that is cut is not valid TOML, so it cannot be taken for the whole value.
+        // A clipped line is invalid TOML, so it cannot be mistaken for the whole value.
         format!("{:<48} # {source}\n", clip(format!("{key} = {input}"), MAX_PRINTED_BYTES))
     };
     settings.rows().into_iter().map(line).collect()

@@ -6,13 +6,13 @@ use weft_client::text_file;
 
 use super::*;
 
-/// `cp` and editors write a file in place, so it is read only once it has been still this long.
+/// `cp` and editors write in place, so a file must be unchanged this long before it is used.
 const SETTLE_TIME: Duration = Duration::from_millis(100);
 
 const MAX_READINGS: usize = 50;
 
-/// Gives what `load` made of files while they did not change. They are `filled`, none of which
-/// may be empty, until `load` names the ones that it read.
+/// Repeats `load` until its files do not change around it. The watched files start as `filled`, none of which
+/// may be empty, and `load` replaces them with those it read.
 pub fn once_settled<T>(
     filled: &[PathBuf],
     mut load: impl FnMut(&mut Vec<PathBuf>) -> T,

@@ -15,7 +15,7 @@ pub fn nearest<T: AsRef<str>>(word: &str, known: impl IntoIterator<Item = T>) ->
     near.min_by_key(distance).filter(|known| distance(known) <= MAX_TYPOS)
 }
 
-/// The key that `unknown` means: a few typos away, or short of its table or of a part of its name.
+/// The key that `unknown` likely means: a few typos away, or missing its table or part of its name.
 pub(super) fn closest_key(unknown: &str, keys: &[&'static str]) -> Option<&'static str> {
     const MAX_TYPOS: usize = 3;
     let unknown = unknown.to_ascii_lowercase();
@@ -35,7 +35,7 @@ pub(super) fn closest_key(unknown: &str, keys: &[&'static str]) -> Option<&'stat
     })
 }
 
-/// A notice for a variable that is nearly a setting's.
+/// A notice for a variable whose name is close to a setting's.
 pub(super) fn misspelt_variable(name: &OsStr, keys: &[&str]) -> Option<String> {
     let name = name.to_str().filter(|name| name.starts_with("WEFT_"))?;
     let meant = nearest(name, keys.iter().map(|key| variable_for(key)))?;
@@ -51,7 +51,7 @@ pub(super) fn with_nearest_table(key: &str, tables: &[Table]) -> Option<String> 
     })
 }
 
-/// The problem with a key that is not among those `known` in its table.
+/// The error for a key that is not among those `known` in its table.
 pub fn unknown_key(key: &str, known: &[&'static str]) -> String {
     // The API's names are longer: `allowed_networks` for `allow`.
     let within = || known.iter().copied().find(|known| key.contains(known));

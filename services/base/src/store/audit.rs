@@ -22,7 +22,7 @@ impl Store {
         transaction: &mut SqliteConnection,
         entries: &[Entry],
     ) -> Result<(), StoreError> {
-        // SQLite reads all of the SELECT before it inserts, so each row counts from the same place.
+        // SQLite runs the whole SELECT before it inserts, so every row sees the same `max(place)`.
         let mut insert = QueryBuilder::<Sqlite>::new(
             "INSERT INTO audit (class, place, caller, record)
              SELECT column1, coalesce((SELECT max(place) FROM audit WHERE class = column1), 0) + column2,

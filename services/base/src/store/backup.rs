@@ -6,7 +6,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{LEAST_ROOM, Store, StoreError, WAIT_LIMIT, open};
 
-/// A whole database, in a file without a name. The next backup waits until it is dropped.
+/// A copy of the database, in an unlinked file. The next backup waits until this is dropped.
 pub struct Backup {
     pub file: File,
     pub length: u64,
@@ -42,7 +42,7 @@ impl Store {
              FROM pragma_page_count, pragma_freelist_count, pragma_page_size",
         );
         let used: u64 = used.fetch_one(&mut *source).await?;
-        // The copy must not take the room that changes need.
+        // The copy must leave disk space for changes.
         let (needed, free) = (used + LEAST_ROOM, self.free_bytes().await?);
         if free < needed {
             return Err(StoreError::NoRoomForBackup { needed, free });

@@ -7,7 +7,7 @@ use sqlx::{Sqlite, SqliteConnection};
 use super::{Store, StoreError, metrics::Write};
 use crate::events::Event;
 
-/// The right to change intent, which [`Store::change`] gives to one task at a time.
+/// Exclusive access for changing intent, from [`Store::change`].
 pub struct Change(pub(super) Store);
 
 impl Change {
@@ -32,7 +32,7 @@ impl Transaction {
         self.commit_all(&[event]).await
     }
 
-    /// The same, for several changes that are made together.
+    /// Like [`Self::commit`], with several events.
     pub async fn commit_all(mut self, events: &[Event]) -> Result<(), StoreError> {
         let audited = crate::audit::current().map(|change| (change.success(), change));
         if let Some((entry, _)) = &audited {

@@ -9,7 +9,7 @@ const SQLITE_BUSY: u32 = 5;
 const SQLITE_CORRUPT: u32 = 11;
 const SQLITE_FULL: u32 = 13;
 const SQLITE_NOTADB: u32 = 26;
-/// The extended code for a log's index that cannot grow.
+/// The extended code for a write-ahead log index that cannot grow.
 const SQLITE_IOERR_SHMSIZE: u32 = 4874;
 
 /// Why a read or a write failed.

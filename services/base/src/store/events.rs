@@ -8,21 +8,21 @@ use tokio::sync::watch;
 use super::{MAX_PRUNED_AT_ONCE, Store, StoreError, time_from_sql, time_to_sql, to_sql};
 use crate::events::Event;
 
-/// An event with its place in the history.
+/// An event with its sequence number.
 #[derive(Debug)]
 pub struct StoredEvent {
     pub sequence: u64,
     pub event: Event,
 }
 
-/// A step of a watcher through the history.
+/// One batch of events for a watcher.
 #[derive(Debug)]
 pub struct Progress {
     /// Oldest first.
     pub events: Vec<StoredEvent>,
     /// How many events, of any subject, were pruned before they could be read.
     pub missed: u64,
-    /// Where the next step starts after.
+    /// The `after` for the next batch.
     pub position: u64,
 }
 

@@ -1,4 +1,4 @@
-//! Tells the log, the events and the health check what ails the database.
+//! Reports database faults to the log, the events and the health check.
 
 use std::{convert::Infallible, sync::atomic::Ordering::Relaxed, time::Duration};
 
@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use super::{LEAST_ROOM, Store, StoreError, inspect, progress::WRITER_TIMEOUT, runs::Ending};
 use crate::{event_kinds, events::Event, health::Health};
 
-/// How often a full disk is asked for its room. Changes do not wait for the answer.
+/// How often a full disk's free space is checked. Changes do not wait for the check.
 const ROOM_INTERVAL: Duration = Duration::from_millis(500);
 const STALLED: &str =
     "the disk of the state folder does not answer, so changes fail and history waits";
@@ -64,7 +64,7 @@ async fn follow_room(store: &Store, health: &Health) -> Infallible {
     let events = &store.0.events;
     let mut is_full = store.0.is_full.subscribe();
     loop {
-        // It fails only without a sender, and the store has one.
+        // This fails only without a sender, and the store has one.
         let _ = is_full.wait_for(|&is_full| is_full).await;
         let began = Instant::now();
         let message = "the disk of the state folder is full, so changes fail and history is lost";
@@ -81,13 +81,13 @@ async fn follow_room(store: &Store, health: &Health) -> Infallible {
             }
         };
         recovery.iter().for_each(|event| events.committed(event));
-        // In case there was no room even for this file.
+        // The full disk may have prevented writing the run file too.
         store.record_run(Ending::Unknown).await;
         health.end_warning("store.full");
     }
 }
 
-/// A restart would end the connections, and then wait for the same disk.
+/// A stall is only a warning: a restart would end the connections, then wait for the same disk.
 async fn follow_writer(store: &Store, health: &Health) -> Infallible {
     let events = &store.0.events;
     loop {
@@ -119,17 +119,17 @@ fn recovered(after: Duration) -> Event {
 }
 
 impl Store {
-    /// What the check of a large database has found since the start.
+    /// The damage that the background check of a large database found, if any.
     pub fn damage(&self) -> Option<&str> {
         self.0.damage.get().map(String::as_str)
     }
 
-    /// Says so while a write is taking far too long.
+    /// A warning, while a write is stalled.
     pub fn stall(&self) -> Option<&'static str> {
         self.0.is_stalled.load(Relaxed).then_some(STALLED)
     }
 
-    /// Checks what the start had no time for, and describes the damage if there is any.
+    /// Checks the history that start-up skipped, and describes any damage.
     async fn check_history(&self) -> Option<String> {
         if !self.0.has_unchecked_history {
             return None;

@@ -1,4 +1,4 @@
-//! Looks a database over before anything writes to it, and leaves its files as they are.
+//! Checks a database before anything writes to it, without changing its files.
 
 use std::{
     fmt::Display,
@@ -16,8 +16,8 @@ use super::{
 };
 use crate::VERSION;
 
-/// The check takes about 2 ms for each MiB, and this holds the default histories. A larger file has
-/// only its intent checked before the start, and the rest while weftd serves.
+/// The check takes about 2 ms per MiB, and the default histories fit in this size. In a larger file, only
+/// intent is checked at start-up, and the rest while weftd serves.
 const MAX_CHECKED_AT_START: u64 = 64 << 20;
 /// The least that SQLite writes to the file at once.
 const PAGE_BYTES: u64 = 4096;
@@ -29,17 +29,17 @@ const WRITE_AHEAD: u8 = 2;
 /// <https://sqlite.org/fileformat.html#wal_file_format>.
 const LOG_HEADER_BYTES: u64 = 32;
 
-/// What a sound database holds. The default stands for one that has yet to be made.
+/// What a healthy database holds. The default describes a new one.
 #[derive(Default)]
 pub(super) struct Contents {
     pub(super) run: u32,
     pub(super) latest_event: u64,
-    /// Whether it has every migration of this version.
+    /// Whether the database has every migration of this version.
     pub(super) is_migrated: bool,
     pub(super) has_unchecked_history: bool,
 }
 
-/// A sound database, with a connection that cannot change it.
+/// A healthy database, with a read-only connection.
 pub(super) struct Inspected {
     pub(super) database: SqliteConnection,
     pub(super) contents: Contents,
@@ -64,15 +64,15 @@ pub(super) async fn inspect(folder: &Path, schema: &Schema) -> anyhow::Result<Op
     Ok(Some(Inspected { database, contents }))
 }
 
-/// A connection that only reads, for a state folder that a daemon may be using. It checks the database
-/// as a start would, and leaves the folder as it is. `None` if there is no database.
+/// Opens a read-only connection in a state folder that a daemon may be using. Checks the database as start-up
+/// does, and changes no file. `None` if there is no database.
 pub async fn peek(folder: &Path, schema: &Schema) -> anyhow::Result<Option<SqliteConnection>> {
     Ok(inspect(folder, schema).await?.map(|inspected| inspected.database))
 }
 
-/// What can be told without SQLite, which would take a stray log for the file's own, or delete it.
+/// Facts about the files, read without SQLite, which would apply or delete a stray log.
 struct Files {
-    /// With links followed, since SQLite keeps the log beside the file itself.
+    /// Symlinks are resolved, since SQLite keeps the log beside the real file.
     path: PathBuf,
     size: u64,
     has_log: bool,
@@ -105,7 +105,7 @@ impl Files {
             );
             return Ok(None);
         };
-        // A log makes up for a page that was being added to the file.
+        // With a log, SQLite can recover a partly written last page.
         if size < PAGE_BYTES || !has_log && size % PAGE_BYTES != 0 {
             return Err(damaged(format_args!("the file ends after {size} bytes")));
         }
@@ -115,7 +115,7 @@ impl Files {
         let header: [u8; JOURNAL_KIND_OFFSET + 2] = first_bytes(&path)?;
         match header[JOURNAL_KIND_OFFSET..] {
             [WRITE_AHEAD, WRITE_AHEAD] => {}
-            // As a backup has it.
+            // A rollback journal, as in a backup.
             [1, 1] => ensure!(
                 !has_log,
                 "{FILE_NAME}-wal is the log of the database that this one replaced; move it away"
@@ -149,7 +149,7 @@ fn first_bytes<const N: usize>(file: &Path) -> io::Result<[u8; N]> {
     File::open(file)?.read_exact(&mut bytes).map(|()| bytes)
 }
 
-/// By its magic number and its page size. SQLite would take any other file for an empty log.
+/// Checks the magic number and page size. SQLite would treat any other file as an empty log.
 fn is_log(header: [u8; 12]) -> bool {
     matches!(header, [0x37, 0x7f, 0x06, 0x82 | 0x83, ..])
         && header.ends_with(&(PAGE_BYTES as u32).to_be_bytes())
@@ -176,7 +176,7 @@ pub(super) async fn check_all(database: &mut SqliteConnection) -> anyhow::Result
     verdict(sqlx::query_scalar("PRAGMA quick_check(1)").fetch_one(database).await)
 }
 
-/// Also holds each index to its table, which would take too long for the history.
+/// Also checks each index against its table, which would take too long for the history.
 async fn check_intent(database: &mut SqliteConnection, schema: &Schema) -> anyhow::Result<()> {
     let fault = sqlx::query_scalar(
         "SELECT coalesce((
@@ -219,7 +219,7 @@ async fn read(database: &mut SqliteConnection, schema: &Schema) -> anyhow::Resul
     Ok(Contents { run, latest_event, is_migrated, has_unchecked_history: false })
 }
 
-/// These queries suit any database of weft's, so one that they do not suit is at fault.
+/// These queries work on any weft database, so an SQL error means damage.
 fn explain(error: sqlx::Error) -> anyhow::Error {
     const SQLITE_ERROR: &str = "1";
     match &error {

@@ -1,4 +1,4 @@
-//! The database's series: how its writes go, and how much room it has.
+//! The database's metrics: writes, size and free space.
 
 use std::{path::Path, time::Instant};
 
@@ -45,7 +45,7 @@ impl Writes {
     }
 }
 
-/// A write under way. Dropping it counts a failure, whichever of its statements was at fault.
+/// A write in progress. Dropping it counts a failure, whichever statement failed.
 pub(super) struct Write {
     began: Instant,
     seconds: Histogram,

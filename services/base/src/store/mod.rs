@@ -55,14 +55,13 @@ pub use self::{
 };
 
 pub const FILE_NAME: &str = "weft.db";
-/// A disk with less counts as full. SQLite's log alone grows to 4 MiB between checkpoints.
+/// A disk with less free space counts as full. SQLite's log alone grows to 4 MiB between checkpoints.
 pub const LEAST_ROOM: u64 = 8 << 20;
-/// How long anything waits for its turn at the database: less than weftctl waits for the answer.
+/// The longest wait for the database. It is shorter than weftctl's timeout.
 const WAIT_LIMIT: Duration = Duration::from_secs(20);
 /// How long a write waits for another program's lock.
 const LOCK_WAIT: Duration = Duration::from_secs(5);
-/// After a history's limit is lowered a long way, each commit removes this much of the excess, so that no
-/// single one holds the database for long.
+/// The most rows that one commit prunes, so that lowering a history limit does not block the database.
 pub const MAX_PRUNED_AT_ONCE: u64 = 10_000;
 pub const HISTORY_ROWS: RangeInclusive<u32> = 1..=100_000_000;
 /// The most rows of history in one commit. A change waits for the commit that is under way.
@@ -81,7 +80,7 @@ crate::settings! {
 /// What a service adds to the tables of events and audit records, which are migrations 1 and 7.
 pub struct Schema {
     pub migrations: Migrator,
-    /// Its tables of history, which are too large to check against their indexes at each start.
+    /// The service's history tables, which are too large to check against their indexes at each start.
     pub history: &'static [&'static str],
     /// Runs on the copy that a backup makes.
     pub after_backup: &'static str,
@@ -103,14 +102,14 @@ struct Shared {
     closing: CancellationToken,
     latest_event: watch::Sender<u64>,
     run: u32,
-    /// After a start on a full disk, until the first write.
+    /// Set after a start on a full disk, until the first write.
     run_is_unsaved: AtomicBool,
-    /// The run before this one, if it did not close the database.
+    /// The previous run, if it did not close the database.
     unclean_run: Option<u32>,
     has_unchecked_history: bool,
-    /// Once it is set, nothing is written.
+    /// Once this is set, nothing is written.
     damage: OnceLock<String>,
-    /// From a write that found no room, until the disk has some.
+    /// Set when a write finds the disk full, until there is space again.
     is_full: watch::Sender<bool>,
     is_stalled: AtomicBool,
     folder: PathBuf,
@@ -121,7 +120,7 @@ struct Shared {
 }
 
 impl Store {
-    /// Which start of a daemon in this state folder this is, from 1. No two starts share a number.
+    /// This start's number in the state folder, from 1. No two starts share one.
     pub fn run(&self) -> u32 {
         self.0.run
     }
@@ -169,7 +168,7 @@ impl Store {
     pub async fn close(&self) {
         self.0.closing.cancel();
         let _turn = self.0.turn.lock().await;
-        // The last connection to close folds the log into the file, which only the writer can do.
+        // The writer closes last, since the last connection checkpoints the log and readers cannot.
         self.0.long_reads.close();
         self.0.long_reads.wait().await;
         self.0.readers.close().await;
@@ -191,7 +190,7 @@ impl Store {
         Ok(&self.0.writer)
     }
 
-    /// Exports the series of one `kind` of write from now on, before its first.
+    /// Exports the metrics for a `kind` of write before the first one happens.
     pub fn expect_writes(&self, kind: &'static str) {
         self.0.writes.begin(kind).abandon();
     }
@@ -254,8 +253,7 @@ pub fn to_sql(number: u64) -> i64 {
     number.try_into().unwrap_or(i64::MAX)
 }
 
-/// Whether to keep an insert of so many rows prepared. Each size is another statement, and all of
-/// them would crowd the cache.
+/// Whether to cache the prepared insert for this row count. Caching every count would fill the cache.
 pub fn is_common(rows: usize) -> bool {
     rows == 1 || rows == MAX_BATCH
 }

@@ -23,13 +23,13 @@ use super::{
 };
 use crate::{events::Events, settings::Live, telemetry::Metrics};
 
-/// For files on their way to being a database or a backup. Each start empties it.
+/// Holds a new database or a backup while it is written. Each start empties it.
 const SCRATCH_FOLDER: &str = "weft.tmp";
-/// Each is a thread with a page cache. They are opened when first needed.
+/// Each reader is a thread with a page cache, opened on demand.
 const MAX_READERS: u32 = 4;
 /// The log outgrows its usual 4 MiB during a long read, and is then cut back to this.
 const MAX_IDLE_LOG_BYTES: u32 = 8 << 20;
-/// Ample for the file that holds the log's index, without which not even a read works.
+/// Enough for the log's index file, without which even reads fail.
 const ROOM_FOR_LOG_INDEX: u64 = 1 << 20;
 
 impl Store {
@@ -109,7 +109,7 @@ async fn open(
 /// The file gets its name only once it has its header, so an empty one is always damage.
 async fn create(folder: &Path) -> Result<(), StoreError> {
     let path = folder.join(FILE_NAME);
-    // A rename would replace a link, whose database may be on a disk that is not mounted yet.
+    // A rename would replace a symlink, whose target may be on a disk that is not mounted yet.
     let is_link = fs::read_link(&path).await.is_ok();
     let draft = if is_link { path.clone() } else { scratch_file(folder).await? };
     let options = options(&draft).create_if_missing(true).journal_mode(SqliteJournalMode::Wal);

@@ -1,4 +1,4 @@
-//! Tells a writer that is stuck from one that is busy, or whose writes fail.
+//! Detects a stuck writer, as opposed to a busy or failing one.
 
 use std::{future::ready, time::Duration};
 
@@ -10,7 +10,7 @@ use super::Store;
 
 /// Three times as long as a write waits for another program's lock.
 pub(super) const WRITER_TIMEOUT: Duration = Duration::from_secs(15);
-/// The pool says when the writer begins, but not when it is free again.
+/// The writer is polled, since the pool reports only when it is acquired.
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Changes whenever the writer begins a piece of work.
@@ -32,17 +32,17 @@ impl Progress {
 }
 
 impl Store {
-    /// Waits until the writer has been at one piece of work for too long. An idle one costs nothing.
+    /// Waits until one write has taken too long. Does not poll while the writer is idle.
     pub(super) async fn writer_stalls(&self) {
         let mut begun = self.0.progress.0.subscribe();
         loop {
             let is_slow = !self.writer_gets_on(&mut begun, WRITER_TIMEOUT).await;
-            // A second look, since the first may have fallen just as a write began.
+            // Check again, since a write may have begun just before the first check.
             if is_slow && !self.writer_gets_on(&mut begun, LOOK_INTERVAL).await {
                 return;
             }
             if !self.is_writing() {
-                // It fails only without a sender, and the store has one.
+                // This fails only without a sender, and the store has one.
                 let _ = begun.changed().await;
             }
         }
@@ -53,7 +53,7 @@ impl Store {
         while !self.writer_gets_on(&mut begun, LOOK_INTERVAL).await {}
     }
 
-    /// Whether it begins other work `within` that time, or is free by then.
+    /// Whether the writer begins other work `within` that time, or is idle by then.
     async fn writer_gets_on(&self, begun: &mut watch::Receiver<()>, within: Duration) -> bool {
         timeout(within, begun.changed()).await.is_ok() || !self.is_writing()
     }

@@ -1,6 +1,6 @@
 //! The latest run's number and how it ended, in a file beside the database.
 //!
-//! The file is rewritten in place, which takes no room. So run numbers, and with them ids, stay
+//! The file is rewritten in place, which needs no free space. So run numbers, and ids with them, stay
 //! unique on a full disk and after a backup is restored.
 
 use std::{
@@ -19,15 +19,15 @@ pub(super) struct Run {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Ending {
-    /// It has not ended, or had no chance to say so.
+    /// The run is still going, or could not record its end.
     Unknown,
     Stopped,
-    /// It found damage, so the next start checks the whole database first.
+    /// The run found damage, so the next start checks the whole database first.
     Damaged,
 }
 
 impl Ending {
-    /// All are of one length, so that each overwrites the last.
+    /// The words have equal length, so that each overwrites the last.
     fn word(self) -> &'static str {
         match self {
             Self::Unknown => "running",
@@ -44,7 +44,7 @@ pub(super) fn last(folder: &Path) -> Option<Run> {
     Some(Run { number: number.parse().ok()?, ending: endings.find(|it| it.word() == word)? })
 }
 
-/// The database has the number too, so a failure stops nothing.
+/// A failure is only logged, since the database has the number too.
 pub(super) async fn record(folder: &Path, Run { number, ending }: Run) {
     let path = folder.join(FILE_NAME);
     let write = tokio::task::spawn_blocking(move || {

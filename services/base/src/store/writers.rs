@@ -71,7 +71,7 @@ async fn write_audit(
     }
 }
 
-/// Keeps a storm of connects from costing a sync each.
+/// Batches audit records, so that a burst of connects does not cost a sync each.
 const BATCH_INTERVAL: Duration = Duration::from_millis(100);
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! The descriptors that systemd passes: its socket units' listeners, and what the last weftd stored.
 //!
-//! The settings say what is served, and a listener only takes the place of binding its address. So
-//! a socket unit cannot get round a rule about addresses, such as that gRPC beyond loopback has TLS.
+//! The settings decide what is served, and an inherited listener only replaces the bind. So a socket unit
+//! cannot bypass a rule about addresses, such as that gRPC beyond loopback needs TLS.
 
 use std::{
     collections::HashMap,
@@ -18,19 +18,19 @@ use nix::{
     sys::socket::{getsockopt, sockopt::AcceptConn},
 };
 
-/// Each is taken by the part that serves it.
+/// Inherited descriptors. Each is taken by the part that serves it.
 #[derive(Default)]
 pub struct Inherited {
     unix: Vec<(PathBuf, UnixListener)>,
     tcp: Vec<(SocketAddr, TcpListener)>,
-    /// Of the unix sockets, by name.
+    /// The unix sockets' paths, by name.
     paths: HashMap<String, PathBuf>,
     stored: Vec<OwnedFd>,
 }
 
 impl Inherited {
-    /// `stored_name` is that of the connections in the descriptor store. This changes the environment,
-    /// so it must run before any thread starts.
+    /// `stored_name` names the connections in the descriptor store. This changes the environment, so it must
+    /// run before any thread starts.
     pub fn from_environment(stored_name: &str) -> anyhow::Result<Self> {
         let names = env::var("LISTEN_FDNAMES").unwrap_or_default();
         let (mut names, mut passed) = (names.split(':'), ListenFd::from_env());
@@ -97,7 +97,7 @@ impl Inherited {
         }
     }
 
-    /// The clients of a listener that nobody took would wait for ever.
+    /// Fails if a listener was not taken, since its clients would wait for ever.
     pub fn require_all_served(self) -> anyhow::Result<()> {
         let unix = self.unix.iter().map(|(path, _)| format!("unix:{}", path.display()));
         let mut left = unix.chain(self.tcp.iter().map(|(address, _)| address.to_string()));

@@ -16,20 +16,20 @@ pub use self::{inherited::Inherited, watchdog::feed_watchdog};
 /// A message to systemd blocks while its queue is full.
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// It is kept, or running out of descriptors would starve the watchdog.
+/// Kept open, so that the watchdog is still fed when descriptors run out.
 static SOCKET: LazyLock<io::Result<UnixDatagram>> = LazyLock::new(UnixDatagram::unbound);
 
 pub fn is_listening() -> bool {
     env::var_os("NOTIFY_SOCKET").is_some()
 }
 
-/// Ends a start or a reload. `systemctl status` shows `status`.
+/// Reports the end of a start or a reload. `systemctl status` shows `status`.
 pub async fn ready(status: &str) {
     notify(vec![Ready], Some(status)).await;
 }
 
 pub async fn reloading() {
-    // Type=notify-reload tells this reload from an earlier one by the time.
+    // Type=notify-reload needs the time to distinguish this reload from an earlier one.
     let states = [Reloading].into_iter().chain(NotifyState::monotonic_usec_now());
     notify(states.collect(), Some("reading the settings")).await;
 }

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use super::notify;
 use crate::health::Health;
 
-/// So that one slow check does not get the daemon killed.
+/// Several, so that one slow check does not get the daemon killed.
 const CHECKS_PER_LIMIT: u32 = 4;
 
 /// What one check has to tell systemd.

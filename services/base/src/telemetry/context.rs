@@ -1,4 +1,4 @@
-//! The trace that the running code works for, which its lines in the log name.
+//! The current task's trace context, which its log lines include.
 
 use weft_protocol::TraceContext;
 

@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Settings, variables::Variables};
 use crate::{VERSION, settings::Source};
 
-/// Holds a launch storm's spans. It takes memory only as it fills.
+/// Holds a launch storm's spans. Memory is allocated only as the queue fills.
 const MAX_QUEUED: usize = 32_768;
 /// Keeps a request well under the 4 MiB that collectors accept.
 const MAX_BATCH: usize = 1024;
@@ -38,7 +38,7 @@ struct Batching {
 }
 
 impl Exporter {
-    /// Gives the queue for spans, if there is a collector.
+    /// Returns the span queue, if there is a collector.
     pub(super) fn start(
         settings: &Settings,
         node_name: &str,
@@ -102,7 +102,7 @@ fn resource(node_name: &str, variables: &Variables) -> Resource {
         KeyValue::new("host.name", node_name.to_owned()),
     ];
     let name = variables.text("OTEL_SERVICE_NAME");
-    // Each overrides those before it.
+    // Later sources override earlier ones.
     Resource::builder_empty()
         .with_attributes(own)
         .with_detector(Box::new(TelemetryResourceDetector))

@@ -1,5 +1,4 @@
-//! The log, on standard error. A thread of its own writes it, so that a reader that stops reading
-//! costs lines and holds nothing else up.
+//! The log, on standard error. It has its own thread, so a stalled reader loses lines but blocks nothing.
 
 use std::{
     env,
@@ -65,7 +64,7 @@ impl Log {
         let lines = fmt::layer()
             .with_writer(self.writer.clone())
             .with_target(false)
-            // Those would go straight to standard error.
+            // Internal errors would go straight to standard error.
             .log_internal_errors(false);
         let lines = match settings.log_format.value {
             LogFormat::Text => lines.with_ansi(colour).boxed(),
@@ -84,16 +83,16 @@ impl Log {
         });
     }
 
-    /// Gives what is queued a moment to be written.
+    /// Flushes queued lines, for at most `FLUSH_TIMEOUT`.
     pub fn finish(self) {
-        // The guard prints a complaint if the queue is full, which can block as the log does.
+        // Drop the guard on another thread: it prints an error if the queue is full, which can block.
         let (flushed, wait) = mpsc::channel::<()>();
         let _ = thread::Builder::new().spawn(move || drop((self.flush, flushed)));
         let _ = wait.recv_timeout(FLUSH_TIMEOUT);
     }
 }
 
-/// Libraries get no further than warnings, except at `trace`.
+/// Libraries log only warnings and errors, except at `trace`.
 fn targets(settings: &Settings) -> Targets {
     let level = settings.log_level.value;
     let libraries = if level == Level::TRACE { Level::DEBUG } else { level.min(Level::WARN) };

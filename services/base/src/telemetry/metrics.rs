@@ -16,9 +16,9 @@ use tokio::time::timeout;
 
 use crate::{VERSION, sampler::Sampler};
 
-/// Half of Prometheus's default timeout, so that a stuck engine costs only its own series.
+/// Half of Prometheus's default timeout, so that a stuck source loses only its own series.
 const SOURCE_TIMEOUT: Duration = Duration::from_secs(5);
-/// A disk that is slower than this costs only its own series.
+/// A blocking source that is slower than this loses only its own series.
 const BLOCKING_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
@@ -98,7 +98,7 @@ impl Metrics {
         self.register(all)
     }
 
-    /// They have the same buckets as the engines' histograms.
+    /// Uses the same buckets as [`Histogram`].
     pub fn histograms<const N: usize>(
         &self,
         metric: Metric<Histogram, N>,

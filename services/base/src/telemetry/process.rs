@@ -1,4 +1,4 @@
-//! The series of the process itself.
+//! The process's own metrics.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

@@ -9,7 +9,7 @@ use crate::settings::{Live, Setting, Source, parse};
 #[derive(Clone, Copy)]
 struct Rule {
     follows_parent: bool,
-    /// `None` takes it from `OTEL_TRACES_SAMPLER_ARG`.
+    /// `None` takes the ratio from `OTEL_TRACES_SAMPLER_ARG`.
     ratio: Option<f64>,
 }
 
@@ -37,8 +37,8 @@ impl Sampling {
         Self { settings, standard }
     }
 
-    /// `parent` is the decision that came with the trace, if it began elsewhere. The ratio goes by
-    /// the trace's id, so nodes that have the same one agree.
+    /// `parent` is the decision that came with the trace, if it began elsewhere. Ratio sampling uses the
+    /// trace id, so nodes with the same ratio agree.
     pub(super) fn keeps(&self, trace_id: [u8; 16], parent: Option<bool>) -> bool {
         let settings = self.settings.get();
         let follows = self.standard.map(|rule| rule.follows_parent);
@@ -71,7 +71,7 @@ pub(super) mod tests {
         Sampling::new(Live::fixed(Sources::of_flags(set).load().unwrap()), &variables(standard))
     }
 
-    /// Of a hundred evenly spread ids: those that begin here, that come sampled, and that do not.
+    /// How many of 100 evenly spread ids are kept: with no parent, a sampled one and an unsampled one.
     fn kept(sampling: &Sampling) -> [usize; 3] {
         let ids = || (0..100).map(|n| u128::from(u64::MAX / 200 * (2 * n + 1)).to_be_bytes());
         [None, Some(true), Some(false)]

@@ -1,6 +1,6 @@
 //! Spans, sent to an OTLP collector when there is one.
 //!
-//! The engines report what happened with its times, so a span is made whole, after the fact.
+//! The dataplane reports timings afterwards, so each span is built once it has ended.
 
 use std::{borrow::Cow, time::SystemTime};
 
@@ -21,14 +21,14 @@ metrics! {
     SPANS_DROPPED: counter "weft_spans_dropped_total" [];
 }
 
-/// Something that has finished, with the steps that it was made of.
+/// A finished operation, with its steps as children.
 pub struct Span {
     pub name: Cow<'static, str>,
     pub kind: SpanKind,
     pub start: SystemTime,
     pub end: SystemTime,
     pub attributes: Vec<KeyValue>,
-    /// Why it failed, if it did.
+    /// The error, if the operation failed.
     pub error: Option<String>,
     pub children: Vec<Span>,
 }
@@ -84,9 +84,8 @@ impl Tracer {
         }
     }
 
-    /// Names a span before it ends, so that others can have it as their parent. One that is not
-    /// sampled has a name too, which tells other nodes to leave its trace out. `None` when tracing
-    /// is off.
+    /// Allocates a span's id before it ends, so that it can be a parent. An unsampled span gets an id too,
+    /// which tells other nodes not to record its trace. `None` when tracing is off.
     pub fn reserve(&self, parent: Option<TraceContext>) -> Option<TraceContext> {
         self.is_on().then(|| {
             let new_trace = || RandomIdGenerator::default().new_trace_id().to_bytes();
@@ -135,7 +134,7 @@ fn new_span_id() -> [u8; 8] {
     RandomIdGenerator::default().new_span_id().to_bytes()
 }
 
-/// As the W3C header has it.
+/// Formats `context` as a W3C `traceparent` header.
 pub fn traceparent(context: TraceContext) -> String {
     let (trace, span) =
         (TraceId::from_bytes(context.trace_id), SpanId::from_bytes(context.span_id));

@@ -1,5 +1,5 @@
-//! OpenTelemetry's standard variables. They are often set for every program on a node, so one that
-//! weftd cannot use gets a warning, as their specification asks, and never stops it.
+//! OpenTelemetry's standard variables. They are often set for a whole node, so an unusable one only causes a
+//! warning, as their specification asks.
 
 use std::{collections::HashMap, env, fmt::Display, ops::RangeInclusive};
 

@@ -10,7 +10,7 @@ use crate::features::{
     ibacm::{self, AcmFiles},
 };
 
-/// Reads the files that a start reads only later, and prints the settings.
+/// Checks the files that start-up reads only later, and prints the settings.
 pub(crate) fn print_settings(
     sources: &Sources,
     settings: &Settings,
@@ -24,7 +24,7 @@ pub(crate) fn print_settings(
         |lines: Vec<String>| String::from_iter(lines.iter().map(|line| format!("# {line}\n")));
     let peers = comments(settings.mesh.describe_peers_file(port)?.into_iter().collect());
     let misspelt = comments(sources.misspelt_variables::<Settings>());
-    // The verdict is the exit status, whether or not anyone reads to the end.
+    // The exit status is the result, so a closed pipe does not matter.
     let _ = write!(io::stdout(), "{misspelt}{}{files}{peers}", print(settings));
     Ok(())
 }

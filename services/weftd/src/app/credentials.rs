@@ -1,5 +1,5 @@
-//! Takes up keys and certificates when their files change. Kubernetes renews a Secret by swapping a
-//! link, and sends no signal.
+//! Reloads keys and certificates when their files change. Kubernetes renews a Secret by swapping a symlink,
+//! and sends no signal.
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
@@ -13,7 +13,7 @@ use weft_client::text_file;
 
 use super::{DaemonEvent, settings::Settings};
 
-/// Files are taken up once two readings this far apart agree, and so not while half written.
+/// Files are loaded once two reads this far apart agree, so never while half written.
 const INTERVAL: Duration = Duration::from_secs(1);
 
 /// Files that change together.
@@ -55,7 +55,7 @@ async fn follow(files: FileSet, publisher: Publisher<Settings>, events: Events) 
         tokio::select! {
             _ = live.reloaded() => {}
             new = files.renewed(&running, &events) => {
-                // A SIGHUP that came between has the last word.
+                // A concurrent SIGHUP wins.
                 if publisher.replace(&running, new) {
                     let message = format!("the {} changed, and the new ones are in use", files.name);
                     events.record(DaemonEvent::CredentialsReloaded, "", message);
@@ -66,7 +66,7 @@ async fn follow(files: FileSet, publisher: Publisher<Settings>, events: Events) 
 }
 
 impl FileSet {
-    /// Waits until the files are good, and differ from those of `running`.
+    /// Waits until the files are valid, and differ from those of `running`.
     async fn renewed(self, running: &Arc<Settings>, events: &Events) -> Settings {
         let paths: Arc<[PathBuf]> = (self.paths)(running).into();
         if paths.is_empty() {

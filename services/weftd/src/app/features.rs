@@ -55,7 +55,7 @@ pub(super) struct Claimed {
     pub(super) names: Names,
 }
 
-/// Gives the features in the order of the status page. ibacm's server stops before them.
+/// Returns the features in status page order, and ibacm's server, which stops before them.
 pub(super) async fn start(
     context: &Context,
     live: &Live<Settings>,
@@ -68,7 +68,7 @@ pub(super) async fn start(
 
     let (sa, paths_feature) =
         Paths::start(context, live.part(|it| &it.paths), names.clone(), has_page).await?;
-    // Only now: ibsim's preload does not survive a scrape that starts it while the SA does.
+    // After the SA: ibsim's preload library fails if a scrape and the SA initialise it at once.
     let (ports, ports_feature) = Ports::start(&context.metrics, sysfs.clone());
     let acm =
         ibacm::Acm::start(context, live.part(|it| &it.ibacm), &sa, names, acm_sockets).await?;

@@ -114,7 +114,7 @@ impl Flags {
         }
         self.manual.then(|| {
             clap_mangen::Man::new(Self::command()).render(&mut text)?;
-            // Filling would run the examples' lines together.
+            // `.nf` keeps roff from joining the examples' lines.
             Ok(String::from_utf8_lossy(&text).replace(".SH EXTRA\n", ".SH NOTES\n.nf\n"))
         })
     }

@@ -1,4 +1,4 @@
-//! Gives the memory of a burst back to the node's jobs, which glibc does only for the heap's end.
+//! Returns freed memory to the system after a burst. glibc itself trims only the top of the heap.
 
 use std::time::Duration;
 
@@ -6,12 +6,12 @@ use tokio::time::sleep;
 use weft_host::process::cpu_time;
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// An interval that took less processor time is quiet.
+/// An interval with less CPU time than this is quiet.
 const BUSY: Duration = Duration::from_millis(100);
-/// Less than this since the last release has freed little.
+/// The CPU time since the last release that makes another worthwhile.
 const WORK: Duration = Duration::from_millis(10);
 
-/// A release holds up whoever allocates, so it waits for a quiet moment after some work.
+/// A release blocks allocations, so it waits for a quiet interval after some work.
 pub(crate) async fn release_when_quiet() {
     let mut at_release = Duration::ZERO;
     loop {

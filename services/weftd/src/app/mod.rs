@@ -42,9 +42,9 @@ use crate::{
     schema::SCHEMA,
 };
 
-/// Comes on top of `shutdown.timeout`, so that history is saved even after a drain that ran late.
+/// Added to `shutdown.timeout`, so that history is saved even after a late drain.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
-/// The features' part of that. The rest is for the last events.
+/// The features' share of `FLUSH_TIMEOUT`. The rest is for the last events.
 const FINISH_TIMEOUT: Duration = Duration::from_secs(4);
 
 const DAEMON_REFERENCE: Reference =
@@ -84,7 +84,7 @@ pub(crate) async fn run(
     }
     process::raise_file_limit();
 
-    // Whatever another process may hold is claimed before anything is changed.
+    // Take the lock and the sockets before changing anything, since another process may hold them.
     let _lock = process::lock_state_folder(folder)?;
     let sockets = grpc::Sockets::bind(&settings.access.grpc_listen.value, &mut inherited).await?;
     telemetry::process::export(&metrics);
@@ -165,7 +165,7 @@ pub(crate) async fn run(
         _ = stop_signals.next() => (Severity::Warning, ", cutting the drain short on a second signal"),
     };
 
-    // The last connections' spans come of this too, so the exporter has to outlast it.
+    // Finishing emits the last connections' spans, so the exporter stops after it.
     let deadline = Instant::now() + FLUSH_TIMEOUT;
     if timeout(FINISH_TIMEOUT, join_all(take(&mut features, |it| &mut it.finish))).await.is_err() {
         let message = "the last connections to end could not be stored in time";

@@ -21,7 +21,7 @@ pub(super) struct Reloader {
     pub(super) sources: Sources,
     pub(super) publisher: Publisher<Settings>,
     pub(super) directory: Directory,
-    /// Those of ibacm's files that held something when they were last read.
+    /// ibacm's files that were not empty when last read.
     pub(super) filled: Vec<PathBuf>,
     /// Each waits until a feature has applied the new settings.
     pub(super) applied: Vec<Hook<()>>,
@@ -45,7 +45,7 @@ impl Reloader {
         }
     }
 
-    /// Describes the change.
+    /// Reloads, and describes what changed.
     async fn reload(&mut self) -> Result<(Severity, String), ConfigError> {
         let (sources, filled) = (self.sources.clone(), self.filled.clone());
         let loaded = spawn_blocking(move || load_settled(&sources, filled)).await;
@@ -59,7 +59,7 @@ impl Reloader {
         new.access.refuse_tls_change(&running.access)?;
         let read = if new.ibacm.names_acm_files() { " and ibacm's files," } else { "" };
         let description = describe(read, &running.adopt(new));
-        // The keys would go at once, while a new address or consent waits for a restart.
+        // Check again: removing the keys applies at once, but a new address or opt-in waits for a restart.
         running.check()?;
 
         self.filled.clone_from(&files.filled);
@@ -70,7 +70,7 @@ impl Reloader {
     }
 }
 
-/// `filled` are ibacm's files that held something. One that was always empty may stay so.
+/// `filled` are ibacm's files that were not empty. A file that was always empty may stay so.
 fn load_settled(
     sources: &Sources,
     mut filled: Vec<PathBuf>,

@@ -18,7 +18,7 @@ use weft_base::{
 
 use super::errors::WorkerReason;
 
-/// The most threads that a silent name server can hold.
+/// The most threads that an unresponsive name server can block.
 const MAX_LOOKUPS: usize = 16;
 
 static RESOLVER: LazyLock<Lookups> = LazyLock::new(|| Lookups::new(MAX_LOOKUPS));
@@ -74,7 +74,7 @@ impl HostAddress {
         }
     }
 
-    /// A name with addresses of both kinds gives its IPv4 one, so that a listener and its clients agree.
+    /// Prefers a name's IPv4 address, so that a listener and its clients agree.
     pub(crate) async fn resolve(&self, field: &str) -> Result<Address, ApiError> {
         let (host, question) = match self {
             Self::Ip(address) => return Ok(address.clone()),

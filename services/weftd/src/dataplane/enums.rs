@@ -7,7 +7,7 @@ use weft::{
 };
 use weft_proto::v1;
 
-/// A library enum that has a twin in the API.
+/// A library enum with a matching proto enum.
 pub(crate) trait ProtoEnum: Copy + PartialEq + 'static {
     type Api: Copy + Default + Into<i32> + 'static;
     const PAIRS: &'static [(Self, Self::Api)];
@@ -28,7 +28,7 @@ pub(crate) trait ProtoEnum: Copy + PartialEq + 'static {
     /// The API's name without its prefix, such as `PEER_LOST`.
     fn name(self) -> &'static str;
 
-    /// The same for a metric or a span, such as `peer_lost`.
+    /// The lower-case name, for a metric or a span, such as `peer_lost`.
     fn label(self) -> String {
         self.name().to_lowercase()
     }

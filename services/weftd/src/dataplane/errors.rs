@@ -101,7 +101,7 @@ pub(crate) fn reused_request_id(made: impl Display) -> ApiError {
     invalid("request_id", format_args!("was already used, with other arguments, for {made}"))
 }
 
-/// For a call whose options are inside its field `parent`.
+/// Converts an error about options nested in the request's field `parent`.
 pub(crate) fn error_within(parent: &str, error: Error) -> ApiError {
     match error {
         Error::Invalid { field, problem } => invalid(&format!("{parent}.{field}"), problem),
@@ -109,7 +109,7 @@ pub(crate) fn error_within(parent: &str, error: Error) -> ApiError {
     }
 }
 
-/// The cause of a connection's end serves as a reason, with a code that depends on the call.
+/// Makes an error reason from a connection's end cause. The code depends on the call.
 pub(crate) fn end_reason(code: Code, cause: v1::EndCause) -> Reason {
     Reason { name: cause.as_str_name().trim_start_matches("END_CAUSE_"), code, cause: "" }
 }

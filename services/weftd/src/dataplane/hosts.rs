@@ -1,4 +1,4 @@
-//! Looks up the hosts that the file names, apart from the passes, which a name server must not hold up.
+//! Resolves the file's host names outside the reconciler's passes, so that DNS cannot block them.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -10,7 +10,7 @@ use weft_base::error::ApiError;
 
 use super::address::HostAddress;
 
-/// After this long, the answers so far are put to use.
+/// After this long, a pass runs with the answers so far.
 const BATCH: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Default)]
@@ -25,7 +25,7 @@ impl Hosts {
         Self { questions: names.cloned().collect(), answers: HashMap::new() }
     }
 
-    /// `None` until it has been looked up.
+    /// `None` until `address` has been looked up.
     pub(crate) fn address(&self, address: &HostAddress) -> Option<Result<Address, ApiError>> {
         match address {
             HostAddress::Ip(address) => Some(Ok(address.clone())),
@@ -37,7 +37,7 @@ impl Hosts {
         !self.questions.is_empty()
     }
 
-    /// One at a time, since each holds one of the runtime's few blocking threads. Cancel safe.
+    /// Resolves one name at a time, since each takes one of the few blocking threads. Cancel safe.
     pub(super) async fn look_up_some(&mut self) {
         let start = Instant::now();
         while let Some(address) = self.questions.front().filter(|_| start.elapsed() < BATCH) {

@@ -1,4 +1,4 @@
-//! Gives the worker the cluster keys that each reload brings.
+//! Passes reloaded cluster keys to the worker.
 
 use std::sync::Arc;
 
@@ -38,7 +38,7 @@ pub(super) async fn follow(
     }
 }
 
-/// Only a warning, since that is how Kubernetes mounts a secret unless told otherwise.
+/// Only a warning, since Kubernetes mounts secrets world-readable by default.
 fn warn_if_public(settings: &Settings, events: &Events) {
     if let Some(file) = settings.messaging_key_file.value.as_ref().filter(|file| file.is_public) {
         let message = format!("every user may read {}; give it mode 0600", file.path.display());

@@ -54,10 +54,10 @@ event_kinds! {
     }
 }
 
-/// How long a client's call waits for the worker to start it, which a busy one does at each turn.
+/// How long a client's call waits for the worker to start it. Even a busy worker starts calls in each loop.
 const START_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// It is cheap to clone.
+/// Cheap to clone.
 #[derive(Clone)]
 pub(crate) struct Dataplane {
     pub(crate) worker: Worker,
@@ -107,7 +107,7 @@ impl Dataplane {
         }));
         let outcome = match timeout(START_TIMEOUT, &mut running).await {
             Ok(outcome) => outcome,
-            // The daemon's own work waits, since a change that is stored must still be applied.
+            // The daemon's own jobs keep waiting, since a stored change must still be applied.
             Err(_) if begun.load(Ordering::Relaxed) || !serving::is_for_client() => running.await,
             Err(_) => {
                 let message = format!("weftd's worker has not answered for {START_TIMEOUT:?}");
@@ -126,8 +126,8 @@ impl Dataplane {
     }
 }
 
-/// A scan stalls on an adapter that hangs. A restart would stall on it too, and take the other
-/// adapters' traffic with it, so that is only a warning.
+/// A port scan stalls on a hung adapter. That is only a warning, since a restart would stall too, and would
+/// interrupt the other adapters' traffic.
 pub(crate) fn stalls() -> Stalls {
     let mut stalls = Stalls::default();
     for helper in Helper::stalled() {

@@ -26,7 +26,7 @@ const LAST_RETRY: Duration = Duration::from_secs(30);
 /// How long a reload waits for its pass, which a stalled database can hold up.
 const PASS_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The listeners, or the peers.
+/// What a reconciler manages: the listeners, or the peers.
 pub(crate) trait Resources: Clone + Send + Sync + 'static {
     type Spec: Declaration;
 
@@ -88,14 +88,14 @@ struct Reconciler<R: Resources> {
     resources: R,
     file: Arc<Declared<R::Spec>>,
     hosts: Arc<Hosts>,
-    /// Each is recorded once for each reading of the file.
+    /// Each problem is recorded once per reload.
     problems: HashSet<Problem>,
-    /// What the latest pass worked from.
+    /// The declarations that the latest pass used.
     passed: watch::Sender<Arc<Declared<R::Spec>>>,
 }
 
-/// Makes a pass, but for what needs a host looked up. Until the daemon stops, it then makes another at
-/// each reload, and whenever `due` is notified. The hook waits for the pass of the last reload.
+/// Runs a first pass, skipping items whose host is unresolved. Then runs another at each reload and whenever
+/// `due` is notified, until shutdown. The hook waits for the latest reload's pass.
 pub(crate) async fn start<R: Resources>(
     context: &Context,
     resources: R,
@@ -163,7 +163,7 @@ impl<R: Resources> Reconciler<R> {
     }
 }
 
-/// The answer to a call that would delete something declared.
+/// The error for deleting something that the file declares.
 pub(crate) fn declared_in_file<T>(
     what: &str,
     name: &str,

@@ -1,4 +1,4 @@
-//! The worker's settings. The cluster's key file is read with them, so a bad one fails a start or a reload whole.
+//! The worker's settings. The key file is read with them, so a bad one fails the start or reload.
 
 use std::{ops::RangeInclusive, os::unix::fs::PermissionsExt, path::PathBuf, time::Duration};
 
@@ -37,12 +37,12 @@ weft_base::settings! {
     }
 }
 
-/// Neither this nor its errors can print a secret.
+/// Neither `Debug` nor parse errors print a secret.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct KeyFile {
     pub(crate) path: PathBuf,
     pub(crate) keys: Keyring,
-    /// Every user of the node may read it.
+    /// Whether the file is world-readable.
     pub(crate) is_public: bool,
 }
 

@@ -11,7 +11,7 @@ const KEYS: &str =
     "# café\n1 0123456789abcdef0123456789abcdef\n2 fedcba9876543210fedcba9876543210\n";
 const PEERS: &str = "# café\ngpu[1-2]\nlogin:9000 # spare\n";
 
-/// What any format must bear.
+/// The variants of a file that every format must accept.
 fn resaved(clean: &str) -> Vec<String> {
     vec![
         format!("\u{feff}{clean}"),
@@ -98,7 +98,7 @@ fn a_value_with_two_meanings_is_refused_with_its_line() {
 #[test]
 fn every_key_is_suggested_for_a_dropped_a_doubled_or_a_swapped_letter() {
     for key in Settings::keys() {
-        // Near its end, where keys of one table differ.
+        // Misspell the end, where the keys of one table differ.
         let (start, end) = key.split_at(key.len() - 2);
         let (first, last) = end.split_at(1);
         for end in [last.to_owned(), format!("{end}{last}"), format!("{last}{first}")] {

@@ -1,4 +1,4 @@
-//! Hands a client bytes that cost nothing to fetch again, and lets go of them if it does not read.
+//! Streams a payload that can be fetched again, and drops it if the client does not read.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use super::lease::chunks;
 
 const READ_TIMEOUT: Duration = Duration::from_secs(300);
 
-/// `share` is kept for as long as the payload. `item` takes the whole length and a chunk.
+/// Holds `share` as long as the payload. `item` makes a response from the total length and a chunk.
 pub(crate) fn serve<T: Send + 'static>(
     payload: Bytes,
     share: impl Send + 'static,
@@ -19,7 +19,7 @@ pub(crate) fn serve<T: Send + 'static>(
     fed_within(READ_TIMEOUT, move |client| async move {
         let _share = share;
         for chunk in chunks(payload) {
-            // A slice would keep all of the payload.
+            // Copy, since a slice would keep the whole payload alive.
             if client.send(item(length, Bytes::copy_from_slice(&chunk))).await.is_err() {
                 break;
             }

@@ -1,6 +1,6 @@
-//! Leases a message to a client, until the client says that it has it.
+//! Leases a message to a client, until the client acknowledges it.
 //!
-//! A job on the worker holds the claim. If the call is dropped, so is the job, and the message goes back.
+//! A job on the worker holds the claim. Dropping the call drops the job, which requeues the message.
 
 use std::{future::ready, time::Duration};
 
@@ -21,7 +21,7 @@ const DEFAULT_LEASE: Duration = Duration::from_secs(300);
 /// Well under the 4 MiB that gRPC clients accept.
 const CHUNK: usize = 1 << 20;
 
-/// The worker's side. It keeps the time, since a client that does not read stops the stream.
+/// The worker's side of a lease. It runs the timeout, since an unread stream is not polled.
 pub(crate) struct Lease<M> {
     granted: oneshot::Sender<M>,
     acknowledged: oneshot::Receiver<bool>,
@@ -42,7 +42,7 @@ impl<M> Lease<M> {
     }
 }
 
-/// The call's side.
+/// The call's side of a lease.
 pub(crate) struct Receipt {
     job: BoxFuture<'static, Result<(), ApiError>>,
     confirm: oneshot::Sender<bool>,
@@ -61,7 +61,7 @@ impl Receipt {
         self.job.await
     }
 
-    /// The whole of a call that leases one message: its `responses`, and then why it was not consumed.
+    /// The stream of a call that leases one message: `responses`, then an error if it was not consumed.
     pub(crate) fn follow<T: Send + 'static>(
         self,
         responses: impl Iterator<Item = T> + Send + 'static,
@@ -112,7 +112,7 @@ pub(crate) async fn within<T>(
     timeout(wait, claim).await.map_err(late)
 }
 
-/// False if the stream ends without one.
+/// Waits for an acknowledgement. False if the stream ends without one.
 pub(crate) async fn acknowledgement<Item>(
     items: &mut Streaming<Item>,
     acknowledges: fn(&Item) -> bool,
@@ -125,7 +125,7 @@ pub(crate) async fn acknowledgement<Item>(
     false
 }
 
-/// There is always at least one.
+/// Splits `payload` into at least one chunk.
 pub(crate) fn chunks(payload: Bytes) -> impl Iterator<Item = Bytes> {
     let length = payload.len();
     let chunk = move |start| payload.slice(start..length.min(start + CHUNK));

@@ -22,7 +22,7 @@ const BUDGET: usize = 8 * MAX_MESSAGE;
 /// A message up to this size costs about what its call does, so it needs none of the budget.
 const SMALL_MESSAGE: usize = 64 << 10;
 
-/// The budget, with a permit for each byte. It is cheap to clone.
+/// The upload budget, with a permit for each byte. It is cheap to clone.
 #[derive(Clone)]
 pub(crate) struct Uploads(Arc<Semaphore>);
 
@@ -39,7 +39,7 @@ impl Uploads {
         Ok(Upload { bytes, length, _share: share, released })
     }
 
-    /// It does not wait for room, since unread chunks would hold up the other calls on their channel.
+    /// Fails rather than waits, since unread chunks would block the other calls on their channel.
     pub(crate) fn share(&self, length: u64) -> Result<Share, ApiError> {
         if length > MAX_MESSAGE as u64 {
             let problem = format_args!("a payload may have at most {MAX_MESSAGE} bytes");
@@ -57,7 +57,7 @@ impl Uploads {
     }
 }
 
-/// A payload's part of the budget, which goes back when this is dropped.
+/// A payload's part of the budget, returned on drop.
 pub(crate) type Share = Option<OwnedSemaphorePermit>;
 
 /// A payload, which keeps its share of the budget for as long as any part of it is held.

@@ -11,10 +11,10 @@ use weft_base::error::{ApiError, failure};
 use super::{BenchReason, meter::Meter, plan::Plan};
 use crate::features::connections::errors::transfer_error;
 
-/// Messages this far apart have the same bytes. It is more than a window, so that the bytes of
-/// another message cannot pass for an echo.
+/// Payloads repeat after this many messages. That exceeds any window, so another message cannot be mistaken
+/// for an echo.
 const VARIANTS: usize = 2048;
-/// A cache line, so that every message is aligned as its sender would have it.
+/// A cache line, so that payloads are aligned as an application's would be.
 const STRIDE: usize = 64;
 
 /// Gives each message its own bytes, without copying any.
@@ -78,7 +78,7 @@ pub(super) fn wrong_echo(number: u64) -> String {
     format!("what came back for message {number} is not what was sent")
 }
 
-/// One timer for a whole loop costs less than one for each message.
+/// Fails after `plan.timeout` without progress. One timer costs less than one per message.
 pub(super) async fn unless_silent<T>(
     plan: &Plan,
     last_progress: &Cell<Instant>,

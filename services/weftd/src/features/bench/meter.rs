@@ -9,7 +9,7 @@ use histogram::Histogram;
 use weft_base::time::duration_to_proto;
 use weft_proto::v1::{BenchmarkProgress, Percentiles};
 
-/// A phase ends at whichever comes first.
+/// A phase ends at whichever limit comes first.
 #[derive(Clone, Copy)]
 pub(super) struct Limits {
     pub(super) duration: Duration,
@@ -52,7 +52,7 @@ impl Meter {
         }
     }
 
-    /// The number of the next message or connection, while the phase has room for one.
+    /// The number of the next message or connection, or `None` once a limit is reached.
     pub(super) fn admit(&self) -> Option<u64> {
         let number = self.admitted.get();
         (number < self.limits.count && self.latest.get() < self.end)
@@ -65,7 +65,7 @@ impl Meter {
         self.latest.get()
     }
 
-    /// The same, for a message.
+    /// Counts a finished message, and returns the time.
     pub(super) fn count_one(&self) -> Instant {
         self.count_untimed();
         self.tick()
@@ -91,7 +91,7 @@ impl Meter {
     }
 }
 
-/// Durations to three figures. Its memory does not grow with their number.
+/// A fixed-size histogram of durations, accurate to three figures.
 pub(super) struct Durations {
     nanoseconds: RefCell<Histogram>,
     count: Cell<u64>,
@@ -106,7 +106,7 @@ impl Durations {
     }
 
     pub(super) fn record(&self, duration: Duration) {
-        // It refuses only what is far longer than any timeout.
+        // This fails only for a duration far longer than any timeout.
         let _ = self.nanoseconds.borrow_mut().increment(duration.as_nanos() as u64);
         self.count.update(|count| count + 1);
         self.sum.update(|sum| sum + duration);

@@ -1,4 +1,4 @@
-//! Benchmarks against a listener or a peer that echoes. Each runs for as long as its caller stays.
+//! Benchmarks against a listener or a peer that echoes. Cancelling the call stops one.
 
 mod echo;
 mod meter;
@@ -25,7 +25,7 @@ use weft_proto::v1::{RunBenchmarkRequest, RunBenchmarkResponse, run_benchmark_re
 use self::plan::Plan;
 use crate::features::{connections::Connections, messaging::Messaging};
 
-/// They share the worker, so more would only measure each other. A few let one run under another's load.
+/// Benchmarks share the worker, so more would only measure each other. A few allow tests under load.
 const MAX_RUNNING: usize = 4;
 
 pub(crate) const REFERENCE: Reference = Reference {

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::features::connections::errors::transfer_error;
 
-/// Sends until the meter is full, and returns when the peer has it all.
+/// Sends until the meter reaches a limit, and returns when the peer has everything.
 pub(super) async fn stream(
     connection: &Connection,
     plan: &Plan,
@@ -32,7 +32,7 @@ pub(super) async fn stream(
             let Some(sending) = queued.pop_front() else { break };
             sending.await.map_err(failed)?;
             last_progress.set(meter.count_one());
-            // Those that went in the same write share that reading of the clock.
+            // Messages sent in the same write share one clock reading.
             while let Some(sent) = queued.front_mut().and_then(FutureExt::now_or_never) {
                 sent.map_err(failed)?;
                 queued.pop_front();

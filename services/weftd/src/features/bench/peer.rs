@@ -31,16 +31,16 @@ pub(super) struct Conversation<'a> {
     messenger: Messenger,
     plan: &'a Plan,
     peer: &'a str,
-    /// Keeps its echoes apart from those of other benchmarks.
+    /// Separates this benchmark's echoes from those of others.
     tag: u64,
-    /// The one that every message must take.
+    /// The route that every message must take.
     route: Route,
-    /// Unless this is told that every echo has come, late ones are cleared from the inbox.
+    /// Dropping this without a send clears late echoes from the inbox.
     sweeper: oneshot::Sender<()>,
 }
 
 impl<'a> Conversation<'a> {
-    /// Makes sure that the peer echoes, so that one which does not is left a single empty message.
+    /// First checks that the peer echoes, so that one which does not gets only one empty message.
     pub(super) async fn begin(
         node: &Node,
         plan: &'a Plan,
@@ -77,7 +77,7 @@ impl<'a> Conversation<'a> {
         Ok(this)
     }
 
-    /// Sends until the meter is full, and returns when all have come back.
+    /// Sends until the meter reaches a limit, and returns when all echoes are back.
     pub(super) async fn exchange(&self, meter: &Meter) -> Result<(), ApiError> {
         let (plan, last_echo) = (self.plan, Cell::new(Instant::now()));
         let messages = async {
@@ -102,7 +102,7 @@ impl<'a> Conversation<'a> {
         unless_silent(plan, &last_echo, messages, |message| self.no_echo(message)).await
     }
 
-    /// Asks once more which way the echoes go, and gives the result's fields about the peer.
+    /// Checks the echoes' route again, and returns the result's fields about the peer.
     pub(super) async fn end(self) -> Result<BenchmarkResult, ApiError> {
         self.check_route(self.send(self.tag | ASKS_FOR_ROUTE, Bytes::new())?).await?;
         self.check_way_back().await?;

@@ -101,7 +101,7 @@ fn peer(request: &RunBenchmarkRequest, transport: Option<Transport>) -> Result<T
     }
 }
 
-/// A node whose devices are down, or cannot be opened, is still one whose RDMA is to be measured.
+/// Chooses verbs even if the devices are down or cannot be opened, so that the fault shows.
 fn native_transport() -> Transport {
     match weft::ports() {
         Ok(ports) if ports.is_empty() => Transport::Sockets,

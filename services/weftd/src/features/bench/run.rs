@@ -116,7 +116,7 @@ impl Bench {
         }
     }
 
-    /// Does `work` twice: to warm up, and then for the record.
+    /// Runs `work` twice: to warm up, and then to measure.
     async fn measure(
         &self,
         work: impl AsyncFn(&Meter) -> Result<(), ApiError>,
@@ -136,7 +136,7 @@ impl Bench {
     ) -> T {
         let report = async {
             loop {
-                // A caller that is behind can do without this one.
+                // Skip this report if the caller is behind.
                 let _ = self.progress.try_send(progress());
                 sleep(PROGRESS_INTERVAL).await;
             }

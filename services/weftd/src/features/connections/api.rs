@@ -24,9 +24,9 @@ use crate::dataplane::{errors::library_error, fields};
 calls! {
     impl connection_service_server::{ConnectionService, ConnectionServiceServer} for Connections;
 
-    // A connection proves the cluster key to its peer, and carries the caller's bytes.
+    // Needs `data`: a connection uses the cluster key, and carries the caller's bytes.
     create_connection(CreateConnectionRequest) -> CreateConnectionResponse: Data, audit |it| {
-        // It may be a token for the listener's owner.
+        // Private data may hold a token for the listener's owner.
         it.private_data.clear();
         Some(it.address.clone())
     };
@@ -61,7 +61,7 @@ impl Connections {
         let id = create.await?;
         let found = self.with_connection(id, async move |connection| {
             if !request.no_wait {
-                // How it went is read from the description, which a retry may find in the history.
+                // The outcome is read from the record below, which a retry may find in the history.
                 let _ = connection.established().await;
             }
             Ok(connection.info())
@@ -124,7 +124,7 @@ impl Connections {
         filter.has_unread = list.has_unread;
         filter.peer_ip = fields::ip("peer_ip", &list.peer_ip)?;
 
-        // The worker is asked first: what leaves it has long been stored, so nothing falls between the two.
+        // Ask the worker first: it forgets a connection only long after it is stored, so none is missed.
         let (peer_ip, before, limit) = (filter.peer_ip, page.after, page.limit());
         let recent =
             self.dataplane.call(move |node| Ok(node.connections(&filter, before, limit))).await?;

@@ -1,4 +1,4 @@
-//! The library's descriptions, as the API gives them.
+//! Converts the library's connection types to the API's.
 
 use opentelemetry::TraceId;
 use weft::{ConnectionInfo, End, OperationKind, Timing, TransferCounters, Transport};

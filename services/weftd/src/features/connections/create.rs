@@ -1,4 +1,4 @@
-//! What CreateConnection asks for, and whether it has been asked before.
+//! CreateConnection's options, and its retries by `request_id`.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -56,7 +56,7 @@ pub(super) async fn connect_options(
 /// The connections that recent calls made, by their `request_id`.
 #[derive(Default)]
 pub(super) struct Created {
-    /// Each with the digest of its call's arguments.
+    /// Each id has the digest of its call's arguments.
     ids: HashMap<String, (Id, u64)>,
     order: VecDeque<String>,
 }
@@ -87,7 +87,7 @@ impl Created {
     }
 }
 
-/// Covers what shapes the connection, which waiting for it does not.
+/// Hashes the arguments except `no_wait`, which does not affect the connection.
 pub(super) fn digest(request: &CreateConnectionRequest) -> u64 {
     let arguments = CreateConnectionRequest { no_wait: false, ..request.clone() };
     BuildHasherDefault::<DefaultHasher>::new().hash_one(arguments.encode_to_vec())

@@ -39,7 +39,7 @@ reasons! {
     }
 }
 
-/// For someone who asks after a connection's fate, and so needs to know what leaves no record.
+/// The not-found error of ExplainConnection, which lists the cases that leave no record.
 pub(crate) fn unrecorded_connection(id: Id) -> ApiError {
     let message = format_args!(
         "there is no record of a connection {id}. There is none of a request that a listener did \
@@ -49,7 +49,7 @@ pub(crate) fn unrecorded_connection(id: Id) -> ApiError {
     failure(WorkerReason::ConnectionNotFound, message, &[])
 }
 
-/// A connection that was never established.
+/// The error for a connection that was never established.
 pub(crate) fn connect_error(connection: &v1::Connection, end: &v1::ConnectionEnd) -> ApiError {
     let mut message = format!(
         "cannot connect to {} over {}: {}",
@@ -57,7 +57,7 @@ pub(crate) fn connect_error(connection: &v1::Connection, end: &v1::ConnectionEnd
         transport_name(connection.transport),
         end.message
     );
-    // A listener's own words come last, and are the whole answer.
+    // A rejection omits the fallbacks, so that the listener's reason comes last.
     for fallback in connection.fallbacks.iter().filter(|_| end.cause() != v1::EndCause::Rejected) {
         message +=
             &format!(" (and over {}: {})", transport_name(fallback.transport), fallback.message);

@@ -10,7 +10,7 @@ use weft::{Event, Events, Missed, Transport, Worker};
 #[derive(Debug, PartialEq)]
 pub(super) struct Gap {
     pub(super) events: u64,
-    /// How many of those were the ends of connections.
+    /// How many of those events were `ConnectionEnded`.
     pub(super) connections: u64,
 }
 
@@ -26,7 +26,7 @@ pub(super) struct Feed {
 }
 
 impl Feed {
-    /// It must start before the first connection, and runs dry once `ended` is cancelled.
+    /// Call this before the first connection. The feed drains and ends once `ended` is cancelled.
     pub(super) async fn start(
         worker: Worker,
         ended: CancellationToken,
@@ -54,7 +54,7 @@ impl Feed {
         }
     }
 
-    /// Empties the subscription on the worker, where nothing can end before its total is read.
+    /// Drains the subscription on the worker, so that no connection ends before the total is read.
     async fn catch_up(&mut self, mut missed: u64) -> Option<Gap> {
         let mut events = self.events.take()?;
         let job = async move |node: weft::Node| {

@@ -20,9 +20,9 @@ use super::{
     table::{ConnectionTable, EndedConnection},
 };
 
-/// Holds a whole launch's connections ending at once. It takes memory only as it fills.
+/// Holds a whole launch's connections ending at once. Memory is allocated only as the queue fills.
 const MAX_QUEUED: usize = 65_536;
-/// How long a connection waits for others to share its commit. The worker shows it meanwhile.
+/// How long a record waits for others to share its commit. The worker still lists it meanwhile.
 const LINGER: Duration = Duration::from_millis(100);
 
 metrics! {
@@ -36,7 +36,7 @@ enum Queued {
     Emptied(Id),
 }
 
-/// Dropping it lets the writer finish what is queued, and stop.
+/// Dropping this lets the writer task finish the queue, and stop.
 pub(super) struct Writer {
     queue: mpsc::Sender<Queued>,
     /// Says that the open connections may have changed.
@@ -46,7 +46,7 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    /// First adds the connections that a crash has ended, and tells of the messages that it lost.
+    /// First stores the connections that a crash ended, and reports the messages lost with them.
     pub(super) async fn start(
         context: &Context,
         table: ConnectionTable,
@@ -102,7 +102,7 @@ impl Writer {
 
     /// An ended connection no longer has the unread messages that its record counts.
     pub(super) fn note_emptied(&self, id: Id) {
-        // With a full queue, the record keeps the count of the connection's end.
+        // If the queue is full, the record keeps the unread count from when the connection ended.
         if self.table.is_kept() {
             let _ = self.queue.try_send(Queued::Emptied(id));
         }
@@ -125,7 +125,7 @@ async fn write(
             }
             () = sleep_until(next_look.unwrap_or_else(Instant::now)), if next_look.is_some() => {
                 let looked = if open.table.is_kept() { open.look().await } else { open.clear().await.map(|()| false) };
-                // The store counts a failed write, and the next look tries again.
+                // The store counts a failed write, and the next scan retries it.
                 next_look = looked.unwrap_or(true).then(|| Instant::now() + LOOK_INTERVAL);
             }
             count = queued.recv_many(&mut batch, MAX_BATCH) => {

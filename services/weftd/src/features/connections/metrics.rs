@@ -1,5 +1,5 @@
-//! The series of connections, read from the worker at each scrape. Every combination of labels is
-//! there from the start, so that the first failure shows as an increase.
+//! Connection metrics, read from the worker at each scrape. Every combination of labels exists from the
+//! start, so that the first failure shows as an increase.
 
 use std::collections::BTreeMap;
 

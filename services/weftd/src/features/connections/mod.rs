@@ -75,7 +75,7 @@ event_kinds! {
     }
 }
 
-/// It is cheap to clone.
+/// Cheap to clone.
 #[derive(Clone)]
 pub(crate) struct Connections {
     context: Context,
@@ -85,7 +85,7 @@ pub(crate) struct Connections {
     created: Arc<Mutex<Created>>,
     handlers: Handlers,
     pub(crate) sends: Sends,
-    /// Cancelled once the daemon's stop has ended every connection, so that no more can arrive.
+    /// Cancelled once shutdown has ended every connection, so that no more messages can arrive.
     pub(crate) drained: CancellationToken,
 }
 
@@ -174,7 +174,7 @@ pub(crate) enum Found<T> {
 }
 
 impl<T> Found<T> {
-    /// For a job that cannot be done with a connection that is only history.
+    /// The job's result, or an error if the connection is only in the history.
     pub(crate) fn live(self) -> Result<T, ApiError> {
         match self {
             Self::Live(result) => Ok(result),

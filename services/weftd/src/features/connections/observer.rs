@@ -44,7 +44,7 @@ pub(super) async fn run(
     }
 }
 
-/// Waking this thread for each event would cost the worker more than the connection itself.
+/// Sleeps to batch events: waking this thread for each would cost the worker more than a connection.
 async fn next_in_a_batch(feed: &mut Feed) -> Option<Result<Event, Gap>> {
     let mut next = pin!(feed.next());
     match next.as_mut().now_or_never() {
@@ -89,7 +89,7 @@ fn handle(context: &Context, history: &history::Writer, event: Event) {
     }
 }
 
-/// Tells of messages that were `never` sent or received, if there are any.
+/// Records an event for any dropped messages. `never` is "sent" or "received".
 pub(super) fn record_dropped(events: &Events, connection: Id, count: u64, never: &str) {
     let message = match count {
         0 => return,
@@ -99,7 +99,7 @@ pub(super) fn record_dropped(events: &Events, connection: Id, count: u64, never:
     events.record(ConnectionEvent::MessagesDropped, connection.to_string(), message);
 }
 
-/// The `count` is of the connection's end, and some may have been received since.
+/// `count` dates from the connection's end, so some may have been received since.
 pub(super) fn record_lost_in_crash(events: &Events, connection: Id, count: u64) {
     let messages = if count == 1 { "message was" } else { "messages were" };
     let message = format!("up to {count} unread {messages} lost when weftd crashed or was killed");

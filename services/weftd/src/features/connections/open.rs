@@ -1,7 +1,7 @@
 //! Stores the connections that stay open, so that a crash leaves a record of them.
 //!
-//! A connection is stored once two looks in a row have found it open, so a short one costs no write.
-//! One that ends with unread messages is stored until it has none, since a crash would lose them.
+//! A connection is stored once two scans in a row find it open, so a short one costs no write. One that ends
+//! with unread messages stays stored until it has none, since a crash would lose them.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -21,7 +21,7 @@ pub(super) struct OpenConnections {
     pub(super) table: ConnectionTable,
     stored: BTreeSet<Id>,
     at_last_look: BTreeSet<Id>,
-    /// Ended, and stored for their unread messages.
+    /// Ended connections that stay stored for their unread messages.
     with_unread: BTreeSet<Id>,
 }
 
@@ -46,7 +46,7 @@ impl OpenConnections {
         Ok(())
     }
 
-    /// For ended connections whose last unread message has been received or discarded.
+    /// Updates ended connections whose last unread message was received or discarded.
     pub(super) async fn empty(&mut self, mut ids: Vec<Id>) -> Result<(), StoreError> {
         ids.retain(|id| self.with_unread.contains(id));
         if !ids.is_empty() {
@@ -56,7 +56,7 @@ impl OpenConnections {
         Ok(())
     }
 
-    /// Says whether another look is due, even if no connection comes or goes meanwhile.
+    /// Scans the open connections. Returns whether another scan is needed even if nothing changes.
     pub(super) async fn look(&mut self) -> Result<bool, StoreError> {
         let Ok(open) = self.worker.run(async |node| node.open_connections()).await else {
             return Ok(false);
@@ -64,7 +64,7 @@ impl OpenConnections {
         let before = std::mem::replace(&mut self.at_last_look, BTreeSet::from_iter(open));
         let lasting = self.at_last_look.intersection(&before);
         let unstored: Vec<_> = lasting.filter(|id| !self.stored.contains(id)).copied().collect();
-        // Their ends never reached the history, and a crash must not be blamed for them.
+        // These connections ended without reaching the history, and must not be recorded as crashed.
         let gone = self.stored.difference(&self.at_last_look).filter(|id| !before.contains(id));
         self.remove(gone.copied().collect()).await?;
         for ids in unstored.chunks(MAX_BATCH) {
@@ -73,7 +73,7 @@ impl OpenConnections {
         Ok(self.stored != self.at_last_look)
     }
 
-    /// For when every connection has ended, or no history is kept.
+    /// Removes every stored row, once all connections have ended or when no history is kept.
     pub(super) async fn clear(&mut self) -> Result<(), StoreError> {
         self.remove(self.stored.union(&self.with_unread).copied().collect()).await
     }
@@ -111,7 +111,7 @@ fn as_crashed(info: &ConnectionInfo) -> EndedConnection {
         message: "this node's weftd crashed or was killed".into(),
         ..Default::default()
     });
-    // What these will be at a crash is not known.
+    // Their values at a crash are unknown, so clear the counters and timings.
     (record.counters, record.timings) = Default::default();
     EndedConnection { id: info.id, peer_ip: info.peer.ip(), record }
 }

@@ -21,11 +21,11 @@ use weft_proto::v1::{
 
 use super::explain::{explain, setup_time};
 
-/// The narrowest bar, in hundredths of its track.
+/// The narrowest bar, in percent of its track.
 const MIN_WIDTH: f64 = 0.8;
 
 const NEWEST_CONNECTIONS: i32 = 10;
-/// These are shown too, so that traffic that goes well does not hide them.
+/// Recent failures are shown too, so that successful connections do not hide them.
 const NEWEST_FAILURES: i32 = 5;
 
 pub(super) async fn read(reader: Reader) -> Result<Part, ApiError> {
@@ -168,14 +168,14 @@ fn tone(connection: &Connection) -> Tone {
     }
 }
 
-/// A stage's place on its track, in hundredths.
+/// A stage's position on its track, in percent.
 struct Bar<'a> {
     stage: &'a Stage,
     start: f64,
     width: f64,
 }
 
-/// The time for which it was open would dwarf the rest, so that is only a mark.
+/// The open stage would dwarf the others, so it gets only the minimum width.
 fn bars<'a>(stages: impl Iterator<Item = &'a Stage> + Clone) -> Vec<Bar<'a>> {
     let drawn =
         |stage: &Stage| own_duration(stage.duration.filter(|_| stage.kind() != StageKind::Open));

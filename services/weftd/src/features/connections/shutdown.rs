@@ -1,4 +1,4 @@
-//! Ends the worker's connections when the daemon stops, and sees that each leaves its record.
+//! Ends the worker's connections at shutdown, and makes sure that each is recorded.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -10,7 +10,7 @@ use weft_base::events::Events;
 
 use super::observer;
 
-/// How many calls each connection has in progress that may have yet to post their operation.
+/// Counts, per connection, the calls that may not have posted their operation yet.
 #[derive(Clone, Default)]
 pub(crate) struct Sends(watch::Sender<HashMap<Id, usize>>);
 
@@ -24,7 +24,7 @@ impl Sends {
     }
 
     async fn finished(&self, connection: Id) {
-        // It fails only without a sender, and this is one.
+        // This fails only without a sender, and `self` is one.
         let _ = self.0.subscribe().wait_for(|counts| !counts.contains_key(&connection)).await;
     }
 }
@@ -39,7 +39,7 @@ impl Drop for SendInProgress {
     }
 }
 
-/// The means of stopping the dataplane. A worker that has already stopped leaves it nothing to do.
+/// Shuts the connections down. Does nothing if the worker has already stopped.
 #[derive(Clone)]
 pub(super) struct Shutdown {
     pub(super) worker: Worker,
@@ -48,7 +48,7 @@ pub(super) struct Shutdown {
     pub(super) events: Events,
     /// The observer and the history's writer.
     pub(super) recorders: TaskTracker,
-    /// Tells those that no more is coming.
+    /// Tells the recorders that no more events will come.
     pub(super) ended: CancellationToken,
 }
 
@@ -58,7 +58,7 @@ impl Shutdown {
         let sends = self.sends.clone();
         let drain = self.worker.run(async move |node| {
             for listener in node.listeners() {
-                // It was listed a moment ago, so it is there.
+                // The listener was just listed, so this cannot fail.
                 let _ = node.close_listener(&listener.name);
             }
             let close = async |connection: Connection| {
@@ -67,7 +67,7 @@ impl Shutdown {
             };
             let all = node.connections(&ConnectionFilter::default(), None, usize::MAX);
             join_all(all.into_iter().filter_map(|info| node.connection(info.id)).map(close)).await;
-            // For whatever calls in progress have made meanwhile.
+            // Also drain connections that calls in progress have made meanwhile.
             node.drain(Duration::MAX).await;
         });
         let _ = drain.await;

@@ -12,7 +12,7 @@ use weft_host::{interfaces, sysfs::Sysfs};
 
 use crate::dataplane::errors::WorkerReason;
 
-/// The most threads that a device which hangs can hold.
+/// The most threads that a hung device can block.
 const MAX_LOOKUPS: usize = 4;
 
 static SYSFS: LazyLock<Lookups> = LazyLock::new(|| Lookups::new(MAX_LOOKUPS));

@@ -12,18 +12,18 @@ use crate::dataplane::enums::ProtoEnum;
 const CONNECT: &str = "weft.connect";
 const ADMIT: &str = "weft.admit";
 
-/// The span that a call's connect will have, or with tracing off, the call's caller.
+/// The context of a call's connect span. With tracing off, the caller's context.
 pub(crate) fn for_connect(tracer: &Tracer, call: Option<TraceContext>) -> Option<TraceContext> {
     if tracer.is_on() { call.map(counterpart) } else { call }
 }
 
-/// A connect's span from its call's, and back. The call's id is random and makes one connect, so
-/// this is as good an id as any, and a connection need not keep both.
+/// Maps a call's span id to its connect's, and back. A call's id is random and it connects once, so the
+/// result is unique, and a connection need not store both.
 fn counterpart(span: TraceContext) -> TraceContext {
     TraceContext { span_id: span.span_id.map(|byte| !byte), ..span }
 }
 
-/// For a connection that has just been established, or has ended without that.
+/// Emits the set-up span, when a connection is established or ends before that.
 pub(super) fn set_up(tracer: &Tracer, info: &ConnectionInfo) {
     let (name, kind, context, parent) = match info.direction {
         Direction::Outgoing => (CONNECT, SpanKind::Client, info.trace, info.trace.map(counterpart)),
@@ -57,7 +57,7 @@ pub(super) fn set_up(tracer: &Tracer, info: &ConnectionInfo) {
     tracer.emit_reserved(context, parent, span);
 }
 
-/// For a request that did not become a connection.
+/// Emits the span of a request that was not accepted.
 pub(super) fn refused(tracer: &Tracer, request: &RequestInfo, outcome: &Outcome) {
     if tracer.is_on() {
         let span = Span::new(ADMIT, request.created, SystemTime::now())

@@ -1,5 +1,5 @@
-//! The table of connections that have ended, and that of open ones, which a crash would end.
-//! The second also has the ended connections whose unread messages a crash would lose.
+//! The tables `connections`, for ended connections, and `open_connections`, for crash recovery. The second
+//! also has ended connections whose unread messages a crash would lose.
 
 use std::{
     net::IpAddr,
@@ -29,7 +29,7 @@ use super::Settings;
 const WRITES: &str = "connections";
 const COLUMNS: &str = "run, sequence, state, transport, direction, listener, peer_ip, record";
 
-/// Each commit that has a failure reads this many rows at worst.
+/// Bounded, since a commit with a failed connection may read this many rows.
 const MAX_SPARED_FAILURES: u32 = 10_000;
 
 pub(super) struct EndedConnection {
@@ -44,7 +44,7 @@ impl EndedConnection {
     }
 }
 
-/// It is cheap to clone.
+/// Cheap to clone.
 #[derive(Clone)]
 pub(super) struct ConnectionTable {
     store: Store,
@@ -117,7 +117,7 @@ impl ConnectionTable {
     }
 
     /// Before this run's first connection, moves those that earlier runs left open into the history.
-    /// Gives the ended ones that they left with unread messages, and how many each had at its end.
+    /// Returns the ended ones that had unread messages, with the count at their end.
     pub(super) async fn end_open_connections(
         &self,
         now: SystemTime,
@@ -139,7 +139,7 @@ impl ConnectionTable {
         copy.push(" AS BLOB) FROM open_connections ORDER BY run, sequence");
         let write = async {
             let mut transaction = self.store.begin_history().await?;
-            // The history has had these since they ended, and may have pruned them.
+            // These connections entered the history when they ended, and may have been pruned since.
             for &(id, _) in &lost {
                 remove_open(&mut transaction, &[id]).await?;
             }
@@ -175,14 +175,14 @@ impl ConnectionTable {
         Ok(())
     }
 
-    /// Spares the newest failures, up to a tenth of the limit, so that no benchmark or launch pushes
-    /// them out. Gives the position that it has reached. State 5 is CONNECTION_STATE_FAILED.
+    /// Keeps the newest failures, up to a tenth of the limit, so that no benchmark or launch pushes them out.
+    /// Returns the position reached. State 5 is CONNECTION_STATE_FAILED.
     async fn prune_connections(
         &self,
         transaction: &mut SqliteConnection,
         has_new_failures: bool,
     ) -> Result<i64, StoreError> {
-        // The newest row stays, or positions would begin again.
+        // Keep the newest row, or positions would restart.
         let keep = self.settings.get().history_max_connections.value.max(1);
         let from = self.pruned.load(Ordering::Relaxed);
         let (to, has_old_failures): (i64, bool) = sqlx::query_as(
@@ -220,7 +220,7 @@ impl ConnectionTable {
     }
 
     /// The newest `limit` connections before `before` that pass the filters of `list`, which the
-    /// caller has checked. `peer_ip` stands in for its text.
+    /// caller has checked. `peer_ip` is `list.peer_ip`, parsed.
     pub(super) async fn connections(
         &self,
         list: &v1::ListConnectionsRequest,
@@ -247,7 +247,7 @@ impl ConnectionTable {
         match (wants(Closed), wants(Failed)) {
             (true, true) => {}
             (false, false) => return Ok(Vec::new()),
-            // Not bound, so that SQLite sees when the index of failures applies.
+            // A literal, not a parameter, so that SQLite can use the index of failures.
             (closed, _) => {
                 query.push(" AND state = ").push(i32::from(if closed { Closed } else { Failed }));
             }

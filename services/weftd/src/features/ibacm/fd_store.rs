@@ -51,7 +51,7 @@ impl FdStoreKeeper {
 }
 
 impl Keeper for FdStoreKeeper {
-    /// sd-notify's own call would block while systemd's queue is full.
+    /// Sends directly, since sd-notify would block while systemd's queue is full.
     fn keep(&self, connection: BorrowedFd<'_>) {
         let (text, fds) =
             (format!("{FdStore}\n{}\n", FdName(STORED_NAME)), [connection.as_raw_fd()]);
@@ -77,7 +77,7 @@ pub(crate) async fn keep(clients: Vec<OwnedFd>) -> io::Result<()> {
     .await
 }
 
-/// Has systemd drop its copies, whose clients would otherwise wait for ever.
+/// Makes systemd close its copies, whose clients would otherwise wait for ever.
 pub(crate) async fn release() -> io::Result<()> {
     in_time(|| sd_notify::notify(&[FdStoreRemove, FdName(STORED_NAME)])).await
 }

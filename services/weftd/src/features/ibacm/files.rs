@@ -25,14 +25,14 @@ use crate::features::paths::settings::{PATH_AGE, SA_DEPTH, SA_RETRIES, SA_TIMEOU
 pub(crate) struct AcmFiles {
     pub(crate) hosts: HostsFile,
     pub(crate) addresses: AddressFile,
-    /// What the files' owner should know, each with its place.
+    /// Notices for the operator, each with its file and line.
     pub(crate) notices: Vec<String>,
-    /// Those that held something when they were read.
+    /// The files that were not empty.
     pub(crate) filled: Vec<PathBuf>,
 }
 
 impl AcmFiles {
-    /// Gives ibacm's options to the settings that are still at their defaults. `own` finds this feature's among them.
+    /// Applies ibacm's options to the settings still at their defaults. `own` selects this feature's.
     pub(crate) fn read<S: Group>(
         all: &mut S,
         own: fn(&S) -> &Settings,
@@ -77,7 +77,7 @@ impl Display for AcmFiles {
 }
 
 impl Settings {
-    /// Those that are read with the settings. The route file is not, and the SA has its paths too.
+    /// The files read with the settings. The route file is read later, since the SA has its paths too.
     pub(crate) fn loaded_acm_files(&self) -> impl Iterator<Item = PathBuf> {
         let files = [&self.acm_options, &self.acm_addresses, &self.acm_hosts];
         files.into_iter().filter_map(|file| file.value.clone())
@@ -136,7 +136,7 @@ impl<'a, S: Group> Options<'a, S> {
         }
         options.set_up_to("sa.depth", file.sa_depth, *SA_DEPTH.end(), number)?;
         match file.route_timeout {
-            // That is in the sample file too, so it is nobody's choice.
+            // The sample file has this value too, so it is not a deliberate choice.
             Some(Given { line, value: None }) if options.is_open("path_cache.max_age") => {
                 let value = "route_timeout -1 has no effect; if LIDs never move on this fabric, \
                              raise path_cache.max_age";
@@ -179,7 +179,7 @@ impl<'a, S: Group> Options<'a, S> {
         settings::apply(self.settings, &Entry { place, key: key.into(), input, source })
     }
 
-    /// ibacm has no upper limits, and a file that it ran with must not be refused.
+    /// Clamps a value to `most`. ibacm has no upper limits, and a file that it accepts must still work.
     fn set_up_to<T: Copy + Ord>(
         &mut self,
         key: &str,

@@ -1,4 +1,4 @@
-//! The ibacm server's series, read from it at each scrape.
+//! The ibacm server's metrics, read at each scrape.
 
 use weft::acm::Stats;
 use weft_base::{metrics, telemetry::metrics::Snapshot};

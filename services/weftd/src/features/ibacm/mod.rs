@@ -1,4 +1,4 @@
-//! Stands in for ibacm: serves its socket, and keeps what its files say in force.
+//! Replaces ibacm: serves its socket, and applies its files.
 
 mod fd_store;
 mod files;
@@ -89,7 +89,7 @@ event_kinds! {
     }
 }
 
-/// Sets `acm.socket` to systemd's, so that enabling the socket unit is all that it takes.
+/// Sets `acm.socket` to systemd's socket, so that enabling the socket unit is enough.
 pub(crate) fn inherited_socket(inherited: &Inherited) -> Option<Entry> {
     Some(Entry::flag(
         "systemd's socket",
@@ -98,7 +98,7 @@ pub(crate) fn inherited_socket(inherited: &Inherited) -> Option<Entry> {
     ))
 }
 
-/// Puts the hosts and address files in force, and logs each notice once.
+/// Applies the hosts and address files, and logs each notice once.
 pub(crate) struct Directory {
     names: Names,
     notices: Vec<String>,

@@ -18,7 +18,7 @@ use super::{AcmEvent, Settings, read_routes};
 /// How soon a port that gets its LID after the start has its routes.
 const PORT_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
-/// Returns once the ports that are up have their routes, and goes on to look after the others.
+/// Preloads the ports that are up, and then watches the others in the background.
 pub(super) async fn start(context: &Context, settings: Live<Settings>, engines: &Sa) {
     let (context, engines) = (context.clone(), engines.clone());
     let mut preloader = Preloader { context, settings, engines, file: None, done: BTreeMap::new() };
@@ -32,7 +32,7 @@ struct Preloader {
     context: Context,
     settings: Live<Settings>,
     engines: Sa,
-    /// With the time of its last change.
+    /// The route file and its modification time.
     file: Option<(PathBuf, Option<SystemTime>)>,
     /// The addresses that each port had when the file was read for it.
     done: BTreeMap<PortName, (Gid, Lid)>,
@@ -72,7 +72,7 @@ impl Preloader {
         if !ports.is_empty() {
             let events = self.context.events.clone();
             let age = changed.and_then(|time| time.elapsed().ok()).unwrap_or(Duration::MAX);
-            // A panic there has been printed already.
+            // A panic in `preload` has already been printed.
             let _ = spawn_blocking(move || preload(&path, age, &ports, &events)).await;
         }
     }

@@ -174,7 +174,7 @@ fn changed_immutable(
     new: &Listener,
     address: Option<Address>,
 ) -> Option<&'static str> {
-    // Port 0 asks for any port, which the bound one is.
+    // Port 0 means any port, so it matches the bound one.
     let is_bound = |address: Address| {
         old.address.parse().is_ok_and(|bound: Address| {
             address == bound || (address.port() == 0 && address.ip() == bound.ip())

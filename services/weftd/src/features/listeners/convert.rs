@@ -6,7 +6,7 @@ use weft_proto::v1;
 
 use crate::dataplane::{enums::ProtoEnum, fields::text};
 
-/// Without the times and the source, which only the store knows.
+/// Omits the times and the source, which only the store knows.
 pub(super) fn listener(info: &ListenerInfo) -> v1::Listener {
     let binding = |binding: &weft::Binding| v1::Binding {
         transport: binding.transport.number(),
@@ -86,7 +86,7 @@ pub(super) fn request(info: &RequestInfo) -> v1::ConnectionRequest {
     }
 }
 
-/// The worker lacks a stored listener that could not be restored, or that is being deleted.
+/// `live` is `None` for a stored listener that could not be restored, or is being deleted.
 pub(super) fn merge(mut record: v1::Listener, live: Option<&ListenerInfo>) -> v1::Listener {
     if record.source() != v1::ResourceSource::File {
         record.set_source(v1::ResourceSource::Api);

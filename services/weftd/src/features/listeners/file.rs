@@ -96,7 +96,7 @@ impl Declaration for Spec {
                 );
             }
         };
-        // In one order, so that two spellings of one listener are equal.
+        // Use a fixed order, so that two spellings of one listener are equal.
         let is_wanted =
             |it: &Transport| transports.as_ref().is_none_or(|wanted| wanted.contains(it));
         let transports = Transport::ALL.into_iter().filter(is_wanted).collect();
@@ -138,7 +138,7 @@ fn transports(input: &Input) -> Result<Vec<Transport>, String> {
     }
 }
 
-/// An empty list would admit everyone, and reads as if it admitted nobody.
+/// Refuses an empty list, which would admit everyone but reads as admitting nobody.
 fn networks(input: &Input) -> Result<Vec<IpNet>, String> {
     match input.list().as_slice() {
         [] => Err(input.expected(r#"at least one network, or "any""#)),

@@ -1,4 +1,4 @@
-//! The series of each listener, read from the worker at each scrape.
+//! Each listener's metrics, read from the worker at each scrape.
 
 use weft::{BindingState, ListenerInfo};
 use weft_base::{

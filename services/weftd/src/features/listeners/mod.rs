@@ -63,7 +63,7 @@ reasons! {
     }
 }
 
-/// It is cheap to clone.
+/// Cheap to clone.
 #[derive(Clone)]
 struct Listeners {
     context: Context,
@@ -72,7 +72,7 @@ struct Listeners {
     pass_due: Arc<Notify>,
 }
 
-/// Starts the listeners that are stored or declared. One that cannot start does not keep weftd from it.
+/// Starts the stored and declared listeners. weftd starts even if some of them fail.
 pub(crate) async fn start(
     context: &Context,
     file: Live<Declared<Spec>>,
@@ -191,7 +191,7 @@ impl Listeners {
             };
             let event = Event::new(ListenerEvent::Deleted, &name, message);
             table::commit(&change, &[], slice::from_ref(&name), &[event]).await?;
-            // The file may be waiting for the name.
+            // The file may declare a listener that is waiting for this name.
             this.pass_due.notify_one();
             let last = this.apply(vec![name], &[], &Hosts::default()).await?.closed.pop();
             let counters = last.map(|info| info.counters).unwrap_or_default();

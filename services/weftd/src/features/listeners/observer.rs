@@ -53,7 +53,7 @@ pub(super) fn handle(listeners: &Listeners, event: &Event) {
         }
         Event::BindingsChanged(info) => {
             record_bindings(events, info);
-            // It may have picked its port.
+            // The listener may have picked a port, which must be stored.
             listeners.pass_due.notify_one();
         }
         _ => {}

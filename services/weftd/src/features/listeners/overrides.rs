@@ -21,7 +21,7 @@ pub(super) fn set(record: &mut v1::Listener, from: &v1::Listener, fields: &[impl
     }
 }
 
-/// Gives `fields` back to the file.
+/// Resets `fields` to the file's values.
 pub(super) fn reset(stored: &mut StoredListener, fields: &[&str]) -> Result<(), ApiError> {
     if !stored.is_declared() {
         let message = format!(

@@ -66,7 +66,7 @@ pub(super) struct Applied {
 }
 
 impl Listeners {
-    /// Closes the listeners in `close`, and then has each of `wanted` run with its stored rules.
+    /// Closes the listeners in `close`, then starts or updates each of `wanted`.
     pub(super) async fn apply(
         &self,
         close: Vec<String>,
@@ -77,7 +77,7 @@ impl Listeners {
             .iter()
             .filter_map(|it| Some((it.record.name.clone(), spec::rules(&it.record).ok()?)));
         let rules: Vec<_> = rules.collect();
-        // All close before any starts, so that one can take another's port.
+        // Close first, so that a new listener can take a closed one's port.
         let change = self.dataplane.call(move |node| {
             let closed = close.iter().filter_map(|name| node.close_listener(name).ok()).collect();
             let running = node.listeners();
@@ -102,7 +102,7 @@ impl Listeners {
         Ok(Applied { closed, problems })
     }
 
-    /// One whose host has yet to be looked up is left for a later pass.
+    /// A listener whose host is not resolved yet is left for a later pass.
     async fn start_stored(&self, stored: &StoredListener, hosts: &Hosts) -> Result<(), ApiError> {
         let spec = Spec::from_proto(&stored.record)?;
         // The record has the port that was picked, and the file may name a host.
@@ -133,7 +133,7 @@ impl Listeners {
         self.dataplane.run(bind).await
     }
 
-    /// A listener returns to the port that it picked, after a restart too.
+    /// Stores the ports picked for port 0, so that listeners keep them across restarts.
     async fn store_picked_ports(
         &self,
         change: &Change,
@@ -159,7 +159,7 @@ impl Listeners {
     }
 }
 
-/// `running` is in the order of the names.
+/// `running` must be sorted by name.
 pub(super) fn find<'a>(running: &'a [ListenerInfo], name: &str) -> Option<&'a ListenerInfo> {
     running.binary_search_by(|info| info.name.as_str().cmp(name)).ok().map(|index| &running[index])
 }
@@ -211,7 +211,7 @@ impl Plan {
         plan
     }
 
-    /// What needs no write, so that a start on a full disk still has its unchanged listeners.
+    /// Drops what needs a write, so that unchanged listeners still start on a full disk.
     fn without_changes(self, why: StoreError) -> Self {
         let Self { put, mut wanted, mut problems, .. } = self;
         let changed: HashSet<_> = put.iter().map(|listener| &listener.record.name).collect();

@@ -1,4 +1,4 @@
-//! What a listener is asked to be, whether by the API, by the file or by the store.
+//! A listener's desired state, from the API, the file or the store.
 
 use std::{
     fmt,
@@ -84,7 +84,7 @@ impl Spec {
         convert::with_rules(listener, &self.rules)
     }
 
-    /// `address` is that of [`Site::address`], looked up.
+    /// `address` is [`Site::address`], resolved.
     pub(super) fn options(&self, address: Address) -> ListenerOptions {
         let mut options = ListenerOptions::new(&self.name, address);
         if let Site::Interface { name, .. } = &self.site {
@@ -95,14 +95,14 @@ impl Spec {
         options
     }
 
-    /// Whether they agree in all that a running listener cannot change.
+    /// Whether two specs agree in everything that a running listener cannot change.
     pub(super) fn binds_like(&self, other: &Self) -> bool {
         Self { rules: other.rules.clone(), ..self.clone() } == *other
     }
 }
 
 impl Site {
-    /// For an interface, the wildcard by which the library knows its IP version and port.
+    /// For an interface, a wildcard address that gives the library its IP version and port.
     pub(super) fn address(&self) -> HostAddress {
         match *self {
             Self::Address(ref address) => address.clone(),
@@ -152,7 +152,7 @@ pub(super) fn rules(listener: &v1::Listener) -> Result<Rules, ApiError> {
     Ok(rules)
 }
 
-/// Clients are known by their IPv4 addresses, which a network in `::ffff:0:0/96` would never match.
+/// Converts an IPv4-mapped network to IPv4, since IPv4 clients would never match it otherwise.
 fn canonical(network: IpNet) -> IpNet {
     match (network.addr().to_canonical(), network.prefix_len().checked_sub(96)) {
         (IpAddr::V4(ip), Some(prefix)) => Ipv4Net::new(ip, prefix).map_or(network, IpNet::V4),

@@ -19,7 +19,7 @@ pub(super) struct StoredListener {
     pub(super) requested: Vec<u8>,
     /// What is in force, with the port that was picked and the fields that the API has overridden.
     pub(super) record: v1::Listener,
-    /// It has left the file, and is kept only for its overrides.
+    /// The listener was removed from the file, and is kept only for its overrides.
     pub(super) is_absent: bool,
 }
 
@@ -28,13 +28,13 @@ impl StoredListener {
         self.record.source() == v1::ResourceSource::File
     }
 
-    /// As the file declared it.
+    /// The spec as the file declared it, without overrides.
     pub(super) fn declared(&self) -> Option<Spec> {
         let requested = v1::Listener::decode(&*self.requested).ok().filter(|_| self.is_declared());
         Spec::from_proto(&requested?).ok()
     }
 
-    /// The transports whose loss makes it degraded. Sockets need no device, so they always count.
+    /// The transports whose loss degrades the listener. Sockets need no device, so they always count.
     pub(super) fn were_bound(&self) -> Vec<Transport> {
         let bound =
             self.record.bindings.iter().filter(|it| it.state != BindingState::Skipped.number());

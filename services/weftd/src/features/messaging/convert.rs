@@ -1,4 +1,4 @@
-//! The messenger's descriptions, as the API gives them.
+//! Converts the messenger's status types to the API's.
 
 use std::time::{Instant, SystemTime};
 

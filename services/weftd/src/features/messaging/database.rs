@@ -25,7 +25,7 @@ const FILE_NAME: &str = "inbox.db";
 /// A large message grows the write-ahead log, which is then cut back to this.
 const MAX_IDLE_LOG_BYTES: u32 = 4 << 20;
 
-/// Giving pages back can move as many through the log, which must fit in `LEAST_ROOM`.
+/// Vacuums in small steps, since moved pages go through the log, which must fit in `LEAST_ROOM`.
 const SHRINK_STEP: &str = "PRAGMA incremental_vacuum(512)";
 
 pub(super) struct Database {
@@ -34,7 +34,7 @@ pub(super) struct Database {
     connection: Option<SqliteConnection>,
     /// Whether a commit waits for the disk. `None` on a new connection.
     syncs: Option<bool>,
-    /// Whether the file or its log may hold room that they do not need.
+    /// Whether the file or its log may hold unused space.
     pub(super) may_shrink: bool,
 }
 
@@ -47,14 +47,14 @@ impl Database {
         self.folder.join(FILE_NAME)
     }
 
-    /// All of the messages, which the inbox's limit has bounded.
+    /// Reads all messages. The inbox's limit bounds their size.
     pub(super) async fn read(&mut self) -> Result<Vec<Message>, StoreError> {
         match fs::metadata(self.path()).await {
             Ok(file) if file.len() > 0 => {}
             Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
             _ => return Ok(Vec::new()),
         }
-        // It is not migrated yet, since that is a write, and the disk may be full.
+        // Do not migrate yet, since that is a write and the disk may be full.
         let mut connection = open(&self.path()).await?;
         let tables = "SELECT count(*) FROM sqlite_schema WHERE name = 'messages'";
         let messages = match sqlx::query_scalar(tables).fetch_one(&mut connection).await? {
@@ -76,7 +76,7 @@ impl Database {
                 let positions = format!("{positions:?}");
                 let delete =
                     "DELETE FROM messages WHERE position IN (SELECT value FROM json_each(?))";
-                // This survives a kill without waiting for the disk. A power cut only brings repeats.
+                // Without a sync, this still survives a kill. A power cut only redelivers messages.
                 sqlx::query(delete).bind(positions).execute(self.syncing(false).await?).await?;
             }
         }
@@ -84,7 +84,7 @@ impl Database {
         Ok(())
     }
 
-    /// Gives some of the room of removed messages back to the disk.
+    /// Returns some free pages to the file system.
     pub(super) async fn shrink(&mut self) {
         let step = async {
             let connection = self.syncing(false).await?;
@@ -102,14 +102,14 @@ impl Database {
 
     pub(super) async fn close(self) {
         if let Some(connection) = self.connection {
-            // The write-ahead log has every commit, whether or not it is folded into the file.
+            // The write-ahead log has every commit, even if the final checkpoint fails.
             let _ = connection.close().await;
         }
     }
 
     async fn store(&mut self, messages: &[Message]) -> Result<(), StoreError> {
-        // Messages must not take the room that removals and the main database need. Each is written
-        // to the log, and then to the file.
+        // Leave space for removals and the main database. Each message is written twice: to the log, and then
+        // to the file.
         let needed = LEAST_ROOM + messages.iter().map(|it| 2 * it.data.len() as u64).sum::<u64>();
         while self.free_bytes().await? < needed {
             if !self.may_shrink {
@@ -128,7 +128,7 @@ impl Database {
                 .push_bind(message.trace.map(trace_to_sql).unwrap_or_default())
                 .push_bind(&message.data[..]);
         });
-        // Each number of rows is another statement, and a kept one would hold its last payload.
+        // Do not cache the statement: it varies with the row count, and would keep its last payload.
         insert.build().persistent(false).execute(self.syncing(true).await?).await?;
         Ok(())
     }
@@ -165,7 +165,7 @@ async fn open(path: &Path) -> Result<SqliteConnection, StoreError> {
     drop(file);
     let mut options = SqliteConnectOptions::new().filename(path);
     if is_new {
-        // So that the file can shrink. Setting it is a write.
+        // Lets the file shrink. Setting this is a write, so only a new file gets it.
         options = options.auto_vacuum(SqliteAutoVacuum::Incremental);
     }
     let options = options

@@ -1,4 +1,4 @@
-//! The doctor's check for nodes that have one name.
+//! The doctor's check for nodes that share a name.
 
 use weft_base::findings::Report;
 

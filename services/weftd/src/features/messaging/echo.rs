@@ -7,7 +7,7 @@ use weft::messaging::{Message, Messenger, SendOptions, Sending};
 use super::{Messaging, convert};
 
 pub(crate) const REQUEST_CHANNEL: u32 = u32::MAX;
-/// Another channel, or two nodes that echo would never stop.
+/// Replies use another channel, or two echoing nodes would loop for ever.
 pub(crate) const REPLY_CHANNEL: u32 = u32::MAX - 1;
 /// In a request's tag, asks for the kind of route that replies take, in place of an echo.
 pub(crate) const ASKS_FOR_ROUTE: u64 = 1;
@@ -27,7 +27,7 @@ pub(super) async fn follow(messaging: Messaging) {
     }
 }
 
-/// Until the messenger stops. The outbox bounds the replies that are under way.
+/// Echoes until the messenger stops. The outbox bounds the replies in flight.
 async fn serve(messenger: &Messenger) {
     let mut replies = FuturesUnordered::new();
     while let Some(request) = messenger.receive(REQUEST_CHANNEL, None).await {
@@ -37,7 +37,7 @@ async fn serve(messenger: &Messenger) {
     }
 }
 
-/// Within tokio's budget it would miss some, and they would pile up while requests keep coming.
+/// Bypasses tokio's budget, which would let finished replies pile up while requests keep coming.
 fn forget_ended(replies: &mut FuturesUnordered<impl Future>) {
     while let Some(Some(_)) = unconstrained(replies.next()).now_or_never() {}
 }

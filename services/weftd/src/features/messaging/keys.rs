@@ -1,4 +1,4 @@
-//! Gives the messenger the cluster keys that each reload brings.
+//! Passes reloaded cluster keys to the messenger.
 
 use weft_base::events::{CommonEvent, Severity, at};
 

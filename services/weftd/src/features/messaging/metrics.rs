@@ -1,4 +1,4 @@
-//! The series of messaging, read from the worker at each scrape. No label names a peer.
+//! Messaging's metrics, read from the worker at each scrape. No label names a peer.
 
 use weft::messaging::{Counters, RailStatus, Status};
 use weft_base::{metrics, telemetry::metrics::Snapshot};

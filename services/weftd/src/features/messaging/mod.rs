@@ -58,13 +58,13 @@ pub(crate) const REFERENCE: Reference = Reference {
 /// Each run's sequences start this much higher than the last one's.
 const SEQUENCES_FOR_A_RUN: u32 = 1 << 22;
 
-/// It is cheap to clone.
+/// Cheap to clone.
 #[derive(Clone)]
 pub(crate) struct Messaging {
     context: Context,
     dataplane: Dataplane,
     settings: Live<Settings>,
-    /// This node's.
+    /// This node's name.
     pub(crate) name: Arc<str>,
     uploads: Uploads,
     /// The calls that a drain waits for, since their messages may have yet to reach the worker.
@@ -116,7 +116,7 @@ impl Messaging {
         Ok((this, feature))
     }
 
-    /// With the stored peers and messages.
+    /// Starts the messenger with the stored peers and messages.
     async fn start_messenger(&self, listen: Address) -> anyhow::Result<()> {
         let (context, keys) = (&self.context, self.dataplane.settings.get());
         let mut config = config(&self.settings.get(), &self.name, listen);
@@ -125,7 +125,7 @@ impl Messaging {
             context.store.run().wrapping_sub(1).wrapping_mul(SEQUENCES_FOR_A_RUN);
         let mut database = Database::new(context.store.folder());
         let messages = database.read().await.map_err(|error| match error {
-            // No backup has them.
+            // Backups do not include messages, so do not suggest restoring one.
             StoreError::Damaged => anyhow!("it is damaged; move it away to start without them"),
             error => error.into(),
         });
@@ -134,11 +134,11 @@ impl Messaging {
         let messages = messages.with_context(unreadable)?;
         let created =
             peers::created(&context.store).await.context("cannot read the stored peers")?;
-        // In one job, so that no caller is learned in a stored peer's place.
+        // One job, so that no caller is learned under a stored peer's name first.
         let start = self.dataplane.call(move |node| {
             let messenger = node.start_messaging(config)?;
             messenger.restore(messages);
-            // The first pass reports those that cannot be added.
+            // The reconciler's first pass reports peers that cannot be added.
             peers::apply(&messenger, &[], created, &Hosts::default());
             Ok((messenger.address(), messenger.rails(), messenger.events()))
         });
@@ -155,7 +155,7 @@ impl Messaging {
         Ok(())
     }
 
-    /// Lets a call fail for this reason before any other.
+    /// Fails if messaging is off. Calls check this before anything else.
     pub(crate) fn require(&self) -> Result<(), ApiError> {
         self.settings.get().messaging_listen.value.map(drop).ok_or_else(messaging_off)
     }
@@ -191,11 +191,11 @@ impl Messaging {
         self.call(move |messenger| Some(convert::node(messenger, &settings))).await
     }
 
-    /// Lets the messages that are on their way end, and says goodbye. The caller sets the deadline.
+    /// Waits for sends in progress, then says goodbye to the peers. The caller sets the deadline.
     async fn drain(self) {
         self.sends.close();
         self.sends.wait().await;
-        // What is left has been cancelled, and nobody waits to hear how it ends.
+        // Any remaining messages were cancelled, and no caller waits for them.
         self.stop().await;
     }
 
@@ -212,7 +212,7 @@ impl Messaging {
             messenger.stop(Duration::ZERO).await;
             Ok(())
         });
-        // It fails if there is no messenger to stop.
+        // This fails only if there is no messenger to stop.
         let _ = stop.await;
     }
 }

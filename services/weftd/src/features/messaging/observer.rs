@@ -119,7 +119,7 @@ impl Observer {
                 }
                 (PeerEvent::Connected.into(), format!("began a session over {route}"))
             }
-            // This node's own doing has its own event.
+            // Ends that this node caused have their own events.
             PeerChange::Ended(
                 Failure::Removed | Failure::Stopped | Failure::Rekeyed | Failure::Readdressed,
             ) => return,

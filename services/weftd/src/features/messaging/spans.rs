@@ -15,16 +15,16 @@ use weft_base::{
 
 use super::convert::{route_labels, wall_time};
 
-/// Any peer's name fits. A call may name one of megabytes, which would wait in the queue of spans.
+/// Fits any valid name. A call may pass megabytes, which would otherwise sit in the span queue.
 const MAX_NAME_BYTES: usize = 256;
 
-/// The span of a send or a ping, which is sent when this is dropped. Without an end, it was cancelled.
+/// The span of a send or a ping, emitted on drop. It counts as cancelled unless `end` was called.
 pub(crate) struct CallSpan {
     tracer: Tracer,
     parent: Option<TraceContext>,
     /// `None` when tracing is off.
     own: Option<TraceContext>,
-    /// `None` unless it is sampled.
+    /// `None` unless the trace is sampled.
     span: Option<Span>,
 }
 
@@ -70,7 +70,7 @@ impl Drop for CallSpan {
     }
 }
 
-/// From handing a message to a client until it is consumed, in its sender's trace.
+/// Covers a message's lease until it is consumed, in its sender's trace.
 pub(crate) struct ReceiveSpan(CallSpan);
 
 impl ReceiveSpan {
@@ -93,7 +93,7 @@ impl ReceiveSpan {
     }
 }
 
-/// It has no parent, since any number of calls may be waiting for it.
+/// This span has no parent, since any number of calls may wait for one contact.
 pub(super) fn first_contact(tracer: &Tracer, peer: &str, dialled: Instant, route: &Route) {
     if tracer.is_on() {
         tracer.emit(None, with_route(outgoing("weft.contact", peer, wall_time(dialled)), route));

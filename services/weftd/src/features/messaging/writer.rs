@@ -14,10 +14,10 @@ use super::{Messaging, database::Database, observer::PeerEvent};
 
 /// After this long without a write, the file shrinks.
 const IDLE: Duration = Duration::from_secs(1);
-/// A write that fails is tried again sooner, so this long without a failure means that none waits.
+/// Failed writes are retried sooner than this, so this long without a failure means recovery.
 const RECOVERY: Duration = Duration::from_secs(1);
 
-/// Until `stop` is cancelled.
+/// Writes messages until `stop` is cancelled.
 pub(super) async fn run(messaging: Messaging, mut database: Database, stop: CancellationToken) {
     let (mut result, mut last_failure) = (None, None);
     loop {

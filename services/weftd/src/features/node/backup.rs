@@ -1,4 +1,4 @@
-//! Sends a copy of the database to a client, which alone decides where it goes.
+//! Streams a copy of the database to a client.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use weft_base::{
 use weft_proto::v1::BackUpDatabaseResponse;
 
 const CHUNK_BYTES: u64 = 256 << 10;
-/// How long a client may keep the copy's room on the disk, and other backups waiting.
+/// How long a client may hold the copy's disk space, and block other backups.
 const READ_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The copy is made before the first response, so the audit has its outcome.

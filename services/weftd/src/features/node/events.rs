@@ -36,7 +36,7 @@ struct Watcher {
 impl Watcher {
     async fn new(store: Store, request: WatchEventsRequest) -> Result<Self, ApiError> {
         let latest = store.latest_event();
-        // From the table, since a client can list an event just before `latest` has it.
+        // Read the table, since a client can list an event just before `latest` has it.
         let newest = store.events_before(None, "", 1).await?.first().map_or(0, |e| e.sequence);
         let position = request.after_sequence.unwrap_or(newest);
         if position > newest {

@@ -61,7 +61,7 @@ calls! {
     list_events(ListEventsRequest) -> ListEventsResponse: View;
     watch_events(WatchEventsRequest) -> WatchEventsResponse as WatchEventsStream: View;
     list_audit_records(ListAuditRecordsRequest) -> ListAuditRecordsResponse: Admin;
-    // It changes nothing, but hands over everything.
+    // Audited, since a backup exposes the whole database.
     back_up_database(BackUpDatabaseRequest) -> BackUpDatabaseResponse as BackUpDatabaseStream: Admin, audit |_| None;
 }
 

@@ -10,7 +10,7 @@ use weft::{
 /// A path must match each part that is given.
 pub(crate) struct Filter {
     pub(crate) port: Option<PortName>,
-    /// Any destination, when it is empty.
+    /// Empty matches any destination.
     pub(crate) destinations: HashSet<Destination>,
     pub(crate) pkey: Option<PKey>,
 }
@@ -34,7 +34,7 @@ impl Filter {
         count
     }
 
-    /// Whether a path of one of those ports matches.
+    /// Whether a path matches the destinations and the partition.
     pub(crate) fn matches(&self, CachedPath { path, .. }: &CachedPath) -> bool {
         let addresses =
             [Destination::Lid(path.destination_lid), Destination::Gid(path.destination_gid)];

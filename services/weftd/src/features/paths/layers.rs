@@ -16,7 +16,7 @@ use weft_base::settings::Source;
 
 use super::settings;
 
-/// A smaller difference between the two clocks is not worth a write.
+/// A smaller step of the wall clock is not worth a write.
 const CLOCK_STEP: Duration = Duration::from_secs(1);
 
 /// One port, or with `None`, the whole node.
@@ -33,7 +33,7 @@ pub(crate) enum Field {
 impl Field {
     pub(crate) const ALL: [Self; 3] = [Self::Depth, Self::Timeout, Self::Retries];
 
-    /// Its name in masks, in events and in the database.
+    /// The field's name in masks, events and the database.
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Depth => "depth",
@@ -122,7 +122,7 @@ pub(crate) struct Winner {
 /// Every source of the SA's settings. Each value was checked on its way in.
 pub(crate) struct Layers {
     pub(super) configured: Arc<settings::Settings>,
-    /// Each runs out by the monotonic clock. Its `expire_time` is for people, and for the next start.
+    /// Overrides expire by the monotonic clock. `expire_time` is for display, and for the next start.
     overrides: BTreeMap<(Scope, Field), (Override, Option<Instant>)>,
 }
 
@@ -194,14 +194,14 @@ impl Layers {
         self.overrides.values().filter_map(|&(_, deadline)| deadline).min()
     }
 
-    /// Removes the overrides that have run out, and says which they were.
+    /// Removes and returns the expired overrides.
     pub(super) fn expire(&mut self, now: Instant) -> Fields {
         let ran_out =
             |_: &_, (_, deadline): &mut (_, Option<_>)| deadline.is_some_and(|at| at <= now);
         by_scope(self.overrides.extract_if(.., ran_out).map(|(key, _)| key))
     }
 
-    /// Corrects the expire times that a step of the wall clock has made wrong, and says which.
+    /// Corrects the expire times after a step of the wall clock, and returns the changed fields.
     pub(super) fn follow_clock(&mut self, now: Instant, wall: SystemTime) -> Fields {
         by_scope(self.overrides.iter_mut().filter_map(|(key, (entry, deadline))| {
             let end = wall + (*deadline)?.saturating_duration_since(now);

@@ -14,16 +14,16 @@ use weft::{
 };
 
 pub(super) const INTERVAL: Duration = Duration::from_secs(2);
-/// Five minutes.
+/// Five minutes of intervals.
 const KEPT: usize = 150;
 
-/// One interval.
+/// The load during one interval.
 #[derive(Clone, Copy)]
 pub(super) struct Load {
     pub(super) queries_per_second: f64,
-    /// The larger of its mean, which sees a short storm, and its last, which sees a stuck queue.
+    /// The larger of the mean, which shows a short burst, and the last value, which shows a stuck queue.
     pub(super) queue_length: f64,
-    /// The means of the queries that ended in it.
+    /// This and `round_trip` are means over the queries that ended in the interval.
     pub(super) wait: Duration,
     pub(super) round_trip: Duration,
 }

@@ -1,4 +1,4 @@
-//! The SA's series, read from the engines at each scrape.
+//! The SA's metrics, read from the engines at each scrape.
 
 use std::future::ready;
 

@@ -103,7 +103,7 @@ const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 pub(crate) struct Paths {
     pub(crate) engines: Sa,
     pub(crate) snapshots: Snapshots,
-    /// The engines have each change by the time that a watcher hears of it.
+    /// Each change reaches the engines before watchers are notified.
     layers: watch::Sender<Layers>,
     store: Store,
 }
@@ -227,7 +227,7 @@ impl Paths {
         }
     }
 
-    /// An override ends on time even if the database fails or hangs: its row has the time, for the next start.
+    /// Overrides expire on time even if the database fails, since the next start reads the stored end time.
     fn expire(&self, tasks: &TaskTracker) {
         let (mut expired, mut moved) = Default::default();
         self.edit(|layers| {
@@ -239,7 +239,7 @@ impl Paths {
         self.save(tasks, moved, PathEvent::SettingsUpdated, what);
     }
 
-    /// Stores these overrides as they are when the database's turn comes.
+    /// Stores these overrides, with the values that they have when the write runs.
     fn save(&self, tasks: &TaskTracker, changed: Fields, kind: PathEvent, what: &str) {
         for (scope, fields) in changed {
             let names: Vec<_> = fields.iter().map(|field| field.name()).collect();

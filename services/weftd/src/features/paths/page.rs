@@ -18,7 +18,7 @@ use super::load::{INTERVAL, Load, Recorder};
 /// A chart grows by whole minutes, until it has all that is kept.
 const PER_MINUTE: usize = 60 / INTERVAL.as_secs() as usize;
 
-/// It has no section on a node without InfiniBand.
+/// The section is empty on a node without InfiniBand.
 pub(super) async fn read(reader: Reader, recorder: Recorder) -> Result<Part, ApiError> {
     let ports = SaServiceClient::new(reader.api)
         .list_sa_ports(ListSaPortsRequest {})

@@ -8,12 +8,12 @@ use weft_base::feature::Context;
 
 use super::PathEvent;
 
-/// How often to look at the ports. A node without InfiniBand is left to sleep.
+/// How often to poll the ports: seldom on a node without InfiniBand.
 pub(super) fn poll_interval(ports: &[Port]) -> Duration {
     Duration::from_secs(if ports.is_empty() { 15 } else { 1 })
 }
 
-/// A port at the last look. A LID of 0 is none, and leaves the last known one in place.
+/// A port at the last poll. While a LID is 0, the last known one is kept.
 #[derive(Clone, Default)]
 struct Seen {
     problem: Option<String>,

@@ -35,9 +35,9 @@ use super::{
 
 /// About 330 KiB. An API write waits behind one batch at most.
 const BATCH: usize = 4096;
-/// A cache that never changes is saved this often all the same, so that it is not pruned.
+/// An unchanged cache is still saved this often, so that its snapshot is not pruned.
 const RENEWAL: Duration = Duration::from_secs(86_400);
-/// Beyond this, the fabric has too likely changed, or the port has left the node.
+/// Older snapshots are pruned: the fabric has probably changed, or the port is gone.
 const MAX_AGE: Duration = Duration::from_secs(7 * 86_400);
 /// How long a flush waits for a batch to be written, or for a port to be restored.
 const TURN_LIMIT: Duration = Duration::from_secs(20);
@@ -50,9 +50,9 @@ struct Shared {
     engines: Sa,
     context: Context,
     settings: Live<Settings>,
-    /// Held while paths are on their way between a cache and the disk, where a flush would miss them.
+    /// Held while paths move between a cache and the disk, where a flush would miss them.
     turn: Arc<sync::Mutex<()>>,
-    /// The ports that have been restored. Saving any other would overwrite what it has yet to load.
+    /// The restored ports. Saving any other would overwrite a snapshot that is not loaded yet.
     ports: Mutex<BTreeMap<PortName, Saved>>,
     flushed: Notify,
 }
@@ -60,7 +60,7 @@ struct Shared {
 /// What the disk holds of one port.
 #[derive(Clone, Copy)]
 struct Saved {
-    /// The cache's version, unless the two are known to differ.
+    /// The cache version on disk. `None` if the snapshot may differ from the cache.
     version: Option<u64>,
     paths: usize,
     /// The last attempt to save, or `None` to save at once.
@@ -79,10 +79,10 @@ impl Snapshots {
         self.saved(port).map_or(0, |saved| saved.paths)
     }
 
-    /// Drops the paths that match, for good, and says how many they were.
+    /// Permanently drops the matching paths, and returns their number.
     ///
-    /// A snapshot may hold paths that its cache has since corrected or evicted, so those of the
-    /// filter's ports are deleted whole. What remains in the caches is saved again straight after.
+    /// A snapshot may hold paths that its cache has since corrected or evicted, so the filtered ports'
+    /// snapshots are deleted whole. The remaining paths are saved again straight after.
     pub(crate) async fn flush(&self, filter: Filter) -> Result<usize, StoreError> {
         let turn = timeout(TURN_LIMIT, self.0.turn.clone().lock_owned());
         let (turn, shared) = (turn.await.map_err(|_| StoreError::Busy)?, self.0.clone());
@@ -93,7 +93,7 @@ impl Snapshots {
             let count = ports.iter().map(|port| filter.count(port)).sum();
             let message = format!("flushed {} {filter}", paths(count));
             let event = Event::new(PathEvent::Flushed, subject, message);
-            // The disk goes first, so that a flush that fails has dropped nothing.
+            // Delete from the disk first, so that a failed flush drops nothing.
             let mut transaction = change.begin().await?;
             delete_path_snapshots(&mut transaction, filter.port.as_ref()).await?;
             transaction.commit(event).await?;
@@ -193,7 +193,7 @@ impl Snapshots {
         Ok(())
     }
 
-    /// Overwrites the snapshot batch by batch. Cut short, it leaves some old batches after the new.
+    /// Overwrites the snapshot batch by batch. An interruption leaves some old batches after the new.
     async fn save(&self, port: &Port, version: u64) -> Result<(), StoreError> {
         let store = &self.0.context.store;
         let time = Some(Instant::now());

@@ -24,7 +24,7 @@ struct Entry {
     /// The 64 bytes that the SA sent.
     #[prost(bytes = "vec", tag = "1")]
     path: Vec<u8>,
-    /// When the batch was saved.
+    /// The path's age when the batch was saved.
     #[prost(uint64, tag = "2")]
     age_seconds: u64,
     /// Whether the query named the path's LID, rather than its GID.

@@ -17,12 +17,12 @@ use crate::dataplane::{
     payload::{DEFAULT_TIMEOUT, lease, time_limit},
 };
 
-/// Past this many, those that no call is using are dropped.
+/// Beyond this many handlers, the unused ones are dropped.
 const KEPT_HANDLERS: usize = 256;
 
 thread_local! {
-    /// The worker's. Calls for one id queue on its handler, which outlasts them so that the
-    /// connections keep taking turns.
+    /// Lives on the worker thread. Calls for one id share a handler, which outlives them so that connections
+    /// are still served round-robin.
     static HANDLERS: RefCell<HashMap<u16, Rc<Mutex<Handler>>>> = RefCell::default();
 }
 

@@ -1,4 +1,4 @@
-//! Copies in and out of a region on the worker, which serves its connections between the pieces.
+//! Copies to and from a region in pieces, so that the worker serves its connections in between.
 
 use std::ops::Range;
 
@@ -19,7 +19,7 @@ pub(super) async fn read(region: Region, offset: usize, len: usize) -> Result<By
     Ok(whole.into())
 }
 
-/// Once it has begun it goes on to its end, so that a cancelled call does not leave a part.
+/// A write that has begun always completes, so that a cancelled call leaves no partial write.
 pub(super) async fn write(region: Region, offset: usize, bytes: Bytes) -> Result<(), Error> {
     let Some(pieces) = pieces(&region, offset, bytes.len()) else {
         return region.write(offset, &bytes);
@@ -34,7 +34,7 @@ pub(super) async fn write(region: Region, offset: usize, bytes: Bytes) -> Result
     copy.await.map_err(|_| Error::Panicked)?
 }
 
-/// They split no word. `None` for a range that is short, or that the region will refuse as a whole.
+/// Splits a range at word boundaries. `None` if it is short, or out of bounds.
 fn pieces(
     region: &Region,
     offset: usize,

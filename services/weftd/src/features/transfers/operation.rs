@@ -32,7 +32,7 @@ impl Call {
         })
     }
 
-    /// Cancelling this withdraws the operation, if it still can.
+    /// Dropping this future withdraws the operation, if that is still possible.
     pub(super) async fn finish<T>(self, mut pending: Pending<T>) -> Result<T, ApiError> {
         if let Ok(result) = timeout_at(self.deadline, &mut pending).await {
             return result.map_err(|error| transfer_error(self.connection, error));

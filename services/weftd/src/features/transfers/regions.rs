@@ -22,7 +22,7 @@ use crate::dataplane::{
     },
 };
 
-/// The call that made each region. It changes on the worker alone, in step with the regions.
+/// The request that created each region. Only the worker changes this, in step with the regions.
 pub(super) type Origins = Arc<Mutex<HashMap<String, CreateRegionRequest>>>;
 
 impl Transfers {
@@ -31,7 +31,7 @@ impl Transfers {
         request: CreateRegionRequest,
     ) -> Result<CreateRegionResponse, ApiError> {
         let region = request.region.clone().ok_or_else(|| invalid("region", "is required"))?;
-        // Without the output fields, which could be of any size.
+        // Drop the output-only fields, which could be of any size.
         let region = Region { grants: Vec::new(), create_time: None, ..region };
         let options = convert::options(&region);
         let request_id = fields::request_id(request.request_id)?;

@@ -70,7 +70,7 @@ impl Transfers {
             }
         };
         let share = Arc::new(self.uploads.share(length)?);
-        // A get that has begun goes on without its call, and so does its buffer.
+        // A get that has begun outlives a cancelled call, so it must hold its share of the budget.
         let held = share.clone();
         let get =
             move |it: &Connection| it.region(&region).get(offset, length as usize).holding(held);

@@ -1,4 +1,4 @@
-//! Send: gathers a message from its chunks, and sees it onto its connection.
+//! Send: gathers a message from its chunks, and sends it on its connection.
 
 use std::time::Duration;
 
@@ -61,7 +61,7 @@ impl Transfers {
     }
 }
 
-/// A message's time on the worker, which outlasts its call if that ends when only part has gone.
+/// A send on the worker. It outlives its call if the message was only partly sent.
 struct Delivery {
     tag: u64,
     deadline: Instant,

@@ -1,4 +1,4 @@
-//! Why a connection ended, or gave a transport up, and what to do about it.
+//! Why a connection ended or fell back from a transport, and what to do about it.
 
 use weft_proto::v1::{
     Connection, ConnectionEnd, Direction, EndCause, Explanation, Protocol, SetupStepKind, Stage,
@@ -80,7 +80,7 @@ impl<'a> Ending<'a> {
                 "It may have run out of time, or been killed. `weftctl connection list` and \
                  `weftctl events` on the peer tell which.",
             ),
-            // The host of a process that is killed says so at once.
+            // Silence rules out a killed process, whose host would reset the connection at once.
             EndCause::PeerLost if self.peer_silent => say(
                 "The peer fell silent",
                 self.with_report(&format!("This node gave {peer} up")),

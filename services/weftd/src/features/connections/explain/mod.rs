@@ -59,7 +59,7 @@ fn at_peer(connection: &Connection) -> String {
     }
 }
 
-/// For a connection that has not ended.
+/// The verdict for a connection that has not ended.
 fn standing(connection: &Connection, stages: &[Stage]) -> Explanation {
     let (peer, transport) = (&connection.peer_address, transport_name(connection.transport));
     let running = stages.last().cloned().unwrap_or_default();
@@ -108,12 +108,12 @@ fn fallback(connection: &Connection, fallback: &Fallback, stages: &[Stage]) -> E
         true => format!("{} That cost {}.", cause.detail, brief(lost)),
         false => cause.detail,
     };
-    // Where there is no device to use, sockets are the plan and not a fault.
+    // Without an RDMA device, falling back to sockets is expected.
     let next_step = if fallback.cause() == EndCause::NoDevice { "" } else { &cause.next_step };
     say(&format!("Fell back from {}", transport_name(fallback.transport)), detail, next_step)
 }
 
-/// A step that failed is told of with its cause.
+/// Remarks on the slowest completed step. A failed step is explained with its cause instead.
 fn slow_step(connection: &Connection, stages: &[Stage]) -> Option<Explanation> {
     let done =
         |stage: &&Stage| stage.kind() == StageKind::Setup && stage.outcome() == StageOutcome::Done;

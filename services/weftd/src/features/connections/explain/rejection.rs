@@ -1,4 +1,4 @@
-//! Why a listener said no, for its client.
+//! Explains a listener's rejection to its client.
 
 use weft_proto::v1::{Connection, Explanation, RejectCause};
 

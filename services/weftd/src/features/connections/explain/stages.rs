@@ -22,7 +22,7 @@ pub(super) fn of(connection: &Connection, now: SystemTime) -> Vec<Stage> {
         let is_answered =
             step.kind() == SetupStepKind::Request && outcome != StageOutcome::FellBack;
         match connection.decision_duration.filter(|_| is_answered) {
-            // The listener's word, by its own clock, cannot make the step longer.
+            // The listener reports this time by its own clock, so cap it at the step's duration.
             Some(decision) => {
                 let decision = own_duration(Some(decision)).min(duration);
                 let request = Stage { label: "request".into(), ..whole };
@@ -95,7 +95,7 @@ pub(super) fn label(step: SetupStepKind) -> &'static str {
         SetupStepKind::SaRoundTrip => "SA round trip",
         SetupStepKind::ResolveRoute => "route",
         SetupStepKind::TcpConnect => "TCP connect",
-        // Unless the listener says how long it took to decide.
+        // `of` splits this step if the listener reports its decision time.
         SetupStepKind::Request => "request and decision",
         SetupStepKind::Decision => "wait for a decision",
         SetupStepKind::WireUp => "wire-up",

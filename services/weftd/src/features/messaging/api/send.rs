@@ -1,4 +1,4 @@
-//! SendMessage: gathers a message from its chunks, and waits for its end.
+//! SendMessage: gathers a message from its chunks, and waits for its outcome.
 
 use std::pin::pin;
 

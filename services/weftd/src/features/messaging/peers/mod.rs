@@ -1,8 +1,7 @@
 //! Keeps the messenger's peers in step with the stored ones.
 //!
-//! The store has the peers that were created, and the messenger has those and the learned ones. A
-//! create takes the peer's place, commits, and only then dials. One over a learned peer, which has
-//! its place already, commits first, and so does a delete.
+//! The store has created and declared peers, and the messenger also has learned ones. A create adds the peer
+//! to the messenger, commits, and only then dials. A delete, or a create over a learned peer, commits first.
 
 mod reconcile;
 mod spec;
@@ -43,7 +42,7 @@ pub(super) async fn created(store: &Store) -> Result<Vec<v1::Peer>, StoreError> 
 }
 
 impl Messaging {
-    /// `address` is that of `requested`, looked up.
+    /// `address` is `requested`'s address, resolved.
     pub(super) async fn create(
         &self,
         requested: v1::Peer,
@@ -98,7 +97,7 @@ impl Messaging {
                 if !apply(messenger, &[], vec![record], &Hosts::default()).problems.is_empty() {
                     pass_due.notify_one();
                 }
-                // It fails only if the daemon is stopping, and the peer has been created all the same.
+                // This fails only at shutdown, and the peer is created anyway.
                 let _ = messenger.contact(&name);
                 messenger.peer(&name)
             });
@@ -121,7 +120,7 @@ impl Messaging {
             let message = if peer.learned { "forgot the learned peer" } else { "deleted" };
             let event = Event::new(PeerEvent::Deleted, &name, message);
             table::commit(&change, &[], slice::from_ref(&name), &[event]).await?;
-            // The file may be waiting for the name.
+            // The file may declare a peer that is waiting for this name.
             this.pass_due.notify_one();
             this.call(move |messenger| {
                 let last = messenger.peer(&name).filter(|_| messenger.remove_peer(&name).is_ok());
@@ -162,7 +161,7 @@ impl Messaging {
     }
 }
 
-/// The messenger lacks a stored peer that could not be restored, or whose host has not been found.
+/// `live` is `None` for a stored peer that could not be restored, or whose host is unresolved.
 fn merge(mut record: v1::Peer, live: Option<PeerStatus>) -> v1::Peer {
     if record.source() != v1::ResourceSource::File {
         record.set_source(v1::ResourceSource::Api);

@@ -79,7 +79,7 @@ pub(crate) fn apply(
     hosts: &Hosts,
 ) -> Applied {
     for name in delete {
-        // It fails only for a peer that was never usable.
+        // This fails only for a peer that was never usable.
         let _ = messenger.remove_peer(name);
     }
     let mut applied = Applied::default();
@@ -98,7 +98,7 @@ pub(crate) fn apply(
                 &why,
             )),
         }
-        // One that is known keeps its address meanwhile. A learned one may be forgotten.
+        // A configured peer keeps its old address meanwhile. A learned one may be forgotten.
         if is_declared(&record) && messenger.peer(&record.name).is_none_or(|known| known.learned) {
             applied.missing.extend(spec);
         }
@@ -106,7 +106,7 @@ pub(crate) fn apply(
     applied
 }
 
-/// Every peer is added here. `address` is that of `spec`, looked up.
+/// Every peer is added here. `address` is `spec`'s address, resolved.
 pub(super) fn add(
     messenger: &Messenger,
     spec: &PeerSpec,
@@ -157,7 +157,7 @@ impl Plan {
         plan
     }
 
-    /// What needs no write, so that a start on a full disk still has its unchanged peers.
+    /// Drops what needs a write, so that unchanged peers still start on a full disk.
     fn without_changes(self, why: StoreError) -> Self {
         let Self { put, mut wanted, mut problems, .. } = self;
         let changed: HashSet<_> = put.iter().map(|peer| &peer.record.name).collect();

@@ -1,4 +1,4 @@
-//! What a peer is asked to be, whether by the API, by the file's `[peers]` or by the store.
+//! A peer's desired state, from the API, the file's `[peers]` or the store.
 
 use weft::PortName;
 use weft_base::{

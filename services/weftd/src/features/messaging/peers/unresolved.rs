@@ -9,7 +9,7 @@ use weft_base::error::ApiError;
 use super::{PeerSpec, reconcile};
 use crate::features::messaging::Messaging;
 
-/// By name. Only jobs on the worker change it, so it agrees with the messenger.
+/// Unresolved peers by name. Only jobs on the worker change this, so it agrees with the messenger.
 #[derive(Clone, Default)]
 pub(crate) struct Unresolved(Arc<Mutex<HashMap<String, PeerSpec>>>);
 
@@ -21,15 +21,15 @@ impl Unresolved {
 }
 
 impl Messaging {
-    /// Goes before a call that names a peer. It fails if that peer is declared and cannot be used.
+    /// Call this before using a peer by name. Fails if the peer is declared but unusable.
     pub(crate) async fn look_up_declared(&self, name: &str) -> Result<(), ApiError> {
         let Some(peer) = self.unresolved.0.lock().get(name).cloned() else { return Ok(()) };
-        // A node that has called under this name may be another, so only the address will do.
+        // A learned peer with this name may be another node, so resolve the declared address.
         let address = peer.address.resolve("peer").await?;
         let unresolved = self.unresolved.clone();
         let add = self.call(move |messenger| {
             let mut peers = unresolved.0.lock();
-            // A reload may have changed or removed it.
+            // A reload may have changed or removed the peer.
             if peers.get(&peer.name) == Some(&peer) {
                 reconcile::add(messenger, &peer, address)?;
                 peers.remove(&peer.name);

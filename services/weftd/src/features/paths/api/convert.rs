@@ -110,7 +110,7 @@ fn cache(CacheStatus { paths, negative, due, counters, .. }: CacheStatus) -> v1:
     }
 }
 
-/// Leaves out the names, which are slow to read.
+/// Omits local user and command names, which are slow to read.
 fn requester(load: RequesterLoad, namer: &Namer) -> v1::SaRequester {
     let (kind, uid, pid) = match load.requester {
         Requester::Process { uid, pid } => (SaRequesterKind::Process, Some(uid), pid),

@@ -16,7 +16,7 @@ const IP_PREFIX: &str = "ip:";
 /// One destination of a request.
 pub(super) struct Target {
     pub(super) text: String,
-    /// Its LID or GID, unless it is a name or an IP address.
+    /// The LID or GID. `None` for a name or an IP address.
     pub(super) address: Option<Destination>,
 }
 

@@ -10,7 +10,7 @@ use weft_proto::v1::ListPathsResponse;
 use super::convert;
 use crate::features::paths::filter::Filter;
 
-/// Where a list goes on: a port, and the position of its next path if it has one.
+/// Where a list resumes: a port, and the position of its next path, if any.
 pub(super) struct Cursor {
     port: PortName,
     next: Option<u32>,

@@ -59,7 +59,7 @@ calls! {
     update_sa_settings(UpdateSaSettingsRequest) -> UpdateSaSettingsResponse: Admin, audit |it| Some(it.port.clone());
     resolve_paths(ResolvePathsRequest) -> ResolvePathsResponse as ResolvePathsStream: Resolve;
     list_paths(ListPathsRequest) -> ListPathsResponse: View;
-    // A verification asks the SA about every user's paths, and a flush makes them ask.
+    // Both need `admin`: they cause SA queries for every user's paths.
     verify_paths(VerifyPathsRequest) -> VerifyPathsResponse as VerifyPathsStream: Admin, audit |it| Some(it.filter.as_ref()?.port.clone());
     flush_paths(FlushPathsRequest) -> FlushPathsResponse: Admin, audit |it| Some(it.filter.as_ref()?.port.clone());
 }
@@ -108,7 +108,7 @@ impl PathApi {
             return Err(invalid("ttl", "there is no new value for it to apply to"));
         }
         let layers = self.control.layers();
-        // A port that has been taken out of the node can still be rid of its overrides.
+        // Overrides can still be removed for a port that no longer exists.
         if let Some(name) = &scope
             && !(only_removes && layers.borrow().exceptions().contains_key(name))
         {

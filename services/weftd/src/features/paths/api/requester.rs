@@ -13,9 +13,9 @@ use weft::sa::Requester;
 use weft_base::access::{Caller, caller};
 use weft_proto::v1::SaPort;
 
-/// User names may come from a directory server, and a status is most wanted when that is slow.
+/// Limits name lookups, so that a slow directory server cannot block the status.
 const NAMING_LIMIT: Duration = Duration::from_secs(2);
-/// More than a port lists. Past it all are forgotten, until they next ask.
+/// More than a port lists. At this size the names are cleared, and relearned from later calls.
 const REMEMBERED_CALLERS: usize = 4096;
 
 #[derive(Default)]
@@ -45,7 +45,7 @@ impl Namer {
         Requester::Remote { id }
     }
 
-    /// Empty unless it is a remote one.
+    /// Empty unless `requester` is remote.
     pub(super) fn remote_name(&self, requester: Requester) -> String {
         let Requester::Remote { id } = requester else { return String::new() };
         self.remote_names.lock().get(&id).cloned().unwrap_or_default()

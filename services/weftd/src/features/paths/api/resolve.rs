@@ -28,8 +28,8 @@ use super::{
 };
 use crate::features::paths::{PathReason, Paths};
 
-/// Of all calls together. A few bytes of host list become megabytes, which a call that is not read
-/// holds for as long as its client likes.
+/// The limit for all calls together. A short host list expands to megabytes, which a client can hold by not
+/// reading.
 pub(super) const MAX_OPEN_DESTINATIONS: usize = 5 * destination::MAX_DESTINATIONS;
 /// The field has 12 bits.
 const MAX_QOS_CLASS: u16 = 0xfff;

@@ -15,7 +15,7 @@ use weft::{
 };
 use weft_base::telemetry::{Span, Tracer};
 
-/// Hits come faster than spans can be exported, and would crowd out those that tell something.
+/// Cache hits come faster than spans can be exported, and would crowd out more useful spans.
 const MAX_HIT_SPANS: usize = 100;
 
 /// What the spans of one call on one port have in common.

@@ -18,12 +18,12 @@ use super::{
 };
 use crate::features::paths::{Paths, filter::Filter, layers::Layers};
 
-/// More would only take turns with each other, and load the SA.
+/// More calls would only share the same depth, and load the SA.
 pub(super) const MAX_CALLS: usize = 4;
 /// How many paths are copied in one hold of a port's lock, and about how many a call holds.
 const CHUNK: usize = 1024;
 
-/// Checks every port's paths at once. `place` is given back when the call ends.
+/// Checks every port's paths at once. Holds the permit `place` until the call ends.
 pub(super) async fn run(
     control: &Paths,
     filter: Filter,
@@ -40,7 +40,7 @@ pub(super) async fn run(
             move |paths| check(layers.clone(), spans.clone(), port.clone(), requester, paths);
         streams.push(chunks.flat_map(check).boxed());
     }
-    // Paths may come and go meanwhile, so the total is certain only at the end, which is `None`.
+    // Paths may come and go meanwhile, so the total is exact only in the last response (`None`).
     let batches = stream::iter([Vec::new()]).chain(stream::select_all(streams));
     let mut given = 0;
     let responses = batches.map(Some).chain(stream::iter([None])).map(move |checks| {
@@ -52,7 +52,7 @@ pub(super) async fn run(
     responses.boxed()
 }
 
-/// Reads the cache as the chunks are taken. A corrected path keeps its position, and so comes once.
+/// Reads the cache lazily, in chunks. A corrected path keeps its position, so it appears once.
 fn matching(port: Port, filter: Arc<Filter>) -> impl Stream<Item = Vec<CachedPath>> {
     stream::unfold((port, filter, Some(0)), |(port, filter, mut next)| async move {
         let mut found = Vec::new();
@@ -79,7 +79,7 @@ fn check(
         let (port, answer) = (source.clone(), source.ask_sa(requester, cached.query));
         let check = async move {
             let mut resolution = answer.await;
-            // An empty LID does not show that its host has gone.
+            // The host may have moved to another LID, so ask again by GID.
             if let (Err(PathError::NoPath), Destination::Lid(_)) =
                 (&resolution.result, cached.query.destination)
             {

@@ -12,8 +12,7 @@ use weft::sa::Port;
 
 use crate::features::paths::layers::Layers;
 
-/// A call keeps at least this many queries with the port, so that a credit seldom waits for the
-/// call's task.
+/// A call keeps at least this many queries submitted, so that the port seldom waits for the call's task.
 const MIN_WINDOW: usize = 64;
 /// About 150 KiB of results.
 const MAX_BATCH: usize = 1024;
@@ -22,7 +21,7 @@ const LINGER: Duration = Duration::from_millis(10);
 
 /// One piece of a call's work, just after its start.
 pub(super) enum Started<T> {
-    /// It was over at once, as a hit in the cache is, and takes no place in the window.
+    /// Finished at once, like a cache hit, so it uses no slot in the window.
     Done(T),
     Waiting(BoxFuture<'static, T>),
 }
@@ -39,7 +38,7 @@ pub(super) fn batches<T, I: Iterator<Item = Started<T>>>(
 ) -> impl Stream<Item = Vec<T>> {
     let window = Window { port, layers, unstarted: Some(work), waiting: FuturesUnordered::new() };
     stream::unfold((window, true), |(mut window, is_first)| async move {
-        // A long run of hits waits for nothing, and would otherwise keep its thread.
+        // Yield, since a long run of cache hits would otherwise hog the thread.
         coop::consume_budget().await;
         let mut batch = Vec::new();
         if !is_first {
@@ -80,8 +79,7 @@ impl<T, I: Iterator<Item = Started<T>>> Window<T, I> {
         }
     }
 
-    /// Starts what fits, or else waits for a result. False when the work is all done. Loses nothing
-    /// if it is dropped.
+    /// Starts what fits, or else waits for a result. False when all work is done. Cancel safe.
     async fn advance(&mut self, batch: &mut Vec<T>) -> bool {
         let (size, before) = (self.size(), batch.len());
         while self.waiting.len() < size
