@@ -25,7 +25,7 @@ use crate::connection_limit::Permit;
 /// Time to send the client its error before the connection closes.
 const CLOSE_DELAY: Duration = Duration::from_secs(1);
 /// The most bytes read from an unauthorised caller. This bounds the refusals queued for it.
-const MAX_STRANGER_BYTES: usize = 16 << 10;
+const MAX_UNAUTHORISED_BYTES: usize = 16 << 10;
 /// The deadline for the HTTP/2 preface. Keepalive pings begin only after it.
 const PREFACE_TIMEOUT: Duration = Duration::from_secs(30);
 const PREFACE_BYTES: usize = 24;
@@ -112,7 +112,7 @@ impl AsyncRead for Client {
             .unauthorised
             .as_ref()
             .is_some_and(|unauthorised| !unauthorised.is_released());
-        if is_unauthorised && self.bytes_read >= MAX_STRANGER_BYTES {
+        if is_unauthorised && self.bytes_read >= MAX_UNAUTHORISED_BYTES {
             self.session.close.cancel();
             self.open_io(cx)?;
             return Poll::Pending;

@@ -71,7 +71,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_value_of_the_api_has_a_twin() {
+    fn every_value_of_the_api_has_a_counterpart() {
         fn check<T: ProtoEnum<Api: TryFrom<i32>>>() {
             check_but::<T>(0);
         }

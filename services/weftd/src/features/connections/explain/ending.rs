@@ -136,7 +136,7 @@ impl<'a> Ending<'a> {
                      are not known."
                 ),
                 "Look for the cause in weftd's log and in `dmesg`, before the event \
-                 `context.unclean_stop` in `weftctl events`.",
+                 `daemon.unclean_stop` in `weftctl events`.",
             ),
             // After a rollback, the history may have causes that this release does not know.
             EndCause::Unspecified => say("Ended", self.message, ""),

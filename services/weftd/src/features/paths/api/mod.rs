@@ -149,12 +149,12 @@ impl PathApi {
     ) -> Result<Responses<VerifyPathsResponse>, ApiError> {
         let (trace, requester) = (context::current(), self.namer.requester());
         let filter = self.filter(request.filter.unwrap_or_default()).await?;
-        let place = self.verifications.clone().try_acquire_owned().map_err(|_| {
+        let permit = self.verifications.clone().try_acquire_owned().map_err(|_| {
             let message = format!("{} verifications are running already", verify::MAX_CALLS);
             failure(PathReason::TooManyVerifications, message, &[])
         })?;
         let spans = |port: &_| Spans::new(&self.context.tracer, trace, port, requester);
-        let responses = verify::run(&self.control, filter, requester, spans, place).await;
+        let responses = verify::run(&self.control, filter, requester, spans, permit).await;
         Ok(until_stopping(&self.context.stopping, responses))
     }
 

@@ -23,13 +23,13 @@ pub(super) const MAX_CALLS: usize = 4;
 /// How many paths are copied in one hold of a port's lock, and about how many a call holds.
 const CHUNK: usize = 1024;
 
-/// Checks every port's paths at once. Holds the permit `place` until the call ends.
+/// Checks every port's paths at once. Holds `permit` until the call ends.
 pub(super) async fn run(
     control: &Paths,
     filter: Filter,
     requester: Requester,
     spans: impl Fn(&Port) -> Option<Arc<Spans>>,
-    place: OwnedSemaphorePermit,
+    permit: OwnedSemaphorePermit,
 ) -> stream::BoxStream<'static, Result<VerifyPathsResponse, ApiError>> {
     let (filter, mut expected, mut streams) = (Arc::new(filter), 0, Vec::new());
     for port in filter.ports(&control.engines) {
@@ -44,7 +44,7 @@ pub(super) async fn run(
     let batches = stream::iter([Vec::new()]).chain(stream::select_all(streams));
     let mut given = 0;
     let responses = batches.map(Some).chain(stream::iter([None])).map(move |checks| {
-        let _held = &place;
+        let _held = &permit;
         given += checks.as_ref().map_or(0, Vec::len);
         let total_size = convert::count(if checks.is_some() { expected.max(given) } else { given });
         Ok(VerifyPathsResponse { checks: checks.unwrap_or_default(), total_size })
