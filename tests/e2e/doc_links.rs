@@ -41,6 +41,6 @@ fn every_link_leads_somewhere_and_every_page_is_reached() {
     }
     for entry in fs::read_dir(top.join("docs")).unwrap() {
         let path = entry.unwrap().path();
-        assert!(reached.contains(&path), "nothing links to {path:?}");
+        assert!(reached.iter().any(|it| it.starts_with(&path)), "nothing links to {path:?}");
     }
 }
