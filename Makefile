@@ -23,6 +23,7 @@ SOAK_SECONDS ?= 600
 soak:
 	@WEFT_SOAK_SECONDS=$(SOAK_SECONDS) tests/run soak
 	@WEFT_SOAK_SECONDS=$$(($(SOAK_SECONDS) / 5)) tests/run roce soak::
+	@WEFT_SOAK_SECONDS=$(SOAK_SECONDS) tests/run roce bound_again_and_again
 
 lint:
 	@tests/lint

@@ -139,7 +139,7 @@ pub(super) async fn a_watcher_sees_each_of_a_thousand_requests_once(transport: T
     assert_eq!(clients, HashSet::from_iter(0..1000));
 }
 
-pub(super) async fn one_port_can_be_bound_a_thousand_times(transport: Transport) {
+pub(super) async fn one_port_can_be_bound_again_and_again(transport: Transport) {
     let pair = Pair::start(transport).await;
     let mut listener = pair.listener(Policy::Accept);
     // Below the range that the kernel picks ports from, on an address that no other test uses.
@@ -149,7 +149,9 @@ pub(super) async fn one_port_can_be_bound_a_thousand_times(transport: Transport)
         format!("127.1.{}.{}", pair.daemon.pid() >> 8 & 255, pair.daemon.pid() & 255)
     };
     listener.address = format!("{host}:7471");
-    for round in 0..1000 {
+    // A round takes a tenth of a second in the emulated guests, so only `make soak` does them all there.
+    let is_short = pair.is_verbs() && std::env::var_os("WEFT_SOAK_SECONDS").is_none();
+    for round in 0..if is_short { 200 } else { 1000 } {
         let bound = pair.server.listen(listener.clone()).await.unwrap();
         let binding =
             bound.bindings.iter().find(|binding| binding.transport() == transport).unwrap();

@@ -54,7 +54,7 @@ suite! {
         deleting_a_listener_in_a_flood_answers_each_request_once
         thousands_of_refusals_are_counted_exactly_and_logged_sparingly
         a_watcher_sees_each_of_a_thousand_requests_once
-        one_port_can_be_bound_a_thousand_times
+        one_port_can_be_bound_again_and_again
     }
     transfers {
         messages_of_up_to_16_mib_arrive_intact_both_ways

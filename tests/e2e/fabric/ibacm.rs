@@ -109,10 +109,11 @@ async fn ib_acme_verifies_reads_counters_and_lists_endpoints() {
     assert_eq!(rows("-P").await, "SOCKET,0,5,1,0,3,4,1");
     assert_eq!(rows("-P all").await, "SOCKET,0,3,0,0,2,2,1\nSOCKET,0,2,1,0,1,2,0");
     assert_eq!(rows("-P s -f n -s h5-jobs").await, "SOCKET,0,2,1,0,1,2,0");
+    // As in ibacm, the GUID is the device's. ibsim gives its port the next one.
     assert_eq!(
         rows("-e").await,
-        "SOCKET,0x000000000010000b,1,0xffff,1,weft,h5,192.0.2.5,2001:db8::5\n\
-         SOCKET,0x000000000010000b,1,0x8123,2,weft,h5-jobs"
+        "SOCKET,0x000000000010000a,1,0xffff,1,weft,h5,192.0.2.5,2001:db8::5\n\
+         SOCKET,0x000000000010000a,1,0x8123,2,weft,h5-jobs"
     );
 }
 
