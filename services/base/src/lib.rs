@@ -24,6 +24,4 @@ pub mod telemetry;
 pub mod text;
 pub mod time;
 
-use std::env;
-
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -10,13 +10,6 @@ use crate::lookups::Lookups;
 /// The most threads that one hung lookup source can block.
 const MAX_LOOKUPS: usize = 4;
 
-/// The peer credentials of a socket.
-pub(super) struct Credentials {
-    pub(super) uid: u32,
-    pub(super) gid: Option<u32>,
-    pub(super) pid: Option<u32>,
-}
-
 /// A user, as they were when they connected.
 pub struct LocalUser {
     pub uid: u32,
@@ -40,7 +33,8 @@ impl Accounts {
         Self { kernel: Lookups::new(MAX_LOOKUPS), directory: Lookups::new(MAX_LOOKUPS), own_uid }
     }
 
-    pub(super) fn user(&self, Credentials { uid, gid, pid }: Credentials) -> LocalUser {
+    /// The user with these peer credentials.
+    pub(super) fn user(&self, uid: u32, gid: Option<u32>, pid: Option<u32>) -> LocalUser {
         let is_privileged = uid == 0 || Some(uid) == self.own_uid;
         LocalUser { uid, pid, name: None, groups: gid.into_iter().collect(), is_privileged }
     }
@@ -50,25 +44,18 @@ impl Accounts {
         let LocalUser { uid, pid, is_privileged: false, .. } = *user else { return };
         let (of_process, account) = tokio::join!(
             self.kernel.run(move || process::groups(pid?, uid)),
-            self.directory.run(move || Account::find(uid)),
+            self.directory.run(move || name_and_groups(uid)),
         );
         user.groups.extend(of_process.flatten().unwrap_or_default());
-        if let Some(Account { name, groups }) = account.flatten() {
+        if let Some((name, groups)) = account.flatten() {
             user.name = Some(name);
             user.groups.extend(groups);
         }
     }
 }
 
-struct Account {
-    name: String,
-    groups: Vec<u32>,
-}
-
-impl Account {
-    fn find(uid: u32) -> Option<Self> {
-        let user = User::from_uid(Uid::from_raw(uid)).ok()??;
-        let groups = getgrouplist(&CString::new(user.name.as_str()).ok()?, user.gid).ok()?;
-        Some(Self { name: user.name, groups: groups.iter().map(|gid| gid.as_raw()).collect() })
-    }
+fn name_and_groups(uid: u32) -> Option<(String, Vec<u32>)> {
+    let user = User::from_uid(Uid::from_raw(uid)).ok()??;
+    let groups = getgrouplist(&CString::new(user.name.as_str()).ok()?, user.gid).ok()?;
+    Some((user.name, groups.iter().map(|gid| gid.as_raw()).collect()))
 }

@@ -15,7 +15,7 @@ use weft_host::sockets::Ends;
 
 use super::{
     Access, Caller,
-    accounts::Credentials,
+    accounts::LocalUser,
     client::Client,
     tls::{CertifiedClient, HandshakeFailure, Tls},
 };
@@ -64,19 +64,13 @@ where
         loop {
             match tasks.poll_join_next(cx) {
                 Ready(Some(Ok(Some(Some(client))))) => return Ready(Some(Ok(client))),
-                Ready(Some(Ok(None))) => {
-                    displaced();
-                    continue;
-                }
-                Ready(Some(_)) => continue,
-                Ready(None) | Pending => {}
+                Ready(Some(Ok(None))) => displaced(),
+                Ready(Some(_)) => {}
+                Ready(None) | Pending => match std::task::ready!(incoming.poll_next_unpin(cx)?) {
+                    Some(socket) => drop(tasks.spawn(limit.run(handshake(socket)))),
+                    None => return Ready(None),
+                },
             }
-            let socket = match std::task::ready!(incoming.poll_next_unpin(cx)) {
-                Some(Ok(socket)) => socket,
-                Some(Err(error)) => return Ready(Some(Err(error))),
-                None => return Ready(None),
-            };
-            tasks.spawn(limit.run(handshake(socket)));
         }
     })
 }
@@ -85,16 +79,16 @@ async fn on_unix(socket: UnixStream, access: Arc<Access>) -> Option<Client> {
     let peer = socket.peer_cred().ok()?;
     // A process in another pid namespace has 0.
     let pid = peer.pid().map(i32::unsigned_abs).filter(|&pid| pid != 0);
-    let credentials = Credentials { uid: peer.uid(), gid: Some(peer.gid()), pid };
-    Some(receive_user(socket, credentials, &access).await)
+    let user = access.accounts.user(peer.uid(), Some(peer.gid()), pid);
+    Some(receive_user(socket, user, &access).await)
 }
 
 async fn receive_user(
     socket: impl AsyncRead + AsyncWrite + Send + 'static,
-    credentials: Credentials,
+    user: LocalUser,
     access: &Access,
 ) -> Client {
-    let mut caller = Caller::Local(access.accounts.user(credentials));
+    let mut caller = Caller::Local(user);
     let permit = access.caller_limits.take(&caller);
     // Skip the lookup without a permit, so that one user cannot fill `MAX_UNIDENTIFIED`.
     if let (Caller::Local(user), Some(_)) = (&mut caller, &permit) {
@@ -116,7 +110,7 @@ async fn on_tcp(socket: TcpStream, access: Arc<Access>) -> Option<Client> {
     // If this connection was reset meanwhile, the answer may be about a later one with its ports.
     socket.peer_addr().ok()?;
     Some(match uid {
-        Some(uid) => receive_user(socket, Credentials { uid, gid: None, pid: None }, &access).await,
+        Some(uid) => receive_user(socket, access.accounts.user(uid, None, None), &access).await,
         None => access.receive(socket, Caller::Unknown(ends.client)),
     })
 }

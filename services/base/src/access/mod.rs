@@ -21,6 +21,7 @@ use std::{
 
 use parking_lot::Mutex;
 use prometheus::IntCounterVec;
+use strum::VariantNames;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     time::timeout,
@@ -111,7 +112,7 @@ impl Access {
         events: &Events,
         metrics: &Metrics,
     ) -> anyhow::Result<Arc<Self>> {
-        let from = settings.get();
+        let (from, causes) = (settings.get(), HandshakeFailure::VARIANTS.iter().map(|&it| [it]));
         let access = Arc::new(Self {
             settings: settings.clone(),
             node_name: node_name.into(),
@@ -121,8 +122,7 @@ impl Access {
             unauthorised: ConnectionLimit::new(MAX_UNAUTHORISED),
             audit,
             denials: metrics.counters(ACCESS_DENIED, Permission::ALL.map(|it| [it.name()]))?,
-            failed_handshakes: metrics
-                .counters(TLS_HANDSHAKES_FAILED, HandshakeFailure::ALL.map(|it| [it.name()]))?,
+            failed_handshakes: metrics.counters(TLS_HANDSHAKES_FAILED, causes)?,
         });
         if access.tls().is_some() {
             let access = access.clone();
@@ -201,18 +201,14 @@ impl Access {
     }
 
     fn count_failed_handshake(&self, failure: HandshakeFailure) {
-        self.failed_handshakes.with_label_values(&[failure.name()]).inc();
+        self.failed_handshakes.with_label_values(&[<&str>::from(failure)]).inc();
     }
 
     fn expiry_metrics(&self) -> Option<Snapshot> {
         let mut snapshot = Snapshot::default();
         for lifetime in &self.tls()?.lifetimes {
-            let end = lifetime.end.duration_since(UNIX_EPOCH).unwrap_or_default();
-            snapshot.add(
-                TLS_CERTIFICATE_EXPIRY_TIMESTAMP_SECONDS,
-                [lifetime.role],
-                end.as_secs_f64(),
-            );
+            let end = lifetime.end.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
+            snapshot.add(TLS_CERTIFICATE_EXPIRY_TIMESTAMP_SECONDS, [lifetime.role], end);
         }
         Some(snapshot)
     }

@@ -9,19 +9,18 @@ use weft_host::sockets::Ends;
 
 use super::{
     Access, Caller, Permission, Settings,
-    accounts::Credentials,
     identify::{self, ends_of},
 };
 
 /// The audit's name for a page request.
 const CALL: &str = "StatusPage";
 
+/// The status and the text of a refusal.
+type Refusal = (StatusCode, String);
+
 /// The other end of an HTTP connection.
 #[derive(Clone)]
-pub struct HttpClient(Origin);
-
-#[derive(Clone)]
-enum Origin {
+pub enum HttpClient {
     /// The user is looked up only for the page, so that scrapes and probes do not wait.
     Plain(Ends),
     Tls(Arc<Caller>),
@@ -29,7 +28,7 @@ enum Origin {
 
 impl HttpClient {
     pub fn plain(socket: &TcpStream) -> Option<Self> {
-        ends_of(socket).map(|ends| Self(Origin::Plain(ends)))
+        ends_of(socket).map(Self::Plain)
     }
 }
 
@@ -41,7 +40,7 @@ impl Access {
     ) -> Option<(TlsStream<TcpStream>, HttpClient)> {
         let tls = self.tls()?;
         let (secured, caller) = identify::shake_hands(socket, &tls, &tls.for_http, self).await?;
-        Some((secured, HttpClient(Origin::Tls(Arc::new(caller)))))
+        Some((secured, HttpClient::Tls(Arc::new(caller))))
     }
 
     /// A refusal says what would let the client in.
@@ -49,11 +48,11 @@ impl Access {
         &self,
         client: &HttpClient,
         headers: &HeaderMap,
-    ) -> Result<(), (StatusCode, String)> {
-        let caller = match &client.0 {
+    ) -> Result<(), Refusal> {
+        let caller = match client {
             // The client has checked the name that it used against this node's certificate.
-            Origin::Tls(caller) => caller.clone(),
-            Origin::Plain(ends) => Arc::new(self.identify(*ends, headers).await?),
+            HttpClient::Tls(caller) => caller.clone(),
+            HttpClient::Plain(ends) => Arc::new(self.identify(*ends, headers).await?),
         };
         self.check(&caller, Permission::View).map_err(|denial| {
             self.count_denial(Permission::View);
@@ -67,11 +66,7 @@ impl Access {
         })
     }
 
-    async fn identify(
-        &self,
-        ends: Ends,
-        headers: &HeaderMap,
-    ) -> Result<Caller, (StatusCode, String)> {
+    async fn identify(&self, ends: Ends, headers: &HeaderMap) -> Result<Caller, Refusal> {
         let settings = self.settings.get();
         if ends.is_exposed() && !settings.http_allow_insecure_remote.value {
             self.count_denial(Permission::View);
@@ -93,7 +88,7 @@ impl Access {
         let Some(uid) = self.accounts.kernel.run(move || ends.client_uid()).await.flatten() else {
             return Ok(Caller::Unknown(ends.client));
         };
-        let mut user = self.accounts.user(Credentials { uid, gid: None, pid: None });
+        let mut user = self.accounts.user(uid, None, None);
         self.accounts.look_up(&mut user).await;
         Ok(Caller::Local(user))
     }

@@ -1,8 +1,7 @@
 //! What a grant allows. Each call needs one permission.
 
-use std::fmt::{self, Display};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Permission {
     View,
     Resolve,
@@ -15,18 +14,6 @@ impl Permission {
     pub const ALL: [Self; 5] = [Self::View, Self::Resolve, Self::Admit, Self::Data, Self::Admin];
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::View => "view",
-            Self::Resolve => "resolve",
-            Self::Admit => "admit",
-            Self::Data => "data",
-            Self::Admin => "admin",
-        }
-    }
-}
-
-impl Display for Permission {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
+        self.into()
     }
 }

@@ -23,12 +23,6 @@ use super::tls_files::PemFile;
 /// How long a chain's verification is cached, so that a call costs no signature check.
 const VERDICT_AGE: Duration = Duration::from_secs(10);
 
-pub struct Files<'a> {
-    pub cert: &'a PemFile,
-    pub key: &'a PemFile,
-    pub client_ca: &'a PemFile,
-}
-
 pub struct Tls {
     pub(super) for_grpc: Arc<ServerConfig>,
     pub(super) for_http: Arc<ServerConfig>,
@@ -57,7 +51,7 @@ impl Display for Lifetime {
 
 impl Tls {
     /// No error quotes a file, since any of them may hold a key by mistake.
-    pub fn new(Files { cert, key, client_ca }: Files<'_>) -> Result<Self, String> {
+    pub fn new(cert: &PemFile, key: &PemFile, client_ca: &PemFile) -> Result<Self, String> {
         let (chain, authorities) = (certificates(cert)?, certificates(client_ca)?);
         let secret = PrivateKeyDer::from_pem_slice(&key.text)
             .map_err(|_| blame(key, "it holds no unencrypted private key in PEM form"))?;
@@ -199,7 +193,8 @@ impl CertifiedClient {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, strum::IntoStaticStr, strum::VariantNames)]
+#[strum(serialize_all = "snake_case")]
 pub(super) enum HandshakeFailure {
     NoCertificate,
     Expired,
@@ -211,16 +206,6 @@ pub(super) enum HandshakeFailure {
 }
 
 impl HandshakeFailure {
-    pub(super) const ALL: [Self; 7] = [
-        Self::NoCertificate,
-        Self::Expired,
-        Self::Untrusted,
-        Self::Protocol,
-        Self::Abandoned,
-        Self::TimedOut,
-        Self::Displaced,
-    ];
-
     pub(super) fn of(error: &io::Error) -> Self {
         use CertificateError::{Expired, ExpiredContext, NotValidYet, NotValidYetContext};
         match error.get_ref().and_then(|inner| inner.downcast_ref()) {
@@ -236,17 +221,5 @@ impl HandshakeFailure {
 
     pub(super) fn is_about_certificate(self) -> bool {
         matches!(self, Self::NoCertificate | Self::Expired | Self::Untrusted)
-    }
-
-    pub(super) fn name(self) -> &'static str {
-        match self {
-            Self::NoCertificate => "no_certificate",
-            Self::Expired => "expired",
-            Self::Untrusted => "untrusted",
-            Self::Protocol => "protocol",
-            Self::Abandoned => "abandoned",
-            Self::TimedOut => "timed_out",
-            Self::Displaced => "displaced",
-        }
     }
 }

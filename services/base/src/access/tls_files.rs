@@ -4,10 +4,7 @@ use std::{fmt, path::PathBuf, time::SystemTime};
 
 use weft_client::text_file;
 
-use super::{
-    Settings,
-    tls::{Files, Tls},
-};
+use super::{Settings, tls::Tls};
 use crate::settings::{ConfigError, Input, parse};
 
 #[derive(Clone, PartialEq)]
@@ -47,7 +44,7 @@ impl Settings {
     pub fn tls(&self) -> Result<Option<Tls>, ConfigError> {
         let tls = match self.tls_files() {
             [None, None, None] => return Ok(None),
-            [Some(cert), Some(key), Some(client_ca)] => Tls::new(Files { cert, key, client_ca }),
+            [Some(cert), Some(key), Some(client_ca)] => Tls::new(cert, key, client_ca),
             _ => Err("give all of cert_file, key_file and client_ca_file, or none".into()),
         };
         tls.map(Some).map_err(|problem| ConfigError::new("grpc.tls", problem))

@@ -158,9 +158,9 @@ impl Events {
     /// Waits for events to store. After [`Self::close`], returns the rest and then an empty batch.
     pub(crate) async fn next_batch(&self) -> Vec<Event> {
         loop {
-            let (Batch { events, next_summary }, is_closed) = {
+            let (events, next_summary, is_closed) = {
                 let mut queue = self.0.queue.lock();
-                (queue.take(Instant::now()), queue.closed)
+                (queue.take(Instant::now()), queue.limiter.next_summary(), queue.closed)
             };
             let woken = self.0.wake_writer.notified();
             match next_summary {
@@ -217,13 +217,8 @@ impl Events {
     }
 }
 
-struct Batch {
-    events: Vec<Event>,
-    next_summary: Option<Instant>,
-}
-
 impl Queue {
-    fn take(&mut self, now: Instant) -> Batch {
+    fn take(&mut self, now: Instant) -> Vec<Event> {
         let mut events = mem::take(&mut self.events);
         let horizon = if self.closed { now + limiter::WINDOW } else { now };
         events.extend(self.limiter.take_summaries(horizon).into_iter().map(|summary| {
@@ -234,6 +229,6 @@ impl Queue {
             event.log();
             event
         }));
-        Batch { events, next_summary: self.limiter.next_summary() }
+        events
     }
 }

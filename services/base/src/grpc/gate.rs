@@ -2,7 +2,6 @@
 //! budget, audits a change, and ends a call that outlives its grant.
 
 use std::{
-    convert::Infallible,
     future::pending,
     sync::Arc,
     task::{Context, Poll, ready},
@@ -30,15 +29,11 @@ use crate::{
 
 #[derive(Clone)]
 pub(super) struct Gate {
-    routes: Routes,
-    access: Arc<Access>,
+    pub(super) routes: Routes,
+    pub(super) access: Arc<Access>,
 }
 
 impl Gate {
-    pub(super) fn new(routes: Routes, access: Arc<Access>) -> Self {
-        Self { routes, access }
-    }
-
     /// `rule` is `None` for a method that this service lacks.
     pub(super) async fn call(
         self,
@@ -119,22 +114,14 @@ impl Call {
     }
 
     async fn answer(&self, routes: Routes, request: Request<Body>) -> Response<Body> {
-        let serve = |request: Request<Body>| {
-            routes
-                .oneshot(request)
-                .map(|answer| answer.unwrap_or_else(|no: Infallible| match no {}))
-        };
+        let serve = |request: Request<Body>| routes.oneshot(request).map(|Ok(response)| response);
         let Some(describe) = self.rule.audit else { return serve(request).await };
         let (head, body) = request.into_parts();
         let message =
             axum::body::to_bytes(axum::body::Body::new(body), MAX_ITEM + ITEM_HEADER_BYTES).await;
         let what = message.as_deref().ok().and_then(describe).unwrap_or_default();
-        let change = self.access.audit.begin(
-            self.session.caller.audited(),
-            &self.rule.method,
-            self.rule.permission.name(),
-            what,
-        );
+        let (caller, class) = (self.session.caller.audited(), self.rule.permission.name());
+        let change = self.access.audit.begin(caller, &self.rule.method, class, what);
         let response = match message {
             Ok(message) => {
                 let body = Body::new(axum::body::Body::from(message));

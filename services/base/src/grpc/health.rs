@@ -7,9 +7,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Request, Response, Status};
 use tonic_health::pb::{
-    HealthCheckRequest, HealthCheckResponse,
-    health_check_response::ServingStatus,
-    health_server::{self, HealthServer},
+    HealthCheckRequest, HealthCheckResponse, health_check_response::ServingStatus, health_server,
 };
 
 use super::stream::Statuses;
@@ -20,29 +18,18 @@ const WATCH_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub(super) struct Checks {
-    health: Health,
-    services: Arc<[&'static str]>,
-    leaving: CancellationToken,
-}
-
-pub(super) fn service(
-    health: Health,
-    services: Arc<[&'static str]>,
-    leaving: CancellationToken,
-) -> HealthServer<Checks> {
-    HealthServer::new(Checks { health, services, leaving })
+    pub(super) health: Health,
+    pub(super) services: Arc<[&'static str]>,
+    pub(super) leaving: CancellationToken,
 }
 
 impl Checks {
     /// The empty name means the whole server.
     fn require_known(&self, request: &HealthCheckRequest) -> Result<(), ApiError> {
-        let is_known =
-            request.service.is_empty() || self.services.contains(&request.service.as_str());
-        if is_known {
-            Ok(())
-        } else {
-            Err(ApiError::without_reason(Code::NotFound, "service not registered"))
+        if request.service.is_empty() || self.services.contains(&request.service.as_str()) {
+            return Ok(());
         }
+        Err(ApiError::without_reason(Code::NotFound, "service not registered"))
     }
 
     async fn status(&self) -> ServingStatus {

@@ -24,14 +24,10 @@ pub fn fields_to_update(
     if let Some(path) = paths.iter().find(|path| !names().any(|name| name == *path)) {
         return Err(refuse(&format!("{path:?} cannot be updated")));
     }
-    let chosen: Vec<_> =
-        fields
-            .iter()
-            .filter(|&&(name, has_value)| {
-                if paths.is_empty() { has_value } else { paths.iter().any(|path| path == name) }
-            })
-            .map(|&(name, _)| name)
-            .collect();
+    let is_chosen = |&(name, has_value): &(&'static str, bool)| {
+        if paths.is_empty() { has_value } else { paths.iter().any(|path| path == name) }
+    };
+    let chosen: Vec<_> = fields.iter().copied().filter(is_chosen).map(|(name, _)| name).collect();
     if chosen.is_empty() { Err(refuse("there is nothing to update")) } else { Ok(chosen) }
 }
 

@@ -10,17 +10,24 @@ mod socket_mode;
 mod sockets;
 pub mod stream;
 
-use std::{sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
-use futures_util::Stream;
-use tokio::io::{AsyncRead, AsyncWrite};
+use futures_util::{FutureExt, StreamExt, stream::BoxStream};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use tonic::{service::Routes, transport::server::Connected};
+use tonic::service::Routes;
+use tonic_health::pb::health_server::HealthServer;
+use tonic_reflection::server::Builder;
 
-use self::{gate::Gate, observe::Observer, sockets::Socket};
+use self::{
+    gate::Gate,
+    health::Checks,
+    observe::Observer,
+    sockets::{Socket, incoming_tcp},
+};
 use crate::{
     access::{
         Access, Permission,
+        client::Client,
         identify::{identify_tcp, identify_unix},
     },
     feature::Context,
@@ -71,38 +78,31 @@ impl Server {
             rules.extend(api.rules);
         }
         let reflection = || {
-            let builder = tonic_reflection::server::Builder::configure();
-            DESCRIPTOR_SETS
-                .into_iter()
-                .fold(builder.include_reflection_service(false), |builder, set| {
-                    builder.register_encoded_file_descriptor_set(set)
-                })
+            let builder = Builder::configure().include_reflection_service(false);
+            DESCRIPTOR_SETS.into_iter().fold(builder, Builder::register_encoded_file_descriptor_set)
         };
         let leaving = CancellationToken::new();
         let services = rules.iter().map(|rule| rule.service).collect();
         let routes = routes
-            .add_service(health::service(health, services, leaving.clone()))
+            .add_service(HealthServer::new(Checks { health, services, leaving: leaving.clone() }))
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?)
             .prepare();
 
         let server = Self { listeners: TaskTracker::new(), leaving };
-        let service = Observer::new(Gate::new(routes.clone(), access.clone()), rules, context)?;
-        for socket in sockets {
-            let (service, stopping) = (service.clone(), context.stopping.clone());
-            match socket {
+        let gate = Gate { routes: routes.clone(), access: access.clone() };
+        let observer = Arc::new(Observer::new(gate, rules, context)?);
+        for socket in sockets.0 {
+            let clients = match socket {
                 Socket::Unix(unix) => {
                     if let Some(file) = unix.file() {
                         file.follow(access.settings.clone(), context.events.clone()).await;
                     }
-                    let clients = identify_unix(unix.incoming(), access.clone());
-                    server.listeners.spawn(serve(clients, service, stopping))
+                    identify_unix(unix.incoming(), access.clone()).boxed()
                 }
-                Socket::Tcp(tcp) => {
-                    let clients = identify_tcp(tcp.incoming(), access.clone());
-                    server.listeners.spawn(serve(clients, service, stopping))
-                }
+                Socket::Tcp(tcp, _) => identify_tcp(incoming_tcp(tcp), access.clone()).boxed(),
             };
+            server.listeners.spawn(serve(clients, observer.clone(), context.stopping.clone()));
         }
         server.listeners.close();
         Ok((server, routes))
@@ -119,19 +119,18 @@ impl Server {
     }
 }
 
-async fn serve<Io>(
-    incoming: impl Stream<Item = std::io::Result<Io>>,
-    service: Observer,
+async fn serve(
+    clients: BoxStream<'static, io::Result<Client>>,
+    observer: Arc<Observer>,
     stopping: CancellationToken,
-) where
-    Io: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static,
-{
+) {
+    let service = tower::service_fn(move |request| observer.call(request).never_error());
     let served = tonic::transport::Server::builder()
         .http2_keepalive_interval(Some(PING_INTERVAL))
         .http2_keepalive_timeout(Some(PING_TIMEOUT))
         .http2_max_header_list_size(MAX_HEADER_BYTES)
         .max_concurrent_streams(MAX_CALLS_PER_CHANNEL)
-        .serve_with_incoming_shutdown(service, incoming, stopping.cancelled());
+        .serve_with_incoming_shutdown(service, clients, stopping.cancelled());
     if let Err(error) = served.await {
         tracing::error!("the gRPC server failed: {error}");
     }

@@ -2,14 +2,13 @@
 
 use std::{
     collections::HashMap,
-    convert::Infallible,
     sync::Arc,
     task::{Context, Poll, ready},
     time::{Instant, SystemTime},
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
-use http::HeaderMap;
+use http::{HeaderMap, Request, Response};
 use opentelemetry::{
     propagation::TextMapPropagator,
     trace::{SpanKind, TraceContextExt},
@@ -18,7 +17,6 @@ use opentelemetry_sdk::propagation::TraceContextPropagator;
 use prometheus::{HistogramVec, IntCounterVec, IntGauge};
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status, body::Body};
-use tower::Service;
 use weft_protocol::TraceContext;
 
 use super::{Rule, gate::Gate};
@@ -39,13 +37,8 @@ metrics! {
 }
 
 /// Wraps the gate with metrics and tracing.
-#[derive(Clone)]
 pub(super) struct Observer {
     gate: Gate,
-    shared: Arc<Shared>,
-}
-
-struct Shared {
     /// By path. Any other path counts as `unknown`, so that clients cannot invent label values.
     rules: HashMap<String, Arc<Rule>>,
     requests: IntCounterVec,
@@ -61,29 +54,22 @@ impl Observer {
         rules: Vec<Rule>,
         context: &feature::Context,
     ) -> prometheus::Result<Self> {
-        let shared = Shared {
+        Ok(Self {
+            gate,
             rules: rules.into_iter().map(|rule| (rule.path(), Arc::new(rule))).collect(),
             requests: context.metrics.counters(GRPC_REQUESTS, [])?,
             seconds: context.metrics.histograms(GRPC_REQUEST_SECONDS, [])?,
             in_flight: context.metrics.gauge(GRPC_REQUESTS_IN_FLIGHT)?,
             tracer: context.tracer.clone(),
             stopping: context.stopping.clone(),
-        };
-        Ok(Self { gate, shared: Arc::new(shared) })
-    }
-}
-
-impl Service<http::Request<Body>> for Observer {
-    type Response = http::Response<Body>;
-    type Error = Infallible;
-    type Future = BoxFuture<'static, Result<Self::Response, Infallible>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
-        Poll::Ready(Ok(()))
+        })
     }
 
-    fn call(&mut self, request: http::Request<Body>) -> Self::Future {
-        let mut call = Call::begin(self.shared.clone(), &request);
+    pub(super) fn call(
+        self: &Arc<Self>,
+        request: Request<Body>,
+    ) -> BoxFuture<'static, Response<Body>> {
+        let mut call = Call::begin(self.clone(), &request);
         let trace = call.context.or(call.caller);
 
         let response = context::within(trace, self.gate.clone().call(call.rule.clone(), request));
@@ -92,16 +78,14 @@ impl Service<http::Request<Body>> for Observer {
             // A call that fails before its first response has its status in the headers.
             call.status = Status::from_header_map(response.headers());
             if call.status.is_some() {
-                return Ok(response);
+                return response;
             }
             // The health and reflection services ignore shutdown, and clients hold their streams open. weft's
             // own services end their streams themselves.
-            let stopped = call
-                .rule
-                .as_ref()
-                .is_some_and(|rule| rule.service.starts_with("grpc."))
-                .then(|| call.shared.stopping.clone().cancelled_owned().boxed());
-            Ok(response.map(|body| Observed { call: Some(call), stopped }.around(body)))
+            let is_standard = call.rule.as_ref().is_some_and(|it| it.service.starts_with("grpc."));
+            let stopped =
+                is_standard.then(|| call.observer.stopping.clone().cancelled_owned().boxed());
+            response.map(|body| Observed { call: Some(call), stopped }.around(body))
         }
         .boxed()
     }
@@ -109,7 +93,7 @@ impl Service<http::Request<Body>> for Observer {
 
 /// A call under way. It is reported when dropped, so also when its client goes away.
 struct Call {
-    shared: Arc<Shared>,
+    observer: Arc<Observer>,
     rule: Option<Arc<Rule>>,
     caller: Option<TraceContext>,
     context: Option<TraceContext>,
@@ -118,12 +102,12 @@ struct Call {
 }
 
 impl Call {
-    fn begin(shared: Arc<Shared>, request: &http::Request<Body>) -> Self {
-        let rule = shared.rules.get(request.uri().path()).cloned();
-        shared.in_flight.inc();
+    fn begin(observer: Arc<Observer>, request: &Request<Body>) -> Self {
+        let rule = observer.rules.get(request.uri().path()).cloned();
+        observer.in_flight.inc();
         let caller = caller_context(request.headers());
-        let context = shared.tracer.reserve(caller);
-        Self { shared, rule, caller, context, start: Instant::now(), status: None }
+        let context = observer.tracer.reserve(caller);
+        Self { observer, rule, caller, context, start: Instant::now(), status: None }
     }
 }
 
@@ -135,9 +119,9 @@ impl Drop for Call {
         let (code, message) =
             self.status.as_ref().map_or((Code::Cancelled, ""), |s| (s.code(), s.message()));
         let code_name = code_name(code);
-        self.shared.in_flight.dec();
-        self.shared.seconds.with_label_values(&[service, method]).observe(elapsed.as_secs_f64());
-        self.shared.requests.with_label_values(&[service, method, code_name]).inc();
+        self.observer.in_flight.dec();
+        self.observer.seconds.with_label_values(&[service, method]).observe(elapsed.as_secs_f64());
+        self.observer.requests.with_label_values(&[service, method, code_name]).inc();
         let (trace_id, span_id) = logs::ids(self.context.or(self.caller));
         tracing::debug!(?elapsed, trace_id, span_id, "{service}/{method} ended with {code_name}");
 
@@ -151,7 +135,7 @@ impl Drop for Call {
             span.kind = SpanKind::Server;
             // Cancelling is how a client ends a watch.
             span.error = (!matches!(code, Code::Ok | Code::Cancelled)).then(|| message.into());
-            self.shared.tracer.emit_reserved(context, self.caller, span);
+            self.observer.tracer.emit_reserved(context, self.caller, span);
         }
     }
 }

@@ -24,11 +24,11 @@ const MAX_PATH_BYTES: usize = 107;
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// Bound sockets. Clients that connect before they are served wait in the kernel.
-pub struct Sockets(Vec<Socket>);
+pub struct Sockets(pub(super) Vec<Socket>);
 
-pub enum Socket {
+pub(super) enum Socket {
     Unix(Unix),
-    Tcp(Tcp),
+    Tcp(TcpListener, SocketAddr),
 }
 
 impl Sockets {
@@ -40,7 +40,7 @@ impl Sockets {
         for address in addresses {
             let socket = match address {
                 GrpcAddress::Unix(path) => Unix::bind(path, inherited).await.map(Socket::Unix),
-                GrpcAddress::Tcp(address) => Tcp::bind(*address, inherited).await.map(Socket::Tcp),
+                GrpcAddress::Tcp(address) => bind_tcp(*address, inherited).await,
             };
             sockets.push(
                 socket.with_context(|| format!("cannot serve gRPC on {address} (see --grpc)"))?,
@@ -53,45 +53,26 @@ impl Sockets {
     pub fn addresses(&self) -> Vec<String> {
         let addresses = self.0.iter().map(|socket| match socket {
             Socket::Unix(unix) => GrpcAddress::Unix(unix.path.clone()),
-            Socket::Tcp(tcp) => GrpcAddress::Tcp(tcp.address),
+            Socket::Tcp(_, address) => GrpcAddress::Tcp(*address),
         });
         addresses.map(|address| address.to_string()).collect()
     }
 }
 
-impl IntoIterator for Sockets {
-    type Item = Socket;
-    type IntoIter = std::vec::IntoIter<Socket>;
-
-    fn into_iter(self) -> Self::IntoIter {
-        self.0.into_iter()
-    }
+async fn bind_tcp(address: SocketAddr, inherited: &mut Inherited) -> anyhow::Result<Socket> {
+    let listener = inherited.listen(address).await?;
+    Ok(listener.local_addr().map(|bound| Socket::Tcp(listener, bound))?)
 }
 
-pub struct Tcp {
-    listener: TcpListener,
-    address: SocketAddr,
-}
-
-impl Tcp {
-    async fn bind(address: SocketAddr, inherited: &mut Inherited) -> anyhow::Result<Self> {
-        let listener = inherited.listen(address).await?;
-        Ok(Self { address: listener.local_addr()?, listener })
-    }
-
-    pub(super) fn incoming(self) -> impl Stream<Item = io::Result<TcpStream>> {
-        stream::unfold(self, |socket| async {
-            let accepted = pause_on_error(socket.listener.accept().await).await;
-            Some((
-                accepted.and_then(|(client, _)| client.set_nodelay(true).map(|()| client)),
-                socket,
-            ))
-        })
-    }
+pub(super) fn incoming_tcp(listener: TcpListener) -> impl Stream<Item = io::Result<TcpStream>> {
+    stream::unfold(listener, |listener| async {
+        let accepted = pause_on_error(listener.accept().await).await;
+        Some((accepted.and_then(|(client, _)| client.set_nodelay(true).map(|()| client)), listener))
+    })
 }
 
 /// A unix socket that at first only this user can connect to. Dropping it removes its file.
-pub struct Unix {
+pub(super) struct Unix {
     listener: UnixListener,
     path: PathBuf,
     /// `None` if the file is systemd's.

@@ -14,7 +14,8 @@ use crate::{
 };
 
 /// A status colour, as a CSS class. A word always goes with the colour.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Tone {
     Good,
     Busy,
@@ -23,20 +24,8 @@ pub enum Tone {
     Idle,
 }
 
-impl Tone {
-    fn class(self) -> &'static str {
-        match self {
-            Self::Good => "good",
-            Self::Busy => "busy",
-            Self::Warn => "warn",
-            Self::Bad => "bad",
-            Self::Idle => "idle",
-        }
-    }
-}
-
 pub fn badge(tone: Tone, label: &str) -> Markup {
-    html! { span class={ "badge " (tone.class()) } { (label) } }
+    html! { span class={ "badge " (tone) } { (label) } }
 }
 
 /// Where a listener or a peer comes from, to go under its name.
@@ -54,7 +43,7 @@ pub fn source(source: ResourceSource, overridden: &[String]) -> Markup {
 }
 
 pub fn dot(tone: Tone) -> Markup {
-    html! { span class={ "dot " (tone.class()) } {} }
+    html! { span class={ "dot " (tone) } {} }
 }
 
 /// Escapes the characters that hide or reorder text, in what a user or a peer wrote.

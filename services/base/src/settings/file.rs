@@ -27,15 +27,12 @@ pub(super) fn read(path: &Path, declared: &[Table]) -> Result<Vec<Entry>, Config
         return Err(ConfigError::new(place(token.span().start()), problem));
     }
     let table = DeTable::parse(&text).map_err(|error| {
-        if error.message().contains("recurs") {
-            let problem = format!("keys and values nest at most {MAX_DEPTH} deep");
-            return match error.span() {
-                Some(span) => ConfigError::new(place(span.start), problem),
-                None => ConfigError::new(path.display(), problem),
-            };
+        let offset = error.span().map(|span| span.start);
+        if !error.message().contains("recurs") {
+            return ConfigError::new(place(offset.unwrap_or(0)), error.message());
         }
-        let offset = error.span().map_or(0, |span| span.start);
-        ConfigError::new(place(offset), error.message())
+        let place = offset.map_or_else(|| path.display().to_string(), place);
+        ConfigError::new(place, format!("keys and values nest at most {MAX_DEPTH} deep"))
     })?;
     let mut entries = Vec::new();
     flatten(table.get_ref(), "", declared, &place, &mut entries)?;
@@ -51,7 +48,8 @@ fn flatten(
 ) -> Result<(), ConfigError> {
     for (name, value) in table {
         let key = format!("{prefix}{}", name.get_ref());
-        let blame = |problem: String| ConfigError::new(place_of(name.span().start), problem);
+        let place = place_of(name.span().start);
+        let blame = |problem: String| ConfigError::new(&place, problem);
         check_key_length(&key).map_err(blame)?;
         if entries.len() == MAX_KEYS {
             return Err(blame(format!("the file has over {MAX_KEYS} keys")));
@@ -73,12 +71,7 @@ fn flatten(
         };
         let input =
             input.ok_or_else(|| blame(format!("{key}: lists cannot nest, or hold tables")))?;
-        entries.push(Entry {
-            place: place_of(name.span().start),
-            key,
-            input,
-            source: super::Source::File,
-        });
+        entries.push(Entry { place, key, input, source: super::Source::File });
     }
     Ok(())
 }

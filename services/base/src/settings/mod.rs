@@ -106,12 +106,9 @@ impl Sources {
         for key in S::keys() {
             let place = variable_for(key);
             if let Some(value) = self.variables.get(OsStr::new(&place)).filter(|v| !v.is_empty()) {
-                let input =
-                    value.to_str().ok_or_else(|| ConfigError::new(&place, "not UTF-8"))?.into();
-                apply(
-                    &mut settings,
-                    &Entry { place, key: key.into(), input, source: Source::Environment },
-                )?;
+                let text = value.to_str().ok_or_else(|| ConfigError::new(&place, "not UTF-8"))?;
+                let (key, input) = (key.into(), text.into());
+                apply(&mut settings, &Entry { place, key, input, source: Source::Environment })?;
             }
         }
         self.flags.iter().try_for_each(|flag| apply(&mut settings, flag))?;

@@ -34,12 +34,8 @@ impl Store {
             row.push_bind(*class).push_bind(nth);
             row.push_bind(&record.caller).push_bind(record.encode_to_vec());
         });
-        insert
-            .push(")")
-            .build()
-            .persistent(is_common(entries.len()))
-            .execute(&mut *transaction)
-            .await?;
+        let insert = insert.push(")").build().persistent(is_common(entries.len()));
+        insert.execute(&mut *transaction).await?;
         let limit = self.0.settings.get().history_max_audit_records.value;
         for class in classes.into_keys() {
             sqlx::query(

@@ -39,15 +39,12 @@ pub(super) struct Contents {
     pub(super) has_unchecked_history: bool,
 }
 
-/// A healthy database, with a read-only connection.
-pub(super) struct Inspected {
-    pub(super) database: SqliteConnection,
-    pub(super) contents: Contents,
-}
-
-/// `None` if the folder has no database. This process must not have it open: closing a file drops
-/// the locks that SQLite holds on it.
-pub(super) async fn inspect(folder: &Path, schema: &Schema) -> anyhow::Result<Option<Inspected>> {
+/// Gives a read-only connection, or `None` if the folder has no database. This process must not have
+/// it open: closing a file drops the locks that SQLite holds on it.
+pub(super) async fn inspect(
+    folder: &Path,
+    schema: &Schema,
+) -> anyhow::Result<Option<(SqliteConnection, Contents)>> {
     let owned = folder.to_owned();
     let files = tokio::task::spawn_blocking(move || Files::read(&owned)).await??;
     let Some(files) = files else { return Ok(None) };
@@ -61,13 +58,13 @@ pub(super) async fn inspect(folder: &Path, schema: &Schema) -> anyhow::Result<Op
     check_intent(&mut database, schema).await?;
     let contents =
         Contents { has_unchecked_history: !checks_all, ..read(&mut database, schema).await? };
-    Ok(Some(Inspected { database, contents }))
+    Ok(Some((database, contents)))
 }
 
 /// Opens a read-only connection in a state folder that a daemon may be using. Checks the database as start-up
 /// does, and changes no file. `None` if there is no database.
 pub async fn peek(folder: &Path, schema: &Schema) -> anyhow::Result<Option<SqliteConnection>> {
-    Ok(inspect(folder, schema).await?.map(|inspected| inspected.database))
+    Ok(inspect(folder, schema).await?.map(|(database, _)| database))
 }
 
 /// Facts about the files, read without SQLite, which would apply or delete a stray log.

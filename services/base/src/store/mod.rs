@@ -92,7 +92,7 @@ pub struct Store(Arc<Shared>);
 
 struct Shared {
     writer: SqlitePool,
-    progress: progress::Progress,
+    write_begun: watch::Sender<()>,
     readers: SqlitePool,
     /// Held for the whole of a change, which is more than its transaction.
     turn: Arc<Mutex<()>>,

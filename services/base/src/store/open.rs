@@ -16,9 +16,9 @@ use tokio::{fs, sync::watch};
 
 use super::{
     FILE_NAME, LOCK_WAIT, Schema, Settings, Shared, Store, StoreError, WAIT_LIMIT,
-    inspect::{Contents, Inspected, inspect},
+    inspect::{Contents, inspect},
     metrics::Writes,
-    progress::Progress,
+    progress,
     runs::{self, Ending, Run},
 };
 use crate::{events::Events, settings::Live, telemetry::Metrics};
@@ -55,7 +55,7 @@ async fn open(
     metrics: &Metrics,
 ) -> anyhow::Result<Shared> {
     let contents = match inspect(&folder, schema).await? {
-        Some(Inspected { database, contents }) => database.close().await.map(|()| contents)?,
+        Some((database, contents)) => database.close().await.map(|()| contents)?,
         None => create(&folder).await.map(|()| Contents::default())?,
     };
     remove_scratch(&folder).await?;
@@ -70,8 +70,8 @@ async fn open(
         .journal_mode(SqliteJournalMode::Wal)
         .synchronous(SqliteSynchronous::Full)
         .pragma("journal_size_limit", MAX_IDLE_LOG_BYTES.to_string());
-    let progress = Progress::new();
-    let writer = progress.follow(pool(1)).connect_lazy_with(writable);
+    let write_begun = watch::Sender::new(());
+    let writer = progress::follow(pool(1), write_begun.clone()).connect_lazy_with(writable);
 
     let last_run = runs::last(&folder);
     let run = last_run.map_or(0, |last| last.number).max(contents.run).saturating_add(1);
@@ -83,7 +83,7 @@ async fn open(
     runs::record(&folder, Run { number: run, ending: Ending::Unknown }).await;
     Ok(Shared {
         writer,
-        progress,
+        write_begun,
         readers: pool(MAX_READERS).connect_lazy_with(options.read_only(true)),
         turn: Arc::default(),
         backup_turn: Arc::default(),
@@ -134,9 +134,8 @@ pub(super) async fn save_run(database: impl SqliteExecutor<'_>, run: u32) -> sql
 }
 
 pub(super) fn migrator(schema: &Schema) -> Migrator {
-    let all = [&sqlx::migrate!(), &schema.migrations]
-        .map(|part| part.iter().cloned().collect::<Vec<_>>());
-    let mut migrator = Migrator::with_migrations(all.concat());
+    let all = sqlx::migrate!().iter().chain(schema.migrations.iter()).cloned().collect();
+    let mut migrator = Migrator::with_migrations(all);
     // After a rollback, the file has migrations that this version does not know.
     migrator.set_ignore_missing(true);
     migrator

@@ -13,28 +13,18 @@ pub(super) const WRITER_TIMEOUT: Duration = Duration::from_secs(15);
 /// The writer is polled, since the pool reports only when it is acquired.
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Changes whenever the writer begins a piece of work.
-#[derive(Clone)]
-pub(super) struct Progress(watch::Sender<()>);
-
-impl Progress {
-    pub(super) fn new() -> Self {
-        Self(watch::Sender::new(()))
-    }
-
-    pub(super) fn follow(&self, writer: SqlitePoolOptions) -> SqlitePoolOptions {
-        let progress = self.clone();
-        writer.before_acquire(move |_, _| {
-            progress.0.send_replace(());
-            ready(Ok(true)).boxed()
-        })
-    }
+/// Makes `begun` change whenever the writer begins a piece of work.
+pub(super) fn follow(writer: SqlitePoolOptions, begun: watch::Sender<()>) -> SqlitePoolOptions {
+    writer.before_acquire(move |_, _| {
+        begun.send_replace(());
+        ready(Ok(true)).boxed()
+    })
 }
 
 impl Store {
     /// Waits until one write has taken too long. Does not poll while the writer is idle.
     pub(super) async fn writer_stalls(&self) {
-        let mut begun = self.0.progress.0.subscribe();
+        let mut begun = self.0.write_begun.subscribe();
         loop {
             let is_slow = !self.writer_gets_on(&mut begun, WRITER_TIMEOUT).await;
             // Check again, since a write may have begun just before the first check.
@@ -49,7 +39,7 @@ impl Store {
     }
 
     pub(super) async fn writer_resumes(&self) {
-        let mut begun = self.0.progress.0.subscribe();
+        let mut begun = self.0.write_begun.subscribe();
         while !self.writer_gets_on(&mut begun, LOOK_INTERVAL).await {}
     }
 

@@ -17,31 +17,22 @@ pub(super) struct Run {
     pub(super) ending: Ending,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// The words have equal length, so that each overwrites the last.
+#[derive(Clone, Copy, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 pub(super) enum Ending {
     /// The run is still going, or could not record its end.
+    #[strum(serialize = "running")]
     Unknown,
     Stopped,
     /// The run found damage, so the next start checks the whole database first.
     Damaged,
 }
 
-impl Ending {
-    /// The words have equal length, so that each overwrites the last.
-    fn word(self) -> &'static str {
-        match self {
-            Self::Unknown => "running",
-            Self::Stopped => "stopped",
-            Self::Damaged => "damaged",
-        }
-    }
-}
-
 pub(super) fn last(folder: &Path) -> Option<Run> {
     let text = fs::read_to_string(folder.join(FILE_NAME)).ok()?;
     let (number, word) = text.lines().next()?.split_once(' ')?;
-    let mut endings = [Ending::Unknown, Ending::Stopped, Ending::Damaged].into_iter();
-    Some(Run { number: number.parse().ok()?, ending: endings.find(|it| it.word() == word)? })
+    Some(Run { number: number.parse().ok()?, ending: word.parse().ok()? })
 }
 
 /// A failure is only logged, since the database has the number too.
@@ -49,7 +40,7 @@ pub(super) async fn record(folder: &Path, Run { number, ending }: Run) {
     let path = folder.join(FILE_NAME);
     let write = tokio::task::spawn_blocking(move || {
         let mut file = File::options().write(true).create(true).truncate(false).open(path)?;
-        file.write_all(format!("{number:010} {}\n", ending.word()).as_bytes())?;
+        file.write_all(format!("{number:010} {ending}\n").as_bytes())?;
         file.sync_data()
     });
     if let Ok(Err(error)) = write.await {

@@ -11,13 +11,6 @@ use crate::health::Health;
 /// Several, so that one slow check does not get the daemon killed.
 const CHECKS_PER_LIMIT: u32 = 4;
 
-/// What one check has to tell systemd.
-#[derive(Debug, PartialEq)]
-struct Report {
-    is_alive: bool,
-    status: Option<String>,
-}
-
 /// Runs until the process exits, if the unit has `WatchdogSec`.
 pub async fn feed_watchdog(health: Health) {
     let Some(limit) = sd_notify::watchdog_enabled().filter(|&limit| limit > Duration::ZERO) else {
@@ -25,19 +18,20 @@ pub async fn feed_watchdog(health: Health) {
     };
     let mut was_alive = true;
     loop {
-        let Report { is_alive, status } = check(&health, was_alive).await;
+        let (is_alive, status) = check(&health, was_alive).await;
         notify(is_alive.then_some(Watchdog).into_iter().collect(), status.as_deref()).await;
         was_alive = is_alive;
         sleep(limit / CHECKS_PER_LIMIT).await;
     }
 }
 
-async fn check(health: &Health, was_alive: bool) -> Report {
+/// Whether the daemon is alive, and any new status for systemd.
+async fn check(health: &Health, was_alive: bool) -> (bool, Option<String>) {
     match health.alive().await {
-        Ok(()) => Report { is_alive: true, status: (!was_alive).then(|| "healthy again".into()) },
+        Ok(()) => (true, (!was_alive).then(|| "healthy again".into())),
         Err(why) => {
             tracing::error!("not feeding systemd's watchdog: {why}");
-            Report { is_alive: false, status: Some(why) }
+            (false, Some(why))
         }
     }
 }
@@ -51,10 +45,10 @@ mod tests {
     #[tokio::test]
     async fn a_stuck_part_starves_the_watchdog_and_is_named() {
         let health = Health::waiting_for("the database", Default::default);
-        assert_eq!(check(&health, true).await, Report { is_alive: true, status: None });
-        assert_eq!(check(&health, false).await.status.unwrap(), "healthy again");
+        assert_eq!(check(&health, true).await, (true, None));
+        assert_eq!(check(&health, false).await.1.unwrap(), "healthy again");
         health.add_check("the worker", || ready(false));
         let status = Some("the worker does not answer".into());
-        assert_eq!(check(&health, true).await, Report { is_alive: false, status });
+        assert_eq!(check(&health, true).await, (false, status));
     }
 }

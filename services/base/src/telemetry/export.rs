@@ -32,11 +32,6 @@ pub struct Exporter {
     finishing: CancellationToken,
 }
 
-struct Batching {
-    size: usize,
-    linger: Duration,
-}
-
 impl Exporter {
     /// Returns the span queue, if there is a collector.
     pub(super) fn start(
@@ -50,13 +45,11 @@ impl Exporter {
         let capacity = variables.number("OTEL_BSP_MAX_QUEUE_SIZE", 1..=1 << 20);
         let size = variables.number("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", 1..=4 * MAX_BATCH);
         let linger = variables.number("OTEL_BSP_SCHEDULE_DELAY", 0..=3_600_000);
-        let batching = Batching {
-            size: size.unwrap_or(MAX_BATCH),
-            linger: Duration::from_millis(linger.unwrap_or(LINGER_MILLIS) as u64),
-        };
+        let size = size.unwrap_or(MAX_BATCH);
+        let linger = Duration::from_millis(linger.unwrap_or(LINGER_MILLIS) as u64);
         let (queue, spans) = mpsc::channel(capacity.unwrap_or(MAX_QUEUED));
         let finishing = CancellationToken::new();
-        let task = tokio::spawn(export(client, spans, batching, dropped, finishing.clone()));
+        let task = tokio::spawn(export(client, spans, size, linger, dropped, finishing.clone()));
         Ok((Some(queue), Self { task: Some(task), finishing }))
     }
 
@@ -86,10 +79,8 @@ fn client(settings: &Settings, variables: &Variables) -> anyhow::Result<Option<S
     }
     let client = variables.endpoint().as_ref().map(build).transpose();
     Ok(client.unwrap_or_else(|error| {
-        tracing::warn!(
-            error = error.to_string(),
-            "sending no traces, because of an OTEL_ variable"
-        );
+        let error = error.to_string();
+        tracing::warn!(error, "sending no traces, because of an OTEL_ variable");
         None
     }))
 }
@@ -115,7 +106,8 @@ fn resource(node_name: &str, variables: &Variables) -> Resource {
 async fn export(
     client: SpanExporter,
     mut spans: mpsc::Receiver<SpanData>,
-    Batching { size, linger }: Batching,
+    size: usize,
+    linger: Duration,
     dropped: IntCounter,
     finishing: CancellationToken,
 ) {
@@ -141,10 +133,8 @@ async fn export(
             Err(error) => {
                 dropped.inc_by(count);
                 if !mem::replace(&mut failing, true) {
-                    tracing::warn!(
-                        error = error.to_string(),
-                        "dropping spans until the collector takes them"
-                    );
+                    let error = error.to_string();
+                    tracing::warn!(error, "dropping spans until the collector takes them");
                 }
             }
         }
