@@ -25,22 +25,25 @@ pub async fn with_deadline<T>(
     Ok(tokio::time::timeout(deadline, call).await.or(Err(Error::Timeout(deadline)))??)
 }
 
-/// Follows a list to its end or to `limit`, and gives its items and the token of the next page.
+/// Follows a list to its end or to `limit`, and gives the last page with the items of them all.
 ///
-/// `fetch` takes a page's size and token, and gives its items and the next token.
-pub async fn pages<T>(
+/// `fetch` takes a page's size and token. `parts` gives a page's items and its next token.
+pub async fn pages<Page, Item>(
     limit: Option<NonZeroUsize>,
-    fetch: impl AsyncFn(i32, String) -> Result<(Vec<T>, String)>,
-) -> Result<(Vec<T>, String)> {
+    mut fetch: impl AsyncFnMut(i32, String) -> Result<Response<Page>, Status>,
+    parts: fn(&mut Page) -> (&mut Vec<Item>, &mut String),
+) -> Result<Page> {
     let limit = limit.map_or(usize::MAX, NonZeroUsize::get);
-    let (mut items, mut token) = (Vec::new(), String::new());
+    let (mut all, mut token) = (Vec::new(), String::new());
     loop {
-        let (page, next) = fetch((limit - items.len()).min(MAX_PAGE_SIZE) as i32, token).await?;
-        items.extend(page);
-        if next.is_empty() || items.len() >= limit {
-            return Ok((items, next));
+        let mut page = answer(fetch((limit - all.len()).min(MAX_PAGE_SIZE) as i32, token)).await?;
+        let (items, next) = parts(&mut page);
+        all.append(items);
+        if next.is_empty() || all.len() >= limit {
+            *items = all;
+            return Ok(page);
         }
-        token = next;
+        token = next.clone();
     }
 }
 
@@ -58,9 +61,10 @@ mod tests {
             assert!((1..=1000).contains(&size));
             let start = token.parse().unwrap_or(0);
             let end = (start + size).min(2500);
-            Ok(((start..end).collect(), if end < 2500 { end.to_string() } else { String::new() }))
+            let next = if end < 2500 { end.to_string() } else { String::new() };
+            Ok(Response::new((Vec::from_iter(start..end), next)))
         };
-        pages(NonZeroUsize::new(limit), fetch).await.unwrap()
+        pages(NonZeroUsize::new(limit), fetch, |(items, next)| (items, next)).await.unwrap()
     }
 
     #[tokio::test]

@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::TryFutureExt;
 use hyper_util::rt::TokioIo;
 use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::client::TlsStream;
@@ -49,11 +50,7 @@ impl FromStr for Server {
         if let Some(path) = text.strip_prefix("unix:") {
             // gRPC tools write an absolute path as unix:///PATH.
             let path = path.strip_prefix("//").filter(|rest| rest.starts_with('/')).unwrap_or(path);
-            return if path.is_empty() {
-                Err(AddressError::Form)
-            } else {
-                Ok(Self::Unix(path.into()))
-            };
+            return (!path.is_empty()).then(|| Self::Unix(path.into())).ok_or(AddressError::Form);
         }
         let is_ipv6 =
             |host: &str| host.split('%').next().is_some_and(|ip| ip.parse::<Ipv6Addr>().is_ok());
@@ -72,10 +69,7 @@ impl FromStr for Server {
         {
             return Err(AddressError::Form);
         }
-        let port = match port {
-            Some(port) => port.parse().or(Err(AddressError::Port))?,
-            None => DEFAULT_PORT,
-        };
+        let port = port.map_or(Ok(DEFAULT_PORT), str::parse).or(Err(AddressError::Port))?;
         Ok(Self::Tcp { host: host.to_owned(), port })
     }
 }
@@ -112,17 +106,17 @@ impl Server {
         let connecting = async {
             match (self.clone(), tls.cloned()) {
                 (Self::Unix(path), _) => {
-                    let connector = service_fn(move |_| connect_unix(path.clone()));
-                    endpoint.connect_with_connector(connector).await
+                    let connect = move |_| UnixStream::connect(path.clone()).map_ok(TokioIo::new);
+                    endpoint.connect_with_connector(service_fn(connect)).await
                 }
                 (Self::Tcp { host, port }, Some(tls)) => {
-                    let connector =
-                        service_fn(move |_| connect_tls(host.clone(), port, tls.clone()));
-                    endpoint.connect_with_connector(connector).await
+                    let connect =
+                        move |_| connect_tls(host.clone(), port, tls.clone()).map_ok(TokioIo::new);
+                    endpoint.connect_with_connector(service_fn(connect)).await
                 }
                 (Self::Tcp { host, port }, None) => {
-                    let connector = service_fn(move |_| connect_tcp(host.clone(), port));
-                    endpoint.connect_with_connector(connector).await
+                    let connect = move |_| connect_tcp(host.clone(), port).map_ok(TokioIo::new);
+                    endpoint.connect_with_connector(service_fn(connect)).await
                 }
             }
         };
@@ -130,23 +124,13 @@ impl Server {
     }
 }
 
-async fn connect_unix(path: PathBuf) -> io::Result<TokioIo<UnixStream>> {
-    UnixStream::connect(path).await.map(TokioIo::new)
-}
-
-async fn connect_tcp(host: String, port: u16) -> io::Result<TokioIo<TcpStream>> {
+async fn connect_tcp(host: String, port: u16) -> io::Result<TcpStream> {
     let stream = TcpStream::connect((host, port)).await?;
-    stream.set_nodelay(true)?;
-    Ok(TokioIo::new(stream))
+    stream.set_nodelay(true).map(|()| stream)
 }
 
-async fn connect_tls(
-    host: String,
-    port: u16,
-    tls: Tls,
-) -> io::Result<TokioIo<TlsStream<TcpStream>>> {
-    let socket = connect_tcp(host.clone(), port).await?.into_inner();
-    tls.handshake(socket, &host).await.map(TokioIo::new)
+async fn connect_tls(host: String, port: u16, tls: Tls) -> io::Result<TlsStream<TcpStream>> {
+    tls.handshake(connect_tcp(host.clone(), port).await?, &host).await
 }
 
 async fn first_of(own: Option<&Path>, uid: u32, system: &Path) -> Result<Channel> {

@@ -6,7 +6,7 @@ use weft_proto::v1::PathFailureCause;
 
 use crate::render::value;
 
-pub(crate) type Result<T> = std::result::Result<T, Error>;
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {

@@ -29,10 +29,8 @@ impl Verification {
             (unchecked, _) => Err(Error::Unchecked { unchecked, total: self.total() }),
         }
     }
-}
 
-impl Extend<PathCheck> for Verification {
-    fn extend<I: IntoIterator<Item = PathCheck>>(&mut self, checks: I) {
+    pub(crate) fn extend(&mut self, checks: Vec<PathCheck>) {
         for check in checks {
             match check.verdict() {
                 PathVerdict::Confirmed => self.confirmed += 1,

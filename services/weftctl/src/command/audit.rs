@@ -2,10 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use weft_client::{
-    Daemon,
-    rpc::{answer, pages},
-};
+use weft_client::{Daemon, rpc::pages};
 use weft_proto::v1;
 
 use crate::{error::Result, output::Output, render};
@@ -27,13 +24,12 @@ pub(super) struct Audit {
 
 impl Audit {
     pub(super) async fn run(&self, daemon: &Daemon, output: Output) -> Result<()> {
-        let (records, next_page_token) = pages(self.limit, async |page_size, page_token| {
+        let fetch = async |page_size, page_token| {
             let caller = self.caller.clone().unwrap_or_default();
             let request = v1::ListAuditRecordsRequest { page_size, page_token, caller };
-            let page = answer(daemon.node().list_audit_records(request)).await?;
-            Ok((page.records, page.next_page_token))
-        })
-        .await?;
-        output.show(&v1::ListAuditRecordsResponse { records, next_page_token }, render::node::audit)
+            daemon.node().list_audit_records(request).await
+        };
+        let all = pages(self.limit, fetch, |it| (&mut it.records, &mut it.next_page_token)).await?;
+        output.show(&all, render::node::audit)
     }
 }

@@ -11,6 +11,7 @@ use tempfile::NamedTempFile;
 use weft_client::{Daemon, rpc::with_deadline};
 use weft_proto::v1;
 
+use super::Dialling;
 use crate::{
     error::{Error, Result},
     output::{self, Output},
@@ -34,11 +35,7 @@ pub(super) struct Backup {
 }
 
 impl Backup {
-    pub(super) async fn run(
-        &self,
-        daemon: impl Future<Output = weft_client::Result<Daemon>>,
-        output: Output,
-    ) -> Result<()> {
+    pub(super) async fn run(&self, daemon: Dialling<'_>, output: Output) -> Result<()> {
         if self.file.as_os_str() == "-" {
             if output == Output::Json || io::stdout().is_terminal() {
                 let problem = "a database is neither JSON nor fit for a terminal; name a file";

@@ -153,28 +153,23 @@ pub(super) struct List {
 }
 
 impl Connect {
-    pub(super) async fn run(&self, daemon: &Daemon, output: Output) -> Result<()> {
-        let response = self.call(daemon).await?;
-        output.show(&response, |response| render::details(response.connection.as_ref()))
-    }
-
-    async fn call(&self, daemon: &Daemon) -> Result<v1::CreateConnectionResponse> {
+    pub(super) async fn run(self, daemon: &Daemon, output: Output) -> Result<()> {
         let request = v1::CreateConnectionRequest {
-            address: self.address.clone(),
+            address: self.address,
             transports: parse::codes(&self.transports),
             protocol: parse::code(self.protocol),
             timeout: Some(self.timeout.into()),
             no_wait: self.no_wait,
             client_id: self.client_id.unwrap_or_default(),
-            private_data: self.private_data.clone().unwrap_or_default(),
+            private_data: self.private_data.unwrap_or_default(),
             request_id: request_id(),
-            source_ip: self.origin.source_ip.clone().unwrap_or_default(),
-            port: self.origin.port.clone().unwrap_or_default(),
+            source_ip: self.origin.source_ip.unwrap_or_default(),
+            port: self.origin.port.unwrap_or_default(),
             traffic_class: self.origin.traffic_class.map(Into::into),
         };
-        Ok(with_deadline(self.timeout, daemon.connections().create_connection(request))
-            .await?
-            .into_inner())
+        let mut client = daemon.connections();
+        let response = with_deadline(self.timeout, client.create_connection(request)).await?;
+        output.show(response.get_ref(), |response| render::details(response.connection.as_ref()))
     }
 }
 
@@ -225,7 +220,7 @@ fn require_delivery(ended: v1::Connection) -> Result<()> {
 
 impl List {
     async fn call(&self, daemon: &Daemon) -> Result<v1::ListConnectionsResponse> {
-        let (connections, next_page_token) = pages(self.limit, async |page_size, page_token| {
+        let fetch = async |page_size, page_token| {
             let request = v1::ListConnectionsRequest {
                 page_size,
                 page_token,
@@ -236,10 +231,8 @@ impl List {
                 has_unread: self.unread,
                 peer_ip: self.peer_ip.clone().unwrap_or_default(),
             };
-            let page = answer(daemon.connections().list_connections(request)).await?;
-            Ok((page.connections, page.next_page_token))
-        })
-        .await?;
-        Ok(v1::ListConnectionsResponse { connections, next_page_token })
+            daemon.connections().list_connections(request).await
+        };
+        Ok(pages(self.limit, fetch, |it| (&mut it.connections, &mut it.next_page_token)).await?)
     }
 }

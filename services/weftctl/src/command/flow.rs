@@ -84,17 +84,13 @@ impl Command {
             }
             Self::Flush(Wait { connection_id, timeout }) => {
                 let request = v1::FlushRequest { connection_id, timeout: Some(timeout.into()) };
-                output.show(
-                    with_deadline(timeout, client.flush(request)).await?.get_ref(),
-                    render::flushed,
-                )
+                let response = with_deadline(timeout, client.flush(request)).await?;
+                output.show(response.get_ref(), render::flushed)
             }
             Self::Check(Wait { connection_id, timeout }) => {
                 let request = v1::CheckRequest { connection_id, timeout: Some(timeout.into()) };
-                output.show(
-                    with_deadline(timeout, client.check(request)).await?.get_ref(),
-                    render::checked,
-                )
+                let response = with_deadline(timeout, client.check(request)).await?;
+                output.show(response.get_ref(), render::checked)
             }
             Self::Fence { connection_id } => {
                 let request = v1::FenceRequest { connection_id };

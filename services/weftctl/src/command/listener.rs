@@ -135,7 +135,13 @@ impl Command {
                 let response = answer(client.create_listener(create.request())).await?;
                 output.show(&response, |response| render::details(response.listener.as_ref()))
             }
-            Self::List { limit } => output.show(&list(daemon, limit).await?, render::list),
+            Self::List { limit } => {
+                let fetch = async |page_size, page_token| {
+                    client.list_listeners(v1::ListListenersRequest { page_size, page_token }).await
+                };
+                let all = pages(limit, fetch, |it| (&mut it.listeners, &mut it.next_page_token));
+                output.show(&all.await?, render::list)
+            }
             Self::Get { name } => {
                 let response = answer(client.get_listener(v1::GetListenerRequest { name })).await?;
                 output.show(&response, |response| render::details(response.listener.as_ref()))
@@ -213,16 +219,6 @@ impl Admission {
             ..Default::default()
         }
     }
-}
-
-async fn list(daemon: &Daemon, limit: Option<NonZeroUsize>) -> Result<v1::ListListenersResponse> {
-    let (listeners, next_page_token) = pages(limit, async |page_size, page_token| {
-        let request = v1::ListListenersRequest { page_size, page_token };
-        let page = answer(daemon.listeners().list_listeners(request)).await?;
-        Ok((page.listeners, page.next_page_token))
-    })
-    .await?;
-    Ok(v1::ListListenersResponse { listeners, next_page_token })
 }
 
 #[cfg(test)]

@@ -15,6 +15,7 @@ use weft_client::{
 use weft_proto::v1;
 
 use super::{
+    Dialling,
     payload::{self, Source},
     receive::Receiver,
 };
@@ -33,8 +34,20 @@ Examples:
 pub(super) enum Command {
     Send(Send),
     Recv(Receive),
-    Channels(Channels),
-    Purge(Purge),
+    /// List the channels that hold messages or have senders waiting
+    #[command(after_help = "Examples:\n  weftctl message channels")]
+    Channels {
+        /// Only the first N by number
+        #[arg(long, value_name = "N")]
+        limit: Option<NonZeroUsize>,
+    },
+    /// Delete the messages that wait on a channel
+    #[command(after_help = "Examples:\n  weftctl message purge --channel 3")]
+    Purge {
+        /// The channel
+        #[arg(long, value_name = "N", value_parser = parse::number::<u32>)]
+        channel: u32,
+    },
 }
 
 /// Send one message, and wait until the peer has it on its disk or has handed it over; Ctrl-C cancels it
@@ -48,7 +61,7 @@ pub(super) struct Send {
     /// The peer's name
     peer: String,
     #[command(flatten)]
-    pub(super) source: Source,
+    source: Source,
     /// The message's channel
     #[arg(long, value_name = "N", value_parser = parse::number::<u32>, default_value = "0")]
     channel: u32,
@@ -85,46 +98,30 @@ pub(super) struct Receive {
     limit: Option<NonZeroU64>,
 }
 
-/// List the channels that hold messages or have senders waiting
-#[derive(Debug, clap::Args)]
-#[command(after_help = "Examples:\n  weftctl message channels")]
-pub(super) struct Channels {
-    /// Only the first N by number
-    #[arg(long, value_name = "N")]
-    limit: Option<NonZeroUsize>,
-}
-
-/// Delete the messages that wait on a channel
-#[derive(Debug, clap::Args)]
-#[command(after_help = "Examples:\n  weftctl message purge --channel 3")]
-pub(super) struct Purge {
-    /// The channel
-    #[arg(long, value_name = "N", value_parser = parse::number::<u32>)]
-    channel: u32,
-}
-
-impl Channels {
-    pub(super) async fn run(&self, daemon: &Daemon, output: Output) -> Result<()> {
-        let (channels, next_page_token) = pages(self.limit, async |page_size, page_token| {
-            let request = v1::ListChannelsRequest { page_size, page_token };
-            let page = answer(daemon.messaging().list_channels(request)).await?;
-            Ok((page.channels, page.next_page_token))
-        })
-        .await?;
-        output.show(&v1::ListChannelsResponse { channels, next_page_token }, render::peer::channels)
-    }
-}
-
-impl Purge {
-    pub(super) async fn run(&self, daemon: &Daemon, output: Output) -> Result<()> {
-        let request = v1::PurgeChannelRequest { channel: Some(self.channel) };
-        let response = answer(daemon.messaging().purge_channel(request)).await?;
-        output.show(&response, |response| render::peer::purged(self.channel, response))
+impl Command {
+    pub(super) async fn run(self, daemon: Dialling<'_>, output: Output) -> Result<()> {
+        match self {
+            Self::Send(send) => send.run(send.source.read()?, &daemon.await?, output).await,
+            Self::Recv(receive) => receive.run(&daemon.await?, output).await,
+            Self::Channels { limit } => {
+                let mut client = daemon.await?.messaging();
+                let fetch = async |page_size, page_token| {
+                    client.list_channels(v1::ListChannelsRequest { page_size, page_token }).await
+                };
+                let all = pages(limit, fetch, |it| (&mut it.channels, &mut it.next_page_token));
+                output.show(&all.await?, render::peer::channels)
+            }
+            Self::Purge { channel } => {
+                let request = v1::PurgeChannelRequest { channel: Some(channel) };
+                let response = answer(daemon.await?.messaging().purge_channel(request)).await?;
+                output.show(&response, |response| render::peer::purged(channel, response))
+            }
+        }
     }
 }
 
 impl Send {
-    pub(super) async fn run(&self, payload: Bytes, daemon: &Daemon, output: Output) -> Result<()> {
+    async fn run(&self, payload: Bytes, daemon: &Daemon, output: Output) -> Result<()> {
         let first = v1::SendMessageRequest {
             peer: self.peer.clone(),
             channel: self.channel,
@@ -152,7 +149,7 @@ impl Send {
 }
 
 impl Receive {
-    pub(super) async fn run(&self, daemon: &Daemon, output: Output) -> Result<()> {
+    async fn run(&self, daemon: &Daemon, output: Output) -> Result<()> {
         let request = v1::ReceiveMessagesRequest {
             channel: self.channel,
             tag: self.tag,

@@ -25,6 +25,7 @@ mod sa;
 mod transfer;
 
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
+use futures_util::future::LocalBoxFuture;
 use weft_client::{Daemon, Server, tls::Tls};
 
 use crate::{
@@ -34,6 +35,9 @@ use crate::{
     tls::TlsFlags,
     top::Top,
 };
+
+/// Dials only when awaited, so that a command can read its input first, or do without a daemon.
+type Dialling<'a> = LocalBoxFuture<'a, weft_client::Result<Daemon>>;
 
 /// Inspect and steer weftd, the control plane for RDMA fabrics
 #[derive(Debug, Parser)]
@@ -138,8 +142,7 @@ impl Cli {
 
     async fn run(self, tls: Option<&Tls>) -> Result<()> {
         let output = self.output;
-        // Lazy, so that a command can read its input first, or do without a daemon.
-        let daemon = Daemon::connect(self.server, tls);
+        let daemon: Dialling<'_> = Box::pin(Daemon::connect(self.server, tls));
         match self.command {
             Command::Status => node::status(&daemon.await?, output).await,
             Command::Doctor(doctor) => doctor.run(daemon, output).await,
@@ -152,33 +155,15 @@ impl Cli {
             Command::Request(command) => command.run(&daemon.await?, output).await,
             Command::Connect(connect) => connect.run(&daemon.await?, output).await,
             Command::Connection(command) => command.run(&daemon.await?, output).await,
-            Command::Send(send) => {
-                let payload = send.source.read()?;
-                send.run(payload, &daemon.await?, output).await
-            }
+            Command::Send(send) => send.run(send.source.read()?, &daemon.await?, output).await,
             Command::Recv(receive) => receive.run(&daemon.await?, output).await,
             Command::Region(command) => command.run(daemon, output).await,
-            Command::Put(put) => {
-                let payload = put.source.read()?;
-                put.run(payload, &daemon.await?, output).await
-            }
+            Command::Put(put) => put.run(put.source.read()?, &daemon.await?, output).await,
             Command::Get(get) => get.run(&daemon.await?, output).await,
             Command::Atomic(atomic) => atomic.run(&daemon.await?, output).await,
             Command::Bench(bench) => bench.run(&daemon.await?, output).await,
             Command::Peer(command) => command.run(&daemon.await?, output).await,
-            Command::Message(message::Command::Send(send)) => {
-                let payload = send.source.read()?;
-                send.run(payload, &daemon.await?, output).await
-            }
-            Command::Message(message::Command::Recv(receive)) => {
-                receive.run(&daemon.await?, output).await
-            }
-            Command::Message(message::Command::Channels(channels)) => {
-                channels.run(&daemon.await?, output).await
-            }
-            Command::Message(message::Command::Purge(purge)) => {
-                purge.run(&daemon.await?, output).await
-            }
+            Command::Message(command) => command.run(daemon, output).await,
             Command::Sa(command) => command.run(&daemon.await?, output).await,
             Command::Path(command) => {
                 command.check(output)?;

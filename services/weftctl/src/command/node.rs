@@ -2,7 +2,6 @@
 
 use std::num::NonZeroUsize;
 
-use tonic::Streaming;
 use weft_client::{
     Daemon,
     rpc::{answer, pages},
@@ -43,7 +42,15 @@ impl Events {
         if !self.follow {
             return output.show(&list(daemon, subject, self.limit).await?, render::node::events);
         }
-        let items = watch(daemon, subject, self.limit.unwrap_or(RECENT)).await?;
+        // Watch from the oldest event shown, so that none is missed between the list and the watch.
+        let newest = list(daemon, "", Some(NonZeroUsize::MIN)).await?;
+        let after = match list(daemon, subject, self.limit.or(Some(RECENT))).await?.events.last() {
+            Some(oldest) => oldest.sequence.saturating_sub(1),
+            None => newest.events.first().map_or(0, |event| event.sequence),
+        };
+        let request =
+            v1::WatchEventsRequest { after_sequence: Some(after), subject: subject.to_owned() };
+        let items = answer(daemon.node().watch_events(request)).await?;
         output.show_watch(items, render::node::watch_heading(), render::node::watch_item).await
     }
 }
@@ -53,27 +60,9 @@ async fn list(
     subject: &str,
     limit: Option<NonZeroUsize>,
 ) -> Result<v1::ListEventsResponse> {
-    let (events, next_page_token) = pages(limit, async |page_size, page_token| {
+    let fetch = async |page_size, page_token| {
         let request = v1::ListEventsRequest { page_size, page_token, subject: subject.to_owned() };
-        let page = answer(daemon.node().list_events(request)).await?;
-        Ok((page.events, page.next_page_token))
-    })
-    .await?;
-    Ok(v1::ListEventsResponse { events, next_page_token })
-}
-
-/// Watches from the `recent`th newest event, so that none is missed between the list and the watch.
-async fn watch(
-    daemon: &Daemon,
-    subject: &str,
-    recent: NonZeroUsize,
-) -> Result<Streaming<v1::WatchEventsResponse>> {
-    let newest = list(daemon, "", Some(NonZeroUsize::MIN)).await?;
-    let after = match list(daemon, subject, Some(recent)).await?.events.last() {
-        Some(oldest) => oldest.sequence.saturating_sub(1),
-        None => newest.events.first().map_or(0, |event| event.sequence),
+        daemon.node().list_events(request).await
     };
-    let request =
-        v1::WatchEventsRequest { after_sequence: Some(after), subject: subject.to_owned() };
-    Ok(answer(daemon.node().watch_events(request)).await?)
+    Ok(pages(limit, fetch, |it| (&mut it.events, &mut it.next_page_token)).await?)
 }

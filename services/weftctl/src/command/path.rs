@@ -125,7 +125,14 @@ impl Command {
         match self {
             Self::Resolve(resolve) => resolve.run(daemon, output).await,
             Self::List { filter, limit } => {
-                output.show(&list(daemon, filter.into(), limit).await?, render::list)
+                let filter = Some(v1::PathFilter::from(filter));
+                let fetch = async |page_size, page_token| {
+                    let request =
+                        v1::ListPathsRequest { page_size, page_token, filter: filter.clone() };
+                    daemon.sa().list_paths(request).await
+                };
+                let all = pages(limit, fetch, |it| (&mut it.paths, &mut it.next_page_token));
+                output.show(&all.await?, render::list)
             }
             Self::Verify(filter) => verify(daemon, filter.into(), output).await,
             Self::Flush(filter) => {
@@ -137,6 +144,7 @@ impl Command {
 }
 
 impl Resolve {
+    /// Gathers the stream into one response, in the order of the request.
     async fn run(self, daemon: &Daemon, output: Output) -> Result<()> {
         let request = v1::ResolvePathsRequest {
             destinations: self.destinations,
@@ -150,13 +158,24 @@ impl Resolve {
         };
         let wait = self.timeout.unwrap_or(RESULT_TIMEOUT).min(RESULT_TIMEOUT);
         let start = Instant::now();
-        let response = resolve(daemon, request, wait).await?;
+        let mut items = answer(daemon.sa().resolve_paths(request)).await?;
+        let (mut merged, progress) =
+            (v1::ResolvePathsResponse::default(), Progress::new("Resolving"));
+        while let Some(item) = with_deadline(wait, items.message()).await? {
+            merged.results.extend(item.results);
+            (merged.port, merged.simulated) = (item.port, item.simulated);
+            merged.total_size = item.total_size;
+            progress.set(merged.results.len(), merged.total_size);
+        }
+        drop(progress);
+        require_complete(merged.results.len(), merged.total_size)?;
+        merged.results.sort_by_key(|result| result.index);
         let elapsed = start.elapsed();
-        let shown = output.show(&response, |response| {
+        let shown = output.show(&merged, |response| {
             let summary = render::summary(response, elapsed);
             if self.summary { summary } else { render::results(response) + "\n" + &summary }
         });
-        all_resolved(&response.results).and(shown)
+        all_resolved(&merged.results).and(shown)
     }
 }
 
@@ -164,39 +183,6 @@ impl From<Filter> for v1::PathFilter {
     fn from(Filter { destinations, port, pkey }: Filter) -> Self {
         Self { destinations, port: port.unwrap_or_default(), pkey: pkey.map(Into::into) }
     }
-}
-
-/// Gathers the stream into one response, in the order of the request. Each item may take `wait`.
-async fn resolve(
-    daemon: &Daemon,
-    request: v1::ResolvePathsRequest,
-    wait: Duration,
-) -> Result<v1::ResolvePathsResponse> {
-    let mut items = answer(daemon.sa().resolve_paths(request)).await?;
-    let (mut merged, progress) = (v1::ResolvePathsResponse::default(), Progress::new("Resolving"));
-    while let Some(item) = with_deadline(wait, items.message()).await? {
-        merged.results.extend(item.results);
-        (merged.port, merged.simulated) = (item.port, item.simulated);
-        merged.total_size = item.total_size;
-        progress.set(merged.results.len(), merged.total_size);
-    }
-    require_complete(merged.results.len(), merged.total_size)?;
-    merged.results.sort_by_key(|result| result.index);
-    Ok(merged)
-}
-
-async fn list(
-    daemon: &Daemon,
-    filter: v1::PathFilter,
-    limit: Option<NonZeroUsize>,
-) -> Result<v1::ListPathsResponse> {
-    let (paths, next_page_token) = pages(limit, async |page_size, page_token| {
-        let request = v1::ListPathsRequest { page_size, page_token, filter: Some(filter.clone()) };
-        let page = answer(daemon.sa().list_paths(request)).await?;
-        Ok((page.paths, page.next_page_token))
-    })
-    .await?;
-    Ok(v1::ListPathsResponse { paths, next_page_token })
 }
 
 async fn verify(daemon: &Daemon, filter: v1::PathFilter, output: Output) -> Result<()> {

@@ -76,7 +76,7 @@ pub(super) fn items<Item: Default>(
 pub(super) async fn assemble<Item>(
     mut first: Item,
     length: u64,
-    rest: &mut (impl Stream<Item = std::result::Result<Item, Status>> + Unpin),
+    rest: &mut (impl Stream<Item = Result<Item, Status>> + Unpin),
     data: fn(&mut Item) -> &mut Bytes,
 ) -> Result<Item> {
     let mut whole = BytesMut::from(std::mem::take(data(&mut first)));
@@ -95,7 +95,7 @@ pub(super) async fn assemble<Item>(
 
 /// Prints a stream's whole payload, or nothing of it.
 pub(super) async fn show<Item: Serialize>(
-    mut items: impl Stream<Item = std::result::Result<Item, Status>> + Unpin,
+    mut items: impl Stream<Item = Result<Item, Status>> + Unpin,
     length: fn(&Item) -> u64,
     data: fn(&mut Item) -> &mut Bytes,
     output: Output,

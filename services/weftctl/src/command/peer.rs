@@ -81,7 +81,13 @@ impl Command {
                 let response = answer(client.create_peer(request)).await?;
                 output.show(&response, |response| render::details(response.peer.as_ref()))
             }
-            Self::List { limit } => output.show(&list(daemon, limit).await?, render::list),
+            Self::List { limit } => {
+                let fetch = async |page_size, page_token| {
+                    client.list_peers(v1::ListPeersRequest { page_size, page_token }).await
+                };
+                let all = pages(limit, fetch, |it| (&mut it.peers, &mut it.next_page_token));
+                output.show(&all.await?, render::list)
+            }
             Self::Get { name } => {
                 let response = answer(client.get_peer(v1::GetPeerRequest { name })).await?;
                 output.show(&response, |response| render::details(response.peer.as_ref()))
@@ -103,16 +109,6 @@ impl Command {
             }
         }
     }
-}
-
-async fn list(daemon: &Daemon, limit: Option<NonZeroUsize>) -> Result<v1::ListPeersResponse> {
-    let (peers, next_page_token) = pages(limit, async |page_size, page_token| {
-        let request = v1::ListPeersRequest { page_size, page_token };
-        let page = answer(daemon.messaging().list_peers(request)).await?;
-        Ok((page.peers, page.next_page_token))
-    })
-    .await?;
-    Ok(v1::ListPeersResponse { peers, next_page_token })
 }
 
 fn route(port: String) -> v1::Route {

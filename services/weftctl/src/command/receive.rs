@@ -1,6 +1,6 @@
 //! Receives the messages that weftd leases, and acknowledges each only after it is written out.
 
-use std::{result, time::Duration};
+use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::{sync::mpsc, task::spawn_blocking};
@@ -22,9 +22,7 @@ impl<Request, Item> Receiver<Request, Item> {
     pub(super) async fn open(
         first: Request,
         wait: Duration,
-        call: impl AsyncFnOnce(
-            ReceiverStream<Request>,
-        ) -> result::Result<Response<Streaming<Item>>, Status>,
+        call: impl AsyncFnOnce(ReceiverStream<Request>) -> Result<Response<Streaming<Item>>, Status>,
     ) -> Result<Self> {
         // weftd reads each request before it answers, so one slot is always enough.
         let (requests, queued) = mpsc::channel(1);

@@ -11,6 +11,7 @@ use weft_client::{
 use weft_proto::v1::{self, grant};
 
 use super::{
+    Dialling,
     payload::{self, Source},
     remote::Target,
 };
@@ -132,11 +133,7 @@ pub(super) enum Right {
 }
 
 impl Command {
-    pub(super) async fn run(
-        self,
-        daemon: impl Future<Output = weft_client::Result<Daemon>>,
-        output: Output,
-    ) -> Result<()> {
+    pub(super) async fn run(self, daemon: Dialling<'_>, output: Output) -> Result<()> {
         let input = match &self {
             Self::Write { source, .. } => source.read()?,
             _ => Bytes::new(),
@@ -151,15 +148,23 @@ impl Command {
                 let response = answer(client.create_region(request)).await?;
                 output.show(&response, |response| render::details(response.region.as_ref()))
             }
-            Self::List { limit } => output.show(&list(&daemon, limit).await?, render::list),
+            Self::List { limit } => {
+                let fetch = async |page_size, page_token| {
+                    client.list_regions(v1::ListRegionsRequest { page_size, page_token }).await
+                };
+                let all = pages(limit, fetch, |it| (&mut it.regions, &mut it.next_page_token));
+                output.show(&all.await?, render::list)
+            }
             Self::Get { name } => {
                 let response = answer(client.get_region(v1::GetRegionRequest { name })).await?;
                 output.show(&response, |response| render::details(response.region.as_ref()))
             }
             Self::Grant { name, grantee, rights, public } => {
-                grantee.set(name, &rights, public, &daemon, output).await
+                set_grant(name, grantee.with(&rights, public), &daemon, output).await
             }
-            Self::Revoke { name, grantee } => grantee.set(name, &[], false, &daemon, output).await,
+            Self::Revoke { name, grantee } => {
+                set_grant(name, grantee.with(&[], false), &daemon, output).await
+            }
             Self::Release { name } => {
                 let request = v1::ReleaseRegionRequest { name };
                 output.show(&answer(client.release_region(request)).await?, render::released)
@@ -182,14 +187,7 @@ impl Command {
 }
 
 impl Grantee {
-    async fn set(
-        self,
-        name: String,
-        rights: &[Right],
-        public: bool,
-        daemon: &Daemon,
-        output: Output,
-    ) -> Result<()> {
+    fn with(self, rights: &[Right], public: bool) -> v1::Grant {
         let grantee = (self.listener.map(grant::Grantee::Listener))
             .or(self.connection_id.map(grant::Grantee::ConnectionId));
         let rights = Some(v1::Rights {
@@ -197,19 +195,12 @@ impl Grantee {
             write: rights.contains(&Right::Write),
             atomic: rights.contains(&Right::Atomic),
         });
-        let request =
-            v1::GrantRegionRequest { name, grant: Some(v1::Grant { grantee, rights, public }) };
-        let response = answer(daemon.transfers().grant_region(request)).await?;
-        output.show(&response, |response| render::details(response.region.as_ref()))
+        v1::Grant { grantee, rights, public }
     }
 }
 
-async fn list(daemon: &Daemon, limit: Option<NonZeroUsize>) -> Result<v1::ListRegionsResponse> {
-    let (regions, next_page_token) = pages(limit, async |page_size, page_token| {
-        let request = v1::ListRegionsRequest { page_size, page_token };
-        let page = answer(daemon.transfers().list_regions(request)).await?;
-        Ok((page.regions, page.next_page_token))
-    })
-    .await?;
-    Ok(v1::ListRegionsResponse { regions, next_page_token })
+async fn set_grant(name: String, grant: v1::Grant, daemon: &Daemon, output: Output) -> Result<()> {
+    let request = v1::GrantRegionRequest { name, grant: Some(grant) };
+    let response = answer(daemon.transfers().grant_region(request)).await?;
+    output.show(&response, |response| render::details(response.region.as_ref()))
 }

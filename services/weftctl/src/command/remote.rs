@@ -15,7 +15,7 @@ use crate::{
 };
 
 // One of a peer's regions.
-#[derive(Debug, clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 pub(super) struct Target {
     /// The connection's id
     #[arg(value_name = "ID")]
@@ -108,8 +108,8 @@ impl Target {
 }
 
 impl Put {
-    pub(super) async fn run(self, payload: Bytes, daemon: &Daemon, output: Output) -> Result<()> {
-        let Target { connection_id, region, timeout } = self.target;
+    pub(super) async fn run(&self, payload: Bytes, daemon: &Daemon, output: Output) -> Result<()> {
+        let Target { connection_id, region, timeout } = self.target.clone();
         let first = v1::PutRequest {
             connection_id,
             region,

@@ -8,7 +8,7 @@ use weft_client::{
 };
 use weft_proto::v1;
 
-use crate::{error::Result, output::Output, render};
+use crate::{error::Result, output::Output, render::request as render};
 
 /// List, accept and reject the requests that manual listeners hold
 #[derive(Debug, clap::Subcommand)]
@@ -57,41 +57,33 @@ impl Command {
     pub(super) async fn run(self, daemon: &Daemon, output: Output) -> Result<()> {
         let mut client = daemon.listeners();
         match self {
-            Self::List(list) if list.follow => list.follow(daemon, output).await,
-            Self::List(list) => output.show(&list.call(daemon).await?, render::request::list),
+            Self::List(List { follow: true, listener, .. }) => {
+                let listener = listener.unwrap_or_default();
+                let request = v1::WatchConnectionRequestsRequest { listener };
+                let items = answer(client.watch_connection_requests(request)).await?;
+                output.show_watch(items, render::watch_heading(), render::watch_item).await
+            }
+            Self::List(List { listener, limit, .. }) => {
+                let fetch = async |page_size, page_token| {
+                    let listener = listener.clone().unwrap_or_default();
+                    let request =
+                        v1::ListConnectionRequestsRequest { listener, page_size, page_token };
+                    client.list_connection_requests(request).await
+                };
+                let all = pages(limit, fetch, |it| (&mut it.requests, &mut it.next_page_token));
+                output.show(&all.await?, render::list)
+            }
             Self::Accept { id } => {
                 let request = v1::AcceptConnectionRequestRequest { id };
                 let response = answer(client.accept_connection_request(request)).await?;
-                output.show(&response, render::request::accepted)
+                output.show(&response, render::accepted)
             }
             Self::Reject { id, reason } => {
                 let reason = reason.unwrap_or_default();
                 let request = v1::RejectConnectionRequestRequest { id: id.clone(), reason };
                 let response = answer(client.reject_connection_request(request)).await?;
-                output.show(&response, |_| render::request::rejected(&id))
+                output.show(&response, |_| render::rejected(&id))
             }
         }
-    }
-}
-
-impl List {
-    async fn call(&self, daemon: &Daemon) -> Result<v1::ListConnectionRequestsResponse> {
-        let (requests, next_page_token) = pages(self.limit, async |page_size, page_token| {
-            let listener = self.listener.clone().unwrap_or_default();
-            let request = v1::ListConnectionRequestsRequest { listener, page_size, page_token };
-            let page = answer(daemon.listeners().list_connection_requests(request)).await?;
-            Ok((page.requests, page.next_page_token))
-        })
-        .await?;
-        Ok(v1::ListConnectionRequestsResponse { requests, next_page_token })
-    }
-
-    async fn follow(self, daemon: &Daemon, output: Output) -> Result<()> {
-        let request =
-            v1::WatchConnectionRequestsRequest { listener: self.listener.unwrap_or_default() };
-        let items = answer(daemon.listeners().watch_connection_requests(request)).await?;
-        output
-            .show_watch(items, render::request::watch_heading(), render::request::watch_item)
-            .await
     }
 }

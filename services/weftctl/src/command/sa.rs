@@ -61,7 +61,12 @@ impl Command {
                 let response = answer(daemon.sa().list_sa_ports(v1::ListSaPortsRequest {})).await?;
                 return output.show(&response, render::status);
             }
-            Self::Set(set) => set.request(),
+            Self::Set(Set { port, depth, timeout, retries, ttl }) => v1::UpdateSaSettingsRequest {
+                port: port.unwrap_or_default(),
+                settings: Some(v1::SaSettings { depth, timeout: timeout.map(Into::into), retries }),
+                update_mask: None,
+                ttl: ttl.map(Into::into),
+            },
             Self::Reset { port } => v1::UpdateSaSettingsRequest {
                 port: port.unwrap_or_default(),
                 settings: Some(v1::SaSettings::default()),
@@ -71,20 +76,5 @@ impl Command {
         };
         let response = answer(daemon.sa().update_sa_settings(request)).await?;
         output.show(&response, render::updated)
-    }
-}
-
-impl Set {
-    fn request(self) -> v1::UpdateSaSettingsRequest {
-        v1::UpdateSaSettingsRequest {
-            port: self.port.unwrap_or_default(),
-            settings: Some(v1::SaSettings {
-                depth: self.depth,
-                timeout: self.timeout.map(Into::into),
-                retries: self.retries,
-            }),
-            update_mask: None,
-            ttl: self.ttl.map(Into::into),
-        }
     }
 }

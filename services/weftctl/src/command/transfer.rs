@@ -78,8 +78,20 @@ pub(super) struct Receive {
 
 impl Send {
     pub(super) async fn run(&self, payload: Bytes, daemon: &Daemon, output: Output) -> Result<()> {
+        let mut client = daemon.transfers();
         if let Some(handler) = self.handler {
-            return self.send_active(handler, payload, daemon, output).await;
+            if payload.len() > MAX_ACTIVE_BYTES {
+                let problem = "an active message has at most 128 KiB; send this without --handler";
+                return Err(Error::Usage(problem.to_owned()));
+            }
+            let request = v1::SendActiveRequest {
+                connection_id: self.connection_id.clone(),
+                handler: handler.into(),
+                data: payload,
+                timeout: Some(self.timeout.into()),
+            };
+            let response = with_deadline(self.timeout, client.send_active(request)).await?;
+            return output.show(response.get_ref(), |response| sent(response.length));
         }
         let first = v1::SendRequest {
             connection_id: self.connection_id.clone(),
@@ -90,28 +102,7 @@ impl Send {
             linger: self.linger.map(Into::into),
         };
         let items = tokio_stream::iter(payload::items(&payload, first, |item| &mut item.data));
-        let response = with_deadline(self.timeout, daemon.transfers().send(items)).await?;
-        output.show(response.get_ref(), |response| sent(response.length))
-    }
-
-    async fn send_active(
-        &self,
-        handler: u16,
-        data: Bytes,
-        daemon: &Daemon,
-        output: Output,
-    ) -> Result<()> {
-        if data.len() > MAX_ACTIVE_BYTES {
-            let problem = "an active message has at most 128 KiB; send this without --handler";
-            return Err(Error::Usage(problem.to_owned()));
-        }
-        let request = v1::SendActiveRequest {
-            connection_id: self.connection_id.clone(),
-            handler: handler.into(),
-            data,
-            timeout: Some(self.timeout.into()),
-        };
-        let response = with_deadline(self.timeout, daemon.transfers().send_active(request)).await?;
+        let response = with_deadline(self.timeout, client.send(items)).await?;
         output.show(response.get_ref(), |response| sent(response.length))
     }
 }

@@ -11,35 +11,25 @@ use super::{
 };
 
 pub(crate) fn list(response: &v1::ListConnectionsResponse) -> String {
-    let headings = [
-        "ID",
-        "STATE",
-        "DIRECTION",
-        "PEER",
-        "LISTENER",
-        "TRANSPORT",
-        "PORT",
-        ">SENT",
-        ">RECEIVED",
-        ">AGE",
-        "END",
-    ];
     let rows = response.connections.iter().map(|connection| {
         [
-            connection.id.clone(),
-            word::<v1::ConnectionState>(connection.state),
-            word::<v1::Direction>(connection.direction),
-            connection.peer_address.clone(),
-            connection.listener.clone(),
-            word::<v1::Transport>(connection.transport),
-            connection.port.clone(),
-            connection.counters.map(|it| bytes(it.bytes_sent)).unwrap_or_default(),
-            connection.counters.map(|it| bytes(it.bytes_received)).unwrap_or_default(),
-            age(connection.create_time),
-            connection.end.as_ref().map(cause).unwrap_or_default(),
+            ("ID", connection.id.clone()),
+            ("STATE", word::<v1::ConnectionState>(connection.state)),
+            ("DIRECTION", word::<v1::Direction>(connection.direction)),
+            ("PEER", connection.peer_address.clone()),
+            ("LISTENER", connection.listener.clone()),
+            ("TRANSPORT", word::<v1::Transport>(connection.transport)),
+            ("PORT", connection.port.clone()),
+            (">SENT", connection.counters.map(|it| bytes(it.bytes_sent)).unwrap_or_default()),
+            (
+                ">RECEIVED",
+                connection.counters.map(|it| bytes(it.bytes_received)).unwrap_or_default(),
+            ),
+            (">AGE", age(connection.create_time)),
+            ("END", connection.end.as_ref().map(cause).unwrap_or_default()),
         ]
     });
-    Table::new(headings, rows).list("connections", &response.next_page_token)
+    Table::from_iter(rows).list("connections", &response.next_page_token)
 }
 
 pub(crate) fn details(connection: Option<&v1::Connection>) -> String {

@@ -38,6 +38,15 @@ impl<const N: usize> Table<N> {
     }
 }
 
+/// For a wide table, each cell comes with its heading.
+impl<const N: usize> FromIterator<[(&'static str, String); N]> for Table<N> {
+    fn from_iter<I: IntoIterator<Item = [(&'static str, String); N]>>(rows: I) -> Self {
+        let mut rows = rows.into_iter().peekable();
+        let headings = rows.peek().map_or([""; N], |row| row.each_ref().map(|cell| cell.0));
+        Self::new(headings, rows.map(|row| row.map(|(_, text)| text)))
+    }
+}
+
 /// Values beside their labels. Empty ones are left out.
 pub(super) fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, String)>) -> String {
     let present = fields.into_iter().filter(|(_, value)| !value.is_empty());

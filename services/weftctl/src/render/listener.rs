@@ -8,38 +8,34 @@ use super::{
 };
 
 pub(crate) fn list(response: &v1::ListListenersResponse) -> String {
-    let headings = [
-        "NAME",
-        "ADDRESS",
-        "STATE",
-        "TRANSPORTS",
-        "PROTOCOL",
-        "POLICY",
-        ">WAITING",
-        ">ACCEPTED",
-        ">REJECTED",
-        "SOURCE",
-        "INTERFACE",
-    ];
     let rows = response.listeners.iter().map(|listener| {
         let counters = listener.counters.unwrap_or_default();
         let bound = listener.bindings.iter().filter(|b| b.state() == v1::BindingState::Bound);
         [
-            listener.name.clone(),
-            listener.address.clone(),
-            word::<v1::ListenerState>(listener.state),
-            bound.map(|b| word::<v1::Transport>(b.transport)).collect::<Vec<_>>().join(","),
-            protocol(listener),
-            word::<v1::Policy>(listener.policy),
-            counters.pending.to_string(),
-            counters.accepted.to_string(),
-            counters.rejected.to_string(),
-            word::<v1::ResourceSource>(listener.source)
-                + if listener.overridden_fields.is_empty() { "" } else { ",overridden" },
-            listener.interface.as_ref().map(|it| it.name.clone()).unwrap_or_default(),
+            ("NAME", listener.name.clone()),
+            ("ADDRESS", listener.address.clone()),
+            ("STATE", word::<v1::ListenerState>(listener.state)),
+            (
+                "TRANSPORTS",
+                bound.map(|b| word::<v1::Transport>(b.transport)).collect::<Vec<_>>().join(","),
+            ),
+            ("PROTOCOL", protocol(listener)),
+            ("POLICY", word::<v1::Policy>(listener.policy)),
+            (">WAITING", counters.pending.to_string()),
+            (">ACCEPTED", counters.accepted.to_string()),
+            (">REJECTED", counters.rejected.to_string()),
+            (
+                "SOURCE",
+                word::<v1::ResourceSource>(listener.source)
+                    + if listener.overridden_fields.is_empty() { "" } else { ",overridden" },
+            ),
+            (
+                "INTERFACE",
+                listener.interface.as_ref().map(|it| it.name.clone()).unwrap_or_default(),
+            ),
         ]
     });
-    Table::new(headings, rows).list("listeners", &response.next_page_token)
+    Table::from_iter(rows).list("listeners", &response.next_page_token)
 }
 
 pub(crate) fn details(listener: Option<&v1::Listener>) -> String {

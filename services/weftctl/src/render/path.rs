@@ -12,40 +12,25 @@ use crate::verification::Verification;
 
 /// The paths that were found, and then the destinations that have none.
 pub(crate) fn results(response: &v1::ResolvePathsResponse) -> String {
-    let (mut paths, mut failures) = (Vec::new(), Vec::new());
-    for result in &response.results {
-        let destination = result.destination.clone();
-        match &result.outcome {
-            Some(Outcome::Path(path)) => {
-                let [lid, gid, pkey, sl, mtu, rate] = columns(path);
-                let from = word::<PathAnswer>(result.answer);
-                let (queued, in_flight) =
-                    (span(result.queue_duration), span(result.flight_duration));
-                paths.push([destination, lid, gid, pkey, sl, mtu, rate, from, queued, in_flight]);
-            }
-            Some(Outcome::Failure(failure)) => {
-                let cause = word::<v1::PathFailureCause>(failure.cause);
-                failures.push([destination, cause, failure.message.clone()]);
-            }
-            None => failures.push([destination, "unknown".to_owned(), String::new()]),
-        }
-    }
-    let headings = [
-        "DESTINATION",
-        ">LID",
-        "GID",
-        "P_KEY",
-        ">SL",
-        ">MTU",
-        ">RATE",
-        "FROM",
-        ">QUEUED",
-        ">IN-FLIGHT",
-    ];
-    sections([
-        Table::new(headings, paths).text(),
-        Table::new(["DESTINATION", "FAILURE", "DETAIL"], failures).text(),
-    ])
+    let paths = response.results.iter().filter_map(|result| {
+        let Some(Outcome::Path(path)) = &result.outcome else { return None };
+        let [lid, gid, pkey, sl, mtu, rate] = columns(path);
+        let destination = ("DESTINATION", result.destination.clone());
+        let from = ("FROM", word::<PathAnswer>(result.answer));
+        let queued = (">QUEUED", span(result.queue_duration));
+        let in_flight = (">IN-FLIGHT", span(result.flight_duration));
+        Some([destination, lid, gid, pkey, sl, mtu, rate, from, queued, in_flight])
+    });
+    let failures = response.results.iter().filter_map(|result| {
+        let (cause, detail) = match &result.outcome {
+            Some(Outcome::Path(_)) => return None,
+            Some(Outcome::Failure(it)) => (word::<v1::PathFailureCause>(it.cause), &*it.message),
+            None => ("unknown".to_owned(), ""),
+        };
+        Some([result.destination.clone(), cause, detail.to_owned()])
+    });
+    let failures = Table::new(["DESTINATION", "FAILURE", "DETAIL"], failures);
+    sections([Table::from_iter(paths).text(), failures.text()])
 }
 
 pub(crate) fn summary(response: &v1::ResolvePathsResponse, elapsed: Duration) -> String {
@@ -68,14 +53,13 @@ pub(crate) fn summary(response: &v1::ResolvePathsResponse, elapsed: Duration) ->
 }
 
 pub(crate) fn list(response: &v1::ListPathsResponse) -> String {
-    let headings = ["PORT", ">LID", "GID", "P_KEY", ">SL", ">MTU", ">RATE", ">AGE", "STATE"];
     let rows = response.paths.iter().filter_map(|cached| {
         let [lid, gid, pkey, sl, mtu, rate] = columns(cached.path.as_ref()?);
-        let port = port(&cached.port, cached.simulated);
-        let state = if cached.due { "due" } else { "fresh" }.to_owned();
-        Some([port, lid, gid, pkey, sl, mtu, rate, span(cached.age), state])
+        let port = ("PORT", port(&cached.port, cached.simulated));
+        let state = ("STATE", if cached.due { "due" } else { "fresh" }.to_owned());
+        Some([port, lid, gid, pkey, sl, mtu, rate, (">AGE", span(cached.age)), state])
     });
-    Table::new(headings, rows).list("cached paths", &response.next_page_token)
+    Table::from_iter(rows).list("cached paths", &response.next_page_token)
 }
 
 /// The paths that the SA did not confirm, and then the count of each verdict.
@@ -83,17 +67,14 @@ pub(crate) fn checks(seen: &Verification) -> String {
     let rows = seen.rows.iter().filter_map(|check| {
         let cached = check.cached.as_ref()?;
         let old = cached.path.as_ref()?;
-        Some([
-            port(&cached.port, cached.simulated),
-            old.destination_lid.to_string(),
-            old.destination_gid.clone(),
-            format!("{:#06x}", old.pkey),
-            word::<PathVerdict>(check.verdict),
-            match check.outcome.as_ref()? {
-                path_check::Outcome::Path(new) => changes(old, new),
-                path_check::Outcome::Failure(failure) => failure.message.clone(),
-            },
-        ])
+        let [lid, gid, pkey, ..] = columns(old);
+        let detail = match check.outcome.as_ref()? {
+            path_check::Outcome::Path(new) => changes(old, new),
+            path_check::Outcome::Failure(failure) => failure.message.clone(),
+        };
+        let port = ("PORT", port(&cached.port, cached.simulated));
+        let verdict = ("VERDICT", word::<PathVerdict>(check.verdict));
+        Some([port, lid, gid, pkey, verdict, ("DETAIL", detail)])
     });
     let Verification { confirmed, changed, gone, unchecked, .. } = seen;
     let omitted = match seen.total() - confirmed - seen.rows.len() {
@@ -101,7 +82,7 @@ pub(crate) fn checks(seen: &Verification) -> String {
         more => line(format!("{more} more not shown; `-o json` prints them all.")),
     };
     sections([
-        Table::new(["PORT", ">LID", "GID", "P_KEY", "VERDICT", "DETAIL"], rows).text() + &omitted,
+        Table::from_iter(rows).text() + &omitted,
         line(format!(
             "{}: {confirmed} confirmed, {changed} changed, {gone} gone, {unchecked} unchecked",
             count(seen.total() as u64, "cached path"),
@@ -113,15 +94,15 @@ pub(crate) fn flushed(response: &v1::FlushPathsResponse) -> String {
     line(format!("Flushed {}.", count(response.flushed_count, "path")))
 }
 
-/// The columns that `resolve` and `list` share.
-fn columns(path: &v1::Path) -> [String; 6] {
+/// The columns that `resolve`, `list` and `verify` share.
+fn columns(path: &v1::Path) -> [(&'static str, String); 6] {
     [
-        path.destination_lid.to_string(),
-        path.destination_gid.clone(),
-        format!("{:#06x}", path.pkey),
-        path.service_level.to_string(),
-        nonzero(path.mtu),
-        rate(path),
+        (">LID", path.destination_lid.to_string()),
+        ("GID", path.destination_gid.clone()),
+        ("P_KEY", format!("{:#06x}", path.pkey)),
+        (">SL", path.service_level.to_string()),
+        (">MTU", nonzero(path.mtu)),
+        (">RATE", rate(path)),
     ]
 }
 

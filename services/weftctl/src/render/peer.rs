@@ -8,18 +8,6 @@ use super::{
 };
 
 pub(crate) fn list(response: &v1::ListPeersResponse) -> String {
-    let headings = [
-        "NAME",
-        "ADDRESS",
-        "KIND",
-        "STATE",
-        "ROUTE",
-        ">MTU",
-        ">RTT",
-        ">RETRANSMITS",
-        "LAST-ERROR",
-        "NOTE",
-    ];
     let rows = response.peers.iter().map(|peer| {
         let session = peer.session.clone().unwrap_or_default();
         let notes = [
@@ -28,19 +16,19 @@ pub(crate) fn list(response: &v1::ListPeersResponse) -> String {
         ];
         let error = peer.last_error.as_ref().map(|error| error.reason.as_str()).unwrap_or_default();
         [
-            peer.name.clone(),
-            peer.address.clone(),
-            kind(peer).to_owned(),
-            word::<v1::PeerState>(peer.state),
-            route(session.route.as_ref()),
-            nonzero(session.mtu),
-            span(session.round_trip),
-            peer.counters.unwrap_or_default().retransmits.to_string(),
-            error.trim_start_matches("PEER_").to_lowercase(),
-            notes.into_iter().flatten().collect::<Vec<_>>().join(", "),
+            ("NAME", peer.name.clone()),
+            ("ADDRESS", peer.address.clone()),
+            ("KIND", kind(peer).to_owned()),
+            ("STATE", word::<v1::PeerState>(peer.state)),
+            ("ROUTE", route(session.route.as_ref())),
+            (">MTU", nonzero(session.mtu)),
+            (">RTT", span(session.round_trip)),
+            (">RETRANSMITS", peer.counters.unwrap_or_default().retransmits.to_string()),
+            ("LAST-ERROR", error.trim_start_matches("PEER_").to_lowercase()),
+            ("NOTE", notes.into_iter().flatten().collect::<Vec<_>>().join(", ")),
         ]
     });
-    Table::new(headings, rows).list("peers", &response.next_page_token)
+    Table::from_iter(rows).list("peers", &response.next_page_token)
 }
 
 fn kind(peer: &v1::Peer) -> &'static str {
@@ -91,16 +79,15 @@ pub(crate) fn details(peer: Option<&v1::Peer>) -> String {
     ]);
     let paths = session.paths.iter().map(|path| {
         [
-            route(path.route.as_ref()),
-            path.address.clone(),
-            word::<v1::PeerPathState>(path.state),
-            path.mtu.to_string(),
-            path.negotiated_mtu.to_string(),
-            if path.black_hole { "black hole" } else { "" }.to_owned(),
+            ("RAIL", route(path.route.as_ref())),
+            ("TO", path.address.clone()),
+            ("STATE", word::<v1::PeerPathState>(path.state)),
+            (">MTU", path.mtu.to_string()),
+            (">NEGOTIATED", path.negotiated_mtu.to_string()),
+            ("NOTE", if path.black_hole { "black hole" } else { "" }.to_owned()),
         ]
     });
-    let headings = ["RAIL", "TO", "STATE", ">MTU", ">NEGOTIATED", "NOTE"];
-    sections([summary, Table::new(headings, paths).text()])
+    sections([summary, Table::from_iter(paths).text()])
 }
 
 pub(crate) fn pong(name: &str, response: &v1::PingPeerResponse) -> String {
@@ -127,15 +114,14 @@ pub(crate) fn delivered(name: &str, response: &v1::SendMessageResponse) -> Strin
 pub(crate) fn channels(response: &v1::ListChannelsResponse) -> String {
     let rows = response.channels.iter().map(|channel| {
         [
-            channel.channel.to_string(),
-            channel.message_count.to_string(),
-            bytes(channel.used_bytes),
-            channel.waiting_sender_count.to_string(),
-            if channel.receiver_waiting { "waiting" } else { "none" }.to_owned(),
+            ("CHANNEL", channel.channel.to_string()),
+            (">MESSAGES", channel.message_count.to_string()),
+            (">SIZE", bytes(channel.used_bytes)),
+            (">WAITING-SENDERS", channel.waiting_sender_count.to_string()),
+            ("RECEIVER", if channel.receiver_waiting { "waiting" } else { "none" }.to_owned()),
         ]
     });
-    let headings = ["CHANNEL", ">MESSAGES", ">SIZE", ">WAITING-SENDERS", "RECEIVER"];
-    Table::new(headings, rows).list("channels", &response.next_page_token)
+    Table::from_iter(rows).list("channels", &response.next_page_token)
 }
 
 pub(crate) fn purged(channel: u32, response: &v1::PurgeChannelResponse) -> String {

@@ -12,31 +12,20 @@ const WATCH_HEADINGS: [&str; 7] =
 const WATCH_WIDTHS: [usize; 7] = [12, 9, 12, 21, 9, 9, 0];
 
 pub(crate) fn list(response: &v1::ListConnectionRequestsResponse) -> String {
-    let headings = [
-        "ID",
-        "LISTENER",
-        "CLIENT",
-        "TRANSPORT",
-        "PORT",
-        ">WAITED",
-        ">EXPIRES-IN",
-        ">CLIENT-ID",
-        "PRIVATE-DATA",
-    ];
     let rows = response.requests.iter().map(|request| {
         [
-            request.id.clone(),
-            request.listener.clone(),
-            request.client_address.clone(),
-            word::<v1::Transport>(request.transport),
-            request.port.clone(),
-            age(request.create_time),
-            remaining(request.expire_time),
-            nonzero(request.client_id),
-            private_data(&request.private_data),
+            ("ID", request.id.clone()),
+            ("LISTENER", request.listener.clone()),
+            ("CLIENT", request.client_address.clone()),
+            ("TRANSPORT", word::<v1::Transport>(request.transport)),
+            ("PORT", request.port.clone()),
+            (">WAITED", age(request.create_time)),
+            (">EXPIRES-IN", remaining(request.expire_time)),
+            (">CLIENT-ID", nonzero(request.client_id)),
+            ("PRIVATE-DATA", private_data(&request.private_data)),
         ]
     });
-    Table::new(headings, rows).list("waiting requests", &response.next_page_token)
+    Table::from_iter(rows).list("waiting requests", &response.next_page_token)
 }
 
 pub(crate) fn accepted(response: &v1::AcceptConnectionRequestResponse) -> String {

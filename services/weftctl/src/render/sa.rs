@@ -44,22 +44,20 @@ fn name(port: &v1::SaPort) -> String {
 }
 
 fn load(ports: &[v1::SaPort]) -> String {
-    let headings =
-        ["PORT", ">LID", "GID", ">SM-LID", ">SM-SL", ">DEPTH", ">IN-FLIGHT", ">PEAK", ">QUEUED"];
     let rows = ports.iter().map(|port| {
         [
-            name(port),
-            nonzero(port.lid),
-            port.gid.clone(),
-            nonzero(port.sm_lid),
-            port.sm_sl.to_string(),
-            depth_now(port),
-            port.in_flight.to_string(),
-            port.peak_in_flight.to_string(),
-            port.queue_length.to_string(),
+            ("PORT", name(port)),
+            (">LID", nonzero(port.lid)),
+            ("GID", port.gid.clone()),
+            (">SM-LID", nonzero(port.sm_lid)),
+            (">SM-SL", port.sm_sl.to_string()),
+            (">DEPTH", depth_now(port)),
+            (">IN-FLIGHT", port.in_flight.to_string()),
+            (">PEAK", port.peak_in_flight.to_string()),
+            (">QUEUED", port.queue_length.to_string()),
         ]
     });
-    Table::new(headings, rows).list("port can query an SA", "")
+    Table::from_iter(rows).list("port can query an SA", "")
 }
 
 /// An automatic depth is shown over its ceiling.
@@ -71,70 +69,44 @@ fn depth_now(port: &v1::SaPort) -> String {
 }
 
 fn counters(ports: &[v1::SaPort]) -> String {
-    let headings = [
-        "QUERIES",
-        ">ANSWERED",
-        ">TIMED-OUT",
-        ">UNSENT",
-        ">QUEUE-FULL",
-        ">CANCELLED",
-        ">MADS",
-        ">RETRIES",
-        ">BUSY",
-        ">STRAY",
-        ">SM-CHANGES",
-    ];
     let rows = ports.iter().map(|port| {
         let counters = port.counters.unwrap_or_default();
         [
-            name(port),
-            counters.answered.to_string(),
-            counters.timed_out.to_string(),
-            counters.send_failed.to_string(),
-            counters.queue_full.to_string(),
-            counters.cancelled.to_string(),
-            counters.mads_sent.to_string(),
-            counters.retries.to_string(),
-            counters.busy_replies.to_string(),
-            counters.stray_replies.to_string(),
-            counters.sm_changes.to_string(),
+            ("QUERIES", name(port)),
+            (">ANSWERED", counters.answered.to_string()),
+            (">TIMED-OUT", counters.timed_out.to_string()),
+            (">UNSENT", counters.send_failed.to_string()),
+            (">QUEUE-FULL", counters.queue_full.to_string()),
+            (">CANCELLED", counters.cancelled.to_string()),
+            (">MADS", counters.mads_sent.to_string()),
+            (">RETRIES", counters.retries.to_string()),
+            (">BUSY", counters.busy_replies.to_string()),
+            (">STRAY", counters.stray_replies.to_string()),
+            (">SM-CHANGES", counters.sm_changes.to_string()),
         ]
     });
-    Table::new(headings, rows).text()
+    Table::from_iter(rows).text()
 }
 
 fn caches(ports: &[v1::SaPort]) -> String {
-    let headings = [
-        "CACHE",
-        ">PATHS",
-        ">DUE",
-        ">NEGATIVE",
-        ">HITS",
-        ">MISSES",
-        ">SHARED",
-        ">BYPASSED",
-        ">CORRECTED",
-        ">EVICTED",
-        ">STALE",
-    ];
     let rows = ports.iter().map(|port| {
         let cache = port.cache.unwrap_or_default();
         let counters = cache.counters.unwrap_or_default();
         [
-            name(port),
-            cache.path_count.to_string(),
-            cache.due_count.to_string(),
-            cache.negative_count.to_string(),
-            counters.hits.saturating_add(counters.negative_hits).to_string(),
-            counters.misses.to_string(),
-            counters.shared.to_string(),
-            counters.bypassed.to_string(),
-            counters.corrected.to_string(),
-            counters.evicted.to_string(),
-            counters.stale.to_string(),
+            ("CACHE", name(port)),
+            (">PATHS", cache.path_count.to_string()),
+            (">DUE", cache.due_count.to_string()),
+            (">NEGATIVE", cache.negative_count.to_string()),
+            (">HITS", counters.hits.saturating_add(counters.negative_hits).to_string()),
+            (">MISSES", counters.misses.to_string()),
+            (">SHARED", counters.shared.to_string()),
+            (">BYPASSED", counters.bypassed.to_string()),
+            (">CORRECTED", counters.corrected.to_string()),
+            (">EVICTED", counters.evicted.to_string()),
+            (">STALE", counters.stale.to_string()),
         ]
     });
-    Table::new(headings, rows).text()
+    Table::from_iter(rows).text()
 }
 
 /// Sums each user's processes, since a job of many light ones is still a heavy job.
@@ -158,22 +130,21 @@ fn users(ports: &[v1::SaPort]) -> String {
 }
 
 fn processes(ports: &[v1::SaPort]) -> String {
-    let headings = ["TOP-PROCESSES", "USER", ">PID", "COMMAND", ">QUERIES", ">MADS", ">WAITING"];
     let rows = ports.iter().flat_map(|port| {
         let processes = port.requesters.iter().filter(|row| row.uid.is_some());
         processes.take(TOP_REQUESTERS).map(|row| {
             [
-                name(port),
-                user(row),
-                nonzero(row.pid),
-                row.command.clone(),
-                row.queries.to_string(),
-                row.mads_sent.to_string(),
-                row.waiting.to_string(),
+                ("TOP-PROCESSES", name(port)),
+                ("USER", user(row)),
+                (">PID", nonzero(row.pid)),
+                ("COMMAND", row.command.clone()),
+                (">QUERIES", row.queries.to_string()),
+                (">MADS", row.mads_sent.to_string()),
+                (">WAITING", row.waiting.to_string()),
             ]
         })
     });
-    Table::new(headings, rows).text()
+    Table::from_iter(rows).text()
 }
 
 fn user(requester: &v1::SaRequester) -> String {
