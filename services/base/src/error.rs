@@ -15,6 +15,8 @@ use crate::text::clip;
 
 pub use tonic::Code;
 
+pub type Result<T, E = ApiError> = std::result::Result<T, E>;
+
 /// A status travels in headers, of which clients accept as little as 8 KiB, and its text may quote
 /// the request. Encoding can triple it.
 const MAX_MESSAGE_BYTES: usize = 1024;
@@ -158,7 +160,7 @@ pub fn invalid(field: &str, problem: impl Display) -> ApiError {
     }
 }
 
-pub fn required(field: &str, value: String) -> Result<String, ApiError> {
+pub fn required(field: &str, value: String) -> Result<String> {
     if value.is_empty() { Err(invalid(field, "is required")) } else { Ok(value) }
 }
 

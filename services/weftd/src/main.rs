@@ -27,60 +27,55 @@ const FOUND_ERRORS: u8 = 1;
 const WRONG_USAGE: u8 = 2;
 
 fn main() -> ExitCode {
+    run().err().unwrap_or(ExitCode::SUCCESS)
+}
+
+/// The error is the exit status, whose cause has been printed.
+fn run() -> Result<(), ExitCode> {
     process::defer_hangups();
     #[cfg(feature = "rdma")]
     weft_rdma::heap::share_one_heap();
     let flags = app::flags::Flags::parse_or_exit();
     if let Some(document) = flags.document() {
         return match document.and_then(|text| io::stdout().write_all(text.as_bytes())) {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-                fail(io::stderr(), FAILED_TO_START, error)
-            }
-            _ => ExitCode::SUCCESS,
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+            written => written.map_err(exit_with(FAILED_TO_START)),
         };
     }
     if let Some(folder) = &flags.reference {
-        return match reference::write(folder, &Settings::definitions(), app::features::REFERENCE) {
-            Ok(()) => ExitCode::SUCCESS,
-            Err(error) => fail(io::stderr(), FAILED_TO_START, error),
-        };
+        let written = reference::write(folder, &Settings::definitions(), app::features::REFERENCE);
+        return written.map_err(exit_with(FAILED_TO_START));
     }
-    let inherited = match Inherited::from_environment(ibacm::STORED_NAME) {
-        Ok(inherited) => inherited,
-        Err(error) => return fail(io::stderr(), FAILED_TO_START, format!("{error:#}")),
-    };
+    let inherited =
+        Inherited::from_environment(ibacm::STORED_NAME).map_err(exit_with(FAILED_TO_START))?;
     let mut sources = flags.sources();
     sources.flags.extend(ibacm::inherited_socket(&inherited));
-    let (settings, acm_files) = match app::settings::load(&sources) {
-        Ok(loaded) => loaded,
-        Err(error) => return fail(io::stderr(), WRONG_USAGE, error),
-    };
+    let (settings, acm_files) = app::settings::load(&sources).map_err(exit_with(WRONG_USAGE))?;
     if flags.check {
-        if let Err(error) = app::check::print_settings(&sources, &settings, &acm_files) {
-            return fail(io::stderr(), WRONG_USAGE, error);
-        }
-        return match process::block_on(app::check::examine(settings)) {
-            Ok(()) => ExitCode::SUCCESS,
-            Err(error) => fail(io::stderr(), FOUND_ERRORS, format!("{error:#}")),
-        };
+        app::check::print_settings(&sources, &settings, &acm_files)
+            .map_err(exit_with(WRONG_USAGE))?;
+        return process::block_on(app::check::examine(settings)).map_err(exit_with(FOUND_ERRORS));
     }
     let log = Log::start();
     let logs_json = settings.telemetry.log_format.value == LogFormat::Json;
     let daemon = app::run(sources, settings, acm_files, inherited, &log);
-    let status = match process::block_on(daemon) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) if logs_json && tracing::dispatcher::has_been_set() => {
+    let outcome = process::block_on(daemon).map_err(|error| {
+        if logs_json && tracing::dispatcher::has_been_set() {
             tracing::error!("{}", text::line(&format!("{error:#}")));
-            FAILED_TO_START.into()
+            return FAILED_TO_START.into();
         }
-        Err(error) => fail(log.writer(), FAILED_TO_START, format!("{error:#}")),
-    };
+        fail(log.writer(), FAILED_TO_START, error)
+    });
     log.finish();
-    status
+    outcome
+}
+
+fn exit_with<E: Display>(status: u8) -> impl FnOnce(E) -> ExitCode {
+    move |error| fail(io::stderr(), status, error)
 }
 
 fn fail(mut output: impl Write, status: u8, error: impl Display) -> ExitCode {
-    let line = format!("weftd: {}\n", text::line(&error.to_string()));
+    let line = format!("weftd: {}\n", text::line(&format!("{error:#}")));
     let _ = output.write_all(line.as_bytes());
     status.into()
 }

@@ -2,7 +2,10 @@
 
 use std::io::{self, Write};
 
-use weft_base::settings::{Live, Sources, print};
+use weft_base::{
+    settings::{Live, Sources, print},
+    text::Escaped,
+};
 
 use super::settings::{Settings, doctor_setup};
 use crate::features::{
@@ -24,8 +27,9 @@ pub(crate) fn print_settings(
         |lines: Vec<String>| String::from_iter(lines.iter().map(|line| format!("# {line}\n")));
     let peers = comments(settings.mesh.describe_peers_file(port)?.into_iter().collect());
     let misspelt = comments(sources.misspelt_variables::<Settings>());
+    let notices = comments(files.notices.iter().map(|it| Escaped(it).to_string()).collect());
     // The exit status is the result, so a closed pipe does not matter.
-    let _ = write!(io::stdout(), "{misspelt}{}{files}{peers}", print(settings));
+    let _ = write!(io::stdout(), "{misspelt}{}{notices}{peers}", print(settings));
     Ok(())
 }
 

@@ -124,7 +124,7 @@ pub(crate) async fn run(
         http_address,
         has_page: page.is_some(),
         acm_sockets,
-        names: directory.names(),
+        names: directory.names.clone(),
     };
     let (mut features, acm) = features::start(&context, &live, &health, claimed).await?;
     for (part, answers) in take(&mut features, |it| &mut it.health) {
@@ -172,11 +172,8 @@ pub(crate) async fn run(
         context.events.record(ConnectionEvent::HistoryDropped, "", message);
     }
     let save = async {
-        context.events.record(
-            at(severity, DaemonEvent::Stopped),
-            "",
-            format!("weftd stopped on {signal}{how}"),
-        );
+        let message = format!("weftd stopped on {signal}{how}");
+        context.events.record(at(severity, DaemonEvent::Stopped), "", message);
         writers.finish().await;
         context.store.close().await;
     };

@@ -1,9 +1,7 @@
 //! Addresses in requests and in the file, which may name their host.
 
 use std::{
-    fmt,
-    hash::Hash,
-    io,
+    fmt, io,
     net::{SocketAddr, ToSocketAddrs},
     str::FromStr,
     sync::LazyLock,
@@ -11,12 +9,12 @@ use std::{
 
 use weft::{Address, InvalidAddress};
 use weft_base::{
-    error::{ApiError, failure, invalid},
+    error::{ApiError, Result, failure, invalid},
     lookups::Lookups,
     settings::Input,
 };
 
-use super::errors::WorkerReason;
+use super::{errors::WorkerReason, fields};
 
 /// The most threads that an unresponsive name server can block.
 const MAX_LOOKUPS: usize = 16;
@@ -39,10 +37,8 @@ impl FromStr for HostAddress {
             if !is_host_name(name) {
                 return Err(error);
             }
-            Ok(Self::Host {
-                name: name.into(),
-                port: port.parse().map_err(|_| InvalidAddress::Port)?,
-            })
+            let port = port.parse().map_err(|_| InvalidAddress::Port)?;
+            Ok(Self::Host { name: name.into(), port })
         })
     }
 }
@@ -57,9 +53,8 @@ impl fmt::Display for HostAddress {
 }
 
 impl HostAddress {
-    pub(crate) fn from_field(field: &str, text: &str) -> Result<Self, ApiError> {
-        let text = text.trim();
-        text.parse().map_err(|error| invalid(field, format_args!("{text:?} is not valid: {error}")))
+    pub(crate) fn from_field(field: &str, text: &str) -> Result<Self> {
+        fields::parse(field, text.trim())
     }
 
     /// A host's name is looked up later, so that a name server cannot keep weftd from starting.
@@ -75,26 +70,21 @@ impl HostAddress {
     }
 
     /// Prefers a name's IPv4 address, so that a listener and its clients agree.
-    pub(crate) async fn resolve(&self, field: &str) -> Result<Address, ApiError> {
+    pub(crate) async fn resolve(&self, field: &str) -> Result<Address> {
         let (host, question) = match self {
             Self::Ip(address) => return Ok(address.clone()),
             Self::Host { name, port } => (name, (name.clone(), *port)),
         };
         let found = RESOLVER.run(move || question.to_socket_addrs()).await;
-        let found =
-            found.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into())).and_then(|found| {
-                found
-                    .min_by_key(SocketAddr::is_ipv6)
-                    .ok_or_else(|| io::Error::other("it has no address"))
-            });
-        found
-            .map(Address::from)
-            .map_err(|error| lookup_failure(field, host, &error).or_out_of_descriptors())
+        let found = found.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()));
+        let failed = |error| lookup_failure(field, host, &error).or_out_of_descriptors();
+        let best = found.map_err(failed)?.min_by_key(SocketAddr::is_ipv6);
+        best.map(Address::from).ok_or_else(|| failed(io::Error::other("it has no address")))
     }
 }
 
 /// Reads and looks up the address in a request's `field`.
-pub(crate) async fn resolve(field: &str, text: &str) -> Result<Address, ApiError> {
+pub(crate) async fn resolve(field: &str, text: &str) -> Result<Address> {
     HostAddress::from_field(field, text)?.resolve(field).await
 }
 

@@ -78,12 +78,8 @@ mod tests {
         fn check_but<T: ProtoEnum<Api: TryFrom<i32>>>(exception: i32) {
             for number in (1..64).filter(|&number| number != exception) {
                 let in_api = T::Api::try_from(number).is_ok();
-                assert_eq!(
-                    T::from_number(number).is_some(),
-                    in_api,
-                    "{} {number}",
-                    std::any::type_name::<T>()
-                );
+                let name = std::any::type_name::<T>();
+                assert_eq!(T::from_number(number).is_some(), in_api, "{name} {number}");
             }
         }
         check::<Transport>();
@@ -99,9 +95,7 @@ mod tests {
         check::<RejectCause>();
         // Only the history knows of a crash.
         check_but::<EndCause>(v1::EndCause::Crashed.into());
-        assert_eq!(
-            (EndCause::PeerLost.name(), EndCause::PeerLost.label().as_str()),
-            ("PEER_LOST", "peer_lost")
-        );
+        assert_eq!(EndCause::PeerLost.name(), "PEER_LOST");
+        assert_eq!(EndCause::PeerLost.label(), "peer_lost");
     }
 }

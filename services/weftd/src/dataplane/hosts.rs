@@ -6,7 +6,7 @@ use std::{
 };
 
 use weft::Address;
-use weft_base::error::ApiError;
+use weft_base::error::Result;
 
 use super::address::HostAddress;
 
@@ -16,7 +16,7 @@ const BATCH: Duration = Duration::from_secs(1);
 #[derive(Clone, Default)]
 pub(crate) struct Hosts {
     questions: VecDeque<HostAddress>,
-    answers: HashMap<HostAddress, Result<Address, ApiError>>,
+    answers: HashMap<HostAddress, Result<Address>>,
 }
 
 impl Hosts {
@@ -26,7 +26,7 @@ impl Hosts {
     }
 
     /// `None` until `address` has been looked up.
-    pub(crate) fn address(&self, address: &HostAddress) -> Option<Result<Address, ApiError>> {
+    pub(crate) fn address(&self, address: &HostAddress) -> Option<Result<Address>> {
         match address {
             HostAddress::Ip(address) => Some(Ok(address.clone())),
             HostAddress::Host { .. } => self.answers.get(address).cloned(),

@@ -7,8 +7,10 @@ pub(crate) mod fields;
 pub(crate) mod hosts;
 mod keys;
 pub(crate) mod payload;
+pub(crate) mod plan;
 pub(crate) mod reconciler;
 mod settings;
+pub(crate) mod table;
 
 use std::{
     pin::pin,
@@ -23,7 +25,7 @@ use anyhow::Context as _;
 use tokio::time::timeout;
 use weft::{Helper, Node, Worker, WorkerConfig};
 use weft_base::{
-    error::{ApiError, failure},
+    error::{Result, failure},
     event_kinds,
     feature::{Context, Feature, hook},
     health::Stalls,
@@ -84,19 +86,14 @@ impl Dataplane {
         let worker = Worker::start(config).context("cannot start the worker")?;
         tokio::spawn(keys::follow(worker.clone(), settings, live.clone(), context.events.clone()));
         let answers = hook(&worker, |worker| async move { worker.run(async |_| ()).await.is_ok() });
-        Ok((
-            Self { worker, settings: live },
-            Feature { health: Some(("the worker", answers)), ..Feature::default() },
-        ))
+        let feature = Feature { health: Some(("the worker", answers)), ..Feature::default() };
+        Ok((Self { worker, settings: live }, feature))
     }
 
     /// Runs a job that may wait, on the worker. Dropping this future cancels it.
-    pub(crate) async fn run<F, T>(
-        &self,
-        job: impl FnOnce(Node) -> F + Send + 'static,
-    ) -> Result<T, ApiError>
+    pub(crate) async fn run<F, T>(&self, job: impl FnOnce(Node) -> F + Send + 'static) -> Result<T>
     where
-        F: Future<Output = Result<T, ApiError>> + 'static,
+        F: Future<Output = Result<T>> + 'static,
         T: Send + 'static,
     {
         let begun = Arc::new(AtomicBool::new(false));
@@ -121,7 +118,7 @@ impl Dataplane {
     pub(crate) async fn call<T: Send + 'static>(
         &self,
         call: impl FnOnce(&Node) -> Result<T, weft::Error> + Send + 'static,
-    ) -> Result<T, ApiError> {
+    ) -> Result<T> {
         self.run(async move |node| call(&node).map_err(library_error)).await
     }
 }
@@ -129,18 +126,16 @@ impl Dataplane {
 /// A port scan stalls on a hung adapter. That is only a warning, since a restart would stall too, and would
 /// interrupt the other adapters' traffic.
 pub(crate) fn stalls() -> Stalls {
-    let mut stalls = Stalls::default();
+    let (mut warnings, mut faults) = (Vec::new(), Vec::new());
     for helper in Helper::stalled() {
         match helper {
             Helper::PortScan | Helper::Rails => {
-                stalls
-                    .warnings
-                    .push(format!("{helper} has stalled, so their changes go unnoticed"));
+                warnings.push(format!("{helper} has stalled, so their changes go unnoticed"))
             }
-            _ => stalls.faults.push(format!("{helper} does not answer")),
+            _ => faults.push(format!("{helper} does not answer")),
         }
     }
-    stalls
+    Stalls { warnings, faults }
 }
 
 #[cfg(test)]

@@ -11,14 +11,14 @@ use tokio::{
     time::{sleep, timeout},
 };
 use weft_base::{
-    error::{ApiError, failure},
-    events::{Event, EventKind},
+    error::{ApiError, Result, failure},
+    events::EventKind,
     feature::{Context, Hook, hook},
-    settings::{Declaration, Declared, Live, Placed},
+    settings::{Declaration, Declared, Live},
     store::Change,
 };
 
-use super::{WorkerEvent, address::HostAddress, errors::WorkerReason, hosts::Hosts};
+use super::{WorkerEvent, address::HostAddress, errors::WorkerReason, hosts::Hosts, table::Record};
 
 /// The wait before a failure is retried doubles from the first to the last.
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -38,7 +38,7 @@ pub(crate) trait Resources: Clone + Send + Sync + 'static {
         change: Change,
         file: Arc<Declared<Self::Spec>>,
         hosts: Arc<Hosts>,
-    ) -> impl Future<Output = Result<Vec<Problem>, ApiError>> + Send;
+    ) -> impl Future<Output = Result<Vec<Problem>>> + Send;
 }
 
 /// Why something is not in effect.
@@ -59,27 +59,24 @@ impl Problem {
         Self { kind: kind.into(), name: name.into(), message, is_retried: false }
     }
 
-    pub(crate) fn unusable(
-        kind: impl Into<EventKind>,
-        name: &str,
-        is_declared: bool,
-        why: &ApiError,
-    ) -> Self {
+    pub(crate) fn unusable(kind: impl Into<EventKind>, of: &impl Record, why: &ApiError) -> Self {
+        Self::not_in_effect(kind.into(), of.name(), of.is_declared(), why)
+    }
+
+    fn not_in_effect(kind: EventKind, name: &str, is_declared: bool, why: &ApiError) -> Self {
         let what =
             if is_declared { "what the file declares" } else { "what was created through the API" };
         let message = format!("{what} is not in effect, and is retried: {why}");
-        Self { kind: kind.into(), name: name.into(), message, is_retried: true }
+        Self { kind, name: name.into(), message, is_retried: true }
     }
 
     pub(crate) fn failed(why: &ApiError) -> Self {
-        Self::unusable(WorkerEvent::DeclaredFailed, "", true, why)
+        Self::not_in_effect(WorkerEvent::DeclaredFailed.into(), "", true, why)
     }
 
     pub(crate) fn not_stored(what: &str, why: &ApiError) -> Self {
-        Self {
-            message: format!("{what} is not stored yet, and is retried: {why}"),
-            ..Self::failed(why)
-        }
+        let message = format!("{what} is not stored yet, and is retried: {why}");
+        Self { message, ..Self::failed(why) }
     }
 }
 
@@ -103,19 +100,13 @@ pub(crate) async fn start<R: Resources>(
     due: Arc<Notify>,
 ) -> Hook<()> {
     let file = live.latest();
-    let (hosts, (passed, progress)) = (hosts_of::<R>(&file), watch::channel(file.clone()));
-    let mut reconciler = Reconciler {
-        context: context.clone(),
-        resources,
-        file,
-        hosts,
-        problems: HashSet::new(),
-        passed,
-    };
+    let (passed, progress) = watch::channel(file.clone());
+    let (hosts, problems) = (hosts_of::<R>(&file), HashSet::new());
+    let mut reconciler =
+        Reconciler { context: context.clone(), resources, file, hosts, problems, passed };
     reconciler.reconcile().await;
-    tokio::spawn(
-        context.stopping.clone().run_until_cancelled_owned(reconciler.follow(live.clone(), due)),
-    );
+    let follow = reconciler.follow(live.clone(), due);
+    tokio::spawn(context.stopping.clone().run_until_cancelled_owned(follow));
     hook(&(live, progress), |(live, mut progress)| async move {
         let file = live.get();
         let _ = timeout(PASS_TIMEOUT, progress.wait_for(|passed| passed.items == file.items)).await;
@@ -164,23 +155,14 @@ impl<R: Resources> Reconciler<R> {
 }
 
 /// The error for deleting something that the file declares.
-pub(crate) fn declared_in_file<T>(
+pub(crate) fn declared_in_file<T: Declaration>(
     what: &str,
     name: &str,
-    declared: Option<&Placed<T>>,
+    file: &Declared<T>,
 ) -> ApiError {
-    let place = declared.map_or("the configuration file", |declared| &declared.place);
+    let place = file.items.get(name).map_or("the configuration file", |declared| &declared.place);
     let message = format!(
         "the {what} {name:?} is declared in {place}; remove it there, and reload weftd (SIGHUP)"
     );
     failure(WorkerReason::DeclaredInFile, message, &[("place", place)])
-}
-
-pub(crate) fn from_file(kind: impl Into<EventKind>, name: &str, place: &str, what: &str) -> Event {
-    Event::new(kind, name, format!("from the file ({place}): {what}"))
-}
-
-pub(crate) fn gone_from_file(kind: impl Into<EventKind>, name: &str, more: &str) -> Event {
-    let message = format!("from the file: deleted, since it is no longer there{more}");
-    Event::new(kind, name, message)
 }

@@ -10,7 +10,7 @@ use humantime::format_duration;
 use tokio::{sync::oneshot, time::timeout};
 use tonic::Streaming;
 use weft_base::{
-    error::{ApiError, failure, stopping},
+    error::{ApiError, Result, failure, stopping},
     grpc::stream::Responses,
 };
 
@@ -30,7 +30,7 @@ pub(crate) struct Lease<M> {
 
 impl<M> Lease<M> {
     /// After `Ok`, the caller consumes the message.
-    pub(crate) async fn grant(self, message: M) -> Result<(), ApiError> {
+    pub(crate) async fn grant(self, message: M) -> Result<()> {
         let _ = self.granted.send(message);
         let when = match timeout(self.duration, self.acknowledged).await {
             Ok(Ok(true)) => return Ok(()),
@@ -44,16 +44,13 @@ impl<M> Lease<M> {
 
 /// The call's side of a lease.
 pub(crate) struct Receipt {
-    job: BoxFuture<'static, Result<(), ApiError>>,
+    job: BoxFuture<'static, Result<()>>,
     confirm: oneshot::Sender<bool>,
 }
 
 impl Receipt {
     /// `Ok` once the message has been consumed.
-    pub(crate) async fn settle(
-        mut self,
-        acknowledged: impl Future<Output = bool>,
-    ) -> Result<(), ApiError> {
+    pub(crate) async fn settle(mut self, acknowledged: impl Future<Output = bool>) -> Result<()> {
         tokio::select! {
             acknowledged = acknowledged => drop(self.confirm.send(acknowledged)),
             expired = &mut self.job => return expired,
@@ -77,9 +74,9 @@ impl Receipt {
 pub(crate) async fn acquire<M, F>(
     duration: Duration,
     job: impl FnOnce(Lease<M>) -> F,
-) -> Result<(M, Receipt), ApiError>
+) -> Result<(M, Receipt)>
 where
-    F: Future<Output = Result<(), ApiError>> + Send + 'static,
+    F: Future<Output = Result<()>> + Send + 'static,
 {
     let ((granted, leased), (confirm, acknowledged)) = (oneshot::channel(), oneshot::channel());
     let mut job = Box::pin(job(Lease { granted, acknowledged, duration }));
@@ -90,24 +87,19 @@ where
     }
 }
 
-pub(crate) fn duration(limit: Option<pbjson_types::Duration>) -> Result<Duration, ApiError> {
+pub(crate) fn duration(limit: Option<pbjson_types::Duration>) -> Result<Duration> {
     time_limit("acknowledge_timeout", limit, DEFAULT_LEASE)
 }
 
 /// The item that says what to receive.
-pub(crate) async fn first_item<Item: Default>(
-    items: &mut Streaming<Item>,
-) -> Result<Item, ApiError> {
+pub(crate) async fn first_item<Item: Default>(items: &mut Streaming<Item>) -> Result<Item> {
     let first = timeout(DEFAULT_TIMEOUT, items.message()).await;
     let first = first.map_err(|_| timed_out("the call did not say what to receive in time"))?;
     Ok(first?.unwrap_or_default())
 }
 
 /// Waits for a message to lease.
-pub(crate) async fn within<T>(
-    wait: Duration,
-    claim: impl Future<Output = T>,
-) -> Result<T, ApiError> {
+pub(crate) async fn within<T>(wait: Duration, claim: impl Future<Output = T>) -> Result<T> {
     let late = |_| timed_out(&format!("no message came within {}", format_duration(wait)));
     timeout(wait, claim).await.map_err(late)
 }

@@ -6,7 +6,7 @@ pub(crate) mod upload;
 
 use std::time::Duration;
 
-use weft_base::{error::ApiError, time::duration_from_proto};
+use weft_base::error::Result;
 
 pub(crate) use upload::Uploads;
 
@@ -17,8 +17,6 @@ pub(crate) fn time_limit(
     field: &str,
     limit: Option<pbjson_types::Duration>,
     default: Duration,
-) -> Result<Duration, ApiError> {
-    limit.map_or(Ok(default), |limit| {
-        duration_from_proto(field, limit, Duration::from_millis(1)..=MAX_TIMEOUT)
-    })
+) -> Result<Duration> {
+    super::fields::duration(field, limit, default, MAX_TIMEOUT)
 }

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
 use weft::MAX_MESSAGE;
 use weft_base::{
-    error::{ApiError, Code, CommonReason, failure, invalid},
+    error::{ApiError, Code, CommonReason, Result, failure, invalid},
     grpc::MAX_ITEM,
 };
 
@@ -32,7 +32,7 @@ impl Uploads {
     }
 
     /// tonic shows a cancelled stream as a finished one, so only the length says that a payload is whole.
-    pub(crate) fn begin(&self, length: Option<u64>) -> Result<Upload, ApiError> {
+    pub(crate) fn begin(&self, length: Option<u64>) -> Result<Upload> {
         let length = length.ok_or_else(|| invalid("length", "is required"))?;
         let (share, length) = (self.share(length)?, length as usize);
         let (bytes, released) = (Vec::with_capacity(length), CancellationToken::new());
@@ -40,7 +40,7 @@ impl Uploads {
     }
 
     /// Fails rather than waits, since unread chunks would block the other calls on their channel.
-    pub(crate) fn share(&self, length: u64) -> Result<Share, ApiError> {
+    pub(crate) fn share(&self, length: u64) -> Result<Share> {
         if length > MAX_MESSAGE as u64 {
             let problem = format_args!("a payload may have at most {MAX_MESSAGE} bytes");
             return Err(invalid("length", problem));
@@ -87,7 +87,7 @@ impl Upload {
         rest: &mut Streaming<Item>,
         data: fn(Item) -> Bytes,
         until: Until,
-    ) -> Result<Bytes, ApiError> {
+    ) -> Result<Bytes> {
         let length = self.length;
         let mismatch = |found: &str| {
             invalid("length", format_args!("is {length}, but the chunks have {found}"))
@@ -127,7 +127,7 @@ pub(crate) fn not_uploaded(_: Elapsed) -> ApiError {
     failure(WorkerReason::OperationTimedOut, message, &[])
 }
 
-pub(crate) async fn next_item<Item>(items: &mut Streaming<Item>) -> Result<Option<Item>, ApiError> {
+pub(crate) async fn next_item<Item>(items: &mut Streaming<Item>) -> Result<Option<Item>> {
     items.message().await.map_err(|status| match status.code() {
         Code::OutOfRange => invalid(
             "data",

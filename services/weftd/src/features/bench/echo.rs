@@ -6,7 +6,7 @@ use bytes::Bytes;
 use humantime::format_duration;
 use tokio::time::sleep_until;
 use weft::{Connection, TagFilter};
-use weft_base::error::{ApiError, failure};
+use weft_base::error::{ApiError, Result, failure};
 
 use super::{BenchReason, meter::Meter, plan::Plan};
 use crate::features::connections::errors::transfer_error;
@@ -20,7 +20,7 @@ const STRIDE: usize = 64;
 /// Gives each message its own bytes, without copying any.
 pub(super) struct Payloads {
     noise: Bytes,
-    size: usize,
+    pub(super) size: usize,
 }
 
 impl Payloads {
@@ -28,10 +28,6 @@ impl Payloads {
         let mut noise = vec![0; size + VARIANTS * STRIDE];
         fastrand::fill(&mut noise);
         Self { noise: noise.into(), size }
-    }
-
-    pub(super) fn size(&self) -> usize {
-        self.size
     }
 
     pub(super) fn get(&self, number: u64) -> Bytes {
@@ -49,7 +45,7 @@ pub(super) async fn exchange(
     plan: &Plan,
     meter: &Meter,
     mut next: impl FnMut() -> Option<u64>,
-) -> Result<(), ApiError> {
+) -> Result<()> {
     let failed = |error| transfer_error(connection.id(), error);
     let last_echo = Cell::new(Instant::now());
     let messages = async {
@@ -82,9 +78,9 @@ pub(super) fn wrong_echo(number: u64) -> String {
 pub(super) async fn unless_silent<T>(
     plan: &Plan,
     last_progress: &Cell<Instant>,
-    messages: impl Future<Output = Result<T, ApiError>>,
+    messages: impl Future<Output = Result<T>>,
     no_echo: impl FnOnce(String) -> ApiError,
-) -> Result<T, ApiError> {
+) -> Result<T> {
     let silence = async {
         while last_progress.get().elapsed() < plan.timeout {
             sleep_until((last_progress.get() + plan.timeout).into()).await;

@@ -16,12 +16,6 @@ pub(super) struct Limits {
     pub(super) count: u64,
 }
 
-impl Limits {
-    pub(super) fn warm_up(self) -> Self {
-        Self { duration: self.duration / 10, count: self.count / 10 }
-    }
-}
-
 pub(super) struct Meter {
     limits: Limits,
     start: Instant,
@@ -112,18 +106,14 @@ impl Durations {
         self.sum.update(|sum| sum + duration);
     }
 
-    fn count(&self) -> u64 {
-        self.count.get()
-    }
-
     pub(super) fn percentiles(&self) -> Option<Percentiles> {
         let at = |quantile| {
             let bucket = self.nanoseconds.borrow().quantile_bucket(quantile).ok()??;
             Some(duration_to_proto(Duration::from_nanos(bucket.end())))
         };
-        (self.count() > 0).then(|| Percentiles {
+        (self.count.get() > 0).then(|| Percentiles {
             min: at(0.0),
-            mean: Some(duration_to_proto(self.sum.get().div_f64(self.count() as f64))),
+            mean: Some(duration_to_proto(self.sum.get().div_f64(self.count.get() as f64))),
             p50: at(0.5),
             p90: at(0.9),
             p99: at(0.99),

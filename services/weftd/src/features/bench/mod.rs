@@ -14,7 +14,7 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 use weft_base::{
     calls,
-    error::{ApiError, failure},
+    error::{Result, failure},
     feature::Feature,
     grpc::stream::{Responses, until_stopping},
     reasons,
@@ -63,10 +63,8 @@ pub(crate) fn start(
     messaging: Messaging,
 ) -> Feature {
     let running = Arc::new(Semaphore::new(MAX_RUNNING));
-    Feature {
-        api: Some(Benchmarks { stopping, connections, messaging, running }.into_api()),
-        ..Feature::default()
-    }
+    let api = Benchmarks { stopping, connections, messaging, running }.into_api();
+    Feature { api: Some(api), ..Feature::default() }
 }
 
 calls! {
@@ -81,7 +79,7 @@ impl Benchmarks {
     async fn run_benchmark(
         &self,
         request: RunBenchmarkRequest,
-    ) -> Result<Responses<RunBenchmarkResponse>, ApiError> {
+    ) -> Result<Responses<RunBenchmarkResponse>> {
         let permit = self.running.clone().try_acquire_owned().map_err(|_| {
             let message = format!("this node is already running {MAX_RUNNING} benchmarks");
             failure(BenchReason::TooManyBenchmarks, message, &[])

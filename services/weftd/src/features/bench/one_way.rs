@@ -4,7 +4,7 @@ use std::{cell::Cell, collections::VecDeque, time::Instant};
 
 use futures_util::FutureExt;
 use weft::Connection;
-use weft_base::error::ApiError;
+use weft_base::error::Result;
 
 use super::{
     echo::{no_echo, unless_silent},
@@ -14,11 +14,7 @@ use super::{
 use crate::features::connections::errors::transfer_error;
 
 /// Sends until the meter reaches a limit, and returns when the peer has everything.
-pub(super) async fn stream(
-    connection: &Connection,
-    plan: &Plan,
-    meter: &Meter,
-) -> Result<(), ApiError> {
+pub(super) async fn stream(connection: &Connection, plan: &Plan, meter: &Meter) -> Result<()> {
     let failed = |error| transfer_error(connection.id(), error);
     let last_progress = Cell::new(Instant::now());
     let messages = async {

@@ -8,7 +8,7 @@ use weft::{
     Node, Transport,
     messaging::{Messenger, Route, SendOptions, Sending},
 };
-use weft_base::error::{ApiError, failure, stopping};
+use weft_base::error::{ApiError, Result, failure, stopping};
 use weft_proto::v1::BenchmarkResult;
 
 use super::{
@@ -46,7 +46,7 @@ impl<'a> Conversation<'a> {
         plan: &'a Plan,
         peer: &'a str,
         transport: Option<Transport>,
-    ) -> Result<Self, ApiError> {
+    ) -> Result<Self> {
         let messenger = node.messenger().ok_or_else(messaging_off)?;
         let has_ports = messenger.rails().iter().any(|rail| rail.route != Route::Udp);
         let wants_verbs = transport.map_or(has_ports, |transport| transport == Transport::Verbs);
@@ -78,7 +78,7 @@ impl<'a> Conversation<'a> {
     }
 
     /// Sends until the meter reaches a limit, and returns when all echoes are back.
-    pub(super) async fn exchange(&self, meter: &Meter) -> Result<(), ApiError> {
+    pub(super) async fn exchange(&self, meter: &Meter) -> Result<()> {
         let (plan, last_echo) = (self.plan, Cell::new(Instant::now()));
         let messages = async {
             let mut under_way = VecDeque::new();
@@ -103,7 +103,7 @@ impl<'a> Conversation<'a> {
     }
 
     /// Checks the echoes' route again, and returns the result's fields about the peer.
-    pub(super) async fn end(self) -> Result<BenchmarkResult, ApiError> {
+    pub(super) async fn end(self) -> Result<BenchmarkResult> {
         self.check_route(self.send(self.tag | ASKS_FOR_ROUTE, Bytes::new())?).await?;
         self.check_way_back().await?;
         let _ = self.sweeper.send(());
@@ -121,23 +121,23 @@ impl<'a> Conversation<'a> {
         })
     }
 
-    fn send(&self, tag: u64, payload: Bytes) -> Result<Sending, ApiError> {
+    fn send(&self, tag: u64, payload: Bytes) -> Result<Sending> {
         let mut options = SendOptions::default();
         (options.channel, options.tag, options.timeout) = (REQUEST_CHANNEL, tag, self.plan.timeout);
         let sending = self.messenger.send(self.peer, options, [payload]);
         sending.map_err(|error| call_error(self.peer, error))
     }
 
-    async fn delivered(&self, sending: Sending) -> Result<Route, ApiError> {
+    async fn delivered(&self, sending: Sending) -> Result<Route> {
         Ok(sending.await.map_err(|error| send_error(self.peer, REQUEST_CHANNEL, &error))?.route)
     }
 
-    async fn receive(&self) -> Result<Bytes, ApiError> {
+    async fn receive(&self) -> Result<Bytes> {
         let reply = self.messenger.receive(REPLY_CHANNEL, Some(self.tag)).await;
         Ok(reply.ok_or_else(stopping)?.data)
     }
 
-    async fn check_route(&self, sending: Sending) -> Result<(), ApiError> {
+    async fn check_route(&self, sending: Sending) -> Result<()> {
         match self.delivered(sending).await? {
             route if route == self.route => Ok(()),
             route => Err(self.wrong_route("to", &route.to_string(), &self.route.to_string())),
@@ -145,7 +145,7 @@ impl<'a> Conversation<'a> {
     }
 
     /// Reads the answer to [`ASKS_FOR_ROUTE`].
-    async fn check_way_back(&self) -> Result<(), ApiError> {
+    async fn check_way_back(&self) -> Result<()> {
         let (asked, no_echo) = (Instant::now().into(), |message| self.no_echo(message));
         let answer = unless_silent(self.plan, &asked, self.receive(), no_echo).await?;
         match convert::route_labels(&self.route) {

@@ -4,10 +4,7 @@ use std::{io, time::Duration};
 
 use tokio::task::spawn_blocking;
 use weft::{ConnectOptions, MAX_MESSAGE, Transport};
-use weft_base::{
-    error::{ApiError, invalid, stopping},
-    time::duration_from_proto,
-};
+use weft_base::error::{Result, invalid, stopping};
 use weft_proto::v1::{BenchmarkKind, CreateConnectionRequest, RunBenchmarkRequest};
 
 use super::{echo::Payloads, meter::Limits};
@@ -43,15 +40,15 @@ impl Plan {
     pub(crate) async fn new(
         connections: &Connections,
         request: RunBenchmarkRequest,
-    ) -> Result<Self, ApiError> {
+    ) -> Result<Self> {
         let kind = request.kind();
         let (size, window) = size_and_window(&request)?;
         if request.one_way && !matches!(kind, BenchmarkKind::Rate | BenchmarkKind::Bandwidth) {
             return Err(invalid("one_way", "is for rate and bandwidth alone"));
         }
-        let duration = time("duration", request.duration, DEFAULT_DURATION)?;
+        let duration = fields::duration("duration", request.duration, DEFAULT_DURATION, MAX_TIME)?;
         let limits = Limits { duration, count: count(&request)? };
-        let timeout = time("timeout", request.timeout, DEFAULT_TIMEOUT)?;
+        let timeout = fields::duration("timeout", request.timeout, DEFAULT_TIMEOUT, MAX_TIME)?;
         let transport = fields::choice("transport", request.transport)?;
         let target = match request.peer.is_empty() {
             true => listener(connections, &request, transport, timeout).await?,
@@ -67,24 +64,23 @@ async fn listener(
     request: &RunBenchmarkRequest,
     transport: Option<Transport>,
     timeout: Duration,
-) -> Result<Target, ApiError> {
-    let mut connect = connections
-        .connect_options(&CreateConnectionRequest {
-            address: request.address.clone(),
-            source_ip: request.source_ip.clone(),
-            port: request.port.clone(),
-            traffic_class: request.traffic_class,
-            private_data: PRIVATE_DATA.into(),
-            ..Default::default()
-        })
-        .await?;
+) -> Result<Target> {
+    let create = CreateConnectionRequest {
+        address: request.address.clone(),
+        source_ip: request.source_ip.clone(),
+        port: request.port.clone(),
+        traffic_class: request.traffic_class,
+        private_data: PRIVATE_DATA.into(),
+        ..Default::default()
+    };
+    let mut connect = connections.connect_options(&create).await?;
     let transport = spawn_blocking(move || transport.unwrap_or_else(native_transport));
     connect.transports = vec![transport.await.map_err(|_| stopping())?];
     (connect.timeout, connect.one_way) = (timeout, request.one_way);
     Ok(Target::Listener(connect.into()))
 }
 
-fn peer(request: &RunBenchmarkRequest, transport: Option<Transport>) -> Result<Target, ApiError> {
+fn peer(request: &RunBenchmarkRequest, transport: Option<Transport>) -> Result<Target> {
     if request.kind() == BenchmarkKind::Connect {
         return Err(invalid("kind", "must be latency, rate or bandwidth for a peer"));
     }
@@ -110,7 +106,7 @@ fn native_transport() -> Transport {
     }
 }
 
-fn size_and_window(request: &RunBenchmarkRequest) -> Result<(usize, u32), ApiError> {
+fn size_and_window(request: &RunBenchmarkRequest) -> Result<(usize, u32)> {
     let (usual_size, usual_window) = match request.kind() {
         BenchmarkKind::Unspecified => return Err(invalid("kind", "is required")),
         BenchmarkKind::Connect | BenchmarkKind::Latency => (8, 1),
@@ -128,7 +124,7 @@ fn size_and_window(request: &RunBenchmarkRequest) -> Result<(usize, u32), ApiErr
     }
 }
 
-fn count(request: &RunBenchmarkRequest) -> Result<u64, ApiError> {
+fn count(request: &RunBenchmarkRequest) -> Result<u64> {
     match (request.kind(), request.count) {
         (_, Some(0)) => Err(invalid("count", "must be above 0")),
         (BenchmarkKind::Connect, Some(count)) if count > MAX_CONNECTIONS => {
@@ -137,14 +133,4 @@ fn count(request: &RunBenchmarkRequest) -> Result<u64, ApiError> {
         (BenchmarkKind::Connect, count) => Ok(count.unwrap_or(DEFAULT_CONNECTIONS)),
         (_, count) => Ok(count.unwrap_or(u64::MAX)),
     }
-}
-
-fn time(
-    field: &str,
-    given: Option<pbjson_types::Duration>,
-    default: Duration,
-) -> Result<Duration, ApiError> {
-    given.map_or(Ok(default), |given| {
-        duration_from_proto(field, given, Duration::from_millis(1)..=MAX_TIME)
-    })
 }

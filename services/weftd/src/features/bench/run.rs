@@ -9,18 +9,21 @@ use std::{
 use futures_util::future::try_join_all;
 use tokio::{sync::mpsc, time::sleep};
 use weft::{ConnectOptions, Connection, ConnectionInfo, Node};
-use weft_base::{error::ApiError, time::duration_to_proto};
+use weft_base::{
+    error::{ApiError, Result},
+    time::duration_to_proto,
+};
 use weft_proto::v1::{BenchmarkKind, BenchmarkProgress, BenchmarkResult};
 
 use super::{
     echo,
-    meter::Meter,
+    meter::{Limits, Meter},
     one_way,
     peer::Conversation,
     plan::{Plan, Target},
 };
 use crate::{
-    dataplane::{enums::ProtoEnum, errors::library_error},
+    dataplane::{enums::ProtoEnum, errors::library_error, fields::text},
     features::connections::{
         convert,
         errors::{connect_error, transfer_error},
@@ -34,7 +37,7 @@ pub(crate) async fn run(
     node: Node,
     plan: Plan,
     progress: mpsc::Sender<BenchmarkProgress>,
-) -> Result<BenchmarkResult, ApiError> {
+) -> Result<BenchmarkResult> {
     let bench = Bench { node, plan, progress };
     let (meter, target) = match (&bench.plan.target, bench.plan.kind) {
         (Target::Listener(options), BenchmarkKind::Connect) => bench.connections(options).await?,
@@ -54,10 +57,7 @@ struct Bench {
 }
 
 impl Bench {
-    async fn messages(
-        &self,
-        options: &ConnectOptions,
-    ) -> Result<(Meter, BenchmarkResult), ApiError> {
+    async fn messages(&self, options: &ConnectOptions) -> Result<(Meter, BenchmarkResult)> {
         let connection = self.connect(options).await?;
         let meter = self.measure(async |meter| match self.plan.one_way {
             true => one_way::stream(&connection, &self.plan, meter).await,
@@ -68,10 +68,7 @@ impl Bench {
         Ok((meter, describe(&connection.info())))
     }
 
-    async fn connections(
-        &self,
-        options: &ConnectOptions,
-    ) -> Result<(Meter, BenchmarkResult), ApiError> {
+    async fn connections(&self, options: &ConnectOptions) -> Result<(Meter, BenchmarkResult)> {
         let last = Cell::new(None);
         let one_after_another = async |meter: &Meter| {
             while let Some(number) = meter.admit() {
@@ -87,12 +84,7 @@ impl Bench {
     }
 
     /// Connects, has one message echoed, and closes.
-    async fn cycle(
-        &self,
-        options: &ConnectOptions,
-        meter: &Meter,
-        number: u64,
-    ) -> Result<Owned, ApiError> {
+    async fn cycle(&self, options: &ConnectOptions, meter: &Meter, number: u64) -> Result<Owned> {
         let start = Instant::now();
         let connection = self.connect(options).await?;
         meter.setup.record(start.elapsed());
@@ -106,7 +98,7 @@ impl Bench {
         Ok(connection)
     }
 
-    async fn connect(&self, options: &ConnectOptions) -> Result<Owned, ApiError> {
+    async fn connect(&self, options: &ConnectOptions) -> Result<Owned> {
         let connection = Owned(self.node.connect(options.clone()).map_err(library_error)?);
         match connection.established().await {
             Ok(()) => Ok(connection),
@@ -117,11 +109,9 @@ impl Bench {
     }
 
     /// Runs `work` twice: to warm up, and then to measure.
-    async fn measure(
-        &self,
-        work: impl AsyncFn(&Meter) -> Result<(), ApiError>,
-    ) -> Result<Meter, ApiError> {
-        let warm_up = Meter::start(self.plan.limits.warm_up());
+    async fn measure(&self, work: impl AsyncFn(&Meter) -> Result<()>) -> Result<Meter> {
+        let Limits { duration, count } = self.plan.limits;
+        let warm_up = Meter::start(Limits { duration: duration / 10, count: count / 10 });
         let warming = || BenchmarkProgress { warming_up: true, ..Default::default() };
         self.reporting(work(&warm_up), warming).await?;
         let meter = Meter::start(self.plan.limits);
@@ -171,7 +161,7 @@ fn describe(connection: &ConnectionInfo) -> BenchmarkResult {
     BenchmarkResult {
         peer_address: connection.peer.to_string(),
         transport: connection.transport.number(),
-        port: connection.port.as_ref().map(ToString::to_string).unwrap_or_default(),
+        port: text(connection.port.as_ref()),
         connection_id: connection.id.to_string(),
         ..Default::default()
     }
@@ -179,7 +169,7 @@ fn describe(connection: &ConnectionInfo) -> BenchmarkResult {
 
 /// `target` has the fields about what was measured.
 fn result(plan: &Plan, meter: &Meter, target: BenchmarkResult) -> BenchmarkResult {
-    let (count, size) = (meter.count(), plan.payloads.size() as u64);
+    let (count, size) = (meter.count(), plan.payloads.size as u64);
     let per_second = count as f64 / meter.elapsed().as_secs_f64();
     BenchmarkResult {
         kind: plan.kind.into(),

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::SystemTime};
 use weft::{ConnectionFilter, ConnectionInfo};
 use weft_base::{
     calls,
-    error::{ApiError, Code},
+    error::{Code, Result},
     grpc::{mask::fields_to_update, pagination::Page},
     telemetry::context,
 };
@@ -14,7 +14,6 @@ use weft_proto::v1::*;
 use super::{
     ConnectionEvent, Connections, Found, convert,
     create::digest,
-    discard,
     errors::{connect_error, transfer_error, unrecorded_connection},
     explain::explain,
     spans,
@@ -49,7 +48,7 @@ impl Connections {
     async fn create_connection(
         &self,
         request: CreateConnectionRequest,
-    ) -> Result<CreateConnectionResponse, ApiError> {
+    ) -> Result<CreateConnectionResponse> {
         let trace = context::current();
         let mut options = self.connect_options(&request).await?;
         options.trace = spans::for_connect(&self.context.tracer, trace);
@@ -67,20 +66,14 @@ impl Connections {
             Ok(connection.info())
         });
         let connection = describe(found.await?);
-        if let Some(end) = connection
-            .end
-            .as_ref()
-            .filter(|_| !request.no_wait && connection.establish_time.is_none())
-        {
+        let has_failed = !request.no_wait && connection.establish_time.is_none();
+        if has_failed && let Some(end) = &connection.end {
             return Err(connect_error(&connection, end));
         }
         Ok(CreateConnectionResponse { connection: Some(connection) })
     }
 
-    async fn get_connection(
-        &self,
-        request: GetConnectionRequest,
-    ) -> Result<GetConnectionResponse, ApiError> {
+    async fn get_connection(&self, request: GetConnectionRequest) -> Result<GetConnectionResponse> {
         let id = fields::id("id", &request.id)?;
         let found = self.with_connection(id, async |connection| Ok(connection.info())).await?;
         Ok(GetConnectionResponse { connection: Some(describe(found)) })
@@ -89,7 +82,7 @@ impl Connections {
     async fn explain_connection(
         &self,
         request: ExplainConnectionRequest,
-    ) -> Result<ExplainConnectionResponse, ApiError> {
+    ) -> Result<ExplainConnectionResponse> {
         let id = fields::id("id", &request.id)?;
         let found = self.with_connection(id, async |connection| Ok(connection.info()));
         let found = found.await.map_err(|status| match status.code() {
@@ -102,34 +95,28 @@ impl Connections {
     async fn list_connections(
         &self,
         request: ListConnectionsRequest,
-    ) -> Result<ListConnectionsResponse, ApiError> {
-        let list = request;
-        let scope = (
-            "connections",
-            &list.states,
-            &list.listener,
-            list.transport,
-            list.direction,
-            &list.peer_ip,
-            list.has_unread,
-        );
-        let page = Page::new(list.page_size, &list.page_token, scope)?;
+    ) -> Result<ListConnectionsResponse> {
+        let ListConnectionsRequest { states, listener, transport, direction, peer_ip, .. } =
+            &request;
+        let scope =
+            ("connections", states, listener, transport, direction, peer_ip, request.has_unread);
+        let page = Page::new(request.page_size, &request.page_token, scope)?;
         let mut filter = ConnectionFilter::default();
-        filter.states = fields::choices("states", &list.states)?;
+        filter.states = fields::choices("states", states)?;
         filter.states.sort_unstable();
         filter.states.dedup();
-        filter.listener = Some(list.listener.clone()).filter(|name| !name.is_empty());
-        filter.transport = fields::choice("transport", list.transport)?;
-        filter.direction = fields::choice("direction", list.direction)?;
-        filter.has_unread = list.has_unread;
-        filter.peer_ip = fields::ip("peer_ip", &list.peer_ip)?;
+        filter.listener = Some(listener.clone()).filter(|name| !name.is_empty());
+        filter.transport = fields::choice("transport", *transport)?;
+        filter.direction = fields::choice("direction", *direction)?;
+        filter.has_unread = request.has_unread;
+        filter.peer_ip = fields::ip("peer_ip", peer_ip)?;
 
         // Ask the worker first: it forgets a connection only long after it is stored, so none is missed.
         let (peer_ip, before, limit) = (filter.peer_ip, page.after, page.limit());
         let recent =
             self.dataplane.call(move |node| Ok(node.connections(&filter, before, limit))).await?;
         let mut merged =
-            BTreeMap::from_iter(self.table.connections(&list, peer_ip, before, limit).await?);
+            BTreeMap::from_iter(self.table.connections(&request, peer_ip, before, limit).await?);
         merged.extend(recent.iter().map(|info| (info.id, convert::connection(info))));
         let mut newest: Vec<_> = merged.into_iter().rev().collect();
         let next_page_token = page.finish(&mut newest, |(id, _)| *id);
@@ -140,7 +127,7 @@ impl Connections {
     async fn update_connection(
         &self,
         request: UpdateConnectionRequest,
-    ) -> Result<UpdateConnectionResponse, ApiError> {
+    ) -> Result<UpdateConnectionResponse> {
         let UpdateConnectionRequest { connection, update_mask } = request;
         let Connection { id, timing, .. } = connection.unwrap_or_default();
         let id = fields::id("connection.id", &id)?;
@@ -165,7 +152,7 @@ impl Connections {
     async fn close_connection(
         &self,
         request: CloseConnectionRequest,
-    ) -> Result<CloseConnectionResponse, ApiError> {
+    ) -> Result<CloseConnectionResponse> {
         let CloseConnectionRequest { id, force } = request;
         let found = self.with_connection(fields::id("id", &id)?, async move |connection| {
             if force {
@@ -175,13 +162,6 @@ impl Connections {
             Ok(connection.info())
         });
         Ok(CloseConnectionResponse { connection: Some(describe(found.await?)) })
-    }
-
-    async fn discard_unread_messages(
-        &self,
-        request: DiscardUnreadMessagesRequest,
-    ) -> Result<DiscardUnreadMessagesResponse, ApiError> {
-        discard::discard(self, request).await
     }
 }
 

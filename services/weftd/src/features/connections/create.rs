@@ -8,49 +8,43 @@ use std::{
 
 use prost::Message;
 use weft::{ConnectOptions, Id};
-use weft_base::{
-    error::{ApiError, invalid},
-    time::duration_from_proto,
-};
-use weft_host::sysfs::Sysfs;
+use weft_base::error::{Result, invalid};
 use weft_proto::v1::CreateConnectionRequest;
 
-use super::source;
+use super::{Connections, source};
 use crate::dataplane::{
     address,
     errors::{library_error, reused_request_id},
     fields,
 };
 
+const MAX_TIMEOUT: Duration = Duration::from_secs(600);
 const REMEMBERED_REQUEST_IDS: usize = 4096;
 
-pub(super) async fn connect_options(
-    sysfs: &Sysfs,
-    request: &CreateConnectionRequest,
-) -> Result<ConnectOptions, ApiError> {
-    let mut options = ConnectOptions::new(address::resolve("address", &request.address).await?);
-    options.transports = fields::transports("transports", &request.transports)?;
-    options.protocol = fields::choice("protocol", request.protocol)?.unwrap_or_default();
-    if let Some(timeout) = request.timeout {
-        options.timeout = duration_from_proto(
-            "timeout",
-            timeout,
-            Duration::from_millis(1)..=Duration::from_secs(600),
-        )?;
-    }
-    options.client_id = request.client_id;
-    options.private_data = request.private_data.to_vec();
-    options.source_ip = fields::ip("source_ip", &request.source_ip)?;
-    if !request.port.is_empty() {
-        if options.source_ip.is_some() {
-            return Err(invalid("port", "cannot be given with source_ip"));
+impl Connections {
+    pub(crate) async fn connect_options(
+        &self,
+        request: &CreateConnectionRequest,
+    ) -> Result<ConnectOptions> {
+        let mut options = ConnectOptions::new(address::resolve("address", &request.address).await?);
+        options.transports = fields::transports("transports", &request.transports)?;
+        options.protocol = fields::choice("protocol", request.protocol)?.unwrap_or_default();
+        options.timeout =
+            fields::duration("timeout", request.timeout, options.timeout, MAX_TIMEOUT)?;
+        options.client_id = request.client_id;
+        options.private_data = request.private_data.to_vec();
+        options.source_ip = fields::ip("source_ip", &request.source_ip)?;
+        if !request.port.is_empty() {
+            if options.source_ip.is_some() {
+                return Err(invalid("port", "cannot be given with source_ip"));
+            }
+            let source = source::on_port(self.sysfs.clone(), &request.port, options.address.ip());
+            options.source_ip = Some(source.await?);
         }
-        options.source_ip =
-            Some(source::on_port(sysfs.clone(), &request.port, options.address.ip()).await?);
+        let class = request.traffic_class.map(u8::try_from).transpose();
+        options.traffic_class = class.map_err(|_| invalid("traffic_class", "must be 0 to 255"))?;
+        Ok(options)
     }
-    let class = request.traffic_class.map(u8::try_from).transpose();
-    options.traffic_class = class.map_err(|_| invalid("traffic_class", "must be 0 to 255"))?;
-    Ok(options)
 }
 
 /// The connections that recent calls made, by their `request_id`.
@@ -67,12 +61,10 @@ impl Created {
         request_id: String,
         arguments: u64,
         create: impl FnOnce() -> Result<Id, weft::Error>,
-    ) -> Result<Id, ApiError> {
+    ) -> Result<Id> {
         match self.ids.get(&request_id) {
             Some(&(id, earlier)) if earlier == arguments => return Ok(id),
-            Some((id, _)) => {
-                return Err(reused_request_id(format_args!("connection {id}")));
-            }
+            Some((id, _)) => return Err(reused_request_id(format_args!("connection {id}"))),
             None => {}
         }
         let id = create().map_err(library_error)?;

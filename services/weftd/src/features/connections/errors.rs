@@ -75,12 +75,8 @@ pub(crate) fn connect_error(connection: &v1::Connection, end: &v1::ConnectionEnd
 }
 
 pub(super) fn already_ended(id: &str, end: &v1::ConnectionEnd) -> ApiError {
-    with_end(
-        Code::FailedPrecondition,
-        format!("connection {id} has ended: {}", end.message),
-        id,
-        end,
-    )
+    let message = format!("connection {id} has ended: {}", end.message);
+    with_end(Code::FailedPrecondition, message, id, end)
 }
 
 pub(crate) fn transfer_error(id: Id, error: TransferError) -> ApiError {

@@ -10,12 +10,11 @@ use tokio::{
     sync::{Notify, mpsc},
     time::{Instant, sleep, sleep_until},
 };
-use tokio_util::task::TaskTracker;
-use weft::{ConnectionInfo, Id, Worker};
+use weft::{ConnectionInfo, Id};
 use weft_base::{feature::Context, metrics, store::MAX_BATCH};
 
 use super::{
-    ConnectionEvent, convert, observer,
+    ConnectionEvent, Connections, convert, observer,
     open::{LOOK_INTERVAL, OpenConnections},
     table::{ConnectionTable, EndedConnection},
 };
@@ -47,12 +46,8 @@ pub(super) struct Writer {
 
 impl Writer {
     /// First stores the connections that a crash ended, and reports the messages lost with them.
-    pub(super) async fn start(
-        context: &Context,
-        table: ConnectionTable,
-        worker: Worker,
-        tasks: &TaskTracker,
-    ) -> prometheus::Result<Self> {
+    pub(super) async fn start(connections: &Connections) -> prometheus::Result<Self> {
+        let Connections { context, dataplane, table, recorders, .. } = connections;
         match table.end_open_connections(SystemTime::now()).await {
             Ok(lost) => {
                 for (id, count) in lost {
@@ -69,10 +64,10 @@ impl Writer {
         }
         let dropped = context.metrics.counter(HISTORY_DROPPED)?;
         let (queue, queued) = mpsc::channel(MAX_QUEUED);
-        let open = OpenConnections::new(worker, table.clone());
+        let open = OpenConnections::new(dataplane.worker.clone(), table.clone());
         let changed = Arc::<Notify>::default();
-        tasks.spawn(write(context.clone(), queued, open, changed.clone(), dropped.clone()));
-        Ok(Self { queue, changed, dropped, table })
+        recorders.spawn(write(context.clone(), queued, open, changed.clone(), dropped.clone()));
+        Ok(Self { queue, changed, dropped, table: table.clone() })
     }
 
     /// Counts connections that ended and will never be added.
@@ -90,11 +85,8 @@ impl Writer {
         if !self.table.is_kept() {
             return self.note_change();
         }
-        let ended = EndedConnection {
-            id: info.id,
-            peer_ip: info.peer.ip(),
-            record: convert::connection(info),
-        };
+        let record = convert::connection(info);
+        let ended = EndedConnection { id: info.id, peer_ip: info.peer.ip(), record };
         if self.queue.try_send(Queued::Ended(Box::new(ended))).is_err() {
             self.count_missing(1);
         }

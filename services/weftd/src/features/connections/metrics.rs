@@ -72,11 +72,8 @@ pub(super) fn export(metrics: &Metrics, dataplane: Dataplane) {
     let limits = dataplane.settings.get();
     metrics.add_reading(move |snapshot| {
         snapshot.add(CONNECTIONS_LIMIT, [], limits.connections_max.value);
-        snapshot.add(
-            CONNECTION_RECEIVE_BUDGET_LIMIT_BYTES,
-            [],
-            limits.connections_receive_budget.value,
-        );
+        let budget = limits.connections_receive_budget.value;
+        snapshot.add(CONNECTION_RECEIVE_BUDGET_LIMIT_BYTES, [], budget);
         snapshot.add(REGION_MEMORY_LIMIT_BYTES, [], limits.connections_region_memory.value);
     });
     metrics.add_source("connections", move || read(dataplane.clone()));
@@ -139,14 +136,11 @@ fn add_transfers(snapshot: &mut Snapshot, transport: &str, stats: &TransportStat
     add(CONNECTION_MESSAGES_QUEUED, totals.messages_queued);
     add(CONNECTION_MESSAGES_UNREAD, totals.messages_unread);
     add(CONNECTION_ACCESSES_DENIED, totals.accesses_denied);
-    for (operation, count) in
-        [("put", totals.puts), ("get", totals.gets), ("atomic", totals.atomics)]
-    {
-        snapshot.add(CONNECTION_ACCESSES, [transport, operation], count);
-    }
-    for (operation, bytes) in [("put", totals.bytes_put), ("get", totals.bytes_got)] {
-        snapshot.add(CONNECTION_ACCESSED_BYTES, [transport, operation], bytes);
-    }
+    snapshot.add(CONNECTION_ACCESSES, [transport, "put"], totals.puts);
+    snapshot.add(CONNECTION_ACCESSES, [transport, "get"], totals.gets);
+    snapshot.add(CONNECTION_ACCESSES, [transport, "atomic"], totals.atomics);
+    snapshot.add(CONNECTION_ACCESSED_BYTES, [transport, "put"], totals.bytes_put);
+    snapshot.add(CONNECTION_ACCESSED_BYTES, [transport, "get"], totals.bytes_got);
 }
 
 fn each<T: ProtoEnum + Ord>(counts: &BTreeMap<T, u64>) -> impl Iterator<Item = (T, u64)> {

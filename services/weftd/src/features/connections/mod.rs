@@ -22,9 +22,9 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use weft::{ConnectOptions, Event, Id};
+use weft::{Event, Id};
 use weft_base::{
-    error::ApiError,
+    error::Result,
     event_kinds,
     feature::{Context, Feature},
     page::section,
@@ -40,7 +40,7 @@ use self::{
     errors::{ConnectionReason, already_ended},
     feed::Feed,
     observer::Handlers,
-    shutdown::{Sends, Shutdown},
+    shutdown::Sends,
     table::ConnectionTable,
 };
 use crate::dataplane::{Dataplane, errors::unknown_connection};
@@ -87,6 +87,10 @@ pub(crate) struct Connections {
     pub(crate) sends: Sends,
     /// Cancelled once shutdown has ended every connection, so that no more messages can arrive.
     pub(crate) drained: CancellationToken,
+    /// The observer and the history's writer.
+    recorders: TaskTracker,
+    /// Tells the recorders that no more events will come.
+    ended: CancellationToken,
 }
 
 impl Connections {
@@ -97,35 +101,28 @@ impl Connections {
         dataplane: Dataplane,
         sysfs: Sysfs,
     ) -> anyhow::Result<(Self, Feature)> {
-        let (worker, table) =
-            (dataplane.worker.clone(), ConnectionTable::new(context.store.clone(), settings));
-        let (created, handlers, sends, drained) = Default::default();
         let this = Self {
             context: context.clone(),
             dataplane,
-            table,
+            table: ConnectionTable::new(context.store.clone(), settings),
             sysfs,
-            created,
-            handlers,
-            sends,
-            drained,
+            created: Arc::default(),
+            handlers: Arc::default(),
+            sends: Sends::default(),
+            drained: CancellationToken::new(),
+            recorders: TaskTracker::new(),
+            ended: CancellationToken::new(),
         };
-
-        let (recorders, ended) = (TaskTracker::new(), CancellationToken::new());
-        let feed = Feed::start(worker.clone(), ended.clone()).await?;
-        let history =
-            history::Writer::start(context, this.table.clone(), worker.clone(), &recorders).await?;
-        recorders.spawn(observer::run(context.clone(), feed, history, this.handlers.clone()));
+        let feed = Feed::start(this.dataplane.worker.clone(), this.ended.clone()).await?;
+        let history = history::Writer::start(&this).await?;
+        this.recorders.spawn(observer::run(this.clone(), feed, history));
         metrics::export(&context.metrics, this.dataplane.clone());
 
-        let (sends, drained, events) =
-            (this.sends.clone(), this.drained.clone(), context.events.clone());
-        let shutdown = Shutdown { worker, sends, drained, events, recorders, ended };
         let feature = Feature {
             api: Some(this.clone().into_api()),
             section: section(page::read),
-            drain: Some(shutdown.clone().drain().boxed()),
-            finish: Some(shutdown.finish().boxed()),
+            drain: Some(this.clone().drain().boxed()),
+            finish: Some(this.clone().finish().boxed()),
             ..Feature::default()
         };
         Ok((this, feature))
@@ -136,21 +133,14 @@ impl Connections {
         self.handlers.lock().push(Box::new(handle));
     }
 
-    pub(crate) async fn connect_options(
-        &self,
-        request: &v1::CreateConnectionRequest,
-    ) -> Result<ConnectOptions, ApiError> {
-        create::connect_options(&self.sysfs, request).await
-    }
-
     /// Runs a job with a connection that the worker still has, or else finds it in the history.
     pub(crate) async fn with_connection<F, T>(
         &self,
         id: Id,
         job: impl FnOnce(weft::Connection) -> F + Send + 'static,
-    ) -> Result<Found<T>, ApiError>
+    ) -> Result<Found<T>>
     where
-        F: Future<Output = Result<T, ApiError>> + 'static,
+        F: Future<Output = Result<T>> + 'static,
         T: Send + 'static,
     {
         let on_worker = self.dataplane.run(async move |node| match node.connection(id) {
@@ -175,7 +165,7 @@ pub(crate) enum Found<T> {
 
 impl<T> Found<T> {
     /// The job's result, or an error if the connection is only in the history.
-    pub(crate) fn live(self) -> Result<T, ApiError> {
+    pub(crate) fn live(self) -> Result<T> {
         match self {
             Self::Live(result) => Ok(result),
             Self::History(record) => {

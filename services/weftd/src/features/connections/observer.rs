@@ -9,7 +9,7 @@ use weft::{ConnectionInfo, Direction, Event, Id, Outcome, TraceContext};
 use weft_base::{events::Events, feature::Context, telemetry};
 
 use super::{
-    ConnectionEvent,
+    ConnectionEvent, Connections,
     feed::{Feed, Gap},
     history, spans,
 };
@@ -20,12 +20,8 @@ const LINGER: Duration = Duration::from_millis(20);
 /// What other features do with each of the worker's events.
 pub(super) type Handlers = Arc<Mutex<Vec<Box<dyn Fn(&Event) + Send>>>>;
 
-pub(super) async fn run(
-    context: Context,
-    mut feed: Feed,
-    history: history::Writer,
-    handlers: Handlers,
-) {
+pub(super) async fn run(connections: Connections, mut feed: Feed, history: history::Writer) {
+    let Connections { context, handlers, .. } = connections;
     while let Some(next) = next_in_a_batch(&mut feed).await {
         match next {
             Ok(event) => telemetry::context::during(trace_of(&event), || {
@@ -47,13 +43,11 @@ pub(super) async fn run(
 /// Sleeps to batch events: waking this thread for each would cost the worker more than a connection.
 async fn next_in_a_batch(feed: &mut Feed) -> Option<Result<Event, Gap>> {
     let mut next = pin!(feed.next());
-    match next.as_mut().now_or_never() {
-        Some(ready) => ready,
-        None => {
-            sleep(LINGER).await;
-            next.await
-        }
+    if let Some(ready) = next.as_mut().now_or_never() {
+        return ready;
     }
+    sleep(LINGER).await;
+    next.await
 }
 
 fn trace_of(event: &Event) -> Option<TraceContext> {

@@ -27,13 +27,8 @@ pub(super) struct OpenConnections {
 
 impl OpenConnections {
     pub(super) fn new(worker: Worker, table: ConnectionTable) -> Self {
-        Self {
-            worker,
-            table,
-            stored: BTreeSet::new(),
-            at_last_look: BTreeSet::new(),
-            with_unread: BTreeSet::new(),
-        }
+        let (stored, at_last_look, with_unread) = Default::default();
+        Self { worker, table, stored, at_last_look, with_unread }
     }
 
     /// Adds ended connections to the history, and takes them from the open ones in the same commit.

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use maud::{Markup, html};
 use weft::Id;
 use weft_base::{
-    error::ApiError,
+    error::Result,
     page::{
         Part, Reader, View,
         widgets::{self, Tone, advice, age, dot, empty, foreign, tile, word},
@@ -28,7 +28,7 @@ const NEWEST_CONNECTIONS: i32 = 10;
 /// Recent failures are shown too, so that successful connections do not hide them.
 const NEWEST_FAILURES: i32 = 5;
 
-pub(super) async fn read(reader: Reader) -> Result<Part, ApiError> {
+pub(super) async fn read(reader: Reader) -> Result<Part> {
     let mut client = ConnectionServiceClient::new(reader.api.clone());
     let mut by_id = BTreeMap::<Option<Id>, _>::new();
     for (page_size, states) in
@@ -61,11 +61,8 @@ async fn render(reader: Reader, newest: Arc<[ExplainConnectionResponse]>, view: 
         None => newest.iter().find(has_failed).or(newest.first()).cloned().map(Ok),
     };
     let Some(chosen) = chosen else {
-        return widgets::section(
-            "Connections",
-            "",
-            empty("None yet. `weftctl connect` makes one."),
-        );
+        let none = empty("None yet. `weftctl connect` makes one.");
+        return widgets::section("Connections", "", none);
     };
     let chosen_id = chosen.as_ref().ok().and_then(|it| Some(it.connection.as_ref()?.id.as_str()));
     let body = html! {

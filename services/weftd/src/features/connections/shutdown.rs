@@ -4,11 +4,9 @@ use std::{collections::HashMap, time::Duration};
 
 use futures_util::future::join_all;
 use tokio::sync::watch;
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use weft::{Connection, ConnectionFilter, Id, Worker};
-use weft_base::events::Events;
+use weft::{Connection, ConnectionFilter, Id};
 
-use super::observer;
+use super::{Connections, observer};
 
 /// Counts, per connection, the calls that may not have posted their operation yet.
 #[derive(Clone, Default)]
@@ -39,24 +37,12 @@ impl Drop for SendInProgress {
     }
 }
 
-/// Shuts the connections down. Does nothing if the worker has already stopped.
-#[derive(Clone)]
-pub(super) struct Shutdown {
-    pub(super) worker: Worker,
-    pub(super) sends: Sends,
-    pub(super) drained: CancellationToken,
-    pub(super) events: Events,
-    /// The observer and the history's writer.
-    pub(super) recorders: TaskTracker,
-    /// Tells the recorders that no more events will come.
-    pub(super) ended: CancellationToken,
-}
-
-impl Shutdown {
+/// Both do nothing if the worker has already stopped.
+impl Connections {
     /// Closes the listeners, and each connection once its sends are done. The caller sets the deadline.
     pub(super) async fn drain(self) {
         let sends = self.sends.clone();
-        let drain = self.worker.run(async move |node| {
+        let drain = self.dataplane.worker.run(async move |node| {
             for listener in node.listeners() {
                 // The listener was just listed, so this cannot fail.
                 let _ = node.close_listener(&listener.name);
@@ -76,13 +62,13 @@ impl Shutdown {
 
     /// Aborts what a drain has left, and waits until the history has every connection.
     pub(super) async fn finish(self) {
-        let last = self.worker.run(async |node| {
+        let last = self.dataplane.worker.run(async |node| {
             node.drain(Duration::ZERO).await;
             node.connections(&ConnectionFilter::default(), None, usize::MAX)
         });
         for info in last.await.unwrap_or_default() {
             let unread = info.counters.messages_unread;
-            observer::record_dropped(&self.events, info.id, unread, "received");
+            observer::record_dropped(&self.context.events, info.id, unread, "received");
         }
         self.ended.cancel();
         self.recorders.close();

@@ -5,12 +5,12 @@ use std::{net::IpAddr, sync::LazyLock};
 use ipnet::IpNet;
 use weft::PortName;
 use weft_base::{
-    error::{ApiError, failure, invalid},
+    error::{ApiError, Result, failure},
     lookups::Lookups,
 };
 use weft_host::{interfaces, sysfs::Sysfs};
 
-use crate::dataplane::errors::WorkerReason;
+use crate::dataplane::{errors::WorkerReason, fields};
 
 /// The most threads that a hung device can block.
 const MAX_LOOKUPS: usize = 4;
@@ -18,10 +18,8 @@ const MAX_LOOKUPS: usize = 4;
 static SYSFS: LazyLock<Lookups> = LazyLock::new(|| Lookups::new(MAX_LOOKUPS));
 
 /// An address of `port` from which to reach `peer`: one in the peer's subnet, if there is one.
-pub(super) async fn on_port(sysfs: Sysfs, port: &str, peer: IpAddr) -> Result<IpAddr, ApiError> {
-    let port: PortName = port
-        .parse()
-        .map_err(|why| invalid("port", format_args!("{port:?} is not valid: {why}")))?;
+pub(super) async fn on_port(sysfs: Sysfs, port: &str, peer: IpAddr) -> Result<IpAddr> {
+    let port: PortName = fields::parse("port", port)?;
     let unusable = |why: String| failure(WorkerReason::NoDevice, why, &[]);
     let find = move || {
         let interfaces = sysfs
@@ -31,11 +29,8 @@ pub(super) async fn on_port(sysfs: Sysfs, port: &str, peer: IpAddr) -> Result<Ip
         choose(own.map(|(_, network)| network), peer)
             .ok_or_else(|| unusable(format!("{port} has no IP address from which to reach {peer}")))
     };
-    SYSFS
-        .run(find)
-        .await
-        .ok_or_else(|| unusable("the node's RDMA devices do not answer".into()))?
-        .map_err(ApiError::or_out_of_descriptors)
+    let silent = || unusable("the node's RDMA devices do not answer".into());
+    SYSFS.run(find).await.ok_or_else(silent)?.map_err(ApiError::or_out_of_descriptors)
 }
 
 fn choose(networks: impl Iterator<Item = IpNet>, peer: IpAddr) -> Option<IpAddr> {

@@ -38,12 +38,8 @@ pub(super) fn set_up(tracer: &Tracer, info: &ConnectionInfo) {
         time = span.end;
         steps.push(span);
     }
-    let mut span = describe(
-        Span { kind, children: steps, ..Span::new(name, info.created, time) },
-        info.id,
-        info.transport,
-        &info.peer,
-    );
+    let span = Span { kind, children: steps, ..Span::new(name, info.created, time) };
+    let mut span = describe(span, info.id, info.transport, &info.peer);
     if let Some(listener) = &info.listener {
         span = span.with("weft.listener", listener.clone());
     }

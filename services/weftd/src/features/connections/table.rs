@@ -71,7 +71,24 @@ impl ConnectionTable {
         batch: &[EndedConnection],
         were_open: &[Id],
     ) -> Result<(), StoreError> {
-        self.store.observe(WRITES, self.insert_and_prune(batch, were_open)).await
+        let write = async {
+            let mut transaction = self.store.begin_history().await?;
+            insert(&mut transaction, "INSERT INTO connections", batch).await?;
+            remove_open(&mut transaction, were_open).await?;
+            for ended in batch {
+                if ended.has_unread() {
+                    let row = std::slice::from_ref(ended);
+                    insert(&mut transaction, "INSERT OR REPLACE INTO open_connections", row)
+                        .await?;
+                }
+            }
+            let has_failures = batch.iter().any(|ended| ended.record.state() == Failed);
+            let pruned = self.prune_connections(&mut transaction, has_failures).await?;
+            transaction.commit().await?;
+            self.pruned.store(pruned, Ordering::Relaxed);
+            Ok(())
+        };
+        self.store.observe(WRITES, write).await
     }
 
     /// Stores the records that a batch of open connections is to have after a crash.
@@ -154,27 +171,6 @@ impl ConnectionTable {
         Ok(lost)
     }
 
-    async fn insert_and_prune(
-        &self,
-        batch: &[EndedConnection],
-        were_open: &[Id],
-    ) -> Result<(), StoreError> {
-        let mut transaction = self.store.begin_history().await?;
-        insert(&mut transaction, "INSERT INTO connections", batch).await?;
-        remove_open(&mut transaction, were_open).await?;
-        for ended in batch {
-            if ended.has_unread() {
-                let row = std::slice::from_ref(ended);
-                insert(&mut transaction, "INSERT OR REPLACE INTO open_connections", row).await?;
-            }
-        }
-        let has_failures = batch.iter().any(|ended| ended.record.state() == Failed);
-        let pruned = self.prune_connections(&mut transaction, has_failures).await?;
-        transaction.commit().await?;
-        self.pruned.store(pruned, Ordering::Relaxed);
-        Ok(())
-    }
-
     /// Keeps the newest failures, up to a tenth of the limit, so that no benchmark or launch pushes them out.
     /// Returns the position reached. State 5 is CONNECTION_STATE_FAILED.
     async fn prune_connections(
@@ -231,18 +227,11 @@ impl ConnectionTable {
         let mut query =
             QueryBuilder::<Sqlite>::new("SELECT run, sequence, record FROM connections WHERE true");
         if let Some(id) = before {
-            query
-                .push(" AND (run, sequence) < (")
-                .push_bind(id.run)
-                .push(", ")
-                .push_bind(to_sql(id.sequence))
-                .push(")");
-        }
-        if list.has_unread {
-            return Ok(Vec::new());
+            query.push(" AND (run, sequence) < (").push_bind(id.run);
+            query.push(", ").push_bind(to_sql(id.sequence)).push(")");
         }
         let wants = |state: v1::ConnectionState| {
-            list.states.is_empty() || list.states.contains(&state.into())
+            !list.has_unread && (list.states.is_empty() || list.states.contains(&state.into()))
         };
         match (wants(Closed), wants(Failed)) {
             (true, true) => {}
@@ -293,9 +282,8 @@ async fn insert(
     insert.push_values(batch, |mut row, EndedConnection { id, peer_ip, record }| {
         row.push_bind(id.run).push_bind(to_sql(id.sequence));
         row.push_bind(record.state).push_bind(record.transport).push_bind(record.direction);
-        row.push_bind(&record.listener)
-            .push_bind(peer_ip.to_string())
-            .push_bind(record.encode_to_vec());
+        row.push_bind(&record.listener).push_bind(peer_ip.to_string());
+        row.push_bind(record.encode_to_vec());
     });
     insert.build().persistent(is_common(batch.len())).execute(transaction).await.map(drop)
 }

@@ -1,7 +1,7 @@
 //! Reads ibacm's files, and turns its options into settings.
 
 use std::{
-    fmt::{self, Display},
+    fmt::Display,
     fs::File,
     io::BufReader,
     path::{Path, PathBuf},
@@ -10,10 +10,7 @@ use std::{
 
 use humantime::format_duration;
 use weft::sa::Gid;
-use weft_base::{
-    settings::{self, ConfigError, Entry, Group, Input, Source},
-    text::Escaped,
-};
+use weft_base::settings::{self, ConfigError, Entry, Group, Input, Source};
 use weft_client::text_file;
 use weft_protocol::acm::files::{AddressFile, FileError, Given, HostsFile, OptionsFile, RouteFile};
 
@@ -66,13 +63,6 @@ impl AcmFiles {
         };
         files.filled = settings.loaded_acm_files().filter(is_filled).collect();
         Ok(files)
-    }
-}
-
-/// The notices, as comments of a configuration file.
-impl Display for AcmFiles {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.notices.iter().try_for_each(|notice| writeln!(f, "# {}", Escaped(notice)))
     }
 }
 
@@ -131,8 +121,12 @@ impl<'a, S: Group> Options<'a, S> {
         options.set_up_to("sa.timeout", file.timeout, *SA_TIMEOUT.end(), time)?;
         options.set_up_to("sa.retries", file.retries, *SA_RETRIES.end(), number)?;
         // ibacm's sample file spells out this default, which turns off what weft does better.
-        if let Some(Given { line, value: 1 }) = file.sa_depth {
-            options.advise("sa.depth", line, "sa_depth 1 allows one query at a time");
+        if let Some(Given { line, value: 1 }) = file.sa_depth
+            && options.is_open("sa.depth")
+        {
+            let value = "sa_depth 1 allows one query at a time; remove the line to get weft's \
+                         default for sa.depth";
+            options.notices.push(Given { line, value: value.into() });
         }
         options.set_up_to("sa.depth", file.sa_depth, *SA_DEPTH.end(), number)?;
         match file.route_timeout {
@@ -193,12 +187,5 @@ impl<'a, S: Group> Options<'a, S> {
             self.notices.push(Given { line, value });
         }
         self.set(key, Some(Given { line, value: show(value.min(most)) }))
-    }
-
-    fn advise(&mut self, key: &str, line: usize, effect: &str) {
-        if self.is_open(key) {
-            let value = format!("{effect}; remove the line to get weft's default for {key}");
-            self.notices.push(Given { line, value });
-        }
     }
 }

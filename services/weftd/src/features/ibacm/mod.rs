@@ -91,16 +91,13 @@ event_kinds! {
 
 /// Sets `acm.socket` to systemd's socket, so that enabling the socket unit is enough.
 pub(crate) fn inherited_socket(inherited: &Inherited) -> Option<Entry> {
-    Some(Entry::flag(
-        "systemd's socket",
-        "acm.socket",
-        inherited.path_of(SOCKET_NAME)?.to_str()?.into(),
-    ))
+    let path = inherited.path_of(SOCKET_NAME)?;
+    Some(Entry::flag("systemd's socket", "acm.socket", path.to_str()?.into()))
 }
 
 /// Applies the hosts and address files, and logs each notice once.
 pub(crate) struct Directory {
-    names: Names,
+    pub(crate) names: Names,
     notices: Vec<String>,
 }
 
@@ -109,10 +106,6 @@ impl Directory {
         let mut directory = Self { names: Names::default(), notices: Vec::new() };
         directory.replace(files);
         directory
-    }
-
-    pub(crate) fn names(&self) -> Names {
-        self.names.clone()
     }
 
     /// Notices are not events: ibacm's sample file alone has more than their rate limit allows.
@@ -199,7 +192,17 @@ async fn serve(
 ) -> anyhow::Result<Arc<Server>> {
     let mut message = format!("serving ibacm's clients on {}", config.socket.display());
     let inherited = config.inherited.len();
-    let server = Arc::new(bind(context, engines, names, config).await?);
+    let (engines, events) = (engines.clone(), context.events.clone());
+    let on_dismissal = move |client, why| record_dismissal(&events, client, why);
+    let started = spawn_blocking(move || Server::start(&engines, names, config, on_dismissal));
+    let server = started.await?.map_err(|error| {
+        let remedy = match error.kind() {
+            ErrorKind::AddrInUse => "; if that is ibacm, stop ibacm.socket and ibacm.service first",
+            _ => " (see --acm-socket)",
+        };
+        anyhow!("cannot serve ibacm's clients: {error}{remedy}")
+    })?;
+    let server = Arc::new(server);
     message.extend(server.tcp_port().map(|port| format!(" and 127.0.0.1:{port}")));
     message.extend((inherited > 0).then(|| format!(", with {inherited} from before the restart")));
     context.events.record(AcmEvent::Started, "", message);
@@ -209,24 +212,6 @@ async fn serve(
     context.metrics.add_source("acm", read);
 
     Ok(server)
-}
-
-async fn bind(
-    context: &Context,
-    engines: &Sa,
-    names: Names,
-    config: Config,
-) -> anyhow::Result<Server> {
-    let (engines, events) = (engines.clone(), context.events.clone());
-    let on_dismissal = move |client, why| record_dismissal(&events, client, why);
-    let started = spawn_blocking(move || Server::start(&engines, names, config, on_dismissal));
-    started.await?.map_err(|error| {
-        let remedy = match error.kind() {
-            ErrorKind::AddrInUse => "; if that is ibacm, stop ibacm.socket and ibacm.service first",
-            _ => " (see --acm-socket)",
-        };
-        anyhow!("cannot serve ibacm's clients: {error}{remedy}")
-    })
 }
 
 async fn follow_settings(server: Weak<Server>, mut live: Live<Settings>) {

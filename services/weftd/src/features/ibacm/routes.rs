@@ -51,9 +51,8 @@ impl Preloader {
 
     /// An unchanged file is not loaded again, or SIGHUP would bring back paths that were flushed.
     async fn look_at_file(&mut self) {
-        let path = self.settings.latest().acm_routes.value.clone();
         let mut file = None;
-        if let Some(path) = path {
+        if let Some(path) = self.settings.latest().acm_routes.value.clone() {
             let changed = fs::metadata(&path).await.and_then(|file| file.modified()).ok();
             file = Some((path, changed));
         }

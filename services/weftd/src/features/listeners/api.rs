@@ -5,18 +5,14 @@ use std::collections::BTreeSet;
 use weft::Address;
 use weft_base::{
     calls,
-    error::{ApiError, invalid, required},
-    grpc::{
-        mask::fields_to_update,
-        pagination::Page,
-        stream::{Responses, until_stopping},
-    },
+    error::{Result, invalid, required},
+    grpc::{mask::fields_to_update, pagination::Page},
 };
 use weft_proto::v1::*;
 
-use super::{Listeners, Spec, convert, overrides, table::StoredListener, watch};
+use super::{Listeners, Spec, convert, overrides, reconcile, table::StoredListener};
 use crate::{
-    dataplane::{address, fields},
+    dataplane::{address, fields, table::Record},
     features::connections,
 };
 
@@ -38,7 +34,7 @@ impl Listeners {
     async fn create_listener(
         &self,
         request: CreateListenerRequest,
-    ) -> Result<CreateListenerResponse, ApiError> {
+    ) -> Result<CreateListenerResponse> {
         let CreateListenerRequest { listener, request_id } = request;
         let listener = listener.ok_or_else(|| invalid("listener", "is required"))?;
         let request_id = fields::request_id(request_id)?;
@@ -47,26 +43,26 @@ impl Listeners {
         }
         let spec = Spec::from_proto(&listener)?;
         let options = spec.options(spec.site.address().resolve("listener.address").await?);
-        let listener = Some(self.create(options, request_id, &listener).await?);
-        Ok(CreateListenerResponse { listener })
+        let stored = StoredListener::requested(request_id, &listener);
+        Ok(CreateListenerResponse { listener: Some(self.create(options, stored).await?) })
     }
 
-    async fn get_listener(
-        &self,
-        request: GetListenerRequest,
-    ) -> Result<GetListenerResponse, ApiError> {
+    async fn get_listener(&self, request: GetListenerRequest) -> Result<GetListenerResponse> {
         let listener = Some(self.get(required("name", request.name)?).await?);
         Ok(GetListenerResponse { listener })
     }
 
-    async fn list_listeners(
-        &self,
-        request: ListListenersRequest,
-    ) -> Result<ListListenersResponse, ApiError> {
+    async fn list_listeners(&self, request: ListListenersRequest) -> Result<ListListenersResponse> {
         let ListListenersRequest { page_size, page_token } = request;
         let page = Page::<String>::new(page_size, &page_token, "listeners")?;
-        let mut listeners =
-            self.list(page.after.as_deref().unwrap_or(""), page.limit() as u32).await?;
+        let after = page.after.as_deref().unwrap_or("");
+        let stored = StoredListener::list(&self.context.store, after, page.limit()).await?;
+        let running = self.dataplane.call(|node| Ok(node.listeners())).await?;
+        let merge = |StoredListener { record, .. }| {
+            let live = reconcile::find(&running, &record.name);
+            convert::merge(record, live)
+        };
+        let mut listeners: Vec<_> = stored.into_iter().map(merge).collect();
         let next_page_token = page.finish(&mut listeners, |listener| listener.name.clone());
         Ok(ListListenersResponse { listeners, next_page_token })
     }
@@ -74,7 +70,7 @@ impl Listeners {
     async fn update_listener(
         &self,
         request: UpdateListenerRequest,
-    ) -> Result<UpdateListenerResponse, ApiError> {
+    ) -> Result<UpdateListenerResponse> {
         let UpdateListenerRequest { listener, update_mask, reset_to_file } = request;
         let new = listener.ok_or_else(|| invalid("listener", "is required"))?;
         let name = required("listener.name", new.name.clone())?;
@@ -99,7 +95,7 @@ impl Listeners {
                 return overrides::reset(stored, &fields);
             }
             if reads_all && let Some(field) = changed_immutable(old, &new, address) {
-                let remedy = match stored.is_declared() {
+                let remedy = match stored.record.is_declared() {
                     true => "change it in the configuration file",
                     false => "delete the listener and create it again",
                 };
@@ -115,7 +111,7 @@ impl Listeners {
     async fn delete_listener(
         &self,
         request: DeleteListenerRequest,
-    ) -> Result<DeleteListenerResponse, ApiError> {
+    ) -> Result<DeleteListenerResponse> {
         let counters = self.delete(required("name", request.name)?).await?;
         Ok(DeleteListenerResponse { counters })
     }
@@ -123,44 +119,33 @@ impl Listeners {
     async fn list_connection_requests(
         &self,
         request: ListConnectionRequestsRequest,
-    ) -> Result<ListConnectionRequestsResponse, ApiError> {
+    ) -> Result<ListConnectionRequestsResponse> {
         let ListConnectionRequestsRequest { listener, page_size, page_token } = request;
         let page = Page::new(page_size, &page_token, ("requests", &listener))?;
-        let (listener, after, limit) =
-            (Some(listener).filter(|name| !name.is_empty()), page.after, page.limit());
-        let mut requests = self
-            .dataplane
-            .call(move |node| node.requests(listener.as_deref(), after, limit))
-            .await?;
+        let listener = Some(listener).filter(|name| !name.is_empty());
+        let (after, limit) = (page.after, page.limit());
+        let list =
+            self.dataplane.call(move |node| node.requests(listener.as_deref(), after, limit));
+        let mut requests = list.await?;
         let next_page_token = page.finish(&mut requests, |request| request.id);
         let requests = requests.iter().map(|request| convert::request(request)).collect();
         Ok(ListConnectionRequestsResponse { requests, next_page_token })
     }
 
-    async fn watch_connection_requests(
-        &self,
-        request: WatchConnectionRequestsRequest,
-    ) -> Result<Responses<WatchConnectionRequestsResponse>, ApiError> {
-        let listener = Some(request.listener).filter(|name| !name.is_empty());
-        let changes = watch::requests(&self.dataplane, listener).await?;
-        Ok(until_stopping(&self.context.stopping, changes))
-    }
-
     async fn accept_connection_request(
         &self,
         request: AcceptConnectionRequestRequest,
-    ) -> Result<AcceptConnectionRequestResponse, ApiError> {
+    ) -> Result<AcceptConnectionRequestResponse> {
         let id = fields::id("id", &request.id)?;
         let info = self.dataplane.call(move |node| Ok(node.accept(id)?.info())).await?;
-        Ok(AcceptConnectionRequestResponse {
-            connection: Some(connections::convert::connection(&info)),
-        })
+        let connection = Some(connections::convert::connection(&info));
+        Ok(AcceptConnectionRequestResponse { connection })
     }
 
     async fn reject_connection_request(
         &self,
         request: RejectConnectionRequestRequest,
-    ) -> Result<RejectConnectionRequestResponse, ApiError> {
+    ) -> Result<RejectConnectionRequestResponse> {
         let RejectConnectionRequestRequest { id, reason } = request;
         let id = fields::id("id", &id)?;
         self.dataplane.call(move |node| node.reject(id, &reason)).await?;

@@ -49,26 +49,15 @@ pub(super) fn with_rules(listener: v1::Listener, rules: &weft::Rules) -> v1::Lis
 }
 
 pub(super) fn request_counters(counters: RequestCounters) -> v1::ListenerCounters {
-    let RequestCounters {
-        received,
-        pending,
-        accepted,
-        rejected,
-        abandoned,
-        backlog_full,
-        expired,
-        not_allowed,
-        ..
-    } = counters;
     v1::ListenerCounters {
-        received,
-        pending,
-        accepted,
-        rejected,
-        abandoned,
-        backlog_full,
-        expired,
-        not_allowed,
+        received: counters.received,
+        pending: counters.pending,
+        accepted: counters.accepted,
+        rejected: counters.rejected,
+        abandoned: counters.abandoned,
+        backlog_full: counters.backlog_full,
+        expired: counters.expired,
+        not_allowed: counters.not_allowed,
     }
 }
 

@@ -1,10 +1,7 @@
 //! Each listener's metrics, read from the worker at each scrape.
 
 use weft::{BindingState, ListenerInfo};
-use weft_base::{
-    metrics,
-    telemetry::{Metrics, metrics::Snapshot},
-};
+use weft_base::{metrics, telemetry::metrics::Snapshot};
 
 use crate::dataplane::Dataplane;
 
@@ -19,11 +16,7 @@ metrics! {
     LISTENER_REQUESTS: counter "weft_listener_requests_total" [listener, outcome];
 }
 
-pub(super) fn export(metrics: &Metrics, dataplane: Dataplane) {
-    metrics.add_source("listeners", move || read(dataplane.clone()));
-}
-
-async fn read(dataplane: Dataplane) -> Option<Snapshot> {
+pub(super) async fn read(dataplane: Dataplane) -> Option<Snapshot> {
     let mut snapshot = Snapshot::default();
     for listener in dataplane.call(|node| Ok(node.listeners())).await.ok()? {
         let ListenerInfo { name, counters, bindings, .. } = &listener;
@@ -33,11 +26,8 @@ async fn read(dataplane: Dataplane) -> Option<Snapshot> {
         snapshot.add(LISTENER_REQUESTS, [name, "rejected"], counters.rejected);
         snapshot.add(LISTENER_REQUESTS, [name, "abandoned"], counters.abandoned);
         for binding in bindings {
-            snapshot.add(
-                LISTENER_BOUND,
-                [name, binding.transport.name()],
-                binding.state == BindingState::Bound,
-            );
+            let is_bound = binding.state == BindingState::Bound;
+            snapshot.add(LISTENER_BOUND, [name, binding.transport.name()], is_bound);
         }
     }
     Some(snapshot)

@@ -17,11 +17,10 @@ mod watch;
 
 use std::{slice, sync::Arc, time::SystemTime};
 
-use prost::Message;
 use tokio::sync::Notify;
 use weft::{Error, ListenerOptions};
 use weft_base::{
-    error::ApiError,
+    error::Result,
     events::Event,
     feature::{Context, Feature},
     page::section,
@@ -36,9 +35,10 @@ use self::{observer::ListenerEvent, table::StoredListener};
 use crate::{
     dataplane::{
         Dataplane,
-        errors::{library_error, reused_request_id},
+        errors::library_error,
         hosts::Hosts,
         reconciler::{self, declared_in_file},
+        table::Record,
     },
     features::connections::Connections,
 };
@@ -79,68 +79,47 @@ pub(crate) async fn start(
     connections: &Connections,
 ) -> Feature {
     let (dataplane, pass_due) = (connections.dataplane.clone(), Arc::<Notify>::default());
-    metrics::export(&context.metrics, dataplane.clone());
-    let this = Listeners {
-        context: context.clone(),
-        dataplane,
-        file: file.clone(),
-        pass_due: pass_due.clone(),
-    };
+    let source = dataplane.clone();
+    context.metrics.add_source("listeners", move || metrics::read(source.clone()));
+    let this = Listeners { context: context.clone(), dataplane, file: file.clone(), pass_due };
     let observer = this.clone();
     connections.on_event(move |event| observer::handle(&observer, event));
-    let reloaded = Some(reconciler::start(context, this.clone(), file, pass_due).await);
-    Feature {
-        api: Some(this.into_api()),
-        section: section(page::read),
-        reloaded,
-        ..Feature::default()
-    }
+    let reloaded =
+        Some(reconciler::start(context, this.clone(), file, this.pass_due.clone()).await);
+    let api = Some(this.into_api());
+    Feature { api, section: section(page::read), reloaded, ..Feature::default() }
 }
 
 impl Listeners {
-    /// `requested` is what `options` were read from, which a retry must repeat.
+    /// `stored` has the request that `options` were read from, which a retry must repeat.
     async fn create(
         &self,
         mut options: ListenerOptions,
-        request_id: String,
-        requested: &v1::Listener,
-    ) -> Result<v1::Listener, ApiError> {
-        let requested = if request_id.is_empty() { Vec::new() } else { requested.encode_to_vec() };
+        mut stored: StoredListener,
+    ) -> Result<v1::Listener> {
         let this = self.clone();
         let work = async move |change| {
             let (store, name) = (&this.context.store, options.name.clone());
-            if let Some(earlier) = table::created_by(store, &request_id).await? {
-                if earlier.requested != requested {
-                    return Err(reused_request_id(format_args!(
-                        "the listener {:?}",
-                        earlier.record.name
-                    )));
-                }
+            if stored.is_retry(store).await? {
                 return this.get(name).await;
             }
-            if table::get(store, &name).await?.is_some_and(|stored| !stored.is_absent) {
+            if StoredListener::get(store, &name).await?.is_some_and(|stored| !stored.is_absent) {
                 return Err(library_error(Error::NameTaken(name)));
             }
             options.paused = true;
             let bound = this.bind(options, Vec::new()).await?;
             let now = Some(timestamp(SystemTime::now()));
-            let record = v1::Listener {
+            stored.record = v1::Listener {
                 create_time: now,
                 update_time: now,
                 counters: None,
                 ..convert::listener(&bound)
             };
-            let stored = StoredListener { request_id, requested, record, is_absent: false };
             let (site, bindings) =
                 (observer::describe_site(&bound), observer::describe_bindings(&bound));
-            let event = Event::new(
-                ListenerEvent::Created,
-                &name,
-                format!("listening on {site}: {bindings}"),
-            );
-            if let Err(error) =
-                table::commit(&change, slice::from_ref(&stored), &[], &[event]).await
-            {
+            let message = format!("listening on {site}: {bindings}");
+            let event = Event::new(ListenerEvent::Created, &name, message);
+            if let Err(error) = stored.put(&change, event).await {
                 return this.apply(vec![name], &[], &Hosts::default()).await.and(Err(error.into()));
             }
             let live = this.dataplane.call(move |node| node.resume_listener(&name)).await?;
@@ -153,8 +132,8 @@ impl Listeners {
     async fn update(
         &self,
         name: String,
-        edit: impl FnOnce(&v1::Listener, &mut StoredListener) -> Result<(), ApiError> + Send + 'static,
-    ) -> Result<v1::Listener, ApiError> {
+        edit: impl FnOnce(&v1::Listener, &mut StoredListener) -> Result<()> + Send + 'static,
+    ) -> Result<v1::Listener> {
         let this = self.clone();
         let work = async move |change| {
             let mut stored = this.stored(&name).await?;
@@ -164,7 +143,7 @@ impl Listeners {
             stored.record.update_time = Some(timestamp(SystemTime::now()));
             let event =
                 Event::new(ListenerEvent::Updated, name, overrides::describe(&stored.record));
-            table::commit(&change, slice::from_ref(&stored), &[], &[event]).await?;
+            stored.put(&change, event).await?;
             this.apply(Vec::new(), slice::from_ref(&stored), &Hosts::default()).await?;
             this.with_live(stored.record).await
         };
@@ -172,25 +151,21 @@ impl Listeners {
     }
 
     /// Gives no counters if there were only overrides to delete.
-    async fn delete(&self, name: String) -> Result<Option<v1::ListenerCounters>, ApiError> {
+    async fn delete(&self, name: String) -> Result<Option<v1::ListenerCounters>> {
         let this = self.clone();
         let work = async move |change| {
-            let stored = table::get(&this.context.store, &name).await?;
+            let stored = StoredListener::get(&this.context.store, &name).await?;
             let stored =
                 stored.ok_or_else(|| library_error(Error::UnknownListener(name.clone())))?;
             let message = match &stored {
                 it if it.is_absent => "deleted the overrides that were kept when it left the file",
-                it if it.is_declared() => {
-                    return Err(declared_in_file(
-                        "listener",
-                        &name,
-                        this.file.get().items.get(&name),
-                    ));
+                it if it.record.is_declared() => {
+                    return Err(declared_in_file("listener", &name, &this.file.get()));
                 }
                 _ => "deleted",
             };
             let event = Event::new(ListenerEvent::Deleted, &name, message);
-            table::commit(&change, &[], slice::from_ref(&name), &[event]).await?;
+            StoredListener::commit(&change, &[], slice::from_ref(&name), &[event]).await?;
             // The file may declare a listener that is waiting for this name.
             this.pass_due.notify_one();
             let last = this.apply(vec![name], &[], &Hosts::default()).await?.closed.pop();
@@ -200,29 +175,19 @@ impl Listeners {
         self.context.store.change(work).await
     }
 
-    async fn get(&self, name: String) -> Result<v1::Listener, ApiError> {
+    async fn get(&self, name: String) -> Result<v1::Listener> {
         self.with_live(self.stored(&name).await?.record).await
     }
 
-    /// The first `limit` listeners whose names come after `after`.
-    async fn list(&self, after: &str, limit: u32) -> Result<Vec<v1::Listener>, ApiError> {
-        let stored = table::list(&self.context.store, after, limit).await?;
-        let running = self.dataplane.call(|node| Ok(node.listeners())).await?;
-        let merge = |StoredListener { record, .. }| {
-            let live = reconcile::find(&running, &record.name);
-            convert::merge(record, live)
-        };
-        Ok(stored.into_iter().map(merge).collect())
-    }
-
-    async fn with_live(&self, record: v1::Listener) -> Result<v1::Listener, ApiError> {
+    async fn with_live(&self, record: v1::Listener) -> Result<v1::Listener> {
         let name = record.name.clone();
         let live = self.dataplane.call(move |node| Ok(node.listener(&name).ok())).await?;
         Ok(convert::merge(record, live.as_ref()))
     }
 
-    async fn stored(&self, name: &str) -> Result<StoredListener, ApiError> {
-        let stored = table::get(&self.context.store, name).await?.filter(|it| !it.is_absent);
+    async fn stored(&self, name: &str) -> Result<StoredListener> {
+        let stored =
+            StoredListener::get(&self.context.store, name).await?.filter(|it| !it.is_absent);
         stored.ok_or_else(|| library_error(Error::UnknownListener(name.into())))
     }
 }

@@ -37,18 +37,13 @@ pub(super) fn handle(listeners: &Listeners, event: &Event) {
                 "request {} from {} over {} was {outcome}",
                 request.id, request.client, request.transport
             );
+            let name = &request.listener;
             match outcome {
-                Outcome::Abandoned => {
-                    events.record(ListenerEvent::RequestAbandoned, &request.listener, message)
-                }
+                Outcome::Abandoned => events.record(ListenerEvent::RequestAbandoned, name, message),
                 Outcome::Rejected(rejection) if rejection.cause == RejectCause::Operator => {
-                    events.record_decision(
-                        ListenerEvent::RequestRejected,
-                        &request.listener,
-                        message,
-                    );
+                    events.record_decision(ListenerEvent::RequestRejected, name, message);
                 }
-                _ => events.record(ListenerEvent::RequestRejected, &request.listener, message),
+                _ => events.record(ListenerEvent::RequestRejected, name, message),
             }
         }
         Event::BindingsChanged(info) => {
@@ -62,11 +57,8 @@ pub(super) fn handle(listeners: &Listeners, event: &Event) {
 
 pub(super) fn record_bindings(events: &Events, info: &ListenerInfo) {
     let kind = if info.is_degraded() { ListenerEvent::Degraded } else { ListenerEvent::Bound };
-    events.record(
-        kind,
-        &info.name,
-        format!("{}: {}", describe_site(info), describe_bindings(info)),
-    );
+    let message = format!("{}: {}", describe_site(info), describe_bindings(info));
+    events.record(kind, &info.name, message);
 }
 
 pub(super) fn describe_site(info: &ListenerInfo) -> String {

@@ -2,19 +2,20 @@
 
 use prost::Message;
 use weft_base::{
-    error::{ApiError, failure},
+    error::{Result, failure},
     store::StoreError,
     time::own_duration,
 };
 use weft_proto::v1;
 
 use super::{ListenerReason, table::StoredListener};
+use crate::dataplane::table::Record;
 
 /// Gives `record` the values that `from` has in `fields`.
 pub(super) fn set(record: &mut v1::Listener, from: &v1::Listener, fields: &[impl AsRef<str>]) {
     let fields = fields.iter().map(AsRef::as_ref);
     fields.clone().for_each(|field| copy(record, from, field));
-    if record.source() == v1::ResourceSource::File {
+    if record.is_declared() {
         record.overridden_fields.extend(fields.map(str::to_owned));
         record.overridden_fields.sort();
         record.overridden_fields.dedup();
@@ -22,8 +23,8 @@ pub(super) fn set(record: &mut v1::Listener, from: &v1::Listener, fields: &[impl
 }
 
 /// Resets `fields` to the file's values.
-pub(super) fn reset(stored: &mut StoredListener, fields: &[&str]) -> Result<(), ApiError> {
-    if !stored.is_declared() {
+pub(super) fn reset(stored: &mut StoredListener, fields: &[&str]) -> Result<()> {
+    if !stored.record.is_declared() {
         let message = format!(
             "the listener {:?} was created through the API, so it has no values in the file",
             stored.record.name
@@ -38,16 +39,13 @@ pub(super) fn reset(stored: &mut StoredListener, fields: &[&str]) -> Result<(), 
 
 /// The rules, for an event.
 pub(super) fn describe(record: &v1::Listener) -> String {
+    let networks = record.allowed_networks.join(", ");
     let rules = format!(
         "policy {}, backlog {}, decision timeout {:?}, allowed networks: {}",
         record.policy().as_str_name().trim_start_matches("POLICY_").to_lowercase(),
         record.backlog,
         own_duration(record.decision_timeout),
-        if record.allowed_networks.is_empty() {
-            "any".into()
-        } else {
-            record.allowed_networks.join(", ")
-        },
+        if networks.is_empty() { "any" } else { &networks },
     );
     match record.overridden_fields.as_slice() {
         [] => rules,

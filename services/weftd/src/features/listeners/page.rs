@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 use weft_base::{
-    error::ApiError,
+    error::Result,
     page::{
         MAX_ROWS, Part, Reader,
         widgets::{Tone, badge, empty, first_of, foreign, number, section, source, tile, word},
@@ -13,7 +13,7 @@ use weft_proto::v1::{
     listener_service_client::ListenerServiceClient,
 };
 
-pub(super) async fn read(reader: Reader) -> Result<Part, ApiError> {
+pub(super) async fn read(reader: Reader) -> Result<Part> {
     let request = ListListenersRequest { page_size: MAX_ROWS, ..Default::default() };
     let page = ListenerServiceClient::new(reader.api).list_listeners(request).await?.into_inner();
     let degraded = page.listeners.iter().filter(|it| it.state() == ListenerState::Degraded).count();

@@ -10,7 +10,7 @@ use std::{
 use ipnet::{IpNet, Ipv4Net};
 use weft::{Address, ListenerOptions, Protocol, Rules, Transport};
 use weft_base::{
-    error::{ApiError, invalid},
+    error::{Result, invalid},
     time::duration_from_proto,
 };
 use weft_proto::v1;
@@ -45,14 +45,12 @@ pub(super) enum Site {
 
 impl Spec {
     /// A field without a value takes its default. Beside an interface, the address is ignored.
-    pub(super) fn from_proto(listener: &v1::Listener) -> Result<Self, ApiError> {
+    pub(super) fn from_proto(listener: &v1::Listener) -> Result<Self> {
         let site = match listener.interface.clone() {
             None => Site::Address(HostAddress::from_field("listener.address", &listener.address)?),
             Some(v1::ListenerInterface { name, port, ipv6 }) => {
-                let port = port
-                    .try_into()
-                    .map_err(|_| invalid("listener.interface.port", "must be from 0 to 65535"))?;
-                Site::Interface { name, port, ipv6 }
+                let too_high = |_| invalid("listener.interface.port", "must be from 0 to 65535");
+                Site::Interface { name, port: port.try_into().map_err(too_high)?, ipv6 }
             }
         };
         Ok(Self {
@@ -131,19 +129,16 @@ pub(super) fn network(text: &str) -> Result<IpNet, String> {
     parsed.map(|network| canonical(network.trunc())).map_err(problem)
 }
 
-pub(super) fn rules(listener: &v1::Listener) -> Result<Rules, ApiError> {
+pub(super) fn rules(listener: &v1::Listener) -> Result<Rules> {
     let mut rules = Rules::default();
     rules.policy = fields::choice("listener.policy", listener.policy)?.unwrap_or_default();
     rules.reject_reason.clone_from(&listener.reject_reason);
     if listener.backlog != 0 {
         rules.backlog = listener.backlog;
     }
-    rules.allowed_networks = listener
-        .allowed_networks
-        .iter()
-        .map(|text| network(text))
-        .collect::<Result<_, _>>()
-        .map_err(|problem| invalid("listener.allowed_networks", problem))?;
+    let networks: Result<_, String> =
+        listener.allowed_networks.iter().map(|it| network(it)).collect();
+    rules.allowed_networks = networks.map_err(|why| invalid("listener.allowed_networks", why))?;
     if let Some(timeout) = listener.decision_timeout {
         rules.decision_timeout =
             duration_from_proto("listener.decision_timeout", timeout, DECISION_TIMEOUT)?;

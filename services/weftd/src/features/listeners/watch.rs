@@ -1,43 +1,47 @@
 //! The stream of WatchConnectionRequests.
 
-use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use weft::{Error, Event, Events, Outcome};
-use weft_base::error::{ApiError, failure, stopping};
+use weft_base::{
+    error::{Result, failure, stopping},
+    grpc::stream::{Responses, until_stopping},
+};
 use weft_proto::v1::{
-    RequestOutcome, WatchConnectionRequestsResponse,
+    RequestOutcome, WatchConnectionRequestsRequest, WatchConnectionRequestsResponse,
     watch_connection_requests_response::{Change, Ended, Synced},
 };
 
-use super::{ListenerReason, convert};
-use crate::dataplane::{Dataplane, enums::ProtoEnum, errors::library_error};
+use super::{ListenerReason, Listeners, convert};
+use crate::dataplane::{enums::ProtoEnum, errors::library_error};
 
-pub(super) async fn requests(
-    dataplane: &Dataplane,
-    listener: Option<String>,
-) -> Result<impl Stream<Item = Result<WatchConnectionRequestsResponse, ApiError>> + use<>, ApiError>
-{
-    let name = listener.clone();
-    // One call, so that no request can come or go between the list and the subscription.
-    let (waiting, events) = dataplane
-        .call(move |node| Ok((node.requests(name.as_deref(), None, usize::MAX)?, node.events())))
-        .await?;
-    let before = waiting.into_iter().map(|request| Change::Pending(convert::request(&request)));
-    let after = stream::try_unfold((events, listener), |(mut events, listener)| async {
-        Ok(Some((next_change(&mut events, listener.as_deref()).await?, (events, listener))))
-    });
-    let changes = stream::iter(before.chain([Change::Synced(Synced {})]).map(Ok)).chain(after);
-    Ok(changes.map_ok(|change| WatchConnectionRequestsResponse { change: Some(change) }))
+impl Listeners {
+    pub(super) async fn watch_connection_requests(
+        &self,
+        request: WatchConnectionRequestsRequest,
+    ) -> Result<Responses<WatchConnectionRequestsResponse>> {
+        let listener = Some(request.listener).filter(|name| !name.is_empty());
+        let name = listener.clone();
+        // One call, so that no request can come or go between the list and the subscription.
+        let subscribe = self.dataplane.call(move |node| {
+            Ok((node.requests(name.as_deref(), None, usize::MAX)?, node.events()))
+        });
+        let (waiting, events) = subscribe.await?;
+        let before = waiting.into_iter().map(|request| Change::Pending(convert::request(&request)));
+        let after = stream::try_unfold((events, listener), |(mut events, listener)| async {
+            Ok(Some((next_change(&mut events, listener.as_deref()).await?, (events, listener))))
+        });
+        let changes = stream::iter(before.chain([Change::Synced(Synced {})]).map(Ok)).chain(after);
+        let responses = changes.map_ok(|it| WatchConnectionRequestsResponse { change: Some(it) });
+        Ok(until_stopping(&self.context.stopping, responses))
+    }
 }
 
-async fn next_change(events: &mut Events, listener: Option<&str>) -> Result<Change, ApiError> {
+async fn next_change(events: &mut Events, listener: Option<&str>) -> Result<Change> {
     let watched = |name: &str| listener.is_none_or(|listener| listener == name);
     loop {
         let event = events.next().await.ok_or_else(stopping)?.map_err(|_| {
-            failure(
-                ListenerReason::WatchFellBehind,
-                "the watch fell too far behind; start it again",
-                &[],
-            )
+            let message = "the watch fell too far behind; start it again";
+            failure(ListenerReason::WatchFellBehind, message, &[])
         })?;
         match event {
             Event::RequestPending(request) if watched(&request.listener) => {
@@ -53,11 +57,8 @@ async fn next_change(events: &mut Events, listener: Option<&str>) -> Result<Chan
                     }
                     _ => (RequestOutcome::Abandoned, 0),
                 };
-                return Ok(Change::Ended(Ended {
-                    id: request.id.to_string(),
-                    outcome: outcome.into(),
-                    reject_cause,
-                }));
+                let id = request.id.to_string();
+                return Ok(Change::Ended(Ended { id, outcome: outcome.into(), reject_cause }));
             }
             Event::ListenerClosed(info) if listener == Some(&info.name) => {
                 return Err(library_error(Error::UnknownListener(info.name.clone())));

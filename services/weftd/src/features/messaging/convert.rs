@@ -12,7 +12,7 @@ use weft_base::time::{duration_to_proto, timestamp};
 use weft_proto::v1;
 
 use super::{Settings, errors::classify};
-use crate::dataplane::enums::ProtoEnum;
+use crate::dataplane::{enums::ProtoEnum, fields::text};
 
 pub(super) fn node(messenger: &Messenger, settings: &Settings) -> v1::Messaging {
     let status = messenger.status();
@@ -60,7 +60,7 @@ pub(super) fn peer(peer: PeerStatus) -> v1::Peer {
     v1::Peer {
         name: peer.name.to_string(),
         address: Address::from(peer.address).to_string(),
-        port: peer.port.as_ref().map(ToString::to_string).unwrap_or_default(),
+        port: text(peer.port.as_ref()),
         learned: peer.learned,
         state: peer.state.number(),
         counters: Some(counters(&peer)),
@@ -88,11 +88,7 @@ fn session(session: SessionStatus) -> v1::PeerSession {
     let in_use = session.paths.iter().find(|path| path.route == session.route);
     v1::PeerSession {
         route: Some(route(&session.route)),
-        fallback_reason: if session.is_fallback {
-            fallback_reason(&session)
-        } else {
-            String::new()
-        },
+        fallback_reason: fallback_reason(&session),
         mtu: in_use.map_or(0, |path| path.mtu.into()),
         round_trip: Some(duration_to_proto(session.round_trip)),
         epoch: session.epoch,
@@ -107,6 +103,7 @@ fn fallback_reason(session: &SessionStatus) -> String {
     let better = session.paths.iter().take_while(|path| path.route != session.route);
     let better: Vec<_> = better.map(|path| path.route.to_string()).collect();
     match better.as_slice() {
+        _ if !session.is_fallback => String::new(),
         [] => "the two nodes have no kind of rail in common".into(),
         routes => format!("datagrams went unanswered over {}", routes.join(", ")),
     }

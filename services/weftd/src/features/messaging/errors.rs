@@ -73,11 +73,6 @@ pub(crate) fn messaging_off() -> ApiError {
     failure(PeerReason::MessagingOff, message, &[])
 }
 
-pub(super) fn name_taken(name: &str) -> ApiError {
-    let message = format!("a peer named {name:?} already exists");
-    failure(CommonReason::NameTaken, message, &[])
-}
-
 pub(crate) fn call_error(peer: &str, error: CallError) -> ApiError {
     let reason: Reason = match error {
         CallError::UnknownPeer => {

@@ -26,7 +26,7 @@ use weft::{
     messaging::{Config, Messenger},
 };
 use weft_base::{
-    error::ApiError,
+    error::Result,
     feature::{Context, Feature, hook},
     page::section,
     reference::Reference,
@@ -40,9 +40,9 @@ use self::{
     doctor::NameFinding,
     errors::{PeerReason, messaging_off},
     observer::{Observer, PeerEvent},
-    peers::Unresolved,
+    peers::{StoredPeer, Unresolved},
 };
-use crate::dataplane::{Dataplane, hosts::Hosts, payload::Uploads, reconciler};
+use crate::dataplane::{Dataplane, hosts::Hosts, payload::Uploads, reconciler, table::Record};
 
 pub(crate) use self::settings::Settings;
 
@@ -102,10 +102,9 @@ impl Messaging {
             this.start_messenger(listen.into()).await?;
         }
         let file = this.settings.part(|settings| &settings.peers);
+        let reloaded = reconciler::start(&this.context, this.clone(), file, this.pass_due.clone());
         let feature = Feature {
-            reloaded: Some(
-                reconciler::start(&this.context, this.clone(), file, this.pass_due.clone()).await,
-            ),
+            reloaded: Some(reloaded.await),
             api: Some(this.clone().into_api()),
             section: section(page::read),
             doctor: Some(hook(&this, doctor::check)),
@@ -132,14 +131,15 @@ impl Messaging {
         let unreadable =
             || format!("cannot read the stored messages in {}", database.path().display());
         let messages = messages.with_context(unreadable)?;
-        let created =
-            peers::created(&context.store).await.context("cannot read the stored peers")?;
+        let mut created =
+            StoredPeer::all(&context.store).await.context("cannot read the stored peers")?;
+        created.retain(|peer| !peer.record.is_declared());
         // One job, so that no caller is learned under a stored peer's name first.
         let start = self.dataplane.call(move |node| {
             let messenger = node.start_messaging(config)?;
             messenger.restore(messages);
             // The reconciler's first pass reports peers that cannot be added.
-            peers::apply(&messenger, &[], created, &Hosts::default());
+            peers::apply(&messenger, &created, &Hosts::default());
             Ok((messenger.address(), messenger.rails(), messenger.events()))
         });
         let (address, rails, changes) = start.await.map_err(|status| {
@@ -156,7 +156,7 @@ impl Messaging {
     }
 
     /// Fails if messaging is off. Calls check this before anything else.
-    pub(crate) fn require(&self) -> Result<(), ApiError> {
+    pub(crate) fn require(&self) -> Result<()> {
         self.settings.get().messaging_listen.value.map(drop).ok_or_else(messaging_off)
     }
 
@@ -164,9 +164,9 @@ impl Messaging {
     pub(crate) async fn run<F, T>(
         &self,
         job: impl FnOnce(Messenger) -> F + Send + 'static,
-    ) -> Result<T, ApiError>
+    ) -> Result<T>
     where
-        F: Future<Output = Result<T, ApiError>> + 'static,
+        F: Future<Output = Result<T>> + 'static,
         T: Send + 'static,
     {
         self.dataplane
@@ -178,12 +178,12 @@ impl Messaging {
     pub(crate) async fn call<T: Send + 'static>(
         &self,
         call: impl FnOnce(&Messenger) -> T + Send + 'static,
-    ) -> Result<T, ApiError> {
+    ) -> Result<T> {
         self.run(async |messenger| Ok(call(&messenger))).await
     }
 
     /// `None` when messaging is off.
-    pub(crate) async fn describe(&self) -> Result<Option<v1::Messaging>, ApiError> {
+    pub(crate) async fn describe(&self) -> Result<Option<v1::Messaging>> {
         if self.require().is_err() {
             return Ok(None);
         }

@@ -75,6 +75,7 @@ impl Observer {
     }
 
     pub(super) async fn run(mut self, mut changes: weft::Events<Event>) {
+        let events = self.context.events.clone();
         while let Some(next) = changes.next().await {
             match next {
                 Ok(Event::Peer { name, change, .. }) => self.record_peer(&name, change),
@@ -84,28 +85,23 @@ impl Observer {
                         Refusal::OtherVersion => PeerEvent::OtherVersion,
                         _ => PeerEvent::Refused,
                     };
-                    self.context.events.record(kind, "", message);
+                    events.record(kind, "", message);
                 }
                 Ok(Event::NoRoom { origin, channel, .. }) => {
                     let message = format!(
                         "{origin} gave up a message, since the inbox had no room for channel {channel}; \
                          `weftctl message channels` shows what fills it"
                     );
-                    self.context.events.record(
-                        PeerEvent::ChannelFull,
-                        channel.to_string(),
-                        message,
-                    );
+                    events.record(PeerEvent::ChannelFull, channel.to_string(), message);
                 }
                 Ok(Event::NameConflict(conflict)) => {
-                    let (name, message) = (&*conflict.name, conflict.to_string());
-                    self.context.events.record(PeerEvent::NameConflict, name, message);
+                    events.record(PeerEvent::NameConflict, &*conflict.name, conflict.to_string());
                 }
                 Ok(Event::RailsChanged(rails)) => self.record_rails(&rails),
                 Ok(_) => {}
                 Err(Missed(count)) => {
                     let message = format!("weftd fell behind and missed {count} events of peers");
-                    self.context.events.record(CommonEvent::Skipped, "", message);
+                    events.record(CommonEvent::Skipped, "", message);
                 }
             }
         }

@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 use weft_base::{
-    error::ApiError,
+    error::Result,
     page::{
         MAX_ROWS, Part, Reader,
         widgets::{self, Tone, badge, empty, first_of, foreign, number, source, tile, word},
@@ -14,7 +14,7 @@ use weft_proto::v1::{
     ListPeersRequest, Peer, PeerState, messaging_service_client::MessagingServiceClient,
 };
 
-pub(super) async fn read(reader: Reader) -> Result<Part, ApiError> {
+pub(super) async fn read(reader: Reader) -> Result<Part> {
     let Some(messaging) = &reader.node.messaging else {
         let off =
             widgets::section("Peers", "", empty("Messaging is off. `--peer-listen` turns it on."));

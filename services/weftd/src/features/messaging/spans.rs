@@ -18,7 +18,7 @@ use super::convert::{route_labels, wall_time};
 /// Fits any valid name. A call may pass megabytes, which would otherwise sit in the span queue.
 const MAX_NAME_BYTES: usize = 256;
 
-/// The span of a send or a ping, emitted on drop. It counts as cancelled unless `end` was called.
+/// The span of a send, a receive or a ping, emitted on drop. It counts as cancelled unless it was ended.
 pub(crate) struct CallSpan {
     tracer: Tracer,
     parent: Option<TraceContext>,
@@ -43,6 +43,15 @@ impl CallSpan {
         Self { tracer: tracer.clone(), parent, own, span }
     }
 
+    /// Covers a message's lease until it is consumed, in its sender's trace. `None` if it came without one.
+    pub(crate) fn of_receive(tracer: &Tracer, message: &Message) -> Option<Self> {
+        let mut call = Self::begin(tracer, Some(message.trace?), "weft.receive", &message.origin);
+        call.add("weft.message.channel", i64::from(message.channel));
+        call.add("weft.message.length", message.data.len() as i64);
+        call.span.iter_mut().for_each(|span| span.kind = SpanKind::Consumer);
+        Some(call)
+    }
+
     /// The parent for the peer's spans: this one, or with tracing off, the call's caller.
     pub(crate) fn context(&self) -> Option<TraceContext> {
         self.own.or(self.parent)
@@ -52,6 +61,10 @@ impl CallSpan {
         if let Some(span) = &mut self.span {
             span.attributes.push(KeyValue::new(key, value));
         }
+    }
+
+    pub(crate) fn succeed(mut self) {
+        self.span.iter_mut().for_each(|span| span.error = None);
     }
 
     pub(crate) fn end(mut self, outcome: Result<&Route, &ApiError>) {
@@ -67,29 +80,6 @@ impl Drop for CallSpan {
         if let Some((own, span)) = self.own.zip(self.span.take()) {
             self.tracer.emit_reserved(own, self.parent, Span { end: SystemTime::now(), ..span });
         }
-    }
-}
-
-/// Covers a message's lease until it is consumed, in its sender's trace.
-pub(crate) struct ReceiveSpan(CallSpan);
-
-impl ReceiveSpan {
-    /// `None` for a message that came without a trace.
-    pub(crate) fn begin(tracer: &Tracer, message: &Message) -> Option<Self> {
-        let mut call =
-            CallSpan::begin(tracer, Some(message.trace?), "weft.receive", &message.origin);
-        call.add("weft.message.channel", i64::from(message.channel));
-        call.add("weft.message.length", message.data.len() as i64);
-        call.span.iter_mut().for_each(|span| span.kind = SpanKind::Consumer);
-        Some(Self(call))
-    }
-
-    pub(crate) fn context(&self) -> Option<TraceContext> {
-        self.0.context()
-    }
-
-    pub(crate) fn end(mut self) {
-        self.0.span.iter_mut().for_each(|span| span.error = None);
     }
 }
 

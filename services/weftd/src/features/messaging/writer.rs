@@ -19,7 +19,7 @@ const RECOVERY: Duration = Duration::from_secs(1);
 
 /// Writes messages until `stop` is cancelled.
 pub(super) async fn run(messaging: Messaging, mut database: Database, stop: CancellationToken) {
-    let (mut result, mut last_failure) = (None, None);
+    let (mut result, mut last_failure, events) = (None, None, &messaging.context.events);
     loop {
         let next = messaging.run(async move |messenger| {
             result.into_iter().for_each(|result| messenger.finish_write(result));
@@ -43,14 +43,10 @@ pub(super) async fn run(messaging: Messaging, mut database: Database, stop: Canc
         match &outcome {
             Err(error) if previous.is_none() => {
                 let message = format!("senders wait, since messages cannot be stored: {error}");
-                messaging.context.events.record(PeerEvent::StoreFailed, "", message);
+                events.record(PeerEvent::StoreFailed, "", message);
             }
             Ok(()) if has_recovered && matches!(write, Write::Store(_)) => {
-                messaging.context.events.record(
-                    PeerEvent::StoreRecovered,
-                    "",
-                    "messages are stored again",
-                );
+                events.record(PeerEvent::StoreRecovered, "", "messages are stored again");
                 last_failure = None;
             }
             _ => {}

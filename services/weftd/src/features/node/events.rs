@@ -2,25 +2,32 @@
 
 use std::mem;
 
-use futures_util::{Stream, stream};
+use futures_util::stream;
 use tokio::sync::watch;
 use weft_base::{
-    error::{self, ApiError, invalid},
+    error::{self, Result, invalid},
+    grpc::stream::{Responses, until_stopping},
     store::{Store, events::StoredEvent},
     time::timestamp,
 };
 use weft_proto::v1::{self, WatchEventsRequest, WatchEventsResponse};
 
+use super::NodeApi;
+
 /// The most events that a watcher holds in memory.
 const WATCH_BATCH: usize = 256;
 
-pub(super) async fn follow(
-    store: Store,
-    request: WatchEventsRequest,
-) -> Result<impl Stream<Item = Result<WatchEventsResponse, ApiError>>, ApiError> {
-    Ok(stream::try_unfold(Watcher::new(store, request).await?, |mut watcher| async {
-        Ok(Some((watcher.next().await?, watcher)))
-    }))
+impl NodeApi {
+    pub(super) async fn watch_events(
+        &self,
+        request: WatchEventsRequest,
+    ) -> Result<Responses<WatchEventsResponse>> {
+        let watcher = Watcher::new(self.context.store.clone(), request).await?;
+        let responses = stream::try_unfold(watcher, |mut watcher| async {
+            Ok(Some((watcher.next().await?, watcher)))
+        });
+        Ok(until_stopping(&self.context.stopping, responses))
+    }
 }
 
 /// Follows the table of events at its client's pace, so a slow client holds nothing up.
@@ -34,7 +41,7 @@ struct Watcher {
 }
 
 impl Watcher {
-    async fn new(store: Store, request: WatchEventsRequest) -> Result<Self, ApiError> {
+    async fn new(store: Store, request: WatchEventsRequest) -> Result<Self> {
         let latest = store.latest_event();
         // Read the table, since a client can list an event just before `latest` has it.
         let newest = store.events_before(None, "", 1).await?.first().map_or(0, |e| e.sequence);
@@ -47,19 +54,15 @@ impl Watcher {
         Ok(Self { store, subject: request.subject, latest, position, unsent, missed: 0 })
     }
 
-    async fn next(&mut self) -> Result<WatchEventsResponse, ApiError> {
+    async fn next(&mut self) -> Result<WatchEventsResponse> {
         loop {
             if let Some(event) = self.unsent.next() {
-                let missed_count = mem::take(&mut self.missed);
-                return Ok(WatchEventsResponse {
-                    event: Some(event_to_proto(event)),
-                    missed_count,
-                });
+                let (event, missed_count) =
+                    (Some(event_to_proto(event)), mem::take(&mut self.missed));
+                return Ok(WatchEventsResponse { event, missed_count });
             }
-            self.latest
-                .wait_for(|&latest| latest > self.position)
-                .await
-                .map_err(|_| error::stopping())?;
+            let newer = self.latest.wait_for(|&latest| latest > self.position);
+            newer.await.map_err(|_| error::stopping())?;
             let step = self.store.events_after(self.position, &self.subject, WATCH_BATCH).await?;
             self.position = step.position;
             self.missed += step.missed;

@@ -11,12 +11,9 @@ use std::{
 
 use weft_base::{
     VERSION, calls,
-    error::ApiError,
+    error::Result,
     feature::Context,
-    grpc::{
-        pagination::Page,
-        stream::{Responses, until_stopping},
-    },
+    grpc::pagination::Page,
     reference::Reference,
     time::{duration_from_proto, timestamp},
 };
@@ -66,12 +63,11 @@ calls! {
 }
 
 impl NodeApi {
-    async fn get_node(&self, _: GetNodeRequest) -> Result<GetNodeResponse, ApiError> {
+    async fn get_node(&self, _: GetNodeRequest) -> Result<GetNodeResponse> {
         let (listeners, stats) =
             self.dataplane.call(|node| Ok((node.listeners(), node.stats()))).await?;
-        let live = weft::Transport::ALL
-            .into_iter()
-            .flat_map(|transport| stats.on(transport).connections.values());
+        let live =
+            weft::Transport::ALL.into_iter().flat_map(|it| stats.on(it).connections.values());
         let Description { opened, unopened, problem } = self.ports.describe().await;
         let node = v1::Node {
             transports: availability(problem.unwrap_or_default()),
@@ -79,10 +75,7 @@ impl NodeApi {
             unopened_ports: unopened,
             listener_count: listeners.len() as u32,
             connection_count: live.sum::<u64>() as u32,
-            pending_request_count: listeners
-                .iter()
-                .map(|listener| listener.counters.pending as u32)
-                .sum(),
+            pending_request_count: listeners.iter().map(|it| it.counters.pending as u32).sum(),
             messaging: self.messaging.describe().await?,
             name: self.messaging.name.to_string(),
             version: VERSION.into(),
@@ -93,7 +86,7 @@ impl NodeApi {
         Ok(GetNodeResponse { node: Some(node) })
     }
 
-    async fn diagnose(&self, request: DiagnoseRequest) -> Result<DiagnoseResponse, ApiError> {
+    async fn diagnose(&self, request: DiagnoseRequest) -> Result<DiagnoseResponse> {
         let timeout = match request.timeout {
             Some(timeout) => duration_from_proto("timeout", timeout, DIAGNOSE_TIMEOUT)?,
             None => doctor::DEFAULT_TIMEOUT,
@@ -101,10 +94,7 @@ impl NodeApi {
         Ok(self.doctor.diagnose(timeout).await)
     }
 
-    async fn list_events(
-        &self,
-        request: ListEventsRequest,
-    ) -> Result<ListEventsResponse, ApiError> {
+    async fn list_events(&self, request: ListEventsRequest) -> Result<ListEventsResponse> {
         let ListEventsRequest { page_size, page_token, subject } = request;
         let page = Page::new(page_size, &page_token, ("events", &subject))?;
         let mut events =
@@ -117,7 +107,7 @@ impl NodeApi {
     async fn list_audit_records(
         &self,
         request: ListAuditRecordsRequest,
-    ) -> Result<ListAuditRecordsResponse, ApiError> {
+    ) -> Result<ListAuditRecordsResponse> {
         let ListAuditRecordsRequest { page_size, page_token, caller } = request;
         let page = Page::new(page_size, &page_token, ("audit", &caller))?;
         let mut records =
@@ -125,30 +115,16 @@ impl NodeApi {
         let next_page_token = page.finish(&mut records, |record| record.sequence);
         Ok(ListAuditRecordsResponse { records, next_page_token })
     }
-
-    async fn back_up_database(
-        &self,
-        _: BackUpDatabaseRequest,
-    ) -> Result<Responses<BackUpDatabaseResponse>, ApiError> {
-        backup::serve(&self.context).await
-    }
-
-    async fn watch_events(
-        &self,
-        request: WatchEventsRequest,
-    ) -> Result<Responses<WatchEventsResponse>, ApiError> {
-        let responses = events::follow(self.context.store.clone(), request).await?;
-        Ok(until_stopping(&self.context.stopping, responses))
-    }
 }
 
 fn availability(verbs_problem: String) -> Vec<v1::TransportAvailability> {
-    let describe = |(transport, detail): (v1::Transport, String)| v1::TransportAvailability {
+    let describe = |transport: v1::Transport, detail: String| v1::TransportAvailability {
         transport: transport.into(),
         available: detail.is_empty(),
         detail,
     };
-    [(v1::Transport::Verbs, verbs_problem), (v1::Transport::Sockets, String::new())]
-        .map(describe)
-        .into()
+    vec![
+        describe(v1::Transport::Verbs, verbs_problem),
+        describe(v1::Transport::Sockets, String::new()),
+    ]
 }

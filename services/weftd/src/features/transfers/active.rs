@@ -6,7 +6,7 @@ use tokio::sync::Mutex;
 use tonic::Streaming;
 use weft::{Handler, Node};
 use weft_base::{
-    error::{ApiError, invalid, stopping},
+    error::{Result, invalid, stopping},
     grpc::stream::Responses,
 };
 use weft_proto::v1::*;
@@ -26,7 +26,7 @@ thread_local! {
     static HANDLERS: RefCell<HashMap<u16, Rc<Mutex<Handler>>>> = RefCell::default();
 }
 
-fn shared_handler(node: &Node, id: u16) -> Result<Rc<Mutex<Handler>>, ApiError> {
+fn shared_handler(node: &Node, id: u16) -> Result<Rc<Mutex<Handler>>> {
     HANDLERS.with_borrow_mut(|handlers| {
         if let Some(handler) = handlers.get(&id) {
             return Ok(handler.clone());
@@ -39,7 +39,7 @@ fn shared_handler(node: &Node, id: u16) -> Result<Rc<Mutex<Handler>>, ApiError> 
     })
 }
 
-fn handler_id(number: u32) -> Result<u16, ApiError> {
+fn handler_id(number: u32) -> Result<u16> {
     number.try_into().map_err(|_| invalid("handler", "must be 0 to 65535"))
 }
 
@@ -47,7 +47,7 @@ impl Transfers {
     pub(super) async fn send_active(
         &self,
         request: SendActiveRequest,
-    ) -> Result<SendActiveResponse, ApiError> {
+    ) -> Result<SendActiveResponse> {
         let call = Call::new(&request.connection_id, request.timeout)?;
         let (handler, length) = (handler_id(request.handler)?, request.data.len() as u64);
         self.complete(call, move |it| it.send_active(handler, request.data)).await?;
@@ -57,7 +57,7 @@ impl Transfers {
     pub(super) async fn receive_active(
         &self,
         mut items: Streaming<ReceiveActiveRequest>,
-    ) -> Result<Responses<ReceiveActiveResponse>, ApiError> {
+    ) -> Result<Responses<ReceiveActiveResponse>> {
         let first = lease::first_item(&mut items).await?;
         let id = handler_id(first.handler)?;
         let wait = time_limit("timeout", first.timeout, DEFAULT_TIMEOUT)?;

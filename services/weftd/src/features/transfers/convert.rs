@@ -2,7 +2,7 @@
 
 use weft::{Atomics, Grantee, RegionInfo, RegionOptions, Rights};
 use weft_base::{
-    error::{ApiError, invalid},
+    error::{Result, invalid},
     time::timestamp,
 };
 use weft_proto::v1::{self, grant};
@@ -22,7 +22,7 @@ pub(super) fn options(region: &v1::Region) -> RegionOptions {
     options
 }
 
-pub(super) fn parse_grant(grant: v1::Grant) -> Result<(Grantee, Rights), ApiError> {
+pub(super) fn parse_grant(grant: v1::Grant) -> Result<(Grantee, Rights)> {
     let grantee = match grant.grantee {
         Some(grant::Grantee::Listener(name)) => Grantee::Listener(name),
         Some(grant::Grantee::ConnectionId(id)) => {

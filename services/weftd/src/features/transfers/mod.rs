@@ -69,10 +69,8 @@ struct Transfers {
 
 pub(crate) fn start(events: Events, connections: Connections, uploads: Uploads) -> Feature {
     let (dataplane, origins) = (connections.dataplane.clone(), Default::default());
-    Feature {
-        api: Some(Transfers { events, dataplane, connections, uploads, origins }.into_api()),
-        ..Feature::default()
-    }
+    let api = Transfers { events, dataplane, connections, uploads, origins }.into_api();
+    Feature { api: Some(api), ..Feature::default() }
 }
 
 calls! {

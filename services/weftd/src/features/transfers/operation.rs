@@ -2,7 +2,7 @@
 
 use tokio::time::{Instant, timeout_at};
 use weft::{Connection, Id, Pending};
-use weft_base::error::{ApiError, Reason, failure};
+use weft_base::error::{Reason, Result, failure};
 
 use super::{TransferReason, Transfers};
 use crate::{
@@ -25,7 +25,7 @@ impl Call {
     pub(super) fn new(
         connection_id: &str,
         timeout: Option<pbjson_types::Duration>,
-    ) -> Result<Self, ApiError> {
+    ) -> Result<Self> {
         Ok(Self {
             connection: fields::id("connection_id", connection_id)?,
             deadline: Instant::now() + time_limit("timeout", timeout, DEFAULT_TIMEOUT)?,
@@ -33,20 +33,15 @@ impl Call {
     }
 
     /// Dropping this future withdraws the operation, if that is still possible.
-    pub(super) async fn finish<T>(self, mut pending: Pending<T>) -> Result<T, ApiError> {
+    pub(super) async fn finish<T>(self, mut pending: Pending<T>) -> Result<T> {
         if let Ok(result) = timeout_at(self.deadline, &mut pending).await {
             return result.map_err(|error| transfer_error(self.connection, error));
         }
-        let (reason, message): (Reason, _) = match pending.withdraw() {
-            true => (
-                WorkerReason::OperationTimedOut.into(),
-                "the operation timed out, and has had no effect",
-            ),
-            false => (
-                TransferReason::StillRunning.into(),
-                "the operation timed out, and may still take effect",
-            ),
+        let (reason, effect): (Reason, _) = match pending.withdraw() {
+            true => (WorkerReason::OperationTimedOut.into(), "has had no effect"),
+            false => (TransferReason::StillRunning.into(), "may still take effect"),
         };
+        let message = format!("the operation timed out, and {effect}");
         let id = self.connection.to_string();
         Err(failure(reason, message, &[("connection_id", &id)]))
     }
@@ -58,7 +53,7 @@ impl Transfers {
         &self,
         call: Call,
         post: impl FnOnce(&Connection) -> Pending<T> + Send + 'static,
-    ) -> Result<T, ApiError> {
+    ) -> Result<T> {
         let job = async move |connection: Connection| call.finish(post(&connection)).await;
         self.connections.with_connection(call.connection, job).await?.live()
     }
@@ -68,7 +63,7 @@ impl Transfers {
         &self,
         call: Call,
         post: impl FnOnce(&Connection) -> Pending<T> + Send + 'static,
-    ) -> Result<(), ApiError> {
+    ) -> Result<()> {
         let job = async move |connection: Connection| {
             post(&connection).detach().map_err(|error| transfer_error(call.connection, error))
         };

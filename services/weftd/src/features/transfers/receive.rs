@@ -3,7 +3,7 @@
 use tonic::Streaming;
 use weft::{Connection, Message, TagFilter};
 use weft_base::{
-    error::{ApiError, invalid},
+    error::{Result, invalid},
     grpc::stream::Responses,
 };
 use weft_proto::v1::{ReceiveRequest, ReceiveResponse};
@@ -21,7 +21,7 @@ impl Transfers {
     pub(super) async fn receive(
         &self,
         mut items: Streaming<ReceiveRequest>,
-    ) -> Result<Responses<ReceiveResponse>, ApiError> {
+    ) -> Result<Responses<ReceiveResponse>> {
         let first = lease::first_item(&mut items).await?;
         let id = fields::id("connection_id", &first.connection_id)?;
         let filter = match (first.tag, first.tag_mask) {

@@ -7,7 +7,7 @@ use tokio::time::timeout;
 use tonic::Streaming;
 use weft::{Error, Node, RegionInfo};
 use weft_base::{
-    error::{ApiError, invalid},
+    error::{ApiError, Result, invalid},
     grpc::{pagination::Page, stream::Responses},
 };
 use weft_proto::v1::*;
@@ -29,7 +29,7 @@ impl Transfers {
     pub(super) async fn create_region(
         &self,
         request: CreateRegionRequest,
-    ) -> Result<CreateRegionResponse, ApiError> {
+    ) -> Result<CreateRegionResponse> {
         let region = request.region.clone().ok_or_else(|| invalid("region", "is required"))?;
         // Drop the output-only fields, which could be of any size.
         let region = Region { grants: Vec::new(), create_time: None, ..region };
@@ -57,10 +57,7 @@ impl Transfers {
         Ok(CreateRegionResponse { region: Some(create.await?) })
     }
 
-    pub(super) async fn get_region(
-        &self,
-        request: GetRegionRequest,
-    ) -> Result<GetRegionResponse, ApiError> {
+    pub(super) async fn get_region(&self, request: GetRegionRequest) -> Result<GetRegionResponse> {
         let region = self.dataplane.run(async move |node| describe(&node, &request.name)).await?;
         Ok(GetRegionResponse { region: Some(region) })
     }
@@ -68,7 +65,7 @@ impl Transfers {
     pub(super) async fn list_regions(
         &self,
         request: ListRegionsRequest,
-    ) -> Result<ListRegionsResponse, ApiError> {
+    ) -> Result<ListRegionsResponse> {
         let page = Page::<String>::new(request.page_size, &request.page_token, "regions")?;
         let all = self.dataplane.call(|node| Ok(node.regions())).await?;
         let is_later = |info: &&RegionInfo| page.after.as_ref().is_none_or(|it| info.name > *it);
@@ -81,7 +78,7 @@ impl Transfers {
     pub(super) async fn grant_region(
         &self,
         request: GrantRegionRequest,
-    ) -> Result<GrantRegionResponse, ApiError> {
+    ) -> Result<GrantRegionResponse> {
         let grant = request.grant.unwrap_or_default();
         let (is_public, (grantee, rights)) = (grant.public, convert::parse_grant(grant)?);
         let events = self.events.clone();
@@ -101,7 +98,7 @@ impl Transfers {
     pub(super) async fn release_region(
         &self,
         request: ReleaseRegionRequest,
-    ) -> Result<ReleaseRegionResponse, ApiError> {
+    ) -> Result<ReleaseRegionResponse> {
         let (origins, events) = (self.origins.clone(), self.events.clone());
         let release = self.dataplane.call(move |node| {
             let info = node.release_region(&request.name)?;
@@ -115,7 +112,7 @@ impl Transfers {
     pub(super) async fn read_region(
         &self,
         request: ReadRegionRequest,
-    ) -> Result<Responses<ReadRegionResponse>, ApiError> {
+    ) -> Result<Responses<ReadRegionResponse>> {
         let (ReadRegionRequest { name, offset, length }, uploads) = (request, self.uploads.clone());
         let read = self.dataplane.run(async move |node| {
             let region = node.region(&name).map_err(library_error)?;
@@ -132,7 +129,7 @@ impl Transfers {
     pub(super) async fn write_region(
         &self,
         mut items: Streaming<WriteRegionRequest>,
-    ) -> Result<WriteRegionResponse, ApiError> {
+    ) -> Result<WriteRegionResponse> {
         let gather = async {
             let first = next_item(&mut items).await?.unwrap_or_default();
             let upload = self.uploads.begin(first.length)?;
@@ -151,7 +148,7 @@ impl Transfers {
     }
 }
 
-fn describe(node: &Node, name: &str) -> Result<Region, ApiError> {
+fn describe(node: &Node, name: &str) -> Result<Region> {
     Ok(convert::region(&node.region(name).map_err(library_error)?.info()))
 }
 

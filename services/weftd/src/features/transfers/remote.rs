@@ -6,7 +6,7 @@ use tokio::time::{timeout, timeout_at};
 use tonic::Streaming;
 use weft::{Atomic, Connection, Word};
 use weft_base::{
-    error::{ApiError, invalid, required},
+    error::{Result, invalid, required},
     grpc::stream::Responses,
 };
 use weft_proto::v1::*;
@@ -21,7 +21,7 @@ impl Transfers {
     pub(super) async fn describe_remote_region(
         &self,
         request: DescribeRemoteRegionRequest,
-    ) -> Result<DescribeRemoteRegionResponse, ApiError> {
+    ) -> Result<DescribeRemoteRegionResponse> {
         let call = Call::new(&request.connection_id, request.timeout)?;
         let region = required("region", request.region)?;
         let info = self.complete(call, move |it| it.region(&region).describe()).await?;
@@ -32,10 +32,7 @@ impl Transfers {
         })
     }
 
-    pub(super) async fn put(
-        &self,
-        mut items: Streaming<PutRequest>,
-    ) -> Result<PutResponse, ApiError> {
+    pub(super) async fn put(&self, mut items: Streaming<PutRequest>) -> Result<PutResponse> {
         let first = timeout(DEFAULT_TIMEOUT, next_item(&mut items)).await.map_err(not_uploaded)?;
         let first = first?.unwrap_or_default();
         let call = Call::new(&first.connection_id, first.timeout)?;
@@ -54,10 +51,7 @@ impl Transfers {
         Ok(PutResponse { length })
     }
 
-    pub(super) async fn get(
-        &self,
-        request: GetRequest,
-    ) -> Result<Responses<GetResponse>, ApiError> {
+    pub(super) async fn get(&self, request: GetRequest) -> Result<Responses<GetResponse>> {
         let call = Call::new(&request.connection_id, request.timeout)?;
         let (region, offset) = (required("region", request.region)?, request.offset);
         let _in_progress = self.connections.sends.begin(call.connection);
@@ -78,7 +72,7 @@ impl Transfers {
         Ok(download::serve(payload, share, |length, data| GetResponse { length, data }))
     }
 
-    pub(super) async fn atomic(&self, request: AtomicRequest) -> Result<AtomicResponse, ApiError> {
+    pub(super) async fn atomic(&self, request: AtomicRequest) -> Result<AtomicResponse> {
         let previous = match request.width {
             32 => self.change::<u32>(request).await?,
             0 | 64 => self.change::<u64>(request).await?,
@@ -90,7 +84,7 @@ impl Transfers {
     async fn change<W: Word + Send + 'static>(
         &self,
         request: AtomicRequest,
-    ) -> Result<Option<u64>, ApiError> {
+    ) -> Result<Option<u64>> {
         let call = Call::new(&request.connection_id, request.timeout)?;
         let atomic = atomic::<W>(&request)?;
         let region = required("region", request.region)?;
@@ -102,7 +96,7 @@ impl Transfers {
     }
 }
 
-fn atomic<W: Word>(request: &AtomicRequest) -> Result<Atomic<W>, ApiError> {
+fn atomic<W: Word>(request: &AtomicRequest) -> Result<Atomic<W>> {
     let word = |field, value| W::try_from(value).map_err(|_| invalid(field, "is over the width"));
     let operand = word("operand", request.operand)?;
     Ok(match (request.operation(), request.expected) {

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
 use weft::Connection;
 use weft_base::{
-    error::{ApiError, failure, stopping},
+    error::{ApiError, Result, failure, stopping},
     events::Events,
 };
 use weft_proto::v1::{SendRequest, SendResponse};
@@ -31,10 +31,7 @@ use crate::{
 };
 
 impl Transfers {
-    pub(super) async fn send(
-        &self,
-        mut items: Streaming<SendRequest>,
-    ) -> Result<SendResponse, ApiError> {
+    pub(super) async fn send(&self, mut items: Streaming<SendRequest>) -> Result<SendResponse> {
         let start = Instant::now();
         let not_uploaded = |_| timed_out("the message did not reach weftd in time");
         let first = timeout(DEFAULT_TIMEOUT, next_item(&mut items)).await.map_err(not_uploaded)?;
@@ -76,7 +73,7 @@ impl Delivery {
         self,
         connection: Connection,
         payload: Bytes,
-        mut caller: oneshot::Sender<Result<(), ApiError>>,
+        mut caller: oneshot::Sender<Result<()>>,
     ) {
         let id = connection.id();
         let mut sending = connection.send(self.tag, payload);

@@ -32,13 +32,8 @@ pub(crate) fn explain(connection: Connection, now: SystemTime) -> ExplainConnect
     };
     let fallbacks = connection.fallbacks.iter().map(|it| fallback(&connection, it, &stages));
     let remarks = fallbacks.chain(slow_step(&connection, &stages)).chain(traffic(&connection));
-    let remarks = remarks.collect();
-    ExplainConnectionResponse {
-        connection: Some(connection),
-        verdict: Some(verdict),
-        remarks,
-        stages,
-    }
+    let (remarks, verdict) = (remarks.collect(), Some(verdict));
+    ExplainConnectionResponse { connection: Some(connection), verdict, remarks, stages }
 }
 
 /// The time that set-up took, or has taken so far.
@@ -176,26 +171,20 @@ fn hasten(connection: &Connection, step: SetupStepKind) -> String {
 fn traffic(connection: &Connection) -> impl Iterator<Item = Explanation> {
     let counters = connection.counters.unwrap_or_default();
     let unsent = (counters.messages_unsent > 0).then(|| {
-        let detail = format!(
-            "{} still waited to be sent when it ended.",
-            counted(counters.messages_unsent, "message")
-        );
+        let messages = counted(counters.messages_unsent, "message");
+        let detail = format!("{messages} still waited to be sent when it ended.");
         say("Messages dropped", detail, "Send them again on a new connection.")
     });
     let stalls = (counters.credit_stalls > 0).then(|| {
-        let detail = format!(
-            "Sending stopped {}, until the peer made room.",
-            counted(counters.credit_stalls, "time")
-        );
+        let times = counted(counters.credit_stalls, "time");
+        let detail = format!("Sending stopped {times}, until the peer made room.");
         let next_step = "If it is too slow, have the peer receive sooner, or raise \
             `connections.receive_buffer` there.";
         say("Waited for the receiver", detail, next_step)
     });
     let denied = (counters.accesses_denied > 0).then(|| {
-        let detail = format!(
-            "The peer refused {} of this node's puts, gets and atomics.",
-            counters.accesses_denied
-        );
+        let count = counters.accesses_denied;
+        let detail = format!("The peer refused {count} of this node's puts, gets and atomics.");
         let next_step = "Check the region's length, and to whom it grants which rights, with \
             `weftctl region list` on the peer.";
         say("Accesses refused", detail, next_step)

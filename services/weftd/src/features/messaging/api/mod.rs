@@ -7,8 +7,8 @@ use tonic::Streaming;
 use weft::messaging::{self, PingOptions};
 use weft_base::{
     calls,
-    error::{ApiError, invalid, required},
-    grpc::{pagination::Page, stream::Responses},
+    error::{Result, invalid, required},
+    grpc::pagination::Page,
     telemetry::context,
     time::duration_to_proto,
 };
@@ -40,14 +40,11 @@ calls! {
 }
 
 impl Messaging {
-    fn if_on<T>(&self, request: T) -> Result<T, ApiError> {
+    fn if_on<T>(&self, request: T) -> Result<T> {
         self.require().map(|()| request)
     }
 
-    async fn create_peer(
-        &self,
-        request: CreatePeerRequest,
-    ) -> Result<CreatePeerResponse, ApiError> {
+    async fn create_peer(&self, request: CreatePeerRequest) -> Result<CreatePeerResponse> {
         let CreatePeerRequest { peer, request_id } = self.if_on(request)?;
         let peer = peer.ok_or_else(|| invalid("peer", "is required"))?;
         let request_id = fields::request_id(request_id)?;
@@ -56,12 +53,12 @@ impl Messaging {
         Ok(CreatePeerResponse { peer })
     }
 
-    async fn get_peer(&self, request: GetPeerRequest) -> Result<GetPeerResponse, ApiError> {
+    async fn get_peer(&self, request: GetPeerRequest) -> Result<GetPeerResponse> {
         let name = required("name", self.if_on(request)?.name)?;
         Ok(GetPeerResponse { peer: Some(self.peer(name).await?) })
     }
 
-    async fn list_peers(&self, request: ListPeersRequest) -> Result<ListPeersResponse, ApiError> {
+    async fn list_peers(&self, request: ListPeersRequest) -> Result<ListPeersResponse> {
         let ListPeersRequest { page_size, page_token } = self.if_on(request)?;
         let page = Page::<String>::new(page_size, &page_token, "peers")?;
         let mut peers = self.peers(page.after.clone().unwrap_or_default(), page.limit()).await?;
@@ -69,16 +66,13 @@ impl Messaging {
         Ok(ListPeersResponse { peers, next_page_token })
     }
 
-    async fn delete_peer(
-        &self,
-        request: DeletePeerRequest,
-    ) -> Result<DeletePeerResponse, ApiError> {
+    async fn delete_peer(&self, request: DeletePeerRequest) -> Result<DeletePeerResponse> {
         let name = required("name", self.if_on(request)?.name)?;
         let counters = Some(self.delete(name).await?);
         Ok(DeletePeerResponse { counters })
     }
 
-    async fn ping_peer(&self, request: PingPeerRequest) -> Result<PingPeerResponse, ApiError> {
+    async fn ping_peer(&self, request: PingPeerRequest) -> Result<PingPeerResponse> {
         let trace = context::current();
         let request = self.if_on(request)?;
         let name = required("name", request.name)?;
@@ -103,25 +97,7 @@ impl Messaging {
         })
     }
 
-    async fn send_message(
-        &self,
-        request: Streaming<SendMessageRequest>,
-    ) -> Result<SendMessageResponse, ApiError> {
-        let trace = context::current();
-        self.send(self.if_on(request)?, trace).await
-    }
-
-    async fn receive_messages(
-        &self,
-        request: Streaming<ReceiveMessagesRequest>,
-    ) -> Result<Responses<ReceiveMessagesResponse>, ApiError> {
-        self.receive(self.if_on(request)?).await
-    }
-
-    async fn list_channels(
-        &self,
-        request: ListChannelsRequest,
-    ) -> Result<ListChannelsResponse, ApiError> {
+    async fn list_channels(&self, request: ListChannelsRequest) -> Result<ListChannelsResponse> {
         let ListChannelsRequest { page_size, page_token } = self.if_on(request)?;
         let page = Page::<u32>::new(page_size, &page_token, "channels")?;
         let (after, limit) = (page.after, page.limit());
@@ -131,10 +107,7 @@ impl Messaging {
         Ok(ListChannelsResponse { channels, next_page_token })
     }
 
-    async fn purge_channel(
-        &self,
-        request: PurgeChannelRequest,
-    ) -> Result<PurgeChannelResponse, ApiError> {
+    async fn purge_channel(&self, request: PurgeChannelRequest) -> Result<PurgeChannelResponse> {
         let channel =
             self.if_on(request)?.channel.ok_or_else(|| invalid("channel", "is required"))?;
         let purged = self.run(async move |it| Ok(it.purge(channel).await)).await?;
@@ -146,7 +119,7 @@ impl Messaging {
     }
 }
 
-fn rail(route: Route) -> Result<messaging::Route, ApiError> {
+fn rail(route: Route) -> Result<messaging::Route> {
     match route.kind() {
         RouteKind::Udp if route.port.is_empty() => Ok(messaging::Route::Udp),
         RouteKind::Verbs => match route.port.trim().parse::<weft::PortName>() {

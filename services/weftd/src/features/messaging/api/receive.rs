@@ -6,9 +6,9 @@ use futures_util::{StreamExt, stream};
 use tonic::Streaming;
 use weft::messaging::{Message, Messenger};
 use weft_base::{
-    error::{ApiError, invalid, stopping},
+    error::{ApiError, Result, invalid, stopping},
     grpc::stream::Responses,
-    telemetry::{Tracer, traces::traceparent},
+    telemetry::traces::traceparent,
 };
 use weft_proto::v1::{ReceiveMessagesRequest, ReceiveMessagesResponse};
 
@@ -18,14 +18,15 @@ use crate::{
         lease::{self, Lease, Receipt},
         time_limit,
     },
-    features::messaging::{Messaging, spans::ReceiveSpan},
+    features::messaging::{Messaging, spans::CallSpan},
 };
 
 impl Messaging {
-    pub(super) async fn receive(
+    pub(super) async fn receive_messages(
         &self,
         mut items: Streaming<ReceiveMessagesRequest>,
-    ) -> Result<Responses<ReceiveMessagesResponse>, ApiError> {
+    ) -> Result<Responses<ReceiveMessagesResponse>> {
+        self.require()?;
         let first = lease::first_item(&mut items).await?;
         let (remaining, default_wait) = match (first.subscribe, first.limit) {
             (false, 0) => (1, DEFAULT_TIMEOUT),
@@ -35,7 +36,6 @@ impl Messaging {
         };
         let receiver = Receiver {
             messaging: self.clone(),
-            tracer: self.context.tracer.clone(),
             wait: time_limit("timeout", first.timeout, default_wait)?,
             duration: lease::duration(first.acknowledge_timeout)?,
             remaining,
@@ -57,7 +57,6 @@ impl Messaging {
 
 struct Receiver {
     messaging: Messaging,
-    tracer: Tracer,
     first: ReceiveMessagesRequest,
     items: Streaming<ReceiveMessagesRequest>,
     wait: Duration,
@@ -67,7 +66,7 @@ struct Receiver {
 }
 
 impl Receiver {
-    async fn next(&mut self) -> Result<Option<Message>, ApiError> {
+    async fn next(&mut self) -> Result<Option<Message>> {
         let ReceiveMessagesRequest { channel, tag, acknowledge, .. } = self.first;
         if let Some(receipt) = self.leased.take() {
             let answer = lease::acknowledgement(&mut self.items, |item| item.acknowledge);
@@ -77,16 +76,17 @@ impl Receiver {
             return Ok(None);
         }
         self.remaining -= 1;
-        let (messaging, tracer, wait) = (self.messaging.clone(), self.tracer.clone(), self.wait);
+        let (messaging, wait) = (self.messaging.clone(), self.wait);
+        let tracer = messaging.context.tracer.clone();
         let job = async move |lease: Lease<Message>| {
             let job = async move |messenger: Messenger| {
                 let claim = lease::within(wait, messenger.claim(channel, tag)).await?;
                 let claim = claim.ok_or_else(stopping)?;
-                let (span, mut message) = (ReceiveSpan::begin(&tracer, &claim), claim.clone());
-                message.trace = span.as_ref().and_then(ReceiveSpan::context);
+                let (span, mut message) = (CallSpan::of_receive(&tracer, &claim), claim.clone());
+                message.trace = span.as_ref().and_then(CallSpan::context);
                 lease.grant(message).await?;
                 claim.acknowledge().await;
-                span.into_iter().for_each(ReceiveSpan::end);
+                span.into_iter().for_each(CallSpan::succeed);
                 Ok(())
             };
             messaging.run(job).await

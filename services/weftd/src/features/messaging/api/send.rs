@@ -6,11 +6,11 @@ use bytes::Bytes;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
-use weft::{
-    TraceContext,
-    messaging::{Delivery, SendOptions},
+use weft::messaging::{Delivery, SendOptions};
+use weft_base::{
+    error::{ApiError, Result, failure, required},
+    telemetry::context,
 };
-use weft_base::error::{ApiError, failure, required};
 use weft_proto::v1::{SendMessageRequest, SendMessageResponse};
 
 use crate::{
@@ -26,11 +26,12 @@ use crate::{
 };
 
 impl Messaging {
-    pub(super) async fn send(
+    pub(super) async fn send_message(
         &self,
         mut items: Streaming<SendMessageRequest>,
-        trace: Option<TraceContext>,
-    ) -> Result<SendMessageResponse, ApiError> {
+    ) -> Result<SendMessageResponse> {
+        let trace = context::current();
+        self.require()?;
         let (start, _in_progress) = (Instant::now(), self.sends.token());
         let first = timeout(DEFAULT_TIMEOUT, next_item(&mut items)).await;
         let first = first.map_err(|_| not_uploaded())??.unwrap_or_default();
@@ -62,7 +63,7 @@ impl Messaging {
         options: SendOptions,
         payload: Bytes,
         cancel: impl Future<Output = bool>,
-    ) -> Result<Delivery, ApiError> {
+    ) -> Result<Delivery> {
         self.look_up_declared(&peer).await?;
         let cancelled = CancellationToken::new();
         let on_worker = cancelled.clone();

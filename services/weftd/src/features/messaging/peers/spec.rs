@@ -2,12 +2,12 @@
 
 use weft::PortName;
 use weft_base::{
-    error::{ApiError, invalid},
+    error::{Result, invalid},
     settings::{Declaration, Input, Table, nearest, parse, unknown_key},
 };
 use weft_proto::v1;
 
-use crate::dataplane::{address::HostAddress, fields::text};
+use crate::dataplane::{address::HostAddress, fields::text, table::Record};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct PeerSpec {
@@ -18,7 +18,7 @@ pub(crate) struct PeerSpec {
 }
 
 impl PeerSpec {
-    pub(super) fn from_proto(peer: &v1::Peer) -> Result<Self, ApiError> {
+    pub(super) fn from_proto(peer: &v1::Peer) -> Result<Self> {
         let port = Some(peer.port.trim()).filter(|port| !port.is_empty());
         Ok(Self {
             name: peer.name.clone(),
@@ -34,6 +34,21 @@ impl PeerSpec {
             port: text(self.port.as_ref()),
             ..Default::default()
         }
+    }
+}
+
+/// Learned peers are not stored.
+impl Record for v1::Peer {
+    const TABLE: &'static str = "peers";
+    const NOUN: &'static str = "peer";
+    const KEEPS_ABSENT: bool = false;
+
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn is_declared(&self) -> bool {
+        self.source() == v1::ResourceSource::File
     }
 }
 
@@ -66,9 +81,8 @@ impl Declaration for PeerSpec {
             return Ok(());
         }
         let address = address.insert(HostAddress::from_setting(input)?);
-        match address.port() == 0
-            || matches!(address, HostAddress::Ip(it) if it.ip().is_unspecified())
-        {
+        let is_wildcard = matches!(address, HostAddress::Ip(it) if it.ip().is_unspecified());
+        match address.port() == 0 || is_wildcard {
             true => Err(input.expected("one host, and a port other than 0")),
             false => Ok(()),
         }

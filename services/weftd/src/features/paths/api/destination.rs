@@ -4,7 +4,7 @@ use std::net::Ipv6Addr;
 
 use weft::sa::{Destination, InvalidAddress};
 use weft_base::{
-    error::{ApiError, invalid},
+    error::{Result, invalid},
     text::clip,
 };
 use weft_client::hostlist::{self, MAX_NAME_BYTES};
@@ -28,7 +28,7 @@ impl Target {
 }
 
 /// Reads the whole of a request's `field`, so that a bad item refuses the call before it acts.
-pub(super) fn read(field: &str, lists: &[String]) -> Result<Vec<Target>, ApiError> {
+pub(super) fn read(field: &str, lists: &[String]) -> Result<Vec<Target>> {
     let mut targets = Vec::with_capacity(lists.len().min(MAX_DESTINATIONS));
     for (index, list) in lists.iter().enumerate() {
         let refuse = |text: &str, problem: &dyn std::fmt::Display| {

@@ -16,14 +16,9 @@ use tokio::sync::Semaphore;
 use weft::{acm::Names, sa::Depth};
 use weft_base::{
     calls,
-    error::{ApiError, failure, invalid},
+    error::{Result, invalid},
     feature::Context,
-    grpc::{
-        mask::fields_to_update,
-        pagination::Page,
-        stream::{Responses, until_stopping},
-    },
-    telemetry::context,
+    grpc::mask::fields_to_update,
     time::duration_from_proto,
 };
 use weft_proto::v1::{
@@ -33,9 +28,9 @@ use weft_proto::v1::{
     sa_depth,
 };
 
-use self::{requester::Namer, select::port_name, span::Spans};
+use self::{requester::Namer, select::port_name};
 use super::{
-    PathReason, Paths,
+    Paths,
     layers::{Field, Value},
     settings::SA_TIMEOUT,
 };
@@ -71,7 +66,7 @@ impl PathApi {
         Self { context, control, names, namer: Namer::default(), verifications, destinations }
     }
 
-    async fn list_sa_ports(&self, _: ListSaPortsRequest) -> Result<ListSaPortsResponse, ApiError> {
+    async fn list_sa_ports(&self, _: ListSaPortsRequest) -> Result<ListSaPortsResponse> {
         let mut response = {
             let (ports, layers) = (self.control.engines.ports(), self.control.layers());
             let layers = layers.borrow();
@@ -87,7 +82,7 @@ impl PathApi {
     async fn update_sa_settings(
         &self,
         request: UpdateSaSettingsRequest,
-    ) -> Result<UpdateSaSettingsResponse, ApiError> {
+    ) -> Result<UpdateSaSettingsResponse> {
         let UpdateSaSettingsRequest { port, settings, update_mask, ttl } = request;
         let scope = port_name("port", &port)?;
         let settings = settings.unwrap_or_default();
@@ -120,48 +115,7 @@ impl PathApi {
         Ok(UpdateSaSettingsResponse { effective })
     }
 
-    async fn resolve_paths(
-        &self,
-        request: ResolvePathsRequest,
-    ) -> Result<Responses<ResolvePathsResponse>, ApiError> {
-        let (trace, requester) = (context::current(), self.namer.requester());
-        let (targets, options) = resolve::read(&request)?;
-        let port = self.source_port(&request.port, request.no_cache)?;
-        let room = resolve::make_room(&self.destinations, &targets)?;
-        let spans = Spans::new(&self.context.tracer, trace, &port, requester);
-        let (names, engines) = (self.names.clone(), self.control.engines.clone());
-        let call = resolve::Call { port, requester, options, names, engines, spans };
-        let responses = call.run(&self.control, targets, room);
-        Ok(until_stopping(&self.context.stopping, responses))
-    }
-
-    async fn list_paths(&self, request: ListPathsRequest) -> Result<ListPathsResponse, ApiError> {
-        let ListPathsRequest { page_size, page_token, filter } = request;
-        let filter = filter.unwrap_or_default();
-        let page = Page::new(page_size, &page_token, ("paths", &filter))?;
-        let filter = self.filter(filter).await?;
-        Ok(list::page(&self.control.engines, &filter, &page).await)
-    }
-
-    async fn verify_paths(
-        &self,
-        request: VerifyPathsRequest,
-    ) -> Result<Responses<VerifyPathsResponse>, ApiError> {
-        let (trace, requester) = (context::current(), self.namer.requester());
-        let filter = self.filter(request.filter.unwrap_or_default()).await?;
-        let permit = self.verifications.clone().try_acquire_owned().map_err(|_| {
-            let message = format!("{} verifications are running already", verify::MAX_CALLS);
-            failure(PathReason::TooManyVerifications, message, &[])
-        })?;
-        let spans = |port: &_| Spans::new(&self.context.tracer, trace, port, requester);
-        let responses = verify::run(&self.control, filter, requester, spans, permit).await;
-        Ok(until_stopping(&self.context.stopping, responses))
-    }
-
-    async fn flush_paths(
-        &self,
-        request: FlushPathsRequest,
-    ) -> Result<FlushPathsResponse, ApiError> {
+    async fn flush_paths(&self, request: FlushPathsRequest) -> Result<FlushPathsResponse> {
         let filter = self.filter(request.filter.unwrap_or_default()).await?;
         let flushed_count = self.control.snapshots.flush(filter).await? as u64;
         Ok(FlushPathsResponse { flushed_count })
@@ -169,7 +123,7 @@ impl PathApi {
 }
 
 /// The value that `settings` gives `field`, if any.
-fn value(field: Field, settings: &SaSettings) -> Result<Option<Value>, ApiError> {
+fn value(field: Field, settings: &SaSettings) -> Result<Option<Value>> {
     let path = format!("settings.{}", field.name());
     let value = match field {
         Field::Depth => match settings.depth.map(|depth| depth.choice) {

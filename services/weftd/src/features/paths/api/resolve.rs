@@ -2,18 +2,17 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::{FutureExt, Stream, StreamExt};
-use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
-    time::{Instant, timeout_at},
-};
+use futures_util::{FutureExt, StreamExt};
+use tokio::time::{Instant, timeout_at};
 use weft::{
     acm::Names,
     sa::{Answer, Destination, PKey, PathQuery, Port, Requester, Resolution, Resolve, Sa},
 };
 use weft_base::{
-    error::{ApiError, failure, invalid},
-    time::{duration_from_proto, duration_to_proto},
+    error::{Result, failure, invalid},
+    grpc::stream::{Responses, until_stopping},
+    telemetry::context,
+    time::duration_to_proto,
 };
 use weft_proto::v1::{
     PathFailure, PathFailureCause, PathResult, ResolvePathsRequest, ResolvePathsResponse,
@@ -21,12 +20,12 @@ use weft_proto::v1::{
 };
 
 use super::{
-    convert,
+    PathApi, convert,
     destination::{self, Target},
     span::Spans,
     window::{Started, batches},
 };
-use crate::features::paths::{PathReason, Paths};
+use crate::{dataplane::fields, features::paths::PathReason};
 
 /// The limit for all calls together. A short host list expands to megabytes, which a client can hold by not
 /// reading.
@@ -39,7 +38,7 @@ const MAX_TIMEOUT: Duration = Duration::from_secs(86_400);
 
 /// What a request asks of each of its paths.
 #[derive(Clone, Copy)]
-pub(super) struct Options {
+struct Options {
     pkey: Option<PKey>,
     qos_class: u16,
     traffic_class: u8,
@@ -48,12 +47,10 @@ pub(super) struct Options {
     deadline: Instant,
 }
 
-pub(super) fn read(request: &ResolvePathsRequest) -> Result<(Vec<Target>, Options), ApiError> {
+fn read(request: &ResolvePathsRequest) -> Result<(Vec<Target>, Options)> {
     let qos_class = u16::try_from(request.qos_class).ok().filter(|&class| class <= MAX_QOS_CLASS);
     let traffic_class = u8::try_from(request.traffic_class).ok();
-    let timeout = request.timeout.map_or(Ok(DEFAULT_TIMEOUT), |timeout| {
-        duration_from_proto("timeout", timeout, Duration::from_millis(1)..=MAX_TIMEOUT)
-    })?;
+    let timeout = fields::duration("timeout", request.timeout, DEFAULT_TIMEOUT, MAX_TIMEOUT)?;
     let options = Options {
         pkey: request.pkey.map(PKey::try_from).transpose().map_err(|e| invalid("pkey", e))?,
         qos_class: qos_class.ok_or_else(|| invalid("qos_class", "must be from 0 to 4095"))?,
@@ -69,45 +66,44 @@ pub(super) fn read(request: &ResolvePathsRequest) -> Result<(Vec<Target>, Option
     Ok((destination::read("destinations", &request.destinations)?, options))
 }
 
-/// Takes the call's share of [`MAX_OPEN_DESTINATIONS`].
-pub(super) fn make_room(
-    room: &Arc<Semaphore>,
-    targets: &[Target],
-) -> Result<OwnedSemaphorePermit, ApiError> {
-    room.clone().try_acquire_many_owned(convert::count(targets.len())).map_err(|_| {
-        let message = format!(
-            "the calls under way would have over {MAX_OPEN_DESTINATIONS} destinations with this one"
-        );
-        failure(PathReason::TooManyDestinations, message, &[])
-    })
+impl PathApi {
+    pub(super) async fn resolve_paths(
+        &self,
+        request: ResolvePathsRequest,
+    ) -> Result<Responses<ResolvePathsResponse>> {
+        let (trace, requester) = (context::current(), self.namer.requester());
+        let (targets, options) = read(&request)?;
+        let port = self.source_port(&request.port, request.no_cache)?;
+        let total_size = convert::count(targets.len());
+        let room = self.destinations.clone().try_acquire_many_owned(total_size).map_err(|_| {
+    let message = format!(
+        "the calls under way would have over {MAX_OPEN_DESTINATIONS} destinations with this one"
+    );
+    failure(PathReason::TooManyDestinations, message, &[])
+})?;
+        let spans = Spans::new(&self.context.tracer, trace, &port, requester);
+        let (names, engines) = (self.names.clone(), self.control.engines.clone());
+        let (name, simulated) = (port.name().to_string(), port.is_simulated());
+        let call = Arc::new(Call { port: port.clone(), requester, options, names, engines, spans });
+        let work = (0..).zip(targets).map(move |(index, target)| call.start(index, target));
+        let responses = batches(port, self.control.layers(), work).map(move |results| {
+            let _held = &room;
+            Ok(ResolvePathsResponse { results, port: name.clone(), simulated, total_size })
+        });
+        Ok(until_stopping(&self.context.stopping, responses))
+    }
 }
 
-pub(super) struct Call {
-    pub(super) port: Port,
-    pub(super) requester: Requester,
-    pub(super) options: Options,
-    pub(super) names: Names,
-    pub(super) engines: Sa,
-    pub(super) spans: Option<Arc<Spans>>,
+struct Call {
+    port: Port,
+    requester: Requester,
+    options: Options,
+    names: Names,
+    engines: Sa,
+    spans: Option<Arc<Spans>>,
 }
 
 impl Call {
-    pub(super) fn run(
-        self,
-        control: &Paths,
-        targets: Vec<Target>,
-        room: OwnedSemaphorePermit,
-    ) -> impl Stream<Item = Result<ResolvePathsResponse, ApiError>> + use<> {
-        let (port, total_size) = (self.port.clone(), convert::count(targets.len()));
-        let (name, simulated) = (port.name().to_string(), port.is_simulated());
-        let call = Arc::new(self);
-        let work = (0..).zip(targets).map(move |(index, target)| call.start(index, target));
-        batches(port, control.layers(), work).map(move |results| {
-            let _held = &room;
-            Ok(ResolvePathsResponse { results, port: name.clone(), simulated, total_size })
-        })
-    }
-
     fn start(self: &Arc<Self>, index: u32, target: Target) -> Started<PathResult> {
         if self.options.deadline <= Instant::now() {
             return Started::Done(too_late(index, target.text));

@@ -5,7 +5,7 @@ use weft::{
     PortName,
     sa::{Destination, PKey, Port},
 };
-use weft_base::error::{ApiError, failure, invalid};
+use weft_base::error::{ApiError, Result, failure, invalid};
 use weft_proto::v1::PathFilter;
 
 use super::{
@@ -20,12 +20,12 @@ use crate::{
 /// How many of a filter's names are looked up at once.
 const LOOKUPS: usize = 64;
 
-pub(super) fn port_name(field: &str, text: &str) -> Result<Option<PortName>, ApiError> {
+pub(super) fn port_name(field: &str, text: &str) -> Result<Option<PortName>> {
     (!text.is_empty()).then(|| text.parse()).transpose().map_err(|error| invalid(field, error))
 }
 
 impl PathApi {
-    pub(super) fn named_port(&self, name: &PortName) -> Result<Port, ApiError> {
+    pub(super) fn named_port(&self, name: &PortName) -> Result<Port> {
         self.control.engines.port(name).ok_or_else(|| {
             let ports = self.control.engines.ports();
             let names: Vec<_> = ports.iter().map(|port| port.name().to_string()).collect();
@@ -36,7 +36,7 @@ impl PathApi {
     }
 
     /// A port that cannot query its SA still serves what it has cached.
-    pub(super) fn source_port(&self, text: &str, no_cache: bool) -> Result<Port, ApiError> {
+    pub(super) fn source_port(&self, text: &str, no_cache: bool) -> Result<Port> {
         let port = match port_name("port", text)? {
             Some(name) => self.named_port(&name)?,
             None => self.control.engines.default_port().ok_or_else(no_device)?,
@@ -48,7 +48,7 @@ impl PathApi {
         Err(failure(PathReason::PortUnusable, message, &[("port", &name)]))
     }
 
-    pub(super) async fn filter(&self, filter: PathFilter) -> Result<Filter, ApiError> {
+    pub(super) async fn filter(&self, filter: PathFilter) -> Result<Filter> {
         let port = port_name("filter.port", &filter.port)?;
         let pkey = filter.pkey.map(PKey::try_from).transpose();
         let pkey = pkey.map_err(|error| invalid("filter.pkey", error))?;
@@ -60,7 +60,7 @@ impl PathApi {
         Ok(Filter { port, pkey, destinations: lookups.buffered(LOOKUPS).try_collect().await? })
     }
 
-    async fn address(&self, target: Target) -> Result<Destination, ApiError> {
+    async fn address(&self, target: Target) -> Result<Destination> {
         if let Some(address) = target.address {
             return Ok(address);
         }

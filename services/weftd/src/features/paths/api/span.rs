@@ -15,6 +15,8 @@ use weft::{
 };
 use weft_base::telemetry::{Span, Tracer};
 
+use super::convert;
+
 /// Cache hits come faster than spans can be exported, and would crowd out more useful spans.
 const MAX_HIT_SPANS: usize = 100;
 
@@ -61,12 +63,8 @@ impl QuerySpan {
         {
             return;
         }
-        let answer = match resolution.answer {
-            Answer::Cache => "cache",
-            Answer::Stale => "stale",
-            Answer::Shared => "shared",
-            _ => "sa",
-        };
+        let answer = convert::answer(resolution.answer).as_str_name();
+        let answer = answer.trim_start_matches("PATH_ANSWER_").to_lowercase();
         let end = self.start + resolution.queued + resolution.flight;
         let span = self
             .span(end, resolution.result.as_ref().err().map(ToString::to_string))

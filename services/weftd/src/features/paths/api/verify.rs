@@ -3,53 +3,63 @@
 use std::sync::Arc;
 
 use futures_util::{FutureExt, Stream, StreamExt, stream};
-use tokio::{
-    sync::{OwnedSemaphorePermit, watch},
-    task::yield_now,
-};
+use tokio::{sync::watch, task::yield_now};
 use weft::sa::{CachedPath, Destination, PathError, Port, Requester, Resolution};
-use weft_base::error::ApiError;
-use weft_proto::v1::{PathCheck, PathVerdict, VerifyPathsResponse, path_check::Outcome};
+use weft_base::{
+    error::{Result, failure},
+    grpc::stream::{Responses, until_stopping},
+    telemetry::context,
+};
+use weft_proto::v1::{
+    PathCheck, PathVerdict, VerifyPathsRequest, VerifyPathsResponse, path_check::Outcome,
+};
 
 use super::{
-    convert,
+    PathApi, convert,
     span::Spans,
     window::{Started, batches},
 };
-use crate::features::paths::{Paths, filter::Filter, layers::Layers};
+use crate::features::paths::{PathReason, filter::Filter, layers::Layers};
 
 /// More calls would only share the same depth, and load the SA.
 pub(super) const MAX_CALLS: usize = 4;
 /// How many paths are copied in one hold of a port's lock, and about how many a call holds.
 const CHUNK: usize = 1024;
 
-/// Checks every port's paths at once. Holds `permit` until the call ends.
-pub(super) async fn run(
-    control: &Paths,
-    filter: Filter,
-    requester: Requester,
-    spans: impl Fn(&Port) -> Option<Arc<Spans>>,
-    permit: OwnedSemaphorePermit,
-) -> stream::BoxStream<'static, Result<VerifyPathsResponse, ApiError>> {
-    let (filter, mut expected, mut streams) = (Arc::new(filter), 0, Vec::new());
-    for port in filter.ports(&control.engines) {
-        let chunks = || matching(port.clone(), filter.clone());
-        expected += chunks().fold(0, async |count, paths| count + paths.len()).await;
-        let (chunks, layers, spans) = (chunks(), control.layers(), spans(&port));
-        let check =
-            move |paths| check(layers.clone(), spans.clone(), port.clone(), requester, paths);
-        streams.push(chunks.flat_map(check).boxed());
+impl PathApi {
+    /// Checks every port's paths at once.
+    pub(super) async fn verify_paths(
+        &self,
+        request: VerifyPathsRequest,
+    ) -> Result<Responses<VerifyPathsResponse>> {
+        let (trace, requester) = (context::current(), self.namer.requester());
+        let filter = self.filter(request.filter.unwrap_or_default()).await?;
+        let permit = self.verifications.clone().try_acquire_owned().map_err(|_| {
+            let message = format!("{MAX_CALLS} verifications are running already");
+            failure(PathReason::TooManyVerifications, message, &[])
+        })?;
+        let (filter, mut expected, mut streams) = (Arc::new(filter), 0, Vec::new());
+        for port in filter.ports(&self.control.engines) {
+            let chunks = || matching(port.clone(), filter.clone());
+            expected += chunks().fold(0, async |count, paths| count + paths.len()).await;
+            let (chunks, layers) = (chunks(), self.control.layers());
+            let spans = Spans::new(&self.context.tracer, trace, &port, requester);
+            let check =
+                move |paths| check(layers.clone(), spans.clone(), port.clone(), requester, paths);
+            streams.push(chunks.flat_map(check).boxed());
+        }
+        // Paths may come and go meanwhile, so the total is exact only in the last response (`None`).
+        let batches = stream::iter([Vec::new()]).chain(stream::select_all(streams));
+        let mut given = 0;
+        let responses = batches.map(Some).chain(stream::iter([None])).map(move |checks| {
+            let _held = &permit;
+            given += checks.as_ref().map_or(0, Vec::len);
+            let total_size =
+                convert::count(if checks.is_some() { expected.max(given) } else { given });
+            Ok(VerifyPathsResponse { checks: checks.unwrap_or_default(), total_size })
+        });
+        Ok(until_stopping(&self.context.stopping, responses))
     }
-    // Paths may come and go meanwhile, so the total is exact only in the last response (`None`).
-    let batches = stream::iter([Vec::new()]).chain(stream::select_all(streams));
-    let mut given = 0;
-    let responses = batches.map(Some).chain(stream::iter([None])).map(move |checks| {
-        let _held = &permit;
-        given += checks.as_ref().map_or(0, Vec::len);
-        let total_size = convert::count(if checks.is_some() { expected.max(given) } else { given });
-        Ok(VerifyPathsResponse { checks: checks.unwrap_or_default(), total_size })
-    });
-    responses.boxed()
 }
 
 /// Reads the cache lazily, in chunks. A corrected path keeps its position, so it appears once.
