@@ -43,11 +43,12 @@ fn star(others: usize, ports: u8) -> Network {
     network
 }
 
+fn queue(engine: &mut Engine, now: Instant, to: &str, data: Bytes) {
+    engine.send(now, to, MessageHeader::new(0, 0), vec![data], MINUTE).expect("room in the outbox");
+}
+
 fn send(network: &mut Network, from: usize, to: usize, data: &Bytes) {
-    let send = |engine: &mut Engine, now| {
-        engine.send(now, &name(to), MessageHeader::new(0, 0), vec![data.clone()], MINUTE)
-    };
-    network.call(from, send).expect("room in the outbox");
+    network.call(from, |engine, now| queue(engine, now, &name(to), data.clone()));
 }
 
 fn empty_inbox(engine: &mut Engine, now: Instant) -> usize {
@@ -101,14 +102,10 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let (large, small) = (incast(1000, 1, 1 << 20), incast(1000, 100, 1000));
+    let [udp, ports] = [0, 8].map(|ports| bytes_for_an_idle_peer(10_000, ports));
     let figures = [
-        ("10,000 idle peers with UDP alone, each", bytes_for_an_idle_peer(10_000, 0), "B", 2048.0),
-        (
-            "10,000 idle peers with eight ports too, each",
-            bytes_for_an_idle_peer(10_000, 8),
-            "B",
-            2048.0,
-        ),
+        ("10,000 idle peers with UDP alone, each", udp, "B", 2048.0),
+        ("10,000 idle peers with eight ports too, each", ports, "B", 2048.0),
         ("1,000 senders of 1 MiB: time over the ideal", large.0, "x", 1.25),
         ("1,000 senders of 1 MiB: packets sent again", large.1, "%", 5.0),
         ("1,000 senders of 100 kB in 1 kB: over the ideal", small.0, "x", 2.0),

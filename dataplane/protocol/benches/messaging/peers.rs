@@ -9,10 +9,10 @@ use std::{
 };
 
 use bytes::Bytes;
-use weft_protocol::ud::{Engine, MessageHeader, RailAddress};
+use weft_protocol::ud::{Engine, RailAddress};
 
 use super::{
-    MINUTE, empty_inbox, join,
+    empty_inbox, join, queue,
     simulation::{Network, UDP, address, name},
 };
 
@@ -75,14 +75,7 @@ impl Echoer {
         inward.datagrams().for_each(|(_, bytes)| engine.preload(bytes));
         inward.drain(|_, bytes| engine.handle_datagram(now, UDP, bytes));
         while let Some(message) = engine.receive(|| now, 0, None) {
-            let sent = engine.send(
-                now,
-                &message.origin,
-                MessageHeader::new(0, 0),
-                vec![message.data],
-                MINUTE,
-            );
-            sent.expect("room in the outbox");
+            queue(engine, now, &message.origin, message.data);
         }
         self.outward.fill(now, engine, &mut self.buffer);
     }
@@ -122,15 +115,7 @@ impl Star {
     /// Has one message of each of these hosts echoed.
     fn echo(&mut self, hosts: &[usize]) {
         for &host in hosts {
-            let parts = vec![Bytes::from_static(&[0; 64])];
-            let sent = self.peers[host - 1].send(
-                self.now,
-                &name(0),
-                MessageHeader::new(0, 0),
-                parts,
-                MINUTE,
-            );
-            sent.expect("room in the outbox");
+            queue(&mut self.peers[host - 1], self.now, &name(0), Bytes::from_static(&[0; 64]));
         }
         // The message, the confirmation of its echo, and the acknowledgement of that.
         for pause in [Duration::ZERO, Duration::ZERO, PAUSE] {

@@ -11,7 +11,7 @@ use super::{
 
 const TEST_TIMEOUT: Duration = Duration::from_secs(60);
 
-fn to(lid: u16) -> PathQuery {
+pub(super) fn to(lid: u16) -> PathQuery {
     PathQuery::new(Destination::Lid(Lid(lid)))
 }
 

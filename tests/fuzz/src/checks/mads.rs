@@ -121,9 +121,8 @@ impl Port {
             }
         }
         assert!(self.engine.in_flight() <= self.engine.settings().max_depth() as usize);
-        assert!(
-            self.engine.queue_length() <= QUEUE_LIMIT && self.cache.status().paths <= MAX_PATHS
-        );
+        assert!(self.engine.queue_length() <= QUEUE_LIMIT);
+        assert!(self.cache.status().paths <= MAX_PATHS);
         assert!(self.locator.location().lmc <= 7 && self.locator.location().sm_sl <= 15);
     }
 }

@@ -10,11 +10,12 @@ use weft_protocol::sa::{Location, PortState, SaModel, SimulatedSubnet, Transmit,
 
 use super::*;
 use crate::sa::{
-    Answer, Config, Destination, Gid, Lid, PKey, PathQuery, Resolution, Settings,
+    Answer, Config, Gid, Lid, PKey, Resolution, Settings,
     attach::ScanResult,
     driver::MadSink,
     link::{Arrival, Attachment, Link, simulated},
     lock,
+    tests::to,
 };
 
 const TEST_TIMEOUT: Duration = Duration::from_secs(30);
@@ -61,10 +62,6 @@ fn with_fixture(test: impl AsyncFnOnce(&Fixture)) {
     let fixture = Fixture { port, truth: Arc::new(Mutex::new(simulated::attachment())) };
     fixture.scan();
     runtime.block_on(async { timeout(TEST_TIMEOUT, test(&fixture)).await }).unwrap();
-}
-
-fn to(lid: u16) -> PathQuery {
-    PathQuery::new(Destination::Lid(Lid(lid)))
 }
 
 impl Fixture {
@@ -123,11 +120,8 @@ fn whatever_the_order_of_events_it_ends_up_asking_the_new_subnet_manager() {
             assert_eq!((answer.result.is_ok(), answer.attempts), (true, 2), "{order:?}");
             let status = fixture.port.status();
             assert_eq!((status.sm_lid, status.counters.sm_changes), (Lid(22), 1), "{order:?}");
-            assert_eq!(
-                (status.cache.paths, status.cache.counters.invalidated),
-                (2, 0),
-                "{order:?}"
-            );
+            let cache = status.cache;
+            assert_eq!((cache.paths, cache.counters.invalidated), (2, 0), "{order:?}");
         });
     }
 }

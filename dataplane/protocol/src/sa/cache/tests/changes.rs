@@ -11,8 +11,7 @@ fn in_partition(pkey: u16) -> PathQuery {
 #[test]
 fn a_new_local_lid_or_gid_drops_every_path_and_a_port_without_a_lid_drops_none() {
     for moved in [local(9, &[0xffff]), LocalPort { gid: gid(9), ..local(1, &[0xffff]) }] {
-        let mut bench = Bench::new(|_| {});
-        bench.warm(2..=4);
+        let mut bench = Bench::warmed(2..=4);
         bench.cache.set_local(&LocalPort::default());
         bench.cache.set_local(&local(1, &[0xffff]));
         assert_eq!(bench.cache.status().paths, 3);
@@ -50,8 +49,7 @@ fn an_answer_from_before_a_local_change_is_asked_for_again() {
 
 #[test]
 fn a_host_seen_at_a_new_lid_is_no_longer_served_at_its_old_one() {
-    let mut bench = Bench::new(|_| {});
-    bench.warm([12]);
+    let mut bench = Bench::warmed([12]);
     bench.hosts.remove(&12);
     bench.hosts.insert(2000, 12);
     assert_eq!(bench.ends(by_lid(2000)), (2000, 12, Answer::Sa));
@@ -99,8 +97,7 @@ fn a_doubted_path_is_checked_before_it_is_served_again() {
 
 #[test]
 fn a_doubted_path_is_served_only_once_its_check_has_failed() {
-    let mut bench = Bench::new(|_| {});
-    bench.warm([12]);
+    let mut bench = Bench::warmed([12]);
     bench.behaviour = SaBehaviour::Silent;
     bench.cache.doubt(&by_lid(12));
     let end = bench.resolve(by_lid(12));

@@ -8,8 +8,7 @@ const INSTANT: Duration = Duration::from_nanos(1);
 
 #[test]
 fn a_path_that_has_changed_is_served_for_less_than_a_minute() {
-    let mut bench = Bench::new(|_| {});
-    bench.warm([12, 13]);
+    let mut bench = Bench::warmed([12, 13]);
     bench.hosts.extend([(12, 13), (13, 12)]);
     bench.now += MINUTE - INSTANT;
     assert_eq!(bench.ends(by_guid(12)), (12, 12, Answer::Cache));
@@ -32,8 +31,7 @@ fn a_paths_age_counts_from_its_query_and_not_from_a_late_reply() {
 
 #[test]
 fn an_idle_cache_asks_nothing_whatever_happens() {
-    let mut bench = Bench::new(|_| {});
-    bench.warm(2..=51);
+    let mut bench = Bench::warmed(2..=51);
     bench.cache.doubt(&by_lid(2));
     bench.wait(60 * MINUTE);
     assert_eq!(bench.cache.status().due, 50);
@@ -44,8 +42,7 @@ fn an_idle_cache_asks_nothing_whatever_happens() {
 
 #[test]
 fn callers_share_one_check() {
-    let mut bench = Bench::new(|_| {});
-    bench.warm([12]);
+    let mut bench = Bench::warmed([12]);
     bench.wait(MINUTE);
     let callers: Vec<_> = (0..64).map(|_| bench.begin(USER, by_lid(12)).0).collect();
     assert!(callers.into_iter().all(|caller| bench.finish(caller).answer != Answer::Stale));
@@ -78,8 +75,7 @@ fn an_answer_that_crosses_an_sm_change_is_checked_again() {
 
 #[test]
 fn a_silent_sa_costs_a_caller_half_a_second_for_all_of_its_paths() {
-    let mut bench = Bench::new(|_| {});
-    bench.warm(2..=51);
+    let mut bench = Bench::warmed(2..=51);
     bench.hosts.insert(2, 5000);
     bench.wait(MINUTE);
     bench.behaviour = SaBehaviour::Silent;
@@ -98,8 +94,7 @@ fn a_silent_sa_costs_a_caller_half_a_second_for_all_of_its_paths() {
 
 #[test]
 fn a_flushed_path_is_not_served_as_stale() {
-    let mut bench = Bench::new(|_| {});
-    bench.warm([2]);
+    let mut bench = Bench::warmed([2]);
     bench.wait(MINUTE);
     bench.behaviour = SaBehaviour::Silent;
     let (caller, _) = bench.begin(USER, by_lid(2));
@@ -109,8 +104,7 @@ fn a_flushed_path_is_not_served_as_stale() {
 
 #[test]
 fn a_snapshot_is_checked_before_it_is_served_however_young() {
-    let mut before = Bench::new(|_| {});
-    before.warm(2..=4);
+    let mut before = Bench::warmed(2..=4);
     before.wait(30 * SECOND);
     let (snapshot, _) = before.cache.paths(before.now, 0, 100);
 
@@ -177,8 +171,7 @@ fn a_holder_of_a_path_learns_when_it_is_due_and_when_it_is_revoked() {
 
 #[test]
 fn a_preloaded_path_that_the_snapshot_contradicts_is_checked_before_it_is_served() {
-    let mut before = Bench::new(|_| {});
-    before.warm(2..=4);
+    let before = Bench::warmed(2..=4);
     let (snapshot, _) = before.cache.paths(before.now, 0, 100);
     let [mut moved, mut changed, mut same] = [0, 1, 2].map(|index| snapshot[index].path);
     moved.destination_lid.0 = 900;
@@ -199,8 +192,7 @@ fn a_preloaded_path_that_the_snapshot_contradicts_is_checked_before_it_is_served
 
 /// The SA answers one query every 100 ms, and never one for `lost`. Returns the LIDs served as stale.
 fn stale_behind_a_long_queue(lost: Option<u16>) -> Vec<u16> {
-    let mut bench = Bench::new(|_| {});
-    bench.warm(2..=41);
+    let mut bench = Bench::warmed(2..=41);
     bench.wait(MINUTE);
     let callers: Vec<_> = (2..=41).map(|lid| (lid, bench.begin(USER, by_lid(lid)).0)).collect();
     bench.send();
@@ -226,8 +218,7 @@ fn while_the_sa_answers_only_a_check_that_it_leaves_unanswered_is_stale() {
 
 #[test]
 fn a_full_queue_is_not_taken_for_a_silent_sa() {
-    let mut bench = Bench::new(|_| {});
-    bench.warm([12]);
+    let mut bench = Bench::warmed([12]);
     let path = bench.resolve(by_lid(13)).result.unwrap();
     bench.wait(MINUTE);
     bench.cache.doubt(&by_lid(13));

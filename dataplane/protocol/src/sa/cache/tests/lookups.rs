@@ -32,7 +32,7 @@ fn the_key_has_the_partition_the_source_and_the_classes_but_no_membership_bit() 
     assert_eq!(answer(|query| query.qos_class = 1), Answer::Sa);
     assert_eq!(answer(|query| query.traffic_class = 1), Answer::Sa);
     // The SA is asked with the key that the port has.
-    assert_eq!((bench.asked[0].1.pkey, bench.asked[1].1.pkey), (PKey(0x7fff), PKey(0x0123)));
+    assert_eq!((bench.asked[0].pkey, bench.asked[1].pkey), (PKey(0x7fff), PKey(0x0123)));
 }
 
 #[test]
@@ -42,7 +42,7 @@ fn the_service_id_joins_the_key_and_the_query_only_by_a_setting() {
         for service_id in [5, 6, 5] {
             bench.resolve(PathQuery { service_id, ..by_lid(12) }).result.unwrap();
         }
-        assert_eq!(bench.asked.iter().map(|(_, path)| path.service_id).collect::<Vec<_>>(), asked);
+        assert_eq!(bench.asked.iter().map(|path| path.service_id).collect::<Vec<_>>(), asked);
     }
 }
 
@@ -68,7 +68,8 @@ fn a_query_goes_on_until_its_last_caller_leaves() {
         bench.cache.cancel(bench.now, &mut bench.engine, waiter.unwrap());
     }
     assert_eq!(bench.finish(second.0).answer, Answer::Shared);
-    assert_eq!((bench.asked_lids(), bench.resolved.len()), (vec![12], 0));
+    let asked: Vec<_> = bench.asked.iter().map(|path| path.destination_lid.0).collect();
+    assert_eq!((asked, bench.resolved.len()), (vec![12], 0));
 }
 
 #[test]
@@ -93,8 +94,7 @@ fn a_prefetch_fills_the_cache_with_nobody_waiting() {
 
 #[test]
 fn a_bypass_asks_the_sa_and_corrects_the_cache() {
-    let mut bench = Bench::new(|_| {});
-    bench.warm([12]);
+    let mut bench = Bench::warmed([12]);
     bench.hosts.insert(12, 5000);
     assert_eq!(bench.bypass(by_lid(12)).result.unwrap().destination_gid, gid(5000));
     assert_eq!(bench.ends(by_lid(12)), (12, 5000, Answer::Cache));
@@ -122,8 +122,7 @@ fn the_cache_keeps_its_bound_and_the_paths_in_use() {
 
 #[test]
 fn paths_are_listed_in_pages_and_flushed_by_a_condition() {
-    let mut bench = Bench::new(|_| {});
-    bench.warm(2..=8);
+    let mut bench = Bench::warmed(2..=8);
     bench.resolve(by_lid(2000));
     let version = bench.cache.status().version;
     assert_eq!(bench.cache.flush(bench.now, |cached| cached.path.destination_lid.0 % 3 == 0), 2);

@@ -53,8 +53,8 @@ struct Bench {
     behaviour: SaBehaviour,
     /// Requests that the SA has not got to yet.
     backlog: VecDeque<[u8; MAD_SIZE]>,
-    /// What each request so far asked for, and when.
-    asked: Vec<(Instant, PathRecord)>,
+    /// What each request so far asked for.
+    asked: Vec<PathRecord>,
     resolved: BTreeMap<u32, Resolution>,
     next_caller: u32,
 }
@@ -77,6 +77,12 @@ impl Bench {
             resolved: BTreeMap::new(),
             next_caller: 0,
         }
+    }
+
+    fn warmed(lids: impl IntoIterator<Item = u16>) -> Self {
+        let mut bench = Self::new(|_| {});
+        bench.warm(lids);
+        bench
     }
 
     /// Begins a lookup, and returns its caller's number.
@@ -125,10 +131,6 @@ impl Bench {
         self.asked.clear();
     }
 
-    fn asked_lids(&self) -> Vec<u16> {
-        self.asked.iter().map(|(_, asked)| asked.destination_lid.0).collect()
-    }
-
     /// Passes on completions, and sends what the credits allow.
     fn send(&mut self) {
         loop {
@@ -137,7 +139,7 @@ impl Bench {
             } else if let Some(transmit) = self.engine.poll_transmit(self.now) {
                 self.engine.handle_sent(self.now, transmit.query, Ok(()));
                 let data = Mad::parse(&transmit.mad).unwrap().data;
-                self.asked.push((self.now, PathRecord::from_bytes(&data).unwrap()));
+                self.asked.push(PathRecord::from_bytes(&data).unwrap());
                 self.backlog.push_back(transmit.mad);
             } else if let Some(end) = self.engine.poll_completion() {
                 self.cache.handle_completion(self.now, &mut self.engine, end);
@@ -184,12 +186,8 @@ impl Bench {
     fn wait(&mut self, duration: Duration) {
         let end = self.now + duration;
         self.settle();
-        while let Some(due) = [self.cache.poll_timeout(), self.engine.poll_timeout()]
-            .into_iter()
-            .flatten()
-            .min()
-            .filter(|&due| due <= end)
-        {
+        let timeouts = |bench: &Self| [bench.cache.poll_timeout(), bench.engine.poll_timeout()];
+        while let Some(due) = timeouts(self).into_iter().flatten().filter(|&due| due <= end).min() {
             self.now = self.now.max(due);
             self.engine.handle_timeout(self.now);
             self.cache.handle_timeout(self.now, &self.engine);

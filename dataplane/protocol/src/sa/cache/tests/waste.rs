@@ -22,8 +22,7 @@ fn absent_hosts_and_endless_classes_are_limited_for_their_user_alone() {
     let classes =
         (1..count + USUAL_PATHS as u16).map(|qos_class| PathQuery { qos_class, ..by_lid(12) });
     for queries in [absent, classes.collect()] {
-        let mut bench = Bench::new(|_| {});
-        bench.warm([12]);
+        let mut bench = Bench::warmed([12]);
         assert_eq!(total_delay(&mut bench, queries.into_iter()), SECOND);
         let waits = |user, lid| !bench.cache.miss_delay(bench.now, user, &by_lid(lid)).is_zero();
         assert_eq!(
