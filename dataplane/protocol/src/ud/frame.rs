@@ -30,6 +30,9 @@ const FLAG_SAMPLED: u8 = 1;
 /// How a peer broke the protocol.
 pub(super) type Violation = &'static str;
 
+/// The result of handling a peer's input.
+pub(super) type Checked = Result<(), Violation>;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Envelope {
     pub channel: u32,

@@ -13,7 +13,7 @@ use std::{collections::VecDeque, mem, sync::Arc, time::Instant};
 
 use super::{
     Event, Message, PeerId,
-    frame::{Envelope, Frame, Violation},
+    frame::{Checked, Envelope, Frame},
     inbox::{Outcome, Reservation, WaitingSender},
     packet::{FIRST_NUMBER, serial_diff},
     send_buffer::SendBuffer,
@@ -118,11 +118,7 @@ impl Intake {
         (oldest.unwrap_or(self.next_number), self.first_unseen)
     }
 
-    pub(super) fn handle_trace(
-        &mut self,
-        number: u32,
-        trace: TraceContext,
-    ) -> Result<(), Violation> {
+    pub(super) fn handle_trace(&mut self, number: u32, trace: TraceContext) -> Checked {
         if number != self.next_number {
             return Err("it sent a trace out of turn");
         }
@@ -135,7 +131,7 @@ impl Intake {
         shared: &mut Shared,
         (number, envelope, eager): (u32, Envelope, bool),
         out: &mut SendBuffer,
-    ) -> Result<(), Violation> {
+    ) -> Checked {
         let laps_oldest =
             self.open.front().is_some_and(|oldest| serial_diff(number, oldest.number) <= 0);
         let is_full = self.open.len() + self.unconfirmed.len() >= MAX_OPEN;
@@ -167,7 +163,7 @@ impl Intake {
         Ok(())
     }
 
-    pub(super) fn handle_fragment(&mut self, number: u32, length: u32) -> Result<(), Violation> {
+    pub(super) fn handle_fragment(&mut self, number: u32, length: u32) -> Checked {
         let is_expected = |message: &Incoming| {
             message.stage == (Stage::Admitted { eager: false }) && length <= message.missing()
         };
@@ -186,20 +182,13 @@ impl Intake {
         }
     }
 
-    pub(super) fn handle_complete(
-        &mut self,
-        shared: &mut Shared,
-        number: u32,
-    ) -> Result<(), Violation> {
+    pub(super) fn handle_complete(&mut self, shared: &mut Shared, number: u32) -> Checked {
         let is_whole = |message: &Incoming| {
             message.stage == (Stage::Admitted { eager: false }) && message.missing() == 0
         };
         let index = self.find(number).filter(|&index| is_whole(&self.open[index]));
-        self.set_stage(
-            shared,
-            index.ok_or("it completed a message that is not whole")?,
-            Stage::Whole,
-        );
+        let index = index.ok_or("it completed a message that is not whole")?;
+        self.set_stage(shared, index, Stage::Whole);
         Ok(())
     }
 
@@ -318,12 +307,8 @@ impl Intake {
         {
             self.first_unseen = number.wrapping_add(1);
         }
-        match shared.inbox.deliver(
-            now,
-            message,
-            reservation,
-            WaitingSender { peer: self.peer, number },
-        ) {
+        let sender = WaitingSender { peer: self.peer, number };
+        match shared.inbox.deliver(now, message, reservation, sender) {
             true => out.push_frame(Frame::DataOk { number }),
             false => self.unconfirmed.push_back((number, id.position)),
         }

@@ -46,15 +46,8 @@ impl Pings {
         (rail, probe): (Option<RailId>, bool),
         deadline: Instant,
     ) {
-        self.waiting.push(Ping {
-            id,
-            rail,
-            probe,
-            deadline,
-            attempts: 0,
-            sent: None,
-            next_try: Some(now),
-        });
+        let ping = Ping { id, rail, probe, deadline, attempts: 0, sent: None, next_try: Some(now) };
+        self.waiting.push(ping);
     }
 
     pub(super) fn poll_timeout(&self, has_session: bool) -> Option<Instant> {
@@ -80,10 +73,8 @@ impl Pings {
             let pinned = ping.rail.and_then(|rail| session.routes.over(rail));
             self.last_token = (self.last_token + 1) % PROBE_TOKEN;
             let token = self.last_token;
-            session.push_control(
-                pinned.unwrap_or(session.routes.current()),
-                Control::Ping { token, size: 0 },
-            );
+            let route = pinned.unwrap_or(session.routes.current());
+            session.push_control(route, Control::Ping { token, size: 0 });
             session.note_activity(now);
             // Only unacknowledged bytes make a session look for another route, or for a restart.
             if ping.attempts > 0 && session.sender.unacknowledged() == 0 {

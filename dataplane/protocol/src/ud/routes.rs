@@ -47,13 +47,12 @@ impl Path {
         };
         // The largest goes first, so that its answer also comes first.
         let smallest = (least < self.negotiated).then_some(least);
-        [self.negotiated]
-            .into_iter()
-            .chain(SMALLER_SIZES.into_iter().filter(between))
-            .chain(smallest)
+        let smaller = SMALLER_SIZES.into_iter().filter(between);
+        [self.negotiated].into_iter().chain(smaller).chain(smallest)
     }
 }
 
+#[derive(Default)]
 pub(super) struct Routes {
     remotes: Box<[RemoteRail]>,
     /// One for each local rail that has a partner, the best first.
@@ -88,17 +87,7 @@ impl Routes {
         };
         let paths: Box<[_]> = rails.into_iter().filter_map(path).collect();
         let (needs_stream, next_round) = (paths.is_empty(), Some(now));
-        Self {
-            remotes,
-            paths,
-            current: 0,
-            next_round,
-            interval: MIN_INTERVAL,
-            round: 0,
-            stale_round: 0,
-            counted_round: 0,
-            needs_stream,
-        }
+        Self { remotes, paths, next_round, interval: MIN_INTERVAL, needs_stream, ..Self::default() }
     }
 
     pub(super) fn remotes(&self) -> &[RemoteRail] {

@@ -59,6 +59,10 @@ impl Shared {
         self.rails = rails;
     }
 
+    pub(super) fn rail(&self, id: RailId) -> Option<&Rail> {
+        self.rails.iter().find(|rail| rail.id == id)
+    }
+
     pub(super) fn route(&self, rail: RailId) -> Route {
         self.routes[usize::from(rail.0)].clone()
     }

@@ -40,14 +40,8 @@ impl Interfaces {
             if ip == interface.ip && interface.rail.is_ok() {
                 continue;
             }
-            let bind = |ip, port| {
-                UdpRail::bind_to_interface(
-                    registry,
-                    interface.id,
-                    &interface.name,
-                    (ip, port).into(),
-                )
-            };
+            let device = Some((interface.id, interface.name.as_str()));
+            let bind = |ip, port| UdpRail::open(registry, SocketAddr::new(ip, port), device, None);
             // A wildcard address has the peer port on every interface already.
             let bound = ip.map(|ip| bind(ip, listen.port()).or_else(|_| bind(ip, 0)));
             interface.ip = ip;

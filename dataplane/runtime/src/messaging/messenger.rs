@@ -111,7 +111,7 @@ impl Messenger {
         let id = driver.engine.send(Instant::now(), peer, header, parts, timeout)?;
         let (caller, outcome) = oneshot::channel();
         driver.sends.insert(id, caller);
-        Ok(Sending::new(self.clone(), id, outcome))
+        Ok(Sending { messenger: self.clone(), id, outcome: Some(outcome) })
     }
 
     /// Tests a peer, after first contact if need be.
@@ -196,10 +196,8 @@ impl Messenger {
         driver.config.check_keys(&keys)?;
         let is_trusting = keys.is_empty() && !driver.config.allow_unauthenticated;
         if is_trusting && driver.engine.peers("").any(|peer| !peer.address.ip().is_loopback()) {
-            return Err(Error::invalid(
-                "keys",
-                "must hold a cluster key for peers beyond loopback",
-            ));
+            let problem = "must hold a cluster key for peers beyond loopback";
+            return Err(Error::invalid("keys", problem));
         }
         driver.engine.set_keys(Instant::now(), keys);
         Ok(())
@@ -242,7 +240,7 @@ impl Messenger {
         };
         wait(timeout, |driver| driver.engine.unsent_messages() > 0).await;
         self.change().engine.close_inbox(Instant::now());
-        wait(STORE_TIMEOUT, |driver| driver.engine.has_unwritten()).await;
+        wait(STORE_TIMEOUT, |driver| driver.engine.storage().has_unwritten()).await;
         {
             let mut driver = self.change();
             driver.engine.stop(Instant::now());

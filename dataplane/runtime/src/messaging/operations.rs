@@ -19,21 +19,13 @@ type Outcome = Result<Delivery, SendFailure>;
 #[derive(Debug)]
 #[must_use = "dropping it cancels the message"]
 pub struct Sending {
-    messenger: Messenger,
-    id: SendId,
+    pub(super) messenger: Messenger,
+    pub(super) id: SendId,
     /// `None` once it has ended.
-    outcome: Option<oneshot::Receiver<Outcome>>,
+    pub(super) outcome: Option<oneshot::Receiver<Outcome>>,
 }
 
 impl Sending {
-    pub(super) fn new(
-        messenger: Messenger,
-        id: SendId,
-        outcome: oneshot::Receiver<Outcome>,
-    ) -> Self {
-        Self { messenger, id, outcome: Some(outcome) }
-    }
-
     /// Makes it end as cancelled, or as delivered if it is too late for that.
     pub fn cancel(&self) {
         if self.outcome.is_some() {
@@ -87,9 +79,9 @@ impl Claim {
     /// Consumes the message, and waits until its copy on the disk has gone too, if it has one.
     pub async fn acknowledge(self) -> Message {
         let messenger = self.messenger.clone();
-        let before = messenger.driver().engine.removals();
+        let before = messenger.driver().engine.storage().removals();
         let message = self.consume();
-        if messenger.driver().engine.removals() != before {
+        if messenger.driver().engine.storage().removals() != before {
             messenger.removals_written().await;
         }
         message

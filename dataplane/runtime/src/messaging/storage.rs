@@ -27,7 +27,7 @@ pub(super) struct Writer {
 impl Writer {
     /// Call it after the receivers have run, so that a message which they take costs no wake-up.
     pub(super) fn wake_if_due(&mut self, engine: &Engine) {
-        if let Some(due) = engine.next_write_time(Instant::now)
+        if let Some(due) = engine.storage().next_write_time(Instant::now)
             && self.sleeps_until.is_none_or(|time| due < time)
         {
             self.sleeps_until = Some(due);
@@ -53,7 +53,7 @@ impl Messenger {
                     driver.writer.began = Some(now);
                     return write;
                 }
-                driver.writer.sleeps_until = driver.engine.next_write_time(|| now);
+                driver.writer.sleeps_until = driver.engine.storage().next_write_time(|| now);
                 (driver.writer.wake.clone(), driver.writer.sleeps_until)
             };
             match due {
@@ -75,12 +75,13 @@ impl Messenger {
     /// Waits until the messages that have left the inbox so far have left the disk. False if that
     /// fails, or takes too long.
     pub(super) async fn removals_written(&self) -> bool {
-        let (count, finished, began) = {
-            let driver = self.driver();
-            (driver.engine.removals(), driver.writer.finished.clone(), driver.writer.began)
-        };
+        let count = self.driver().engine.storage().removals();
+        let finished = self.driver().writer.finished.clone();
+        let began = self.driver().writer.began;
         let written = async {
-            let is_over = |engine: &Engine| engine.has_removed(count) || engine.removals_fail();
+            let is_over = |engine: &Engine| {
+                engine.storage().has_removed(count) || engine.storage().removals_fail()
+            };
             while !is_over(&self.driver().engine) {
                 finished.notified().await;
             }
@@ -88,6 +89,6 @@ impl Messenger {
         let deadline = began.unwrap_or_else(Instant::now) + REMOVAL_TIMEOUT;
         // A message that stays on the disk is only repeated, and only after a restart.
         let _ = timeout_at(deadline.into(), written).await;
-        self.driver().engine.has_removed(count)
+        self.driver().engine.storage().has_removed(count)
     }
 }

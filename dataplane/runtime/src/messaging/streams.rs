@@ -57,11 +57,8 @@ pub(super) struct StreamSockets {
 impl StreamSockets {
     pub(super) fn bind(context: Rc<Context>, address: SocketAddr) -> io::Result<Self> {
         let mut listener = listen(address)?;
-        context.registry.register(
-            &mut listener,
-            Token::Messaging(LISTENER_TOKEN).into(),
-            Interest::READABLE,
-        )?;
+        let token = Token::Messaging(LISTENER_TOKEN).into();
+        context.registry.register(&mut listener, token, Interest::READABLE)?;
         let (address, buffer) = (listener.local_addr()?, vec![0; READ_BUFFER].into());
         let (next_accept, sockets, ready) = Default::default();
         Ok(Self { context, listener, address, next_accept, sockets, ready, buffer })
@@ -120,9 +117,7 @@ impl StreamSockets {
             any = true;
             match command {
                 Command::Dial(id, address) => {
-                    if let Err(error) =
-                        self.dial(address).and_then(|stream| self.insert(id, stream))
-                    {
+                    if let Err(error) = self.dial(id, address) {
                         fail(now, engine, id, &error);
                     }
                 }
@@ -160,21 +155,18 @@ impl StreamSockets {
         Some(now)
     }
 
-    fn dial(&self, address: SocketAddr) -> io::Result<TcpStream> {
+    fn dial(&mut self, id: StreamId, address: SocketAddr) -> io::Result<()> {
         let socket = new_socket(address)?;
         match socket.connect(&address.into()) {
             Err(error) if error.raw_os_error() != Some(Errno::EINPROGRESS as i32) => Err(error),
-            _ => Ok(TcpStream::from_std(socket.into())),
+            _ => self.insert(id, TcpStream::from_std(socket.into())),
         }
     }
 
     fn insert(&mut self, id: StreamId, mut stream: TcpStream) -> io::Result<()> {
         let token = Token::Messaging(FIRST_STREAM_TOKEN + id.slot() as u64).into();
-        self.context.registry.register(
-            &mut stream,
-            token,
-            Interest::READABLE | Interest::WRITABLE,
-        )?;
+        let interest = Interest::READABLE | Interest::WRITABLE;
+        self.context.registry.register(&mut stream, token, interest)?;
         if self.sockets.len() <= id.slot() {
             self.sockets.resize_with(id.slot() + 1, || None);
         }

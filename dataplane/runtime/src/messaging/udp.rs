@@ -56,24 +56,15 @@ impl UdpRail {
         Self::open(registry, address, None, mtu)
     }
 
-    /// Its packets leave by that interface, whatever the routing table prefers.
-    pub(super) fn bind_to_interface(
-        registry: &Registry,
-        id: RailId,
-        interface: &str,
-        address: SocketAddr,
-    ) -> io::Result<Self> {
-        Ok(Self { id, ..Self::open(registry, address, Some(interface), None)? })
-    }
-
-    fn open(
+    /// With an `interface`, its packets leave by that, whatever the routing table prefers.
+    pub(super) fn open(
         registry: &Registry,
         address: SocketAddr,
-        interface: Option<&str>,
+        interface: Option<(RailId, &str)>,
         mtu: Option<u16>,
     ) -> io::Result<Self> {
         let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
-        if let Some(name) = interface {
+        if let Some((_, name)) = interface {
             socket.bind_device(Some(name.as_bytes()))?;
         }
         if address.is_ipv6() {
@@ -99,8 +90,8 @@ impl UdpRail {
         let mut socket = UdpSocket::from_std(socket.into());
         let readiness = Readiness::new(registry, &mut socket)?;
         Ok(Self {
-            id: RAIL,
-            interface: interface.map(str::to_owned),
+            id: interface.map_or(RAIL, |(id, _)| id),
+            interface: interface.map(|(_, name)| name.to_owned()),
             address: socket.local_addr()?,
             socket,
             state,

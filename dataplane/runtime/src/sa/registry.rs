@@ -22,6 +22,7 @@ pub(super) struct Registry {
     pub rescan: Arc<Notify>,
 }
 
+#[derive(Default)]
 struct State {
     ports: BTreeMap<PortName, Port>,
     settings: Settings,
@@ -42,13 +43,9 @@ impl Registry {
             .enable_all()
             .thread_name("weft-sa-scan")
             .build()?;
+        let state = State { settings: config.settings, cache: config.cache, ..State::default() };
         let registry = Arc::new(Self {
-            state: Mutex::new(State {
-                ports: BTreeMap::new(),
-                settings: config.settings,
-                exceptions: BTreeMap::new(),
-                cache: config.cache,
-            }),
+            state: Mutex::new(state),
             queue_limit: config.queue_limit,
             runtime: runtime.handle().clone(),
             rescan: Arc::default(),

@@ -223,13 +223,8 @@ impl Engine {
         let name = Arc::<str>::from(name);
         self.names.insert(name.clone(), id);
         self.hashed_names.insert(name.clone(), id);
-        self.peers.insert(Box::new(Peer::new(
-            &mut self.shared,
-            id,
-            name,
-            address,
-            self.history_start,
-        )));
+        let peer = Peer::new(&mut self.shared, id, name, address, self.history_start);
+        self.peers.insert(Box::new(peer));
         Ok(id)
     }
 

@@ -65,11 +65,8 @@ impl Engine {
             }
             (Role::Accepted, Body::Attach { count }) => {
                 let session = self.peers[id.slot as usize].session.as_mut();
-                session
-                    .filter(|session| count > session.attaches.1)
-                    .ok_or(STRAY_PACKET)?
-                    .attaches
-                    .1 = count;
+                let session = session.filter(|session| count > session.attaches.1);
+                session.ok_or(STRAY_PACKET)?.attaches.1 = count;
                 self.attach(now, stream, id, false);
             }
             _ => return Err(STRAY_PACKET),

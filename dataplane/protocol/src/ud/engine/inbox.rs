@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::{Engine, find};
 use crate::ud::{
     ChannelStatus, Message, Purged, StoreFault, Write,
-    inbox::{Outcome, WaitingSender},
+    inbox::{Outcome, Storage, WaitingSender},
 };
 
 impl Engine {
@@ -72,35 +72,14 @@ impl Engine {
         self.shared.inbox.poll_write(now)
     }
 
-    /// When to call `poll_write`. Receivers should have had their turn first.
-    pub fn next_write_time(&self, now: impl FnOnce() -> Instant) -> Option<Instant> {
-        self.shared.inbox.next_write_time(now)
-    }
-
     /// Confirms the messages that are now on the disk. A write that has failed is given again later.
     pub fn finish_write(&mut self, now: Instant, result: Result<(), StoreFault>) {
         let outcomes = self.shared.inbox.finish_write(now, result);
         self.answer(now, outcomes);
     }
 
-    /// How many stored messages have left the inbox so far.
-    pub fn removals(&self) -> u64 {
-        self.shared.inbox.removals()
-    }
-
-    /// Whether the first `count` of those removals have been written to the disk.
-    pub fn has_removed(&self, count: u64) -> bool {
-        self.shared.inbox.has_removed(count)
-    }
-
-    /// Whether the last removal from the disk has failed.
-    pub fn removals_fail(&self) -> bool {
-        self.shared.inbox.removals_fail()
-    }
-
-    /// Whether writes are pending. False if the last write failed.
-    pub fn has_unwritten(&self) -> bool {
-        self.shared.inbox.has_unwritten()
+    pub fn storage(&self) -> &Storage {
+        &self.shared.inbox.storage
     }
 
     /// Admits no more messages, and stores those that it has without waiting for receivers.

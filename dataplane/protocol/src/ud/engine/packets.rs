@@ -39,7 +39,7 @@ impl Engine {
         rail: RailId,
         datagram: &[u8],
     ) {
-        if self.shared.rails.iter().any(|own| own.id == rail)
+        if self.shared.rail(rail).is_some()
             && let Some(packet) = self.open(rail, datagram)
         {
             let is_timed = matches!(packet.body, Body::Probe { .. } | Body::ProbeReply { .. });
@@ -74,10 +74,7 @@ impl Engine {
         buffer: &mut [u8],
         most: usize,
     ) -> Option<Transmit> {
-        self.shared
-            .rails
-            .iter()
-            .find(|own| own.id == rail && usize::from(own.mtu) <= buffer.len())?;
+        self.shared.rail(rail).filter(|own| usize::from(own.mtu) <= buffer.len())?;
         let goodbye = self.goodbyes.iter().position(|(own, ..)| *own == rail);
         if let Some((_, destination, packet)) =
             goodbye.and_then(|index| self.goodbyes.remove(index))
@@ -135,10 +132,8 @@ impl Engine {
         let found = peer.and_then(|peer| Some((peer.id, peer.session.as_mut()?)));
         let found = found.filter(|(_, session)| session.fence == header.fence);
         let (peer, session) = or_count(found, &mut counters.packets_stale)?;
-        let proven = or_count(
-            session.keys.open(header.key_id, packet),
-            &mut counters.packets_unauthenticated,
-        )?;
+        let proven = session.keys.open(header.key_id, packet);
+        let proven = or_count(proven, &mut counters.packets_unauthenticated)?;
         let body = or_count(Body::decode(proven), &mut counters.packets_malformed)?;
         if self.shared.keys.ids().next() == Some(header.key_id) {
             session.keys.send_with(header.key_id);
@@ -162,13 +157,8 @@ impl Engine {
         match packet.body {
             Body::Data { ack, serial, offset, bytes } => {
                 session.handle_ack(now, ack, Default::default());
-                let taken = session.handle_data(
-                    now,
-                    (shared, &mut peer.outbox),
-                    route,
-                    (serial, offset),
-                    bytes,
-                );
+                let (outbox, position) = (&mut peer.outbox, (serial, offset));
+                let taken = session.handle_data(now, (shared, outbox), route, position, bytes);
                 if let Err(violation) = taken {
                     self.give_up(now, id, Failure::Violation(violation));
                 }
@@ -181,8 +171,7 @@ impl Engine {
                     session
                         .push_control(route, Control::ProbeReply { token, pinged: arrived, heard });
                 }
-                let own = shared.rails.iter().find(|own| own.id == rail);
-                if let Some((prober, rail)) = self.prober.as_mut().zip(own) {
+                if let Some((prober, rail)) = self.prober.as_mut().zip(shared.rail(rail)) {
                     prober.handle_probe(now, rail);
                 }
             }

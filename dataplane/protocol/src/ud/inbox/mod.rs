@@ -18,8 +18,10 @@ use std::{
 
 use foldhash::HashMap;
 
-pub(super) use self::room::{Reservation, Room};
-use self::storage::Storage;
+pub(super) use self::{
+    room::{Reservation, Room},
+    storage::Storage,
+};
 use super::{Config, Message, MessageId, PeerId, Purged, StoreFault};
 
 /// An empty inbox frees its table if the table has a larger capacity.
@@ -71,6 +73,7 @@ struct Entry {
     is_cancelled: bool,
 }
 
+#[derive(Default)]
 pub(super) struct Inbox {
     pub room: Room,
     /// Totals of the messages that were purged, cancelled or evicted.
@@ -82,29 +85,20 @@ pub(super) struct Inbox {
     by_tag: BTreeSet<(u32, u64, u64)>,
     /// The positions of expedited messages, by the time of their next check.
     expedited: VecDeque<(Instant, u64)>,
-    next_id: MessageId,
+    epoch: u64,
+    next_position: u64,
     stores_messages: bool,
-    storage: Storage,
+    pub storage: Storage,
 }
 
 impl Inbox {
     pub(super) fn new(config: &Config) -> Self {
-        let (discarded, entries, by_channel, by_tag, expedited, storage) = Default::default();
-        Self {
-            room: Room::new(config.inbox),
-            discarded,
-            entries,
-            by_channel,
-            by_tag,
-            expedited,
-            next_id: MessageId { epoch: config.epoch, position: 0 },
-            stores_messages: config.stores_messages,
-            storage,
-        }
+        let Config { inbox, epoch, stores_messages, .. } = *config;
+        Self { room: Room::new(inbox), epoch, stores_messages, ..Self::default() }
     }
 
     pub(super) fn next_id(&self) -> MessageId {
-        self.next_id
+        MessageId { epoch: self.epoch, position: self.next_position }
     }
 
     /// Adds a message, whose id must be `next_id`. Returns whether it can be confirmed at once.
@@ -206,7 +200,7 @@ impl Inbox {
         durability: Durability,
     ) {
         let position = message.id.position;
-        self.next_id.position = self.next_id.position.max(position.saturating_add(1));
+        self.next_position = self.next_position.max(position.saturating_add(1));
         self.list(&message);
         let (is_claimed, was_claimed, is_overdue, is_cancelled) = Default::default();
         let entry = Entry {

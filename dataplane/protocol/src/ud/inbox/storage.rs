@@ -28,8 +28,9 @@ enum UnderWay {
     Remove(Vec<u64>, u64),
 }
 
+/// What has yet to reach the disk.
 #[derive(Default)]
-pub(super) struct Storage {
+pub struct Storage {
     /// The positions of the messages to be stored, by time.
     due: BTreeSet<(Instant, u64)>,
     removals: Vec<u64>,
@@ -47,6 +48,38 @@ pub(super) struct Storage {
 }
 
 impl Storage {
+    /// When to call `poll_write`. Receivers should have had their turn first.
+    pub fn next_write_time(&self, now: impl FnOnce() -> Instant) -> Option<Instant> {
+        let Self { due, removals, removals_due, under_way: None, .. } = self else {
+            return None;
+        };
+        let removal = (!removals.is_empty()).then(|| removals_due.unwrap_or_else(now));
+        due.first().map(|&(time, _)| time).into_iter().chain(removal).min()
+    }
+
+    /// How many stored messages have left the inbox so far.
+    pub fn removals(&self) -> u64 {
+        self.removals_noted
+    }
+
+    /// Whether the first `count` removals are on the disk.
+    pub fn has_removed(&self, count: u64) -> bool {
+        let Self { removals, removals_written, under_way, .. } = self;
+        let has_none = removals.is_empty() && !matches!(under_way, Some(UnderWay::Remove(..)));
+        *removals_written >= count || has_none
+    }
+
+    /// Whether the last removal from the disk has failed.
+    pub fn removals_fail(&self) -> bool {
+        self.removals_due.is_some()
+    }
+
+    /// Whether writes are pending. False if the last write failed.
+    pub fn has_unwritten(&self) -> bool {
+        let Self { due, removals, under_way, has_failed, .. } = self;
+        !has_failed && (!due.is_empty() || !removals.is_empty() || under_way.is_some())
+    }
+
     pub(super) fn schedule_arrival(&mut self, now: Instant, position: u64) -> Instant {
         let has_receiver = self.last_consumed.is_some_and(|time| now < time + NEXT_RECEIVE);
         let due = if has_receiver { now + NEXT_RECEIVE } else { now };
@@ -71,15 +104,6 @@ impl Storage {
 }
 
 impl Inbox {
-    /// When `poll_write` may next give something.
-    pub(in crate::ud) fn next_write_time(&self, now: impl FnOnce() -> Instant) -> Option<Instant> {
-        let Storage { due, removals, removals_due, under_way: None, .. } = &self.storage else {
-            return None;
-        };
-        let removal = (!removals.is_empty()).then(|| removals_due.unwrap_or_else(now));
-        due.first().map(|&(time, _)| time).into_iter().chain(removal).min()
-    }
-
     pub(in crate::ud) fn poll_write(&mut self, now: Instant) -> Option<Write> {
         if self.storage.under_way.is_some() {
             return None;
@@ -117,28 +141,6 @@ impl Inbox {
             None => {}
         }
         outcomes
-    }
-
-    /// Counts the removals so far, for `has_removed`.
-    pub(in crate::ud) fn removals(&self) -> u64 {
-        self.storage.removals_noted
-    }
-
-    /// Whether the first `count` removals are on the disk.
-    pub(in crate::ud) fn has_removed(&self, count: u64) -> bool {
-        let Storage { removals, removals_written, under_way, .. } = &self.storage;
-        let has_none = removals.is_empty() && !matches!(under_way, Some(UnderWay::Remove(..)));
-        *removals_written >= count || has_none
-    }
-
-    pub(in crate::ud) fn removals_fail(&self) -> bool {
-        self.storage.removals_due.is_some()
-    }
-
-    /// Whether writes are pending. False if the last write failed.
-    pub(in crate::ud) fn has_unwritten(&self) -> bool {
-        let Storage { due, removals, under_way, has_failed, .. } = &self.storage;
-        !has_failed && (!due.is_empty() || !removals.is_empty() || under_way.is_some())
     }
 
     /// Admits nothing more, and stores what it has without waiting for receivers.

@@ -13,7 +13,7 @@ pub(super) use self::message::Outgoing;
 use self::{channels::Channels, message::Stage};
 use super::{
     CallError, Delivery, Failure, SendFailure, SendId, Stall, StoreFault,
-    frame::{Frame, REQUEST_LEN, Violation},
+    frame::{Checked, Frame, REQUEST_LEN},
     intake::MAX_OPEN,
     packet::{FIRST_NUMBER, serial_diff},
     rail::RailId,
@@ -140,25 +140,21 @@ impl Outbox {
         }
     }
 
-    pub(super) fn handle_no_room(&mut self, number: u32) -> Result<(), Violation> {
+    pub(super) fn handle_no_room(&mut self, number: u32) -> Checked {
         let index = self.find(number, |stage| stage == Stage::Written);
         self.open[index.ok_or("it had no room for a message that was not sent")?].stage =
             Stage::Announced;
         Ok(())
     }
 
-    pub(super) fn handle_not_stored(
-        &mut self,
-        number: u32,
-        fault: StoreFault,
-    ) -> Result<(), Violation> {
+    pub(super) fn handle_not_stored(&mut self, number: u32, fault: StoreFault) -> Checked {
         let index = self.find(number, |stage| stage == Stage::Written);
         self.open[index.ok_or("it could not store a message that was not sent")?].store_fault =
             Some(fault);
         Ok(())
     }
 
-    pub(super) fn handle_reply(&mut self, number: u32) -> Result<(), Violation> {
+    pub(super) fn handle_reply(&mut self, number: u32) -> Checked {
         let index = self.find(number, |stage| stage == Stage::Announced);
         let message = &mut self.open[index.ok_or("it admitted a message that was not waiting")?];
         if !message.cancelled {
@@ -172,21 +168,14 @@ impl Outbox {
         shared: &mut Shared,
         number: u32,
         rail: RailId,
-    ) -> Result<(), Violation> {
+    ) -> Checked {
         let message = self.take(shared, number, |stage| stage == Stage::Written);
-        self.retire_delivered(
-            shared,
-            message.ok_or("it confirmed a message that was not sent")?,
-            rail,
-        );
+        let message = message.ok_or("it confirmed a message that was not sent")?;
+        self.retire_delivered(shared, message, rail);
         Ok(())
     }
 
-    pub(super) fn handle_dropped(
-        &mut self,
-        shared: &mut Shared,
-        number: u32,
-    ) -> Result<(), Violation> {
+    pub(super) fn handle_dropped(&mut self, shared: &mut Shared, number: u32) -> Checked {
         let message = self.take(shared, number, |stage| !matches!(stage, Stage::Admitted { .. }));
         let message = message.ok_or("it dropped a message out of turn")?;
         let cause = if message.cancelled { Failure::Cancelled } else { Failure::TooLargeForPeer };
@@ -200,7 +189,7 @@ impl Outbox {
         number: u32,
         may_arrive: bool,
         out: &mut SendBuffer,
-    ) -> Result<(), Violation> {
+    ) -> Checked {
         let index = self.find(number, |stage| stage == Stage::Written);
         let index = index.ok_or("it evicted a message that was not sent")?;
         let message = &mut self.open[index];
@@ -342,12 +331,10 @@ impl Outbox {
 
     /// Numbers wrap, so none is given out that is too far ahead of the oldest open one.
     fn can_announce(&self) -> bool {
+        let is_near = |oldest: &Outgoing| serial_diff(self.next_number, oldest.number) > 0;
         !self.channels.ready.is_empty()
             && self.open.len() < MAX_OPEN
-            && self
-                .open
-                .front()
-                .is_none_or(|oldest| serial_diff(self.next_number, oldest.number) > 0)
+            && self.open.front().is_none_or(is_near)
     }
 
     fn wake_by(&mut self, time: Instant) {

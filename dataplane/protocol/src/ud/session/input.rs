@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::Session;
 use crate::ud::{
     PeerChange,
-    frame::{Frame, Item, Violation},
+    frame::{Checked, Frame, Item},
     outbox::Outbox,
     packet::{Ack, Gaps},
     rail::{RailId, RailPair},
@@ -28,10 +28,7 @@ impl Session {
         (self.timers.last_heard, self.is_mutual) = (now, true);
         // The authentication tag does not cover the rail on which a packet arrived.
         let can_reach = |address| {
-            shared
-                .rails
-                .iter()
-                .any(|own| own.id == local && own.address.affinity(&address).is_some())
+            shared.rail(local).is_some_and(|own| own.address.affinity(&address).is_some())
         };
         match local {
             RailId::STREAM => RailPair::STREAM,
@@ -54,7 +51,7 @@ impl Session {
         route: RailPair,
         position: (u32, u64),
         bytes: &[u8],
-    ) -> Result<(), Violation> {
+    ) -> Checked {
         self.reply_route = route;
         self.note_activity(now);
         let fresh = self.receiver.handle_data(now, position, bytes, &mut shared.early_budget);
@@ -90,7 +87,7 @@ impl Session {
         shared: &mut Shared,
         outbox: &mut Outbox,
         mut bytes: &[u8],
-    ) -> Result<(), Violation> {
+    ) -> Checked {
         while let Some(item) = self.parser.next(&mut bytes)? {
             match item {
                 Item::Frame(frame) => self.handle_frame(shared, outbox, frame)?,
@@ -103,12 +100,7 @@ impl Session {
         Ok(())
     }
 
-    fn handle_frame(
-        &mut self,
-        shared: &mut Shared,
-        outbox: &mut Outbox,
-        frame: Frame,
-    ) -> Result<(), Violation> {
+    fn handle_frame(&mut self, shared: &mut Shared, outbox: &mut Outbox, frame: Frame) -> Checked {
         let (intake, out) = (&mut self.intake, &mut self.sender.send_buffer);
         match frame {
             Frame::Request { number, envelope, eager } => {

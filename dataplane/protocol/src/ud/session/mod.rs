@@ -84,6 +84,8 @@ impl Session {
     ) -> Self {
         let routes = Routes::new(now, &shared.rails, port, remote.rails);
         let (route, round_trip) = (routes.current(), round_trip.min(MAX_FIRST_ROUND_TRIP));
+        let sender =
+            Sender::new(now, round_trip, capacity(&routes, &keys), route == RailPair::STREAM);
         Self {
             began: now,
             remote_epoch: remote.epoch,
@@ -91,12 +93,7 @@ impl Session {
             remote_slot: remote.slot,
             fence: Header::fence_of(nonce, &remote.nonce),
             is_mutual: remote.partner == Some(*nonce),
-            sender: Sender::new(
-                now,
-                round_trip,
-                capacity(&routes, &keys),
-                route == RailPair::STREAM,
-            ),
+            sender,
             keys,
             receiver: Receiver::new(now),
             parser: Parser::default(),

@@ -1,6 +1,6 @@
 //! Channels that nobody reads hold up no other.
 
-use super::*;
+use super::{storage::storing, *};
 
 /// Host 1 has the smallest inbox.
 fn cramped(hosts: usize) -> Network {
@@ -136,9 +136,9 @@ fn an_abandoned_message_is_confirmed_once_it_fits_and_is_dropped_if_its_sender_g
         network.run(2 * SECOND);
         if stores_messages {
             assert_eq!(network.result(0, kept), None);
-            let write = network.call(1, Engine::poll_write);
+            let write = network.next_write();
             assert!(matches!(write, Some(Write::Store(messages)) if messages[0].channel == 2));
-            network.call(1, |engine, now| engine.finish_write(now, Ok(())));
+            network.finish_write(Ok(()));
         }
         network.outcome(0, kept).unwrap();
         assert_eq!(network.engine(1).status().inbox_messages, 1);
@@ -162,14 +162,12 @@ fn stuck_channels_beyond_the_window_fail_soon_and_do_not_starve_a_waiting_receiv
 
 #[test]
 fn channels_that_wait_for_a_full_disk_do_not_starve_a_waiting_receiver() {
-    let mut network = stopped(2, 0);
-    network.hosts[1].config.stores_messages = true;
-    let mut network = network.started();
+    let mut network = storing();
     network.add(0, 1);
     let ids: Vec<_> = (1..=1024).map(|on| network.send_on(0, on, 10).unwrap()).collect();
     network.run(SECOND);
-    while network.call(1, Engine::poll_write).is_some() {
-        network.call(1, |engine, now| engine.finish_write(now, Err(StoreFault::DiskFull)));
+    while network.next_write().is_some() {
+        network.finish_write(Err(StoreFault::DiskFull));
     }
     network.assert_reaches_receiver(5000, 10);
     assert_eq!(network.result(0, ids[0]), Some(failed(Failure::TooManyWaiting, true)));

@@ -38,10 +38,8 @@ fn a_peer_that_exhausts_its_retries_is_lost_and_all_its_sends_fail() {
         let cause = Failure::Unreachable("Connection refused".into());
         assert_eq!(network.outcome(0, small), failed(cause.clone(), had_session));
         assert_eq!(network.outcome(0, large), failed(cause, false));
-        assert_eq!(
-            ((network.now - began).as_secs(), network.peer(0, 1).state),
-            (15, PeerState::Lost)
-        );
+        assert_eq!((network.now - began).as_secs(), 15);
+        assert_eq!(network.peer(0, 1).state, PeerState::Lost);
         network.start(1);
         network.deliver(0, 1, 10);
         network.assert_comes_to_rest();
@@ -59,9 +57,8 @@ fn a_restarted_peers_epoch_replaces_the_old_and_only_messages_in_doubt_fail() {
     network.run(100 * MILLI);
     let after_the_restart = network.send(0, 1, 3, 10);
     assert_eq!(network.outcome(0, in_doubt), failed(Failure::Restarted, true));
-    assert!(
-        network.outcome(0, never_admitted).is_ok() && network.outcome(0, after_the_restart).is_ok()
-    );
+    network.outcome(0, never_admitted).unwrap();
+    network.outcome(0, after_the_restart).unwrap();
     assert_eq!((network.take_tags(1), network.session(0, 1).epoch), (vec![2, 3], 2));
     assert!(network.counters(1).packets_stale > 0);
 }
@@ -92,10 +89,8 @@ fn a_goodbye_says_which_messages_arrived() {
     let unheard = network.send(0, 1, 2, 10);
     network.call(1, Engine::stop);
     assert!(network.outcome(0, unconfirmed).is_ok());
-    assert_eq!(
-        (network.take_tags(1), network.peer(0, 1).last_error.unwrap().1),
-        (vec![1], Failure::Left)
-    );
+    assert_eq!(network.take_tags(1), [1]);
+    assert_eq!(network.peer(0, 1).last_error.unwrap().1, Failure::Left);
     network.filter = Box::new(|_| true);
     network.start(1);
     assert!(network.outcome(0, unheard).is_ok());
@@ -170,10 +165,8 @@ fn a_full_table_makes_way_only_by_dropping_an_idle_learned_peer() {
     assert_eq!(network.outcome(2, id), failed(Failure::Refused(Refusal::TooManyPeers), false));
     network.run(MINUTE);
     network.deliver(2, 0, 10);
-    assert_eq!(
-        network.engine(0).peers("").map(|peer| peer.name.to_string()).collect::<Vec<_>>(),
-        [name(2)]
-    );
+    let names: Vec<_> = network.engine(0).peers("").map(|peer| peer.name.to_string()).collect();
+    assert_eq!(names, [name(2)]);
 }
 
 #[test]

@@ -108,10 +108,8 @@ fn frames_out_of_turn_end_that_session_alone() {
         let honest = network.send(2, 1, 1, 1 << 20);
         network.inject(frames);
         network.outcome(2, honest).unwrap();
-        assert!(
-            matches!(network.peer(1, 0).last_error, Some((_, Failure::Violation(_)))),
-            "{frames:?}"
-        );
+        let error = network.peer(1, 0).last_error;
+        assert!(matches!(error, Some((_, Failure::Violation(_)))), "{frames:?}");
         assert_eq!(network.take_tags(1), [1]);
         network.assert_comes_to_rest();
     }
@@ -175,11 +173,9 @@ fn without_a_key_mangled_packets_cause_no_panic_and_harm_no_other_peer() {
                 places[rng.usize(..3)..]
                     .iter()
                     .for_each(|&place| bytes[place] = [0, 3, 255, rng.u8(..8)][rng.usize(..4)]);
-                bytes.truncate(if rng.u8(..4) == 0 {
-                    rng.usize(..bytes.len())
-                } else {
-                    usize::MAX
-                });
+                if rng.u8(..4) == 0 {
+                    bytes.truncate(rng.usize(..bytes.len()));
+                }
                 network.replay(&bytes);
             }
         }

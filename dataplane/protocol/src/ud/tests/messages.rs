@@ -9,16 +9,25 @@ fn cramped(hosts: usize) -> Network {
     network.started()
 }
 
-#[test]
-fn a_message_has_its_envelope_and_a_gather_list_is_one_message() {
+/// Sends from host 0 to host 1.
+fn send_parts(network: &mut Network, header: MessageHeader, parts: Vec<Bytes>) -> SendId {
+    network.call(0, |engine, now| engine.send(now, &name(1), header, parts, MINUTE)).unwrap()
+}
+
+/// Two hosts that have a session.
+fn met() -> Network {
     let mut network = running(2, 0);
     network.deliver(0, 1, 0);
+    network
+}
+
+#[test]
+fn a_message_has_its_envelope_and_a_gather_list_is_one_message() {
+    let mut network = met();
     let whole = data(5, 100_000);
     let parts =
         [0, 0, 1, 300, 40_000, 100_000].windows(2).map(|cut| whole.slice(cut[0]..cut[1])).collect();
-    let id = network
-        .call(0, |engine, now| engine.send(now, &name(1), MessageHeader::new(9, 5), parts, MINUTE))
-        .unwrap();
+    let id = send_parts(&mut network, MessageHeader::new(9, 5), parts);
     assert_eq!(network.outcome(0, id), Ok(Delivery { route: Route::Udp }));
     assert_eq!(network.take(1), None, "it is on another channel");
     let message = network.call(1, |engine, _| engine.claim(9, Some(5))).unwrap();
@@ -42,9 +51,7 @@ fn a_trace_goes_with_its_own_message_only() {
     network.add(0, 1);
     let messages = [(Some(TRACE), 10), (None, 10), (Some(TRACE), 100_000), (None, 0)];
     let ids = messages.map(|(trace, length)| {
-        let (header, parts) =
-            (MessageHeader { trace, ..MessageHeader::new(0, 0) }, vec![data(0, length)]);
-        network.call(0, |engine, now| engine.send(now, &name(1), header, parts, MINUTE)).unwrap()
+        send_parts(&mut network, MessageHeader { channel: 0, tag: 0, trace }, vec![data(0, length)])
     });
     for (id, expected) in ids.into_iter().zip(messages) {
         network.outcome(0, id).unwrap();
@@ -55,8 +62,7 @@ fn a_trace_goes_with_its_own_message_only() {
 
 #[test]
 fn a_message_that_fits_a_packet_takes_one_round_trip_and_a_longer_one_two() {
-    let mut network = running(2, 0);
-    network.deliver(0, 1, 0);
+    let mut network = met();
     network.link.delay = 10 * MILLI;
     // Lets the timers learn the longer round trip.
     (0..30).for_each(|_| _ = network.deliver(0, 1, 0));
@@ -72,8 +78,7 @@ fn a_message_that_fits_a_packet_takes_one_round_trip_and_a_longer_one_two() {
 
 #[test]
 fn only_the_lost_packets_are_sent_again() {
-    let mut network = running(2, 0);
-    network.deliver(0, 1, 0);
+    let mut network = met();
     let mut count = 0;
     network.filter = Box::new(move |datagram| {
         count += usize::from(datagram.from == 0);
@@ -149,11 +154,8 @@ fn a_sender_slows_to_a_bottleneck_that_the_receivers_window_does_not_know_of() {
     let (began, packets) = (network.now, 10_000);
     network.deliver(0, 1, 1400 * packets as usize);
     assert!(network.overflows < u64::from(packets) / 20, "{}", network.overflows);
-    assert!(
-        network.now - began < network.link.service * packets * 5 / 4,
-        "{:?}",
-        network.now - began
-    );
+    let took = network.now - began;
+    assert!(took < network.link.service * packets * 5 / 4, "{took:?}");
 }
 
 #[test]
@@ -260,8 +262,7 @@ fn a_stuck_peer_leaves_room_in_the_outbox_for_others() {
 
 #[test]
 fn a_ping_is_sent_again_and_a_probe_is_not() {
-    let mut network = running(2, 0);
-    network.deliver(0, 1, 0);
+    let mut network = met();
     network.run(SECOND);
     for probe in [false, true] {
         let mut first = true;
@@ -286,13 +287,10 @@ fn many_senders_share_a_receiver_without_overrunning_it() {
 
 #[test]
 fn a_long_gather_list_is_whole_when_it_is_sent_again_from_its_start() {
-    let mut network = running(2, 0);
-    network.deliver(0, 1, 0);
+    let mut network = met();
     let whole = data(5, 1 << 20);
     let parts = whole.chunks(100).flat_map(|part| [whole.slice_ref(part), Bytes::new()]).collect();
-    let id = network
-        .call(0, |engine, now| engine.send(now, &name(1), MessageHeader::new(0, 5), parts, MINUTE))
-        .unwrap();
+    let id = send_parts(&mut network, MessageHeader::new(0, 5), parts);
     network.run(MILLI / 2);
     assert!(network.engine(1).status().inbox_bytes > 0 && network.result(0, id).is_none());
     network.call(1, Engine::stop);

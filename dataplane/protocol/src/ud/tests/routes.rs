@@ -7,10 +7,8 @@ fn sizes_around_each_boundary_arrive(network: &mut Network) {
     let overheads = [0, packet::DATA_HEADER_LEN, packet::DATA_HEADER_LEN + frame::REQUEST_LEN];
     for boundary in [1024, 2048, 4096, 32 << 10] {
         for length in overheads.iter().flat_map(|less| boundary - less - 1..=boundary - less + 1) {
-            assert_eq!(
-                [network.deliver(0, 1, length), network.deliver(1, 0, length)],
-                [FIRST; 2].map(verbs)
-            );
+            assert_eq!(network.deliver(0, 1, length), verbs(FIRST));
+            assert_eq!(network.deliver(1, 0, length), verbs(FIRST));
         }
     }
 }
@@ -42,11 +40,8 @@ fn a_link_that_drops_large_packets_is_named_and_used_for_smaller_ones() {
         network.run(8 * SECOND);
         let path = network.session(0, 1).paths.remove(0);
         assert_eq!((path.black_hole, path.mtu, path.negotiated_mtu), (true, mtu, 4096));
-        let named = network
-            .changes(0)
-            .into_iter()
-            .filter(|change| *change == PeerChange::BlackHole(path.clone()));
-        assert_eq!(named.count(), 1);
+        let named = PeerChange::BlackHole(path);
+        assert_eq!(network.changes(0).into_iter().filter(|change| *change == named).count(), 1);
 
         network.filter = Box::new(|_| true);
         network.deliver(0, 1, 0);
@@ -64,10 +59,7 @@ fn a_transfer_moves_down_the_rails_to_the_stream_and_back() {
     let routes = [verbs(FIRST), verbs(SECOND_RAIL), Route::Udp, Route::Stream];
     let mut blocked = Vec::new();
     for (step, rail) in [FIRST, SECOND_RAIL, UDP].into_iter().enumerate() {
-        assert_eq!(
-            network.outcome(0, ids[10 * step + 5]),
-            Ok(Delivery { route: routes[step].clone() })
-        );
+        assert_eq!(network.outcome(0, ids[10 * step + 5]).unwrap().route, routes[step]);
         blocked.push(rail);
         let blocked = blocked.clone();
         network.filter = Box::new(move |datagram| !blocked.contains(&datagram.rail));
@@ -75,12 +67,8 @@ fn a_transfer_moves_down_the_rails_to_the_stream_and_back() {
     assert_eq!(network.outcome(0, ids[39]), Ok(Delivery { route: Route::Stream }));
     assert_eq!(network.take_tags(1), (0..40).collect::<Vec<_>>());
     assert!(network.session(0, 1).is_fallback);
-    assert!(
-        network.hosts[0]
-            .events
-            .iter()
-            .any(|event| matches!(event, Event::Silent { rail: FIRST, .. }))
-    );
+    let is_silence = |event: &Event| matches!(event, Event::Silent { rail: FIRST, .. });
+    assert!(network.hosts[0].events.iter().any(is_silence));
 
     network.filter = Box::new(|_| true);
     network.run(3 * SECOND);
@@ -128,11 +116,9 @@ fn a_peer_or_a_ping_can_be_given_a_port() {
     let mut network = stopped(2, 3);
     // The ports are paired by address, whatever their numbers and order.
     network.hosts[1].rails.reverse();
-    network.hosts[1]
-        .rails
-        .iter_mut()
-        .filter(|rail| rail.id != UDP)
-        .for_each(|rail| rail.id.0 = 4 - rail.id.0);
+    for rail in network.hosts[1].rails.iter_mut().filter(|rail| rail.id != UDP) {
+        rail.id.0 = 4 - rail.id.0;
+    }
     let mut network = network.started();
     let port = Some("sim2:1".parse().unwrap());
     network.call(0, |engine, now| engine.add_peer(now, &name(1), address(1), port)).unwrap();

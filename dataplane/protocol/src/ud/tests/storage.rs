@@ -2,14 +2,14 @@
 
 use super::*;
 
-fn storing() -> Network {
+pub(super) fn storing() -> Network {
     let mut network = stopped(2, 0);
     network.hosts[1].config.stores_messages = true;
     network.started()
 }
 
 impl Network {
-    fn next_write(&mut self) -> Option<Write> {
+    pub(super) fn next_write(&mut self) -> Option<Write> {
         self.call(1, |engine, now| engine.poll_write(now))
     }
 
@@ -19,7 +19,7 @@ impl Network {
         messages.iter().map(|message| message.tag).collect()
     }
 
-    fn finish_write(&mut self, result: Result<(), StoreFault>) {
+    pub(super) fn finish_write(&mut self, result: Result<(), StoreFault>) {
         self.call(1, |engine, now| engine.finish_write(now, result));
     }
 
@@ -46,10 +46,11 @@ fn messages_are_stored_in_groups_and_confirmed_only_then() {
     later.into_iter().for_each(|id| _ = network.outcome(0, id).unwrap());
 
     assert_eq!(network.take_tags(1), [1, 2, 3]);
-    assert!(!network.engine(1).has_removed(3));
+    assert!(!network.engine(1).storage().has_removed(3));
     assert_eq!(network.next_write(), Some(Write::Remove(vec![0, 1, 2])));
     network.finish_write(Ok(()));
-    assert!(network.engine(1).has_removed(3) && !network.engine(1).has_unwritten());
+    let storage = network.engine(1).storage();
+    assert!(storage.has_removed(3) && !storage.has_unwritten());
     network.assert_comes_to_rest();
 }
 

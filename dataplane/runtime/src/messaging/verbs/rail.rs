@@ -149,13 +149,8 @@ impl Rail {
         let mut buffer = self.queue_pair.send_buffer()?;
         if let Some((destination, Held { bytes, qp, qkey })) = self.neighbours.poll_released() {
             buffer[..bytes.len()].copy_from_slice(&bytes);
-            self.batch.push(Datagram {
-                buffer,
-                len: bytes.len(),
-                destination,
-                qp_number: qp.0,
-                qkey,
-            });
+            let len = bytes.len();
+            self.batch.push(Datagram { buffer, len, destination, qp_number: qp.0, qkey });
             return Some(());
         }
         let transmit = engine.poll_transmit(now, self.id, &mut buffer, 1)?;

@@ -73,11 +73,8 @@ fn follow(
             for descriptor in scanner.devices().map(AsRawFd::as_raw_fd) {
                 // Most are registered already. One that fails to register is still read at each
                 // interval.
-                let _ = poll.registry().register(
-                    &mut SourceFd(&descriptor),
-                    DEVICE,
-                    Interest::READABLE,
-                );
+                let mut source = SourceFd(&descriptor);
+                let _ = poll.registry().register(&mut source, DEVICE, Interest::READABLE);
             }
         }
         let _ = poll.poll(&mut events, Some(LIST_INTERVAL));

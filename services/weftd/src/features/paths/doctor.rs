@@ -21,18 +21,14 @@ pub(crate) fn check_overrides(overrides: &[(Scope, Override)]) -> Report {
     for (scope, Override { value, expire_time }) in overrides {
         let subject = scope.as_ref().map(ToString::to_string).unwrap_or_default();
         let what = format!("the SA's {} is overridden to {value}", value.field().name());
-        match *expire_time {
-            None => report.find(
-                OverrideFinding::PermanentOverride,
-                subject,
-                format!("{what}, with no end"),
-            ),
+        let (finding, until) = match *expire_time {
+            None => (OverrideFinding::PermanentOverride, "with no end".to_owned()),
             Some(end) if end > SystemTime::now() => {
-                let message = format!("{what}, until {}", format_rfc3339_seconds(end));
-                report.find(OverrideFinding::TimedOverride, subject, message);
+                (OverrideFinding::TimedOverride, format!("until {}", format_rfc3339_seconds(end)))
             }
-            Some(_) => {}
-        }
+            Some(_) => continue,
+        };
+        report.find(finding, subject, format!("{what}, {until}"));
     }
     report
 }

@@ -38,7 +38,7 @@ pub(super) async fn watch(engines: Sa, context: Context) {
             if context.stopping.is_cancelled() {
                 return;
             }
-            for Change { kind, what } in seen.entry(name.clone()).or_default().update(now) {
+            for (kind, what) in seen.entry(name.clone()).or_default().update(now) {
                 context.events.record(kind, name.to_string(), format!("{name} {what}"));
             }
         }
@@ -48,16 +48,11 @@ pub(super) async fn watch(engines: Sa, context: Context) {
     }
 }
 
-struct Change {
-    kind: PathEvent,
-    /// Words to follow the port's name.
-    what: String,
-}
-
 impl Seen {
-    fn update(&mut self, now: Self) -> Vec<Change> {
+    /// Returns each change, with words to follow the port's name.
+    fn update(&mut self, now: Self) -> Vec<(PathEvent, String)> {
         let mut changes = Vec::new();
-        let mut tell = |kind, what| changes.push(Change { kind, what });
+        let mut tell = |kind, what| changes.push((kind, what));
         if now.problem != self.problem {
             match &now.problem {
                 Some(problem) => tell(PathEvent::PortUnusable, format!("is unusable: {problem}")),
@@ -100,7 +95,7 @@ mod tests {
         ] {
             let (problem, lid, sm_lid) = (problem.map(str::to_owned), Lid(lid), Lid(sm_lid));
             let events = seen.update(Seen { problem, lid, sm_lid, sm_changes });
-            let told: Vec<_> = events.into_iter().map(|change| change.what).collect();
+            let told: Vec<_> = events.into_iter().map(|(_, what)| what).collect();
             assert_eq!(told.join("; "), expected);
         }
     }
