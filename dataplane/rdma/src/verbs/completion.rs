@@ -2,7 +2,7 @@ use std::{
     cell::{Cell, RefCell},
     ffi::{CStr, c_int},
     fmt,
-    mem::MaybeUninit,
+    mem::{self, MaybeUninit},
     os::fd::{AsRawFd, RawFd},
     ptr::{self, NonNull},
     rc::{Rc, Weak},
@@ -10,7 +10,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use rdma_sys as sys;
+use rdma_sys::{self as sys, ibv_wc_status as status};
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
 use super::{AddressHandle, Buffer, Device, Pinned, SharedReceiveQueue, pinned::ReadBuffer};
@@ -37,33 +37,27 @@ pub struct Status(u32);
 impl Status {
     /// The queue pair was already in its error state, so this says nothing about the cause.
     pub fn is_flush(self) -> bool {
-        self.0 == sys::ibv_wc_status::IBV_WC_WR_FLUSH_ERR
+        self.0 == status::IBV_WC_WR_FLUSH_ERR
     }
 
     /// The peer's device stopped acknowledging.
     pub fn is_peer_silent(self) -> bool {
-        matches!(
-            self.0,
-            sys::ibv_wc_status::IBV_WC_RETRY_EXC_ERR | sys::ibv_wc_status::IBV_WC_RNR_RETRY_EXC_ERR
-        )
+        matches!(self.0, status::IBV_WC_RETRY_EXC_ERR | status::IBV_WC_RNR_RETRY_EXC_ERR)
     }
 
     /// The peer's device could not carry out a valid request, and has stopped its queue pair.
     pub fn is_peer_failure(self) -> bool {
-        self.0 == sys::ibv_wc_status::IBV_WC_REM_OP_ERR
+        self.0 == status::IBV_WC_REM_OP_ERR
     }
 
     /// The peer's device refused the key, the range or the right. The queue pair is broken.
     pub fn is_refusal(self) -> bool {
-        self.0 == sys::ibv_wc_status::IBV_WC_REM_ACCESS_ERR
+        self.0 == status::IBV_WC_REM_ACCESS_ERR
     }
 
     /// A message did not fit the receiver's buffer.
     pub fn is_too_long(self) -> bool {
-        matches!(
-            self.0,
-            sys::ibv_wc_status::IBV_WC_LOC_LEN_ERR | sys::ibv_wc_status::IBV_WC_REM_INV_REQ_ERR
-        )
+        matches!(self.0, status::IBV_WC_LOC_LEN_ERR | status::IBV_WC_REM_INV_REQ_ERR)
     }
 }
 
@@ -145,8 +139,8 @@ pub struct Completion {
 impl Completion {
     fn new(entry: &sys::ibv_wc, work: Work) -> Self {
         let mut result = match (entry.status, work.kind) {
-            (sys::ibv_wc_status::IBV_WC_SUCCESS, WorkKind::Receive) => Ok(entry.byte_len as usize),
-            (sys::ibv_wc_status::IBV_WC_SUCCESS, WorkKind::Send) => Ok(0),
+            (status::IBV_WC_SUCCESS, WorkKind::Receive) => Ok(entry.byte_len as usize),
+            (status::IBV_WC_SUCCESS, WorkKind::Send) => Ok(0),
             (status, _) => Err(Status(status)),
         };
         let (mut buffer, mut fetched) = (None, Bytes::new());
@@ -160,7 +154,7 @@ impl Completion {
             // SAFETY: a `ReadBuffer` is only ever posted whole, for a read, and that has succeeded.
             Held::ReadBuffer(target) if result.is_ok() => match unsafe { target.into_bytes() } {
                 Some(bytes) => fetched = bytes,
-                None => result = Err(Status(sys::ibv_wc_status::IBV_WC_GENERAL_ERR)),
+                None => result = Err(Status(status::IBV_WC_GENERAL_ERR)),
             },
             _ => {}
         }
@@ -344,15 +338,16 @@ impl CompletionQueue {
         self.take(KeyData::from_ffi(id).into());
     }
 
-    /// Releases the work of a queue that has been destroyed, and so will complete nothing more.
-    pub(super) fn reclaim(&self, queue: &Rc<Outstanding>) {
-        if queue.get() > 0 {
+    /// Releases the work of these queues, which will complete nothing more, if they were destroyed.
+    pub(super) fn reclaim(self: &Rc<Self>, was_destroyed: bool, queues: &[&Rc<Outstanding>]) {
+        if !was_destroyed {
+            // The device may still use the buffers, so they must never be freed.
+            return mem::forget(self.clone());
+        }
+        for queue in queues.iter().filter(|queue| queue.get() > 0) {
             let posted = self.posted.borrow();
-            let keys: Vec<_> = posted
-                .iter()
-                .filter(|(_, work)| Rc::ptr_eq(&work.queue, queue))
-                .map(|(key, _)| key)
-                .collect();
+            let own = posted.iter().filter(|(_, work)| Rc::ptr_eq(&work.queue, queue));
+            let keys: Vec<_> = own.map(|(key, _)| key).collect();
             drop(posted);
             keys.into_iter().for_each(|key| drop(self.take(key)));
         }

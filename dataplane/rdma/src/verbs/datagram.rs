@@ -251,12 +251,7 @@ impl DatagramQueuePair {
 impl Drop for DatagramQueuePair {
     fn drop(&mut self) {
         // SAFETY: it is destroyed once, and its events are acknowledged as soon as they are read.
-        if is_destroyed(unsafe { sys::ibv_destroy_qp(self.raw.as_ptr()) }) {
-            self.completions.reclaim(&self.sends);
-            self.completions.reclaim(&self.receives);
-        } else {
-            // The device may still use the buffers, so they must never be freed.
-            mem::forget(self.completions.clone());
-        }
+        let was_destroyed = is_destroyed(unsafe { sys::ibv_destroy_qp(self.raw.as_ptr()) });
+        self.completions.reclaim(was_destroyed, &[&self.sends, &self.receives]);
     }
 }

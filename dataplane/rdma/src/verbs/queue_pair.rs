@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use rdma_sys as sys;
+use rdma_sys::{self as sys, ibv_qp_state as state};
 
 use super::{
     BufferPool, CompletionQueue, ProtectionDomain, RemoteRights, SharedReceiveQueue, WorkKind,
@@ -177,18 +177,14 @@ impl QueuePair {
 
     fn bring_up(&self, id: &CmId, adjust: impl Fn(&mut sys::ibv_qp_attr)) -> Result<()> {
         let (most_served, most_issued) = self.read_limits();
-        for state in [
-            sys::ibv_qp_state::IBV_QPS_INIT,
-            sys::ibv_qp_state::IBV_QPS_RTR,
-            sys::ibv_qp_state::IBV_QPS_RTS,
-        ] {
+        for state in [state::IBV_QPS_INIT, state::IBV_QPS_RTR, state::IBV_QPS_RTS] {
             let (mut attributes, mask) = id.queue_pair_attributes(state)?;
             attributes.min_rnr_timer = RNR_TIMER_CODE;
             attributes.max_dest_rd_atomic = attributes.max_dest_rd_atomic.min(most_served);
             attributes.max_rd_atomic = attributes.max_rd_atomic.min(most_issued);
             adjust(&mut attributes);
             self.modify(&mut attributes, mask)?;
-            if state == sys::ibv_qp_state::IBV_QPS_INIT {
+            if state == state::IBV_QPS_INIT {
                 self.refill()?;
             }
         }
@@ -199,7 +195,7 @@ impl QueuePair {
     pub fn flush(&self) -> Result<()> {
         // SAFETY: the attributes are plain integers.
         let mut attributes: sys::ibv_qp_attr = unsafe { mem::zeroed() };
-        attributes.qp_state = sys::ibv_qp_state::IBV_QPS_ERR;
+        attributes.qp_state = state::IBV_QPS_ERR;
         self.modify(&mut attributes, sys::ibv_qp_attr_mask::IBV_QP_STATE.0 as c_int)
     }
 
@@ -270,13 +266,8 @@ impl Drop for QueuePair {
     fn drop(&mut self) {
         // SAFETY: it is destroyed once, and its events are acknowledged as soon as they are read.
         let destroy = || is_destroyed(unsafe { sys::ibv_destroy_qp(self.raw.as_ptr()) });
-        if self.was_destroyed.unwrap_or_else(destroy) {
-            self.completions.reclaim(&self.sends);
-            self.completions.reclaim(&self.receives);
-        } else {
-            // The device may still use the buffers, so they must never be freed.
-            mem::forget(self.completions.clone());
-        }
+        let was_destroyed = self.was_destroyed.unwrap_or_else(destroy);
+        self.completions.reclaim(was_destroyed, &[&self.sends, &self.receives]);
     }
 }
 

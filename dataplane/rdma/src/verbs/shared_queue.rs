@@ -73,11 +73,7 @@ impl SharedReceiveQueue {
 impl Drop for SharedReceiveQueue {
     fn drop(&mut self) {
         // SAFETY: every queue pair that uses it holds it, so none is left.
-        if is_destroyed(unsafe { sys::ibv_destroy_srq(self.raw()) }) {
-            self.completions.reclaim(&self.outstanding);
-        } else {
-            // The device may still write to the buffers, so they must never be freed.
-            std::mem::forget(self.completions.clone());
-        }
+        let was_destroyed = is_destroyed(unsafe { sys::ibv_destroy_srq(self.raw()) });
+        self.completions.reclaim(was_destroyed, &[&self.outstanding]);
     }
 }
