@@ -284,20 +284,14 @@ impl Inbox {
     }
 
     pub(super) fn replenish(&mut self, echo: bool) {
-        let (missing, demand) = match &self.arriving {
-            None => (0, Demand::Nobody),
-            Some(arriving)
-                if self
-                    .receives
-                    .iter()
-                    .any(|(_, filter)| arriving.label.is(Wanted::Tags(*filter))) =>
-            {
-                (arriving.missing(), Demand::Receive)
-            }
-            Some(arriving) if echo && self.held.is_empty() => (arriving.missing(), Demand::Echo),
-            Some(arriving) => (arriving.missing(), Demand::Nobody),
+        let is_awaited =
+            |label: Label| self.receives.iter().any(|(_, filter)| label.is(Wanted::Tags(*filter)));
+        let demand = match &self.arriving {
+            Some(arriving) if is_awaited(arriving.label) => Demand::Receive,
+            Some(_) if echo && self.held.is_empty() => Demand::Echo,
+            _ => Demand::Nobody,
         };
-        self.window.replenish(missing, demand);
+        self.window.replenish(self.arriving.as_ref().map_or(0, Arriving::missing), demand);
     }
 
     /// Called when nothing more will arrive. Drops a partial message, and returns the waiting

@@ -45,6 +45,10 @@ impl PendingQueue {
         Ok(())
     }
 
+    pub(super) fn into_operations(self) -> impl Iterator<Item = Posted> {
+        self.operations.into_iter()
+    }
+
     pub(super) fn messages(&self) -> usize {
         self.messages
     }
@@ -78,14 +82,5 @@ impl PendingQueue {
         self.bytes -= operation.size();
         self.messages -= usize::from(operation.is_message());
         if index == 0 { self.operations.pop_front() } else { self.operations.remove(index) }
-    }
-}
-
-impl IntoIterator for PendingQueue {
-    type Item = Posted;
-    type IntoIter = std::collections::vec_deque::IntoIter<Posted>;
-
-    fn into_iter(self) -> Self::IntoIter {
-        self.operations.into_iter()
     }
 }

@@ -65,7 +65,7 @@ impl TransportLanes {
     pub(super) fn close(&mut self, lane: LaneKind, unfinished: &mut Vec<Posted>) {
         match lane {
             LaneKind::Messages => {
-                unfinished.extend(std::mem::take(&mut self.outbox.queue));
+                unfinished.extend(std::mem::take(&mut self.outbox.queue).into_operations());
                 unfinished.extend(self.pings.take_checks());
             }
             LaneKind::Memory => {
@@ -103,7 +103,7 @@ impl TransportLanes {
 
     #[inline]
     fn poll_reply(&mut self) -> Option<Frame> {
-        self.memory.as_mut()?.poll_reply()
+        self.memory.as_mut()?.server.poll_frame()
     }
 
     #[inline]

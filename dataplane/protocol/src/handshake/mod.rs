@@ -211,22 +211,16 @@ impl Reply {
         let wire: &WireReply = open(bytes, REPLY_MAGIC)?;
         let reason =
             wire.reason.get(..usize::from(wire.reason_len)).ok_or(HandshakeError::Malformed)?;
+        let cause = RejectCause::from_code(wire.verdict);
+        let has = |flag: u8| wire.flags & flag != 0;
+        let challenge = Challenge::read_from_prefix(&wire.reason).ok().filter(|_| has(FLAG_KEYED));
+        let micros = wire.reason.last_chunk().filter(|_| has(FLAG_TIMED));
         Ok(Self {
             id: Id { run: wire.run.get(), sequence: wire.sequence.get() },
-            rejection: (wire.verdict != VERDICT_ACCEPT).then(|| {
-                Rejection::new(
-                    RejectCause::from_code(wire.verdict),
-                    String::from_utf8_lossy(reason),
-                )
-            }),
-            challenge: Challenge::read_from_prefix(&wire.reason)
-                .ok()
-                .filter(|_| wire.flags & FLAG_KEYED != 0)
-                .map(|(challenge, _)| challenge),
-            decision_time: wire
-                .reason
-                .last_chunk()
-                .filter(|_| wire.flags & FLAG_TIMED != 0)
+            rejection: (wire.verdict != VERDICT_ACCEPT)
+                .then(|| Rejection::new(cause, String::from_utf8_lossy(reason))),
+            challenge: challenge.map(|(challenge, _)| challenge),
+            decision_time: micros
                 .map(|&micros| Duration::from_micros(u32::from_be_bytes(micros).into())),
         })
     }

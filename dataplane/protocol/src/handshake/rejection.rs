@@ -1,28 +1,38 @@
 use std::fmt;
 
 /// Why a listener refused a request. The numbers are its wire codes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, thiserror::Error)]
 #[non_exhaustive]
 pub enum RejectCause {
     /// The listener's owner decided against it.
+    #[error("rejected by the listener's operator")]
     Operator = 1,
     /// The listener's policy is to reject.
+    #[error("rejected by the listener's policy")]
     Policy = 2,
     /// The client is outside the allow-list.
+    #[error("rejected because the client's address is not on the listener's allow-list")]
     NotAllowed = 3,
     /// The backlog was full.
+    #[error("rejected because the listener's backlog is full")]
     BacklogFull = 4,
     /// Nobody decided in time.
+    #[error("rejected because nobody decided in time")]
     Expired = 5,
     /// The listener was closed.
+    #[error("rejected because the listener was closed")]
     ListenerClosed = 6,
     /// The client speaks another protocol or version.
+    #[error("rejected because the listener speaks another protocol")]
     Incompatible = 7,
     /// The listener's node could not set up another connection.
+    #[error("rejected because the listener's node lacks the resources")]
     NoResources = 8,
     /// The listener's node has a cluster key, and the client has none.
+    #[error("rejected because the listener requires a cluster key")]
     KeyRequired = 9,
     /// A newer peer gave a cause that this version does not know.
+    #[error("rejected by the listener")]
     Unknown = 255,
 }
 
@@ -43,25 +53,6 @@ impl RejectCause {
         .into_iter()
         .find(|cause| *cause as u8 == code)
         .unwrap_or(Unknown)
-    }
-}
-
-impl fmt::Display for RejectCause {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Operator => "rejected by the listener's operator",
-            Self::Policy => "rejected by the listener's policy",
-            Self::NotAllowed => {
-                "rejected because the client's address is not on the listener's allow-list"
-            }
-            Self::BacklogFull => "rejected because the listener's backlog is full",
-            Self::Expired => "rejected because nobody decided in time",
-            Self::ListenerClosed => "rejected because the listener was closed",
-            Self::Incompatible => "rejected because the listener speaks another protocol",
-            Self::NoResources => "rejected because the listener's node lacks the resources",
-            Self::KeyRequired => "rejected because the listener requires a cluster key",
-            Self::Unknown => "rejected by the listener",
-        })
     }
 }
 

@@ -106,30 +106,23 @@ mod tests {
 
     #[test]
     fn one_past_each_limit_names_its_field() {
-        let field = |change: fn(&mut Rules)| {
+        type Change = fn(&mut Rules);
+        let cases: [(Option<&str>, Change); _] = [
+            (None, |rules| rules.reject_reason = "é".repeat(64)),
+            (Some("reject_reason"), |rules| rules.reject_reason = "é".repeat(64) + "x"),
+            (Some("backlog"), |rules| rules.backlog = 0),
+            (Some("backlog"), |rules| rules.backlog = MAX_BACKLOG + 1),
+            (Some("decision_timeout"), |rules| rules.decision_timeout = DECISION_LIMIT),
+            (Some("decision_timeout"), |rules| rules.decision_timeout = Duration::ZERO),
+            (Some("allowed_networks"), |rules| {
+                rules.allowed_networks = vec![IpNet::default(); MAX_ALLOWED_NETWORKS + 1]
+            }),
+        ];
+        for (field, change) in cases {
             let mut rules = Rules::default();
             change(&mut rules);
-            rules.validate().err().map(|error| error.field)
-        };
-        assert_eq!(field(|rules| rules.reject_reason = "é".repeat(64)), None);
-        assert_eq!(
-            field(|rules| rules.reject_reason = "é".repeat(64) + "x"),
-            Some("reject_reason")
-        );
-        assert_eq!(field(|rules| rules.backlog = 0), Some("backlog"));
-        assert_eq!(field(|rules| rules.backlog = MAX_BACKLOG + 1), Some("backlog"));
-        assert_eq!(
-            field(|rules| rules.decision_timeout = DECISION_LIMIT),
-            Some("decision_timeout")
-        );
-        assert_eq!(
-            field(|rules| rules.decision_timeout = Duration::ZERO),
-            Some("decision_timeout")
-        );
-        assert_eq!(
-            field(|rules| rules.allowed_networks = vec![IpNet::default(); MAX_ALLOWED_NETWORKS + 1]),
-            Some("allowed_networks")
-        );
+            assert_eq!(rules.validate().err().map(|error| error.field), field);
+        }
     }
 
     #[test]

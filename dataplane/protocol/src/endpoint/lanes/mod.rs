@@ -53,6 +53,16 @@ enum Lane {
     Proxy { role: Role, inner: Option<Pointer> },
 }
 
+impl Lane {
+    /// A proxy's pointer to its inner lane. `None` for a transport's lane.
+    fn inner_mut(&mut self) -> Option<&mut Option<Pointer>> {
+        match self {
+            Self::Proxy { inner, .. } => Some(inner),
+            Self::Transport(_) => None,
+        }
+    }
+}
+
 enum Role {
     /// Queues every operation until the connection has a transport.
     WireUp(PendingQueue),
@@ -131,9 +141,11 @@ impl Lanes {
         };
         let mut held = Vec::new();
         for (proxy, inner) in proxies.into_iter().zip([messages, memory]) {
-            self.set_inner(proxy, inner);
+            if let Some(pointer) = self.slab[proxy.0].inner_mut() {
+                *pointer = Some(inner);
+            }
             if let Some(Role::WireUp(queue)) = self.replace(proxy) {
-                held.extend(queue.into_iter().map(|posted| (inner, posted)));
+                held.extend(queue.into_operations().map(|posted| (inner, posted)));
             }
         }
         held.sort_unstable_by_key(|(_, posted)| posted.id);
@@ -209,7 +221,7 @@ impl Lanes {
                     Lane::Proxy { role, inner } => {
                         next = inner;
                         if let Role::WireUp(queue) = role {
-                            held.extend(queue);
+                            held.extend(queue.into_operations());
                         }
                     }
                 }
@@ -240,27 +252,10 @@ impl Lanes {
         Pointer { lane: LaneId(self.slab.insert(lane)), owns: true }
     }
 
-    fn set_inner(&mut self, proxy: LaneId, lane: Pointer) {
-        if let Lane::Proxy { inner, .. } = &mut self.slab[proxy.0] {
-            *inner = Some(lane);
-        }
-    }
-
-    /// Takes a proxy's inner lane out of it, along with the proxy's ownership of that lane.
-    fn extract(&mut self, proxy: LaneId) -> Option<Pointer> {
-        match &mut self.slab[proxy.0] {
-            Lane::Proxy { inner, .. } => inner.take(),
-            Lane::Transport(_) => None,
-        }
-    }
-
     /// Removes a proxy, and redirects every pointer to it to its inner lane.
     fn replace(&mut self, proxy: LaneId) -> Option<Role> {
-        let inner = self.extract(proxy)?;
-        let in_proxies = self.slab.iter_mut().filter_map(|(_, lane)| match lane {
-            Lane::Proxy { inner, .. } => inner.as_mut(),
-            Lane::Transport(_) => None,
-        });
+        let inner = self.slab[proxy.0].inner_mut()?.take()?;
+        let in_proxies = self.slab.iter_mut().filter_map(|(_, lane)| lane.inner_mut()?.as_mut());
         for pointer in self.heads.iter_mut().flatten().chain(in_proxies) {
             if pointer.lane == proxy {
                 *pointer = Pointer { lane: inner.lane, owns: pointer.owns && inner.owns };

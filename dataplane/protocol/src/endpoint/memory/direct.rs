@@ -9,7 +9,8 @@ use std::collections::{HashMap, VecDeque};
 use bytes::Bytes;
 
 use super::{
-    Denial, DeviceCall, LaneAddress, MAX_BYTES_IN_FLIGHT, MAX_WORK, RemoteKey, Work, WorkFailure,
+    Denial, DeviceCall, DeviceEvent, LaneAddress, MAX_BYTES_IN_FLIGHT, MAX_WORK, RemoteKey, Work,
+    WorkFailure,
     job::{Job, UserJob},
     wire::{Access, AccessKind, Answer},
 };
@@ -128,17 +129,18 @@ impl DirectLane {
         Ok(())
     }
 
-    pub(super) fn handle_opened(
-        &mut self,
-        opened: Result<LaneAddress, String>,
-        effects: &mut Effects,
-    ) {
-        match opened {
-            Ok(address) => {
+    pub(super) fn handle_device(&mut self, event: DeviceEvent, effects: &mut Effects) {
+        match event {
+            DeviceEvent::LaneOpened(Ok(address)) => {
                 self.wiring = Wiring::Offered;
                 effects.send(Header::OpenLane(address));
             }
-            Err(why) => self.fail_wiring(why, effects),
+            DeviceEvent::LaneConnected(Ok(())) => self.wiring = Wiring::Ready,
+            DeviceEvent::LaneOpened(Err(why)) | DeviceEvent::LaneConnected(Err(why)) => {
+                self.fail_wiring(why, effects)
+            }
+            DeviceEvent::Finished(result) => self.handle_finished(result, effects),
+            _ => {}
         }
     }
 
@@ -160,18 +162,7 @@ impl DirectLane {
         Ok(())
     }
 
-    pub(super) fn handle_connected(&mut self, result: Result<(), String>, effects: &mut Effects) {
-        match result {
-            Ok(()) => self.wiring = Wiring::Ready,
-            Err(why) => self.fail_wiring(why, effects),
-        }
-    }
-
-    pub(super) fn handle_finished(
-        &mut self,
-        result: Result<Bytes, WorkFailure>,
-        effects: &mut Effects,
-    ) {
+    fn handle_finished(&mut self, result: Result<Bytes, WorkFailure>, effects: &mut Effects) {
         let Some(mut job) = self.in_flight.pop_front() else { return };
         let result = match (result, &mut job) {
             (Ok(bytes), Job::User(job)) => job.handle_fetched(bytes),
@@ -204,14 +195,7 @@ impl DirectLane {
         let allows = |answer: Answer| answer.description().check(access).map(|()| answer);
         // Only the device can detect a stale cached key, so an access of no bytes always asks the
         // peer.
-        let known = || {
-            self.known
-                .get(region)
-                .copied()
-                .filter(|_| access.len > 0)
-                .map(allows)
-                .filter(Result::is_ok)
-        };
+        let known = || allows(*self.known.get(region).filter(|_| access.len > 0)?).ok().map(Ok);
         match job.answer.clone().map(|answer| answer.and_then(allows)).or_else(known) {
             Some(Ok(answer)) => match job.work(answer.key) {
                 Some((key, work)) => Step::Post(key, work),

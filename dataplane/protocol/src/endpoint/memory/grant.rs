@@ -1,6 +1,6 @@
 //! Grants: which peers may do what to a region.
 
-use std::{cell::RefCell, collections::BTreeMap, fmt, rc::Rc};
+use std::{cell::RefCell, collections::BTreeMap, rc::Rc};
 
 use super::{
     Region,
@@ -64,37 +64,32 @@ impl RemoteRegionInfo {
 }
 
 /// Why a peer refused an access to its memory.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Denial {
     /// No region of that name is granted to this connection. It may have been released.
+    #[error("no region of that name is granted to this connection")]
     NoSuchRegion,
     /// The grant lacks the right.
+    #[error("the region's grant lacks that right")]
     NoRight,
     /// The access passes the region's end. An atomic needs all of its enclosing 64-bit word.
+    #[error("it passes the end of the region, which has {region_len} bytes")]
     OutOfBounds {
         /// The region's length.
         region_len: u64,
     },
     /// An atomic's offset is not a multiple of its width.
+    #[error("an atomic's offset must be a multiple of its width")]
     Misaligned,
     /// Another device, or the CPU, serves the region's atomics.
+    #[error(
+        "the region serves atomics through one device or the CPU, and this connection reaches it through another"
+    )]
     AtomicsElsewhere,
     /// Any other cause, as the peer or its device describes it.
+    #[error("{0}")]
     Other(String),
-}
-
-impl fmt::Display for Denial {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NoSuchRegion => f.write_str("no region of that name is granted to this connection"),
-            Self::NoRight => f.write_str("the region's grant lacks that right"),
-            Self::OutOfBounds { region_len } => write!(f, "it passes the end of the region, which has {region_len} bytes"),
-            Self::Misaligned => f.write_str("an atomic's offset must be a multiple of its width"),
-            Self::AtomicsElsewhere => f.write_str("the region serves atomics through one device or the CPU, and this connection reaches it through another"),
-            Self::Other(why) => f.write_str(why),
-        }
-    }
 }
 
 /// A region, with what one domain's peers may do to it.

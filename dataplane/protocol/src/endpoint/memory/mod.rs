@@ -48,7 +48,7 @@ pub(super) struct MemoryLane {
     /// The operations that have not begun.
     pub(super) queue: PendingQueue,
     initiator: Initiator,
-    server: Server,
+    pub(super) server: Server,
 }
 
 impl MemoryLane {
@@ -90,16 +90,7 @@ impl MemoryLane {
             Initiator::Framed(lane) => unfinished.extend(lane.into_operations()),
             Initiator::Direct(lane) => unfinished.extend(lane.into_operations()),
         }
-        unfinished.extend(self.queue);
-    }
-
-    /// Ignores the peer's later requests, so that they cannot delay a close for ever.
-    pub(super) fn stop_serving(&mut self) {
-        self.server.stop_serving();
-    }
-
-    pub(super) fn poll_reply(&mut self) -> Option<Frame> {
-        self.server.poll_frame()
+        unfinished.extend(self.queue.into_operations());
     }
 
     pub(super) fn poll_request(
@@ -173,12 +164,9 @@ impl MemoryLane {
     pub(super) fn handle_device(&mut self, event: DeviceEvent, effects: &mut Effects) {
         let Initiator::Direct(lane) = &mut self.initiator else { return };
         match event {
-            DeviceEvent::LaneOpened(result) => lane.handle_opened(result, effects),
-            DeviceEvent::LaneConnected(result) => lane.handle_connected(result, effects),
-            DeviceEvent::Finished(result) => lane.handle_finished(result, effects),
             DeviceEvent::LaneAccepted(address) => effects.send(Header::LaneOpened(address)),
             DeviceEvent::Registered(result) => self.server.handle_registered(result),
-            DeviceEvent::Exposed(_) => {}
+            event => lane.handle_device(event, effects),
         }
     }
 

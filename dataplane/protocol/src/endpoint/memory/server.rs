@@ -78,7 +78,8 @@ impl Server {
         Self { domain, one_sided, put: None, replies: VecDeque::new(), is_closing: false }
     }
 
-    pub(super) fn stop_serving(&mut self) {
+    /// Ignores the peer's later requests, so that they cannot delay a close for ever.
+    pub(in crate::endpoint) fn stop_serving(&mut self) {
         (self.is_closing, self.put) = (true, None);
     }
 
@@ -147,7 +148,7 @@ impl Server {
         self.replies.push_back(Reply::Ready(Answer::encode(&answer)));
     }
 
-    pub(super) fn poll_frame(&mut self) -> Option<Frame> {
+    pub(in crate::endpoint) fn poll_frame(&mut self) -> Option<Frame> {
         if let Reply::Get(get) = self.replies.front_mut()?
             && get.access.len > 0
         {

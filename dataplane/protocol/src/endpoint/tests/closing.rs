@@ -6,17 +6,11 @@ fn closing_flushes_and_the_peer_can_still_read() {
     let mut pair = Pair::weft();
     pair.send(1, pattern(2000 * KIB));
     pair.client.endpoint.close(pair.now);
-    assert_eq!(
-        pair.client.endpoint.send(2, Bytes::new()),
-        Err(TransferError::Ended(Closed.into()))
-    );
+    assert_eq!(pair.client.endpoint.send(2, Bytes::new()), Err(ended(Closed)));
     pair.run();
     assert_eq!(pair.causes(), (Some(Closed), Some(PeerClosed)));
     assert_eq!(pair.server.take(TagFilter::ANY).unwrap().payload, pattern(2000 * KIB));
-    assert_eq!(
-        pair.server.endpoint.receive(TagFilter::ANY),
-        Err(TransferError::Ended(PeerClosed.into()))
-    );
+    assert_eq!(pair.server.endpoint.receive(TagFilter::ANY), Err(ended(PeerClosed)));
 }
 
 #[test]
@@ -122,10 +116,7 @@ fn a_close_is_not_called_clean_if_the_peer_cut_it_short() {
     pair.run();
     assert_eq!(pair.causes(), (Some(PeerClosed), Some(Closed)));
     assert_eq!(pair.client.endpoint.counters().messages_unsent, 1);
-    assert_eq!(
-        pair.client.completion(stuck),
-        Some(Completion::Failed(TransferError::Ended(PeerClosed.into())))
-    );
+    assert_eq!(pair.client.completion(stuck), failed(ended(PeerClosed)));
 }
 
 #[test]
@@ -155,8 +146,7 @@ fn the_room_that_a_burst_took_is_given_back() {
     const BURST: usize = 10_000;
     let mut pair = Pair::weft();
     for _ in 0..BURST {
-        pair.send(1, Bytes::new());
-        pair.run();
+        pair.send_and_run(1, Bytes::new());
     }
     assert!(pair.server.endpoint.transfer.capacity() >= BURST);
     assert_eq!(iter::from_fn(|| pair.server.take(TagFilter::ANY)).count(), BURST);

@@ -11,8 +11,7 @@ const CANCELLED: Option<Completion> = Some(Completion::Failed(TransferError::Can
 #[test]
 fn a_long_message_is_read_from_its_sender_and_exposed_only_meanwhile() {
     let mut pair = Pair::on(Transport::Verbs);
-    pair.send(1, pattern(MAX_EAGER));
-    pair.run();
+    pair.send_and_run(1, pattern(MAX_EAGER));
     assert_eq!(pair.server.device.lanes_opened, 0);
 
     let payload = pattern(MAX_EAGER + 1);
@@ -39,8 +38,7 @@ fn a_message_that_cannot_be_read_comes_in_frames() {
     for fault in faults {
         let mut pair = Pair::on(Transport::Verbs);
         fault(&mut pair);
-        pair.send(1, pattern(3 * MAX_EAGER));
-        pair.run();
+        pair.send_and_run(1, pattern(3 * MAX_EAGER));
         assert_eq!(pair.server.take(TagFilter::ANY).unwrap().payload, pattern(3 * MAX_EAGER));
         assert!(pair.client.device.exposed.is_none());
     }
@@ -51,7 +49,6 @@ fn a_sender_that_waits_for_a_slow_reader_has_not_stalled() {
     for transport in Transport::ALL {
         let budget = ReceiveBudget::new(1 << 20, 1 << 20);
         let mut pair = Pair::configured(transport, large_budget().into(), budget.into());
-        pair.establish();
         let ids = [1, 2].map(|tag| pair.send(tag, pattern(800 * KIB)));
         pair.run();
         pair.advance(2 * STALL_TIMEOUT);
@@ -68,14 +65,12 @@ fn a_sender_that_waits_for_a_slow_reader_has_not_stalled() {
 fn a_rendezvous_may_wait_for_the_device_but_not_for_its_sender() {
     let mut slow = Pair::on(Transport::Verbs);
     slow.server.device.is_paused = true;
-    slow.send(1, pattern(600 * KIB));
-    slow.run();
+    slow.send_and_run(1, pattern(600 * KIB));
     slow.advance(2 * STALL_TIMEOUT);
     assert_eq!(slow.causes(), (None, None));
 
     let budget = large_budget();
     let mut pair = Pair::configured(Transport::Verbs, large_budget().into(), budget.clone().into());
-    pair.establish();
     pair.send(1, pattern(600 * KIB));
     while pair.server.device.lanes_opened == 0 {
         assert!(pair.step());
@@ -106,14 +101,12 @@ fn a_message_that_waits_for_room_can_be_cancelled_and_leaves_no_trace() {
     {
         let budget = ReceiveBudget::new(room, room);
         let mut pair = Pair::configured(transport, large_budget().into(), budget.clone().into());
-        pair.establish();
         for _ in 0..3 {
             let id = pair.send(1, pattern(600 * KIB));
             pair.step();
             assert!(pair.client.endpoint.withdraw(id));
             assert_eq!(pair.client.completion(id), CANCELLED);
-            pair.send(2, pattern(100 * KIB));
-            pair.run();
+            pair.send_and_run(2, pattern(100 * KIB));
             assert_eq!(pair.server.take(TagFilter::ANY).unwrap().tag, 2);
             pair.run();
         }

@@ -3,12 +3,9 @@ use crate::endpoint::memory::Rights;
 
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
-fn with_keepalive(transport: Transport) -> Pair {
-    let mut pair = Pair::configured(
-        transport,
-        Config { keepalive: Some(KEEPALIVE), ..large_budget().into() },
-        large_budget().into(),
-    );
+fn with_keepalive(protocol: Protocol, transport: Transport) -> Pair {
+    let client = Config { keepalive: Some(KEEPALIVE), ..large_budget().into() };
+    let mut pair = Pair::new(protocol, transport, false, [client, large_budget().into()]);
     pair.establish();
     pair.run();
     pair
@@ -28,7 +25,7 @@ fn time_until_end(pair: &mut Pair) -> Duration {
 #[test]
 fn a_silent_peer_is_lost_in_the_stated_time_and_every_buffer_comes_back() {
     for transport in Transport::ALL {
-        let mut pair = with_keepalive(transport);
+        let mut pair = with_keepalive(Protocol::Weft, transport);
         pair.grant(KIB, Rights::ALL);
         for _ in 0..100 {
             pair.advance(KEEPALIVE / 3);
@@ -45,10 +42,7 @@ fn a_silent_peer_is_lost_in_the_stated_time_and_every_buffer_comes_back() {
         let end = pair.client.endpoint.end().unwrap().clone();
         assert!(end.cause() == EndCause::PeerLost && end.to_string().contains("keepalive"));
         for id in ids {
-            assert_eq!(
-                pair.client.completion(id),
-                Some(Completion::Failed(TransferError::Ended(end.clone())))
-            );
+            assert_eq!(pair.client.completion(id), failed(ended(end.clone())));
         }
         assert!(payload.is_unique());
     }
@@ -56,18 +50,14 @@ fn a_silent_peer_is_lost_in_the_stated_time_and_every_buffer_comes_back() {
 
 #[test]
 fn a_stall_of_this_side_is_not_blamed_on_the_peer() {
-    let mut pair = with_keepalive(Transport::Sockets);
+    let mut pair = with_keepalive(Protocol::Weft, Transport::Sockets);
     pair.advance(10 * KEEPALIVE);
     assert_eq!(pair.causes(), (None, None));
 }
 
 #[test]
 fn a_raw_peer_is_probed_by_the_transport() {
-    let client = Config { keepalive: Some(KEEPALIVE), ..large_budget().into() };
-    let mut pair =
-        Pair::new(Protocol::Raw, Transport::Verbs, false, [client, large_budget().into()]);
-    pair.establish();
-    pair.run();
+    let mut pair = with_keepalive(Protocol::Raw, Transport::Verbs);
     for idle in 1..5 {
         let now = pair.now + idle * KEEPALIVE / 3;
         pair.client.endpoint.handle_timeout(now);

@@ -15,13 +15,7 @@ fn keyed(keys: &str, nonce: u8) -> Config {
 }
 
 fn answered(client: Config, server: Config) -> Pair {
-    let mut pair = Pair::configured(Transport::Sockets, client, server);
-    pair.establish();
-    pair
-}
-
-fn next_bytes(endpoint: &mut Endpoint, now: Instant) -> Bytes {
-    endpoint.poll_frame(now).map(|mut frame| frame.copy_to_bytes(frame.remaining())).unwrap()
+    Pair::configured(Transport::Sockets, client, server)
 }
 
 #[test]

@@ -45,6 +45,18 @@ fn cause(endpoint: &Endpoint) -> Option<EndCause> {
     endpoint.end().map(End::cause)
 }
 
+fn failed(error: TransferError) -> Option<Completion> {
+    Some(Completion::Failed(error))
+}
+
+fn ended(end: impl Into<End>) -> TransferError {
+    TransferError::Ended(end.into())
+}
+
+fn next_bytes(endpoint: &mut Endpoint, now: Instant) -> Bytes {
+    endpoint.poll_frame(now).map(|mut frame| frame.copy_to_bytes(frame.remaining())).unwrap()
+}
+
 fn pattern(len: usize) -> Bytes {
     (0..len).map(|index| (index % 251) as u8).collect()
 }
@@ -130,8 +142,11 @@ impl Pair {
         Self::new(protocol, Transport::Sockets, echo, [large_budget().into(), budget.into()])
     }
 
+    /// A weft pair whose request has been accepted.
     fn configured(transport: Transport, client: Config, server: Config) -> Self {
-        Self::new(Protocol::Weft, transport, false, [client, server])
+        let mut pair = Self::new(Protocol::Weft, transport, false, [client, server]);
+        pair.establish();
+        pair
     }
 
     fn new(
@@ -155,9 +170,7 @@ impl Pair {
     }
 
     fn on(transport: Transport) -> Self {
-        let mut pair = Self::configured(transport, large_budget().into(), large_budget().into());
-        pair.establish();
-        pair
+        Self::configured(transport, large_budget().into(), large_budget().into())
     }
 
     fn established(protocol: Protocol, echo: bool, budget: ReceiveBudget) -> Self {
@@ -195,6 +208,13 @@ impl Pair {
 
     fn run(&mut self) {
         while self.step() {}
+    }
+
+    /// Sends a message, and runs until both sides are idle.
+    fn send_and_run(&mut self, tag: u64, payload: Bytes) -> OperationId {
+        let id = self.send(tag, payload);
+        self.run();
+        id
     }
 
     fn advance(&mut self, time: Duration) {

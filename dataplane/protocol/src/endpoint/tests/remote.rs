@@ -71,7 +71,8 @@ fn any_mix_of_operations_completes_in_order_as_if_run_one_by_one() {
     let source = pattern(LEN);
     for (seed, transport) in (0..24).zip(Transport::ALL.into_iter().cycle()) {
         let (mut random, mut model) = (fastrand::Rng::with_seed(seed), vec![0; LEN]);
-        let mut pair = Pair::configured(transport, large_budget().into(), large_budget().into());
+        let mut pair =
+            Pair::new(Protocol::Weft, transport, false, [(); 2].map(|()| large_budget().into()));
         let (region, mut expected) = (pair.grant(LEN, Rights::ALL), Vec::new());
         let wire_up_at = random.usize(..40);
         for step in 0..40 {
@@ -183,8 +184,8 @@ fn a_release_stops_a_put_that_is_under_way() {
     let mut pair = Pair::weft();
     let region = pair.grant(600 * KIB, Rights::ALL);
     let id = pair.post(put(0, vec![1; 600 * KIB]));
-    for mut frame in [(); 2].map(|()| pair.client.endpoint.poll_frame(pair.now).unwrap()) {
-        pair.server.endpoint.handle_bytes(pair.now, &frame.copy_to_bytes(frame.remaining()));
+    for frame in [(); 2].map(|()| next_bytes(&mut pair.client.endpoint, pair.now)) {
+        pair.server.endpoint.handle_bytes(pair.now, &frame);
     }
     pair.server.endpoint.domain().revoke(NAME);
     pair.run();
@@ -216,10 +217,7 @@ fn a_raw_peer_takes_messages_and_nothing_else() {
     pair.establish();
     pair.run();
     for (kind, id) in refused {
-        assert_eq!(
-            pair.client.completion(id),
-            Some(Completion::Failed(TransferError::Unsupported(kind)))
-        );
+        assert_eq!(pair.client.completion(id), failed(TransferError::Unsupported(kind)));
     }
     pair.server.take(TagFilter::ANY).unwrap();
     pair.run();
@@ -260,10 +258,8 @@ fn a_peer_that_asks_without_reading_is_cut_off() {
         pair.grant(8, Rights::READ);
         asker.post(get(0, 8));
         asker.client.endpoint.poll_device();
-        let mut request = asker.client.endpoint.poll_frame(asker.now).unwrap();
-        pair.server
-            .endpoint
-            .handle_bytes(pair.now, &request.copy_to_bytes(request.remaining()).repeat(1000));
+        let request = next_bytes(&mut asker.client.endpoint, asker.now);
+        pair.server.endpoint.handle_bytes(pair.now, &request.repeat(1000));
         assert!(pair.server.endpoint.end().unwrap().to_string().contains("without reading"));
     }
 }

@@ -3,14 +3,17 @@ use crate::handshake::{RejectCause, Rejection};
 
 const SECOND: Duration = Duration::from_secs(1);
 
+/// A client that tries verbs, and then `others`.
+fn dial(now: Instant, protocol: Protocol, others: &[Transport]) -> Endpoint {
+    Endpoint::connect(now, protocol, (Transport::Verbs, others), TIMEOUT, large_budget())
+}
+
 fn dial_both(now: Instant) -> Endpoint {
-    Endpoint::connect(
-        now,
-        Protocol::Weft,
-        (Transport::Verbs, &[Transport::Sockets]),
-        TIMEOUT,
-        large_budget(),
-    )
+    dial(now, Protocol::Weft, &[Transport::Sockets])
+}
+
+fn accept(now: Instant, protocol: Protocol, echo: bool) -> Endpoint {
+    Endpoint::accept(now, protocol, Transport::Verbs, now, echo, large_budget())
 }
 
 /// A client whose request has gone out on verbs, with sockets still to try.
@@ -116,8 +119,8 @@ fn a_silent_request_is_given_up_only_when_the_peer_says_that_it_has_no_device() 
     assert_eq!(commands(&mut client), [Command::Inquire]);
     assert_eq!(client.poll_timeout(), Some(now + TIMEOUT));
     client.handle_signal(due, Signal::PeerLacksVerbs);
-    let dial = Command::Dial { transport: Transport::Sockets, timeout: now + TIMEOUT - due };
-    assert_eq!(commands(&mut client), [dial]);
+    let again = Command::Dial { transport: Transport::Sockets, timeout: now + TIMEOUT - due };
+    assert_eq!(commands(&mut client), [again]);
     assert_eq!(client.setup().fallbacks[0].1.cause(), EndCause::NoDevice);
 
     let mut accepted = requesting(now);
@@ -127,8 +130,7 @@ fn a_silent_request_is_given_up_only_when_the_peer_says_that_it_has_no_device() 
     assert_eq!(commands(&mut accepted), [Command::Confirm]);
 
     for (protocol, others) in [(Protocol::Raw, &[Transport::Sockets][..]), (Protocol::Weft, &[])] {
-        let mut client =
-            Endpoint::connect(now, protocol, (Transport::Verbs, others), TIMEOUT, large_budget());
+        let mut client = dial(now, protocol, others);
         client.handle_signal(now, Signal::AddressResolved);
         client.handle_signal(now, Signal::Reached);
         assert_eq!(client.poll_timeout(), Some(now + TIMEOUT));
@@ -179,16 +181,14 @@ fn operations_before_wire_up_all_fail_with_its_cause() {
         [pair.send(1, pattern(1)), pair.client.endpoint.receive(TagFilter::ANY).unwrap()];
     pair.client.endpoint.handle_signal(pair.now, Signal::Failed(EndCause::NobodyListening.into()));
     for id in operations {
-        let failure = TransferError::Ended(EndCause::NobodyListening.into());
-        assert_eq!(pair.client.completion(id), Some(Completion::Failed(failure)));
+        assert_eq!(pair.client.completion(id), failed(ended(EndCause::NobodyListening)));
     }
 }
 
 #[test]
 fn a_queued_raw_message_that_verbs_cannot_carry_fails_alone() {
     let now = Instant::now();
-    let mut server =
-        Endpoint::accept(now, Protocol::Raw, Transport::Verbs, now, false, large_budget());
+    let mut server = accept(now, Protocol::Raw, false);
     let large = server.send(0, pattern(MAX_RAW_VERBS_MESSAGE + 1)).unwrap();
     server.send(0, pattern(MAX_RAW_VERBS_MESSAGE)).unwrap();
     server.handle_signal(now, Signal::Established);
@@ -214,16 +214,9 @@ fn any_input_in_any_state_leads_to_one_final_command() {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut now = Instant::now();
         let protocol = [Protocol::Weft, Protocol::Raw][random.usize(..2)];
-        let budget = large_budget();
         let mut endpoint = match random.bool() {
-            true => Endpoint::connect(
-                now,
-                protocol,
-                (Transport::Verbs, &[Transport::Sockets]),
-                TIMEOUT,
-                budget,
-            ),
-            false => Endpoint::accept(now, protocol, Transport::Verbs, now, random.bool(), budget),
+            true => dial(now, protocol, &[Transport::Sockets]),
+            false => accept(now, protocol, random.bool()),
         };
         let (mut posted, mut given) = (0, Vec::new());
         for _ in 0..25 {

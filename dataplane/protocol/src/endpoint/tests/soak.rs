@@ -74,7 +74,6 @@ fn every_operation_ends_once_and_exactly_the_sent_messages_arrive() {
         let [client, server] = budgets.clone().map(Config::from);
         let mut pair = Pair::configured(transport, client, server);
         let [mut clients, mut servers] = [(); 2].map(|()| History::default());
-        pair.establish();
         for _ in 0..random.usize(..200) {
             match random.usize(..12) {
                 0..3 => pair.client.act(&mut clients, &source, &mut random),

@@ -63,8 +63,7 @@ fn receives_match_on_tag_and_mask_in_order() {
 fn a_cancelled_receive_puts_its_message_back_in_its_place() {
     let mut pair = Pair::weft();
     pair.send(1, "first".into());
-    pair.send(2, "second".into());
-    pair.run();
+    pair.send_and_run(2, "second".into());
     let cancelled = pair.server.endpoint.receive(TagFilter::ANY).unwrap();
     let next = pair.server.endpoint.receive(1.into()).unwrap();
     assert_eq!(pair.server.completion(next), None);
@@ -106,10 +105,8 @@ fn a_large_message_waits_for_budget_that_another_connection_gives_back() {
     let budget = ReceiveBudget::new(1 << 20, 1 << 20);
     let [mut first, mut second] =
         [(); 2].map(|()| Pair::established(Protocol::Weft, false, budget.clone()));
-    first.send(1, pattern(1000 * KIB));
-    first.run();
-    let waiting = second.send(2, pattern(1000 * KIB));
-    second.run();
+    first.send_and_run(1, pattern(1000 * KIB));
+    let waiting = second.send_and_run(2, pattern(1000 * KIB));
     assert_eq!(second.client.completion(waiting), None);
 
     first.server.take(TagFilter::ANY).unwrap();

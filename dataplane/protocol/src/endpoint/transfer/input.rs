@@ -97,6 +97,7 @@ impl Transfer {
         else {
             return Ok(());
         };
+        let memory = transport_lanes.memory.as_mut().ok_or(NO_MEMORY_LANE);
         match header {
             Header::First { segment, total, label } => {
                 self.inbox.begin_message(label, total)?;
@@ -117,18 +118,11 @@ impl Transfer {
                 transport_lanes.outbox.handle_pong(number, effects);
             }
             Header::Fetch(_) if self.is_finishing => {}
-            Header::Fetch(key) => {
-                let memory = transport_lanes.memory.as_mut().ok_or(NO_MEMORY_LANE)?;
-                memory.fetch(key, self.inbox.begin_fetch()?)?;
-            }
+            Header::Fetch(key) => memory?.fetch(key, self.inbox.begin_fetch()?)?,
             Header::Fetched { was_read } => {
                 transport_lanes.outbox.handle_fetched(was_read, effects)?
             }
-            _ => transport_lanes
-                .memory
-                .as_mut()
-                .ok_or(NO_MEMORY_LANE)?
-                .handle_header(header, body, effects)?,
+            _ => memory?.handle_header(header, body, effects)?,
         }
         Ok(())
     }

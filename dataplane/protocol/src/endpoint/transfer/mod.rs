@@ -186,7 +186,7 @@ impl Transfer {
     pub(super) fn stop_serving_peer(&mut self) {
         self.is_finishing = true;
         if let Some(memory) = self.memory_mut() {
-            memory.stop_serving();
+            memory.server.stop_serving();
         }
     }
 
