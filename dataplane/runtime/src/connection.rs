@@ -7,9 +7,7 @@ use weft_protocol::endpoint::{Completion, MAX_PROXIES};
 use crate::{
     ConnectionInfo, End, EndCause, Error, Id, Message, Operation, OperationId, OperationKind,
     Output, Payload, Pending, Proxy, ProxyId, RemoteRegion, Sending, TagFilter, TransferError,
-    engine::SharedConnection,
-    pending::failure,
-    timing::{TimingProxy, Timings},
+    engine::SharedConnection, pending::failure, timing::TimingProxy,
 };
 
 /// A reliable, ordered link to one peer. The worker owns it: dropping this handle does not close it.
@@ -138,8 +136,8 @@ impl Connection {
         let current = self.0.entry().timing_proxy;
         match current {
             None if on => {
-                let timings = Timings::default();
-                let proxy = self.add_boxed_proxy(Box::new(TimingProxy::new(timings.clone())))?;
+                let timing = Box::<TimingProxy>::default();
+                let (timings, proxy) = (timing.timings.clone(), self.add_boxed_proxy(timing)?);
                 let mut entry = self.0.entry_mut();
                 (entry.timing_proxy, entry.timings) = (Some(proxy), Some(timings));
             }

@@ -7,6 +7,8 @@ use crate::{
     TransferError, Transport,
 };
 
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// Why a call failed. A failed call changes nothing.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]

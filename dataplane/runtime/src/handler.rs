@@ -95,19 +95,15 @@ impl Handler {
     /// Like [`Self::receive`], but the message keeps its place until the claim is consumed.
     pub async fn claim(&mut self) -> Claim {
         loop {
-            match self.next_candidate() {
-                Some((sequence, connection)) => {
-                    self.last_served = sequence;
-                    match connection
-                        .upgrade()
-                        .and_then(|connection| Connection(connection).claim_active(self.id))
-                    {
-                        Some(claim) => return claim,
-                        None => self.candidates.connections.borrow_mut().remove(&sequence),
-                    };
-                }
-                None => self.candidates.arrived.notified().await,
-            }
+            let Some((sequence, connection)) = self.next_candidate() else {
+                self.candidates.arrived.notified().await;
+                continue;
+            };
+            self.last_served = sequence;
+            match connection.upgrade().and_then(|shared| Connection(shared).claim_active(self.id)) {
+                Some(claim) => return claim,
+                None => self.candidates.connections.borrow_mut().remove(&sequence),
+            };
         }
     }
 

@@ -7,10 +7,11 @@ use std::{
 };
 
 use crate::{
-    Authentication, ConnectOptions, Connection, ConnectionFilter, ConnectionInfo, Error, Events,
-    Grantee, Handler, Id, ListenerInfo, ListenerOptions, Region, RegionInfo, RegionOptions,
-    RequestInfo, Rights, Rules, Stats, Transport,
+    Authentication, ConnectOptions, Connection, ConnectionFilter, ConnectionInfo, Events, Grantee,
+    Handler, Id, ListenerInfo, ListenerOptions, Region, RegionInfo, RegionOptions, RequestInfo,
+    Rights, Rules, Stats, Transport,
     engine::Engine,
+    error::Result,
     messaging::{self, Messenger},
 };
 
@@ -26,7 +27,7 @@ impl Node {
     }
 
     /// Binds an address on every transport that can reach it, all on one port, or changes nothing.
-    pub fn listen(&self, options: ListenerOptions) -> Result<ListenerInfo, Error> {
+    pub fn listen(&self, options: ListenerOptions) -> Result<ListenerInfo> {
         self.change().listen(Instant::now(), options)
     }
 
@@ -36,27 +37,27 @@ impl Node {
         &self,
         options: ListenerOptions,
         were_bound: &[Transport],
-    ) -> Result<ListenerInfo, Error> {
+    ) -> Result<ListenerInfo> {
         self.change().restore_listener(Instant::now(), options, were_bound)
     }
 
     /// Lets a listener that was created paused apply its policy.
-    pub fn resume_listener(&self, name: &str) -> Result<ListenerInfo, Error> {
+    pub fn resume_listener(&self, name: &str) -> Result<ListenerInfo> {
         self.change().resume_listener(Instant::now(), name)
     }
 
     /// Changes a listener's rules, and applies them to its waiting requests.
-    pub fn set_rules(&self, name: &str, rules: Rules) -> Result<ListenerInfo, Error> {
+    pub fn set_rules(&self, name: &str, rules: Rules) -> Result<ListenerInfo> {
         self.change().set_rules(Instant::now(), name, rules)
     }
 
     /// Unbinds a listener and rejects its undecided requests. Its connections stay, and lose its grants.
-    pub fn close_listener(&self, name: &str) -> Result<ListenerInfo, Error> {
+    pub fn close_listener(&self, name: &str) -> Result<ListenerInfo> {
         self.change().close_listener(Instant::now(), name)
     }
 
     /// Describes one listener.
-    pub fn listener(&self, name: &str) -> Result<ListenerInfo, Error> {
+    pub fn listener(&self, name: &str) -> Result<ListenerInfo> {
         self.engine.borrow().listener(name)
     }
 
@@ -71,23 +72,23 @@ impl Node {
         listener: Option<&str>,
         after: Option<Id>,
         limit: usize,
-    ) -> Result<Vec<Arc<RequestInfo>>, Error> {
+    ) -> Result<Vec<Arc<RequestInfo>>> {
         self.engine.borrow().requests(listener, after, limit)
     }
 
     /// Turns a waiting request into a connection with the same id. At the limit of connections, it
     /// fails and the request keeps waiting.
-    pub fn accept(&self, request: Id) -> Result<Connection, Error> {
+    pub fn accept(&self, request: Id) -> Result<Connection> {
         self.change().accept(Instant::now(), request)
     }
 
     /// Refuses a waiting request, and gives its client a reason of at most 128 bytes.
-    pub fn reject(&self, request: Id, reason: &str) -> Result<(), Error> {
+    pub fn reject(&self, request: Id, reason: &str) -> Result<()> {
         self.change().reject(Instant::now(), request, reason)
     }
 
     /// Starts to connect. The connection takes operations at once; [`Connection::established`] waits for it.
-    pub fn connect(&self, options: ConnectOptions) -> Result<Connection, Error> {
+    pub fn connect(&self, options: ConnectOptions) -> Result<Connection> {
         self.change().connect(Instant::now(), options)
     }
 
@@ -117,17 +118,17 @@ impl Node {
     }
 
     /// Takes the active messages with this id, those that already wait included, until it is dropped.
-    pub fn handler(&self, id: u16) -> Result<Handler, Error> {
+    pub fn handler(&self, id: u16) -> Result<Handler> {
         self.engine.borrow().handler(id)
     }
 
     /// Allocates a region of zeros, which no peer can reach until it is granted.
-    pub fn register(&self, options: RegionOptions) -> Result<Region, Error> {
+    pub fn register(&self, options: RegionOptions) -> Result<Region> {
         self.change().register(options)
     }
 
     /// The region with this name.
-    pub fn region(&self, name: &str) -> Result<Region, Error> {
+    pub fn region(&self, name: &str) -> Result<Region> {
         self.engine.borrow().region(name)
     }
 
@@ -140,13 +141,8 @@ impl Node {
     /// and with [`Rights::NONE`] nothing at all.
     ///
     /// A grant to a listener is for the clients that prove a cluster key, so a worker that has no
-    /// key refuses it with [`Error::GrantNeedsKey`].
-    pub fn grant(
-        &self,
-        region: &str,
-        grantee: &Grantee,
-        rights: Rights,
-    ) -> Result<RegionInfo, Error> {
+    /// key refuses it with [`Error::GrantNeedsKey`](crate::Error::GrantNeedsKey).
+    pub fn grant(&self, region: &str, grantee: &Grantee, rights: Rights) -> Result<RegionInfo> {
         self.change().grant(region, grantee, rights, false)
     }
 
@@ -156,30 +152,30 @@ impl Node {
         region: &str,
         grantee: &Grantee,
         rights: Rights,
-    ) -> Result<RegionInfo, Error> {
+    ) -> Result<RegionInfo> {
         self.change().grant(region, grantee, rights, true)
     }
 
     /// Revokes a region's grants, and frees its name. Once this returns, no peer can reach it.
-    pub fn release_region(&self, name: &str) -> Result<RegionInfo, Error> {
+    pub fn release_region(&self, name: &str) -> Result<RegionInfo> {
         self.change().release_region(name)
     }
 
     /// Binds `config.listen` on TCP and UDP, and opens a UD queue pair on each port. A worker does
     /// this at most once.
-    pub fn start_messaging(&self, config: messaging::Config) -> Result<Messenger, Error> {
+    pub fn start_messaging(&self, config: messaging::Config) -> Result<Messenger> {
         self.change().start_messaging(&config)
     }
 
     /// What [`Node::start_messaging`] returned.
     pub fn messenger(&self) -> Option<Messenger> {
-        self.engine.borrow().messenger()
+        self.engine.borrow().messenger.clone()
     }
 
     /// Subscribes to everything that happens from now on. Nothing happens between two calls that no
     /// `await` separates, so a listing and a subscription together miss nothing and repeat nothing.
     pub fn events(&self) -> Events {
-        self.engine.borrow().subscribe()
+        self.engine.borrow().events.subscribe()
     }
 
     /// The worker's totals and load.
@@ -205,7 +201,7 @@ impl Node {
     /// Borrows the engine and wakes it, because the change may give it work or a new deadline.
     fn change(&self) -> RefMut<'_, Engine> {
         let engine = self.engine.borrow_mut();
-        engine.scheduler().wake();
+        engine.scheduler.wake();
         engine
     }
 }

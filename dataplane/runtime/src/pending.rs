@@ -71,9 +71,7 @@ impl<T> Pending<T> {
         self.connection.0.entry_mut().waiters.detach(id, self.guard.take());
         is_withdrawn
     }
-}
 
-impl<T> Pending<T> {
     fn poll_completion(&mut self, context: &Context<'_>) -> Poll<Result<T, TransferError>> {
         let completion = match &self.posted {
             Some(Ok(id)) => self.connection.0.entry_mut().waiters.poll(*id, context),

@@ -33,15 +33,10 @@ struct Started {
     bytes: usize,
 }
 
+#[derive(Default)]
 pub(crate) struct TimingProxy {
     started: HashMap<OperationId, Started>,
-    timings: Timings,
-}
-
-impl TimingProxy {
-    pub(crate) fn new(timings: Timings) -> Self {
-        Self { started: HashMap::new(), timings }
-    }
+    pub(crate) timings: Timings,
 }
 
 impl Proxy for TimingProxy {

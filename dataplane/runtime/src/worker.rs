@@ -170,7 +170,7 @@ async fn drive(
     // A worker that never sleeps does not register the descriptor, which saves a wake-up for every
     // packet.
     let readiness = (mode != PollMode::Spin).then(|| watch(&engine.borrow())).transpose()?;
-    let scheduler = engine.borrow().scheduler();
+    let scheduler = engine.borrow().scheduler.clone();
     let woken = Arc::new(Woken(AtomicBool::new(true)));
     let waker = Waker::from(woken.clone());
     let (mut last_active, mut last_yield) = (Instant::now(), Instant::now());

@@ -63,13 +63,6 @@ pub struct RequestCounters {
     pub not_allowed: u64,
 }
 
-/// The result of offering a new request.
-#[derive(Debug, PartialEq, Eq)]
-pub enum Offer<T> {
-    Waiting,
-    Decided(T, Verdict),
-}
-
 struct Waiting<T> {
     request: T,
     client: IpAddr,
@@ -105,17 +98,24 @@ impl<T> Admission<T> {
         RequestCounters { received: ended + pending, pending, ..self.counters }
     }
 
-    pub fn offer(&mut self, now: Instant, id: Id, client: IpAddr, request: T) -> Offer<T> {
+    /// Returns the request with its verdict, or `None` if it now waits.
+    pub fn offer(
+        &mut self,
+        now: Instant,
+        id: Id,
+        client: IpAddr,
+        request: T,
+    ) -> Option<(T, Verdict)> {
         if let Some(verdict) = self.decide(client) {
-            return Offer::Decided(request, verdict);
+            return Some((request, verdict));
         }
         if self.waiting.len() >= self.rules.backlog as usize {
-            return Offer::Decided(request, Verdict::Reject(RejectCause::BacklogFull.into()));
+            return Some((request, Verdict::Reject(RejectCause::BacklogFull.into())));
         }
         let expires = now + self.rules.decision_timeout;
         self.expiries.insert((expires, id));
         self.waiting.insert(id, Waiting { request, client, expires });
-        Offer::Waiting
+        None
     }
 
     /// Counts a request's outcome. The caller reports it, because accepting can still fail.
@@ -220,7 +220,7 @@ mod tests {
     }
 
     /// Request `n` comes from 192.0.2.`n`.
-    fn offer(admission: &mut Admission<u64>, now: Instant, n: u64) -> Offer<u64> {
+    fn offer(admission: &mut Admission<u64>, now: Instant, n: u64) -> Option<(u64, Verdict)> {
         admission.offer(now, id(n), Ipv4Addr::new(192, 0, 2, n as u8).into(), n)
     }
 
@@ -232,16 +232,13 @@ mod tests {
     fn the_backlog_bounds_only_what_waits() {
         let now = Instant::now();
         let mut manual = Admission::new(rules(Policy::Manual), false);
-        assert_eq!(
-            [offer(&mut manual, now, 1), offer(&mut manual, now, 2)],
-            [Offer::Waiting, Offer::Waiting]
-        );
-        assert_eq!(offer(&mut manual, now, 3), Offer::Decided(3, reject(RejectCause::BacklogFull)));
+        assert_eq!([offer(&mut manual, now, 1), offer(&mut manual, now, 2)], [None, None]);
+        assert_eq!(offer(&mut manual, now, 3), Some((3, reject(RejectCause::BacklogFull))));
         assert_eq!((manual.take(id(1)), manual.take(id(1))), (Some(1), None));
-        assert_eq!(offer(&mut manual, now, 4), Offer::Waiting);
+        assert_eq!(offer(&mut manual, now, 4), None);
 
         let mut open = Admission::new(rules(Policy::Accept), false);
-        assert!((1..9).all(|n| offer(&mut open, now, n) == Offer::Decided(n, Verdict::Accept)));
+        assert!((1..9).all(|n| offer(&mut open, now, n) == Some((n, Verdict::Accept))));
     }
 
     #[test]
@@ -263,7 +260,7 @@ mod tests {
     #[test]
     fn a_paused_listener_admits_nothing_until_it_resumes() {
         let mut admission = Admission::new(rules(Policy::Accept), true);
-        assert_eq!(offer(&mut admission, Instant::now(), 1), Offer::Waiting);
+        assert_eq!(offer(&mut admission, Instant::now(), 1), None);
         assert_eq!(admission.resume(), [(1, Verdict::Accept)]);
     }
 
@@ -291,11 +288,9 @@ mod tests {
             let (mut offered, mut handed_out) = (0, Vec::new());
             for _ in 0..100 {
                 let decided = match random.u8(..8) {
-                    0 => admission
-                        .take(id(random.u64(..=offered)))
-                        .map(|n| (n, Verdict::Accept))
-                        .into_iter()
-                        .collect(),
+                    0 => Vec::from_iter(
+                        admission.take(id(random.u64(..=offered))).zip(Some(Verdict::Accept)),
+                    ),
                     1 => admission.set_rules(rules(
                         [Policy::Manual, Policy::Accept, Policy::Reject][random.usize(..3)],
                     )),
@@ -306,10 +301,7 @@ mod tests {
                     }
                     _ => {
                         offered += 1;
-                        match offer(&mut admission, now, offered) {
-                            Offer::Waiting => Vec::new(),
-                            Offer::Decided(n, verdict) => vec![(n, verdict)],
-                        }
+                        Vec::from_iter(offer(&mut admission, now, offered))
                     }
                 };
                 handed_out.extend(decided.into_iter().map(|(n, _)| n));

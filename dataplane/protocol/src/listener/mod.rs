@@ -4,6 +4,6 @@ mod admission;
 mod bind;
 mod rules;
 
-pub use admission::{Admission, Offer, Outcome, RequestCounters, Verdict};
+pub use admission::{Admission, Outcome, RequestCounters, Verdict};
 pub use bind::{BindFailure, Bound, bind_all};
 pub use rules::{InvalidRules, Policy, Rules, check_reason};

@@ -2,7 +2,6 @@
 
 use std::{
     collections::HashMap,
-    fmt,
     fs::File,
     io,
     net::Shutdown,
@@ -35,31 +34,22 @@ const RETRY_DELAY: Duration = Duration::from_millis(100);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Why the server closed a client's connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Dismissal {
     /// [`Limits::max_clients`](super::Limits::max_clients) was reached.
+    #[error("too many clients are connected")]
     TooManyClients,
     /// The process had no descriptor for it.
+    #[error("the server has run out of file descriptors")]
     NoDescriptors,
     /// It did not read its replies.
+    #[error("it does not read its replies")]
     NotReading,
     /// After a crash or a panic, it is unknown which of its requests were answered. It gets no more
     /// replies but may still send, so librdmacm continues and asks the kernel instead.
+    #[error("a crash interrupted its reply, so it must ask the kernel for paths")]
     Interrupted,
-}
-
-impl fmt::Display for Dismissal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::TooManyClients => "too many clients are connected",
-            Self::NoDescriptors => "the server has run out of file descriptors",
-            Self::NotReading => "it does not read its replies",
-            Self::Interrupted => {
-                "a crash interrupted its reply, so it must ask the kernel for paths"
-            }
-        })
-    }
 }
 
 /// The connected clients.

@@ -27,6 +27,11 @@ async fn status(client: &mut (impl AsyncRead + Unpin)) -> u8 {
     header[2]
 }
 
+async fn assert_resolves(client: &mut UnixStream, requests: &[u8]) {
+    client.write_all(requests).await.unwrap();
+    assert_eq!(status(client).await, 0);
+}
+
 #[tokio::test]
 async fn the_next_server_takes_over_the_connections_and_every_request_is_answered_once() {
     let settings = Settings::default().with_depth(Depth::Fixed(1)).unwrap();
@@ -41,10 +46,9 @@ async fn the_next_server_takes_over_the_connections_and_every_request_is_answere
     let mut idle = TcpStream::connect(("127.0.0.1", first.tcp_port().unwrap())).await.unwrap();
     let mut busy = UnixStream::connect(&socket).await.unwrap();
     let mut stuck = UnixStream::connect(&socket).await.unwrap();
-    stuck.write_all(&[resolve(&sa, 1), vec![1]].concat()).await.unwrap();
-    assert_eq!(status(&mut stuck).await, 0);
-    busy.write_all(&(1..=500).flat_map(|lid| resolve(&sa, lid)).collect::<Vec<_>>()).await.unwrap();
-    assert_eq!(status(&mut busy).await, 0);
+    assert_resolves(&mut stuck, &[resolve(&sa, 1), vec![1]].concat()).await;
+    assert_resolves(&mut busy, &(1..=500).flat_map(|lid| resolve(&sa, lid)).collect::<Vec<_>>())
+        .await;
     let read_replies = tokio::spawn(async move {
         for _ in 1..500 {
             assert!(matches!(status(&mut busy).await, 0 | NOT_CONNECTED));
@@ -59,29 +63,22 @@ async fn the_next_server_takes_over_the_connections_and_every_request_is_answere
     let second = start(connections);
     assert_eq!(status(&mut idle).await, 0);
     let mut busy = read_replies.await.unwrap();
-    busy.write_all(&resolve(&sa, 3)).await.unwrap();
-    assert_eq!(status(&mut busy).await, 0);
+    assert_resolves(&mut busy, &resolve(&sa, 3)).await;
     assert_eq!(first.stats().resolves + second.stats().resolves, 503);
-}
-
-fn server_on(sa: &Sa, socket: &std::path::Path) -> Server {
-    Server::start(sa, Names::default(), Config::new(socket), |_, _| {}).unwrap()
 }
 
 /// Sends enough requests to put the client on the fast path, unless the machine is very busy.
 async fn enter_fast_path(client: &mut UnixStream, sa: &Sa) {
     for _ in 0..50 {
-        client.write_all(&resolve(sa, 1)).await.unwrap();
-        assert_eq!(status(client).await, 0);
+        assert_resolves(client, &resolve(sa, 1)).await;
     }
 }
 
 #[tokio::test]
 async fn a_client_on_the_fast_path_can_still_miss_split_a_request_finish_and_be_handed_over() {
-    let sa = Sa::start(sa::Config { simulated_hosts: Some(9), ..sa::Config::default() }).unwrap();
-    let folder = tempfile::tempdir().unwrap();
+    let (sa, folder) = (simulated(9), tempfile::tempdir().unwrap());
     let socket = folder.path().join("socket");
-    let server = server_on(&sa, &socket);
+    let server = Server::start(&sa, Names::default(), Config::new(&socket), |_, _| {}).unwrap();
     let mut client = UnixStream::connect(&socket).await.unwrap();
 
     enter_fast_path(&mut client, &sa).await;
@@ -91,8 +88,7 @@ async fn a_client_on_the_fast_path_can_still_miss_split_a_request_finish_and_be_
     enter_fast_path(&mut client, &sa).await;
     let two = resolve(&sa, 1).repeat(2);
     for part in [&two[..100], &two[100..]] {
-        client.write_all(part).await.unwrap();
-        assert_eq!(status(&mut client).await, 0);
+        assert_resolves(&mut client, part).await;
     }
 
     enter_fast_path(&mut client, &sa).await;
@@ -144,8 +140,7 @@ async fn a_kept_client_may_use_the_fast_path_split_pipeline_and_finish() {
     enter_fast_path(&mut client, &sa).await;
     let two = resolve(&sa, 1).repeat(2);
     for part in [&two[..100], &two[100..]] {
-        client.write_all(part).await.unwrap();
-        assert_eq!(status(&mut client).await, 0);
+        assert_resolves(&mut client, part).await;
     }
     client
         .write_all(&(1..=500).flat_map(|lid| resolve(&sa, lid)).collect::<Vec<_>>())

@@ -22,6 +22,7 @@ use super::{
 use crate::{
     ConnectOptions, Connection, ConnectionFilter, ConnectionInfo, End, Error, Event, Grantee,
     Handler, Id, OutOfDescriptors, Protocol, Stats,
+    error::Result,
     options::split_transports,
     transport::{Target, sockets::Inquiry},
 };
@@ -53,11 +54,7 @@ impl Connections {
 }
 
 impl Engine {
-    pub(crate) fn connect(
-        &mut self,
-        now: Instant,
-        options: ConnectOptions,
-    ) -> Result<Connection, Error> {
+    pub(crate) fn connect(&mut self, now: Instant, options: ConnectOptions) -> Result<Connection> {
         options.validate()?;
         let transports = split_transports(&options.transports)?;
         let address =
@@ -144,7 +141,7 @@ impl Engine {
         open.map(|connection| connection.id).collect()
     }
 
-    pub(crate) fn handler(&self, id: u16) -> Result<Handler, Error> {
+    pub(crate) fn handler(&self, id: u16) -> Result<Handler> {
         let handler = self.scheduler.handlers.add(id)?;
         let holds_messages = |connection: &&Rc<SharedConnection>| {
             connection.entry().endpoint.counters().messages_unread > 0
@@ -172,7 +169,7 @@ impl Engine {
     }
 
     /// Checks the limits for one more connection of this listener, or an outgoing one for `None`.
-    pub(super) fn check_room(&self, listener: &Option<String>) -> Result<(), Error> {
+    pub(super) fn check_room(&self, listener: &Option<String>) -> Result<()> {
         let (Connections { all, ended, unread }, limit) = (&self.connections, self.max_connections);
         if self.draining {
             return Err(Error::Stopped);

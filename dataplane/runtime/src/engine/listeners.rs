@@ -8,7 +8,8 @@ use super::{
     Engine, Timer, bindings::Bindings, interfaces::Interfaces, regions::Domains, requests::Request,
 };
 use crate::{
-    BindErrorKind, Error, Event, Grantee, ListenerInfo, ListenerOptions, Protocol, Rules, Transport,
+    BindErrorKind, Error, Event, Grantee, ListenerInfo, ListenerOptions, Protocol, Rules,
+    Transport, error::Result,
 };
 
 /// Bounded because each listener has a metric label, and is checked every second.
@@ -48,7 +49,7 @@ impl Engine {
         &mut self,
         now: Instant,
         options: ListenerOptions,
-    ) -> Result<ListenerInfo, Error> {
+    ) -> Result<ListenerInfo> {
         let key = self.reserve_listener(&options)?;
         let awaits_interface = options.interface.is_some() && options.address.port() != 0;
         let bindings = match Bindings::create(&mut self.stacks, key, &options) {
@@ -69,7 +70,7 @@ impl Engine {
         now: Instant,
         options: ListenerOptions,
         were_bound: &[Transport],
-    ) -> Result<ListenerInfo, Error> {
+    ) -> Result<ListenerInfo> {
         if options.address.port() == 0 {
             return Err(Error::invalid(
                 "address",
@@ -81,11 +82,7 @@ impl Engine {
         Ok(self.insert_listener(now, key, options, bindings))
     }
 
-    pub(crate) fn resume_listener(
-        &mut self,
-        now: Instant,
-        name: &str,
-    ) -> Result<ListenerInfo, Error> {
+    pub(crate) fn resume_listener(&mut self, now: Instant, name: &str) -> Result<ListenerInfo> {
         self.change_admission(now, name, Admission::resume)
     }
 
@@ -94,17 +91,13 @@ impl Engine {
         now: Instant,
         name: &str,
         rules: Rules,
-    ) -> Result<ListenerInfo, Error> {
+    ) -> Result<ListenerInfo> {
         rules.validate()?;
         self.change_admission(now, name, |admission| admission.set_rules(rules))
     }
 
-    pub(crate) fn close_listener(
-        &mut self,
-        now: Instant,
-        name: &str,
-    ) -> Result<ListenerInfo, Error> {
-        let (key, listener) = self.find_listener_mut(name)?;
+    pub(crate) fn close_listener(&mut self, now: Instant, name: &str) -> Result<ListenerInfo> {
+        let (&key, listener) = self.find_listener_mut(name)?;
         listener.closing = true;
         listener.bindings.close(now);
         self.handle_notices(now);
@@ -116,7 +109,7 @@ impl Engine {
         Ok(last)
     }
 
-    pub(crate) fn listener(&self, name: &str) -> Result<ListenerInfo, Error> {
+    pub(crate) fn listener(&self, name: &str) -> Result<ListenerInfo> {
         self.find_listener(name).map(Listener::info)
     }
 
@@ -126,11 +119,9 @@ impl Engine {
         listeners
     }
 
-    pub(super) fn find_listener(&self, name: &str) -> Result<&Listener, Error> {
-        self.listeners
-            .values()
-            .find(|listener| listener.name == name)
-            .ok_or_else(|| Error::UnknownListener(name.into()))
+    pub(super) fn find_listener(&self, name: &str) -> Result<&Listener> {
+        let found = self.listeners.values().find(|listener| listener.name == name);
+        found.ok_or_else(|| Error::UnknownListener(name.into()))
     }
 
     pub(super) fn check_bindings(&mut self, now: Instant) {
@@ -144,14 +135,12 @@ impl Engine {
         self.timers.set(Timer::CheckBindings, &mut self.binding_check, next);
     }
 
-    fn find_listener_mut(&mut self, name: &str) -> Result<(u64, &mut Listener), Error> {
+    fn find_listener_mut(&mut self, name: &str) -> Result<(&u64, &mut Listener)> {
         let found = self.listeners.iter_mut().find(|(_, listener)| listener.name == name);
-        found
-            .map(|(&key, listener)| (key, listener))
-            .ok_or_else(|| Error::UnknownListener(name.into()))
+        found.ok_or_else(|| Error::UnknownListener(name.into()))
     }
 
-    fn reserve_listener(&mut self, options: &ListenerOptions) -> Result<u64, Error> {
+    fn reserve_listener(&mut self, options: &ListenerOptions) -> Result<u64> {
         options.validate()?;
         if self.draining {
             return Err(Error::Stopped);
@@ -196,7 +185,7 @@ impl Engine {
         now: Instant,
         name: &str,
         change: impl FnOnce(&mut Admission<Request>) -> Vec<(Request, Verdict)>,
-    ) -> Result<ListenerInfo, Error> {
+    ) -> Result<ListenerInfo> {
         let (_, listener) = self.find_listener_mut(name)?;
         for (request, verdict) in change(&mut listener.admission) {
             self.answer(now, request, verdict);

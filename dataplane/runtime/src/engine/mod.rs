@@ -30,7 +30,8 @@ use self::{
     requests::Requests,
 };
 use crate::{
-    Authentication, Connection, Error, Events, Id, PollMode, Stats, WorkerConfig,
+    Authentication, Connection, Error, Id, PollMode, Stats, WorkerConfig,
+    error::Result,
     event::Publisher,
     messaging::{self, Messenger},
     transport::{Context, Notice, Stacks, Token},
@@ -92,7 +93,7 @@ pub(crate) struct Engine {
     polls: bool,
     fast_path: Option<FastPath>,
     context: Rc<Context>,
-    scheduler: Rc<Scheduler>,
+    pub(crate) scheduler: Rc<Scheduler>,
     timers: Timers,
     budget: ReceiveBudget,
     listeners: BTreeMap<u64, Listener>,
@@ -102,8 +103,8 @@ pub(crate) struct Engine {
     connections: Connections,
     regions: Regions,
     stacks: Stacks,
-    messenger: Option<Messenger>,
-    events: Publisher,
+    pub(crate) messenger: Option<Messenger>,
+    pub(crate) events: Publisher,
     /// The totals of ended connections. Live ones are added when the totals are read.
     stats: Stats,
     draining: bool,
@@ -140,27 +141,12 @@ impl Engine {
         })
     }
 
-    pub(crate) fn scheduler(&self) -> Rc<Scheduler> {
-        self.scheduler.clone()
-    }
-
-    pub(crate) fn subscribe(&self) -> Events {
-        self.events.subscribe()
-    }
-
-    pub(crate) fn start_messaging(
-        &mut self,
-        config: &messaging::Config,
-    ) -> Result<Messenger, Error> {
+    pub(crate) fn start_messaging(&mut self, config: &messaging::Config) -> Result<Messenger> {
         if self.messenger.is_some() {
             return Err(Error::Limit { what: "messenger", limit: 1 });
         }
-        let messenger = Messenger::start(self.context.clone(), self.scheduler(), config)?;
+        let messenger = Messenger::start(self.context.clone(), self.scheduler.clone(), config)?;
         Ok(self.messenger.insert(messenger).clone())
-    }
-
-    pub(crate) fn messenger(&self) -> Option<Messenger> {
-        self.messenger.clone()
     }
 
     /// Does a bounded amount of work without blocking, and returns whether there was any traffic.

@@ -7,6 +7,7 @@ use weft_protocol::endpoint::memory::{self, Domain, Grant};
 use super::Engine;
 use crate::{
     Atomics, Direction, Error, Grantee, Protocol, Region, RegionInfo, RegionOptions, Rights,
+    error::Result,
     options::validate_name,
     region::{Granted, Registered},
     transport::device_names,
@@ -60,7 +61,7 @@ impl Regions {
 }
 
 impl Engine {
-    pub(crate) fn register(&mut self, options: RegionOptions) -> Result<Region, Error> {
+    pub(crate) fn register(&mut self, options: RegionOptions) -> Result<Region> {
         let RegionOptions { name, len, atomics } = options;
         validate_name(&name)?;
         if len == 0 {
@@ -98,7 +99,7 @@ impl Engine {
         Ok(regions.by_name.entry(name).or_insert(Region(Rc::new(registered))).clone())
     }
 
-    pub(crate) fn region(&self, name: &str) -> Result<Region, Error> {
+    pub(crate) fn region(&self, name: &str) -> Result<Region> {
         self.regions.by_name.get(name).cloned().ok_or_else(|| Error::UnknownRegion(name.into()))
     }
 
@@ -112,7 +113,7 @@ impl Engine {
         grantee: &Grantee,
         rights: Rights,
         is_public: bool,
-    ) -> Result<RegionInfo, Error> {
+    ) -> Result<RegionInfo> {
         let (region, domains) = (self.region(name)?, self.domains_of(grantee)?);
         let earlier = region.0.grants.borrow().get(grantee).copied();
         match grantee {
@@ -145,7 +146,7 @@ impl Engine {
         Ok(region.info())
     }
 
-    pub(crate) fn release_region(&mut self, name: &str) -> Result<RegionInfo, Error> {
+    pub(crate) fn release_region(&mut self, name: &str) -> Result<RegionInfo> {
         let last = self.region(name)?.info();
         for (grantee, _) in &last.grants {
             let domains = self.domains_of(grantee)?;
@@ -172,7 +173,7 @@ impl Engine {
         }
     }
 
-    fn domains_of(&self, grantee: &Grantee) -> Result<Domains, Error> {
+    fn domains_of(&self, grantee: &Grantee) -> Result<Domains> {
         let (protocol, domains) = match grantee {
             Grantee::Listener(name) => self
                 .find_listener(name)

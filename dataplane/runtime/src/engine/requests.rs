@@ -9,7 +9,7 @@ use std::{
 use weft_protocol::{
     endpoint::{Credentials, Endpoint},
     handshake::{self, Reply},
-    listener::{Offer, Verdict, check_reason},
+    listener::{Verdict, check_reason},
 };
 
 use super::{
@@ -20,6 +20,7 @@ use super::{
 use crate::{
     Connection, Error, Event, Id, OutOfDescriptors, Outcome, Protocol, RejectCause, Rejection,
     RequestInfo,
+    error::Result,
     transport::{Arrival, Incoming},
 };
 
@@ -62,7 +63,7 @@ impl Engine {
         listener: Option<&str>,
         after: Option<Id>,
         limit: usize,
-    ) -> Result<Vec<Arc<RequestInfo>>, Error> {
+    ) -> Result<Vec<Arc<RequestInfo>>> {
         let listeners = match listener {
             Some(name) => vec![self.find_listener(name)?],
             None => self.listeners.values().collect(),
@@ -76,7 +77,7 @@ impl Engine {
         Ok(requests)
     }
 
-    pub(crate) fn accept(&mut self, now: Instant, id: Id) -> Result<Connection, Error> {
+    pub(crate) fn accept(&mut self, now: Instant, id: Id) -> Result<Connection> {
         // At the limit, the request keeps waiting, because its owner can make room and try again.
         let key = self.requests.waiting.get(&id.sequence).filter(|_| id.run == self.run);
         if let Some(listener) = key.and_then(|key| self.listeners.get(key)) {
@@ -86,7 +87,7 @@ impl Engine {
         self.admit(now, request).map_err(|outcome| Error::RequestEnded(id, outcome))
     }
 
-    pub(crate) fn reject(&mut self, now: Instant, id: Id, reason: &str) -> Result<(), Error> {
+    pub(crate) fn reject(&mut self, now: Instant, id: Id, reason: &str) -> Result<()> {
         check_reason(reason).map_err(|problem| Error::invalid("reason", problem))?;
         let request = self.take_request(now, id)?;
         self.refuse(request, Rejection::new(RejectCause::Operator, reason));
@@ -163,8 +164,8 @@ impl Engine {
             return drop(self.refuse(request, rejection));
         }
         match listener.admission.offer(now, id, arrival.client.ip(), request) {
-            Offer::Decided(request, verdict) => self.answer(now, request, verdict),
-            Offer::Waiting => {
+            Some((request, verdict)) => self.answer(now, request, verdict),
+            None => {
                 self.requests.waiting.insert(id.sequence, arrival.listener);
                 self.set_expiry_timer(arrival.listener);
                 self.events.publish(|| Event::RequestPending(info));
@@ -208,7 +209,7 @@ impl Engine {
 
     /// Removes a waiting request for its owner's decision. Fails if it has just expired or been
     /// abandoned.
-    fn take_request(&mut self, now: Instant, id: Id) -> Result<Request, Error> {
+    fn take_request(&mut self, now: Instant, id: Id) -> Result<Request> {
         let key = self.requests.waiting.get(&id.sequence).copied();
         if let Some(key) = key {
             self.expire_requests(now, key);

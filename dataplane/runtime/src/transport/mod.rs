@@ -24,6 +24,9 @@ use weft_protocol::endpoint::{Command, Endpoint, memory::Domain};
 
 use crate::{Address, End, PortName, Protocol, QpNumber, Transport, error::BindProblem, sa::Sa};
 
+/// A failure in a transport ends its connection.
+type Result<T, E = End> = std::result::Result<T, E>;
+
 /// One transport's state on one worker.
 pub(crate) trait Stack {
     fn bind(
@@ -33,12 +36,7 @@ pub(crate) trait Stack {
         protocol: Protocol,
     ) -> Result<Box<dyn Acceptor>, BindProblem>;
 
-    fn dial(
-        &mut self,
-        sequence: u64,
-        target: &Target,
-        timeout: Duration,
-    ) -> Result<Box<dyn Link>, End>;
+    fn dial(&mut self, sequence: u64, target: &Target, timeout: Duration) -> Result<Box<dyn Link>>;
 
     /// One of the descriptors that it registered is ready.
     fn handle_ready(&mut self, now: Instant, token: Token);
@@ -97,16 +95,11 @@ pub(crate) trait Incoming {
 
 /// One connection's transport resources. Dropping it disconnects.
 pub(crate) trait Link {
-    fn execute(
-        &mut self,
-        now: Instant,
-        command: Command,
-        endpoint: &mut Endpoint,
-    ) -> Result<(), End>;
+    fn execute(&mut self, now: Instant, command: Command, endpoint: &mut Endpoint) -> Result<()>;
 
     /// Gives the endpoint what has arrived, and sends what it has ready. `notified` says that a
     /// [`Notice::Ready`] has come since the last call.
-    fn pump(&mut self, now: Instant, notified: bool, endpoint: &mut Endpoint) -> Result<(), End>;
+    fn pump(&mut self, now: Instant, notified: bool, endpoint: &mut Endpoint) -> Result<()>;
 
     /// Whether [`Self::read_ahead`] may be used now, instead of waiting for a notice.
     fn can_read_ahead(&self, _endpoint: &Endpoint) -> bool {
@@ -114,13 +107,13 @@ pub(crate) trait Link {
     }
 
     /// Tries to read without a notice, and returns whether anything came.
-    fn read_ahead(&mut self, _now: Instant, _endpoint: &mut Endpoint) -> Result<bool, End> {
+    fn read_ahead(&mut self, _now: Instant, _endpoint: &mut Endpoint) -> Result<bool> {
         Ok(false)
     }
 
     /// While it is busy-polled, arriving bytes raise no notice, which saves the kernel a wake-up
     /// for each packet.
-    fn set_busy_polled(&mut self, _is_muted: bool) -> Result<(), End> {
+    fn set_busy_polled(&mut self, _is_muted: bool) -> Result<()> {
         Ok(())
     }
 

@@ -31,7 +31,7 @@ const MAX_HANDSHAKES: usize = 4096;
 /// each well within it.
 const GRACE: Duration = Duration::from_secs(2);
 
-/// A socket whose request has not arrived completely.
+/// An accepted socket, and as much of its request as has arrived.
 pub(super) struct Handshake {
     listener: u64,
     protocol: Protocol,
@@ -75,23 +75,14 @@ impl Handshakes {
                 }
             }
         }
-        let Handshake { listener, protocol, stream, client, request, supply, .. } = handshake;
-        let is_inquiry = request == inquiry::QUESTION;
         shared.context.post(Notice::Arrived(Arrival {
-            listener,
+            listener: handshake.listener,
             sequence,
             transport: Transport::Sockets,
-            client,
+            client: handshake.client,
             port: None,
-            request,
-            incoming: Box::new(SocketIncoming {
-                shared: shared.clone(),
-                sequence,
-                protocol,
-                stream,
-                supply,
-                is_inquiry,
-            }),
+            request: handshake.request.clone(),
+            incoming: Box::new(SocketIncoming { shared: shared.clone(), sequence, handshake }),
         }));
     }
 
@@ -126,37 +117,36 @@ impl Handshakes {
 struct SocketIncoming {
     shared: Rc<Shared>,
     sequence: u64,
-    protocol: Protocol,
-    stream: TcpStream,
-    supply: Supply,
-    is_inquiry: bool,
+    handshake: Handshake,
 }
 
 impl Incoming for SocketIncoming {
     fn inquires_about(&self) -> Option<SocketAddr> {
-        self.is_inquiry.then(|| self.stream.local_addr().ok()).flatten()
+        let Handshake { request, stream, .. } = &self.handshake;
+        (request == inquiry::QUESTION).then(|| stream.local_addr().ok()).flatten()
     }
 
     fn lacks_descriptors(&self) -> bool {
-        self.supply != Supply::Ample
+        self.handshake.supply != Supply::Ample
     }
 
     /// A raw client that has written and then shut down its side is still waiting for an answer.
     fn has_left(&self) -> bool {
-        matches!(attempt(|| self.stream.peek(&mut [0])), Ok(Some(0)) | Err(_))
+        matches!(attempt(|| self.handshake.stream.peek(&mut [0])), Ok(Some(0)) | Err(_))
     }
 
     fn accept(self: Box<Self>, reply: &[u8]) -> Result<Box<dyn Link>, (Box<dyn Incoming>, End)> {
-        let reply = (self.protocol == Protocol::Weft).then_some(reply);
-        Ok(Box::new(SocketLink::accepted(self.shared, self.sequence, self.stream, reply)))
+        let Self { shared, sequence, handshake } = *self;
+        let reply = (handshake.protocol == Protocol::Weft).then_some(reply);
+        Ok(Box::new(SocketLink::accepted(shared, sequence, handshake.stream, reply)))
     }
 
     /// A failure here means that the client has gone. A reply always fits a new socket's buffer.
     fn reject(mut self: Box<Self>, reply: &[u8]) {
-        let _ = match self.protocol {
-            Protocol::Weft => self.stream.write_all(reply),
+        let _ = match self.handshake.protocol {
+            Protocol::Weft => self.handshake.stream.write_all(reply),
             // A reset is the only way to tell a raw client that this is not an empty answer.
-            Protocol::Raw => SockRef::from(&self.stream).set_linger(Some(Duration::ZERO)),
+            Protocol::Raw => SockRef::from(&self.handshake.stream).set_linger(Some(Duration::ZERO)),
         };
     }
 }

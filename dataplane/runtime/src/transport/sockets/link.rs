@@ -19,7 +19,7 @@ use weft_protocol::{
 use super::{BUFFER_LEN, Shared, attempt, new_socket};
 use crate::{
     End, EndCause, OutOfDescriptors, State,
-    transport::{Context, Link, LinkInfo, Notice, Target, Token},
+    transport::{Context, Link, LinkInfo, Notice, Result, Target, Token},
 };
 
 /// The most frames and bytes that one write gathers.
@@ -68,19 +68,10 @@ pub(super) struct SocketLink {
 }
 
 impl SocketLink {
-    pub(super) fn dial(shared: Rc<Shared>, sequence: u64, target: &Target) -> Result<Self, End> {
+    pub(super) fn dial(shared: Rc<Shared>, sequence: u64, target: &Target) -> Result<Self> {
         let stream = connect(&shared.context, sequence, target).map_err(connect_failure)?;
         let stage = Stage::Opening { request: Bytes::copy_from_slice(&target.request) };
-        Ok(Self {
-            shared,
-            sequence,
-            stream,
-            stage,
-            staged: VecDeque::new(),
-            readable: false,
-            hang_ups_seen: None,
-            writable: false,
-        })
+        Ok(Self::new(shared, sequence, stream, stage))
     }
 
     pub(super) fn accepted(
@@ -89,21 +80,18 @@ impl SocketLink {
         stream: mio::net::TcpStream,
         reply: Option<&[u8]>,
     ) -> Self {
-        let staged =
-            reply.map(|reply| Frame::bare(Bytes::copy_from_slice(reply))).into_iter().collect();
-        Self {
-            shared,
-            sequence,
-            stream: stream.into(),
-            stage: Stage::Accepted,
-            staged,
-            readable: true,
-            hang_ups_seen: None,
-            writable: true,
-        }
+        let mut link = Self::new(shared, sequence, stream.into(), Stage::Accepted);
+        link.staged = reply.map(Bytes::copy_from_slice).map(Frame::bare).into_iter().collect();
+        (link.readable, link.writable) = (true, true);
+        link
     }
 
-    fn is_connected(&self) -> Result<bool, End> {
+    fn new(shared: Rc<Shared>, sequence: u64, stream: TcpStream, stage: Stage) -> Self {
+        let (staged, readable, hang_ups_seen, writable) = Default::default();
+        Self { shared, sequence, stream, stage, staged, readable, hang_ups_seen, writable }
+    }
+
+    fn is_connected(&self) -> Result<bool> {
         if let Some(error) = self.stream.take_error().unwrap_or_else(Some) {
             return Err(connect_failure(error));
         }
@@ -268,12 +256,7 @@ impl SocketLink {
 }
 
 impl Link for SocketLink {
-    fn execute(
-        &mut self,
-        now: Instant,
-        command: Command,
-        endpoint: &mut Endpoint,
-    ) -> Result<(), End> {
+    fn execute(&mut self, now: Instant, command: Command, endpoint: &mut Endpoint) -> Result<()> {
         match (command, &mut self.stage) {
             (Command::SendRequest, Stage::Opened { request }) => {
                 self.staged.push_back(Frame::bare(std::mem::take(request)));
@@ -288,7 +271,7 @@ impl Link for SocketLink {
         Ok(())
     }
 
-    fn pump(&mut self, now: Instant, notified: bool, endpoint: &mut Endpoint) -> Result<(), End> {
+    fn pump(&mut self, now: Instant, notified: bool, endpoint: &mut Endpoint) -> Result<()> {
         self.readable |= notified;
         self.writable |= notified;
         if let Stage::Accepted = self.stage {
@@ -320,11 +303,11 @@ impl Link for SocketLink {
         is_open && endpoint.wants_bytes() && endpoint.awaited_payload() == 0
     }
 
-    fn read_ahead(&mut self, now: Instant, endpoint: &mut Endpoint) -> Result<bool, End> {
+    fn read_ahead(&mut self, now: Instant, endpoint: &mut Endpoint) -> Result<bool> {
         self.read_frames(now, endpoint, BUFFER_LEN).map_err(lost)
     }
 
-    fn set_busy_polled(&mut self, is_busy_polled: bool) -> Result<(), End> {
+    fn set_busy_polled(&mut self, is_busy_polled: bool) -> Result<()> {
         let interest = if is_busy_polled {
             Interest::WRITABLE
         } else {

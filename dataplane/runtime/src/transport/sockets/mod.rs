@@ -55,12 +55,8 @@ impl SocketStack {
     }
 
     fn accept_batch(&mut self, now: Instant, listener: u64) {
-        match self
-            .acceptors
-            .get(&listener)
-            .and_then(Weak::upgrade)
-            .map(|acceptor| acceptor.accept_batch(now))
-        {
+        let acceptor = self.acceptors.get(&listener).and_then(Weak::upgrade);
+        match acceptor.map(|acceptor| acceptor.accept_batch(now)) {
             None | Some(Ok(false)) => self.unfinished.remove(&listener),
             Some(Ok(true)) => self.unfinished.insert(listener, now),
             Some(Err(_)) => self.unfinished.insert(listener, now + ACCEPT_RETRY),

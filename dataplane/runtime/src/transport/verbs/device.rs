@@ -9,10 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use weft_protocol::endpoint::{
-    MAX_RAW_VERBS_MESSAGE,
-    memory::{self, MAX_WORK},
-};
+use weft_protocol::endpoint::{MAX_RAW_VERBS_MESSAGE, memory};
 use weft_rdma::{
     Error,
     cm::KeptId,
@@ -201,26 +198,14 @@ impl OpenDevice {
         QueuePair::new(&domain.protection, SEND_DEPTH, receives)
     }
 
-    /// Makes a queue pair for this side's one-sided accesses, whose completions go to `mailbox`.
-    pub(super) fn create_outbound(
+    /// Makes a queue pair for one-sided access, whose completions go to `mailbox`.
+    pub(super) fn create_lane(
         &self,
-        domain: &Domain,
+        protection: &Arc<ProtectionDomain>,
+        depth: usize,
         mailbox: &Rc<Mailbox>,
     ) -> Result<QueuePair, Error> {
-        let queue_pair =
-            QueuePair::new(&domain.protection, MAX_WORK, Receives::Nothing(&self.completions))?;
-        self.mailboxes.borrow_mut().insert(queue_pair.number(), mailbox.clone());
-        Ok(queue_pair)
-    }
-
-    /// Makes a queue pair for a peer's one-sided accesses. Only binding a window raises a completion.
-    pub(super) fn create_inbound(
-        &self,
-        remote_domain: &RemoteDomain,
-        mailbox: &Rc<Mailbox>,
-    ) -> Result<QueuePair, Error> {
-        let queue_pair =
-            QueuePair::new(&remote_domain.protection, 1, Receives::Nothing(&self.completions))?;
+        let queue_pair = QueuePair::new(protection, depth, Receives::Nothing(&self.completions))?;
         self.mailboxes.borrow_mut().insert(queue_pair.number(), mailbox.clone());
         Ok(queue_pair)
     }

@@ -72,7 +72,8 @@ impl Inbound {
         self.close_lane();
         let has_regions = self.regions.is_some() || !self.is_shared;
         let remote_domain = if has_regions { self.regions()? } else { self.private()? };
-        let pair = self.device.create_inbound(&remote_domain, &self.mailbox)?;
+        // Only binding a window raises a completion on it.
+        let pair = self.device.create_lane(&remote_domain.protection, 1, &self.mailbox)?;
         Ok(&self.lane.insert((pair, has_regions)).0)
     }
 

@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     End, EndCause, PortName, Protocol, QpNumber,
-    transport::{Link, LinkInfo, Target, Token},
+    transport::{Link, LinkInfo, Result, Target, Token},
 };
 
 /// A queue pair, with its domain and device.
@@ -64,7 +64,7 @@ impl VerbsLink {
         sequence: u64,
         target: &Target,
         timeout: Duration,
-    ) -> Result<Self, End> {
+    ) -> Result<Self> {
         let id = CmId::new(&reactor.channel, Token::Connection(sequence).into()).map_err(local)?;
         if let Some(class) = target.traffic_class {
             id.set_traffic_class(class).map_err(local)?;
@@ -135,12 +135,7 @@ impl VerbsLink {
         iter::from_fn(|| self.mailbox.pop()).any(ends_it) || !self.id.is_answerable()
     }
 
-    pub(super) fn accept(
-        &mut self,
-        client: &Peer,
-        waited: Duration,
-        reply: &[u8],
-    ) -> Result<(), End> {
+    pub(super) fn accept(&mut self, client: &Peer, waited: Duration, reply: &[u8]) -> Result<()> {
         self.mailbox.undecided.set(false);
         self.create_queues()?;
         self.peer_qp = Some(QpNumber(client.qp_number));
@@ -149,7 +144,7 @@ impl VerbsLink {
         if self.late_accept.is_some() { Ok(()) } else { self.answer(client, reply) }
     }
 
-    fn answer(&mut self, client: &Peer, reply: &[u8]) -> Result<(), End> {
+    fn answer(&mut self, client: &Peer, reply: &[u8]) -> Result<()> {
         let pair = self.pair()?;
         let reply = if self.protocol == Protocol::Weft { reply } else { &[] };
         pair.connect(&self.id).and_then(|()| self.id.accept(pair, client, reply)).map_err(local)?;
@@ -163,12 +158,7 @@ impl VerbsLink {
         let _ = self.id.reject(reply);
     }
 
-    fn carry_out(
-        &mut self,
-        now: Instant,
-        command: Command,
-        endpoint: &mut Endpoint,
-    ) -> Result<(), End> {
+    fn carry_out(&mut self, now: Instant, command: Command, endpoint: &mut Endpoint) -> Result<()> {
         match command {
             Command::ResolveRoute { timeout } => {
                 self.resolve_route(timeout)?;
@@ -204,7 +194,7 @@ impl VerbsLink {
         Ok(())
     }
 
-    fn exchange(&mut self, now: Instant, endpoint: &mut Endpoint) -> Result<(), End> {
+    fn exchange(&mut self, now: Instant, endpoint: &mut Endpoint) -> Result<()> {
         while let Some(input) = self.mailbox.pop() {
             self.handle_input(now, input, endpoint)?;
         }
@@ -235,7 +225,7 @@ impl VerbsLink {
         self.mailbox.device.replace(self.id.port().map(|(name, _)| name));
     }
 
-    fn resolve_route(&mut self, timeout: Duration) -> Result<(), End> {
+    fn resolve_route(&mut self, timeout: Duration) -> Result<()> {
         self.note_device();
         if self.id.is_iwarp() {
             return Err(End::new(EndCause::NoDevice, "the device for that address is iWARP's"));
@@ -250,7 +240,7 @@ impl VerbsLink {
         }
     }
 
-    fn create_queues(&mut self) -> Result<(), End> {
+    fn create_queues(&mut self) -> Result<()> {
         let device = self.reactor.device_of(&self.id)?;
         let (pair, domain) =
             device.create_queue_pair(&self.owner, self.protocol, &self.mailbox).map_err(local)?;
@@ -272,19 +262,14 @@ impl VerbsLink {
         }
     }
 
-    fn pair(&self) -> Result<&QueuePair, End> {
+    fn pair(&self) -> Result<&QueuePair> {
         self.queues
             .as_ref()
             .map(|queues| &queues.pair)
             .ok_or_else(|| local("the connection has no queue pair"))
     }
 
-    fn handle_input(
-        &mut self,
-        now: Instant,
-        input: Input,
-        endpoint: &mut Endpoint,
-    ) -> Result<(), End> {
+    fn handle_input(&mut self, now: Instant, input: Input, endpoint: &mut Endpoint) -> Result<()> {
         if let Some(asked) = self.cached_route.as_mut().and_then(|route| route.poll_asked()) {
             endpoint.handle_signal(now, asked);
         }
@@ -333,7 +318,7 @@ impl VerbsLink {
         Ok(())
     }
 
-    fn transmit(&mut self, now: Instant, endpoint: &mut Endpoint) -> Result<(), End> {
+    fn transmit(&mut self, now: Instant, endpoint: &mut Endpoint) -> Result<()> {
         let Some(Queues { pair, domain, device }) = &self.queues else { return Ok(()) };
         while self.sender.has_more(now, domain, endpoint) {
             let Some(buffer) = device.room_to_send(pair, domain, &self.mailbox) else {
@@ -350,7 +335,7 @@ impl VerbsLink {
     }
 
     /// Carries out the endpoint's device calls, and returns whether it may now have more to send.
-    fn serve_device_calls(&mut self, now: Instant, endpoint: &mut Endpoint) -> Result<bool, End> {
+    fn serve_device_calls(&mut self, now: Instant, endpoint: &mut Endpoint) -> Result<bool> {
         let Some(Queues { domain, device, .. }) = &self.queues else { return Ok(false) };
         let report = |event: DeviceEvent, endpoint: &mut Endpoint| {
             // As in `root_cause`: if the device has gone, end the connection instead of failing one
@@ -396,16 +381,11 @@ pub(super) fn scoped(mut address: SocketAddr, scope: u32) -> SocketAddr {
 }
 
 impl Link for VerbsLink {
-    fn execute(
-        &mut self,
-        now: Instant,
-        command: Command,
-        endpoint: &mut Endpoint,
-    ) -> Result<(), End> {
+    fn execute(&mut self, now: Instant, command: Command, endpoint: &mut Endpoint) -> Result<()> {
         self.carry_out(now, command, endpoint).map_err(|end| self.root_cause(now, end))
     }
 
-    fn pump(&mut self, now: Instant, _: bool, endpoint: &mut Endpoint) -> Result<(), End> {
+    fn pump(&mut self, now: Instant, _: bool, endpoint: &mut Endpoint) -> Result<()> {
         self.exchange(now, endpoint).map_err(|end| self.root_cause(now, end))
     }
 

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, rc::Rc};
 
 use weft_protocol::endpoint::{
     Endpoint, Payload,
-    memory::{DeviceCall, DeviceEvent, LaneAddress, RemoteKey, Work, WorkFailure},
+    memory::{DeviceCall, DeviceEvent, LaneAddress, MAX_WORK, RemoteKey, Work, WorkFailure},
 };
 use weft_rdma::{
     Error,
@@ -63,48 +63,34 @@ impl OneSided {
     /// Returns the call's outcome, if it has one now.
     pub(super) fn execute(&mut self, call: DeviceCall, id: &CmId) -> Option<DeviceEvent> {
         let text = |error: Error| error.to_string();
-        Some(match call {
-            DeviceCall::OpenLane => DeviceEvent::LaneOpened(self.open_lane().map_err(text)),
+        match call {
+            DeviceCall::OpenLane => {
+                return Some(DeviceEvent::LaneOpened(self.open_lane().map_err(text)));
+            }
             DeviceCall::ConnectLane(peer) => {
-                let lane = self.outbound.as_ref()?;
-                let rights = RemoteRights::default();
-                DeviceEvent::LaneConnected(
-                    lane.pair
-                        .connect_beside(id, lane.first_packet, pair_address(peer), rights)
-                        .map_err(text),
-                )
+                let Outbound { pair, first_packet, .. } = self.outbound.as_ref()?;
+                let (peer, rights) = (pair_address(peer), RemoteRights::default());
+                let connected = pair.connect_beside(id, *first_packet, peer, rights);
+                return Some(DeviceEvent::LaneConnected(connected.map_err(text)));
             }
-            DeviceCall::CloseLane => {
-                self.close_lane();
-                return None;
-            }
+            DeviceCall::CloseLane => self.close_lane(),
             DeviceCall::AcceptLane(peer) => {
-                DeviceEvent::LaneAccepted(self.accept_lane(id, peer).ok())
+                return Some(DeviceEvent::LaneAccepted(self.accept_lane(id, peer).ok()));
             }
             DeviceCall::Register(grant) => {
                 let mut info = grant.through(Some(self.device.name()));
                 // On a device without atomics, an atomic would break the lane and so the
                 // connection.
                 info.serves_atomics &= self.device.has_atomics();
-                let address = self.inbound.register(&grant, info.serves_atomics);
+                let key = self.inbound.register(&grant, info.serves_atomics).map(remote_key);
                 let why = |error| format!("it could not register the region: {error}");
-                DeviceEvent::Registered(
-                    address.map(|address| (info, remote_key(address))).map_err(why),
-                )
+                return Some(DeviceEvent::Registered(key.map(|key| (info, key)).map_err(why)));
             }
-            DeviceCall::Expose(message) => {
-                self.inbound.expose(message);
-                return None;
-            }
-            DeviceCall::Unexpose => {
-                self.inbound.unexpose();
-                return None;
-            }
-            DeviceCall::Post(key, work) => {
-                self.outbound.as_mut()?.unposted.push_back((key, work));
-                return None;
-            }
-        })
+            DeviceCall::Expose(message) => self.inbound.expose(message),
+            DeviceCall::Unexpose => self.inbound.unexpose(),
+            DeviceCall::Post(key, work) => self.outbound.as_mut()?.unposted.push_back((key, work)),
+        }
+        None
     }
 
     /// The next event that [`Self::execute`] did not return at once.
@@ -158,16 +144,10 @@ impl OneSided {
 
     fn open_lane(&mut self) -> Result<LaneAddress, Error> {
         self.close_lane();
-        let pair = self.device.create_outbound(&self.buffers, &self.mailbox)?;
-        let address = new_address(&pair);
+        let pair = self.device.create_lane(&self.buffers.protection, MAX_WORK, &self.mailbox)?;
+        let address @ LaneAddress { first_packet, .. } = new_address(&pair);
         let (unposted, failure, in_flight) = Default::default();
-        self.outbound = Some(Outbound {
-            pair,
-            first_packet: address.first_packet,
-            unposted,
-            failure,
-            in_flight,
-        });
+        self.outbound = Some(Outbound { pair, first_packet, unposted, failure, in_flight });
         Ok(address)
     }
 
