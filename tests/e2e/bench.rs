@@ -5,8 +5,8 @@ use tonic::{Code, Status, Streaming};
 use weft_proto::v1::{bench_service_client::BenchServiceClient, run_benchmark_response::Item, *};
 
 use crate::{
-    conformance::Pair,
-    harness::{Api, bad_field, error_metadata, error_reason, eventually, in_time, millis, peer},
+    conformance::{Pair, assert_fails},
+    harness::{Api, attempt_id, bad_field, error_reason, eventually, in_time, millis, peer},
 };
 
 pub(crate) async fn start(
@@ -142,7 +142,7 @@ async fn a_missing_or_wrong_echo_fails_it() {
     };
     let (wrong, ()) = tokio::join!(run(&pair.client, request.clone()), answer_wrongly);
     let wrong = wrong.unwrap_err();
-    assert_eq!((wrong.code(), &*error_reason(&wrong)), (Code::DataLoss, "WRONG_ECHO"));
+    assert_fails(&wrong, Code::DataLoss, "WRONG_ECHO");
 
     // The same timeout covers the set-up, which a busy machine may not finish in time.
     let impatient = RunBenchmarkRequest { timeout: millis(200), ..request };
@@ -150,7 +150,7 @@ async fn a_missing_or_wrong_echo_fails_it() {
         let status = run(&pair.client, impatient.clone()).await.unwrap_err();
         (error_reason(&status) == "NO_ECHO").then_some(status)
     });
-    let id = error_metadata(&silent.await, "connection_id").unwrap();
+    let id = attempt_id(&silent.await);
     assert_eq!(pair.client.end(&id).await.cause(), EndCause::Aborted);
 }
 

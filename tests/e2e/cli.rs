@@ -7,7 +7,6 @@ use tokio::{
     io::{AsyncBufReadExt, BufReader, Lines},
     process::{Child, ChildStdout},
 };
-use weft_proto::v1::CreateConnectionRequest;
 
 use crate::harness::{Daemon, Finished, binary, command, eventually, in_time, run};
 
@@ -212,8 +211,7 @@ async fn a_list_follows_every_page_and_obeys_its_filters() {
     let (server, client) = tokio::join!(Daemon::start(), Daemon::start());
     let address = listen(&server, "shut --policy reject").await;
     for _ in 0..ATTEMPTS {
-        let request = CreateConnectionRequest { address: address.clone(), ..Default::default() };
-        client.connections().create_connection(request).await.unwrap_err();
+        client.api().dial(&address).await.unwrap_err();
     }
     connect(&client, &listen(&server, "open").await).await;
     for (daemon, flags, count, is_cut_short) in [

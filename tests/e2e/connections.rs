@@ -4,7 +4,7 @@ use tonic::Code;
 use weft_proto::v1::*;
 
 use crate::{
-    conformance::{Pair, noise},
+    conformance::{Pair, assert_fails, noise, on_loopback},
     harness::{Daemon, attempt_id, bad_field, error_metadata, error_reason, millis},
 };
 
@@ -13,56 +13,41 @@ async fn each_mistake_gets_its_code_and_makes_no_connection() {
     let pair = Pair::start(Transport::Sockets).await;
     let good = pair.listen(pair.listener(Policy::Accept)).await;
     let api = &pair.client;
-    let raw = Protocol::Raw.into();
-    for (field, request) in [
-        ("address", CreateConnectionRequest { address: "127.0.0.1".into(), ..good.clone() }),
-        ("address", CreateConnectionRequest { address: "127.0.0.1:0".into(), ..good.clone() }),
-        ("address", CreateConnectionRequest { address: "[fe80::1]:7".into(), ..good.clone() }),
-        (
-            "address",
-            CreateConnectionRequest { address: "[fe80::1%nowhere0]:7".into(), ..good.clone() },
-        ),
-        ("transports", CreateConnectionRequest { transports: vec![1, 1], ..good.clone() }),
-        ("timeout", CreateConnectionRequest { timeout: millis(0), ..good.clone() }),
-        ("private_data", CreateConnectionRequest { private_data: noise(0, 17), ..good.clone() }),
-        (
-            "private_data",
-            CreateConnectionRequest { private_data: noise(0, 1), protocol: raw, ..good.clone() },
-        ),
-        ("source_ip", CreateConnectionRequest { source_ip: "::1".into(), ..good.clone() }),
-        ("traffic_class", CreateConnectionRequest { traffic_class: Some(256), ..good.clone() }),
-        ("request_id", CreateConnectionRequest { request_id: "x".repeat(129), ..good.clone() }),
-    ] {
-        assert_eq!(bad_field(&api.connect(request).await.unwrap_err()), field);
-    }
+    let mistake = async |change: fn(&mut CreateConnectionRequest)| {
+        let mut request = good.clone();
+        change(&mut request);
+        bad_field(&api.connect(request).await.unwrap_err())
+    };
+    assert_eq!(mistake(|it| it.address = "127.0.0.1".into()).await, "address");
+    assert_eq!(mistake(|it| it.address = "127.0.0.1:0".into()).await, "address");
+    assert_eq!(mistake(|it| it.address = "[fe80::1]:7".into()).await, "address");
+    assert_eq!(mistake(|it| it.address = "[fe80::1%nowhere0]:7".into()).await, "address");
+    assert_eq!(mistake(|it| it.transports = vec![1, 1]).await, "transports");
+    assert_eq!(mistake(|it| it.timeout = millis(0)).await, "timeout");
+    assert_eq!(mistake(|it| it.private_data = noise(0, 17)).await, "private_data");
+    let raw = mistake(|it| (it.private_data, it.protocol) = (noise(0, 1), Protocol::Raw.into()));
+    assert_eq!(raw.await, "private_data");
+    assert_eq!(mistake(|it| it.source_ip = "::1".into()).await, "source_ip");
+    assert_eq!(mistake(|it| it.traffic_class = Some(256)).await, "traffic_class");
+    assert_eq!(mistake(|it| it.request_id = "x".repeat(129)).await, "request_id");
     for unknown in [
         api.connection("1-9").await.unwrap_err(),
         api.close("1-9", false).await.unwrap_err(),
         api.send("1-9", 0, "x").await.unwrap_err(),
         api.receive("1-18446744073709551615").await.unwrap_err(),
     ] {
-        assert_eq!(
-            (unknown.code(), error_reason(&unknown).as_str()),
-            (Code::NotFound, "CONNECTION_NOT_FOUND")
-        );
+        assert_fails(&unknown, Code::NotFound, "CONNECTION_NOT_FOUND");
     }
     assert_eq!(bad_field(&api.receive("").await.unwrap_err()), "connection_id");
     let foreign = CreateConnectionRequest { source_ip: "203.0.113.9".into(), ..good.clone() };
     let foreign = api.connect(foreign).await.unwrap_err();
-    assert_eq!(
-        (foreign.code(), error_reason(&foreign).as_str()),
-        (Code::FailedPrecondition, "ADDRESS_NOT_LOCAL")
-    );
+    assert_fails(&foreign, Code::FailedPrecondition, "ADDRESS_NOT_LOCAL");
     assert_eq!(api.settled().await, []);
 
-    let no_device = api
-        .connect(CreateConnectionRequest { transports: vec![Transport::Verbs.into()], ..good })
-        .await
-        .unwrap_err();
-    assert_eq!(
-        (no_device.code(), error_reason(&no_device).as_str()),
-        (Code::FailedPrecondition, "NO_DEVICE")
-    );
+    let verbs =
+        CreateConnectionRequest { transports: vec![Transport::Verbs.into()], ..good.clone() };
+    let no_device = api.connect(verbs).await.unwrap_err();
+    assert_fails(&no_device, Code::FailedPrecondition, "NO_DEVICE");
 }
 
 #[tokio::test]
@@ -109,35 +94,26 @@ async fn an_unreachable_host_is_explained_the_same_after_a_restart() {
     daemon.restart().await;
     assert_eq!(daemon.api().explain(&id).await.unwrap(), before);
     let unknown = daemon.api().explain("1-99").await.unwrap_err();
-    assert!(
-        unknown.code() == Code::NotFound && unknown.message().contains("killed"),
-        "{unknown:?}"
-    );
+    assert_eq!(unknown.code(), Code::NotFound, "{unknown:?}");
+    assert!(unknown.message().contains("killed"), "{unknown:?}");
 }
 
 #[tokio::test]
 async fn lists_filter_and_page_through_live_and_ended_connections() {
     use ConnectionState::*;
     let mut pair = Pair::start(Transport::Sockets).await;
-    let [a, b] = ["a", "b"].map(|name| Listener {
-        name: name.into(),
-        address: "127.0.1.5:0".into(),
-        ..Default::default()
-    });
-    let (a, b) = (pair.listen(a).await, pair.listen(b).await);
+    let named = |name: &str| Listener { address: "127.0.1.5:0".into(), ..on_loopback(name) };
+    let (a, b) = (pair.listen(named("a")).await, pair.listen(named("b")).await);
     let from_nine = CreateConnectionRequest { source_ip: "127.0.0.9".into(), ..a.clone() };
     let mut ids = vec![pair.connect_to(from_nine).await.1, pair.connect_to(b.clone()).await.1];
     assert!(pair.daemon.terminate().await.success());
-    pair.daemon.restart().await;
-    pair.server = pair.daemon.api();
+    pair.restart().await;
     let (near, lost) = pair.connect_to(a.clone()).await;
     pair.client.close(&near, true).await.unwrap();
     pair.server.end(&lost).await;
     ids.extend([lost, pair.connect_to(b).await.1]);
     let refused = CreateConnectionRequest { transports: vec![Transport::Verbs.into()], ..a };
-    ids.push(
-        error_metadata(&pair.server.connect(refused).await.unwrap_err(), "connection_id").unwrap(),
-    );
+    ids.push(attempt_id(&pair.server.connect(refused).await.unwrap_err()));
 
     let all = ListConnectionsRequest { page_size: 2, ..Default::default() };
     let states = |states: &[ConnectionState]| ListConnectionsRequest {
@@ -157,18 +133,10 @@ async fn lists_filter_and_page_through_live_and_ended_connections() {
         ),
         (ListConnectionsRequest { peer_ip: "127.0.0.9".into(), ..all.clone() }, &[0]),
     ] {
-        let listed: Vec<_> = pair
-            .server
-            .list(request.clone())
-            .await
-            .into_iter()
-            .map(|connection| connection.id)
-            .collect();
-        assert_eq!(
-            listed,
-            Vec::from_iter(expected.iter().map(|&index| ids[index].clone())),
-            "{request:?}"
-        );
+        let listed = pair.server.list(request.clone()).await;
+        let listed = Vec::from_iter(listed.iter().map(|connection| &connection.id));
+        let expected = Vec::from_iter(expected.iter().map(|&index| &ids[index]));
+        assert_eq!(listed, expected, "{request:?}");
     }
     assert_eq!(error_reason(&pair.server.send(&ids[0], 0, "late").await.unwrap_err()), "CLOSED");
 }
@@ -204,7 +172,7 @@ async fn an_accept_at_the_limit_leaves_its_request_waiting() {
     let [first, second] = &pair.server.requests(2).await[..] else { unreachable!() };
     pair.server.accept(&first.id).await.unwrap();
     let full = pair.server.accept(&second.id).await.unwrap_err();
-    assert_eq!((full.code(), &*error_reason(&full)), (Code::ResourceExhausted, "LIMIT_REACHED"));
+    assert_fails(&full, Code::ResourceExhausted, "LIMIT_REACHED");
 
     pair.server.close(&first.id, true).await.unwrap();
     pair.server.accept(&second.id).await.unwrap();
@@ -228,8 +196,7 @@ async fn a_worker_that_sleeps_or_spins_carries_data_and_stops() {
 #[tokio::test]
 async fn connections_that_have_ended_do_not_keep_the_memory_of_their_busiest_moment() {
     let daemon = Daemon::start().await;
-    let address = "127.0.0.1:0".into();
-    let echo = Listener { name: "echo".into(), address, echo: true, ..Default::default() };
+    let echo = Listener { echo: true, ..on_loopback("echo") };
     let address = daemon.api().listen(echo).await.unwrap().address;
     let memory_after = async |bursts| {
         for _ in 0..bursts {

@@ -23,11 +23,14 @@ use tonic_health::pb::{
     HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
 };
 use weft_proto::v1::{
-    GetNodeRequest, ReleaseRegionRequest, Severity, WatchEventsRequest, WriteRegionRequest,
+    GetNodeRequest, Node, ReleaseRegionRequest, Severity, WatchEventsRequest, WriteRegionRequest,
     node_service_client::NodeServiceClient,
 };
 
-use crate::harness::{Daemon, binary, command, error_reason, eventually, in_time, run};
+use crate::{
+    conformance::assert_fails,
+    harness::{Daemon, binary, command, eventually, in_time, run},
+};
 
 /// An ordinary user with an empty home. Root's defaults are the machine's real folders, so a test
 /// that runs as root becomes `nobody`.
@@ -60,6 +63,12 @@ impl User {
     }
 }
 
+/// Asks on a new connection. `None` if none can be made.
+async fn describe(address: String) -> Option<Node> {
+    let mut client = NodeServiceClient::connect(address).await.ok()?;
+    Some(client.get_node(GetNodeRequest {}).await.unwrap().into_inner().node.unwrap())
+}
+
 fn mode(path: &Path) -> u32 {
     fs::metadata(path).unwrap().mode() & 0o777
 }
@@ -70,10 +79,7 @@ async fn with_no_flags_it_starts_for_an_ordinary_user_in_private_folders() {
     let _weftd = user.weftd().stderr(Stdio::null()).spawn().unwrap();
     let socket = user.path("run/weft/weftd.sock");
     let address = format!("unix:{}", socket.display());
-    let mut client =
-        eventually("the socket", async || NodeServiceClient::connect(address.clone()).await.ok())
-            .await;
-    let node = client.get_node(GetNodeRequest {}).await.unwrap().into_inner().node.unwrap();
+    let node = eventually("the socket", async || describe(address.clone()).await).await;
 
     assert_eq!(node.name, nix::unistd::gethostname().unwrap().to_str().unwrap());
     assert_eq!(node.grpc_addresses, [address]);
@@ -99,9 +105,7 @@ async fn every_address_is_served_and_reported_as_bound() {
     assert_eq!((node.name.as_str(), node.http_address.as_str()), ("gpu017", ""));
     assert_eq!(node.grpc_addresses[0], daemon.address());
 
-    let mut client =
-        NodeServiceClient::connect(format!("http://{}", node.grpc_addresses[1])).await.unwrap();
-    let over_tcp = client.get_node(GetNodeRequest {}).await.unwrap().into_inner().node.unwrap();
+    let over_tcp = describe(format!("http://{}", node.grpc_addresses[1])).await.unwrap();
     assert_eq!(over_tcp.start_time, node.start_time);
 }
 
@@ -109,12 +113,8 @@ async fn every_address_is_served_and_reported_as_bound() {
 async fn a_second_daemon_takes_nothing_from_the_first() {
     let first = Daemon::start().await;
     let mut second = command(binary("weftd"));
-    second.arg("--state-dir").arg(first.state_dir()).args([
-        "--grpc",
-        "127.0.0.1:0",
-        "--http",
-        "off",
-    ]);
+    second.arg("--state-dir").arg(first.state_dir());
+    second.args(["--grpc", "127.0.0.1:0", "--http", "off"]);
     run(&mut second).await.failed(1, &format!("another weftd (pid {})", first.pid()));
 
     let second = Daemon::builder().args(["--grpc", &first.address()]);
@@ -122,12 +122,7 @@ async fn a_second_daemon_takes_nothing_from_the_first() {
     let second = Daemon::builder().args(["--http", &first.describe().await.http_address]);
     second.run().await.failed(1, "cannot serve HTTP on 127.0.0.1:");
 
-    NodeServiceClient::connect(first.address())
-        .await
-        .unwrap()
-        .get_node(GetNodeRequest {})
-        .await
-        .unwrap();
+    describe(first.address()).await.unwrap();
 }
 
 #[tokio::test]
@@ -140,10 +135,8 @@ async fn a_file_in_the_place_of_the_socket_is_kept() {
 
 #[tokio::test]
 async fn the_soft_file_limit_is_raised() {
-    let daemon = Daemon::builder()
-        .prefix(["sh", "-c", r#"ulimit -Sn 128 && exec "$@""#, "sh"])
-        .start()
-        .await;
+    let lowered = ["sh", "-c", r#"ulimit -Sn 128 && exec "$@""#, "sh"];
+    let daemon = Daemon::builder().prefix(lowered).start().await;
     let limits = fs::read_to_string(format!("/proc/{}/limits", daemon.pid())).unwrap();
     let line = limits.lines().find_map(|line| line.strip_prefix("Max open files")).unwrap();
     let limits: Vec<&str> = line.split_whitespace().collect();
@@ -198,10 +191,7 @@ async fn sigterm_ends_open_watches_and_exits_0() {
     assert_eq!(daemon.terminate().await.code(), Some(0));
     assert_eq!(health.message().await.unwrap().unwrap().status(), ServingStatus::NotServing);
     for status in [events.message().await.unwrap_err(), health.message().await.unwrap_err()] {
-        assert_eq!(
-            (status.code(), error_reason(&status).as_str()),
-            (Code::Unavailable, "STOPPING")
-        );
+        assert_fails(&status, Code::Unavailable, "STOPPING");
     }
     assert!(!daemon.folder().join("weftd.sock").exists());
 }

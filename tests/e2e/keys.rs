@@ -6,7 +6,10 @@ use tempfile::NamedTempFile;
 use tonic::{Code, Status};
 use weft_proto::v1::*;
 
-use crate::harness::{Daemon, attempt_id, error_metadata, error_reason};
+use crate::{
+    conformance::on_loopback,
+    harness::{Daemon, attempt_id, error_metadata, error_reason},
+};
 
 const OLD: &str = "1 old-secret-old-secret-old-secret-old";
 const NEW: &str = "2 new-secret-new-secret-new-secret-new";
@@ -23,14 +26,8 @@ impl Site {
         let file = NamedTempFile::new().unwrap();
         let daemon = Daemon::builder().config(&settings(&file, keys, false)).start().await;
         for protocol in [Protocol::Weft, Protocol::Raw] {
-            let (name, address) = (protocol.as_str_name().into(), "127.0.0.1:0".into());
-            let listener = Listener {
-                name,
-                address,
-                protocol: protocol.into(),
-                echo: true,
-                ..Default::default()
-            };
+            let mut listener = Listener { echo: true, ..on_loopback(protocol.as_str_name()) };
+            listener.set_protocol(protocol);
             daemon.api().listen(listener).await.unwrap();
         }
         Self { daemon, file }
@@ -50,13 +47,8 @@ impl Site {
             to.daemon.api().listener(protocol.as_str_name()).await?;
         let request = CreateConnectionRequest { address, protocol, ..Default::default() };
         let connection = self.daemon.api().connect(request).await?;
-        self.converse(&connection.id).await;
+        self.daemon.api().assert_echo(&connection.id, 0, "x").await;
         Ok(connection)
-    }
-
-    async fn converse(&self, id: &str) {
-        self.daemon.api().send(id, 0, "x").await.unwrap();
-        assert_eq!(self.daemon.api().receive(id).await.unwrap().1, "x");
     }
 
     /// The id of the key that a connection is made with, or why none is.
@@ -116,7 +108,7 @@ async fn keys_are_rolled_out_and_rotated_with_no_connection_refused_or_ended() {
             assert_eq!((a.key_with(&b).await, b.key_with(&a).await), (Ok(id), Ok(id)), "{keys:?}");
         }
     }
-    a.converse(&oldest.id).await;
+    a.daemon.api().assert_echo(&oldest.id, 0, "x").await;
     let metrics = a.daemon.metrics().await;
     let has = |id| metrics.value("weft_cluster_key_info", &[("id", id)]);
     assert_eq!((has("1"), has("2")), (None, Some(1.0)));

@@ -6,12 +6,13 @@ use tonic::Code;
 use weft_proto::v1::{listener_service_client::ListenerServiceClient, *};
 
 use super::{Secured, get_node, record, records};
-use crate::harness::{Authority, Daemon, Issued, eventually};
+use crate::{
+    conformance::on_loopback,
+    harness::{Authority, Daemon, Issued, eventually},
+};
 
 fn create(name: &str) -> CreateListenerRequest {
-    let listener =
-        Listener { name: name.into(), address: "127.0.0.1:0".into(), ..Default::default() };
-    CreateListenerRequest { listener: Some(listener), ..Default::default() }
+    CreateListenerRequest { listener: Some(on_loopback(name)), ..Default::default() }
 }
 
 #[tokio::test]
@@ -102,7 +103,7 @@ async fn keys_and_payloads_reach_no_log_answer_page_or_database() {
     let mut site = Secured::start_with(builder(), &own, authority).await;
     let (daemon, api) = (&site.daemon, site.daemon.api());
     get_node(&site.client("ops")).await.unwrap();
-    let address = api.listen(create("door").listener.unwrap()).await.unwrap().address;
+    let address = api.listen(on_loopback("door")).await.unwrap().address;
     let request =
         CreateConnectionRequest { address, private_data: PAYLOAD.into(), ..Default::default() };
     api.send(&api.connect(request).await.unwrap().id, 0, PAYLOAD).await.unwrap();

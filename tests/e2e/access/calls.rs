@@ -17,16 +17,15 @@ use tonic::{
 use tonic_prost::ProstCodec;
 
 use super::{Secured, get_node, records};
-use crate::harness::{Authority, Daemon, Issued, error_metadata, error_reason, eventually};
+use crate::harness::{
+    Authority, Builder, Daemon, Issued, error_metadata, error_reason, eventually,
+};
 
 const REFERENCE: &str = include_str!("../../../docs/reference/calls.md");
 const PERMISSIONS: [&str; 5] = ["view", "resolve", "admit", "data", "admin"];
 
-struct Call {
-    path: String,
-}
-
-fn every_call() -> Vec<Call> {
+/// The path of each.
+fn every_call() -> Vec<String> {
     let sets = [
         weft_proto::FILE_DESCRIPTOR_SET,
         tonic_health::pb::FILE_DESCRIPTOR_SET,
@@ -36,9 +35,8 @@ fn every_call() -> Vec<Call> {
     let mut calls = Vec::new();
     for file in sets.into_iter().flat_map(|set| FileDescriptorSet::decode(set).unwrap().file) {
         for service in &file.service {
-            calls.extend(service.method.iter().map(|method| Call {
-                path: format!("/{}.{}/{}", file.package(), service.name(), method.name()),
-            }));
+            let prefix = format!("/{}.{}", file.package(), service.name());
+            calls.extend(service.method.iter().map(|method| format!("{prefix}/{}", method.name())));
         }
     }
     calls
@@ -58,12 +56,18 @@ fn documented() -> BTreeMap<&'static str, Documented> {
     rows.map(call).collect()
 }
 
+/// A daemon that gives each permission to its `holder`.
+async fn granting(holder: fn(&str) -> String) -> Secured {
+    let grant = |daemon: Builder, name| daemon.set(&format!("access.{name}"), &holder(name));
+    Secured::start(PERMISSIONS.into_iter().fold(Daemon::builder(), grant)).await
+}
+
 /// Sends a float in the first field, which no request has, so that no call waits or changes anything.
-async fn attempt(channel: &Channel, call: &Call) -> Result<(), Status> {
+async fn attempt(channel: &Channel, call: &str) -> Result<(), Status> {
     let mut client = Grpc::new(channel.clone());
     client.ready().await.map_err(|error| Status::from_error(error.into()))?;
     let (request, codec) = (Request::new(stream::iter([1.0])), ProstCodec::<f32, ()>::default());
-    client.streaming(request, call.path.parse().unwrap(), codec).await.map(drop)
+    client.streaming(request, call.parse().unwrap(), codec).await.map(drop)
 }
 
 /// The service's own complaints count too: about the float, or that it has no mesh to tell of.
@@ -75,25 +79,22 @@ fn reached_its_service(outcome: &Result<(), Status>) -> bool {
 
 #[tokio::test]
 async fn each_permission_opens_its_own_calls_and_no_others() {
-    let grant = |daemon: crate::harness::Builder, permission| {
-        daemon.set(&format!("access.{permission}"), &format!("cert:{permission}"))
-    };
-    let site = Secured::start(PERMISSIONS.into_iter().fold(Daemon::builder(), grant)).await;
+    let site = granting(|permission| format!("cert:{permission}")).await;
     let (calls, documented) = (every_call(), documented());
-    let names: BTreeSet<_> = calls.iter().map(|call| &call.path[1..]).collect();
+    let names: BTreeSet<_> = calls.iter().map(|call| &call[1..]).collect();
     assert_eq!(names, documented.keys().copied().collect(), "served, and in the reference");
 
     for held in PERMISSIONS.into_iter().chain(["nothing"]) {
         let client = site.client(held);
         for call in &calls {
-            let needed = documented[&call.path[1..]].permission;
+            let needed = documented[&call[1..]].permission;
             let outcome = attempt(&client, call).await;
             if needed == held {
-                assert!(reached_its_service(&outcome), "{held} on {}: {outcome:?}", call.path);
+                assert!(reached_its_service(&outcome), "{held} on {call}: {outcome:?}");
                 continue;
             }
-            let denial = outcome.expect_err(&call.path);
-            assert_eq!(denial.code(), Code::PermissionDenied, "{held} on {}", call.path);
+            let denial = outcome.expect_err(call);
+            assert_eq!(denial.code(), Code::PermissionDenied, "{held} on {call}");
             assert_eq!(error_reason(&denial), "NOT_PERMITTED");
             assert_eq!(error_metadata(&denial, "permission").unwrap(), needed);
             assert_eq!(error_metadata(&denial, "caller").unwrap(), format!("cert:{held}"));
@@ -104,7 +105,7 @@ async fn each_permission_opens_its_own_calls_and_no_others() {
 
     for call in &calls {
         let outcome = attempt(&site.daemon.channel(), call).await;
-        assert!(reached_its_service(&outcome), "its own user on {}: {outcome:?}", call.path);
+        assert!(reached_its_service(&outcome), "its own user on {call}: {outcome:?}");
     }
     let changes = documented.iter().filter(|(_, call)| call.is_audited);
     let changes: BTreeSet<_> =
@@ -119,10 +120,7 @@ async fn each_permission_opens_its_own_calls_and_no_others() {
 
 #[tokio::test]
 async fn no_call_works_without_a_certificate_or_with_an_expired_or_a_foreign_one() {
-    let grant = |daemon: crate::harness::Builder, permission| {
-        daemon.set(&format!("access.{permission}"), "cert:ops")
-    };
-    let site = Secured::start(PERMISSIONS.into_iter().fold(Daemon::builder(), grant)).await;
+    let site = granting(|_| "cert:ops".into()).await;
     let (good, stranger) = (site.authority.issue("ops"), Authority::new());
     let expired = site.authority.issue_until(&["ops"], SystemTime::now() - Duration::from_hours(1));
     let foreign = Issued { ca: good.ca.clone(), ..stranger.issue("ops") };
@@ -138,8 +136,8 @@ async fn no_call_works_without_a_certificate_or_with_an_expired_or_a_foreign_one
     ];
     for (cause, client) in clients {
         for call in &calls {
-            let failure = attempt(&client(), call).await.expect_err(&call.path);
-            assert!(failure.source().is_some(), "{cause}: {} answered {failure:?}", call.path);
+            let failure = attempt(&client(), call).await.expect_err(call);
+            assert!(failure.source().is_some(), "{cause}: {call} answered {failure:?}");
         }
         eventually(cause, async || {
             let metrics = site.daemon.metrics().await;

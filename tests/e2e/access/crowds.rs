@@ -1,15 +1,12 @@
 //! What clients can take of the daemon.
 
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-};
+use tokio::{io::AsyncReadExt, net::TcpStream};
 use tonic::{Code, transport::Channel};
 use weft_proto::v1::{listener_service_client::ListenerServiceClient, *};
 
 use super::{Secured, get_node};
 use crate::{
-    harness::{Daemon, error_reason, eventually, in_time},
+    harness::{Daemon, error_reason, eventually, http, in_time},
     sa::client::Port,
 };
 
@@ -100,8 +97,6 @@ async fn silent_http_clients_are_bounded_and_keep_no_probe_out() {
     assert_eq!(daemon.get("/healthz").await.0, 200);
     assert_eq!(in_time("the oldest to be closed", silent[0].read(&mut [0])).await.unwrap(), 0);
     // A timeout would have closed this one too.
-    let (mut younger, mut answer) = (silent.swap_remove(20), String::new());
-    younger.write_all(b"GET /healthz HTTP/1.0\r\n\r\n").await.unwrap();
-    in_time("an answer", younger.read_to_string(&mut answer)).await.unwrap();
+    let (_, answer) = http::ask(silent.swap_remove(20), "/healthz", "").await.unwrap();
     assert!(answer.ends_with("ok\n"), "{answer}");
 }

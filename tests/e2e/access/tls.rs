@@ -14,7 +14,7 @@ use weft_proto::v1::{node_service_client::NodeServiceClient, *};
 
 use super::{Secured, findings, get_node};
 use crate::harness::{
-    Authority, Daemon, Issued, YEAR, binary, command, error_reason, eventually, in_time,
+    Authority, Daemon, Finished, Issued, YEAR, binary, command, error_reason, eventually, in_time,
     raise_file_limit, run,
 };
 
@@ -27,9 +27,13 @@ async fn end_of(mut watch: Streaming<WatchEventsResponse>) -> Status {
     loop {
         match in_time("the watch to end", watch.message()).await {
             Ok(item) => assert!(item.is_some()),
-            Err(status) => return status,
+            Err(end) => return end,
         }
     }
+}
+
+async fn status(address: &str, flags: &[&str]) -> Finished {
+    run(command(binary("weftctl")).args(["-s", address, "status"]).args(flags)).await
 }
 
 /// As the kubelet renews a Secret.
@@ -145,22 +149,16 @@ async fn weftctl_speaks_tls_and_says_what_is_wrong_with_it() {
     let site = Secured::start(Daemon::builder().set("access.view", "cert:ops")).await;
     let plain = Daemon::builder().args(["--grpc", "127.0.0.1:0"]).start().await;
     let (good, stranger) = (site.authority.issue("ops"), Authority::new());
-    let status = async |address: &str, flags: &[&str]| {
-        run(command(binary("weftctl")).args(["-s", address, "status"]).args(flags)).await
-    };
     status(&site.address, &good.flags()).await.succeeded();
     let mut fleet = command(binary("weftctl"));
     fleet.env("WEFT_CA", &good.ca).env("WEFT_CERT", &good.cert).env("WEFT_KEY", &good.key);
     run(fleet.args(["--nodes", &site.address, "status"])).await.succeeded();
 
     let foreign = stranger.issue("ops");
+    let expired = site.authority.issue_until(&["ops"], SystemTime::now() - YEAR);
     for (client, code, text) in [
         (site.authority.issue("guest"), 1, "hint: add \"cert:guest\" to access.view"),
-        (
-            site.authority.issue_until(&["ops"], SystemTime::now() - YEAR),
-            1,
-            "your certificate has expired",
-        ),
+        (expired, 1, "your certificate has expired"),
         (Issued { ca: good.ca.clone(), ..foreign.clone() }, 1, "does not trust the signer"),
         (Issued { ca: foreign.ca.clone(), ..good.clone() }, 1, "not signed by a trusted authority"),
         (Issued { key: foreign.key.clone(), ..good.clone() }, 2, "it is not the key of"),
@@ -185,11 +183,7 @@ async fn certificates_and_keys_are_read_from_any_editor() {
     }
     let daemon = Daemon::builder().set("access.view", "cert:ops");
     let site = Secured::start_with(daemon, &own, authority).await;
-    let status = async || {
-        run(command(binary("weftctl")).args(["-s", &site.address, "status"]).args(client.flags()))
-            .await
-    };
-    status().await.succeeded();
+    status(&site.address, &client.flags()).await.succeeded();
     fs::write(&client.ca, b"caf\xe9").unwrap();
-    status().await.failed(2, "line 1 is not UTF-8");
+    status(&site.address, &client.flags()).await.failed(2, "line 1 is not UTF-8");
 }

@@ -16,8 +16,7 @@ const DISMISSED: &str = "weft_acm_clients_dismissed_total";
 #[tokio::test]
 async fn five_thousand_clients_are_served_at_once_and_share_their_queries() {
     assert!(raise_file_limit() >= 8192, "this needs `ulimit -Hn` of 8192 or more");
-    let site = Site::new();
-    let daemon = site.daemon().start().await;
+    let (site, daemon) = Site::start().await;
     let mut clients: Vec<_> = (0..5000).map(|rank| (1 + rank % 1000, site.connect())).collect();
     for (lid, client) in &mut clients {
         client.send(&by_lid(*lid, 0)).await;
@@ -97,8 +96,7 @@ async fn a_flood_holds_only_a_few_places_in_the_queue_and_loses_them_when_it_lea
 
 #[tokio::test]
 async fn a_user_that_bypasses_the_cache_in_a_loop_is_slowed_and_counted_and_still_answered() {
-    let site = Site::new();
-    let daemon = site.daemon().start().await;
+    let (site, daemon) = Site::start().await;
     let start = Instant::now();
     // Each from a new connection: first one path again and again, and then new ones.
     for lid in [2; 500].into_iter().chain(3..8) {

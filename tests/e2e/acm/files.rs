@@ -20,10 +20,8 @@ Channel Adapter 0x0200000000000002, base LID 2, LMC 0, port 1\r
 async fn an_address_that_moves_gives_its_new_gid_and_lid_and_a_bad_file_changes_nothing() {
     let site = Site::new();
     let hosts = |lid| format!("\t192.0.2.8\t{}  # storage\r\nNAS {0}", gid(lid).to_uppercase());
-    let daemon = site
-        .name(site.daemon(), "192.0.2.1 SIM0 1 Default\r\nme sim0 1 ffff", &hosts(8))
-        .start()
-        .await;
+    let addresses = "192.0.2.1 SIM0 1 Default\r\nme sim0 1 ffff";
+    let daemon = site.name(site.daemon(), addresses, &hosts(8)).start().await;
     let mut client = site.connect();
     let mut assert_at = async |lid| {
         for address in ["192.0.2.8", "nas"] {
@@ -172,8 +170,7 @@ async fn a_host_list_warms_the_cache_for_the_ranks_of_a_job() {
 
 #[tokio::test]
 async fn without_an_address_file_the_nodes_own_name_resolves_for_a_prolog_as_for_a_rank() {
-    let site = Site::new();
-    let daemon = site.daemon().start().await;
+    let (site, daemon) = Site::start().await;
     let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
     let name = format!("{}-1", host.trim().split('.').next().unwrap());
     daemon.weftctl(&["path", "resolve", &name]).await.succeeded();

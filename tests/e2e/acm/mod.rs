@@ -26,6 +26,13 @@ impl Site {
         Self(tempfile::Builder::new().prefix("weft-acm-").tempdir().unwrap())
     }
 
+    /// With a daemon that has no files.
+    async fn start() -> (Self, Daemon) {
+        let site = Self::new();
+        let daemon = site.daemon().start().await;
+        (site, daemon)
+    }
+
     pub(crate) fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }

@@ -7,8 +7,7 @@ use crate::harness::{Daemon, eventually};
 
 #[tokio::test]
 async fn requests_may_be_split_or_pipelined_and_are_answered_after_a_half_close() {
-    let site = Site::new();
-    let daemon = site.daemon().start().await;
+    let (site, daemon) = Site::start().await;
     let (mut client, mut other) = (site.connect(), site.connect());
     // The other's round trips give the server a turn between the pieces.
     for piece in by_lid(7, 0).chunks(5) {
@@ -32,8 +31,7 @@ async fn requests_may_be_split_or_pipelined_and_are_answered_after_a_half_close(
 
 #[tokio::test]
 async fn nodelay_starts_the_query_and_query_sa_bypasses_the_cache() {
-    let site = Site::new();
-    let daemon = site.daemon().start().await;
+    let (site, daemon) = Site::start().await;
     let mut client = site.connect();
     assert_eq!(client.ask(&by_lid(9, NODELAY)).await.lid(), Err(ENODATA));
     eventually("the path", async || client.ask(&by_lid(9, NODELAY)).await.lid().ok()).await;
@@ -64,10 +62,8 @@ async fn names_and_addresses_come_from_the_files_and_failures_are_told_apart() {
         assert_eq!(reply.lid(), expected, "from {source:?} to {destination}");
     }
     for (outcome, count) in [("resolved", 5), ("not_found", 1), ("no_source", 2), ("failed", 0)] {
-        assert_eq!(
-            metric(&daemon, "weft_acm_resolves_total", &[("outcome", outcome)]).await,
-            count
-        );
+        let counted = metric(&daemon, "weft_acm_resolves_total", &[("outcome", outcome)]).await;
+        assert_eq!(counted, count);
     }
     assert_eq!(metric(&daemon, "weft_acm_resolve_seconds_count", &[]).await, 8);
 }
@@ -82,8 +78,7 @@ async fn a_node_without_infiniband_answers_that_it_has_no_source() {
 
 #[tokio::test]
 async fn a_wrong_version_is_refused_and_costs_only_its_own_connection() {
-    let site = Site::new();
-    let daemon = site.daemon().start().await;
+    let (site, daemon) = Site::start().await;
     let (mut client, mut other) = (site.connect(), site.connect());
     let mut request = by_lid(2, 0);
     request[0] = 2;

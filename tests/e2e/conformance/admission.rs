@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use tonic::{Code, Status};
-
 use super::*;
-use crate::harness::{attempt_id, bad_field, error_metadata, error_reason};
+use crate::harness::{attempt_id, bad_field, error_metadata};
 
 fn steps(connection: &Connection) -> Vec<SetupStepKind> {
     assert!(connection.setup_steps.iter().all(|step| step.duration.is_some()));
@@ -13,11 +11,7 @@ fn steps(connection: &Connection) -> Vec<SetupStepKind> {
 }
 
 fn reject_cause(status: &Status) -> String {
-    assert_eq!(
-        (status.code(), error_reason(status).as_str()),
-        (Code::PermissionDenied, "REJECTED"),
-        "{status:?}"
-    );
+    assert_fails(status, Code::PermissionDenied, "REJECTED");
     error_metadata(status, "reject_cause").unwrap()
 }
 
@@ -76,14 +70,8 @@ pub(super) async fn a_request_waits_for_its_decision_and_sends_wait_with_it(tran
     let target =
         pair.listen(Listener { decision_timeout: None, ..pair.listener(Policy::Manual) }).await;
     let private_data = noise(1, 16);
-    let near = pair
-        .client
-        .begin(CreateConnectionRequest {
-            client_id: u64::MAX,
-            private_data: private_data.clone(),
-            ..target
-        })
-        .await;
+    let target = CreateConnectionRequest { private_data: private_data.clone(), ..target };
+    let near = pair.client.begin(CreateConnectionRequest { client_id: u64::MAX, ..target }).await;
     let request = pair.server.requests(1).await.remove(0);
     assert_eq!(
         (request.client_id, &request.private_data, request.transport()),
@@ -101,9 +89,7 @@ pub(super) async fn a_request_waits_for_its_decision_and_sends_wait_with_it(tran
     for tag in 1..=3 {
         let (client, id) = (pair.client.clone(), near.clone());
         sends.push(tokio::spawn(async move { client.send(&id, tag, "early").await }));
-        pair.client
-            .until(&near, |connection| connection.counters.unwrap().messages_queued == tag)
-            .await;
+        pair.client.traffic(&near, |it| it.messages_queued == tag).await;
     }
     assert_eq!(pair.server.accept(&request.id).await.unwrap().id, request.id);
     for (tag, send) in (1..).zip(sends) {
@@ -129,18 +115,14 @@ pub(super) async fn a_reason_is_refused_when_too_long_and_otherwise_read_back_ex
     let longest = "é".repeat(64);
     let too_long =
         Listener { reject_reason: longest.clone() + "x", ..pair.listener(Policy::Manual) };
-    assert_eq!(
-        bad_field(&pair.server.update(too_long, &["reject_reason"]).await.unwrap_err()),
-        "listener.reject_reason"
-    );
+    let refused = pair.server.update(too_long, &["reject_reason"]).await.unwrap_err();
+    assert_eq!(bad_field(&refused), "listener.reject_reason");
 
     for reason in [longest.as_str(), "padded \0\0", ""] {
         let near = pair.client.begin(target.clone()).await;
         let id = pair.server.requests(1).await.remove(0).id;
-        assert_eq!(
-            bad_field(&pair.server.reject(&id, &(longest.clone() + "x")).await.unwrap_err()),
-            "reason"
-        );
+        let refused = pair.server.reject(&id, &(longest.clone() + "x")).await.unwrap_err();
+        assert_eq!(bad_field(&refused), "reason");
         pair.server.reject(&id, reason).await.unwrap();
         let end = pair.client.end(&near).await;
         assert_eq!(
@@ -155,10 +137,8 @@ pub(super) async fn a_reason_is_refused_when_too_long_and_otherwise_read_back_ex
     let transport = if pair.is_verbs() { "verbs" } else { "sockets" };
     let connect = ["connect", &target.address, "--transport", transport];
     let reject = async {
-        pair.server
-            .reject(&pair.server.requests(1).await[0].id, "rack 7 is draining")
-            .await
-            .unwrap()
+        let id = pair.server.requests(1).await.remove(0).id;
+        pair.server.reject(&id, "rack 7 is draining").await.unwrap()
     };
     tokio::join!(pair.client_weftctl(&connect), reject).0.failed(1, "rack 7 is draining");
 }
@@ -181,13 +161,8 @@ pub(super) async fn the_policy_and_the_allow_list_change_live(transport: Transpo
     let cordon = Listener { reject_reason: "cordoned".into(), ..pair.listener(Policy::Reject) };
     pair.server.update(cordon, &["policy", "reject_reason"]).await.unwrap();
     let refused = pair.client.connect(target.clone()).await.unwrap_err();
-    assert_eq!(
-        (
-            reject_cause(&refused).as_str(),
-            error_metadata(&refused, "reject_reason").unwrap().as_str()
-        ),
-        ("POLICY", "cordoned")
-    );
+    assert_eq!(reject_cause(&refused), "POLICY");
+    assert_eq!(error_metadata(&refused, "reject_reason").unwrap(), "cordoned");
     pair.client.assert_explains(&attempt_id(&refused), "Rejected by policy", DECISION).await;
 
     let allow = |networks: &[&str]| Listener {
@@ -231,13 +206,8 @@ pub(super) async fn a_client_can_tell_why_it_got_no_connection(transport: Transp
     target.transports.clear();
     let hasty = CreateConnectionRequest { timeout: millis(4_000), ..target.clone() };
     let late = pair.client.connect(hasty).await.unwrap_err();
-    assert_eq!(
-        (late.code(), error_reason(&late).as_str()),
-        (Code::DeadlineExceeded, "TIMED_OUT"),
-        "{late:?}"
-    );
-    let attempt =
-        pair.client.connection(&error_metadata(&late, "connection_id").unwrap()).await.unwrap();
+    assert_fails(&late, Code::DeadlineExceeded, "TIMED_OUT");
+    let attempt = pair.client.connection(&attempt_id(&late)).await.unwrap();
     assert_eq!(
         (attempt.transport(), steps(&attempt).pop()),
         (transport, Some(SetupStepKind::Request))
@@ -253,10 +223,7 @@ pub(super) async fn a_client_can_tell_why_it_got_no_connection(transport: Transp
     (target.address, target.transports) =
         (deaf.local_addr().unwrap().to_string(), vec![transport.into()]);
     let absent = pair.client.connect(target).await.unwrap_err();
-    assert_eq!(
-        (absent.code(), error_reason(&absent).as_str()),
-        (Code::Unavailable, "NOBODY_LISTENING")
-    );
+    assert_fails(&absent, Code::Unavailable, "NOBODY_LISTENING");
     let stage = if pair.is_verbs() { REQUEST } else { "TCP connect" };
     pair.client.assert_explains(&attempt_id(&absent), "Nobody is listening", stage).await;
 }
@@ -265,10 +232,7 @@ pub(super) async fn a_reject_that_loses_a_race_is_told_who_won(transport: Transp
     let pair = Pair::start(transport).await;
     let target = pair.listen(pair.listener(Policy::Manual)).await;
     let lost_to = |status: Status, winner: &str| {
-        assert_eq!(
-            (status.code(), error_reason(&status).as_str()),
-            (Code::FailedPrecondition, "REQUEST_ENDED")
-        );
+        assert_fails(&status, Code::FailedPrecondition, "REQUEST_ENDED");
         assert!(status.message().contains(winner), "{status:?}");
     };
 
@@ -301,13 +265,8 @@ pub(super) async fn a_reject_that_loses_a_race_is_told_who_won(transport: Transp
         }
     }
 
-    pair.server
-        .update(
-            Listener { decision_timeout: millis(1), ..pair.listener(Policy::Manual) },
-            &["decision_timeout"],
-        )
-        .await
-        .unwrap();
+    let hasty = Listener { decision_timeout: millis(1), ..pair.listener(Policy::Manual) };
+    pair.server.update(hasty, &["decision_timeout"]).await.unwrap();
     let near = pair.client.begin(target).await;
     let id =
         pair.client.until(&near, |connection| connection.end.is_some()).await.peer_connection_id;
@@ -326,12 +285,7 @@ pub(super) async fn a_reject_that_loses_a_race_is_told_who_won(transport: Transp
 
 pub(super) async fn mismatched_protocols_fail_at_once(transport: Transport) {
     let pair = Pair::start(transport).await;
-    let raw = Listener {
-        name: "raw".into(),
-        protocol: Protocol::Raw.into(),
-        echo: true,
-        ..pair.listener(Policy::Accept)
-    };
+    let raw = Listener { name: "raw".into(), ..raw_echo(&pair) };
     let to_raw =
         CreateConnectionRequest { protocol: Protocol::Weft.into(), ..pair.listen(raw).await };
     let failed = pair.client.connect(to_raw).await.unwrap_err();
@@ -340,10 +294,8 @@ pub(super) async fn mismatched_protocols_fail_at_once(transport: Transport) {
         "{failed:?}"
     );
 
-    let to_weft = CreateConnectionRequest {
-        protocol: Protocol::Raw.into(),
-        ..pair.listen(pair.listener(Policy::Accept)).await
-    };
+    let mut to_weft = pair.listen(pair.listener(Policy::Accept)).await;
+    to_weft.set_protocol(Protocol::Raw);
     match pair.client.connect(to_weft).await {
         Err(refused) => assert_eq!(
             (reject_cause(&refused).as_str(), transport),
@@ -364,9 +316,8 @@ pub(super) async fn a_call_that_finds_no_descriptor_names_the_limit(transport: T
         let words = [format!("--pid={}", pair.daemon.pid()), format!("--nofile={count}:")];
         run(command("prlimit").args(words)).await.succeeded();
     };
-    let names_the_limit = |status: tonic::Status| {
-        let found = (status.code(), error_reason(&status));
-        assert_eq!(found, (Code::ResourceExhausted, "OUT_OF_DESCRIPTORS".into()), "{status:?}");
+    let names_the_limit = |status: Status| {
+        assert_fails(&status, Code::ResourceExhausted, "OUT_OF_DESCRIPTORS");
         assert!(status.message().ends_with("the process may have 3"), "{status:?}");
     };
 

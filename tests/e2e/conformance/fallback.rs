@@ -11,9 +11,7 @@ use crate::harness::in_time;
 #[tokio::test]
 async fn the_question_about_a_device_is_answered_and_is_no_request() {
     let daemon = Daemon::start().await;
-    let address = "127.0.0.1:0".into();
-    let listener = Listener { name: NAME.into(), address, ..Default::default() };
-    let address = daemon.api().listen(listener).await.unwrap().address;
+    let address = daemon.api().listen(on_loopback(NAME)).await.unwrap().address;
     let (mut stream, mut answer) = (TcpStream::connect(address).await.unwrap(), Vec::new());
     stream.write_all(b"WFTV").await.unwrap();
     in_time("the answer", stream.read_to_end(&mut answer)).await.unwrap();
@@ -42,9 +40,7 @@ mod roce {
             let listener =
                 Listener { address: "0.0.0.0:0".into(), ..pair.listener(Policy::Accept) };
             let bound = server.listen(listener).await.unwrap().address;
-            let address = bound.replace("0.0.0.0", "203.0.113.1");
-            let request = CreateConnectionRequest { address, ..Default::default() };
-            let made = pair.client.connect(request).await.unwrap();
+            let made = pair.client.dial(&bound.replace("0.0.0.0", "203.0.113.1")).await.unwrap();
             assert_eq!(made.transport(), Transport::Sockets);
             let remarks = pair.client.explain(&made.id).await.unwrap().remarks;
             assert!(

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use weft_proto::v1::watch_connection_requests_response::Change;
 
 use super::*;
-use crate::harness::in_time;
+use crate::{acm::metric, harness::in_time};
 
 pub(super) async fn a_burst_of_twice_the_backlog_is_half_refused(transport: Transport) {
     let pair = Pair::start(transport).await;
@@ -48,9 +48,7 @@ pub(super) async fn deleting_a_listener_in_a_flood_answers_each_request_once(tra
     // A request that was still on its way is rejected too, after the listener's counters have gone.
     let connections = pair.client.settled().await;
     let closed = [("outcome", "rejected"), ("cause", "listener_closed")];
-    let rejected =
-        pair.daemon.metrics().await.value("weft_connection_requests_total", &closed).unwrap()
-            as u64;
+    let rejected = metric(&pair.daemon, "weft_connection_requests_total", &closed).await;
     assert!(rejected >= last.rejected && rejected > 30, "{rejected} {last:?}");
     assert_eq!(count(&connections, RejectCause::ListenerClosed), rejected);
 
@@ -58,19 +56,12 @@ pub(super) async fn deleting_a_listener_in_a_flood_answers_each_request_once(tra
         connections.into_iter().partition(|connection| connection.end.is_none());
     assert_eq!((open.len(), ended.len()), (10, 410));
     for end in ended.into_iter().filter_map(|connection| connection.end) {
-        assert!(
-            matches!(
-                end.cause(),
-                EndCause::Rejected | EndCause::NobodyListening | EndCause::Refused
-            ),
-            "{end:?}"
-        );
+        let causes = [EndCause::Rejected, EndCause::NobodyListening, EndCause::Refused];
+        assert!(causes.contains(&end.cause()), "{end:?}");
     }
     for connection in open {
-        assert_eq!(
-            pair.client.close(&connection.id, false).await.unwrap().cause(),
-            EndCause::Closed
-        );
+        let end = pair.client.close(&connection.id, false).await.unwrap();
+        assert_eq!(end.cause(), EndCause::Closed);
     }
     pair.server_holds_nothing().await;
 }
@@ -85,10 +76,8 @@ pub(super) async fn thousands_of_refusals_are_counted_exactly_and_logged_sparing
     assert_eq!(pair.server.listener(NAME).await.unwrap().counters.unwrap().rejected, 2000);
     eventually("every refusal to be counted", async || {
         let metrics = pair.daemon.metrics().await;
-        assert_eq!(
-            metrics.value("weft_connection_requests_total", &[("cause", "policy")]),
-            Some(2000.0)
-        );
+        let refused = metrics.value("weft_connection_requests_total", &[("cause", "policy")]);
+        assert_eq!(refused, Some(2000.0));
         (metrics.value("weft_events_total", &[("kind", "request.rejected")]) == Some(2000.0))
             .then_some(())
     })
@@ -96,12 +85,8 @@ pub(super) async fn thousands_of_refusals_are_counted_exactly_and_logged_sparing
 
     assert!(pair.daemon.terminate().await.success());
     let log = pair.daemon.log();
-    assert!(
-        log.lines().count() < 200
-            && log.contains("request.rejected")
-            && log.contains("events.skipped"),
-        "{log}"
-    );
+    assert!(log.lines().count() < 200, "{log}");
+    assert!(log.contains("request.rejected") && log.contains("events.skipped"), "{log}");
 }
 
 pub(super) async fn a_watcher_sees_each_of_a_thousand_requests_once(transport: Transport) {
@@ -158,11 +143,7 @@ pub(super) async fn one_port_can_be_bound_again_and_again(transport: Transport) 
         assert_eq!(binding.state(), BindingState::Bound);
         // A connection that the server closes leaves the port in TIME_WAIT.
         if round % 100 == 0 {
-            let target = CreateConnectionRequest {
-                address: bound.address,
-                transports: vec![transport.into()],
-                ..Default::default()
-            };
+            let target = pair.target(bound.address);
             pair.server.close(&pair.connect_to(target).await.1, true).await.unwrap();
         }
         pair.server.delete(NAME).await.unwrap();

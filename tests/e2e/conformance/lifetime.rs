@@ -1,20 +1,12 @@
 //! How connections, listeners and daemons end.
 
-use sqlx::{ConnectOptions, Connection as _, sqlite::SqliteConnectOptions};
-use tonic::Code;
-
 use super::*;
-use crate::harness::error_reason;
 
 pub(super) async fn closing_delivers_everything_and_forcing_does_not_wait(transport: Transport) {
-    let pair =
-        Pair::start_with(transport, Daemon::builder().set("connections.receive_budget", "256KiB"))
-            .await;
+    let pair = Pair::start_with(transport, frugal()).await;
     let target = pair.listen(pair.listener(Policy::Accept)).await;
     let payload = noise(1, 1 << 20);
-    let queued = async |id| {
-        pair.client.until(id, |connection| connection.counters.unwrap().messages_queued == 1).await
-    };
+    let queued = async |id| pair.client.traffic(id, |it| it.messages_queued == 1).await;
 
     let (near, far) = pair.connect_to(target.clone()).await;
     pair.client.send(&near, 1, "unread").await.unwrap();
@@ -24,13 +16,7 @@ pub(super) async fn closing_delivers_everything_and_forcing_does_not_wait(transp
     };
     let receive = async {
         pair.client.until(&near, |connection| connection.state() == ConnectionState::Closing).await;
-        pair.server
-            .receive_with(ReceiveRequest {
-                connection_id: far.clone(),
-                tag: Some(2),
-                ..Default::default()
-            })
-            .await
+        pair.server.receive_with(matching(&far, 2, None)).await
     };
     let (sent, end, received) =
         tokio::join!(pair.client.send(&near, 2, payload.clone()), close, receive);
@@ -44,10 +30,7 @@ pub(super) async fn closing_delivers_everything_and_forcing_does_not_wait(transp
         pair.server.receive(&far).await.unwrap_err(),
         pair.server.send(&far, 0, "late").await.unwrap_err(),
     ] {
-        assert_eq!(
-            (refused.code(), error_reason(&refused).as_str()),
-            (Code::FailedPrecondition, "PEER_CLOSED")
-        );
+        assert_fails(&refused, Code::FailedPrecondition, "PEER_CLOSED");
     }
     assert_eq!(pair.client.close(&near, true).await.unwrap(), end);
 
@@ -82,22 +65,13 @@ pub(super) async fn listeners_are_back_on_their_ports_after_a_kill(transport: Tr
     // On an address that no other test uses, so that none can take a port while the daemon is down.
     let named = |name: &str| {
         let listener = pair.listener(Policy::Accept);
-        Listener {
-            name: name.into(),
-            address: listener.address.replace("127.0.0.1", "127.0.1.2"),
-            ..listener
-        }
+        let address = listener.address.replace("127.0.0.1", "127.0.1.2");
+        Listener { name: name.into(), address, ..listener }
     };
     let target = pair.listen(Listener { echo: true, ..named("echo") }).await;
     let (_, before) = pair.connect_to(target.clone()).await;
-    let only = vec![transport.into()];
-    pair.listen(Listener {
-        protocol: Protocol::Raw.into(),
-        transports: only,
-        backlog: 7,
-        ..named("raw")
-    })
-    .await;
+    let (protocol, transports) = (Protocol::Raw.into(), vec![transport.into()]);
+    pair.listen(Listener { protocol, transports, backlog: 7, ..named("raw") }).await;
     pair.listen(named("deleted")).await;
     pair.server.delete("deleted").await.unwrap();
     let cordon = Listener {
@@ -118,13 +92,11 @@ pub(super) async fn listeners_are_back_on_their_ports_after_a_kill(transport: Tr
     );
 
     pair.daemon.kill().await;
-    pair.daemon.restart().await;
-    pair.server = pair.daemon.api();
+    pair.restart().await;
     assert_eq!(without_counters(pair.server.all_listeners().await), acknowledged);
     let (near, after) = pair.connect_to(target).await;
     assert_ne!(after, before);
-    pair.client.send(&near, 3, "again").await.unwrap();
-    assert_eq!(pair.client.receive(&near).await.unwrap(), (3, "again".into()));
+    pair.client.assert_echo(&near, 3, "again").await;
 }
 
 pub(super) async fn sigterm_rejects_requests_and_closes_connections(transport: Transport) {
@@ -140,13 +112,13 @@ pub(super) async fn sigterm_rejects_requests_and_closes_connections(transport: T
     assert_eq!(pair.client.end(&near).await.cause(), EndCause::PeerClosed);
     assert_eq!(pair.client.receive(&near).await.unwrap().1, "last words");
 
-    pair.daemon.restart().await;
-    let remembered = pair.daemon.api().connection(&far).await.unwrap();
+    pair.restart().await;
+    let remembered = pair.server.connection(&far).await.unwrap();
     assert_eq!(
         (remembered.state(), remembered.counters.unwrap().bytes_sent),
         (ConnectionState::Closed, 10)
     );
-    let stages = pair.daemon.api().explain(&far).await.unwrap().stages;
+    let stages = pair.server.explain(&far).await.unwrap().stages;
     assert!(stages.iter().all(|stage| stage.outcome() == StageOutcome::Done), "{stages:?}");
     assert_eq!(
         Vec::from_iter(stages.into_iter().map(|stage| stage.label)),
@@ -161,19 +133,9 @@ pub(super) async fn a_connection_that_was_open_at_a_kill_is_in_the_history(trans
     let (_, closed) = pair.connect_to(target).await;
     let outgoing = pair.server.connect(pair.listen_on_client().await).await.unwrap().id;
 
-    let file = SqliteConnectOptions::new().filename(pair.daemon.state_dir().join("weft.db"));
-    let mut database = file.read_only(true).connect().await.unwrap();
-    let mut until_stored = async |open: i64| {
-        eventually("open connections to be stored", async || {
-            let count = sqlx::query_scalar::<_, i64>("SELECT count(*) FROM open_connections");
-            (count.fetch_one(&mut database).await.unwrap() == open).then_some(())
-        })
-        .await;
-    };
-    until_stored(3).await;
+    pair.until_stored(None, 3).await;
     pair.server.close(&closed, false).await.unwrap();
-    until_stored(2).await;
-    database.close().await.unwrap();
+    pair.until_stored(None, 2).await;
 
     // The second start finds them in the history already.
     for _ in 0..2 {

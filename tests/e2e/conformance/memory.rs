@@ -3,7 +3,7 @@
 use tonic::Code;
 use weft_proto::v1::{grant::Grantee, *};
 
-use super::{NAME, Pair, noise};
+use super::{NAME, Pair, assert_fails, noise};
 use crate::harness::{ALL_RIGHTS, Api, Daemon, attempt_id, error_reason};
 
 pub(super) async fn a_granted_region_takes_puts_gets_and_atomics_and_refuses_the_rest(
@@ -51,7 +51,7 @@ pub(super) async fn a_granted_region_takes_puts_gets_and_atomics_and_refuses_the
     let expected = [&[1, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0][..], &payload].concat();
 
     let outside = put(LENGTH - 1).await;
-    assert_eq!((outside.code(), &*error_reason(&outside)), (Code::OutOfRange, "OUT_OF_BOUNDS"));
+    assert_fails(&outside, Code::OutOfRange, "OUT_OF_BOUNDS");
     let crooked = AtomicRequest { offset: 4, ..word(64, Add, 1) };
     assert_eq!(error_reason(&client.atomic(crooked).await.unwrap_err()), "MISALIGNED");
     grant(Rights { read: true, ..Default::default() }).await.unwrap();
@@ -117,11 +117,7 @@ pub(super) async fn only_a_public_grant_reaches_a_client_without_a_key_whatever_
     let keyed = format!("messaging.key_file = {:?}\n", key.path());
     let pair = Pair::start_with(transport, Daemon::builder().config(KEYLESS)).await;
     let Pair { client, server, daemon, .. } = &pair;
-    let reload = async |text: &str| {
-        let before = daemon.events().await.last().unwrap().sequence;
-        daemon.reload(text).await;
-        daemon.event(|it| it.kind == "connection.keys_changed" && it.sequence > before).await;
-    };
+    let reload = async |text: &str| daemon.reload_until(text, "connection.keys_changed").await;
     let grant = async |region, public| {
         let grantee = Some(Grantee::Listener(NAME.into()));
         server.set_grant(region, Grant { grantee, rights: Some(ALL_RIGHTS), public }).await
@@ -138,10 +134,7 @@ pub(super) async fn only_a_public_grant_reaches_a_client_without_a_key_whatever_
     }
 
     let refused = grant("secret", false).await.unwrap_err();
-    assert_eq!(
-        (refused.code(), &*error_reason(&refused)),
-        (Code::FailedPrecondition, "GRANT_NEEDS_KEY")
-    );
+    assert_fails(&refused, Code::FailedPrecondition, "GRANT_NEEDS_KEY");
     assert!(grant("open", true).await.unwrap().grants[0].public);
     assert!(reaches(client, &early, "open").await && !reaches(client, &early, "secret").await);
 

@@ -13,10 +13,12 @@ use std::{any::Any, fs};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
+use sqlx::{ConnectOptions, Connection as _, sqlite::SqliteConnectOptions};
+use tonic::{Code, Status};
 use weft_proto::v1::*;
 
 use crate::harness::{
-    Api, Builder, Daemon, Finished, binary, command, eventually, millis, peer, run,
+    Api, Builder, Daemon, Finished, binary, command, error_reason, eventually, millis, peer, run,
 };
 
 macro_rules! suite {
@@ -155,36 +157,27 @@ impl Pair {
     /// A listener to create, on every transport and any free port of the server's IPv4 address.
     pub(crate) fn listener(&self, policy: Policy) -> Listener {
         let host = if self.is_verbs() { peer::HERE } else { "127.0.0.1" };
-        let (name, address) = (NAME.into(), format!("{host}:0"));
-        Listener {
-            name,
-            address,
-            policy: policy.into(),
-            decision_timeout: millis(59_000),
-            ..Default::default()
-        }
+        let (address, policy) = (format!("{host}:0"), policy.into());
+        Listener { address, policy, decision_timeout: millis(59_000), ..on_loopback(NAME) }
+    }
+
+    /// The request that connects to `address` over the pair's transport.
+    fn target(&self, address: String) -> CreateConnectionRequest {
+        let transports = vec![self.transport.into()];
+        CreateConnectionRequest { address, transports, ..Default::default() }
     }
 
     /// Creates a listener on the client's node, and gives the request that connects to it.
     async fn listen_on_client(&self) -> CreateConnectionRequest {
         let listener = self.listener(Policy::Accept);
         let address = listener.address.replace(peer::HERE, peer::THERE);
-        let address = self.client.listen(Listener { address, ..listener }).await.unwrap().address;
-        let transports = vec![self.transport.into()];
-        CreateConnectionRequest { address, transports, ..Default::default() }
+        self.target(self.client.listen(Listener { address, ..listener }).await.unwrap().address)
     }
 
     /// Creates a listener, and gives the request that connects to it.
     pub(crate) async fn listen(&self, listener: Listener) -> CreateConnectionRequest {
         let Listener { address, protocol, .. } = self.server.listen(listener).await.unwrap();
-        let transports = vec![self.transport.into()];
-        CreateConnectionRequest {
-            address,
-            protocol,
-            transports,
-            timeout: millis(100_000),
-            ..Default::default()
-        }
+        CreateConnectionRequest { protocol, timeout: millis(100_000), ..self.target(address) }
     }
 
     /// Makes a listener and one connection to it, and gives the client's id and the server's.
@@ -209,6 +202,25 @@ impl Pair {
         run(command(binary("weftctl")).args(["-s", &self.client_address]).args(args)).await
     }
 
+    /// Starts the server again, once it has exited.
+    pub(crate) async fn restart(&mut self) {
+        self.daemon.restart().await;
+        self.server = self.daemon.api();
+    }
+
+    /// Waits until the database has `open` open connections, and `ended` in its history if given.
+    async fn until_stored(&self, ended: Option<i64>, open: i64) {
+        let file = SqliteConnectOptions::new().filename(self.daemon.state_dir().join("weft.db"));
+        let mut database = file.read_only(true).connect().await.unwrap();
+        let query = "SELECT (SELECT count(*) FROM connections), count(*) FROM open_connections";
+        eventually("the database to catch up", async || {
+            let found: (i64, i64) = sqlx::query_as(query).fetch_one(&mut database).await.unwrap();
+            (found == (ended.unwrap_or(found.0), open)).then_some(())
+        })
+        .await;
+        database.close().await.unwrap();
+    }
+
     /// Waits until the server holds no TCP socket, queue pair or rdma_cm id.
     async fn server_holds_nothing(&self) {
         let pid = self.daemon.pid();
@@ -227,6 +239,29 @@ impl Pair {
         })
         .await;
     }
+}
+
+/// A server that holds little more than the window that each connection always has.
+fn frugal() -> Builder {
+    Daemon::builder().set("connections.receive_budget", "256KiB")
+}
+
+/// A listener to create, on any free port.
+pub(crate) fn on_loopback(name: &str) -> Listener {
+    Listener { name: name.into(), address: "127.0.0.1:0".into(), ..Default::default() }
+}
+
+fn raw_echo(pair: &Pair) -> Listener {
+    Listener { protocol: Protocol::Raw.into(), echo: true, ..pair.listener(Policy::Accept) }
+}
+
+fn matching(id: &str, tag: u64, tag_mask: Option<u64>) -> ReceiveRequest {
+    ReceiveRequest { connection_id: id.into(), tag: Some(tag), tag_mask, ..Default::default() }
+}
+
+#[track_caller]
+pub(crate) fn assert_fails(status: &Status, code: Code, reason: &str) {
+    assert_eq!((status.code(), &*error_reason(status)), (code, reason), "{status:?}");
 }
 
 fn tcp_sockets(pid: u32) -> usize {

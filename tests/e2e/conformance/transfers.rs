@@ -1,22 +1,12 @@
 //! Moving data.
 
 use futures_util::future::join_all;
-use tonic::Code;
 
 use super::*;
-use crate::harness::{bad_field, error_reason};
+use crate::harness::bad_field;
 
 const KIB: usize = 1024;
 const MIB: usize = 1024 * KIB;
-
-fn matching(id: &str, tag: u64, tag_mask: Option<u64>) -> ReceiveRequest {
-    ReceiveRequest { connection_id: id.into(), tag: Some(tag), tag_mask, ..Default::default() }
-}
-
-/// A server that holds little more than the window that each connection always has.
-fn frugal() -> Builder {
-    Daemon::builder().set("connections.receive_budget", "256KiB")
-}
 
 pub(super) async fn messages_of_up_to_16_mib_arrive_intact_both_ways(transport: Transport) {
     let pair = Pair::start(transport).await;
@@ -32,10 +22,8 @@ pub(super) async fn messages_of_up_to_16_mib_arrive_intact_both_ways(transport: 
         {
             let payload = noise(tag, size);
             sender.send(from, tag, payload.clone()).await.unwrap();
-            assert!(
-                receiver.receive(to).await.unwrap() == (tag, payload),
-                "{size} bytes were damaged"
-            );
+            let received = receiver.receive(to).await.unwrap();
+            assert!(received == (tag, payload), "{size} bytes were damaged");
         }
     }
 
@@ -68,10 +56,8 @@ pub(super) async fn receives_match_on_tag_and_mask(transport: Transport) {
     {
         assert_eq!(pair.server.receive_with(matching(&far, tag, mask)).await.unwrap().1, text);
     }
-    let none = pair
-        .server
-        .receive_with(ReceiveRequest { timeout: millis(1), ..matching(&far, 0x11, None) })
-        .await;
+    let hasty = ReceiveRequest { timeout: millis(1), ..matching(&far, 0x11, None) };
+    let none = pair.server.receive_with(hasty).await;
     assert_eq!(none.unwrap_err().code(), Code::DeadlineExceeded);
     assert_eq!(pair.server.receive(&far).await.unwrap(), (0x10, "d".into()));
 }
@@ -103,18 +89,10 @@ pub(super) async fn a_slow_receiver_stops_its_sender_and_loses_nothing(transport
     };
     let receive_late = async {
         // 512 KiB of room holds five, and part of the sixth.
-        pair.server
-            .until(&far, |connection| connection.counters.unwrap().messages_unread == 5)
-            .await;
-        let stopped = |counters: ConnectionCounters| {
-            counters.messages_queued == 1 && counters.messages_sent == 5
-        };
-        pair.client.until(&near, |connection| stopped(connection.counters.unwrap())).await;
+        pair.server.traffic(&far, |it| it.messages_unread == 5).await;
+        pair.client.traffic(&near, |it| it.messages_queued == 1 && it.messages_sent == 5).await;
         let behind = pair.client.send_within(500, &near, 99, "withdrawn".into()).await.unwrap_err();
-        assert_eq!(
-            (behind.code(), error_reason(&behind).as_str()),
-            (Code::DeadlineExceeded, "SEND_TIMED_OUT")
-        );
+        assert_fails(&behind, Code::DeadlineExceeded, "SEND_TIMED_OUT");
         assert_eq!(pair.server.established(&far).await.counters.unwrap().messages_received, 5);
 
         let (other_near, other_far) = pair.connect_to(target).await;
@@ -123,18 +101,14 @@ pub(super) async fn a_slow_receiver_stops_its_sender_and_loses_nothing(transport
 
         for tag in 0..=30 {
             let size = if tag < 30 { 100 * KIB } else { 2 * MIB };
-            assert!(
-                pair.server.receive(&far).await.unwrap() == (tag, noise(tag, size)),
-                "message {tag}"
-            );
+            let received = pair.server.receive(&far).await.unwrap();
+            assert!(received == (tag, noise(tag, size)), "message {tag}");
         }
     };
     tokio::join!(send_all, receive_late);
     assert!(pair.client.established(&near).await.counters.unwrap().credit_stalls > 0);
-    assert_eq!(
-        pair.daemon.metrics().await.value("weft_connection_receive_budget_used_bytes", &[]),
-        Some(0.0)
-    );
+    let metrics = pair.daemon.metrics().await;
+    assert_eq!(metrics.value("weft_connection_receive_budget_used_bytes", &[]), Some(0.0));
 }
 
 pub(super) async fn many_connections_share_their_buffers(transport: Transport) {
@@ -154,15 +128,11 @@ pub(super) async fn many_connections_share_their_buffers(transport: Transport) {
 
 pub(super) async fn a_raw_connection_echoes_and_holds_back_a_fast_peer(transport: Transport) {
     let pair = Pair::start(transport).await;
-    let raw =
-        Listener { protocol: Protocol::Raw.into(), echo: true, ..pair.listener(Policy::Accept) };
-    let near = pair.client.connect(pair.listen(raw).await).await.unwrap().id;
+    let near = pair.client.connect(pair.listen(raw_echo(&pair)).await).await.unwrap().id;
     assert_eq!(bad_field(&pair.client.send(&near, 1, "tagged").await.unwrap_err()), "tag");
     if pair.is_verbs() {
-        assert_eq!(
-            bad_field(&pair.client.send(&near, 0, noise(0, 16 * KIB + 1)).await.unwrap_err()),
-            "data"
-        );
+        let refused = pair.client.send(&near, 0, noise(0, 16 * KIB + 1)).await.unwrap_err();
+        assert_eq!(bad_field(&refused), "data");
     }
     let far = pair.server.settled().await.remove(0).id;
     assert_eq!(error_reason(&pair.server.receive(&far).await.unwrap_err()), "ECHOING");
@@ -172,14 +142,9 @@ pub(super) async fn a_raw_connection_echoes_and_holds_back_a_fast_peer(transport
     for chunk in sent.chunks(16 * KIB) {
         pair.client.send(&near, 0, sent.slice_ref(chunk)).await.unwrap();
     }
-    pair.server
-        .until(&far, |connection| connection.counters.unwrap().bytes_received == sent.len() as u64)
-        .await;
-    let held = pair
-        .client
-        .until(&near, |connection| connection.counters.unwrap().bytes_received >= 250 * KIB as u64)
-        .await;
-    assert!(held.counters.unwrap().bytes_received <= 320 * KIB as u64, "{held:#?}");
+    pair.server.traffic(&far, |it| it.bytes_received == sent.len() as u64).await;
+    let held = pair.client.traffic(&near, |it| it.bytes_received >= 250 * KIB as u64).await;
+    assert!(held.bytes_received <= 320 * KIB as u64, "{held:#?}");
 
     let mut echoed = Vec::new();
     while echoed.len() < sent.len() {

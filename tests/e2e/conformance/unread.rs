@@ -1,29 +1,28 @@
 //! The messages that a connection still holds when it has ended.
 
-use sqlx::{ConnectOptions, Connection as _, sqlite::SqliteConnectOptions};
-use tonic::Code;
-
 use super::*;
-use crate::harness::{attempt_id, bad_field, error_reason};
+use crate::harness::{attempt_id, bad_field};
 
 /// More than half of the server's budget.
 const ROOMFUL: usize = 200 << 10;
 
-async fn start(transport: Transport) -> Pair {
-    Pair::start_with(transport, Daemon::builder().set("connections.receive_budget", "256KiB")).await
+/// Sends one message on a new connection and closes it. Gives the server's id, once it has ended.
+async fn leave_unread(pair: &Pair, target: &CreateConnectionRequest, payload: Bytes) -> String {
+    let (near, far) = pair.connect_to(target.clone()).await;
+    pair.client.send(&near, 1, payload).await.unwrap();
+    assert_eq!(pair.client.close(&near, false).await.unwrap().cause(), EndCause::Closed);
+    pair.server.end(&far).await;
+    far
 }
 
 pub(super) async fn a_listener_whose_closed_connections_fill_its_room_refuses_and_loses_nothing(
     transport: Transport,
 ) {
-    let pair = start(transport).await;
+    let pair = Pair::start_with(transport, frugal()).await;
     let Pair { client, server, daemon, .. } = &pair;
     let target = pair.listen(pair.listener(Policy::Accept)).await;
     let fill = async |seed| {
-        let (near, far) = pair.connect_to(target.clone()).await;
-        client.send(&near, 1, noise(seed, ROOMFUL)).await.unwrap();
-        assert_eq!(client.close(&near, false).await.unwrap().cause(), EndCause::Closed);
-        server.end(&far).await;
+        let far = leave_unread(&pair, &target, noise(seed, ROOMFUL)).await;
         let refused = attempt_id(&client.connect(target.clone()).await.unwrap_err());
         let end = client.end(&refused).await;
         assert_eq!(end.reject_cause(), RejectCause::NoResources);
@@ -51,7 +50,7 @@ pub(super) async fn a_listener_whose_closed_connections_fill_its_room_refuses_an
 }
 
 pub(super) async fn outgoing_connections_have_a_room_of_their_own(transport: Transport) {
-    let pair = start(transport).await;
+    let pair = Pair::start_with(transport, frugal()).await;
     let Pair { client, server, daemon, .. } = &pair;
     let target = pair.listen_on_client().await;
     let made = server.connect(target.clone()).await.unwrap();
@@ -60,10 +59,7 @@ pub(super) async fn outgoing_connections_have_a_room_of_their_own(transport: Tra
     server.end(&made.id).await;
 
     let refused = server.connect(target.clone()).await.unwrap_err();
-    assert_eq!(
-        (refused.code(), &*error_reason(&refused)),
-        (Code::ResourceExhausted, "UNREAD_MESSAGES")
-    );
+    assert_fails(&refused, Code::ResourceExhausted, "UNREAD_MESSAGES");
     pair.connect().await;
     let discarded = daemon.weftctl(&["connection", "discard", "--outgoing"]).await.succeeded();
     assert_eq!(discarded, "Discarded 1 unread message of 1 connection.\n");
@@ -79,11 +75,8 @@ pub(super) async fn ended_connections_leave_the_budget_to_other_listeners(transp
     let mut ended = Vec::new();
     for (seed, name) in [(1, "one"), (2, "two")] {
         let listener = Listener { name: name.into(), ..pair.listener(Policy::Accept) };
-        let (near, far) = pair.connect_to(pair.listen(listener).await).await;
-        client.send(&near, 1, noise(seed, LARGE)).await.unwrap();
-        assert_eq!(client.close(&near, false).await.unwrap().cause(), EndCause::Closed);
-        server.end(&far).await;
-        ended.push((seed, far));
+        let target = pair.listen(listener).await;
+        ended.push((seed, leave_unread(&pair, &target, noise(seed, LARGE)).await));
     }
 
     let target = pair.listen(pair.listener(Policy::Accept)).await;
@@ -103,36 +96,22 @@ pub(super) async fn a_kill_is_blamed_only_for_the_messages_that_were_still_unrea
     let target = pair.listen(pair.listener(Policy::Accept)).await;
     let mut ended = Vec::new();
     for _ in 0..3 {
-        let (near, far) = pair.connect_to(target.clone()).await;
-        pair.client.send(&near, 1, "unread").await.unwrap();
-        pair.client.close(&near, false).await.unwrap();
-        pair.server.end(&far).await;
-        ended.push(far);
+        ended.push(leave_unread(&pair, &target, "unread".into()).await);
     }
     let [received, discarded, lost] = &ended[..] else { unreachable!() };
     pair.server.receive(received).await.unwrap();
     assert_eq!(pair.server.discard(discarded).await.unwrap(), 1);
 
-    let file = SqliteConnectOptions::new().filename(pair.daemon.state_dir().join("weft.db"));
-    let mut database = file.read_only(true).connect().await.unwrap();
-    eventually("the history to catch up", async || {
-        let counts = sqlx::query_as::<_, (i64, i64)>(
-            "SELECT (SELECT count(*) FROM connections), (SELECT count(*) FROM open_connections)",
-        );
-        (counts.fetch_one(&mut database).await.unwrap() == (3, 1)).then_some(())
-    })
-    .await;
-    database.close().await.unwrap();
+    pair.until_stored(Some(3), 1).await;
     pair.daemon.kill().await;
-    pair.daemon.restart().await;
+    pair.restart().await;
 
     let is_loss =
         |it: &Event| it.kind == "connection.messages_dropped" && it.message.contains("killed");
     pair.daemon.event(|it| is_loss(it) && it.subject == *lost).await;
     assert_eq!(pair.daemon.events().await.into_iter().filter(is_loss).count(), 1);
-    let server = pair.daemon.api();
     for (id, unread) in [(received, 0), (discarded, 0), (lost, 1)] {
-        let record = server.connection(id).await.unwrap();
+        let record = pair.server.connection(id).await.unwrap();
         assert_eq!(record.counters.unwrap().messages_unread, unread, "{id}");
         assert_eq!(record.end.unwrap().cause(), EndCause::PeerClosed);
     }

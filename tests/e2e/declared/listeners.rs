@@ -15,29 +15,29 @@ async fn listeners_follow_the_file_and_their_connections_stay() {
     let [first, second] = [private_address(), private_address()];
     let mut daemon = Daemon::builder().config(&echo("a", &first)).start().await;
     let api = daemon.api();
-    let id = connect(&api, &first).await.unwrap();
+    let id = api.dial(&first).await.unwrap().id;
     let created = api.listener("a").await.unwrap();
     assert_eq!(created.source(), ResourceSource::File);
 
     let closed = echo("a", &first) + "policy = 'reject'\nreason = 'later'\n" + &echo("b", &second);
-    reload(&daemon, &closed, "listener.created").await;
+    daemon.reload_until(&closed, "listener.created").await;
     let changed = listener_when(&api, "a", |a| a.policy() == Policy::Reject).await;
     assert_eq!((changed.counters.unwrap().accepted, changed.create_time), (1, created.create_time));
-    assert!(connect(&api, &first).await.unwrap_err().message().contains("later"));
+    assert!(api.dial(&first).await.unwrap_err().message().contains("later"));
     listener_when(&api, "b", is_listening).await;
 
     let bad = daemon.reload(&(echo("a", &second) + "polcy = 'accept'")).await;
     assert_eq!(bad.kind, "settings.reload_failed");
     assert!(bad.message.contains("weftd.toml:4: ") && bad.message.ends_with("mean policy?"));
-    connect(&api, &second).await.unwrap();
+    api.dial(&second).await.unwrap();
     assert_eq!(api.listener("a").await.unwrap().address, first);
 
-    reload(&daemon, &(echo("a", &second) + &echo("b", &first)), "listener.updated").await;
+    daemon.reload_until(&(echo("a", &second) + &echo("b", &first)), "listener.updated").await;
     listener_when(&api, "a", |a| is_listening(a) && a.address == second).await;
     listener_when(&api, "b", |b| is_listening(b) && b.address == first).await;
-    reload(&daemon, &echo("a", &second), "listener.deleted").await;
+    daemon.reload_until(&echo("a", &second), "listener.deleted").await;
     eventually("its port", async || TcpListener::bind(&first).ok()).await;
-    assert_echoes(&api, &id).await;
+    api.assert_echo(&id, 1, "ping").await;
 
     restart_with(&mut daemon, &echo("a", &second)).await;
     assert_eq!(daemon.api().listener("a").await.unwrap().create_time, created.create_time);
@@ -61,7 +61,7 @@ async fn a_picked_port_outlives_restarts_and_new_rules_but_not_a_new_address() {
         assert_eq!(listener_when(&daemon.api(), "a", is_listening).await.address, picked);
     }
     let (api, fixed) = (daemon.api(), private_address());
-    reload(&daemon, &echo("a", &fixed), "listener.updated").await;
+    daemon.reload_until(&echo("a", &fixed), "listener.updated").await;
     listener_when(&api, "a", |a| is_listening(a) && a.address == fixed).await;
 }
 
@@ -84,19 +84,19 @@ async fn the_api_cannot_delete_one_and_overrides_it_until_it_is_reset() {
     daemon.weftctl(&["listener", "create", "a", "127.0.0.1:0"]).await.failed(1, "already");
 
     daemon.weftctl(&["listener", "update", "a", "--policy", "reject"]).await.succeeded();
-    let event = reload(&daemon, &file(6), "listener.updated").await;
+    let event = daemon.reload_until(&file(6), "listener.updated").await;
     assert!(event.message.ends_with("the API overrides the file in policy"), "{event:?}");
     restart_with(&mut daemon, &file(7)).await;
     let api = daemon.api();
     let drained = api.listener("a").await.unwrap();
     assert_eq!((drained.backlog, drained.overridden_fields), (7, vec!["policy".to_owned()]));
-    assert_eq!(error_reason(&connect(&api, &address).await.unwrap_err()), "REJECTED");
+    assert_eq!(error_reason(&api.dial(&address).await.unwrap_err()), "REJECTED");
     assert!(daemon.weftctl(&["listener", "list"]).await.succeeded().contains("file,overridden"));
     assert!(daemon.get("/").await.1.contains("from the file, with policy overridden"));
 
     let shown = daemon.weftctl(&["listener", "reset", "a"]).await.succeeded();
     assert!(shown.contains("accept") && !shown.contains("Overridden"), "{shown}");
-    connect(&api, &address).await.unwrap();
+    api.dial(&address).await.unwrap();
 }
 
 #[tokio::test]
@@ -116,11 +116,11 @@ async fn an_override_outlasts_a_half_written_file_at_a_reload_and_at_a_start() {
         ("log.level = 'info'\n", format!("log.level = 'info'\n{}", echo("a", &address)));
     let mut daemon = Daemon::builder().config(&whole).start().await;
     let assert_rejects = async |daemon: &Daemon| {
-        assert_eq!(error_reason(&connect(&daemon.api(), &address).await.unwrap_err()), "REJECTED");
+        assert_eq!(error_reason(&daemon.api().dial(&address).await.unwrap_err()), "REJECTED");
     };
     daemon.weftctl(&["listener", "update", "a", "--policy", "reject"]).await.succeeded();
-    reload(&daemon, half, "listener.deleted").await;
-    reload(&daemon, &whole, "listener.created").await;
+    daemon.reload_until(half, "listener.deleted").await;
+    daemon.reload_until(&whole, "listener.created").await;
     assert_rejects(&daemon).await;
     restart_with(&mut daemon, "").await;
     restart_with(&mut daemon, &whole).await;
@@ -130,12 +130,12 @@ async fn an_override_outlasts_a_half_written_file_at_a_reload_and_at_a_start() {
     daemon.weftctl(&["listener", "reset", "a"]).await.succeeded();
     daemon.reload(half).await;
     daemon.reload(&whole).await;
-    connect(&daemon.api(), &address).await.unwrap();
+    daemon.api().dial(&address).await.unwrap();
     daemon.weftctl(&["listener", "update", "a", "--policy", "reject"]).await.succeeded();
     daemon.reload(half).await;
     daemon.weftctl(&["listener", "delete", "a"]).await.succeeded();
     daemon.reload(&whole).await;
-    connect(&daemon.api(), &address).await.unwrap();
+    daemon.api().dial(&address).await.unwrap();
 }
 
 #[tokio::test]
@@ -150,7 +150,7 @@ async fn one_that_cannot_bind_is_degraded_until_it_can() {
     drop(squatter);
     for name in ["busy", "named"] {
         let address = listener_when(&api, name, is_listening).await.address;
-        assert_echoes(&api, &connect(&api, &address).await.unwrap()).await;
+        api.assert_echo(&api.dial(&address).await.unwrap().id, 1, "ping").await;
     }
 }
 
@@ -160,7 +160,7 @@ async fn one_made_through_the_api_keeps_its_name_until_it_is_deleted() {
     let mut daemon = Daemon::builder().config("").start().await;
     daemon.weftctl(&["listener", "create", "a", &made]).await.succeeded();
     daemon.weftctl(&["listener", "reset", "a"]).await.failed(1, "created through the API");
-    reload(&daemon, &echo("a", &declared), "listener.name_taken").await;
+    daemon.reload_until(&echo("a", &declared), "listener.name_taken").await;
     for file in [String::new(), echo("a", &declared)] {
         restart_with(&mut daemon, &file).await;
         let kept = daemon.api().listener("a").await.unwrap();
@@ -178,9 +178,9 @@ async fn a_change_that_cannot_be_stored_waits_and_is_retried() {
     let fault = "CREATE TRIGGER fault BEFORE INSERT ON listeners
                  BEGIN SELECT RAISE(ABORT, 'the disk hiccuped'); END";
     execute(&daemon, fault).await;
-    let event = reload(&daemon, &echo("a", &new), "declared.failed").await;
+    let event = daemon.reload_until(&echo("a", &new), "declared.failed").await;
     assert!(event.message.contains("the disk hiccuped"), "{event:?}");
-    connect(&daemon.api(), &old).await.unwrap();
+    daemon.api().dial(&old).await.unwrap();
     execute(&daemon, "DROP TRIGGER fault").await;
     listener_when(&daemon.api(), "a", |a| is_listening(a) && a.address == new).await;
 }

@@ -12,17 +12,10 @@ use tonic::{Code, Status};
 use weft_proto::v1::*;
 
 use crate::{
+    conformance::assert_fails,
     harness::{Api, Daemon, TIMEOUT, error_metadata, error_reason, eventually},
     messaging::private_address,
 };
-
-/// Reloads, and waits for an event of this kind that the reload caused.
-async fn reload(daemon: &Daemon, text: &str, kind: &str) -> Event {
-    let before = daemon.events().await.last().unwrap().sequence;
-    let outcome = daemon.reload(text).await;
-    assert_eq!(outcome.kind, "settings.reloaded", "{outcome:?}");
-    daemon.event(|event| event.sequence > before && event.kind == kind).await
-}
 
 async fn restart_with(daemon: &mut Daemon, text: &str) {
     daemon.kill().await;
@@ -57,20 +50,9 @@ fn is_listening(listener: &Listener) -> bool {
     listener.state() == ListenerState::Listening
 }
 
-async fn connect(api: &Api, address: &str) -> Result<String, Status> {
-    let request = CreateConnectionRequest { address: address.into(), ..Default::default() };
-    Ok(api.connect(request).await?.id)
-}
-
-async fn assert_echoes(api: &Api, id: &str) {
-    api.send(id, 1, "ping").await.unwrap();
-    assert_eq!(api.receive(id).await.unwrap(), (1, "ping".into()));
-}
-
 #[track_caller]
 fn assert_declared_on_line(status: &Status, line: u32) {
-    let reason = error_reason(status);
-    assert_eq!((status.code(), &*reason), (Code::FailedPrecondition, "DECLARED_IN_FILE"));
+    assert_fails(status, Code::FailedPrecondition, "DECLARED_IN_FILE");
     let place = error_metadata(status, "place").unwrap();
     assert!(place.ends_with(&format!("weftd.toml:{line}")), "{status:?}");
     assert!(status.message().contains(&place), "{status:?}");
@@ -87,12 +69,12 @@ async fn a_ports_sa_settings_beat_the_nodes_and_yield_to_the_api() {
     };
     assert_eq!(in_force().await, (3, SettingSource::File));
 
-    let event = reload(&daemon, &file(5), "sa.settings_updated").await;
+    let event = daemon.reload_until(&file(5), "sa.settings_updated").await;
     assert_eq!(event.message, "SA settings of sim0:1: depth set to 5 from the file");
     assert_eq!(in_force().await, (5, SettingSource::File));
 
     daemon.weftctl(&["sa", "set", "--depth", "2"]).await.succeeded();
-    let event = reload(&daemon, "sa.depth = 9", "sa.settings_updated").await;
+    let event = daemon.reload_until("sa.depth = 9", "sa.settings_updated").await;
     assert!(event.message.ends_with("set to 9 from the file, under an override"), "{event:?}");
     assert_eq!(in_force().await, (2, SettingSource::NodeOverride));
     daemon.weftctl(&["sa", "reset"]).await.succeeded();

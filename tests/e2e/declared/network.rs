@@ -8,7 +8,7 @@ const LINK: &str = "ip link add net1 type veth peer name far && ip link set net1
 /// Waits until the listener is on `address`, and uses it.
 async fn assert_serves(api: &Api, name: &str, address: &str) {
     listener_when(api, name, |it| is_listening(it) && it.address == address).await;
-    assert_echoes(api, &connect(api, address).await.unwrap()).await;
+    api.assert_echo(&api.dial(address).await.unwrap().id, 1, "ping").await;
 }
 
 #[tokio::test]
@@ -24,10 +24,7 @@ async fn a_listener_follows_its_interface_as_it_comes_changes_and_goes() {
     assert!(shown.contains("net1, IPv6, port 7472") && shown.contains("degraded"), "{shown}");
     let api = daemon.api();
     assert_eq!(api.listener("four").await.unwrap().address, "");
-    assert_eq!(
-        error_reason(&connect(&api, "127.0.0.1:7471").await.unwrap_err()),
-        "NOBODY_LISTENING"
-    );
+    assert_eq!(error_reason(&api.dial("127.0.0.1:7471").await.unwrap_err()), "NOBODY_LISTENING");
 
     sh(&format!("{LINK} && ip address add 192.0.2.1/24 dev net1")).await;
     sh("ip address add fe80::1/64 dev net1 nodad").await;
@@ -90,9 +87,8 @@ async fn hosts_that_cannot_be_looked_up_do_not_stop_the_daemon() {
         daemon.event(|event| event.kind == kind && event.message.contains(host)).await;
     }
     assert_eq!(daemon.api().listener("a").await.unwrap().state(), ListenerState::Degraded);
-    let target = CreateConnectionRequest { address: "d.invalid:7".into(), ..Default::default() };
-    let unanswered = daemon.api().connect(target).await.unwrap_err();
-    assert_eq!(crate::harness::error_reason(&unanswered), "NAME_LOOKUP_FAILED");
+    let unanswered = daemon.api().dial("d.invalid:7").await.unwrap_err();
+    assert_eq!(error_reason(&unanswered), "NAME_LOOKUP_FAILED");
     daemon.api().peer_when("c", |c| c.address == "127.0.0.1:9").await;
 }
 

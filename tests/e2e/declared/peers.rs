@@ -18,11 +18,11 @@ async fn peers_follow_the_file_and_the_api_cannot_delete_them() {
     assert!(a.weftctl(&["peer", "list"]).await.succeeded().contains("declared"));
     assert!(a.get("/").await.1.contains("from the file"));
 
-    reload(&a, &format!("{shared}c = 'localhost:9'"), "peer.created").await;
+    a.reload_until(&format!("{shared}c = 'localhost:9'"), "peer.created").await;
     api.peer_when("c", |c| c.address == "127.0.0.1:9").await;
-    reload(&a, &format!("{shared}c = '127.0.0.2:9'"), "peer.updated").await;
+    a.reload_until(&format!("{shared}c = '127.0.0.2:9'"), "peer.updated").await;
     api.peer_when("c", |c| c.address == "127.0.0.2:9").await;
-    reload(&a, &shared, "peer.deleted").await;
+    a.reload_until(&shared, "peer.deleted").await;
     eventually("c to go", async || api.peer("c").await.err()).await;
     assert_eq!(api.peer("b").await.unwrap().state(), PeerState::Connected);
 
@@ -41,7 +41,7 @@ async fn a_peer_that_cannot_be_used_or_whose_name_is_taken_is_reported() {
 
     let (api, [made, declared]) = (daemon.api(), [private_address(), private_address()]);
     api.add_peer("b", &made).await.unwrap();
-    reload(&daemon, &format!("peers.b = '{declared}'"), "peer.name_taken").await;
+    daemon.reload_until(&format!("peers.b = '{declared}'"), "peer.name_taken").await;
     let kept = api.peer("b").await.unwrap();
     assert_eq!((kept.source(), kept.address), (ResourceSource::Api, made));
     api.delete_peer("b").await.unwrap();
@@ -75,7 +75,6 @@ async fn a_learned_peer_stays_as_it_was_when_adding_it_cannot_be_stored() {
 
 #[tokio::test]
 async fn a_caller_does_not_get_the_messages_of_a_declared_peer_whose_host_is_unknown() {
-    use crate::messaging::{node_at, private_address};
     let here = private_address();
     // An interface that does not exist fails without a name server.
     let a = node_at("a", &here).config("peers.b = '[fe80::1%absent0]:7461'");

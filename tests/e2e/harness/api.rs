@@ -45,12 +45,8 @@ impl Api {
     }
 
     pub(crate) async fn all_listeners(&self) -> Vec<Listener> {
-        self.listeners()
-            .list_listeners(ListListenersRequest::default())
-            .await
-            .unwrap()
-            .into_inner()
-            .listeners
+        let page = self.listeners().list_listeners(ListListenersRequest::default()).await;
+        page.unwrap().into_inner().listeners
     }
 
     pub(crate) async fn update(
@@ -94,13 +90,8 @@ impl Api {
 
     pub(crate) async fn accept(&self, id: &str) -> Result<Connection, Status> {
         let request = AcceptConnectionRequestRequest { id: id.into() };
-        Ok(self
-            .listeners()
-            .accept_connection_request(request)
-            .await?
-            .into_inner()
-            .connection
-            .unwrap())
+        let accepted = self.listeners().accept_connection_request(request).await?;
+        Ok(accepted.into_inner().connection.unwrap())
     }
 
     pub(crate) async fn reject(&self, id: &str, reason: &str) -> Result<(), Status> {
@@ -113,6 +104,12 @@ impl Api {
         request: CreateConnectionRequest,
     ) -> Result<Connection, Status> {
         Ok(self.connections().create_connection(request).await?.into_inner().connection.unwrap())
+    }
+
+    /// Connects with every default.
+    pub(crate) async fn dial(&self, address: &str) -> Result<Connection, Status> {
+        self.connect(CreateConnectionRequest { address: address.into(), ..Default::default() })
+            .await
     }
 
     /// Starts to connect, and gives the id.
@@ -131,6 +128,15 @@ impl Api {
             self.connection(id).await.ok().filter(&wanted)
         })
         .await
+    }
+
+    /// Waits until the connection's counters are as `wanted`.
+    pub(crate) async fn traffic(
+        &self,
+        id: &str,
+        wanted: impl Fn(ConnectionCounters) -> bool,
+    ) -> ConnectionCounters {
+        self.until(id, |connection| wanted(connection.counters.unwrap())).await.counters.unwrap()
     }
 
     pub(crate) async fn established(&self, id: &str) -> Connection {
@@ -171,10 +177,8 @@ impl Api {
     }
 
     pub(crate) async fn close(&self, id: &str, force: bool) -> Result<ConnectionEnd, Status> {
-        let closed = self
-            .connections()
-            .close_connection(CloseConnectionRequest { id: id.into(), force })
-            .await?;
+        let request = CloseConnectionRequest { id: id.into(), force };
+        let closed = self.connections().close_connection(request).await?;
         Ok(closed.into_inner().connection.unwrap().end.unwrap())
     }
 
@@ -209,6 +213,11 @@ impl Api {
         let sent = self.transfers().send(tokio_stream::iter(items)).await?;
         assert_eq!(Some(sent.into_inner().length), length);
         Ok(())
+    }
+
+    pub(crate) async fn assert_echo(&self, id: &str, tag: u64, text: &'static str) {
+        self.send(id, tag, text).await.unwrap();
+        assert_eq!(self.receive(id).await.unwrap(), (tag, text.into()));
     }
 
     /// The tag and the payload of the next message.

@@ -203,6 +203,14 @@ impl Daemon {
         self.event(|event| event.sequence > before && event.kind.starts_with("settings.")).await
     }
 
+    /// Requires a reload to succeed, and waits for an event of this kind that it caused.
+    pub(crate) async fn reload_until(&self, text: &str, kind: &str) -> Event {
+        let before = self.events().await.last().unwrap().sequence;
+        let outcome = self.reload(text).await;
+        assert_eq!(outcome.kind, "settings.reloaded", "{outcome:?}");
+        self.event(|event| event.sequence > before && event.kind == kind).await
+    }
+
     pub(crate) fn pid(&self) -> u32 {
         self.child.id().expect("weftd has exited")
     }
