@@ -1,19 +1,15 @@
 //! Regions and the operations of a connection, where the transport makes no difference.
 
 use nix::sys::signal::Signal;
-use serde_json::Value;
 use tonic::Code;
 use weft_proto::v1::{grant::Grantee, *};
 
 use crate::{
-    harness::{ALL_RIGHTS, Daemon, Finished, bad_field, error_reason, eventually, millis},
+    cli::{ctl, json, table},
+    harness::{ALL_RIGHTS, Daemon, bad_field, error_reason, eventually, millis},
+    listeners::target,
     transfers::{Ends, MIB, announce},
 };
-
-/// Runs weftctl with the words of `line`.
-async fn ctl(daemon: &Daemon, line: &str) -> Finished {
-    daemon.weftctl(&Vec::from_iter(line.split(' '))).await
-}
 
 #[tokio::test]
 async fn weftctl_shares_a_region_and_the_node_keeps_a_record() {
@@ -119,7 +115,7 @@ async fn a_client_grants_to_one_connection_for_as_long_as_that_lasts() {
     assert_eq!(server.put(&other, "r", 0, "no").await.unwrap_err().code(), Code::NotFound);
     assert_eq!(client.read_region("r").await.unwrap(), b"ok");
     client.close(&near, false).await.unwrap();
-    assert!(ctl(&ends.sender, "region get r").await.succeeded().contains("No grants."));
+    assert!(table(&ends.sender, "region get r").await.contains("No grants."));
     assert_eq!(error_reason(&grant().await.unwrap_err()), "CLOSED");
 }
 
@@ -129,16 +125,15 @@ async fn a_handlers_connections_take_turns() {
     let (first, second) = (ends.connect().await, ends.connect().await);
     for (near, _) in [&first, &second] {
         for text in ["a", "b"] {
-            ctl(&ends.sender, &format!("send {near} --handler 3 --text {text}")).await.succeeded();
+            table(&ends.sender, &format!("send {near} --handler 3 --text {text}")).await;
         }
         ends.sender.api().flush(near).await.unwrap();
     }
     for ((_, far), base64) in [(&first, "YQ=="), (&second, "YQ=="), (&first, "Yg==")] {
-        let json = ctl(&ends.receiver, "recv --handler 3 -o json").await.succeeded();
-        let json: Value = serde_json::from_str(&json).unwrap();
+        let json = json(&ends.receiver, "recv --handler 3").await;
         assert!(json["connectionId"] == **far && json["data"] == base64, "{json}");
     }
-    assert_eq!(ctl(&ends.receiver, "recv --handler 3").await.succeeded(), "b");
+    assert_eq!(table(&ends.receiver, "recv --handler 3").await, "b");
     ctl(&ends.receiver, "recv --handler 3 --timeout 1ms").await.failed(1, "no message came");
 
     let long = ends.sender.folder().join("long");
@@ -146,9 +141,8 @@ async fn a_handlers_connections_take_turns() {
     let line = format!("send {} --handler 3 --file {}", first.0, long.display());
     ctl(&ends.sender, &line).await.failed(2, "at most 128 KiB");
     let send = async |handler, len| {
-        bad_field(
-            &ends.sender.api().send_active(&first.0, handler, vec![0; len]).await.unwrap_err(),
-        )
+        let refused = ends.sender.api().send_active(&first.0, handler, vec![0; len]).await;
+        bad_field(&refused.unwrap_err())
     };
     assert_eq!([send(65_536, 0).await, send(0, (128 << 10) + 1).await], ["handler", "data"]);
 }
@@ -190,20 +184,16 @@ async fn what_waits_behind_a_stuck_message_can_time_out_or_be_purged() {
     let _stuck = ends.stick(announce(&id, MIB)).await;
     api.check(&id).await.unwrap();
     let flush = FlushRequest { connection_id: id.clone(), timeout: millis(1) };
-    assert_eq!(
-        error_reason(&api.transfers().flush(flush).await.unwrap_err()),
-        "OPERATION_TIMED_OUT"
-    );
+    let late = api.transfers().flush(flush).await.unwrap_err();
+    assert_eq!(error_reason(&late), "OPERATION_TIMED_OUT");
 
     let purge = async {
         api.until(&id, |connection| connection.counters.unwrap().messages_queued == 2).await;
-        ctl(&ends.sender, &format!("connection purge {id}")).await.succeeded()
+        table(&ends.sender, &format!("connection purge {id}")).await
     };
     let (behind, said) = tokio::join!(api.send(&id, 0, "behind"), purge);
-    assert_eq!(
-        (&*error_reason(&behind.unwrap_err()), &*said),
-        ("PURGED", "Cancelled 1 operation.\n")
-    );
+    assert_eq!(error_reason(&behind.unwrap_err()), "PURGED");
+    assert_eq!(said, "Cancelled 1 operation.\n");
 }
 
 #[tokio::test]
@@ -240,8 +230,7 @@ async fn a_flush_reports_the_failure_of_a_put_whose_call_has_timed_out() {
 #[tokio::test]
 async fn keepalive_finds_a_peer_that_has_stopped() {
     let ends = Ends::start(Daemon::builder().set("connections.keepalive", "1s")).await;
-    let target = CreateConnectionRequest { address: ends.address.clone(), ..Default::default() };
-    let id = ends.sender.api().connect(target).await.unwrap().id;
+    let id = ends.sender.api().connect(target(&ends.address)).await.unwrap().id;
     ends.receiver.freeze().await;
     let lost = ends.sender.api().receive(&id).await.unwrap_err();
     assert!(error_reason(&lost) == "PEER_LOST" && lost.message().contains("keepalive"), "{lost:?}");

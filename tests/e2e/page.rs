@@ -7,7 +7,10 @@ use tokio::{
 };
 use weft_proto::v1::*;
 
-use crate::harness::{Browser, Daemon, attempt_id, eventually};
+use crate::{
+    harness::{Browser, Daemon, attempt_id, eventually},
+    listeners::{listener, target},
+};
 
 const MARKUP: &str = "</p><script>document.title='run'</script><img src=/loaded>&amp;\u{202e}";
 
@@ -18,15 +21,9 @@ async fn listen(
     policy: Policy,
     reason: &str,
 ) -> CreateConnectionRequest {
-    let listener = Listener {
-        name: name.into(),
-        address: "127.0.0.1:0".into(),
-        policy: policy.into(),
-        reject_reason: reason.into(),
-        ..Default::default()
-    };
-    let address = daemon.api().listen(listener).await.unwrap().address;
-    CreateConnectionRequest { address, ..Default::default() }
+    let (policy, reject_reason) = (policy.into(), reason.into());
+    let listener = Listener { policy, reject_reason, ..listener(name, "127.0.0.1:0") };
+    target(&daemon.api().listen(listener).await.unwrap().address)
 }
 
 async fn page_with(daemon: &Daemon, path: &str, text: &str) -> String {
@@ -72,10 +69,8 @@ async fn the_page_shows_each_part_of_the_node_and_keeps_a_failure_in_view() {
     page_with(&daemon, "/", "udp → udp").await;
     page_with(&daemon, "/?connection=9-9", "no record of a connection 9-9").await;
     let own_calls = [("method", "ListSaPorts"), ("code", "OK")];
-    assert_eq!(
-        daemon.metrics().await.value("weft_grpc_requests_total", &own_calls).unwrap_or(0.0),
-        0.0
-    );
+    let counted = daemon.metrics().await.value("weft_grpc_requests_total", &own_calls);
+    assert_eq!(counted.unwrap_or(0.0), 0.0);
 }
 
 #[tokio::test]

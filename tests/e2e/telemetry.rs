@@ -91,10 +91,8 @@ async fn calls_are_counted_by_outcome_and_unknown_paths_add_no_labels() {
     assert_eq!(metrics.value(CALLS, &[list[0], list[1], ("code", "OK")]), Some(2.0));
     assert_eq!(metrics.value(CALLS, &[list[1], ("code", "INVALID_ARGUMENT")]), Some(1.0));
     assert_eq!(metrics.value("weft_grpc_request_seconds_count", &list), Some(3.0));
-    assert_eq!(
-        metrics.value(CALLS, &[("method", "unknown"), ("code", "UNIMPLEMENTED")]),
-        Some(2.0)
-    );
+    let unknown = [("method", "unknown"), ("code", "UNIMPLEMENTED")];
+    assert_eq!(metrics.value(CALLS, &unknown), Some(2.0));
     assert!(!metrics.0.contains("invented"));
 
     drop(daemon.node().watch_events(WatchEventsRequest::default()).await.unwrap());
@@ -115,10 +113,8 @@ async fn each_call_has_a_span_in_its_callers_trace() {
     daemon.node().list_events(traced(bad, 3, "01")).await.unwrap_err();
 
     let span = collector.span(|span| span.trace_id == [1; 16]).await;
-    assert_eq!(
-        (span.name.as_str(), span.kind()),
-        ("weft.v1.NodeService/GetNode", SpanKind::Server)
-    );
+    assert_eq!(span.name, "weft.v1.NodeService/GetNode");
+    assert_eq!(span.kind(), SpanKind::Server);
     assert_eq!(span.parent_span_id, [2; 8]);
     assert_eq!(attribute(&span.attributes, "rpc.method").unwrap(), "GetNode");
     assert_eq!(attribute(&span.attributes, "rpc.grpc.status_code").unwrap(), "0");
@@ -126,10 +122,8 @@ async fn each_call_has_a_span_in_its_callers_trace() {
     assert_eq!(attribute(&collector.resource(), "host.name").unwrap(), "gpu017");
 
     let status = collector.span(|span| span.trace_id == [3; 16]).await.status.unwrap();
-    assert_eq!(
-        (status.code(), status.message.as_str()),
-        (StatusCode::Error, "page_size: must not be negative")
-    );
+    assert_eq!(status.code(), StatusCode::Error);
+    assert_eq!(status.message, "page_size: must not be negative");
     assert!(
         collector.spans().iter().all(|span| span.trace_id != [9; 16] && span.trace_id != [8; 16])
     );

@@ -51,10 +51,8 @@ async fn assert_traces_cross(
     assert_eq!(connection.trace_id, "01".repeat(16));
     let admit = collector.assert_chain(1, &chain).await;
     assert_eq!(attribute(&admit.attributes, "weft.listener").unwrap(), "traced");
-    assert_eq!(
-        attribute(&admit.attributes, "weft.connection.id").unwrap(),
-        connection.peer_connection_id
-    );
+    let id = attribute(&admit.attributes, "weft.connection.id").unwrap();
+    assert_eq!(id, connection.peer_connection_id);
     let reach: &[&str] =
         if is_verbs { &["resolve_address", "resolve_route"] } else { &["tcp_connect"] };
     for (parent, steps) in [
@@ -224,17 +222,12 @@ async fn json_logs_name_the_trace_on_both_nodes_without_a_collector() {
             lines.iter().all(|line| line["timestamp"].is_string() && line["level"] != "forged")
         );
         let line = lines.iter().find(|line| line.to_string().contains(text)).unwrap();
-        assert_eq!(
-            (&line["trace_id"], &line["span_id"]),
-            (&trace.repeat(16).into(), &"02".repeat(8).into())
-        );
+        assert_eq!(line["trace_id"], trace.repeat(16));
+        assert_eq!(line["span_id"], "02".repeat(8));
     }
 
     let clash = Daemon::builder().set("log.format", "json");
     let failed = clash.args(["--http", &server.describe().await.http_address]).run().await;
-    assert_eq!(
-        serde_json::from_str::<Value>(&failed.stderr).unwrap()["level"],
-        "ERROR",
-        "{failed:?}"
-    );
+    let line: Value = serde_json::from_str(&failed.stderr).unwrap();
+    assert_eq!(line["level"], "ERROR", "{failed:?}");
 }

@@ -15,6 +15,8 @@ use crate::{
     harness::{
         Builder, Daemon, Lease, TIMEOUT, bad_field, error_reason, eventually, in_time, millis,
     },
+    listeners::{listener, target},
+    messaging::assert_fails,
 };
 
 pub(crate) const MIB: usize = 1 << 20;
@@ -31,18 +33,14 @@ impl Ends {
     pub(crate) async fn start(sender: Builder) -> Self {
         let receiver = Daemon::builder().set("connections.receive_budget", "256KiB");
         let (sender, receiver) = tokio::join!(sender.start(), receiver.start());
-        let listener =
-            Listener { name: "in".into(), address: "127.0.0.1:0".into(), ..Default::default() };
-        let address = receiver.api().listen(listener).await.unwrap().address;
+        let address = receiver.api().listen(listener("in", "127.0.0.1:0")).await.unwrap().address;
         Self { sender, receiver, address }
     }
 
     /// Gives the sender's id and the receiver's.
     pub(crate) async fn connect(&self) -> (String, String) {
-        let target =
-            CreateConnectionRequest { address: self.address.clone(), ..Default::default() };
         let Connection { id, peer_connection_id, .. } =
-            self.sender.api().connect(target).await.unwrap();
+            self.sender.api().connect(target(&self.address)).await.unwrap();
         self.receiver.api().established(&peer_connection_id).await;
         (id, peer_connection_id)
     }
@@ -51,10 +49,8 @@ impl Ends {
     pub(crate) async fn stick(&self, first: SendRequest) -> JoinHandle<Result<(), Status>> {
         let id = first.connection_id.clone();
         let call = self.send_zeros(first);
-        self.sender
-            .api()
-            .until(&id, |connection| connection.counters.unwrap().credit_stalls > 0)
-            .await;
+        let has_stalled = |connection: &Connection| connection.counters.unwrap().credit_stalls > 0;
+        self.sender.api().until(&id, has_stalled).await;
         call
     }
 
@@ -87,11 +83,6 @@ async fn stall(daemon: &Daemon, first: SendRequest) -> Status {
     daemon.api().transfers().send(items).await.unwrap_err()
 }
 
-#[track_caller]
-fn assert_is(status: &Status, code: Code, reason: &str) {
-    assert_eq!((status.code(), error_reason(status).as_str()), (code, reason), "{status:?}");
-}
-
 #[tokio::test]
 async fn a_send_that_is_cut_short_or_too_large_sends_nothing() {
     let ends = Ends::start(Daemon::builder()).await;
@@ -108,7 +99,7 @@ async fn a_send_that_is_cut_short_or_too_large_sends_nothing() {
         assert!(bad_field(&refused) == field && refused.message().contains(words), "{refused:?}");
     }
     let stalled = stall(&ends.sender, SendRequest { timeout: millis(1), ..half(8) }).await;
-    assert_is(&stalled, Code::DeadlineExceeded, "SEND_TIMED_OUT");
+    assert_fails(&stalled, Code::DeadlineExceeded, "SEND_TIMED_OUT");
 
     let (largest, receiver) = (noise(1, LARGEST), ends.receiver.api());
     let (sent, received) =
@@ -133,11 +124,8 @@ async fn a_message_keeps_its_place_until_it_is_acknowledged() {
             while chunks.message().await?.is_some() {}
             Ok(())
         };
-        assert_is(
-            &in_time("the status", ended).await.unwrap_err(),
-            Code::Aborted,
-            "NOT_ACKNOWLEDGED",
-        );
+        let status = in_time("the status", ended).await.unwrap_err();
+        assert_fails(&status, Code::Aborted, "NOT_ACKNOWLEDGED");
     }
 
     let mut held = api.begin_receive(from(&far)).await.unwrap();
@@ -148,16 +136,15 @@ async fn a_message_keeps_its_place_until_it_is_acknowledged() {
     assert_eq!(chunks.message().await.unwrap(), None);
     held.acknowledge().await.unwrap();
     let none = api.receive_with(ReceiveRequest { timeout: millis(1), ..from(&far) }).await;
-    assert_is(&none.unwrap_err(), Code::DeadlineExceeded, "RECEIVE_TIMED_OUT");
+    assert_fails(&none.unwrap_err(), Code::DeadlineExceeded, "RECEIVE_TIMED_OUT");
 }
 
 /// Connects a daemon to a raw peer, to which a partly sent message cannot be cancelled.
 async fn connect_to_raw_peer(daemon: &Daemon) -> (String, TcpStream) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap().to_string();
-    let target =
-        CreateConnectionRequest { address, protocol: Protocol::Raw.into(), ..Default::default() };
-    let connection = daemon.api().connect(target).await.unwrap();
+    let raw = CreateConnectionRequest { protocol: Protocol::Raw.into(), ..target(&address) };
+    let connection = daemon.api().connect(raw).await.unwrap();
     (connection.id, listener.accept().await.unwrap().0)
 }
 
@@ -224,12 +211,12 @@ async fn a_full_budget_stops_only_large_sends_and_an_abandoned_one_gives_its_sha
     // Seven of these take the rest of the budget.
     let mut uploads: FuturesUnordered<_> =
         (0..8).map(|_| stall(&ends.sender, announce(&other, LARGEST))).collect();
-    assert_is(&uploads.next().await.unwrap(), Code::ResourceExhausted, "SEND_BUDGET_EXHAUSTED");
+    assert_fails(&uploads.next().await.unwrap(), Code::ResourceExhausted, "SEND_BUDGET_EXHAUSTED");
 
     let (small, large) = (Bytes::from(vec![0; 64 << 10]), Bytes::from(vec![0; (64 << 10) + 1]));
     api.send(&other, 0, small).await.unwrap();
     let refused = api.send(&other, 0, large.clone()).await.unwrap_err();
-    assert_is(&refused, Code::ResourceExhausted, "SEND_BUDGET_EXHAUSTED");
+    assert_fails(&refused, Code::ResourceExhausted, "SEND_BUDGET_EXHAUSTED");
 
     abandoned.abort();
     eventually("room", async || api.send(&other, 0, large.clone()).await.ok()).await;
@@ -245,7 +232,7 @@ async fn a_full_queue_refuses_one_more_send_and_keeps_the_others() {
     let (api, (near, far)) = (ends.sender.api(), ends.connect().await);
     let _first = ends.stick(announce(&near, MIB)).await;
     let mut sends: FuturesUnordered<_> = (0..ROOM).map(|tag| api.send(&near, tag, "")).collect();
-    assert_is(&sends.next().await.unwrap().unwrap_err(), Code::ResourceExhausted, "QUEUE_FULL");
+    assert_fails(&sends.next().await.unwrap().unwrap_err(), Code::ResourceExhausted, "QUEUE_FULL");
 
     let receiver = ends.receiver.api();
     assert_eq!(receiver.receive(&far).await.unwrap().1.len(), MIB);

@@ -65,6 +65,10 @@ impl Rogue {
         Source::Copied { buffer, len: bytes.len() }
     }
 
+    fn send(&self, frame: &[u8]) {
+        self.messages.refill().and_then(|()| self.messages.send(self.copied(frame))).unwrap();
+    }
+
     async fn completion(&self, pair: &QueuePair, kind: WorkKind) -> Completion {
         eventually("a completion", async || {
             let mut polled = Vec::new();
@@ -79,10 +83,7 @@ impl Rogue {
     /// Sends a frame, and gives the `total`, `value` and body of the answer.
     async fn ask(&self, kind: u8, total: u32, body: &[u8]) -> (u32, u64, Vec<u8>) {
         let header = [[kind, 0, 0, body.len() as u8], total.to_be_bytes(), [0; 4], [0; 4]].concat();
-        self.messages
-            .refill()
-            .and_then(|()| self.messages.send(self.copied(&[&header, body].concat())))
-            .unwrap();
+        self.send(&[&header, body].concat());
         let completion = self.completion(&self.messages, WorkKind::Receive).await;
         let mut answer = &completion.result().unwrap()[4..];
         (answer.get_u32(), answer.get_u64(), answer.into())
@@ -96,8 +97,7 @@ impl Rogue {
 
     /// Makes room for a large message, and gives where it can be read.
     async fn await_rendezvous(&self) -> RemoteAddress {
-        let credit = [[CREDIT, 0, 0, 0], [0; 4], [0; 4], [1, 0, 0, 0]].concat();
-        self.messages.refill().and_then(|()| self.messages.send(self.copied(&credit))).unwrap();
+        self.send(&[[CREDIT, 0, 0, 0], [0; 4], [0; 4], [1, 0, 0, 0]].concat());
         eventually("a rendezvous", async || {
             let mut polled = Vec::new();
             self.completions.poll(&mut polled);
@@ -158,25 +158,16 @@ pub(super) async fn the_device_refuses_a_peer_that_skips_every_check(lab: Lab) {
 
     let small = rogue.key_of("small").await;
     for shift in [-1, SMALL_LEN as i64 - 2047] {
-        assert!(
-            !rogue
-                .may_write(RemoteAddress {
-                    address: small.address.wrapping_add_signed(shift),
-                    ..small
-                })
-                .await
-        );
+        let address = small.address.wrapping_add_signed(shift);
+        assert!(!rogue.may_write(RemoteAddress { address, ..small }).await);
     }
     let read_only = rogue.key_of("read-only").await;
     assert!(!rogue.may_write(read_only).await && !rogue.may_add(read_only).await);
     assert!(!rogue.may_read(rogue.key_of("write-only").await).await);
     assert!(!rogue.may_add(rogue.key_of("on-the-cpu").await).await);
     let private = neighbour.key_of("private").await;
-    assert!(
-        neighbour.may_read(private).await
-            && !rogue.may_read(private).await
-            && !rogue.may_write(private).await
-    );
+    assert!(neighbour.may_read(private).await);
+    assert!(!rogue.may_read(private).await && !rogue.may_write(private).await);
     let fleeting = rogue.key_of("fleeting").await;
     order(&bystander, "release fleeting").await;
     assert!(!rogue.may_write(fleeting).await);
@@ -189,13 +180,8 @@ pub(super) async fn the_device_refuses_a_peer_that_skips_every_check(lab: Lab) {
 
     // The queue pair for messages leads to no region at all.
     rogue.messages.write(rogue.copied(b"x"), data).unwrap();
-    assert!(
-        rogue
-            .completion(&rogue.messages, WorkKind::Send)
-            .await
-            .result()
-            .is_err_and(Status::is_refusal)
-    );
+    let completion = rogue.completion(&rogue.messages, WorkKind::Send).await;
+    assert!(completion.result().is_err_and(Status::is_refusal));
 }
 
 mod roce {

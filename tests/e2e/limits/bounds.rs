@@ -8,6 +8,7 @@ use weft_proto::v1::*;
 use super::{MAX_REQUEST_BYTES, capped};
 use crate::{
     harness::{bad_field, error_reason, eventually, in_time, millis},
+    listeners,
     messaging::private_address,
     transfers::{Ends, announce, from},
 };
@@ -35,8 +36,7 @@ fn text(length: usize) -> String {
 }
 
 fn listener() -> Listener {
-    let name = format!("l{}", fastrand::u64(..));
-    Listener { name, address: "127.0.0.1:0".into(), ..Default::default() }
+    listeners::listener(&format!("l{}", fastrand::u64(..)), "127.0.0.1:0")
 }
 
 #[tokio::test]
@@ -45,15 +45,13 @@ async fn a_field_may_reach_its_bound_and_is_named_when_it_is_one_past() {
     let ends = Ends::start(daemon).await;
     let (daemon, api) = (&ends.sender, &ends.sender.api());
     let (id, nobody) = (&ends.connect().await.0, &private_address());
-    let target = || CreateConnectionRequest { address: ends.address.clone(), ..Default::default() };
+    let target = || listeners::target(&ends.address);
     let send =
         |first: SendRequest| async move { api.transfers().send(tokio_stream::once(first)).await };
     let resolve = |list: String| async move {
         let (destinations, port) = (vec![list], "sim0:1".into());
-        daemon
-            .sa()
-            .resolve_paths(ResolvePathsRequest { destinations, port, ..Default::default() })
-            .await
+        let request = ResolvePathsRequest { destinations, port, ..Default::default() };
+        daemon.sa().resolve_paths(request).await
     };
     let networks = |count: usize| (0..count).map(|it| format!("fd00::{it:x}")).collect();
 

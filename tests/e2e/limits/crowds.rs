@@ -17,6 +17,7 @@ use crate::{
         Api, Daemon, binary, command, error_reason, eventually, http, in_time, raise_file_limit,
         run,
     },
+    listeners::{connect_many, listener, target},
     messaging::{node_at, private_address},
 };
 
@@ -53,8 +54,7 @@ impl Fixture {
     }
 
     async fn connect(&self) -> tonic::Result<Connection> {
-        let address = self.listener.clone();
-        self.caller.api().connect(CreateConnectionRequest { address, ..Default::default() }).await
+        self.caller.api().connect(target(&self.listener)).await
     }
 
     async fn serves_new_local_clients(&self) {
@@ -102,17 +102,8 @@ impl Fixture {
 }
 
 async fn listen(daemon: &Daemon, name: &str, protocol: Protocol) -> String {
-    let (name, address, protocol) = (name.into(), "127.0.0.1:0".into(), protocol.into());
-    let listener = Listener { name, address, protocol, ..Default::default() };
+    let listener = Listener { protocol: protocol.into(), ..listener(name, "127.0.0.1:0") };
     daemon.api().listen(listener).await.unwrap().address
-}
-
-async fn connect_many(address: &str, count: usize) -> Vec<TcpStream> {
-    let mut sockets = Vec::new();
-    for _ in 0..count {
-        sockets.push(TcpStream::connect(address).await.unwrap());
-    }
-    sockets
 }
 
 #[tokio::test]
@@ -195,8 +186,7 @@ async fn watchers_that_never_read_hold_nobody_up() {
 
     let mut heard = watch(&api).await;
     for _ in 0..50 {
-        let target = CreateConnectionRequest { address: address.clone(), ..Default::default() };
-        api.begin(target).await;
+        api.begin(target(&address)).await;
         let request = loop {
             let change = in_time("a request", heard.message()).await.unwrap().unwrap().change;
             if let Some(watch_connection_requests_response::Change::Pending(request)) = change {

@@ -9,12 +9,8 @@ fn manual(name: &str) -> Listener {
     Listener { policy, decision_timeout, ..listener(name, "127.0.0.1:0") }
 }
 
-fn target(address: &str) -> CreateConnectionRequest {
-    CreateConnectionRequest {
-        address: address.into(),
-        timeout: millis(100_000),
-        ..Default::default()
-    }
+fn patient(address: &str) -> CreateConnectionRequest {
+    CreateConnectionRequest { timeout: millis(100_000), ..target(address) }
 }
 
 #[tokio::test]
@@ -51,7 +47,7 @@ async fn an_ipv4_mapped_network_admits_its_ipv4_clients() {
     let created = api.listen(mapped).await.unwrap();
     assert_eq!(created.allowed_networks, ["127.0.0.8/29", "127.0.0.2/32"]);
     let from =
-        |ip: &str| CreateConnectionRequest { source_ip: ip.into(), ..target(&created.address) };
+        |ip: &str| CreateConnectionRequest { source_ip: ip.into(), ..patient(&created.address) };
     api.connect(from("127.0.0.9")).await.unwrap();
     assert_eq!(error_reason(&api.connect(from("127.0.0.16")).await.unwrap_err()), "REJECTED");
 }
@@ -63,7 +59,7 @@ async fn each_of_an_operators_rejects_is_recorded_and_counted() {
     let api = server.api();
     let address = api.listen(manual("door")).await.unwrap().address;
     for _ in 0..REQUESTS {
-        client.api().begin(target(&address)).await;
+        client.api().begin(patient(&address)).await;
     }
     for (number, request) in (1..).zip(api.requests(REQUESTS).await) {
         api.reject(&request.id, &format!("number {number}")).await.unwrap();
@@ -91,7 +87,7 @@ async fn a_watch_of_one_listener_ends_with_it() {
     assert!(matches!(next().await, Ok(Change::Synced(_))));
 
     api.delete("other").await.unwrap();
-    api.begin(target(&address)).await;
+    api.begin(patient(&address)).await;
     assert!(matches!(next().await, Ok(Change::Pending(_))));
     api.delete("door").await.unwrap();
     assert!(matches!(next().await, Ok(Change::Ended(_))));

@@ -14,8 +14,29 @@ use weft_proto::v1::*;
 
 use crate::harness::{Daemon, bad_field, error_reason, eventually, in_time, millis};
 
-fn listener(name: &str, address: &str) -> Listener {
+pub(crate) fn listener(name: &str, address: &str) -> Listener {
     Listener { name: name.into(), address: address.into(), ..Default::default() }
+}
+
+pub(crate) fn target(address: &str) -> CreateConnectionRequest {
+    CreateConnectionRequest { address: address.into(), ..Default::default() }
+}
+
+pub(crate) async fn connect_many(address: &str, count: usize) -> Vec<TcpStream> {
+    let mut sockets = Vec::new();
+    for _ in 0..count {
+        sockets.push(TcpStream::connect(address).await.unwrap());
+    }
+    sockets
+}
+
+fn raw() -> Listener {
+    Listener { protocol: Protocol::Raw.into(), ..listener("raw", "127.0.0.1:0") }
+}
+
+async fn create(daemon: &Daemon, listener: Listener, request_id: &str) -> Result<Listener, Status> {
+    let request = CreateListenerRequest { listener: Some(listener), request_id: request_id.into() };
+    Ok(daemon.listeners().create_listener(request).await?.into_inner().listener.unwrap())
 }
 
 #[track_caller]
@@ -50,11 +71,8 @@ async fn each_mistake_gets_its_code_and_changes_nothing() {
         "a b:7",
         "localhost",
     ] {
-        assert_eq!(
-            bad_field(&refused(listener("second", address)).await),
-            "listener.address",
-            "{address}"
-        );
+        let status = refused(listener("second", address)).await;
+        assert_eq!(bad_field(&status), "listener.address", "{address}");
     }
     for (field, listener) in [
         ("name", listener("", "127.0.0.1:0")),
@@ -70,57 +88,29 @@ async fn each_mistake_gets_its_code_and_changes_nothing() {
     ] {
         assert_eq!(bad_field(&refused(listener).await), format!("listener.{field}"));
     }
-    assert_eq!(
-        bad_field(&api.update(listener("first", "127.0.0.1:1"), &["address"]).await.unwrap_err()),
-        "update_mask"
-    );
+    let moved = api.update(listener("first", "127.0.0.1:1"), &["address"]).await;
+    assert_eq!(bad_field(&moved.unwrap_err()), "update_mask");
     assert_eq!(bad_field(&api.accept("seventeen").await.unwrap_err()), "id");
 
     use Code::*;
-    assert_fails(
-        refused(listener("first", "127.0.0.1:0")).await,
-        AlreadyExists,
-        "NAME_TAKEN",
-        "\"first\" already exists",
-    );
-    assert_fails(
-        refused(listener("second", &first.address)).await,
-        FailedPrecondition,
-        "ADDRESS_IN_USE",
-        "already in use",
-    );
-    assert_fails(
-        refused(listener("second", "203.0.113.9:0")).await,
-        FailedPrecondition,
-        "ADDRESS_NOT_LOCAL",
-        "does not have",
-    );
-    assert_fails(
-        refused(listener("second", "[fe80::1%nowhere0]:0")).await,
-        FailedPrecondition,
-        "ADDRESS_NOT_LOCAL",
-        "nowhere0",
-    );
+    let taken = refused(listener("first", "127.0.0.1:0")).await;
+    assert_fails(taken, AlreadyExists, "NAME_TAKEN", "\"first\" already exists");
+    for (address, reason, words) in [
+        (first.address.as_str(), "ADDRESS_IN_USE", "already in use"),
+        ("203.0.113.9:0", "ADDRESS_NOT_LOCAL", "does not have"),
+        ("[fe80::1%nowhere0]:0", "ADDRESS_NOT_LOCAL", "nowhere0"),
+    ] {
+        assert_fails(refused(listener("second", address)).await, FailedPrecondition, reason, words);
+    }
     let verbs_only = Listener { transports: vec![Transport::Verbs.into()], ..good() };
     assert_fails(refused(verbs_only).await, FailedPrecondition, "NO_DEVICE", "RDMA");
-    assert_fails(
+    for status in [
         api.listener("second").await.unwrap_err(),
-        NotFound,
-        "LISTENER_NOT_FOUND",
-        "\"second\"",
-    );
-    assert_fails(
         api.update(good(), &["policy"]).await.unwrap_err(),
-        NotFound,
-        "LISTENER_NOT_FOUND",
-        "\"second\"",
-    );
-    assert_fails(
         api.delete("second").await.unwrap_err(),
-        NotFound,
-        "LISTENER_NOT_FOUND",
-        "\"second\"",
-    );
+    ] {
+        assert_fails(status, NotFound, "LISTENER_NOT_FOUND", "\"second\"");
+    }
     assert_fails(api.accept("1-99").await.unwrap_err(), NotFound, "REQUEST_NOT_FOUND", "1-99");
     assert_fails(api.reject("1-99", "").await.unwrap_err(), NotFound, "REQUEST_NOT_FOUND", "1-99");
 
@@ -130,29 +120,17 @@ async fn each_mistake_gets_its_code_and_changes_nothing() {
 #[tokio::test]
 async fn a_create_can_be_retried_even_across_a_restart() {
     let mut daemon = Daemon::start().await;
-    let create = async |daemon: &Daemon, request_id: &str| {
-        let request = CreateListenerRequest {
-            listener: Some(listener("once", "127.0.1.3:0")),
-            request_id: request_id.into(),
-        };
-        daemon
-            .listeners()
-            .create_listener(request)
-            .await
-            .map(|created| created.into_inner().listener)
-    };
-    let created = create(&daemon, "a").await.unwrap();
+    let once = || listener("once", "127.0.1.3:0");
+    let created = create(&daemon, once(), "a").await.unwrap();
     daemon.kill().await;
     daemon.restart().await;
-    assert_eq!(create(&daemon, "a").await.unwrap(), created);
-    assert_eq!(create(&daemon, "b").await.unwrap_err().code(), Code::AlreadyExists);
+    assert_eq!(create(&daemon, once(), "a").await.unwrap(), created);
+    assert_eq!(create(&daemon, once(), "b").await.unwrap_err().code(), Code::AlreadyExists);
 
     for other in [listener("once", "127.0.0.1:0"), listener("twice", "127.0.1.3:0")] {
-        let request = CreateListenerRequest { listener: Some(other), request_id: "a".into() };
-        let reused = daemon.listeners().create_listener(request).await.unwrap_err();
-        assert_eq!(bad_field(&reused), "request_id");
+        assert_eq!(bad_field(&create(&daemon, other, "a").await.unwrap_err()), "request_id");
     }
-    assert_eq!(daemon.api().all_listeners().await, [created.unwrap()]);
+    assert_eq!(daemon.api().all_listeners().await, [created]);
 }
 
 #[tokio::test]
@@ -162,7 +140,7 @@ async fn listeners_and_requests_come_in_pages() {
     for name in ["c", "a", "b"] {
         let manual = Listener { policy: Policy::Manual.into(), ..listener(name, "127.0.0.1:0") };
         let address = api.listen(manual).await.unwrap().address;
-        api.begin(CreateConnectionRequest { address, ..Default::default() }).await;
+        api.begin(target(&address)).await;
         api.counters(name, |counters| counters.pending == 1).await;
     }
     let node = daemon.describe().await;
@@ -181,10 +159,8 @@ async fn listeners_and_requests_come_in_pages() {
         let request =
             ListConnectionRequestsRequest { listener: listener.into(), page_size: 2, page_token };
         let page = api.listeners().list_connection_requests(request).await.unwrap().into_inner();
-        (
-            page.requests.into_iter().map(|request| request.listener).collect::<String>(),
-            page.next_page_token,
-        )
+        let listeners: String = page.requests.into_iter().map(|request| request.listener).collect();
+        (listeners, page.next_page_token)
     };
     let (oldest, token) = requests("", String::new()).await;
     assert_eq!((oldest.as_str(), requests("", token).await), ("ca", ("b".into(), String::new())));
@@ -206,28 +182,21 @@ async fn a_stored_listener_whose_port_is_taken_is_degraded_until_it_is_free() {
         (ListenerState::Degraded, BindingState::Lost)
     );
     assert_eq!(degraded.bindings[1].detail, "the port is already in use");
-    assert_eq!(
-        daemon.metrics().await.value("weft_listener_degraded", &[("listener", "mine")]),
-        Some(1.0)
-    );
+    let metrics = daemon.metrics().await;
+    assert_eq!(metrics.value("weft_listener_degraded", &[("listener", "mine")]), Some(1.0));
     daemon.event(|event| event.kind == "listener.degraded").await;
 
     drop(squatter);
     daemon.event(|event| event.kind == "listener.bound").await;
-    api.connect(CreateConnectionRequest { address, ..Default::default() }).await.unwrap();
+    api.connect(target(&address)).await.unwrap();
 }
 
 #[tokio::test]
 async fn a_plain_tcp_client_gets_its_echo_even_after_closing_its_side() {
     let daemon = Daemon::start().await;
     let api = daemon.api();
-    let raw = Listener {
-        protocol: Protocol::Raw.into(),
-        echo: true,
-        policy: Policy::Manual.into(),
-        ..listener("raw", "127.0.0.1:0")
-    };
-    let address = api.listen(raw).await.unwrap().address;
+    let manual = Listener { echo: true, policy: Policy::Manual.into(), ..raw() };
+    let address = api.listen(manual).await.unwrap().address;
 
     let mut client = TcpStream::connect(&address).await.unwrap();
     client.write_all(b"hello").await.unwrap();
@@ -246,8 +215,7 @@ async fn a_plain_tcp_client_gets_its_echo_even_after_closing_its_side() {
 async fn without_an_echo_a_half_close_ends_the_connection_and_keeps_what_came() {
     let daemon = Daemon::start().await;
     let api = daemon.api();
-    let raw = Listener { protocol: Protocol::Raw.into(), ..listener("raw", "127.0.0.1:0") };
-    let mut client = TcpStream::connect(api.listen(raw).await.unwrap().address).await.unwrap();
+    let mut client = TcpStream::connect(api.listen(raw()).await.unwrap().address).await.unwrap();
     client.write_all(b"?").await.unwrap();
     client.shutdown().await.unwrap();
     let id = eventually("the connection", async || api.settled().await.pop()).await.id;
@@ -260,17 +228,11 @@ async fn without_an_echo_a_half_close_ends_the_connection_and_keeps_what_came() 
 async fn silent_and_dribbling_clients_hold_nobody_up() {
     let daemon = Daemon::start().await;
     let api = daemon.api();
-    let address = api
-        .listen(Listener { backlog: 1, ..listener("open", "127.0.0.1:0") })
-        .await
-        .unwrap()
-        .address;
-    let mut silent = Vec::new();
-    for _ in 0..50 {
-        silent.push(TcpStream::connect(&address).await.unwrap());
-    }
+    let open = Listener { backlog: 1, ..listener("open", "127.0.0.1:0") };
+    let address = api.listen(open).await.unwrap().address;
+    let mut silent = connect_many(&address, 50).await;
     silent[0].write_all(b"WF").await.unwrap();
-    api.connect(CreateConnectionRequest { address, ..Default::default() }).await.unwrap();
+    api.connect(target(&address)).await.unwrap();
 
     silent[0].write_all(&[b"TQ\x01\x02".as_slice(), &[0; 50]].concat()).await.unwrap();
     let mut reply = [0; 148];
@@ -279,10 +241,8 @@ async fn silent_and_dribbling_clients_hold_nobody_up() {
 
     // An unknown frame ends that connection alone.
     silent[0].write_all(&[0xff; 16]).await.unwrap();
-    let failed = ListConnectionsRequest {
-        states: vec![ConnectionState::Failed.into()],
-        ..Default::default()
-    };
+    let states = vec![ConnectionState::Failed.into()];
+    let failed = ListConnectionsRequest { states, ..Default::default() };
     let broken = eventually("the failure", async || api.list(failed.clone()).await.pop()).await;
     assert_eq!(broken.end.unwrap().cause(), EndCause::ProtocolError);
     assert_eq!(daemon.describe().await.connection_count, 2);

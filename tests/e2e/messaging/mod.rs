@@ -38,7 +38,7 @@ pub(crate) fn node_at(name: &str, address: &str) -> Builder {
     builder.set("messaging.peer_timeout", "2m")
 }
 
-fn node(name: &str) -> Builder {
+pub(crate) fn node(name: &str) -> Builder {
     node_at(name, &private_address())
 }
 
@@ -47,21 +47,21 @@ async fn address(daemon: &Daemon) -> String {
 }
 
 /// Starts `a` and `b`, and adds the second to the first.
-async fn join(a: Builder, b: Builder) -> (Daemon, Daemon) {
+pub(crate) async fn join(a: Builder, b: Builder) -> (Daemon, Daemon) {
     let (a, b) = tokio::join!(a.start(), b.start());
     a.api().add_peer("b", &address(&b).await).await.unwrap();
     (a, b)
 }
 
-async fn pair() -> (Daemon, Daemon) {
+pub(crate) async fn pair() -> (Daemon, Daemon) {
     join(node("a"), node("b")).await
 }
 
 /// `b` has room for one message of this size, and holds back a second.
 const FILLING: usize = 600 << 10;
 
-async fn pair_with_full_inbox() -> (Daemon, Daemon) {
-    let (a, b) = join(node("a"), node("b").set("messaging.inbox", "1MiB")).await;
+async fn pair_with_full_inbox(a: Builder) -> (Daemon, Daemon) {
+    let (a, b) = join(a, node("b").set("messaging.inbox", "1MiB")).await;
     a.api().send_message("b", 0, noise(FILLING)).await.unwrap();
     (a, b)
 }
@@ -75,7 +75,7 @@ async fn queue(api: Api, tag: u64, payload: Bytes) -> JoinHandle<Result<Route, S
     send
 }
 
-async fn inbox(daemon: &Daemon) -> MessageQueue {
+pub(crate) async fn inbox(daemon: &Daemon) -> MessageQueue {
     daemon.api().messaging_status().await.inbox.unwrap()
 }
 
@@ -90,7 +90,7 @@ fn subscription() -> ReceiveMessagesRequest {
 }
 
 #[track_caller]
-fn assert_fails(status: &Status, code: Code, reason: &str) {
+pub(crate) fn assert_fails(status: &Status, code: Code, reason: &str) {
     assert_eq!((status.code(), error_reason(status).as_str()), (code, reason), "{status:?}");
 }
 

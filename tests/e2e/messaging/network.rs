@@ -160,8 +160,7 @@ async fn a_link_that_drops_large_datagrams_is_named_as_a_black_hole() {
 #[ignore = "needs a network namespace and nftables"]
 async fn an_exposed_node_keeps_its_key_and_an_open_one_keeps_to_loopback() {
     let network = Namespace::new(SET_UP).await;
-    let keys = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&keys, format!("1 {}", "k".repeat(32))).unwrap();
+    let keys = keys::key_file(keys::OLD);
     let file = format!("[messaging]\nlisten = '0.0.0.0:0'\nkey_file = {:?}", keys.path());
     let exposed = network.inside(Daemon::builder().config(&file)).start().await;
     let event = exposed.reload("messaging.listen = '127.0.0.1:0'").await;

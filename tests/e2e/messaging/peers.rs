@@ -1,8 +1,7 @@
 //! Creating, listing, pinging and deleting peers.
 
-use sqlx::{ConnectOptions, Connection as _, sqlite::SqliteConnectOptions};
-
 use super::*;
+use crate::store::restart_after;
 
 fn wanted(name: &str, address: &str) -> Peer {
     Peer { name: name.into(), address: address.into(), ..Default::default() }
@@ -124,7 +123,7 @@ async fn a_peer_that_cannot_be_met_says_why() {
 
 #[tokio::test]
 async fn deleting_a_peer_fails_its_messages_and_says_goodbye() {
-    let (a, b) = pair_with_full_inbox().await;
+    let (a, b) = pair_with_full_inbox(node("a")).await;
     let held = queue(a.api(), 1, noise(FILLING)).await;
     assert_eq!(a.api().delete_peer("b").await.unwrap().messages_queued, 1);
     assert_never_arrives(&held.await.unwrap().unwrap_err(), Code::Aborted, "PEER_DELETED");
@@ -140,13 +139,8 @@ async fn a_peer_that_cannot_be_stored_or_restored_is_reported() {
         daemon.api().add_peer(name, &private_address()).await.unwrap();
     }
     daemon.reload("messaging.max_peers = 1").await;
-    assert!(daemon.terminate().await.success());
-    let options = SqliteConnectOptions::new().filename(daemon.state_dir().join("weft.db"));
-    let mut database = options.connect().await.unwrap();
     let fault = "CREATE TRIGGER fault BEFORE INSERT ON peers BEGIN SELECT RAISE(ABORT, 'no'); END";
-    sqlx::query(fault).execute(&mut database).await.unwrap();
-    database.close().await.unwrap();
-    daemon.restart().await;
+    restart_after(&mut daemon, fault).await;
 
     let api = daemon.api();
     daemon.event(|event| event.kind == "peer.unusable" && event.subject == "c").await;

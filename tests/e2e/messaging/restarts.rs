@@ -8,12 +8,8 @@ use super::*;
 #[tokio::test]
 async fn created_peers_are_back_after_a_kill_and_others_are_not() {
     let (mut a, b) = pair().await;
-    let kept = Peer {
-        name: "c".into(),
-        address: private_address(),
-        port: "mlx5_1:1".into(),
-        ..Default::default()
-    };
+    let (name, port) = ("c".into(), "mlx5_1:1".into());
+    let kept = Peer { name, address: private_address(), port, ..Default::default() };
     let created = a.api().create_peer(kept.clone(), "key").await.unwrap();
     a.api().add_peer("deleted", &private_address()).await.unwrap();
     a.api().delete_peer("deleted").await.unwrap();
@@ -117,9 +113,7 @@ async fn nodes_that_all_dial_each_other_at_once_keep_one_session_a_pair() {
 
 #[tokio::test]
 async fn sigterm_lets_a_message_finish_and_then_says_goodbye() {
-    let a = node("a").set("shutdown.timeout", "2m");
-    let (mut a, b) = join(a, node("b").set("messaging.inbox", "1MiB")).await;
-    a.api().send_message("b", 0, noise(FILLING)).await.unwrap();
+    let (mut a, b) = pair_with_full_inbox(node("a").set("shutdown.timeout", "2m")).await;
     b.api().send_message("a", 0, "unread").await.unwrap();
     let other_channel = ReceiveMessagesRequest { channel: 1, ..subscription() };
     let mut subscriber = a.api().receiver(other_channel).await.unwrap();
@@ -140,9 +134,7 @@ async fn sigterm_lets_a_message_finish_and_then_says_goodbye() {
 
 #[tokio::test]
 async fn a_drain_that_runs_out_of_time_still_says_goodbye() {
-    let a = node("a").set("shutdown.timeout", "100ms");
-    let (mut a, b) = join(a, node("b").set("messaging.inbox", "1MiB")).await;
-    a.api().send_message("b", 0, noise(FILLING)).await.unwrap();
+    let (mut a, b) = pair_with_full_inbox(node("a").set("shutdown.timeout", "100ms")).await;
     let held = queue(a.api(), 1, noise(FILLING)).await;
     assert!(a.terminate().await.success());
     held.await.unwrap().unwrap_err();

@@ -64,7 +64,7 @@ async fn a_malformed_send_sends_nothing() {
 
 #[tokio::test]
 async fn a_full_inbox_holds_a_sender_back_until_it_has_room_or_times_out() {
-    let (a, b) = pair_with_full_inbox().await;
+    let (a, b) = pair_with_full_inbox(node("a")).await;
     let hasty = SendMessageRequest { timeout: millis(300), ..to_b() };
     let late = a.api().send_message_with(hasty, noise(FILLING)).await.unwrap_err();
     assert_never_arrives(&late, Code::DeadlineExceeded, "MESSAGE_TIMED_OUT");
@@ -88,7 +88,7 @@ async fn a_full_outbox_refuses_more() {
 
 #[tokio::test]
 async fn cancelling_the_call_cancels_the_message() {
-    let (a, b) = pair_with_full_inbox().await;
+    let (a, b) = pair_with_full_inbox(node("a")).await;
     queue(a.api(), 1, noise(FILLING)).await.abort();
     metric(&a, "weft_messages_sent_total", &[("outcome", "cancelled")], 1).await;
     assert_nothing_else_arrives(&a, &b).await;
@@ -96,7 +96,7 @@ async fn cancelling_the_call_cancels_the_message() {
 
 #[tokio::test]
 async fn a_further_item_cancels_a_cancellable_message_and_the_call_says_so() {
-    let (a, b) = pair_with_full_inbox().await;
+    let (a, b) = pair_with_full_inbox(node("a")).await;
     let (items, stream) = mpsc::channel(2);
     let (length, data) = (Some(FILLING as u64), noise(FILLING));
     items.send(SendMessageRequest { cancellable: true, length, data, ..to_b() }).await.unwrap();
@@ -129,8 +129,7 @@ async fn a_message_that_a_stopped_peer_may_have_says_so() {
 
 #[tokio::test]
 async fn a_node_without_a_descriptor_for_a_dial_does_not_call_its_peer_unreachable() {
-    let builder = Daemon::builder().args(["--name", "a", "--peer-listen", &private_address()]);
-    let a = builder.set("messaging.peer_timeout", "1s").start().await;
+    let a = node("a").set("messaging.peer_timeout", "1s").start().await;
     a.api().add_peer("b", &private_address()).await.unwrap();
     a.api().peer_when("b", |peer| peer.state() == PeerState::Lost).await;
     run(command("prlimit").args([&format!("--pid={}", a.pid()), "--nofile=3:"])).await.succeeded();

@@ -6,47 +6,41 @@ use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
-use serde_json::Value;
 
 use super::*;
-use crate::harness::Finished;
-
-async fn weftctl(daemon: &Daemon, line: &str) -> Finished {
-    daemon.weftctl(&line.split(' ').collect::<Vec<_>>()).await
-}
+use crate::cli::{ctl, json, table};
 
 #[tokio::test]
 async fn an_operator_adds_a_peer_and_exchanges_messages() {
     let (a, b) = tokio::join!(node("a").start(), node("b").start());
     let there = address(&b).await;
-    let status = weftctl(&b, "status").await.succeeded();
+    let status = table(&b, "status").await;
     assert!(status.contains(&there) && status.contains("not authenticated"), "{status}");
-    assert_eq!(weftctl(&a, "peer list").await.succeeded(), "No peers.\n");
-    weftctl(&a, "message send b --text x").await.failed(1, "`weftctl peer add`");
-    weftctl(&a, "peer add b nowhere").await.failed(1, "change ADDRESS");
+    assert_eq!(table(&a, "peer list").await, "No peers.\n");
+    ctl(&a, "message send b --text x").await.failed(1, "`weftctl peer add`");
+    ctl(&a, "peer add b nowhere").await.failed(1, "change ADDRESS");
 
-    weftctl(&a, &format!("peer add b {there}")).await.succeeded();
-    let pong = weftctl(&a, "peer ping b --port udp --timeout 2m").await.succeeded();
+    table(&a, &format!("peer add b {there}")).await;
+    let pong = table(&a, "peer ping b --port udp --timeout 2m").await;
     assert!(pong.starts_with("b answered over udp in "), "{pong}");
-    let listed = weftctl(&b, "peer list").await.succeeded();
+    let listed = table(&b, "peer list").await;
     assert!(listed.contains(" learned  connected "), "{listed}");
 
     let (file, text) = (a.folder().join("sent"), "weft ".repeat(500_000));
     fs::write(&file, &text).unwrap();
     let send = format!("message send b --channel 3 --tag 7 --timeout 2m --file {}", file.display());
-    assert!(weftctl(&a, &send).await.succeeded().starts_with("Delivered 2500000 bytes to b"));
-    weftctl(&b, "message recv --timeout 10ms").await.failed(1, "check --channel and --tag");
-    assert!(weftctl(&b, "message recv --channel 3 --tag 7").await.succeeded() == text);
+    assert!(table(&a, &send).await.starts_with("Delivered 2500000 bytes to b"));
+    ctl(&b, "message recv --timeout 10ms").await.failed(1, "check --channel and --tag");
+    assert!(table(&b, "message recv --channel 3 --tag 7").await == text);
 
     for text in ["one", "two", "three"] {
-        weftctl(&a, &format!("message send b --text {text}")).await.succeeded();
+        table(&a, &format!("message send b --text {text}")).await;
     }
-    assert_eq!(weftctl(&b, "message recv --follow --limit 2").await.succeeded(), "one\ntwo\n");
-    let json = weftctl(&b, "-o json message recv").await.succeeded();
-    let json: Value = serde_json::from_str(&json).unwrap();
+    assert_eq!(table(&b, "message recv --follow --limit 2").await, "one\ntwo\n");
+    let json = json(&b, "message recv").await;
     assert!(json["origin"] == "a" && json["data"] == "dGhyZWU=", "{json}");
-    assert!(weftctl(&a, "peer get b").await.succeeded().contains("4 delivered, 0 queued"));
-    assert_eq!(weftctl(&a, "peer remove b").await.succeeded(), "Removed peer b.\n");
+    assert!(table(&a, "peer get b").await.contains("4 delivered, 0 queued"));
+    assert_eq!(table(&a, "peer remove b").await, "Removed peer b.\n");
 }
 
 #[tokio::test]
@@ -54,9 +48,9 @@ async fn a_peer_that_is_connecting_shows_why_its_dials_fail() {
     let a = node("a").set("messaging.peer_timeout", "1h").start().await;
     a.api().add_peer("b", &private_address()).await.unwrap();
     a.api().peer_when("b", |peer| peer.last_error.is_some()).await;
-    let listed = weftctl(&a, "peer list").await.succeeded();
+    let listed = table(&a, "peer list").await;
     assert!(listed.contains(" connecting ") && listed.contains(" unreachable "), "{listed}");
-    let shown = weftctl(&a, "peer get b").await.succeeded();
+    let shown = table(&a, "peer get b").await;
     assert!(shown.contains("connecting") && shown.contains("refused"), "{shown}");
 }
 

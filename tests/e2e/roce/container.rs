@@ -2,7 +2,7 @@
 
 use weft_proto::v1::{grant::Grantee, *};
 
-use super::here;
+use super::{here, target};
 use crate::{
     conformance::Pair,
     harness::{
@@ -41,9 +41,7 @@ async fn a_pods_user_locks_a_large_region_through_the_launcher_and_not_without()
 
     let plain = confined(&[]).start().await;
     let address = plain.api().listen(pair.listener(Policy::Accept)).await.unwrap().address;
-    let transports = vec![Transport::Verbs.into()];
-    let request = CreateConnectionRequest { address, transports, ..Default::default() };
-    pair.client.connect(request).await.unwrap_err();
+    pair.client.connect(target(&address, Transport::Verbs)).await.unwrap_err();
     let event = plain.event(|event| event.kind == "request.rejected").await;
     assert!(event.message.contains("the limit is 65536 bytes"), "{event:?}");
 }

@@ -6,32 +6,20 @@ use futures_util::future::join_all;
 use tonic::Code;
 use weft_proto::v1::*;
 
-use super::{Host, Impairment, SecondRail, here, there};
+use super::{Host, Impairment, SecondRail, assert_echoes, here, listener, target, there};
 use crate::{
     conformance::{Pair, noise},
     harness::{
         Api, Daemon, bad_field, command, error_metadata, error_reason, eventually, in_time, millis,
         peer::{self, HERE, THERE},
     },
+    listeners,
+    messaging::assert_fails,
 };
 
-fn listener(name: &str, address: &str) -> Listener {
-    Listener { name: name.into(), address: address.into(), echo: true, ..Default::default() }
-}
-
-fn target(address: &str, transport: Transport) -> CreateConnectionRequest {
-    CreateConnectionRequest {
-        address: address.into(),
-        transports: vec![transport.into()],
-        ..Default::default()
-    }
-}
-
-async fn assert_echoes(api: &Api, target: CreateConnectionRequest) -> Connection {
-    let connection = api.connect(target).await.unwrap();
-    api.send(&connection.id, 1, "ping").await.unwrap();
-    assert_eq!(api.receive(&connection.id).await.unwrap(), (1, "ping".into()));
-    connection
+/// An echoing listener on a port of this host, or with 0, on any.
+fn local(name: &str, port: u16) -> Listener {
+    listener(name, &format!("{HERE}:{port}"))
 }
 
 /// Waits until a listener's verbs and sockets bindings are in these states.
@@ -45,23 +33,17 @@ async fn bindings(api: &Api, name: &str, states: [BindingState; 2]) -> Listener 
 #[ignore = "needs the Soft-RoCE lab"]
 async fn a_client_falls_back_to_sockets_and_says_why() {
     let pair = Pair::start(Transport::Verbs).await;
-    let sockets_only = Listener {
-        transports: vec![Transport::Sockets.into()],
-        ..listener("tcp", &format!("{HERE}:0"))
-    };
+    let sockets_only = Listener { transports: vec![Transport::Sockets.into()], ..local("tcp", 0) };
     let address = pair.server.listen(sockets_only).await.unwrap().address;
-    let connection =
-        assert_echoes(&pair.client, CreateConnectionRequest { address, ..Default::default() })
-            .await;
+    let connection = assert_echoes(&pair.client, listeners::target(&address)).await;
     assert_eq!(
         (connection.transport(), connection.fallbacks[0].cause()),
         (Transport::Sockets, EndCause::NobodyListening)
     );
 
     // Nobody has this address on the lab's cable.
-    let nowhere = CreateConnectionRequest { address: "192.0.2.99:7".into(), ..Default::default() };
-    let failed = pair.client.connect(nowhere).await.unwrap_err();
-    assert_eq!((failed.code(), error_reason(&failed).as_str()), (Code::Unavailable, "UNREACHABLE"));
+    let failed = pair.client.connect(listeners::target("192.0.2.99:7")).await.unwrap_err();
+    assert_fails(&failed, Code::Unavailable, "UNREACHABLE");
     let attempt =
         pair.client.connection(&error_metadata(&failed, "connection_id").unwrap()).await.unwrap();
     assert_eq!(attempt.fallbacks[0].cause(), EndCause::Unreachable);
@@ -81,33 +63,23 @@ async fn port_0_finds_the_one_port_that_both_transports_have_free() {
     here("echo 20000 20015 >/proc/sys/net/ipv4/ip_local_port_range").await;
     let mut results = Vec::new();
     for _ in 0..20 {
-        results.push(
-            api.listen(listener("any", &format!("{HERE}:0"))).await.map(|bound| bound.address).ok(),
-        );
+        results.push(api.listen(local("any", 0)).await.map(|bound| bound.address).ok());
         let _ = api.delete("any").await;
     }
     here(&format!("echo {} >/proc/sys/net/ipv4/ip_local_port_range", range.trim())).await;
     assert_eq!(results, vec![Some(format!("{HERE}:20015")); 20]);
 
     // A clash on a chosen port, on either transport, leaves nothing bound on the other.
-    let clash = api.listen(listener("fixed", &format!("{HERE}:20000"))).await.unwrap_err();
+    let clash = api.listen(local("fixed", 20_000)).await.unwrap_err();
     assert_eq!(error_reason(&clash), "ADDRESS_IN_USE");
     drop(taken);
-    api.listen(Listener {
-        transports: vec![Transport::Verbs.into()],
-        ..listener("fixed", &format!("{HERE}:20000"))
-    })
-    .await
-    .unwrap();
+    let verbs_only = vec![Transport::Verbs.into()];
+    api.listen(Listener { transports: verbs_only, ..local("fixed", 20_000) }).await.unwrap();
     let reversed = vec![Transport::Sockets.into(), Transport::Verbs.into()];
-    let clash = api
-        .listen(Listener { transports: reversed, ..listener("other", &format!("{HERE}:20000")) })
-        .await
-        .unwrap_err();
-    assert!(
-        error_reason(&clash) == "ADDRESS_IN_USE" && clash.message().contains("verbs"),
-        "{clash:?}"
-    );
+    let other = Listener { transports: reversed, ..local("other", 20_000) };
+    let clash = api.listen(other).await.unwrap_err();
+    assert_eq!(error_reason(&clash), "ADDRESS_IN_USE", "{clash:?}");
+    assert!(clash.message().contains("verbs"), "{clash:?}");
     TcpListener::bind((HERE, 20_000)).unwrap();
 }
 
@@ -121,10 +93,8 @@ async fn a_link_local_scope_survives_the_api_and_a_restart() {
     });
     let ip = shown.await.split_whitespace().nth(2).unwrap().split('/').next().unwrap().to_owned();
     let unscoped = pair.server.listen(listener("local", &format!("[{ip}]:0"))).await.unwrap_err();
-    assert!(
-        bad_field(&unscoped) == "listener.address" && unscoped.message().contains("scope"),
-        "{unscoped:?}"
-    );
+    assert_eq!(bad_field(&unscoped), "listener.address");
+    assert!(unscoped.message().contains("scope"), "{unscoped:?}");
     let address =
         pair.server.listen(listener("local", &format!("[{ip}%eth0]:0"))).await.unwrap().address;
     assert!(address.starts_with(&format!("[{ip}%eth0]:")));
@@ -133,12 +103,8 @@ async fn a_link_local_scope_survives_the_api_and_a_restart() {
     pair.daemon.restart().await;
     let server = pair.daemon.api();
     assert_eq!(bindings(&server, "local", [BindingState::Bound; 2]).await.address, address);
-    let any = server
-        .listen(listener("any", "[::]:0"))
-        .await
-        .unwrap()
-        .address
-        .replace("::", &format!("{ip}%eth0"));
+    let any = server.listen(listener("any", "[::]:0")).await.unwrap().address;
+    let any = any.replace("::", &format!("{ip}%eth0"));
     let (verbs, sockets) = (Transport::Verbs, Transport::Sockets);
     for (address, transport) in
         [(&address, verbs), (&address, sockets), (&any, verbs), (&any, sockets)]
@@ -166,7 +132,7 @@ async fn a_listener_outlives_its_device_and_its_address() {
     assert_eq!(bindings(api, "other", [Bound, Bound]).await.bindings[0].device, "rxe1");
     let bystander = assert_echoes(api, target(&other.address, Transport::Verbs)).await.id;
 
-    let address = api.listen(listener("main", &format!("{HERE}:0"))).await.unwrap().address;
+    let address = api.listen(local("main", 0)).await.unwrap().address;
     let victim =
         assert_echoes(&pair.client, target(&address, Transport::Verbs)).await.peer_connection_id;
     // The removal waits for every process to let go of the device.
@@ -185,11 +151,8 @@ async fn a_listener_outlives_its_device_and_its_address() {
     assert_echoes(&pair.client, target(&address, Transport::Verbs)).await;
 
     here("ip address del 198.51.100.1/24 dev spare").await;
-    assert!(
-        bindings(api, "other", [Lost, Lost]).await.bindings[1]
-            .detail
-            .contains("does not have the address")
-    );
+    let lost = bindings(api, "other", [Lost, Lost]).await;
+    assert!(lost.bindings[1].detail.contains("does not have the address"));
     here("ip address add 198.51.100.1/24 dev spare").await;
     bindings(api, "other", [Bound, Bound]).await;
     assert_echoes(api, target(&other.address, Transport::Verbs)).await;
@@ -212,7 +175,7 @@ async fn removing_the_last_device_is_reported_with_its_remedy() {
     use BindingState::*;
     here("true").await;
     let mut daemon = Daemon::start().await;
-    daemon.api().listen(listener("only", &format!("{HERE}:0"))).await.unwrap();
+    daemon.api().listen(local("only", 0)).await.unwrap();
     let mut removal = command("rdma").args(["link", "del", "rxe0"]).spawn().unwrap();
     let explained = |listener: &Listener| {
         listener.bindings[0].state() == Lost && listener.bindings[0].detail.contains("restart")
@@ -223,20 +186,18 @@ async fn removing_the_last_device_is_reported_with_its_remedy() {
     assert!(daemon.terminate().await.success());
     assert!(in_time("the removal", removal.wait()).await.unwrap().success());
     daemon.restart().await;
-    assert_eq!(
-        bindings(&daemon.api(), "only", [Lost, Bound]).await.state(),
-        ListenerState::Degraded
-    );
+    let api = daemon.api();
+    assert_eq!(bindings(&api, "only", [Lost, Bound]).await.state(), ListenerState::Degraded);
     here("rdma link add rxe0 type rxe netdev eth0").await;
-    let address = bindings(&daemon.api(), "only", [Bound, Bound]).await.address;
-    assert_echoes(&daemon.api(), target(&address, Transport::Verbs)).await;
+    let address = bindings(&api, "only", [Bound, Bound]).await.address;
+    assert_echoes(&api, target(&address, Transport::Verbs)).await;
 }
 
 #[tokio::test]
 #[ignore = "needs the Soft-RoCE lab"]
 async fn data_survives_loss_and_reordering() {
     let pair = Pair::start(Transport::Verbs).await;
-    let address = pair.server.listen(listener("echo", &format!("{HERE}:0"))).await.unwrap().address;
+    let address = pair.server.listen(local("echo", 0)).await.unwrap().address;
     let id = pair.client.connect(target(&address, Transport::Verbs)).await.unwrap().id;
     let payload = noise(1, 100 << 10);
     let netem = "loss 2% delay 1ms reorder 2%";
@@ -254,8 +215,8 @@ async fn data_survives_loss_and_reordering() {
 async fn a_send_that_fails_on_this_host_is_not_blamed_on_the_peer() {
     let pair = Pair::start(Transport::Verbs).await;
     let api = &pair.server;
-    let weft = api.listen(listener("weft", &format!("{HERE}:0"))).await.unwrap().address;
-    let raw = Listener { protocol: Protocol::Raw.into(), ..listener("raw", &format!("{HERE}:0")) };
+    let weft = api.listen(local("weft", 0)).await.unwrap().address;
+    let raw = Listener { protocol: Protocol::Raw.into(), ..local("raw", 0) };
     let raw = CreateConnectionRequest {
         protocol: Protocol::Raw.into(),
         ..target(&api.listen(raw).await.unwrap().address, Transport::Verbs)
@@ -329,7 +290,7 @@ async fn a_hung_ibacm_stalls_no_worker() {
     in_time("its question", asking.readable()).await.unwrap();
     here("rm /run/ibacm.sock /run/ibacm-unix.sock").await;
 
-    let address = api.listen(listener("echo", &format!("{HERE}:0"))).await.unwrap().address;
+    let address = api.listen(local("echo", 0)).await.unwrap().address;
     assert_echoes(&api, target(&address, Transport::Sockets)).await;
     assert_eq!(api.connection(&stuck).await.unwrap().setup_steps.len(), 1);
     assert_eq!(api.close(&stuck, true).await.unwrap().cause(), EndCause::Aborted);
@@ -366,7 +327,7 @@ async fn accepting_a_client_whose_host_has_gone_stalls_no_worker() {
 #[ignore = "needs the Soft-RoCE lab"]
 async fn a_node_that_churns_connections_to_itself_does_not_hang() {
     let daemon = Daemon::start().await;
-    let echo = listener("echo", &format!("{HERE}:0"));
+    let echo = local("echo", 0);
     let address = daemon.api().listen(echo).await.unwrap().address;
     let bench =
         ["bench", "connect", &address, "--transport=verbs", "--count=300", "--duration=40s"];

@@ -8,7 +8,7 @@ use tokio::{
 };
 use weft_proto::v1::*;
 
-use super::here;
+use super::{assert_echoes, here, listener, target};
 use crate::{
     acm::{Site, gid, metric},
     harness::{
@@ -69,22 +69,9 @@ async fn rdma_getaddrinfo_gets_its_route_over_the_unix_socket_and_over_tcp() {
 #[ignore = "needs the Soft-RoCE lab"]
 async fn weftd_connects_over_verbs_while_it_serves_the_socket_that_librdmacm_asks() {
     let (_process, _, server) = peer::daemon().await;
-    let listener = Listener {
-        name: "echo".into(),
-        address: format!("{THERE}:0"),
-        echo: true,
-        ..Default::default()
-    };
-    let target = CreateConnectionRequest {
-        address: server.listen(listener).await.unwrap().address,
-        transports: vec![Transport::Verbs.into()],
-        ..Default::default()
-    };
+    let address = server.listen(listener("echo", &format!("{THERE}:0"))).await.unwrap().address;
     let mut daemon = in_ibacms_place().start().await;
-    let api = daemon.api();
-    let id = api.connect(target).await.unwrap().id;
-    api.send(&id, 1, "ping").await.unwrap();
-    assert_eq!(api.receive(&id).await.unwrap(), (1, "ping".into()));
+    assert_echoes(&daemon.api(), target(&address, Transport::Verbs)).await;
     assert_eq!(metric(&daemon, "weft_acm_resolves_total", &[("outcome", "no_source")]).await, 1);
     assert!(daemon.terminate().await.success());
 }

@@ -14,11 +14,15 @@ mod stored;
 mod systemd;
 
 pub(crate) use impairment::{Host, Impairment};
+use weft_proto::v1::{Connection, CreateConnectionRequest, Listener, Transport};
 
-use crate::harness::{
-    command,
-    peer::{self, Remote},
-    run,
+use crate::{
+    harness::{
+        Api, command,
+        peer::{self, Remote},
+        run,
+    },
+    listeners,
 };
 
 /// The cluster key's file, on both hosts.
@@ -34,6 +38,21 @@ async fn there(script: &str) -> String {
     let (status, output) = Remote::run(&format!("set -e; {}", script.replace('\n', ";"))).await;
     assert_eq!(status, 0, "{script}: {output}");
     output
+}
+
+fn listener(name: &str, address: &str) -> Listener {
+    Listener { echo: true, ..listeners::listener(name, address) }
+}
+
+fn target(address: &str, transport: Transport) -> CreateConnectionRequest {
+    CreateConnectionRequest { transports: vec![transport.into()], ..listeners::target(address) }
+}
+
+async fn assert_echoes(api: &Api, target: CreateConnectionRequest) -> Connection {
+    let connection = api.connect(target).await.unwrap();
+    api.send(&connection.id, 1, "ping").await.unwrap();
+    assert_eq!(api.receive(&connection.id).await.unwrap(), (1, "ping".into()));
+    connection
 }
 
 /// The device rxe1 on each host's eth1, at 203.0.113.1 and 203.0.113.2, and a cluster key.

@@ -2,6 +2,7 @@
 
 use weft_proto::v1::*;
 
+use super::{listener, target};
 use crate::harness::{
     Daemon, eventually,
     peer::{HERE, Remote, THERE},
@@ -10,15 +11,9 @@ use crate::harness::{
 /// A raw listener on verbs, and its port.
 async fn raw_listener(policy: Policy) -> (Daemon, String) {
     let daemon = Daemon::start().await;
-    let listener = Listener {
-        name: "raw".into(),
-        address: format!("{HERE}:0"),
-        protocol: Protocol::Raw.into(),
-        policy: policy.into(),
-        echo: true,
-        ..Default::default()
-    };
-    let bound = daemon.api().listen(listener).await.unwrap();
+    let (protocol, policy) = (Protocol::Raw.into(), policy.into());
+    let raw = Listener { protocol, policy, ..listener("raw", &format!("{HERE}:0")) };
+    let bound = daemon.api().listen(raw).await.unwrap();
     assert_eq!(
         (bound.bindings[0].state(), bound.bindings[0].device.as_str()),
         (BindingState::Bound, "rxe0")
@@ -60,16 +55,11 @@ async fn cmtime_makes_200_connections() {
 async fn weft_connects_to_rdma_server() {
     let daemon = Daemon::start().await;
     let server = Remote::start("exec rdma_server -p 7471").await;
-    let target = CreateConnectionRequest {
-        address: format!("{THERE}:7471"),
-        transports: vec![Transport::Verbs.into()],
-        protocol: Protocol::Raw.into(),
-        ..Default::default()
-    };
+    let mut raw = target(&format!("{THERE}:7471"), Transport::Verbs);
+    raw.set_protocol(Protocol::Raw);
     let api = daemon.api();
-    let id = eventually("rdma_server to listen", async || api.connect(target.clone()).await.ok())
-        .await
-        .id;
+    let connect = async || api.connect(raw.clone()).await.ok();
+    let id = eventually("rdma_server to listen", connect).await.id;
     api.send(&id, 0, vec![7; 16]).await.unwrap();
     assert_eq!(api.receive(&id).await.unwrap().1.len(), 16);
     assert_eq!(api.end(&id).await.cause(), EndCause::PeerClosed);

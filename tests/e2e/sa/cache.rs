@@ -1,18 +1,8 @@
 //! The path cache: what it answers, and how it is listed, verified and flushed.
 
 use futures_util::future::join_all;
-use tonic::Code;
-use weft_proto::v1::{
-    FlushPathsRequest, ListPathsRequest, PathAnswer, PathFailureCause, PathFilter, PathResult,
-    PathVerdict, ResolvePathsRequest, VerifyPathsRequest,
-};
 
-use super::{
-    SIM,
-    client::{Port, depth, lids, outcome},
-    simulating,
-};
-use crate::harness::{bad_field, error_reason, eventually, in_time};
+use super::*;
 
 fn answers(results: &[PathResult]) -> Vec<PathAnswer> {
     results.iter().map(PathResult::answer).collect()
@@ -139,10 +129,8 @@ async fn a_list_gives_each_path_once_in_pages_and_obeys_its_filter() {
     let some = port.filter(&["[3-5]", "fe80::200:0:0:10", "99"]);
     assert_eq!(lids(&port.list(some.clone(), 2).await), [3, 4, 5, 16]);
     for (pkey, count) in [(0x7fff, 4), (0x8123, 0)] {
-        assert_eq!(
-            port.list(PathFilter { pkey: Some(pkey), ..some.clone() }, 9).await.len(),
-            count
-        );
+        let filter = PathFilter { pkey: Some(pkey), ..some.clone() };
+        assert_eq!(port.list(filter, 9).await.len(), count);
     }
 
     let mut request = ListPathsRequest { page_size: 1, ..Default::default() };
@@ -245,7 +233,7 @@ async fn a_bad_filter_flushes_nothing() {
         (port.filter(&["2", "nowhere"]), "NAME_NOT_FOUND"),
     ] {
         let status = refusal(filter).await;
-        assert_eq!((status.code(), &*error_reason(&status)), (Code::NotFound, reason));
+        assert_fails(&status, Code::NotFound, reason);
     }
     assert_eq!(port.cached_lids().await, [1, 2, 3, 4]);
 }

@@ -3,13 +3,7 @@
 use std::time::Duration;
 
 use tonic::Streaming;
-use weft_proto::v1::{
-    AutoSaDepth, CachedPath, EffectiveSaSettings, FlushPathsRequest, ListPathsRequest,
-    ListSaPortsRequest, Path, PathAnswer, PathCache, PathCacheCounters, PathCheck,
-    PathFailureCause, PathFilter, PathResult, ResolvePathsRequest, ResolvePathsResponse,
-    SaCounters, SaDepth, SaPort, SaSettings, UpdateSaSettingsRequest, VerifyPathsRequest,
-    path_result::Outcome, sa_depth::Choice,
-};
+use weft_proto::v1::{path_result::Outcome, sa_depth::Choice, *};
 
 use crate::harness::{Daemon, eventually, in_time};
 

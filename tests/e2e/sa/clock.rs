@@ -4,11 +4,8 @@ use std::fs;
 
 use tempfile::TempDir;
 
-use super::{SIM, client::Port, simulating};
-use crate::{
-    cli::table,
-    harness::{Daemon, compile},
-};
+use super::*;
+use crate::{cli::table, harness::compile};
 
 #[tokio::test]
 async fn an_override_lasts_its_time_whichever_way_the_clock_steps() {

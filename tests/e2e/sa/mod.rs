@@ -9,11 +9,14 @@ pub(crate) mod storm;
 mod telemetry;
 mod weftctl;
 
-use client::{Port, outcome};
+use client::{Port, auto_depth, depth, lids, outcome, timeout};
 use tonic::Code;
-use weft_proto::v1::{ListSaPortsRequest, Path, PathFailureCause, ResolvePathsRequest};
+use weft_proto::v1::*;
 
-use crate::harness::{Builder, Daemon, bad_field, error_reason, eventually, in_time};
+use crate::{
+    harness::{Builder, Daemon, bad_field, error_reason, eventually, in_time},
+    messaging::assert_fails,
+};
 
 const SIM: &str = "sim0:1";
 
@@ -104,10 +107,7 @@ async fn calls_that_are_not_read_hold_a_bounded_number_of_destinations() {
     }
     let one_more = async || daemon.sa().resolve_paths(port.request([2])).await;
     let status = one_more().await.unwrap_err();
-    assert_eq!(
-        (status.code(), &*error_reason(&status)),
-        (Code::ResourceExhausted, "TOO_MANY_DESTINATIONS")
-    );
+    assert_fails(&status, Code::ResourceExhausted, "TOO_MANY_DESTINATIONS");
     unread.pop();
     eventually("the room to be given back", async || one_more().await.ok()).await;
 }
@@ -146,7 +146,7 @@ async fn a_bad_request_names_its_field_and_sends_nothing() {
         assert_eq!(bad_field(&refusal(request).await), field);
     }
     let unknown = refusal(Port(&daemon, "sim0:2").request([2])).await;
-    assert_eq!((unknown.code(), &*error_reason(&unknown)), (Code::NotFound, "PORT_NOT_FOUND"));
+    assert_fails(&unknown, Code::NotFound, "PORT_NOT_FOUND");
     assert!(unknown.message().contains(SIM), "{unknown:?}");
     assert_eq!(port.settled().await.queries, 0);
 }
@@ -161,7 +161,7 @@ async fn without_a_device_only_a_simulated_port_that_was_asked_for_is_used() {
     }
     let request = Port(&daemon, "").request([2]);
     let status = daemon.sa().resolve_paths(request.clone()).await.unwrap_err();
-    assert_eq!((status.code(), &*error_reason(&status)), (Code::FailedPrecondition, "NO_DEVICE"));
+    assert_fails(&status, Code::FailedPrecondition, "NO_DEVICE");
     assert!(status.message().contains("--simulate-subnet"), "{status:?}");
 
     let daemon = simulating(2).start().await;

@@ -3,17 +3,8 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use pbjson_types::FieldMask;
-use tonic::Code;
-use weft_proto::v1::{
-    ListSaPortsRequest, SaDepth, SaSettings, SettingSource, UpdateSaSettingsRequest,
-};
 
-use super::{
-    SIM,
-    client::{Port, auto_depth, depth, timeout},
-    simulating,
-};
-use crate::harness::{Daemon, bad_field, error_reason, eventually};
+use super::*;
 
 const NODE: &str = "";
 
@@ -202,7 +193,7 @@ async fn a_bad_update_names_its_field_and_changes_nothing() {
     }
     for request in [set("absent0:1", depth(8)), reset("absent0:1", "depth")] {
         let status = refusal(request).await;
-        assert_eq!((status.code(), &*error_reason(&status)), (Code::NotFound, "PORT_NOT_FOUND"));
+        assert_fails(&status, Code::NotFound, "PORT_NOT_FOUND");
     }
     assert_eq!((list().await, sa_events(&daemon).await), (before, vec![]));
 }

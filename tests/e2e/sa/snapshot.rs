@@ -1,13 +1,6 @@
 //! The warm start.
 
-use weft_proto::v1::{PathAnswer, PathFilter, PathVerdict, ResolvePathsRequest};
-
-use super::{
-    SIM,
-    client::{Port, lids, outcome},
-    simulating,
-};
-use crate::harness::{Daemon, eventually};
+use super::*;
 
 const OFTEN: &str = "path_cache.snapshot_interval = '1s'";
 

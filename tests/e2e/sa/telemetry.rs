@@ -3,14 +3,9 @@
 use std::{fs, process};
 
 use nix::unistd::{User, geteuid};
-use weft_proto::v1::SaRequesterKind;
 
-use super::{
-    SIM,
-    client::{Port, depth},
-    simulating,
-};
-use crate::harness::{Collector, attribute, binary, command, eventually, in_time, run};
+use super::*;
+use crate::harness::{Collector, attribute, binary, command, run};
 
 #[tokio::test]
 async fn metrics_count_each_query_and_mark_the_port_as_simulated() {

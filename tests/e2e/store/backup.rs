@@ -5,20 +5,18 @@ use std::{cell::Cell, os::unix::fs::MetadataExt};
 use tonic::transport::Endpoint;
 
 use super::*;
-use crate::{harness::error_reason, sa::client::depth};
+use crate::{
+    harness::error_reason,
+    sa::client::{Port, depth},
+};
 
-/// For a stream of many items.
-async fn enlarge(daemon: &mut Daemon) {
-    daemon.terminate().await;
-    let bulk = "INSERT INTO path_snapshots VALUES ('gone0:1', 0, 0, 9e18, randomblob(3 << 20))";
-    execute(&database(daemon), bulk).await;
-    daemon.restart().await;
-}
+/// Makes a backup a stream of many items.
+const BULK: &str = "INSERT INTO path_snapshots VALUES ('gone0:1', 0, 0, 9e18, randomblob(3 << 20))";
 
 #[tokio::test]
 async fn a_backup_that_is_not_read_holds_up_only_other_backups() {
     let mut daemon = Daemon::start().await;
-    enlarge(&mut daemon).await;
+    restart_after(&mut daemon, BULK).await;
     let deaf = Endpoint::from_shared(daemon.address()).unwrap().initial_stream_window_size(1);
     let mut deaf = node_service_client::NodeServiceClient::new(deaf.connect().await.unwrap());
     let unread = deaf.back_up_database(BackUpDatabaseRequest {}).await.unwrap();
@@ -33,14 +31,12 @@ async fn a_backup_that_is_not_read_holds_up_only_other_backups() {
 async fn a_backup_taken_during_changes_is_sound_and_can_be_restored() {
     let (mut daemon, address) = (Daemon::start().await, private_address());
     table(&daemon, &format!("listener create echo {address} --echo")).await;
-    enlarge(&mut daemon).await;
+    restart_after(&mut daemon, BULK).await;
 
     let (copy, is_done) = (daemon.folder().join("copy.db"), Cell::new(false));
     let changes = async {
         for n in (1..1000).cycle().take_while(|_| !is_done.get()) {
-            let request =
-                UpdateSaSettingsRequest { settings: Some(depth(n)), ..Default::default() };
-            daemon.sa().update_sa_settings(request).await.unwrap();
+            Port(&daemon, "").set(depth(n)).await;
         }
     };
     let back_up = async {
@@ -67,10 +63,8 @@ async fn a_backup_taken_during_changes_is_sound_and_can_be_restored() {
     assert_eq!(echo(&daemon.api(), &address).await.unwrap(), "3-1");
     daemon.kill().await;
     fs::copy(&copy, database(&daemon)).unwrap();
-    daemon
-        .run_again()
-        .await
-        .failed(1, "weft.db-wal is the log of the database that this one replaced");
+    let refused = daemon.run_again().await;
+    refused.failed(1, "weft.db-wal is the log of the database that this one replaced");
 
     for name in ["weft.db", "weft.db-wal", "weft.db-shm"] {
         fs::rename(daemon.state_dir().join(name), daemon.folder().join(name)).unwrap();
@@ -86,8 +80,7 @@ async fn a_backup_taken_during_changes_is_sound_and_can_be_restored() {
 async fn restoring_a_backup_invents_no_crash() {
     let (mut daemon, address) = (Daemon::start().await, private_address());
     table(&daemon, &format!("listener create echo {address} --echo")).await;
-    let target = CreateConnectionRequest { address: address.to_string(), ..Default::default() };
-    let id = daemon.api().connect(target).await.unwrap().id;
+    let id = daemon.api().connect(target(&address)).await.unwrap().id;
     let (file, copy) = (database(&daemon), daemon.folder().join("copy.db"));
     let open = "SELECT count(*) FROM open_connections";
     eventually("both ends to be stored", async || (number(&file, open).await == 2).then_some(()))

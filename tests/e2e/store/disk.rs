@@ -11,7 +11,7 @@ use tokio::{io::AsyncReadExt, process::Child};
 use super::*;
 use crate::{
     harness::{Builder, command, error_reason, millis, noise},
-    messaging::node_at,
+    messaging::{inbox, join, node, node_at},
     sa::client::Port,
 };
 
@@ -181,11 +181,9 @@ async fn weftd_starts_on_a_full_disk_with_what_it_had_and_with_new_ids() {
 #[tokio::test]
 #[ignore = "needs a mount namespace"]
 async fn on_a_full_disk_senders_wait_and_are_told_why_and_receivers_go_on() {
-    let there = private_address();
-    let (disk, b) = Disk::under(node_at("b", &there)).await;
-    let (a, mut b) = tokio::join!(node_at("a", &private_address()).start(), b.start());
+    let (disk, b) = Disk::under(node("b")).await;
+    let (a, mut b) = join(node("a"), b).await;
     let sender = a.api();
-    sender.add_peer("b", &there).await.unwrap();
     sender.send_message("b", 1, "stored before").await.unwrap();
     disk.fill();
     b.kill().await;
@@ -210,10 +208,8 @@ async fn on_a_full_disk_senders_wait_and_are_told_why_and_receivers_go_on() {
     assert!(sent.is_ok() && received.unwrap().data == "direct");
 
     let make_room = async {
-        eventually("the message to arrive", async || {
-            (receiver.messaging_status().await.inbox?.message_count == 1).then_some(())
-        })
-        .await;
+        let has_arrived = async || (inbox(&b).await.message_count == 1).then_some(());
+        eventually("the message to arrive", has_arrived).await;
         disk.make_room();
     };
     tokio::join!(sender.send_message("b", 3, "patient"), make_room).0.unwrap();
@@ -225,10 +221,8 @@ async fn on_a_full_disk_senders_wait_and_are_told_why_and_receivers_go_on() {
 #[tokio::test]
 #[ignore = "needs a mount namespace"]
 async fn a_purge_gives_back_the_disk_that_messages_have_filled_and_lasts() {
-    let there = private_address();
-    let (_disk, b) = Disk::under(node_at("b", &there)).await;
-    let (a, mut b) = tokio::join!(node_at("a", &private_address()).start(), b.start());
-    a.api().add_peer("b", &there).await.unwrap();
+    let (_disk, b) = Disk::under(node("b")).await;
+    let (a, mut b) = join(node("a"), b).await;
     let send = async |channel, timeout| {
         let first = SendMessageRequest { peer: "b".into(), channel, timeout, ..Default::default() };
         a.api().send_message_with(first, noise(400_000)).await

@@ -16,7 +16,7 @@ use super::{
     crashes::{pause_within, plan},
     *,
 };
-use crate::{harness::noise, messaging::node_at};
+use crate::{harness::noise, messaging::pair};
 
 /// Each sends on a channel of its own, one message at a time, so that its messages have an order.
 const SENDERS: u32 = 6;
@@ -98,10 +98,7 @@ impl Trial {
 #[tokio::test]
 async fn no_confirmed_message_is_lost_to_kills_of_its_sender_or_its_receiver() {
     let (rounds, mut random) = plan();
-    let there = private_address();
-    let (a, b) = (node_at("a", &private_address()), node_at("b", &there));
-    let (mut a, mut b) = tokio::join!(a.start(), b.start());
-    a.api().add_peer("b", &there).await.unwrap();
+    let (mut a, mut b) = pair().await;
     let (trial, mut kills) = (Trial::default(), [0; 2]);
 
     for _ in 0..rounds {

@@ -24,6 +24,7 @@ use crate::{
     cli::{ctl, json, table},
     doctor::{diagnose, found},
     harness::{Api, Daemon, TIMEOUT, eventually, in_time},
+    listeners::target,
     messaging::private_address,
 };
 
@@ -40,6 +41,13 @@ async fn execute(file: &Path, statements: &str) {
     let mut database = open(file).await;
     sqlx::raw_sql(AssertSqlSafe(statements.to_owned())).execute(&mut database).await.unwrap();
     database.close().await.unwrap();
+}
+
+/// Runs statements on the daemon's database, between two of its runs.
+pub(crate) async fn restart_after(daemon: &mut Daemon, statements: &str) {
+    assert!(daemon.terminate().await.success());
+    execute(&database(daemon), statements).await;
+    daemon.restart().await;
 }
 
 async fn number(file: &Path, query: &str) -> u64 {
@@ -85,8 +93,7 @@ async fn names(daemon: &Daemon) -> Vec<String> {
 
 /// Has a message echoed on a new connection, and gives its id.
 async fn echo(api: &Api, address: &str) -> Result<String, tonic::Status> {
-    let request = CreateConnectionRequest { address: address.into(), ..Default::default() };
-    let id = api.connect(request).await?.id;
+    let id = api.connect(target(address)).await?.id;
     api.send(&id, 1, "ping").await?;
     assert_eq!(api.receive(&id).await?, (1, "ping".into()));
     api.close(&id, false).await?;
