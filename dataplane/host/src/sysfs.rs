@@ -6,7 +6,7 @@ use std::{
     collections::BTreeMap,
     fs::{self, File},
     io::{self, ErrorKind},
-    net::Ipv6Addr,
+    net::{IpAddr, Ipv6Addr},
     path::{Path, PathBuf},
 };
 
@@ -53,16 +53,33 @@ pub struct Link {
     pub state: PortState,
     /// The kernel's word, such as `LinkUp` or `Polling`.
     pub physical_state: Option<String>,
+    /// A RoCE port that is down reports a rate too, and a bond reports that of one member.
     pub rate_mbps: Option<u32>,
+    /// The link's width, on InfiniBand. A RoCE driver makes one up.
+    pub lanes: Option<u8>,
+    /// The speed of each lane, such as `NDR`, on InfiniBand.
+    pub speed: Option<String>,
     pub lid: Option<u16>,
     pub sm_lid: Option<u16>,
 }
 
 /// An entry of a port's GID table.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GidEntry {
     pub index: u32,
     pub address: Ipv6Addr,
     pub is_roce_v2: bool,
+    /// The network interface that has the address, on RoCE.
+    pub interface: Option<String>,
+}
+
+impl GidEntry {
+    pub fn is_link_local(&self) -> bool {
+        match self.address.to_canonical() {
+            IpAddr::V4(address) => address.is_link_local(),
+            IpAddr::V6(address) => address.is_unicast_link_local(),
+        }
+    }
 }
 
 /// A port at one moment.
@@ -81,9 +98,13 @@ impl Sysfs {
     }
 
     pub fn links(&self, device: &str) -> Vec<Link> {
+        self.port_names(device).into_iter().map(|name| self.link(name)).collect()
+    }
+
+    pub fn port_names(&self, device: &str) -> Vec<PortName> {
         let numbers = names_in(&self.device(device).join("ports")).unwrap_or_default();
         let numbers = numbers.iter().filter_map(|number| number.parse().ok());
-        numbers.map(|number| self.link(PortName { device: device.into(), number })).collect()
+        numbers.map(|number| PortName { device: device.into(), number }).collect()
     }
 
     /// Without the table's holes, which read as zeros or fail to read.
@@ -93,9 +114,13 @@ impl Sysfs {
             let address = text(&folder.join("gids").join(&index))?.parse().ok();
             let address = address.filter(|address| *address != Ipv6Addr::UNSPECIFIED)?;
             let is_roce_v2 = text(&folder.join("gid_attrs/types").join(&index))? == "RoCE v2";
-            Some(GidEntry { index: index.parse().ok()?, address, is_roce_v2 })
+            let interface = text(&folder.join("gid_attrs/ndevs").join(&index));
+            Some(GidEntry { index: index.parse().ok()?, address, is_roce_v2, interface })
         };
-        names_in(&folder.join("gids")).unwrap_or_default().into_iter().filter_map(read).collect()
+        let indexes = names_in(&folder.join("gids")).unwrap_or_default();
+        let mut table: Vec<_> = indexes.into_iter().filter_map(read).collect();
+        table.sort_by_key(|entry| entry.index);
+        table
     }
 
     /// The port's network interfaces, or `None` if there is no such port. RoCE names one beside each
@@ -145,7 +170,7 @@ impl Sysfs {
         self.links(device).into_iter().map(read).collect()
     }
 
-    fn link(&self, name: PortName) -> Link {
+    pub fn link(&self, name: PortName) -> Link {
         let folder = self.port(&name);
         let file = |name| text(&folder.join(name));
         let layer = match file("link_layer").as_deref() {
@@ -163,28 +188,32 @@ impl Sysfs {
         };
         // Ethernet ports have these files too, with nothing behind them.
         let lid = |name| (layer == LinkLayer::InfiniBand).then(|| hexadecimal(&file(name)?))?;
+        let rate = file("rate");
+        let width = rate.as_deref().filter(|_| layer == LinkLayer::InfiniBand).and_then(width);
         Link {
             name,
             layer,
             state,
             physical_state: file("phys_state").as_deref().and_then(word).map(Into::into),
-            rate_mbps: file("rate").as_deref().and_then(megabits),
+            rate_mbps: rate.as_deref().and_then(megabits),
+            lanes: width.map(|(lanes, _)| lanes),
+            speed: width.map(|(_, speed)| speed.into()),
             lid: lid("lid"),
             sm_lid: lid("sm_lid"),
         }
     }
 
-    fn device(&self, name: &str) -> PathBuf {
+    pub(crate) fn device(&self, name: &str) -> PathBuf {
         self.0.join("class/infiniband").join(name)
     }
 
-    fn port(&self, name: &PortName) -> PathBuf {
+    pub(crate) fn port(&self, name: &PortName) -> PathBuf {
         self.device(&name.device).join(format!("ports/{}", name.number))
     }
 }
 
 /// In order.
-fn names_in(folder: &Path) -> io::Result<Vec<String>> {
+pub(crate) fn names_in(folder: &Path) -> io::Result<Vec<String>> {
     let names = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().display().to_string()));
     let mut names = names.collect::<io::Result<Vec<_>>>()?;
     names.sort();
@@ -197,18 +226,18 @@ fn numbers_in(folder: &Path) -> BTreeMap<String, u64> {
     names.into_iter().filter_map(read).map(|(number, name)| (name, number)).collect()
 }
 
-fn text(file: &Path) -> Option<String> {
+pub(crate) fn text(file: &Path) -> Option<String> {
     // ibsim's preload redirects `open`, and not the `open64` that the standard library calls.
     let file = open(file, OFlag::O_RDONLY | OFlag::O_CLOEXEC, Mode::empty()).ok()?;
     Some(io::read_to_string(File::from(file)).ok()?.trim().into())
 }
 
 /// From `4: ACTIVE`.
-fn word(text: &str) -> Option<&str> {
+pub(crate) fn word(text: &str) -> Option<&str> {
     Some(text.split_once(':')?.1.trim())
 }
 
-fn hexadecimal(text: &str) -> Option<u16> {
+pub(crate) fn hexadecimal(text: &str) -> Option<u16> {
     u16::from_str_radix(text.strip_prefix("0x")?, 16).ok()
 }
 
@@ -216,6 +245,12 @@ fn hexadecimal(text: &str) -> Option<u16> {
 fn megabits(text: &str) -> Option<u32> {
     let gigabits: f64 = text.split_once(" Gb/sec")?.0.parse().ok()?;
     Some((gigabits * 1000.0).round() as u32)
+}
+
+/// From `400 Gb/sec (4X NDR)`. Old kernels leave `SDR` out.
+fn width(text: &str) -> Option<(u8, &str)> {
+    let (lanes, speed) = text.split_once('(')?.1.strip_suffix(')')?.split_once('X')?;
+    Some((lanes.parse().ok()?, if speed.is_empty() { "SDR" } else { speed.trim() }))
 }
 
 #[cfg(test)]

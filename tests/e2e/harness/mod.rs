@@ -32,7 +32,7 @@ pub(crate) use namespace::Namespace;
 pub(crate) use pki::{Authority, Issued, YEAR};
 pub(crate) use program::{Finished, binary, command, compile, run};
 pub(crate) use status::{bad_field, error_metadata, error_reason};
-pub(crate) use sysfs::Sysfs;
+pub(crate) use sysfs::{Adapter, Sysfs};
 
 /// Only a failing test waits this long, so it can suit an emulated guest on a busy machine.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(120);

@@ -124,7 +124,7 @@ mod tests {
     use weft_host::sysfs::Link;
 
     fn gid(index: u32, address: &str, is_roce_v2: bool) -> GidEntry {
-        GidEntry { index, address: address.parse().unwrap(), is_roce_v2 }
+        GidEntry { index, address: address.parse().unwrap(), is_roce_v2, interface: None }
     }
 
     /// A healthy RoCE device, until `change` has its way.
@@ -135,6 +135,8 @@ mod tests {
             state: PortState::Active,
             physical_state: None,
             rate_mbps: Some(100_000),
+            lanes: None,
+            speed: None,
             lid: None,
             sm_lid: None,
         };

@@ -1,10 +1,20 @@
 //! A made-up sysfs, for the files of adapters that no lab has.
 
-use std::{fs, path::PathBuf};
+mod adapter;
+mod nodes;
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+};
 
 use tempfile::TempDir;
 
-use super::Builder;
+use super::{Builder, compile};
+
+pub(crate) use adapter::Adapter;
 
 pub(crate) struct Sysfs(TempDir);
 
@@ -16,6 +26,26 @@ impl Sysfs {
     /// Has a daemon read this one.
     pub(crate) fn serve(&self, builder: Builder) -> Builder {
         builder.set("sysfs", self.0.path().to_str().unwrap())
+    }
+
+    /// Has a daemon read this one, with a libibverbs that opens its devices and can only describe
+    /// them.
+    pub(crate) async fn serve_with_verbs(&self, builder: Builder) -> Builder {
+        let preload = self.root().join("made_up_verbs.so");
+        if !preload.exists() {
+            compile("made_up_verbs.c", &preload, &[]).await;
+        }
+        self.serve(builder).env("LD_PRELOAD", preload).env("MADE_UP_SYSFS", self.root())
+    }
+
+    /// The devices that daemons have opened through that libibverbs.
+    pub(crate) fn opened(&self) -> BTreeSet<String> {
+        let log = fs::read_to_string(self.root().join("opened")).unwrap_or_default();
+        log.lines().map(Into::into).collect()
+    }
+
+    pub(crate) fn root(&self) -> &Path {
+        self.0.path()
     }
 
     /// Puts it in the kernel's place for a daemon, where libraries look.
@@ -83,7 +113,29 @@ impl Sysfs {
 
     /// Replaces a file of the device's port, in one step.
     pub(crate) fn write(&self, device: &str, file: &str, text: &str) {
-        let (path, draft) = (self.path(device, file), self.0.path().join("draft"));
+        self.put(self.path(device, file), text);
+    }
+
+    /// Replaces a file of the device's PCI function.
+    pub(crate) fn write_pci(&self, device: &str, file: &str, text: &str) {
+        self.put(format!("class/infiniband/{device}/device/{file}"), text);
+    }
+
+    /// Replaces a file of a network interface.
+    pub(crate) fn write_net(&self, interface: &str, file: &str, text: &str) {
+        self.put(format!("class/net/{interface}/{file}"), text);
+    }
+
+    /// Makes a link. Both paths are from the root.
+    pub(crate) fn link(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) {
+        let from = self.root().join(from);
+        fs::create_dir_all(from.parent().unwrap()).unwrap();
+        symlink(self.root().join(to), from).unwrap();
+    }
+
+    /// Replaces any file, by its path from the root, in one step.
+    pub(crate) fn put(&self, file: impl AsRef<Path>, text: &str) {
+        let (path, draft) = (self.root().join(file), self.root().join("draft"));
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(&draft, format!("{text}\n")).unwrap();
         fs::rename(draft, path).unwrap();
