@@ -4,6 +4,7 @@ mod counters;
 pub mod filter;
 pub mod interfaces;
 pub mod model;
+pub mod netlink;
 pub mod process;
 pub mod sockets;
 pub mod sysfs;

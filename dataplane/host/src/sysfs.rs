@@ -3,7 +3,6 @@
 //! Any read can wait for an adapter's firmware. One that fails leaves only its own value out.
 
 use std::{
-    collections::BTreeMap,
     fs::{self, File},
     io::{self, ErrorKind},
     net::{IpAddr, Ipv6Addr},
@@ -16,7 +15,7 @@ use nix::{
 };
 use weft_protocol::PortName;
 
-pub use crate::counters::Counters;
+pub use crate::counters::{Counters, InterfaceCounters};
 
 /// Where sysfs is mounted.
 #[derive(Clone)]
@@ -161,15 +160,6 @@ impl Sysfs {
         Some(Path::new("/dev/infiniband").join(names_in(&folder).ok()?.into_iter().find(is_its)?))
     }
 
-    pub fn readings(&self, device: &str) -> Vec<Reading> {
-        let read = |link: Link| {
-            let folder = self.port(&link.name);
-            let (standard, driver) = (folder.join("counters"), folder.join("hw_counters"));
-            Reading { link, counters: Counters::new(numbers_in(&standard), numbers_in(&driver)) }
-        };
-        self.links(device).into_iter().map(read).collect()
-    }
-
     pub fn link(&self, name: PortName) -> Link {
         let folder = self.port(&name);
         let file = |name| text(&folder.join(name));
@@ -218,12 +208,6 @@ pub(crate) fn names_in(folder: &Path) -> io::Result<Vec<String>> {
     let mut names = names.collect::<io::Result<Vec<_>>>()?;
     names.sort();
     Ok(names)
-}
-
-fn numbers_in(folder: &Path) -> BTreeMap<String, u64> {
-    let read = |name: String| Some((text(&folder.join(&name))?.parse().ok()?, name));
-    let names = names_in(folder).unwrap_or_default();
-    names.into_iter().filter_map(read).map(|(number, name)| (name, number)).collect()
 }
 
 pub(crate) fn text(file: &Path) -> Option<String> {

@@ -29,7 +29,7 @@ impl Ports {
         let mut shown = BTreeMap::new();
         for sample in samples {
             let describe = |port: &Reading| (port.link.name.clone(), from_sysfs(port, sample.time));
-            shown.extend(sample.value.iter().map(describe));
+            shown.extend(sample.value.ports.iter().map(describe));
         }
         let opened = match opened.as_deref().map(|sample| &sample.value) {
             Some(Ok(ports)) => Ok(ports.as_slice()),

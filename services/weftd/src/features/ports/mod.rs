@@ -15,7 +15,10 @@ use weft_base::{
     sampler::{Sample, Sampler},
     telemetry::Metrics,
 };
-use weft_host::sysfs::{Reading, Sysfs};
+use weft_host::{
+    filter, model,
+    sysfs::{Reading, Sysfs},
+};
 
 pub(crate) use describe::Description;
 
@@ -30,20 +33,25 @@ const SYSFS_TIMEOUT: Duration = Duration::from_millis(250);
 pub(crate) struct Ports {
     sysfs: Sysfs,
     listing: Sampler<io::Result<Vec<String>>>,
-    devices: Arc<Mutex<BTreeMap<String, Sampler<Vec<Reading>>>>>,
+    devices: Arc<Mutex<BTreeMap<String, Sampler<DeviceReading>>>>,
     opened: Sampler<io::Result<Vec<weft::Port>>>,
 }
 
 struct Device {
     name: String,
     /// `None` when it has not answered for a long time.
-    ports: Option<Arc<Sample<Vec<Reading>>>>,
+    ports: Option<Arc<Sample<DeviceReading>>>,
+}
+
+struct DeviceReading {
+    device: model::Device,
+    ports: Vec<Reading>,
 }
 
 impl Ports {
     pub(crate) fn start(metrics: &Metrics, sysfs: Sysfs) -> (Self, Feature) {
         let listed = sysfs.clone();
-        let listing = Sampler::new(move || listed.devices());
+        let listing = Sampler::new(move || Ok(listed.adapters(&filter::ignored())?.0));
         let ports =
             Self { sysfs, listing, devices: Arc::default(), opened: Sampler::new(weft::ports) };
         let source = ports.clone();
@@ -61,13 +69,16 @@ impl Ports {
         Some(join_all(read).await)
     }
 
-    fn samplers(&self, present: &[String]) -> BTreeMap<String, Sampler<Vec<Reading>>> {
+    fn samplers(&self, present: &[String]) -> BTreeMap<String, Sampler<DeviceReading>> {
         let mut devices = self.devices.lock();
         devices.retain(|name, _| present.contains(name));
         for name in present {
             devices.entry(name.clone()).or_insert_with(|| {
                 let (sysfs, name) = (self.sysfs.clone(), name.clone());
-                Sampler::new(move || sysfs.readings(&name))
+                Sampler::new(move || {
+                    let device = sysfs.outline(name.clone(), &filter::ignored());
+                    DeviceReading { ports: sysfs.readings(&device), device }
+                })
             });
         }
         devices.clone()
