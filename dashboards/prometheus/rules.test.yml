@@ -1,4 +1,4 @@
-# For `promtool test rules`. In each case one alert fires, for the node `sick`. Other nodes
+# For `promtool test rules`. In each case one alert fires, for the nodes that it lists. Other nodes
 # come close to it, and stay quiet. Samples are a minute apart.
 rule_files: [rules.yml]
 group_eval_order: [weft-records]
@@ -77,18 +77,41 @@ tests:
 
   - interval: 1m
     input_series:
-      - {series: 'weft_port_state{instance="sick"}', values: 4x5 1x14}
+      - {series: 'weft_port_state{instance="sick"}', values: 1x20}
+      - {series: 'weft_port_expected{instance="sick"}', values: 1x20}
+      - {series: 'weft_port_expected{instance="gone", port="1"}', values: 1x20}
       - {series: 'weft_port_state{instance="well"}', values: 4x20}
+      - {series: 'weft_port_expected{instance="well"}', values: 1x20}
       - {series: 'weft_port_state{instance="uncabled"}', values: 1x20}
+      - {series: 'weft_port_expected{instance="uncabled"}', values: 0x20}
+      - {series: 'weft_port_expected{instance="hung", port="1"}', values: 1x20}
+      - {series: 'weft_device_up{instance="hung"}', values: 1x16 0x3}
     promql_expr_test:
-      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftPortDown", instance="sick"}', value: 1}]}
+      - <<: *firing
+        exp_samples:
+          - {labels: '{alertname="WeftPortDown", instance="sick"}', value: 1}
+          - {labels: '{alertname="WeftPortDown", instance="gone"}', value: 1}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_port_interface_carrier{instance="sick", interface="eth1"}', values: 1x5 0x14}
+      - {series: 'weft_port_rate_bytes_per_second{instance="sick"}', values: 200x5 100x14}
+      - {series: 'weft_port_interface_carrier{instance="uncabled", interface="eth1"}', values: 0x20}
+      - {series: 'weft_port_state{instance="sick"}', values: 4x20}
+      - {series: 'weft_port_expected{instance="sick"}', values: 1x20}
+      - {series: 'weft_port_state{instance="uncabled"}', values: 4x20}
+      - {series: 'weft_port_expected{instance="uncabled"}', values: 1x20}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftBondMemberDown", instance="sick"}', value: 1}]}
 
   - interval: 1m
     input_series:
       - {series: 'weft_port_rate_bytes_per_second{instance="sick"}', values: 200x5 50x14}
-      - {series: 'weft_port_rate_bytes_per_second{instance="well"}', values: 200x20}
+      - {series: 'weft_port_rate_bytes_per_second{instance="well"}', values: 0x5 200x14}
       - {series: 'weft_port_state{instance="sick"}', values: 4x20}
+      - {series: 'weft_port_expected{instance="sick"}', values: 1x20}
       - {series: 'weft_port_state{instance="well"}', values: 4x20}
+      - {series: 'weft_port_expected{instance="well"}', values: 1x20}
     promql_expr_test:
       - {<<: *firing, exp_samples: [{labels: '{alertname="WeftPortSlow", instance="sick"}', value: 1}]}
 
@@ -96,16 +119,62 @@ tests:
     input_series:
       - {series: 'weft_port_errors_total{instance="sick", counter="link_downed"}', values: 0x5 1x5 2x5 3x2}
       - {series: 'weft_port_errors_total{instance="well", counter="link_downed"}', values: 7x10 8x9}
+      - {series: 'weft_port_interface_errors_total{instance="ethernet", counter="link_down_events"}', values: 0x10 3x9}
+      - {series: 'weft_port_interface_errors_total{instance="older", counter="carrier_down_count"}', values: 1x5 2x5 3x5 4x2}
+      - {series: 'weft_port_state{instance="pod"}', values: 4x4 1 4x4 1 4x4 1 4x2}
+      - {series: 'weft_port_expected{instance="pod"}', values: 1x20}
+      - {series: 'weft_port_interface_errors_total{instance="tuned", counter="carrier_down_count"}', values: 1x5 2x5 3x5 4x2}
+      - {series: 'weft_port_interface_errors_total{instance="tuned", counter="link_down_events"}', values: 0x20}
+      - {series: 'weft_port_interface_errors_total{instance="rebooted", counter="carrier_down_count"}', values: 9x5 1 5x13}
+      - {series: 'weft_port_state{instance="sick"}', values: 4x20}
+      - {series: 'weft_port_expected{instance="sick"}', values: 1x20}
+      - {series: 'weft_port_state{instance="well"}', values: 4x20}
+      - {series: 'weft_port_expected{instance="well"}', values: 1x20}
+      - {series: 'weft_port_state{instance="ethernet"}', values: 4x20}
+      - {series: 'weft_port_expected{instance="ethernet"}', values: 1x20}
+      - {series: 'weft_port_state{instance="older"}', values: 4x20}
+      - {series: 'weft_port_expected{instance="older"}', values: 1x20}
+      - {series: 'weft_port_state{instance="tuned"}', values: 4x20}
+      - {series: 'weft_port_expected{instance="tuned"}', values: 1x20}
+      - {series: 'weft_port_state{instance="rebooted"}', values: 4x20}
+      - {series: 'weft_port_expected{instance="rebooted"}', values: 1x20}
     promql_expr_test:
-      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftPortFlapping", instance="sick"}', value: 1}]}
+      - <<: *firing
+        exp_samples:
+          - {labels: '{alertname="WeftPortFlapping", instance="sick"}', value: 1}
+          - {labels: '{alertname="WeftPortFlapping", instance="ethernet"}', value: 1}
+          - {labels: '{alertname="WeftPortFlapping", instance="older"}', value: 1}
+          - {labels: '{alertname="WeftPortFlapping", instance="pod"}', value: 1}
 
   - interval: 1m
     input_series:
       - {series: 'weft_port_errors_total{instance="sick", counter="symbol_error"}', values: 0+5x20}
       - {series: 'weft_port_errors_total{instance="well", counter="symbol_error"}', values: 900x20}
       - {series: 'weft_port_errors_total{instance="well", counter="out_of_sequence"}', values: 0+5x20}
+      - {series: 'weft_port_interface_errors_total{instance="ethernet", counter="fec_uncorrectable_blocks"}', values: 0+5x20}
+      - {series: 'weft_port_interface_errors_total{instance="well", counter="rx_length_errors"}', values: 0+5x20}
+      - {series: 'weft_port_state{instance="sick"}', values: 4x20}
+      - {series: 'weft_port_expected{instance="sick"}', values: 1x20}
+      - {series: 'weft_port_state{instance="well"}', values: 4x20}
+      - {series: 'weft_port_expected{instance="well"}', values: 1x20}
+      - {series: 'weft_port_state{instance="ethernet"}', values: 4x20}
+      - {series: 'weft_port_expected{instance="ethernet"}', values: 1x20}
     promql_expr_test:
-      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftLinkErrors", instance="sick"}', value: 1}]}
+      - <<: *firing
+        exp_samples:
+          - {labels: '{alertname="WeftLinkErrors", instance="sick"}', value: 1}
+          - {labels: '{alertname="WeftLinkErrors", instance="ethernet"}', value: 1}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_port_counter_saturated{instance="sick", counter="symbol_error"}', values: 1x20}
+      - {series: 'weft_port_counter_saturated{instance="well", counter="port_xmit_wait"}', values: 1x20}
+      - {series: 'weft_port_state{instance="sick"}', values: 4x20}
+      - {series: 'weft_port_expected{instance="sick"}', values: 1x20}
+      - {series: 'weft_port_state{instance="well"}', values: 4x20}
+      - {series: 'weft_port_expected{instance="well"}', values: 1x20}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftCounterSaturated", instance="sick"}', value: 1}]}
 
   - interval: 1m
     input_series:

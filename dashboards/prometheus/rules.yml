@@ -8,9 +8,24 @@ groups:
         expr: sum by (job, instance) (rate(weft_connection_setup_seconds_count[5m]))
       - record: port:weft_link_errors:rate15m
         expr: |
-          sum without (counter) (rate(weft_port_errors_total{
-            counter=~"symbol_error|port_rcv_errors|link_error_recovery|local_link_integrity_errors|rx_icrc_encapsulated"
-          }[15m]))
+          sum without (counter, interface) (
+            rate(weft_port_errors_total{
+              counter=~"symbol_error|port_rcv_errors|link_error_recovery|local_link_integrity_errors|rx_icrc_encapsulated"
+            }[15m])
+            or rate(weft_port_interface_errors_total{counter=~"rx_crc_errors|symbol_errors|fec_uncorrectable_blocks"}[15m])
+          )
+      # A driver drops its carrier at each change of MTU or queues, so a burst of those counts once.
+      # The port's state stands in where its counters are saturated or hidden.
+      - record: port:weft_link_losses:increase1h
+        expr: |
+          max without (counter, interface) (
+            increase(weft_port_errors_total{counter="link_downed"}[1h])
+            or (
+              increase(weft_port_interface_errors_total{counter="link_down_events"}[1h])
+              or ignoring (counter) changes(weft_port_interface_errors_total{counter="carrier_down_count"}[1h])
+            )
+            or resets(weft_port_state[1h])
+          )
       - record: port:weft_sa_queries_unanswered:ratio_rate5m
         expr: |
           sum without (outcome) (rate(weft_sa_queries_total{simulated="false", outcome=~"timed_out|send_failed"}[5m]))
@@ -85,34 +100,59 @@ groups:
           summary: "{{ $labels.device }} on {{ $labels.instance }} does not answer"
           runbook: docs/runbook.md#weftdevicehung
       - alert: WeftPortDown
-        expr: weft_port_state != 4 and max_over_time(weft_port_state[1d]) == 4
+        # A port whose device has gone has no state.
+        expr: |
+          weft_port_expected == 1 unless weft_port_state == 4
+          unless ignoring (port) weft_device_up == 0
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.device }}:{{ $labels.port }} on {{ $labels.instance }} has gone down"
           runbook: docs/runbook.md#weftportdown
+      - alert: WeftBondMemberDown
+        expr: |
+          weft_port_interface_carrier == 0 and max_over_time(weft_port_interface_carrier[1d]) == 1
+          and ignoring (interface) weft_port_state == 4
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.interface }} on {{ $labels.instance }} has gone down, and {{ $labels.device }} runs without it"
+          runbook: docs/runbook.md#weftbondmemberdown
       - alert: WeftPortSlow
         expr: |
           weft_port_rate_bytes_per_second < max_over_time(weft_port_rate_bytes_per_second[1d])
-          and weft_port_state == 4
+          and weft_port_state == 4 and weft_port_expected == 1
+          unless ignoring (interface) weft_port_interface_carrier == 0
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.device }}:{{ $labels.port }} on {{ $labels.instance }} runs below its earlier rate"
           runbook: docs/runbook.md#weftportslow
       - alert: WeftPortFlapping
-        expr: increase(weft_port_errors_total{counter="link_downed"}[1h]) > 2.5
+        expr: port:weft_link_losses:increase1h > 2.5 and weft_port_expected == 1
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.device }}:{{ $labels.port }} on {{ $labels.instance }} keeps losing its link"
           runbook: docs/runbook.md#weftportflapping
       - alert: WeftLinkErrors
-        expr: port:weft_link_errors:rate15m * 60 > 1
+        expr: port:weft_link_errors:rate15m * 60 > 1 and weft_port_expected == 1
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.device }}:{{ $labels.port }} on {{ $labels.instance }} receives damaged data"
           runbook: docs/runbook.md#weftlinkerrors
+      - alert: WeftCounterSaturated
+        # These are the counters that the two alerts above need. Others fill up on healthy ports.
+        expr: |
+          weft_port_counter_saturated{
+            counter=~"symbol_error|port_rcv_errors|link_error_recovery|local_link_integrity_errors|link_downed"
+          }
+          and ignoring (counter) weft_port_expected == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.counter }} of {{ $labels.device }}:{{ $labels.port }} on {{ $labels.instance }} is at its maximum, and hides new faults"
+          runbook: docs/runbook.md#weftcountersaturated
 
   - name: weft-connections
     rules:

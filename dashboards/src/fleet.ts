@@ -3,7 +3,7 @@ import { dashboard } from "./dashboard";
 import { graph, rate, stat, table } from "./panels";
 
 const PORT = "instance, device, port";
-const WENT_DOWN = "weft_port_state != 4 and max_over_time(weft_port_state[1d]) == 4";
+const WENT_DOWN = "weft_port_expected == 1 unless weft_port_state == 4";
 
 const headline = [
   stat("Nodes", "none", "Daemons that answered their last scrape.", "count(weft_build_info)"),
@@ -15,7 +15,7 @@ const headline = [
     1,
   ),
   stat("Active ports", "none", "RDMA ports that carry traffic.", "sum(weft_port_state == bool 4)"),
-  stat("Ports gone down", "none", "Ports that were active within a day, and are not now.", `count(${WENT_DOWN}) or vector(0)`, 1),
+  stat("Ports gone down", "none", "Ports that have worked, and are not active now.", `count(${WENT_DOWN}) or vector(0)`, 1),
   stat("Degraded listeners", "none", "Listeners that have lost a device or an address.", "sum(weft_listener_degraded) or vector(0)", 1),
   stat("Connections", "short", "Connections that have not ended. Each end counts.", "sum(weft_connections)"),
 ];
@@ -24,16 +24,23 @@ const sickPorts = [
   table(
     "Ports gone down",
     "none",
-    "Ports that were active within a day. 1 is down, 2 initializing and 3 armed.",
+    "Ports that have worked. 0 is gone, 1 down, 2 initializing and 3 armed.",
     "state",
-    `max by (${PORT}) (${WENT_DOWN})`,
+    `max by (${PORT}) ((weft_port_state or 0 * weft_port_expected) and (${WENT_DOWN}))`,
   ),
   table(
     "Port errors",
     "short",
     "The counters of faults that rose the most in the last hour.",
     "in an hour",
-    `topk(20, sum by (${PORT}, counter) (increase(weft_port_errors_total[1h])) > 0)`,
+    `topk(20, sum by (${PORT}, counter) (increase(weft_port_errors_total[1h]) or increase(weft_port_interface_errors_total[1h])) > 0)`,
+  ),
+  table(
+    "Saturated counters",
+    "none",
+    "Counters that have stopped at their maximum, and show nothing new until `perfquery -R`.",
+    "saturated",
+    `max by (${PORT}, counter) (weft_port_counter_saturated)`,
   ),
 ];
 
@@ -73,6 +80,13 @@ const inventory = [
     "Active ports by their subnet manager's LID. Each subnet should have one.",
     "ports",
     'count_values("lid", weft_port_sm_lid and weft_port_state == 4)',
+  ),
+  table(
+    "Firmware",
+    "none",
+    "Devices by their board and firmware. Each board should have one version.",
+    "devices",
+    "count by (board_id, firmware_version) (weft_device_info)",
   ),
   table("Versions", "none", "Daemons by their version.", "nodes", "count by (version) (weft_build_info)"),
 ];

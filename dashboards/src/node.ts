@@ -27,7 +27,10 @@ const links = [
   graph("Link rate", "bps", "Each port's rate, and 0 while it is not active.", {
     [PORT]: "8 * weft_port_rate_bytes_per_second * (weft_port_state == bool 4)",
   }),
-  graph("Errors", "ops", "The counters of faults that are rising.", { [`${PORT} {{counter}}`]: "rate(weft_port_errors_total[]) > 0" }),
+  graph("Errors", "ops", "The counters of faults that are rising.", {
+    [`${PORT} {{counter}}`]: "rate(weft_port_errors_total[]) > 0",
+    "{{interface}} {{counter}}": "rate(weft_port_interface_errors_total[]) > 0",
+  }),
   graph("Congestion", "ops", "Ticks spent waiting for credit on InfiniBand, and congestion notices on RoCE.", {
     [`${PORT} {{counter}}`]: 'rate(weft_port_events_total{counter=~"port_xmit_wait|np_cnp_sent|rp_cnp_handled"}[]) > 0',
   }),

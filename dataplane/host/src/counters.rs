@@ -50,6 +50,7 @@ const ERRORS: &[&str] = &[
     // Ethernet interfaces
     "carrier_down_count",
     "fec_uncorrectable_blocks",
+    "link_down_events",
 ];
 
 /// The width in bits of the files in `counters`, which stop at their maximum. The last four have

@@ -1,7 +1,9 @@
 //! What `/metrics` holds.
 
+mod counters;
 mod ports;
 mod prometheus;
+mod roce;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -12,7 +14,7 @@ use weft_proto::v1::{CreateConnectionRequest, Listener};
 
 use crate::{
     acm::Site,
-    harness::{Authority, Builder, Daemon, Metrics, Sysfs, eventually},
+    harness::{Adapter, Authority, Builder, Daemon, Metrics, Sysfs, eventually},
 };
 
 /// A metric's type and its labels.
@@ -22,7 +24,11 @@ type Shape = (String, BTreeSet<String>);
 fn with_everything(name: &str, site: &Site, sysfs: &Sysfs) -> Builder {
     let keys = site.write("keys", "1 a-secret-a-secret-a-secret-a-secret");
     let flags = ["--name", name, "--peer-listen", "127.0.0.1:0", "--cluster-key-file", &keys];
-    sysfs.add("hca0");
+    if !sysfs.path("hca0", "state").exists() {
+        sysfs.add("hca0");
+        sysfs.write("hca0", "counters/link_error_recovery", "255");
+        sysfs.install(&Adapter::roce("roce0", 2, "rail0"));
+    }
     sysfs.serve(site.daemon()).args(flags).set("mesh.peers", "127.0.0.1")
 }
 
@@ -65,7 +71,9 @@ async fn the_reference_lists_exactly_what_is_exported() {
     a.api().add_peer("b", &b.api().messaging_status().await.address).await.unwrap();
     a.api().send_message("b", 0, "x").await.unwrap();
 
-    let (exported, documented) = (exported(&whole_scrape(&a).await), documented());
+    let (exported, mut documented) = (exported(&whole_scrape(&a).await), documented());
+    // Only a physical interface counts these.
+    documented.remove("weft_port_interface_events_total").unwrap();
     let names: BTreeSet<_> = exported.keys().chain(documented.keys()).collect();
     let differences: Vec<_> = names
         .into_iter()

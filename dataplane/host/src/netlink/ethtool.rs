@@ -10,6 +10,7 @@ use nix::{errno::Errno, libc, sys::socket::SockProtocol::NetlinkGeneric};
 
 use super::{Attributes, attribute};
 
+const MSG_LINKSTATE_GET: u8 = 6;
 const MSG_PAUSE_GET: u8 = 21;
 const MSG_FEC_GET: u8 = 29;
 const MSG_STATS_GET: u8 = 32;
@@ -19,8 +20,10 @@ const HEADER_DEV_NAME: u16 = 2;
 const HEADER_FLAGS: u16 = 3;
 const FLAG_STATS: u32 = 1 << 2;
 
-/// The pause and FEC messages both have these two.
+/// In the link state, pause and FEC messages.
 const HEADER: u16 = 1;
+const LINKSTATE_EXT_DOWN_CNT: u16 = 7;
+/// In the pause and FEC messages.
 const STATS: u16 = 5;
 const PAUSE_STAT_TX_FRAMES: u16 = 2;
 const PAUSE_STAT_RX_FRAMES: u16 = 3;
@@ -40,15 +43,16 @@ const BITSET_SIZE: u16 = 2;
 const BITSET_VALUE: u16 = 4;
 
 /// The statistics that one request gives.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Group {
+    Link,
     Pause,
     Fec,
     Phy,
 }
 
 impl Group {
-    pub(crate) const ALL: [Self; 3] = [Self::Pause, Self::Fec, Self::Phy];
+    pub(crate) const ALL: [Self; 4] = [Self::Link, Self::Pause, Self::Fec, Self::Phy];
 
     /// Leaves out what the driver does not count. Fails unless `index` and `name` are the same
     /// interface, which they need not be if sysfs is that of another network namespace.
@@ -60,6 +64,7 @@ impl Group {
         let with_stats = [interface.concat(), attribute(HEADER_FLAGS, FLAG_STATS.to_ne_bytes())];
         let with_stats = attribute(HEADER | NLA_F_NESTED, with_stats.concat());
         let (command, request) = match self {
+            Self::Link => (MSG_LINKSTATE_GET, with_stats),
             Self::Pause => (MSG_PAUSE_GET, with_stats),
             Self::Fec => (MSG_FEC_GET, with_stats),
             Self::Phy => {
@@ -73,8 +78,13 @@ impl Group {
                 (MSG_STATS_GET, [header, groups].concat())
             }
         };
+        let is_unsupported = |error: &io::Error| match error.raw_os_error() {
+            // Older kernels refuse the flag that asks for this group.
+            Some(libc::EINVAL) => self == Self::Link,
+            number => number == Some(libc::EOPNOTSUPP),
+        };
         match call(family()?, command, &request) {
-            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Ok(Vec::new()),
+            Err(error) if is_unsupported(&error) => Ok(Vec::new()),
             reply => Ok(self.parse(Attributes(&reply?))),
         }
     }
@@ -82,6 +92,10 @@ impl Group {
     fn parse(self, reply: Attributes) -> Vec<(&'static str, u64)> {
         let stats = reply.nested(STATS);
         let values = match self {
+            // Unlike `carrier_down_count`, it leaves out the driver's own restarts of its queues.
+            Self::Link => {
+                vec![("link_down_events", reply.u32(LINKSTATE_EXT_DOWN_CNT).map(u64::from))]
+            }
             Self::Pause => vec![
                 ("tx_pause_frames", stats.u64(PAUSE_STAT_TX_FRAMES)),
                 ("rx_pause_frames", stats.u64(PAUSE_STAT_RX_FRAMES)),
@@ -125,6 +139,8 @@ mod tests {
     fn the_kernel_accepts_each_request_for_the_right_interface_alone() {
         for group in Group::ALL {
             assert_eq!(group.read(1, "lo").unwrap(), [], "{group:?}");
+        }
+        for group in [Group::Pause, Group::Fec, Group::Phy] {
             assert_eq!(group.read(1, "other").unwrap_err().raw_os_error(), Some(libc::ENODEV));
         }
     }
@@ -138,6 +154,8 @@ mod tests {
         let nest = |kind: u16, parts: &[Vec<u8>]| attribute(kind | NLA_F_NESTED, parts.concat());
         let parse = |group: Group, reply: Vec<u8>| group.parse(Attributes(&reply));
 
+        let link = [attribute(2, [1]), attribute(7, 3_u32.to_ne_bytes())].concat();
+        assert_eq!(parse(Group::Link, link), [("link_down_events", 3)]);
         let pause = nest(5, &[numbers(2, &[20]), numbers(3, &[30])]);
         assert_eq!(parse(Group::Pause, pause), [("tx_pause_frames", 20), ("rx_pause_frames", 30)]);
         let fec = nest(5, &[numbers(2, &[9, 4, 5]), numbers(3, &[1]), numbers(4, &[])]);

@@ -1,5 +1,7 @@
 //! The dashboards and the rules, against Prometheus itself.
 
+mod nodes;
+
 use std::{fs, path::PathBuf};
 
 use serde_json::Value;
@@ -105,6 +107,7 @@ async fn work(daemon: &Daemon, site: &Site, sysfs: &Sysfs, round: u16) {
     for counter in ["port_xmit_data", "port_xmit_wait", "symbol_error"] {
         sysfs.write("hca0", &format!("counters/{counter}"), &(2000 + u32::from(round)).to_string());
     }
+    sysfs.write_net("rail0", "statistics/rx_crc_errors", &round.to_string());
 }
 
 #[tokio::test]
