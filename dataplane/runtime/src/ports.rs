@@ -26,7 +26,8 @@ pub struct Port {
     pub mtu: u32,
 }
 
-/// The ports of the RDMA devices that this process can open.
+/// The ports of the RDMA devices that this process can open. It leaves out NVSwitch bridges,
+/// and the idle virtual functions of a device that it can open.
 ///
 /// It opens each device, which can take milliseconds, so do not call it on a worker.
 ///
@@ -45,7 +46,13 @@ pub fn ports() -> io::Result<Vec<Port>> {
             active: port.active,
             mtu: port.mtu,
         };
-        Ok(verbs::ports().map_err(io::Error::other)?.into_iter().map(describe).collect())
+        let filter = weft_host::filter::current();
+        let is_wanted = |name: &str, offered: &[String]| {
+            let has_parent = filter.parent(name).is_some_and(|it| offered.iter().any(|o| o == it));
+            filter.allows(name) && !(has_parent && filter.is_idle(name))
+        };
+        let ports = verbs::ports(is_wanted).map_err(io::Error::other)?.into_iter().map(describe);
+        Ok(ports.filter(|port| filter.allows_port(&port.name)).collect())
     }
     #[cfg(not(feature = "rdma"))]
     Err(io::Error::new(io::ErrorKind::Unsupported, crate::transport::NOT_BUILT))

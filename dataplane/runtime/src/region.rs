@@ -18,7 +18,8 @@ use crate::{Error, Id, Rights};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Atomics {
-    /// The node's first RDMA device by name, or the CPU if it has none.
+    /// The RDMA device by which connections most likely come, or the CPU if the node has none. It
+    /// is the first by name of the node's commonest adapter that is up and has an IP address.
     #[default]
     Auto,
     /// The worker, for peers on sockets.

@@ -18,6 +18,7 @@ use weft_base::{
     telemetry::logs::{Log, LogFormat},
     text,
 };
+use weft_host::sysfs::Sysfs;
 
 use crate::{app::settings::Settings, features::ibacm};
 
@@ -55,6 +56,7 @@ fn main() -> ExitCode {
         Ok(loaded) => loaded,
         Err(error) => return fail(io::stderr(), WRONG_USAGE, error),
     };
+    settings.ports.apply(Sysfs(settings.sysfs.value.clone()));
     if flags.check {
         if let Err(error) = app::check::print_settings(&sources, &settings, &acm_files) {
             return fail(io::stderr(), WRONG_USAGE, error);

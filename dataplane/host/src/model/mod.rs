@@ -6,6 +6,7 @@ mod interface;
 mod pci;
 mod read;
 mod roles;
+mod survey;
 
 use std::collections::BTreeSet;
 
@@ -13,6 +14,7 @@ use weft_protocol::PortName;
 
 use crate::sysfs::{GidEntry, Link, LinkLayer, PortState};
 
+pub(crate) use self::survey::Survey;
 pub use self::{
     interface::{Interface, InterfaceKind, Member},
     pci::{Pci, PcieLink},

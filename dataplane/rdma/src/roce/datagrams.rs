@@ -12,7 +12,7 @@ fn datagrams_cross_a_port_that_is_read_from_the_device() {
     // More than one call posts.
     const COUNT: usize = 40;
     let Host { domain, .. } = Host::new();
-    let port = ports().unwrap().into_iter().find(|port| port.device == "rxe0").unwrap();
+    let port = ports(|name, _| name == "rxe0").unwrap().remove(0);
     assert_eq!((port.link_layer, port.active, port.mtu), (Some(LinkLayer::Ethernet), true, 1024));
     let pkey = domain.device.first_pkey(&port).unwrap();
     assert_eq!(pkey, Some(PKeyEntry { key: 0xffff, index: 0 }));

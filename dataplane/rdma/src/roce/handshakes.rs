@@ -77,12 +77,13 @@ fn an_address_on_a_device_that_cannot_be_opened_has_no_device() {
         "ip link add hidden type dummy; ip link set hidden up
          ip address add 198.51.100.1/32 dev hidden; rdma link add rxe_hidden type rxe netdev hidden",
     );
-    let node = crate::verbs::device_node("rxe_hidden").unwrap();
-    std::fs::rename(&node, "/dev/hidden").unwrap();
+    let node =
+        "/dev/infiniband/$(grep -lx rxe_hidden /sys/class/infiniband_verbs/*/ibdev | cut -d/ -f5)";
+    shell(&format!("mv {node} /dev/hidden"));
     let (_, refusal) = host.resolve(address);
     assert!(matches!(refusal.kind, EventKind::AddressError));
     assert_eq!(refusal.status, -libc::ENODEV);
-    std::fs::rename("/dev/hidden", &node).unwrap();
+    shell(&format!("mv /dev/hidden {node}"));
     assert!(matches!(host.resolve(address).1.kind, EventKind::AddressResolved));
 
     // The removal waits for librdmacm to close the device.

@@ -32,15 +32,18 @@ pub struct PortInfo {
     pub pkeys: Vec<u16>,
 }
 
-/// Reads every port of every device from sysfs. A device that goes meanwhile is left out.
-pub fn ports() -> Vec<PortInfo> {
+/// Reads every port of the wanted devices from sysfs. A device that goes meanwhile is left out.
+pub fn ports(is_wanted: impl Fn(&str) -> bool) -> Vec<PortInfo> {
     let mut found = Vec::new();
     let head = sys::umad_get_ca_device_list();
     let mut next = head;
     // SAFETY: each link is null or a node of the list, which lives until it is freed below.
     while let Some(node) = unsafe { next.as_ref() } {
         // SAFETY: a node's name is a C string that lives as long as the node.
-        read_device(unsafe { CStr::from_ptr(node.ca_name) }, &mut found);
+        let name = unsafe { CStr::from_ptr(node.ca_name) };
+        if is_wanted(&name.to_string_lossy()) {
+            read_device(name, &mut found);
+        }
         next = node.next;
     }
     // SAFETY: the list is ours, nothing borrows from it now, and a null list is allowed.

@@ -1,6 +1,6 @@
 use rdma_sys as sys;
 
-use super::{Device, device::with_devices};
+use super::{Device, device::with_devices, name_of};
 use crate::error::{Result, check};
 
 const IBV_LINK_LAYER_INFINIBAND: u8 = 1;
@@ -34,11 +34,14 @@ pub struct PKeyEntry {
     pub index: u16,
 }
 
-/// The ports of every device that can be opened. Fails only if there are devices and none can be.
-pub fn ports() -> Result<Vec<PortAttributes>> {
+/// The ports of the devices that are wanted and can be opened. Fails only if some are wanted and
+/// none can be. `is_wanted` gets a device's name, and those of all that libibverbs offers.
+pub fn ports(is_wanted: impl Fn(&str, &[String]) -> bool) -> Result<Vec<PortAttributes>> {
     with_devices(|devices| {
+        // SAFETY: the devices are valid within this closure.
+        let names: Vec<_> = devices.iter().map(|&device| unsafe { name_of(device) }).collect();
         let (mut ports, mut failure) = (Vec::new(), None);
-        for &device in devices {
+        for (&device, _) in devices.iter().zip(&names).filter(|(_, name)| is_wanted(name, &names)) {
             // SAFETY: the devices are valid within this closure.
             match unsafe { Device::open(device) } {
                 Ok(device) => {

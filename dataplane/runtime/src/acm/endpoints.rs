@@ -44,7 +44,7 @@ impl Endpoint {
     }
 }
 
-/// The ports that have a LID, at one instant.
+/// The ports that have a LID, at one instant. Those that suit a default come first.
 pub(super) struct Ports {
     all: Vec<(Port, LocalPort)>,
     /// Whether the node has a real port, with or without a LID.
@@ -52,7 +52,11 @@ pub(super) struct Ports {
 }
 
 impl Ports {
-    pub(super) fn new(ports: Vec<Port>) -> Self {
+    pub(super) fn new(mut ports: Vec<Port>) -> Self {
+        if ports.len() > 1 {
+            let filter = weft_host::filter::last();
+            ports.sort_by_key(|port| filter.rank(&port.name().device));
+        }
         let has_real = ports.iter().any(|port| !port.is_simulated());
         let all = ports.into_iter().filter_map(|port| {
             let local = port.local();

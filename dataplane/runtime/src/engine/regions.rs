@@ -67,7 +67,7 @@ impl Engine {
             return Err(Error::invalid("len", "must be above 0"));
         }
         let atomic_device = match atomics {
-            Atomics::Auto => device_names()?.pop_first(),
+            Atomics::Auto => weft_host::filter::current().default_for_connections(device_names()?),
             Atomics::Cpu => None,
             Atomics::Device(device) if device_names()?.contains(&device) => Some(device),
             Atomics::Device(device) => {

@@ -9,6 +9,7 @@ use tokio::{
     task::spawn_blocking,
     time::{sleep, timeout},
 };
+use weft_host::filter;
 use weft_protocol::sa::{self, Gid, Lid, Location, PKey};
 use weft_rdma::umad::{self, PortInfo, PortState};
 
@@ -54,7 +55,15 @@ impl Scanner {
 
     pub(super) fn scan(&mut self) {
         let began = Instant::now();
-        self.reconcile(began, &umad::ports());
+        let (filter, known) = (filter::current(), self.registry.ports());
+        let is_known = |device: &str| known.iter().any(|port| port.name().device == device);
+        let mut found = umad::ports(|device| {
+            filter.allows(device) && (is_known(device) || !filter.is_idle(device))
+        });
+        found.retain(|info| {
+            filter.allows_port(&PortName { device: info.device.clone(), number: info.number })
+        });
+        self.reconcile(began, &found);
     }
 
     fn reconcile(&mut self, began: Instant, found: &[PortInfo]) {
@@ -72,7 +81,7 @@ impl Scanner {
             }
         }
         for port in missing.iter().filter(|port| !port.is_simulated()) {
-            port.detach("the port has gone, or is no longer an InfiniBand port");
+            port.detach("the port has gone, is ignored, or is no longer an InfiniBand port");
         }
     }
 }

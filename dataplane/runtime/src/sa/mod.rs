@@ -120,10 +120,18 @@ impl Sa {
         self.registry.port(name)
     }
 
-    /// The first usable real port, else the first real one. The simulated port is the default only
-    /// if there is no real one.
+    /// A usable real port, else any real one: the first by name of the node's commonest adapter.
+    /// The simulated port is the default only if there is no real one.
     pub fn default_port(&self) -> Option<Port> {
-        self.ports().into_iter().min_by_key(|port| (port.is_simulated(), port.problem().is_some()))
+        let filter = weft_host::filter::last();
+        self.ports().into_iter().min_by_key(|port| {
+            (port.is_simulated(), port.problem().is_some(), filter.rank(&port.name().device))
+        })
+    }
+
+    /// Has the node's ports read again soon.
+    pub fn rescan(&self) {
+        self.registry.rescan.notify_one();
     }
 
     /// Gives the ports in `exceptions` their settings, and all others `settings`. It applies at

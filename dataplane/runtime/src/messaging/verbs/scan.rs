@@ -8,9 +8,10 @@ use std::{
 };
 
 use nix::{ifaddrs::getifaddrs, libc};
+use weft_host::{filter, sysfs::Sysfs};
 use weft_rdma::{
     Error,
-    verbs::{AsyncEvent, Device, GidEntry, LinkLayer, device_node, present_devices, present_ports},
+    verbs::{AsyncEvent, Device, GidEntry, LinkLayer},
 };
 
 use super::addressing::{Network, Reach, Source, choose_roce_gid};
@@ -63,7 +64,9 @@ impl PortScanner {
     /// Reads the list of devices and their events. True if a scan may find something new.
     pub(super) fn notice_changes(&mut self) -> bool {
         let mut changed = false;
-        if let Some(present) = present_devices().ok().filter(|present| *present != self.present) {
+        if let Some(present) =
+            filter::allowed_devices().ok().filter(|present| *present != self.present)
+        {
             (self.present, changed) = (present, true);
         }
         self.devices.retain(|name, device| {
@@ -79,21 +82,38 @@ impl PortScanner {
 
     /// Returns `None` if nothing has changed since the last scan. It can block for a while.
     pub(super) fn scan(&mut self) -> Option<PortScan> {
-        let absent = |name: &PortName| (name.clone(), Err("this node has no such port".to_owned()));
+        let filter = filter::current();
+        let absent = |name: &PortName| match filter.excludes_port(name) {
+            true => {
+                (name.clone(), Err("the port is ignored, or leads to no other node".to_owned()))
+            }
+            false => (name.clone(), Err("this node has no such port".to_owned())),
+        };
         let mut scan: PortScan = self.wanted.iter().flatten().map(absent).collect();
         let mut own = None;
         for name in self.present.clone() {
             if self.wanted.as_ref().is_some_and(|ports| ports.iter().all(|it| it.device != name)) {
                 continue;
             }
+            let is_new = self.wanted.is_none() && !self.devices.contains_key(&name);
+            if !filter.allows(&name) || is_new && filter.is_idle(&name) {
+                continue;
+            }
             let device = self.open(&name);
-            let numbers = match &device {
+            let numbers: BTreeSet<_> = match &device {
                 Ok(device) => (1..=device.port_count()).collect(),
-                Err(_) => present_ports(&name),
+                // Every device has the first.
+                Err(_) => Sysfs::default()
+                    .port_names(&name)
+                    .iter()
+                    .map(|it| it.number)
+                    .chain([1])
+                    .collect(),
             };
             for port in numbers.into_iter().map(|number| PortName { device: name.clone(), number })
             {
-                if self.wanted.is_none() || scan.contains_key(&port) {
+                if filter.allows_port(&port) && (self.wanted.is_none() || scan.contains_key(&port))
+                {
                     let info = device.clone().and_then(|device| self.read(device, &port, &mut own));
                     scan.insert(port, info);
                 }
@@ -165,7 +185,7 @@ impl PortScanner {
 
 /// libibverbs hides why it could not open a device's node, so this tries it too.
 fn why_unopened(name: &str, error: Error) -> String {
-    let refusal = device_node(name).and_then(|node| {
+    let refusal = Sysfs::default().verbs_node(name).and_then(|node| {
         let error = File::options().read(true).write(true).open(&node).err()?;
         Some(format!("this process needs to read and write {}: {error}", node.display()))
     });

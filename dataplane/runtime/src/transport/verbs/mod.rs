@@ -5,6 +5,7 @@
 
 mod acceptor;
 mod device;
+mod excluded;
 mod inbound;
 mod late;
 mod lingering;
@@ -30,12 +31,12 @@ use nix::libc::ENODEV;
 use weft_protocol::endpoint::memory::Domain;
 use weft_rdma::cm::CmId;
 
-use self::{acceptor::VerbsAcceptor, link::VerbsLink, reactor::Reactor};
+use self::{acceptor::VerbsAcceptor, excluded::Excluded, link::VerbsLink, reactor::Reactor};
 use super::{Acceptor, Context, Link, Stack, Target, Token};
 use crate::{End, EndCause, OutOfDescriptors, Protocol, error::BindProblem};
 
 pub(crate) fn device_names() -> Result<BTreeSet<String>, OutOfDescriptors> {
-    weft_rdma::verbs::present_devices()
+    weft_host::filter::allowed_devices()
         .or_else(|error| OutOfDescriptors::behind(&error).map_or(Ok(BTreeSet::new()), Err))
 }
 
@@ -43,11 +44,12 @@ pub(super) struct VerbsStack {
     context: Rc<Context>,
     /// Opened at first use, and tried again at each use until the node has a device.
     reactor: Option<Rc<Reactor>>,
+    excluded: Excluded,
 }
 
 impl VerbsStack {
     pub(super) fn new(context: Rc<Context>) -> Self {
-        Self { context, reactor: None }
+        Self { context, reactor: None, excluded: Excluded::default() }
     }
 
     /// Whether one of the node's own addresses has an RDMA device. It returns true if it cannot
@@ -57,6 +59,9 @@ impl VerbsStack {
             Ok(reactor) => reactor,
             Err(end) => return end.cause() != EndCause::NoDevice,
         };
+        if self.excluded.check_own(address.ip()).is_err() {
+            return false;
+        }
         address.set_port(0);
         let id = CmId::new(&reactor.channel, Token::Verbs(0).into());
         match id.and_then(|id| id.bind(address).map(|()| id)) {
@@ -86,6 +91,7 @@ impl Stack for VerbsStack {
         protocol: Protocol,
     ) -> Result<Box<dyn Acceptor>, BindProblem> {
         let reactor = self.reactor_for(address)?;
+        self.excluded.check_own(address.ip())?;
         Ok(Box::new(VerbsAcceptor::bind(reactor, listener, address, protocol)?))
     }
 
@@ -96,6 +102,7 @@ impl Stack for VerbsStack {
         timeout: Duration,
     ) -> Result<Box<dyn Link>, End> {
         let reactor = self.reactor_for(target.address)?;
+        self.excluded.check_dial(target)?;
         Ok(Box::new(VerbsLink::dial(reactor, sequence, target, timeout)?))
     }
 

@@ -11,11 +11,12 @@ use std::{
 };
 
 use mio::{Interest, unix::SourceFd};
-use weft_protocol::endpoint::memory::Domain;
-use weft_rdma::{
-    cm::{self, CmId, Event, EventChannel, EventKind},
-    verbs::present_devices,
+use weft_host::{
+    filter::{self, allowed_devices},
+    sysfs::Sysfs,
 };
+use weft_protocol::endpoint::memory::Domain;
+use weft_rdma::cm::{self, CmId, Event, EventChannel, EventKind};
 
 use super::{
     acceptor::Listening,
@@ -27,7 +28,7 @@ use super::{
     signal,
 };
 use crate::{
-    End, EndCause, OutOfDescriptors,
+    End, EndCause, OutOfDescriptors, PortName,
     transport::{Context, Notice, Token},
 };
 
@@ -96,8 +97,11 @@ impl Reactor {
     pub(super) fn no_device_left(&self) -> Option<&'static str> {
         let explanation = "the node's last RDMA device was removed. librdmacm keeps that one open, so if its \
                            removal hangs, restart this process";
-        let still_none = || present_devices().is_ok_and(|now| now.is_empty());
-        (self.present.borrow().is_empty() && still_none()).then_some(explanation)
+        let still_none = || allowed_devices().is_ok_and(|now| now.is_empty());
+        (self.present.borrow().is_empty() && still_none()).then(|| match has_excluded_device() {
+            true => "every RDMA device of this node is ignored",
+            false => explanation,
+        })
     }
 
     pub(super) fn open_mailbox(&self, sequence: u64) -> Rc<Mailbox> {
@@ -112,7 +116,11 @@ impl Reactor {
 
     /// The device that an id is on, opened at first use.
     pub(super) fn device_of(&self, id: &CmId) -> Result<Rc<OpenDevice>, End> {
-        let name = id.port().map(|(name, _)| name);
+        let port = id.port().map(|(device, number)| PortName { device, number });
+        if let Some(port) = port.as_ref().filter(|port| filter::last().excludes_port(port)) {
+            return Err(End::new(EndCause::NoDevice, format!("{port} is ignored")));
+        }
+        let name = port.map(|port| port.device);
         let mut devices = self.devices.borrow_mut();
         if let Some(device) = devices.values().find(|device| Some(device.name()) == name.as_deref())
         {
@@ -259,7 +267,7 @@ impl Reactor {
     }
 
     fn notice_removals(&self) {
-        if let Ok(present) = present_devices() {
+        if let Ok(present) = allowed_devices() {
             let before = self.present.replace(present.clone());
             before.difference(&present).for_each(|name| self.remove_device(name));
         }
@@ -269,7 +277,10 @@ impl Reactor {
         self.notice_removals();
         if self.refreshes_due.get() > 0 {
             self.refreshes_due.update(|due| due - 1);
-            cm::refresh_devices();
+            // librdmacm opens every device to refresh its list.
+            if !has_excluded_device() {
+                cm::refresh_devices();
+            }
         }
         self.devices.borrow().values().for_each(|device| device.maintain_domains());
         // After a failed read, epoll does not report the events that the channel still has.
@@ -292,6 +303,11 @@ impl Reactor {
         self.refreshes_due.set(REFRESHES_AFTER_REMOVAL);
         self.context.post(Notice::BindingsStale);
     }
+}
+
+fn has_excluded_device() -> bool {
+    let filter = filter::current();
+    Sysfs::default().verbs_devices().is_ok_and(|all| all.iter().any(|it| filter.excludes(it)))
 }
 
 /// Replaces `end` if descriptors have run out, because rdma-core does not report that cause.

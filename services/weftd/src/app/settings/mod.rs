@@ -24,7 +24,7 @@ use crate::{
     features::{
         connections, doctor,
         ibacm::{self, AcmFiles},
-        listeners, mesh, messaging, paths,
+        listeners, mesh, messaging, paths, ports,
     },
 };
 
@@ -45,6 +45,7 @@ weft_base::settings! {
         access: access::Settings,
         telemetry: telemetry::Settings,
         store: store::Settings,
+        ports: ports::Settings,
         connections: connections::Settings,
         dataplane: dataplane::Settings,
         messaging: messaging::Settings,

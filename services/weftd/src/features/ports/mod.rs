@@ -3,6 +3,7 @@
 mod describe;
 mod metrics;
 mod page;
+mod settings;
 
 use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
@@ -15,9 +16,12 @@ use weft_base::{
     sampler::{Sample, Sampler},
     telemetry::Metrics,
 };
-use weft_host::sysfs::{Reading, Sysfs};
+use weft_host::{
+    filter,
+    sysfs::{Reading, Sysfs},
+};
 
-pub(crate) use describe::Description;
+pub(crate) use self::{describe::Description, settings::Settings};
 
 pub(crate) const REFERENCE: Reference =
     Reference { title: "Ports", metrics: &[metrics::METRICS], ..Reference::EMPTY };
@@ -43,7 +47,7 @@ struct Device {
 impl Ports {
     pub(crate) fn start(metrics: &Metrics, sysfs: Sysfs) -> (Self, Feature) {
         let listed = sysfs.clone();
-        let listing = Sampler::new(move || listed.devices());
+        let listing = Sampler::new(move || Ok(listed.adapters(&filter::ignored())?.0));
         let ports =
             Self { sysfs, listing, devices: Arc::default(), opened: Sampler::new(weft::ports) };
         let source = ports.clone();
