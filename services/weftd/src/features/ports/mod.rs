@@ -17,7 +17,7 @@ use weft_base::{
     telemetry::Metrics,
 };
 use weft_host::{
-    filter,
+    filter, model,
     sysfs::{Reading, Sysfs},
 };
 
@@ -34,14 +34,19 @@ const SYSFS_TIMEOUT: Duration = Duration::from_millis(250);
 pub(crate) struct Ports {
     sysfs: Sysfs,
     listing: Sampler<io::Result<Vec<String>>>,
-    devices: Arc<Mutex<BTreeMap<String, Sampler<Vec<Reading>>>>>,
+    devices: Arc<Mutex<BTreeMap<String, Sampler<DeviceReading>>>>,
     opened: Sampler<io::Result<Vec<weft::Port>>>,
 }
 
 struct Device {
     name: String,
     /// `None` when it has not answered for a long time.
-    ports: Option<Arc<Sample<Vec<Reading>>>>,
+    ports: Option<Arc<Sample<DeviceReading>>>,
+}
+
+struct DeviceReading {
+    device: model::Device,
+    ports: Vec<Reading>,
 }
 
 impl Ports {
@@ -65,13 +70,16 @@ impl Ports {
         Some(join_all(read).await)
     }
 
-    fn samplers(&self, present: &[String]) -> BTreeMap<String, Sampler<Vec<Reading>>> {
+    fn samplers(&self, present: &[String]) -> BTreeMap<String, Sampler<DeviceReading>> {
         let mut devices = self.devices.lock();
         devices.retain(|name, _| present.contains(name));
         for name in present {
             devices.entry(name.clone()).or_insert_with(|| {
                 let (sysfs, name) = (self.sysfs.clone(), name.clone());
-                Sampler::new(move || sysfs.readings(&name))
+                Sampler::new(move || {
+                    let device = sysfs.outline(name.clone(), &filter::ignored());
+                    DeviceReading { ports: sysfs.readings(&device), device }
+                })
             });
         }
         devices.clone()
