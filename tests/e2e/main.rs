@@ -29,6 +29,7 @@ mod messaging;
 mod metrics;
 mod page;
 mod parsers;
+mod ports;
 mod python;
 mod reference;
 mod reflection;

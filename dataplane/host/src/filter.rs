@@ -203,3 +203,33 @@ fn listing(sysfs: &Sysfs) -> io::Result<Vec<(OsString, u64)>> {
     }
     Ok(listing)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_is_of_the_commonest_adapter_that_is_up() {
+        let root = tempfile::tempdir().unwrap();
+        let write = |device: &str, file: &str, text: &str| {
+            let file = root.path().join("class/infiniband").join(device).join(file);
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, text).unwrap();
+        };
+        for (device, board) in [("a", "storage"), ("b", "compute"), ("c", "compute"), ("d", "")] {
+            write(device, "board_id", board);
+            write(device, "ports/1/state", "4: ACTIVE");
+        }
+        let sysfs = Arc::new(Sysfs(root.path().into()));
+        let survey = Arc::new(sysfs.survey(&Ignored::default()).unwrap());
+        let filter = Filter { sysfs, survey, ..Filter::default() };
+        let default =
+            || filter.default_for_connections(["a", "b", "c", "d"].map(Into::into).into());
+        assert_eq!(default().unwrap(), "b");
+        write("b", "ports/1/state", "1: DOWN");
+        assert_eq!(default().unwrap(), "c");
+        // Only a port with an IP address can carry a connection.
+        write("d", "device/net/lo/dev_port", "0");
+        assert_eq!(default().unwrap(), "d");
+    }
+}

@@ -96,6 +96,12 @@ pub fn command(pid: u32, uid: u32) -> Option<String> {
     Some(String::from_utf8_lossy(name.strip_suffix(b"\n")?).into())
 }
 
+/// How long ago the node started.
+pub fn uptime() -> Option<Duration> {
+    let text = fs::read_to_string("/proc/uptime").ok()?;
+    Some(Duration::from_secs(text.split_once('.')?.0.parse().ok()?))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -2,11 +2,11 @@
 
 use weft_proto::v1::*;
 
-use super::here;
+use super::{SecondRail, here};
 use crate::{
     conformance::Pair,
     doctor::{diagnose, found},
-    harness::{Daemon, eventually},
+    harness::{Api, Daemon, eventually, peer},
 };
 
 async fn first_port(daemon: &Daemon) -> Port {
@@ -60,16 +60,20 @@ async fn the_doctor_names_each_fault_and_what_it_asks_for_is_enough() {
     assert_eq!(memory.message, "one port needs 4194304 bytes, and the limit is 65536 bytes");
     assert!(memory.fix.contains("ulimit -l"));
 
-    pair.daemon.reload("expect.ports = ['rxe0:1']").await;
+    pair.daemon.reload("").await;
     here(&format!("prlimit --pid {} --memlock=4194304:", pair.daemon.pid())).await;
     let text = pair.daemon.weftctl(&["doctor", "-v", "--timeout", "60s"]).await.succeeded();
-    assert!(text.contains("MTU 1024, RoCE v2 GID 192.0.2.1 at index 1"), "{text}");
+    assert!(text.contains("RoCE v2 GID 192.0.2.1 at index 1, on eth0"), "{text}");
     here("ip link add sick type dummy; rdma link add rxe_sick type rxe netdev sick").await;
     let node =
         "/dev/infiniband/$(grep -lx rxe_sick /sys/class/infiniband_verbs/*/ibdev | cut -d/ -f5)";
     for (change, finding) in [
-        ("true", "port.down rxe_sick:1"),
         ("ip link set sick mtu 9000 up", "gid.link_local_only rxe_sick:1"),
+        (
+            "ip address add 198.51.100.1/32 dev sick; ip link set sick mtu 1500",
+            "port.small_mtu rxe_sick:1",
+        ),
+        ("ip link set sick down", "port.lost rxe_sick:1"),
         (&format!("chmod 0 {node}"), "device.no_access rxe_sick"),
         (&format!("rm {node}"), "device.no_node rxe_sick"),
     ] {
@@ -82,4 +86,43 @@ async fn the_doctor_names_each_fault_and_what_it_asks_for_is_enough() {
     pair.client.connect(target).await.unwrap();
     drop(pair);
     here("timeout 60 rdma link del rxe_sick; ip link del sick").await;
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn an_ignored_device_is_not_opened_for_a_listener_a_connection_or_messaging() {
+    SecondRail::set_up([1500, 1500]).await;
+    let builder = Daemon::builder().config("ports.ignore = 'rxe1'");
+    let builder = builder.args(["--peer-listen", "192.0.2.1:0"]);
+    let daemon = builder.set("messaging.allow_unauthenticated", "true").start().await;
+    let (near, (_process, _, far)) = (daemon.api(), peer::daemon_with("").await);
+    let connect = async |server: &Api, client: &Api, name: &str, host: &str| {
+        let listener = Listener {
+            name: name.into(),
+            address: format!("{host}:0"),
+            policy: Policy::Accept.into(),
+            ..Listener::default()
+        };
+        let address = server.create_listener(listener).await.unwrap().address;
+        let address = address.replace("0.0.0.0", "203.0.113.1");
+        let request = CreateConnectionRequest { address, ..Default::default() };
+        client.connect(request).await.unwrap().transport()
+    };
+    assert_eq!(connect(&near, &far, "first", "192.0.2.1").await, Transport::Verbs);
+    assert_eq!(connect(&near, &far, "second", "203.0.113.1").await, Transport::Sockets);
+    assert_eq!(connect(&far, &near, "second", "203.0.113.2").await, Transport::Sockets);
+    let uses = |diagnosis: DiagnoseResponse| {
+        let says = |it: &&PassedCheck| it.message.starts_with("messaging uses GID");
+        diagnosis.passed.iter().find(says).map(|it| format!("{} {}", it.subject, it.message))
+    };
+    let used = eventually("a rail", async || uses(diagnose(&daemon).await)).await;
+    assert!(used.starts_with("rxe0:1") && used.contains("192.0.2.1"), "{used}");
+    let contexts = here("rdma resource show ctx").await;
+    let own = contexts.lines().filter(|line| line.contains(&format!("pid {} ", daemon.pid())));
+    let own: Vec<_> = own.collect();
+    assert!(!own.is_empty() && own.iter().all(|line| line.contains("rxe0")), "{contexts}");
+    assert_eq!(connect(&near, &far, "any", "0.0.0.0").await, Transport::Sockets);
+
+    daemon.reload("").await;
+    assert_eq!(connect(&far, &near, "again", "203.0.113.2").await, Transport::Verbs);
 }

@@ -13,8 +13,6 @@ pub struct Interface {
     pub mtu: Option<u32>,
     /// It is enabled, and has a carrier.
     pub is_up: bool,
-    /// How often it has lost its carrier since it was made.
-    pub carrier_losses: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,7 +38,6 @@ pub struct Member {
     pub name: String,
     pub is_up: bool,
     pub rate_mbps: Option<u32>,
-    pub carrier_losses: Option<u64>,
 }
 
 impl Sysfs {
@@ -88,13 +85,7 @@ impl Sysfs {
         } else {
             InterfaceKind::Ethernet
         };
-        Interface {
-            kind,
-            mtu: self.interface_mtu(&name),
-            is_up: self.has_carrier(&name),
-            carrier_losses: self.carrier_losses(&name),
-            name,
-        }
+        Interface { kind, mtu: self.interface_mtu(&name), is_up: self.has_carrier(&name), name }
     }
 
     fn member(&self, name: &str) -> Member {
@@ -103,17 +94,12 @@ impl Sysfs {
             is_up: self.has_carrier(name),
             // It is -1 without a link.
             rate_mbps: text(&self.net(name).join("speed")).and_then(|it| it.parse().ok()),
-            carrier_losses: self.carrier_losses(name),
         }
     }
 
     /// The file cannot be read while the interface is disabled.
     fn has_carrier(&self, name: &str) -> bool {
         text(&self.net(name).join("carrier")).as_deref() == Some("1")
-    }
-
-    fn carrier_losses(&self, name: &str) -> Option<u64> {
-        text(&self.net(name).join("carrier_down_count"))?.parse().ok()
     }
 
     fn net(&self, name: &str) -> PathBuf {

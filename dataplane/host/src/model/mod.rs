@@ -42,6 +42,8 @@ pub enum Exclusion {
 pub struct Device {
     pub name: String,
     pub kind: DeviceKind,
+    /// `None` if it is zero, as on a virtual function that has been given none.
+    pub guid: Option<u64>,
     /// The device's model, such as `MT4129`.
     pub model: Option<String>,
     /// The board's id, which NVIDIA calls its PSID.
@@ -133,6 +135,20 @@ impl Device {
         self.is_virtual_function() && !self.ports.iter().any(Port::is_active)
     }
 
+    /// Its PCI address.
+    pub fn address(&self) -> Option<&str> {
+        self.pci.as_ref().map(|pci| &*pci.address).filter(|address| !address.is_empty())
+    }
+
+    /// Its PCI address without the function's number.
+    pub fn card(&self) -> Option<&str> {
+        Some(self.address()?.rsplit_once('.')?.0)
+    }
+
+    pub fn shares_card_with(&self, other: &Self) -> bool {
+        self.card().is_some() && self.card() == other.card()
+    }
+
     /// A device that names no board is like no other.
     fn is_like(&self, other: &Self) -> bool {
         self.board.is_some()
@@ -144,6 +160,21 @@ impl Device {
 impl Port {
     pub fn is_active(&self) -> bool {
         self.link.state == PortState::Active
+    }
+
+    /// Whether other nodes can reach it: it is active, and on RoCE has an address to route to.
+    pub fn works(&self) -> bool {
+        let is_routable = |gid: &GidEntry| gid.is_roce_v2 && !gid.is_link_local();
+        self.is_active()
+            && (self.link.layer != LinkLayer::Ethernet || self.gids.iter().any(is_routable))
+    }
+
+    /// In switchdev mode, mlx5 adds a port for each of its functions, which carries no RDMA.
+    pub fn is_representor(&self) -> bool {
+        self.link.layer == LinkLayer::Ethernet
+            && self.link.name.number > 1
+            && self.gids.is_empty()
+            && self.interfaces.is_empty()
     }
 
     pub fn fabric(&self) -> Fabric {

@@ -5,11 +5,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::sysfs::text;
+use crate::sysfs::{Sysfs, text};
 
 #[derive(Clone, Debug, Default)]
 pub struct Pci {
-    /// Such as `0000:1a:00.0`.
+    /// Such as `0000:1a:00.0`. Empty if its folder is not named so.
     pub address: String,
     /// Its folder under `/sys/devices`, which names the bridges above it.
     pub path: PathBuf,
@@ -39,7 +39,7 @@ impl Pci {
             physical_function.is_none().then(|| PcieLink::read(folder, which)).flatten()
         };
         Some(Self {
-            address: name(&path).unwrap_or_default(),
+            address: name(&path).filter(|name| name.contains(':')).unwrap_or_default(),
             link: read(&path, "current"),
             device_limit: read(&path, "max"),
             slot_limit: path.parent().and_then(|port| read(port, "max")),
@@ -53,6 +53,16 @@ impl Pci {
         let device = self.device_limit?;
         let slot = self.slot_limit.unwrap_or(device);
         Some(PcieLink { lanes: device.lanes.min(slot.lanes), speed: device.speed.min(slot.speed) })
+    }
+}
+
+impl Sysfs {
+    /// Whether a PCI function that is not in the model is there all the same: a virtual machine has
+    /// it, or its device is left alone or in another network namespace.
+    pub fn is_lent(&self, address: &str) -> bool {
+        let function = self.0.join("bus/pci/devices").join(address);
+        let driver = fs::read_link(function.join("driver")).ok().and_then(|it| name(&it));
+        driver.is_some_and(|driver| driver.contains("vfio")) || function.join("infiniband").is_dir()
     }
 }
 

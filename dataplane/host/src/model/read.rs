@@ -13,15 +13,19 @@ const AMAZON: &str = "0x1d0f";
 impl Sysfs {
     /// The whole model. Each P_Key is a command to firmware, so it suits no hot path.
     pub fn node(&self, ignored: &Ignored) -> io::Result<Node> {
+        let mut node = self.outlines(ignored)?;
+        let ports = node.devices.iter_mut().flat_map(|device| &mut device.ports);
+        for port in ports.filter(|port| port.is_active()) {
+            port.pkeys = self.pkeys(&port.link);
+        }
+        Ok(node)
+    }
+
+    /// The model without its P_Keys.
+    pub fn outlines(&self, ignored: &Ignored) -> io::Result<Node> {
         let (adapters, excluded) = self.adapters(ignored)?;
-        let read = |name: String| {
-            let mut device = self.outline(name, ignored);
-            for port in device.ports.iter_mut().filter(|port| port.is_active()) {
-                port.pkeys = self.pkeys(&port.link);
-            }
-            device
-        };
-        Ok(Node { devices: adapters.into_iter().map(read).collect(), excluded })
+        let devices = adapters.into_iter().map(|name| self.outline(name, ignored)).collect();
+        Ok(Node { devices, excluded })
     }
 
     /// The names of the devices that weft may read and open, and the others with the reason.
@@ -68,7 +72,8 @@ impl Sysfs {
             DeviceKind::Standard
         };
         let (model, board, firmware) = (file("hca_type"), file("board_id"), file("fw_ver"));
-        Device { name, kind, model, board, firmware, pci, ports }
+        let guid = self.node_guid(&name).filter(|&guid| guid != 0);
+        Device { name, kind, guid, model, board, firmware, pci, ports }
     }
 
     /// Whether a device is a virtual function that nobody has brought up.

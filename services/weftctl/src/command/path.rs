@@ -72,7 +72,7 @@ pub(super) struct Resolve {
     /// `ip:`, and host lists such as gpu[001-512]
     #[arg(value_name = "LID|GID|NAME", required = true, value_parser = parse::destination)]
     destinations: Vec<String>,
-    /// The source port [default: the first usable one]
+    /// The source port [default: a usable one of the node's commonest adapter]
     #[arg(long, value_name = "DEVICE:N", value_parser = NonEmptyStringValueParser::new())]
     port: Option<String>,
     /// The partition [default: that of the port's first P_Key]

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, time::SystemTime};
 
 use weft::acm::Names;
 use weft_base::{
-    feature::{Context, Feature},
+    feature::{Context, Feature, hook},
     health::Health,
     reference::Reference,
     settings::Live,
@@ -34,6 +34,7 @@ pub(crate) const REFERENCE: &[Reference] = &[
     DAEMON_REFERENCE,
     node::REFERENCE,
     doctor::REFERENCE,
+    doctor::LINKS_REFERENCE,
     ports::REFERENCE,
     dataplane::REFERENCE,
     listeners::REFERENCE,
@@ -93,7 +94,10 @@ pub(super) async fn start(
     ];
 
     let checks = features.iter_mut().filter_map(|feature| feature.doctor.take()).collect();
-    let doctor = Doctor::new(doctor_setup(live), sa, context.store.clone(), health.clone(), checks);
+    let setup = doctor_setup(live);
+    setup.history.start(context).await?;
+    features.push(follow_ignored(live, &sa, &setup));
+    let doctor = Doctor::new(setup, sa, context.store.clone(), health.clone(), checks);
     let (context, start_time) = (context.clone(), SystemTime::now());
     let node = NodeApi {
         context,
@@ -107,4 +111,15 @@ pub(super) async fn start(
     };
     features.push(Feature { api: Some(node.into_api()), ..Feature::default() });
     Ok((features, acm))
+}
+
+/// Applies `ports.ignore` at a reload. The other parts notice by themselves.
+fn follow_ignored(live: &Live<Settings>, sa: &weft::sa::Sa, setup: &doctor::Setup) -> Feature {
+    let parts = (live.part(|it| &it.ports), setup.sysfs.clone(), sa.clone(), setup.history.clone());
+    let reloaded = hook(&parts, |(settings, sysfs, sa, history)| async move {
+        settings.get().apply(sysfs);
+        sa.rescan();
+        history.forget_ignored();
+    });
+    Feature { reloaded: Some(reloaded), ..Feature::default() }
 }

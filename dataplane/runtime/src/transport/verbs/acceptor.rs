@@ -4,6 +4,7 @@ use nix::{
     ifaddrs::getifaddrs,
     libc::{EACCES, EADDRINUSE, EADDRNOTAVAIL, ENODEV, EPERM},
 };
+use weft_host::filter;
 use weft_rdma::cm::{CmId, Event, EventKind, Peer};
 
 use super::{
@@ -12,7 +13,7 @@ use super::{
     reactor::Reactor,
 };
 use crate::{
-    BindErrorKind, End, Protocol, Transport,
+    BindErrorKind, End, PortName, Protocol, Transport,
     error::BindProblem,
     transport::{Acceptor, Arrival, Incoming, Link, Notice, Token},
 };
@@ -37,6 +38,11 @@ impl Listening {
                 else {
                     return;
                 };
+                // A wildcard address covers the ports that are left alone too.
+                let port = id.port().map(|(device, number)| PortName { device, number });
+                if port.is_some_and(|port| filter::last().excludes_port(&port)) {
+                    return;
+                }
                 let scope = self.scope_of(&id);
                 let link = VerbsLink::incoming(
                     reactor.clone(),

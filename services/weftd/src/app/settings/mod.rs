@@ -86,6 +86,7 @@ pub(super) fn doctor_setup(live: &Live<Settings>) -> doctor::Setup {
         expected: live.part(|it| &it.doctor),
         access: live.part(|it| &it.access),
         sysfs: Sysfs(settings.sysfs.value.clone()),
+        history: doctor::History::new(Sysfs(settings.sysfs.value.clone())),
         state_dir: settings.state_dir.value.clone(),
         acm_socket: settings.ibacm.acm_socket.value.clone(),
         has_messaging: settings.messaging.messaging_listen.value.is_some(),

@@ -1,51 +1,66 @@
-//! Judges the devices and their ports. It does no I/O.
-
-use std::net::{IpAddr, Ipv6Addr};
+//! Judges whether each device can be opened, and each port used. It does no I/O.
 
 use weft_base::findings::Report;
-use weft_host::sysfs::{GidEntry, LinkLayer, PortState};
+use weft_client::hostlist;
+use weft_host::{
+    model::{Device, DeviceKind, Exclusion, InterfaceKind, Node, Port},
+    sysfs::{GidEntry, LinkLayer, PortState},
+};
 
 use super::{
-    expect::{Standing, Standings, gigabits},
+    expect::{Expected, Standing, Standings},
     findings::Kind,
-    inventory::{Device, Inventory, Obstacle, Port, RDMA_CM},
+    inventory::{Inventory, Obstacle, RDMA_CM},
+    links::{self, LinkFinding, describe_rate},
 };
 
 /// The largest that InfiniBand and RoCE have.
 const FULL_MTU: u32 = 4096;
+const DOWN: &str = "the link is down";
 
-pub(super) fn check(report: &mut Report, inventory: &Inventory) -> Standings {
+pub(super) fn check(report: &mut Report, inventory: &Inventory, expected: &Expected) -> Standings {
     let mut standings = Standings::new();
-    for device in &inventory.devices {
-        let usable = check_device(report, device);
-        for port in &device.ports {
-            let standing = usable.map_or_else(Standing::Unusable, |()| check_port(report, port));
-            standings.insert(port.link.name.clone(), standing);
+    for device in &inventory.node.devices {
+        let usable = check_device(report, device, inventory.obstacles.get(&device.name));
+        let mut unheard = Report::default();
+        let report = if inventory.is_for_guests(device) { &mut unheard } else { &mut *report };
+        for port in device.ports.iter().filter(|port| !port.is_representor()) {
+            let judge = |()| check_port(report, inventory, expected, device, port);
+            standings.insert(port.link.name.clone(), usable.map_or_else(Standing::Unusable, judge));
         }
     }
-    if let (Some(error), Some(_)) = (&inventory.rdma_cm, inventory.open_devices().next()) {
+    links::check(report, inventory, expected);
+    list_unjudged(report, inventory);
+    if let Some(error) = &inventory.rdma_cm
+        && inventory.open_devices().any(|device| device.kind != DeviceKind::Efa)
+    {
         report.find(Kind::NoRdmaCm, RDMA_CM, format!("no connection can use verbs: {error}"));
     }
     standings
 }
 
 /// The error says why its ports cannot be used.
-fn check_device(report: &mut Report, device: &Device) -> Result<(), &'static str> {
-    let Some(obstacle) = &device.obstacle else {
-        let has_no_layer = |port: &Port| port.link.layer == LinkLayer::Other;
-        if !device.is_iwarp && !device.ports.iter().any(has_no_layer) {
-            return Ok(());
-        }
-        let why = "the device is neither InfiniBand nor RoCE";
-        let message = format!("{why}, so messages and connections use sockets");
-        report.find(Kind::NoDatagrams, &device.name, message);
-        return Err(why);
-    };
+fn check_device(
+    report: &mut Report,
+    device: &Device,
+    obstacle: Option<&Obstacle>,
+) -> Result<(), &'static str> {
     let (kind, why) = match obstacle {
-        Obstacle::NoVerbs => (Kind::NoVerbs, "the kernel offers no verbs for it".into()),
-        Obstacle::NoNode(node) => (Kind::NoNode, format!("{} is missing", node.display())),
-        Obstacle::Refused(node, error) => (Kind::NoAccess, format!("{}: {error}", node.display())),
-        Obstacle::NoProvider(error) => {
+        None if device.kind == DeviceKind::Iwarp => {
+            let why = "the device is neither InfiniBand nor RoCE";
+            let message = format!("{why}, so messages and connections use sockets");
+            report.find(Kind::NoDatagrams, &device.name, message);
+            return Err(why);
+        }
+        None => return Ok(()),
+        Some(Obstacle::Spare) if device.is_idle() => return Err(DOWN),
+        Some(Obstacle::Spare) => return Err("its device cannot be opened"),
+        Some(Obstacle::NoVerbs) => (Kind::NoVerbs, "the kernel offers no verbs for it".into()),
+        Some(Obstacle::NoNode(node)) => (Kind::NoNode, format!("{} is missing", node.display())),
+        Some(Obstacle::Refused(node, error)) => {
+            (Kind::NoAccess, format!("{}: {error}", node.display()))
+        }
+        Some(Obstacle::NoProvider(error)) => {
             (Kind::NoProvider, error.clone().unwrap_or("libibverbs does not offer it".into()))
         }
     };
@@ -53,9 +68,16 @@ fn check_device(report: &mut Report, device: &Device) -> Result<(), &'static str
     Err("its device cannot be opened")
 }
 
-fn check_port(report: &mut Report, port: &Port) -> Standing {
-    let Port { link, mtu, gids } = port;
-    let name = &link.name;
+fn check_port(
+    report: &mut Report,
+    inventory: &Inventory,
+    expected: &Expected,
+    device: &Device,
+    port: &Port,
+) -> Standing {
+    let (link, name) = (&port.link, &port.link.name);
+    let has_worked = inventory.past.records.present.contains_key(name);
+    let is_required = has_worked && expected.covers(name);
     match link.state {
         PortState::Active => {}
         PortState::Initializing | PortState::Armed if link.layer == LinkLayer::InfiniBand => {
@@ -63,56 +85,107 @@ fn check_port(report: &mut Report, port: &Port) -> Standing {
             report.find(Kind::NoSubnetManager, name, why);
             return Standing::Unusable(why);
         }
-        _ => {
+        state => {
             let physical = link.physical_state.as_deref().unwrap_or("unknown");
-            let message = format!("the link is down, and its physical state is {physical}");
-            report.find(Kind::PortDown, name, message);
-            return Standing::Unusable("the link is down");
+            let message = format!("{DOWN}, and its physical state is {physical}");
+            if is_required && state == PortState::Down {
+                report.find(LinkFinding::Lost, name, format!("it has worked; now {message}"));
+            } else if has_worked
+                || expected.covers(name) && seems_cabled(&inventory.node, device, port)
+            {
+                report.find(Kind::PortDown, name, message);
+            } else {
+                report.pass(name, "unused: it has not been seen to work");
+            }
+            return Standing::Unusable(DOWN);
         }
     }
-    let mut facts = vec!["active".to_owned()];
-    facts.extend(link.rate_mbps.map(gigabits));
+    let mtu = inventory.mtus.get(name).copied();
+    let mut facts = vec!["active".to_owned(), describe_rate(link)];
     facts.extend(mtu.map(|mtu| format!("MTU {mtu}")));
     facts.extend(link.lid.map(|lid| format!("LID {lid}")));
-    if link.layer == LinkLayer::Ethernet {
-        let Some(gid) = best_roce_gid(gids) else {
-            let why = "the port has no RoCE v2 GID";
-            report.find(Kind::NoGid, name, why);
-            return Standing::Unusable(why);
-        };
-        let address = gid.address.to_canonical();
-        facts.push(format!("RoCE v2 GID {address} at index {}", gid.index));
-        if is_link_local(gid.address) {
-            report.find(
-                Kind::LinkLocalGid,
-                name,
-                format!("its best GID, {address}, is link-local"),
-            );
-        }
-        if let Some(mtu) = mtu.filter(|&mtu| mtu < FULL_MTU) {
-            report.find(
-                Kind::SmallMtu,
-                name,
-                format!("its MTU is {mtu}, and RoCE allows {FULL_MTU}"),
-            );
-        }
+    if link.layer == LinkLayer::Other {
+        facts.push("neither InfiniBand nor RoCE, so weft's own traffic uses sockets".into());
     }
     report.pass(name, facts.join(", "));
-    Standing::Usable { rate_mbps: link.rate_mbps, mtu: *mtu }
+    if link.layer == LinkLayer::Ethernet {
+        port.gids.iter().for_each(|gid| report.pass(name, describe_gid(port, gid)));
+        let has_gid = port.gids.iter().any(|gid| gid.is_roce_v2);
+        let why = "the port has no RoCE v2 GID";
+        match (port.works(), is_required, has_gid) {
+            (true, ..) => {}
+            (_, true, _) => {
+                let message = "it has worked; now it has no RoCE v2 GID that can be routed to";
+                report.find(LinkFinding::AddressLost, name, message);
+            }
+            (.., true) => report.find(Kind::LinkLocalGid, name, "its GIDs are all link-local"),
+            _ => report.find(Kind::NoGid, name, why),
+        }
+        if !has_gid {
+            return Standing::Unusable(why);
+        }
+        if let Some(mtu) = mtu.filter(|&mtu| mtu < FULL_MTU) {
+            let message = format!("its MTU is {mtu}, and RoCE allows {FULL_MTU}");
+            report.find(Kind::SmallMtu, name, message);
+        }
+    }
+    Standing::Usable { rate_mbps: link.rate_mbps, mtu }
 }
 
-/// By address and type, wherever it is in the table.
-fn best_roce_gid(table: &[GidEntry]) -> Option<&GidEntry> {
-    let rank = |gid: &&GidEntry| {
-        (is_link_local(gid.address), gid.address.to_canonical().is_ipv6(), gid.index)
+/// Whether a port that has never been seen up is likely meant to be: the node has no other, or
+/// three in four of the ports in its place on the same board are up.
+fn seems_cabled(node: &Node, device: &Device, port: &Port) -> bool {
+    let place = |device: &Device, port: &Port| {
+        let function = device.address().and_then(|address| address.chars().last());
+        (function, port.link.name.number, port.link.layer)
     };
-    table.iter().filter(|gid| gid.is_roce_v2).min_by_key(rank)
+    let others = node.twin_devices(device).flat_map(|it| it.ports.iter().map(move |its| (it, its)));
+    let (up, down): (Vec<_>, Vec<_>) = others
+        .filter(|(twin, its)| place(twin, its) == place(device, port))
+        .partition(|(_, its)| its.is_active());
+    let is_disabled = port.link.layer == LinkLayer::InfiniBand
+        && port.link.physical_state.as_deref() == Some("Disabled");
+    !node.ports().any(|(_, port)| port.is_active())
+        || !is_disabled && !device.is_virtual_function() && up.len() >= 3 * (down.len() + 1)
 }
 
-fn is_link_local(gid: Ipv6Addr) -> bool {
-    match gid.to_canonical() {
-        IpAddr::V4(address) => address.is_link_local(),
-        IpAddr::V6(address) => address.is_unicast_link_local(),
+fn describe_gid(port: &Port, gid: &GidEntry) -> String {
+    let version = if gid.is_roce_v2 { 2 } else { 1 };
+    let entry =
+        format!("RoCE v{version} GID {} at index {}", gid.address.to_canonical(), gid.index);
+    let Some(name) = &gid.interface else { return entry };
+    let kind = match port.interfaces.iter().find(|it| it.name == *name).map(|it| &it.kind) {
+        Some(InterfaceKind::Vlan { parent: Some(parent) }) => format!(", a VLAN of {parent}"),
+        Some(InterfaceKind::Bond { members }) => {
+            let members: Vec<_> = members.iter().map(|member| &*member.name).collect();
+            format!(", a bond of {}", members.join(" and "))
+        }
+        Some(InterfaceKind::Elsewhere) => ", in another network namespace".into(),
+        _ => String::new(),
+    };
+    format!("{entry}, on {name}{kind}")
+}
+
+/// One line for each sort of device that the doctor passes over.
+fn list_unjudged(report: &mut Report, inventory: &Inventory) {
+    let Inventory { node, .. } = inventory;
+    let excluded = |wanted| {
+        node.excluded.iter().filter(|it| it.1 == wanted).map(|it| &*it.0).collect::<Vec<_>>()
+    };
+    let is_spare = |it: &&Device| {
+        inventory.is_for_guests(it)
+            || matches!(inventory.obstacles.get(&it.name), Some(Obstacle::Spare))
+    };
+    let spare = node.devices.iter().filter(is_spare).map(|device| &*device.name).collect();
+    for (names, what) in [
+        (excluded(Exclusion::Ignored), "left alone: in ports.ignore"),
+        (excluded(Exclusion::Bridge), "left alone: an NVSwitch bridge"),
+        (excluded(Exclusion::Smi), "left alone: for subnet management"),
+        (spare, "not judged: virtual functions for containers or guests"),
+    ] {
+        if !names.is_empty() {
+            report.pass(hostlist::fold(names), what);
+        }
     }
 }
 
@@ -121,90 +194,77 @@ mod tests {
     use std::io::ErrorKind;
 
     use super::*;
-    use weft_host::sysfs::Link;
+    use crate::features::doctor::samples::{adapter, node, roce};
 
-    fn gid(index: u32, address: &str, is_roce_v2: bool) -> GidEntry {
-        GidEntry { index, address: address.parse().unwrap(), is_roce_v2, interface: None }
-    }
-
-    /// A healthy RoCE device, until `change` has its way.
-    fn device(name: &str, change: impl FnOnce(&mut Device)) -> Device {
-        let link = Link {
-            name: format!("{name}:1").parse().unwrap(),
-            layer: LinkLayer::Ethernet,
-            state: PortState::Active,
-            physical_state: None,
-            rate_mbps: Some(100_000),
-            lanes: None,
-            speed: None,
-            lid: None,
-            sm_lid: None,
-        };
-        let gids = vec![
-            gid(1, "fe80::1", true),
-            gid(6, "::ffff:192.0.2.1", false),
-            gid(41, "::ffff:192.0.2.1", true),
-        ];
-        let ports = vec![Port { link, mtu: Some(4096), gids }];
-        let mut device = Device { name: name.into(), obstacle: None, is_iwarp: false, ports };
-        change(&mut device);
+    fn changed(mut device: Device, change: impl FnOnce(&mut Port)) -> Device {
+        change(&mut device.ports[0]);
         device
     }
 
-    fn judge(devices: Vec<Device>) -> (Report, Vec<String>) {
+    fn down(number: u8) -> Device {
+        changed(adapter(number), |port| port.link.state = PortState::Down)
+    }
+
+    /// The findings, and the devices whose ports can be used.
+    fn judge(inventory: Inventory) -> (Vec<String>, Vec<String>) {
         let mut report = Report::default();
-        let standings = check(&mut report, &Inventory { devices, rdma_cm: None });
+        let standings = check(&mut report, &inventory, &Expected::default());
         let usable = standings.iter().filter(|(_, it)| matches!(it, Standing::Usable { .. }));
-        let usable = usable.map(|(name, _)| name.device.clone()).collect();
-        (report, usable)
+        (report.summary(), usable.map(|(name, _)| name.device.clone()).collect())
+    }
+
+    fn of(devices: impl IntoIterator<Item = Device>) -> Inventory {
+        Inventory { node: node(devices), ..Inventory::default() }
     }
 
     #[test]
     fn each_device_that_falls_short_gets_one_finding_and_the_rest_work() {
-        let denied = Obstacle::Refused("uverbs2".into(), ErrorKind::PermissionDenied.into());
-        let (report, usable) = judge(vec![
-            device("good", |_| {}),
-            device("hosts", |it| it.obstacle = Some(Obstacle::NoNode("uverbs1".into()))),
-            device("roots", |it| it.obstacle = Some(denied)),
-            device("odd", |it| it.obstacle = Some(Obstacle::NoProvider(None))),
-            device("iwarp", |it| (it.is_iwarp, it.ports[0].gids) = (true, Vec::new())),
-            device("efa", |it| it.ports[0].link.layer = LinkLayer::Other),
+        let mut inventory = of((0..5).map(roce));
+        inventory.node.devices[4].kind = DeviceKind::Iwarp;
+        inventory.obstacles.extend([
+            ("mlx5_1".into(), Obstacle::NoNode("uverbs1".into())),
+            (
+                "mlx5_2".into(),
+                Obstacle::Refused("uverbs2".into(), ErrorKind::PermissionDenied.into()),
+            ),
+            ("mlx5_3".into(), Obstacle::NoProvider(None)),
         ]);
+        let (findings, usable) = judge(inventory);
         assert_eq!(
-            report.summary(),
+            findings,
             [
-                "device.no_node hosts",
-                "device.no_access roots",
-                "device.no_provider odd",
-                "device.no_datagrams iwarp",
-                "device.no_datagrams efa"
+                "device.no_node mlx5_1",
+                "device.no_access mlx5_2",
+                "device.no_provider mlx5_3",
+                "device.no_datagrams mlx5_4",
             ]
         );
-        assert_eq!(usable, ["good"]);
+        assert_eq!(usable, ["mlx5_0"]);
     }
 
     #[test]
     fn a_gid_is_found_by_address_and_type_among_holes() {
-        let (report, usable) = judge(vec![
-            device("holes", |_| {}),
-            device("local", |it| it.ports[0].gids.truncate(2)),
-            device("v1", |it| it.ports[0].gids.retain(|gid| !gid.is_roce_v2)),
-        ]);
-        assert!(report.0.passed[0].message.ends_with("GID 192.0.2.1 at index 41"));
-        assert_eq!(report.summary(), ["gid.link_local_only local:1", "gid.missing v1:1"]);
-        assert_eq!(usable, ["holes", "local"]);
+        let (findings, usable) = judge(of([
+            roce(0),
+            changed(roce(1), |port| port.gids.truncate(2)),
+            changed(roce(2), |port| port.gids.retain(|gid| !gid.is_roce_v2)),
+        ]));
+        assert_eq!(findings, ["gid.link_local_only mlx5_1:1", "gid.missing mlx5_2:1"]);
+        assert_eq!(usable, ["mlx5_0", "mlx5_1"]);
     }
 
     #[test]
     fn a_link_without_a_subnet_manager_is_told_from_one_that_is_down() {
-        let (report, usable) = judge(vec![
-            device("down", |it| it.ports[0].link.state = PortState::Down),
-            device("init", |it| {
-                let link = &mut it.ports[0].link;
-                (link.layer, link.state) = (LinkLayer::InfiniBand, PortState::Initializing);
-            }),
-        ]);
-        assert_eq!(report.summary(), ["port.down down:1", "port.no_sm init:1"]);
+        let waiting = changed(adapter(1), |port| port.link.state = PortState::Initializing);
+        let (findings, usable) = judge(of([down(0), waiting]));
+        assert_eq!(findings, ["port.down mlx5_0:1", "port.no_sm mlx5_1:1"]);
         assert!(usable.is_empty());
+    }
+
+    #[test]
+    fn a_port_that_was_never_up_is_named_only_if_nearly_all_of_its_like_are() {
+        let among = |up: u8| judge(of((1..=up).map(adapter).chain([down(0)]))).0;
+        assert!(among(2).is_empty());
+        assert_eq!(among(3), ["port.down mlx5_0:1"]);
     }
 }

@@ -1,4 +1,4 @@
-//! Holds the ports to what the settings say to expect. Only this makes a port's fault an error.
+//! Holds the ports to what the settings say to expect.
 
 use std::collections::BTreeMap;
 
@@ -66,6 +66,16 @@ impl Expected {
         }
     }
 
+    /// Whether a fault of this port's link is the node's. A list of ports leaves the others out.
+    pub(super) fn covers(&self, port: &PortName) -> bool {
+        self.ports.as_ref().is_none_or(|ports| ports.contains(port))
+    }
+
+    /// A rate that is set takes the place of each port's twins and past.
+    pub(super) fn has_rate(&self) -> bool {
+        self.rate_mbps.is_some()
+    }
+
     pub(super) fn check(&self, report: &mut Report, standings: &Standings) {
         let usable = standings.iter().filter(|(_, it)| matches!(it, Standing::Usable { .. }));
         let usable: Vec<_> = usable.map(|(name, _)| name.clone()).collect();
@@ -79,7 +89,9 @@ impl Expected {
             report.find(Kind::NoUsablePort, "", "no RDMA port can be used");
         }
         for name in self.ports.as_ref().unwrap_or(&usable) {
-            match standings.get(name).unwrap_or(&Standing::Unusable("this node has no such port")) {
+            match standings.get(name).unwrap_or(&Standing::Unusable(
+                "this node has no such port, or weft leaves it alone",
+            )) {
                 Standing::Unusable(why) => {
                     report.find(Kind::ExpectedPort, name, format!("it is expected, and {why}"));
                 }

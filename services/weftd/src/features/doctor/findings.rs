@@ -15,15 +15,14 @@ findings! {
         NoAccess = "device.no_access", Warning, "let weftd's user read and write that file, with a udev rule or its group";
         /// The file opens, and libibverbs still does not offer the device.
         NoProvider = "device.no_provider", Warning, "install rdma-core's provider for it (ibverbs-providers), and try `ibv_devinfo`";
-        /// A device is neither InfiniBand nor RoCE, as iWARP and EFA are not, so weft uses sockets
-        /// in its place.
-        NoDatagrams = "device.no_datagrams", Warning, "switch it to RoCE if it can do that, or else leave its ports out of messaging.ports and expect.ports";
+        /// A device is iWARP's, so weft uses sockets in its place.
+        NoDatagrams = "device.no_datagrams", Warning, "switch it to RoCE if it can do that, or else add it to ports.ignore";
         /// weftd's own scan of the ports [has hung](../limits.md#health).
         DeviceStalled = "device.stalled", Error, "look for a hung adapter in `dmesg`; a restart of weftd would not help";
         /// `/dev/infiniband/rdma_cm` cannot be opened, so no connection can use verbs.
         NoRdmaCm = "device.no_rdma_cm", Error, "load the rdma_ucm module, and let weftd read and write that file";
-        /// A port has no link.
-        PortDown = "port.down", Warning, "check the cable and the switch port, and on RoCE that the interface is up";
+        /// A port has no link, and [seems meant to have one](../ports.md#ports-that-are-down).
+        PortDown = "port.down", Warning, "check the cable and the switch port, and on RoCE that the interface is up; if the port is not used, add it to ports.ignore";
         /// An InfiniBand link is up, and no subnet manager has configured it.
         NoSubnetManager = "port.no_sm", Warning, "start a subnet manager, or read its log for why it leaves this port out";
         /// A RoCE port's MTU is below 4096.

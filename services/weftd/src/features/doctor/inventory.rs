@@ -1,30 +1,39 @@
 //! What the node's devices are, and whether this process may use them. All of it can block.
 
 use std::{
+    collections::BTreeMap,
     fs::File,
     io::{self, ErrorKind},
     path::{Path, PathBuf},
 };
 
-use weft_host::sysfs::{GidEntry, Link, Sysfs};
+use weft::PortName;
+use weft_host::{
+    filter,
+    model::{Device, Node},
+    sysfs::Sysfs,
+};
+
+use super::history::{History, Past};
 
 pub(super) const RDMA_CM: &str = "/dev/infiniband/rdma_cm";
 
+#[derive(Default)]
 pub(super) struct Inventory {
-    pub(super) devices: Vec<Device>,
+    pub(super) node: Node,
+    pub(super) past: Past,
+    /// For each device that was not opened.
+    pub(super) obstacles: BTreeMap<String, Obstacle>,
+    /// The active MTU of each port of the others.
+    pub(super) mtus: BTreeMap<PortName, u32>,
     /// Why librdmacm's file cannot be opened.
     pub(super) rdma_cm: Option<io::Error>,
 }
 
-pub(super) struct Device {
-    pub(super) name: String,
-    pub(super) obstacle: Option<Obstacle>,
-    pub(super) is_iwarp: bool,
-    pub(super) ports: Vec<Port>,
-}
-
-/// Why a device cannot be opened.
+/// Why a device was not opened.
 pub(super) enum Obstacle {
+    /// It is a virtual function that is idle, or that another container has.
+    Spare,
     NoVerbs,
     NoNode(PathBuf),
     Refused(PathBuf, io::Error),
@@ -32,43 +41,41 @@ pub(super) enum Obstacle {
     NoProvider(Option<String>),
 }
 
-pub(super) struct Port {
-    pub(super) link: Link,
-    pub(super) mtu: Option<u32>,
-    pub(super) gids: Vec<GidEntry>,
-}
-
 impl Inventory {
-    pub(super) fn take(sysfs: &Sysfs) -> io::Result<Self> {
+    pub(super) fn take(sysfs: &Sysfs, history: &History) -> io::Result<Self> {
+        if filter::is_released() {
+            return Err(io::Error::other("weftd has let go of them"));
+        }
+        let (node, past) = history.look(Sysfs::node)?;
         let opened = weft::ports().map_err(|error| error.to_string());
-        let devices = sysfs.devices()?.into_iter().map(|name| Device::read(sysfs, name, &opened));
-        Ok(Self { devices: devices.collect(), rdma_cm: open(RDMA_CM.as_ref()).err() })
+        let mtus: BTreeMap<_, _> =
+            opened.iter().flatten().map(|port| (port.name.clone(), port.mtu)).collect();
+        let obstacle = |device: &Device| {
+            if node.parent(device).is_some() {
+                return Obstacle::Spare;
+            }
+            // libibverbs leaves a device out without saying why.
+            let Some(file) = sysfs.verbs_node(&device.name) else { return Obstacle::NoVerbs };
+            match open(&file) {
+                Ok(()) => Obstacle::NoProvider(opened.as_ref().err().cloned()),
+                Err(error) if error.kind() == ErrorKind::NotFound => Obstacle::NoNode(file),
+                Err(error) => Obstacle::Refused(file, error),
+            }
+        };
+        let unopened =
+            node.devices.iter().filter(|it| mtus.keys().all(|port| port.device != it.name));
+        let obstacles = unopened.map(|device| (device.name.clone(), obstacle(device))).collect();
+        Ok(Self { node, past, obstacles, mtus, rdma_cm: open(RDMA_CM.as_ref()).err() })
     }
 
     pub(super) fn open_devices(&self) -> impl Iterator<Item = &Device> {
-        self.devices.iter().filter(|device| device.obstacle.is_none())
+        self.node.devices.iter().filter(|device| !self.obstacles.contains_key(&device.name))
     }
-}
 
-impl Device {
-    fn read(sysfs: &Sysfs, name: String, opened: &Result<Vec<weft::Port>, String>) -> Self {
-        let own = || opened.iter().flatten().filter(|port| port.name.device == name);
-        let obstacle = own().next().is_none().then(|| {
-            // libibverbs leaves a device out without saying why.
-            let Some(node) = sysfs.verbs_node(&name) else { return Obstacle::NoVerbs };
-            match open(&node) {
-                Ok(()) => Obstacle::NoProvider(opened.as_ref().err().cloned()),
-                Err(error) if error.kind() == ErrorKind::NotFound => Obstacle::NoNode(node),
-                Err(error) => Obstacle::Refused(node, error),
-            }
-        });
-        let read_port = |link: Link| Port {
-            mtu: own().find(|port| port.name == link.name).map(|port| port.mtu),
-            gids: if obstacle.is_none() { sysfs.gids(&link.name) } else { Vec::new() },
-            link,
-        };
-        let ports = sysfs.links(&name).into_iter().map(read_port).collect();
-        Self { is_iwarp: sysfs.is_iwarp(&name), name, obstacle, ports }
+    /// Whether it is a virtual function that this node hands out, which comes and goes with its
+    /// user. The faults of its link are found at its physical function.
+    pub(super) fn is_for_guests(&self, device: &Device) -> bool {
+        self.node.parent(device).is_some_and(|parent| !self.obstacles.contains_key(&parent.name))
     }
 }
 

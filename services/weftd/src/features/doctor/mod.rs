@@ -7,9 +7,13 @@ mod devices;
 mod expect;
 mod files;
 mod findings;
+mod history;
 mod inventory;
 mod limits;
+mod links;
 pub(crate) mod offline;
+#[cfg(test)]
+mod samples;
 mod subnet;
 
 use std::{io, path::PathBuf, sync::Arc, time::Duration};
@@ -26,7 +30,10 @@ use weft_proto::v1::DiagnoseResponse;
 
 use self::{expect::Expected, findings::Kind, inventory::Inventory};
 
-pub(crate) use self::expect::Settings;
+pub(crate) use self::{expect::Settings, history::History};
+
+pub(crate) const LINKS_REFERENCE: Reference =
+    Reference { title: "Links", findings: links::LinkFinding::ALL, ..Reference::EMPTY };
 
 pub(crate) const REFERENCE: Reference =
     Reference { title: "The node", findings: Kind::ALL, ..Reference::EMPTY };
@@ -39,6 +46,7 @@ pub(crate) struct Setup {
     pub(crate) expected: Live<Settings>,
     pub(crate) access: Live<weft_base::access::Settings>,
     pub(crate) sysfs: Sysfs,
+    pub(crate) history: History,
     pub(crate) state_dir: PathBuf,
     pub(crate) acm_socket: Option<PathBuf>,
     pub(crate) has_messaging: bool,
@@ -101,17 +109,20 @@ impl Doctor {
 
 impl Examiner {
     fn new(setup: Setup) -> Self {
-        let (sysfs, setup) = (setup.sysfs.clone(), Arc::new(setup));
+        let (sysfs, history, setup) = (setup.sysfs.clone(), setup.history.clone(), Arc::new(setup));
         Self {
             setup: setup.clone(),
-            inventory: Sampler::new(move || Inventory::take(&sysfs)),
+            inventory: Sampler::new(move || Inventory::take(&sysfs, &history)),
             files: Sampler::new(move || files::check(&setup)),
         }
     }
 
     async fn examine(&self, sa_ports: Result<Vec<Port>, String>, deadline: Instant) -> Report {
         let probes = async {
-            let probes = sa_ports?.into_iter().map(|port| subnet::probe(port, deadline));
+            // The SA keeps a port that has since been ignored.
+            let filter = weft_host::filter::last();
+            let ports = sa_ports?.into_iter().filter(|port| !filter.excludes_port(port.name()));
+            let probes = ports.map(|port| subnet::probe(port, deadline));
             Ok::<_, String>(join_all(probes).await)
         };
         let left = deadline.saturating_duration_since(Instant::now());
@@ -126,13 +137,15 @@ impl Examiner {
         };
         let inventory =
             inventory.inspect_err(|why| report.find(Kind::Unfinished, "devices", why)).ok();
-        let mut standings = inventory.map(|it| devices::check(&mut report, it)).unwrap_or_default();
+        let expected = Expected::new(&self.setup.expected.get());
+        let mut standings =
+            inventory.map(|it| devices::check(&mut report, it, &expected)).unwrap_or_default();
         match probes {
             Ok(probes) => probes.into_iter().for_each(|it| it.check(&mut report, &mut standings)),
             Err(why) => report.find(Kind::Unfinished, "SA", why),
         }
         if let Some(inventory) = inventory {
-            Expected::new(&self.setup.expected.get()).check(&mut report, &standings);
+            expected.check(&mut report, &standings);
             if inventory.open_devices().next().is_some() {
                 limits::check_locked_memory(&mut report, self.setup.has_messaging);
             }

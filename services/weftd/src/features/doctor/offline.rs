@@ -22,7 +22,8 @@ pub(crate) async fn run(setup: Setup, sa: Config) -> DiagnoseResponse {
     process::raise_file_limit();
     let deadline = Instant::now() + DEFAULT_TIMEOUT;
     // Before sysfs is read: ibsim's preload does not survive two threads that start it at once.
-    let engines = start_sa(sa).await;
+    let (engines, ()) =
+        tokio::join!(start_sa(sa), setup.history.peek(&setup.state_dir, DEFAULT_TIMEOUT / 2));
     let sa_ports = engines.as_ref().map(Sa::ports).map_err(Clone::clone);
     let examiner = Examiner::new(setup);
     let folder = &examiner.setup.state_dir;

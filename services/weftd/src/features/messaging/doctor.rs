@@ -1,5 +1,6 @@
-//! The doctor's check for nodes that share a name.
+//! The doctor's check for nodes that share a name, and its list of the GIDs in use.
 
+use weft::messaging::Route;
 use weft_base::findings::Report;
 
 use super::Messaging;
@@ -26,6 +27,11 @@ pub(super) async fn check(messaging: Messaging) -> Report {
             (false, _) => NameFinding::PeerElsewhere,
         };
         report.find(kind, &conflict.name, &conflict);
+    }
+    for rail in messaging.call(|it| it.rails()).await.unwrap_or_default() {
+        if let (Route::Verbs(port), None) = (rail.route, rail.problem) {
+            report.pass(port, format!("messaging uses GID {}", rail.address));
+        }
     }
     report
 }

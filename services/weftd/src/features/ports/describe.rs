@@ -27,7 +27,15 @@ impl Ports {
         let (opened, devices) = tokio::join!(self.opened.recent(OPEN_TIMEOUT), self.read());
         let samples = devices.iter().flatten().filter_map(|device| device.ports.as_deref());
         let mut shown = BTreeMap::new();
+        // A node can have hundreds of idle virtual functions, which weftd does not open.
+        let is_opened = |device: &str| {
+            let ports = opened.iter().flat_map(|sample| sample.value.iter().flatten());
+            ports.map(|port| &port.name).any(|name| name.device == device)
+        };
         for sample in samples {
+            if sample.value.device.is_idle() && !is_opened(&sample.value.device.name) {
+                continue;
+            }
             let describe = |port: &Reading| (port.link.name.clone(), from_sysfs(port, sample.time));
             shown.extend(sample.value.ports.iter().map(describe));
         }

@@ -1,0 +1,131 @@
+//! The ports' past. weftd looks at them each minute, and whenever the doctor runs.
+
+mod faults;
+mod records;
+mod table;
+
+use std::{
+    collections::BTreeMap,
+    io,
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use tokio::{sync::Notify, time::timeout};
+use weft::PortName;
+use weft_base::{
+    feature::Context,
+    sampler::Sampler,
+    store::{Store, StoreError},
+};
+use weft_host::{filter, model::Node, process, sysfs::Sysfs};
+
+use self::faults::Faults;
+pub(super) use self::{
+    faults::{LIMITS, Recent},
+    records::{Record, Records},
+};
+
+const WRITES: &str = "ports";
+const INTERVAL: Duration = Duration::from_mins(1);
+/// How long the start waits for the first look. A hung device must not hold it up.
+const FIRST_LOOK_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// It is cheap to clone.
+#[derive(Clone)]
+pub(crate) struct History(Arc<Shared>);
+
+struct Shared {
+    sysfs: Sysfs,
+    /// The node's uptime at an instant.
+    uptime: (Duration, Instant),
+    /// Held while counters are read, so that readings are taken in their order.
+    faults: Mutex<Faults>,
+    records: Mutex<Records>,
+    changed: Notify,
+}
+
+/// The ports' past, as of one look.
+#[derive(Default)]
+pub(super) struct Past {
+    pub(super) records: Records,
+    pub(super) recent: BTreeMap<PortName, Recent>,
+}
+
+impl History {
+    pub(crate) fn new(sysfs: Sysfs) -> Self {
+        let uptime = (process::uptime().unwrap_or_default(), Instant::now());
+        let (faults, records, changed) = Default::default();
+        Self(Arc::new(Shared { sysfs, uptime, faults, records, changed }))
+    }
+
+    /// Loads what earlier runs have seen, and keeps looking until weftd stops.
+    pub(crate) async fn start(&self, context: &Context) -> Result<(), StoreError> {
+        context.store.expect_writes(WRITES);
+        let saved = table::load(context.store.readers()).await?;
+        self.0.records.lock().missing = saved.clone();
+        let this = self.clone();
+        let look = Sampler::new(move || this.look(Sysfs::outlines).is_ok());
+        look.fresh(FIRST_LOOK_TIMEOUT).await;
+        let looking = async move {
+            loop {
+                tokio::time::sleep(INTERVAL).await;
+                look.fresh(Duration::ZERO).await;
+            }
+        };
+        tokio::spawn(context.stopping.clone().run_until_cancelled_owned(looking));
+        context.tasks.spawn(self.clone().keep_saving(context.clone(), saved));
+        Ok(())
+    }
+
+    /// Loads what a daemon has seen, for a check without one.
+    pub(super) async fn peek(&self, state_dir: &Path, limit: Duration) {
+        let saved = timeout(limit, table::peek(state_dir)).await;
+        self.0.records.lock().missing = saved.ok().flatten().unwrap_or_default();
+    }
+
+    /// A port that is ignored starts afresh when it no longer is.
+    pub(crate) fn forget_ignored(&self) {
+        let ignored = filter::ignored();
+        self.0.records.lock().forget(|port| ignored.has_port(port));
+        self.0.changed.notify_one();
+    }
+
+    /// Reads the node with `read`, and its counters. It can block.
+    pub(super) fn look(
+        &self,
+        read: fn(&Sysfs, &filter::Ignored) -> io::Result<Node>,
+    ) -> io::Result<(Node, Past)> {
+        let Shared { sysfs, uptime: (uptime, then), .. } = &*self.0;
+        let mut faults = self.0.faults.lock();
+        let mut node = read(sysfs, &filter::ignored())?;
+        let readings: Vec<_> = node.devices.iter().flat_map(|it| sysfs.readings(it)).collect();
+        let recent = faults.observe(*uptime + then.elapsed(), &readings);
+        // A reading has a bond's whole rate.
+        for (port, reading) in node.devices.iter_mut().flat_map(|it| &mut it.ports).zip(readings) {
+            port.link = reading.link;
+        }
+        self.0.records.lock().observe(&node);
+        self.forget_ignored();
+        let mut records = self.0.records.lock().clone();
+        records.missing.retain(|it| !it.address.as_deref().is_some_and(|it| sysfs.is_lent(it)));
+        Ok((node, Past { records, recent }))
+    }
+
+    async fn keep_saving(self, context: Context, mut saved: Vec<Record>) {
+        while context.stopping.run_until_cancelled(self.0.changed.notified()).await.is_some() {
+            self.save(&context.store, &mut saved).await;
+        }
+        self.save(&context.store, &mut saved).await;
+    }
+
+    /// The store reports a failure, and the next look tries again.
+    async fn save(&self, store: &Store, saved: &mut Vec<Record>) {
+        let records = self.0.records.lock().all();
+        if records != *saved && store.observe(WRITES, table::save(store, &records)).await.is_ok() {
+            *saved = records;
+        }
+    }
+}
