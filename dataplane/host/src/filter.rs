@@ -82,6 +82,9 @@ impl Filter {
     /// The one of `devices` by which connections most likely come: by rank, the first that is up
     /// and has an IP address, or else that is up. It can wait for firmware.
     pub fn default_for_connections(&self, devices: BTreeSet<String>) -> Option<String> {
+        if devices.is_empty() {
+            return None;
+        }
         let mut names = Vec::from_iter(devices);
         names.sort_by_key(|name| self.rank(name));
         let addressed = interfaces::addresses().filter(|(_, network)| match network.addr() {

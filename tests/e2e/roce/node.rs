@@ -103,7 +103,7 @@ async fn an_ignored_device_is_not_opened_for_a_listener_a_connection_or_messagin
             policy: Policy::Accept.into(),
             ..Listener::default()
         };
-        let address = server.create_listener(listener).await.unwrap().address;
+        let address = server.listen(listener).await.unwrap().address;
         let address = address.replace("0.0.0.0", "203.0.113.1");
         let request = CreateConnectionRequest { address, ..Default::default() };
         client.connect(request).await.unwrap().transport()

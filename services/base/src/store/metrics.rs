@@ -11,7 +11,7 @@ use crate::{
 };
 
 metrics! {
-    /// How long writes took to reach the disk: `intent`, `events`, `connections` or `paths`.
+    /// How long writes took to reach the disk: `intent`, `events`, `connections`, `paths` or `ports`.
     STORE_WRITE_SECONDS: histogram "weft_store_write_seconds" [kind];
     /// Writes that failed.
     STORE_WRITES_FAILED: counter "weft_store_writes_failed_total" [kind];
