@@ -24,7 +24,7 @@ use crate::{
     features::{
         connections, doctor,
         ibacm::{self, AcmFiles},
-        listeners, mesh, messaging, paths,
+        listeners, mesh, messaging, paths, ports,
     },
 };
 
@@ -45,6 +45,7 @@ weft_base::settings! {
         access: access::Settings,
         telemetry: telemetry::Settings,
         store: store::Settings,
+        ports: ports::Settings,
         connections: connections::Settings,
         dataplane: dataplane::Settings,
         messaging: messaging::Settings,
@@ -85,6 +86,7 @@ pub(super) fn doctor_setup(live: &Live<Settings>) -> doctor::Setup {
         expected: live.part(|it| &it.doctor),
         access: live.part(|it| &it.access),
         sysfs: Sysfs(settings.sysfs.value.clone()),
+        history: doctor::History::new(Sysfs(settings.sysfs.value.clone())),
         state_dir: settings.state_dir.value.clone(),
         acm_socket: settings.ibacm.acm_socket.value.clone(),
         has_messaging: settings.messaging.messaging_listen.value.is_some(),

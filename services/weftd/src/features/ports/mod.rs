@@ -3,6 +3,7 @@
 mod describe;
 mod metrics;
 mod page;
+mod settings;
 
 use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
@@ -20,7 +21,7 @@ use weft_host::{
     sysfs::{Reading, Sysfs},
 };
 
-pub(crate) use describe::Description;
+pub(crate) use self::{describe::Description, settings::Settings};
 
 pub(crate) const REFERENCE: Reference =
     Reference { title: "Ports", metrics: &[metrics::METRICS], ..Reference::EMPTY };
