@@ -79,18 +79,18 @@ tests:
     input_series:
       - {series: 'weft_port_state{instance="sick"}', values: 1x20}
       - {series: 'weft_port_expected{instance="sick"}', values: 1x20}
-      - {series: 'weft_port_expected{instance="gone", port="1"}', values: 1x20}
       - {series: 'weft_port_state{instance="well"}', values: 4x20}
       - {series: 'weft_port_expected{instance="well"}', values: 1x20}
       - {series: 'weft_port_state{instance="uncabled"}', values: 1x20}
-      - {series: 'weft_port_expected{instance="uncabled"}', values: 0x20}
-      - {series: 'weft_port_expected{instance="hung", port="1"}', values: 1x20}
-      - {series: 'weft_device_up{instance="hung"}', values: 1x16 0x3}
     promql_expr_test:
-      - <<: *firing
-        exp_samples:
-          - {labels: '{alertname="WeftPortDown", instance="sick"}', value: 1}
-          - {labels: '{alertname="WeftPortDown", instance="gone"}', value: 1}
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftPortDown", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_port_missing{instance="sick"}', values: 1x20}
+      - {series: 'weft_port_missing{instance="reloaded"}', values: _x17 1x3}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftPortMissing", instance="sick"}', value: 1}]}
 
   - interval: 1m
     input_series:

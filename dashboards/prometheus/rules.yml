@@ -100,19 +100,23 @@ groups:
           summary: "{{ $labels.device }} on {{ $labels.instance }} does not answer"
           runbook: docs/runbook.md#weftdevicehung
       - alert: WeftPortDown
-        # A port whose device has gone has no state.
-        expr: |
-          weft_port_expected == 1 unless weft_port_state == 4
-          unless ignoring (port) weft_device_up == 0
+        expr: weft_port_state != 4 and weft_port_expected
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.device }}:{{ $labels.port }} on {{ $labels.instance }} has gone down"
           runbook: docs/runbook.md#weftportdown
+      - alert: WeftPortMissing
+        expr: weft_port_missing
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "the adapter at PCI {{ $labels.pci_address }} on {{ $labels.instance }}, which was {{ $labels.device }}, has gone"
+          runbook: docs/runbook.md#weftportmissing
       - alert: WeftBondMemberDown
         expr: |
           weft_port_interface_carrier == 0 and max_over_time(weft_port_interface_carrier[1d]) == 1
-          and ignoring (interface) weft_port_state == 4
+          and ignoring (interface) (weft_port_state == 4 and weft_port_expected)
         for: 2m
         labels: {severity: warning}
         annotations:
@@ -121,7 +125,7 @@ groups:
       - alert: WeftPortSlow
         expr: |
           weft_port_rate_bytes_per_second < max_over_time(weft_port_rate_bytes_per_second[1d])
-          and weft_port_state == 4 and weft_port_expected == 1
+          and weft_port_state == 4 and weft_port_expected
           unless ignoring (interface) weft_port_interface_carrier == 0
         for: 5m
         labels: {severity: warning}
@@ -129,13 +133,13 @@ groups:
           summary: "{{ $labels.device }}:{{ $labels.port }} on {{ $labels.instance }} runs below its earlier rate"
           runbook: docs/runbook.md#weftportslow
       - alert: WeftPortFlapping
-        expr: port:weft_link_losses:increase1h > 2.5 and weft_port_expected == 1
+        expr: port:weft_link_losses:increase1h > 2.5 and weft_port_expected
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.device }}:{{ $labels.port }} on {{ $labels.instance }} keeps losing its link"
           runbook: docs/runbook.md#weftportflapping
       - alert: WeftLinkErrors
-        expr: port:weft_link_errors:rate15m * 60 > 1 and weft_port_expected == 1
+        expr: port:weft_link_errors:rate15m * 60 > 1 and weft_port_expected
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -147,7 +151,7 @@ groups:
           weft_port_counter_saturated{
             counter=~"symbol_error|port_rcv_errors|link_error_recovery|local_link_integrity_errors|link_downed"
           }
-          and ignoring (counter) weft_port_expected == 1
+          and ignoring (counter) weft_port_expected
         for: 5m
         labels: {severity: warning}
         annotations:

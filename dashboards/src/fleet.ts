@@ -3,7 +3,7 @@ import { dashboard } from "./dashboard";
 import { graph, rate, stat, table } from "./panels";
 
 const PORT = "instance, device, port";
-const WENT_DOWN = "weft_port_expected == 1 unless weft_port_state == 4";
+const WENT_DOWN = "weft_port_state != 4 and weft_port_expected or 0 * weft_port_missing";
 
 const headline = [
   stat("Nodes", "none", "Daemons that answered their last scrape.", "count(weft_build_info)"),
@@ -26,7 +26,7 @@ const sickPorts = [
     "none",
     "Ports that have worked. 0 is gone, 1 down, 2 initializing and 3 armed.",
     "state",
-    `max by (${PORT}) ((weft_port_state or 0 * weft_port_expected) and (${WENT_DOWN}))`,
+    `max by (${PORT}) (${WENT_DOWN})`,
   ),
   table(
     "Port errors",

@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::OpenOptionsExt, path::PathBuf};
 
 use nix::{libc, sys::stat::Mode, unistd::mkfifo};
 
-use super::whole_scrape;
+use super::{look, whole_scrape};
 use crate::harness::{Adapter, Daemon, Metrics, Sysfs, eventually};
 
 const UNREADABLE: &str = "N/A (no PMA)";
@@ -31,7 +31,7 @@ async fn an_unreadable_file_is_tried_once_until_its_driver_binds_again_or_its_po
     assert_eq!(read().await, None);
     // A second try would find this.
     write("1");
-    daemon.weftctl(&["doctor"]).await;
+    look(&daemon).await;
     assert_eq!([read().await, read().await], [None; 2]);
     assert_eq!(whole_scrape(&daemon).await.value("weft_port_unreadable_counters", &[]), Some(1.0));
 

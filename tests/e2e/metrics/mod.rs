@@ -14,6 +14,7 @@ use weft_proto::v1::{CreateConnectionRequest, Listener};
 
 use crate::{
     acm::Site,
+    doctor::diagnose,
     harness::{Adapter, Authority, Builder, Daemon, Metrics, Sysfs, eventually},
 };
 
@@ -71,6 +72,11 @@ async fn the_reference_lists_exactly_what_is_exported() {
     a.api().add_peer("b", &b.api().messaging_status().await.address).await.unwrap();
     a.api().send_message("b", 0, "x").await.unwrap();
 
+    sysfs.install(&Adapter::infiniband("gone", 4));
+    look(&a).await;
+    sysfs.remove("gone");
+    look(&a).await;
+
     let (exported, mut documented) = (exported(&whole_scrape(&a).await), documented());
     // Only a physical interface counts these.
     documented.remove("weft_port_interface_events_total").unwrap();
@@ -81,6 +87,11 @@ async fn the_reference_lists_exactly_what_is_exported() {
         .filter(|(_, exported, documented)| exported != documented)
         .collect();
     assert!(differences.is_empty(), "exported, and in the reference: {differences:#?}");
+}
+
+/// Has weftd note which ports work. By itself it does so only each minute.
+async fn look(daemon: &Daemon) {
+    diagnose(daemon).await;
 }
 
 /// A scrape that no part was too slow for, as one can be on a busy machine.

@@ -5,7 +5,7 @@ use std::fs;
 use nix::{sys::stat::Mode, unistd::mkfifo};
 use weft_proto::v1::PortState;
 
-use super::whole_scrape;
+use super::{look, whole_scrape};
 use crate::harness::{Adapter, Daemon, Sysfs, eventually};
 
 #[tokio::test]
@@ -13,6 +13,7 @@ async fn a_port_shows_its_link_and_counters_in_metrics_and_in_the_api() {
     let sysfs = Sysfs::new();
     sysfs.add("hca0");
     let daemon = sysfs.serve(Daemon::builder()).start().await;
+    look(&daemon).await;
     let metrics = whole_scrape(&daemon).await;
     let series = metrics.0.lines().filter_map(|line| line.strip_prefix("weft_port_"));
     let series = series.map(|line| line.replace(r#"device="hca0",port="1""#, ""));
@@ -25,6 +26,7 @@ async fn a_port_shows_its_link_and_counters_in_metrics_and_in_the_api() {
             r#"errors_total{,counter="symbol_error"} 3"#,
             r#"events_total{,counter="np_cnp_sent"} 6"#,
             r#"events_total{,counter="port_xmit_wait"} 5"#,
+            "expected{} 1",
             r#"info{,link_layer="infiniband"} 1"#,
             "lid{} 17",
             "packets_received_total{} 20",
@@ -92,6 +94,30 @@ async fn an_ethernet_port_shows_the_interfaces_of_its_own_cables() {
     assert_eq!(metrics.value("weft_port_interface_errors_total", &damaged), Some(8.0));
     let rate = |device| metrics.value("weft_port_rate_bytes_per_second", &[("device", device)]);
     assert_eq!([rate("mlx5_bond_0"), rate("mlx5_2")], [Some(50e9); 2]);
+}
+
+#[tokio::test]
+async fn a_port_stays_expected_across_a_restart_until_the_settings_leave_it_out() {
+    let sysfs = Sysfs::new();
+    for (name, bus) in [("lost", 2), ("uncabled", 4), ("well", 6)] {
+        sysfs.install(&Adapter { is_up: name != "uncabled", ..Adapter::infiniband(name, bus) });
+    }
+    let expected = async |daemon: &Daemon| {
+        look(daemon).await;
+        let metrics = daemon.metrics().await;
+        let has = |name| metrics.value("weft_port_expected", &[("device", name)]).is_some();
+        ["lost", "uncabled", "well"].map(has)
+    };
+    let mut daemon = sysfs.serve(Daemon::builder().config("# none")).start().await;
+    look(&daemon).await;
+    daemon.terminate().await;
+    sysfs.set_link("lost", false);
+    daemon.restart().await;
+    assert_eq!(expected(&daemon).await, [true, false, true]);
+    daemon.reload("expect.ports = ['uncabled:1', 'well:1']").await;
+    assert_eq!(expected(&daemon).await, [false, true, true]);
+    daemon.reload("ports.ignore = ['lost']").await;
+    assert_eq!(expected(&daemon).await, [false, false, true]);
 }
 
 #[tokio::test]

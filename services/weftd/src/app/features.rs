@@ -96,6 +96,7 @@ pub(super) async fn start(
     let checks = features.iter_mut().filter_map(|feature| feature.doctor.take()).collect();
     let setup = doctor_setup(live);
     setup.history.start(context).await?;
+    setup.add_metrics(&context.metrics);
     features.push(follow_ignored(live, &sa, &setup));
     let doctor = Doctor::new(setup, sa, context.store.clone(), health.clone(), checks);
     let (context, start_time) = (context.clone(), SystemTime::now());

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use tokio::process::Child;
 use weft_proto::v1::{CreateConnectionRequest, ListEventsRequest, Listener, Policy};
 
-use super::{documented, whole_scrape, with_everything};
+use super::{documented, look, whole_scrape, with_everything};
 use crate::{
     acm::Site,
     harness::{Daemon, Sysfs, command, eventually, http, run},
@@ -136,6 +136,7 @@ async fn every_query_of_every_panel_returns_data_and_promtool_finds_no_fault() {
         (ports == [2.0] && prometheus.query("count(weft_build_info)").await == [3.0]).then_some(())
     };
     eventually("the first scrapes", has_seen_all).await;
+    look(&a).await;
     doomed.kill().await;
     sysfs.write("failing", "state", "1: DOWN");
 

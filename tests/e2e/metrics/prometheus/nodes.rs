@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fs};
 
 use serde_json::{Value, json};
 
-use super::{file, whole_scrape};
+use super::{file, look, whole_scrape};
 use crate::harness::{Daemon, Metrics, Sysfs, command, eventually, run};
 
 /// Each phase is longer than any alert waits.
@@ -14,9 +14,13 @@ const MINUTES: usize = 20;
 /// raise exactly the `expected` alerts, each for its device.
 async fn check(sysfs: Sysfs, change: impl Fn(&Sysfs, usize), expected: &[(&str, &str)]) {
     let daemon = sysfs.serve(Daemon::builder()).start().await;
+    look(&daemon).await;
     let mut scrapes = vec![fresh_scrape(&daemon).await; MINUTES];
     for minute in 1..=MINUTES {
         change(&sysfs, minute);
+        if minute == 1 {
+            look(&daemon).await;
+        }
         scrapes.push(fresh_scrape(&daemon).await);
     }
 
@@ -99,7 +103,7 @@ async fn an_h100_node_raises_one_alert_for_each_fault_and_none_without() {
         ("WeftLinkErrors", "mlx5_4"),
         ("WeftPortFlapping", "mlx5_5"),
         ("WeftCounterSaturated", "mlx5_6"),
-        ("WeftPortDown", "mlx5_10"),
+        ("WeftPortMissing", "mlx5_10"),
     ];
     check(sysfs, change, &expected).await;
 }
@@ -143,7 +147,9 @@ async fn an_sriov_node_raises_nothing_for_functions_that_come_and_go() {
         sysfs.write_net("ens0v1", "carrier_down_count", &minute.to_string());
         sysfs.set_link("mlx5_1", false);
     };
-    check(Sysfs::sriov(), change, &[("WeftPortDown", "mlx5_1")]).await;
+    let sysfs = Sysfs::sriov();
+    sysfs.add_address("mlx5_2", "ens0v1", "198.18.0.2");
+    check(sysfs, change, &[("WeftPortDown", "mlx5_1")]).await;
 }
 
 #[tokio::test]

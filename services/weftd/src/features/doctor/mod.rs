@@ -11,6 +11,7 @@ mod history;
 mod inventory;
 mod limits;
 mod links;
+mod metrics;
 pub(crate) mod offline;
 #[cfg(test)]
 mod samples;
@@ -32,8 +33,12 @@ use self::{expect::Expected, findings::Kind, inventory::Inventory};
 
 pub(crate) use self::{expect::Settings, history::History};
 
-pub(crate) const LINKS_REFERENCE: Reference =
-    Reference { title: "Links", findings: links::LinkFinding::ALL, ..Reference::EMPTY };
+pub(crate) const LINKS_REFERENCE: Reference = Reference {
+    title: "Links",
+    findings: links::LinkFinding::ALL,
+    metrics: &[metrics::METRICS],
+    ..Reference::EMPTY
+};
 
 pub(crate) const REFERENCE: Reference =
     Reference { title: "The node", findings: Kind::ALL, ..Reference::EMPTY };

@@ -44,7 +44,17 @@ struct Shared {
     /// Held while counters are read, so that readings are taken in their order.
     faults: Mutex<Faults>,
     records: Mutex<Records>,
+    worked: Mutex<Worked>,
     changed: Notify,
+}
+
+/// The ports that have worked, as of the last look.
+#[derive(Clone, Default)]
+pub(super) struct Worked {
+    /// Without the virtual functions that this node hands out.
+    pub(super) present: Vec<PortName>,
+    /// Each with its PCI address.
+    pub(super) missing: Vec<(PortName, String)>,
 }
 
 /// The ports' past, as of one look.
@@ -57,8 +67,8 @@ pub(super) struct Past {
 impl History {
     pub(crate) fn new(sysfs: Sysfs) -> Self {
         let uptime = (process::uptime().unwrap_or_default(), Instant::now());
-        let (faults, records, changed) = Default::default();
-        Self(Arc::new(Shared { sysfs, uptime, faults, records, changed }))
+        let (faults, records, worked, changed) = Default::default();
+        Self(Arc::new(Shared { sysfs, uptime, faults, records, worked, changed }))
     }
 
     /// Loads what earlier runs have seen, and keeps looking until weftd stops.
@@ -111,7 +121,20 @@ impl History {
         self.forget_ignored();
         let mut records = self.0.records.lock().clone();
         records.missing.retain(|it| !it.address.as_deref().is_some_and(|it| sysfs.is_lent(it)));
+        let is_own =
+            |port: &&PortName| node.port(port).is_some_and(|it| node.parent(it.0).is_none());
+        let missing = records.missing.iter();
+        *self.0.worked.lock() = Worked {
+            present: records.present.keys().filter(is_own).cloned().collect(),
+            missing: missing
+                .filter_map(|it| Some((it.port.clone(), it.address.clone()?)))
+                .collect(),
+        };
         Ok((node, Past { records, recent }))
+    }
+
+    pub(super) fn worked(&self) -> Worked {
+        self.0.worked.lock().clone()
     }
 
     async fn keep_saving(self, context: Context, mut saved: Vec<Record>) {
