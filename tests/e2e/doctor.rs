@@ -111,7 +111,7 @@ async fn a_hung_device_and_a_frozen_daemon_both_fail_by_the_deadline() {
     let refused = daemon.node().diagnose(DiagnoseRequest { timeout: millis(0) }).await.unwrap_err();
     assert_eq!((refused.code(), &*bad_field(&refused)), (Code::InvalidArgument, "timeout"));
     daemon.freeze().await;
-    daemon.weftctl(&["doctor", "--timeout", "100ms"]).await.failed(1, "did not answer within 2.1s");
+    daemon.weftctl(&["doctor", "--timeout", "100ms"]).await.failed(3, "did not answer within 2.1s");
 }
 
 #[tokio::test]

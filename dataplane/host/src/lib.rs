@@ -1,7 +1,11 @@
 //! Reads the node: sysfs, `/proc` and netlink. Every read can block.
 
 mod counters;
+pub mod dcb;
+pub mod gpus;
 pub mod interfaces;
+pub mod ipv4;
 pub mod process;
+pub mod rtnetlink;
 pub mod sockets;
 pub mod sysfs;

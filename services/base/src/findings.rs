@@ -9,15 +9,18 @@ use weft_proto::v1::{self, Severity};
 pub struct FindingKind {
     pub id: &'static str,
     pub severity: Severity,
+    /// It leaves open whether the node is fit for jobs.
+    pub is_undecided: bool,
     pub fix: &'static str,
     /// For the manual.
     pub meaning: &'static str,
 }
 
 /// Defines an enum of findings. Each row has its meaning as a comment, its id, its severity and its fix.
+/// `, undecided` follows the fix of one that leaves open whether the node is fit for jobs.
 #[macro_export]
 macro_rules! findings {
-    ($vis:vis enum $type:ident { $($(#[doc = $meaning:literal])+ $variant:ident = $id:literal, $severity:ident, $fix:literal;)+ }) => {
+    ($vis:vis enum $type:ident { $($(#[doc = $meaning:literal])+ $variant:ident = $id:literal, $severity:ident, $fix:literal $(, $undecided:ident)?;)+ }) => {
         #[derive(Clone, Copy)]
         $vis enum $type { $($(#[doc = $meaning])+ $variant,)+ }
 
@@ -25,6 +28,7 @@ macro_rules! findings {
             $vis const ALL: &[$crate::findings::FindingKind] = &[$($crate::findings::FindingKind {
                 id: $id,
                 severity: $crate::events::Severity::$severity,
+                is_undecided: false $(|| matches!(stringify!($undecided).as_bytes(), b"undecided"))?,
                 fix: $fix,
                 meaning: concat!($($meaning),+),
             }),+];
@@ -49,9 +53,9 @@ impl Report {
         message: impl Display,
     ) {
         let (subject, message) = (subject.to_string(), message.to_string());
-        let FindingKind { id, severity, fix, .. } = kind.into();
+        let FindingKind { id, severity, fix, is_undecided: undecided, .. } = kind.into();
         let (id, severity, fix) = (id.into(), severity.into(), fix.into());
-        self.0.findings.push(v1::Finding { id, severity, subject, message, fix });
+        self.0.findings.push(v1::Finding { id, severity, subject, message, fix, undecided });
     }
 
     pub fn pass(&mut self, subject: impl Display, message: impl Display) {
@@ -59,7 +63,15 @@ impl Report {
         self.0.passed.push(v1::PassedCheck { subject, message });
     }
 
+    /// For a check that cannot be made here, as when it lacks the privilege.
+    pub fn skip(&mut self, subject: impl Display, reason: impl Display) {
+        let (subject, reason) = (subject.to_string(), reason.to_string());
+        self.0.skipped.push(v1::SkippedCheck { subject, reason });
+    }
+
     pub fn add(&mut self, other: &Self) {
+        self.0.skipped.extend_from_slice(&other.0.skipped);
+        self.0.profiles.extend_from_slice(&other.0.profiles);
         self.0.findings.extend_from_slice(&other.0.findings);
         self.0.passed.extend_from_slice(&other.0.passed);
     }

@@ -2,18 +2,7 @@
 
 use std::{fs, io, path::Path};
 
-use crate::{
-    access::{self, AccessEvent, AccessReason},
-    audit,
-    error::{CommonReason, Reason, code_name},
-    events::{self, CommonEvent, EventKind},
-    findings::FindingKind,
-    grpc::{self, Rule},
-    page::widgets::word,
-    settings::{Applies, Definition},
-    store::{self, StoreEvent},
-    telemetry::{self, metrics::MetricDefinition},
-};
+use crate::{access::{self, AccessEvent, AccessReason}, audit, error::{CommonReason, Reason, code_name}, events::{self, CommonEvent, EventKind, Severity}, findings::FindingKind, grpc::{self, Rule}, page::widgets::word, settings::{Applies, Definition}, store::{self, StoreEvent}, telemetry::{self, metrics::MetricDefinition}};
 
 /// What one feature adds to the reference.
 pub struct Reference {
@@ -106,11 +95,13 @@ const PAGES: [Page; 5] = [
     Page {
         name: "findings",
         title: "Findings",
-        introduction: "What the [doctor](../doctor.md) can find. An id and its severity do not change between releases.",
-        columns: "Id | Severity | Meaning",
+        introduction: "What the [doctor](../doctor.md) can find. The last column is its [exit status](../doctor.md#exit-status) with that finding alone.",
+        columns: "Id | Severity | Meaning | Exit",
         rows: |feature| {
-            let row =
-                |it: &FindingKind| format!("`{}` | {} |{}", it.id, word(it.severity), it.meaning);
+            let row = |it: &FindingKind| {
+                let exit = if it.is_undecided { 3 } else { u8::from(it.severity == Severity::Error) };
+                format!("`{}` | {} |{} | {exit}", it.id, word(it.severity), it.meaning)
+            };
             feature.findings.iter().map(row).collect()
         },
     },

@@ -27,6 +27,11 @@ pub(crate) enum Error {
     Unchecked { unchecked: usize, total: usize },
     #[error("the node has {}", value::count(*.errors, "error"))]
     Unhealthy { errors: u64 },
+    #[error("{0} leaves open whether the node is fit for jobs")]
+    Undecided(String),
+    /// The doctor could not be asked, or its answer leaves the node's fitness open.
+    #[error(transparent)]
+    NoVerdict(Box<Error>),
     #[error("connection {0} did not close cleanly, so its peer may not have everything")]
     Unconfirmed(String),
     #[error("connection {id} ended with {} unsent", value::count(*.count, "message"))]
@@ -59,7 +64,16 @@ impl Error {
     }
 
     pub(crate) fn exit_status(&self) -> u8 {
-        if matches!(self, Self::Usage(_)) { 2 } else { 1 }
+        match self {
+ Self::Usage(_) => 2,
+ Self::NoVerdict(_) => 3,
+ _ => 1,
+}
+}
+
+/// The error to explain to the user.
+pub(crate) fn cause(&self) -> &Self {
+ if let Self::NoVerdict(cause) = self { cause } else { self }
     }
 }
 

@@ -9,6 +9,7 @@ mod error;
 mod escape;
 mod fleet;
 mod hint;
+mod outliers;
 mod output;
 mod parse;
 mod progress;
@@ -46,7 +47,7 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is_closed_pipe() => ExitCode::SUCCESS,
         Err(error) => {
-            let report = hint::report(&error, chosen(&root, &matches));
+            let report = hint::report(error.cause(), chosen(&root, &matches));
             // There is nowhere left to report a failure to write this.
             let _ = io::stderr().write_all(report.as_bytes());
             ExitCode::from(error.exit_status())

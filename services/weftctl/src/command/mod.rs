@@ -125,8 +125,11 @@ impl Cli {
             return self.run(tls).await;
         }
         fleet::check(chosen, matches)?;
-        if let Command::Mesh(mesh) = &self.command {
-            return mesh.run_on(&self.fleet, tls, self.output).await;
+        // These two compare the daemons' answers.
+        match &self.command {
+            Command::Mesh(mesh) => return mesh.run_on(&self.fleet, tls, self.output).await,
+            Command::Doctor(doctor) => return doctor.run_on(&self.fleet, tls, self.output).await,
+            _ => {}
         }
         // Running a command consumes it, so it is parsed again for each daemon.
         let on_one = async |server| {

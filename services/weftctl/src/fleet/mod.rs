@@ -99,18 +99,23 @@ impl Fleet {
         if replies.iter().all(|reply| matches!(reply.result, Err(Error::Usage(_)))) {
             return replies.pop().map_or(Ok(()), |reply| reply.result);
         }
+        show(output, &replies)
+    }
+}
+
+/// Prints all that the daemons gave, and fails if any of them did.
+pub(crate) fn show(output: Output, replies: &[Reply<'_, ()>]) -> Result<()> {
         let printed = output::print(match output {
-            Output::Table => report::table(&replies),
-            Output::Json => report::json(&replies),
+            Output::Table => report::table(replies),
+            Output::Json => report::json(replies),
         });
-        match report::failures(&replies) {
+        match report::failures(replies) {
             failures if failures.is_empty() => printed,
             failures => {
                 let failed = replies.iter().filter(|reply| reply.result.is_err()).count();
                 Err(Error::OnNodes { failed, total: replies.len(), failures })
             }
         }
-    }
 }
 
 /// The arguments of the innermost subcommand, and its words.

@@ -60,6 +60,8 @@ fn hint(error: &Error, command: &Command) -> Option<String> {
         Error::OnNodes { .. } => "run it on one of them, with --server, for more advice",
         Error::Start(_)
         | Error::Unhealthy { .. }
+        | Error::Undecided(_)
+        | Error::NoVerdict(_)
         | Error::UnhealthyMesh { .. }
         | Error::Interrupted
         | Error::Incomplete(_)

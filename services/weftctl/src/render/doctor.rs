@@ -21,6 +21,7 @@ pub(crate) fn findings(response: &v1::DiagnoseResponse) -> String {
         (tally(v1::Severity::Error, "error"), tally(v1::Severity::Warning, "warning"));
     sections([
         response.findings.iter().map(finding).collect(),
+response.skipped.iter().map(|it| line(format!("skipped  {}: {}", it.subject, it.reason))).collect(),
         line(format!(
             "{} passed, {errors}, {warnings}.",
             count(response.passed.len() as u64, "check")
@@ -29,7 +30,7 @@ pub(crate) fn findings(response: &v1::DiagnoseResponse) -> String {
 }
 
 fn finding(finding: &v1::Finding) -> String {
-    let v1::Finding { id, severity, subject, message, fix } = finding;
+    let v1::Finding { id, severity, subject, message, fix, .. } = finding;
     let heading = format!("{:7}  {id}  {subject}", word::<v1::Severity>(*severity));
     line(heading.trim_end())
         + &line(format!("{:9}{message}", ""))

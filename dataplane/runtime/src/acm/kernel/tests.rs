@@ -1,19 +1,11 @@
 //! No lab has IPoIB, so these tests use Ethernet, and derive GIDs from its addresses.
 
-use std::{
-    env,
-    process::{Command, Stdio},
-};
+use std::{env, process::{Command, Stdio}};
 
-use netlink_packet_core::Parseable;
-use netlink_packet_route::neighbour::NeighbourMessage;
 use nix::libc;
 
 use super::*;
-use crate::{
-    acm::{AddressFile, HostsFile, Names},
-    sa::{Config, Sa},
-};
+use crate::{acm::{AddressFile, HostsFile, Names}, sa::{Config, Sa}};
 
 const INSIDE: &str = "WEFT_TEST_IN_NAMESPACE";
 
@@ -129,7 +121,7 @@ fn a_neighbour_with_a_20_byte_address_gives_its_gid() {
         [ndmsg, destination, address].concat()
     };
     for (state, needs_traffic) in [(libc::NUD_REACHABLE, false), (libc::NUD_STALE, true)] {
-        let neighbour = netlink::Neighbour::from(NeighbourMessage::parse(&message(state)).unwrap());
+        let neighbour = rtnetlink::Neighbour::parse(&message(state)).unwrap();
         assert_eq!((Kernel::default().layer.gid)(&neighbour.hardware_address), Some(wanted));
         assert_eq!(neighbour.needs_traffic, needs_traffic);
     }

@@ -40,8 +40,8 @@ findings! {
         SaUnusable = "sa.unusable", Warning, "remove that cause; `weftctl sa status` shows when the port can be used";
         /// The SA said BUSY, or did not answer the doctor's query while it answered others.
         SaBusy = "sa.busy", Warning, "`weftctl sa status` shows who asks; lower sa.depth, or warm paths before a launch";
-        /// The SA answered nothing. When a subnet manager dies, every node has this.
-        SaUnreachable = "sa.unreachable", Error, "check the subnet manager with `sminfo`, and the links to it";
+        /// The SA answered nothing. When a subnet manager dies, every node has this, so it is no error.
+        SaUnreachable = "sa.unreachable", Warning, "check the subnet manager with `sminfo`, and the links to it";
         /// No port can be used, on a node that has devices or expects a rate or an MTU.
         NoUsablePort = "expect.any_port", Error, "mend what the warnings name, or set expect.ports = \"none\" to run on sockets";
         /// A port in `expect.ports` is missing or cannot be used.
@@ -51,21 +51,21 @@ findings! {
         /// A port's MTU is below `expect.mtu`.
         ExpectedMtu = "expect.mtu", Error, "raise the MTU of the interface on RoCE, or of the switch port on InfiniBand";
         /// weftd may lock less than one port needs: 4 MiB, and 3 MiB more with messaging.
-        MemlockTooLow = "memlock.too_low", Error, "raise it with `ulimit -l unlimited`, LimitMEMLOCK=infinity or the IPC_LOCK capability";
+        MemlockTooLow = "memlock.too_low", Error, "raise it with `ulimit -l unlimited`, LimitMEMLOCK=infinity or the IPC_LOCK capability", undecided;
         /// weftd may lock less than 1 GiB.
         MemlockLimited = "memlock.limited", Warning, "raise it with `ulimit -l unlimited`, LimitMEMLOCK=infinity or the IPC_LOCK capability";
         /// 95% of the files that weftd may have are open.
-        FilesExhausted = "files.exhausted", Error, "close connections, or raise the hard limit with `prlimit --nofile` or LimitNOFILE";
+        FilesExhausted = "files.exhausted", Error, "close connections, or raise the hard limit with `prlimit --nofile` or LimitNOFILE", undecided;
         /// weftd may open fewer files than `connections.max`.
         FilesLimited = "files.limited", Warning, "raise the hard limit with `ulimit -Hn` or LimitNOFILE, or lower connections.max";
         /// ibacm's port file, in `/run` or beside `acm.socket`, names a port on which nothing
         /// listens.
         StalePortFile = "acm.stale_port_file", Warning, "remove the file";
         /// The state folder or its database cannot be written.
-        StateUnusable = "state.unusable", Error, "let weftd's user write there, or give another --state-dir";
+        StateUnusable = "state.unusable", Error, "let weftd's user write there, or give another --state-dir", undecided;
         /// The database is damaged, or needs a newer weftd. A running daemon reports it only for
         /// the [history of a large file](../reliability.md#damage).
-        StateDatabase = "state.database", Error, "do as the message says, before weftd next starts";
+        StateDatabase = "state.database", Error, "do as the message says, before weftd next starts", undecided;
         /// The state folder's disk has less than 8 MiB free.
         StateFull = "state.full", Error, "make room on that disk, or lower history.max_connections and history.max_events";
         /// A write to that disk [has hung](../reliability.md#a-hung-disk).
@@ -85,10 +85,10 @@ findings! {
         /// under a fifth of its life left.
         CertificateExpiring = "tls.expiring", Warning, "replace the file; weftd takes it up by itself";
         /// That certificate has expired, or is not valid yet.
-        CertificateInvalid = "tls.invalid", Error, "replace the file, and check the node's clock";
+        CertificateInvalid = "tls.invalid", Error, "replace the file, and check the node's clock", undecided;
         /// A part of weftd [does not answer, or has panicked](../limits.md#health).
-        DaemonStuck = "daemon.stuck", Error, "read weftd's log, and restart it";
+        DaemonStuck = "daemon.stuck", Error, "read weftd's log, and restart it", undecided;
         /// The devices, the SA's ports or a disk could not be read within the timeout.
-        Unfinished = "check.unfinished", Error, "look for a hung adapter or disk in `dmesg`; on a node that is only slow, allow more time";
+        Unfinished = "check.unfinished", Error, "look for a hung adapter or disk in `dmesg`; on a node that is only slow, allow more time", undecided;
     }
 }

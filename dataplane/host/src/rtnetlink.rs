@@ -1,33 +1,10 @@
-//! The rtnetlink(7) queries and notifications that address resolution needs.
+//! The kernel's links, addresses, routes and neighbours, through rtnetlink(7).
 
-use std::{
-    io,
-    net::IpAddr,
-    os::fd::{AsRawFd, OwnedFd},
-};
+use std::{io, net::IpAddr, os::fd::{AsRawFd, OwnedFd}};
 
-use netlink_packet_core::{
-    Emitable, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NetlinkMessage, NetlinkPayload,
-    NlasIterator, Parseable,
-};
-use netlink_packet_route::{
-    RouteNetlinkMessage as Message,
-    address::{AddressAttribute, AddressMessage},
-    link::{LinkHeader, LinkMessage},
-    neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState},
-    route::{RouteAddress, RouteAttribute, RouteMessage, RouteType},
-};
-use nix::{
-    errno::Errno,
-    libc,
-    sys::{
-        socket::{
-            AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, bind, recv,
-            send, setsockopt, socket, sockopt::ReceiveTimeout,
-        },
-        time::TimeVal,
-    },
-};
+use netlink_packet_core::{Emitable, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NetlinkMessage, NetlinkPayload, NlasIterator, Parseable, NetlinkHeader, NetlinkSerializable};
+use netlink_packet_route::{RouteNetlinkMessage as Message, address::{AddressAttribute, AddressMessage}, link::{LinkHeader, LinkMessage}, neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState}, route::{RouteAddress, RouteAttribute, RouteMessage, RouteType}};
+use nix::{errno::Errno, libc, sys::{socket::{AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, bind, recv, send, setsockopt, socket, sockopt::ReceiveTimeout}, time::TimeVal}};
 
 /// The most that the kernel puts in one datagram of a dump.
 const DATAGRAM_BYTES: usize = 32 << 10;
@@ -36,17 +13,24 @@ const NOTIFICATION_BYTES: usize = 512;
 /// More notifications than a socket holds. Any further ones are left for the next call.
 const MAX_NOTIFICATIONS: usize = 1024;
 
-pub(super) struct Link {
+pub struct Link {
     pub index: u32,
     pub address: Vec<u8>,
     pub broadcast: Vec<u8>,
 }
 
-pub(super) struct Neighbour {
+pub struct Neighbour {
     /// Empty unless the kernel has a valid one.
     pub hardware_address: Vec<u8>,
     /// The kernel will not solicit or confirm the neighbour until a packet is sent to it.
     pub needs_traffic: bool,
+}
+
+impl Neighbour {
+    /// From the payload of an `RTM_NEWNEIGH` message.
+    pub fn parse(payload: &[u8]) -> io::Result<Self> {
+        NeighbourMessage::parse(payload).map(Self::from).map_err(io::Error::other)
+    }
 }
 
 impl From<NeighbourMessage> for Neighbour {
@@ -63,12 +47,12 @@ impl From<NeighbourMessage> for Neighbour {
 
 /// How a neighbour is reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Route {
+pub struct Route {
     pub interface: u32,
     pub source: IpAddr,
 }
 
-pub(super) enum Change {
+pub enum Change {
     Neighbour {
         interface: u32,
         address: IpAddr,
@@ -77,7 +61,7 @@ pub(super) enum Change {
     Other,
 }
 
-pub(super) fn links(hardware_type: u16) -> io::Result<Vec<Link>> {
+pub fn links(hardware_type: u16) -> io::Result<Vec<Link>> {
     // Parsing a whole `LinkMessage` fails if a newer kernel has changed any of its many attributes.
     let parse = |message: &Vec<u8>| {
         let header = LinkHeader::parse(message).ok()?;
@@ -97,7 +81,7 @@ pub(super) fn links(hardware_type: u16) -> io::Result<Vec<Link>> {
 }
 
 /// Every IP address, with the index of its interface.
-pub(super) fn addresses() -> io::Result<Vec<(u32, IpAddr)>> {
+pub fn addresses() -> io::Result<Vec<(u32, IpAddr)>> {
     let parse = |message: &Vec<u8>| {
         let AddressMessage { header, attributes, .. } = AddressMessage::parse(message).ok()?;
         // On a point-to-point link, `Address` is the peer's.
@@ -115,14 +99,14 @@ pub(super) fn addresses() -> io::Result<Vec<(u32, IpAddr)>> {
 }
 
 /// Fails unless `to` is one host on a link of this node.
-pub(super) fn route(to: IpAddr, from: Option<IpAddr>) -> io::Result<Route> {
+pub fn route(to: IpAddr, from: Option<IpAddr>) -> io::Result<Route> {
     let (mut request, bits) = (RouteMessage::default(), if to.is_ipv4() { 32 } else { 128 });
     request.header.address_family = to.into();
     request.header.destination_prefix_length = bits;
     request.header.source_prefix_length = from.map_or(0, |_| bits);
     request.attributes.push(RouteAttribute::Destination(to.into()));
     request.attributes.extend(from.map(|from| RouteAttribute::Source(from.into())));
-    let route: RouteMessage = get(Message::GetRoute(request))?;
+    let route = RouteMessage::parse(&get(Message::GetRoute(request))?).map_err(io::Error::other)?;
     if route.header.kind != RouteType::Unicast {
         return Err(io::Error::other("it is not the address of another host"));
     }
@@ -144,30 +128,30 @@ pub(super) fn route(to: IpAddr, from: Option<IpAddr>) -> io::Result<Route> {
     })
 }
 
-pub(super) fn neighbour(interface: u32, address: IpAddr) -> io::Result<Neighbour> {
+pub fn neighbour(interface: u32, address: IpAddr) -> io::Result<Neighbour> {
     let mut request = NeighbourMessage::default();
     (request.header.family, request.header.ifindex) = (address.into(), interface);
     request.attributes.push(NeighbourAttribute::Destination(address.into()));
-    match get::<NeighbourMessage>(Message::GetNeighbour(request)) {
+    match get(Message::GetNeighbour(request)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             Ok(NeighbourMessage::default().into())
         }
-        found => found.map(Neighbour::from),
+        found => Neighbour::parse(&found?),
     }
 }
 
 /// The kernel's change notifications, which wait in a socket until they are read.
-pub(super) struct Changes(OwnedFd);
+pub struct Changes(OwnedFd);
 
 impl Changes {
-    pub(super) fn subscribe() -> io::Result<Self> {
+    pub fn subscribe() -> io::Result<Self> {
         const IPV6_RULE: i32 = 1 << (libc::RTNLGRP_IPV6_RULE - 1);
         let ipv4 = libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV4_RULE;
         let ipv6 = libc::RTMGRP_IPV6_IFADDR | libc::RTMGRP_IPV6_ROUTE | IPV6_RULE;
         open((libc::RTMGRP_LINK | libc::RTMGRP_NEIGH | ipv4 | ipv6).cast_unsigned()).map(Self)
     }
 
-    pub(super) fn drain(&self, mut handle: impl FnMut(Change)) {
+    pub fn drain(&self, mut handle: impl FnMut(Change)) {
         let mut notification = [0; NOTIFICATION_BYTES];
         for _ in 0..MAX_NOTIFICATIONS {
             match recv(self.0.as_raw_fd(), &mut notification, MsgFlags::MSG_DONTWAIT) {
@@ -208,16 +192,16 @@ fn open(groups: u32) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-fn get<T: Parseable<[u8]>>(request: Message) -> io::Result<T> {
-    T::parse(&ask(request, 0)?.pop().unwrap_or_default()).map_err(io::Error::other)
+pub(crate) fn get(request: impl NetlinkSerializable) -> io::Result<Vec<u8>> {
+    Ok(ask(request, 0)?.pop().unwrap_or_default())
 }
 
 /// Sends one request, and returns the payload of each message that answers it.
-fn ask(request: Message, flags: u16) -> io::Result<Vec<Vec<u8>>> {
+fn ask(request: impl NetlinkSerializable, flags: u16) -> io::Result<Vec<Vec<u8>>> {
     let socket = open(0)?;
     setsockopt(&socket, ReceiveTimeout, &TimeVal::new(2, 0))?;
     let (mut datagram, mut payloads) = (vec![0; DATAGRAM_BYTES], Vec::new());
-    let mut request = NetlinkMessage::from(request);
+    let mut request = NetlinkMessage::new(NetlinkHeader::default(), NetlinkPayload::InnerMessage(request));
     request.header.flags = NLM_F_REQUEST | flags;
     request.finalize();
     request.serialize(&mut datagram);

@@ -1,0 +1,57 @@
+//! How the kernel answers ARP and routes for each IPv4 address, in this network namespace.
+
+use std::{fs, net::IpAddr};
+
+use ipnet::IpNet;
+use nix::net::if_::if_indextoname;
+
+use crate::{interfaces, rtnetlink};
+
+/// One address of one interface.
+#[derive(Clone, Debug)]
+pub struct Address {
+    pub interface: String,
+    pub network: IpNet,
+    /// The interface by which a packet from this address leaves for its own subnet.
+    pub leaves_by: Option<String>,
+    /// `None` if `/proc/sys` cannot be read.
+    pub sysctls: Option<Sysctls>,
+}
+
+/// The values in force. For each, the kernel takes the greater of the interface's and that of `all`.
+#[derive(Clone, Copy, Debug)]
+pub struct Sysctls {
+    pub arp_ignore: u8,
+    pub arp_announce: u8,
+    pub arp_filter: u8,
+    pub rp_filter: u8,
+}
+
+/// The addresses of the interfaces that `is_wanted` accepts, but for loopback and link-local ones.
+pub fn addresses(is_wanted: impl Fn(&str) -> bool) -> Vec<Address> {
+    let is_routed = |ip| matches!(ip, IpAddr::V4(ip) if !ip.is_loopback() && !ip.is_link_local());
+    let all: Vec<_> = interfaces::addresses().filter(|(_, it)| is_routed(it.addr())).collect();
+    let read = |(label, network): &(String, IpNet)| {
+        // An alias such as `eth0:1` is only a label on an address of `eth0`.
+        let interface = label.split(':').next().filter(|name| is_wanted(name))?.to_owned();
+        let neighbour = network.hosts().find(|host| all.iter().all(|it| it.1.addr() != *host));
+        let route = neighbour.and_then(|to| rtnetlink::route(to, Some(network.addr())).ok());
+        let leaves_by = route.and_then(|it| if_indextoname(it.interface).ok()?.into_string().ok());
+        Some(Address { sysctls: sysctls(&interface), interface, network: *network, leaves_by })
+    };
+    all.iter().filter_map(read).collect()
+}
+
+fn sysctls(interface: &str) -> Option<Sysctls> {
+    let one = |interface: &str, name: &str| {
+        let file = format!("/proc/sys/net/ipv4/conf/{interface}/{name}");
+        fs::read_to_string(file).ok()?.trim().parse::<u8>().ok()
+    };
+    let value = |name| Some(one("all", name)?.max(one(interface, name)?));
+    Some(Sysctls {
+        arp_ignore: value("arp_ignore")?,
+        arp_announce: value("arp_announce")?,
+        arp_filter: value("arp_filter")?,
+        rp_filter: value("rp_filter")?,
+    })
+}

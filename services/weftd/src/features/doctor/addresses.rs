@@ -1,0 +1,85 @@
+//! Judges how the host answers ARP and routes, where a port's interface shares its subnet. It does no I/O.
+//!
+//! A RoCE port accepts only packets for its own addresses, so an answer from another interface cuts it off.
+
+use weft_base::findings::Report;
+use weft_host::ipv4::{Address, Sysctls};
+
+weft_base::findings! {
+    pub(super) enum AddressFinding {
+        /// Another interface in a RoCE port's subnet answers ARP for the port's address, so peers send
+        /// to the wrong one.
+        ArpFlux = "host.arp_flux", Error, "set net.ipv4.conf.all.arp_ignore=1 and arp_announce=2, or give each interface its own subnet";
+        /// A RoCE port shares its subnet and has no source route, so `rp_filter` or `arp_filter` drops
+        /// the ARP requests for it.
+        Filtered = "host.rp_filter", Error, "give it a source route with `ip rule add from ADDRESS table N`, or set rp_filter=2 and arp_filter=0";
+        /// A RoCE port shares its subnet, and IP packets from its address leave by another interface.
+        NoSourceRoute = "host.no_source_route", Warning, "add `ip rule add from ADDRESS table N`, and a route to the subnet by its interface in that table";
+        /// IPoIB interfaces share a subnet, and are set up so that rdma_cm can reach the wrong port or none.
+        IpoibSubnet = "ipoib.shared_subnet", Warning, "set net.ipv4.conf.all.arp_ignore=1, arp_announce=2 and rp_filter=2, or give each interface its own subnet";
+    }
+}
+
+/// `all` are the addresses of every interface that has a link.
+pub(super) fn check(report: &mut Report, all: &[Address], roce: &[&str], ipoib: &[&str]) {
+    for own in all {
+        let is_roce = roce.contains(&own.interface.as_str());
+        let shares_subnet = |other: &&Address| {
+            let overlaps = own.network.contains(&other.network) || other.network.contains(&own.network);
+            // ARP does not cross between Ethernet and IPoIB.
+            let is_same_link = ipoib.contains(&other.interface.as_str()) != is_roce;
+            other.interface != own.interface && overlaps && is_same_link && !is_alone(other)
+        };
+        let others: Vec<_> = all.iter().filter(shares_subnet).collect();
+        if !(is_roce || ipoib.contains(&own.interface.as_str())) || others.is_empty() || is_alone(own) {
+            continue;
+        }
+        let subject = format!("{} ({})", own.interface, own.network.addr());
+        let Some(sysctls) = own.sysctls else {
+            report.skip(subject, "it shares its subnet, and its ARP settings cannot be read");
+            continue;
+        };
+        match fault(own, sysctls, &others) {
+            Some((kind, message)) if is_roce => report.find(kind, subject, message),
+            // Verbs on InfiniBand do not depend on IP's routes.
+            None | Some((AddressFinding::NoSourceRoute, _)) => {
+                report.pass(subject, "it shares its subnet, and only it answers for its address");
+            }
+            Some((_, message)) => report.find(AddressFinding::IpoibSubnet, subject, message),
+        }
+    }
+}
+
+/// An address with no subnet, such as a Kubernetes service's, is in no conflict with one.
+fn is_alone(address: &Address) -> bool {
+    address.network.prefix_len() == address.network.max_prefix_len()
+}
+
+fn fault(own: &Address, sysctls: Sysctls, others: &[&Address]) -> Option<(AddressFinding, String)> {
+    let elsewhere = own.leaves_by.as_deref().filter(|it| *it != own.interface);
+    for other in others {
+        let Some(Sysctls { arp_ignore, arp_announce, arp_filter, .. }) = other.sysctls else {
+            continue;
+        };
+        let carries_own = elsewhere == Some(&other.interface);
+        let how = if !matches!(arp_ignore, 1 | 2 | 8) && (arp_filter == 0 || carries_own) {
+            format!("answers ARP for this address (arp_ignore={arp_ignore})")
+        } else if carries_own && arp_announce != 2 {
+            format!("sends ARP requests from this address (arp_announce={arp_announce})")
+        } else {
+            continue;
+        };
+        let message = format!("{} is in the same subnet, and {how}", other.interface);
+        return Some((AddressFinding::ArpFlux, message));
+    }
+    let route = format!("the route from this address goes by {}", elsewhere?);
+    Some(match sysctls {
+        Sysctls { rp_filter: 1, .. } => {
+            (AddressFinding::Filtered, format!("{route}, so rp_filter=1 drops what arrives here"))
+        }
+        Sysctls { arp_filter: 1.., .. } => {
+            (AddressFinding::Filtered, format!("{route}, so arp_filter=1 leaves ARP unanswered"))
+        }
+        _ => (AddressFinding::NoSourceRoute, route),
+    })
+}
