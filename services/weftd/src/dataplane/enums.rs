@@ -7,7 +7,7 @@ use weft::{
 };
 use weft_proto::v1;
 
-/// A library enum that has a twin in the API.
+/// A library enum with a matching proto enum.
 pub(crate) trait ProtoEnum: Copy + PartialEq + 'static {
     type Api: Copy + Default + Into<i32> + 'static;
     const PAIRS: &'static [(Self, Self::Api)];
@@ -28,7 +28,7 @@ pub(crate) trait ProtoEnum: Copy + PartialEq + 'static {
     /// The API's name without its prefix, such as `PEER_LOST`.
     fn name(self) -> &'static str;
 
-    /// The same for a metric or a span, such as `peer_lost`.
+    /// The lower-case name, for a metric or a span, such as `peer_lost`.
     fn label(self) -> String {
         self.name().to_lowercase()
     }
@@ -71,7 +71,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_value_of_the_api_has_a_twin() {
+    fn every_value_of_the_api_has_a_counterpart() {
         fn check<T: ProtoEnum<Api: TryFrom<i32>>>() {
             check_but::<T>(0);
         }
