@@ -2,9 +2,12 @@
 
 mod counters;
 pub mod dcb;
+pub mod filter;
 pub mod gpus;
 pub mod interfaces;
 pub mod ipv4;
+pub mod model;
+pub mod netlink;
 pub mod process;
 pub mod rtnetlink;
 pub mod sockets;
