@@ -16,6 +16,7 @@ mod events;
 mod fabric;
 mod fleet;
 mod harness;
+mod host;
 mod image;
 mod keys;
 mod kubernetes;

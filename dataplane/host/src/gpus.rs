@@ -50,7 +50,10 @@ pub struct Gpus {
 impl Gpus {
     /// `adapters` are names of RDMA devices.
     pub fn read(Sysfs(root): &Sysfs, adapters: &[&str]) -> Self {
-        let functions = fs::read_dir(root.join("bus/pci/devices")).into_iter().flatten().flatten();
+        if adapters.is_empty() {
+ return Self { peer_memory: None, switch_ports: Vec::new() };
+}
+let functions = fs::read_dir(root.join("bus/pci/devices")).into_iter().flatten().flatten();
         let functions: Vec<_> = functions.filter_map(|it| it.path().canonicalize().ok()).collect();
         let of = |(vendor, classes): (&str, &[&str])| -> Vec<&PathBuf> {
             let has = |function: &Path, file, start| {

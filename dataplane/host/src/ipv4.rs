@@ -5,13 +5,16 @@ use std::{fs, net::IpAddr};
 use ipnet::IpNet;
 use nix::net::if_::if_indextoname;
 
-use crate::{interfaces, rtnetlink};
+use crate::{interfaces, netlink::route::route, sysfs::{Sysfs, text}};
 
 /// One address of one interface.
 #[derive(Clone, Debug)]
 pub struct Address {
     pub interface: String,
     pub network: IpNet,
+    pub has_carrier: bool,
+    /// Its master. Of interfaces that have addresses, only those in a VRF have one.
+    pub vrf: Option<String>,
     /// The interface by which a packet from this address leaves for its own subnet.
     pub leaves_by: Option<String>,
     /// `None` if `/proc/sys` cannot be read.
@@ -27,17 +30,21 @@ pub struct Sysctls {
     pub rp_filter: u8,
 }
 
-/// The addresses of the interfaces that `is_wanted` accepts, but for loopback and link-local ones.
-pub fn addresses(is_wanted: impl Fn(&str) -> bool) -> Vec<Address> {
+/// Every address but the loopback and link-local ones.
+pub fn addresses(Sysfs(root): &Sysfs) -> Vec<Address> {
     let is_routed = |ip| matches!(ip, IpAddr::V4(ip) if !ip.is_loopback() && !ip.is_link_local());
     let all: Vec<_> = interfaces::addresses().filter(|(_, it)| is_routed(it.addr())).collect();
     let read = |(label, network): &(String, IpNet)| {
         // An alias such as `eth0:1` is only a label on an address of `eth0`.
-        let interface = label.split(':').next().filter(|name| is_wanted(name))?.to_owned();
+        let interface = label.split(':').next()?.to_owned();
+let folder = root.join("class/net").join(&interface);
         let neighbour = network.hosts().find(|host| all.iter().all(|it| it.1.addr() != *host));
-        let route = neighbour.and_then(|to| rtnetlink::route(to, Some(network.addr())).ok());
+        let route = neighbour.and_then(|to| route(to, Some(network.addr())).ok());
         let leaves_by = route.and_then(|it| if_indextoname(it.interface).ok()?.into_string().ok());
-        Some(Address { sysctls: sysctls(&interface), interface, network: *network, leaves_by })
+        Some(Address { sysctls: sysctls(&interface), interface, network: *network, leaves_by,
+ has_carrier: text(&folder.join("carrier")).as_deref() == Some("1"),
+ vrf: fs::read_link(folder.join("master")).ok().and_then(|it| Some(it.file_name()?.display().to_string())),
+})
     };
     all.iter().filter_map(read).collect()
 }

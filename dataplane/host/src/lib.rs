@@ -1,7 +1,6 @@
 //! Reads the node: sysfs, `/proc` and netlink. Every read can block.
 
 mod counters;
-pub mod dcb;
 pub mod filter;
 pub mod gpus;
 pub mod interfaces;
@@ -9,6 +8,5 @@ pub mod ipv4;
 pub mod model;
 pub mod netlink;
 pub mod process;
-pub mod rtnetlink;
 pub mod sockets;
 pub mod sysfs;

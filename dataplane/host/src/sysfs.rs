@@ -143,6 +143,12 @@ impl Sysfs {
         text(&self.0.join("class/net").join(interface).join("mtu"))?.parse().ok()
     }
 
+    /// The class that NVIDIA's OFED forces on every queue pair of the port.
+    pub fn traffic_class(&self, port: &PortName) -> Option<u8> {
+        let rules = text(&self.device(&port.device).join(format!("tc/{}/traffic_class", port.number)))?;
+        rules.lines().find_map(|line| line.strip_prefix("Global tclass=")?.parse().ok())
+    }
+
     pub fn node_guid(&self, device: &str) -> Option<u64> {
         let guid = text(&self.device(device).join("node_guid"))?;
         u64::from_str_radix(&guid.replace(':', ""), 16).ok()

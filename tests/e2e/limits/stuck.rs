@@ -58,7 +58,7 @@ async fn fails_every_check(thread: &str, part: &str, meanwhile: impl AsyncFnOnce
         assert_eq!(grpc.unwrap().get_ref().status(), NotServing);
         assert!(!told.contains("WATCHDOG=1"), "{told}");
         let finding = diagnosis.findings.iter().find(|finding| finding.id == "daemon.stuck");
-        assert_eq!(finding.unwrap().message, fault);
+        assert_eq!((&finding.unwrap().message, finding.unwrap().undecided), (&fault, true));
     };
     tokio::join!(checks, meanwhile(&daemon));
 

@@ -1,8 +1,10 @@
 //! Netlink requests that only read. None of them needs a privilege.
 
 mod attributes;
+pub mod dcb;
 pub(crate) mod ethtool;
 pub mod rdma;
+pub mod route;
 
 use std::{
     io,

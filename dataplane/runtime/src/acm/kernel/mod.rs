@@ -11,7 +11,7 @@ use std::{collections::HashMap, hash::Hash, io, net::{IpAddr, UdpSocket}, sync::
 use nix::libc::ARPHRD_INFINIBAND;
 use tokio::{sync::Semaphore, task::spawn_blocking, time::sleep};
 use weft_protocol::acm::{ipoib_gid, ipoib_pkey};
-use weft_host::rtnetlink::{self, Change, Changes, Route};
+use weft_host::netlink::route::{self, Change, Changes, Route};
 
 use super::lock;
 use crate::sa::{Gid, PKey};
@@ -86,7 +86,7 @@ impl Kernel {
         let is_own = |ip: &IpAddr| interfaces.iter().any(|own| own.addresses.contains(ip));
         let from = from.filter(|from| from.is_ipv4() == to.is_ipv4() && is_own(from));
         let route =
-            self.cached(|cache| &mut cache.routes, (to, from), move || rtnetlink::route(to, from));
+            self.cached(|cache| &mut cache.routes, (to, from), move || route::route(to, from));
         let route = route.await.map_err(|error| format!("{to} is not a neighbour: {error}"))?;
         if !interfaces.iter().any(|interface| interface.index == route.interface) {
             return Err(format!("the route to {to} does not use IPoIB"));
@@ -170,7 +170,7 @@ impl Kernel {
 }
 
 fn read_interfaces(layer: LinkLayer) -> io::Result<Arc<[Interface]>> {
-    let (links, addresses) = (rtnetlink::links(layer.hardware_type)?, rtnetlink::addresses()?);
+    let (links, addresses) = (route::links(layer.hardware_type)?, route::addresses()?);
     let interfaces = links.into_iter().filter_map(|link| {
         let own = addresses.iter().filter(|(index, _)| *index == link.index);
         Some(Interface {
@@ -185,7 +185,7 @@ fn read_interfaces(layer: LinkLayer) -> io::Result<Arc<[Interface]>> {
 
 /// Fails with `NotFound` until the neighbour has answered.
 fn read_neighbour(layer: LinkLayer, route: Route, address: IpAddr) -> io::Result<Gid> {
-    let neighbour = rtnetlink::neighbour(route.interface, address)?;
+    let neighbour = route::neighbour(route.interface, address)?;
     if neighbour.needs_traffic {
         // Any packet makes the kernel solicit or confirm a neighbour, and this takes no privilege.
         UdpSocket::bind((route.source, 0))?.send_to(&[], (address, DISCARD_PORT))?;

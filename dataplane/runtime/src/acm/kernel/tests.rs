@@ -121,7 +121,7 @@ fn a_neighbour_with_a_20_byte_address_gives_its_gid() {
         [ndmsg, destination, address].concat()
     };
     for (state, needs_traffic) in [(libc::NUD_REACHABLE, false), (libc::NUD_STALE, true)] {
-        let neighbour = rtnetlink::Neighbour::parse(&message(state)).unwrap();
+        let neighbour = route::Neighbour::parse(&message(state)).unwrap();
         assert_eq!((Kernel::default().layer.gid)(&neighbour.hardware_address), Some(wanted));
         assert_eq!(neighbour.needs_traffic, needs_traffic);
     }

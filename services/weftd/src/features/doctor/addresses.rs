@@ -20,18 +20,21 @@ weft_base::findings! {
     }
 }
 
-/// `all` are the addresses of every interface that has a link.
+/// `roce` and `ipoib` are the interfaces of the active ports.
 pub(super) fn check(report: &mut Report, all: &[Address], roce: &[&str], ipoib: &[&str]) {
-    for own in all {
-        let is_roce = roce.contains(&own.interface.as_str());
+    let is_in = |names: &[&str], address: &Address| names.contains(&address.interface.as_str());
+    // An address with no subnet, such as a Kubernetes service's, is in no conflict.
+    let linked = || all.iter().filter(|it| it.has_carrier && it.network.prefix_len() < 32);
+    for own in linked().filter(|it| is_in(roce, it) || is_in(ipoib, it)) {
+        let is_roce = is_in(roce, own);
         let shares_subnet = |other: &&Address| {
             let overlaps = own.network.contains(&other.network) || other.network.contains(&own.network);
-            // ARP does not cross between Ethernet and IPoIB.
-            let is_same_link = ipoib.contains(&other.interface.as_str()) != is_roce;
-            other.interface != own.interface && overlaps && is_same_link && !is_alone(other)
+            // ARP does not cross between Ethernet and IPoIB, nor between VRFs.
+            let is_same_link = is_in(ipoib, other) != is_roce && other.vrf == own.vrf;
+            other.interface != own.interface && overlaps && is_same_link
         };
-        let others: Vec<_> = all.iter().filter(shares_subnet).collect();
-        if !(is_roce || ipoib.contains(&own.interface.as_str())) || others.is_empty() || is_alone(own) {
+        let others: Vec<_> = linked().filter(shares_subnet).collect();
+        if others.is_empty() {
             continue;
         }
         let subject = format!("{} ({})", own.interface, own.network.addr());
@@ -41,18 +44,13 @@ pub(super) fn check(report: &mut Report, all: &[Address], roce: &[&str], ipoib: 
         };
         match fault(own, sysctls, &others) {
             Some((kind, message)) if is_roce => report.find(kind, subject, message),
-            // Verbs on InfiniBand do not depend on IP's routes.
+            // On IPoIB, only the choice of port matters to RDMA.
             None | Some((AddressFinding::NoSourceRoute, _)) => {
                 report.pass(subject, "it shares its subnet, and only it answers for its address");
             }
             Some((_, message)) => report.find(AddressFinding::IpoibSubnet, subject, message),
         }
     }
-}
-
-/// An address with no subnet, such as a Kubernetes service's, is in no conflict with one.
-fn is_alone(address: &Address) -> bool {
-    address.network.prefix_len() == address.network.max_prefix_len()
 }
 
 fn fault(own: &Address, sysctls: Sysctls, others: &[&Address]) -> Option<(AddressFinding, String)> {

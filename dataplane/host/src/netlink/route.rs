@@ -2,12 +2,12 @@
 
 use std::{io, net::IpAddr, os::fd::{AsRawFd, OwnedFd}};
 
-use netlink_packet_core::{Emitable, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NetlinkMessage, NetlinkPayload, NlasIterator, Parseable, NetlinkHeader, NetlinkSerializable};
+use netlink_packet_core::{Emitable, NLM_F_DUMP, NetlinkMessage, NetlinkPayload, Parseable};
 use netlink_packet_route::{RouteNetlinkMessage as Message, address::{AddressAttribute, AddressMessage}, link::{LinkHeader, LinkMessage}, neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState}, route::{RouteAddress, RouteAttribute, RouteMessage, RouteType}};
-use nix::{errno::Errno, libc, sys::{socket::{AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, bind, recv, send, setsockopt, socket, sockopt::ReceiveTimeout}, time::TimeVal}};
+use nix::{errno::Errno, libc, sys::socket::{AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockType, bind, recv, socket, SockProtocol::NetlinkRoute}};
 
-/// The most that the kernel puts in one datagram of a dump.
-const DATAGRAM_BYTES: usize = 32 << 10;
+use super::Attributes;
+
 /// A neighbour notification fits. Longer ones may be truncated, because their content is not used.
 const NOTIFICATION_BYTES: usize = 512;
 /// More notifications than a socket holds. Any further ones are left for the next call.
@@ -63,26 +63,21 @@ pub enum Change {
 
 pub fn links(hardware_type: u16) -> io::Result<Vec<Link>> {
     // Parsing a whole `LinkMessage` fails if a newer kernel has changed any of its many attributes.
-    let parse = |message: &Vec<u8>| {
+    let parse = |message: &[u8]| {
         let header = LinkHeader::parse(message).ok()?;
-        let attribute = |kind| {
-            let mut all = NlasIterator::new(message.get(header.buffer_len()..)?).flatten();
-            Some(all.find(|found| found.kind() == kind)?.value().to_vec())
-        };
-        let (address, broadcast) =
+        let attributes = Attributes(message.get(header.buffer_len()..)?);
+        let attribute = |kind| Some(attributes.each(kind).next()?.0.to_vec());
+let (address, broadcast) =
             (attribute(libc::IFLA_ADDRESS)?, attribute(libc::IFLA_BROADCAST)?);
         let link = Link { index: header.index, address, broadcast };
         (u16::from(header.link_layer_type) == hardware_type).then_some(link)
     };
-    Ok(ask(Message::GetLink(LinkMessage::default()), NLM_F_DUMP)?
-        .iter()
-        .filter_map(parse)
-        .collect())
+    dump(&Message::GetLink(LinkMessage::default()), parse)
 }
 
 /// Every IP address, with the index of its interface.
 pub fn addresses() -> io::Result<Vec<(u32, IpAddr)>> {
-    let parse = |message: &Vec<u8>| {
+    let parse = |message: &[u8]| {
         let AddressMessage { header, attributes, .. } = AddressMessage::parse(message).ok()?;
         // On a point-to-point link, `Address` is the peer's.
         let address = attributes.iter().fold(None, |found, attribute| match attribute {
@@ -92,10 +87,7 @@ pub fn addresses() -> io::Result<Vec<(u32, IpAddr)>> {
         });
         Some((header.index, address?))
     };
-    Ok(ask(Message::GetAddress(AddressMessage::default()), NLM_F_DUMP)?
-        .iter()
-        .filter_map(parse)
-        .collect())
+    dump(&Message::GetAddress(AddressMessage::default()), parse)
 }
 
 /// Fails unless `to` is one host on a link of this node.
@@ -106,7 +98,7 @@ pub fn route(to: IpAddr, from: Option<IpAddr>) -> io::Result<Route> {
     request.header.source_prefix_length = from.map_or(0, |_| bits);
     request.attributes.push(RouteAttribute::Destination(to.into()));
     request.attributes.extend(from.map(|from| RouteAttribute::Source(from.into())));
-    let route = RouteMessage::parse(&get(Message::GetRoute(request))?).map_err(io::Error::other)?;
+    let route = RouteMessage::parse(&get(&Message::GetRoute(request))?).map_err(io::Error::other)?;
     if route.header.kind != RouteType::Unicast {
         return Err(io::Error::other("it is not the address of another host"));
     }
@@ -132,7 +124,7 @@ pub fn neighbour(interface: u32, address: IpAddr) -> io::Result<Neighbour> {
     let mut request = NeighbourMessage::default();
     (request.header.family, request.header.ifindex) = (address.into(), interface);
     request.attributes.push(NeighbourAttribute::Destination(address.into()));
-    match get(Message::GetNeighbour(request)) {
+    match get(&Message::GetNeighbour(request)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             Ok(NeighbourMessage::default().into())
         }
@@ -148,7 +140,10 @@ impl Changes {
         const IPV6_RULE: i32 = 1 << (libc::RTNLGRP_IPV6_RULE - 1);
         let ipv4 = libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV4_RULE;
         let ipv6 = libc::RTMGRP_IPV6_IFADDR | libc::RTMGRP_IPV6_ROUTE | IPV6_RULE;
-        open((libc::RTMGRP_LINK | libc::RTMGRP_NEIGH | ipv4 | ipv6).cast_unsigned()).map(Self)
+        let groups = (libc::RTMGRP_LINK | libc::RTMGRP_NEIGH | ipv4 | ipv6).cast_unsigned();
+let socket = socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, NetlinkRoute)?;
+bind(socket.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
+Ok(Self(socket))
     }
 
     pub fn drain(&self, mut handle: impl FnMut(Change)) {
@@ -185,44 +180,19 @@ fn parse_change(notification: &[u8]) -> Option<Change> {
     Some(Change::Neighbour { interface: neighbour.header.ifindex, address })
 }
 
-fn open(groups: u32) -> io::Result<OwnedFd> {
-    let (flags, protocol) = (SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkRoute);
-    let socket = socket(AddressFamily::Netlink, SockType::Raw, flags, protocol)?;
-    bind(socket.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
-    Ok(socket)
+fn get(request: &Message) -> io::Result<Vec<u8>> {
+    super::get(NetlinkRoute, request.message_type(), &payload(request))
 }
 
-pub(crate) fn get(request: impl NetlinkSerializable) -> io::Result<Vec<u8>> {
-    Ok(ask(request, 0)?.pop().unwrap_or_default())
+fn dump<T>(request: &Message, parse: impl Fn(&[u8]) -> Option<T>) -> io::Result<Vec<T>> {
+    let mut all = Vec::new();
+    let each = |message: &[u8]| all.extend(parse(message));
+    super::ask(NetlinkRoute, request.message_type(), NLM_F_DUMP, &payload(request), each)?;
+    Ok(all)
 }
 
-/// Sends one request, and returns the payload of each message that answers it.
-fn ask(request: impl NetlinkSerializable, flags: u16) -> io::Result<Vec<Vec<u8>>> {
-    let socket = open(0)?;
-    setsockopt(&socket, ReceiveTimeout, &TimeVal::new(2, 0))?;
-    let (mut datagram, mut payloads) = (vec![0; DATAGRAM_BYTES], Vec::new());
-    let mut request = NetlinkMessage::new(NetlinkHeader::default(), NetlinkPayload::InnerMessage(request));
-    request.header.flags = NLM_F_REQUEST | flags;
-    request.finalize();
-    request.serialize(&mut datagram);
-    send(socket.as_raw_fd(), &datagram[..request.buffer_len()], MsgFlags::empty())?;
-
-    while flags == NLM_F_DUMP || payloads.is_empty() {
-        let length = recv(socket.as_raw_fd(), &mut datagram, MsgFlags::empty())?;
-        let mut rest = &datagram[..length];
-        while !rest.is_empty() {
-            let message = NetlinkBuffer::new_checked(rest).map_err(io::Error::other)?;
-
-            if matches!(message.message_type().into(), libc::NLMSG_DONE | libc::NLMSG_ERROR) {
-                return match message.payload().first_chunk().copied().map_or(0, i32::from_ne_bytes)
-                {
-                    0 => Ok(payloads),
-                    error => Err(io::Error::from_raw_os_error(error.saturating_neg())),
-                };
-            }
-            payloads.push(message.payload().into());
-            rest = rest.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
-        }
-    }
-    Ok(payloads)
+fn payload(request: &Message) -> Vec<u8> {
+    let mut bytes = vec![0; Emitable::buffer_len(request)];
+    request.emit(&mut bytes);
+    bytes
 }
