@@ -21,7 +21,10 @@ async fn unshared_each_fault_of_two_ports_in_one_subnet_is_named_alone() {
         let (sysfs, namespace) = (Sysfs::new(), Namespace::new("ip link set lo up").await);
         let shell = async |script: &str| drop(namespace.run(&["sh", "-ec", script]).await);
         let set = async |name: &str, value: u8| {
-            shell(&format!("for it in /proc/sys/net/ipv4/conf/*/{name}; do echo {value} >$it; done")).await;
+            shell(&format!(
+                "for it in /proc/sys/net/ipv4/conf/*/{name}; do echo {value} >$it; done"
+            ))
+            .await;
         };
         for n in 1..=2 {
             let (name, interface) = (format!("mlx5_{n}"), format!("rail{n}"));
@@ -33,7 +36,8 @@ async fn unshared_each_fault_of_two_ports_in_one_subnet_is_named_alone() {
             ))
             .await;
         }
-        let daemon = namespace.inside(sysfs.serve_with_verbs(Daemon::builder()).await).start().await;
+        let daemon =
+            namespace.inside(sysfs.serve_with_verbs(Daemon::builder()).await).start().await;
         let expect = async |id: &str, rails: &[u8]| {
             let rails = rails.iter().filter(|_| !id.is_empty());
             let expected: Vec<_> = rails.map(|n| format!("{id} rail{n} (192.0.2.{n})")).collect();
@@ -41,7 +45,9 @@ async fn unshared_each_fault_of_two_ports_in_one_subnet_is_named_alone() {
         };
         let [flux, unrouted, filtered] = faults;
 
-        for (name, value) in [("arp_ignore", 0), ("arp_filter", 0), ("arp_announce", 0), ("rp_filter", 1)] {
+        for (name, value) in
+            [("arp_ignore", 0), ("arp_filter", 0), ("arp_announce", 0), ("rp_filter", 1)]
+        {
             set(name, value).await;
         }
         expect(flux, &[1, 2]).await;

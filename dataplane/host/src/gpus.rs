@@ -51,9 +51,9 @@ impl Gpus {
     /// `adapters` are names of RDMA devices.
     pub fn read(Sysfs(root): &Sysfs, adapters: &[&str]) -> Self {
         if adapters.is_empty() {
- return Self { peer_memory: None, switch_ports: Vec::new() };
-}
-let functions = fs::read_dir(root.join("bus/pci/devices")).into_iter().flatten().flatten();
+            return Self { peer_memory: None, switch_ports: Vec::new() };
+        }
+        let functions = fs::read_dir(root.join("bus/pci/devices")).into_iter().flatten().flatten();
         let functions: Vec<_> = functions.filter_map(|it| it.path().canonicalize().ok()).collect();
         let of = |(vendor, classes): (&str, &[&str])| -> Vec<&PathBuf> {
             let has = |function: &Path, file, start| {
@@ -98,8 +98,10 @@ fn peer_memory(root: &Path) -> Option<PeerMemory> {
 /// The bridges between two functions, or none if their traffic passes the CPU anyway.
 fn between(one: &Path, other: &Path) -> Vec<PathBuf> {
     // A host bridge's folder, such as `pci0000:17`, has no function number.
-    let is_function = |path: &Path| path.file_name().is_some_and(|it| it.as_encoded_bytes().contains(&b'.'));
-    let Some(shared) = one.ancestors().find(|it| other.starts_with(it)).filter(|it| is_function(it))
+    let is_function =
+        |path: &Path| path.file_name().is_some_and(|it| it.as_encoded_bytes().contains(&b'.'));
+    let Some(shared) =
+        one.ancestors().find(|it| other.starts_with(it)).filter(|it| is_function(it))
     else {
         return Vec::new();
     };

@@ -5,7 +5,11 @@ use std::{fs, net::IpAddr};
 use ipnet::IpNet;
 use nix::net::if_::if_indextoname;
 
-use crate::{interfaces, netlink::route::route, sysfs::{Sysfs, text}};
+use crate::{
+    interfaces,
+    netlink::route::route,
+    sysfs::{Sysfs, text},
+};
 
 /// One address of one interface.
 #[derive(Clone, Debug)]
@@ -37,14 +41,20 @@ pub fn addresses(Sysfs(root): &Sysfs) -> Vec<Address> {
     let read = |(label, network): &(String, IpNet)| {
         // An alias such as `eth0:1` is only a label on an address of `eth0`.
         let interface = label.split(':').next()?.to_owned();
-let folder = root.join("class/net").join(&interface);
+        let folder = root.join("class/net").join(&interface);
         let neighbour = network.hosts().find(|host| all.iter().all(|it| it.1.addr() != *host));
         let route = neighbour.and_then(|to| route(to, Some(network.addr())).ok());
         let leaves_by = route.and_then(|it| if_indextoname(it.interface).ok()?.into_string().ok());
-        Some(Address { sysctls: sysctls(&interface), interface, network: *network, leaves_by,
- has_carrier: text(&folder.join("carrier")).as_deref() == Some("1"),
- vrf: fs::read_link(folder.join("master")).ok().and_then(|it| Some(it.file_name()?.display().to_string())),
-})
+        Some(Address {
+            sysctls: sysctls(&interface),
+            interface,
+            network: *network,
+            leaves_by,
+            has_carrier: text(&folder.join("carrier")).as_deref() == Some("1"),
+            vrf: fs::read_link(folder.join("master"))
+                .ok()
+                .and_then(|it| Some(it.file_name()?.display().to_string())),
+        })
     };
     all.iter().filter_map(read).collect()
 }

@@ -145,7 +145,8 @@ impl Sysfs {
 
     /// The class that NVIDIA's OFED forces on every queue pair of the port.
     pub fn traffic_class(&self, port: &PortName) -> Option<u8> {
-        let rules = text(&self.device(&port.device).join(format!("tc/{}/traffic_class", port.number)))?;
+        let rules =
+            text(&self.device(&port.device).join(format!("tc/{}/traffic_class", port.number)))?;
         rules.lines().find_map(|line| line.strip_prefix("Global tclass=")?.parse().ok())
     }
 

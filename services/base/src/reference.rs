@@ -2,7 +2,18 @@
 
 use std::{fs, io, path::Path};
 
-use crate::{access::{self, AccessEvent, AccessReason}, audit, error::{CommonReason, Reason, code_name}, events::{self, CommonEvent, EventKind, Severity}, findings::FindingKind, grpc::{self, Rule}, page::widgets::word, settings::{Applies, Definition}, store::{self, StoreEvent}, telemetry::{self, metrics::MetricDefinition}};
+use crate::{
+    access::{self, AccessEvent, AccessReason},
+    audit,
+    error::{CommonReason, Reason, code_name},
+    events::{self, CommonEvent, EventKind, Severity},
+    findings::FindingKind,
+    grpc::{self, Rule},
+    page::widgets::word,
+    settings::{Applies, Definition},
+    store::{self, StoreEvent},
+    telemetry::{self, metrics::MetricDefinition},
+};
 
 /// What one feature adds to the reference.
 pub struct Reference {
@@ -11,7 +22,7 @@ pub struct Reference {
     pub metrics: &'static [&'static [MetricDefinition]],
     pub reasons: &'static [Reason],
     pub events: &'static [EventKind],
-    pub findings: &'static [FindingKind],
+    pub findings: &'static [&'static [FindingKind]],
 }
 
 impl Reference {
@@ -99,10 +110,11 @@ const PAGES: [Page; 5] = [
         columns: "Id | Severity | Meaning | Exit",
         rows: |feature| {
             let row = |it: &FindingKind| {
-                let exit = if it.is_undecided { 3 } else { u8::from(it.severity == Severity::Error) };
+                let exit =
+                    if it.is_undecided { 3 } else { u8::from(it.severity == Severity::Error) };
                 format!("`{}` | {} |{} | {exit}", it.id, word(it.severity), it.meaning)
             };
-            feature.findings.iter().map(row).collect()
+            feature.findings.iter().copied().flatten().map(row).collect()
         },
     },
     Page {

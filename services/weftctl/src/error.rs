@@ -65,15 +65,15 @@ impl Error {
 
     pub(crate) fn exit_status(&self) -> u8 {
         match self {
- Self::Usage(_) => 2,
- Self::NoVerdict(_) => 3,
- _ => 1,
-}
-}
+            Self::Usage(_) => 2,
+            Self::NoVerdict(_) => 3,
+            _ => 1,
+        }
+    }
 
-/// The error to explain to the user.
-pub(crate) fn cause(&self) -> &Self {
- if let Self::NoVerdict(cause) = self { cause } else { self }
+    /// The error to explain to the user.
+    pub(crate) fn cause(&self) -> &Self {
+        if let Self::NoVerdict(cause) = self { cause } else { self }
     }
 }
 

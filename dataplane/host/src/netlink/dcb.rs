@@ -40,7 +40,7 @@ impl Dcb {
             [SELECTOR_DSCP, priority, a, b] => Some((u16::from_ne_bytes([a, b]), priority)),
             _ => None,
         });
-let lossless = (0..8).filter(|priority| enabled >> priority & 1 == 1).collect();
+        let lossless = (0..8).filter(|priority| enabled >> priority & 1 == 1).collect();
         Some(Self { lossless, priorities: priorities.collect() })
     }
 }
@@ -55,7 +55,9 @@ mod tests {
             attribute(1, [[selector, priority], protocol.to_ne_bytes()].concat())
         };
         let table = [entry(5, 3, 26), entry(1, 4, 0x8906), entry(5, 6, 48)].concat();
-        let ieee = [attribute(1, [9; 59]), attribute(2, [8, 0b0100_1000, 0, 0]), attribute(3, table)].concat();
+        let ieee =
+            [attribute(1, [9; 59]), attribute(2, [8, 0b0100_1000, 0, 0]), attribute(3, table)]
+                .concat();
         let reply = [HEADER.into(), attribute(1, *b"eth10\0"), attribute(13, ieee)].concat();
         let expected = Dcb { lossless: vec![3, 6], priorities: [(26, 3), (48, 6)].into() };
         assert_eq!(Dcb::parse(&reply), Some(expected));

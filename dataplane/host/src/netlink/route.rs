@@ -1,10 +1,27 @@
 //! The kernel's links, addresses, routes and neighbours, through rtnetlink(7).
 
-use std::{io, net::IpAddr, os::fd::{AsRawFd, OwnedFd}};
+use std::{
+    io,
+    net::IpAddr,
+    os::fd::{AsRawFd, OwnedFd},
+};
 
 use netlink_packet_core::{Emitable, NLM_F_DUMP, NetlinkMessage, NetlinkPayload, Parseable};
-use netlink_packet_route::{RouteNetlinkMessage as Message, address::{AddressAttribute, AddressMessage}, link::{LinkHeader, LinkMessage}, neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState}, route::{RouteAddress, RouteAttribute, RouteMessage, RouteType}};
-use nix::{errno::Errno, libc, sys::socket::{AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockType, bind, recv, socket, SockProtocol::NetlinkRoute}};
+use netlink_packet_route::{
+    RouteNetlinkMessage as Message,
+    address::{AddressAttribute, AddressMessage},
+    link::{LinkHeader, LinkMessage},
+    neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState},
+    route::{RouteAddress, RouteAttribute, RouteMessage, RouteType},
+};
+use nix::{
+    errno::Errno,
+    libc,
+    sys::socket::{
+        AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol::NetlinkRoute, SockType, bind,
+        recv, socket,
+    },
+};
 
 use super::Attributes;
 
@@ -67,7 +84,7 @@ pub fn links(hardware_type: u16) -> io::Result<Vec<Link>> {
         let header = LinkHeader::parse(message).ok()?;
         let attributes = Attributes(message.get(header.buffer_len()..)?);
         let attribute = |kind| Some(attributes.each(kind).next()?.0.to_vec());
-let (address, broadcast) =
+        let (address, broadcast) =
             (attribute(libc::IFLA_ADDRESS)?, attribute(libc::IFLA_BROADCAST)?);
         let link = Link { index: header.index, address, broadcast };
         (u16::from(header.link_layer_type) == hardware_type).then_some(link)
@@ -98,7 +115,8 @@ pub fn route(to: IpAddr, from: Option<IpAddr>) -> io::Result<Route> {
     request.header.source_prefix_length = from.map_or(0, |_| bits);
     request.attributes.push(RouteAttribute::Destination(to.into()));
     request.attributes.extend(from.map(|from| RouteAttribute::Source(from.into())));
-    let route = RouteMessage::parse(&get(&Message::GetRoute(request))?).map_err(io::Error::other)?;
+    let route =
+        RouteMessage::parse(&get(&Message::GetRoute(request))?).map_err(io::Error::other)?;
     if route.header.kind != RouteType::Unicast {
         return Err(io::Error::other("it is not the address of another host"));
     }
@@ -141,9 +159,10 @@ impl Changes {
         let ipv4 = libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV4_RULE;
         let ipv6 = libc::RTMGRP_IPV6_IFADDR | libc::RTMGRP_IPV6_ROUTE | IPV6_RULE;
         let groups = (libc::RTMGRP_LINK | libc::RTMGRP_NEIGH | ipv4 | ipv6).cast_unsigned();
-let socket = socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, NetlinkRoute)?;
-bind(socket.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
-Ok(Self(socket))
+        let socket =
+            socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, NetlinkRoute)?;
+        bind(socket.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
+        Ok(Self(socket))
     }
 
     pub fn drain(&self, mut handle: impl FnMut(Change)) {

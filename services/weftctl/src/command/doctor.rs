@@ -5,7 +5,13 @@ use std::time::Duration;
 use weft_client::{Daemon, Error::Timeout, rpc::with_deadline, tls::Tls};
 use weft_proto::v1;
 
-use crate::{error::{Error, Result}, output::{Output, Capture}, parse, render, fleet::{self, Fleet, Reply}, outliers};
+use crate::{
+    error::{Error, Result},
+    fleet::{self, Fleet, Reply},
+    outliers,
+    output::{Capture, Output},
+    parse, render,
+};
 
 /// Added to `--timeout`, for dialling and for the response. A health check must end even when weftd
 /// is frozen.
@@ -40,12 +46,18 @@ impl Doctor {
         outcome.map_err(|error| unless_at_fault(error, is_at_fault))
     }
 
-    pub(super) async fn run_on(&self, fleet: &Fleet, tls: Option<&Tls>, output: Output) -> Result<()> {
+    pub(super) async fn run_on(
+        &self,
+        fleet: &Fleet,
+        tls: Option<&Tls>,
+        output: Output,
+    ) -> Result<()> {
         let mut answers = fleet.gather(|server| self.ask(Daemon::connect(Some(server), tls))).await;
         let mut nodes: Vec<_> = answers.iter_mut().flat_map(|it| &mut it.result).collect();
         for (node, finding) in outliers::find(&Vec::from_iter(nodes.iter().map(|it| &**it))) {
             let findings = &mut nodes[node].findings;
-            findings.insert(findings.partition_point(|it| it.severity >= finding.severity), finding);
+            findings
+                .insert(findings.partition_point(|it| it.severity >= finding.severity), finding);
         }
         let mut replies = Vec::new();
         for Reply { node, result, .. } in answers {
@@ -53,7 +65,8 @@ impl Doctor {
             let result = capture.run(async { self.show(&result?, output) }).await;
             replies.push(Reply { node, printed: capture.text(), result });
         }
-        let is_at_fault = replies.iter().any(|it| matches!(it.result, Err(Error::Unhealthy { .. })));
+        let is_at_fault =
+            replies.iter().any(|it| matches!(it.result, Err(Error::Unhealthy { .. })));
         fleet::show(output, &replies).map_err(|error| unless_at_fault(error, is_at_fault))
     }
 

@@ -105,17 +105,17 @@ impl Fleet {
 
 /// Prints all that the daemons gave, and fails if any of them did.
 pub(crate) fn show(output: Output, replies: &[Reply<'_, ()>]) -> Result<()> {
-        let printed = output::print(match output {
-            Output::Table => report::table(replies),
-            Output::Json => report::json(replies),
-        });
-        match report::failures(replies) {
-            failures if failures.is_empty() => printed,
-            failures => {
-                let failed = replies.iter().filter(|reply| reply.result.is_err()).count();
-                Err(Error::OnNodes { failed, total: replies.len(), failures })
-            }
+    let printed = output::print(match output {
+        Output::Table => report::table(replies),
+        Output::Json => report::json(replies),
+    });
+    match report::failures(replies) {
+        failures if failures.is_empty() => printed,
+        failures => {
+            let failed = replies.iter().filter(|reply| reply.result.is_err()).count();
+            Err(Error::OnNodes { failed, total: replies.len(), failures })
         }
+    }
 }
 
 /// The arguments of the innermost subcommand, and its words.

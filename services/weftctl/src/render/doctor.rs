@@ -21,7 +21,11 @@ pub(crate) fn findings(response: &v1::DiagnoseResponse) -> String {
         (tally(v1::Severity::Error, "error"), tally(v1::Severity::Warning, "warning"));
     sections([
         response.findings.iter().map(finding).collect(),
-response.skipped.iter().map(|it| line(format!("skipped  {}: {}", it.subject, it.reason))).collect(),
+        response
+            .skipped
+            .iter()
+            .map(|it| line(format!("skipped  {}: {}", it.subject, it.reason)))
+            .collect(),
         line(format!(
             "{} passed, {errors}, {warnings}.",
             count(response.passed.len() as u64, "check")

@@ -6,12 +6,19 @@
 #[cfg(test)]
 mod tests;
 
-use std::{collections::HashMap, hash::Hash, io, net::{IpAddr, UdpSocket}, sync::{Arc, Mutex, MutexGuard}, time::Duration};
+use std::{
+    collections::HashMap,
+    hash::Hash,
+    io,
+    net::{IpAddr, UdpSocket},
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
+};
 
 use nix::libc::ARPHRD_INFINIBAND;
 use tokio::{sync::Semaphore, task::spawn_blocking, time::sleep};
-use weft_protocol::acm::{ipoib_gid, ipoib_pkey};
 use weft_host::netlink::route::{self, Change, Changes, Route};
+use weft_protocol::acm::{ipoib_gid, ipoib_pkey};
 
 use super::lock;
 use crate::sa::{Gid, PKey};

@@ -1,11 +1,17 @@
 //! No lab has IPoIB, so these tests use Ethernet, and derive GIDs from its addresses.
 
-use std::{env, process::{Command, Stdio}};
+use std::{
+    env,
+    process::{Command, Stdio},
+};
 
 use nix::libc;
 
 use super::*;
-use crate::{acm::{AddressFile, HostsFile, Names}, sa::{Config, Sa}};
+use crate::{
+    acm::{AddressFile, HostsFile, Names},
+    sa::{Config, Sa},
+};
 
 const INSIDE: &str = "WEFT_TEST_IN_NAMESPACE";
 

@@ -28,7 +28,8 @@ pub(super) fn check(report: &mut Report, all: &[Address], roce: &[&str], ipoib: 
     for own in linked().filter(|it| is_in(roce, it) || is_in(ipoib, it)) {
         let is_roce = is_in(roce, own);
         let shares_subnet = |other: &&Address| {
-            let overlaps = own.network.contains(&other.network) || other.network.contains(&own.network);
+            let overlaps =
+                own.network.contains(&other.network) || other.network.contains(&own.network);
             // ARP does not cross between Ethernet and IPoIB, nor between VRFs.
             let is_same_link = is_in(ipoib, other) != is_roce && other.vrf == own.vrf;
             other.interface != own.interface && overlaps && is_same_link

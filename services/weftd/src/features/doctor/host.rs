@@ -44,7 +44,10 @@ impl Host {
             Some(Qos {
                 dcb: port.interfaces.iter().find_map(|it| Dcb::read(&it.name).ok())?,
                 traffic_class: sysfs.traffic_class(&port.link.name),
-                has_vlan: port.interfaces.iter().any(|it| matches!(it.kind, InterfaceKind::Vlan { .. })),
+                has_vlan: port
+                    .interfaces
+                    .iter()
+                    .any(|it| matches!(it.kind, InterfaceKind::Vlan { .. })),
             })
         };
         let roce = || active(node, LinkLayer::Ethernet);
@@ -62,7 +65,9 @@ impl Host {
     pub(super) fn check(&self, report: &mut Report, node: &Node) {
         let interfaces = |layer| -> Vec<_> {
             let all = active(node, layer).flat_map(|(_, port)| &port.interfaces);
-            all.filter(|it| it.kind != InterfaceKind::Elsewhere).map(|it| it.name.as_str()).collect()
+            all.filter(|it| it.kind != InterfaceKind::Elsewhere)
+                .map(|it| it.name.as_str())
+                .collect()
         };
         let (roce, ipoib) = (interfaces(LinkLayer::Ethernet), interfaces(LinkLayer::InfiniBand));
         addresses::check(report, &self.addresses, &roce, &ipoib);
@@ -84,7 +89,8 @@ impl Host {
         let mut without = Vec::new();
         for (_, port) in active(node, LinkLayer::InfiniBand) {
             let has_address = |name: &str| self.addresses.iter().any(|it| it.interface == name);
-            let addressed: Vec<_> = port.interfaces.iter().filter(|it| has_address(&it.name)).collect();
+            let addressed: Vec<_> =
+                port.interfaces.iter().filter(|it| has_address(&it.name)).collect();
             if addressed.is_empty() {
                 without.push(port.link.name.to_string());
             }
@@ -109,7 +115,10 @@ impl Host {
         if port.link.layer == LinkLayer::Ethernet {
             // Jobs name a GID by its index, and use the same index on every node.
             let routed = port.gids.iter().filter(|gid| gid.is_roce_v2 && !gid.is_link_local());
-            let index = routed.filter(|gid| gid.address.to_ipv4_mapped().is_some()).map(|gid| gid.index).min();
+            let index = routed
+                .filter(|gid| gid.address.to_ipv4_mapped().is_some())
+                .map(|gid| gid.index)
+                .min();
             values.push(("first RoCE v2 GID index for IPv4", index.map(|it| it.to_string())));
         }
         let qos = self.qos.get(&port.link.name).into_iter().flatten().flat_map(Qos::profile);

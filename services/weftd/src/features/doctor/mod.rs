@@ -3,15 +3,19 @@
 //! The checks run side by side, and one that has not finished at the deadline is itself a finding.
 
 mod access;
+mod addresses;
 mod devices;
 mod expect;
 mod files;
 mod findings;
+mod gpus;
 mod history;
+mod host;
 mod inventory;
 mod limits;
 mod links;
 pub(crate) mod offline;
+mod qos;
 #[cfg(test)]
 mod samples;
 mod subnet;
@@ -28,15 +32,24 @@ use weft_base::{
 use weft_host::sysfs::Sysfs;
 use weft_proto::v1::DiagnoseResponse;
 
-use self::{expect::Expected, findings::Kind, inventory::Inventory};
+use self::{expect::Expected, findings::Kind, host::Host, inventory::Inventory};
 
 pub(crate) use self::{expect::Settings, history::History};
 
 pub(crate) const LINKS_REFERENCE: Reference =
-    Reference { title: "Links", findings: links::LinkFinding::ALL, ..Reference::EMPTY };
+    Reference { title: "Links", findings: &[links::LinkFinding::ALL], ..Reference::EMPTY };
 
-pub(crate) const REFERENCE: Reference =
-    Reference { title: "The node", findings: Kind::ALL, ..Reference::EMPTY };
+pub(crate) const REFERENCE: Reference = Reference {
+    title: "The node",
+    findings: &[
+        Kind::ALL,
+        addresses::AddressFinding::ALL,
+        qos::QosFinding::ALL,
+        host::IpoibFinding::ALL,
+        gpus::GpuFinding::ALL,
+    ],
+    ..Reference::EMPTY
+};
 
 /// Leaves an SA time for two retries, and suits a scheduler's health check.
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -56,7 +69,7 @@ pub(crate) struct Setup {
 /// Examines the node, whether or not a daemon runs on it.
 struct Examiner {
     setup: Arc<Setup>,
-    inventory: Sampler<io::Result<Inventory>>,
+    inventory: Sampler<io::Result<(Inventory, Host)>>,
     files: Sampler<Report>,
 }
 
@@ -112,7 +125,11 @@ impl Examiner {
         let (sysfs, history, setup) = (setup.sysfs.clone(), setup.history.clone(), Arc::new(setup));
         Self {
             setup: setup.clone(),
-            inventory: Sampler::new(move || Inventory::take(&sysfs, &history)),
+            inventory: Sampler::new(move || {
+                let inventory = Inventory::take(&sysfs, &history)?;
+                let host = Host::read(&sysfs, &inventory.node);
+                Ok((inventory, host))
+            }),
             files: Sampler::new(move || files::check(&setup)),
         }
     }
@@ -139,13 +156,18 @@ impl Examiner {
             inventory.inspect_err(|why| report.find(Kind::Unfinished, "devices", why)).ok();
         let expected = Expected::new(&self.setup.expected.get());
         let mut standings =
-            inventory.map(|it| devices::check(&mut report, it, &expected)).unwrap_or_default();
+            inventory.map(|(it, _)| devices::check(&mut report, it, &expected)).unwrap_or_default();
         match probes {
             Ok(probes) => probes.into_iter().for_each(|it| it.check(&mut report, &mut standings)),
             Err(why) => report.find(Kind::Unfinished, "SA", why),
         }
-        if let Some(inventory) = inventory {
+        if let Some((inventory, host)) = inventory {
             expected.check(&mut report, &standings);
+            host.check(&mut report, &inventory.node);
+            let active = inventory.node.ports().filter(|(_, port)| port.is_active());
+            report.0.profiles.extend(active.map(|(device, port)| {
+                host.profile(device, port, inventory.mtus.get(&port.link.name).copied())
+            }));
             if inventory.open_devices().next().is_some() {
                 limits::check_locked_memory(&mut report, self.setup.has_messaging);
             }

@@ -49,8 +49,9 @@ async fn start_sa(config: Config) -> Result<Sa, String> {
 /// As comments, so that the whole output stays a valid configuration file.
 pub(crate) fn comments(diagnosis: &DiagnoseResponse) -> String {
     let passed = diagnosis.passed.iter().map(|it| format!("ok: {}: {}", it.subject, it.message));
-    let skipped = diagnosis.skipped.iter().map(|it| format!("skipped: {}: {}", it.subject, it.reason));
-let found = diagnosis.findings.iter().flat_map(|it| {
+    let skipped =
+        diagnosis.skipped.iter().map(|it| format!("skipped: {}: {}", it.subject, it.reason));
+    let found = diagnosis.findings.iter().flat_map(|it| {
         let severity = format!("{:?}", it.severity()).to_lowercase();
         [format!("{severity}: {}", describe(it)), format!("  fix: {}", it.fix)]
     });

@@ -26,19 +26,25 @@ impl Qos {
         let Dcb { lossless, priorities } = &self.dcb;
         let uncovered = match self.traffic_class {
             _ if lossless.is_empty() => None,
-            _ if priorities.is_empty() => (!self.has_vlan && !lossless.contains(&0))
-                .then(|| "the adapter ignores DSCP and has no VLAN, so packets have priority 0".into()),
+            _ if priorities.is_empty() => (!self.has_vlan && !lossless.contains(&0)).then(|| {
+                "the adapter ignores DSCP and has no VLAN, so packets have priority 0".into()
+            }),
             Some(class) => {
                 let dscp = class >> 2;
                 let priority = priorities.get(&dscp.into()).unwrap_or(&0);
-                (!lossless.contains(priority))
-                    .then(|| format!("traffic class {class} is DSCP {dscp}, which has priority {priority}"))
+                (!lossless.contains(priority)).then(|| {
+                    format!("traffic class {class} is DSCP {dscp}, which has priority {priority}")
+                })
             }
             None => (!priorities.values().any(|it| lossless.contains(it)))
                 .then(|| "no DSCP has such a priority".into()),
         };
         match uncovered {
-            Some(why) => report.find(QosFinding::Uncovered, port, format!("PFC is {}, and {why}", self.pfc())),
+            Some(why) => report.find(
+                QosFinding::Uncovered,
+                port,
+                format!("PFC is {}, and {why}", self.pfc()),
+            ),
             None => report.pass(port, format!("PFC is {}", self.pfc())),
         }
     }
@@ -68,7 +74,12 @@ impl Qos {
 mod tests {
     use super::*;
 
-    fn is_found(lossless: &[u8], map: &[(u16, u8)], traffic_class: Option<u8>, has_vlan: bool) -> bool {
+    fn is_found(
+        lossless: &[u8],
+        map: &[(u16, u8)],
+        traffic_class: Option<u8>,
+        has_vlan: bool,
+    ) -> bool {
         let dcb = Dcb { lossless: lossless.into(), priorities: map.iter().copied().collect() };
         let mut report = Report::default();
         Qos { dcb, traffic_class, has_vlan }.check(&mut report, &"a:1".parse().unwrap());

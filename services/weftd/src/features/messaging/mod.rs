@@ -52,7 +52,7 @@ pub(crate) const REFERENCE: Reference = Reference {
     metrics: &[metrics::METRICS],
     reasons: PeerReason::ALL,
     events: PeerEvent::ALL,
-    findings: NameFinding::ALL,
+    findings: &[NameFinding::ALL],
 };
 
 /// Each run's sequences start this much higher than the last one's.

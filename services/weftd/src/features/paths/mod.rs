@@ -53,7 +53,7 @@ pub(crate) const REFERENCE: Reference = Reference {
     metrics: &[metrics::METRICS],
     reasons: PathReason::ALL,
     events: PathEvent::ALL,
-    findings: OverrideFinding::ALL,
+    findings: &[OverrideFinding::ALL],
 };
 
 reasons! {
