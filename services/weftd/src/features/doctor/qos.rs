@@ -4,7 +4,7 @@
 
 use weft::PortName;
 use weft_base::findings::Report;
-use weft_host::dcb::Dcb;
+use weft_host::netlink::dcb::Dcb;
 
 weft_base::findings! {
     pub(super) enum QosFinding {
