@@ -168,6 +168,8 @@ async fn on_a_b200_node_bridges_and_smi_devices_are_left_alone() {
     let node = Node::healthy(sysfs).await;
     let passed = node.passed().await;
     assert!(passed.contains("mlx5_[0-3]: left alone: an NVSwitch bridge"), "{passed}");
+    let active = "mlx5_4:1: active, 400 Gb/s (4X NDR), MTU 4096, LID 280, P_Keys 0xffff\n";
+    assert!(passed.contains(active), "{passed}");
     assert!(passed.contains("smi[0-7]: left alone"), "{passed}");
     node.loses_link_and_pcie_lanes("mlx5_4").await;
     let described = node.daemon.describe().await;
@@ -267,9 +269,9 @@ async fn unshared_no_part_opens_or_reads_a_device_that_is_ignored() {
     }
     let ignoring = |list: &str| format!("ports.ignore = ['mlx5_[4-5]', {list}]");
     let builder = Daemon::builder().config(&ignoring("'mlx5_6:1'"));
-    let builder = builder.args(["--peer-listen", "127.0.0.1:0"]);
+    let builder = builder.args(["--peer-listen", "0.0.0.0:0"]);
     let builder = builder.set("messaging.allow_unauthenticated", "true");
-    let daemon = sysfs.mount(sysfs.serve_with_verbs(builder).await).start().await;
+    let daemon = sysfs.mount_offline(sysfs.serve_with_verbs(builder).await).start().await;
     let rails = async |wanted: BTreeSet<String>| {
         let rails = daemon.api().messaging_status().await.rails;
         let devices = rails
@@ -286,10 +288,24 @@ async fn unshared_no_part_opens_or_reads_a_device_that_is_ignored() {
         of_sa.map(|it| it.subject.replace(":1", "")).collect::<BTreeSet<_>>()
     };
     assert_eq!(subjects().await, devices(7..12));
-    assert!(daemon.metrics().await.value("weft_port_state", &[("device", "mlx5_7")]).is_some());
+    assert_eq!(daemon.describe().await.ports.len(), 5);
     assert_eq!(sysfs.opened(), devices(7..12));
 
     daemon.reload(&ignoring("'mlx5_[6-7]'")).await;
     eventually("messaging to let go", async || rails(devices(8..12)).await).await;
     assert_eq!(subjects().await, devices(8..12));
+}
+
+#[tokio::test]
+#[ignore = "needs a mount namespace"]
+async fn unshared_the_default_port_is_neither_a_bridge_nor_on_the_storage_fabric() {
+    let sysfs = Sysfs::b200();
+    let storage = Adapter { board: "MT_0000000223", sm_lid: 7, ..Adapter::infiniband("ib0", 9) };
+    sysfs.install(&storage);
+    let daemon = sysfs.mount(sysfs.serve_with_verbs(Daemon::builder()).await).start().await;
+    // No port has a umad device here, and the refusal names the one that was chosen.
+    let refused = daemon.weftctl(&["path", "resolve", "1"]).await;
+    assert!(refused.stderr.contains("mlx5_10:1 cannot query its SA"), "{refused:?}");
+    let region = daemon.weftctl(&["-o", "json", "region", "create", "r", "--size", "64"]).await;
+    assert!(region.stdout.contains(r#""mlx5_10""#), "{region:?}");
 }

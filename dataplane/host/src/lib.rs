@@ -2,7 +2,9 @@
 
 mod counters;
 pub mod filter;
+pub mod gpus;
 pub mod interfaces;
+pub mod ipv4;
 pub mod model;
 pub mod netlink;
 pub mod process;

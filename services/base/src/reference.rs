@@ -6,7 +6,7 @@ use crate::{
     access::{self, AccessEvent, AccessReason},
     audit,
     error::{CommonReason, Reason, code_name},
-    events::{self, CommonEvent, EventKind},
+    events::{self, CommonEvent, EventKind, Severity},
     findings::FindingKind,
     grpc::{self, Rule},
     page::widgets::word,
@@ -22,7 +22,7 @@ pub struct Reference {
     pub metrics: &'static [&'static [MetricDefinition]],
     pub reasons: &'static [Reason],
     pub events: &'static [EventKind],
-    pub findings: &'static [FindingKind],
+    pub findings: &'static [&'static [FindingKind]],
 }
 
 impl Reference {
@@ -106,12 +106,15 @@ const PAGES: [Page; 5] = [
     Page {
         name: "findings",
         title: "Findings",
-        introduction: "What the [doctor](../doctor.md) can find. An id and its severity do not change between releases.",
-        columns: "Id | Severity | Meaning",
+        introduction: "What the [doctor](../doctor.md) can find. The last column is its [exit status](../doctor.md#exit-status) with that finding alone.",
+        columns: "Id | Severity | Meaning | Exit",
         rows: |feature| {
-            let row =
-                |it: &FindingKind| format!("`{}` | {} |{}", it.id, word(it.severity), it.meaning);
-            feature.findings.iter().map(row).collect()
+            let row = |it: &FindingKind| {
+                let exit =
+                    if it.is_undecided { 3 } else { u8::from(it.severity == Severity::Error) };
+                format!("`{}` | {} |{} | {exit}", it.id, word(it.severity), it.meaning)
+            };
+            feature.findings.iter().copied().flatten().map(row).collect()
         },
     },
     Page {

@@ -8,8 +8,6 @@ mod read;
 mod roles;
 mod survey;
 
-use std::collections::BTreeSet;
-
 use weft_protocol::PortName;
 
 use crate::sysfs::{GidEntry, Link, LinkLayer, PortState};
@@ -186,11 +184,6 @@ impl Port {
             LinkLayer::Ethernet => Fabric::Ethernet,
             LinkLayer::Other => Fabric::Other,
         }
-    }
-
-    /// The partitions in which it is a full member, without the membership bit.
-    pub fn full_partitions(&self) -> BTreeSet<u16> {
-        self.pkeys.iter().filter(|&&key| key & 0x8000 != 0).map(|key| key & 0x7fff).collect()
     }
 
     /// The bond that the port stands for, with its members.

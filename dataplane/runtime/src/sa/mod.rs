@@ -112,12 +112,15 @@ impl Sa {
 
     /// Every port that has been seen, by name, whether or not it is usable now.
     pub fn ports(&self) -> Vec<Port> {
-        self.registry.ports()
+        let (mut ports, filter) = (self.registry.ports(), weft_host::filter::last());
+        // The registry keeps a port that has since been ignored.
+        ports.retain(|port| !filter.excludes_port(port.name()));
+        ports
     }
 
     /// The port with this name.
     pub fn port(&self, name: &PortName) -> Option<Port> {
-        self.registry.port(name)
+        self.registry.port(name).filter(|_| !weft_host::filter::last().excludes_port(name))
     }
 
     /// A usable real port, else any real one: the first by name of the node's commonest adapter.

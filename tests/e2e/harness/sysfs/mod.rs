@@ -50,9 +50,18 @@ impl Sysfs {
 
     /// Puts it in the kernel's place for a daemon, where libraries look.
     pub(crate) fn mount(&self, builder: Builder) -> Builder {
+        self.mount_in(builder, "--mount")
+    }
+
+    /// The same, and gives the daemon a network of its own, which leads nowhere.
+    pub(crate) fn mount_offline(&self, builder: Builder) -> Builder {
+        self.mount_in(builder, "-mn").args(["--http", "off"])
+    }
+
+    fn mount_in(&self, builder: Builder, namespaces: &str) -> Builder {
         let script = r#"mount --bind "$0/class" /sys/class && exec "$@""#;
         let root = self.0.path().to_str().unwrap();
-        builder.prefix(["unshare", "--map-root-user", "--mount", "sh", "-c", script, root])
+        builder.prefix(["unshare", "--map-root-user", namespaces, "sh", "-c", script, root])
     }
 
     /// Adds a device with one active InfiniBand port.

@@ -104,6 +104,10 @@ fn check_port(
     let mut facts = vec!["active".to_owned(), describe_rate(link)];
     facts.extend(mtu.map(|mtu| format!("MTU {mtu}")));
     facts.extend(link.lid.map(|lid| format!("LID {lid}")));
+    if !port.pkeys.is_empty() {
+        let keys: Vec<_> = port.pkeys.iter().map(|key| format!("{key:#06x}")).collect();
+        facts.push(format!("P_Keys {}", keys.join(" ")));
+    }
     if link.layer == LinkLayer::Other {
         facts.push("neither InfiniBand nor RoCE, so weft's own traffic uses sockets".into());
     }
