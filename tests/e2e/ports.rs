@@ -306,6 +306,6 @@ async fn unshared_the_default_port_is_neither_a_bridge_nor_on_the_storage_fabric
     // No port has a umad device here, and the refusal names the one that was chosen.
     let refused = daemon.weftctl(&["path", "resolve", "1"]).await;
     assert!(refused.stderr.contains("mlx5_10:1 cannot query its SA"), "{refused:?}");
-    let region = daemon.weftctl(&["-o", "json", "region", "create", "r", "--size", "64"]).await;
+    let region = daemon.weftctl(&["-o", "json", "region", "create", "r", "64"]).await;
     assert!(region.stdout.contains(r#""mlx5_10""#), "{region:?}");
 }

@@ -35,8 +35,8 @@ Examples:
         /// Its length
         #[arg(value_name = "SIZE", value_parser = parse::size)]
         length: u64,
-        /// What serves its atomics: an RDMA device, or cpu for peers on sockets [default: the first
-        /// device, or else cpu]
+        /// What serves its atomics: an RDMA device, or cpu for peers on sockets [default: the
+        /// node's default device, or else cpu]
         #[arg(long, value_name = "DEVICE|cpu", value_parser = NonEmptyStringValueParser::new())]
         atomics: Option<String>,
     },
