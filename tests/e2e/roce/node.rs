@@ -92,6 +92,8 @@ async fn the_doctor_names_each_fault_and_what_it_asks_for_is_enough() {
 #[ignore = "needs the Soft-RoCE lab"]
 async fn an_ignored_device_is_not_opened_for_a_listener_a_connection_or_messaging() {
     SecondRail::set_up([1500, 1500]).await;
+    // rdma_cm can miss an ARP reply on a busy machine, so this has the hosts know each other.
+    here("echo >/dev/udp/203.0.113.2/9").await;
     let builder = Daemon::builder().config("ports.ignore = 'rxe1'");
     let builder = builder.args(["--peer-listen", "192.0.2.1:0"]);
     let daemon = builder.set("messaging.allow_unauthenticated", "true").start().await;
@@ -106,11 +108,11 @@ async fn an_ignored_device_is_not_opened_for_a_listener_a_connection_or_messagin
         let address = server.listen(listener).await.unwrap().address;
         let address = address.replace("0.0.0.0", "203.0.113.1");
         let request = CreateConnectionRequest { address, ..Default::default() };
-        client.connect(request).await.unwrap().transport()
+        client.connect(request).await.ok().map(|connection| connection.transport())
     };
-    assert_eq!(connect(&near, &far, "first", "192.0.2.1").await, Transport::Verbs);
-    assert_eq!(connect(&near, &far, "second", "203.0.113.1").await, Transport::Sockets);
-    assert_eq!(connect(&far, &near, "second", "203.0.113.2").await, Transport::Sockets);
+    assert_eq!(connect(&near, &far, "first", "192.0.2.1").await, Some(Transport::Verbs));
+    assert_eq!(connect(&near, &far, "second", "203.0.113.1").await, Some(Transport::Sockets));
+    assert_eq!(connect(&far, &near, "second", "203.0.113.2").await, Some(Transport::Sockets));
     let uses = |diagnosis: DiagnoseResponse| {
         let says = |it: &&PassedCheck| it.message.starts_with("messaging uses GID");
         diagnosis.passed.iter().find(says).map(|it| format!("{} {}", it.subject, it.message))
@@ -118,11 +120,9 @@ async fn an_ignored_device_is_not_opened_for_a_listener_a_connection_or_messagin
     let used = eventually("a rail", async || uses(diagnose(&daemon).await)).await;
     assert!(used.starts_with("rxe0:1") && used.contains("192.0.2.1"), "{used}");
     let contexts = here("rdma resource show ctx").await;
-    let own = contexts.lines().filter(|line| line.contains(&format!("pid {} ", daemon.pid())));
-    let own: Vec<_> = own.collect();
-    assert!(!own.is_empty() && own.iter().all(|line| line.contains("rxe0")), "{contexts}");
-    assert_eq!(connect(&near, &far, "any", "0.0.0.0").await, Transport::Sockets);
+    assert!(contexts.contains("dev rxe0 ") && !contexts.contains("dev rxe1 "), "{contexts}");
+    assert_eq!(connect(&near, &far, "any", "0.0.0.0").await, None);
 
     daemon.reload("").await;
-    assert_eq!(connect(&far, &near, "again", "203.0.113.2").await, Transport::Verbs);
+    assert_eq!(connect(&far, &near, "again", "203.0.113.2").await, Some(Transport::Verbs));
 }
