@@ -18,6 +18,7 @@ use weft_base::{
     telemetry::logs::{Log, LogFormat},
     text,
 };
+use weft_host::sysfs::Sysfs;
 
 use crate::{app::settings::Settings, features::ibacm};
 
@@ -51,6 +52,7 @@ fn run() -> Result<(), ExitCode> {
     let mut sources = flags.sources();
     sources.flags.extend(ibacm::inherited_socket(&inherited));
     let (settings, acm_files) = app::settings::load(&sources).map_err(exit_with(WRONG_USAGE))?;
+    settings.ports.apply(Sysfs(settings.sysfs.value.clone()));
     if flags.check {
         app::check::print_settings(&sources, &settings, &acm_files)
             .map_err(exit_with(WRONG_USAGE))?;

@@ -112,18 +112,29 @@ impl Sa {
 
     /// Every port that has been seen, by name, whether or not it is usable now.
     pub fn ports(&self) -> Vec<Port> {
-        self.registry.ports()
+        let (mut ports, filter) = (self.registry.ports(), weft_host::filter::last());
+        // The registry keeps a port that has since been ignored.
+        ports.retain(|port| !filter.excludes_port(port.name()));
+        ports
     }
 
     /// The port with this name.
     pub fn port(&self, name: &PortName) -> Option<Port> {
-        self.registry.port(name)
+        self.registry.port(name).filter(|_| !weft_host::filter::last().excludes_port(name))
     }
 
-    /// The first usable real port, else the first real one. The simulated port is the default only
-    /// if there is no real one.
+    /// A usable real port, else any real one: the first by name of the node's commonest adapter.
+    /// The simulated port is the default only if there is no real one.
     pub fn default_port(&self) -> Option<Port> {
-        self.ports().into_iter().min_by_key(|port| (port.is_simulated(), port.problem().is_some()))
+        let filter = weft_host::filter::last();
+        self.ports().into_iter().min_by_key(|port| {
+            (port.is_simulated(), port.problem().is_some(), filter.rank(&port.name().device))
+        })
+    }
+
+    /// Has the node's ports read again soon.
+    pub fn rescan(&self) {
+        self.registry.rescan.notify_one();
     }
 
     /// Gives the ports in `exceptions` their settings, and all others `settings`. It applies at

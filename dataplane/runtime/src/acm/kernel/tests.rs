@@ -5,8 +5,6 @@ use std::{
     process::{Command, Stdio},
 };
 
-use netlink_packet_core::Parseable;
-use netlink_packet_route::neighbour::NeighbourMessage;
 use nix::libc;
 
 use super::*;
@@ -129,7 +127,7 @@ fn a_neighbour_with_a_20_byte_address_gives_its_gid() {
         [ndmsg, destination, address].concat()
     };
     for (state, needs_traffic) in [(libc::NUD_REACHABLE, false), (libc::NUD_STALE, true)] {
-        let neighbour = netlink::Neighbour::from(NeighbourMessage::parse(&message(state)).unwrap());
+        let neighbour = route::Neighbour::parse(&message(state)).unwrap();
         assert_eq!((Kernel::default().layer.gid)(&neighbour.hardware_address), Some(wanted));
         assert_eq!(neighbour.needs_traffic, needs_traffic);
     }

@@ -22,7 +22,8 @@ pub(crate) async fn run(setup: Setup, sa: Config) -> DiagnoseResponse {
     process::raise_file_limit();
     let deadline = Instant::now() + DEFAULT_TIMEOUT;
     // Before sysfs is read: ibsim's preload does not survive two threads that start it at once.
-    let engines = start_sa(sa).await;
+    let (engines, ()) =
+        tokio::join!(start_sa(sa), setup.history.peek(&setup.state_dir, DEFAULT_TIMEOUT / 2));
     let sa_ports = engines.as_ref().map(Sa::ports).map_err(Clone::clone);
     let examiner = Examiner::new(setup);
     let folder = &examiner.setup.state_dir;
@@ -48,11 +49,13 @@ async fn start_sa(config: Config) -> Result<Sa, String> {
 /// As comments, so that the whole output stays a valid configuration file.
 pub(crate) fn comments(diagnosis: &DiagnoseResponse) -> String {
     let passed = diagnosis.passed.iter().map(|it| format!("ok: {}: {}", it.subject, it.message));
+    let skipped =
+        diagnosis.skipped.iter().map(|it| format!("skipped: {}: {}", it.subject, it.reason));
     let found = diagnosis.findings.iter().flat_map(|it| {
         let severity = format!("{:?}", it.severity()).to_lowercase();
         [format!("{severity}: {}", describe(it)), format!("  fix: {}", it.fix)]
     });
-    passed.chain(found).map(|line| format!("# {}\n", text::line(&line))).collect()
+    passed.chain(skipped).chain(found).map(|line| format!("# {}\n", text::line(&line))).collect()
 }
 
 /// Fails with the errors, if there are any.

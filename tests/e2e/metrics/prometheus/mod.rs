@@ -1,5 +1,7 @@
 //! The dashboards and the rules, against Prometheus itself.
 
+mod nodes;
+
 use std::{fs, path::PathBuf};
 
 use serde_json::Value;
@@ -7,7 +9,7 @@ use tempfile::TempDir;
 use tokio::process::Child;
 use weft_proto::v1::{CreateConnectionRequest, ListEventsRequest, Listener, Policy};
 
-use super::{documented, whole_scrape, with_everything};
+use super::{documented, look, whole_scrape, with_everything};
 use crate::{
     acm::Site,
     harness::{Daemon, Sysfs, command, eventually, http, run},
@@ -105,6 +107,7 @@ async fn work(daemon: &Daemon, site: &Site, sysfs: &Sysfs, round: u16) {
     for counter in ["port_xmit_data", "port_xmit_wait", "symbol_error"] {
         sysfs.write("hca0", &format!("counters/{counter}"), &(2000 + u32::from(round)).to_string());
     }
+    sysfs.write_net("rail0", "statistics/rx_crc_errors", &round.to_string());
 }
 
 #[tokio::test]
@@ -133,6 +136,7 @@ async fn every_query_of_every_panel_returns_data_and_promtool_finds_no_fault() {
         (ports == [2.0] && prometheus.query("count(weft_build_info)").await == [3.0]).then_some(())
     };
     eventually("the first scrapes", has_seen_all).await;
+    look(&a).await;
     doomed.kill().await;
     sysfs.write("failing", "state", "1: DOWN");
 
