@@ -167,8 +167,8 @@ tests:
 
   - interval: 1m
     input_series:
-      - {series: 'weft_port_counter_saturated{instance="sick", counter="symbol_error"}', values: 1x20}
-      - {series: 'weft_port_counter_saturated{instance="well", counter="port_xmit_wait"}', values: 1x20}
+      - {series: 'weft_port_saturated{instance="sick", counter="symbol_error"}', values: 1x20}
+      - {series: 'weft_port_saturated{instance="well", counter="port_xmit_wait"}', values: 1x20}
       - {series: 'weft_port_state{instance="sick"}', values: 4x20}
       - {series: 'weft_port_expected{instance="sick"}', values: 1x20}
       - {series: 'weft_port_state{instance="well"}', values: 4x20}

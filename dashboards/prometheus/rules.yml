@@ -148,7 +148,7 @@ groups:
       - alert: WeftCounterSaturated
         # These are the counters that the two alerts above need. Others fill up on healthy ports.
         expr: |
-          weft_port_counter_saturated{
+          weft_port_saturated{
             counter=~"symbol_error|port_rcv_errors|link_error_recovery|local_link_integrity_errors|link_downed"
           }
           and ignoring (counter) weft_port_expected

@@ -40,7 +40,7 @@ const sickPorts = [
     "none",
     "Counters that have stopped at their maximum, and show nothing new until `perfquery -R`.",
     "saturated",
-    `max by (${PORT}, counter) (weft_port_counter_saturated)`,
+    `max by (${PORT}, counter) (weft_port_saturated)`,
   ),
 ];
 

@@ -20,7 +20,6 @@ async fn a_port_shows_its_link_and_counters_in_metrics_and_in_the_api() {
     assert_eq!(
         series.collect::<Vec<_>>(),
         [
-            "counter_lifespan_seconds{} 0.012",
             r#"errors_total{,counter="link_downed"} 0"#,
             r#"errors_total{,counter="out_of_sequence"} 7"#,
             r#"errors_total{,counter="symbol_error"} 3"#,
@@ -29,6 +28,7 @@ async fn a_port_shows_its_link_and_counters_in_metrics_and_in_the_api() {
             "expected{} 1",
             r#"info{,link_layer="infiniband"} 1"#,
             "lid{} 17",
+            "lifespan_seconds{} 0.012",
             "packets_received_total{} 20",
             "packets_sent_total{} 10",
             "physical_state{} 5",
@@ -67,7 +67,7 @@ async fn an_old_adapter_without_a_link_shows_its_firmware_and_its_64_bit_counter
     assert_eq!(value("weft_port_rate_bytes_per_second"), Some(0.0));
     assert_eq!(value("weft_port_received_bytes_total"), Some(2e10));
     assert_eq!(value("weft_port_events_total"), Some(9.0));
-    assert_eq!(value("weft_port_counter_saturated"), None);
+    assert_eq!(value("weft_port_saturated"), None);
 }
 
 #[tokio::test]

@@ -1,20 +1,18 @@
 //! Ports' series from a real kernel, in the Soft-RoCE lab.
 
-use weft_proto::v1::{Policy, Transport};
+use weft_proto::v1::{Policy, PortCounters, Transport};
 
 use super::whole_scrape;
 use crate::{
     conformance::Pair,
-    harness::{Daemon, Metrics, eventually},
+    harness::{Daemon, eventually},
     roce::here,
 };
 
-fn counters(metrics: &Metrics) -> Vec<(&str, f64)> {
-    let is_counter = |name: &str| name.contains("_total{") && !name.contains("interface");
-    metrics
-        .series()
-        .filter(|(name, _)| name.starts_with("weft_port_") && is_counter(name))
-        .collect()
+async fn counters(daemon: &Daemon) -> Option<PortCounters> {
+    let node = daemon.describe().await;
+    let port = node.ports.into_iter().chain(node.unopened_ports).next()?;
+    Some(PortCounters { read_time: None, ..port.counters? })
 }
 
 #[tokio::test]
@@ -26,23 +24,18 @@ async fn a_pod_without_capabilities_has_the_same_counters_as_its_host() {
     let script = r#"mount -t sysfs sysfs /sys && ip link set lo up &&
         exec setpriv --bounding-set=-all --inh-caps=-all "$@""#;
     let confined = ["unshare", "--net", "--mount", "sh", "-c", script, "sh"];
-    let pod = Daemon::builder().prefix(confined).start().await;
+    // Its HTTP port would be out of reach. The API has the same readings as the metrics.
+    let pod = Daemon::builder().prefix(confined).args(["--http", "off"]).start().await;
     let inside = format!("nsenter --target={} --net --mount", pod.pid());
     let files = here(&format!("{inside} ls /sys/class/infiniband/rxe0/ports/1")).await;
     assert!(files.contains("state") && !files.contains("counters"), "{files}");
 
-    let address = pod.describe().await.http_address.replace(':', "/");
-    let scrape = format!(
-        r#"{inside} bash -c 'exec 3<>/dev/tcp/{address}; printf "GET /metrics HTTP/1.0\r\n\r\n" >&3; cat <&3'"#
-    );
-    let metrics = eventually("the pod's counters to be the host's", async || {
-        let pods = Metrics(here(&scrape).await.split_once("\r\n\r\n")?.1.into());
-        (counters(&pods) == counters(&whole_scrape(&pair.daemon).await)).then_some(pods)
+    let shown = eventually("the pod's counters to be the host's", async || {
+        let shown = counters(&pod).await?;
+        (shown == counters(&pair.daemon).await?).then_some(shown)
     })
     .await;
-    assert!(metrics.value("weft_port_packets_sent_total", &[]).unwrap() > 0.0);
-    assert!(metrics.value("weft_port_errors_total", &[("counter", "rcvd_seq_err")]).is_some());
-    assert_eq!(metrics.value("weft_port_unreadable_counters", &[]), Some(0.0));
+    assert!(shown.sent_packets > Some(0) && shown.errors.contains_key("rcvd_seq_err"), "{shown:?}");
 }
 
 #[tokio::test]

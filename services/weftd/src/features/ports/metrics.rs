@@ -45,11 +45,11 @@ metrics! {
     /// Every other counter of the port, such as `port_xmit_wait`.
     PORT_EVENTS: counter "weft_port_events_total" [device, port, counter];
     /// 1 for a counter that has stopped at its maximum. Other counters have no series.
-    PORT_COUNTER_SATURATED: gauge "weft_port_counter_saturated" [device, port, counter];
+    PORT_SATURATED: gauge "weft_port_saturated" [device, port, counter];
     /// How many of the port's counter files and netlink requests give no value.
     PORT_UNREADABLE_COUNTERS: gauge "weft_port_unreadable_counters" [device, port];
     /// How long the kernel reuses a reading of the driver's counters.
-    PORT_COUNTER_LIFESPAN_SECONDS: gauge "weft_port_counter_lifespan_seconds" [device, port];
+    PORT_LIFESPAN_SECONDS: gauge "weft_port_lifespan_seconds" [device, port];
     /// 1 while an Ethernet port's interface has a link. A bond has a series for each member.
     INTERFACE_CARRIER: gauge "weft_port_interface_carrier" [device, port, interface];
     /// That interface's faults, such as `carrier_down_count`, `rx_crc_errors` and
@@ -122,11 +122,11 @@ fn add_counters(snapshot: &mut Snapshot, labels @ [device, port]: [&str; 2], cou
         snapshot.add(PORT_EVENTS, [device, port, file], value);
     }
     for file in &counters.saturated {
-        snapshot.add(PORT_COUNTER_SATURATED, [device, port, file], true);
+        snapshot.add(PORT_SATURATED, [device, port, file], true);
     }
     snapshot.add(PORT_UNREADABLE_COUNTERS, labels, counters.unreadable);
     let lifespan = counters.lifespan.map(|it| it.as_secs_f64());
-    snapshot.add_known(PORT_COUNTER_LIFESPAN_SECONDS, labels, lifespan);
+    snapshot.add_known(PORT_LIFESPAN_SECONDS, labels, lifespan);
     for interface in &counters.interfaces {
         let name = interface.name.as_str();
         snapshot.add_known(INTERFACE_CARRIER, [device, port, name], interface.has_carrier);
