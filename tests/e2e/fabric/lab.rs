@@ -30,9 +30,14 @@ pub(crate) struct Fabric(TempDir);
 
 impl Fabric {
     pub(crate) async fn up(spines: u32, leaves: u32, hosts_per_leaf: u32) -> Self {
+        Self::with_partitions([spines, leaves, hosts_per_leaf], PARTITIONS).await
+    }
+
+    /// `shape` is the numbers of spines, of leaves and of hosts on each leaf.
+    pub(super) async fn with_partitions(shape: [u32; 3], partitions: &str) -> Self {
         let fabric = Self(tempfile::Builder::new().prefix("weft-fabric-").tempdir().unwrap());
-        fs::write(fabric.0.path().join("partitions"), PARTITIONS).unwrap();
-        let [spines, leaves, hosts] = [spines, leaves, hosts_per_leaf].map(|n| n.to_string());
+        fs::write(fabric.0.path().join("partitions"), partitions).unwrap();
+        let [spines, leaves, hosts] = shape.map(|n| n.to_string());
         fabric.script(&["up", &spines, &leaves, &hosts]).await;
         fabric
     }

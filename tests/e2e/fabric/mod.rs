@@ -5,6 +5,7 @@ mod doctor;
 mod failover;
 mod ibacm;
 pub(crate) mod lab;
+mod partitions;
 
 use std::collections::HashSet;
 

@@ -53,6 +53,12 @@ impl PKey {
     pub fn partition(self) -> u16 {
         self.0 & 0x7fff
     }
+
+    /// Whether its holder reaches every member of the partition. A limited member reaches only the
+    /// full ones.
+    pub fn is_full_member(self) -> bool {
+        self.0 & 0x8000 != 0
+    }
 }
 
 impl TryFrom<u32> for PKey {

@@ -9,6 +9,7 @@ mod engine;
 mod limiter;
 mod locator;
 mod mad;
+mod partition;
 mod path;
 mod settings;
 mod subnet;
@@ -27,6 +28,7 @@ pub use locator::{
     is_smp,
 };
 pub use mad::{CLASS, CLASS_VERSION, MAD_SIZE, QKEY, QUEUE_PAIR, Reply, Request, pkey_index};
+pub use partition::choose_pkey;
 pub use path::{PathError, PathQuery, PathRecord};
 pub use settings::{Depth, InvalidSetting, Settings};
 pub use subnet::{SaModel, SimulatedSubnet};

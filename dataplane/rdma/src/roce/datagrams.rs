@@ -3,7 +3,7 @@ use std::net::Ipv4Addr;
 use super::*;
 use crate::verbs::{
     AddressAttributes, AddressHandle, Datagram, DatagramPort, DatagramQueuePair, GlobalRoute,
-    LinkLayer, PKeyEntry, ports,
+    LinkLayer, ports,
 };
 
 #[test]
@@ -14,8 +14,7 @@ fn datagrams_cross_a_port_that_is_read_from_the_device() {
     let Host { domain, .. } = Host::new();
     let port = ports().unwrap().into_iter().find(|port| port.device == "rxe0").unwrap();
     assert_eq!((port.link_layer, port.active, port.mtu), (Some(LinkLayer::Ethernet), true, 1024));
-    let pkey = domain.device.first_pkey(&port).unwrap();
-    assert_eq!(pkey, Some(PKeyEntry { key: 0xffff, index: 0 }));
+    assert_eq!(domain.device.pkeys(&port).next().unwrap().unwrap(), 0xffff);
     assert!(BufferPool::new(&domain, 0, 1).is_err(), "the device registered nothing");
 
     let destination = Ipv4Addr::new(192, 0, 2, 1).to_ipv6_mapped().octets();

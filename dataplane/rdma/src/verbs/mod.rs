@@ -27,7 +27,7 @@ pub use disposal::Disposal;
 pub use gids::{GidEntry, GidKind};
 pub use pinned::{Pinned, RemoteAddress, RemoteRights, SharedWords};
 pub use port_events::{PortEvent, PortEvents};
-pub use ports::{LinkLayer, PKeyEntry, PortAttributes, ports};
+pub use ports::{LinkLayer, PortAttributes, ports};
 pub use presence::{device_node, present_devices, present_ports};
 pub use queue_pair::{PairAddress, QueuePair, Receives};
 pub use send_queue::{RemoteAtomic, Source};

@@ -27,13 +27,6 @@ pub struct PortAttributes {
     pkey_slots: u16,
 }
 
-/// One of a port's P_Keys, and its place in the port's table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PKeyEntry {
-    pub key: u16,
-    pub index: u16,
-}
-
 /// The ports of every device that can be opened. Fails only if there are devices and none can be.
 pub fn ports() -> Result<Vec<PortAttributes>> {
     with_devices(|devices| {
@@ -86,37 +79,23 @@ impl Device {
         })
     }
 
-    /// The first entry of a port's P_Key table that names a partition.
-    pub fn first_pkey(&self, port: &PortAttributes) -> Result<Option<PKeyEntry>> {
-        first_valid((0..port.pkey_slots).map(|index| {
+    /// A port's P_Key table. Each entry is read when it is taken, which can be a firmware command.
+    pub fn pkeys(&self, port: &PortAttributes) -> impl Iterator<Item = Result<u16>> {
+        (0..port.pkey_slots).map(|index| {
             let mut key = 0;
             // SAFETY: the context is open, and `key` is a valid place for the result.
             check("ibv_query_pkey", unsafe {
                 sys::ibv_query_pkey(self.raw(), port.number, index.into(), &raw mut key)
             })?;
-            Ok(PKeyEntry { key: u16::from_be(key), index })
-        }))
+            Ok(u16::from_be(key))
+        })
     }
-}
-
-/// An empty entry is zero apart from its membership bit, and can be anywhere in the table.
-fn first_valid(mut table: impl Iterator<Item = Result<PKeyEntry>>) -> Result<Option<PKeyEntry>> {
-    table.find(|entry| !entry.as_ref().is_ok_and(|entry| entry.key & 0x7fff == 0)).transpose()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::header_check::HeaderCheck;
-
-    #[test]
-    fn empty_entries_of_a_pkey_table_are_passed_over() {
-        let first = |keys: &[u16]| {
-            first_valid((0..).zip(keys).map(|(index, &key)| Ok(PKeyEntry { key, index }))).unwrap()
-        };
-        assert_eq!(first(&[0, 0x8000, 0x8123, 0xffff]), Some(PKeyEntry { key: 0x8123, index: 2 }));
-        assert_eq!(first(&[0, 0x8000]), None);
-    }
 
     #[test]
     fn constants_match_the_header() {

@@ -3,7 +3,7 @@ use std::{net::SocketAddr, time::Duration};
 use weft_protocol::ud;
 
 use super::{Keyring, interfaces::MAX_INTERFACES, udp};
-use crate::{Address, Error, PortName, TraceContext};
+use crate::{Address, Error, PortName, TraceContext, sa::PKey};
 
 /// How to start a [`Messenger`](super::Messenger).
 #[derive(Clone, Debug)]
@@ -41,6 +41,8 @@ pub struct Config {
     /// The service level of RoCE packets, from 0 to 7, which is the VLAN priority. On InfiniBand
     /// the SA picks it.
     pub service_level: u8,
+    /// The partition to use on InfiniBand. By default, the first in which a port is a full member.
+    pub pkey: Option<PKey>,
     /// Up to eight network interfaces that get a UDP socket each, for the probe mesh alone.
     pub probe_interfaces: Vec<String>,
 }
@@ -67,6 +69,7 @@ impl Config {
             ports,
             traffic_class,
             service_level: 0,
+            pkey: None,
             probe_interfaces: Vec::new(),
         }
     }
@@ -87,6 +90,9 @@ impl Config {
     pub(super) fn validate(&self) -> Result<(), Error> {
         if self.service_level > 7 {
             return Err(Error::invalid("service_level", "must be from 0 to 7"));
+        }
+        if self.pkey.is_some_and(|pkey| pkey.partition() == 0) {
+            return Err(Error::invalid("pkey", "must name a partition, as 0 and 0x8000 do not"));
         }
         self.listen.validate()?;
         let allowed_timeouts = Duration::from_secs(1)..=Duration::from_secs(3600);

@@ -42,7 +42,7 @@ use tokio::sync::oneshot;
 pub use weft_protocol::sa::{
     Answer, CacheCounters, CacheSettings, CacheStatus, CachedPath, Counters, Depth, Destination,
     Gid, InvalidAddress, InvalidSetting, Lid, LocalPort, PKey, PathError, PathQuery, PathRecord,
-    Requester, RequesterLoad, Resolution, Settings,
+    Requester, RequesterLoad, Resolution, Settings, choose_pkey,
 };
 
 use self::registry::Registry;

@@ -9,6 +9,7 @@
 
 mod addressing;
 mod neighbours;
+mod partitions;
 mod rail;
 mod resolver;
 #[cfg(test)]

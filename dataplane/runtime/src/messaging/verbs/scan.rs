@@ -13,8 +13,11 @@ use weft_rdma::{
     verbs::{AsyncEvent, Device, GidEntry, LinkLayer, device_node, present_devices, present_ports},
 };
 
-use super::addressing::{Network, Reach, Source, choose_roce_gid};
-use crate::{PortName, messaging::Config, sa::PKey};
+use super::{
+    addressing::{Network, Reach, Source, choose_roce_gid},
+    partitions::Partitions,
+};
+use crate::{PortName, messaging::Config};
 
 pub(super) const NO_DATAGRAMS: &str = "the device has no UD queue pairs";
 
@@ -43,6 +46,7 @@ pub(super) struct PortScanner {
     listen: IpAddr,
     traffic_class: u8,
     service_level: u8,
+    partitions: Partitions,
     present: BTreeSet<String>,
     devices: BTreeMap<String, Arc<Device>>,
     last: PortScan,
@@ -53,7 +57,8 @@ impl PortScanner {
         let (wanted, listen) = (config.ports.clone(), config.listen.ip());
         let (traffic_class, service_level) = (config.traffic_class, config.service_level);
         let (present, devices, last) = Default::default();
-        Self { wanted, listen, traffic_class, service_level, present, devices, last }
+        let partitions = Partitions::new(config.pkey);
+        Self { wanted, listen, traffic_class, service_level, partitions, present, devices, last }
     }
 
     pub(super) fn devices(&self) -> impl Iterator<Item = &Device> {
@@ -74,6 +79,9 @@ impl PortScanner {
             }
             works
         });
+        if changed {
+            self.partitions.forget();
+        }
         changed
     }
 
@@ -115,7 +123,7 @@ impl PortScanner {
     }
 
     fn read(
-        &self,
+        &mut self,
         device: Arc<Device>,
         name: &PortName,
         own: &mut Option<Vec<IpAddr>>,
@@ -140,11 +148,10 @@ impl PortScanner {
                 (Network::Roce { service_level: self.service_level }, choice.ok_or(lack)?)
             }
             LinkLayer::InfiniBand => {
-                let first = device.first_pkey(&port).map_err(unreadable)?;
-                let first = first.ok_or("the port is in no partition")?;
+                let (pkey_index, pkey) = self.partitions.choose(name, device.pkeys(&port))?;
                 let network = Network::InfiniBand {
-                    pkey: PKey(first.key),
-                    pkey_index: first.index,
+                    pkey,
+                    pkey_index,
                     lmc: port.lmc,
                     needs_global_route: port.needs_global_route,
                 };

@@ -88,6 +88,10 @@ pub(super) fn doctor_setup(live: &Live<Settings>) -> doctor::Setup {
         state_dir: settings.state_dir.value.clone(),
         acm_socket: settings.ibacm.acm_socket.value.clone(),
         has_messaging: settings.messaging.messaging_listen.value.is_some(),
+        partition: doctor::Partition {
+            pkey: settings.messaging.messaging_pkey.value,
+            ports: settings.messaging.messaging_ports.value.clone(),
+        },
         max_connections: settings.dataplane.connections_max.value,
     }
 }

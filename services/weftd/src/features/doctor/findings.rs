@@ -34,8 +34,10 @@ findings! {
         LinkLocalGid = "gid.link_local_only", Warning, "give the port's interface an IP address that its peers can route to";
         /// An InfiniBand port is not in the default partition, where the SA is.
         NoDefaultPKey = "pkey.no_default", Warning, "add the port to the default partition in the subnet manager's partitions.conf";
-        /// A port is only a limited member of its first partition.
-        LimitedPKey = "pkey.limited", Warning, "make the port a full member in partitions.conf, or put its jobs' partition first";
+        /// A port is a full member of no partition, or not of the one in `messaging.pkey`.
+        LimitedPKey = "pkey.limited", Warning, "make the port a full member in partitions.conf, or correct messaging.pkey";
+        /// A port is not in the partition that `messaging.pkey` names, so messaging does not use it.
+        MissingPKey = "pkey.missing", Warning, "add the port to that partition in partitions.conf, leave it out of messaging.ports, or correct messaging.pkey";
         /// A port cannot send queries, for instance because it has no umad device.
         SaUnusable = "sa.unusable", Warning, "remove that cause; `weftctl sa status` shows when the port can be used";
         /// The SA said BUSY, or did not answer the doctor's query while it answered others.

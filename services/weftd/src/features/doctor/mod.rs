@@ -26,7 +26,7 @@ use weft_proto::v1::DiagnoseResponse;
 
 use self::{expect::Expected, findings::Kind, inventory::Inventory};
 
-pub(crate) use self::expect::Settings;
+pub(crate) use self::{expect::Settings, subnet::Partition};
 
 pub(crate) const REFERENCE: Reference =
     Reference { title: "The node", findings: Kind::ALL, ..Reference::EMPTY };
@@ -42,6 +42,7 @@ pub(crate) struct Setup {
     pub(crate) state_dir: PathBuf,
     pub(crate) acm_socket: Option<PathBuf>,
     pub(crate) has_messaging: bool,
+    pub(crate) partition: Partition,
     pub(crate) max_connections: usize,
 }
 
@@ -128,7 +129,9 @@ impl Examiner {
             inventory.inspect_err(|why| report.find(Kind::Unfinished, "devices", why)).ok();
         let mut standings = inventory.map(|it| devices::check(&mut report, it)).unwrap_or_default();
         match probes {
-            Ok(probes) => probes.into_iter().for_each(|it| it.check(&mut report, &mut standings)),
+            Ok(probes) => probes
+                .into_iter()
+                .for_each(|it| it.check(&mut report, &mut standings, &self.setup.partition)),
             Err(why) => report.find(Kind::Unfinished, "SA", why),
         }
         if let Some(inventory) = inventory {

@@ -3,13 +3,29 @@
 use std::fmt::Display;
 
 use tokio::time::{Instant, timeout_at};
-use weft::sa::{Destination, PKey, PathError, PathQuery, Port, PortStatus, Requester};
+use weft::{
+    PortName,
+    sa::{Destination, PKey, PathError, PathQuery, Port, PortStatus, Requester, choose_pkey},
+};
 use weft_base::findings::Report;
 
 use super::{
     expect::{Standing, Standings},
     findings::Kind,
 };
+
+/// The values of `messaging.pkey` and `messaging.ports`.
+pub(crate) struct Partition {
+    pub(crate) pkey: Option<PKey>,
+    pub(crate) ports: Option<Vec<PortName>>,
+}
+
+impl Partition {
+    fn wanted_on(&self, port: &Port) -> Option<PKey> {
+        let is_used = self.ports.as_ref().is_none_or(|ports| ports.contains(port.name()));
+        self.pkey.filter(|_| is_used && !port.is_simulated())
+    }
+}
 
 pub(super) struct Probe {
     port: Port,
@@ -50,7 +66,12 @@ pub(super) async fn probe(port: Port, deadline: Instant) -> Probe {
 }
 
 impl Probe {
-    pub(super) fn check(self, report: &mut Report, standings: &mut Standings) {
+    pub(super) fn check(
+        self,
+        report: &mut Report,
+        standings: &mut Standings,
+        partition: &Partition,
+    ) {
         let Self { port, status, reply } = self;
         let name = port.name();
         let has_verbs = matches!(standings.get(name), Some(Standing::Usable { .. }));
@@ -64,7 +85,7 @@ impl Probe {
         }
         let subject = format!("{name}{}", if port.is_simulated() { " (simulated)" } else { "" });
         if status.problem.is_none() {
-            check_pkeys(report, &subject, &status.pkeys);
+            check_pkeys(report, &subject, &status.pkeys, partition.wanted_on(&port));
         }
         match reply {
             Ok(()) => {
@@ -76,18 +97,26 @@ impl Probe {
     }
 }
 
-fn check_pkeys(report: &mut Report, port: impl Display, table: &[PKey]) {
+fn check_pkeys(report: &mut Report, port: impl Display, table: &[PKey], wanted: Option<PKey>) {
     if !table.iter().any(|key| key.partition() == PKey::DEFAULT.partition()) {
         let message = "its table has neither 0xffff nor 0x7fff, by which the SA is reached";
         report.find(Kind::NoDefaultPKey, &port, message);
     }
-    let first = table.iter().find(|key| key.partition() != 0);
-    if let Some(first) = first.filter(|first| first.0 == first.partition()) {
-        let message = format!(
-            "its first P_Key, {:#06x}, is a limited member's, so it reaches only full members",
-            first.0
-        );
-        report.find(Kind::LimitedPKey, port, message);
+    match (choose_pkey(table.iter().copied(), wanted), wanted) {
+        (Some((_, key)), _) if key.is_full_member() => {
+            report.pass(port, format!("its P_Key for messages and probes is {key}"));
+        }
+        (Some((_, key)), _) => {
+            let message = format!(
+                "its P_Key for messages and probes, {key}, is a limited member's, so it reaches only full members"
+            );
+            report.find(Kind::LimitedPKey, port, message);
+        }
+        (None, Some(wanted)) => {
+            let message = format!("it is not in {wanted}, the partition that messaging.pkey names");
+            report.find(Kind::MissingPKey, port, message);
+        }
+        (None, None) => {}
     }
 }
 
@@ -95,16 +124,27 @@ fn check_pkeys(report: &mut Report, port: impl Display, table: &[PKey]) {
 mod tests {
     use super::*;
 
+    fn judge(table: &[u16], wanted: Option<u16>) -> Vec<String> {
+        let (mut report, table) = (Report::default(), table.iter().copied().map(PKey));
+        check_pkeys(&mut report, "", &table.collect::<Vec<_>>(), wanted.map(PKey));
+        report.summary()
+    }
+
     #[test]
     fn the_sa_needs_the_default_partition_and_peers_need_a_full_member() {
-        let judge = |table: &[u16]| {
-            let mut report = Report::default();
-            check_pkeys(&mut report, "", &table.iter().copied().map(PKey).collect::<Vec<_>>());
-            report.summary()
-        };
-        assert!(judge(&[0xffff, 0, 0]).is_empty() && judge(&[0x8123, 0, 0x7fff]).is_empty());
-        assert!(judge(&[0, 0xffff]).is_empty());
-        assert_eq!(judge(&[0x7fff, 0x8123]), ["pkey.limited"]);
-        assert_eq!(judge(&[0x8123, 0]), ["pkey.no_default"]);
+        for healthy in [&[0xffff, 0, 0][..], &[0x8123, 0, 0x7fff], &[0, 0xffff], &[0x7fff, 0x8010]]
+        {
+            assert!(judge(healthy, None).is_empty(), "{healthy:x?}");
+        }
+        assert_eq!(judge(&[0x7fff, 0x0123], None), ["pkey.limited"]);
+        assert_eq!(judge(&[0x8123, 0], None), ["pkey.no_default"]);
+    }
+
+    #[test]
+    fn a_chosen_partition_is_judged_in_place_of_the_first() {
+        let table = [0x7fff, 0x8010, 0x8020];
+        assert!(judge(&table, Some(0x0020)).is_empty());
+        assert_eq!(judge(&table, Some(0xffff)), ["pkey.limited"]);
+        assert_eq!(judge(&table, Some(0x8030)), ["pkey.missing"]);
     }
 }

@@ -230,6 +230,7 @@ fn config(settings: &Settings, name: &str, listen: Address) -> Config {
     config.ports.clone_from(&settings.messaging_ports.value);
     config.traffic_class = settings.messaging_traffic_class.value;
     config.service_level = settings.messaging_service_level.value;
+    config.pkey = settings.messaging_pkey.value;
     config.probe_interfaces.clone_from(&settings.mesh_interfaces.value);
     config
 }

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, ops::RangeInclusive, time::Duration};
 
-use weft::PortName;
+use weft::{PortName, sa::PKey};
 use weft_base::settings::{
     ConfigError, Declared, Input,
     parse::{self, KIB, TIB},
@@ -41,6 +41,9 @@ weft_base::settings! {
         "messaging.traffic_class" => messaging_traffic_class: u8 = "0", parse::integer(0..=u8::MAX), OnRestart;
         /// Their service level on RoCE, which is the VLAN priority.
         "messaging.service_level" => messaging_service_level: u8 = "0", parse::integer(0..=7), OnRestart;
+        /// Their [partition](../messaging.md#partitions) on InfiniBand, such as `0x8010`. `"auto"`
+        /// is the first in which a port is a full member.
+        "messaging.pkey" => messaging_pkey: Option<PKey> = "auto", parse::or_auto(pkey), OnRestart;
         /// Echoes every message on channel 4294967295, for [benchmarks](../bench.md#messaging).
         "messaging.echo" => messaging_echo: bool = "false", parse::boolean, OnReload;
         /// Network interfaces to probe over UDP, each as a rail.
@@ -49,6 +52,10 @@ weft_base::settings! {
     parts {
         peers: Declared<PeerSpec>,
     }
+}
+
+fn pkey(input: &Input) -> Result<PKey, String> {
+    input.text()?.parse().map_err(|_| input.expected("a P_Key such as 0x8010"))
 }
 
 fn interfaces(input: &Input) -> Result<Vec<String>, String> {
