@@ -4,6 +4,7 @@
 //! rdma-core's `infiniband/umad_types.h`, `umad_sa.h` and `sa.h`.
 
 mod address;
+mod agent;
 mod cache;
 mod engine;
 mod limiter;
@@ -15,12 +16,13 @@ mod settings;
 mod subnet;
 
 pub use address::{Destination, Gid, InvalidAddress, Lid, PKey};
+pub use agent::SimulatedAgent;
 pub use cache::{
     Answer, Cache, CacheCounters, CacheSettings, CacheStatus, CachedPath, LocalPort, PendingId,
     Resolution, Validity, WaiterId,
 };
 pub use engine::{
-    Completion, Counters, Engine, Outcome, QueryId, Requester, RequesterLoad, Transmit,
+    Completion, Counters, Engine, KERNEL_CAP, Outcome, QueryId, Requester, RequesterLoad, Transmit,
 };
 pub use limiter::Limiter;
 pub use locator::{

@@ -1,6 +1,7 @@
 use std::{
     ffi::{CString, c_int, c_long},
     io,
+    sync::{Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
@@ -60,12 +61,35 @@ pub enum OpenError {
 #[derive(Debug)]
 pub struct Agent {
     port: OpenPort,
-    /// The kernel's agent for each class.
-    ids: Vec<(u8, c_int)>,
+    /// The kernel's agent for each class. The kernel reuses ids, so this is locked while one is used.
+    classes: Mutex<Vec<(Class, c_int)>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Class {
+    number: u8,
+    version: u8,
+    methods: c_long,
 }
 
 #[derive(Debug)]
 struct OpenPort(c_int);
+
+impl OpenPort {
+    /// Returns the id of the kernel's new agent.
+    fn register(&self, Class { number, version, methods }: Class) -> io::Result<c_int> {
+        let mut mask = [0; 16 / size_of::<c_long>()];
+        mask[0] = methods;
+        // SAFETY: the port is open and `mask` has the 128 bits that are read. Without RMPP, nothing
+        // longer than one MAD is ever received.
+        match unsafe {
+            sys::umad_register(self.0, number.into(), version.into(), 0, mask.as_mut_ptr())
+        } {
+            id @ 0.. => Ok(id),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}
 
 impl Drop for OpenPort {
     fn drop(&mut self) {
@@ -115,29 +139,39 @@ impl Agent {
         if sys::umad_size() != size_of::<sys::UserMad>() {
             return Err(OpenError::Open(io::ErrorKind::Unsupported.into()));
         }
-        let mut agent = Self { port, ids: Vec::new() };
-        agent.register(class, class_version, methods).map_err(OpenError::Register)?;
-        Ok(agent)
+        let class = Class { number: class, version: class_version, methods };
+        let id = port.register(class).map_err(OpenError::Register)?;
+        Ok(Self { port, classes: Mutex::new(vec![(class, id)]) })
     }
 
     /// Lets it send the requests of another class too.
     pub fn add_class(&mut self, class: u8, class_version: u8) -> io::Result<()> {
-        self.register(class, class_version, 0)
+        let class = Class { number: class, version: class_version, methods: 0 };
+        let id = self.port.register(class)?;
+        self.classes().push((class, id));
+        Ok(())
     }
 
-    fn register(&mut self, class: u8, version: u8, methods: c_long) -> io::Result<()> {
-        let mut mask = [0; 16 / size_of::<c_long>()];
-        mask[0] = methods;
-        // SAFETY: the port is open and `mask` has the 128 bits that are read. Without RMPP, nothing
-        // longer than one MAD is ever received.
-        let id = unsafe {
-            sys::umad_register(self.port.0, class.into(), version.into(), 0, mask.as_mut_ptr())
-        };
-        if id < 0 {
+    pub fn has_class(&self, class: u8) -> bool {
+        self.classes().iter().any(|(it, _)| it.number == class)
+    }
+
+    /// Cancels every outstanding or queued request of a class, by replacing the kernel's agent for
+    /// it. Nothing more comes back for them. After a failure, the class is gone.
+    pub fn cancel(&self, class: u8) -> io::Result<()> {
+        let mut classes = self.classes();
+        let index = classes.iter().position(|(it, _)| it.number == class);
+        let (class, id) = classes.swap_remove(index.ok_or(io::ErrorKind::Unsupported)?);
+        // SAFETY: the port is open, and the call takes no pointer.
+        if unsafe { sys::umad_unregister(self.port.0, id) } < 0 {
             return Err(io::Error::last_os_error());
         }
-        self.ids.push((class, id));
+        classes.push((class, self.port.register(class)?));
         Ok(())
+    }
+
+    fn classes(&self) -> MutexGuard<'_, Vec<(Class, c_int)>> {
+        self.classes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Sends a request once. The kernel overwrites the upper half of its transaction id, refuses
@@ -152,7 +186,8 @@ impl Agent {
     }
 
     fn send_raw(&self, addr: sys::MadAddr, mad: &[u8; MAD_SIZE], timeout: c_int) -> io::Result<()> {
-        let agent = self.ids.iter().find(|&&(class, _)| class == mad[1]);
+        let classes = self.classes();
+        let agent = classes.iter().find(|(class, _)| class.number == mad[1]);
         let &(_, id) = agent.ok_or(io::ErrorKind::Unsupported)?;
         let mut packet = Packet { header: sys::UserMad { addr, ..Default::default() }, mad: *mad };
         let buffer = (&raw mut packet).cast();

@@ -92,6 +92,7 @@ unsafe extern "C" {
         rmpp_version: u8,
         method_mask: *mut c_long,
     ) -> c_int;
+    pub(super) fn umad_unregister(portid: c_int, agentid: c_int) -> c_int;
     pub(super) fn umad_send(
         portid: c_int,
         agentid: c_int,
@@ -150,6 +151,7 @@ mod tests {
         check.function("umad_open_port", umad_open_port as unsafe extern "C" fn(_, _) -> _);
         check.function("umad_close_port", umad_close_port as unsafe extern "C" fn(_) -> _);
         check.function("umad_register", umad_register as unsafe extern "C" fn(_, _, _, _, _) -> _);
+        check.function("umad_unregister", umad_unregister as unsafe extern "C" fn(_, _) -> _);
         check.function("umad_send", umad_send as unsafe extern "C" fn(_, _, _, _, _, _) -> _);
         check.function("umad_recv", umad_recv as unsafe extern "C" fn(_, _, _, _) -> _);
         check.run();

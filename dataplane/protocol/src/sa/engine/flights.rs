@@ -107,6 +107,15 @@ impl<T> InFlightTable<T> {
         }
     }
 
+    pub(super) fn close_all_attempts(&mut self) {
+        self.by_transaction.clear();
+        self.by_id.values_mut().for_each(|flight| flight.transactions.clear());
+    }
+
+    pub(super) fn open_attempts(&self) -> usize {
+        self.by_transaction.len()
+    }
+
     pub(super) fn remove(&mut self, id: QueryId) -> Option<InFlight<T>> {
         let flight = self.by_id.remove(&id)?;
         self.leave(id, flight.phase);

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Engine, QueryId, flight::Phase, window::Window};
+use super::{Engine, KERNEL_CAP, QueryId, flight::Phase, window::Window};
 
 /// How long a request goes unanswered before the subnet manager's address is checked, and the
 /// interval between such checks. It is far above a round trip, and well within the usual timeout.
@@ -18,12 +18,14 @@ pub(super) struct Handover {
     /// A subnet manager has started, and its SA has not answered yet. OpenSM tells the ports its
     /// LID during its first sweep, and ignores their requests until that is over.
     starting: bool,
+    /// The kernel may still hold requests to the subnet manager before this one.
+    has_old_requests: bool,
 }
 
 impl<T> Engine<T> {
     /// A subnet manager has started, perhaps at the same LID as the last one.
     pub fn handle_sm_restart(&mut self) {
-        self.handover.starting = true;
+        (self.handover.starting, self.handover.has_old_requests) = (true, true);
     }
 
     /// The subnet manager is at another LID.
@@ -33,11 +35,13 @@ impl<T> Engine<T> {
         self.resend_all(now);
     }
 
-    /// Resends every query in flight at once, with all of its retries. For when earlier attempts
-    /// cannot be answered, through no fault of the SA.
+    /// Resends every query in flight at once, with all of its retries, and cancels the earlier
+    /// attempts. For when those cannot be answered, through no fault of the SA.
     pub fn resend_all(&mut self, now: Instant) {
         // Start again from depth 1, because every other port of the subnet may be resending too.
         self.window = Window::default();
+        self.clear_slots(now);
+        self.handover.has_old_requests = false;
         for id in self.flights.ids() {
             if self.flights.get(id).is_some_and(|flight| flight.restart(now)) {
                 self.flights.set_phase(id, Phase::Due);
@@ -60,6 +64,13 @@ impl<T> Engine<T> {
     pub(super) fn request_sm_check(&mut self, now: Instant) {
         (self.handover.sm_check, self.handover.last_sm_check) = (true, Some(now));
         if let Some((_, id)) = self.flights.first_awaited().filter(|_| self.handover.starting) {
+            // That request must not wait behind those that were ignored. A few are left open, so
+            // that an SA that is only slow is still heard.
+            if mem::take(&mut self.handover.has_old_requests)
+                || self.flights.open_attempts() >= KERNEL_CAP / 2
+            {
+                self.clear_slots(now);
+            }
             self.repeat(now, id, now);
         }
     }
@@ -74,11 +85,12 @@ impl<T> Engine<T> {
         }
     }
 
-    /// Resends an attempt from before `sent_by`. That uses no retry and moves no deadline.
+    /// Resends an attempt that was cancelled, or is from before `sent_by`. That uses no retry and
+    /// moves no deadline.
     fn repeat(&mut self, now: Instant, id: QueryId, sent_by: Instant) {
         if let Some(flight) = self.flights.get(id)
             && let Phase::Awaited(due) = flight.phase
-            && flight.transactions.last().is_some_and(|&(_, sent)| sent <= sent_by)
+            && flight.transactions.last().is_none_or(|&(_, sent)| sent <= sent_by)
         {
             flight.retry_delay = now.saturating_duration_since(due);
             self.flights.set_phase(id, Phase::Due);

@@ -13,6 +13,7 @@ mod handover;
 mod outcome;
 mod queue;
 mod requester;
+mod slots;
 mod window;
 
 use std::{collections::VecDeque, mem, time::Instant};
@@ -23,11 +24,13 @@ use self::{
     handover::Handover,
     queue::FairQueue,
     requester::RequesterStats,
+    slots::Slots,
     window::Window,
 };
 pub use self::{
     outcome::{Completion, Counters, Outcome, QueryId, Transmit},
     requester::{Requester, RequesterLoad},
+    slots::KERNEL_CAP,
 };
 use super::{Depth, Reply, Request, Settings, mad::Mad};
 
@@ -42,6 +45,7 @@ pub struct Engine<T> {
     completions: VecDeque<Completion<T>>,
     jitter: fastrand::Rng,
     handover: Handover,
+    slots: Slots,
     peak_in_flight: usize,
     counters: Counters,
     requester_stats: RequesterStats,
@@ -58,6 +62,7 @@ impl<T> Engine<T> {
             completions: VecDeque::new(),
             jitter: fastrand::Rng::with_seed(0),
             handover: Handover::default(),
+            slots: Slots::default(),
             peak_in_flight: 0,
             counters: Counters::default(),
             requester_stats: RequesterStats::default(),
@@ -143,6 +148,7 @@ impl<T> Engine<T> {
         {
             self.handle_no_reply(now, id, sent);
         }
+        self.flights.close_attempt(transaction);
     }
 
     /// Reports whether the last [`Transmit`] for this query was sent. If the query changes state
@@ -164,13 +170,6 @@ impl<T> Engine<T> {
             && sent + self.settings.timeout() <= now
         {
             self.handle_no_reply(now, id, sent);
-            if let Some(flight) = self.flights.get(id)
-                && self.settings.depth() == Depth::Auto
-                && flight.timeouts <= self.settings.retries()
-            {
-                let resume = flight.jittered_retry(now, &self.settings, &mut self.jitter);
-                self.flights.set_phase(id, Phase::Paused(resume));
-            }
         }
         while let Some((_, id)) = self.flights.first_paused().filter(|&(until, _)| until <= now) {
             self.flights.set_phase(id, Phase::Due);
@@ -192,6 +191,8 @@ impl<T> Engine<T> {
         while let Some(id) = self.flights.first_due() {
             let flight = self.flights.get(id)?;
             if flight.timeouts > self.settings.retries() {
+                let first_sent = flight.first_sent;
+                self.bound_kernel_queue(now, first_sent);
                 self.finish(now, id, Outcome::TimedOut);
             } else if flight.abandoned {
                 self.finish(now, id, Outcome::Cancelled);
@@ -258,6 +259,7 @@ impl<T> Engine<T> {
         let transaction = mad.transaction.get();
         let (id, flight, sent) = self.flights.find(transaction)?;
         flight.query.request.is_answered_by(&mad).then_some(())?;
+        self.slots.freed = Some(now);
         if mad.is_busy() || mad.says_no_sa() {
             self.counters.busy_replies += u64::from(mad.is_busy());
             self.handover.sm_check |= mad.says_no_sa();
@@ -294,22 +296,26 @@ impl<T> Engine<T> {
     }
 
     fn handle_no_reply(&mut self, now: Instant, id: QueryId, sent: Instant) {
-        if let Some(flight) = self.flights.get(id) {
-            flight.timeouts += 1;
-        }
-        self.flights.set_phase(id, Phase::Due);
+        let Some(flight) = self.flights.get(id) else { return };
+        flight.timeouts += 1;
+        let phase =
+            if self.settings.depth() == Depth::Auto && flight.timeouts <= self.settings.retries() {
+                Phase::Paused(flight.jittered_retry(now, &self.settings, &mut self.jitter))
+            } else {
+                Phase::Due
+            };
+        self.flights.set_phase(id, phase);
         self.window.handle_overload(now, sent);
         self.handover.sm_check = true;
     }
 
     fn attempt(&mut self, now: Instant, id: QueryId) -> Option<Transmit> {
         self.count_sent(id);
+        let &mut InFlight { timeouts, retry_delay, .. } = self.flights.get(id)?;
+        let reply_window = self.reply_window(timeouts).saturating_sub(retry_delay);
         let (transaction, flight) = self.flights.open_attempt(now, id)?;
-        Some(Transmit {
-            query: id,
-            mad: flight.query.request.encode(transaction),
-            reply_window: self.settings.timeout() * (self.settings.retries() + 1 - flight.timeouts),
-        })
+        let mad = flight.query.request.encode(transaction);
+        Some(Transmit { query: id, mad, reply_window, generation: self.slots.generation })
     }
 
     /// Ends a query in flight, which returns its credit.

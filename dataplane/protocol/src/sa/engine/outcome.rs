@@ -35,12 +35,15 @@ pub struct Completion<T> {
 }
 
 /// A MAD to send to the SA. Call `handle_sent` before the next reply or transmit.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Transmit {
     pub query: QueryId,
     pub mad: [u8; MAD_SIZE],
-    /// How long a reply is still useful: until the query's last retry times out.
+    /// How long the link is to wait for the reply.
     pub reply_window: Duration,
+    /// Rises when all earlier requests are of no more use. The link then cancels them before it
+    /// sends this one, and drops any of them that reaches it later from another thread.
+    pub generation: u64,
 }
 
 /// A port's counters. Each query is waiting, is in flight, or has exactly one outcome.

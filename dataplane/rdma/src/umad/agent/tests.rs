@@ -121,4 +121,26 @@ mod roce {
         assert_eq!(next_mad(&server)[12..], request[12..]);
         assert_eq!(server.receive(Duration::from_millis(1)).unwrap(), None, "it was sent once");
     }
+
+    #[test]
+    #[ignore = "needs the Soft-RoCE lab"]
+    fn the_kernel_forgets_a_cancelled_request_and_carries_the_next() {
+        let server = Agent::serving("rxe0", 1, 0x03, 2, 1 << GET).unwrap();
+        let client = Agent::open("rxe0", 1, 0x03, 2).unwrap();
+        let ask = |transaction| {
+            let timeout = milliseconds(TEST_TIMEOUT);
+            client.send_raw(this_host(), &path_request(transaction), timeout).unwrap();
+            let mut reply: [u8; MAD_SIZE] = next_mad(&server).try_into().unwrap();
+            reply[3] |= 0x80;
+            reply
+        };
+        let cancelled = ask(1);
+        client.cancel(0x03).unwrap();
+        let next = ask(2);
+        for reply in [cancelled, next] {
+            server.send_raw(this_host(), &reply, 0).unwrap();
+        }
+        assert_eq!(next_mad(&client), next);
+        assert_eq!(client.receive(Duration::from_millis(1)).unwrap(), None);
+    }
 }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use weft_protocol::sa::{
-    Lid, Location, MAD_SIZE, PKey, PortState, SaModel, SimulatedSubnet, Transmit,
+    Lid, Location, PKey, PortState, SaModel, SimulatedAgent, SimulatedSubnet, Transmit,
 };
 
 use super::{Arrival, Attachment, Link};
@@ -18,7 +18,7 @@ use crate::sa::driver::MadSink;
 const SEND_QUEUE: usize = 2048;
 
 struct Simulated {
-    requests: SyncSender<[u8; MAD_SIZE]>,
+    requests: SyncSender<Transmit>,
     thread: thread::JoinHandle<()>,
 }
 
@@ -40,7 +40,7 @@ pub(in crate::sa) fn open(hosts: u16, sink: MadSink) -> io::Result<Box<dyn Link>
 
 impl Link for Simulated {
     fn send(&self, _: &Attachment, transmit: &Transmit) -> io::Result<()> {
-        self.requests.try_send(transmit.mad).map_err(io::Error::other)
+        self.requests.try_send(transmit.clone()).map_err(io::Error::other)
     }
 
     fn is_broken(&self) -> bool {
@@ -48,16 +48,26 @@ impl Link for Simulated {
     }
 }
 
-fn serve(mut subnet: SimulatedSubnet, requests: &Receiver<[u8; MAD_SIZE]>, sink: &MadSink) {
+fn serve(mut subnet: SimulatedSubnet, requests: &Receiver<Transmit>, sink: &MadSink) {
+    let mut agent = SimulatedAgent::default();
     loop {
-        let wait = subnet.poll_timeout().map_or(Duration::MAX, |due| due - Instant::now());
-        match requests.recv_timeout(wait) {
-            Ok(request) => subnet.handle_request(Instant::now(), &request),
+        let due = subnet.poll_timeout().into_iter().chain(agent.poll_timeout()).min();
+        match requests.recv_timeout(due.map_or(Duration::MAX, |due| due - Instant::now())) {
+            Ok(transmit) => agent.send(&transmit),
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return,
         }
-        while let Some(reply) = subnet.poll_reply(Instant::now()) {
-            sink.deliver(Arrival { mad: reply.to_vec(), unanswered: false });
+        let now = Instant::now();
+        while let Some(reply) = subnet.poll_reply(now) {
+            if agent.handle_reply(&reply) {
+                sink.deliver(Arrival { mad: reply.to_vec(), unanswered: false });
+            }
+        }
+        while let Some(header) = agent.poll_unanswered(now) {
+            sink.deliver(Arrival { mad: header.to_vec(), unanswered: true });
+        }
+        while let Some(request) = agent.poll_transmit(Instant::now()) {
+            subnet.handle_request(Instant::now(), &request);
         }
     }
 }

@@ -49,6 +49,9 @@ struct Umad {
     receiver: Option<JoinHandle<()>>,
     busy_marker: BusyMarker,
     needs_global_route: bool,
+    /// That of the requests in the kernel. It is locked during a send, so that no request slips in
+    /// on the wrong side of a cancellation.
+    generation: Mutex<Option<u64>>,
 }
 
 struct Shared {
@@ -81,7 +84,13 @@ pub(in crate::sa) fn open(name: &PortName, sink: MadSink) -> Result<Box<dyn Link
     // Only verbs report this. A port that they cannot open is assumed to need no global route.
     let port = Device::open_named(&name.device).and_then(|device| device.port(name.number));
     let needs_global_route = port.is_ok_and(|port| port.needs_global_route);
-    Ok(Box::new(Umad { shared, receiver: Some(receiver), busy_marker, needs_global_route }))
+    Ok(Box::new(Umad {
+        shared,
+        receiver: Some(receiver),
+        busy_marker,
+        needs_global_route,
+        generation: Mutex::new(None),
+    }))
 }
 
 /// The SA's address. A virtual function shares its LID, so it needs a global route for the reply to
@@ -101,6 +110,15 @@ fn sa_address(attachment: &Attachment, needs_global_route: bool) -> Address {
 
 impl Link for Umad {
     fn send(&self, attachment: &Attachment, transmit: &Transmit) -> io::Result<()> {
+        let mut guard = lock(&self.generation);
+        let generation = guard.get_or_insert(transmit.generation);
+        if transmit.generation < *generation {
+            // The engine has already given this attempt up.
+            return Ok(());
+        } else if transmit.generation > *generation {
+            *generation = transmit.generation;
+            self.shared.agent.cancel(CLASS)?;
+        }
         self.send_to(
             &sa_address(attachment, self.needs_global_route),
             &transmit.mad,
@@ -114,6 +132,7 @@ impl Link for Umad {
 
     fn is_broken(&self) -> bool {
         self.receiver.as_ref().is_none_or(JoinHandle::is_finished)
+            || !self.shared.agent.has_class(CLASS)
     }
 }
 

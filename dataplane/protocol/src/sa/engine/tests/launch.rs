@@ -1,8 +1,10 @@
-//! A job launch: real engines that share one simulated SA, on a simulated clock.
+//! A job launch: real engines, each behind the kernel's cap, that share one simulated SA on a
+//! simulated clock.
 
 use std::{cmp::Reverse, collections::BinaryHeap};
 
 use super::*;
+use crate::sa::SimulatedAgent;
 
 /// A request takes up to this much longer than the model says. Without jitter, a port that has just
 /// been answered would always win the free place in the SA's queue.
@@ -53,8 +55,8 @@ enum Event {
 
 struct Simulation {
     launch: Launch,
-    /// Each engine, and the timer that is set for it.
-    engines: Vec<(Engine<()>, Option<Instant>)>,
+    /// Each engine, its agent, and the timer that is set for them.
+    engines: Vec<(Engine<()>, SimulatedAgent, Option<Instant>)>,
     events: BinaryHeap<Reverse<(Instant, u32, Event)>>,
     subnet: SimulatedSubnet,
     rng: fastrand::Rng,
@@ -92,7 +94,7 @@ impl Launch {
                 let settings = Settings::default().with_depth(depth).unwrap();
                 let mut engine = Engine::new(settings, 65_536);
                 engine.seed(simulation.rng.u64(..));
-                simulation.engines.push((engine, None));
+                simulation.engines.push((engine, SimulatedAgent::default(), None));
                 simulation.events.push(Reverse((begins, index, Event::Start)));
             }
         }
@@ -127,18 +129,21 @@ impl Simulation {
         let now = self.subnet.poll_timeout().into_iter().chain(next_event).min().unwrap();
         if let Some(reply) = self.subnet.poll_reply(now) {
             let index = u32::from_be_bytes(reply[8..12].try_into().unwrap());
-            self.engines[index as usize].0.handle_reply(now, &reply);
+            self.deliver(now, index, &reply);
             self.drive(now, index);
             return now;
         }
         let Reverse((_, index, event)) = self.events.pop().unwrap();
-        let (engine, timer) = &mut self.engines[index as usize];
+        let (engine, agent, timer) = &mut self.engines[index as usize];
         match event {
             Event::Start => (0..self.launch.paths).for_each(|_| {
                 engine.submit(now, self.request.clone(), Requester::Local, ());
             }),
             Event::Timer => {
                 timer.take_if(|timer| *timer == now);
+                while let Some(header) = agent.poll_unanswered(now) {
+                    engine.handle_unanswered(now, &header);
+                }
                 engine.handle_timeout(now);
             }
             Event::Request(mad) => {
@@ -149,17 +154,26 @@ impl Simulation {
                 self.subnet.handle_request(now, &*mad);
                 return now;
             }
-            Event::Busy(reply) => engine.handle_reply(now, &*reply),
+            Event::Busy(reply) => self.deliver(now, index, &reply),
         }
         self.drive(now, index);
         now
     }
 
+    fn deliver(&mut self, now: Instant, index: u32, reply: &Bytes) {
+        let (engine, agent, _) = &mut self.engines[index as usize];
+        if agent.handle_reply(reply) {
+            engine.handle_reply(now, reply);
+        }
+    }
+
     fn drive(&mut self, now: Instant, index: u32) {
-        let (engine, timer) = &mut self.engines[index as usize];
+        let (engine, agent, timer) = &mut self.engines[index as usize];
         loop {
-            if let Some(Transmit { query, mut mad, .. }) = engine.poll_transmit(now) {
-                engine.handle_sent(now, query, Ok(()));
+            if let Some(transmit) = engine.poll_transmit(now) {
+                engine.handle_sent(now, transmit.query, Ok(()));
+                agent.send(&transmit);
+            } else if let Some(mut mad) = agent.poll_transmit(now) {
                 // As the kernel does, to route the reply.
                 mad[8..12].copy_from_slice(&index.to_be_bytes());
                 let arrival = now + JITTER.mul_f64(self.rng.f64());
@@ -175,7 +189,8 @@ impl Simulation {
                 break;
             }
         }
-        if let Some(deadline) = engine.poll_timeout().map(|deadline| deadline.max(now))
+        let deadline = engine.poll_timeout().into_iter().chain(agent.poll_timeout()).min();
+        if let Some(deadline) = deadline.map(|deadline| deadline.max(now))
             && timer.is_none_or(|timer| deadline < timer)
         {
             *timer = Some(deadline);

@@ -1,5 +1,6 @@
 mod adapting;
 mod fairness;
+mod kernel;
 mod launch;
 mod random;
 
