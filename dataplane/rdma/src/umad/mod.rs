@@ -5,4 +5,4 @@ mod ports;
 mod sys;
 
 pub use agent::{Address, Agent, GlobalAddress, MAD_SIZE, OpenError, Received};
-pub use ports::{PortInfo, PortState, ports};
+pub use ports::{PortInfo, PortState, devices, ports};

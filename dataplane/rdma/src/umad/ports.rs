@@ -1,4 +1,7 @@
-use std::{ffi::CStr, mem, slice};
+use std::{
+    ffi::{CStr, CString},
+    mem, slice,
+};
 
 use super::sys;
 
@@ -32,15 +35,15 @@ pub struct PortInfo {
     pub pkeys: Vec<u16>,
 }
 
-/// Reads every port of every device from sysfs. A device that goes meanwhile is left out.
-pub fn ports() -> Vec<PortInfo> {
+/// The name of every device. No device is read for this.
+pub fn devices() -> Vec<String> {
     let mut found = Vec::new();
     let head = sys::umad_get_ca_device_list();
     let mut next = head;
     // SAFETY: each link is null or a node of the list, which lives until it is freed below.
     while let Some(node) = unsafe { next.as_ref() } {
         // SAFETY: a node's name is a C string that lives as long as the node.
-        read_device(unsafe { CStr::from_ptr(node.ca_name) }, &mut found);
+        found.push(unsafe { CStr::from_ptr(node.ca_name) }.to_string_lossy().into_owned());
         next = node.next;
     }
     // SAFETY: the list is ours, nothing borrows from it now, and a null list is allowed.
@@ -48,12 +51,15 @@ pub fn ports() -> Vec<PortInfo> {
     found
 }
 
-fn read_device(name: &CStr, found: &mut Vec<PortInfo>) {
+/// Reads a device's ports from sysfs, or none if it has gone. Each P_Key can be a firmware command.
+pub fn ports(device: &str) -> Vec<PortInfo> {
+    let mut found = Vec::new();
+    let Ok(name) = CString::new(device) else { return found };
     // SAFETY: `Ca` holds only integers and raw pointers, for which zero is a value.
     let mut ca: sys::Ca = unsafe { mem::zeroed() };
     // SAFETY: `name` is a C string and `ca` is writable. A failure leaves nothing to release.
     if unsafe { sys::umad_get_ca(name.as_ptr(), &mut ca) } < 0 {
-        return;
+        return found;
     }
     // The table is indexed by port number, and only a switch has a port 0.
     for (number, port) in (0..).zip(ca.ports).skip(1) {
@@ -69,7 +75,7 @@ fn read_device(name: &CStr, found: &mut Vec<PortInfo>) {
         let gid = u128::from(u64::from_be(port.gid_prefix)) << 64
             | u128::from(u64::from_be(port.port_guid));
         found.push(PortInfo {
-            device: name.to_string_lossy().into_owned(),
+            device: device.into(),
             number,
             // libibumad says "IB" where sysfs says nothing.
             infiniband: matches!(link_layer.to_bytes(), b"InfiniBand" | b"IB"),
@@ -88,4 +94,5 @@ fn read_device(name: &CStr, found: &mut Vec<PortInfo>) {
     }
     // SAFETY: `umad_get_ca` filled `ca`, and nothing borrows from it now.
     unsafe { sys::umad_release_ca(&mut ca) };
+    found
 }

@@ -1,7 +1,8 @@
 //! Finds the node's InfiniBand ports, and notices when they change.
 
 use std::{
-    sync::Arc,
+    collections::BTreeSet,
+    sync::{Arc, atomic::Ordering},
     time::{Duration, Instant},
 };
 
@@ -16,11 +17,12 @@ use super::{
     attach::ScanResult,
     events::Watchers,
     link::{self, Attachment},
+    readings::{Device, Readings, in_parallel},
     registry::Registry,
 };
 use crate::{Helper, PortName, helpers::Pulse};
 
-/// A scan reads a sysfs file for each P_Key of each port, so an idle node scans rarely.
+/// How soon an idle node notices a new device, or a change on one that raises no events.
 const IDLE_INTERVAL: Duration = Duration::from_secs(15);
 /// The shortest time between scans, however many events come and however many queries fail.
 const MIN_INTERVAL: Duration = Duration::from_millis(500);
@@ -28,11 +30,12 @@ const MIN_INTERVAL: Duration = Duration::from_millis(500);
 pub(super) struct Scanner {
     registry: Arc<Registry>,
     watchers: Watchers,
+    readings: Readings,
 }
 
 impl Scanner {
     pub(super) fn new(registry: Arc<Registry>) -> Self {
-        Self { registry, watchers: Watchers::default() }
+        Self { registry, watchers: Watchers::default(), readings: Readings::default() }
     }
 
     pub(super) async fn keep_scanning(mut self) {
@@ -54,23 +57,36 @@ impl Scanner {
 
     pub(super) fn scan(&mut self) {
         let began = Instant::now();
-        self.reconcile(began, &umad::ports());
+        let mut suspects = self.registry.ports();
+        suspects.retain(|port| port.0.is_suspect.swap(false, Ordering::Acquire));
+        let suspects: BTreeSet<_> = suspects.iter().map(|port| &port.name().device).collect();
+        let describe = |name: String| Device {
+            is_watched: self.watchers.is_watching(&name),
+            is_suspect: suspects.contains(&name),
+            name,
+        };
+        let devices: Vec<_> = umad::devices().into_iter().map(describe).collect();
+        let found = self.readings.update(began, &devices, umad::ports);
+        self.reconcile(began, &found);
     }
 
     fn reconcile(&mut self, began: Instant, found: &[PortInfo]) {
         let found = || found.iter().filter(|info| info.infiniband);
         self.watchers.watch_only(&self.registry, found().map(|info| &*info.device).collect());
-        let mut missing = self.registry.ports();
+        let (mut missing, mut present) = (self.registry.ports(), Vec::new());
         for info in found() {
             let name = PortName { device: info.device.clone(), number: info.number };
             missing.retain(|port| *port.name() != name);
             let port = self.registry.port_or_add(name, false);
             if !port.is_simulated() {
-                let needs_probes = !self.watchers.is_watching(&info.device);
-                let scan = ScanResult { attachment: attachment(info), began, needs_probes };
-                port.attach(scan, |sink| link::umad::open(port.name(), sink));
+                present.push((port, info, !self.watchers.is_watching(&info.device)));
             }
         }
+        // libibumad reads the P_Keys again when it opens a port.
+        in_parallel(&present, |&(ref port, info, needs_probes)| {
+            let scan = ScanResult { attachment: attachment(info), began, needs_probes };
+            port.attach(scan, |sink| link::umad::open(port.name(), sink));
+        });
         for port in missing.iter().filter(|port| !port.is_simulated()) {
             port.detach("the port has gone, or is no longer an InfiniBand port");
         }

@@ -85,7 +85,7 @@ fn locate(port: &Port) {
         link.probe(&smp);
     }
     if scan {
-        port.0.rescan.notify_one();
+        port.request_scan();
     }
 }
 

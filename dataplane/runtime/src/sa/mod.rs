@@ -27,6 +27,8 @@ mod events;
 mod link;
 mod paths;
 mod port;
+#[cfg(feature = "rdma")]
+mod readings;
 mod registry;
 mod resolve;
 mod status;

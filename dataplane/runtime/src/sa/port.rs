@@ -1,6 +1,9 @@
 use std::{
     fmt, iter, mem,
-    sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard},
+    sync::{
+        Arc, Mutex, PoisonError, RwLock, RwLockReadGuard,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Instant,
 };
 
@@ -32,6 +35,8 @@ pub(super) struct Shared {
     /// Tells the driver that there may be something to send, or an earlier deadline.
     pub wake: Notify,
     pub rescan: Arc<Notify>,
+    /// The next scan must read this port's device.
+    pub is_suspect: AtomicBool,
 }
 
 pub(super) struct State {
@@ -107,8 +112,14 @@ impl Port {
             queue_time: Histogram::default(),
             flight_time: Histogram::default(),
         });
-        let (link, wake) = Default::default();
-        Self(Arc::new(Shared { name, simulated, state, link, wake, rescan }))
+        let (link, wake, is_suspect) = Default::default();
+        Self(Arc::new(Shared { name, simulated, state, link, wake, rescan, is_suspect }))
+    }
+
+    /// Has the port read again soon.
+    pub(super) fn request_scan(&self) {
+        self.0.is_suspect.store(true, Ordering::Release);
+        self.0.rescan.notify_one();
     }
 
     pub(super) fn link(&self) -> RwLockReadGuard<'_, Option<Box<dyn Link>>> {
@@ -135,7 +146,7 @@ impl Port {
                 state.flight_time.record(end.flight);
             }
             if matches!(end.outcome, Outcome::SendFailed(_)) {
-                self.0.rescan.notify_one();
+                self.request_scan();
             }
             state.cache.handle_completion(Instant::now(), &mut state.engine, end);
         }

@@ -51,7 +51,7 @@ impl Port {
 
     /// Why the port cannot be used. If there is a problem, this also requests a new scan.
     pub fn problem(&self) -> Option<String> {
-        lock(&self.0.state).problem().map(Into::into).inspect(|_| self.0.rescan.notify_one())
+        lock(&self.0.state).problem().map(Into::into).inspect(|_| self.request_scan())
     }
 
     /// The port's addresses, settings and load.

@@ -1,5 +1,5 @@
 use super::*;
-use crate::umad::{PortState, ports};
+use crate::umad::{PortState, devices, ports};
 
 const SA: Address = Address {
     lid: 0x0102,
@@ -45,7 +45,7 @@ fn a_timeout_rounds_up_and_saturates() {
 #[test]
 #[ignore = "needs a host of the simulated fabric"]
 fn fabric_opensm_gives_the_path_from_a_port_to_itself() {
-    let port = ports().remove(0);
+    let port = ports(&devices()[0]).remove(0);
     assert_eq!((port.infiniband, port.state), (true, PortState::Active));
     let agent = Agent::open(&port.device, port.number, 0x03, 2).unwrap();
     let mut request = path_request(0);
@@ -74,7 +74,7 @@ mod roce {
     #[test]
     #[ignore = "needs the Soft-RoCE lab"]
     fn the_port_is_found_and_is_not_infiniband() {
-        let port = ports().into_iter().find(|port| port.device == "rxe0").unwrap();
+        let port = ports("rxe0").remove(0);
         assert_eq!((port.number, port.infiniband, port.state), (1, false, PortState::Active));
         assert_eq!((&port.gid[..2], &port.pkeys[..]), (&[0xfe, 0x80][..], &[0xffff][..]));
         assert!(matches!(Agent::open("rxe0", 2, 0x03, 2), Err(OpenError::NoUmadDevice)));

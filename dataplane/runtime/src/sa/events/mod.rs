@@ -40,7 +40,7 @@ impl Watchers {
     }
 
     pub(super) fn is_watching(&self, device: &str) -> bool {
-        self.0.contains_key(device)
+        self.0.get(device).is_some_and(|task| !task.is_finished())
     }
 }
 
