@@ -76,12 +76,12 @@ impl<T> Engine<T> {
     }
 
     /// The SA has answered an attempt that was sent at `sent`. If it has just started, resends the
-    /// much earlier attempts, which it ignored.
+    /// earlier attempts, which it ignored.
     pub(super) fn handle_sa_alive(&mut self, now: Instant, sent: Instant) {
         if mem::take(&mut self.handover.starting)
-            && let Some(well_before) = sent.checked_sub(SM_CHECK_AFTER / 2)
+            && let Some(before) = sent.checked_sub(Duration::from_nanos(1))
         {
-            self.flights.ids().into_iter().for_each(|id| self.repeat(now, id, well_before));
+            self.flights.ids().into_iter().for_each(|id| self.repeat(now, id, before));
         }
     }
 

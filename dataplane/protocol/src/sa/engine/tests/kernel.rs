@@ -6,6 +6,7 @@ use crate::sa::{KERNEL_CAP, SimulatedAgent};
 const MS: Duration = Duration::from_millis(1);
 /// A port has healed once it has resolved this many paths. At depth 1 they take 0.18 s.
 const HEALED: u64 = 200;
+const FAILOVERS: usize = 50;
 
 struct Storm {
     bench: Bench,
@@ -105,8 +106,9 @@ fn slowest_failover(depth: Depth, timeout: Duration, has_moved: bool) -> Duratio
         storm.silence(MS * sweep);
         storm.time_to_heal()
     };
-    let sweeps = |outage| [0, 100, 2200, 7000].map(|sweep| (outage, sweep));
-    [300, 2600, 4900, 13_000].into_iter().flat_map(sweeps).map(failover).max().unwrap()
+    let mut rng = fastrand::Rng::with_seed(1);
+    let drawn = iter::repeat_with(|| (rng.u32(..13_000), rng.u32(..7000))).take(FAILOVERS - 1);
+    drawn.chain([(300, 0)]).map(failover).max().unwrap()
 }
 
 /// With `--nocapture`, this prints the times.
