@@ -19,7 +19,7 @@ FEW = (100, 1000, 10_000)
 MANY = (10_000, 100_000, 1_000_000)
 # A subnet has under 50,000 LIDs, so each host is asked for in many traffic classes.
 HOSTS = 10_000
-# Enough to keep the simulated SA busy.
+# Enough to keep the simulated port busy.
 DEPTH = 64
 
 

@@ -25,7 +25,7 @@ pub struct SaModel {
     pub backlog: u32,
 }
 
-/// About 1,000 paths a second for each credit, up to 50,000.
+/// About 1,000 paths a second for each credit, up to 50,000 from all ports together.
 impl Default for SaModel {
     fn default() -> Self {
         Self {

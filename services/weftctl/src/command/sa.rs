@@ -33,7 +33,7 @@ pub(super) enum Command {
 #[derive(Debug, clap::Args)]
 #[command(group(clap::ArgGroup::new("values").required(true).multiple(true)), after_help = "\
 Examples:
-  weftctl sa set --depth 32
+  weftctl sa set --depth 16
   weftctl sa set --depth auto
   weftctl sa set --port mlx5_0:1 --depth 1 --timeout 5s --retries 4 --for 30m")]
 pub(super) struct Set {

@@ -23,7 +23,8 @@ const SIMULATED_HOSTS: RangeInclusive<u16> = 0..=0xbfff;
 weft_base::settings! {
     pub(crate) struct Settings {
         /// SA queries in flight on each port: 1 to 1024, or
-        /// [`"auto"`](../path-cache.md#the-automatic-depth).
+        /// [`"auto"`](../path-cache.md#the-automatic-depth). Above [the kernel's
+        /// cap](../path-cache.md#the-kernels-cap) of 16, more is no faster.
         "sa.depth" => sa_depth: Depth = "auto", depth, OnReload;
         /// The ceiling of `"auto"`.
         "sa.max_depth" => sa_max_depth: u32 = "16", parse::integer(SA_DEPTH), OnReload;
