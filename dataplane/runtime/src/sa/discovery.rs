@@ -10,6 +10,7 @@ use tokio::{
     task::spawn_blocking,
     time::{sleep, timeout},
 };
+use weft_host::filter;
 use weft_protocol::sa::{self, Gid, Lid, Location, PKey};
 use weft_rdma::umad::{self, PortInfo, PortState};
 
@@ -57,16 +58,23 @@ impl Scanner {
 
     pub(super) fn scan(&mut self) {
         let began = Instant::now();
-        let mut suspects = self.registry.ports();
-        suspects.retain(|port| port.0.is_suspect.swap(false, Ordering::Acquire));
-        let suspects: BTreeSet<_> = suspects.iter().map(|port| &port.name().device).collect();
+        let (filter, known) = (filter::current(), self.registry.ports());
+        let is_known = |device: &str| known.iter().any(|port| port.name().device == device);
+        let is_wanted = |device: &String| {
+            filter.allows(device) && (is_known(device) || !filter.is_idle(device))
+        };
+        let suspects = known.iter().filter(|port| port.0.is_suspect.swap(false, Ordering::Acquire));
+        let suspects: BTreeSet<_> = suspects.map(|port| &port.name().device).collect();
         let describe = |name: String| Device {
             is_watched: self.watchers.is_watching(&name),
             is_suspect: suspects.contains(&name),
             name,
         };
-        let devices: Vec<_> = umad::devices().into_iter().map(describe).collect();
-        let found = self.readings.update(began, &devices, umad::ports);
+        let devices: Vec<_> = umad::devices().into_iter().filter(is_wanted).map(describe).collect();
+        let mut found = self.readings.update(began, &devices, umad::ports);
+        found.retain(|info| {
+            filter.allows_port(&PortName { device: info.device.clone(), number: info.number })
+        });
         self.reconcile(began, &found);
     }
 
@@ -88,7 +96,7 @@ impl Scanner {
             port.attach(scan, |sink| link::umad::open(port.name(), sink));
         });
         for port in missing.iter().filter(|port| !port.is_simulated()) {
-            port.detach("the port has gone, or is no longer an InfiniBand port");
+            port.detach("the port has gone, is ignored, or is no longer an InfiniBand port");
         }
     }
 }
