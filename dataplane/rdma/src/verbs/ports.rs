@@ -84,7 +84,7 @@ impl Device {
 
     /// A port's P_Key table. Each entry is read when it is taken, which can be a firmware command.
     pub fn pkeys(&self, port: &PortAttributes) -> impl Iterator<Item = Result<u16>> {
-        (0..port.pkey_slots).map(|index| {
+        (0..port.pkey_slots).map(move |index| {
             let mut key = 0;
             // SAFETY: the context is open, and `key` is a valid place for the result.
             check("ibv_query_pkey", unsafe {
