@@ -27,6 +27,8 @@ mod events;
 mod link;
 mod paths;
 mod port;
+#[cfg(feature = "rdma")]
+mod readings;
 mod registry;
 mod resolve;
 mod status;
@@ -42,7 +44,7 @@ use tokio::sync::oneshot;
 pub use weft_protocol::sa::{
     Answer, CacheCounters, CacheSettings, CacheStatus, CachedPath, Counters, Depth, Destination,
     Gid, InvalidAddress, InvalidSetting, Lid, LocalPort, PKey, PathError, PathQuery, PathRecord,
-    Requester, RequesterLoad, Resolution, Settings,
+    Requester, RequesterLoad, Resolution, Settings, choose_pkey,
 };
 
 use self::registry::Registry;
@@ -132,7 +134,7 @@ impl Sa {
         })
     }
 
-    /// Has the node's ports read again soon.
+    /// Has the node's list of ports read again soon.
     pub fn rescan(&self) {
         self.registry.rescan.notify_one();
     }

@@ -1,5 +1,5 @@
 use super::*;
-use crate::umad::{PortState, ports};
+use crate::umad::{PortState, devices, ports};
 
 const SA: Address = Address {
     lid: 0x0102,
@@ -45,7 +45,7 @@ fn a_timeout_rounds_up_and_saturates() {
 #[test]
 #[ignore = "needs a host of the simulated fabric"]
 fn fabric_opensm_gives_the_path_from_a_port_to_itself() {
-    let port = ports(|_| true).remove(0);
+    let port = ports(&devices()[0]).remove(0);
     assert_eq!((port.infiniband, port.state), (true, PortState::Active));
     let agent = Agent::open(&port.device, port.number, 0x03, 2).unwrap();
     let mut request = path_request(0);
@@ -74,7 +74,7 @@ mod roce {
     #[test]
     #[ignore = "needs the Soft-RoCE lab"]
     fn the_port_is_found_and_is_not_infiniband() {
-        let port = ports(|name| name == "rxe0").remove(0);
+        let port = ports("rxe0").remove(0);
         assert_eq!((port.number, port.infiniband, port.state), (1, false, PortState::Active));
         assert_eq!((&port.gid[..2], &port.pkeys[..]), (&[0xfe, 0x80][..], &[0xffff][..]));
         assert!(matches!(Agent::open("rxe0", 2, 0x03, 2), Err(OpenError::NoUmadDevice)));
@@ -120,5 +120,27 @@ mod roce {
         assert_eq!(header[12..], request[12..24]);
         assert_eq!(next_mad(&server)[12..], request[12..]);
         assert_eq!(server.receive(Duration::from_millis(1)).unwrap(), None, "it was sent once");
+    }
+
+    #[test]
+    #[ignore = "needs the Soft-RoCE lab"]
+    fn the_kernel_forgets_a_cancelled_request_and_carries_the_next() {
+        let server = Agent::serving("rxe0", 1, 0x03, 2, 1 << GET).unwrap();
+        let client = Agent::open("rxe0", 1, 0x03, 2).unwrap();
+        let ask = |transaction| {
+            let timeout = milliseconds(TEST_TIMEOUT);
+            client.send_raw(this_host(), &path_request(transaction), timeout).unwrap();
+            let mut reply: [u8; MAD_SIZE] = next_mad(&server).try_into().unwrap();
+            reply[3] |= 0x80;
+            reply
+        };
+        let cancelled = ask(1);
+        client.cancel(0x03).unwrap();
+        let next = ask(2);
+        for reply in [cancelled, next] {
+            server.send_raw(this_host(), &reply, 0).unwrap();
+        }
+        assert_eq!(next_mad(&client), next);
+        assert_eq!(client.receive(Duration::from_millis(1)).unwrap(), None);
     }
 }

@@ -35,7 +35,7 @@ use weft_proto::v1::DiagnoseResponse;
 
 use self::{expect::Expected, findings::Kind, host::Host, inventory::Inventory};
 
-pub(crate) use self::{expect::Settings, history::History};
+pub(crate) use self::{expect::Settings, history::History, subnet::Partition};
 
 pub(crate) const LINKS_REFERENCE: Reference = Reference {
     title: "Links",
@@ -68,6 +68,7 @@ pub(crate) struct Setup {
     pub(crate) state_dir: PathBuf,
     pub(crate) acm_socket: Option<PathBuf>,
     pub(crate) has_messaging: bool,
+    pub(crate) partition: Partition,
     pub(crate) max_connections: usize,
 }
 
@@ -160,7 +161,9 @@ impl Examiner {
         let mut standings =
             inventory.map(|(it, _)| devices::check(&mut report, it, &expected)).unwrap_or_default();
         match probes {
-            Ok(probes) => probes.into_iter().for_each(|it| it.check(&mut report, &mut standings)),
+            Ok(probes) => probes
+                .into_iter()
+                .for_each(|it| it.check(&mut report, &mut standings, &self.setup.partition)),
             Err(why) => report.find(Kind::Unfinished, "SA", why),
         }
         if let Some((inventory, host)) = inventory {
