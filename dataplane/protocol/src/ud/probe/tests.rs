@@ -36,7 +36,7 @@ impl ProbeTransport for Paper {
     }
 
     fn link(&self, _: &str) -> Link<'_> {
-        Link::Up { session: 1, rails: &self.remotes }
+        Link::Up { session: 1, epoch: 1, rails: &self.remotes }
     }
 
     fn send(&mut self, _: Instant, peer: &str, rails: RailPair, token: u32) {
