@@ -1,6 +1,6 @@
 //! The package's units, udev rule and scripts, under a real systemd.
 
-use std::fs;
+use std::{fs, os::unix::fs::MetadataExt};
 
 use weft_proto::v1::Listener;
 
@@ -16,6 +16,7 @@ use crate::{
 
 const LAB: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab/systemd");
 const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/debian");
+const OPENIBD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/lab/openibd");
 
 /// Runs a shell command as root, beside that systemd.
 async fn managed(line: &str) -> String {
@@ -26,9 +27,50 @@ async fn managed(line: &str) -> String {
     finished.stdout
 }
 
+/// Reloads the drivers in each way that openibd offers. `ping` is a command that needs verbs.
+async fn reload_drivers(job: &mut Job, ping: &str) {
+    let refusal =
+        async |before: &str| managed(&format!("{before}; ! {OPENIBD} restart 2>&1")).await;
+    // Without the hook, a weftd that has used a device keeps the drivers loaded.
+    assert_eq!(managed(ping).await.trim(), "ping");
+    let hook = "/etc/infiniband/pre-stop-hook.sh";
+    assert_eq!(refusal(&format!("chmod -x {hook}")).await, "in use by: weftd\n");
+
+    // openibd gives up after weftd has exited, and runs no hook that could start it.
+    let in_use = refusal(&format!("chmod +x {hook}; exec 9</dev/infiniband/uverbs0")).await;
+    assert!(in_use.starts_with("in use by: ") && !in_use.contains("weftd"), "{in_use}");
+    job.assert_has_route().await;
+
+    // A call in the middle waits for the next weftd, and does not start it early.
+    let restart = format!(
+        "cd /etc/infiniband
+         echo 'until weftctl status; do sleep 1; done >/dev/null 2>&1 & echo $! >/run/caller' >post-stop-hook.sh
+         echo 'systemctl show --value -p MainPID weftd' >post-start-hook.sh
+         chmod +x post-*; {OPENIBD} restart; rm post-*
+         tail --pid=$(cat /run/caller) -f /dev/null"
+    );
+    assert_eq!(managed(&restart).await, "0\n");
+    job.assert_has_route().await;
+    assert_eq!(managed(ping).await.trim(), "ping");
+
+    managed(&format!("{OPENIBD} stop")).await;
+    job.assert_has_route().await;
+    assert!(!fs::exists("/sys/module/rdma_rxe").unwrap());
+    managed("systemctl start openibd").await;
+    assert_eq!(managed(ping).await.trim(), "ping");
+
+    // systemd would start the unit again even if its stop had been refused.
+    let device = || fs::metadata("/sys/class/infiniband/rxe0").unwrap().ino();
+    let before = device();
+    managed("systemctl restart openibd").await;
+    assert_ne!(device(), before);
+    job.assert_has_route().await;
+    assert_eq!(managed(ping).await.trim(), "ping");
+}
+
 #[tokio::test]
 #[ignore = "needs the Soft-RoCE lab"]
-async fn the_hardened_unit_connects_over_verbs_and_a_job_outlives_an_upgrade_and_a_crash() {
+async fn the_hardened_unit_connects_over_verbs_and_a_job_outlives_upgrades_and_crashes() {
     let (_process, _, server) = peer::daemon().await;
     let (name, address) = ("echo".into(), format!("{THERE}:0"));
     let echo = server.listen(Listener { name, address, echo: true, ..Default::default() });
@@ -89,6 +131,7 @@ async fn the_hardened_unit_connects_over_verbs_and_a_job_outlives_an_upgrade_and
     managed("systemctl reload weftd; systemctl restart weftd").await;
     job.assert_has_route().await;
     managed("grep -q 'with 1 from before the restart' /run/weft-lab.log").await;
+    reload_drivers(&mut job, &ping).await;
 
     // A stop empties the store, so the job is not left waiting for a server that will not come.
     managed(&format!("{SCRIPTS}/prerm remove")).await;
