@@ -47,9 +47,41 @@ async fn every_provider_that_libibverbs_is_told_of_can_be_loaded() {
             echo "$name"
         done"#;
     let loaded = container.run(&["sh", "-ec", load]).await.succeeded();
-    for provider in ["mlx5", "mlx4", "efa", "bnxt_re", "irdma", "rxe"] {
+    for provider in ["mlx5", "mlx4", "efa", "bnxt_re", "ionic", "irdma", "rxe"] {
         assert!(loaded.lines().any(|name| name == provider), "no {provider} in {loaded}");
     }
+}
+
+/// The other tests of verbs load this machine's rdma-core, and the image has a later one.
+#[tokio::test]
+#[ignore = "needs the image"]
+async fn the_images_rdma_core_carries_a_connection_and_a_ping_on_soft_roce() {
+    require_own_network();
+    let job = r#"
+        export WEFT_MESSAGING_ALLOW_UNAUTHENTICATED=true WEFT_HTTP_LISTEN=off
+        weftd --peer-listen 192.0.2.1:7461 &
+        weftd --peer-listen 192.0.2.1:7462 --name other --state-dir /tmp/other --grpc unix:/tmp/other/grpc &
+        until [ -S /run/weft/weftd.sock ] && [ -S /tmp/other/grpc ]; do busybox sleep 1; done
+        weftctl listener create echo 192.0.2.1:7471 --echo >/dev/null
+        id=$(weftctl connect 192.0.2.1:7471 --transport verbs | busybox sed -n 's/^Connection  *//p')
+        weftctl send "$id" --text 'there and back' >/dev/null
+        echo "$(weftctl recv "$id") on verbs"
+        weftctl peer add other 192.0.2.1:7462 >/dev/null
+        until weftctl peer ping other | busybox grep rxe0; do busybox sleep 1; done"#;
+    let root = std::env::var("WEFT_IMAGE_ROOT").unwrap();
+    let guest = format!(
+        "cd '{root}'; for it in dev proc sys; do mkdir -p $it; mount --rbind /$it $it; done
+         env -i PATH=/usr/bin XDG_STATE_HOME=/var/lib XDG_RUNTIME_DIR=/run \
+             /usr/sbin/chroot --userspec=65532:65532 . sh -ec '{}'",
+        job.replace('\'', r"'\''")
+    );
+    let mut lab = command(Path::new(env!("CARGO_MANIFEST_DIR")).join("lab/roce-vm"));
+    // The speed-ups of `roce-tests`, and its deadline, which allows for a boot on a busy machine.
+    lab.env("LAB_CPU", "max,la57=off,erms=off,fsrm=off").env("LAB_APPEND", "norandmaps");
+    let output = lab.env("LAB_TIMEOUT", "300").arg(guest).output().await.unwrap();
+    let output = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.contains("there and back on verbs"), "{output}");
+    assert!(output.contains("other answered over rxe0:1"), "{output}");
 }
 
 /// The services, as Compose itself reads them.
