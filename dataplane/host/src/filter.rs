@@ -22,17 +22,22 @@ use crate::{
 /// The devices and ports that the operator has told weft to leave alone.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Ignored {
+    pub all: bool,
     pub devices: BTreeSet<String>,
     pub ports: BTreeSet<PortName>,
 }
 
 impl Ignored {
+    pub fn has_device(&self, device: &str) -> bool {
+        self.all || self.devices.contains(device)
+    }
+
     pub fn has_port(&self, port: &PortName) -> bool {
-        self.devices.contains(&port.device) || self.ports.contains(port)
+        self.has_device(&port.device) || self.ports.contains(port)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.devices.is_empty() && self.ports.is_empty()
+        !self.all && self.devices.is_empty() && self.ports.is_empty()
     }
 }
 
@@ -56,7 +61,7 @@ impl Filter {
 
     /// Whether the device is left alone for good, and not only while all are released.
     pub fn excludes(&self, device: &str) -> bool {
-        self.ignored.devices.contains(device) || self.survey.excluded.contains(device)
+        self.ignored.has_device(device) || self.survey.excluded.contains(device)
     }
 
     pub fn excludes_port(&self, port: &PortName) -> bool {

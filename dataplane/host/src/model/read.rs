@@ -85,7 +85,7 @@ impl Sysfs {
     /// By its own name, or because each of its ports is.
     fn is_ignored(&self, device: &str, ignored: &Ignored) -> bool {
         let has_each_port = || self.port_names(device).iter().all(|port| ignored.has_port(port));
-        ignored.devices.contains(device)
+        ignored.has_device(device)
             || ignored.ports.iter().any(|port| port.device == device) && has_each_port()
     }
 

@@ -14,7 +14,7 @@ const MAX_NAMES: usize = 4096;
 weft_base::settings! {
     pub(crate) struct Settings {
         /// The devices and ports to [leave alone](../ports.md#ignoring-ports), as host lists such as
-        /// `["mlx5_[0-3]", "mlx4_0:2"]`.
+        /// `["mlx5_[0-3]", "mlx4_0:2"]`, or `"all"`.
         "ports.ignore" => ports_ignore: Ignored = "none", ignored, OnReload;
     }
 }
@@ -29,6 +29,10 @@ impl Settings {
 fn ignored(input: &Input) -> Result<Ignored, String> {
     let mut ignored = Ignored::default();
     for list in parse::words(input, "none") {
+        if list.eq_ignore_ascii_case("all") {
+            ignored.all = true;
+            continue;
+        }
         let room = MAX_NAMES - ignored.devices.len() - ignored.ports.len();
         for name in hostlist::expand(list, room).map_err(|why| format!("{list:?}: {why}"))? {
             let is_port = name.contains(':');
@@ -57,6 +61,7 @@ mod tests {
         let has = |port: &str| read.has_port(&port.parse().unwrap());
         assert!(has("mlx5_1:1") && has("mlx4_1:2") && !has("mlx4_1:1") && !has("mlx5_10:1"));
         assert!(ignored(&"none".into()).unwrap().is_empty());
+        assert!(ignored(&"all".into()).unwrap().has_port(&"rxe0:1".parse().unwrap()));
         for bad in ["mlx5_*", "mlx5_[3-1]", "mlx5_0:0", "mlx5_0/1", "mlx5_[0-9999]"] {
             assert!(ignored(&bad.into()).is_err(), "{bad}");
         }
