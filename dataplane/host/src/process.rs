@@ -49,6 +49,12 @@ impl Status {
         Self(fs::read_to_string("/proc/self/status").unwrap_or_default())
     }
 
+    /// That of process 1, if it is this same program, as a container's daemon is.
+    pub fn of_first_instance() -> Option<Self> {
+        let first = Self(fs::read_to_string("/proc/1/status").ok()?);
+        (first.field("Name")? == Self::read().field("Name")?).then_some(first)
+    }
+
     pub fn number(&self, field: &str) -> Option<u64> {
         self.field(field)?.parse().ok()
     }

@@ -11,11 +11,12 @@ image:
 
 # host:      RDMA, on the node's own network interfaces.
 # secondary: RDMA, on the interfaces that Multus attaches for rdma.networks.
-# sockets:   no RDMA and no privilege.
+# sockets:   no RDMA and no privilege. A node's devices are ignored.
 mode: host
 
 rdma:
-  # What the device plugin calls its resource, and how many a pod takes.
+  # What the device plugin calls its resource, and how many a pod takes. The examples of NVIDIA's
+  # network operator call it rdma/rdma_shared_device_a.
   resource: rdma/hca_shared_devices_a
   count: 1
   # Pods run on the nodes where this label is "true". Empty for every node.
@@ -24,7 +25,7 @@ rdma:
   networks: []
 
 # weftd's user and group. InfiniBand's umad devices are often root's alone: then use 0, or give
-# the group that owns them.
+# the group that owns them. A pod that cannot open them has no path queries and no InfiniBand rail.
 user: 65532
 supplementalGroups: []
 

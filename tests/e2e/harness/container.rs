@@ -88,19 +88,25 @@ impl Container {
     }
 
     pub(crate) async fn run(&self, words: &[impl AsRef<str>]) -> Finished {
-        run(&mut self.command(words)).await
+        run(&mut self.command(&["unshare", "--mount"], words)).await
+    }
+
+    /// As `kubectl exec` would run it, beside the container's first process.
+    pub(crate) async fn exec(&self, first: &Running, words: &[&str]) -> Finished {
+        let processes = format!("--pid=/proc/{}/ns/pid", first.pid().unwrap());
+        run(&mut self.command(&[&processes, "unshare", "--mount"], words)).await
     }
 
     pub(crate) async fn weftctl(&self, args: &[&str]) -> Finished {
         self.run(&[&["weftctl"], args].concat()).await
     }
 
-    /// Starts weftd, and waits until it answers on its socket.
+    /// Starts weftd as process 1, and waits until it answers on its socket.
     pub(crate) async fn start(&self, words: &[String]) -> Running {
         let log = NamedTempFile::new().unwrap();
         let output = File::options().append(true).open(&log).unwrap();
-        let mut running =
-            Running { child: self.command(words).stderr(output).spawn().unwrap(), log };
+        let mut command = self.command(&["unshare", "--mount", "--pid", "--fork"], words);
+        let mut running = Running { child: command.stderr(output).spawn().unwrap(), log };
         eventually("weftd to start", async || {
             assert_eq!(running.child.try_wait().unwrap(), None, "weftd exited while starting");
             (self.weftctl(&["status"]).await.code == Some(0)).then_some(())
@@ -109,10 +115,12 @@ impl Container {
         running
     }
 
-    fn command(&self, words: &[impl AsRef<str>]) -> Command {
+    /// `namespaces` continues nsenter's command line.
+    fn command(&self, namespaces: &[&str], words: &[impl AsRef<str>]) -> Command {
         let root = env::var("WEFT_IMAGE_ROOT").expect("run this through tests/lab/image");
         let mut script = format!("cd '{root}'; mount --bind . .; cd '{root}'\n");
-        let system = ["/dev", "/proc", "/sys", "/usr/bin/setpriv"].map(|path| Mount {
+        script += "mkdir -p proc; mount -t proc proc proc\n";
+        let system = ["/dev", "/sys", "/usr/bin/setpriv"].map(|path| Mount {
             source: path.into(),
             target: path.into(),
             read_only: false,
@@ -126,7 +134,7 @@ impl Container {
         script += "mount -o remount,bind,ro .; exec \"$@\"";
 
         let mut command = command("nsenter");
-        command.args([&format!("--target={}", self.network), "--net", "unshare", "--mount"]);
+        command.args([&format!("--target={}", self.network), "--net"]).args(namespaces);
         command.args(["sh", "-ec", &script, "sh", "prlimit", &format!("--memlock={LOCK_LIMIT}")]);
         command.args(["env", "-i"]).args(&self.variables).args(["/usr/sbin/chroot", "."]);
         command.args(self.identity.setpriv()).args(words.iter().map(AsRef::as_ref));
@@ -141,25 +149,34 @@ pub(crate) struct Running {
 }
 
 impl Running {
+    /// weftd is the child of unshare.
+    fn pid(&self) -> Option<Pid> {
+        let children = format!("/proc/{0}/task/{0}/children", self.child.id()?);
+        fs::read_to_string(children).ok()?.trim().parse().ok().map(Pid::from_raw)
+    }
+
     pub(crate) fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap()
     }
 
     /// The first word of a line of `/proc/PID/status`.
     pub(crate) fn status(&self, field: &str) -> String {
-        let all = fs::read_to_string(format!("/proc/{}/status", self.child.id().unwrap())).unwrap();
+        let all = fs::read_to_string(format!("/proc/{}/status", self.pid().unwrap())).unwrap();
         let rest = all.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
         rest.unwrap().split_whitespace().next().unwrap().into()
     }
 
     pub(crate) async fn stop(mut self) {
-        kill(Pid::from_raw(self.child.id().unwrap().cast_signed()), Signal::SIGTERM).unwrap();
+        kill(self.pid().unwrap(), Signal::SIGTERM).unwrap();
         assert!(in_time("weftd to exit", self.child.wait()).await.unwrap().success());
     }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
+        if let Some(pid) = self.pid() {
+            let _ = kill(pid, Signal::SIGKILL);
+        }
         if thread::panicking() {
             eprintln!("---- the log of a container ----\n{}", self.log());
         }

@@ -26,6 +26,11 @@ pub(super) struct Pod {
 impl Pod {
     /// Starts it, and requires that it passes its probes. The API server is not told that it is ready.
     pub(super) async fn start(release: &Release, pod: &Value) -> Self {
+        Self::start_with(release, pod, &[]).await
+    }
+
+    /// `mounts` stand for what the node shows every pod, such as its sysfs.
+    pub(super) async fn start_with(release: &Release, pod: &Value, mounts: &[Mount]) -> Self {
         let host = Host::new().await;
         let networks = pod["metadata"]["annotations"]["k8s.v1.cni.cncf.io/networks"].as_str();
         if let Some((_, interface)) = networks.and_then(|network| network.split_once('@')) {
@@ -45,7 +50,8 @@ impl Pod {
             container.run(&words(pod, spec)).await.succeeded();
         }
         let spec = pod["spec"]["containers"][0].clone();
-        let container = container(release, pod, &spec, &host).await;
+        let mut container = container(release, pod, &spec, &host).await;
+        container.mounts.extend_from_slice(mounts);
         let process = container.start(&words(pod, &spec)).await;
         let this = Self { host, container, process, spec };
         eventually("the startup probe", async || this.passes("startupProbe").await.then_some(()))
@@ -74,7 +80,7 @@ impl Pod {
 
     /// As `kubectl exec` would run it.
     pub(super) async fn weftctl(&self, args: &[&str]) -> String {
-        self.container.weftctl(args).await.succeeded()
+        self.container.exec(&self.process, &[&["weftctl"], args].concat()).await.succeeded()
     }
 }
 
@@ -142,7 +148,9 @@ async fn container(release: &Release, pod: &Value, spec: &Value, host: &Host) ->
         user: number(own.get("runAsUser").unwrap_or(&shared["runAsUser"])),
         capabilities: strings(&own["capabilities"]["add"]),
     };
-    container.variables.extend(variables(pod, spec).map(|(name, value)| format!("{name}={value}")));
+    container
+        .variables
+        .extend(variables(pod, spec).iter().map(|(name, value)| format!("{name}={value}")));
     container.mounts.extend(items(&spec["volumeMounts"]).iter().map(|mount| Mount {
         source: volume_path(release, pod, named(&pod["spec"]["volumes"], text(&mount["name"]))),
         target: text(&mount["mountPath"]).into(),
@@ -151,17 +159,24 @@ async fn container(release: &Release, pod: &Value, spec: &Value, host: &Host) ->
     container
 }
 
-fn variables<'a>(pod: &'a Value, spec: &'a Value) -> impl Iterator<Item = (&'a str, &'a str)> {
-    items(&spec["env"]).iter().map(|variable| {
-        let field = text(&variable["valueFrom"]["fieldRef"]["fieldPath"]);
-        (text(&variable["name"]), text(field.split('.').fold(pod, |value, key| &value[key])))
-    })
+/// A value can name the variables before it.
+fn variables<'a>(pod: &Value, spec: &'a Value) -> Vec<(&'a str, String)> {
+    let mut variables = Vec::new();
+    for variable in items(&spec["env"]) {
+        let value = match variable["valueFrom"]["fieldRef"]["fieldPath"].as_str() {
+            Some(field) => text(field.split('.').fold(pod, |value, key| &value[key])).into(),
+            None => expand(text(&variable["value"]).into(), &variables),
+        };
+        variables.push((text(&variable["name"]), value));
+    }
+    variables
+}
+
+fn expand(word: String, variables: &[(&str, String)]) -> String {
+    variables.iter().fold(word, |word, (name, value)| word.replace(&format!("$({name})"), value))
 }
 
 fn words(pod: &Value, spec: &Value) -> Vec<String> {
-    let expand = |word: String| {
-        variables(pod, spec)
-            .fold(word, |word, (name, value)| word.replace(&format!("$({name})"), value))
-    };
-    strings(&spec["command"]).into_iter().chain(strings(&spec["args"])).map(expand).collect()
+    let words = strings(&spec["command"]).into_iter().chain(strings(&spec["args"]));
+    words.map(|word| expand(word, &variables(pod, spec))).collect()
 }

@@ -1,8 +1,8 @@
 //! Each mode is installed, run, upgraded and uninstalled.
 
 use std::{
-    fs::{self, DirBuilder},
-    os::unix::fs::{DirBuilderExt, MetadataExt, chown},
+    fs::{self, DirBuilder, Permissions},
+    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, chown},
 };
 
 use serde_json::Value;
@@ -15,11 +15,13 @@ use super::{
 use crate::{
     acm::client::Client,
     harness::{
-        Finished,
+        Finished, Sysfs, compile,
         container::{LAUNCHER, LOCK_LIMIT, Mount, items, strings},
         eventually,
     },
 };
+
+const CHECK: [&str; 3] = ["weftd", "--config=/etc/weft/weftd.toml", "--check"];
 
 /// Runs weftctl in `pod`'s network, with the certificate in that Secret.
 async fn as_client(release: &Release, pod: &Pod, secret: &str, args: &[&str]) -> Finished {
@@ -50,6 +52,41 @@ async fn names_of_service(release: &Release, count: usize) -> String {
     .await
 }
 
+/// A node's sysfs, with one InfiniBand adapter.
+fn node_with_a_device() -> Sysfs {
+    let sysfs = Sysfs::new();
+    sysfs.add("mlx5_0");
+    sysfs.offer_verbs("mlx5_0", "uverbs0");
+    sysfs.offer_umad("mlx5_0", "umad0");
+    sysfs.complete_for_libibumad("mlx5_0");
+    sysfs
+}
+
+/// Locked memory is judged only on a node with a device, so the check gets a made-up one.
+async fn assert_check_sees_the_daemons_settings_and_limit(pod: &Pod) {
+    let (sysfs, mut container) = (node_with_a_device(), pod.container.clone());
+    compile("made_up_verbs.c", &sysfs.root().join("verbs.so"), &[]).await;
+    fs::set_permissions(sysfs.root(), Permissions::from_mode(0o777)).unwrap();
+    let source = sysfs.root().into();
+    container.mounts.push(Mount { source, target: "/made-up".into(), read_only: false });
+    let preload = ["busybox", "env", "LD_PRELOAD=/made-up/verbs.so", "MADE_UP_SYSFS=/made-up"];
+    let check = [&preload[..], &CHECK, &["--set=sysfs=/made-up"]].concat();
+
+    let shown = container.exec(&pod.process, &check).await.succeeded();
+    assert!(shown.contains(&format!("[{}]:7461", pod.host.address)), "{shown}");
+    assert!(shown.contains("ok: locked memory") && !shown.contains("memlock."), "{shown}");
+    // In a container with no such daemon, the limit is real.
+    container.run(&check).await.failed(1, "memlock.too_low");
+}
+
+/// Both as the manual says, and with the commands that `kubectl cp` runs.
+async fn assert_a_backup_can_be_fetched(pod: &Pod) {
+    let fetch = "weftctl backup - | head -c 15; weftctl backup /tmp/backup.db >&2
+                 tar cf - /tmp/backup.db | tar xOf - | head -c 15; rm /tmp/backup.db";
+    let heads = pod.container.exec(&pod.process, &["sh", "-ec", fetch]).await.succeeded();
+    assert_eq!(heads, "SQLite format 3".repeat(2));
+}
+
 /// The contents of the chart's Secrets.
 async fn secrets(release: &Release) -> Vec<Value> {
     let all = release.get("secrets").await;
@@ -75,6 +112,8 @@ async fn the_defaults_give_a_secured_fleet_that_keeps_its_keys_and_state_through
     let state = on_node(&release, "rdma-1", "/var/lib/weft-host-weft");
     assert_eq!(state.metadata().unwrap().mode() & 0o777, 0o700);
     assert!(!one.process.log().contains("every user"), "the cluster key is public");
+    assert_check_sees_the_daemons_settings_and_limit(&one).await;
+    assert_a_backup_can_be_fetched(&one).await;
 
     // Neither pod has been reported ready, and the mesh must find them all the same.
     let names = names_of_service(&release, 2).await;
@@ -152,16 +191,40 @@ async fn sockets_mode_runs_on_every_node_of_a_restricted_namespace_with_existing
     release.kubectl(&["create", "secret", "generic", "ours", ca, cert, private, cluster_key]).await;
 
     let flags = "--set=mode=sockets,tls.existingSecret=ours,clusterKey.existingSecret=ours";
-    let client = "--set=clients.admin=null,clients.localhost={view}";
+    let client = "--set=clients.admin=null,clients.localhost={view},config.mesh.refresh=1s";
     release.helm("install", &[flags, client]).await.succeeded();
     assert_eq!(secrets(&release).await.len(), 1);
-    let pod = Pod::start(&release, &release.placed_on(&ALL_NODES).await[1]).await;
+    let (specs, sysfs) = (release.placed_on(&ALL_NODES).await, node_with_a_device());
+    let source = sysfs.root().join("class");
+    let device = [Mount { source, target: "/sys/class".into(), read_only: true }];
+    let start = |at: usize| Pod::start_with(&release, &specs[at], &device);
+    let (pod, other) = tokio::join!(start(1), start(2));
     assert_eq!(pod.process.status("CapBnd"), "0000000000000000");
     assert_eq!(pod.lock_limit().await, f64::from(LOCK_LIMIT));
     // As through `kubectl port-forward`.
     let status = as_client(&release, &pod, "ours", &["--server=localhost", "status"]).await;
     assert!(status.succeeded().contains("plain"));
     assert!(pod.get("http", "/metrics").await.1.contains("\"77\""));
+
+    // The pods see a device that they cannot open, and that is nobody's fault.
+    let names = names_of_service(&release, 2).await;
+    pod.host.set_names(&names);
+    other.host.set_names(&names);
+    let nodes = format!("--nodes={},{}", pod.host.address, other.host.address);
+    let mesh = eventually("probes in both directions", async || {
+        let words = [&nodes, "--server-name=localhost", "mesh", "--paths"];
+        let mesh = as_client(&release, &pod, "ours", &words).await;
+        let has_path = |from| mesh.stdout.lines().any(|line| line.starts_with(from));
+        (has_path("plain ") && has_path("rdma-1 ")).then_some(mesh)
+    });
+    let mesh = mesh.await.succeeded();
+    assert!(mesh.contains("No suspects.") && !mesh.contains("mlx5_0"), "{mesh}");
+    let diagnosis: Value =
+        serde_json::from_str(&pod.weftctl(&["-o=json", "doctor"]).await).unwrap();
+    let is_of_device = |finding: &Value| finding.to_string().contains("mlx5_0");
+    assert!(!items(&diagnosis["findings"]).iter().any(is_of_device), "{diagnosis:#}");
+    assert!(items(&diagnosis["passed"]).iter().any(is_of_device), "{diagnosis:#}");
+    pod.container.exec(&pod.process, &CHECK).await.succeeded();
 
     release.helm("upgrade", &[flags, "--set=image.tag=next"]).await.succeeded();
     let next = release.placed_on(&ALL_NODES).await;

@@ -10,7 +10,7 @@
 {{- end }}
 {{- end }}
 
-{{/* weftd.toml. What differs between pods is in the DaemonSet's arguments. */}}
+{{/* weftd.toml. What differs between pods is in the DaemonSet's variables. */}}
 {{- define "weft.config" -}}
 {{- $access := dict }}
 {{- range $client, $permissions := .Values.clients }}
@@ -27,6 +27,10 @@
   "messaging" (dict "key_file" "/etc/weft/key/cluster.key") }}
 {{- if .Values.mesh }}
 {{- $_ := set $own "mesh" (dict "peers_dns" (include "weft.serviceHost" .)) }}
+{{- end }}
+{{- /* sysfs shows a pod its node's devices, even those that it cannot open. */}}
+{{- if eq .Values.mode "sockets" }}
+{{- $_ := set $own "ports" (dict "ignore" "all") }}
 {{- end }}
 {{- if .Values.ibacm.enabled }}
 {{- $_ := set $own "acm" (dict "socket" "/run/weft-ibacm/ibacm-unix.sock") }}

@@ -38,6 +38,26 @@ labels:
 {{- end }}
 
 {{/*
+The pods' affinity as JSON, or nothing. NVIDIA's network operator sets this label while it replaces a node's
+drivers, and its drain leaves DaemonSets alone. NotIn also matches a node without the label. A node needs to
+match only one term, so each of the user's terms gets the rule.
+*/}}
+{{- define "weft.affinity" -}}
+{{- $affinity := .Values.affinity | default dict | deepCopy }}
+{{- if ne .Values.mode "sockets" }}
+{{- $rule := dict "key" "network.nvidia.com/operator.mofed.wait" "operator" "NotIn" "values" (list "true") }}
+{{- $required := "requiredDuringSchedulingIgnoredDuringExecution" }}
+{{- $node := $affinity.nodeAffinity | default dict }}
+{{- $terms := (get $node $required | default dict).nodeSelectorTerms | default (list dict) }}
+{{- range $terms }}
+{{- $_ := set . "matchExpressions" (append (.matchExpressions | default list) $rule) }}
+{{- end }}
+{{- $_ := set $affinity "nodeAffinity" (set $node $required (dict "nodeSelectorTerms" $terms)) }}
+{{- end }}
+{{- with $affinity }}{{ toJson . }}{{ end }}
+{{- end }}
+
+{{/*
 Fails where `lookup` finds nothing, not even an empty list, since each rendering would then make new
 keys. Takes the chart's context as `root`, and the `value` that names a Secret instead.
 */}}

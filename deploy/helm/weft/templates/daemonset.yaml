@@ -48,7 +48,10 @@ spec:
       {{- end }}
       nodeSelector:
         {{- merge $nodes (.Values.nodeSelector | default dict) | toYaml | nindent 8 }}
-      {{- range $field := list "affinity" "tolerations" "priorityClassName" }}
+      {{- with include "weft.affinity" . }}
+      affinity: {{ . }}
+      {{- end }}
+      {{- range $field := list "tolerations" "priorityClassName" }}
       {{- with get $.Values $field }}
       {{ $field }}: {{ toJson . }}
       {{- end }}
@@ -115,21 +118,21 @@ spec:
           {{- else }}
           command: [weftd]
           {{- end }}
-          # Only the pod's own address is served, and no other that its node or networks have.
-          # weftd takes an address of either IP version in brackets.
-          args:
-            - --config=/etc/weft/weftd.toml
-            - --name=$(NODE_NAME)
-            - --http=[$(POD_IP)]:{{ $ports.http }}
-            - --peer-listen=[$(POD_IP)]:{{ $ports.messaging }}
-            - --grpc=[$(POD_IP)]:{{ $ports.grpc }}
-            - --grpc=127.0.0.1:{{ $ports.grpc }}
-            - --grpc=unix:/run/weft/weftd.sock
+          args: [--config=/etc/weft/weftd.toml]
+          # Unlike arguments, these also reach a `weftd --check` under `kubectl exec`.
           env:
-            - name: NODE_NAME
+            - name: WEFT_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            # Only the pod's own address is served, and no other that its node or networks have.
+            # weftd takes an address of either IP version in brackets.
+            - name: WEFT_HTTP_LISTEN
+              value: "[$(POD_IP)]:{{ $ports.http }}"
+            - name: WEFT_MESSAGING_LISTEN
+              value: "[$(POD_IP)]:{{ $ports.messaging }}"
+            - name: WEFT_GRPC_LISTEN
+              value: "[$(POD_IP)]:{{ $ports.grpc }},127.0.0.1:{{ $ports.grpc }},unix:/run/weft/weftd.sock"
           ports:
             - {name: grpc, containerPort: {{ $ports.grpc }}}
             - {name: messaging, containerPort: {{ $ports.messaging }}}

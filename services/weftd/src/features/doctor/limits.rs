@@ -2,6 +2,7 @@
 
 use nix::sys::resource::Resource;
 use weft_base::findings::Report;
+use weft_host::process::Status;
 
 use super::findings::Kind;
 
@@ -16,7 +17,11 @@ const AMPLE_MEMORY: u64 = 1024 * MIB;
 pub(super) fn check_locked_memory(report: &mut Report, has_messaging: bool) {
     let limit = weft_host::process::limit(Resource::RLIMIT_MEMLOCK);
     let messaging = if has_messaging { MESSAGING_MEMORY } else { 0 };
-    let limit = limit.filter(|_| !weft_host::process::Status::read().may_lock_any_memory());
+    let limit = limit.filter(|_| !Status::read().may_lock_any_memory());
+    // Under `kubectl exec`, `weftd --check` lacks the capability that the pod's daemon is started with.
+    if limit.is_some() && Status::of_first_instance().is_some_and(|it| it.may_lock_any_memory()) {
+        return report.pass("locked memory", "no limit for this container's first weftd");
+    }
     judge_locked_memory(report, limit, CONNECTIONS_MEMORY + messaging);
 }
 
