@@ -76,6 +76,8 @@ pub(super) struct VerbsRails {
     watch: Option<(Watch, Arc<FdWaker>)>,
     ports: BTreeMap<PortName, Result<PortState, String>>,
     ids: BTreeMap<PortName, RailId>,
+    /// The rail ids above this many are those of the mesh's interfaces.
+    max_ports: usize,
     was_woken: bool,
     has_changed: bool,
     /// Whether the settings name ports, or one has been open.
@@ -86,7 +88,9 @@ impl VerbsRails {
     pub(super) fn new(context: Rc<Context>, config: &Config) -> Self {
         let (watch, ports, ids) = Default::default();
         let (was_woken, has_changed, expects_rdma) = (false, false, config.ports.is_some());
-        let mut rails = Self { context, watch, ports, ids, was_woken, has_changed, expects_rdma };
+        let max_ports = MAX_RAILS - 1 - config.probe_interfaces.len();
+        let mut rails =
+            Self { context, watch, ports, ids, max_ports, was_woken, has_changed, expects_rdma };
         if config.ports.as_ref().is_some_and(Vec::is_empty) {
             return rails;
         }
@@ -256,7 +260,7 @@ impl VerbsRails {
     fn open(&mut self, name: &PortName, info: &PortInfo) -> Result<Rail, String> {
         let has_sa = matches!(info.source.network, Network::InfiniBand { .. });
         let paths = has_sa.then(|| self.paths(name)).transpose()?;
-        let id = self.id_of(name).ok_or(format!("a node uses at most {} ports", MAX_RAILS - 1))?;
+        let id = self.id_of(name).ok_or(format!("a node uses at most {} ports", self.max_ports))?;
         let (_, waker) = self.watch.as_ref().ok_or("it is not watched")?;
         let rail = Rail::open(id, info, paths, waker.clone())?;
         self.register(rail.completions().as_raw_fd()).map_err(|error| error.to_string())?;
@@ -274,10 +278,10 @@ impl VerbsRails {
     /// A port keeps its rail id even while it is absent, until the ids run out.
     fn id_of(&mut self, name: &PortName) -> Option<RailId> {
         if !self.ids.contains_key(name) {
-            if self.ids.len() == MAX_RAILS - 1 {
+            if self.ids.len() == self.max_ports {
                 self.ids.retain(|name, _| self.ports.get(name).is_some_and(Result::is_ok));
             }
-            let mut ids = (1..MAX_RAILS as u8).map(RailId);
+            let mut ids = (1..=self.max_ports as u8).map(RailId);
             let free = ids.find(|id| self.ids.values().all(|taken| taken != id))?;
             self.ids.insert(name.clone(), free);
         }

@@ -8,7 +8,7 @@ use weft_host::{
 };
 
 use super::{
-    expect::{Expected, Standing, Standings},
+    expect::{Expected, NO_MANAGER, Standing, Standings},
     findings::Kind,
     inventory::{Inventory, Obstacle, RDMA_CM},
     links::{self, LinkFinding, describe_rate},
@@ -81,9 +81,8 @@ fn check_port(
     match link.state {
         PortState::Active => {}
         PortState::Initializing | PortState::Armed if link.layer == LinkLayer::InfiniBand => {
-            let why = "the link is up, and no subnet manager has configured it";
-            report.find(Kind::NoSubnetManager, name, why);
-            return Standing::Unusable(why);
+            report.find(Kind::NoSubnetManager, name, NO_MANAGER);
+            return Standing::Unusable(NO_MANAGER);
         }
         state => {
             let physical = link.physical_state.as_deref().unwrap_or("unknown");

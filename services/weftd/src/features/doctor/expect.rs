@@ -35,6 +35,8 @@ fn megabits(input: &Input) -> Result<u32, String> {
     Ok((gigabits.ok_or_else(|| input.expected("a rate such as 200Gb/s"))? * 1000.0).round() as u32)
 }
 
+pub(super) const NO_MANAGER: &str = "the link is up, and no subnet manager has configured it";
+
 /// What the other checks made of each port.
 pub(super) type Standings = BTreeMap<PortName, Standing>;
 
@@ -86,14 +88,18 @@ impl Expected {
         let serves_paths = standings.values().any(|it| matches!(it, Standing::PathsOnly));
         let needs_verbs = expects_a_link || !(standings.is_empty() || serves_paths);
         if self.ports.is_none() && usable.is_empty() && needs_verbs {
-            report.find(Kind::NoUsablePort, "", "no RDMA port can be used");
+            let waits = standings.values().any(|it| matches!(it, Standing::Unusable(NO_MANAGER)));
+            let kind = if waits { Kind::AwaitsManager } else { Kind::NoUsablePort };
+            report.find(kind, "", "no RDMA port can be used");
         }
         for name in self.ports.as_ref().unwrap_or(&usable) {
             match standings.get(name).unwrap_or(&Standing::Unusable(
                 "this node has no such port, or weft leaves it alone",
             )) {
                 Standing::Unusable(why) => {
-                    report.find(Kind::ExpectedPort, name, format!("it is expected, and {why}"));
+                    let kind =
+                        if *why == NO_MANAGER { Kind::AwaitsManager } else { Kind::ExpectedPort };
+                    report.find(kind, name, format!("it is expected, and {why}"));
                 }
                 Standing::PathsOnly => {
                     report.find(
@@ -148,6 +154,14 @@ mod tests {
         assert_eq!(judge(&any, &[DOWN, DOWN]), ["expect.any_port"]);
         assert_eq!(judge(&any, &[]), ["device.none"]);
         assert!(judge(&Expected { ports: Some(Vec::new()), ..any }, &[DOWN]).is_empty());
+    }
+
+    #[test]
+    fn a_port_that_waits_for_a_subnet_manager_is_not_taken_for_the_nodes_fault() {
+        let waiting = Standing::Unusable(NO_MANAGER);
+        assert_eq!(judge(&Expected::default(), &[DOWN, waiting]), ["expect.no_sm"]);
+        let first = Expected { ports: Some(vec!["p:1".parse().unwrap()]), ..Expected::default() };
+        assert_eq!(judge(&first, &[waiting, FAST]), ["expect.no_sm p:1"]);
     }
 
     #[test]

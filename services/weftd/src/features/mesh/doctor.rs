@@ -15,7 +15,7 @@ weft_base::findings! {
         /// A rail loses probes with most peers, and none with some. The fault is beyond this node's link.
         PeersLost = "mesh.peers_lost", Warning, "run `weftctl --nodes LIST mesh` to find the nodes or the switch at fault";
         /// This node is cut off or loses probes, and nothing shows whether the fault is its own.
-        Undecided = "mesh.undecided", Warning, "run `weftctl --nodes LIST mesh`, which compares the results of all nodes";
+        Undecided = "mesh.undecided", Warning, "run `weftctl --nodes LIST mesh`, which compares the results of all nodes", undecided;
     }
 }
 

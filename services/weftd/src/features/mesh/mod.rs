@@ -36,7 +36,7 @@ pub(crate) const REFERENCE: Reference = Reference {
     metrics: &[metrics::METRICS],
     reasons: MeshReason::ALL,
     events: MeshEvent::ALL,
-    findings: MeshFinding::ALL,
+    findings: &[MeshFinding::ALL],
 };
 
 reasons! {
