@@ -1,6 +1,10 @@
 //! A node's datagram endpoints, and which of a peer's each one talks to.
 
-use std::{cmp::Reverse, fmt, net::SocketAddr};
+use std::{
+    cmp::Reverse,
+    fmt,
+    net::{Ipv6Addr, SocketAddr},
+};
 
 use crate::{
     PortName, QpNumber,
@@ -46,15 +50,9 @@ pub enum RailAddress {
 impl RailAddress {
     /// How likely the two addresses are to reach each other. Higher is better, and `None` is never.
     pub(super) fn affinity(&self, other: &Self) -> Option<u32> {
-        let shared_bits = |a: &Gid, b: &Gid| {
-            (u128::from_be_bytes(a.0) ^ u128::from_be_bytes(b.0)).leading_zeros()
-        };
         match (self, other) {
             (Self::Udp(a), Self::Udp(b)) => (a.is_ipv4() == b.is_ipv4()).then_some(0),
-            // Past a /24 or so, bits that agree belong to host numbers and say nothing.
-            (Self::Roce { gid: a, .. }, Self::Roce { gid: b, .. }) => {
-                Some(shared_bits(a, b).min(120))
-            }
+            (Self::Roce { gid: a, .. }, Self::Roce { gid: b, .. }) => shared_network_bits(a, b),
             (
                 Self::InfiniBand { gid: a, pkey, .. },
                 Self::InfiniBand { gid: b, pkey: theirs, .. },
@@ -62,6 +60,27 @@ impl RailAddress {
             _ => None,
         }
     }
+}
+
+fn shared_bits(a: &Gid, b: &Gid) -> u32 {
+    (u128::from_be_bytes(a.0) ^ u128::from_be_bytes(b.0)).leading_zeros()
+}
+
+/// How many leading bits two RoCE GIDs share, of those that can name a network. `None` if they are
+/// of different IP versions.
+fn shared_network_bits(a: &Gid, b: &Gid) -> Option<u32> {
+    let (shared, ips) = (shared_bits(a, b), [a, b].map(|gid| Ipv6Addr::from(gid.0)));
+    // SLAAC makes the last 64 bits from the MAC address, with ff:fe in the middle, or at random.
+    let is_automatic =
+        |ip: &Ipv6Addr| ip.is_unicast_link_local() || ip.octets()[11..13] == [0xff, 0xfe];
+    let most = match ips.map(|ip| ip.to_ipv4_mapped()) {
+        [Some(a), Some(b)] if a.is_link_local() || b.is_link_local() => 112,
+        [None, None] if ips.iter().any(is_automatic) || shared < 96 => 64,
+        // Past a /24 or so, bits that agree belong to host numbers and say nothing.
+        [Some(_), Some(_)] | [None, None] => 120,
+        _ => return None,
+    };
+    Some(shared.min(most))
 }
 
 impl fmt::Display for RailAddress {
@@ -140,4 +159,53 @@ pub(super) struct RailPair {
 
 impl RailPair {
     pub(super) const STREAM: Self = Self { local: RailId::STREAM, remote: RailId::STREAM };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The port `mlx5_N:1`.
+    fn roce(number: u8, gid: &str) -> Rail {
+        let gid = Gid(gid.parse::<Ipv6Addr>().unwrap().octets());
+        let port = Some(PortName { device: format!("mlx5_{number}"), number: 1 });
+        let address = RailAddress::Roce { gid, qp: QpNumber(17), qkey: 1 };
+        Rail { id: RailId(number), port, address, mtu: 1024 }
+    }
+
+    /// The number of the peer's port that `mlx5_0:1` pairs with.
+    fn partner(own: &str, [first, second]: [&str; 2]) -> Option<u8> {
+        let remotes = [roce(0, first).announce(), roce(1, second).announce()];
+        roce(0, own).partner(&remotes).map(|rail| rail.id.0)
+    }
+
+    #[test]
+    fn host_bits_that_happen_to_agree_do_not_outweigh_the_ports_name() {
+        for [own, namesake, nearer] in [
+            ["fe80::a288:c2ff:fe10:1", "fe80::e42:a1ff:fe99:1", "fe80::a288:c2ff:fe10:2"],
+            ["fd00::a288:c2ff:fe10:1", "fd00::a288:c2ff:fe99:1", "fd00::a288:c2ff:fe10:2"],
+            ["fd00::5c1e:9a07:33d2:1", "fd00::e1b0:47c3:8f15:1", "fd00::5c9f:2e61:b7a4:1"],
+            ["::ffff:169.254.7.1", "::ffff:169.254.200.1", "::ffff:169.254.7.2"],
+        ] {
+            assert_eq!(partner(own, [namesake, nearer]), Some(0), "{own}");
+        }
+    }
+
+    #[test]
+    fn a_shared_subnet_outweighs_the_ports_name() {
+        for [own, namesake, nearer] in [
+            ["fd00:1::a288:c2ff:fe10:1", "fd00:2::a288:c2ff:fe10:2", "fd00:1::e42:a1ff:fe99:1"],
+            ["fd00::1:5", "fd00::2:6", "fd00::1:6"],
+            ["::ffff:10.0.1.5", "::ffff:10.0.2.6", "::ffff:10.0.1.6"],
+        ] {
+            assert_eq!(partner(own, [namesake, nearer]), Some(1), "{own}");
+        }
+    }
+
+    #[test]
+    fn ipv4_never_pairs_with_ipv6() {
+        assert_eq!(partner("::ffff:10.0.0.1", ["fd00::1", "fe80::1"]), None);
+        assert_eq!(partner("fe80::1", ["::ffff:10.0.0.1", "::ffff:169.254.0.1"]), None);
+        assert_eq!(partner("fd00::1", ["::ffff:10.0.0.1", "2001:db8::1"]), Some(1));
+    }
 }
