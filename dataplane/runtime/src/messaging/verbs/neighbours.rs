@@ -24,6 +24,8 @@ const IDLE: Duration = Duration::from_secs(1);
 const MIN_INTERVAL: Duration = Duration::from_millis(250);
 /// The longest interval while lookups fail.
 const MAX_RETRY_INTERVAL: Duration = Duration::from_secs(2);
+/// The same for a neighbour that has never been found, which is probably on another fabric.
+const MAX_SEARCH_INTERVAL: Duration = Duration::from_secs(32);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Lookup {
@@ -34,6 +36,7 @@ pub(super) struct Lookup {
 
 struct Neighbour<H, P> {
     handle: Option<H>,
+    was_found: bool,
     held: Vec<P>,
     /// `None` while a lookup is under way.
     renew: Option<Instant>,
@@ -67,6 +70,7 @@ impl<H: Clone, P> Neighbours<H, P> {
         }
         let neighbour = self.table.entry(gid).or_insert_with(|| Neighbour {
             handle: None,
+            was_found: false,
             held: Vec::new(),
             renew: Some(now),
             interval: LIFETIME,
@@ -96,10 +100,10 @@ impl<H: Clone, P> Neighbours<H, P> {
         let mut longest = LIFETIME;
         if let Some(handle) = found {
             self.released.extend(held.into_iter().map(|packet| (handle.clone(), packet)));
-            neighbour.handle = Some(handle);
+            (neighbour.handle, neighbour.was_found) = (Some(handle), true);
         } else if neighbour.handle.is_none() {
             self.held -= held.len();
-            longest = MAX_RETRY_INTERVAL;
+            longest = if neighbour.was_found { MAX_RETRY_INTERVAL } else { MAX_SEARCH_INTERVAL };
             if neighbour.interval > longest {
                 neighbour.interval = MIN_INTERVAL;
             }
@@ -211,18 +215,22 @@ mod tests {
     }
 
     #[test]
-    fn failed_lookups_back_off_and_drop_what_they_held() {
+    fn failed_lookups_drop_what_they_held_and_back_off_further_if_none_ever_succeeded() {
         let (mut table, start) = (Table::new(), Instant::now());
-        let mut asked = Vec::new();
-        for millis in (0..8000).step_by(50) {
-            let now = start + Duration::from_millis(millis);
-            table.route(now, gid(1), || 0);
-            if table.poll_lookup().is_some() {
-                table.handle_lookup(now, gid(1), None);
-                asked.push(millis);
-            }
-        }
-        assert_eq!(asked, [0, 250, 750, 1750, 3750, 5750, 7750]);
+        table.route(start, gid(1), || 0);
+        table.handle_lookup(start, gid(1), Some("lost"));
+        table.handle_silence(start, gid(1));
+        assert_eq!((suspects(&mut table).len(), table.poll_released()), (1, Some(("lost", 0))));
+        let mut asked = |gid, seconds: u64| {
+            let is_asked = |&millis: &u64| {
+                let now = start + Duration::from_millis(millis);
+                table.route(now, gid, || 0);
+                table.poll_lookup().inspect(|_| table.handle_lookup(now, gid, None)).is_some()
+            };
+            (0..seconds * 1000).step_by(50).filter(is_asked).collect::<Vec<_>>()
+        };
+        assert_eq!(asked(gid(1), 8), [0, 250, 750, 1750, 3750, 5750, 7750]);
+        assert_eq!(asked(gid(2), 100)[4..], [3750, 7750, 15_750, 31_750, 63_750, 95_750]);
         assert_eq!((table.held, table.poll_released()), (0, None));
     }
 
