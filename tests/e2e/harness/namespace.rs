@@ -49,7 +49,7 @@ impl Namespace {
         run(self.command().args(words)).await.succeeded()
     }
 
-    fn entry(&self) -> [String; 5] {
+    pub(crate) fn entry(&self) -> [String; 5] {
         let target = format!("--target={}", self.pid());
         ["nsenter", &target, "--user", "--net", "--preserve-credentials"].map(str::to_owned)
     }

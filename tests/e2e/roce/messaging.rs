@@ -103,8 +103,8 @@ fn verbs(port: &str) -> Route {
 #[tokio::test]
 #[ignore = "needs the Soft-RoCE lab"]
 async fn probes_take_each_ports_queue_pair_and_fail_rather_than_fall_back() {
-    // The two rails are different networks.
-    let settings = "mesh.rail_groups = 'separate'\nmesh.interval = '100ms'\nmesh.timeout = '3s'";
+    // The two rails are different networks, which the mesh has to find out.
+    let settings = "mesh.interval = '100ms'\nmesh.timeout = '3s'";
     let hosts = Hosts::start([1500, 1500], Daemon::builder().config(settings)).await;
     let address = hosts.far.messaging_status().await.address;
     hosts.daemon.reload(&format!("{settings}\nmesh.peers = '{address}'")).await;

@@ -11,6 +11,7 @@ use super::{
     Identity, NameConflict, Refusal,
     auth::{Nonce, Secret},
     is_valid_name,
+    probe::{Standing, Standings},
     rail::{MAX_RAILS, MIN_MTU, RailAddress, RailId, RemoteRail},
 };
 use crate::{
@@ -171,6 +172,8 @@ pub(super) struct Introduction<'a> {
     pub no_input_for: Duration,
     pub listen: SocketAddr,
     pub rails: Box<[RemoteRail]>,
+    /// How the sender's rails fare with its other peers. Empty if it does not probe.
+    pub standings: Standings,
 }
 
 impl<'a> Introduction<'a> {
@@ -193,6 +196,7 @@ impl<'a> Introduction<'a> {
         put_socket_address(out, self.listen);
         out.put_u8(self.rails.len() as u8);
         self.rails.iter().for_each(|rail| put_field(out, |out| put_rail(out, rail)));
+        put_field(out, |out| self.standings.iter().for_each(|it| put_standing(out, it)));
         let proof = key.map(|key| key.derive(&negotiated.transcript(from_caller, &out[start..])));
         out.put_slice(&proof.unwrap_or_default());
     }
@@ -211,9 +215,10 @@ impl<'a> Introduction<'a> {
         // A later version may have kinds of rail that this one cannot use.
         let rails =
             fields.into_iter().filter_map(|field| rail(field, seen_at)).take(MAX_RAILS).collect();
+        let standings = field(bytes)?.as_chunks().0.iter().map(standing).collect();
         let partner = (partner != Nonce::default()).then_some(partner);
         let no_input_for = Duration::from_millis(no_input_ms.into());
-        Some(Self { name, to, epoch, nonce, partner, slot, no_input_for, listen, rails })
+        Some(Self { name, to, epoch, nonce, partner, slot, no_input_for, listen, rails, standings })
     }
 }
 
@@ -262,6 +267,20 @@ fn rail(mut bytes: &[u8], seen_at: SocketAddr) -> Option<RemoteRail> {
         address,
         mtu,
     })
+}
+
+/// One for each of [`MAX_RAILS`] fits a field.
+fn put_standing(
+    out: &mut Vec<u8>,
+    &(label, Standing { sound, lossy, unreached }): &(u32, Standing),
+) {
+    out.put_u32(label);
+    out.extend([sound, lossy, unreached].map(|count| count.try_into().unwrap_or(u8::MAX)));
+}
+
+fn standing(&[label @ .., sound, lossy, unreached]: &[u8; 7]) -> (u32, Standing) {
+    let [sound, lossy, unreached] = [sound, lossy, unreached].map(u32::from);
+    (u32::from_be_bytes(label), Standing { sound, lossy, unreached })
 }
 
 fn put_ip_address(out: &mut Vec<u8>, address: IpAddr) {

@@ -180,6 +180,10 @@ impl Network {
         self.other_ends.clear();
     }
 
+    pub(crate) fn is_running(&self, index: usize) -> bool {
+        self.hosts[index].engine.is_some()
+    }
+
     /// Panics unless the host runs.
     pub(crate) fn engine(&self, index: usize) -> &Engine {
         self.hosts[index].engine.as_ref().expect("the host runs")
@@ -233,9 +237,7 @@ impl Network {
                 host.busy_until = served;
                 self.schedule(served, Arrival::Served(datagram));
             }
-            Arrival::Served(Datagram { to, rail, bytes, .. })
-                if self.hosts[to].engine.is_some() =>
-            {
+            Arrival::Served(Datagram { to, rail, bytes, .. }) if self.is_running(to) => {
                 self.call(to, |engine, now| engine.handle_datagram(now, rail, &bytes));
             }
             Arrival::Connect(caller, to) if self.is_live(caller) && !self.drops_dials => {

@@ -285,7 +285,7 @@ impl Driver {
         let is_free = |rail: &Rail| self.usable_rails().all(|other| other.id != rail.id);
         let rails = self.usable_rails().chain(self.interfaces.rails().filter(is_free)).collect();
         self.engine.set_rails(now, rails);
-        let ports = self.verbs.problems().into_iter();
+        let ports = self.verbs.faults().into_iter();
         let ports = ports.map(|(port, problem)| (RailName::Verbs(port), problem));
         self.engine.set_unusable_rails(ports.chain(self.interfaces.problems()).collect());
     }

@@ -51,11 +51,12 @@ use std::sync::Arc;
 pub use weft_protocol::{
     stream::PoolStatus,
     ud::{
-        CallError, ChannelStatus, Counters, Delivery, Failure, InvalidKeyring, Keyring,
+        CallError, ChannelStatus, Counters, Delivery, Failure, InvalidKeyring, Keyring, LossCause,
         MAX_MESSAGE, MeshConfig, MeshReport, Message, MessageId, NameConflict, PathReport,
         PathState, PathStatus, PeerChange, PeerState, PeerStatus, PingOptions, Pong, Purged,
-        RailGroups, RailName, RailReport, Refusal, RoundTrips, Route, SendFailure, SessionStatus,
-        Stall, Status, StoreFault, Tally, Target, Traffic, Unreachable, VERSION, Write,
+        RailGroups, RailLoss, RailName, RailReport, Refusal, RoundTrips, Route, SendFailure,
+        SessionStatus, Stall, Status, StoreFault, Tally, Target, Traffic, Unreachable, VERSION,
+        Write,
     },
 };
 

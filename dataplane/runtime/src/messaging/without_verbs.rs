@@ -22,6 +22,10 @@ impl VerbsRails {
         self.0.iter().map(|port| (port.clone(), "this build has no RDMA".to_owned())).collect()
     }
 
+    pub(super) fn faults(&self) -> Vec<(PortName, String)> {
+        self.problems()
+    }
+
     pub(super) fn handle_ready(&mut self) {}
 
     pub(super) fn poll(&mut self, _: Instant, _: &mut Engine) -> bool {

@@ -18,7 +18,7 @@ pub(super) fn unusable_rails(nodes: &[Results]) -> Vec<v1::MeshSuspect> {
     }
     let mut suspects = Vec::new();
     for node in nodes {
-        let has_none = node.rails.iter().all(|rail| !rail.problem.is_empty());
+        let has_none = has_lost_every_rail(node);
         let unusable = node.rails.iter().filter(|rail| !rail.problem.is_empty());
         suspects.extend(unusable.filter(|rail| has_none || up_minus_down[&*rail.name] >= 0).map(
             |rail| v1::MeshSuspect {
@@ -31,6 +31,12 @@ pub(super) fn unusable_rails(nodes: &[Results]) -> Vec<v1::MeshSuspect> {
         ));
     }
     suspects
+}
+
+/// Whether it has unusable rails, and no others but those that lead nowhere.
+fn has_lost_every_rail(node: &Results) -> bool {
+    let is_unusable = |rail: &v1::ProbeRail| !rail.problem.is_empty();
+    node.rails.iter().any(is_unusable) && node.rails.iter().all(|it| is_unusable(it) || it.no_path)
 }
 
 /// One node's report that it cannot reach another.
@@ -72,7 +78,7 @@ pub(super) fn unreachable_nodes(
         let has_failed = |peer: &str| node.unreachable_peers.iter().any(|it| it.name == peer);
         let reaches_one =
             node.paths.iter().any(|it| it.answered_count > 0 && !has_failed(&it.peer));
-        if !node.rails.is_empty() && node.rails.iter().all(|rail| !rail.problem.is_empty()) {
+        if has_lost_every_rail(node) {
             // Its ports are suspects already.
             blame(&mut reports, &node.node, None);
         } else if own.len() >= 2 && !reaches_one {

@@ -50,8 +50,7 @@ pub(crate) fn suspects(
 }
 
 fn paths(nodes: &[Results]) -> impl Iterator<Item = Path<'_>> {
-    let rails = nodes.iter().flat_map(|node| &node.rails);
-    let names: BTreeMap<_, _> = rails.map(|rail| (&*rail.alias, &*rail.name)).collect();
+    let names = names_by_alias(nodes);
     nodes.iter().flat_map(|node| node.paths.iter().map(move |path| (node, path))).map(
         move |(node, counts)| Path {
             from: End { node: &node.node, rail: &counts.rail },
@@ -62,6 +61,11 @@ fn paths(nodes: &[Results]) -> impl Iterator<Item = Path<'_>> {
             counts,
         },
     )
+}
+
+pub(crate) fn names_by_alias(nodes: &[Results]) -> BTreeMap<&str, &str> {
+    let rails = nodes.iter().flat_map(|node| &node.rails);
+    rails.map(|rail| (&*rail.alias, &*rail.name)).collect()
 }
 
 pub(crate) fn lost(path: &v1::ProbePath) -> u64 {

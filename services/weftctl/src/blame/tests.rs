@@ -162,6 +162,15 @@ fn a_port_that_is_down_is_a_suspect_unless_it_is_down_on_most_nodes() {
     assert_eq!(blame(&nodes), ["port r0 of n2 Unspecified"]);
 }
 
+#[test]
+fn a_node_that_is_left_with_only_a_port_that_leads_nowhere_is_blamed_once() {
+    let mut nodes = Mesh { rails: 2, ..SMALL }.run(|_, _| 0.0);
+    nodes.iter_mut().for_each(|node| node.rails[1].no_path = true);
+    nodes[2].rails[0].problem = "down".into();
+    (0..2).for_each(|number| complain(&mut nodes[number], "n2:7461", "n2"));
+    assert_eq!(blame(&nodes), ["port r0 of n2 Unspecified"]);
+}
+
 fn complain(node: &mut Results, address: &str, name: &str) {
     let (address, name, problem) = (address.into(), name.into(), "refused".into());
     node.unreachable_peers.push(v1::UnreachablePeer { address, name, problem });

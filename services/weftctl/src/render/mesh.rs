@@ -1,6 +1,6 @@
 //! The probe mesh.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use weft_client::hostlist;
 use weft_proto::v1::{self, MeshDirection, MeshSuspectKind};
@@ -9,7 +9,7 @@ use super::{
     layout::{Table, line, sections},
     value::{count, duration, span, to_duration},
 };
-use crate::blame::lost;
+use crate::blame::{lost, names_by_alias};
 
 pub(crate) fn diagnosis(diagnosis: &v1::MeshDiagnosis) -> String {
     let nodes = &diagnosis.nodes;
@@ -76,7 +76,7 @@ fn summary(nodes: &[v1::GetProbeResultsResponse]) -> String {
         usable.for_each(|rail| rails.entry(&rail.name).or_default().0 += 1);
         node.paths.iter().for_each(|path| rails.entry(&path.rail).or_default().1.push(path));
     }
-    let rows = rails.into_iter().map(|(rail, (nodes, paths))| {
+    let rows = rails.into_iter().map(|(rail, (count, paths))| {
         let sum = |of: fn(&v1::ProbePath) -> u64| {
             paths.iter().map(|it| of(it)).fold(0, u64::saturating_add)
         };
@@ -86,16 +86,30 @@ fn summary(nodes: &[v1::GetProbeResultsResponse]) -> String {
         means.sort_unstable();
         [
             rail.to_owned(),
-            nodes.to_string(),
+            count.to_string(),
             paths.len().to_string(),
             lost.saturating_add(answered).to_string(),
             share(lost, lost.saturating_add(answered)),
             means.get(means.len() / 2).copied().map(duration).unwrap_or_default(),
             means.last().copied().map(duration).unwrap_or_default(),
+            reaches(rail, nodes),
         ]
     });
-    let headings = ["RAIL", ">NODES", ">PATHS", ">PROBES", ">LOST", ">ROUND_TRIP", ">SLOWEST_PATH"];
+    let headings =
+        ["RAIL", ">NODES", ">PATHS", ">PROBES", ">LOST", ">ROUND_TRIP", ">SLOWEST_PATH", "REACHES"];
     Table::new(headings, rows).text()
+}
+
+/// The rails that have answered the rails of this name, on any node.
+fn reaches(rail: &str, nodes: &[v1::GetProbeResultsResponse]) -> String {
+    let names = names_by_alias(nodes);
+    let namesakes = || nodes.iter().flat_map(|node| &node.rails).filter(|it| it.name == rail);
+    let reached = namesakes().flat_map(|it| &it.reached_rails);
+    let reached: BTreeSet<_> = reached.map(|it| names.get(&**it).copied().unwrap_or(it)).collect();
+    match reached.is_empty() && namesakes().any(|it| it.no_path) {
+        true => "nothing".into(),
+        false => Vec::from_iter(reached).join(","),
+    }
 }
 
 /// What the suspect is, in a few words.
@@ -145,15 +159,18 @@ fn next_step(suspect: &v1::MeshSuspect) -> &'static str {
             "check its link, its adapter and its load; `weftctl top` there shows the ports' errors"
         }
         MeshSuspectKind::Name => "give each of them its own host name or --name",
-        MeshSuspectKind::Port => {
+        MeshSuspectKind::Port if is_lossy => {
             "check its cable and its switch port, and run `weftctl doctor` there"
+        }
+        MeshSuspectKind::Port => {
+            "run `weftctl doctor` there, to see whether its link or its set-up is at fault"
         }
         MeshSuspectKind::Pair if is_lossy => "check the switches and the links between the two",
         MeshSuspectKind::Node | MeshSuspectKind::Pair => {
             "check that weftd runs there with the same cluster key, and that its peer port is open"
         }
         MeshSuspectKind::Rails if suspect.rail != suspect.peer_rail => {
-            "if they are apart by design, set mesh.rail_groups; else check the links that join them"
+            "check the links that join them; if they are now apart by design, set mesh.rail_groups"
         }
         _ => "check the switches that these paths share, and look for congestion",
     }

@@ -194,6 +194,9 @@ impl Engine {
     ) {
         let peer = &mut *self.peers[id.slot as usize];
         peer.epoch = Some(theirs.epoch);
+        if let Some(prober) = &mut self.prober {
+            prober.handle_standings(since, (&peer.name, theirs.epoch), theirs.standings.clone());
+        }
         let keys =
             SessionKeys::new(&self.shared.keys, negotiated.key_id, &peer.nonce, &theirs.nonce);
         match &mut peer.session {
@@ -270,6 +273,7 @@ impl Engine {
             no_input_for: now.saturating_duration_since(peer.no_input_since),
             listen: shared.config.listen,
             rails: shared.rails.iter().map(Rail::announce).collect(),
+            standings: self.prober.as_ref().map(|it| it.standings(&peer.name)).unwrap_or_default(),
         };
         self.outgoing.clear();
         own.encode(negotiated, shared.keys.get(negotiated.key_id), is_caller, &mut self.outgoing);

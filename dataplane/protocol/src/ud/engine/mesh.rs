@@ -102,7 +102,11 @@ impl ProbeTransport for Engine {
         let given_up = peer.last_error.as_deref().filter(|_| peer.is_lost).map(|(_, cause)| cause);
         // A probe sent before the peer has its half of the session would be dropped.
         match peer.session.as_ref().filter(|session| session.is_mutual) {
-            Some(session) => Link::Up { session: session.fence, rails: session.routes.remotes() },
+            Some(session) => Link::Up {
+                session: session.fence,
+                epoch: session.remote_epoch,
+                rails: session.routes.remotes(),
+            },
             None => Link::Down(peer.dialler.failure.as_deref().or(given_up)),
         }
     }

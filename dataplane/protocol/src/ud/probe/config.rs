@@ -1,6 +1,6 @@
 //! Whom to probe, how often, and between which rails.
 
-use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
+use std::{fmt, mem::discriminant, net::SocketAddr, sync::Arc, time::Duration};
 
 use crate::{
     PortName,
@@ -22,7 +22,7 @@ pub struct MeshConfig {
     /// How long results are kept: 1 min by default, from 2 s to 1 h. A peer is probed for about half
     /// of that before the next takes its place.
     pub window: Duration,
-    /// Which rails can reach each other.
+    /// Which rails can reach each other. By default that is found by probing.
     pub groups: RailGroups,
 }
 
@@ -35,7 +35,7 @@ impl MeshConfig {
             interval: Duration::from_millis(200),
             timeout: Duration::from_secs(5),
             window: Duration::from_secs(60),
-            groups: RailGroups::One,
+            groups: RailGroups::Auto,
         }
     }
 
@@ -132,6 +132,9 @@ pub enum RailGroups {
     One,
     /// The rails in its group. A rail in no group reaches only the rail of the same name.
     Listed(Vec<Vec<RailName>>),
+    /// The rails that have answered it. Silence from any other is not loss, unless the rail reaches
+    /// nothing, and either it works on nodes like this one or no other rail of this node does.
+    Auto,
 }
 
 impl RailGroups {
@@ -140,11 +143,11 @@ impl RailGroups {
         let is_grouped = match self {
             _ if name.label() == remote.label => true,
             _ if name == RailName::Udp || remote.label == shared => false,
-            Self::One => true,
+            Self::One | Self::Auto => true,
             Self::Listed(groups) => groups.iter().any(|group| {
                 group.contains(&name) && group.iter().any(|other| other.label() == remote.label)
             }),
         };
-        is_grouped && local.address.affinity(&remote.address).is_some()
+        is_grouped && discriminant(&local.address) == discriminant(&remote.address)
     }
 }

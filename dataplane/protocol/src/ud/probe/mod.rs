@@ -2,19 +2,23 @@
 //!
 //! ```text
 //! schedule ─▶ turn ─ look up, identify, contact ─▶ a path for each rail ─ results ─▶ window ─▶ report
+//!                                             pairing ◀─ answers ─┴─▶ health ─▶ verdict
 //! ```
 //!
-//! What a node sends and keeps depends on its fan-out and its rails, and not on the size of the
+//! What a node sends and reports depends on its fan-out and its rails, and not on the size of the
 //! cluster. A probe is never sent again. Its reply tells which of the probes before it
 //! arrived, and so in which direction each of the others was lost.
 
 mod config;
+mod health;
 mod history;
+mod pairing;
 mod path;
 mod prober;
 mod report;
 mod schedule;
 mod turn;
+mod verdict;
 mod window;
 
 use std::{net::SocketAddr, time::Instant};
@@ -22,8 +26,11 @@ use std::{net::SocketAddr, time::Instant};
 pub use self::{
     config::{MeshConfig, RailGroups, RailName, Target},
     report::{MeshReport, PathReport, RailReport, RoundTrips, Tally, Unreachable},
+    verdict::{LossCause, RailLoss},
 };
-pub(super) use self::{history::ProbeHistory, path::Answer, prober::Prober};
+pub(super) use self::{
+    health::Standings, history::ProbeHistory, path::Answer, prober::Prober, verdict::Standing,
+};
 use super::{
     Failure, Identity,
     rail::{Rail, RailAddress, RailId, RailPair, RemoteRail},
@@ -57,8 +64,8 @@ pub(super) enum Contact {
 
 /// The state of the session with a peer.
 pub(super) enum Link<'a> {
-    /// `session` is different for each session.
-    Up { session: u32, rails: &'a [RemoteRail] },
+    /// `session` is different for each session, and `epoch` for each start of the peer.
+    Up { session: u32, epoch: u64, rails: &'a [RemoteRail] },
     /// Has the reason once a dial has failed.
     Down(Option<&'a Failure>),
 }

@@ -4,14 +4,17 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     mem,
     net::SocketAddr,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use fastrand::Rng;
 
 use super::{
-    Answer, MeshConfig, MeshReport, ProbeTransport, RailName, RailReport, Tally, Target,
-    Unreachable,
+    Answer, MeshConfig, MeshReport, ProbeTransport, RailGroups, RailName, RailReport, Tally,
+    Target, Unreachable,
+    health::{Health, Observations, Standings},
+    pairing::{Pairing, Presumption},
     path::ProbePath,
     schedule::Schedule,
     turn::{Reachability, Turn},
@@ -21,6 +24,9 @@ use crate::ud::{
     Failure, Identity,
     rail::{MAX_RAILS, Rail, RailId, RailPair},
 };
+
+/// The rails' health is reviewed once in this many rounds: each second, at the default interval.
+const ROUNDS_PER_REVIEW: u8 = 5;
 
 #[derive(Clone, Copy, Default)]
 struct Totals {
@@ -37,6 +43,9 @@ pub(in crate::ud) struct Prober {
     schedule: Schedule,
     turns: Vec<Turn>,
     window: Window,
+    pairing: Pairing,
+    health: Health,
+    rounds_since_review: u8,
     /// By rail label, so that a port keeps its totals if it goes and comes back.
     totals: BTreeMap<u32, Totals>,
     next_round: Instant,
@@ -48,10 +57,19 @@ impl Prober {
         let mut rng = Rng::with_seed(seed);
         // A random phase keeps nodes that start together from probing together.
         let next_round = now + config.interval.mul_f64(rng.f64());
-        let (schedule, turns, window, totals) = Default::default();
-        let defaults = MeshConfig::new(Vec::new());
-        let mut prober =
-            Self { config: defaults, schedule, turns, window, totals, next_round, rng };
+        let (schedule, turns, window, pairing, health, totals) = Default::default();
+        let mut prober = Self {
+            config: MeshConfig::new(Vec::new()),
+            schedule,
+            turns,
+            window,
+            pairing,
+            health,
+            rounds_since_review: 0,
+            totals,
+            next_round,
+            rng,
+        };
         prober.configure(now, config);
         prober
     }
@@ -88,7 +106,7 @@ impl Prober {
         let next = self.next_round + self.config.interval;
         self.next_round = if next > now { next } else { now + self.config.interval };
         self.window.advance(now, self.config.window);
-        self.rotate(now);
+        self.rotate(now, transport);
         for index in 0..self.turns.len() {
             self.advance(now, index, transport);
             self.record_results(now, index);
@@ -98,6 +116,10 @@ impl Prober {
         let is_over =
             |turn: &Turn| turn.ends <= now && turn.paths.iter().all(ProbePath::is_settled);
         self.turns.retain(|turn| !is_self(turn) && !is_over(turn));
+        self.rounds_since_review = (self.rounds_since_review + 1) % ROUNDS_PER_REVIEW;
+        if self.rounds_since_review == 0 {
+            self.review(now, transport);
+        }
     }
 
     pub(in crate::ud) fn handle_lookup(
@@ -133,10 +155,35 @@ impl Prober {
         answer: Answer,
     ) -> Option<(u32, Duration)> {
         let turn = self.turns.iter_mut().find(|it| it.peer().is_some_and(|own| **own == *peer))?;
-        let path = turn.paths.iter_mut().find(|path| path.local.id == rail)?;
-        let (label, round_trip) = (path.local.label(), path.handle_answer(now, answer)?);
-        self.totals(label).last_answered = Some(now);
-        Some((label, round_trip))
+        let member = self.schedule.members.get_mut(&turn.target)?;
+        let (label, answered) =
+            turn.handle_answer(now, (rail, answer), member, &mut self.pairing)?;
+        let totals = self.totals(label);
+        totals.sent += u64::from(answered.is_trial);
+        totals.last_answered = Some(now);
+        Some((label, answered.round_trip))
+    }
+
+    /// What to tell `peer` at a contact.
+    pub(in crate::ud) fn standings(&self, peer: &str) -> Standings {
+        self.health.standings(peer)
+    }
+
+    /// What a peer has told at a contact that began at `since`.
+    pub(in crate::ud) fn handle_standings(
+        &mut self,
+        since: Instant,
+        (peer, epoch): (&Arc<str>, u64),
+        standings: Standings,
+    ) {
+        let works = |rail| standings.iter().any(|(label, it)| *label == rail && it.sound > 0);
+        for turn in &self.turns {
+            let member = self.schedule.members.get_mut(&turn.target);
+            if let Some(member) = member.filter(|member| member.name.as_ref() == Some(peer)) {
+                member.pairs.forget_moved(epoch, works);
+            }
+        }
+        self.health.handle_report(since, peer.clone(), standings);
     }
 
     /// Another node's probe has come in on `rail`.
@@ -157,7 +204,24 @@ impl Prober {
             let Totals { sent, tally, heard, last_heard, last_answered } =
                 self.totals.get(&name.label()).copied().unwrap_or_default();
             let (is_hearing, is_answered) = (is_recent(last_heard), is_recent(last_answered));
-            RailReport { name, problem, sent, tally, heard, is_hearing, is_answered }
+            let reach = self.pairing.reaches.get(&name.label());
+            let has_no_path = reach.is_some_and(|reach| {
+                let is_found = self.config.groups == RailGroups::Auto && name != RailName::Udp;
+                let has_failed = reach.rails.is_empty() && !is_recent(Some(reach.since));
+                is_found && has_failed && reach.presumption == Presumption::Nothing
+            });
+            RailReport {
+                reaches: reach.iter().flat_map(|reach| &reach.rails).copied().collect(),
+                has_no_path: has_no_path && problem.is_none(),
+                loss: self.health.loss(name.label()),
+                name,
+                problem,
+                sent,
+                tally,
+                heard,
+                is_hearing,
+                is_answered,
+            }
         };
         let unreachable = self.window.problems().map(|(target, problem)| Unreachable {
             target: target.clone(),
@@ -166,11 +230,15 @@ impl Prober {
         });
         let usable = usable.iter().map(|rail| (RailName::of(rail), None));
         let unusable = unusable.iter().map(|(name, why)| (name.clone(), Some(why.clone())));
-        let is_probed = |turn: &&Turn| now < turn.ends && !turn.paths.is_empty();
+        let is_probed = |turn: &&Turn| now < turn.ends && !turn.is_idle();
+        let listed_peers = self.schedule.members.values().filter(|member| !member.is_self).count();
+        let is_cut_off = !self.totals.values().any(|totals| is_recent(totals.last_answered))
+            && 2 * self.window.problems().count() > listed_peers.min(self.config.fan_out);
         let paths = self.window.paths();
         MeshReport {
             window: self.config.window,
-            listed_peers: self.schedule.members.values().filter(|member| !member.is_self).count(),
+            listed_peers,
+            is_cut_off,
             probed_peers: self.turns.iter().filter(is_probed).count(),
             other_version_peers: self
                 .schedule
@@ -187,12 +255,14 @@ impl Prober {
 
     /// Starts turns for further peers, up to the fan-out. Turns have random lengths, so that they
     /// end one by one.
-    fn rotate(&mut self, now: Instant) {
+    fn rotate(&mut self, now: Instant, transport: &impl ProbeTransport) {
         for _ in self.turns.iter().filter(|turn| now < turn.ends).count()..self.config.fan_out {
             let is_busy = |target: &Target| {
                 self.turns.iter().any(|turn| now < turn.ends && turn.target == *target)
             };
-            let Some(target) = self.schedule.next(is_busy) else { return };
+            let recalled = self.recall(now, transport, is_busy);
+            let is_recall = recalled.is_some();
+            let Some(target) = recalled.or_else(|| self.schedule.next(is_busy)) else { return };
             let index = self.turns.iter().position(|turn| turn.target == target);
             let index = index.unwrap_or_else(|| {
                 self.turns.push(Turn::new(now, target));
@@ -200,7 +270,48 @@ impl Prober {
             });
             let length = self.config.window.mul_f64(0.25 + self.rng.f64() / 2.0);
             self.turns[index].begin(now + length, self.rng.u16(..).into());
+            self.turns[index].is_recall = is_recall;
         }
+    }
+
+    /// A peer that once answered a rail that none answers now. In a large cluster the next peers in
+    /// the schedule are new, and their silence would not count. Recalls take at most half of the turns.
+    fn recall(
+        &self,
+        now: Instant,
+        transport: &impl ProbeTransport,
+        is_busy: impl Fn(&Target) -> bool,
+    ) -> Option<Target> {
+        let current = || self.turns.iter().filter(|turn| now < turn.ends);
+        if current().filter(|turn| turn.is_recall).count() >= self.config.fan_out / 2 {
+            return None;
+        }
+        let is_answered = |rail: &Rail| {
+            current().flat_map(|it| &it.paths).any(|it| it.local.id == rail.id && it.is_answered())
+        };
+        let rails = transport.rails();
+        let silent = rails.iter().filter(|rail| rail.port.is_some() && !is_answered(rail));
+        let reaches = silent.filter_map(|rail| self.pairing.reaches.get(&rail.label()));
+        let mut peers = reaches.flat_map(|reach| &reach.recent_peers);
+        peers.find(|peer| !is_busy(peer) && self.schedule.members.contains_key(peer)).cloned()
+    }
+
+    fn review(&mut self, now: Instant, transport: &impl ProbeTransport) {
+        let name = |target| self.schedule.members.get(target)?.name.as_deref();
+        let unreachable: BTreeSet<_> =
+            self.window.problems().filter_map(|(target, _)| name(target)).collect();
+        let is_current = |turn: &&Turn| {
+            now < turn.ends && turn.peer().is_some_and(|peer| !unreachable.contains(&**peer))
+        };
+        let seen = Observations {
+            config: &self.config,
+            rails: transport.rails().iter().map(Rail::label).collect(),
+            turns: self.turns.iter().filter(is_current).collect(),
+            window: &self.window,
+            unreachable,
+            has_tried_enough: self.schedule.has_tried_enough(),
+        };
+        self.health.review(now, &seen, &mut self.pairing);
     }
 
     fn advance(&mut self, now: Instant, index: usize, transport: &mut impl ProbeTransport) {
@@ -208,15 +319,16 @@ impl Prober {
         let Some(member) = self.schedule.members.get_mut(&turn.target) else { return };
         let is_current = now < turn.ends;
         if is_current {
-            turn.discover(now, member, transport);
+            turn.discover(now, member, transport, self.health.needs_reports());
         }
         // A node that is listed twice is probed once.
         let is_taken = |name| earlier.iter().any(|other| other.peer() == Some(name));
         let peer = member.name.as_ref().filter(|&name| !member.is_self && !is_taken(name));
-        turn.update_paths(peer, transport, &self.config.groups, &mut self.rng);
+        turn.update_paths(peer, transport, &mut self.rng);
         if !is_current {
             return;
         }
+        turn.pair(now, &self.config, member, &mut self.pairing);
         match turn.reachability(member, transport) {
             Reachability::Unreachable(problem) if !member.is_self => {
                 self.window.set_problem(now, &turn.target, problem);
@@ -226,9 +338,13 @@ impl Prober {
         }
         let Some(peer) = peer else { return };
         for path in &mut turn.paths {
-            let rails = RailPair { local: path.local.id, remote: path.remote.id };
-            transport.send(now, peer, rails, path.next_probe(now));
-            self.totals.entry(path.local.label()).or_default().sent += 1;
+            let Some(token) = path.next_probe(now) else { continue };
+            // A port that has lost its address or its partition loses probes that cannot be sent.
+            if path.local.address.affinity(&path.remote.address).is_some() {
+                let rails = RailPair { local: path.local.id, remote: path.remote.id };
+                transport.send(now, peer, rails, token);
+            }
+            self.totals.entry(path.local.label()).or_default().sent += u64::from(path.is_counted());
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use super::{RailName, Target};
+use super::{RailLoss, RailName, Target};
 
 /// How probes ended.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -72,6 +72,8 @@ pub struct MeshReport {
     pub paths: Vec<PathReport>,
     /// The peers that could not be probed when they were last tried.
     pub unreachable: Vec<Unreachable>,
+    /// Whether no probe is being answered, and most of the peers that were tried are unreachable.
+    pub is_cut_off: bool,
     /// The names of this node and of the peers in `paths`, by how they are listed.
     pub names: BTreeMap<Target, Arc<str>>,
 }
@@ -84,7 +86,7 @@ pub struct RailReport {
     pub name: RailName,
     /// Why it cannot be used.
     pub problem: Option<String>,
-    /// The probes that it has sent.
+    /// The probes that it has sent, less those that looked for a path and found none.
     pub sent: u64,
     /// The results of those probes. A probe is not counted if its session or rails changed while it
     /// was in flight.
@@ -95,6 +97,12 @@ pub struct RailReport {
     pub is_hearing: bool,
     /// Whether one of its own probes has been answered within the timeout.
     pub is_answered: bool,
+    /// The [labels](RailName::label) of the peers' rails that have ever answered it.
+    pub reaches: Vec<u32>,
+    /// Whether it has looked for a path, has never found one, and is not expected to have one.
+    pub has_no_path: bool,
+    /// Set while it loses probes with most of its peers.
+    pub loss: Option<RailLoss>,
 }
 
 /// From one of this node's rails to one of a peer's.

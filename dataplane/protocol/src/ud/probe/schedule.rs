@@ -8,7 +8,7 @@ use std::{
 
 use fastrand::Rng;
 
-use super::Target;
+use super::{Target, pairing::KnownPairs};
 
 /// What was last learned of a listed node.
 #[derive(Default)]
@@ -17,6 +17,7 @@ pub(super) struct Member {
     pub name: Option<Arc<str>>,
     pub is_self: bool,
     pub has_other_version: bool,
+    pub pairs: KnownPairs,
 }
 
 /// Each node shuffles the list for itself, which spreads the load with no agreement and no clock.
@@ -25,7 +26,13 @@ pub(super) struct Schedule {
     pub members: BTreeMap<Target, Member>,
     order: Vec<Target>,
     next: usize,
+    /// How many turns it has given.
+    turns: usize,
 }
+
+/// After turns with this many peers, a rail has almost surely met one on its fabric, if that has a
+/// tenth of the nodes.
+const ENOUGH_TURNS: usize = 32;
 
 impl Schedule {
     /// Returns whether the list has changed.
@@ -52,12 +59,17 @@ impl Schedule {
         named.collect()
     }
 
+    pub(super) fn has_tried_enough(&self) -> bool {
+        self.turns >= self.members.len().min(ENOUGH_TURNS)
+    }
+
     /// Every peer has one turn before any has a second.
     pub(super) fn next(&mut self, is_busy: impl Fn(&Target) -> bool) -> Option<Target> {
         for _ in 0..self.order.len() {
             let target = &self.order[self.next];
             self.next = (self.next + 1) % self.order.len();
             if !is_busy(target) && self.members.get(target).is_some_and(|member| !member.is_self) {
+                self.turns = self.turns.saturating_add(1);
                 return Some(target.clone());
             }
         }

@@ -36,7 +36,7 @@ impl ProbeTransport for Paper {
     }
 
     fn link(&self, _: &str) -> Link<'_> {
-        Link::Up { session: 1, rails: &self.remotes }
+        Link::Up { session: 1, epoch: 1, rails: &self.remotes }
     }
 
     fn send(&mut self, _: Instant, peer: &str, rails: RailPair, token: u32) {
@@ -119,7 +119,7 @@ fn no_node_of_a_thousand_gets_much_more_than_its_share_of_probes() {
     let (config, mut load) = (MeshConfig::new(targets(1000)), BTreeMap::<String, u32>::new());
     for index in 0..1000 {
         let mut node = Node::new(index, config.clone(), 1);
-        let probes = (0..3).map(|_| node.round()).last().unwrap();
+        let probes = (0..4).map(|_| node.round()).last().unwrap();
         probes.into_iter().for_each(|(peer, ..)| *load.entry(peer).or_default() += 1);
     }
     assert!(load.len() >= 995, "{}", load.len());

@@ -8,10 +8,15 @@ use std::{
 
 use fastrand::Rng;
 
-use super::{Contact, Link, ProbeTransport, RailGroups, Target, path::ProbePath, schedule::Member};
+use super::{
+    Answer, Contact, Link, MeshConfig, ProbeTransport, RailGroups, Target,
+    pairing::{Candidates, Pairing},
+    path::{Answered, Mode, ProbePath, Search},
+    schedule::Member,
+};
 use crate::ud::{
     Failure, Identity,
-    rail::{Rail, RemoteRail},
+    rail::{Rail, RailId, RemoteRail},
 };
 
 /// The wait before a silent or unreachable peer is looked up again. It doubles.
@@ -35,6 +40,7 @@ enum Step {
 struct PathInputs {
     peer: Arc<str>,
     session: u32,
+    epoch: u64,
     locals: Vec<Rail>,
     remotes: Vec<RemoteRail>,
 }
@@ -51,7 +57,11 @@ pub(super) struct Turn {
     /// After this time it sends nothing, and waits for its last results.
     pub ends: Instant,
     pub paths: Vec<ProbePath>,
+    /// Whether it was given out of order, for a rail that no other peer answers.
+    pub is_recall: bool,
     inputs: Option<PathInputs>,
+    /// Whether the two nodes should have a path, and have none to probe.
+    lacks_paths: bool,
     /// Pairs local rail `n` with the peer's rail `n + shift`, so that all of the peer's rails get
     /// probed.
     shift: usize,
@@ -70,7 +80,9 @@ impl Turn {
             target,
             ends: now,
             paths: Vec::new(),
+            is_recall: false,
             inputs: None,
+            lacks_paths: false,
             shift: 0,
             step: Step::Done,
             identity: None,
@@ -83,6 +95,7 @@ impl Turn {
     /// Begins a turn, which may directly follow the previous one.
     pub(super) fn begin(&mut self, ends: Instant, shift: usize) {
         (self.ends, self.shift, self.retry) = (ends, shift, MIN_RETRY);
+        self.paths.iter_mut().for_each(|path| path.search = Search::default());
         if self.step == Step::Done {
             self.step = Step::LookUp;
         }
@@ -91,6 +104,10 @@ impl Turn {
     /// The name of the node that is being probed.
     pub(super) fn peer(&self) -> Option<&Arc<str>> {
         self.inputs.as_ref().map(|inputs| &inputs.peer)
+    }
+
+    pub(super) fn peer_has_rail(&self, label: u32) -> bool {
+        self.inputs.iter().flat_map(|inputs| &inputs.remotes).any(|rail| rail.label == label)
     }
 
     /// A failed lookup keeps the last address, so that a DNS failure is not blamed on the peer.
@@ -125,18 +142,21 @@ impl Turn {
         }
     }
 
-    /// Advances discovery as far as it can go without waiting.
+    /// Advances discovery as far as it can go without waiting. With `needs_report` it is repeated,
+    /// since each contact brings the peer's standings.
     pub(super) fn discover(
         &mut self,
         now: Instant,
         member: &mut Member,
         transport: &mut impl ProbeTransport,
+        needs_report: bool,
     ) {
-        let needs_discovery = self.paths.is_empty() || self.paths.iter().any(ProbePath::is_silent);
-        if !needs_discovery {
+        let is_failing = self.lacks_paths || self.paths.iter().any(ProbePath::is_silent);
+        if self.inputs.is_some() && !is_failing && !needs_report {
             self.retry = MIN_RETRY;
         } else if self.step == Step::Done && self.not_before <= now {
-            let silent = self.paths.iter().filter(|path| path.is_silent());
+            // A report makes the path be looked up again, which is of no use if it never worked.
+            let silent = self.paths.iter().filter(|it| it.mode == Mode::Expected && it.is_silent());
             silent.for_each(|path| transport.report_silence(path.local.id, path.remote.address));
             (self.step, self.retry) = (Step::LookUp, (2 * self.retry).min(MAX_RETRY));
         }
@@ -157,6 +177,9 @@ impl Turn {
             }
             (Step::Contact, Some(address), Some(identity)) => {
                 let contact = transport.contact(now, &identity, address);
+                if member.name.as_ref().is_some_and(|name| *name != identity.name) {
+                    member.pairs = Default::default();
+                }
                 // A disputed name is not kept, because it would select the other node's session.
                 member.name =
                     matches!(contact, Contact::Begun | Contact::Itself).then_some(identity.name);
@@ -171,36 +194,72 @@ impl Turn {
         }
     }
 
-    /// Rebuilds the paths from the session with `peer` and from both nodes' rails.
+    /// Rebuilds the paths, if the session with `peer` or either node's rails have changed.
     pub(super) fn update_paths(
         &mut self,
         peer: Option<&Arc<str>>,
         transport: &impl ProbeTransport,
-        groups: &RailGroups,
         rng: &mut Rng,
     ) {
         let inputs = peer.and_then(|peer| match transport.link(peer) {
-            Link::Up { session, rails } => {
+            Link::Up { session, epoch, rails } => {
                 let (locals, remotes) = (transport.rails(), rails.to_vec());
-                Some(PathInputs { peer: peer.clone(), session, locals, remotes })
+                Some(PathInputs { peer: peer.clone(), session, epoch, locals, remotes })
             }
             Link::Down(_) => None,
         });
-        let mut old = std::mem::take(&mut self.paths);
-        old.retain(|_| inputs == self.inputs);
-        self.inputs = inputs;
-        let Some(PathInputs { locals, remotes, .. }) = &self.inputs else { return };
-        for (index, local) in locals.iter().enumerate() {
-            let joined = || remotes.iter().filter(|remote| groups.joins(local, remote));
-            let choice = (index + self.shift).checked_rem(joined().count());
-            let Some(&remote) = choice.and_then(|choice| joined().nth(choice)) else { continue };
-            let mut path = match old.iter().position(|path| path.local.id == local.id) {
-                Some(position) => old.swap_remove(position),
-                None => ProbePath::new(local.clone(), remote, rng.u32(..)),
-            };
-            path.remote = remote;
-            self.paths.push(path);
+        if inputs == self.inputs {
+            return;
         }
+        (self.inputs, self.paths, self.lacks_paths) = (inputs, Vec::new(), false);
+        let Some(PathInputs { locals, remotes, .. }) = &self.inputs else { return };
+        let Some(&remote) = remotes.first() else { return };
+        let path = |local: &Rail| ProbePath::new(local.clone(), remote, rng.u32(..));
+        self.paths.extend(locals.iter().map(path));
+    }
+
+    /// Decides what each path probes in this round.
+    pub(super) fn pair(
+        &mut self,
+        now: Instant,
+        config: &MeshConfig,
+        member: &Member,
+        pairing: &mut Pairing,
+    ) {
+        let Some(PathInputs { remotes, .. }) = &self.inputs else { return };
+        let is_alive = self.outcome == Some(Ok(()));
+        let candidates = Candidates { remotes, known: &member.pairs, is_alive };
+        for (index, path) in self.paths.iter_mut().enumerate() {
+            pairing.note_rail(now, &path.local);
+            pairing.choose(now, config, (path, index + self.shift), &candidates);
+        }
+        // Any other peer without a path is on a separate fabric.
+        let expects_path = config.groups != RailGroups::Auto
+            || !member.pairs.is_empty()
+            || pairing.is_isolated
+            || self.paths.is_empty();
+        self.lacks_paths = expects_path && self.is_idle();
+    }
+
+    /// Whether it probes nothing.
+    pub(super) fn is_idle(&self) -> bool {
+        self.paths.iter().all(|path| path.mode == Mode::Idle)
+    }
+
+    /// Returns the label of `rail` too. `None` if the answer was not awaited.
+    pub(super) fn handle_answer(
+        &mut self,
+        now: Instant,
+        (rail, answer): (RailId, Answer),
+        member: &mut Member,
+        pairing: &mut Pairing,
+    ) -> Option<(u32, Answered)> {
+        let PathInputs { epoch, remotes, .. } = self.inputs.as_ref()?;
+        let path = self.paths.iter_mut().find(|path| path.local.id == rail)?;
+        let answered = path.handle_answer(now, answer)?;
+        member.pairs.insert(rail, answered.peer_rail, *epoch);
+        pairing.handle_answer(&path.local, (answered.peer_rail, remotes), &self.target);
+        Some((path.local.label(), answered))
     }
 
     pub(super) fn reachability(
@@ -216,7 +275,7 @@ impl Turn {
             (Some(Ok(())), Some(Link::Down(Some(failure)))) => {
                 Reachability::Unreachable(failure.to_string())
             }
-            (Some(Ok(())), _) if self.inputs.is_some() && self.paths.is_empty() => {
+            (Some(Ok(())), _) if self.lacks_paths => {
                 Reachability::Unreachable("the two nodes have no usable rail in common".into())
             }
             (Some(Ok(())), Some(Link::Up { .. })) => Reachability::Reached,

@@ -6,7 +6,7 @@ use crate::ud::probe::{Link, ProbeTransport};
 const PROBE: u8 = 8;
 const PROBE_REPLY: u8 = 9;
 
-fn mesh(mut network: Network) -> Network {
+pub(super) fn mesh(mut network: Network) -> Network {
     network = network.started();
     (0..network.hosts.len()).for_each(|host| network.join_mesh(host));
     network
@@ -19,7 +19,7 @@ impl Network {
         self.call(host, |engine, now| engine.set_mesh(now, Some(config)));
     }
 
-    fn report(&self, host: usize) -> MeshReport {
+    pub(super) fn report(&self, host: usize) -> MeshReport {
         self.engine(host).mesh(self.now).unwrap()
     }
 
@@ -140,7 +140,7 @@ fn a_peer_with_another_key_is_unreachable() {
 fn probes_never_fall_back_to_udp_from_ports_that_are_silent_or_down() {
     let mut network = mesh(stopped(2, 1));
     network.filter = Box::new(|datagram| datagram.rail == UDP);
-    network.run(10 * SECOND);
+    network.run(15 * SECOND);
     assert!(network.tally(0).answered == 0 && network.tally(0).lost() > 10);
     assert_eq!(network.deliver(0, 1, 10), Route::Udp);
 

@@ -4,6 +4,7 @@ mod hostile;
 mod mesh;
 mod messages;
 mod names;
+mod rails;
 mod random;
 mod routes;
 mod storage;

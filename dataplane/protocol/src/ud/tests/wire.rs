@@ -170,6 +170,7 @@ fn introductions_keep_their_bytes() {
         no_input_for: 1500 * MILLI,
         listen: address(1),
         rails: rails.into(),
+        standings: vec![(0x00b8_f58f, probe::Standing { sound: 14, lossy: 1, unreached: 2 })],
     };
     let body = hex("
         01 61 02 6262 0102030405060708
@@ -179,12 +180,13 @@ fn introductions_keep_their_bytes() {
         00000000000000000000ffff0a000001 1d25 03
         1a 01 00 05c0 811c9dc5 00000000000000000000ffff0a000002 1d25
         20 02 01 1000 00b8f58f 33333333333333333333333333333333 00000011 00000005
-        22 03 02 0800 01b8f722 33333333333333333333333333333333 00000011 00000005 8001");
+        22 03 02 0800 01b8f722 33333333333333333333333333333333 00000011 00000005 8001
+        07 00b8f58f 0e 01 02");
     let (keys, negotiated) =
         (keyring(&[7]), Negotiated { challenges: [[0xaa; 16], [0xbb; 16]], key_id: 7 });
     for (key, from_caller, proof) in [
-        (keys.get(7), true, "74e7d2abeeecdf19c2b9b188c86b689ba2cce395dabc1bfa5fd47bcf2cf894a8"),
-        (keys.get(7), false, "a646c46580bdd5ef0a24ae56f7669d92f70344c534e628afb4e5f96d70483f08"),
+        (keys.get(7), true, "e56a41c15e7078571fbabaa56cc9a618a52b8e55e97011567e7689019d013cd8"),
+        (keys.get(7), false, "51b1dec51c2d1e378f663c1061c0e6b4120c2e95d5c2aa95224b291bd40a47c8"),
         (None, true, &"00".repeat(32)),
     ] {
         let mut bytes = Vec::new();
@@ -192,8 +194,9 @@ fn introductions_keep_their_bytes() {
         assert_eq!(bytes, [&[2], &body[..], &hex(proof)].concat());
     }
 
-    // A later release may add a kind of rail, and fields after the rails.
-    let mut later = [&body[..], &hex("20 09 03 1000"), &[0; 28], b"a later field"].concat();
+    // A later release may add a kind of rail, and fields at the end.
+    let (start, standings) = body.split_at(body.len() - 8);
+    let mut later = [start, &hex("20 09 03 1000"), &[0; 28], standings, b"a later field"].concat();
     later[71] += 1;
     assert_eq!(Introduction::decode(&later, address(5)), Some(introduction));
 }

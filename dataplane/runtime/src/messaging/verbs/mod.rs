@@ -77,12 +77,15 @@ pub(super) struct VerbsRails {
     ids: BTreeMap<PortName, RailId>,
     was_woken: bool,
     has_changed: bool,
+    /// Whether the settings name ports, or one has been open.
+    expects_rdma: bool,
 }
 
 impl VerbsRails {
     pub(super) fn new(context: Rc<Context>, config: &Config) -> Self {
         let (watch, ports, ids) = Default::default();
-        let mut rails = Self { context, watch, ports, ids, was_woken: false, has_changed: false };
+        let (was_woken, has_changed, expects_rdma) = (false, false, config.ports.is_some());
+        let mut rails = Self { context, watch, ports, ids, was_woken, has_changed, expects_rdma };
         if config.ports.as_ref().is_some_and(Vec::is_empty) {
             return rails;
         }
@@ -124,6 +127,14 @@ impl VerbsRails {
             Some((name.clone(), problem.clone()))
         });
         problems.collect()
+    }
+
+    /// The problems that the mesh reports. A container may see devices that it was not given. Those
+    /// are no fault, and must not keep it from probing over UDP.
+    pub(super) fn faults(&self) -> Vec<(PortName, String)> {
+        let mut problems = self.problems();
+        problems.retain(|(_, problem)| self.expects_rdma || !scan::is_unsupported(problem));
+        problems
     }
 
     pub(super) fn handle_ready(&mut self) {
@@ -233,6 +244,7 @@ impl VerbsRails {
             let opened = self.open(&name, &info);
             let Some(Ok(state)) = self.ports.get_mut(&name) else { continue };
             self.has_changed |= state.rail.as_ref().err() != opened.as_ref().err();
+            self.expects_rdma |= opened.is_ok();
             match opened {
                 Ok(rail) => (state.rail, state.since) = (Ok(rail), now),
                 Err(problem) => state.fail(now, problem),

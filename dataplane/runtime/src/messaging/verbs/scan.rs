@@ -17,6 +17,13 @@ use super::addressing::{Network, Reach, Source, choose_roce_gid};
 use crate::{PortName, messaging::Config, sa::PKey};
 
 pub(super) const NO_DATAGRAMS: &str = "the device has no UD queue pairs";
+const UNOPENED: &str = "the device cannot be opened";
+const OTHER_LINK_LAYER: &str = "the port is neither InfiniBand nor Ethernet";
+
+/// Whether a port with this problem is of no use to this process, whatever the state of its link.
+pub(super) fn is_unsupported(problem: &str) -> bool {
+    [NO_DATAGRAMS, UNOPENED, OTHER_LINK_LAYER].iter().any(|start| problem.starts_with(start))
+}
 
 /// The port attributes that a rail is opened with. When any of them changes, the rail is opened
 /// again.
@@ -122,7 +129,7 @@ impl PortScanner {
     ) -> Result<PortInfo, String> {
         let unreadable = |error| format!("the port cannot be read: {error}");
         let port = device.port(name.number).map_err(unreadable)?;
-        let link_layer = port.link_layer.ok_or("the port is neither InfiniBand nor Ethernet")?;
+        let link_layer = port.link_layer.ok_or(OTHER_LINK_LAYER)?;
         if !port.active {
             return Err(match link_layer {
                 LinkLayer::Ethernet => "the port is down".into(),
@@ -173,7 +180,7 @@ fn why_unopened(name: &str, error: Error) -> String {
         Some(libc::ENODEV) => "libibverbs has no provider installed for it".into(),
         _ => error.to_string(),
     });
-    format!("the device cannot be opened: {cause}")
+    format!("{UNOPENED}: {cause}")
 }
 
 fn own_addresses() -> Vec<IpAddr> {

@@ -9,7 +9,7 @@ use weft_base::{metrics, telemetry::metrics::Snapshot};
 use super::Mesh;
 
 metrics! {
-    /// Probes sent to peers.
+    /// Probes sent to peers, less those that looked for a path and found none.
     PROBE_SENT: counter "weft_probe_sent_total" [route, port];
     /// Probes that were answered in time.
     PROBE_ANSWERED: counter "weft_probe_answered_total" [route, port];
@@ -23,6 +23,8 @@ metrics! {
     PROBE_HEARD: counter "weft_probe_heard_total" [route, port];
     /// 1 when a rail can send probes.
     PROBE_RAIL_UP: gauge "weft_probe_rail_up" [route, port];
+    /// 1 when a rail [has no path](../mesh.md#rails) to any peer, and is not expected to have one.
+    PROBE_RAIL_NO_PATH: gauge "weft_probe_rail_no_path" [route, port];
     /// Peers that are `listed`, being `probed`, or `unreachable`.
     PROBE_PEERS: gauge "weft_probe_peers" [state];
     /// 1 when the last refresh of the list succeeded.
@@ -54,6 +56,7 @@ fn add_rail(snapshot: &mut Snapshot, report: &MeshReport, rail: &RailReport, tim
     snapshot.add(PROBE_LOST, [route, port, "unknown"], rail.tally.lost_unexplained);
     snapshot.add_histogram(PROBE_ROUND_TRIP_SECONDS, [route, port], times);
     snapshot.add(PROBE_RAIL_UP, [route, port], rail.problem.is_none());
+    snapshot.add(PROBE_RAIL_NO_PATH, [route, port], rail.has_no_path);
 
     let paths = report.paths.iter().filter(|path| path.rail == rail.name.label());
     let (lost, answered) = paths.fold((0, 0), |(lost, answered), path| {

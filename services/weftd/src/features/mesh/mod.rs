@@ -1,6 +1,7 @@
 //! Keeps the messenger probing the peers that the settings list.
 
 mod convert;
+mod doctor;
 mod metrics;
 mod page;
 mod peer_list;
@@ -16,7 +17,7 @@ use weft_base::{
     error::{ApiError, failure},
     event_kinds,
     events::Events,
-    feature::{Context, Feature},
+    feature::{Context, Feature, hook},
     page::section,
     reasons,
     reference::Reference,
@@ -24,7 +25,7 @@ use weft_base::{
 };
 use weft_proto::v1;
 
-use self::peer_list::PeerList;
+use self::{doctor::MeshFinding, peer_list::PeerList};
 use crate::features::messaging::Messaging;
 
 pub(crate) use self::settings::Settings;
@@ -35,7 +36,7 @@ pub(crate) const REFERENCE: Reference = Reference {
     metrics: &[metrics::METRICS],
     reasons: MeshReason::ALL,
     events: MeshEvent::ALL,
-    ..Reference::EMPTY
+    findings: MeshFinding::ALL,
 };
 
 reasons! {
@@ -79,7 +80,12 @@ pub(crate) fn start(context: &Context, settings: Live<Settings>, messaging: Mess
         context.metrics.add_source("mesh", move || metrics::read(source.clone()));
         tokio::spawn(context.stopping.clone().run_until_cancelled_owned(mesh.clone().follow()));
     }
-    Feature { api: Some(mesh.into_api()), section: section(page::read), ..Feature::default() }
+    Feature {
+        doctor: Some(hook(&mesh, doctor::check)),
+        api: Some(mesh.into_api()),
+        section: section(page::read),
+        ..Feature::default()
+    }
 }
 
 impl Mesh {

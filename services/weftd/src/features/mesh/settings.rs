@@ -39,8 +39,8 @@ weft_base::settings! {
         "mesh.timeout" => mesh_timeout: Duration = "5s", parse::duration(MESH_TIMEOUT), OnReload;
         /// How long results are kept.
         "mesh.window" => mesh_window: Duration = "1m", parse::duration(MESH_WINDOW), OnReload;
-        /// Which [rails](../mesh.md#rails) reach each other.
-        "mesh.rail_groups" => mesh_rail_groups: RailGroups = "one", rail_groups, OnReload;
+        /// Which [rails](../mesh.md#rails) reach each other. `"auto"` finds that by probing.
+        "mesh.rail_groups" => mesh_rail_groups: RailGroups = "auto", rail_groups, OnReload;
     }
 }
 
@@ -68,8 +68,10 @@ fn rail_groups(input: &Input) -> Result<RailGroups, String> {
         false => parse::interface(name).map(RailName::Interface),
     };
     let words = parse::words(input, "separate");
-    if matches!(words[..], [word] if word.eq_ignore_ascii_case("one")) {
-        return Ok(RailGroups::One);
+    match words[..] {
+        [word] if word.eq_ignore_ascii_case("auto") => return Ok(RailGroups::Auto),
+        [word] if word.eq_ignore_ascii_case("one") => return Ok(RailGroups::One),
+        _ => {}
     }
     let groups = words.into_iter().flat_map(|word| word.split(','));
     let groups = groups.map(|group| group.split_whitespace().map(rail).collect());
@@ -134,6 +136,7 @@ mod tests {
         assert_eq!(rail_groups(&"a:1 b:1, eth1".into()), Ok(RailGroups::Listed(groups)));
         assert_eq!(rail_groups(&"separate".into()), Ok(RailGroups::Listed(Vec::new())));
         assert_eq!(rail_groups(&"one".into()), Ok(RailGroups::One));
+        assert_eq!(rail_groups(&"auto".into()), Ok(RailGroups::Auto));
         assert!(rail_groups(&"a:x".into()).is_err());
     }
 }

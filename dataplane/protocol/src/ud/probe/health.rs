@@ -1,0 +1,240 @@
+//! Collects the evidence on this node's rails: how each fares with its peers, and how the peers
+//! say that theirs do. Nodes exchange those standings at each contact, over the stream.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Add,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::{
+    MeshConfig, RailLoss,
+    pairing::{Pairing, Presumption},
+    path::ProbePath,
+    turn::Turn,
+    verdict::{self, CLEARING_RESULTS, Evidence, Standing},
+    window::Window,
+};
+
+/// Several times the peers that a node meets in a window, at the largest fan-out.
+const MAX_REPORTS: usize = 1024;
+/// A report outlives a short window by this much, since a peer is contacted only every few seconds.
+const MIN_REPORT_LIFETIME: Duration = Duration::from_secs(15);
+/// This many peers must have a working rail of the same name, before one without a path is suspect.
+const MIN_WORKING_NAMESAKES: usize = 2;
+
+/// The standing of each rail that a node probes from, by its label.
+pub(in crate::ud) type Standings = Vec<(u32, Standing)>;
+
+/// How one rail fares with one peer. Of several paths, the last variant prevails.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum State {
+    Unreached,
+    Sound,
+    Lossy,
+}
+
+/// What a peer said at its last contact.
+struct PeerReport {
+    time: Instant,
+    standings: Standings,
+}
+
+impl PeerReport {
+    fn of(&self, rail: u32) -> Option<Standing> {
+        self.standings.iter().find(|(label, _)| *label == rail).map(|&(_, standing)| standing)
+    }
+}
+
+/// The prober's state, as a review needs it.
+pub(super) struct Observations<'a> {
+    pub config: &'a MeshConfig,
+    /// The labels of the usable rails.
+    pub rails: Vec<u32>,
+    /// The current turns with peers that can be contacted.
+    pub turns: Vec<&'a Turn>,
+    pub window: &'a Window,
+    /// The peers that cannot. They are dead or cut off as a whole, which says nothing of one rail.
+    pub unreachable: BTreeSet<&'a str>,
+    /// Whether so many peers have had a turn that a rail with a path would have found one.
+    pub has_tried_enough: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Health {
+    /// For each usable rail, by peer.
+    states: BTreeMap<u32, BTreeMap<Arc<str>, State>>,
+    reports: BTreeMap<Arc<str>, PeerReport>,
+    /// The rails that are losing, and since when.
+    losses: BTreeMap<u32, (Instant, RailLoss)>,
+}
+
+impl Health {
+    pub(super) fn loss(&self, rail: u32) -> Option<RailLoss> {
+        self.losses.get(&rail).map(|&(_, loss)| loss)
+    }
+
+    /// Whether a verdict depends on fresh reports.
+    pub(super) fn needs_reports(&self) -> bool {
+        !self.losses.is_empty()
+    }
+
+    /// What `asker` is told. Its own paths are left out, since it wants to know of the others.
+    pub(super) fn standings(&self, asker: &str) -> Standings {
+        let standing = |states: &BTreeMap<Arc<str>, State>| {
+            let others = || states.iter().filter(|(peer, _)| &***peer != asker);
+            let count = |wanted| others().filter(|(_, state)| **state == wanted).count() as u32;
+            let [sound, lossy, unreached] =
+                [State::Sound, State::Lossy, State::Unreached].map(count);
+            Standing { sound, lossy, unreached }
+        };
+        self.states.iter().map(|(&rail, states)| (rail, standing(states))).collect()
+    }
+
+    /// The peer counted its standings after `time`.
+    pub(super) fn handle_report(&mut self, time: Instant, peer: Arc<str>, standings: Standings) {
+        if self.reports.len() < MAX_REPORTS || self.reports.contains_key(&peer) {
+            self.reports.insert(peer, PeerReport { time, standings });
+        }
+    }
+
+    pub(super) fn review(&mut self, now: Instant, seen: &Observations<'_>, pairing: &mut Pairing) {
+        let lifetime = seen.config.window.max(MIN_REPORT_LIFETIME);
+        self.reports.retain(|_, report| now < report.time + lifetime);
+        self.states = states(seen);
+        self.add_failing_peers(seen);
+        self.presume(now, seen, pairing);
+        let judge = |&rail: &u32| Some((rail, self.judge(now, seen, rail, pairing)?));
+        self.losses = seen.rails.iter().filter_map(judge).collect();
+    }
+
+    /// A peer whose rail failed before the two met has lost no probe that counts, so its own word is
+    /// taken. That never outweighs an answer, or nodes would go on repeating each other's reports.
+    fn add_failing_peers(&mut self, seen: &Observations<'_>) {
+        let reports = self.reports.iter().filter(|(peer, _)| !seen.unreachable.contains(&***peer));
+        for (peer, report) in reports {
+            for (rail, _) in report.standings.iter().filter(|(_, it)| it.lossy > it.sound) {
+                let Some(peers) = self.states.get_mut(rail) else { continue };
+                if peers.get(peer) != Some(&State::Sound) {
+                    peers.insert(peer.clone(), State::Lossy);
+                }
+            }
+        }
+    }
+
+    /// Decides which of the rails that have never been answered ought to have been.
+    fn presume(&self, now: Instant, seen: &Observations<'_>, pairing: &mut Pairing) {
+        let working = seen.rails.iter().filter(|&&rail| pairing.has_worked(rail)).count();
+        let is_overdue = |since: Instant| since + seen.config.timeout <= now;
+        let has_searched = pairing.reaches.values().any(|reach| is_overdue(reach.since));
+        pairing.is_isolated = working == 0 && has_searched && seen.has_tried_enough;
+        let none_has_worked = pairing.reaches.values().all(|reach| reach.rails.is_empty());
+        for (&rail, reach) in &mut pairing.reaches {
+            reach.presumption = if !reach.rails.is_empty() || !is_overdue(reach.since) {
+                Presumption::Nothing
+            } else if pairing.is_isolated && none_has_worked {
+                Presumption::Any
+            } else if self.works_elsewhere(seen, rail, working) {
+                Presumption::Namesake
+            } else {
+                Presumption::Nothing
+            };
+        }
+    }
+
+    /// Whether most nodes like this one have a rail of this name that works, and more working rails
+    /// in all. A node with a port that this one lacks is of another kind, and may name its ports
+    /// otherwise.
+    fn works_elsewhere(&self, seen: &Observations<'_>, rail: u32, working: usize) -> bool {
+        let (mut alike, mut better, mut sum) = (0, 0, Standing::default());
+        for report in self.reports.values() {
+            let rails = || report.standings.iter();
+            let is_alike = rails().all(|(label, _)| seen.rails.contains(label));
+            let has_begun = rails().any(|(_, standing)| *standing != Standing::default());
+            let Some(namesake) = report.of(rail).filter(|_| is_alike && has_begun) else {
+                continue;
+            };
+            let has_more = rails().filter(|(_, standing)| standing.sound > 0).count() > working;
+            (alike, sum) = (alike + 1, sum + namesake);
+            better += usize::from(namesake.sound > 0 && has_more);
+        }
+        // Where there are several fabrics, this rail may have yet to meet a peer on its own.
+        let would_have_met_one = sum.is_whole() || seen.has_tried_enough;
+        better >= MIN_WORKING_NAMESAKES && 2 * better > alike && would_have_met_one
+    }
+
+    fn judge(
+        &self,
+        now: Instant,
+        seen: &Observations<'_>,
+        rail: u32,
+        pairing: &Pairing,
+    ) -> Option<(Instant, RailLoss)> {
+        let before = self.losses.get(&rail).copied();
+        let since = before.map_or(now, |(since, _)| since);
+        // A peer needs time to see a shared fault too. A passing loss has also cleared by then.
+        let counts_from = since + seen.config.interval * CLEARING_RESULTS;
+        let is_fresh = |report: &&PeerReport| report.time >= counts_from;
+        let paths: Vec<_> = paths(seen)
+            .map(|(_, peer, path)| (peer, path))
+            .filter(|(_, path)| path.local.label() == rail && path.is_counted())
+            .collect();
+        // The turns may all be too new to have results.
+        let is_pending = |path: &ProbePath| path.is_silent() && !path.results.is_enough();
+        if !paths.is_empty() && paths.iter().all(|(_, path)| is_pending(path)) {
+            return before;
+        }
+        let peers = paths.iter().map(|(peer, path)| {
+            let report = self.reports.get(*peer).filter(is_fresh);
+            (path.results, report.and_then(|report| report.of(path.remote.label)))
+        });
+        let namesakes = self.reports.values().filter(is_fresh).filter_map(|it| it.of(rail));
+        let evidence = Evidence {
+            peers: peers.collect(),
+            namesakes: namesakes.fold(Standing::default(), Add::add),
+            has_worked: pairing.has_worked(rail),
+            was_losing: before.is_some(),
+        };
+        Some((since, verdict::judge(&evidence)?))
+    }
+}
+
+fn paths<'a>(
+    seen: &'a Observations<'_>,
+) -> impl Iterator<Item = (&'a Turn, &'a Arc<str>, &'a ProbePath)> {
+    let turns = seen.turns.iter().filter_map(|&turn| Some((turn, turn.peer()?)));
+    turns.flat_map(|(turn, peer)| turn.paths.iter().map(move |path| (turn, peer, path)))
+}
+
+fn states(seen: &Observations<'_>) -> BTreeMap<u32, BTreeMap<Arc<str>, State>> {
+    let mut states: BTreeMap<_, _> = seen.rails.iter().map(|&it| (it, BTreeMap::new())).collect();
+    let mut note = |peer: &Arc<str>, rail: u32, peer_rail: u32, state: State| {
+        // A loss also counts under the name of the peer's rail. Rails of one name usually share
+        // switches, and the node that asks wants to know of those like its own.
+        for label in [rail].into_iter().chain((state == State::Lossy).then_some(peer_rail)) {
+            if let Some(peers) = states.get_mut(&label) {
+                let worst = peers.entry(peer.clone()).or_insert(state);
+                *worst = state.max(*worst);
+            }
+        }
+    };
+    for path in seen.window.paths().iter().filter(|it| !seen.unreachable.contains(&*it.peer)) {
+        let (lost, answered) = (path.tally.lost(), path.tally.answered);
+        if verdict::is_lossy(lost, lost + answered) {
+            note(&path.peer, path.rail, path.peer_rail, State::Lossy);
+        } else if answered > 0 {
+            note(&path.peer, path.rail, path.peer_rail, State::Sound);
+        }
+    }
+    for (turn, peer, path) in paths(seen) {
+        let state = match path.is_answered() {
+            _ if path.is_silent() || path.results.is_lossy() => State::Lossy,
+            true => State::Sound,
+            false if turn.peer_has_rail(path.local.label()) => State::Unreached,
+            false => continue,
+        };
+        note(peer, path.local.label(), path.remote.label, state);
+    }
+    states
+}
