@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use serde_json::json;
+use weft_proto::v1::ProbePath;
 
 use super::*;
 use crate::{
@@ -38,16 +39,26 @@ impl Cluster {
             + "nft add table bridge faults && \
                nft 'add chain bridge faults forward { type filter hook forward priority 0; }'";
         let switch = Namespace::new(&set_up).await;
+        // All namespaces share the kernel's limit of 1,024 learned neighbours, so these are fixed.
+        let mut neighbours = String::new();
+        for (own, other) in (0..rails).flat_map(|own| (0..rails).map(move |other| (own, other))) {
+            if bridges[own].is_some() && bridges[own] == bridges[other] {
+                neighbours.extend((1..=hosts).map(|host| {
+                    let mac = format!("2:0:0:0:{other}:{host}");
+                    format!("neighbour add 10.0.{other}.{host} lladdr {mac} dev eth{own}\n")
+                }));
+            }
+        }
+        let finish = format!("{HOST_SET_UP} && printf '{neighbours}' | ip -batch -");
         let start = async |number| {
             let cable = |rail| {
                 format!(
-                    "ip link add eth{rail} up type veth peer name n{number}r{rail} netns {} && \
+                    "ip link add eth{rail} address 2:0:0:0:{rail}:{number} up type veth peer name n{number}r{rail} netns {} && \
                      ip address add 10.0.{rail}.{number}/24 dev eth{rail} && ",
                     switch.pid()
                 )
             };
-            let host =
-                switch.sibling(&((0..rails).map(cable).collect::<String>() + HOST_SET_UP)).await;
+            let host = switch.sibling(&((0..rails).map(cable).collect::<String>() + &finish)).await;
             let plug = |(rail, bridge): (usize, &Option<usize>)| {
                 let master = bridge.map(|it| format!("master br{it}")).unwrap_or_default();
                 format!("ip link set n{number}r{rail} up {master}\n")
@@ -147,19 +158,21 @@ async fn separate_fabrics_and_a_port_without_a_path_are_no_loss_and_two_percent_
     let ports = |node: Builder| node.set("mesh.interfaces", "eth0,eth1,eth2,eth3");
     let cluster = Cluster::start_on(16, &[Some(0), Some(0), Some(1), None], ports).await;
     for daemon in &cluster.fleet.daemons {
-        results_when(daemon, |results| results.rails[3].no_path).await;
+        results_when(daemon, |results| results.rails.get(3).is_some_and(|it| it.no_path)).await;
     }
     cluster.assert_healthy_after(1200).await;
     let shown = cluster.fleet.weftctl("mesh").await.stdout;
-    let reaches = |rail| shown.lines().find(|it| it.starts_with(rail))?.split(' ').next_back();
+    let reaches =
+        |rail: &str| shown.lines().find(|it| it.starts_with(rail))?.split(' ').next_back();
     let expected = ["eth0,eth1", "eth0,eth1", "eth2", "nothing"].map(Some);
     assert_eq!(["eth0", "eth1", "eth2", "eth3"].map(reaches), expected, "{shown}");
     cluster.await_findings(&[]).await;
-    let metrics = cluster.fleet.daemons[0].metrics().await;
-    for (port, no_path) in [("eth0", 0.0), ("eth2", 0.0), ("eth3", 1.0)] {
-        let value = |name| metrics.value(name, &[("port", port)]);
-        assert_eq!(value("weft_probe_loss_ratio"), Some(0.0));
-        assert_eq!(value("weft_probe_rail_no_path"), Some(no_path));
+    for daemon in &cluster.fleet.daemons {
+        let paths = daemon.api().probes().await.unwrap().paths;
+        let lost = |it: &ProbePath| {
+            it.lost_outbound_count + it.lost_returning_count + it.lost_unexplained_count
+        };
+        assert!(paths.iter().all(|path| path.rail != "eth3" && lost(path) == 0), "{paths:?}");
     }
 
     let start = Instant::now();

@@ -103,9 +103,24 @@ impl Health {
         let lifetime = seen.config.window.max(MIN_REPORT_LIFETIME);
         self.reports.retain(|_, report| now < report.time + lifetime);
         self.states = states(seen);
+        self.add_failing_peers(seen);
         self.presume(now, seen, pairing);
         let judge = |&rail: &u32| Some((rail, self.judge(now, seen, rail, pairing)?));
         self.losses = seen.rails.iter().filter_map(judge).collect();
+    }
+
+    /// A peer whose rail failed before the two met has lost no probe that counts, so its own word is
+    /// taken. That never outweighs an answer, or nodes would go on repeating each other's reports.
+    fn add_failing_peers(&mut self, seen: &Observations<'_>) {
+        let reports = self.reports.iter().filter(|(peer, _)| !seen.unreachable.contains(&***peer));
+        for (peer, report) in reports {
+            for (rail, _) in report.standings.iter().filter(|(_, it)| it.lossy > it.sound) {
+                let Some(peers) = self.states.get_mut(rail) else { continue };
+                if peers.get(peer) != Some(&State::Sound) {
+                    peers.insert(peer.clone(), State::Lossy);
+                }
+            }
+        }
     }
 
     /// Decides which of the rails that have never been answered ought to have been.
@@ -194,7 +209,7 @@ fn paths<'a>(
 
 fn states(seen: &Observations<'_>) -> BTreeMap<u32, BTreeMap<Arc<str>, State>> {
     let mut states: BTreeMap<_, _> = seen.rails.iter().map(|&it| (it, BTreeMap::new())).collect();
-    let mut note = |peer: &Arc<str>, rail, peer_rail, state| {
+    let mut note = |peer: &Arc<str>, rail: u32, peer_rail: u32, state: State| {
         // A loss also counts under the name of the peer's rail. Rails of one name usually share
         // switches, and the node that asks wants to know of those like its own.
         for label in [rail].into_iter().chain((state == State::Lossy).then_some(peer_rail)) {

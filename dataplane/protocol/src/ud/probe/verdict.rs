@@ -137,15 +137,26 @@ pub(super) struct Evidence {
 pub(super) fn judge(evidence: &Evidence) -> Option<RailLoss> {
     let mut peers: Vec<_> = evidence.peers.iter().filter(|(it, _)| it.is_enough()).collect();
     peers.sort_by(|a, b| a.0.share().total_cmp(&b.0.share()));
-    let share = peers.get(peers.len().checked_sub(1)? / 2)?.0.share();
     let results = || peers.iter().map(|(results, _)| *results);
+    // New turns have few results, and must not end a loss by chance.
+    let weight = |it: Results| if evidence.was_losing { it.count } else { 1 };
+    let (total, mut below) = (results().map(weight).sum::<u32>(), 0);
+    let median = results().find(|&it| {
+        below += weight(it);
+        2 * below >= total
+    });
+    let share = median?.share();
     let threshold = if evidence.was_losing { LOSS_THRESHOLD / 2.0 } else { LOSS_THRESHOLD };
     let has_ended = results().all(|it| it.lost_of_last(CLEARING_RESULTS) == 0);
     if share < threshold || results().map(Results::lost).sum::<u32>() < MIN_LOST || has_ended {
         return None;
     }
 
-    let is_clean = |it: Results| it.lost() == 0 && (1.0 - share).powf(it.count.into()) < CHANCE;
+    // A turn that began after the fault ended is clean too, so the others must have lost meanwhile.
+    let is_clean = |it: Results| {
+        let losing = results().filter(|other| other.lost_of_last(it.count) > 0).count();
+        it.lost() == 0 && (1.0 - share).powf(it.count.into()) < CHANCE && 2 * losing > peers.len()
+    };
     let standings = || peers.iter().filter_map(|(_, standing)| *standing);
     let witnesses = standings().filter(|standing| standing.sound > 0).count();
     let (probed, namesakes) = (standings().fold(Standing::default(), Add::add), evidence.namesakes);
@@ -238,7 +249,12 @@ mod tests {
             cause(&Evidence { was_losing: true, ..evidence(&[25; 8], WELL) }),
             Some(ThisNode)
         );
+        let mut young = Evidence { was_losing: true, ..evidence(&[10; 8], WELL) };
+        young.peers[..4].fill((Results { bits: 0, count: 12 }, WELL));
+        assert_eq!(cause(&young), Some(ThisNode));
+
         let mut mended = evidence(&[1; 8], WELL);
+        mended.peers[0].0 = Results::default();
         for _ in 0..CLEARING_RESULTS {
             assert_eq!(cause(&mended), Some(ThisNode));
             mended.peers.iter_mut().for_each(|(results, _)| results.push(false));

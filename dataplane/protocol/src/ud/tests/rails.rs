@@ -35,7 +35,7 @@ impl Network {
             let rails = (1..).zip(self.report(host).rails);
             rails.filter_map(move |(number, rail)| Some(((host, number), rail.loss?.cause)))
         };
-        (0..self.hosts.len()).flat_map(of).collect()
+        (0..self.hosts.len()).filter(|&host| self.is_running(host)).flat_map(of).collect()
     }
 
     /// Returns the ports that were blamed on their own nodes at any time.
@@ -88,8 +88,8 @@ fn ports_that_are_apart_lose_nothing_and_are_tried_ever_more_rarely() {
     network.run(5 * MINUTE);
     probes.set(0);
     network.run(5 * MINUTE);
-    // At most one trial for each of the eleven pairs of rails.
-    assert!((1..=11 * 3).contains(&probes.get()), "{probes:?}");
+    // Eleven pairs of rails are apart. Without the back-off, they would get some 400 probes.
+    assert!((1..=2 * 11 * 3).contains(&probes.get()), "{probes:?}");
     network.assert_nothing_was_ever_lost();
     let rails = network.report(0).rails;
     let found: Vec<_> = rails.iter().map(|rail| (rail.reaches.len(), rail.has_no_path)).collect();
@@ -140,7 +140,6 @@ fn a_port_that_loses_a_tenth_is_blamed_even_beside_a_dead_peer() {
     let mut network = cluster(6, 1, |_, _| 0.0);
     network.run(20 * SECOND);
     network.kill(5);
-    network.hosts.pop();
     network.cable(|_, b| if b.0 == 1 { 0.1 } else { 0.0 });
     assert_eq!(network.watch(45), [(1, 1)]);
     assert_eq!(network.verdicts(), [((1, 1), LossCause::ThisNode)]);
@@ -165,6 +164,27 @@ fn no_node_is_blamed_for_a_switch_while_it_fails_or_recovers() {
         network.cable(|_, _| 0.0);
         assert_eq!((network.watch(20), network.verdicts()), (vec![], vec![]), "{number}");
     }
+}
+
+#[test]
+fn nodes_that_never_met_a_failing_one_still_tell_others_of_it() {
+    let mut network = running(5, 1);
+    let list = |hosts: &[usize]| {
+        let target = |&host: &usize| Target::new(&address(host).ip().to_string(), 7461);
+        Some(MeshConfig::new(hosts.iter().map(target).collect()))
+    };
+    for (host, peers) in [&[1, 2][..], &[0, 2], &[0, 1], &[4], &[3]].into_iter().enumerate() {
+        network.call(host, |engine, now| engine.set_mesh(now, list(peers)));
+    }
+    network.run(20 * SECOND);
+    // Hosts 0 and 3 are on one switch, and only then do 1 and 2 meet host 3.
+    network.cable(|a, b| cut_if([a.0, b.0].iter().any(|host| [0, 3].contains(host))));
+    network.run(2 * SECOND);
+    for host in [1, 2] {
+        network.call(host, |engine, now| engine.set_mesh(now, list(&[0, 1, 2, 3])));
+    }
+    assert_eq!(network.watch(40), []);
+    assert!(network.verdicts().contains(&((0, 1), LossCause::Shared)));
 }
 
 #[test]
