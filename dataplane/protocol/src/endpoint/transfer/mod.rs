@@ -102,7 +102,7 @@ impl Transfer {
     pub(super) fn wire_up(&mut self, parameters: Parameters) {
         let transport_lanes =
             self.transport_lanes.insert(TransportLanes::new(parameters, &self.domain).into());
-        for Routed { lane, posted } in self.lanes.wire_up(parameters.is_weft(), &mut self.effects) {
+        for Routed { lane, posted } in self.lanes.wire_up(parameters.is_weft()) {
             transport_lanes.post(lane, posted, &mut self.effects);
         }
         self.report_finished();
