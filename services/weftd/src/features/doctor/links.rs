@@ -242,7 +242,7 @@ mod tests {
 
     #[test]
     fn a_narrow_pcie_link_is_an_error_only_if_the_slot_and_the_twins_both_have_more() {
-        let judge = |slot_lanes, rate, twins| {
+        let judge = |slot_lanes, rate, twins: usize| {
             let mut devices = at_rates(adapter, &vec![rate; twins + 1]);
             let pci = devices[0].pci.as_mut().unwrap();
             pci.link = Some(PcieLink { lanes: 8, speed: 32_000 });
