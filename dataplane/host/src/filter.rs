@@ -45,27 +45,17 @@ impl Ignored {
 #[derive(Clone, Default)]
 pub struct Filter {
     sysfs: Arc<Sysfs>,
-    is_released: bool,
     ignored: Arc<Ignored>,
     survey: Arc<Survey>,
 }
 
 impl Filter {
     pub fn allows(&self, device: &str) -> bool {
-        !(self.is_released || self.excludes(device))
+        !(self.ignored.has_device(device) || self.survey.excluded.contains(device))
     }
 
     pub fn allows_port(&self, port: &PortName) -> bool {
         self.allows(&port.device) && !self.ignored.has_port(port)
-    }
-
-    /// Whether the device is left alone for good, and not only while all are released.
-    pub fn excludes(&self, device: &str) -> bool {
-        self.ignored.has_device(device) || self.survey.excluded.contains(device)
-    }
-
-    pub fn excludes_port(&self, port: &PortName) -> bool {
-        self.excludes(&port.device) || self.ignored.has_port(port)
     }
 
     /// Whether a device is a virtual function that nobody has brought up. It can wait for firmware.
@@ -150,15 +140,6 @@ pub fn configure(sysfs: Sysfs, ignored: Ignored) {
 
 pub fn ignored() -> Arc<Ignored> {
     state().filter.ignored.clone()
-}
-
-/// While this is set, the filter allows no device.
-pub fn set_released(is_released: bool) {
-    state().filter.is_released = is_released;
-}
-
-pub fn is_released() -> bool {
-    state().filter.is_released
 }
 
 /// The filter as of the last [`current`], without I/O.

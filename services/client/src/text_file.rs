@@ -21,6 +21,12 @@ pub fn read(path: &Path) -> io::Result<String> {
         let problem = format!("line {line} is not {}: save the file as UTF-8", encoding.name());
         return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
     }
+    // A comment would otherwise swallow the lines that follow it.
+    if let Some(index) = text.lines().position(|line| line.trim().contains('\r')) {
+        let problem =
+            format!("line {} has a carriage return: end lines with LF or CRLF", index + 1);
+        return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
+    }
     Ok(text.into_owned())
 }
 
@@ -44,6 +50,15 @@ mod tests {
         for bytes in [&b"n1"[..], b"\xef\xbb\xbfn1", b"\xff\xfen\x001\0", b"\xfe\xff\0n\x001"] {
             assert_eq!(read_bytes(bytes).unwrap(), "n1");
         }
+    }
+
+    #[test]
+    fn a_carriage_return_alone_is_refused_and_hides_no_line() {
+        assert!(
+            read_bytes(b"n1\r\nn2 # a\rn3\r")
+                .unwrap_err()
+                .starts_with("line 2 has a carriage return")
+        );
     }
 
     #[test]

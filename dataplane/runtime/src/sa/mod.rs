@@ -116,13 +116,13 @@ impl Sa {
     pub fn ports(&self) -> Vec<Port> {
         let (mut ports, filter) = (self.registry.ports(), weft_host::filter::last());
         // The registry keeps a port that has since been ignored.
-        ports.retain(|port| !filter.excludes_port(port.name()));
+        ports.retain(|port| filter.allows_port(port.name()));
         ports
     }
 
     /// The port with this name.
     pub fn port(&self, name: &PortName) -> Option<Port> {
-        self.registry.port(name).filter(|_| !weft_host::filter::last().excludes_port(name))
+        self.registry.port(name).filter(|_| weft_host::filter::last().allows_port(name))
     }
 
     /// A usable real port, else any real one: the first by name of the node's commonest adapter.

@@ -45,6 +45,10 @@ pub(super) fn for_each_lossy(
             Err(error) => return Err(fail(error.to_string())),
         }
         let (text, _) = encoding_rs::UTF_8.decode_with_bom_removal(&bytes);
+        // A comment would otherwise swallow the lines that follow it.
+        if text.trim().contains('\r') {
+            return Err(fail("it has a carriage return: end lines with LF or CRLF".into()));
+        }
         let text = without_comment(&text).trim();
         if !text.is_empty() {
             record(line, text).map_err(fail)?;

@@ -98,7 +98,7 @@ impl PortScanner {
     /// Returns `None` if nothing has changed since the last scan. It can block for a while.
     pub(super) fn scan(&mut self) -> Option<PortScan> {
         let filter = filter::current();
-        let absent = |name: &PortName| match filter.excludes_port(name) {
+        let absent = |name: &PortName| match !filter.allows_port(name) {
             true => {
                 (name.clone(), Err("the port is ignored, or leads to no other node".to_owned()))
             }

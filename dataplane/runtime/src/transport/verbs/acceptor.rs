@@ -40,7 +40,7 @@ impl Listening {
                 };
                 // A wildcard address covers the ports that are left alone too.
                 let port = id.port().map(|(device, number)| PortName { device, number });
-                if port.is_some_and(|port| filter::last().excludes_port(&port)) {
+                if port.is_some_and(|port| !filter::last().allows_port(&port)) {
                     return;
                 }
                 let scope = self.scope_of(&id);

@@ -117,7 +117,7 @@ impl Reactor {
     /// The device that an id is on, opened at first use.
     pub(super) fn device_of(&self, id: &CmId) -> Result<Rc<OpenDevice>, End> {
         let port = id.port().map(|(device, number)| PortName { device, number });
-        if let Some(port) = port.as_ref().filter(|port| filter::last().excludes_port(port)) {
+        if let Some(port) = port.as_ref().filter(|port| !filter::last().allows_port(port)) {
             return Err(End::new(EndCause::NoDevice, format!("{port} is ignored")));
         }
         let name = port.map(|port| port.device);
@@ -307,7 +307,7 @@ impl Reactor {
 
 fn has_excluded_device() -> bool {
     let filter = filter::current();
-    Sysfs::default().verbs_devices().is_ok_and(|all| all.iter().any(|it| filter.excludes(it)))
+    Sysfs::default().verbs_devices().is_ok_and(|all| all.iter().any(|it| !filter.allows(it)))
 }
 
 /// Replaces `end` if descriptors have run out, because rdma-core does not report that cause.

@@ -34,6 +34,8 @@ fn assert_reads_alike<T: PartialEq + Debug>(clean: &str, read: fn(&Path) -> Resu
     for text in resaved(clean) {
         assert_eq!(read(text.as_bytes()), expected, "{text:?}");
     }
+    let mac = clean.replace('\n', "\r");
+    assert!(read(mac.as_bytes()).unwrap_err().contains("carriage return"));
     let latin_1: Vec<_> = clean.chars().map(|c| c as u8).collect();
     assert!(read(&latin_1).unwrap_err().contains("line 1 is not UTF-8"));
 }
@@ -54,7 +56,6 @@ fn the_toml_file_reads_the_same_from_any_editor_or_the_error_says_why_not() {
         assert_eq!(load_file(&text), clean, "{text:?}");
     }
     for (text, line, cause) in [
-        (TOML.replace('\n', "\r"), 1, "carriage return"),
         (TOML.replace("'a'", "a"), 2, "quoted"),
         (TOML.replace("depth = 16", "timeout = 2s"), 4, "quoted"),
     ] {

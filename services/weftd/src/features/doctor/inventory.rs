@@ -9,7 +9,6 @@ use std::{
 
 use weft::PortName;
 use weft_host::{
-    filter,
     model::{Device, Node},
     sysfs::Sysfs,
 };
@@ -43,9 +42,6 @@ pub(super) enum Obstacle {
 
 impl Inventory {
     pub(super) fn take(sysfs: &Sysfs, history: &History) -> io::Result<Self> {
-        if filter::is_released() {
-            return Err(io::Error::other("weftd has let go of them"));
-        }
         let (node, past) = history.look(Sysfs::node)?;
         let opened = weft::ports().map_err(|error| error.to_string());
         let mtus: BTreeMap<_, _> =

@@ -17,6 +17,8 @@ const BOOT: Duration = Duration::from_mins(5);
 
 const LINK_DOWNED: &str = "link_downed";
 const CARRIER_LOSSES: &str = "carrier_down_count";
+/// From ethtool, since Linux 6.2. Unlike the carrier, it does not count a change of the MTU or of the rings.
+const LINK_DOWN_EVENTS: &str = "link_down_events";
 /// Stands in where no counter of lost links can be read.
 const SEEN_DOWN: &str = "state";
 
@@ -39,7 +41,7 @@ pub(crate) struct Counter {
 
 impl Counter {
     pub(crate) fn counts_lost_links(&self) -> bool {
-        [LINK_DOWNED, CARRIER_LOSSES, SEEN_DOWN].contains(&self.name)
+        [LINK_DOWNED, LINK_DOWN_EVENTS, CARRIER_LOSSES, SEEN_DOWN].contains(&self.name)
     }
 }
 
@@ -104,7 +106,8 @@ impl Watched {
             rises.retain(|(counter, _)| counter.counts_lost_links());
         }
         if uptime < BOOT {
-            rises.retain(|(counter, _)| counter.name != CARRIER_LOSSES);
+            rises
+                .retain(|(counter, _)| ![CARRIER_LOSSES, LINK_DOWN_EVENTS].contains(&counter.name));
         }
         (self.was_active, self.values) = (is_active, values);
 
@@ -128,14 +131,16 @@ impl Watched {
 }
 
 fn names() -> impl Iterator<Item = &'static str> {
-    [LINK_DOWNED, CARRIER_LOSSES].into_iter().chain(LIMITS.map(|(name, _)| name))
+    [LINK_DOWNED, LINK_DOWN_EVENTS, CARRIER_LOSSES].into_iter().chain(LIMITS.map(|(name, _)| name))
 }
 
 fn values(Reading { counters, .. }: &Reading) -> BTreeMap<Counter, u64> {
     let interfaces = counters.interfaces.iter().map(|it| (Some(&it.name), &it.errors));
     let sources = interfaces.chain([(None, &counters.errors)]);
     let values = sources.flat_map(|(interface, errors)| {
-        names().filter_map(move |name| {
+        let is_outdone =
+            move |name: &str| name == CARRIER_LOSSES && errors.contains_key(LINK_DOWN_EVENTS);
+        names().filter(move |name| !is_outdone(name)).filter_map(move |name| {
             Some((Counter { name, interface: interface.cloned() }, *errors.get(name)?))
         })
     });
@@ -192,6 +197,12 @@ mod tests {
         assert_eq!(rises([LINK_DOWNED], &[(0, false, [0]), (1, false, [3]), (2, true, [4])]), []);
         let carrier = [(1, true, [1]), (2, true, [5]), (20, true, [7])];
         assert_eq!(rises([CARRIER_LOSSES], &carrier), [(CARRIER_LOSSES, 2)]);
+    }
+
+    #[test]
+    fn tuning_an_interface_drops_its_carrier_and_is_no_flap() {
+        let steps = [(10, true, [1, 0]), (11, true, [5, 0]), (12, true, [6, 1])];
+        assert_eq!(rises([CARRIER_LOSSES, LINK_DOWN_EVENTS], &steps), [(LINK_DOWN_EVENTS, 1)]);
     }
 
     #[test]
