@@ -100,7 +100,9 @@ impl Host {
             }
         }
         if !without.is_empty() {
-            let message = format!("there is no IPv4 address on {}", without.join(", "));
+            let is_all = without.len() == active(node, LinkLayer::InfiniBand).count();
+            let ports = if is_all { "any InfiniBand port".into() } else { without.join(", ") };
+            let message = format!("there is no IPv4 address on {ports}");
             report.find(IpoibFinding::NoAddress, "", message);
         }
     }

@@ -101,14 +101,15 @@ fn check_rate<'a>(
     for twin in twins {
         by_rate.entry(twin.rate_mbps.unwrap_or(0)).or_default().push(twin);
     }
-    let alike = by_rate.get(&rate).map_or(0, Vec::len) + 1;
+    // Two fabrics can look like one from a node, so ports that share a rate are taken for another fabric's.
+    if by_rate.contains_key(&rate) {
+        return;
+    }
     let faster = by_rate.iter().filter(|(its, _)| **its > rate).map(|(_, twins)| twins);
     let Some(usual) = faster.max_by_key(|twins| twins.len()) else { return };
     let kind = match link.layer {
-        LinkLayer::InfiniBand if usual.len() > alike => LinkFinding::Degraded,
-        // Nothing tells Ethernet's fabrics apart, so ports that share a rate are taken for one.
-        _ if alike == 1 => LinkFinding::SlowerThanTwins,
-        _ => return,
+        LinkLayer::InfiniBand if usual.len() > 1 => LinkFinding::Degraded,
+        _ => LinkFinding::SlowerThanTwins,
     };
     let twins = match &usual[..] {
         [only] => format!("its twin {}", only.name),
@@ -224,8 +225,9 @@ mod tests {
 
     #[test]
     fn a_slow_port_is_an_error_only_if_most_of_its_fabric_says_so() {
-        let both = ["port.degraded mlx5_0:1", "port.degraded mlx5_1:1"];
-        assert_eq!(judge(at_rates(adapter, &[200, 200, 400, 400, 400])), both);
+        assert_eq!(judge(at_rates(adapter, &[200, 400, 400])), ["port.degraded mlx5_0:1"]);
+        // Two storage ports, whose subnet has the default prefix and its manager at LID 1 too.
+        assert!(judge(at_rates(adapter, &[200, 200, 400, 400, 400])).is_empty());
         assert_eq!(judge(at_rates(adapter, &[200, 400])), ["port.slower_than_twins mlx5_0:1"]);
         assert!(judge(at_rates(adapter, &[200, 200, 400])).is_empty());
         assert_eq!(judge(at_rates(roce, &[200, 400, 400])), ["port.slower_than_twins mlx5_0:1"]);
