@@ -36,6 +36,9 @@ async fn unshared_each_fault_of_two_ports_in_one_subnet_is_named_alone() {
             ))
             .await;
         }
+        // A subnet that only overlaps theirs is no fault.
+        sysfs.add_interface("docker0", 1500);
+        shell("ip link add docker0 up type veth; ip address add 192.0.0.1/16 dev docker0").await;
         let daemon =
             namespace.inside(sysfs.serve_with_verbs(Daemon::builder()).await).start().await;
         let expect = async |id: &str, rails: &[u8]| {

@@ -24,15 +24,18 @@ weft_base::findings! {
 pub(super) fn check(report: &mut Report, all: &[Address], roce: &[&str], ipoib: &[&str]) {
     let is_in = |names: &[&str], address: &Address| names.contains(&address.interface.as_str());
     // An address with no subnet, such as a Kubernetes service's, is in no conflict.
-    let linked = || all.iter().filter(|it| it.has_carrier && it.network.prefix_len() < 32);
+    let linked = || {
+        all.iter()
+            .filter(|it| it.has_carrier && it.interface != "lo" && it.network.prefix_len() < 32)
+    };
     for own in linked().filter(|it| is_in(roce, it) || is_in(ipoib, it)) {
         let is_roce = is_in(roce, own);
         let shares_subnet = |other: &&Address| {
-            let overlaps =
-                own.network.contains(&other.network) || other.network.contains(&own.network);
+            // A wider subnet, such as Docker's, only overlaps by accident and is on another network.
+            let is_same_subnet = own.network.trunc() == other.network.trunc();
             // ARP does not cross between Ethernet and IPoIB, nor between VRFs.
             let is_same_link = is_in(ipoib, other) != is_roce && other.vrf == own.vrf;
-            other.interface != own.interface && overlaps && is_same_link
+            other.interface != own.interface && is_same_subnet && is_same_link
         };
         let others: Vec<_> = linked().filter(shares_subnet).collect();
         if others.is_empty() {

@@ -41,6 +41,12 @@ impl Records {
 
     pub(super) fn observe(&mut self, node: &Node) {
         self.missing.extend(mem::take(&mut self.present).into_values());
+        // Ports work here, and none of those recorded: the state folder is a copy of another node's.
+        let is_here =
+            |it: &Record| it.guid.is_none() || node.devices.iter().any(|own| own.guid == it.guid);
+        if node.ports().any(|(_, port)| port.works()) && !self.missing.iter().any(is_here) {
+            self.missing.clear();
+        }
         // Names shift when a device is lost, and PCI addresses when a card is added. A card that
         // is replaced keeps only its address.
         let tests: [fn(&Record, &Record) -> bool; 3] = [
@@ -56,7 +62,9 @@ impl Records {
                     && let Some(at) = self.missing.iter().position(is_its)
                 {
                     let old = Record { port: new.port.clone(), ..self.missing.remove(at) };
-                    self.present.insert(new.port.clone(), old);
+                    if old.hardware == new.hardware {
+                        self.present.insert(new.port.clone(), old);
+                    }
                 }
             }
         }
@@ -65,8 +73,8 @@ impl Records {
             let is_usual = twins.len() >= TWINS_FOR_A_NEW_RATE
                 && twins.iter().all(|rate| *rate == new.rate_mbps);
             let best = match self.present.remove(&new.port) {
-                Some(old) if old.hardware == new.hardware => new.improved_by(old, is_usual),
-                _ => new,
+                Some(old) => new.improved_by(old, is_usual),
+                None => new,
             };
             self.present.insert(best.port.clone(), best);
         }
@@ -157,6 +165,19 @@ mod tests {
         second.pci.as_mut().unwrap().address = "0000:00:00.1".into();
         let records = after(&[node([adapter(0), second]), node([bond(0, [true, true])])]);
         assert!(records.missing.is_empty());
+    }
+
+    #[test]
+    fn another_nodes_past_and_another_boards_are_forgotten() {
+        let mut other = adapter(7);
+        other.guid = Some(99);
+        let cloned = after(&[node([adapter(0), adapter(1)]), node([other])]);
+        assert_eq!((cloned.present.len(), cloned.missing.len()), (1, 0));
+
+        let mut uncabled = adapter(1);
+        (uncabled.board, uncabled.ports[0].link.state) = (Some("other".into()), PortState::Down);
+        let replaced = after(&[node([adapter(0), adapter(1)]), node([adapter(0), uncabled])]);
+        assert_eq!((replaced.present.len(), replaced.missing.len()), (1, 0));
     }
 
     #[test]
