@@ -6,7 +6,7 @@ use super::{Host, Impairment, KEY, SecondRail, here, there};
 use crate::{
     bench,
     harness::{
-        Api, Builder, Daemon, error_reason, eventually, noise,
+        Api, Builder, Daemon, error_reason, eventually, millis, noise,
         peer::{self, HERE, Remote, THERE},
     },
     messaging::bench::request,
@@ -98,6 +98,27 @@ async fn assert_carried((from, peer): (&Api, &str), to: &Api, lengths: &[usize])
 
 fn verbs(port: &str) -> Route {
     Route { kind: RouteKind::Verbs.into(), port: port.into() }
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn a_channel_that_nobody_reads_starves_no_other() {
+    let hosts = Hosts::start([1500, 1500], Daemon::builder().set("messaging.inbox", "1MiB")).await;
+    hosts.meet(FIRST).await;
+    let unread = SendMessageRequest {
+        peer: "here".into(),
+        channel: 1,
+        timeout: millis(2000),
+        ..Default::default()
+    };
+    eventually("the channel to fill", async || {
+        let sent = hosts.far.send_message_with(unread.clone(), noise(30_000)).await;
+        sent.err().filter(|late| late.message().contains("no room"))
+    })
+    .await;
+    assert_carried((&hosts.far, "here"), &hosts.near, &[1, 60_000]).await;
+    let route = hosts.far.peer("here").await.unwrap().session.unwrap().route.unwrap();
+    assert_eq!(route.kind(), RouteKind::Verbs);
 }
 
 #[tokio::test]
