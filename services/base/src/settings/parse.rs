@@ -148,17 +148,6 @@ pub fn ports(input: &Input) -> Parsed<Option<Vec<PortName>>> {
     }
 }
 
-/// A link's rate, written in gigabits a second: as in sysfs, it may be `200 Gb/sec (4X HDR)`.
-pub fn megabits(input: &Input) -> Parsed<u32> {
-    let text = input.text()?;
-    let text = text.split_once('(').map_or(text, |(rate, _width)| rate.trim_end());
-    let units = ["Gb/s", "Gb/sec", "Gbit/s", "Gbps", "G"];
-    let number = units.iter().find_map(|unit| text.strip_suffix(unit)).unwrap_or(text);
-    let gigabits = number.trim().parse::<f64>().ok();
-    let gigabits = gigabits.filter(|rate| (0.001..=100_000.0).contains(rate));
-    Ok((gigabits.ok_or_else(|| input.expected("a rate such as 200Gb/s"))? * 1000.0).round() as u32)
-}
-
 pub fn address(input: &Input) -> Parsed<SocketAddr> {
     let text = input.text()?;
     if let Ok(address) = text.parse() {

@@ -39,6 +39,9 @@ weft_base::findings! {
         BondIncomplete = "port.bond_incomplete", Warning, "check that member's cable and switch port, or take it out of the bond";
         /// A link has gone down 3 times in the last hour.
         Flapping = "port.flapping", Error, "reseat or replace the cable; this clears within an hour of the last flap";
+        /// An interface has lost its carrier 3 times in the last hour, and its driver does not say whether
+        /// the link went down.
+        CarrierLost = "port.carrier_lost", Warning, "unless its MTU or rings were changed, check the cable and the switch port's log";
         /// A counter of a link's errors has [risen too far](../ports.md#flaps-and-errors) in the last
         /// hour.
         ErrorsRising = "port.errors_rising", Error, "clean, reseat or replace the cable; this clears within an hour of the last errors";
@@ -152,10 +155,18 @@ fn check_counters(report: &mut Report, link: &Link, Recent { rises, saturated }:
         interface.as_ref().map_or(String::new(), |it| format!(" on {it}"))
     };
     let flaps = rises.iter().filter(|(counter, _)| counter.counts_lost_links());
-    if let Some((counter, count)) = flaps.max_by_key(|it| it.1).filter(|it| *it.1 >= FLAPS) {
+    let worst = flaps.filter(|it| *it.1 >= FLAPS).max_by_key(|it| (!it.0.is_carrier(), it.1));
+    if let Some((counter, count)) = worst {
+        let (kind, what) = match counter.is_carrier() {
+            true => (LinkFinding::CarrierLost, "carrier"),
+            false => (LinkFinding::Flapping, "link"),
+        };
         let place = on(&counter.interface);
-        let message = format!("the link{place} has gone down {count} times in the last hour");
-        report.find(LinkFinding::Flapping, &link.name, message);
+        report.find(
+            kind,
+            &link.name,
+            format!("the {what}{place} has gone down {count} times in the last hour"),
+        );
     }
     let excesses = rises.iter().filter_map(|(counter, rise)| {
         let (name, limit) = LIMITS.iter().find(|it| it.0 == counter.name && *rise > it.1)?;
@@ -205,7 +216,10 @@ fn check_pcie(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::features::doctor::samples::{adapter, bond, node, roce};
+    use crate::features::doctor::{
+        history::faults::Counter,
+        samples::{adapter, bond, node, roce},
+    };
 
     /// On a node without a past.
     fn judge(devices: impl IntoIterator<Item = Device>) -> Vec<String> {
@@ -232,6 +246,18 @@ mod tests {
         assert!(judge(at_rates(adapter, &[200, 200, 400])).is_empty());
         assert_eq!(judge(at_rates(roce, &[200, 400, 400])), ["port.slower_than_twins mlx5_0:1"]);
         assert!(judge(at_rates(roce, &[200, 200, 400, 400, 400])).is_empty());
+    }
+
+    #[test]
+    fn a_lost_carrier_alone_does_not_show_that_the_link_flaps() {
+        let judge = |name| {
+            let (mut report, mut recent) = (Report::default(), Recent::default());
+            recent.rises.insert(Counter { name, interface: Some("eth0".into()) }, FLAPS);
+            check_counters(&mut report, &roce(0).ports[0].link, &recent);
+            report.summary()
+        };
+        assert_eq!(judge("carrier_down_count"), ["port.carrier_lost mlx5_0:1"]);
+        assert_eq!(judge("link_down_events"), ["port.flapping mlx5_0:1"]);
     }
 
     #[test]

@@ -40,6 +40,11 @@ pub(crate) struct Counter {
 }
 
 impl Counter {
+    /// mlx5 also drops the carrier when it is tuned, so this counter does not show that the link failed.
+    pub(crate) fn is_carrier(&self) -> bool {
+        self.name == CARRIER_LOSSES
+    }
+
     pub(crate) fn counts_lost_links(&self) -> bool {
         [LINK_DOWNED, LINK_DOWN_EVENTS, CARRIER_LOSSES, SEEN_DOWN].contains(&self.name)
     }

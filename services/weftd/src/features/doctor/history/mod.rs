@@ -1,6 +1,6 @@
 //! The ports' past. weftd looks at them each minute, and whenever the doctor runs.
 
-mod faults;
+pub(super) mod faults;
 mod records;
 mod table;
 
