@@ -1,16 +1,11 @@
 //! Protobuf's durations and timestamps.
 
-use std::{
-    ops::RangeInclusive,
-    time::{Duration, SystemTime, UNIX_EPOCH},
-};
+use std::{ops::RangeInclusive, time::Duration};
 
 use humantime::format_duration;
+pub use weft_client::time::{duration_to_proto, own_duration, own_time, timestamp};
 
 use crate::error::{ApiError, invalid};
-
-/// The longest duration that protobuf allows: 10,000 years.
-const MAX_SECONDS: u64 = 315_576_000_000;
 
 /// The duration in `field` of a request, which must lie in `range`.
 pub fn duration_from_proto(
@@ -26,29 +21,6 @@ pub fn duration_from_proto(
         let (least, most) = (format_duration(*range.start()), format_duration(*range.end()));
         invalid(field, format_args!("must be from {least} to {most}"))
     })
-}
-
-pub fn duration_to_proto(duration: Duration) -> pbjson_types::Duration {
-    pbjson_types::Duration {
-        seconds: duration.as_secs().min(MAX_SECONDS).cast_signed(),
-        nanos: duration.subsec_nanos().cast_signed(),
-    }
-}
-
-/// Converts a trusted duration. An unset or negative one is zero.
-pub fn own_duration(duration: Option<pbjson_types::Duration>) -> Duration {
-    duration.and_then(|duration| duration.try_into().ok()).unwrap_or_default()
-}
-
-/// Converts a trusted timestamp.
-pub fn own_time(time: Option<pbjson_types::Timestamp>) -> Option<SystemTime> {
-    let pbjson_types::Timestamp { seconds, nanos } = time?;
-    UNIX_EPOCH.checked_add(own_duration(Some(pbjson_types::Duration { seconds, nanos })))
-}
-
-pub fn timestamp(time: SystemTime) -> pbjson_types::Timestamp {
-    let since_epoch = duration_to_proto(time.duration_since(UNIX_EPOCH).unwrap_or_default());
-    pbjson_types::Timestamp { seconds: since_epoch.seconds, nanos: since_epoch.nanos }
 }
 
 #[cfg(test)]

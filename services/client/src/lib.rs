@@ -40,6 +40,7 @@ pub mod spelling;
 pub mod targets;
 pub mod text;
 pub mod text_file;
+pub mod time;
 pub mod tls;
 pub mod usage;
 

@@ -79,7 +79,8 @@ impl Mesh {
     ) -> Result<()> {
         let asked = nodes.iter().zip(addresses).map(|(node, address)| (&*node.node, &**address));
         let suspects = blame::suspects(&nodes, &asked.collect::<Vec<_>>(), self.threshold / 100.0);
-        let diagnosis = v1::MeshDiagnosis { suspects, nodes, silent_daemons };
+        let diagnosis =
+            v1::MeshDiagnosis { suspects, nodes, silent_daemons, diagnoses: Vec::new() };
         let shown = output.show(&diagnosis, |diagnosis| match self.paths {
             true => render::mesh::with_paths(diagnosis),
             false => render::mesh::diagnosis(diagnosis),

@@ -5,13 +5,12 @@ use std::time::Duration;
 use weft_proto::v1::{self, Stage, StageKind, StageOutcome};
 
 use super::{
-    layout::{Table, fields, line, sections},
+    layout::{Table, fields, line, paragraph, sections},
     value::{span, time, to_duration, word},
 };
 
 /// With the other columns, a row fits in 80.
 const BAR_WIDTH: usize = 28;
-const TEXT_WIDTH: usize = 78;
 
 pub(crate) fn explanation(response: &v1::ExplainConnectionResponse) -> String {
     let Some(connection) = &response.connection else { return String::new() };
@@ -34,25 +33,6 @@ fn finding(finding: &v1::Explanation) -> String {
         step => paragraph(&format!("Next: {step}")),
     };
     line(&finding.title) + &paragraph(&finding.detail) + &next_step
-}
-
-/// Indented and wrapped. A command stays on one line, so that it can be copied.
-fn paragraph(text: &str) -> String {
-    let mut in_command = false;
-    let words = text.split(|c| {
-        in_command ^= c == '`';
-        c == ' ' && !in_command
-    });
-    let mut lines: Vec<String> = Vec::new();
-    for word in words {
-        match lines.last_mut() {
-            Some(last) if last.chars().count() + word.chars().count() < TEXT_WIDTH => {
-                *last += &format!(" {word}");
-            }
-            _ => lines.push(format!("  {word}")),
-        }
-    }
-    lines.iter().map(line).collect()
 }
 
 /// The open stage gets no bar, since it would dwarf the others.

@@ -4,6 +4,8 @@ use comfy_table::{CellAlignment, presets};
 
 use crate::escape;
 
+const TEXT_WIDTH: usize = 78;
+
 /// Columns under headings. A heading that starts with `>` is aligned to the right, for numbers.
 pub(super) struct Table<const N: usize> {
     headings: [&'static str; N],
@@ -61,6 +63,25 @@ pub(super) fn row<const N: usize>(widths: [usize; N], cells: [&str; N]) -> Strin
 
 pub(super) fn line(text: impl AsRef<str>) -> String {
     escape::line(text.as_ref()) + "\n"
+}
+
+/// Indented and wrapped. A command stays on one line, so that it can be copied.
+pub(super) fn paragraph(text: &str) -> String {
+    let mut in_command = false;
+    let words = text.split(|c| {
+        in_command ^= c == '`';
+        c == ' ' && !in_command
+    });
+    let mut lines: Vec<String> = Vec::new();
+    for word in words {
+        match lines.last_mut() {
+            Some(last) if last.chars().count() + word.chars().count() < TEXT_WIDTH => {
+                *last += &format!(" {word}");
+            }
+            _ => lines.push(format!("  {word}")),
+        }
+    }
+    lines.iter().map(line).collect()
 }
 
 /// The parts that are not empty, with a blank line between them.

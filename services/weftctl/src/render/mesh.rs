@@ -20,6 +20,7 @@ pub(crate) fn diagnosis(diagnosis: &v1::MeshDiagnosis) -> String {
         [] => line("No probe has ended yet, so nothing can be said."),
         suspects => sections(suspects.iter().map(suspect)),
     };
+    let verdict = verdict + &sections(diagnosis.diagnoses.iter().map(super::diagnosis::diagnosis));
     let silent = diagnosis.silent_daemons.iter().map(|it| (&*it.problem, &*it.address));
     let stale = nodes.iter().filter(|node| !node.list_problem.is_empty());
     let stale = stale.map(|node| (&*node.list_problem, &*node.node));

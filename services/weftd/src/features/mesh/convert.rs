@@ -9,6 +9,7 @@ pub(super) fn results(report: MeshReport) -> v1::GetProbeResultsResponse {
         address: peer.target.to_string(),
         name: peer.name.as_deref().unwrap_or_default().into(),
         problem: peer.problem.clone(),
+        ..Default::default()
     });
     let names = report.names.iter().map(|(target, name)| (target.to_string(), name.to_string()));
     v1::GetProbeResultsResponse {
@@ -40,6 +41,7 @@ fn rail(rail: &RailReport, rails: &[RailReport]) -> v1::ProbeRail {
         answered: rail.is_answered,
         reached_rails: rail.reaches.iter().map(|&label| name(label, rails)).collect(),
         no_path: rail.has_no_path,
+        ..Default::default()
     }
 }
 
@@ -57,6 +59,7 @@ fn path(path: &PathReport, rails: &[RailReport]) -> v1::ProbePath {
         min_round_trip: times.map(|times| duration_to_proto(times.least)),
         mean_round_trip: times.and_then(|it| it.total.checked_div(answered)).map(duration_to_proto),
         max_round_trip: times.map(|times| duration_to_proto(times.most)),
+        ..Default::default()
     }
 }
 

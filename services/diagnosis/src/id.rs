@@ -1,0 +1,90 @@
+//! The ids of diagnoses. Users script against them, so none may be renamed.
+
+use weft_proto::v1::Diagnosis;
+
+macro_rules! ids {
+    ($($(#[doc = $doc:literal])+ $variant:ident = $name:literal,)+) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum Id {
+            $($(#[doc = $doc])+ $variant,)+
+        }
+
+        impl Id {
+            pub const ALL: &[Self] = &[$(Self::$variant),+];
+
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)+
+                }
+            }
+
+            /// Its entry in the reference.
+            pub const fn meaning(self) -> &'static str {
+                match self {
+                    $(Self::$variant => concat!($($doc),+),)+
+                }
+            }
+        }
+    };
+}
+
+ids! {
+    /// The network is clear. A job that is idle or computing is healthy.
+    Healthy = "healthy",
+    /// The evidence does not decide.
+    Unknown = "unknown",
+
+    /// The peer's host answers, and nothing listens on that port.
+    PeerNotListening = "peer.not_listening",
+    /// The program at the other end refused the request.
+    PeerRejected = "peer.rejected",
+    /// The other end's process or queue pair has gone, and its host is well.
+    PeerExited = "peer.exited",
+    /// The other end is there and receives nothing, as when it is stopped or stuck.
+    PeerNotReceiving = "peer.not_receiving",
+    /// The peer's host answers on no network.
+    PeerUnreachable = "peer.unreachable",
+    /// Two nodes have no cluster key in common.
+    PeerWrongKey = "peer.wrong_key",
+
+    /// A port has lost its link.
+    LinkDown = "link.down",
+    /// An address or a GID that was in use has gone away.
+    AddressChanged = "address.changed",
+    /// There is no route to an address, or nothing answers ARP for it.
+    AddressUnresolved = "address.unresolved",
+
+    /// Small packets pass and large ones do not, or the two ends' MTUs differ.
+    PathMtu = "path.mtu",
+    /// The host answers on that interface, and RoCE does not.
+    PathRoceBlocked = "path.roce_blocked",
+    /// A port, a pair of nodes or a rail loses packets.
+    PathLoss = "path.loss",
+    /// A port, a pair of nodes or a rail is much slower than others like it.
+    PathSlow = "path.slow",
+
+    /// Ports in one subnet answer ARP for each other.
+    HostArpFlux = "host.arp_flux",
+
+    /// The nodes fall into groups that cannot reach each other.
+    FabricSplit = "fabric.split",
+
+    /// The job could not register memory, because of its own limit on locked memory.
+    JobMemlock = "job.memlock",
+    /// The job chose a GID that does not lead to its peer.
+    JobWrongGid = "job.wrong_gid",
+    /// The job has opened no RDMA device.
+    JobNoRdma = "job.no_rdma",
+}
+
+impl Id {
+    /// `None` for an id of a later release.
+    pub fn of(diagnosis: &Diagnosis) -> Option<Self> {
+        Self::ALL.iter().copied().find(|id| id.name() == diagnosis.id)
+    }
+
+    /// Whether the diagnosis has this id.
+    pub fn is(self, diagnosis: &Diagnosis) -> bool {
+        self.name() == diagnosis.id
+    }
+}
