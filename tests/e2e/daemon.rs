@@ -143,7 +143,7 @@ async fn the_soft_file_limit_is_raised() {
     assert_eq!(limits[0], limits[1]);
 }
 
-/// With several, an older librdmacm can lose a device when another one is removed.
+/// Only the first heap can be shrunk from its top.
 #[tokio::test]
 async fn all_threads_share_one_heap() {
     // glibc reserves this much for each further heap, at a multiple of it.

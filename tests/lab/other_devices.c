@@ -54,7 +54,14 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attrib
 	int status = REAL(ibv_query_device)(context, attributes);
 
 	attributes->max_srq = attributes->max_srq_wr = attributes->max_srq_sge = 0;
-	if (getenv("AS_IWARP"))
-		context->device->transport_type = IBV_TRANSPORT_IWARP;
 	return status;
+}
+
+struct ibv_device **ibv_get_device_list(int *count)
+{
+	struct ibv_device **list = REAL(ibv_get_device_list)(count);
+
+	for (struct ibv_device **device = list; getenv("AS_IWARP") && list && *device; device++)
+		(*device)->transport_type = IBV_TRANSPORT_IWARP;
+	return list;
 }

@@ -50,7 +50,7 @@ impl Error {
     }
 }
 
-/// Reads a status in any convention. rdma_cm returns -1 and sets `errno`. Verbs return the error,
+/// Reads a status in any convention. Some calls return -1 and set `errno`. Others return the error,
 /// which some providers negate.
 pub(crate) fn check(call: &'static str, status: c_int) -> Result<()> {
     match status {

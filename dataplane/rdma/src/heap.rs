@@ -2,8 +2,7 @@
 
 /// Has every thread allocate from one heap. It must come before the program's second thread.
 ///
-/// Before rdma-core 52, librdmacm sorts its devices by the low 32 bits of the difference of their
-/// addresses. With two of them in heaps far apart, removing one can make it lose the other for good.
+/// [`release_free_pages`] shrinks only the first heap from its top.
 pub fn share_one_heap() {
     // SAFETY: it only sets a limit of the allocator's.
     #[cfg(target_env = "gnu")]

@@ -100,6 +100,18 @@ pub enum Direction {
     Incoming,
 }
 
+/// The packet sizes of a connection on verbs, in bytes of payload. `None` is unknown.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Mtus {
+    /// What its queue pairs use. With weft's protocol, it is the smaller of the other two.
+    pub path: Option<u32>,
+    /// On RoCE, what this end's interface carries.
+    pub local: Option<u32>,
+    /// On RoCE, what the other end's interface carries. A raw client is not told.
+    pub peer: Option<u32>,
+}
+
 /// A connection.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -128,6 +140,8 @@ pub struct ConnectionInfo {
     pub local_qp: Option<QpNumber>,
     /// The other end's queue pair.
     pub peer_qp: Option<QpNumber>,
+    /// Its MTU, and each end's.
+    pub mtus: Mtus,
     /// The id that the listener's node gave it.
     pub peer_id: Option<Id>,
     /// The number that the client chose to identify itself. Not authenticated.

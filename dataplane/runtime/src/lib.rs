@@ -71,7 +71,7 @@ pub use error::{BindError, BindErrorKind, Error};
 pub use event::{Event, Events, Missed};
 pub use handler::{ActiveMessage, Handler};
 pub use helpers::Helper;
-pub use info::{Binding, BindingState, ConnectionInfo, Direction, ListenerInfo, RequestInfo};
+pub use info::{Binding, BindingState, ConnectionInfo, Direction, ListenerInfo, Mtus, RequestInfo};
 pub use ipnet::IpNet;
 pub use node::Node;
 pub use options::{ConnectOptions, ConnectionFilter, ListenerOptions};

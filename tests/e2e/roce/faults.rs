@@ -10,8 +10,8 @@ use super::{Host, Impairment, SecondRail, assert_echoes, here, listener, target,
 use crate::{
     conformance::{Pair, noise},
     harness::{
-        Api, Daemon, bad_field, command, error_metadata, error_reason, eventually, in_time, millis,
-        peer::{self, HERE, THERE},
+        Api, Daemon, bad_field, error_metadata, error_reason, eventually, millis,
+        peer::{self, HERE},
     },
     listeners,
     messaging::assert_fails,
@@ -171,22 +171,14 @@ async fn a_listener_outlives_its_device_and_its_address() {
 
 #[tokio::test]
 #[ignore = "needs the Soft-RoCE lab"]
-async fn removing_the_last_device_is_reported_with_its_remedy() {
+async fn the_last_device_can_be_removed_and_added_again() {
     use BindingState::*;
     here("true").await;
-    let mut daemon = Daemon::start().await;
-    daemon.api().listen(local("only", 0)).await.unwrap();
-    let mut removal = command("rdma").args(["link", "del", "rxe0"]).spawn().unwrap();
-    let explained = |listener: &Listener| {
-        listener.bindings[0].state() == Lost && listener.bindings[0].detail.contains("restart")
-    };
-    eventually("the remedy", async || daemon.api().listener("only").await.ok().filter(explained))
-        .await;
-
-    assert!(daemon.terminate().await.success());
-    assert!(in_time("the removal", removal.wait()).await.unwrap().success());
-    daemon.restart().await;
+    let daemon = Daemon::start().await;
     let api = daemon.api();
+    let address = api.listen(local("only", 0)).await.unwrap().address;
+    assert_echoes(&api, target(&address, Transport::Verbs)).await;
+    here("timeout 60 rdma link del rxe0").await;
     assert_eq!(bindings(&api, "only", [Lost, Bound]).await.state(), ListenerState::Degraded);
     here("rdma link add rxe0 type rxe netdev eth0").await;
     let address = bindings(&api, "only", [Bound, Bound]).await.address;
@@ -275,26 +267,6 @@ async fn more_connections_than_send_buffers_all_get_their_turn() {
     for connection in connections {
         assert_eq!(pair.client.end(&connection.unwrap().id).await.cause(), EndCause::PeerClosed);
     }
-}
-
-#[tokio::test]
-#[ignore = "needs the Soft-RoCE lab"]
-async fn a_hung_ibacm_stalls_no_worker() {
-    here("rm -f /run/ibacm.sock /run/ibacm-unix.sock").await;
-    let hung = tokio::net::UnixListener::bind("/run/ibacm-unix.sock").unwrap();
-    here("ln -s ibacm-unix.sock /run/ibacm.sock").await;
-    let daemon = Daemon::start().await;
-    let api = daemon.api();
-    let stuck = api.begin(target(&format!("{THERE}:7472"), Transport::Verbs)).await;
-    let (asking, _) = in_time("librdmacm to ask", hung.accept()).await.unwrap();
-    in_time("its question", asking.readable()).await.unwrap();
-    here("rm /run/ibacm.sock /run/ibacm-unix.sock").await;
-
-    let address = api.listen(local("echo", 0)).await.unwrap().address;
-    assert_echoes(&api, target(&address, Transport::Sockets)).await;
-    assert_eq!(api.connection(&stuck).await.unwrap().setup_steps.len(), 1);
-    assert_eq!(api.close(&stuck, true).await.unwrap().cause(), EndCause::Aborted);
-    assert_eq!(daemon.get("/healthz").await.0, 200);
 }
 
 #[tokio::test]

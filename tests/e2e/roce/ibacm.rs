@@ -6,9 +6,8 @@ use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     process::Child,
 };
-use weft_proto::v1::*;
 
-use super::{assert_echoes, here, listener, target};
+use super::here;
 use crate::{
     acm::{Site, gid, metric},
     harness::{
@@ -63,15 +62,4 @@ async fn rdma_getaddrinfo_gets_its_route_over_the_unix_socket_and_over_tcp() {
         assert_eq!(metric(&daemon, "weft_acm_resolves_total", &[]).await, 2);
         assert!(daemon.terminate().await.success());
     }
-}
-
-#[tokio::test]
-#[ignore = "needs the Soft-RoCE lab"]
-async fn weftd_connects_over_verbs_while_it_serves_the_socket_that_librdmacm_asks() {
-    let (_process, _, server) = peer::daemon().await;
-    let address = server.listen(listener("echo", &format!("{THERE}:0"))).await.unwrap().address;
-    let mut daemon = in_ibacms_place().start().await;
-    assert_echoes(&daemon.api(), target(&address, Transport::Verbs)).await;
-    assert_eq!(metric(&daemon, "weft_acm_resolves_total", &[("outcome", "no_source")]).await, 1);
-    assert!(daemon.terminate().await.success());
 }

@@ -8,6 +8,7 @@ mod faults;
 mod ibacm;
 mod impairment;
 mod messaging;
+mod mtu;
 mod node;
 mod stock;
 mod stored;

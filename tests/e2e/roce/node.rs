@@ -119,10 +119,17 @@ async fn an_ignored_device_is_not_opened_for_a_listener_a_connection_or_messagin
     };
     let used = eventually("a rail", async || uses(diagnose(&daemon).await)).await;
     assert!(used.starts_with("rxe0:1") && used.contains("192.0.2.1"), "{used}");
-    let contexts = here("rdma resource show ctx").await;
-    assert!(contexts.contains("dev rxe0 ") && !contexts.contains("dev rxe1 "), "{contexts}");
-    assert_eq!(connect(&near, &far, "any", "0.0.0.0").await, None);
+    assert_eq!(connect(&near, &far, "any", "0.0.0.0").await, Some(Transport::Sockets));
+    let contexts = async || here("rdma resource show ctx").await;
+    let open = contexts().await;
+    assert!(open.contains("dev rxe0 ") && !open.contains("dev rxe1 "), "{open}");
+    here("timeout 60 rdma link del rxe0; rdma link add rxe0 type rxe netdev eth0").await;
+    assert!(!contexts().await.contains("dev rxe1 "));
 
     daemon.reload("").await;
     assert_eq!(connect(&far, &near, "again", "203.0.113.2").await, Some(Transport::Verbs));
+    assert!(contexts().await.contains("dev rxe1 "));
+    daemon.reload("ports.ignore = 'rxe1'").await;
+    eventually("rxe1 to close", async || (!contexts().await.contains("dev rxe1 ")).then_some(()))
+        .await;
 }

@@ -77,12 +77,10 @@ impl Usage {
     }
 
     pub(super) fn excess(&self, first: &Self, peers: u64) -> Vec<String> {
-        // A peer keeps the stream that it has once needed, and librdmacm opens the host's other
-        // device when the first removal makes it list them.
+        // A peer keeps the stream that it has once needed.
         let streams = self.metrics.value("weft_streams", &[("lifetime", "persistent")]).unwrap();
-        let once = streams as u64 + if self.counts.contains_key("queue pairs") { 2 } else { 0 };
         let limits = self.counts.iter().map(|(&name, &count)| {
-            let allowance = if name == "descriptors" { once } else { 0 };
+            let allowance = if name == "descriptors" { streams as u64 } else { 0 };
             (name, count, first.counts[name] + allowance)
         });
         limits

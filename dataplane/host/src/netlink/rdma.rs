@@ -12,11 +12,13 @@ use super::{Attributes, attribute};
 const NLDEV: u16 = 5 << 10;
 
 const CMD_GET: u16 = 1;
+const CMD_GET_CHARDEV: u16 = 15;
 const CMD_STAT_GET: u16 = 17;
 
 const ATTR_DEV_INDEX: u16 = 1;
 const ATTR_DEV_NAME: u16 = 2;
 const ATTR_PORT_INDEX: u16 = 3;
+const ATTR_CHARDEV_TYPE: u16 = 69;
 const ATTR_STAT_HWCOUNTERS: u16 = 80;
 const ATTR_STAT_HWCOUNTER_ENTRY: u16 = 81;
 const ATTR_STAT_HWCOUNTER_ENTRY_NAME: u16 = 82;
@@ -36,6 +38,13 @@ pub fn device(name: &str) -> io::Result<Vec<u8>> {
         }
     })?;
     Ok(attribute(ATTR_DEV_INDEX, index.ok_or(Errno::ENODEV)?.to_ne_bytes()))
+}
+
+/// Asks about rdma_cm's device file, which has the kernel load `rdma_ucm` if it can.
+pub fn load_rdma_cm() {
+    let request = attribute(ATTR_CHARDEV_TYPE, *b"rdma_cm\0");
+    // Opening the file shows whether it worked.
+    let _ = super::get(NetlinkRDMA, NLDEV | CMD_GET_CHARDEV, &request);
 }
 
 /// What sysfs has in `hw_counters`, though only in the device's own network namespace.

@@ -1,15 +1,24 @@
 use std::{
+    collections::HashMap,
+    fs::File,
     marker::PhantomData,
-    os::fd::{AsRawFd, RawFd},
-    ptr::{self, NonNull},
-    slice,
-    sync::Arc,
+    os::{
+        fd::{AsRawFd, RawFd},
+        unix::{fs::OpenOptionsExt, net::UnixDatagram},
+    },
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
 };
 
-use rdma_sys::{self as sys, rdma_cm_event_type as kind};
+use rdma_sys::rdma_cm_event_type as kind;
+use zerocopy::FromZeros;
 
-use super::CmId;
-use crate::error::{Error, Result, created, set_nonblocking};
+use super::{CmId, abi, id::RawId};
+use crate::{
+    error::{Error, Result},
+    verbs::Listed,
+};
+
+const PATH: &str = "/dev/infiniband/rdma_cm";
 
 /// The peer's parameters from a request or its answer.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -26,7 +35,8 @@ pub enum EventKind {
     AddressError,
     RouteResolved,
     RouteError,
-    /// For a listening id. The new id has the listener's token until it is given its own.
+    /// For a listening id. The new id has the listener's token until it is given its own. It has no
+    /// port if libibverbs does not list its device.
     ConnectRequest(CmId),
     ConnectResponse,
     ConnectError,
@@ -40,7 +50,6 @@ pub enum EventKind {
     Other,
 }
 
-/// A copy of an event that has been acknowledged, so that destroying its id never blocks.
 pub struct Event {
     pub token: u64,
     pub kind: EventKind,
@@ -49,12 +58,37 @@ pub struct Event {
     pub peer: Peer,
 }
 
-pub(super) struct RawChannel(pub(super) NonNull<sys::rdma_event_channel>);
+pub(super) struct RawChannel {
+    pub(super) file: File,
+    /// For asking an interface's MTU, even when descriptors have run out.
+    pub(super) socket: UnixDatagram,
+    tables: Mutex<Tables>,
+}
 
-// SAFETY: a channel is only a descriptor, which any thread may close.
-unsafe impl Send for RawChannel {}
-// SAFETY: sharing it gives no way to use it: only `EventChannel` does, on one thread.
-unsafe impl Sync for RawChannel {}
+#[derive(Default)]
+pub(super) struct Tables {
+    /// By the number that their events carry, which is never used again.
+    pub(super) ids: HashMap<u64, Weak<RawId>>,
+    pub(super) last_uid: u64,
+    devices: Vec<Arc<Listed>>,
+}
+
+impl RawChannel {
+    pub(super) fn tables(&self) -> MutexGuard<'_, Tables> {
+        self.tables.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Fails with ENODEV if libibverbs does not list it, as in a container that was not given it.
+    pub(super) fn device(&self, guid: u64, index: u32) -> Result<Arc<Listed>> {
+        let find = || self.tables().devices.iter().find(|it| it.is(guid, index)).cloned();
+        if let Some(device) = find() {
+            return Ok(device);
+        }
+        let listed = Listed::all()?;
+        self.tables().devices = listed.into_iter().map(Arc::new).collect();
+        find().ok_or(Error::from_code("ibv_get_device_list", libc::ENODEV))
+    }
+}
 
 /// Where the events of ids arrive. Its descriptor is readable when there is one.
 ///
@@ -65,99 +99,90 @@ pub struct EventChannel {
 }
 
 impl EventChannel {
-    /// Fails with ENODEV when the node has no device.
+    /// Fails with ENODEV when libibverbs lists no device, and with ENOENT without `rdma_ucm`.
     pub fn new() -> Result<Self> {
-        // SAFETY: it takes no arguments.
-        let raw =
-            created("rdma_create_event_channel", unsafe { sys::rdma_create_event_channel() })?;
-        let channel = Self { raw: Arc::new(RawChannel(raw)), _one_thread: PhantomData };
-        set_nonblocking(channel.as_raw_fd())?;
-        Ok(channel)
+        if Listed::all()?.is_empty() {
+            return Err(Error::from_code("ibv_get_device_list", libc::ENODEV));
+        }
+        let failed = |source| Error::Call { call: "opening rdma_cm", source };
+        let file = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(PATH);
+        let (file, socket) = (file.map_err(failed)?, UnixDatagram::unbound().map_err(failed)?);
+        let raw = Arc::new(RawChannel { file, socket, tables: Mutex::default() });
+        Ok(Self { raw, _one_thread: PhantomData })
+    }
+
+    /// Call it when the node's devices have changed, since one may have been renamed.
+    pub fn forget_devices(&self) {
+        self.raw.tables().devices.clear();
     }
 
     /// The next event, or `None` when there is none yet.
     pub fn poll(&self) -> Result<Option<Event>> {
-        let mut raw = ptr::null_mut();
-        // SAFETY: `errno` is this thread's, and `raw` is a valid place for the result.
-        let status = unsafe {
-            *libc::__errno_location() = 0;
-            sys::rdma_get_cm_event(self.raw.0.as_ptr(), &raw mut raw)
+        loop {
+            let command = ("rdma_get_cm_event", abi::GET_EVENT);
+            let event = match abi::ask(&self.raw.file, command, FromZeros::new_zeroed(), |to| to) {
+                Err(error) if error.code() == Some(libc::EAGAIN) => return Ok(None),
+                event => self.read(&event?),
+            };
+            if event.is_some() {
+                return Ok(event);
+            }
+        }
+    }
+
+    /// `None` if another thread has just dropped its id.
+    fn read(&self, event: &abi::Event) -> Option<Event> {
+        // A request is adopted first, so that it is refused if its listener has gone.
+        let request = (event.event == kind::RDMA_CM_EVENT_CONNECT_REQUEST)
+            .then(|| CmId::adopt(self, self.next_uid(), event.id, 0));
+        let id = self.raw.tables().ids.get(&event.uid)?.upgrade()?;
+        let (token, mut status) = (id.state().token, event.status);
+        let kind = match (request, event.event) {
+            (Some(mut request), _) => {
+                request.set_token(token);
+                // After a failure it has no port.
+                let _ = request.id.read_route();
+                EventKind::ConnectRequest(request)
+            }
+            (_, kind::RDMA_CM_EVENT_ADDR_RESOLVED) => match id.read_route() {
+                Ok(()) => EventKind::AddressResolved,
+                Err(error) => {
+                    status = -error.code().unwrap_or(libc::EIO);
+                    EventKind::AddressError
+                }
+            },
+            (_, kind::RDMA_CM_EVENT_ADDR_ERROR) => EventKind::AddressError,
+            (_, kind::RDMA_CM_EVENT_ROUTE_RESOLVED) => EventKind::RouteResolved,
+            (_, kind::RDMA_CM_EVENT_ROUTE_ERROR) => EventKind::RouteError,
+            (_, kind::RDMA_CM_EVENT_CONNECT_RESPONSE) => EventKind::ConnectResponse,
+            (_, kind::RDMA_CM_EVENT_CONNECT_ERROR) => EventKind::ConnectError,
+            (_, kind::RDMA_CM_EVENT_UNREACHABLE) => EventKind::Unreachable,
+            (_, kind::RDMA_CM_EVENT_REJECTED) => EventKind::Rejected,
+            (_, kind::RDMA_CM_EVENT_ESTABLISHED) => EventKind::Established,
+            (_, kind::RDMA_CM_EVENT_DISCONNECTED) => EventKind::Disconnected,
+            (_, kind::RDMA_CM_EVENT_DEVICE_REMOVAL) => EventKind::DeviceRemoval,
+            (_, kind::RDMA_CM_EVENT_ADDR_CHANGE) => EventKind::AddressChange,
+            _ => EventKind::Other,
         };
-        let error = Error::last("rdma_get_cm_event");
-        if status != 0 {
-            return if error.code() == Some(libc::EAGAIN) { Ok(None) } else { Err(error) };
-        }
-        // SAFETY: the event and its id are valid until the acknowledgement, and nothing that points
-        // into them is kept. A new id belongs to whoever reads its request. Every id is for
-        // reliable connections, so `conn` is the union's live field, and it is zeroed where unused.
-        unsafe {
-            let event = &*raw;
-            let param = &event.param.conn;
-            let private_data = match param.private_data.is_null() {
-                true => Vec::new(),
-                false => {
-                    slice::from_raw_parts(param.private_data.cast(), param.private_data_len.into())
-                        .to_vec()
-                }
-            };
-            let read_limits = (param.responder_resources, param.initiator_depth);
-            let peer = Peer { qp_number: param.qp_num, private_data, read_limits };
-            let kind = match event.event {
-                kind::RDMA_CM_EVENT_ADDR_RESOLVED => EventKind::AddressResolved,
-                kind::RDMA_CM_EVENT_ADDR_ERROR => EventKind::AddressError,
-                kind::RDMA_CM_EVENT_ROUTE_RESOLVED => EventKind::RouteResolved,
-                kind::RDMA_CM_EVENT_ROUTE_ERROR => EventKind::RouteError,
-                kind::RDMA_CM_EVENT_CONNECT_REQUEST => {
-                    EventKind::ConnectRequest(CmId::adopt(event.id, self))
-                }
-                kind::RDMA_CM_EVENT_CONNECT_RESPONSE => EventKind::ConnectResponse,
-                kind::RDMA_CM_EVENT_CONNECT_ERROR => EventKind::ConnectError,
-                kind::RDMA_CM_EVENT_UNREACHABLE => EventKind::Unreachable,
-                kind::RDMA_CM_EVENT_REJECTED => EventKind::Rejected,
-                kind::RDMA_CM_EVENT_ESTABLISHED => EventKind::Established,
-                kind::RDMA_CM_EVENT_DISCONNECTED => EventKind::Disconnected,
-                kind::RDMA_CM_EVENT_DEVICE_REMOVAL => EventKind::DeviceRemoval,
-                kind::RDMA_CM_EVENT_ADDR_CHANGE => EventKind::AddressChange,
-                _ => EventKind::Other,
-            };
-            let copy = Event {
-                token: (*event.id).context.addr() as u64,
-                kind,
-                // A failure within librdmacm, as for a device that it cannot open, is only in `errno`.
-                status: match (event.status, error.code()) {
-                    (-1, Some(code @ 1..)) => -code,
-                    (status, _) => status,
-                },
-                peer,
-            };
-            sys::rdma_ack_cm_event(raw);
-            Ok(Some(copy))
-        }
+        let parameters = &event.param.conn;
+        let peer = Peer {
+            qp_number: parameters.qp_num,
+            private_data: parameters.private_data[..parameters.private_data_len.into()].to_vec(),
+            read_limits: (parameters.responder_resources, parameters.initiator_depth),
+        };
+        Some(Event { token, kind, status, peer })
+    }
+
+    /// Never 0, for which the kernel reports no events.
+    pub(super) fn next_uid(&self) -> u64 {
+        let mut tables = self.raw.tables();
+        tables.last_uid += 1;
+        tables.last_uid
     }
 }
 
 impl AsRawFd for EventChannel {
     fn as_raw_fd(&self) -> RawFd {
-        // SAFETY: the channel is alive.
-        unsafe { self.raw.0.as_ref().fd }
-    }
-}
-
-impl Drop for RawChannel {
-    fn drop(&mut self) {
-        // SAFETY: every id holds its channel, so none is left.
-        unsafe { sys::rdma_destroy_event_channel(self.0.as_ptr()) };
-    }
-}
-
-/// Makes librdmacm read the device list again, so that it closes a removed device once that has no
-/// ids. It never closes the node's last one.
-pub fn refresh_devices() {
-    // SAFETY: the list is freed at once, and the contexts in it are not touched.
-    unsafe {
-        let list = sys::rdma_get_devices(ptr::null_mut());
-        if !list.is_null() {
-            sys::rdma_free_devices(list);
-        }
+        self.raw.file.as_raw_fd()
     }
 }

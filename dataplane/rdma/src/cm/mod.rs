@@ -1,10 +1,15 @@
-//! rdma_cm, without its queue-pair management: ids only resolve, listen and carry the handshake.
+//! The kernel's rdma_cm. Ids only resolve, listen and carry the handshake.
+//!
+//! It does not use librdmacm, which opens each device that an id touches and keeps it open. An id
+//! here only names its device.
 
-mod address;
+mod abi;
+mod attributes;
 mod channel;
 mod id;
 mod path;
 
-pub use channel::{Event, EventChannel, EventKind, Peer, refresh_devices};
+pub use attributes::Mtus;
+pub use channel::{Event, EventChannel, EventKind, Peer};
 pub use id::{CmId, KeptId, RouteResolver};
 pub use path::PathEnds;

@@ -1,7 +1,7 @@
 use std::{net::Ipv6Addr, thread, time::Instant};
 
 use super::*;
-use crate::{cm::refresh_devices, verbs::Source};
+use crate::verbs::Source;
 
 #[test]
 #[ignore = "needs the Soft-RoCE lab"]
@@ -38,6 +38,8 @@ fn a_request_over_a_given_path_is_rejected_with_its_reason() {
 fn a_message_stands_in_for_a_confirmation_that_is_lost() {
     let host = Host::new();
     let (client, server) = host.accept();
+    let mtus = server.id.mtus(&host.domain.device).unwrap();
+    assert_eq!((mtus.requested, mtus.interface), (1024, Some(1024)));
     client.pair.send(Source::Copied { buffer: host.buffer(b"early"), len: 5 }).unwrap();
     assert!(completions(&host.queue, 2).iter().any(|done| done.result() == Ok(&b"early"[..])));
     assert!(host.channel.poll().unwrap().is_none());
@@ -49,17 +51,14 @@ fn a_message_stands_in_for_a_confirmation_that_is_lost() {
 
 #[test]
 #[ignore = "needs the Soft-RoCE lab"]
-fn what_the_libraries_would_crash_on_is_refused() {
+fn calls_without_a_device_or_across_devices_are_refused() {
     let (host, other) = (Host::new(), Host::new());
     let id = CmId::new(&host.channel, 1).unwrap();
     let pair = QueuePair::new(&host.domain, 1, Receives::Nothing(&host.queue)).unwrap();
-    let without_device = [
-        id.route_resolver().map(drop),
-        id.connect(&pair, &[]),
-        id.accept(&pair, &Peer::default(), &[]),
-        id.disconnect(),
-    ];
-    assert_eq!(without_device.map(|it| it.unwrap_err().code()), [Some(libc::ENODEV); 4]);
+    let without_device =
+        [id.connect(&pair, &[]), id.accept(&pair, &Peer::default(), &[]), id.disconnect()];
+    assert_eq!(without_device.map(|it| it.unwrap_err().code()), [Some(libc::EINVAL); 3]);
+    assert!(id.route_resolver().is_err());
 
     let mixed = [
         QueuePair::new(&host.domain, 1, Receives::Nothing(&other.queue)).map(drop),
@@ -86,15 +85,8 @@ fn an_address_on_a_device_that_cannot_be_opened_has_no_device() {
     shell(&format!("mv /dev/hidden {node}"));
     assert!(matches!(host.resolve(address).1.kind, EventKind::AddressResolved));
 
-    // The removal waits for librdmacm to close the device.
-    let removal = thread::spawn(|| shell("rdma link del rxe_hidden; ip link del hidden"));
-    let deadline = Instant::now() + TEST_TIMEOUT;
-    while !removal.is_finished() {
-        assert!(Instant::now() < deadline, "the device is still held");
-        refresh_devices();
-        thread::sleep(Duration::from_millis(50));
-    }
-    removal.join().unwrap();
+    // An id does not open its device, so the removal waits for nothing.
+    shell("timeout 60 rdma link del rxe_hidden; ip link del hidden");
 }
 
 #[test]

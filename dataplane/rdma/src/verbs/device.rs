@@ -26,7 +26,41 @@ pub enum AsyncEvent {
     Other,
 }
 
-/// An open device. The context is weft's own: librdmacm closes its contexts when it sees fit.
+/// A device that libibverbs offers. Listing it does not open it.
+pub(crate) struct Listed {
+    pub(crate) name: String,
+    pub(crate) is_iwarp: bool,
+    guid: u64,
+    index: u32,
+}
+
+impl Listed {
+    /// The index of a device on a kernel that gives none.
+    pub(crate) const NO_INDEX: u32 = u32::MAX;
+
+    pub(crate) fn all() -> Result<Vec<Self>> {
+        // SAFETY: the devices are valid within `with_devices`.
+        let describe = |&device: &*mut sys::ibv_device| unsafe {
+            Self {
+                name: name_of(device),
+                is_iwarp: (*device).transport_type == sys::ibv_transport_type::IBV_TRANSPORT_IWARP,
+                guid: sys::ibv_get_device_guid(device),
+                index: sys::ibv_get_device_index(device) as u32,
+            }
+        };
+        with_devices(|devices| Ok(devices.iter().map(describe).collect()))
+    }
+
+    /// Devices can share a GUID, and a virtual function's can change, so an index decides.
+    pub(crate) fn is(&self, guid: u64, index: u32) -> bool {
+        match [self.index, index].contains(&Self::NO_INDEX) {
+            true => self.guid == guid,
+            false => self.index == index,
+        }
+    }
+}
+
+/// An open device.
 pub struct Device {
     context: NonNull<sys::ibv_context>,
     name: String,

@@ -99,13 +99,22 @@ impl Device {
 
     /// The current entry of a port's GID table at this index. `None` if it is empty.
     pub(super) fn gid(&self, port: u8, index: u8) -> Result<Option<GidEntry>> {
+        Ok(self.raw_gid(port, index)?.and_then(|entry| entry.read()))
+    }
+
+    /// The network interface that a RoCE GID belongs to.
+    pub(crate) fn interface_index(&self, port: u8, gid_index: u8) -> Option<c_int> {
+        self.raw_gid(port, gid_index).ok()??.ndev_ifindex.try_into().ok()
+    }
+
+    fn raw_gid(&self, port: u8, index: u8) -> Result<Option<RawEntry>> {
         let (mut entry, size) = (RawEntry::default(), size_of::<RawEntry>());
         // SAFETY: the context is open, and `entry` is a valid place for the result.
         match unsafe {
             _ibv_query_gid_ex(self.raw(), port.into(), index.into(), &raw mut entry, 0, size)
         } {
             libc::ENODATA => Ok(None),
-            status => check("ibv_query_gid_ex", status).map(|()| entry.read()),
+            status => check("ibv_query_gid_ex", status).map(|()| Some(entry)),
         }
     }
 }

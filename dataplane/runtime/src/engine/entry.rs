@@ -103,7 +103,7 @@ impl Entry {
 
     pub(crate) fn info(&self) -> ConnectionInfo {
         let (origin, setup) = (&self.origin, self.endpoint.setup());
-        let LinkInfo { local, port, local_qp, peer_qp } = self.link_info();
+        let LinkInfo { local, port, local_qp, peer_qp, mtus } = self.link_info();
         ConnectionInfo {
             id: origin.id,
             state: self.endpoint.state(),
@@ -117,6 +117,7 @@ impl Entry {
             port,
             local_qp,
             peer_qp,
+            mtus,
             peer_id: setup.peer_id,
             client_id: origin.request.client_id,
             private_data: origin.request.private_data.clone(),

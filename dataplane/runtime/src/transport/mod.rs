@@ -22,7 +22,9 @@ pub(crate) use verbs::NOT_BUILT;
 pub(crate) use verbs::device_names;
 use weft_protocol::endpoint::{Command, Endpoint, memory::Domain};
 
-use crate::{Address, End, PortName, Protocol, QpNumber, Transport, error::BindProblem, sa::Sa};
+use crate::{
+    Address, End, Mtus, PortName, Protocol, QpNumber, Transport, error::BindProblem, sa::Sa,
+};
 
 /// A failure in a transport ends its connection.
 type Result<T, E = End> = std::result::Result<T, E>;
@@ -129,6 +131,7 @@ pub(crate) struct LinkInfo {
     pub(crate) port: Option<PortName>,
     pub(crate) local_qp: Option<QpNumber>,
     pub(crate) peer_qp: Option<QpNumber>,
+    pub(crate) mtus: Mtus,
 }
 
 /// The address and request of an outgoing connection.

@@ -55,6 +55,7 @@ pub(crate) fn details(connection: Option<&v1::Connection>) -> String {
         ("Local", endpoint(&connection.local_address, connection.local_qp_number)),
         ("Peer", endpoint(&connection.peer_address, connection.peer_qp_number)),
         ("Port", connection.port.clone()),
+        ("MTU", mtu(connection)),
         ("Id at peer", connection.peer_connection_id.clone()),
         ("Client id", nonzero(connection.client_id)),
         ("Private data", private_data(&connection.private_data)),
@@ -112,6 +113,15 @@ fn endpoint(address: &str, qp_number: u32) -> String {
     }
 }
 
+fn mtu(connection: &v1::Connection) -> String {
+    match (connection.path_mtu, connection.local_mtu, connection.peer_mtu) {
+        (path, local @ 1.., peer @ 1..) if local != peer => {
+            format!("{path}; the two ends differ: {local} here, {peer} at the peer")
+        }
+        (path, ..) => nonzero(path),
+    }
+}
+
 fn traffic(messages: u64, size: u64) -> String {
     format!("{}, {}", count(messages, "message"), bytes(size))
 }
@@ -152,6 +162,7 @@ mod tests {
                 "fallbacks": [{"transport": "TRANSPORT_SOCKETS", "message": "nobody listens"}],
                 "peerAddress": "192.0.2.2:7471", "port": "mlx5_0:1",
                 "localAddress": "192.0.2.1:40000", "localQpNumber": 427,
+                "pathMtu": 1024, "localMtu": 4096, "peerMtu": 1024,
                 "counters": {"messagesSent": "1", "bytesSent": "2048"},
                 "setupSteps": [
                     {"kind": "SETUP_STEP_KIND_TCP_CONNECT", "transport": "TRANSPORT_SOCKETS", "duration": "0.000250s"},
@@ -168,6 +179,7 @@ Fell back   from sockets: nobody listens
 Local       192.0.2.1:40000, queue pair 0x0001ab
 Peer        192.0.2.2:7471
 Port        mlx5_0:1
+MTU         1024; the two ends differ: 4096 here, 1024 at the peer
 Sent        1 message, 2KiB
 Received    0 messages, 0B
 

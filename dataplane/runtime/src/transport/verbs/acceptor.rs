@@ -4,16 +4,16 @@ use nix::{
     ifaddrs::getifaddrs,
     libc::{EACCES, EADDRINUSE, EADDRNOTAVAIL, ENODEV, EPERM},
 };
-use weft_host::filter;
+use weft_protocol::handshake::inquiry;
 use weft_rdma::cm::{CmId, Event, EventKind, Peer};
 
 use super::{
     device::Owner,
     link::{VerbsLink, scoped},
-    reactor::Reactor,
+    reactor::{Reactor, check_port},
 };
 use crate::{
-    BindErrorKind, End, PortName, Protocol, Transport,
+    BindErrorKind, End, Protocol, Transport,
     error::BindProblem,
     transport::{Acceptor, Arrival, Incoming, Link, Notice, Token},
 };
@@ -38,9 +38,10 @@ impl Listening {
                 else {
                     return;
                 };
-                // A wildcard address covers the ports that are left alone too.
-                let port = id.port().map(|(device, number)| PortName { device, number });
-                if port.is_some_and(|port| !filter::last().allows_port(&port)) {
+                // A wildcard address also covers the ports that weft cannot use, or leaves alone.
+                if id.port().is_none() || check_port(&id).is_err() {
+                    // If this fails, the client has gone.
+                    let _ = id.reject(inquiry::answer(false));
                     return;
                 }
                 let scope = self.scope_of(&id);
@@ -122,6 +123,7 @@ impl VerbsAcceptor {
                 Some(EACCES | EPERM) => BindProblem::new(BindErrorKind::PermissionDenied, error),
                 _ => BindProblem::new(BindErrorKind::Other, error),
             })?;
+        check_port(&id)?;
         let device = id.port().map(|(name, _)| name);
         let listening = Rc::new(Listening {
             listener,

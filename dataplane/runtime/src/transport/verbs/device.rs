@@ -133,6 +133,10 @@ impl OpenDevice {
         self.device.name()
     }
 
+    pub(super) fn verbs(&self) -> &Device {
+        &self.device
+    }
+
     pub(super) fn has_atomics(&self) -> bool {
         self.device.has_atomics()
     }

@@ -15,15 +15,16 @@ use super::{
     device::{Domain, OpenDevice, Owner},
     late::LateAccept,
     mailbox::{Input, Mailbox},
+    mtu,
     one_sided::{self, OneSided},
     path::CachedRoute,
     probe::Probe,
-    reactor::Reactor,
+    reactor::{Reactor, check_port},
     sender::Sender,
     signal::{self, local},
 };
 use crate::{
-    End, EndCause, PortName, Protocol, QpNumber,
+    End, EndCause, Mtus, PortName, Protocol, QpNumber,
     transport::{Link, LinkInfo, Result, Target, Token},
 };
 
@@ -47,6 +48,7 @@ pub(super) struct VerbsLink {
     late_accept: Option<Box<LateAccept>>,
     queues: Option<Queues>,
     peer_qp: Option<QpNumber>,
+    mtus: Mtus,
     /// Whether a disconnect must be sent, or the peer's answered. Without it the peer hangs.
     connected: bool,
     /// Whether it has accepted, and the kernel has not yet seen the client's confirmation.
@@ -115,6 +117,7 @@ impl VerbsLink {
             late_accept: None,
             queues,
             peer_qp,
+            mtus: Mtus::default(),
             connected,
             has_received: false,
             unconfirmed: false,
@@ -145,9 +148,15 @@ impl VerbsLink {
     }
 
     fn answer(&mut self, client: &Peer, reply: &[u8]) -> Result<()> {
+        self.mtus = mtu::accept(&self.id, self.queues()?.device.verbs(), self.protocol)?;
+        let reply = match self.protocol {
+            Protocol::Weft => mtu::append(reply, self.mtus.local),
+            Protocol::Raw => Vec::new(),
+        };
         let pair = self.pair()?;
-        let reply = if self.protocol == Protocol::Weft { reply } else { &[] };
-        pair.connect(&self.id).and_then(|()| self.id.accept(pair, client, reply)).map_err(local)?;
+        pair.connect(&self.id)
+            .and_then(|()| self.id.accept(pair, client, &reply))
+            .map_err(local)?;
         (self.connected, self.unconfirmed) = (true, true);
         self.work_ahead();
         Ok(())
@@ -173,6 +182,7 @@ impl VerbsLink {
                 self.work_ahead();
             }
             Command::Confirm => {
+                self.mtus = mtu::confirm(&self.id, self.queues()?.device.verbs(), self.mtus.peer)?;
                 self.pair()?.connect(&self.id).and_then(|()| self.id.establish()).map_err(local)?;
                 self.connected = true;
                 // Connecting a queue pair is slow, and is the step that this signal ends.
@@ -227,6 +237,7 @@ impl VerbsLink {
 
     fn resolve_route(&mut self, timeout: Duration) -> Result<()> {
         self.note_device();
+        check_port(&self.id)?;
         if self.id.is_iwarp() {
             return Err(End::new(EndCause::NoDevice, "the device for that address is iWARP's"));
         }
@@ -262,11 +273,12 @@ impl VerbsLink {
         }
     }
 
+    fn queues(&self) -> Result<&Queues> {
+        self.queues.as_ref().ok_or_else(|| local("the connection has no queue pair"))
+    }
+
     fn pair(&self) -> Result<&QueuePair> {
-        self.queues
-            .as_ref()
-            .map(|queues| &queues.pair)
-            .ok_or_else(|| local("the connection has no queue pair"))
+        self.queues().map(|queues| &queues.pair)
     }
 
     fn handle_input(&mut self, now: Instant, input: Input, endpoint: &mut Endpoint) -> Result<()> {
@@ -302,6 +314,8 @@ impl VerbsLink {
                 }
                 if let EventKind::ConnectResponse = event.kind {
                     self.peer_qp = Some(QpNumber(event.peer.qp_number));
+                    self.mtus.peer = mtu::read(&event.peer.private_data)
+                        .filter(|_| self.protocol == Protocol::Weft);
                 }
                 self.unconfirmed &= !matches!(event.kind, EventKind::Established);
                 let signal = signal::of_event(&event);
@@ -403,6 +417,7 @@ impl Link for VerbsLink {
             port: self.id.port().map(|(device, number)| PortName { device, number }),
             local_qp: self.queues.as_ref().map(|queues| QpNumber(queues.pair.number())),
             peer_qp: self.peer_qp,
+            mtus: self.mtus,
         }
     }
 }

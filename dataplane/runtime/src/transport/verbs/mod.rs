@@ -5,12 +5,12 @@
 
 mod acceptor;
 mod device;
-mod excluded;
 mod inbound;
 mod late;
 mod lingering;
 mod link;
 mod mailbox;
+mod mtu;
 mod one_sided;
 mod path;
 mod probe;
@@ -31,7 +31,11 @@ use nix::libc::ENODEV;
 use weft_protocol::endpoint::memory::Domain;
 use weft_rdma::cm::CmId;
 
-use self::{acceptor::VerbsAcceptor, excluded::Excluded, link::VerbsLink, reactor::Reactor};
+use self::{
+    acceptor::VerbsAcceptor,
+    link::VerbsLink,
+    reactor::{Reactor, check_port},
+};
 use super::{Acceptor, Context, Link, Stack, Target, Token};
 use crate::{End, EndCause, OutOfDescriptors, Protocol, error::BindProblem};
 
@@ -44,12 +48,11 @@ pub(super) struct VerbsStack {
     context: Rc<Context>,
     /// Opened at first use, and tried again at each use until the node has a device.
     reactor: Option<Rc<Reactor>>,
-    excluded: Excluded,
 }
 
 impl VerbsStack {
     pub(super) fn new(context: Rc<Context>) -> Self {
-        Self { context, reactor: None, excluded: Excluded::default() }
+        Self { context, reactor: None }
     }
 
     /// Whether one of the node's own addresses has an RDMA device. It returns true if it cannot
@@ -59,13 +62,10 @@ impl VerbsStack {
             Ok(reactor) => reactor,
             Err(end) => return end.cause() != EndCause::NoDevice,
         };
-        if self.excluded.check_own(address.ip()).is_err() {
-            return false;
-        }
         address.set_port(0);
         let id = CmId::new(&reactor.channel, Token::Verbs(0).into());
         match id.and_then(|id| id.bind(address).map(|()| id)) {
-            Ok(id) => !id.is_iwarp(),
+            Ok(id) => !id.is_iwarp() && check_port(&id).is_ok(),
             Err(error) => error.code() != Some(ENODEV) && reactor.no_device_left().is_none(),
         }
     }
@@ -91,7 +91,6 @@ impl Stack for VerbsStack {
         protocol: Protocol,
     ) -> Result<Box<dyn Acceptor>, BindProblem> {
         let reactor = self.reactor_for(address)?;
-        self.excluded.check_own(address.ip())?;
         Ok(Box::new(VerbsAcceptor::bind(reactor, listener, address, protocol)?))
     }
 
@@ -102,7 +101,9 @@ impl Stack for VerbsStack {
         timeout: Duration,
     ) -> Result<Box<dyn Link>, End> {
         let reactor = self.reactor_for(target.address)?;
-        self.excluded.check_dial(target)?;
+        if let Some(why) = reactor.no_device_left() {
+            return Err(End::new(EndCause::NoDevice, why));
+        }
         Ok(Box::new(VerbsLink::dial(reactor, sequence, target, timeout)?))
     }
 

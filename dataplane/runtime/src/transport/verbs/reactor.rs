@@ -7,16 +7,19 @@ use std::{
     io,
     os::fd::{AsRawFd, RawFd},
     rc::{Rc, Weak},
+    sync::Once,
     time::{Duration, Instant},
 };
 
 use mio::{Interest, unix::SourceFd};
+use nix::libc::ENOENT;
 use weft_host::{
     filter::{self, allowed_devices},
+    netlink,
     sysfs::Sysfs,
 };
 use weft_protocol::endpoint::memory::Domain;
-use weft_rdma::cm::{self, CmId, Event, EventChannel, EventKind};
+use weft_rdma::cm::{CmId, Event, EventChannel, EventKind};
 
 use super::{
     acceptor::Listening,
@@ -41,9 +44,6 @@ const EVENT_BATCH: usize = 256;
 /// How often to check for what raises no event: a client that disconnects before its request is
 /// decided, and a device whose removal waits for this process to close it.
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
-/// How many times to ask librdmacm to close a removed device, whose ids take a moment to be
-/// destroyed.
-const REFRESHES_AFTER_REMOVAL: u8 = 5;
 
 pub(super) struct Reactor {
     pub(super) context: Rc<Context>,
@@ -58,14 +58,13 @@ pub(super) struct Reactor {
     has_events: Cell<bool>,
     present: RefCell<BTreeSet<String>>,
     next_watch: Cell<Instant>,
-    refreshes_due: Cell<u8>,
 }
 
 impl Reactor {
     pub(super) fn open(context: Rc<Context>) -> Result<Rc<Self>, End> {
         let present = device_names()?;
         let no_device = |why: String| End::new(EndCause::NoDevice, why);
-        let channel = EventChannel::new().map_err(|error| match present.is_empty() {
+        let channel = open_channel().map_err(|error| match present.is_empty() {
             true => no_device("this node has no RDMA device".into()),
             false => or_out_of_descriptors(no_device(format!("rdma_cm cannot be used; is rdma_ucm loaded, and /dev/infiniband open to this user? {error}"))),
         })?;
@@ -89,18 +88,15 @@ impl Reactor {
             has_events: Cell::new(false),
             present: RefCell::new(present),
             next_watch: Cell::new(Instant::now() + WATCH_INTERVAL),
-            refreshes_due: Cell::new(0),
         }))
     }
 
     /// Why nothing can be bound, if the node has lost every device.
     pub(super) fn no_device_left(&self) -> Option<&'static str> {
-        let explanation = "the node's last RDMA device was removed. librdmacm keeps that one open, so if its \
-                           removal hangs, restart this process";
         let still_none = || allowed_devices().is_ok_and(|now| now.is_empty());
         (self.present.borrow().is_empty() && still_none()).then(|| match has_excluded_device() {
             true => "every RDMA device of this node is ignored",
-            false => explanation,
+            false => "the node's last RDMA device was removed",
         })
     }
 
@@ -116,11 +112,8 @@ impl Reactor {
 
     /// The device that an id is on, opened at first use.
     pub(super) fn device_of(&self, id: &CmId) -> Result<Rc<OpenDevice>, End> {
-        let port = id.port().map(|(device, number)| PortName { device, number });
-        if let Some(port) = port.as_ref().filter(|port| !filter::last().allows_port(port)) {
-            return Err(End::new(EndCause::NoDevice, format!("{port} is ignored")));
-        }
-        let name = port.map(|port| port.device);
+        check_port(id)?;
+        let name = id.port().map(|(device, _)| device);
         let mut devices = self.devices.borrow_mut();
         if let Some(device) = devices.values().find(|device| Some(device.name()) == name.as_deref())
         {
@@ -269,19 +262,15 @@ impl Reactor {
     fn notice_removals(&self) {
         if let Ok(present) = allowed_devices() {
             let before = self.present.replace(present.clone());
+            if before != present {
+                self.channel.forget_devices();
+            }
             before.difference(&present).for_each(|name| self.remove_device(name));
         }
     }
 
     fn watch_devices(&self) {
         self.notice_removals();
-        if self.refreshes_due.get() > 0 {
-            self.refreshes_due.update(|due| due - 1);
-            // librdmacm opens every device to refresh its list.
-            if !has_excluded_device() {
-                cm::refresh_devices();
-            }
-        }
         self.devices.borrow().values().for_each(|device| device.maintain_domains());
         // After a failed read, epoll does not report the events that the channel still has.
         self.has_events.set(true);
@@ -300,9 +289,32 @@ impl Reactor {
                 listening.lose(format!("the RDMA device {name} was removed"));
             }
         }
-        self.refreshes_due.set(REFRESHES_AFTER_REMOVAL);
         self.context.post(Notice::BindingsStale);
     }
+}
+
+/// Refuses an id on a port that weft leaves alone. Having the id does not open its device.
+pub(super) fn check_port(id: &CmId) -> Result<(), End> {
+    match id.port().map(|(device, number)| PortName { device, number }) {
+        // A refusal is checked again, since the last survey may be from before a reload.
+        Some(port)
+            if !filter::last().allows_port(&port) && !filter::current().allows_port(&port) =>
+        {
+            Err(End::new(EndCause::NoDevice, format!("{port} is ignored")))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn open_channel() -> Result<EventChannel, weft_rdma::Error> {
+    static LOAD: Once = Once::new();
+    EventChannel::new().or_else(|error| {
+        if error.code() != Some(ENOENT) {
+            return Err(error);
+        }
+        LOAD.call_once(netlink::rdma::load_rdma_cm);
+        EventChannel::new()
+    })
 }
 
 fn has_excluded_device() -> bool {

@@ -1,5 +1,5 @@
-//! Resolves routes on a thread of its own. `rdma_resolve_route` asks ibacm, on RoCE too, and waits
-//! for it without a timeout, which a worker must never do.
+//! Resolves routes on a thread of its own. On RoCE the kernel may ask the driver for the link's
+//! speed, under its network lock, which a worker must not wait for.
 
 use std::{
     io,
@@ -19,7 +19,7 @@ use crate::{
     helpers::{BusyMarker, Pulse},
 };
 
-/// Far more routes than ever wait, unless ibacm has hung.
+/// Far more routes than ever wait, unless the driver has hung.
 const QUEUE: usize = 16_384;
 
 pub(super) struct Routes {
@@ -45,7 +45,6 @@ impl Reporter {
 }
 
 impl Routes {
-    /// One thread is enough, because librdmacm asks ibacm under a global lock.
     pub(super) fn start(waker: mio::Waker) -> io::Result<Self> {
         let (requests, queue) = mpsc::sync_channel::<(u64, RouteResolver, Duration)>(QUEUE);
         let (report, failures) = mpsc::sync_channel(QUEUE);
@@ -76,9 +75,7 @@ impl Routes {
     ) -> Result<(), End> {
         self.busy_marker.mark_busy();
         let queued = self.requests.try_send((sequence, resolver, timeout));
-        queued.map_err(|_| {
-            signal::local("too many routes are waiting to be resolved; is ibacm answering?")
-        })
+        queued.map_err(|_| signal::local("too many routes are waiting to be resolved"))
     }
 
     pub(super) fn failures(&self) -> impl Iterator<Item = (u64, End)> {

@@ -3,7 +3,10 @@
 use std::io;
 
 use nix::libc::{EADDRNOTAVAIL, EHOSTUNREACH, ENETDOWN, ENETUNREACH, ENODEV, ETIMEDOUT};
-use weft_protocol::endpoint::{MAX_RAW_VERBS_MESSAGE, Signal};
+use weft_protocol::{
+    endpoint::{MAX_RAW_VERBS_MESSAGE, Signal},
+    handshake::inquiry,
+};
 use weft_rdma::{
     cm::{Event, EventKind},
     verbs::Status,
@@ -30,6 +33,12 @@ pub(super) fn of_event(event: &Event) -> Option<Signal<'_>> {
         (EventKind::ConnectResponse, _) => Signal::Answered(&event.peer.private_data),
         (EventKind::Established, _) => Signal::Established,
         (EventKind::Disconnected, _) => Signal::Disconnected,
+        (EventKind::Rejected, CONSUMER_REJECT)
+            if event.peer.private_data.starts_with(inquiry::answer(false)) =>
+        {
+            let why = "the peer's weft ignores the RDMA port of that address, or cannot open it";
+            Signal::Failed(End::new(EndCause::NoDevice, why))
+        }
         (EventKind::Rejected, CONSUMER_REJECT) => Signal::Refused(&event.peer.private_data),
         (EventKind::Rejected, INVALID_SERVICE_ID) => {
             Signal::Failed(EndCause::NobodyListening.into())
