@@ -6,6 +6,7 @@
 
 mod conclusion;
 mod id;
+pub mod outliers;
 
 pub use self::{
     conclusion::{Conclusion, subject},

@@ -9,7 +9,6 @@ mod error;
 mod escape;
 mod fleet;
 mod hint;
-mod outliers;
 mod output;
 mod parse;
 mod progress;

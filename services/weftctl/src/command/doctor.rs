@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use weft_client::{Daemon, Error::Timeout, rpc::with_deadline, tls::Tls};
+use weft_diagnosis::outliers;
 use weft_proto::v1;
 
 use crate::{
     error::{Error, Result},
     fleet::{self, Fleet, Reply},
-    outliers,
     output::{Capture, Output},
     parse, render,
 };

@@ -1,4 +1,4 @@
-//! Finds the nodes whose ports are set up unlike the same ports of other nodes. It does no I/O.
+//! Finds the nodes whose ports are set up unlike the same ports of other nodes.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use weft_proto::v1::{DiagnoseResponse, Finding, Severity};
 type Key<'a> = (&'a str, &'a str, &'a str);
 
 /// Gives each finding with the index of its node. Without a majority, every node gets one.
-pub(crate) fn find(nodes: &[&DiagnoseResponse]) -> Vec<(usize, Finding)> {
+pub fn find(nodes: &[&DiagnoseResponse]) -> Vec<(usize, Finding)> {
     let mut holders: BTreeMap<Key<'_>, BTreeMap<&str, Vec<usize>>> = BTreeMap::new();
     for (node, response) in nodes.iter().enumerate() {
         for profile in &response.profiles {
