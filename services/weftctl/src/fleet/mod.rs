@@ -6,7 +6,7 @@
 mod refusal;
 mod report;
 
-use std::{num::NonZeroUsize, time::Duration};
+use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 
 use clap::ArgMatches;
 use weft_client::{
@@ -41,13 +41,16 @@ pub(crate) struct Fleet {
 }
 
 /// The value of `--nodes`. clap would take a bare `Vec` for a flag that may be repeated.
+///
+/// The arguments are parsed again for each daemon, which clones this. So the list is shared.
 #[derive(Clone, Debug)]
-struct Targets(Vec<Target>);
+struct Targets(Arc<[Target]>);
 
 impl Targets {
     fn parse(list: &str) -> std::result::Result<Self, String> {
         // clap prints the error as it is, and it may quote a file.
-        targets::parse(list).map(Self).map_err(|error| escape::line(&error.to_string()))
+        let targets = targets::parse(list).map_err(|error| escape::line(&error.to_string()))?;
+        Ok(Self(targets.into()))
     }
 }
 
