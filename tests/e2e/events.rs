@@ -1,9 +1,14 @@
 //! Listing and watching events.
 
 use tonic::Streaming;
-use weft_proto::v1::{ListEventsRequest, WatchEventsRequest, WatchEventsResponse};
+use weft_proto::v1::{
+    ListEventsRequest, ListEventsResponse, WatchEventsRequest, WatchEventsResponse,
+};
 
-use crate::harness::{Daemon, bad_field, in_time};
+use crate::{
+    fleet::Fleet,
+    harness::{Daemon, bad_field, in_time},
+};
 
 async fn watch(daemon: &Daemon, after_sequence: Option<u64>) -> Streaming<WatchEventsResponse> {
     let request = WatchEventsRequest { after_sequence, ..Default::default() };
@@ -76,12 +81,36 @@ async fn a_watcher_is_told_how_many_events_were_pruned() {
 }
 
 #[tokio::test]
+async fn since_leaves_out_earlier_events_on_one_node_and_on_many() {
+    let daemon = Daemon::builder().config("").start().await;
+    let (early, late) = (daemon.reload("").await, daemon.reload("").await);
+    let time = serde_json::to_value(late.time).unwrap();
+    let fleet = Fleet::new(vec![daemon]);
+    let listed = async |since: &str| {
+        let line = fleet.weftctl(&format!("-o json events --since {since}")).await.succeeded();
+        let mut line: serde_json::Value = line.parse().unwrap();
+        let response: ListEventsResponse = serde_json::from_value(line["response"].take()).unwrap();
+        [&early, &late].map(|event| response.events.contains(event))
+    };
+    assert_eq!(listed("1h").await, [true, true]);
+    assert_eq!(listed(time.as_str().unwrap()).await, [false, true]);
+    assert_eq!(listed("9999-01-01T00:00:00Z").await, [false, false]);
+    let daemon = &fleet.daemons[0];
+    assert_eq!(daemon.weftctl(&["events", "--since", "0s"]).await.succeeded(), "No events.\n");
+    daemon.weftctl(&["events", "--since", "03:00"]).await.failed(2, "a time with its zone");
+}
+
+#[tokio::test]
 async fn bad_requests_name_their_field() {
     let daemon = Daemon::builder().config("").start().await;
     daemon.reload("").await;
     let list = async |page_size, page_token: &str, subject: &str| {
-        let request =
-            ListEventsRequest { page_size, page_token: page_token.into(), subject: subject.into() };
+        let request = ListEventsRequest {
+            page_size,
+            page_token: page_token.into(),
+            subject: subject.into(),
+            since_time: None,
+        };
         daemon.node().list_events(request).await.map(tonic::Response::into_inner)
     };
     let token = list(1, "", "").await.unwrap().next_page_token;
@@ -89,6 +118,11 @@ async fn bad_requests_name_their_field() {
     assert_eq!(bad_field(&list(1, "nonsense", "").await.unwrap_err()), "page_token");
     assert_eq!(bad_field(&list(1, &token, "other").await.unwrap_err()), "page_token");
     assert_eq!(list(1, "", "' OR 1 = 1 --").await.unwrap().events, []);
+
+    let since_time = Some(pbjson_types::Timestamp { seconds: i64::MAX, nanos: 0 });
+    let refused =
+        daemon.node().list_events(ListEventsRequest { since_time, ..Default::default() }).await;
+    assert_eq!(bad_field(&refused.unwrap_err()), "since_time");
 
     let future = WatchEventsRequest { after_sequence: Some(u64::MAX), ..Default::default() };
     assert_eq!(bad_field(&daemon.node().watch_events(future).await.unwrap_err()), "after_sequence");

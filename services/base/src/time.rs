@@ -1,11 +1,17 @@
 //! Protobuf's durations and timestamps.
 
-use std::{ops::RangeInclusive, time::Duration};
+use std::{
+    ops::RangeInclusive,
+    time::{Duration, SystemTime},
+};
 
 use humantime::format_duration;
 pub use weft_client::time::{duration_to_proto, own_duration, own_time, timestamp};
 
 use crate::error::{ApiError, invalid};
+
+/// The range that protobuf allows.
+const TIMESTAMP_SECONDS: RangeInclusive<i64> = -62_135_596_800..=253_402_300_799;
 
 /// The duration in `field` of a request, which must lie in `range`.
 pub fn duration_from_proto(
@@ -21,6 +27,14 @@ pub fn duration_from_proto(
         let (least, most) = (format_duration(*range.start()), format_duration(*range.end()));
         invalid(field, format_args!("must be from {least} to {most}"))
     })
+}
+
+/// The time in `field` of a request. One before 1970 counts as the start of that year.
+pub fn time_from_proto(field: &str, time: pbjson_types::Timestamp) -> Result<SystemTime, ApiError> {
+    let is_valid =
+        TIMESTAMP_SECONDS.contains(&time.seconds) && (0..1_000_000_000).contains(&time.nanos);
+    let time = own_time(Some(time)).filter(|_| is_valid);
+    time.ok_or_else(|| invalid(field, "must be a time in the years 1 to 9999"))
 }
 
 #[cfg(test)]

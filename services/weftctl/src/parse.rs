@@ -1,11 +1,15 @@
 //! Values as operators write them. Only the daemon checks ranges, so that there is one rule.
 
-use std::io::{self, Write};
+use std::{
+    io::{self, Write},
+    time::{SystemTime, UNIX_EPOCH},
+};
 
 use bytes::Bytes;
 use clap::ValueEnum;
+use pbjson_types::Timestamp;
 pub(crate) use weft_client::spelling::{duration, size};
-use weft_client::{hostlist, spelling};
+use weft_client::{hostlist, spelling, time::timestamp};
 use weft_proto::v1;
 
 /// A decimal number, or a hexadecimal one after `0x`.
@@ -37,6 +41,17 @@ pub(crate) fn pkey(text: &str) -> Result<u16, &'static str> {
 fn looks_hexadecimal(text: &str) -> bool {
     let is_decimal = text.len() == 4 && text.bytes().all(|byte| byte.is_ascii_digit());
     is_decimal && text.starts_with(['0', '8']) && !text.starts_with("000")
+}
+
+/// A duration before now, or a time in RFC 3339. Without its zone, a time could be local or UTC.
+pub(crate) fn since(text: &str) -> Result<Timestamp, String> {
+    match duration(text) {
+        Ok(ago) => Ok(timestamp(SystemTime::now().checked_sub(ago).unwrap_or(UNIX_EPOCH))),
+        Err(spelling::Error::Duration) => serde_json::from_value(text.trim().into()).map_err(|_| {
+            "expected a duration such as 10m, or a time with its zone such as 2026-03-01T03:00:00Z".into()
+        }),
+        Err(error) => Err(error.to_string()),
+    }
 }
 
 /// Text, or any bytes after `hex:`.
@@ -131,6 +146,20 @@ mod tests {
         }
         assert_eq!(["8001", "0123"].map(looks_hexadecimal), [true; 2]);
         assert_eq!(["0001", "291", "32769", "800a", "0x81"].map(looks_hexadecimal), [false; 5]);
+    }
+
+    #[test]
+    fn a_start_is_a_duration_ago_or_a_time_with_its_zone() {
+        for text in
+            ["1970-01-02T00:00:00Z", "1970-01-02T02:00:00.000+02:00", "1970-01-02 00:00:00Z"]
+        {
+            assert_eq!(since(text).unwrap().seconds, 86_400, "{text}");
+        }
+        let (earlier, later) = (since("2h").unwrap(), since("1h").unwrap());
+        assert!(later.seconds - earlier.seconds >= 3600);
+        for text in ["", "10", "5M", "03:00", "2026-03-01T03:00:00", "2026-13-01T03:00:00Z"] {
+            assert!(since(text).is_err(), "{text}");
+        }
     }
 
     #[test]

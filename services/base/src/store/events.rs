@@ -1,6 +1,6 @@
 //! The table of events.
 
-use std::ops::RangeInclusive;
+use std::{ops::RangeInclusive, time::SystemTime};
 
 use sqlx::{QueryBuilder, Row, Sqlite, SqliteConnection, sqlite::SqliteRow};
 use tokio::sync::watch;
@@ -73,9 +73,13 @@ impl Store {
         &self,
         before: Option<u64>,
         subject: &str,
+        since: Option<SystemTime>,
         limit: usize,
     ) -> Result<Vec<StoredEvent>, StoreError> {
         let mut query = select(subject);
+        if let Some(since) = since {
+            query.push("time >= ").push_bind(time_to_sql(since)).push(" AND ");
+        }
         query.push("sequence < ").push_bind(before.map_or(i64::MAX, to_sql));
         query.push(" ORDER BY sequence DESC LIMIT ").push_bind(to_sql(limit as u64));
         Ok(query.build().try_map(from_row).fetch_all(self.readers()).await?)

@@ -93,7 +93,7 @@ mod tests {
         events.record(TestEvent::Happened, "", "x".repeat(1 << 20));
         writer.finish().await;
 
-        let stored = store.events_before(None, "", 100).await.unwrap();
+        let stored = store.events_before(None, "", None, 100).await.unwrap();
         assert_eq!(stored.len(), 12);
         assert_eq!(stored[0].event.message, "4990 more test.flood events were not recorded");
         assert_eq!(stored[0].event.severity, Severity::Warning);

@@ -44,7 +44,8 @@ impl Watcher {
     async fn new(store: Store, request: WatchEventsRequest) -> Result<Self> {
         let latest = store.latest_event();
         // Read the table, since a client can list an event just before `latest` has it.
-        let newest = store.events_before(None, "", 1).await?.first().map_or(0, |e| e.sequence);
+        let newest =
+            store.events_before(None, "", None, 1).await?.first().map_or(0, |e| e.sequence);
         let position = request.after_sequence.unwrap_or(newest);
         if position > newest {
             let problem = format!("the newest event is {newest}; was the state folder replaced?");

@@ -15,7 +15,7 @@ use weft_base::{
     feature::Context,
     grpc::pagination::Page,
     reference::Reference,
-    time::{duration_from_proto, timestamp},
+    time::{duration_from_proto, time_from_proto, timestamp},
 };
 use weft_proto::v1::{
     self, BackUpDatabaseRequest, BackUpDatabaseResponse, DiagnoseRequest, DiagnoseResponse,
@@ -95,10 +95,11 @@ impl NodeApi {
     }
 
     async fn list_events(&self, request: ListEventsRequest) -> Result<ListEventsResponse> {
-        let ListEventsRequest { page_size, page_token, subject } = request;
-        let page = Page::new(page_size, &page_token, ("events", &subject))?;
+        let ListEventsRequest { page_size, page_token, subject, since_time } = request;
+        let since = since_time.map(|time| time_from_proto("since_time", time)).transpose()?;
+        let page = Page::new(page_size, &page_token, ("events", &subject, since))?;
         let mut events =
-            self.context.store.events_before(page.after, &subject, page.limit()).await?;
+            self.context.store.events_before(page.after, &subject, since, page.limit()).await?;
         let next_page_token = page.finish(&mut events, |event| event.sequence);
         let events = events.into_iter().map(event_to_proto).collect();
         Ok(ListEventsResponse { events, next_page_token })
