@@ -34,6 +34,28 @@ pub struct Sysctls {
     pub rp_filter: u8,
 }
 
+impl Address {
+    /// Whether `other` is on another interface in the same subnet. A wider subnet, such as Docker's,
+    /// only overlaps by accident, and ARP does not cross between VRFs.
+    pub fn shares_subnet(&self, other: &Self) -> bool {
+        let is_same_subnet = self.network.trunc() == other.network.trunc();
+        other.interface != self.interface && is_same_subnet && other.vrf == self.vrf
+    }
+
+    /// How the interface of `other`, which shares the subnet, draws this address's packets to itself.
+    pub fn arp_flux(&self, other: &Self) -> Option<String> {
+        let Sysctls { arp_ignore, arp_announce, arp_filter, .. } = other.sysctls?;
+        let carries_own = self.leaves_by.as_ref() == Some(&other.interface);
+        if !matches!(arp_ignore, 1 | 2 | 8) && (arp_filter == 0 || carries_own) {
+            Some(format!("answers ARP for this address (arp_ignore={arp_ignore})"))
+        } else if carries_own && arp_announce != 2 {
+            Some(format!("sends ARP requests from this address (arp_announce={arp_announce})"))
+        } else {
+            None
+        }
+    }
+}
+
 /// Every address but the loopback and link-local ones.
 pub fn addresses(Sysfs(root): &Sysfs) -> Vec<Address> {
     let is_routed = |ip| matches!(ip, IpAddr::V4(ip) if !ip.is_loopback() && !ip.is_link_local());

@@ -150,6 +150,15 @@ impl Sysfs {
         rules.lines().find_map(|line| line.strip_prefix("Global tclass=")?.parse().ok())
     }
 
+    /// The class that a job's packets get unless it chooses one: the forced one, or else rdma_cm's
+    /// default. configfs shows that only while the device's folder exists there.
+    pub fn default_traffic_class(&self, port: &PortName) -> Option<u8> {
+        let PortName { device, number } = port;
+        let file = format!("kernel/config/rdma_cm/{device}/ports/{number}/default_roce_tos");
+        let of_rdma_cm = || text(&self.0.join(file))?.parse().ok().filter(|&class| class != 0);
+        self.traffic_class(port).or_else(of_rdma_cm)
+    }
+
     pub fn node_guid(&self, device: &str) -> Option<u64> {
         let guid = text(&self.device(device).join("node_guid"))?;
         u64::from_str_radix(&guid.replace(':', ""), 16).ok()

@@ -1,5 +1,6 @@
 //! The probe mesh between daemons on loopback.
 
+mod absence;
 mod network;
 
 use std::{

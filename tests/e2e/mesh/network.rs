@@ -1,5 +1,7 @@
 //! Daemons in network namespaces of their own, cabled to a bridge for each rail in another.
 
+mod facts;
+
 use std::time::Instant;
 
 use serde_json::json;
@@ -18,7 +20,7 @@ const HOST_SET_UP: &str = "ip link set lo up && cd /proc/sys/net/ipv4/conf && \
 struct Cluster {
     fleet: Fleet,
     switch: Namespace,
-    _hosts: Vec<Namespace>,
+    hosts: Vec<Namespace>,
 }
 
 impl Cluster {
@@ -71,8 +73,8 @@ impl Cluster {
                 .set("mesh.peers", &format!("10.0.0.[1-{hosts}]"));
             (tune(host.inside(node)).start().await, host)
         };
-        let (daemons, _hosts) = join_all((1..=hosts).map(start)).await.into_iter().unzip();
-        Self { fleet: Fleet::new(daemons), switch, _hosts }
+        let (daemons, hosts) = join_all((1..=hosts).map(start)).await.into_iter().unzip();
+        Self { fleet: Fleet::new(daemons), switch, hosts }
     }
 
     /// Waits until every node has had this many answers, and then requires a clean bill of health.

@@ -150,6 +150,34 @@ async fn probes_take_each_ports_queue_pair_and_fail_rather_than_fall_back() {
     assert_eq!(metrics.value("weft_probe_sent_total", &[("route", "udp")]), None);
 }
 
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn probes_take_the_class_of_rdma_cm_and_measure_a_black_hole_in_it() {
+    let hosts = Hosts::start([1500, 1500], Daemon::builder().config("")).await;
+    let folder = "/sys/kernel/config/rdma_cm/rxe1";
+    here(&format!(
+        "mountpoint -q /sys/kernel/config || mount -t configfs none /sys/kernel/config
+         mkdir -p {folder}; echo 160 >{folder}/ports/1/default_roce_tos"
+    ))
+    .await;
+    let only = format!("{} ip dscp 40 ip length > 600", Impairment::ROCE);
+    let _hole = Impairment::add(Host::There, "eth1", &only, "loss 100%").await;
+    let address = hosts.far.messaging_status().await.address;
+    hosts.daemon.reload(&format!("mesh.interval = '100ms'\nmesh.peers = '{address}'")).await;
+    let results = eventually("the black hole", async || {
+        hosts.near.probes().await.ok().filter(|it| it.paths.iter().any(|it| it.passing_size > 0))
+    })
+    .await;
+    here(&format!("echo 0 >{folder}/ports/1/default_roce_tos; rmdir {folder}")).await;
+
+    let classes: Vec<_> = results.rails.iter().map(|it| (&*it.name, it.traffic_class)).collect();
+    assert_eq!(classes, [(FIRST, TRAFFIC_CLASS.into()), (SECOND, 160)]);
+    let path = |port: &str| results.paths.iter().find(|it| it.rail == port && it.peer_rail == port);
+    let sizes = [FIRST, SECOND].map(|port| path(port).map(|it| (it.full_size, it.passing_size)));
+    // IP, UDP and RoCE add 52 bytes.
+    assert_eq!(sizes, [Some((1024, 0)), Some((1024, 548))]);
+}
+
 /// Waits until a node's port is as `wanted`.
 async fn rail(api: &Api, port: &str, wanted: impl Fn(&Rail) -> bool) -> Rail {
     let is_wanted = |rail: &Rail| rail.route == Some(verbs(port)) && wanted(rail);

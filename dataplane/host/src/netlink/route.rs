@@ -1,6 +1,7 @@
 //! The kernel's links, addresses, routes and neighbours, through rtnetlink(7).
 
 use std::{
+    ffi::CStr,
     io,
     net::IpAddr,
     os::fd::{AsRawFd, OwnedFd},
@@ -10,7 +11,7 @@ use netlink_packet_core::{Emitable, NLM_F_DUMP, NetlinkMessage, NetlinkPayload, 
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
     address::{AddressAttribute, AddressMessage},
-    link::{LinkHeader, LinkMessage},
+    link::{LinkFlags, LinkHeader, LinkMessage},
     neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState},
     route::{RouteAddress, RouteAttribute, RouteMessage, RouteType},
 };
@@ -34,6 +35,14 @@ pub struct Link {
     pub index: u32,
     pub address: Vec<u8>,
     pub broadcast: Vec<u8>,
+}
+
+/// An interface of this network namespace, which sysfs may not show.
+pub struct LinkState {
+    pub name: String,
+    pub mtu: u32,
+    /// Whether it is up, and has a carrier.
+    pub has_link: bool,
 }
 
 pub struct Neighbour {
@@ -88,6 +97,21 @@ pub fn links(hardware_type: u16) -> io::Result<Vec<Link>> {
             (attribute(libc::IFLA_ADDRESS)?, attribute(libc::IFLA_BROADCAST)?);
         let link = Link { index: header.index, address, broadcast };
         (u16::from(header.link_layer_type) == hardware_type).then_some(link)
+    };
+    dump(&Message::GetLink(LinkMessage::default()), parse)
+}
+
+pub fn link_states() -> io::Result<Vec<LinkState>> {
+    let parse = |message: &[u8]| {
+        let header = LinkHeader::parse(message).ok()?;
+        let attributes = Attributes(message.get(header.buffer_len()..)?);
+        let attribute = |kind| Some(attributes.each(kind).next()?.0);
+        let name = CStr::from_bytes_until_nul(attribute(libc::IFLA_IFNAME)?).ok()?;
+        Some(LinkState {
+            name: name.to_str().ok()?.into(),
+            mtu: u32::from_ne_bytes(*attribute(libc::IFLA_MTU)?.first_chunk()?),
+            has_link: header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp),
+        })
     };
     dump(&Message::GetLink(LinkMessage::default()), parse)
 }

@@ -8,14 +8,14 @@ use std::{
 use bytes::{Buf, BufMut};
 
 use super::{
-    Identity, NameConflict, Refusal,
+    Identity, NameConflict, RailName, Refusal,
     auth::{Nonce, Secret},
     is_valid_name,
     probe::{Standing, Standings},
     rail::{MAX_RAILS, MIN_MTU, RailAddress, RailId, RemoteRail},
 };
 use crate::{
-    QpNumber,
+    PortName, QpNumber,
     sa::{Gid, PKey},
 };
 
@@ -35,6 +35,8 @@ const TRY_AGAIN: u8 = 5;
 const NAME_IN_USE: u8 = 6;
 
 const PROOF_LEN: usize = 32;
+/// The kernel's limit on a device's name. With it, the longest INTRODUCTION fits in one frame.
+const MAX_RAIL_NAME: usize = 63;
 
 pub(super) enum BootstrapMessage<'a> {
     /// The caller lists its keys, and the answer names one. Without keys, both lists are empty.
@@ -74,10 +76,11 @@ impl<'a> BootstrapMessage<'a> {
                 let name = str::from_utf8(name?).ok().filter(|name| is_valid_name(name))?.into();
                 let (epoch, asker) = (rest.try_get_u64().ok()?, array::<16>(&mut rest)?);
                 let asker = Ipv6Addr::from(asker).to_canonical();
+                let is_stalled = rest.try_get_u8().ok()? != 0;
                 Some(Self::Greeting {
                     challenge,
                     key_ids,
-                    identity: Identity { name, epoch, asker },
+                    identity: Identity { name, epoch, asker, is_stalled },
                 })
             }
             INTRODUCTION => {
@@ -111,6 +114,7 @@ pub(super) fn greeting(
     out.put_u8(VERSION);
     out.put_u64(identity.epoch);
     put_ip_address(out, identity.asker);
+    out.put_u8(identity.is_stalled.into());
 }
 
 pub(super) fn refusal(refusal: Refusal) -> [u8; 2] {
@@ -172,6 +176,8 @@ pub(super) struct Introduction<'a> {
     pub no_input_for: Duration,
     pub listen: SocketAddr,
     pub rails: Box<[RemoteRail]>,
+    /// One for each of `rails`.
+    pub rail_names: Vec<RailName>,
     /// How the sender's rails fare with its other peers. Empty if it does not probe.
     pub standings: Standings,
 }
@@ -195,7 +201,9 @@ impl<'a> Introduction<'a> {
         out.put_u32(self.no_input_for.as_millis().try_into().unwrap_or(u32::MAX));
         put_socket_address(out, self.listen);
         out.put_u8(self.rails.len() as u8);
-        self.rails.iter().for_each(|rail| put_field(out, |out| put_rail(out, rail)));
+        for (rail, name) in self.rails.iter().zip(&self.rail_names) {
+            put_field(out, |out| put_rail(out, rail, name));
+        }
         put_field(out, |out| self.standings.iter().for_each(|it| put_standing(out, it)));
         let proof = key.map(|key| key.derive(&negotiated.transcript(from_caller, &out[start..])));
         out.put_slice(&proof.unwrap_or_default());
@@ -213,16 +221,28 @@ impl<'a> Introduction<'a> {
         let fields =
             (0..bytes.try_get_u8().ok()?).map(|_| field(bytes)).collect::<Option<Vec<_>>>()?;
         // A later version may have kinds of rail that this one cannot use.
-        let rails =
-            fields.into_iter().filter_map(|field| rail(field, seen_at)).take(MAX_RAILS).collect();
+        let (rails, rail_names): (Vec<_>, _) =
+            fields.into_iter().filter_map(|field| rail(field, seen_at)).take(MAX_RAILS).unzip();
         let standings = field(bytes)?.as_chunks().0.iter().map(standing).collect();
         let partner = (partner != Nonce::default()).then_some(partner);
         let no_input_for = Duration::from_millis(no_input_ms.into());
-        Some(Self { name, to, epoch, nonce, partner, slot, no_input_for, listen, rails, standings })
+        Some(Self {
+            name,
+            to,
+            epoch,
+            nonce,
+            partner,
+            slot,
+            no_input_for,
+            listen,
+            rails: rails.into(),
+            rail_names,
+            standings,
+        })
     }
 }
 
-fn put_rail(out: &mut Vec<u8>, rail: &RemoteRail) {
+fn put_rail(out: &mut Vec<u8>, rail: &RemoteRail, name: &RailName) {
     let kind = match rail.address {
         RailAddress::Udp(_) => UDP,
         RailAddress::Roce { .. } => ROCE,
@@ -230,7 +250,13 @@ fn put_rail(out: &mut Vec<u8>, rail: &RemoteRail) {
     };
     out.put_slice(&[kind, rail.id.0]);
     out.put_u16(rail.mtu);
-    out.put_u32(rail.label);
+    let (name, number) = match name {
+        RailName::Verbs(port) => (&*port.device, port.number),
+        RailName::Interface(name) => (&**name, 0),
+        RailName::Udp => ("", 0),
+    };
+    put_field(out, |out| out.extend(name.bytes().take(MAX_RAIL_NAME)));
+    out.put_u8(number);
     match rail.address {
         RailAddress::Udp(address) => put_socket_address(out, address),
         RailAddress::Roce { gid, qp, qkey } | RailAddress::InfiniBand { gid, qp, qkey, .. } => {
@@ -244,10 +270,15 @@ fn put_rail(out: &mut Vec<u8>, rail: &RemoteRail) {
     }
 }
 
-fn rail(mut bytes: &[u8], seen_at: SocketAddr) -> Option<RemoteRail> {
+fn rail(mut bytes: &[u8], seen_at: SocketAddr) -> Option<(RemoteRail, RailName)> {
     let bytes = &mut bytes;
-    let ([kind, id], mtu, label) =
-        (array(bytes)?, bytes.try_get_u16().ok()?, bytes.try_get_u32().ok()?);
+    let ([kind, id], mtu) = (array(bytes)?, bytes.try_get_u16().ok()?);
+    let name = str::from_utf8(field(bytes)?).ok().filter(|name| name.len() <= MAX_RAIL_NAME)?;
+    let name = match (name, bytes.try_get_u8().ok()?) {
+        ("", _) => RailName::Udp,
+        (name, _) if kind == UDP => RailName::Interface(name.into()),
+        (device, number) => RailName::Verbs(PortName { device: device.into(), number }),
+    };
     let address = if kind == UDP {
         RailAddress::Udp(socket_address(bytes, seen_at)?)
     } else {
@@ -261,12 +292,8 @@ fn rail(mut bytes: &[u8], seen_at: SocketAddr) -> Option<RemoteRail> {
             _ => return None,
         }
     };
-    (usize::from(id) < MAX_RAILS && mtu >= MIN_MTU).then_some(RemoteRail {
-        id: RailId(id),
-        label,
-        address,
-        mtu,
-    })
+    let rail = RemoteRail { id: RailId(id), label: name.label(), address, mtu };
+    (usize::from(id) < MAX_RAILS && mtu >= MIN_MTU).then_some((rail, name))
 }
 
 /// One for each of [`MAX_RAILS`] fits a field.

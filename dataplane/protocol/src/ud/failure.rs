@@ -4,6 +4,11 @@ use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
 
 use super::{VERSION, intake::MAX_OPEN};
 
+/// In [`Failure::Unreachable`], for a dial that was never connected.
+pub(super) const NO_ANSWER: &str = "no answer in time";
+/// The same for one that the peer's kernel accepted.
+pub(super) const NOT_READING: &str = "its host took the connection, and it gave no answer in time";
+
 /// Why a call was refused. It had no effect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]

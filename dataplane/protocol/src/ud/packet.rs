@@ -93,13 +93,14 @@ pub(super) enum Body<'a> {
     Ping { token: u32 },
     /// `size` is that of the PING, and `delay` is how long the answer waited.
     Pong { token: u32, size: u16, delay: Duration },
-    /// A probe of the mesh. The tokens from one rail count up.
+    /// A probe of the mesh. The tokens from one rail count up. It may be padded.
     Probe { token: u32 },
     /// Bit `n` of `heard` is set if the probe with the token `n` lower came from the same rail.
-    ProbeReply { token: u32, delay: Duration, heard: u64 },
+    /// It is padded to the length of its probe.
+    ProbeReply { token: u32, delay: Duration, heard: u64, is_stalled: bool },
     /// Ends the session. Every message before `first_open` has ended, and none from `first_unseen`
-    /// on reached the inbox.
-    End { first_open: u32, first_unseen: u32 },
+    /// on reached the inbox. `is_leaving` says that the sender stops altogether.
+    End { first_open: u32, first_unseen: u32, is_leaving: bool },
     /// The first packet each way on a direct stream. `count` rises, so it cannot be replayed.
     Attach { count: u32 },
     /// A kind that a later release may add. It is skipped.
@@ -143,14 +144,16 @@ impl Header {
                 out.put_u16(size);
                 out.put_u32(saturating_micros(delay));
             }
-            Body::ProbeReply { token, delay, heard } => {
+            Body::ProbeReply { token, delay, heard, is_stalled } => {
                 out.put_u32(token);
                 out.put_u32(saturating_micros(delay));
                 out.put_u64(heard);
+                out.put_u8(is_stalled.into());
             }
-            Body::End { first_open, first_unseen } => {
+            Body::End { first_open, first_unseen, is_leaving } => {
                 out.put_u32(first_open);
                 out.put_u32(first_unseen);
+                out.put_u8(is_leaving.into());
             }
             Body::Ping { token: word }
             | Body::Probe { token: word }
@@ -188,10 +191,12 @@ impl<'a> Body<'a> {
                 token: rest.try_get_u32().ok()?,
                 delay: Duration::from_micros(rest.try_get_u32().ok()?.into()),
                 heard: rest.try_get_u64().ok()?,
+                is_stalled: rest.try_get_u8().ok()? != 0,
             },
             END => Self::End {
                 first_open: rest.try_get_u32().ok()?,
                 first_unseen: rest.try_get_u32().ok()?,
+                is_leaving: rest.try_get_u8().ok()? != 0,
             },
             ATTACH => Self::Attach { count: rest.try_get_u32().ok()? },
             kind => Self::Unknown { kind },

@@ -87,6 +87,7 @@ pub(super) struct Peer {
     pub dialler: Dialler,
     /// This node's rails or keys have changed since the peer was told of them.
     pub is_outdated: bool,
+    /// It was given up, or the mesh cannot reach it. In the second case its session stays.
     pub is_lost: bool,
     pub last_error: Option<Box<(Instant, Failure)>>,
     /// The sequence number of its next message, while there is no session.
@@ -176,8 +177,12 @@ impl Peer {
         shared.report(&self.name, PeerChange::Ended(cause));
     }
 
-    pub(super) fn state(&self) -> PeerState {
+    pub(super) fn state(&self, shared: &Shared) -> PeerState {
         match &self.session {
+            Some(_) if self.is_lost => PeerState::Lost,
+            Some(session) if self.learned && Some(session.last_heard()) < shared.cut_off_since => {
+                PeerState::Lost
+            }
             Some(_) => PeerState::Connected,
             None if self.wanted_dial().is_some() || self.dialler.dial != Dial::None => {
                 PeerState::Connecting
@@ -194,7 +199,7 @@ impl Peer {
             address: self.address,
             port: self.port.as_deref().cloned(),
             learned: self.learned,
-            state: self.state(),
+            state: self.state(shared),
             session: session.map(|session| session.status(shared)),
             unsent_messages: self.outbox.len(),
             messages_delivered: self.outbox.delivered,

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::{
     Event, Failure, PingId, Pong, Stall,
     frame::Frame,
-    rail::RailId,
+    rail::{Rail, RailId},
     routes::PROBE_TOKEN,
     session::{Control, Session},
     shared::Shared,
@@ -65,12 +65,13 @@ impl Pings {
         let stall = if session.is_some() { Stall::NoAnswer } else { Stall::NoContact };
         self.end(shared, |ping| (ping.deadline <= now).then_some(Err(Failure::TimedOut(stall))));
         let Some(session) = session else { return };
-        let has_no_path = |rail| session.routes.over(rail).is_none();
-        self.end(shared, |ping| ping.rail.is_some_and(has_no_path).then_some(Err(Failure::NoPath)));
+        let has_path = |rail: &&Rail| session.routes.over(rail).is_some();
+        let usable = shared.rails.iter().filter(has_path).fold(0, |set, rail| set | rail.id.bit());
+        self.end(shared, |ping| (usable & ping.rail?.bit() == 0).then_some(Err(Failure::NoPath)));
         for ping in
             self.waiting.iter_mut().filter(|ping| ping.next_try.is_some_and(|time| time <= now))
         {
-            let pinned = ping.rail.and_then(|rail| session.routes.over(rail));
+            let pinned = ping.rail.and_then(|rail| session.routes.over(shared.rail(rail)?));
             self.last_token = (self.last_token + 1) % PROBE_TOKEN;
             let token = self.last_token;
             let route = pinned.unwrap_or(session.routes.current());

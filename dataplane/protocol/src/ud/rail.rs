@@ -134,6 +134,24 @@ impl Rail {
         remotes.iter().filter_map(rank).max_by_key(|&(rank, _)| rank).map(|(_, remote)| remote)
     }
 
+    /// Picks the peer's interface of the same name, or else the one with the nearest address.
+    pub(super) fn interface_partner<'a>(
+        &self,
+        remotes: &'a [RemoteRail],
+    ) -> Option<&'a RemoteRail> {
+        let gid = |address| match address {
+            RailAddress::Udp(SocketAddr::V4(it)) => Some(Gid(it.ip().to_ipv6_mapped().octets())),
+            RailAddress::Udp(SocketAddr::V6(it)) => Some(Gid(it.ip().octets())),
+            _ => None,
+        };
+        let rank = |remote: &'a RemoteRail| {
+            let shared = shared_network_bits(&gid(self.address)?, &gid(remote.address)?)?;
+            Some(((remote.label == self.label(), shared), remote))
+        };
+        let interfaces = remotes.iter().filter(|remote| remote.label != label_of([]));
+        interfaces.filter_map(rank).max_by_key(|&(rank, _)| rank).map(|(_, remote)| remote)
+    }
+
     pub(super) fn is_for_probes(&self) -> bool {
         self.port.is_some() && matches!(self.address, RailAddress::Udp(_))
     }

@@ -112,8 +112,18 @@ impl Routes {
         self.needs_stream
     }
 
-    pub(super) fn over(&self, local: RailId) -> Option<RailPair> {
-        self.paths.iter().map(|path| path.route).find(|route| route.local == local)
+    /// A rail for probes has no path here, and pairs with one of the peer's interfaces.
+    pub(super) fn over(&self, local: &Rail) -> Option<RailPair> {
+        if local.is_for_probes() {
+            let remote = local.interface_partner(&self.remotes)?;
+            return Some(RailPair { local: local.id, remote: remote.id });
+        }
+        self.paths.iter().map(|path| path.route).find(|route| route.local == local.id)
+    }
+
+    /// The last path, which is UDP's if the two nodes share that.
+    pub(super) fn last(&self) -> Option<RailPair> {
+        self.paths.last().map(|path| path.route)
     }
 
     pub(super) fn address(&self, remote: RailId) -> Option<RailAddress> {

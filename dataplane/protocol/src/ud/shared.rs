@@ -1,6 +1,6 @@
 //! The state that all of a node's peers share.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{collections::VecDeque, sync::Arc, time::Instant};
 
 use super::{
     Config, Counters, Event, Keyring, MAX_RAILS, PeerChange, Rail, RailId, Route, auth::Entropy,
@@ -21,6 +21,8 @@ pub(super) struct Shared {
     /// The engine's user drains this after every call, which bounds it.
     pub events: VecDeque<Event>,
     pub counters: Counters,
+    /// Set while the mesh reaches no peer. Learned peers that have been quiet since then are lost.
+    pub cut_off_since: Option<Instant>,
     /// How many peers have been given room and are still sending.
     pub senders: usize,
     pub early_budget: usize,
@@ -41,6 +43,7 @@ impl Shared {
             entropy: Entropy::new(seed),
             events: VecDeque::new(),
             counters: Counters::default(),
+            cut_off_since: None,
             senders: 0,
             early_budget: EARLY_BUDGET,
             unsent_messages: 0,
@@ -52,9 +55,11 @@ impl Shared {
 
     pub(super) fn set_rails(&mut self, rails: Vec<Rail>) {
         for rail in &rails {
-            let port = rail.port.clone().filter(|_| !rail.is_for_probes());
-            let route = port.map_or(Route::Udp, |port| Route::Verbs(port.into()));
-            self.routes[usize::from(rail.id.0)] = route;
+            self.routes[usize::from(rail.id.0)] = match rail.port.clone() {
+                Some(port) if rail.is_for_probes() => Route::Interface(port.device.into()),
+                Some(port) => Route::Verbs(port.into()),
+                None => Route::Udp,
+            };
         }
         self.rails = rails;
     }

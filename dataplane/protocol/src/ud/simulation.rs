@@ -72,6 +72,9 @@ pub(crate) struct Host {
     engine: Option<Engine>,
     timer: Option<Instant>,
     busy_until: Instant,
+    paused_until: Instant,
+    /// How many more datagrams may wait for the pause to end.
+    room: usize,
 }
 
 pub(crate) struct Network {
@@ -79,10 +82,14 @@ pub(crate) struct Network {
     pub(crate) rng: Rng,
     pub(crate) link: Link,
     pub(crate) filter: Filter,
+    /// A host whose link adds this much to each datagram.
+    pub(crate) slow_host: Option<(usize, Duration)>,
     /// Makes new streams fail.
     pub(crate) blocks_streams: bool,
     /// Leaves new streams unanswered.
     pub(crate) drops_dials: bool,
+    /// Lets streams reach the addresses of RoCE ports.
+    pub(crate) routes_ports: bool,
     pub(crate) hosts: Vec<Host>,
     /// Datagrams that found a host's queue full.
     pub(crate) overflows: u64,
@@ -118,15 +125,27 @@ impl Network {
             let (config, rails) =
                 (Config::new(name(index).into(), 0, anywhere), roce.chain([udp]).collect());
             let (keys, events, engine, timer) = Default::default();
-            Host { config, keys, rails, events, engine, timer, busy_until: now }
+            Host {
+                config,
+                keys,
+                rails,
+                events,
+                engine,
+                timer,
+                busy_until: now,
+                paused_until: now,
+                room: 0,
+            }
         };
         Self {
             now,
             rng: Rng::with_seed(seed),
             link: Link::default(),
             filter: Box::new(|_| true),
+            slow_host: None,
             blocks_streams: false,
             drops_dials: false,
+            routes_ports: false,
             hosts: (0..hosts).map(host).collect(),
             overflows: 0,
             rails: HashMap::new(),
@@ -165,6 +184,11 @@ impl Network {
             .into_iter()
             .for_each(|socket| self.close(socket));
         self.hosts[index].engine.take()
+    }
+
+    /// Keeps a host's engine from running. Its kernel still takes connections, and `room` datagrams.
+    pub(crate) fn pause(&mut self, index: usize, time: Duration, room: usize) {
+        (self.hosts[index].paused_until, self.hosts[index].room) = (self.now + time, room);
     }
 
     /// Resets every stream, and loses the bytes that are on their way.
@@ -226,7 +250,29 @@ impl Network {
         self.run_until(time, |_| false);
     }
 
+    /// Returns the arrival, unless it must wait for a paused host.
+    fn defer(&mut self, arrival: Arrival) -> Option<Arrival> {
+        let (Arrival::Served(Datagram { to: index, .. })
+        | Arrival::Bytes((index, ..), _)
+        | Arrival::Closed((index, ..), _)
+        | Arrival::Timer(index)) = arrival
+        else {
+            return Some(arrival);
+        };
+        let host = &mut self.hosts[index];
+        let until = host.paused_until;
+        match arrival {
+            _ if until <= self.now => return Some(arrival),
+            Arrival::Served(_) => host.room = host.room.checked_sub(1)?,
+            Arrival::Timer(_) => host.timer = Some(until),
+            _ => {}
+        }
+        self.schedule(until, arrival);
+        None
+    }
+
     fn handle(&mut self, arrival: Arrival) {
+        let Some(arrival) = self.defer(arrival) else { return };
         match arrival {
             Arrival::Datagram(datagram) => {
                 let host = &mut self.hosts[datagram.to];
@@ -266,14 +312,20 @@ impl Network {
 
     fn connect(&mut self, caller: Socket, to: SocketAddr) {
         let SocketAddr::V4(to) = to else { return };
-        let index = u32::from(*to.ip()).wrapping_sub(0x0a00_0000) as usize;
+        // A host has an address in the network of each of its ports, and dials from the nearest.
+        let (network, index) = (to.ip().octets()[0], (u32::from(*to.ip()) & 0xff_ffff) as usize);
+        let from = Ipv4Addr::from(u32::from(network) << 24 | caller.0 as u32);
+        if network != 10 && !self.routes_ports {
+            return;
+        }
         if self.blocks_streams || self.hosts.get(index).is_none_or(|host| host.engine.is_none()) {
             return self.schedule(
                 self.now + self.link.delay,
                 Arrival::Closed(caller, Some("Connection refused")),
             );
         }
-        let stream = self.call(index, |engine, now| engine.handle_accept(now, address(caller.0)));
+        let stream =
+            self.call(index, |engine, now| engine.handle_accept(now, (from, to.port()).into()));
         let answerer = (index, self.hosts[index].config.epoch, stream);
         for (own, other) in [(caller, answerer), (answerer, caller)] {
             self.other_ends.insert((own.0, own.2.slot()), (own, other));
@@ -321,6 +373,8 @@ impl Network {
             let copy = (self.rng.f64() < self.link.duplication).then(|| datagram.clone());
             for datagram in copy.into_iter().chain([datagram]) {
                 let delay = self.link.delay + self.link.jitter.mul_f64(self.rng.f64());
+                let slow = self.slow_host.filter(|it| [datagram.from, datagram.to].contains(&it.0));
+                let delay = delay + slow.map_or(Duration::ZERO, |(_, added)| added);
                 self.schedule(self.now + delay, Arrival::Datagram(datagram));
             }
         }

@@ -17,9 +17,9 @@ pub enum PeerState {
     Idle,
     /// First contact is being made.
     Connecting,
-    /// There is a session. An idle peer is not tested, so it may have gone.
+    /// There is a session. An idle peer is tested only by the mesh, so it may have gone.
     Connected,
-    /// It did not answer, or refused. The next message tries again.
+    /// It did not answer a message or the mesh, or refused. The next message tries again.
     Lost,
 }
 

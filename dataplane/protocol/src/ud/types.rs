@@ -104,6 +104,8 @@ pub(super) struct Identity {
     pub epoch: u64,
     /// The IP address of the stream's other end, as that node sees it.
     pub asker: IpAddr,
+    /// Whether it has lately been kept from running.
+    pub is_stalled: bool,
 }
 
 /// Identifies a message, even across restarts of either node. It is shown as 32 hexadecimal digits.
@@ -182,6 +184,8 @@ pub enum Route {
     /// The peer's direct TCP stream.
     #[default]
     Stream,
+    /// The UDP socket on this network interface, which carries only probes and pings.
+    Interface(Arc<str>),
 }
 
 impl fmt::Display for Route {
@@ -190,6 +194,7 @@ impl fmt::Display for Route {
             Self::Verbs(port) => write!(f, "verbs {port}"),
             Self::Udp => f.write_str("udp"),
             Self::Stream => f.write_str("stream"),
+            Self::Interface(name) => write!(f, "udp {name}"),
         }
     }
 }
@@ -206,7 +211,7 @@ pub struct Delivery {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PingOptions {
-    /// Sends it only over this port or UDP, whatever the peer's own route is.
+    /// Sends it only over this rail, whatever the peer's own route is.
     pub route: Option<Route>,
     /// Makes it a probe, which is never sent again.
     pub probe: bool,
@@ -238,6 +243,8 @@ pub struct Transmit {
     pub destination: RailAddress,
     pub length: usize,
     pub segment: usize,
+    /// A probe of the mesh or its reply, which go in the jobs' traffic class.
+    pub is_probe: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -32,7 +32,7 @@ pub struct Config {
     /// How long a peer may go without answering before it is lost: 15 s by default, from 1 s to 1 h.
     pub peer_timeout: Duration,
     /// The longest UDP datagram, from 256 to 65,000. By default, what the interface of `listen`
-    /// carries, up to a jumbo frame; on all interfaces, what Ethernet does.
+    /// carries, up to a jumbo frame; on all interfaces, what each of them and Ethernet do.
     pub udp_mtu: Option<u16>,
     /// The RDMA ports to use. By default all of them, or none if `listen` is on loopback.
     pub ports: Option<Vec<PortName>>,
@@ -45,6 +45,9 @@ pub struct Config {
     pub pkey: Option<PKey>,
     /// Up to eight network interfaces that get a UDP socket each, for the probe mesh alone.
     pub probe_interfaces: Vec<String>,
+    /// The traffic class of the mesh's probes and replies. By default, a port takes the class that
+    /// it gives to jobs, or else `traffic_class`. UDP then follows the first port, or uses 0.
+    pub probe_traffic_class: Option<u8>,
 }
 
 impl Config {
@@ -71,6 +74,7 @@ impl Config {
             service_level: 0,
             pkey: None,
             probe_interfaces: Vec::new(),
+            probe_traffic_class: None,
         }
     }
 

@@ -229,6 +229,13 @@ impl Driver {
         usable.chain(unusable).collect()
     }
 
+    pub(super) fn probe_class(&self, rail: &RailName) -> u8 {
+        match rail {
+            RailName::Verbs(port) => self.verbs.probe_class(Some(port)).unwrap_or(0),
+            _ => self.udp.probe_class,
+        }
+    }
+
     pub(super) fn wake_receivers(&self, channel: u32, tag: u64) {
         let waiting =
             [Some(tag), None].into_iter().filter_map(|tag| self.receivers.get(&(channel, tag)));
@@ -282,6 +289,9 @@ impl Driver {
     fn apply_rails(&mut self, now: Instant) {
         self.engine
             .set_receive_window(self.verbs.receive_window().unwrap_or(self.udp.receive_window()));
+        let class = self.config.probe_traffic_class.or_else(|| self.verbs.probe_class(None));
+        self.udp.probe_class = class.unwrap_or(0);
+        self.interfaces.set_probe_class(self.udp.probe_class);
         let is_free = |rail: &Rail| self.usable_rails().all(|other| other.id != rail.id);
         let rails = self.usable_rails().chain(self.interfaces.rails().filter(is_free)).collect();
         self.engine.set_rails(now, rails);

@@ -37,7 +37,8 @@ impl Interfaces {
     pub(super) fn refresh(&mut self, registry: &Registry, listen: SocketAddr) {
         for interface in &mut self.0 {
             let ip = address_of(&interface.name, listen.is_ipv4());
-            if ip == interface.ip && interface.rail.is_ok() {
+            if let Some(rail) = interface.rail.as_mut().ok().filter(|_| ip == interface.ip) {
+                rail.follow_mtu();
                 continue;
             }
             let device = Some((interface.id, interface.name.as_str()));
@@ -61,6 +62,10 @@ impl Interfaces {
         self.0.iter().filter_map(|Interface { name, rail, .. }| {
             Some((RailName::Interface(name.clone()), rail.as_ref().err()?.clone()))
         })
+    }
+
+    pub(super) fn set_probe_class(&mut self, class: u8) {
+        self.open().for_each(|rail| rail.probe_class = class);
     }
 
     pub(super) fn handle_ready(&mut self) {

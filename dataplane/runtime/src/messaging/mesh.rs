@@ -25,6 +25,8 @@ pub struct MeshStatus {
     pub report: MeshReport,
     /// The round trips of each of the report's rails since probing began, in the same order.
     pub round_trips: Vec<Histogram>,
+    /// The traffic class of each rail's probes, in the same order.
+    pub traffic_classes: Vec<u8>,
 }
 
 pub(super) struct Mesh {
@@ -70,9 +72,11 @@ impl Mesh {
         self.round_trips.entry(rail).or_default().record(round_trip);
     }
 
-    pub(super) fn status(&self, report: MeshReport) -> MeshStatus {
+    pub(super) fn status(&self, report: MeshReport, class: impl Fn(&RailName) -> u8) -> MeshStatus {
         let of = |name: &RailName| self.round_trips.get(&name.label()).cloned().unwrap_or_default();
-        MeshStatus { round_trips: report.rails.iter().map(|rail| of(&rail.name)).collect(), report }
+        let (round_trips, traffic_classes) =
+            report.rails.iter().map(|rail| (of(&rail.name), class(&rail.name))).unzip();
+        MeshStatus { report, round_trips, traffic_classes }
     }
 }
 

@@ -148,7 +148,8 @@ impl Messenger {
     /// What its probes have found. `None` unless it is probing.
     pub fn mesh(&self) -> Option<MeshStatus> {
         let driver = self.driver();
-        Some(driver.mesh.as_ref()?.status(driver.engine.mesh(Instant::now())?))
+        let report = driver.engine.mesh(Instant::now())?;
+        Some(driver.mesh.as_ref()?.status(report, |rail| driver.probe_class(rail)))
     }
 
     /// Waits for the channel's oldest message, or its oldest with this tag, and keeps it from other

@@ -53,10 +53,10 @@ pub use weft_protocol::{
     ud::{
         CallError, ChannelStatus, Counters, Delivery, Failure, InvalidKeyring, Keyring, LossCause,
         MAX_MESSAGE, MeshConfig, MeshReport, Message, MessageId, NameConflict, PathReport,
-        PathState, PathStatus, PeerChange, PeerState, PeerStatus, PingOptions, Pong, Purged,
-        RailGroups, RailLoss, RailName, RailReport, Refusal, RoundTrips, Route, SendFailure,
-        SessionStatus, Stall, Status, StoreFault, Tally, Target, Traffic, Unreachable, VERSION,
-        Write,
+        PathState, PathStatus, PeerChange, PeerState, PeerStatus, PingOptions, Pong, Probing,
+        Purged, RailGroups, RailLoss, RailName, RailReport, Refusal, RoundTrips, Route,
+        SendFailure, SessionStatus, Stall, Status, StoreFault, Tally, Target, Traffic, Unreachable,
+        UnreachableCause, VERSION, Write,
     },
 };
 

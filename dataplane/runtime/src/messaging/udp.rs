@@ -1,13 +1,15 @@
 //! The UDP rail: batched receives, and segmentation offload both ways.
 
 use std::{
-    io::{self, IoSliceMut},
+    collections::HashSet,
+    io::{self, IoSlice, IoSliceMut},
     net::{IpAddr, SocketAddr},
+    os::fd::AsRawFd,
     time::{Instant, UNIX_EPOCH},
 };
 
 use mio::{Registry, net::UdpSocket};
-use nix::sys::socket::{setsockopt, sockopt};
+use nix::sys::socket::{ControlMessage, MsgFlags, SockaddrStorage, sendmsg, setsockopt, sockopt};
 use quinn_udp::{RecvMeta, UdpSocketState};
 use socket2::{Domain, Socket, Type};
 use weft_protocol::ud::{Engine, MIN_MTU, Rail, RailAddress, RailId, Transmit};
@@ -38,6 +40,7 @@ pub(super) struct UdpRail {
     state: UdpSocketState,
     address: SocketAddr,
     mtu: u16,
+    pub(super) probe_class: u8,
     receive_window: u32,
     incoming: Box<[u8]>,
     outgoing: Box<[u8]>,
@@ -96,6 +99,7 @@ impl UdpRail {
             socket,
             state,
             mtu: mtu.unwrap_or_else(|| default_mtu(address.ip())),
+            probe_class: 0,
             receive_window,
             incoming: vec![0; RECEIVE_BUFFERS * RECEIVE_BUFFER].into(),
             outgoing: vec![0; MAX_MTU.into()].into(),
@@ -108,6 +112,11 @@ impl UdpRail {
     pub(super) fn rail(&self) -> Rail {
         let port = self.interface.clone().map(|device| PortName { device, number: 0 });
         Rail { id: self.id, port, address: RailAddress::Udp(self.address), mtu: self.mtu }
+    }
+
+    /// Takes its interface's present MTU.
+    pub(super) fn follow_mtu(&mut self) {
+        self.mtu = default_mtu(self.address.ip());
     }
 
     pub(super) fn receive_window(&self) -> u32 {
@@ -205,6 +214,16 @@ impl UdpRail {
 
     fn send(&self, destination: SocketAddr, transmit: &Transmit) -> io::Result<()> {
         let contents = &self.outgoing[..transmit.length];
+        if transmit.is_probe && self.probe_class != 0 {
+            let (class, to) = (i32::from(self.probe_class), SockaddrStorage::from(destination));
+            let control = match destination {
+                SocketAddr::V4(_) => ControlMessage::Ipv4Tos(&self.probe_class),
+                SocketAddr::V6(_) => ControlMessage::Ipv6TClass(&class),
+            };
+            let (socket, parts) = (self.socket.as_raw_fd(), [IoSlice::new(contents)]);
+            sendmsg(socket, &parts, &[control], MsgFlags::empty(), Some(&to))?;
+            return Ok(());
+        }
         if transmit.length <= transmit.segment {
             return self.socket.send_to(contents, destination).map(drop);
         }
@@ -221,7 +240,12 @@ fn default_mtu(ip: IpAddr) -> u16 {
     link.saturating_sub(headers).max(MIN_MTU)
 }
 
+/// A wildcard address may send by any interface. On an overlay network, those carry less than Ethernet.
 fn interface_mtu(ip: IpAddr) -> Option<u32> {
-    let (interface, _) = weft_host::interfaces::addresses().find(|(_, own)| own.addr() == ip)?;
-    weft_host::sysfs::Sysfs::default().interface_mtu(&interface)
+    let is_used = |own: IpAddr| own == ip || (ip.is_unspecified() && own.is_ipv4() == ip.is_ipv4());
+    let used = weft_host::interfaces::addresses().filter(|(_, own)| is_used(own.addr()));
+    let used: HashSet<_> = used.map(|(interface, _)| interface).collect();
+    let links = weft_host::netlink::route::link_states().ok()?.into_iter();
+    let mtus = links.filter(|link| used.contains(&link.name)).map(|link| link.mtu);
+    mtus.chain(ip.is_unspecified().then_some(ETHERNET_MTU.into())).min()
 }

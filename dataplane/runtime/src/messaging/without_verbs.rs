@@ -26,6 +26,10 @@ impl VerbsRails {
         self.problems()
     }
 
+    pub(super) fn probe_class(&self, _: Option<&PortName>) -> Option<u8> {
+        None
+    }
+
     pub(super) fn handle_ready(&mut self) {}
 
     pub(super) fn poll(&mut self, _: Instant, _: &mut Engine) -> bool {

@@ -173,7 +173,12 @@ fn a_node_that_is_left_with_only_a_port_that_leads_nowhere_is_blamed_once() {
 
 fn complain(node: &mut Results, address: &str, name: &str) {
     let (address, name, problem) = (address.into(), name.into(), "refused".into());
-    node.unreachable_peers.push(v1::UnreachablePeer { address, name, problem, cause: 0 });
+    node.unreachable_peers.push(v1::UnreachablePeer {
+        address,
+        name,
+        problem,
+        ..Default::default()
+    });
 }
 
 #[test]

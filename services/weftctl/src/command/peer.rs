@@ -52,8 +52,8 @@ Examples:
     Ping {
         /// The peer's name
         name: String,
-        /// Only over this node's RDMA port DEVICE:N, or `udp` [default: the peer's route]
-        #[arg(id = "route", long = "port", value_name = "DEVICE:N")]
+        /// Only over this rail: DEVICE:N, one of mesh.interfaces, or `udp` [default: the peer's route]
+        #[arg(id = "route", long = "port", value_name = "RAIL")]
         port: Option<String>,
         /// Send it only once, so that a lost packet is a failure
         #[arg(long)]
@@ -114,6 +114,7 @@ impl Command {
 fn route(port: String) -> v1::Route {
     match port.as_str() {
         "udp" => v1::Route { kind: v1::RouteKind::Udp.into(), port: String::new() },
+        name if !name.contains(':') => v1::Route { kind: v1::RouteKind::Udp.into(), port },
         _ => v1::Route { kind: v1::RouteKind::Verbs.into(), port },
     }
 }

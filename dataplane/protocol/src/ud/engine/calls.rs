@@ -170,8 +170,7 @@ impl Engine {
         options: PingOptions,
     ) -> Result<PingId, CallError> {
         let rail_of = |route: &Route| {
-            let mut rails = self.shared.rails.iter().filter(|rail| !rail.is_for_probes());
-            let rail = rails.find(|rail| self.shared.route(rail.id) == *route);
+            let rail = self.shared.rails.iter().find(|rail| self.shared.route(rail.id) == *route);
             rail.map(|rail| rail.id).ok_or(CallError::UnknownRail)
         };
         let rail = options.route.as_ref().map(rail_of).transpose()?;

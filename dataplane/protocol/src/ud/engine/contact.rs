@@ -17,7 +17,8 @@ use super::{Engine, names::NameCheck, streams::Role};
 use crate::{
     stream::StreamId,
     ud::{
-        Event, Failure, Identity, NameConflict, PeerChange, PeerId, Rail, Refusal, VERSION,
+        Event, Failure, Identity, NameConflict, PeerChange, PeerId, Rail, RailName, Refusal,
+        VERSION,
         auth::{Nonce, SessionKeys},
         bootstrap::{self, BootstrapMessage, Introduction, Negotiated},
         outbox::SessionEnd,
@@ -28,17 +29,24 @@ use crate::{
 const OUT_OF_TURN: Failure = Failure::Violation("it sent something malformed at first contact");
 
 impl Engine {
-    pub(super) fn greet(&mut self, stream: StreamId, peer: PeerId) {
-        let challenge = self.send_greeting(stream, None);
+    pub(super) fn greet(&mut self, now: Instant, stream: StreamId, peer: PeerId) {
+        let challenge = self.send_greeting(now, stream, None);
         self.streams.set_role(stream, Role::Greeting { peer, challenge });
     }
 
     /// An answerer lists the key that it chose, and a caller all of its keys. Returns the
     /// challenge.
-    pub(super) fn send_greeting(&mut self, stream: StreamId, chosen: Option<u8>) -> Nonce {
+    pub(super) fn send_greeting(
+        &mut self,
+        now: Instant,
+        stream: StreamId,
+        chosen: Option<u8>,
+    ) -> Nonce {
         let (challenge, config) = (self.shared.entropy.draw(), &self.shared.config);
         let asker = self.streams.remote(stream).map_or(Ipv6Addr::UNSPECIFIED.into(), |it| it.ip());
-        let identity = Identity { name: config.name.clone(), epoch: config.epoch, asker };
+        let is_stalled = self.prober.as_ref().is_some_and(|prober| prober.is_stalled(now));
+        let identity =
+            Identity { name: config.name.clone(), epoch: config.epoch, asker, is_stalled };
         let key_ids = self.shared.keys.ids().filter(|&id| chosen.is_none_or(|chosen| chosen == id));
         self.outgoing.clear();
         bootstrap::greeting(&challenge, key_ids, &identity, &mut self.outgoing);
@@ -146,7 +154,7 @@ impl Engine {
         let Some(key_id) = self.common_key(key_ids) else {
             return self.refuse(caller, Refusal::NoCommonKey);
         };
-        let (stream, own) = (caller.0, self.send_greeting(caller.0, Some(key_id)));
+        let (stream, own) = (caller.0, self.send_greeting(now, caller.0, Some(key_id)));
         let negotiated = Negotiated { challenges: [theirs, own], key_id };
         self.streams.set_role(stream, Role::Answering { negotiated, since: now });
     }
@@ -195,7 +203,7 @@ impl Engine {
         let peer = &mut *self.peers[id.slot as usize];
         peer.epoch = Some(theirs.epoch);
         if let Some(prober) = &mut self.prober {
-            prober.handle_standings(since, (&peer.name, theirs.epoch), theirs.standings.clone());
+            prober.handle_introduction(since, &peer.name, &theirs);
         }
         let keys =
             SessionKeys::new(&self.shared.keys, negotiated.key_id, &peer.nonce, &theirs.nonce);
@@ -211,7 +219,7 @@ impl Engine {
                         theirs.rails,
                     );
                 }
-                peer.dialler.failure = None;
+                (peer.dialler.failure, peer.is_lost) = (None, false);
             }
             // The introduction may be a delayed one, from before the current session began.
             Some(session) if session.began >= since => {}
@@ -273,6 +281,7 @@ impl Engine {
             no_input_for: now.saturating_duration_since(peer.no_input_since),
             listen: shared.config.listen,
             rails: shared.rails.iter().map(Rail::announce).collect(),
+            rail_names: shared.rails.iter().map(RailName::of).collect(),
             standings: self.prober.as_ref().map(|it| it.standings(&peer.name)).unwrap_or_default(),
         };
         self.outgoing.clear();

@@ -114,7 +114,7 @@ impl Engine {
         self.dials.started.push_back((now, stream));
         self.shared.counters.dials += 1;
         match protocol {
-            StreamProtocol::Bootstrap => self.greet(stream, id),
+            StreamProtocol::Bootstrap => self.greet(now, stream, id),
             StreamProtocol::Direct => self.send_attach(stream, id, true),
         }
         self.close_overdue_streams(now);

@@ -1,14 +1,20 @@
 //! Connects the mesh's prober to the engine's peers and rails.
 
-use std::{net::SocketAddr, time::Instant};
+use std::{
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
 
 use super::{Engine, names::NameCheck};
 use crate::ud::{
-    Event, Identity, MeshConfig, MeshReport, NameConflict, Rail, RailAddress, RailId, RailName,
-    Target,
+    Event, Failure, Identity, MeshConfig, MeshReport, NameConflict, Rail, RailAddress, RailId,
+    RailName, Target,
     probe::{Contact, Link, ProbeTransport, Prober},
     rail::RailPair,
 };
+
+/// A peer that was heard this recently is not lost, whatever becomes of dials to it.
+const QUIET: Duration = Duration::from_secs(2);
 
 impl Engine {
     /// Starts, changes or stops probing. Other nodes' probes are answered either way.
@@ -19,7 +25,7 @@ impl Engine {
                 let seed = u64::from_be_bytes(self.shared.entropy.draw());
                 self.prober = Some(Box::new(Prober::new(now, config, seed)));
             }
-            (None, _) => self.prober = None,
+            (None, _) => (self.prober, self.shared.cut_off_since) = (None, None),
         }
     }
 
@@ -38,7 +44,14 @@ impl Engine {
 
     /// `None` unless it is probing.
     pub fn mesh(&self, now: Instant) -> Option<MeshReport> {
-        Some(self.prober.as_ref()?.report(now, &ProbeTransport::rails(self), &self.unusable_rails))
+        let prober = self.prober.as_ref()?;
+        let mut report = prober.report(now, &ProbeTransport::rails(self), &self.unusable_rails);
+        for peer in &mut report.unreachable {
+            let id = peer.name.as_ref().and_then(|name| self.names.get(name));
+            let session = id.and_then(|id| self.peers[id.slot as usize].session.as_ref());
+            peer.last_heard = peer.last_heard.max(session.map(|it| it.last_heard()));
+        }
+        Some(report)
     }
 
     pub(super) fn handle_mesh_timeout(&mut self, now: Instant) {
@@ -66,7 +79,7 @@ impl ProbeTransport for Engine {
     }
 
     fn contact(&mut self, now: Instant, identity: &Identity, address: SocketAddr) -> Contact {
-        let Identity { name, epoch, asker } = identity.clone();
+        let Identity { name, epoch, asker, .. } = identity.clone();
         if name == self.shared.config.name {
             if epoch == self.shared.config.epoch {
                 return Contact::Itself;
@@ -111,12 +124,25 @@ impl ProbeTransport for Engine {
         }
     }
 
-    fn send(&mut self, now: Instant, name: &str, rails: RailPair, token: u32) {
+    fn send(&mut self, now: Instant, name: &str, rails: RailPair, token: u32, size: u16) {
         let Some(&id) = self.names.get(name) else { return };
         if let Some(session) = &mut self.peers[id.slot as usize].session {
-            session.push_probe(rails, token);
+            session.push_probe(rails, token, size);
         }
         self.arm(now, id);
+    }
+
+    /// The session stays, since a message may yet get through before its own timeout.
+    fn report_unreachable(&mut self, now: Instant, name: &str, failure: &Failure) {
+        let Some(id) = self.names.get(name) else { return };
+        let peer = &mut self.peers[id.slot as usize];
+        if !peer.is_lost && peer.session.as_ref().is_none_or(|it| it.last_heard() + QUIET <= now) {
+            (peer.is_lost, peer.last_error) = (true, Some(Box::new((now, failure.clone()))));
+        }
+    }
+
+    fn report_cut_off(&mut self, since: Option<Instant>) {
+        self.shared.cut_off_since = since;
     }
 
     fn report_silence(&mut self, rail: RailId, address: RailAddress) {

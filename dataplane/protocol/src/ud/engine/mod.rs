@@ -52,7 +52,7 @@ pub struct Engine {
     /// streams.
     ready: [VecDeque<PeerId>; MAX_RAILS + 1],
     traffic: [Traffic; MAX_RAILS + 1],
-    /// END packets that wait to be sent: at most one for each peer.
+    /// END packets that wait to be sent: at most two for each peer.
     goodbyes: VecDeque<(RailId, RailAddress, Box<[u8]>)>,
     streams: Streams<Role>,
     dials: Dials,

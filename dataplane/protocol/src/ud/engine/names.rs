@@ -128,7 +128,7 @@ impl Engine {
     pub(super) fn identify(&mut self, now: Instant, address: SocketAddr) {
         let role = Role::Identifying { address };
         let stream = self.streams.dial(now, StreamProtocol::Bootstrap, address, role);
-        self.send_greeting(stream, None);
+        self.send_greeting(now, stream, None);
     }
 
     /// An identity is only a hint, until first contact proves the cluster key.

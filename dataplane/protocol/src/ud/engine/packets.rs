@@ -81,16 +81,17 @@ impl Engine {
         {
             buffer[..packet.len()].copy_from_slice(&packet);
             self.count_sent(rail, 1, packet.len());
-            return Some(Transmit { destination, length: packet.len(), segment: packet.len() });
+            let length = packet.len();
+            return Some(Transmit { destination, length, segment: length, is_probe: false });
         }
         loop {
-            let (id, Burst { route, length, segment }) =
+            let (id, Burst { route, length, segment, is_probe }) =
                 self.poll_burst(now, rail, buffer, most)?;
             let session = self.peers[id.slot as usize].session.as_ref();
             let destination = session.and_then(|session| session.routes.address(route.remote));
             self.arm(now, id);
             if let Some(destination) = destination {
-                return Some(Transmit { destination, length, segment });
+                return Some(Transmit { destination, length, segment, is_probe });
             }
         }
     }
@@ -151,6 +152,7 @@ impl Engine {
         let (id, shared) = (packet.peer, &mut self.shared);
         let peer = &mut *self.peers[id.slot as usize];
         let Some(session) = &mut peer.session else { return };
+        peer.is_lost = false;
         let route = session.handle_header(now, shared, rail, packet.sender_rail);
         let size = packet.size.try_into().unwrap_or(u16::MAX);
         let arrived = packet.arrived.unwrap_or(now);
@@ -168,8 +170,11 @@ impl Engine {
                 // A reply over other rails would hide which rail works.
                 if route == (RailPair { local: rail, remote: packet.sender_rail }) {
                     let heard = session.probe_history.note(route.remote, token);
-                    session
-                        .push_control(route, Control::ProbeReply { token, pinged: arrived, heard });
+                    let size = size.min(shared.rail(rail).map_or(0, |own| own.mtu));
+                    let is_stalled = self.prober.as_ref().is_some_and(|it| it.is_stalled(now));
+                    let reply =
+                        Control::ProbeReply { token, size, pinged: arrived, heard, is_stalled };
+                    session.push_control(route, reply);
                 }
                 if let Some((prober, rail)) = self.prober.as_mut().zip(shared.rail(rail)) {
                     prober.handle_probe(now, rail);
@@ -181,8 +186,8 @@ impl Engine {
             Body::Pong { token, size, .. } if token & PROBE_TOKEN != 0 => {
                 session.handle_probe_answer(now, shared, route, (token, size));
             }
-            Body::ProbeReply { token, delay, heard } => {
-                let answer = Answer { token, delay, heard };
+            Body::ProbeReply { token, delay, heard, is_stalled } => {
+                let answer = Answer { token, delay, heard, is_stalled };
                 if let Some(prober) = &mut self.prober
                     && let Some((rail, round_trip)) =
                         prober.handle_answer(arrived, &peer.name, rail, answer)
@@ -193,7 +198,10 @@ impl Engine {
             Body::Pong { token, delay, .. } => {
                 peer.pings.handle_pong(now, shared, rail, token, delay)
             }
-            Body::End { first_open, first_unseen } => {
+            Body::End { first_open, first_unseen, is_leaving } => {
+                if let Some(prober) = self.prober.as_mut().filter(|_| is_leaving) {
+                    prober.handle_departure(now, (&peer.name, session.remote_epoch), peer.address);
+                }
                 let rail = session.routes.current().local;
                 let ending = SessionEnd::StoppedAt { first_open, first_unseen, rail };
                 peer.dialler.back_off(now, shared);
@@ -205,18 +213,23 @@ impl Engine {
     }
 
     /// Queues an END, which is never sent again. A peer that misses it finds out at its next message.
+    /// When the node stops, a copy goes over UDP, so that a bad rail does not make that look like a
+    /// crash.
     pub(super) fn say_goodbye(&mut self, id: PeerId) {
         let Some(session) = &self.peers[id.slot as usize].session else { return };
-        let (route, mut buffer) = (session.routes.current(), [0; MIN_MTU as usize]);
+        let (current, mut buffer) = (session.routes.current(), [0; MIN_MTU as usize]);
         let (first_open, first_unseen) = session.intake.progress();
-        let body = Body::End { first_open, first_unseen };
-        let length = session.write(route.local, body, &mut buffer);
-        if route == RailPair::STREAM {
-            self.streams.send_to(id.slot, &buffer[..length]);
-        } else if let Some(address) = session.routes.address(route.remote)
-            && self.goodbyes.len() < self.shared.config.max_peers
-        {
-            self.goodbyes.push_back((route.local, address, buffer[..length].into()));
+        let body = Body::End { first_open, first_unseen, is_leaving: self.is_stopping };
+        let spare = session.routes.last().filter(|last| self.is_stopping && *last != current);
+        for route in [current].into_iter().chain(spare.filter(|_| current != RailPair::STREAM)) {
+            let length = session.write(route.local, body, &mut buffer);
+            if route == RailPair::STREAM {
+                self.streams.send_to(id.slot, &buffer[..length]);
+            } else if let Some(address) = session.routes.address(route.remote)
+                && self.goodbyes.len() < 2 * self.shared.config.max_peers
+            {
+                self.goodbyes.push_back((route.local, address, buffer[..length].into()));
+            }
         }
     }
 

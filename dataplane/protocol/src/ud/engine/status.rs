@@ -33,7 +33,7 @@ impl Engine {
             [PeerState::Idle, PeerState::Connecting, PeerState::Connected, PeerState::Lost];
         let (mut peers, mut peers_on_fallback) = (states.map(|state| (state, 0)).to_vec(), 0);
         for (_, peer) in &self.peers {
-            peers[peer.state() as usize].1 += 1;
+            peers[peer.state(&self.shared) as usize].1 += 1;
             peers_on_fallback +=
                 usize::from(peer.session.as_ref().is_some_and(|s| s.routes.is_fallback()));
         }

@@ -5,7 +5,13 @@ use std::{mem, net::SocketAddr, time::Instant};
 use super::Engine;
 use crate::{
     stream::{Command, Fault, StreamId, StreamProtocol},
-    ud::{Failure, PeerId, auth::Nonce, bootstrap::Negotiated, peer::Dial},
+    ud::{
+        Failure, PeerId,
+        auth::Nonce,
+        bootstrap::Negotiated,
+        failure::{NO_ANSWER, NOT_READING},
+        peer::Dial,
+    },
 };
 
 /// What a stream is for, and how far it has got.
@@ -83,8 +89,12 @@ impl Engine {
 
     pub fn handle_stream_written(&mut self, now: Instant, stream: StreamId, count: usize) {
         self.streams.advance(stream, count);
-        if let Some(&Role::Direct { peer, .. }) = self.streams.role(stream) {
-            self.arm(now, peer);
+        match (self.streams.role(stream), &mut self.prober) {
+            (Some(&Role::Direct { peer, .. }), _) => self.arm(now, peer),
+            (Some(&Role::Identifying { address }), Some(prober)) if count > 0 => {
+                prober.handle_connected(address);
+            }
+            _ => {}
         }
     }
 
@@ -106,7 +116,10 @@ impl Engine {
         if let Some(id) = self.streams.role(stream).and_then(Role::unanswered_peer) {
             self.peers[id.slot as usize].dialler.was_silent = true;
         }
-        self.handle_stream_closed(now, stream, Some("no answer in time"));
+        // A socket takes no bytes until it is connected.
+        let is_connected = self.streams.output(stream).is_empty();
+        let error = if is_connected { NOT_READING } else { NO_ANSWER };
+        self.handle_stream_closed(now, stream, Some(error));
     }
 
     /// Closing a dial without a `failure` means that it has succeeded, or will be retried.

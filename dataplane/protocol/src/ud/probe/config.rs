@@ -96,7 +96,7 @@ pub enum RailName {
 }
 
 impl RailName {
-    pub(super) fn of(rail: &Rail) -> Self {
+    pub(in crate::ud) fn of(rail: &Rail) -> Self {
         match &rail.port {
             Some(port) if rail.is_for_probes() => Self::Interface(port.device.clone()),
             Some(port) => Self::Verbs(port.clone()),

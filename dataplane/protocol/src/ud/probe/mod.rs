@@ -12,11 +12,15 @@
 mod config;
 mod health;
 mod history;
+mod host_check;
 mod pairing;
 mod path;
 mod prober;
+mod problem;
 mod report;
 mod schedule;
+mod sizes;
+mod stalls;
 mod turn;
 mod verdict;
 mod window;
@@ -25,7 +29,10 @@ use std::{net::SocketAddr, time::Instant};
 
 pub use self::{
     config::{MeshConfig, RailGroups, RailName, Target},
-    report::{MeshReport, PathReport, RailReport, RoundTrips, Tally, Unreachable},
+    report::{
+        MeshReport, PathReport, Probing, RailReport, RoundTrips, Tally, Unreachable,
+        UnreachableCause,
+    },
     verdict::{LossCause, RailLoss},
 };
 pub(super) use self::{
@@ -47,7 +54,12 @@ pub(super) trait ProbeTransport {
     /// Starts a session, or updates the existing one.
     fn contact(&mut self, now: Instant, peer: &Identity, address: SocketAddr) -> Contact;
     fn link(&self, peer: &str) -> Link<'_>;
-    fn send(&mut self, now: Instant, peer: &str, rails: RailPair, token: u32);
+    /// Pads the probe to `size`.
+    fn send(&mut self, now: Instant, peer: &str, rails: RailPair, token: u32, size: u16);
+    /// Reports that a peer answers neither probes nor dials.
+    fn report_unreachable(&mut self, now: Instant, peer: &str, failure: &Failure);
+    /// Reports whether this node has reached no peer since `since`.
+    fn report_cut_off(&mut self, since: Option<Instant>);
     /// Reports that probes to this address are not being answered.
     fn report_silence(&mut self, rail: RailId, address: RailAddress);
 }

@@ -1,29 +1,28 @@
 //! Sends a round of probes at each interval, and collects the results.
 
+mod contacts;
+mod reporting;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     mem,
-    net::SocketAddr,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
 use fastrand::Rng;
 
 use super::{
-    Answer, MeshConfig, MeshReport, ProbeTransport, RailGroups, RailName, RailReport, Tally,
-    Target, Unreachable,
-    health::{Health, Observations, Standings},
-    pairing::{Pairing, Presumption},
+    Answer, MeshConfig, ProbeTransport, RailName, Tally, Target,
+    health::{Health, Observations},
+    pairing::Pairing,
     path::ProbePath,
+    problem::Departures,
     schedule::Schedule,
-    turn::{Reachability, Turn},
+    stalls::{self, Stalls},
+    turn::Turn,
     window::{PathKey, Window},
 };
-use crate::ud::{
-    Failure, Identity,
-    rail::{MAX_RAILS, Rail, RailId, RailPair},
-};
+use crate::ud::rail::{MAX_RAILS, Rail, RailId, RailPair};
 
 /// The rails' health is reviewed once in this many rounds: each second, at the default interval.
 const ROUNDS_PER_REVIEW: u8 = 5;
@@ -45,9 +44,14 @@ pub(in crate::ud) struct Prober {
     window: Window,
     pairing: Pairing,
     health: Health,
+    stalls: Stalls,
+    departures: Departures,
+    /// The names of peers' rails, by label.
+    rail_names: BTreeMap<u32, RailName>,
     rounds_since_review: u8,
     /// By rail label, so that a port keeps its totals if it goes and comes back.
     totals: BTreeMap<u32, Totals>,
+    started: Instant,
     next_round: Instant,
     rng: Rng,
 }
@@ -65,8 +69,12 @@ impl Prober {
             window,
             pairing,
             health,
+            stalls: Stalls::default(),
+            departures: Departures::default(),
+            rail_names: BTreeMap::new(),
             rounds_since_review: 0,
             totals,
+            started: now,
             next_round,
             rng,
         };
@@ -103,9 +111,10 @@ impl Prober {
         if now < self.next_round {
             return;
         }
+        let pause = self.stalls.handle_round(now, self.next_round, self.stall_limit());
         let next = self.next_round + self.config.interval;
         self.next_round = if next > now { next } else { now + self.config.interval };
-        self.window.advance(now, self.config.window);
+        self.window.advance(now, self.config.window, pause);
         self.rotate(now, transport);
         for index in 0..self.turns.len() {
             self.advance(now, index, transport);
@@ -117,140 +126,41 @@ impl Prober {
             |turn: &Turn| turn.ends <= now && turn.paths.iter().all(ProbePath::is_settled);
         self.turns.retain(|turn| !is_self(turn) && !is_over(turn));
         self.rounds_since_review = (self.rounds_since_review + 1) % ROUNDS_PER_REVIEW;
-        if self.rounds_since_review == 0 {
+        if self.rounds_since_review == 0 && !self.is_stalled(now) {
             self.review(now, transport);
         }
     }
 
-    pub(in crate::ud) fn handle_lookup(
-        &mut self,
-        target: &Target,
-        found: Result<SocketAddr, String>,
-    ) {
-        let turn = self.turns.iter_mut().find(|turn| turn.target == *target);
-        if let Some((turn, member)) = turn.zip(self.schedule.members.get_mut(target)) {
-            turn.handle_lookup(member, found);
-        }
+    /// Whether this node has lately been kept from running for so long that probes may be late.
+    pub(in crate::ud) fn is_stalled(&self, now: Instant) -> bool {
+        self.stalls.is_stalled(now, self.next_round, self.stall_limit())
     }
 
-    pub(in crate::ud) fn handle_identity(
-        &mut self,
-        address: SocketAddr,
-        identity: Result<Identity, Failure>,
-    ) {
-        for turn in &mut self.turns {
-            let member = self.schedule.members.get_mut(&turn.target);
-            if let Some(member) = member.filter(|member| member.address == Some(address)) {
-                turn.handle_identity(member, &identity);
-            }
-        }
-    }
-
-    /// Returns the label of `rail` and the round trip, if the answer was awaited.
+    /// Returns the label of `rail` and the round trip, if the answer was awaited and is timed.
     pub(in crate::ud) fn handle_answer(
         &mut self,
         now: Instant,
         peer: &str,
         rail: RailId,
-        answer: Answer,
+        mut answer: Answer,
     ) -> Option<(u32, Duration)> {
+        // A peer that sends no probes has no rounds by which to notice its stalls.
+        answer.is_stalled |= answer.delay >= self.stall_limit();
+        let is_stalled = self.is_stalled(now);
         let turn = self.turns.iter_mut().find(|it| it.peer().is_some_and(|own| **own == *peer))?;
         let member = self.schedule.members.get_mut(&turn.target)?;
         let (label, answered) =
-            turn.handle_answer(now, (rail, answer), member, &mut self.pairing)?;
+            turn.handle_answer(now, (rail, answer), is_stalled, member, &mut self.pairing)?;
         let totals = self.totals(label);
         totals.sent += u64::from(answered.is_trial);
         totals.last_answered = Some(now);
-        Some((label, answered.round_trip))
-    }
-
-    /// What to tell `peer` at a contact.
-    pub(in crate::ud) fn standings(&self, peer: &str) -> Standings {
-        self.health.standings(peer)
-    }
-
-    /// What a peer has told at a contact that began at `since`.
-    pub(in crate::ud) fn handle_standings(
-        &mut self,
-        since: Instant,
-        (peer, epoch): (&Arc<str>, u64),
-        standings: Standings,
-    ) {
-        let works = |rail| standings.iter().any(|(label, it)| *label == rail && it.sound > 0);
-        for turn in &self.turns {
-            let member = self.schedule.members.get_mut(&turn.target);
-            if let Some(member) = member.filter(|member| member.name.as_ref() == Some(peer)) {
-                member.pairs.forget_moved(epoch, works);
-            }
-        }
-        self.health.handle_report(since, peer.clone(), standings);
+        Some((label, answered.round_trip?))
     }
 
     /// Another node's probe has come in on `rail`.
     pub(in crate::ud) fn handle_probe(&mut self, now: Instant, rail: &Rail) {
         let totals = self.totals(rail.label());
         (totals.heard, totals.last_heard) = (totals.heard + 1, Some(now));
-    }
-
-    pub(in crate::ud) fn report(
-        &self,
-        now: Instant,
-        usable: &[Rail],
-        unusable: &[(RailName, String)],
-    ) -> MeshReport {
-        let is_recent =
-            |time: Option<Instant>| time.is_some_and(|it| now < it + self.config.timeout);
-        let rail = |(name, problem): (RailName, Option<String>)| {
-            let Totals { sent, tally, heard, last_heard, last_answered } =
-                self.totals.get(&name.label()).copied().unwrap_or_default();
-            let (is_hearing, is_answered) = (is_recent(last_heard), is_recent(last_answered));
-            let reach = self.pairing.reaches.get(&name.label());
-            let has_no_path = reach.is_some_and(|reach| {
-                let is_found = self.config.groups == RailGroups::Auto && name != RailName::Udp;
-                let has_failed = reach.rails.is_empty() && !is_recent(Some(reach.since));
-                is_found && has_failed && reach.presumption == Presumption::Nothing
-            });
-            RailReport {
-                reaches: reach.iter().flat_map(|reach| &reach.rails).copied().collect(),
-                has_no_path: has_no_path && problem.is_none(),
-                loss: self.health.loss(name.label()),
-                name,
-                problem,
-                sent,
-                tally,
-                heard,
-                is_hearing,
-                is_answered,
-            }
-        };
-        let unreachable = self.window.problems().map(|(target, problem)| Unreachable {
-            target: target.clone(),
-            name: self.schedule.members.get(target).and_then(|member| member.name.clone()),
-            problem: problem.clone(),
-        });
-        let usable = usable.iter().map(|rail| (RailName::of(rail), None));
-        let unusable = unusable.iter().map(|(name, why)| (name.clone(), Some(why.clone())));
-        let is_probed = |turn: &&Turn| now < turn.ends && !turn.is_idle();
-        let listed_peers = self.schedule.members.values().filter(|member| !member.is_self).count();
-        let is_cut_off = !self.totals.values().any(|totals| is_recent(totals.last_answered))
-            && 2 * self.window.problems().count() > listed_peers.min(self.config.fan_out);
-        let paths = self.window.paths();
-        MeshReport {
-            window: self.config.window,
-            listed_peers,
-            is_cut_off,
-            probed_peers: self.turns.iter().filter(is_probed).count(),
-            other_version_peers: self
-                .schedule
-                .members
-                .values()
-                .filter(|it| it.has_other_version)
-                .count(),
-            rails: usable.chain(unusable).map(rail).collect(),
-            names: self.schedule.names(&paths.iter().map(|path| &*path.peer).collect()),
-            paths,
-            unreachable: unreachable.collect(),
-        }
     }
 
     /// Starts turns for further peers, up to the fan-out. Turns have random lengths, so that they
@@ -296,12 +206,14 @@ impl Prober {
         peers.find(|peer| !is_busy(peer) && self.schedule.members.contains_key(peer)).cloned()
     }
 
-    fn review(&mut self, now: Instant, transport: &impl ProbeTransport) {
+    fn review(&mut self, now: Instant, transport: &mut impl ProbeTransport) {
+        transport.report_cut_off(self.cut_off_since(now));
         let name = |target| self.schedule.members.get(target)?.name.as_deref();
         let unreachable: BTreeSet<_> =
             self.window.problems().filter_map(|(target, _)| name(target)).collect();
         let is_current = |turn: &&Turn| {
-            now < turn.ends && turn.peer().is_some_and(|peer| !unreachable.contains(&**peer))
+            let is_reached = turn.peer().is_some_and(|peer| !unreachable.contains(&**peer));
+            now < turn.ends && is_reached && !turn.is_stalled(now)
         };
         let seen = Observations {
             config: &self.config,
@@ -315,11 +227,13 @@ impl Prober {
     }
 
     fn advance(&mut self, now: Instant, index: usize, transport: &mut impl ProbeTransport) {
+        let (is_stalled, limit) = (self.is_stalled(now), self.stall_limit());
         let Some((turn, earlier)) = self.turns[..=index].split_last_mut() else { return };
         let Some(member) = self.schedule.members.get_mut(&turn.target) else { return };
-        let is_current = now < turn.ends;
-        if is_current {
-            turn.discover(now, member, transport, self.health.needs_reports());
+        let (is_current, is_overdue) = (now < turn.ends, turn.is_overdue(now, limit));
+        turn.note_stalls(now, self.config.timeout, is_stalled);
+        if is_current || is_overdue {
+            turn.discover(now, member, transport, is_overdue || self.health.needs_reports());
         }
         // A node that is listed twice is probed once.
         let is_taken = |name| earlier.iter().any(|other| other.peer() == Some(name));
@@ -329,36 +243,40 @@ impl Prober {
             return;
         }
         turn.pair(now, &self.config, member, &mut self.pairing);
-        match turn.reachability(member, transport) {
-            Reachability::Unreachable(problem) if !member.is_self => {
-                self.window.set_problem(now, &turn.target, problem);
-            }
-            Reachability::Undecided => {}
-            _ => self.window.clear_problem(&turn.target),
-        }
-        let Some(peer) = peer else { return };
         for path in &mut turn.paths {
-            let Some(token) = path.next_probe(now) else { continue };
+            let Some((peer, (token, size))) = peer.zip(path.next_probe(now)) else { continue };
             // A port that has lost its address or its partition loses probes that cannot be sent.
             if path.local.address.affinity(&path.remote.address).is_some() {
                 let rails = RailPair { local: path.local.id, remote: path.remote.id };
-                transport.send(now, peer, rails, token);
+                transport.send(now, peer, rails, token, size);
             }
             self.totals.entry(path.local.label()).or_default().sent += u64::from(path.is_counted());
+            if path.is_counted() {
+                self.window.note_condition(now, peer, path);
+            }
+        }
+        if !is_stalled {
+            self.note_reachability(now, index, transport);
         }
     }
 
     fn record_results(&mut self, now: Instant, index: usize) {
         let turn = &mut self.turns[index];
         let Some(peer) = turn.peer().cloned() else { return };
+        let lost_before = now.checked_sub(self.config.timeout).filter(|_| !turn.holds_results());
+        let stalled_until = turn.stalled_until.max(self.stalls.latest);
         for path in &mut turn.paths {
             let rail = path.local.label();
-            while let Some(result) = path.poll_result(now, self.config.timeout) {
+            while let Some(result) = path.poll_result(lost_before, stalled_until) {
                 let key = PathKey { peer: peer.clone(), rail, peer_rail: result.peer_rail };
                 self.window.record(key, &result.tally);
                 self.totals.entry(rail).or_default().tally.add(&result.tally);
             }
         }
+    }
+
+    fn stall_limit(&self) -> Duration {
+        stalls::limit(self.config.timeout)
     }
 
     fn totals(&mut self, label: u32) -> &mut Totals {

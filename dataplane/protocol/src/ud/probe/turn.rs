@@ -9,9 +9,11 @@ use std::{
 use fastrand::Rng;
 
 use super::{
-    Answer, Contact, Link, MeshConfig, ProbeTransport, RailGroups, Target,
+    Answer, Contact, Link, MeshConfig, ProbeTransport, Probing, RailGroups, Target,
+    UnreachableCause,
     pairing::{Candidates, Pairing},
     path::{Answered, Mode, ProbePath, Search},
+    problem::Problem,
     schedule::Member,
 };
 use crate::ud::{
@@ -31,6 +33,8 @@ enum Step {
     LookingUp,
     Identify,
     Identifying,
+    /// The peer's host has taken the connection, and the greeting is awaited.
+    Connected,
     Contact,
     Done,
 }
@@ -48,7 +52,7 @@ struct PathInputs {
 /// Whether a peer can be probed.
 pub(super) enum Reachability {
     Reached,
-    Unreachable(String),
+    Unreachable(Problem),
     Undecided,
 }
 
@@ -71,7 +75,15 @@ pub(super) struct Turn {
     retry: Duration,
     not_before: Instant,
     /// The result of the last discovery.
-    outcome: Option<Result<(), String>>,
+    outcome: Option<Result<(), Problem>>,
+    /// When the last dial began.
+    dialled: Instant,
+    /// When the last dial that has ended began, if the peer answered it.
+    contacted: Option<Instant>,
+    /// Whether the peer has shown a stall since the last round.
+    has_seen_stall: bool,
+    /// The probes that are sent until then are not lost if they go unanswered.
+    pub stalled_until: Option<Instant>,
 }
 
 impl Turn {
@@ -89,6 +101,10 @@ impl Turn {
             retry: MIN_RETRY,
             not_before: now,
             outcome: None,
+            dialled: now,
+            contacted: None,
+            has_seen_stall: false,
+            stalled_until: None,
         }
     }
 
@@ -116,11 +132,43 @@ impl Turn {
             return;
         }
         match found {
-            Err(problem) if member.address.is_none() => return self.finish_discovery(Err(problem)),
+            Err(problem) if member.address.is_none() => {
+                let problem = Problem::new(UnreachableCause::Unresolved, problem);
+                return self.finish_discovery(Err(problem));
+            }
             Err(_) => {}
             Ok(address) => member.address = Some(address),
         }
         self.step = Step::Identify;
+    }
+
+    pub(super) fn handle_connected(&mut self) {
+        if self.step == Step::Identifying {
+            self.step = Step::Connected;
+        }
+    }
+
+    /// Whether unanswered probes must wait for their result, since the peer may prove to be stalled.
+    pub(super) fn holds_results(&self) -> bool {
+        self.step == Step::Connected
+    }
+
+    /// Call it at each round. A stall counts for `timeout` more, since a starved peer shows it only
+    /// now and then. What fails while this node is stalled says nothing of the peer.
+    pub(super) fn note_stalls(&mut self, now: Instant, timeout: Duration, is_stalled_here: bool) {
+        if std::mem::take(&mut self.has_seen_stall) {
+            self.stalled_until = Some(now + timeout);
+        }
+        self.outcome.take_if(|outcome| is_stalled_here && outcome.is_err());
+    }
+
+    pub(super) fn is_stalled(&self, now: Instant) -> bool {
+        self.has_seen_stall || Some(now) <= self.stalled_until
+    }
+
+    /// Whether a probe has been unanswered for so long that the peer should be asked why.
+    pub(super) fn is_overdue(&self, now: Instant, limit: Duration) -> bool {
+        self.paths.iter().any(|path| path.has_waited(now, limit))
     }
 
     pub(super) fn handle_identity(
@@ -128,31 +176,39 @@ impl Turn {
         member: &mut Member,
         identity: &Result<Identity, Failure>,
     ) {
-        if self.step != Step::Identifying {
+        if !matches!(self.step, Step::Identifying | Step::Connected) {
             return;
         }
+        self.contacted = identity.is_ok().then_some(self.dialled);
         member.has_other_version = matches!(identity, Err(Failure::OtherVersion(_)));
         match identity {
-            Ok(identity) => (self.identity, self.step) = (Some(identity.clone()), Step::Contact),
+            Ok(identity) => {
+                self.has_seen_stall |= identity.is_stalled;
+                (self.identity, self.step) = (Some(identity.clone()), Step::Contact);
+            }
             Err(Failure::OtherVersion(_)) => {
                 member.name = None;
                 self.finish_discovery(Ok(()));
             }
-            Err(failure) => self.finish_discovery(Err(failure.to_string())),
+            Err(failure) => {
+                let problem = Problem::of(failure);
+                self.has_seen_stall |= problem.cause == UnreachableCause::Stalled;
+                self.finish_discovery(Err(problem));
+            }
         }
     }
 
-    /// Advances discovery as far as it can go without waiting. With `needs_report` it is repeated,
-    /// since each contact brings the peer's standings.
+    /// Advances discovery as far as it can go without waiting. With `needs_contact` it is
+    /// repeated, since each contact brings the peer's standings and shows a stall.
     pub(super) fn discover(
         &mut self,
         now: Instant,
         member: &mut Member,
         transport: &mut impl ProbeTransport,
-        needs_report: bool,
+        needs_contact: bool,
     ) {
         let is_failing = self.lacks_paths || self.paths.iter().any(ProbePath::is_silent);
-        if self.inputs.is_some() && !is_failing && !needs_report {
+        if self.inputs.is_some() && !is_failing && !needs_contact {
             self.retry = MIN_RETRY;
         } else if self.step == Step::Done && self.not_before <= now {
             // A report makes the path be looked up again, which is of no use if it never worked.
@@ -172,11 +228,15 @@ impl Turn {
         }
         match (self.step, member.address, self.identity.take()) {
             (Step::Identify, Some(address), _) => {
-                self.step = Step::Identifying;
+                (self.step, self.dialled) = (Step::Identifying, now);
                 transport.identify(now, address);
             }
             (Step::Contact, Some(address), Some(identity)) => {
                 let contact = transport.contact(now, &identity, address);
+                for path in self.paths.iter_mut().filter(|path| path.is_silent()) {
+                    let check = path.host_check.begin(now, path.remote.address, address.port());
+                    check.into_iter().for_each(|address| transport.identify(now, address));
+                }
                 if member.name.as_ref().is_some_and(|name| *name != identity.name) {
                     member.pairs = Default::default();
                 }
@@ -187,7 +247,9 @@ impl Turn {
                     Contact::Begun => self.finish_discovery(Ok(())),
                     Contact::Itself => member.is_self = true,
                     Contact::Pending => self.step = Step::Identify,
-                    Contact::Failed(problem) => self.finish_discovery(Err(problem)),
+                    Contact::Failed(problem) => {
+                        self.finish_discovery(Err(Problem::new(UnreachableCause::Other, problem)));
+                    }
                 }
             }
             _ => {}
@@ -227,7 +289,7 @@ impl Turn {
         pairing: &mut Pairing,
     ) {
         let Some(PathInputs { remotes, .. }) = &self.inputs else { return };
-        let is_alive = self.outcome == Some(Ok(()));
+        let is_alive = matches!(self.outcome, Some(Ok(())));
         let candidates = Candidates { remotes, known: &member.pairs, is_alive };
         for (index, path) in self.paths.iter_mut().enumerate() {
             pairing.note_rail(now, &path.local);
@@ -241,6 +303,15 @@ impl Turn {
         self.lacks_paths = expects_path && self.is_idle();
     }
 
+    /// A connection that waits for its greeting may be to a stalled peer, whose silence says nothing.
+    pub(super) fn probing(&self, now: Instant, path: &ProbePath) -> Probing {
+        match self.is_stalled(now) || (self.holds_results() && self.contacted < path.waiting_since)
+        {
+            true => Probing::default(),
+            false => path.probing(self.contacted),
+        }
+    }
+
     /// Whether it probes nothing.
     pub(super) fn is_idle(&self) -> bool {
         self.paths.iter().all(|path| path.mode == Mode::Idle)
@@ -251,12 +322,18 @@ impl Turn {
         &mut self,
         now: Instant,
         (rail, answer): (RailId, Answer),
+        is_stalled_here: bool,
         member: &mut Member,
         pairing: &mut Pairing,
     ) -> Option<(u32, Answered)> {
+        // Even a late answer shows a stall, or its end.
+        self.has_seen_stall |= answer.is_stalled;
+        if matches!(&self.outcome, Some(Err(it)) if it.cause == UnreachableCause::Stalled) {
+            self.outcome = Some(Ok(()));
+        }
         let PathInputs { epoch, remotes, .. } = self.inputs.as_ref()?;
         let path = self.paths.iter_mut().find(|path| path.local.id == rail)?;
-        let answered = path.handle_answer(now, answer)?;
+        let answered = path.handle_answer(now, answer, is_stalled_here || answer.is_stalled)?;
         member.pairs.insert(rail, answered.peer_rail, *epoch);
         pairing.handle_answer(&path.local, (answered.peer_rail, remotes), &self.target);
         Some((path.local.label(), answered))
@@ -273,17 +350,18 @@ impl Turn {
             _ if self.paths.iter().any(ProbePath::is_answered) => Reachability::Reached,
             (Some(Err(problem)), _) => Reachability::Unreachable(problem.clone()),
             (Some(Ok(())), Some(Link::Down(Some(failure)))) => {
-                Reachability::Unreachable(failure.to_string())
+                Reachability::Unreachable(Problem::of(failure))
             }
             (Some(Ok(())), _) if self.lacks_paths => {
-                Reachability::Unreachable("the two nodes have no usable rail in common".into())
+                let text = "the two nodes have no usable rail in common";
+                Reachability::Unreachable(Problem::new(UnreachableCause::Other, text))
             }
             (Some(Ok(())), Some(Link::Up { .. })) => Reachability::Reached,
             _ => Reachability::Undecided,
         }
     }
 
-    fn finish_discovery(&mut self, outcome: Result<(), String>) {
+    fn finish_discovery(&mut self, outcome: Result<(), Problem>) {
         (self.step, self.outcome) = (Step::Done, Some(outcome));
     }
 }

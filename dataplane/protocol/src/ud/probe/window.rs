@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{PathReport, Tally, Target};
+use super::{PathReport, Tally, Target, path::ProbePath, problem::Problem, sizes::Passage};
 
 /// Results age out a slice at a time, so the window is at most a twelfth shorter than configured.
 const SLICES: u32 = 12;
@@ -21,23 +21,56 @@ pub(super) struct PathKey {
 struct Slice {
     start: Instant,
     paths: BTreeMap<PathKey, Tally>,
+    stall_time: Duration,
+}
+
+/// What a path was like when it was last probed.
+#[derive(Clone, Copy, Default)]
+struct Condition {
+    round_trip: Option<Duration>,
+    full_size: u16,
+    passing_size: Option<u16>,
 }
 
 #[derive(Default)]
 pub(super) struct Window {
     slices: VecDeque<Slice>,
+    conditions: BTreeMap<PathKey, (Condition, Instant)>,
     /// Why a peer could not be probed, and when that was last seen.
-    problems: BTreeMap<Target, (String, Instant)>,
+    problems: BTreeMap<Target, (Problem, Instant)>,
 }
 
 impl Window {
     /// Call it before recording.
-    pub(super) fn advance(&mut self, now: Instant, length: Duration) {
+    pub(super) fn advance(&mut self, now: Instant, length: Duration, pause: Duration) {
         self.slices.retain(|slice| now < slice.start + length);
         self.problems.retain(|_, (_, time)| now < *time + length);
         if self.slices.back().is_none_or(|slice| slice.start + length / SLICES <= now) {
-            self.slices.push_back(Slice { start: now, paths: BTreeMap::new() });
+            let (paths, stall_time) = Default::default();
+            self.slices.push_back(Slice { start: now, paths, stall_time });
+            // A path's last results come after its last probe.
+            self.conditions.retain(|_, (_, time)| now < *time + 2 * length);
         }
+        self.slices.back_mut().into_iter().for_each(|slice| slice.stall_time += pause);
+    }
+
+    pub(super) fn stall_time(&self) -> Duration {
+        self.slices.iter().map(|slice| slice.stall_time).sum()
+    }
+
+    /// What a new turn has yet to find out stays as the last one left it.
+    pub(super) fn note_condition(&mut self, now: Instant, peer: &Arc<str>, path: &ProbePath) {
+        let (rail, peer_rail) = (path.local.label(), path.remote.label);
+        let entry = self.conditions.entry(PathKey { peer: peer.clone(), rail, peer_rail });
+        let (condition, time) = entry.or_insert((Condition::default(), now));
+        (*time, condition.full_size) = (now, path.sizes.full);
+        condition.round_trip = path.recent_round_trip().or(condition.round_trip);
+        condition.passing_size = match path.sizes.passage {
+            _ if path.is_silent() => None,
+            Passage::Unknown => condition.passing_size.filter(|&size| size < path.sizes.full),
+            Passage::Full => None,
+            Passage::UpTo(size) => Some(size),
+        };
     }
 
     pub(super) fn record(&mut self, path: PathKey, tally: &Tally) {
@@ -46,7 +79,7 @@ impl Window {
         }
     }
 
-    pub(super) fn set_problem(&mut self, now: Instant, target: &Target, problem: String) {
+    pub(super) fn set_problem(&mut self, now: Instant, target: &Target, problem: Problem) {
         self.problems.insert(target.clone(), (problem, now));
     }
 
@@ -64,7 +97,7 @@ impl Window {
         self.slices.iter_mut().for_each(|slice| slice.paths.retain(|key, _| has_name(&key.peer)));
     }
 
-    pub(super) fn problems(&self) -> impl Iterator<Item = (&Target, &String)> {
+    pub(super) fn problems(&self) -> impl Iterator<Item = (&Target, &Problem)> {
         self.problems.iter().map(|(target, (problem, _))| (target, problem))
     }
 
@@ -75,7 +108,18 @@ impl Window {
         }
         let report = |(key, tally): (&PathKey, Tally)| {
             let PathKey { peer, rail, peer_rail } = key.clone();
-            PathReport { rail, peer, peer_rail, tally }
+            let Condition { round_trip: recent_round_trip, full_size, passing_size } =
+                self.conditions.get(key).map(|&(condition, _)| condition).unwrap_or_default();
+            PathReport {
+                rail,
+                peer,
+                peer_rail,
+                tally,
+                recent_round_trip,
+                full_size,
+                passing_size,
+                probing: None,
+            }
         };
         sums.into_iter().map(report).collect()
     }

@@ -40,8 +40,8 @@ const MAX_FIRST_ROUND_TRIP: Duration = Duration::from_millis(50);
 pub(super) enum Control {
     Ping { token: u32, size: u16 },
     Pong { token: u32, size: u16, pinged: Instant },
-    Probe { token: u32 },
-    ProbeReply { token: u32, pinged: Instant, heard: u64 },
+    Probe { token: u32, size: u16 },
+    ProbeReply { token: u32, size: u16, pinged: Instant, heard: u64, is_stalled: bool },
 }
 
 pub(super) struct Session {
@@ -147,11 +147,11 @@ impl Session {
     }
 
     /// Replaces an unsent probe of the same rail, so that a stuck rail cannot crowd out the others.
-    pub(super) fn push_probe(&mut self, route: RailPair, token: u32) {
+    pub(super) fn push_probe(&mut self, route: RailPair, token: u32, size: u16) {
         self.controls.retain(|(rails, control)| {
             rails.local != route.local || !matches!(control, Control::Probe { .. })
         });
-        self.push_control(route, Control::Probe { token });
+        self.push_control(route, Control::Probe { token, size });
     }
 
     /// Reads a field from each of its parts and allocations, for

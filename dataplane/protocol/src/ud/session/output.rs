@@ -15,6 +15,7 @@ pub(in crate::ud) struct Burst {
     pub route: RailPair,
     pub length: usize,
     pub segment: usize,
+    pub is_probe: bool,
 }
 
 impl Session {
@@ -35,15 +36,17 @@ impl Session {
         buffer: &mut [u8],
         most: usize,
     ) -> Option<Burst> {
-        let single = |route, length| Some(Burst { route, length, segment: length });
+        let single =
+            |route, length, is_probe| Some(Burst { route, length, segment: length, is_probe });
         let position = self.controls.iter().position(|(route, _)| route.local == rail);
         if let Some((route, control)) = position.and_then(|index| self.controls.remove(index)) {
-            return single(route, self.write_control(now, rail, control, buffer));
+            let is_probe = matches!(control, Control::Probe { .. } | Control::ProbeReply { .. });
+            return single(route, self.write_control(now, rail, control, buffer), is_probe);
         }
         let has_data = self.route.local == rail && self.sender.can_send(outbox.can_write());
         let data_will_do = has_data && self.acks_ride_on_data();
         if self.timers.ack_is_due && self.reply_route.local == rail && !data_will_do {
-            return single(self.reply_route, self.write_ack(now, shared, buffer));
+            return single(self.reply_route, self.write_ack(now, shared, buffer), false);
         }
         if !has_data {
             return None;
@@ -56,7 +59,7 @@ impl Session {
             }
             length += self.write_data(now, shared, outbox, &mut buffer[length..]).unwrap_or(0);
         }
-        Some(Burst { route: self.route, length, segment })
+        Some(Burst { route: self.route, length, segment, is_probe: false })
     }
 
     /// Returns the packet's length.
@@ -80,23 +83,21 @@ impl Session {
         control: Control,
         buffer: &mut [u8],
     ) -> usize {
-        match control {
-            Control::Ping { token, size } => {
-                let length = self.header(rail).encode(Body::Ping { token }, buffer);
-                let padded = length.max(usize::from(size).saturating_sub(self.keys.tag_len()));
-                buffer[length..padded].fill(0);
-                self.keys.seal(buffer, padded)
-            }
+        let since = |time| now.saturating_duration_since(time);
+        let (body, size) = match control {
+            Control::Ping { token, size } => (Body::Ping { token }, size),
             Control::Pong { token, size, pinged } => {
-                let delay = now.saturating_duration_since(pinged);
-                self.write(rail, Body::Pong { token, size, delay }, buffer)
+                (Body::Pong { token, size, delay: since(pinged) }, 0)
             }
-            Control::Probe { token } => self.write(rail, Body::Probe { token }, buffer),
-            Control::ProbeReply { token, pinged, heard } => {
-                let delay = now.saturating_duration_since(pinged);
-                self.write(rail, Body::ProbeReply { token, delay, heard }, buffer)
+            Control::Probe { token, size } => (Body::Probe { token }, size),
+            Control::ProbeReply { token, size, pinged, heard, is_stalled } => {
+                (Body::ProbeReply { token, delay: since(pinged), heard, is_stalled }, size)
             }
-        }
+        };
+        let length = self.header(rail).encode(body, buffer);
+        let padded = length.max(usize::from(size).saturating_sub(self.keys.tag_len()));
+        buffer[length..padded].fill(0);
+        self.keys.seal(buffer, padded)
     }
 
     fn write_ack(&mut self, now: Instant, shared: &Shared, buffer: &mut [u8]) -> usize {

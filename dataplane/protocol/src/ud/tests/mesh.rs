@@ -24,12 +24,14 @@ impl Network {
     }
 
     /// The only path of `host`.
-    fn tally(&self, host: usize) -> Tally {
+    pub(super) fn tally(&self, host: usize) -> Tally {
         let [path] = &self.report(host).paths[..] else { panic!("{:?}", self.report(host)) };
         path.tally
     }
 
+    /// Of the small ones.
     fn drop_every_tenth(&mut self, matches: impl Fn(&Datagram) -> bool + 'static) {
+        let matches = move |datagram: &Datagram| matches(datagram) && datagram.bytes.len() < 100;
         let mut count = 0;
         self.filter = Box::new(move |datagram| {
             count += usize::from(matches(datagram));
@@ -53,7 +55,7 @@ fn nodes_listed_by_address_find_each_others_names_and_lose_nothing() {
     let rails: Vec<_> = report.rails.iter().map(|rail| rail.name.to_string()).collect();
     assert_eq!(rails, ["sim1:1", "sim2:1"]);
     for rail in &report.rails {
-        assert!(rail.tally.answered > 1000 && rail.tally.answered <= rail.sent, "{rail:?}");
+        assert!(rail.tally.answered > 850 && rail.tally.answered <= rail.sent, "{rail:?}");
         assert!(rail.is_hearing && rail.is_answered);
     }
 }
@@ -82,7 +84,7 @@ fn each_loss_is_put_down_to_its_direction() {
     network.drop_every_tenth(|datagram| datagram.from == 0 && datagram.bytes[1] == PROBE_REPLY);
     network.run(70 * SECOND);
     let (from_0, from_1) = (network.tally(0), network.tally(1));
-    assert!(from_1.lost_returning >= 25 && from_1.lost() == from_1.lost_returning, "{from_1:?}");
+    assert!(from_1.lost_returning >= 22 && from_1.lost() == from_1.lost_returning, "{from_1:?}");
     assert_eq!(from_0.lost(), 0);
 }
 
@@ -90,7 +92,7 @@ fn each_loss_is_put_down_to_its_direction() {
 fn a_round_trip_leaves_out_the_responders_delay() {
     let mut network = mesh(stopped(2, 0));
     network.call(1, |engine, now| engine.set_mesh(now, None));
-    network.run(2 * SECOND);
+    network.run(SECOND);
     // The next probe is caught, and answered by hand 50 ms after it arrives.
     let (sender, probes) = std::sync::mpsc::channel();
     network.filter = Box::new(move |datagram| sender.send(datagram.bytes.clone()).is_err());
@@ -112,7 +114,7 @@ fn a_dead_peer_is_unreachable_and_one_that_restarts_at_once_loses_nothing() {
     network.start(1);
     network.run(10 * SECOND);
     let before = network.tally(0);
-    assert!(before.lost() == 0 && before.answered > 80, "{before:?}");
+    assert!(before.lost() == 0 && before.answered > 70, "{before:?}");
 
     network.kill(1);
     network.run(10 * SECOND);

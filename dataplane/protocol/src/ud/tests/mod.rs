@@ -8,6 +8,7 @@ mod rails;
 mod random;
 mod routes;
 mod storage;
+mod symptoms;
 mod wire;
 
 use std::time::{Duration, Instant};

@@ -16,7 +16,7 @@ impl Network {
         });
     }
 
-    fn restart(&mut self, host: usize) {
+    pub(super) fn restart(&mut self, host: usize) {
         self.start(host);
         self.join_mesh(host);
     }
@@ -51,7 +51,7 @@ impl Network {
         blamed
     }
 
-    fn assert_nothing_was_ever_lost(&self) {
+    pub(super) fn assert_nothing_was_ever_lost(&self) {
         for report in (0..self.hosts.len()).map(|host| self.report(host)) {
             let is_well = |rail: &RailReport| rail.tally.lost() == 0 && rail.loss.is_none();
             assert!(

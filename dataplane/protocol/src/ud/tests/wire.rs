@@ -37,8 +37,16 @@ fn packets_keep_their_bytes() {
         (Body::Ping { token: 10 }, 4, "0000000a"),
         (Body::Pong { token: 10, size: 1472, delay }, 5, "0000000a 05c0 00000d0e"),
         (Body::Probe { token: 10 }, 8, "0000000a"),
-        (Body::ProbeReply { token: 10, delay, heard: 5 }, 9, "0000000a 00000d0e 0000000000000005"),
-        (Body::End { first_open: FIRST_NUMBER, first_unseen: 2 }, 6, "fffffff0 00000002"),
+        (
+            Body::ProbeReply { token: 10, delay, heard: 5, is_stalled: true },
+            9,
+            "0000000a 00000d0e 0000000000000005 01",
+        ),
+        (
+            Body::End { first_open: FIRST_NUMBER, first_unseen: 2, is_leaving: true },
+            6,
+            "fffffff0 00000002 01",
+        ),
         (Body::Attach { count: 3 }, 7, "00000003"),
     ] {
         let mut expected = hex(&format!("01 {kind:02x} 02 07 00000009 33333333 {rest}"));
@@ -112,10 +120,11 @@ fn stream_headers_keep_their_bytes() {
 #[test]
 fn greetings_and_refusals_keep_their_bytes() {
     let mut bytes = Vec::new();
-    let identity = Identity { name: "a".into(), epoch: 5, asker: address(1).ip() };
+    let identity =
+        Identity { name: "a".into(), epoch: 5, asker: address(1).ip(), is_stalled: true };
     bootstrap::greeting(&[0xaa; 16], [9, 7].into_iter(), &identity, &mut bytes);
     let start = "01 aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 02 09 07";
-    let rest = "01 61 02 0000000000000005 00000000000000000000ffff0a000001";
+    let rest = "01 61 02 0000000000000005 00000000000000000000ffff0a000001 01";
     assert_eq!(bytes, hex(&format!("{start} {rest}")));
     bytes.extend(b"a later field");
     assert!(matches!(
@@ -158,7 +167,7 @@ fn introductions_keep_their_bytes() {
     ]
     .map(|(number, mtu, address)| {
         let port = (number > 0).then(|| PortName { device: "mlx5_0".into(), number });
-        Rail { id: RailId(number), port, address, mtu }.announce()
+        Rail { id: RailId(number), port, address, mtu }
     });
     let introduction = Introduction {
         name: "a",
@@ -169,7 +178,8 @@ fn introductions_keep_their_bytes() {
         slot: 9,
         no_input_for: 1500 * MILLI,
         listen: address(1),
-        rails: rails.into(),
+        rails: rails.iter().map(Rail::announce).collect(),
+        rail_names: rails.iter().map(RailName::of).collect(),
         standings: vec![(0x00b8_f58f, probe::Standing { sound: 14, lossy: 1, unreached: 2 })],
     };
     let body = hex("
@@ -178,15 +188,15 @@ fn introductions_keep_their_bytes() {
         22222222222222222222222222222222
         00000009 000005dc
         00000000000000000000ffff0a000001 1d25 03
-        1a 01 00 05c0 811c9dc5 00000000000000000000ffff0a000002 1d25
-        20 02 01 1000 00b8f58f 33333333333333333333333333333333 00000011 00000005
-        22 03 02 0800 01b8f722 33333333333333333333333333333333 00000011 00000005 8001
+        18 01 00 05c0 00 00 00000000000000000000ffff0a000002 1d25
+        24 02 01 1000 06 6d6c78355f30 01 33333333333333333333333333333333 00000011 00000005
+        26 03 02 0800 06 6d6c78355f30 02 33333333333333333333333333333333 00000011 00000005 8001
         07 00b8f58f 0e 01 02");
     let (keys, negotiated) =
         (keyring(&[7]), Negotiated { challenges: [[0xaa; 16], [0xbb; 16]], key_id: 7 });
     for (key, from_caller, proof) in [
-        (keys.get(7), true, "e56a41c15e7078571fbabaa56cc9a618a52b8e55e97011567e7689019d013cd8"),
-        (keys.get(7), false, "51b1dec51c2d1e378f663c1061c0e6b4120c2e95d5c2aa95224b291bd40a47c8"),
+        (keys.get(7), true, "a8e3626860f0c0076ffad97597bc97811812f2fe38d3ca8fe805e26e100f26a0"),
+        (keys.get(7), false, "a9331f8b18b051d505e6ef4f24789bbb994ab7cabe83839ffaa5fa6daf3520a0"),
         (None, true, &"00".repeat(32)),
     ] {
         let mut bytes = Vec::new();

@@ -142,6 +142,12 @@ impl VerbsRails {
         problems
     }
 
+    /// The traffic class of this port's probes, or of the first open port's.
+    pub(super) fn probe_class(&self, port: Option<&PortName>) -> Option<u8> {
+        let found = self.open_rails().find(|(name, ..)| port.is_none_or(|port| port == *name));
+        found.map(|(_, info, _)| info.probe_class)
+    }
+
     pub(super) fn handle_ready(&mut self) {
         self.was_woken |= self.watch.as_ref().is_some_and(|(_, waker)| waker.clear());
         self.open_rails_mut().for_each(Rail::handle_ready);

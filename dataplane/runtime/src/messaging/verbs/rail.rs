@@ -12,6 +12,7 @@ use weft_rdma::{
 };
 
 use super::{
+    addressing::Source,
     neighbours::Neighbours,
     resolver::Resolver,
     scan::{NO_DATAGRAMS, PortInfo},
@@ -37,13 +38,19 @@ struct Held {
     qkey: u32,
 }
 
+/// The address handles of one traffic class.
+struct Class {
+    neighbours: Neighbours<Rc<AddressHandle>, Held>,
+    resolver: Resolver,
+}
+
 /// A rail must be closed after any of its methods fails.
 pub(super) struct Rail {
     pub(super) id: RailId,
     pub(super) address: RailAddress,
     pub(super) queue_pair: DatagramQueuePair,
-    neighbours: Neighbours<Rc<AddressHandle>, Held>,
-    resolver: Resolver,
+    /// That of messages, and then that of probes if it differs.
+    classes: Vec<Class>,
     /// Whether the next completion wakes the worker.
     is_armed: bool,
     is_drained: bool,
@@ -65,11 +72,17 @@ impl Rail {
         let port = info.source.datagram_port(qkey);
         let queue_pair =
             DatagramQueuePair::new(&domain, port, (SENDS, RECEIVES)).map_err(why_unopened)?;
+        let mut classes = vec![info.source.traffic_class, info.probe_class];
+        classes.dedup();
+        let class = |traffic_class| {
+            let (domain, source) = (queue_pair.domain(), Source { traffic_class, ..info.source });
+            let resolver = Resolver::new(domain.clone(), source, paths.clone(), waker.clone());
+            Class { neighbours: Neighbours::new(), resolver }
+        };
         Ok(Self {
             id,
             address: info.source.address(QpNumber(queue_pair.number()), qkey),
-            neighbours: Neighbours::new(),
-            resolver: Resolver::new(queue_pair.domain().clone(), info.source, paths, waker),
+            classes: classes.into_iter().map(class).collect(),
             queue_pair,
             is_armed: false,
             is_drained: false,
@@ -90,8 +103,10 @@ impl Rail {
 
     /// Takes the address handles that have been made.
     pub(super) fn handle_lookups(&mut self, now: Instant) {
-        while let Some((gid, handle)) = self.resolver.poll() {
-            self.neighbours.handle_lookup(now, gid, handle.map(Rc::new));
+        for Class { neighbours, resolver } in &mut self.classes {
+            while let Some((gid, handle)) = resolver.poll() {
+                neighbours.handle_lookup(now, gid, handle.map(Rc::new));
+            }
         }
     }
 
@@ -121,17 +136,20 @@ impl Rail {
     /// registered buffers.
     pub(super) fn transmit(&mut self, now: Instant, engine: &mut Engine) -> Result<bool, String> {
         let taken = (0..SEND_BATCH).take_while(|_| self.take_packet(now, engine).is_some()).count();
-        while let Some(lookup) = self.neighbours.poll_lookup() {
-            self.resolver.start(lookup);
+        for Class { neighbours, resolver } in &mut self.classes {
+            while let Some(lookup) = neighbours.poll_lookup() {
+                resolver.start(lookup);
+            }
         }
         self.queue_pair.send(self.batch.drain(..)).map_err(failure)?;
         Ok(taken == SEND_BATCH)
     }
 
     pub(super) fn handle_silence(&mut self, now: Instant, address: RailAddress) {
-        if let Some((gid, ..)) = parts(address) {
-            self.neighbours.handle_silence(now, gid);
-            self.resolver.doubt(gid);
+        let Some((gid, ..)) = parts(address) else { return };
+        for Class { neighbours, resolver } in &mut self.classes {
+            neighbours.handle_silence(now, gid);
+            resolver.doubt(gid);
         }
     }
 
@@ -147,7 +165,8 @@ impl Rail {
     /// `None` if there is no packet, or no room for one.
     fn take_packet(&mut self, now: Instant, engine: &mut Engine) -> Option<()> {
         let mut buffer = self.queue_pair.send_buffer()?;
-        if let Some((destination, Held { bytes, qp, qkey })) = self.neighbours.poll_released() {
+        let released = self.classes.iter_mut().find_map(|class| class.neighbours.poll_released());
+        if let Some((destination, Held { bytes, qp, qkey })) = released {
             buffer[..bytes.len()].copy_from_slice(&bytes);
             let len = bytes.len();
             self.batch.push(Datagram { buffer, len, destination, qp_number: qp.0, qkey });
@@ -156,8 +175,10 @@ impl Rail {
         let transmit = engine.poll_transmit(now, self.id, &mut buffer, 1)?;
         let ((gid, qp, qkey), len) = (parts(transmit.destination)?, transmit.length);
         let hold = || Held { bytes: buffer[..len].into(), qp, qkey };
-        self.neighbours.handle_review(now, gid, self.resolver.review(now, gid));
-        if let Some(destination) = self.neighbours.route(now, gid, hold) {
+        let Class { neighbours, resolver } =
+            if transmit.is_probe { self.classes.last_mut()? } else { self.classes.first_mut()? };
+        neighbours.handle_review(now, gid, resolver.review(now, gid));
+        if let Some(destination) = neighbours.route(now, gid, hold) {
             self.batch.push(Datagram { buffer, len, destination, qp_number: qp.0, qkey });
         }
         Some(())

@@ -35,6 +35,8 @@ pub(super) fn is_unsupported(problem: &str) -> bool {
 pub(super) struct PortInfo {
     pub(super) device: Arc<Device>,
     pub(super) source: Source,
+    /// The traffic class of probes. `source` has that of messages.
+    pub(super) probe_class: u8,
     pub(super) mtu: u16,
     pub(super) reach: Reach,
 }
@@ -43,6 +45,7 @@ impl PartialEq for PortInfo {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.device, &other.device)
             && (self.source, self.mtu, self.reach) == (other.source, other.mtu, other.reach)
+            && self.probe_class == other.probe_class
     }
 }
 
@@ -53,6 +56,7 @@ pub(super) struct PortScanner {
     wanted: Option<Vec<PortName>>,
     listen: IpAddr,
     traffic_class: u8,
+    probe_class: Option<u8>,
     service_level: u8,
     partitions: Partitions,
     present: BTreeSet<String>,
@@ -66,7 +70,17 @@ impl PortScanner {
         let (traffic_class, service_level) = (config.traffic_class, config.service_level);
         let (present, devices, last) = Default::default();
         let partitions = Partitions::new(config.pkey);
-        Self { wanted, listen, traffic_class, service_level, partitions, present, devices, last }
+        Self {
+            wanted,
+            listen,
+            traffic_class,
+            probe_class: config.probe_traffic_class,
+            service_level,
+            partitions,
+            present,
+            devices,
+            last,
+        }
     }
 
     pub(super) fn devices(&self) -> impl Iterator<Item = &Device> {
@@ -189,7 +203,10 @@ impl PortScanner {
         };
         let source = Source { port: name.number, gid, network, traffic_class: self.traffic_class };
         let mtu = u16::try_from(port.mtu).ok().filter(|&mtu| mtu > 0);
-        Ok(PortInfo { device, source, mtu: mtu.ok_or("the port has an unknown MTU")?, reach })
+        let probe_class = self.probe_class.or_else(|| Sysfs::default().default_traffic_class(name));
+        let probe_class = probe_class.unwrap_or(self.traffic_class);
+        let mtu = mtu.ok_or("the port has an unknown MTU")?;
+        Ok(PortInfo { device, source, probe_class, mtu, reach })
     }
 
     fn current_gid(&self, name: &PortName) -> Option<GidEntry> {

@@ -31,11 +31,8 @@ pub(super) fn check(report: &mut Report, all: &[Address], roce: &[&str], ipoib: 
     for own in linked().filter(|it| is_in(roce, it) || is_in(ipoib, it)) {
         let is_roce = is_in(roce, own);
         let shares_subnet = |other: &&Address| {
-            // A wider subnet, such as Docker's, only overlaps by accident and is on another network.
-            let is_same_subnet = own.network.trunc() == other.network.trunc();
-            // ARP does not cross between Ethernet and IPoIB, nor between VRFs.
-            let is_same_link = is_in(ipoib, other) != is_roce && other.vrf == own.vrf;
-            other.interface != own.interface && is_same_subnet && is_same_link
+            // ARP does not cross between Ethernet and IPoIB.
+            own.shares_subnet(other) && is_in(ipoib, other) != is_roce
         };
         let others: Vec<_> = linked().filter(shares_subnet).collect();
         if others.is_empty() {
@@ -60,17 +57,7 @@ pub(super) fn check(report: &mut Report, all: &[Address], roce: &[&str], ipoib: 
 fn fault(own: &Address, sysctls: Sysctls, others: &[&Address]) -> Option<(AddressFinding, String)> {
     let elsewhere = own.leaves_by.as_deref().filter(|it| *it != own.interface);
     for other in others {
-        let Some(Sysctls { arp_ignore, arp_announce, arp_filter, .. }) = other.sysctls else {
-            continue;
-        };
-        let carries_own = elsewhere == Some(&other.interface);
-        let how = if !matches!(arp_ignore, 1 | 2 | 8) && (arp_filter == 0 || carries_own) {
-            format!("answers ARP for this address (arp_ignore={arp_ignore})")
-        } else if carries_own && arp_announce != 2 {
-            format!("sends ARP requests from this address (arp_announce={arp_announce})")
-        } else {
-            continue;
-        };
+        let Some(how) = own.arp_flux(other) else { continue };
         let message = format!("{} is in the same subnet, and {how}", other.interface);
         return Some((AddressFinding::ArpFlux, message));
     }

@@ -2,16 +2,18 @@
 
 mod convert;
 mod doctor;
+mod host;
 mod metrics;
 mod page;
 mod peer_list;
 pub(crate) mod settings;
+mod watch;
 
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::time::timeout;
-use weft::messaging::{MeshConfig, MeshStatus};
+use weft::messaging::{MeshConfig, MeshStatus, RailName};
 use weft_base::{
     calls,
     error::{ApiError, failure},
@@ -25,7 +27,7 @@ use weft_base::{
 };
 use weft_proto::v1;
 
-use self::{doctor::MeshFinding, peer_list::PeerList};
+use self::{convert::HostFacts, doctor::MeshFinding, host::ProblemTimes, peer_list::PeerList};
 use crate::features::messaging::Messaging;
 
 pub(crate) use self::settings::Settings;
@@ -69,16 +71,20 @@ struct Mesh {
     messaging: Messaging,
     /// Why the last refresh of the list failed.
     list_problem: Arc<Mutex<Option<String>>>,
+    problem_times: Arc<Mutex<ProblemTimes>>,
+    host_turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 /// It does not wait for the list, which a name server can hold up.
 pub(crate) fn start(context: &Context, settings: Live<Settings>, messaging: Messaging) -> Feature {
-    let mesh =
-        Mesh { events: context.events.clone(), settings, messaging, list_problem: Arc::default() };
+    let (events, (list_problem, problem_times, host_turn)) =
+        (context.events.clone(), Default::default());
+    let mesh = Mesh { events, settings, messaging, list_problem, problem_times, host_turn };
     if mesh.messaging.require().is_ok() {
         let source = mesh.clone();
         context.metrics.add_source("mesh", move || metrics::read(source.clone()));
         tokio::spawn(context.stopping.clone().run_until_cancelled_owned(mesh.clone().follow()));
+        tokio::spawn(context.stopping.clone().run_until_cancelled_owned(mesh.clone().watch()));
     }
     Feature {
         doctor: Some(hook(&mesh, doctor::check)),
@@ -98,7 +104,10 @@ impl Mesh {
             let message = "the probe mesh is off, since no setting lists its peers";
             return Err(failure(MeshReason::MeshOff, message, &[]));
         }
-        let results = self.status().await?.map(|status| convert::results(status.report));
+        let results = match self.status().await? {
+            Some(status) => self.results(&status).await?,
+            None => Default::default(),
+        };
         let (epoch, conflicts) =
             self.messaging.call(|it| (it.epoch(), it.name_conflicts())).await?;
         let shared = conflicts.iter().filter(|conflict| conflict.both_answer);
@@ -108,8 +117,18 @@ impl Mesh {
             shared_names: shared.map(|conflict| convert::shared_name(conflict)).collect(),
             node: self.messaging.name.to_string(),
             list_problem: self.list_problem.lock().clone().unwrap_or_default(),
-            ..results.unwrap_or_default()
+            ..results
         })
+    }
+
+    async fn results(&self, status: &MeshStatus) -> Result<v1::GetProbeResultsResponse, ApiError> {
+        let rails = status.report.rails.iter().map(|rail| rail.name.clone()).collect();
+        let host = HostFacts {
+            without_link: self.rails_without_link(&status.report).await?,
+            with_arp_flux: self.ask_host(move || host::with_arp_flux(rails)).await,
+            problem_time: |rail: &RailName| self.problem_times.lock().of(rail),
+        };
+        Ok(convert::results(status, &host))
     }
 
     async fn status(&self) -> Result<Option<MeshStatus>, ApiError> {

@@ -31,7 +31,8 @@ pub(super) async fn read(reader: Reader) -> Result<Part, ApiError> {
 
 fn section(mesh: &GetProbeResultsResponse) -> Markup {
     let mut paths: Vec<_> = mesh.paths.iter().collect();
-    paths.sort_by(|a, b| loss(b).total_cmp(&loss(a)));
+    let harm = |path: &ProbePath| loss(path) + f64::from(path.passing_size.min(1));
+    paths.sort_by(|a, b| harm(b).total_cmp(&harm(a)));
     let problems = mesh.rails.iter().map(|rail| (rail.name.as_str(), &rail.problem));
     let unreachable = mesh.unreachable_peers.iter().take(MAX_PATHS);
     let problems: Vec<_> = problems
@@ -75,10 +76,13 @@ fn loss(path: &ProbePath) -> f64 {
 
 fn path(path: &ProbePath) -> Markup {
     let share = match loss(path) {
+        _ if path.passing_size > 0 => {
+            badge(Tone::Bad, &format!("over {} bytes", path.passing_size))
+        }
         0.0 => badge(Tone::Good, "none"),
         share => badge(Tone::Bad, &format!("{:.1}%", 100.0 * share)),
     };
-    let time = |time| html! { @if path.answered_count > 0 { (brief(own_duration(time))) } };
+    let time = |time: Option<_>| html! { @if time.is_some() { (brief(own_duration(time))) } };
     html! {
         tr {
             td { b { (foreign(&path.peer)) } }

@@ -124,6 +124,7 @@ pub(crate) fn route(route: &Route) -> v1::Route {
     let (kind, port) = match route {
         Route::Verbs(port) => (v1::RouteKind::Verbs, port.to_string()),
         Route::Udp => (v1::RouteKind::Udp, String::new()),
+        Route::Interface(name) => (v1::RouteKind::Udp, name.to_string()),
         Route::Stream => (v1::RouteKind::Stream, String::new()),
         _ => Default::default(),
     };
@@ -136,6 +137,6 @@ pub(crate) fn route_labels(of: &Route) -> (String, String) {
     (route.kind().as_str_name().trim_start_matches("ROUTE_KIND_").to_lowercase(), route.port)
 }
 
-pub(super) fn wall_time(time: Instant) -> SystemTime {
+pub(crate) fn wall_time(time: Instant) -> SystemTime {
     SystemTime::now().checked_sub(time.elapsed()).unwrap_or(SystemTime::UNIX_EPOCH)
 }

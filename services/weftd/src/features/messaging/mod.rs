@@ -232,5 +232,6 @@ fn config(settings: &Settings, name: &str, listen: Address) -> Config {
     config.service_level = settings.messaging_service_level.value;
     config.pkey = settings.messaging_pkey.value;
     config.probe_interfaces.clone_from(&settings.mesh_interfaces.value);
+    config.probe_traffic_class = settings.mesh_traffic_class.value;
     config
 }

@@ -31,8 +31,8 @@ weft_base::settings! {
         "messaging.max_peers" => messaging_max_peers: usize = "65536", parse::integer(1..=1_048_576), OnRestart;
         /// How long a peer may leave this node unanswered.
         "messaging.peer_timeout" => messaging_peer_timeout: Duration = "15s", parse::duration(PEER_TIMEOUT), OnRestart;
-        /// The longest UDP payload. `"auto"` follows the interface up to a jumbo frame, and assumes
-        /// an MTU of 1500 for a wildcard address.
+        /// The longest UDP payload. `"auto"` follows the interface up to a jumbo frame. For a
+        /// wildcard address it takes the smallest MTU of any interface, up to 1500.
         "messaging.udp_mtu" => messaging_udp_mtu: Option<u16> = "auto", parse::or_auto(parse::integer(UDP_MTU)), OnRestart;
         /// The RDMA ports that carry messages: a list of `DEVICE:N`, or `"none"`. `"auto"` is every
         /// port, unless `messaging.listen` is a loopback address.
@@ -48,6 +48,9 @@ weft_base::settings! {
         "messaging.echo" => messaging_echo: bool = "false", parse::boolean, OnReload;
         /// Network interfaces to probe over UDP, each as a rail.
         "mesh.interfaces" => mesh_interfaces: Vec<String> = "none", interfaces, OnRestart;
+        /// The [traffic class](../mesh.md#traffic-class) of probes and their replies. `"auto"` is the
+        /// one that each port gives to jobs.
+        "mesh.traffic_class" => mesh_traffic_class: Option<u8> = "auto", parse::or_auto(parse::integer(0..=u8::MAX)), OnRestart;
     }
     parts {
         peers: Declared<PeerSpec>,

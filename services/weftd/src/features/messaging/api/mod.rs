@@ -122,10 +122,11 @@ impl Messaging {
 fn rail(route: Route) -> Result<messaging::Route> {
     match route.kind() {
         RouteKind::Udp if route.port.is_empty() => Ok(messaging::Route::Udp),
+        RouteKind::Udp => Ok(messaging::Route::Interface(route.port.into())),
         RouteKind::Verbs => match route.port.trim().parse::<weft::PortName>() {
             Ok(port) => Ok(messaging::Route::Verbs(port.into())),
             Err(error) => Err(invalid("route.port", error)),
         },
-        _ => Err(invalid("route", "must be UDP without a port, or verbs with one")),
+        _ => Err(invalid("route", "must be UDP, or verbs with a port")),
     }
 }
