@@ -79,3 +79,13 @@ fn any_ibacm_file_reads_the_same_from_another_editor() {
 fn host_lists_and_values_read_back_what_they_print() {
     holds(checks::TEXT, 5000);
 }
+
+#[test]
+fn any_record_from_a_probe_gives_a_well_formed_event_or_none() {
+    holds(checks::TRACE_RECORDS, 3000);
+}
+
+#[test]
+fn fields_are_found_in_btf_and_a_damaged_file_is_survived() {
+    holds(checks::BTF, 3000);
+}

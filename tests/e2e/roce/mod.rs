@@ -13,6 +13,7 @@ mod node;
 mod stock;
 mod stored;
 mod systemd;
+mod tracer;
 
 pub(crate) use impairment::{Host, Impairment};
 use weft_proto::v1::{Connection, CreateConnectionRequest, Listener, Transport};

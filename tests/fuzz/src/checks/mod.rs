@@ -10,6 +10,7 @@ mod messaging;
 mod private_data;
 mod script;
 mod text;
+mod tracer;
 
 use std::sync::LazyLock;
 
@@ -34,6 +35,8 @@ pub const IBACM_MESSAGES: Target =
     Target { check: ibacm_messages::check, seeds: ibacm_messages::seeds };
 pub const IBACM_FILES: Target = Target { check: ibacm_files::check, seeds: ibacm_files::seeds };
 pub const TEXT: Target = Target { check: text::check, seeds: text::seeds };
+pub const TRACE_RECORDS: Target = Target { check: tracer::check_record, seeds: tracer::records };
+pub const BTF: Target = Target { check: tracer::check_btf, seeds: tracer::btf_files };
 
 const KEY_FILE: &str = "1 0123456789abcdef0123456789abcdef\n";
 static KEYS: LazyLock<Keyring> = LazyLock::new(|| KEY_FILE.parse().unwrap());

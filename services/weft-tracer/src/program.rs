@@ -1,0 +1,318 @@
+//! Writes a hook's eBPF instructions.
+//!
+//! A program only follows pointers and copies fields, at offsets that are known once its module has
+//! loaded. It has no loop and no wait, and writes to nothing but its own maps.
+
+use std::os::fd::RawFd;
+
+use crate::{
+    btf::Location,
+    hooks::{Field, Hook, Owner, Plan, Source, When},
+    record::{Number, RECORD_LEN},
+};
+
+/// Where `struct pt_regs` has a function's first three arguments, and its result.
+pub(crate) const REGISTERS: Option<([i16; 3], i16)> = if cfg!(target_arch = "x86_64") {
+    Some(([112, 104, 96], 80))
+} else if cfg!(all(target_arch = "aarch64", target_endian = "little")) {
+    Some(([0, 8, 16], 0))
+} else {
+    None
+};
+
+/// The key of the map of calls: the thread and the hook.
+pub(crate) const CALL_KEY_LEN: u32 = 16;
+/// Its value: the arguments.
+pub(crate) const CALL_LEN: u32 = 24;
+
+pub(crate) struct Maps {
+    pub(crate) records: RawFd,
+    /// The calls that have not returned.
+    pub(crate) calls: RawFd,
+    /// One counter.
+    pub(crate) dropped: RawFd,
+}
+
+// Registers. A helper takes R1 to R5 and overwrites them, and its result is in R0.
+const R0: u8 = 0;
+const R1: u8 = 1;
+const R2: u8 = 2;
+const R3: u8 = 3;
+const R4: u8 = 4;
+const CONTEXT: u8 = 6;
+const POINTER: u8 = 7;
+const RECORD: u8 = 8;
+const STACK: u8 = 10;
+
+// The stack.
+const ARGUMENTS: i16 = -24;
+const KEY: i16 = -40;
+const OWNER: i16 = -48;
+const SCRATCH: i16 = -56;
+
+// Operations, all on 64 bits. Those with an operand take a constant, but for COPY.
+const ADD: u8 = 0x07;
+const SET: u8 = 0xb7;
+const COPY: u8 = 0xbf;
+const LOAD: u8 = 0x79;
+const STORE: u8 = 0x7b;
+const STORE_CONSTANT: u8 = 0x7a;
+const ATOMIC_ADD: u8 = 0xdb;
+const SET_WIDE: u8 = 0x18;
+const IF_EQUAL: u8 = 0x15;
+const IF_UNEQUAL: u8 = 0x55;
+const IF_BELOW: u8 = 0xa5;
+const CALL: u8 = 0x85;
+const EXIT: u8 = 0x95;
+
+// What the operand of SET_WIDE is.
+const PLAIN: u8 = 0;
+const MAP: u8 = 1;
+const MAP_VALUE: u8 = 2;
+
+const MAX_ERRNO: i32 = 4095;
+const ONLY_IF_NEW: i32 = 1;
+
+#[derive(Clone, Copy)]
+enum Helper {
+    MapLookup = 1,
+    MapUpdate = 2,
+    MapDelete = 3,
+    MonotonicTime = 5,
+    CurrentIds = 14,
+    CurrentTask = 35,
+    ReadKernel = 113,
+    ReadKernelText = 115,
+    RingReserve = 131,
+    RingSubmit = 132,
+}
+
+pub(crate) type Instruction = [u8; 8];
+
+/// Runs at a call, and keeps the arguments for the program that runs at its return.
+pub(crate) fn keep_arguments(hook: i32, maps: &Maps) -> Vec<Instruction> {
+    let mut code = Code::new();
+    code.save_arguments();
+    code.make_key(hook);
+    let update = |code: &mut Code, flags| {
+        code.map_and_key(maps.calls);
+        code.address(R3, STACK, ARGUMENTS.into());
+        code.push(SET, R4, 0, 0, flags);
+        code.call(Helper::MapUpdate);
+    };
+    update(&mut code, ONLY_IF_NEW);
+    let kept = code.jump(IF_EQUAL, R0, 0);
+    // The kernel follows only so many calls at once, and did not report this thread's last return.
+    code.count_drop(maps);
+    update(&mut code, 0);
+    code.finish(&[kept])
+}
+
+/// Makes a record. `index` is the one that [`keep_arguments`] was given.
+pub(crate) fn report(hook: &Hook, index: i32, plan: &Plan, maps: &Maps) -> Vec<Instruction> {
+    let mut code = Code::new();
+    let result = REGISTERS.map_or(0, |it| it.1);
+    let mut ignored = Vec::new();
+    match hook.when {
+        When::Called | When::CalledWithSecond => code.save_arguments(),
+        When::Returned | When::Failed => ignored.push(code.take_arguments(index, maps)),
+    }
+    if hook.when == When::CalledWithSecond {
+        code.push(LOAD, R0, STACK, ARGUMENTS + 8, 0);
+        ignored.push(code.jump(IF_EQUAL, R0, 0));
+    } else if hook.when == When::Failed {
+        code.push(LOAD, R0, CONTEXT, result, 0);
+        ignored.push(code.jump(IF_BELOW, R0, -MAX_ERRNO));
+    }
+
+    code.reserve(maps);
+    let at = |field: Number| field.range().start as i16;
+    code.push(STORE_CONSTANT, RECORD, 0, at(Number::Kind), hook.kind as i32);
+    let unread = plan.unread.iter().fold(0, |bits, (field, _)| match *field {
+        Field::Number(number) => bits | 1 << number as u32,
+        Field::Bytes(_) => bits,
+    });
+    code.set_wide(R0, PLAIN, unread);
+    code.push(STORE, RECORD, R0, at(Number::Unread), 0);
+    code.call(Helper::MonotonicTime);
+    code.push(STORE, RECORD, R0, at(Number::Time), 0);
+    for (field, base, offset) in [
+        (Number::Result, CONTEXT, result),
+        (Number::FirstArgument, STACK, ARGUMENTS),
+        (Number::ThirdArgument, STACK, ARGUMENTS + 16),
+    ] {
+        code.push(LOAD, R0, base, offset, 0);
+        code.push(STORE, RECORD, R0, at(field), 0);
+    }
+
+    code.push(STORE_CONSTANT, STACK, 0, OWNER, 0);
+    match &plan.owner {
+        Owner::Caller => {
+            code.call(Helper::CurrentTask);
+            code.push(STORE, STACK, R0, OWNER, 0);
+        }
+        Owner::At(location) => {
+            code.copy(Source::Argument(0), location, (STACK, OWNER.into()), 8, Helper::ReadKernel);
+        }
+        Owner::Unknown => {}
+    }
+    for (field, source, location) in &plan.copies {
+        code.copy_field(*field, *source, location.clone());
+    }
+    code.push(COPY, R1, RECORD, 0, 0);
+    code.push(SET, R2, 0, 0, 0);
+    code.call(Helper::RingSubmit);
+    code.finish(&ignored)
+}
+
+struct Code(Vec<Instruction>);
+
+/// A forward jump whose target is not yet written.
+#[derive(Clone, Copy)]
+#[must_use]
+struct Jump(usize);
+
+impl Code {
+    fn new() -> Self {
+        let mut code = Self(Vec::new());
+        code.push(COPY, CONTEXT, R1, 0, 0);
+        code
+    }
+
+    fn push(&mut self, operation: u8, target: u8, source: u8, offset: i16, constant: i32) {
+        let ([a, b], [c, d, e, f]) = (offset.to_le_bytes(), constant.to_le_bytes());
+        self.0.push([operation, source << 4 | target, a, b, c, d, e, f]);
+    }
+
+    fn set_wide(&mut self, target: u8, meaning: u8, value: u64) {
+        self.push(SET_WIDE, target, meaning, 0, value as i32);
+        self.push(0, 0, 0, 0, (value >> 32) as i32);
+    }
+
+    fn address(&mut self, target: u8, base: u8, offset: i32) {
+        self.push(COPY, target, base, 0, 0);
+        self.push(ADD, target, 0, 0, offset);
+    }
+
+    fn call(&mut self, helper: Helper) {
+        self.push(CALL, 0, 0, 0, helper as i32);
+    }
+
+    fn jump(&mut self, condition: u8, register: u8, constant: i32) -> Jump {
+        self.push(condition, register, 0, 0, constant);
+        Jump(self.0.len() - 1)
+    }
+
+    fn land(&mut self, jumps: &[Jump]) {
+        for &Jump(from) in jumps {
+            let distance = (self.0.len() - from - 1) as i16;
+            self.0[from][2..4].copy_from_slice(&distance.to_le_bytes());
+        }
+    }
+
+    fn exit(&mut self) {
+        self.push(SET, R0, 0, 0, 0);
+        self.push(EXIT, 0, 0, 0, 0);
+    }
+
+    fn finish(mut self, jumps: &[Jump]) -> Vec<Instruction> {
+        self.land(jumps);
+        self.exit();
+        self.0
+    }
+
+    fn save_arguments(&mut self) {
+        for (slot, register) in (0..).zip(REGISTERS.unwrap_or_default().0) {
+            self.push(LOAD, R0, CONTEXT, register, 0);
+            self.push(STORE, STACK, R0, ARGUMENTS + 8 * slot, 0);
+        }
+    }
+
+    fn make_key(&mut self, hook: i32) {
+        self.call(Helper::CurrentIds);
+        self.push(STORE, STACK, R0, KEY, 0);
+        self.push(STORE_CONSTANT, STACK, 0, KEY + 8, hook);
+    }
+
+    fn map_and_key(&mut self, map: RawFd) {
+        self.set_wide(R1, MAP, map as u64);
+        self.address(R2, STACK, KEY.into());
+    }
+
+    /// Jumps if the call began before the hook was attached.
+    fn take_arguments(&mut self, hook: i32, maps: &Maps) -> Jump {
+        self.make_key(hook);
+        self.map_and_key(maps.calls);
+        self.call(Helper::MapLookup);
+        let unknown = self.jump(IF_EQUAL, R0, 0);
+        for offset in [0, 8, 16] {
+            self.push(LOAD, R1, R0, offset, 0);
+            self.push(STORE, STACK, R1, ARGUMENTS + offset, 0);
+        }
+        self.map_and_key(maps.calls);
+        self.call(Helper::MapDelete);
+        unknown
+    }
+
+    fn count_drop(&mut self, maps: &Maps) {
+        self.set_wide(R1, MAP_VALUE, maps.dropped as u64);
+        self.push(SET, R2, 0, 0, 1);
+        self.push(ATOMIC_ADD, R1, R2, 0, 0);
+    }
+
+    /// Gets a record of zeros. If the ring is full, the program counts that and ends.
+    fn reserve(&mut self, maps: &Maps) {
+        self.set_wide(R1, MAP, maps.records as u64);
+        self.push(SET, R2, 0, 0, RECORD_LEN as i32);
+        self.push(SET, R3, 0, 0, 0);
+        self.call(Helper::RingReserve);
+        let reserved = self.jump(IF_UNEQUAL, R0, 0);
+        self.count_drop(maps);
+        self.exit();
+        self.land(&[reserved]);
+        self.push(COPY, RECORD, R0, 0, 0);
+        for offset in (0..RECORD_LEN as i16).step_by(8) {
+            self.push(STORE_CONSTANT, RECORD, 0, offset, 0);
+        }
+    }
+
+    fn copy_field(&mut self, field: Field, source: Source, mut location: Location) {
+        let (range, is_text) = match field {
+            Field::Number(number) => (number.range(), false),
+            Field::Bytes(bytes) => (bytes.range(), bytes.is_text()),
+        };
+        if is_text && location.is_pointer {
+            location.pointers.push(std::mem::take(&mut location.offset));
+            location.size = u32::MAX;
+        }
+        let helper = if is_text { Helper::ReadKernelText } else { Helper::ReadKernel };
+        let size = location.size.min(range.len() as u32);
+        self.copy(source, &location, (RECORD, range.start as i32), size, helper);
+    }
+
+    /// Copies nothing if a pointer on the way is null. The helpers give zeros for a bad one.
+    fn copy(&mut self, source: Source, from: &Location, to: (u8, i32), size: u32, helper: Helper) {
+        let slot = match source {
+            Source::Argument(index) => ARGUMENTS + 8 * i16::from(index),
+            Source::Owner => OWNER,
+        };
+        self.push(LOAD, POINTER, STACK, slot, 0);
+        let mut null = Vec::new();
+        for &offset in &from.pointers {
+            null.push(self.read(offset, (STACK, SCRATCH.into()), 8, Helper::ReadKernel));
+            self.push(LOAD, POINTER, STACK, SCRATCH, 0);
+        }
+        null.push(self.read(from.offset, to, size, helper));
+        self.land(&null);
+    }
+
+    /// Jumps if POINTER is null.
+    fn read(&mut self, offset: u32, to: (u8, i32), size: u32, helper: Helper) -> Jump {
+        let null = self.jump(IF_EQUAL, POINTER, 0);
+        self.address(R1, to.0, to.1);
+        self.push(SET, R2, 0, 0, size as i32);
+        self.address(R3, POINTER, offset as i32);
+        self.call(helper);
+        null
+    }
+}
