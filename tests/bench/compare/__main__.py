@@ -12,11 +12,15 @@ from pathlib import Path
 
 from grpc import RpcError
 
-from . import connections, control, datagrams, paths, scaling, table, ucx
+from . import connections, control, datagrams, paths, scaling, table, ucx, watching
 from .hosts import Failure, Host, Processes, second_guest, serve_as_agent
 from .rows import LAB, Lab, Rig, Row, Samples, measure
 
-ROWS = [*connections.ROWS, *datagrams.ROWS, *paths.ROWS, *scaling.ROWS, *control.ROWS]
+ROWS = [
+    row
+    for module in (connections, datagrams, paths, scaling, control, watching)
+    for row in module.ROWS
+]
 # Not /tmp, which is often in memory, where a commit costs nothing.
 SCRATCH = os.environ.get("TMPDIR", "/var/tmp")
 
@@ -27,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
         description="Exits 1 if a row fails to run, or misses its target.",
         epilog=f"rows: {' '.join(row.name for row in ROWS)}",
     )
-    parser.add_argument("programs", type=Path, help="holds release builds of weftd and weftctl")
+    parser.add_argument("programs", type=Path, help="holds release builds of weft's programs")
     parser.add_argument("rows", nargs="*", help="names of rows, or their beginnings")
     parser.add_argument("--runs", type=int, help="of each side (default: 5 to 15, by the row)")
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
