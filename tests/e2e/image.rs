@@ -69,8 +69,17 @@ async fn the_images_rdma_core_carries_a_connection_and_a_ping_on_soft_roce() {
         weftctl peer add other 192.0.2.1:7462 >/dev/null
         until weftctl peer ping other | busybox grep rxe0; do busybox sleep 1; done"#;
     let root = std::env::var("WEFT_IMAGE_ROOT").unwrap();
+    // The tracer runs as in the chart: root in weftd's group, without CAP_CHOWN.
+    let job = format!(
+        "{job}
+        until busybox grep -q 'rdma_disconnect is' /tmp/tracer.log; do busybox sleep 1; done
+        busybox grep -c 'is attached' /tmp/tracer.log | busybox sed 's/$/ hooks/'
+        [ ! -w /run/weft-tracer/events.sock ] || echo 'its socket is open to weftd'"
+    );
     let guest = format!(
         "cd '{root}'; for it in dev proc sys; do mkdir -p $it; mount --rbind /$it $it; done
+         setpriv --regid=65532 --clear-groups --bounding-set=-all,+bpf,+perfmon,+sys_admin,+sys_chroot \
+             /usr/sbin/chroot . /usr/bin/weft-tracer 2>tmp/tracer.log &
          env -i PATH=/usr/bin XDG_STATE_HOME=/var/lib XDG_RUNTIME_DIR=/run \
              /usr/sbin/chroot --userspec=65532:65532 . sh -ec '{}'",
         job.replace('\'', r"'\''")
@@ -82,6 +91,7 @@ async fn the_images_rdma_core_carries_a_connection_and_a_ping_on_soft_roce() {
     let output = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     assert!(output.contains("there and back on verbs"), "{output}");
     assert!(output.contains("other answered over rxe0:1"), "{output}");
+    assert!(output.contains("9 hooks") && output.contains("is open to weftd"), "{output}");
 }
 
 /// The services, as Compose itself reads them.

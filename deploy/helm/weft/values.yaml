@@ -54,6 +54,17 @@ clusterKey:
   # Argo CD and `helm template` need one.
   existingSecret: ""
 
+# These apply to the modes with RDMA.
+jobs:
+  # Lets weftd see the node's jobs: the pod gets hostPID, and the names in /var/log/containers.
+  enabled: true
+  # Also runs weft-tracer, as root with the capabilities that eBPF needs.
+  tracer: true
+  tracerResources:
+    requests:
+      cpu: 10m
+      memory: 32Mi
+
 # Has the pods probe each other.
 mesh: true
 clusterDomain: cluster.local

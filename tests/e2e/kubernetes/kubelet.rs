@@ -49,6 +49,7 @@ impl Pod {
             let container = container(release, pod, spec, &host).await;
             container.run(&words(pod, spec)).await.succeeded();
         }
+        // The tracer's container is left out, since it would put probes into this machine's kernel.
         let spec = pod["spec"]["containers"][0].clone();
         let mut container = container(release, pod, &spec, &host).await;
         container.mounts.extend_from_slice(mounts);

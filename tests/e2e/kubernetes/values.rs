@@ -26,6 +26,24 @@ async fn a_rendering_that_cannot_see_the_cluster_never_makes_a_key() {
 
 #[tokio::test]
 #[ignore = "needs the Kubernetes lab"]
+async fn only_a_pod_that_watches_jobs_gets_the_nodes_processes_and_the_tracer() {
+    for (values, expected) in [
+        ("mode=host", [true, true, true]),
+        ("jobs.tracer=false", [true, true, false]),
+        ("jobs.enabled=false", [false; 3]),
+        ("mode=sockets", [false; 3]),
+    ] {
+        let mut helm = command("helm");
+        helm.args(["template", "weft"]).arg(file("deploy/helm/weft"));
+        helm.args(["--set=image.repository=weft", OWN_SECRETS, "--set", values]);
+        let rendered = run(&mut helm).await.succeeded();
+        let rights = ["hostPID: true", "/var/log/containers", "SYS_ADMIN"];
+        assert_eq!(rights.map(|it| rendered.contains(it)), expected, "{values}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the Kubernetes lab"]
 async fn bad_values_are_refused_with_their_names_and_install_nothing() {
     let release = Release::prepare("refusals", "baseline").await;
     for (values, complaint) in [

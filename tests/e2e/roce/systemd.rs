@@ -96,6 +96,10 @@ async fn the_hardened_unit_connects_over_verbs_and_a_job_outlives_upgrades_and_c
     for line in ["CapBnd:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"] {
         assert!(status.contains(line) && !status.contains("Uid:\t0"), "{status}");
     }
+    let trace = "pid=$(systemctl show --value -p MainPID weft-tracer)
+        until grep -q 'rdma_disconnect is' /run/weft-lab.log; do kill -0 $pid; sleep 0.2; done
+        grep -c 'is attached' /run/weft-lab.log; stat -c '%U %a' /run/weft-tracer/events.sock";
+    assert_eq!(managed(trace).await, "9\nweft 600\n");
     let ping = format!(
         "id=$(weftctl -o json connect {echo} --transport verbs | sed -n 's/.*\"id\": \"\\(.*\\)\".*/\\1/p')
          weftctl send \"$id\" --text ping >&2; weftctl recv \"$id\""
@@ -137,4 +141,5 @@ async fn the_hardened_unit_connects_over_verbs_and_a_job_outlives_upgrades_and_c
     managed(&format!("{SCRIPTS}/prerm remove")).await;
     assert_ne!(job.route("192.0.2.9").await, Some(format!("LID 9, GID {}", gid(9))));
     assert!(!fs::exists("/run/ibacm-unix.sock").unwrap());
+    managed("! systemctl is-active weft-tracer").await;
 }

@@ -4,6 +4,9 @@
 {{- $statePath := include "weft.stateHostPath" . }}
 {{- $ports := .Values.ports }}
 {{- $user := int .Values.user }}
+{{- $jobs := .Values.jobs | default dict }}
+{{- $seesJobs := and $hasRdma $jobs.enabled }}
+{{- $hasTracer := and $seesJobs $jobs.tracer }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -26,6 +29,7 @@ spec:
       labels:
         {{- merge (include "weft.selector" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
       annotations:
+        kubectl.kubernetes.io/default-container: weftd
         checksum/config: {{ include "weft.config" . | sha256sum | quote }}
         {{- with .Values.rdma.networks }}
         k8s.v1.cni.cncf.io/networks: {{ join "," . | quote }}
@@ -41,6 +45,10 @@ spec:
       {{- if eq .Values.mode "host" }}
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
+      {{- if $seesJobs }}
+      # The kernel names a queue pair's owner only to a process that can see it.
+      hostPID: true
       {{- end }}
       {{- $nodes := dict "kubernetes.io/os" "linux" }}
       {{- if and $hasRdma .Values.rdma.nodeLabel }}
@@ -174,6 +182,29 @@ spec:
             {{- if .Values.ibacm.enabled }}
             - {name: ibacm, mountPath: /run/weft-ibacm}
             {{- end }}
+            {{- if $seesJobs }}
+            # Its links are named for the pods. The logs that they point to are not mounted.
+            - {name: containers, mountPath: /var/log/containers, readOnly: true}
+            {{- end }}
+            {{- if $hasTracer }}
+            - {name: tracer, mountPath: /run/weft-tracer, readOnly: true}
+        - name: tracer
+          image: {{ include "weft.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [weft-tracer]
+          # Only root keeps a container's capabilities. weftd reads the socket through their group.
+          securityContext:
+            runAsNonRoot: false
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            # It drops the last as it starts, unless the kernel refuses kprobes without it.
+            capabilities: {drop: [ALL], add: [BPF, PERFMON, SYS_ADMIN]}
+          resources: {{ $jobs.tracerResources | default dict | toJson }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: tracer, mountPath: /run/weft-tracer}
+            {{- end }}
       volumes:
         - name: files
           projected:
@@ -200,6 +231,13 @@ spec:
           {{- end }}
         - {name: tmp, emptyDir: {}}
         - {name: run, emptyDir: {}}
+        {{- if $seesJobs }}
+        - name: containers
+          hostPath: {path: /var/log/containers, type: DirectoryOrCreate}
+        {{- end }}
+        {{- if $hasTracer }}
+        - {name: tracer, emptyDir: {}}
+        {{- end }}
         {{- if .Values.ibacm.enabled }}
         - name: ibacm
           hostPath: {path: {{ quote .Values.ibacm.hostPath }}, type: DirectoryOrCreate}
