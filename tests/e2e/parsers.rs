@@ -89,3 +89,8 @@ fn any_record_from_a_probe_gives_a_well_formed_event_or_none() {
 fn fields_are_found_in_btf_and_a_damaged_file_is_survived() {
     holds(checks::BTF, 3000);
 }
+
+#[test]
+fn any_netlink_reply_or_process_file_yields_no_more_than_it_holds() {
+    holds(checks::RESOURCES, 5000);
+}

@@ -7,6 +7,7 @@ pub mod interfaces;
 pub mod ipv4;
 pub mod model;
 pub mod netlink;
+pub mod owner;
 pub mod process;
 pub mod sockets;
 pub mod sysfs;

@@ -159,6 +159,17 @@ impl Sysfs {
         self.traffic_class(port).or_else(of_rdma_cm)
     }
 
+    /// One file of [`Self::link`]. `None` if it cannot be read.
+    pub fn is_active(&self, port: &PortName) -> Option<bool> {
+        Some(word(&text(&self.port(port).join("state"))?)?.starts_with("ACTIVE"))
+    }
+
+    /// Whether programs can make a device's queue pairs through DEVX, as they can on mlx5.
+    pub fn has_devx(&self, device: &str) -> bool {
+        let driver = fs::read_link(self.device(device).join("device/driver")).unwrap_or_default();
+        driver.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"mlx5"))
+    }
+
     pub fn node_guid(&self, device: &str) -> Option<u64> {
         let guid = text(&self.device(device).join("node_guid"))?;
         u64::from_str_radix(&guid.replace(':', ""), 16).ok()

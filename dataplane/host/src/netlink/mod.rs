@@ -4,6 +4,7 @@ mod attributes;
 pub mod dcb;
 pub(crate) mod ethtool;
 pub mod rdma;
+pub mod resources;
 pub mod route;
 
 use std::{

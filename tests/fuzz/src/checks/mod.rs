@@ -8,6 +8,7 @@ mod ibacm_messages;
 mod mads;
 mod messaging;
 mod private_data;
+mod resources;
 mod script;
 mod text;
 mod tracer;
@@ -34,6 +35,7 @@ pub const MADS: Target = Target { check: mads::check, seeds: mads::seeds };
 pub const IBACM_MESSAGES: Target =
     Target { check: ibacm_messages::check, seeds: ibacm_messages::seeds };
 pub const IBACM_FILES: Target = Target { check: ibacm_files::check, seeds: ibacm_files::seeds };
+pub const RESOURCES: Target = Target { check: resources::check, seeds: resources::seeds };
 pub const TEXT: Target = Target { check: text::check, seeds: text::seeds };
 pub const TRACE_RECORDS: Target = Target { check: tracer::check_record, seeds: tracer::records };
 pub const BTF: Target = Target { check: tracer::check_btf, seeds: tracer::btf_files };
