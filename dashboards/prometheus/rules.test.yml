@@ -250,6 +250,13 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'weft_job_stalled{instance="sick"}', values: 1x20}
+      - {series: 'weft_job_stalled{instance="well"}', values: 0x17 1x2}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftJobStalled", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
       - {series: 'weft_inbox_waiting_peers{instance="sick"}', values: 1x20}
       - {series: 'weft_inbox_waiting_peers{instance="well"}', values: 0x15 1x4}
     promql_expr_test:

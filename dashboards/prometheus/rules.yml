@@ -247,3 +247,13 @@ groups:
         annotations:
           summary: "{{ $labels.route }} {{ $labels.port }} on {{ $labels.instance }} loses {{ $value | humanizePercentage }} of its probes"
           runbook: docs/runbook.md#weftprobeslost
+
+  - name: weft-jobs
+    rules:
+      - alert: WeftJobStalled
+        expr: weft_job_stalled == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.name }} of {{ $labels.user }} is held up on {{ $labels.instance }}"
+          runbook: docs/runbook.md#weftjobstalled

@@ -4,6 +4,7 @@ import { readFileSync, writeFileSync } from "node:fs";
 import type { Dashboard } from "@grafana/schema";
 import { connections } from "./connections";
 import { fleet } from "./fleet";
+import { jobs } from "./jobs";
 import { mesh } from "./mesh";
 import { messaging } from "./messaging";
 import { node } from "./node";
@@ -16,7 +17,7 @@ function format({ panels = [], ...rest }: Dashboard): string {
   return `{\n${fields.join("")}  "panels": [\n${lines.join(",\n")}\n  ]\n}\n`;
 }
 
-for (const dashboard of [fleet, node, connections, paths, messaging, mesh]) {
+for (const dashboard of [fleet, node, jobs, connections, paths, messaging, mesh]) {
   const file = `../grafana/${dashboard.uid}.json`;
   if (!process.argv.includes("--check")) {
     writeFileSync(file, format(dashboard));

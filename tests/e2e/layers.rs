@@ -12,6 +12,7 @@ const FEATURES: &[(&str, &[&str])] = &[
     ("messaging", &[]),
     ("paths", &[]),
     ("ports", &[]),
+    ("jobs", &[]),
     ("listeners", &["connections"]),
     ("transfers", &["connections"]),
     ("bench", &["connections", "messaging"]),

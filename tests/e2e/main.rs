@@ -18,6 +18,7 @@ mod fleet;
 mod harness;
 mod host;
 mod image;
+mod jobs;
 mod keys;
 mod kubernetes;
 mod layers;

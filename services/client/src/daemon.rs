@@ -3,7 +3,7 @@
 use tonic::transport::Channel;
 use weft_proto::v1::{
     bench_service_client::BenchServiceClient, connection_service_client::ConnectionServiceClient,
-    listener_service_client::ListenerServiceClient,
+    job_service_client::JobServiceClient, listener_service_client::ListenerServiceClient,
     messaging_service_client::MessagingServiceClient, node_service_client::NodeServiceClient,
     probe_service_client::ProbeServiceClient, sa_service_client::SaServiceClient,
     transfer_service_client::TransferServiceClient,
@@ -30,6 +30,10 @@ impl Daemon {
 
     pub fn node(&self) -> NodeServiceClient<Channel> {
         NodeServiceClient::new(self.0.clone())
+    }
+
+    pub fn jobs(&self) -> JobServiceClient<Channel> {
+        JobServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_PAGE_BYTES)
     }
 
     pub fn listeners(&self) -> ListenerServiceClient<Channel> {

@@ -75,6 +75,8 @@ ids! {
     JobWrongGid = "job.wrong_gid",
     /// The job has opened no RDMA device.
     JobNoRdma = "job.no_rdma",
+    /// The kernel does not list the job's queue pairs, so weft cannot tell how it fares.
+    JobNotVisible = "job.not_visible",
 }
 
 impl Id {

@@ -6,6 +6,7 @@
 
 mod conclusion;
 mod id;
+pub mod job;
 pub mod outliers;
 
 pub use self::{

@@ -41,6 +41,10 @@ pub(crate) enum Error {
     OnNodes { failed: usize, total: usize, failures: Vec<String> },
     #[error("the mesh has {}{}", value::count(*.suspects as u64, "suspect"), without_results(*.silent))]
     UnhealthyMesh { suspects: usize, silent: usize },
+    #[error("the job has a fault: {0}")]
+    JobFault(String),
+    #[error("weft cannot tell how the job fares")]
+    JobUndecided,
     #[error("interrupted before weftd said how the message ended, so it may still arrive")]
     Interrupted,
     #[error("cannot read {name}: {source}")]

@@ -80,6 +80,10 @@ async fn the_reference_lists_exactly_what_is_exported() {
     let (exported, mut documented) = (exported(&whole_scrape(&a).await), documented());
     // Only a physical interface counts these.
     documented.remove("weft_port_interface_events_total").unwrap();
+    // These need a job, or the tracer.
+    documented.retain(|name, _| {
+        !name.starts_with("weft_job_") && !name.starts_with("weft_tracer_dropped")
+    });
     let names: BTreeSet<_> = exported.keys().chain(documented.keys()).collect();
     let differences: Vec<_> = names
         .into_iter()

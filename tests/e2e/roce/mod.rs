@@ -7,6 +7,7 @@ mod devices;
 mod faults;
 mod ibacm;
 mod impairment;
+mod jobs;
 mod messaging;
 mod mtu;
 mod node;

@@ -9,6 +9,7 @@ mod bench;
 mod connection;
 mod doctor;
 mod flow;
+mod job;
 mod listener;
 mod manual;
 mod mesh;
@@ -82,6 +83,8 @@ enum Command {
     Audit(audit::Audit),
     Backup(backup::Backup),
     Top(Top),
+    #[command(subcommand)]
+    Job(job::Command),
     Mesh(mesh::Mesh),
     #[command(subcommand)]
     Listener(listener::Command),
@@ -133,6 +136,9 @@ impl Cli {
         match &self.command {
             Command::Mesh(mesh) => return mesh.run_on(&self.fleet, tls, self.output).await,
             Command::Doctor(doctor) => return doctor.run_on(&self.fleet, tls, self.output).await,
+            Command::Job(job::Command::Explain { job }) => {
+                return job::explain_on(job, &self.fleet, tls, self.output).await;
+            }
             _ => {}
         }
         // Running a command consumes it, so it is parsed again for each daemon.
@@ -154,6 +160,7 @@ impl Cli {
             Command::Backup(backup) => backup.run(daemon, output).await,
             Command::Top(top) => top.run(daemon, output).await,
             Command::Mesh(mesh) => mesh.run(&daemon.await?, output).await,
+            Command::Job(command) => command.run(daemon, output).await,
             Command::Listener(command) => command.run(&daemon.await?, output).await,
             Command::Request(command) => command.run(&daemon.await?, output).await,
             Command::Connect(connect) => connect.run(&daemon.await?, output).await,

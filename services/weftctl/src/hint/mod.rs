@@ -65,6 +65,8 @@ fn hint(error: &Error, command: &Command) -> Option<String> {
         | Error::UnhealthyMesh { .. }
         | Error::Interrupted
         | Error::Incomplete(_)
+        | Error::JobFault(_)
+        | Error::JobUndecided
         | Error::Input { .. }
         | Error::Unsaved { .. }
         | Error::Output(_)

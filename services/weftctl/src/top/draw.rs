@@ -28,14 +28,21 @@ struct Section {
 pub(super) fn screen(frame: &mut Frame<'_>, view: &View) {
     let (ports, sa) = (ports(view), sa_ports(view));
     // Neither the ports nor the SA may push the connections off the screen.
-    let height = |section: &Section| {
-        Constraint::Length((section.rows.len().min(64) as u16 + 1).min(frame.area().height * 2 / 5))
-    };
+    let most = frame.area().height * 2 / 5;
+    let height =
+        |section: &Section| Constraint::Length((section.rows.len().min(64) as u16 + 1).min(most));
     let heights = [Constraint::Length(1), height(&ports), height(&sa), Constraint::Fill(1)];
-    let [title, first, second, rest] = Layout::vertical(heights).spacing(1).areas(frame.area());
+    let [title, first, second, mut rest] = Layout::vertical(heights).spacing(1).areas(frame.area());
     frame.render_widget(heading(view), title);
     ports.draw(frame, first);
     sa.draw(frame, second);
+    if !view.sample.jobs.is_empty() {
+        let jobs = jobs(view);
+        let heights = [height(&jobs), Constraint::Fill(1)];
+        let [third, below] = Layout::vertical(heights).spacing(1).areas(rest);
+        jobs.draw(frame, third);
+        rest = below;
+    }
     connections(view, rest.height.saturating_sub(1).into()).draw(frame, rest);
 }
 
@@ -115,6 +122,28 @@ fn sa_ports(view: &View) -> Section {
     let headings =
         &["SA PORT", ">QUEUE", ">IN FLIGHT", ">QUERIES/S", ">RETRIES/S", ">TIMEOUTS/S", "PROBLEM"];
     Section { headings, rows: rows.collect(), when_empty: "No port has a subnet administrator." }
+}
+
+/// The stalled ones first.
+fn jobs(view: &View) -> Section {
+    let is_stalled = |job: &v1::Job| job.state() == v1::JobState::Stalled;
+    let mut jobs: Vec<_> = view.sample.jobs.iter().collect();
+    jobs.sort_by_key(|job| !is_stalled(job));
+    let rows = jobs.into_iter().map(|job| {
+        let cells = vec![
+            job.name.clone(),
+            job.user.clone(),
+            job.command.clone(),
+            word::<v1::JobState>(job.state),
+            job.diagnosis_id.clone(),
+            job.open_queue_pairs.to_string(),
+            age(job.progress_time),
+            crate::render::job::peers(job),
+        ];
+        (cells, if is_stalled(job) { Style::new().red() } else { Style::new() })
+    });
+    let headings = &["JOB", "USER", "COMMAND", "STATE", "DIAGNOSIS", ">QPS", ">IDLE", "PEERS"];
+    Section { headings, rows: rows.collect(), when_empty: "" }
 }
 
 /// The busiest first, and the latest failures last.

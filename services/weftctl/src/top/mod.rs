@@ -34,11 +34,12 @@ use crate::{
 
 /// The newest live connections, which are one page. The busiest of them are shown.
 const LIVE_CONNECTIONS: i32 = 1000;
+const LIVE_JOBS: i32 = 1000;
 const FAILED_CONNECTIONS: i32 = 3;
 /// If a sample takes longer, the screen says that it is out of date.
 const SAMPLE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Watch each port's rates and errors, the SA's queue and the connections
+/// Watch each port's rates and errors, the SA's queue, the jobs and the connections
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:\n  weftctl top\n  weftctl -s gpu002 top --interval 5s")]
 pub(crate) struct Top {
@@ -115,16 +116,18 @@ async fn sample(daemon: &Daemon) -> weft_client::Result<Sample> {
     };
     let live =
         [ConnectionState::Connecting, ConnectionState::Established, ConnectionState::Closing];
-    let (node, sa, live, failed) = tokio::try_join!(
+    let jobs = v1::ListJobsRequest { page_size: LIVE_JOBS, ..Default::default() };
+    let (node, sa, jobs, live, failed) = tokio::try_join!(
         async { answer(daemon.node().get_node(v1::GetNodeRequest {})).await },
         async { answer(daemon.sa().list_sa_ports(v1::ListSaPortsRequest {})).await },
+        async { answer(daemon.jobs().list_jobs(jobs)).await },
         list(&live, LIVE_CONNECTIONS),
         list(&[ConnectionState::Failed], FAILED_CONNECTIONS),
     )?;
     let mut node = node.node.unwrap_or_default();
     // Ports that weftd cannot open still have counters, and other programs may be using them.
     node.ports.append(&mut node.unopened_ports);
-    Ok(Sample { time: Instant::now(), node, sa_ports: sa.ports, live, failed })
+    Ok(Sample { time: Instant::now(), node, sa_ports: sa.ports, jobs: jobs.jobs, live, failed })
 }
 
 #[cfg(test)]

@@ -15,6 +15,7 @@ pub(super) struct Sample {
     pub time: Instant,
     pub node: v1::Node,
     pub sa_ports: Vec<v1::SaPort>,
+    pub jobs: Vec<v1::Job>,
     pub live: Vec<v1::Connection>,
     pub failed: Vec<v1::Connection>,
 }

@@ -41,6 +41,7 @@ fn sample_at(start: Instant, seconds: u64) -> Sample {
         time: start + Duration::from_secs(seconds),
         node: v1::Node { name: "gpu001".into(), ports: vec![port], ..Default::default() },
         sa_ports: vec![sa_port],
+        jobs: Vec::new(),
         live: (1..=50).map(connection).collect(),
         failed: vec![v1::Connection { end: Some(end), ..connection(99) }],
     }
@@ -102,4 +103,20 @@ fn a_daemon_that_stops_answering_is_said_to_and_a_screen_of_any_size_will_do() {
     for (width, height) in [(0, 0), (1, 1), (200, 3), (5, 100)] {
         assert_eq!(screen(&view, width, height).len(), usize::from(height));
     }
+}
+
+#[test]
+fn a_stalled_job_comes_before_newer_ones() {
+    let job = |name: &str, state: v1::JobState| v1::Job {
+        name: name.into(),
+        state: state.into(),
+        ..Default::default()
+    };
+    let mut view = view_of(&[1]);
+    view.sample.jobs =
+        vec![job("pid:7", v1::JobState::Running), job("slurm:\x1b", v1::JobState::Stalled)];
+    assert_eq!(
+        screen(&view, 120, 20)[9..11],
+        [r"slurm:\u{1b} - - stalled - 0 - -", "pid:7 - - running - 0 - -"]
+    );
 }

@@ -4,6 +4,7 @@ pub(crate) mod bench;
 pub(crate) mod connections;
 pub(crate) mod doctor;
 pub(crate) mod ibacm;
+pub(crate) mod jobs;
 pub(crate) mod listeners;
 pub(crate) mod mesh;
 pub(crate) mod messaging;

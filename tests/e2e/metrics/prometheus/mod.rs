@@ -141,6 +141,10 @@ async fn every_query_of_every_panel_returns_data_and_promtool_finds_no_fault() {
     sysfs.write("failing", "state", "1: DOWN");
 
     let (mut empty, mut round) = (panel_queries(&targets[0]), 0);
+    // Only the Soft-RoCE lab has jobs, so these need only be valid.
+    for query in empty.extract_if(.., |query| query.contains("weft_job_")).collect::<Vec<_>>() {
+        prometheus.query(&query).await;
+    }
     assert!(empty.len() > 100);
     eventually("every query to have data", async || {
         round += 1;

@@ -24,7 +24,7 @@ use crate::{
     features::{
         connections, doctor,
         ibacm::{self, AcmFiles},
-        listeners, mesh, messaging, paths, ports,
+        jobs, listeners, mesh, messaging, paths, ports,
     },
 };
 
@@ -46,6 +46,7 @@ weft_base::settings! {
         telemetry: telemetry::Settings,
         store: store::Settings,
         ports: ports::Settings,
+        jobs: jobs::Settings,
         connections: connections::Settings,
         dataplane: dataplane::Settings,
         messaging: messaging::Settings,

@@ -1,0 +1,116 @@
+//! The recent retries of one port, or of one set of its queue pairs.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    time::{Duration, SystemTime},
+};
+
+use super::{elapsed, seconds};
+
+// What a sender counts, on Soft-RoCE, mlx5 and bnxt_re.
+const TIMEOUTS: &[&str] =
+    &["completer_retry_err", "local_ack_timeout_err", "roce_adp_retrans", "to_retransmits"];
+const NOT_READY: &[&str] = &["rcvd_rnr_err", "rnr_nak_retry_err", "rnr_naks_rcvd"];
+const OUT_OF_SEQUENCE: &[&str] = &["rcvd_seq_err", "packet_seq_err", "seq_err_naks_rcvd"];
+const EXHAUSTED: &[&str] = &[
+    "retry_exceeded_err",
+    "retry_rnr_exceeded_err",
+    "req_transport_retries_exceeded",
+    "req_rnr_retries_exceeded",
+    "max_retry_exceeded",
+];
+
+/// Longer than an adapter waits between two retries, at the timeouts that programs use.
+const QUIET: Duration = seconds(20);
+const MAX_SAMPLES: usize = 64;
+
+/// What happened between two readings.
+#[derive(Clone, Copy)]
+pub(super) struct Sample {
+    pub(super) time: SystemTime,
+    pub(super) timeouts: u64,
+    pub(super) not_ready: u64,
+    pub(super) out_of_sequence: u64,
+    pub(super) exhausted: u64,
+    /// How many the jobs have sent.
+    pub(super) packets: u64,
+    /// A stalled queue pair explains its retries.
+    pub(super) is_explained: bool,
+}
+
+impl Sample {
+    pub(super) fn has_retries(&self) -> bool {
+        self.timeouts > 0 || self.not_ready > 0
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Meter {
+    totals: Option<[u64; 4]>,
+    /// Oldest first.
+    pub(super) samples: VecDeque<Sample>,
+    /// The first and the last reading of the retries that are going on.
+    run: Option<(SystemTime, SystemTime)>,
+    packets: u64,
+    /// The driver has no counter of timeouts that is known here, or it cannot be read.
+    pub(super) is_blind: bool,
+    /// When one of its queue pairs was last seen to move.
+    pub(super) moved: Option<SystemTime>,
+    /// When the port was last seen active.
+    pub(super) active: Option<SystemTime>,
+}
+
+impl Meter {
+    /// Says whether any counter has risen.
+    pub(super) fn read(&mut self, counters: &BTreeMap<String, u64>, time: SystemTime) -> bool {
+        let sum = |names: &[&str]| {
+            names
+                .iter()
+                .filter_map(|&name| counters.get(name))
+                .fold(0, |a, &b| u64::saturating_add(a, b))
+        };
+        self.is_blind = !TIMEOUTS.iter().any(|&name| counters.contains_key(name));
+        let totals = [TIMEOUTS, NOT_READY, OUT_OF_SEQUENCE, EXHAUSTED].map(sum);
+        let Some(before) = self.totals.replace(totals) else { return false };
+        // A counter that has wrapped, or been cleared, loses one reading.
+        let rises =
+            [0, 1, 2, 3].map(|at| totals[at].saturating_sub(before[at]).min(u32::MAX.into()));
+        let ([timeouts, not_ready, out_of_sequence, exhausted], packets) =
+            (rises, std::mem::take(&mut self.packets));
+        let sample = Sample {
+            time,
+            timeouts,
+            not_ready,
+            out_of_sequence,
+            exhausted,
+            packets,
+            is_explained: false,
+        };
+        if sample.has_retries() {
+            self.run = Some((self.retrying_since(time).unwrap_or(time), time));
+        }
+        if self.samples.len() == MAX_SAMPLES {
+            self.samples.pop_front();
+        }
+        self.samples.push_back(sample);
+        rises != [0; 4]
+    }
+
+    pub(super) fn count(&mut self, packets: u32, now: SystemTime) {
+        (self.packets, self.moved) = (self.packets + u64::from(packets), Some(now));
+    }
+
+    pub(super) fn retrying_since(&self, now: SystemTime) -> Option<SystemTime> {
+        self.run.filter(|&(_, last)| elapsed(last, now) < QUIET).map(|(first, _)| first)
+    }
+
+    /// Whether it has been read for long enough to show that nothing is sent again.
+    pub(super) fn is_quiet(&self, now: SystemTime) -> bool {
+        self.retrying_since(now).is_none()
+            && self.samples.front().is_some_and(|it| elapsed(it.time, now) >= QUIET)
+    }
+
+    pub(super) fn after(&self, time: SystemTime) -> impl Iterator<Item = &Sample> + Clone {
+        self.samples.iter().filter(move |sample| sample.time > time)
+    }
+}

@@ -1,0 +1,419 @@
+//! Two simulated nodes, each with a tracker, and the verdict that their reports give together.
+
+use std::time::UNIX_EPOCH;
+
+use weft_diagnosis::job::explain;
+use weft_host::{
+    netlink::resources::{CounterSet, QueuePair},
+    owner::Stat,
+};
+use weft_proto::v1::{trace_event::Detail, *};
+
+use super::*;
+
+const TIMEOUTS: &str = "completer_retry_err";
+const NOT_READY: &str = "rcvd_rnr_err";
+
+fn who(pid: u32) -> Who {
+    Who::Process(Arc::new(Process { pid, job: format!("pid:{pid}"), ..Process::default() }))
+}
+
+/// Each process has one queue pair, whose number is its pid, to the same number on the other node.
+struct Node {
+    number: u8,
+    tracker: Tracker,
+    queue_pairs: BTreeMap<u32, QueuePair>,
+    counters: BTreeMap<String, u64>,
+    sets: Vec<CounterSet>,
+    stopped: Option<u32>,
+    is_active: bool,
+    /// What an examination of the path finds.
+    path: &'static str,
+    changes: Vec<(String, JobState)>,
+    saves: usize,
+}
+
+struct Pair {
+    now: SystemTime,
+    nodes: [Node; 2],
+}
+
+impl Pair {
+    fn new(pids: &[u32]) -> Self {
+        let node = |number: u8| Node {
+            number,
+            tracker: Tracker::new(&format!("n{number}"), number.into()),
+            queue_pairs: BTreeMap::new(),
+            counters: [(TIMEOUTS.into(), 0)].into(),
+            sets: Vec::new(),
+            stopped: None,
+            is_active: true,
+            path: "healthy",
+            changes: Vec::new(),
+            saves: 0,
+        };
+        let mut pair = Self { now: UNIX_EPOCH + seconds(1_000_000), nodes: [0, 1].map(node) };
+        for node in &mut pair.nodes {
+            pids.iter().for_each(|&pid| node.connect(pid, pair.now));
+        }
+        pair.run(10, |nodes| pids.iter().for_each(|&pid| send(nodes, pid, 1000, 1000)));
+        pair
+    }
+
+    fn run(&mut self, count: u32, mut each_second: impl FnMut(&mut [Node; 2])) {
+        for _ in 0..count {
+            self.now += seconds(1);
+            each_second(&mut self.nodes);
+            self.nodes.iter_mut().for_each(|node| node.poll(self.now));
+        }
+    }
+
+    /// The id and the subject's node, for the job on the first node.
+    fn verdict(&self, pid: u32, nodes: usize) -> String {
+        let report = |node: &Node| JobReport {
+            node: format!("n{}", node.number),
+            time: Some(timestamp(self.now)),
+            job: node.tracker.find("", Some(pid)).filter(|_| node.number == 0),
+            peer_jobs: node.tracker.having(|_| true),
+            ..JobReport::default()
+        };
+        let verdict = explain(&Vec::from_iter(self.nodes[..nodes].iter().map(report)), &[]);
+        format!("{} {}", verdict.id, verdict.subject.unwrap_or_default().node).trim().into()
+    }
+}
+
+fn send([from, to]: &mut [Node; 2], pid: u32, sent: u32, arrived: u32) {
+    let add = |psn: &mut Option<u32>, count| *psn = psn.map(|it| (it + count) & 0xff_ffff);
+    add(&mut from.queue_pairs.get_mut(&pid).unwrap().send_psn, sent);
+    to.queue_pairs.get_mut(&pid).into_iter().for_each(|qp| add(&mut qp.receive_psn, arrived));
+}
+
+impl Node {
+    fn trace(&mut self, pid: u32, exit_status: Option<u32>, detail: Detail, now: SystemTime) {
+        let memlock_limit_bytes = Some(65_536);
+        let process =
+            Some(TraceProcess { pid, exit_status, memlock_limit_bytes, ..Default::default() });
+        let event = TraceEvent {
+            time: Some(timestamp(now)),
+            process,
+            device: "d".into(),
+            detail: Some(detail),
+        };
+        self.tracker.see_event(&Traced { event, who: who(pid), gid: None, lid: None });
+    }
+
+    fn connect(&mut self, pid: u32, now: SystemTime) {
+        let [local_gid, peer_gid] =
+            [self.number, 1 - self.number].map(|it| format!("::ffff:10.0.0.{it}"));
+        let call = TraceQpModified {
+            qp_number: pid,
+            qp_type: 2,
+            port: 1,
+            state: Some(2),
+            peer_qp_number: Some(pid),
+            path: Some(TracePath { local_gid, peer_gid, ..Default::default() }),
+            ..Default::default()
+        };
+        self.trace(pid, None, Detail::QpModified(call), now);
+        // They wrap within the first seconds.
+        let (send_psn, receive_psn) = (Some(0xff_f000), Some(0xff_f000));
+        let qp = QueuePair {
+            port: 1,
+            number: pid,
+            peer_number: pid,
+            kind: 2,
+            state: 3,
+            send_psn,
+            receive_psn,
+            ..Default::default()
+        };
+        self.queue_pairs.insert(pid, qp);
+    }
+
+    fn end(&mut self, pid: u32, status: Option<u32>, now: SystemTime) {
+        self.queue_pairs.remove(&pid);
+        self.trace(pid, status, Detail::QpDestroyed(TraceQpDestroyed { qp_number: pid }), now);
+    }
+
+    fn cm_step(&mut self, pid: u32, kind: TraceCmKind, status: i32, now: SystemTime) {
+        let (kind, peer_address) = (kind.into(), "10.0.0.1:7471".into());
+        self.trace(
+            pid,
+            None,
+            Detail::CmStep(TraceCmStep { kind, status, peer_address, ..Default::default() }),
+            now,
+        );
+    }
+
+    fn count(&mut self, counter: &str, count: u64) {
+        *self.counters.entry(counter.into()).or_default() += count;
+    }
+
+    fn poll(&mut self, now: SystemTime) {
+        let tracker = &mut self.tracker;
+        let all: Vec<_> =
+            self.queue_pairs.values().map(|qp| (Some(who(qp.number)), qp.clone())).collect();
+        tracker.see_queue_pairs(&"d".into(), &all, (now, now));
+        for port in tracker.ports(now) {
+            let (is_active, counters) = (Some(self.is_active), Some(self.counters.clone()));
+            tracker.see_port(&port, &PortReading { is_active, counters, is_refused: false }, now);
+            tracker.see_counter_sets(&port, &self.sets, now);
+        }
+        for (pid, start_ticks) in tracker.processes() {
+            let is_stopped = self.stopped == Some(pid);
+            let stat = Stat {
+                command: String::new(),
+                parent: 1,
+                start_ticks,
+                is_stopped,
+                has_exited: false,
+            };
+            tracker.see_process((pid, start_ticks), self.queue_pairs.get(&pid).map(|_| &stat), now);
+        }
+        self.changes.extend(tracker.tick(now).into_iter().map(|it| (it.name, it.to)));
+        for path in tracker.take_examinations(8, now) {
+            tracker.examined(
+                path,
+                Some(Diagnosis { id: self.path.into(), ..Default::default() }),
+                now,
+            );
+        }
+        self.saves += tracker.take_unsaved(now, false).len();
+    }
+}
+
+#[test]
+fn a_job_that_runs_and_then_idles_is_healthy_and_is_not_stored_again() {
+    let mut pair = Pair::new(&[7]);
+    let saves = pair.nodes[0].saves;
+    pair.run(100, |nodes| send(nodes, 7, 500_000, 500_000));
+    pair.run(100, |_| {});
+    assert_eq!([1, 2].map(|nodes| pair.verdict(7, nodes)), ["healthy n0"; 2]);
+    assert!(pair.nodes[0].saves <= saves + 1 && pair.nodes[0].changes.is_empty());
+}
+
+#[test]
+fn a_blocked_job_stalls_and_recovers_and_its_idle_and_busy_neighbours_do_neither() {
+    let mut pair = Pair::new(&[7, 8, 9]);
+    pair.run(20, |nodes| [7, 9].into_iter().for_each(|pid| send(nodes, pid, 1000, 1000)));
+    pair.nodes[0].path = "path.roce_blocked";
+    send(&mut pair.nodes, 7, 128, 0);
+    let mut rewinds = [0xff_ffff - 63, 64].into_iter().cycle();
+    pair.run(20, |nodes| {
+        send(nodes, 7, rewinds.next().unwrap(), 0);
+        send(nodes, 9, 1000, 1000);
+        nodes[0].count(TIMEOUTS, 15);
+    });
+    assert_eq!(
+        [7, 8, 9].map(|pid| pair.verdict(pid, 2)),
+        ["path.roce_blocked", "healthy n0", "healthy n0"]
+    );
+    send(&mut pair.nodes, 7, 0, 128);
+    pair.run(2, |nodes| send(nodes, 7, 1000, 1000));
+    assert_eq!(pair.verdict(7, 2), "healthy n0");
+    assert_eq!(
+        pair.nodes[0].changes,
+        [JobState::Stalled, JobState::Running].map(|it| ("pid:7".into(), it))
+    );
+}
+
+#[test]
+fn a_killed_peer_is_named_unless_the_job_had_stalled_before() {
+    for (stalled_for, verdict) in [(0, "peer.exited n1"), (15, "unknown n0")] {
+        let mut pair = Pair::new(&[7]);
+        send(&mut pair.nodes, 7, 128, 0);
+        pair.run(stalled_for, |nodes| nodes[0].count(TIMEOUTS, 15));
+        pair.nodes[1].end(7, Some(9), pair.now);
+        pair.run(6, |nodes| nodes[0].count(TIMEOUTS, 15));
+        assert_eq!([pair.verdict(7, 2), pair.verdict(7, 1)], [verdict, "unknown n0"]);
+        pair.nodes[0].end(7, Some(256), pair.now);
+        pair.run(2, |_| {});
+        assert_eq!(pair.verdict(7, 2), verdict);
+        assert_eq!(pair.nodes[0].changes.last().unwrap().1, JobState::Failed);
+    }
+}
+
+#[test]
+fn a_peer_that_finishes_first_is_no_fault_and_nor_is_a_cancelled_job() {
+    for (far, near) in [(None, None), (Some(0), None), (Some(15), Some(15))] {
+        let mut pair = Pair::new(&[7]);
+        pair.nodes[1].end(7, far, pair.now);
+        pair.run(1, |_| {});
+        near.into_iter().for_each(|status| pair.nodes[0].end(7, Some(status), pair.now));
+        pair.run(20, |_| {});
+        assert_eq!(pair.verdict(7, 2), "healthy n0", "{far:?}");
+    }
+}
+
+#[test]
+fn only_the_job_whose_peer_posts_no_receives_is_told_so() {
+    let mut pair = Pair::new(&[7, 8]);
+    send(&mut pair.nodes, 7, 88, 0);
+    pair.run(6, |nodes| nodes[0].count(NOT_READY, 100));
+    assert_eq!([7, 8].map(|pid| pair.verdict(pid, 2)), ["peer.not_receiving n1", "healthy n0"]);
+    assert_eq!(pair.verdict(7, 1), "unknown n0");
+    pair.nodes[1].stopped = Some(8);
+    pair.run(1, |_| {});
+    assert_eq!(pair.verdict(8, 2), "peer.not_receiving n1");
+}
+
+#[test]
+fn counters_of_its_own_let_one_end_tell_which_job_is_stalled() {
+    let mut pair = Pair::new(&[7, 8]);
+    send(&mut pair.nodes, 7, 88, 0);
+    pair.run(8, |[node, _]| {
+        node.count(NOT_READY, 100);
+        let set = |id, values| CounterSet { id, queue_pairs: vec![id], values };
+        node.sets = vec![set(7, node.counters.clone()), set(8, BTreeMap::new())];
+    });
+    assert_eq!(
+        [7, 8].map(|pid| pair.verdict(pid, 1)),
+        ["peer.not_receiving 10.0.0.1", "healthy n0"]
+    );
+}
+
+#[test]
+fn a_lost_link_is_the_cause_of_the_exit_that_it_brings_about() {
+    let mut pair = Pair::new(&[7]);
+    pair.nodes[1].is_active = false;
+    pair.nodes[1].end(7, Some(256), pair.now + Duration::from_millis(100));
+    send(&mut pair.nodes, 7, 128, 0);
+    for _ in 0..10 {
+        pair.run(1, |nodes| nodes[0].count(TIMEOUTS, 15));
+        assert_eq!(pair.verdict(7, 2), "link.down n1");
+    }
+}
+
+#[test]
+fn loss_is_named_only_if_the_path_shows_it_and_heavy_loss_is_never_healthy() {
+    for (path, resent, verdict) in [
+        ("path.loss", 1, "path.loss"),
+        ("healthy", 1, "healthy n0"),
+        ("peer.wrong_key", 1, "healthy n0"),
+        ("healthy", 50, "unknown n0"),
+    ] {
+        let mut pair = Pair::new(&[7]);
+        pair.nodes[0].path = path;
+        pair.run(8, |nodes| {
+            send(nodes, 7, 1000, 1000);
+            nodes[0].count("rcvd_seq_err", resent);
+        });
+        assert_eq!(pair.verdict(7, 2), verdict);
+        pair.run(12, |nodes| send(nodes, 7, 1000, 1000));
+        assert_eq!(pair.verdict(7, 2), "healthy n0");
+    }
+}
+
+#[test]
+fn a_failed_call_explains_a_job_that_no_reading_saw_unless_a_later_one_worked() {
+    let mut pair = Pair::new(&[]);
+    let (node, now) = (&mut pair.nodes[0], pair.now);
+    node.cm_step(1, TraceCmKind::Rejected, 8, now);
+    node.cm_step(2, TraceCmKind::Rejected, 28, now);
+    node.cm_step(3, TraceCmKind::AddrError, -110, now);
+    node.trace(
+        4,
+        None,
+        Detail::RegistrationFailed(TraceRegistrationFailed { size_bytes: 1 << 20, error: 12 }),
+        now,
+    );
+    node.trace(
+        5,
+        None,
+        Detail::RegistrationFailed(TraceRegistrationFailed { size_bytes: 64, error: 12 }),
+        now,
+    );
+    (0..1000).for_each(|_| node.cm_step(6, TraceCmKind::Rejected, 8, now));
+    node.connect(6, now);
+    pair.run(2, |_| {});
+    let expected = [
+        "peer.not_listening 10.0.0.1",
+        "peer.rejected 10.0.0.1",
+        "address.unresolved n0",
+        "job.memlock n0",
+        "unknown n0",
+        "healthy n0",
+    ];
+    assert_eq!([1, 2, 3, 4, 5, 6].map(|pid| pair.verdict(pid, 1)), expected);
+    assert_eq!(pair.nodes[0].tracker.find("pid:6", None).unwrap().failures.len(), 1);
+}
+
+#[test]
+fn regions_without_queue_pairs_are_not_visible_on_a_device_with_devx() {
+    let mut pair = Pair::new(&[7]);
+    let holdings =
+        [7, 8].map(|pid| (who(pid), Holding { contexts: 1, regions: 3, region_bytes: 1 }));
+    pair.nodes[0].tracker.see_holdings(&"d".into(), true, &holdings, pair.now);
+    assert_eq!([7, 8].map(|pid| pair.verdict(pid, 2)), ["healthy n0", "job.not_visible n0"]);
+}
+
+#[test]
+fn a_restart_keeps_a_live_jobs_id_and_peers_and_does_not_vouch_for_one_that_went() {
+    let mut pair = Pair::new(&[7, 8]);
+    let stored = pair.nodes[0].tracker.take_unsaved(pair.now, true);
+    pair.nodes[0].tracker = Tracker::new("n0", 99);
+    stored.iter().for_each(|job| pair.nodes[0].tracker.restore(job.clone(), pair.now));
+    pair.nodes[0].queue_pairs.remove(&8);
+    pair.run(2, |_| {});
+    let job = pair.nodes[0].tracker.find("pid:7", None).unwrap();
+    assert_eq!(
+        (&job.id, &*job.queue_pairs[0].peer_address, job.total_queue_pairs),
+        (&stored[0].id, "10.0.0.1", 1)
+    );
+    assert_eq!([7, 8].map(|pid| pair.verdict(pid, 1)), ["healthy n0", "unknown n0"]);
+}
+
+#[test]
+fn nothing_is_left_of_any_number_of_short_jobs() {
+    let mut pair = Pair::new(&[]);
+    for pid in 1..=3000 {
+        pair.nodes[0].connect(pid, pair.now);
+        pair.nodes[0].end(pid, Some(0), pair.now);
+        pair.run(u32::from(pid % 500 == 0), |_| {});
+    }
+    pair.run(40, |_| {});
+    let Tracker { records, by_name, by_process, by_queue_pair, meters, overflow, .. } =
+        &pair.nodes[0].tracker;
+    assert_eq!(
+        [records.len(), by_name.len(), by_process.len(), by_queue_pair.len(), meters.len()],
+        [0; 5]
+    );
+    assert!(overflow.is_none() && pair.nodes[0].saves >= 3000);
+}
+
+#[test]
+fn events_in_any_order_leave_each_open_queue_pair_in_one_job() {
+    let (mut pair, mut rng) = (Pair::new(&[1, 2]), fastrand::Rng::with_seed(1));
+    for _ in 0..5000 {
+        let (node, pid) = (&mut pair.nodes[0], rng.u32(1..6));
+        let (qp_number, error) = (rng.u32(..4), [0, 0, 110, u32::MAX][rng.usize(..4)]);
+        let detail = match rng.u8(..4) {
+            0 => Detail::QpDestroyed(TraceQpDestroyed { qp_number }),
+            1 => Detail::QpError(TraceQpError { qp_number, event: rng.u32(..) }),
+            2 => Detail::CmStep(TraceCmStep {
+                id: rng.u64(..3),
+                qp_number,
+                kind: rng.i32(0..40),
+                status: [8, i32::MIN][rng.usize(..2)],
+                peer_address: format!("10.0.0.{}:1", rng.u8(..)),
+                ..Default::default()
+            }),
+            _ => Detail::QpModified(TraceQpModified {
+                qp_number,
+                qp_type: 2,
+                error,
+                state: Some(rng.u32(..8)),
+                peer_qp_number: Some(rng.u32(..3)),
+                sq_psn: Some(rng.u32(..)),
+                path: rng.bool().then(TracePath::default),
+                ..Default::default()
+            }),
+        };
+        let time = [UNIX_EPOCH, pair.now, pair.now + seconds(1 << 50)][rng.usize(..3)];
+        node.trace(pid, (rng.u8(..50) == 0).then(|| rng.u32(..)), detail, time);
+        pair.run(u32::from(rng.u8(..20) == 0), |nodes| nodes[0].count(TIMEOUTS, 1));
+        let Tracker { records, by_queue_pair, .. } = &pair.nodes[0].tracker;
+        assert_eq!(records.values().map(|it| it.open.len()).sum::<usize>(), by_queue_pair.len());
+        assert!(by_queue_pair.iter().all(|(key, serial)| records[serial].open.contains_key(key)));
+    }
+}
