@@ -131,7 +131,6 @@ impl History {
             self.retries.forget_failures(now);
         }
         self.was_active = is_active;
-        self.retries.begin(now);
         Pass { retries: &mut self.retries, now, unreadable: 0 }
     }
 }

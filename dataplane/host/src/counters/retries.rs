@@ -1,7 +1,7 @@
 //! When to read a counter again after it has failed.
 //!
-//! On a restricted function every read fails, and puts a firmware error in the kernel's log. A
-//! firmware that is only busy gives the same error number, so a failure alone does not say which.
+//! On a restricted function every read fails, and puts a firmware error in the kernel's log. So
+//! a source that has never worked is tried once, each time that its port appears or becomes active.
 
 use std::{
     collections::BTreeMap,
@@ -17,10 +17,6 @@ const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 #[derive(Default)]
 pub(super) struct Retries {
     sources: BTreeMap<String, State>,
-    /// When one of the refused sources is next tried.
-    probe_at: Option<Instant>,
-    /// The source that is tried for all the refused ones.
-    probe: Option<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -32,28 +28,10 @@ enum State {
         retry_at: Instant,
     },
     /// It has never worked.
-    Refused {
-        tried: Instant,
-    },
+    Refused,
 }
 
 impl Retries {
-    /// Begins a reading. Once an hour, that includes the refused source that has waited longest.
-    pub(super) fn begin(&mut self, now: Instant) {
-        self.probe = None;
-        if self.probe_at.is_some_and(|time| time <= now) {
-            let refused = self.sources.iter_mut().filter_map(|(name, state)| match state {
-                State::Refused { tried } => Some((tried, name)),
-                _ => None,
-            });
-            if let Some((tried, name)) = refused.min() {
-                // A source that has gone must not keep the turn.
-                (*tried, self.probe) = (now, Some(name.clone()));
-            }
-            self.probe_at = Some(now + LONGEST_WAIT);
-        }
-    }
-
     /// Calls `read`, unless the source has to wait.
     pub(super) fn attempt<T>(
         &mut self,
@@ -61,11 +39,10 @@ impl Retries {
         now: Instant,
         read: impl FnOnce() -> io::Result<T>,
     ) -> Option<T> {
-        let (before, is_probe) =
-            (self.sources.get(source).copied(), self.probe.as_deref() == Some(source));
+        let before = self.sources.get(source).copied();
         match before {
             Some(State::Failing { retry_at, .. }) if now < retry_at => return None,
-            Some(State::Refused { .. }) if !is_probe => return None,
+            Some(State::Refused) => return None,
             _ => {}
         }
         let result = read();
@@ -76,14 +53,8 @@ impl Retries {
             (Err(_), Some(State::Failing { since, .. })) => {
                 State::Failing { since, retry_at: now + (now - since).min(LONGEST_WAIT) }
             }
-            (Err(_), None | Some(State::Refused { .. })) => {
-                self.probe_at.get_or_insert(now + LONGEST_WAIT);
-                State::Refused { tried: now }
-            }
+            (Err(_), None | Some(State::Refused)) => State::Refused,
         };
-        if is_probe && result.is_ok() {
-            self.forget_failures(now);
-        }
         self.sources.insert(source.into(), state);
         result.ok()
     }
@@ -98,14 +69,17 @@ impl Retries {
             if let State::Failing { retry_at, .. } = state {
                 *retry_at = now;
             }
-            !matches!(state, State::Refused { .. })
+            !matches!(state, State::Refused)
         });
     }
 }
 
-/// The process was short of something, which says nothing about the device.
+/// The process was short of something or was interrupted, which says nothing about the device.
 fn is_local(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS))
+    matches!(
+        error.raw_os_error(),
+        Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS | libc::EINTR)
+    )
 }
 
 #[cfg(test)]
@@ -120,7 +94,6 @@ mod tests {
         let mut tries: [Vec<u64>; 3] = Default::default();
         for second in (0..=seconds).step_by(15) {
             let now = start + Duration::from_secs(second);
-            retries.begin(now);
             for (source, tries) in ["a", "b", "c"].into_iter().zip(&mut tries) {
                 retries.attempt(source, now, || {
                     tries.push(second);
@@ -132,15 +105,8 @@ mod tests {
     }
 
     #[test]
-    fn sources_that_never_worked_are_tried_once_and_then_one_of_them_each_hour() {
-        let tries = tries(4 * HOUR, |_, _| Some(libc::EINVAL));
-        assert_eq!(tries, [vec![0, HOUR, 4 * HOUR], vec![0, 2 * HOUR], vec![0, 3 * HOUR]]);
-    }
-
-    #[test]
-    fn all_come_back_with_the_first_that_answers() {
-        let tries = tries(HOUR + 15, |_, second| (second == 0).then_some(libc::EINVAL));
-        assert_eq!(tries, [[0, HOUR, HOUR + 15]; 3]);
+    fn a_source_that_never_worked_is_tried_once() {
+        assert_eq!(tries(48 * HOUR, |_, _| Some(libc::EINVAL)), [[0]; 3]);
     }
 
     #[test]
