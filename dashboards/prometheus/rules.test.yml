@@ -117,6 +117,16 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'weft_device_pcie_bytes_per_second{instance="sick"}', values: 64x5 16x14}
+      - {series: 'weft_port_state{instance="sick", port="1"}', values: 4x20}
+      - {series: 'weft_port_expected{instance="sick", port="1"}', values: 1x20}
+      - {series: 'weft_device_pcie_bytes_per_second{instance="uncabled"}', values: 64x5 16x14}
+      - {series: 'weft_port_state{instance="uncabled", port="1"}', values: 1x20}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftPcieSlow", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
       - {series: 'weft_port_errors_total{instance="sick", counter="link_downed"}', values: 0x5 1x5 2x5 3x2}
       - {series: 'weft_port_errors_total{instance="well", counter="link_downed"}', values: 7x10 8x9}
       - {series: 'weft_port_interface_errors_total{instance="ethernet", counter="link_down_events"}', values: 0x10 3x9}

@@ -132,6 +132,15 @@ groups:
         annotations:
           summary: "{{ $labels.device }}:{{ $labels.port }} on {{ $labels.instance }} runs below its earlier rate"
           runbook: docs/runbook.md#weftportslow
+      - alert: WeftPcieSlow
+        expr: |
+          weft_device_pcie_bytes_per_second < max_over_time(weft_device_pcie_bytes_per_second[1d])
+          and ignoring (port) (weft_port_state == 4 and weft_port_expected)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "the PCIe link of {{ $labels.device }} on {{ $labels.instance }} has lost lanes or speed"
+          runbook: docs/runbook.md#weftpcieslow
       - alert: WeftPortFlapping
         expr: port:weft_link_losses:increase1h > 2.5 and weft_port_expected
         labels: {severity: warning}

@@ -93,6 +93,7 @@ async fn an_h100_node_raises_one_alert_for_each_fault_and_none_without() {
         }
         sysfs.write("mlx5_5", "counters/link_downed", &(minute / 5).to_string());
         sysfs.write("mlx5_6", "counters/local_link_integrity_errors", "15");
+        sysfs.write_pci("mlx5_11", "current_link_width", "4");
         if minute == 1 {
             sysfs.remove("mlx5_10");
         }
@@ -104,6 +105,7 @@ async fn an_h100_node_raises_one_alert_for_each_fault_and_none_without() {
         ("WeftPortFlapping", "mlx5_5"),
         ("WeftCounterSaturated", "mlx5_6"),
         ("WeftPortMissing", "mlx5_10"),
+        ("WeftPcieSlow", "mlx5_11"),
     ];
     check(sysfs, change, &expected).await;
 }

@@ -59,6 +59,8 @@ metrics! {
     INTERFACE_EVENTS: counter "weft_port_interface_events_total" [device, port, interface, counter];
     /// Always 1. A label is empty if the driver does not say.
     DEVICE_INFO: gauge "weft_device_info" [device, firmware_version, board_id, hca_type];
+    /// What the adapter's PCIe link carries each way, before its packets' headers.
+    DEVICE_PCIE_BYTES_PER_SECOND: gauge "weft_device_pcie_bytes_per_second" [device];
     /// 0 if the device could not be read for two minutes.
     DEVICE_UP: gauge "weft_device_up" [device];
     /// How old the series of the device's ports are.
@@ -80,6 +82,9 @@ fn add_device(snapshot: &mut Snapshot, DeviceReading { device, ports }: &DeviceR
     let [firmware, board, model] =
         [&device.firmware, &device.board, &device.model].map(|it| it.as_deref().unwrap_or(""));
     snapshot.add(DEVICE_INFO, [&device.name, firmware, board, model], true);
+    let pcie = device.pci.as_ref().and_then(|pci| pci.link);
+    let pcie = pcie.map(|link| link.megabits() as f64 * BYTES_PER_MEGABIT);
+    snapshot.add_known(DEVICE_PCIE_BYTES_PER_SECOND, [&device.name], pcie);
     for Reading { link, counters } in ports {
         let labels = [device.name.as_str(), &link.name.number.to_string()];
         add_link(snapshot, labels, link);
