@@ -30,6 +30,11 @@ pub(crate) fn port_without_sa() -> (Sa, Port, PathRecord) {
     (sa, port, path)
 }
 
+pub(crate) fn set_pkeys(port: &Port, table: &[u16]) {
+    let pkeys = table.iter().copied().map(PKey).collect();
+    port.update(|state| state.set_attachment(Attachment { pkeys, ..state.attachment.clone() }));
+}
+
 /// Connects to a listener on this host, and has a message echoed.
 async fn connect_and_echo(
     worker: &Worker,

@@ -2,9 +2,11 @@
 
 use std::{net::Ipv4Addr, process::Command};
 
-use weft_rdma::verbs::{AddressHandle, BufferPool, Datagram, ProtectionDomain};
+use weft_rdma::verbs::{AddressHandle, BufferPool, Datagram, DatagramQueuePair, ProtectionDomain};
 
-use super::{addressing::Network, neighbours::Lookup, resolver::Resolver, *};
+use super::{
+    addressing::Network, neighbours::Lookup, partitions::Partitions, resolver::Resolver, *,
+};
 use crate::{
     Worker,
     messaging::{
@@ -192,4 +194,42 @@ async fn on_infiniband_a_neighbour_is_reached_by_its_cached_path_which_silence_p
     resolver.doubt(gid(1));
     assert_eq!(port.status().cache.due, 1);
     assert_eq!(resolver.review(later(2), gid(1)), weft_protocol::sa::Validity::Revoked);
+}
+
+/// Soft-RoCE takes any P_Key index and sends the default key, so the wire's key is not tested.
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn in_another_partition_a_datagram_takes_only_that_partitions_path() {
+    let PortInfo { device, mut source, .. } = info();
+    let (_sa, port, mut path) = crate::sa::roce::port_without_sa();
+    let table = [0x7fff, 0x8010];
+    crate::sa::roce::set_pkeys(&port, &table);
+    let chosen = Partitions::new(None).choose(port.name(), table.into_iter().map(Ok));
+    let (pkey_index, pkey) = chosen.unwrap();
+    source.network = Network::InfiniBand { pkey, pkey_index, lmc: 0, needs_global_route: true };
+    let domain = ProtectionDomain::new(&device).unwrap();
+    let waker = Arc::new(FdWaker::new().unwrap());
+    let mut resolver = Resolver::new(domain.clone(), source, Some(port.clone()), waker);
+    let mut handle_with = async |path| {
+        port.preload([path]);
+        resolver.start(Lookup { gid: gid(1), is_suspect: false });
+        eventually("a lookup", async || resolver.poll()).await.1
+    };
+    assert!(handle_with(path).await.is_none(), "it took the default partition's path");
+    path.pkey = pkey;
+    let destination = Rc::new(handle_with(path).await.unwrap());
+
+    let own = source.datagram_port(7);
+    assert_eq!((own.pkey_index, pkey.0), (1, 0x8010));
+    let pair = DatagramQueuePair::new(&domain, own, (4, 4)).unwrap();
+    let mut buffer = BufferPool::new(&domain, 64, 1).unwrap().take().unwrap();
+    buffer[..5].copy_from_slice(b"hello");
+    pair.send([Datagram { buffer, len: 5, destination, qp_number: pair.number(), qkey: 7 }])
+        .unwrap();
+    let mut completed = Vec::new();
+    eventually("the datagram", async || {
+        pair.completions().poll(&mut completed);
+        completed.iter().any(|it| it.datagram() == Some(b"hello")).then_some(())
+    })
+    .await;
 }
