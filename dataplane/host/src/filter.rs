@@ -15,7 +15,7 @@ use weft_protocol::PortName;
 
 use crate::{
     interfaces,
-    model::{Device, DeviceKind, Port, Survey},
+    model::{DeviceKind, Fabric, Function, Port, Survey},
     sysfs::Sysfs,
 };
 
@@ -68,54 +68,52 @@ impl Filter {
         self.survey.parents.get(device).map(String::as_str)
     }
 
-    /// Sorts the devices for a default. A node has more adapters for its compute fabric than for
-    /// any other, so those of the commonest board come first, and virtual functions last.
-    pub fn rank(&self, device: &str) -> Reverse<usize> {
-        Reverse(self.survey.likes.get(device).copied().unwrap_or(0))
+    /// How likely a port is to lead to the cluster, among the node's `working` ports: higher is
+    /// better. It does no I/O.
+    ///
+    /// A node has more working cards on its compute fabric than on any other. Where each rail is a
+    /// subnet of its own, those cards are still of one board. Virtual functions come last.
+    pub fn rank(&self, (device, fabric): (&str, Fabric), working: &[(&str, Fabric)]) -> u32 {
+        let functions = &self.survey.physical_functions;
+        let Some(own) = functions.get(device) else { return 0 };
+        let cards = |counts: &dyn Fn(&Function, Fabric) -> bool| {
+            let known = working.iter().filter_map(|&(name, its)| Some((functions.get(name)?, its)));
+            let counted = known.filter(|&(function, its)| counts(function, its));
+            counted.map(|(function, _)| &function.card).collect::<BTreeSet<_>>().len()
+        };
+        let (on_fabric, alike) =
+            (cards(&|_, its| its == fabric), cards(&|it, _| it.kind == own.kind));
+        let installed = functions.values().filter(|it| it.kind == own.kind).count();
+        let counts = [on_fabric.max(alike), on_fabric, alike, installed];
+        u32::from_be_bytes(counts.map(|count| count.try_into().unwrap_or(u8::MAX)))
     }
 
-    /// The one of `devices` by which connections most likely come: by rank, the first that is up
-    /// and has an IP address, or else that is up. It can wait for firmware.
+    /// The one of `devices` by which connections most likely come: the best by rank of those that are
+    /// up and have an IP address, or else that are up. It can wait for firmware.
     pub fn default_for_connections(&self, devices: BTreeSet<String>) -> Option<String> {
-        if devices.is_empty() {
+        // A host can have hundreds of virtual functions, which are for its guests.
+        let is_own = |name: &&String| self.parent(name).is_none_or(|it| !devices.contains(it));
+        let outline = |name: &String| self.sysfs.outline(name.clone(), &self.ignored);
+        let own = devices.iter().filter(is_own).map(outline);
+        let own: Vec<_> = own.filter(|device| device.kind == DeviceKind::Standard).collect();
+        if own.is_empty() {
             return None;
         }
-        let mut names = Vec::from_iter(devices);
-        names.sort_by_key(|name| self.rank(name));
         let addressed = interfaces::addresses().filter(|(_, network)| match network.addr() {
             IpAddr::V4(_) => true,
             IpAddr::V6(address) => !address.is_unicast_link_local(),
         });
         let addressed: BTreeSet<_> = addressed.map(|(interface, _)| interface).collect();
-        let has_address =
-            |port: &Port| port.interfaces.iter().any(|it| addressed.contains(&it.name));
-        let mut others: Vec<Device> = Vec::new();
-        for device in names.into_iter().map(|name| self.sysfs.outline(name, &self.ignored)) {
-            if device.kind != DeviceKind::Standard {
-                continue;
-            }
-            if device.ports.iter().any(|port| port.is_active() && has_address(port)) {
-                return Some(device.name);
-            }
-            others.push(device);
-        }
-        let best = others.into_iter().min_by_key(|it| !it.ports.iter().any(Port::is_active));
-        best.map(|device| device.name)
-    }
-
-    /// The IP addresses of the ports that are left alone. rdma_cm would open a device to use one.
-    pub fn excluded_addresses(&self) -> Vec<IpAddr> {
-        let ports = self.survey.excluded.iter().flat_map(|device| self.sysfs.port_names(device));
-        let names = |port: PortName| self.sysfs.interfaces(&port).unwrap_or_default();
-        // An `smi` device shows the interface of its parent.
-        let ports = ports.filter(|port| self.sysfs.verbs_node(&port.device).is_some());
-        let names: BTreeSet<_> =
-            ports.chain(self.ignored.ports.iter().cloned()).flat_map(names).collect();
-        if names.is_empty() {
-            return Vec::new();
-        }
-        let addresses = interfaces::addresses().filter(|(name, _)| names.contains(name));
-        addresses.map(|(_, network)| network.addr()).collect()
+        let has_address = |port: &Port| {
+            port.is_active() && port.interfaces.iter().any(|it| addressed.contains(&it.name))
+        };
+        let tests: [&dyn Fn(&Port) -> bool; 3] = [&has_address, &Port::is_active, &|_| true];
+        let best = tests.into_iter().find_map(|test| {
+            let ports = own.iter().flat_map(|device| &device.ports).filter(|port| test(port));
+            let ports: Vec<_> = ports.map(|it| (&*it.link.name.device, it.fabric())).collect();
+            ports.iter().copied().min_by_key(|&port| Reverse(self.rank(port, &ports)))
+        });
+        Some(best.map_or(&*own[0].name, |(device, _)| device).to_owned())
     }
 }
 

@@ -108,6 +108,11 @@ pub fn uptime() -> Option<Duration> {
     Some(Duration::from_secs(text.split_once('.')?.0.parse().ok()?))
 }
 
+/// It is new at each start of the kernel.
+pub fn boot_id() -> Option<String> {
+    Some(fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?.trim().into())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

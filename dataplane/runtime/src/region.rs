@@ -19,13 +19,28 @@ use crate::{Error, Id, Rights};
 #[non_exhaustive]
 pub enum Atomics {
     /// The RDMA device by which connections most likely come, or the CPU if the node has none. It
-    /// is the first by name of the node's commonest adapter that is up and has an IP address.
+    /// is up and has an IP address, on the fabric on which the node has the most such adapters.
+    /// Finding it can wait for firmware: see [`Self::choose`].
     #[default]
     Auto,
     /// The worker, for peers on sockets.
     Cpu,
     /// This device, for peers on verbs through it.
     Device(String),
+}
+
+impl Atomics {
+    /// What [`Self::Auto`] stands for now. It can wait for an adapter's firmware, so a program whose
+    /// worker must not wait calls this on another thread, and registers with the result.
+    ///
+    /// # Errors
+    /// If the process is out of descriptors.
+    pub fn choose() -> Result<Self, Error> {
+        let devices = crate::transport::device_names()?;
+        Ok(weft_host::filter::current()
+            .default_for_connections(devices)
+            .map_or(Self::Cpu, Self::Device))
+    }
 }
 
 /// A region to register.

@@ -74,7 +74,7 @@ async fn the_doctor_names_each_fault_and_what_it_asks_for_is_enough() {
             "port.small_mtu rxe_sick:1",
         ),
         ("ip link set sick down", "port.lost rxe_sick:1"),
-        (&format!("chmod 0 {node}"), "device.no_access rxe_sick"),
+        (&format!("ip link set sick up; chmod 0 {node}"), "device.no_access rxe_sick"),
         (&format!("rm {node}"), "device.no_node rxe_sick"),
     ] {
         here(change).await;

@@ -28,7 +28,7 @@ use crate::{
     messaging::private_address,
 };
 
-fn database(daemon: &Daemon) -> PathBuf {
+pub(crate) fn database(daemon: &Daemon) -> PathBuf {
     daemon.state_dir().join("weft.db")
 }
 
@@ -37,7 +37,7 @@ async fn open(file: &Path) -> SqliteConnection {
     options.busy_timeout(TIMEOUT).connect().await.unwrap()
 }
 
-async fn execute(file: &Path, statements: &str) {
+pub(crate) async fn execute(file: &Path, statements: &str) {
     let mut database = open(file).await;
     sqlx::raw_sql(AssertSqlSafe(statements.to_owned())).execute(&mut database).await.unwrap();
     database.close().await.unwrap();

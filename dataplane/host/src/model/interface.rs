@@ -36,7 +36,10 @@ pub enum InterfaceKind {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Member {
     pub name: String,
+    /// It has a link, and the bond uses it or would fail over to it.
     pub is_up: bool,
+    /// It has a link all the same: LACP or the bond's own monitor has left it out.
+    pub is_left_out: bool,
     pub rate_mbps: Option<u32>,
 }
 
@@ -72,8 +75,9 @@ impl Sysfs {
         let kind = if !folder.is_dir() {
             InterfaceKind::Elsewhere
         } else if let Some(members) = file("bonding/slaves") {
-            let members = members.split_whitespace().map(|name| self.member(name)).collect();
-            InterfaceKind::Bond { members }
+            let is_lacp = file("bonding/mode").is_some_and(|it| it.starts_with("802.3ad"));
+            let members = members.split_whitespace().map(|name| self.member(name, is_lacp));
+            InterfaceKind::Bond { members: members.collect() }
         } else if file("type").as_deref() == Some(IPOIB) {
             let pkey = file("pkey").as_deref().and_then(hexadecimal);
             let is_connected_mode = file("mode").as_deref() == Some("connected");
@@ -88,10 +92,17 @@ impl Sysfs {
         Interface { kind, mtu: self.interface_mtu(&name), is_up: self.has_carrier(&name), name }
     }
 
-    fn member(&self, name: &str) -> Member {
+    fn member(&self, name: &str, is_lacp: bool) -> Member {
+        let says = |file, word| {
+            text(&self.net(name).join("bonding_slave").join(file)).as_deref() == Some(word)
+        };
+        // In other modes, a backup is a spare that works.
+        let is_refused = says("mii_status", "down") || is_lacp && says("state", "backup");
+        let has_carrier = self.has_carrier(name);
         Member {
             name: name.into(),
-            is_up: self.has_carrier(name),
+            is_up: has_carrier && !is_refused,
+            is_left_out: has_carrier && is_refused,
             // It is -1 without a link.
             rate_mbps: text(&self.net(name).join("speed")).and_then(|it| it.parse().ok()),
         }

@@ -12,7 +12,7 @@ use weft_protocol::PortName;
 
 use crate::sysfs::{GidEntry, Link, LinkLayer, PortState};
 
-pub(crate) use self::survey::Survey;
+pub(crate) use self::survey::{Function, Survey};
 pub use self::{
     interface::{Interface, InterfaceKind, Member},
     pci::{Pci, PcieLink},
@@ -99,6 +99,14 @@ impl Node {
     pub fn parent(&self, device: &Device) -> Option<&Device> {
         let parent = device.pci.as_ref()?.physical_function.as_ref()?;
         self.devices.iter().find(|it| it.pci.as_ref().is_some_and(|pci| pci.address == *parent))
+    }
+
+    /// The port that has the addresses of this port's bond, if that is another. Where the kernel alone
+    /// bonds two adapters, it takes the GIDs from the one that stands by.
+    pub fn bond_partner(&self, port: &Port) -> Option<&Port> {
+        let bond = |port: &Port| port.bond().map(|(bond, _)| bond.name.clone());
+        let own = bond(port).filter(|_| !port.works())?;
+        self.ports().map(|it| it.1).find(|it| it.works() && bond(it).as_ref() == Some(&own))
     }
 
     /// The other devices of the same board, with the same kind of function.

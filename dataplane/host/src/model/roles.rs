@@ -100,6 +100,6 @@ fn is_out_of_files(error: &io::Error) -> bool {
 }
 
 /// A function's address without its last number.
-fn slot(function: &Path) -> Option<String> {
+pub(super) fn slot(function: &Path) -> Option<String> {
     Some(function.file_name()?.to_str()?.rsplit_once('.')?.0.into())
 }

@@ -6,7 +6,7 @@ use std::{
     path::Path,
 };
 
-use super::pci;
+use super::{pci, roles};
 use crate::{
     filter::Ignored,
     sysfs::{Sysfs, text},
@@ -18,8 +18,14 @@ pub(crate) struct Survey {
     pub(crate) excluded: BTreeSet<String>,
     /// Each virtual function's physical function, if that is a device here.
     pub(crate) parents: BTreeMap<String, String>,
-    /// For each physical function, how many have its board and link layer.
-    pub(crate) likes: BTreeMap<String, usize>,
+    pub(crate) physical_functions: BTreeMap<String, Function>,
+}
+
+pub(crate) struct Function {
+    /// Its board and link layer.
+    pub(crate) kind: [Option<String>; 2],
+    /// Its PCI address without the function's number, or else its name.
+    pub(crate) card: String,
 }
 
 impl Sysfs {
@@ -37,15 +43,16 @@ impl Sysfs {
                 by_function.get(&fs::canonicalize(function(&name).join("physfn")).ok()?)?;
             Some((name, (*parent).clone()))
         };
-        let sort = |name: &String| {
-            ["board_id", "ports/1/link_layer"].map(|file| text(&self.device(name).join(file)))
+        let describe = |name: &String| {
+            let kind =
+                ["board_id", "ports/1/link_layer"].map(|file| text(&self.device(name).join(file)));
+            let card = pci::folder(&function(name)).and_then(|it| roles::slot(&it));
+            (name.clone(), Function { kind, card: card.unwrap_or_else(|| name.clone()) })
         };
-        let sorts: Vec<_> = physicals.iter().map(sort).collect();
-        let likes = sorts.iter().map(|sort| sorts.iter().filter(|it| *it == sort).count());
         Ok(Survey {
             excluded: excluded.into_iter().map(|(name, _)| name).collect(),
             parents: virtuals.into_iter().filter_map(parent).collect(),
-            likes: physicals.iter().cloned().zip(likes).collect(),
+            physical_functions: physicals.iter().map(describe).collect(),
         })
     }
 

@@ -53,10 +53,8 @@ pub(super) struct Ports {
 
 impl Ports {
     pub(super) fn new(mut ports: Vec<Port>) -> Self {
-        if ports.len() > 1 {
-            let filter = weft_host::filter::last();
-            ports.sort_by_key(|port| filter.rank(&port.name().device));
-        }
+        // A scan may change the ranks meanwhile.
+        ports.sort_by_cached_key(Port::rank);
         let has_real = ports.iter().any(|port| !port.is_simulated());
         let all = ports.into_iter().filter_map(|port| {
             let local = port.local();

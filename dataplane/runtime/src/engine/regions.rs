@@ -67,9 +67,9 @@ impl Engine {
         if len == 0 {
             return Err(Error::invalid("len", "must be above 0"));
         }
+        let atomics = if atomics == Atomics::Auto { Atomics::choose()? } else { atomics };
         let atomic_device = match atomics {
-            Atomics::Auto => weft_host::filter::current().default_for_connections(device_names()?),
-            Atomics::Cpu => None,
+            Atomics::Auto | Atomics::Cpu => None,
             Atomics::Device(device) if device_names()?.contains(&device) => Some(device),
             Atomics::Device(device) => {
                 return Err(Error::invalid(

@@ -10,7 +10,7 @@ use tokio::{
     task::spawn_blocking,
     time::{sleep, timeout},
 };
-use weft_host::filter;
+use weft_host::{filter, model::Fabric};
 use weft_protocol::sa::{self, Gid, Lid, Location, PKey};
 use weft_rdma::umad::{self, PortInfo, PortState};
 
@@ -90,6 +90,12 @@ impl Scanner {
                 present.push((port, info, !self.watchers.is_watching(&info.device)));
             }
         }
+        let is_configured = |info: &&PortInfo| info.state == PortState::Active && info.sm_lid != 0;
+        let working: Vec<_> = found().filter(is_configured).map(place).collect();
+        let filter = filter::last();
+        for (port, info, _) in &present {
+            port.0.rank.store(filter.rank(place(info), &working), Ordering::Relaxed);
+        }
         // libibumad reads the P_Keys again when it opens a port.
         in_parallel(&present, |&(ref port, info, needs_probes)| {
             let scan = ScanResult { attachment: attachment(info), began, needs_probes };
@@ -99,6 +105,11 @@ impl Scanner {
             port.detach("the port has gone, is ignored, or is no longer an InfiniBand port");
         }
     }
+}
+
+fn place(info: &PortInfo) -> (&str, Fabric) {
+    let prefix = (u128::from_be_bytes(info.gid) >> 64) as u64;
+    (&info.device, Fabric::InfiniBand { prefix: Some(prefix), sm_lid: Some(info.sm_lid) })
 }
 
 fn attachment(info: &PortInfo) -> Attachment {

@@ -125,13 +125,11 @@ impl Sa {
         self.registry.port(name).filter(|_| weft_host::filter::last().allows_port(name))
     }
 
-    /// A usable real port, else any real one: the first by name of the node's commonest adapter.
-    /// The simulated port is the default only if there is no real one.
+    /// A usable real port, else any real one: the first by name on the fabric on which the node has
+    /// the most working adapters. The simulated port is the default only if there is no real one.
     pub fn default_port(&self) -> Option<Port> {
-        let filter = weft_host::filter::last();
-        self.ports().into_iter().min_by_key(|port| {
-            (port.is_simulated(), port.problem().is_some(), filter.rank(&port.name().device))
-        })
+        let ports = self.ports().into_iter();
+        ports.min_by_key(|port| (port.is_simulated(), port.problem().is_some(), port.rank()))
     }
 
     /// Has the node's list of ports read again soon.

@@ -1,8 +1,9 @@
 use std::{
+    cmp::Reverse,
     fmt, iter, mem,
     sync::{
         Arc, Mutex, PoisonError, RwLock, RwLockReadGuard,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU32, Ordering},
     },
     time::Instant,
 };
@@ -37,6 +38,8 @@ pub(super) struct Shared {
     pub rescan: Arc<Notify>,
     /// The next scan must read this port's device.
     pub is_suspect: AtomicBool,
+    /// How well it suits a default, as of the last scan: higher is better.
+    pub rank: AtomicU32,
 }
 
 pub(super) struct State {
@@ -112,8 +115,13 @@ impl Port {
             queue_time: Histogram::default(),
             flight_time: Histogram::default(),
         });
-        let (link, wake, is_suspect) = Default::default();
-        Self(Arc::new(Shared { name, simulated, state, link, wake, rescan, is_suspect }))
+        let (link, wake, is_suspect, rank) = Default::default();
+        Self(Arc::new(Shared { name, simulated, state, link, wake, rescan, is_suspect, rank }))
+    }
+
+    /// Sorts the ports that suit a default first.
+    pub(crate) fn rank(&self) -> Reverse<u32> {
+        Reverse(self.0.rank.load(Ordering::Relaxed))
     }
 
     /// Has the port read again soon.

@@ -11,7 +11,8 @@ use super::{
     expect::{Expected, NO_MANAGER, Standing, Standings},
     findings::Kind,
     inventory::{Inventory, Obstacle, RDMA_CM},
-    links::{self, LinkFinding, describe_rate},
+    links::{self, LinkFinding},
+    rates::describe_rate,
 };
 
 /// The largest that InfiniBand and RoCE have.
@@ -21,11 +22,17 @@ const DOWN: &str = "the link is down";
 pub(super) fn check(report: &mut Report, inventory: &Inventory, expected: &Expected) -> Standings {
     let mut standings = Standings::new();
     for device in &inventory.node.devices {
-        let usable = check_device(report, device, inventory.obstacles.get(&device.name));
+        let obstacle = inventory.obstacles.get(&device.name);
+        let usable = check_device(report, device, obstacle);
+        // An adapter whose firmware has crashed cannot be opened, and its ports are down.
+        let is_own = !matches!(obstacle, Some(Obstacle::Spare | Obstacle::NoNode(_)));
         let mut unheard = Report::default();
         let report = if inventory.is_for_guests(device) { &mut unheard } else { &mut *report };
         for port in device.ports.iter().filter(|port| !port.is_representor()) {
             let judge = |()| check_port(report, inventory, expected, device, port);
+            let has_worked = inventory.past.records.present.contains_key(&port.link.name);
+            let is_lost = is_own && has_worked && !port.is_active();
+            let usable = if is_lost { Ok(()) } else { usable };
             standings.insert(port.link.name.clone(), usable.map_or_else(Standing::Unusable, judge));
         }
     }
@@ -81,8 +88,20 @@ fn check_port(
     match link.state {
         PortState::Active => {}
         PortState::Initializing | PortState::Armed if link.layer == LinkLayer::InfiniBand => {
-            report.find(Kind::NoSubnetManager, name, NO_MANAGER);
+            match is_required {
+                true => report.find(
+                    LinkFinding::Unconfigured,
+                    name,
+                    format!("it has worked; now {NO_MANAGER}"),
+                ),
+                false => report.find(Kind::NoSubnetManager, name, NO_MANAGER),
+            }
             return Standing::Unusable(NO_MANAGER);
+        }
+        PortState::Unknown if is_required => {
+            let why = "its state cannot be read";
+            report.find(Kind::Unfinished, name, format!("it has worked; now {why}"));
+            return Standing::Unusable(why);
         }
         state => {
             let physical = link.physical_state.as_deref().unwrap_or("unknown");
@@ -111,7 +130,9 @@ fn check_port(
         facts.push("neither InfiniBand nor RoCE, so weft's own traffic uses sockets".into());
     }
     report.pass(name, facts.join(", "));
-    if link.layer == LinkLayer::Ethernet {
+    if let Some(partner) = inventory.node.bond_partner(port) {
+        report.pass(name, format!("it stands by for {}, in one bond", partner.link.name));
+    } else if link.layer == LinkLayer::Ethernet {
         port.gids.iter().for_each(|gid| report.pass(name, describe_gid(port, gid)));
         let has_gid = port.gids.iter().any(|gid| gid.is_roce_v2);
         let why = "the port has no RoCE v2 GID";
@@ -243,6 +264,22 @@ mod tests {
             ]
         );
         assert_eq!(usable, ["mlx5_0"]);
+    }
+
+    #[test]
+    fn a_port_that_has_worked_is_lost_even_if_its_device_no_longer_opens() {
+        let with = |obstacle| {
+            let mut inventory = of([down(0), adapter(1)]);
+            inventory.past.records.observe(&node([adapter(0), adapter(1)]), "");
+            inventory.obstacles.insert("mlx5_0".into(), obstacle);
+            judge(inventory).0
+        };
+        assert_eq!(
+            with(Obstacle::NoProvider(None)),
+            ["device.no_provider mlx5_0", "port.lost mlx5_0:1"]
+        );
+        // A pod sees the devices that it was not given.
+        assert_eq!(with(Obstacle::NoNode("uverbs0".into())), ["device.no_node mlx5_0"]);
     }
 
     #[test]

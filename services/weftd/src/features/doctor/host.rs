@@ -118,10 +118,22 @@ impl Host {
             // Jobs name a GID by its index, and use the same index on every node.
             let routed = port.gids.iter().filter(|gid| gid.is_roce_v2 && !gid.is_link_local());
             let index = routed
+                .clone()
                 .filter(|gid| gid.address.to_ipv4_mapped().is_some())
                 .map(|gid| gid.index)
                 .min();
             values.push(("first RoCE v2 GID index for IPv4", index.map(|it| it.to_string())));
+            // Their names may differ from rack to rack.
+            let vlans = port.interfaces.iter().filter(|it| {
+                matches!(it.kind, InterfaceKind::Vlan { .. })
+                    && routed.clone().any(|gid| gid.interface.as_ref() == Some(&it.name))
+            });
+            let mut mtus: Vec<_> = vlans.filter_map(|it| it.mtu).collect();
+            mtus.sort_unstable();
+            values.push((
+                "list of MTUs of VLANs with an address",
+                port.works().then(|| format!("{mtus:?}")),
+            ));
         }
         let qos = self.qos.get(&port.link.name).into_iter().flatten().flat_map(Qos::profile);
         let known = values.into_iter().filter_map(|(name, value)| Some((name, value?)));

@@ -3,18 +3,20 @@
 //! An error needs evidence that the link can do better: it has, or its twins do. A link that is
 //! only slow may have been built so.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use weft_base::findings::Report;
+use weft_base::findings::{FindingKind, Report};
 use weft_host::{
     model::{Device, PcieLink, Port},
-    sysfs::{Link, LinkLayer},
+    sysfs::Link,
 };
 
 use super::{
-    expect::{Expected, gigabits},
+    expect::Expected,
+    findings::Kind,
     history::{LIMITS, Recent, Record},
     inventory::Inventory,
+    rates,
 };
 
 /// A switch that restarts takes a link down once or twice.
@@ -28,14 +30,19 @@ weft_base::findings! {
         Missing = "port.missing", Error, "look for the adapter with `lspci` and in `dmesg`; if it was taken out, list the port in ports.ignore for one reload only, since another may have its name now";
         /// A RoCE port that has worked has no address that its peers can route to.
         AddressLost = "gid.lost", Error, "give the port's interface its IP address again; if the port is no longer used, add it to ports.ignore";
-        /// A link is narrower or slower than it has been, or than most of its InfiniBand
-        /// [twins](../ports.md#twins).
+        /// An InfiniBand port that has worked has a link, and no subnet manager has configured it. The
+        /// manager may be dead.
+        Unconfigured = "port.unconfigured", Warning, "check that the subnet manager runs, and look for this port in its log", undecided;
+        /// A link is narrower or slower than it has been, or than its InfiniBand
+        /// [twins](../ports.md#twins) show that it should be.
         Degraded = "port.degraded", Error, "reseat or replace the cable, and check the switch port; if this rate is meant, set expect.rate";
-        /// A link has always been slower than its only twin, or than its twins on Ethernet.
+        /// A port and all of its twins have fallen to one lower rate, which may be the fabric's new one.
+        AllSlower = "port.all_slower", Warning, "check the switches' settings; if this rate is meant, set expect.rate", undecided;
+        /// A link has always been slower than its twins, and may be on another fabric.
         SlowerThanTwins = "port.slower_than_twins", Warning, "check the cable and the switch port; if this rate is meant, set expect.rate";
-        /// A bond has fewer members with a link than it has had, or one is slower than another.
+        /// A bond has fewer working members than it has had, or one is slower than it has been.
         BondDegraded = "port.bond_degraded", Error, "check that member's cable and switch port, and /proc/net/bonding";
-        /// A member of a bond has no link, and the bond has never had more.
+        /// A member of a bond does not work, or is slower than another, and the bond has never been better.
         BondIncomplete = "port.bond_incomplete", Warning, "check that member's cable and switch port, or take it out of the bond";
         /// A link has gone down 3 times in the last hour.
         Flapping = "port.flapping", Error, "reseat or replace the cable; this clears within an hour of the last flap";
@@ -56,6 +63,18 @@ weft_base::findings! {
     }
 }
 
+/// Makes the errors that a link's start would cause leave the verdict open.
+pub(super) fn allow_for_start(report: &mut Report) {
+    use LinkFinding::*;
+    let of_links = [Lost, Missing, AddressLost, BondDegraded].map(FindingKind::from);
+    let expected = [Kind::NoUsablePort, Kind::ExpectedPort].map(FindingKind::from);
+    let may_pass = |id: &str| of_links.iter().chain(&expected).any(|kind| kind.id == id);
+    for finding in report.0.findings.iter_mut().filter(|it| may_pass(&it.id)) {
+        finding.undecided = true;
+        finding.message += "; the node has just started, so it may still come up";
+    }
+}
+
 pub(super) fn check(report: &mut Report, inventory: &Inventory, expected: &Expected) {
     let Inventory { past, .. } = inventory;
     let mut cards = BTreeSet::new();
@@ -69,10 +88,12 @@ pub(super) fn check(report: &mut Report, inventory: &Inventory, expected: &Expec
                 continue;
             }
             if port.bond().is_some() {
-                check_bond(report, port, record);
+                // A member that stands by has no past of its own, and its partner is judged.
+                if inventory.node.bond_partner(port).is_none() {
+                    rates::check_bond(report, port, record, expected.has_rate());
+                }
             } else if !expected.has_rate() {
-                let twins = inventory.node.twins(device, port);
-                check_rate(report, &port.link, twins.map(|(_, twin)| &twin.link), record);
+                rates::check(report, inventory, device, port);
             }
             // The functions of a card share its link.
             if cards.insert(device.card().unwrap_or(&device.name)) {
@@ -85,68 +106,6 @@ pub(super) fn check(report: &mut Report, inventory: &Inventory, expected: &Expec
             let message = format!("it has worked, and there is no such port at PCI {address} now");
             report.find(LinkFinding::Missing, port, message);
         }
-    }
-}
-
-fn check_rate<'a>(
-    report: &mut Report,
-    link: &Link,
-    twins: impl Iterator<Item = &'a Link>,
-    record: Option<&Record>,
-) {
-    let Some(rate) = link.rate_mbps else { return };
-    let runs = format!("it runs at {}", describe_rate(link));
-    if let Some(best) = record.and_then(|it| it.rate_mbps).filter(|&best| best > rate) {
-        let message = format!("{runs}, and has run at {}", gigabits(best));
-        return report.find(LinkFinding::Degraded, &link.name, message);
-    }
-    let mut by_rate = BTreeMap::<u32, Vec<&Link>>::new();
-    for twin in twins {
-        by_rate.entry(twin.rate_mbps.unwrap_or(0)).or_default().push(twin);
-    }
-    // Two fabrics can look like one from a node, so ports that share a rate are taken for another fabric's.
-    if by_rate.contains_key(&rate) {
-        return;
-    }
-    let faster = by_rate.iter().filter(|(its, _)| **its > rate).map(|(_, twins)| twins);
-    let Some(usual) = faster.max_by_key(|twins| twins.len()) else { return };
-    let kind = match link.layer {
-        LinkLayer::InfiniBand if usual.len() > 1 => LinkFinding::Degraded,
-        _ => LinkFinding::SlowerThanTwins,
-    };
-    let twins = match &usual[..] {
-        [only] => format!("its twin {}", only.name),
-        _ => format!("{} of its twins", usual.len()),
-    };
-    report.find(kind, &link.name, format!("{runs}, and {twins} at {}", describe_rate(usual[0])));
-}
-
-pub(super) fn describe_rate(link: &Link) -> String {
-    let rate = link.rate_mbps.map_or("an unknown rate".into(), gigabits);
-    match (link.lanes, &link.speed) {
-        (Some(lanes), Some(speed)) => format!("{rate} ({lanes}X {speed})"),
-        _ => rate,
-    }
-}
-
-fn check_bond(report: &mut Report, port: &Port, record: Option<&Record>) {
-    let Some((bond, members)) = port.bond() else { return };
-    let (up, down): (Vec<_>, Vec<_>) = members.iter().partition(|member| member.is_up);
-    let down = down.iter().map(|member| &*member.name).collect::<Vec<_>>().join(" and ");
-    let (name, bond) = (&port.link.name, &bond.name);
-    let rates = || up.iter().filter_map(|member| Some((member.rate_mbps?, &member.name)));
-    if let Some(most) = record.map(|it| it.members).filter(|&most| most as usize > up.len()) {
-        let which = if down.is_empty() { String::new() } else { format!(": {down} has none") };
-        let message = format!("{} of {bond}'s {most} members has a link{which}", up.len());
-        report.find(LinkFinding::BondDegraded, name, message);
-    } else if let Some(((least, slow), (most, fast))) = rates().min().zip(rates().max())
-        && least < most
-    {
-        let (least, most) = (gigabits(least), gigabits(most));
-        let message = format!("in {bond}, {slow} runs at {least} and {fast} at {most}");
-        report.find(LinkFinding::BondDegraded, name, message);
-    } else if !down.is_empty() {
-        report.find(LinkFinding::BondIncomplete, name, format!("in {bond}, {down} has no link"));
     }
 }
 
@@ -218,7 +177,7 @@ mod tests {
     use super::*;
     use crate::features::doctor::{
         history::faults::Counter,
-        samples::{adapter, bond, node, roce},
+        samples::{adapter, at_rates, node, roce},
     };
 
     /// On a node without a past.
@@ -226,26 +185,6 @@ mod tests {
         let (mut report, node) = (Report::default(), node(devices));
         check(&mut report, &Inventory { node, ..Inventory::default() }, &Expected::default());
         report.summary()
-    }
-
-    fn at_rates(make: fn(u8) -> Device, rates: &[u32]) -> Vec<Device> {
-        let rated = |(number, rate): (u8, &u32)| {
-            let mut device = make(number);
-            device.ports[0].link.rate_mbps = Some(rate * 1000);
-            device
-        };
-        (0..).zip(rates).map(rated).collect()
-    }
-
-    #[test]
-    fn a_slow_port_is_an_error_only_if_most_of_its_fabric_says_so() {
-        assert_eq!(judge(at_rates(adapter, &[200, 400, 400])), ["port.degraded mlx5_0:1"]);
-        // Two storage ports, whose subnet has the default prefix and its manager at LID 1 too.
-        assert!(judge(at_rates(adapter, &[200, 200, 400, 400, 400])).is_empty());
-        assert_eq!(judge(at_rates(adapter, &[200, 400])), ["port.slower_than_twins mlx5_0:1"]);
-        assert!(judge(at_rates(adapter, &[200, 200, 400])).is_empty());
-        assert_eq!(judge(at_rates(roce, &[200, 400, 400])), ["port.slower_than_twins mlx5_0:1"]);
-        assert!(judge(at_rates(roce, &[200, 200, 400, 400, 400])).is_empty());
     }
 
     #[test]
@@ -261,14 +200,6 @@ mod tests {
     }
 
     #[test]
-    fn a_port_of_another_board_or_fabric_has_no_twin() {
-        let mut devices = at_rates(adapter, &[100, 200, 400, 400]);
-        devices[0].board = Some("other".into());
-        devices[1].ports[0].link.sm_lid = Some(7);
-        assert!(judge(devices).is_empty());
-    }
-
-    #[test]
     fn a_narrow_pcie_link_is_an_error_only_if_the_slot_and_the_twins_both_have_more() {
         let judge = |slot_lanes, rate, twins: usize| {
             let mut devices = at_rates(adapter, &vec![rate; twins + 1]);
@@ -281,11 +212,5 @@ mod tests {
         assert_eq!(judge(16, 400, 0), ["pcie.narrow mlx5_0"]);
         assert_eq!(judge(8, 400, 2), ["pcie.narrow mlx5_0"]);
         assert!([judge(16, 200, 0), judge(8, 200, 2), judge(8, 400, 0)].concat().is_empty());
-    }
-
-    #[test]
-    fn a_bond_that_was_never_whole_is_only_a_warning() {
-        assert!(judge([bond(0, [true, true])]).is_empty());
-        assert_eq!(judge([bond(0, [true, false])]), ["port.bond_incomplete mlx5_0:1"]);
     }
 }

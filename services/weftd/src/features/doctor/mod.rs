@@ -17,6 +17,7 @@ mod links;
 mod metrics;
 pub(crate) mod offline;
 mod qos;
+mod rates;
 #[cfg(test)]
 mod samples;
 mod subnet;
@@ -27,11 +28,16 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, timeout_at};
 use weft::sa::{Port, Sa};
 use weft_base::{
-    feature::Hook, findings::Report, health::Health, reference::Reference, sampler::Sampler,
-    settings::Live, store::Store,
+    feature::Hook,
+    findings::{FindingKind, Report},
+    health::Health,
+    reference::Reference,
+    sampler::Sampler,
+    settings::Live,
+    store::Store,
 };
 use weft_host::sysfs::Sysfs;
-use weft_proto::v1::DiagnoseResponse;
+use weft_proto::v1::{DiagnoseResponse, Severity};
 
 use self::{expect::Expected, findings::Kind, host::Host, inventory::Inventory};
 
@@ -52,8 +58,18 @@ pub(crate) const REFERENCE: Reference = Reference {
         qos::QosFinding::ALL,
         host::IpoibFinding::ALL,
         gpus::GpuFinding::ALL,
+        &[DIFFERS],
     ],
     ..Reference::EMPTY
+};
+
+/// For the reference alone. It is found where the nodes' answers are compared.
+const DIFFERS: FindingKind = FindingKind {
+    id: "fleet.differs",
+    severity: Severity::Warning,
+    is_undecided: false,
+    fix: "",
+    meaning: " Only with `--nodes`: a port is [set up unlike the same port of most other nodes](../doctor.md#comparing-nodes).",
 };
 
 /// Leaves an SA time for two retries, and suits a scheduler's health check.
@@ -168,8 +184,14 @@ impl Examiner {
         }
         if let Some((inventory, host)) = inventory {
             expected.check(&mut report, &standings);
+            if inventory.past.is_starting {
+                links::allow_for_start(&mut report);
+            }
             host.check(&mut report, &inventory.node);
-            let active = inventory.node.ports().filter(|(_, port)| port.is_active());
+            // A virtual function's settings are its pod's.
+            let active = inventory.node.ports().filter(|(device, port)| {
+                port.is_active() && !port.is_representor() && !inventory.is_for_guests(device)
+            });
             report.0.profiles.extend(active.map(|(device, port)| {
                 host.profile(device, port, inventory.mtus.get(&port.link.name).copied())
             }));

@@ -52,11 +52,22 @@ pub(super) fn roce(number: u8) -> Device {
     device
 }
 
+/// One device for each rate, in Gb/s.
+pub(super) fn at_rates(make: fn(u8) -> Device, rates: &[u32]) -> Vec<Device> {
+    let rated = |(number, rate): (u8, &u32)| {
+        let mut device = make(number);
+        device.ports[0].link.rate_mbps = Some(rate * 1000);
+        device
+    };
+    (0..).zip(rates).map(rated).collect()
+}
+
 /// With two members, which are up or not.
 pub(super) fn bond(number: u8, are_up: [bool; 2]) -> Device {
     let member = |(at, is_up): (usize, bool)| Member {
         name: format!("eth{at}"),
         is_up,
+        is_left_out: false,
         rate_mbps: is_up.then_some(200_000),
     };
     let kind =

@@ -13,6 +13,7 @@ mod send;
 use tonic::Streaming;
 use weft_base::{
     calls, event_kinds, events::Events, feature::Feature, reasons, reference::Reference,
+    sampler::Sampler,
 };
 use weft_proto::v1::*;
 
@@ -38,6 +39,8 @@ reasons! {
         PartlySent = "PARTLY_SENT", DeadlineExceeded;
         /// The operation had begun, and may still take effect. A flush waits for it.
         StillRunning = "STILL_RUNNING", DeadlineExceeded;
+        /// The ports could not be read within 10 s, to choose the device for a region's atomics.
+        DeviceHung = "DEVICE_HUNG", Unavailable;
     }
 }
 
@@ -65,11 +68,14 @@ struct Transfers {
     connections: Connections,
     uploads: Uploads,
     origins: regions::Origins,
+    default_atomics: Sampler<std::result::Result<weft::Atomics, String>>,
 }
 
 pub(crate) fn start(events: Events, connections: Connections, uploads: Uploads) -> Feature {
     let (dataplane, origins) = (connections.dataplane.clone(), Default::default());
-    let api = Transfers { events, dataplane, connections, uploads, origins }.into_api();
+    let default_atomics = Sampler::new(|| weft::Atomics::choose().map_err(|it| it.to_string()));
+    let api =
+        Transfers { events, dataplane, connections, uploads, origins, default_atomics }.into_api();
     Feature { api: Some(api), ..Feature::default() }
 }
 

@@ -1,18 +1,18 @@
 //! This node's own regions.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::timeout;
 use tonic::Streaming;
-use weft::{Error, Node, RegionInfo};
+use weft::{Atomics, Error, Node, RegionInfo};
 use weft_base::{
-    error::{ApiError, Result, invalid},
+    error::{ApiError, Result, failure, invalid},
     grpc::{pagination::Page, stream::Responses},
 };
 use weft_proto::v1::*;
 
-use super::{TransferEvent, Transfers, convert, copy};
+use super::{TransferEvent, TransferReason, Transfers, convert, copy};
 use crate::dataplane::{
     errors::{error_within, library_error, reused_request_id},
     fields,
@@ -21,6 +21,8 @@ use crate::dataplane::{
         upload::{Until, next_item, not_uploaded},
     },
 };
+
+const CHOICE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The request that created each region. Only the worker changes this, in step with the regions.
 pub(super) type Origins = Arc<Mutex<HashMap<String, CreateRegionRequest>>>;
@@ -33,7 +35,10 @@ impl Transfers {
         let region = request.region.clone().ok_or_else(|| invalid("region", "is required"))?;
         // Drop the output-only fields, which could be of any size.
         let region = Region { grants: Vec::new(), create_time: None, ..region };
-        let options = convert::options(&region);
+        let mut options = convert::options(&region);
+        if options.atomics == Atomics::Auto {
+            options.atomics = self.choose_atomics().await?;
+        }
         let request_id = fields::request_id(request.request_id)?;
         let request = CreateRegionRequest { region: Some(region), request_id };
         let (origins, events) = (self.origins.clone(), self.events.clone());
@@ -55,6 +60,20 @@ impl Transfers {
             Ok(region)
         });
         Ok(CreateRegionResponse { region: Some(create.await?) })
+    }
+
+    /// Off the worker, since it reads each port's state.
+    async fn choose_atomics(&self) -> Result<Atomics> {
+        match self.default_atomics.fresh(CHOICE_TIMEOUT).await.as_deref().map(|it| &it.value) {
+            Some(Ok(atomics)) => Ok(atomics.clone()),
+            // The worker meets the same shortage at once, and reports it.
+            Some(Err(_)) => Ok(Atomics::Auto),
+            None => Err(failure(
+                TransferReason::DeviceHung,
+                "an RDMA device does not answer, so name the one for the region's atomics",
+                &[],
+            )),
+        }
     }
 
     pub(super) async fn get_region(&self, request: GetRegionRequest) -> Result<GetRegionResponse> {

@@ -13,7 +13,7 @@ use weft_host::sysfs::{PortState, Reading};
 
 const WINDOW_MINUTES: u64 = 60;
 /// Setting an interface up takes its carrier away, several times on some nodes.
-const BOOT: Duration = Duration::from_mins(5);
+pub(super) const BOOT: Duration = Duration::from_mins(5);
 
 const LINK_DOWNED: &str = "link_downed";
 const CARRIER_LOSSES: &str = "carrier_down_count";
@@ -40,6 +40,11 @@ pub(crate) struct Counter {
 }
 
 impl Counter {
+    /// `None` for a counter that is not watched.
+    pub(super) fn named(name: &str, interface: Option<String>) -> Option<Self> {
+        Some(Self { name: names().chain([SEEN_DOWN]).find(|it| *it == name)?, interface })
+    }
+
     /// mlx5 also drops the carrier when it is tuned, so this counter does not show that the link failed.
     pub(crate) fn is_carrier(&self) -> bool {
         self.name == CARRIER_LOSSES
@@ -59,6 +64,15 @@ pub(crate) struct Recent {
     pub(crate) saturated: Vec<&'static str>,
 }
 
+/// How far a counter rose in one minute of the node's uptime.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Rise {
+    pub(super) port: PortName,
+    pub(super) counter: Counter,
+    pub(super) minute: u64,
+    pub(super) amount: u64,
+}
+
 #[derive(Default)]
 pub(super) struct Faults(BTreeMap<PortName, Watched>);
 
@@ -72,6 +86,32 @@ struct Watched {
 }
 
 impl Faults {
+    /// Goes on from the [`Self::rises`] of an earlier run in this boot.
+    pub(super) fn restore(rises: Vec<Rise>) -> Self {
+        let mut faults = Self::default();
+        for Rise { port, counter, minute, amount } in rises {
+            let watched = faults.0.entry(port).or_default();
+            watched.rises.entry(counter).or_default().push_back((minute, amount));
+        }
+        faults
+    }
+
+    /// Those that still count, each counter's in their order.
+    pub(super) fn rises(&self) -> Vec<Rise> {
+        let mut all = Vec::new();
+        for (port, watched) in &self.0 {
+            for (counter, minutes) in &watched.rises {
+                all.extend(minutes.iter().map(|&(minute, amount)| Rise {
+                    port: port.clone(),
+                    counter: counter.clone(),
+                    minute,
+                    amount,
+                }));
+            }
+        }
+        all
+    }
+
     pub(super) fn observe(
         &mut self,
         uptime: Duration,

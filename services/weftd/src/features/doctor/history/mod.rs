@@ -22,7 +22,10 @@ use weft_base::{
 };
 use weft_host::{filter, model::Node, process, sysfs::Sysfs};
 
-use self::faults::Faults;
+use self::{
+    faults::{BOOT, Faults, Rise},
+    table::Saved,
+};
 pub(super) use self::{
     faults::{LIMITS, Recent},
     records::{Record, Records},
@@ -41,8 +44,11 @@ struct Shared {
     sysfs: Sysfs,
     /// The node's uptime at an instant.
     uptime: (Duration, Instant),
+    boot: String,
     /// Held while counters are read, so that readings are taken in their order.
     faults: Mutex<Faults>,
+    /// A copy from the last look, which a hung device does not hold.
+    rises: Mutex<Vec<Rise>>,
     records: Mutex<Records>,
     worked: Mutex<Worked>,
     changed: Notify,
@@ -62,20 +68,24 @@ pub(super) struct Worked {
 pub(super) struct Past {
     pub(super) records: Records,
     pub(super) recent: BTreeMap<PortName, Recent>,
+    /// The node has just started, and a port that worked before has yet to come up.
+    pub(super) is_starting: bool,
 }
 
 impl History {
     pub(crate) fn new(sysfs: Sysfs) -> Self {
         let uptime = (process::uptime().unwrap_or_default(), Instant::now());
-        let (faults, records, worked, changed) = Default::default();
-        Self(Arc::new(Shared { sysfs, uptime, faults, records, worked, changed }))
+        let boot = process::boot_id().unwrap_or_default();
+        let (faults, rises, records, worked, changed) = Default::default();
+        Self(Arc::new(Shared { sysfs, uptime, boot, faults, rises, records, worked, changed }))
     }
 
     /// Loads what earlier runs have seen, and keeps looking until weftd stops.
     pub(crate) async fn start(&self, context: &Context) -> Result<(), StoreError> {
         context.store.expect_writes(WRITES);
-        let saved = table::load(context.store.readers()).await?;
-        self.0.records.lock().missing = saved.clone();
+        let saved =
+            table::load(&mut *context.store.readers().acquire().await?, &self.0.boot).await?;
+        self.restore(saved.clone());
         let this = self.clone();
         let look = Sampler::new(move || this.look(Sysfs::outlines).is_ok());
         look.fresh(FIRST_LOOK_TIMEOUT).await;
@@ -92,14 +102,21 @@ impl History {
 
     /// Loads what a daemon has seen, for a check without one.
     pub(super) async fn peek(&self, state_dir: &Path, limit: Duration) {
-        let saved = timeout(limit, table::peek(state_dir)).await;
-        self.0.records.lock().missing = saved.ok().flatten().unwrap_or_default();
+        let saved = timeout(limit, table::peek(state_dir, &self.0.boot)).await;
+        self.restore(saved.ok().flatten().unwrap_or_default());
+    }
+
+    fn restore(&self, Saved { records, rises }: Saved) {
+        self.0.records.lock().missing = records;
+        *self.0.faults.lock() = Faults::restore(rises.clone());
+        *self.0.rises.lock() = rises;
     }
 
     /// A port that is ignored starts afresh when it no longer is.
     pub(crate) fn forget_ignored(&self) {
         let ignored = filter::ignored();
         self.0.records.lock().forget(|port| ignored.has_port(port));
+        self.0.rises.lock().retain(|rise| !ignored.has_port(&rise.port));
         self.0.changed.notify_one();
     }
 
@@ -108,16 +125,18 @@ impl History {
         &self,
         read: fn(&Sysfs, &filter::Ignored) -> io::Result<Node>,
     ) -> io::Result<(Node, Past)> {
-        let Shared { sysfs, uptime: (uptime, then), .. } = &*self.0;
+        let Shared { sysfs, uptime: (uptime, then), boot, .. } = &*self.0;
         let mut faults = self.0.faults.lock();
         let mut node = read(sysfs, &filter::ignored())?;
         let readings: Vec<_> = node.devices.iter().flat_map(|it| sysfs.readings(it)).collect();
-        let recent = faults.observe(*uptime + then.elapsed(), &readings);
+        let uptime = *uptime + then.elapsed();
+        let recent = faults.observe(uptime, &readings);
+        *self.0.rises.lock() = faults.rises();
         // A reading has a bond's whole rate.
         for (port, reading) in node.devices.iter_mut().flat_map(|it| &mut it.ports).zip(readings) {
             port.link = reading.link;
         }
-        self.0.records.lock().observe(&node);
+        self.0.records.lock().observe(&node, boot);
         self.forget_ignored();
         let mut records = self.0.records.lock().clone();
         records.missing.retain(|it| !it.address.as_deref().is_some_and(|it| sysfs.is_lent(it)));
@@ -130,14 +149,15 @@ impl History {
                 .filter_map(|it| Some((it.port.clone(), it.address.clone()?)))
                 .collect(),
         };
-        Ok((node, Past { records, recent }))
+        let is_starting = uptime < BOOT && records.has_some_from_before(boot);
+        Ok((node, Past { records, recent, is_starting }))
     }
 
     pub(super) fn worked(&self) -> Worked {
         self.0.worked.lock().clone()
     }
 
-    async fn keep_saving(self, context: Context, mut saved: Vec<Record>) {
+    async fn keep_saving(self, context: Context, mut saved: Saved) {
         while context.stopping.run_until_cancelled(self.0.changed.notified()).await.is_some() {
             self.save(&context.store, &mut saved).await;
         }
@@ -145,10 +165,12 @@ impl History {
     }
 
     /// The store reports a failure, and the next look tries again.
-    async fn save(&self, store: &Store, saved: &mut Vec<Record>) {
+    async fn save(&self, store: &Store, saved: &mut Saved) {
         let records = self.0.records.lock().all();
-        if records != *saved && store.observe(WRITES, table::save(store, &records)).await.is_ok() {
-            *saved = records;
+        let now = Saved { records, rises: self.0.rises.lock().clone() };
+        let write = table::save(store, &now, &self.0.boot);
+        if now != *saved && store.observe(WRITES, write).await.is_ok() {
+            *saved = now;
         }
     }
 }

@@ -5,9 +5,6 @@ use std::{collections::BTreeMap, mem};
 use weft::PortName;
 use weft_host::model::{Device, Node, PcieLink, Port};
 
-/// So many twins at a port's lower rate show that the fabric was changed, and no cable has failed.
-const TWINS_FOR_A_NEW_RATE: usize = 2;
-
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Record {
     pub(crate) port: PortName,
@@ -16,10 +13,13 @@ pub(crate) struct Record {
     pub(crate) address: Option<String>,
     /// The board and the link layer. With others, the port starts afresh.
     pub(crate) hardware: String,
+    /// Of a bond, that of its slowest member while it had the most.
     pub(crate) rate_mbps: Option<u32>,
     pub(crate) pcie: Option<PcieLink>,
     /// Of a bond, the most members that have had a link at once.
     pub(crate) members: u32,
+    /// The kernel's id of the last boot in which it worked, as a bond with all those members.
+    pub(crate) boot: String,
 }
 
 #[derive(Clone, Default)]
@@ -34,12 +34,17 @@ impl Records {
         self.present.values().chain(&self.missing).cloned().collect()
     }
 
+    /// Whether a port has yet to work as it did before this boot.
+    pub(super) fn has_some_from_before(&self, boot: &str) -> bool {
+        self.present.values().chain(&self.missing).any(|record| record.boot != boot)
+    }
+
     pub(super) fn forget(&mut self, is_ignored: impl Fn(&PortName) -> bool) {
         self.present.retain(|name, _| !is_ignored(name));
         self.missing.retain(|record| !is_ignored(&record.port));
     }
 
-    pub(super) fn observe(&mut self, node: &Node) {
+    pub(crate) fn observe(&mut self, node: &Node, boot: &str) {
         self.missing.extend(mem::take(&mut self.present).into_values());
         // Ports work here, and none of those recorded: the state folder is a copy of another node's.
         let is_here =
@@ -54,7 +59,8 @@ impl Records {
             |old, new| old.address.is_some() && old.address == new.address,
             |old, new| (&old.port, old.guid, &old.address) == (&new.port, new.guid, &new.address),
         ];
-        let now: Vec<_> = node.ports().map(|(device, port)| Record::of(device, port)).collect();
+        let now: Vec<_> =
+            node.ports().map(|(device, port)| Record::of(device, port, boot)).collect();
         for is_same in tests {
             for new in &now {
                 let is_its = |old: &Record| old.port.number == new.port.number && is_same(old, new);
@@ -68,12 +74,9 @@ impl Records {
                 }
             }
         }
-        for ((device, port), new) in node.ports().zip(now).filter(|((_, port), _)| port.works()) {
-            let twins: Vec<_> = node.twins(device, port).map(|it| it.1.link.rate_mbps).collect();
-            let is_usual = twins.len() >= TWINS_FOR_A_NEW_RATE
-                && twins.iter().all(|rate| *rate == new.rate_mbps);
+        for ((_, port), new) in node.ports().zip(now).filter(|((_, port), _)| port.works()) {
             let best = match self.present.remove(&new.port) {
-                Some(old) => new.improved_by(old, is_usual),
+                Some(old) => new.improved_by(old, port.bond().is_some()),
                 None => new,
             };
             self.present.insert(best.port.clone(), best);
@@ -84,24 +87,27 @@ impl Records {
 }
 
 impl Record {
-    fn of(device: &Device, port: &Port) -> Self {
-        let members = port.bond().map(|(_, members)| members.iter().filter(|it| it.is_up).count());
+    fn of(device: &Device, port: &Port, boot: &str) -> Self {
+        let members = port.bond().map(|(_, members)| members.iter().filter(|it| it.is_up));
         Self {
             port: port.link.name.clone(),
             guid: device.guid,
             address: device.address().filter(|_| !device.is_virtual_function()).map(Into::into),
             hardware: format!("{} {:?}", device.board.as_deref().unwrap_or(""), port.link.layer),
-            // A bond's rate follows its members.
-            rate_mbps: port.link.rate_mbps.filter(|_| members.is_none()),
+            rate_mbps: match members.clone() {
+                Some(members) => members.filter_map(|it| it.rate_mbps).min(),
+                None => port.link.rate_mbps,
+            },
             pcie: device.pci.as_ref().and_then(|pci| pci.link),
-            members: members.unwrap_or(0) as u32,
+            members: members.map_or(0, Iterator::count) as u32,
+            boot: boot.into(),
         }
     }
 
-    fn improved_by(mut self, old: Self, has_usual_rate: bool) -> Self {
-        if self.members > 0 {
-            self.members = self.members.max(old.members);
-        } else if !has_usual_rate {
+    fn improved_by(mut self, old: Self, is_bond: bool) -> Self {
+        if is_bond && self.members < old.members {
+            (self.members, self.rate_mbps, self.boot) = (old.members, old.rate_mbps, old.boot);
+        } else if self.members == old.members {
             self.rate_mbps = self.rate_mbps.max(old.rate_mbps);
         }
         // Another slot may be narrower.
@@ -127,7 +133,7 @@ mod tests {
 
     fn after(nodes: &[Node]) -> Records {
         let mut records = Records::default();
-        nodes.iter().for_each(|node| records.observe(node));
+        nodes.iter().for_each(|node| records.observe(node, ""));
         records
     }
 
@@ -149,7 +155,7 @@ mod tests {
         let mut records = after(&[whole.clone(), node([adapter(0), renamed])]);
         assert_eq!(missing(&records), ["0000:01:00.0"]);
         assert_eq!(records.present[&"mlx5_1:1".parse().unwrap()].rate_mbps, Some(200_000));
-        records.observe(&whole);
+        records.observe(&whole, "");
         assert!(records.missing.is_empty());
     }
 
@@ -186,16 +192,5 @@ mod tests {
         down.ports[0].link.state = PortState::Down;
         assert!(after(&[node([down.clone()])]).present.is_empty());
         assert_eq!(after(&[node([adapter(0)]), node([down])]).present.len(), 1);
-    }
-
-    #[test]
-    fn the_best_rate_stands_until_every_twin_has_the_lower_one() {
-        let best = |rates: [u32; 3]| {
-            let now = node([0, 1, 2].map(|number| rated(number, rates[usize::from(number)])));
-            let records = after(&[node([0, 1, 2].map(adapter)), now]);
-            records.present.values().next().unwrap().rate_mbps
-        };
-        assert_eq!(best([200, 200, 400]), Some(400_000));
-        assert_eq!(best([200, 200, 200]), Some(200_000));
     }
 }

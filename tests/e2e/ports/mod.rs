@@ -1,5 +1,9 @@
 //! The doctor and `ports.ignore` on made-up trees of real nodes.
 
+mod bonds;
+mod defaults;
+mod past;
+
 use std::{collections::BTreeSet, fs};
 
 use nix::{sys::stat::Mode, unistd::mkfifo};
@@ -7,7 +11,7 @@ use weft_proto::v1::Severity;
 
 use crate::{
     doctor::diagnose,
-    harness::{Adapter, Daemon, Sysfs, binary, command, eventually, run},
+    harness::{Adapter, Daemon, Sysfs, eventually},
 };
 
 /// The findings that depend on the machine that runs the test.
@@ -37,6 +41,11 @@ impl Node {
         let found: Vec<_> = findings.iter().map(|it| format!("{} {}", it.id, it.subject)).collect();
         assert_eq!(found, wanted, "{findings:#?}");
         findings.into_iter().map(|it| it.message).collect()
+    }
+
+    /// The exit status of `weftctl doctor`.
+    async fn verdict(&self) -> Option<i32> {
+        self.daemon.weftctl(&["doctor", "--timeout", "60s"]).await.code
     }
 
     /// Changes one file, which must cause this finding alone, and changes it back.
@@ -102,7 +111,7 @@ async fn on_an_h100_node_each_fault_is_named_alone() {
     node.fault(&port("mlx5_1", "rate"), "100 Gb/sec (2X HDR)", "port.degraded mlx5_1:1").await;
     let speed = "class/infiniband/mlx5_5/device/current_link_speed";
     node.fault(speed, "2.5 GT/s PCIe", "pcie.degraded mlx5_5").await;
-    node.fault(&port("mlx5_6", "state"), "2: INIT", "port.no_sm mlx5_6:1").await;
+    node.fault(&port("mlx5_6", "state"), "2: INIT", "port.unconfigured mlx5_6:1").await;
 
     node.sysfs.write("mlx5_9", "counters/symbol_error", "120");
     node.sysfs.write("mlx5_9", "counters/port_xmit_discards", "65535");
@@ -136,27 +145,6 @@ async fn faults_that_are_older_than_weftd_are_found_by_the_twins() {
     node.has(&[narrow, warnings[0], warnings[1]]).await;
     node.daemon.reload("expect.ports = ['mlx5_0:1', 'mlx5_3:1']").await;
     node.has(&[slow]).await;
-}
-
-#[tokio::test]
-async fn what_has_worked_is_kept_across_a_reboot_which_is_no_flap() {
-    let mut node = Node::healthy(Sysfs::h100()).await;
-    node.daemon.terminate().await;
-    node.sysfs.set_link("mlx5_1", false);
-    node.sysfs.remove("mlx5_11");
-    node.sysfs.write("mlx5_0", "counters/link_downed", "9");
-    let mut check = command(binary("weftd"));
-    check.arg("--check").arg("--state-dir").arg(node.daemon.state_dir());
-    check.arg("--set").arg(format!("sysfs={}", node.sysfs.root().display()));
-    run(&mut check).await.failed(1, "port.missing: mlx5_11:1");
-
-    node.daemon.restart().await;
-    let messages = node.has(&["port.lost mlx5_1:1", "port.missing mlx5_11:1"]).await;
-    assert!(messages.contains("PCI 0000:c0:00.0"), "{messages}");
-    node.daemon.weftctl(&["doctor", "--timeout", "60s"]).await.failed(1, "error");
-    node.sysfs.set_link("mlx5_1", true);
-    node.has(&["port.missing mlx5_11:1"]).await;
-    node.forget("mlx5_11").await;
 }
 
 #[tokio::test]
@@ -202,7 +190,7 @@ async fn on_a_roce_node_the_gid_table_is_shown_and_each_fault_is_named_alone() {
     }
     node.loses_link_and_pcie_lanes("mlx5_2").await;
     let bond = "port.bond_degraded mlx5_bond_0:1";
-    assert!(node.fault("class/net/eth1/carrier", "0", bond).await.ends_with("eth1 has none"));
+    assert!(node.fault("class/net/eth1/carrier", "0", bond).await.ends_with("eth1 has no link"));
     assert!(node.fault("class/net/eth1/speed", "100000", bond).await.contains("eth1 runs at 100"));
     node.fault(&port("mlx5_3", "rate"), "100 Gb/sec (4X EDR)", "port.degraded mlx5_3:1").await;
     node.fault(&port("mlx5_4", "gids/3"), "::", "gid.lost mlx5_4:1").await;
@@ -294,18 +282,4 @@ async fn unshared_no_part_opens_or_reads_a_device_that_is_ignored() {
     daemon.reload(&ignoring("'mlx5_[6-7]'")).await;
     eventually("messaging to let go", async || rails(devices(8..12)).await).await;
     assert_eq!(subjects().await, devices(8..12));
-}
-
-#[tokio::test]
-#[ignore = "needs a mount namespace"]
-async fn unshared_the_default_port_is_neither_a_bridge_nor_on_the_storage_fabric() {
-    let sysfs = Sysfs::b200();
-    let storage = Adapter { board: "MT_0000000223", sm_lid: 7, ..Adapter::infiniband("ib0", 9) };
-    sysfs.install(&storage);
-    let daemon = sysfs.mount(sysfs.serve_with_verbs(Daemon::builder()).await).start().await;
-    // No port has a umad device here, and the refusal names the one that was chosen.
-    let refused = daemon.weftctl(&["path", "resolve", "1"]).await;
-    assert!(refused.stderr.contains("mlx5_10:1 cannot query its SA"), "{refused:?}");
-    let region = daemon.weftctl(&["-o", "json", "region", "create", "r", "64"]).await;
-    assert!(region.stdout.contains(r#""mlx5_10""#), "{region:?}");
 }
