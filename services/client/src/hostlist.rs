@@ -10,6 +10,8 @@ use std::{
 /// Room for any GID or address, and for twice the longest host name that Linux allows.
 pub const MAX_NAME_BYTES: usize = 128;
 
+const BRIEF_BYTES: usize = 160;
+
 /// Why a host list cannot be expanded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -100,6 +102,21 @@ pub fn fold<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
         patterns
     };
     groups.into_iter().flat_map(pattern).collect::<Vec<_>>().join(",")
+}
+
+/// [`fold`], for a sentence: if that is long, as many of the first names as fit and a count of the rest.
+pub fn fold_briefly<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+    let mut names = Vec::from_iter(names);
+    names.sort_unstable_by_key(|name| (name.len(), *name));
+    names.dedup();
+    let mut shown = names.len();
+    loop {
+        match (fold(names[..shown].iter().copied()), names.len() - shown) {
+            (list, _) if list.len() > BRIEF_BYTES && shown > 1 => shown /= 2,
+            (list, 0) => return list,
+            (list, rest) => return format!("{list} and {rest} more"),
+        }
+    }
 }
 
 fn ranges(numbers: &[&str]) -> String {
@@ -234,6 +251,14 @@ mod tests {
             let names = expand(list, 200).unwrap();
             assert_eq!(fold(names.iter().rev().map(String::as_str)), list);
         }
+    }
+
+    #[test]
+    fn a_brief_list_counts_the_names_that_do_not_fit() {
+        let names = expand("n[1-1000]", 1000).unwrap();
+        assert_eq!(fold_briefly(names.iter().map(String::as_str)), "n[1-1000]");
+        let odd = fold_briefly(names.iter().step_by(2).map(String::as_str));
+        assert!(odd.starts_with("n[1,3,") && odd.ends_with(",61] and 469 more"), "{odd}");
     }
 
     #[test]

@@ -46,6 +46,8 @@ ids! {
     PeerUnreachable = "peer.unreachable",
     /// Two nodes have no cluster key in common.
     PeerWrongKey = "peer.wrong_key",
+    /// Several running nodes have one name.
+    PeerNameShared = "peer.name_shared",
 
     /// A port has lost its link.
     LinkDown = "link.down",

@@ -7,6 +7,7 @@
 mod conclusion;
 mod id;
 pub mod job;
+pub mod mesh;
 pub mod outliers;
 
 pub use self::{

@@ -3,7 +3,6 @@
 //! `command` turns arguments into calls and `render` turns responses into text. Neither does the
 //! other's job, so that one command can be put to many daemons.
 
-mod blame;
 mod command;
 mod error;
 mod escape;

@@ -79,7 +79,7 @@ async fn a_node_that_dies_is_named_and_the_series_do_not_grow_with_the_peers() {
         results_when(daemon, |results| !results.unreachable_peers.is_empty()).await;
     }
     let finished = fleet.weftctl("mesh").await;
-    for row in ["Suspect: node n4", "it cannot be probed:", "No results from unix:n4:"] {
+    for row in ["peer.not_listening: n4", "No results from unix:n4:"] {
         assert_row(&finished.stdout, row);
     }
     finished.failed(1, "the mesh has 1 suspect, and 1 daemon gave no results");

@@ -1,6 +1,7 @@
 //! Daemons in network namespaces of their own, cabled to a bridge for each rail in another.
 
 mod facts;
+mod faults;
 
 use std::time::Instant;
 
@@ -149,7 +150,7 @@ async fn of_two_rails_the_bad_port_is_named_with_its_direction() {
     let port = json!({"kind": "MESH_SUSPECT_KIND_PORT", "node": "n3", "rail": "eth1"});
     assert_eq!(cluster.suspect(port).await["direction"], "MESH_DIRECTION_RECEIVE");
     let finished = cluster.fleet.weftctl("mesh").await;
-    assert_row(&finished.stdout, "Suspect: port eth1 of n3");
+    assert_row(&finished.stdout, "path.loss: n3 eth1");
     finished.failed(1, "the mesh has 1 suspect");
 }
 

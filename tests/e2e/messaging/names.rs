@@ -50,7 +50,7 @@ async fn the_mesh_blames_a_shared_name_and_nothing_else() {
         eventually("the shared name", knows).await;
     }
     let shown = fleet.weftctl("mesh").await;
-    assert!(shown.stdout.contains("Suspect: the name b"), "{shown:#?}");
+    assert!(shown.stdout.contains("peer.name_shared: b"), "{shown:#?}");
     assert!(addresses[1..].iter().all(|address| shown.stdout.contains(address)), "{shown:#?}");
     shown.failed(1, "the mesh has 1 suspect");
 }

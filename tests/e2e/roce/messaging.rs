@@ -144,7 +144,7 @@ async fn probes_take_each_ports_queue_pair_and_fail_rather_than_fall_back() {
     Impairment::cut("eth1").await;
     path_when(SECOND, |path| path.lost_unexplained_count >= 16).await;
     let finished = hosts.daemon.weftctl(&["mesh"]).await;
-    let suspect = format!("Suspect: pair here ({SECOND}) and there ({SECOND})");
+    let suspect = format!("path.loss: here {SECOND} to there {SECOND}");
     assert!(finished.stdout.contains(&suspect), "{finished:?}");
     let metrics = hosts.daemon.metrics().await;
     assert_eq!(metrics.value("weft_probe_sent_total", &[("route", "udp")]), None);

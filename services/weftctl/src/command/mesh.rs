@@ -3,17 +3,17 @@
 use std::collections::BTreeSet;
 
 use weft_client::{Daemon, rpc::answer, tls::Tls};
+use weft_diagnosis::mesh::{self, Facts, Findings};
 use weft_proto::v1;
 
 use crate::{
-    blame,
     error::{Error, Result},
     fleet::{self, Fleet},
     output::Output,
     render,
 };
 
-/// Name the node, port or pair that loses probes
+/// Name the faults that the probe mesh shows, and where they are
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -41,7 +41,7 @@ async fn results(daemon: &Daemon) -> Result<v1::GetProbeResultsResponse> {
 
 impl Mesh {
     pub(super) async fn run(&self, daemon: &Daemon, output: Output) -> Result<()> {
-        self.diagnose(vec![results(daemon).await?], &[], Vec::new(), output)
+        self.diagnose(vec![results(daemon).await?], &[], &[], Vec::new(), output)
     }
 
     pub(super) async fn run_on(
@@ -52,7 +52,7 @@ impl Mesh {
     ) -> Result<()> {
         let ask = async |server| results(&Daemon::connect(Some(server), tls).await?).await;
         let (mut nodes, mut silent, mut names) = (Vec::new(), Vec::new(), BTreeSet::new());
-        let mut addresses = Vec::new();
+        let (mut addresses, mut unanswered) = (Vec::new(), Vec::new());
         for reply in fleet.gather(ask).await {
             match reply.result {
                 // A daemon that is listed under two addresses counts once.
@@ -61,26 +61,30 @@ impl Mesh {
                     addresses.push(reply.node.into());
                     nodes.push(node);
                 }
-                Err(error) => silent.push(v1::SilentDaemon {
-                    address: reply.node.into(),
-                    problem: fleet::problem(&error),
-                }),
+                Err(error) => {
+                    // A daemon that refuses the call is running.
+                    if !matches!(error, Error::Client(weft_client::Error::Refused(_))) {
+                        unanswered.push(reply.node.into());
+                    }
+                    let (address, problem) = (reply.node.into(), fleet::problem(&error));
+                    silent.push(v1::SilentDaemon { address, problem });
+                }
             }
         }
-        self.diagnose(nodes, &addresses, silent, output)
+        self.diagnose(nodes, &addresses, &unanswered, silent, output)
     }
 
     fn diagnose(
         &self,
         nodes: Vec<v1::GetProbeResultsResponse>,
         addresses: &[String],
+        silent: &[String],
         silent_daemons: Vec<v1::SilentDaemon>,
         output: Output,
     ) -> Result<()> {
-        let asked = nodes.iter().zip(addresses).map(|(node, address)| (&*node.node, &**address));
-        let suspects = blame::suspects(&nodes, &asked.collect::<Vec<_>>(), self.threshold / 100.0);
-        let diagnosis =
-            v1::MeshDiagnosis { suspects, nodes, silent_daemons, diagnoses: Vec::new() };
+        let facts = Facts { nodes: &nodes, addresses, silent, threshold: self.threshold / 100.0 };
+        let Findings { diagnoses, suspects, .. } = mesh::diagnose(facts);
+        let diagnosis = v1::MeshDiagnosis { suspects, nodes, silent_daemons, diagnoses };
         let shown = output.show(&diagnosis, |diagnosis| match self.paths {
             true => render::mesh::with_paths(diagnosis),
             false => render::mesh::diagnosis(diagnosis),

@@ -1,26 +1,24 @@
 //! The probe mesh.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem,
+};
 
 use weft_client::hostlist;
-use weft_proto::v1::{self, MeshDirection, MeshSuspectKind};
+use weft_diagnosis::mesh::{lost, share};
+use weft_proto::v1;
 
 use super::{
     layout::{Table, line, sections},
     value::{count, duration, span, to_duration},
 };
-use crate::blame::{lost, names_by_alias};
+
+/// From this many nodes with one fault, it is shown once.
+const FOLD_FROM: usize = 3;
 
 pub(crate) fn diagnosis(diagnosis: &v1::MeshDiagnosis) -> String {
     let nodes = &diagnosis.nodes;
-    let has_probes = nodes.iter().any(|node| !node.paths.is_empty());
-    let verdict = match diagnosis.suspects.as_slice() {
-        [] if nodes.is_empty() => String::new(),
-        [] if has_probes => line("No suspects."),
-        [] => line("No probe has ended yet, so nothing can be said."),
-        suspects => sections(suspects.iter().map(suspect)),
-    };
-    let verdict = verdict + &sections(diagnosis.diagnoses.iter().map(super::diagnosis::diagnosis));
     let silent = diagnosis.silent_daemons.iter().map(|it| (&*it.problem, &*it.address));
     let stale = nodes.iter().filter(|node| !node.list_problem.is_empty());
     let stale = stale.map(|node| (&*node.list_problem, &*node.node));
@@ -32,7 +30,7 @@ pub(crate) fn diagnosis(diagnosis: &v1::MeshDiagnosis) -> String {
         notes +=
             &line("This is one node's view. With --nodes, a bad peer is told from a bad pair.");
     }
-    sections([summary(nodes), verdict, notes])
+    sections([summary(nodes), verdicts(&diagnosis.diagnoses), notes])
 }
 
 pub(crate) fn with_paths(mesh: &v1::MeshDiagnosis) -> String {
@@ -71,13 +69,14 @@ pub(crate) fn with_paths(mesh: &v1::MeshDiagnosis) -> String {
 
 /// A row for each rail, over all nodes.
 fn summary(nodes: &[v1::GetProbeResultsResponse]) -> String {
-    let mut rails = BTreeMap::<&str, (usize, Vec<&v1::ProbePath>)>::new();
+    let mut rails = BTreeMap::<&str, (Vec<&v1::ProbeRail>, Vec<&v1::ProbePath>)>::new();
     for node in nodes {
-        let usable = node.rails.iter().filter(|rail| rail.problem.is_empty());
-        usable.for_each(|rail| rails.entry(&rail.name).or_default().0 += 1);
+        node.rails.iter().for_each(|rail| rails.entry(&rail.name).or_default().0.push(rail));
         node.paths.iter().for_each(|path| rails.entry(&path.rail).or_default().1.push(path));
     }
-    let rows = rails.into_iter().map(|(rail, (count, paths))| {
+    let usable = |rails: &[&v1::ProbeRail]| rails.iter().filter(|it| it.problem.is_empty()).count();
+    rails.retain(|_, (namesakes, paths)| usable(namesakes) > 0 || !paths.is_empty());
+    let rows = rails.into_iter().map(|(rail, (namesakes, paths))| {
         let sum = |of: fn(&v1::ProbePath) -> u64| {
             paths.iter().map(|it| of(it)).fold(0, u64::saturating_add)
         };
@@ -87,13 +86,13 @@ fn summary(nodes: &[v1::GetProbeResultsResponse]) -> String {
         means.sort_unstable();
         [
             rail.to_owned(),
-            count.to_string(),
+            usable(&namesakes).to_string(),
             paths.len().to_string(),
             lost.saturating_add(answered).to_string(),
             share(lost, lost.saturating_add(answered)),
             means.get(means.len() / 2).copied().map(duration).unwrap_or_default(),
             means.last().copied().map(duration).unwrap_or_default(),
-            reaches(rail, nodes),
+            reaches(&namesakes),
         ]
     });
     let headings =
@@ -102,87 +101,40 @@ fn summary(nodes: &[v1::GetProbeResultsResponse]) -> String {
 }
 
 /// The rails that have answered the rails of this name, on any node.
-fn reaches(rail: &str, nodes: &[v1::GetProbeResultsResponse]) -> String {
-    let names = names_by_alias(nodes);
-    let namesakes = || nodes.iter().flat_map(|node| &node.rails).filter(|it| it.name == rail);
-    let reached = namesakes().flat_map(|it| &it.reached_rails);
-    let reached: BTreeSet<_> = reached.map(|it| names.get(&**it).copied().unwrap_or(it)).collect();
-    match reached.is_empty() && namesakes().any(|it| it.no_path) {
+fn reaches(namesakes: &[&v1::ProbeRail]) -> String {
+    let reached: BTreeSet<_> = namesakes.iter().flat_map(|it| &it.reached_rails).collect();
+    match reached.is_empty() && namesakes.iter().any(|it| it.no_path) {
         true => "nothing".into(),
-        false => Vec::from_iter(reached).join(","),
+        false => Vec::from_iter(reached.into_iter().map(String::as_str)).join(","),
     }
 }
 
-/// What the suspect is, in a few words.
-pub(crate) fn describe(suspect: &v1::MeshSuspect) -> String {
-    let v1::MeshSuspect { node, rail, peer, peer_rail, .. } = suspect;
-    match suspect.kind() {
-        MeshSuspectKind::Node => format!("node {node}"),
-        MeshSuspectKind::Name => format!("the name {node}"),
-        MeshSuspectKind::Port => format!("port {rail} of {node}"),
-        MeshSuspectKind::Pair if rail.is_empty() => format!("pair {node} and {peer}"),
-        MeshSuspectKind::Pair => format!("pair {node} ({rail}) and {peer} ({peer_rail})"),
-        MeshSuspectKind::Rails if rail == peer_rail => format!("rail {rail}"),
-        MeshSuspectKind::Rails => format!("rails {rail} and {peer_rail}"),
-        MeshSuspectKind::Everywhere | MeshSuspectKind::Unspecified => "the whole mesh".into(),
+/// Those that say the same of many nodes are shown once, with the evidence about the first node.
+fn verdicts(diagnoses: &[v1::Diagnosis]) -> String {
+    let (mut places, mut groups) = (BTreeMap::new(), Vec::<Vec<_>>::new());
+    for (index, diagnosis) in diagnoses.iter().enumerate() {
+        let subject =
+            diagnosis.subject.as_ref().filter(|it| !it.node.is_empty() && it.peer.is_empty());
+        let key =
+            subject.map(|it| (&diagnosis.id, it.kind, &it.port, &diagnosis.summary)).ok_or(index);
+        let place = *places.entry(key).or_insert_with(|| {
+            groups.push(Vec::new());
+            groups.len() - 1
+        });
+        groups[place].push(diagnosis);
     }
-}
-
-fn suspect(suspect: &v1::MeshSuspect) -> String {
-    let v1::MeshSuspect { node, lost_count, probe_count, problem, .. } = suspect;
-    let way = match suspect.direction() {
-        MeshDirection::Transmit => format!(", in what {node} sends"),
-        MeshDirection::Receive => format!(", in what {node} receives"),
-        MeshDirection::Both => ", in both directions".into(),
-        MeshDirection::Unspecified => String::new(),
+    let show = |group: &Vec<&v1::Diagnosis>| {
+        if group.len() < FOLD_FROM {
+            return sections(group.iter().copied().map(super::diagnosis::diagnosis));
+        }
+        let nodes = hostlist::fold(group.iter().filter_map(|it| Some(&*it.subject.as_ref()?.node)));
+        let mut all = group[0].clone();
+        let nodes = format!("{nodes} ({})", count(group.len() as u64, "node"));
+        let first = mem::replace(&mut all.subject.get_or_insert_default().node, nodes);
+        all.summary += &format!(" That holds for each of them. For {first}:");
+        super::diagnosis::diagnosis(&all)
     };
-    let seen = match suspect.witness_count {
-        0 | 1 => String::new(),
-        witnesses => format!(" (seen with {})", count(witnesses.into(), "node")),
-    };
-    let evidence = match problem.as_str() {
-        "" => {
-            let share = share(*lost_count, *probe_count);
-            format!("{lost_count} of {probe_count} probes were lost ({share}){way}")
-        }
-        problem if suspect.kind() == MeshSuspectKind::Name => problem.into(),
-        problem => format!("it cannot be probed: {problem}"),
-    };
-    line(format!("Suspect: {}", describe(suspect)))
-        + &line(format!("  {evidence}{seen}"))
-        + &line(format!("  next: {}", next_step(suspect)))
-}
-
-fn next_step(suspect: &v1::MeshSuspect) -> &'static str {
-    let is_lossy = suspect.problem.is_empty();
-    match suspect.kind() {
-        MeshSuspectKind::Node if is_lossy => {
-            "check its link, its adapter and its load; `weftctl top` there shows the ports' errors"
-        }
-        MeshSuspectKind::Name => "give each of them its own host name or --name",
-        MeshSuspectKind::Port if is_lossy => {
-            "check its cable and its switch port, and run `weftctl doctor` there"
-        }
-        MeshSuspectKind::Port => {
-            "run `weftctl doctor` there, to see whether its link or its set-up is at fault"
-        }
-        MeshSuspectKind::Pair if is_lossy => "check the switches and the links between the two",
-        MeshSuspectKind::Node | MeshSuspectKind::Pair => {
-            "check that weftd runs there with the same cluster key, and that its peer port is open"
-        }
-        MeshSuspectKind::Rails if suspect.rail != suspect.peer_rail => {
-            "check the links that join them; if they are now apart by design, set mesh.rail_groups"
-        }
-        _ => "check the switches that these paths share, and look for congestion",
-    }
-}
-
-fn share(part: u64, whole: u64) -> String {
-    match 100.0 * part as f64 / whole.max(1) as f64 {
-        0.0 => "0%".into(),
-        percent @ ..1.0 => format!("{:.2}%", percent.max(0.01)),
-        percent => format!("{percent:.1}%"),
-    }
+    sections(groups.iter().map(show))
 }
 
 /// A line for each distinct problem, with the nodes that have it.
@@ -191,4 +143,25 @@ fn folded<'a>(start: &str, problems: impl Iterator<Item = (&'a str, &'a str)>) -
     problems.for_each(|(problem, node)| nodes.entry(problem).or_default().push(node));
     let note = |(problem, nodes)| line(format!("{start} {}: {problem}", hostlist::fold(nodes)));
     nodes.into_iter().map(note).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use weft_diagnosis::{Conclusion, Id, subject};
+
+    use super::*;
+
+    #[test]
+    fn one_fault_on_many_nodes_is_shown_once() {
+        let of = |id, node: u8| {
+            let conclusion = Conclusion::observed(id, subject::node(&format!("n{node}")), "Gone.");
+            conclusion.because("", format!("fact {node}")).next("")
+        };
+        let dead = (7..=64).map(|node| of(Id::PeerUnreachable, node));
+        assert_eq!(
+            verdicts(&Vec::from_iter(dead.chain([of(Id::PathLoss, 1)]))),
+            "peer.unreachable: n[7-64] (58 nodes)\n  Gone. That holds for each of them. For n7:\n  - fact 7\n\n\
+             path.loss: n1\n  Gone.\n  - fact 1\n"
+        );
+    }
 }

@@ -1,0 +1,91 @@
+//! Paths on which no probe is answered, and why.
+
+use weft_client::text::counted;
+use weft_proto::v1::{Diagnosis, RouteKind};
+
+use super::{
+    Findings, contact,
+    graph::{Mesh, Path, State, distinct},
+    locate::{self, Site},
+    place::Place,
+};
+use crate::{Conclusion, Id};
+
+/// Silent pairs and rails are left to the count of losses, which tells them from heavy loss.
+pub(super) fn explain(mesh: &mut Mesh<'_>, found: &mut Findings) {
+    let is_silent = |_: &Mesh<'_>, path: &Path<'_>| match path.state {
+        State::Silent => Some(true),
+        State::Answered => Some(false),
+        State::Waiting | State::Ended => None,
+    };
+    for Site { place, paths, sides, nodes, .. } in locate::at_ports(mesh, &is_silent) {
+        if sides.is_empty() {
+            let diagnosis = diagnose(mesh, place, &paths, &nodes);
+            found.add(diagnosis, [mesh.lossy_suspect(place, &paths)]);
+            continue;
+        }
+        let rails = distinct(sides.iter().flatten().map(|&port| mesh.names(port).1)).join(", ");
+        let nodes = |side: &Vec<usize>| distinct(side.iter().map(|&port| mesh.ports[port].node));
+        let sides = Vec::from_iter(sides.iter().map(nodes));
+        contact::split(mesh, &sides, &format!(" on {rails}"), paths.len(), found);
+    }
+}
+
+/// Whether some of these paths are silent, and none is being answered.
+pub(super) fn is_total(mesh: &Mesh<'_>, paths: &[usize]) -> bool {
+    let has = |state| mesh.paths_at(paths).any(|it| it.state == state);
+    has(State::Silent) && !has(State::Answered)
+}
+
+/// For a place where nothing is answered. `nodes` narrows down the fabric, if it is not empty.
+pub(super) fn diagnose(
+    mesh: &Mesh<'_>,
+    place: Place,
+    paths: &[usize],
+    nodes: &[usize],
+) -> Diagnosis {
+    let silent = mesh.paths_at(paths).filter(|it| it.state == State::Silent);
+    let count = silent.clone().count();
+    // One answer shows that a node's host is up, even if some of its peers are not.
+    let needed = if mesh.nodes_in(place).len() == 1 { 1 } else { count / 2 + 1 };
+    let enough =
+        |test: &dyn Fn(&Path<'_>) -> bool| silent.clone().filter(|it| test(it)).count() >= needed;
+    let is_roce = |path: &Path<'_>| {
+        let state = mesh.ports[path.ports[0]].state;
+        state.is_some_and(|it| it.kind() == RouteKind::Verbs && !it.infiniband)
+    };
+    let hosts_answer = |path: &Path<'_>| {
+        path.counts.host_answers || path.nodes.iter().all(|&node| mesh.nodes[node].is_answered)
+    };
+    let (subject, test) = (mesh.subject(place), mesh.test_of(silent.clone()));
+    let (conclusion, next) = if enough(&|it| is_roce(it) && it.counts.host_answers_on_rail) {
+        let summary = "TCP passes on this interface, and RoCE does not.";
+        (
+            Conclusion::inferred(Id::PathRoceBlocked, subject, summary)
+                .because("", "the hosts have answered over TCP on the same interface since then"),
+            format!(
+                "Let UDP port 4791 through the firewalls and the switches' filters. {test} confirms it."
+            ),
+        )
+    } else if enough(&hosts_answer) {
+        (
+            Conclusion::observed(
+                Id::PathLoss,
+                subject,
+                "Every probe is lost, and the hosts are up.",
+            ),
+            format!("Run {test}, which tells a dead link from a filter or a missing route."),
+        )
+    } else {
+        let possible =
+            [Id::PeerUnreachable, Id::PeerNotReceiving, Id::PathRoceBlocked, Id::PathLoss];
+        let summary = "Every probe is lost, and it is not yet known whether the hosts answer.";
+        (
+            Conclusion::unknown(&possible, mesh.blameless_subject(place), summary),
+            format!("Ask again in 10 s, or run {test}."),
+        )
+    };
+    let peers = if nodes.is_empty() { mesh.witnesses(place, silent) } else { nodes.to_vec() };
+    let fact = format!("{} fell silent, with {}", counted(count as u64, "path"), mesh.list(peers));
+    conclusion.because("", fact).next(next)
+}

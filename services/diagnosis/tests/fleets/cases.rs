@@ -1,0 +1,272 @@
+//! Particular faults, and what is said of them.
+
+use std::time::Duration;
+
+use weft_proto::v1::{MeshDirection, MeshSuspectKind, UnreachableCause, UnreachablePeer};
+
+use crate::{
+    fleet::{Fault, Fleet, Gathered, Kind, PASSING_SIZE, Scope},
+    named,
+};
+
+fn fleet(nodes: usize, rails: usize) -> Fleet {
+    Fleet::new(nodes, rails, false, 1)
+}
+
+#[track_caller]
+fn assert_names(gathered: &Gathered, expected: &[&str]) {
+    let findings = gathered.diagnose();
+    assert_eq!(named(&findings), expected, "{:#?}", findings.diagnoses);
+}
+
+#[test]
+fn a_split_is_one_diagnosis_with_its_groups() {
+    for (seed, (nodes, small)) in
+        (0..12).zip([(64, 24), (1000, 400), (1000, 40)].into_iter().cycle())
+    {
+        let mut fleet =
+            Fleet::new(nodes, 1, false, seed).with(Kind::Cut, Scope::Below(small), 15.0);
+        let findings = fleet.gather().diagnose();
+        assert_eq!(named(&findings), ["fabric.split Fabric"], "{seed}");
+        let groups = &findings.diagnoses[0].subject.as_ref().unwrap().groups;
+        let names =
+            |nodes: std::ops::Range<usize>| Vec::from_iter(nodes.map(|it| format!("n{it}")));
+        let groups = Vec::from_iter(groups.iter().map(|it| it.nodes.clone()));
+        assert_eq!(groups, [names(small..nodes), names(0..small)], "{seed}");
+        assert_eq!(
+            findings.diagnoses[0].evidence[1].fact,
+            format!("{small} nodes: n[0-{}]", small - 1)
+        );
+        assert!(findings.suspects.iter().map(|it| it.kind()).eq([MeshSuspectKind::Everywhere]));
+    }
+}
+
+#[test]
+fn a_split_of_one_rail_names_the_rail() {
+    let gathered = fleet(64, 2).with(Kind::Blackhole, Scope::BelowOn(24, 1), 15.0).gather();
+    assert_names(&gathered, &["fabric.split Fabric"]);
+    assert!(gathered.diagnose().diagnoses[0].summary.ends_with("on mlx5_1:1."));
+}
+
+#[test]
+fn of_58_dead_nodes_among_64_each_is_named_and_no_survivor() {
+    for seed in 0..20 {
+        let mut fleet = Fleet::new(64, 1, false, seed);
+        for node in 6..64 {
+            fleet = fleet.with(Kind::Dead, Scope::Node(node), 15.0 + 5.0 * seed as f64);
+        }
+        let mut dead = Vec::from_iter((6..64).map(|it| format!("peer.unreachable Node n{it}")));
+        dead.sort();
+        assert_eq!(named(&fleet.gather().diagnose()), dead, "{seed}");
+    }
+}
+
+#[test]
+fn a_node_that_is_cut_off_with_whoever_asks_blames_none_of_the_others() {
+    let mut gathered = fleet(16, 1).with(Kind::Cut, Scope::Node(0), 30.0).gather();
+    gathered.nodes.truncate(1);
+    gathered.silent = gathered.addresses.split_off(1);
+    assert!(named(&gathered.diagnose()).iter().all(|it| it.starts_with("unknown")));
+}
+
+#[test]
+fn one_nodes_view_blames_no_node() {
+    for (kind, node, expected) in [
+        (Kind::Loss(0.2), 0, "unknown Program n0"),
+        (Kind::Loss(0.2), 4, "path.loss Path n0 n4"),
+        (Kind::Dead, 4, "peer.unreachable Path n0 n4"),
+        (Kind::Killed, 4, "peer.not_listening Program n4"),
+        (Kind::Slow, 4, "unknown Path n0 n4"),
+    ] {
+        let mut nodes = fleet(9, 1).with(kind, Scope::Node(node), 90.0).gather().nodes;
+        nodes.truncate(1);
+        assert_names(&Gathered { nodes, ..Gathered::default() }, &[expected]);
+    }
+}
+
+#[test]
+fn of_two_nodes_neither_is_blamed() {
+    for (kind, id) in [
+        (Kind::Loss(0.2), "path.loss"),
+        (Kind::Cut, "peer.unreachable"),
+        (Kind::Firewall, "path.roce_blocked"),
+        (Kind::DropsLarge, "path.mtu"),
+        (Kind::WrongKey, "peer.wrong_key"),
+    ] {
+        let gathered = fleet(2, 1).with(kind, Scope::Node(1), 90.0).gather();
+        assert_names(&gathered, &[&format!("{id} Path n0 n1")]);
+    }
+}
+
+#[test]
+fn a_fault_of_a_whole_rail_or_of_every_path_is_one_diagnosis() {
+    for (kind, id) in [
+        (Kind::Loss(0.05), "path.loss"),
+        (Kind::Blackhole, "path.loss"),
+        (Kind::Firewall, "path.roce_blocked"),
+        (Kind::DropsLarge, "path.mtu"),
+        (Kind::Slow, "path.slow"),
+        (Kind::LinkDown, "link.down"),
+    ] {
+        let gathered = fleet(32, 2).with(kind, Scope::Rail(1), 20.0).gather();
+        assert_names(&gathered, &[&format!("{id} Rail mlx5_1:1 mlx5_1:1")]);
+    }
+    let mut joined = Fleet::new(32, 2, true, 1).with(Kind::Blackhole, Scope::AcrossRails, 20.0);
+    assert_names(&joined.gather(), &["path.loss Rail mlx5_0:1 mlx5_1:1"]);
+    assert_names(
+        &fleet(32, 2).with(Kind::Loss(0.02), Scope::OneIn(1), 90.0).gather(),
+        &["path.loss Fabric"],
+    );
+}
+
+#[test]
+fn the_nodes_behind_a_bad_uplink_are_not_blamed() {
+    for (kind, id) in
+        [(Kind::Loss(0.1), "path.loss"), (Kind::Slow, "path.slow"), (Kind::DropsLarge, "path.mtu")]
+    {
+        assert_names(
+            &fleet(32, 1).with(kind, Scope::Below(5), 40.0).gather(),
+            &[&format!("{id} Fabric")],
+        );
+    }
+}
+
+#[test]
+fn a_port_that_loses_just_over_one_percent_is_found_and_its_direction_given() {
+    let mut gathered =
+        fleet(2000, 2).with(Kind::Loss(0.012), Scope::Port((1234, 1)), 90.0).gather();
+    for results in &mut gathered.nodes {
+        for path in &mut results.paths {
+            let lost = path.lost_outbound_count + path.lost_returning_count;
+            let outbound = if results.node == "n1234" { lost } else { 0 };
+            (path.lost_outbound_count, path.lost_returning_count) = (outbound, lost - outbound);
+        }
+    }
+    assert_names(&gathered, &["path.loss Port n1234 mlx5_1:1"]);
+    assert_eq!(gathered.diagnose().suspects[0].direction(), MeshDirection::Transmit);
+}
+
+#[test]
+fn a_port_that_hears_and_is_never_answered_cannot_send() {
+    let mut gathered = fleet(16, 2).with(Kind::Blackhole, Scope::Port((3, 1)), 90.0).gather();
+    assert_eq!(gathered.diagnose().suspects[0].direction(), MeshDirection::Unspecified);
+    gathered.nodes[3].rails[1].hearing = true;
+    let findings = gathered.diagnose();
+    assert_eq!(findings.suspects[0].direction(), MeshDirection::Transmit);
+    assert!(findings.diagnoses[0].next_step.contains(" --port mlx5_1:1`"), "{findings:?}");
+}
+
+#[test]
+fn the_size_that_passes_is_given() {
+    let findings = fleet(16, 1).with(Kind::DropsLarge, Scope::Node(3), 20.0).gather().diagnose();
+    assert!(findings.diagnoses[0].summary.contains(&format!("{PASSING_SIZE} bytes pass")));
+}
+
+#[test]
+fn a_port_with_another_mtu_is_named_unless_it_is_on_infiniband() {
+    let mut gathered = fleet(16, 2).gather();
+    gathered.nodes[3].rails[1].mtu = 1024;
+    assert_names(&gathered, &["path.mtu Port n3 mlx5_1:1"]);
+    gathered.nodes.iter_mut().for_each(|node| node.rails[1].infiniband = true);
+    assert_names(&gathered, &["healthy Fabric"]);
+}
+
+#[test]
+fn arp_flux_is_named_only_where_it_does_harm() {
+    let mut gathered = fleet(16, 2).with(Kind::Blackhole, Scope::Port((3, 1)), 20.0).gather();
+    gathered.nodes.iter_mut().flat_map(|it| &mut it.rails).for_each(|rail| rail.arp_flux = true);
+    assert_names(&gathered, &["host.arp_flux Node n3"]);
+}
+
+#[test]
+fn a_port_that_has_never_worked_is_no_fault_if_it_is_down_on_most_nodes() {
+    let mut gathered = fleet(16, 2).with(Kind::LinkDown, Scope::Rail(1), 1000.0).gather();
+    gathered.nodes.iter_mut().for_each(|node| node.rails[1].problem_time = None);
+    gathered.nodes.iter_mut().for_each(|node| node.paths.retain(|it| it.rail == "mlx5_0:1"));
+    assert_names(&gathered, &["healthy Fabric"]);
+}
+
+#[test]
+fn a_frozen_daemon_is_no_suspect() {
+    let gathered = fleet(16, 1).with(Kind::Frozen, Scope::Node(3), 20.0).gather();
+    assert_names(&gathered, &["unknown Program n3"]);
+    assert_eq!(gathered.diagnose().suspects, []);
+}
+
+#[test]
+fn a_rolling_restart_blames_nobody() {
+    let mut fleet = fleet(16, 2);
+    for node in 0..16 {
+        let end = -3.0 * node as f64;
+        fleet.faults.push(Fault {
+            kind: Kind::Left,
+            scope: Scope::Node(node),
+            time: end - 2.0..end,
+        });
+    }
+    assert_names(&fleet.gather(), &["healthy Fabric"]);
+}
+
+#[test]
+fn a_node_that_left_once_and_has_died_since_is_not_excused() {
+    let mut gathered = fleet(16, 1).with(Kind::Dead, Scope::Node(15), 20.0).gather();
+    let at = |seconds| Some(pbjson_types::Timestamp { seconds, nanos: 0 });
+    let reports = gathered.nodes.iter_mut().flat_map(|it| &mut it.unreachable_peers);
+    for (index, report) in reports.enumerate() {
+        report.last_heard_time = at(if index == 0 { 100 } else { 200 });
+        report.set_cause(if index == 0 {
+            UnreachableCause::Left
+        } else {
+            UnreachableCause::Silent
+        });
+    }
+    assert_names(&gathered, &["peer.unreachable Node n15"]);
+}
+
+#[test]
+fn nodes_of_different_versions_do_not_blame_each_other() {
+    let mut gathered = fleet(16, 1).gather();
+    let report = UnreachablePeer { address: "n0:7461".into(), current: true, ..Default::default() };
+    gathered.nodes[1..].iter_mut().for_each(|node| node.unreachable_peers.push(report.clone()));
+    assert_names(&gathered, &["unknown Program n0"]);
+    gathered.nodes[0].protocol_version = 2;
+    assert_names(&gathered, &["healthy Fabric"]);
+}
+
+#[test]
+fn two_nodes_of_one_name_are_found_before_either_has_met_the_other() {
+    let mut gathered = fleet(16, 1).gather();
+    gathered.nodes[5].node = "n2".into();
+    assert_names(&gathered, &["peer.name_shared Program n2"]);
+    let suspects = gathered.diagnose().suspects;
+    assert_eq!(suspects[0].problem, "the nodes at n2-mgmt and n5-mgmt have this name");
+}
+
+#[test]
+fn with_too_little_to_go_on_the_answer_is_unknown() {
+    assert_names(&Gathered::default(), &["unknown Fabric"]);
+    let mut gathered = fleet(16, 1).gather();
+    gathered.nodes.iter_mut().for_each(|node| node.paths.clear());
+    assert_names(&gathered, &["unknown Fabric"]);
+}
+
+#[test]
+fn results_that_make_no_sense_cause_no_panic() {
+    for seed in 0..300 {
+        let mut fleet =
+            Fleet::new(2 + seed as usize % 7, 2, true, seed).with(Kind::Cut, Scope::Node(1), 20.0);
+        let (mut gathered, rng) = (fleet.gather(), &mut fleet.rng);
+        let mut number = || [0, 0, 1, 9, 1000, u64::MAX][rng.usize(..6)];
+        for node in &mut gathered.nodes {
+            node.uptime = Some(pbjson_types::Duration { seconds: number() as i64, nanos: -1 });
+            node.unreachable_peers.iter_mut().for_each(|it| it.cause = (number() % 8) as i32);
+            for path in &mut node.paths {
+                path.peer = format!("n{}", number() % 7);
+                (path.answered_count, path.lost_unexplained_count) = (number(), number());
+                (path.unanswered_count, path.passing_size) = (number() as u32, number() as u32);
+                path.recent_round_trip = Some(Duration::from_secs(number() / 2).into());
+            }
+        }
+        assert!(!gathered.diagnose().diagnoses.is_empty());
+    }
+}

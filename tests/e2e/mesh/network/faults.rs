@@ -1,0 +1,66 @@
+//! What `weftctl --nodes mesh` says of a split and of a slow link, between real daemons.
+
+use super::*;
+use crate::harness::command;
+
+/// Sends what n3r1 brings in through the TAP interface `delay`. Many kernels lack netem.
+const DETOUR: &str = "ip link set delay master br1 && \
+    bridge link set dev delay learning off flood off mcast_flood off && \
+    nft 'add table netdev slow; \
+         add chain netdev slow in { type filter hook ingress device n3r1 priority 0; }; \
+         add rule netdev slow in meta protocol ip fwd to delay'";
+
+impl Cluster {
+    /// Waits for a diagnosis with this id, and gives it. Nothing else may be named on the way.
+    async fn diagnosis(&self, id: &str) -> Value {
+        eventually(id, async || {
+            let mut mesh: Value = self.fleet.weftctl("-o json mesh").await.stdout.parse().unwrap();
+            let all = mesh["diagnoses"].as_array_mut().unwrap();
+            let is_allowed =
+                |it: &Value| [id, "healthy", "unknown"].iter().any(|id| it["id"] == *id);
+            assert!(all.iter().all(is_allowed), "{all:#?}");
+            (all.len() == 1 && all[0]["id"] == id).then(|| all.remove(0))
+        })
+        .await
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs network namespaces and nftables"]
+async fn a_split_is_one_diagnosis_with_its_groups_and_blames_no_node() {
+    let cluster = Cluster::start(8, 1, |defaults| defaults).await;
+    cluster.assert_healthy_after(70).await;
+    let side = "{ n1r0, n2r0, n3r0 }";
+    cluster.lose(100, &format!("iifname {side} oifname != {side}")).await;
+    cluster.lose(100, &format!("iifname != {side} oifname {side}")).await;
+    let groups = json!([{"nodes": ["n4", "n5", "n6", "n7", "n8"]}, {"nodes": ["n1", "n2", "n3"]}]);
+    let split = cluster.diagnosis("fabric.split").await;
+    assert_eq!(split["subject"], json!({"kind": "SUBJECT_KIND_FABRIC", "groups": groups}));
+    let finished = cluster.fleet.weftctl("mesh").await;
+    println!("{}", finished.stdout);
+    ["- 5 nodes: n[4-8]", "- 3 nodes: n[1-3]"]
+        .iter()
+        .for_each(|it| assert_row(&finished.stdout, it));
+    finished.failed(1, "the mesh has 1 suspect");
+}
+
+#[tokio::test]
+#[ignore = "needs network namespaces and nftables"]
+async fn a_link_that_adds_fifty_milliseconds_is_named_as_slow() {
+    let cluster = Cluster::start(5, 2, |node| node.set("mesh.interfaces", "eth0,eth1")).await;
+    cluster.assert_healthy_after(80).await;
+    cluster.switch.run(&["ip", "tuntap", "add", "delay", "mode", "tap"]).await;
+    let [program, entry @ ..] = cluster.switch.entry();
+    let delay = ["python3", "scorecard/delay.py", "delay", "0.05"];
+    let _delay = command(program).args(entry).args(delay).spawn().unwrap();
+    cluster.switch.run(&["ip", "link", "set", "delay", "up"]).await;
+    let is_open =
+        async || cluster.switch.run(&["ip", "link", "show", "delay"]).await.contains("LOWER_UP");
+    eventually("the delay", async || is_open().await.then_some(())).await;
+    cluster.switch.run(&["sh", "-c", DETOUR]).await;
+    let port = json!({"kind": "SUBJECT_KIND_PORT", "node": "n3", "port": "eth1"});
+    assert_eq!(cluster.diagnosis("path.slow").await["subject"], port);
+    let finished = cluster.fleet.weftctl("mesh").await;
+    println!("{}", finished.stdout);
+    finished.failed(1, "the mesh has 1 suspect");
+}
