@@ -1,17 +1,24 @@
 //! `mesh`.
 
-use std::collections::BTreeSet;
+use std::{
+    cell::RefCell,
+    collections::{BTreeSet, HashSet},
+    time::{Duration, Instant},
+};
 
-use weft_client::{Daemon, rpc::answer, tls::Tls};
+use weft_client::{Daemon, Server, rpc::answer, tls::Tls};
 use weft_diagnosis::mesh::{self, Facts, Findings};
 use weft_proto::v1;
 
 use crate::{
     error::{Error, Result},
-    fleet::{self, Fleet},
+    fleet::{self, Fleet, Reply},
     output::Output,
     render,
 };
+
+/// Results that were gathered over a longer time may disagree about a fault that began meanwhile.
+const STALE_AFTER: Duration = Duration::from_secs(2);
 
 /// Name the faults that the probe mesh shows, and where they are
 #[derive(Debug, clap::Args)]
@@ -39,6 +46,34 @@ async fn results(daemon: &Daemon) -> Result<v1::GetProbeResultsResponse> {
     Ok(answer(daemon.probes().get_probe_results(v1::GetProbeResultsRequest {})).await?)
 }
 
+/// A dead host holds up the gathering until its dial times out. The daemons that answered are then
+/// asked again, so that their results are recent and of about one moment.
+async fn gather<'a>(
+    fleet: &'a Fleet,
+    tls: Option<&Tls>,
+) -> Vec<Reply<'a, v1::GetProbeResultsResponse>> {
+    let (start, answered) = (Instant::now(), RefCell::new(HashSet::new()));
+    let ask = async |server: Server| -> Result<v1::GetProbeResultsResponse> {
+        let results = results(&Daemon::connect(Some(server.clone()), tls).await?).await?;
+        answered.borrow_mut().insert(server);
+        Ok(results)
+    };
+    let mut replies = fleet.gather(&ask).await;
+    if start.elapsed() < STALE_AFTER || replies.iter().all(|it| it.result.is_ok()) {
+        return replies;
+    }
+    let ask_again = async |server: Server| -> Result<Option<v1::GetProbeResultsResponse>> {
+        let has_answered = answered.borrow().contains(&server);
+        if has_answered { ask(server).await.map(Some) } else { Ok(None) }
+    };
+    for (reply, again) in replies.iter_mut().zip(fleet.gather(ask_again).await) {
+        if let Some(result) = again.result.transpose() {
+            reply.result = result;
+        }
+    }
+    replies
+}
+
 impl Mesh {
     pub(super) async fn run(&self, daemon: &Daemon, output: Output) -> Result<()> {
         self.diagnose(vec![results(daemon).await?], &[], &[], Vec::new(), output)
@@ -50,10 +85,9 @@ impl Mesh {
         tls: Option<&Tls>,
         output: Output,
     ) -> Result<()> {
-        let ask = async |server| results(&Daemon::connect(Some(server), tls).await?).await;
         let (mut nodes, mut silent, mut names) = (Vec::new(), Vec::new(), BTreeSet::new());
         let (mut addresses, mut unanswered) = (Vec::new(), Vec::new());
-        for reply in fleet.gather(ask).await {
+        for reply in gather(fleet, tls).await {
             match reply.result {
                 // A daemon that is listed under two addresses counts once.
                 Ok(node) if !names.insert((node.node.clone(), node.epoch)) => {}
