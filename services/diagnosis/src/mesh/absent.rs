@@ -12,8 +12,9 @@ use super::{
 };
 use crate::{Conclusion, Id, subject};
 
-/// A host that was stalled for this many seconds may have dropped probes that reached it.
-const STALLED: f64 = 4.0;
+/// A host that was stalled for this many seconds may have dropped probes that reached it. weftd
+/// accounts for less by itself.
+pub(super) const STALLED: f64 = 15.0;
 /// Peers find a weftd that has started within this time.
 const REDISCOVERY: Duration = Duration::from_secs(15);
 /// Daemons that started further apart than this did not start together.
@@ -59,9 +60,15 @@ fn started_after(node: &Node<'_>, other: &Node<'_>) -> bool {
 }
 
 pub(super) fn explain(mesh: &mut Mesh<'_>, found: &mut Findings) {
-    let is_absent = |&node: &usize| {
-        let node = &mesh.nodes[node];
-        node.results.is_none() && !node.is_answered && !node.is_closed
+    let is_absent = |&id: &usize| {
+        let node = &mesh.nodes[id];
+        // A peer that was stalled, or was asked earlier, may not have noticed yet.
+        let is_outvoted = || {
+            let count = |state| mesh.paths_at(&node.paths).filter(|it| it.state == state).count();
+            let failing = mesh.reports_of(id).filter(|it| it.peer.current).count();
+            node.is_silent && failing + count(State::Silent) >= count(State::Answered)
+        };
+        node.results.is_none() && !node.is_closed && (!node.is_answered || is_outvoted())
     };
     let absent = Vec::from_iter((0..mesh.nodes.len()).filter(is_absent));
     // One node that reaches nobody may itself be cut off, together with whoever asks.

@@ -138,6 +138,8 @@ impl<'a> Mesh<'a> {
         let ports = [self.port(from, &counts.rail), self.port(nodes[1], &counts.peer_rail)];
         let state = match counts.unanswered_count {
             _ if !counts.current => State::Ended,
+            // During a stall nothing counts as unanswered, so a path that has been silent may still be.
+            0 if counts.stalled_count > 0 && counts.lost_unexplained_count > 0 => State::Waiting,
             ..ANSWERED_WITHIN if counts.answered_count > 0 => State::Answered,
             SILENT_AFTER.. if counts.lost_unexplained_count > 0 => State::Silent,
             _ => State::Waiting,

@@ -86,14 +86,25 @@ pub fn diagnose(facts: Facts<'_>) -> Findings {
     found.diagnoses.sort_by_key(|it| Id::Unknown.is(it));
     if found.diagnoses.is_empty() {
         let notes = std::mem::take(&mut found.notes);
-        found.diagnoses.push(without_faults(mesh, notes));
+        found.diagnoses.push(without_faults(mesh, facts.threshold, notes));
     }
     found
 }
 
-fn without_faults(mesh: &Mesh<'_>, notes: Vec<Evidence>) -> Diagnosis {
+fn without_faults(mesh: &Mesh<'_>, threshold: f64, notes: Vec<Evidence>) -> Diagnosis {
     let whole = subject::fabric(Vec::new());
     let sample = sample::Sample::of(mesh.paths.iter());
+    let is_unjudged = |node: &graph::Node<'_>| {
+        let own = sample::Sample::of(mesh.paths_at(&node.paths));
+        own.lost >= place::MIN_LOST && own.rate() >= threshold
+    };
+    let mut stalled = mesh.nodes.iter().filter(|it| it.has_stalled(absent::STALLED));
+    if stalled.any(is_unjudged) {
+        let summary =
+            "Nodes that are short of CPU lose probes, and may have dropped them themselves.";
+        let unknown = Conclusion::unknown(&[Id::Healthy, Id::PathLoss], whole, summary);
+        return unknown.with(notes).next("Check the load there, and ask again.");
+    }
     let summary = match mesh.answering {
         0 => "No daemon gave results, so nothing can be said.",
         _ if sample.probes == 0.0 => "No probe has ended yet, so nothing can be said.",

@@ -67,12 +67,25 @@ fn has_lost_every_rail(mesh: &Mesh<'_>, node: usize) -> bool {
     rails.all(|it| !it.problem.is_empty() || it.no_path)
 }
 
+fn has_lost_address(state: &ProbeRail) -> bool {
+    state.no_address && state.problem_time.is_some()
+}
+
 fn one_port(mesh: &Mesh<'_>, port: usize, state: &ProbeRail, found: &mut Findings) {
     let (place, (node, rail)) = (Place::Port(port), mesh.names(port));
     let (conclusion, next) = if state.link_down {
         (
             Conclusion::observed(Id::LinkDown, mesh.subject(place), "The port has no link."),
             "Check its cable, its transceiver and its switch port.",
+        )
+    } else if has_lost_address(state) {
+        (
+            Conclusion::observed(
+                Id::AddressChanged,
+                mesh.subject(place),
+                "The port has lost its address.",
+            ),
+            "Give its interface the address again, and find what removed it, such as a lease that ran out.",
         )
     } else {
         let (possible, subject) =
@@ -90,6 +103,12 @@ fn whole_rail(mesh: &Mesh<'_>, rail: usize, ports: &[(usize, &ProbeRail)], found
     let (subject, count) = (mesh.subject(Place::Rails([rail; 2])), ports.len());
     let conclusion = if ports.iter().all(|(_, state)| state.link_down) {
         Conclusion::observed(Id::LinkDown, subject, "Most ports of this rail have no link.")
+    } else if ports.iter().all(|(_, state)| has_lost_address(state)) {
+        Conclusion::observed(
+            Id::AddressChanged,
+            subject,
+            "Most ports of this rail have lost their addresses.",
+        )
     } else {
         let possible = [Id::AddressChanged, Id::LinkDown];
         Conclusion::unknown(&possible, subject, "weftd cannot use this rail on most nodes.")

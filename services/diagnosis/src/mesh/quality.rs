@@ -17,7 +17,7 @@ use super::{
 use crate::{Conclusion, Id};
 
 /// A busy host can add less than this to every round trip.
-const MIN_DELAY: Duration = Duration::from_millis(5);
+const MIN_DELAY: Duration = Duration::from_millis(20);
 /// A slow path takes at least this many times as long as its like.
 const MIN_SLOWDOWN: u32 = 4;
 /// By the time that this many probes were slow, every other path through the same fault shows it.

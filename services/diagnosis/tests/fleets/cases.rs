@@ -187,6 +187,55 @@ fn a_port_that_has_never_worked_is_no_fault_if_it_is_down_on_most_nodes() {
 }
 
 #[test]
+fn a_port_that_is_unusable_is_blamed_only_for_a_known_cause() {
+    let mut gathered = fleet(16, 2).with(Kind::LinkDown, Scope::Port((3, 1)), 20.0).gather();
+    gathered.nodes[3].rails[1].link_down = false;
+    assert_names(&gathered, &["unknown Program n3"]);
+    gathered.nodes[3].rails[1].no_address = true;
+    assert_names(&gathered, &["address.changed Port n3 mlx5_1:1"]);
+}
+
+#[test]
+fn a_port_may_take_a_minute_to_come_up_after_a_boot() {
+    let mut gathered = fleet(16, 2).with(Kind::LinkDown, Scope::Port((3, 1)), 90.0).gather();
+    gathered.nodes[3].rails[1].problem_time = None;
+    assert_names(&gathered, &["link.down Port n3 mlx5_1:1"]);
+    gathered.nodes[3].uptime = Some(Duration::from_secs(30).into());
+    assert_names(&gathered, &["healthy Fabric"]);
+}
+
+#[test]
+fn a_dead_node_is_not_lossy_because_a_stalled_peer_has_not_noticed() {
+    for stalled_count in [0, 5] {
+        let mut gathered = fleet(9, 1).with(Kind::Dead, Scope::Node(8), 20.0).gather();
+        let mut paths = gathered.nodes.iter_mut().flat_map(|it| &mut it.paths);
+        let path = paths.find(|it| it.peer == "n8" && it.current).unwrap();
+        (path.answered_count, path.unanswered_count, path.stalled_count) = (9, 0, stalled_count);
+        assert_names(&gathered, &["peer.unreachable Node n8"]);
+    }
+}
+
+#[test]
+fn short_stalls_hide_no_loss_and_long_ones_leave_it_open() {
+    let mut gathered = fleet(16, 1).with(Kind::Loss(0.1), Scope::Node(3), 30.0).gather();
+    for (seconds, expected) in [(5, "path.loss Node n3"), (50, "unknown Fabric")] {
+        gathered.nodes[3].stall_time = Some(Duration::from_secs(seconds).into());
+        assert_names(&gathered, &[expected]);
+    }
+}
+
+#[test]
+fn the_few_milliseconds_that_a_busy_host_adds_are_no_fault() {
+    let mut gathered = fleet(16, 1).gather();
+    let busy = Some(Duration::from_millis(12).into());
+    for path in &mut gathered.nodes[3].paths {
+        (path.recent_round_trip, path.mean_round_trip) = (busy, busy);
+    }
+    gathered.nodes.iter_mut().for_each(|node| node.paths.retain(|it| it.peer != "n3"));
+    assert_names(&gathered, &["healthy Fabric"]);
+}
+
+#[test]
 fn a_frozen_daemon_is_no_suspect() {
     let gathered = fleet(16, 1).with(Kind::Frozen, Scope::Node(3), 20.0).gather();
     assert_names(&gathered, &["unknown Program n3"]);
