@@ -2,7 +2,7 @@
 # Builds go to ${XDG_CACHE_HOME:-~/.cache}/weft/target, unless CARGO_TARGET_DIR is set.
 # `make demo CARGO_FLAGS=--no-default-features` does without the RDMA libraries.
 
-.PHONY: build demo test crashes soak lint memcheck bench fuzz dashboards reference deb fleet image
+.PHONY: build demo test crashes soak lint memcheck bench scorecard fuzz dashboards reference deb fleet image
 
 build:
 	@tests/build $(CARGO_FLAGS)
@@ -61,6 +61,10 @@ dashboards:
 # `make bench ROWS="tcp-latency udp"` runs only those rows.
 bench:
 	@tests/bench/run $(ROWS)
+
+# `make scorecard ROWS="port-loss job-"` runs only those rows: see docs/scorecard.md.
+scorecard:
+	@tests/scorecard/run $(ROWS)
 
 # Five minutes for each target. `make fuzz TARGETS="frames mads" FUZZ_SECONDS=30` does less.
 fuzz:

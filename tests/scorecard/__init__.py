@@ -1,0 +1,1 @@
+"""Injects faults in the labs, asks weft for their causes, and scores the answers."""
