@@ -20,6 +20,8 @@ use prost::Message;
 use weft_proto::v1::{TraceEvent, TraceFrame, TracerStatus, trace_frame::Content};
 
 const BACKLOG_LEN: usize = 4 << 20;
+/// Each write can wake weftd, so one carries many frames.
+const BATCH_LEN: usize = 32 << 10;
 const MAX_READERS: usize = 4;
 /// Every socket is registered under this, since [`Stream::serve`] tries them all.
 pub const TOKEN: Token = Token(0);
@@ -47,8 +49,8 @@ struct Backlog {
 struct Reader {
     socket: UnixStream,
     next: u64,
-    /// The rest of a frame that the socket took only part of.
-    rest: Vec<u8>,
+    /// Frames that the socket has yet to take.
+    batch: Vec<u8>,
     has_status: bool,
 }
 
@@ -120,7 +122,7 @@ impl Stream {
                 && registry.register(&mut socket, TOKEN, Interest::WRITABLE).is_ok()
             {
                 let next = self.backlog.unsent;
-                self.readers.push(Reader { socket, next, rest: Vec::new(), has_status: false });
+                self.readers.push(Reader { socket, next, batch: Vec::new(), has_status: false });
             }
         }
         self.readers.retain_mut(|reader| reader.send(&self.status, &mut self.backlog).is_ok());
@@ -149,23 +151,25 @@ fn write(socket: &mut UnixStream, bytes: &[u8]) -> io::Result<usize> {
 impl Reader {
     fn send(&mut self, status: &[u8], backlog: &mut Backlog) -> io::Result<()> {
         loop {
-            while !self.rest.is_empty() {
-                match write(&mut self.socket, &self.rest)? {
+            while !self.batch.is_empty() {
+                match write(&mut self.socket, &self.batch)? {
                     0 => return Ok(()),
-                    taken => drop(self.rest.drain(..taken)),
+                    taken => drop(self.batch.drain(..taken)),
                 }
             }
-            self.next = self.next.max(backlog.first);
-            let event = backlog.frames.get((self.next - backlog.first) as usize);
-            let frame = if self.has_status { event.map(Vec::as_slice) } else { Some(status) };
-            let Some(frame) = frame else { return Ok(()) };
-            match write(&mut self.socket, frame)? {
-                0 => return Ok(()),
-                taken => self.rest.extend(&frame[taken..]),
+            if !std::mem::replace(&mut self.has_status, true) {
+                self.batch.extend(status);
             }
-            if std::mem::replace(&mut self.has_status, true) {
+            self.next = self.next.max(backlog.first);
+            while self.batch.len() < BATCH_LEN
+                && let Some(frame) = backlog.frames.get((self.next - backlog.first) as usize)
+            {
+                self.batch.extend(frame);
                 self.next += 1;
-                backlog.unsent = backlog.unsent.max(self.next);
+            }
+            backlog.unsent = backlog.unsent.max(self.next);
+            if self.batch.is_empty() {
+                return Ok(());
             }
         }
     }
