@@ -21,7 +21,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use weft_base::{
-    feature::{Context, Feature},
+    feature::{Context, Feature, hook},
     lookups::Lookups,
     reasons,
     reference::Reference,
@@ -108,6 +108,7 @@ pub(crate) async fn start(
         lookups: Arc::new(Lookups::new(2)),
     };
     jobs.restore().await;
+    let doctor = Some(hook(&(jobs.tracer.clone(), sysfs.clone()), tracer::check));
     let poller = Poller::new(jobs.clone(), sysfs.clone());
     std::thread::Builder::new().name("weftd-jobs".into()).spawn(move || poller.run(requests))?;
     tokio::spawn(
@@ -119,7 +120,7 @@ pub(crate) async fn start(
     context.tasks.spawn(jobs.clone().record());
     let source = jobs.clone();
     context.metrics.add_reading(move |snapshot| source.add_metrics(snapshot));
-    Ok(Feature { api: Some(jobs.into_api()), ..Feature::default() })
+    Ok(Feature { api: Some(jobs.into_api()), doctor, ..Feature::default() })
 }
 
 impl Jobs {

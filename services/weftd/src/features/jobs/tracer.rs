@@ -12,6 +12,8 @@ use tokio::{
     net::UnixStream,
     sync::{mpsc, watch},
 };
+use weft_base::findings::Report;
+use weft_host::sysfs::Sysfs;
 use weft_proto::v1::{TraceEvent, TraceFrame, TraceHookState, TracerStatus, trace_frame::Content};
 
 /// While the channel is full, events wait in the tracer, which counts those that it drops.
@@ -73,6 +75,19 @@ async fn read(
             None => {}
         }
     }
+}
+
+/// For the doctor. A gap is only a note, since a node without the tracer is still fit for jobs.
+pub(super) async fn check((tracer, sysfs): (Tracer, Sysfs)) -> Report {
+    let mut report = Report::default();
+    if sysfs.devices().is_ok_and(|devices| !devices.is_empty()) {
+        let gaps = tracer.gaps();
+        if gaps.is_empty() {
+            report.pass("tracer", "weft-tracer is connected, and has missed nothing");
+        }
+        gaps.iter().for_each(|gap| report.skip("tracer", gap));
+    }
+    report
 }
 
 impl Tracer {
