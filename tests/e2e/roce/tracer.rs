@@ -227,14 +227,14 @@ async fn programs_that_fail_at_once_leave_their_cause_and_their_owner() {
     assert_eq!((owner.memlock_limit_bytes, owner.memlock_exempt), (Some(65536), false));
     assert!((65536 - 60000..=65536).contains(&owner.pinned_bytes), "{owner:?}");
 
-    let _server = server(&format!("ib_write_bw -F -x {}", ipv4_gid_index()), 18515).await;
-    let (pid, _) = job(&format!("exec ib_write_bw -F -x 9 {THERE}")).await;
+    // The first GID is a link-local IPv6 address, from which an IPv4 peer cannot be reached.
+    let (pid, _server) = spawn("exec ibv_rc_pingpong -g 0");
+    here("until ss -Hltn | grep -q :18515; do sleep 0.1; done").await;
+    let _client =
+        Remote::start(&format!("exec ibv_rc_pingpong -g {} {HERE}", ipv4_gid_index())).await;
     let (_, rtr) = tracer.change(pid, RTR).await;
-    let path = rtr.path.unwrap();
-    assert_eq!(
-        (rtr.error, path.gid_index, &*path.peer_gid, &*path.local_gid),
-        (61, Some(9), PEER_GID, "")
-    );
+    let path = TracePath { peer_gid: PEER_GID.into(), gid_index: Some(0), ..TracePath::default() };
+    assert_eq!((rtr.error, rtr.path), (22, Some(path)));
 }
 
 #[tokio::test]
