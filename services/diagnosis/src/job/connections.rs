@@ -252,6 +252,11 @@ fn left<'a>(a: &End, b: &End<'a>) -> Option<(f64, Rank, End<'a>)> {
     if b.qp.connect_time.is_none() || b.qp.disconnect_time.is_some() || b.qp.stall.is_some() {
         return None;
     }
+    // A job that has gone on without a peer, as a server does, did not need it.
+    if a.closed().is_some() && a.at(a.member.job.progress_time) > Some(closed + failures::OUTLIVED)
+    {
+        return None;
+    }
     // Had `a` closed an rdma_cm connection first, `b` would have been told. That needs no clock.
     let was_told = a.qp.disconnect_time.is_some() && a.qp.peer_service != 0;
     let outlived = a.closed().unwrap_or(a.member.now()) - closed;

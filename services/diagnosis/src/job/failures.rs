@@ -11,7 +11,7 @@ use super::{
 use crate::{Conclusion, Id, subject};
 
 /// A job that still moves this long after a failure has done without what failed.
-const OUTLIVED: f64 = 60.0;
+pub(super) const OUTLIVED: f64 = 60.0;
 
 // The reasons of InfiniBand's reject.
 const INVALID_SERVICE_ID: i32 = 8;

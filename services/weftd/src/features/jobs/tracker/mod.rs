@@ -189,7 +189,11 @@ impl Tracker {
         if self.by_name.get(&job.name) == Some(&serial) {
             self.by_name.remove(&job.name);
         }
-        self.by_process.retain(|_, it| *it != serial);
+        for process in job.processes.iter().map(|it| (it.pid, it.start_ticks)) {
+            if self.by_process.get(&process) == Some(&serial) {
+                self.by_process.remove(&process);
+            }
+        }
         for key in open.keys() {
             self.by_queue_pair.remove(key);
         }

@@ -212,7 +212,11 @@ impl Tracker {
         let recent = self.records.values().flat_map(|record| record.recent(now));
         let ports: BTreeSet<_> =
             recent.filter(|it| it.r#type() != QueuePairType::Ud).map(|it| &it.port).collect();
-        let ports: BTreeSet<_> = ports.into_iter().cloned().collect();
+        // A job that has closed its queue pairs on a port is still told when the link is back.
+        let live = self.records.values().filter(|record| record.job.end_time.is_none());
+        let outages = live.flat_map(|record| &record.job.failures).filter(|it| is_outage(it));
+        let ports: BTreeSet<_> =
+            ports.into_iter().chain(outages.map(|it| &it.port)).cloned().collect();
         self.meters.retain(|(port, _), _| ports.contains(port));
         ports
     }
@@ -229,13 +233,9 @@ impl Tracker {
         let Some(is_active) = reading.is_active else { return has_risen };
         let last_active = if is_active { meter.active.replace(now) } else { meter.active };
         for record in self.records.values_mut() {
-            let is_outage = |it: &&mut JobFailure| {
-                it.kind() == JobFailureKind::PortDown
-                    && it.port == port
-                    && it.recover_time.is_none()
-            };
+            let is_this = |it: &&mut JobFailure| is_outage(it) && it.port == port;
             let is_live = record.job.end_time.is_none();
-            match (is_active, record.job.failures.iter_mut().find(is_outage)) {
+            match (is_active, record.job.failures.iter_mut().find(is_this)) {
                 (true, Some(outage)) if is_live => {
                     record.has_changed |= mark(&mut outage.recover_time, now);
                 }
@@ -303,4 +303,8 @@ impl Tracker {
             Some(_) => process.stop_time.take().is_some(),
         };
     }
+}
+
+fn is_outage(failure: &JobFailure) -> bool {
+    failure.kind() == JobFailureKind::PortDown && failure.recover_time.is_none()
 }

@@ -90,7 +90,8 @@ impl Record {
         let mut record =
             Self { job, is_stalled, is_unconfirmed: true, ..Self::new(String::new(), "", saved) };
         for seen in queue_pairs {
-            let key = (device_of(&seen.port).into(), seen.number);
+            let key: Key = (device_of(&seen.port).into(), seen.number);
+            record.visible.extend(is_connectable(&seen).then(|| key.0.clone()));
             let qp = QueuePair { seen, ..QueuePair::default() };
             match qp.seen.close_time {
                 Some(_) => record.closed.push_back(qp),
@@ -175,8 +176,9 @@ impl Record {
         let Some(QueuePair { seen, is_flushed, .. }) = self.open.get_mut(key) else { return };
         self.has_changed |= seen.state() != state;
         seen.set_state(state);
-        if matches!(seen.r#type(), QueuePairType::Rc | QueuePairType::Uc) {
-            self.visible.insert(key.0.clone());
+        if is_connectable(seen) && self.visible.insert(key.0.clone()) {
+            let devices = self.job.devices.iter_mut().filter(|it| *it.name == *key.0);
+            devices.for_each(|device| device.queue_pairs_hidden = false);
         }
         let is_ready = matches!(state, QueuePairState::Rtr | QueuePairState::Rts);
         if is_ready && seen.peer_number != 0 && mark(&mut seen.connect_time, now) {
@@ -269,7 +271,11 @@ pub(crate) fn summary(job: Job) -> Job {
     Job { queue_pairs, processes, failures, paths, ..job }
 }
 
-fn is_troubled(qp: &JobQueuePair) -> bool {
+fn is_connectable(qp: &JobQueuePair) -> bool {
+    matches!(qp.r#type(), QueuePairType::Rc | QueuePairType::Uc)
+}
+
+pub(super) fn is_troubled(qp: &JobQueuePair) -> bool {
     qp.stall.is_some() || qp.error_time.is_some() && qp.disconnect_time.is_none()
 }
 

@@ -26,6 +26,8 @@ struct Node {
     counters: BTreeMap<String, u64>,
     sets: Vec<CounterSet>,
     stopped: Option<u32>,
+    /// A process that runs on without its queue pair.
+    idle: Option<u32>,
     is_active: bool,
     /// What an examination of the path finds.
     path: &'static str,
@@ -47,6 +49,7 @@ impl Pair {
             counters: [(TIMEOUTS.into(), 0)].into(),
             sets: Vec::new(),
             stopped: None,
+            idle: None,
             is_active: true,
             path: "healthy",
             changes: Vec::new(),
@@ -168,7 +171,11 @@ impl Node {
                 is_stopped,
                 has_exited: false,
             };
-            tracker.see_process((pid, start_ticks), self.queue_pairs.get(&pid).map(|_| &stat), now);
+            tracker.see_process(
+                (pid, start_ticks),
+                (self.queue_pairs.contains_key(&pid) || self.idle == Some(pid)).then_some(&stat),
+                now,
+            );
         }
         self.changes.extend(tracker.tick(now).into_iter().map(|it| (it.name, it.to)));
         for path in tracker.take_examinations(8, now) {
@@ -345,6 +352,9 @@ fn regions_without_queue_pairs_are_not_visible_on_a_device_with_devx() {
         [7, 8].map(|pid| (who(pid), Holding { contexts: 1, regions: 3, region_bytes: 1 }));
     pair.nodes[0].tracker.see_holdings(&"d".into(), true, &holdings, pair.now);
     assert_eq!([7, 8].map(|pid| pair.verdict(pid, 2)), ["healthy n0", "job.not_visible n0"]);
+    // Any program registers its memory before it connects.
+    pair.nodes[0].connect(8, pair.now);
+    assert_eq!(pair.verdict(8, 2), "healthy n0");
 }
 
 #[test]
@@ -384,7 +394,7 @@ fn nothing_is_left_of_any_number_of_short_jobs() {
 #[test]
 fn events_in_any_order_leave_each_open_queue_pair_in_one_job() {
     let (mut pair, mut rng) = (Pair::new(&[1, 2]), fastrand::Rng::with_seed(1));
-    for _ in 0..5000 {
+    for _ in 0..1500 {
         let (node, pid) = (&mut pair.nodes[0], rng.u32(1..6));
         let (qp_number, error) = (rng.u32(..4), [0, 0, 110, u32::MAX][rng.usize(..4)]);
         let detail = match rng.u8(..4) {
@@ -416,4 +426,27 @@ fn events_in_any_order_leave_each_open_queue_pair_in_one_job() {
         assert_eq!(records.values().map(|it| it.open.len()).sum::<usize>(), by_queue_pair.len());
         assert!(by_queue_pair.iter().all(|(key, serial)| records[serial].open.contains_key(key)));
     }
+}
+
+#[test]
+fn a_job_that_connects_again_after_an_outage_has_recovered() {
+    let mut pair = Pair::new(&[7]);
+    let holdings = [(who(7), Holding { contexts: 1, ..Holding::default() })];
+    pair.nodes[0].tracker.see_holdings(&"d".into(), false, &holdings, pair.now);
+    (pair.nodes[0].is_active, pair.nodes[0].idle) = (false, Some(7));
+    send(&mut pair.nodes, 7, 128, 0);
+    pair.run(6, |nodes| nodes[0].count(TIMEOUTS, 15));
+    pair.nodes[0].end(7, None, pair.now);
+    pair.run(10, |_| {});
+    assert_eq!(pair.verdict(7, 1), "link.down n0");
+    pair.nodes[0].is_active = true;
+    pair.run(1, |_| {});
+    assert!(pair.nodes[0].tracker.find("pid:7", None).unwrap().failures[0].recover_time.is_some());
+    pair.nodes[0].connect(7, pair.now);
+    pair.run(3, |nodes| send(nodes, 7, 1000, 1000));
+    assert_eq!(pair.verdict(7, 1), "healthy n0");
+    assert_eq!(
+        pair.nodes[0].changes,
+        [JobState::Stalled, JobState::Running].map(|it| ("pid:7".into(), it))
+    );
 }

@@ -16,7 +16,9 @@ use weft_proto::v1::{
 };
 
 use super::{
-    MAX_JOBS, MAX_KEPT_QUEUE_PAIRS, Serial, Tracker, age, elapsed, meter::Meter, record::Record,
+    MAX_JOBS, MAX_KEPT_QUEUE_PAIRS, Serial, Tracker, age, elapsed,
+    meter::Meter,
+    record::{Record, is_troubled},
     seconds,
 };
 
@@ -28,6 +30,8 @@ const KEPT: Duration = seconds(30);
 const DIAGNOSE_EVERY: Duration = seconds(5);
 /// How long a change to a live job may wait to be stored, unless its verdict has changed.
 const SAVE_WITHIN: Duration = seconds(30);
+/// A job that goes on this long after it has lost a connection does without it.
+const OUTLIVED: Duration = seconds(60);
 const LOSS_WINDOW: Duration = seconds(10);
 /// How many readings of that window must show retries.
 const LOSSY_READINGS: usize = 3;
@@ -54,6 +58,7 @@ pub(crate) struct Examination {
 impl Tracker {
     /// Draws the conclusions of one round of readings.
     pub(crate) fn tick(&mut self, now: SystemTime) -> Vec<Change> {
+        self.records.values_mut().for_each(|record| record.forget_outlived(now));
         self.find_stalls(now);
         let mut changes = Vec::new();
         for record in self.records.values_mut() {
@@ -160,6 +165,31 @@ fn is_due(path: &JobPath, is_live: bool, now: SystemTime) -> bool {
 }
 
 impl Record {
+    /// A job that has connected again, or goes on regardless, is no longer held up by a queue pair
+    /// that it has closed. Nor is a server by a client that it has lost.
+    fn forget_outlived(&mut self, now: SystemTime) {
+        if self.job.end_time.is_some() || !self.closed.iter().any(|qp| is_troubled(&qp.seen)) {
+            return;
+        }
+        let mut reached: BTreeMap<&str, Option<SystemTime>> = BTreeMap::new();
+        for seen in
+            self.open.values().map(|qp| &qp.seen).filter(|it| it.has_moved && !is_troubled(it))
+        {
+            let latest = reached.entry(&seen.peer_address).or_default();
+            *latest = own_time(seen.connect_time).max(*latest);
+        }
+        reached.remove("");
+        let is_server = !self.job.listen_addresses.is_empty() && !self.holds[1].is_empty();
+        let active = if is_server { Some(now) } else { own_time(self.job.progress_time) };
+        for seen in self.closed.iter_mut().map(|qp| &mut qp.seen).filter(|it| is_troubled(it)) {
+            let began = own_time(seen.stall.and_then(|it| it.start_time).or(seen.error_time));
+            let is_replaced = reached.get(&*seen.peer_address).is_some_and(|&time| time > began);
+            if is_replaced || active.and_then(|time| age(seen.close_time, time)) >= Some(OUTLIVED) {
+                (seen.stall, seen.error_time, self.has_changed) = (None, None, true);
+            }
+        }
+    }
+
     /// Keeps an entry in `paths` for each peer with which there is trouble.
     fn follow_paths(&mut self, meters: &BTreeMap<(String, Option<u32>), Meter>, now: SystemTime) {
         let since = own_time(self.job.start_time).map_or(now, |start| start + seconds(1));
