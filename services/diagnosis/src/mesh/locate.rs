@@ -81,7 +81,14 @@ pub(super) fn at_ports(mesh: &mut Mesh<'_>, has: &impl Symptom) -> Vec<Site> {
         let paths = distinct(paths.filter(|&it| crosses(mesh.paths[it].ports)));
         let rails = |side: &Vec<usize>| distinct(side.iter().map(|&port| mesh.ports[port].rail));
         let site = Site::new(Place::Fabric, affected(mesh, paths.iter().copied(), has));
+        let common = mesh.common_place(mesh.paths_at(&site.paths));
         sites.push(match &Vec::from_iter(sides.iter().map(rails))[..] {
+            // A port that was plugged into another network passes there, and fails with its old peers.
+            _ if matches!(common, Place::Node(_) | Place::Port(_))
+                && has_node_on_two_sides(mesh, &sides) =>
+            {
+                Site { place: common, ..site }
+            }
             [a, b] if a.len() == 1 && b.len() == 1 && a != b => {
                 Site { place: Place::Rails(sorted([a[0], b[0]])), ..site }
             }
@@ -92,11 +99,27 @@ pub(super) fn at_ports(mesh: &mut Mesh<'_>, has: &impl Symptom) -> Vec<Site> {
     sites
 }
 
+fn has_node_on_two_sides(mesh: &Mesh<'_>, sides: &[Vec<usize>]) -> bool {
+    let nodes = |ports: &[usize]| distinct(ports.iter().map(|&port| mesh.ports[port].node)).len();
+    sides.iter().map(|side| nodes(side)).sum::<usize>() > nodes(&sides.concat())
+}
+
 /// The same, and then the rails and pairs that have it. What is left is put down to the fabric.
 pub(super) fn anywhere(mesh: &mut Mesh<'_>, has: &impl Symptom) -> Vec<Site> {
     if affected(mesh, 0..mesh.paths.len(), has).is_empty() {
         return Vec::new();
     }
+    // A path in its second turn may have answers from before the fault, and a queue is sometimes
+    // short. So a few sound paths do not clear a port, unless they lead to ports that mostly fail too.
+    let mut tallies = vec![[0_usize; 2]; mesh.ports.len()];
+    for path in &mesh.paths {
+        let Some(fails) = has(mesh, path) else { continue };
+        path.ports.iter().for_each(|&port| tallies[port][usize::from(fails)] += 1);
+    }
+    let has = &|mesh: &Mesh<'_>, path: &Path<'_>| {
+        let [near, far] = path.ports.map(|port| tallies[port][1] > 2 * tallies[port][0]);
+        has(mesh, path).filter(|&fails| fails || near == far)
+    };
     let mut sites = at_ports(mesh, has);
     let mut rails = BTreeMap::<_, (Vec<usize>, usize)>::new();
     for (index, path) in mesh.open_paths() {

@@ -31,7 +31,7 @@ pub(super) fn mtus(mesh: &mut Mesh<'_>, found: &mut Findings) {
 }
 
 fn dropped_large_packets(mesh: &mut Mesh<'_>, found: &mut Findings) {
-    let reported = |path: &Path<'_>| {
+    let drops = |_: &Mesh<'_>, path: &Path<'_>| {
         let (passing, lost) = (path.counts.passing_size, path.counts.full_size_lost_count);
         match path.state {
             State::Answered if lost == 0 && path.counts.full_size_answered_count > 0 => Some(false),
@@ -39,20 +39,6 @@ fn dropped_large_packets(mesh: &mut Mesh<'_>, found: &mut Findings) {
             State::Answered if passing > 0 => (path.sample.rate() < 0.1).then_some(true),
             _ => None,
         }
-    };
-    if !mesh.open_paths().any(|(_, it)| reported(it) == Some(true)) {
-        return;
-    }
-    // A path in its second turn may have answers from before the fault, and no loss yet. So a few
-    // such paths do not clear a port, unless they lead to ports that mostly fail too.
-    let mut tallies = vec![[0_usize; 2]; mesh.ports.len()];
-    for path in &mesh.paths {
-        let Some(drops) = reported(path) else { continue };
-        path.ports.iter().for_each(|&port| tallies[port][usize::from(drops)] += 1);
-    }
-    let drops = |_: &Mesh<'_>, path: &Path<'_>| {
-        let [near, far] = path.ports.map(|port| tallies[port][1] > 2 * tallies[port][0]);
-        reported(path).filter(|&drops| drops || near == far)
     };
     for site in locate::anywhere(mesh, &drops) {
         let paths = mesh.paths_at(&site.paths).map(|it| it.counts);

@@ -1,5 +1,8 @@
 //! Paths on which no probe is answered, and why.
 
+use std::cmp::Reverse;
+
+use foldhash::HashSet;
 use weft_client::text::counted;
 use weft_proto::v1::{Diagnosis, RouteKind};
 
@@ -19,15 +22,21 @@ pub(super) fn explain(mesh: &mut Mesh<'_>, found: &mut Findings) {
         State::Waiting | State::Ended => None,
     };
     for Site { place, paths, sides, nodes, .. } in locate::at_ports(mesh, &is_silent) {
-        if sides.is_empty() {
+        // A node with ports on several sides counts for the smallest of them.
+        let (mut seen, mut groups) = (HashSet::default(), Vec::new());
+        for side in sides.iter().rev() {
+            let nodes = side.iter().map(|&port| mesh.ports[port].node);
+            groups.push(distinct(nodes.filter(|&node| seen.insert(node))));
+        }
+        groups.retain(|nodes| !nodes.is_empty());
+        groups.sort_by_key(|nodes| Reverse(nodes.len()));
+        if groups.len() < 2 {
             let diagnosis = diagnose(mesh, place, &paths, &nodes);
             found.add(diagnosis, [mesh.lossy_suspect(place, &paths)]);
             continue;
         }
         let rails = distinct(sides.iter().flatten().map(|&port| mesh.names(port).1)).join(", ");
-        let nodes = |side: &Vec<usize>| distinct(side.iter().map(|&port| mesh.ports[port].node));
-        let sides = Vec::from_iter(sides.iter().map(nodes));
-        contact::split(mesh, &sides, &format!(" on {rails}"), paths.len(), found);
+        contact::split(mesh, &groups, &format!(" on {rails}"), paths.len(), found);
     }
 }
 

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use weft_proto::v1::{MeshDirection, MeshSuspectKind, UnreachableCause, UnreachablePeer};
+use weft_proto::v1::{
+    MeshDirection, MeshSuspectKind, ProbePath, UnreachableCause, UnreachablePeer,
+};
 
 use crate::{
     fleet::{Fault, Fleet, Gathered, Kind, PASSING_SIZE, Scope},
@@ -233,6 +235,30 @@ fn the_few_milliseconds_that_a_busy_host_adds_are_no_fault() {
     }
     gathered.nodes.iter_mut().for_each(|node| node.paths.retain(|it| it.peer != "n3"));
     assert_names(&gathered, &["healthy Fabric"]);
+}
+
+#[test]
+fn swapped_cables_are_no_split() {
+    let mut gathered = fleet(9, 2).with(Kind::Blackhole, Scope::Node(3), 20.0).gather();
+    let crossed = gathered.nodes[3].paths.iter().map(|it| ProbePath {
+        rail: it.rail.clone(),
+        peer: it.peer.clone(),
+        peer_rail: if it.rail == "mlx5_0:1" { "mlx5_1:1" } else { "mlx5_0:1" }.into(),
+        answered_count: 20,
+        current: true,
+        ..ProbePath::default()
+    });
+    let crossed = Vec::from_iter(crossed);
+    gathered.nodes[3].paths.extend(crossed);
+    assert_names(&gathered, &["path.loss Node n3"]);
+}
+
+#[test]
+fn a_congested_port_is_named_although_its_queue_is_sometimes_short() {
+    let mut gathered = fleet(16, 2).with(Kind::Slow, Scope::Port((3, 1)), 60.0).gather();
+    let paths = gathered.nodes[3].paths.iter_mut().filter(|it| it.current && it.rail == "mlx5_1:1");
+    paths.take(2).for_each(|it| it.recent_round_trip = Some(Duration::from_millis(1).into()));
+    assert_names(&gathered, &["path.slow Port n3 mlx5_1:1"]);
 }
 
 #[test]
