@@ -280,6 +280,32 @@ tests:
     promql_expr_test:
       - {<<: *firing, exp_samples: [{labels: '{alertname="WeftProbesLost", instance="sick"}', value: 1}]}
 
+  # The threshold is that of `weftctl mesh`.
+  - interval: 1m
+    input_series:
+      - {series: 'weft_probe_loss_ratio{instance="sick"}', values: 0.006x20}
+      - {series: 'weft_probe_loss_ratio{instance="well"}', values: 0.004x20}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftProbesLost", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_probe_black_hole_ratio{instance="sick"}', values: 1x20}
+      - {series: 'weft_probe_black_hole_ratio{instance="neighbour"}', values: 0.5x20}
+      - {series: 'weft_probe_black_hole_ratio{instance="well"}', values: 0x20}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftProbeBlackHole", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_probe_recent_round_trip_seconds{instance="sick"}', values: 0.05x20}
+      - {series: 'weft_probe_recent_round_trip_seconds{instance="far"}', values: 0.002x20}
+      - {series: 'weft_probe_recent_round_trip_seconds{instance="well1"}', values: 0.00002x20}
+      - {series: 'weft_probe_recent_round_trip_seconds{instance="well2"}', values: 0.00002x20}
+      - {series: 'weft_probe_recent_round_trip_seconds{instance="well3"}', values: 0.00002x20}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftProbesSlow", instance="sick"}', value: 1}]}
+
   # A dead rail hides no lossy one. Its neighbours lose their share, always or during its turns.
   - interval: 1m
     input_series:

@@ -244,18 +244,38 @@ groups:
           runbook: docs/runbook.md#weftinboxfull
       - alert: WeftProbesLost
         # A sick rail loses probes to every peer, and each of those loses only its share.
-        # So it is among the worst or, beside a worse one, always above the usual share.
+        # So it is among the worst or, beside a worse one, always well above the usual share.
         expr: >-
-          weft_probe_loss_ratio > 0.02 and (
+          weft_probe_loss_ratio > 0.005 and (
             weft_probe_loss_ratio >= scalar(max(weft_probe_loss_ratio)) / 2
             or min_over_time(weft_probe_loss_ratio[15m])
-              - on (route, port) group_left quantile by (route, port) (0.5, weft_probe_loss_ratio) > 0.02
+              - on (route, port) group_left () (1.5 * quantile by (route, port) (0.5, weft_probe_loss_ratio)) > 0.005
           )
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.route }} {{ $labels.port }} on {{ $labels.instance }} loses {{ $value | humanizePercentage }} of its probes"
           runbook: docs/runbook.md#weftprobeslost
+      - alert: WeftProbeBlackHole
+        expr: >-
+          weft_probe_black_hole_ratio > 0
+          and weft_probe_black_hole_ratio > scalar(max(weft_probe_black_hole_ratio)) / 2
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.route }} {{ $labels.port }} on {{ $labels.instance }} loses full-size packets on {{ $value | humanizePercentage }} of its paths"
+          runbook: docs/runbook.md#weftprobeblackhole
+      - alert: WeftProbesSlow
+        expr: >-
+          weft_probe_recent_round_trip_seconds
+            > on (route, port) group_left () (4 * quantile by (route, port) (0.5, weft_probe_recent_round_trip_seconds > 0))
+          and weft_probe_recent_round_trip_seconds
+            > on (route, port) group_left () (0.02 + quantile by (route, port) (0.5, weft_probe_recent_round_trip_seconds > 0))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "a round trip from {{ $labels.route }} {{ $labels.port }} on {{ $labels.instance }} takes {{ $value | humanizeDuration }}"
+          runbook: docs/runbook.md#weftprobesslow
 
   - name: weft-jobs
     rules:

@@ -9,6 +9,7 @@ mod id;
 pub mod job;
 pub mod mesh;
 pub mod outliers;
+pub mod own;
 
 pub use self::{
     conclusion::{Conclusion, subject},

@@ -191,6 +191,8 @@ async fn the_doctor_tells_a_node_of_its_own_loss_and_clears_by_itself() {
     let tune = |node: Builder| node.set("mesh.interfaces", "eth1").set("mesh.interval", "20ms");
     let cluster = Cluster::start(4, 2, tune).await;
     cluster.assert_healthy_after(100).await;
+    cluster.lose(100, "oifname n3r1 ip length > 1200").await;
+    cluster.await_findings(&["mesh.black_hole eth1"]).await;
     cluster.lose(10, "oifname n3r1").await;
     cluster.await_findings(&["mesh.loss eth1"]).await;
     cluster.lose(100, "oifname n3r1").await;

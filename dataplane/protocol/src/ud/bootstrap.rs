@@ -299,15 +299,16 @@ fn rail(mut bytes: &[u8], seen_at: SocketAddr) -> Option<(RemoteRail, RailName)>
 /// One for each of [`MAX_RAILS`] fits a field.
 fn put_standing(
     out: &mut Vec<u8>,
-    &(label, Standing { sound, lossy, unreached }): &(u32, Standing),
+    &(label, Standing { sound, lossy, unreached, is_failing }): &(u32, Standing),
 ) {
     out.put_u32(label);
     out.extend([sound, lossy, unreached].map(|count| count.try_into().unwrap_or(u8::MAX)));
+    out.put_u8(is_failing.into());
 }
 
-fn standing(&[label @ .., sound, lossy, unreached]: &[u8; 7]) -> (u32, Standing) {
+fn standing(&[label @ .., sound, lossy, unreached, failing]: &[u8; 8]) -> (u32, Standing) {
     let [sound, lossy, unreached] = [sound, lossy, unreached].map(u32::from);
-    (u32::from_be_bytes(label), Standing { sound, lossy, unreached })
+    (u32::from_be_bytes(label), Standing { sound, lossy, unreached, is_failing: failing != 0 })
 }
 
 fn put_ip_address(out: &mut Vec<u8>, address: IpAddr) {

@@ -42,8 +42,9 @@ pub use self::{
     engine::Engine,
     failure::{CallError, Failure, NameConflict, Refusal, SendFailure, Stall, StoreFault},
     probe::{
-        LossCause, MeshConfig, MeshReport, PathReport, Probing, RailGroups, RailLoss, RailName,
-        RailReport, RoundTrips, Tally, Target, Unreachable, UnreachableCause,
+        MeshConfig, MeshReport, PathEvidence, PathReport, PeerStanding, Probing, RailEvidence,
+        RailGroups, RailName, RailReport, Results, RoundTrips, Standing, Tally, Target,
+        Unreachable, UnreachableCause,
     },
     rail::{MAX_RAILS, MIN_MTU, Rail, RailAddress, RailId},
     status::{

@@ -48,6 +48,10 @@ pub enum RailAddress {
 }
 
 impl RailAddress {
+    pub(super) fn is_link_local(&self) -> bool {
+        matches!(self, Self::Roce { gid, .. } if Ipv6Addr::from(gid.0).is_unicast_link_local())
+    }
+
     /// How likely the two addresses are to reach each other. Higher is better, and `None` is never.
     pub(super) fn affinity(&self, other: &Self) -> Option<u32> {
         match (self, other) {

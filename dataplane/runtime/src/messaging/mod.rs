@@ -51,12 +51,12 @@ use std::sync::Arc;
 pub use weft_protocol::{
     stream::PoolStatus,
     ud::{
-        CallError, ChannelStatus, Counters, Delivery, Failure, InvalidKeyring, Keyring, LossCause,
-        MAX_MESSAGE, MeshConfig, MeshReport, Message, MessageId, NameConflict, PathReport,
-        PathState, PathStatus, PeerChange, PeerState, PeerStatus, PingOptions, Pong, Probing,
-        Purged, RailGroups, RailLoss, RailName, RailReport, Refusal, RoundTrips, Route,
-        SendFailure, SessionStatus, Stall, Status, StoreFault, Tally, Target, Traffic, Unreachable,
-        UnreachableCause, VERSION, Write,
+        CallError, ChannelStatus, Counters, Delivery, Failure, InvalidKeyring, Keyring,
+        MAX_MESSAGE, MeshConfig, MeshReport, Message, MessageId, NameConflict, PathEvidence,
+        PathReport, PathState, PathStatus, PeerChange, PeerStanding, PeerState, PeerStatus,
+        PingOptions, Pong, Probing, Purged, RailEvidence, RailGroups, RailName, RailReport,
+        Refusal, Results, RoundTrips, Route, SendFailure, SessionStatus, Stall, Standing, Status,
+        StoreFault, Tally, Target, Traffic, Unreachable, UnreachableCause, VERSION, Write,
     },
 };
 

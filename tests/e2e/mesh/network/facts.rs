@@ -28,6 +28,12 @@ async fn a_switch_port_with_a_small_mtu_is_measured_from_both_ends_and_is_no_los
         assert_eq!((results.rails[0].mtu, path.full_size, path.passing_size), (1472, 1472, 1172));
         assert_eq!([path.lost_outbound_count, path.lost_returning_count], [0, 0]);
     }
+    let n1 = &cluster.fleet.daemons[0];
+    let event = n1.event(|event| event.kind == "mesh.trouble").await;
+    let text = "path.mtu: eth1 loses probes of 1472 bytes with n2, and those of 1172 pass";
+    assert_eq!((&*event.subject, &*event.message), ("n2", text));
+    cluster.switch.run(&["nft", "flush chain bridge faults forward"]).await;
+    n1.event(|event| event.kind == "mesh.recovered" && event.message.starts_with("path.mtu")).await;
 }
 
 #[tokio::test]
@@ -54,7 +60,7 @@ async fn probes_and_replies_go_in_the_jobs_traffic_class_and_pings_do_not() {
 
 #[tokio::test]
 #[ignore = "needs network namespaces and nftables"]
-async fn a_rail_tells_of_its_lost_link_and_of_arp_flux() {
+async fn a_rail_tells_of_its_lost_link_or_address_and_of_arp_flux() {
     let cluster = pair(|node| node).await;
     let n1 = &cluster.fleet.daemons[0];
     let rail = n1.api().probes().await.unwrap().rails.remove(0);
@@ -71,6 +77,9 @@ async fn a_rail_tells_of_its_lost_link_and_of_arp_flux() {
     assert!(!cluster.fleet.daemons[1].api().probes().await.unwrap().rails[0].link_down);
     cluster.switch.run(&["ip", "link", "set", "n1r1", "up"]).await;
     results_when(n1, |results| results.rails[0].problem.is_empty()).await;
+
+    cluster.hosts[0].run(&["ip", "address", "flush", "dev", "eth1"]).await;
+    results_when(n1, |results| results.rails[0].no_address).await;
 }
 
 #[tokio::test]

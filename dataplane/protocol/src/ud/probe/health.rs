@@ -1,19 +1,22 @@
 //! Collects the evidence on this node's rails: how each fares with its peers, and how the peers
 //! say that theirs do. Nodes exchange those standings at each contact, over the stream.
+//!
+//! In a large cluster, a few nodes behind one bad switch would seldom hear of each other. So a node
+//! with a failing rail also calls the *arbiters*, the first nodes of the list, which hear from them all.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    ops::Add,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use super::{
-    MeshConfig, RailLoss,
+    MeshConfig, PathEvidence, PeerStanding, RailEvidence, Standing, Target,
+    evidence::is_lossy,
     pairing::{Pairing, Presumption},
     path::ProbePath,
+    schedule::Schedule,
     turn::Turn,
-    verdict::{self, CLEARING_RESULTS, Evidence, Standing},
     window::Window,
 };
 
@@ -23,6 +26,15 @@ const MAX_REPORTS: usize = 1024;
 const MIN_REPORT_LIFETIME: Duration = Duration::from_secs(15);
 /// This many peers must have a working rail of the same name, before one without a path is suspect.
 const MIN_WORKING_NAMESAKES: usize = 2;
+/// A rail is failing from one lost probe in this many, spread over most of its peers.
+const FAILING_ONE_IN: u32 = 50;
+/// The arbiters are the first `ARBITERS` usable nodes among the first `CANDIDATES`.
+const ARBITERS: usize = 2;
+const CANDIDATES: usize = 8;
+/// They are called once a rail has failed for this many rounds, when the peers' reports are fresh.
+const ROUNDS_BEFORE_ARBITERS: u32 = 20;
+/// They are spared a fault of one path in this many, which the peers' reports show by themselves.
+const WIDESPREAD_ONE_IN: u32 = 50;
 
 /// The standing of each rail that a node probes from, by its label.
 pub(in crate::ud) type Standings = Vec<(u32, Standing)>;
@@ -57,8 +69,7 @@ pub(super) struct Observations<'a> {
     pub window: &'a Window,
     /// The peers that cannot. They are dead or cut off as a whole, which says nothing of one rail.
     pub unreachable: BTreeSet<&'a str>,
-    /// Whether so many peers have had a turn that a rail with a path would have found one.
-    pub has_tried_enough: bool,
+    pub schedule: &'a Schedule,
 }
 
 #[derive(Default)]
@@ -66,30 +77,28 @@ pub(super) struct Health {
     /// For each usable rail, by peer.
     states: BTreeMap<u32, BTreeMap<Arc<str>, State>>,
     reports: BTreeMap<Arc<str>, PeerReport>,
-    /// The rails that are losing, and since when.
-    losses: BTreeMap<u32, (Instant, RailLoss)>,
+    /// The rails that are failing, and since when.
+    failing: BTreeMap<u32, Instant>,
+    /// The arbiters that must be given turns.
+    pub wanted: Vec<Target>,
 }
 
 impl Health {
-    pub(super) fn loss(&self, rail: u32) -> Option<RailLoss> {
-        self.losses.get(&rail).map(|&(_, loss)| loss)
-    }
-
     /// Whether a verdict depends on fresh reports.
     pub(super) fn needs_reports(&self) -> bool {
-        !self.losses.is_empty()
+        !self.failing.is_empty()
     }
 
     /// What `asker` is told. Its own paths are left out, since it wants to know of the others.
     pub(super) fn standings(&self, asker: &str) -> Standings {
-        let standing = |states: &BTreeMap<Arc<str>, State>| {
+        let standing = |rail: u32, states: &BTreeMap<Arc<str>, State>| {
             let others = || states.iter().filter(|(peer, _)| &***peer != asker);
             let count = |wanted| others().filter(|(_, state)| **state == wanted).count() as u32;
             let [sound, lossy, unreached] =
                 [State::Sound, State::Lossy, State::Unreached].map(count);
-            Standing { sound, lossy, unreached }
+            Standing { sound, lossy, unreached, is_failing: self.failing.contains_key(&rail) }
         };
-        self.states.iter().map(|(&rail, states)| (rail, standing(states))).collect()
+        self.states.iter().map(|(&rail, states)| (rail, standing(rail, states))).collect()
     }
 
     /// The peer counted its standings after `time`.
@@ -105,18 +114,72 @@ impl Health {
         self.states = states(seen);
         self.add_failing_peers(seen);
         self.presume(now, seen, pairing);
-        let judge = |&rail: &u32| Some((rail, self.judge(now, seen, rail, pairing)?));
-        self.losses = seen.rails.iter().filter_map(judge).collect();
+        let failing = seen.rails.iter().filter(|&&rail| is_failing(seen, rail));
+        self.failing =
+            failing.map(|rail| (*rail, *self.failing.get(rail).unwrap_or(&now))).collect();
+        self.wanted = self.wanted_arbiters(now, seen);
+    }
+
+    pub(super) fn evidence(&self, seen: &Observations<'_>, rail: u32) -> RailEvidence {
+        let said = |report: &PeerReport, rail| {
+            Some(PeerStanding { time: report.time, standing: report.of(rail)? })
+        };
+        let paths = counted_paths(seen, rail).map(|(peer, path)| PathEvidence {
+            peer: peer.clone(),
+            results: path.results,
+            is_silent: path.is_silent(),
+            full_size: path.sizes.full,
+            passing_size: path.passing_size(),
+            standing: self.reports.get(peer).and_then(|it| said(it, path.remote.label)),
+        });
+        RailEvidence {
+            paths: paths.collect(),
+            namesakes: self.reports.values().filter_map(|it| said(it, rail)).collect(),
+            arbiters: self.arbiters(seen, rail).map(|(_, report)| said(report?, rail)).collect(),
+        }
+    }
+
+    /// Passes over the nodes that cannot be contacted, or are known to have no rail of this name.
+    fn arbiters<'a>(
+        &'a self,
+        seen: &'a Observations<'_>,
+        rail: u32,
+    ) -> impl Iterator<Item = (&'a Target, Option<&'a PeerReport>)> {
+        let candidates = seen.schedule.members.iter().take(CANDIDATES);
+        let usable = candidates.filter(|(target, member)| {
+            !member.is_self && !member.has_other_version && !seen.window.has_problem(target)
+        });
+        let reports = usable.map(|(target, member)| {
+            (target, member.name.as_ref().and_then(|it| self.reports.get(it)))
+        });
+        reports
+            .filter(move |(_, report)| report.is_none_or(|it| it.of(rail).is_some()))
+            .take(ARBITERS)
+    }
+
+    fn wanted_arbiters(&self, now: Instant, seen: &Observations<'_>) -> Vec<Target> {
+        let wait = seen.config.interval * ROUNDS_BEFORE_ARBITERS;
+        let is_confined = |rail: u32| {
+            let standings = || self.reports.values().filter_map(|it| it.of(rail));
+            // Two reports of loss may be the arbiters' own.
+            let witnesses = standings().filter(|it| it.lossy > 0).count();
+            let sum = standings().fold(Standing::default(), |sum, it| sum + it);
+            witnesses <= ARBITERS || sum.lossy * WIDESPREAD_ONE_IN < sum.sound
+        };
+        let due =
+            self.failing.iter().filter(|&(&rail, &since)| since + wait <= now && is_confined(rail));
+        due.flat_map(|(&rail, _)| self.arbiters(seen, rail)).map(|(it, _)| it.clone()).collect()
     }
 
     /// A peer whose rail failed before the two met has lost no probe that counts, so its own word is
-    /// taken. That never outweighs an answer, or nodes would go on repeating each other's reports.
+    /// taken. Counts never outweigh an answer, or nodes would go on repeating each other's reports.
     fn add_failing_peers(&mut self, seen: &Observations<'_>) {
         let reports = self.reports.iter().filter(|(peer, _)| !seen.unreachable.contains(&***peer));
         for (peer, report) in reports {
-            for (rail, _) in report.standings.iter().filter(|(_, it)| it.lossy > it.sound) {
+            for (rail, standing) in &report.standings {
                 let Some(peers) = self.states.get_mut(rail) else { continue };
-                if peers.get(peer) != Some(&State::Sound) {
+                let is_sound = peers.get(peer) == Some(&State::Sound);
+                if standing.is_failing || (standing.lossy > standing.sound && !is_sound) {
                     peers.insert(peer.clone(), State::Lossy);
                 }
             }
@@ -128,7 +191,7 @@ impl Health {
         let working = seen.rails.iter().filter(|&&rail| pairing.has_worked(rail)).count();
         let is_overdue = |since: Instant| since + seen.config.timeout <= now;
         let has_searched = pairing.reaches.values().any(|reach| is_overdue(reach.since));
-        pairing.is_isolated = working == 0 && has_searched && seen.has_tried_enough;
+        pairing.is_isolated = working == 0 && has_searched && seen.schedule.has_tried_enough();
         let none_has_worked = pairing.reaches.values().all(|reach| reach.rails.is_empty());
         for (&rail, reach) in &mut pairing.reaches {
             reach.presumption = if !reach.rails.is_empty() || !is_overdue(reach.since) {
@@ -160,44 +223,28 @@ impl Health {
             better += usize::from(namesake.sound > 0 && has_more);
         }
         // Where there are several fabrics, this rail may have yet to meet a peer on its own.
-        let would_have_met_one = sum.is_whole() || seen.has_tried_enough;
+        let would_have_met_one = sum.is_whole() || seen.schedule.has_tried_enough();
         better >= MIN_WORKING_NAMESAKES && 2 * better > alike && would_have_met_one
     }
+}
 
-    fn judge(
-        &self,
-        now: Instant,
-        seen: &Observations<'_>,
-        rail: u32,
-        pairing: &Pairing,
-    ) -> Option<(Instant, RailLoss)> {
-        let before = self.losses.get(&rail).copied();
-        let since = before.map_or(now, |(since, _)| since);
-        // A peer needs time to see a shared fault too. A passing loss has also cleared by then.
-        let counts_from = since + seen.config.interval * CLEARING_RESULTS;
-        let is_fresh = |report: &&PeerReport| report.time >= counts_from;
-        let paths: Vec<_> = paths(seen)
-            .map(|(_, peer, path)| (peer, path))
-            .filter(|(_, path)| path.local.label() == rail && path.is_counted())
-            .collect();
-        // The turns may all be too new to have results.
-        let is_pending = |path: &ProbePath| path.is_silent() && !path.results.is_enough();
-        if !paths.is_empty() && paths.iter().all(|(_, path)| is_pending(path)) {
-            return before;
-        }
-        let peers = paths.iter().map(|(peer, path)| {
-            let report = self.reports.get(*peer).filter(is_fresh);
-            (path.results, report.and_then(|report| report.of(path.remote.label)))
-        });
-        let namesakes = self.reports.values().filter(is_fresh).filter_map(|it| it.of(rail));
-        let evidence = Evidence {
-            peers: peers.collect(),
-            namesakes: namesakes.fold(Standing::default(), Add::add),
-            has_worked: pairing.has_worked(rail),
-            was_losing: before.is_some(),
-        };
-        Some((since, verdict::judge(&evidence)?))
-    }
+fn is_failing(seen: &Observations<'_>, rail: u32) -> bool {
+    let paths = || counted_paths(seen, rail).map(|(_, path)| path);
+    let (lost, results) = paths()
+        .fold((0, 0), |(lost, all), it| (lost + it.results.lost(), all + it.results.count()));
+    let has_loss = lost * FAILING_ONE_IN >= results;
+    let is_bad = |it: &&ProbePath| {
+        it.is_silent() || it.has_black_hole() || (has_loss && it.results.lost() > 0)
+    };
+    2 * paths().filter(is_bad).count() > paths().count()
+}
+
+fn counted_paths<'a>(
+    seen: &'a Observations<'_>,
+    rail: u32,
+) -> impl Iterator<Item = (&'a Arc<str>, &'a ProbePath)> {
+    let all = paths(seen).map(|(_, peer, path)| (peer, path));
+    all.filter(move |(_, path)| path.local.label() == rail && path.is_counted())
 }
 
 fn paths<'a>(
@@ -221,7 +268,7 @@ fn states(seen: &Observations<'_>) -> BTreeMap<u32, BTreeMap<Arc<str>, State>> {
     };
     for path in seen.window.paths().iter().filter(|it| !seen.unreachable.contains(&*it.peer)) {
         let (lost, answered) = (path.tally.lost(), path.tally.answered);
-        if verdict::is_lossy(lost, lost + answered) {
+        if is_lossy(lost, lost + answered) || path.passing_size.is_some() {
             note(&path.peer, path.rail, path.peer_rail, State::Lossy);
         } else if answered > 0 {
             note(&path.peer, path.rail, path.peer_rail, State::Sound);

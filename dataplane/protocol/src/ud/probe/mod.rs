@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! schedule ─▶ turn ─ look up, identify, contact ─▶ a path for each rail ─ results ─▶ window ─▶ report
-//!                                             pairing ◀─ answers ─┴─▶ health ─▶ verdict
+//!                                             pairing ◀─ answers ─┴─▶ health ─▶ evidence
 //! ```
 //!
 //! What a node sends and reports depends on its fan-out and its rails, and not on the size of the
@@ -10,6 +10,7 @@
 //! arrived, and so in which direction each of the others was lost.
 
 mod config;
+mod evidence;
 mod health;
 mod history;
 mod host_check;
@@ -22,22 +23,19 @@ mod schedule;
 mod sizes;
 mod stalls;
 mod turn;
-mod verdict;
 mod window;
 
 use std::{net::SocketAddr, time::Instant};
 
 pub use self::{
     config::{MeshConfig, RailGroups, RailName, Target},
+    evidence::{PathEvidence, PeerStanding, RailEvidence, Results, Standing},
     report::{
         MeshReport, PathReport, Probing, RailReport, RoundTrips, Tally, Unreachable,
         UnreachableCause,
     },
-    verdict::{LossCause, RailLoss},
 };
-pub(super) use self::{
-    health::Standings, history::ProbeHistory, path::Answer, prober::Prober, verdict::Standing,
-};
+pub(super) use self::{health::Standings, history::ProbeHistory, path::Answer, prober::Prober};
 use super::{
     Failure, Identity,
     rail::{Rail, RailAddress, RailId, RailPair, RemoteRail},

@@ -7,7 +7,9 @@ use std::{
 };
 
 use super::{
-    Probing, RoundTrips, Tally, host_check::HostCheck, sizes::SizeSearch, verdict::Results,
+    Probing, Results, RoundTrips, Tally,
+    host_check::HostCheck,
+    sizes::{Passage, SizeSearch},
 };
 use crate::ud::rail::{Rail, RemoteRail};
 
@@ -260,6 +262,19 @@ impl ProbePath {
         let host_answers = is_since_silence(contacted);
         let host_answers_on_rail = host_answers && is_since_silence(self.host_check.answered);
         Probing { unanswered: self.unanswered, host_answers, host_answers_on_rail }
+    }
+
+    /// The longest probe that passes, once that is known.
+    pub(super) fn passing_size(&self) -> Option<u16> {
+        match self.sizes.passage {
+            Passage::Full if !self.is_silent() => Some(self.sizes.full),
+            Passage::UpTo(size) if !self.is_silent() => Some(size),
+            _ => None,
+        }
+    }
+
+    pub(super) fn has_black_hole(&self) -> bool {
+        matches!(self.sizes.passage, Passage::UpTo(_))
     }
 
     /// Whether it has waited this long for an answer.

@@ -164,8 +164,13 @@ impl Prober {
     }
 
     /// Starts turns for further peers, up to the fan-out. Turns have random lengths, so that they
-    /// end one by one.
+    /// end one by one. An arbiter does not wait for that.
     fn rotate(&mut self, now: Instant, transport: &impl ProbeTransport) {
+        for target in mem::take(&mut self.health.wanted) {
+            if !self.turns.iter().any(|turn| now < turn.ends && turn.target == target) {
+                self.begin_turn(now, target, false);
+            }
+        }
         for _ in self.turns.iter().filter(|turn| now < turn.ends).count()..self.config.fan_out {
             let is_busy = |target: &Target| {
                 self.turns.iter().any(|turn| now < turn.ends && turn.target == *target)
@@ -173,15 +178,19 @@ impl Prober {
             let recalled = self.recall(now, transport, is_busy);
             let is_recall = recalled.is_some();
             let Some(target) = recalled.or_else(|| self.schedule.next(is_busy)) else { return };
-            let index = self.turns.iter().position(|turn| turn.target == target);
-            let index = index.unwrap_or_else(|| {
-                self.turns.push(Turn::new(now, target));
-                self.turns.len() - 1
-            });
-            let length = self.config.window.mul_f64(0.25 + self.rng.f64() / 2.0);
-            self.turns[index].begin(now + length, self.rng.u16(..).into());
-            self.turns[index].is_recall = is_recall;
+            self.begin_turn(now, target, is_recall);
         }
+    }
+
+    fn begin_turn(&mut self, now: Instant, target: Target, is_recall: bool) {
+        let index = self.turns.iter().position(|turn| turn.target == target);
+        let index = index.unwrap_or_else(|| {
+            self.turns.push(Turn::new(now, target));
+            self.turns.len() - 1
+        });
+        let length = self.config.window.mul_f64(0.25 + self.rng.f64() / 2.0);
+        self.turns[index].begin(now + length, self.rng.u16(..).into());
+        self.turns[index].is_recall = is_recall;
     }
 
     /// A peer that once answered a rail that none answers now. In a large cluster the next peers in
@@ -208,6 +217,13 @@ impl Prober {
 
     fn review(&mut self, now: Instant, transport: &mut impl ProbeTransport) {
         transport.report_cut_off(self.cut_off_since(now));
+        let rails = transport.rails().iter().map(Rail::label).collect();
+        let (mut health, mut pairing) = (mem::take(&mut self.health), mem::take(&mut self.pairing));
+        health.review(now, &self.observations(now, rails), &mut pairing);
+        (self.health, self.pairing) = (health, pairing);
+    }
+
+    fn observations(&self, now: Instant, rails: Vec<u32>) -> Observations<'_> {
         let name = |target| self.schedule.members.get(target)?.name.as_deref();
         let unreachable: BTreeSet<_> =
             self.window.problems().filter_map(|(target, _)| name(target)).collect();
@@ -215,15 +231,9 @@ impl Prober {
             let is_reached = turn.peer().is_some_and(|peer| !unreachable.contains(&**peer));
             now < turn.ends && is_reached && !turn.is_stalled(now)
         };
-        let seen = Observations {
-            config: &self.config,
-            rails: transport.rails().iter().map(Rail::label).collect(),
-            turns: self.turns.iter().filter(is_current).collect(),
-            window: &self.window,
-            unreachable,
-            has_tried_enough: self.schedule.has_tried_enough(),
-        };
-        self.health.review(now, &seen, &mut self.pairing);
+        let turns = self.turns.iter().filter(is_current).collect();
+        let Self { config, window, schedule, .. } = self;
+        Observations { config, rails, turns, window, unreachable, schedule }
     }
 
     fn advance(&mut self, now: Instant, index: usize, transport: &mut impl ProbeTransport) {

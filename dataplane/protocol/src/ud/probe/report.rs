@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{RailLoss, RailName, Target};
+use super::{RailEvidence, RailName, Target};
 
 /// How probes ended. Full-size probes are counted apart from the small ones.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -80,6 +80,10 @@ impl Tally {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MeshReport {
+    /// When it was made.
+    pub time: Instant,
+    /// The time between the probes on a path.
+    pub interval: Duration,
     /// How far back `paths` and `unreachable` go.
     pub window: Duration,
     /// How many peers are listed, without this node once it has found itself among them.
@@ -116,6 +120,8 @@ pub struct RailReport {
     pub problem: Option<String>,
     /// Its longest datagram. 0 if it has a problem.
     pub mtu: u16,
+    /// Whether it has fallen back to a link-local GID, from which it cannot send to its peers.
+    pub has_lost_address: bool,
     /// Whether it is an open InfiniBand port.
     pub is_infiniband: bool,
     /// The probes that it has sent, less those that looked for a path and found none.
@@ -135,8 +141,8 @@ pub struct RailReport {
     pub reaches: Vec<u32>,
     /// Whether it has looked for a path, has never found one, and is not expected to have one.
     pub has_no_path: bool,
-    /// Set while it loses probes with most of its peers.
-    pub loss: Option<RailLoss>,
+    /// How it fares now, and how its peers do.
+    pub evidence: RailEvidence,
 }
 
 /// From one of this node's rails to one of a peer's.

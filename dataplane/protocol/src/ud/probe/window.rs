@@ -97,6 +97,10 @@ impl Window {
         self.slices.iter_mut().for_each(|slice| slice.paths.retain(|key, _| has_name(&key.peer)));
     }
 
+    pub(super) fn has_problem(&self, target: &Target) -> bool {
+        self.problems.contains_key(target)
+    }
+
     pub(super) fn problems(&self) -> impl Iterator<Item = (&Target, &Problem)> {
         self.problems.iter().map(|(target, (problem, _))| (target, problem))
     }

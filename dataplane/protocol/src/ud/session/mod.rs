@@ -32,6 +32,8 @@ use crate::{PortName, stream::MAX_FRAME};
 
 /// Enough for a round of probes on every rail. More are dropped, as the network might drop them.
 const MAX_CONTROLS: usize = 256;
+/// On a busy host, the next rounds can come before a probe has been sent.
+const MAX_UNSENT_PROBES: usize = 8;
 /// Caps the round trip measured at first contact, which a busy host can inflate.
 const MAX_FIRST_ROUND_TRIP: Duration = Duration::from_millis(50);
 
@@ -146,11 +148,15 @@ impl Session {
         }
     }
 
-    /// Replaces an unsent probe of the same rail, so that a stuck rail cannot crowd out the others.
+    /// Drops the rail's oldest unsent probe if it has too many, so that a stuck rail cannot crowd out
+    /// the others.
     pub(super) fn push_probe(&mut self, route: RailPair, token: u32, size: u16) {
-        self.controls.retain(|(rails, control)| {
-            rails.local != route.local || !matches!(control, Control::Probe { .. })
-        });
+        let is_unsent = |(rails, control): &(RailPair, Control)| {
+            rails.local == route.local && matches!(control, Control::Probe { .. })
+        };
+        if self.controls.iter().filter(|it| is_unsent(it)).count() >= MAX_UNSENT_PROBES {
+            self.controls.iter().position(is_unsent).and_then(|index| self.controls.remove(index));
+        }
         self.push_control(route, Control::Probe { token, size });
     }
 

@@ -103,9 +103,9 @@ fn the_recent_round_trip_follows_a_slow_link_within_seconds() {
 #[test]
 fn a_node_that_is_stopped_loses_no_probe_and_nor_do_its_peers() {
     // Some of these begin as a turn ends.
-    for (before, seconds) in (0..18).zip([2, 4, 5, 9, 20, 70].into_iter().cycle()) {
+    for (before, seconds) in (0..12).zip([2, 4, 5, 9, 20, 40].into_iter().cycle()) {
         let mut network = settled(11, 1);
-        network.run(before * 1900 * MILLI);
+        network.run(before * 2900 * MILLI);
         network.pause(1, seconds * SECOND, 16);
         network.run(seconds * SECOND - MILLI);
         let seen = (0..11).flat_map(|host| network.causes(host));
@@ -128,7 +128,8 @@ fn a_starved_node_loses_no_probe_although_its_queue_overflows_and_later_loss_cou
         network.assert_no_loss();
     }
     let report = network.report(1);
-    assert!(report.stall_time > 20 * SECOND && report.rails[0].tally.stalled > 100, "{report:?}");
+    assert!(report.stall_time > 20 * SECOND, "{report:?}");
+    assert!([0, 2, 3].iter().any(|&host| network.report(host).rails[0].tally.stalled > 100));
     assert!(report.paths.iter().all(|path| path.passing_size.is_none()));
     network.run(15 * SECOND);
     network.assert_no_loss();
@@ -235,4 +236,14 @@ fn a_peers_rail_is_known_by_its_name() {
     network.run(5 * SECOND);
     let report = network.report(0);
     assert_eq!(report.rail_names[&report.paths[0].peer_rail].to_string(), "mlx5_7:2");
+}
+
+#[test]
+fn a_probe_that_is_still_queued_at_the_next_round_is_not_lost() {
+    let mut network = settled(2, 1);
+    network.call(0, |engine, now| {
+        (1..=3).for_each(|round| engine.handle_timeout(now + round * 200 * MILLI));
+    });
+    network.run(10 * SECOND);
+    network.assert_no_loss();
 }

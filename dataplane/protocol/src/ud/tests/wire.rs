@@ -180,7 +180,10 @@ fn introductions_keep_their_bytes() {
         listen: address(1),
         rails: rails.iter().map(Rail::announce).collect(),
         rail_names: rails.iter().map(RailName::of).collect(),
-        standings: vec![(0x00b8_f58f, probe::Standing { sound: 14, lossy: 1, unreached: 2 })],
+        standings: vec![(
+            0x00b8_f58f,
+            probe::Standing { sound: 14, lossy: 1, unreached: 2, is_failing: true },
+        )],
     };
     let body = hex("
         01 61 02 6262 0102030405060708
@@ -191,12 +194,12 @@ fn introductions_keep_their_bytes() {
         18 01 00 05c0 00 00 00000000000000000000ffff0a000002 1d25
         24 02 01 1000 06 6d6c78355f30 01 33333333333333333333333333333333 00000011 00000005
         26 03 02 0800 06 6d6c78355f30 02 33333333333333333333333333333333 00000011 00000005 8001
-        07 00b8f58f 0e 01 02");
+        08 00b8f58f 0e 01 02 01");
     let (keys, negotiated) =
         (keyring(&[7]), Negotiated { challenges: [[0xaa; 16], [0xbb; 16]], key_id: 7 });
     for (key, from_caller, proof) in [
-        (keys.get(7), true, "a8e3626860f0c0076ffad97597bc97811812f2fe38d3ca8fe805e26e100f26a0"),
-        (keys.get(7), false, "a9331f8b18b051d505e6ef4f24789bbb994ab7cabe83839ffaa5fa6daf3520a0"),
+        (keys.get(7), true, "aea08da3dfdff4e23e1ad1e7be35fb9cc9404191a5d26801d4c32e9b3ca8e70a"),
+        (keys.get(7), false, "5a0673f0c703cff1b5da83397ebc74f391b9e99db826bf6a025d436ee8b264ca"),
         (None, true, &"00".repeat(32)),
     ] {
         let mut bytes = Vec::new();
@@ -205,7 +208,7 @@ fn introductions_keep_their_bytes() {
     }
 
     // A later release may add a kind of rail, and fields at the end.
-    let (start, standings) = body.split_at(body.len() - 8);
+    let (start, standings) = body.split_at(body.len() - 9);
     let mut later = [start, &hex("20 09 03 1000"), &[0; 28], standings, b"a later field"].concat();
     later[71] += 1;
     assert_eq!(Introduction::decode(&later, address(5)), Some(introduction));

@@ -7,13 +7,15 @@ use weft::messaging::{
     UnreachableCause,
 };
 use weft_base::time::{duration_to_proto, timestamp};
+use weft_diagnosis::own::Outage;
 use weft_proto::v1;
 
+use super::host::Outages;
 use crate::features::messaging::convert::wall_time;
 
 /// What the host says of the rails.
 pub(super) struct HostFacts<F> {
-    pub without_link: BTreeSet<RailName>,
+    pub outages: Outages,
     pub with_arp_flux: BTreeSet<RailName>,
     pub problem_time: F,
 }
@@ -24,10 +26,14 @@ pub(super) fn results(
 ) -> v1::GetProbeResultsResponse {
     let names = report.names.iter().map(|(target, name)| (target.to_string(), name.to_string()));
     let rails = report.rails.iter().zip(traffic_classes).map(|(own, &class)| {
-        let link_down = host.without_link.contains(&own.name);
-        let problem = own.problem.as_deref().or(link_down.then_some("it has no link"));
+        let outage = host.outages.get(&own.name);
+        let problem = own.problem.as_deref().or(outage.map(|outage| match outage {
+            Outage::NoLink => "it has no link",
+            Outage::NoAddress => "it has lost its address",
+        }));
         v1::ProbeRail {
-            link_down,
+            link_down: outage == Some(&Outage::NoLink),
+            no_address: outage == Some(&Outage::NoAddress),
             problem: problem.unwrap_or_default().into(),
             problem_time: problem.and((host.problem_time)(&own.name)).map(timestamp),
             arp_flux: host.with_arp_flux.contains(&own.name),

@@ -1,8 +1,9 @@
 //! Tells the doctor what the mesh knows of this node.
 
-use weft::messaging::{LossCause, MeshReport, RailLoss, RailName};
+use weft::messaging::MeshReport;
 use weft_base::findings::Report;
 use weft_client::text::counted;
+use weft_diagnosis::own::{Fault, Symptom, Verdict};
 
 use super::Mesh;
 
@@ -12,6 +13,8 @@ weft_base::findings! {
         CutOff = "mesh.cut_off", Error, "check the rail's cable, its switch port, its address and this node's firewall";
         /// A rail loses 5% or more of its probes with most peers, and the peers are well.
         Loss = "mesh.loss", Error, "check the rail's cable, its switch port and its error counters";
+        /// A rail passes small probes and loses full-size ones with most peers, and the peers are well.
+        BlackHole = "mesh.black_hole", Error, "give the rail's switch port an MTU that is at least the interface's";
         /// A rail loses probes with most peers, and none with some. The fault is beyond this node's link.
         PeersLost = "mesh.peers_lost", Warning, "run `weftctl --nodes LIST mesh` to find the nodes or the switch at fault";
         /// This node is cut off or loses probes, and nothing shows whether the fault is its own.
@@ -21,23 +24,23 @@ weft_base::findings! {
 
 pub(super) async fn check(mesh: Mesh) -> Report {
     // The mesh may be off, and a worker that does not answer is a finding of its own.
-    mesh.status().await.ok().flatten().map(|status| examine(&status.report)).unwrap_or_default()
+    let Ok(Some(status)) = mesh.status().await else { return Report::default() };
+    let judge = &mut mesh.memory.lock().judge;
+    judge.review(&status.report);
+    examine(&status.report, judge.verdicts())
 }
 
-fn examine(mesh: &MeshReport) -> Report {
+fn examine(mesh: &MeshReport, verdicts: &[Verdict]) -> Report {
     let mut report = Report::default();
-    for rail in &mesh.rails {
-        if let Some(loss) = rail.loss {
-            add_loss(&mut report, &rail.name, loss);
-        }
-    }
+    verdicts.iter().for_each(|verdict| report.find(finding(verdict), &verdict.rail, verdict));
     if !report.0.findings.is_empty() {
         return report;
     }
-    if let Some(first) = mesh.unreachable.first().filter(|_| mesh.is_cut_off) {
+    let unreachable: Vec<_> = mesh.unreachable.iter().filter(|it| it.cause.is_fault()).collect();
+    if let Some(first) = unreachable.first().filter(|_| mesh.is_cut_off) {
         let message = format!(
             "no probe is answered, and this node cannot reach {}; {}: {}",
-            counted(mesh.unreachable.len() as u64, "peer"),
+            counted(unreachable.len() as u64, "peer"),
             first.target,
             first.problem
         );
@@ -49,20 +52,12 @@ fn examine(mesh: &MeshReport) -> Report {
     report
 }
 
-fn add_loss(report: &mut Report, rail: &RailName, loss: RailLoss) {
-    let peers = counted(loss.peers as u64, "peer");
-    let symptom = match loss.is_total {
-        true => format!("no probe is answered, of those to {peers}"),
-        false => format!("it loses {}% of its probes, in the median of {peers}", loss.percent),
-    };
-    let (kind, evidence) = match loss.cause {
-        LossCause::ThisNode => (
-            if loss.is_total { MeshFinding::CutOff } else { MeshFinding::Loss },
-            "they report no loss with other nodes",
-        ),
-        LossCause::Elsewhere => (MeshFinding::PeersLost, "some answer every probe"),
-        LossCause::Shared => (MeshFinding::Undecided, "other nodes lose probes too"),
-        _ => (MeshFinding::Undecided, "too few peers have shown that they are well"),
-    };
-    report.find(kind, rail, format!("{symptom}; {evidence}"));
+fn finding(verdict: &Verdict) -> MeshFinding {
+    match (verdict.fault, verdict.symptom) {
+        (Fault::ThisNode, Symptom::Silence) => MeshFinding::CutOff,
+        (Fault::ThisNode, Symptom::Loss { .. }) => MeshFinding::Loss,
+        (Fault::ThisNode, Symptom::BlackHole { .. }) => MeshFinding::BlackHole,
+        (Fault::Elsewhere, _) => MeshFinding::PeersLost,
+        (Fault::Shared | Fault::Unknown, _) => MeshFinding::Undecided,
+    }
 }

@@ -1,4 +1,4 @@
-//! What the host says of the mesh's rails: which have no link, since when, and how it answers ARP.
+//! What the host says of the mesh's rails: which have no link or address, since when, and how it answers ARP.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -7,21 +7,24 @@ use std::{
 };
 
 use weft::messaging::{RailName, RailReport};
+use weft_diagnosis::own::Outage;
 use weft_host::{
     interfaces, ipv4,
     netlink::route::link_states,
     sysfs::{LinkLayer, PortState, Sysfs},
 };
 
+pub(super) type Outages = BTreeMap<RailName, Outage>;
+
 /// When each rail that has worked ceased to. `None` while it works.
 #[derive(Default)]
 pub(super) struct ProblemTimes(BTreeMap<RailName, Option<SystemTime>>);
 
 impl ProblemTimes {
-    pub(super) fn update(&mut self, rails: &[RailReport], down: &BTreeSet<RailName>) {
+    pub(super) fn update(&mut self, rails: &[RailReport], down: &Outages) {
         self.0.retain(|name, _| rails.iter().any(|rail| rail.name == *name));
         for rail in rails {
-            if rail.problem.is_none() && !down.contains(&rail.name) {
+            if rail.problem.is_none() && !down.contains_key(&rail.name) {
                 self.0.insert(rail.name.clone(), None);
             } else if let Some(time) = self.0.get_mut(&rail.name) {
                 time.get_or_insert_with(SystemTime::now);
@@ -34,21 +37,40 @@ impl ProblemTimes {
     }
 }
 
-/// Those of `rails` that have no link. `listen` is the address of the UDP socket. It can block.
-pub(super) fn without_link(mut rails: BTreeSet<RailName>, listen: IpAddr) -> BTreeSet<RailName> {
-    let links = link_states().unwrap_or_default();
-    let is_down = |name: &str| links.iter().any(|link| link.name == name && !link.has_link);
-    rails.retain(|rail| match rail {
-        RailName::Verbs(port) => Sysfs::default().link(port.clone()).state == PortState::Down,
-        RailName::Interface(name) => is_down(name),
-        _ => {
-            let is_used =
-                |ip: IpAddr| ip == listen || (listen.is_unspecified() && !ip.is_loopback());
-            let mut used = interfaces::addresses().filter(|(_, it)| is_used(it.addr())).peekable();
-            used.peek().is_some() && used.all(|(name, _)| is_down(&name))
-        }
-    });
-    rails
+/// `listen` is the address of the UDP socket. It can block.
+pub(super) fn outages(rails: &[RailReport], listen: IpAddr) -> Outages {
+    let Ok(links) = link_states() else { return Outages::new() };
+    let has_link = |name: &str| links.iter().find(|link| link.name == name).map(|it| it.has_link);
+    let is_usable = |ip: IpAddr| match ip {
+        IpAddr::V4(_) => listen.is_ipv4(),
+        IpAddr::V6(ip) => listen.is_ipv6() && !ip.is_unicast_link_local(),
+    };
+    let addresses: Vec<_> = interfaces::addresses().map(|(name, it)| (name, it.addr())).collect();
+    let outage = |rail: &RailReport| {
+        let (is_down, lacks_address) = match &rail.name {
+            RailName::Verbs(port) => {
+                let link = Sysfs::default().link(port.clone());
+                let is_roce = (link.state, link.layer) == (PortState::Active, LinkLayer::Ethernet);
+                let lacks_gid = || !Sysfs::default().gids(port).iter().any(|gid| gid.is_roce_v2);
+                let is_closed = rail.problem.is_some() && is_roce;
+                (link.state == PortState::Down, rail.has_lost_address || (is_closed && lacks_gid()))
+            }
+            RailName::Interface(name) => {
+                (!has_link(name)?, !addresses.iter().any(|(own, ip)| own == name && is_usable(*ip)))
+            }
+            _ if listen.is_loopback() => return None,
+            _ => {
+                let is_used = |ip: IpAddr| {
+                    ip == listen || (listen.is_unspecified() && is_usable(ip) && !ip.is_loopback())
+                };
+                let used: Vec<_> = addresses.iter().filter(|(_, ip)| is_used(*ip)).collect();
+                let is_down = used.iter().all(|(name, _)| has_link(name) == Some(false));
+                (is_down && !used.is_empty(), used.is_empty() && !listen.is_unspecified())
+            }
+        };
+        is_down.then_some(Outage::NoLink).or(lacks_address.then_some(Outage::NoAddress))
+    };
+    rails.iter().filter_map(|rail| Some((rail.name.clone(), outage(rail)?))).collect()
 }
 
 /// Those of `rails` for whose address another interface answers ARP. It can block.

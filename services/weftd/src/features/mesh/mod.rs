@@ -27,7 +27,7 @@ use weft_base::{
 };
 use weft_proto::v1;
 
-use self::{convert::HostFacts, doctor::MeshFinding, host::ProblemTimes, peer_list::PeerList};
+use self::{convert::HostFacts, doctor::MeshFinding, peer_list::PeerList, watch::Memory};
 use crate::features::messaging::Messaging;
 
 pub(crate) use self::settings::Settings;
@@ -54,6 +54,10 @@ event_kinds! {
         PeersChanged = "mesh.peers_changed", Info;
         /// That list could not be read, so the last one stays.
         ListFailed = "mesh.list_failed", Warning;
+        /// This node's [paths have gone bad](../mesh.md#events). The message begins with the diagnosis id.
+        Trouble = "mesh.trouble", Warning;
+        /// That trouble is over.
+        Recovered = "mesh.recovered", Info;
     }
 }
 
@@ -71,15 +75,14 @@ struct Mesh {
     messaging: Messaging,
     /// Why the last refresh of the list failed.
     list_problem: Arc<Mutex<Option<String>>>,
-    problem_times: Arc<Mutex<ProblemTimes>>,
+    memory: Arc<Mutex<Memory>>,
     host_turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 /// It does not wait for the list, which a name server can hold up.
 pub(crate) fn start(context: &Context, settings: Live<Settings>, messaging: Messaging) -> Feature {
-    let (events, (list_problem, problem_times, host_turn)) =
-        (context.events.clone(), Default::default());
-    let mesh = Mesh { events, settings, messaging, list_problem, problem_times, host_turn };
+    let (events, (list_problem, memory, host_turn)) = (context.events.clone(), Default::default());
+    let mesh = Mesh { events, settings, messaging, list_problem, memory, host_turn };
     if mesh.messaging.require().is_ok() {
         let source = mesh.clone();
         context.metrics.add_source("mesh", move || metrics::read(source.clone()));
@@ -124,9 +127,9 @@ impl Mesh {
     async fn results(&self, status: &MeshStatus) -> Result<v1::GetProbeResultsResponse, ApiError> {
         let rails = status.report.rails.iter().map(|rail| rail.name.clone()).collect();
         let host = HostFacts {
-            without_link: self.rails_without_link(&status.report).await?,
+            outages: self.outages(&status.report).await?,
             with_arp_flux: self.ask_host(move || host::with_arp_flux(rails)).await,
-            problem_time: |rail: &RailName| self.problem_times.lock().of(rail),
+            problem_time: |rail: &RailName| self.memory.lock().problem_times.of(rail),
         };
         Ok(convert::results(status, &host))
     }

@@ -1,50 +1,76 @@
 //! Looks at the mesh's results at an interval, to note when things change.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use tokio::{
     task::spawn_blocking,
     time::{sleep, timeout},
 };
-use weft::messaging::{MeshReport, RailName};
+use weft::messaging::MeshReport;
 use weft_base::error::ApiError;
+use weft_diagnosis::own::{Episodes, Judge};
 
-use super::{Mesh, host};
+use super::{
+    Mesh, MeshEvent,
+    host::{self, Outages, ProblemTimes},
+};
 
 const INTERVAL: Duration = Duration::from_secs(2);
 /// The results are of use without the host's part, which can wait for an adapter's firmware.
 const HOST_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// What is kept from one look to the next.
+#[derive(Default)]
+pub(super) struct Memory {
+    pub judge: Judge,
+    pub problem_times: ProblemTimes,
+    episodes: Episodes,
+}
 
 impl Mesh {
     pub(super) async fn watch(self) -> Result<(), ApiError> {
         let mut settings = self.settings.clone();
         loop {
             if !settings.latest().has_mesh() {
+                *self.memory.lock() = Memory::default();
                 settings.reloaded().await;
                 continue;
             }
             if let Some(status) = self.status().await? {
-                self.rails_without_link(&status.report).await?;
+                let down = self.outages(&status.report).await?;
+                self.review(&status.report, down);
             }
             sleep(INTERVAL).await;
         }
     }
 
+    fn review(&self, report: &MeshReport, mut down: Outages) {
+        let memory = &mut *self.memory.lock();
+        memory.judge.review(report);
+        // A port that has never worked may have no cable.
+        down.retain(|rail, _| memory.problem_times.of(rail).is_some());
+        for change in memory.episodes.review(report, &down) {
+            let kind = if change.has_ended { MeshEvent::Recovered } else { MeshEvent::Trouble };
+            self.events.record(
+                kind,
+                change.subject,
+                format!("{}: {}", change.id.name(), change.text),
+            );
+        }
+    }
+
     /// Asks the host about the rails that are silent, and notes when each problem began.
-    pub(super) async fn rails_without_link(
-        &self,
-        report: &MeshReport,
-    ) -> Result<BTreeSet<RailName>, ApiError> {
+    pub(super) async fn outages(&self, report: &MeshReport) -> Result<Outages, ApiError> {
         let rails = report.rails.iter().filter(|rail| rail.is_silent);
-        let rails: BTreeSet<_> = rails.map(|rail| rail.name.clone()).collect();
+        let rails: Vec<_> = rails.cloned().collect();
         let down = match rails.is_empty() {
-            true => rails,
+            true => Outages::new(),
             false => {
                 let listen = self.messaging.call(|it| it.address().ip()).await?;
-                self.ask_host(move || host::without_link(rails, listen)).await
+                self.ask_host(move || host::outages(&rails, listen)).await
             }
         };
-        self.problem_times.lock().update(&report.rails, &down);
+        self.memory.lock().problem_times.update(&report.rails, &down);
         Ok(down)
     }
 

@@ -6,7 +6,7 @@ use super::{Prober, Totals};
 use crate::ud::{
     probe::{
         MeshReport, PathReport, Probing, RailGroups, RailName, RailReport, Target, Unreachable,
-        UnreachableCause, pairing::Presumption, problem::Problem, turn::Turn,
+        UnreachableCause, health::Observations, pairing::Presumption, problem::Problem, turn::Turn,
     },
     rail::{Rail, RailAddress},
 };
@@ -21,14 +21,17 @@ impl Prober {
         usable: &[Rail],
         unusable: &[(RailName, String)],
     ) -> MeshReport {
-        let usable = usable.iter().map(|it| self.rail_report(now, RailName::of(it), Ok(it)));
+        let seen = &self.observations(now, usable.iter().map(Rail::label).collect());
+        let usable = usable.iter().map(|it| self.rail_report(now, seen, RailName::of(it), Ok(it)));
         let unusable =
-            unusable.iter().map(|(name, why)| self.rail_report(now, name.clone(), Err(why)));
+            unusable.iter().map(|(name, why)| self.rail_report(now, seen, name.clone(), Err(why)));
         let rails: Vec<_> = usable.chain(unusable).collect();
         let own_names = rails.iter().map(|rail| (rail.name.label(), rail.name.clone()));
         let is_probed = |turn: &&Turn| now < turn.ends && !turn.is_idle();
         let (members, paths) = (|| self.schedule.members.values(), self.path_reports(now));
         MeshReport {
+            time: now,
+            interval: self.config.interval,
             window: self.config.window,
             listed_peers: self.listed_peers(),
             is_cut_off: self.is_cut_off(now),
@@ -82,6 +85,7 @@ impl Prober {
     fn rail_report(
         &self,
         now: Instant,
+        seen: &Observations<'_>,
         name: RailName,
         rail: Result<&Rail, &String>,
     ) -> RailReport {
@@ -94,12 +98,17 @@ impl Prober {
             is_found && has_failed && reach.presumption == Presumption::Nothing
         });
         let paths = self.turns.iter().filter(|turn| now < turn.ends).flat_map(|turn| &turn.paths);
-        let mut own = paths.filter(|path| path.local.label() == name.label());
+        let own = paths.filter(|path| path.local.label() == name.label());
+        let mut counted = own.clone().filter(|path| path.is_counted()).peekable();
+        let has_lost_address = rail.is_ok_and(|it| it.address.is_link_local())
+            && counted.peek().is_some()
+            && counted.all(|path| path.local.address.affinity(&path.remote.address).is_none());
         RailReport {
-            is_silent: rail.is_err() || !own.any(|path| path.is_answered()),
+            has_lost_address,
+            is_silent: rail.is_err() || !own.clone().any(|path| path.is_answered()),
             reaches: reach.iter().flat_map(|reach| &reach.rails).copied().collect(),
             has_no_path: has_no_path && rail.is_ok(),
-            loss: self.health.loss(name.label()),
+            evidence: self.health.evidence(seen, name.label()),
             name,
             problem: rail.err().cloned(),
             mtu: rail.map_or(0, |it| it.mtu),
