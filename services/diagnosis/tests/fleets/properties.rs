@@ -1,6 +1,6 @@
 //! Random fleets, with up to three random faults beside what is no fault.
 //!
-//! `FLEETS=5000` tries more of them than the default.
+//! `FLEETS` sets how many. docs/mesh.md gives the rare misses beyond the default.
 
 use fastrand::Rng;
 
