@@ -8,14 +8,15 @@ use std::{
 
 /// Each feature, with those that it may use. A feature can name only those above it, so there is no cycle.
 const FEATURES: &[(&str, &[&str])] = &[
-    ("connections", &[]),
     ("messaging", &[]),
+    ("diagnose", &["messaging"]),
+    ("connections", &["diagnose"]),
+    ("jobs", &["diagnose"]),
     ("paths", &[]),
     ("ports", &[]),
-    ("jobs", &[]),
     ("listeners", &["connections"]),
     ("transfers", &["connections"]),
-    ("bench", &["connections", "messaging"]),
+    ("bench", &["connections", "diagnose", "messaging"]),
     ("mesh", &["messaging"]),
     ("ibacm", &["paths"]),
     ("doctor", &["paths"]),
@@ -100,5 +101,22 @@ fn features_use_each_other_along_exactly_the_stated_arrows() {
 fn only_base_makes_a_grpc_status() {
     for (file, code) in sources() {
         assert!(!names_after(&code, "tonic::").contains("Status"), "{file}");
+    }
+}
+
+#[test]
+fn diagnosis_has_no_io_and_no_clock() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../services/diagnosis/src");
+    for file in files_in(&root) {
+        let code: String = fs::read_to_string(&file).unwrap().split_whitespace().collect();
+        let of_std = names_after(&code, "std::");
+        let is_pure = ["env", "fs", "io", "process", "thread"]
+            .iter()
+            .all(|it| !of_std.contains(it))
+            && names_after(&code, "weft_client::").is_subset(&["hostlist", "text", "time"].into())
+            && !["::now(", ".elapsed()", "TcpStream", "UdpSocket"]
+                .iter()
+                .any(|it| code.contains(it));
+        assert!(is_pure, "{}", file.display());
     }
 }

@@ -10,6 +10,7 @@ mod conformance;
 mod connections;
 mod daemon;
 mod declared;
+mod diagnose;
 mod doc_links;
 mod doctor;
 mod events;

@@ -107,6 +107,16 @@ enum Detail {
 }
 
 impl ApiError {
+    /// Adds what caused it, from a diagnosis.
+    pub fn caused_by(mut self, id: &str, summary: &str, next_step: &str) -> Self {
+        self.message = clip(format!("{} ({id}): {summary}", self.message), MAX_MESSAGE_BYTES);
+        if let Detail::Reason { metadata, .. } = &mut self.detail {
+            let more = [("diagnosis", id), ("next_step", next_step)];
+            metadata.extend(more.map(|(key, value)| (key, clip(value.into(), MAX_METADATA_BYTES))));
+        }
+        self
+    }
+
     /// For a failure that the gRPC specification defines, which needs no weft reason.
     pub fn without_reason(code: Code, message: impl Display) -> Self {
         Self { code, message: message.to_string(), detail: Detail::Encoded(Bytes::new()) }

@@ -132,8 +132,13 @@ const PAGES: [Page; 5] = [
     },
 ];
 
-/// Writes one Markdown file for each table.
-pub fn write(folder: &Path, settings: &[Definition], features: &[Reference]) -> io::Result<()> {
+/// Writes one Markdown file for each table. A diagnosis is its id and its meaning.
+pub fn write(
+    folder: &Path,
+    settings: &[Definition],
+    features: &[Reference],
+    diagnoses: &[(&str, &str)],
+) -> io::Result<()> {
     let write = |name: &str, title: &str, introduction: &str, tables: String| {
         let text = format!(
             "# {title}\n\n{introduction} `make reference` writes this page from the code.\n{tables}"
@@ -147,6 +152,9 @@ pub fn write(folder: &Path, settings: &[Definition], features: &[Reference]) -> 
         });
         write(name, title, introduction, sections.collect())?;
     }
+    let rows: Vec<_> = diagnoses.iter().map(|(id, meaning)| format!("`{id}` |{meaning}")).collect();
+    let introduction = "The `id` of each [diagnosis](../diagnosis.md).";
+    write("diagnoses", "Diagnoses", introduction, table("Id | Meaning", &rows))?;
     let row = |Definition { key, default, applies, meaning }: &Definition| {
         let applies = if *applies == Applies::OnReload { "reload" } else { "restart" };
         format!("`{key}` | {default} | {applies} |{meaning}")

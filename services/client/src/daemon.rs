@@ -3,7 +3,8 @@
 use tonic::transport::Channel;
 use weft_proto::v1::{
     bench_service_client::BenchServiceClient, connection_service_client::ConnectionServiceClient,
-    job_service_client::JobServiceClient, listener_service_client::ListenerServiceClient,
+    diagnosis_service_client::DiagnosisServiceClient, job_service_client::JobServiceClient,
+    listener_service_client::ListenerServiceClient,
     messaging_service_client::MessagingServiceClient, node_service_client::NodeServiceClient,
     probe_service_client::ProbeServiceClient, sa_service_client::SaServiceClient,
     transfer_service_client::TransferServiceClient,
@@ -58,6 +59,10 @@ impl Daemon {
 
     pub fn probes(&self) -> ProbeServiceClient<Channel> {
         ProbeServiceClient::new(self.0.clone())
+    }
+
+    pub fn diagnosis(&self) -> DiagnosisServiceClient<Channel> {
+        DiagnosisServiceClient::new(self.0.clone())
     }
 
     pub fn sa(&self) -> SaServiceClient<Channel> {

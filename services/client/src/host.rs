@@ -12,7 +12,7 @@ pub struct Host {
 }
 
 impl Host {
-    fn parse(text: &str) -> Result<Self, String> {
+    pub fn parse(text: &str) -> Result<Self, String> {
         let is_ipv6 = |text: &str| text.parse::<Ipv6Addr>().is_ok();
         let (name, port) = match text.rsplit_once(':') {
             Some((name, port)) if !is_ipv6(text) => (name, Some(port)),

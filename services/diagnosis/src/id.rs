@@ -48,6 +48,8 @@ ids! {
     PeerWrongKey = "peer.wrong_key",
     /// Several running nodes have one name.
     PeerNameShared = "peer.name_shared",
+    /// The two ends do not speak the same protocol.
+    PeerProtocol = "peer.protocol",
 
     /// A port has lost its link.
     LinkDown = "link.down",
@@ -67,6 +69,14 @@ ids! {
 
     /// Ports in one subnet answer ARP for each other.
     HostArpFlux = "host.arp_flux",
+    /// A node lacked a resource, such as locked memory or a file descriptor, or its device failed a call.
+    HostError = "host.error",
+    /// No RDMA device of a node leads to the address.
+    DeviceMissing = "device.missing",
+    /// An RDMA device was removed, or failed.
+    DeviceRemoved = "device.removed",
+    /// A node's weftd crashed or was killed, or its host went down.
+    DaemonCrashed = "daemon.crashed",
 
     /// The nodes fall into groups that cannot reach each other.
     FabricSplit = "fabric.split",

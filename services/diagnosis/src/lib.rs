@@ -5,11 +5,13 @@
 //! a clock.
 
 mod conclusion;
+pub mod connection;
 mod id;
 pub mod job;
 pub mod mesh;
 pub mod outliers;
 pub mod own;
+pub mod path;
 
 pub use self::{
     conclusion::{Conclusion, subject},

@@ -32,6 +32,10 @@ pub(crate) enum Error {
     /// The doctor could not be asked, or its answer leaves the node's fitness open.
     #[error(transparent)]
     NoVerdict(Box<Error>),
+    #[error("the way to the peer has a fault: {0}")]
+    PathFault(String),
+    #[error("the tests do not show whether the way is clear")]
+    NoCause,
     #[error("connection {0} did not close cleanly, so its peer may not have everything")]
     Unconfirmed(String),
     #[error("connection {id} ended with {} unsent", value::count(*.count, "message"))]

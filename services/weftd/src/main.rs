@@ -44,7 +44,10 @@ fn run() -> Result<(), ExitCode> {
         };
     }
     if let Some(folder) = &flags.reference {
-        let written = reference::write(folder, &Settings::definitions(), app::features::REFERENCE);
+        let ids =
+            Vec::from_iter(weft_diagnosis::Id::ALL.iter().map(|id| (id.name(), id.meaning())));
+        let written =
+            reference::write(folder, &Settings::definitions(), app::features::REFERENCE, &ids);
         return written.map_err(exit_with(FAILED_TO_START));
     }
     let inherited =

@@ -4,7 +4,7 @@ use weft_base::store::Schema;
 
 pub(crate) static SCHEMA: Schema = Schema {
     migrations: sqlx::migrate!(),
-    history: &["connections", "path_snapshots"],
+    history: &["connections", "path_reports", "path_snapshots"],
     // Otherwise a start from the backup would record the open connections as crashed.
     after_backup: "DELETE FROM open_connections",
 };

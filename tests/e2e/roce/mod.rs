@@ -4,6 +4,7 @@
 
 mod container;
 mod devices;
+mod diagnose;
 mod faults;
 mod ibacm;
 mod impairment;

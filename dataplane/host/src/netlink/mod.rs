@@ -3,6 +3,7 @@
 mod attributes;
 pub mod dcb;
 pub(crate) mod ethtool;
+pub mod interfaces;
 pub mod rdma;
 pub mod resources;
 pub mod route;

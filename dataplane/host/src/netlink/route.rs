@@ -1,17 +1,17 @@
 //! The kernel's links, addresses, routes and neighbours, through rtnetlink(7).
 
 use std::{
-    ffi::CStr,
     io,
     net::IpAddr,
-    os::fd::{AsRawFd, OwnedFd},
+    os::fd::{AsRawFd, OwnedFd, RawFd},
 };
 
+use ipnet::IpNet;
 use netlink_packet_core::{Emitable, NLM_F_DUMP, NetlinkMessage, NetlinkPayload, Parseable};
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
     address::{AddressAttribute, AddressMessage},
-    link::{LinkFlags, LinkHeader, LinkMessage},
+    link::{LinkHeader, LinkMessage},
     neighbour::{NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState},
     route::{RouteAddress, RouteAttribute, RouteMessage, RouteType},
 };
@@ -35,14 +35,6 @@ pub struct Link {
     pub index: u32,
     pub address: Vec<u8>,
     pub broadcast: Vec<u8>,
-}
-
-/// An interface of this network namespace, which sysfs may not show.
-pub struct LinkState {
-    pub name: String,
-    pub mtu: u32,
-    /// Whether it is up, and has a carrier.
-    pub has_link: bool,
 }
 
 pub struct Neighbour {
@@ -101,23 +93,12 @@ pub fn links(hardware_type: u16) -> io::Result<Vec<Link>> {
     dump(&Message::GetLink(LinkMessage::default()), parse)
 }
 
-pub fn link_states() -> io::Result<Vec<LinkState>> {
-    let parse = |message: &[u8]| {
-        let header = LinkHeader::parse(message).ok()?;
-        let attributes = Attributes(message.get(header.buffer_len()..)?);
-        let attribute = |kind| Some(attributes.each(kind).next()?.0);
-        let name = CStr::from_bytes_until_nul(attribute(libc::IFLA_IFNAME)?).ok()?;
-        Some(LinkState {
-            name: name.to_str().ok()?.into(),
-            mtu: u32::from_ne_bytes(*attribute(libc::IFLA_MTU)?.first_chunk()?),
-            has_link: header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp),
-        })
-    };
-    dump(&Message::GetLink(LinkMessage::default()), parse)
-}
-
 /// Every IP address, with the index of its interface.
 pub fn addresses() -> io::Result<Vec<(u32, IpAddr)>> {
+    Ok(networks()?.into_iter().map(|(index, network)| (index, network.addr())).collect())
+}
+
+pub(super) fn networks() -> io::Result<Vec<(u32, IpNet)>> {
     let parse = |message: &[u8]| {
         let AddressMessage { header, attributes, .. } = AddressMessage::parse(message).ok()?;
         // On a point-to-point link, `Address` is the peer's.
@@ -126,19 +107,24 @@ pub fn addresses() -> io::Result<Vec<(u32, IpAddr)>> {
             AddressAttribute::Address(ip) => found.or(Some(*ip)),
             _ => found,
         });
-        Some((header.index, address?))
+        Some((header.index, IpNet::new(address?, header.prefix_len).ok()?))
     };
     dump(&Message::GetAddress(AddressMessage::default()), parse)
 }
 
-/// Fails unless `to` is one host on a link of this node.
-pub fn route(to: IpAddr, from: Option<IpAddr>) -> io::Result<Route> {
+pub(super) fn question(to: IpAddr, from: Option<IpAddr>) -> RouteMessage {
     let (mut request, bits) = (RouteMessage::default(), if to.is_ipv4() { 32 } else { 128 });
     request.header.address_family = to.into();
     request.header.destination_prefix_length = bits;
     request.header.source_prefix_length = from.map_or(0, |_| bits);
     request.attributes.push(RouteAttribute::Destination(to.into()));
     request.attributes.extend(from.map(|from| RouteAttribute::Source(from.into())));
+    request
+}
+
+/// Fails unless `to` is one host on a link of this node.
+pub fn route(to: IpAddr, from: Option<IpAddr>) -> io::Result<Route> {
+    let request = question(to, from);
     let route =
         RouteMessage::parse(&get(&Message::GetRoute(request))?).map_err(io::Error::other)?;
     if route.header.kind != RouteType::Unicast {
@@ -182,10 +168,18 @@ impl Changes {
         const IPV6_RULE: i32 = 1 << (libc::RTNLGRP_IPV6_RULE - 1);
         let ipv4 = libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV4_RULE;
         let ipv6 = libc::RTMGRP_IPV6_IFADDR | libc::RTMGRP_IPV6_ROUTE | IPV6_RULE;
-        let groups = (libc::RTMGRP_LINK | libc::RTMGRP_NEIGH | ipv4 | ipv6).cast_unsigned();
+        Self::of(libc::RTMGRP_LINK | libc::RTMGRP_NEIGH | ipv4 | ipv6)
+    }
+
+    /// Only those of links and their addresses, which are rare.
+    pub fn of_interfaces() -> io::Result<Self> {
+        Self::of(libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR)
+    }
+
+    fn of(groups: i32) -> io::Result<Self> {
         let socket =
             socket(AddressFamily::Netlink, SockType::Raw, SockFlag::SOCK_CLOEXEC, NetlinkRoute)?;
-        bind(socket.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
+        bind(socket.as_raw_fd(), &NetlinkAddr::new(0, groups.cast_unsigned()))?;
         Ok(Self(socket))
     }
 
@@ -201,6 +195,12 @@ impl Changes {
             }
         }
         handle(Change::Other);
+    }
+}
+
+impl AsRawFd for Changes {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
     }
 }
 
@@ -223,11 +223,11 @@ fn parse_change(notification: &[u8]) -> Option<Change> {
     Some(Change::Neighbour { interface: neighbour.header.ifindex, address })
 }
 
-fn get(request: &Message) -> io::Result<Vec<u8>> {
+pub(super) fn get(request: &Message) -> io::Result<Vec<u8>> {
     super::get(NetlinkRoute, request.message_type(), &payload(request))
 }
 
-fn dump<T>(request: &Message, parse: impl Fn(&[u8]) -> Option<T>) -> io::Result<Vec<T>> {
+pub(super) fn dump<T>(request: &Message, parse: impl Fn(&[u8]) -> Option<T>) -> io::Result<Vec<T>> {
     let mut all = Vec::new();
     let each = |message: &[u8]| all.extend(parse(message));
     super::ask(NetlinkRoute, request.message_type(), NLM_F_DUMP, &payload(request), each)?;

@@ -11,7 +11,8 @@ use super::{
     shared::Shared,
 };
 
-pub(super) const MAX_PINGS: usize = 64;
+/// For each rail, so that a dead one does not keep the others from being tested.
+const MAX_PINGS: usize = 64;
 /// A longer wait between tries would leave too few in a usual timeout.
 const MAX_WAIT: Duration = Duration::from_millis(500);
 
@@ -19,6 +20,7 @@ struct Ping {
     id: PingId,
     rail: Option<RailId>,
     probe: bool,
+    size: u16,
     deadline: Instant,
     attempts: u32,
     /// The token and time of the last try. Each try has a new token, so that the right one is
@@ -39,14 +41,19 @@ impl Pings {
         self.waiting.len()
     }
 
+    pub(super) fn has_room(&self, rail: Option<RailId>) -> bool {
+        self.waiting.iter().filter(|ping| ping.rail == rail).count() < MAX_PINGS
+    }
+
     pub(super) fn push(
         &mut self,
         now: Instant,
         id: PingId,
-        (rail, probe): (Option<RailId>, bool),
+        (rail, probe, size): (Option<RailId>, bool, u16),
         deadline: Instant,
     ) {
-        let ping = Ping { id, rail, probe, deadline, attempts: 0, sent: None, next_try: Some(now) };
+        let ping =
+            Ping { id, rail, probe, size, deadline, attempts: 0, sent: None, next_try: Some(now) };
         self.waiting.push(ping);
     }
 
@@ -75,7 +82,8 @@ impl Pings {
             self.last_token = (self.last_token + 1) % PROBE_TOKEN;
             let token = self.last_token;
             let route = pinned.unwrap_or(session.routes.current());
-            session.push_control(route, Control::Ping { token, size: 0 });
+            let size = ping.size.min(session.routes.negotiated_mtu(route));
+            session.push_control(route, Control::Ping { token, size });
             session.note_activity(now);
             // Only unacknowledged bytes make a session look for another route, or for a restart.
             if ping.attempts > 0 && session.sender.unacknowledged() == 0 {

@@ -126,6 +126,11 @@ impl Routes {
         self.paths.last().map(|path| path.route)
     }
 
+    /// 0 on the stream.
+    pub(super) fn negotiated_mtu(&self, route: RailPair) -> u16 {
+        self.paths.iter().find(|path| path.route == route).map_or(0, |path| path.negotiated)
+    }
+
     pub(super) fn address(&self, remote: RailId) -> Option<RailAddress> {
         self.remotes.iter().find(|rail| rail.id == remote).map(|rail| rail.address)
     }

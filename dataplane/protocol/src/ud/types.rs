@@ -217,11 +217,13 @@ pub struct PingOptions {
     pub probe: bool,
     /// How long to wait, first contact included: 5 s by default.
     pub timeout: Duration,
+    /// Pads its datagram to this many bytes, or to the smaller of the two rails' MTUs.
+    pub size: u16,
 }
 
 impl Default for PingOptions {
     fn default() -> Self {
-        Self { route: None, probe: false, timeout: Duration::from_secs(5) }
+        Self { route: None, probe: false, timeout: Duration::from_secs(5), size: 0 }
     }
 }
 
@@ -253,6 +255,11 @@ pub enum Event {
     Sent {
         id: SendId,
         result: Result<Delivery, SendFailure>,
+    },
+    /// The name of the node at an address that was given to `meet`.
+    Identified {
+        address: SocketAddr,
+        result: Result<Arc<str>, Failure>,
     },
     Pinged {
         id: PingId,

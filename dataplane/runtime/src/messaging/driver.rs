@@ -5,6 +5,7 @@ use std::{
     mem,
     net::SocketAddr,
     rc::Rc,
+    sync::Arc,
     time::Instant,
 };
 
@@ -20,6 +21,9 @@ use super::{
 use crate::{
     BindError, Error, PortName, Transport, error::BindProblem, event::Publisher, transport::Context,
 };
+
+/// The name of the node at an address.
+type Identified = Result<Arc<str>, Failure>;
 
 /// With port 0, the TCP port that the system picks may be taken on UDP.
 const BIND_ATTEMPTS: usize = 64;
@@ -41,6 +45,7 @@ pub(crate) struct Driver {
     /// Readiness that has come since the last turn, by token.
     ready: Vec<u64>,
     pub(super) sends: HashMap<SendId, oneshot::Sender<Result<Delivery, SendFailure>>>,
+    pub(super) meetings: Vec<(SocketAddr, oneshot::Sender<Identified>)>,
     pub(super) pings: HashMap<PingId, oneshot::Sender<Result<Pong, Failure>>>,
     /// Receivers that wait, by channel and tag. An entry goes with its last receiver.
     pub(super) receivers: HashMap<(u32, Option<u64>), Rc<Notify>>,
@@ -89,6 +94,7 @@ impl Driver {
             arrivals: 0,
             ready: Vec::new(),
             sends: HashMap::default(),
+            meetings: Vec::new(),
             pings: HashMap::default(),
             receivers: HashMap::default(),
             writer: Writer::default(),
@@ -248,6 +254,11 @@ impl Driver {
                 // A caller that has gone needs no answer.
                 ud::Event::Sent { id, result } => {
                     drop(self.sends.remove(&id).map(|caller| caller.send(result)))
+                }
+                ud::Event::Identified { address, result } => {
+                    for (_, caller) in self.meetings.extract_if(.., |it| it.0 == address) {
+                        drop(caller.send(result.clone()));
+                    }
                 }
                 ud::Event::Pinged { id, result } => {
                     drop(self.pings.remove(&id).map(|caller| caller.send(result)))

@@ -77,6 +77,18 @@ impl Messenger {
         }
     }
 
+    /// Asks the node at an address for its name, and makes it a learned peer unless it is a peer already.
+    pub async fn meet(&self, address: &Address) -> Result<Result<Arc<str>, Failure>, CallError> {
+        let (address, (caller, answer)) = (self.check_peer_address(address)?, oneshot::channel());
+        self.driver().meetings.push((address, caller));
+        self.change().engine.meet(Instant::now(), address);
+        let name = answer.await.unwrap_or(Err(Failure::Stopped));
+        if let Ok(name) = &name {
+            self.change().engine.learn(Instant::now(), name, address)?;
+        }
+        Ok(name)
+    }
+
     /// Starts first contact with a peer now, so that its first message need not wait for that.
     pub fn contact(&self, name: &str) -> Result<(), CallError> {
         self.change().engine.contact(Instant::now(), name)

@@ -245,7 +245,7 @@ fn interface_mtu(ip: IpAddr) -> Option<u32> {
     let is_used = |own: IpAddr| own == ip || (ip.is_unspecified() && own.is_ipv4() == ip.is_ipv4());
     let used = weft_host::interfaces::addresses().filter(|(_, own)| is_used(own.addr()));
     let used: HashSet<_> = used.map(|(interface, _)| interface).collect();
-    let links = weft_host::netlink::route::link_states().ok()?.into_iter();
+    let links = weft_host::netlink::interfaces::all().ok()?.into_iter();
     let mtus = links.filter(|link| used.contains(&link.name)).map(|link| link.mtu);
     mtus.chain(ip.is_unspecified().then_some(ETHERNET_MTU.into())).min()
 }

@@ -1,6 +1,9 @@
 //! `connect` and `connection`.
 
-use std::{num::NonZeroUsize, time::Duration};
+use std::{
+    num::NonZeroUsize,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use clap::builder::NonEmptyStringValueParser;
@@ -8,6 +11,7 @@ use weft_client::{
     Daemon,
     rpc::{answer, pages, request_id, with_deadline},
 };
+use weft_diagnosis::Id;
 use weft_proto::v1::{self, discard_unread_messages_request::Connections};
 
 use crate::{
@@ -16,6 +20,9 @@ use crate::{
     parse::{self, Direction, Protocol, State, Transport},
     render::{connection as render, explain::explanation},
 };
+
+/// How long `explain` waits for the test that weftd runs after a failure.
+const PATH_TEST_WAIT: Duration = Duration::from_secs(30);
 
 /// Well over the time that the daemon gives a connection to send what is queued.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -185,7 +192,15 @@ impl Command {
             }
             Self::Explain { id } => {
                 let request = v1::ExplainConnectionRequest { id };
-                output.show(&answer(client.explain_connection(request)).await?, explanation)
+                let deadline = Instant::now() + PATH_TEST_WAIT;
+                loop {
+                    let response = answer(client.explain_connection(request.clone())).await?;
+                    let is_open = response.diagnosis.as_ref().is_some_and(|it| Id::Unknown.is(it));
+                    if !(is_open && response.path_test_pending) || Instant::now() > deadline {
+                        return output.show(&response, explanation);
+                    }
+                    tokio::time::sleep(Duration::from_millis(200)).await;
+                }
             }
             Self::Discard(Discard { id, listener, outgoing }) => {
                 let named = id.map(Connections::Id).or(listener.map(Connections::Listener));

@@ -7,6 +7,7 @@ mod audit;
 mod backup;
 mod bench;
 mod connection;
+mod diagnose;
 mod doctor;
 mod flow;
 mod job;
@@ -79,6 +80,7 @@ enum Command {
     #[command(after_help = "Examples:\n  weftctl status\n  weftctl -s gpu002 status")]
     Status,
     Doctor(doctor::Doctor),
+    Diagnose(diagnose::Diagnose),
     Events(node::Events),
     Audit(audit::Audit),
     Backup(backup::Backup),
@@ -155,6 +157,7 @@ impl Cli {
         match self.command {
             Command::Status => node::status(&daemon.await?, output).await,
             Command::Doctor(doctor) => doctor.run(daemon, output).await,
+            Command::Diagnose(diagnose) => diagnose.run(&daemon.await?, output).await,
             Command::Events(events) => events.run(&daemon.await?, output).await,
             Command::Audit(audit) => audit.run(&daemon.await?, output).await,
             Command::Backup(backup) => backup.run(daemon, output).await,

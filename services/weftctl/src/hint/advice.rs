@@ -16,7 +16,7 @@ fn for_messaging(reason: &str, command: &Command) -> Option<&'static str> {
     if reason == "MESH_OFF" {
         return Some("list its nodes in mesh.peers, mesh.peers_file or mesh.peers_dns");
     }
-    if !matches!(group(command), "peer" | "message") {
+    if !matches!(group(command), "peer" | "message" | "diagnose") {
         return None;
     }
     Some(match reason {
@@ -79,7 +79,10 @@ fn for_reason(reason: &str, command: &Command) -> Option<&'static str> {
         "NO_DEVICE" => {
             "`weftctl status` lists the RDMA ports; use the address of one, or --transport sockets"
         }
-        "NO_ECHO" | "WRONG_ECHO" => "check that the listener was created with --echo",
+        "NO_ECHO" => {
+            "check that the listener was created with --echo; `weftctl diagnose PEER` tests the path"
+        }
+        "WRONG_ECHO" => "check that the listener was created with --echo",
         "WRONG_KEY" => {
             "give both nodes the same --cluster-key-file, or set connections.allow_keyless until \
              every node has the key"
@@ -115,15 +118,6 @@ fn for_reason(reason: &str, command: &Command) -> Option<&'static str> {
         "REJECTED" => "the listener's owner decides who connects",
         "REFUSED" => "if the peer is not weft, connect with --protocol raw",
         "NOBODY_LISTENING" => "check the port against `weftctl listener list` on the peer",
-        "UNREACHABLE" => "check the address, and the link and the route to it",
-        "TIMED_OUT" if group(command) == "bench" => {
-            "check that the listener accepts at once and is not raw, and use --transport sockets \
-             if its host has no RDMA"
-        }
-        "TIMED_OUT" if connecting => {
-            "raise --timeout if the listener is manual, check that it speaks this --protocol, and \
-             use --transport sockets if its host has no RDMA"
-        }
         "CLOSED" | "PEER_CLOSED" | "ABORTED" | "PEER_LOST" if !connecting => {
             "open a new connection with `weftctl connect`"
         }

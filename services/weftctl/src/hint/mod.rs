@@ -61,6 +61,8 @@ fn hint(error: &Error, command: &Command) -> Option<String> {
         Error::Start(_)
         | Error::Unhealthy { .. }
         | Error::Undecided(_)
+        | Error::PathFault(_)
+        | Error::NoCause
         | Error::NoVerdict(_)
         | Error::UnhealthyMesh { .. }
         | Error::Interrupted
@@ -130,6 +132,9 @@ fn for_status(status: &Status, command: &Command) -> Option<String> {
                 "add \"{caller}\" to access.{permission} in weftd's settings, and send it SIGHUP"
             ),
         });
+    }
+    if let Some(step) = info.and_then(|info| info.metadata.get("next_step")) {
+        return Some(step.clone());
     }
     let advice = advice(info.map(|info| info.reason.as_str()), status.code(), command);
     let see = |key, describe: fn(&str) -> String| Some(describe(info?.metadata.get(key)?));

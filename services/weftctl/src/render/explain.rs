@@ -2,9 +2,12 @@
 
 use std::time::Duration;
 
+use weft_diagnosis::Id;
 use weft_proto::v1::{self, Stage, StageKind, StageOutcome};
 
 use super::{
+    diagnose::steps,
+    diagnosis::diagnosis,
     layout::{Table, fields, line, paragraph, sections},
     value::{span, time, to_duration, word},
 };
@@ -23,8 +26,18 @@ pub(crate) fn explanation(response: &v1::ExplainConnectionResponse) -> String {
         ("Began", time(connection.create_time)),
         ("Trace", connection.trace_id.clone()),
     ]);
-    let findings = response.verdict.iter().chain(&response.remarks).map(finding);
-    sections([summary, waterfall(&response.stages)].into_iter().chain(findings))
+    // A diagnosis says what the verdict does, and more, unless the connection fell back and went on.
+    let fault = response.diagnosis.as_ref().filter(|it| !Id::Healthy.is(it));
+    let verdict = response.verdict.iter().map(|verdict| match fault {
+        Some(fault) if fault.summary == verdict.detail => line(&verdict.title) + &diagnosis(fault),
+        fault => sections([finding(verdict)].into_iter().chain(fault.map(diagnosis))),
+    });
+    let findings = verdict.chain(response.remarks.iter().map(finding));
+    sections(
+        [summary, waterfall(&response.stages), steps(&response.path_steps)]
+            .into_iter()
+            .chain(findings),
+    )
 }
 
 fn finding(finding: &v1::Explanation) -> String {

@@ -3,6 +3,7 @@
 
 pub(crate) mod bench;
 pub(crate) mod connection;
+pub(crate) mod diagnose;
 pub(crate) mod diagnosis;
 pub(crate) mod doctor;
 pub(crate) mod explain;

@@ -1,6 +1,6 @@
 //! The only file that knows every feature.
 
-use std::{net::SocketAddr, time::SystemTime};
+use std::{net::SocketAddr, sync::Arc, time::SystemTime};
 
 use weft::acm::Names;
 use weft_base::{
@@ -20,6 +20,7 @@ use crate::{
     features::{
         bench,
         connections::{self, Connections},
+        diagnose::{self, Diagnoser},
         doctor::{self, Doctor},
         ibacm, jobs, listeners, mesh,
         messaging::{self, Messaging},
@@ -43,6 +44,7 @@ pub(crate) const REFERENCE: &[Reference] = &[
     transfers::REFERENCE,
     messaging::REFERENCE,
     mesh::REFERENCE,
+    diagnose::REFERENCE,
     bench::REFERENCE,
     paths::REFERENCE,
     ibacm::REFERENCE,
@@ -76,27 +78,38 @@ pub(super) async fn start(
         ibacm::Acm::start(context, live.part(|it| &it.ibacm), &sa, names, acm_sockets).await?;
     let (dataplane, dataplane_feature) =
         Dataplane::start(context, live.part(|it| &it.dataplane), sa.clone())?;
-    let (connections, connections_feature) =
-        Connections::start(context, live.part(|it| &it.connections), dataplane.clone(), sysfs)
-            .await?;
     let (name, own) = (&settings.name.value, live.part(|it| &it.messaging));
     let (messaging, messaging_feature) =
         Messaging::start(context, own, name, dataplane.clone(), uploads.clone()).await?;
+    let setup = doctor_setup(live);
+    let history = setup.history.clone();
+    let parts = diagnose::Parts {
+        dataplane: dataplane.clone(),
+        messaging: messaging.clone(),
+        sa: sa.clone(),
+        sysfs: sysfs.clone(),
+        has_worked: Arc::new(move |port| history.has_worked(port)),
+    };
+    let (diagnoser, diagnose_feature) = Diagnoser::start(context, parts)?;
+    let own = live.part(|it| &it.connections);
+    let (connections, connections_feature) =
+        Connections::start(context, own, dataplane.clone(), sysfs, diagnoser.clone()).await?;
     let mut features = vec![
         dataplane_feature,
         connections_feature,
         ports_feature,
-        jobs::start(context, live.part(|it| &it.jobs), name, Sysfs::default()).await?,
+        jobs::start(context, live.part(|it| &it.jobs), name, Sysfs::default(), diagnoser.clone())
+            .await?,
         listeners::start(context, live.part(|it| &it.listeners), &connections).await,
         paths_feature,
         mesh::start(context, live.part(|it| &it.mesh), messaging.clone()),
         messaging_feature,
+        diagnose_feature,
         transfers::start(context.events.clone(), connections.clone(), uploads),
-        bench::start(context.stopping.clone(), connections, messaging.clone()),
+        bench::start(context.stopping.clone(), connections, messaging.clone(), diagnoser),
     ];
 
     let checks = features.iter_mut().filter_map(|feature| feature.doctor.take()).collect();
-    let setup = doctor_setup(live);
     setup.history.start(context).await?;
     setup.add_metrics(&context.metrics);
     features.push(follow_ignored(live, &sa, &setup));

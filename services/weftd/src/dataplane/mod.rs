@@ -114,6 +114,10 @@ impl Dataplane {
         outcome.map_err(library_error)?
     }
 
+    pub(crate) fn authentication(&self) -> weft::Authentication {
+        keys::authentication(&self.settings.get())
+    }
+
     /// Makes one call on the worker.
     pub(crate) async fn call<T: Send + 'static>(
         &self,

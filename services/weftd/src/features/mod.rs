@@ -2,6 +2,7 @@
 
 pub(crate) mod bench;
 pub(crate) mod connections;
+pub(crate) mod diagnose;
 pub(crate) mod doctor;
 pub(crate) mod ibacm;
 pub(crate) mod jobs;

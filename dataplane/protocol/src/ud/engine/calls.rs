@@ -20,7 +20,6 @@ use crate::{
         outbox::{Outgoing, SessionEnd},
         packet::serial_diff,
         peer::Peer,
-        pings::MAX_PINGS,
     },
 };
 
@@ -176,9 +175,10 @@ impl Engine {
         let rail = options.route.as_ref().map(rail_of).transpose()?;
         let id = PingId(self.next_serial());
         let peer = self.usable_peer(name)?;
-        let has_place = peer.pings.len() < MAX_PINGS;
+        let has_place = peer.pings.has_room(rail);
         if has_place {
-            peer.pings.push(now, id, (rail, options.probe), now + options.timeout.min(MAX_TIMEOUT));
+            let deadline = now + options.timeout.min(MAX_TIMEOUT);
+            peer.pings.push(now, id, (rail, options.probe, options.size), deadline);
         }
         let peer = peer.id;
         self.update_peer(now, peer);

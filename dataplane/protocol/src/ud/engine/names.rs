@@ -6,7 +6,7 @@
 //! restart.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
@@ -15,7 +15,7 @@ use std::{
 use super::{Engine, streams::Role};
 use crate::{
     stream::StreamProtocol,
-    ud::{Event, Failure, Identity, NameConflict},
+    ud::{CallError, Event, Failure, Identity, NameConflict},
 };
 
 /// Limits the claims that are being checked or were checked recently. Further claimants must retry.
@@ -47,6 +47,8 @@ pub(super) struct NameClaims {
     claims: BTreeMap<(Arc<str>, u64), NameClaim>,
     /// Each conflict with the time at which it was last seen.
     conflicts: Vec<(Arc<NameConflict>, Instant)>,
+    /// The addresses that callers are asking about.
+    meetings: BTreeSet<SocketAddr>,
 }
 
 impl Engine {
@@ -124,6 +126,25 @@ impl Engine {
         conflict
     }
 
+    /// Asks the node at an address for its name. An [`Event::Identified`] follows, which all that
+    /// ask about one address at once share.
+    pub fn meet(&mut self, now: Instant, address: SocketAddr) {
+        if self.claims.meetings.insert(address) {
+            self.identify(now, address);
+        }
+    }
+
+    /// Makes a node that has just been identified a learned peer. One that is known stays where it
+    /// is, unless it was learned and has no session.
+    pub fn learn(&mut self, now: Instant, name: &str, at: SocketAddr) -> Result<(), CallError> {
+        let id = self.find_or_insert(now, name, at)?;
+        let peer = &mut self.peers[id.slot as usize];
+        if peer.learned && peer.session.is_none() {
+            peer.address = at;
+        }
+        Ok(())
+    }
+
     /// Asks who is at an address. `handle_identity` follows.
     pub(super) fn identify(&mut self, now: Instant, address: SocketAddr) {
         let role = Role::Identifying { address };
@@ -137,6 +158,10 @@ impl Engine {
         address: SocketAddr,
         identity: Result<Identity, Failure>,
     ) {
+        if self.claims.meetings.remove(&address) {
+            let result = identity.clone().map(|it| it.name);
+            self.shared.events.push_back(Event::Identified { address, result });
+        }
         let found = identity.as_ref().ok();
         if let Some(Identity { name, epoch, .. }) = found {
             self.forget_conflicts(address, name);

@@ -14,7 +14,7 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 use weft_base::{
     calls,
-    error::{Result, failure},
+    error::{ApiError, Code, Result, failure},
     feature::Feature,
     grpc::stream::{Responses, until_stopping},
     reasons,
@@ -23,7 +23,7 @@ use weft_base::{
 use weft_proto::v1::{RunBenchmarkRequest, RunBenchmarkResponse, run_benchmark_response::Item};
 
 use self::plan::Plan;
-use crate::features::{connections::Connections, messaging::Messaging};
+use crate::features::{connections::Connections, diagnose::Diagnoser, messaging::Messaging};
 
 /// Benchmarks share the worker, so more would only measure each other. A few allow tests under load.
 const MAX_RUNNING: usize = 4;
@@ -54,6 +54,7 @@ struct Benchmarks {
     stopping: CancellationToken,
     connections: Connections,
     messaging: Messaging,
+    diagnoser: Diagnoser,
     running: Arc<Semaphore>,
 }
 
@@ -61,9 +62,10 @@ pub(crate) fn start(
     stopping: CancellationToken,
     connections: Connections,
     messaging: Messaging,
+    diagnoser: Diagnoser,
 ) -> Feature {
     let running = Arc::new(Semaphore::new(MAX_RUNNING));
-    let api = Benchmarks { stopping, connections, messaging, running }.into_api();
+    let api = Benchmarks { stopping, connections, messaging, diagnoser, running }.into_api();
     Feature { api: Some(api), ..Feature::default() }
 }
 
@@ -85,14 +87,19 @@ impl Benchmarks {
             failure(BenchReason::TooManyBenchmarks, message, &[])
         })?;
         self.messaging.look_up_declared(&request.peer).await?;
+        let (connections, diagnoser, peer) =
+            (self.connections.clone(), self.diagnoser.clone(), request.peer.clone());
         let plan = Plan::new(&self.connections, request).await?;
-        let (dataplane, (report, reports)) = (self.connections.dataplane.clone(), mpsc::channel(1));
+        let (report, reports) = mpsc::channel(1);
         let job = Box::pin(async move {
             let job = async move |node| {
                 let _permit = permit;
                 run::run(node, plan, report).await
             };
-            dataplane.run(job).await
+            match connections.dataplane.run(job).await {
+                Err(error) => Err(with_cause(error, &connections, (&diagnoser, &peer)).await),
+                result => result,
+            }
         });
         let items = stream::unfold(Some((job, reports)), |running| async {
             let (mut job, mut reports) = running?;
@@ -104,5 +111,25 @@ impl Benchmarks {
             Some((item.map(|item| RunBenchmarkResponse { item: Some(item) }), running))
         });
         Ok(until_stopping(&self.stopping, items))
+    }
+}
+
+/// Adds the cause of a silence, if a test of the path finds one. `peer` is empty for a listener.
+async fn with_cause(
+    error: ApiError,
+    connections: &Connections,
+    (diagnoser, peer): (&Diagnoser, &str),
+) -> ApiError {
+    let is_silence = matches!(error.code(), Code::DeadlineExceeded | Code::Unavailable);
+    let cause = match error.metadata("connection_id").and_then(|id| id.parse().ok()) {
+        Some(id) if is_silence || error.reason() == Some("PEER_LOST") => {
+            connections.cause_of_failure(id).await
+        }
+        None if is_silence && !peer.is_empty() => diagnoser.cause_of_silence(peer).await,
+        _ => None,
+    };
+    match cause {
+        Some(cause) => error.caused_by(&cause.id, &cause.summary, &cause.next_step),
+        None => error,
     }
 }

@@ -1,11 +1,11 @@
 //! ConnectionService.
 
-use std::{collections::BTreeMap, time::SystemTime};
+use std::collections::BTreeMap;
 
 use weft::{ConnectionFilter, ConnectionInfo};
 use weft_base::{
     calls,
-    error::{Code, Result},
+    error::Result,
     grpc::{mask::fields_to_update, pagination::Page},
     telemetry::context,
 };
@@ -14,8 +14,7 @@ use weft_proto::v1::*;
 use super::{
     ConnectionEvent, Connections, Found, convert,
     create::digest,
-    errors::{connect_error, transfer_error, unrecorded_connection},
-    explain::explain,
+    errors::{connect_error, transfer_error},
     spans,
 };
 use crate::dataplane::{errors::library_error, fields};
@@ -74,22 +73,19 @@ impl Connections {
     }
 
     async fn get_connection(&self, request: GetConnectionRequest) -> Result<GetConnectionResponse> {
-        let id = fields::id("id", &request.id)?;
-        let found = self.with_connection(id, async |connection| Ok(connection.info())).await?;
-        Ok(GetConnectionResponse { connection: Some(describe(found)) })
+        let connection = self.describe(fields::id("id", &request.id)?).await?;
+        Ok(GetConnectionResponse { connection: Some(connection) })
+    }
+
+    pub(super) async fn describe(&self, id: weft::Id) -> Result<Connection> {
+        Ok(describe(self.with_connection(id, async |connection| Ok(connection.info())).await?))
     }
 
     async fn explain_connection(
         &self,
         request: ExplainConnectionRequest,
     ) -> Result<ExplainConnectionResponse> {
-        let id = fields::id("id", &request.id)?;
-        let found = self.with_connection(id, async |connection| Ok(connection.info()));
-        let found = found.await.map_err(|status| match status.code() {
-            Code::NotFound => unrecorded_connection(id),
-            _ => status,
-        })?;
-        Ok(explain(describe(found), SystemTime::now()))
+        self.explain(fields::id("id", &request.id)?).await
     }
 
     async fn list_connections(

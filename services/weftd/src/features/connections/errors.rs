@@ -42,8 +42,8 @@ reasons! {
 /// The not-found error of ExplainConnection, which lists the cases that leave no record.
 pub(crate) fn unrecorded_connection(id: Id) -> ApiError {
     let message = format_args!(
-        "there is no record of a connection {id}. There is none of a request that a listener did \
-         not accept (see the events, or ask its client), of a connection made just before \
+        "there is no record of a connection {id}. There is none of a request that was refused \
+         before weftd restarted or long ago (see the events), of a connection made just before \
          weftd was killed, or of one beyond history.max_connections"
     );
     failure(WorkerReason::ConnectionNotFound, message, &[])

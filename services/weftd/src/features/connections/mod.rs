@@ -38,12 +38,16 @@ use weft_proto::v1;
 use self::{
     create::Created,
     errors::{ConnectionReason, already_ended},
+    explain::Refused,
     feed::Feed,
     observer::Handlers,
     shutdown::Sends,
     table::ConnectionTable,
 };
-use crate::dataplane::{Dataplane, errors::unknown_connection};
+use crate::{
+    dataplane::{Dataplane, errors::unknown_connection},
+    features::diagnose::Diagnoser,
+};
 
 pub(crate) const REFERENCE: Reference = Reference {
     title: "Connections",
@@ -82,6 +86,8 @@ pub(crate) struct Connections {
     pub(crate) dataplane: Dataplane,
     table: ConnectionTable,
     sysfs: Sysfs,
+    diagnoser: Diagnoser,
+    refused: Refused,
     created: Arc<Mutex<Created>>,
     handlers: Handlers,
     pub(crate) sends: Sends,
@@ -100,12 +106,15 @@ impl Connections {
         settings: Live<Settings>,
         dataplane: Dataplane,
         sysfs: Sysfs,
+        diagnoser: Diagnoser,
     ) -> anyhow::Result<(Self, Feature)> {
         let this = Self {
             context: context.clone(),
             dataplane,
             table: ConnectionTable::new(context.store.clone(), settings),
             sysfs,
+            diagnoser,
+            refused: Refused::default(),
             created: Arc::default(),
             handlers: Arc::default(),
             sends: Sends::default(),

@@ -6,10 +6,10 @@ use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::time::sleep;
 use weft::{ConnectionInfo, Direction, Event, Id, Outcome, TraceContext};
-use weft_base::{events::Events, feature::Context, telemetry};
+use weft_base::{events::Events, telemetry};
 
 use super::{
-    ConnectionEvent, Connections,
+    ConnectionEvent, Connections, convert,
     feed::{Feed, Gap},
     history, spans,
 };
@@ -21,12 +21,12 @@ const LINGER: Duration = Duration::from_millis(20);
 pub(super) type Handlers = Arc<Mutex<Vec<Box<dyn Fn(&Event) + Send>>>>;
 
 pub(super) async fn run(connections: Connections, mut feed: Feed, history: history::Writer) {
-    let Connections { context, handlers, .. } = connections;
+    let Connections { context, handlers, .. } = &connections;
     while let Some(next) = next_in_a_batch(&mut feed).await {
         match next {
             Ok(event) => telemetry::context::during(trace_of(&event), || {
                 handlers.lock().iter().for_each(|handle| handle(&event));
-                handle(&context, &history, event);
+                handle(&connections, &history, event);
             }),
             Err(Gap { events, connections }) => {
                 history.count_missing(connections);
@@ -58,18 +58,26 @@ fn trace_of(event: &Event) -> Option<TraceContext> {
     }
 }
 
-fn handle(context: &Context, history: &history::Writer, event: Event) {
+fn handle(connections: &Connections, history: &history::Writer, event: Event) {
+    let context = &connections.context;
     match event {
         Event::RequestEnded { request, outcome, .. } if outcome != Outcome::Accepted => {
             spans::refused(&context.tracer, &request, &outcome);
+            connections.refused.add(request, outcome);
         }
         Event::ConnectionEstablished(info) => {
             spans::set_up(&context.tracer, &info);
             history.note_change();
+            if !info.fallbacks.is_empty() {
+                connections.test_path(&convert::connection(&info));
+            }
         }
         Event::ConnectionEnded(info) => {
             if info.established.is_none() {
                 spans::set_up(&context.tracer, &info);
+            }
+            if info.end.as_ref().is_some_and(|end| end.cause().is_failure()) {
+                connections.test_path(&convert::connection(&info));
             }
             history.add(&info);
             record_failure(&context.events, &info);

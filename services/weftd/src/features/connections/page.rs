@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use futures_util::future::OptionFuture;
 use maud::{Markup, html};
 use weft::Id;
 use weft_base::{
@@ -13,13 +14,12 @@ use weft_base::{
     text::brief,
     time::own_duration,
 };
+use weft_diagnosis::connection::{Facts, explain, setup_time, unexplained_at};
 use weft_proto::v1::{
     Connection, ConnectionState, Direction, ExplainConnectionRequest, ExplainConnectionResponse,
     Explanation, ListConnectionsRequest, SetupStepKind, Stage, StageKind, StageOutcome,
     connection_service_client::ConnectionServiceClient,
 };
-
-use super::explain::{explain, setup_time};
 
 /// The narrowest bar, in percent of its track.
 const MIN_WIDTH: f64 = 0.8;
@@ -38,7 +38,16 @@ pub(super) async fn read(reader: Reader) -> Result<Part> {
         let page = client.list_connections(request).await?.into_inner();
         by_id.extend(page.connections.into_iter().map(|it| (it.id.parse().ok(), it)));
     }
-    let newest: Arc<[_]> = by_id.into_values().rev().map(|it| explain(it, reader.time)).collect();
+    let mut newest = Vec::new();
+    for connection in by_id.into_values().rev() {
+        // Only these need more than their own record.
+        let request = unexplained_at(&connection)
+            .map(|_| ExplainConnectionRequest { id: connection.id.clone() });
+        let asked = OptionFuture::from(request.map(|it| client.explain_connection(it))).await;
+        let asked = asked.and_then(Result::ok).map(|it| it.into_inner());
+        newest.push(asked.unwrap_or_else(|| explain(connection, reader.time, &Facts::default())));
+    }
+    let newest: Arc<[_]> = newest.into();
     let tiles = html! {
         (tile("Open connections", reader.node.connection_count, None))
         (tile("Undecided requests", reader.node.pending_request_count, None))

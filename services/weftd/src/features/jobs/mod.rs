@@ -36,6 +36,7 @@ use self::{
     tracer::Tracer,
     tracker::Tracker,
 };
+use crate::features::diagnose::Diagnoser;
 
 /// Calls that wait for new readings. Any more make do with the last.
 const MAX_REFRESHES: usize = 64;
@@ -77,6 +78,7 @@ struct Jobs {
     /// It is never held during I/O.
     tracker: Arc<Mutex<Tracker>>,
     table: JobTable,
+    diagnoser: Diagnoser,
     tracer: Tracer,
     refreshes: mpsc::SyncSender<Refresh>,
     /// When the last round of readings ended, and what it could not read.
@@ -91,6 +93,7 @@ pub(crate) async fn start(
     settings: Live<Settings>,
     node: &str,
     sysfs: Sysfs,
+    diagnoser: Diagnoser,
 ) -> anyhow::Result<Feature> {
     let (tracer, events) = tracer::start(settings.get().jobs_tracer_socket.value.clone());
     let (refreshes, requests) = mpsc::sync_channel(MAX_REFRESHES);
@@ -100,6 +103,7 @@ pub(crate) async fn start(
         node: node.into(),
         sees_host: Processes::default().sees_host(),
         tracker: Arc::new(Mutex::new(Tracker::new(node, fastrand::u64(..)))),
+        diagnoser,
         table: JobTable::new(context.store.clone(), Processes::default().boot_id()),
         tracer,
         refreshes,

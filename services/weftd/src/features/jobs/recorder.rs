@@ -51,7 +51,7 @@ impl Jobs {
             for path in due {
                 let jobs = self.clone();
                 examinations.spawn(async move {
-                    let found = None;
+                    let found = jobs.diagnoser.examine(path.peer, &path.port).await;
                     jobs.tracker.lock().examined(path, found, SystemTime::now());
                 });
             }

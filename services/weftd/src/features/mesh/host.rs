@@ -9,8 +9,7 @@ use std::{
 use weft::messaging::{RailName, RailReport};
 use weft_diagnosis::own::Outage;
 use weft_host::{
-    interfaces, ipv4,
-    netlink::route::link_states,
+    interfaces, ipv4, netlink,
     sysfs::{LinkLayer, PortState, Sysfs},
 };
 
@@ -39,7 +38,7 @@ impl ProblemTimes {
 
 /// `listen` is the address of the UDP socket. It can block.
 pub(super) fn outages(rails: &[RailReport], listen: IpAddr) -> Outages {
-    let Ok(links) = link_states() else { return Outages::new() };
+    let Ok(links) = netlink::interfaces::all() else { return Outages::new() };
     let has_link = |name: &str| links.iter().find(|link| link.name == name).map(|it| it.has_link);
     let is_usable = |ip: IpAddr| match ip {
         IpAddr::V4(_) => listen.is_ipv4(),
@@ -75,7 +74,7 @@ pub(super) fn outages(rails: &[RailReport], listen: IpAddr) -> Outages {
 
 /// Those of `rails` for whose address another interface answers ARP. It can block.
 pub(super) fn with_arp_flux(mut rails: BTreeSet<RailName>) -> BTreeSet<RailName> {
-    let (sysfs, links) = (Sysfs::default(), link_states().unwrap_or_default());
+    let (sysfs, links) = (Sysfs::default(), netlink::interfaces::all().unwrap_or_default());
     let linked: BTreeSet<_> = links.iter().filter(|it| it.has_link).map(|it| &it.name).collect();
     let mut all = ipv4::addresses(&sysfs);
     all.retain(|it| linked.contains(&it.interface) && it.network.prefix_len() < 32);

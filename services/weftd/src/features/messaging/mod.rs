@@ -55,6 +55,8 @@ pub(crate) const REFERENCE: Reference = Reference {
     findings: &[NameFinding::ALL],
 };
 
+/// The usual port of `messaging.listen`.
+pub(crate) const DEFAULT_PORT: u16 = 7461;
 /// Each run's sequences start this much higher than the last one's.
 const SEQUENCES_FOR_A_RUN: u32 = 1 << 22;
 
@@ -158,6 +160,14 @@ impl Messaging {
     /// Fails if messaging is off. Calls check this before anything else.
     pub(crate) fn require(&self) -> Result<()> {
         self.settings.get().messaging_listen.value.map(drop).ok_or_else(messaging_off)
+    }
+
+    pub(crate) fn probe_interfaces(&self) -> Vec<String> {
+        self.settings.get().mesh_interfaces.value.clone()
+    }
+
+    pub(crate) fn traffic_class(&self) -> u8 {
+        self.settings.get().messaging_traffic_class.value
     }
 
     /// Runs a job that may wait, on the worker. Dropping this future cancels it.

@@ -153,6 +153,10 @@ impl History {
         Ok((node, Past { records, recent, is_starting }))
     }
 
+    pub(crate) fn has_worked(&self, port: &PortName) -> bool {
+        self.0.worked.lock().present.contains(port)
+    }
+
     pub(super) fn worked(&self) -> Worked {
         self.0.worked.lock().clone()
     }

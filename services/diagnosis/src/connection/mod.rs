@@ -1,6 +1,7 @@
-//! Says how a connection went. It reads nothing but the connection's record, so the history of an
-//! earlier run is explained as well as a live connection is.
+//! Says how a connection went. It reads only stored facts, so the history of an earlier run is
+//! explained as well as a live connection is.
 
+mod cause;
 mod ending;
 mod rejection;
 mod stages;
@@ -9,35 +10,102 @@ mod tests;
 
 use std::time::{Duration, SystemTime};
 
-use weft_base::{
+use weft_client::{
     text::{brief, counted},
-    time::own_duration,
+    time::{own_duration, own_time},
 };
 use weft_proto::v1::{
-    Connection, ConnectionState, Direction, EndCause, ExplainConnectionResponse, Explanation,
-    Fallback, SetupStepKind, Stage, StageKind, StageOutcome,
+    Connection, ConnectionEnd, ConnectionState, Diagnosis, Direction, EndCause, Event,
+    ExplainConnectionResponse, Explanation, Fallback, LinkLayer, NetworkFacts, PathReport,
+    SetupStepKind, Stage, StageKind, StageOutcome, Transport,
 };
 
+pub use self::cause::{ip, unexplained_at};
 use self::ending::Ending;
-use super::convert::transport_name;
+use crate::{Id, path};
 
 /// A step takes a few milliseconds at most on a healthy fabric.
 const SLOW: Duration = Duration::from_millis(100);
 
-pub(crate) fn explain(connection: Connection, now: SystemTime) -> ExplainConnectionResponse {
+/// What a node knows beside a connection's record.
+#[derive(Clone, Copy, Default)]
+pub struct Facts<'a> {
+    pub node: &'a str,
+    /// Its own network, as it is now or as it was soon after the failure.
+    pub network: &'a [NetworkFacts],
+    /// The first test of the path after the failure.
+    pub report: Option<&'a PathReport>,
+    pub is_test_pending: bool,
+    /// Its events about the network and the peer, from just before the failure.
+    pub events: &'a [Event],
+}
+
+pub fn explain(
+    connection: Connection,
+    now: SystemTime,
+    facts: &Facts<'_>,
+) -> ExplainConnectionResponse {
     let stages = stages::of(&connection, now);
-    let verdict = match &connection.end {
-        Some(end) => Ending::of(&connection, end, &stages).explain(),
-        None => standing(&connection, &stages),
+    let layer = link_layer(&connection, facts);
+    let symptom = match &connection.end {
+        Some(end) => Ending::of(&connection, end, &stages, layer).explain(),
+        None => standing(&connection, &stages, layer),
     };
-    let fallbacks = connection.fallbacks.iter().map(|it| fallback(&connection, it, &stages));
-    let remarks = fallbacks.chain(slow_step(&connection, &stages)).chain(traffic(&connection));
-    let (remarks, verdict) = (remarks.collect(), Some(verdict));
-    ExplainConnectionResponse { connection: Some(connection), verdict, remarks, stages }
+    let (diagnosis, verdict) = cause::diagnose(&connection, symptom, facts);
+    let fallbacks = connection.fallbacks.iter().map(|it| fallback(&connection, it, &stages, layer));
+    let remarks = fallbacks.chain(slow_step(&connection, &stages, layer));
+    ExplainConnectionResponse {
+        remarks: remarks.chain(traffic(&connection)).collect(),
+        connection: Some(connection),
+        verdict: Some(verdict),
+        stages,
+        diagnosis: Some(diagnosis),
+        path_steps: facts.report.map(path::steps).unwrap_or_default(),
+        path_test_pending: facts.is_test_pending,
+    }
+}
+
+/// Whether [`Facts::network`] can add to its explanation. Reading that opens the node's devices.
+pub fn needs_network(connection: &Connection) -> bool {
+    let is_slow = connection.setup_steps.iter().any(|step| own_duration(step.duration) >= SLOW);
+    is_slow || unexplained_at(connection).is_some() || connection.current_step != 0
+}
+
+/// Why a connection failed, or carried nothing until its user gave it up, if a test shows that.
+pub fn cause_of_stall(mut connection: Connection, report: &PathReport) -> Option<Diagnosis> {
+    if unexplained_at(&connection).is_none() || connection.state() != ConnectionState::Failed {
+        let (cause, message) = (EndCause::TimedOut.into(), "it carried nothing more".into());
+        connection.end = Some(ConnectionEnd { cause, message, ..ConnectionEnd::default() });
+        connection.end_time = report.start_time;
+    }
+    let node = report.local.as_ref().map_or("", |it| &it.node);
+    let facts = Facts { node, report: Some(report), ..Facts::default() };
+    let found = explain(connection, own_time(report.start_time)?, &facts).diagnosis;
+    found.filter(|it| !Id::Unknown.is(it) && !Id::HostError.is(it))
+}
+
+/// That of its port, or of all of the node's ports if it has not got as far as having one.
+fn link_layer(connection: &Connection, facts: &Facts<'_>) -> LinkLayer {
+    if connection.setup_steps.iter().any(|step| step.kind() == SetupStepKind::SaWait) {
+        return LinkLayer::Infiniband;
+    }
+    let ports = facts.network.iter().flat_map(|network| &network.ports);
+    let ports = ports.filter(|port| connection.port.is_empty() || port.name == connection.port);
+    let mut layers = ports.map(|port| port.link_layer());
+    layers.next().filter(|first| layers.all(|other| other == *first)).unwrap_or_default()
+}
+
+/// A stored record may come from a later release.
+fn transport_name(number: i32) -> &'static str {
+    match number.try_into() {
+        Ok(Transport::Verbs) => "verbs",
+        Ok(Transport::Sockets) => "sockets",
+        _ => "another transport",
+    }
 }
 
 /// The time that set-up took, or has taken so far.
-pub(crate) fn setup_time(stages: &[Stage]) -> Duration {
+pub fn setup_time(stages: &[Stage]) -> Duration {
     let steps = stages.iter().filter(|stage| stage.kind() == StageKind::Setup);
     steps.map(|stage| own_duration(stage.duration)).sum()
 }
@@ -55,7 +123,7 @@ fn at_peer(connection: &Connection) -> String {
 }
 
 /// The verdict for a connection that has not ended.
-fn standing(connection: &Connection, stages: &[Stage]) -> Explanation {
+fn standing(connection: &Connection, stages: &[Stage], layer: LinkLayer) -> Explanation {
     let (peer, transport) = (&connection.peer_address, transport_name(connection.transport));
     let running = stages.last().cloned().unwrap_or_default();
     let waited = brief(own_duration(running.duration));
@@ -71,7 +139,7 @@ fn standing(connection: &Connection, stages: &[Stage]) -> Explanation {
                 "Connecting"
             },
             format!("It has spent {waited} on {} with {peer}, over {transport}.", running.label),
-            hasten(connection, running.step()),
+            hasten(connection, running.step(), layer),
         ),
         _ => say(
             "Closing",
@@ -87,13 +155,19 @@ fn standing(connection: &Connection, stages: &[Stage]) -> Explanation {
     }
 }
 
-fn fallback(connection: &Connection, fallback: &Fallback, stages: &[Stage]) -> Explanation {
+fn fallback(
+    connection: &Connection,
+    fallback: &Fallback,
+    stages: &[Stage],
+    layer: LinkLayer,
+) -> Explanation {
     let tried = || stages.iter().filter(|stage| stage.transport == fallback.transport);
     let ending = Ending {
         connection,
         cause: fallback.cause(),
         message: &fallback.message,
         peer_silent: false,
+        layer,
         transport: fallback.transport,
         step: tried().next_back().map(Stage::step).unwrap_or_default(),
     };
@@ -109,19 +183,22 @@ fn fallback(connection: &Connection, fallback: &Fallback, stages: &[Stage]) -> E
 }
 
 /// Remarks on the slowest completed step. A failed step is explained with its cause instead.
-fn slow_step(connection: &Connection, stages: &[Stage]) -> Option<Explanation> {
+fn slow_step(connection: &Connection, stages: &[Stage], layer: LinkLayer) -> Option<Explanation> {
     let done =
         |stage: &&Stage| stage.kind() == StageKind::Setup && stage.outcome() == StageOutcome::Done;
     let slowest = stages.iter().filter(done).max_by_key(|stage| own_duration(stage.duration))?;
     let time = Some(own_duration(slowest.duration)).filter(|time| *time >= SLOW)?;
-    let share = 100.0 * time.div_duration_f64(setup_time(stages));
-    let detail =
-        format!("It spent {} on {}: {share:.0}% of its set-up.", brief(time), slowest.label);
-    Some(say("Slow set-up", detail, hasten(connection, slowest.step())))
+    // The wait for a step that failed, or has not ended, is no part of what set-up takes.
+    let completed = stages.iter().filter(done).map(|stage| own_duration(stage.duration)).sum();
+    let share = 100.0 * time.div_duration_f64(completed);
+    let whole =
+        if completed == setup_time(stages) { "its set-up" } else { "the steps that completed" };
+    let detail = format!("It spent {} on {}: {share:.0}% of {whole}.", brief(time), slowest.label);
+    Some(say("Slow set-up", detail, hasten(connection, slowest.step(), layer)))
 }
 
 /// What to look at when a step takes long.
-fn hasten(connection: &Connection, step: SetupStepKind) -> String {
+fn hasten(connection: &Connection, step: SetupStepKind, layer: LinkLayer) -> String {
     let outgoing = connection.direction() == Direction::Outgoing;
     match step {
         SetupStepKind::ResolveAddress => {
@@ -133,9 +210,16 @@ fn hasten(connection: &Connection, step: SetupStepKind) -> String {
         SetupStepKind::SaRoundTrip => "The SA is slow, or queries are lost: `weftctl sa status` \
             counts retries. Warm the paths before a job with `weftctl path resolve`."
             .into(),
-        SetupStepKind::ResolveRoute => {
-            "rdma_cm asks ibacm, if that runs, and then the SA. Check that both answer.".into()
+        SetupStepKind::ResolveRoute => match layer {
+            LinkLayer::Infiniband => {
+                "rdma_cm asks ibacm, if that runs, and then the SA. Check that both answer."
+            }
+            LinkLayer::Ethernet => {
+                "On RoCE this step sends nothing, so this node's kernel or weftd was busy."
+            }
+            LinkLayer::Unspecified => "This node was busy or, on InfiniBand, the SA is slow.",
         }
+        .into(),
         SetupStepKind::TcpConnect => {
             "Packets are lost on the way, or the listener's node is too busy to take them.".into()
         }
@@ -189,5 +273,16 @@ fn traffic(connection: &Connection) -> impl Iterator<Item = Explanation> {
             `weftctl region list` on the peer.";
         say("Accesses refused", detail, next_step)
     });
-    [unsent, stalls, denied].into_iter().flatten()
+    let Connection { path_mtu, local_mtu, peer_mtu, .. } = connection;
+    let mtus = (local_mtu != peer_mtu && *local_mtu.min(peer_mtu) > 0).then(|| {
+        let detail = format!(
+            "This port's is {local_mtu}, and the peer's {peer_mtu}. The connection uses {path_mtu}."
+        );
+        say(
+            "The MTUs differ",
+            detail,
+            "Give both interfaces the same MTU. Other programs may hang on this pair.",
+        )
+    });
+    [unsent, stalls, denied, mtus].into_iter().flatten()
 }

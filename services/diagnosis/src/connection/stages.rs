@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use weft_base::time::{duration_to_proto, own_duration, own_time};
+use weft_client::time::{duration_to_proto, own_duration, own_time};
 use weft_proto::v1::{Connection, ConnectionState, SetupStepKind, Stage, StageKind, StageOutcome};
 
 pub(super) fn of(connection: &Connection, now: SystemTime) -> Vec<Stage> {

@@ -1,12 +1,27 @@
-//! Explains a listener's rejection to its client.
+//! Explains a listener's rejection to its client, and on its own node.
 
 use weft_proto::v1::{Connection, Explanation, RejectCause};
 
 use super::say;
 
 pub(super) fn explain(connection: &Connection) -> Explanation {
+    let listener = format!("The listener at {}", connection.peer_address);
+    describe(connection, &listener, &connection.local_address)
+}
+
+/// On the listener's node.
+pub(super) fn explain_own(connection: &Connection) -> Explanation {
+    let (name, client) = (&connection.listener, &connection.peer_address);
+    let listener = format!("{client} asked to connect. This node's listener {name}");
+    let next_step = format!(
+        "`weftctl listener get {name}` shows its rules, and `listener update` changes them."
+    );
+    Explanation { next_step, ..describe(connection, &listener, client) }
+}
+
+fn describe(connection: &Connection, listener: &str, client: &str) -> Explanation {
     let end = connection.end.clone().unwrap_or_default();
-    let client = connection.local_address.rsplit_once(':').map_or("this node", |(host, _)| host);
+    let client = client.rsplit_once(':').map_or("the client", |(host, _)| host);
     let not_allowed = format!("does not have {client} on its allow-list");
     let (title, what, next_step) = match end.reject_cause() {
         RejectCause::Operator => (
@@ -49,14 +64,14 @@ pub(super) fn explain(connection: &Connection) -> Explanation {
             "Connect with the `--protocol` that `weftctl listener list` shows on the peer.",
         ),
         RejectCause::NoResources => (
-            "The peer is out of resources",
+            "The listener's node is out of resources",
             "could not set up another connection",
             "On the peer, `weftctl events` says what it lacked, and `weftctl doctor` checks its \
              limits.",
         ),
         RejectCause::KeyRequired => (
             "A cluster key is required",
-            "admits only nodes that have its cluster key, and this node has none",
+            "admits only nodes that have its cluster key, and the client has none",
             "Start this node's weftd with the peer's `--cluster-key-file`. While keys are being \
              rolled out, `connections.allow_keyless` on the peer admits nodes that have none.",
         ),
@@ -66,7 +81,7 @@ pub(super) fn explain(connection: &Connection) -> Explanation {
             "`weftctl events` on the peer has the cause.",
         ),
     };
-    let mut detail = format!("The listener at {} {what}.", connection.peer_address);
+    let mut detail = format!("{listener} {what}.");
     if !end.reject_reason.is_empty() {
         detail += &format!(" Its reason: “{}”", end.reject_reason);
     }

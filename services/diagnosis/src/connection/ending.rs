@@ -1,12 +1,11 @@
 //! Why a connection ended or fell back from a transport, and what to do about it.
 
 use weft_proto::v1::{
-    Connection, ConnectionEnd, Direction, EndCause, Explanation, Protocol, SetupStepKind, Stage,
-    Transport,
+    Connection, ConnectionEnd, Direction, EndCause, Explanation, LinkLayer, Protocol,
+    SetupStepKind, Stage,
 };
 
-use super::{at_peer, rejection, say, stages::label};
-use crate::features::connections::convert::transport_name;
+use super::{at_peer, rejection, say, stages::label, transport_name};
 
 pub(super) struct Ending<'a> {
     pub(super) connection: &'a Connection,
@@ -15,18 +14,25 @@ pub(super) struct Ending<'a> {
     pub(super) message: &'a str,
     pub(super) peer_silent: bool,
     pub(super) transport: i32,
+    pub(super) layer: LinkLayer,
     /// Where set-up stopped. Unspecified once it was established.
     pub(super) step: SetupStepKind,
 }
 
 impl<'a> Ending<'a> {
-    pub(super) fn of(connection: &'a Connection, end: &'a ConnectionEnd, stages: &[Stage]) -> Self {
+    pub(super) fn of(
+        connection: &'a Connection,
+        end: &'a ConnectionEnd,
+        stages: &[Stage],
+        layer: LinkLayer,
+    ) -> Self {
         Self {
             connection,
             cause: end.cause(),
             message: &end.message,
             peer_silent: end.peer_silent,
             transport: connection.transport,
+            layer,
             step: stages.last().map(Stage::step).unwrap_or_default(),
         }
     }
@@ -41,12 +47,18 @@ impl<'a> Ending<'a> {
                 "",
             ),
             EndCause::Closed => say("Closed", "This node closed it, after sending everything.", ""),
+            EndCause::PeerClosed if !was_established => {
+                say("Abandoned", format!("{peer} left during {}.", label(self.step)), "")
+            }
             EndCause::PeerClosed => say("Closed by the peer", format!("{peer} closed it."), ""),
             EndCause::Aborted => say(
                 "Closed by force",
                 self.with_report("This node ended it without waiting for the peer"),
                 "",
             ),
+            EndCause::Rejected if self.connection.direction() == Direction::Incoming => {
+                rejection::explain_own(self.connection)
+            }
             EndCause::Rejected => rejection::explain(self.connection),
             EndCause::Refused => say(
                 "Refused without a reason",
@@ -84,15 +96,14 @@ impl<'a> Ending<'a> {
             EndCause::PeerLost if self.peer_silent => say(
                 "The peer fell silent",
                 self.with_report(&format!("This node gave {peer} up")),
-                "Its process is frozen or starved, or its host or link is down. Run `weftctl \
-                 doctor` there. If such pauses are expected, raise `connections.keepalive` here.",
+                "Run `weftctl doctor` there. If its process may be frozen for this long, raise \
+                 `connections.keepalive` here.",
             ),
             EndCause::PeerLost => say(
                 "The peer went away",
                 self.with_report(&format!("{peer} stopped without closing")),
                 format!(
-                    "Its process was killed, it closed by force, or its host or link is down. If \
-                     its weftd runs, {} and `weftctl events` there tell which.",
+                    "If its weftd runs, {} and `weftctl events` there show that end's side.",
                     at_peer(self.connection)
                 ),
             ),
@@ -163,6 +174,9 @@ impl<'a> Ending<'a> {
                 "The query was still queued or unanswered. `weftctl sa status` shows the queue, \
                  and whether the subnet manager answers."
             }
+            SetupStepKind::ResolveRoute if self.layer == LinkLayer::Ethernet => {
+                "Check this node's route to the peer, and its GIDs in `weftctl doctor`."
+            }
             SetupStepKind::ResolveRoute if asked_sa() => {
                 "Check the subnet manager with `weftctl sa status`, and that the peer's port is \
                  active and in the same partition."
@@ -186,14 +200,12 @@ impl<'a> Ending<'a> {
         let peer = &connection.peer_address;
         match self.step {
             SetupStepKind::Request => {
-                let mut next_step = "If the listener is manual, decide sooner (`weftctl request \
-                    list` on the peer) or raise `--timeout`."
+                // rdma_cm reports a listener's silence and the network's alike.
+                let mut next_step = "`weftctl request list` on the peer shows whether the request \
+                    arrived, and waits for a decision."
                     .to_owned();
                 if connection.protocol() == Protocol::Weft {
                     next_step += " If the peer is not weft, connect with `--protocol raw`.";
-                }
-                if connection.transport() == Transport::Verbs {
-                    next_step += " If it has no RDMA device, connect with `--transport sockets`.";
                 }
                 say("No answer in time", self.with_report(&format!("{peer} was silent")), next_step)
             }

@@ -1,13 +1,17 @@
 use std::{collections::HashSet, panic, time::UNIX_EPOCH};
 
-use weft_base::time::timestamp;
+use weft_client::time::timestamp;
 use weft_proto::v1::{self, ConnectionEnd, RejectCause, SetupStep, SetupStepKind::*};
 
 use super::*;
-use crate::dataplane::enums::ProtoEnum;
+use crate::path::tests::{self as paths, healthy};
 
 const VERBS: v1::Transport = v1::Transport::Verbs;
 const SOCKETS: v1::Transport = v1::Transport::Sockets;
+
+fn explain(connection: Connection, now: SystemTime) -> ExplainConnectionResponse {
+    super::explain(connection, now, &Facts::default())
+}
 
 fn at(millis: u64) -> SystemTime {
     UNIX_EPOCH + Duration::from_millis(millis)
@@ -120,7 +124,7 @@ fn a_listener_cannot_claim_more_time_than_the_request_took() {
 fn each_failure_has_its_own_title_and_a_next_step() {
     let ended = |cause| failed(after(&[(Request, VERBS, 1)]), cause, "");
     let is_failure = |cause: &EndCause| {
-        weft::EndCause::from_number((*cause).into()).is_none_or(weft::EndCause::is_failure)
+        !matches!(cause, EndCause::Closed | EndCause::PeerClosed | EndCause::Aborted)
     };
     let failures = (1..64).flat_map(EndCause::try_from).filter(is_failure).map(ended);
     let rejections = (1..64).flat_map(RejectCause::try_from).map(|cause| {
@@ -161,4 +165,77 @@ fn a_record_from_a_newer_release_or_a_clock_set_back_is_still_explained() {
     let explained = explain(connection, at(0));
     assert_eq!(bars(&explained), ["another step 0s+1ms Done", "open 1ms+0s Failed"]);
     assert_eq!(explained.verdict.unwrap().detail, "struck down");
+}
+
+/// It was established at 1 s, and failed at 100 s, just before the test of [`healthy`].
+fn broken(transport: v1::Transport, message: &str) -> Connection {
+    Connection {
+        local_address: "10.0.0.1:40000".into(),
+        peer_address: "10.0.0.2:7000".into(),
+        establish_time: Some(timestamp(at(1000))),
+        end_time: Some(timestamp(at(100_000))),
+        ..failed(after(&[(WireUp, transport, 1)]), EndCause::PeerLost, message)
+    }
+}
+
+fn cause(connection: Connection, report: Option<&v1::PathReport>) -> String {
+    let facts = Facts { node: "a", report, ..Facts::default() };
+    super::explain(connection, at(200_000), &facts).diagnosis.unwrap().id
+}
+
+const DISCONNECTED: &str = "the peer went away without closing";
+const RETRIES: &str = "the peer went away without closing: transport retry counter exceeded";
+
+#[test]
+fn a_peer_is_said_to_have_exited_only_once_the_path_is_shown_to_be_clear() {
+    assert_eq!(cause(broken(VERBS, DISCONNECTED), None), "unknown");
+    assert_eq!(cause(broken(VERBS, DISCONNECTED), Some(&healthy())), "peer.exited");
+    // The fault may have passed.
+    assert_eq!(cause(broken(VERBS, RETRIES), Some(&healthy())), "unknown");
+    let mut restarted = healthy();
+    restarted.remote.as_mut().unwrap().uptime = Some(Duration::from_secs(2).into());
+    assert_eq!(cause(broken(VERBS, RETRIES), Some(&restarted)), "peer.exited");
+    for message in [DISCONNECTED, RETRIES] {
+        assert_eq!(cause(broken(VERBS, message), Some(&paths::black_hole())), "path.mtu");
+    }
+}
+
+#[test]
+fn a_fault_that_cannot_have_caused_the_failure_is_not_its_cause() {
+    assert_eq!(cause(broken(VERBS, RETRIES), Some(&paths::roce_blocked())), "path.roce_blocked");
+    assert_eq!(cause(broken(SOCKETS, DISCONNECTED), Some(&paths::roce_blocked())), "peer.exited");
+    let mut differing = healthy();
+    differing.remote.as_mut().unwrap().ports[0].mtu = 1024;
+    assert_eq!(cause(broken(VERBS, DISCONNECTED), Some(&differing)), "peer.exited");
+    let mut never_set_up = broken(VERBS, "");
+    never_set_up.establish_time = None;
+    assert_eq!(cause(never_set_up, Some(&paths::black_hole())), "unknown");
+}
+
+#[test]
+fn an_outage_on_either_node_explains_a_failure_only_if_it_was_at_that_moment() {
+    for (address, id) in [("", Id::LinkDown), ("10.0.0.2/24", Id::AddressChanged)] {
+        let with = |age| {
+            let mut report = healthy();
+            report.remote.as_mut().unwrap().outages.push(paths::outage(address, age, Some(2)));
+            cause(broken(VERBS, RETRIES), Some(&report))
+        };
+        assert_eq!((&*with(6), &*with(60)), (id.name(), "unknown"));
+    }
+    // This node needs no test to know of its own.
+    let mut own = healthy().local.unwrap();
+    own.outages.push(paths::outage("10.0.0.1/24", 4, None));
+    let facts = Facts { node: "a", network: &[own], is_test_pending: true, ..Facts::default() };
+    let explained = super::explain(broken(VERBS, RETRIES), at(103_000), &facts);
+    assert_eq!(explained.verdict.unwrap().detail, "a no longer has the address 10.0.0.1.");
+}
+
+#[test]
+fn a_slow_step_on_roce_has_its_share_of_the_completed_steps_and_no_advice_about_the_sa() {
+    let steps = [(ResolveAddress, VERBS, 50), (ResolveRoute, VERBS, 150), (Request, VERBS, 40_000)];
+    let connection = failed(after(&steps), EndCause::TimedOut, "timed out");
+    let facts = Facts { network: &[healthy().local.unwrap()], ..Facts::default() };
+    let slow = super::explain(connection, at(50_000), &facts).remarks.remove(0);
+    assert_eq!(slow.detail, "It spent 150ms on route: 75% of the steps that completed.");
+    assert!(slow.next_step.contains("RoCE") && !slow.next_step.contains("SA"), "{slow:?}");
 }

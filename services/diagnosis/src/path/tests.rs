@@ -1,0 +1,282 @@
+use std::time::{Duration, UNIX_EPOCH};
+
+use weft_client::time::timestamp;
+use weft_proto::v1::*;
+
+use super::{Target, diagnose, plan, steps};
+
+/// Host 1 is `a` and host 2 is `b`. Each has RoCE on 10.0.N.0/24 for two rails N, and a management interface.
+fn node(host: u8) -> NetworkFacts {
+    let interface = |name: &str, rail: u8| InterfaceFacts {
+        name: name.into(),
+        enabled: true,
+        has_link: true,
+        mtu: 9000,
+        hardware_address: format!("02:00:00:00:0{rail}:0{host}"),
+        addresses: vec![format!("10.0.{rail}.{host}/24")],
+        probed: false,
+    };
+    let port = |rail: u8| PortFacts {
+        name: format!("mlx5_{rail}:1"),
+        link_layer: LinkLayer::Ethernet.into(),
+        active: true,
+        has_link: true,
+        has_worked: true,
+        mtu: 4096,
+        gids: vec![format!("::ffff:10.0.{rail}.{host}")],
+        interfaces: vec![format!("eth{rail}")],
+    };
+    NetworkFacts {
+        node: if host == 1 { "a" } else { "b" }.into(),
+        time: Some(timestamp(UNIX_EPOCH + Duration::from_secs(103))),
+        uptime: Some(Duration::from_secs(1000).into()),
+        ports: vec![port(0), port(1)],
+        interfaces: vec![interface("eth0", 0), interface("eth1", 1), interface("mgmt", 9)],
+        ..NetworkFacts::default()
+    }
+}
+
+fn target(address: &str, every_rail: bool) -> Target<'static> {
+    Target { address: address.parse().unwrap(), routed_by: Some("mgmt"), every_rail, port: "" }
+}
+
+fn datagrams(counts: &[(u32, u32, u32)]) -> Option<DatagramTest> {
+    let count =
+        |&(size, sent_count, answered_count)| SizeCount { size, sent_count, answered_count };
+    let round_trip = Some(Duration::from_micros(50).into());
+    Some(DatagramTest { sizes: counts.iter().map(count).collect(), round_trip })
+}
+
+fn reliable(progress: ReliableProgress) -> Option<ReliableTest> {
+    Some(ReliableTest { progress: progress.into(), problem: "timed out".into() })
+}
+
+fn tested(local: NetworkFacts, remote: NetworkFacts, target: Target<'_>) -> PathReport {
+    let mut rails = plan(&local, Some(&remote), target);
+    for rail in rails.iter_mut().filter(|rail| rail.unused.is_empty()) {
+        let (near, far) = (rail.local.clone().unwrap(), rail.remote.clone().unwrap());
+        let theirs = remote.interfaces.iter().find(|it| it.name == far.interface).unwrap();
+        let (interface, hardware_address) = (near.interface, theirs.hardware_address.clone());
+        rail.neighbour = Some(NeighbourFacts { interface, address: far.address, hardware_address });
+        rail.set_tcp(TcpOutcome::Refused);
+        rail.udp = datagrams(&[(64, 300, 300), (1472, 20, 20), (8972, 100, 100)]);
+        rail.datagrams = datagrams(&[(64, 300, 300), (1024, 20, 20), (4096, 100, 100)]);
+        rail.reliable = reliable(ReliableProgress::LargeEchoed);
+    }
+    PathReport {
+        start_time: Some(timestamp(UNIX_EPOCH + Duration::from_secs(100))),
+        peer: "b".into(),
+        address: if target.every_rail { String::new() } else { target.address.to_string() },
+        contact: Some(PeerContact { known: true, answered_throughout: true, ..Default::default() }),
+        local: Some(local),
+        remote: Some(remote),
+        rails,
+    }
+}
+
+pub(crate) fn healthy() -> PathReport {
+    tested(node(1), node(2), target("10.0.0.2", false))
+}
+
+fn with(change: impl FnOnce(&mut RailTest)) -> PathReport {
+    let mut report = healthy();
+    change(&mut report.rails[0]);
+    report
+}
+
+pub(crate) fn black_hole() -> PathReport {
+    with(|rail| {
+        rail.udp = datagrams(&[(64, 90, 90), (1472, 4, 4), (8972, 30, 0)]);
+        rail.datagrams = datagrams(&[(64, 90, 90), (1024, 4, 4), (2048, 4, 0), (4096, 30, 0)]);
+        rail.reliable = reliable(ReliableProgress::SmallEchoed);
+    })
+}
+
+pub(crate) fn roce_blocked() -> PathReport {
+    with(|rail| {
+        rail.datagrams = datagrams(&[(64, 30, 0), (4096, 10, 0)]);
+        rail.reliable = reliable(ReliableProgress::Unanswered);
+    })
+}
+
+/// Of `eth0`, in seconds.
+pub(crate) fn outage(address: &str, age: u64, duration: Option<u64>) -> Outage {
+    let seconds = |count| Duration::from_secs(count).into();
+    let (age, duration) = (Some(seconds(age)), duration.map(seconds));
+    Outage { interface: "eth0".into(), address: address.into(), age, duration, start_time: None }
+}
+
+fn silence(rail: &mut RailTest) {
+    rail.set_tcp(TcpOutcome::Silent);
+    (rail.udp, rail.datagrams) = (datagrams(&[(64, 40, 0)]), datagrams(&[(64, 40, 0)]));
+    rail.reliable = reliable(ReliableProgress::Unanswered);
+}
+
+fn cut(node: &mut NetworkFacts, rail: usize) {
+    (node.ports[rail].active, node.ports[rail].has_link) = (false, false);
+    node.interfaces[rail].has_link = false;
+}
+
+/// The id, and the node and port of the subject.
+fn verdict(report: &PathReport) -> String {
+    assert!(!steps(report).is_empty());
+    let Diagnosis { id, subject, next_step, .. } = diagnose(report);
+    assert_eq!(next_step.is_empty(), id == "healthy");
+    match subject.unwrap() {
+        it if it.kind() == SubjectKind::Path => id,
+        it => format!("{id} {} {}", it.node, it.port).trim().into(),
+    }
+}
+
+#[test]
+fn each_fault_of_the_path_is_named() {
+    assert_eq!(verdict(&healthy()), "healthy");
+    assert_eq!(verdict(&roce_blocked()), "path.roce_blocked");
+    assert_eq!(verdict(&with(silence)), "path.loss");
+    let hole = diagnose(&black_hole());
+    assert!(hole.id == "path.mtu" && hole.summary.contains("of 1024 bytes pass"), "{hole:?}");
+    let lossy = with(|rail| rail.datagrams = datagrams(&[(64, 300, 285), (4096, 100, 95)]));
+    assert!(diagnose(&lossy).summary.starts_with("5% of datagrams are lost"));
+    let mut differing = healthy();
+    differing.remote.as_mut().unwrap().ports[0].mtu = 1024;
+    assert_eq!(verdict(&differing), "path.mtu");
+}
+
+#[test]
+fn a_black_hole_on_the_way_back_is_found_and_one_that_spares_roce_is_no_fault() {
+    let mut report = black_hole();
+    report.rails[0].datagrams = healthy().rails[0].datagrams.clone();
+    assert_eq!(verdict(&report), "path.mtu");
+    report.rails[0].reliable = reliable(ReliableProgress::LargeEchoed);
+    assert_eq!(verdict(&report), "healthy");
+}
+
+#[test]
+fn heavy_loss_is_not_taken_for_a_black_hole_nor_a_stray_loss_for_a_fault() {
+    let heavy = with(|rail| rail.datagrams = datagrams(&[(64, 40, 6), (4096, 12, 0)]));
+    assert_eq!(verdict(&heavy), "path.loss");
+    let stray = with(|rail| rail.datagrams = datagrams(&[(64, 300, 298), (4096, 100, 100)]));
+    assert_eq!(verdict(&stray), "healthy");
+}
+
+#[test]
+fn a_peer_that_stalls_or_dies_during_the_test_does_not_look_like_a_firewall() {
+    let mut died = roce_blocked();
+    died.contact.as_mut().unwrap().answered_throughout = false;
+    assert_eq!(verdict(&died), "unknown");
+    let mut stalled = roce_blocked();
+    (stalled.rails[0].udp, stalled.rails[0].reliable) = (None, None);
+    assert_eq!(verdict(&stalled), "unknown");
+    let mut flapped = roce_blocked();
+    flapped.remote.as_mut().unwrap().outages.push(outage("", 3, Some(2)));
+    assert_eq!(verdict(&flapped), "link.down b mlx5_0:1");
+}
+
+#[test]
+fn a_link_that_is_down_is_blamed_on_its_own_node_whatever_the_default_route() {
+    let (mut a, mut b) = (node(1), node(2));
+    cut(&mut a, 0);
+    assert_eq!(
+        verdict(&tested(a.clone(), b.clone(), target("10.0.0.2", false))),
+        "link.down a mlx5_0:1"
+    );
+    cut(&mut b, 0);
+    assert_eq!(
+        verdict(&tested(node(1), b.clone(), target("10.0.9.2", true))),
+        "link.down b mlx5_0:1"
+    );
+    assert_eq!(verdict(&tested(a.clone(), b.clone(), target("10.0.9.2", true))), "link.down");
+    b.interfaces[0].enabled = false;
+    assert_eq!(verdict(&tested(a, b, target("10.0.9.2", true))), "link.down b mlx5_0:1");
+}
+
+#[test]
+fn ports_that_are_unused_by_design_are_no_fault() {
+    let mut uncabled = node(2);
+    cut(&mut uncabled, 1);
+    uncabled.ports[1].has_worked = false;
+    let mut unaddressed = node(2);
+    unaddressed.interfaces[1].addresses.clear();
+    let mut smaller = node(2);
+    smaller.ports.pop();
+    for b in [uncabled, unaddressed, smaller] {
+        let report = tested(node(1), b, target("10.0.9.2", true));
+        assert_eq!(verdict(&report), "healthy");
+        assert!(report.rails[0].unused.is_empty() && !report.rails[1].unused.is_empty());
+    }
+}
+
+#[test]
+fn an_address_that_was_removed_is_named_by_itself_or_among_every_rail() {
+    let mut b = node(2);
+    b.interfaces[0].addresses.clear();
+    b.outages.push(outage("10.0.0.2/24", 30, None));
+    for target in [target("10.0.0.2", false), target("10.0.9.2", true)] {
+        assert_eq!(verdict(&tested(node(1), b.clone(), target)), "address.changed b mlx5_0:1");
+    }
+    // A node that has been given another address is well.
+    b.interfaces[0].addresses.push("10.0.0.7/24".into());
+    assert_eq!(verdict(&tested(node(1), b, target("10.0.9.2", true))), "healthy");
+}
+
+#[test]
+fn rails_pair_by_subnet_where_the_names_differ() {
+    let mut b = node(2);
+    (b.ports[0].name, b.ports[1].name) = ("mlx5_1:1".into(), "mlx5_0:1".into());
+    let rails = plan(&node(1), Some(&b), target("10.0.9.2", true));
+    assert_eq!(rails[0].remote.as_ref().unwrap().address, "10.0.0.2");
+}
+
+#[test]
+fn a_wrong_answer_to_arp_is_flux_only_if_it_is_the_peers_own() {
+    let answered_by = |address: &str| {
+        verdict(&with(|rail| {
+            silence(rail);
+            rail.neighbour.as_mut().unwrap().hardware_address = address.into();
+        }))
+    };
+    assert_eq!(answered_by("02:00:00:00:01:02"), "host.arp_flux b mlx5_0:1");
+    assert_eq!(answered_by("02:ff:ff:ff:ff:ff"), "address.unresolved");
+    assert_eq!(answered_by(""), "address.unresolved");
+    let mut own = healthy();
+    own.remote.as_mut().unwrap().neighbours.push(NeighbourFacts {
+        interface: "eth0".into(),
+        address: "10.0.0.1".into(),
+        hardware_address: "02:00:00:00:01:01".into(),
+    });
+    assert_eq!(verdict(&own), "host.arp_flux a mlx5_0:1");
+}
+
+#[test]
+fn a_rail_is_slow_only_beside_a_quick_one() {
+    let mut report = tested(node(1), node(2), target("10.0.9.2", true));
+    for (rail, expected) in [(1, "path.slow"), (0, "healthy")] {
+        let test = report.rails[rail].datagrams.as_mut().unwrap();
+        test.round_trip = Some(Duration::from_millis(50).into());
+        assert_eq!(verdict(&report), expected);
+    }
+}
+
+#[test]
+fn a_peer_that_cannot_be_asked_is_judged_by_what_its_host_does() {
+    let unasked = |tcp: TcpOutcome, change: fn(&mut PeerContact)| {
+        let mut report = with(|rail| {
+            (rail.udp, rail.datagrams, rail.reliable, rail.tcp) = (None, None, None, tcp.into());
+        });
+        let mut contact = PeerContact { known: true, tcp: tcp.into(), ..Default::default() };
+        change(&mut contact);
+        (report.remote, report.contact) = (None, Some(contact));
+        verdict(&report)
+    };
+    assert_eq!(unasked(TcpOutcome::Refused, |_| ()), "peer.not_listening b");
+    assert_eq!(unasked(TcpOutcome::Refused, |it| it.known = false), "unknown");
+    assert_eq!(unasked(TcpOutcome::Connected, |_| ()), "peer.not_receiving b");
+    assert_eq!(unasked(TcpOutcome::Connected, |it| it.heard = true), "unknown");
+    assert_eq!(unasked(TcpOutcome::Connected, |it| it.wrong_key = true), "peer.wrong_key");
+    assert_eq!(unasked(TcpOutcome::Silent, |_| ()), "peer.unreachable");
+    assert_eq!(unasked(TcpOutcome::Silent, |it| it.heard = true), "unknown");
+    assert_eq!(
+        unasked(TcpOutcome::Silent, |it| it.answering_peers.push("c".into())),
+        "peer.unreachable b"
+    );
+}

@@ -1,0 +1,176 @@
+//! What this node knows of its own network, as it tells a peer.
+
+use std::{
+    collections::BTreeSet,
+    io,
+    net::IpAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use ipnet::IpNet;
+use nix::net::if_::{if_indextoname, if_nametoindex};
+use tokio::task::spawn_blocking;
+use weft::PortName;
+use weft_base::{
+    error::{Result, invalid},
+    sampler::Sampler,
+    time::{duration_to_proto, timestamp},
+};
+use weft_host::{
+    filter, interfaces, model,
+    netlink::{
+        interfaces::{Interface, next_hop},
+        route::neighbour,
+    },
+    sysfs::{LinkLayer, Sysfs},
+};
+use weft_proto::v1::{self, InterfaceFacts, NeighbourFacts, NetworkFacts, PortFacts};
+
+use super::outages::Outages;
+use crate::features::messaging::Messaging;
+
+const READ_TIMEOUT: Duration = Duration::from_secs(2);
+/// These bound a node's facts, which a peer gets in one message.
+const MAX_PORTS: usize = 32;
+const MAX_INTERFACES: usize = 64;
+const MAX_ADDRESSES: usize = 16;
+/// An IPoIB address is a queue pair and flags, which may change, and then the port's GID.
+const GID_BYTES: usize = 16;
+
+pub(super) struct Network(Sampler<io::Result<NetworkFacts>>);
+
+impl Network {
+    pub(super) fn start(
+        messaging: &Messaging,
+        sysfs: Sysfs,
+        has_worked: Arc<dyn Fn(&PortName) -> bool + Send + Sync>,
+    ) -> Self {
+        let (outages, start) = (Outages::default(), Instant::now());
+        let follow = outages.clone().follow();
+        tokio::spawn(async {
+            if let Err(error) = follow.await {
+                tracing::warn!("changes of links and addresses go unnoticed: {error}");
+            }
+        });
+        let (node, probed) = (messaging.name.clone(), messaging.probe_interfaces());
+        Self(Sampler::new(move || {
+            let (model, opened) =
+                (sysfs.node(&filter::ignored())?, weft::ports().unwrap_or_default());
+            let ports =
+                model.ports().filter(|(device, port)| !device.is_idle() && !port.is_representor());
+            let ports = ports.take(MAX_PORTS).map(|(_, port)| {
+                let mtu = opened.iter().find(|it| it.name == port.link.name).map_or(0, |it| it.mtu);
+                PortFacts { mtu, has_worked: has_worked(&port.link.name), ..describe(port) }
+            });
+            let ports: Vec<_> = ports.collect();
+            let (all, outages) = outages.look()?;
+            let is_rail = |it: &Interface| {
+                probed.contains(&it.name)
+                    || ports.iter().any(|port| port.interfaces.contains(&it.name))
+            };
+            let had_address =
+                |it: &Interface| outages.iter().any(|outage| outage.interface == it.name);
+            let (rails, others): (Vec<_>, Vec<_>) = all.iter().partition(|it| is_rail(it));
+            let others =
+                others.into_iter().filter(|it| routable(it).next().is_some() || had_address(it));
+            let interfaces =
+                rails.into_iter().chain(others).take(MAX_INTERFACES).map(|it| InterfaceFacts {
+                    name: it.name.clone(),
+                    enabled: it.is_enabled,
+                    has_link: it.has_link,
+                    mtu: it.mtu,
+                    hardware_address: hardware_address(&it.hardware_address),
+                    addresses: routable(it).map(|address| address.to_string()).collect(),
+                    probed: probed.contains(&it.name),
+                });
+            Ok(NetworkFacts {
+                node: node.to_string(),
+                uptime: Some(duration_to_proto(start.elapsed())),
+                interfaces: interfaces.collect(),
+                ports,
+                outages,
+                ..NetworkFacts::default()
+            })
+        }))
+    }
+
+    /// With what `neighbours` resolve to. `None` if a device does not answer.
+    pub(super) async fn facts(&self, neighbours: &[NeighbourFacts]) -> Option<NetworkFacts> {
+        let sample = self.0.fresh(READ_TIMEOUT).await?;
+        let asked: Vec<_> = neighbours.iter().take(MAX_PORTS).cloned().collect();
+        let neighbours = spawn_blocking(|| asked.into_iter().map(resolved).collect()).await.ok()?;
+        let facts = sample.value.as_ref().ok()?.clone();
+        Some(NetworkFacts { time: Some(timestamp(sample.time)), neighbours, ..facts })
+    }
+}
+
+pub(super) async fn is_own(ip: IpAddr) -> bool {
+    let look = move || interfaces::addresses().any(|(_, own)| own.addr() == ip);
+    spawn_blocking(look).await.unwrap_or(false)
+}
+
+pub(super) fn check_rail(facts: &NetworkFacts, name: &str) -> Result<()> {
+    let probed = facts.interfaces.iter().filter(|it| it.probed).map(|it| &*it.name);
+    let rails: Vec<_> = facts.ports.iter().map(|it| &*it.name).chain(probed).collect();
+    match rails.join(", ") {
+        _ if rails.contains(&name) => Ok(()),
+        all if all.is_empty() => {
+            Err(invalid("port", "this node has no RDMA port, and no `mesh.interfaces`"))
+        }
+        all => Err(invalid("port", format_args!("{name:?} is none of this node's rails: {all}"))),
+    }
+}
+
+fn describe(port: &model::Port) -> PortFacts {
+    let link_layer = match port.link.layer {
+        LinkLayer::InfiniBand => v1::LinkLayer::Infiniband,
+        LinkLayer::Ethernet => v1::LinkLayer::Ethernet,
+        LinkLayer::Other => v1::LinkLayer::Unspecified,
+    };
+    let gids: BTreeSet<_> = port.gids.iter().map(|gid| gid.address).collect();
+    // A bond's members have no addresses of their own, and the port works while one has a link.
+    let members = port.bond().map_or(&[][..], |(_, members)| members);
+    let interfaces =
+        port.interfaces.iter().filter(|it| members.iter().all(|member| member.name != it.name));
+    PortFacts {
+        name: port.link.name.to_string(),
+        link_layer: link_layer.into(),
+        active: port.is_active(),
+        has_link: port.is_active()
+            || port.link.physical_state.as_deref() == Some("LinkUp")
+                && link_layer == v1::LinkLayer::Infiniband,
+        gids: gids.iter().take(MAX_ADDRESSES).map(ToString::to_string).collect(),
+        interfaces: interfaces.take(MAX_ADDRESSES).map(|it| it.name.clone()).collect(),
+        ..PortFacts::default()
+    }
+}
+
+pub(super) fn routable(interface: &Interface) -> impl Iterator<Item = IpNet> {
+    let is_local = |ip| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    interface.addresses.iter().copied().filter(move |it| !is_local(it.addr())).take(MAX_ADDRESSES)
+}
+
+fn hardware_address(bytes: &[u8]) -> String {
+    let bytes = &bytes[bytes.len().saturating_sub(GID_BYTES)..];
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(":")
+}
+
+/// Fills in the hardware address. It blocks.
+pub(super) fn resolved(entry: NeighbourFacts) -> NeighbourFacts {
+    let found =
+        || neighbour(if_nametoindex(&*entry.interface).ok()?, entry.address.parse().ok()?).ok();
+    let found = found().map(|it| hardware_address(&it.hardware_address)).unwrap_or_default();
+    NeighbourFacts { hardware_address: found, ..entry }
+}
+
+/// The interface and the address of the next hop. It blocks.
+pub(super) fn route(
+    to: IpAddr,
+    from: Option<IpAddr>,
+    by: Option<&str>,
+) -> io::Result<NeighbourFacts> {
+    let hop = next_hop(to, from, by.map(if_nametoindex).transpose()?)?;
+    let interface = if_indextoname(hop.interface)?.to_string_lossy().into();
+    Ok(NeighbourFacts { interface, address: hop.address.to_string(), ..Default::default() })
+}
