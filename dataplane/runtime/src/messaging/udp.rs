@@ -198,6 +198,8 @@ impl UdpRail {
         let mut any = false;
         for _ in 0..CALLS {
             let segments = self.state.max_gso_segments();
+            // A busy host can pause between two sends, and that would count as the path's delay.
+            let now = if any || self.interface.is_some() { Instant::now() } else { now };
             let next = || engine.poll_transmit(now, self.id, &mut self.outgoing, segments);
             let Some(transmit) = self.blocked.take().or_else(next) else { break };
             let RailAddress::Udp(destination) = transmit.destination else { continue };

@@ -85,9 +85,13 @@ impl Engine {
             return Some(Transmit { destination, length, segment: length, is_probe: false });
         }
         loop {
-            let (id, Burst { route, length, segment, is_probe }) =
+            let (id, Burst { route, length, segment, is_probe, own_probe }) =
                 self.poll_burst(now, rail, buffer, most)?;
-            let session = self.peers[id.slot as usize].session.as_ref();
+            let peer = &self.peers[id.slot as usize];
+            if let Some((token, prober)) = own_probe.zip(self.prober.as_mut()) {
+                prober.handle_sent(now, &peer.name, rail, token);
+            }
+            let session = peer.session.as_ref();
             let destination = session.and_then(|session| session.routes.address(route.remote));
             self.arm(now, id);
             if let Some(destination) = destination {

@@ -84,6 +84,8 @@ impl Size {
 struct Probe {
     token: u32,
     sent: Instant,
+    /// When it left this node's queue, which is no part of the path's delay.
+    left: Instant,
     peer_rail: u32,
     is_trial: bool,
     size: Size,
@@ -181,8 +183,22 @@ impl ProbePath {
         }
         self.last_token = self.last_token.wrapping_add(1);
         let (token, peer_rail, state) = (self.last_token, self.remote.label, ProbeState::Unknown);
-        self.pending.push_back(Probe { token, sent: now, peer_rail, is_trial, size, state });
+        self.pending.push_back(Probe {
+            token,
+            sent: now,
+            left: now,
+            peer_rail,
+            is_trial,
+            size,
+            state,
+        });
         Some((token, size.padded().unwrap_or(0)))
+    }
+
+    pub(super) fn handle_sent(&mut self, now: Instant, token: u32) {
+        if let Some(probe) = self.pending.back_mut().filter(|probe| probe.token == token) {
+            probe.left = now;
+        }
     }
 
     /// `None` if the reply is a duplicate, or its probe has been counted as lost. During a stall of
@@ -195,9 +211,9 @@ impl ProbePath {
     ) -> Option<Answered> {
         let index = answer.token.wrapping_sub(self.pending.front()?.token) as usize;
         let probe = self.pending.get_mut(index).filter(|probe| !probe.is_answered())?;
-        let Probe { peer_rail, is_trial, size, sent, .. } = *probe;
+        let Probe { peer_rail, is_trial, size, left, .. } = *probe;
         let round_trip = (size == Size::Small && !is_stalled)
-            .then(|| now.saturating_duration_since(sent).saturating_sub(answer.delay));
+            .then(|| now.saturating_duration_since(left).saturating_sub(answer.delay));
         probe.state = ProbeState::Answered(round_trip);
         (self.unanswered, self.waiting_since, self.has_answers) = (0, None, true);
         if peer_rail == self.remote.label {

@@ -157,6 +157,18 @@ impl Prober {
         Some((label, answered.round_trip?))
     }
 
+    pub(in crate::ud) fn handle_sent(
+        &mut self,
+        now: Instant,
+        peer: &str,
+        rail: RailId,
+        token: u32,
+    ) {
+        let turn = self.turns.iter_mut().find(|it| it.peer().is_some_and(|own| **own == *peer));
+        let paths = turn.into_iter().flat_map(|turn| &mut turn.paths);
+        paths.filter(|path| path.local.id == rail).for_each(|path| path.handle_sent(now, token));
+    }
+
     /// Another node's probe has come in on `rail`.
     pub(in crate::ud) fn handle_probe(&mut self, now: Instant, rail: &Rail) {
         let totals = self.totals(rail.label());

@@ -16,6 +16,8 @@ pub(in crate::ud) struct Burst {
     pub length: usize,
     pub segment: usize,
     pub is_probe: bool,
+    /// The token, if it is one of this node's own probes.
+    pub own_probe: Option<u32>,
 }
 
 impl Session {
@@ -36,17 +38,25 @@ impl Session {
         buffer: &mut [u8],
         most: usize,
     ) -> Option<Burst> {
-        let single =
-            |route, length, is_probe| Some(Burst { route, length, segment: length, is_probe });
+        let single = |route, length, is_probe| Burst {
+            route,
+            length,
+            segment: length,
+            is_probe,
+            own_probe: None,
+        };
         let position = self.controls.iter().position(|(route, _)| route.local == rail);
         if let Some((route, control)) = position.and_then(|index| self.controls.remove(index)) {
             let is_probe = matches!(control, Control::Probe { .. } | Control::ProbeReply { .. });
-            return single(route, self.write_control(now, rail, control, buffer), is_probe);
+            let own_probe =
+                if let Control::Probe { token, .. } = control { Some(token) } else { None };
+            let burst = single(route, self.write_control(now, rail, control, buffer), is_probe);
+            return Some(Burst { own_probe, ..burst });
         }
         let has_data = self.route.local == rail && self.sender.can_send(outbox.can_write());
         let data_will_do = has_data && self.acks_ride_on_data();
         if self.timers.ack_is_due && self.reply_route.local == rail && !data_will_do {
-            return single(self.reply_route, self.write_ack(now, shared, buffer), false);
+            return Some(single(self.reply_route, self.write_ack(now, shared, buffer), false));
         }
         if !has_data {
             return None;
@@ -59,7 +69,7 @@ impl Session {
             }
             length += self.write_data(now, shared, outbox, &mut buffer[length..]).unwrap_or(0);
         }
-        Some(Burst { route: self.route, length, segment, is_probe: false })
+        Some(Burst { route: self.route, length, segment, is_probe: false, own_probe: None })
     }
 
     /// Returns the packet's length.

@@ -29,7 +29,9 @@ const TEST_TIMEOUT: Duration = Duration::from_secs(20);
 /// The latest requests that were not accepted. They are not in the history, which a client that
 /// keeps trying would fill. Cheap to clone.
 #[derive(Clone, Default)]
-pub(super) struct Refused(Arc<Mutex<VecDeque<(Arc<RequestInfo>, Outcome, SystemTime)>>>);
+pub(super) struct Refused(Arc<Mutex<VecDeque<Refusal>>>);
+
+type Refusal = (Arc<RequestInfo>, Outcome, SystemTime);
 
 impl Refused {
     pub(super) fn add(&self, request: Arc<RequestInfo>, outcome: Outcome) {

@@ -66,8 +66,10 @@ impl Inquiries {
                         body: Some(body @ (Body::Facts(_) | Body::Echoing(_))),
                         ..
                     }) => {
-                        let asker = waiting.lock().remove(&(message.origin, id));
-                        drop(asker.map(|asker| asker.send(body)));
+                        if let Some(asker) = waiting.lock().remove(&(message.origin, id)) {
+                            // It may have run out of time.
+                            let _ = asker.send(body);
+                        }
                     }
                     Some(question) => drop(questions.try_send((message.origin, question))),
                     None => {}

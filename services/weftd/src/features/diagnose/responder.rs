@@ -27,10 +27,13 @@ const MAX_ENDS: usize = 32;
 /// A test has ended by then, even if its last question is lost.
 const LIFETIME: Duration = Duration::from_secs(10);
 
+/// The testing node, and its number for the test.
+type TestId = (Arc<str>, u64);
+
 struct Responder {
     diagnoser: Diagnoser,
     /// Ends a test's echoes.
-    echoing: Arc<Mutex<HashMap<(Arc<str>, u64), CancellationToken>>>,
+    echoing: Arc<Mutex<HashMap<TestId, CancellationToken>>>,
     udp: Arc<Semaphore>,
     reliable: Arc<Semaphore>,
 }
@@ -77,7 +80,7 @@ impl Responder {
             shared.inquiries.send(&asker, &Inquiry { test, id, body: Some(body) }, deadline).await;
     }
 
-    async fn echo_udp(&self, key: (Arc<str>, u64), ends: Vec<RailEnd>) -> Body {
+    async fn echo_udp(&self, key: TestId, ends: Vec<RailEnd>) -> Body {
         let Ok(permit) = self.udp.clone().try_acquire_owned() else { return echoing(Vec::new()) };
         let mut sockets = Vec::new();
         for end in &ends[..ends.len().min(MAX_ENDS)] {
@@ -93,7 +96,7 @@ impl Responder {
         echoing(ports)
     }
 
-    async fn echo_reliable(&self, key: (Arc<str>, u64), mut ends: Vec<RailEnd>) -> Body {
+    async fn echo_reliable(&self, key: TestId, mut ends: Vec<RailEnd>) -> Body {
         let Ok(permit) = self.reliable.clone().try_acquire_owned() else {
             return echoing(Vec::new());
         };
@@ -108,7 +111,7 @@ impl Responder {
     }
 
     /// Runs `echo` until the test ends.
-    fn keep(&self, key: (Arc<str>, u64), echo: impl Future<Output = ()> + Send + 'static) {
+    fn keep(&self, key: TestId, echo: impl Future<Output = ()> + Send + 'static) {
         let echoing = self.echoing.clone();
         let stopping = &self.diagnoser.0.context.stopping;
         let ended =
