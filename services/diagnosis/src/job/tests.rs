@@ -116,3 +116,21 @@ fn a_job_uses_no_rdma_only_if_every_device_is_seen() {
     let report = |incomplete| [JobReport { job: job.clone(), incomplete, ..Default::default() }];
     assert_eq!([false, true].map(|it| verdict(&report(it))), ["job.no_rdma", "unknown"]);
 }
+
+#[test]
+fn a_job_that_has_just_started_may_yet_use_rdma() {
+    let report = |start| {
+        let job = Some(Job { start_time: at(start), ..Default::default() });
+        [JobReport { job, time: at(NOW), ..Default::default() }]
+    };
+    assert_eq!([NOW - 5, NOW - 100].map(|it| verdict(&report(it))), ["unknown", "job.no_rdma"]);
+}
+
+#[test]
+fn a_job_is_not_healthy_while_its_node_has_queue_pairs_to_read() {
+    let job = Some(Job { id: "1-1".into(), ..Default::default() });
+    let report = |unread_queue_pairs| {
+        [JobReport { job: job.clone(), unread_queue_pairs, ..Default::default() }]
+    };
+    assert_eq!([0, 5000].map(|it| verdict(&report(it))), ["healthy", "unknown"]);
+}

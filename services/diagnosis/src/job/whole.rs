@@ -15,6 +15,8 @@ use crate::{Conclusion, Id, subject};
 const LOW_MEMLOCK: u64 = 8 << 20;
 /// The age of a reading that no longer says how a job fares.
 const STALE: f64 = 30.0;
+/// How long a program may take to open its first device.
+const STARTING: f64 = 60.0;
 
 pub(super) fn without_findings(view: &View, silent: &[String]) -> Diagnosis {
     let users: Vec<_> = view.asked().filter(|it| !it.job.id.is_empty()).collect();
@@ -73,7 +75,7 @@ fn is_uncounted(end: &End) -> bool {
     end.member.report.uncounted_ports.contains(&end.qp.port)
 }
 
-/// Its node has a problem that keeps its queue pairs from being read.
+/// Its node has a problem that keeps its queue pairs from being read, or has yet to read them all.
 fn is_unread<'a>(view: &View<'a>, member: Member<'a>) -> bool {
     let read = || {
         let connected = view.ends_of(member).filter(End::is_connected);
@@ -81,7 +83,8 @@ fn is_unread<'a>(view: &View<'a>, member: Member<'a>) -> bool {
             .filter_map(|it| it.at(it.qp.read_time.or(it.qp.connect_time)))
             .max_by(f64::total_cmp)
     };
-    member.report.incomplete && read().is_some_and(|time| time < member.now() - STALE)
+    let is_behind = member.report.unread_queue_pairs > 0 && member.job.end_time.is_none();
+    is_behind || member.report.incomplete && read().is_some_and(|time| time < member.now() - STALE)
 }
 
 fn never_connected(member: &Member) -> bool {
@@ -107,6 +110,11 @@ fn no_rdma(view: &View, silent: &[String]) -> Diagnosis {
         let summary = format!("{member} has opened no RDMA device that weft can see.");
         return Conclusion::unknown(&[Id::JobNoRdma], member.subject(), summary)
             .next("Run `rdma resource show ctx` on its nodes.");
+    }
+    if view.asked().any(|it| it.at(it.job.start_time) > Some(it.now() - STARTING)) {
+        let summary = format!("{member} has just started, and has opened no RDMA device yet.");
+        return Conclusion::unknown(&[Id::JobNoRdma], member.subject(), summary)
+            .next("Ask again in a minute.");
     }
     let summary = format!("{member} runs, and has no RDMA device open.");
     Conclusion::observed(Id::JobNoRdma, member.subject(), summary)

@@ -5,6 +5,7 @@ use std::{
     collections::{BTreeSet, HashSet},
     fmt,
     str::FromStr,
+    sync::atomic::Ordering,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
@@ -142,6 +143,9 @@ impl Jobs {
         }
         // It may be a thread of a job, or a launcher whose children use RDMA.
         let whole = self.tracker.lock().find(&process.job, Some(process.pid));
+        // A clock tick is a hundredth of a second.
+        let started = Duration::from_secs(process.start_ticks / 100);
+        let age = weft_host::process::uptime().unwrap_or_default().saturating_sub(started);
         let weft_host::owner::Process { pid, start_ticks, command, uid, memlock_limit, .. } =
             process;
         let own = JobProcess {
@@ -158,6 +162,7 @@ impl Jobs {
             uid: Some(uid),
             command,
             processes: vec![own],
+            start_time: SystemTime::now().checked_sub(age).map(timestamp),
             ..Job::default()
         }))
     }
@@ -178,6 +183,7 @@ impl Jobs {
             addresses: addresses.filter(|it| !it.is_loopback()).map(|it| it.to_string()).collect(),
             blind_spots,
             incomplete,
+            unread_queue_pairs: self.unread.load(Ordering::Relaxed),
             uncounted_ports: self.tracker.lock().uncounted_ports(),
             time: Some(timestamp(SystemTime::now())),
             ..JobReport::default()

@@ -14,7 +14,7 @@ mod tracker;
 
 use std::{
     path::PathBuf,
-    sync::{Arc, mpsc},
+    sync::{Arc, atomic::AtomicU64, mpsc},
     time::{Duration, Instant, SystemTime},
 };
 
@@ -83,6 +83,8 @@ struct Jobs {
     refreshes: mpsc::SyncSender<Refresh>,
     /// When the last round of readings ended, and what it could not read.
     last_round: Arc<Mutex<(Instant, Vec<String>)>>,
+    /// The queue pairs that are newer than their device's last dump.
+    unread: Arc<AtomicU64>,
     /// Wakes the recorder.
     ticked: Arc<Notify>,
     lookups: Arc<Lookups>,
@@ -104,6 +106,7 @@ pub(crate) async fn start(
         sees_host: Processes::default().sees_host(),
         tracker: Arc::new(Mutex::new(Tracker::new(node, fastrand::u64(..)))),
         diagnoser,
+        unread: Arc::default(),
         table: JobTable::new(context.store.clone(), Processes::default().boot_id()),
         tracer,
         refreshes,

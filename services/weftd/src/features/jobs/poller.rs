@@ -3,7 +3,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
-    sync::{Arc, mpsc},
+    sync::{Arc, atomic::Ordering, mpsc},
     time::{Duration, Instant, SystemTime},
 };
 
@@ -111,16 +111,19 @@ impl Poller {
                 self.forget_all_but(&all);
                 wanted.extend(self.jobs.tracker.lock().stalled().take(MAX_STALLED_READ));
                 let held = self.jobs.tracker.lock().devices();
+                let mut unread = 0;
                 for counts in &all {
                     let mut device =
                         self.devices.remove(&*counts.device).unwrap_or_else(|| self.watch(counts));
                     let is_held = held.contains(&device.name);
                     self.read_device(&mut device, counts, is_held, &wanted, &filter);
+                    unread += counts.queue_pairs.saturating_sub(device.dumped.unwrap_or(0));
                     if device.dumps.is_failing() {
                         problems.push(format!("the queue pairs of {} cannot be read", device.name));
                     }
                     self.devices.insert(device.name.clone(), device);
                 }
+                self.jobs.unread.store(unread, Ordering::Relaxed);
                 self.read_ports();
             }
             Err(error) => problems.push(format!("RDMA netlink cannot be read: {error}")),
