@@ -3,7 +3,7 @@
 use std::{
     cmp::Reverse,
     fmt,
-    net::{Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv6Addr, SocketAddr},
 };
 
 use crate::{
@@ -48,6 +48,15 @@ pub enum RailAddress {
 }
 
 impl RailAddress {
+    pub(super) fn ip(&self) -> IpAddr {
+        match self {
+            Self::Udp(address) => address.ip(),
+            Self::Roce { gid, .. } | Self::InfiniBand { gid, .. } => {
+                Ipv6Addr::from(gid.0).to_canonical()
+            }
+        }
+    }
+
     pub(super) fn is_link_local(&self) -> bool {
         matches!(self, Self::Roce { gid, .. } if Ipv6Addr::from(gid.0).is_unicast_link_local())
     }

@@ -1,7 +1,7 @@
 //! The status of the engine and of its peers.
 
 use std::{
-    net::SocketAddr,
+    net::{IpAddr, SocketAddr},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -93,6 +93,8 @@ pub struct SessionStatus {
     pub is_fallback: bool,
     /// Its paths, the best first.
     pub paths: Vec<PathStatus>,
+    /// The IP address or GID of each of the peer's rails.
+    pub addresses: Vec<IpAddr>,
     /// The smoothed round trip.
     pub round_trip: Duration,
     /// The cluster key that packets are sent with.

@@ -55,7 +55,7 @@ pub(super) fn without_answer(report: &PathReport, rail: Option<&Rail<'_>>) -> Di
     if let Some(unresolved) = unresolved {
         return unresolved;
     }
-    let (summary, possible): (_, &[_]) = match has_ip {
+    let (summary, possible): (_, &[_]) = match is_alive {
         true => (
             format!("The host of {peer} answers, and could not be asked for its side."),
             &[Id::PathRoceBlocked, Id::PathMtu, Id::PathLoss, Id::PeerExited, Id::PeerNotReceiving],

@@ -2,6 +2,7 @@
 //!
 //! [`plan`] pairs the two nodes' rails, weftd tests each pair, and [`diagnose`] reads the report.
 
+mod addresses;
 mod contact;
 mod end;
 mod plan;

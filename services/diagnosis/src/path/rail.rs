@@ -7,8 +7,8 @@ use weft_client::{
     time::{own_duration, own_time},
 };
 use weft_proto::v1::{
-    DatagramTest, Diagnosis, Evidence, LinkLayer, NeighbourFacts, PathReport, RailTest,
-    ReliableProgress, Subject, TcpOutcome,
+    DatagramTest, Diagnosis, Evidence, LinkLayer, PathReport, RailTest, ReliableProgress, Subject,
+    TcpOutcome,
 };
 
 use super::End;
@@ -145,78 +145,6 @@ impl<'a> Rail<'a> {
         format!("Run `weftctl diagnose {}` again.", self.report.peer)
     }
 
-    fn arp_flux(&self) -> Option<Diagnosis> {
-        let theirs = self
-            .remote
-            .facts
-            .neighbours
-            .iter()
-            .filter(|entry| self.remote.interface.is_some_and(|it| it.name == entry.interface));
-        let own = self.test.neighbour.iter().map(|entry| (self.local, entry, self.remote));
-        let mut entries = own.chain(theirs.map(|entry| (self.remote, entry, self.local)));
-        entries.find_map(|(asker, entry, end)| {
-            let right = end.interface.filter(|_| end.is_rail() && is_wrong(entry, end))?;
-            let mut others = end.facts.interfaces.iter();
-            let other = &others.find(|it| it.hardware_address == entry.hardware_address)?.name;
-            let (node, name, address) = (end.node(), &right.name, &entry.address);
-            let summary = format!(
-                "On {node}, {other} answers ARP for {address}, which belongs to {name}. Packets \
-                 for {name} arrive at the wrong port."
-            );
-            let flux = Conclusion::observed(Id::HostArpFlux, end.subject(), summary)
-                .because(asker.node(), format!("{address} resolves to {}", entry.hardware_address))
-                .because(
-                    node,
-                    format!("that is {other}, and {name} is {}", right.hardware_address),
-                );
-            Some(flux.next(format!(
-                "On {node}, run `sysctl net.ipv4.conf.all.arp_ignore=1 \
-                 net.ipv4.conf.all.arp_announce=2`, and then `ip neighbour flush all` on its \
-                 peers. Or give each port its own subnet."
-            )))
-        })
-    }
-
-    pub(super) fn unresolved(&self) -> Option<Diagnosis> {
-        let (node, test) = (self.local.node(), self.test);
-        let needs_address = |end: &End<'_>| end.layer() != Some(LinkLayer::Infiniband);
-        let address = test.remote.as_ref().map_or("", |end| &end.address);
-        let check = "Compare `ip address` and `ip route` on both nodes.";
-        let (summary, next) = if !test.route_problem.is_empty() {
-            (format!("{node} has no route to {address}: {}.", test.route_problem), check)
-        } else if let Some(end) = [self.local, self.remote]
-            .into_iter()
-            .find(|end| end.is_rail() && end.address.is_none() && needs_address(end))
-        {
-            (format!("{} on {} has no IP address.", end.rail(), end.node()), check)
-        } else {
-            let entry = test.neighbour.as_ref().filter(|_| !self.has_ip())?;
-            let NeighbourFacts { interface, address: hop, hardware_address } = entry;
-            if hardware_address.is_empty() {
-                let router = if hop == address { "" } else { "the router " };
-                (
-                    format!("Nothing answers {node}'s ARP for {router}{hop} on {interface}."),
-                    "Check the address, the VLAN of both ports, and any filter on ARP.",
-                )
-            } else if is_wrong(entry, self.remote) {
-                (
-                    format!(
-                        "{node} resolves {hop} to {hardware_address}, which is not the peer's."
-                    ),
-                    "Look for a second host with that address, or a fixed entry in `ip neighbour`.",
-                )
-            } else {
-                return None;
-            }
-        };
-        let mut found = Conclusion::observed(Id::AddressUnresolved, self.subject(), summary);
-        if let Some(interface) = self.remote.interface.filter(|_| self.remote.network().is_some()) {
-            let fact = format!("{} has a link and the address {address}", interface.name);
-            found = found.because(self.remote.node(), fact);
-        }
-        Some(found.next(next))
-    }
-
     /// Nothing at all passes, although both ends are up.
     fn silence(&self) -> Option<Diagnosis> {
         let was_tried = self.test.udp.is_some() || self.test.datagrams.is_some();
@@ -347,13 +275,6 @@ impl<'a> Rail<'a> {
 
 const WHICH_PORT: &str = "`weftctl --nodes LIST mesh` shows whether the fault is one port's, or \
     lies between these two.";
-
-/// Whether the entry resolves the end's address to something else than its interface.
-fn is_wrong(entry: &NeighbourFacts, end: End<'_>) -> bool {
-    entry.address.parse().ok() == end.address
-        && !entry.hardware_address.is_empty()
-        && end.interface.is_some_and(|it| it.hardware_address != entry.hardware_address)
-}
 
 pub(super) fn sent(test: &DatagramTest) -> u64 {
     test.sizes.iter().map(|it| u64::from(it.sent_count)).sum()

@@ -228,17 +228,26 @@ fn rails_pair_by_subnet_where_the_names_differ() {
 }
 
 #[test]
-fn a_wrong_answer_to_arp_is_flux_only_if_it_is_the_peers_own() {
+fn a_wrong_answer_to_arp_is_flux_only_if_it_is_from_the_peers_own_port_in_that_subnet() {
+    let share_a_subnet = |node: &mut Option<NetworkFacts>| {
+        node.as_mut().unwrap().interfaces[1].addresses = vec!["10.0.0.99/24".into()];
+    };
     let answered_by = |address: &str| {
-        verdict(&with(|rail| {
+        with(|rail| {
             silence(rail);
             rail.neighbour.as_mut().unwrap().hardware_address = address.into();
-        }))
+        })
     };
-    assert_eq!(answered_by("02:00:00:00:01:02"), "host.arp_flux b mlx5_0:1");
-    assert_eq!(answered_by("02:ff:ff:ff:ff:ff"), "address.unresolved");
-    assert_eq!(answered_by(""), "address.unresolved");
+    assert_eq!(verdict(&answered_by("02:ff:ff:ff:ff:ff")), "address.unresolved");
+    assert_eq!(verdict(&answered_by("")), "address.unresolved");
+    let mut theirs = answered_by("02:00:00:00:01:02");
+    // Its cables may be swapped.
+    assert_eq!(verdict(&theirs), "address.unresolved b mlx5_0:1");
+    share_a_subnet(&mut theirs.remote);
+    assert_eq!(verdict(&theirs), "host.arp_flux b mlx5_0:1");
+
     let mut own = healthy();
+    share_a_subnet(&mut own.local);
     own.remote.as_mut().unwrap().neighbours.push(NeighbourFacts {
         interface: "eth0".into(),
         address: "10.0.0.1".into(),

@@ -185,6 +185,7 @@ impl Session {
             route: shared.route(self.route.local),
             is_fallback: self.routes.is_fallback(),
             paths: self.routes.statuses(shared),
+            addresses: self.routes.remotes().iter().map(|rail| rail.address.ip()).collect(),
             round_trip: self.sender.round_trip.smoothed(),
             key_id: Some(self.keys.sending_id()).filter(|&id| id != 0),
             stream_is_open: self.stream_is_open,

@@ -16,6 +16,7 @@ use crate::features::messaging::Messaging;
 
 /// Eight rails and a management address, on 14,000 peers.
 const MAX_ADDRESSES: usize = 1 << 17;
+const MAX_OF_ONE_PEER: usize = 32;
 
 /// Cheap to clone.
 #[derive(Clone, Default)]
@@ -40,8 +41,7 @@ impl Directory {
     }
 
     fn add_peer(&self, peer: &PeerStatus) {
-        let paths = peer.session.iter().flat_map(|session| &session.paths);
-        let rails = paths.filter_map(|path| ip_of(&path.address));
+        let rails = peer.session.iter().flat_map(|session| &session.addresses).copied();
         self.add(&peer.name, rails.chain([peer.address.ip()]));
     }
 
@@ -59,6 +59,11 @@ impl Directory {
                 names.insert(address, name.clone());
             }
         }
+    }
+
+    pub(super) fn addresses_of(&self, name: &str) -> Vec<IpAddr> {
+        let all = self.0.lock();
+        all.iter().filter(|it| **it.1 == *name).map(|it| *it.0).take(MAX_OF_ONE_PEER).collect()
     }
 
     /// The peer that has an IP address or a GID.

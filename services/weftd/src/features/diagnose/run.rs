@@ -12,7 +12,8 @@ use weft::messaging::{PeerState, PingOptions, Route};
 use weft_base::time::{own_duration, timestamp};
 use weft_diagnosis::path::{Target, plan};
 use weft_proto::v1::{
-    FactsQuestion, NeighbourFacts, NetworkFacts, PathReport, PeerContact, RailTest, inquiry::Body,
+    FactsQuestion, NeighbourFacts, NetworkFacts, PathReport, PeerContact, RailTest, TcpOutcome,
+    inquiry::Body,
 };
 
 use super::{
@@ -192,10 +193,16 @@ impl Test<'_> {
         });
         let pings = timeout_at((deadline + Duration::from_millis(200)).into(), pings);
         let tcp = rail::connect((None, ""), peer.address, deadline);
-        let (tcp, met, pings) = tokio::join!(tcp, self.meet(peer.address, deadline), pings);
+        let rails = peer.name.as_deref().map(|name| self.diagnoser.0.directory.addresses_of(name));
+        let on_rail = |ip| rail::connect((None, ""), (ip, peer.address.port()).into(), deadline);
+        let rails = join_all(rails.unwrap_or_default().into_iter().map(on_rail));
+        let (tcp, rails, met, pings) =
+            tokio::join!(tcp, rails, self.meet(peer.address, deadline), pings);
+        let is_answer = |it: &TcpOutcome| matches!(it, TcpOutcome::Connected | TcpOutcome::Refused);
+        let is_on_rail = !is_answer(&tcp) && rails.iter().any(is_answer);
         let (is_pinged, others) = pings.ok().and_then(Result::ok).unwrap_or_default();
         contact.wrong_key |= met.as_ref().is_err_and(|why| why.is_wrong_key);
-        (contact.heard, contact.answering_peers) = (met.is_ok() || is_pinged, others);
+        (contact.heard, contact.answering_peers) = (met.is_ok() || is_pinged || is_on_rail, others);
         contact.set_tcp(tcp);
     }
 }
