@@ -12,6 +12,7 @@ mod jobs;
 mod messaging;
 mod mtu;
 mod node;
+mod slurm;
 mod stock;
 mod stored;
 mod systemd;
