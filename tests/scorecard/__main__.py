@@ -18,8 +18,6 @@ from .row import Pace, Row, Score, run_row
 
 IN_NAMESPACES = namespace_rows.ROWS + held_out_rows.ROWS
 ROWS = IN_NAMESPACES + guest_rows.ROWS
-# The commands that give a diagnosis.
-ASKED = ("mesh", "job explain")
 FULL = Pace(watch_seconds=20, deadline_seconds=60)
 # A busy machine may take long, and time is not judged.
 SHORT = Pace(watch_seconds=10, deadline_seconds=120)
@@ -57,13 +55,7 @@ def choose(rows: list[Row], lab: str, arguments: argparse.Namespace) -> list[Row
         for row in rows
         if row.name.startswith(tuple(arguments.rows or [""]))
         and (not arguments.short or row.name in namespace_rows.SHORT)
-        and (
-            questions := [
-                it
-                for it in row.questions
-                if it.name.startswith(ASKED) and it.name.startswith(arguments.ask)
-            ]
-        )
+        and (questions := [it for it in row.questions if it.name.startswith(arguments.ask)])
     ]
 
 

@@ -262,4 +262,4 @@ CONTROLS = [
 ]
 
 ROWS = FAULTS + CONTROLS
-SHORT = ["port-loss", "black-hole", "link-down", "dead-host", "idle", "rolling-restart"]
+SHORT = ["port-loss", "black-hole", "link-down", "dead-host", "idle", "reboot"]
