@@ -112,7 +112,11 @@ PATHS = [
         "roce-arp-flux",
         "A host with two ports in one subnet returns to Linux's default ARP settings",
         [
-            mesh(flux := cause("host.arp_flux", "node host1", "port host1/rxe1:1")),
+            mesh(
+                flux := cause(
+                    "host.arp_flux", "node host1", "port host1/rxe0:1", "port host1/rxe1:1"
+                )
+            ),
             diagnose("host2", "host1", flux),
         ],
         inject=[

@@ -80,7 +80,8 @@ pub(super) fn explain(mesh: &mut Mesh<'_>, found: &mut Findings) {
         let list = match cause(mesh, node) {
             Some(Cause::Left) => &mut left,
             Some(Cause::Stalled) => &mut stalled,
-            Some(Cause::NotListening) => &mut exited,
+            Some(Cause::NotListening) if !may_have_left(mesh, node) => &mut exited,
+            Some(Cause::NotListening) if mesh.nodes[node].is_silent => &mut unreported,
             Some(Cause::Silent) if is_credible => &mut dead,
             Some(cause @ (Cause::Unresolved | Cause::Unspecified)) if is_credible => {
                 other_problem(mesh, node, cause, found);
@@ -131,6 +132,14 @@ pub(super) fn explain(mesh: &mut Mesh<'_>, found: &mut Findings) {
     for node in [left, stalled, unreported, dead, exited, duplicates].concat() {
         mesh.close_node(node);
     }
+}
+
+/// A weftd that is killed loses the probes that are on their way, and one that says goodbye loses
+/// none. A peer that missed the goodbye can find the port closed before the others report it.
+fn may_have_left(mesh: &Mesh<'_>, node: usize) -> bool {
+    let mut paths = mesh.paths_at(&mesh.nodes[node].paths);
+    paths.clone().any(|it| it.counts.answered_count > 0)
+        && paths.all(|it| it.state != State::Silent && it.sample.lost == 0.0)
 }
 
 fn several(mesh: &Mesh<'_>, nodes: &[usize]) -> weft_proto::v1::Subject {

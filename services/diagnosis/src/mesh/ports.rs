@@ -8,7 +8,7 @@ use weft_proto::v1::ProbeRail;
 use super::{
     Findings,
     graph::{Mesh, State, distinct},
-    place::{MAX_SEPARATE, Place},
+    place::{MAX_SEPARATE, Place, word},
 };
 use crate::{Conclusion, Id};
 
@@ -127,7 +127,7 @@ fn whole_rail(mesh: &Mesh<'_>, rail: usize, ports: &[(usize, &ProbeRail)], found
 pub(super) fn arp_flux(mesh: &mut Mesh<'_>, found: &mut Findings) {
     let has_flux = |port: &usize| mesh.ports[*port].state.is_some_and(|it| it.arp_flux);
     let prone = distinct((0..mesh.ports.len()).filter(has_flux).map(|it| mesh.ports[it].node));
-    let (mut faulty, mut unharmed) = (Vec::new(), Vec::new());
+    let (mut faulty, mut undecided, mut unharmed) = (Vec::new(), Vec::new(), Vec::new());
     for node in prone.into_iter().filter(|&it| !mesh.nodes[it].is_closed) {
         let ports = Vec::from_iter(mesh.nodes[node].ports.iter().copied().filter(has_flux));
         // A peer's dead port silences the paths to it alone, and flux those to many peers.
@@ -143,10 +143,22 @@ pub(super) fn arp_flux(mesh: &mut Mesh<'_>, found: &mut Findings) {
         };
         match ports.iter().copied().find(is_harmed) {
             Some(port) if mesh.nodes[node].is_answered => faulty.push((node, port, ports)),
+            Some(port) if answers_on_rail(mesh, port) => undecided.push((node, ports)),
             _ => unharmed.push(node),
         }
     }
     found.note(mesh, "ports may answer ARP for each other, and no probe suffers", &unharmed);
+    for (node, ports) in undecided {
+        let name = mesh.nodes[node].name;
+        let summary = "TCP passes, and no probe does. Its ports may answer ARP for each other.";
+        let (possible, subject) =
+            ([Id::HostArpFlux, Id::PathRoceBlocked], mesh.blameless_subject(Place::Node(node)));
+        let diagnosis = Conclusion::unknown(&possible, subject, summary)
+            .because(name, "its settings let another interface answer ARP for a rail")
+            .next(format!("`weftctl diagnose {}` on a peer shows which port answers.", word(name)));
+        found.add(diagnosis, []);
+        ports.into_iter().for_each(|port| mesh.close_place(Place::Port(port)));
+    }
     for (node, port, ports) in faulty {
         let (name, rail) = mesh.names(port);
         let rails = Vec::from_iter(ports.iter().map(|&port| mesh.names(port).1)).join(" and ");
@@ -167,4 +179,8 @@ pub(super) fn arp_flux(mesh: &mut Mesh<'_>, found: &mut Findings) {
         found.add(diagnosis, [mesh.suspect(Place::Node(node), problem, 0)]);
         ports.into_iter().for_each(|port| mesh.close_place(Place::Port(port)));
     }
+}
+
+fn answers_on_rail(mesh: &Mesh<'_>, port: usize) -> bool {
+    mesh.paths_at(&mesh.paths_in(Place::Port(port))).any(|it| it.counts.host_answers_on_rail)
 }

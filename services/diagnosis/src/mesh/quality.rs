@@ -22,6 +22,8 @@ const MIN_DELAY: Duration = Duration::from_millis(20);
 const MIN_SLOWDOWN: u32 = 4;
 /// By the time that this many probes were slow, every other path through the same fault shows it.
 const MIN_SLOW_PROBES: f64 = 15.0;
+/// A queue that is filling delays some of a port's paths before the others, so a pair needs more.
+const MIN_SLOW_PROBES_OF_PAIR: f64 = 40.0;
 /// A host that was stalled for this many seconds may have delayed all of its recent probes.
 const STALLED: f64 = 2.0;
 
@@ -102,6 +104,12 @@ pub(super) fn slow_paths(mesh: &mut Mesh<'_>, found: &mut Findings) {
         0 => Duration::ZERO,
         count => *times.select_nth_unstable(count / 4).1,
     });
+    let slow_probes = |path: &Path<'_>| {
+        let usual = usual[kinds[path.ports[0]]];
+        let delay = recent(path)?.saturating_sub(usual);
+        let mean_delay = own_duration(path.counts.mean_round_trip).saturating_sub(usual);
+        Some(mean_delay.div_duration_f64(delay).min(1.0) * path.counts.answered_count as f64)
+    };
     let is_slow = |_: &Mesh<'_>, path: &Path<'_>| {
         let (recent, usual) = (recent(path)?, usual[kinds[path.ports[0]]]);
         let least = MIN_DELAY.max(usual.saturating_mul(MIN_SLOWDOWN - 1));
@@ -109,12 +117,14 @@ pub(super) fn slow_paths(mesh: &mut Mesh<'_>, found: &mut Findings) {
         if delay < least {
             return (delay < least / 2).then_some(false);
         }
-        let mean_delay = own_duration(path.counts.mean_round_trip).saturating_sub(usual);
-        let slow_probes =
-            mean_delay.div_duration_f64(delay).min(1.0) * path.counts.answered_count as f64;
-        (slow_probes >= MIN_SLOW_PROBES).then_some(true)
+        (slow_probes(path)? >= MIN_SLOW_PROBES).then_some(true)
     };
-    for site in locate::anywhere(mesh, &is_slow) {
+    for mut site in locate::anywhere(mesh, &is_slow) {
+        if !matches!(site.place, Place::Node(_) | Place::Port(_) | Place::Rails(_) | Place::Fabric)
+        {
+            let mut paths = mesh.paths_at(&site.paths);
+            site.is_settled &= paths.any(|it| slow_probes(it) >= Some(MIN_SLOW_PROBES_OF_PAIR));
+        }
         let mut paths = mesh.paths_at(&site.paths);
         let Some(first) = paths.clone().next() else { continue };
         let (slow, usual) =

@@ -345,3 +345,12 @@ fn results_that_make_no_sense_cause_no_panic() {
         assert!(!gathered.diagnose().diagnoses.is_empty());
     }
 }
+
+#[test]
+fn a_closed_port_is_no_fault_while_the_node_may_have_said_goodbye() {
+    let mut gathered = fleet(16, 2).with(Kind::Left, Scope::Node(15), 2.0).gather();
+    let reports = gathered.nodes.iter_mut().flat_map(|it| &mut it.unreachable_peers);
+    let count = reports.map(|report| report.set_cause(UnreachableCause::NotListening)).count();
+    let found = gathered.diagnose().diagnoses;
+    assert!(count > 0 && found.iter().all(|it| it.id == "unknown"), "{found:#?}");
+}
