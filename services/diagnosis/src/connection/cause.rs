@@ -101,7 +101,10 @@ struct Case<'a> {
 impl Case<'_> {
     fn peer(&self) -> &str {
         let named = self.facts.report.filter(|report| report.peer != report.address);
-        named.map_or(&self.connection.peer_address, |report| &report.peer)
+        named
+            .map(|report| &*report.peer)
+            .or(self.facts.peer)
+            .unwrap_or(&self.connection.peer_address)
     }
 
     fn path(&self) -> Subject {

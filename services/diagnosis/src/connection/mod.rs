@@ -31,6 +31,8 @@ const SLOW: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy, Default)]
 pub struct Facts<'a> {
     pub node: &'a str,
+    /// The name of the node at the other end, if that is known.
+    pub peer: Option<&'a str>,
     /// Its own network, as it is now or as it was soon after the failure.
     pub network: &'a [NetworkFacts],
     /// The first test of the path after the failure.

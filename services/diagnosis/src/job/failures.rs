@@ -183,7 +183,8 @@ fn wrong_gid(view: &View, member: Member, failure: &JobFailure) -> Option<(Rank,
         let is_v4 = |address: &str| !address.contains(':');
         let is_the_cause = gid.address.is_empty()
             || is_unroutable(&gid.address)
-            || !is_unroutable(peer) && is_v4(&gid.address) != is_v4(peer);
+            || !is_unroutable(peer) && (!gid.roce_v1 || is_v4(&gid.address) != is_v4(peer));
+
         if is_the_cause {
             return Some((Rank::Root, chose_gid(member, gid, peer, seen)));
         }

@@ -139,7 +139,7 @@ pub(super) fn explain(mesh: &mut Mesh<'_>, found: &mut Findings) {
 fn may_have_left(mesh: &Mesh<'_>, node: usize) -> bool {
     let mut paths = mesh.paths_at(&mesh.nodes[node].paths);
     paths.clone().any(|it| it.counts.answered_count > 0)
-        && paths.all(|it| it.state != State::Silent && it.sample.lost == 0.0)
+        && paths.all(|it| it.state != State::Silent && it.counts.lost_unexplained_count == 0)
 }
 
 fn several(mesh: &Mesh<'_>, nodes: &[usize]) -> weft_proto::v1::Subject {

@@ -52,7 +52,8 @@ pub(super) fn without_answer(report: &PathReport, rail: Option<&Rail<'_>>) -> Di
     if !is_alive && has_route && is_expected && contact.tcp() == TcpOutcome::Silent {
         return unreachable(report, contact, unresolved);
     }
-    if let Some(unresolved) = unresolved {
+    // With every rail in question, a fault of the messaging address alone says nothing of them.
+    if let Some(unresolved) = unresolved.filter(|_| !contact.heard || !report.address.is_empty()) {
         return unresolved;
     }
     let (summary, possible): (_, &[_]) = match is_alive {

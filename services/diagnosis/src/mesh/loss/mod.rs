@@ -26,7 +26,9 @@ pub(super) fn explain(mesh: &mut Mesh<'_>, threshold: f64, found: &mut Findings)
     }
     let mut places = search::search(mesh, threshold);
     let rest = Sample::of(mesh.open_paths().map(|(_, it)| it));
-    if rest.lost >= MIN_LOST_WITHOUT_CONTRAST && rest.rate() >= threshold {
+    // Between two nodes there is nothing to stand out from.
+    let least = if mesh.nodes.len() <= 2 { MIN_LOST } else { MIN_LOST_WITHOUT_CONTRAST };
+    if rest.lost >= least && rest.rate() >= threshold {
         places.push((Place::Fabric, mesh.paths_in(Place::Fabric)));
     }
     let shared = take_shared(mesh, &mut places);

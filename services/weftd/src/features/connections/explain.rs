@@ -106,7 +106,9 @@ impl Connections {
         let is_needed = known.report.is_none() && connection::needs_network(&connection);
         let now = if is_needed { self.diagnoser.network().await } else { None };
         let then = known.report.as_ref().and_then(|report| report.local.clone()).or(known.network);
+        let name = peer.and_then(|ip| self.diagnoser.name_at(ip));
         let facts = Facts {
+            peer: name.as_deref(),
             node: self.diagnoser.node(),
             network: &Vec::from_iter(then.into_iter().chain(now)),
             report: known.report.as_ref(),

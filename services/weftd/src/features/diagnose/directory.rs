@@ -61,6 +61,10 @@ impl Directory {
         }
     }
 
+    pub(super) fn name_at(&self, ip: IpAddr) -> Option<Arc<str>> {
+        self.0.lock().get(&ip).cloned()
+    }
+
     pub(super) fn addresses_of(&self, name: &str) -> Vec<IpAddr> {
         let all = self.0.lock();
         all.iter().filter(|it| **it.1 == *name).map(|it| *it.0).take(MAX_OF_ONE_PEER).collect()
@@ -68,7 +72,7 @@ impl Directory {
 
     /// The peer that has an IP address or a GID.
     pub(super) async fn find(&self, messaging: &Messaging, ip: IpAddr) -> Option<Peer> {
-        let name = self.0.lock().get(&ip)?.clone();
+        let name = self.name_at(ip)?;
         let peer = messaging.call(move |messenger| messenger.peer(&name)).await.ok()??;
         Some(Peer { name: Some(peer.name), address: peer.address })
     }

@@ -121,6 +121,11 @@ impl Diagnoser {
         &self.0.messaging.name
     }
 
+    /// The name of the peer that has an address.
+    pub(crate) fn name_at(&self, ip: std::net::IpAddr) -> Option<Arc<str>> {
+        self.0.directory.name_at(ip).filter(|_| !ip.is_loopback())
+    }
+
     /// This node's ports and interfaces. `None` if a device does not answer.
     pub(crate) async fn network(&self) -> Option<NetworkFacts> {
         self.0.network.facts(&[]).await

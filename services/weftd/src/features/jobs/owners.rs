@@ -127,7 +127,7 @@ fn module(name: &str) -> Option<Who> {
     (!name.is_empty() && !MANAGEMENT.contains(&name)).then(|| Who::Module(name.into()))
 }
 
-/// The GID that a path names, with a better one if it is not routable or not of the peer's family.
+/// The GID that a path names, with a better one if it is not routable, or not of the peer's family or subnet.
 fn chosen(table: &[GidEntry], path: &TracePath) -> Option<JobGid> {
     let index = path.gid_index?;
     let parse = |text: &str| text.parse::<Ipv6Addr>().ok().filter(|it| !it.is_unspecified());
@@ -150,11 +150,16 @@ fn chosen(table: &[GidEntry], path: &TracePath) -> Option<JobGid> {
         })
     };
     let best = table.iter().rev().filter(suits).max_by_key(shared_bits);
+    // The port has an address in the peer's /24, and the chosen one is not even in its /16.
+    let is_far = |it: &&GidEntry| {
+        best.is_some_and(|best| shared_bits(&best) >= 120) && shared_bits(it) < 112
+    };
+    let is_sound = entry.filter(suits).is_some_and(|it| !is_far(&it));
     Some(JobGid {
         index,
         address: entry.map(|it| it.address.to_canonical().to_string()).unwrap_or_default(),
         roce_v1: entry.is_some_and(|it| !it.is_roce_v2),
-        better_index: best.filter(|_| entry.filter(suits).is_none()).map(|it| it.index),
+        better_index: best.filter(|_| !is_sound).map(|it| it.index),
     })
 }
 
@@ -178,7 +183,8 @@ mod tests {
             chosen(&table, &path).unwrap().better_index
         };
         let to_v4 = [0, 1, 2, 3, 4, 9].map(|index| better(index, "::ffff:10.1.0.2"));
-        assert_eq!(to_v4, [Some(3), Some(3), None, None, Some(3), Some(3)]);
+        assert_eq!(to_v4, [Some(3), Some(3), Some(3), None, Some(3), Some(3)]);
+        assert_eq!([2, 3].map(|index| better(index, "::ffff:10.9.0.2")), [None, None]);
         assert_eq!([0, 2].map(|index| better(index, "fe80::2")), [Some(2), None]);
     }
 }
