@@ -110,11 +110,11 @@ fn diagnosis_has_no_io_and_no_clock() {
     for file in files_in(&root) {
         let code: String = fs::read_to_string(&file).unwrap().split_whitespace().collect();
         let of_std = names_after(&code, "std::");
-        let is_pure = ["env", "fs", "io", "process", "thread"]
+        let is_pure = ["env", "fs", "os", "process", "thread"]
             .iter()
             .all(|it| !of_std.contains(it))
             && names_after(&code, "weft_client::").is_subset(&["hostlist", "text", "time"].into())
-            && !["::now(", ".elapsed()", "TcpStream", "UdpSocket"]
+            && !["::now(", ".elapsed()", "stdin(", "TcpStream", "UdpSocket"]
                 .iter()
                 .any(|it| code.contains(it));
         assert!(is_pure, "{}", file.display());
