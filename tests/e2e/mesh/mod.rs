@@ -75,10 +75,11 @@ async fn a_node_that_dies_is_named_and_the_series_do_not_grow_with_the_peers() {
     assert_eq!(many.value("weft_probe_peers", &[("state", "listed")]), Some(3.0));
 
     fleet.daemons[3].kill().await;
-    for daemon in &fleet.daemons[1..3] {
-        results_when(daemon, |results| !results.unreachable_peers.is_empty()).await;
-    }
-    let finished = fleet.weftctl("mesh").await;
+    // Until its peers have lost probes, it may have stopped in order.
+    let finished = eventually("a cause", async || {
+        Some(fleet.weftctl("mesh").await).filter(|it| it.stdout.contains("peer.not_listening:"))
+    })
+    .await;
     for row in ["peer.not_listening: n4", "No results from unix:n4:"] {
         assert_row(&finished.stdout, row);
     }
