@@ -260,13 +260,6 @@ tests:
 
   - interval: 1m
     input_series:
-      - {series: 'weft_job_stalled{instance="sick"}', values: 1x20}
-      - {series: 'weft_job_stalled{instance="well"}', values: 0x17 1x2}
-    promql_expr_test:
-      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftJobStalled", instance="sick"}', value: 1}]}
-
-  - interval: 1m
-    input_series:
       - {series: 'weft_inbox_waiting_peers{instance="sick"}', values: 1x20}
       - {series: 'weft_inbox_waiting_peers{instance="well"}', values: 0x15 1x4}
     promql_expr_test:
@@ -288,6 +281,24 @@ tests:
     promql_expr_test:
       - {<<: *firing, exp_samples: [{labels: '{alertname="WeftProbesLost", instance="sick"}', value: 1}]}
 
+  # A dead rail hides no lossy one. Its neighbours lose their share, always or during its turns.
+  - interval: 1m
+    input_series:
+      - {series: 'weft_probe_loss_ratio{instance="dead"}', values: 1x20}
+      - {series: 'weft_probe_loss_ratio{instance="sick"}', values: 0.11x20}
+      - {series: 'weft_probe_loss_ratio{instance="neighbour1"}', values: 0.06x20}
+      - {series: 'weft_probe_loss_ratio{instance="neighbour2"}', values: 0.06x20}
+      - {series: 'weft_probe_loss_ratio{instance="neighbour3"}', values: 0.06x20}
+      - {series: 'weft_probe_loss_ratio{instance="neighbour4"}', values: 0.07x20}
+      - {series: 'weft_probe_loss_ratio{instance="unlucky"}', values: 0x10 0.25x9}
+      - {series: 'weft_probe_loss_ratio{instance="well1"}', values: 0x20}
+      - {series: 'weft_probe_loss_ratio{instance="well2"}', values: 0x20}
+    promql_expr_test:
+      - <<: *firing
+        exp_samples:
+          - {labels: '{alertname="WeftProbesLost", instance="dead"}', value: 1}
+          - {labels: '{alertname="WeftProbesLost", instance="sick"}', value: 1}
+
   - interval: 1m
     input_series:
       - {series: 'weft_probe_black_hole_ratio{instance="sick"}', values: 1x20}
@@ -306,20 +317,9 @@ tests:
     promql_expr_test:
       - {<<: *firing, exp_samples: [{labels: '{alertname="WeftProbesSlow", instance="sick"}', value: 1}]}
 
-  # A dead rail hides no lossy one. Its neighbours lose their share, always or during its turns.
   - interval: 1m
     input_series:
-      - {series: 'weft_probe_loss_ratio{instance="dead"}', values: 1x20}
-      - {series: 'weft_probe_loss_ratio{instance="sick"}', values: 0.11x20}
-      - {series: 'weft_probe_loss_ratio{instance="neighbour1"}', values: 0.06x20}
-      - {series: 'weft_probe_loss_ratio{instance="neighbour2"}', values: 0.06x20}
-      - {series: 'weft_probe_loss_ratio{instance="neighbour3"}', values: 0.06x20}
-      - {series: 'weft_probe_loss_ratio{instance="neighbour4"}', values: 0.07x20}
-      - {series: 'weft_probe_loss_ratio{instance="unlucky"}', values: 0x10 0.25x9}
-      - {series: 'weft_probe_loss_ratio{instance="well1"}', values: 0x20}
-      - {series: 'weft_probe_loss_ratio{instance="well2"}', values: 0x20}
+      - {series: 'weft_job_stalled{instance="sick"}', values: 1x20}
+      - {series: 'weft_job_stalled{instance="well"}', values: 0x17 1x2}
     promql_expr_test:
-      - <<: *firing
-        exp_samples:
-          - {labels: '{alertname="WeftProbesLost", instance="dead"}', value: 1}
-          - {labels: '{alertname="WeftProbesLost", instance="sick"}', value: 1}
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftJobStalled", instance="sick"}', value: 1}]}

@@ -30,7 +30,7 @@ const lost = [
     "{{instance}} {{route}} {{port}}": `topk(10, ${loss(RAIL)})`,
   }),
   graph("Black holes", "percentunit", "The share of a rail's paths that lose full-size probes and pass small ones.", {
-    "{{instance}} {{route}} {{port}}": `topk(10, max by (${RAIL}) (weft_probe_black_hole_ratio) > 0)`,
+    "{{instance}} {{route}} {{port}}": `topk(10, max by (${RAIL}) (weft_probe_black_hole_ratio))`,
   }),
 ];
 
