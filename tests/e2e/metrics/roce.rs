@@ -51,27 +51,29 @@ async fn each_member_of_a_bond_shows_its_carrier_and_its_losses() {
     )
     .await;
     let daemon = Daemon::start().await;
-    let wait_for = async |carriers: f64, gigabits: f64| {
-        eventually("the bond's members and rate", async || {
+    // One reading is of several files, so it can have a change in one figure and not yet in the next.
+    let wait_for = async |carriers: f64, gigabits: f64, expected_losses: Option<f64>| {
+        eventually("the bond's members, rate and losses", async || {
             let metrics = whole_scrape(&daemon).await;
             let value = |name| metrics.value(name, &[("device", "rxe_team")]);
             let found =
                 [value("weft_port_interface_carrier")?, value("weft_port_rate_bytes_per_second")?];
             assert_eq!(value("weft_port_unreadable_counters"), Some(0.0));
             let losses = [("interface", "leg1"), ("counter", "carrier_down_count")];
-            let losses = metrics.value("weft_port_interface_errors_total", &losses);
-            losses.filter(|_| found == [carriers, gigabits * 1e9 / 8.0])
+            let losses = metrics.value("weft_port_interface_errors_total", &losses)?;
+            let has_losses = expected_losses.is_none_or(|expected| losses == expected);
+            (has_losses && found == [carriers, gigabits * 1e9 / 8.0]).then_some(losses)
         })
         .await
     };
-    let before = wait_for(2.0, 20.0).await;
+    let before = wait_for(2.0, 20.0, None).await;
     here("ip link set switch1 down").await;
-    assert_eq!(wait_for(1.0, 10.0).await, before + 1.0);
+    wait_for(1.0, 10.0, Some(before + 1.0)).await;
     here("ip link set switch1 up").await;
-    wait_for(2.0, 20.0).await;
+    wait_for(2.0, 20.0, Some(before + 1.0)).await;
     // Its `carrier` then cannot be read.
     here("ip link set leg1 down").await;
-    wait_for(1.0, 10.0).await;
+    wait_for(1.0, 10.0, None).await;
     let metrics = whole_scrape(&daemon).await;
     assert_eq!(metrics.value("weft_port_interface_carrier", &[("interface", "leg1")]), Some(0.0));
 }
