@@ -17,6 +17,11 @@ const LAUNCHERS: &[&str] = &[
     "sshd",
 ];
 
+/// The kubelet cuts the container's id short, so that a link's name is no longer than this.
+const MAX_LINK_NAME: usize = 255;
+/// So many digits of an id tell a node's containers apart.
+const SHORT_ID: usize = 12;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Group<'a> {
     /// With its job id.
@@ -88,7 +93,10 @@ fn unit<'a>(parts: &[&'a str]) -> Option<Group<'a>> {
 
 /// `NAMESPACE/NAME`, if `file` is the kubelet's link for that container's log.
 pub fn pod_name(file: &str, container: &str) -> Option<String> {
-    let mut names = file.strip_suffix(".log")?.strip_suffix(container)?.split('_');
+    let (names, id) = file.strip_suffix(".log")?.rsplit_once('-')?;
+    let is_cut = file.len() == MAX_LINK_NAME && id.len() >= SHORT_ID && container.starts_with(id);
+    (id == container || is_cut).then_some(())?;
+    let mut names = names.split('_');
     let (pod, namespace) = (names.next()?, names.next()?);
     Some(format!("{namespace}/{pod}"))
 }
@@ -137,5 +145,17 @@ mod tests {
         assert_eq!(pod_name("train-0_ml_main-abc.log", "abc").unwrap(), "ml/train-0");
         assert_eq!(pod_name("train-0_ml_main-abc.log", "abd"), None);
         assert_eq!(slurm_id("slurmstepd: [4711.batch]"), Some(4711));
+    }
+
+    #[test]
+    fn a_long_name_is_found_while_its_link_has_enough_of_the_id() {
+        let id = "0123456789abcdef".repeat(4);
+        for (length, is_found) in [(178, true), (179, true), (230, true), (231, false)] {
+            let pod = "p".repeat(length);
+            let link = format!("{:.251}.log", format!("{pod}_ml_main-{id}"));
+            assert_eq!(pod_name(&link, &id), is_found.then(|| format!("ml/{pod}")), "{length}");
+            assert_eq!(pod_name(&link, &"f".repeat(64)), None);
+        }
+        assert_eq!(pod_name("train-0_ml_main-0123456789abcdef.log", &id), None);
     }
 }
