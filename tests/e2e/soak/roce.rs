@@ -38,7 +38,7 @@ async fn nothing_is_lost_and_nothing_grows() {
     let _rail = SecondRail::set_up([9000, 9000]).await;
     let flags = |name, ip| {
         format!(
-            "--name {name} --set connections.test_paths=false --peer-listen {ip}:{PEER_PORT} --cluster-key-file {KEY} \
+            "--name {name} --peer-listen {ip}:{PEER_PORT} --cluster-key-file {KEY} \
              --set messaging.ports=rxe1:1 --set messaging.peer_timeout=3s \
              --set connections.keepalive=3s"
         )

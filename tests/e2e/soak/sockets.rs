@@ -59,8 +59,6 @@ async fn nothing_is_lost_and_nothing_grows() {
         let builder =
             plan.limit_history(builder).args(["--cluster-key-file".as_ref(), keys.path()]);
         let builder = builder.args(["--name", name, "--peer-listen", &format!("{ip}:{PEER_PORT}")]);
-        // A test of a path sends messages of its own, which no client could account for.
-        let builder = builder.set("connections.test_paths", "false");
         builder.set("mesh.peers", &IPS.join(",")).config(SETTINGS).start()
     };
     let on_fabric = site.serve(fabric.builder()).set("sa.timeout", "100ms");

@@ -40,6 +40,12 @@ pub(super) struct Envelope {
     pub length: u32,
 }
 
+impl Envelope {
+    pub(super) fn is_counted(&self) -> bool {
+        (self.channel, self.tag) != super::INQUIRY
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Frame {
     /// Announces a message. If `eager`, its data follows.

@@ -229,7 +229,7 @@ impl Intake {
         }
     }
 
-    /// Moves to the inbox the whole messages that are first on their channels. Returns how many.
+    /// Moves to the inbox the whole messages that are first on their channels. Returns how many count.
     pub(super) fn deliver(
         &mut self,
         now: Instant,
@@ -242,8 +242,8 @@ impl Intake {
             if message.stage != Stage::Whole || self.open.range(..index).any(precedes) {
                 index += 1;
             } else if let Some(message) = self.remove(shared, index) {
+                count += u64::from(message.envelope.is_counted());
                 self.deliver_one(now, shared, message, out);
-                count += 1;
             }
         }
         shared.incoming_queues.take_if_empty(&mut self.open);
@@ -302,7 +302,6 @@ impl Intake {
         let (Envelope { channel, tag, length }, id) = (envelope, shared.inbox.next_id());
         let (origin, sequence, data) = (self.origin.clone(), self.next_sequence, data.into());
         let message = Message { id, origin, channel, tag, sequence, trace, data };
-        self.next_sequence = sequence.wrapping_add(1);
         if self.next_number.wrapping_sub(number) <= self.next_number.wrapping_sub(self.first_unseen)
         {
             self.first_unseen = number.wrapping_add(1);
@@ -312,8 +311,11 @@ impl Intake {
             true => out.push_frame(Frame::DataOk { number }),
             false => self.unconfirmed.push_back((number, id.position)),
         }
-        shared.counters.messages_received += 1;
-        shared.counters.bytes_received += u64::from(length);
+        if envelope.is_counted() {
+            self.next_sequence = sequence.wrapping_add(1);
+            shared.counters.messages_received += 1;
+            shared.counters.bytes_received += u64::from(length);
+        }
         shared.events.push_back(Event::Arrived { channel, tag });
     }
 

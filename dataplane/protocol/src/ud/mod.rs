@@ -52,8 +52,9 @@ pub use self::{
         Status, Traffic,
     },
     types::{
-        Config, Delivery, Event, MAX_MESSAGE, Message, MessageHeader, MessageId, PeerChange,
-        PingId, PingOptions, Pong, Purged, Route, SendId, Transmit, Write, is_valid_name,
+        Config, Delivery, Event, INQUIRY, MAX_MESSAGE, Message, MessageHeader, MessageId,
+        PeerChange, PingId, PingOptions, Pong, Purged, Route, SendId, Transmit, Write,
+        is_valid_name,
     },
 };
 pub use crate::key::{InvalidKeyring, Keyring};

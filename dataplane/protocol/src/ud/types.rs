@@ -61,6 +61,10 @@ impl Config {
     }
 }
 
+/// The channel and the tag of the questions and answers with which daemons test a path. No count of
+/// messages includes them, nor does [`Message::sequence`].
+pub const INQUIRY: (u32, u64) = (u32::MAX - 2, u64::from_be_bytes(*b"weftdiag"));
+
 /// Whether a node may have this name: up to 253 letters, digits, `-`, `_` and `.`.
 pub fn is_valid_name(name: &str) -> bool {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);

@@ -51,7 +51,7 @@ use std::sync::Arc;
 pub use weft_protocol::{
     stream::PoolStatus,
     ud::{
-        CallError, ChannelStatus, Counters, Delivery, Failure, InvalidKeyring, Keyring,
+        CallError, ChannelStatus, Counters, Delivery, Failure, INQUIRY, InvalidKeyring, Keyring,
         MAX_MESSAGE, MeshConfig, MeshReport, Message, MessageId, NameConflict, PathEvidence,
         PathReport, PathState, PathStatus, PeerChange, PeerStanding, PeerState, PeerStatus,
         PingOptions, Pong, Probing, Purged, RailEvidence, RailGroups, RailName, RailReport,

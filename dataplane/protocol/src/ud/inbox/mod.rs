@@ -218,9 +218,12 @@ impl Inbox {
 
     /// Removes a message that was not consumed, and returns its length.
     fn discard(&mut self, position: u64) -> Option<u64> {
-        let length = self.remove(position)?.message.data.len() as u64;
-        self.discarded.messages += 1;
-        self.discarded.bytes += length;
+        let Message { channel, tag, data, .. } = self.remove(position)?.message;
+        let length = data.len() as u64;
+        if (channel, tag) != super::INQUIRY {
+            self.discarded.messages += 1;
+            self.discarded.bytes += length;
+        }
         Some(length)
     }
 

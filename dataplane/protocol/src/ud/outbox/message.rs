@@ -104,8 +104,10 @@ impl Outgoing {
             Err(Failure::TimedOut(_)) => &mut counters.messages_timed_out,
             Err(Failure::Cancelled) => &mut counters.messages_cancelled,
             Err(_) => &mut counters.messages_failed,
-        } += 1;
-        counters.bytes_delivered += if result.is_ok() { self.envelope.length.into() } else { 0 };
+        } += u64::from(self.envelope.is_counted());
+        if result.is_ok() && self.envelope.is_counted() {
+            counters.bytes_delivered += u64::from(self.envelope.length);
+        }
         shared.events.push_back(Event::Sent { id: self.id, result });
     }
 }

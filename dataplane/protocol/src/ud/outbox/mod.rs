@@ -386,7 +386,7 @@ impl Outbox {
     }
 
     fn retire_delivered(&mut self, shared: &mut Shared, message: Outgoing, rail: RailId) {
-        self.delivered += 1;
+        self.delivered += u64::from(message.envelope.is_counted());
         let route = shared.route(rail);
         self.channels.retire(shared, message, Ok(Delivery { route }));
     }

@@ -46,6 +46,22 @@ fn a_message_has_its_envelope_and_a_gather_list_is_one_message() {
 }
 
 #[test]
+fn an_inquiry_arrives_and_is_in_no_count_of_messages() {
+    let mut network = met();
+    let (channel, tag) = crate::ud::INQUIRY;
+    for tag in [tag, tag + 1] {
+        let id = send_parts(&mut network, MessageHeader::new(channel, tag), vec![data(0, 10)]);
+        network.outcome(0, id).unwrap();
+    }
+    let [_, next] = [tag, tag + 1]
+        .map(|tag| network.call(1, |engine, _| engine.claim(channel, Some(tag))).unwrap());
+    let [sender, receiver] =
+        [0, 1].map(|it| network.call(it, |engine, _| engine.status().counters));
+    assert_eq!((sender.messages_delivered, receiver.messages_received, next.sequence), (2, 2, 1));
+    assert_eq!((sender.bytes_delivered, receiver.bytes_received), (10, 10));
+}
+
+#[test]
 fn a_trace_goes_with_its_own_message_only() {
     let mut network = running(2, 0);
     network.add(0, 1);

@@ -80,9 +80,6 @@ impl Refused {
 impl Connections {
     /// Has the path tested, if the connection has failed for no known cause.
     pub(super) fn test_path(&self, connection: &Connection) {
-        if !self.settings.get().connections_test_paths.value {
-            return;
-        }
         // One that fell back long ago was tested then.
         let moment = unexplained_at(connection)
             .filter(|it| it.elapsed().is_ok_and(|age| age < TEST_TIMEOUT));

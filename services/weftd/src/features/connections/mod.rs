@@ -63,8 +63,6 @@ weft_base::settings! {
         /// How many ended connections the database keeps, besides some older failures. 0 stores no
         /// more.
         "history.max_connections" => history_max_connections: u32 = "100000", parse::integer(0..=*HISTORY_ROWS.end()), OnReload;
-        /// Whether weftd [tests the path](../diagnosis.md#after-a-failure) of a connection that has failed for no known cause.
-        "connections.test_paths" => connections_test_paths: bool = "true", parse::boolean, OnReload;
     }
 }
 
@@ -88,7 +86,6 @@ pub(crate) struct Connections {
     pub(crate) dataplane: Dataplane,
     table: ConnectionTable,
     sysfs: Sysfs,
-    settings: Live<Settings>,
     diagnoser: Diagnoser,
     refused: Refused,
     created: Arc<Mutex<Created>>,
@@ -114,8 +111,7 @@ impl Connections {
         let this = Self {
             context: context.clone(),
             dataplane,
-            table: ConnectionTable::new(context.store.clone(), settings.clone()),
-            settings,
+            table: ConnectionTable::new(context.store.clone(), settings),
             sysfs,
             diagnoser,
             refused: Refused::default(),

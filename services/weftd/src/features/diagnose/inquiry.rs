@@ -10,14 +10,14 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use prost::Message as _;
 use tokio::sync::{mpsc, oneshot};
-use weft::messaging::{Failure, Refusal, SendOptions, Stall};
+use weft::messaging::{Failure, INQUIRY, Refusal, SendOptions, Stall};
 use weft_proto::v1::{Inquiry, inquiry::Body};
 
 use crate::features::messaging::Messaging;
 
 /// weftd takes only messages with both, so programs keep the channel's other tags.
-const CHANNEL: u32 = u32::MAX - 2;
-const TAG: u64 = u64::from_be_bytes(*b"weftdiag");
+const CHANNEL: u32 = INQUIRY.0;
+const TAG: u64 = INQUIRY.1;
 /// Several times the largest facts.
 const MAX_BYTES: usize = 256 << 10;
 
