@@ -3,6 +3,7 @@
 mod app;
 mod dataplane;
 mod features;
+mod interface_changes;
 mod schema;
 
 use std::{

@@ -209,6 +209,12 @@ fn pair(mesh: &Mesh<'_>, report: &Report<'_>) -> Diagnosis {
             subject,
             "The peer's name cannot be resolved.",
         ),
+        // Contact takes the listed address, which need not be on a rail.
+        (Cause::Silent, true, true) if to.results.is_none() => {
+            let summary = "The peer answers probes, and not at its listed address. Its management \
+                           network may be down.";
+            Conclusion::unknown(&[Id::LinkDown, Id::PathLoss], subject, summary)
+        }
         (Cause::Silent, true, true) => {
             let summary = "They cannot make contact, and each reaches other nodes.";
             Conclusion::inferred(Id::PathLoss, subject, summary)

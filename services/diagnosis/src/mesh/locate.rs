@@ -153,6 +153,10 @@ pub(super) fn anywhere(mesh: &mut Mesh<'_>, has: &impl Symptom) -> Vec<Site> {
         sites.push(Site { is_settled, ..Site::new(Place::Fabric, rest) });
     }
     sites.iter().for_each(|site| mesh.close(&site.paths));
+    // Among the many that a wide fault touches, some have it with every peer by chance.
+    let wide = sites.iter().filter(|it| it.is_settled && mesh.nodes_in(it.place).is_empty());
+    let touched = mesh.rails_under(wide.flat_map(|it| mesh.paths_at(&it.paths)));
+    sites.retain(|it| !mesh.is_end_on(it.place, &touched));
     sites
 }
 

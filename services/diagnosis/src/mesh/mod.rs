@@ -81,8 +81,10 @@ pub fn diagnose(facts: Facts<'_>) -> Findings {
     // A path can have any of these faults together.
     mesh.without_closing(|mesh| loss::explain(mesh, facts.threshold, &mut found));
     contact::remaining(mesh, &mut found);
-    mesh.without_closing(|mesh| quality::mtus(mesh, &mut found));
+    mesh.without_closing(|mesh| quality::unequal_mtus(mesh, &mut found));
+    // A full queue delays small packets and drops large ones, which is no black hole.
     quality::slow_paths(mesh, &mut found);
+    quality::dropped_large_packets(mesh, &mut found);
     found.diagnoses.sort_by_key(|it| Id::Unknown.is(it));
     if found.diagnoses.is_empty() {
         let notes = std::mem::take(&mut found.notes);

@@ -58,6 +58,24 @@ impl Mesh<'_> {
         }
     }
 
+    /// The rails at either end of these paths.
+    pub(super) fn rails_under<'s, 'a: 's>(
+        &self,
+        paths: impl Iterator<Item = &'s Path<'a>>,
+    ) -> Vec<usize> {
+        distinct(paths.flat_map(|it| self.rails_of(it)))
+    }
+
+    /// Whether it is a node or a port, and is on one of `rails`.
+    pub(super) fn is_end_on(&self, place: Place, rails: &[usize]) -> bool {
+        let is_on = |&port: &usize| rails.contains(&self.ports[port].rail);
+        match place {
+            Place::Node(node) => self.nodes[node].ports.iter().any(is_on),
+            Place::Port(port) => is_on(&port),
+            _ => false,
+        }
+    }
+
     /// Closes a place's paths, and the failed contacts that a fault there accounts for.
     pub(super) fn close_place(&mut self, place: Place) {
         self.close(&self.paths_in(place));

@@ -14,6 +14,8 @@ use crate::{Conclusion, Id};
 
 /// After a boot, a port may take this long to come up.
 const LINK_TRAINING: Duration = Duration::from_mins(1);
+/// Links that are lost this close in time, by their nodes' clocks, are lost together.
+const TOGETHER_SECONDS: u64 = 5;
 
 pub(super) fn unusable(mesh: &mut Mesh<'_>, found: &mut Findings) {
     let mut rails = vec![(0_usize, Vec::new()); mesh.rails.len()];
@@ -24,6 +26,7 @@ pub(super) fn unusable(mesh: &mut Mesh<'_>, found: &mut Findings) {
             None => {}
         }
     }
+    let mut separate = Vec::<(usize, &ProbeRail)>::new();
     for (rail, (usable, mut unusable)) in rails.into_iter().enumerate() {
         // A port that has never worked, and is down on most nodes, has no cable.
         let is_usual = unusable.len() > usable;
@@ -45,7 +48,7 @@ pub(super) fn unusable(mesh: &mut Mesh<'_>, found: &mut Findings) {
         if unusable.len() > usable.max(MAX_SEPARATE - 1) {
             whole_rail(mesh, rail, &unusable, found);
         } else {
-            unusable.iter().for_each(|&(port, state)| one_port(mesh, port, state, found));
+            separate.extend(&unusable);
         }
         let suspect = |&(port, state): &(usize, &ProbeRail)| {
             mesh.suspect(Place::Port(port), &state.problem, 0)
@@ -57,6 +60,20 @@ pub(super) fn unusable(mesh: &mut Mesh<'_>, found: &mut Findings) {
             if has_lost_every_rail(mesh, node) {
                 mesh.close_node(node);
             }
+        }
+    }
+    let lost_link_at =
+        |state: &ProbeRail| state.problem_time.filter(|_| state.link_down).map(|it| it.seconds);
+    separate.sort_by_key(|(_, state)| lost_link_at(state));
+    let are_together = |a: &(_, &ProbeRail), b: &(_, &ProbeRail)| {
+        lost_link_at(a.1)
+            .zip(lost_link_at(b.1))
+            .is_some_and(|(a, b)| a.abs_diff(b) <= TOGETHER_SECONDS)
+    };
+    for ports in separate.chunk_by(are_together) {
+        match distinct(ports.iter().map(|&(port, _)| mesh.ports[port].node)) {
+            nodes if nodes.len() > MAX_SEPARATE => one_switch(mesh, nodes, ports, found),
+            _ => ports.iter().for_each(|&(port, state)| one_port(mesh, port, state, found)),
         }
     }
 }
@@ -97,6 +114,21 @@ fn one_port(mesh: &Mesh<'_>, port: usize, state: &ProbeRail, found: &mut Finding
     };
     let fact = format!("{rail} cannot be used: {}", state.problem);
     found.add(conclusion.because_at(node, state.problem_time, fact).next(next), []);
+}
+
+fn one_switch(
+    mesh: &Mesh<'_>,
+    nodes: Vec<usize>,
+    ports: &[(usize, &ProbeRail)],
+    found: &mut Findings,
+) {
+    let rails = distinct(ports.iter().map(|&(port, _)| mesh.names(port).1)).join(", ");
+    let fact = format!("{rails} lost the link on {}", mesh.list(nodes));
+    let summary = "Several nodes lost their links at one time, so a switch is probably at fault.";
+    let diagnosis = Conclusion::inferred(Id::LinkDown, mesh.subject(Place::Fabric), summary)
+        .because_at("", ports[0].1.problem_time, fact)
+        .next("Check the switch that these ports share, and its power.");
+    found.add(diagnosis, []);
 }
 
 fn whole_rail(mesh: &Mesh<'_>, rail: usize, ports: &[(usize, &ProbeRail)], found: &mut Findings) {
@@ -141,18 +173,26 @@ pub(super) fn arp_flux(mesh: &mut Mesh<'_>, found: &mut Findings) {
                 || silent > answered
                 || silent > 1 && 3 * silent > answered
         };
-        match ports.iter().copied().find(is_harmed) {
+        // With flux, TCP still reaches the port's address, by the wrong port. Over a dead link it does not.
+        let is_misled = |port: &usize| {
+            is_harmed(port)
+                && (answers_on_rail(mesh, *port)
+                    || mesh.ports[*port].state.is_some_and(|it| it.no_path))
+        };
+        match ports.iter().copied().find(is_misled) {
             Some(port) if mesh.nodes[node].is_answered => faulty.push((node, port, ports)),
-            Some(port) if answers_on_rail(mesh, port) => undecided.push((node, ports)),
+            _ if ports.iter().any(is_harmed) => undecided.push((node, ports)),
             _ => unharmed.push(node),
         }
     }
     found.note(mesh, "ports may answer ARP for each other, and no probe suffers", &unharmed);
     for (node, ports) in undecided {
         let name = mesh.nodes[node].name;
-        let summary = "TCP passes, and no probe does. Its ports may answer ARP for each other.";
-        let (possible, subject) =
-            ([Id::HostArpFlux, Id::PathRoceBlocked], mesh.blameless_subject(Place::Node(node)));
+        let summary = "A port gets no answers. The node's ports may answer ARP for each other.";
+        let (possible, subject) = (
+            [Id::HostArpFlux, Id::PathRoceBlocked, Id::PathLoss],
+            mesh.blameless_subject(Place::Node(node)),
+        );
         let diagnosis = Conclusion::unknown(&possible, subject, summary)
             .because(name, "its settings let another interface answer ARP for a rail")
             .next(format!("`weftctl diagnose {}` on a peer shows which port answers.", word(name)));

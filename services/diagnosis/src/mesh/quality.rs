@@ -27,12 +27,7 @@ const MIN_SLOW_PROBES_OF_PAIR: f64 = 40.0;
 /// A host that was stalled for this many seconds may have delayed all of its recent probes.
 const STALLED: f64 = 2.0;
 
-pub(super) fn mtus(mesh: &mut Mesh<'_>, found: &mut Findings) {
-    unequal_mtus(mesh, found);
-    dropped_large_packets(mesh, found);
-}
-
-fn dropped_large_packets(mesh: &mut Mesh<'_>, found: &mut Findings) {
+pub(super) fn dropped_large_packets(mesh: &mut Mesh<'_>, found: &mut Findings) {
     let drops = |_: &Mesh<'_>, path: &Path<'_>| {
         let (passing, lost) = (path.counts.passing_size, path.counts.full_size_lost_count);
         match path.state {
@@ -47,21 +42,34 @@ fn dropped_large_packets(mesh: &mut Mesh<'_>, found: &mut Findings) {
         // A search that lost a probe by chance ends too low.
         let passing = median(paths.clone().map(|it| it.passing_size));
         let full = median(paths.clone().map(|it| it.full_size));
-        let lost = paths.map(|it| it.full_size_lost_count).fold(0, u64::saturating_add);
+        let lost = paths.clone().map(|it| it.full_size_lost_count).fold(0, u64::saturating_add);
+        let fact = format!("{lost} full-size probes were lost, while small ones were answered");
+        // An MTU is the same limit on every path. A queue that is nearly full has another each time.
+        if 2 * paths.filter(|it| it.passing_size == passing).count() <= site.paths.len() {
+            let summary = "Large packets are lost, and no one size is the limit.";
+            let (possible, subject) =
+                ([Id::PathLoss, Id::PathMtu], mesh.blameless_subject(site.place));
+            let next = format!(
+                "Look for congestion or bit errors. {} tests each size.",
+                mesh.test_of(mesh.paths_at(&site.paths))
+            );
+            found.add(
+                Conclusion::unknown(&possible, subject, summary).because("", fact).next(next),
+                [],
+            );
+            continue;
+        }
         let problem =
             format!("datagrams of {passing} bytes pass, and those of {full} bytes do not");
         let summary = format!("Large packets are dropped: {problem}.");
-        let conclusion = conclude(mesh, &site, Id::PathMtu, &summary).because(
-            "",
-            format!("{lost} full-size probes were lost, while small ones were answered"),
-        );
+        let conclusion = conclude(mesh, &site, Id::PathMtu, &summary).because("", fact);
         let next = "Raise the MTU of the switch ports on the way, or lower that of the hosts.";
         add(mesh, &site, conclusion, (&problem, next), found);
     }
 }
 
 /// InfiniBand's path records reconcile the two ends, and the `udp` rail has no interface of its own.
-fn unequal_mtus(mesh: &mut Mesh<'_>, found: &mut Findings) {
+pub(super) fn unequal_mtus(mesh: &mut Mesh<'_>, found: &mut Findings) {
     let mtu = |mesh: &Mesh<'_>, port: usize| {
         let state = mesh.ports[port].state?;
         (state.mtu > 0 && !state.infiniband && state.name != "udp").then_some(state.mtu)

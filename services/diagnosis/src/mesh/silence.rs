@@ -67,7 +67,15 @@ pub(super) fn diagnose(
         path.counts.host_answers || path.nodes.iter().all(|&node| mesh.nodes[node].is_answered)
     };
     let (subject, test) = (mesh.subject(place), mesh.test_of(silent.clone()));
-    let (conclusion, next) = if enough(&|it| is_roce(it) && it.counts.host_answers_on_rail) {
+    let is_unread = |&node: &usize| mesh.nodes[node].results.is_some_and(|it| it.host_unread);
+    let (conclusion, next) = if mesh.nodes_in(place).iter().any(is_unread) {
+        let possible = [Id::LinkDown, Id::HostArpFlux, Id::PathRoceBlocked, Id::PathLoss];
+        let summary = "Every probe is lost, and a node could not read its own links in time.";
+        (
+            Conclusion::unknown(&possible, mesh.blameless_subject(place), summary),
+            format!("Ask again, or run {test}."),
+        )
+    } else if enough(&|it| is_roce(it) && it.counts.host_answers_on_rail) {
         let summary = "TCP passes on this interface, and RoCE does not.";
         (
             Conclusion::inferred(Id::PathRoceBlocked, subject, summary)

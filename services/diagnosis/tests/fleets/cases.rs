@@ -134,6 +134,57 @@ fn the_nodes_behind_a_bad_uplink_are_not_blamed() {
 }
 
 #[test]
+fn ten_nodes_that_also_lose_with_each_other_are_each_named() {
+    let lossy = |fleet: Fleet, node| fleet.with(Kind::Loss(0.05), Scope::Node(node), 90.0);
+    let expected = Vec::from_iter((0..10).map(|node| format!("path.loss Node n{node}")));
+    let gathered = (0..10).fold(fleet(32, 1), lossy).gather();
+    assert_names(&gathered, &Vec::from_iter(expected.iter().map(String::as_str)));
+}
+
+#[test]
+fn links_that_are_lost_together_are_one_fault_of_the_fabric() {
+    let cut = |fleet: Fleet, node| fleet.with(Kind::LinkDown, Scope::Port((node, 1)), 40.0);
+    let mut gathered = (0..5).fold(fleet(32, 2), cut).gather();
+    gathered.nodes[4].rails[1].problem_time.as_mut().unwrap().seconds += 600;
+    assert_names(&gathered, &["link.down Fabric", "link.down Port n4 mlx5_1:1"]);
+}
+
+#[test]
+fn large_packets_that_a_full_queue_drops_are_no_black_hole() {
+    let dropping = || fleet(16, 1).with(Kind::DropsLarge, Scope::Node(3), 20.0);
+    assert_names(
+        &dropping().with(Kind::Slow, Scope::Node(3), 20.0).gather(),
+        &["path.slow Node n3"],
+    );
+
+    let mut gathered = dropping().gather();
+    let paths = gathered.nodes.iter_mut().flat_map(|it| &mut it.paths);
+    paths.filter(|it| it.passing_size > 0).zip(0..).for_each(|(it, more)| it.passing_size += more);
+    assert_names(&gathered, &["unknown Program n3"]);
+}
+
+#[test]
+fn a_node_that_has_lost_only_its_management_network_is_not_lossy() {
+    let mut gathered = fleet(16, 2).gather();
+    gathered.nodes.remove(3);
+    gathered.silent.push(gathered.addresses.remove(3));
+    gathered.nodes[1].unreachable_peers.push(UnreachablePeer {
+        name: "n3".into(),
+        cause: UnreachableCause::Silent.into(),
+        current: true,
+        ..UnreachablePeer::default()
+    });
+    assert_names(&gathered, &["unknown Path n1 n3"]);
+}
+
+#[test]
+fn silence_has_no_cause_while_its_node_cannot_read_its_own_links() {
+    let mut gathered = fleet(16, 2).with(Kind::Firewall, Scope::Port((3, 1)), 40.0).gather();
+    gathered.nodes[3].host_unread = true;
+    assert_names(&gathered, &["unknown Program n3"]);
+}
+
+#[test]
 fn a_port_that_loses_just_over_one_percent_is_found_and_its_direction_given() {
     let mut gathered =
         fleet(2000, 2).with(Kind::Loss(0.012), Scope::Port((1234, 1)), 90.0).gather();
@@ -175,9 +226,17 @@ fn a_port_with_another_mtu_is_named_unless_it_is_on_infiniband() {
 
 #[test]
 fn arp_flux_is_named_only_where_it_does_harm() {
-    let mut gathered = fleet(16, 2).with(Kind::Blackhole, Scope::Port((3, 1)), 20.0).gather();
-    gathered.nodes.iter_mut().flat_map(|it| &mut it.rails).for_each(|rail| rail.arp_flux = true);
-    assert_names(&gathered, &["host.arp_flux Node n3"]);
+    for (kind, named) in
+        [(Kind::Firewall, "host.arp_flux Node n3"), (Kind::Blackhole, "unknown Program n3")]
+    {
+        let mut gathered = fleet(16, 2).with(kind, Scope::Port((3, 1)), 20.0).gather();
+        gathered
+            .nodes
+            .iter_mut()
+            .flat_map(|it| &mut it.rails)
+            .for_each(|rail| rail.arp_flux = true);
+        assert_names(&gathered, &[named]);
+    }
 }
 
 #[test]

@@ -193,3 +193,18 @@ fn a_bad_link_inside_the_fabric_is_blamed_on_no_node() {
         if named.iter().any(|it| drains(&it)) || named.len() > 4 { Err(named) } else { Ok(()) }
     });
 }
+
+#[test]
+fn the_nodes_behind_a_switch_with_a_bad_uplink_are_not_blamed() {
+    for_all(|fleet| {
+        let (most, rng) = ((fleet.turns.len() / 2).min(32), &mut fleet.rng);
+        let (behind, rail) = (rng.usize(8..=most), rng.usize(..fleet.rails));
+        let loss = Kind::Loss([0.01, 0.05, 0.3][rng.usize(..3)]);
+        let kind =
+            [loss, loss, loss, Kind::Slow, Kind::DropsLarge, Kind::Blackhole][rng.usize(..6)];
+        let scope = if rng.bool() { Scope::Below(behind) } else { Scope::BelowOn(behind, rail) };
+        fleet.faults.push(Fault { kind, scope, time: -90.0 * rng.f64()..0.0 });
+        let named = named(&fleet.gather().diagnose());
+        if named.iter().any(|it| drains(&it)) { Err(named) } else { Ok(()) }
+    });
+}

@@ -3,28 +3,22 @@
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     io,
+    net::IpAddr,
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
 
 use ipnet::IpNet;
 use parking_lot::Mutex;
-use tokio::{
-    io::{Interest, unix::AsyncFd},
-    task::spawn_blocking,
-    time::sleep,
-};
+use tokio::task::spawn_blocking;
 use weft_base::time::{duration_to_proto, timestamp};
-use weft_host::netlink::{
-    interfaces::{self, Interface},
-    route::Changes,
-};
+use weft_host::netlink::interfaces::{self, Interface};
 use weft_proto::v1;
 
 use super::network::routable;
+use crate::interface_changes::InterfaceChanges;
 
 const MAX_OUTAGES: usize = 64;
-/// Pods' interfaces come and go in bursts.
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Cheap to clone.
@@ -47,15 +41,12 @@ struct Outage {
 
 impl Outages {
     pub(super) async fn follow(self) -> io::Result<()> {
-        #[allow(deprecated, reason = "it is unsound only for a descriptor that it does not own")]
-        let changes = AsyncFd::with_interest(Changes::of_interfaces()?, Interest::READABLE)?;
+        let changes = InterfaceChanges::open()?;
         loop {
             let this = self.clone();
             // A dump can fail while interfaces change, and another notification follows then.
             let _ = spawn_blocking(move || this.look()).await;
-            sleep(MIN_INTERVAL).await;
-            changes.readable().await?.clear_ready();
-            changes.get_ref().drain(drop);
+            changes.next(MIN_INTERVAL).await?;
         }
     }
 
@@ -90,10 +81,12 @@ impl Log {
             let mut own = self.present.range((name.clone(), None)..).take_while(|it| it.0 == *name);
             own.any(|it| it.1.is_some())
         };
-        let lost = self.present.difference(&present);
+        // An address that has only been given another prefix is still there.
+        let addresses: BTreeSet<_> = present.iter().map(bare).collect();
+        let lost = self.present.iter().filter(|it| !addresses.contains(&bare(it)));
         let lost = lost.filter(|(name, _)| had_address(name) && by_name.contains_key(name));
         self.outages.extend(lost.map(|of| Outage { of: of.clone(), start: now, duration: None }));
-        for outage in self.outages.iter_mut().filter(|it| present.contains(&it.of)) {
+        for outage in self.outages.iter_mut().filter(|it| addresses.contains(&bare(&it.of))) {
             outage.duration.get_or_insert(now.0 - outage.start.0);
         }
         // Those that last matter most.
@@ -103,6 +96,10 @@ impl Log {
         }
         self.present = present;
     }
+}
+
+fn bare((interface, network): &(String, Option<IpNet>)) -> (String, Option<IpAddr>) {
+    (interface.clone(), network.map(|it| it.addr()))
 }
 
 #[cfg(test)]
@@ -121,6 +118,15 @@ mod tests {
             hardware_address,
             addresses,
         }
+    }
+
+    #[test]
+    fn an_address_that_gets_another_prefix_is_not_lost() {
+        let (mut log, now) = (Log::default(), (Instant::now(), SystemTime::UNIX_EPOCH));
+        for address in ["10.0.0.1/24", "10.0.0.1/25"] {
+            log.note(now, &[interface("eth0", true, &[address])]);
+        }
+        assert_eq!(log.outages.len(), 0);
     }
 
     #[test]

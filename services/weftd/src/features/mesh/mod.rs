@@ -9,7 +9,7 @@ mod peer_list;
 pub(crate) mod settings;
 mod watch;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::timeout;
@@ -28,7 +28,7 @@ use weft_base::{
 use weft_proto::v1;
 
 use self::{convert::HostFacts, doctor::MeshFinding, peer_list::PeerList, watch::Memory};
-use crate::features::messaging::Messaging;
+use crate::{features::messaging::Messaging, interface_changes::InterfaceChanges};
 
 pub(crate) use self::settings::Settings;
 
@@ -126,12 +126,15 @@ impl Mesh {
 
     async fn results(&self, status: &MeshStatus) -> Result<v1::GetProbeResultsResponse, ApiError> {
         let rails = status.report.rails.iter().map(|rail| rail.name.clone()).collect();
+        let outages = self.outages(&status.report).await?;
+        let with_arp_flux = self.ask_host(move || host::with_arp_flux(rails)).await;
+        let host_unread = outages.is_none() || with_arp_flux.is_none();
         let host = HostFacts {
-            outages: self.outages(&status.report).await?,
-            with_arp_flux: self.ask_host(move || host::with_arp_flux(rails)).await,
+            outages: outages.unwrap_or_default(),
+            with_arp_flux: with_arp_flux.unwrap_or_default(),
             problem_time: |rail: &RailName| self.memory.lock().problem_times.of(rail),
         };
-        Ok(convert::results(status, &host))
+        Ok(v1::GetProbeResultsResponse { host_unread, ..convert::results(status, &host) })
     }
 
     async fn status(&self) -> Result<Option<MeshStatus>, ApiError> {
@@ -142,6 +145,9 @@ impl Mesh {
         let own = self.messaging.call(|messenger| messenger.address()).await?;
         let (mut changes, mut peer_list, mut listed) =
             (self.settings.clone(), PeerList::new(own.port(), own.ip().is_ipv4()), Vec::new());
+        // Probes from an interface's old address, or of its old MTU, would look like a fault.
+        let has_interfaces = !self.messaging.probe_interfaces().is_empty();
+        let interfaces = has_interfaces.then(InterfaceChanges::open).and_then(Result::ok);
         loop {
             let settings = changes.latest();
             let problem = peer_list.refresh(&settings).await;
@@ -158,7 +164,12 @@ impl Mesh {
             }
             self.note(applied.err().map(|error| error.to_string()).or(problem));
             // A reload does not wait for the next refresh.
-            let _ = timeout(settings.mesh_refresh.value, changes.reloaded()).await;
+            let changed =
+                async { interfaces.as_ref()?.next(Duration::from_millis(500)).await.ok() };
+            tokio::select! {
+                _ = timeout(settings.mesh_refresh.value, changes.reloaded()) => {}
+                Some(()) = changed => {}
+            }
         }
     }
 

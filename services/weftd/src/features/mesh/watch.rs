@@ -36,8 +36,9 @@ impl Mesh {
                 settings.reloaded().await;
                 continue;
             }
-            if let Some(status) = self.status().await? {
-                let down = self.outages(&status.report).await?;
+            if let Some(status) = self.status().await?
+                && let Some(down) = self.outages(&status.report).await?
+            {
                 self.review(&status.report, down);
             }
             sleep(INTERVAL).await;
@@ -60,29 +61,31 @@ impl Mesh {
     }
 
     /// Asks the host about the rails that are silent, and notes when each problem began.
-    pub(super) async fn outages(&self, report: &MeshReport) -> Result<Outages, ApiError> {
+    pub(super) async fn outages(&self, report: &MeshReport) -> Result<Option<Outages>, ApiError> {
         let rails = report.rails.iter().filter(|rail| rail.is_silent);
         let rails: Vec<_> = rails.cloned().collect();
         let down = match rails.is_empty() {
-            true => Outages::new(),
+            true => Some(Outages::new()),
             false => {
                 let listen = self.messaging.call(|it| it.address().ip()).await?;
                 self.ask_host(move || host::outages(&rails, listen)).await
             }
         };
-        self.memory.lock().problem_times.update(&report.rails, &down);
+        if let Some(down) = &down {
+            self.memory.lock().problem_times.update(&report.rails, down);
+        }
         Ok(down)
     }
 
-    /// One question at a time, so that a host that hangs ties up one thread.
-    pub(super) async fn ask_host<T: Default + Send + 'static>(
+    /// One question at a time, so that a host that hangs ties up one thread. `None` if it is late.
+    pub(super) async fn ask_host<T: Send + 'static>(
         &self,
         question: impl FnOnce() -> T + Send + 'static,
-    ) -> T {
+    ) -> Option<T> {
         let ask = async {
             let turn = self.host_turn.clone().lock_owned().await;
             spawn_blocking(move || (question(), drop(turn)).0).await.ok()
         };
-        timeout(HOST_TIMEOUT, ask).await.ok().flatten().unwrap_or_default()
+        timeout(HOST_TIMEOUT, ask).await.ok().flatten()
     }
 }
