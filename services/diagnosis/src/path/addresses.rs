@@ -1,8 +1,11 @@
 //! The rules for a rail's routes and neighbours.
 
-use weft_proto::v1::{Diagnosis, LinkLayer, NeighbourFacts};
+use weft_proto::v1::{Diagnosis, LinkLayer, NeighbourFacts, TcpOutcome};
 
-use super::{End, rail::Rail};
+use super::{
+    End,
+    rail::{Rail, answered},
+};
 use crate::{Conclusion, Id};
 
 impl Rail<'_> {
@@ -61,15 +64,18 @@ impl Rail<'_> {
         {
             (format!("{} on {} has no IP address.", end.rail(), end.node()), check)
         } else {
-            let entry = test.neighbour.as_ref().filter(|_| !self.has_ip())?;
+            // Another host that has the address would refuse TCP.
+            let has_reached_weftd =
+                test.tcp() == TcpOutcome::Connected || answered(test.udp.as_ref()) > 0;
+            let entry = test.neighbour.as_ref().filter(|_| !has_reached_weftd)?;
             let NeighbourFacts { interface, address: hop, hardware_address } = entry;
-            if hardware_address.is_empty() {
+            if hardware_address.is_empty() && !self.has_ip() {
                 let router = if hop == address { "" } else { "the router " };
                 (
                     format!("Nothing answers {node}'s ARP for {router}{hop} on {interface}."),
                     "Check the address, the VLAN of both ports, and any filter on ARP.",
                 )
-            } else if is_wrong(entry, self.remote) {
+            } else if is_wrong(entry, self.remote) && !self.has_verbs() {
                 (
                     format!(
                         "{node} resolves {hop} to {hardware_address}, which is not the peer's."

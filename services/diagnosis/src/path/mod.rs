@@ -49,6 +49,12 @@ pub(crate) fn conclude(report: &PathReport, traffic: Traffic) -> Diagnosis {
     if report.remote.is_none() {
         return contact::without_answer(report, rails.first());
     }
+    if let Some(local) = report.local.as_ref().filter(|it| it.time.is_none()) {
+        let summary = format!("{} could not read its own devices in time.", local.node);
+        let subject = subject::path((&local.node, ""), (&report.peer, ""));
+        return Conclusion::unknown(&[Id::HostError], subject, summary)
+            .next("Check its load, and run `weftctl doctor` there.");
+    }
     let (mut found, mut clear) = (Vec::new(), Vec::new());
     for rail in rails.iter().filter(|rail| rail.test.unused.is_empty()) {
         match rail.judge(traffic) {

@@ -102,7 +102,7 @@ impl<'a> Rail<'a> {
             || answered(self.test.udp.as_ref()) > 0
     }
 
-    fn has_verbs(&self) -> bool {
+    pub(super) fn has_verbs(&self) -> bool {
         answered(self.test.datagrams.as_ref()) > 0 || self.progress() >= ReliableProgress::Answered
     }
 

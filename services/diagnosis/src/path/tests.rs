@@ -129,6 +129,20 @@ fn verdict(report: &PathReport) -> String {
 }
 
 #[test]
+fn another_host_that_has_the_address_is_named_although_it_refuses_tcp() {
+    let resolve_elsewhere = |rail: &mut RailTest| {
+        rail.neighbour.as_mut().unwrap().hardware_address = "02:00:00:00:00:99".into();
+    };
+    let taken = with(|rail| {
+        silence(rail);
+        resolve_elsewhere(rail);
+        rail.set_tcp(TcpOutcome::Refused);
+    });
+    assert_eq!(verdict(&taken), "address.unresolved");
+    assert_eq!(verdict(&with(resolve_elsewhere)), "healthy", "a router may answer ARP for a host");
+}
+
+#[test]
 fn each_fault_of_the_path_is_named() {
     assert_eq!(verdict(&healthy()), "healthy");
     assert_eq!(verdict(&roce_blocked()), "path.roce_blocked");

@@ -84,7 +84,13 @@ async fn measure(mut link: impl Link, full: u16, deadline: Instant) -> DatagramT
         SizeCount { size: size.into(), sent_count: own().count() as u32, answered_count }
     };
     let sizes = [SMALL].into_iter().chain(between.iter().copied()).chain([full]).map(count);
-    let round_trip = answers.iter().flatten().min().map(|&time| duration_to_proto(time));
+    // What is left once the peer's own delay is taken off can be nothing, which is no measurement.
+    let round_trip = answers
+        .iter()
+        .flatten()
+        .filter(|it| !it.is_zero())
+        .min()
+        .map(|&time| duration_to_proto(time));
     DatagramTest { sizes: sizes.collect(), round_trip }
 }
 

@@ -114,7 +114,8 @@ impl Test<'_> {
             start_time: Some(timestamp(self.start_time)),
             peer: name.map_or_else(unnamed, ToString::to_string),
             address: self.address.map(|it| it.to_string()).unwrap_or_default(),
-            local: Some(now.ok().filter(|now| now.time.is_some()).unwrap_or(local)),
+            // The rails were planned from the first reading, so a later one cannot stand in for it.
+            local: Some(now.ok().filter(|now| now.time.and(local.time).is_some()).unwrap_or(local)),
             remote: last.or(remote),
             contact,
             rails,
