@@ -11,7 +11,7 @@ use weft_proto::v1::*;
 
 use super::{here, there};
 use crate::harness::{
-    Daemon, binary, command, eventually,
+    Collector, Daemon, attribute, binary, command, eventually,
     peer::{self, HERE, Remote, THERE},
     run,
 };
@@ -30,6 +30,8 @@ const NO_NVME_TARGET: &str = "cd /sys/kernel/config/nvmet; rm ports/1/subsystems
 /// A weftd on each host.
 struct Hosts {
     near: Daemon,
+    /// Gets the spans of `near`.
+    collector: Collector,
     nodes: String,
     _far: Remote,
 }
@@ -37,9 +39,11 @@ struct Hosts {
 impl Hosts {
     async fn start() -> Self {
         let near = Daemon::builder().args(["--name", "host1", "--grpc", "127.0.0.1:7460"]);
-        let near = near.set("access.insecure_remote", "all").start();
+        let collector = Collector::start().await;
+        let near =
+            near.args(["--otlp", &collector.url]).set("access.insecure_remote", "all").start();
         let (near, (_far, address, _)) = tokio::join!(near, peer::daemon());
-        Self { near, nodes: format!("127.0.0.1:7460,{address}"), _far }
+        Self { near, collector, nodes: format!("127.0.0.1:7460,{address}"), _far }
     }
 
     /// Waits for a verdict from both hosts that is `wanted`, and gives it with the exit status.
@@ -120,6 +124,9 @@ async fn stock_programs_and_nvme_have_their_owner_and_peer_and_a_killed_server_i
     let (mut refused, short) = client(&format!("rping -c -a {THERE} -p 7000"));
     assert!(!refused.wait().await.unwrap().success());
     hosts.blames(&short, "peer.not_listening", ("host2", "")).await;
+    let span = hosts.collector.span(|it| it.name == "weft.job.connect").await;
+    assert_eq!(attribute(&span.attributes, "weft.job").unwrap(), short);
+    assert_eq!(span.status.unwrap().message, "rejected");
 
     let write = "ib_write_bw -F -d rxe0 -x 1 -D 900 -s 4096 -t 4";
     for (program, line, to, port) in [
@@ -186,10 +193,10 @@ async fn without_the_tracer_a_stall_and_a_stopped_end_are_seen_and_a_job_outlive
     let list = hosts.near.weftctl(&["job", "list"]).await.succeeded();
     assert!(list.contains(THERE) && list.contains("weft-tracer is not running"), "{list}");
     let labels = [("name", &*near), ("user", "root")];
-    eventually("the job's series", async || {
-        hosts.near.metrics().await.value("weft_job_stalled", &labels)
-    })
-    .await;
+    for name in ["stalled", "queue_pairs", "registered_bytes", "progress_time_seconds"] {
+        let value = async || hosts.near.metrics().await.value(&format!("weft_job_{name}"), &labels);
+        assert_eq!(eventually("the job's series", value).await > 0.0, name != "stalled", "{name}");
+    }
 
     let pid = Pid::from_raw(client.id().unwrap().cast_signed());
     kill(pid, Signal::SIGSTOP).unwrap();

@@ -32,6 +32,8 @@ pub struct Process {
     pub uid: u32,
     /// Such as `slurm:4711`, or `pid:N` for a process on its own.
     pub job: String,
+    /// Its container, if `job` is a pod whose name is not known yet.
+    pub unnamed_container: Option<String>,
     /// `None` if it has no limit, or is exempt.
     pub memlock_limit: Option<u64>,
 }
@@ -85,14 +87,24 @@ impl Processes {
             && self.read(pid, "uid_map").ok().is_none_or(|map| map.contains("4294967295"));
         let limits = self.read(pid, "limits").unwrap_or_default();
         let limit = word_after(&limits, "Max locked memory").and_then(|it| it.parse().ok());
+        let cgroup = self.read(thread, "cgroup").ok()?;
         Some(Process {
-            pid,
             start_ticks,
             command,
             uid: word_after(&status, "Uid:")?.parse().ok()?,
-            job: self.job(pid, &self.read(thread, "cgroup").ok()?),
             memlock_limit: limit.filter(|_| !is_exempt),
+            ..self.in_cgroup(pid, &cgroup)
         })
+    }
+
+    /// What a cgroup alone says of a process, which may have gone.
+    pub fn in_cgroup(&self, pid: u32, cgroup: &str) -> Process {
+        let job = self.job(pid, cgroup);
+        let unnamed_container = match Group::of(cgroup) {
+            Some(Group::Pod { container, .. }) if !job.contains('/') => container.map(Into::into),
+            _ => None,
+        };
+        Process { pid, job, unnamed_container, ..Process::default() }
     }
 
     /// The name of the job of a process with this cgroup. The process may have gone.
@@ -141,7 +153,8 @@ impl Processes {
         Some(nix::unistd::User::from_uid(uid.into()).ok()??.name)
     }
 
-    fn pod_name(&self, container: &str) -> Option<String> {
+    /// The kubelet makes the link that has it just after the container has started.
+    pub fn pod_name(&self, container: &str) -> Option<String> {
         let files = names_in(&self.0.join("var/log/containers")).ok()?;
         files.iter().find_map(|file| cgroup::pod_name(file, container))
     }
@@ -201,6 +214,7 @@ mod tests {
             command: "a) T 1 (b".into(),
             uid: 7,
             job: "slurm:4711".into(),
+            unnamed_container: None,
             memlock_limit: Some(65_536),
         };
         assert_eq!(processes.of_thread(31), Some(expected));

@@ -166,7 +166,7 @@ fn memlock(member: Member, failure: &JobFailure) -> Option<Diagnosis> {
         .with([member.saw(failure.time, describe(failure)), member.saw(failure.time, pinned)]);
     Some(found.next(
         "Lift the limit where the job starts: `ulimit -l unlimited`, `LimitMEMLOCK=infinity` in the \
-         unit of slurmd or of the container runtime, or CAP_IPC_LOCK for a pod.",
+         unit of slurmd or of the container runtime, or CAP_IPC_LOCK for a pod that runs as root.",
     ))
 }
 

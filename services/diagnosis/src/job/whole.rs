@@ -62,9 +62,18 @@ pub(super) fn without_findings(view: &View, silent: &[String]) -> Diagnosis {
         let next =
             "Read the job's own log. Many programs first meet over TCP, which weft does not see.";
         doubt(first, &Vec::from_iter(causes), "ended, and was never seen to connect", next)
+    } else if let Some((end, status)) = view.ends.iter().find_map(|(end, _)| failed(end)) {
+        let what = format!("exited with status {status} while it was connected");
+        doubt(end.member, &[], &what, "Read the job's own log. weft saw no fault of the network.")
     } else {
         healthy(view, &users, alone().count())
     }
+}
+
+/// An end whose process gave up without closing it, as after an error in a completion, with its status.
+fn failed<'a>(end: &End<'a>) -> Option<(End<'a>, u32)> {
+    let status = end.died()?.exit_status.filter(|&status| status != 0)?;
+    (end.member.is_asked && end.qp.connect_time.is_some()).then_some((*end, status))
 }
 
 fn is_moving(end: &End) -> bool {

@@ -95,8 +95,13 @@ impl Owners {
         let read = || {
             let live = self.processes.of_thread(pid).filter(|it| it.start_ticks == start_ticks);
             Some(Arc::new(live.unwrap_or_else(|| {
-                let (command, job) = (traced.name.clone(), self.processes.job(pid, &traced.cgroup));
-                Process { pid, start_ticks, command, uid, job, memlock_limit: None }
+                let command = traced.name.clone();
+                Process {
+                    start_ticks,
+                    command,
+                    uid,
+                    ..self.processes.in_cgroup(pid, &traced.cgroup)
+                }
             })))
         };
         self.known.entry((pid, Some(start_ticks))).or_insert_with(read).clone()

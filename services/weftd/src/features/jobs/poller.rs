@@ -305,6 +305,12 @@ impl Poller {
             }
         }
         self.next_process = self.next_process.wrapping_add(MAX_PROCESSES_READ);
+        let unnamed = self.jobs.tracker.lock().unnamed_containers(SystemTime::now());
+        for container in unnamed {
+            if let Some(pod) = files.pod_name(&container) {
+                self.jobs.tracker.lock().name_pod(&container, &pod, SystemTime::now());
+            }
+        }
     }
 }
 

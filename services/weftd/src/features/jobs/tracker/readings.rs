@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
     sync::Arc,
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use weft_base::time::{own_time, timestamp};
@@ -18,6 +18,9 @@ use super::{
     record::{add_address, device_of, state_of, type_of},
     seconds,
 };
+
+/// How long after a pod has started its name is still looked for.
+const NAMING: Duration = seconds(30);
 
 /// A job's contexts and regions on one device.
 #[derive(Clone, Copy, Default)]
@@ -282,6 +285,23 @@ impl Tracker {
         let live = self.records.values().filter(|record| record.job.end_time.is_none());
         let all = live.flat_map(|record| &record.job.processes);
         all.filter(|it| it.exit_time.is_none()).map(|it| (it.pid, it.start_ticks)).collect()
+    }
+
+    /// The containers of the pods that have just started, and are known only by their UIDs.
+    pub(crate) fn unnamed_containers(&self, now: SystemTime) -> Vec<String> {
+        let young = self.records.values().filter(|it| age(it.job.start_time, now) < Some(NAMING));
+        young.filter_map(|it| it.unnamed_container.clone()).collect()
+    }
+
+    pub(crate) fn name_pod(&mut self, container: &str, pod: &str, now: SystemTime) {
+        for (&serial, record) in &mut self.records {
+            if record.unnamed_container.take_if(|it| it == container).is_some() {
+                let name = format!("pod:{pod}");
+                self.by_name.remove(&std::mem::replace(&mut record.job.name, name.clone()));
+                self.by_name.insert(name, serial);
+                record.save_by = Some(now);
+            }
+        }
     }
 
     /// `stat` is that of whichever process has the pid now.

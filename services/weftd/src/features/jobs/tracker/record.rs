@@ -48,6 +48,8 @@ pub(super) struct Record {
     pub(super) save_by: Option<SystemTime>,
     /// The ports and peers whose paths are being examined.
     pub(super) examining: BTreeSet<(String, String)>,
+    /// A container of a pod that is known only by its UID.
+    pub(super) unnamed_container: Option<String>,
 }
 
 #[derive(Default)]
@@ -77,6 +79,7 @@ impl Record {
             diagnosed: now,
             save_by: None,
             examining: BTreeSet::new(),
+            unnamed_container: None,
         }
     }
 
@@ -127,6 +130,7 @@ impl Record {
         let job = &mut self.job;
         if job.uid.is_none() {
             (job.uid, job.user, job.command) = (Some(uid), uid.to_string(), command.clone());
+            self.unnamed_container.clone_from(&process.unnamed_container);
         }
         let command = command.clone();
         job.processes.push(JobProcess {

@@ -312,6 +312,18 @@ fn loss_is_named_only_if_the_path_shows_it_and_heavy_loss_is_never_healthy() {
 }
 
 #[test]
+fn heavy_loss_to_a_peer_whose_address_is_not_known_is_not_healthy() {
+    let mut pair = Pair::new(&[7]);
+    // As when the queue pair is older than the tracer.
+    pair.nodes[0].tracker = Tracker::new("n0", 0);
+    pair.run(12, |nodes| {
+        send(nodes, 7, 1000, 1000);
+        nodes[0].count("rcvd_seq_err", 50);
+    });
+    assert_eq!(pair.verdict(7, 2), "unknown n0");
+}
+
+#[test]
 fn a_failed_call_explains_a_job_that_no_reading_saw_unless_a_later_one_worked() {
     let mut pair = Pair::new(&[]);
     let (node, now) = (&mut pair.nodes[0], pair.now);
@@ -449,4 +461,27 @@ fn a_job_that_connects_again_after_an_outage_has_recovered() {
         pair.nodes[0].changes,
         [JobState::Stalled, JobState::Running].map(|it| ("pid:7".into(), it))
     );
+}
+
+#[test]
+fn a_pod_that_is_seen_before_its_name_is_known_gets_the_name_later() {
+    let (mut tracker, now) = (Tracker::new("n", 1), UNIX_EPOCH);
+    let (job, unnamed_container) = ("pod:1234".into(), Some("c0ffee".into()));
+    let process = Process { pid: 7, job, unnamed_container, ..Process::default() };
+    tracker.record_of(&Who::Process(process.into()), now);
+    assert_eq!(tracker.unnamed_containers(now + seconds(1)), ["c0ffee"]);
+    assert_eq!(tracker.unnamed_containers(now + seconds(60)), [""; 0]);
+
+    tracker.name_pod("c0ffee", "ml/train-0", now);
+    assert_eq!(tracker.find("pod:ml/train-0", None).unwrap().processes[0].pid, 7);
+    assert_eq!(tracker.unnamed_containers(now), [""; 0]);
+}
+
+#[test]
+fn a_job_whose_ends_both_exit_with_an_error_is_not_healthy() {
+    let mut pair = Pair::new(&[7]);
+    let now = pair.now;
+    pair.nodes.iter_mut().for_each(|node| node.end(7, Some(17 << 8), now));
+    pair.run(5, |_| {});
+    assert_eq!(pair.verdict(7, 2), "unknown n0");
 }

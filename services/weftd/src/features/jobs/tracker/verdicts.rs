@@ -154,6 +154,10 @@ impl Tracker {
     }
 }
 
+fn can_examine(peer: &str) -> bool {
+    peer.parse::<IpAddr>().is_ok_and(|it| !it.is_unspecified())
+}
+
 /// The first fault that stops a path stays, since a queue pair may not outlive it.
 fn is_due(path: &JobPath, is_live: bool, now: SystemTime) -> bool {
     let Some(since) = age(path.time, now) else { return true };
@@ -161,7 +165,10 @@ fn is_due(path: &JobPath, is_live: bool, now: SystemTime) -> bool {
         path.diagnosis.as_ref().is_some_and(|it| is_path_fault(it) && !Id::PathLoss.is(it));
     let is_young = age(path.start_time, now) < Some(EXAMINE_FOR);
     let is_time = is_young && since >= seconds(3) || path.retransmits > 0 && since >= seconds(30);
-    is_live && is_time && (!is_settled || path.retransmits > 0 && since >= seconds(30))
+    is_live
+        && is_time
+        && can_examine(&path.peer_address)
+        && (!is_settled || path.retransmits > 0 && since >= seconds(30))
 }
 
 impl Record {
@@ -229,7 +236,8 @@ impl Record {
                 wanted.entry((&failure.port, &failure.peer_address)).or_insert((start, None));
             }
         }
-        wanted.retain(|(_, peer), _| peer.parse::<IpAddr>().is_ok_and(|it| !it.is_unspecified()));
+        // Loss counts even on a path that cannot be examined.
+        wanted.retain(|(_, peer), (_, loss)| can_examine(peer) || loss.is_some());
         let mut paths = self.job.paths.clone();
         let is_over = self.job.end_time.is_some();
         paths.retain_mut(|path| {
@@ -248,7 +256,8 @@ impl Record {
         paths.extend(new.into_iter().map(|((port, peer), (start, loss))| {
             let (retransmits, packets) = loss.unwrap_or_default();
             let (port, peer_address, start_time) = (port.clone(), peer.clone(), Some(start));
-            JobPath { port, peer_address, start_time, retransmits, packets, ..JobPath::default() }
+            let time = (!can_examine(peer)).then(|| timestamp(now));
+            JobPath { port, peer_address, start_time, time, retransmits, packets, diagnosis: None }
         }));
         self.job.paths = paths;
         self.has_changed |= has_changed;
