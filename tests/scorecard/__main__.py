@@ -10,14 +10,15 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from . import guest_rows, held_out_rows, namespace_rows, report
+from . import guest_rows, held_out_rows, job_rows, namespace_rows, report
 from .guests import Guests
 from .lab import Lab, LabError
 from .namespaces import cluster
 from .row import Pace, Row, Score, run_row
 
 IN_NAMESPACES = namespace_rows.ROWS + held_out_rows.ROWS
-ROWS = IN_NAMESPACES + guest_rows.ROWS
+IN_GUESTS = guest_rows.ROWS + job_rows.ROWS
+ROWS = IN_NAMESPACES + IN_GUESTS
 FULL = Pace(watch_seconds=20, deadline_seconds=60)
 # A busy machine may take long, and time is not judged.
 SHORT = Pace(watch_seconds=10, deadline_seconds=120)
@@ -85,9 +86,7 @@ def main() -> int:
         make_cluster = partial(cluster, arguments.programs)
         results = list(pool.map(partial(score, make_cluster, pace), in_namespaces))
     with closing(Guests(arguments.programs)) as guests:
-        results += [
-            score(guests.lab, pace, it) for it in choose(guest_rows.ROWS, "guests", arguments)
-        ]
+        results += [score(guests.lab, pace, it) for it in choose(IN_GUESTS, "guests", arguments)]
 
     scores = [it for result in results for it in result]
     totals, misses = report.totals(scores, judge_time=not arguments.short)

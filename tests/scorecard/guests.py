@@ -111,6 +111,11 @@ class Guest(Host):
     def clear(self) -> None:
         self.run("""set +f; shopt -s nullglob
             await_end() { for _ in {1..200}; do runs "$1" || return 0; sleep 0.1; done; false; }
+            for path in /sys/class/nvme/*; do echo 1 >$path/delete_controller; done
+            for path in /sys/kernel/config/nvmet/ports/1*; do
+                rm -f $path/subsystems/disk
+                rmdir $path ${path%/ports/1}/subsystems/disk{/namespaces/1,}
+            done
             for file in *.pid; do
                 signal KILL "${file%.pid}" 2>/dev/null || true
                 await_end "${file%.pid}"

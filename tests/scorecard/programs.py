@@ -3,6 +3,7 @@
 Each client is on host1, and its server on host2.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .judge import Cause, Expected
@@ -12,6 +13,7 @@ from .row import Question, Step, Witness, holds, on
 GID = "$(cd /sys/class/infiniband/rxe0/ports/1/gids && grep -l ^{} {{0..7}} 2>&- | head -n 1)"
 IPV4_GID = GID.format("0000:0000:0000:0000:0000:ffff:c000")
 VLAN_GID = GID.format("0000:0000:0000:0000:0000:ffff:cb00:7101")
+ENDLESS = "-D 900 -s 16384 -t 8"
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Program:
     client: str
     # Succeeds once the server listens.
     listens: str
+    # Makes it send until it is stopped.
+    endless: str = ""
 
     def serve(self, options: str = "") -> Step:
         # perftest polls without a pause, and a guest has one slow core.
@@ -48,8 +52,57 @@ class Program:
         return holds("host1", f"grep -E '{words}' {self.name}.log")
 
     def explain(self, *causes: Cause) -> Question:
-        script = f"weftctl --nodes $nodes -o json job explain pid:$(<{self.name}.pid)"
-        return Question(f"job explain: {self.title}", "host1", script, Expected(causes))
+        return explain_job(self.title, f"pid:$(<{self.name}.pid)", causes)
+
+    def run(self) -> list[Step]:
+        return [self.serve(self.endless), self.connect(self.endless)]
+
+
+class Nvme:
+    """The kernel's NVMe-oF client, and its target, which serves a disk that stores nothing."""
+
+    TARGET = "/sys/kernel/config/nvmet"
+
+    def serve(self) -> Step:
+        script = f"""modprobe -a null_blk nvmet_rdma
+            mountpoint -q /sys/kernel/config || mount -t configfs none /sys/kernel/config
+            cd {self.TARGET}; mkdir subsystems/disk subsystems/disk/namespaces/1 ports/1
+            echo 1 >subsystems/disk/attr_allow_any_host
+            echo -n /dev/nullb0 >subsystems/disk/namespaces/1/device_path
+            echo 1 >subsystems/disk/namespaces/1/enable
+            cd ports/1; echo rdma >addr_trtype; echo ipv4 >addr_adrfam
+            echo 192.0.2.2 >addr_traddr; echo 4420 >addr_trsvcid
+            ln -s {self.TARGET}/subsystems/disk subsystems/"""
+        return on("host2", script)
+
+    def connect(self) -> Step:
+        """It then writes five times a second."""
+        script = """echo transport=rdma,traddr=192.0.2.2,trsvcid=4420,nqn=disk >/dev/nvme-fabrics
+            until disk=$(compgen -G "/dev/nvme*n1"); do sleep 0.2; done
+            while sleep 0.2; do head -c 16384 /dev/zero; done |
+                dd of=$disk bs=16384 iflag=fullblock oflag=direct"""
+        return on("host1", f"modprobe nvme_rdma; start nvme bash -ec '{script}'")
+
+    def await_traffic(self) -> Step:
+        script = """until grep -qE 'nvme[0-9]+n1 ([0-9]+ ){4}[1-9]' /proc/diskstats; do
+                runs nvme || { cat nvme.log >&2; exit 1; }
+                sleep 0.2
+            done"""
+        return on("host1", script)
+
+    def says(self, words: str) -> Witness:
+        return holds("host1", f"grep -E '{words}' nvme.log")
+
+    def explain(self, *causes: Cause) -> Question:
+        return explain_job("NVMe-oF", "kernel:nvme_rdma", causes)
+
+    def run(self) -> list[Step]:
+        return [self.serve(), self.connect()]
+
+
+def explain_job(title: str, job: str, causes: Sequence[Cause]) -> Question:
+    script = f"weftctl --nodes $nodes -o json job explain {job}"
+    return Question(f"job explain: {title}", "host1", script, Expected(causes))
 
 
 def listens_on_rdma(port: int) -> str:
@@ -60,7 +113,7 @@ def perftest(program: str, port: int) -> Program:
     """It exchanges its addresses over the management network, as NCCL does."""
     command = f"{program} -F -d rxe0 -p {port} -x {IPV4_GID}"
     listens = f"ss -Hltn sport = {port} | grep -q ."
-    return Program(program, program, command, f"{command} 198.51.100.2", listens)
+    return Program(program, program, command, f"{command} 198.51.100.2", listens, ENDLESS)
 
 
 RPING = Program(
@@ -78,14 +131,24 @@ WRITE_CM = Program(
     "ib_write_bw -F -d rxe0 -p 18517 -R",
     "ib_write_bw -F -d rxe0 -p 18517 -R 192.0.2.2",
     listens_on_rdma(18517),
+    ENDLESS,
 )
+IO_DEMO = (
+    f"env UCX_TLS=rc_verbs UCX_SOCKADDR_TLS_PRIORITY=rdmacm UCX_IB_GID_INDEX={IPV4_GID} "
+    "io_demo -p 7180 -d 16384:16384 -k 16384 -b 4"
+)
+UCX = Program(
+    "UCX",
+    "io_demo",
+    IO_DEMO,
+    f"{IO_DEMO} -o write -w 2 -c 1 -i 0 -t inf 192.0.2.2",
+    listens_on_rdma(7180),
+)
+NVME = Nvme()
 
 
-def running(*programs: Program) -> list[Step]:
-    steps = []
-    for program in programs:
-        options = "" if program is RPING else "-D 900 -s 16384 -t 8"
-        steps += [program.serve(options), program.connect(options)]
+def running(*programs: Program | Nvme) -> list[Step]:
+    steps = [step for program in programs for step in program.run()]
     return steps + [program.await_traffic() for program in programs]
 
 
