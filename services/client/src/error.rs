@@ -25,6 +25,15 @@ pub enum Error {
     Refused(Box<Status>),
 }
 
+impl Error {
+    /// What went wrong, on one line and without the daemon's address.
+    pub fn problem(&self) -> String {
+        let Self::Unreachable(attempts) = self else { return self.to_string() };
+        let causes: Vec<_> = attempts.iter().map(|(_, cause)| cause.to_string()).collect();
+        format!("{self}: {}", causes.join("; "))
+    }
+}
+
 /// Why one address could not be dialled.
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {

@@ -29,6 +29,7 @@
 
 mod daemon;
 mod error;
+pub mod facts;
 mod fan_out;
 pub mod host;
 pub mod hostfile;

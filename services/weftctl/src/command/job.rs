@@ -1,32 +1,24 @@
 //! `job`.
 
-use std::{
-    collections::BTreeSet,
-    num::NonZeroUsize,
-    time::{Duration, SystemTime},
-};
+use std::{num::NonZeroUsize, time::Duration};
 
 use weft_client::{
-    Daemon, Server,
+    Daemon, Server, facts,
     rpc::{answer, pages},
-    time::{duration_to_proto, own_time},
+    time::duration_to_proto,
     tls::Tls,
 };
 use weft_diagnosis::{Id, job};
-use weft_proto::v1::{self, JobReport};
+use weft_proto::v1;
 
 use crate::{
     error::{Error, Result},
-    fleet::{self, Fleet},
+    fleet::Fleet,
     output::Output,
     parse,
+    progress::Progress,
     render::{diagnosis::diagnosis, job as render},
 };
-
-/// What one call of FindPeerJobs takes.
-const MAX_QUEUE_PAIRS: usize = 65_536;
-/// How far apart two nodes may date one connection.
-const SLACK: Duration = Duration::from_secs(10);
 
 /// List and explain the programs that use RDMA, such as NCCL, MPI and NVMe-oF
 #[derive(Debug, clap::Subcommand)]
@@ -119,110 +111,26 @@ async fn ask(daemon: &Daemon, job: &str) -> Result<v1::ExplainJobResponse> {
     Ok(answer(daemon.jobs().explain_job(v1::ExplainJobRequest { job: job.into() })).await?)
 }
 
-/// Asks each node for its part of the job, and then for the other ends of the job's queue pairs.
 pub(super) async fn explain_on(
     name: &str,
     fleet: &Fleet,
     tls: Option<&Tls>,
     output: Output,
 ) -> Result<()> {
-    let connect = async |server: Server| Daemon::connect(Some(server), tls).await;
-    let own_part =
-        async |server| Ok(ask(&connect(server).await?, name).await?.reports.pop().map(dated));
-    let (mut parts, mut silent, mut errors) = (Vec::new(), BTreeSet::new(), Vec::new());
-    for reply in fleet.gather(own_part).await {
-        match reply.result {
-            Ok(report) => parts.extend(report.map(|report| (reply.node, report))),
-            Err(error) if is_not_found(&error) => errors.push(error),
-            Err(error) => {
-                silent.insert((reply.node, fleet::problem(&error)));
-                errors.insert(0, error);
-            }
-        }
-    }
-    if parts.is_empty() && !errors.is_empty() {
-        return Err(without_verdict(errors.swap_remove(0)));
-    }
-    let has_used_rdma =
-        |report: &JobReport| report.job.as_ref().is_some_and(|it| !it.id.is_empty());
-    let mut namesakes = Vec::new();
-    if name.starts_with("pid:") {
-        parts.sort_by_key(|(_, report)| !has_used_rdma(report));
-        namesakes.extend(parts.drain(1.min(parts.len())..).map(|it| it.1).filter(has_used_rdma));
-    }
-
-    let request = &other_ends(parts.iter().map(|(_, report)| report));
-    let peers = async |server| {
-        let found = answer(connect(server).await?.jobs().find_peer_jobs(request.clone())).await?;
-        Ok(found.report.map(dated))
-    };
-    for reply in fleet.gather(peers).await {
-        match (reply.result, parts.iter_mut().find(|(node, _)| *node == reply.node)) {
-            (Ok(Some(found)), Some((_, part))) => part.peer_jobs = found.peer_jobs,
-            (Ok(found), _) => parts.extend(found.map(|report| (reply.node, report))),
-            (Err(error), None) if silent.iter().all(|it| it.0 != reply.node) => {
-                silent.insert((reply.node, fleet::problem(&error)));
-            }
-            (Err(_), _) => {}
-        }
-    }
-    // A daemon that is listed under two addresses counts once.
-    let mut seen = BTreeSet::new();
-    let reports = parts.into_iter().map(|(_, report)| report);
-    let reports: Vec<_> =
-        reports.filter(|it| seen.insert((it.node.clone(), it.addresses.clone()))).collect();
-    let silent: Vec<_> =
-        silent.iter().map(|(node, problem)| format!("{node} ({problem})")).collect();
+    let nodes = Vec::from_iter(fleet.targets().iter().map(|it| (&*it.name, &it.server)));
+    let connect = async |&server: &&Server| Daemon::connect(Some(server.clone()), tls).await;
+    let progress = Progress::new("Asking");
+    let asked = move |ended, all| progress.set(ended, all as u32);
+    let found = facts::job(name, [&nodes; 2], connect, fleet.fan_out(), asked).await;
+    let facts::Job { reports, silent, namesakes } =
+        found.map_err(|error| without_verdict(error.into()))?;
     let mut verdict = job::explain(&reports, &silent);
-    verdict.evidence.extend(namesakes.iter().filter(|it| it.node != reports[0].node).map(|it| {
-        v1::Evidence {
-            node: it.node.clone(),
-            time: None,
-            fact: format!("It has a {name} too. To ask about that one, list its node first."),
-        }
+    verdict.evidence.extend(namesakes.into_iter().map(|node| v1::Evidence {
+        node,
+        time: None,
+        fact: format!("It has a {name} too. To ask about that one, list its node first."),
     }));
     show(&v1::ExplainJobResponse { diagnosis: Some(verdict), reports }, output)
-}
-
-fn is_not_found(error: &Error) -> bool {
-    matches!(error, Error::Client(weft_client::Error::Refused(it)) if it.code() == tonic::Code::NotFound)
-}
-
-/// Notes how far the clock of a report that has just come is ahead of this one.
-fn dated(report: JobReport) -> JobReport {
-    let clock_offset =
-        own_time(report.time).map(|time| match time.duration_since(SystemTime::now()) {
-            Ok(ahead) => duration_to_proto(ahead),
-            Err(behind) => {
-                let pbjson_types::Duration { seconds, nanos } =
-                    duration_to_proto(behind.duration());
-                pbjson_types::Duration { seconds: -seconds, nanos: -nanos }
-            }
-        });
-    JobReport { clock_offset, ..report }
-}
-
-/// Times are given as ages, which need no common clock.
-fn other_ends<'a>(parts: impl Iterator<Item = &'a JobReport>) -> v1::FindPeerJobsRequest {
-    let (mut numbers, mut oldest, mut newest) = (BTreeSet::new(), Duration::ZERO, Duration::MAX);
-    for report in parts {
-        let age = |time| own_time(report.time)?.duration_since(own_time(time)?).ok();
-        for qp in
-            report.job.iter().flat_map(|job| &job.queue_pairs).filter(|it| it.peer_number != 0)
-        {
-            numbers.insert((qp.stall.is_none(), qp.number, qp.peer_number));
-            oldest = oldest.max(age(qp.create_time).unwrap_or_default());
-            newest = newest.min(age(qp.close_time).unwrap_or_default());
-        }
-    }
-    let numbers = numbers.into_iter().take(MAX_QUEUE_PAIRS);
-    v1::FindPeerJobsRequest {
-        queue_pairs: numbers
-            .map(|(_, number, peer_number)| v1::QueuePairNumbers { number, peer_number })
-            .collect(),
-        since: Some(duration_to_proto(oldest.saturating_add(SLACK))),
-        until: newest.min(oldest).checked_sub(SLACK).map(duration_to_proto),
-    }
 }
 
 fn show(response: &v1::ExplainJobResponse, output: Output) -> Result<()> {

@@ -1,19 +1,16 @@
 //! `mesh`.
 
-use std::{
-    cell::RefCell,
-    collections::{BTreeSet, HashSet},
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use weft_client::{Daemon, Server, rpc::answer, tls::Tls};
+use weft_client::{Daemon, facts, rpc::answer, targets::Target, tls::Tls};
 use weft_diagnosis::mesh::{self, Facts, Findings};
 use weft_proto::v1;
 
 use crate::{
     error::{Error, Result},
-    fleet::{self, Fleet, Reply},
+    fleet::Fleet,
     output::Output,
+    progress::Progress,
     render,
 };
 
@@ -42,41 +39,37 @@ fn percentage(text: &str) -> std::result::Result<f64, &'static str> {
     number.filter(|number| (0.0..=100.0).contains(number)).ok_or("expected a number from 0 to 100")
 }
 
-async fn results(daemon: &Daemon) -> Result<v1::GetProbeResultsResponse> {
-    Ok(answer(daemon.probes().get_probe_results(v1::GetProbeResultsRequest {})).await?)
+type Results = weft_client::Result<v1::GetProbeResultsResponse>;
+
+async fn results(daemon: &Daemon) -> Results {
+    answer(daemon.probes().get_probe_results(v1::GetProbeResultsRequest {})).await
 }
 
 /// A dead host holds up the gathering until its dial times out. The daemons that answered are then
 /// asked again, so that their results are recent and of about one moment.
-async fn gather<'a>(
-    fleet: &'a Fleet,
-    tls: Option<&Tls>,
-) -> Vec<Reply<'a, v1::GetProbeResultsResponse>> {
-    let (start, answered) = (Instant::now(), RefCell::new(HashSet::new()));
-    let ask = async |server: Server| -> Result<v1::GetProbeResultsResponse> {
-        let results = results(&Daemon::connect(Some(server.clone()), tls).await?).await?;
-        answered.borrow_mut().insert(server);
-        Ok(results)
+async fn gather(fleet: &Fleet, tls: Option<&Tls>) -> facts::Mesh {
+    let ask = async |targets: &[&Target]| -> Vec<Results> {
+        let progress = Progress::new("Asking");
+        let one = async |it: &Target| {
+            results(&Daemon::connect(Some(it.server.clone()), tls).await?).await
+        };
+        let asked = targets.iter().map(|it| one(it));
+        fleet.fan_out().run(asked, |ended| progress.set(ended, targets.len() as u32)).await
     };
-    let mut replies = fleet.gather(&ask).await;
-    if start.elapsed() < STALE_AFTER || replies.iter().all(|it| it.result.is_ok()) {
-        return replies;
+    let (start, targets) = (Instant::now(), Vec::from_iter(fleet.targets()));
+    let mut replies = ask(&targets).await;
+    if start.elapsed() >= STALE_AFTER && replies.iter().any(|it| it.is_err()) {
+        let answered = targets.iter().zip(&mut replies).filter(|it| it.1.is_ok());
+        let (answered, stale): (Vec<&Target>, Vec<_>) = answered.unzip();
+        stale.into_iter().zip(ask(&answered).await).for_each(|(reply, again)| *reply = again);
     }
-    let ask_again = async |server: Server| -> Result<Option<v1::GetProbeResultsResponse>> {
-        let has_answered = answered.borrow().contains(&server);
-        if has_answered { ask(server).await.map(Some) } else { Ok(None) }
-    };
-    for (reply, again) in replies.iter_mut().zip(fleet.gather(ask_again).await) {
-        if let Some(result) = again.result.transpose() {
-            reply.result = result;
-        }
-    }
-    replies
+    targets.iter().map(|it| &*it.name).zip(replies).collect()
 }
 
 impl Mesh {
     pub(super) async fn run(&self, daemon: &Daemon, output: Output) -> Result<()> {
-        self.diagnose(vec![results(daemon).await?], &[], &[], Vec::new(), output)
+        let nodes = vec![results(daemon).await?];
+        self.diagnose(facts::Mesh { nodes, ..Default::default() }, output)
     }
 
     pub(super) async fn run_on(
@@ -85,37 +78,11 @@ impl Mesh {
         tls: Option<&Tls>,
         output: Output,
     ) -> Result<()> {
-        let (mut nodes, mut silent, mut names) = (Vec::new(), Vec::new(), BTreeSet::new());
-        let (mut addresses, mut unanswered) = (Vec::new(), Vec::new());
-        for reply in gather(fleet, tls).await {
-            match reply.result {
-                // A daemon that is listed under two addresses counts once.
-                Ok(node) if !names.insert((node.node.clone(), node.epoch)) => {}
-                Ok(node) => {
-                    addresses.push(reply.node.into());
-                    nodes.push(node);
-                }
-                Err(error) => {
-                    // A daemon that refuses the call is running.
-                    if !matches!(error, Error::Client(weft_client::Error::Refused(_))) {
-                        unanswered.push(reply.node.into());
-                    }
-                    let (address, problem) = (reply.node.into(), fleet::problem(&error));
-                    silent.push(v1::SilentDaemon { address, problem });
-                }
-            }
-        }
-        self.diagnose(nodes, &addresses, &unanswered, silent, output)
+        self.diagnose(gather(fleet, tls).await, output)
     }
 
-    fn diagnose(
-        &self,
-        nodes: Vec<v1::GetProbeResultsResponse>,
-        addresses: &[String],
-        silent: &[String],
-        silent_daemons: Vec<v1::SilentDaemon>,
-        output: Output,
-    ) -> Result<()> {
+    fn diagnose(&self, gathered: facts::Mesh, output: Output) -> Result<()> {
+        let facts::Mesh { nodes, ref addresses, ref silent, failed: silent_daemons } = gathered;
         let facts = Facts { nodes: &nodes, addresses, silent, threshold: self.threshold / 100.0 };
         let Findings { diagnoses, suspects, .. } = mesh::diagnose(facts);
         let diagnosis = v1::MeshDiagnosis { suspects, nodes, silent_daemons, diagnoses };

@@ -14,7 +14,7 @@ use weft_client::{
     targets::{self, Target},
 };
 
-pub(crate) use self::{refusal::check, report::problem};
+pub(crate) use self::refusal::check;
 use crate::{
     error::{Error, Result},
     escape,
@@ -67,20 +67,27 @@ impl Fleet {
         self.nodes.is_some()
     }
 
+    pub(crate) fn targets(&self) -> &[Target] {
+        self.nodes.as_ref().map_or(&[], |targets| &targets.0)
+    }
+
+    pub(crate) fn fan_out(&self) -> FanOut {
+        let concurrency = NonZeroUsize::new(self.fan_out.into()).unwrap_or(NonZeroUsize::MIN);
+        FanOut { concurrency, timeout: self.node_timeout }
+    }
+
     /// Runs `job` for each daemon, and gives the replies in the order of the list.
     pub(crate) async fn gather<T>(
         &self,
         job: impl AsyncFn(Server) -> Result<T>,
     ) -> Vec<Reply<'_, T>> {
-        let targets = self.nodes.as_ref().map_or(&[][..], |targets| &targets.0);
+        let targets = self.targets();
         let captures: Vec<_> = targets.iter().map(|_| Capture::default()).collect();
         let jobs =
             targets.iter().zip(&captures).map(|(it, capture)| capture.run(job(it.server.clone())));
-        let concurrency = NonZeroUsize::new(self.fan_out.into()).unwrap_or(NonZeroUsize::MIN);
         let progress = Progress::new("Asking");
-        let results = FanOut { concurrency, timeout: self.node_timeout }
-            .run(jobs, |ended| progress.set(ended, targets.len() as u32))
-            .await;
+        let results =
+            self.fan_out().run(jobs, |ended| progress.set(ended, targets.len() as u32)).await;
         let replies = targets.iter().zip(captures).zip(results);
         replies
             .map(|((it, capture), result)| Reply {

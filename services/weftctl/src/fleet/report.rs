@@ -3,18 +3,15 @@
 use std::collections::HashMap;
 
 use serde_json::Value;
-use weft_client::{Error::Unreachable, hostlist};
+use weft_client::hostlist;
 
 use super::Reply;
 use crate::{error::Error, escape, render::value::count};
 
 /// What went wrong, without the daemon's address, so that equal failures are grouped.
-pub(crate) fn problem(error: &Error) -> String {
+fn problem(error: &Error) -> String {
     match error {
-        Error::Client(Unreachable(attempts)) => {
-            let causes: Vec<_> = attempts.iter().map(|(_, cause)| cause.to_string()).collect();
-            format!("{error}: {}", causes.join("; "))
-        }
+        Error::Client(error) => error.problem(),
         _ => error.to_string(),
     }
 }
