@@ -323,3 +323,20 @@ tests:
       - {series: 'weft_job_stalled{instance="well"}', values: 0x17 1x2}
     promql_expr_test:
       - {<<: *firing, exp_samples: [{labels: '{alertname="WeftJobStalled", instance="sick"}', value: 1}]}
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_fleet_incidents{instance="a", kind="port", node="sick", port="mlx5_0:1"}', values: 1x20}
+      - {series: 'weft_fleet_incidents{instance="b", kind="port", node="sick", port="mlx5_0:1"}', values: 1x20}
+      - {series: 'weft_fleet_incidents{instance="a", kind="program", node="well"}', values: 1x20}
+    promql_expr_test:
+      - <<: *firing
+        expr: count by (alertname, node, port) (ALERTS{alertstate="firing"})
+        exp_samples: [{labels: '{alertname="WeftIncident", node="sick", port="mlx5_0:1"}', value: 1}]
+
+  - interval: 1m
+    input_series:
+      - {series: 'weft_fleet_over_budget{instance="sick"}', values: 2x20}
+      - {series: 'weft_fleet_over_budget{instance="well"}', values: 0x17 1x2}
+    promql_expr_test:
+      - {<<: *firing, exp_samples: [{labels: '{alertname="WeftOverBudget", instance="sick"}', value: 1}]}

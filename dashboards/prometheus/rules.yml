@@ -286,3 +286,20 @@ groups:
         annotations:
           summary: "{{ $labels.name }} of {{ $labels.user }} is held up on {{ $labels.instance }}"
           runbook: docs/runbook.md#weftjobstalled
+
+  - name: weft-fleet
+    rules:
+      - alert: WeftIncident
+        expr: max without (instance, pod) (weft_fleet_incidents{kind!="program"}) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.diagnosis }} on the {{ $labels.kind }} {{ $labels.node }} {{ $labels.port }}"
+          runbook: docs/runbook.md#weftincident
+      - alert: WeftOverBudget
+        expr: weft_fleet_over_budget > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "faulty nodes still take jobs, since as many are marked as the budget allows"
+          runbook: docs/runbook.md#weftoverbudget

@@ -25,3 +25,10 @@ pub mod text;
 pub mod time;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// The service's name in messages, if it is not weftd. Set it first.
+pub static PROGRAM: std::sync::OnceLock<&str> = std::sync::OnceLock::new();
+
+fn program() -> &'static str {
+    PROGRAM.get().unwrap_or(&"weftd")
+}

@@ -112,8 +112,9 @@ pub fn lock_state_folder(folder: &Path) -> anyhow::Result<File> {
         Err(TryLockError::WouldBlock) => {
             let pid = io::read_to_string(&file).ok().and_then(|pid| pid.trim().parse::<u32>().ok());
             bail!(
-                "another weftd{} is using the state folder {}; stop it, or give this one its own \
+                "another {}{} is using the state folder {}; stop it, or give this one its own \
                  --state-dir",
+                crate::program(),
                 pid.map(|pid| format!(" (pid {pid})")).unwrap_or_default(),
                 folder.display(),
             );

@@ -3,7 +3,8 @@
 use tonic::transport::Channel;
 use weft_proto::v1::{
     bench_service_client::BenchServiceClient, connection_service_client::ConnectionServiceClient,
-    diagnosis_service_client::DiagnosisServiceClient, job_service_client::JobServiceClient,
+    diagnosis_service_client::DiagnosisServiceClient,
+    incident_service_client::IncidentServiceClient, job_service_client::JobServiceClient,
     listener_service_client::ListenerServiceClient,
     messaging_service_client::MessagingServiceClient, node_service_client::NodeServiceClient,
     probe_service_client::ProbeServiceClient, sa_service_client::SaServiceClient,
@@ -63,6 +64,11 @@ impl Daemon {
 
     pub fn diagnosis(&self) -> DiagnosisServiceClient<Channel> {
         DiagnosisServiceClient::new(self.0.clone())
+    }
+
+    /// Only weft-fleet serves these.
+    pub fn incidents(&self) -> IncidentServiceClient<Channel> {
+        IncidentServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_PAGE_BYTES)
     }
 
     pub fn sa(&self) -> SaServiceClient<Channel> {

@@ -5,6 +5,8 @@ use std::{
     time::Duration,
 };
 
+use weft_proto::v1::{Subject, SubjectKind};
+
 /// True for a character that moves the cursor, starts a control sequence or reorders text.
 pub fn is_hazard(c: char) -> bool {
     c.is_control()
@@ -71,4 +73,17 @@ pub fn three_figures(number: f64) -> String {
 /// A number with its noun, such as `1 path` or `2 paths`.
 pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// What a diagnosis is about, such as `gpu7 mlx5_0:1`. It is empty for the fabric.
+pub fn subject(subject: &Subject) -> String {
+    let end = |node: &str, port: &str| format!("{node} {port}").trim().to_owned();
+    let (near, far) = (end(&subject.node, &subject.port), end(&subject.peer, &subject.peer_port));
+    match subject.kind() {
+        SubjectKind::Path => format!("{near} to {far}"),
+        SubjectKind::Rail if near == far || far.is_empty() => format!("rail {near}"),
+        SubjectKind::Rail => format!("rails {near} and {far}"),
+        SubjectKind::Program if !subject.job.is_empty() => format!("{} on {near}", subject.job),
+        _ => near,
+    }
 }

@@ -49,6 +49,10 @@ pub(crate) enum Error {
     JobFault(String),
     #[error("weft cannot tell how the job fares")]
     JobUndecided,
+    #[error("the node is marked")]
+    Marked,
+    #[error("this is a weftd, and only weft-fleet has incidents; name it with --server")]
+    NotFleet,
     #[error("interrupted before weftd said how the message ended, so it may still arrive")]
     Interrupted,
     #[error("cannot read {name}: {source}")]

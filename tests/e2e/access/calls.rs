@@ -18,7 +18,7 @@ use tonic_prost::ProstCodec;
 
 use super::{Secured, get_node, records};
 use crate::harness::{
-    Authority, Builder, Daemon, Issued, error_metadata, error_reason, eventually,
+    Authority, Builder, Daemon, Issued, Watcher, error_metadata, error_reason, eventually,
 };
 
 const REFERENCE: &str = include_str!("../../../docs/reference/calls.md");
@@ -34,7 +34,8 @@ fn every_call() -> Vec<String> {
     ];
     let mut calls = Vec::new();
     for file in sets.into_iter().flat_map(|set| FileDescriptorSet::decode(set).unwrap().file) {
-        for service in &file.service {
+        // That one is weft-fleet's.
+        for service in file.service.iter().filter(|it| it.name() != "IncidentService") {
             let prefix = format!("/{}.{}", file.package(), service.name());
             calls.extend(service.method.iter().map(|method| format!("{prefix}/{}", method.name())));
         }
@@ -146,4 +147,27 @@ async fn no_call_works_without_a_certificate_or_with_an_expired_or_a_foreign_one
         })
         .await;
     }
+}
+
+#[tokio::test]
+async fn each_of_weft_fleets_calls_needs_view() {
+    let (authority, node) = (Authority::new(), Daemon::start().await);
+    let own = authority.issue("127.0.0.1");
+    let [_, ca, _, cert, _, key] = own.flags();
+    let settings = format!(
+        "nodes.list={} grpc.listen=127.0.0.1:0 grpc.tls.client_ca_file={ca} grpc.tls.cert_file={cert} \
+         grpc.tls.key_file={key} access.view=cert:view access.admin=cert:admin",
+        node.address()
+    );
+    let fleet = Watcher::start(&[], &Vec::from_iter(settings.split(' '))).await;
+    let log = fleet.log();
+    let address = log.split_once("gRPC on ").unwrap().1.split(' ').next().unwrap();
+    for call in ["ListIncidents", "GetIncident", "GetMark"] {
+        let call = format!("/weft.v1.IncidentService/{call}");
+        let outcome = attempt(&authority.issue("view").channel(address), &call).await;
+        assert!(reached_its_service(&outcome), "{call}: {outcome:?}");
+        let denial = attempt(&authority.issue("admin").channel(address), &call).await.unwrap_err();
+        assert_eq!(error_metadata(&denial, "permission").unwrap(), "view", "{call}");
+    }
+    node.weftctl(&["incident", "list"]).await.failed(1, "only weft-fleet has incidents");
 }

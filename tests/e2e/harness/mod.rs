@@ -15,6 +15,7 @@ mod pki;
 mod program;
 mod status;
 mod sysfs;
+mod watcher;
 
 use std::time::{Duration, Instant};
 
@@ -33,6 +34,7 @@ pub(crate) use pki::{Authority, Issued, YEAR};
 pub(crate) use program::{Finished, binary, command, compile, run};
 pub(crate) use status::{bad_field, error_metadata, error_reason};
 pub(crate) use sysfs::{Adapter, Sysfs};
+pub(crate) use watcher::Watcher;
 
 /// Only a failing test waits this long, so it can suit an emulated guest on a busy machine.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(120);

@@ -1,7 +1,7 @@
 //! The probe mesh between daemons on loopback.
 
 mod absence;
-mod network;
+pub(crate) mod network;
 
 use std::{
     fs,

@@ -2,6 +2,7 @@
 
 mod facts;
 mod faults;
+pub(crate) mod incidents;
 
 use std::time::Instant;
 

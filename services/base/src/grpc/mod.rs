@@ -10,7 +10,7 @@ mod socket_mode;
 mod sockets;
 pub mod stream;
 
-use std::{io, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, io, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, StreamExt, stream::BoxStream};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -78,7 +78,10 @@ impl Server {
             rules.extend(api.rules);
         }
         let reflection = || {
+            // The descriptors also hold the services of weft's other programs.
             let builder = Builder::configure().include_reflection_service(false);
+            let served = BTreeSet::from_iter(rules.iter().map(|rule| rule.service));
+            let builder = served.into_iter().fold(builder, Builder::with_service_name);
             DESCRIPTOR_SETS.into_iter().fold(builder, Builder::register_encoded_file_descriptor_set)
         };
         let leaving = CancellationToken::new();

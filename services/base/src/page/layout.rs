@@ -21,7 +21,7 @@ pub(super) fn page<'a>(
     let body = html! {
         header {
             h1 { span.brand { "weft" } " " (node.name) }
-            p { "weftd " (node.version) " · up " (age(node.start_time, reader.time)) }
+            p { (crate::program()) " " (node.version) " · up " (age(node.start_time, reader.time)) }
             p.clock {
                 (dot(if view.paused { Tone::Idle } else { Tone::Good }))
                 time datetime=(time) { (time.replace('T', " ").replace('Z', " UTC")) }

@@ -89,6 +89,7 @@ where
 }
 
 struct Attached {
+    node: Option<Arc<Node>>,
     api: Routes,
     sections: Vec<Section>,
     access: Arc<Access>,
@@ -108,7 +109,9 @@ impl Attached {
             let bodies = join_all(parts.iter().map(|part| (part.body)(view))).await;
             Ok(layout::page(reader, parts.iter().map(|part| &part.tiles), &bodies, view))
         };
-        let page = timeout(DEADLINE, render).await.map_err(|_| "weftd did not answer in time")?;
+        let page = timeout(DEADLINE, render)
+            .await
+            .map_err(|_| format!("{} did not answer in time", crate::program()))?;
         page.map_err(|error: ApiError| error.to_string())
     }
 
@@ -117,8 +120,19 @@ impl Attached {
         if let Some(reading) = last.as_ref().filter(|it| it.finished.elapsed() < FRESH) {
             return Ok(reading.clone());
         }
-        let node = NodeServiceClient::new(self.api.clone()).get_node(GetNodeRequest {}).await?;
-        let node = node.into_inner().node.unwrap_or_default().into();
+        let node = match &self.node {
+            Some(node) => node.clone(),
+            None => {
+                let mut client = NodeServiceClient::new(self.api.clone());
+                client
+                    .get_node(GetNodeRequest {})
+                    .await?
+                    .into_inner()
+                    .node
+                    .unwrap_or_default()
+                    .into()
+            }
+        };
         let reader = Reader { api: self.api.clone(), node, time: SystemTime::now() };
         let parts = try_join_all(self.sections.iter().map(|read| read(reader.clone()))).await?;
         Ok(last.insert(Arc::new(Reading { finished: Instant::now(), reader, parts })).clone())
@@ -132,7 +146,19 @@ pub struct Page(Arc<OnceLock<Attached>>);
 impl Page {
     /// Until this is called, the page says that the daemon is starting. `api` has no access checks.
     pub fn attach(&self, api: Routes, sections: Vec<Section>, access: Arc<Access>) {
-        self.0.get_or_init(|| Attached { api, sections, access, last: Mutex::default() });
+        self.0.get_or_init(|| Attached {
+            node: None,
+            api,
+            sections,
+            access,
+            last: Mutex::default(),
+        });
+    }
+
+    /// The same for a service that has no `GetNode`. `node` fills the page's header.
+    pub fn attach_as(&self, node: Node, api: Routes, sections: Vec<Section>, access: Arc<Access>) {
+        let node = Some(node.into());
+        self.0.get_or_init(|| Attached { node, api, sections, access, last: Mutex::default() });
     }
 
     pub(crate) fn access(&self) -> Option<Arc<Access>> {
@@ -146,7 +172,9 @@ pub(crate) async fn serve(
     headers: HeaderMap,
     uri: Uri,
 ) -> Response {
-    let Some(attached) = page.0.get() else { return respond(Err("weftd is starting".into())) };
+    let Some(attached) = page.0.get() else {
+        return respond(Err(format!("{} is starting", crate::program())));
+    };
     match attached.access.admit_to_page(&client, &headers).await {
         Ok(()) => respond(attached.render(View::of(uri.query().unwrap_or_default())).await),
         // Plain text, since a page that refreshes would fill the audit with refusals.

@@ -138,7 +138,9 @@ pub fn apply<S: Group>(settings: &mut S, entry: &Entry) -> Result<(), ConfigErro
             .or_else(|| suggest::closest_key(key, &S::keys()))
         {
             Some(known) => format!("there is no setting {key}; did you mean {known}?"),
-            None => format!("there is no setting {key}; `weftd --check` lists them all"),
+            None => {
+                format!("there is no setting {key}; `{} --check` lists them all", crate::program())
+            }
         },
     };
     Err(ConfigError::new(place, problem))
@@ -158,6 +160,12 @@ pub fn print(settings: &impl Group) -> String {
         format!("{:<48} # {source}\n", clip(format!("{key} = {input}"), MAX_PRINTED_BYTES))
     };
     settings.rows().into_iter().map(line).collect()
+}
+
+/// Parses the value of `--set`.
+pub fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE, such as sa.depth=8")?;
+    Ok((key.trim().into(), value.trim().into()))
 }
 
 fn check_key_length(key: &str) -> Result<(), String> {

@@ -87,7 +87,7 @@ fn client(settings: &Settings, variables: &Variables) -> anyhow::Result<Option<S
 
 fn resource(node_name: &str, variables: &Variables) -> Resource {
     let own = [
-        KeyValue::new("service.name", "weftd"),
+        KeyValue::new("service.name", crate::program()),
         KeyValue::new("service.version", VERSION),
         KeyValue::new("service.instance.id", node_name.to_owned()),
         KeyValue::new("host.name", node_name.to_owned()),

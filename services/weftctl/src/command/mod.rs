@@ -10,6 +10,7 @@ mod connection;
 mod diagnose;
 mod doctor;
 mod flow;
+mod incident;
 mod job;
 mod listener;
 mod manual;
@@ -89,6 +90,8 @@ enum Command {
     Job(job::Command),
     Mesh(mesh::Mesh),
     #[command(subcommand)]
+    Incident(incident::Command),
+    #[command(subcommand)]
     Listener(listener::Command),
     #[command(subcommand)]
     Request(request::Command),
@@ -163,6 +166,7 @@ impl Cli {
             Command::Backup(backup) => backup.run(daemon, output).await,
             Command::Top(top) => top.run(daemon, output).await,
             Command::Mesh(mesh) => mesh.run(&daemon.await?, output).await,
+            Command::Incident(command) => command.run(daemon, output).await,
             Command::Job(command) => command.run(daemon, output).await,
             Command::Listener(command) => command.run(&daemon.await?, output).await,
             Command::Request(command) => command.run(&daemon.await?, output).await,

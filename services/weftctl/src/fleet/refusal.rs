@@ -26,6 +26,7 @@ pub(crate) fn check(command: &Command, matches: &ArgMatches) -> Result<()> {
     let reason = match words[..] {
         _ if given().any(|it| it.get_id() == "server") => "--server names a single daemon",
         ["completions" | "manual"] => "it asks no daemon",
+        ["incident", ..] => "it asks weft-fleet, which --server names",
         ["backup"] => "each daemon needs a file of its own",
         ["top"] => "it shows one node; `status` and `sa status` show many",
         [.., "recv"] => "it would consume messages before they were safely written",

@@ -69,6 +69,8 @@ fn hint(error: &Error, command: &Command) -> Option<String> {
         | Error::Incomplete(_)
         | Error::JobFault(_)
         | Error::JobUndecided
+        | Error::Marked
+        | Error::NotFleet
         | Error::Input { .. }
         | Error::Unsaved { .. }
         | Error::Output(_)

@@ -1,6 +1,7 @@
 //! A diagnosis, as every command shows it.
 
-use weft_proto::v1::{Certainty, Diagnosis, Evidence, Subject, SubjectKind};
+use weft_client::text::subject;
+use weft_proto::v1::{Certainty, Diagnosis, Evidence};
 
 use super::{
     layout::{line, paragraph},
@@ -22,18 +23,6 @@ pub(crate) fn diagnosis(diagnosis: &Diagnosis) -> String {
         text += &paragraph(&format!("Next: {}", diagnosis.next_step));
     }
     text
-}
-
-fn subject(subject: &Subject) -> String {
-    let end = |node: &str, port: &str| format!("{node} {port}").trim().to_owned();
-    let (near, far) = (end(&subject.node, &subject.port), end(&subject.peer, &subject.peer_port));
-    match subject.kind() {
-        SubjectKind::Path => format!("{near} to {far}"),
-        SubjectKind::Rail if near == far || far.is_empty() => format!("rail {near}"),
-        SubjectKind::Rail => format!("rails {near} and {far}"),
-        SubjectKind::Program if !subject.job.is_empty() => format!("{} on {near}", subject.job),
-        _ => near,
-    }
 }
 
 fn evidence(evidence: &Evidence) -> String {

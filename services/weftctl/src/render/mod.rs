@@ -8,6 +8,7 @@ pub(crate) mod diagnosis;
 pub(crate) mod doctor;
 pub(crate) mod explain;
 pub(crate) mod flow;
+pub(crate) mod incident;
 pub(crate) mod job;
 mod layout;
 pub(crate) mod listener;

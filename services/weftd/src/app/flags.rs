@@ -4,7 +4,7 @@ use std::{env, io, path::PathBuf};
 
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
-use weft_base::settings::{Entry, Input, Sources};
+use weft_base::settings::{Entry, Input, Sources, key_and_value};
 
 const EXAMPLES: &str = "\
 Settings come from the defaults, then the file, then WEFT_* variables, then flags.
@@ -146,9 +146,4 @@ impl Flags {
             flags: set.chain(named).collect(),
         }
     }
-}
-
-fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
-    let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE, such as sa.depth=8")?;
-    Ok((key.trim().into(), value.trim().into()))
 }

@@ -194,6 +194,10 @@ async fn each_alert_fires_stays_quiet_and_has_its_runbook_entry() {
     let documented = documented();
     for rest in [" weft_", "(weft_"].into_iter().flat_map(|mark| words_after(&rules, mark)) {
         let name = format!("weft_{}", rest.trim_end_matches("_bucket").trim_end_matches("_count"));
-        assert!(documented.contains_key(&name), "the rules use {name}, which weftd lacks");
+        let is_fleets = read("../docs/fleet.md").contains(&format!("| `{name}` |"));
+        assert!(
+            documented.contains_key(&name) || is_fleets,
+            "the rules use {name}, which weft lacks"
+        );
     }
 }
