@@ -12,13 +12,24 @@ from pathlib import Path
 
 from grpc import RpcError
 
-from . import connections, control, datagrams, fleet, paths, scaling, table, ucx, watching
+from . import (
+    connections,
+    control,
+    datagrams,
+    fleet,
+    incidents,
+    paths,
+    scaling,
+    table,
+    ucx,
+    watching,
+)
 from .hosts import Failure, Host, Processes, second_guest, serve_as_agent
 from .rows import LAB, Lab, Rig, Row, Samples, measure
 
 ROWS = [
     row
-    for module in (connections, datagrams, paths, scaling, control, watching, fleet)
+    for module in (connections, datagrams, paths, scaling, control, watching, fleet, incidents)
     for row in module.ROWS
 ]
 # Not /tmp, which is often in memory, where a commit costs nothing.
