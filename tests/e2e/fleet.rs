@@ -95,3 +95,25 @@ async fn nodes_come_from_a_launchers_file_or_from_a_list_however_it_is_split() {
     list(&format!("{a}\nlocalhost compute")).await.failed(2, "line 2: \"compute\" may be");
     list("n[1-65537]").await.failed(2, "the limit is 65536");
 }
+
+#[tokio::test]
+async fn each_daemon_reloads_its_own_file_and_shows_the_settings_in_use() {
+    let start = || Daemon::builder().config("sa.depth = 2").start();
+    let fleet = Fleet::new(vec![start().await, start().await]);
+    for (daemon, text) in fleet.daemons.iter().zip(["sa.depth = 3\nsysfs = '/x'", "sa.depht = 3"]) {
+        std::fs::write(daemon.folder().join("weftd.toml"), text).unwrap();
+    }
+    let reloaded = fleet.weftctl("reload").await;
+    assert!(
+        reloaded.stdout.contains("changed sa.depth; restart weftd to change sysfs"),
+        "{reloaded:?}"
+    );
+    reloaded.failed(1, "n2: the running settings stay as they are: ");
+    for (daemon, row) in fleet.daemons.iter().zip(["sa.depth file 3", "sa.depth file 2"]) {
+        let shown = daemon.weftctl(&["settings"]).await.succeeded();
+        crate::cli::assert_row(&shown, row);
+        assert!(!shown.contains("sysfs"), "{shown}");
+        let shown = daemon.weftctl(&["settings", "sysfs"]).await.succeeded();
+        crate::cli::assert_row(&shown, "sysfs default \"/sys\"");
+    }
+}

@@ -8,7 +8,7 @@ use weft_proto::v1::{
     listener_service_client::ListenerServiceClient,
     messaging_service_client::MessagingServiceClient, node_service_client::NodeServiceClient,
     probe_service_client::ProbeServiceClient, sa_service_client::SaServiceClient,
-    transfer_service_client::TransferServiceClient,
+    settings_service_client::SettingsServiceClient, transfer_service_client::TransferServiceClient,
 };
 
 use crate::{Result, Server, tls::Tls};
@@ -32,6 +32,10 @@ impl Daemon {
 
     pub fn node(&self) -> NodeServiceClient<Channel> {
         NodeServiceClient::new(self.0.clone())
+    }
+
+    pub fn settings(&self) -> SettingsServiceClient<Channel> {
+        SettingsServiceClient::new(self.0.clone()).max_decoding_message_size(MAX_PAGE_BYTES)
     }
 
     pub fn jobs(&self) -> JobServiceClient<Channel> {

@@ -47,6 +47,18 @@ pub enum Source {
     Flag,
 }
 
+impl From<Source> for weft_proto::v1::SettingSource {
+    fn from(source: Source) -> Self {
+        match source {
+            Source::Default => Self::Default,
+            Source::Imported(_) => Self::AcmOptions,
+            Source::File => Self::File,
+            Source::Environment => Self::Environment,
+            Source::Flag => Self::Flag,
+        }
+    }
+}
+
 /// One value, as it was given.
 #[derive(Clone)]
 pub struct Entry {

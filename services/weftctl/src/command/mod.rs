@@ -25,6 +25,7 @@ mod region;
 mod remote;
 mod request;
 mod sa;
+mod settings;
 mod transfer;
 
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
@@ -84,6 +85,10 @@ enum Command {
     Diagnose(diagnose::Diagnose),
     Events(node::Events),
     Audit(audit::Audit),
+    Settings(settings::Settings),
+    /// Read the settings, keys and certificates again, and say what changed
+    #[command(after_help = "Examples:\n  weftctl reload\n  weftctl --nodes 'gpu[001-128]' reload")]
+    Reload,
     Backup(backup::Backup),
     Top(Top),
     #[command(subcommand)]
@@ -163,6 +168,8 @@ impl Cli {
             Command::Diagnose(diagnose) => diagnose.run(&daemon.await?, output).await,
             Command::Events(events) => events.run(&daemon.await?, output).await,
             Command::Audit(audit) => audit.run(&daemon.await?, output).await,
+            Command::Settings(settings) => settings.run(&daemon.await?, output).await,
+            Command::Reload => settings::reload(&daemon.await?, output).await,
             Command::Backup(backup) => backup.run(daemon, output).await,
             Command::Top(top) => top.run(daemon, output).await,
             Command::Mesh(mesh) => mesh.run(&daemon.await?, output).await,

@@ -66,6 +66,18 @@ pub(crate) fn events(response: &v1::ListEventsResponse) -> String {
         .list("events", &response.next_page_token)
 }
 
+pub(crate) fn settings(response: &v1::GetSettingsResponse) -> String {
+    let row = |it: &v1::Setting| {
+        let source = word::<v1::SettingSource>(it.source);
+        [("KEY", it.key.clone()), ("SOURCE", source), ("VALUE", it.value.clone())]
+    };
+    Table::from_iter(response.settings.iter().map(row)).list("settings", "")
+}
+
+pub(crate) fn reloaded(response: &v1::ReloadSettingsResponse) -> String {
+    line(&response.summary)
+}
+
 pub(crate) fn audit(response: &v1::ListAuditRecordsResponse) -> String {
     let cells = |record: &v1::AuditRecord| {
         let v1::AuditRecord { caller, origin, call, subject, outcome, request, error, .. } =

@@ -1,5 +1,6 @@
 //! Starts the daemon, and stops it in order.
 
+mod api;
 pub(crate) mod check;
 mod credentials;
 pub(crate) mod features;
@@ -13,7 +14,10 @@ use std::time::Duration;
 
 use anyhow::Context as _;
 use futures_util::future::join_all;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, timeout, timeout_at},
+};
 use weft_base::{
     VERSION,
     access::Access,
@@ -32,7 +36,12 @@ use weft_base::{
     telemetry::{self, Metrics, Tracer, logs::Log},
 };
 
-use self::{features::Claimed, reload::Reloader, settings::Settings};
+use self::{
+    api::{SettingsApi, SettingsReason},
+    features::Claimed,
+    reload::Reloader,
+    settings::Settings,
+};
 use crate::{
     dataplane,
     features::{
@@ -47,8 +56,13 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 /// The features' share of `FLUSH_TIMEOUT`. The rest is for the last events.
 const FINISH_TIMEOUT: Duration = Duration::from_secs(4);
 
-const DAEMON_REFERENCE: Reference =
-    Reference { title: "The daemon", events: DaemonEvent::ALL, ..Reference::EMPTY };
+const DAEMON_REFERENCE: Reference = Reference {
+    title: "The daemon",
+    calls: SettingsApi::rules,
+    reasons: SettingsReason::ALL,
+    events: DaemonEvent::ALL,
+    ..Reference::EMPTY
+};
 
 event_kinds! {
     enum DaemonEvent {
@@ -133,7 +147,8 @@ pub(crate) async fn run(
     context.events.record(DaemonEvent::Started, "", started.clone());
     let access =
         Access::start(live.part(|it| &it.access), name, audit, &context.events, &context.metrics)?;
-    let apis = take(&mut features, |it| &mut it.api);
+    let (mut apis, (reloads, calls)) = (take(&mut features, |it| &mut it.api), mpsc::channel(1));
+    apis.push(SettingsApi { settings: live.clone(), reloads }.into_api());
     let (server, routes) =
         grpc::Server::start(sockets, apis, access.clone(), health.clone(), &context).await?;
     if let Some(page) = page {
@@ -144,7 +159,8 @@ pub(crate) async fn run(
     tokio::spawn(systemd::feed_watchdog(health.clone()));
     credentials::follow_files(&publisher, &context.events);
     let (applied, events) = (take(&mut features, |it| &mut it.reloaded), context.events.clone());
-    tokio::spawn(Reloader { sources, publisher, directory, filled, applied, events }.run(hangups));
+    let reloader = Reloader { sources, publisher, directory, filled, applied, events };
+    tokio::spawn(reloader.run(hangups, calls));
 
     let signal = stop_signals.next().await;
     health.set_stopping();

@@ -1,9 +1,13 @@
-//! Reads the files again on SIGHUP.
+//! Reads the files again on SIGHUP, or when a call asks for that.
 
 use std::path::PathBuf;
 
 use futures_util::future::join_all;
-use tokio::{signal::unix::Signal, task::spawn_blocking};
+use tokio::{
+    signal::unix::Signal,
+    sync::{mpsc, oneshot},
+    task::spawn_blocking,
+};
 use weft_base::{
     events::{CommonEvent, Events, Severity, at},
     feature::Hook,
@@ -16,6 +20,9 @@ use super::{
     settings::{self, Settings},
 };
 use crate::features::ibacm::{AcmFiles, Directory};
+
+/// Gets what changed, or why nothing did.
+pub(super) type Reply = oneshot::Sender<Result<(Severity, String), String>>;
 
 pub(super) struct Reloader {
     pub(super) sources: Sources,
@@ -30,18 +37,26 @@ pub(super) struct Reloader {
 
 impl Reloader {
     /// Publishes the settings that can change live, and records how each reload went.
-    pub(super) async fn run(mut self, mut hangups: Signal) {
-        while hangups.recv().await.is_some() {
+    pub(super) async fn run(mut self, mut hangups: Signal, mut calls: mpsc::Receiver<Reply>) {
+        loop {
+            let reply = tokio::select! {
+                Some(()) = hangups.recv() => None,
+                Some(reply) = calls.recv() => Some(reply),
+                else => return,
+            };
             systemd::reloading().await;
-            let (kind, message) = match self.reload().await {
+            let outcome = self.reload().await;
+            let outcome =
+                outcome.map_err(|it| format!("the running settings stay as they are: {it}"));
+            let (kind, message) = match outcome.clone() {
                 Ok((severity, message)) => (at(severity, DaemonEvent::Reloaded), message),
-                Err(error) => (
-                    CommonEvent::ReloadFailed.into(),
-                    format!("the running settings stay as they are: {error}"),
-                ),
+                Err(message) => (CommonEvent::ReloadFailed.into(), message),
             };
             systemd::ready(&message).await;
             self.events.record(kind, "", message);
+            if let Some(reply) = reply {
+                let _ = reply.send(outcome);
+            }
         }
     }
 
@@ -49,11 +64,11 @@ impl Reloader {
     async fn reload(&mut self) -> Result<(Severity, String), ConfigError> {
         let (sources, filled) = (self.sources.clone(), self.filled.clone());
         let loaded = spawn_blocking(move || load_settled(&sources, filled)).await;
-        let (new, files) = loaded.map_err(|error| ConfigError::new("SIGHUP", error))??;
+        let (new, files) = loaded.map_err(|error| ConfigError::new("reload", error))??;
         let has_credentials =
             new.dataplane.messaging_key_file.value.is_some() || new.access.has_tls();
         if self.sources.file.is_none() && !new.ibacm.names_acm_files() && !has_credentials {
-            return Err(ConfigError::new("SIGHUP", "weftd was started without --config"));
+            return Err(ConfigError::new("reload", "weftd was started without --config"));
         }
         let mut running = Settings::clone(&self.publisher.get());
         new.access.refuse_tls_change(&running.access)?;

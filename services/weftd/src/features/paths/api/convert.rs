@@ -4,10 +4,7 @@ use weft::sa::{
     Answer, CacheStatus, CachedPath, Counters, Depth, PathError, PathRecord, Port, Requester,
     RequesterLoad,
 };
-use weft_base::{
-    settings::Source,
-    time::{duration_to_proto, timestamp},
-};
+use weft_base::time::{duration_to_proto, timestamp};
 use weft_proto::v1::{self, PathAnswer, PathFailureCause, SaRequesterKind, sa_depth};
 
 use super::requester::Namer;
@@ -28,11 +25,7 @@ pub(super) fn effective(layers: &Layers, scope: &Scope) -> v1::EffectiveSaSettin
         let winner = layers.winner(scope, field);
         let expire_time = winner.expire_time.map(timestamp);
         let source = match winner.source {
-            Origin::Configured(Source::Default) => v1::SettingSource::Default,
-            Origin::Configured(Source::Imported(_)) => v1::SettingSource::AcmOptions,
-            Origin::Configured(Source::File) => v1::SettingSource::File,
-            Origin::Configured(Source::Environment) => v1::SettingSource::Environment,
-            Origin::Configured(Source::Flag) => v1::SettingSource::Flag,
+            Origin::Configured(source) => source.into(),
             Origin::NodeOverride => v1::SettingSource::NodeOverride,
             Origin::PortOverride => v1::SettingSource::PortOverride,
         };
