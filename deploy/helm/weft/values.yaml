@@ -69,6 +69,28 @@ jobs:
 mesh: true
 clusterDomain: cluster.local
 
+# weft-fleet, which keeps incidents and gives a faulty Node a condition: see docs/fleet.md.
+# It needs `fleet: [view]` among the clients.
+fleet:
+  enabled: false
+  replicas: 1
+  # "off", "dry-run" or "on".
+  taint: "off"
+  # With tls.existingSecret, a Secret with the client's tls.crt and tls.key, and weftd's authority in ca.crt.
+  clientSecret: ""
+  # A PersistentVolumeClaim for the incidents. Without one, they end with the pod.
+  existingClaim: ""
+  # Any other setting of docs/fleet.md.
+  config:
+    log:
+      format: json
+  resources:
+    requests:
+      cpu: 50m
+      memory: 128Mi
+  nodeSelector: {}
+  tolerations: []
+
 # Serves the status page on ports.http, under the same mutual TLS as gRPC, to clients with `view`.
 statusPage: false
 

@@ -29,7 +29,9 @@ use weft_proto::v1::Node;
 
 use crate::{
     api::Incidents,
-    discovery, metrics, page,
+    discovery,
+    kubernetes::Cluster,
+    metrics, page,
     settings::Settings,
     table::{SCHEMA, Table},
     watch::Watcher,
@@ -91,8 +93,14 @@ pub(crate) async fn run(sources: Sources, settings: Settings, log: &Log) -> anyh
     let sections = Vec::from_iter(section(move |reader| page::read(reader, for_page.clone())));
     page.attach_as(Node { name, version, start_time, ..Node::default() }, routes, sections, access);
 
+    let mut cluster = None;
+    if let Some(service) = settings.kubernetes_service.value.clone() {
+        let cluster = cluster.insert(Cluster::connect(service).await?).clone();
+        let (lease, taint) = (settings.kubernetes_lease.value, settings.kubernetes_taint.value);
+        tokio::spawn(cluster.follow(lease, taint, state(), health.clone()));
+    }
     let (directory, nodes) = watch::channel(Default::default());
-    tokio::spawn(discovery::follow(live.clone(), directory, health.clone()));
+    tokio::spawn(discovery::follow(live.clone(), cluster, directory, health.clone()));
     tokio::spawn(reload(sources, publisher, hangups));
     tokio::spawn(systemd::feed_watchdog(health.clone()));
     let started = format!(

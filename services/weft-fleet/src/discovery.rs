@@ -11,7 +11,7 @@ use weft_client::{
     tls::Tls,
 };
 
-use crate::settings::Settings;
+use crate::{kubernetes::Cluster, settings::Settings};
 
 const ROUNDS_PER_REFRESH: u32 = 6;
 const WARNING: &str = "discovery";
@@ -27,20 +27,22 @@ type Found = Result<Vec<Target>, String>;
 /// A source that fails keeps what it last gave, so that an outage there does not empty the cluster.
 pub(crate) async fn follow(
     mut live: Live<Settings>,
+    cluster: Option<Cluster>,
     directory: watch::Sender<Directory>,
     health: Health,
 ) {
     let (lookups, mut tls) = (Lookups::new(4), None);
-    let mut lists: [Vec<Target>; 2] = Default::default();
+    let mut lists: [Vec<Target>; 3] = Default::default();
     loop {
         let settings = live.latest();
-        let (listed, named, loaded) = tokio::join!(
+        let (listed, named, pods, loaded) = tokio::join!(
             blocking(&lookups, &settings, "nodes.list", listed),
             blocking(&lookups, &settings, "nodes.dns", named),
+            pods(cluster.as_ref()),
             blocking(&lookups, &settings, "nodes.tls", |it| it.tls().map_err(|it| it.to_string())),
         );
         let mut problem = loaded.map(|new| tls = new).err();
-        for (list, found) in lists.iter_mut().zip([listed, named]) {
+        for (list, found) in lists.iter_mut().zip([listed, named, pods]) {
             problem = found.map(|new| *list = new).err().or(problem);
         }
         match problem.map(|it| weft_base::text::line(&it)) {
@@ -83,6 +85,11 @@ fn named(settings: &Settings) -> Found {
     let is_ipv4 = addresses.first().is_some_and(|it| it.is_ipv4());
     addresses.retain(|it| it.is_ipv4() == is_ipv4);
     Ok(addresses.iter().map(|it| target(it.to_string(), port.unwrap_or(DEFAULT_PORT))).collect())
+}
+
+async fn pods(cluster: Option<&Cluster>) -> Found {
+    let Some(cluster) = cluster else { return Ok(Vec::new()) };
+    cluster.targets().await.map_err(|error| format!("kubernetes.service: {error}"))
 }
 
 pub(crate) fn target(host: String, port: u16) -> Target {

@@ -5,6 +5,7 @@ mod app;
 mod discovery;
 mod heat_map;
 mod jobs;
+mod kubernetes;
 mod metrics;
 mod nodes;
 mod page;

@@ -9,10 +9,13 @@ use weft_base::{
 };
 use weft_client::{host::Host, targets, tls::Tls};
 
-use crate::{policy::Limits, tracker::Timing};
+use crate::{kubernetes::Taint, policy::Limits, tracker::Timing};
 
 const INTERVAL: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_mins(1);
 const DELAY: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_hours(24);
+const LEASE: RangeInclusive<Duration> = Duration::from_secs(2)..=Duration::from_mins(10);
+const TAINTS: &[(&str, Taint)] =
+    &[("off", Taint::Off), ("dry-run", Taint::DryRun), ("on", Taint::On)];
 
 weft_base::settings! {
     pub(crate) struct Settings {
@@ -44,6 +47,12 @@ weft_base::settings! {
         "marks.release_after" => marks_release_after: Duration = "5m", parse::duration(DELAY), OnReload;
         /// The share of the nodes that may be marked.
         "marks.budget" => marks_budget: f64 = "0.05", parse::ratio, OnReload;
+        /// The Service whose pods are the nodes. With it, marks are kept on the Nodes.
+        "kubernetes.service" => kubernetes_service: Option<String> = "off", parse::or_off(parse::name), OnRestart;
+        /// Whether a marked Node is tainted too.
+        "kubernetes.taint" => kubernetes_taint: Taint = "off", parse::one_of(TAINTS), OnRestart;
+        /// How long a replica waits for a silent leader.
+        "kubernetes.lease" => kubernetes_lease: Duration = "30s", parse::duration(LEASE), OnRestart;
     }
     parts {
         access: access::Settings,
@@ -78,10 +87,10 @@ impl Settings {
         own.tls()?;
         if let Some(list) = &own.nodes_list.value {
             targets::parse(list).map_err(|error| ConfigError::new("nodes.list", error))?;
-        } else if own.nodes_dns.value.is_none() {
+        } else if own.nodes_dns.value.is_none() && own.kubernetes_service.value.is_none() {
             return Err(ConfigError::new(
                 "nodes",
-                "none is listed; give --nodes, or set nodes.dns",
+                "none is listed; give --nodes, or set nodes.dns or kubernetes.service",
             ));
         }
         Ok(own)
