@@ -70,6 +70,12 @@ pub fn three_figures(number: f64) -> String {
     text.trim_end_matches('0').trim_end_matches('.').to_owned()
 }
 
+/// Bits a second, to three figures.
+pub fn bit_rate(rate: f64) -> String {
+    let (scale, unit) = if rate < 1e9 { (1e6, "Mb/s") } else { (1e9, "Gb/s") };
+    format!("{}{unit}", three_figures(rate / scale))
+}
+
 /// A number with its noun, such as `1 path` or `2 paths`.
 pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })

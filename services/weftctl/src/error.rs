@@ -49,6 +49,10 @@ pub(crate) enum Error {
     JobFault(String),
     #[error("weft cannot tell how the job fares")]
     JobUndecided,
+    #[error("the survey found {}", value::count(*.0 as u64, "fault"))]
+    SurveyFaults(usize),
+    #[error("the survey was interrupted")]
+    SurveyInterrupted,
     #[error("the node is marked")]
     Marked,
     #[error("this is a weftd, and only weft-fleet has incidents; name it with --server")]

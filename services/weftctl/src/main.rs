@@ -12,6 +12,7 @@ mod output;
 mod parse;
 mod progress;
 mod render;
+mod survey;
 mod tls;
 mod top;
 mod verification;

@@ -132,9 +132,30 @@ pub(crate) fn codes<T: Copy + Into<i32>>(choices: &[T]) -> Vec<i32> {
     choices.iter().map(|&choice| choice.into()).collect()
 }
 
+/// Bits a second. The unit is required, and its `b` is in lower case, since `GB/s` means bytes.
+pub(crate) fn bit_rate(text: &str) -> Result<f64, &'static str> {
+    let number =
+        ["b/s", "bps", "bit/s", "bit"].iter().find_map(|unit| text.trim().strip_suffix(unit));
+    let scaled = [('M', 1e6), ('G', 1e9), ('T', 1e12)].into_iter().find_map(|(prefix, scale)| {
+        let number = number?.strip_suffix([prefix, prefix.to_ascii_lowercase()])?;
+        Some(number.trim().parse::<f64>().ok()? * scale)
+    });
+    scaled
+        .filter(|it| it.is_finite() && *it > 0.0)
+        .ok_or("expected bits a second, such as 90Gb/s or 500Mb/s")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_rate_is_in_bits_and_says_so() {
+        assert_eq!(["90Gb/s", "0.5 Gbps", "20mbit"].map(bit_rate), [Ok(90e9), Ok(5e8), Ok(2e7)]);
+        for bad in ["90", "90G", "12GB/s", "Gb/s", "-1Gb/s", "infGb/s"] {
+            assert!(bit_rate(bad).is_err(), "{bad}");
+        }
+    }
 
     #[test]
     fn a_pkey_is_decimal_unless_it_shows_that_it_is_hexadecimal() {

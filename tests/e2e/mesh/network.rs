@@ -3,6 +3,7 @@
 mod facts;
 mod faults;
 pub(crate) mod incidents;
+mod survey;
 
 use std::time::Instant;
 

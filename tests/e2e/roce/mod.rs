@@ -15,6 +15,7 @@ mod node;
 mod slurm;
 mod stock;
 mod stored;
+mod survey;
 mod systemd;
 mod tracer;
 

@@ -7,6 +7,7 @@ use tokio_stream::StreamExt;
 use weft_client::{
     Daemon,
     rpc::{answer, with_deadline},
+    time::own_duration,
 };
 use weft_proto::v1::{self, run_benchmark_response::Item};
 
@@ -86,15 +87,26 @@ impl Bench {
             count: self.count,
             timeout: Some(self.timeout.into()),
         };
-        let mut items = answer(daemon.benchmarks().run_benchmark(request)).await?;
         let bar = Progress::new("Measuring");
-        while let Some(response) = with_deadline(self.timeout, items.try_next()).await? {
-            match response.item {
-                Some(Item::Progress(progress)) => bar.set(progress.percent as usize, 100),
-                Some(Item::Result(_)) => return Ok(response),
-                None => {}
-            }
-        }
-        Err(Error::Incomplete("it holds no result".to_owned()))
+        let result = measure(daemon, request, |percent| bar.set(percent as usize, 100)).await?;
+        Ok(v1::RunBenchmarkResponse { item: Some(Item::Result(result)) })
     }
+}
+
+/// `progress` gets a percentage.
+pub(crate) async fn measure(
+    daemon: &Daemon,
+    request: v1::RunBenchmarkRequest,
+    progress: impl Fn(u32),
+) -> Result<v1::BenchmarkResult> {
+    let wait = own_duration(request.timeout);
+    let mut items = answer(daemon.benchmarks().run_benchmark(request)).await?;
+    while let Some(response) = with_deadline(wait, items.try_next()).await? {
+        match response.item {
+            Some(Item::Progress(it)) => progress(it.percent),
+            Some(Item::Result(result)) => return Ok(result),
+            None => {}
+        }
+    }
+    Err(Error::Incomplete("it holds no result".to_owned()))
 }

@@ -5,7 +5,7 @@
 
 mod audit;
 mod backup;
-mod bench;
+pub(crate) mod bench;
 mod connection;
 mod diagnose;
 mod doctor;
@@ -36,6 +36,7 @@ use crate::{
     error::{Error, Result},
     fleet::{self, Fleet},
     output::{self, Output},
+    survey::Survey,
     tls::TlsFlags,
     top::Top,
 };
@@ -111,6 +112,7 @@ enum Command {
     Get(remote::Get),
     Atomic(remote::Atomic),
     Bench(bench::Bench),
+    Survey(Survey),
     #[command(subcommand)]
     Peer(peer::Command),
     #[command(subcommand)]
@@ -142,10 +144,11 @@ impl Cli {
             return self.run(tls).await;
         }
         fleet::check(chosen, matches)?;
-        // These two compare the daemons' answers.
+        // These compare the daemons' answers.
         match &self.command {
             Command::Mesh(mesh) => return mesh.run_on(&self.fleet, tls, self.output).await,
             Command::Doctor(doctor) => return doctor.run_on(&self.fleet, tls, self.output).await,
+            Command::Survey(survey) => return survey.run(&self.fleet, tls, self.output).await,
             Command::Job(job::Command::Explain { job }) => {
                 return job::explain_on(job, &self.fleet, tls, self.output).await;
             }
@@ -186,6 +189,7 @@ impl Cli {
             Command::Get(get) => get.run(&daemon.await?, output).await,
             Command::Atomic(atomic) => atomic.run(&daemon.await?, output).await,
             Command::Bench(bench) => bench.run(&daemon.await?, output).await,
+            Command::Survey(survey) => survey.run(&self.fleet, tls, output).await,
             Command::Peer(command) => command.run(&daemon.await?, output).await,
             Command::Message(command) => command.run(daemon, output).await,
             Command::Sa(command) => command.run(&daemon.await?, output).await,

@@ -6,7 +6,7 @@
 mod refusal;
 mod report;
 
-use std::{num::NonZeroUsize, sync::Arc, time::Duration};
+use std::{collections::HashSet, num::NonZeroUsize, sync::Arc, time::Duration};
 
 use clap::ArgMatches;
 use weft_client::{
@@ -124,6 +124,28 @@ pub(crate) fn show(output: Output, replies: &[Reply<'_, ()>]) -> Result<()> {
         failures => {
             let failed = replies.iter().filter(|reply| reply.result.is_err()).count();
             Err(Error::OnNodes { failed, total: replies.len(), failures })
+        }
+    }
+}
+
+/// Every node's value, unless some node has none.
+pub(crate) fn all_or_failures<'a, T>(
+    results: impl Iterator<Item = (&'a str, Result<T>)>,
+) -> Result<Vec<T>> {
+    let (mut values, mut replies, mut total) =
+        (Vec::new(), Vec::<Reply<'_, ()>>::new(), HashSet::new());
+    for (node, result) in results {
+        total.insert(node);
+        match result {
+            Ok(value) => values.push(value),
+            Err(_) if replies.last().is_some_and(|it| it.node == node) => {}
+            Err(error) => replies.push(Reply { node, printed: String::new(), result: Err(error) }),
+        }
+    }
+    match replies.len() {
+        0 => Ok(values),
+        failed => {
+            Err(Error::OnNodes { failed, total: total.len(), failures: report::failures(&replies) })
         }
     }
 }

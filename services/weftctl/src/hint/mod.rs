@@ -69,6 +69,8 @@ fn hint(error: &Error, command: &Command) -> Option<String> {
         | Error::Incomplete(_)
         | Error::JobFault(_)
         | Error::JobUndecided
+        | Error::SurveyFaults(_)
+        | Error::SurveyInterrupted
         | Error::Marked
         | Error::NotFleet
         | Error::Input { .. }

@@ -19,4 +19,5 @@ pub(crate) mod peer;
 pub(crate) mod region;
 pub(crate) mod request;
 pub(crate) mod sa;
+pub(crate) mod survey;
 pub(crate) mod value;
