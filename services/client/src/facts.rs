@@ -132,7 +132,7 @@ pub async fn job<N>(
     Ok(Job { reports: reports.collect(), silent: silent.collect(), namesakes })
 }
 
-fn is_not_found(error: &Error) -> bool {
+pub fn is_not_found(error: &Error) -> bool {
     matches!(error, Error::Refused(it) if it.code() == tonic::Code::NotFound)
 }
 

@@ -192,6 +192,9 @@ async fn without_the_tracer_a_stall_and_a_stopped_end_are_seen_and_a_job_outlive
     let job = hosts.joined(&near, &far).await;
     let list = hosts.near.weftctl(&["job", "list"]).await.succeeded();
     assert!(list.contains(THERE) && list.contains("weft-tracer is not running"), "{list}");
+    let mut get = command(binary("weftctl"));
+    let got = run(get.args(["--nodes", &hosts.nodes, "job", "get", &job.id])).await.succeeded();
+    assert!(got.contains(&near), "{got}");
     let labels = [("name", &*near), ("user", "root")];
     for name in ["stalled", "queue_pairs", "registered_bytes", "progress_time_seconds"] {
         let value = async || hosts.near.metrics().await.value(&format!("weft_job_{name}"), &labels);

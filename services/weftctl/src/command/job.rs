@@ -13,7 +13,7 @@ use weft_proto::v1;
 
 use crate::{
     error::{Error, Result},
-    fleet::Fleet,
+    fleet::{self, Fleet, Reply},
     output::Output,
     parse,
     progress::Progress,
@@ -131,6 +131,16 @@ pub(super) async fn explain_on(
         fact: format!("It has a {name} too. To ask about that one, list its node first."),
     }));
     show(&v1::ExplainJobResponse { diagnosis: Some(verdict), reports }, output)
+}
+
+/// A job is on only some of the nodes, so the others have not failed.
+pub(super) fn show_parts(mut replies: Vec<Reply<'_, ()>>, output: Output) -> Result<()> {
+    if replies.iter().any(|it| it.result.is_ok()) {
+        replies.retain(
+            |it| !matches!(&it.result, Err(Error::Client(error)) if facts::is_not_found(error)),
+        );
+    }
+    fleet::show(output, &replies)
 }
 
 fn show(response: &v1::ExplainJobResponse, output: Output) -> Result<()> {

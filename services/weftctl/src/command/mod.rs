@@ -159,6 +159,9 @@ impl Cli {
             let own = Self::from_arg_matches(matches).map_err(|it| Error::Usage(it.to_string()))?;
             Self { server: Some(server), ..own }.run(tls).await
         };
+        if let Command::Job(job::Command::Get { .. }) = self.command {
+            return job::show_parts(self.fleet.gather(on_one).await, self.output);
+        }
         self.fleet.run(self.output, on_one).await
     }
 
