@@ -5,7 +5,7 @@ use weft_proto::v1::*;
 
 use crate::{
     conformance::{Pair, assert_fails, noise, on_loopback},
-    harness::{Daemon, attempt_id, bad_field, error_metadata, error_reason, millis},
+    harness::{Daemon, attempt_id, bad_field, error_metadata, error_reason, eventually, millis},
 };
 
 #[tokio::test]
@@ -88,7 +88,8 @@ async fn an_unreachable_host_is_explained_the_same_after_a_restart() {
     };
     let id = attempt_id(&daemon.api().connect(target).await.unwrap_err());
     daemon.api().assert_explains(&id, "Unreachable", "TCP connect").await;
-    let before = daemon.api().explain(&id).await.unwrap();
+    let tested = async || daemon.api().explain(&id).await.ok().filter(|it| !it.path_test_pending);
+    let before = eventually("the test of its path", tested).await;
 
     daemon.terminate().await;
     daemon.restart().await;

@@ -3,7 +3,6 @@
 mod app;
 mod dataplane;
 mod features;
-mod interface_changes;
 mod schema;
 
 use std::{

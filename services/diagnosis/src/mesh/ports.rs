@@ -65,15 +65,21 @@ pub(super) fn unusable(mesh: &mut Mesh<'_>, found: &mut Findings) {
     let lost_link_at =
         |state: &ProbeRail| state.problem_time.filter(|_| state.link_down).map(|it| it.seconds);
     separate.sort_by_key(|(_, state)| lost_link_at(state));
-    let are_together = |a: &(_, &ProbeRail), b: &(_, &ProbeRail)| {
-        lost_link_at(a.1)
-            .zip(lost_link_at(b.1))
-            .is_some_and(|(a, b)| a.abs_diff(b) <= TOGETHER_SECONDS)
-    };
-    for ports in separate.chunk_by(are_together) {
-        match distinct(ports.iter().map(|&(port, _)| mesh.ports[port].node)) {
-            nodes if nodes.len() > MAX_SEPARATE => one_switch(mesh, nodes, ports, found),
-            _ => ports.iter().for_each(|&(port, state)| one_port(mesh, port, state, found)),
+    let mut rest = &separate[..];
+    while let Some(&(port, state)) = rest.first() {
+        let is_together = |other: &&(_, &ProbeRail)| {
+            lost_link_at(state)
+                .zip(lost_link_at(other.1))
+                .is_some_and(|(a, b)| a.abs_diff(b) <= TOGETHER_SECONDS)
+        };
+        let together = &rest[..rest.iter().take_while(is_together).count()];
+        let nodes = distinct(together.iter().map(|&(port, _)| mesh.ports[port].node));
+        if nodes.len() > MAX_SEPARATE {
+            one_switch(mesh, nodes, together, found);
+            rest = &rest[together.len()..];
+        } else {
+            one_port(mesh, port, state, found);
+            rest = &rest[1..];
         }
     }
 }

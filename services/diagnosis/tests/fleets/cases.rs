@@ -147,6 +147,11 @@ fn links_that_are_lost_together_are_one_fault_of_the_fabric() {
     let mut gathered = (0..5).fold(fleet(32, 2), cut).gather();
     gathered.nodes[4].rails[1].problem_time.as_mut().unwrap().seconds += 600;
     assert_names(&gathered, &["link.down Fabric", "link.down Port n4 mlx5_1:1"]);
+
+    for (node, seconds) in gathered.nodes.iter_mut().zip([0, 3, 6, 9, 12]) {
+        node.rails[1].problem_time.as_mut().unwrap().seconds = seconds;
+    }
+    assert_eq!(gathered.diagnose().diagnoses.len(), 5, "links that fail in turn are not together");
 }
 
 #[test]

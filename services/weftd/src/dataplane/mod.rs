@@ -5,6 +5,7 @@ pub(crate) mod enums;
 pub(crate) mod errors;
 pub(crate) mod fields;
 pub(crate) mod hosts;
+pub(crate) mod interface_changes;
 mod keys;
 pub(crate) mod payload;
 pub(crate) mod plan;

@@ -8,7 +8,8 @@ use crate::harness::{Authority, Watcher};
 const QUICK: [&str; 5] = [
     "nodes.interval=500ms",
     "incidents.open_after=1s",
-    "incidents.end_after=3s",
+    // Longer than the probes that a fault has lost stay in the mesh's window.
+    "incidents.end_after=10s",
     "marks.after=1s",
     "marks.release_after=1s",
 ];

@@ -26,7 +26,7 @@ use weft_base::{
     reference::Reference,
 };
 use weft_client::host::Host;
-use weft_diagnosis::path;
+use weft_diagnosis::{Id, path};
 use weft_host::sysfs::Sysfs;
 use weft_proto::v1::{DiagnosePathRequest, DiagnosePathResponse, Diagnosis, NetworkFacts};
 
@@ -97,6 +97,8 @@ struct Shared {
 impl Diagnoser {
     pub(crate) fn start(context: &Context, parts: Parts) -> anyhow::Result<(Self, Feature)> {
         let Parts { dataplane, messaging, sa, sysfs, has_worked } = parts;
+        let ids = Id::ALL.iter().map(|it| it.name()).filter(|it| !it.starts_with("job."));
+        let outcomes = ids.chain(["skipped"]);
         let this = Self(Arc::new(Shared {
             context: context.clone(),
             network: Network::start(&messaging, sysfs, has_worked),
@@ -104,7 +106,7 @@ impl Diagnoser {
             inquiries: Inquiries::new(messaging.clone()),
             schedule: Schedule::default(),
             requested: Semaphore::new(MAX_RUNNING),
-            tests: context.metrics.counters(PATH_TESTS, [["skipped"]])?,
+            tests: context.metrics.counters(PATH_TESTS, outcomes.map(|it| [it]))?,
             dataplane,
             messaging,
             sa,

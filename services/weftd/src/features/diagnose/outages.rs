@@ -16,7 +16,7 @@ use weft_host::netlink::interfaces::{self, Interface};
 use weft_proto::v1;
 
 use super::network::routable;
-use crate::interface_changes::InterfaceChanges;
+use crate::dataplane::interface_changes::InterfaceChanges;
 
 const MAX_OUTAGES: usize = 64;
 const MIN_INTERVAL: Duration = Duration::from_millis(100);

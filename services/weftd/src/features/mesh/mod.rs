@@ -28,7 +28,7 @@ use weft_base::{
 use weft_proto::v1;
 
 use self::{convert::HostFacts, doctor::MeshFinding, peer_list::PeerList, watch::Memory};
-use crate::{features::messaging::Messaging, interface_changes::InterfaceChanges};
+use crate::{dataplane::interface_changes::InterfaceChanges, features::messaging::Messaging};
 
 pub(crate) use self::settings::Settings;
 
