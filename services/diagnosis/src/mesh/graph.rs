@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use compact_str::CompactString;
 use foldhash::HashMap;
 use weft_client::{hostlist, time::own_duration};
 use weft_proto::v1::{
@@ -27,7 +28,8 @@ pub(super) struct Mesh<'a> {
     pub answering: usize,
     /// How many nodes the longest list of peers has.
     pub listed: usize,
-    pub node_ids: HashMap<&'a str, usize>,
+    /// Its keys are held inline, since following each to its node's results would miss the cache.
+    pub node_ids: HashMap<CompactString, usize>,
     rail_ids: HashMap<&'a str, usize>,
     port_ids: HashMap<(usize, usize), usize>,
 }
@@ -61,6 +63,7 @@ pub(super) struct Port<'a> {
 
 /// In each pair of ends, the prober's is first.
 pub(super) struct Path<'a> {
+    pub index: usize,
     pub nodes: [usize; 2],
     pub ports: [usize; 2],
     pub counts: &'a ProbePath,
@@ -112,10 +115,12 @@ impl<'a> Mesh<'a> {
     }
 
     pub(super) fn node(&mut self, name: &'a str) -> usize {
-        *self.node_ids.entry(name).or_insert_with(|| {
-            self.nodes.push(Node { name, ..Node::default() });
-            self.nodes.len() - 1
-        })
+        if let Some(&node) = self.node_ids.get(name) {
+            return node;
+        }
+        self.node_ids.insert(name.into(), self.nodes.len());
+        self.nodes.push(Node { name, ..Node::default() });
+        self.nodes.len() - 1
     }
 
     fn port(&mut self, node: usize, rail: &'a str) -> usize {
@@ -150,7 +155,15 @@ impl<'a> Mesh<'a> {
         }
         let lost = super::lost(counts) as f64;
         let sample = Sample { lost, probes: lost + counts.answered_count as f64 };
-        self.paths.push(Path { nodes, ports, counts, sample, state, is_open: true });
+        self.paths.push(Path {
+            index: self.paths.len(),
+            nodes,
+            ports,
+            counts,
+            sample,
+            state,
+            is_open: true,
+        });
     }
 
     pub(super) fn add_report(&mut self, nodes: [usize; 2], peer: &'a UnreachablePeer) {

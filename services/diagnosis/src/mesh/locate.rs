@@ -106,7 +106,10 @@ fn has_node_on_two_sides(mesh: &Mesh<'_>, sides: &[Vec<usize>]) -> bool {
 
 /// The same, and then the rails and pairs that have it. What is left is put down to the fabric.
 pub(super) fn anywhere(mesh: &mut Mesh<'_>, has: &impl Symptom) -> Vec<Site> {
-    if affected(mesh, 0..mesh.paths.len(), has).is_empty() {
+    // Each path's counts are read once, since in a large fleet that is a miss in the cache.
+    let known = Vec::from_iter(mesh.paths.iter().map(|it| has(mesh, it)));
+    let has = &|_: &Mesh<'_>, path: &Path<'_>| known[path.index];
+    if !known.contains(&Some(true)) || affected(mesh, 0..mesh.paths.len(), has).is_empty() {
         return Vec::new();
     }
     // A path in its second turn may have answers from before the fault, and a queue is sometimes

@@ -24,7 +24,7 @@ pub(super) fn add_reports<'a>(mesh: &mut Mesh<'a>, facts: Facts<'a>) {
         names.entry(address).and_modify(|known| *known = Some(name));
     }
     for (by, peer) in reports() {
-        let host = Some(host(&peer.address)).filter(|host| mesh.node_ids.contains_key(host));
+        let host = Some(host(&peer.address)).filter(|host| mesh.node_ids.contains_key(*host));
         let name = names[&*peer.address].or(host).unwrap_or(&peer.address);
         let nodes = [mesh.node(&by.node), mesh.node(name)];
         let version = mesh.nodes[nodes[1]].results.map(|it| it.protocol_version);
