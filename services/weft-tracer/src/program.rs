@@ -3,12 +3,12 @@
 //! A program only follows pointers and copies fields, at offsets that are known once its module has
 //! loaded. It has no loop and no wait, and writes to nothing but its own maps.
 
-use std::os::fd::RawFd;
+use std::{collections::BTreeMap, os::fd::RawFd};
 
 use crate::{
     btf::Location,
     hooks::{Field, Hook, Owner, Plan, Source, When},
-    record::{Number, RECORD_LEN},
+    record::{Bytes, CGROUP_DEPTH, Number, RECORD_LEN},
 };
 
 /// Where `struct pt_regs` has a function's first three arguments, and its result.
@@ -48,7 +48,11 @@ const STACK: u8 = 10;
 const ARGUMENTS: i16 = -24;
 const KEY: i16 = -40;
 const OWNER: i16 = -48;
-const SCRATCH: i16 = -56;
+/// Fields that lie within this many bytes are read with one call, which is most of a read's cost.
+const SPAN_LEN: u32 = 160;
+const SPAN: i16 = OWNER - SPAN_LEN as i16;
+/// The pointers that are being followed, downwards from here.
+const POINTERS: i16 = SPAN - 8;
 
 // Operations, all on 64 bits. Those with an operand take a constant, but for COPY.
 const ADD: u8 = 0x07;
@@ -58,6 +62,9 @@ const LOAD: u8 = 0x79;
 const STORE: u8 = 0x7b;
 const STORE_CONSTANT: u8 = 0x7a;
 const ATOMIC_ADD: u8 = 0xdb;
+/// A width in bytes, and the load and the store that have it.
+const WIDTHS: [(u32, u8, u8); 4] =
+    [(8, LOAD, STORE), (4, 0x61, 0x63), (2, 0x69, 0x6b), (1, 0x71, 0x73)];
 const SET_WIDE: u8 = 0x18;
 const IF_EQUAL: u8 = 0x15;
 const IF_UNEQUAL: u8 = 0x55;
@@ -151,18 +158,51 @@ pub(crate) fn report(hook: &Hook, index: i32, plan: &Plan, maps: &Maps) -> Vec<I
             code.call(Helper::CurrentTask);
             code.push(STORE, STACK, R0, OWNER, 0);
         }
-        Owner::At(location) => {
-            code.copy(Source::Argument(0), location, (STACK, OWNER.into()), 8, Helper::ReadKernel);
-        }
-        Owner::Unknown => {}
+        Owner::At(_) | Owner::Unknown => {}
+    }
+    let mut reads = BTreeMap::<i16, Vec<Read>>::new();
+    if let Owner::At(location) = &plan.owner {
+        let owner = Read { from: location.clone(), to: (STACK, OWNER), is_text: false };
+        reads.entry(ARGUMENTS).or_default().push(owner);
     }
     for (field, source, location) in &plan.copies {
-        code.copy_field(*field, *source, location.clone());
+        let slot = match source {
+            Source::Argument(index) => ARGUMENTS + 8 * i16::from(*index),
+            Source::Owner => OWNER,
+        };
+        reads.entry(slot).or_default().push(Read::of(*field, location.clone()));
+    }
+    // The owner has the lowest slot, and is known only once the arguments have been read.
+    for (slot, reads) in reads.into_iter().rev() {
+        code.follow(slot, reads, POINTERS);
     }
     code.push(COPY, R1, RECORD, 0, 0);
     code.push(SET, R2, 0, 0, 0);
     code.call(Helper::RingSubmit);
     code.finish(&ignored)
+}
+
+struct Read {
+    from: Location,
+    /// A register and an offset from it.
+    to: (u8, i16),
+    /// It ends at a zero byte, and what lies beyond that may be unreadable.
+    is_text: bool,
+}
+
+impl Read {
+    fn of(field: Field, mut from: Location) -> Self {
+        let (range, is_text) = match field {
+            Field::Number(number) => (number.range(), false),
+            Field::Bytes(bytes) => (bytes.range(), bytes.is_text() && from.is_pointer),
+        };
+        if is_text {
+            from.pointers.push(std::mem::take(&mut from.offset));
+            from.size = u32::MAX;
+        }
+        from.size = from.size.min(range.len() as u32);
+        Self { from, to: (RECORD, range.start as i16), is_text }
+    }
 }
 
 struct Code(Vec<Instruction>);
@@ -260,7 +300,7 @@ impl Code {
         self.push(ATOMIC_ADD, R1, R2, 0, 0);
     }
 
-    /// Gets a record of zeros. If the ring is full, the program counts that and ends.
+    /// Gets a record whose fields are 0 or empty. If the ring is full, the program counts that and ends.
     fn reserve(&mut self, maps: &Maps) {
         self.set_wide(R1, MAP, maps.records as u64);
         self.push(SET, R2, 0, 0, RECORD_LEN as i32);
@@ -271,48 +311,64 @@ impl Code {
         self.exit();
         self.land(&[reserved]);
         self.push(COPY, RECORD, R0, 0, 0);
-        for offset in (0..RECORD_LEN as i16).step_by(8) {
-            self.push(STORE_CONSTANT, RECORD, 0, offset, 0);
+        let cgroup = |level| Bytes::Cgroup(level).range().start;
+        for offset in (0..cgroup(0)).step_by(8).chain((0..CGROUP_DEPTH).map(cgroup)) {
+            self.push(STORE_CONSTANT, RECORD, 0, offset as i16, 0);
         }
     }
 
-    fn copy_field(&mut self, field: Field, source: Source, mut location: Location) {
-        let (range, is_text) = match field {
-            Field::Number(number) => (number.range(), false),
-            Field::Bytes(bytes) => (bytes.range(), bytes.is_text()),
-        };
-        if is_text && location.is_pointer {
-            location.pointers.push(std::mem::take(&mut location.offset));
-            location.size = u32::MAX;
-        }
-        let helper = if is_text { Helper::ReadKernelText } else { Helper::ReadKernel };
-        let size = location.size.min(range.len() as u32);
-        self.copy(source, &location, (RECORD, range.start as i32), size, helper);
-    }
-
-    /// Copies nothing if a pointer on the way is null. The helpers give zeros for a bad one.
-    fn copy(&mut self, source: Source, from: &Location, to: (u8, i32), size: u32, helper: Helper) {
-        let slot = match source {
-            Source::Argument(index) => ARGUMENTS + 8 * i16::from(index),
-            Source::Owner => OWNER,
-        };
+    /// Makes the reads that start at the pointer in `slot`, and follows each further pointer once.
+    /// It reads nothing behind a null pointer, and the helpers give zeros for a bad one.
+    fn follow(&mut self, slot: i16, reads: Vec<Read>, mut free: i16) {
         self.push(LOAD, POINTER, STACK, slot, 0);
-        let mut null = Vec::new();
-        for &offset in &from.pointers {
-            null.push(self.read(offset, (STACK, SCRATCH.into()), 8, Helper::ReadKernel));
-            self.push(LOAD, POINTER, STACK, SCRATCH, 0);
+        let null = self.jump(IF_EQUAL, POINTER, 0);
+        let (mut here, mut beyond) = (Vec::new(), BTreeMap::<u32, Vec<Read>>::new());
+        for mut read in reads {
+            if !read.from.pointers.is_empty() {
+                beyond.entry(read.from.pointers.remove(0)).or_default().push(read);
+            } else if read.is_text {
+                self.read(read.from.offset, read.from.size, read.to, Helper::ReadKernelText);
+            } else {
+                here.push((read.from.offset, read.from.size, read.to));
+            }
         }
-        null.push(self.read(from.offset, to, size, helper));
-        self.land(&null);
+        let mut next = Vec::new();
+        for (offset, reads) in beyond {
+            here.push((offset, 8, (STACK, free)));
+            next.push((free, reads));
+            free -= 8;
+        }
+        here.sort_unstable();
+        let mut left = &here[..];
+        while let [(first, ..), ..] = left {
+            let start = first & !7;
+            let count = left.iter().take_while(|it| it.0 + it.1 <= start + SPAN_LEN).count();
+            let span;
+            (span, left) = left.split_at(count.max(1));
+            let end = span.iter().map(|it| it.0 + it.1).fold(start, u32::max);
+            self.read(start, end - start, (STACK, SPAN), Helper::ReadKernel);
+            for &(offset, size, to) in span {
+                self.copy_from_span(offset - start, size, to);
+            }
+        }
+        next.into_iter().for_each(|(slot, reads)| self.follow(slot, reads, free));
+        self.land(&[null]);
     }
 
-    /// Jumps if POINTER is null.
-    fn read(&mut self, offset: u32, to: (u8, i32), size: u32, helper: Helper) -> Jump {
-        let null = self.jump(IF_EQUAL, POINTER, 0);
-        self.address(R1, to.0, to.1);
+    /// The verifier takes only aligned loads from the stack.
+    fn copy_from_span(&mut self, offset: u32, size: u32, to: (u8, i16)) {
+        let fits = |width: u32| offset.is_multiple_of(width) && size.is_multiple_of(width);
+        let (width, load, store) = WIDTHS.into_iter().find(|it| fits(it.0)).unwrap_or(WIDTHS[3]);
+        for at in (0..size as i16).step_by(width as usize) {
+            self.push(load, R0, STACK, SPAN + offset as i16 + at, 0);
+            self.push(store, to.0, R0, to.1 + at, 0);
+        }
+    }
+
+    fn read(&mut self, offset: u32, size: u32, to: (u8, i16), helper: Helper) {
+        self.address(R1, to.0, to.1.into());
         self.push(SET, R2, 0, 0, size as i32);
         self.address(R3, POINTER, offset as i32);
         self.call(helper);
-        null
     }
 }

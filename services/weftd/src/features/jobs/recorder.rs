@@ -65,7 +65,9 @@ impl Jobs {
                     }
                 });
             }
-            setups.into_iter().for_each(|setup| self.emit_span(setup));
+            if self.context.tracer.is_on() {
+                setups.into_iter().for_each(|setup| self.emit_span(setup));
+            }
             self.save(unsaved).await;
         }
         self.end_round(Vec::new());
