@@ -12,6 +12,7 @@ pub mod mesh;
 pub mod outliers;
 pub mod own;
 pub mod path;
+pub mod survey;
 
 pub use self::{
     conclusion::{Conclusion, subject},

@@ -49,6 +49,12 @@ impl<const N: usize> FromIterator<[(&'static str, String); N]> for Table<N> {
     }
 }
 
+/// A table whose columns are known only at run time. Each row has a name, and then figures.
+pub(super) fn matrix(rows: impl Iterator<Item = Vec<String>>, figures: usize) -> String {
+    let rows = rows.map(|row| Vec::from_iter(row.iter().map(|text| cell(text))));
+    align(rows, (0..=figures).map(|column| column > 0))
+}
+
 /// Values beside their labels. Empty ones are left out.
 pub(super) fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, String)>) -> String {
     let present = fields.into_iter().filter(|(_, value)| !value.is_empty());
@@ -94,7 +100,10 @@ fn cell(text: &str) -> String {
     if text.is_empty() { "-".to_owned() } else { escape::line(text) }
 }
 
-fn align<const N: usize>(rows: impl Iterator<Item = [String; N]>, right: [bool; N]) -> String {
+fn align(
+    rows: impl Iterator<Item: Into<comfy_table::Row>>,
+    right: impl IntoIterator<Item = bool>,
+) -> String {
     let mut table = comfy_table::Table::new();
     table.load_preset(presets::NOTHING).add_rows(rows);
     for (column, right) in table.column_iter_mut().zip(right) {

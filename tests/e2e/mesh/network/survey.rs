@@ -29,6 +29,8 @@ async fn of_sixteen_nodes_with_two_rails_the_throttled_port_is_named_and_no_list
     cluster.throttle("n7r1", "8mbit").await;
     let finished = cluster.fleet.weftctl("survey --duration 500ms --size 16KiB").await;
     println!("{}", finished.stdout);
+    assert_row(&finished.stdout, "BANDWIDTH eth0 eth1");
+    assert_eq!(finished.stdout.lines().filter(|it| it.starts_with("n16 ")).count(), 2);
     assert_row(&finished.stdout, "path.slow: n7 eth1 (inferred)");
     assert_row(&finished.stdout, "- n7: it receives at most");
     finished.failed(1, "the survey found 1 fault");

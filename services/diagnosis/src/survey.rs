@@ -1,20 +1,20 @@
-//! Who is measured with whom, and what the figures say. It does no I/O.
+//! A survey of a rack: who is measured with whom, and what the figures say.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     time::Duration,
 };
 
-use serde_json::{Value, json};
 use weft_client::text::{bit_rate, brief};
-use weft_diagnosis::{Conclusion, Id, subject};
 use weft_proto::v1::Diagnosis;
+
+use crate::{Conclusion, Id, subject};
 
 /// A port is slow below this share of its rail's median. A link at half width or speed is.
 const LIKE: f64 = 2.0 / 3.0;
 
 /// The disjoint pairs of one round of a round robin. There are none once all have met.
-pub(super) fn pairs(ends: &[usize], round: usize) -> Vec<(usize, usize)> {
+pub fn pairs(ends: &[usize], round: usize) -> Vec<(usize, usize)> {
     let last = ends.len().next_multiple_of(2).saturating_sub(1);
     if round >= last {
         return Vec::new();
@@ -26,29 +26,25 @@ pub(super) fn pairs(ends: &[usize], round: usize) -> Vec<(usize, usize)> {
 
 /// A port's best figures with any peer, since a slow peer spoils the others. Rates are in bits a second.
 #[derive(Default)]
-pub(crate) struct Port {
-    pub(crate) node: String,
-    pub(crate) rail: String,
-    pub(crate) sends: f64,
-    pub(crate) receives: f64,
-    pub(crate) round_trip: Option<Duration>,
+pub struct Port {
+    pub node: String,
+    pub rail: String,
+    pub sends: f64,
+    pub receives: f64,
+    pub round_trip: Option<Duration>,
     peers: BTreeSet<usize>,
     /// The peers with which a measurement failed, and why.
     failures: BTreeMap<usize, String>,
 }
 
 impl Port {
-    pub(super) fn new(node: &str, rail: &str) -> Self {
+    pub fn new(node: &str, rail: &str) -> Self {
         Self { node: node.into(), rail: rail.into(), ..Self::default() }
     }
 }
 
-pub(super) fn record(
-    ports: &mut [Port],
-    from: usize,
-    to: usize,
-    result: Result<(f64, Duration), String>,
-) {
+/// Adds one measurement between two of `ports`: its rate and its round trip, or why it failed.
+pub fn record(ports: &mut [Port], from: usize, to: usize, result: Result<(f64, Duration), String>) {
     for (own, peer) in [(from, to), (to, from)] {
         let port = &mut ports[own];
         port.peers.insert(peer);
@@ -64,19 +60,19 @@ pub(super) fn record(
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Limits {
-    pub(super) bandwidth: Option<f64>,
-    pub(super) latency: Option<Duration>,
+pub struct Limits {
+    pub bandwidth: Option<f64>,
+    pub latency: Option<Duration>,
 }
 
-pub(crate) struct Report {
-    pub(crate) ports: Vec<Port>,
+pub struct Report {
+    pub ports: Vec<Port>,
     /// One for each fault.
-    pub(crate) diagnoses: Vec<Diagnosis>,
+    pub diagnoses: Vec<Diagnosis>,
 }
 
 impl Report {
-    pub(super) fn new(nodes: &[String], ports: Vec<Port>, limits: Limits) -> Self {
+    pub fn new(nodes: &[String], ports: Vec<Port>, limits: Limits) -> Self {
         let mut diagnoses = Vec::new();
         for rail in BTreeSet::from_iter(ports.iter().map(|it| &it.rail)) {
             let on_rail = Vec::from_iter(ports.iter().filter(|it| it.rail == *rail));
@@ -111,16 +107,6 @@ impl Report {
             diagnoses.push(unknown.next("Run `weftctl --nodes LIST doctor`."));
         }
         Self { ports, diagnoses }
-    }
-
-    pub(super) fn json(&self) -> Value {
-        let port = |it: &Port| {
-            json!({
-                "node": it.node, "port": it.rail, "roundTripSeconds": it.round_trip.map(|it| it.as_secs_f64()),
-                "sendBitsPerSecond": it.sends, "receiveBitsPerSecond": it.receives,
-            })
-        };
-        json!({"ports": Vec::from_iter(self.ports.iter().map(port)), "diagnoses": self.diagnoses})
     }
 }
 

@@ -1,7 +1,5 @@
 //! `survey`: measures every rail of a rack, with the daemons' own listeners and benchmarks.
 
-mod verdict;
-
 use std::{collections::BTreeMap, io, net::SocketAddr, time::Duration};
 
 use tokio::signal::unix::{SignalKind, signal};
@@ -12,10 +10,9 @@ use weft_client::{
     time::own_duration,
     tls::Tls,
 };
+use weft_diagnosis::survey::{Limits, Port, Report, pairs, record};
 use weft_proto::v1::{self, BenchmarkKind, Transport};
 
-use self::verdict::{Limits, pairs};
-pub(crate) use self::verdict::{Port, Report};
 use crate::{
     command::bench,
     error::{Error, Result},
@@ -105,7 +102,8 @@ impl Survey {
         };
         let limits = Limits { bandwidth: self.min_bandwidth, latency: self.max_latency };
         let report = Report::new(&names, ports, limits);
-        let shown = output.show(&report.json(), |_| render::survey::report(&report));
+        let shown =
+            output.show(&render::survey::json(&report), |_| render::survey::report(&report));
         deleted?;
         if report.diagnoses.is_empty() {
             shown
@@ -175,12 +173,7 @@ impl Survey {
                 let results =
                     fleet.fan_out().run(way.iter().map(|it| one_way(it.0, it.1)), |_| {}).await;
                 for (&(from, to), result) in way.iter().zip(results) {
-                    verdict::record(
-                        &mut ports,
-                        from,
-                        to,
-                        result.map_err(|error| error.to_string()),
-                    );
+                    record(&mut ports, from, to, result.map_err(|error| error.to_string()));
                 }
             }
         }
