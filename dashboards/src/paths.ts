@@ -24,6 +24,9 @@ const headline = [
 
 const load = [
   graph("Queries", "ops", "Ended queries, by outcome.", { "{{outcome}}": `${rate("weft_sa_queries_total", "outcome")} > 0` }),
+  graph("Busiest users", "ops", "The five users who start the most queries.", {
+    "{{user}}": `topk(5, ${rate("weft_sa_user_queries_total", "user")} > 0)`,
+  }),
   graph("Credits and queues", "short", "A queue with every credit in flight means that the depth sets the pace.", {
     depth: "sum(weft_sa_depth)",
     "in flight": "sum(weft_sa_in_flight)",

@@ -123,7 +123,7 @@ async fn load_is_put_down_to_the_process_that_caused_it() {
     let user = user.map(|user| user.name).unwrap_or_default();
     let own_name = fs::read_to_string("/proc/self/comm").unwrap();
     // Names are left out while they are slow to read.
-    let status = port.until("the names", |port| !port.requesters[0].command.is_empty()).await;
+    let status = port.until("the names", |port| port.requesters[0].user == user).await;
     let rows = status.requesters.iter().map(|row| {
         (row.kind(), row.uid, &*row.user, row.pid, &*row.command, row.queries, row.mads_sent)
     });
@@ -131,8 +131,11 @@ async fn load_is_put_down_to_the_process_that_caused_it() {
         rows.collect::<Vec<_>>(),
         [
             (SaRequesterKind::Process, uid, &*user, process::id(), own_name.trim_end(), 30, 30),
-            (SaRequesterKind::Process, uid, &*user, child_pid, "", 20, 20),
+            (SaRequesterKind::Process, uid, &*user, child_pid, "weftctl", 20, 20),
             (SaRequesterKind::Process, uid, &*user, 0, "", 10, 10),
         ]
     );
+    let user = format!("uid:{}", geteuid());
+    let queries = daemon.metrics().await.value("weft_sa_user_queries_total", &[("user", &user)]);
+    assert_eq!(queries, Some(60.0));
 }

@@ -15,8 +15,8 @@ use crate::{
 const MAX_DATABASE_DESCRIPTORS: u64 = 15;
 /// The threads of these pools come and go, within their own bounds.
 const POOLS: [&str; 2] = ["weftd-api", "sqlx"];
-/// These have a series for each method, code or kind that has occurred.
-const LAZY_SERIES: [&str; 2] = ["weft_grpc_", "weft_events_total"];
+/// These have a series for each method, code, kind or user that has occurred.
+const LAZY_SERIES: [&str; 3] = ["weft_grpc_", "weft_events_total", "weft_sa_user_"];
 /// How much a size may grow in the second half of a long run, which does as much work as the first.
 const MAX_GROWTH: f64 = 0.05;
 

@@ -11,7 +11,7 @@ use std::{
 };
 
 use tokio::time::sleep_until;
-use weft_protocol::sa::is_smp;
+use weft_protocol::sa::{Requester, is_smp};
 
 use super::{
     Port,
@@ -91,11 +91,20 @@ fn locate(port: &Port) {
 
 /// Sends all that the credits allow. On an unusable port, each of those sends fails its query.
 fn transmit(port: &Port) {
-    while let Some((transmit, route)) = port.update(|state| {
+    while let Some((transmit, route, unnamed)) = port.update(|state| {
         let transmit = state.engine.poll_transmit(Instant::now())?;
         let problem = state.problem().map(str::to_owned);
-        Some((transmit, problem.map_or_else(|| Ok(state.attachment.clone()), Err)))
+        let route = problem.map_or_else(|| Ok(state.attachment.clone()), Err);
+        Some((transmit, route, state.engine.take_unnamed()))
     }) {
+        // A process waits for its answer, so before the send it is still there to be named.
+        for requester in unnamed {
+            if let Requester::Process { uid, pid } = requester
+                && let Some(command) = weft_host::process::command(pid, uid)
+            {
+                port.update(|state| state.engine.set_command(requester, command));
+            }
+        }
         let sent = route.and_then(|attachment| match &*port.link() {
             Some(link) => link.send(&attachment, &transmit).map_err(|error| error.to_string()),
             None => Err("the port is being opened again".into()),

@@ -1,5 +1,5 @@
 use weft_protocol::sa::{
-    CacheStatus, Counters, Gid, Lid, LocalPort, PKey, RequesterLoad, Settings,
+    CacheStatus, Counters, Gid, Lid, LocalPort, PKey, Requester, RequesterLoad, Settings,
 };
 
 use super::{Port, lock};
@@ -85,5 +85,16 @@ impl Port {
     /// Who has made this port's queries, heaviest first.
     pub fn requesters(&self) -> Vec<RequesterLoad> {
         lock(&self.0.state).engine.requesters()
+    }
+
+    /// The name that one of those processes had at its first query.
+    pub fn command(&self, requester: Requester) -> Option<String> {
+        lock(&self.0.state).engine.command(requester).map(Into::into)
+    }
+
+    /// How many queries each of the latest 32 users has made. A process stands for its user, and has
+    /// the pid 0. All remote clients count as [`Requester::Anonymous`].
+    pub fn users(&self) -> Vec<(Requester, u64)> {
+        lock(&self.0.state).engine.users().into()
     }
 }

@@ -253,6 +253,26 @@ impl<T> Engine<T> {
         self.requester_stats.loads(|requester| self.waiting.waiting_for(requester))
     }
 
+    /// The queries of each of the latest users. A process stands for its user, and has the pid 0.
+    pub fn users(&self) -> &[(Requester, u64)] {
+        &self.requester_stats.users
+    }
+
+    /// The processes that have made their first query since the last call.
+    pub fn take_unnamed(&mut self) -> Vec<Requester> {
+        std::mem::take(&mut self.requester_stats.unnamed)
+    }
+
+    /// Keeps a process's name for as long as it is among the requesters.
+    pub fn set_command(&mut self, requester: Requester, command: String) {
+        self.requester_stats.set_command(requester, command);
+    }
+
+    /// The name that [`Self::set_command`] was given.
+    pub fn command(&self, requester: Requester) -> Option<&str> {
+        self.requester_stats.command(requester)
+    }
+
     /// Returns `None` for a stray reply.
     fn accept_reply(&mut self, now: Instant, bytes: &[u8]) -> Option<()> {
         let mad = Mad::parse(bytes)?;

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 /// The size of the table: more than a node has cores, so that every rank of a job is listed.
 const MAX_ROWS: usize = 1024;
+/// The users that are counted at a time. The one that has been idle longest makes room.
+const MAX_USERS: usize = 32;
 
 /// On whose behalf a query is made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -51,6 +53,10 @@ pub struct RequesterLoad {
 pub(super) struct RequesterStats {
     rows: BTreeMap<Requester, Row>,
     ranks: BTreeSet<(u64, Requester)>,
+    /// Processes that are new in the table.
+    pub(super) unnamed: Vec<Requester>,
+    /// Each user's queries, the latest user last. Unlike sums of the rows, these never fall.
+    pub(super) users: Vec<(Requester, u64)>,
 }
 
 #[derive(Default)]
@@ -58,10 +64,12 @@ struct Row {
     rank: u64,
     queries: u64,
     mads_sent: u64,
+    command: Option<String>,
 }
 
 impl RequesterStats {
     pub(super) fn count_query(&mut self, requester: Requester) {
+        self.count_for_user(requester);
         let mut rank = 0;
         if self.rows.len() == MAX_ROWS
             && !self.rows.contains_key(&requester)
@@ -75,6 +83,32 @@ impl RequesterStats {
         row.rank += 1;
         row.queries += 1;
         self.ranks.insert((row.rank, requester));
+        let is_new = row.queries == 1 && matches!(requester, Requester::Process { .. });
+        if is_new && self.unnamed.len() < MAX_ROWS {
+            self.unnamed.push(requester);
+        }
+    }
+
+    fn count_for_user(&mut self, requester: Requester) {
+        let user = match requester {
+            Requester::Process { uid, .. } => Requester::Process { uid, pid: 0 },
+            Requester::Remote { .. } => Requester::Anonymous,
+            other => other,
+        };
+        let known = self.users.iter().rposition(|it| it.0 == user);
+        let queries = known.map_or(0, |at| self.users.remove(at).1);
+        if self.users.len() == MAX_USERS {
+            self.users.remove(0);
+        }
+        self.users.push((user, queries + 1));
+    }
+
+    pub(super) fn set_command(&mut self, requester: Requester, command: String) {
+        self.rows.entry(requester).and_modify(|row| row.command = Some(command));
+    }
+
+    pub(super) fn command(&self, requester: Requester) -> Option<&str> {
+        self.rows.get(&requester)?.command.as_deref()
     }
 
     pub(super) fn count_mad(&mut self, requester: Requester) {
@@ -117,5 +151,14 @@ mod tests {
         let loads = count(&mut requester_stats, 1..10_000);
         assert_eq!((loads.len(), loads[0].queries, loads[1].queries), (MAX_ROWS, 20, 1));
         assert_eq!(count(&mut requester_stats, 10_000..30_000)[0].queries, 1);
+        assert_eq!(requester_stats.users, [(Requester::Process { uid: 1, pid: 0 }, 30_019)]);
+    }
+
+    #[test]
+    fn a_user_that_goes_on_asking_keeps_its_count_among_a_crowd_of_others() {
+        let (mut stats, user) =
+            (RequesterStats::default(), |uid| Requester::Process { uid, pid: 0 });
+        (1..=100).flat_map(|uid| [uid, 0]).for_each(|uid| stats.count_query(user(uid)));
+        assert_eq!((stats.users.len(), stats.users.last()), (MAX_USERS, Some(&(user(0), 100))));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::future::ready;
 
-use weft::sa::{CacheStatus, PortStatus};
+use weft::sa::{CacheStatus, PortStatus, Requester};
 use weft_base::{
     metrics,
     telemetry::{Metrics, metrics::Snapshot},
@@ -24,6 +24,9 @@ metrics! {
     /// Ended queries: `answered` (with any status), `timed_out`, `send_failed`, `queue_full` or
     /// `cancelled`.
     SA_QUERIES: counter "weft_sa_queries_total" [device, port, simulated, outcome];
+    /// Queries that were started, for the latest 32 users of the port. `user` is `uid:N`, `remote` or
+    /// `weftd`.
+    SA_USER_QUERIES: counter "weft_sa_user_queries_total" [device, port, simulated, user];
     /// Management datagrams (MADs) sent to the SA, retries included.
     SA_MADS_SENT: counter "weft_sa_mads_sent_total" [device, port, simulated];
     /// MADs sent again.
@@ -83,6 +86,14 @@ fn read(control: &Paths) -> Snapshot {
         add_engine(&mut snapshot, labels, &status);
         add_cache(&mut snapshot, labels, &status.cache);
         snapshot.add(PATH_CACHE_SAVED_PATHS, labels, control.snapshots.saved_paths(&port));
+        for (user, queries) in port.users() {
+            let user = match user {
+                Requester::Process { uid, .. } => format!("uid:{uid}"),
+                Requester::Local => "weftd".into(),
+                _ => "remote".into(),
+            };
+            snapshot.add(SA_USER_QUERIES, [labels[0], &number, &simulated, &user], queries);
+        }
     }
     snapshot
 }

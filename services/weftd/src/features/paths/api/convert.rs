@@ -63,7 +63,11 @@ pub(super) fn port(port: &Port, layers: &Layers, namer: &Namer) -> v1::SaPort {
         lmc: status.lmc.into(),
         pkeys: status.pkeys.iter().map(|pkey| pkey.0.into()).collect(),
         cache: Some(cache(status.cache)),
-        requesters: port.requesters().into_iter().map(|load| requester(load, namer)).collect(),
+        requesters: port
+            .requesters()
+            .into_iter()
+            .map(|load| requester(port, load, namer))
+            .collect(),
     }
 }
 
@@ -103,8 +107,8 @@ fn cache(CacheStatus { paths, negative, due, counters, .. }: CacheStatus) -> v1:
     }
 }
 
-/// Omits local user and command names, which are slow to read.
-fn requester(load: RequesterLoad, namer: &Namer) -> v1::SaRequester {
+/// Omits the names of local users, which are slow to read.
+fn requester(port: &Port, load: RequesterLoad, namer: &Namer) -> v1::SaRequester {
     let (kind, uid, pid) = match load.requester {
         Requester::Process { uid, pid } => (SaRequesterKind::Process, Some(uid), pid),
         Requester::Local => (SaRequesterKind::Local, None, 0),
@@ -118,7 +122,7 @@ fn requester(load: RequesterLoad, namer: &Namer) -> v1::SaRequester {
         queries: load.queries,
         mads_sent: load.mads_sent,
         waiting: count(load.waiting),
-        ..v1::SaRequester::default()
+        command: port.command(load.requester).unwrap_or_default(),
     }
 }
 

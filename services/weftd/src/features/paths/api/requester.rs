@@ -20,7 +20,7 @@ const REMEMBERED_CALLERS: usize = 4096;
 
 #[derive(Default)]
 pub(super) struct Namer {
-    /// Held while user and command names are read, so that lookups which hang take one thread.
+    /// Held while user names are read, so that lookups which hang take one thread.
     turn: Arc<Mutex<()>>,
     ids: RandomState,
     remote_names: parking_lot::Mutex<HashMap<u32, String>>,
@@ -51,11 +51,10 @@ impl Namer {
         self.remote_names.lock().get(&id).cloned().unwrap_or_default()
     }
 
-    /// Fills in the names of the ports' requesters, if they can be read in time.
+    /// Fills in the user names of the ports' requesters, if they can be read in time.
     pub(super) async fn name(&self, ports: &mut [SaPort]) {
         let rows = ports.iter_mut().flat_map(|port| &mut port.requesters);
-        let (ids, rows): (Vec<_>, Vec<_>) =
-            rows.filter_map(|row| Some(((row.uid?, row.pid), row))).unzip();
+        let (ids, rows): (Vec<_>, Vec<_>) = rows.filter_map(|row| Some((row.uid?, row))).unzip();
         if ids.is_empty() {
             return;
         }
@@ -68,20 +67,17 @@ impl Namer {
             .await
         };
         if let Ok(Ok(names)) = timeout(NAMING_LIMIT, read).await {
-            for (row, names) in rows.into_iter().zip(names) {
-                (row.user, row.command) = names;
+            for (row, name) in rows.into_iter().zip(names) {
+                row.user = name;
             }
         }
     }
 }
 
-fn read_names(ids: Vec<(u32, u32)>) -> Vec<(String, String)> {
+fn read_names(uids: Vec<u32>) -> Vec<String> {
     let mut users = HashMap::new();
-    let names = ids.into_iter().map(|(uid, pid)| {
-        let user = users.entry(uid).or_insert_with(|| user(uid).unwrap_or_default());
-        (user.clone(), weft_host::process::command(pid, uid).unwrap_or_default())
-    });
-    names.collect()
+    let name = |uid| users.entry(uid).or_insert_with(|| user(uid).unwrap_or_default()).clone();
+    uids.into_iter().map(name).collect()
 }
 
 fn user(uid: u32) -> Option<String> {
