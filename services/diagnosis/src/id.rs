@@ -80,6 +80,8 @@ ids! {
 
     /// The nodes fall into groups that cannot reach each other.
     FabricSplit = "fabric.split",
+    /// InfiniBand's subnet administrator does not answer, so no new path can be found.
+    SaUnreachable = "sa.unreachable",
 
     /// The job could not register memory, because of its own limit on locked memory.
     JobMemlock = "job.memlock",

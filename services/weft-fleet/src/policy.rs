@@ -90,7 +90,7 @@ impl Policy {
 
         let is_wide =
             |it: &Fault| matches!(it.subject.kind(), SubjectKind::Fabric | SubjectKind::Rail);
-        let has_wide_fault = open.iter().any(|it| is_wide(it) && it.id != Id::Unknown);
+        let wide = Vec::from_iter(open.iter().filter(|it| is_wide(it)).map(|it| it.id));
         open.sort_by_key(|it| it.start());
         let onsets = open.iter().filter(|it| it.blames_node() || is_wide(it));
         let onsets = Vec::from_iter(onsets.map(|it| (it.start(), it.subject.node.clone())));
@@ -104,7 +104,9 @@ impl Policy {
                 Marking::Marked
             } else if !is_seen(node) {
                 Marking::NotSeen
-            } else if has_wide_fault || has_company(&onsets, fault, limits.after) {
+            } else if wide.iter().any(|&it| may_cause(it, fault.id))
+                || has_company(&onsets, fault, limits.after)
+            {
                 Marking::Shared
             } else {
                 let since = *self.waiting.entry(id).or_insert(*waited.get(&id).unwrap_or(&now));
@@ -148,6 +150,18 @@ impl Policy {
             }
             stays
         });
+    }
+}
+
+/// Whether a fault of a rail or of the fabric could look like that of a node. A large fabric may
+/// always lose packets somewhere, and that takes no port's link or address away.
+fn may_cause(wide: Id, own: Id) -> bool {
+    match wide {
+        Id::Unknown => false,
+        Id::PathLoss | Id::PathSlow | Id::PathMtu => {
+            !matches!(own, Id::LinkDown | Id::AddressChanged)
+        }
+        _ => true,
     }
 }
 

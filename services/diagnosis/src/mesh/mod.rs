@@ -18,6 +18,7 @@ mod ports;
 mod quality;
 mod sample;
 mod silence;
+mod subnet;
 
 use weft_client::text::counted;
 use weft_proto::v1::{Diagnosis, Evidence, GetProbeResultsResponse, MeshSuspect, ProbePath};
@@ -76,6 +77,7 @@ pub fn diagnose(facts: Facts<'_>) -> Findings {
     absent::explain(mesh, &mut found);
     contact::wrong_keys(mesh, &mut found);
     contact::cut_off(mesh, &mut found);
+    subnet::silent_sa(mesh, &mut found);
     ports::arp_flux(mesh, &mut found);
     silence::explain(mesh, &mut found);
     // A path can have any of these faults together.

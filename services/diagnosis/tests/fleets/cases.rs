@@ -418,3 +418,16 @@ fn a_closed_port_is_no_fault_while_the_node_may_have_said_goodbye() {
     let found = gathered.diagnose().diagnoses;
     assert!(count > 0 && found.iter().all(|it| it.id == "unknown"), "{found:#?}");
 }
+
+#[test]
+fn paths_that_a_dead_sa_cannot_give_are_no_nodes_fault() {
+    for scope in [Scope::Node(5), Scope::Port((5, 1)), Scope::OneIn(2)] {
+        let mut gathered = fleet(64, 2).with(Kind::DeadSa, scope, 40.0).gather();
+        assert_names(&gathered, &["sa.unreachable Fabric"]);
+        if scope == Scope::Node(5) {
+            let others = gathered.nodes.iter_mut().filter(|it| it.node != "n5");
+            others.flat_map(|it| &mut it.rails).for_each(|rail| rail.sa_answers = None);
+            assert_names(&gathered, &["unknown Fabric"]);
+        }
+    }
+}

@@ -56,6 +56,8 @@ pub(crate) enum Kind {
     Blackhole,
     /// Every probe is lost, and TCP passes on the same interface.
     Firewall,
+    /// The SA answers nobody, and the paths in the scope are in no cache.
+    DeadSa,
     /// Nothing passes.
     Cut,
     LinkDown,
@@ -276,6 +278,9 @@ impl Fleet {
         let is_own = |it: &&Fault| [Scope::Port(port), Scope::Rail(port.1)].contains(&it.scope);
         let link_down =
             self.faults.iter().filter(is_own).any(|it| it.kind == Kind::LinkDown && it.is_on());
+        let hides_sa = |it: &Fault| {
+            it.kind == Kind::DeadSa || (it.kind == Kind::Blackhole && it.scope == Scope::Port(port))
+        };
         ProbeRail {
             name: format!("mlx5_{}:1", port.1),
             kind: RouteKind::Verbs.into(),
@@ -283,6 +288,7 @@ impl Fleet {
             problem_time: link_down.then(Default::default),
             link_down,
             mtu: 4096,
+            sa_answers: Some(!self.faults.iter().any(hides_sa)),
             ..ProbeRail::default()
         }
     }

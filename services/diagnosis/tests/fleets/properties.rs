@@ -95,6 +95,7 @@ fn expected(fleet: &Fleet) -> Vec<String> {
             (Kind::LinkDown, _) => "link.down",
             (Kind::Killed, _) => "peer.not_listening",
             (Kind::WrongKey, _) => "peer.wrong_key",
+            (Kind::DeadSa, _) => "sa.unreachable",
         };
         Some(match scope {
             Scope::Node(node) if matches!(kind, Kind::Killed | Kind::WrongKey) => {

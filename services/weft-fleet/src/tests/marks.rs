@@ -47,6 +47,16 @@ fn the_port_that_stays_down_after_its_switch_is_back_is_marked_later() {
 }
 
 #[test]
+fn old_loss_in_the_fabric_holds_back_a_mark_for_loss_and_not_one_for_a_lost_link() {
+    let fabric = || sighting(Id::PathLoss, subject::fabric(Vec::new()));
+    for (id, marked) in [(Id::PathLoss, &NONE[..]), (Id::LinkDown, &["n1"])] {
+        let (mut run, own) = (Run::new(), sighting(id, subject::port("n1", "mlx5_0:1")));
+        run.spend(600, &round(8, [fabric()]));
+        assert_eq!(run.spend(600, &round(8, [fabric(), own])).marked(), marked);
+    }
+}
+
+#[test]
 fn ten_bad_nodes_stop_at_the_budget_and_a_release_makes_room() {
     for (nodes, budget) in [(12, 1), (32, 1), (100, 5)] {
         let mut run = Run::new();
@@ -168,9 +178,15 @@ fn of_a_simulated_fleets_faults_only_a_ports_own_marks_its_node() {
                 assert_eq!(marked_for(seed, [(kind, scope)]), NONE, "{kind:?} {scope:?}");
             }
         }
-        for kind in
-            [Kind::Dead, Kind::Killed, Kind::Left, Kind::Frozen, Kind::Starved, Kind::WrongKey]
-        {
+        for kind in [
+            Kind::DeadSa,
+            Kind::Dead,
+            Kind::Killed,
+            Kind::Left,
+            Kind::Frozen,
+            Kind::Starved,
+            Kind::WrongKey,
+        ] {
             assert_eq!(marked_for(seed, [(kind, Scope::Node(5))]), NONE, "{kind:?}");
         }
     }

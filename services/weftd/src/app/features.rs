@@ -102,7 +102,7 @@ pub(super) async fn start(
             .await?,
         listeners::start(context, live.part(|it| &it.listeners), &connections).await,
         paths_feature,
-        mesh::start(context, live.part(|it| &it.mesh), messaging.clone()),
+        mesh::start(context, live.part(|it| &it.mesh), messaging.clone(), sa.clone()),
         messaging_feature,
         diagnose_feature,
         transfers::start(context.events.clone(), connections.clone(), uploads),

@@ -25,9 +25,16 @@ weft_base::findings! {
 pub(super) async fn check(mesh: Mesh) -> Report {
     // The mesh may be off, and a worker that does not answer is a finding of its own.
     let Ok(Some(status)) = mesh.status().await else { return Report::default() };
-    let judge = &mut mesh.memory.lock().judge;
-    judge.review(&status.report);
-    examine(&status.report, judge.verdicts())
+    let memory = &mut *mesh.memory.lock();
+    memory.judge.review(&status.report);
+    let mut verdicts = memory.judge.verdicts().to_vec();
+    // Without the SA, a node that has just started reaches nobody, while its peers have their paths.
+    for verdict in verdicts.iter_mut().filter(|it| it.fault == Fault::ThisNode) {
+        if memory.sa_answers(&status.report, &verdict.rail) == Some(false) {
+            verdict.fault = Fault::Unknown;
+        }
+    }
+    examine(&status.report, &verdicts)
 }
 
 fn examine(mesh: &MeshReport, verdicts: &[Verdict]) -> Report {

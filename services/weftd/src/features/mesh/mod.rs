@@ -6,6 +6,7 @@ mod host;
 mod metrics;
 mod page;
 mod peer_list;
+mod sa;
 pub(crate) mod settings;
 mod watch;
 
@@ -13,7 +14,10 @@ use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::timeout;
-use weft::messaging::{MeshConfig, MeshStatus, RailName};
+use weft::{
+    messaging::{MeshConfig, MeshStatus, RailName},
+    sa::Sa,
+};
 use weft_base::{
     calls,
     error::{ApiError, failure},
@@ -73,6 +77,7 @@ struct Mesh {
     events: Events,
     settings: Live<Settings>,
     messaging: Messaging,
+    sa: Sa,
     /// Why the last refresh of the list failed.
     list_problem: Arc<Mutex<Option<String>>>,
     memory: Arc<Mutex<Memory>>,
@@ -80,9 +85,14 @@ struct Mesh {
 }
 
 /// It does not wait for the list, which a name server can hold up.
-pub(crate) fn start(context: &Context, settings: Live<Settings>, messaging: Messaging) -> Feature {
+pub(crate) fn start(
+    context: &Context,
+    settings: Live<Settings>,
+    messaging: Messaging,
+    sa: Sa,
+) -> Feature {
     let (events, (list_problem, memory, host_turn)) = (context.events.clone(), Default::default());
-    let mesh = Mesh { events, settings, messaging, list_problem, memory, host_turn };
+    let mesh = Mesh { events, settings, messaging, sa, list_problem, memory, host_turn };
     if mesh.messaging.require().is_ok() {
         let source = mesh.clone();
         context.metrics.add_source("mesh", move || metrics::read(source.clone()));
@@ -134,7 +144,11 @@ impl Mesh {
             with_arp_flux: with_arp_flux.unwrap_or_default(),
             problem_time: |rail: &RailName| self.memory.lock().problem_times.of(rail),
         };
-        Ok(v1::GetProbeResultsResponse { host_unread, ..convert::results(status, &host) })
+        let mut results = convert::results(status, &host);
+        for (rail, own) in results.rails.iter_mut().zip(&status.report.rails) {
+            rail.sa_answers = self.memory.lock().sa_answers(&status.report, &own.name);
+        }
+        Ok(v1::GetProbeResultsResponse { host_unread, ..results })
     }
 
     async fn status(&self) -> Result<Option<MeshStatus>, ApiError> {

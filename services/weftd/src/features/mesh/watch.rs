@@ -6,13 +6,17 @@ use tokio::{
     task::spawn_blocking,
     time::{sleep, timeout},
 };
-use weft::messaging::MeshReport;
+use weft::{
+    messaging::{MeshReport, RailName},
+    sa,
+};
 use weft_base::error::ApiError;
 use weft_diagnosis::own::{Episodes, Judge};
 
 use super::{
     Mesh, MeshEvent,
     host::{self, Outages, ProblemTimes},
+    sa::SaAnswers,
 };
 
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -25,6 +29,13 @@ pub(super) struct Memory {
     pub judge: Judge,
     pub problem_times: ProblemTimes,
     episodes: Episodes,
+    sa: SaAnswers,
+}
+
+impl Memory {
+    pub(super) fn sa_answers(&self, report: &MeshReport, rail: &RailName) -> Option<bool> {
+        self.sa.of(rail, report.window, report.time)
+    }
 }
 
 impl Mesh {
@@ -46,7 +57,13 @@ impl Mesh {
     }
 
     fn review(&self, report: &MeshReport, mut down: Outages) {
+        let counts = |port: sa::Port| {
+            let counters = port.status().counters;
+            (RailName::Verbs(port.name().clone()), [counters.answered, counters.timed_out])
+        };
+        let counts = self.sa.ports().into_iter().map(counts).collect();
         let memory = &mut *self.memory.lock();
+        memory.sa.update(counts, report.time);
         memory.judge.review(report);
         // A port that has never worked may have no cable.
         down.retain(|rail, _| memory.problem_times.of(rail).is_some());
