@@ -156,7 +156,7 @@ pub struct BindError {
 }
 
 /// The part of a [`BindError`] that a transport knows.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct BindProblem {
     pub(crate) kind: BindErrorKind,
     pub(crate) detail: String,

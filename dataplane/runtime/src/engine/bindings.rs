@@ -38,9 +38,10 @@ impl Bindings {
         options: &ListenerOptions,
     ) -> Result<Self, Error> {
         let mut bindings = Self::empty(listener, options);
-        bindings.follow_interface(&Interfaces::default());
+        let interfaces = &Interfaces::default();
+        bindings.follow_interface(interfaces);
         let bound = bind_all(&options.transports, options.address.port(), |transport, port| {
-            bindings.bind(stacks, transport, &bindings.address.with_port(port))
+            bindings.bind(stacks, interfaces, transport, &bindings.address.with_port(port))
         });
         let bound = bound
             .ok_or_else(|| Error::invalid("transports", "must name at least one transport"))??;
@@ -87,7 +88,7 @@ impl Bindings {
     /// Unbinds what has lost its device or address, and tries to bind the rest. True if any state changed.
     pub(super) fn check(&mut self, stacks: &mut Stacks, interfaces: &Interfaces) -> bool {
         let mut changed = self.follow_interface(interfaces);
-        let local = self.locate(&self.address);
+        let local = self.locate(&self.address, interfaces);
         for index in 0..self.by_transport.len() {
             let (transport, binding) = &self.by_transport[index];
             let next = match (binding, &local) {
@@ -106,20 +107,22 @@ impl Bindings {
                     Some(why) => TransportBinding::Lost(why),
                     None => continue,
                 },
-                (unbound, _) => match (self.bind(stacks, *transport, &self.address), unbound) {
-                    (Ok((bound, port)), _) => {
-                        self.address = self.address.with_port(port);
-                        bound
+                (unbound, _) => {
+                    match (self.bind(stacks, interfaces, *transport, &self.address), unbound) {
+                        (Ok((bound, port)), _) => {
+                            self.address = self.address.with_port(port);
+                            bound
+                        }
+                        (Err(error), TransportBinding::Skipped(_))
+                            if error.is_no_device()
+                                || error.kind == BindErrorKind::OutOfDescriptors
+                                || local.is_err() =>
+                        {
+                            TransportBinding::Skipped(error.detail)
+                        }
+                        (Err(error), _) => TransportBinding::Lost(error.detail),
                     }
-                    (Err(error), TransportBinding::Skipped(_))
-                        if error.is_no_device()
-                            || error.kind == BindErrorKind::OutOfDescriptors
-                            || local.is_err() =>
-                    {
-                        TransportBinding::Skipped(error.detail)
-                    }
-                    (Err(error), _) => TransportBinding::Lost(error.detail),
-                },
+                }
             };
             changed |= std::mem::discriminant(binding) != std::mem::discriminant(&next);
             self.by_transport[index].1 = next;
@@ -142,14 +145,18 @@ impl Bindings {
         true
     }
 
-    fn locate(&self, address: &Address) -> Result<SocketAddr, BindProblem> {
+    fn locate(
+        &self,
+        address: &Address,
+        interfaces: &Interfaces,
+    ) -> Result<SocketAddr, BindProblem> {
         match &self.interface {
             Some(name) if address.ip().is_unspecified() => {
                 let version = if address.ip().is_ipv4() { "IPv4" } else { "IPv6" };
                 let why = format!("the interface {name} is missing, or has no {version} address");
                 Err(BindProblem::new(BindErrorKind::AddressNotLocal, why))
             }
-            _ => locate(address),
+            _ => locate(address, interfaces),
         }
     }
 
@@ -179,12 +186,21 @@ impl Bindings {
     fn bind(
         &self,
         stacks: &mut Stacks,
+        interfaces: &Interfaces,
         transport: Transport,
         address: &Address,
     ) -> Result<(TransportBinding, u16), BindError> {
-        self.locate(address)
+        self.locate(address, interfaces)
             .and_then(|mut at| {
-                let acceptor = stacks.get(transport).bind(self.listener, at, self.protocol)?;
+                let (mut host, mut known) = (at, interfaces.without_device.borrow_mut());
+                host.set_port(0);
+                known.get(&(transport, host)).cloned().map_or(Ok(()), Err)?;
+                let bound = stacks.get(transport).bind(self.listener, at, self.protocol);
+                let acceptor = bound.inspect_err(|problem| {
+                    if problem.kind == BindErrorKind::NoDevice {
+                        known.insert((transport, host), problem.clone());
+                    }
+                })?;
                 at.set_port(acceptor.port());
                 Ok((TransportBinding::Bound { acceptor, at }, at.port()))
             })
@@ -198,13 +214,13 @@ impl Bindings {
 }
 
 /// The socket address for `address`. Fails if this node does not have it now.
-fn locate(address: &Address) -> Result<SocketAddr, BindProblem> {
+fn locate(address: &Address, interfaces: &Interfaces) -> Result<SocketAddr, BindProblem> {
     let not_local = |why| BindProblem::new(BindErrorKind::AddressNotLocal, why);
     let located = address.resolve().map_err(|error| match error.kind() {
         ErrorKind::NotFound => not_local(error.to_string()),
         _ => error.into(),
     })?;
-    match is_local(located) {
+    match interfaces.is_local(located) {
         true => Ok(located),
         false => Err(not_local(format!("this node does not have the address {}", address.ip()))),
     }

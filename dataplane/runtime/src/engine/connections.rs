@@ -21,12 +21,14 @@ use super::{
 };
 use crate::{
     ConnectOptions, Connection, ConnectionFilter, ConnectionInfo, End, Error, Event, Grantee,
-    Handler, Id, OutOfDescriptors, Protocol, Stats,
+    Handler, Id, OutOfDescriptors, Protocol, State, Stats,
     error::Result,
     options::split_transports,
     transport::{Target, sockets::Inquiry},
 };
 
+/// An open connection's timer may be late by the keepalive timeout over this: under 0.5 s by default.
+const KEEPALIVE_STEPS: u32 = 64;
 /// Ended connections stay visible for long enough that a history writer can catch up.
 const MAX_ENDED: usize = 4096;
 
@@ -247,10 +249,12 @@ impl Engine {
             entry.endpoint.shrink();
             entry.waiters.close();
         }
+        let keepalive = self.keepalive.filter(|_| entry.endpoint.state() == State::Established);
         self.timers.set_by(
             Timer::Connection(connection.id.sequence),
             &mut entry.timer,
             entry.endpoint.poll_timeout(),
+            (now, keepalive.unwrap_or_default() / KEEPALIVE_STEPS),
         );
     }
 

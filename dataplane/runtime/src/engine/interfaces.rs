@@ -1,24 +1,35 @@
-//! Chooses which of an interface's addresses a listener binds.
+//! What listeners ask of the node's addresses, and which of an interface's they bind.
 
 use std::{
-    cell::OnceCell,
+    cell::{OnceCell, RefCell},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
 };
 
+use foldhash::HashMap;
 use nix::ifaddrs::{InterfaceAddress, getifaddrs};
 
 use super::bindings::is_local;
-use crate::Address;
+use crate::{Address, Transport, error::BindProblem};
 
-/// The node's addresses, read when first needed, so that listeners share one reading.
+/// Each answer is found when first needed, so that a thousand listeners share one.
 #[derive(Default)]
-pub(super) struct Interfaces(OnceCell<Option<Vec<InterfaceAddress>>>);
+pub(super) struct Interfaces {
+    all: OnceCell<Option<Vec<InterfaceAddress>>>,
+    is_local: RefCell<HashMap<SocketAddr, bool>>,
+    /// Why a transport has no device for an address, whose port is 0.
+    pub(super) without_device: RefCell<HashMap<(Transport, SocketAddr), BindProblem>>,
+}
 
 impl Interfaces {
+    pub(super) fn is_local(&self, mut address: SocketAddr) -> bool {
+        address.set_port(0);
+        *self.is_local.borrow_mut().entry(address).or_insert_with(|| is_local(address))
+    }
+
     /// The address that a listener now at `current` should bind: a wildcard if the interface has
     /// none.
     pub(super) fn place(&self, interface: &str, current: &Address) -> Address {
-        let Some(all) = self.0.get_or_init(|| getifaddrs().ok().map(Iterator::collect)) else {
+        let Some(all) = self.all.get_or_init(|| getifaddrs().ok().map(Iterator::collect)) else {
             return current.clone();
         };
         let own = all.iter().filter(|own| own.interface_name == interface);
@@ -29,7 +40,7 @@ impl Interfaces {
         });
         // An IPv6 address is listed during duplicate address detection, and cannot be bound until
         // that ends.
-        let usable = own.filter(|&address| is_local(address));
+        let usable = own.filter(|&address| self.is_local(address));
         Address::from(choose(usable, current.ip())).with_port(current.port())
     }
 }

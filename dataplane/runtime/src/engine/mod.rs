@@ -11,11 +11,12 @@ mod listeners;
 mod regions;
 mod requests;
 mod scheduler;
+mod timers;
 mod unread;
 mod waiters;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     io,
     os::fd::{AsFd, BorrowedFd},
     rc::Rc,
@@ -26,8 +27,12 @@ use weft_protocol::endpoint::ReceiveBudget;
 
 pub(crate) use self::scheduler::{Scheduler, SharedConnection};
 use self::{
-    connections::Connections, fast_path::FastPath, listeners::Listener, regions::Regions,
+    connections::Connections,
+    fast_path::FastPath,
+    listeners::Listener,
+    regions::Regions,
     requests::Requests,
+    timers::{Timer, Timers},
 };
 use crate::{
     Authentication, Connection, Error, Id, PollMode, Stats, WorkerConfig,
@@ -39,48 +44,6 @@ use crate::{
 
 /// Readiness events read in one turn.
 const EVENT_BATCH: usize = 1024;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Timer {
-    Connection(u64),
-    /// The first expiry among a listener's requests.
-    Listener(u64),
-    CheckBindings,
-}
-
-/// Deadlines in order. Each timer's owner stores its own deadline, so that it can move it.
-#[derive(Default)]
-struct Timers(BTreeSet<(Instant, Timer)>);
-
-impl Timers {
-    fn set(&mut self, timer: Timer, current: &mut Option<Instant>, deadline: Option<Instant>) {
-        if *current != deadline {
-            if let Some(old) = std::mem::replace(current, deadline) {
-                self.0.remove(&(old, timer));
-            }
-            self.0.extend(deadline.map(|deadline| (deadline, timer)));
-        }
-    }
-
-    /// Like [`Self::set`], but never moves a timer later, because every message postpones
-    /// keepalive.
-    fn set_by(&mut self, timer: Timer, current: &mut Option<Instant>, deadline: Option<Instant>) {
-        if current.zip(deadline).is_none_or(|(current, deadline)| deadline < current) {
-            self.set(timer, current, deadline);
-        }
-    }
-
-    fn next(&self) -> Option<Instant> {
-        self.0.first().map(|(deadline, _)| *deadline)
-    }
-
-    fn pop_due(&mut self, now: Instant) -> Option<Timer> {
-        self.next()
-            .filter(|deadline| *deadline <= now)
-            .and_then(|_| self.0.pop_first())
-            .map(|(_, timer)| timer)
-    }
-}
 
 pub(crate) struct Engine {
     run: u32,
@@ -127,7 +90,7 @@ impl Engine {
             messenger: None,
             context,
             scheduler: Rc::default(),
-            timers: Timers::default(),
+            timers: Timers::new(Instant::now()),
             budget: ReceiveBudget::new(config.receive_budget, config.receive_buffer),
             listeners: BTreeMap::new(),
             last_listener: 0,

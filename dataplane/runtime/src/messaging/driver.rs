@@ -14,9 +14,14 @@ use tokio::sync::{Notify, oneshot};
 use weft_protocol::ud::{self, Engine, PingId, Rail, SendId};
 
 use super::{
-    Config, Delivery, Event, Failure, MeshConfig, Pong, RailName, RailStatus, Route, SendFailure,
-    UDP_TOKEN, VERBS_TOKEN, interfaces::Interfaces, mesh::Mesh, storage::Writer,
-    streams::StreamSockets, udp::UdpRail, verbs::VerbsRails,
+    Config, Delivery, Event, FIRST_STREAM_TOKEN, FIRST_UDP_TOKEN, Failure, MeshConfig, Pong,
+    RailName, RailStatus, Route, SendFailure, VERBS_TOKEN,
+    interfaces::Interfaces,
+    mesh::Mesh,
+    storage::Writer,
+    streams::StreamSockets,
+    udp::{CALLS, UdpRail},
+    verbs::VerbsRails,
 };
 use crate::{
     BindError, Error, PortName, Transport, error::BindProblem, event::Publisher, transport::Context,
@@ -146,15 +151,15 @@ impl Driver {
         }
     }
 
-    /// Does a bounded amount of work, and says whether there was any traffic. `is_idle` says that the
-    /// worker has no other.
+    /// Does a bounded amount of work, and says whether there was traffic other than probes. `is_idle`
+    /// says that the worker has no other work.
     pub(crate) fn turn(&mut self, now: Instant, is_idle: bool) -> bool {
         for token in self.ready.drain(..) {
             match token {
                 VERBS_TOKEN => self.verbs.handle_ready(),
-                UDP_TOKEN => {
-                    self.udp.handle_ready();
-                    self.interfaces.handle_ready();
+                FIRST_UDP_TOKEN..FIRST_STREAM_TOKEN => {
+                    self.udp.handle_ready(token);
+                    self.interfaces.handle_ready(token);
                 }
                 _ => self.streams.handle_ready(now, token),
             }
@@ -183,7 +188,10 @@ impl Driver {
         self.deliver_events();
         // After an arrival the receivers run first, so that a reply and the confirmation share a
         // packet.
-        self.needs_flush || (self.transmit(now()) | active)
+        if !self.needs_flush {
+            self.transmit(now());
+        }
+        self.engine.take_has_traffic() || self.needs_flush
     }
 
     fn transmit(&mut self, now: Instant) -> bool {
@@ -197,7 +205,8 @@ impl Driver {
 
     fn transmit_datagrams(&mut self, now: Instant) -> bool {
         self.verbs_has_work = self.verbs.transmit(now, &mut self.engine);
-        self.udp.transmit(now, &self.context.registry, &mut self.engine) || self.verbs_has_work
+        self.udp.transmit(now, &self.context.registry, &mut self.engine, CALLS)
+            || self.verbs_has_work
     }
 
     pub(crate) fn prepare_to_sleep(&mut self) -> bool {

@@ -8,7 +8,7 @@ use std::{
 use mio::Registry;
 use weft_protocol::ud::{Engine, MAX_RAILS, Rail, RailId, RailName};
 
-use super::udp::UdpRail;
+use super::udp::{CALLS, UdpRail};
 
 /// Interfaces take rail ids from the highest down, and RDMA ports from the lowest up.
 pub(super) const MAX_INTERFACES: usize = 8;
@@ -68,8 +68,8 @@ impl Interfaces {
         self.open().for_each(|rail| rail.probe_class = class);
     }
 
-    pub(super) fn handle_ready(&mut self) {
-        self.open().for_each(UdpRail::handle_ready);
+    pub(super) fn handle_ready(&mut self, token: u64) {
+        self.open().for_each(|rail| rail.handle_ready(token));
     }
 
     pub(super) fn prepare_to_sleep(&mut self, engine: &Engine) -> bool {
@@ -80,13 +80,16 @@ impl Interfaces {
         self.open().fold(false, |any, rail| rail.receive(now, engine, false) | any)
     }
 
+    /// The rails take turns, so that a peer gets all of its probes together, and wakes once for them.
     pub(super) fn transmit(
         &mut self,
         now: Instant,
         registry: &Registry,
         engine: &mut Engine,
     ) -> bool {
-        self.open().fold(false, |any, rail| rail.transmit(now, registry, engine) | any)
+        let mut one_each =
+            || self.open().fold(false, |any, rail| rail.transmit(now, registry, engine, 1) | any);
+        (0..CALLS).take_while(|_| one_each()).count() > 0
     }
 
     fn open(&mut self) -> impl Iterator<Item = &mut UdpRail> {

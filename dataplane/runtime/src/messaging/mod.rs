@@ -70,9 +70,10 @@ use crate::Address;
 
 /// The numbers in `Token::Messaging`. Streams have those from `FIRST_STREAM_TOKEN`, by slot.
 const VERBS_TOKEN: u64 = 0;
-const UDP_TOKEN: u64 = 1;
-const LISTENER_TOKEN: u64 = 2;
-const FIRST_STREAM_TOKEN: u64 = 3;
+const LISTENER_TOKEN: u64 = 1;
+/// UDP sockets have these, by rail.
+const FIRST_UDP_TOKEN: u64 = 2;
+const FIRST_STREAM_TOKEN: u64 = FIRST_UDP_TOKEN + weft_protocol::ud::MAX_RAILS as u64;
 
 /// Something that happened to a [`Messenger`].
 #[derive(Clone, Debug)]

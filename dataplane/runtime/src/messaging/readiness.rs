@@ -8,7 +8,6 @@ use std::{
 
 use mio::{Interest, Registry, net::UdpSocket};
 
-use super::UDP_TOKEN;
 use crate::{busy_poll::BusyPoll, transport::Token};
 
 /// A socket that has had no datagram for this long returns to epoll.
@@ -18,12 +17,17 @@ pub(super) struct Readiness {
     /// What epoll watches for, if it has the socket.
     watched: Option<Interest>,
     poll: BusyPoll,
+    pub(super) token: u64,
 }
 
 impl Readiness {
-    pub(super) fn new(registry: &Registry, socket: &mut UdpSocket) -> io::Result<Self> {
-        registry.register(socket, Token::Messaging(UDP_TOKEN).into(), Interest::READABLE)?;
-        Ok(Self { watched: Some(Interest::READABLE), poll: BusyPoll::new(Instant::now(), MAX_GAP) })
+    pub(super) fn new(registry: &Registry, socket: &mut UdpSocket, token: u64) -> io::Result<Self> {
+        registry.register(socket, Token::Messaging(token).into(), Interest::READABLE)?;
+        Ok(Self {
+            watched: Some(Interest::READABLE),
+            poll: BusyPoll::new(Instant::now(), MAX_GAP),
+            token,
+        })
     }
 
     /// Whether epoll has the socket. If not, no event will come.
@@ -54,7 +58,7 @@ impl Readiness {
         let interest =
             if awaits_room { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
         let wanted = (!self.poll.is_busy()).then_some(interest);
-        let token = Token::Messaging(UDP_TOKEN).into();
+        let token = Token::Messaging(self.token).into();
         let changed = match (self.watched, wanted) {
             (old, new) if old == new => return,
             (_, None) => registry.deregister(socket),

@@ -14,7 +14,7 @@ use quinn_udp::{RecvMeta, UdpSocketState};
 use socket2::{Domain, Socket, Type};
 use weft_protocol::ud::{Engine, MIN_MTU, Rail, RailAddress, RailId, Transmit};
 
-use super::readiness::Readiness;
+use super::{FIRST_UDP_TOKEN, readiness::Readiness};
 use crate::{PortName, busy_poll::IDLE_READS, transport::sockets::attempt};
 
 const RAIL: RailId = RailId(0);
@@ -28,7 +28,7 @@ const JUMBO_MTU: u16 = 9000;
 const RECEIVE_BUFFERS: usize = 16;
 const RECEIVE_BUFFER: usize = 64 << 10;
 /// System calls each way in one turn, so that a flood cannot starve the rest of the worker.
-const CALLS: usize = 8;
+pub(super) const CALLS: usize = 8;
 /// Without privilege, the kernel lowers it to `net.core.rmem_max` or `wmem_max`.
 const SOCKET_BUFFER: usize = 4 << 20;
 
@@ -91,9 +91,10 @@ impl UdpRail {
             socket.set_recv_tos_v4(false)?;
         }
         let mut socket = UdpSocket::from_std(socket.into());
-        let readiness = Readiness::new(registry, &mut socket)?;
+        let id = interface.map_or(RAIL, |(id, _)| id);
+        let readiness = Readiness::new(registry, &mut socket, FIRST_UDP_TOKEN + u64::from(id.0))?;
         Ok(Self {
-            id: interface.map_or(RAIL, |(id, _)| id),
+            id,
             interface: interface.map(|(_, name)| name.to_owned()),
             address: socket.local_addr()?,
             socket,
@@ -123,8 +124,8 @@ impl UdpRail {
         self.receive_window
     }
 
-    pub(super) fn handle_ready(&mut self) {
-        self.is_readable = true;
+    pub(super) fn handle_ready(&mut self, token: u64) {
+        self.is_readable |= token == self.readiness.token;
     }
 
     /// False if no readiness event would announce the work that is left, or that comes.
@@ -188,15 +189,19 @@ impl UdpRail {
         Ok(count)
     }
 
-    /// Returns whether anything went.
+    /// Makes at most `calls` system calls, and returns whether anything went.
     pub(super) fn transmit(
         &mut self,
         now: Instant,
         registry: &Registry,
         engine: &mut Engine,
+        calls: usize,
     ) -> bool {
         let mut any = false;
-        for _ in 0..CALLS {
+        for _ in 0..calls {
+            if self.blocked.is_none() && !engine.has_transmit(self.id) {
+                break;
+            }
             let segments = self.state.max_gso_segments();
             // A busy host can pause between two sends, and that would count as the path's delay.
             let now = if any || self.interface.is_some() { Instant::now() } else { now };

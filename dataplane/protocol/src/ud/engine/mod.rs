@@ -62,6 +62,8 @@ pub struct Engine {
     outgoing: Vec<u8>,
     prober: Option<Box<Prober>>,
     unusable_rails: Vec<(RailName, String)>,
+    /// Whether a packet other than the mesh's has come or gone since this was last taken.
+    has_traffic: bool,
     refuses_calls: bool,
     is_stopping: bool,
 }
@@ -87,6 +89,7 @@ impl Engine {
             outgoing: Vec::new(),
             prober: None,
             unusable_rails: Vec::new(),
+            has_traffic: false,
             refuses_calls: false,
             is_stopping: false,
         }

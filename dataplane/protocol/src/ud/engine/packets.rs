@@ -23,7 +23,19 @@ pub(super) struct VerifiedPacket<'a> {
     arrived: Option<Instant>,
 }
 
+impl VerifiedPacket<'_> {
+    fn is_probe(&self) -> bool {
+        matches!(self.body, Body::Probe { .. } | Body::ProbeReply { .. })
+    }
+}
+
 impl Engine {
+    /// Whether any packet has come or gone since the last call, apart from the mesh's probes and
+    /// their replies. Nobody waits for those, so they are no reason to keep polling.
+    pub fn take_has_traffic(&mut self) -> bool {
+        std::mem::take(&mut self.has_traffic)
+    }
+
     /// `datagram` has no routing header. Where it came from does not matter: answers go only to the
     /// addresses that the peer gave at first contact.
     pub fn handle_datagram(&mut self, now: Instant, rail: RailId, datagram: &[u8]) {
@@ -42,8 +54,7 @@ impl Engine {
         if self.shared.rail(rail).is_some()
             && let Some(packet) = self.open(rail, datagram)
         {
-            let is_timed = matches!(packet.body, Body::Probe { .. } | Body::ProbeReply { .. });
-            let arrived = is_timed.then(arrived).flatten();
+            let arrived = packet.is_probe().then(arrived).flatten();
             self.handle_packet(now, rail, VerifiedPacket { arrived, ..packet });
         }
     }
@@ -116,6 +127,7 @@ impl Engine {
             if let Some(burst) =
                 session.poll_burst(now, (&mut self.shared, &mut peer.outbox), rail, buffer, most)
             {
+                self.has_traffic |= !burst.is_probe;
                 self.count_sent(rail, burst.length.div_ceil(burst.segment), burst.length);
                 return Some((id, burst));
             }
@@ -153,6 +165,7 @@ impl Engine {
     }
 
     pub(super) fn handle_packet(&mut self, now: Instant, rail: RailId, packet: VerifiedPacket<'_>) {
+        self.has_traffic |= !packet.is_probe();
         let (id, shared) = (packet.peer, &mut self.shared);
         let peer = &mut *self.peers[id.slot as usize];
         let Some(session) = &mut peer.session else { return };
