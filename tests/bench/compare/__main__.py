@@ -17,6 +17,7 @@ from . import (
     control,
     datagrams,
     fleet,
+    idle,
     incidents,
     paths,
     scaling,
@@ -29,7 +30,7 @@ from .rows import LAB, Lab, Rig, Row, Samples, measure
 
 ROWS = [
     row
-    for module in (connections, datagrams, paths, scaling, control, watching, fleet, incidents)
+    for module in (connections, datagrams, paths, scaling, control, watching, idle, fleet, incidents)
     for row in module.ROWS
 ]
 # Not /tmp, which is often in memory, where a commit costs nothing.
@@ -60,6 +61,8 @@ def run_inside(rows: list[Row], programs: Path, runs: int | None, shared: Path) 
     """Measures rows of the lab that this process is in, and leaves their samples in `shared`."""
     if rows[0].lab is Lab.ROCE:
         client, server = Host("192.0.2.1", Processes()), second_guest()
+    elif rows[0].lab is Lab.ROCE_HOST:
+        client = server = Host("192.0.2.1", Processes())
     else:
         client = server = Host("127.0.0.1", Processes())
         subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
@@ -82,6 +85,7 @@ def run_in_labs(rows: list[Row], programs: Path, runs: int | None, shared: Path)
         command = {
             Lab.LOOPBACK: ["unshare", "--map-root-user", "--net", *inside],
             Lab.ROCE: [str(LAB / "roce-vm"), "--peer", agent, shlex.join(inside)],
+            Lab.ROCE_HOST: ["env", "LAB_CPUS=2", str(LAB / "roce-vm"), shlex.join(inside)],
         }[lab]
         if names:
             env = {"LAB_TIMEOUT": "3600"} | os.environ | {"OUT": str(shared)}
@@ -90,7 +94,7 @@ def run_in_labs(rows: list[Row], programs: Path, runs: int | None, shared: Path)
 
 def compare(rows: list[Row], programs: Path, runs: int | None) -> bool:
     needs = {"network"} | {need for row in rows for need in row.needs}
-    needs |= {"roce" for row in rows if row.lab is Lab.ROCE}
+    needs |= {"roce" for row in rows if row.lab is not Lab.LOOPBACK}
     subprocess.run([LAB.parent / "setup", *sorted(needs)], stdout=sys.stderr, check=True)
     with tempfile.TemporaryDirectory(prefix="weft-bench.") as folder:
         shared = Path(folder)

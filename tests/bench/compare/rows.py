@@ -20,6 +20,8 @@ class Lab(Enum):
     LOOPBACK = "loopback"
     # Two emulated guests with Soft-RoCE.
     ROCE = "roce"
+    # One such guest, with two cores.
+    ROCE_HOST = "roce-host"
 
 
 @dataclass

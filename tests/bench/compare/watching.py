@@ -1,6 +1,8 @@
 """What stock programs lose while weftd and weft-tracer watch them, and what that costs weftd."""
 
+import os
 import re
+import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -18,36 +20,63 @@ QUEUE_PAIRS = 10_000
 QUERY_SECONDS = 0.0002
 # weftd reads that many once in this time, while nothing goes wrong.
 PERIOD_SECONDS = 200
+JOB_CORE, WEFT_CORE = 0, 1
+KPROBES = Path("/sys/kernel/debug/kprobes/enabled")
 
 
-def watched(rig: Rig, work: Callable[[Rig], float]) -> float:
-    with ExitStack() as stack:
-        for host in (rig.client, rig.server):
-            tracer = stack.enter_context(host.running(Command([rig.programs / "weft-tracer"])))
-            host.processes.wait_for_text(tracer, "rdma_disconnect is attached")
-            stack.enter_context(daemon(rig, host))
-        return work(rig)
+def sides(work: Callable[[Rig], float], program: str, rig: Rig) -> Sides:
+    """weft stays up for the row, so that neither its start nor the emulator's first pass counts."""
+    host = rig.client
+    if not KPROBES.exists():
+        host.run(Command(["mount", "-t", "debugfs", "debugfs", KPROBES.parents[1]]))
+    # Soft-RoCE's threads do the job's work.
+    Path("/sys/devices/virtual/workqueue/cpumask").write_text(f"{1 << JOB_CORE:x}")
+    command = Command([rig.programs / "weft-tracer"], core=WEFT_CORE)
+    tracer = rig.stack.enter_context(host.running(command))
+    host.processes.wait_for_text(tracer, "rdma_disconnect is attached")
+    weftd = rig.stack.enter_context(daemon(rig, host, core=WEFT_CORE))
+
+    def switch(is_on: bool) -> None:
+        KPROBES.write_text(str(int(is_on)))
+        for pid in (tracer, weftd.pid):
+            os.kill(pid, signal.SIGCONT if is_on else signal.SIGSTOP)
+
+    def unwatched() -> float:
+        switch(is_on=False)
+        try:
+            return work(rig)
+        finally:
+            switch(is_on=True)
+
+    def has_seen_it() -> bool:
+        jobs = weftd.ask("job", "list", "--ended").get("jobs", [])
+        return any(job["command"] == program and "peers" in job for job in jobs)
+
+    unwatched()
+    work(rig)
+    wait_until(has_seen_it, f"weftd to list {program}")
+    return Sides(retried(lambda: work(rig)), {"Unwatched": retried(unwatched)})
 
 
-def sides(work: Callable[[Rig], float], rig: Rig) -> Sides:
-    return Sides(retried(lambda: watched(rig, work)), {"Unwatched": retried(lambda: work(rig))})
+def on_job_core(*words: object) -> Command:
+    return Command(words, core=JOB_CORE)
 
 
 def cmtime(rig: Rig) -> float:
-    count, port = 200, next(rig.ports)
+    count, port = 100, next(rig.ports)
     listeners = Command(["rdma", "resource", "show", "cm_id"])
-    with rig.server.running(Command(["cmtime", "-p", port, "-c", count])) as pid:
+    with rig.server.running(on_job_core("cmtime", "-p", port, "-c", count)) as pid:
         wait_until(lambda: f":{port} " in rig.server.run(listeners), "cmtime to listen")
-        client = Command(["cmtime", "-s", rig.server.address, "-p", port, "-c", count])
+        client = on_job_core("cmtime", "-s", rig.server.address, "-p", port, "-c", count)
         output = rig.run_against(pid, client)
     steps = ("resolve addr", "resolve route", "create qp", "connect", "disconnect", "destroy")
     return 1e3 * count / sum(number_in(output, rf"^{step}\s*:\s*([\d.]+)") for step in steps)
 
 
 def write_bandwidth(rig: Rig) -> float:
-    size, count, port = 64 << 10, 300, next(rig.ports)
+    size, count, port = 64 << 10, 100, next(rig.ports)
     program = ["ib_write_bw", "-x", 1, "-F", "-N", "-s", size, "-n", count, "-t", 16, "-p", port]
-    output = rig.client_of(Command(program), port, Command([*program, rig.server.address]))
+    output = rig.client_of(on_job_core(*program), port, on_job_core(*program, rig.server.address))
     return number_in(output, rf"^\s*{size}\s+{count}\s+\S+\s+(\S+)") * MIB / 1e6
 
 
@@ -58,24 +87,30 @@ class Cost:
     adapter_percent: float
 
 
-def beside_adapter(rig: Rig, queue_pairs: int) -> Daemon:
-    """A daemon that has read the queue pairs of a simulated adapter once."""
+def adapter(rig: Rig, queue_pairs: int) -> tuple[object, ...]:
+    """A command that runs its arguments beside a simulated adapter, on which a job is busy."""
     owner = rig.stack.enter_context(rig.client.running(Command(["sleep", "infinity"])))
     script = """mount -t tmpfs none /sys/class && mkdir -p /sys/class/infiniband/sim0/ports/1 &&
         echo 4: ACTIVE >/sys/class/infiniband/sim0/ports/1/state && exec env "$@" """
-    through = (
+    return (
         *("unshare", "--mount", "sh", "-c", script, "sh"),
         f"LD_PRELOAD={rig.compiled('adapter', '-shared', '-fPIC')}",
         f"ADAPTER_OWNER={owner}",
         f"ADAPTER_QUEUE_PAIRS={queue_pairs}",
     )
-    weftd = rig.stack.enter_context(daemon(rig, rig.client, through=through))
 
+
+def wait_for_job(weftd: Daemon, queue_pairs: int) -> None:
     def has_read_them() -> bool:
         jobs = weftd.ask("job", "list").get("jobs", [])
         return [job.get("openQueuePairs") for job in jobs] == [queue_pairs]
 
     wait_until(has_read_them, "weftd to list the job")
+
+
+def beside_adapter(rig: Rig, queue_pairs: int) -> Daemon:
+    weftd = rig.stack.enter_context(daemon(rig, rig.client, through=adapter(rig, queue_pairs)))
+    wait_for_job(weftd, queue_pairs)
     return weftd
 
 
@@ -125,21 +160,21 @@ ROWS = [
     ),
     Row(
         "watched-connect",
-        "`cmtime`, 200 connections, with weft watching both ends; emulated",
+        "`cmtime`, 100 connections, with weft watching from another core; emulated",
         "/s",
         0.97,
-        partial(sides, cmtime),
-        lab=Lab.ROCE,
-        runs=15,
+        partial(sides, cmtime, "cmtime"),
+        lab=Lab.ROCE_HOST,
+        runs=61,
     ),
     Row(
         "watched-bandwidth",
-        "`ib_write_bw`, 64 KiB, with weft watching both ends; emulated",
+        "`ib_write_bw`, 64 KiB, with weft watching from another core; emulated",
         "MB/s",
         0.97,
-        partial(sides, write_bandwidth),
+        partial(sides, write_bandwidth, "ib_write_bw"),
         ("perftest",),
-        Lab.ROCE,
-        runs=15,
+        Lab.ROCE_HOST,
+        runs=61,
     ),
 ]

@@ -30,10 +30,13 @@ class Daemon:
     def ask(self, *words: object) -> Any:  # noqa: ANN401 (it is JSON)
         return json.loads(self.host.run(self.weftctl("-o", "json", *words)) or "null")
 
+    def http_port(self) -> int:
+        output = self.host.processes.output(self.pid)
+        return int(number_in(output, r"HTTP on 127\.0\.0\.1:(\d+)"))
+
     def metric(self, series: str) -> float:
         """Only for a daemon on this machine, as is `processor_seconds`."""
-        port = number_in(self.host.processes.output(self.pid), r"HTTP on 127\.0\.0\.1:(\d+)")
-        with closing(HTTPConnection("127.0.0.1", int(port), PATIENCE_SECONDS)) as http:
+        with closing(HTTPConnection("127.0.0.1", self.http_port(), PATIENCE_SECONDS)) as http:
             http.request("GET", "/metrics")
             return number_in(http.getresponse().read().decode(), rf"^{re.escape(series)} (\S+)")
 
