@@ -53,6 +53,8 @@ image:
 
 reference: build
 	@. tests/env.sh && "$$CARGO_TARGET_DIR/debug/weftd" --reference docs/reference
+	@tests/setup python
+	@tests/reference/limits.py
 
 dashboards:
 	@tests/setup npm

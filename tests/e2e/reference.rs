@@ -14,7 +14,9 @@ async fn the_reference_is_what_the_code_would_write() {
     let folder = tempfile::tempdir().unwrap();
     run(command(binary("weftd")).arg("--reference").arg(folder.path())).await.succeeded();
     let written = pages(folder.path());
-    let committed = pages(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/reference"));
+    let mut committed = pages(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/reference"));
+    // A script writes this page, and `make lint` checks it.
+    committed.retain(|name, _| name != "limits.md");
     assert_eq!(Vec::from_iter(written.keys()), Vec::from_iter(committed.keys()));
     for (name, text) in written {
         assert!(

@@ -8,6 +8,9 @@ use sha2::Sha256;
 /// Packets carry half of the MAC, as in RFC 4868.
 pub(crate) const TAG_LEN: usize = 16;
 /// The old key and the new one, during a rotation.
+///
+/// Limit (Messaging): Cluster keys.
+/// Past it: The key file is refused.
 pub(crate) const MAX_KEYS: usize = 2;
 /// The length of 128 bits in hexadecimal.
 const MIN_SECRET_LEN: usize = 32;

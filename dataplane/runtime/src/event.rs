@@ -4,7 +4,10 @@ use tokio::sync::broadcast::{self, error::RecvError};
 
 use crate::{ConnectionInfo, Id, ListenerInfo, Outcome, RequestInfo};
 
-/// How far a subscriber may fall behind: several bursts of a full default backlog.
+/// Several bursts of a full default backlog.
+///
+/// Limit (gRPC calls): Unread changes in a watch of connection requests.
+/// Past it: `WATCH_FELL_BEHIND`
 const CAPACITY: usize = 16_384;
 
 /// Something that happened on a worker.

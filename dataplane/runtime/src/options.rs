@@ -10,6 +10,9 @@ use crate::{
 };
 
 /// Names go into metric labels and Kubernetes objects, which allow this many.
+///
+/// Limit (Listeners and connections): Length of a listener's name.
+/// Past it: `INVALID_ARGUMENT`
 const MAX_NAME: usize = 63;
 const MAX_CONNECT_TIMEOUT: Duration = Duration::from_secs(600);
 

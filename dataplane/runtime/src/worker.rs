@@ -28,7 +28,8 @@ const SPIN_AFTER_ACTIVITY: Duration = Duration::from_micros(200);
 /// Each yield to tokio's timers and descriptors costs a system call, so a busy worker yields only
 /// this often.
 const RUNTIME_INTERVAL: Duration = Duration::from_micros(100);
-/// Beyond this many jobs that have not started, callers wait.
+/// Limit (Threads and lookups): Calls queued for the worker thread.
+/// Past it: Further calls wait.
 const JOB_QUEUE: usize = 1024;
 const KEEPALIVE: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_hours(24);
 

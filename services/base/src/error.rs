@@ -19,6 +19,9 @@ pub type Result<T, E = ApiError> = std::result::Result<T, E>;
 
 /// A status travels in headers, of which clients accept as little as 8 KiB, and its text may quote
 /// the request. Encoding can triple it.
+///
+/// Limit (Events and logs): Length of an error's message.
+/// Past it: The message is truncated.
 const MAX_MESSAGE_BYTES: usize = 1024;
 const MAX_METADATA_BYTES: usize = 256;
 
@@ -62,7 +65,7 @@ reasons! {
         LimitReached = "LIMIT_REACHED", ResourceExhausted;
         /// weftd has no file descriptor to spare. The message gives its limit.
         OutOfDescriptors = "OUT_OF_DESCRIPTORS", ResourceExhausted;
-        /// The node's or the caller's [memory budget](../limits.md#clients-of-grpc-and-http) is
+        /// The node's or the caller's [memory budget](limits.md#grpc-calls) is
         /// spent. Nothing was sent.
         SendBudgetExhausted = "SEND_BUDGET_EXHAUSTED", ResourceExhausted;
         /// The client took too long to read a get, a region or a backup.
@@ -75,7 +78,7 @@ reasons! {
         DiskFull = "DISK_FULL", ResourceExhausted;
         /// Another backup did not end within 20 s.
         BackupUnderWay = "BACKUP_UNDER_WAY", Unavailable;
-        /// [Restore a backup](../reliability.md#backups), or move the database away.
+        /// [Restore a backup](../recovery.md#backups), or move the database away.
         DatabaseDamaged = "DATABASE_DAMAGED", DataLoss;
         /// The database failed, as the message says.
         DatabaseFailed = "DATABASE_FAILED", Internal;

@@ -31,10 +31,16 @@ use crate::{
     telemetry::Metrics,
 };
 
-/// How long a client may take to send its next request.
+/// Limit (HTTP): Time to send the next request.
+/// Past it: The connection is closed.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+/// Limit (HTTP): Clients (or a quarter of the open-file limit, if lower).
+/// Past it: The oldest is closed.
 const MAX_CLIENTS: usize = 128;
 /// Limits a request's headers, with room for a proxy's cookies.
+///
+/// Limit (HTTP): Size of a request.
+/// Past it: The connection is closed.
 const MAX_BUFFER_BYTES: usize = 64 << 10;
 /// The first byte of a TLS handshake, with which no HTTP request begins.
 const TLS_HANDSHAKE: u8 = 0x16;

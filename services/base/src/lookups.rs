@@ -16,8 +16,17 @@ use tokio::{
 };
 
 /// The resolver's default timeout for one try.
+///
+/// Limit (Threads and lookups): Duration of a lookup of a name, a port's address or a user's
+/// groups.
+/// Past it: `NAME_LOOKUP_FAILED` for a name, and `NO_DEVICE` for a port. A user's groups are
+/// ignored.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 /// The longest wait for a thread while the source still answers. A launch brings thousands of lookups.
+///
+/// Limit (Threads and lookups): Time that a lookup of a name, a port's address or a user's groups
+/// may wait to start.
+/// Past it: The lookup fails, as if it had timed out.
 const MAX_WAIT: Duration = Duration::from_secs(60);
 
 pub struct Lookups {

@@ -17,8 +17,14 @@ use nix::sys::{
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 /// These threads serve only the APIs, and the node's other cores belong to its jobs.
+///
+/// Limit (Threads and lookups): Threads that serve the APIs.
+/// Past it: Work waits.
 const MAX_API_THREADS: usize = 4;
-/// For name lookups and file reads. They exit when idle.
+/// These threads exit when idle.
+///
+/// Limit (Threads and lookups): Threads for lookups and files.
+/// Past it: Work waits.
 const MAX_BLOCKING_THREADS: usize = 32;
 
 /// Runs the daemon on a runtime of its own.

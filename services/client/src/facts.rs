@@ -13,7 +13,8 @@ use crate::{
     time::{duration_to_proto, own_time},
 };
 
-/// What one call of FindPeerJobs takes.
+/// Limit (Jobs): Queue pairs in one call of `FindPeerJobs`.
+/// Past it: weftctl sends the stalled ones first.
 const MAX_QUEUE_PAIRS: usize = 65_536;
 /// How far apart two nodes may date one connection.
 const SLACK: Duration = Duration::from_secs(10);

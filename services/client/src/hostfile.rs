@@ -14,8 +14,10 @@ use crate::{
 /// In `HOST:N`, a number below this counts processes, as MPICH has it. Only root can bind such
 /// ports.
 const FIRST_PORT: u16 = 1024;
-/// The limit on hosts, repeats included. LSF names a host for each slot, and genders for each
-/// attribute.
+/// LSF names a host for each slot, and genders for each attribute.
+///
+/// Limit (Files): Hosts in a host file, counting repeats.
+/// Past it: The file is refused.
 const MAX_MENTIONS: usize = 4_000_000;
 
 /// How to read host files.

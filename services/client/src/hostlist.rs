@@ -8,6 +8,9 @@ use std::{
 };
 
 /// Room for any GID or address, and for twice the longest host name that Linux allows.
+///
+/// Limit (Paths): Length of a destination, or of any name in a host list.
+/// Past it: `INVALID_ARGUMENT`, or a usage error
 pub const MAX_NAME_BYTES: usize = 128;
 
 const BRIEF_BYTES: usize = 160;

@@ -6,8 +6,11 @@ use tonic::{Response, Status};
 
 use crate::{Error, Result};
 
-/// How long the daemon may take beyond any wait that it was asked for. A write to a busy disk can
-/// take seconds.
+/// A write to a busy disk can take seconds.
+///
+/// Limit (weftctl): Time that weftctl waits for an answer, in addition to the command's
+/// `--timeout`.
+/// Past it: The command fails.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_PAGE_SIZE: usize = 1000;
 

@@ -23,7 +23,12 @@ pub const DEFAULT_PORT: u16 = 7460;
 /// Long enough for TCP to resend a lost SYN three times.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A watch may be quiet for days, so only pings detect a daemon that has gone.
+///
+/// Limit (weftctl): Time that the daemon may be silent.
+/// Past it: weftctl sends an HTTP/2 ping.
 const PING_INTERVAL: Duration = Duration::from_secs(15);
+/// Limit (weftctl): Time for the daemon to answer an HTTP/2 ping.
+/// Past it: The command fails.
 const PING_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The address of a daemon's gRPC service: `unix:PATH`, `HOST`, `HOST:PORT` or `[IPV6]:PORT`.

@@ -4,6 +4,8 @@ use std::collections::HashSet;
 
 use crate::{AddressError, DEFAULT_PORT, Server, host::Host, hostfile, hostlist};
 
+/// Limit (weftctl): Nodes in `--nodes`.
+/// Past it: A usage error
 pub const MAX_TARGETS: usize = 65_536;
 
 /// A daemon, with the name that the user gave it.

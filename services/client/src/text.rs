@@ -30,6 +30,9 @@ pub fn line(text: &str) -> String {
 }
 
 /// The most of one message that is shown. Only a value that it quotes can make it longer.
+///
+/// Limit (Files): Length of a line in a usage error.
+/// Past it: The line is truncated.
 const MAX_EXCERPT_BYTES: usize = 1024;
 
 /// Cuts the middle out of a long message. Its start names the place, and its end gives the cause.

@@ -7,6 +7,9 @@ use std::{
 };
 
 /// Enough to declare 65,536 peers. It also ends the read of a wrong file, such as /dev/zero.
+///
+/// Limit (Files): Size of the configuration file, a key file, a certificate file or a host file.
+/// Past it: The file is refused.
 const MAX_BYTES: u64 = 16 << 20;
 
 /// The file's text. It is UTF-8, unless a byte-order mark says otherwise.

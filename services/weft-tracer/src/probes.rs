@@ -20,7 +20,12 @@ use crate::{
     program::{self, Maps},
 };
 
+/// Limit (The tracer): Size of the kernel's buffer, in which an event takes about 1.5 KiB.
+/// Past it: Further events are dropped, and counted.
 const RING_LEN: usize = 4 << 20;
+/// Limit (The tracer): Traced calls in progress.
+/// Past it: Calls are missed. The kernel has its own limit for each function, of at least one call
+/// per CPU. A call that the kernel misses is counted at its thread's next call.
 const MAX_CALLS_IN_PROGRESS: u32 = 4096;
 
 pub struct Probes {

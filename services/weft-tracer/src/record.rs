@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-/// How many of a cgroup path's last parts are copied.
+/// Limit (The tracer): Parts of a cgroup's path, of up to 127 bytes each.
+/// Past it: Only the last parts are kept.
 pub const CGROUP_DEPTH: u8 = 8;
 const NUMBERS: usize = Number::CmStatus as usize + 1;
 pub const RECORD_LEN: usize = Bytes::Cgroup(CGROUP_DEPTH).range().start;

@@ -19,9 +19,13 @@ use nix::{
 use prost::Message;
 use weft_proto::v1::{TraceEvent, TraceFrame, TracerStatus, trace_frame::Content};
 
+/// Limit (The tracer): Size of the events that weftd has yet to read.
+/// Past it: The oldest are dropped, and counted.
 const BACKLOG_LEN: usize = 4 << 20;
 /// Each write can wake weftd, so one carries many frames.
 const BATCH_LEN: usize = 32 << 10;
+/// Limit (The tracer): Readers of the tracer's socket.
+/// Past it: A further reader is disconnected.
 const MAX_READERS: usize = 4;
 /// Every socket is registered under this, since [`Stream::serve`] tries them all.
 pub const TOKEN: Token = Token(0);

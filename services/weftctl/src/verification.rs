@@ -4,7 +4,10 @@ use weft_proto::v1::{PathCheck, PathVerdict};
 
 use crate::error::{Error, Result};
 
-/// Bounds the memory of the table. JSON output has every check.
+/// This bounds the table's memory.
+///
+/// Limit (weftctl): Rows in the table of `path verify`.
+/// Past it: The rest are only counted. JSON output has them all.
 const MAX_ROWS: usize = 10_000;
 
 #[derive(Default)]

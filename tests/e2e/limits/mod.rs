@@ -1,5 +1,5 @@
-//! The limits of docs/limits.md, and what happens past them. The values are written out here, so
-//! that a change to one fails a test.
+//! The limits of docs/reference/limits.md, and what happens past them. The values are written out
+//! here, so that a change to one fails a test.
 
 mod bounds;
 mod crowds;

@@ -2,8 +2,11 @@
 
 use crate::sa::Limiter;
 
-/// Bypasses per user per second.
+/// Limit (ibacm): Requests that bypass the cache, per user and second.
+/// Past it: They wait, or get an answer that the SA gave in the last second.
 const BYPASS_RATE: u32 = 10;
+/// Limit (ibacm): Requests that bypass the cache, per user in one burst.
+/// Past it: The limit per second applies.
 const BYPASS_BURST: u32 = 100;
 
 pub type BypassLimiter = Limiter<BYPASS_RATE, BYPASS_BURST>;

@@ -15,6 +15,9 @@ use crate::sa::{PKey, PathError, PathRecord};
 const PATH_FLAGS: u32 = 0x2b;
 const PROVIDER: &str = "weft";
 /// As many as the 16-bit length allows, after the header and the endpoint's description.
+///
+/// Limit (ibacm): Addresses in a reply about an endpoint.
+/// Past it: The rest are left out.
 const MAX_ENDPOINT_ADDRESSES: usize = 1022;
 
 /// Why a request failed: `ACM_STATUS_*`.

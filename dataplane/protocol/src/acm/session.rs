@@ -7,9 +7,13 @@ use super::{
     request::{HEADER_BYTES, Header},
 };
 
-/// The most requests of one client that are processed at once. Stock clients send one at a time.
+/// Stock clients send one request at a time.
+///
+/// Limit (ibacm): Requests in progress per client.
+/// Past it: weftd stops reading from the client.
 pub(super) const MAX_PENDING: usize = 64;
-/// With this many reply bytes unwritten, no more of the client's requests are processed.
+/// Limit (ibacm): Size of the unread replies per client.
+/// Past it: weftd stops reading from the client.
 const MAX_OUTPUT_BYTES: usize = 8192;
 
 /// Identifies a request until it is answered.

@@ -9,6 +9,9 @@ use std::{cell::Cell, rc::Rc};
 use super::frame::Violation;
 
 /// The credit that each side starts with. Part of the wire protocol.
+///
+/// Limit (Transfers): Size of the unread messages that a connection always has room for.
+/// Past it: The connection borrows from `connections.receive_budget`.
 pub(super) const WINDOW: u64 = 256 * 1024;
 /// What a message costs beyond its bytes, so that empty ones are bounded too. Part of the wire protocol.
 pub(super) const MESSAGE_COST: u64 = 128;
@@ -28,7 +31,10 @@ struct BudgetUsage {
 }
 
 impl ReceiveBudget {
-    /// Ended connections have a separate allowance, of this many times the budget.
+    /// Limit (Transfers): Unread messages of all ended connections, in multiples of
+    /// `connections.receive_budget`.
+    /// Past it: Every listener rejects requests, and connects fail. Only the excess is charged to
+    /// the budget of live connections, which keeps memory bounded.
     pub const ENDED_FACTOR: u64 = 2;
 
     pub fn new(total: u64, per_connection: u64) -> Self {

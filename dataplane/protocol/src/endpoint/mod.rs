@@ -60,23 +60,36 @@ use self::{
 };
 use crate::{Protocol, Transport};
 
-/// The longest message, put or get, in bytes.
+/// Limit (Transfers): Size of a message, a put or a get.
+/// Past it: `INVALID_ARGUMENT`
 pub const MAX_MESSAGE: usize = 64 << 20;
 /// The longest active message, in bytes.
 // One fits in a connection's own window, so no handler ever waits for the receive budget.
+/// Limit (Transfers): Size of an active message.
+/// Past it: `INVALID_ARGUMENT`
 pub const MAX_ACTIVE_MESSAGE: usize = 128 << 10;
 /// On verbs, a longer message goes by rendezvous. It would have to wait for credit in any case.
 pub const MAX_EAGER: usize = credit::WINDOW as usize;
 /// The size of a verbs receive buffer, which a raw message must fit. Part of the wire protocol.
+///
+/// Limit (Transfers): Size of a raw message on verbs.
+/// Past it: `INVALID_ARGUMENT`
 pub const MAX_RAW_VERBS_MESSAGE: usize = 16 << 10;
-/// The most operations that may wait on one lane, and the most receives.
+/// Limit (Transfers): Queued operations per connection, counted separately for sends, remote
+/// accesses, receives and checks.
+/// Past it: `QUEUE_FULL`
 const MAX_PENDING: usize = 1024;
 
-/// How long a close may take to send what is queued and get the peer's answer.
+/// Limit (Listeners and connections): Time for a close to send what is queued and get the peer's
+/// answer.
+/// Past it: The connection times out.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long to wait for the transport's disconnect, once no data depends on it.
 const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-/// How long a peer may pause in the middle of a message for which budget is reserved.
+/// Budget is reserved for such a message.
+///
+/// Limit (Transfers): Time that a sender may stall in the middle of a large message.
+/// Past it: The connection times out.
 const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// How often a connection that is blocked on the budget checks it again.
 const BUDGET_RETRY: Duration = Duration::from_millis(50);

@@ -27,6 +27,10 @@ pub(super) struct PendingQueue {
 
 impl PendingQueue {
     /// Room for the largest message behind the one that is being sent.
+    ///
+    /// Limit (Transfers): Bytes queued per connection, counted separately for sends and remote
+    /// accesses.
+    /// Past it: `QUEUE_FULL`
     const MAX_BYTES: usize = 2 * MAX_MESSAGE;
 
     /// `limit` is the largest size that the lane carries for this kind of operation.

@@ -13,7 +13,10 @@ use crate::{
     handshake::{HandshakeError, Reply},
 };
 
-/// How long an accepted client has to confirm. rdma_cm resends a lost accept about every 9 s.
+/// rdma_cm resends a lost accept about every 9 s.
+///
+/// Limit (Listeners and connections): Time for a client to confirm an accept.
+/// Past it: The connection times out.
 const CONFIRM_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a request on verbs goes unanswered before the client asks whether the peer has a device.
 const INQUIRY_DELAY: Duration = Duration::from_millis(500);

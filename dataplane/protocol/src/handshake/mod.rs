@@ -22,12 +22,19 @@ use crate::{
 };
 
 /// The private data that rdma_cm leaves to its user in a request.
+///
+/// Limit (Listeners and connections): Size of the private data of a `raw` connection on verbs.
+/// Past it: `INVALID_ARGUMENT`
 pub const REQUEST_LEN: usize = 56;
 /// The private data that rdma_cm leaves to its user in a reject. An accept has more.
 pub const REPLY_LEN: usize = 148;
 /// The bytes of a request that are left for weft's user.
+///
+/// Limit (Listeners and connections): Size of the private data of a `weft` connection.
+/// Past it: `INVALID_ARGUMENT`
 pub const MAX_PRIVATE_DATA: usize = 16;
-/// The longest reason that a reject carries, in bytes.
+/// Limit (Listeners and connections): Length of a reject reason.
+/// Past it: `INVALID_ARGUMENT`
 pub const MAX_REASON: usize = 128;
 
 /// The magics differ so that a client does not take its own echo for a reply.

@@ -4,11 +4,18 @@ use ipnet::IpNet;
 
 use crate::handshake::MAX_REASON;
 
+/// Limit (Listeners and connections): A listener's backlog.
+/// Past it: `INVALID_ARGUMENT`
 const MAX_BACKLOG: u32 = 65_536;
 /// The list is searched for every request.
+///
+/// Limit (Listeners and connections): A listener's allowed networks.
+/// Past it: `INVALID_ARGUMENT`
 const MAX_ALLOWED_NETWORKS: usize = 1024;
-/// The limit on the decision timeout. An rdma_cm client stops retrying its request a little after
-/// this.
+/// An rdma_cm client stops retrying its request a little after this.
+///
+/// Limit (Listeners and connections): A listener's decision timeout, which must be below the limit.
+/// Past it: `INVALID_ARGUMENT`
 const DECISION_LIMIT: Duration = Duration::from_secs(60);
 
 /// What a listener does with a request.

@@ -22,13 +22,24 @@ use self::{
     pool::Pool,
 };
 
-/// The longest frame on a persistent connection.
+/// Limit (Messaging): Size of a frame on a direct stream.
+/// Past it: The stream is closed.
 pub(crate) const MAX_FRAME: usize = 65_535;
-/// The longest frame on a temporary connection, whose other end is not authenticated.
+/// The other end of a temporary stream is not authenticated.
+///
+/// Limit (Messaging): Size of a frame on a temporary stream.
+/// Past it: The stream is closed.
 const MAX_TEMPORARY_FRAME: usize = 4096;
-/// The most temporary connections. It bounds the pools too, since only these borrow from them.
+/// This bounds the pools too, since only temporary connections borrow from them.
+///
+/// Limit (Messaging): Temporary TCP streams, which carry the first contact with a peer (or a
+/// quarter of the open-file limit, if lower).
+/// Past it: The oldest is closed.
 const MAX_TEMPORARY: usize = 4096;
-/// How long a temporary connection may last: enough for a lost SYN to be resent twice.
+/// Enough for a lost SYN to be resent twice.
+///
+/// Limit (Messaging): Lifetime of a temporary stream.
+/// Past it: The stream is closed.
 pub(crate) const TEMPORARY_LIFE: Duration = Duration::from_secs(5);
 /// An engine that has not been needed for this long leaves its pool.
 const TRIM_INTERVAL: Duration = Duration::from_secs(30);

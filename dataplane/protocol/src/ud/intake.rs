@@ -22,6 +22,9 @@ use super::{
 use crate::TraceContext;
 
 /// How many messages may be between their REQUEST and their end, on all channels together.
+///
+/// Limit (Messaging): Messages in flight per peer.
+/// Past it: Further messages wait. Above half of the limit, each channel sends one at a time.
 pub(super) const MAX_OPEN: usize = 1024;
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -12,6 +12,9 @@ use super::{
 };
 
 /// For each rail, so that a dead one does not keep the others from being tested.
+///
+/// Limit (Messaging): Unanswered pings per peer and rail.
+/// Past it: `QUEUE_FULL`
 const MAX_PINGS: usize = 64;
 /// A longer wait between tries would leave too few in a usual timeout.
 const MAX_WAIT: Duration = Duration::from_millis(500);

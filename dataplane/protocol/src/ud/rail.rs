@@ -12,6 +12,9 @@ use crate::{
 };
 
 /// Rails and the direct stream share one 32-bit set.
+///
+/// Limit (Messaging): Rails, including UDP and `mesh.interfaces`.
+/// Past it: Further ports are listed as unusable.
 pub const MAX_RAILS: usize = 31;
 /// InfiniBand's smallest.
 pub const MIN_MTU: u16 = 256;

@@ -9,6 +9,9 @@ use std::{
 use super::packet::{Ack, FIRST_NUMBER, serial_diff};
 
 /// How far beyond its first unacknowledged byte a sender may go: 330 µs at 100 Gb/s.
+///
+/// Limit (Messaging): Bytes in flight per peer.
+/// Past it: Further data waits.
 pub(super) const MAX_SPAN: u64 = 4 << 20;
 /// How long the acknowledgement of a single packet waits to be piggybacked on data.
 pub(super) const ACK_DELAY: Duration = Duration::from_millis(1);

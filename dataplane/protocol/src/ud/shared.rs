@@ -7,7 +7,10 @@ use super::{
     inbox::Inbox, intake::Incoming, outbox::Outgoing, queue_pool::QueuePool, receiver::MAX_SPAN,
 };
 
-/// Bytes of out-of-order packets that all sessions may hold: the full span of sixteen.
+/// The full span of sixteen sessions.
+///
+/// Limit (Messaging): Bytes of out-of-order packets that are buffered, from all peers.
+/// Past it: Further packets are dropped, and retransmitted.
 pub(super) const EARLY_BUDGET: usize = 16 * MAX_SPAN as usize;
 
 pub(super) struct Shared {

@@ -15,7 +15,8 @@ use super::{
 };
 use crate::{PortName, TraceContext};
 
-/// The longest message.
+/// Limit (Messaging): Size of a message.
+/// Past it: `INVALID_ARGUMENT`
 pub const MAX_MESSAGE: usize = 64 << 20;
 /// What a message counts for in the inbox and the outbox, beyond its length.
 pub(super) const MESSAGE_OVERHEAD: u64 = 256;

@@ -18,6 +18,10 @@ use crate::error::{Error, Result, created, set_nonblocking};
 
 /// The queue's size: 1 MiB of locked memory on most devices. An overrun is fatal, so every entry is
 /// accounted for.
+///
+/// Limit (Listeners and connections): Entries in a device's completion queue, of which three
+/// quarters are for posted receives.
+/// Past it: No more receive queues are made on the device.
 const ENTRIES: usize = 16_383;
 pub(super) const ENTRY_LEN: usize = 64;
 /// Entries are polled in batches of this many.

@@ -17,9 +17,17 @@ use crate::{
     error::{Error, Result, is_destroyed},
 };
 
-/// Beyond this many, the caller destroys queue pairs itself, so it cannot outrun the device.
+/// This keeps the caller from outrunning the device.
+///
+/// Limit (Listeners and connections): Queue pairs that wait to be destroyed in the background, per
+/// device.
+/// Past it: The worker thread destroys the next one itself.
 const MAX_WAITING: usize = 4096;
-/// The same limit for queue pairs with their own receive buffers, which are locked memory.
+/// Those buffers are locked memory.
+///
+/// Limit (Listeners and connections): Queue pairs that wait to be destroyed, when the next one has
+/// its own receive buffers.
+/// Past it: The worker thread destroys the next one itself.
 const MAX_WAITING_WITH_BUFFERS: usize = 32;
 
 type Job = (RawQueuePair, Option<KeptId>);

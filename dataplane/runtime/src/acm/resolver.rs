@@ -15,12 +15,19 @@ use tokio::{
 
 use super::lock;
 
+/// Limit (ibacm): Concurrent name lookups.
+/// Past it: Further lookups wait.
 const MAX_THREADS: usize = 16;
 /// glibc's default for one silent name server.
+///
+/// Limit (ibacm): Duration of a name lookup.
+/// Past it: The request fails.
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// Long enough that the ranks of a job share one lookup.
 const ANSWER_AGE: Duration = Duration::from_secs(30);
 const FAILURE_AGE: Duration = Duration::from_secs(5);
+/// Limit (ibacm): Cached names.
+/// Past it: Names are looked up again.
 const MAX_NAMES: usize = 65_536;
 
 type Answer = Result<Arc<[IpAddr]>, String>;

@@ -21,7 +21,8 @@ use super::{
 };
 use crate::sa::{Destination, Lid, PathQuery, Port, Requester};
 
-/// How many address lookups may continue in the background for NODELAY requests.
+/// Limit (ibacm): Background address lookups for NODELAY requests.
+/// Past it: No more are started.
 const MAX_BACKGROUND_LOOKUPS: usize = 4096;
 /// Reading the node's interfaces takes a millisecond, unless a driver holds the kernel's lock.
 const WARM_UP_TIMEOUT: Duration = Duration::from_secs(1);

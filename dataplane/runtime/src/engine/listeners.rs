@@ -13,6 +13,9 @@ use crate::{
 };
 
 /// Bounded because each listener has a metric label, and is checked every second.
+///
+/// Limit (Listeners and connections): Listeners.
+/// Past it: `LIMIT_REACHED`. A configuration file with more is refused.
 const MAX_LISTENERS: usize = 1024;
 /// How often listeners check for addresses and devices that have gone or come back.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);

@@ -13,8 +13,13 @@ use crate::{
     transport::device_names,
 };
 
+/// Limit (Regions): Regions.
+/// Past it: `LIMIT_REACHED`
 const MAX_REGIONS: usize = 4096;
 /// Of all regions together: four for each connection that a node may have by default.
+///
+/// Limit (Regions): Grants, on all regions.
+/// Past it: `LIMIT_REACHED`
 const MAX_GRANTS: usize = 262_144;
 
 /// The regions that one grantee's peers may reach. A connection's domain is fixed when it is

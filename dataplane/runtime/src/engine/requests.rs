@@ -24,7 +24,9 @@ use crate::{
     transport::{Arrival, Incoming},
 };
 
-/// How many finished requests are remembered, so that a late accept or reject gets the right error.
+/// Limit (Listeners and connections): Finished requests that are remembered, so that a late accept
+/// or reject gets the right error.
+/// Past it: The oldest is forgotten, and is then reported as unknown.
 const REMEMBERED_OUTCOMES: usize = 4096;
 
 /// A connection request's details, without the means of answering it.

@@ -8,7 +8,10 @@ use weft_protocol::endpoint::ReceiveBudget;
 
 use crate::Error;
 
-/// The limit for each listener, and for outgoing connections.
+/// Limit (Transfers): Ended connections that hold unread messages, counted separately for each
+/// listener and for outgoing connections.
+/// Past it: The listener rejects requests, or connects fail with `UNREAD_MESSAGES`. The same
+/// happens when their messages take half of `connections.receive_budget`.
 const MAX_UNREAD_CONNECTIONS: usize = 4096;
 
 /// The listener's name, or `None` for outgoing connections.

@@ -21,7 +21,8 @@ use crate::{Address, Error, Events, PortName, engine::Scheduler, transport::Cont
 /// How long a stop waits to transmit its END packets. They are best effort, and never sent again.
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// How long a stop waits for the disk. A message that is not stored by then is not confirmed.
+/// Limit (Messaging): Time that a shutdown waits for messages to be stored.
+/// Past it: The sends of those messages fail.
 const STORE_TIMEOUT: Duration = Duration::from_secs(1);
 /// A purge lets the worker's other work run after this many messages.
 const PURGE_BATCH: usize = 1024;

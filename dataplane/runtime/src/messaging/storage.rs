@@ -11,6 +11,9 @@ use weft_protocol::ud::Engine;
 use super::{Message, Messenger, StoreFault, Write};
 
 /// A receiver stops waiting for its message's removal once one write has taken this long.
+///
+/// Limit (Messaging): Time that an acknowledgement waits for the disk.
+/// Past it: The message may be delivered again after a restart.
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The state of the one task that writes.

@@ -8,6 +8,9 @@ use weft_host::process;
 use crate::lookups::Lookups;
 
 /// The most threads that one hung lookup source can block.
+///
+/// Limit (Threads and lookups): Concurrent lookups of a user's groups.
+/// Past it: Further lookups wait.
 const MAX_LOOKUPS: usize = 4;
 
 /// A user, as they were when they connected.

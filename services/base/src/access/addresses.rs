@@ -11,6 +11,8 @@ use crate::settings::{
     parse::{self, Parsed},
 };
 
+/// Limit (Files): Addresses that gRPC listens on.
+/// Past it: The setting is refused.
 const MAX_GRPC_ADDRESSES: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -17,20 +17,41 @@ use crate::{
 };
 
 /// Per caller. It exceeds the node's budget for large payloads, and fits a call to each of 80,000 peers.
+///
+/// Limit (gRPC calls): Memory per caller.
+/// Past it: `SEND_BUDGET_EXHAUSTED`. A payload that has been received, or the response to a change,
+/// is still delivered.
 const BUDGET: usize = 640 << 20;
 /// For all callers, since one person can have many uids, certificates or addresses.
+///
+/// Limit (gRPC calls): Memory of all callers.
+/// Past it: `SEND_BUDGET_EXHAUSTED`, with the same exceptions as for one caller
 const TOTAL_BUDGET: usize = 2 << 30;
 /// Reserved in `TOTAL_BUDGET` for root and the daemon's user, so that others cannot lock them out.
+///
+/// Limit (gRPC calls): Memory that is reserved for root and weftd's user, out of that of all
+/// callers.
+/// Past it: Other callers get `SEND_BUDGET_EXHAUSTED` when only this much is left.
 const KEPT_FOR_PRIVILEGED: usize = 256 << 20;
 /// Reserved in each limit for calls and small items, so that large items cannot starve them.
+///
+/// Limit (gRPC calls): Memory that is reserved for small calls, out of each memory limit.
+/// Past it: Large messages get `SEND_BUDGET_EXHAUSTED` when only this much is left.
 const KEPT_FOR_SMALL: usize = 64 << 20;
 const SMALL_ITEM: usize = 64 << 10;
 /// Roughly the memory of an idle call.
+///
+/// Limit (gRPC calls): Memory that an open call counts as, besides its largest request message and
+/// its unread responses.
+/// Past it: The memory limits apply to the sum.
 const CALL_COST: usize = 8 << 10;
 /// gRPC's flag and length.
 pub(crate) const ITEM_HEADER_BYTES: usize = 5;
 
 /// gRPC's usual limit on one item of a request.
+///
+/// Limit (gRPC calls): Size of one request message.
+/// Past it: `OUT_OF_RANGE`, or `INVALID_ARGUMENT` if it is part of a payload
 pub const MAX_ITEM: usize = 4 << 20;
 
 /// The bytes that all callers hold.

@@ -24,9 +24,15 @@ use crate::connection_limit::Permit;
 
 /// Time to send the client its error before the connection closes.
 const CLOSE_DELAY: Duration = Duration::from_secs(1);
-/// The most bytes read from an unauthorised caller. This bounds the refusals queued for it.
+/// This bounds the refusals that are queued for such a caller.
+///
+/// Limit (gRPC connections): Bytes read from a connection whose caller has no permission.
+/// Past it: The connection is closed.
 const MAX_UNAUTHORISED_BYTES: usize = 16 << 10;
-/// The deadline for the HTTP/2 preface. Keepalive pings begin only after it.
+/// Keepalive pings begin only after the preface.
+///
+/// Limit (gRPC connections): Time to send the HTTP/2 preface.
+/// Past it: The connection is closed.
 const PREFACE_TIMEOUT: Duration = Duration::from_secs(30);
 const PREFACE_BYTES: usize = 24;
 

@@ -21,10 +21,20 @@ use super::{
 };
 use crate::{connection_limit::ConnectionLimit, error::ApiError};
 
+/// Limit (gRPC connections): Duration of a TLS handshake.
+/// Past it: The connection is closed.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Per listening address. One more evicts the oldest, so silent clients cannot keep others out.
+///
+/// Limit (gRPC connections): TLS handshakes in progress, per listening address (or a quarter of the
+/// open-file limit, if lower).
+/// Past it: The oldest is closed.
 const MAX_HANDSHAKES: usize = 512;
 /// Above one user's connection limit. Without TLS, identification does not wait for the client.
+///
+/// Limit (gRPC connections): Clients whose user is still being looked up, per listening address (or
+/// a quarter of the open-file limit, if lower).
+/// Past it: The oldest is closed.
 const MAX_UNIDENTIFIED: usize = 4096;
 /// More than a client sends before it reads.
 const MAX_DISCARDED_BYTES: u64 = 128 << 10;

@@ -11,8 +11,15 @@ use super::{
 use crate::process;
 
 /// Enough for every rank of a job.
+///
+/// Limit (gRPC connections): Connections per caller (or a quarter of the open-file limit, if
+/// lower).
+/// Past it: `TOO_MANY_CLIENTS`. Root and weftd's user are exempt.
 const MAX_CONNECTIONS_PER_CALLER: usize = 1024;
 /// For all callers, since one person can have many uids, certificates or addresses.
+///
+/// Limit (gRPC connections): Connections of all callers (or half of the open-file limit, if lower).
+/// Past it: `TOO_MANY_CLIENTS`. Root and weftd's user are exempt.
 const MAX_CONNECTIONS: usize = 16_384;
 
 /// Whose limits a connection counts against.

@@ -50,6 +50,10 @@ pub use self::{caller::Caller, permission::Permission, settings::Settings};
 /// How soon an open call notices that an issuer has expired, or that the clock was set.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(60);
 /// Limits the connections of all unauthorised callers together, since one user can have many uids.
+///
+/// Limit (gRPC connections): Connections of all callers that have no permission (or a quarter of
+/// the open-file limit, if lower).
+/// Past it: The oldest is closed.
 const MAX_UNAUTHORISED: usize = 64;
 
 reasons! {
@@ -60,7 +64,7 @@ reasons! {
         /// kernel does not know its socket on loopback. weftd closes the connection.
         NotAuthenticated = "NOT_AUTHENTICATED", Unauthenticated;
         /// The caller, or all callers together, have [too many
-        /// connections](../limits.md#clients-of-grpc-and-http). weftd closes this one.
+        /// connections](limits.md#grpc-connections). weftd closes this one.
         TooManyClients = "TOO_MANY_CLIENTS", ResourceExhausted;
     }
 }

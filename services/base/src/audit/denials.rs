@@ -6,7 +6,11 @@ use std::{
 };
 
 const DENIAL_WINDOW: Duration = Duration::from_secs(10);
+/// Limit (Events and logs): Denied calls that are audited per caller in 10 s.
+/// Past it: The rest are counted only in metrics.
 const DENIALS_PER_CALLER: u32 = 10;
+/// Limit (Events and logs): Callers whose denied calls are audited in 10 s.
+/// Past it: The rest are counted only in metrics.
 const MAX_DENIED_CALLERS: usize = 32;
 
 /// The refusals of the present window, by caller.

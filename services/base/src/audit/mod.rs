@@ -28,9 +28,14 @@ use crate::{
 };
 
 /// Holds several seconds of a launcher's connects if the disk stalls.
+///
+/// Limit (The database): Audit records queued for writing.
+/// Past it: Further records are dropped, and counted.
 const MAX_QUEUED: usize = 16_384;
 /// These limits keep the largest page within the 4 MiB that gRPC clients accept.
 const MAX_NAME_BYTES: usize = 256;
+/// Limit (Events and logs): Length of the request in an audit record.
+/// Past it: The request is truncated.
 const MAX_REQUEST_BYTES: usize = 2048;
 const MAX_ERROR_BYTES: usize = 512;
 

@@ -8,6 +8,10 @@ use std::{
 use super::Severity;
 
 /// Enough to sample a flood, at one line a second on average.
+///
+/// Limit (Events and logs): Events of one kind in 10 s.
+/// Past it: The event `events.skipped` counts the rest. Changes to listeners, peers and settings,
+/// and an operator's rejects, are always recorded.
 const EVENTS_PER_WINDOW: u32 = 10;
 pub(super) const WINDOW: Duration = Duration::from_secs(10);
 

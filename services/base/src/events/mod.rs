@@ -24,9 +24,14 @@ use crate::{
 pub use weft_proto::v1::Severity;
 
 /// The rate limit keeps the queue far shorter than this, unless the disk stalls.
+///
+/// Limit (The database): Events queued for writing.
+/// Past it: Further events are dropped, and counted.
 const MAX_QUEUED: usize = 4096;
 /// These limits keep the largest page within the 4 MiB that gRPC clients accept.
 const MAX_SUBJECT_BYTES: usize = 256;
+/// Limit (Events and logs): Length of an event's message.
+/// Past it: The message is truncated.
 const MAX_MESSAGE_BYTES: usize = 2048;
 
 /// One value of an enum that [`event_kinds!`](crate::event_kinds) defines.

@@ -50,10 +50,20 @@ const DESCRIPTOR_SETS: [&[u8]; 5] = [
 ];
 
 /// Keepalive pings detect a client whose host is gone, so that its watches end.
+///
+/// Limit (gRPC connections): Time that a connection may be silent.
+/// Past it: weftd sends an HTTP/2 ping.
 const PING_INTERVAL: Duration = Duration::from_secs(60);
+/// Limit (gRPC connections): Time to answer an HTTP/2 ping.
+/// Past it: The connection is closed.
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
+/// Limit (gRPC calls): Size of a call's headers.
+/// Past it: HTTP status 431
 const MAX_HEADER_BYTES: u32 = 16 << 10;
 /// Lets a launcher have a call open for each of thousands of peers on one channel.
+///
+/// Limit (gRPC connections): Concurrent calls per connection.
+/// Past it: The client waits.
 const MAX_CALLS_PER_CHANNEL: u32 = 4096;
 
 /// Serves on every socket until the daemon stops.

@@ -14,6 +14,8 @@ use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use crate::error::{ApiError, invalid};
 
 const DEFAULT_SIZE: usize = 100;
+/// Limit (gRPC calls): Items in one page of a list.
+/// Past it: The rest are on the next page.
 const MAX_SIZE: usize = 1000;
 
 /// The page that a call asks for, of items that are ordered by a `Key`.

@@ -19,6 +19,9 @@ use crate::{access::GrpcAddress, process::create_private_folder, systemd::Inheri
 
 const UNIX_BACKLOG: u32 = 1024;
 /// The size of `sun_path`, less its terminator.
+///
+/// Limit (Files): Length of a gRPC socket's path.
+/// Past it: weftd does not start.
 const MAX_PATH_BYTES: usize = 107;
 /// Without free descriptors `accept` fails at once, so retrying without a delay would spin.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);

@@ -9,10 +9,19 @@ use weft_client::text_file;
 use super::{ConfigError, Entry, Input, Table, check_key_length};
 
 /// Room for 65,536 peers of two keys each, and for everything else.
+///
+/// Limit (Files): Keys in the configuration file.
+/// Past it: The file is refused.
 const MAX_KEYS: usize = 250_000;
 /// The parser allocates a kilobyte per table, and two bytes of a dotted key can create one.
+///
+/// Limit (Files): Tables, lists and dots in keys, in the configuration file.
+/// Past it: The file is refused.
 const MAX_TABLES: usize = 400_000;
 /// The toml crate's limit on a key's parts and on nested values. Its error does not give it.
+///
+/// Limit (Files): Depth of nested keys and values.
+/// Past it: The file is refused.
 const MAX_DEPTH: usize = 80;
 
 pub(super) fn read(path: &Path, declared: &[Table]) -> Result<Vec<Entry>, ConfigError> {

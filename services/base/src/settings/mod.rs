@@ -31,9 +31,13 @@ pub use self::{
     suggest::{nearest, unknown_key},
 };
 
-/// The limit for a dotted key. A peer's name has up to 253 bytes.
+/// A peer's name has up to 253 bytes.
+///
+/// Limit (Files): Length of a key, including its table's name.
+/// Past it: The file is refused.
 const MAX_KEY_BYTES: usize = 512;
-/// The limit for one setting in the output of `--check`.
+/// Limit (Files): Length of a setting that `weftd --check` prints.
+/// Past it: The setting is truncated.
 pub const MAX_PRINTED_BYTES: usize = 64 << 10;
 
 /// Where a value came from.

@@ -20,6 +20,9 @@ const SIZE_UNITS: [(&str, u64); 5] =
     [("TiB", TIB), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", KIB), ("B", 1)];
 
 /// The longest name in the DNS.
+///
+/// Limit (Messaging): Length of a node's name.
+/// Past it: `INVALID_ARGUMENT`
 const MAX_NAME_BYTES: usize = 253;
 
 pub type Parsed<T> = Result<T, String>;

@@ -16,8 +16,11 @@ use super::{
 };
 use crate::VERSION;
 
-/// The check takes about 2 ms per MiB, and the default histories fit in this size. In a larger file, only
-/// intent is checked at start-up, and the rest while weftd serves.
+/// The check takes about 2 ms per MiB, and the default histories fit in this size.
+///
+/// Limit (The database): Size of a database that is fully checked before weftd starts.
+/// Past it: Only listeners, peers and settings are checked first. The history is checked while
+/// weftd serves.
 const MAX_CHECKED_AT_START: u64 = 64 << 20;
 /// The least that SQLite writes to the file at once.
 const PAGE_BYTES: u64 = 4096;

@@ -57,9 +57,13 @@ pub use self::{
 pub const FILE_NAME: &str = "weft.db";
 /// A disk with less free space counts as full. SQLite's log alone grows to 4 MiB between checkpoints.
 pub const LEAST_ROOM: u64 = 8 << 20;
-/// The longest wait for the database. It is shorter than weftctl's timeout.
+/// This is shorter than weftctl's timeout.
+///
+/// Limit (The database): Time that a call waits for the database.
+/// Past it: `DATABASE_BUSY`
 const WAIT_LIMIT: Duration = Duration::from_secs(20);
-/// How long a write waits for another program's lock.
+/// Limit (The database): Time that a write waits for another program's lock on the database.
+/// Past it: `DATABASE_BUSY`
 const LOCK_WAIT: Duration = Duration::from_secs(5);
 /// The most rows that one commit prunes, so that lowering a history limit does not block the database.
 pub const MAX_PRUNED_AT_ONCE: u64 = 10_000;

@@ -26,6 +26,9 @@ use crate::{events::Events, settings::Live, telemetry::Metrics};
 /// Holds a new database or a backup while it is written. Each start empties it.
 const SCRATCH_FOLDER: &str = "weft.tmp";
 /// Each reader is a thread with a page cache, opened on demand.
+///
+/// Limit (Threads and lookups): Threads that read the database.
+/// Past it: Work waits.
 const MAX_READERS: u32 = 4;
 /// The log outgrows its usual 4 MiB during a long read, and is then cut back to this.
 const MAX_IDLE_LOG_BYTES: u32 = 8 << 20;

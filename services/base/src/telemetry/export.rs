@@ -18,8 +18,14 @@ use super::{Settings, variables::Variables};
 use crate::{VERSION, settings::Source};
 
 /// Holds a launch storm's spans. Memory is allocated only as the queue fills.
+///
+/// Limit (Events and logs): Spans queued for export, unless `OTEL_BSP_MAX_QUEUE_SIZE` is set.
+/// Past it: Further spans are dropped, and counted.
 const MAX_QUEUED: usize = 32_768;
 /// Keeps a request well under the 4 MiB that collectors accept.
+///
+/// Limit (Events and logs): Spans in one export, unless `OTEL_BSP_MAX_EXPORT_BATCH_SIZE` is set.
+/// Past it: The rest go in the next export.
 const MAX_BATCH: usize = 1024;
 /// How long a span waits for others to share its request.
 const LINGER_MILLIS: usize = 200;

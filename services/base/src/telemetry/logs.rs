@@ -17,6 +17,8 @@ use weft_protocol::TraceContext;
 use super::{Metrics, Settings};
 use crate::{metrics, settings::Live};
 
+/// Limit (Events and logs): Log lines queued for writing.
+/// Past it: Further lines are dropped, and counted.
 const MAX_QUEUED_LINES: usize = 2048;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 

@@ -17,8 +17,12 @@ use tokio::time::timeout;
 use crate::{VERSION, sampler::Sampler};
 
 /// Half of Prometheus's default timeout, so that a stuck source loses only its own series.
+///
+/// Limit (HTTP): Time that a scrape waits for the worker thread.
+/// Past it: The worker's series are missing or stale.
 const SOURCE_TIMEOUT: Duration = Duration::from_secs(5);
-/// A blocking source that is slower than this loses only its own series.
+/// Limit (HTTP): Time that a scrape waits for a disk or another blocking source.
+/// Past it: That source's series are missing or stale.
 const BLOCKING_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]

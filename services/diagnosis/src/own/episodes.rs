@@ -19,8 +19,11 @@ const RECOVERY: Duration = Duration::from_secs(10);
 /// Loss is random, so a short run of answers may be chance.
 const LOSS_RECOVERY: Duration = Duration::from_secs(30);
 const MAX_DOUBLINGS: u32 = 5;
-/// A place that has had no trouble for this long is forgotten.
+/// Limit (The mesh): Time since the last sign of a fault that the mesh's events follow.
+/// Past it: The fault is forgotten.
 const MEMORY: Duration = Duration::from_secs(3600);
+/// Limit (The mesh): Faults that the mesh's events follow.
+/// Past it: Further faults are not recorded.
 const MAX_EPISODES: usize = 1024;
 /// A longer gap between two reviews shows nothing of the time between them.
 const MAX_STEP: Duration = Duration::from_secs(5);

@@ -19,6 +19,9 @@ use crate::{
 };
 
 /// weftd copies the whole database before it answers.
+///
+/// Limit (weftctl): Extra time that weftctl waits for `backup`.
+/// Past it: The command fails.
 const COPY_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Save a copy of the daemon's database, while it runs

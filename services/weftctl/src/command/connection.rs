@@ -25,6 +25,9 @@ use crate::{
 const PATH_TEST_WAIT: Duration = Duration::from_secs(30);
 
 /// Well over the time that the daemon gives a connection to send what is queued.
+///
+/// Limit (weftctl): Extra time that weftctl waits for `connection close`.
+/// Past it: The command fails.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Connect to a listener; the connection belongs to the daemon, and outlives this command

@@ -22,6 +22,10 @@ use crate::{
 };
 
 /// The longest that one query can take under any settings: 16 tries of a minute.
+///
+/// Limit (weftctl): Extra time that weftctl waits for each batch of `path resolve` or `path
+/// verify`.
+/// Past it: The command fails.
 const RESULT_TIMEOUT: Duration = Duration::from_secs(16 * 60);
 
 /// Ask for InfiniBand paths, and manage their cache

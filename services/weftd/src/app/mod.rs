@@ -51,7 +51,10 @@ use crate::{
     schema::SCHEMA,
 };
 
-/// Added to `shutdown.timeout`, so that history is saved even after a late drain.
+/// This is separate, so that history is saved even after a late drain.
+///
+/// Limit (The database): Time to save the history at shutdown, after `shutdown.timeout`.
+/// Past it: The rest is not saved.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 /// The features' share of `FLUSH_TIMEOUT`. The rest is for the last events.
 const FINISH_TIMEOUT: Duration = Duration::from_secs(4);

@@ -17,6 +17,9 @@ use weft_base::{
 use super::{errors::WorkerReason, fields};
 
 /// The most threads that an unresponsive name server can block.
+///
+/// Limit (Threads and lookups): Concurrent lookups of host names.
+/// Past it: Further lookups wait.
 const MAX_LOOKUPS: usize = 16;
 
 static RESOLVER: LazyLock<Lookups> = LazyLock::new(|| Lookups::new(MAX_LOOKUPS));

@@ -10,6 +10,8 @@ use weft_base::{
 
 use super::enums::ProtoEnum;
 
+/// Limit (gRPC calls): Length of a `request_id`.
+/// Past it: `INVALID_ARGUMENT`
 const MAX_REQUEST_ID: usize = 128;
 
 pub(crate) fn id(field: &str, text: &str) -> Result<Id> {

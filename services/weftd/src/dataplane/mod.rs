@@ -57,7 +57,10 @@ event_kinds! {
     }
 }
 
-/// How long a client's call waits for the worker to start it. Even a busy worker starts calls in each loop.
+/// Even a busy worker starts calls in each loop.
+///
+/// Limit (Threads and lookups): Time that a call may wait for the worker thread.
+/// Past it: `WORKER_STUCK`
 const START_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Cheap to clone.

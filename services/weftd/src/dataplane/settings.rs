@@ -20,6 +20,7 @@ weft_base::settings! {
         /// then sleeps.
         "worker.poll" => worker_poll: PollMode = "adaptive", parse::one_of(POLL_MODES), OnRestart;
         /// The most open connections.
+        /// Past it, a connect fails with `LIMIT_REACHED` and a request is rejected.
         "connections.max" => connections_max: usize = "65536", parse::integer(1..=16_777_216), OnRestart;
         /// What one connection may borrow for [unread messages](../connections.md#flow-control).
         "connections.receive_buffer" => connections_receive_buffer: u64 = "64MiB", parse::size(256 * KIB..=TIB), OnRestart;

@@ -4,6 +4,9 @@ use super::{FileError, hexadecimal, lines};
 use crate::{PortName, acm::Address, sa::PKey};
 
 /// The file describes one node, and every request searches it linearly.
+///
+/// Limit (Files): Addresses in ibacm's address file.
+/// Past it: The file is refused.
 const MAX_ADDRESSES: usize = 4096;
 
 /// `ibacm_addr.cfg`: the names and IP addresses of this node's ports.

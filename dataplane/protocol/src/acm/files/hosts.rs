@@ -4,6 +4,9 @@ use super::{FileError, lines};
 use crate::{acm::Address, sa::Gid};
 
 /// Twenty addresses for each port that a subnet can have.
+///
+/// Limit (Files): Addresses in ibacm's hosts file.
+/// Past it: The file is refused.
 const MAX_ADDRESSES: usize = 1_000_000;
 
 /// `ibacm_hosts.data`: the GID of each name and IP address.

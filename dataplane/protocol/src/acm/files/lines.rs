@@ -3,6 +3,9 @@
 use std::io::{BufRead, Read};
 
 /// Far above any real line. It also ends the read of a wrong file, such as /dev/zero.
+///
+/// Limit (Files): Length of a line in ibacm's files.
+/// Past it: The file is refused.
 const MAX_LINE_BYTES: u64 = 64 << 10;
 
 /// Why one of ibacm's files cannot be used.

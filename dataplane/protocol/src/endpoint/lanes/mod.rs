@@ -13,7 +13,8 @@ use super::{
     operation::Posted, queue::PendingQueue,
 };
 
-/// The most proxies that a connection's user may put on it.
+/// Limit (Transfers): Proxies that a user may add to a connection.
+/// Past it: Adding another fails.
 pub const MAX_PROXIES: usize = 16;
 
 /// Which of the transport's lanes an operation belongs on.

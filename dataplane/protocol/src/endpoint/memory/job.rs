@@ -5,8 +5,10 @@ use bytes::Bytes;
 use super::{Atomic, Denial, RemoteKey, Width, Work, atomic::Change, wire::Answer};
 use crate::endpoint::{Operation, Output, TransferError, operation::Posted};
 
-/// The most compare-and-swap attempts for an emulated atomic. Only a word that is written
-/// constantly needs this many.
+/// Only a word that is written constantly needs this many.
+///
+/// Limit (Transfers): Compare-and-swap attempts for one emulated atomic.
+/// Past it: The atomic fails.
 const MAX_ROUNDS: u32 = 10_000;
 
 pub(super) enum Job {

@@ -33,10 +33,17 @@ use super::{
 };
 
 /// The most requests that may be unanswered. Part of the wire protocol.
+///
+/// Limit (Transfers): Remote accesses in flight per connection, on sockets.
+/// Past it: Further accesses wait.
 const MAX_REQUESTS: usize = 64;
-/// The most work that a lane gives its device at once.
+/// Limit (Transfers): Remote accesses in flight per connection, on verbs.
+/// Past it: Further accesses wait.
 pub const MAX_WORK: usize = 16;
-/// No further access starts while this much is in flight, which bounds what a lane pins.
+/// This bounds what a lane pins.
+///
+/// Limit (Transfers): Bytes of remote accesses in flight per connection.
+/// Past it: Further accesses wait.
 const MAX_BYTES_IN_FLIGHT: usize = MAX_MESSAGE;
 
 enum Initiator {

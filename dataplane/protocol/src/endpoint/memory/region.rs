@@ -15,7 +15,8 @@ use super::atomic::Change;
 pub type Words = Rc<Box<[AtomicU64]>>;
 
 const WORD: usize = 8;
-/// The longest name of a region, in bytes.
+/// Limit (Regions): Length of a region's name.
+/// Past it: `INVALID_ARGUMENT`
 pub const MAX_REGION_NAME: usize = 63;
 
 pub struct Region {

@@ -13,6 +13,9 @@ use crate::{
 };
 
 /// Far more replies and device calls than a correct peer can cause to be queued.
+///
+/// Limit (Transfers): Replies that a peer has asked for and not read.
+/// Past it: The connection ends with a protocol error.
 const MAX_QUEUED_REPLIES: usize = 256;
 const NO_MEMORY_LANE: Violation = Violation::Unexpected("a frame for remote memory");
 

@@ -13,9 +13,16 @@ use crate::sa::{Engine, Gid, Lid, PathRecord};
 
 /// How long the SA may leave a check, or every query, unanswered before a due path is served as
 /// stale. Time in the port's own queue does not count while the SA is answering.
+///
+/// Limit (Paths): Time that a lookup waits for the SA to confirm a cached path that is due for a
+/// check.
+/// Past it: The cached path is served, marked as stale.
 pub(super) const CHECK_TIMEOUT: Duration = Duration::from_millis(500);
 /// After [`CHECK_TIMEOUT`] without an answer, due paths are served at once for this long. Otherwise
 /// a rank that asks for one path after another would wait for each.
+///
+/// Limit (Paths): Time that due paths are served as stale at once, after the SA has fallen silent.
+/// Past it: Lookups wait for their checks again. They also do as soon as the SA answers.
 pub(super) const SILENCE_HOLD: Duration = Duration::from_secs(2);
 
 #[derive(Default)]

@@ -7,7 +7,10 @@ use std::{
 
 use super::key::Key;
 
-/// More than a subnet has LIDs. Beyond it, the oldest entry is dropped early.
+/// More than a subnet has LIDs.
+///
+/// Limit (Paths): Cached "no such path" answers per port.
+/// Past it: The oldest is dropped early.
 const LIMIT: usize = 65_536;
 
 #[derive(Default)]

@@ -3,6 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 /// The size of the table: more than a node has cores, so that every rank of a job is listed.
+///
+/// Limit (Paths): Requesters in a port's statistics.
+/// Past it: The one with the fewest queries is dropped.
 const MAX_ROWS: usize = 1024;
 
 /// On whose behalf a query is made.

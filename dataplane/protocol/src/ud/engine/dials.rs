@@ -15,9 +15,12 @@ use crate::{
 };
 
 /// Bounds the descriptors and SYNs of a launch that contacts thousands of peers at once.
+///
+/// Limit (Messaging): Concurrent dials.
+/// Past it: Further dials wait.
 const MAX_DIALS: usize = 512;
-/// At that limit, a dial that is unanswered for this long is closed in favour of a peer's first
-/// dial.
+/// Limit (Messaging): Time that a dial may go unanswered while other dials wait.
+/// Past it: It gives up its place to a peer's first dial.
 const FIRST_ANSWER: Duration = Duration::from_millis(250);
 
 #[derive(Default)]

@@ -18,11 +18,16 @@ use crate::{
     ud::{CallError, Event, Failure, Identity, NameConflict},
 };
 
-/// Limits the claims that are being checked or were checked recently. Further claimants must retry.
+/// Limit (Messaging): Checks of whether a connecting node's name is already in use, running or
+/// recent.
+/// Past it: The connecting node tries again.
 const MAX_CLAIMS: usize = 512;
 const CLAIM_LIFE: Duration = Duration::from_secs(15);
+/// Limit (Messaging): Name conflicts that are remembered.
+/// Past it: The conflicting node is still refused, but no event is recorded.
 const MAX_CONFLICTS: usize = 256;
-/// A conflict is forgotten when it has not been seen for this long.
+/// Limit (Messaging): Time since a name conflict was last seen.
+/// Past it: The conflict is forgotten.
 const CONFLICT_LIFE: Duration = Duration::from_secs(300);
 
 /// Whether a node is accepted as the peer that has its name.

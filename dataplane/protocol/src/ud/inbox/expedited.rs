@@ -8,6 +8,10 @@ use std::time::{Duration, Instant};
 use super::{Durability, Entry, Inbox, Outcome, WaitingSender};
 
 /// Also how long a receiver has to take its message before that can be evicted.
+///
+/// Limit (Messaging): Time that a message which was let into a full inbox keeps its place after its
+/// receiver has left.
+/// Past it: The message gives way to another receiver that waits for room, and its send fails.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Inbox {

@@ -11,6 +11,9 @@ use foldhash::HashMap;
 use crate::ud::{ChannelStatus, MAX_MESSAGE, MESSAGE_OVERHEAD, Message, PeerId, frame::Envelope};
 
 /// Messages up to this size have an eighth of the room to themselves, so large ones never hold them up.
+///
+/// Limit (Messaging): Size of a small message, for which an eighth of the inbox is kept.
+/// Past it: The message uses the other seven eighths.
 const SMALL: u32 = 64 << 10;
 /// Every eager message must fit. Its sender would take one that was dropped as too large for
 /// confirmed, if an END overtook the DROPPED.

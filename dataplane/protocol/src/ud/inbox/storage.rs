@@ -11,15 +11,26 @@ use super::{Durability, Inbox, Outcome, WaitingSender};
 use crate::ud::{StoreFault, Write};
 
 /// A receiver that has just consumed a message is given this long to ask for the next.
+///
+/// Limit (Messaging): Time for an active receiver to ask for its next message.
+/// Past it: The message is written to the disk.
 const NEXT_RECEIVE: Duration = Duration::from_millis(2);
 /// A receiver that has claimed a message is given this long to acknowledge it, and more for each
 /// byte.
+///
+/// Limit (Messaging): Time for a receiver to acknowledge a message, plus 10 ms for each MB.
+/// Past it: The message is written to the disk.
 const ACKNOWLEDGE: Duration = Duration::from_millis(50);
 const ACKNOWLEDGE_PER_BYTE: Duration = Duration::from_nanos(10);
 /// The wait after a write has failed.
 const RETRY: Duration = Duration::from_millis(500);
+/// Limit (Messaging): Messages stored in one commit.
+/// Past it: The rest go in the next commit.
 const MAX_WRITE_MESSAGES: usize = 512;
 /// A larger message is written alone, so that it holds up no other if it does not fit on the disk.
+///
+/// Limit (Messaging): Bytes stored in one commit, unless it has a single message.
+/// Past it: The rest go in the next commit.
 const MAX_WRITE_BYTES: usize = 1 << 20;
 
 enum UnderWay {

@@ -9,9 +9,13 @@ use crate::ud::{
     shared::Shared,
 };
 
-/// How many of one channel's messages may be in flight.
+/// Limit (Messaging): Messages in flight, per peer and channel.
+/// Past it: Further messages wait.
 const CHANNEL_WINDOW: usize = 128;
 /// So that one stuck channel cannot take the whole outbox with small messages.
+///
+/// Limit (Messaging): Messages in the outbox, per peer and channel.
+/// Past it: `QUEUE_FULL`
 const MAX_UNSENT_FOR_A_CHANNEL: usize = 4096;
 
 #[derive(Default)]

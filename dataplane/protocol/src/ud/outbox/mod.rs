@@ -23,7 +23,10 @@ use super::{
 
 /// An answer to the peer waits behind at most this much unsent data.
 const FRAGMENT_LEN: u32 = 32 << 10;
-/// When a full window has not moved for this long, stuck messages fail so that other channels can go.
+/// Limit (Messaging): Time that a peer may have the most messages in flight with none ending, while
+/// another channel has one to send.
+/// Past it: The oldest message that waits for room or for the disk fails, and the other channel
+/// takes its place.
 const FULL_WINDOW_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How a session ended, which decides what happens to the messages that were fully written.

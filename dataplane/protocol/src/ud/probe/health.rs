@@ -21,6 +21,9 @@ use super::{
 };
 
 /// Several times the peers that a node meets in a window, at the largest fan-out.
+///
+/// Limit (The mesh): Peers whose reports are kept.
+/// Past it: Further reports are dropped.
 const MAX_REPORTS: usize = 1024;
 /// A report outlives a short window by this much, since a peer is contacted only every few seconds.
 const MIN_REPORT_LIFETIME: Duration = Duration::from_secs(15);

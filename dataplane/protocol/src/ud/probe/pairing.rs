@@ -24,6 +24,9 @@ const MAX_DOUBLINGS: u32 = 7;
 /// The trials that one rail makes in one turn, of classes that work with other peers.
 const MAX_LIKELY_TRIALS: u8 = 2;
 /// A full table is emptied. That costs new trials, and no known pair.
+///
+/// Limit (The mesh): Pairs of rail names whose trials are remembered.
+/// Past it: The trials are forgotten, and made again.
 const MAX_CLASSES: usize = 4096;
 /// The peers that a rail remembers, to return to when no other answers it.
 const RECENT_PEERS: usize = 16;

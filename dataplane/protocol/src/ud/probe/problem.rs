@@ -15,6 +15,8 @@ use crate::ud::{
 
 /// Long enough for a large server to reboot. A node that stays away for longer needs looking at.
 const DEPARTURE_LIFE: Duration = Duration::from_secs(20 * 60);
+/// Limit (The mesh): Peers that are known to have left.
+/// Past it: Further ones are reported as not listening or silent.
 const MAX_DEPARTURES: usize = 65_536;
 
 /// The system's words for a dial that reached no host.

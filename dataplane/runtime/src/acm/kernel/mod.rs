@@ -25,6 +25,9 @@ use crate::sa::{Gid, PKey};
 
 const MAX_THREADS: usize = 2;
 /// More than a subnet has ports.
+///
+/// Limit (ibacm): Cached neighbour entries.
+/// Past it: Neighbours are looked up again.
 const MAX_ENTRIES: usize = 65_536;
 /// The pauses between checks of a solicited neighbour. The kernel gives up after 3 s too.
 const PAUSES_MS: [u64; 12] = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1000, 1000];

@@ -9,12 +9,17 @@ use weft_protocol::sa::Validity;
 
 use crate::sa::Gid;
 
-/// Well within devices' limits on address handles. Beyond it, evicted neighbours are looked up
-/// again.
+/// Well within devices' limits on address handles.
+///
+/// Limit (Messaging): Address handles per port.
+/// Past it: The least recently used are dropped, and created again when needed.
 const MAX_NEIGHBOURS: usize = 16_384;
 /// A session's first window. What does not fit is dropped, and the engine sends it again.
 const MAX_HELD_FOR_ONE: usize = 16;
 /// At most 8 MiB.
+///
+/// Limit (Messaging): Packets that wait for an address handle.
+/// Past it: Further packets are dropped, and retransmitted.
 const MAX_HELD: usize = 2048;
 /// A handle that is in use is made again this often, in case its LID or link address has changed.
 const LIFETIME: Duration = Duration::from_secs(64);

@@ -9,7 +9,10 @@ use nix::{
 
 use crate::{End, EndCause};
 
-/// Connections may not use the last this many descriptors, or the last twentieth if that is less.
+/// Limit (Listeners and connections): Descriptors that TCP connections leave free for the API and
+/// the health checks (or a twentieth of the open-file limit, if lower).
+/// Past it: No more TCP connections are opened. With no descriptor left at all, existing clients
+/// are still served, and a call that needs one fails with `OUT_OF_DESCRIPTORS`.
 const RESERVE: usize = 256;
 
 /// The process has no file descriptor to spare.

@@ -23,12 +23,21 @@ use crate::{
 };
 
 /// A client sends its request as soon as it has connected. This allows for several lost packets.
+///
+/// Limit (Listeners and connections): Time for a TCP client to send its connection request.
+/// Past it: The client is closed.
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// Beyond this many, new sockets wait in the kernel's backlog.
+/// Limit (Listeners and connections): TCP clients that have not yet sent a whole connection request
+/// (or a quarter of the open-file limit, if lower).
+/// Past it: New clients wait in the kernel's backlog.
 const MAX_HANDSHAKES: usize = 4096;
 /// At the limit, a socket that has been silent for this long is closed for a new one, so that
 /// silent sockets cannot lock real clients out. A client that opens thousands at once writes to
 /// each well within it.
+///
+/// Limit (Listeners and connections): Time for a TCP client to send its connection request, while
+/// new clients wait in the kernel's backlog.
+/// Past it: The oldest client is closed.
 const GRACE: Duration = Duration::from_secs(2);
 
 /// An accepted socket, and as much of its request as has arrived.

@@ -29,12 +29,22 @@ use crate::Protocol;
 pub(super) const BUFFER_LEN: usize = MAX_RAW_VERBS_MESSAGE;
 /// The depth of a domain's shared receive queue: 1 MiB. Buffers are reposted within the turn, so it
 /// only has to absorb a burst.
+///
+/// Limit (Listeners and connections): Posted receives that a listener takes on each device.
+/// Past it: The sender's device retries.
 const SHARED_RECEIVES: usize = 64;
 /// A raw connection has its own receive queue, because leaving buffers unposted is its only flow
 /// control.
+///
+/// Limit (Listeners and connections): Posted receives that a raw connection takes.
+/// Past it: The sender's device retries.
 const RAW_RECEIVES: usize = 4;
 /// The depth of each connection's receive queue on a device without shared ones. The completion
 /// queue has room for 1,536 such connections.
+///
+/// Limit (Listeners and connections): Posted receives that a `weft` connection takes, on a device
+/// without shared receive queues.
+/// Past it: The sender's device retries.
 const UNSHARED_RECEIVES: usize = 8;
 /// Half of the peer's shared receives, so that one sender alone never finds them empty.
 const SEND_DEPTH: usize = 32;

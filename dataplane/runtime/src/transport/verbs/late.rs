@@ -19,6 +19,10 @@ use crate::{End, EndCause, RejectCause, Rejection};
 /// second cannot follow the first.
 const RESOLVE_AGAIN_AFTER: Duration = Duration::from_secs(1);
 /// Time for the kernel's three tries.
+///
+/// Limit (Listeners and connections): Time to resolve a RoCE client's address again, when its
+/// request has waited 1 s or more.
+/// Past it: The connection fails as unreachable.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) struct LateAccept {

@@ -8,7 +8,9 @@ use weft_rdma::verbs::{QueuePair, WorkKind};
 use super::signal::local;
 use crate::{End, EndCause};
 
-/// For how many keepalive timeouts a raw peer may accept no data before it is lost.
+/// Limit (Listeners and connections): Time that a raw peer on verbs may take no data, in multiples
+/// of `connections.keepalive`.
+/// Past it: The peer is lost.
 const MAX_STALLED_TIMEOUTS: u32 = 10;
 
 #[derive(Default)]

@@ -20,6 +20,9 @@ use crate::{
 };
 
 /// Far more routes than ever wait, unless the driver has hung.
+///
+/// Limit (Listeners and connections): Route lookups queued for rdma_cm.
+/// Past it: The connect fails.
 const QUEUE: usize = 16_384;
 
 pub(super) struct Routes {

@@ -7,6 +7,8 @@ use weft_base::grpc::stream::{Responses, fed_within};
 
 use super::lease::chunks;
 
+/// Limit (gRPC calls): Time for the client to read the data of a get or of a region.
+/// Past it: `NOT_READ`
 const READ_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Holds `share` as long as the payload. `item` makes a response from the total length and a chunk.

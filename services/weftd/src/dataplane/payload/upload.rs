@@ -18,6 +18,9 @@ use weft_base::{
 use crate::dataplane::errors::WorkerReason;
 
 /// The payload that the daemon holds for all large sends together: eight of the largest.
+///
+/// Limit (gRPC calls): Size of all payloads over 64 KiB, in all calls together.
+/// Past it: `SEND_BUDGET_EXHAUSTED`
 const BUDGET: usize = 8 * MAX_MESSAGE;
 /// A message up to this size costs about what its call does, so it needs none of the budget.
 const SMALL_MESSAGE: usize = 64 << 10;

@@ -26,6 +26,9 @@ use self::plan::Plan;
 use crate::features::{connections::Connections, diagnose::Diagnoser, messaging::Messaging};
 
 /// Benchmarks share the worker, so more would only measure each other. A few allow tests under load.
+///
+/// Limit (Benchmarks): Concurrent benchmarks.
+/// Past it: `TOO_MANY_BENCHMARKS`
 const MAX_RUNNING: usize = 4;
 
 pub(crate) const REFERENCE: Reference = Reference {

@@ -12,11 +12,19 @@ use crate::{dataplane::fields, features::connections::Connections};
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(3);
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Limit (Benchmarks): A benchmark's duration or timeout.
+/// Past it: `INVALID_ARGUMENT`
 const MAX_TIME: Duration = Duration::from_secs(600);
 /// As many sends as may wait on a connection.
+///
+/// Limit (Benchmarks): Messages in a benchmark's window, which together may be as large as one
+/// message.
+/// Past it: `INVALID_ARGUMENT`
 const MAX_WINDOW: u32 = 1024;
 /// Each connection takes a row of the history on both nodes, which keep 100,000 by default.
 const DEFAULT_CONNECTIONS: u64 = 1000;
+/// Limit (Benchmarks): Connections of a benchmark.
+/// Past it: `INVALID_ARGUMENT`
 const MAX_CONNECTIONS: u64 = 100_000;
 /// Tells the listener's owner what these connections are.
 const PRIVATE_DATA: &str = "weft-bench";

@@ -18,7 +18,11 @@ use crate::dataplane::{
     fields,
 };
 
+/// Limit (Listeners and connections): A connect's timeout.
+/// Past it: `INVALID_ARGUMENT`
 const MAX_TIMEOUT: Duration = Duration::from_secs(600);
+/// Limit (gRPC calls): Connects whose `request_id` is remembered.
+/// Past it: The oldest is forgotten, so a retry of it connects again.
 const REMEMBERED_REQUEST_IDS: usize = 4096;
 
 impl Connections {

@@ -22,6 +22,8 @@ use crate::{
     features::diagnose::Known,
 };
 
+/// Limit (Tests of a path): Rejected requests that can be explained.
+/// Past it: The oldest is forgotten.
 const MAX_REFUSED: usize = 4096;
 /// A test, and the wait for its turn.
 const TEST_TIMEOUT: Duration = Duration::from_secs(20);

@@ -20,6 +20,9 @@ use super::{
 };
 
 /// Holds a whole launch's connections ending at once. Memory is allocated only as the queue fills.
+///
+/// Limit (The database): Connection records queued for writing.
+/// Past it: Further records are dropped, and counted.
 const MAX_QUEUED: usize = 65_536;
 /// How long a record waits for others to share its commit. The worker still lists it meanwhile.
 const LINGER: Duration = Duration::from_millis(100);

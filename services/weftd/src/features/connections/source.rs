@@ -13,6 +13,9 @@ use weft_host::{interfaces, sysfs::Sysfs};
 use crate::dataplane::{errors::WorkerReason, fields};
 
 /// The most threads that a hung device can block.
+///
+/// Limit (Threads and lookups): Concurrent lookups of a port's address.
+/// Past it: Further lookups wait.
 const MAX_LOOKUPS: usize = 4;
 
 static SYSFS: LazyLock<Lookups> = LazyLock::new(|| Lookups::new(MAX_LOOKUPS));

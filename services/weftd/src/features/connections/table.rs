@@ -30,6 +30,10 @@ const WRITES: &str = "connections";
 const COLUMNS: &str = "run, sequence, state, transport, direction, listener, peer_ip, record";
 
 /// Bounded, since a commit with a failed connection may read this many rows.
+///
+/// Limit (The database): Older failed connections that are stored in addition to
+/// `history.max_connections` (or a tenth of that setting, if lower).
+/// Past it: The oldest are deleted.
 const MAX_SPARED_FAILURES: u32 = 10_000;
 
 pub(super) struct EndedConnection {

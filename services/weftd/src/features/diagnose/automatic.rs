@@ -26,10 +26,19 @@ use super::{
 };
 
 /// At most this many tests start in each `SPACING`, and one of each address.
+///
+/// Limit (Tests of a path): Tests that weftd starts by itself in 5 s, with at most one for each
+/// address.
+/// Past it: Further tests wait. Failures with one peer share a test.
 const AT_ONCE: usize = 2;
 const SPACING: Duration = Duration::from_secs(5);
+/// Limit (Tests of a path): Automatic tests that wait.
+/// Past it: The test is skipped, and counted.
 const MAX_WAITING: usize = 64;
 /// A test that starts later than this after a failure says little about it.
+///
+/// Limit (Tests of a path): Time that an automatic test may wait.
+/// Past it: The test is skipped, and counted.
 pub(super) const MAX_DELAY: Duration = Duration::from_secs(20);
 /// One that began this shortly before a failure sees it too.
 pub(super) const MAX_LEAD: Duration = Duration::from_millis(250);

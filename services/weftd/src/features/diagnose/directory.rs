@@ -15,6 +15,9 @@ use super::run::Peer;
 use crate::features::messaging::Messaging;
 
 /// Eight rails and a management address, on 14,000 peers.
+///
+/// Limit (Tests of a path): Remembered addresses of peers.
+/// Past it: A failure at another address is tested without asking the peer.
 const MAX_ADDRESSES: usize = 1 << 17;
 const MAX_OF_ONE_PEER: usize = 32;
 

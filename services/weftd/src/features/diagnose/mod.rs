@@ -44,6 +44,9 @@ use crate::{
 };
 
 /// Each takes a few sockets and a thread, on both nodes.
+///
+/// Limit (Tests of a path): Concurrent `diagnose` calls.
+/// Past it: `TOO_MANY_DIAGNOSES`
 const MAX_RUNNING: usize = 4;
 
 pub(crate) const REFERENCE: Reference = Reference {

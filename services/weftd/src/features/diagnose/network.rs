@@ -32,8 +32,15 @@ use crate::features::messaging::Messaging;
 
 const READ_TIMEOUT: Duration = Duration::from_secs(2);
 /// These bound a node's facts, which a peer gets in one message.
+///
+/// Limit (Tests of a path): Ports that a node describes to a peer.
+/// Past it: The rest are left out.
 const MAX_PORTS: usize = 32;
+/// Limit (Tests of a path): Interfaces that a node describes to a peer.
+/// Past it: The rest are left out.
 const MAX_INTERFACES: usize = 64;
+/// Limit (Tests of a path): Addresses of each interface that a node describes to a peer.
+/// Past it: The rest are left out.
 const MAX_ADDRESSES: usize = 16;
 /// An IPoIB address is a queue pair and flags, which may change, and then the port's GID.
 const GID_BYTES: usize = 16;

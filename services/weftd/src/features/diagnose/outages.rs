@@ -18,6 +18,8 @@ use weft_proto::v1;
 use super::network::routable;
 use crate::dataplane::interface_changes::InterfaceChanges;
 
+/// Limit (Tests of a path): Outages of links and addresses that are remembered until weftd stops.
+/// Past it: The oldest that has ended is forgotten.
 const MAX_OUTAGES: usize = 64;
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
 

@@ -17,14 +17,23 @@ use weft_proto::v1::{EchoAnswer, Inquiry, RailEnd, inquiry::Body};
 
 use super::{Diagnoser, datagrams, reliable};
 
-/// When this node's link fails, all of its peers ask at once. Further questions get no answer.
+/// When this node's link fails, all of its peers ask at once.
+///
+/// Limit (Tests of a path): Questions from peers that wait for an answer.
+/// Past it: Further questions get no answer.
 const MAX_QUESTIONS: usize = 256;
 const MAX_ANSWERING: usize = 32;
-/// Beyond these, a test goes without that step.
+/// Limit (Tests of a path): Peers' tests that this node echoes for on UDP.
+/// Past it: The peer's test skips that step.
 const MAX_UDP_ECHOES: usize = 8;
+/// Limit (Tests of a path): Peers' tests that this node echoes for on verbs.
+/// Past it: The peer's test skips that step.
 const MAX_RELIABLE_ECHOES: usize = 4;
 const MAX_ENDS: usize = 32;
 /// A test has ended by then, even if its last question is lost.
+///
+/// Limit (Tests of a path): Time that this node echoes for one test.
+/// Past it: The echo ends.
 const LIFETIME: Duration = Duration::from_secs(10);
 
 /// The testing node, and its number for the test.

@@ -20,6 +20,9 @@ use super::{
 
 const WRITES: &str = "path_reports";
 /// Seven hours at the highest rate, and about 2 KiB each.
+///
+/// Limit (Tests of a path): Stored tests.
+/// Past it: The oldest are deleted.
 const MAX_REPORTS: u32 = 10_000;
 /// A little more than the default keepalive, within which a failure shows.
 const EVENTS_BEFORE: Duration = Duration::from_secs(35);

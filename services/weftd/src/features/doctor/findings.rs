@@ -17,7 +17,7 @@ findings! {
         NoProvider = "device.no_provider", Warning, "install rdma-core's provider for it (ibverbs-providers), and try `ibv_devinfo`";
         /// A device is iWARP's, so weft uses sockets in its place.
         NoDatagrams = "device.no_datagrams", Warning, "switch it to RoCE if it can do that, or else add it to ports.ignore";
-        /// weftd's own scan of the ports [has hung](../limits.md#health).
+        /// weftd's own scan of the ports [has hung](../observability.md#health).
         DeviceStalled = "device.stalled", Error, "look for a hung adapter in `dmesg`; a restart of weftd would not help";
         /// `/dev/infiniband/rdma_cm` cannot be opened, so no connection can use verbs.
         NoRdmaCm = "device.no_rdma_cm", Error, "load the rdma_ucm module, and let weftd read and write that file";
@@ -67,11 +67,11 @@ findings! {
         /// The state folder or its database cannot be written.
         StateUnusable = "state.unusable", Error, "let weftd's user write there, or give another --state-dir", undecided;
         /// The database is damaged, or needs a newer weftd. A running daemon reports it only for
-        /// the [history of a large file](../reliability.md#damage).
+        /// the [history of a large file](../recovery.md#damage).
         StateDatabase = "state.database", Error, "do as the message says, before weftd next starts", undecided;
         /// The state folder's disk has less than 8 MiB free.
         StateFull = "state.full", Error, "make room on that disk, or lower history.max_connections and history.max_events";
-        /// A write to that disk [has hung](../reliability.md#a-hung-disk).
+        /// A write to that disk [has hung](../recovery.md#a-hung-disk).
         StateStalled = "state.stalled", Error, "look for a hung disk in `dmesg`; a restart of weftd would not help";
         /// That disk has less than 256 MiB free.
         StateLowSpace = "state.low_space", Warning, "make room on that disk, or lower history.max_connections and history.max_events";
@@ -89,7 +89,7 @@ findings! {
         CertificateExpiring = "tls.expiring", Warning, "replace the file; weftd takes it up by itself";
         /// That certificate has expired, or is not valid yet.
         CertificateInvalid = "tls.invalid", Error, "replace the file, and check the node's clock", undecided;
-        /// A part of weftd [does not answer, or has panicked](../limits.md#health).
+        /// A part of weftd [does not answer, or has panicked](../observability.md#health).
         DaemonStuck = "daemon.stuck", Error, "read weftd's log, and restart it", undecided;
         /// The devices, the SA's ports or a disk could not be read within the timeout.
         Unfinished = "check.unfinished", Error, "look for a hung adapter or disk in `dmesg`; on a node that is only slow, allow more time", undecided;

@@ -23,7 +23,10 @@ use weft_base::systemd::in_time;
 pub(crate) const STORED_NAME: &str = "acm-client";
 /// The kernel's limit for one message is 253.
 const BATCH: usize = 250;
-/// Connections that wait while systemd is busy: as many as the unit's store holds.
+/// As many as the unit's store holds.
+///
+/// Limit (ibacm): Client connections queued for systemd's descriptor store.
+/// Past it: Further connections are not stored, so a crash closes them.
 const BACKLOG: usize = 16_384;
 
 /// Stores each connection as it is accepted.

@@ -57,6 +57,8 @@ weft_base::settings! {
         /// Makes the links `ibacm.sock` and `ibacm.port`, through which librdmacm finds the server.
         "acm.links" => acm_links: bool = "true", parse::boolean, OnRestart;
         /// How many of ibacm's clients may be connected.
+        /// Three quarters of the open-file limit applies if it is lower, and one user may have
+        /// seven eighths of the clients. A further client is closed.
         "acm.max_clients" => acm_max_clients: usize = "16384", parse::integer(1..=1_048_576), OnReload;
         /// How long a request may wait for its answer, and an answer for its reader.
         "acm.timeout" => acm_timeout: Duration = "30s", parse::duration(ACM_TIMEOUT), OnReload;

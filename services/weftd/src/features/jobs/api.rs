@@ -26,10 +26,14 @@ use super::{
     tracker::MAX_QUEUE_PAIRS,
 };
 
-/// How long a call waits for new readings, before it makes do with the last.
+/// Limit (Jobs): Time that a call waits for new readings.
+/// Past it: The last readings are used.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(5);
-/// A larger job has the readings of the last dump.
+/// Limit (Jobs): Queue pairs that are read again for one call.
+/// Past it: The last readings are used.
 const MAX_REFRESHED: usize = 256;
+/// Limit (Jobs): Ended jobs in the answer of `FindPeerJobs`.
+/// Past it: The latest are given.
 const MAX_ENDED_PEERS: usize = 256;
 const MAX_NAME_BYTES: usize = 1024;
 const MAX_AGE: Duration = Duration::from_secs(100 * 365 * 86_400);

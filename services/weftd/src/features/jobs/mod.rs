@@ -55,6 +55,7 @@ pub(crate) const REFERENCE: Reference = Reference {
 weft_base::settings! {
     pub(crate) struct Settings {
         /// How many ended [jobs](../jobs.md) the database keeps, besides some older failures.
+        /// It keeps a tenth as many of those.
         "history.max_jobs" => history_max_jobs: u32 = "5000", parse::integer(1..=100_000), OnReload;
         /// Where weft-tracer's stream is.
         "jobs.tracer_socket" => jobs_tracer_socket: PathBuf = "/run/weft-tracer/events.sock", parse::path, OnRestart;

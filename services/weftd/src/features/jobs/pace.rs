@@ -4,6 +4,10 @@
 use std::time::{Duration, Instant};
 
 /// At 0.2 ms each, 4% of an adapter's time for commands.
+///
+/// Limit (Jobs): Queue pairs read from one device per second.
+/// Past it: Readings come less often. Unused allowance is saved, up to three readings of all queue
+/// pairs.
 const QUERIES_PER_SECOND: f64 = 200.0;
 /// With no sign of a change, a quarter of that.
 const ROUTINE_QUERIES_PER_SECOND: f64 = 50.0;
@@ -12,6 +16,9 @@ const RESERVED_DUMPS: f64 = 2.0;
 /// A stall shows only in readings that are seconds apart, so a reserve is not spent at once.
 const URGENT_QUERIES_PER_SECOND: f64 = 2500.0;
 /// Objects that the kernel lists from its own memory, at a few microseconds each.
+///
+/// Limit (Jobs): Contexts, memory regions or rdma_cm ids listed from one device per second.
+/// Past it: Listings come less often.
 const LISTED_PER_SECOND: f64 = 500.0;
 
 /// Why to dump a device's queue pairs.

@@ -30,6 +30,8 @@ const LEAST_INTERVAL: Duration = Duration::from_millis(200);
 /// Objects can be replaced without a change in their count.
 const RELIST: Duration = Duration::from_secs(10);
 const MAX_STALLED_READ: usize = 32;
+/// Limit (Jobs): Processes checked per second.
+/// Past it: The processes take turns.
 const MAX_PROCESSES_READ: usize = 128;
 /// As `enum ib_qp_type`. Below it are the subnet's management queue pairs.
 const RC: u8 = 2;

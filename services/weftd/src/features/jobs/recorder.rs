@@ -12,7 +12,8 @@ use weft_proto::v1::{Job, TraceEvent};
 
 use super::{JobEvent, Jobs, owners::Owners};
 
-/// Paths that are being examined at once.
+/// Limit (Jobs): Paths that are being examined for jobs at once.
+/// Past it: The rest wait.
 const MAX_EXAMINATIONS: usize = 16;
 
 impl Jobs {

@@ -15,7 +15,8 @@ use super::{
     tracker::{Change, Setup},
 };
 
-/// The most jobs that have series of their own.
+/// Limit (Jobs): Jobs with metric series of their own.
+/// Past it: The rest are only counted in `weft_jobs`.
 const MAX_LABELLED: usize = 64;
 
 event_kinds! {

@@ -16,7 +16,8 @@ use weft_base::findings::Report;
 use weft_host::sysfs::Sysfs;
 use weft_proto::v1::{TraceEvent, TraceFrame, TraceHookState, TracerStatus, trace_frame::Content};
 
-/// While the channel is full, events wait in the tracer, which counts those that it drops.
+/// Limit (The tracer): Events that weftd has read and not yet handled.
+/// Past it: weftd stops reading, and events wait in the tracer.
 const QUEUED_EVENTS: usize = 1024;
 const MAX_FRAME: u32 = 64 << 10;
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);

@@ -14,6 +14,9 @@ use weft_client::{
 };
 
 /// As many as `messaging.max_peers` allows by default.
+///
+/// Limit (The mesh): Hosts in the mesh.
+/// Past it: The setting is refused.
 pub(super) const MAX_PEERS: usize = 65_536;
 const MESH_REFRESH: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_hours(24);
 const MESH_INTERVAL: RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_mins(1);

@@ -14,6 +14,8 @@ const MESSAGE_QUEUE: RangeInclusive<u64> = 1024 * KIB..=TIB;
 const PEER_TIMEOUT: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_hours(1);
 /// From InfiniBand's smallest to nearly the most that an IP packet holds.
 const UDP_MTU: RangeInclusive<u16> = 256..=65_000;
+/// Limit (The mesh): Interfaces in `mesh.interfaces`.
+/// Past it: The setting is refused.
 const MAX_INTERFACES: usize = 8;
 
 weft_base::settings! {
@@ -26,8 +28,11 @@ weft_base::settings! {
         /// it.
         "messaging.inbox" => messaging_inbox: u64 = "256MiB", parse::size(MESSAGE_QUEUE), OnRestart;
         /// The room for messages that wait to be delivered.
+        /// Past it, a send fails with `QUEUE_FULL`.
         "messaging.outbox" => messaging_outbox: u64 = "256MiB", parse::size(MESSAGE_QUEUE), OnRestart;
         /// The most peers, learned ones included.
+        /// Past it, adding one fails with `LIMIT_REACHED`, a new node that calls gets `PEER_FULL`,
+        /// and a configuration file is refused.
         "messaging.max_peers" => messaging_max_peers: usize = "65536", parse::integer(1..=1_048_576), OnRestart;
         /// How long a peer may leave this node unanswered.
         "messaging.peer_timeout" => messaging_peer_timeout: Duration = "15s", parse::duration(PEER_TIMEOUT), OnRestart;

@@ -15,6 +15,9 @@ use super::NodeApi;
 
 const CHUNK_BYTES: u64 = 256 << 10;
 /// How long a client may hold the copy's disk space, and block other backups.
+///
+/// Limit (The database): Time for the client to read a backup.
+/// Past it: `NOT_READ`
 const READ_TIMEOUT: Duration = Duration::from_secs(600);
 
 impl NodeApi {

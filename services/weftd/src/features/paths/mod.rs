@@ -64,7 +64,7 @@ reasons! {
         PortUnusable = "PORT_UNUSABLE", FailedPrecondition;
         /// A filter has a name with no GID.
         NameNotFound = "NAME_NOT_FOUND", NotFound;
-        /// The calls under way would have [too many](../limits.md#paths-and-ibacms-clients) between
+        /// The calls under way would have [too many](limits.md#paths) between
         /// them.
         TooManyDestinations = "TOO_MANY_DESTINATIONS", ResourceExhausted;
         /// Four verifications are running already.

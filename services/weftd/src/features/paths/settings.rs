@@ -33,8 +33,10 @@ weft_base::settings! {
         /// How many times to repeat an unanswered query.
         "sa.retries" => sa_retries: u32 = "2", parse::integer(SA_RETRIES), OnReload;
         /// How many SA queries may wait on each port.
+        /// Past it, a query fails with `QUEUE_FULL`.
         "sa.queue_limit" => sa_queue_limit: usize = "65536", parse::integer(1..=16_777_216), OnRestart;
         /// How many paths each port [caches](../path-cache.md).
+        /// Past it, an old path is evicted.
         "path_cache.max_paths" => path_cache_max_paths: usize = "250000", parse::integer(1..=16_777_216), OnReload;
         /// The age from which a path is [checked before it is
         /// served](../path-cache.md#when-a-path-is-checked), or `"never"`.

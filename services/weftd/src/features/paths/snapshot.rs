@@ -37,7 +37,10 @@ use super::{
 const BATCH: usize = 4096;
 /// An unchanged cache is still saved this often, so that its snapshot is not pruned.
 const RENEWAL: Duration = Duration::from_secs(86_400);
-/// Older snapshots are pruned: the fabric has probably changed, or the port is gone.
+/// By then the fabric has probably changed, or the port is gone.
+///
+/// Limit (Paths): Age of an unused snapshot of the cache.
+/// Past it: The snapshot is deleted.
 const MAX_AGE: Duration = Duration::from_secs(7 * 86_400);
 /// How long a flush waits for a batch to be written, or for a port to be restored.
 const TURN_LIMIT: Duration = Duration::from_secs(20);

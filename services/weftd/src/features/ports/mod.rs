@@ -27,6 +27,9 @@ pub(crate) const REFERENCE: Reference =
     Reference { title: "Ports", metrics: &[metrics::METRICS], ..Reference::EMPTY };
 
 /// Enough for a device whose every counter is a command to its firmware, and little of a scrape's time.
+///
+/// Limit (HTTP): Time that a scrape waits for a device.
+/// Past it: The device's series are missing or stale.
 const SYSFS_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// Reads the ports when asked, each device apart from the others. It is cheap to clone.

@@ -13,7 +13,10 @@ use crate::ud::{
     },
 };
 
-/// Far more than a cluster has. A rail beyond it is shown by its label.
+/// Far more than a cluster has.
+///
+/// Limit (The mesh): Names of peers' rails.
+/// Past it: Further rails are shown by a hash.
 const MAX_RAIL_NAMES: usize = 4096;
 
 impl Prober {

@@ -28,9 +28,14 @@ pub(crate) use self::{
     verdicts::Change,
 };
 
+/// Limit (Jobs): Jobs in memory.
+/// Past it: New jobs are not followed, and answers say so.
 pub(crate) const MAX_JOBS: usize = 2048;
+/// Limit (Jobs): Open queue pairs of all jobs.
+/// Past it: New queue pairs are not followed, and answers say so.
 pub(crate) const MAX_QUEUE_PAIRS: usize = 65_536;
-/// Of all the jobs together.
+/// Limit (Jobs): Closed queue pairs in memory, shared equally among the jobs.
+/// Past it: The job's oldest without a fault is dropped.
 const MAX_CLOSED: usize = 32_768;
 
 /// The owner of an object.

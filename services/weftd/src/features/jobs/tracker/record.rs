@@ -16,10 +16,20 @@ use weft_proto::v1::{
 
 use super::{Key, mark};
 
-/// The most closed queue pairs that a job keeps, and the most of any kind in its history.
+/// Limit (Jobs): Closed queue pairs in memory, per job.
+/// Past it: The oldest without a fault is dropped.
+///
+/// Limit (Jobs): Queue pairs in a job's stored record.
+/// Past it: Those with a fault are kept first, and then the open ones.
 pub(crate) const MAX_KEPT_QUEUE_PAIRS: usize = 512;
+/// Limit (Jobs): Processes per job.
+/// Past it: Ended processes are dropped first.
 const MAX_PROCESSES: usize = 512;
+/// Limit (Jobs): Kinds of failure per job.
+/// Past it: Failures that the job has overcome are dropped first.
 const MAX_FAILURES: usize = 64;
+/// Limit (Jobs): Listed peers per job.
+/// Past it: Later peers are left out.
 const MAX_ADDRESSES: usize = 16;
 /// A sender that is this few packets behind its furthest has gone back to send them again.
 const MAX_REWIND: u32 = 1 << 16;

@@ -19,6 +19,9 @@ use super::{
 /// rdma_cm ids whose set-up is under way.
 const MAX_CM_IDS: usize = 16_384;
 /// Finished set-ups that wait to become spans.
+///
+/// Limit (Jobs): Spans of jobs' connections per second.
+/// Past it: The rest are dropped.
 const MAX_SETUPS: usize = 256;
 const MAX_STEPS: usize = 8;
 /// The year 10000. A duration can be added to any earlier time.

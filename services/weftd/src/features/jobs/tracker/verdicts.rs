@@ -37,6 +37,8 @@ const LOSS_WINDOW: Duration = seconds(10);
 const LOSSY_READINGS: usize = 3;
 /// A fault that is found later than this may have nothing to do with the stall.
 const EXAMINE_FOR: Duration = seconds(60);
+/// Limit (Jobs): Examined paths per job.
+/// Past it: Later paths are left out.
 const MAX_PATHS: usize = 128;
 const MAX_USERS: usize = 4096;
 

@@ -9,6 +9,8 @@ use weft_base::{
 };
 use weft_client::hostlist::{self, MAX_NAME_BYTES};
 
+/// Limit (Paths): Destinations per call.
+/// Past it: `INVALID_ARGUMENT`
 pub(super) const MAX_DESTINATIONS: usize = 100_000;
 /// Marks an IPv6 address, which would otherwise be taken for a GID.
 const IP_PREFIX: &str = "ip:";

@@ -27,13 +27,20 @@ use super::{
 };
 use crate::{dataplane::fields, features::paths::PathReason};
 
-/// The limit for all calls together. A short host list expands to megabytes, which a client can hold by not
-/// reading.
+/// A short host list expands to megabytes, which a client can hold by not reading.
+///
+/// Limit (Paths): Destinations in all open calls.
+/// Past it: `TOO_MANY_DESTINATIONS`
 pub(super) const MAX_OPEN_DESTINATIONS: usize = 5 * destination::MAX_DESTINATIONS;
 /// The field has 12 bits.
 const MAX_QOS_CLASS: u16 = 0xfff;
 /// Enough for the largest call at an SA that gives this node 30 answers a second.
+///
+/// Limit (Paths): Duration of a call that sets no timeout.
+/// Past it: Its remaining destinations fail as timed out.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3600);
+/// Limit (Paths): A call's timeout.
+/// Past it: `INVALID_ARGUMENT`
 const MAX_TIMEOUT: Duration = Duration::from_secs(86_400);
 
 /// What a request asks of each of its paths.

@@ -18,6 +18,9 @@ use weft_base::telemetry::{Span, Tracer};
 use super::convert;
 
 /// Cache hits come faster than spans can be exported, and would crowd out more useful spans.
+///
+/// Limit (Paths): Trace spans for cache hits, per call.
+/// Past it: Further hits have no span.
 const MAX_HIT_SPANS: usize = 100;
 
 /// What the spans of one call on one port have in common.

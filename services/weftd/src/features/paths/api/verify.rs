@@ -22,6 +22,9 @@ use super::{
 use crate::features::paths::{PathReason, filter::Filter, layers::Layers};
 
 /// More calls would only share the same depth, and load the SA.
+///
+/// Limit (Paths): Concurrent verifications.
+/// Past it: `TOO_MANY_VERIFICATIONS`
 pub(super) const MAX_CALLS: usize = 4;
 /// How many paths are copied in one hold of a port's lock, and about how many a call holds.
 const CHUNK: usize = 1024;
