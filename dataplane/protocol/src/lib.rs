@@ -18,6 +18,9 @@ pub mod stream;
 mod trace;
 mod transport;
 pub mod ud;
+#[cfg(doc)]
+#[doc = include_str!("../wire-protocol.md")]
+pub mod wire_protocol {}
 
 pub use histogram::Histogram;
 pub use id::{Id, InvalidId, QpNumber};

@@ -1,4 +1,5 @@
-//! A client written from `docs/wire-protocol.md` alone, which posts whatever it likes to its device.
+//! A client written from `dataplane/protocol/wire-protocol.md` alone, which posts whatever it likes
+//! to its device.
 
 use std::{rc::Rc, sync::Arc, time::Duration};
 

@@ -1,4 +1,4 @@
-//! The frames of an established connection, as `docs/wire-protocol.md` specifies them.
+//! The frames of an established connection, as `wire-protocol.md` specifies them.
 //!
 //! They form a byte stream on both transports: verbs cuts it into sends wherever a buffer ends.
 

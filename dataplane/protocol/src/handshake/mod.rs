@@ -1,4 +1,4 @@
-//! The request and reply that open a connection, as `docs/wire-protocol.md` specifies them.
+//! The request and reply that open a connection, as `wire-protocol.md` specifies them.
 //!
 //! On verbs they are rdma_cm private data, which arrives padded with zeros. On TCP they are the
 //! first bytes in each direction, padded to the same sizes, so that one parser reads both.

@@ -1,4 +1,4 @@
-//! The messages of first contact, as `docs/wire-protocol.md` specifies them.
+//! The messages of first contact, as `wire-protocol.md` specifies them.
 
 use std::{
     net::{IpAddr, Ipv6Addr, SocketAddr},

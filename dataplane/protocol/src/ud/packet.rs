@@ -1,4 +1,4 @@
-//! Packets, as `docs/wire-protocol.md` specifies them. Datagrams and direct streams carry the same.
+//! Packets, as `wire-protocol.md` specifies them. Datagrams and direct streams carry the same.
 
 use std::{ops::Range, time::Duration};
 

@@ -1,4 +1,4 @@
-//! The REQUEST and RESULT frames, as `docs/wire-protocol.md` specifies them.
+//! The REQUEST and RESULT frames, as `wire-protocol.md` specifies them.
 
 use bytes::{Buf, BufMut};
 

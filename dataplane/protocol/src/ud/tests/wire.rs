@@ -1,5 +1,5 @@
 //! The bytes that other releases expect. The MACs and hashes were worked out from
-//! `docs/wire-protocol.md` with Python's `hmac`, not by this code.
+//! `wire-protocol.md` with Python's `hmac`, not by this code.
 
 use super::{
     auth::SessionKeys,

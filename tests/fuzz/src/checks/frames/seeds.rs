@@ -48,7 +48,7 @@ pub(in super::super) fn all() -> Vec<Vec<u8>> {
     seeds
 }
 
-/// No real peer does this, so the frame is written as `docs/wire-protocol.md` has it.
+/// No real peer does this, so the frame is written as `dataplane/protocol/wire-protocol.md` has it.
 fn past_all_credit() -> Vec<u8> {
     const LENGTH: u32 = 200_000;
     let first = [&[BYTES][..], &(1 << 24 | LENGTH).to_be_bytes(), &LENGTH.to_be_bytes(), &[0; 8]];
