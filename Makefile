@@ -18,7 +18,7 @@ crashes:
 	@WEFT_CRASH_ROUNDS=200 RUST_TEST_NOCAPTURE=1 tests/run cargo store::crashes::
 	@WEFT_CRASH_ROUNDS=200 RUST_TEST_NOCAPTURE=1 tests/run cargo store::messages::
 
-# Ten minutes on sockets and the fabric, then a shorter run on Soft-RoCE: see docs/reliability.md.
+# Ten minutes on sockets and the fabric, then a shorter run on Soft-RoCE: see tests/README.md.
 SOAK_SECONDS ?= 600
 soak:
 	@WEFT_SOAK_SECONDS=$(SOAK_SECONDS) tests/run soak
