@@ -1,3 +1,8 @@
+//! The thread that owns every listener, connection and peer.
+//!
+//! A polling worker never calls `sched_yield`. Beside a job that spins on the same core, each such
+//! call would cost it a time slice.
+
 use std::{
     cell::RefCell,
     io,

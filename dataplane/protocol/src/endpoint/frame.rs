@@ -1,6 +1,8 @@
 //! The frames of an established connection, as `wire-protocol.md` specifies them.
 //!
 //! They form a byte stream on both transports: verbs cuts it into sends wherever a buffer ends.
+//!
+//! So small messages share a send, and both transports share one parser.
 
 use std::io::IoSlice;
 

@@ -1,4 +1,7 @@
 //! Reassembles messages, and matches them with receives by tag, in order.
+//!
+//! Each message has its own allocation. If messages shared a buffer, one unread message could hold
+//! all of it, and no budget would count that.
 
 use std::collections::VecDeque;
 

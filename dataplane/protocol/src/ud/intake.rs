@@ -8,6 +8,9 @@
 //! An eager message that finds no room has its data dropped, and continues as a rendezvous. So the
 //! session's byte stream never blocks. Order is kept only within each channel, so a full channel
 //! holds up no other.
+//!
+//! Credit given in advance would not do: for 10,000 peers it could not be bounded. Refusing the
+//! packet instead would hold up the answers that travel in the same stream.
 
 use std::{collections::VecDeque, mem, sync::Arc, time::Instant};
 

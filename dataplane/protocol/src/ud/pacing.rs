@@ -1,4 +1,7 @@
 //! The round-trip estimator and the congestion window.
+//!
+//! A receiver divides its receive queue among its senders, as their windows. Loss then rarely means
+//! congestion, so a sender need not slow down much for it.
 
 use std::time::{Duration, Instant};
 

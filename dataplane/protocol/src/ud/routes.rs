@@ -3,6 +3,9 @@
 //! A session starts on its best path, untested. When that falls silent, every path is probed in
 //! rounds. The best path that answers takes over, or else the direct stream. Better paths are still
 //! probed.
+//!
+//! Peers agree on an MTU for each pair of rails, and not for each message, so that a message can
+//! change rails on its way.
 
 use std::time::{Duration, Instant};
 

@@ -2,6 +2,9 @@
 //!
 //! It does not use librdmacm, which opens each device that an id touches and keeps it open. An id
 //! here only names its device.
+//!
+//! librdmacm would open even a device that weft is told to ignore, once a request arrived at it. It
+//! also never closes the last device, even after that is removed.
 
 mod abi;
 mod attributes;

@@ -1,4 +1,7 @@
 //! Creating, changing and closing listeners.
+//!
+//! Waiting requests and the list of devices are polled each second. The kernel raises no event when
+//! a client abandons a request, and may raise none when a device is removed.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,8 @@
 //! Routes a connection's operations through its proxies to its transport's lanes.
+//!
+//! There is one lane for messages and one for remote memory. A proxy stands in front of a lane, and
+//! can forward, change or answer each operation. Until the connection is established, a wire-up
+//! proxy queues them.
 
 mod proxy;
 #[cfg(test)]

@@ -3,6 +3,10 @@
 //! The peer is asked once for a region's key, which is then cached. If its device refuses a stale
 //! key, the lane is reconnected and the key is requested again. So an access either reaches the
 //! current region or fails with the exact reason, and later accesses continue.
+//!
+//! A region is asked for by name, because a remote key is valid for only one device and one grant,
+//! and so cannot be handed out in advance. A peer gets no queue pair for one-sided access until it
+//! has proved the cluster key.
 
 use std::collections::{HashMap, VecDeque};
 

@@ -1,4 +1,8 @@
 //! Handles a subnet manager's failover or restart.
+//!
+//! When the subnet manager's LID changes, the engine cancels its requests in the kernel, and sends
+//! the queries again with all their retries. A new SA ignores requests during its first sweep, so
+//! one query is repeated every 500 ms, and the rest follow once it is answered.
 
 use std::{
     mem,

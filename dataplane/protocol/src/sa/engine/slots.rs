@@ -3,6 +3,10 @@
 //! The kernel lets [`KERNEL_CAP`] requests to the SA be outstanding, and silently queues the rest.
 //! A request holds its slot until it is answered or its reply window ends. A single request cannot
 //! be cancelled, but all of them can, by replacing the kernel's agent.
+//!
+//! The slots are divided by the depth, so that a retry does not wait behind its own earlier
+//! attempts. A late reply is accepted for three timeouts at a depth up to 5, for two at a depth up
+//! to 8, and for one above that.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,7 @@
 //! Connects the mesh's prober to the engine's peers and rails.
+//!
+//! Probes use messaging's sessions, so they are signed. The mesh leaves those sessions open,
+//! because ending one could fail a message that the peer has just begun.
 
 use std::{
     net::SocketAddr,

@@ -4,6 +4,8 @@
 //! another address claims the name, the engine asks the peer's own address who is there. If the
 //! claimant calls both before and after a different process answers, it is a second node and not a
 //! restart.
+//!
+//! No stored id is used, because nodes that were cloned from one image would share it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

@@ -2,6 +2,10 @@
 //!
 //! That receiver may leave without consuming its message. Such a message is not confirmed while it
 //! exceeds the limits, so it can be evicted when another receiver needs the room.
+//!
+//! Each channel has at most one at a time, and it never overtakes an earlier message from its
+//! sender on that channel, whatever the tags. While it exceeds the limits it is not stored, so only
+//! a receiver's acknowledgement confirms it.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,8 @@
 //! Shares the inbox's bytes among channels and senders, so that none can starve another.
+//!
+//! An eighth of the inbox is for small messages, and the rest for large ones. In each part, a
+//! channel leaves a quarter of the room that it finds, and one sender fills at most half of the
+//! part on one channel. A single message is exempt from both rules.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque, btree_map, hash_map},

@@ -1,5 +1,7 @@
 //! A peer's messages before they are announced. Each channel has a window and a share of the outbox
 //! of its own, so that one which the peer does not read holds up no other.
+//!
+//! A channel's share is what leaves a quarter of the room that it finds in the outbox.
 
 use std::collections::{BTreeMap, VecDeque};
 

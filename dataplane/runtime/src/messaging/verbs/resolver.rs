@@ -1,5 +1,9 @@
 //! Makes address handles away from the worker. On InfiniBand that waits for the SA, and on RoCE
 //! `ibv_create_ah` blocks until the neighbour answers.
+//!
+//! Each InfiniBand handle in use is compared with the path cache every 100 ms, and is dropped at
+//! once if there is evidence against its path. A peer that was sent to in the last second keeps its
+//! handle while a due path is checked.
 
 use std::{
     collections::HashMap,

@@ -1,4 +1,13 @@
 //! An open device: its completion queue, its protection domains and its queue pairs.
+//!
+//! A device has one completion queue. Each listener has a protection domain and a shared receive
+//! queue on each device, and all outgoing connections share another such pair.
+//!
+//! Regions are in protection domains that hold nothing else: one for a listener's clients that
+//! proved a key, one for its other clients, and one for each outgoing connection. Since a
+//! listener's clients share a domain, one that uses its regions reads a rendezvous through a memory
+//! window of type 2, which is bound to its own queue pair. On a device without such windows, or
+//! before that client's first access, the listener sends it large messages by zero copy instead.
 
 use std::{
     cell::{Cell, RefCell},

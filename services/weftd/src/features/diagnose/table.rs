@@ -1,4 +1,7 @@
 //! The stored reports, and what else the node knows of a moment.
+//!
+//! A report holds a test's facts and not its conclusion, so a connection and a job can draw
+//! different conclusions from one test.
 
 use std::{
     net::IpAddr,
