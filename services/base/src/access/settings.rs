@@ -40,7 +40,7 @@ crate::settings! {
         "access.insecure_remote" => access_insecure_remote: Vec<Permission> = "view", grants::permissions, OnReload;
         /// Where to serve `/metrics`, `/healthz` and `/readyz`, or `"off"`.
         "http.listen" => http_listen: Option<SocketAddr> = "127.0.0.1:9460", parse::or_off(parse::address), OnRestart;
-        /// Also serves the [status page](../observability.md#the-status-page) there, to callers
+        /// Also serves the [status page](../status-page.md) there, to callers
         /// with `view`.
         "http.status_page" => http_status_page: bool = "true", parse::boolean, OnRestart;
         /// Serves the page beyond loopback [without TLS](../security.md#the-status-page).
