@@ -1,3 +1,8 @@
+//! The thread that owns every listener, connection and peer.
+//!
+//! A polling worker never calls `sched_yield`. Beside a job that spins on the same core, each such
+//! call would cost it a time slice.
+
 use std::{
     cell::RefCell,
     io,
@@ -28,7 +33,8 @@ const SPIN_AFTER_ACTIVITY: Duration = Duration::from_micros(200);
 /// Each yield to tokio's timers and descriptors costs a system call, so a busy worker yields only
 /// this often.
 const RUNTIME_INTERVAL: Duration = Duration::from_micros(100);
-/// Beyond this many jobs that have not started, callers wait.
+/// Limit (Threads and lookups): Calls queued for the worker thread.
+/// Past it: Further calls wait.
 const JOB_QUEUE: usize = 1024;
 const KEEPALIVE: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_hours(24);
 

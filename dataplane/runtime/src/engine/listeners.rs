@@ -1,4 +1,7 @@
 //! Creating, changing and closing listeners.
+//!
+//! Waiting requests and the list of devices are polled each second. The kernel raises no event when
+//! a client abandons a request, and may raise none when a device is removed.
 
 use std::time::{Duration, Instant};
 
@@ -13,6 +16,9 @@ use crate::{
 };
 
 /// Bounded because each listener has a metric label, and is checked every second.
+///
+/// Limit (Listeners and connections): Listeners.
+/// Past it: `LIMIT_REACHED`. A configuration file with more is refused.
 const MAX_LISTENERS: usize = 1024;
 /// How often listeners check for addresses and devices that have gone or come back.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);

@@ -1,4 +1,8 @@
 //! Routes a connection's operations through its proxies to its transport's lanes.
+//!
+//! There is one lane for messages and one for remote memory. A proxy stands in front of a lane, and
+//! can forward, change or answer each operation. Until the connection is established, a wire-up
+//! proxy queues them.
 
 mod proxy;
 #[cfg(test)]
@@ -13,7 +17,8 @@ use super::{
     operation::Posted, queue::PendingQueue,
 };
 
-/// The most proxies that a connection's user may put on it.
+/// Limit (Transfers): Proxies that a user may add to a connection.
+/// Past it: Adding another fails.
 pub const MAX_PROXIES: usize = 16;
 
 /// Which of the transport's lanes an operation belongs on.

@@ -4,6 +4,8 @@
 //! another address claims the name, the engine asks the peer's own address who is there. If the
 //! claimant calls both before and after a different process answers, it is a second node and not a
 //! restart.
+//!
+//! No stored id is used, because nodes that were cloned from one image would share it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -18,11 +20,16 @@ use crate::{
     ud::{CallError, Event, Failure, Identity, NameConflict},
 };
 
-/// Limits the claims that are being checked or were checked recently. Further claimants must retry.
+/// Limit (Messaging): Checks of whether a connecting node's name is already in use, running or
+/// recent.
+/// Past it: The connecting node tries again.
 const MAX_CLAIMS: usize = 512;
 const CLAIM_LIFE: Duration = Duration::from_secs(15);
+/// Limit (Messaging): Name conflicts that are remembered.
+/// Past it: The conflicting node is still refused, but no event is recorded.
 const MAX_CONFLICTS: usize = 256;
-/// A conflict is forgotten when it has not been seen for this long.
+/// Limit (Messaging): Time since a name conflict was last seen.
+/// Past it: The conflict is forgotten.
 const CONFLICT_LIFE: Duration = Duration::from_secs(300);
 
 /// Whether a node is accepted as the peer that has its name.

@@ -2,12 +2,20 @@
 //!
 //! That receiver may leave without consuming its message. Such a message is not confirmed while it
 //! exceeds the limits, so it can be evicted when another receiver needs the room.
+//!
+//! Each channel has at most one at a time, and it never overtakes an earlier message from its
+//! sender on that channel, whatever the tags. While it exceeds the limits it is not stored, so only
+//! a receiver's acknowledgement confirms it.
 
 use std::time::{Duration, Instant};
 
 use super::{Durability, Entry, Inbox, Outcome, WaitingSender};
 
 /// Also how long a receiver has to take its message before that can be evicted.
+///
+/// Limit (Messaging): Time that a message which was let into a full inbox keeps its place after its
+/// receiver has left.
+/// Past it: The message gives way to another receiver that waits for room, and its send fails.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Inbox {

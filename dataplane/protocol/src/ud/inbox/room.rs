@@ -1,4 +1,8 @@
 //! Shares the inbox's bytes among channels and senders, so that none can starve another.
+//!
+//! An eighth of the inbox is for small messages, and the rest for large ones. In each part, a
+//! channel leaves a quarter of the room that it finds, and one sender fills at most half of the
+//! part on one channel. A single message is exempt from both rules.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque, btree_map, hash_map},
@@ -11,6 +15,9 @@ use foldhash::HashMap;
 use crate::ud::{ChannelStatus, MAX_MESSAGE, MESSAGE_OVERHEAD, Message, PeerId, frame::Envelope};
 
 /// Messages up to this size have an eighth of the room to themselves, so large ones never hold them up.
+///
+/// Limit (Messaging): Size of a small message, for which an eighth of the inbox is kept.
+/// Past it: The message uses the other seven eighths.
 const SMALL: u32 = 64 << 10;
 /// Every eager message must fit. Its sender would take one that was dropped as too large for
 /// confirmed, if an END overtook the DROPPED.
