@@ -77,8 +77,8 @@ def udp_latency(rig: Rig) -> Sides:
     count = 40_000
     return Sides(
         partial(half_round_trip_us, rig, SMALL, count, "UDP", *OVER_UDP),
+        {"Bare UDP": partial(BARE_UDP.half_round_trip_us, rig, SMALL, count)},
         default_and(EAGER, RELIABLE_UDP, lambda it: it.half_round_trip_us(rig, SMALL, count)),
-        {"bare UDP": partial(BARE_UDP.half_round_trip_us, rig, SMALL, count)},
     )
 
 
@@ -96,8 +96,10 @@ def udp_loss(percent: int, peer_count: int, rig: Rig) -> Sides:
             output = rig.client.run(Command([rig.compiled("udp_floor"), DATAGRAM, 100]))
         return MIB / number_in(output, r"([\d.]+) us")
 
-    floors = {"bare UDP": retried(floor)} if percent == 0 else {}
-    return Sides(weft, default_and(NARROW if percent else WIDE, RELIABLE_UDP, peer), floors)
+    libfabric = default_and(NARROW if percent else WIDE, RELIABLE_UDP, peer)
+    if percent:
+        return Sides(weft, libfabric)
+    return Sides(weft, {"Bare UDP": retried(floor)}, libfabric)
 
 
 def udp_offload(rig: Rig) -> Sides:
@@ -121,7 +123,7 @@ def ud_latency(rig: Rig) -> Sides:
     return Sides(
         partial(half_round_trip_us, rig, SMALL, count, "VERBS", *open_to_all),
         default_and(EAGER, RELIABLE_UD, lambda it: it.half_round_trip_us(rig, SMALL, count)),
-        {"`ib_send_lat`": floor},
+        {"Unreliable, `ib_send_lat`": floor},
     )
 
 
@@ -146,17 +148,18 @@ ROWS = [
         "udp-latency",
         "Reliable 64 bytes, half a round trip; UDP, both polling",
         "µs",
-        0.7,
+        1.25,
         udp_latency,
         ("libfabric",),
         lower_is_better=True,
+        runs=15,
     ),
     *(
         Row(
             f"udp-loss-{percent}",
             f"Reliable 1 MiB ping-pong at {percent}% loss; UDP in 1,472 bytes, both polling",
             "MB/s",
-            3,
+            3 if percent else 0.9,
             partial(udp_loss, percent, peer_count),
             ("libfabric",),
         )

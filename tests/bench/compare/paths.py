@@ -6,35 +6,36 @@ from functools import partial
 from . import acm
 from .acm import Fabric, Server
 from .hosts import Failure, on_one_core
-from .rows import Rig, Row, Run, Sides, number_in
+from .rows import Rig, Row, Sides, number_in
 from .weftd import Daemon
 
 LIDS = range(51, 1051)
 CROWD = 5000
 Work = Callable[[Server], float]
+OnFabric = Callable[[Fabric], float]
 
 
-def from_ibacm(fabric: Fabric, work: Work, depth: int | None = None) -> float:
+def from_ibacm(work: Work, depth: int | None, fabric: Fabric) -> float:
     with fabric.ibacm(depth) as server:
         return work(server)
 
 
-def each_ibacm(name: str, fabric: Fabric, work: Work, depth: int | None = None) -> dict[str, Run]:
-    """Where waking an idle core is slow, it does best on one, with its clients and its fabric."""
+def placed(rig: Rig, weft: OnFabric, peer: str, ibacm: OnFabric) -> Sides:
+    """Where waking an idle core is slow, a server does best on one, with its clients and fabric."""
+    spread = Fabric(rig)
     with on_one_core():
-        beside = Fabric(fabric.rig)
-    together = on_one_core()(partial(from_ibacm, beside, work, depth))
-    return {name: partial(from_ibacm, fabric, work, depth), f"{name}, all on one core": together}
+        beside = Fabric(rig)
+    own, other = (on_one_core()(partial(run, beside)) for run in (weft, ibacm))
+    peers = {peer: partial(ibacm, spread), f"{peer}, on one core": other}
+    return Sides(partial(weft, spread), peers, placements={"On one core": own})
 
 
 def through_the_socket(rig: Rig, work: Work, depth: int | None = None) -> Sides:
-    fabric = Fabric(rig)
-
-    def weft() -> float:
+    def weft(fabric: Fabric) -> float:
         with fabric.weftd(depth) as (_, server):
             return work(server)
 
-    return Sides(weft, each_ibacm("ibacm", fabric, work, depth))
+    return placed(rig, weft, "ibacm", partial(from_ibacm, work, depth))
 
 
 def cold(server: Server, clients: int = 8) -> float:
@@ -60,7 +61,7 @@ def crowd(rig: Rig) -> Sides:
         with acm.weftd(rig, "--simulate-subnet", 16) as (_, server):
             return server.serves(CROWD)
 
-    return Sides(weft, {"ibacm": partial(from_ibacm, Fabric(rig), lambda it: it.serves(CROWD))})
+    return Sides(weft, {"ibacm": partial(from_ibacm, lambda it: it.serves(CROWD), None, Fabric(rig))})
 
 
 def resolve(weftd: Daemon, *, rounds: int = 1, cached: bool) -> float:
@@ -73,24 +74,20 @@ def resolve(weftd: Daemon, *, rounds: int = 1, cached: bool) -> float:
 
 
 def cold_call(rig: Rig) -> Sides:
-    fabric = Fabric(rig)
-
-    def weft() -> float:
+    def weft(fabric: Fabric) -> float:
         with fabric.weftd() as (weftd, _):
             return resolve(weftd, cached=False)
 
-    return Sides(weft, each_ibacm("ibacm, one client", fabric, partial(cold, clients=1)))
+    return placed(rig, weft, "ibacm, one client", partial(from_ibacm, partial(cold, clients=1), None))
 
 
 def cached_call(rig: Rig) -> Sides:
-    fabric = Fabric(rig)
-
-    def weft() -> float:
+    def weft(fabric: Fabric) -> float:
         with fabric.weftd() as (weftd, _):
             resolve(weftd, cached=False)
             return resolve(weftd, rounds=100, cached=True)
 
-    return Sides(weft, each_ibacm("ibacm, `ib_acme`", fabric, cached_for_one))
+    return placed(rig, weft, "ibacm, `ib_acme`", partial(from_ibacm, cached_for_one, None))
 
 
 def row(name: str, work: str, target: float, prepare: Callable[[Rig], Sides]) -> Row:

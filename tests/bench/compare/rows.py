@@ -65,11 +65,14 @@ Run = Callable[[], float]
 
 @dataclass(frozen=True)
 class Sides:
-    """One run of each. The ratio is to the best of the `peers`, and `floors` are only shown."""
+    """One run of each. The ratio is of weft's best placement to the best of the `peers`."""
 
     weft: Run
     peers: dict[str, Run]
-    floors: dict[str, Run] = field(default_factory=dict)
+    # The best of these is only shown.
+    others: dict[str, Run] = field(default_factory=dict)
+    # weft on other cores, where its peers have that choice too.
+    placements: dict[str, Run] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -92,26 +95,24 @@ class Row:
 
 @dataclass(frozen=True)
 class Samples:
-    weft: list[float]
+    weft: dict[str, list[float]]
     peers: dict[str, list[float]]
-    floors: dict[str, list[float]]
+    others: dict[str, list[float]]
 
 
 def measure(row: Row, rig: Rig, runs: int | None) -> Samples:
     with rig.stack:
         sides = row.prepare(rig)
-        everyone = {"weft": sides.weft} | sides.peers | sides.floors
+        own = {"weft": sides.weft} | sides.placements
+        everyone = own | sides.peers | sides.others
         figures: dict[str, list[float]] = {name: [] for name in everyone}
         for _ in range(runs or row.runs):
             for name, run in everyone.items():
                 figures[name].append(run())
             latest = ", ".join(f"{name} {each[-1]:.6g}" for name, each in figures.items())
             print(f"{row.name}: {latest} {row.unit}", file=sys.stderr, flush=True)
-    return Samples(
-        figures["weft"],
-        {name: figures[name] for name in sides.peers},
-        {name: figures[name] for name in sides.floors},
-    )
+    groups = (own, sides.peers, sides.others)
+    return Samples(*({name: figures[name] for name in group} for group in groups))
 
 
 def retried(run: Run) -> Run:

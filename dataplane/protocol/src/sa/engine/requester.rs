@@ -7,7 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 /// Limit (Paths): Requesters in a port's statistics.
 /// Past it: The one with the fewest queries is dropped.
 const MAX_ROWS: usize = 1024;
-/// The users that are counted at a time. The one that has been idle longest makes room.
+/// Limit (Paths): Users in a port's `weft_sa_user_queries_total`.
+/// Past it: The one that has been idle longest is dropped.
 const MAX_USERS: usize = 32;
 
 /// On whose behalf a query is made.
