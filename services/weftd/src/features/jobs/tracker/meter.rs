@@ -20,7 +20,7 @@ const EXHAUSTED: &[&str] = &[
     "max_retry_exceeded",
 ];
 
-/// Longer than an adapter waits between two retries, at the timeouts that programs use.
+/// Retries have ended after this long without one, unless a queue pair is known to wait longer.
 const QUIET: Duration = seconds(20);
 const MAX_SAMPLES: usize = 64;
 
@@ -56,6 +56,8 @@ pub(super) struct Meter {
     pub(super) is_blind: bool,
     /// When one of its queue pairs was last seen to move.
     pub(super) moved: Option<SystemTime>,
+    /// The longest that one of its queue pairs may wait between two retries.
+    pub(super) longest_wait: Duration,
     /// When the port was last seen active.
     pub(super) active: Option<SystemTime>,
 }
@@ -90,7 +92,9 @@ impl Meter {
             self.run = Some((self.retrying_since(time).unwrap_or(time), time));
         }
         if self.samples.len() == MAX_SAMPLES {
-            self.samples.pop_front();
+            // Retries can be further apart than the samples reach.
+            let calm = self.samples.iter().take(MAX_SAMPLES / 2).position(|it| !it.has_retries());
+            self.samples.remove(calm.filter(|_| self.retrying_since(time).is_some()).unwrap_or(0));
         }
         self.samples.push_back(sample);
         rises != [0; 4]
@@ -101,7 +105,9 @@ impl Meter {
     }
 
     pub(super) fn retrying_since(&self, now: SystemTime) -> Option<SystemTime> {
-        self.run.filter(|&(_, last)| elapsed(last, now) < QUIET).map(|(first, _)| first)
+        self.run
+            .filter(|&(_, last)| elapsed(last, now) < QUIET.max(self.longest_wait))
+            .map(|(first, _)| first)
     }
 
     /// Whether it has been read for long enough to show that nothing is sent again.

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use weft_base::time::{own_time, timestamp};
+use weft_base::time::{own_duration, own_time, timestamp};
 use weft_proto::v1::{JobQueuePair, QueuePairStall, QueuePairState, QueuePairType, StallKind};
 
 use super::{
@@ -21,7 +21,7 @@ use super::{
 const STILL: Duration = seconds(3);
 /// A server that is busy with a launch can take seconds to accept.
 const CONNECTING: Duration = seconds(5);
-/// How long the first retry may take to be counted.
+/// How long the first retry may take to be counted, unless the queue pair's timeout is longer.
 const FIRST_RETRY: Duration = seconds(6);
 /// How far the readings of a port and of its queue pairs may be apart.
 const SKEW: Duration = seconds(3);
@@ -43,6 +43,12 @@ impl Record {
 
 fn is_recent(qp: &QueuePair, now: SystemTime) -> bool {
     age(qp.seen.close_time, now) < Some(SKEW)
+}
+
+/// How long it may be still before a retry is counted. An adapter may take four times the timeout,
+/// which is 17 s with NCCL's default.
+fn wait(qp: &JobQueuePair) -> Duration {
+    (4 * own_duration(qp.ack_timeout) + SKEW).max(FIRST_RETRY)
 }
 
 /// The stalled queue pairs of one meter.
@@ -68,7 +74,11 @@ impl Tracker {
                 name.0.clone_from(&qp.seen.port);
                 name.1 = qp.counter_set;
                 let before = qp.seen.stall.map(|it| (it.kind, it.exhausted));
-                if let Some(is_alone) = assess(qp, self.meters.get(&name), now) {
+                let mut meter = self.meters.get_mut(&name);
+                meter
+                    .iter_mut()
+                    .for_each(|it| it.longest_wait = it.longest_wait.max(wait(&qp.seen)));
+                if let Some(is_alone) = assess(qp, meter.as_deref(), now) {
                     let (device, peer) = (device_of(&name.0), &qp.seen.peer_address);
                     let all = suspects.entry(name.clone()).or_default();
                     all.jobs.insert(serial);
@@ -142,7 +152,7 @@ fn assess(qp: &mut QueuePair, meter: Option<&Meter>, now: SystemTime) -> Option<
     };
     let is_alone = retries(meter.moved.map_or(still, |moved| moved.max(still))).nth(1).is_some();
     let stopped_then = elapsed(began, still) <= SKEW && retries(still).nth(1).is_some();
-    if seen.stall.is_none() && (elapsed(still, began) > FIRST_RETRY || !is_alone && !stopped_then) {
+    if seen.stall.is_none() && (elapsed(still, began) > wait(seen) || !is_alone && !stopped_then) {
         return None;
     }
     let new = stall(still, retries(still));

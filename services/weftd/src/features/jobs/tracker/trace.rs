@@ -2,10 +2,10 @@
 
 use std::{
     net::{Ipv6Addr, SocketAddr},
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
-use weft_base::time::{own_time, timestamp};
+use weft_base::time::{duration_to_proto, own_time, timestamp};
 use weft_proto::v1::{
     JobFailure, JobFailureKind, JobGid, QueuePairState, StallKind, TraceCmKind, TraceCmStep,
     TraceEvent, TraceProcess, TraceQpModified, trace_event::Detail,
@@ -112,6 +112,10 @@ impl Tracker {
         seen.set_type(type_of(call.qp_type));
         seen.peer_number = call.peer_qp_number.unwrap_or(seen.peer_number);
         seen.mtu = call.mtu.unwrap_or(seen.mtu);
+        // 0 means that it never sends again.
+        if let Some(exponent @ 1..32) = call.timeout {
+            seen.ack_timeout = Some(duration_to_proto(Duration::from_nanos(4096 << exponent)));
+        }
         if let Some(path) = &call.path {
             (seen.gid, seen.traffic_class) = (traced.gid.clone(), Some(path.traffic_class));
             // rdma_cm's addresses are better than LIDs, since a path can be examined with them.
