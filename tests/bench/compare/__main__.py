@@ -33,6 +33,8 @@ ROWS = [
     for module in (connections, datagrams, paths, scaling, control, watching, idle, fleet, incidents)
     for row in module.ROWS
 ]
+# The emulator would count each byte that a string instruction copies.
+COUNTING = ("LAB_ICOUNT=1", "LAB_CPU=max,erms=off,fsrm=off")
 # Not /tmp, which is often in memory, where a commit costs nothing.
 SCRATCH = os.environ.get("TMPDIR", "/var/tmp")
 
@@ -61,7 +63,7 @@ def run_inside(rows: list[Row], programs: Path, runs: int | None, shared: Path) 
     """Measures rows of the lab that this process is in, and leaves their samples in `shared`."""
     if rows[0].lab is Lab.ROCE:
         client, server = Host("192.0.2.1", Processes()), second_guest()
-    elif rows[0].lab is Lab.ROCE_HOST:
+    elif rows[0].lab is Lab.COUNTED:
         client = server = Host("192.0.2.1", Processes())
     else:
         client = server = Host("127.0.0.1", Processes())
@@ -85,7 +87,7 @@ def run_in_labs(rows: list[Row], programs: Path, runs: int | None, shared: Path)
         command = {
             Lab.LOOPBACK: ["unshare", "--map-root-user", "--net", *inside],
             Lab.ROCE: [str(LAB / "roce-vm"), "--peer", agent, shlex.join(inside)],
-            Lab.ROCE_HOST: ["env", "LAB_CPUS=2", str(LAB / "roce-vm"), shlex.join(inside)],
+            Lab.COUNTED: ["env", *COUNTING, str(LAB / "roce-vm"), shlex.join(inside)],
         }[lab]
         if names:
             env = {"LAB_TIMEOUT": "3600"} | os.environ | {"OUT": str(shared)}

@@ -20,8 +20,8 @@ class Lab(Enum):
     LOOPBACK = "loopback"
     # Two emulated guests with Soft-RoCE.
     ROCE = "roce"
-    # One such guest, with two cores.
-    ROCE_HOST = "roce-host"
+    # One such guest with one core, whose clock counts instructions. This machine's load is no noise there.
+    COUNTED = "counted"
 
 
 @dataclass

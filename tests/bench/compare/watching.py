@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from .api import expect
+from .costs import preloaded
 from .hosts import Command, wait_until
 from .rows import Lab, Rig, Row, Sides, number_in, retried
 from .weftd import Daemon, daemon
@@ -20,63 +21,58 @@ QUEUE_PAIRS = 10_000
 QUERY_SECONDS = 0.0002
 # weftd reads that many once in this time, while nothing goes wrong.
 PERIOD_SECONDS = 200
-JOB_CORE, WEFT_CORE = 0, 1
 KPROBES = Path("/sys/kernel/debug/kprobes/enabled")
 
 
 def sides(work: Callable[[Rig], float], program: str, rig: Rig) -> Sides:
-    """weft stays up for the row, so that neither its start nor the emulator's first pass counts."""
+    """weft stays up for the row, so that its start does not count."""
     host = rig.client
     if not KPROBES.exists():
         host.run(Command(["mount", "-t", "debugfs", "debugfs", KPROBES.parents[1]]))
-    # Soft-RoCE's threads do the job's work.
-    Path("/sys/devices/virtual/workqueue/cpumask").write_text(f"{1 << JOB_CORE:x}")
-    command = Command([rig.programs / "weft-tracer"], core=WEFT_CORE)
-    tracer = rig.stack.enter_context(host.running(command))
+    tracer = rig.stack.enter_context(host.running(Command([rig.programs / "weft-tracer"])))
     host.processes.wait_for_text(tracer, "rdma_disconnect is attached")
-    weftd = rig.stack.enter_context(daemon(rig, host, core=WEFT_CORE))
+    weftd = rig.stack.enter_context(daemon(rig, host))
 
-    def switch(is_on: bool) -> None:
-        KPROBES.write_text(str(int(is_on)))
+    def switch(has_probes: bool, order: signal.Signals) -> None:
+        KPROBES.write_text(str(int(has_probes)))
         for pid in (tracer, weftd.pid):
-            os.kill(pid, signal.SIGCONT if is_on else signal.SIGSTOP)
+            os.kill(pid, order)
 
-    def unwatched() -> float:
-        switch(is_on=False)
+    def stopped(has_probes: bool) -> float:
+        switch(has_probes, signal.SIGSTOP)
         try:
             return work(rig)
         finally:
-            switch(is_on=True)
+            switch(True, signal.SIGCONT)
+            # weft catches up, which is no part of the next run.
+            time.sleep(1)
 
     def has_seen_it() -> bool:
         jobs = weftd.ask("job", "list", "--ended").get("jobs", [])
         return any(job["command"] == program and "peers" in job for job in jobs)
 
-    unwatched()
     work(rig)
     wait_until(has_seen_it, f"weftd to list {program}")
-    return Sides(retried(lambda: work(rig)), {"Unwatched": retried(unwatched)})
+    unwatched, probed = partial(stopped, has_probes=False), partial(stopped, has_probes=True)
+    return Sides(partial(work, rig), {"Unwatched": unwatched}, {"With only the probes": probed})
 
 
-def on_job_core(*words: object) -> Command:
-    return Command(words, core=JOB_CORE)
-
-
-def cmtime(rig: Rig) -> float:
+def cmtime(has_costs: bool, rig: Rig) -> float:
     count, port = 100, next(rig.ports)
+    program = [*(preloaded(rig) if has_costs else ()), "cmtime", "-p", port, "-c", count]
     listeners = Command(["rdma", "resource", "show", "cm_id"])
-    with rig.server.running(on_job_core("cmtime", "-p", port, "-c", count)) as pid:
+    with rig.server.running(Command(program)) as pid:
         wait_until(lambda: f":{port} " in rig.server.run(listeners), "cmtime to listen")
-        client = on_job_core("cmtime", "-s", rig.server.address, "-p", port, "-c", count)
+        client = Command([*program, "-s", rig.server.address])
         output = rig.run_against(pid, client)
     steps = ("resolve addr", "resolve route", "create qp", "connect", "disconnect", "destroy")
     return 1e3 * count / sum(number_in(output, rf"^{step}\s*:\s*([\d.]+)") for step in steps)
 
 
 def write_bandwidth(rig: Rig) -> float:
-    size, count, port = 64 << 10, 100, next(rig.ports)
+    size, count, port = 64 << 10, 2000, next(rig.ports)
     program = ["ib_write_bw", "-x", 1, "-F", "-N", "-s", size, "-n", count, "-t", 16, "-p", port]
-    output = rig.client_of(on_job_core(*program), port, on_job_core(*program, rig.server.address))
+    output = rig.client_of(Command(program), port, Command([*program, rig.server.address]))
     return number_in(output, rf"^\s*{size}\s+{count}\s+\S+\s+(\S+)") * MIB / 1e6
 
 
@@ -150,6 +146,12 @@ def many_row(name: str, what: str, unit: str, target: float, part: Callable[[Cos
     return Row(name, work, unit, target, prepare, lower_is_better=True, absolute=True, runs=1)
 
 
+def watched_row(name: str, what: str, unit: str, work: Callable[[Rig], float], program: str) -> Row:
+    what += ", on weft's core; counted"
+    prepare = partial(sides, work, program)
+    return Row(f"watched-{name}", what, unit, 0.97, prepare, ("perftest",), Lab.COUNTED)
+
+
 ROWS = [
     many_row("many-cpu", "weftd's share of a core", "%", 1, lambda it: it.core_percent),
     many_row(
@@ -158,23 +160,7 @@ ROWS = [
     many_row(
         "many-commands", "The adapter's time for commands", "%", 5, lambda it: it.adapter_percent
     ),
-    Row(
-        "watched-connect",
-        "`cmtime`, 100 connections, with weft watching from another core; emulated",
-        "/s",
-        0.97,
-        partial(sides, cmtime, "cmtime"),
-        lab=Lab.ROCE_HOST,
-        runs=61,
-    ),
-    Row(
-        "watched-bandwidth",
-        "`ib_write_bw`, 64 KiB, with weft watching from another core; emulated",
-        "MB/s",
-        0.97,
-        partial(sides, write_bandwidth, "ib_write_bw"),
-        ("perftest",),
-        Lab.ROCE_HOST,
-        runs=61,
-    ),
+    watched_row("connect", "`cmtime`, 100 connections", "/s", partial(cmtime, False), "cmtime"),
+    watched_row("adapter", "The same, with an adapter's costs", "/s", partial(cmtime, True), "cmtime"),
+    watched_row("bandwidth", "`ib_write_bw`, 64 KiB", "MB/s", write_bandwidth, "ib_write_bw"),
 ]

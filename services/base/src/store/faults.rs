@@ -37,7 +37,7 @@ impl Store {
         if let Some(run) = self.0.unclean_run {
             let message = format!(
                 "run {run} ended in a kill, a crash, a power cut or a failed start; the history lacks \
-                 its last moments, and has the connections that were open as ended by the crash"
+                 its last moments"
             );
             self.0.events.record(StoreEvent::UncleanStop, "", message);
         }

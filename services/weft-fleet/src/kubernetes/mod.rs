@@ -5,7 +5,7 @@ mod nodes;
 
 use std::time::{Duration, Instant};
 
-use anyhow::Context as _;
+use anyhow::anyhow;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::{Api, Client, api::ListParams};
 use tokio::time::{sleep, timeout};
@@ -31,7 +31,10 @@ pub(crate) struct Cluster {
 impl Cluster {
     /// It takes `KUBECONFIG`, or else the pod's service account.
     pub(crate) async fn connect(service: String) -> anyhow::Result<Self> {
-        Ok(Self { client: Client::try_default().await.context("cannot use Kubernetes")?, service })
+        // Its text already has its causes.
+        let client =
+            Client::try_default().await.map_err(|it| anyhow!("cannot use Kubernetes: {it}"))?;
+        Ok(Self { client, service })
     }
 
     /// Every pod of the Service, ready or not. Its slices are far smaller than a list of the pods.
