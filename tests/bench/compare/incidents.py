@@ -19,7 +19,7 @@ RUN_SECONDS = 20
 
 
 class Fleet:
-    """A weft-fleet with the default settings, once it has found every fault."""
+    """A weft-fleet with the default settings, once it has found the loss."""
 
     def __init__(self, rig: Rig, size: int) -> None:
         folder, self.size = rig.scratch / f"fleet-{next(rig.ports)}", size
@@ -44,7 +44,7 @@ class Fleet:
         ]
         fleet = rig.client.running(Command([rig.programs / "weft-fleet", *flags]))
         self.pid = rig.stack.enter_context(fleet)
-        rig.client.processes.wait_for_text(self.pid, f"incident {size // 400} opened")
+        rig.client.processes.wait_for_text(self.pid, "opened: path.loss")
 
     def metric(self, series: str) -> float:
         connection = http.client.HTTPConnection("127.0.0.1", self.http, timeout=60)
