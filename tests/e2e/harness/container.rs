@@ -20,7 +20,7 @@ use tokio::{
     sync::OnceCell,
 };
 
-use super::{Finished, Namespace, command, eventually, in_time, run};
+use super::{Finished, Namespace, command, eventually, run};
 
 /// How the chart starts weftd where there is RDMA.
 pub(crate) const LAUNCHER: [&str; 3] =
@@ -154,22 +154,6 @@ impl Running {
         let children = format!("/proc/{0}/task/{0}/children", self.child.id()?);
         fs::read_to_string(children).ok()?.trim().parse().ok().map(Pid::from_raw)
     }
-
-    pub(crate) fn log(&self) -> String {
-        fs::read_to_string(&self.log).unwrap()
-    }
-
-    /// The first word of a line of `/proc/PID/status`.
-    pub(crate) fn status(&self, field: &str) -> String {
-        let all = fs::read_to_string(format!("/proc/{}/status", self.pid().unwrap())).unwrap();
-        let rest = all.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
-        rest.unwrap().split_whitespace().next().unwrap().into()
-    }
-
-    pub(crate) async fn stop(mut self) {
-        kill(self.pid().unwrap(), Signal::SIGTERM).unwrap();
-        assert!(in_time("weftd to exit", self.child.wait()).await.unwrap().success());
-    }
 }
 
 impl Drop for Running {
@@ -178,7 +162,10 @@ impl Drop for Running {
             let _ = kill(pid, Signal::SIGKILL);
         }
         if thread::panicking() {
-            eprintln!("---- the log of a container ----\n{}", self.log());
+            eprintln!(
+                "---- the log of a container ----\n{}",
+                fs::read_to_string(&self.log).unwrap()
+            );
         }
     }
 }
@@ -213,7 +200,7 @@ impl Host {
         host
     }
 
-    pub(crate) async fn shell(&self, line: &str) {
+    async fn shell(&self, line: &str) {
         let target = format!("--target={}", self.namespace.pid());
         run(command("nsenter").args([&target, "--net", "sh", "-ec", line])).await.succeeded();
     }
@@ -227,7 +214,8 @@ impl Host {
 /// Keeps a test that is run by hand away from the machine's own network, and from any real cluster.
 pub(crate) fn require_own_network() {
     let routes = fs::read_to_string("/proc/self/net/route").unwrap();
-    let is_own = routes.lines().skip(1).all(|route| route.starts_with("hosts\t"));
+    let is_of_lab = |route: &str| route.starts_with("hosts\t") || route.starts_with("nodes\t");
+    let is_own = routes.lines().skip(1).all(is_of_lab);
     assert!(is_own && env::var_os("WEFT_IMAGE_ROOT").is_some(), "run this through tests/run");
 }
 

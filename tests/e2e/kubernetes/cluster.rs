@@ -1,10 +1,10 @@
-//! The control plane of `tests/lab/k8s-control-plane`, which all tests share, and Helm releases on it.
+//! The cluster of `tests/lab/k8s-local`, which all tests share, and Helm releases on it.
 
-use std::{fs, path::PathBuf};
+use std::{env, fs, path::PathBuf, process, thread};
 
 use serde_json::{Value, json};
-use tempfile::{NamedTempFile, TempDir};
-use tokio::sync::OnceCell;
+use tempfile::NamedTempFile;
+use tokio::sync::{OnceCell, RwLock, RwLockReadGuard};
 
 use crate::harness::{
     Finished, command,
@@ -14,6 +14,14 @@ use crate::harness::{
 
 pub(super) const RDMA_NODES: [&str; 2] = ["rdma-1", "rdma-2"];
 pub(super) const ALL_NODES: [&str; 4] = ["no-plugin", "plain", "rdma-1", "rdma-2"];
+
+/// A test that evicts pods from the nodes needs them to itself.
+pub(super) static NODES: RwLock<()> = RwLock::const_new(());
+
+/// Where a path of that node's own disk is.
+pub(super) fn on_node(node: &str, path: &str) -> PathBuf {
+    format!("{}/{node}{path}", env::var("LAB_ROOTS").unwrap()).into()
+}
 
 pub(super) fn file(name: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("..").join(name)
@@ -30,33 +38,27 @@ pub(super) async fn create(objects: Vec<Value>) {
     kubectl(&["create", "-f", file.path().to_str().unwrap()]).await;
 }
 
+/// Gives a node a resource, as a device plugin would, though with no device behind it.
+pub(super) async fn offer(node: &str, resource: &str) {
+    let patch = json!({"status": {"capacity": {resource: "64"}, "allocatable": {resource: "64"}}});
+    kubectl(&["patch", "node", node, "--subresource=status", "--patch", &patch.to_string()]).await;
+}
+
 /// `no-plugin` has RDMA's label, and not its resources. `rdma-2` is tainted, as GPU nodes often are.
-async fn add_nodes() {
-    let node = |name: &str| {
-        let mut node = json!({
-            "apiVersion": "v1",
-            "kind": "Node",
-            "metadata": {"name": name, "labels": {"kubernetes.io/os": "linux"}},
-            "status": {"allocatable": {"cpu": "8", "memory": "8Gi", "pods": "100"}},
-        });
-        if name != "plain" {
-            node["metadata"]["labels"]["feature.node.kubernetes.io/rdma.available"] = "true".into();
-        }
-        if RDMA_NODES.contains(&name) {
-            node["status"]["allocatable"]["rdma/hca_shared_devices_a"] = "64".into();
-            node["status"]["allocatable"]["mellanox.com/mlnx_sriov_rdma"] = "8".into();
-        }
-        node
-    };
-    create(ALL_NODES.map(node).into()).await;
-    kubectl(&["taint", "nodes", "--all", "node.kubernetes.io/not-ready-"]).await;
+async fn equip_nodes() {
+    for node in RDMA_NODES {
+        offer(node, "rdma/hca_shared_devices_a").await;
+        offer(node, "mellanox.com/mlnx_sriov_rdma").await;
+    }
+    let label = "feature.node.kubernetes.io/rdma.available=true";
+    kubectl(&["label", "nodes", "no-plugin", "rdma-1", "rdma-2", label]).await;
     kubectl(&["taint", "nodes", "rdma-2", "nvidia.com/gpu:NoSchedule"]).await;
 }
 
 /// The chart as it would be handed out, away from the files that it links to.
 async fn package() -> PathBuf {
     // The lab removes this folder.
-    let folder = PathBuf::from(std::env::var("KUBECONFIG").unwrap()).with_file_name("chart");
+    let folder = PathBuf::from(env::var("KUBECONFIG").unwrap()).with_file_name("chart");
     let mut helm = command("helm");
     helm.arg("package").arg(file("deploy/helm/weft")).arg("--destination").arg(&folder);
     run(&mut helm).await.succeeded();
@@ -65,33 +67,46 @@ async fn package() -> PathBuf {
 
 /// A release called `weft`, in a namespace of its own.
 pub(super) struct Release {
-    pub(super) namespace: &'static str,
-    /// The nodes' disks, and the pods' volumes.
-    pub(super) folder: TempDir,
+    namespace: &'static str,
     chart: &'static PathBuf,
+    _nodes: Option<RwLockReadGuard<'static, ()>>,
 }
 
 impl Release {
     /// Makes the namespace, which enforces that level of Pod Security.
     pub(super) async fn prepare(namespace: &'static str, level: &str) -> Self {
+        Self::prepare_with(namespace, level, Some(NODES.read().await)).await
+    }
+
+    /// The same, with no share of `NODES` for a test that holds all of it.
+    pub(super) async fn prepare_with(
+        namespace: &'static str,
+        level: &str,
+        nodes: Option<RwLockReadGuard<'static, ()>>,
+    ) -> Self {
         static CHART: OnceCell<PathBuf> = OnceCell::const_new();
         require_own_network();
-        let chart = CHART.get_or_init(async || tokio::join!(package(), add_nodes()).0).await;
+        let chart = CHART.get_or_init(async || tokio::join!(package(), equip_nodes()).0).await;
         let labels = json!({"pod-security.kubernetes.io/enforce": level});
         let metadata = json!({"name": namespace, "labels": labels});
         create(vec![json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})]).await;
-        Self { namespace, folder: TempDir::new().unwrap(), chart }
+        Self { namespace, chart, _nodes: nodes }
     }
 
     /// `action` is `install` or `upgrade`.
     pub(super) async fn helm(&self, action: &str, flags: &[&str]) -> Finished {
         let mut helm = command("helm");
         helm.args([action, "weft"]).arg(self.chart).args(["--namespace", self.namespace]);
-        run(helm.arg("--set=image.repository=localhost/weft").args(flags)).await
+        // These nodes share the machine's kernel, so the tracer runs only in the guests' tests.
+        run(helm.arg("--set=image.repository=localhost/weft,jobs.tracer=false").args(flags)).await
+    }
+
+    pub(super) async fn try_kubectl(&self, words: &[&str]) -> Finished {
+        run(command("kubectl").args(["--namespace", self.namespace]).args(words)).await
     }
 
     pub(super) async fn kubectl(&self, words: &[&str]) -> String {
-        kubectl(&[&["--namespace", self.namespace], words].concat()).await
+        self.try_kubectl(words).await.succeeded()
     }
 
     pub(super) async fn get(&self, what: &str) -> Value {
@@ -103,17 +118,8 @@ impl Release {
         self.kubectl(&["get", "secret", name, &template]).await
     }
 
-    /// Ends the pods that are being deleted, as their kubelets would, and gives the others.
     async fn pods(&self) -> Vec<Value> {
-        let mut pods = items(&self.get("pods").await["items"]).to_vec();
-        let is_ending = |pod: &mut Value| pod["metadata"]["deletionTimestamp"].is_string();
-        let ending: Vec<_> = pods.extract_if(.., is_ending).collect();
-        if !ending.is_empty() {
-            let names = ending.iter().map(|pod| pod["metadata"]["name"].as_str().unwrap());
-            let delete = ["delete", "pods", "--force", "--ignore-not-found"].into_iter();
-            self.kubectl(&delete.chain(names).collect::<Vec<_>>()).await;
-        }
-        pods
+        items(&self.get("pods").await["items"]).to_vec()
     }
 
     /// Waits until the scheduler has judged every pod of the latest revision, requires that they are
@@ -124,6 +130,7 @@ impl Release {
             let (pods, latest) = (self.pods().await, set["metadata"]["generation"].to_string());
             let is_judged = |pod: &Value| {
                 pod["metadata"]["labels"]["pod-template-generation"] == latest
+                    && pod["metadata"]["deletionTimestamp"].is_null()
                     && items(&pod["status"]["conditions"]).iter().any(|it| {
                         // A node's ports are taken until the scheduler has seen the old pod go.
                         it["status"] == "True" || it["message"].to_string().contains("Insufficient")
@@ -156,5 +163,16 @@ impl Release {
         let kinds = "daemonsets,services,secrets,configmaps,serviceaccounts";
         let own = "--selector=app.kubernetes.io/name=weft";
         assert_eq!(self.kubectl(&["get", kinds, own, "--output=name"]).await, "");
+    }
+}
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            let show = "kubectl -n $0 get pods,events -o wide
+                kubectl -n $0 logs -l app.kubernetes.io/name=weft --all-containers --prefix --ignore-errors";
+            let shown = process::Command::new("sh").args(["-c", show, self.namespace]).output();
+            eprintln!("{}", String::from_utf8_lossy(&shown.unwrap().stdout));
+        }
     }
 }

@@ -1,7 +1,7 @@
-//! The Helm chart, against a real API server, controllers and scheduler.
+//! The Helm chart, on a real cluster.
 
 mod cluster;
 mod drivers;
-mod kubelet;
 mod modes;
+mod pod;
 mod values;

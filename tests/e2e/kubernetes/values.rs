@@ -3,6 +3,7 @@
 use std::fs;
 
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use super::cluster::{Release, create, file, kubectl};
 use crate::harness::{command, run};
@@ -103,7 +104,8 @@ async fn the_packaged_chart_carries_every_dashboard_and_rule() {
         assert_eq!(map["metadata"]["labels"]["grafana_dashboard"], "1");
     }
 
-    let rules = release.folder.path().join("rules.yml");
+    let folder = TempDir::new().unwrap();
+    let rules = folder.path().join("rules.yml");
     fs::write(&rules, release.get("prometheusrule/weft").await["spec"].to_string()).unwrap();
     let tests = rules.with_file_name("rules.test.yml");
     fs::copy(file("dashboards/prometheus/rules.test.yml"), &tests).unwrap();
@@ -127,7 +129,8 @@ async fn the_chart_lints_and_the_example_offers_its_default_resource() {
 
     let example =
         format!("--filename={}", file("deploy/helm/examples/device-plugin.yaml").display());
-    let text = kubectl(&["create", &example, r"--output=jsonpath={.data.config\.json}"]).await;
+    let output = r"--output=jsonpath={.data.config\.json}";
+    let text = kubectl(&["create", "--dry-run=server", &example, output]).await;
     let config: Value = serde_json::from_str(&text).unwrap();
     let resource = format!("rdma/{}", config["configList"][0]["resourceName"].as_str().unwrap());
     let rendered = release.helm("template", &[OWN_SECRETS]).await.succeeded();
