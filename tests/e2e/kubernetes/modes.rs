@@ -151,7 +151,8 @@ async fn the_defaults_give_a_secured_fleet_that_keeps_its_keys_and_state_through
     pods.sort_by_key(created);
     let started =
         &pods[0].object["status"]["containerStatuses"][0]["state"]["running"]["startedAt"];
-    assert!(started.to_string() <= created(&pods[1]), "both pods were replaced at once");
+    let (started, replaced) = (started.to_string(), created(&pods[1]));
+    assert!(started <= replaced, "both pods were replaced at once");
     release.uninstall().await;
 }
 
