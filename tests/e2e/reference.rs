@@ -14,7 +14,9 @@ async fn the_reference_is_what_the_code_would_write() {
     let folder = tempfile::tempdir().unwrap();
     run(command(binary("weftd")).arg("--reference").arg(folder.path())).await.succeeded();
     let written = pages(folder.path());
-    let committed = pages(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/reference"));
+    let mut committed = pages(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/reference"));
+    // The scorecard writes that one.
+    committed.remove(&OsString::from("scorecard.md"));
     assert_eq!(Vec::from_iter(written.keys()), Vec::from_iter(committed.keys()));
     for (name, text) in written {
         assert!(

@@ -19,6 +19,7 @@ from .row import Pace, Row, Score, run_row
 IN_NAMESPACES = namespace_rows.ROWS + held_out_rows.ROWS
 IN_GUESTS = guest_rows.ROWS + job_rows.ROWS
 ROWS = IN_NAMESPACES + IN_GUESTS
+PAGE = Path(__file__).parents[2] / "docs/reference/scorecard.md"
 FULL = Pace(watch_seconds=20, deadline_seconds=60)
 # A busy machine may take long, and time is not judged.
 SHORT = Pace(watch_seconds=10, deadline_seconds=120)
@@ -38,8 +39,11 @@ def read_arguments() -> argparse.Namespace:
     add("--lab", choices=["namespaces", "guests"], help="run only this lab's rows")
     add("--ask", default="", metavar="COMMAND", help="ask only the questions that begin so")
     add("--clusters", type=int, default=3, metavar="N", help="rows in namespaces at a time (3)")
-    add("--markdown", action="store_true", help="end with a table for the docs")
+    add("--markdown", action="store_true", help="end with a Markdown table of the rows")
+    add("--page", action="store_true", help="write that table to docs/reference/scorecard.md")
     arguments = parser.parse_intermixed_args()
+    if arguments.page and (arguments.rows or arguments.short or arguments.lab or arguments.ask):
+        parser.error("--page needs every row and every question")
     for start in arguments.rows:
         if not any(row.name.startswith(start) for row in ROWS):
             parser.error(f"no row begins with {start!r}")
@@ -92,6 +96,8 @@ def main() -> int:
     totals, misses = report.totals(scores, judge_time=not arguments.short)
     if not results or not all(results):
         misses.append("a row could not be run" if results else "no row was chosen")
+    elif arguments.page:
+        PAGE.write_text(report.page(scores))
     if arguments.markdown:
         print(f"\n{report.markdown(scores)}")
     print(f"\n{totals}")

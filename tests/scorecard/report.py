@@ -8,6 +8,11 @@ from .row import Score
 
 LEAST_SHARE_RIGHT = 0.95
 MOST_MEDIAN_SECONDS = 15
+INTRODUCTION = """# Scorecard rows
+
+Each row of the [scorecard](../scorecard.md), with the time from the fault to each right answer.
+`make scorecard ROWS=--page` writes this page from a run of every row.
+"""
 
 
 def is_control(score: Score) -> bool:
@@ -47,6 +52,10 @@ def markdown(scores: Sequence[Score]) -> str:
         )
         lines.append(f"| `{name}` | {own[0].row.fault} | {', '.join(ids) or 'None'} | {results} |")
     return "\n".join(lines)
+
+
+def page(scores: Sequence[Score]) -> str:
+    return f"{INTRODUCTION}\n{markdown(scores)}\n"
 
 
 def totals(scores: Sequence[Score], judge_time: bool) -> tuple[str, list[str]]:

@@ -1,4 +1,7 @@
-"""A row, the words that rows are written in, and how one is run."""
+"""A row, the words that rows are written in, and how one is run.
+
+To add a row, put it in one of the `*_rows.py` files, with the ids and subjects that it accepts.
+"""
 
 import json
 import re
