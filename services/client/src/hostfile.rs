@@ -1,6 +1,13 @@
 //! Host files as Open MPI, MPICH, Slurm, LSF and genders have them. docs/mesh.md gives the forms.
 //!
 //! A line is hosts, and then what a launcher says about them. An ambiguous line is refused.
+//!
+//! - `gpu[1-4] login1` may be two host lists, or genders' hosts and an attribute. The second word
+//!   is a host if it has a range or a port, is an address or a name with a domain, is named like
+//!   the first (`n9 n10`), or continues its range (`n[1-4] n5`).
+//! - `n1 slots=4,n2` may have another host, or more of the attribute.
+//! - `a@b` with no attribute may be Open MPI's user and host, or LSF's host and cluster.
+//! - `n1:8` is refused on a node whose own port is below 1024, since it may be a port there.
 
 use std::{collections::HashSet, net::Ipv4Addr, path::Path};
 

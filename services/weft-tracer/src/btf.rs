@@ -1,4 +1,7 @@
 //! Finds the fields of kernel structures, in the descriptions under `/sys/kernel/btf`.
+//!
+//! For a module without BTF, only leading fields are read, at upstream Linux's offsets. The
+//! kernel's own BTF is no guide there, since it describes the modules that a vendor's replace.
 
 use std::collections::HashMap;
 

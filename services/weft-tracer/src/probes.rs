@@ -1,4 +1,8 @@
 //! Keeps each hook attached while its module is loaded.
+//!
+//! The hooks are kprobes, which hold no reference to a module. Tracepoints and fentry programs
+//! would keep their modules from being unloaded, and probes made in tracefs would outlive the
+//! process.
 
 use std::{
     cell::LazyCell,

@@ -2,6 +2,9 @@
 //!
 //! A program only follows pointers and copies fields, at offsets that are known once its module has
 //! loaded. It has no loop and no wait, and writes to nothing but its own maps.
+//!
+//! Writing the instructions here means that the build needs no BPF compiler, and that a field which
+//! a kernel lacks costs only that field.
 
 use std::os::fd::RawFd;
 

@@ -1,4 +1,8 @@
 //! Tells the node's adapters from the devices that only manage something, without opening any.
+//!
+//! An NVSwitch bridge is known by its board id, or by a mark in the VPD of any function of its
+//! card. An `smi` device has no verbs, and is named `smiN` or shares the PCI function of a device
+//! that has them.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

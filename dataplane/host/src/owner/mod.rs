@@ -1,4 +1,8 @@
 //! From a thread to its process and its job. Nothing here reads a job's memory, environment or arguments.
+//!
+//! A pod's name comes from the links in `/var/log/containers`. It is lost if the names of the pod,
+//! its namespace and its container have over 236 characters together. A Slurm cgroup that is named
+//! by a SLUID gets its job id from slurmstepd's title.
 
 pub mod cgroup;
 

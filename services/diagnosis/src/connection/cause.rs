@@ -1,4 +1,9 @@
 //! Why a connection failed: from how it ended, what the nodes saw then, and the test of its path.
+//!
+//! An outage of either end's link or address in the connection's last 5 s comes first. The test's
+//! result comes next, if it can cause such a failure: a blocked RoCE port does not explain a TCP
+//! connection. `peer.exited` needs a peer whose weftd has gone or restarted, or whose host closed
+//! the connection while the path was not at fault.
 
 use std::{
     net::{IpAddr, SocketAddr},

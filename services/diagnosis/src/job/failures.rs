@@ -1,4 +1,8 @@
 //! The calls that failed for a job, and the links that it lost.
+//!
+//! A GID is wrong if a queue pair failed or stalled with an empty one, or with one of another kind
+//! than its peer's. So is a GID of another subnet on a failed queue pair, if the port has one in
+//! the peer's.
 
 use std::{io, net::IpAddr};
 

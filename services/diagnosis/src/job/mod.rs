@@ -2,6 +2,9 @@
 //!
 //! The rules each give their findings with the time at which the trouble began, and the first wins:
 //! what came later is its consequence.
+//!
+//! The nodes' clocks are corrected for. Events within 3 s of each other count as simultaneous, and
+//! then a lost link or a killed process comes before what it can cause.
 
 mod connections;
 mod failures;

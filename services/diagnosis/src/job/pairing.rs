@@ -1,5 +1,8 @@
 //! Finds the other end of each queue pair. Every node gives out the same numbers, so they alone
 //! pair nothing.
+//!
+//! Two queue pairs are paired by their numbers, addresses and lifetimes. They stay unpaired if two
+//! candidates fit equally well.
 
 use std::collections::HashMap;
 

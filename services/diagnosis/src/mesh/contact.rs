@@ -1,4 +1,6 @@
 //! Running nodes that cannot contact each other: wrong keys, splits, and nodes that are cut off.
+//!
+//! With wrong keys, the nodes outside the largest group that shares a key are named.
 
 use weft_client::text::counted;
 use weft_proto::v1::{Diagnosis, UnreachableCause as Cause};

@@ -1,4 +1,7 @@
 //! What nodes say of their own ports.
+//!
+//! Links that more than three nodes lost within 5 s of each other are one fault of the fabric. A
+//! port that has never worked is no fault if it is down on most nodes, or in weftd's first minute.
 
 use std::time::Duration;
 

@@ -1,4 +1,8 @@
 //! Paths that answer small probes, and still hurt a job: they drop large packets, or they are slow.
+//!
+//! A black hole needs most paths to agree on the size that passes, and not to be slow as behind a
+//! full queue. A slow path must be 20 ms slower, since a busy host can add less. Neither host may
+//! have been stalled for 2 s in a minute, and a pair needs 40 slow probes.
 
 use std::time::Duration;
 

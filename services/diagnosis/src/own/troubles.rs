@@ -1,4 +1,8 @@
 //! Reads from one report what is wrong with a node's paths now, and what is seen to be well.
+//!
+//! Loss is at least 8 probes and 0.5% within the window, and is over after 50 answers in a row. A
+//! path is slow at four times the lowest median that its rail has had, and 20 ms more. The subject
+//! is the rail if most of its peers are affected, and otherwise the peer.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 

@@ -2,6 +2,11 @@
 //!
 //! A scheduler may drain a node on this verdict. So a rail is blamed only if it fails with most of its
 //! peers, while those peers, and the rails like it, fail with no one else.
+//!
+//! A rail is judged by its last 100 probes with each peer. It is losing when the median peer loses
+//! 5%, so a few dead peers change nothing. The peers' reports must be at least 50 intervals newer
+//! than the loss, and show loss with at most 1 in 200 of their other peers. A finding clears after
+//! 50 answers in a row from every peer.
 
 use std::{fmt, ops::Add, time::Instant};
 

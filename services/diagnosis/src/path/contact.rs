@@ -1,4 +1,8 @@
 //! The rules for a peer whose weftd could not be asked.
+//!
+//! Its host refuses TCP, accepts it and says nothing, has another key, or does not answer. A silent
+//! peer is the subject only if other peers answer. One that stops answering during a test gives
+//! `unknown`, since that looks like any fault.
 
 use weft_proto::v1::{Diagnosis, PathReport, PeerContact, TcpOutcome};
 

@@ -1,6 +1,7 @@
 //! Random fleets, with up to three random faults beside what is no fault.
 //!
-//! `FLEETS` sets how many. docs/mesh.md gives the rare misses beyond the default.
+//! `FLEETS` sets how many, in place of 100. With 400, one fleet gets a wrong answer: a node's first
+//! second of loss is put down to one pair.
 
 use fastrand::Rng;
 

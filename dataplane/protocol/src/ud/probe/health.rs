@@ -3,6 +3,9 @@
 //!
 //! In a large cluster, a few nodes behind one bad switch would seldom hear of each other. So a node
 //! with a failing rail also calls the *arbiters*, the first nodes of the list, which hear from them all.
+//!
+//! The arbiters are the first two that answer and have a rail of that name, so every node needs the
+//! same list. A rail is at fault only if they report no other failing node.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

@@ -4,6 +4,14 @@
 //! from then on. Any other pair gets only a *trial* of a few probes, whose loss does not count.
 //! Nodes with the same ports are usually cabled alike, so the result of a trial is also kept for its
 //! *class*, and a class that never works is tried ever more rarely.
+//!
+//! A trial has three probes, happens at most once in a peer's turn, and costs one path query on
+//! InfiniBand. A rail that nobody answers returns to peers that once did, in up to half of the
+//! turns.
+//!
+//! Two exceptions find a port that was dead from the start. Its probes count if the port of its
+//! name works on most like nodes, and on at least two. They also count if no rail of this node has
+//! been answered after 32 peers, or all of them, have had a turn.
 
 use std::{
     cmp::Reverse,

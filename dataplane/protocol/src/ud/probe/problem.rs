@@ -1,4 +1,7 @@
 //! Why a peer cannot be probed, and which peers are away on purpose.
+//!
+//! Probes to a peer that is silent or not listening are lost, and those to a stalled one are not.
+//! None are sent to a peer that has left, has another key or cannot be resolved.
 
 use std::{
     collections::BTreeMap,

@@ -1,4 +1,7 @@
 //! The listed nodes, and the order in which they are probed.
+//!
+//! A node probes `mesh.fan_out` peers at a time, in random order, each for about half of
+//! `mesh.window`.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

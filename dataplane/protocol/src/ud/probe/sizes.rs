@@ -2,6 +2,10 @@
 //!
 //! A long probe *misses* if it is unanswered between two small ones that are answered. Random loss
 //! takes small probes too, so a run of misses shows a black hole.
+//!
+//! A long probe and its reply have the smaller of the two rails' MTUs, and are never fragmented.
+//! The search bisects in about 10 s, with no extra probes. Sizes leave out the headers of IP, UDP
+//! and RoCE.
 
 /// One probe in this many is long.
 const PERIOD: u8 = 8;

@@ -1,4 +1,7 @@
 //! Finds the nodes, ports, rails and pairs that lose probes unlike their like.
+//!
+//! It picks the node or port that differs most from the rest by a likelihood ratio, sets its paths
+//! aside, and repeats. Rails and pairs come next.
 
 use foldhash::HashMap;
 

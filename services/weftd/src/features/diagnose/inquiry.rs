@@ -1,4 +1,6 @@
 //! Questions to a peer and their answers. They are messages, so they take any route that works.
+//!
+//! Each is an `Inquiry` of `diagnose.proto`. No count of messages includes them.
 
 use std::{
     collections::HashMap,

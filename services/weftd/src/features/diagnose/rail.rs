@@ -1,4 +1,9 @@
 //! The tests of the rails to one peer, all at once.
+//!
+//! A rail's packets leave by its own interface, whatever other routes there are. A TCP reset counts
+//! as an answer. Datagrams range from 64 bytes to full size, and the reliable connection has 64
+//! bytes and 12 KiB echoed. A node with no RDMA port and no `mesh.interfaces` tests the interface
+//! that leads to the peer.
 
 use std::{
     io::ErrorKind,

@@ -1,4 +1,12 @@
 //! Judges a link's rate, and a bond's members. It does no I/O.
+//!
+//! Two InfiniBand ports are on one fabric if they share the subnet prefix and the subnet manager's
+//! LID, so two fabrics that share both look like one. Nothing on a node tells its Ethernet fabrics
+//! apart.
+//!
+//! One lane or SDR is what a link that cannot train falls to, so it is always an error. A slower
+//! InfiniBand port is one of the node's rails if its faster twins do not number 1, 2, 4 or 8. If a
+//! port and all of its twins, at least two, fall to one rate, the fabric may have been changed.
 
 use std::collections::BTreeMap;
 

@@ -1,5 +1,9 @@
 //! When a device may be asked for its queue pairs. On mlx5 each is a command to firmware, in slots
 //! that the jobs need too.
+//!
+//! The budget of 200 a second takes 4% of a device's time, at an assumed 0.2 ms each. Routine
+//! readings use a quarter of it: every second for up to 50 queue pairs, and every 200 s for 10,000.
+//! The rest is saved for two more readings of them all, which begin when a port's retries rise.
 
 use std::time::{Duration, Instant};
 

@@ -2,6 +2,10 @@
 //!
 //! Only a rise that weftd has seen counts, so what a reboot or a driver reload does to a link is
 //! no fault.
+//!
+//! Errors do not count while a link goes down or trains, nor do losses of carrier in the node's
+//! first five minutes. Where `link_downed` is stuck or missing, the falls that weftd sees are
+//! counted.
 
 use std::{
     collections::{BTreeMap, VecDeque},

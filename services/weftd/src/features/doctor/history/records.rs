@@ -1,4 +1,8 @@
 //! Which ports have worked, and the best that each has done. It does no I/O.
+//!
+//! A port is known by its node GUID or its PCI address, so it may change its name. A different
+//! board in its slot starts afresh. So does a node on which ports work and none of the known ones
+//! is found, as after its disk was cloned.
 
 use std::{collections::BTreeMap, mem};
 
