@@ -2,13 +2,16 @@
 # Builds go to ${XDG_CACHE_HOME:-~/.cache}/weft/target, unless CARGO_TARGET_DIR is set.
 # `make demo CARGO_FLAGS=--no-default-features` does without the RDMA libraries.
 
-.PHONY: build demo test crashes soak lint memcheck bench scorecard fuzz dashboards reference deb fleet image
+.PHONY: build demo demo-job test crashes soak lint memcheck bench scorecard fuzz dashboards reference deb fleet image
 
 build:
 	@tests/build $(CARGO_FLAGS)
 
 demo: build
 	@tests/demo
+
+demo-job: build
+	@tests/demo-job
 
 test:
 	@tests/run

@@ -1,4 +1,7 @@
 //! Nodes that gave no results and answer no probes, and nodes that were away for a while.
+//!
+//! When most nodes are down, the silent daemons that no survivor has tried are unreachable too. A
+//! node that stopped cleanly, or was stalled for 15 s in a minute, is listed and not blamed.
 
 use std::time::Duration;
 

@@ -1,4 +1,7 @@
 //! Paths on which no probe is answered, and why.
+//!
+//! ARP flux needs settings that let a node's ports answer for each other, and one port that gets no
+//! answers while another does, although TCP reaches its address.
 
 use std::cmp::Reverse;
 

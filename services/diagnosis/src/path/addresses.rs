@@ -1,4 +1,8 @@
 //! The rules for a rail's routes and neighbours.
+//!
+//! It is ARP flux if one node has resolved the other's address to another of that node's interfaces
+//! in the same subnet. It is unresolved if there is no route, nothing answers, or another host or
+//! port does.
 
 use weft_proto::v1::{Diagnosis, LinkLayer, NeighbourFacts, TcpOutcome};
 

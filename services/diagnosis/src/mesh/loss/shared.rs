@@ -1,5 +1,8 @@
 //! Tells the places that have faults of their own from those that share one, such as their switch's
 //! uplink.
+//!
+//! More than three nodes share a fault if they lose at like rates, and not twice as much with each
+//! other.
 
 use foldhash::HashMap;
 

@@ -1,5 +1,8 @@
 //! Reads RDMA netlink and `/proc` for the tracker, on a thread of its own, since any read can wait
 //! for firmware. The devices' counts and the ports' counters decide what else is read.
+//!
+//! A node without jobs costs little more than those counts each second, and one without devices
+//! only a look at sysfs every 10 s.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},

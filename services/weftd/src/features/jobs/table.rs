@@ -1,4 +1,6 @@
 //! The table `jobs`.
+//!
+//! A live job has one row, which is written when something other than its progress changes.
 
 use std::{collections::BTreeSet, time::SystemTime};
 
