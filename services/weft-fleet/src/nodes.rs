@@ -1,7 +1,7 @@
 //! Asks every node for its facts, over a connection that stays open.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
     io,
     net::{IpAddr, ToSocketAddrs},
     num::NonZeroUsize,
@@ -12,7 +12,7 @@ use weft_base::{lookups::Lookups, time::duration_to_proto};
 use weft_client::{Daemon, Error, FanOut, Result, Server, facts, rpc::answer, tls::Tls};
 use weft_proto::v1::{GetProbeResultsRequest, GetProbeResultsResponse, Job, ListJobsRequest};
 
-use crate::discovery::Directory;
+use crate::{discovery::Directory, round::Missed};
 
 /// A dead node holds up a round for the whole timeout.
 pub(crate) const FAN_OUT: FanOut =
@@ -29,6 +29,7 @@ pub(crate) struct Node {
     /// Its live and recent jobs, as of its last answer.
     pub(crate) jobs: Vec<Job>,
     server: Server,
+    has_answered: bool,
 }
 
 pub(crate) struct Nodes {
@@ -41,21 +42,22 @@ impl Nodes {
         Self { all: Vec::new(), lookups: Lookups::new(16) }
     }
 
-    /// Also gives the names of the nodes that have answered before, and did not now.
-    pub(crate) async fn ask(&mut self, directory: &Directory) -> (facts::Mesh, HashSet<String>) {
+    pub(crate) async fn ask(&mut self, directory: &Directory) -> (facts::Mesh, Missed) {
         let mut known =
             HashMap::<_, _>::from_iter(self.all.drain(..).map(|it| (it.server.clone(), it)));
         self.all.extend(directory.targets.iter().map(|it| {
             known.remove(&it.server).unwrap_or_else(|| {
                 let (address, name, server) = (it.name.clone(), it.name.clone(), it.server.clone());
-                Node { address, name, daemon: None, jobs: Vec::new(), server }
+                Node { address, name, daemon: None, jobs: Vec::new(), server, has_answered: false }
             })
         }));
         let asked = self.all.iter_mut().map(|it| it.ask(directory.tls.as_ref(), &self.lookups));
         let replies = FAN_OUT.run(asked, |_| {}).await;
-        let failed = self.all.iter().zip(&replies).filter(|it| it.1.is_err());
-        let missed = failed.filter(|it| it.0.name != it.0.address).map(|it| it.0.name.clone());
-        let missed = missed.collect();
+        let failed = self.all.iter().zip(&replies).filter(|it| it.1.is_err()).map(|it| it.0);
+        let missed = Missed {
+            has_nameless: failed.clone().any(|it| !it.has_answered),
+            names: failed.map(|it| it.name.clone()).collect(),
+        };
         let mesh = self.all.iter().map(|it| &*it.address).zip(replies).collect();
         // A daemon that is slow to list its jobs has still answered.
         FAN_OUT.run(self.all.iter_mut().map(Node::list_jobs), |_| {}).await;
@@ -77,6 +79,7 @@ impl Node {
         let results = answer(daemon.probes().get_probe_results(GetProbeResultsRequest {})).await;
         if let Ok(results) = &results {
             self.name.clone_from(&results.node);
+            self.has_answered = true;
         }
         self.daemon = matches!(results, Ok(_) | Err(Error::Refused(_))).then_some(daemon);
         results

@@ -47,13 +47,14 @@ impl Limits {
     }
 }
 
-/// Its times are on a clock that cannot jump.
+/// Its clock counts only the time for which the nodes were watched.
 #[derive(Default)]
 pub(crate) struct Policy {
     marks: Marks,
     timers: HashMap<String, Timers>,
-    /// Since when nothing has spoken against marking for each incident.
+    /// For how long the mesh has shown each incident, since anything last spoke against marking for it.
     waiting: HashMap<u64, Duration>,
+    last_review: Duration,
     /// When each node was last released, and how often in a row.
     releases: HashMap<String, (Duration, u32)>,
 }
@@ -96,6 +97,9 @@ impl Policy {
         let onsets = Vec::from_iter(onsets.map(|it| (it.start(), it.subject.node.clone())));
 
         let waited = std::mem::take(&mut self.waiting);
+        let step = now.saturating_sub(std::mem::replace(&mut self.last_review, now));
+        // A node that was renamed or taken off the list keeps its mark, which drains no listed node.
+        let unlisted = self.marks.keys().filter(|node| round.lacks(node)).count();
         for fault in open.into_iter().filter(|it| it.blames_node() && MARKED_FOR.contains(&it.id)) {
             let (id, node) = (fault.record.incident.id, &fault.subject.node);
             let marking = if !fault.is_in_mesh && !waited.contains_key(&id) {
@@ -109,12 +113,14 @@ impl Policy {
             {
                 Marking::Shared
             } else {
-                let since = *self.waiting.entry(id).or_insert(*waited.get(&id).unwrap_or(&now));
+                let step = if fault.is_in_mesh { step } else { Duration::ZERO };
+                let shown = waited.get(&id).map_or(Duration::ZERO, |shown| *shown + step);
+                self.waiting.insert(id, shown);
                 if !fault.is_in_mesh {
                     continue;
-                } else if now.saturating_sub(since) < limits.after {
+                } else if shown < limits.after {
                     Marking::Pending
-                } else if self.marks.len() >= limits.budget_for(round.listed) {
+                } else if self.marks.len() - unlisted >= limits.budget_for(round.listed) {
                     Marking::OverBudget
                 } else {
                     self.marks.insert(node.clone(), reason(fault));

@@ -15,11 +15,19 @@ pub(crate) struct Round {
     pub(crate) listed: usize,
     /// The names of the nodes that gave results.
     pub(crate) seen: HashSet<String>,
-    /// The names of the listed nodes that gave results once, and gave none now.
-    pub(crate) missed: HashSet<String>,
+    pub(crate) missed: Missed,
     /// Most nodes gave no results, so the fault may be in weft-fleet's own network.
     pub(crate) is_blind: bool,
     pub(crate) sightings: Vec<Sighting>,
+}
+
+/// The listed nodes that gave no results.
+#[derive(Default)]
+pub(crate) struct Missed {
+    /// The name that each last gave, or else its address.
+    pub(crate) names: HashSet<String>,
+    /// One has not answered since the start, so it may have any name.
+    pub(crate) has_nameless: bool,
 }
 
 /// A fault that is there now.
@@ -42,7 +50,7 @@ pub(crate) fn is_trouble(diagnosis: &Diagnosis) -> bool {
 }
 
 impl Round {
-    pub(crate) fn of(gathered: &facts::Mesh, missed: HashSet<String>) -> Self {
+    pub(crate) fn of(gathered: &facts::Mesh, missed: Missed) -> Self {
         let facts::Mesh { nodes, addresses, silent, failed } = gathered;
         let listed = nodes.len() + failed.len();
         let seen = HashSet::from_iter(nodes.iter().map(|it| it.node.clone()));
@@ -76,6 +84,11 @@ impl Round {
 
     /// Whether a fault of this node, or of no one node, would have shown.
     pub(crate) fn covers(&self, node: &str) -> bool {
-        !self.is_blind && !self.missed.contains(node) || self.seen.contains(node)
+        !self.is_blind && !self.missed.names.contains(node) || self.seen.contains(node)
+    }
+
+    /// Whether no listed node has this name any more.
+    pub(crate) fn lacks(&self, node: &str) -> bool {
+        self.covers(node) && !self.seen.contains(node) && !self.missed.has_nameless
     }
 }

@@ -42,6 +42,7 @@ pub(crate) struct Fault {
     quiet_since: SystemTime,
     saved_at: SystemTime,
     has_changed: bool,
+    is_restored: bool,
 }
 
 /// The diagnosis's id, the subject's kind, and the subject's names.
@@ -73,7 +74,16 @@ impl Fault {
         let diagnosis = record.incident.diagnosis.clone().unwrap_or_default();
         let (id, subject) = (key(&diagnosis).0, subject_of(&diagnosis));
         let (quiet_since, saved_at) = (now, record.last_seen);
-        Self { record, id, subject, is_in_mesh: false, quiet_since, saved_at, has_changed: false }
+        Self {
+            record,
+            id,
+            subject,
+            is_in_mesh: false,
+            quiet_since,
+            saved_at,
+            has_changed: false,
+            is_restored: false,
+        }
     }
 
     pub(crate) fn start(&self) -> SystemTime {
@@ -139,7 +149,12 @@ pub(crate) struct Tracker {
 impl Tracker {
     /// `open` are the incidents that an earlier run left open.
     pub(crate) fn new(open: Vec<Record>, last_id: u64, now: SystemTime) -> Self {
-        let keyed = |it: Record| Some((key(it.incident.diagnosis.as_ref()?), Fault::new(it, now)));
+        let keyed = |it: Record| {
+            Some((
+                key(it.incident.diagnosis.as_ref()?),
+                Fault { is_restored: true, ..Fault::new(it, now) },
+            ))
+        };
         Self { faults: open.into_iter().filter_map(keyed).collect(), last_id, ended: Vec::new() }
     }
 
@@ -194,8 +209,15 @@ impl Tracker {
                 }
                 return is_shown;
             }
+            // After a restart, a silent node is known only by its address.
+            let (node, has_answered) = (
+                &fault.subject.node,
+                !matches!(fault.id, Id::PeerUnreachable | Id::PeerNotListening),
+            );
+            let may_be_silent = fault.is_restored && has_answered && round.missed.has_nameless;
+            let is_hidden = may_be_silent && fault.blames_node() && !round.seen.contains(node);
             // A job's verdict does not come from the mesh.
-            if fault.subject.job.is_empty() && !round.covers(&fault.subject.node) {
+            if fault.subject.job.is_empty() && (is_hidden || !round.covers(node)) {
                 fault.quiet_since = now;
             }
             fault.has_changed |= fault.saved_at < fault.record.last_seen

@@ -24,6 +24,8 @@ use crate::{
     tracker::{Record, Tracker},
 };
 
+/// A longer time between two rounds, in intervals, was a pause, in which no node was seen to be well.
+const MAX_GAP: u32 = 3;
 /// While the database takes no writes, only the latest incidents wait for it.
 const MAX_UNSAVED: usize = 10_000;
 
@@ -34,6 +36,8 @@ pub(crate) struct State {
     pub(crate) round: Round,
     pub(crate) tracker: Tracker,
     pub(crate) policy: Policy,
+    /// What the database has yet to take.
+    pub(crate) unsaved: BTreeMap<u64, Record>,
     pub(crate) heat_map: HeatMap,
     pub(crate) budget: usize,
     pub(crate) rounds: u64,
@@ -44,7 +48,6 @@ pub(crate) struct State {
 pub(crate) struct Watcher {
     pub(crate) state: Shared,
     table: Table,
-    unsaved: BTreeMap<u64, Record>,
     saved_marks: Marks,
     last_logged: u64,
 }
@@ -57,14 +60,15 @@ impl Watcher {
             round: Round::default(),
             tracker: Tracker::new(open, last_id, SystemTime::now()),
             policy,
+            unsaved: BTreeMap::new(),
             heat_map: HeatMap::default(),
             budget: 0,
             rounds: 0,
             round_time: Duration::ZERO,
             round_end: Instant::now(),
         };
-        let (state, unsaved) = (Arc::new(Mutex::new(state)), BTreeMap::new());
-        Ok(Self { state, table, unsaved, saved_marks: marks, last_logged: last_id })
+        let state = Arc::new(Mutex::new(state));
+        Ok(Self { state, table, saved_marks: marks, last_logged: last_id })
     }
 
     pub(crate) async fn run(
@@ -72,7 +76,8 @@ impl Watcher {
         live: Live<Settings>,
         mut directory: watch::Receiver<Directory>,
     ) -> Infallible {
-        let (mut nodes, mut verdicts, epoch) = (Nodes::new(), Verdicts::default(), Instant::now());
+        let (mut nodes, mut verdicts) = (Nodes::new(), Verdicts::default());
+        let mut watched = Duration::ZERO;
         let _ = directory.changed().await;
         loop {
             let (settings, start, listed) =
@@ -86,8 +91,9 @@ impl Watcher {
             let (changes, marks) = {
                 let (state, limits) = (&mut *self.state.lock(), settings.limits());
                 let before = state.policy.marks().clone();
+                watched += state.round_end.elapsed().min(MAX_GAP * settings.nodes_interval.value);
                 state.tracker.review(&round, settings.timing(), SystemTime::now());
-                state.policy.review(&round, state.tracker.open_mut(), limits, epoch.elapsed());
+                state.policy.review(&round, state.tracker.open_mut(), limits, watched);
                 log_marks(&before, state.policy.marks());
                 state.budget = limits.budget_for(round.listed);
                 (state.round, state.heat_map) = (round, heat_map);
@@ -116,17 +122,20 @@ impl Watcher {
                 );
             }
             self.last_logged = self.last_logged.max(id);
-            self.unsaved.insert(id, record);
+            self.state.lock().unsaved.insert(id, record);
         }
-        if self.unsaved.is_empty() && marks == self.saved_marks {
+        let unsaved = Vec::from_iter(self.state.lock().unsaved.values().cloned());
+        if unsaved.is_empty() && marks == self.saved_marks {
             return;
         }
-        match self.table.save(self.unsaved.values(), &marks, keep).await {
-            Ok(()) => (self.unsaved, self.saved_marks) = (BTreeMap::new(), marks),
+        let saved = self.table.save(unsaved.iter(), &marks, keep).await;
+        let unsaved = &mut self.state.lock().unsaved;
+        match saved {
+            Ok(()) => (*unsaved, self.saved_marks) = (BTreeMap::new(), marks),
             Err(error) => tracing::error!("incidents could not be stored: {error}"),
         }
-        while self.unsaved.len() > MAX_UNSAVED {
-            self.unsaved.pop_first();
+        while unsaved.len() > MAX_UNSAVED {
+            unsaved.pop_first();
         }
     }
 }

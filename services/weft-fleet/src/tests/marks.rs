@@ -1,4 +1,4 @@
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use fastrand::Rng;
 use weft_client::facts;
@@ -54,6 +54,34 @@ fn old_loss_in_the_fabric_holds_back_a_mark_for_loss_and_not_one_for_a_lost_link
         run.spend(600, &round(8, [fabric()]));
         assert_eq!(run.spend(600, &round(8, [fabric(), own])).marked(), marked);
     }
+}
+
+#[test]
+fn only_the_time_for_which_a_fault_shows_counts_towards_its_mark() {
+    let (bad, good) = (round(8, [sighting(Id::PathLoss, subject::port("n1", "p"))]), round(8, []));
+    let mut run = Run::new();
+    assert_eq!(run.spend(60, &bad).spend(50, &good).spend(60, &bad).marked(), NONE);
+    assert_eq!(run.spend(50, &good).spend(60, &bad).marked(), ["n1"]);
+}
+
+#[test]
+fn a_silent_node_still_shows_a_fault_to_be_shared_after_a_restart() {
+    let mut run = Run::new();
+    run.spend(60, &round(8, [link_down(1), link_down(2)]));
+    let open = run.tracker.open().map(|it| it.record.clone()).collect();
+    run.tracker = Tracker::new(open, 2, UNIX_EPOCH + Duration::from_secs(run.now));
+    let mut nameless = round(8, [link_down(1)]);
+    nameless.missed.has_nameless = nameless.seen.remove("n2");
+    assert_eq!(run.spend(900, &nameless).marked(), NONE);
+}
+
+#[test]
+fn the_mark_of_a_name_that_is_no_longer_listed_takes_none_of_the_budget() {
+    let (mut run, mut renamed) = (Run::new(), round(8, [link_down(5)]));
+    assert_eq!(run.spend(150, &round(8, [link_down(1)])).marked(), ["n1"]);
+    assert_eq!(run.spend(300, &without(round(8, [link_down(5)]), [1])).marked(), ["n1"]);
+    renamed.seen.remove("n1");
+    assert_eq!(run.spend(5, &renamed).marked(), ["n1", "n5"]);
 }
 
 #[test]
@@ -153,7 +181,7 @@ fn marked_for(seed: u64, faults: impl IntoIterator<Item = (Kind, Scope)>) -> Vec
     let failed = silent.iter().map(|it| SilentDaemon { address: it.clone(), ..Default::default() });
     let mesh = facts::Mesh { nodes, addresses, failed: failed.collect(), silent };
     Run::new()
-        .spend(600, &Round::of(&mesh, HashSet::new()))
+        .spend(600, &Round::of(&mesh, Default::default()))
         .policy
         .marks()
         .keys()

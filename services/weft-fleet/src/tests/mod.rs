@@ -89,7 +89,10 @@ fn round(nodes: usize, sightings: impl IntoIterator<Item = Sighting>) -> Round {
 }
 
 fn without(mut round: Round, nodes: impl IntoIterator<Item = usize>) -> Round {
-    round.missed.extend(nodes.into_iter().filter_map(|it| round.seen.take(&format!("n{it}"))));
+    round
+        .missed
+        .names
+        .extend(nodes.into_iter().filter_map(|it| round.seen.take(&format!("n{it}"))));
     Round { is_blind: 2 * round.seen.len() < round.listed, ..round }
 }
 
