@@ -49,10 +49,19 @@ impl Status {
         Self(fs::read_to_string("/proc/self/status").unwrap_or_default())
     }
 
-    /// That of process 1, if it is this same program, as a container's daemon is.
+    /// That of the daemon of this container: a process of this program and cgroup, which was started
+    /// from outside. With the host's process ids, it is not process 1.
     pub fn of_first_instance() -> Option<Self> {
-        let first = Self(fs::read_to_string("/proc/1/status").ok()?);
-        (first.field("Name")? == Self::read().field("Name")?).then_some(first)
+        let file = |pid: &str, name: &str| fs::read_to_string(format!("/proc/{pid}/{name}")).ok();
+        let (own, cgroup) = (std::process::id(), file("self", "cgroup")?);
+        let pids = fs::read_dir("/proc").ok()?.flatten();
+        let pids = pids.filter_map(|it| it.file_name().into_string().ok());
+        let is_here = |pid: &str| file(pid, "cgroup").is_some_and(|it| it == cgroup);
+        let name = file("self", "comm");
+        pids.filter(|pid| pid.parse().is_ok_and(|pid: u32| pid != own))
+            .filter(|pid| file(pid, "comm") == name && is_here(pid))
+            .filter_map(|pid| file(&pid, "status").map(Self))
+            .find(|it| !it.field("PPid").is_some_and(is_here))
     }
 
     pub fn number(&self, field: &str) -> Option<u64> {
