@@ -10,7 +10,7 @@ use weft_proto::v1::Diagnosis;
 
 use crate::{Conclusion, Id, subject};
 
-/// A port is slow below this share of its rail's median. A link at half width or speed is.
+/// A port is slow below this share of its rail's usual rate. A link at half width or speed is.
 const LIKE: f64 = 2.0 / 3.0;
 
 /// The disjoint pairs of one round of a round robin. There are none once all have met.
@@ -84,7 +84,8 @@ impl Report {
             }
             let mut rates = Vec::from_iter(on_rail.iter().map(|it| it.sends.min(it.receives)));
             rates.sort_by(f64::total_cmp);
-            let symptoms = |port: &Port| symptoms(port, rates[rates.len() / 2], limits);
+            // The upper quartile, since most ports of a new rack can have one fault.
+            let symptoms = |port: &Port| symptoms(port, rates[3 * rates.len() / 4], limits);
             // A port that no other node has was not measured.
             for port in on_rail.iter().filter(|it| !it.peers.is_empty() && !symptoms(it).is_empty())
             {
@@ -110,14 +111,15 @@ impl Report {
     }
 }
 
-fn symptoms(port: &Port, median: f64, limits: Limits) -> Vec<String> {
+fn symptoms(port: &Port, usual: f64, limits: Limits) -> Vec<String> {
     let mut found = Vec::new();
     for (verb, rate) in [("sends", port.sends), ("receives", port.receives)] {
         let own = format!("it {verb} at most {}", bit_rate(rate));
         if rate == 0.0 {
             found.push(format!("it {verb} nothing"));
-        } else if rate < LIKE * median {
-            found.push(format!("{own}, and its rail's median is {}", bit_rate(median)));
+        } else if rate < LIKE * usual {
+            found
+                .push(format!("{own}, and the better ports of its rail reach {}", bit_rate(usual)));
         } else if let Some(least) = limits.bandwidth.filter(|least| rate < *least) {
             found.push(format!("{own}, which is below {}", bit_rate(least)));
         }
@@ -227,6 +229,15 @@ mod tests {
                 assert_eq!(named(&speeds, Limits::default()), expected, "{speeds:?}");
             }
         }
+    }
+
+    #[test]
+    fn a_rack_in_which_most_ports_are_slow_does_not_pass() {
+        let speeds = [50.0, 50.0, 50.0, 50.0, 200.0, 200.0, 200.0].map(Some);
+        let found = named(&speeds, Limits::default());
+        let is_named = |node| found.iter().any(|it| it.starts_with(&format!("path.slow n{node} ")));
+        assert!((0..4).all(is_named), "{found:?}");
+        assert!((4..7).all(|node| !found.contains(&format!("path.slow n{node} p"))), "{found:?}");
     }
 
     #[test]

@@ -1,16 +1,19 @@
 //! `survey`: measures every rail of a rack, with the daemons' own listeners and benchmarks.
 
-use std::{collections::BTreeMap, io, net::SocketAddr, time::Duration};
+use std::{collections::BTreeMap, io, time::Duration};
 
 use tokio::signal::unix::{SignalKind, signal};
 use weft_client::{
-    Daemon, Server,
+    Daemon,
     rpc::{answer, request_id},
     targets::Target,
     time::own_duration,
     tls::Tls,
 };
-use weft_diagnosis::survey::{Limits, Port, Report, pairs, record};
+use weft_diagnosis::{
+    path::usable_ends,
+    survey::{Limits, Port, Report, pairs, record},
+};
 use weft_proto::v1::{self, BenchmarkKind, Transport};
 
 use crate::{
@@ -71,10 +74,7 @@ impl Survey {
             Ok::<_, Error>((daemon, node.unwrap_or_default()))
         };
         let nodes = on_all(fleet, targets.iter().map(|it| (&*it.name, meet(it)))).await?;
-        let find = async |node: usize| {
-            let next = (node + 1) % nodes.len();
-            ends_of(node, &nodes[node].0, messaging_address(&targets[next], &nodes[next].1)).await
-        };
+        let find = |node: usize| ends_of(node, &nodes[node].0);
         let ends = targets.iter().enumerate().map(|(node, it)| (&*it.name, find(node)));
         let ends = Vec::from_iter(on_all(fleet, ends).await?.into_iter().flatten());
         let (daemons, names): (Vec<_>, Vec<_>) =
@@ -190,36 +190,17 @@ async fn on_all<'a, T>(
     crate::fleet::all_or_failures(names.into_iter().zip(fleet.fan_out().run(jobs, |_| {}).await))
 }
 
-fn messaging_address(target: &Target, node: &v1::Node) -> String {
-    let bound = node.messaging.as_ref().and_then(|it| it.address.parse::<SocketAddr>().ok());
-    match (bound, &target.server) {
-        (Some(bound), _) if !bound.ip().is_unspecified() => bound.to_string(),
-        (Some(bound), Server::Tcp { host, .. }) => {
-            Server::Tcp { host: host.clone(), port: bound.port() }.to_string()
-        }
-        _ => node.name.clone(),
-    }
-}
-
-/// A test of the way to any peer lists this node's rails, with their addresses.
-async fn ends_of(node: usize, daemon: &Daemon, peer: String) -> Result<Vec<End>> {
-    let request = v1::DiagnosePathRequest { peer, port: String::new() };
-    let report =
-        answer(daemon.diagnosis().diagnose_path(request)).await?.report.unwrap_or_default();
-    let (mut ends, prefix) = (Vec::<End>::new(), format!("survey-{}", &request_id()[..8]));
-    for own in report.rails.into_iter().filter_map(|it| it.local) {
+async fn ends_of(node: usize, daemon: &Daemon) -> Result<Vec<End>> {
+    let facts = answer(daemon.diagnosis().get_network(v1::GetNetworkRequest {})).await?.network;
+    let prefix = format!("survey-{}", &request_id()[..8]);
+    let end = |(number, own): (usize, v1::RailEnd)| {
         let (rail, transport) = match own.port.is_empty() {
             true => (own.interface, Transport::Sockets),
             false => (own.port, Transport::Verbs),
         };
-        let mut ports = report.local.iter().flat_map(|it| &it.ports);
-        let is_down = ports.any(|it| it.name == rail && !it.active);
-        if !own.address.is_empty() && !is_down && ends.iter().all(|it| it.rail != rail) {
-            let listener = format!("{prefix}-{}", ends.len());
-            ends.push(End { node, rail, ip: own.address, transport, listener });
-        }
-    }
-    Ok(ends)
+        End { node, rail, ip: own.address, transport, listener: format!("{prefix}-{number}") }
+    };
+    Ok(usable_ends(&facts.unwrap_or_default()).into_iter().enumerate().map(end).collect())
 }
 
 /// Catches the signals from now on.

@@ -19,7 +19,7 @@ use weft_proto::v1::{Diagnosis, Evidence, PathReport};
 use self::rail::{Rail, Verdict};
 pub(crate) use self::{end::End, rail::Traffic};
 pub use self::{
-    plan::{Target, plan},
+    plan::{Target, plan, usable_ends},
     steps::steps,
 };
 use crate::{Conclusion, Id, subject};
@@ -46,14 +46,15 @@ pub(crate) fn host_answers(report: &PathReport) -> bool {
 /// Only what can harm `traffic` is a fault.
 pub(crate) fn conclude(report: &PathReport, traffic: Traffic) -> Diagnosis {
     let rails: Vec<_> = report.rails.iter().map(|test| Rail::new(report, test)).collect();
-    if report.remote.is_none() {
-        return contact::without_answer(report, rails.first());
-    }
+    // Its own link may be down, which would look like a missing route or a dead peer.
     if let Some(local) = report.local.as_ref().filter(|it| it.time.is_none()) {
         let summary = format!("{} could not read its own devices in time.", local.node);
         let subject = subject::path((&local.node, ""), (&report.peer, ""));
         return Conclusion::unknown(&[Id::HostError], subject, summary)
             .next("Check its load, and run `weftctl doctor` there.");
+    }
+    if report.remote.is_none() {
+        return contact::without_answer(report, rails.first());
     }
     let (mut found, mut clear) = (Vec::new(), Vec::new());
     for rail in rails.iter().filter(|rail| rail.test.unused.is_empty()) {

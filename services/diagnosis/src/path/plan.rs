@@ -41,6 +41,18 @@ pub fn plan(
     vec![to_address(local, remote, named, target)]
 }
 
+/// An end of each rail that has a link and an address. IPv4 is preferred.
+pub fn usable_ends(facts: &NetworkFacts) -> Vec<RailEnd> {
+    let is_usable = |end: &End<'_>| {
+        end.has_link() && end.network().is_some() && end.port.is_none_or(|it| it.active)
+    };
+    let best = |ends: Vec<End<'_>>| {
+        let usable = ends.into_iter().filter(is_usable);
+        Some(usable.min_by_key(|end| end.address.is_some_and(|ip| ip.is_ipv6()))?.to_proto())
+    };
+    rails(facts).into_iter().filter_map(best).collect()
+}
+
 fn is_named(end: &End<'_>, name: &str) -> bool {
     end.rail() == name || end.interface.is_some_and(|it| it.name == name)
 }

@@ -303,3 +303,21 @@ fn a_peer_that_cannot_be_asked_is_judged_by_what_its_host_does() {
         "peer.unreachable b"
     );
 }
+
+#[test]
+fn a_node_that_cannot_read_its_own_links_blames_neither_a_route_nor_its_peer() {
+    let mut report = tested(node(1), node(2), target("10.0.0.2", false));
+    report.rails[0].route_problem = "Network is unreachable".into();
+    (report.local, report.remote) = (Some(NetworkFacts::default()), None);
+    assert_eq!(diagnose(&report).possible_causes, ["host.error"]);
+}
+
+#[test]
+fn a_rail_without_a_link_and_a_management_interface_are_not_usable_ends() {
+    let mut facts = node(1);
+    (facts.ports[0].has_link, facts.ports[0].active, facts.interfaces[0].has_link) =
+        (false, false, false);
+    facts.interfaces[1].addresses.insert(0, "fd00::1/64".into());
+    let ends = super::usable_ends(&facts);
+    assert_eq!(Vec::from_iter(ends.iter().map(|it| &*it.address)), ["10.0.1.1"]);
+}

@@ -28,9 +28,11 @@ use weft_base::{
 use weft_client::host::Host;
 use weft_diagnosis::{Id, path};
 use weft_host::sysfs::Sysfs;
-use weft_proto::v1::{DiagnosePathRequest, DiagnosePathResponse, Diagnosis, NetworkFacts};
+use weft_proto::v1::{
+    DiagnosePathRequest, DiagnosePathResponse, Diagnosis, GetNetworkRequest, GetNetworkResponse,
+    NetworkFacts,
+};
 
-pub(crate) use self::table::Known;
 use self::{
     automatic::Schedule,
     directory::Directory,
@@ -42,6 +44,8 @@ use crate::{
     dataplane::{Dataplane, address},
     features::messaging::{Messaging, errors::call_error},
 };
+
+pub(crate) use self::table::Known;
 
 /// Each takes a few sockets and a thread, on both nodes.
 ///
@@ -61,6 +65,8 @@ reasons! {
     enum DiagnoseReason {
         /// Four tests of a path are running already.
         TooManyDiagnoses = "TOO_MANY_DIAGNOSES", ResourceExhausted;
+        /// The node's RDMA devices did not answer in time.
+        DevicesUnread = "DEVICES_UNREAD", Unavailable;
     }
 }
 
@@ -136,6 +142,12 @@ impl Diagnoser {
         self.0.network.facts(&[]).await
     }
 
+    async fn get_network(&self, _: GetNetworkRequest) -> Result<GetNetworkResponse> {
+        let late =
+            || failure(DiagnoseReason::DevicesUnread, "a device did not answer in time", &[]);
+        Ok(GetNetworkResponse { network: Some(self.network().await.ok_or_else(late)?) })
+    }
+
     /// Why a peer's messages get no answer, if a test shows that.
     pub(crate) async fn cause_of_silence(&self, peer: &str) -> Option<Diagnosis> {
         let request = DiagnosePathRequest { peer: peer.into(), ..Default::default() };
@@ -171,6 +183,7 @@ calls! {
 
     // Needs `data`: it sends packets to any address, under the cluster key.
     diagnose_path(DiagnosePathRequest) -> DiagnosePathResponse: Data, audit |it| Some(it.peer.clone());
+    get_network(GetNetworkRequest) -> GetNetworkResponse: View;
 }
 
 impl Diagnoser {
