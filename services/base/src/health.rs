@@ -91,6 +91,10 @@ impl Health {
         *self.state.lock() = State::new(Phase::Stopping);
     }
 
+    pub(crate) fn is_stopping(&self) -> bool {
+        matches!(self.state.lock().phase, Phase::Stopping)
+    }
+
     /// Reports a fault that neither a restart nor refusing callers would fix.
     pub fn warn(&self, kind: &'static str, warning: impl Into<String>) {
         self.state.lock().warnings.insert(kind, warning.into());

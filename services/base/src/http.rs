@@ -48,7 +48,7 @@ pub fn serve(
 ) -> io::Result<SocketAddr> {
     let bound = listener.local_addr()?;
     let router = match page.clone() {
-        Some(page) => Router::new().route("/", get(page::serve).with_state(page)),
+        Some(page) => Router::new().route("/", get(page::serve).with_state((page, health.clone()))),
         None => Router::new(),
     };
     let router = router

@@ -63,15 +63,15 @@ impl HeatMap {
         let body = html! {
             div.card.table.heat { table {
                 thead { tr { th { "Node" } @for rail in &rails { th.num { (foreign(rail)) } } th {} } }
-                tbody { @for row in &self.rows { tr {
-                    td { b { (foreign(&row.node)) } }
+                tbody { @for row in &self.rows { tr data-key=(row.node) {
+                    td.text { b { (foreign(&row.node)) } }
                     @for rail in &rails {
                         @match row.cells.get(*rail) {
                             Some((tone, text)) => td class={ "num " (tone) } { (text) },
                             None => td {},
                         }
                     }
-                    td.dim {
+                    td.text.dim {
                         @if marks.contains_key(&row.node) { (badge(Tone::Bad, "marked")) }
                         (foreign(&row.problem))
                     }
@@ -83,7 +83,7 @@ impl HeatMap {
             note += &format!(", on the worst {MAX_NODES} of {} nodes", self.listed);
         }
         let body = if self.rows.is_empty() { empty("No node has been asked yet.") } else { body };
-        widgets::section("Lost probes", &note, body)
+        widgets::section("probes", "Lost probes", &note, body)
     }
 }
 

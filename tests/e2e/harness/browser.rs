@@ -22,8 +22,8 @@ pub(crate) struct Browser {
 }
 
 impl Browser {
-    /// It can reach loopback alone.
-    pub(crate) async fn open(url: &str) -> Self {
+    /// It can reach loopback alone. `prelude` runs before the page's own script.
+    pub(crate) async fn open(url: &str, prelude: &str) -> Self {
         let profile = tempfile::Builder::new().prefix("weft-chromium-").tempdir().unwrap();
         let mut process = command("sh")
             .args(["-c", r#"exec chromium "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1"#, "sh"])
@@ -50,6 +50,8 @@ impl Browser {
             Some(browser.call("Target.attachToTarget", attach).await["sessionId"].take());
         browser.call("Log.enable", json!({})).await;
         browser.call("Network.enable", json!({})).await;
+        browser.call("Page.enable", json!({})).await;
+        browser.call("Page.addScriptToEvaluateOnNewDocument", json!({"source": prelude})).await;
         browser.call("Page.navigate", json!({"url": url})).await;
         browser
     }
@@ -86,6 +88,25 @@ impl Browser {
                 .filter(|value| !value.is_null() && *value != false)
         })
         .await
+    }
+
+    /// Waits until the first element that matches shows `wanted`, and gives all that it shows.
+    pub(crate) async fn shows(&mut self, selector: &str, wanted: &str) -> String {
+        let text = format!("document.querySelector({})?.innerText", json!(selector));
+        let shown = self.value(&format!("{text}?.includes({}) && {text}", json!(wanted))).await;
+        shown.as_str().unwrap().into()
+    }
+
+    /// What each element that matches shows now.
+    pub(crate) async fn texts(&mut self, selector: &str) -> Vec<String> {
+        let all =
+            format!("[...document.querySelectorAll({})].map(it => it.innerText)", json!(selector));
+        serde_json::from_value(self.value(&all).await).unwrap()
+    }
+
+    /// Waits for an element that matches, and clicks it.
+    pub(crate) async fn click(&mut self, selector: &str) {
+        self.value(&format!("document.querySelector({}).click(), true", json!(selector))).await;
     }
 
     /// The parameters of each such event so far.

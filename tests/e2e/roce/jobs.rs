@@ -10,10 +10,13 @@ use tokio::process::Child;
 use weft_proto::v1::*;
 
 use super::{here, there};
-use crate::harness::{
-    Collector, Daemon, attribute, binary, command, eventually,
-    peer::{self, HERE, Remote, THERE},
-    run,
+use crate::{
+    harness::{
+        Collector, Daemon, attribute, binary, command, eventually,
+        peer::{self, HERE, Remote, THERE},
+        run,
+    },
+    page::page_with,
 };
 
 const NVME_TARGET: &str = "modprobe -a null_blk nvmet_rdma
@@ -225,6 +228,10 @@ async fn without_the_tracer_a_stall_and_a_stopped_end_are_seen_and_a_job_outlive
     there("nft 'add table ip t; add chain ip t in { type filter hook input priority 0; }; add rule ip t in udp dport 4791 drop'").await;
     hosts.near.event(|it| it.kind == "job.stalled" && it.subject == near).await;
     assert_ne!(hosts.explain(&near, |_| true).await.1, 0);
+    let page = page_with(&hosts.near, "/", &format!("<h3>{near}</h3>")).await;
+    let first_row = page.split_once("id=\"jobs\"").unwrap().1.split("<tr").nth(2).unwrap();
+    assert!(first_row.contains(&near) && first_row.contains(">stalled<"), "{page}");
+    assert!(page.contains(">job stalled<") && page.contains("\"evidence\"><li>"), "{page}");
     println!("{}", hosts.near.weftctl(&["job", "get", &near]).await.succeeded());
     there("nft delete table ip t").await;
     hosts.near.event(|it| it.kind == "job.recovered" && it.subject == near).await;

@@ -7,6 +7,7 @@ use crate::{
     conformance::Pair,
     doctor::{diagnose, found},
     harness::{Api, Daemon, eventually, peer},
+    page::page_with,
 };
 
 async fn first_port(daemon: &Daemon) -> Port {
@@ -37,6 +38,8 @@ async fn the_node_shows_its_port_and_the_kernels_counters() {
     assert!(sent > port.counters.unwrap().sent_packets.unwrap());
     assert!(metrics.value("weft_port_errors_total", &[("counter", "rcvd_seq_err")]).is_some());
     assert!(metrics.value("weft_process_locked_memory_bytes", &[]).unwrap() > 1e6);
+    let page = page_with(&pair.daemon, "/", " over verbs on <span class=\"mono\">rxe0:1<").await;
+    assert!(page.contains("<b>rxe0:1</b></td>") && page.contains(">active<"), "{page}");
 }
 
 #[tokio::test]

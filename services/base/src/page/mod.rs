@@ -1,7 +1,10 @@
-//! The status page. It has no script, so nothing that a peer wrote can run: it refreshes by
-//! reloading, and keeps what its reader chose in the URL.
+//! The status page. The server renders all of it, and the reader's choices are in the URL. Its one
+//! script fetches the same page again, and changes only what differs.
 
 mod layout;
+pub mod table;
+pub mod verdict;
+mod view;
 pub mod widgets;
 
 use std::{
@@ -19,34 +22,40 @@ use axum::{
 use base64::{Engine, prelude::BASE64_STANDARD};
 use futures_util::{
     FutureExt,
-    future::{BoxFuture, join_all, try_join_all},
+    future::{BoxFuture, join_all},
 };
-use maud::Markup;
+use maud::{Markup, html};
 use sha2::{Digest, Sha256};
 use tokio::{sync::Mutex, time::timeout};
 use tonic::service::Routes;
-use weft_proto::v1::{GetNodeRequest, Node, node_service_client::NodeServiceClient};
-use weft_protocol::Id;
+use weft_proto::v1::{Finding, GetNodeRequest, Node, node_service_client::NodeServiceClient};
 
+use self::{
+    verdict::{Trouble, Verdict},
+    widgets::Tone,
+};
 use crate::{
     access::{Access, HttpClient},
     error::ApiError,
+    health::Health,
     text,
 };
 
+pub use self::view::View;
+
 const STYLE: &str = include_str!("style.css");
-/// The most rows of one list.
-pub const MAX_ROWS: i32 = 50;
+const SCRIPT: &str = include_str!("script.js");
 /// Requests within this time share one reading, to limit the load on the worker.
 const FRESH: Duration = Duration::from_secs(1);
 const DEADLINE: Duration = Duration::from_secs(5);
 
-/// Allows the page's own style and its empty icon, and nothing else.
+/// Allows the page's own style, script and empty icon, and requests to its own server.
 static POLICY: LazyLock<String> = LazyLock::new(|| {
+    let [style, script] = [STYLE, SCRIPT].map(|it| BASE64_STANDARD.encode(Sha256::digest(it)));
     format!(
-        "default-src 'none'; style-src 'sha256-{}'; img-src data:; base-uri 'none'; \
-         form-action 'none'; frame-ancestors 'none'",
-        BASE64_STANDARD.encode(Sha256::digest(STYLE))
+        "default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{script}'; \
+         connect-src 'self'; img-src data:; base-uri 'none'; form-action 'self'; \
+         frame-ancestors 'none'"
     )
 });
 
@@ -58,26 +67,41 @@ pub type Section = Box<dyn Fn(Reader) -> BoxFuture<'static, Result<Part, ApiErro
 pub struct Reader {
     pub api: Routes,
     pub node: Arc<Node>,
+    /// Those of the verdict, so that no section calls a thing faulty that the verdict does not.
+    pub findings: Arc<[Finding]>,
     pub time: SystemTime,
 }
 
 /// What a section has read.
 pub struct Part {
+    verdict: Option<Verdict>,
+    troubles: Vec<Trouble>,
     tiles: Markup,
     body: Box<dyn Fn(View) -> BoxFuture<'static, Markup> + Send + Sync>,
 }
 
 impl Part {
-    pub fn new(tiles: Markup, body: Markup) -> Self {
-        Self::for_view(tiles, move |_| ready(body.clone()))
+    pub fn new(tiles: Markup, body: impl Fn(&View) -> Markup + Send + Sync + 'static) -> Self {
+        Self::for_view(tiles, move |view| ready(body(&view)))
     }
 
-    /// A part whose body depends on the [`View`].
+    /// A part whose body makes calls that depend on the [`View`].
     pub fn for_view<F>(tiles: Markup, body: impl Fn(View) -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Markup> + Send + 'static,
     {
-        Self { tiles, body: Box::new(move |view| body(view).boxed()) }
+        let body = Box::new(move |view| body(view).boxed());
+        Self { verdict: None, troubles: Vec::new(), tiles, body }
+    }
+
+    /// Only the first section gives one.
+    pub fn with_verdict(self, verdict: Verdict) -> Self {
+        Self { verdict: Some(verdict), ..self }
+    }
+
+    /// Keeps the first few, so that one kind of trouble cannot hide the others.
+    pub fn with_troubles(self, troubles: impl IntoIterator<Item = Trouble>) -> Self {
+        Self { troubles: troubles.into_iter().take(verdict::MAX_TROUBLES).collect(), ..self }
     }
 }
 
@@ -93,50 +117,79 @@ struct Attached {
     api: Routes,
     sections: Vec<Section>,
     access: Arc<Access>,
-    last: Mutex<Option<Arc<Reading>>>,
+    last: Mutex<Option<(Instant, Outcome)>>,
 }
 
+/// An error says why there is no page at all.
+type Outcome = Result<Arc<Reading>, String>;
+
 struct Reading {
-    finished: Instant,
     reader: Reader,
+    verdict: Verdict,
     parts: Vec<Part>,
+    /// Why the other parts could not be read.
+    problems: Vec<String>,
 }
 
 impl Attached {
-    async fn render(&self, view: View) -> Result<Markup, String> {
-        let render = async {
-            let Reading { reader, parts, .. } = &*self.read().await?;
-            let bodies = join_all(parts.iter().map(|part| (part.body)(view))).await;
-            Ok(layout::page(reader, parts.iter().map(|part| &part.tiles), &bodies, view))
-        };
-        let page = timeout(DEADLINE, render)
-            .await
-            .map_err(|_| format!("{} did not answer in time", crate::program()))?;
-        page.map_err(|error: ApiError| error.to_string())
-    }
-
-    async fn read(&self) -> Result<Arc<Reading>, ApiError> {
-        let mut last = self.last.lock().await;
-        if let Some(reading) = last.as_ref().filter(|it| it.finished.elapsed() < FRESH) {
-            return Ok(reading.clone());
-        }
-        let node = match &self.node {
-            Some(node) => node.clone(),
-            None => {
-                let mut client = NodeServiceClient::new(self.api.clone());
-                client
-                    .get_node(GetNodeRequest {})
-                    .await?
-                    .into_inner()
-                    .node
-                    .unwrap_or_default()
-                    .into()
+    async fn render(&self, health: &Health, view: View) -> Result<Markup, String> {
+        let reading = {
+            let mut last = self.last.lock().await;
+            match last.as_ref().filter(|(finished, _)| finished.elapsed() < FRESH) {
+                Some((_, outcome)) => outcome.clone()?,
+                None => {
+                    let outcome = self.read(health).await.map(Arc::new);
+                    last.insert((Instant::now(), outcome)).1.clone()?
+                }
             }
         };
-        let reader = Reader { api: self.api.clone(), node, time: SystemTime::now() };
-        let parts = try_join_all(self.sections.iter().map(|read| read(reader.clone()))).await?;
-        Ok(last.insert(Arc::new(Reading { finished: Instant::now(), reader, parts })).clone())
+        let bodies = reading.parts.iter().map(|part| in_time((part.body)(view.clone()).map(Ok)));
+        let bodies = join_all(bodies).await.into_iter();
+        let bodies = bodies.map(|body| body.unwrap_or_else(|why| layout::missing(&why)));
+        Ok(layout::page(&reading, bodies, &view))
     }
+
+    async fn read(&self, health: &Health) -> Result<Reading, String> {
+        let (node, ready) = tokio::join!(in_time(self.node()), health.ready());
+        let unready = ready.err().map(|why| match health.is_stopping() {
+            true => format!("{} is stopping", crate::program()),
+            false => format!("{} is not ready: {why}", crate::program()),
+        });
+        let node = node.map_err(|why| unready.clone().unwrap_or(why))?;
+        let (api, time) = (self.api.clone(), SystemTime::now());
+        let mut reader = Reader { api, node, findings: Arc::default(), time };
+
+        let (mut sections, mut outcomes) = (self.sections.iter(), Vec::new());
+        let mut verdict = Verdict::new(Tone::Warn, "There is no verdict", html! {});
+        if let Some(read) = sections.next() {
+            let mut first = in_time(read(reader.clone())).await;
+            verdict = first.as_mut().ok().and_then(|it| it.verdict.take()).unwrap_or(verdict);
+            outcomes.push(first);
+        }
+        if let Some(title) = unready {
+            (verdict.tone, verdict.title) = (Tone::Bad, title);
+        }
+        reader.findings = verdict.findings.clone();
+        outcomes.extend(join_all(sections.map(|read| in_time(read(reader.clone())))).await);
+
+        let mut problems =
+            Vec::from_iter(outcomes.iter().filter_map(|it| it.as_ref().err()).cloned());
+        problems.dedup();
+        Ok(Reading { reader, verdict, parts: outcomes.into_iter().flatten().collect(), problems })
+    }
+
+    async fn node(&self) -> Result<Arc<Node>, ApiError> {
+        if let Some(node) = &self.node {
+            return Ok(node.clone());
+        }
+        let mut client = NodeServiceClient::new(self.api.clone());
+        Ok(client.get_node(GetNodeRequest {}).await?.into_inner().node.unwrap_or_default().into())
+    }
+}
+
+async fn in_time<T>(read: impl Future<Output = Result<T, ApiError>>) -> Result<T, String> {
+    let late = |_| format!("{} did not answer in time", crate::program());
+    timeout(DEADLINE, read).await.map_err(late)?.map_err(|error| error.to_string())
 }
 
 /// Cheap to clone.
@@ -145,6 +198,7 @@ pub struct Page(Arc<OnceLock<Attached>>);
 
 impl Page {
     /// Until this is called, the page says that the daemon is starting. `api` has no access checks.
+    /// The first section gives the verdict.
     pub fn attach(&self, api: Routes, sections: Vec<Section>, access: Arc<Access>) {
         self.0.get_or_init(|| Attached {
             node: None,
@@ -167,7 +221,7 @@ impl Page {
 }
 
 pub(crate) async fn serve(
-    State(page): State<Page>,
+    State((page, health)): State<(Page, Health)>,
     Extension(client): Extension<HttpClient>,
     headers: HeaderMap,
     uri: Uri,
@@ -176,7 +230,9 @@ pub(crate) async fn serve(
         return respond(Err(format!("{} is starting", crate::program())));
     };
     match attached.access.admit_to_page(&client, &headers).await {
-        Ok(()) => respond(attached.render(View::of(uri.query().unwrap_or_default())).await),
+        Ok(()) => {
+            respond(attached.render(&health, View::of(uri.query().unwrap_or_default())).await)
+        }
         // Plain text, since a page that refreshes would fill the audit with refusals.
         Err((status, why)) => {
             let headers = [(header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
@@ -198,46 +254,17 @@ fn respond(rendered: Result<Markup, String>) -> Response {
     (status, headers, Html(markup.into_string())).into_response()
 }
 
-/// The user's choices, from the URL's query.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct View {
-    pub connection: Option<Id>,
-    pub paused: bool,
-}
-
-impl View {
-    fn of(query: &str) -> Self {
-        let mut parts = query.split('&');
-        let id = parts.clone().find_map(|part| part.strip_prefix("connection=")?.parse().ok());
-        Self { connection: id, paused: parts.any(|part| part == "paused") }
-    }
-
-    /// A relative link, so that it works behind a proxy's prefix.
-    pub fn link(self) -> String {
-        let connection = self.connection.map(|id| format!("connection={id}"));
-        let parts = connection.into_iter().chain(self.paused.then(|| "paused".into()));
-        format!("?{}", parts.collect::<Vec<_>>().join("&"))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_view_survives_its_link_and_nothing_else_in_a_query_does() {
-        let view = View { connection: Some(Id { run: 3, sequence: 17 }), paused: true };
-        assert_eq!(View::of(&view.link()[1..]), view);
-        assert_eq!(View::of("connection=<b>&unpaused&&="), View::default());
-    }
 
     #[tokio::test]
     async fn a_daemon_that_is_starting_says_so() {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let socket = tokio::net::TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
         let client = Extension(HttpClient::plain(&socket).unwrap());
-        let response =
-            serve(State(Page::default()), client, HeaderMap::new(), Uri::default()).await;
+        let state = State((Page::default(), Health::waiting_for("the database", Default::default)));
+        let response = serve(state, client, HeaderMap::new(), Uri::default()).await;
         assert_eq!(response.status(), StatusCode::SERVICE_UNAVAILABLE);
         let body = axum::body::to_bytes(response.into_body(), usize::MAX).await.unwrap();
         assert!(String::from_utf8_lossy(&body).contains("weftd is starting"));

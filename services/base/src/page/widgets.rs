@@ -2,16 +2,18 @@
 
 use std::{
     fmt::Debug,
-    time::{Duration, SystemTime},
+    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use maud::{Markup, html};
-use weft_proto::v1::ResourceSource;
+use weft_proto::v1::{ResourceSource, Severity};
 
 use crate::{
     text::{Escaped, brief},
-    time::own_time,
+    time::{own_time, timestamp},
 };
+
+const END_OF_9999: Duration = Duration::from_secs(253_402_300_799);
 
 /// A status colour, as a CSS class. A word always goes with the colour.
 #[derive(Clone, Copy, PartialEq, strum::Display)]
@@ -24,8 +26,18 @@ pub enum Tone {
     Idle,
 }
 
+impl From<Severity> for Tone {
+    fn from(severity: Severity) -> Self {
+        match severity {
+            Severity::Error => Self::Bad,
+            Severity::Warning => Self::Warn,
+            _ => Self::Idle,
+        }
+    }
+}
+
 pub fn badge(tone: Tone, label: &str) -> Markup {
-    html! { span class={ "badge " (tone) } { (label) } }
+    html! { span class={ "badge " (tone) } { (foreign(label)) } }
 }
 
 /// Where a listener or a peer comes from, to go under its name.
@@ -51,18 +63,18 @@ pub fn foreign(text: &str) -> String {
     Escaped(text).to_string()
 }
 
-/// Renders the daemon's own advice, with backticks as code.
+/// Renders advice, with backticks as code. It may quote a job's name.
 pub fn advice(text: &str) -> Markup {
     html! {
         @for (index, part) in text.split('`').enumerate() {
-            @if index % 2 == 1 { code { (part) } } @else { (part) }
+            @if index % 2 == 1 { code { (foreign(part)) } } @else { (foreign(part)) }
         }
     }
 }
 
-pub fn section(title: &str, note: &str, body: Markup) -> Markup {
+pub fn section(id: &str, title: &str, note: &str, body: Markup) -> Markup {
     html! {
-        section {
+        section id=(id) {
             h2 { (title) @if !note.is_empty() { " " small { (note) } } }
             (body)
         }
@@ -75,7 +87,8 @@ pub fn empty(text: &str) -> Markup {
 
 /// The note for a truncated list.
 pub fn first_of(shown: usize, total: u32) -> String {
-    if shown < total as usize { format!("the first {shown} of {total}") } else { String::new() }
+    let note = format!("the first {} of {}", number(shown as u64), number(total));
+    if shown < total as usize { note } else { String::new() }
 }
 
 /// The lower-case name of a one-word API enum value.
@@ -86,6 +99,24 @@ pub fn word(value: impl Debug) -> String {
 pub fn age(time: Option<pbjson_types::Timestamp>, now: SystemTime) -> String {
     let age = own_time(time).and_then(|time| now.duration_since(time).ok()).unwrap_or_default();
     brief(Duration::from_secs(age.as_secs()))
+}
+
+/// Such as "5s ago", with the time itself as a tooltip. Nothing if the time is unset.
+pub fn ago(time: Option<pbjson_types::Timestamp>, now: SystemTime) -> Markup {
+    html! { @if let Some(own) = own_time(time) { time title=(utc(own)) { (age(time, now)) " ago" } } }
+}
+
+/// Such as "12:00:05 UTC, in 5s". Nothing if the time is unset.
+pub fn until(time: Option<pbjson_types::Timestamp>, now: SystemTime) -> Markup {
+    let Some(time) = own_time(time) else { return html! {} };
+    let (full, left) = (utc(time), age(Some(timestamp(now)), time));
+    html! { time title=(full) { (full.split_once(' ').map_or("", |it| it.1)) ", in " (left) } }
+}
+
+pub(super) fn utc(time: SystemTime) -> String {
+    // A peer's clock can give a time that humantime refuses to format.
+    let time = time.clamp(UNIX_EPOCH, UNIX_EPOCH + END_OF_9999);
+    humantime::format_rfc3339_seconds(time).to_string().replace('T', " ").replace('Z', " UTC")
 }
 
 /// Formats a number with thousands separators.

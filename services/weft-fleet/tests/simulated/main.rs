@@ -131,6 +131,8 @@ async fn a_dead_port_is_one_incident_with_its_jobs_and_its_mark_outlives_a_kill(
     let page = fleet.shows("/", "pod:ml/&lt;b&gt;").await;
     assert_eq!(page.matches("class=\"num bad\"").count(), 1, "{page}");
     assert_eq!(page.matches("class=\"num good\"").count(), 23, "{page}");
+    fleet.shows("/", "<h2>1 incident is open</h2>").await;
+    fleet.shows("/?incident=banana", "That is not an incident").await;
 
     fleet.process.kill().await.unwrap();
     let mut slow = program(&folder);
@@ -143,6 +145,7 @@ async fn a_dead_port_is_one_incident_with_its_jobs_and_its_mark_outlives_a_kill(
     assert_eq!(Incident { end_time: None, ..ended.clone() }, incident);
     eventually("the release", async || fleet.mark("n5").await.ok().filter(String::is_empty)).await;
     assert_eq!(fleet.list(Default::default()).await.incidents, [ended]);
+    fleet.shows("/", "<h2>No fault is seen on 12 nodes</h2>").await;
     let open = ListIncidentsRequest { since: Some(Default::default()), ..Default::default() };
     assert_eq!(fleet.list(open).await.incidents, []);
     assert_eq!(fleet.process.try_wait().unwrap(), None);

@@ -95,11 +95,12 @@ pub(super) async fn start(
     let (connections, connections_feature) =
         Connections::start(context, own, dataplane.clone(), sysfs, diagnoser.clone()).await?;
     let mut features = vec![
+        doctor::page::feature(),
         dataplane_feature,
-        connections_feature,
-        ports_feature,
         jobs::start(context, live.part(|it| &it.jobs), name, Sysfs::default(), diagnoser.clone())
             .await?,
+        ports_feature,
+        connections_feature,
         listeners::start(context, live.part(|it| &it.listeners), &connections).await,
         paths_feature,
         mesh::start(context, live.part(|it| &it.mesh), messaging.clone()),

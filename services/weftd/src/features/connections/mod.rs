@@ -27,7 +27,6 @@ use weft_base::{
     error::Result,
     event_kinds,
     feature::{Context, Feature},
-    page::section,
     reference::Reference,
     settings::{Live, parse},
     store::HISTORY_ROWS,
@@ -129,7 +128,7 @@ impl Connections {
 
         let feature = Feature {
             api: Some(this.clone().into_api()),
-            section: section(page::read),
+            section: page::section(&this),
             drain: Some(this.clone().drain().boxed()),
             finish: Some(this.clone().finish().boxed()),
             ..Feature::default()

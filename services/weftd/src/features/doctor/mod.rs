@@ -16,6 +16,7 @@ mod limits;
 mod links;
 mod metrics;
 pub(crate) mod offline;
+pub(crate) mod page;
 mod qos;
 mod rates;
 #[cfg(test)]

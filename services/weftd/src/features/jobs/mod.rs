@@ -5,6 +5,7 @@
 mod api;
 mod owners;
 mod pace;
+mod page;
 mod poller;
 mod recorder;
 mod table;
@@ -23,6 +24,7 @@ use tokio::sync::Notify;
 use weft_base::{
     feature::{Context, Feature, hook},
     lookups::Lookups,
+    page::section,
     reasons,
     reference::Reference,
     settings::{Live, parse},
@@ -127,7 +129,12 @@ pub(crate) async fn start(
     context.tasks.spawn(jobs.clone().record());
     let source = jobs.clone();
     context.metrics.add_reading(move |snapshot| source.add_metrics(snapshot));
-    Ok(Feature { api: Some(jobs.into_api()), doctor, ..Feature::default() })
+    Ok(Feature {
+        api: Some(jobs.into_api()),
+        section: section(page::read),
+        doctor,
+        ..Feature::default()
+    })
 }
 
 impl Jobs {

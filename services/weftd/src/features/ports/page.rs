@@ -1,71 +1,92 @@
 //! The ports' section of the status page.
 
-use maud::{Markup, html};
+use std::cmp::Reverse;
+
+use maud::html;
 use weft_base::{
     error::ApiError,
     page::{
         Part, Reader,
-        widgets::{Tone, badge, bytes, empty, number, section, tile, word},
+        table::{Column, Row, paged},
+        widgets::{Tone, badge, bytes, empty, foreign, number, section, tile, word},
     },
 };
-use weft_proto::v1::{LinkLayer, Node, Port, PortState};
+use weft_proto::v1::{Finding, LinkLayer, Port, PortState, Severity};
 
-pub(super) async fn read(Reader { node, .. }: Reader) -> Result<Part, ApiError> {
-    let all = node.ports.iter().chain(&node.unopened_ports);
-    let down = all.clone().filter(|port| !port.active).count() as u32;
-    Ok(Part::new(tile("RDMA ports", all.count() as u32, Some((down, "not active"))), ports(&node)))
+const COLUMNS: [Column; 10] = [
+    Column::Text("Port"),
+    Column::Text("State"),
+    Column::Short("Link"),
+    Column::Number("Rate"),
+    Column::Number("MTU"),
+    Column::Number("LID"),
+    Column::Number("SM LID"),
+    Column::Number("Sent"),
+    Column::Number("Received"),
+    Column::Number("Errors"),
+];
+
+pub(super) async fn read(Reader { node, findings, .. }: Reader) -> Result<Part, ApiError> {
+    let unopened = node.unopened_ports.iter().map(|port| (port, "weftd cannot open it"));
+    let all = node.ports.iter().map(|port| (port, "")).chain(unopened);
+    let mut all = Vec::from_iter(all.map(|(port, note)| (port, note, about(port, &findings))));
+    let worst = |found: &[&Finding]| found.first().map(|it| it.severity());
+    all.sort_by_key(|(port, _, found)| Reverse((worst(found), port.active)));
+    let faulty = all.iter().filter(|it| worst(&it.2) == Some(Severity::Error)).count() as u32;
+    let rows = Vec::from_iter(all.iter().map(|(port, note, found)| row(port, note, found)));
+    let why = node.transports.iter().find(|it| !it.available).map_or("", |it| &it.detail);
+    let none = empty(&format!("Everything goes over sockets: {why}."));
+    let tile = tile("RDMA ports", rows.len() as u32, Some((faulty, "at fault")));
+    Ok(Part::new(tile, move |view| {
+        let body =
+            if rows.is_empty() { none.clone() } else { paged(view, "ports", &COLUMNS, &rows) };
+        section("ports", "Ports", "", body)
+    }))
 }
 
-fn ports(node: &Node) -> Markup {
-    if node.ports.is_empty() && node.unopened_ports.is_empty() {
-        let why = node.transports.iter().find(|it| !it.available).map_or("", |it| &it.detail);
-        return section("Ports", "", empty(&format!("Everything goes over sockets: {why}.")));
-    }
-    let body = html! {
-        div.card.table { table {
-            thead { tr {
-                th { "Port" } th { "State" } th.wide { "Link" } th.num { "Rate" } th.num.wide { "MTU" }
-                th.num.wide { "LID" } th.num.wide { "SM LID" } th.num.wide { "Sent" }
-                th.num.wide { "Received" } th.num.wide { "Errors" }
-            } }
-            tbody {
-                @for it in &node.ports { (port(it, "")) }
-                @for it in &node.unopened_ports { (port(it, "weftd cannot open it")) }
-            }
-        } }
-    };
-    section("Ports", "", body)
+/// The errors and warnings of a port and of its device, the most severe first.
+fn about<'a>(port: &Port, findings: &'a [Finding]) -> Vec<&'a Finding> {
+    let device = port.name.rsplit_once(':').map_or("", |it| it.0);
+    let serious = findings.iter().filter(|it| it.severity() != Severity::Info);
+    serious.filter(|it| it.subject == port.name || it.subject == device).collect()
 }
 
-fn port(port: &Port, note: &str) -> Markup {
+fn row(port: &Port, note: &str, found: &[&Finding]) -> Row {
     let link = match port.link_layer() {
         LinkLayer::Infiniband => "InfiniBand",
         LinkLayer::Ethernet => "Ethernet",
         LinkLayer::Unspecified => "",
     };
+    // A port without a cable is no fault, so only the doctor's findings are red.
     let state = match port.state() {
         _ if port.active => badge(Tone::Good, "active"),
-        PortState::Unspecified => badge(Tone::Bad, "not active"),
-        PortState::Down => badge(Tone::Bad, "down"),
-        other => badge(Tone::Warn, &word(other)),
+        PortState::Unspecified => badge(Tone::Idle, "not active"),
+        other => badge(Tone::Idle, &word(other)),
     };
     let counters = port.counters.clone().unwrap_or_default();
     let mut errors: Vec<_> = counters.errors.iter().filter(|(_, count)| **count > 0).collect();
     errors.sort();
-    html! {
-        tr {
-            td.mono { (port.name) }
-            td.text { (state) @if !note.is_empty() { span.note { (note) } } }
-            td.wide { (link) }
-            td.num { @if port.rate_mbps > 0 { (f64::from(port.rate_mbps) / 1000.0) " Gb/s" } }
-            @for value in [port.mtu, port.lid, port.sm_lid] { td.num.wide { @if value > 0 { (value) } } }
-            @for total in [counters.sent_bytes, counters.received_bytes] {
-                td.num.wide { @if let Some(total) = total { (bytes(total)) } }
-            }
-            td.num.wide {
-                @for (name, count) in &errors { div { span.dim.mono { (name) } " " (number(**count)) } }
-                @if errors.is_empty() && !counters.errors.is_empty() { span.dim { "none" } }
-            }
-        }
-    }
+    let unless_zero = |value: u32| html! { @if value > 0 { (value) } };
+    let total = |total: Option<u64>| html! { @if let Some(total) = total { (bytes(total)) } };
+    let cells = [
+        html! { b { (foreign(&port.name)) } },
+        html! {
+            (state)
+            @for it in found { " " (badge(it.severity().into(), &it.id)) }
+            @if !note.is_empty() { span.note { (note) } }
+        },
+        html! { (link) },
+        // A port without a link reports a rate too.
+        html! { @if port.rate_mbps > 0 && port.state() != PortState::Down { (f64::from(port.rate_mbps) / 1000.0) " Gb/s" } },
+        unless_zero(port.mtu),
+        unless_zero(port.lid),
+        unless_zero(port.sm_lid),
+        total(counters.sent_bytes),
+        total(counters.received_bytes),
+        html! {
+            @for (name, count) in &errors { div { span.dim.mono { (name) } " " (number(**count)) } }
+            @if errors.is_empty() && !counters.errors.is_empty() { span.dim { "none" } }
+        },
+    ];
+    Row::new(&port.name, cells)
 }
