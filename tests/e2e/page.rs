@@ -13,6 +13,7 @@ use crate::{
     harness::{Browser, Daemon, Sysfs, attempt_id, eventually, millis, noise},
     listeners::{listener, target},
     messaging::{node, private_address},
+    sa::client::Port,
     transfers::{Ends, MIB, from},
 };
 
@@ -251,16 +252,16 @@ async fn chromium_shows_who_waits_and_who_loads_a_real_sa_and_until_when() {
     daemon.api().begin(CreateConnectionRequest { client_id: 4711, ..gate }).await;
     let request = daemon.api().requests(1).await.remove(0);
     daemon.weftctl(&["sa", "set", "--depth", "1", "--for", "1h"]).await.succeeded();
-    daemon.weftctl(&["path", "resolve", "--no-cache", "[2-6]"]).await.succeeded();
+    Port(&daemon, "ibsim0:1").ask_sa(2..=6).await;
 
     let row = browser.shows("#requests tbody tr", &request.client_address).await;
     let end = request.expire_time.unwrap().seconds;
     let end = format!("{:02}:{:02}:{:02} UTC, in ", end / 3600 % 24, end / 60 % 60, end % 60);
     assert!(["4711", "gate", &end].iter().all(|it| row.contains(it)), "{end} in {row}");
     assert!(browser.shows("#sa dl", "Depth overridden until").await.contains(", in 5"));
-    browser.shows("#sa tbody", "weftctl").await;
-    let rows = browser.texts("#sa tbody tr").await;
-    assert!(rows.iter().any(|it| it.contains("weftctl") && it.ends_with("0\t5\t5")), "{rows:?}");
+    let own = format!("#sa [data-key$=' {}']", std::process::id());
+    browser.shows(&format!("{own} [data-label=Queries]"), "5").await;
+    browser.shows(&format!("{own} [data-label=Program]"), "e2e").await;
 }
 
 #[tokio::test]

@@ -40,7 +40,12 @@ impl HeatMap {
             subjects.filter(|it| matches!(it.kind(), SubjectKind::Node | SubjectKind::Port));
         let blamed = Vec::from_iter(blamed);
         let blamed = HashSet::from_iter(blamed.iter().map(|it| (&*it.node, &*it.port)));
-        let mut rows = Vec::from_iter(mesh.nodes.iter().map(|it| row(it, &blamed)));
+        // A node whose weftd is at fault is not blamed, but nor are those that probe it.
+        let daemons = round.sightings.iter().filter(|it| it.is_from_mesh);
+        let daemons = daemons.filter_map(|it| it.diagnosis.subject.as_ref());
+        let daemons = daemons.filter(|it| it.kind() == SubjectKind::Program).map(|it| &*it.node);
+        let daemons = HashSet::from_iter(daemons);
+        let mut rows = Vec::from_iter(mesh.nodes.iter().map(|it| row(it, &blamed, &daemons)));
         let failed = mesh.failed.into_iter();
         rows.extend(failed.map(|it| Row {
             node: it.address,
@@ -88,11 +93,16 @@ impl HeatMap {
 }
 
 /// What a node loses with a faulty peer shows only in that peer's row.
-fn row(results: &GetProbeResultsResponse, blamed: &HashSet<(&str, &str)>) -> Row {
+fn row(
+    results: &GetProbeResultsResponse,
+    blamed: &HashSet<(&str, &str)>,
+    faulty_daemons: &HashSet<&str>,
+) -> Row {
     let is_blamed = |node, rail| blamed.contains(&(node, "")) || blamed.contains(&(node, rail));
     let cells = results.rails.iter().take(MAX_RAILS).map(|rail| {
         let paths = results.paths.iter().filter(|it| it.rail == rail.name);
         let paths = paths.filter(|it| !is_blamed(&it.peer, &it.peer_rail));
+        let paths = paths.filter(|it| !faulty_daemons.contains(&*it.peer));
         let (missing, all) = paths.fold((0_u64, 0_u64), |(missing, all), it| {
             let probes = lost(it).saturating_add(it.answered_count);
             (missing.saturating_add(lost(it)), all.saturating_add(probes))
@@ -112,4 +122,25 @@ fn row(results: &GetProbeResultsResponse, blamed: &HashSet<(&str, &str)>) -> Row
         (rail.name.clone(), cell)
     });
     Row { node: results.node.clone(), problem: String::new(), cells: cells.collect() }
+}
+
+#[cfg(test)]
+mod tests {
+    use weft_proto::v1::ProbePath;
+
+    use super::*;
+
+    #[test]
+    fn probes_to_a_dead_daemon_do_not_count_against_their_sender() {
+        let path = |peer: &str, answered_count, lost_unexplained_count| ProbePath {
+            peer: peer.into(),
+            answered_count,
+            lost_unexplained_count,
+            ..Default::default()
+        };
+        let (rails, paths) = (vec![Default::default()], vec![path("b", 50, 0), path("c", 0, 50)]);
+        let results = GetProbeResultsResponse { rails, paths, ..Default::default() };
+        let cell = |dead| row(&results, &[].into(), &[dead].into()).cells[""].1.clone();
+        assert_eq!(["c", "none"].map(cell), ["0%", "50%"]);
+    }
 }

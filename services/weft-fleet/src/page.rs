@@ -64,7 +64,10 @@ pub(crate) async fn read(reader: Reader, state: Shared) -> Result<Part> {
 
 async fn list(reader: &Reader, request: ListIncidentsRequest) -> Result<ListIncidentsResponse> {
     let request = ListIncidentsRequest { page_size: PAGE_ROWS as i32, ..request };
-    Ok(IncidentServiceClient::new(reader.api.clone()).list_incidents(request).await?.into_inner())
+    // A split names every node.
+    let mut client =
+        IncidentServiceClient::new(reader.api.clone()).max_decoding_message_size(usize::MAX);
+    Ok(client.list_incidents(request).await?.into_inner())
 }
 
 fn verdict(state: &State, open: &[Incident]) -> Verdict {

@@ -48,13 +48,15 @@ async fn fails_every_check(thread: &str, part: &str, meanwhile: impl AsyncFnOnce
     let (held, fault) = (hold(&daemon, thread).await, format!("{part} does not answer"));
     let checks = async {
         assert_eq!(next().await, NotServing);
-        let (http, grpc, told, diagnosis) = tokio::join!(
+        let (page, http, grpc, told, diagnosis) = tokio::join!(
+            daemon.get("/"),
             daemon.get("/healthz"),
             health.check(HealthCheckRequest::default()),
             watchdog.next(&fault),
             diagnose(&daemon),
         );
         assert_eq!(http, (503, format!("{fault}\n")));
+        assert!(page.1.contains(&format!("weftd is not ready: {fault}")), "{page:?}");
         assert_eq!(grpc.unwrap().get_ref().status(), NotServing);
         assert!(!told.contains("WATCHDOG=1"), "{told}");
         let finding = diagnosis.findings.iter().find(|finding| finding.id == "daemon.stuck");

@@ -3,6 +3,7 @@
 
 const RETRY_MS = 1000;
 const TIMEOUT_MS = 12000;
+const AGAIN = " This page tries again by itself.";
 const { program, refresh } = document.body.dataset;
 const byId = (id) => document.getElementById(id);
 const isPaused = () => new URLSearchParams(location.search).has("paused");
@@ -46,10 +47,12 @@ function patch(old, fresh) {
 function show(page, target) {
   if (assets(page) !== assets(document)) return location.reload();
   const focused = document.activeElement;
-  if (isPaused() && byId(target) && page.getElementById(target)) {
-    patch(byId(target), page.getElementById(target));
-    const section = byId(target).closest("section");
-    const chosen = page.getElementById(section.id)?.querySelector(".chosen")?.dataset.key;
+  const fresh = page.getElementById(target);
+  const section = byId(fresh?.closest("section")?.id);
+  if (isPaused() && section) {
+    if (byId(target)) patch(byId(target), fresh);
+    else patch(section, page.getElementById(section.id));
+    const chosen = page.getElementById(section.id).querySelector(".chosen")?.dataset.key;
     for (const row of section.querySelectorAll("tbody tr")) row.classList.toggle("chosen", row.dataset.key === chosen);
     notify("");
   } else {
@@ -63,6 +66,7 @@ function show(page, target) {
 }
 
 function notify(text) {
+  if (isPaused()) text = text.replace(AGAIN, "");
   if (byId("notice").textContent !== text) byId("notice").textContent = text;
   if (text) document.title = text;
 }
@@ -80,7 +84,7 @@ async function load(target) {
   stop();
   const own = (request = new AbortController());
   const late = setTimeout(() => own.abort("late"), TIMEOUT_MS);
-  let problem = `${program} does not answer.${isPaused() ? "" : " This page tries again by itself."}`;
+  let problem = `${program} does not answer.${AGAIN}`;
   try {
     const response = await fetch(location.href, { signal: own.signal });
     const text = await response.text();
@@ -127,8 +131,9 @@ addEventListener("click", (event) => {
   }
   history.replaceState(null, "", withPause(new URL(location.href), !isPaused()));
   link.textContent = isPaused() ? "Resume" : "Pause";
-  if (isPaused()) stop();
-  else load();
+  if (!isPaused()) return load();
+  stop();
+  notify(byId("notice").textContent);
 });
 addEventListener("submit", (event) => {
   event.preventDefault();

@@ -19,7 +19,7 @@ use weft_base::{
 };
 use weft_diagnosis::job::is_fault;
 use weft_proto::v1::{
-    ExplainJobRequest, ExplainJobResponse, Job, JobState, ListJobsRequest,
+    Diagnosis, ExplainJobRequest, Job, JobState, ListJobsRequest,
     job_service_client::JobServiceClient,
 };
 
@@ -39,7 +39,14 @@ const COLUMNS: [Column; 6] = [
     Column::Number("Started"),
 ];
 
-type Explained = Result<ExplainJobResponse, String>;
+/// A job without its queue pairs, of which it may have tens of thousands.
+struct Explanation {
+    job: Job,
+    diagnosis: Diagnosis,
+    stall_time: Option<Timestamp>,
+}
+
+type Explained = Result<Explanation, String>;
 
 struct Jobs {
     reader: Reader,
@@ -87,28 +94,30 @@ async fn list(reader: &Reader) -> Result<(Vec<Job>, Vec<String>)> {
 }
 
 async fn explain(reader: &Reader, job: &str) -> Explained {
-    let mut client = JobServiceClient::new(reader.api.clone());
+    let mut client =
+        JobServiceClient::new(reader.api.clone()).max_decoding_message_size(usize::MAX);
     let call = timeout(EXPLAIN_TIMEOUT, client.explain_job(ExplainJobRequest { job: job.into() }));
     let answer = call.await.or(Err("its queue pairs could not be read in time"))?;
-    answer.map(|it| it.into_inner()).map_err(|status| status.message().into())
+    let mut answer = answer.map_err(|status| status.message().to_owned())?.into_inner();
+    let job = answer.reports.pop().and_then(|report| report.job).unwrap_or_default();
+    Ok(Explanation {
+        stall_time: stall_time(&job),
+        job: Job { queue_pairs: Vec::new(), ..job },
+        diagnosis: answer.diagnosis.unwrap_or_default(),
+    })
 }
 
 fn is_in_trouble(job: &Job) -> bool {
     matches!(job.state(), JobState::Stalled | JobState::Failed)
 }
 
-fn job_of(explained: &ExplainJobResponse) -> Option<&Job> {
-    explained.reports.first()?.job.as_ref()
-}
-
 fn trouble(job: &Job, explained: &Explained) -> Trouble {
-    let whole = explained.as_ref().ok().and_then(job_of).unwrap_or(job);
-    let diagnosis = explained.as_ref().ok().and_then(|it| it.diagnosis.as_ref());
+    let explained = explained.as_ref().ok();
     Trouble {
-        time: job.end_time.or_else(|| stall_time(whole)),
+        time: job.end_time.or(explained.and_then(|it| it.stall_time)).or(job.progress_time),
         what: if job.end_time.is_some() { "job failed" } else { "job stalled" },
         name: job.name.clone(),
-        why: diagnosis.map_or(&job.diagnosis_id, |it| &it.summary).clone(),
+        why: explained.map_or(&job.diagnosis_id, |it| &it.diagnosis.summary).clone(),
         link: ("job", job.id.clone()),
     }
 }
@@ -119,8 +128,7 @@ fn stall_time(job: &Job) -> Option<Timestamp> {
         job.queue_pairs.iter().map(|qp| qp.stall.map_or(qp.error_time, |it| it.start_time));
     let failures = job.failures.iter().filter(|it| it.recover_time.is_none()).map(|it| it.time);
     let stops = job.processes.iter().map(|it| it.stop_time);
-    let first = stalls.chain(failures).chain(stops).flatten().min_by_key(|it| own_time(Some(*it)));
-    first.or(job.progress_time)
+    stalls.chain(failures).chain(stops).flatten().min_by_key(|it| own_time(Some(*it)))
 }
 
 /// Explains the job that was chosen, or else the first that is in trouble.
@@ -131,7 +139,7 @@ async fn render(jobs: Arc<Jobs>, view: View) -> Markup {
         job => Some(explain(reader, job).await),
     };
     let explained = asked.as_ref().or(explained.first());
-    let chosen = explained.and_then(|it| job_of(it.as_ref().ok()?));
+    let chosen = explained.and_then(|it| it.as_ref().ok()).map(|it| &it.job);
     let (shown, pages) = page_of(&view, "jobs", listed);
     // The chosen row stays, whatever has pushed it off this page.
     let kept = chosen.filter(|it| {
@@ -188,10 +196,7 @@ fn row(job: &Job, view: &View, reader: &Reader) -> Row {
     Row::new(&job.id, cells)
 }
 
-fn details(explained: &ExplainJobResponse, reader: &Reader) -> Markup {
-    let (Some(job), Some(found)) = (job_of(explained), &explained.diagnosis) else {
-        return html! {};
-    };
+fn details(Explanation { job, diagnosis: found, .. }: &Explanation, reader: &Reader) -> Markup {
     html! {
         h3 { (foreign(&job.name)) }
         (diagnosis(if is_fault(found) { Tone::Bad } else { Tone::Idle }, found, reader.time))

@@ -31,7 +31,10 @@ pub(super) async fn read(Reader { node, findings, .. }: Reader) -> Result<Part, 
     let all = node.ports.iter().map(|port| (port, "")).chain(unopened);
     let mut all = Vec::from_iter(all.map(|(port, note)| (port, note, about(port, &findings))));
     let worst = |found: &[&Finding]| found.first().map(|it| it.severity());
-    all.sort_by_key(|(port, _, found)| Reverse((worst(found), port.active)));
+    all.sort_by_key(|&(port, _, ref found)| {
+        // The length puts mlx5_2 before mlx5_10.
+        (Reverse((worst(found), port.active)), port.name.len(), &port.name)
+    });
     let faulty = all.iter().filter(|it| worst(&it.2) == Some(Severity::Error)).count() as u32;
     let rows = Vec::from_iter(all.iter().map(|(port, note, found)| row(port, note, found)));
     let why = node.transports.iter().find(|it| !it.available).map_or("", |it| &it.detail);
