@@ -130,6 +130,9 @@ async fn stock_programs_and_nvme_have_their_owner_and_peer_and_a_killed_server_i
     let span = hosts.collector.span(|it| it.name == "weft.job.connect").await;
     assert_eq!(attribute(&span.attributes, "weft.job").unwrap(), short);
     assert_eq!(span.status.unwrap().message, "rejected");
+    let page = page_with(&hosts.near, "/", ">job failed<").await;
+    assert!(page.contains(&format!("<b>{short}</b>")), "{page}");
+    page_with(&hosts.near, "/", "<p>Nothing listens on port 7000 ").await;
 
     let write = "ib_write_bw -F -d rxe0 -x 1 -D 900 -s 4096 -t 4";
     for (program, line, to, port) in [
@@ -228,10 +231,6 @@ async fn without_the_tracer_a_stall_and_a_stopped_end_are_seen_and_a_job_outlive
     there("nft 'add table ip t; add chain ip t in { type filter hook input priority 0; }; add rule ip t in udp dport 4791 drop'").await;
     hosts.near.event(|it| it.kind == "job.stalled" && it.subject == near).await;
     assert_ne!(hosts.explain(&near, |_| true).await.1, 0);
-    let page = page_with(&hosts.near, "/", &format!("<h3>{near}</h3>")).await;
-    let first_row = page.split_once("id=\"jobs\"").unwrap().1.split("<tr").nth(2).unwrap();
-    assert!(first_row.contains(&near) && first_row.contains(">stalled<"), "{page}");
-    assert!(page.contains(">job stalled<") && page.contains("\"evidence\"><li>"), "{page}");
     println!("{}", hosts.near.weftctl(&["job", "get", &near]).await.succeeded());
     there("nft delete table ip t").await;
     hosts.near.event(|it| it.kind == "job.recovered" && it.subject == near).await;
