@@ -10,10 +10,13 @@ use tokio::process::Child;
 use weft_proto::v1::*;
 
 use super::{here, there};
-use crate::harness::{
-    Collector, Daemon, attribute, binary, command, eventually,
-    peer::{self, HERE, Remote, THERE},
-    run,
+use crate::{
+    harness::{
+        Collector, Daemon, attribute, binary, command, eventually,
+        peer::{self, HERE, Remote, THERE},
+        run,
+    },
+    page::page_with,
 };
 
 const NVME_TARGET: &str = "modprobe -a null_blk nvmet_rdma
@@ -127,6 +130,9 @@ async fn stock_programs_and_nvme_have_their_owner_and_peer_and_a_killed_server_i
     let span = hosts.collector.span(|it| it.name == "weft.job.connect").await;
     assert_eq!(attribute(&span.attributes, "weft.job").unwrap(), short);
     assert_eq!(span.status.unwrap().message, "rejected");
+    let page = page_with(&hosts.near, "/", ">job failed<").await;
+    assert!(page.contains(&format!("<b>{short}</b>")), "{page}");
+    page_with(&hosts.near, "/", "<p>Nothing listens on port 7000 ").await;
 
     let write = "ib_write_bw -F -d rxe0 -x 1 -D 900 -s 4096 -t 4";
     for (program, line, to, port) in [
