@@ -4,7 +4,7 @@
 weft_cache=${XDG_CACHE_HOME:-$HOME/.cache}/weft
 CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-$weft_cache/target}")
 PATH=$PATH:$weft_cache/tools/bin:${CARGO_HOME:-$HOME/.cargo}/bin:/usr/sbin:/sbin
-# A virtual environment, with the API's modules in api/.
+# A virtual environment, with weft's wheel installed. That and the other wheels are in wheels/.
 WEFT_PYTHON=$weft_cache/python
 # A newer UCX than Debian's, for the benchmarks.
 WEFT_UCX=$weft_cache/ucx

@@ -1,16 +1,50 @@
-//! The Python example, against real daemons.
+//! The Python package and its example, against real daemons.
 
-use std::{env, process::Stdio};
+use std::{env, fs, path::PathBuf, process::Stdio, time::SystemTime};
 
+use tempfile::TempDir;
 use weft_proto::v1::*;
 
 use crate::{
     conformance::Pair,
-    harness::{command, error_metadata, in_time},
+    harness::{Authority, YEAR, binary, command, error_metadata, in_time, run},
 };
 
+/// The virtual environment that `tests/setup python` makes.
+fn environment() -> PathBuf {
+    env::var_os("WEFT_PYTHON").expect("`tests/run python` runs this").into()
+}
+
+/// tests/python/test_wheel.py has the checks.
 #[tokio::test]
-#[ignore = "needs Python's grpcio"]
+#[ignore = "needs the wheel"]
+async fn the_wheel_works_in_a_fresh_environment_outside_the_checkout() {
+    let (tools, folder) = (environment(), TempDir::new().unwrap());
+    let fresh = folder.path().join("fresh");
+    let python = fresh.join("bin/python");
+    let mut venv = command(tools.join("bin/python"));
+    run(venv.args(["-m", "venv", "--without-pip"]).arg(&fresh)).await.succeeded();
+    let mut pip = command(tools.join("bin/pip"));
+    pip.arg("--python").arg(&python).args(["install", "--no-index", "--no-compile", "weft-api"]);
+    run(pip.arg("--find-links").arg(tools.join("wheels"))).await.succeeded();
+
+    let (ours, theirs) = (Authority::new(), Authority::new());
+    for (name, issued) in [
+        ("node", ours.issue_until(&["localhost", "::1"], SystemTime::now() + YEAR)),
+        ("operator", ours.issue("operator")),
+        ("stranger", theirs.issue("operator")),
+    ] {
+        fs::rename(issued.cert.parent().unwrap(), folder.path().join(name)).unwrap();
+    }
+    fs::write(folder.path().join("test_wheel.py"), include_str!("../python/test_wheel.py"))
+        .unwrap();
+    let mut checks = command(python);
+    checks.args(["-I", "test_wheel.py"]).current_dir(&folder);
+    run(checks.env("PROGRAMS", binary("weftd").parent().unwrap())).await.succeeded();
+}
+
+#[tokio::test]
+#[ignore = "needs the wheel"]
 async fn python_admits_the_ranks_of_a_job_and_tells_the_others_why_not() {
     let pair = Pair::start(Transport::Sockets).await;
     let listener = pair.listener(Policy::Manual);
@@ -23,11 +57,9 @@ async fn python_admits_the_ranks_of_a_job_and_tells_the_others_why_not() {
     let early = pair.client.begin(rank("job-7", 0)).await;
     pair.server.requests(1).await;
 
-    let python = env::var("WEFT_PYTHON").expect("`tests/run python` runs this");
     let example = concat!(env!("CARGO_MANIFEST_DIR"), "/../proto/examples/python/admit.py");
-    let mut admit = command(format!("{python}/bin/python"));
+    let mut admit = command(environment().join("bin/python"));
     admit.args([example, "--server", &pair.daemon.address(), &listener.name, "job-7=2"]);
-    admit.env("PYTHONPATH", format!("{python}/api"));
     let admit = admit.stdout(Stdio::piped()).spawn().unwrap();
 
     pair.client.established(&early).await;

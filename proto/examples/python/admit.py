@@ -10,6 +10,7 @@ import sys
 from collections.abc import Mapping
 
 import grpc
+import weft
 from weft.v1 import listener_pb2 as api
 from weft.v1.listener_pb2_grpc import ListenerServiceStub
 
@@ -73,20 +74,20 @@ def job(text: str) -> tuple[bytes, int]:
 def main() -> None:
     """Runs until it is interrupted, or the listener or its daemon goes."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--server", default="unix:/run/weft/weftd.sock", help="weftd's address")
+    parser.add_argument("--server", help="weftd's address [default: where weftctl looks]")
     parser.add_argument("listener", help="a listener whose policy is manual")
     parser.add_argument("jobs", nargs="+", type=job, metavar="JOB=RANKS", help="a running job")
     arguments = parser.parse_args()
 
-    # grpcio would otherwise send a unix socket's path as the authority, which HTTP/2 forbids.
-    options = [("grpc.default_authority", "localhost")]
-    with grpc.insecure_channel(arguments.server, options) as channel:
-        try:
-            serve(ListenerServiceStub(channel), arguments.listener, dict(arguments.jobs))
-        except grpc.RpcError as error:
-            sys.exit(f"error: {error.details()}")
-        except KeyboardInterrupt:
-            pass
+    try:
+        with weft.connect(arguments.server) as daemon:
+            serve(daemon.listeners, arguments.listener, dict(arguments.jobs))
+    except grpc.RpcError as error:
+        sys.exit(f"error: {error.details()}")
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        pass
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import grpc
-from weft.v1 import connection_pb2, connection_pb2_grpc, sa_pb2, sa_pb2_grpc
+import weft
+from weft.v1 import connection_pb2, sa_pb2
 
 from .hosts import PATIENCE_SECONDS, Failure
 from .rows import Rig
@@ -18,11 +19,12 @@ WAVE = 100
 class Api:
     def __init__(self, weftd: Daemon) -> None:
         self.weftd = weftd
-        options = [("grpc.default_authority", "localhost")]
-        channel = grpc.insecure_channel(f"unix:{weftd.socket}", options)
-        weftd.rig.stack.callback(channel.close)
-        self.connections = connection_pb2_grpc.ConnectionServiceStub(channel)
-        self.sa = sa_pb2_grpc.SaServiceStub(channel)
+        try:
+            client = weft.connect(f"unix:{weftd.socket}", timeout=PATIENCE_SECONDS)
+        except weft.UnreachableError as error:
+            raise Failure(str(error)) from None
+        weftd.rig.stack.callback(client.close)
+        self.connections, self.sa = client.connections, client.sa
 
     def port(self) -> sa_pb2.SaPort:
         return self.sa.ListSaPorts(sa_pb2.ListSaPortsRequest(), PATIENCE_SECONDS).ports[0]
