@@ -1,10 +1,13 @@
 //! Traces that cross nodes, their sampling, the standard variables, and the log that joins them.
 
+use std::{fs, path::Path, process::Stdio};
+
 use serde_json::Value;
+use tempfile::NamedTempFile;
 use weft_proto::v1::*;
 
 use crate::harness::{
-    Api, Builder, Collector, Daemon, attribute, eventually,
+    Api, Authority, Builder, Collector, Daemon, attribute, command, eventually,
     peer::{self, HERE, THERE},
     traced,
 };
@@ -167,6 +170,108 @@ async fn the_standard_variables_configure_the_export_and_a_bad_one_only_warns() 
     assert_eq!(*collector.tenant.lock().unwrap(), "fabric");
     daemon.logged("ignoring OTEL_BSP_SCHEDULE_DELAY").await;
     unusable.logged("sending no traces").await;
+}
+
+const CA: &str = "OTEL_EXPORTER_OTLP_CERTIFICATE";
+const CERT: &str = "OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE";
+const KEY: &str = "OTEL_EXPORTER_OTLP_CLIENT_KEY";
+
+/// A daemon that exports to `collector`, and whose system trusts only the authorities in `roots`.
+fn exporting(collector: &Collector, roots: &Path) -> Builder {
+    let daemon = Daemon::builder().args(["--otlp", &collector.url]);
+    daemon.env("SSL_CERT_FILE", roots).env("SSL_CERT_DIR", "")
+}
+
+#[tokio::test]
+async fn https_trusts_the_systems_authorities_or_only_the_given_ones() {
+    let (ours, theirs) = (Authority::new(), Authority::new());
+    let (right, wrong) = (ours.issue("127.0.0.1"), theirs.issue("127.0.0.1"));
+    let collector = Collector::start_with_tls(&right, false).await;
+    let mutual = Collector::start_with_tls(&right, true).await;
+    let call = async |daemon: Builder, trace| {
+        let daemon = daemon.start().await;
+        daemon.node().get_node(traced(GetNodeRequest {}, trace, "01")).await.unwrap();
+        daemon
+    };
+    let specific = "OTEL_EXPORTER_OTLP_TRACES_CERTIFICATE";
+    let (_system, _given, _known, misled, nameless) = tokio::join!(
+        call(exporting(&collector, &right.ca), 1),
+        call(exporting(&collector, &wrong.ca).env(CA, &wrong.ca).env(specific, &right.ca), 3),
+        call(exporting(&mutual, &right.ca).env(CERT, &right.cert).env(KEY, &right.key), 4),
+        call(exporting(&collector, &right.ca).env(CA, &wrong.ca), 5),
+        call(exporting(&mutual, &right.ca), 6),
+    );
+    for (collector, trace) in [(&collector, 1), (&collector, 3), (&mutual, 4)] {
+        collector.named(trace, "GetNode").await;
+    }
+    misled.logged("no trusted authority signed the collector's certificate; set OTEL_").await;
+    nameless.logged("dropping spans").await;
+    let spans = [collector.spans(), mutual.spans()].concat();
+    assert!(spans.iter().all(|span| span.trace_id != [5; 16] && span.trace_id != [6; 16]));
+}
+
+#[tokio::test]
+async fn an_unusable_certificate_file_is_named_at_the_start() {
+    let authority = Authority::new();
+    let (own, other) = (authority.issue("127.0.0.1"), authority.issue("other"));
+    let collector = Collector::start_with_tls(&own, false).await;
+    let (daemon, missing) = (|| exporting(&collector, &own.ca), own.ca.with_extension("missing"));
+    for (daemon, error) in [
+        (daemon().env(CA, &missing), format!("{CA}: {}: No such file", missing.display())),
+        (daemon().env(CA, &own.key), "it holds no whole certificates".into()),
+        (daemon().env(CERT, &own.cert), format!("set both {CERT} and {KEY}")),
+        (daemon().env(CERT, &own.cert).env(KEY, &other.key), "it is not the key of".into()),
+        (exporting(&collector, &missing), "this system has no root certificates".into()),
+    ] {
+        daemon.run().await.failed(1, &error);
+    }
+    // Variables alone may be meant for other programs, so they do not stop the daemon.
+    let daemon = Daemon::builder().env("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url);
+    daemon.env(CA, &missing).start().await.logged("sending no traces").await;
+}
+
+/// otel-tui is a viewer around the OpenTelemetry Collector's own receiver. Its only output is its screen.
+#[tokio::test]
+#[ignore = "needs otel-tui"]
+async fn otel_tui_shows_a_connect_on_both_nodes() {
+    // This keeps the port from other tests, and the viewer can still listen on it.
+    let reserved = tokio::net::TcpSocket::new_v4().unwrap();
+    reserved.set_reuseaddr(true).unwrap();
+    reserved.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let (address, screen) = (reserved.local_addr().unwrap(), NamedTempFile::new().unwrap());
+    let line = format!(
+        "stty cols 250 rows 50 && exec setpriv --pdeathsig KILL otel-tui --host 127.0.0.1 \
+         --grpc {} --http 0 --disable-internal-metrics",
+        address.port()
+    );
+    let mut script = command("script");
+    script.args(["-qec", &line, "/dev/null"]).env("SHELL", "/bin/sh").env("TERM", "xterm");
+    let _viewer = script.stdin(Stdio::piped()).stdout(screen.reopen().unwrap()).spawn().unwrap();
+    eventually("otel-tui to listen", async || tokio::net::TcpStream::connect(address).await.ok())
+        .await;
+
+    // Each node sends only the caller's trace, and all of it at its exit, so no word is redrawn.
+    let start = |name| {
+        let node = node(name).args(["--otlp", &format!("http://{address}")]);
+        let node = node.set("otlp.sample_ratio", "0").env("OTEL_BSP_SCHEDULE_DELAY", "3600000");
+        node.env("OTEL_SERVICE_NAME", name).start()
+    };
+    let (client, server) = tokio::join!(start("gpu001"), start("gpu002"));
+    let target = listen(&server.api(), listener("127.0.0.1"), Transport::Sockets).await;
+    let created = client.connections().create_connection(traced(target, 1, "01")).await.unwrap();
+    server.api().established(&created.into_inner().connection.unwrap().peer_connection_id).await;
+    let trace_id = "01".repeat(16);
+    for (mut daemon, words) in [
+        (client, &["gpu001", "weft.v1.ConnectionService/CreateConnection", &trace_id][..]),
+        (server, &["gpu002", "weft.admit"]),
+    ] {
+        assert!(daemon.terminate().await.success());
+        assert!(!daemon.log().contains("dropping spans"), "{}", daemon.log());
+        for word in words {
+            let drawn = || String::from_utf8_lossy(&fs::read(&screen).unwrap()).contains(word);
+            eventually(&format!("otel-tui to show {word}"), async || drawn().then_some(())).await;
+        }
+    }
 }
 
 #[tokio::test]

@@ -14,10 +14,12 @@ use tokio_rustls::{
     client::TlsStream,
     rustls::{
         self, AlertDescription as Alert, CertificateError as Fault, ClientConfig, RootCertStore,
-        crypto::ring,
+        crypto::{CryptoProvider, ring},
         pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
+        sign::{CertifiedKey, SingleCertAndKey},
     },
 };
+use tonic::transport::Identity;
 
 use crate::text_file;
 
@@ -90,26 +92,13 @@ impl Tls {
         key: &Path,
         server_name: Option<String>,
     ) -> Result<Self, LoadError> {
-        let mut roots = RootCertStore::empty();
-        for authority in File::Ca.certificates(ca)? {
-            roots.add(authority).map_err(|error| File::Ca.unusable(ca, error))?;
-        }
-        let chain = File::Cert.certificates(cert)?;
-        let secret =
-            PrivateKeyDer::from_pem_slice(File::Key.read(key)?.as_bytes()).map_err(|_| {
-                File::Key.unusable(key, "it holds no unencrypted private key in PEM form")
-            })?;
-        #[allow(deprecated, reason = "ring builds without CMake; the manual says what it lacks")]
-        let mut config = ClientConfig::builder_with_provider(ring::default_provider().into())
+        let roots = load_authorities(ca)?;
+        let own = Arc::new(SingleCertAndKey::from(certified_key(cert, key)?));
+        let mut config = ClientConfig::builder_with_provider(provider().into())
             .with_safe_default_protocol_versions()
-            .and_then(|it| it.with_root_certificates(roots).with_client_auth_cert(chain, secret))
-            .map_err(|error| match error {
-                rustls::Error::InconsistentKeys(_) => {
-                    File::Key.unusable(key, format!("it is not the key of {}", cert.display()))
-                }
-                rustls::Error::InvalidCertificate(_) => File::Cert.unusable(cert, error),
-                _ => File::Key.unusable(key, error),
-            })?;
+            .map_err(|error| File::Key.unusable(key, error))?
+            .with_root_certificates(roots)
+            .with_client_cert_resolver(own);
         config.alpn_protocols = vec![b"h2".into()];
         Ok(Self { connector: Arc::new(config).into(), server_name })
     }
@@ -133,6 +122,40 @@ impl Tls {
         }
         Ok(stream)
     }
+}
+
+/// Reads a bundle of trusted authorities.
+pub fn load_authorities(ca: &Path) -> Result<RootCertStore, LoadError> {
+    let mut roots = RootCertStore::empty();
+    for authority in File::Ca.certificates(ca)? {
+        roots.add(authority).map_err(|error| File::Ca.unusable(ca, error))?;
+    }
+    Ok(roots)
+}
+
+/// Reads a certificate chain and its key, for a channel that tonic dials itself.
+pub fn load_identity(cert: &Path, key: &Path) -> Result<Identity, LoadError> {
+    // tonic's own errors do not say which file is at fault.
+    certified_key(cert, key)?;
+    Ok(Identity::from_pem(File::Cert.read(cert)?, File::Key.read(key)?))
+}
+
+fn certified_key(cert: &Path, key: &Path) -> Result<CertifiedKey, LoadError> {
+    let chain = File::Cert.certificates(cert)?;
+    let secret = PrivateKeyDer::from_pem_slice(File::Key.read(key)?.as_bytes())
+        .map_err(|_| File::Key.unusable(key, "it holds no unencrypted private key in PEM form"))?;
+    CertifiedKey::from_der(chain, secret, &provider()).map_err(|error| match error {
+        rustls::Error::InconsistentKeys(_) => {
+            File::Key.unusable(key, format!("it is not the key of {}", cert.display()))
+        }
+        rustls::Error::InvalidCertificate(_) => File::Cert.unusable(cert, error),
+        _ => File::Key.unusable(key, error),
+    })
+}
+
+#[allow(deprecated, reason = "ring builds without CMake; the manual says what it lacks")]
+fn provider() -> CryptoProvider {
+    ring::default_provider()
 }
 
 impl File {

@@ -1,6 +1,9 @@
 //! An OTLP collector that keeps what it is sent.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    fs,
+    sync::{Arc, Mutex},
+};
 
 use opentelemetry_proto::tonic::{
     collector::trace::v1::{
@@ -12,9 +15,12 @@ use opentelemetry_proto::tonic::{
 };
 use tokio::net::TcpListener;
 use tokio_stream::wrappers::TcpListenerStream;
-use tonic::{Request, Response, Status, transport::Server};
+use tonic::{
+    Request, Response, Status,
+    transport::{Certificate, Identity, Server, ServerTlsConfig},
+};
 
-use super::eventually;
+use super::{Issued, eventually};
 
 /// Serves until the test ends.
 #[derive(Clone)]
@@ -32,13 +38,25 @@ impl Collector {
     }
 
     pub(crate) async fn start_on(host: &str) -> Self {
+        Self::serve(Server::builder(), "http", host).await
+    }
+
+    /// With `is_mutual`, its clients need a certificate from its own authority.
+    pub(crate) async fn start_with_tls(own: &Issued, is_mutual: bool) -> Self {
+        let [ca, cert, key] = [&own.ca, &own.cert, &own.key].map(|file| fs::read(file).unwrap());
+        let tls = ServerTlsConfig::new()
+            .identity(Identity::from_pem(cert, key))
+            .client_ca_root(Certificate::from_pem(ca))
+            .client_auth_optional(!is_mutual);
+        Self::serve(Server::builder().tls_config(tls).unwrap(), "https", "127.0.0.1").await
+    }
+
+    async fn serve(server: Server, scheme: &str, host: &str) -> Self {
         let listener = TcpListener::bind((host, 0)).await.unwrap();
-        let url = format!("http://{}", listener.local_addr().unwrap());
+        let url = format!("{scheme}://{}", listener.local_addr().unwrap());
         let collector = Self { url, tenant: Arc::default(), received: Arc::default() };
         let service = TraceServiceServer::new(collector.clone());
-        tokio::spawn(
-            Server::builder().serve_with_incoming(service, TcpListenerStream::new(listener)),
-        );
+        tokio::spawn(server.serve_with_incoming(service, TcpListenerStream::new(listener)));
         collector
     }
 

@@ -126,11 +126,12 @@ pub fn http_url(input: &Input) -> Parsed<String> {
     let text = input.text()?;
     match text.parse::<http::Uri>() {
         Ok(url)
-            if url.scheme_str() == Some("http") && url.host().is_some_and(|h| !h.is_empty()) =>
+            if matches!(url.scheme_str(), Some("http" | "https"))
+                && url.host().is_some_and(|h| !h.is_empty()) =>
         {
             Ok(text.into())
         }
-        _ => Err(input.expected("a URL without TLS, such as http://127.0.0.1:4317")),
+        _ => Err(input.expected("a URL such as http://127.0.0.1:4317 or https://HOST:4317")),
     }
 }
 

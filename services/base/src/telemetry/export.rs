@@ -4,7 +4,7 @@ use std::{mem, time::Duration};
 
 use anyhow::Context;
 use opentelemetry::KeyValue;
-use opentelemetry_otlp::{Protocol, SpanExporter, WithExportConfig};
+use opentelemetry_otlp::{Protocol, SpanExporter, WithExportConfig, WithTonicConfig};
 use opentelemetry_sdk::{
     Resource,
     resource::{EnvResourceDetector, TelemetryResourceDetector},
@@ -14,7 +14,7 @@ use prometheus::IntCounter;
 use tokio::{sync::mpsc, task::JoinHandle, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{Settings, variables::Variables};
+use super::{Settings, tls, variables::Variables};
 use crate::{VERSION, settings::Source};
 
 /// Holds a launch storm's spans. Memory is allocated only as the queue fills.
@@ -67,8 +67,11 @@ impl Exporter {
 /// The client reads the variables for its headers and its timeout itself.
 fn client(settings: &Settings, variables: &Variables) -> anyhow::Result<Option<SpanExporter>> {
     let build = |endpoint: &String| {
-        let builder = SpanExporter::builder().with_tonic().with_protocol(Protocol::Grpc);
-        builder.with_endpoint(endpoint).build()
+        let mut builder = SpanExporter::builder().with_tonic().with_protocol(Protocol::Grpc);
+        if let Some(tls) = tls::config(&endpoint.parse()?, variables)? {
+            builder = builder.with_tls_config(tls);
+        }
+        anyhow::Ok(builder.with_endpoint(endpoint).build()?)
     };
     if variables.disable_traces() {
         return Ok(None);
@@ -134,7 +137,8 @@ async fn export(
                 dropped.inc_by(count);
                 if !mem::replace(&mut failing, true) {
                     let error = error.to_string();
-                    tracing::warn!(error, "dropping spans until the collector takes them");
+                    let hint = tls::hint(&error);
+                    tracing::warn!(error, hint, "dropping spans until the collector takes them");
                 }
             }
         }

@@ -7,6 +7,7 @@ pub mod metrics;
 pub mod process;
 mod sampling;
 mod settings;
+mod tls;
 pub mod traces;
 mod variables;
 

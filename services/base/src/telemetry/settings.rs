@@ -17,7 +17,7 @@ const LOG_FORMATS: &[(&str, LogFormat)] = &[("text", LogFormat::Text), ("json", 
 crate::settings! {
     pub struct Settings {
         /// The collector for [traces](../observability.md#traces), such as
-        /// `"http://127.0.0.1:4317"`.
+        /// `"http://127.0.0.1:4317"`. With `https`, the connection uses TLS.
         "otlp.endpoint" => otlp_endpoint: Option<String> = "off", parse::or_off(parse::http_url), OnRestart;
         /// The share of traces to [record](../observability.md#sampling), from 0 to 1.
         "otlp.sample_ratio" => otlp_sample_ratio: f64 = "1", parse::ratio, OnReload;

@@ -51,7 +51,7 @@ impl Variables {
     }
 
     /// The exporter's variable for traces, if that is set, and else the one for all signals.
-    fn for_traces(&self, what: &str) -> String {
+    pub(super) fn for_traces(&self, what: &str) -> String {
         let own = format!("OTEL_EXPORTER_OTLP_TRACES_{what}");
         if self.text(&own).is_some() { own } else { format!("OTEL_EXPORTER_OTLP_{what}") }
     }
@@ -70,13 +70,14 @@ pub(super) mod tests {
     }
 
     #[test]
-    fn the_endpoint_is_the_most_specific_one_and_only_if_it_takes_plain_grpc() {
+    fn the_endpoint_is_the_most_specific_one_and_only_if_it_takes_grpc() {
         let all = ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:1");
         let traces = |url| ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", url);
         for (other, expected) in [
             (traces(""), Some(all.1)),
             (traces("http://127.0.0.1:2"), Some("http://127.0.0.1:2")),
-            (traces("https://127.0.0.1:2"), None),
+            (traces("https://127.0.0.1:2"), Some("https://127.0.0.1:2")),
+            (traces("ftp://127.0.0.1:2"), None),
             (("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc"), Some(all.1)),
             (("OTEL_EXPORTER_OTLP_PROTOCOL", "http/protobuf"), None),
         ] {
