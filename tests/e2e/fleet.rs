@@ -58,6 +58,20 @@ async fn equal_answers_fold_and_json_has_a_line_for_each_node() {
 }
 
 #[tokio::test]
+async fn answers_that_differ_only_in_their_times_fold() {
+    let fleet = three().await;
+    for (daemon, size) in fleet.daemons.iter().zip(["1KiB", "2KiB", "1KiB"]) {
+        daemon.weftctl(&["region", "create", "pool", size]).await.succeeded();
+    }
+    let table = fleet.weftctl("region get pool").await.succeeded();
+    let first = fleet.daemons[0].weftctl(&["region", "get", "pool"]).await.succeeded();
+    let start = format!(
+        "== unix:n[1,3] (2 nodes, with the times of unix:n1) ==\n{first}\n== unix:n2 (1 node) ==\n"
+    );
+    assert!(table.starts_with(&start), "{table}");
+}
+
+#[tokio::test]
 async fn a_dead_daemon_fails_the_run_and_stops_no_other() {
     let mut fleet = three().await;
     fleet.daemons[0].kill().await;

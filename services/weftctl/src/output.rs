@@ -13,6 +13,7 @@ use tonic::Streaming;
 use crate::{
     error::{Error, Result},
     escape,
+    render::value::without_times,
 };
 
 tokio::task_local! {
@@ -31,10 +32,10 @@ impl Output {
     pub(crate) fn show<T: Serialize>(
         self,
         response: &T,
-        render: impl FnOnce(&T) -> String,
+        render: impl Fn(&T) -> String,
     ) -> Result<()> {
         match self {
-            Self::Table => print(render(response)),
+            Self::Table => print_rendered(|| render(response)),
             Self::Json if is_captured() => self.show_item(response, render),
             Self::Json => print(escape::json(&serde_json::to_string_pretty(response)?) + "\n"),
         }
@@ -44,10 +45,10 @@ impl Output {
     pub(crate) fn show_item<T: Serialize>(
         self,
         item: &T,
-        render: impl FnOnce(&T) -> String,
+        render: impl Fn(&T) -> String,
     ) -> Result<()> {
         match self {
-            Self::Table => print(render(item)),
+            Self::Table => print_rendered(|| render(item)),
             Self::Json => print(escape::json(&serde_json::to_string(item)?) + "\n"),
         }
     }
@@ -139,9 +140,17 @@ pub(crate) fn payload(bytes: &[u8]) -> Result<()> {
     }
 }
 
+/// What a command printed under `--nodes`.
+#[derive(Default)]
+pub(crate) struct Printed {
+    pub(crate) text: String,
+    /// The same, with its moments and ages blanked.
+    pub(crate) without_times: String,
+}
+
 /// A buffer for what a command prints. It keeps its text if the command is cancelled.
 #[derive(Clone, Default)]
-pub(crate) struct Capture(Rc<RefCell<Vec<u8>>>);
+pub(crate) struct Capture(Rc<RefCell<Printed>>);
 
 impl Capture {
     /// Runs `command` with its output going here. Each JSON response is then on one line.
@@ -149,8 +158,14 @@ impl Capture {
         CAPTURED.scope(self.clone(), command).await
     }
 
-    pub(crate) fn text(self) -> String {
-        String::from_utf8_lossy(&self.0.take()).into_owned()
+    pub(crate) fn printed(self) -> Printed {
+        self.0.take()
+    }
+
+    fn add(&self, text: &str, without_times: &str) {
+        let mut printed = self.0.borrow_mut();
+        printed.text += text;
+        printed.without_times += without_times;
     }
 }
 
@@ -158,8 +173,16 @@ pub(crate) fn is_captured() -> bool {
     CAPTURED.try_with(|_| ()).is_ok()
 }
 
+fn print_rendered(render: impl Fn() -> String) -> Result<()> {
+    CAPTURED.try_with(|it| it.add(&render(), &without_times(&render))).or_else(|_| print(render()))
+}
+
 pub(crate) fn print(bytes: impl AsRef<[u8]>) -> Result<()> {
-    if CAPTURED.try_with(|it| it.0.borrow_mut().extend_from_slice(bytes.as_ref())).is_ok() {
+    let capture = |capture: &Capture| {
+        let text = String::from_utf8_lossy(bytes.as_ref());
+        capture.add(&text, &text);
+    };
+    if CAPTURED.try_with(capture).is_ok() {
         return Ok(());
     }
     let mut stdout = io::stdout().lock();

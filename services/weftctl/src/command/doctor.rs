@@ -17,7 +17,7 @@ use crate::{
 /// is frozen.
 const TIMEOUT_MARGIN: Duration = Duration::from_secs(2);
 
-/// Examine the node, and say how to mend what is wrong
+/// Examine the node, and say how to fix what is wrong
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -63,7 +63,7 @@ impl Doctor {
         for Reply { node, result, .. } in answers {
             let capture = Capture::default();
             let result = capture.run(async { self.show(&result?, output) }).await;
-            replies.push(Reply { node, printed: capture.text(), result });
+            replies.push(Reply { node, printed: capture.printed(), result });
         }
         let is_at_fault =
             replies.iter().any(|it| matches!(it.result, Err(Error::Unhealthy { .. })));

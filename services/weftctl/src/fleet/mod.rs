@@ -18,7 +18,7 @@ pub(crate) use self::refusal::check;
 use crate::{
     error::{Error, Result},
     escape,
-    output::{self, Capture, Output},
+    output::{self, Capture, Output, Printed},
     parse,
     progress::Progress,
 };
@@ -58,7 +58,7 @@ impl Targets {
 pub(crate) struct Reply<'a, T> {
     pub(crate) node: &'a str,
     /// What it printed, even if it then failed.
-    pub(crate) printed: String,
+    pub(crate) printed: Printed,
     pub(crate) result: Result<T>,
 }
 
@@ -92,7 +92,7 @@ impl Fleet {
         replies
             .map(|((it, capture), result)| Reply {
                 node: &it.name,
-                printed: capture.text(),
+                printed: capture.printed(),
                 result,
             })
             .collect()
@@ -139,7 +139,9 @@ pub(crate) fn all_or_failures<'a, T>(
         match result {
             Ok(value) => values.push(value),
             Err(_) if replies.last().is_some_and(|it| it.node == node) => {}
-            Err(error) => replies.push(Reply { node, printed: String::new(), result: Err(error) }),
+            Err(error) => {
+                replies.push(Reply { node, printed: Printed::default(), result: Err(error) })
+            }
         }
     }
     match replies.len() {
@@ -172,7 +174,8 @@ mod tests {
             output::print(server.to_string())?;
             std::future::pending::<Result<()>>().await
         };
-        let printed: Vec<_> = fleet.gather(job).await.into_iter().map(|it| it.printed).collect();
+        let printed: Vec<_> =
+            fleet.gather(job).await.into_iter().map(|it| it.printed.text).collect();
         assert_eq!(printed, ["n1:7460", "n2:7460", "n3:7460"]);
     }
 }

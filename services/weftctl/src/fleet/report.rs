@@ -1,6 +1,6 @@
 //! Many daemons' replies, as one output.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, hash::Hash};
 
 use serde_json::Value;
 use weft_client::hostlist;
@@ -16,33 +16,39 @@ fn problem(error: &Error) -> String {
     }
 }
 
-/// Each distinct text with the nodes that gave it, in the order of the first of them.
-fn group<'a>(texts: impl Iterator<Item = (&'a str, String)>) -> Vec<(Vec<&'a str>, String)> {
-    let (mut places, mut groups) = (HashMap::new(), Vec::<(Vec<_>, String)>::new());
-    for (node, text) in texts {
-        let place = *places.entry(text).or_insert_with_key(|text| {
-            groups.push((Vec::new(), text.clone()));
+/// The items that have each distinct key, in the order of the first of them.
+fn group<K: Hash + Eq, T>(items: impl Iterator<Item = T>, key: impl Fn(&T) -> K) -> Vec<Vec<T>> {
+    let (mut places, mut groups) = (HashMap::new(), Vec::new());
+    for item in items {
+        let place = *places.entry(key(&item)).or_insert_with(|| {
+            groups.push(Vec::new());
             groups.len() - 1
         });
-        groups[place].0.push(node);
+        groups[place].push(item);
     }
     groups
 }
 
+/// Answers that differ only in their moments and ages are shown once, as the first node gave it.
 pub(super) fn table(replies: &[Reply<'_, ()>]) -> String {
-    let printed = replies.iter().filter(|reply| !reply.printed.is_empty());
-    let section = |(nodes, text): (Vec<&str>, String)| {
-        let (size, list) = (count(nodes.len() as u64, "node"), hostlist::fold(nodes));
-        format!("== {} ({size}) ==\n{text}", escape::line(&list))
+    let section = |alike: Vec<&Reply<'_, ()>>| {
+        let (first, text) = (alike[0].node, &alike[0].printed.text);
+        let mut note = count(alike.len() as u64, "node");
+        if alike.iter().any(|it| it.printed.text != *text) {
+            note += &format!(", with the times of {first}");
+        }
+        let list = hostlist::fold(alike.iter().map(|it| it.node));
+        format!("== {} ==\n{text}", escape::line(&format!("{list} ({note})")))
     };
-    let groups = group(printed.map(|reply| (reply.node, reply.printed.clone())));
+    let printed = replies.iter().filter(|reply| !reply.printed.text.is_empty());
+    let groups = group(printed, |&reply| &reply.printed.without_times);
     groups.into_iter().map(section).collect::<Vec<_>>().join("\n")
 }
 
 /// A command that printed several responses has them in a list.
 pub(super) fn json(replies: &[Reply<'_, ()>]) -> String {
     let line = |reply: &Reply<'_, ()>| {
-        let response = match reply.printed.lines().collect::<Vec<_>>()[..] {
+        let response = match reply.printed.text.lines().collect::<Vec<_>>()[..] {
             [] => String::new(),
             [one] => format!(r#","response":{one}"#),
             ref many => format!(r#","response":[{}]"#, many.join(",")),
@@ -58,6 +64,8 @@ pub(super) fn json(replies: &[Reply<'_, ()>]) -> String {
 pub(super) fn failures(replies: &[Reply<'_, ()>]) -> Vec<String> {
     let failed =
         replies.iter().filter_map(|it| Some((it.node, problem(it.result.as_ref().err()?))));
-    let line = |(nodes, text)| format!("{}: {text}", hostlist::fold(nodes));
-    group(failed).into_iter().map(line).collect()
+    let line = |alike: Vec<(&str, String)>| {
+        format!("{}: {}", hostlist::fold(alike.iter().map(|(node, _)| *node)), alike[0].1)
+    };
+    group(failed, |(_, problem)| problem.clone()).into_iter().map(line).collect()
 }

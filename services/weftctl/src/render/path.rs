@@ -6,7 +6,7 @@ use weft_proto::v1::{self, PathAnswer, PathVerdict, path_check, path_result::Out
 
 use super::{
     layout::{Table, line, sections},
-    value::{count, duration, nonzero, port, span, word},
+    value::{clock_reading, count, duration, nonzero, port, span, word},
 };
 use crate::verification::Verification;
 
@@ -57,7 +57,8 @@ pub(crate) fn list(response: &v1::ListPathsResponse) -> String {
         let [lid, gid, pkey, sl, mtu, rate] = columns(cached.path.as_ref()?);
         let port = ("PORT", port(&cached.port, cached.simulated));
         let state = ("STATE", if cached.due { "due" } else { "fresh" }.to_owned());
-        Some([port, lid, gid, pkey, sl, mtu, rate, (">AGE", span(cached.age)), state])
+        let age = (">AGE", clock_reading(span(cached.age)));
+        Some([port, lid, gid, pkey, sl, mtu, rate, age, state])
     });
     Table::from_iter(rows).list("cached paths", &response.next_page_token)
 }

@@ -14,6 +14,21 @@ use crate::escape;
 /// The first second of the year 10000, which RFC 3339 cannot write.
 const END_OF_TIME: u64 = 253_402_300_800;
 
+tokio::task_local! {
+    static WITHOUT_TIMES: ();
+}
+
+/// Renders with every moment and age blanked, so that `--nodes` can compare the rest. Durations that
+/// are settings or measurements stay.
+pub(crate) fn without_times(render: impl FnOnce() -> String) -> String {
+    WITHOUT_TIMES.sync_scope((), render)
+}
+
+/// Marks `text` as a moment or an age.
+pub(super) fn clock_reading(text: String) -> String {
+    if WITHOUT_TIMES.try_with(|()| ()).is_ok() && !text.is_empty() { "*".to_owned() } else { text }
+}
+
 /// A value of the API's enum `E` in plain words, such as `nobody listening`.
 pub(crate) fn word<E: TryFrom<i32> + Debug>(code: i32) -> String {
     if code == 0 {
@@ -47,7 +62,8 @@ fn to_time(time: Option<Timestamp>) -> Option<SystemTime> {
 
 /// A moment in UTC, to the millisecond.
 pub(super) fn time(time: Option<Timestamp>) -> String {
-    to_time(time).map(|time| humantime::format_rfc3339_millis(time).to_string()).unwrap_or_default()
+    let text = to_time(time).map(|time| humantime::format_rfc3339_millis(time).to_string());
+    clock_reading(text.unwrap_or_default())
 }
 
 /// How long ago a moment was, in whole seconds.
@@ -62,7 +78,8 @@ pub(super) fn remaining(time: Option<Timestamp>) -> String {
 
 fn between(earlier: SystemTime, later: SystemTime) -> String {
     // The daemon may be on a machine whose clock is ahead of this one's, or behind.
-    duration(Duration::from_secs(later.duration_since(earlier).unwrap_or_default().as_secs()))
+    let seconds = later.duration_since(earlier).unwrap_or_default().as_secs();
+    clock_reading(duration(Duration::from_secs(seconds)))
 }
 
 pub(crate) fn bytes(count: u64) -> String {
@@ -131,6 +148,13 @@ mod tests {
         for (seconds, nanos) in [(-1, 0), (0, -1), (i64::MAX, i32::MAX), (END_OF_TIME as i64, 0)] {
             assert_eq!(time(Some(Timestamp { seconds, nanos })), "");
         }
+    }
+
+    #[test]
+    fn only_moments_and_ages_are_blanked() {
+        let (moment, timeout) = (Some(Timestamp::default()), Some(Duration::from_secs(5).into()));
+        let all = || [time(moment), age(moment), remaining(moment), time(None), span(timeout)];
+        assert_eq!(without_times(|| all().join(",")), "*,*,*,,5s");
     }
 
     #[test]
