@@ -332,7 +332,7 @@ async fn a_daemon_is_reached_over_tcp_and_its_absence_is_explained() {
     daemon.kill().await;
     let absent = ctl(&daemon, "status").await;
     assert!(absent.stderr.contains(&daemon.address()), "{absent:?}");
-    absent.failed(1, "start one with `weftd`");
+    absent.failed(1, "start `weftd`");
     assert!(table(&daemon, "completions bash").await.contains("--decision-timeout"));
 }
 

@@ -32,9 +32,9 @@ pub(crate) enum Error {
     /// The doctor could not be asked, or its answer leaves the node's fitness open.
     #[error(transparent)]
     NoVerdict(Box<Error>),
-    #[error("the way to the peer has a fault: {0}")]
+    #[error("the path to the peer has a fault: {0}")]
     PathFault(String),
-    #[error("the tests do not show whether the way is clear")]
+    #[error("the tests do not show whether the path is clear")]
     NoCause,
     #[error("connection {0} did not close cleanly, so its peer may not have everything")]
     Unconfirmed(String),
@@ -47,7 +47,7 @@ pub(crate) enum Error {
     UnhealthyMesh { suspects: usize, silent: usize },
     #[error("the job has a fault: {0}")]
     JobFault(String),
-    #[error("weft cannot tell how the job fares")]
+    #[error("weft cannot tell whether the job is healthy")]
     JobUndecided,
     #[error("the survey found {}", value::count(*.0 as u64, "fault"))]
     SurveyFaults(usize),

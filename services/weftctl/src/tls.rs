@@ -17,7 +17,7 @@ pub(crate) struct TlsFlags {
     #[arg(id = "tls_cert", long = "cert", global = true, env = "WEFT_CERT", value_name = "FILE")]
     #[arg(help_heading = "Global options")]
     cert: Option<PathBuf>,
-    /// Its private key
+    /// The private key of --cert
     #[arg(id = "tls_key", long = "key", global = true, env = "WEFT_KEY", value_name = "FILE")]
     #[arg(help_heading = "Global options")]
     key: Option<PathBuf>,

@@ -139,7 +139,7 @@ async fn faults_that_are_older_than_weftd_are_found_by_the_twins() {
     let (slow, narrow) = ("port.degraded mlx5_3:1", "pcie.degraded mlx5_4");
     let warnings = ["port.down mlx5_6:1", "port.counter_saturated mlx5_5:1"];
     let messages = node.has(&[slow, narrow, warnings[0], warnings[1]]).await;
-    assert!(messages.contains("and 6 of its twins at 400 Gb/s (4X NDR)"), "{messages}");
+    assert!(messages.contains("and 6 matching ports at 400 Gb/s (4X NDR)"), "{messages}");
 
     node.daemon.reload("expect.rate = '200Gb/s'").await;
     node.has(&[narrow, warnings[0], warnings[1]]).await;

@@ -244,13 +244,13 @@ impl Case<'_> {
 
     fn exited(&self, fact: impl Into<String>) -> Diagnosis {
         let summary = format!(
-            "The program at {} ended, or closed the connection by force. Its host is well.",
+            "The program at {} ended, or closed the connection by force. Its host still answers.",
             self.connection.peer_address
         );
         Conclusion::inferred(Id::PeerExited, subject::program(self.peer(), ""), summary)
             .because(self.facts.node, fact)
             .next(format!(
-                "If its weftd runs, {} and `weftctl events` there tell which.",
+                "If its weftd runs, {} and `weftctl events` there show which happened.",
                 at_peer(self.connection)
             ))
     }

@@ -90,12 +90,12 @@ impl<'a> Ending<'a> {
                 "The peer went away",
                 self.with_report(&format!("{peer} left during {}", label(self.step))),
                 "It may have run out of time, or been killed. `weftctl connection list` and \
-                 `weftctl events` on the peer tell which.",
+                 `weftctl events` on the peer show which happened.",
             ),
             // Silence rules out a killed process, whose host would reset the connection at once.
             EndCause::PeerLost if self.peer_silent => say(
                 "The peer fell silent",
-                self.with_report(&format!("This node gave {peer} up")),
+                self.with_report(&format!("This node stopped waiting for {peer}")),
                 "Run `weftctl doctor` there. If its process may be frozen for this long, raise \
                  `connections.keepalive` here.",
             ),
@@ -118,7 +118,7 @@ impl<'a> Ending<'a> {
             ),
             EndCause::ProtocolError => say(
                 "Protocol error",
-                self.with_report(&format!("This node could not follow {peer}")),
+                self.with_report(&format!("This node could not understand what {peer} sent")),
                 "Check that both ends use the same `--protocol`, and that `weftctl status` shows \
                  the same or adjacent releases.",
             ),
@@ -143,8 +143,8 @@ impl<'a> Ending<'a> {
                 "Ended by a crash",
                 format!(
                     "This node's weftd crashed, was killed or lost its host while the connection \
-                     with {peer} was open. Its end is given as the next start, and its counters \
-                     are not known."
+                     with {peer} was open. The end time shown is weftd's next start, and its \
+                     counters are not known."
                 ),
                 "Look for the cause in weftd's log and in `dmesg`, before the event \
                  `daemon.unclean_stop` in `weftctl events`.",

@@ -230,8 +230,8 @@ fn hasten(connection: &Connection, step: SetupStepKind, layer: LinkLayer) -> Str
                 .into()
         }
         SetupStepKind::Request if connection.decision_duration.is_some() => {
-            "It was not the decision: packets are lost, or one of the nodes is busy. Run `weftctl \
-             doctor` on both."
+            "The listener's decision was not the delay. Packets are lost, or one of the nodes is \
+             busy. Run `weftctl doctor` on both."
                 .into()
         }
         SetupStepKind::Request => format!(

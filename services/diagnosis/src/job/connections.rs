@@ -210,7 +210,7 @@ impl<'a> Stall<'a> {
     }
 
     fn peer_not_receiving(&self) -> Diagnosis {
-        let summary = format!("The peer of {} is there, and posts no receives.", self.a.member);
+        let summary = format!("The peer of {} is running, but posts no receives.", self.a.member);
         Conclusion::inferred(Id::PeerNotReceiving, subject::program(self.peer(), ""), summary)
             .next("Run this with `--nodes` and both nodes, to name the program.")
     }
@@ -311,7 +311,7 @@ fn not_receiving(b: &End) -> Diagnosis {
                 .next(format!("Let it go on with `kill -CONT {pid}` on {node}, or end the job."))
         }
         None => {
-            let summary = format!("{} is there, and posts no receives.", b.member);
+            let summary = format!("{} is running, but posts no receives.", b.member);
             Conclusion::inferred(Id::PeerNotReceiving, subject, summary)
                 .next(format!("See where it is stuck on {node}. The network is not at fault."))
         }

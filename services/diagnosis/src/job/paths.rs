@@ -75,7 +75,7 @@ fn of_member<'a>(view: &View<'a>, member: Member<'a>) -> Vec<Finding> {
         });
         let is_heavy = (1..path.retransmits.saturating_mul(HEAVY_LOSS)).contains(&path.packets);
         let resent = format!(
-            "{} sent packets again {} times, while its jobs sent {}.",
+            "{} retransmitted {} times, while its jobs sent {} packets.",
             path.port, path.retransmits, path.packets
         );
         let resent = (path.retransmits > 0).then(|| member.saw(path.start_time, resent));
@@ -88,7 +88,8 @@ fn of_member<'a>(view: &View<'a>, member: Member<'a>) -> Vec<Finding> {
             _ if is_heavy => {
                 let peer = view.node_at(&path.peer_address);
                 let subject = subject::path((member.node(), &path.port), (peer, ""));
-                let summary = format!("{member} moves, and its port sends many packets again.");
+                let summary =
+                    format!("{member} makes progress, but its port retransmits many packets.");
                 let diagnosis = Conclusion::unknown(&[Id::PathLoss], subject, summary)
                     .with(resent)
                     .because(member.node(), state(Some(path)))

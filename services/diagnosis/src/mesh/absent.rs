@@ -104,7 +104,7 @@ pub(super) fn explain(mesh: &mut Mesh<'_>, found: &mut Findings) {
     }
     dead.iter().for_each(|&node| unreachable(mesh, node, found));
     exited.iter().for_each(|&node| not_listening(mesh, node, found));
-    found.note(mesh, "weftd was stopped in order, as for a restart or a reboot", &left);
+    found.note(mesh, "weftd was stopped cleanly, as for a restart or a reboot", &left);
     if !stalled.is_empty() {
         let summary = "weftd is frozen or short of CPU on some nodes, whose hosts answer.";
         let diagnosis =
@@ -112,7 +112,7 @@ pub(super) fn explain(mesh: &mut Mesh<'_>, found: &mut Findings) {
                 .because(
                     "",
                     format!(
-                        "it takes connections and does not answer: {}",
+                        "it accepts connections but does not answer: {}",
                         mesh.list(stalled.clone())
                     ),
                 )
@@ -213,7 +213,7 @@ fn unreachable(mesh: &Mesh<'_>, node: usize, found: &mut Findings) {
 fn not_listening(mesh: &Mesh<'_>, node: usize, found: &mut Findings) {
     let (witnesses, problem, fact) = testimony(mesh, node, Cause::NotListening);
     let conclude = if witnesses.is_empty() { Conclusion::inferred } else { Conclusion::observed };
-    let summary = "Its host answers, and weftd is not running there.";
+    let summary = "Its host answers, but weftd is not running there.";
     let subject = mesh.blameless_subject(Place::Node(node));
     let conclusion = conclude(Id::PeerNotListening, subject, summary).because("", fact);
     let diagnosis = with_silence(mesh, node, conclusion)

@@ -191,7 +191,7 @@ pub(super) fn arp_flux(mesh: &mut Mesh<'_>, found: &mut Findings) {
             _ => unharmed.push(node),
         }
     }
-    found.note(mesh, "ports may answer ARP for each other, and no probe suffers", &unharmed);
+    found.note(mesh, "ports may answer ARP for each other, but no probe is affected", &unharmed);
     for (node, ports) in undecided {
         let name = mesh.nodes[node].name;
         let summary = "A port gets no answers. The node's ports may answer ARP for each other.";

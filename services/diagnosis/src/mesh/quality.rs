@@ -137,8 +137,11 @@ pub(super) fn slow_paths(mesh: &mut Mesh<'_>, found: &mut Findings) {
         let Some(first) = paths.clone().next() else { continue };
         let (slow, usual) =
             (median(paths.clone().filter_map(recent)), usual[kinds[first.ports[0]]]);
-        let problem =
-            format!("a round trip takes {}, and {} on others like it", brief(slow), brief(usual));
+        let problem = format!(
+            "a round trip takes {}, compared with {} on similar paths",
+            brief(slow),
+            brief(usual)
+        );
         let test = mesh.test_of(paths.clone());
         if !paths.any(|it| it.nodes.iter().all(|&node| mesh.nodes[node].results.is_some())) {
             let summary = "Round trips are slow, and the peer may only be short of CPU.";
@@ -180,10 +183,10 @@ fn add(
     let smaller_sides = site.sides.iter().skip(1).flatten().map(|&port| mesh.ports[port].node);
     let apart = distinct(smaller_sides.chain(site.nodes.iter().copied()));
     if !apart.is_empty() {
-        let fact = format!("it is on {paths}, between {} and the rest", mesh.list(apart));
+        let fact = format!("the fault is on {paths}, between {} and the rest", mesh.list(apart));
         conclusion = conclusion.because("", fact);
     } else if !matches!(site.place, Place::Pair(_) | Place::Link(_)) {
-        let fact = format!("it is on {paths}, with {}", mesh.list(witnesses.clone()));
+        let fact = format!("the fault is on {paths}, with {}", mesh.list(witnesses.clone()));
         conclusion = conclusion.because("", fact);
     }
     found.add(conclusion.next(next), [mesh.suspect(site.place, problem, witnesses.len())]);

@@ -61,9 +61,9 @@ impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let peers = counted(self.peers as u64, "peer");
         match self.symptom {
-            Symptom::Silence => write!(f, "no probe is answered, of those to {peers}"),
+            Symptom::Silence => write!(f, "no probe to {peers} is answered"),
             Symptom::Loss { percent } => {
-                write!(f, "it loses {percent}% of its probes, in the median of {peers}")
+                write!(f, "it loses {percent}% of its probes (the median over {peers})")
             }
             Symptom::BlackHole { passing_size, full_size } => write!(
                 f,
@@ -74,7 +74,7 @@ impl fmt::Display for Verdict {
             Fault::ThisNode => "; they report no loss with other nodes",
             Fault::Elsewhere => "; some answer every probe",
             Fault::Shared => "; other nodes lose probes too",
-            Fault::Unknown => "; too few peers have shown that they are well",
+            Fault::Unknown => "; too few peers have shown that they are healthy",
         })
     }
 }

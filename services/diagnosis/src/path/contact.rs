@@ -34,10 +34,10 @@ pub(super) fn without_answer(report: &PathReport, rail: Option<&Rail<'_>>) -> Di
         }
         TcpOutcome::Connected if contact.known && !contact.heard => {
             let summary =
-                format!("The weftd of {peer} is there, and is stopped, stuck or starved.");
+                format!("The weftd of {peer} exists, but is stopped, stuck or short of CPU.");
             return Conclusion::inferred(Id::PeerNotReceiving, program, summary)
-                .because(node, format!("its host takes TCP connections on {address}"))
-                .because(node, "nothing is said on them, and no ping is answered")
+                .because(node, format!("its host accepts TCP connections on {address}"))
+                .because(node, "weftd sends nothing on those connections, and no ping is answered")
                 .next("Look at its state in `ps`, and at the load of that host.");
         }
         _ => {}
@@ -58,7 +58,9 @@ pub(super) fn without_answer(report: &PathReport, rail: Option<&Rail<'_>>) -> Di
     }
     let (summary, possible): (_, &[_]) = match is_alive {
         true => (
-            format!("The host of {peer} answers, and could not be asked for its side."),
+            format!(
+                "The host of {peer} answers, but its weftd could not be asked to join the test."
+            ),
             &[Id::PathRoceBlocked, Id::PathMtu, Id::PathLoss, Id::PeerExited, Id::PeerNotReceiving],
         ),
         false => (
@@ -85,7 +87,7 @@ fn unreachable(report: &PathReport, contact: &PeerContact, arp: Option<Diagnosis
         true => subject::path((node, ""), (peer, "")),
         false => subject::node(peer),
     };
-    let summary = format!("{peer} answers on no network that {node} knows it on.");
+    let summary = format!("{peer} does not answer at any address that {node} has for it.");
     let mut found = Conclusion::inferred(Id::PeerUnreachable, subject, summary)
         .because(node, format!("TCP to {} gets no answer", contact.address));
     if let Some(arp) = arp {

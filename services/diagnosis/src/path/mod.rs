@@ -104,7 +104,8 @@ fn all_clear(report: &PathReport, rails: &[Rail<'_>], clear: &[&Rail<'_>]) -> Di
             .with(unused)
             .next("Compare the ports in `weftctl status` on both, and name one with `--port`.");
     }
-    let summary = format!("The way to {peer} is clear on {}.", counted(clear.len() as u64, "rail"));
+    let summary =
+        format!("The path to {peer} is clear on {}.", counted(clear.len() as u64, "rail"));
     Conclusion::observed(Id::Healthy, subject, summary)
         .with(clear.iter().map(|rail| rail.datagram_evidence()))
         .with(unused)

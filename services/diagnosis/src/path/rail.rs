@@ -244,7 +244,8 @@ impl<'a> Rail<'a> {
         } else {
             return None;
         };
-        let summary = format!("The way {} is not shown to be clear: {doubt}.", self.between());
+        let summary =
+            format!("The tests do not show that the path {} is clear: {doubt}.", self.between());
         let possible = [Id::PathLoss, Id::PathMtu, Id::PathRoceBlocked, Id::PeerNotReceiving];
         let next = format!("{} `weftctl doctor` checks each node.", self.again());
         Some(Conclusion::unknown(&possible, self.subject(), summary).next(next))

@@ -7,14 +7,14 @@ use weft_proto::v1;
 
 use crate::{error::Result, output::Output, render};
 
-/// Show who asked for each change and how it went, and who was refused, oldest first
+/// Show the audit log of changes and denied calls, oldest first
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
   weftctl audit --limit 20
   weftctl -o json audit --caller uid:1000")]
 pub(super) struct Audit {
-    /// Only this caller's, such as uid:1000 or cert:ops
+    /// Only the records of this caller, such as uid:1000 or cert:ops
     #[arg(long)]
     caller: Option<String>,
     /// Only the newest N

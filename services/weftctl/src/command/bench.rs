@@ -41,7 +41,7 @@ pub(super) struct Bench {
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     #[arg(conflicts_with_all = ["address", "port", "source_ip", "traffic_class", "one_way"])]
     peer: Option<String>,
-    /// It never falls back [default: verbs on a node with an RDMA device, and otherwise sockets]
+    /// The transport to measure [default: verbs on a node with an RDMA device, and otherwise sockets]
     #[arg(long)]
     transport: Option<Transport>,
     #[command(flatten)]
@@ -52,7 +52,7 @@ pub(super) struct Bench {
     /// The size of each message [default: 8, but 64 for rate and 1MiB for bandwidth]
     #[arg(long, value_parser = parse::size)]
     size: Option<u64>,
-    /// How many are under way at once [default: 1, but 256 for rate and 16 for bandwidth]
+    /// How many operations are in flight at once [default: 1, but 256 for rate and 16 for bandwidth]
     #[arg(long, value_name = "N")]
     window: Option<u32>,
     /// How long to measure, after a warm-up of a tenth as much

@@ -40,7 +40,7 @@ pub(super) struct Connect {
     /// The transports to try, in order, with commas between them [default: verbs,sockets]
     #[arg(long = "transport", value_name = "TRANSPORT", value_delimiter = ',')]
     transports: Vec<Transport>,
-    /// What to speak; raw has no header, so that any program can be the peer [default: weft]
+    /// The wire protocol; raw has no header, so that any program can be the peer [default: weft]
     #[arg(long)]
     protocol: Option<Protocol>,
     /// How long set-up may take, the listener's decision included

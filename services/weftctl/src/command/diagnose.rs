@@ -18,7 +18,7 @@ Examples:
   weftctl diagnose gpu002
   weftctl diagnose 192.0.2.2:7461 --port mlx5_0:1
 
-Exit status is 0 if the way is clear, 1 if it has a fault, and 3 if the tests do not decide.")]
+Exit status is 0 if the path is clear, 1 if it has a fault, and 3 if the tests do not decide.")]
 pub(super) struct Diagnose {
     /// A peer's name, or the HOST[:PORT] of its messaging
     #[arg(value_parser = NonEmptyStringValueParser::new())]

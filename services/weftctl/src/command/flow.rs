@@ -18,7 +18,7 @@ use crate::{
 
 #[derive(Debug, clap::Subcommand)]
 pub(super) enum Command {
-    /// Put the proxy that times every operation on a connection, or take it off
+    /// Turn the timing of a connection's operations on or off
     #[command(after_help = "\
 `weftctl connection get` shows the times.
 
@@ -27,14 +27,14 @@ Examples:
     Update {
         /// The connection's id
         id: String,
-        /// Putting it on starts the figures afresh, and taking it off keeps them
+        /// `on` resets the timings, and `off` keeps the last ones
         #[arg(long)]
         timing: Switch,
     },
-    /// Wait until the peer has everything so far; fails if something sent with --no-wait did
+    /// Wait until earlier operations have reached the peer; fails if one with --no-wait failed
     #[command(after_help = "Examples:\n  weftctl connection flush 3-17")]
     Flush(Wait),
-    /// Ask the peer's worker for a sign of life, ahead of whatever is queued
+    /// Check that the peer responds, without waiting for queued operations
     #[command(after_help = "Examples:\n  weftctl connection check 3-17 --timeout 1s")]
     Check(Wait),
     /// Hold later operations back until the earlier ones have completed

@@ -29,7 +29,7 @@ pub(super) enum Command {
     /// List incidents, newest first
     #[command(after_help = "Examples:\n  weftctl -s head1:7462 incident list --since 12h")]
     List {
-        /// Only those that are open, or that ended within this time, such as 12h
+        /// Only incidents that are open, or that ended within this time, such as 12h
         #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
         since: Option<Duration>,
         /// The most incidents to show

@@ -57,13 +57,13 @@ Examples:
   weftctl job list
   weftctl job list --since 12h --user alice")]
 pub(super) struct List {
-    /// Also those that have ended
+    /// Also list jobs that have ended
     #[arg(long)]
     ended: bool,
-    /// Also those that ended within this time, such as 2h
+    /// Also list jobs that ended within this time, such as 2h
     #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
     since: Option<Duration>,
-    /// Only those of the user with this name or number
+    /// Only the jobs of the user with this name or number
     #[arg(long)]
     user: Option<String>,
     /// The most jobs to show

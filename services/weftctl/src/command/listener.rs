@@ -38,7 +38,7 @@ pub(super) enum Command {
         name: String,
     },
     Update(Update),
-    /// Give a declared listener the configuration file's values again, after `update`
+    /// Undo `update` on a listener that the configuration file declares
     #[command(after_help = "Examples:\n  weftctl listener reset storage")]
     Reset {
         /// The listener's name
@@ -70,7 +70,7 @@ pub(super) struct Create {
     /// HOST:PORT or [IPV6%SCOPE]:PORT; port 0 picks a free one
     #[arg(required_unless_present = "interface", conflicts_with_all = ["interface", "port", "ipv6"])]
     address: Option<String>,
-    /// In place of an address, follow this network interface's, which may come late or change
+    /// Bind this network interface's address, even if it appears later or changes
     #[arg(long, value_name = "NAME", requires = "port")]
     interface: Option<String>,
     /// The port to bind on that interface; 0 picks a free one
@@ -82,7 +82,7 @@ pub(super) struct Create {
     /// The transports to bind, with commas between them [default: all that reach the address]
     #[arg(long = "transport", value_name = "TRANSPORT", value_delimiter = ',')]
     transports: Vec<Transport>,
-    /// What to speak; raw has no header, so that any program can connect [default: weft]
+    /// The wire protocol; raw has no header, so that any program can connect [default: weft]
     #[arg(long)]
     protocol: Option<Protocol>,
     /// Send every message back
@@ -92,7 +92,7 @@ pub(super) struct Create {
     admission: Admission,
 }
 
-/// Change how a listener admits requests; what is not named stays as it is
+/// Change how a listener admits requests; options that are left out keep their values
 #[derive(Debug, clap::Args)]
 #[command(mut_group("Admission", |group| group.required(true)), after_help = "\
 The defaults are those of `listener create`, and do not apply here.

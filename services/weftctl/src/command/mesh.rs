@@ -29,7 +29,7 @@ pub(super) struct Mesh {
     /// Also list every path that has been probed
     #[arg(long)]
     paths: bool,
-    /// Blame nothing that loses less than this
+    /// Ignore packet loss below this percentage
     #[arg(long, value_name = "PERCENT", default_value = "0.5", value_parser = percentage)]
     threshold: f64,
 }

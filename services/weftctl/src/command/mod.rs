@@ -65,7 +65,7 @@ pub(crate) struct Cli {
     /// system's]
     #[arg(short, long, global = true, env = "WEFT_SERVER", help_heading = "Global options")]
     server: Option<Server>,
-    /// Print for people, or the response in protobuf's JSON form
+    /// Print a table, or the response in protobuf's JSON form
     #[arg(short, long, global = true, default_value = "table", value_name = "FORMAT")]
     #[arg(help_heading = "Global options")]
     output: Output,

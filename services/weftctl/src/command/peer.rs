@@ -17,7 +17,7 @@ Examples:
   weftctl peer add gpu002 gpu002:7461
   weftctl peer list")]
 pub(super) enum Command {
-    /// Add a peer, which is kept across restarts, and begin first contact
+    /// Add a peer, which is kept across restarts, and contact it
     #[command(after_help = "\
 Examples:
   weftctl peer add gpu002 gpu002:7461
@@ -27,7 +27,7 @@ Examples:
         name: String,
         /// Its --peer-listen address: HOST:PORT or [IPV6%SCOPE]:PORT
         address: String,
-        /// This node's RDMA port to try first [default: each in its order]
+        /// This node's RDMA port to try first [default: try the ports in order]
         #[arg(long, value_name = "DEVICE:N")]
         port: Option<String>,
     },
@@ -62,7 +62,7 @@ Examples:
         #[arg(long, value_name = "DURATION", value_parser = parse::duration, default_value = "5s")]
         timeout: Duration,
     },
-    /// Say goodbye to a peer, forget it, and fail the messages that wait for it
+    /// Remove a peer, notify it, and fail the messages that are queued for it
     #[command(after_help = "Examples:\n  weftctl peer remove gpu002")]
     Remove {
         /// The peer's name

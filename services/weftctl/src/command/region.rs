@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{error::Result, output::Output, parse, render::region as render};
 
-/// Create memory for peers to reach, and say who may
+/// Create memory regions, and grant peers access to them
 #[derive(Debug, clap::Subcommand)]
 #[command(after_help = "\
 Examples:
@@ -36,7 +36,7 @@ Examples:
         /// Its length
         #[arg(value_name = "SIZE", value_parser = parse::size)]
         length: u64,
-        /// What serves its atomics: an RDMA device, or cpu for peers on sockets [default: the
+        /// What executes atomics on it: an RDMA device, or cpu for peers on sockets [default: the
         /// node's default device, or else cpu]
         #[arg(long, value_name = "DEVICE|cpu", value_parser = NonEmptyStringValueParser::new())]
         atomics: Option<String>,
@@ -65,10 +65,10 @@ Examples:
         name: String,
         #[command(flatten)]
         grantee: Grantee,
-        /// All that they may do, with commas between
+        /// The complete list of rights, with commas between them
         #[arg(long, value_name = "RIGHT", value_delimiter = ',', required = true)]
         rights: Vec<Right>,
-        /// Also for the listener's clients that prove no cluster key: anyone who can connect
+        /// Include clients without the cluster key, which means anyone who can connect
         #[arg(long, conflicts_with = "connection_id")]
         public: bool,
     },

@@ -37,7 +37,7 @@ Examples:
   weftctl sa set --depth auto
   weftctl sa set --port mlx5_0:1 --depth 1 --timeout 5s --retries 4 --for 30m")]
 pub(super) struct Set {
-    /// The port to change, whose override beats the node's [default: the whole node]
+    /// The port to change; its override has priority over the node's [default: the whole node]
     #[arg(long, value_name = "DEVICE:N", value_parser = NonEmptyStringValueParser::new())]
     port: Option<String>,
     /// The most queries in flight on a port: 1 to 1024, or auto to follow the SA's speed
@@ -46,7 +46,7 @@ pub(super) struct Set {
     /// How long to wait for each reply: 1ms to 60s
     #[arg(long, value_name = "DURATION", value_parser = parse::duration, group = "values")]
     timeout: Option<Duration>,
-    /// How many times to ask again after silence: 0 to 15
+    /// How many times to resend an unanswered query: 0 to 15
     #[arg(long, value_name = "N", group = "values")]
     retries: Option<u32>,
     /// How long the override lasts [default: until `weftctl sa reset`]

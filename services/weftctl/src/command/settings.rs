@@ -12,7 +12,7 @@ Examples:
   weftctl settings
   weftctl --nodes 'gpu[001-128]' settings mesh.")]
 pub(super) struct Settings {
-    /// Show those whose keys start with this instead, defaults included
+    /// Show every setting whose key starts with this, even if it has its default
     prefix: Option<String>,
     /// Show the defaults too
     #[arg(long)]

@@ -24,7 +24,7 @@ fn for_messaging(reason: &str, command: &Command) -> Option<&'static str> {
         "PEER_NOT_FOUND" => "`weftctl peer list` shows the peers, and `weftctl peer add` adds one",
         "NAME_TAKEN" => "to change its address, `weftctl peer remove` it and add it again",
         "LIMIT_REACHED" => "remove peers that are no longer needed, or raise messaging.max_peers",
-        "QUEUE_FULL" => "try again when earlier ones have ended; `weftctl status` shows the outbox",
+        "QUEUE_FULL" => "try again when earlier messages end; `weftctl status` shows the outbox",
         "RECEIVE_TIMED_OUT" => "check --channel and --tag, or raise --timeout",
         "PEER_DISK_FULL" => "make room on the disk of that node's state folder",
         "PEER_DISK_FAILED" => "`weftctl events` on that node says why",
@@ -33,7 +33,7 @@ fn for_messaging(reason: &str, command: &Command) -> Option<&'static str> {
         }
         "PEER_OTHER_VERSION" => "run the same release of weft on both nodes",
         "MESSAGE_TIMED_OUT" => "raise --timeout, or run `weftctl message channels` on the peer",
-        "PING_TIMED_OUT" => "raise --timeout, or look at the peer",
+        "PING_TIMED_OUT" => "raise --timeout, or run `weftctl doctor` on the peer",
         "PEER_UNREACHABLE" => {
             "check that weftd runs there with that --peer-listen, and that TCP gets through"
         }
@@ -45,7 +45,7 @@ fn for_messaging(reason: &str, command: &Command) -> Option<&'static str> {
         "KEY_REQUIRED" => "start weftd with --cluster-key-file, and an address beyond loopback",
         "PEER_FULL" => "raise messaging.max_peers on that node",
         "TOO_LARGE_FOR_PEER" => "send it in parts, or raise messaging.inbox on that node",
-        "NO_PATH" => "`weftctl status` shows each node's rails, and what ails them",
+        "NO_PATH" => "`weftctl status` shows each node's rails, and any problem with them",
         _ => return None,
     })
 }
@@ -62,20 +62,22 @@ fn for_reason(reason: &str, command: &Command) -> Option<&'static str> {
         "DECLARED_IN_FILE" if group(command) == "listener" => {
             "to turn clients away meanwhile, use `weftctl listener update NAME --policy reject`"
         }
-        "DECLARED_IN_FILE" => "`systemctl reload weftd` sends that signal",
+        "DECLARED_IN_FILE" => "`systemctl reload weftd` sends SIGHUP",
         "NOT_DECLARED" => "`weftctl listener update` changes it",
         "BIND_NOT_PERMITTED" => "choose a port of 1024 or above",
         "NO_DEVICE" | "PORT_UNUSABLE" if matches!(group(command), "sa" | "path") => {
-            "`weftctl sa status` shows the ports that can query an SA, and what ails the others"
+            "`weftctl sa status` shows the ports that can query an SA, and why the others cannot"
         }
         "NAME_NOT_FOUND" => "give its LID or GID instead; `weftctl path list` shows them",
         "ECHOING" => "receive at the other end, or use a listener without --echo",
         "SEND_TIMED_OUT" => "the peer is not receiving; try again once it is, or raise --timeout",
         "PARTLY_SENT" => "do not send it again while the connection lasts, or it may arrive twice",
         "SEND_BUDGET_EXHAUSTED" => {
-            "other sends hold the room, whoever their peers are; try again when they have finished"
+            "sends to this and other peers have used up the memory budget; try again when they end"
         }
-        "QUEUE_FULL" if group(command) == "send" => "try again once the peer has received some",
+        "QUEUE_FULL" if group(command) == "send" => {
+            "try again once the peer has received some messages"
+        }
         "NO_DEVICE" => {
             "`weftctl status` lists the RDMA ports; use the address of one, or --transport sockets"
         }
@@ -110,7 +112,7 @@ fn for_reason(reason: &str, command: &Command) -> Option<&'static str> {
         }
         "OPERATION_TIMED_OUT" => "try again, or raise --timeout",
         "STILL_RUNNING" => {
-            "`weftctl connection flush` waits until it has ended, and fails if it did"
+            "`weftctl connection flush` waits for the operation, and says whether it failed"
         }
         "NOT_STARTED" => "`weftctl doctor` checks the limit on locked memory",
         "LIMIT_REACHED" => "close connections or delete listeners that are no longer needed",

@@ -44,9 +44,12 @@ fn hint(error: &Error, command: &Command) -> Option<String> {
         Error::Client(Disconnected(cause)) if cause.contains("frame with invalid size") => {
             "that address may require TLS; give --ca, --cert and --key"
         }
+        Error::Client(Timeout(_) | Disconnected(_)) if is_read_only(command) => {
+            "check that weftd is running there, and read its log"
+        }
         Error::Client(Timeout(_) | Disconnected(_)) => {
             "check that weftd is running there, and read its log; a change may have been made, so \
-             look before repeating it"
+             check before you repeat the command"
         }
         Error::Unresolved { cause: PathFailureCause::UnknownName, .. } => {
             "add it to the hosts file (the setting acm.hosts), or give its LID or GID"
@@ -57,7 +60,9 @@ fn hint(error: &Error, command: &Command) -> Option<String> {
         Error::Stale { .. } => "the cache is now corrected, but a running job may hold an old path",
         Error::Unacknowledged(_) => "the next `recv` may give the same message again",
         Error::Json(_) => "weftd may be newer than this weftctl; compare their versions",
-        Error::OnNodes { .. } => "run it on one of them, with --server, for more advice",
+        Error::OnNodes { .. } => {
+            "for more advice, run the command on one of those nodes with --server"
+        }
         Error::Start(_)
         | Error::Unhealthy { .. }
         | Error::Undecided(_)
@@ -81,6 +86,20 @@ fn hint(error: &Error, command: &Command) -> Option<String> {
     Some(hint.to_owned())
 }
 
+/// Whether the command leaves nothing to check after a failure. One that is not listed may.
+fn is_read_only(command: &Command) -> bool {
+    matches!(
+        (group(command), command.get_name()),
+        ("status" | "doctor" | "events" | "audit" | "settings" | "backup" | "top" | "mesh", _)
+            | ("diagnose" | "bench" | "survey", _)
+            | (_, "list" | "get" | "explain" | "status" | "describe" | "read" | "channels")
+            | ("connection", "check" | "flush")
+            | ("incident", "mark")
+            | ("path", "resolve")
+            | ("peer", "ping")
+    )
+}
+
 fn for_unreachable(attempts: &[(Server, DialError)]) -> &'static str {
     let is_denied = |cause: &DialError| matches!(cause, DialError::Io(it) if it.kind() == io::ErrorKind::PermissionDenied);
     if let [(_, DialError::Tls(error))] = attempts {
@@ -90,19 +109,19 @@ fn for_unreachable(attempts: &[(Server, DialError)]) -> &'static str {
     } else if matches!(attempts, [(Server::Tcp { .. }, _)]) {
         "weftd serves TCP only when it is started with `--grpc ADDRESS`; check that, and --server"
     } else {
-        "start one with `weftd`, or say where it is with --server or WEFT_SERVER"
+        "start `weftd`, or give its address with --server or WEFT_SERVER"
     }
 }
 
 fn for_handshake(kind: HandshakeErrorKind) -> &'static str {
     use HandshakeErrorKind as Kind;
     match kind {
-        Kind::InvalidServerName => "give its name with --server-name",
+        Kind::InvalidServerName => "give the name in the daemon's certificate with --server-name",
         Kind::ServerUntrusted => {
             "give --ca the authority that signed the daemon's grpc.tls.cert_file"
         }
         Kind::ServerNameMismatch => {
-            "use a name that it has in --server, or give one with --server-name"
+            "give --server or --server-name a name that is in the daemon's certificate"
         }
         Kind::ServerInvalid => {
             "renew the daemon's grpc.tls.cert_file, and check this machine's clock"
@@ -195,12 +214,12 @@ mod tests {
     use super::*;
     use crate::command::Cli;
 
-    fn report_of(words: &str, status: Status) -> String {
+    fn report_of(words: &str, error: impl Into<weft_client::Error>) -> String {
         let mut root = Cli::command();
         root.build();
         let command =
             words.split(' ').fold(&root, |parent, word| parent.find_subcommand(word).unwrap());
-        report(&Error::Client(status.into()), command)
+        report(&Error::Client(error.into()), command)
     }
 
     #[test]
@@ -242,6 +261,23 @@ mod tests {
             "error: no\\n\\u{1b}[2J\nhint: the listener's owner decides who connects; \
              `weftctl connection explain c7` has the details\n"
         );
+    }
+
+    #[test]
+    fn only_a_command_that_changes_something_warns_that_it_may_have() {
+        let reading = "status,doctor,events,job list,job explain,incident mark,listener get,get,\
+                       sa status,path resolve,connection flush,region read,peer ping";
+        let changing = "reload,listener create,connect,recv,put,atomic,sa set,path flush,\
+                        path verify,message recv,request accept";
+        for (commands, warns) in [(reading, false), (changing, true)] {
+            for words in commands.split(',') {
+                for error in [Timeout(Default::default()), Disconnected("reset".into())] {
+                    let report = report_of(words, error);
+                    assert!(report.contains("hint: check that weftd is running"), "{report}");
+                    assert_eq!(report.contains("a change may have been made"), warns, "{words}");
+                }
+            }
+        }
     }
 
     #[test]

@@ -15,11 +15,11 @@ Examples:
     weftd
   Run a second daemon on this machine:
     weftd --state-dir /tmp/b --grpc unix:/tmp/b/weftd.sock --http off
-  Rehearse a path storm on a simulated subnet:
+  Try many path queries at once, on a simulated subnet:
     weftd --simulate-subnet 1024 --set sa.depth=8
   Exchange messages with the other nodes that have the key:
     weftd --peer-listen 0.0.0.0:7461 --cluster-key-file /etc/weft/cluster.key
-  Stand in for ibacm, with its files:
+  Replace ibacm, using its files:
     weftd --acm-socket /run/ibacm-unix.sock --acm-options /etc/rdma/ibacm_opts.cfg
   Show every setting and where it comes from, and examine the node:
     weftd --config /etc/weft/weftd.toml --check
@@ -27,7 +27,7 @@ Examples:
 Exit status: 0 stopped cleanly, 1 could not start or --check found an error, 2 wrong usage or bad
 settings.";
 
-/// Runs this node's RDMA listeners, connections, messages and SA queries, managed over gRPC.
+/// Watches this node's RDMA jobs and ports, and runs its listeners, messages and SA queries.
 #[derive(Parser)]
 #[command(version, after_help = EXAMPLES)]
 pub(crate) struct Flags {
@@ -59,7 +59,7 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "ADDRESS|off")]
     http: Option<String>,
 
-    /// Send traces to this OTLP/gRPC collector, such as http://127.0.0.1:4317
+    /// Send traces to this OTLP/gRPC collector, such as http://127.0.0.1:4317; https uses TLS
     #[arg(long, value_name = "URL")]
     otlp: Option<String>,
 

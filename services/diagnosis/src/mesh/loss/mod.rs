@@ -63,11 +63,11 @@ fn report(mesh: &Mesh<'_>, place: Place, paths: &[usize], nodes: &[usize], found
     };
     let (summary, next) = match place {
         Place::Node(_) => (
-            "It loses packets with most of its peers, which do well with others.",
+            "It loses packets with most of its peers, which have no such loss with others.",
             "Check its link and its adapter. `weftctl top` there shows the ports' errors.",
         ),
         Place::Port(_) => (
-            "The port loses packets with most of its peers, which do well with others.",
+            "The port loses packets with most of its peers, which have no such loss with others.",
             "Check its cable and its switch port, and run `weftctl doctor` there.",
         ),
         Place::Pair(_) | Place::Link(_) => (
@@ -75,7 +75,7 @@ fn report(mesh: &Mesh<'_>, place: Place, paths: &[usize], nodes: &[usize], found
             "Check the switches and the links between the two.",
         ),
         Place::Rails([a, b]) if a != b => (
-            "Packets are lost between these rails, whatever the nodes.",
+            "Packets are lost between these rails, regardless of the nodes.",
             "Check the links that join them. If they are now apart by design, set `mesh.rail_groups`.",
         ),
         Place::Rails(_) | Place::Fabric => (

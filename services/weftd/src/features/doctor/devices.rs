@@ -92,7 +92,7 @@ fn check_port(
                 true => report.find(
                     LinkFinding::Unconfigured,
                     name,
-                    format!("it has worked; now {NO_MANAGER}"),
+                    format!("it worked earlier, but now {NO_MANAGER}"),
                 ),
                 false => report.find(Kind::NoSubnetManager, name, NO_MANAGER),
             }
@@ -100,14 +100,18 @@ fn check_port(
         }
         PortState::Unknown if is_required => {
             let why = "its state cannot be read";
-            report.find(Kind::Unfinished, name, format!("it has worked; now {why}"));
+            report.find(Kind::Unfinished, name, format!("it worked earlier, but now {why}"));
             return Standing::Unusable(why);
         }
         state => {
             let physical = link.physical_state.as_deref().unwrap_or("unknown");
             let message = format!("{DOWN}, and its physical state is {physical}");
             if is_required && state == PortState::Down {
-                report.find(LinkFinding::Lost, name, format!("it has worked; now {message}"));
+                report.find(
+                    LinkFinding::Lost,
+                    name,
+                    format!("it worked earlier, but now {message}"),
+                );
             } else if has_worked
                 || expected.covers(name) && seems_cabled(&inventory.node, device, port)
             {
@@ -139,7 +143,8 @@ fn check_port(
         match (port.works(), is_required, has_gid) {
             (true, ..) => {}
             (_, true, _) => {
-                let message = "it has worked; now it has no RoCE v2 GID that can be routed to";
+                let message =
+                    "it worked earlier, but now it has no RoCE v2 GID that can be routed to";
                 report.find(LinkFinding::AddressLost, name, message);
             }
             (.., true) => report.find(Kind::LinkLocalGid, name, "its GIDs are all link-local"),

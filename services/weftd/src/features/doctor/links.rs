@@ -35,11 +35,11 @@ weft_base::findings! {
         Unconfigured = "port.unconfigured", Warning, "check that the subnet manager runs, and look for this port in its log", undecided;
         /// A link is narrower or slower than it has been, or than its InfiniBand
         /// [twins](../ports.md#twins) show that it should be.
-        Degraded = "port.degraded", Error, "reseat or replace the cable, and check the switch port; if this rate is meant, set expect.rate";
+        Degraded = "port.degraded", Error, "reseat or replace the cable, and check the switch port; if this rate is intended, set expect.rate";
         /// A port and all of its twins have fallen to one lower rate, which may be the fabric's new one.
-        AllSlower = "port.all_slower", Warning, "check the switches' settings; if this rate is meant, set expect.rate", undecided;
+        AllSlower = "port.all_slower", Warning, "check the switches' settings; if this rate is intended, set expect.rate", undecided;
         /// A link has always been slower than its twins, and may be on another fabric.
-        SlowerThanTwins = "port.slower_than_twins", Warning, "check the cable and the switch port; if this rate is meant, set expect.rate";
+        SlowerThanTwins = "port.slower_than_twins", Warning, "check the cable and the switch port; if this rate is intended, set expect.rate";
         /// A bond has fewer working members than it has had, or one is slower than it has been.
         BondDegraded = "port.bond_degraded", Error, "check that member's cable and switch port, and /proc/net/bonding";
         /// A member of a bond does not work, or is slower than another, and the bond has never been better.
@@ -103,7 +103,8 @@ pub(super) fn check(report: &mut Report, inventory: &Inventory, expected: &Expec
     }
     for Record { port, address, .. } in &past.records.missing {
         if let Some(address) = address.as_ref().filter(|_| expected.covers(port)) {
-            let message = format!("it has worked, and there is no such port at PCI {address} now");
+            let message =
+                format!("it worked earlier, but there is no such port at PCI {address} now");
             report.find(LinkFinding::Missing, port, message);
         }
     }
@@ -160,12 +161,14 @@ fn check_pcie(
     let is_too_slow = port.link.rate_mbps.is_some_and(|rate| u64::from(rate) > link.megabits());
     let (kind, evidence) = match (best.filter(is_better), pci.limit().filter(is_better), twin) {
         (Some(best), ..) => (LinkFinding::PcieDegraded, format!("it has been {best}")),
-        (_, Some(_), Some(twin)) => (LinkFinding::PcieDegraded, format!("its twins' is {twin}")),
+        (_, Some(_), Some(twin)) => {
+            (LinkFinding::PcieDegraded, format!("matching adapters have {twin}"))
+        }
         (_, Some(limit), _) if is_too_slow => {
             (LinkFinding::PcieNarrow, format!("its slot allows {limit}"))
         }
         (.., Some(twin)) if is_too_slow => {
-            (LinkFinding::PcieNarrow, format!("its twins' is {twin}"))
+            (LinkFinding::PcieNarrow, format!("matching adapters have {twin}"))
         }
         _ => return report.pass(&device.name, format!("its PCIe link is {link}")),
     };

@@ -26,7 +26,7 @@ pub(super) fn check(report: &mut Report, inventory: &Inventory, device: &Device,
         let message = format!("{runs}, and has run at {}", gigabits(best));
         let alike = by_rate.get(&rate).map_or(0, Vec::len);
         if by_rate.len() == 1 && alike >= TWINS_FOR_A_NEW_RATE && !is_fallback(link) {
-            let message = format!("{message}; its {alike} twins have the same rate");
+            let message = format!("{message}; {alike} matching ports have the same rate");
             return report.find(LinkFinding::AllSlower, &link.name, message);
         }
         return report.find(LinkFinding::Degraded, &link.name, message);
@@ -46,8 +46,8 @@ pub(super) fn check(report: &mut Report, inventory: &Inventory, device: &Device,
     let completes_a_set = !recorded.count().max(usual.len()).is_power_of_two();
     let is_fault = link.layer == LinkLayer::InfiniBand && (is_fallback(link) || completes_a_set);
     let twins = match &usual[..] {
-        [only] => format!("its twin {}", only.name),
-        _ => format!("{} of its twins", usual.len()),
+        [only] => format!("the matching port {}", only.name),
+        _ => format!("{} matching ports", usual.len()),
     };
     let kind = if is_fault { LinkFinding::Degraded } else { LinkFinding::SlowerThanTwins };
     report.find(kind, &link.name, format!("{runs}, and {twins} at {}", describe_rate(usual[0])));

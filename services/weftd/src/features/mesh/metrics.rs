@@ -35,7 +35,7 @@ metrics! {
     PROBE_RAIL_UP: gauge "weft_probe_rail_up" [route, port];
     /// 1 when a rail [has no path](../mesh.md#rails) to any peer, and is not expected to have one.
     PROBE_RAIL_NO_PATH: gauge "weft_probe_rail_no_path" [route, port];
-    /// Peers that are `listed`, being `probed`, `unreachable`, or `away`: stalled, or stopped in order.
+    /// Peers that are `listed`, being `probed`, `unreachable`, or `away`: stalled, or stopped cleanly.
     PROBE_PEERS: gauge "weft_probe_peers" [state];
     /// 1 when the last refresh of the list succeeded.
     PROBE_LIST_UP: gauge "weft_probe_list_up" [];
