@@ -15,6 +15,7 @@ from grpc import RpcError
 from . import (
     connections,
     control,
+    costs,
     datagrams,
     fleet,
     incidents,
@@ -29,7 +30,7 @@ from .rows import LAB, Lab, Rig, Row, Samples, measure
 
 ROWS = [
     row
-    for module in (connections, datagrams, paths, scaling, control, watching, fleet, incidents)
+    for module in (connections, costs, datagrams, paths, scaling, control, watching, fleet, incidents)
     for row in module.ROWS
 ]
 # Not /tmp, which is often in memory, where a commit costs nothing.

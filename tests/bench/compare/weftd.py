@@ -31,11 +31,19 @@ class Daemon:
         return json.loads(self.host.run(self.weftctl("-o", "json", *words)) or "null")
 
     def metric(self, series: str) -> float:
+        return number_in(self.scrape(), rf"^{re.escape(series)} (\S+)")
+
+    def total(self, names: str) -> float:
+        """The sum of every series whose name matches this pattern."""
+        values = re.findall(rf"^{names}(?:{{.*}})? (\S+)", self.scrape(), re.MULTILINE)
+        return sum(map(float, values))
+
+    def scrape(self) -> str:
         """Only for a daemon on this machine, as is `processor_seconds`."""
         port = number_in(self.host.processes.output(self.pid), r"HTTP on 127\.0\.0\.1:(\d+)")
         with closing(HTTPConnection("127.0.0.1", int(port), PATIENCE_SECONDS)) as http:
             http.request("GET", "/metrics")
-            return number_in(http.getresponse().read().decode(), rf"^{re.escape(series)} (\S+)")
+            return http.getresponse().read().decode()
 
     def processor_seconds(self) -> float:
         user, system = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[11:13]

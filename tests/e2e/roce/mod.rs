@@ -3,6 +3,7 @@
 //! `tests/lab/roce-tests` resets both hosts' processes, network and devices after each test.
 
 mod container;
+mod costs;
 mod devices;
 mod diagnose;
 mod faults;

@@ -264,6 +264,11 @@ impl Endpoint {
         }
     }
 
+    /// The command that [`Self::poll_command`] would give. A driver may leave it waiting.
+    pub fn next_command(&self) -> Option<Command> {
+        self.commands.front().copied()
+    }
+
     pub fn poll_command(&mut self) -> Option<Command> {
         self.commands.pop_front()
     }

@@ -92,10 +92,11 @@ fn an_address_on_a_device_that_cannot_be_opened_has_no_device() {
 #[test]
 #[ignore = "needs the Soft-RoCE lab"]
 fn a_disposal_gives_back_what_its_queue_pairs_held() {
-    let (host, mut disposal) = (Host::new(), Disposal::start().unwrap());
+    let device = Device::open_named("rxe0").unwrap().with_disposal_thread();
+    let (host, mut disposal) = (Host::on(device), Disposal::default());
     let holders = || Arc::strong_count(&host.domain);
     let (before, (client, server)) = (holders(), host.connect());
-    disposal.destroy(client.pair, Some(client.id.keep()));
+    assert!(disposal.destroy(client.pair, Some(client.id.keep())));
     drop(client.id);
     let deadline = Instant::now() + TEST_TIMEOUT;
     while !disposal.collect() {

@@ -59,7 +59,11 @@ struct End {
 
 impl Host {
     fn new() -> Self {
-        let device = Arc::new(Device::open_named("rxe0").unwrap());
+        Self::on(Device::open_named("rxe0").unwrap())
+    }
+
+    fn on(device: Device) -> Self {
+        let device = Arc::new(device);
         let domain = ProtectionDomain::new(&device).unwrap();
         let buffers = BufferPool::new(&domain, BUFFER_LEN, 4).unwrap();
         let queue = CompletionQueue::new(&device).unwrap();

@@ -76,7 +76,7 @@ fn remote_memory_is_written_read_and_changed_until_it_is_unpinned() {
         let peer = PairAddress { qp_number: peer.number(), first_packet: 9 };
         own.connect_beside(id, 9, peer, rights).unwrap();
     }
-    let words = Rc::new((0..LEN / 8).map(|_| AtomicU64::new(0)).collect::<Box<[_]>>());
+    let words = Arc::new((0..LEN / 8).map(|_| AtomicU64::new(0)).collect::<Box<[_]>>());
     let region = Pinned::shared(&host.domain, words.clone(), LEN, rights).unwrap();
     let (remote, data) = (region.remote_address(), pattern(LEN));
     let fetched = |posted: crate::error::Result<()>| {
@@ -103,5 +103,5 @@ fn remote_memory_is_written_read_and_changed_until_it_is_unpinned() {
     assert_eq!(fetched(lane.read(message.remote_address(), LEN, host.buffer(&[]))).unwrap(), data);
     drop(region);
     assert!(fetched(lane.read(remote, LEN, host.buffer(&[]))).unwrap_err().is_refusal());
-    assert_eq!(Rc::strong_count(&words), 1);
+    assert_eq!(Arc::strong_count(&words), 1);
 }

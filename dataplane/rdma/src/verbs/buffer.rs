@@ -4,7 +4,7 @@ use std::{
     ptr::{self, NonNull},
     rc::Rc,
     slice,
-    sync::Arc,
+    sync::{Arc, atomic::AtomicPtr},
 };
 
 use libc::{MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE};
@@ -21,10 +21,11 @@ struct Chunk {
     memory: NonNull<u8>,
     len: usize,
     region: NonNull<sys::ibv_mr>,
+    domain: Arc<ProtectionDomain>,
 }
 
 impl Chunk {
-    fn register(domain: &ProtectionDomain, len: usize) -> Result<Self> {
+    fn register(domain: &Arc<ProtectionDomain>, len: usize) -> Result<Self> {
         let (rights, kind) = (PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS);
         // SAFETY: the kernel picks a place that nothing else has, and fills it with zeros.
         let mapped = unsafe { libc::mmap(ptr::null_mut(), len, rights, kind, -1, 0) };
@@ -34,7 +35,7 @@ impl Chunk {
         // SAFETY: the memory is ours, and stays mapped for as long as it is registered.
         let region = unsafe { sys::ibv_reg_mr(domain.raw(), mapped, len, access) };
         match created("ibv_reg_mr", region) {
-            Ok(region) => Ok(Self { memory, len, region }),
+            Ok(region) => Ok(Self { memory, len, region, domain: domain.clone() }),
             Err(error) => {
                 // SAFETY: it was mapped just above, and never shared.
                 unsafe { libc::munmap(mapped, len) };
@@ -46,12 +47,13 @@ impl Chunk {
 
 impl Drop for Chunk {
     fn drop(&mut self) {
+        let (memory, len) = (AtomicPtr::new(self.memory.as_ptr()), self.len);
         // SAFETY: every buffer holds its pool, so none is left. Memory that is still registered is leaked.
-        unsafe {
-            if is_destroyed(sys::ibv_dereg_mr(self.region.as_ptr())) {
-                libc::munmap(self.memory.as_ptr().cast(), self.len);
+        self.domain.device.dispose(self.region, move |region| unsafe {
+            if is_destroyed(sys::ibv_dereg_mr(region)) {
+                libc::munmap(memory.into_inner().cast(), len);
             }
-        }
+        });
     }
 }
 
@@ -67,7 +69,6 @@ pub struct BufferPool {
     chunks: RefCell<Vec<Chunk>>,
     buffer_len: usize,
     buffers_per_chunk: usize,
-    /// Last, so that it outlives the chunks.
     domain: Arc<ProtectionDomain>,
 }
 

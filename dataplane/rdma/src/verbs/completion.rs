@@ -194,7 +194,7 @@ struct Channel {
 impl Drop for Channel {
     fn drop(&mut self) {
         // SAFETY: its one completion queue is gone.
-        unsafe { sys::ibv_destroy_comp_channel(self.raw.as_ptr()) };
+        self.device.dispose(self.raw, |raw| _ = unsafe { sys::ibv_destroy_comp_channel(raw) });
     }
 }
 
@@ -286,6 +286,10 @@ impl CompletionQueue {
         self.raw.as_ptr()
     }
 
+    pub(super) fn device(&self) -> &Device {
+        &self.channel.device
+    }
+
     /// Its handle, if it belongs to `device`. Providers do not check that themselves.
     pub(super) fn raw_for(&self, device: &Arc<Device>) -> Result<*mut sys::ibv_cq> {
         let is_own = Arc::ptr_eq(&self.channel.device, device);
@@ -372,7 +376,7 @@ impl Drop for CompletionQueue {
     fn drop(&mut self) {
         // SAFETY: every work queue holds this one, so none is left, and every wake-up that was read
         // has been acknowledged.
-        unsafe { sys::ibv_destroy_cq(self.raw()) };
+        self.device().dispose(self.raw, |queue| _ = unsafe { sys::ibv_destroy_cq(queue) });
     }
 }
 

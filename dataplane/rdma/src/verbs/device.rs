@@ -3,12 +3,12 @@ use std::{
     mem::MaybeUninit,
     os::fd::{AsRawFd, RawFd},
     ptr::NonNull,
-    sync::Arc,
+    sync::{Arc, atomic::AtomicPtr},
 };
 
 use rdma_sys as sys;
 
-use super::PortEvent;
+use super::{Background, PortEvent};
 use crate::error::{Error, Result, check, created, set_nonblocking};
 
 /// What a device reports outside its completion queues.
@@ -65,6 +65,7 @@ pub struct Device {
     context: NonNull<sys::ibv_context>,
     name: String,
     pub(crate) attributes: sys::ibv_device_attr,
+    pub(super) disposal: Background,
 }
 
 // SAFETY: libibverbs lets any number of threads use one context.
@@ -90,14 +91,33 @@ impl Device {
         // SAFETY: the caller keeps `device` valid, and the context takes its own reference to it.
         let context = created("ibv_open_device", unsafe { sys::ibv_open_device(device) })?;
         // SAFETY: as above, and the attributes are plain integers.
-        let mut opened =
-            unsafe { Self { context, name: name_of(device), attributes: std::mem::zeroed() } };
+        let (name, attributes) = unsafe { (name_of(device), std::mem::zeroed()) };
+        let mut opened = Self { context, name, attributes, disposal: Background::default() };
         // SAFETY: the context is open, and the attributes are a valid place for the result.
         check("ibv_query_device", unsafe {
             sys::ibv_query_device(context.as_ptr(), &raw mut opened.attributes)
         })?;
         set_nonblocking(opened.as_raw_fd())?;
         Ok(opened)
+    }
+
+    /// Gives it a thread that destroys its domains, buffer pools, completion queues and shared
+    /// receive queues once they are dropped, and at last closes it.
+    pub fn with_disposal_thread(mut self) -> Self {
+        self.disposal = Background::named("weft-disposal");
+        self
+    }
+
+    /// Calls `destroy`, on the disposal thread if there is one. That thread works in order, so a child
+    /// that holds its parent until this returns is destroyed before it.
+    pub(super) fn dispose<T: 'static>(
+        &self,
+        object: NonNull<T>,
+        destroy: impl FnOnce(*mut T) + Send + 'static,
+    ) {
+        // Unlike a plain pointer, this one may go to another thread.
+        let object = AtomicPtr::new(object.as_ptr());
+        self.disposal.run(move || destroy(object.into_inner()));
     }
 
     pub fn name(&self) -> &str {
@@ -169,7 +189,7 @@ impl AsRawFd for Device {
 impl Drop for Device {
     fn drop(&mut self) {
         // SAFETY: every object on the context holds the device, so none is left.
-        unsafe { sys::ibv_close_device(self.raw()) };
+        self.dispose(self.context, |context| _ = unsafe { sys::ibv_close_device(context) });
     }
 }
 
@@ -225,6 +245,6 @@ impl ProtectionDomain {
 impl Drop for ProtectionDomain {
     fn drop(&mut self) {
         // SAFETY: every object in the domain holds it, so none is left.
-        unsafe { sys::ibv_dealloc_pd(self.raw()) };
+        self.device.dispose(self.raw, |domain| _ = unsafe { sys::ibv_dealloc_pd(domain) });
     }
 }

@@ -2,6 +2,7 @@
 //! belongs to the completion queue until the device is done with it.
 
 mod address;
+mod background;
 mod buffer;
 mod completion;
 mod datagram;
@@ -17,6 +18,7 @@ mod shared_queue;
 mod window;
 
 pub use address::{AddressAttributes, AddressHandle, GlobalRoute};
+pub use background::Background;
 pub use buffer::{Buffer, BufferPool};
 pub use completion::{Completion, CompletionQueue, Status, WorkKind};
 pub use datagram::{Datagram, DatagramPort, DatagramQueuePair, MAX_DATAGRAM};

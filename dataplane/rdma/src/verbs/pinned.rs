@@ -4,7 +4,6 @@ use std::{
     ffi::c_int,
     mem::{self, ManuallyDrop},
     ptr::NonNull,
-    rc::Rc,
     sync::{
         Arc,
         atomic::{AtomicU32, AtomicU64, Ordering},
@@ -64,6 +63,9 @@ pub struct Pinned<T> {
     owner: Option<T>,
     _domain: Arc<ProtectionDomain>,
 }
+
+// SAFETY: libibverbs lets any thread deregister memory, and the owner goes with it.
+unsafe impl<T: Send> Send for Pinned<T> {}
 
 impl<T> Pinned<T> {
     /// # Safety
@@ -150,7 +152,7 @@ impl Pinned<Bytes> {
 }
 
 /// Memory that peers and this process may change at the same time.
-pub type SharedWords = Rc<Box<[AtomicU64]>>;
+pub type SharedWords = Arc<Box<[AtomicU64]>>;
 
 impl Pinned<SharedWords> {
     /// The first `len` bytes, for the domain's peers.

@@ -11,7 +11,7 @@ use super::{
     BufferPool, CompletionQueue, ProtectionDomain, WorkKind,
     completion::{ENTRY_LEN, Outstanding, Reservation, Work},
 };
-use crate::error::{Result, check, created, is_destroyed};
+use crate::error::{Result, check, created};
 
 /// A shared receive queue, which reposts its own buffers.
 pub struct SharedReceiveQueue {
@@ -73,7 +73,9 @@ impl SharedReceiveQueue {
 impl Drop for SharedReceiveQueue {
     fn drop(&mut self) {
         // SAFETY: every queue pair that uses it holds it, so none is left.
-        let was_destroyed = is_destroyed(unsafe { sys::ibv_destroy_srq(self.raw()) });
-        self.completions.reclaim(was_destroyed, &[&self.outstanding]);
+        let destroy = |queue| _ = unsafe { sys::ibv_destroy_srq(queue) };
+        self.completions.device().dispose(self.raw, destroy);
+        // Without a queue pair, nothing can reach its buffers.
+        self.completions.reclaim(true, &[&self.outstanding]);
     }
 }

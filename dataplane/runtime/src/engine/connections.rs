@@ -225,6 +225,11 @@ impl Engine {
         let mut pumped = false;
         loop {
             entry.note_closing();
+            if let (Some(command), Some(link)) = (entry.endpoint.next_command(), &mut entry.link)
+                && link.postpones(command)
+            {
+                break;
+            }
             let result = match (entry.endpoint.poll_command(), &mut entry.link) {
                 (Some(command), _) => {
                     pumped = false;

@@ -97,6 +97,11 @@ pub(crate) trait Incoming {
 
 /// One connection's transport resources. Dropping it disconnects.
 pub(crate) trait Link {
+    /// Whether the command must wait, and the link be left alone, until a [`Notice::Ready`].
+    fn postpones(&mut self, _command: Command) -> bool {
+        false
+    }
+
     fn execute(&mut self, now: Instant, command: Command, endpoint: &mut Endpoint) -> Result<()>;
 
     /// Gives the endpoint what has arrived, and sends what it has ready. `notified` says that a

@@ -32,7 +32,8 @@ pub enum DeviceCall {
     /// Make a lane for the peer's accesses in place of any earlier one, connect it, and report
     /// [`DeviceEvent::LaneAccepted`].
     AcceptLane(LaneAddress),
-    /// Let the peer's accesses reach a region, and report [`DeviceEvent::Registered`].
+    /// Let the peer's accesses reach a region, and report [`DeviceEvent::Registered`]. A driver that
+    /// does so later must look the grant up again, and report [`DeviceEvent::Revoked`] if it has gone.
     Register(Grant),
     /// Let the peer read a message, and report [`DeviceEvent::Exposed`].
     Expose(Bytes),
@@ -57,6 +58,7 @@ pub enum DeviceEvent {
     LaneConnected(Result<(), String>),
     LaneAccepted(Option<LaneAddress>),
     Registered(Result<(RemoteRegionInfo, RemoteKey), String>),
+    Revoked,
     Exposed(Option<RemoteKey>),
     /// What was read, or the eight bytes of an atomic's old value in this node's order.
     Finished(Result<Bytes, WorkFailure>),

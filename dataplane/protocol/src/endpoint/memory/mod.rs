@@ -165,7 +165,10 @@ impl MemoryLane {
         let Initiator::Direct(lane) = &mut self.initiator else { return };
         match event {
             DeviceEvent::LaneAccepted(address) => effects.send(Header::LaneOpened(address)),
-            DeviceEvent::Registered(result) => self.server.handle_registered(result),
+            DeviceEvent::Registered(result) => {
+                self.server.handle_registered(result.map_err(Denial::Other))
+            }
+            DeviceEvent::Revoked => self.server.handle_registered(Err(Denial::NoSuchRegion)),
             event => lane.handle_device(event, effects),
         }
     }

@@ -1,8 +1,8 @@
 //! Memory that peers may reach.
 
-use std::{
-    rc::Rc,
-    sync::atomic::{AtomicU64, Ordering::*},
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::*},
 };
 
 use bytes::Bytes;
@@ -12,7 +12,7 @@ use super::atomic::Change;
 
 /// A region's memory. A device may write at any moment, so it consists of atomics and is never
 /// borrowed as a slice.
-pub type Words = Rc<Box<[AtomicU64]>>;
+pub type Words = Arc<Box<[AtomicU64]>>;
 
 const WORD: usize = 8;
 /// The longest name of a region, in bytes.
@@ -30,7 +30,7 @@ impl Region {
     /// Allocates a zeroed region. `None` if the allocation fails.
     pub fn new(name: String, len: usize, atomic_device: Option<String>) -> Option<Self> {
         let words = <[AtomicU64]>::new_box_zeroed_with_elems(len.div_ceil(WORD)).ok()?;
-        Some(Self { name, len, atomic_device, words: Rc::new(words) })
+        Some(Self { name, len, atomic_device, words: Arc::new(words) })
     }
 
     pub fn name(&self) -> &str {

@@ -142,9 +142,9 @@ impl Server {
 
     pub(super) fn handle_registered(
         &mut self,
-        result: Result<(RemoteRegionInfo, RemoteKey), String>,
+        result: Result<(RemoteRegionInfo, RemoteKey), Denial>,
     ) {
-        let answer = result.map(|(info, key)| Answer::describing(info, key)).map_err(Denial::Other);
+        let answer = result.map(|(info, key)| Answer::describing(info, key));
         self.replies.push_back(Reply::Ready(Answer::encode(&answer)));
     }
 

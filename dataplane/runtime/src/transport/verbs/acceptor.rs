@@ -183,7 +183,7 @@ impl Incoming for VerbsIncoming {
         mut self: Box<Self>,
         reply: &[u8],
     ) -> Result<Box<dyn Link>, (Box<dyn Incoming>, End)> {
-        match self.link.accept(&self.client, self.arrived.elapsed(), reply) {
+        match self.link.accept(&self.client, self.arrived, reply) {
             Ok(()) => Ok(Box::new(self.link)),
             Err(end) => Err((self, end)),
         }

@@ -21,7 +21,9 @@ use weft_rdma::{
 
 use super::{
     mailbox::{Input, Mailbox},
-    remote_domain::RemoteDomain,
+    pacer::Pacer,
+    remote_domain::{Registrar, RemoteDomain},
+    routes::Reporter,
     signal,
 };
 use crate::Protocol;
@@ -72,12 +74,15 @@ impl Domain {
 
     /// A send buffer from the unreserved half of the pool.
     pub(super) fn unreserved_send_buffer(&self) -> Option<Buffer> {
-        let pool = &self.send_buffers;
-        let is_scarce = || pool.in_use() >= pool.capacity() / 2;
-        if is_scarce() && self.may_grow.get() && pool.capacity() < MAX_SEND_BUFFERS {
-            self.may_grow.set(pool.grow().is_ok());
-        }
-        if is_scarce() { None } else { pool.take() }
+        if self.is_scarce() { None } else { self.send_buffers.take() }
+    }
+
+    fn is_scarce(&self) -> bool {
+        self.send_buffers.in_use() >= self.send_buffers.capacity() / 2
+    }
+
+    fn should_grow(&self) -> bool {
+        self.is_scarce() && self.may_grow.get() && self.send_buffers.capacity() < MAX_SEND_BUFFERS
     }
 }
 
@@ -97,6 +102,8 @@ struct Flushing {
 
 pub(super) struct OpenDevice {
     device: Arc<Device>,
+    pub(super) pacer: Rc<Pacer>,
+    registrar: Rc<Registrar>,
     completions: Rc<CompletionQueue>,
     armed: Cell<bool>,
     domains: RefCell<Vec<(Weak<()>, Rc<Domain>)>>,
@@ -110,19 +117,21 @@ pub(super) struct OpenDevice {
 }
 
 impl OpenDevice {
-    pub(super) fn new(device: Device) -> Result<Self, Error> {
-        let device = Arc::new(device);
+    pub(super) fn new(device: Device, pacer: Rc<Pacer>, reporter: Reporter) -> Result<Self, Error> {
+        let device = Arc::new(device.with_disposal_thread());
         let (armed, domains, remote_domains, mailboxes, flushing, starved, polled) =
             Default::default();
         Ok(Self {
             completions: CompletionQueue::new(&device)?,
             device,
+            pacer,
+            registrar: Registrar::new(reporter).into(),
             armed,
             domains,
             remote_domains,
             mailboxes,
             flushing,
-            disposal: Disposal::start()?.into(),
+            disposal: RefCell::default(),
             latest: RefCell::default(),
             starved,
             polled,
@@ -144,6 +153,15 @@ impl OpenDevice {
     /// The descriptors for [`Self::handle_events`] and for [`Self::handle_wakeup`].
     pub(super) fn descriptors(&self) -> [RawFd; 2] {
         [self.device.as_raw_fd(), self.completions.as_raw_fd()]
+    }
+
+    pub(super) fn has_domain(&self, owner: &Owner) -> bool {
+        self.domains.borrow().iter().any(|(other, _)| other.as_ptr() == Rc::as_ptr(owner))
+    }
+
+    /// Whether it has no queue pair left to destroy.
+    pub(super) fn is_idle(&self) -> bool {
+        self.flushing.borrow().is_empty() && !self.disposal.borrow().is_busy()
     }
 
     /// Makes a queue pair in the owner's domain, whose completions go to `mailbox`.
@@ -216,14 +234,16 @@ impl OpenDevice {
 
     /// A remote-access domain that no other connection shares, and that has no regions.
     pub(super) fn private_remote_domain(&self) -> Result<Rc<RemoteDomain>, Error> {
-        RemoteDomain::new(&self.device, memory::Domain::default()).map(Rc::new)
+        RemoteDomain::new(&self.device, self.registrar.clone(), memory::Domain::default())
+            .map(Rc::new)
     }
 
     pub(super) fn remote_domain(&self, domain: &memory::Domain) -> Result<Rc<RemoteDomain>, Error> {
         if let Some(remote_domain) = self.find_remote_domain(domain) {
             return Ok(remote_domain);
         }
-        let remote_domain = Rc::new(RemoteDomain::new(&self.device, domain.clone())?);
+        let remote_domain =
+            Rc::new(RemoteDomain::new(&self.device, self.registrar.clone(), domain.clone())?);
         let mut remote_domains = self.remote_domains.borrow_mut();
         remote_domains.retain(|remote_domain| remote_domain.strong_count() > 0);
         remote_domains.push(Rc::downgrade(&remote_domain));
@@ -252,12 +272,22 @@ impl OpenDevice {
         domain: &Domain,
         mailbox: &Rc<Mailbox>,
     ) -> Option<Buffer> {
+        if queue_pair.can_send() && domain.should_grow() && self.pacer.admit(mailbox) {
+            domain.may_grow.set(domain.send_buffers.grow().is_ok());
+        }
         let buffer = queue_pair.can_send().then(|| domain.send_buffer(queue_pair)).flatten();
         // A queue pair with sends in flight is woken by their completions.
-        if buffer.is_none() && queue_pair.sends_in_flight() == 0 && !mailbox.starved.replace(true) {
-            self.starved.borrow_mut().push(Rc::downgrade(mailbox));
+        if buffer.is_none() && queue_pair.sends_in_flight() == 0 {
+            self.wake_later(mailbox);
         }
         buffer
+    }
+
+    /// Wakes the connection once a send has completed, or a region has been registered.
+    pub(super) fn wake_later(&self, mailbox: &Rc<Mailbox>) {
+        if !mailbox.starved.replace(true) {
+            self.starved.borrow_mut().push(Rc::downgrade(mailbox));
+        }
     }
 
     pub(super) fn handle_wakeup(&self) {
@@ -304,8 +334,12 @@ impl OpenDevice {
         self.dispatch_completions();
         let mut flushing = self.flushing.borrow_mut();
         while let Some(due) = flushing.pop_front_if(|first| first.until <= now) {
-            self.disposal.borrow_mut().destroy(due.queue_pair, due.id);
+            let is_in_background = self.disposal.borrow_mut().destroy(due.queue_pair, due.id);
             self.wake_starved();
+            // The worker has waited for this one, so the rest are left for its next turns.
+            if !is_in_background {
+                break;
+            }
         }
     }
 
@@ -374,7 +408,7 @@ impl OpenDevice {
         }
     }
 
-    fn wake_starved(&self) {
+    pub(super) fn wake_starved(&self) {
         for mailbox in self.starved.borrow_mut().drain(..).filter_map(|mailbox| mailbox.upgrade()) {
             mailbox.starved.set(false);
             mailbox.wake();

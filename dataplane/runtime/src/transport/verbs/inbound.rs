@@ -34,7 +34,7 @@ enum Message {
 pub(super) struct Inbound {
     device: Rc<OpenDevice>,
     mailbox: Rc<Mailbox>,
-    domain: Domain,
+    pub(super) domain: Domain,
     /// Whether other connections have the same `domain`.
     is_shared: bool,
     /// The shared remote-access domain, once the peer has asked for a region.
@@ -57,13 +57,17 @@ impl Inbound {
         Self { device, mailbox, domain, is_shared, regions, private, lane, message, exposed }
     }
 
-    /// Registers a region. A lane in the private domain refuses its key, and the peer then opens
-    /// another lane.
+    pub(super) fn has_regions(&self) -> bool {
+        self.regions.is_some()
+    }
+
+    /// Registers a region, and gives `None` until that is done. A lane in the private domain refuses
+    /// its key, and the peer then opens another lane.
     pub(super) fn register(
         &mut self,
         grant: &Grant,
         serves_atomics: bool,
-    ) -> Result<RemoteAddress, Error> {
+    ) -> Result<Option<RemoteAddress>, Error> {
         self.regions()?.register(grant, serves_atomics)
     }
 

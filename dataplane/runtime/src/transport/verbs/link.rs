@@ -13,11 +13,11 @@ use weft_rdma::{
 
 use super::{
     device::{Domain, OpenDevice, Owner},
-    late::LateAccept,
     mailbox::{Input, Mailbox},
     mtu,
     one_sided::{self, OneSided},
     path::CachedRoute,
+    pending_accept::PendingAccept,
     probe::Probe,
     reactor::{Reactor, check_port},
     sender::Sender,
@@ -45,7 +45,7 @@ pub(super) struct VerbsLink {
     request: Vec<u8>,
     traffic_class: Option<u8>,
     cached_route: Option<Box<CachedRoute>>,
-    late_accept: Option<Box<LateAccept>>,
+    pending_accept: Option<Box<PendingAccept>>,
     queues: Option<Queues>,
     peer_qp: Option<QpNumber>,
     mtus: Mtus,
@@ -114,7 +114,7 @@ impl VerbsLink {
             request,
             traffic_class: None,
             cached_route: None,
-            late_accept: None,
+            pending_accept: None,
             queues,
             peer_qp,
             mtus: Mtus::default(),
@@ -138,13 +138,36 @@ impl VerbsLink {
         iter::from_fn(|| self.mailbox.pop()).any(ends_it) || !self.id.is_answerable()
     }
 
-    pub(super) fn accept(&mut self, client: &Peer, waited: Duration, reply: &[u8]) -> Result<()> {
+    /// If the accept must wait, a later failure rejects the client and ends the connection.
+    pub(super) fn accept(&mut self, client: &Peer, arrived: Instant, reply: &[u8]) -> Result<()> {
         self.mailbox.undecided.set(false);
-        self.create_queues()?;
         self.peer_qp = Some(QpNumber(client.qp_number));
-        let (channel, request) = (&self.reactor.channel, (&self.id, self.scope));
-        self.late_accept = LateAccept::begin(channel, request, waited, client, reply).map(Box::new);
-        if self.late_accept.is_some() { Ok(()) } else { self.answer(client, reply) }
+        let mut accept = PendingAccept::new(client, arrived, reply);
+        if !self.try_accept(&mut accept)? {
+            self.pending_accept = Some(accept.into());
+        }
+        Ok(())
+    }
+
+    /// Returns whether the accept has been sent. If not, the link is woken when it can go on.
+    fn try_accept(&mut self, accept: &mut PendingAccept) -> Result<bool> {
+        if accept.is_resolving() || !self.reactor.pacer.admit(&self.mailbox) {
+            return Ok(false);
+        }
+        if self.queues.is_none() {
+            let device = self.reactor.device_of(&self.id)?;
+            let is_first = !device.has_domain(&self.owner);
+            self.create_queues(device)?;
+            // Making a domain is enough for one turn.
+            if is_first {
+                return self.try_accept(accept);
+            }
+        }
+        accept.resolve_if_old(&self.reactor.channel, &self.id, self.scope);
+        if accept.is_resolving() {
+            return Ok(false);
+        }
+        self.answer(&accept.client, &accept.reply).map(|()| true)
     }
 
     fn answer(&mut self, client: &Peer, reply: &[u8]) -> Result<()> {
@@ -176,7 +199,7 @@ impl VerbsLink {
                 }
             }
             Command::SendRequest => {
-                self.create_queues()?;
+                self.create_queues(self.reactor.device_of(&self.id)?)?;
                 self.id.connect(self.pair()?, &self.request).map_err(local)?;
                 self.cached_route.iter_mut().for_each(|route| route.note_request());
                 self.work_ahead();
@@ -207,6 +230,11 @@ impl VerbsLink {
     fn exchange(&mut self, now: Instant, endpoint: &mut Endpoint) -> Result<()> {
         while let Some(input) = self.mailbox.pop() {
             self.handle_input(now, input, endpoint)?;
+        }
+        if let Some(mut accept) = self.pending_accept.take()
+            && !self.try_accept(&mut accept).map_err(|end| accept.give_up(&self.id, end))?
+        {
+            self.pending_accept = Some(accept);
         }
         self.serve_device_calls(now, endpoint)?;
         self.transmit(now, endpoint)?;
@@ -251,8 +279,7 @@ impl VerbsLink {
         }
     }
 
-    fn create_queues(&mut self) -> Result<()> {
-        let device = self.reactor.device_of(&self.id)?;
+    fn create_queues(&mut self, device: Rc<OpenDevice>) -> Result<()> {
         let (pair, domain) =
             device.create_queue_pair(&self.owner, self.protocol, &self.mailbox).map_err(local)?;
         self.queues = Some(Queues { pair, domain, device });
@@ -307,10 +334,11 @@ impl VerbsLink {
                 }
             }
             Input::Cm(event) => {
-                let is_found = matches!(event.kind, EventKind::AddressResolved);
-                if let Some(late) = self.late_accept.take_if(|_| is_found) {
-                    let answered = self.answer(&late.client, &late.reply);
-                    return answered.map_err(|end| late.give_up(&self.id, end));
+                if let (EventKind::AddressResolved, Some(accept)) =
+                    (&event.kind, &mut self.pending_accept)
+                {
+                    accept.note_resolved();
+                    return Ok(());
                 }
                 if let EventKind::ConnectResponse = event.kind {
                     self.peer_qp = Some(QpNumber(event.peer.qp_number));
@@ -364,7 +392,12 @@ impl VerbsLink {
             Ok(())
         };
         let mut any = false;
-        while let Some(call) = endpoint.poll_device() {
+        while let Some(call) = self
+            .one_sided
+            .as_mut()
+            .and_then(|lanes| lanes.take_postponed())
+            .or_else(|| endpoint.poll_device())
+        {
             let first_use = || {
                 let is_incoming = !Rc::ptr_eq(&self.owner, &self.reactor.outgoing);
                 let mailbox = self.mailbox.clone();
@@ -372,6 +405,9 @@ impl VerbsLink {
             };
             let lanes = self.one_sided.get_or_insert_with(first_use);
             lanes.execute(call, &self.id).map_or(Ok(()), |it| report(it, endpoint))?;
+            if lanes.has_postponed() {
+                break;
+            }
             any = true;
         }
         match self.one_sided.as_mut().and_then(|lanes| lanes.poll_event()) {
@@ -395,6 +431,19 @@ pub(super) fn scoped(mut address: SocketAddr, scope: u32) -> SocketAddr {
 }
 
 impl Link for VerbsLink {
+    fn postpones(&mut self, command: Command) -> bool {
+        let is_slow = match command {
+            Command::SendRequest | Command::Confirm => true,
+            // These drop the link, which stops its queue pairs.
+            Command::Dial { .. } | Command::Release => {
+                self.mailbox.close();
+                self.queues.is_some()
+            }
+            _ => false,
+        };
+        is_slow && !self.reactor.pacer.admit(&self.mailbox)
+    }
+
     fn execute(&mut self, now: Instant, command: Command, endpoint: &mut Endpoint) -> Result<()> {
         self.carry_out(now, command, endpoint).map_err(|end| self.root_cause(now, end))
     }

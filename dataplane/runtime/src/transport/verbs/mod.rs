@@ -6,13 +6,14 @@
 mod acceptor;
 mod device;
 mod inbound;
-mod late;
 mod lingering;
 mod link;
 mod mailbox;
 mod mtu;
 mod one_sided;
+mod pacer;
 mod path;
+mod pending_accept;
 mod probe;
 mod reactor;
 mod remote_domain;
@@ -121,7 +122,7 @@ impl Stack for VerbsStack {
 
     fn poll(&mut self, now: Instant) {
         if let Some(reactor) = &self.reactor {
-            reactor.poll(now);
+            reactor.begin_turn(now);
         }
     }
 

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, rc::Rc};
 
 use weft_protocol::endpoint::{
     Endpoint, Payload,
-    memory::{DeviceCall, DeviceEvent, LaneAddress, MAX_WORK, RemoteKey, Work, WorkFailure},
+    memory::{DeviceCall, DeviceEvent, Grant, LaneAddress, MAX_WORK, RemoteKey, Work, WorkFailure},
 };
 use weft_rdma::{
     Error,
@@ -44,6 +44,8 @@ pub(super) struct OneSided {
     mailbox: Rc<Mailbox>,
     outbound: Option<Outbound>,
     inbound: Inbound,
+    /// A call that waits for the pacer, or for its region to be registered. Later ones wait behind it.
+    postponed: Option<DeviceCall>,
 }
 
 impl OneSided {
@@ -57,11 +59,24 @@ impl OneSided {
     ) -> Self {
         let regions = endpoint.domain().clone();
         let inbound = Inbound::new(device.clone(), mailbox.clone(), regions, is_incoming);
-        Self { device, buffers, mailbox, outbound: None, inbound }
+        Self { device, buffers, mailbox, outbound: None, inbound, postponed: None }
     }
 
-    /// Returns the call's outcome, if it has one now.
+    pub(super) fn has_postponed(&self) -> bool {
+        self.postponed.is_some()
+    }
+
+    pub(super) fn take_postponed(&mut self) -> Option<DeviceCall> {
+        self.postponed.take()
+    }
+
+    /// Returns the call's outcome, if it has one now. If it postpones the call, the connection is
+    /// woken to try again.
     pub(super) fn execute(&mut self, call: DeviceCall, id: &CmId) -> Option<DeviceEvent> {
+        if self.is_slow(&call) && !self.device.pacer.admit(&self.mailbox) {
+            self.postponed = Some(call);
+            return None;
+        }
         let text = |error: Error| error.to_string();
         match call {
             DeviceCall::OpenLane => {
@@ -77,20 +92,41 @@ impl OneSided {
             DeviceCall::AcceptLane(peer) => {
                 return Some(DeviceEvent::LaneAccepted(self.accept_lane(id, peer).ok()));
             }
-            DeviceCall::Register(grant) => {
-                let mut info = grant.through(Some(self.device.name()));
-                // On a device without atomics, an atomic would break the lane and so the
-                // connection.
-                info.serves_atomics &= self.device.has_atomics();
-                let key = self.inbound.register(&grant, info.serves_atomics).map(remote_key);
-                let why = |error| format!("it could not register the region: {error}");
-                return Some(DeviceEvent::Registered(key.map(|key| (info, key)).map_err(why)));
-            }
+            DeviceCall::Register(grant) => return self.register(&grant),
             DeviceCall::Expose(message) => self.inbound.expose(message),
             DeviceCall::Unexpose => self.inbound.unexpose(),
             DeviceCall::Post(key, work) => self.outbound.as_mut()?.unposted.push_back((key, work)),
         }
         None
+    }
+
+    /// Whether the worker would wait for the device's firmware.
+    fn is_slow(&self, call: &DeviceCall) -> bool {
+        use DeviceCall::*;
+        match call {
+            OpenLane | ConnectLane(_) | AcceptLane(_) | Expose(_) => true,
+            // The first region may need a protection domain.
+            Register(_) => !self.inbound.has_regions(),
+            // Ending an access never waits.
+            CloseLane | Unexpose | Post(..) => false,
+        }
+    }
+
+    fn register(&mut self, asked: &Grant) -> Option<DeviceEvent> {
+        // The grant may have changed while the call waited.
+        let Some(grant) = self.inbound.domain.find(asked.region.name()) else {
+            return Some(DeviceEvent::Revoked);
+        };
+        let mut info = grant.through(Some(self.device.name()));
+        // On a device without atomics, an atomic would break the lane and so the connection.
+        info.serves_atomics &= self.device.has_atomics();
+        let Some(address) = self.inbound.register(&grant, info.serves_atomics).transpose() else {
+            self.device.wake_later(&self.mailbox);
+            self.postponed = Some(DeviceCall::Register(grant));
+            return None;
+        };
+        let why = |error| format!("it could not register the region: {error}");
+        Some(DeviceEvent::Registered(address.map(|at| (info, remote_key(at))).map_err(why)))
     }
 
     /// The next event that [`Self::execute`] did not return at once.

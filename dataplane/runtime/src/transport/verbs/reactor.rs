@@ -27,6 +27,7 @@ use super::{
     device_names,
     lingering::Lingering,
     mailbox::{Input, Mailbox},
+    pacer::Pacer,
     routes::Routes,
     signal,
 };
@@ -37,10 +38,15 @@ use crate::{
 
 /// The event sources in this stack's tokens. Each open device takes two of the numbers that follow.
 const EVENT_CHANNEL: u64 = 0;
-const ROUTES: u64 = 1;
+const HELPERS: u64 = 1;
 
 /// Events read in one turn, so that a flood of requests cannot starve established connections.
-const EVENT_BATCH: usize = 256;
+const EVENT_BATCH: usize = 16;
+/// Events read to find out why a call has failed, and in each round of a drain.
+const CATCH_UP_BATCH: usize = 256;
+/// While this many connections wait for the pacer, events stay in the kernel. Otherwise a long flood
+/// would have every request time out in that queue.
+const MAX_PACED: usize = 1024;
 /// How often to check for what raises no event: a client that disconnects before its request is
 /// decided, and a device whose removal waits for this process to close it.
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
@@ -49,11 +55,14 @@ pub(super) struct Reactor {
     pub(super) context: Rc<Context>,
     pub(super) channel: EventChannel,
     pub(super) routes: Routes,
+    pub(super) pacer: Rc<Pacer>,
     pub(super) outgoing: Owner,
     pub(super) lingering: Lingering,
     pub(super) listeners: RefCell<HashMap<u64, Weak<Listening>>>,
     mailboxes: RefCell<HashMap<u64, Rc<Mailbox>>>,
     devices: RefCell<BTreeMap<u64, Rc<OpenDevice>>>,
+    /// Removed devices, until their links have gone and their queue pairs have been destroyed.
+    closing: RefCell<Vec<Rc<OpenDevice>>>,
     last_source: Cell<u64>,
     has_events: Cell<bool>,
     present: RefCell<BTreeSet<String>>,
@@ -70,7 +79,7 @@ impl Reactor {
         })?;
         let routes = register(&context, channel.as_raw_fd(), EVENT_CHANNEL)
             .and_then(|()| {
-                Routes::start(mio::Waker::new(&context.registry, Token::Verbs(ROUTES).into())?)
+                Routes::start(mio::Waker::new(&context.registry, Token::Verbs(HELPERS).into())?)
             })
             .map_err(|error| {
                 or_out_of_descriptors(no_device(format!("rdma_cm cannot be used: {error}")))
@@ -79,12 +88,14 @@ impl Reactor {
             context,
             channel,
             routes,
+            pacer: Rc::default(),
             outgoing: Owner::default(),
             lingering: Lingering::default(),
             listeners: RefCell::default(),
             mailboxes: RefCell::default(),
             devices: RefCell::default(),
-            last_source: Cell::new(ROUTES),
+            closing: RefCell::default(),
+            last_source: Cell::new(HELPERS),
             has_events: Cell::new(false),
             present: RefCell::new(present),
             next_watch: Cell::new(Instant::now() + WATCH_INTERVAL),
@@ -119,7 +130,9 @@ impl Reactor {
         {
             return Ok(device.clone());
         }
-        let device = id.open_device().and_then(OpenDevice::new);
+        let device = id
+            .open_device()
+            .and_then(|device| OpenDevice::new(device, self.pacer.clone(), self.routes.reporter()));
         let device = Rc::new(device.map_err(|error| or_out_of_descriptors(signal::local(error)))?);
         let first_source = self.last_source.get() + 1;
         for descriptor in device.descriptors() {
@@ -132,16 +145,19 @@ impl Reactor {
     }
 
     pub(super) fn revoke(&self, domain: &Domain, region: &str) {
-        self.devices.borrow().values().for_each(|device| device.revoke(domain, region));
+        let (devices, closing) = (self.devices.borrow(), self.closing.borrow());
+        devices.values().chain(&*closing).for_each(|device| device.revoke(domain, region));
     }
 
     pub(super) fn handle_ready(&self, source: u64) {
         match source {
             EVENT_CHANNEL => self.has_events.set(true),
-            ROUTES => self
-                .routes
-                .failures()
-                .for_each(|(sequence, end)| self.deliver(sequence, Input::Failed(end))),
+            HELPERS => {
+                for (sequence, end) in self.routes.failures() {
+                    self.deliver(sequence, Input::Failed(end));
+                }
+                self.devices.borrow().values().for_each(|device| device.wake_starved());
+            }
             _ => {
                 if let Some(device) = self.devices.borrow().get(&(source - 1)) {
                     return device.handle_wakeup();
@@ -154,8 +170,17 @@ impl Reactor {
         }
     }
 
-    pub(super) fn poll(self: &Rc<Self>, now: Instant) {
-        let events = if self.has_events.get() { self.read_events() } else { Vec::new() };
+    pub(super) fn begin_turn(self: &Rc<Self>, now: Instant) {
+        self.pacer.begin_turn();
+        self.poll(now, if self.pacer.waiting() < MAX_PACED { EVENT_BATCH } else { 0 });
+        self.closing.borrow_mut().retain(|device| {
+            device.poll(now);
+            Rc::strong_count(device) > 1 || !device.is_idle()
+        });
+    }
+
+    fn poll(self: &Rc<Self>, now: Instant, max_events: usize) {
+        let events = if self.has_events.get() { self.read_events(max_events) } else { Vec::new() };
         // Completions go first, so that a disconnect is never seen before the data that preceded
         // it.
         self.devices.borrow().values().for_each(|device| device.poll(now));
@@ -175,9 +200,9 @@ impl Reactor {
     /// Reads every event that the kernel holds. Listeners' backlogs are far below the loop's bound.
     pub(super) fn drain(self: &Rc<Self>, now: Instant) {
         self.has_events.set(true);
-        for _ in 0..EVENT_BATCH {
+        for _ in 0..CATCH_UP_BATCH {
             if self.has_events.get() {
-                self.poll(now);
+                self.poll(now, CATCH_UP_BATCH);
             }
         }
     }
@@ -185,7 +210,7 @@ impl Reactor {
     /// Looks at once for events, and for devices that have gone.
     pub(super) fn catch_up(self: &Rc<Self>, now: Instant) {
         self.has_events.set(true);
-        self.poll(now);
+        self.poll(now, CATCH_UP_BATCH);
         let sources: Vec<_> = self.devices.borrow().keys().copied().collect();
         sources.into_iter().for_each(|source| self.handle_ready(source));
         self.notice_removals();
@@ -194,21 +219,22 @@ impl Reactor {
     pub(super) fn prepare_to_sleep(&self) -> bool {
         let unarmed =
             self.devices.borrow().values().filter(|device| !device.prepare_to_sleep()).count();
-        unarmed == 0 && !self.has_events.get()
+        unarmed == 0 && !self.has_events.get() && self.pacer.waiting() == 0
     }
 
     pub(super) fn poll_timeout(&self) -> Instant {
-        let devices = self.devices.borrow();
+        let (devices, closing) = (self.devices.borrow(), self.closing.borrow());
         devices
             .values()
+            .chain(&*closing)
             .filter_map(|device| device.poll_timeout())
             .chain(self.lingering.poll_timeout())
             .fold(self.next_watch.get(), Instant::min)
     }
 
-    fn read_events(&self) -> Vec<Event> {
+    fn read_events(&self, max_events: usize) -> Vec<Event> {
         let mut events = Vec::new();
-        while events.len() < EVENT_BATCH {
+        while events.len() < max_events {
             let Ok(Some(event)) = self.channel.poll() else {
                 self.has_events.set(false);
                 break;
@@ -276,9 +302,13 @@ impl Reactor {
         self.has_events.set(true);
     }
 
-    /// Ends everything on a device. It closes when the last of its links has been dropped.
+    /// Ends everything on a device. Its disposal thread closes it after the last of its links has gone.
     fn remove_device(&self, name: &str) {
-        self.devices.borrow_mut().retain(|_, device| device.name() != name);
+        self.devices.borrow_mut().retain(|_, device| {
+            let is_removed = device.name() == name;
+            self.closing.borrow_mut().extend(is_removed.then(|| device.clone()));
+            !is_removed
+        });
         for mailbox in self.mailboxes.borrow().values() {
             if mailbox.device.borrow_mut().take_if(|device| device == name).is_some() {
                 mailbox.push(Input::Failed(End::new(EndCause::DeviceRemoved, name)));

@@ -40,6 +40,11 @@ impl Reporter {
     /// If a report is lost, the connection times out.
     pub(super) fn report(&self, sequence: u64, end: End) {
         let _ = self.failures.try_send((sequence, end));
+        self.wake();
+    }
+
+    /// Has the worker look at what its helper threads have done.
+    pub(super) fn wake(&self) {
         let _ = self.waker.wake();
     }
 }

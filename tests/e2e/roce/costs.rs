@@ -1,0 +1,141 @@
+//! What would be slow on an adapter. A preload simulates its costs and lists the calls, so these tests
+//! count and do not time.
+
+use std::{collections::HashMap, fs};
+
+use futures_util::future::join_all;
+use tempfile::TempDir;
+use weft_proto::v1::{grant::Grantee, *};
+
+use super::{assert_echoes, here, listener, target};
+use crate::harness::{
+    ALL_RIGHTS, Api, Builder, Daemon, compile, eventually,
+    peer::{self, HERE, THERE},
+};
+
+const WORKER: &str = "weft-worker";
+
+#[derive(Debug)]
+struct Call {
+    thread: String,
+    turn: u64,
+    name: String,
+    microseconds: u64,
+    bytes: usize,
+}
+
+struct Preload(TempDir);
+
+impl Preload {
+    async fn build() -> Self {
+        peer::require_host("host1");
+        let folder = tempfile::tempdir().unwrap();
+        compile("../bench/compare/adapter_costs.c", &folder.path().join("costs.so"), &[]).await;
+        Self(folder)
+    }
+
+    fn daemon(&self) -> Builder {
+        let [library, log] = ["costs.so", "log"].map(|name| self.0.path().join(name));
+        Daemon::builder().env("LD_PRELOAD", library).env("ADAPTER_LOG", log)
+    }
+
+    fn calls(&self) -> Vec<Call> {
+        let log = fs::read_to_string(self.0.path().join("log")).unwrap();
+        let parse = |line: &str| {
+            let words: Vec<_> = line.split(' ').collect();
+            Call {
+                thread: words[0].into(),
+                turn: words[1].parse().unwrap(),
+                name: words[2].into(),
+                microseconds: words[3].parse().unwrap(),
+                bytes: words[4].parse().unwrap(),
+            }
+        };
+        log.lines().map(parse).collect()
+    }
+
+    fn count(&self, name: &str) -> usize {
+        self.calls().iter().filter(|call| call.name == name).count()
+    }
+
+    #[track_caller]
+    fn assert_turns_are_short(&self) {
+        let mut turns = HashMap::<_, Vec<_>>::new();
+        for call in self.calls().into_iter().filter(|call| call.thread == WORKER) {
+            turns.entry(call.turn).or_default().push(call);
+        }
+        let cost = |calls: &&Vec<Call>| calls.iter().map(|call| call.microseconds).sum::<u64>();
+        let longest = turns.values().max_by_key(cost).unwrap();
+        let names: Vec<_> = longest.iter().map(|call| &call.name).collect();
+        assert!(cost(&longest) <= 10_000, "one turn had {} calls: {names:?}", names.len());
+    }
+}
+
+/// Has a listener hold `count` requests, and then accept them all at once.
+async fn connect_at_once(client: &Api, server: &Api, host: &str, count: usize) {
+    let gate = Listener { policy: Policy::Manual.into(), ..listener("gate", &format!("{host}:0")) };
+    let gate = server.listen(gate).await.unwrap();
+    let timeout = Some(crate::harness::TIMEOUT.into());
+    let target = CreateConnectionRequest { timeout, ..target(&gate.address, Transport::Verbs) };
+    let release = async {
+        server.requests(count).await;
+        let open = Listener { policy: Policy::Accept.into(), ..gate.clone() };
+        server.update(open, &["policy"]).await.unwrap();
+    };
+    tokio::join!(join_all((0..count).map(|_| assert_echoes(client, target.clone()))), release);
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn no_turn_of_the_worker_waits_10_ms_for_accepts_connects_or_closes() {
+    const COUNT: usize = 40;
+    let preload = Preload::build().await;
+    let (daemon, (process, _, far)) = tokio::join!(preload.daemon().start(), peer::daemon());
+    let near = daemon.api();
+
+    connect_at_once(&far, &near, HERE, COUNT).await;
+    preload.assert_turns_are_short();
+    connect_at_once(&near, &far, THERE, COUNT).await;
+    preload.assert_turns_are_short();
+    assert_eq!(preload.count("ibv_modify_qp"), 2 * COUNT * 3);
+
+    drop(process);
+    eventually("every queue pair to be destroyed", async || {
+        (preload.count("ibv_destroy_qp") == preload.count("ibv_create_qp")).then_some(())
+    })
+    .await;
+    preload.assert_turns_are_short();
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn the_worker_neither_registers_a_region_nor_closes_a_device() {
+    const LEN: usize = 3 << 20;
+    let preload = Preload::build().await;
+    let (daemon, (_process, _, far)) = tokio::join!(preload.daemon().start(), peer::daemon());
+    let near = daemon.api();
+    let address = near.listen(listener("echo", &format!("{HERE}:0"))).await.unwrap().address;
+    near.create_region("data", LEN as u64, "").await.unwrap();
+    near.grant("data", Grantee::Listener("echo".into()), ALL_RIGHTS).await.unwrap();
+    let put = async |_| {
+        let id = far.connect(target(&address, Transport::Verbs)).await.unwrap().id;
+        far.put(&id, "data", 0, "word").await.unwrap();
+    };
+    join_all((0..8).map(put)).await;
+    let registrations = preload.calls().into_iter().filter(|call| call.bytes == LEN);
+    assert_eq!(registrations.map(|call| call.thread).collect::<Vec<_>>(), ["weft-regions"]);
+
+    // The removal waits for every process to close the device.
+    let before = preload.calls().len();
+    here("timeout 60 rdma link del rxe0").await;
+    eventually("the device to close", async || {
+        let closes =
+            |call: &Call| call.name == "ibv_close_device" && call.thread == "weft-disposal";
+        preload.calls()[before..].iter().any(closes).then_some(())
+    })
+    .await;
+    let mut by_worker = preload.calls().split_off(before);
+    by_worker.retain(|call| call.thread == WORKER && !call.name.ends_with("_qp"));
+    assert!(by_worker.is_empty(), "{by_worker:?}");
+    preload.assert_turns_are_short();
+}
