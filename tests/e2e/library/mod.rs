@@ -46,6 +46,7 @@ suite! {
         operations::every_operation_works_through_two_proxies
         operations::eight_connections_race_mixed_atomics_and_the_totals_are_exact
         operations::large_messages_go_by_rendezvous_before_and_after_a_region_is_used
+        operations::puts_and_gets_too_long_to_copy_arrive_intact
         operations::a_handler_takes_what_waited_and_what_comes_later
         ordering::operations_before_wire_up_complete_in_order
         ordering::operations_before_a_reject_all_fail_with_its_reason

@@ -9,10 +9,11 @@ use weft::*;
 use super::{Lab, order, target::DATA_LEN};
 use crate::conformance::noise;
 
-/// Where the form of an operation changes: inline, one buffer, zero copy, and rendezvous. A
-/// message's header takes 16 bytes of the first two.
+/// Where the form of an operation changes: inline, one buffer, a whole number of buffers, and one
+/// frame. A message's header takes 16 bytes of the first two.
 const THRESHOLDS: [usize; 6] = [128 - 16, 128, (16 << 10) - 16, 16 << 10, 64 << 10, 256 << 10];
-const MAX_EAGER: usize = THRESHOLDS[5];
+/// On verbs, a longer put or get is registered in place, and a longer message goes by rendezvous.
+pub(super) const MAX_COPIED: usize = 4 << 20;
 
 /// Counts the operations that it has forwarded and that have completed.
 pub(super) struct Counter(pub(super) Arc<AtomicU64>);
@@ -60,11 +61,11 @@ async fn every_operation(lab: &Lab, connection: &Connection) {
     let info = data.describe().await.unwrap();
     assert_eq!((info.len, info.rights, info.serves_atomics), (DATA_LEN as u64, Rights::ALL, true));
 
-    let source = noise(1, DATA_LEN);
+    let source = noise(1, 1 << 20);
     let around =
         THRESHOLDS.into_iter().flat_map(|threshold| [threshold - 1, threshold, threshold + 1]);
     for (index, len) in [0, 1].into_iter().chain(around).enumerate() {
-        let (whole, other) = (source.slice(index..index + len), source.slice(DATA_LEN - len..));
+        let (whole, other) = (source.slice(index..index + len), source.slice(source.len() - len..));
         let gathered = || Payload::gather([other.slice(..len / 2), other.slice(len / 2..)]);
         // The gathered forms are tried on either side of each threshold, and not below it as well.
         let forms = [(whole.clone().into(), &whole), (gathered(), &other)];
@@ -87,12 +88,7 @@ async fn every_operation(lab: &Lab, connection: &Connection) {
             }
         }
     }
-    let by_rendezvous = if lab.transport == Transport::Verbs { 2 } else { 0 };
-    assert_eq!(
-        connection.info().counters.messages_fetched,
-        by_rendezvous,
-        "only those over {MAX_EAGER}"
-    );
+    assert_eq!(connection.info().counters.messages_fetched, 0);
 
     data.put(0, vec![0xee; 24]).await.unwrap();
     every_atomic::<u32>(&data, 12, u32::MAX).await;
@@ -197,8 +193,14 @@ pub(super) async fn a_handler_takes_what_waited_and_what_comes_later(lab: Lab) {
     assert_eq!(lab.node.handler(2).unwrap().receive().await.payload, "call 2");
 }
 
+pub(super) async fn puts_and_gets_too_long_to_copy_arrive_intact(lab: Lab) {
+    let (data, payload) = (lab.connect("main").region("data"), noise(1, MAX_COPIED + 1));
+    data.put(3, Payload::gather([payload.slice(..100), payload.slice(100..)])).await.unwrap();
+    assert!(data.get(3, payload.len()).await.unwrap() == payload);
+}
+
 pub(super) async fn large_messages_go_by_rendezvous_before_and_after_a_region_is_used(lab: Lab) {
-    let (connection, payload) = (lab.connect("echo"), noise(1, MAX_EAGER + 1));
+    let (connection, payload) = (lab.connect("echo"), noise(1, MAX_COPIED + 1));
     for round in 1..=3 {
         connection.send(0, payload.clone()).await.unwrap();
         assert!(connection.receive(0).await.unwrap().payload == payload);

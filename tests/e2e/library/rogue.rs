@@ -9,7 +9,7 @@ use weft_rdma::{
     verbs::*,
 };
 
-use super::{Lab, order, target::SMALL_LEN};
+use super::{Lab, operations::MAX_COPIED, order, target::SMALL_LEN};
 use crate::harness::{ALL_RIGHTS, eventually, noise, peer};
 
 const CREDIT: u8 = 3;
@@ -201,7 +201,7 @@ mod roce {
         assert!(neighbour.may_read(neighbour.key_of("shared").await).await);
 
         for uses_a_region in [false, true] {
-            let (receiver, message) = (connect().await, noise(300 << 10));
+            let (receiver, message) = (connect().await, noise(MAX_COPIED + 1));
             let id = api.settled().await.remove(0).id;
             if uses_a_region {
                 receiver.key_of("shared").await;

@@ -10,7 +10,7 @@ pub(super) const READY: &str = "the target is ready: ";
 pub(super) const ORDERS: u16 = 0;
 pub(super) const ANSWER: u64 = u64::MAX;
 pub(super) const REASON: &str = "closed for the night";
-pub(super) const DATA_LEN: usize = 1 << 20;
+pub(super) const DATA_LEN: usize = 5 << 20;
 /// The length of every other region.
 pub(super) const SMALL_LEN: usize = 4096;
 

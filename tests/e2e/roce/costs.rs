@@ -9,7 +9,7 @@ use weft_proto::v1::{grant::Grantee, *};
 
 use super::{assert_echoes, here, listener, target};
 use crate::harness::{
-    ALL_RIGHTS, Api, Builder, Daemon, compile, eventually,
+    ALL_RIGHTS, Api, Builder, Daemon, compile, eventually, noise,
     peer::{self, HERE, THERE},
 };
 
@@ -138,4 +138,34 @@ async fn the_worker_neither_registers_a_region_nor_closes_a_device() {
     by_worker.retain(|call| call.thread == WORKER && !call.name.ends_with("_qp"));
     assert!(by_worker.is_empty(), "{by_worker:?}");
     preload.assert_turns_are_short();
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn transfers_of_up_to_4_mib_register_nothing_and_need_little_locked_memory() {
+    /// What a pool of send buffers tries to grow by.
+    const CHUNK: usize = 512 << 10;
+    let limited = ["prlimit", "--memlock=2000000", "setpriv", "--bounding-set=-ipc_lock"];
+    let preload = Preload::build().await;
+    let near = preload.daemon().prefix(limited).start();
+    let (daemon, (_process, _, far)) = tokio::join!(near, peer::daemon());
+    let near = daemon.api();
+    let address = far.listen(listener("echo", &format!("{THERE}:0"))).await.unwrap().address;
+    far.create_region("data", 5 << 20, "").await.unwrap();
+    far.grant("data", Grantee::Listener("echo".into()), ALL_RIGHTS).await.unwrap();
+    let id = assert_echoes(&near, target(&address, Transport::Verbs)).await.id;
+
+    let before = preload.calls().len();
+    for len in [(16 << 10) + 1, 100 << 10, 300 << 10, 4 << 20] {
+        let payload = noise(len);
+        near.send(&id, 0, payload.clone()).await.unwrap();
+        assert!(near.receive(&id).await.unwrap().1 == payload, "a message of {len}");
+        near.put(&id, "data", 1, payload.clone()).await.unwrap();
+        let got = near.get(&id, "data", 1, Some(len as u64)).await.unwrap();
+        assert!(got == payload, "a put and a get of {len}");
+
+        let mut registrations = preload.calls().split_off(before);
+        registrations.retain(|call| call.name == "ibv_reg_mr" && call.bytes != CHUNK);
+        assert!(registrations.is_empty(), "{registrations:?}");
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Credentials, Domain, End, ReceiveBudget};
+use super::{Credentials, Domain, End, MAX_EAGER, ReceiveBudget};
 use crate::Transport;
 
 /// The settings and shared resources of one connection.
@@ -15,7 +15,8 @@ pub struct Config {
     pub keepalive: Option<Duration>,
     /// On a listener's side, set only if the reply carries their challenge.
     pub credentials: Option<Credentials>,
-
+    /// On verbs, this side sends a longer message by rendezvous.
+    pub max_eager: usize,
     /// Whether an echoing listener drops the messages instead of sending them back.
     pub one_way: bool,
 }
@@ -27,7 +28,7 @@ impl From<ReceiveBudget> for Config {
             domain: Domain::default(),
             keepalive: None,
             credentials: None,
-
+            max_eager: MAX_EAGER,
             one_way: false,
         }
     }

@@ -65,7 +65,7 @@ pub const MAX_MESSAGE: usize = 64 << 20;
 /// The longest active message, in bytes.
 // One fits in a connection's own window, so no handler ever waits for the receive budget.
 pub const MAX_ACTIVE_MESSAGE: usize = 128 << 10;
-/// On verbs, a longer message goes by rendezvous. It would have to wait for credit in any case.
+/// The default of [`Config::max_eager`]. A longer message has to wait for credit in any case.
 pub const MAX_EAGER: usize = credit::WINDOW as usize;
 /// The size of a verbs receive buffer, which a raw message must fit. Part of the wire protocol.
 pub const MAX_RAW_VERBS_MESSAGE: usize = 16 << 10;

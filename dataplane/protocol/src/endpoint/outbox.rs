@@ -4,8 +4,8 @@
 use bytes::Bytes;
 
 use super::{
-    DeviceCall, MAX_ACTIVE_MESSAGE, MAX_EAGER, MAX_MESSAGE, MAX_RAW_VERBS_MESSAGE, Operation,
-    OperationId, Output, Payload, RemoteKey, TransferError,
+    DeviceCall, MAX_ACTIVE_MESSAGE, MAX_MESSAGE, MAX_RAW_VERBS_MESSAGE, Operation, OperationId,
+    Output, Payload, RemoteKey, TransferError,
     credit::{MESSAGE_COST, WINDOW},
     effects::Effects,
     frame::{Frame, Header, Violation},
@@ -54,6 +54,7 @@ enum Head {
 
 pub(super) struct Outbox {
     parameters: Parameters,
+    max_eager: usize,
     pub(super) queue: PendingQueue,
     head: Head,
     sent: u64,
@@ -63,10 +64,11 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    pub(super) fn new(parameters: Parameters) -> Self {
+    pub(super) fn new(parameters: Parameters, max_eager: usize) -> Self {
         let queue = PendingQueue::default();
         Self {
             parameters,
+            max_eager,
             queue,
             head: Head::Fresh,
             sent: 0,
@@ -174,7 +176,7 @@ impl Outbox {
         };
         let (total, room) = (payload.len(), self.room());
         let is_rendezvous =
-            self.parameters.is_one_sided() && total > MAX_EAGER && payload.parts().len() == 1;
+            self.parameters.is_one_sided() && total > self.max_eager && payload.parts().len() == 1;
         let needed = match self.head {
             // A first frame may be empty: it tells the receiver how much room the message needs.
             Head::Fresh => MESSAGE_COST,

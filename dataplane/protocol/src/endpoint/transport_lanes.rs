@@ -23,12 +23,12 @@ pub(super) struct TransportLanes {
 }
 
 impl TransportLanes {
-    pub(super) fn new(parameters: Parameters, domain: &Domain) -> Self {
+    pub(super) fn new(parameters: Parameters, max_eager: usize, domain: &Domain) -> Self {
         let memory = parameters
             .is_weft()
             .then(|| MemoryLane::new(domain.clone(), parameters.is_one_sided()));
         Self {
-            outbox: Outbox::new(parameters),
+            outbox: Outbox::new(parameters, max_eager),
             pings: Pings::default(),
             memory,
             is_peers_turn: false,

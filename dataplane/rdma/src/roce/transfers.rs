@@ -26,12 +26,13 @@ fn each_form_of_send_arrives_and_a_flush_returns_the_buffers() {
     let host = Host::new();
     let (client, server) = host.connect();
     let data = pattern(BUFFER_LEN);
-    let payload = Rc::new(Pinned::source(&host.domain, data.clone()).unwrap());
+    let in_place =
+        |range| Source::Gather(vec![Pinned::source(&host.domain, data.slice(range)).unwrap()]);
     // More than either side has receive buffers.
     for (from, to) in [(&client, &server), (&server, &client)].repeat(2) {
         let copied =
             |len: usize| (Source::Copied { buffer: host.buffer(&data), len }, &data[..len]);
-        let part = Source::Part { payload: payload.clone(), offset: 7, len: 1500 };
+        let part = in_place(7..1507);
         for (source, sent) in [copied(0), copied(128), copied(BUFFER_LEN), (part, &data[7..1507])] {
             from.pair.send(source).unwrap();
             let done = completions(&host.queue, 2);
@@ -42,16 +43,13 @@ fn each_form_of_send_arrives_and_a_flush_returns_the_buffers() {
     }
     let whole = || Source::Copied { buffer: host.buffer(&data), len: BUFFER_LEN };
     client.pair.send_before_another(whole()).unwrap();
-    client
-        .pair
-        .send_before_another(Source::Part { payload: payload.clone(), offset: 0, len: 9 })
-        .unwrap();
+    client.pair.send_before_another(in_place(0..9)).unwrap();
     assert!(completions(&host.queue, 2).iter().all(|done| done.kind == WorkKind::Receive));
     assert_eq!(client.pair.sends_in_flight(), 2, "until a later request completes");
     server.pair.refill().unwrap();
     client.pair.probe().unwrap();
     assert_eq!(completions(&host.queue, 1)[0].result(), Ok(&[][..]));
-    assert_eq!((host.buffers.in_use(), Rc::strong_count(&payload)), (0, 1));
+    assert_eq!((host.buffers.in_use(), data.is_unique()), (0, true));
     assert_eq!(client.pair.sends_in_flight(), 0);
 
     client.id.disconnect().unwrap();

@@ -90,7 +90,6 @@ pub(super) enum Held {
         len: usize,
     },
     ReadBuffer(ReadBuffer),
-    Part(Rc<Pinned<Bytes>>),
     Gather(Vec<Pinned<Bytes>>),
 }
 

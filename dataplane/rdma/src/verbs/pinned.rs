@@ -101,11 +101,10 @@ impl<T> Pinned<T> {
         self.raw().length
     }
 
-    /// At most `len` bytes from `offset`, as the device addresses them.
-    pub(super) fn element(&self, offset: usize, len: usize) -> sys::ibv_sge {
-        let offset = offset.min(self.size());
-        let length = u32::try_from(len.min(self.size() - offset)).unwrap_or(u32::MAX);
-        sys::ibv_sge { addr: self.address + offset as u64, length, lkey: self.raw().lkey }
+    /// Its bytes, as the device addresses them.
+    pub(super) fn element(&self) -> sys::ibv_sge {
+        let length = u32::try_from(self.size()).unwrap_or(u32::MAX);
+        sys::ibv_sge { addr: self.address, length, lkey: self.raw().lkey }
     }
 
     fn raw(&self) -> &sys::ibv_mr {
@@ -186,7 +185,7 @@ impl ReadBuffer {
     }
 
     pub(super) fn element(&self) -> sys::ibv_sge {
-        self.0.element(0, usize::MAX)
+        self.0.element()
     }
 
     /// # Safety

@@ -1,6 +1,6 @@
 //! The work that a reliable-connected queue pair sends: messages, and one-sided access.
 
-use std::{ffi::c_int, mem, ptr, rc::Rc};
+use std::{ffi::c_int, mem, ptr};
 
 use bytes::Bytes;
 use rdma_sys as sys;
@@ -30,8 +30,6 @@ pub(super) struct Unsignalled {
 pub enum Source {
     /// The first `len` bytes of a buffer. If they are sent inline, the buffer is free at once.
     Copied { buffer: Buffer, len: usize },
-    /// Part of a registered payload.
-    Part { payload: Rc<Pinned<Bytes>>, offset: usize, len: usize },
     /// Whole payloads, one after another: at most [`QueuePair::max_gather`].
     Gather(Vec<Pinned<Bytes>>),
 }
@@ -110,12 +108,8 @@ impl QueuePair {
             Source::Copied { buffer, len } => {
                 self.post(request, &mut [buffer.element(len)], buffer.into())
             }
-            Source::Part { payload, offset, len } => {
-                self.post(request, &mut [payload.element(offset, len)], Held::Part(payload))
-            }
             Source::Gather(parts) => {
-                let mut elements: Vec<_> =
-                    parts.iter().map(|part| part.element(0, usize::MAX)).collect();
+                let mut elements: Vec<_> = parts.iter().map(|part| part.element()).collect();
                 self.post(request, &mut elements, Held::Gather(parts))
             }
         }

@@ -24,7 +24,7 @@ use crate::{
     Handler, Id, OutOfDescriptors, Protocol, Stats,
     error::Result,
     options::split_transports,
-    transport::{Target, sockets::Inquiry},
+    transport::{MAX_COPIED, Target, sockets::Inquiry},
 };
 
 /// Ended connections stay visible for long enough that a history writer can catch up.
@@ -189,7 +189,14 @@ impl Engine {
         request: &Request,
     ) -> endpoint::Config {
         let (budget, keepalive) = (self.budget.clone(), self.keepalive);
-        endpoint::Config { budget, domain, keepalive, credentials, one_way: request.one_way }
+        endpoint::Config {
+            budget,
+            domain,
+            keepalive,
+            credentials,
+            max_eager: MAX_COPIED,
+            one_way: request.one_way,
+        }
     }
 
     pub(super) fn insert_connection(&mut self, entry: Entry) -> Connection {

@@ -26,6 +26,10 @@ use crate::{
     Address, End, Mtus, PortName, Protocol, QpNumber, Transport, error::BindProblem, sa::Sa,
 };
 
+/// On verbs, a message, put or get of up to this many bytes is copied through buffers that are already
+/// registered. On an adapter, registering and deregistering take longer than that copy.
+pub(crate) const MAX_COPIED: usize = 4 << 20;
+
 /// A failure in a transport ends its connection.
 type Result<T, E = End> = std::result::Result<T, E>;
 

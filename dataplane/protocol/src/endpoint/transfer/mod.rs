@@ -39,6 +39,7 @@ pub(super) struct Transfer {
     protocol: Protocol,
     echo: bool,
     drops_echoes: bool,
+    max_eager: usize,
     pub(super) domain: Domain,
     pub(super) lanes: Lanes,
     /// `Some` from wire-up until nothing more can be sent.
@@ -63,6 +64,7 @@ impl Transfer {
             protocol,
             echo,
             drops_echoes: config.one_way,
+            max_eager: config.max_eager,
             domain: config.domain.clone(),
             lanes: Lanes::new(),
             transport_lanes: None,
@@ -100,8 +102,9 @@ impl Transfer {
     }
 
     pub(super) fn wire_up(&mut self, parameters: Parameters) {
-        let transport_lanes =
-            self.transport_lanes.insert(TransportLanes::new(parameters, &self.domain).into());
+        let transport_lanes = self
+            .transport_lanes
+            .insert(TransportLanes::new(parameters, self.max_eager, &self.domain).into());
         for Routed { lane, posted } in self.lanes.wire_up(parameters.is_weft()) {
             transport_lanes.post(lane, posted, &mut self.effects);
         }

@@ -39,7 +39,7 @@ const RAW_RECEIVES: usize = 4;
 /// queue has room for 1,536 such connections.
 const UNSHARED_RECEIVES: usize = 8;
 /// Half of the peer's shared receives, so that one sender alone never finds them empty.
-const SEND_DEPTH: usize = 32;
+pub(super) const SEND_DEPTH: usize = 32;
 /// A domain's send buffers grow by `SEND_DEPTH` at a time, up to 32 MiB.
 const MAX_SEND_BUFFERS: usize = 2048;
 /// How long a queue pair is left to flush before it is destroyed: far longer than a flush takes.

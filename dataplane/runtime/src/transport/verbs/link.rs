@@ -362,7 +362,7 @@ impl VerbsLink {
 
     fn transmit(&mut self, now: Instant, endpoint: &mut Endpoint) -> Result<()> {
         let Some(Queues { pair, domain, device }) = &self.queues else { return Ok(()) };
-        while self.sender.has_more(now, domain, endpoint) {
+        while self.sender.has_more(now, endpoint) {
             let Some(buffer) = device.room_to_send(pair, domain, &self.mailbox) else {
                 return Ok(());
             };
@@ -410,7 +410,7 @@ impl VerbsLink {
             }
             any = true;
         }
-        match self.one_sided.as_mut().and_then(|lanes| lanes.poll_event()) {
+        match self.one_sided.as_mut().map_or(Ok(None), |lanes| lanes.poll_event())? {
             Some(event) => report(event, endpoint).map(|()| true),
             None => Ok(any),
         }

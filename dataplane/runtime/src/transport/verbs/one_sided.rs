@@ -1,10 +1,11 @@
 //! Carries out a connection's calls to its device: the two lanes for one-sided access, and their work.
 
-use std::{collections::VecDeque, rc::Rc};
+use std::{collections::VecDeque, mem, rc::Rc};
 
+use bytes::Bytes;
 use weft_protocol::endpoint::{
     Endpoint, Payload,
-    memory::{DeviceCall, DeviceEvent, Grant, LaneAddress, MAX_WORK, RemoteKey, Work, WorkFailure},
+    memory::{DeviceCall, DeviceEvent, Grant, LaneAddress, RemoteKey, Work, WorkFailure},
 };
 use weft_rdma::{
     Error,
@@ -16,25 +17,44 @@ use weft_rdma::{
 };
 
 use super::{
-    device::{BUFFER_LEN, Domain, OpenDevice},
+    device::{BUFFER_LEN, Domain, OpenDevice, SEND_DEPTH},
     inbound::Inbound,
     mailbox::Mailbox,
     signal,
 };
-use crate::End;
+use crate::{End, transport::MAX_COPIED};
 
 /// A lane allows every access. Each region's own key limits it.
 const EVERY_RIGHT: RemoteRights = RemoteRights { read: true, write: true, atomic: true };
 
-/// The lane for this side's accesses.
+/// The lane for this side's accesses. One that is copied takes a work request for each buffer.
 struct Outbound {
     pair: QueuePair,
     first_packet: u32,
     unposted: VecDeque<(RemoteKey, Work)>,
+    /// How many bytes of the first of those have been posted.
+    progress: usize,
     /// Why the next work could not be posted. It is reported after the work before it.
     failure: Option<Error>,
-    /// Posted, and not yet reported.
-    in_flight: usize,
+    /// For each posted request, how many bytes of its access follow it.
+    in_flight: VecDeque<usize>,
+    /// What the oldest access has read so far, if it takes several requests.
+    gathered: Vec<u8>,
+}
+
+impl Outbound {
+    /// Takes what the oldest request has fetched. Returns its access's bytes, if that has ended.
+    fn finish_request(&mut self, fetched: Bytes) -> Option<Bytes> {
+        let following = self.in_flight.pop_front()?;
+        if following == 0 && self.gathered.is_empty() {
+            return Some(fetched);
+        }
+        if !fetched.is_empty() {
+            self.gathered.reserve_exact(fetched.len() + following);
+            self.gathered.extend_from_slice(&fetched);
+        }
+        (following == 0).then(|| mem::take(&mut self.gathered).into())
+    }
 }
 
 pub(super) struct OneSided {
@@ -130,25 +150,33 @@ impl OneSided {
     }
 
     /// The next event that [`Self::execute`] did not return at once.
-    pub(super) fn poll_event(&mut self) -> Option<DeviceEvent> {
-        let failure = self.post_waiting();
-        failure.or_else(|| Some(DeviceEvent::Exposed(self.inbound.poll_exposed()?.map(remote_key))))
+    pub(super) fn poll_event(&mut self) -> Result<Option<DeviceEvent>, End> {
+        let failure = self.post_waiting()?;
+        Ok(failure
+            .or_else(|| Some(DeviceEvent::Exposed(self.inbound.poll_exposed()?.map(remote_key)))))
     }
 
     /// Posts as much waiting work as fits, and reports any that could not be posted.
-    fn post_waiting(&mut self) -> Option<DeviceEvent> {
-        let lane = self.outbound.as_mut()?;
-        while lane.failure.is_none() && !lane.unposted.is_empty() {
-            let Some(buffer) = self.device.room_to_send(&lane.pair, &self.buffers, &self.mailbox)
-            else {
-                break;
-            };
-            let Some((key, work)) = lane.unposted.pop_front() else { break };
-            lane.failure = post(&lane.pair, &self.buffers, key, work, buffer).err();
-            lane.in_flight += usize::from(lane.failure.is_none());
+    fn post_waiting(&mut self) -> Result<Option<DeviceEvent>, End> {
+        let Some(lane) = &mut self.outbound else { return Ok(None) };
+        while lane.failure.is_none()
+            && let Some((key, work)) = lane.unposted.front()
+            && let Some(buffer) = self.device.room_to_send(&lane.pair, &self.buffers, &self.mailbox)
+        {
+            let following = post(&lane.pair, &self.buffers, (*key, work), lane.progress, buffer);
+            lane.in_flight.extend(following.iter());
+            match following {
+                Ok(1..) => lane.progress += BUFFER_LEN,
+                // Part of it may have taken effect, so it cannot be reported as not started.
+                Err(error) if lane.progress > 0 => return Err(signal::local(error)),
+                ended => {
+                    lane.unposted.pop_front();
+                    (lane.progress, lane.failure) = (0, ended.err());
+                }
+            }
         }
-        let error = lane.failure.take_if(|_| lane.in_flight == 0)?;
-        Some(DeviceEvent::Finished(Err(WorkFailure::NotPosted(error.to_string()))))
+        let error = lane.failure.take_if(|_| lane.in_flight.is_empty());
+        Ok(error.map(|error| DeviceEvent::Finished(Err(WorkFailure::NotPosted(error.to_string())))))
     }
 
     /// Ignores the completions of a lane that has been closed.
@@ -165,9 +193,11 @@ impl OneSided {
         else {
             return Ok(());
         };
-        lane.in_flight -= 1;
         let result = match completion.result() {
-            Ok(_) => Ok(std::mem::take(&mut completion.fetched)),
+            Ok(_) => match lane.finish_request(mem::take(&mut completion.fetched)) {
+                Some(bytes) => Ok(bytes),
+                None => return Ok(()),
+            },
             Err(status) if status.is_refusal() => {
                 self.close_lane();
                 Err(WorkFailure::Refused)
@@ -180,10 +210,11 @@ impl OneSided {
 
     fn open_lane(&mut self) -> Result<LaneAddress, Error> {
         self.close_lane();
-        let pair = self.device.create_lane(&self.buffers.protection, MAX_WORK, &self.mailbox)?;
+        let pair = self.device.create_lane(&self.buffers.protection, SEND_DEPTH, &self.mailbox)?;
         let address @ LaneAddress { first_packet, .. } = new_address(&pair);
-        let (unposted, failure, in_flight) = Default::default();
-        self.outbound = Some(Outbound { pair, first_packet, unposted, failure, in_flight });
+        let (unposted, progress, failure, in_flight, gathered) = Default::default();
+        self.outbound =
+            Some(Outbound { pair, first_packet, unposted, progress, failure, in_flight, gathered });
         Ok(address)
     }
 
@@ -221,21 +252,27 @@ pub(super) fn is_failure(event: &DeviceEvent) -> bool {
     )
 }
 
-/// Posts one work request. A payload that fits the buffer is copied, and a longer one is registered
-/// in place.
+/// Posts the request that begins at `offset` in the work's bytes, and returns how many follow it. Work
+/// that is too long to copy is registered in place, and takes one request.
 fn post(
     pair: &QueuePair,
     domain: &Domain,
-    key: RemoteKey,
-    work: Work,
+    (key, work): (RemoteKey, &Work),
+    offset: usize,
     buffer: Buffer,
-) -> Result<(), Error> {
-    let remote = RemoteAddress { key: key.key, address: key.address };
-    match work {
-        Work::Write(payload) if payload.len() <= BUFFER_LEN => {
-            pair.write(copied(&payload, buffer), remote)
+) -> Result<usize, Error> {
+    let remote = RemoteAddress { key: key.key, address: key.address.wrapping_add(offset as u64) };
+    let following = |total: usize| total.saturating_sub(offset + BUFFER_LEN);
+    let whole = match *work {
+        Work::Write(ref payload) if payload.len() <= MAX_COPIED => {
+            pair.write(copied(payload, offset, buffer), remote)?;
+            return Ok(following(payload.len()));
         }
-        Work::Write(payload) => {
+        Work::Read(len) if len <= MAX_COPIED => {
+            pair.read(remote, BUFFER_LEN.min(len - offset), buffer)?;
+            return Ok(following(len));
+        }
+        Work::Write(ref payload) => {
             let parts = match payload.parts() {
                 parts if parts.len() <= pair.max_gather() => parts.to_vec(),
                 _ => vec![payload.joined()],
@@ -248,14 +285,18 @@ fn post(
         Work::CompareSwap { expected, new } => {
             pair.atomic(remote, RemoteAtomic::CompareSwap { expected, new }, buffer)
         }
-    }
+    };
+    whole.map(|()| 0)
 }
 
-fn copied(payload: &Payload, mut buffer: Buffer) -> Source {
+/// Fills the buffer with the payload's bytes from `offset`.
+fn copied(payload: &Payload, mut offset: usize, mut buffer: Buffer) -> Source {
     let mut len = 0;
     for part in payload.parts() {
-        buffer[len..][..part.len()].copy_from_slice(part);
-        len += part.len();
+        let rest = part.get(offset..).unwrap_or_default();
+        let count = rest.len().min(buffer.len() - len);
+        buffer[len..][..count].copy_from_slice(&rest[..count]);
+        (offset, len) = (offset.saturating_sub(part.len()), len + count);
     }
     Source::Copied { buffer, len }
 }
