@@ -30,7 +30,17 @@ from .rows import LAB, Lab, Rig, Row, Samples, measure
 
 ROWS = [
     row
-    for module in (connections, costs, datagrams, paths, scaling, control, watching, fleet, incidents)
+    for module in (
+        connections,
+        costs,
+        datagrams,
+        paths,
+        scaling,
+        control,
+        watching,
+        fleet,
+        incidents,
+    )
     for row in module.ROWS
 ]
 # Not /tmp, which is often in memory, where a commit costs nothing.

@@ -1,10 +1,14 @@
 """weft on Soft-RoCE, with a preload that simulates an adapter's costs."""
 
+import os
+import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -52,7 +56,9 @@ def cmtime_server(rig: Rig) -> float:
     def is_listening() -> bool:
         return f":{port} " in subprocess.check_output(["rdma", "res", "show", "cm_id"], text=True)
 
-    server = Command([*preloaded(rig, new_log(rig)), "cmtime", "-b", rig.client.address, "-p", port])
+    server = Command(
+        [*preloaded(rig, new_log(rig)), "cmtime", "-b", rig.client.address, "-p", port]
+    )
     with rig.client.running(server):
         wait_until(is_listening, "cmtime")
         return accepts_per_second(rig, port)
@@ -66,7 +72,9 @@ def probed(rig: Rig, log: Path) -> Iterator[Daemon]:
     mesh = ("--set", "messaging.allow_unauthenticated=true", "--set", f"mesh.peers={near},{far}")
     costs = preloaded(rig, log)
     with (
-        daemon(rig, rig.client, "--name", "a", "--peer-listen", near, *mesh, through=costs) as weftd,
+        daemon(
+            rig, rig.client, "--name", "a", "--peer-listen", near, *mesh, through=costs
+        ) as weftd,
         daemon(rig, rig.server, "--name", "b", "--peer-listen", far, *mesh),
     ):
         yield weftd
@@ -136,18 +144,52 @@ def put_sizes(rig: Rig) -> float:
         return worst_size(lambda size, count: float(rig.client.run(Command([*puts, size, count]))))
 
 
+def burst_retries(rig: Rig) -> float:
+    """The receiver is stopped for 200 ms at a time, and runs for 50 ms in between."""
+    counter = Path("/sys/class/infiniband/rxe0/ports/1/hw_counters/send_rnr_err")
+    address = f"{rig.client.address}:{next(rig.ports)}"
+    work = ["--one-way", "--size", 8, "--count", 2000, "--window", 1, "--duration", "100s"]
+    with (
+        daemon(rig, rig.client, "--set", "worker.poll=sleep") as receiver,
+        daemon(rig, rig.server) as sender,
+        ThreadPoolExecutor() as threads,
+    ):
+        receiver.ask("listener", "create", "echo", address, "--echo")
+        before = int(counter.read_text())
+        burst = threads.submit(sender.ask, "bench", "rate", address, *work, "--transport", "verbs")
+        while not burst.done():
+            os.kill(receiver.pid, signal.SIGSTOP)
+            time.sleep(0.2)
+            os.kill(receiver.pid, signal.SIGCONT)
+            time.sleep(0.05)
+        if int(burst.result()["result"]["count"]) != 2000:
+            raise Failure("the burst did not finish in time")
+        return int(counter.read_text()) - before
+
+
 def alone(run: Callable[[Rig], float]) -> Callable[[Rig], Sides]:
     return lambda rig: Sides(partial(run, rig), {})
 
 
 def at_most(name: str, work: str, unit: str, target: float, run: Callable[[Rig], float]) -> Row:
     return Row(
-        name, work, unit, target, alone(run), (), Lab.ROCE, lower_is_better=True, absolute=True, runs=3
+        name,
+        work,
+        unit,
+        target,
+        alone(run),
+        (),
+        Lab.ROCE,
+        lower_is_better=True,
+        absolute=True,
+        runs=3,
     )
 
 
 def sizes(name: str, what: str, run: Callable[[Rig], float]) -> Row:
-    work = f"{what} of 16 KiB to 4 MiB, the worst size's bytes a second; RC, emulated, simulated costs"
+    work = (
+        f"{what} of 16 KiB to 4 MiB, the worst size's bytes a second; RC, emulated, simulated costs"
+    )
     # Sizes that are equally fast differ by chance, and the figure is the worst of ten ratios.
     return Row(name, work, "of a smaller size's", 0.9, alone(run), lab=Lab.ROCE, absolute=True)
 
@@ -171,4 +213,11 @@ ROWS = [
     ),
     sizes("costs-message-sizes", "Messages", message_sizes),
     sizes("costs-put-sizes", "Puts", put_sizes),
+    at_most(
+        "costs-burst",
+        "Receiver-not-ready retries of 2,000 small messages to a worker that sleeps; RC, emulated",
+        "retries",
+        0,
+        burst_retries,
+    ),
 ]

@@ -1,15 +1,19 @@
 //! What would be slow on an adapter. A preload simulates its costs and lists the calls, so these tests
 //! count and do not time.
 
-use std::{collections::HashMap, fs};
+use std::{collections::HashMap, fs, time::Duration};
 
 use futures_util::future::join_all;
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 use tempfile::TempDir;
 use weft_proto::v1::{grant::Grantee, *};
 
 use super::{assert_echoes, here, listener, target};
 use crate::harness::{
-    ALL_RIGHTS, Api, Builder, Daemon, compile, eventually, noise,
+    ALL_RIGHTS, Api, Builder, Daemon, compile, eventually, in_time, noise,
     peer::{self, HERE, THERE},
 };
 
@@ -168,4 +172,38 @@ async fn transfers_of_up_to_4_mib_register_nothing_and_need_little_locked_memory
         registrations.retain(|call| call.name == "ibv_reg_mr" && call.bytes != CHUNK);
         assert!(registrations.is_empty(), "{registrations:?}");
     }
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn a_burst_of_small_messages_to_a_worker_that_sleeps_is_never_retried() {
+    peer::require_host("host1");
+    let daemon = Daemon::start().await;
+    let (api, pid) = (daemon.api(), Pid::from_raw(daemon.pid() as i32));
+    let inbox = Listener { echo: false, ..listener("inbox", &format!("{HERE}:0")) };
+    let address = api.listen(inbox).await.unwrap().address;
+    let mut options = weft::ConnectOptions::new(address.parse().unwrap());
+    options.transports = vec![weft::Transport::Verbs];
+    let burst = async move |node: weft::Node| {
+        let connection = node.connect(options).unwrap();
+        connection.flush().await.unwrap();
+        // Only 1,024 operations may wait, so the burst has two halves.
+        for _ in 0..2 {
+            kill(pid, Signal::SIGSTOP).unwrap();
+            for _ in 0..1000 {
+                connection.send(0, "12345678").detach().unwrap();
+                // Messages that are posted in one turn would share a send.
+                tokio::time::sleep(Duration::from_micros(1)).await;
+            }
+            kill(pid, Signal::SIGCONT).unwrap();
+            connection.flush().await.unwrap();
+        }
+    };
+    let worker = weft::Worker::start(weft::WorkerConfig::default()).unwrap();
+    in_time("the burst", worker.run(burst)).await.unwrap();
+
+    assert_eq!(api.settled().await[0].counters.unwrap().messages_received, 2000);
+    let retries =
+        here("cd /sys/class/infiniband/rxe0/ports/1/hw_counters; cat {send,rcvd}_rnr_err");
+    assert_eq!(retries.await, "0\n0\n");
 }

@@ -22,6 +22,7 @@ mod outbox;
 mod payload;
 mod pings;
 mod queue;
+mod send_window;
 mod setup;
 #[cfg(test)]
 mod tests;

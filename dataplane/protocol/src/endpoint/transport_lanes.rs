@@ -3,6 +3,8 @@
 //! An operation starts only when every older one on the other lane has completed. So a message
 //! never overtakes a put, and operations complete in the order in which they were posted.
 
+use bytes::Buf;
+
 use super::{
     DeviceEvent, Domain, Frame, Operation, OperationId,
     effects::Effects,
@@ -11,11 +13,14 @@ use super::{
     operation::Posted,
     outbox::{Outbox, Parameters},
     pings::Pings,
+    send_window::SendWindow,
 };
 
 pub(super) struct TransportLanes {
     pub(super) outbox: Outbox,
     pub(super) pings: Pings,
+    /// `Some` for weft's protocol on verbs.
+    pub(super) send_window: Option<SendWindow>,
     /// `None` on a raw connection.
     pub(super) memory: Option<MemoryLane>,
     /// Replies to the peer alternate with this side's own frames, so that neither starves.
@@ -30,6 +35,7 @@ impl TransportLanes {
         Self {
             outbox: Outbox::new(parameters, max_eager),
             pings: Pings::default(),
+            send_window: parameters.is_one_sided().then(SendWindow::default),
             memory,
             is_peers_turn: false,
         }
@@ -79,10 +85,14 @@ impl TransportLanes {
             return Some(frame);
         }
         self.is_peers_turn = !self.is_peers_turn;
-        match self.is_peers_turn {
+        let frame = match self.is_peers_turn {
             true => self.poll_reply().or_else(|| self.poll_own(effects)),
             false => self.poll_own(effects).or_else(|| self.poll_reply()),
+        };
+        if let (None, Some(window)) = (&frame, &mut self.send_window) {
+            window.end_send();
         }
+        frame
     }
 
     /// Gives the device all the work that can start.
@@ -109,7 +119,14 @@ impl TransportLanes {
     #[inline]
     fn poll_own(&mut self, effects: &mut Effects) -> Option<Frame> {
         let (message, access) = (self.oldest_message(), self.oldest_access());
-        let frame = self.outbox.poll_frame(access, &mut self.pings, effects);
+        let frame = match &mut self.send_window {
+            None => self.outbox.poll_frame(access, &mut self.pings, effects),
+            Some(window) if window.is_open() => self
+                .outbox
+                .poll_frame(access, &mut self.pings, effects)
+                .inspect(|frame| window.note_frame(frame.remaining(), &mut self.pings)),
+            Some(_) => None,
+        };
         frame.or_else(|| self.memory.as_mut()?.poll_request(message, effects))
     }
 

@@ -177,3 +177,20 @@ fn a_purge_takes_back_what_has_not_begun() {
     pair.run();
     assert_eq!((pair.client.completion(begun), region.read(0, 1).unwrap()[0]), (Some(SENT), 0));
 }
+
+#[test]
+fn a_peer_that_reads_nothing_is_sent_fewer_buffers_than_it_has() {
+    for len in [0, 8, 5000, 16 << 10, 100_000, MAX_EAGER] {
+        let mut pair = Pair::on(Transport::Verbs);
+        let (now, client) = (pair.now, &mut pair.client.endpoint);
+        client.handle_bytes(now, Frame::from(Header::Credit { limit: u64::MAX }).chunk());
+        let mut buffers = 0;
+        for _ in 0..100 {
+            client.send(0, pattern(len)).unwrap();
+            let frames = std::iter::from_fn(|| client.poll_frame(now));
+            buffers +=
+                frames.map(|it| it.remaining()).sum::<usize>().div_ceil(MAX_RAW_VERBS_MESSAGE);
+        }
+        assert!((40..60).contains(&buffers), "{buffers} buffers for messages of {len}");
+    }
+}

@@ -116,6 +116,7 @@ impl Transfer {
             Header::Pong { number } => {
                 transport_lanes.pings.handle_pong(number, effects)?;
                 transport_lanes.outbox.handle_pong(number, effects);
+                transport_lanes.send_window.iter_mut().for_each(|it| it.handle_pong(number));
             }
             Header::Fetch(_) if self.is_finishing => {}
             Header::Fetch(key) => memory?.fetch(key, self.inbox.begin_fetch()?)?,

@@ -29,8 +29,8 @@ use super::{
 use crate::Protocol;
 
 pub(super) const BUFFER_LEN: usize = MAX_RAW_VERBS_MESSAGE;
-/// The depth of a domain's shared receive queue: 1 MiB. Buffers are reposted within the turn, so it
-/// only has to absorb a burst.
+/// The depth of a domain's shared receive queue: 1 MiB. A peer's send window relies on it, so that
+/// one connection alone never finds the queue empty.
 const SHARED_RECEIVES: usize = 64;
 /// A raw connection has its own receive queue, because leaving buffers unposted is its only flow
 /// control.
@@ -38,7 +38,6 @@ const RAW_RECEIVES: usize = 4;
 /// The depth of each connection's receive queue on a device without shared ones. The completion
 /// queue has room for 1,536 such connections.
 const UNSHARED_RECEIVES: usize = 8;
-/// Half of the peer's shared receives, so that one sender alone never finds them empty.
 pub(super) const SEND_DEPTH: usize = 32;
 /// A domain's send buffers grow by `SEND_DEPTH` at a time, up to 32 MiB.
 const MAX_SEND_BUFFERS: usize = 2048;
