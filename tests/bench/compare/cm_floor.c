@@ -1,4 +1,5 @@
-/* The least that a connection costs on rdma_cm: connect, echo 8 bytes, disconnect, one at a time.
+/* The least that a connection costs on rdma_cm: connect, echo 8 bytes, close, one at a time.
+ * The close is weft's: the client asks, the server answers, the client confirms, and both disconnect.
  * Every connection shares one domain, completion queue and buffer, and nobody waits for a
  * disconnect's answer. A tenth of COUNT comes first and is not timed, as in `weftctl bench`.
  *
@@ -13,7 +14,7 @@
 #include <string.h>
 #include <time.h>
 
-enum { TIMEOUT_MS = 5000 };
+enum { TIMEOUT_MS = 5000, CLIENT_SENDS = 3, SERVER_SENDS = 2, LAST_SEND = 1 };
 
 static struct rdma_event_channel *channel;
 static struct ibv_pd *domain;
@@ -36,7 +37,6 @@ static void release(struct rdma_cm_id *id)
     rdma_destroy_id(id);
 }
 
-/* On the way, it releases the connections that their peers have ended. */
 static struct rdma_cm_id *await_event(enum rdma_cm_event_type wanted)
 {
     for (;;) {
@@ -47,14 +47,11 @@ static struct rdma_cm_id *await_event(enum rdma_cm_event_type wanted)
         rdma_ack_cm_event(event);
         if (kind == wanted)
             return id;
-        if (kind == RDMA_CM_EVENT_DISCONNECTED)
-            release(id);
-        else
-            require(kind == RDMA_CM_EVENT_ESTABLISHED, rdma_event_str(kind));
+        require(kind == RDMA_CM_EVENT_ESTABLISHED, rdma_event_str(kind));
     }
 }
 
-static void make_queue_pair(struct rdma_cm_id *id)
+static void make_queue_pair(struct rdma_cm_id *id, int sends, int receives)
 {
     if (!domain) {
         require((domain = ibv_alloc_pd(id->verbs)), "ibv_alloc_pd");
@@ -62,17 +59,22 @@ static void make_queue_pair(struct rdma_cm_id *id)
         require((memory = ibv_reg_mr(domain, &word, sizeof word, IBV_ACCESS_LOCAL_WRITE)), "ibv_reg_mr");
     }
     struct ibv_qp_init_attr attributes = {
-        .send_cq = completions, .recv_cq = completions, .cap = {1, 1, 1, 1}, .qp_type = IBV_QPT_RC};
+        .send_cq = completions, .recv_cq = completions, .cap = {sends, receives, 1, 1}, .qp_type = IBV_QPT_RC};
     require(!rdma_create_qp(id, domain, &attributes), "rdma_create_qp");
     struct ibv_sge element = {(uintptr_t)&word, sizeof word, memory->lkey};
     struct ibv_recv_wr request = {.sg_list = &element, .num_sge = 1}, *refused;
-    require(!ibv_post_recv(id->qp, &request, &refused), "ibv_post_recv");
+    while (receives--)
+        require(!ibv_post_recv(id->qp, &request, &refused), "ibv_post_recv");
 }
 
-static void send_word(struct rdma_cm_id *id)
+static void send_word(struct rdma_cm_id *id, bool is_last)
 {
     struct ibv_sge element = {(uintptr_t)&word, sizeof word, memory->lkey};
     struct ibv_send_wr request = {.sg_list = &element, .num_sge = 1, .opcode = IBV_WR_SEND}, *refused;
+    if (is_last) {
+        request.wr_id = LAST_SEND;
+        request.send_flags = IBV_SEND_SIGNALED;
+    }
     require(!ibv_post_send(id->qp, &request, &refused), "ibv_post_send");
 }
 
@@ -84,6 +86,13 @@ static void await_word(void)
         sched_yield();
 }
 
+static void await_last_send(void)
+{
+    struct ibv_wc done;
+    while (ibv_poll_cq(completions, 1, &done) < 1 || done.wr_id != LAST_SEND)
+        sched_yield();
+}
+
 static void serve(struct sockaddr *address, struct rdma_conn_param *terms)
 {
     struct rdma_cm_id *listener;
@@ -92,10 +101,14 @@ static void serve(struct sockaddr *address, struct rdma_conn_param *terms)
     fputs("listening\n", stderr);
     for (;;) {
         struct rdma_cm_id *id = await_event(RDMA_CM_EVENT_CONNECT_REQUEST);
-        make_queue_pair(id);
+        make_queue_pair(id, SERVER_SENDS, CLIENT_SENDS);
         require(!rdma_accept(id, terms), "rdma_accept");
+        for (int i = 0; i < SERVER_SENDS; i++) {
+            await_word();
+            send_word(id, false);
+        }
         await_word();
-        send_word(id);
+        release(id);
     }
 }
 
@@ -107,11 +120,15 @@ static void cycle(struct sockaddr *address, struct rdma_conn_param *terms)
     await_event(RDMA_CM_EVENT_ADDR_RESOLVED);
     require(!rdma_resolve_route(id, TIMEOUT_MS), "rdma_resolve_route");
     await_event(RDMA_CM_EVENT_ROUTE_RESOLVED);
-    make_queue_pair(id);
+    make_queue_pair(id, CLIENT_SENDS, SERVER_SENDS);
     require(!rdma_connect(id, terms), "rdma_connect");
     await_event(RDMA_CM_EVENT_ESTABLISHED);
-    send_word(id);
-    await_word();
+    for (int i = 0; i < SERVER_SENDS; i++) {
+        send_word(id, false);
+        await_word();
+    }
+    send_word(id, true);
+    await_last_send();
     release(id);
 }
 

@@ -81,8 +81,10 @@ def roce_connect(rig: Rig) -> Sides:
     debian = ucx.Ucx(ucx.DEBIAN)
     return Sides(
         lambda: bench(rig, "connect", "--count", 100)["perSecond"],
-        {debian.name: retried(lambda: debian.connections_per_second(rig, ucx.OVER_VERBS, 30))},
-        {"bare rdma_cm, closing unconfirmed": lambda: bare_rdma_cm(rig, 100)},
+        {
+            "bare rdma_cm": lambda: bare_rdma_cm(rig, 100),
+            debian.name: retried(lambda: debian.connections_per_second(rig, ucx.OVER_VERBS, 30)),
+        },
     )
 
 
@@ -125,7 +127,7 @@ ROWS = [
         "roce-connect",
         "Connect, echo 8 bytes, close; RC, emulated",
         "/s",
-        3,
+        0.8,
         roce_connect,
         ("ucx",),
         Lab.ROCE,
