@@ -15,6 +15,7 @@ from grpc import RpcError
 from . import (
     connections,
     control,
+    costs,
     datagrams,
     fleet,
     idle,
@@ -30,7 +31,18 @@ from .rows import LAB, Lab, Rig, Row, Samples, measure
 
 ROWS = [
     row
-    for module in (connections, datagrams, paths, scaling, control, watching, idle, fleet, incidents)
+    for module in (
+        connections,
+        costs,
+        datagrams,
+        paths,
+        scaling,
+        control,
+        watching,
+        idle,
+        fleet,
+        incidents,
+    )
     for row in module.ROWS
 ]
 # The emulator would count each byte that a string instruction copies.

@@ -22,6 +22,7 @@ mod outbox;
 mod payload;
 mod pings;
 mod queue;
+mod send_window;
 mod setup;
 #[cfg(test)]
 mod tests;
@@ -68,7 +69,7 @@ pub const MAX_MESSAGE: usize = 64 << 20;
 /// Limit (Transfers): Size of an active message.
 /// Past it: `INVALID_ARGUMENT`
 pub const MAX_ACTIVE_MESSAGE: usize = 128 << 10;
-/// On verbs, a longer message goes by rendezvous. It would have to wait for credit in any case.
+/// The default of [`Config::max_eager`]. A longer message has to wait for credit in any case.
 pub const MAX_EAGER: usize = credit::WINDOW as usize;
 /// The size of a verbs receive buffer, which a raw message must fit. Part of the wire protocol.
 ///
@@ -275,6 +276,11 @@ impl Endpoint {
             (_, Signal::Failed(failure)) => self.lose_transport(failure),
             _ => {}
         }
+    }
+
+    /// The command that [`Self::poll_command`] would give. A driver may leave it waiting.
+    pub fn next_command(&self) -> Option<Command> {
+        self.commands.front().copied()
     }
 
     pub fn poll_command(&mut self) -> Option<Command> {

@@ -4,7 +4,6 @@ use std::{
     ffi::c_int,
     mem::{self, ManuallyDrop},
     ptr::NonNull,
-    rc::Rc,
     sync::{
         Arc,
         atomic::{AtomicU32, AtomicU64, Ordering},
@@ -65,6 +64,9 @@ pub struct Pinned<T> {
     _domain: Arc<ProtectionDomain>,
 }
 
+// SAFETY: libibverbs lets any thread deregister memory, and the owner goes with it.
+unsafe impl<T: Send> Send for Pinned<T> {}
+
 impl<T> Pinned<T> {
     /// # Safety
     /// `owner` must keep `len` bytes at `start` allocated, and allow what `access` lets a device do.
@@ -99,11 +101,10 @@ impl<T> Pinned<T> {
         self.raw().length
     }
 
-    /// At most `len` bytes from `offset`, as the device addresses them.
-    pub(super) fn element(&self, offset: usize, len: usize) -> sys::ibv_sge {
-        let offset = offset.min(self.size());
-        let length = u32::try_from(len.min(self.size() - offset)).unwrap_or(u32::MAX);
-        sys::ibv_sge { addr: self.address + offset as u64, length, lkey: self.raw().lkey }
+    /// Its bytes, as the device addresses them.
+    pub(super) fn element(&self) -> sys::ibv_sge {
+        let length = u32::try_from(self.size()).unwrap_or(u32::MAX);
+        sys::ibv_sge { addr: self.address, length, lkey: self.raw().lkey }
     }
 
     fn raw(&self) -> &sys::ibv_mr {
@@ -150,7 +151,7 @@ impl Pinned<Bytes> {
 }
 
 /// Memory that peers and this process may change at the same time.
-pub type SharedWords = Rc<Box<[AtomicU64]>>;
+pub type SharedWords = Arc<Box<[AtomicU64]>>;
 
 impl Pinned<SharedWords> {
     /// The first `len` bytes, for the domain's peers.
@@ -184,7 +185,7 @@ impl ReadBuffer {
     }
 
     pub(super) fn element(&self) -> sys::ibv_sge {
-        self.0.element(0, usize::MAX)
+        self.0.element()
     }
 
     /// # Safety

@@ -24,7 +24,7 @@ use crate::{
     Handler, Id, OutOfDescriptors, Protocol, State, Stats,
     error::Result,
     options::split_transports,
-    transport::{Target, sockets::Inquiry},
+    transport::{MAX_COPIED, Target, sockets::Inquiry},
 };
 
 /// An open connection's timer may be late by the keepalive timeout over this: under 0.5 s by default.
@@ -191,7 +191,14 @@ impl Engine {
         request: &Request,
     ) -> endpoint::Config {
         let (budget, keepalive) = (self.budget.clone(), self.keepalive);
-        endpoint::Config { budget, domain, keepalive, credentials, one_way: request.one_way }
+        endpoint::Config {
+            budget,
+            domain,
+            keepalive,
+            credentials,
+            max_eager: MAX_COPIED,
+            one_way: request.one_way,
+        }
     }
 
     pub(super) fn insert_connection(&mut self, entry: Entry) -> Connection {
@@ -227,6 +234,11 @@ impl Engine {
         let mut pumped = false;
         loop {
             entry.note_closing();
+            if let (Some(command), Some(link)) = (entry.endpoint.next_command(), &mut entry.link)
+                && link.postpones(command)
+            {
+                break;
+            }
             let result = match (entry.endpoint.poll_command(), &mut entry.link) {
                 (Some(command), _) => {
                     pumped = false;

@@ -26,6 +26,10 @@ use crate::{
     Address, End, Mtus, PortName, Protocol, QpNumber, Transport, error::BindProblem, sa::Sa,
 };
 
+/// On verbs, a message, put or get of up to this many bytes is copied through buffers that are already
+/// registered. On an adapter, registering and deregistering take longer than that copy.
+pub(crate) const MAX_COPIED: usize = 4 << 20;
+
 /// A failure in a transport ends its connection.
 type Result<T, E = End> = std::result::Result<T, E>;
 
@@ -97,6 +101,11 @@ pub(crate) trait Incoming {
 
 /// One connection's transport resources. Dropping it disconnects.
 pub(crate) trait Link {
+    /// Whether the command must wait, and the link be left alone, until a [`Notice::Ready`].
+    fn postpones(&mut self, _command: Command) -> bool {
+        false
+    }
+
     fn execute(&mut self, now: Instant, command: Command, endpoint: &mut Endpoint) -> Result<()>;
 
     /// Gives the endpoint what has arrived, and sends what it has ready. `notified` says that a
