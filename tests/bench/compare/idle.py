@@ -76,7 +76,9 @@ def network(rig: Rig, number: int) -> tuple[object, ...]:
     enter = ("nsenter", f"--net=/proc/{pid}/ns/net")
     cables, addresses = "", "ip link set lo up\necho 1 >/proc/sys/net/ipv4/conf/all/arp_ignore\n"
     for rail in range(RAILS):
-        cables += f"ip link add c{pid}-{rail} up master br{rail} type veth peer eth{rail} netns {pid}\n"
+        cables += (
+            f"ip link add c{pid}-{rail} up master br{rail} type veth peer eth{rail} netns {pid}\n"
+        )
         addresses += f"ip link set eth{rail} up\n"
         addresses += f"ip address add 10.0.{rail}.{number}/24 dev eth{rail}\n"
     rig.client.run(Command(["sh", "-ec", cables]))
@@ -154,7 +156,9 @@ def row(
         return Sides(partial(measure, start(rig)), {})
 
     limit, unit = target
-    return Row(f"idle-{name}", what, unit, limit, prepare, lower_is_better=True, absolute=True, runs=3)
+    return Row(
+        f"idle-{name}", what, unit, limit, prepare, lower_is_better=True, absolute=True, runs=3
+    )
 
 
 def beside_a_loop(rig: Rig) -> Sides:
@@ -178,7 +182,13 @@ ROWS = [
         lower_is_better=True,
         runs=61,
     ),
-    row("listeners", "Share of a core, with 1,000 listeners", CORE, with_listeners, Node.core_percent),
+    row(
+        "listeners",
+        "Share of a core, with 1,000 listeners",
+        CORE,
+        with_listeners,
+        Node.core_percent,
+    ),
     row(
         "connections",
         "Share of a core, with 19,000 connections; TCP",

@@ -61,7 +61,9 @@ def crowd(rig: Rig) -> Sides:
         with acm.weftd(rig, "--simulate-subnet", 16) as (_, server):
             return server.serves(CROWD)
 
-    return Sides(weft, {"ibacm": partial(from_ibacm, lambda it: it.serves(CROWD), None, Fabric(rig))})
+    return Sides(
+        weft, {"ibacm": partial(from_ibacm, lambda it: it.serves(CROWD), None, Fabric(rig))}
+    )
 
 
 def resolve(weftd: Daemon, *, rounds: int = 1, cached: bool) -> float:
@@ -78,7 +80,9 @@ def cold_call(rig: Rig) -> Sides:
         with fabric.weftd() as (weftd, _):
             return resolve(weftd, cached=False)
 
-    return placed(rig, weft, "ibacm, one client", partial(from_ibacm, partial(cold, clients=1), None))
+    return placed(
+        rig, weft, "ibacm, one client", partial(from_ibacm, partial(cold, clients=1), None)
+    )
 
 
 def cached_call(rig: Rig) -> Sides:

@@ -161,6 +161,8 @@ ROWS = [
         "many-commands", "The adapter's time for commands", "%", 5, lambda it: it.adapter_percent
     ),
     watched_row("connect", "`cmtime`, 100 connections", "/s", partial(cmtime, False), "cmtime"),
-    watched_row("adapter", "The same, with an adapter's costs", "/s", partial(cmtime, True), "cmtime"),
+    watched_row(
+        "adapter", "The same, with an adapter's costs", "/s", partial(cmtime, True), "cmtime"
+    ),
     watched_row("bandwidth", "`ib_write_bw`, 64 KiB", "MB/s", write_bandwidth, "ib_write_bw"),
 ]
