@@ -141,6 +141,6 @@ mod tests {
         let (rails, paths) = (vec![Default::default()], vec![path("b", 50, 0), path("c", 0, 50)]);
         let results = GetProbeResultsResponse { rails, paths, ..Default::default() };
         let cell = |dead| row(&results, &[].into(), &[dead].into()).cells[""].1.clone();
-        assert_eq!(["c", "none"].map(cell), ["0%", "50%"]);
+        assert_eq!(["c", "none"].map(cell), ["0%", "50.0%"]);
     }
 }
