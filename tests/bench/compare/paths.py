@@ -6,7 +6,7 @@ from functools import partial
 from . import acm
 from .acm import Fabric, Server
 from .hosts import Failure, on_one_core
-from .rows import Rig, Row, Sides, number_in
+from .rows import Rig, Row, Run, Sides, number_in
 from .weftd import Daemon
 
 LIDS = range(51, 1051)
@@ -26,7 +26,7 @@ def placed(rig: Rig, weft: OnFabric, peer: str, ibacm: OnFabric) -> Sides:
     with on_one_core():
         beside = Fabric(rig)
     own, other = (on_one_core()(partial(run, beside)) for run in (weft, ibacm))
-    peers = {peer: partial(ibacm, spread), f"{peer}, on one core": other}
+    peers: dict[str, Run] = {peer: partial(ibacm, spread), f"{peer}, on one core": other}
     return Sides(partial(weft, spread), peers, placements={"On one core": own})
 
 

@@ -20,7 +20,7 @@ class Lab(Enum):
     LOOPBACK = "loopback"
     # Two emulated guests with Soft-RoCE.
     ROCE = "roce"
-    # One such guest with one core, whose clock counts instructions. This machine's load is no noise there.
+    # One such guest with one core, whose clock counts instructions, whatever this machine's load.
     COUNTED = "counted"
 
 

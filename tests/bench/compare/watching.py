@@ -5,7 +5,6 @@ import re
 import signal
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ from pathlib import Path
 from .api import expect
 from .costs import preloaded
 from .hosts import Command, wait_until
-from .rows import Lab, Rig, Row, Sides, number_in, retried
+from .rows import Lab, Rig, Row, Sides, number_in
 from .weftd import Daemon, daemon
 
 MIB = 1 << 20
