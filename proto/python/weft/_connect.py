@@ -69,7 +69,9 @@ def open_channel(
 ) -> grpc.Channel:
     if isinstance(address, Tcp) and credentials is not None:
         name = server_name or address.host.partition("%")[0]
-        options = [*OPTIONS.items(), ("grpc.ssl_target_name_override", name)]
+        # The name would also be the authority, in which an IPv6 address needs brackets.
+        authority = ("grpc.default_authority", f"[{name}]" if ":" in name else name)
+        options = [*OPTIONS.items(), ("grpc.ssl_target_name_override", name), authority]
         return grpc.secure_channel(address.target(), credentials, options)
     if isinstance(address, Unix) and address.owner is not None:
         # Anyone can make a folder in /tmp, and impersonate another user's daemon.
