@@ -50,7 +50,9 @@ def tcp_latency(rig: Rig) -> Sides:
 
 def tcp_rate(rig: Rig) -> Sides:
     def peer(version: ucx.Ucx) -> float:
-        return version.perftest(rig, "tag_bw", 64, 300_000).messages_per_second
+        # A run of under a second understates its rate.
+        count = 2_000_000 if version.tuning else 300_000
+        return version.perftest(rig, "tag_bw", 64, count).messages_per_second
 
     return Sides(
         lambda: bench(rig, "rate", "--one-way", "--duration", "1s")["perSecond"],

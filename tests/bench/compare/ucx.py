@@ -70,7 +70,8 @@ class Ucx:
         output = rig.client_of(server, port, Command([*program, *work], env, core=1))
         # After the count come the median, the recent mean and the overall mean.
         latency = number_in(output, r"^Final:(?:\s+\S+){3}\s+(\S+)")
-        return Totals(latency, 1e6 / latency)
+        # The latency has too few digits to give the rate, which is the last column.
+        return Totals(latency, number_in(output, r"^Final:.*\s(\d+)\s*$"))
 
 
 def installed() -> list[Ucx]:
