@@ -170,6 +170,9 @@ async fn the_page_beyond_loopback_is_served_in_the_clear_only_by_consent() {
         let mut weftd = start(settings).await;
         let inside = format!("nsenter --net=/proc/{}/ns/net", weftd.id().unwrap());
         let status = async |path, host| fetch(&inside, ADDRESS, path, host).await[9..12].to_owned();
+        // gRPC answers a moment before the page does.
+        eventually("the page", async || (status("/readyz", ADDRESS).await == "200").then_some(()))
+            .await;
         assert_eq!(status("/", ADDRESS).await, page, "{settings}");
         assert_ne!(status("/", "other.example").await, "200", "{settings}");
         assert_eq!(status("/metrics", "other.example").await, "200", "{settings}");
