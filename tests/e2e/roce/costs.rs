@@ -146,6 +146,22 @@ async fn the_worker_neither_registers_a_region_nor_closes_a_device() {
 
 #[tokio::test]
 #[ignore = "needs the Soft-RoCE lab"]
+async fn the_worker_destroys_nothing_of_a_rail_whose_device_is_removed() {
+    let preload = Preload::build().await;
+    let daemon = preload.daemon().args(["--peer-listen", &format!("{HERE}:0")]);
+    let _daemon = daemon.set("messaging.allow_unauthenticated", "true").start().await;
+    eventually("the rail", async || (preload.count("ibv_modify_qp") == 3).then_some(())).await;
+
+    let before = preload.calls().len();
+    here("timeout 60 rdma link del rxe0").await;
+    let calls = preload.calls().split_off(before);
+    assert!(calls.iter().any(|call| call.name == "ibv_destroy_qp"), "{calls:?}");
+    let destroys = |call: &&Call| call.name.starts_with("ibv_de") || call.name.contains("close");
+    assert!(calls.iter().filter(destroys).all(|call| call.thread != WORKER), "{calls:?}");
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
 async fn transfers_of_up_to_4_mib_register_nothing_and_need_little_locked_memory() {
     /// What a pool of send buffers tries to grow by.
     const CHUNK: usize = 512 << 10;

@@ -72,6 +72,6 @@ impl AddressHandle {
 impl Drop for AddressHandle {
     fn drop(&mut self) {
         // SAFETY: every posted send holds its handle, so none is left.
-        unsafe { sys::ibv_destroy_ah(self.raw()) };
+        self.domain.device.dispose(self.raw, |raw| _ = unsafe { sys::ibv_destroy_ah(raw) });
     }
 }

@@ -14,7 +14,7 @@ use super::{
     completion::{ENTRY_LEN, Outstanding, Reservation, Work},
     send_queue::element_list,
 };
-use crate::error::{Error, Result, check, created, is_destroyed};
+use crate::error::{Error, Result, check, created};
 
 /// The largest MTU that any port has.
 pub const MAX_DATAGRAM: usize = 4096;
@@ -251,7 +251,9 @@ impl DatagramQueuePair {
 impl Drop for DatagramQueuePair {
     fn drop(&mut self) {
         // SAFETY: it is destroyed once, and its events are acknowledged as soon as they are read.
-        let was_destroyed = is_destroyed(unsafe { sys::ibv_destroy_qp(self.raw.as_ptr()) });
-        self.completions.reclaim(was_destroyed, &[&self.sends, &self.receives]);
+        self.domain.device.dispose(self.raw, |raw| _ = unsafe { sys::ibv_destroy_qp(raw) });
+        // Its pools are its own, so nobody takes these buffers again. They are deregistered after
+        // that, and only then unmapped.
+        self.completions.reclaim(true, &[&self.sends, &self.receives]);
     }
 }

@@ -3,7 +3,8 @@ use std::{
     mem::MaybeUninit,
     os::fd::{AsRawFd, RawFd},
     ptr::NonNull,
-    sync::{Arc, atomic::AtomicPtr},
+    sync::{Arc, atomic::AtomicPtr, mpsc},
+    time::Duration,
 };
 
 use rdma_sys as sys;
@@ -101,11 +102,18 @@ impl Device {
         Ok(opened)
     }
 
-    /// Gives it a thread that destroys its domains, buffer pools, completion queues and shared
-    /// receive queues once they are dropped, and at last closes it.
+    /// Gives it a thread that destroys its objects once they are dropped, and at last closes it.
+    /// Connected queue pairs go there through [`super::Disposal`], and pinned memory never does.
     pub fn with_disposal_thread(mut self) -> Self {
         self.disposal = Background::named("weft-disposal");
         self
+    }
+
+    /// Waits until what has been dropped so far is destroyed, and its locked memory is free.
+    pub fn wait_for_disposal(&self, timeout: Duration) {
+        let (done, wait) = mpsc::sync_channel::<()>(0);
+        self.disposal.run(move || drop(done));
+        let _ = wait.recv_timeout(timeout);
     }
 
     /// Calls `destroy`, on the disposal thread if there is one. That thread works in order, so a child

@@ -158,7 +158,8 @@ impl PortScanner {
         if let Some(device) = self.devices.get(name) {
             return Ok(device.clone());
         }
-        let device = Arc::new(Device::open_named(name).map_err(|error| why_unopened(name, error))?);
+        let device = Device::open_named(name).map_err(|error| why_unopened(name, error))?;
+        let device = Arc::new(device.with_disposal_thread());
         self.devices.insert(name.to_owned(), device.clone());
         Ok(device)
     }
