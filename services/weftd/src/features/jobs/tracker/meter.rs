@@ -20,8 +20,12 @@ const EXHAUSTED: &[&str] = &[
     "max_retry_exceeded",
 ];
 
+/// How far the readings of a port and of its queue pairs may be apart.
+pub(super) const SKEW: Duration = seconds(3);
 /// Retries have ended after this long without one, unless a queue pair is known to wait longer.
 const QUIET: Duration = seconds(20);
+/// Retries this far apart have one cause, if nothing moved between them. It fits `NCCL_IB_TIMEOUT=22`.
+const MAX_PERIOD: Duration = seconds(75);
 const MAX_SAMPLES: usize = 64;
 
 /// What happened between two readings.
@@ -51,6 +55,8 @@ pub(super) struct Meter {
     pub(super) samples: VecDeque<Sample>,
     /// The first and the last reading of the retries that are going on.
     run: Option<(SystemTime, SystemTime)>,
+    /// The time between the last two of them, if nothing moved then.
+    pub(super) period: Duration,
     packets: u64,
     /// The driver has no counter of timeouts that is known here, or it cannot be read.
     pub(super) is_blind: bool,
@@ -89,12 +95,17 @@ impl Meter {
             is_explained: false,
         };
         if sample.has_retries() {
-            self.run = Some((self.retrying_since(time).unwrap_or(time), time));
+            let period = self.period_until(time);
+            let first = period.and(self.run).map(|(first, _)| first).or(self.retrying_since(time));
+            (self.run, self.period) =
+                (Some((first.unwrap_or(time), time)), period.unwrap_or_default());
         }
         if self.samples.len() == MAX_SAMPLES {
             // Retries can be further apart than the samples reach.
             let calm = self.samples.iter().take(MAX_SAMPLES / 2).position(|it| !it.has_retries());
-            self.samples.remove(calm.filter(|_| self.retrying_since(time).is_some()).unwrap_or(0));
+            let may_go_on =
+                self.retrying_since(time).is_some() || self.period_until(time).is_some();
+            self.samples.remove(calm.filter(|_| may_go_on).unwrap_or(0));
         }
         self.samples.push_back(sample);
         rises != [0; 4]
@@ -104,9 +115,17 @@ impl Meter {
         (self.packets, self.moved) = (self.packets + u64::from(packets), Some(now));
     }
 
+    fn period_until(&self, now: SystemTime) -> Option<Duration> {
+        let (_, last) =
+            self.run.filter(|&(_, last)| self.moved.is_none_or(|moved| moved < last))?;
+        Some(elapsed(last, now)).filter(|&period| period <= MAX_PERIOD)
+    }
+
     pub(super) fn retrying_since(&self, now: SystemTime) -> Option<SystemTime> {
         self.run
-            .filter(|&(_, last)| elapsed(last, now) < QUIET.max(self.longest_wait))
+            .filter(|&(_, last)| {
+                elapsed(last, now) < QUIET.max(self.longest_wait).max(self.period + SKEW)
+            })
             .map(|(first, _)| first)
     }
 

@@ -13,7 +13,7 @@ use weft_proto::v1::{JobQueuePair, QueuePairStall, QueuePairState, QueuePairType
 
 use super::{
     Serial, Tracker, age, elapsed,
-    meter::{Meter, Sample},
+    meter::{Meter, SKEW, Sample},
     record::{QueuePair, Record, device_of},
     seconds,
 };
@@ -23,8 +23,6 @@ const STILL: Duration = seconds(3);
 const CONNECTING: Duration = seconds(5);
 /// How long the first retry may take to be counted, unless the queue pair's timeout is longer.
 const FIRST_RETRY: Duration = seconds(6);
-/// How far the readings of a port and of its queue pairs may be apart.
-const SKEW: Duration = seconds(3);
 /// A port's counters are read just after its queue pairs, so that reading is partly from before.
 const SAME_POLL: Duration = Duration::from_millis(500);
 
@@ -152,7 +150,9 @@ fn assess(qp: &mut QueuePair, meter: Option<&Meter>, now: SystemTime) -> Option<
     };
     let is_alone = retries(meter.moved.map_or(still, |moved| moved.max(still))).nth(1).is_some();
     let stopped_then = elapsed(began, still) <= SKEW && retries(still).nth(1).is_some();
-    if seen.stall.is_none() && (elapsed(still, began) > wait(seen) || !is_alone && !stopped_then) {
+    // Without the tracer, only the retries' period shows the timeout.
+    let wait = wait(seen).max(seen.ack_timeout.map_or(meter.period + SKEW, |_| Duration::ZERO));
+    if seen.stall.is_none() && (elapsed(still, began) > wait || !is_alone && !stopped_then) {
         return None;
     }
     let new = stall(still, retries(still));

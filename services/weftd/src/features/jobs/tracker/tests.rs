@@ -488,23 +488,21 @@ fn a_job_whose_ends_both_exit_with_an_error_is_not_healthy() {
 
 #[test]
 fn a_job_with_a_long_timeout_stalls_at_its_second_retry_and_stays_stalled() {
-    // NCCL's default, and a value that large clusters set.
-    for (timeout, seconds) in [(20, 17), (22, 68)] {
+    // NCCL's default, and a value that large clusters set. Only the tracer tells them.
+    for (timeout, seconds) in [(Some(20), 17), (Some(22), 68), (None, 17), (None, 68)] {
         let mut pair = Pair::new(&[7]);
-        let call = TraceQpModified {
-            qp_number: 7,
-            qp_type: 2,
-            port: 1,
-            timeout: Some(timeout),
-            ..Default::default()
-        };
+        let call =
+            TraceQpModified { qp_number: 7, qp_type: 2, port: 1, timeout, ..Default::default() };
         pair.nodes[0].trace(7, None, Detail::QpModified(call), pair.now);
         pair.nodes[0].path = "path.roce_blocked";
         send(&mut pair.nodes, 7, 128, 0);
         for retry in 1..=5 {
             pair.run(seconds - 1, |_| {});
             pair.run(1, |nodes| nodes[0].count(TIMEOUTS, 1));
-            assert!(retry < 2 || pair.verdict(7, 2) == "path.roce_blocked", "{timeout}, {retry}");
+            assert!(
+                retry < 2 || pair.verdict(7, 2) == "path.roce_blocked",
+                "{timeout:?}, {seconds}, {retry}"
+            );
         }
         assert_eq!(pair.nodes[0].changes, [("pid:7".into(), JobState::Stalled)]);
     }
