@@ -126,6 +126,11 @@ fn format_size(bytes: u64) -> String {
 }
 
 pub fn http_url(input: &Input) -> Parsed<String> {
+    if input.to_string().contains(['@', '?']) {
+        return Err("a URL must not hold a user, password or token; \
+                    give those in OTEL_EXPORTER_OTLP_HEADERS"
+            .into());
+    }
     let text = input.text()?;
     match text.parse::<http::Uri>() {
         Ok(url)

@@ -1,6 +1,11 @@
 //! The worker's settings. The key file is read with them, so a bad one fails the start or reload.
 
-use std::{ops::RangeInclusive, os::unix::fs::PermissionsExt, path::PathBuf, time::Duration};
+use std::{
+    ops::RangeInclusive,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use weft::{PollMode, messaging::Keyring};
 use weft_base::settings::{
@@ -48,12 +53,20 @@ pub(crate) struct KeyFile {
 }
 
 fn read_keys(input: &Input) -> Result<KeyFile, String> {
-    let path = parse::path(input)?;
+    let path = parse::path(input).ok().filter(|_| !may_be_a_key(input));
+    let path = path.ok_or("expected the path of a file that holds the keys")?;
     let blame = |problem: &dyn ToString| format!("{}: {}", path.display(), problem.to_string());
     let text = text_file::read(&path).map_err(|error| blame(&error))?;
     let keys = text.parse().map_err(|error| blame(&error))?;
     let is_public = path.metadata().is_ok_and(|file| file.permissions().mode() & 0o004 != 0);
     Ok(KeyFile { path, keys, is_public })
+}
+
+/// An error must not repeat a key that was pasted in place of its file's path. A key has 32 bytes or more.
+fn may_be_a_key(input: &Input) -> bool {
+    let Ok(text) = input.text() else { return true };
+    let mut folders = Path::new(text).ancestors().filter(|it| it.file_name().is_some());
+    text.len() >= 32 && !folders.any(Path::exists)
 }
 
 impl Settings {
