@@ -39,7 +39,7 @@ fn hint(error: &Error, command: &Command) -> Option<String> {
         Error::Client(Refused(status)) => return for_status(status, command),
         Error::Usage(_) => return Some(see_help(command)),
         Error::Unconfirmed(id) | Error::Unsent { id, .. } => return Some(see_connection(id)),
-        Error::Client(Unreachable(attempts)) => for_unreachable(attempts),
+        Error::Client(Unreachable(attempts)) => for_unreachable(attempts, command),
         // A plaintext HTTP/2 client reads a TLS alert as a frame with an invalid size.
         Error::Client(Disconnected(cause)) if cause.contains("frame with invalid size") => {
             "that address may require TLS; give --ca, --cert and --key"
@@ -100,14 +100,16 @@ fn is_read_only(command: &Command) -> bool {
     )
 }
 
-fn for_unreachable(attempts: &[(Server, DialError)]) -> &'static str {
+fn for_unreachable(attempts: &[(Server, DialError)], command: &Command) -> &'static str {
     let is_denied = |cause: &DialError| matches!(cause, DialError::Io(it) if it.kind() == io::ErrorKind::PermissionDenied);
     if let [(_, DialError::Tls(error))] = attempts {
         for_handshake(error.kind)
     } else if attempts.iter().any(|(_, cause)| is_denied(cause)) {
         "run this as the user who runs weftd, ask them for a grant in access.*, or start a daemon of your own with `weftd`"
+    } else if group(command) == "incident" {
+        "incidents are weft-fleet's; start that, and give its address with --server or WEFT_SERVER"
     } else if matches!(attempts, [(Server::Tcp { .. }, _)]) {
-        "weftd serves TCP only when it is started with `--grpc ADDRESS`; check that, and --server"
+        "check --server, and that weftd runs there with that address in grpc.listen or --grpc"
     } else {
         "start `weftd`, or give its address with --server or WEFT_SERVER"
     }
