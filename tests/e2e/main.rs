@@ -19,6 +19,7 @@ mod fleet;
 mod harness;
 mod host;
 mod image;
+mod jaeger;
 mod jobs;
 mod keys;
 mod kubernetes;

@@ -9,7 +9,7 @@ use weft_proto::v1::*;
 use crate::harness::{
     Api, Authority, Builder, Collector, Daemon, attribute, command, eventually,
     peer::{self, HERE, THERE},
-    traced,
+    reserve_port, traced,
 };
 
 fn node(name: &str) -> Builder {
@@ -234,10 +234,7 @@ async fn an_unusable_certificate_file_is_named_at_the_start() {
 #[tokio::test]
 #[ignore = "needs otel-tui"]
 async fn otel_tui_shows_a_connect_on_both_nodes() {
-    // This keeps the port from other tests, and the viewer can still listen on it.
-    let reserved = tokio::net::TcpSocket::new_v4().unwrap();
-    reserved.set_reuseaddr(true).unwrap();
-    reserved.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let reserved = reserve_port();
     let (address, screen) = (reserved.local_addr().unwrap(), NamedTempFile::new().unwrap());
     let line = format!(
         "stty cols 250 rows 50 && exec setpriv --pdeathsig KILL otel-tui --host 127.0.0.1 \

@@ -90,7 +90,7 @@ impl Collector {
         parent
     }
 
-    fn node_of(&self, span: &Span) -> Option<String> {
+    pub(crate) fn node_of(&self, span: &Span) -> Option<String> {
         let has_it = |batch: &&ResourceSpans| {
             batch.scope_spans.iter().any(|scope| scope.spans.contains(span))
         };

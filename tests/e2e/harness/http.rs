@@ -14,11 +14,27 @@ pub(crate) async fn get(address: &str, path: &str) -> (u16, String) {
 
 /// The same on any connection. Each of `headers` ends its line.
 pub(crate) async fn ask(
-    mut io: impl AsyncRead + AsyncWrite + Unpin,
+    io: impl AsyncRead + AsyncWrite + Unpin,
     path: &str,
     headers: &str,
 ) -> Option<(u16, String)> {
-    io.write_all(format!("GET {path} HTTP/1.0\r\n{headers}\r\n").as_bytes()).await.ok()?;
+    exchange(io, path, format!("GET {path} HTTP/1.0\r\n{headers}\r\n")).await
+}
+
+/// The status.
+pub(crate) async fn post_json(address: &str, path: &str, body: &serde_json::Value) -> u16 {
+    let (io, body) = (TcpStream::connect(address).await.unwrap(), body.to_string());
+    let headers = format!("Content-Type: application/json\r\nContent-Length: {}\r\n", body.len());
+    let request = format!("POST {path} HTTP/1.0\r\n{headers}\r\n{body}");
+    exchange(io, path, request).await.expect("no HTTP answer").0
+}
+
+async fn exchange(
+    mut io: impl AsyncRead + AsyncWrite + Unpin,
+    path: &str,
+    request: String,
+) -> Option<(u16, String)> {
+    io.write_all(request.as_bytes()).await.ok()?;
     let mut response = String::new();
     in_time(path, io.read_to_string(&mut response)).await.ok()?;
     let (head, body) = response.split_once("\r\n\r\n")?;

@@ -65,3 +65,11 @@ pub(crate) fn raise_file_limit() -> u64 {
     setrlimit(Resource::RLIMIT_NOFILE, hard, hard).unwrap();
     hard
 }
+
+/// Keeps a loopback port from other tests. A program that sets `SO_REUSEADDR` can still listen on it.
+pub(crate) fn reserve_port() -> tokio::net::TcpSocket {
+    let reserved = tokio::net::TcpSocket::new_v4().unwrap();
+    reserved.set_reuseaddr(true).unwrap();
+    reserved.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    reserved
+}
