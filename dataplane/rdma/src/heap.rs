@@ -1,13 +1,14 @@
 //! Tunes glibc's allocator. It is in this crate because the calls are unsafe.
 
-/// Has every thread allocate from one heap. It must come before the program's second thread.
+/// Has every thread allocate from one heap, unless `MALLOC_ARENA_MAX` is set. It must come before the
+/// program's second thread.
 ///
 /// [`release_free_pages`] shrinks only the first heap from its top.
 pub fn share_one_heap() {
-    // SAFETY: it only sets a limit of the allocator's.
     #[cfg(target_env = "gnu")]
-    unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, 1);
+    if std::env::var_os("MALLOC_ARENA_MAX").is_none() {
+        // SAFETY: it only sets a limit of the allocator's.
+        unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
     }
 }
 

@@ -7,8 +7,8 @@
  *
  *   THREAD TURN CALL MICROSECONDS BYTES
  *
- * TURN counts the thread's calls to epoll_wait. So the calls that share a thread and a turn are what
- * an event loop did without looking at its descriptors.
+ * TURN is a number that no other thread has, and changes at each call to epoll_wait. So the calls that
+ * share it are what one event loop did without looking at its descriptors.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -30,6 +30,7 @@
 enum { CHANGE_US = 1000, QUERY_US = 200, BYTES_PER_US = 16384 };
 
 static int log_file = -1;
+static unsigned long turns;
 static __thread unsigned long turn;
 /* libibverbs makes some of these calls from within others. */
 static __thread int depth;
@@ -50,6 +51,7 @@ static void charge(const char *call, long microseconds, size_t bytes)
     if (log_file >= 0) {
         char thread[16], line[128];
         prctl(PR_GET_NAME, thread);
+        turn = turn ?: __atomic_add_fetch(&turns, 1, __ATOMIC_RELAXED);
         int length = snprintf(line, sizeof line, "%s %lu %s %ld %zu\n", thread, turn, call, microseconds, bytes);
         if (write(log_file, line, length) != length)
             abort();
@@ -84,7 +86,7 @@ int epoll_wait(int poll, struct epoll_event *events, int room, int timeout)
     static typeof(epoll_wait) *real;
     if (!real)
         real = dlsym(RTLD_NEXT, "epoll_wait");
-    turn++;
+    turn = 0;
     return real(poll, events, room, timeout);
 }
 

@@ -1,9 +1,14 @@
 """weft on Soft-RoCE, with a preload that simulates an adapter's costs."""
 
+import os
+import signal
 import subprocess
+import sys
 import tempfile
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +19,10 @@ from .rows import Lab, Rig, Row, Sides, number_in, retried
 from .weftd import Daemon, daemon
 
 ACCEPTS = 1000
+SIZES = [16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20]
+BYTES_OF_EACH_SIZE = 32 << 20
+# Both ends share the counted guest's one core.
+SLEEP = ("--set", "worker.poll=sleep")
 
 
 def preloaded(rig: Rig, log: Path | None = None) -> tuple[object, ...]:
@@ -27,11 +36,13 @@ def new_log(rig: Rig) -> Path:
 
 
 def longest_turn_ms(log: Path) -> float:
-    turns: Counter[str] = Counter()
-    for thread, turn, _, microseconds, _ in map(str.split, log.read_text().splitlines()):
+    turns: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for thread, turn, call, microseconds, _ in map(str.split, log.read_text().splitlines()):
         if thread == "weft-worker":
-            turns[turn] += int(microseconds)
-    return max(turns.values()) / 1000
+            turns[turn][call] += int(microseconds)
+    longest = max(turns.values(), key=Counter.total)
+    print(f"the longest turn, in µs: {dict(longest)}", file=sys.stderr, flush=True)
+    return longest.total() / 1000
 
 
 def accepts_per_second(rig: Rig, port: int) -> float:
@@ -101,6 +112,68 @@ def accept_rate(rig: Rig) -> Sides:
     return Sides(lambda: flood(rig).per_second, {"`cmtime`": peer})
 
 
+@contextmanager
+def echoing(rig: Rig) -> Iterator[str]:
+    """The address of a listener whose clients may write to `data`."""
+    address = f"{rig.server.address}:{next(rig.ports)}"
+    with daemon(rig, rig.server, *SLEEP, through=preloaded(rig)) as server:
+        server.ask("listener", "create", "echo", address, "--echo")
+        server.ask("region", "create", "data", max(SIZES))
+        server.ask("region", "grant", "data", "--listener", "echo", "--rights", "write", "--public")
+        yield address
+
+
+def worst_size(bytes_per_second: Callable[[int, int], float]) -> float:
+    """The lowest ratio of a size's rate to that of a smaller size."""
+    rates = [bytes_per_second(size, BYTES_OF_EACH_SIZE // size) for size in SIZES]
+    shown = (f"{size >> 10} KiB {rate / 1e6:.3g}" for size, rate in zip(SIZES, rates, strict=True))
+    print(f"MB/s: {', '.join(shown)}", file=sys.stderr, flush=True)
+    return min(rates[index] / max(rates[:index]) for index in range(1, len(rates)))
+
+
+def message_sizes(rig: Rig) -> float:
+    with (
+        echoing(rig) as address,
+        daemon(rig, rig.client, *SLEEP, through=preloaded(rig)) as client,
+    ):
+
+        def rate(size: int, count: int) -> float:
+            work = ["--one-way", "--size", size, "--count", count, "--duration", "100s"]
+            found = client.ask("bench", "bandwidth", address, *work, "--transport", "verbs")
+            return float(found["result"]["bytesPerSecond"])
+
+        return worst_size(rate)
+
+
+def put_sizes(rig: Rig) -> float:
+    with echoing(rig) as address:
+        puts = [*preloaded(rig), rig.programs / "examples" / "puts", address, "data"]
+        return worst_size(lambda size, count: float(rig.client.run(Command([*puts, size, count]))))
+
+
+def burst_retries(rig: Rig) -> float:
+    """The receiver is stopped for 200 ms at a time, and runs for 50 ms in between."""
+    counter = Path("/sys/class/infiniband/rxe0/ports/1/hw_counters/send_rnr_err")
+    address = f"{rig.client.address}:{next(rig.ports)}"
+    work = ["--one-way", "--size", 8, "--count", 2000, "--window", 1, "--duration", "100s"]
+    with (
+        daemon(rig, rig.client, *SLEEP) as receiver,
+        daemon(rig, rig.server) as sender,
+        ThreadPoolExecutor() as threads,
+    ):
+        receiver.ask("listener", "create", "echo", address, "--echo")
+        before = int(counter.read_text())
+        burst = threads.submit(sender.ask, "bench", "rate", address, *work, "--transport", "verbs")
+        while not burst.done():
+            os.kill(receiver.pid, signal.SIGSTOP)
+            time.sleep(0.2)
+            os.kill(receiver.pid, signal.SIGCONT)
+            time.sleep(0.05)
+        if int(burst.result()["result"]["count"]) != 2000:
+            raise Failure("the burst did not finish in time")
+        return int(counter.read_text()) - before
+
+
 def alone(run: Callable[[Rig], float]) -> Callable[[Rig], Sides]:
     return lambda rig: Sides(partial(run, rig), {})
 
@@ -120,6 +193,13 @@ def at_most(name: str, work: str, unit: str, target: float, run: Callable[[Rig],
     )
 
 
+def sizes(name: str, what: str, run: Callable[[Rig], float]) -> Row:
+    work = f"{what} of 16 KiB to 4 MiB, the worst size's bytes a second; counted, simulated costs"
+    # Equally fast sizes still differ a little, and the figure is the worst of ten ratios.
+    unit = "of a smaller size's"
+    return Row(name, work, unit, 0.97, alone(run), lab=Lab.COUNTED, absolute=True, runs=3)
+
+
 FLOOD = f"{ACCEPTS:,} raw accepts at once; RC, emulated, simulated costs"
 ROWS = [
     Row("costs-accept-rate", FLOOD, "/s", 0.8, accept_rate, lab=Lab.ROCE, runs=3),
@@ -136,5 +216,14 @@ ROWS = [
         "probes",
         0,
         lambda rig: flood(rig).lost_probes,
+    ),
+    sizes("costs-message-sizes", "Messages", message_sizes),
+    sizes("costs-put-sizes", "Puts", put_sizes),
+    at_most(
+        "costs-burst",
+        "Receiver-not-ready retries of 2,000 small messages to a worker that sleeps; RC, emulated",
+        "retries",
+        0,
+        burst_retries,
     ),
 ]
