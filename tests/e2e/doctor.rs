@@ -144,7 +144,7 @@ async fn overrides_are_found_by_the_daemon_and_by_a_check_that_changes_nothing()
     let files = || fs::read_dir(&folder).unwrap().map(|it| it.unwrap().path()).collect::<Vec<_>>();
     let check =
         async || run(command(binary("weftd")).arg("--check").arg("--state-dir").arg(&folder)).await;
-    let warning = "# warning: override.permanent: the SA's depth is overridden to 2";
+    let warning = "# warning: override.permanent: the SA setting depth is overridden to 2";
     assert!(check().await.succeeded().contains(warning));
     daemon.terminate().await;
     let before = files();

@@ -121,6 +121,7 @@ class Guest(Host):
                 await_end "${file%.pid}"
             done
             rm -rf ./*
+            [ ! -e /sys/fs/cgroup/cold ] || rmdir /sys/fs/cgroup/cold
             for path in /sys/class/infiniband/*; do
                 start removal rdma link delete "${path##*/}" && await_end removal
             done

@@ -164,6 +164,9 @@ def peer_stopped(prefix: str, jobs: Sequence[Program]) -> Row:
     )
 
 
+FREEZE = """mountpoint -q /sys/fs/cgroup || mount -t cgroup2 none /sys/fs/cgroup
+    mkdir /sys/fs/cgroup/cold && cat rping.pid >/sys/fs/cgroup/cold/cgroup.procs
+    echo 1 >/sys/fs/cgroup/cold/cgroup.freeze"""
 LINGER = "-n 50 --wait_destroy=900"
 
 TOOLS = (RPING, WRITE, WRITE_CM)
@@ -200,6 +203,30 @@ ROWS = [
     peer_killed("job", TOOLS),
     # RDMA writes need nothing of the server's process, so ib_write_bw would not notice.
     peer_stopped("job", (RPING, SEND)),
+    Row(
+        "job-peer-frozen",
+        "The server's cgroup is frozen",
+        [RPING.explain(cause("peer.not_receiving", "program host2"))],
+        prepare=running(RPING),
+        inject=[on("host2", FREEZE)],
+        witness=holds("host2", "grep 'frozen 1' /sys/fs/cgroup/cold/cgroup.events"),
+    ),
+    Row(
+        "job-device-removed",
+        "The server's device is removed",
+        ask((RPING, WRITE), cause("device.removed", PEER_PORT)),
+        prepare=running(RPING, WRITE),
+        inject=[on("host2", "start removal rdma link delete rxe0")],
+        witness=holds("host2", "! rdma link show | grep rxe0"),
+    ),
+    Row(
+        "job-wrong-network",
+        "The client dials the server's management address",
+        [RPING.explain(cause("device.missing", "path host1 host2"))],
+        prepare=[RPING.serve()],
+        inject=[RPING.connect("-a 198.51.100.2")],
+        witness=RPING.says("ADDR_ERROR|No such device"),
+    ),
     Row(
         "job-idle",
         "Both ends keep their queue pairs, and send nothing",

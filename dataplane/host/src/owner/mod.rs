@@ -17,7 +17,7 @@ const CAP_IPC_LOCK: u64 = 1 << 14;
 /// The inode that the kernel gives its first PID namespace.
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
-/// The root below which `proc` and `var/log/containers` are read.
+/// The root below which `proc`, `sys/fs/cgroup` and `var/log/containers` are read.
 #[derive(Clone)]
 pub struct Processes(pub PathBuf);
 
@@ -79,6 +79,16 @@ impl Processes {
             Err(error) if error.raw_os_error() == Some(nix::libc::ESRCH) => Ok(None),
             Err(error) => Err(error),
         }
+    }
+
+    /// Whether cgroup v2's freezer holds it, which its state does not show.
+    pub fn is_frozen(&self, pid: u32) -> bool {
+        let groups = self.read(pid, "cgroup").unwrap_or_default();
+        let Some(path) = groups.lines().find_map(|line| line.strip_prefix("0::/")) else {
+            return false;
+        };
+        let events = self.0.join("sys/fs/cgroup").join(path).join("cgroup.events");
+        fs::read_to_string(events).is_ok_and(|text| word_after(&text, "frozen") == Some("1"))
     }
 
     /// The process that a thread belongs to.

@@ -6,7 +6,7 @@ use weft_proto::v1::{
 
 use super::{
     CLEARLY_EARLIER, Finding, Rank, SAME_TIME,
-    failures::{self, is_unroutable},
+    failures::{self, ENODEV, is_unroutable},
     pairing, paths,
     view::{End, View},
 };
@@ -161,7 +161,8 @@ impl<'a> Stall<'a> {
         subject::path((self.a.member.node(), &self.a.qp.port), far)
     }
 
-    /// A link that has come back is the cause only of a queue pair that did not survive.
+    /// A link that has come back is the cause only of a queue pair that did not survive. None
+    /// survives its device.
     fn lost_link(&self) -> Option<Diagnosis> {
         self.ends().find_map(|end| {
             let is_it = |it: &&weft_proto::v1::JobFailure| {
@@ -170,7 +171,7 @@ impl<'a> Stall<'a> {
                     && end
                         .at(it.last_time)
                         .is_some_and(|it| (it - self.time).abs() < CLEARLY_EARLIER)
-                    && (it.recover_time.is_none() || !self.a.is_connected())
+                    && (it.recover_time.is_none() || it.code == ENODEV || !self.a.is_connected())
             };
             Some(failures::link_down(end.member, end.member.job.failures.iter().find(is_it)?))
         })
@@ -307,8 +308,8 @@ fn not_receiving(b: &End) -> Diagnosis {
         Some(process) => {
             let summary = format!("{} is stopped, and its peer is not.", b.member);
             Conclusion::observed(Id::PeerNotReceiving, subject, summary)
-                .because_at(node, process.stop_time, format!("A signal stopped process {pid}."))
-                .next(format!("Let it go on with `kill -CONT {pid}` on {node}, or end the job."))
+                .because_at(node, process.stop_time, format!("Process {pid} was stopped, or frozen."))
+                .next(format!("Let it go on with `kill -CONT {pid}` on {node}, thaw its cgroup, or end the job."))
         }
         None => {
             let summary = format!("{} is running, but posts no receives.", b.member);

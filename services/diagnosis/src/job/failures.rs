@@ -23,6 +23,7 @@ const CONSUMER_REJECT: i32 = 28;
 
 const EPERM: i32 = 1;
 const ENOMEM: i32 = 12;
+pub(super) const ENODEV: i32 = 19;
 /// ENETUNREACH, ETIMEDOUT and EHOSTUNREACH.
 const NO_NEIGHBOUR: [i32; 3] = [101, 110, 113];
 /// A region is pinned in whole pages, which can add one at each end.
@@ -80,9 +81,27 @@ fn diagnose(view: &View, member: Member, failure: &JobFailure) -> Option<(Rank, 
             (Rank::Peer, found.with(seen).next(next))
         }
         Kind::Rejected if failure.code == CONSUMER_REJECT => {
-            let summary = format!("The program on {service} refused {member}.");
+            // The peer's kernel gives the same reason when it cannot hand a request over.
+            let summary = format!("{member} was refused at {service}.");
+            let next = format!(
+                "Read the server's log on {peer}. If it saw no request, check the address that it \
+                 listens on, its backlog, and the route back to {}.",
+                member.node()
+            );
             let found = Conclusion::observed(Id::PeerRejected, subject::program(peer, ""), summary);
-            (Rank::Peer, found.with(seen).next(format!("Read that program's log on {peer}.")))
+            (Rank::Peer, found.with(seen).next(next))
+        }
+        Kind::ResolveAddress if failure.code == ENODEV => {
+            let summary = format!("No RDMA device of {} leads to {address}.", member.node());
+            let next = format!(
+                "Give the job the peer's address on an RDMA interface. `ip route get {address}` \
+                 and `rdma link` on {} show which one is used.",
+                member.node()
+            );
+            let missing = Conclusion::observed(Id::DeviceMissing, between, summary);
+            // A rail's route goes with its link or its address, and a default route takes over.
+            let outage = path_fault.filter(|it| Id::LinkDown.is(it) || Id::AddressChanged.is(it));
+            (Rank::Path, outage.unwrap_or_else(|| missing.with(seen).next(next)))
         }
         Kind::ModifyQueuePair if let Some(wrong) = wrong_gid(view, member, failure) => wrong,
         Kind::ResolveAddress | Kind::ModifyQueuePair
@@ -143,6 +162,7 @@ pub fn describe(failure: &JobFailure) -> String {
             };
             format!("The device reported {event} on queue pair {queue_pair}")
         }
+        Kind::PortDown if *code == ENODEV => format!("{} was no longer there", failure.port),
         Kind::PortDown => format!("{} was not active", failure.port),
         Kind::Unspecified => "Something failed that this version does not know".into(),
     };
@@ -151,11 +171,15 @@ pub fn describe(failure: &JobFailure) -> String {
 
 pub(super) fn link_down(member: Member, failure: &JobFailure) -> Diagnosis {
     let (node, port) = (member.node(), &failure.port);
-    let summary = format!("{port} of {node} lost its link while {} used it.", member.job.name);
-    Conclusion::observed(Id::LinkDown, subject::port(node, port), summary)
+    let (id, what, check) = match failure.code {
+        ENODEV => (Id::DeviceRemoved, "was removed", "`dmesg` there for the cause"),
+        _ => (Id::LinkDown, "lost its link", "that port's cable and switch port"),
+    };
+    let summary = format!("{port} of {node} {what} while {} used it.", member.job.name);
+    Conclusion::observed(id, subject::port(node, port), summary)
         .with([member.saw(failure.time, describe(failure))])
         .with(failure.recover_time.map(|time| member.saw(Some(time), "It was active again.")))
-        .next(format!("Drain {node}, and check that port's cable and switch port."))
+        .next(format!("Drain {node}, and check {check}."))
 }
 
 fn memlock(member: Member, failure: &JobFailure) -> Option<Diagnosis> {

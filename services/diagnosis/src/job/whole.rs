@@ -56,9 +56,12 @@ pub(super) fn without_findings(view: &View, silent: &[String]) -> Diagnosis {
             next,
         )
     } else if users.iter().all(never_connected) {
-        let causes = [Id::PeerNotListening, Id::JobMemlock, Id::JobWrongGid];
-        let causes =
-            causes.into_iter().filter(|&id| id != Id::JobMemlock || low_limit(first).is_some());
+        let causes = [
+            (Id::PeerNotListening, first.job.listen_addresses.is_empty()),
+            (Id::JobMemlock, low_limit(first).is_some()),
+            (Id::JobWrongGid, true),
+        ];
+        let causes = causes.into_iter().filter_map(|(id, is_possible)| is_possible.then_some(id));
         let next =
             "Read the job's own log. Many programs first meet over TCP, which weft does not see.";
         doubt(first, &Vec::from_iter(causes), "ended, and was never seen to connect", next)
@@ -100,7 +103,7 @@ fn never_connected(member: &Member) -> bool {
     let job = member.job;
     job.end_time.is_some()
         && job.queue_pairs.iter().all(|it| it.connect_time.is_none())
-        && (job.queue_pairs.is_empty() && job.listen_addresses.is_empty()
+        && (job.queue_pairs.is_empty()
             || job.queue_pairs.iter().any(|it| it.r#type() == QueuePairType::Rc))
 }
 

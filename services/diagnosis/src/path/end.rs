@@ -142,6 +142,10 @@ impl<'a> End<'a> {
         }
     }
 
+    pub(super) fn is_missing(self) -> bool {
+        self.port.is_some_and(|it| it.missing) || self.interface.is_some_and(|it| it.missing)
+    }
+
     pub(crate) fn is_disabled(self) -> bool {
         self.interface.is_some_and(|it| !it.enabled)
     }
@@ -179,10 +183,23 @@ impl<'a> End<'a> {
     /// Why it cannot work now.
     pub(super) fn present_outage(self) -> Option<Diagnosis> {
         let lasting = || self.outages().filter(|outage| outage.duration.is_none());
-        if !self.has_link() {
+        if self.is_missing() {
+            return Some(self.missing());
+        } else if !self.has_link() {
             return Some(self.link_down(lasting().find(|outage| outage.address.is_empty())));
         }
         lasting().find_map(|outage| Some(self.address_changed(lost(outage)?, outage)))
+    }
+
+    fn missing(self) -> Diagnosis {
+        let (node, rail) = (self.node(), self.rail());
+        let (id, fact, next) = match self.port {
+            Some(_) => (Id::DeviceRemoved, "has worked before", "`lspci` and in `dmesg`"),
+            None => (Id::DeviceMissing, "is in `mesh.interfaces`", "`ip link`"),
+        };
+        Conclusion::observed(id, self.subject(), format!("{node} has no {rail}."))
+            .because(node, format!("{rail} {fact}"))
+            .next(format!("Look for it on {node} with {next}."))
     }
 
     fn link_down(self, outage: Option<&Outage>) -> Diagnosis {

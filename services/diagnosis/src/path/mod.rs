@@ -14,15 +14,16 @@ pub(crate) mod tests;
 use std::time::Duration;
 
 use weft_client::text::{brief, counted};
-use weft_proto::v1::{Diagnosis, Evidence, PathReport};
+use weft_proto::v1::{Diagnosis, Evidence, NetworkFacts, PathReport};
 
 use self::rail::{Rail, Verdict};
+use crate::{Conclusion, Id, subject};
+
 pub(crate) use self::{end::End, rail::Traffic};
 pub use self::{
     plan::{Target, plan, usable_ends},
     steps::steps,
 };
-use crate::{Conclusion, Id, subject};
 
 /// No busy host delays every one of a test's datagrams by this much.
 const SLOW: Duration = Duration::from_millis(10);
@@ -104,6 +105,16 @@ fn all_clear(report: &PathReport, rails: &[Rail<'_>], clear: &[&Rail<'_>]) -> Di
         return Conclusion::unknown(&[Id::LinkDown, Id::AddressUnresolved], subject, summary)
             .with(unused)
             .next("Compare the ports in `weftctl status` on both, and name one with `--port`.");
+    }
+    let has_rails = |facts: &NetworkFacts| !usable_ends(facts).is_empty();
+    if report.address.is_empty()
+        && !clear.iter().any(|rail| rail.local.is_rail() && rail.remote.is_rail())
+        && report.local.iter().chain(&report.remote).any(has_rails)
+    {
+        let summary = format!("{peer} answers, but the two nodes have no rail in common.");
+        return Conclusion::unknown(&[Id::DeviceRemoved, Id::DeviceMissing], subject, summary)
+            .with(unused)
+            .next("Compare the ports in `weftctl status` on both, and read `weftctl events`.");
     }
     let summary =
         format!("The path to {peer} is clear on {}.", counted(clear.len() as u64, "rail"));

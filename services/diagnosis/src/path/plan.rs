@@ -76,7 +76,8 @@ fn pair(own: &[End<'_>], theirs: &[End<'_>], target: Target<'_>) -> RailTest {
         let is_namesake = near.rail() == far.rail();
         let is_near = far.address.is_some_and(|ip| near.is_near(ip));
         let is_family = near.address.zip(far.address).map(|(a, b)| a.is_ipv4() == b.is_ipv4());
-        let is_alike = near.layer() == far.layer() && is_family != Some(false);
+        let is_missing = near.is_missing() || far.is_missing();
+        let is_alike = is_missing || near.layer() == far.layer() && is_family != Some(false);
         let is_live = near.network().is_some() && far.network().is_some();
         let is_first = is_namesake && (is_near || !has_address(far));
         let is_ipv4 = near.address.is_some_and(|ip| ip.is_ipv4());

@@ -54,7 +54,9 @@ impl<'a> Rail<'a> {
         let on_verbs = has_verbs && traffic != Traffic::Tcp;
         let failed = || {
             let symptom = (self.unresolved().or_else(|| self.silence()))
-                .or_else(|| on_verbs.then(|| self.verbs_silence()).flatten())
+                .or_else(|| {
+                    on_verbs.then(|| self.no_management().or_else(|| self.verbs_silence()))?
+                })
                 .or_else(|| self.black_hole(on_verbs))
                 .or_else(|| self.loss(on_verbs))
                 .or_else(|| self.unproven(on_verbs))?;
@@ -109,7 +111,12 @@ impl<'a> Rail<'a> {
     /// A link or an address that is missing now.
     fn outage(&self) -> Option<Diagnosis> {
         let (local, remote) = (self.local, self.remote);
-        if local.has_link() || remote.has_link() || local.is_disabled() != remote.is_disabled() {
+        if let Some(end) = [local, remote].into_iter().find(|end| end.is_missing()) {
+            return end.present_outage();
+        } else if local.has_link()
+            || remote.has_link()
+            || local.is_disabled() != remote.is_disabled()
+        {
             let mut ends = [local, remote];
             ends.sort_by_key(|end| (end.has_link(), !end.is_disabled()));
             return ends.into_iter().find_map(End::present_outage);
@@ -158,6 +165,17 @@ impl<'a> Rail<'a> {
             false => Conclusion::unknown(&[Id::PathLoss, Id::FabricSplit], self.subject(), summary),
         };
         Some(found.with([self.datagram_evidence()]).next(WHICH_PORT))
+    }
+
+    /// rdma_cm is then silent whatever the path does.
+    fn no_management(&self) -> Option<Diagnosis> {
+        let has_failed = |end: &End<'_>| end.port.is_some_and(|it| it.management_failed);
+        let end = [self.local, self.remote].into_iter().find(has_failed)?;
+        let (node, rail) = (end.node(), end.rail());
+        let summary = format!("rdma_cm cannot make connections on {rail} of {node}.");
+        let found = Conclusion::observed(Id::HostError, end.subject(), summary)
+            .because(node, "the kernel's queue pair 1 is in its error state");
+        Some(found.next(format!("Reload that device's driver on {node}, or add the device again.")))
     }
 
     fn verbs_silence(&self) -> Option<Diagnosis> {
@@ -239,6 +257,10 @@ impl<'a> Rail<'a> {
                 "too few datagrams were answered: {}",
                 datagrams.map_or("none could be sent".into(), describe)
             )
+        } else if self.test.tcp() == TcpOutcome::Silent && !(on_verbs && has_reliable) {
+            // The echo's socket is bound to its interface, and so needs no route.
+            let peer = &self.report.peer;
+            format!("UDP is answered and TCP is not, as when {peer} has no route back")
         } else if on_verbs && !self.has_verbs() {
             "IP passes, and verbs could not be tried".into()
         } else {

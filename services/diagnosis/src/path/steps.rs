@@ -83,6 +83,9 @@ fn of_rail(rail: &Rail<'_>) -> Vec<PathStep> {
 }
 
 fn state(end: End<'_>) -> String {
+    if end.is_missing() {
+        return format!("{} is missing", end.rail());
+    }
     let link = if end.has_link() { "up" } else { "down" };
     let mut parts = vec![format!("{} is {link}", end.rail())];
     parts.extend(end.port.filter(|it| it.mtu > 0).map(|it| format!("RDMA MTU {}", it.mtu)));

@@ -14,7 +14,7 @@ fn node(host: u8) -> NetworkFacts {
         mtu: 9000,
         hardware_address: format!("02:00:00:00:0{rail}:0{host}"),
         addresses: vec![format!("10.0.{rail}.{host}/24")],
-        probed: false,
+        ..InterfaceFacts::default()
     };
     let port = |rail: u8| PortFacts {
         name: format!("mlx5_{rail}:1"),
@@ -25,6 +25,7 @@ fn node(host: u8) -> NetworkFacts {
         mtu: 4096,
         gids: vec![format!("::ffff:10.0.{rail}.{host}")],
         interfaces: vec![format!("eth{rail}")],
+        ..PortFacts::default()
     };
     NetworkFacts {
         node: if host == 1 { "a" } else { "b" }.into(),
@@ -55,7 +56,9 @@ fn tested(local: NetworkFacts, remote: NetworkFacts, target: Target<'_>) -> Path
     let mut rails = plan(&local, Some(&remote), target);
     for rail in rails.iter_mut().filter(|rail| rail.unused.is_empty()) {
         let (near, far) = (rail.local.clone().unwrap(), rail.remote.clone().unwrap());
-        let theirs = remote.interfaces.iter().find(|it| it.name == far.interface).unwrap();
+        let Some(theirs) = remote.interfaces.iter().find(|it| it.name == far.interface) else {
+            continue;
+        };
         let (interface, hardware_address) = (near.interface, theirs.hardware_address.clone());
         rail.neighbour = Some(NeighbourFacts { interface, address: far.address, hardware_address });
         rail.set_tcp(TcpOutcome::Refused);
@@ -320,4 +323,49 @@ fn a_rail_without_a_link_and_a_management_interface_are_not_usable_ends() {
     facts.interfaces[1].addresses.insert(0, "fd00::1/64".into());
     let ends = super::usable_ends(&facts);
     assert_eq!(Vec::from_iter(ends.iter().map(|it| &*it.address)), ["10.0.1.1"]);
+}
+
+#[test]
+fn a_rail_that_has_gone_from_either_node_is_never_healthy() {
+    let every = target("10.0.9.2", true);
+    let without = |host| {
+        let mut facts = node(host);
+        let name = "mlx5_1:1".into();
+        facts.ports[1] = PortFacts { name, has_worked: true, missing: true, ..Default::default() };
+        facts.interfaces.remove(1);
+        facts
+    };
+    assert_eq!(verdict(&tested(node(1), without(2), every)), "device.removed b mlx5_1:1");
+    assert_eq!(verdict(&tested(without(1), node(2), every)), "device.removed a mlx5_1:1");
+    assert_eq!(verdict(&tested(node(1), without(2), target("10.0.0.2", false))), "healthy");
+
+    // A software device leaves no record.
+    let bare = |host| NetworkFacts { ports: Vec::new(), ..node(host) };
+    assert_eq!(verdict(&tested(node(1), bare(2), every)), "unknown");
+    assert_eq!(verdict(&tested(bare(1), node(2), every)), "unknown");
+    assert_eq!(verdict(&tested(bare(1), bare(2), every)), "healthy");
+
+    let (mut a, mut b) = (bare(1), bare(2));
+    [&mut a, &mut b]
+        .into_iter()
+        .flat_map(|it| &mut it.interfaces[..2])
+        .for_each(|it| it.probed = true);
+    let name = "eth1".into();
+    b.interfaces[1] = InterfaceFacts { name, probed: true, missing: true, ..Default::default() };
+    assert_eq!(verdict(&tested(a, b, every)), "device.missing b eth1");
+}
+
+#[test]
+fn silent_tcp_leaves_a_path_in_doubt_unless_a_reliable_connection_worked() {
+    let mut report = with(|rail| rail.set_tcp(TcpOutcome::Silent));
+    assert_eq!(verdict(&report), "healthy");
+    report.rails[0].reliable = reliable(ReliableProgress::Unspecified);
+    assert_eq!(verdict(&report), "unknown");
+}
+
+#[test]
+fn a_failed_queue_pair_1_is_not_taken_for_a_firewall() {
+    let mut report = roce_blocked();
+    report.local.as_mut().unwrap().ports[0].management_failed = true;
+    assert_eq!(verdict(&report), "host.error a mlx5_0:1");
 }

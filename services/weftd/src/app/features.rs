@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc, time::SystemTime};
 
-use weft::acm::Names;
+use weft::{PortName, acm::Names};
 use weft_base::{
     feature::{Context, Feature, hook},
     health::Health,
@@ -88,7 +88,7 @@ pub(super) async fn start(
         messaging: messaging.clone(),
         sa: sa.clone(),
         sysfs: sysfs.clone(),
-        has_worked: Arc::new(move |port| history.has_worked(port)),
+        history: Arc::new(history),
     };
     let (diagnoser, diagnose_feature) = Diagnoser::start(context, parts)?;
     let own = live.part(|it| &it.connections);
@@ -139,4 +139,14 @@ fn follow_ignored(live: &Live<Settings>, sa: &weft::sa::Sa, setup: &doctor::Setu
         history.forget_ignored();
     });
     Feature { reloaded: Some(reloaded), ..Feature::default() }
+}
+
+impl diagnose::PortHistory for doctor::History {
+    fn has_worked(&self, port: &PortName) -> bool {
+        self.has_worked(port)
+    }
+
+    fn missing(&self) -> Vec<PortName> {
+        self.missing()
+    }
 }

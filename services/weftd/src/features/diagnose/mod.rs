@@ -17,7 +17,7 @@ use std::{sync::Arc, time::SystemTime};
 
 use prometheus::IntCounterVec;
 use tokio::sync::Semaphore;
-use weft::{Address, PortName, sa::Sa};
+use weft::{Address, sa::Sa};
 use weft_base::{
     calls,
     error::{Result, failure, invalid, required},
@@ -44,6 +44,8 @@ use crate::{
     dataplane::{Dataplane, address},
     features::messaging::{Messaging, errors::call_error},
 };
+
+pub(crate) use self::network::PortHistory;
 
 pub(crate) use self::table::Known;
 
@@ -83,7 +85,7 @@ pub(crate) struct Parts {
     pub(crate) sa: Sa,
     pub(crate) sysfs: Sysfs,
     /// Whether a port has worked, in this run or an earlier one.
-    pub(crate) has_worked: Arc<dyn Fn(&PortName) -> bool + Send + Sync>,
+    pub(crate) history: Arc<dyn PortHistory>,
 }
 
 /// Cheap to clone.
@@ -105,12 +107,12 @@ struct Shared {
 
 impl Diagnoser {
     pub(crate) fn start(context: &Context, parts: Parts) -> anyhow::Result<(Self, Feature)> {
-        let Parts { dataplane, messaging, sa, sysfs, has_worked } = parts;
+        let Parts { dataplane, messaging, sa, sysfs, history } = parts;
         let ids = Id::ALL.iter().map(|it| it.name()).filter(|it| !it.starts_with("job."));
         let outcomes = ids.chain(["skipped"]);
         let this = Self(Arc::new(Shared {
             context: context.clone(),
-            network: Network::start(&messaging, sysfs, has_worked),
+            network: Network::start(&messaging, sysfs, history),
             directory: Directory::default(),
             inquiries: Inquiries::new(messaging.clone()),
             schedule: Schedule::default(),

@@ -21,6 +21,7 @@ use weft_host::{
     filter, interfaces, model,
     netlink::{
         interfaces::{Interface, next_hop},
+        resources,
         route::neighbour,
     },
     sysfs::{LinkLayer, Sysfs},
@@ -45,13 +46,20 @@ const MAX_ADDRESSES: usize = 16;
 /// An IPoIB address is a queue pair and flags, which may change, and then the port's GID.
 const GID_BYTES: usize = 16;
 
+/// What weftd remembers of the node's ports.
+pub(crate) trait PortHistory: Send + Sync {
+    fn has_worked(&self, port: &PortName) -> bool;
+    /// Those that have worked, and whose adapters have gone.
+    fn missing(&self) -> Vec<PortName>;
+}
+
 pub(super) struct Network(Sampler<io::Result<NetworkFacts>>);
 
 impl Network {
     pub(super) fn start(
         messaging: &Messaging,
         sysfs: Sysfs,
-        has_worked: Arc<dyn Fn(&PortName) -> bool + Send + Sync>,
+        history: Arc<dyn PortHistory>,
     ) -> Self {
         let (outages, start) = (Outages::default(), Instant::now());
         let follow = outages.clone().follow();
@@ -67,10 +75,23 @@ impl Network {
             let ports =
                 model.ports().filter(|(device, port)| !device.is_idle() && !port.is_representor());
             let ports = ports.take(MAX_PORTS).map(|(_, port)| {
-                let mtu = opened.iter().find(|it| it.name == port.link.name).map_or(0, |it| it.mtu);
-                PortFacts { mtu, has_worked: has_worked(&port.link.name), ..describe(port) }
+                let name = &port.link.name;
+                PortFacts {
+                    mtu: opened.iter().find(|it| it.name == *name).map_or(0, |it| it.mtu),
+                    has_worked: history.has_worked(name),
+                    management_failed: port.is_active() && has_management_failed(name),
+                    ..describe(port)
+                }
             });
-            let ports: Vec<_> = ports.collect();
+            // Another adapter may have taken a missing one's name.
+            let missing = history.missing().into_iter().filter(|it| model.port(it).is_none());
+            let missing = missing.map(|port| PortFacts {
+                name: port.to_string(),
+                has_worked: true,
+                missing: true,
+                ..PortFacts::default()
+            });
+            let ports: Vec<_> = ports.chain(missing).take(MAX_PORTS).collect();
             let (all, outages) = outages.look()?;
             let is_rail = |it: &Interface| {
                 probed.contains(&it.name)
@@ -90,11 +111,19 @@ impl Network {
                     hardware_address: hardware_address(&it.hardware_address),
                     addresses: routable(it).map(|address| address.to_string()).collect(),
                     probed: probed.contains(&it.name),
+                    missing: false,
                 });
+            let missing = probed.iter().filter(|&name| all.iter().all(|it| it.name != *name));
+            let missing = missing.map(|name| InterfaceFacts {
+                name: name.clone(),
+                probed: true,
+                missing: true,
+                ..InterfaceFacts::default()
+            });
             Ok(NetworkFacts {
                 node: node.to_string(),
                 uptime: Some(duration_to_proto(start.elapsed())),
-                interfaces: interfaces.collect(),
+                interfaces: interfaces.chain(missing).collect(),
                 ports,
                 outages,
                 ..NetworkFacts::default()
@@ -127,6 +156,17 @@ pub(super) fn check_rail(facts: &NetworkFacts, name: &str) -> Result<()> {
         }
         all => Err(invalid("port", format_args!("{name:?} is none of this node's rails: {all}"))),
     }
+}
+
+/// Soft-RoCE stops that queue pair when its own host refuses one of its packets.
+fn has_management_failed(port: &PortName) -> bool {
+    const GSI: u32 = 1;
+    /// As `enum ib_qp_state`.
+    const ERROR: u8 = 6;
+    let device = resources::counts().into_iter().flatten().find(|it| *it.device == *port.device);
+    let pair =
+        device.and_then(|it| resources::Device(it.index).queue_pair(port.number, GSI).ok()?);
+    pair.is_some_and(|it| it.state == ERROR)
 }
 
 fn describe(port: &model::Port) -> PortFacts {

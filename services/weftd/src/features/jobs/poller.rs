@@ -109,6 +109,7 @@ impl Poller {
         let mut problems = Vec::new();
         match if has_none { Ok(Vec::new()) } else { resources::counts() } {
             Ok(mut all) => {
+                self.notice_removals(&all);
                 let is_known = |it: &Counts| self.devices.contains_key(&*it.device);
                 let filter =
                     if all.iter().all(is_known) { filter::last() } else { filter::current() };
@@ -149,6 +150,13 @@ impl Poller {
             holdings: Listing::default(),
             cm_ids: Listing::default(),
             modules: HashMap::new(),
+        }
+    }
+
+    /// A device that is renamed keeps its index.
+    fn notice_removals(&self, all: &[Counts]) {
+        for gone in self.devices.values().filter(|it| all.iter().all(|c| c.index != it.device.0)) {
+            self.jobs.tracker.lock().see_removal(&gone.name, SystemTime::now());
         }
     }
 
@@ -305,7 +313,8 @@ impl Poller {
         let (all, files) = (self.jobs.tracker.lock().processes(), Processes::default());
         let turn = all.iter().cycle().skip(self.next_process % all.len().max(1));
         for &process in turn.take(all.len().min(MAX_PROCESSES_READ)) {
-            if let Ok(stat) = files.stat(process.0) {
+            if let Ok(mut stat) = files.stat(process.0) {
+                stat.iter_mut().for_each(|it| it.is_stopped |= files.is_frozen(process.0));
                 self.jobs.tracker.lock().see_process(process, stat.as_ref(), SystemTime::now());
             }
         }

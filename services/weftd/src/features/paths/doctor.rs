@@ -20,7 +20,7 @@ pub(crate) fn check_overrides(overrides: &[(Scope, Override)]) -> Report {
     let mut report = Report::default();
     for (scope, Override { value, expire_time }) in overrides {
         let subject = scope.as_ref().map(ToString::to_string).unwrap_or_default();
-        let what = format!("the SA's {} is overridden to {value}", value.field().name());
+        let what = format!("the SA setting {} is overridden to {value}", value.field().name());
         let (finding, until) = match *expire_time {
             None => (OverrideFinding::PermanentOverride, "with no end".to_owned()),
             Some(end) if end > SystemTime::now() => {

@@ -6,6 +6,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use nix::libc::ENODEV;
 use weft_base::time::{own_time, timestamp};
 use weft_host::{
     netlink::resources::{CmId, CounterSet, QueuePair},
@@ -37,6 +38,8 @@ pub(crate) struct PortReading {
     pub(crate) counters: Option<BTreeMap<String, u64>>,
     /// The last attempt to read the counters failed.
     pub(crate) is_refused: bool,
+    /// Why it is not active, if that is not its link.
+    pub(crate) error: i32,
 }
 
 impl Tracker {
@@ -250,7 +253,8 @@ impl Tracker {
                             && end.is_none_or(|end| Some(end) > last_active)
                     });
                     if uses_it {
-                        let failure = JobFailure { port: port.into(), ..JobFailure::default() };
+                        let (port, code) = (port.into(), reading.error);
+                        let failure = JobFailure { port, code, ..JobFailure::default() };
                         record.fail(JobFailureKind::PortDown, failure, now);
                     }
                 }
@@ -258,6 +262,13 @@ impl Tracker {
             }
         }
         has_risen
+    }
+
+    pub(crate) fn see_removal(&mut self, device: &str, now: SystemTime) {
+        let reading = PortReading { is_active: Some(false), error: ENODEV, ..Default::default() };
+        for port in self.ports(now).iter().filter(|port| device_of(port) == device) {
+            self.see_port(port, &reading, now);
+        }
     }
 
     pub(crate) fn see_counter_sets(&mut self, port: &str, sets: &[CounterSet], now: SystemTime) {

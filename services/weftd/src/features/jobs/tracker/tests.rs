@@ -4,7 +4,7 @@ use std::time::UNIX_EPOCH;
 
 use weft_diagnosis::job::explain;
 use weft_host::{
-    netlink::resources::{CounterSet, QueuePair},
+    netlink::resources::{CmId, CounterSet, QueuePair},
     owner::Stat,
 };
 use weft_proto::v1::{trace_event::Detail, *};
@@ -159,7 +159,11 @@ impl Node {
         tracker.see_queue_pairs(&"d".into(), &all, (now, now));
         for port in tracker.ports(now) {
             let (is_active, counters) = (Some(self.is_active), Some(self.counters.clone()));
-            tracker.see_port(&port, &PortReading { is_active, counters, is_refused: false }, now);
+            tracker.see_port(
+                &port,
+                &PortReading { is_active, counters, ..Default::default() },
+                now,
+            );
             tracker.see_counter_sets(&port, &self.sets, now);
         }
         for (pid, start_ticks) in tracker.processes() {
@@ -330,6 +334,7 @@ fn a_failed_call_explains_a_job_that_no_reading_saw_unless_a_later_one_worked() 
     node.cm_step(1, TraceCmKind::Rejected, 8, now);
     node.cm_step(2, TraceCmKind::Rejected, 28, now);
     node.cm_step(3, TraceCmKind::AddrError, -110, now);
+    node.cm_step(7, TraceCmKind::AddrError, -19, now);
     node.trace(
         4,
         None,
@@ -352,8 +357,9 @@ fn a_failed_call_explains_a_job_that_no_reading_saw_unless_a_later_one_worked() 
         "job.memlock n0",
         "unknown n0",
         "healthy n0",
+        "device.missing n0",
     ];
-    assert_eq!([1, 2, 3, 4, 5, 6].map(|pid| pair.verdict(pid, 1)), expected);
+    assert_eq!([1, 2, 3, 4, 5, 6, 7].map(|pid| pair.verdict(pid, 1)), expected);
     assert_eq!(pair.nodes[0].tracker.find("pid:6", None).unwrap().failures.len(), 1);
 }
 
@@ -506,4 +512,27 @@ fn a_job_with_a_long_timeout_stalls_at_its_second_retry_and_stays_stalled() {
         }
         assert_eq!(pair.nodes[0].changes, [("pid:7".into(), JobState::Stalled)]);
     }
+}
+
+#[test]
+fn a_removed_device_is_the_cause_of_the_exit_that_it_brings_about() {
+    let mut pair = Pair::new(&[7]);
+    let (node, now) = (&mut pair.nodes[1], pair.now);
+    node.end(7, Some(256), now + Duration::from_millis(100));
+    node.tracker.see_removal("d", now + Duration::from_millis(900));
+    send(&mut pair.nodes, 7, 128, 0);
+    pair.run(10, |nodes| nodes[0].count(TIMEOUTS, 15));
+    assert_eq!(pair.verdict(7, 2), "device.removed n1");
+}
+
+#[test]
+fn a_server_that_ends_before_any_connection_is_not_healthy() {
+    let mut pair = Pair::new(&[]);
+    let (node, now) = (&mut pair.nodes[0], pair.now);
+    let local = "10.0.0.0:7471".parse().ok();
+    let id = CmId { state: CmId::LISTEN, local, ..Default::default() };
+    node.tracker.see_cm_ids(&"d".into(), &[(who(7), id)], now);
+    node.tracker.see_cm_ids(&"d".into(), &[], now + seconds(1));
+    pair.run(3, |_| {});
+    assert_eq!(pair.verdict(7, 1), "unknown n0");
 }
