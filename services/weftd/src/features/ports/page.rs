@@ -36,15 +36,28 @@ pub(super) async fn read(Reader { node, findings, .. }: Reader) -> Result<Part, 
         (Reverse((worst(found), port.active)), port.name.len(), &port.name)
     });
     let faulty = all.iter().filter(|it| worst(&it.2) == Some(Severity::Error)).count() as u32;
-    let rows = Vec::from_iter(all.iter().map(|(port, note, found)| row(port, note, found)));
+    let mut rows = Vec::from_iter(all.iter().map(|(port, note, found)| row(port, note, found)));
+    let columns = drop_empty_columns(&mut rows);
     let why = node.transports.iter().find(|it| !it.available).map_or("", |it| &it.detail);
     let none = empty(&format!("Everything goes over sockets: {why}."));
     let tile = tile("RDMA ports", rows.len() as u32, Some((faulty, "at fault")));
     Ok(Part::new(tile, move |view| {
         let body =
-            if rows.is_empty() { none.clone() } else { paged(view, "ports", &COLUMNS, &rows) };
+            if rows.is_empty() { none.clone() } else { paged(view, "ports", &columns, &rows) };
         section("ports", "Ports", "", body)
     }))
+}
+
+/// Gives the columns that are left. A node with only RoCE has no LIDs.
+fn drop_empty_columns(rows: &mut [Row]) -> Vec<Column> {
+    let mut columns = COLUMNS.to_vec();
+    for index in (0..COLUMNS.len()).rev() {
+        if rows.iter().all(|row| row.cells[index].0.is_empty()) {
+            columns.remove(index);
+            rows.iter_mut().for_each(|row| drop(row.cells.remove(index)));
+        }
+    }
+    columns
 }
 
 /// The errors and warnings of a port and of its device, the most severe first.
@@ -70,7 +83,13 @@ fn row(port: &Port, note: &str, found: &[&Finding]) -> Row {
     let mut errors: Vec<_> = counters.errors.iter().filter(|(_, count)| **count > 0).collect();
     errors.sort();
     let unless_zero = |value: u32| html! { @if value > 0 { (value) } };
-    let total = |total: Option<u64>| html! { @if let Some(total) = total { (bytes(total)) } };
+    // Soft-RoCE counts only packets.
+    let total = |size: Option<u64>, packets: Option<u64>| {
+        html! {
+            @if let Some(size) = size { (bytes(size)) }
+            @else if let Some(packets) = packets { (number(packets)) " packets" }
+        }
+    };
     let cells = [
         html! { b { (foreign(&port.name)) } },
         html! {
@@ -84,8 +103,8 @@ fn row(port: &Port, note: &str, found: &[&Finding]) -> Row {
         unless_zero(port.mtu),
         unless_zero(port.lid),
         unless_zero(port.sm_lid),
-        total(counters.sent_bytes),
-        total(counters.received_bytes),
+        total(counters.sent_bytes, counters.sent_packets),
+        total(counters.received_bytes, counters.received_packets),
         html! {
             @for (name, count) in &errors { div { span.dim.mono { (name) } " " (number(**count)) } }
             @if errors.is_empty() && !counters.errors.is_empty() { span.dim { "none" } }
