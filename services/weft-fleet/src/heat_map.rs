@@ -2,7 +2,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, BTreeSet, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
 };
 
 use maud::{Markup, html};
@@ -12,6 +12,7 @@ use weft_diagnosis::mesh::{THRESHOLD, lost, share};
 use weft_proto::v1::{GetProbeResultsResponse, SubjectKind};
 
 use crate::{
+    nodes::Node,
     policy::Marks,
     round::{Round, subject_of},
 };
@@ -34,7 +35,7 @@ struct Row {
 }
 
 impl HeatMap {
-    pub(crate) fn of(mesh: facts::Mesh, round: &Round) -> Self {
+    pub(crate) fn of(mesh: facts::Mesh, round: &Round, nodes: &[Node]) -> Self {
         let subjects = round.sightings.iter().map(|it| subject_of(&it.diagnosis));
         let blamed =
             subjects.filter(|it| matches!(it.kind(), SubjectKind::Node | SubjectKind::Port));
@@ -46,9 +47,11 @@ impl HeatMap {
         let daemons = daemons.filter(|it| it.kind() == SubjectKind::Program).map(|it| &*it.node);
         let daemons = HashSet::from_iter(daemons);
         let mut rows = Vec::from_iter(mesh.nodes.iter().map(|it| row(it, &blamed, &daemons)));
+        // Incidents and marks know a silent node by the name that it last gave.
+        let names = HashMap::<_, _>::from_iter(nodes.iter().map(|it| (&it.address, &it.name)));
         let failed = mesh.failed.into_iter();
         rows.extend(failed.map(|it| Row {
-            node: it.address,
+            node: names.get(&it.address).map_or(it.address, |&name| name.clone()),
             problem: it.problem,
             cells: [].into(),
         }));

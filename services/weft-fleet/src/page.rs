@@ -166,7 +166,7 @@ fn row(incident: &Incident, view: &View, now: SystemTime) -> Row {
         badge(tone(incident), &found.id),
         html! { b { (about(&found)) } @if !marking.is_empty() { span.note { (marking) } } },
         ago(incident.start_time, now),
-        html! { @match own_time(incident.end_time) { Some(end) => (age(incident.start_time, end)), None => "open" } },
+        html! { @match own_time(incident.end_time) { Some(end) => (age(incident.start_time, end)), None => "still open" } },
     ];
     Row::new(id, cells)
 }

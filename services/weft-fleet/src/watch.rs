@@ -84,7 +84,7 @@ impl Watcher {
                 (live.get(), Instant::now(), directory.borrow().clone());
             let (mesh, missed) = nodes.ask(&listed).await;
             let mut round = Round::of(&mesh, missed);
-            let heat_map = HeatMap::of(mesh, &round);
+            let heat_map = HeatMap::of(mesh, &round, &nodes.all);
             jobs::add_hit(&mut round.sightings, &nodes.all);
             round.sightings.extend(verdicts.review(&nodes.all).await);
 
