@@ -1,6 +1,6 @@
 //! Headless Chromium, steered over its DevTools pipe.
 
-use std::process::Stdio;
+use std::{env, fs::File, path::Path, process::Stdio};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -107,6 +107,29 @@ impl Browser {
     /// Waits for an element that matches, and clicks it.
     pub(crate) async fn click(&mut self, selector: &str) {
         self.value(&format!("document.querySelector({}).click(), true", json!(selector))).await;
+    }
+
+    /// If `SCREENSHOTS` names a folder, saves the whole page there: light and dark, wide and narrow.
+    pub(crate) async fn photograph(&mut self, name: &str) {
+        let Some(folder) = env::var_os("SCREENSHOTS") else { return };
+        self.call("Emulation.setScrollbarsHidden", json!({"hidden": true})).await;
+        for (scheme, width) in [("light", 400), ("dark", 400), ("light", 1280), ("dark", 1280)] {
+            let media = json!({"features": [{"name": "prefers-color-scheme", "value": scheme}]});
+            self.call("Emulation.setEmulatedMedia", media).await;
+            let size =
+                json!({"width": width, "height": 600, "deviceScaleFactor": 1, "mobile": false});
+            self.call("Emulation.setDeviceMetricsOverride", size).await;
+            let shot =
+                self.call("Page.captureScreenshot", json!({"captureBeyondViewport": true})).await;
+            let file =
+                File::create(Path::new(&folder).join(format!("{name}-{scheme}-{width}.png")));
+            let mut decoder = command("base64");
+            let mut decoder =
+                decoder.arg("-d").stdin(Stdio::piped()).stdout(file.unwrap()).spawn().unwrap();
+            let encoded = shot["data"].as_str().unwrap().as_bytes();
+            decoder.stdin.take().unwrap().write_all(encoded).await.unwrap();
+            assert!(decoder.wait().await.unwrap().success());
+        }
     }
 
     /// The parameters of each such event so far.

@@ -217,9 +217,7 @@ impl Daemon {
 
     /// The bytes of it that are resident.
     pub(crate) fn anonymous_memory(&self) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        let kib = status.split_once("RssAnon:").unwrap().1.split_whitespace().next().unwrap();
-        kib.parse::<u64>().unwrap() << 10
+        super::anonymous_memory(self.pid())
     }
 
     /// `unix:PATH`, as `weftctl -s` takes it.

@@ -3,6 +3,7 @@
 use std::{
     env,
     ffi::OsStr,
+    fs,
     path::{Path, PathBuf},
     process::{Output, Stdio},
 };
@@ -38,6 +39,13 @@ pub(crate) async fn run(command: &mut Command) -> Finished {
         in_time(&what, command.output()).await.unwrap_or_else(|error| panic!("{what}: {error}"));
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     Finished { code: status.code(), stdout: text(&stdout), stderr: text(&stderr) }
+}
+
+/// The bytes of a process's anonymous memory that are resident.
+pub(crate) fn anonymous_memory(pid: u32) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let kib = status.split_once("RssAnon:").unwrap().1.split_whitespace().next().unwrap();
+    kib.parse::<u64>().unwrap() << 10
 }
 
 /// Compiles one of the C files in tests/lab. An `output` that ends in `.so` is a shared library.

@@ -1,6 +1,9 @@
 //! A weft-fleet for one test.
 
-use std::fs::{self, File};
+use std::{
+    fs::{self, File},
+    path::Path,
+};
 
 use tempfile::TempDir;
 use tokio::process::Child;
@@ -22,7 +25,7 @@ impl Watcher {
         let folder = TempDir::new().unwrap();
         let [program, state] =
             [&*binary("weft-fleet"), folder.path()].map(|it| it.display().to_string());
-        let own = [program, format!("--state-dir={state}"), "--http=off".into()];
+        let own = [program, format!("--state-dir={state}"), "--set=http.listen=off".into()];
         let mut watcher = Self { child: None, folder, words: [prefix, &own].concat() };
         watcher.restart(settings).await;
         watcher
@@ -52,6 +55,20 @@ impl Watcher {
 
     pub(crate) fn address(&self) -> Server {
         Server::Unix(self.folder.path().join("fleet.sock"))
+    }
+
+    /// It has one only if it was given `http.listen`.
+    pub(crate) fn http_address(&self) -> String {
+        let log = self.log();
+        log.rsplit_once("HTTP on ").unwrap().1.split_whitespace().next().unwrap().into()
+    }
+
+    pub(crate) fn pid(&self) -> u32 {
+        self.child.as_ref().unwrap().id().unwrap()
+    }
+
+    pub(crate) fn state_dir(&self) -> &Path {
+        self.folder.path()
     }
 
     /// Newest first.

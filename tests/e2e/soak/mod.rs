@@ -5,8 +5,11 @@
 
 mod calls;
 mod connections;
+mod fleet;
+mod footprint;
 mod heap;
 mod invariants;
+mod jobs;
 mod messages;
 mod node;
 mod paths;
@@ -25,6 +28,7 @@ use std::{
 
 use bytes::Bytes;
 use fastrand::Rng;
+use footprint::Footprint;
 use futures_util::future::join_all;
 use node::{Link, Node};
 use tally::Tally;
@@ -87,6 +91,26 @@ struct Watched<'a> {
     daemon: &'a Daemon,
 }
 
+/// Another of weft's programs that lasts the whole run, and the work that goes with it.
+trait Companion {
+    const NAME: &str;
+    /// The warm-up lasts until the tally has each of these.
+    const KINDS: &[&str];
+
+    /// Goes on while [`Soak::pause`] says so.
+    async fn work(&self, soak: &Soak);
+    /// What it holds, and what is not yet as it must be at rest.
+    async fn inspect(&self, soak: &Soak) -> (Footprint, Vec<String>);
+    /// Whether there has been more than its history may keep.
+    fn has_pruned(&self, soak: &Soak) -> bool;
+}
+
+/// One of each for each rest.
+struct Readings {
+    daemons: Vec<Vec<Usage>>,
+    companion: Vec<Footprint>,
+}
+
 struct Soak {
     plan: Plan,
     nodes: Vec<Rc<Node>>,
@@ -117,9 +141,10 @@ impl Soak {
 
     /// `more_work` goes on while [`Soak::pause`] says so. `faults` makes each of its faults once, in
     /// an order that it draws, and mends them.
-    async fn run(
+    async fn run<C: Companion>(
         &self,
         watched: &[Watched<'_>],
+        companion: &C,
         more_work: impl AsyncFn(),
         mut faults: impl AsyncFnMut(&mut Rng),
     ) {
@@ -129,7 +154,7 @@ impl Soak {
             });
             let callers = watched.iter().filter(|_| !self.plan.is_brief());
             let calls = callers.map(|&watched| self.make_calls(watched));
-            tokio::join!(join_all(on_links), join_all(calls), more_work());
+            tokio::join!(join_all(on_links), join_all(calls), companion.work(self), more_work());
         };
         if self.plan.length >= LONG {
             join_all(watched.iter().map(|&watched| self.fill_with_connections(watched))).await;
@@ -137,11 +162,12 @@ impl Soak {
         let periods = async {
             self.is_working.set(true);
             tokio::join!(work(), async {
-                self.until_all_kinds_of_work_are_done().await;
+                self.until_all_kinds_of_work_are_done(C::KINDS).await;
                 self.is_working.set(false);
             });
-            let mut readings = vec![Vec::new(); watched.len()];
-            self.rest(watched, &mut readings).await;
+            let mut readings =
+                Readings { daemons: vec![Vec::new(); watched.len()], companion: Vec::new() };
+            self.rest(watched, companion, &mut readings).await;
 
             let (start, mut rng) = (Instant::now(), Rng::with_seed(self.plan.seed));
             for period in 1..=self.plan.periods() {
@@ -154,12 +180,10 @@ impl Soak {
                         self.is_working.set(Instant::now() < end);
                     }
                 });
-                self.rest(watched, &mut readings).await;
+                self.rest(watched, companion, &mut readings).await;
             }
-            report::print(self, start.elapsed(), watched, &readings);
-            for readings in &readings {
-                usage::assert_flat_over_time(&self.plan, readings);
-            }
+            self.conclude::<C>(start.elapsed(), watched, readings);
+            assert!(companion.has_pruned(self), "{}: no history had to be pruned", C::NAME);
         };
         let servers = self.nodes.iter().map(async |node| {
             tokio::join!(self.decide_requests(node), self.receive_messages(node));
@@ -170,34 +194,73 @@ impl Soak {
         }
     }
 
-    /// Waits until all is in order, and adds a reading of each daemon to its earlier ones.
-    async fn rest(&self, watched: &[Watched<'_>], readings: &mut [Vec<Usage>]) {
+    /// Waits until all is in order, and adds a reading of each process to its earlier ones.
+    async fn rest<C: Companion>(
+        &self,
+        watched: &[Watched<'_>],
+        companion: &C,
+        readings: &mut Readings,
+    ) {
         if self.plan.length >= LONG {
             sleep(QUIET).await;
         }
-        for (&watched, earlier) in watched.iter().zip(readings) {
-            let start = Instant::now();
-            loop {
+        let inspect = async || {
+            let (footprint, mut problems) = companion.inspect(self).await;
+            problems
+                .extend(readings.companion.first().map_or(vec![], |it| footprint.excess(it, 0)));
+            (footprint, problems)
+        };
+        let footprint = self.until_in_order(C::NAME, inspect).await;
+        readings.companion.push(footprint);
+        for (&watched, earlier) in watched.iter().zip(&mut readings.daemons) {
+            let inspect = async || {
                 let usage = Usage::read(watched.daemon, self.plan.transport).await;
                 let mut problems =
                     invariants::problems(self, watched, &usage, earlier.last()).await;
                 let peers = self.nodes.len() as u64 - 1;
                 problems.extend(earlier.first().map_or(vec![], |it| usage.excess(it, peers)));
                 problems.extend(self.links.iter().filter_map(|link| link.ledger.problem(link)));
-                if problems.is_empty() {
-                    earlier.push(usage);
-                    break;
-                }
-                assert!(start.elapsed() < TIMEOUT / 2, "{}: {problems:#?}", watched.node.name);
-                sleep(self.plan.pause * 4).await;
-            }
+                (usage, problems)
+            };
+            let usage = self.until_in_order(watched.node.name, inspect).await;
+            earlier.push(usage);
         }
     }
 
-    async fn until_all_kinds_of_work_are_done(&self) {
+    /// Gives the first reading that comes without problems.
+    async fn until_in_order<T>(&self, name: &str, read: impl AsyncFn() -> (T, Vec<String>)) -> T {
+        let start = Instant::now();
+        loop {
+            let (reading, problems) = read().await;
+            if problems.is_empty() {
+                return reading;
+            }
+            assert!(start.elapsed() < TIMEOUT / 2, "{name}: {problems:#?}");
+            sleep(self.plan.pause * 4).await;
+        }
+    }
+
+    /// Prints the figures, and checks what only a whole run can show.
+    fn conclude<C: Companion>(&self, took: Duration, watched: &[Watched<'_>], readings: Readings) {
+        let daemons = watched.iter().zip(readings.daemons).map(|(watched, readings)| {
+            let last = readings.last().unwrap();
+            let cpu = last.metrics.value("weft_process_cpu_seconds_total", &[]).unwrap();
+            let (name, ended) = (watched.node.name, last.rows.connections_ever);
+            assert!(ended > self.plan.history(), "{name}: no history had to be pruned");
+            let heading = format!("{name}, with {ended} connections and {cpu:.0} s of CPU");
+            (heading, readings.into_iter().map(|it| it.footprint).collect())
+        });
+        let processes = Vec::from_iter(daemons.chain([(C::NAME.into(), readings.companion)]));
+        report::print(self, took, &processes);
+        for (heading, readings) in processes.iter().filter(|_| self.plan.length >= LONG) {
+            footprint::assert_flat_over_time(heading, readings);
+        }
+    }
+
+    async fn until_all_kinds_of_work_are_done(&self, more_kinds: &[&str]) {
         self.until_links_work().await;
         let calls = calls::KINDS.iter().filter(|_| !self.plan.is_brief());
-        for kind in connections::KINDS.iter().chain(calls) {
+        for kind in connections::KINDS.iter().chain(calls).chain(more_kinds) {
             eventually(kind, async || (self.tally.get(kind) > 0).then_some(())).await;
         }
     }

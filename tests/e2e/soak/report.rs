@@ -5,19 +5,18 @@ use std::{
     time::Duration,
 };
 
-use super::{Soak, Watched, usage::Usage};
+use super::{Soak, footprint::Footprint};
 
-pub(super) fn print(soak: &Soak, took: Duration, watched: &[Watched], readings: &[Vec<Usage>]) {
+/// `processes` has a heading for each, and its footprint at each rest.
+pub(super) fn print(soak: &Soak, took: Duration, processes: &[(String, Vec<Footprint>)]) {
     let (transport, seed) = (soak.plan.transport, soak.plan.seed);
     let mut lines = vec![format!("\nA soak on {transport:?} for {took:.0?}, with the seed {seed}")];
     let tally = soak.tally.0.borrow();
     lines.extend(tally.iter().map(|(name, count)| format!("  {name:<52}{count:>8}")));
-    for (watched, readings) in watched.iter().zip(readings) {
+    for (heading, readings) in processes {
         let last = readings.last().unwrap();
-        let cpu = last.metrics.value("weft_process_cpu_seconds_total", &[]).unwrap();
-        let (name, ended) = (watched.node.name, last.rows.connections_ever);
-        lines.push(format!("{name} at each rest, with {ended} connections and {cpu:.0} s of CPU"));
-        let mut row = |name: String, read: &dyn Fn(&Usage) -> u64| {
+        lines.push(format!("{heading}, at each rest"));
+        let mut row = |name: String, read: &dyn Fn(&Footprint) -> u64| {
             let cells: String = readings.iter().map(|it| format!("{:>7}", read(it))).collect();
             lines.push(format!("  {name:<24}{cells}"));
         };

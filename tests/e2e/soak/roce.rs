@@ -1,5 +1,5 @@
 //! A daemon on each Soft-RoCE host. They work over the second cable, whose device comes and goes,
-//! and the first carries only the test's calls.
+//! and the first carries only the test's calls and half of the stock jobs.
 
 use std::time::Duration;
 
@@ -8,6 +8,7 @@ use weft_proto::v1::Transport;
 
 use super::{
     Plan, Soak, Watched, heap,
+    jobs::Jobs,
     node::{Node, PEER_PORT},
 };
 use crate::{
@@ -44,12 +45,15 @@ async fn nothing_is_lost_and_nothing_grows() {
         )
     };
     let (near_flags, far_flags) = (flags("here", IPS[0]), flags("there", IPS[1]));
+    let tracer = Jobs::start_tracer();
     let near = heap::metered(plan.limit_history(Daemon::builder())).await;
-    let near = near.args(near_flags.split(' '));
+    let near =
+        near.args(near_flags.split(' ')).set("history.max_jobs", &Jobs::history(&plan).to_string());
     let (daemon, (mut process, _, far)) = tokio::join!(near.start(), peer::daemon_with(&far_flags));
     let (near, far) =
         (Node::steady("here", IPS[0], daemon.api()), Node::steady("there", IPS[1], far));
     let soak = Soak::new(plan, &[&near, &far]).await;
+    let jobs = Jobs::new(&plan, (&daemon, tracer), &far, [peer::THERE, IPS[1]]).await;
 
     let faults = async |rng: &mut Rng| {
         let mut faults = vec![Fault::DeviceRemoved, Fault::Loss];
@@ -59,12 +63,13 @@ async fn nothing_is_lost_and_nothing_grows() {
             make(fault, &soak).await;
             soak.until_links_work().await;
             soak.tally.until_more(&["messages delivered: Verbs"]).await;
+            jobs.run_on_the_mended_rail(&soak).await;
             soak.tally.count(&format!("faults: {fault:?}"));
         }
     };
     let watched = [Watched { node: &near, daemon: &daemon }];
     tokio::select! {
-        () = soak.run(&watched, async || {}, faults) => {}
+        () = soak.run(&watched, &jobs, async || {}, faults) => {}
         output = process.exited() => panic!("the second host's weftd has gone:\n{output}"),
     }
 }

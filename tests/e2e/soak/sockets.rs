@@ -1,4 +1,5 @@
 //! Three daemons in a network namespace, the first of which is also on a fabric with OpenSM.
+//! weft-fleet follows all three.
 
 use std::{env, fs, thread, time::Duration};
 
@@ -7,7 +8,9 @@ use nix::sys::signal::Signal;
 use weft_proto::v1::Transport;
 
 use super::{
-    Plan, Soak, Watched, heap,
+    Plan, Soak, Watched,
+    fleet::{API_PORT, Fleet},
+    heap,
     node::{Node, PEER_PORT},
     paths::{HOSTS, Paths},
 };
@@ -59,6 +62,7 @@ async fn nothing_is_lost_and_nothing_grows() {
         let builder =
             plan.limit_history(builder).args(["--cluster-key-file".as_ref(), keys.path()]);
         let builder = builder.args(["--name", name, "--peer-listen", &format!("{ip}:{PEER_PORT}")]);
+        let builder = builder.args(["--grpc", &format!("{ip}:{API_PORT}")]);
         builder.set("mesh.peers", &IPS.join(",")).config(SETTINGS).start()
     };
     let on_fabric = site.serve(fabric.builder()).set("sa.timeout", "100ms");
@@ -73,6 +77,7 @@ async fn nothing_is_lost_and_nothing_grows() {
     let restarting = Node::restarting("c", IPS[2], c.api());
     let soak = Soak::new(plan, &[&first, &second, &restarting]).await;
     let watched = [Watched { node: &first, daemon: &a }, Watched { node: &second, daemon: &b }];
+    let fleet = Fleet::start(&plan, &IPS).await;
     let paths = Paths::new(&soak, watched[0], &fabric, site.socket()).await;
 
     let faults = async |rng: &mut Rng| {
@@ -81,7 +86,7 @@ async fn nothing_is_lost_and_nothing_grows() {
         rng.shuffle(&mut faults);
         let on_the_network = async {
             for fault in faults {
-                make(fault, &soak, &a, (&restarting, &mut c)).await;
+                make(fault, &soak, (&a, &fleet), (&restarting, &mut c)).await;
                 soak.until_links_work().await;
                 soak.tally.until_more(&["messages delivered: Udp"]).await;
                 soak.tally.count(&format!("faults: {fault:?}"));
@@ -89,7 +94,7 @@ async fn nothing_is_lost_and_nothing_grows() {
         };
         tokio::join!(on_the_network, paths.faults());
     };
-    soak.run(&watched, async || paths.storm().await, faults).await;
+    soak.run(&watched, &fleet, async || paths.storm().await, faults).await;
     fs::write(outcome, PASSED).unwrap();
 }
 
@@ -108,7 +113,12 @@ const SETTINGS: &str = "
 ";
 
 /// Each lasts until its effect has been seen.
-async fn make(fault: Fault, soak: &Soak, first: &Daemon, (node, daemon): (&Node, &mut Daemon)) {
+async fn make(
+    fault: Fault,
+    soak: &Soak,
+    (first, fleet): (&Daemon, &Fleet),
+    (node, daemon): (&Node, &mut Daemon),
+) {
     match fault {
         Fault::Loss => {
             let resent = async || first.metrics().await.value("weft_ud_retransmits_total", &[]);
@@ -130,7 +140,10 @@ async fn make(fault: Fault, soak: &Soak, first: &Daemon, (node, daemon): (&Node,
         Fault::Kill | Fault::Stop => {
             let restart = async || {
                 match fault {
-                    Fault::Kill => daemon.kill().await,
+                    Fault::Kill => {
+                        daemon.kill().await;
+                        fleet.until_missed(node).await;
+                    }
                     _ => assert!(daemon.terminate().await.success()),
                 }
                 daemon.restart().await;
