@@ -1,5 +1,6 @@
 //! The status page, as text and in a browser.
 
+use futures_util::future::join_all;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use tokio::{
@@ -10,9 +11,10 @@ use weft_proto::v1::*;
 
 use crate::{
     fabric::lab::Fabric,
-    harness::{Browser, Daemon, Sysfs, attempt_id, eventually, millis, noise},
+    harness::{Browser, Daemon, Guest, Sysfs, Watcher, attempt_id, eventually, millis, noise},
     listeners::{listener, target},
-    messaging::{node, private_address},
+    mesh::network::incidents::is,
+    messaging::{node, node_at, private_address},
     sa::client::Port,
     transfers::{Ends, MIB, from},
 };
@@ -359,4 +361,86 @@ async fn chromium_shows_every_cell_within_the_screen_however_long_a_name_is() {
         browser.value(&format!("innerWidth == {width}")).await;
         assert_eq!(browser.value(unreadable).await, json!([]), "at {width} pixels");
     }
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium, and the Soft-RoCE lab"]
+async fn chromium_shows_a_real_port_a_verbs_connection_and_stock_jobs() {
+    let guest = Guest::boot().await;
+    for line in [
+        "ip link set eth0 mtu 9000; weft-tracer &>/run/tracer.log &",
+        "weftd --state-dir /run/state --grpc unix:/run/weft/weftd.sock &>/run/weftd.log &",
+        "until [ \"$(weftctl job list)\" = 'No jobs.' ]; do sleep 0.5; done",
+        "weftctl listener create storage 192.0.2.1:7471",
+        "weftctl connect 192.0.2.1:7471 --transport verbs",
+        "nice -n 19 rping -s -a 192.0.2.1 &>/dev/null &",
+        "until rdma resource show cm_id | grep -q :7174; do sleep 0.2; done",
+    ] {
+        guest.run(line).await;
+    }
+    let rping = "nice -n 19 rping -c -a 192.0.2.1";
+    let job = guest.run(&format!("{rping} &>/dev/null & printf pid:$!")).await;
+    let mut browser = Browser::open(&guest.forward_http(9460).await, HURRY).await;
+    browser.shows("#ports [data-key='rxe0:1']", "active").await;
+    browser.shows("#ports [data-label=Sent]", "packets").await;
+    assert!(!browser.texts("#ports th").await.contains(&"LID".into()));
+    browser.shows("#connection", "over verbs on rxe0:1").await;
+    let row = "#jobs tbody tr:has(.mono)";
+    assert!(browser.shows(row, "rping · root").await.contains("running"));
+    browser.shows(row, "192.0.2.1").await;
+    browser.shows("#jobs", &job).await;
+    browser.shows("#verdict.good h2", "This node is fit for jobs").await;
+    browser.photograph("healthy").await;
+
+    let refused = guest.run(&format!("{rping} -p 7000 &>/dev/null & printf pid:$!")).await;
+    browser.shows("#trouble", "Nothing listens on port 7000").await;
+    browser.click("#trouble a").await;
+    assert!(browser.shows("#job", "peer.not_listening").await.contains(&refused));
+
+    guest.run("ip link set eth0 down").await;
+    assert!(browser.shows("#verdict.bad", "port.lost").await.contains("rxe0:1"));
+    browser.shows("#ports [data-key='rxe0:1']", "down").await;
+    browser.shows("#jobs tbody tr", "link.down").await;
+    browser.photograph("sick").await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium"]
+async fn chromium_follows_an_incident_on_the_fleets_page_from_its_start_to_its_end() {
+    let addresses = [(); 4].map(|()| private_address());
+    let start = |(number, address): (u8, &String)| {
+        let node = node_at(&format!("n{number}"), address).set("mesh.peers", &addresses.join(","));
+        node.config("mesh = { interval = '50ms', window = '3s', timeout = '1s' }").start()
+    };
+    let mut daemons = join_all((1..).zip(&addresses).map(start)).await;
+    let nodes = Vec::from_iter(daemons.iter().map(Daemon::address)).join(",");
+    let settings = format!(
+        "nodes.list={nodes} http.listen=127.0.0.1:0 nodes.interval=200ms \
+         incidents.open_after=1s incidents.end_after=1s"
+    );
+    let fleet = Watcher::start(&[], &Vec::from_iter(settings.split(' '))).await;
+    let mut browser = Browser::open(&format!("http://{}/", fleet.http_address()), HURRY).await;
+    browser.shows("#verdict.good", "No fault is seen on 4 nodes").await;
+    browser.shows("#probes [data-key=n4] .good", "0%").await;
+    browser.photograph("fleet-healthy").await;
+
+    daemons[3].kill().await;
+    let id = fleet.incident(|it| is(it, "peer.not_listening", "n4")).await.id;
+    assert!(browser.shows("#verdict.bad", "peer.not_listening").await.contains("n4"));
+    let row = format!("#incidents [data-key='{id}']");
+    browser.shows(&row, "still open").await;
+    browser.shows("#probes [data-key=n4]", "cannot reach weftd").await;
+    browser.click(&row).await;
+    browser.value(&format!("location.search == '?incident={id}'")).await;
+    let details = browser.shows("#incident", &format!("Incident {id}")).await;
+    assert!(
+        ["peer.not_listening", "n4", "Next: "].iter().all(|it| details.contains(it)),
+        "{details}"
+    );
+    browser.photograph("fleet-sick").await;
+
+    daemons[3].restart().await;
+    browser.shows("#verdict.good", "No fault is seen on 4 nodes").await;
+    browser.shows(&format!("{row} .idle"), "peer.not_listening").await;
+    assert_eq!(browser.events("Log.entryAdded"), [&Value::Null; 0]);
 }
