@@ -44,11 +44,11 @@ findings! {
         /// The SA answered nothing. When a subnet manager dies, every node has this, so it is no error.
         SaUnreachable = "sa.unreachable", Warning, "check the subnet manager with `sminfo`, and the links to it";
         /// No port can be used, on a node that has devices or expects a rate or an MTU.
-        NoUsablePort = "expect.any_port", Error, "fix the problems in the warnings, or set expect.ports = \"none\" to run on sockets";
+        NoUsablePort = "expect.any_port", Error, "fix the other findings, or set expect.ports = \"none\" to run on sockets";
         /// A port that the node needs has a link, and waits for a subnet manager, which may be dead.
         AwaitsManager = "expect.no_sm", Error, "start a subnet manager, or read its log for why it leaves this node out", undecided;
         /// A port in `expect.ports` is missing or cannot be used.
-        ExpectedPort = "expect.port", Error, "fix the problems in the warnings, check the adapter with `lspci` and `dmesg`, or correct expect.ports";
+        ExpectedPort = "expect.port", Error, "fix the other findings, check the adapter with `lspci` and `dmesg`, or correct expect.ports";
         /// A port is slower than `expect.rate`, as when a link has lost lanes.
         ExpectedRate = "expect.rate", Error, "reseat or replace the cable, and check the switch port's speed and width";
         /// A port's MTU is below `expect.mtu`.

@@ -25,7 +25,7 @@ const FLAPS: u64 = 3;
 weft_base::findings! {
     pub(super) enum LinkFinding {
         /// A port that [has worked](../ports.md#a-ports-past) has no link.
-        Lost = "port.lost", Error, "check the cable and the switch port; if the port is no longer used, add it to ports.ignore";
+        Lost = "port.lost", Error, "enable it if it is disabled, or check the cable and the switch port; if the port is no longer used, add it to ports.ignore";
         /// The adapter of a port that has worked is not on the node.
         Missing = "port.missing", Error, "look for the adapter with `lspci` and in `dmesg`; if it was taken out, list the port in ports.ignore for one reload only, since another may have its name now";
         /// A RoCE port that has worked has no address that its peers can route to.
