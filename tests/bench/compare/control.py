@@ -81,8 +81,9 @@ def update(values: Iterator[int], pair: Pair) -> None:
 
 
 def echoes_beside_the_api(rig: Rig, *through: object) -> float:
-    """The worker has a core, and talks to itself. The API's threads and their client have the other."""
-    with daemon(rig, rig.client, *SPIN, "--simulate-subnet", 1000, core=1, through=through) as weftd:
+    """The worker has a core, and talks to itself. The API and its client have the other."""
+    flags = (*SPIN, "--simulate-subnet", 1000)
+    with daemon(rig, rig.client, *flags, core=1, through=through) as weftd:
         for thread in Path(f"/proc/{weftd.pid}/task").iterdir():
             if (thread / "comm").read_text() == "weft-worker\n":
                 os.sched_setaffinity(int(thread.name), {min(os.sched_getaffinity(0))})
