@@ -3,8 +3,7 @@ use std::{
     mem::MaybeUninit,
     os::fd::{AsRawFd, RawFd},
     ptr::NonNull,
-    sync::{Arc, atomic::AtomicPtr, mpsc},
-    time::Duration,
+    sync::{Arc, atomic::AtomicPtr},
 };
 
 use rdma_sys as sys;
@@ -107,13 +106,6 @@ impl Device {
     pub fn with_disposal_thread(mut self) -> Self {
         self.disposal = Background::named("weft-disposal");
         self
-    }
-
-    /// Waits until what has been dropped so far is destroyed, and its locked memory is free.
-    pub fn wait_for_disposal(&self, timeout: Duration) {
-        let (done, wait) = mpsc::sync_channel::<()>(0);
-        self.disposal.run(move || drop(done));
-        let _ = wait.recv_timeout(timeout);
     }
 
     /// Calls `destroy`, on the disposal thread if there is one. That thread works in order, so a child

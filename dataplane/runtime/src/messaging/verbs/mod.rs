@@ -268,8 +268,6 @@ impl VerbsRails {
         let paths = has_sa.then(|| self.paths(name)).transpose()?;
         let id = self.id_of(name).ok_or(format!("a node uses at most {} ports", self.max_ports))?;
         let (_, waker) = self.watch.as_ref().ok_or("it is not watched")?;
-        // The rail that this replaces may still hold the locked memory that it needs.
-        info.device.wait_for_disposal(MIN_RETRY);
         let rail = Rail::open(id, info, paths, waker.clone())?;
         self.register(rail.completions().as_raw_fd()).map_err(|error| error.to_string())?;
         Ok(rail)
