@@ -33,6 +33,11 @@ pub fn read(path: &Path) -> io::Result<String> {
     Ok(text.into_owned())
 }
 
+/// Whether a PEM file was given in place of its path: as it is, or in base64 as a Kubernetes Secret has it.
+pub fn looks_like_pem(path: &str) -> bool {
+    path.contains("-----BEGIN") || path.contains("LS0tLS1CRUdJT")
+}
+
 /// A PEM file's text without indentation, which one copied from YAML has and PEM parsers refuse.
 pub fn read_pem(path: &Path) -> io::Result<String> {
     Ok(read(path)?.lines().flat_map(|line| [line.trim(), "\n"]).collect())

@@ -164,7 +164,7 @@ impl File {
     }
 
     fn read(self, path: &Path) -> Result<String, LoadError> {
-        if path.to_string_lossy().contains("-----BEGIN") {
+        if text_file::looks_like_pem(&path.to_string_lossy()) {
             return Err(LoadError::NotAPath(self));
         }
         text_file::read_pem(path).map_err(|error| self.unusable(path, error))

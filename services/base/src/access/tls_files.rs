@@ -21,7 +21,7 @@ impl fmt::Debug for PemFile {
 }
 
 pub(super) fn read(input: &Input) -> Result<PemFile, String> {
-    if input.to_string().contains("-----BEGIN") {
+    if text_file::looks_like_pem(&input.to_string()) {
         return Err("expected the path of a file, not what it holds".into());
     }
     let path = parse::path(input)?;

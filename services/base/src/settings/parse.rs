@@ -139,7 +139,8 @@ pub fn http_url(input: &Input) -> Parsed<String> {
         {
             Ok(text.into())
         }
-        _ => Err(input.expected("a URL such as http://127.0.0.1:4317 or https://HOST:4317")),
+        // It is not repeated, since it may be a token.
+        _ => Err("expected a URL such as http://127.0.0.1:4317 or https://HOST:4317".into()),
     }
 }
 
