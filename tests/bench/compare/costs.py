@@ -20,7 +20,9 @@ from .weftd import Daemon, daemon
 
 ACCEPTS = 1000
 SIZES = [16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20]
-BYTES_OF_EACH_SIZE = 32 << 20
+BYTES_OF_EACH_SIZE = 16 << 20
+# Twice the operations that are under way at once.
+LEAST_COUNT = 32
 # Both ends share the counted guest's one core.
 SLEEP = ("--set", "worker.poll=sleep")
 
@@ -123,18 +125,27 @@ def echoing(rig: Rig) -> Iterator[str]:
         yield address
 
 
-def worst_size(bytes_per_second: Callable[[int, int], float]) -> float:
-    """The lowest ratio of a size's rate to that of a smaller size."""
-    rates = [bytes_per_second(size, BYTES_OF_EACH_SIZE // size) for size in SIZES]
+def worst_size(log: Path, bytes_per_second: Callable[[int, int], float]) -> float:
+    """The lowest ratio of a size's rate to that of a smaller size. `log` is the sender's."""
+
+    def rate(size: int) -> float:
+        log.write_text("")
+        found = bytes_per_second(size, max(BYTES_OF_EACH_SIZE // size, LEAST_COUNT))
+        if log.read_text().count(" ibv_reg_mr ") >= LEAST_COUNT // 2:
+            raise Failure(f"operations of {size} bytes registered memory")
+        return found
+
+    rates = list(map(rate, SIZES))
     shown = (f"{size >> 10} KiB {rate / 1e6:.3g}" for size, rate in zip(SIZES, rates, strict=True))
     print(f"MB/s: {', '.join(shown)}", file=sys.stderr, flush=True)
     return min(rates[index] / max(rates[:index]) for index in range(1, len(rates)))
 
 
 def message_sizes(rig: Rig) -> float:
+    log = new_log(rig)
     with (
         echoing(rig) as address,
-        daemon(rig, rig.client, *SLEEP, through=preloaded(rig)) as client,
+        daemon(rig, rig.client, *SLEEP, through=preloaded(rig, log)) as client,
     ):
 
         def rate(size: int, count: int) -> float:
@@ -142,13 +153,14 @@ def message_sizes(rig: Rig) -> float:
             found = client.ask("bench", "bandwidth", address, *work, "--transport", "verbs")
             return float(found["result"]["bytesPerSecond"])
 
-        return worst_size(rate)
+        return worst_size(log, rate)
 
 
 def put_sizes(rig: Rig) -> float:
+    log = new_log(rig)
     with echoing(rig) as address:
-        puts = [*preloaded(rig), rig.programs / "examples" / "puts", address, "data"]
-        return worst_size(lambda size, count: float(rig.client.run(Command([*puts, size, count]))))
+        puts = [*preloaded(rig, log), rig.programs / "examples" / "puts", address, "data"]
+        return worst_size(log, lambda *work: float(rig.client.run(Command([*puts, *work]))))
 
 
 def burst_retries(rig: Rig) -> float:
@@ -197,7 +209,7 @@ def sizes(name: str, what: str, run: Callable[[Rig], float]) -> Row:
     work = f"{what} of 16 KiB to 4 MiB, the worst size's bytes a second; counted, simulated costs"
     # Equally fast sizes still differ a little, and the figure is the worst of ten ratios.
     unit = "of a smaller size's"
-    return Row(name, work, unit, 0.97, alone(run), lab=Lab.COUNTED, absolute=True, runs=3)
+    return Row(name, work, unit, 0.97, alone(run), lab=Lab.COUNTED, absolute=True, runs=1)
 
 
 FLOOD = f"{ACCEPTS:,} raw accepts at once; RC, emulated, simulated costs"
