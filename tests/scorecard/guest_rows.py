@@ -45,6 +45,10 @@ SWALLOW = drop(BOTH, "meta length > 1500")
 SWALLOWS = every(silent("host1", PEER, 4000), answers("host1", PEER))
 CUT_LINK = on("host2", "ip link set eth0 down")
 LOSE = drop("host2", "numgen random mod 100 < 5")
+REFUSE_OWN_PACKETS = """nft 'add chain ip faults out { type filter hook output priority 0; }
+        add rule ip faults out udp dport 4791 @th,104,24 1 drop'
+    timeout 3 rping -c -a 192.0.2.2 || true
+    nft flush chain ip faults out"""
 
 ROWS = [
     Row(
@@ -123,6 +127,13 @@ ROWS = [
         prepare=CONNECTED,
         inject=[on("host1", "ip address del 192.0.2.1/24 dev eth0"), BEGIN_SEND],
         witness=silent("host2", "192.0.2.1"),
+    ),
+    Row(
+        "roce-queue-pair-1",
+        "This node's firewall has briefly refused rdma_cm's packets, which stops its queue pair",
+        [diagnose("host1", "host2", cause("host.error", "port host1/rxe0:1"))],
+        inject=[on("host1", REFUSE_OWN_PACKETS)],
+        witness=holds("host1", "rdma resource show qp | grep 'GSI state ERR'"),
     ),
     Row(
         "roce-loss",

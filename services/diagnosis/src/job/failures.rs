@@ -100,7 +100,8 @@ fn diagnose(view: &View, member: Member, failure: &JobFailure) -> Option<(Rank, 
             );
             let missing = Conclusion::observed(Id::DeviceMissing, between, summary);
             // A rail's route goes with its link or its address, and a default route takes over.
-            let outage = path_fault.filter(|it| Id::LinkDown.is(it) || Id::AddressChanged.is(it));
+            let outages = [Id::LinkDown, Id::AddressChanged, Id::DeviceRemoved];
+            let outage = path_fault.filter(|it| outages.iter().any(|id| id.is(it)));
             (Rank::Path, outage.unwrap_or_else(|| missing.with(seen).next(next)))
         }
         Kind::ModifyQueuePair if let Some(wrong) = wrong_gid(view, member, failure) => wrong,

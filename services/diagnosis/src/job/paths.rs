@@ -19,7 +19,13 @@ pub(super) fn to<'a>(member: Member<'a>, port: &str, peer: &str) -> Option<&'a J
 /// Whether an examination found something that can stop a job. It can also find that the peer's
 /// weftd is down or has another key, which no job notices.
 pub fn is_path_fault(diagnosis: &Diagnosis) -> bool {
-    let others = [Id::AddressChanged, Id::AddressUnresolved, Id::PeerUnreachable, Id::HostArpFlux];
+    let others = [
+        Id::DeviceRemoved,
+        Id::AddressChanged,
+        Id::AddressUnresolved,
+        Id::PeerUnreachable,
+        Id::HostArpFlux,
+    ];
     CAUSES.iter().chain(&others).any(|id| id.is(diagnosis))
 }
 

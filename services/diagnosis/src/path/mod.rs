@@ -106,10 +106,18 @@ fn all_clear(report: &PathReport, rails: &[Rail<'_>], clear: &[&Rail<'_>]) -> Di
             .with(unused)
             .next("Compare the ports in `weftctl status` on both, and name one with `--port`.");
     }
+    // A missing port has no other end if the adapters' names have shifted.
+    let both = || report.local.iter().chain(&report.remote);
+    let ports = both().flat_map(|it| it.ports.iter().flat_map(move |port| End::of_port(it, port)));
+    let is_whole = report.local.as_ref().is_some_and(|it| it.ports.len() <= rails.len());
+    let missing = ports.filter(|end| end.is_missing()).find_map(End::present_outage);
+    if let Some(missing) = missing.filter(|_| is_whole && report.address.is_empty()) {
+        return missing;
+    }
     let has_rails = |facts: &NetworkFacts| !usable_ends(facts).is_empty();
     if report.address.is_empty()
         && !clear.iter().any(|rail| rail.local.is_rail() && rail.remote.is_rail())
-        && report.local.iter().chain(&report.remote).any(has_rails)
+        && both().any(has_rails)
     {
         let summary = format!("{peer} answers, but the two nodes have no rail in common.");
         return Conclusion::unknown(&[Id::DeviceRemoved, Id::DeviceMissing], subject, summary)

@@ -29,7 +29,8 @@ pub fn plan(
     own.retain(|ends| target.port.is_empty() || ends.iter().any(|it| is_named(it, target.port)));
     if let Some(remote) = remote.filter(|_| target.every_rail) {
         let theirs: Vec<_> = rails(remote).into_iter().flatten().collect();
-        let tests: Vec<_> = own.iter().map(|ends| pair(ends, &theirs, target)).collect();
+        let mut tests: Vec<_> = own.iter().map(|ends| pair(ends, &theirs, target)).collect();
+        excuse_missing_interfaces(&mut tests, local, remote);
         if !target.port.is_empty() || tests.iter().any(|test| test.unused.is_empty()) {
             return tests;
         }
@@ -39,6 +40,19 @@ pub fn plan(
     let named = !target.port.is_empty() && !target.every_rail;
     let named = own.first().filter(|_| named).map_or(&[][..], Vec::as_slice);
     vec![to_address(local, remote, named, target)]
+}
+
+/// This node needs no interface that the peer lacks too, or whose far end another one reaches.
+fn excuse_missing_interfaces(tests: &mut [RailTest], local: &NetworkFacts, remote: &NetworkFacts) {
+    let near = |test: &RailTest| End::new(Some(local), test.local.as_ref());
+    let far = |test: &RailTest| End::new(Some(remote), test.remote.as_ref());
+    let present = tests.iter().filter(|test| !near(test).is_missing());
+    let reached: Vec<_> = present.map(|test| far(test).rail()).collect();
+    for test in tests.iter_mut().filter(|it| near(it).is_missing() && near(it).port.is_none()) {
+        if far(test).is_missing() || reached.contains(&far(test).rail()) {
+            test.unused = format!("{} has no such interface", local.node);
+        }
+    }
 }
 
 /// An end of each rail that has a link and an address. IPv4 is preferred.
@@ -79,7 +93,9 @@ fn pair(own: &[End<'_>], theirs: &[End<'_>], target: Target<'_>) -> RailTest {
         let is_missing = near.is_missing() || far.is_missing();
         let is_alike = is_missing || near.layer() == far.layer() && is_family != Some(false);
         let is_live = near.network().is_some() && far.network().is_some();
-        let is_first = is_namesake && (is_near || !has_address(far));
+        // Unlike nodes may share one list of interfaces, and each have only some of them.
+        let is_absent = is_missing && near.port.or(far.port).is_none();
+        let is_first = is_namesake && !is_absent && (is_near || !has_address(far));
         let is_ipv4 = near.address.is_some_and(|ip| ip.is_ipv4());
         let addresses = [near, far].iter().filter(|end| end.address.is_some()).count();
         (is_alike && (is_near || is_namesake))

@@ -339,6 +339,10 @@ fn a_rail_that_has_gone_from_either_node_is_never_healthy() {
     assert_eq!(verdict(&tested(without(1), node(2), every)), "device.removed a mlx5_1:1");
     assert_eq!(verdict(&tested(node(1), without(2), target("10.0.0.2", false))), "healthy");
 
+    let mut shifted = without(2);
+    shifted.ports[1].name = "port at 0000:01:00.0".into();
+    assert_eq!(verdict(&tested(node(1), shifted, every)), "device.removed b port at 0000:01:00.0");
+
     // A software device leaves no record.
     let bare = |host| NetworkFacts { ports: Vec::new(), ..node(host) };
     assert_eq!(verdict(&tested(node(1), bare(2), every)), "unknown");
@@ -352,7 +356,16 @@ fn a_rail_that_has_gone_from_either_node_is_never_healthy() {
         .for_each(|it| it.probed = true);
     let name = "eth1".into();
     b.interfaces[1] = InterfaceFacts { name, probed: true, missing: true, ..Default::default() };
-    assert_eq!(verdict(&tested(a, b, every)), "device.missing b eth1");
+    assert_eq!(verdict(&tested(a.clone(), b.clone(), every)), "device.missing b eth1");
+
+    // One list of interfaces serves nodes that name them differently.
+    let absent = |name: &str| InterfaceFacts { name: name.into(), ..b.interfaces[1].clone() };
+    let (ens1, ens2) = (absent("ens1"), absent("ens2"));
+    a.interfaces.extend([ens1, ens2.clone()]);
+    let renamed =
+        InterfaceFacts { name: "ens1".into(), probed: true, ..node(2).interfaces.remove(1) };
+    b.interfaces.extend([renamed, ens2]);
+    assert_eq!(verdict(&tested(a, b, every)), "healthy");
 }
 
 #[test]

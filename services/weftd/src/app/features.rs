@@ -82,13 +82,13 @@ pub(super) async fn start(
     let (messaging, messaging_feature) =
         Messaging::start(context, own, name, dataplane.clone(), uploads.clone()).await?;
     let setup = doctor_setup(live);
-    let history = setup.history.clone();
+
     let parts = diagnose::Parts {
         dataplane: dataplane.clone(),
         messaging: messaging.clone(),
         sa: sa.clone(),
         sysfs: sysfs.clone(),
-        history: Arc::new(history),
+        history: Arc::new(setup.clone()),
     };
     let (diagnoser, diagnose_feature) = Diagnoser::start(context, parts)?;
     let own = live.part(|it| &it.connections);
@@ -141,12 +141,12 @@ fn follow_ignored(live: &Live<Settings>, sa: &weft::sa::Sa, setup: &doctor::Setu
     Feature { reloaded: Some(reloaded), ..Feature::default() }
 }
 
-impl diagnose::PortHistory for doctor::History {
+impl diagnose::PortHistory for doctor::Setup {
     fn has_worked(&self, port: &PortName) -> bool {
-        self.has_worked(port)
+        self.history.has_worked(port)
     }
 
-    fn missing(&self) -> Vec<PortName> {
-        self.missing()
+    fn missing(&self) -> Vec<(PortName, String)> {
+        self.missing_ports()
     }
 }

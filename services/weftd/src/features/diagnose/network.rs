@@ -49,8 +49,8 @@ const GID_BYTES: usize = 16;
 /// What weftd remembers of the node's ports.
 pub(crate) trait PortHistory: Send + Sync {
     fn has_worked(&self, port: &PortName) -> bool;
-    /// Those that have worked, and whose adapters have gone.
-    fn missing(&self) -> Vec<PortName>;
+    /// Those that are expected, and whose adapters have gone, each with its PCI address.
+    fn missing(&self) -> Vec<(PortName, String)>;
 }
 
 pub(super) struct Network(Sampler<io::Result<NetworkFacts>>);
@@ -83,10 +83,9 @@ impl Network {
                     ..describe(port)
                 }
             });
-            // Another adapter may have taken a missing one's name.
-            let missing = history.missing().into_iter().filter(|it| model.port(it).is_none());
-            let missing = missing.map(|port| PortFacts {
-                name: port.to_string(),
+            let missing = history.missing().into_iter().map(|(port, address)| PortFacts {
+                // Another adapter may have taken its name.
+                name: model.port(&port).map_or(port.to_string(), |_| format!("port at {address}")),
                 has_worked: true,
                 missing: true,
                 ..PortFacts::default()
@@ -164,8 +163,9 @@ fn has_management_failed(port: &PortName) -> bool {
     /// As `enum ib_qp_state`.
     const ERROR: u8 = 6;
     let device = resources::counts().into_iter().flatten().find(|it| *it.device == *port.device);
-    let pair =
-        device.and_then(|it| resources::Device(it.index).queue_pair(port.number, GSI).ok()?);
+    let read = |id| resources::Device(device.as_ref()?.index).queue_pair(port.number, id).ok()?;
+    // In later kernels, the port's number is part of its id.
+    let pair = read(GSI | u32::from(port.number) << 24).or_else(|| read(GSI));
     pair.is_some_and(|it| it.state == ERROR)
 }
 

@@ -17,6 +17,13 @@ metrics! {
 }
 
 impl Setup {
+    /// The expected ports whose adapters have gone, each with its PCI address.
+    pub(crate) fn missing_ports(&self) -> Vec<(PortName, String)> {
+        let (mut missing, settings) = (self.history.worked().missing, self.expected.get());
+        missing.retain(|(port, _)| Expected::new(&settings).covers(port));
+        missing
+    }
+
     pub(crate) fn add_metrics(&self, metrics: &Metrics) {
         let (history, settings) = (self.history.clone(), self.expected.clone());
         metrics.add_reading(move |snapshot| {

@@ -77,6 +77,7 @@ const DIFFERS: FindingKind = FindingKind {
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How weftd is set up, as far as the checks depend on that.
+#[derive(Clone)]
 pub(crate) struct Setup {
     pub(crate) expected: Live<Settings>,
     pub(crate) access: Live<weft_base::access::Settings>,

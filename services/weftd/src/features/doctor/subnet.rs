@@ -15,6 +15,7 @@ use super::{
 };
 
 /// The values of `messaging.pkey` and `messaging.ports`.
+#[derive(Clone)]
 pub(crate) struct Partition {
     pub(crate) pkey: Option<PKey>,
     pub(crate) ports: Option<Vec<PortName>>,

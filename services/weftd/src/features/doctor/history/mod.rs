@@ -157,10 +157,6 @@ impl History {
         self.0.worked.lock().present.contains(port)
     }
 
-    pub(crate) fn missing(&self) -> Vec<PortName> {
-        self.0.worked.lock().missing.iter().map(|(port, _)| port.clone()).collect()
-    }
-
     pub(super) fn worked(&self) -> Worked {
         self.0.worked.lock().clone()
     }

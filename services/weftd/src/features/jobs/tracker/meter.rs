@@ -55,7 +55,7 @@ pub(super) struct Meter {
     pub(super) samples: VecDeque<Sample>,
     /// The first and the last reading of the retries that are going on.
     run: Option<(SystemTime, SystemTime)>,
-    /// The time between the last two of them, if nothing moved then.
+    /// The longest time between two of them, since anything last moved.
     pub(super) period: Duration,
     packets: u64,
     /// The driver has no counter of timeouts that is known here, or it cannot be read.
@@ -97,8 +97,9 @@ impl Meter {
         if sample.has_retries() {
             let period = self.period_until(time);
             let first = period.and(self.run).map(|(first, _)| first).or(self.retrying_since(time));
-            (self.run, self.period) =
-                (Some((first.unwrap_or(time), time)), period.unwrap_or_default());
+            self.run = Some((first.unwrap_or(time), time));
+            // The retries of several queue pairs can fall into neighbouring readings.
+            self.period = period.map_or(Duration::ZERO, |period| period.max(self.period));
         }
         if self.samples.len() == MAX_SAMPLES {
             // Retries can be further apart than the samples reach.

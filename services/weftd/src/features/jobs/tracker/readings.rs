@@ -240,11 +240,18 @@ impl Tracker {
         let last_active = if is_active { meter.active.replace(now) } else { meter.active };
         for record in self.records.values_mut() {
             let is_this = |it: &&mut JobFailure| is_outage(it) && it.port == port;
-            let is_live = record.job.end_time.is_none();
+            let (is_live, processes) = (record.job.end_time.is_none(), &record.job.processes);
+            let has_succeeded =
+                !processes.is_empty() && processes.iter().all(|it| it.exit_status == Some(0));
             match (is_active, record.job.failures.iter_mut().find(is_this)) {
                 (true, Some(outage)) if is_live => {
                     record.has_changed |= mark(&mut outage.recover_time, now);
                 }
+                (false, Some(outage)) if is_live && reading.error > outage.code => {
+                    (outage.code, record.has_changed) = (reading.error, true);
+                }
+                // A job's virtual device may be removed as soon as it has finished.
+                (false, None) if reading.error != 0 && has_succeeded => {}
                 (false, None) => {
                     let uses_it = record.recent(now).any(|it| {
                         let end = own_time(it.disconnect_time.or(it.close_time));

@@ -516,13 +516,15 @@ fn a_job_with_a_long_timeout_stalls_at_its_second_retry_and_stays_stalled() {
 
 #[test]
 fn a_removed_device_is_the_cause_of_the_exit_that_it_brings_about() {
-    let mut pair = Pair::new(&[7]);
+    let mut pair = Pair::new(&[7, 8]);
     let (node, now) = (&mut pair.nodes[1], pair.now);
     node.end(7, Some(256), now + Duration::from_millis(100));
+    node.end(8, Some(0), now + Duration::from_millis(100));
     node.tracker.see_removal("d", now + Duration::from_millis(900));
     send(&mut pair.nodes, 7, 128, 0);
     pair.run(10, |nodes| nodes[0].count(TIMEOUTS, 15));
     assert_eq!(pair.verdict(7, 2), "device.removed n1");
+    assert_eq!(pair.nodes[1].tracker.find("pid:8", None).unwrap().failures, []);
 }
 
 #[test]
