@@ -143,20 +143,6 @@ async fn the_soft_file_limit_is_raised() {
     assert_eq!(limits[0], limits[1]);
 }
 
-/// Only the first heap can be shrunk from its top.
-#[tokio::test]
-async fn all_threads_share_one_heap() {
-    // glibc reserves this much for each further heap, at a multiple of it.
-    const HEAP: u64 = 64 << 20;
-    let daemon = Daemon::start().await;
-    daemon.metrics().await;
-    let maps = fs::read_to_string(format!("/proc/{}/maps", daemon.pid())).unwrap();
-    let reserves = maps.lines().filter_map(|line| line.split_once(" ---p ")?.0.split_once('-'));
-    let number = |hex| u64::from_str_radix(hex, 16).unwrap();
-    let mut reserves = reserves.map(|(start, end)| number(start)..number(end));
-    assert!(!reserves.any(|it| it.end % HEAP == 0 && it.end - it.start > HEAP / 2), "{maps}");
-}
-
 #[tokio::test]
 async fn memory_that_is_freed_in_the_middle_of_the_heap_goes_back_to_the_system() {
     const REGIONS: usize = 300;

@@ -34,8 +34,7 @@ fn main() -> ExitCode {
 /// The error is the exit status, whose cause has been printed.
 fn run() -> Result<(), ExitCode> {
     process::defer_hangups();
-    #[cfg(feature = "rdma")]
-    weft_rdma::heap::share_one_heap();
+
     let flags = app::flags::Flags::parse_or_exit();
     if let Some(document) = flags.document() {
         return match document.and_then(|text| io::stdout().write_all(text.as_bytes())) {

@@ -6,16 +6,14 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from statistics import quantiles
 
 from weft.v1 import connection_pb2, sa_pb2
 
 from . import api
 from .api import Pair, expect, timed
-from .hosts import PATIENCE_SECONDS, Command, wait_until
+from .hosts import PATIENCE_SECONDS, wait_until
 from .rows import Rig, Row, Run, Sides
-from .weftd import SPIN, daemon
 
 HOSTS = 49_000
 STORMERS = 8
@@ -80,32 +78,7 @@ def update(values: Iterator[int], pair: Pair) -> None:
     expect(effective.settings.retries == retries, "the setting did not change")
 
 
-def echoes_beside_the_api(rig: Rig, *through: object) -> float:
-    """The worker has a core, and talks to itself. The API and its client have the other."""
-    flags = (*SPIN, "--simulate-subnet", 1000)
-    with daemon(rig, rig.client, *flags, core=1, through=through) as weftd:
-        for thread in Path(f"/proc/{weftd.pid}/task").iterdir():
-            if (thread / "comm").read_text() == "weft-worker\n":
-                os.sched_setaffinity(int(thread.name), {min(os.sched_getaffinity(0))})
-        resolve = weftd.weftctl("path", "resolve", *["1-1000"] * 1000, "--summary").argv
-        again = Command(["sh", "-c", 'while "$@"; do :; done', "sh", *resolve], core=1)
-        work = ["rate", api.listen(weftd), "--size", 4096, "--duration", "2s"]
-        with weftd.host.running(again):
-            hits = partial(weftd.total, "weft_path_cache_hits_total")
-            wait_until(lambda: hits() > 0, "the first hits")
-            before = hits()
-            rate = float(weftd.ask("bench", *work)["result"]["perSecond"])
-            expect(hits() > before + 100_000, "the API was not busy")
-    return rate
-
-
-def one_heap(rig: Rig) -> Sides:
-    apart = partial(echoes_beside_the_api, rig, "env", "MALLOC_ARENA_MAX=64")
-    return Sides(partial(echoes_beside_the_api, rig), {"A heap for each thread": apart})
-
-
 ROWS = [
-    Row("load-heap", "Echoes of 4 KiB, while the API gives cached paths; TCP", "/s", 0.9, one_heap),
     row("load-get", "`GetConnection`", get),
     row(
         "load-list",
