@@ -45,7 +45,8 @@ impl Rogue {
         let device = Arc::new(id.open_device().unwrap());
         let (domain, completions) =
             (ProtectionDomain::new(&device).unwrap(), CompletionQueue::new(&device).unwrap());
-        let receives = Receives::Own { completions: &completions, buffer_len: 16 << 10, depth: 4 };
+        let buffers = BufferPool::new(&domain, 16 << 10, 4).unwrap();
+        let receives = Receives::Own { completions: &completions, buffers };
         let messages = QueuePair::new(&domain, 4, receives).unwrap();
         id.connect(&messages, b"WFTQ\x01\x02").unwrap();
         assert!(matches!(event().await, EventKind::ConnectResponse));

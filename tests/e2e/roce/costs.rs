@@ -113,6 +113,46 @@ async fn no_turn_of_the_worker_waits_10_ms_for_accepts_connects_or_closes() {
 
 #[tokio::test]
 #[ignore = "needs the Soft-RoCE lab"]
+async fn a_flood_of_raw_accepts_shares_registrations_but_no_buffer() {
+    const COUNT: usize = 24;
+    let preload = Preload::build().await;
+    let (daemon, (process, _, far)) = tokio::join!(preload.daemon().start(), peer::daemon());
+    let (near, protocol) = (daemon.api(), Protocol::Raw.into());
+    let gate = Listener { protocol, ..listener("gate", &format!("{HERE}:0")) };
+    let gate = near.listen(Listener { policy: Policy::Manual.into(), ..gate }).await.unwrap();
+    let timeout = Some(crate::harness::TIMEOUT.into());
+    let raw =
+        CreateConnectionRequest { protocol, timeout, ..target(&gate.address, Transport::Verbs) };
+    let release = async {
+        near.requests(COUNT).await;
+        let open = Listener { policy: Policy::Accept.into(), ..gate.clone() };
+        near.update(open, &["policy"]).await.unwrap();
+    };
+    let (all, ()) = tokio::join!(join_all((0..COUNT).map(|_| far.connect(raw.clone()))), release);
+    let ids = Vec::from_iter(all.into_iter().map(|it| it.unwrap().id));
+    assert!(preload.count("ibv_reg_mr") < COUNT * 2 / 3, "{:?}", preload.calls());
+
+    // While the daemon is stopped, every connection's message lies in its buffer at the same time.
+    daemon.freeze().await;
+    for id in &ids {
+        far.send(id, 0, id.clone()).await.unwrap();
+        far.flush(id).await.unwrap();
+    }
+    daemon.signal(Signal::SIGCONT);
+    for id in &ids {
+        assert_eq!(far.receive(id).await.unwrap().1, id);
+    }
+
+    drop(process);
+    // The listener keeps its send buffers.
+    eventually("the receive buffers to be freed", async || {
+        (preload.count("ibv_dereg_mr") + 1 == preload.count("ibv_reg_mr")).then_some(())
+    })
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
 async fn the_worker_neither_registers_a_region_nor_closes_a_device() {
     const LEN: usize = 3 << 20;
     let preload = Preload::build().await;

@@ -117,7 +117,9 @@ impl Host {
         let EventKind::ConnectRequest(mut id) = kind else { panic!("no request came") };
         assert_padded(&peer, b"request", 56);
         id.set_token(3);
-        let own = Receives::Own { completions: &self.queue, buffer_len: BUFFER_LEN, depth: 4 };
+        // The last of several, so that its buffers are not at the start of their registration.
+        let buffers = BufferPool::several(&self.domain, BUFFER_LEN, 4, 3).unwrap().pop().unwrap();
+        let own = Receives::Own { completions: &self.queue, buffers };
         let pair = QueuePair::new(&self.domain, 8, own).unwrap();
         pair.connect(&id).and_then(|()| id.accept(&pair, &peer, b"accept")).unwrap();
 

@@ -66,7 +66,7 @@ struct RawBuffer {
 /// Registered buffers of one size.
 pub struct BufferPool {
     free: RefCell<Vec<RawBuffer>>,
-    chunks: RefCell<Vec<Chunk>>,
+    chunks: RefCell<Vec<Rc<Chunk>>>,
     buffer_len: usize,
     buffers_per_chunk: usize,
     domain: Arc<ProtectionDomain>,
@@ -79,26 +79,50 @@ impl BufferPool {
         buffer_len: usize,
         count: usize,
     ) -> Result<Rc<Self>> {
-        let (free, chunks) = Default::default();
-        let pool =
-            Self { free, chunks, buffer_len, buffers_per_chunk: count, domain: domain.clone() };
+        let pool = Self::empty(domain, buffer_len, count);
         pool.grow()?;
         Ok(Rc::new(pool))
     }
 
+    /// As many pools as `pools`, for one registration. Its memory is freed with the last of them.
+    pub fn several(
+        domain: &Arc<ProtectionDomain>,
+        buffer_len: usize,
+        count: usize,
+        pools: usize,
+    ) -> Result<Vec<Rc<Self>>> {
+        let each = buffer_len.saturating_mul(count);
+        let chunk = Rc::new(Chunk::register(domain, each.saturating_mul(pools))?);
+        let pool = |index| {
+            let pool = Self::empty(domain, buffer_len, count);
+            pool.add(chunk.clone(), index * each);
+            Rc::new(pool)
+        };
+        Ok((0..pools).map(pool).collect())
+    }
+
+    fn empty(domain: &Arc<ProtectionDomain>, buffer_len: usize, buffers_per_chunk: usize) -> Self {
+        let (free, chunks) = Default::default();
+        Self { free, chunks, buffer_len, buffers_per_chunk, domain: domain.clone() }
+    }
+
     pub fn grow(&self) -> Result<()> {
-        let chunk =
-            Chunk::register(&self.domain, self.buffer_len.saturating_mul(self.buffers_per_chunk))?;
-        // SAFETY: the region is registered, and each offset lies within the chunk.
+        let len = self.buffer_len.saturating_mul(self.buffers_per_chunk);
+        self.add(Chunk::register(&self.domain, len)?.into(), 0);
+        Ok(())
+    }
+
+    /// Takes its buffers from `offset` on, where no other pool has any.
+    fn add(&self, chunk: Rc<Chunk>, offset: usize) {
+        // SAFETY: the region is registered, and both callers have sized the chunk for these offsets.
         let buffers = (0..self.buffers_per_chunk).map(|index| unsafe {
             RawBuffer {
-                start: chunk.memory.add(index * self.buffer_len),
+                start: chunk.memory.add(offset + index * self.buffer_len),
                 key: chunk.region.as_ref().lkey,
             }
         });
         self.free.borrow_mut().extend(buffers);
         self.chunks.borrow_mut().push(chunk);
-        Ok(())
     }
 
     pub fn capacity(&self) -> usize {

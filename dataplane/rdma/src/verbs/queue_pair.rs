@@ -48,8 +48,7 @@ pub enum Receives<'a> {
     /// peer.
     Own {
         completions: &'a Rc<CompletionQueue>,
-        buffer_len: usize,
-        depth: usize,
+        buffers: Rc<BufferPool>,
     },
     /// None: it is for one-sided access alone.
     Nothing(&'a Rc<CompletionQueue>),
@@ -97,10 +96,9 @@ impl QueuePair {
                 attributes.srq = queue.raw();
                 (queue.completions.clone(), ReceiveQueue::Shared(queue.clone()))
             }
-            Receives::Own { completions, buffer_len, depth } => {
-                receive_depth = depth as u32;
-                let _reservation = completions.reserve_receives(depth)?;
-                let buffers = BufferPool::new(domain, buffer_len, depth)?;
+            Receives::Own { completions, buffers } => {
+                receive_depth = buffers.capacity() as u32;
+                let _reservation = completions.reserve_receives(buffers.capacity())?;
                 (completions.clone(), ReceiveQueue::Own { buffers, _reservation })
             }
             Receives::Nothing(completions) => (completions.clone(), ReceiveQueue::Nothing),

@@ -57,6 +57,8 @@ const RAW_RECEIVES: usize = 4;
 /// without shared receive queues.
 /// Past it: The sender's device retries.
 const UNSHARED_RECEIVES: usize = 8;
+/// While connections wait for the pacer, this many share one registration of their own receives.
+const RECEIVE_POOLS_AT_ONCE: usize = 8;
 pub(super) const SEND_DEPTH: usize = 32;
 /// A domain's send buffers grow by `SEND_DEPTH` at a time, up to 32 MiB.
 const MAX_SEND_BUFFERS: usize = 2048;
@@ -79,6 +81,8 @@ pub(super) struct Domain {
     /// False for a while after memory could not be locked. The pool then keeps its size.
     may_grow: Cell<bool>,
     shared_receives: RefCell<Option<Rc<SharedReceiveQueue>>>,
+    /// Buffers for the next queue pairs that have their own receive queues.
+    spare_receives: RefCell<Vec<Rc<BufferPool>>>,
 }
 
 impl Domain {
@@ -93,6 +97,19 @@ impl Domain {
     /// A send buffer from the unreserved half of the pool.
     pub(super) fn unreserved_send_buffer(&self) -> Option<Buffer> {
         if self.is_scarce() { None } else { self.send_buffers.take() }
+    }
+
+    /// A queue pair's own receive buffers. It also registers some for the `waiting` that follow.
+    fn own_receives(&self, depth: usize, waiting: usize) -> Result<Rc<BufferPool>, Error> {
+        let mut spare = self.spare_receives.borrow_mut();
+        if spare.is_empty() && waiting >= RECEIVE_POOLS_AT_ONCE {
+            let pools =
+                BufferPool::several(&self.protection, BUFFER_LEN, depth, RECEIVE_POOLS_AT_ONCE);
+            // Near the limit on locked memory, one pool may still fit.
+            *spare = pools.unwrap_or_default();
+        }
+        let pool = spare.pop_if(|pool| pool.capacity() == depth);
+        pool.map_or_else(|| BufferPool::new(&self.protection, BUFFER_LEN, depth), Ok)
     }
 
     fn is_scarce(&self) -> bool {
@@ -222,11 +239,13 @@ impl OpenDevice {
 
     fn new_queue_pair(&self, domain: &Domain, protocol: Protocol) -> Result<QueuePair, Error> {
         let mut shared = domain.shared_receives.borrow_mut();
-        let own =
-            |depth| Receives::Own { completions: &self.completions, buffer_len: BUFFER_LEN, depth };
+        let own = |depth| {
+            let buffers = domain.own_receives(depth, self.pacer.waiting())?;
+            Ok::<_, Error>(Receives::Own { completions: &self.completions, buffers })
+        };
         let receives = match (protocol, &mut *shared) {
-            (Protocol::Raw, _) => own(RAW_RECEIVES),
-            _ if !self.device.can_share_receives(SHARED_RECEIVES) => own(UNSHARED_RECEIVES),
+            (Protocol::Raw, _) => own(RAW_RECEIVES)?,
+            _ if !self.device.can_share_receives(SHARED_RECEIVES) => own(UNSHARED_RECEIVES)?,
             (Protocol::Weft, Some(queue)) => Receives::Shared(queue),
             (Protocol::Weft, absent) => Receives::Shared(absent.insert(SharedReceiveQueue::new(
                 &domain.protection,
@@ -383,6 +402,10 @@ impl OpenDevice {
         domains.iter().for_each(|(_, domain)| domain.may_grow.set(true));
     }
 
+    pub(super) fn free_spare_receives(&self) {
+        self.domains.borrow().iter().for_each(|(_, domain)| drop(domain.spare_receives.take()));
+    }
+
     fn find_remote_domain(&self, domain: &memory::Domain) -> Option<Rc<RemoteDomain>> {
         self.remote_domains
             .borrow()
@@ -401,8 +424,10 @@ impl OpenDevice {
         }
         let protection = ProtectionDomain::new(&self.device)?;
         let send_buffers = BufferPool::new(&protection, BUFFER_LEN, SEND_DEPTH)?;
-        let (may_grow, shared_receives) = (Cell::new(true), RefCell::default());
-        let domain = Rc::new(Domain { protection, send_buffers, may_grow, shared_receives });
+        let (shared_receives, spare_receives) = Default::default();
+        let may_grow = Cell::new(true);
+        let domain =
+            Rc::new(Domain { protection, send_buffers, may_grow, shared_receives, spare_receives });
         domains.push((Rc::downgrade(owner), domain.clone()));
         Ok(domain)
     }

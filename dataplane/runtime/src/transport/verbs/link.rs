@@ -163,7 +163,7 @@ impl VerbsLink {
                 return self.try_accept(accept);
             }
         }
-        accept.resolve_if_old(&self.reactor.channel, &self.id, self.scope);
+        accept.resolve_if_old(&self.reactor, &self.id, self.scope);
         if accept.is_resolving() {
             return Ok(false);
         }
@@ -337,7 +337,7 @@ impl VerbsLink {
                 if let (EventKind::AddressResolved, Some(accept)) =
                     (&event.kind, &mut self.pending_accept)
                 {
-                    accept.note_resolved();
+                    accept.note_resolved(&self.reactor);
                     return Ok(());
                 }
                 if let EventKind::ConnectResponse = event.kind {

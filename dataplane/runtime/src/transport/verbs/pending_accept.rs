@@ -6,6 +6,8 @@
 //! waited, rdma_cm does it here without blocking.
 
 use std::{
+    cell::Cell,
+    mem,
     net::{Ipv6Addr, SocketAddr},
     time::{Duration, Instant},
 };
@@ -13,7 +15,7 @@ use std::{
 use weft_protocol::handshake::Reply;
 use weft_rdma::cm::{CmId, EventChannel, Peer};
 
-use super::link::scoped;
+use super::{link::scoped, reactor::Reactor};
 use crate::{End, EndCause, RejectCause, Rejection};
 
 /// A request younger than this is accepted at once. It is no longer than one blocked lookup, so a
@@ -26,9 +28,14 @@ const RESOLVE_AGAIN_AFTER: Duration = Duration::from_secs(1);
 /// Past it: The connection fails as unreachable.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// The two ends of the last lookup that succeeded, and its time. In a flood from one host, it serves
+/// all the requests of the next second.
+pub(super) type LastLookup = Cell<Option<(Ends, Instant)>>;
+type Ends = (SocketAddr, SocketAddr);
+
 enum Lookup {
     NotBegun,
-    UnderWay { _id: CmId },
+    UnderWay { _id: CmId, ends: Ends },
     Done,
 }
 
@@ -49,16 +56,20 @@ impl PendingAccept {
     }
 
     /// Begins the lookup if one is needed. Its outcome is an event with the request's token.
-    pub(super) fn resolve_if_old(&mut self, channel: &EventChannel, request: &CmId, scope: u32) {
-        if matches!(self.lookup, Lookup::NotBegun) && self.arrived.elapsed() >= RESOLVE_AGAIN_AFTER
-        {
-            let begun = resolve(channel, request, scope);
-            self.lookup = begun.map_or(Lookup::Done, |_id| Lookup::UnderWay { _id });
+    pub(super) fn resolve_if_old(&mut self, reactor: &Reactor, request: &CmId, scope: u32) {
+        let is_old = |time: Instant| time.elapsed() >= RESOLVE_AGAIN_AFTER;
+        if matches!(self.lookup, Lookup::NotBegun) && is_old(self.arrived) {
+            let last = reactor.last_lookup.get().filter(|(_, time)| !is_old(*time));
+            let ends = ends(request, scope).filter(|ends| last.is_none_or(|last| last.0 != *ends));
+            let begun = ends.and_then(|ends| resolve(&reactor.channel, request, ends));
+            self.lookup = begun.unwrap_or(Lookup::Done);
         }
     }
 
-    pub(super) fn note_resolved(&mut self) {
-        self.lookup = Lookup::Done;
+    pub(super) fn note_resolved(&mut self, reactor: &Reactor) {
+        if let Lookup::UnderWay { ends, .. } = mem::replace(&mut self.lookup, Lookup::Done) {
+            reactor.last_lookup.set(Some((ends, Instant::now())));
+        }
     }
 
     /// After the accept has failed with `end`: rejects a client that still waits, and returns the
@@ -75,14 +86,17 @@ impl PendingAccept {
     }
 }
 
-fn resolve(channel: &EventChannel, request: &CmId, scope: u32) -> Option<CmId> {
+/// The addresses to resolve, if the request needs that.
+fn ends(request: &CmId, scope: u32) -> Option<Ends> {
     let (own, peer) = request.local_address().zip(request.peer_address())?;
+    let host = |address: SocketAddr| scoped(SocketAddr::new(address.ip(), 0), scope);
     // Only on RoCE is a GID the port's IP address.
-    if Ipv6Addr::from(request.path_ends().destination_gid).to_canonical() != peer.ip() {
-        return None;
-    }
-    let (source, peer) = (scoped(SocketAddr::new(own.ip(), 0), scope), scoped(peer, scope));
-    let lookup = CmId::new(channel, request.token()).ok()?;
-    lookup.resolve_address(Some(source), peer, LOOKUP_TIMEOUT).ok()?;
-    Some(lookup)
+    let is_roce = Ipv6Addr::from(request.path_ends().destination_gid).to_canonical() == peer.ip();
+    is_roce.then(|| (host(own), host(peer)))
+}
+
+fn resolve(channel: &EventChannel, request: &CmId, ends: Ends) -> Option<Lookup> {
+    let id = CmId::new(channel, request.token()).ok()?;
+    id.resolve_address(Some(ends.0), ends.1, LOOKUP_TIMEOUT).ok()?;
+    Some(Lookup::UnderWay { _id: id, ends })
 }

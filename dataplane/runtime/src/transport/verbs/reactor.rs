@@ -28,6 +28,7 @@ use super::{
     lingering::Lingering,
     mailbox::{Input, Mailbox},
     pacer::Pacer,
+    pending_accept::LastLookup,
     routes::Routes,
     signal,
 };
@@ -58,6 +59,7 @@ pub(super) struct Reactor {
     pub(super) pacer: Rc<Pacer>,
     pub(super) outgoing: Owner,
     pub(super) lingering: Lingering,
+    pub(super) last_lookup: LastLookup,
     pub(super) listeners: RefCell<HashMap<u64, Weak<Listening>>>,
     mailboxes: RefCell<HashMap<u64, Rc<Mailbox>>>,
     devices: RefCell<BTreeMap<u64, Rc<OpenDevice>>>,
@@ -91,6 +93,7 @@ impl Reactor {
             pacer: Rc::default(),
             outgoing: Owner::default(),
             lingering: Lingering::default(),
+            last_lookup: LastLookup::default(),
             listeners: RefCell::default(),
             mailboxes: RefCell::default(),
             devices: RefCell::default(),
@@ -297,7 +300,12 @@ impl Reactor {
 
     fn watch_devices(&self) {
         self.notice_removals();
-        self.devices.borrow().values().for_each(|device| device.maintain_domains());
+        for device in self.devices.borrow().values() {
+            device.maintain_domains();
+            if self.pacer.waiting() == 0 {
+                device.free_spare_receives();
+            }
+        }
         // After a failed read, epoll does not report the events that the channel still has.
         self.has_events.set(true);
     }
