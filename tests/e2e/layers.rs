@@ -17,7 +17,7 @@ const FEATURES: &[(&str, &[&str])] = &[
     ("listeners", &["connections"]),
     ("transfers", &["connections"]),
     ("bench", &["connections", "diagnose", "messaging"]),
-    ("mesh", &["messaging"]),
+    ("mesh", &["diagnose", "messaging"]),
     ("ibacm", &["paths"]),
     ("doctor", &["paths"]),
     ("node", &["doctor", "messaging", "ports"]),

@@ -111,6 +111,7 @@ fn row(
             (missing.saturating_add(lost(it)), all.saturating_add(probes))
         });
         let (tone, text) = match all {
+            _ if rail.missing => (Tone::Idle, "gone".into()),
             _ if rail.link_down => (Tone::Idle, "no link".into()),
             _ if !rail.problem.is_empty() => (Tone::Idle, "unusable".into()),
             0 => (Tone::Idle, "no probes".into()),

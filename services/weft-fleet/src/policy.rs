@@ -13,8 +13,9 @@ use weft_proto::v1::{Marking, SubjectKind};
 use crate::{round::Round, tracker::Fault};
 
 /// What a node or its cable can cause. A slow port is left out, since a job's own traffic slows it.
-const MARKED_FOR: [Id; 7] = [
+const MARKED_FOR: [Id; 8] = [
     Id::LinkDown,
+    Id::DeviceRemoved,
     Id::AddressChanged,
     Id::PathLoss,
     Id::PathMtu,
@@ -165,7 +166,7 @@ fn may_cause(wide: Id, own: Id) -> bool {
     match wide {
         Id::Unknown => false,
         Id::PathLoss | Id::PathSlow | Id::PathMtu => {
-            !matches!(own, Id::LinkDown | Id::AddressChanged)
+            !matches!(own, Id::LinkDown | Id::DeviceRemoved | Id::AddressChanged)
         }
         _ => true,
     }

@@ -16,7 +16,7 @@ use weft_proto::v1::GetProbeResultsResponse;
 use crate::{
     cli::assert_row,
     fleet::Fleet,
-    harness::{Builder, Daemon, error_reason, eventually},
+    harness::{Adapter, Builder, Daemon, Sysfs, error_reason, eventually},
     messaging::{
         keys::{NEW, OLD, key_file},
         node_at, private_address,
@@ -172,4 +172,38 @@ async fn a_mesh_needs_messaging_and_its_interfaces_need_a_key() {
     Daemon::builder().set("mesh.peers", "localhost").run().await.failed(2, "--peer-listen");
     let open = node_at("a", "127.0.0.1:0").set("mesh.interfaces", "lo");
     open.run().await.failed(2, "mesh.interfaces: anyone who can reach lo");
+}
+
+#[tokio::test]
+async fn an_adapter_that_goes_is_reported_at_once_and_only_until_it_is_back() {
+    let sysfs = Sysfs::new();
+    sysfs.install(&Adapter::infiniband("mlx5_0", 0x10));
+    sysfs.install(&Adapter::infiniband("mlx5_1", 0x20));
+    sysfs.put("bus/pci/devices/0000:20:00.0/infiniband/mlx5_1", "");
+    let moves =
+        [("class/infiniband/mlx5_1", "device"), ("bus/pci/devices/0000:20:00.0", "function")];
+    let moves = moves.map(|(place, away)| (sysfs.root().join(place), sysfs.root().join(away)));
+    let take_out = || moves.iter().for_each(|(place, away)| fs::rename(place, away).unwrap());
+    let addresses = [(); 2].map(|()| private_address());
+    let node = |name, address| prober(name, address).set("mesh.peers", &addresses.join(","));
+    let nodes = [sysfs.serve(node("n1", &addresses[0])), node("n2", &addresses[1])];
+    let fleet = Fleet::new(join_all(nodes.map(Builder::start)).await);
+    let first = &fleet.daemons[0];
+    results_when(first, |results| peers(results) == ["n2"]).await;
+    // It looks at the ports, and waits for that however slow the machine is.
+    crate::doctor::diagnose(first).await;
+    let missing = async || {
+        let results = results_when(first, |results| !results.host_unread).await;
+        Vec::from_iter(results.rails.into_iter().filter(|it| it.missing).map(|it| it.name))
+    };
+    assert!(missing().await.is_empty());
+
+    take_out();
+    assert_eq!(missing().await, ["mlx5_1:1"]);
+    moves.iter().for_each(|(place, away)| fs::rename(away, place).unwrap());
+    assert!(missing().await.is_empty());
+
+    take_out();
+    sysfs.install(&Adapter::infiniband("mlx5_1", 0x30));
+    assert_eq!(missing().await, ["port at 0000:20:00.0"]);
 }

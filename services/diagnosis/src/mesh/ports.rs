@@ -35,7 +35,10 @@ pub(super) fn unusable(mesh: &mut Mesh<'_>, found: &mut Findings) {
         let is_usual = unusable.len() > usable;
         unusable.retain(|&(port, state)| {
             let node = mesh.ports[port].node;
-            !is_usual || state.problem_time.is_some() || has_lost_every_rail(mesh, node)
+            !is_usual
+                || state.missing
+                || state.problem_time.is_some()
+                || has_lost_every_rail(mesh, node)
         });
         let is_starting = |(port, state): &mut (usize, &ProbeRail)| {
             let uptime = mesh.nodes[mesh.ports[*port].node].uptime();
@@ -99,7 +102,16 @@ fn has_lost_address(state: &ProbeRail) -> bool {
 
 fn one_port(mesh: &Mesh<'_>, port: usize, state: &ProbeRail, found: &mut Findings) {
     let (place, (node, rail)) = (Place::Port(port), mesh.names(port));
-    let (conclusion, next) = if state.link_down {
+    let (conclusion, next) = if state.missing {
+        (
+            Conclusion::observed(
+                Id::DeviceRemoved,
+                mesh.subject(place),
+                "The port's adapter has gone.",
+            ),
+            "Look for it with `lspci` and in `dmesg`. If it was taken out on purpose, add it to `ports.ignore`.",
+        )
+    } else if state.link_down {
         (
             Conclusion::observed(Id::LinkDown, mesh.subject(place), "The port has no link."),
             "Check its cable, its transceiver and its switch port.",

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use weft_proto::v1::{
-    MeshDirection, MeshSuspectKind, ProbePath, UnreachableCause, UnreachablePeer,
+    MeshDirection, MeshSuspectKind, ProbePath, ProbeRail, UnreachableCause, UnreachablePeer,
 };
 
 use crate::{
@@ -259,6 +259,14 @@ fn a_port_that_is_unusable_is_blamed_only_for_a_known_cause() {
     assert_names(&gathered, &["unknown Program n3"]);
     gathered.nodes[3].rails[1].no_address = true;
     assert_names(&gathered, &["address.changed Port n3 mlx5_1:1"]);
+}
+
+#[test]
+fn an_adapter_that_has_gone_is_blamed_though_no_other_node_has_its_name() {
+    let mut gathered = fleet(16, 2).gather();
+    let (name, problem) = ("port at 0000:c0:00.0".into(), "its adapter has gone".into());
+    gathered.nodes[3].rails.push(ProbeRail { name, problem, missing: true, ..Default::default() });
+    assert_names(&gathered, &["device.removed Port n3 port at 0000:c0:00.0"]);
 }
 
 #[test]

@@ -83,12 +83,13 @@ pub(super) async fn start(
         Messaging::start(context, own, name, dataplane.clone(), uploads.clone()).await?;
     let setup = doctor_setup(live);
 
+    let history = Arc::new(setup.clone());
     let parts = diagnose::Parts {
         dataplane: dataplane.clone(),
         messaging: messaging.clone(),
         sa: sa.clone(),
         sysfs: sysfs.clone(),
-        history: Arc::new(setup.clone()),
+        history: history.clone(),
     };
     let (diagnoser, diagnose_feature) = Diagnoser::start(context, parts)?;
     let own = live.part(|it| &it.connections);
@@ -103,7 +104,7 @@ pub(super) async fn start(
         connections_feature,
         listeners::start(context, live.part(|it| &it.listeners), &connections).await,
         paths_feature,
-        mesh::start(context, live.part(|it| &it.mesh), messaging.clone(), sa.clone()),
+        mesh::start(context, live.part(|it| &it.mesh), messaging.clone(), sa.clone(), history),
         messaging_feature,
         diagnose_feature,
         transfers::start(context.events.clone(), connections.clone(), uploads),
@@ -146,7 +147,7 @@ impl diagnose::PortHistory for doctor::Setup {
         self.history.has_worked(port)
     }
 
-    fn missing(&self) -> Vec<(PortName, String)> {
+    fn missing(&self) -> Vec<String> {
         self.missing_ports()
     }
 }

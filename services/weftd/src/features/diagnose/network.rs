@@ -49,8 +49,8 @@ const GID_BYTES: usize = 16;
 /// What weftd remembers of the node's ports.
 pub(crate) trait PortHistory: Send + Sync {
     fn has_worked(&self, port: &PortName) -> bool;
-    /// Those that are expected, and whose adapters have gone, each with its PCI address.
-    fn missing(&self) -> Vec<(PortName, String)>;
+    /// The names of those that are expected, and whose adapters have gone. It can block.
+    fn missing(&self) -> Vec<String>;
 }
 
 pub(super) struct Network(Sampler<io::Result<NetworkFacts>>);
@@ -70,6 +70,7 @@ impl Network {
         });
         let (node, probed) = (messaging.name.clone(), messaging.probe_interfaces());
         Self(Sampler::new(move || {
+            let missing = history.missing();
             let (model, opened) =
                 (sysfs.node(&filter::ignored())?, weft::ports().unwrap_or_default());
             let ports =
@@ -83,9 +84,8 @@ impl Network {
                     ..describe(port)
                 }
             });
-            let missing = history.missing().into_iter().map(|(port, address)| PortFacts {
-                // Another adapter may have taken its name.
-                name: model.port(&port).map_or(port.to_string(), |_| format!("port at {address}")),
+            let missing = missing.into_iter().map(|name| PortFacts {
+                name,
                 has_worked: true,
                 missing: true,
                 ..PortFacts::default()

@@ -17,11 +17,18 @@ metrics! {
 }
 
 impl Setup {
-    /// The expected ports whose adapters have gone, each with its PCI address.
-    pub(crate) fn missing_ports(&self) -> Vec<(PortName, String)> {
-        let (mut missing, settings) = (self.history.worked().missing, self.expected.get());
-        missing.retain(|(port, _)| Expected::new(&settings).covers(port));
-        missing
+    /// The names of the expected ports whose adapters have gone. It can block.
+    pub(crate) fn missing_ports(&self) -> Vec<String> {
+        let (worked, settings) = (self.history.worked_until_now(), self.expected.get());
+        let (expected, ignored) = (Expected::new(&settings), filter::ignored());
+        let missing = worked.missing.iter();
+        let missing = missing.filter(|(port, _)| expected.covers(port) && !ignored.has_port(port));
+        // Another adapter may have taken its name.
+        let name = |(port, address): &(PortName, String)| match worked.names.contains(port) {
+            true => format!("port at {address}"),
+            false => port.to_string(),
+        };
+        missing.map(name).collect()
     }
 
     pub(crate) fn add_metrics(&self, metrics: &Metrics) {

@@ -56,6 +56,18 @@ pub(super) fn results(
     }
 }
 
+/// Adds the ports whose adapters have gone. Only one that `messaging.ports` lists is still a rail.
+pub(super) fn add_missing(rails: &mut Vec<v1::ProbeRail>, missing: Vec<String>) {
+    rails.retain(|rail| !missing.contains(&rail.name));
+    rails.extend(missing.into_iter().map(|name| v1::ProbeRail {
+        name,
+        kind: v1::RouteKind::Verbs.into(),
+        problem: "its adapter has gone".into(),
+        missing: true,
+        ..Default::default()
+    }));
+}
+
 pub(super) fn shared_name(conflict: &NameConflict) -> v1::SharedName {
     let addresses = conflict.addresses.map(|address| weft::Address::from(address).to_string());
     v1::SharedName { name: conflict.name.to_string(), addresses: addresses.into() }

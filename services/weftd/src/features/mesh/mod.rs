@@ -32,7 +32,10 @@ use weft_base::{
 use weft_proto::v1;
 
 use self::{convert::HostFacts, doctor::MeshFinding, peer_list::PeerList, watch::Memory};
-use crate::{dataplane::interface_changes::InterfaceChanges, features::messaging::Messaging};
+use crate::{
+    dataplane::interface_changes::InterfaceChanges,
+    features::{diagnose::PortHistory, messaging::Messaging},
+};
 
 pub(crate) use self::settings::Settings;
 
@@ -78,6 +81,7 @@ struct Mesh {
     settings: Live<Settings>,
     messaging: Messaging,
     sa: Sa,
+    history: Arc<dyn PortHistory>,
     /// Why the last refresh of the list failed.
     list_problem: Arc<Mutex<Option<String>>>,
     memory: Arc<Mutex<Memory>>,
@@ -90,9 +94,10 @@ pub(crate) fn start(
     settings: Live<Settings>,
     messaging: Messaging,
     sa: Sa,
+    history: Arc<dyn PortHistory>,
 ) -> Feature {
     let (events, (list_problem, memory, host_turn)) = (context.events.clone(), Default::default());
-    let mesh = Mesh { events, settings, messaging, sa, list_problem, memory, host_turn };
+    let mesh = Mesh { events, settings, messaging, sa, history, list_problem, memory, host_turn };
     if mesh.messaging.require().is_ok() {
         let source = mesh.clone();
         context.metrics.add_source("mesh", move || metrics::read(source.clone()));
@@ -138,7 +143,9 @@ impl Mesh {
         let rails = status.report.rails.iter().map(|rail| rail.name.clone()).collect();
         let outages = self.outages(&status.report).await?;
         let with_arp_flux = self.ask_host(move || host::with_arp_flux(rails)).await;
-        let host_unread = outages.is_none() || with_arp_flux.is_none();
+        let history = self.history.clone();
+        let missing = self.ask_host(move || history.missing()).await;
+        let host_unread = outages.is_none() || with_arp_flux.is_none() || missing.is_none();
         let host = HostFacts {
             outages: outages.unwrap_or_default(),
             with_arp_flux: with_arp_flux.unwrap_or_default(),
@@ -148,6 +155,7 @@ impl Mesh {
         for (rail, own) in results.rails.iter_mut().zip(&status.report.rails) {
             rail.sa_answers = self.memory.lock().sa_answers(&status.report, &own.name);
         }
+        convert::add_missing(&mut results.rails, missing.unwrap_or_default());
         Ok(v1::GetProbeResultsResponse { host_unread, ..results })
     }
 

@@ -61,6 +61,10 @@ pub(super) struct Worked {
     pub(super) present: Vec<PortName>,
     /// Each with its PCI address.
     pub(super) missing: Vec<(PortName, String)>,
+    /// The name of every port of the node, working or not.
+    pub(super) names: Vec<PortName>,
+    /// Each known PCI address, and whether it had an RDMA device.
+    adapters: Vec<(String, bool)>,
 }
 
 /// The ports' past, as of one look.
@@ -139,6 +143,8 @@ impl History {
         self.0.records.lock().observe(&node, boot);
         self.forget_ignored();
         let mut records = self.0.records.lock().clone();
+        let addresses = records.all().into_iter().filter_map(|it| it.address);
+        let adapters = addresses.map(|it| (it.clone(), sysfs.is_lent(&it))).collect();
         records.missing.retain(|it| !it.address.as_deref().is_some_and(|it| sysfs.is_lent(it)));
         let is_own =
             |port: &&PortName| node.port(port).is_some_and(|it| node.parent(it.0).is_none());
@@ -148,6 +154,8 @@ impl History {
             missing: missing
                 .filter_map(|it| Some((it.port.clone(), it.address.clone()?)))
                 .collect(),
+            names: node.ports().map(|(_, port)| port.link.name.clone()).collect(),
+            adapters,
         };
         let is_starting = uptime < BOOT && records.has_some_from_before(boot);
         Ok((node, Past { records, recent, is_starting }))
@@ -159,6 +167,15 @@ impl History {
 
     pub(super) fn worked(&self) -> Worked {
         self.0.worked.lock().clone()
+    }
+
+    /// Looks again first if an adapter has gone or come back since the last look. It can block.
+    pub(super) fn worked_until_now(&self) -> Worked {
+        let has_changed = |(address, was): &(String, bool)| self.0.sysfs.is_lent(address) != *was;
+        if self.worked().adapters.iter().any(has_changed) && self.look(Sysfs::outlines).is_err() {
+            return Worked::default();
+        }
+        self.worked()
     }
 
     async fn keep_saving(self, context: Context, mut saved: Saved) {
