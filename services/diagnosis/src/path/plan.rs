@@ -42,15 +42,22 @@ pub fn plan(
     vec![to_address(local, remote, named, target)]
 }
 
-/// This node needs no interface that the peer lacks too, or whose far end another one reaches.
+/// This node needs no interface that the peer lacks too, or whose far end another one reaches. If
+/// each has one that the other lacks, they may only name them differently.
 fn excuse_missing_interfaces(tests: &mut [RailTest], local: &NetworkFacts, remote: &NetworkFacts) {
     let near = |test: &RailTest| End::new(Some(local), test.local.as_ref());
     let far = |test: &RailTest| End::new(Some(remote), test.remote.as_ref());
     let present = tests.iter().filter(|test| !near(test).is_missing());
     let reached: Vec<_> = present.map(|test| far(test).rail()).collect();
-    for test in tests.iter_mut().filter(|it| near(it).is_missing() && near(it).port.is_none()) {
-        if far(test).is_missing() || reached.contains(&far(test).rail()) {
+    let lacks = |end: End<'_>| end.is_missing() && end.port.is_none();
+    let are_unlike = tests.iter().any(|it| lacks(near(it)) && !far(it).is_missing())
+        && tests.iter().any(|it| lacks(far(it)) && !near(it).is_missing());
+    for test in tests {
+        let is_spare = far(test).is_missing() || reached.contains(&far(test).rail());
+        if lacks(near(test)) && (is_spare || are_unlike) {
             test.unused = format!("{} has no such interface", local.node);
+        } else if lacks(far(test)) && are_unlike {
+            test.unused = format!("{} has no such interface", remote.node);
         }
     }
 }

@@ -365,6 +365,9 @@ fn a_rail_that_has_gone_from_either_node_is_never_healthy() {
     let renamed =
         InterfaceFacts { name: "ens1".into(), probed: true, ..node(2).interfaces.remove(1) };
     b.interfaces.extend([renamed, ens2]);
+    assert_eq!(verdict(&tested(a.clone(), b.clone(), every)), "healthy");
+    let routed = b.interfaces.iter_mut().find(|it| it.name == "ens1").unwrap();
+    routed.addresses = vec!["10.0.7.2/24".into()];
     assert_eq!(verdict(&tested(a, b, every)), "healthy");
 }
 
