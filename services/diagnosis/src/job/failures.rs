@@ -6,7 +6,7 @@
 
 use std::{io, net::IpAddr};
 
-use weft_proto::v1::{Diagnosis, JobFailure, JobFailureKind as Kind, JobGid};
+use weft_proto::v1::{Diagnosis, JobFailure, JobFailureKind as Kind, JobGid, JobProcess};
 
 use super::{
     Finding, Rank, SAME_TIME, paths,
@@ -20,6 +20,10 @@ pub(super) const OUTLIVED: f64 = 60.0;
 // The reasons of InfiniBand's reject.
 const INVALID_SERVICE_ID: i32 = 8;
 const CONSUMER_REJECT: i32 = 28;
+
+const SIGINT: u32 = 2;
+const SIGKILL: u32 = 9;
+const SIGTERM: u32 = 15;
 
 const EPERM: i32 = 1;
 const ENOMEM: i32 = 12;
@@ -70,6 +74,13 @@ fn diagnose(view: &View, member: Member, failure: &JobFailure) -> Option<(Rank, 
     let service = format!("port {} of {peer}", failure.peer_service);
     let has_no_neighbour = NO_NEIGHBOUR.contains(&failure.code);
     Some(match failure.kind() {
+        Kind::PortDown if failure.code == ENODEV && may_have_finished(member) => {
+            let summary =
+                format!("{member} ended at about the time that {} was removed.", failure.port);
+            let causes = [Id::DeviceRemoved, Id::Healthy];
+            let unknown = Conclusion::unknown(&causes, member.subject(), summary).with(seen);
+            (Rank::Unexplained, unknown.next("Read the job's own log, and `dmesg`, at that time."))
+        }
         Kind::PortDown => (Rank::Root, link_down(member, failure)),
         Kind::RegisterMemory => (Rank::Root, memlock(member, failure)?),
         Kind::Rejected if failure.code == INVALID_SERVICE_ID => {
@@ -137,6 +148,16 @@ fn diagnose(view: &View, member: Member, failure: &JobFailure) -> Option<(Rank, 
             (Rank::Unexplained, unknown.next("Read the job's own log at that time."))
         }
     })
+}
+
+/// Whether nothing shows that the job failed. A virtual device is often removed as its job ends.
+fn may_have_finished(Member { job, .. }: Member) -> bool {
+    let is_orderly = |it: &JobProcess| {
+        it.exit_status.unwrap_or(0) == 0 && [0, SIGINT, SIGKILL, SIGTERM].contains(&it.exit_signal)
+    };
+    job.end_time.is_some()
+        && job.processes.iter().all(is_orderly)
+        && job.queue_pairs.iter().all(|it| it.stall.is_none())
 }
 
 /// A failure in a sentence.

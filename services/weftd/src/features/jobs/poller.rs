@@ -153,10 +153,13 @@ impl Poller {
         }
     }
 
-    /// A device that is renamed keeps its index.
+    /// A device that is renamed keeps its index. A list can skip one while another is being removed.
     fn notice_removals(&self, all: &[Counts]) {
         for gone in self.devices.values().filter(|it| all.iter().all(|c| c.index != it.device.0)) {
-            self.jobs.tracker.lock().see_removal(&gone.name, SystemTime::now());
+            let is_replaced = all.iter().any(|it| *it.device == *gone.name);
+            if is_replaced || self.sysfs.port_names(&gone.name).is_empty() {
+                self.jobs.tracker.lock().see_removal(&gone.name, SystemTime::now());
+            }
         }
     }
 

@@ -56,7 +56,9 @@ pub(super) struct Meter {
     /// The first and the last reading of the retries that are going on.
     run: Option<(SystemTime, SystemTime)>,
     /// The longest time between two of them, since anything last moved.
-    pub(super) period: Duration,
+    period: Duration,
+    /// Whether about that time has passed between two of them more than once.
+    has_repeated: bool,
     packets: u64,
     /// The driver has no counter of timeouts that is known here, or it cannot be read.
     pub(super) is_blind: bool,
@@ -98,6 +100,9 @@ impl Meter {
             let period = self.period_until(time);
             let first = period.and(self.run).map(|(first, _)| first).or(self.retrying_since(time));
             self.run = Some((first.unwrap_or(time), time));
+            let is_like = |period: Duration| period.abs_diff(self.period) <= SKEW.max(period / 8);
+            self.has_repeated =
+                period.is_some_and(|it| is_like(it) || self.has_repeated && it < self.period);
             // The retries of several queue pairs can fall into neighbouring readings.
             self.period = period.map_or(Duration::ZERO, |period| period.max(self.period));
         }
@@ -114,6 +119,12 @@ impl Meter {
 
     pub(super) fn count(&mut self, packets: u32, now: SystemTime) {
         (self.packets, self.moved) = (self.packets + u64::from(packets), Some(now));
+    }
+
+    /// How long a queue pair may wait between retries, by their period. Where others' traffic is
+    /// counted too, two retries may have nothing in common.
+    pub(super) fn period(&self, is_shared: bool) -> Duration {
+        if is_shared && !self.has_repeated { Duration::ZERO } else { self.period + SKEW }
     }
 
     fn period_until(&self, now: SystemTime) -> Option<Duration> {

@@ -42,6 +42,9 @@ pub(crate) struct PortReading {
     pub(crate) error: i32,
 }
 
+/// How long a device may take to go, once its port is down.
+const REMOVAL: Duration = seconds(10);
+
 impl Tracker {
     /// Every context and region of a device.
     pub(crate) fn see_holdings(
@@ -247,7 +250,12 @@ impl Tracker {
                 (true, Some(outage)) if is_live => {
                     record.has_changed |= mark(&mut outage.recover_time, now);
                 }
-                (false, Some(outage)) if is_live && reading.error > outage.code => {
+                // A removal first takes the port down. One that comes later is somebody's repair.
+                (false, Some(outage))
+                    if is_live
+                        && reading.error > outage.code
+                        && age(outage.time, now) < Some(REMOVAL) =>
+                {
                     (outage.code, record.has_changed) = (reading.error, true);
                 }
                 // A job's virtual device may be removed as soon as it has finished.

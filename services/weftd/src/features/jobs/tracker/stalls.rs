@@ -76,15 +76,16 @@ impl Tracker {
                 meter
                     .iter_mut()
                     .for_each(|it| it.longest_wait = it.longest_wait.max(wait(&qp.seen)));
-                if let Some(is_alone) = assess(qp, meter.as_deref(), now) {
-                    let (device, peer) = (device_of(&name.0), &qp.seen.peer_address);
+                let device = device_of(&name.0);
+                let is_shared =
+                    name.1.is_none() && (self.shared.contains(device) || hidden.contains(device));
+                if let Some(is_alone) = assess(qp, meter.as_deref(), is_shared, now) {
+                    let peer = &qp.seen.peer_address;
                     let all = suspects.entry(name.clone()).or_default();
                     all.jobs.insert(serial);
                     all.peers
                         .insert((peer.clone(), if peer.is_empty() { qp.seen.number } else { 0 }));
-                    all.is_shared |= !is_alone
-                        || name.1.is_none()
-                            && (self.shared.contains(device) || hidden.contains(device));
+                    all.is_shared |= !is_alone || is_shared;
                 }
                 has_changed |= before != qp.seen.stall.map(|it| (it.kind, it.exhausted));
             }
@@ -110,7 +111,12 @@ impl Tracker {
 }
 
 /// Sets or clears a queue pair's stall. If the meter's retries may be its, says whether nothing else moves.
-fn assess(qp: &mut QueuePair, meter: Option<&Meter>, now: SystemTime) -> Option<bool> {
+fn assess(
+    qp: &mut QueuePair,
+    meter: Option<&Meter>,
+    is_shared: bool,
+    now: SystemTime,
+) -> Option<bool> {
     let seen = &mut qp.seen;
     if seen.connect_time.is_none() {
         let waits = seen.state() == QueuePairState::Init && seen.close_time.is_none();
@@ -151,7 +157,7 @@ fn assess(qp: &mut QueuePair, meter: Option<&Meter>, now: SystemTime) -> Option<
     let is_alone = retries(meter.moved.map_or(still, |moved| moved.max(still))).nth(1).is_some();
     let stopped_then = elapsed(began, still) <= SKEW && retries(still).nth(1).is_some();
     // Without the tracer, only the retries' period shows the timeout.
-    let wait = wait(seen).max(seen.ack_timeout.map_or(meter.period + SKEW, |_| Duration::ZERO));
+    let wait = wait(seen).max(seen.ack_timeout.map_or(meter.period(is_shared), |_| Duration::ZERO));
     if seen.stall.is_none() && (elapsed(still, began) > wait || !is_alone && !stopped_then) {
         return None;
     }

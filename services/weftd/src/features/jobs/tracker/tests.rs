@@ -528,6 +528,46 @@ fn a_removed_device_is_the_cause_of_the_exit_that_it_brings_about() {
 }
 
 #[test]
+fn a_job_that_may_have_finished_is_not_blamed_on_the_removal_that_follows() {
+    for status in [None, Some(15)] {
+        let mut pair = Pair::new(&[7]);
+        let now = pair.now;
+        pair.nodes.iter_mut().for_each(|it| it.end(7, status, now + Duration::from_millis(100)));
+        pair.nodes[1].tracker.see_removal("d", now + Duration::from_millis(900));
+        pair.run(10, |_| {});
+        let verdict = pair.verdict(7, 2);
+        assert!(!verdict.starts_with("device.removed"), "{status:?}: {verdict}");
+        assert_eq!(pair.nodes[1].tracker.find("pid:7", None).unwrap().failures.len(), 1);
+    }
+}
+
+#[test]
+fn a_driver_that_is_reloaded_long_after_a_link_was_lost_is_not_the_cause() {
+    for (later, code) in [(1, 19), (600, 0)] {
+        let mut pair = Pair::new(&[7]);
+        let (tracker, now) = (&mut pair.nodes[1].tracker, pair.now);
+        tracker.see_port("d:1", &PortReading { is_active: Some(false), ..Default::default() }, now);
+        tracker.see_removal("d", now + seconds(later));
+        assert_eq!(tracker.find("pid:7", None).unwrap().failures[0].code, code);
+    }
+}
+
+#[test]
+fn on_a_shared_port_slow_retries_stall_an_idle_job_only_if_they_keep_their_period() {
+    for (gaps, is_stalled) in [(&[60, 70][..], false), (&[60, 30, 70], false), (&[60; 3], true)] {
+        let mut pair = Pair::new(&[7]);
+        let holdings = [(who(8), Holding { contexts: 1, regions: 3, region_bytes: 1 })];
+        pair.nodes[0].tracker.see_holdings(&"d".into(), true, &holdings, pair.now);
+        let mut run = |count, retries| {
+            pair.run(count, |nodes| nodes[0].count(TIMEOUTS, retries));
+            pair.nodes[0].tracker.find("pid:7", None).unwrap().queue_pairs[0].stall.is_some()
+        };
+        let stalls = gaps.iter().map(|gap| run(gap - 1, 0) | run(1, 1));
+        assert_eq!(Vec::from_iter(stalls).contains(&true), is_stalled, "{gaps:?}");
+    }
+}
+
+#[test]
 fn a_server_that_ends_before_any_connection_is_not_healthy() {
     let mut pair = Pair::new(&[]);
     let (node, now) = (&mut pair.nodes[0], pair.now);
