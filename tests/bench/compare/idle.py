@@ -23,7 +23,7 @@ SCRAPE_SECONDS = 15
 # Of one run.
 SCRAPES = 2
 OWN_CORE, OTHER_CORE = 0, 1
-LOOP = "import time; t = time.monotonic(); sum(range(50_000_000)); print(time.monotonic() - t)"
+LOOP = "sum(range(1_000_000_000)); print(open('/proc/self/schedstat').read())"
 
 
 @dataclass(frozen=True)
@@ -61,11 +61,14 @@ class Node:
         files = (Path(f"/proc/{pid}/status").read_text() for pid in self.pids)
         return sum(number_in(it, r"^VmRSS:\s*(\d+)") for it in files) / 1024
 
-    def loop_seconds(self, weft_core: int) -> float:
+    def loop_delay_percent(self) -> float:
+        """The loop's wait for its core. On a shared host, its whole time varies by more."""
         host, cores = self.weftd.host, sorted(os.sched_getaffinity(0))
         for pid in self.pids:
-            host.run(Command(["taskset", "--all-tasks", "-cp", cores[weft_core], pid]))
-        return float(host.run(Command([sys.executable, "-c", LOOP], core=OWN_CORE)))
+            host.run(Command(["taskset", "--all-tasks", "-cp", cores[OWN_CORE], pid]))
+        output = host.run(Command([sys.executable, "-c", LOOP], core=OWN_CORE))
+        running, waiting, _ = map(int, output.split())
+        return 100 * waiting / running
 
 
 def network(rig: Rig, number: int) -> tuple[object, ...]:
@@ -161,26 +164,18 @@ def row(
     )
 
 
-def beside_a_loop(rig: Rig) -> Sides:
-    node = as_in_the_chart(rig)
-    apart = partial(node.loop_seconds, OTHER_CORE)
-    return Sides(partial(node.loop_seconds, OWN_CORE), {"weft on another core": apart})
-
-
 CHART = f"the mesh on {RAILS} UDP rails and {QUEUE_PAIRS:,} simulated queue pairs"
 CORE = (0.5, "%")
 ROWS = [
     row("cpu", f"Share of a core, with {CHART}", CORE, as_in_the_chart, Node.core_percent),
     row("wake-ups", "Wake-ups, with the same", (50, "/s"), as_in_the_chart, Node.wake_ups),
     row("memory", "Resident memory, with the same", (40, "MiB"), as_in_the_chart, Node.mebibytes),
-    Row(
-        "idle-loop",
-        "A loop of fixed work on the core of that weft",
-        "s",
-        1.005,
-        beside_a_loop,
-        lower_is_better=True,
-        runs=61,
+    row(
+        "loop",
+        "The delay of a loop of fixed work on the core of that weft",
+        CORE,
+        as_in_the_chart,
+        Node.loop_delay_percent,
     ),
     row(
         "listeners",
