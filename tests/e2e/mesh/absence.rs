@@ -30,9 +30,11 @@ async fn a_peer_that_is_stopped_or_has_left_loses_no_probes_and_one_that_is_kill
     results_when(&a, |results| results.unreachable_peers.is_empty()).await;
     assert_eq!((lost(&a).await, lost(&b).await), (Some(0.0), Some(0.0)));
 
+    let epoch = results_when(&b, |_| true).await.epoch;
     assert!(b.terminate().await.success());
     let results = await_cause(&a, UnreachableCause::Left).await;
     assert!(results.unreachable_peers[0].last_heard_time.is_some());
+    assert_eq!(results.unreachable_peers[0].epoch, epoch);
     assert_eq!(lost(&a).await, Some(0.0));
     assert_eq!(a.api().peer("b").await.unwrap().state(), PeerState::Idle);
 

@@ -141,6 +141,13 @@ async fn make(
             let restart = async || {
                 match fault {
                     Fault::Kill => {
+                        // Only a peer that has met this run can tell its death from the last goodbye.
+                        eventually("both peers to meet this run", async || {
+                            let paths = daemon.api().probes().await.ok()?.paths;
+                            (paths.iter().filter(|it| it.answered_count > 0).count() == 2)
+                                .then_some(())
+                        })
+                        .await;
                         daemon.kill().await;
                         fleet.until_missed(node).await;
                     }

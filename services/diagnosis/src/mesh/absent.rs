@@ -153,10 +153,15 @@ fn several(mesh: &Mesh<'_>, nodes: &[usize]) -> weft_proto::v1::Subject {
 /// not heard it since. Any answer from its host outweighs silence.
 fn cause(mesh: &Mesh<'_>, node: usize) -> Option<Cause> {
     let has_current = mesh.reports_of(node).any(|it| it.peer.current);
-    let heard = |report: &Report<'_>| report.peer.last_heard_time.map(|time| time.seconds);
-    let last_heard = mesh.reports_of(node).filter_map(heard).max().unwrap_or(0);
+    let heard =
+        |it: &Report<'_>| it.peer.last_heard_time.map(|at| (at.seconds, at.nanos, it.peer.epoch));
+    let (last_heard, _, last_run) =
+        mesh.reports_of(node).filter_map(heard).max().unwrap_or_default();
     let counts = |it: &&Report<'_>| match it.cause() {
-        Cause::Left => heard(it).is_none_or(|time| time.saturating_add(CLOCK_SKEW) >= last_heard),
+        Cause::Left => heard(it).is_none_or(|(time, _, run)| {
+            time.saturating_add(CLOCK_SKEW) >= last_heard
+                && (run == last_run || run.min(last_run) == 0)
+        }),
         _ => it.peer.current || !has_current,
     };
     let order = [

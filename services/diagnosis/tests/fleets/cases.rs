@@ -356,18 +356,24 @@ fn a_rolling_restart_blames_nobody() {
 
 #[test]
 fn a_node_that_left_once_and_has_died_since_is_not_excused() {
-    let mut gathered = fleet(16, 1).with(Kind::Dead, Scope::Node(15), 20.0).gather();
-    let at = |seconds| Some(pbjson_types::Timestamp { seconds, nanos: 0 });
-    let reports = gathered.nodes.iter_mut().flat_map(|it| &mut it.unreachable_peers);
-    for (index, report) in reports.enumerate() {
-        report.last_heard_time = at(if index == 0 { 100 } else { 200 });
-        report.set_cause(if index == 0 {
-            UnreachableCause::Left
-        } else {
-            UnreachableCause::Silent
-        });
+    let (dead, excused) = ("peer.unreachable Node n15", "healthy Fabric");
+    // The first run said goodbye at 100 s. This is what the other peers heard last.
+    for (seconds, epoch, expected) in
+        [(200, 0, dead), (102, 2, dead), (102, 1, excused), (102, 0, excused), (98, 2, excused)]
+    {
+        let mut gathered = fleet(16, 1).with(Kind::Dead, Scope::Node(15), 20.0).gather();
+        let reports = gathered.nodes.iter_mut().flat_map(|it| &mut it.unreachable_peers);
+        for (index, report) in reports.enumerate() {
+            let (cause, seconds, epoch) = match index {
+                0 => (UnreachableCause::Left, 100, 1),
+                _ => (UnreachableCause::Silent, seconds, epoch),
+            };
+            report.set_cause(cause);
+            report.last_heard_time = Some(pbjson_types::Timestamp { seconds, nanos: 0 });
+            report.epoch = epoch;
+        }
+        assert_names(&gathered, &[expected]);
     }
-    assert_names(&gathered, &["peer.unreachable Node n15"]);
 }
 
 #[test]

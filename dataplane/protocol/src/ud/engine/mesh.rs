@@ -52,7 +52,9 @@ impl Engine {
         for peer in &mut report.unreachable {
             let id = peer.name.as_ref().and_then(|name| self.names.get(name));
             let session = id.and_then(|id| self.peers[id.slot as usize].session.as_ref());
-            peer.last_heard = peer.last_heard.max(session.map(|it| it.last_heard()));
+            if let Some(it) = session.filter(|it| Some(it.last_heard()) > peer.last_heard) {
+                (peer.last_heard, peer.epoch) = (Some(it.last_heard()), Some(it.remote_epoch));
+            }
         }
         Some(report)
     }

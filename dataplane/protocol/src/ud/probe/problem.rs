@@ -59,7 +59,7 @@ impl Problem {
 
 pub(super) struct Departure {
     pub time: Instant,
-    epoch: u64,
+    pub epoch: u64,
     address: SocketAddr,
 }
 

@@ -193,6 +193,8 @@ pub struct Unreachable {
     pub cause: UnreachableCause,
     /// When its last packet came, if that is known.
     pub last_heard: Option<Instant>,
+    /// Which of its runs sent that packet.
+    pub epoch: Option<u64>,
     /// Whether it is still being tried. Otherwise the problem is from an earlier turn.
     pub is_current: bool,
 }

@@ -178,6 +178,25 @@ fn a_departure_excuses_twenty_minutes_and_no_later_crash() {
 }
 
 #[test]
+fn a_goodbye_is_not_reported_of_a_later_run_however_short() {
+    for life in (0..3000).step_by(100).map(|it| it * SECOND / 1000) {
+        let mut network = settled(2, 1);
+        let first = network.engine(1).epoch();
+        network.stop_in_order(1);
+        network.run(5 * SECOND);
+        network.restart(1);
+        network.run(life);
+        network.kill(1);
+        for _ in 0..10 {
+            for peer in network.report(0).unreachable {
+                assert_eq!(peer.cause == UnreachableCause::Left, peer.epoch == Some(first));
+            }
+            network.run(SECOND / 2);
+        }
+    }
+}
+
+#[test]
 fn a_peer_that_has_left_is_known_by_its_address_at_its_first_turn() {
     let mut network = running(2, 0);
     network.call(0, |engine, now| engine.set_mesh(now, Some(MeshConfig::new(Vec::new()))));

@@ -133,6 +133,7 @@ fn unreachable(peer: &Unreachable) -> v1::UnreachablePeer {
         cause: cause.into(),
         current: peer.is_current,
         last_heard_time: peer.last_heard.map(wall_time).map(timestamp),
+        epoch: peer.epoch.unwrap_or(0),
     }
 }
 

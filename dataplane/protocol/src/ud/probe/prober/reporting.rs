@@ -41,7 +41,11 @@ impl Prober {
             rails,
             names: self.schedule.names(&paths.iter().map(|path| &*path.peer).collect()),
             paths,
-            unreachable: self.window.problems().map(|it| self.unreachable(now, it)).collect(),
+            unreachable: self
+                .window
+                .problems()
+                .filter_map(|it| self.unreachable(now, it))
+                .collect(),
             stall_time: self.window.stall_time(),
             uptime: now.saturating_duration_since(self.started),
         }
@@ -122,16 +126,25 @@ impl Prober {
         }
     }
 
-    fn unreachable(&self, now: Instant, (target, problem): (&Target, &Problem)) -> Unreachable {
+    fn unreachable(
+        &self,
+        now: Instant,
+        (target, problem): (&Target, &Problem),
+    ) -> Option<Unreachable> {
         let member = self.schedule.members.get(target);
         let (name, departure) = member.and_then(|it| self.departures.find(now, it)).unzip();
-        Unreachable {
+        // It may have come back, and failed, since its last turn.
+        if problem.cause == UnreachableCause::Left && departure.is_none() {
+            return None;
+        }
+        Some(Unreachable {
             target: target.clone(),
             name: name.cloned().or_else(|| member?.name.clone()),
             problem: problem.text.clone(),
             cause: problem.cause,
             is_current: self.turns.iter().any(|turn| now < turn.ends && turn.target == *target),
             last_heard: departure.map(|it| it.time),
-        }
+            epoch: departure.map(|it| it.epoch),
+        })
     }
 }
