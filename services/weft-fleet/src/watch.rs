@@ -36,7 +36,7 @@ pub(crate) struct State {
     pub(crate) round: Round,
     pub(crate) tracker: Tracker,
     pub(crate) policy: Policy,
-    /// What the database has yet to take.
+    /// What the database has refused. The API shows nothing else that a kill would lose.
     pub(crate) unsaved: BTreeMap<u64, Record>,
     pub(crate) heat_map: HeatMap,
     pub(crate) budget: usize,
@@ -108,7 +108,7 @@ impl Watcher {
 
     /// What cannot be stored is tried again after the next round.
     async fn save(&mut self, changes: Vec<Record>, marks: Marks, keep: u32) {
-        let logged = self.last_logged;
+        let (logged, mut unsaved) = (self.last_logged, self.state.lock().unsaved.clone());
         for record in changes {
             let (id, has_ended) = (record.incident.id, record.incident.end_time.is_some());
             if let Some(it) =
@@ -122,21 +122,19 @@ impl Watcher {
                 );
             }
             self.last_logged = self.last_logged.max(id);
-            self.state.lock().unsaved.insert(id, record);
+            unsaved.insert(id, record);
         }
-        let unsaved = Vec::from_iter(self.state.lock().unsaved.values().cloned());
         if unsaved.is_empty() && marks == self.saved_marks {
             return;
         }
-        let saved = self.table.save(unsaved.iter(), &marks, keep).await;
-        let unsaved = &mut self.state.lock().unsaved;
-        match saved {
-            Ok(()) => (*unsaved, self.saved_marks) = (BTreeMap::new(), marks),
+        match self.table.save(unsaved.values(), &marks, keep).await {
+            Ok(()) => (unsaved, self.saved_marks) = (BTreeMap::new(), marks),
             Err(error) => tracing::error!("incidents could not be stored: {error}"),
         }
         while unsaved.len() > MAX_UNSAVED {
             unsaved.pop_first();
         }
+        self.state.lock().unsaved = unsaved;
     }
 }
 
