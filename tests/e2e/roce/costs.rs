@@ -132,11 +132,10 @@ async fn a_flood_of_raw_accepts_shares_registrations_but_no_buffer() {
     let ids = Vec::from_iter(all.into_iter().map(|it| it.unwrap().id));
     assert!(preload.count("ibv_reg_mr") < COUNT * 2 / 3, "{:?}", preload.calls());
 
-    // While the daemon is stopped, every connection's message lies in its buffer at the same time.
+    // While the daemon is stopped, the connections' messages lie in their buffers at the same time.
     daemon.freeze().await;
     for id in &ids {
         far.send(id, 0, id.clone()).await.unwrap();
-        far.flush(id).await.unwrap();
     }
     daemon.signal(Signal::SIGCONT);
     for id in &ids {

@@ -281,11 +281,13 @@ async fn accepting_a_client_whose_host_has_gone_stalls_no_worker() {
     let target = CreateConnectionRequest { timeout: millis(100_000), ..target };
     join_all((0..3).map(|_| client.begin(target.clone()))).await;
     let requests = api.requests(3).await;
-    // A request's age decides whether its client is looked for again.
-    tokio::time::sleep(Duration::from_secs(1)).await;
+    // The ages of the request and of the last lookup decide whether a client is looked for again.
+    let age = || tokio::time::sleep(Duration::from_secs(1));
+    age().await;
     here("ip neighbour flush dev eth1").await;
     api.established(&api.accept(&requests[0].id).await.unwrap().id).await;
 
+    age().await;
     there("ip address del 203.0.113.2/24 dev eth1").await;
     here("ip neighbour flush dev eth1").await;
     // Had the worker waited for the kernel, these calls would have failed.
