@@ -11,6 +11,7 @@ use crate::{
         keys::{NEW, OLD, key_file},
         node, pair,
     },
+    store,
 };
 
 /// Asks until the id is `expected`. A busy machine may make it `unknown` first, and nothing else.
@@ -94,6 +95,10 @@ async fn what_cannot_be_tested_is_refused_with_its_cause() {
 #[tokio::test]
 async fn the_test_after_a_failure_stays_with_its_connection_through_a_restart() {
     let (mut a, mut b) = pair().await;
+    // The next test is the 10,001st.
+    let old = "INSERT INTO path_reports VALUES (1, 0, '', '', x''), (2, 0, '', '', x''),
+               (10000, 0, '', '', x'')";
+    store::execute(&store::database(&a), old).await;
     let host = b.api().messaging_status().await.address;
     a.api().ping("b").await.unwrap();
     let site = format!("{}:0", host.split(':').next().unwrap());
@@ -106,6 +111,8 @@ async fn the_test_after_a_failure_stays_with_its_connection_through_a_restart() 
     a.restart().await;
     let again = a.api().explain(&id).await.unwrap().diagnosis.unwrap();
     assert_eq!((again.id, again.summary), (diagnosis.id, diagnosis.summary));
+    let oldest = "SELECT min(sequence) FROM path_reports";
+    assert_eq!(store::number(&store::database(&a), oldest).await, 2);
 }
 
 #[tokio::test]

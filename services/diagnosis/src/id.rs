@@ -71,7 +71,7 @@ ids! {
     HostArpFlux = "host.arp_flux",
     /// A node lacked a resource, such as locked memory or a file descriptor, or its device failed a call.
     HostError = "host.error",
-    /// No RDMA device of a node leads to the address.
+    /// No RDMA device of a node leads to the address, or it lacks one of `mesh.interfaces`.
     DeviceMissing = "device.missing",
     /// An RDMA device was removed, or failed.
     DeviceRemoved = "device.removed",

@@ -36,7 +36,7 @@ pub(crate) struct State {
     pub(crate) round: Round,
     pub(crate) tracker: Tracker,
     pub(crate) policy: Policy,
-    /// What the database has refused. The API shows nothing else that a kill would lose.
+    /// What the database has refused. The API shows no other incident that a kill would lose.
     pub(crate) unsaved: BTreeMap<u64, Record>,
     pub(crate) heat_map: HeatMap,
     pub(crate) budget: usize,

@@ -95,9 +95,11 @@ where
     row
 }
 
-/// In KiB: the database once its log is folded in, and that log.
+/// In KiB: the database once its log is folded in, and that log. The stored tests of paths are left
+/// out, since they take seven hours to reach their limit.
 pub(super) async fn database_sizes(folder: &Path) -> [u64; 2] {
-    let size = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size";
+    let size = "SELECT (page_count - (SELECT count(*) FROM dbstat WHERE name GLOB 'path_reports*'))
+                * page_size FROM pragma_page_count, pragma_page_size";
     let (bytes,): (u64,) = select(folder, size).await;
     [bytes >> 10, folder.join("weft.db-wal").metadata().unwrap().len() >> 10]
 }

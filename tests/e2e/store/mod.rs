@@ -50,7 +50,7 @@ pub(crate) async fn restart_after(daemon: &mut Daemon, statements: &str) {
     daemon.restart().await;
 }
 
-async fn number(file: &Path, query: &str) -> u64 {
+pub(crate) async fn number(file: &Path, query: &str) -> u64 {
     let mut database = open(file).await;
     let query = sqlx::query_scalar(AssertSqlSafe(query.to_owned()));
     let number = query.fetch_one(&mut database).await.unwrap();

@@ -70,6 +70,7 @@ pub(super) fn diagnose(
     if has_failed {
         let fact = format!("the connection ended: {}", case.end.message);
         let ended = Evidence { node: facts.node.into(), time: connection.end_time, fact };
+        diagnosis.evidence.retain(|it| *it != ended);
         diagnosis.evidence.insert(0, ended);
     }
     diagnosis.evidence.extend(facts.events.iter().map(|event| Evidence {

@@ -127,10 +127,10 @@ fn one_port(mesh: &Mesh<'_>, port: usize, state: &ProbeRail, found: &mut Finding
         )
     } else {
         let (possible, subject) =
-            ([Id::AddressChanged, Id::LinkDown], mesh.blameless_subject(place));
+            ([Id::AddressChanged, Id::LinkDown, Id::DeviceMissing], mesh.blameless_subject(place));
         (
             Conclusion::unknown(&possible, subject, format!("weftd cannot use {rail}.")),
-            "Run `weftctl doctor` there, to see whether its link or its set-up is at fault.",
+            "Run `weftctl diagnose` from there to a peer, and `weftctl doctor`.",
         )
     };
     let fact = format!("{rail} cannot be used: {}", state.problem);
@@ -154,7 +154,10 @@ fn one_switch(
 
 fn whole_rail(mesh: &Mesh<'_>, rail: usize, ports: &[(usize, &ProbeRail)], found: &mut Findings) {
     let (subject, count) = (mesh.subject(Place::Rails([rail; 2])), ports.len());
-    let conclusion = if ports.iter().all(|(_, state)| state.link_down) {
+    let are_missing = ports.iter().all(|(_, state)| state.missing);
+    let conclusion = if are_missing {
+        Conclusion::observed(Id::DeviceRemoved, subject, "Most adapters of this rail have gone.")
+    } else if ports.iter().all(|(_, state)| state.link_down) {
         Conclusion::observed(Id::LinkDown, subject, "Most ports of this rail have no link.")
     } else if ports.iter().all(|(_, state)| has_lost_address(state)) {
         Conclusion::observed(
@@ -171,7 +174,10 @@ fn whole_rail(mesh: &Mesh<'_>, rail: usize, ports: &[(usize, &ProbeRail)], found
     let diagnosis = conclusion
         .because("", format!("it is unusable on {}: {nodes}", counted(count as u64, "node")))
         .because_at(mesh.names(first).0, state.problem_time, &state.problem)
-        .next("Check the rail's switches and its subnet manager, and run `weftctl doctor`.");
+        .next(match are_missing {
+            true => "Look in `dmesg` there for a driver that failed to load, as after an update.",
+            false => "Check the rail's switches and its subnet manager, and run `weftctl doctor`.",
+        });
     found.add(diagnosis, []);
 }
 

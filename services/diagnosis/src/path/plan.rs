@@ -42,21 +42,22 @@ pub fn plan(
     vec![to_address(local, remote, named, target)]
 }
 
-/// This node needs no interface that the peer lacks too, or whose far end another one reaches. If
-/// each has one that the other lacks, they may only name them differently.
+/// This node needs no interface whose far end another one reaches. One that was never there is also
+/// excused if the peer lacks it too, or if each has one that the other lacks, under another name.
 fn excuse_missing_interfaces(tests: &mut [RailTest], local: &NetworkFacts, remote: &NetworkFacts) {
     let near = |test: &RailTest| End::new(Some(local), test.local.as_ref());
     let far = |test: &RailTest| End::new(Some(remote), test.remote.as_ref());
     let present = tests.iter().filter(|test| !near(test).is_missing());
     let reached: Vec<_> = present.map(|test| far(test).rail()).collect();
     let lacks = |end: End<'_>| end.is_missing() && end.port.is_none();
-    let are_unlike = tests.iter().any(|it| lacks(near(it)) && !far(it).is_missing())
-        && tests.iter().any(|it| lacks(far(it)) && !near(it).is_missing());
+    let never_had = |end: End<'_>| lacks(end) && end.interface.is_some_and(|it| !it.removed);
+    let are_unlike = tests.iter().any(|it| never_had(near(it)) && !far(it).is_missing())
+        && tests.iter().any(|it| never_had(far(it)) && !near(it).is_missing());
     for test in tests {
-        let is_spare = far(test).is_missing() || reached.contains(&far(test).rail());
-        if lacks(near(test)) && (is_spare || are_unlike) {
+        let is_spare = lacks(near(test)) && reached.contains(&far(test).rail());
+        if is_spare || never_had(near(test)) && (never_had(far(test)) || are_unlike) {
             test.unused = format!("{} has no such interface", local.node);
-        } else if lacks(far(test)) && are_unlike {
+        } else if never_had(far(test)) && are_unlike && !lacks(near(test)) {
             test.unused = format!("{} has no such interface", remote.node);
         }
     }

@@ -368,7 +368,12 @@ fn a_rail_that_has_gone_from_either_node_is_never_healthy() {
     assert_eq!(verdict(&tested(a.clone(), b.clone(), every)), "healthy");
     let routed = b.interfaces.iter_mut().find(|it| it.name == "ens1").unwrap();
     routed.addresses = vec!["10.0.7.2/24".into()];
-    assert_eq!(verdict(&tested(a, b, every)), "healthy");
+    assert_eq!(verdict(&tested(a.clone(), b.clone(), every)), "healthy");
+
+    // That excuses none that a node has had.
+    b.interfaces[1].removed = true;
+    a.interfaces.iter_mut().filter(|it| it.name == "ens1").for_each(|it| it.removed = true);
+    assert_eq!(verdict(&tested(a, b, every)), "device.missing b eth1");
 }
 
 #[test]

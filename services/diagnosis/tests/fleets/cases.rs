@@ -267,6 +267,22 @@ fn an_adapter_that_has_gone_is_blamed_though_no_other_node_has_its_name() {
     let (name, problem) = ("port at 0000:c0:00.0".into(), "its adapter has gone".into());
     gathered.nodes[3].rails.push(ProbeRail { name, problem, missing: true, ..Default::default() });
     assert_names(&gathered, &["device.removed Port n3 port at 0000:c0:00.0"]);
+    let gone = gathered.nodes[3].rails.pop().unwrap();
+    gathered.nodes.iter_mut().for_each(|it| it.rails.push(gone.clone()));
+    assert_names(&gathered, &["device.removed Rail port at 0000:c0:00.0"]);
+}
+
+#[test]
+fn loss_at_a_port_that_has_lost_an_address_is_not_put_down_to_its_cable() {
+    let lossy = || fleet(16, 2).with(Kind::Loss(0.2), Scope::Port((3, 1)), 30.0).gather();
+    for (mut gathered, rail, expected) in [
+        (lossy(), 1, "unknown Program n3"),
+        (lossy(), 0, "path.loss Port n3 mlx5_1:1"),
+        (fleet(16, 2).gather(), 1, "healthy Fabric"),
+    ] {
+        gathered.nodes[3].rails[rail].address_loss_time = Some(Default::default());
+        assert_names(&gathered, &[expected]);
+    }
 }
 
 #[test]

@@ -1,6 +1,10 @@
 //! What one node reports of its rails and paths.
 
 use super::*;
+use crate::{
+    diagnose::{cause_of, diagnosed},
+    harness::attempt_id,
+};
 
 fn on_eth1(results: &GetProbeResultsResponse) -> impl Iterator<Item = &ProbePath> {
     results.paths.iter().filter(|path| path.rail == "eth1")
@@ -78,8 +82,34 @@ async fn a_rail_tells_of_its_lost_link_or_address_and_of_arp_flux() {
     cluster.switch.run(&["ip", "link", "set", "n1r1", "up"]).await;
     results_when(n1, |results| results.rails[0].problem.is_empty()).await;
 
+    assert_eq!(results_when(n1, |_| true).await.rails[0].address_loss_time, None);
     cluster.hosts[0].run(&["ip", "address", "flush", "dev", "eth1"]).await;
-    results_when(n1, |results| results.rails[0].no_address).await;
+    results_when(n1, |it| it.rails[0].no_address && it.rails[0].address_loss_time.is_some()).await;
+}
+
+#[tokio::test]
+#[ignore = "needs network namespaces and nftables"]
+async fn a_route_that_refuses_a_peer_is_named_although_the_probes_get_past_it() {
+    let cluster = pair(|node| node).await;
+    let (n1, host) = (&cluster.fleet.daemons[0], &cluster.hosts[0]);
+    for kind in ["blackhole", "prohibit", "unreachable"] {
+        host.run(&["ip", "route", "replace", kind, "10.0.1.2"]).await;
+        let found = diagnosed(n1, "n2", "address.unresolved").await;
+        assert!(found["diagnosis"]["summary"].as_str().unwrap().contains(kind), "{found:#}");
+    }
+    host.run(&["ip", "route", "replace", "blackhole", "10.0.1.2"]).await;
+    let id = attempt_id(&n1.api().dial("10.0.1.2:7471").await.unwrap_err());
+    assert_eq!(cause_of(&n1.api(), &id).await.diagnosis.unwrap().id, "address.unresolved");
+}
+
+#[tokio::test]
+#[ignore = "needs network namespaces and nftables"]
+async fn two_nodes_that_each_lose_another_interface_are_not_taken_for_unlike_nodes() {
+    let cluster = Cluster::start(2, 3, |node| node.set("mesh.interfaces", "eth0,eth1,eth2")).await;
+    cluster.assert_healthy_after(5).await;
+    cluster.hosts[0].run(&["ip", "link", "delete", "eth1"]).await;
+    cluster.hosts[1].run(&["ip", "link", "delete", "eth2"]).await;
+    diagnosed(&cluster.fleet.daemons[0], "n2", "device.missing").await;
 }
 
 #[tokio::test]

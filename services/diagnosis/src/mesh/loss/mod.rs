@@ -21,6 +21,7 @@ pub(super) fn explain(mesh: &mut Mesh<'_>, threshold: f64, found: &mut Findings)
     if mesh.open_paths().map(|(_, it)| it.sample.lost).sum::<f64>() < MIN_LOST {
         return;
     }
+    at_changed_addresses(mesh, threshold, found);
     let mut places = search::search(mesh, threshold);
     let rest = Sample::of(mesh.open_paths().map(|(_, it)| it));
     // Between two nodes there is nothing to stand out from.
@@ -43,6 +44,31 @@ pub(super) fn explain(mesh: &mut Mesh<'_>, threshold: f64, found: &mut Findings)
     match mesh.common_place(mesh.paths_at(&paths).filter(|it| it.sample.rate() >= least)) {
         place @ (Place::Node(_) | Place::Port(_)) => one_view(mesh, place, &paths, found),
         place => report(mesh, place, &paths, &nodes, found),
+    }
+}
+
+/// Peers go on probing an address for a while after it has gone, which looks like a bad link.
+fn at_changed_addresses(mesh: &mut Mesh<'_>, threshold: f64, found: &mut Findings) {
+    for port in 0..mesh.ports.len() {
+        let Some(time) = mesh.ports[port].state.and_then(|it| it.address_loss_time) else {
+            continue;
+        };
+        let (place, (node, rail)) = (Place::Port(port), mesh.names(port));
+        let paths = mesh.paths_in(place);
+        let sample = Sample::of(mesh.paths_at(&paths));
+        if sample.lost >= MIN_LOST && sample.rate() >= threshold {
+            let summary =
+                format!("Probes were lost on {rail} of {node}, which has also lost an address.");
+            let possible = [Id::AddressChanged, Id::PathLoss];
+            let diagnosis = Conclusion::unknown(&possible, mesh.blameless_subject(place), summary)
+                .because_at(node, Some(time), format!("{rail} lost an address"))
+                .because("", sample.describe())
+                .next(
+                    "Find what changes addresses there. Ask again once `mesh.window` has passed.",
+                );
+            found.add(diagnosis, []);
+        }
+        mesh.close(&paths);
     }
 }
 

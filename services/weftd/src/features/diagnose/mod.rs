@@ -13,7 +13,11 @@ mod responder;
 mod run;
 mod table;
 
-use std::{sync::Arc, time::SystemTime};
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use prometheus::IntCounterVec;
 use tokio::sync::Semaphore;
@@ -38,6 +42,7 @@ use self::{
     directory::Directory,
     inquiry::Inquiries,
     network::Network,
+    outages::Outages,
     run::{Peer, Test},
 };
 use crate::{
@@ -98,6 +103,7 @@ struct Shared {
     messaging: Messaging,
     sa: Sa,
     network: Network,
+    outages: Outages,
     directory: Directory,
     inquiries: Inquiries,
     schedule: Schedule,
@@ -110,9 +116,11 @@ impl Diagnoser {
         let Parts { dataplane, messaging, sa, sysfs, history } = parts;
         let ids = Id::ALL.iter().map(|it| it.name()).filter(|it| !it.starts_with("job."));
         let outcomes = ids.chain(["skipped"]);
+        let outages = Outages::new(messaging.probe_interfaces());
         let this = Self(Arc::new(Shared {
             context: context.clone(),
-            network: Network::start(&messaging, sysfs, history),
+            network: Network::start(&messaging, outages.clone(), sysfs, history),
+            outages,
             directory: Directory::default(),
             inquiries: Inquiries::new(messaging.clone()),
             schedule: Schedule::default(),
@@ -132,6 +140,11 @@ impl Diagnoser {
 
     pub(crate) fn node(&self) -> &str {
         &self.0.messaging.name
+    }
+
+    /// When each interface last lost an address, if that was `within` this time. It can block.
+    pub(crate) fn address_losses(&self, within: Duration) -> BTreeMap<String, SystemTime> {
+        self.0.outages.address_losses(within)
     }
 
     /// The name of the peer that has an address.

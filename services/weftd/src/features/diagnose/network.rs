@@ -58,11 +58,11 @@ pub(super) struct Network(Sampler<io::Result<NetworkFacts>>);
 impl Network {
     pub(super) fn start(
         messaging: &Messaging,
+        log: Outages,
         sysfs: Sysfs,
         history: Arc<dyn PortHistory>,
     ) -> Self {
-        let (outages, start) = (Outages::default(), Instant::now());
-        let follow = outages.clone().follow();
+        let (follow, start) = (log.clone().follow(), Instant::now());
         tokio::spawn(async {
             if let Err(error) = follow.await {
                 tracing::warn!("changes of links and addresses go unnoticed: {error}");
@@ -91,7 +91,7 @@ impl Network {
                 ..PortFacts::default()
             });
             let ports: Vec<_> = ports.chain(missing).take(MAX_PORTS).collect();
-            let (all, outages) = outages.look()?;
+            let (all, outages) = log.look()?;
             let is_rail = |it: &Interface| {
                 probed.contains(&it.name)
                     || ports.iter().any(|port| port.interfaces.contains(&it.name))
@@ -110,13 +110,14 @@ impl Network {
                     hardware_address: hardware_address(&it.hardware_address),
                     addresses: routable(it).map(|address| address.to_string()).collect(),
                     probed: probed.contains(&it.name),
-                    missing: false,
+                    ..InterfaceFacts::default()
                 });
             let missing = probed.iter().filter(|&name| all.iter().all(|it| it.name != *name));
             let missing = missing.map(|name| InterfaceFacts {
                 name: name.clone(),
                 probed: true,
                 missing: true,
+                removed: log.has_seen(name),
                 ..InterfaceFacts::default()
             });
             Ok(NetworkFacts {
@@ -217,6 +218,14 @@ pub(super) fn route(
     from: Option<IpAddr>,
     by: Option<&str>,
 ) -> io::Result<NeighbourFacts> {
+    // A socket that is bound to its interface gets past such a route, and other programs do not.
+    let refusal = next_hop(to, from, None).err().and_then(|error| match error.kind() {
+        io::ErrorKind::InvalidInput => Some("a blackhole route covers it"),
+        io::ErrorKind::PermissionDenied => Some("a prohibit route covers it"),
+        io::ErrorKind::HostUnreachable => Some("an unreachable route covers it"),
+        _ => None,
+    });
+    refusal.map_or(Ok(()), |why| Err(io::Error::other(why)))?;
     let hop = next_hop(to, from, by.map(if_nametoindex).transpose()?)?;
     let interface = if_indextoname(hop.interface)?.to_string_lossy().into();
     Ok(NeighbourFacts { interface, address: hop.address.to_string(), ..Default::default() })

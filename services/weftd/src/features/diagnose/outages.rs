@@ -24,7 +24,7 @@ const MAX_OUTAGES: usize = 64;
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Cheap to clone.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(super) struct Outages(Arc<Mutex<Log>>);
 
 #[derive(Default)]
@@ -33,6 +33,8 @@ struct Log {
     present: BTreeSet<(String, Option<IpNet>)>,
     /// The oldest first.
     outages: VecDeque<Outage>,
+    /// Those of `mesh.interfaces` that have never been there.
+    unseen: Vec<String>,
 }
 
 struct Outage {
@@ -42,6 +44,21 @@ struct Outage {
 }
 
 impl Outages {
+    pub(super) fn new(probed: Vec<String>) -> Self {
+        Self(Arc::new(Mutex::new(Log { unseen: probed, ..Log::default() })))
+    }
+
+    pub(super) fn has_seen(&self, probed: &String) -> bool {
+        !self.0.lock().unseen.contains(probed)
+    }
+
+    /// When each interface last lost an address, if that was `within` this time. It can block.
+    pub(super) fn address_losses(&self, within: Duration) -> BTreeMap<String, SystemTime> {
+        let is_wanted = |it: &&Outage| it.of.1.is_some() && it.start.0.elapsed() < within;
+        let log = self.0.lock();
+        log.outages.iter().filter(is_wanted).map(|it| (it.of.0.clone(), it.start.1)).collect()
+    }
+
     pub(super) async fn follow(self) -> io::Result<()> {
         let changes = InterfaceChanges::open()?;
         loop {
@@ -72,6 +89,7 @@ impl Outages {
 impl Log {
     fn note(&mut self, now: (Instant, SystemTime), all: &[Interface]) {
         let by_name: BTreeMap<_, _> = all.iter().map(|it| (&it.name, it)).collect();
+        self.unseen.retain(|name| !by_name.contains_key(name));
         let mut present = BTreeSet::new();
         for interface in all {
             let own = |address| (interface.name.clone(), address);

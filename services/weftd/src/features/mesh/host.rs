@@ -72,6 +72,23 @@ pub(super) fn outages(rails: &[RailReport], listen: IpAddr) -> Outages {
     rails.iter().filter_map(|rail| Some((rail.name.clone(), outage(rail)?))).collect()
 }
 
+/// For each of `rails`, the latest time that one of its interfaces has. It can block.
+pub(super) fn by_rail(
+    times: &BTreeMap<String, SystemTime>,
+    rails: Vec<RailName>,
+) -> Vec<Option<SystemTime>> {
+    let latest = |rail| match rail {
+        _ if times.is_empty() => None,
+        RailName::Verbs(port) => {
+            let interfaces = Sysfs::default().interfaces(&port);
+            interfaces.iter().flatten().filter_map(|name| times.get(name)).max()
+        }
+        RailName::Interface(name) => times.get(&name),
+        _ => None,
+    };
+    rails.into_iter().map(|rail| latest(rail).copied()).collect()
+}
+
 /// Those of `rails` for whose address another interface answers ARP. It can block.
 pub(super) fn with_arp_flux(mut rails: BTreeSet<RailName>) -> BTreeSet<RailName> {
     let (sysfs, links) = (Sysfs::default(), netlink::interfaces::all().unwrap_or_default());

@@ -28,13 +28,17 @@ use weft_base::{
     reasons,
     reference::Reference,
     settings::Live,
+    time::timestamp,
 };
 use weft_proto::v1;
 
 use self::{convert::HostFacts, doctor::MeshFinding, peer_list::PeerList, watch::Memory};
 use crate::{
     dataplane::interface_changes::InterfaceChanges,
-    features::{diagnose::PortHistory, messaging::Messaging},
+    features::{
+        diagnose::{Diagnoser, PortHistory},
+        messaging::Messaging,
+    },
 };
 
 pub(crate) use self::settings::Settings;
@@ -82,6 +86,7 @@ struct Mesh {
     messaging: Messaging,
     sa: Sa,
     history: Arc<dyn PortHistory>,
+    diagnoser: Diagnoser,
     /// Why the last refresh of the list failed.
     list_problem: Arc<Mutex<Option<String>>>,
     memory: Arc<Mutex<Memory>>,
@@ -95,9 +100,20 @@ pub(crate) fn start(
     messaging: Messaging,
     sa: Sa,
     history: Arc<dyn PortHistory>,
+    diagnoser: Diagnoser,
 ) -> Feature {
     let (events, (list_problem, memory, host_turn)) = (context.events.clone(), Default::default());
-    let mesh = Mesh { events, settings, messaging, sa, history, list_problem, memory, host_turn };
+    let mesh = Mesh {
+        events,
+        settings,
+        messaging,
+        sa,
+        history,
+        diagnoser,
+        list_problem,
+        memory,
+        host_turn,
+    };
     if mesh.messaging.require().is_ok() {
         let source = mesh.clone();
         context.metrics.add_source("mesh", move || metrics::read(source.clone()));
@@ -143,8 +159,12 @@ impl Mesh {
         let rails = status.report.rails.iter().map(|rail| rail.name.clone()).collect();
         let outages = self.outages(&status.report).await?;
         let with_arp_flux = self.ask_host(move || host::with_arp_flux(rails)).await;
-        let history = self.history.clone();
-        let missing = self.ask_host(move || history.missing()).await;
+        let (history, diagnoser) = (self.history.clone(), self.diagnoser.clone());
+        let window = status.report.window;
+        let rails = status.report.rails.iter().map(|rail| rail.name.clone()).collect();
+        let past =
+            move || (history.missing(), host::by_rail(&diagnoser.address_losses(window), rails));
+        let (missing, losses) = self.ask_host(past).await.unzip();
         let host_unread = outages.is_none() || with_arp_flux.is_none() || missing.is_none();
         let host = HostFacts {
             outages: outages.unwrap_or_default(),
@@ -154,6 +174,9 @@ impl Mesh {
         let mut results = convert::results(status, &host);
         for (rail, own) in results.rails.iter_mut().zip(&status.report.rails) {
             rail.sa_answers = self.memory.lock().sa_answers(&status.report, &own.name);
+        }
+        for (rail, time) in results.rails.iter_mut().zip(losses.unwrap_or_default()) {
+            rail.address_loss_time = time.map(timestamp);
         }
         convert::add_missing(&mut results.rails, missing.unwrap_or_default());
         Ok(v1::GetProbeResultsResponse { host_unread, ..results })
