@@ -235,3 +235,18 @@ async fn without_the_tracer_a_stall_and_a_stopped_end_are_seen_and_a_job_outlive
     there("nft delete table ip t").await;
     hosts.near.event(|it| it.kind == "job.recovered" && it.subject == near).await;
 }
+
+#[tokio::test]
+#[ignore = "needs the Soft-RoCE lab"]
+async fn a_removed_device_is_named_while_a_job_still_holds_it() {
+    let hosts = Hosts::start().await;
+    let (_server, far) = server(&format!("rping -s -a {THERE} -p 7007"), 7007).await;
+    let (_client, near) = client(&format!("rping -c -a {THERE} -p 7007"));
+    hosts.joined(&near, &far).await;
+    there(&far.replace("pid:", "kill -STOP ")).await;
+    let _removal = Remote::start("exec rdma link delete rxe0").await;
+    let (response, _) = hosts.explain(&near, |it| id(it) == "device.removed").await;
+    let subject = response.diagnosis.unwrap().subject.unwrap();
+    assert_eq!((&*subject.node, &*subject.port), ("host2", "rxe0:1"));
+    there(&far.replace("pid:", "kill -KILL ")).await;
+}

@@ -6,6 +6,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
+    io,
     sync::{Arc, atomic::Ordering, mpsc},
     time::{Duration, Instant, SystemTime},
 };
@@ -107,9 +108,8 @@ impl Poller {
         let has_none =
             self.devices.is_empty() && Sysfs::default().devices().is_ok_and(|it| it.is_empty());
         let mut problems = Vec::new();
-        match if has_none { Ok(Vec::new()) } else { resources::counts() } {
+        match if has_none { Ok(Vec::new()) } else { self.list_devices() } {
             Ok(mut all) => {
-                self.notice_removals(&all);
                 let is_known = |it: &Counts| self.devices.contains_key(&*it.device);
                 let filter =
                     if all.iter().all(is_known) { filter::last() } else { filter::current() };
@@ -153,14 +153,21 @@ impl Poller {
         }
     }
 
-    /// A device that is renamed keeps its index. A list can skip one while another is being removed.
-    fn notice_removals(&self, all: &[Counts]) {
-        for gone in self.devices.values().filter(|it| all.iter().all(|c| c.index != it.device.0)) {
-            let is_replaced = all.iter().any(|it| *it.device == *gone.name);
-            if is_replaced || self.sysfs.port_names(&gone.name).is_empty() {
-                self.jobs.tracker.lock().see_removal(&gone.name, SystemTime::now());
-            }
+    /// Lists the devices, and notes those that have gone. One that is renamed keeps its index.
+    ///
+    /// A list can skip a device while another is being removed, so it is then read again. Sysfs cannot
+    /// confirm a removal, since it keeps the device until its last user has closed it.
+    fn list_devices(&self) -> io::Result<Vec<Counts>> {
+        let lacks =
+            |all: &[Counts], known: &Watched| all.iter().all(|it| it.index != known.device.0);
+        let mut all = resources::counts()?;
+        if self.devices.values().any(|it| lacks(&all, it)) {
+            all = resources::counts()?;
         }
+        for gone in self.devices.values().filter(|it| lacks(&all, it)) {
+            self.jobs.tracker.lock().see_removal(&gone.name, SystemTime::now());
+        }
+        Ok(all)
     }
 
     /// A device that has gone, or is now ignored, has nothing on it.
