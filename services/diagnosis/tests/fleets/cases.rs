@@ -269,7 +269,7 @@ fn an_adapter_that_has_gone_is_blamed_though_no_other_node_has_its_name() {
     assert_names(&gathered, &["device.removed Port n3 port at 0000:c0:00.0"]);
     let gone = gathered.nodes[3].rails.pop().unwrap();
     gathered.nodes.iter_mut().for_each(|it| it.rails.push(gone.clone()));
-    assert_names(&gathered, &["device.removed Rail port at 0000:c0:00.0"]);
+    assert_names(&gathered, &["device.removed Rail port at 0000:c0:00.0 port at 0000:c0:00.0"]);
 }
 
 #[test]

@@ -484,6 +484,20 @@ fn a_pod_that_is_seen_before_its_name_is_known_gets_the_name_later() {
 }
 
 #[test]
+fn a_short_job_is_healthy_although_a_reading_of_its_end_overtook_the_tracer() {
+    let mut pair = Pair::new(&[]);
+    let (node, now) = (&mut pair.nodes[0], pair.now);
+    let flushed = QueuePair { port: 1, number: 7, kind: 2, state: 6, ..Default::default() };
+    node.tracker.see_queue_pairs(&"d".into(), &[(Some(who(7)), flushed)], (now, now));
+    node.connect(7, now - Duration::from_millis(40));
+    let seen = node.tracker.find("pid:7", None).unwrap().queue_pairs.remove(0);
+    assert_eq!((seen.state(), seen.error_time), (QueuePairState::Error, None));
+    node.end(7, Some(0), now);
+    pair.run(5, |_| {});
+    assert_eq!(pair.verdict(7, 1), "healthy n0");
+}
+
+#[test]
 fn a_job_whose_ends_both_exit_with_an_error_is_not_healthy() {
     let mut pair = Pair::new(&[7]);
     let now = pair.now;

@@ -153,13 +153,13 @@ impl Tracker {
         if qp.is_flushed {
             seen.error_time.take_if(|it| own_time(Some(*it)) >= Some(now));
         }
-        // A reading may have seen a later state already, but not the peer's address.
-        let (state, peer) = (state?.max(seen.state()), seen.peer_address.clone());
+        // A reading may have seen a later state already, but not the peer's address or the way there.
+        let (state, read, peer) = (state?, seen.state(), seen.peer_address.clone());
         if call.path.is_some() {
             record.reached(&peer, now);
         }
         record.set_state(key, state, now);
-        Some(())
+        record.open.get_mut(key).map(|qp| qp.seen.set_state(state.max(read)))
     }
 
     fn stepped(&mut self, key: &Key, step: &TraceCmStep, who: &Who, now: SystemTime) -> Option<()> {
