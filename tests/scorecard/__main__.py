@@ -20,6 +20,9 @@ IN_NAMESPACES = namespace_rows.ROWS + held_out_rows.ROWS
 IN_GUESTS = guest_rows.ROWS + job_rows.ROWS
 ROWS = IN_NAMESPACES + IN_GUESTS
 PAGE = Path(__file__).parents[2] / "docs/reference/scorecard.md"
+# On a busy host, perftest's client can connect before its server listens for the second time.
+# Only a failure of the lab is tried again, and never an answer.
+TRIES = 3
 FULL = Pace(watch_seconds=20, deadline_seconds=60)
 # A busy machine may take long, and time is not judged.
 SHORT = Pace(watch_seconds=10, deadline_seconds=120)
@@ -68,17 +71,19 @@ def score(
     make_lab: Callable[[str], AbstractContextManager[Lab]], pace: Pace, row: Row
 ) -> list[Score]:
     """Gives no scores if the row could not be run."""
-    try:
-        with make_lab(row.layout) as lab:
-            try:
-                scores = run_row(lab, row, pace)
-            except LabError as error:
-                raise LabError(f"{error}\n{lab.logs()}") from None
-    except LabError as error:
-        print(f"{row.name:20} could not be run: {error}", flush=True)
-        return []
-    print("\n".join(map(report.line, scores)), flush=True)
-    return scores
+    for _ in range(TRIES):
+        try:
+            with make_lab(row.layout) as lab:
+                try:
+                    scores = run_row(lab, row, pace)
+                except LabError as error:
+                    raise LabError(f"{error}\n{lab.logs()}") from None
+        except LabError as error:
+            print(f"{row.name:20} could not be run: {error}", flush=True)
+        else:
+            print("\n".join(map(report.line, scores)), flush=True)
+            return scores
+    return []
 
 
 def main() -> int:
