@@ -136,17 +136,26 @@ async fn stock_programs_and_nvme_have_their_owner_and_peer_and_a_killed_server_i
 
     let write = "ib_write_bw -F -d rxe0 -x 1 -D 900 -s 4096 -t 4";
     for (program, line, to, port) in [
-        ("ib_write_bw", format!("{write} -p 7001"), THERE.into(), 7001),
-        ("ib_write_bw", format!("{write} -p 7002 -R"), THERE.into(), 7002),
-        ("rping", format!("rping -a {THERE} -p 7003"), "-c".to_owned(), 7003),
+        ("ib_write_bw", write.to_owned(), THERE, 7100),
+        ("ib_write_bw", format!("{write} -R"), THERE, 7200),
+        ("rping", format!("rping -a {THERE}"), "-c", 7300),
     ] {
         let role = if program == "rping" { "-s" } else { "" };
-        let (_server, far) = server(&format!("{line} {role}"), port).await;
-        let (_client, near) = client(&format!("{line} {to}"));
         let moves = |it: &ExplainJobResponse| {
             it.reports[0].job.as_ref().is_some_and(|it| it.progress_time.is_some())
         };
-        hosts.explain(&near, moves).await;
+        // With -R, perftest's client fails if it connects before its server listens for the second time.
+        let mut ports = port..port + if line.ends_with("-R") { 5 } else { 1 };
+        let (_programs, near, far) = loop {
+            let port = ports.next().expect("the client keeps failing");
+            let (server, far) = server(&format!("{line} -p {port} {role}"), port).await;
+            let (mut client, near) = client(&format!("{line} -p {port} {to}"));
+            tokio::select! {
+                _ = hosts.explain(&near, moves) => {}
+                _ = client.wait() => continue,
+            }
+            break ((server, client), near, far);
+        };
         let job = hosts.joined(&near, &far).await;
         assert_eq!(
             (&*job.command, &*job.user, &job.peers[..]),
