@@ -21,7 +21,8 @@ fn in_zipkins_format(span: &Span, node: &str) -> Value {
         "parentId": (!span.parent_span_id.is_empty()).then(|| hex(&span.parent_span_id)),
         "name": span.name,
         "timestamp": span.start_time_unix_nano / 1000,
-        "duration": (span.end_time_unix_nano - span.start_time_unix_nano).div_ceil(1000),
+        // Both ends are rounded alike, so that no span outlasts its parent.
+        "duration": span.end_time_unix_nano / 1000 - span.start_time_unix_nano / 1000,
         "localEndpoint": { "serviceName": node },
         "tags": Map::from_iter(span.attributes.iter().map(|it| tag(&it.key))),
     })
