@@ -74,8 +74,11 @@ async fn jaeger_finds_a_connection_by_its_id_and_joins_both_nodes_spans() {
     let roots = spans.iter().filter(|span| span["references"] == json!([]));
     let roots = Vec::from_iter(roots.map(|span| &span["operationName"]));
     assert_eq!(roots, ["weft.v1.ConnectionService/CreateConnection"]);
-    // Times are not compared: on a busy host, a step's can be some hundred microseconds early.
-    for reference in spans.iter().flat_map(|span| span["references"].as_array().unwrap()) {
-        assert!(spans.iter().any(|it| it["spanID"] == reference["spanID"]), "{trace:#}");
+    // Ends are not compared, since the server's side may well outlast the client's.
+    for span in spans {
+        for reference in span["references"].as_array().unwrap() {
+            let parent = spans.iter().find(|it| it["spanID"] == reference["spanID"]).unwrap();
+            assert!(parent["startTime"].as_u64() <= span["startTime"].as_u64(), "{trace:#}");
+        }
     }
 }

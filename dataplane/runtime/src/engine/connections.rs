@@ -222,7 +222,7 @@ impl Engine {
     }
 
     /// Carries out the endpoint's commands and pumps its link, until neither has more to do.
-    pub(super) fn serve(&mut self, now: Instant, connection: &Rc<SharedConnection>) {
+    pub(super) fn serve(&mut self, mut now: Instant, connection: &Rc<SharedConnection>) {
         let mut borrowed = connection.entry_mut();
         let entry = &mut *borrowed;
         if let Some(is_denied) = entry.inquiry.as_mut().and_then(|it| it.poll_is_denied()) {
@@ -233,6 +233,10 @@ impl Engine {
         }
         let mut pumped = false;
         loop {
+            // A step of the set-up may end right after a system call, and must include its time.
+            if !entry.was_established() {
+                now = Instant::now();
+            }
             entry.note_closing();
             if let (Some(command), Some(link)) = (entry.endpoint.next_command(), &mut entry.link)
                 && link.postpones(command)

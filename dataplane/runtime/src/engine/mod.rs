@@ -208,7 +208,7 @@ impl Engine {
     fn handle_notices(&mut self, now: Instant) {
         while let Some(notice) = self.context.next_notice() {
             match notice {
-                Notice::Arrived(arrival) => self.handle_arrival(now, arrival),
+                Notice::Arrived(arrival) => self.handle_arrival(Instant::now(), arrival),
                 Notice::Ready(sequence) => match self.connections.get(sequence) {
                     Some(connection) => connection.notify(),
                     None => self.check_request(sequence),

@@ -98,6 +98,7 @@ struct Call {
     caller: Option<TraceContext>,
     context: Option<TraceContext>,
     start: Instant,
+    start_time: SystemTime,
     status: Option<Status>,
 }
 
@@ -107,7 +108,8 @@ impl Call {
         observer.in_flight.inc();
         let caller = caller_context(request.headers());
         let context = observer.tracer.reserve(caller);
-        Self { observer, rule, caller, context, start: Instant::now(), status: None }
+        let (start, start_time) = (Instant::now(), SystemTime::now());
+        Self { observer, rule, caller, context, start, start_time, status: None }
     }
 }
 
@@ -126,8 +128,8 @@ impl Drop for Call {
         tracing::debug!(?elapsed, trace_id, span_id, "{service}/{method} ended with {code_name}");
 
         if let Some(context) = self.context.filter(|context| context.sampled) {
-            let end = SystemTime::now();
-            let mut span = Span::new(format!("{service}/{method}"), end - elapsed, end)
+            let (start, end) = (self.start_time, self.start_time + elapsed);
+            let mut span = Span::new(format!("{service}/{method}"), start, end)
                 .with("rpc.system", "grpc")
                 .with("rpc.service", service.to_owned())
                 .with("rpc.method", method.to_owned())
