@@ -141,6 +141,15 @@ FAULTS = [
         witness=silent("n1", "10.0.1.3"),
     ),
     Row(
+        "wrong-netmask",
+        "A port's netmask leaves out its peers",
+        [mesh(cause("address.unresolved", PORT))],
+        inject=[
+            on("n3", "ip address add 10.0.1.3/32 dev eth1; ip address del 10.0.1.3/24 dev eth1")
+        ],
+        witness=holds("n3", "! ip route get 10.0.1.1"),
+    ),
+    Row(
         "dead-host",
         "A host loses power",
         both_name("peer.unreachable", "node n3"),

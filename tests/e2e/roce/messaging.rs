@@ -141,6 +141,11 @@ async fn probes_take_each_ports_queue_pair_and_fail_rather_than_fall_back() {
         assert_eq!(path_when(port, |path| path.answered_count >= 5).await.peer, "there");
     }
 
+    here("ip route del 203.0.113.0/24").await;
+    path_when(SECOND, |path| path.no_route).await;
+    assert!(!path_when(FIRST, |path| path.current).await.no_route);
+    here("ip route add 203.0.113.0/24 dev eth1").await;
+
     Impairment::cut("eth1").await;
     path_when(SECOND, |path| path.lost_unexplained_count >= 16).await;
     let finished = hosts.daemon.weftctl(&["mesh"]).await;
@@ -148,6 +153,15 @@ async fn probes_take_each_ports_queue_pair_and_fail_rather_than_fall_back() {
     assert!(finished.stdout.contains(&suspect), "{finished:?}");
     let metrics = hosts.daemon.metrics().await;
     assert_eq!(metrics.value("weft_probe_sent_total", &[("route", "udp")]), None);
+
+    here("ip address del 203.0.113.1/24 dev eth1").await;
+    let having_lost = eventually("the loss of the address", async || {
+        let rails = hosts.near.probes().await.unwrap().rails.into_iter();
+        let names = rails.filter(|it| it.address_loss_time.is_some()).map(|it| it.name);
+        Some(Vec::from_iter(names)).filter(|names| !names.is_empty())
+    })
+    .await;
+    assert_eq!(having_lost, [SECOND]);
 }
 
 #[tokio::test]

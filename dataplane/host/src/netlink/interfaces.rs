@@ -7,7 +7,7 @@ use netlink_packet_core::{Emitable, Parseable};
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
     link::{LinkFlags, LinkHeader, LinkMessage},
-    route::{RouteAddress, RouteAttribute, RouteMessage},
+    route::{RouteAddress, RouteAttribute, RouteFlags, RouteMessage},
 };
 use nix::{errno::Errno, libc};
 
@@ -73,4 +73,15 @@ pub fn next_hop(to: IpAddr, from: Option<IpAddr>, interface: Option<u32>) -> io:
         }
     }
     Ok(NextHop { interface: interface.ok_or(Errno::ENETUNREACH)?, address })
+}
+
+/// Whether a route by this interface covers the destination. [`next_hop`] needs none.
+pub fn has_route(to: IpAddr, from: IpAddr, interface: u32) -> io::Result<bool> {
+    let mut request = question(to, Some(from));
+    request.header.flags = RouteFlags::FibMatch;
+    request.attributes.push(RouteAttribute::Oif(interface));
+    match get(&Message::GetRoute(request)) {
+        Err(error) if error.kind() == io::ErrorKind::HostUnreachable => Ok(false),
+        found => found.map(|_| true),
+    }
 }

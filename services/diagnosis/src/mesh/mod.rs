@@ -84,6 +84,7 @@ pub fn diagnose(facts: Facts<'_>) -> Findings {
     mesh.without_closing(|mesh| loss::explain(mesh, facts.threshold, &mut found));
     contact::remaining(mesh, &mut found);
     mesh.without_closing(|mesh| quality::unequal_mtus(mesh, &mut found));
+    mesh.without_closing(|mesh| quality::missing_routes(mesh, &mut found));
     // A full queue delays small packets and drops large ones, which is no black hole.
     quality::slow_paths(mesh, &mut found);
     quality::dropped_large_packets(mesh, &mut found);

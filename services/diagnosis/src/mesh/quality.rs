@@ -1,4 +1,4 @@
-//! Paths that answer small probes, and still hurt a job: they drop large packets, or they are slow.
+//! Paths that answer small probes, and still hurt a job: they drop large packets, are slow, or have no route.
 //!
 //! A black hole needs most paths to agree on the size that passes, and not to be slow as behind a
 //! full queue. A slow path must be 20 ms slower, since a busy host can add less. Neither host may
@@ -100,6 +100,37 @@ pub(super) fn unequal_mtus(mesh: &mut Mesh<'_>, found: &mut Findings) {
     }
 }
 
+pub(super) fn missing_routes(mesh: &mut Mesh<'_>, found: &mut Findings) {
+    let lacks_route = |path: &Path<'_>| {
+        let [near, far] = path.ports.map(|port| mesh.ports[port].rail);
+        (path.state == State::Answered && near == far).then_some(path.counts.no_route)
+    };
+    let known = Vec::from_iter(mesh.paths.iter().map(lacks_route));
+    if !known.contains(&Some(true)) {
+        return;
+    }
+    // A port with a wrong netmask has no routes, although its peers have theirs to it.
+    let mut has_routes = vec![None; mesh.ports.len()];
+    for (path, lacks) in mesh.paths.iter().zip(&known) {
+        has_routes[path.ports[0]] = has_routes[path.ports[0]].max(lacks.map(|it| !it));
+    }
+    let has = |_: &Mesh<'_>, path: &Path<'_>| {
+        known[path.index].filter(|&lacks| lacks || has_routes[path.ports[1]] != Some(false))
+    };
+    for site in locate::anywhere(mesh, &has) {
+        let problem = "no route leads from the rail to its peer";
+        let summary =
+            "Probes pass, but no route joins these rails, so a program that dials them fails.";
+        let conclusion = conclude(mesh, &site, Id::AddressUnresolved, summary);
+        let probers = distinct(mesh.paths_at(&site.paths).map(|it| it.nodes[0]));
+        let conclusion =
+            conclusion.because("", format!("a route is missing on {}", mesh.list(probers)));
+        let next =
+            "Compare the rails' addresses, netmasks and routes: `ip address` and `ip route`.";
+        add(mesh, &site, conclusion, (problem, next), found);
+    }
+}
+
 pub(super) fn slow_paths(mesh: &mut Mesh<'_>, found: &mut Findings) {
     let is_stalled = Vec::from_iter(mesh.nodes.iter().map(|it| it.has_stalled(STALLED)));
     let is_verbs = |port: &Port<'_>| port.state.is_some_and(|it| it.kind() == RouteKind::Verbs);
@@ -122,14 +153,19 @@ pub(super) fn slow_paths(mesh: &mut Mesh<'_>, found: &mut Findings) {
         let mean_delay = own_duration(path.counts.mean_round_trip).saturating_sub(usual);
         Some(mean_delay.div_duration_f64(delay).min(1.0) * path.counts.answered_count as f64)
     };
-    let is_slow = |_: &Mesh<'_>, path: &Path<'_>| {
-        let (recent, usual) = (recent(path)?, usual[kinds[path.ports[0]]]);
+    let is_slow = |mesh: &Mesh<'_>, path: &Path<'_>| {
+        let usual = usual[kinds[path.ports[0]]];
         let least = MIN_DELAY.max(usual.saturating_mul(MIN_SLOWDOWN - 1));
-        let delay = recent.saturating_sub(usual);
+        let delay = recent(path)?.saturating_sub(usual);
         if delay < least {
             return (delay < least / 2).then_some(false);
         }
-        (slow_probes(path)? >= MIN_SLOW_PROBES).then_some(true)
+        // The peer's own probes cross the same links. If they are quick, a host is what is slow.
+        let [from, to] = path.ports;
+        let back =
+            mesh.paths_at(&mesh.nodes[path.nodes[0]].paths).find(|it| it.ports == [to, from]);
+        let is_quick_back = back.and_then(recent).is_some_and(|it| it < usual + least / 2);
+        (!is_quick_back && slow_probes(path)? >= MIN_SLOW_PROBES).then_some(true)
     };
     for mut site in locate::anywhere(mesh, &is_slow) {
         if !matches!(site.place, Place::Node(_) | Place::Port(_) | Place::Rails(_) | Place::Fabric)

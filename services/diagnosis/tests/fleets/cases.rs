@@ -342,6 +342,32 @@ fn swapped_cables_are_no_split() {
 }
 
 #[test]
+fn a_path_is_not_slow_if_the_peers_probes_cross_it_quickly() {
+    for (slow_probers, expected) in [(1, "healthy Fabric"), (2, "path.slow Path n0 n1")] {
+        let mut gathered = fleet(3, 1).gather();
+        let paths = gathered.nodes[..slow_probers].iter_mut().flat_map(|it| &mut it.paths);
+        for path in paths.filter(|it| it.peer != "n2") {
+            let slow = Some(Duration::from_millis(25).into());
+            (path.recent_round_trip, path.mean_round_trip) = (slow, slow);
+        }
+        assert_names(&gathered, &[expected]);
+    }
+}
+
+#[test]
+fn a_port_with_a_wrong_netmask_or_subnet_is_named_although_its_probes_pass() {
+    for is_other_subnet in [false, true] {
+        let mut gathered = fleet(16, 2).gather();
+        for node in &mut gathered.nodes {
+            for path in node.paths.iter_mut().filter(|it| it.current && it.rail == "mlx5_1:1") {
+                path.no_route = node.node == "n3" || (is_other_subnet && path.peer == "n3");
+            }
+        }
+        assert_names(&gathered, &["address.unresolved Port n3 mlx5_1:1"]);
+    }
+}
+
+#[test]
 fn a_congested_port_is_named_although_its_queue_is_sometimes_short() {
     let mut gathered = fleet(16, 2).with(Kind::Slow, Scope::Port((3, 1)), 60.0).gather();
     let paths = gathered.nodes[3].paths.iter_mut().filter(|it| it.current && it.rail == "mlx5_1:1");

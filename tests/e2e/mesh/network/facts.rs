@@ -82,6 +82,11 @@ async fn a_rail_tells_of_its_lost_link_or_address_and_of_arp_flux() {
     cluster.switch.run(&["ip", "link", "set", "n1r1", "up"]).await;
     results_when(n1, |results| results.rails[0].problem.is_empty()).await;
 
+    // An address that the rail does not use is nothing to it. A path test has weftd see each change.
+    for change in ["add", "delete"] {
+        cluster.hosts[0].run(&["ip", "address", change, "10.9.0.1/24", "dev", "eth1"]).await;
+        n1.weftctl(&["diagnose", "n2"]).await;
+    }
     assert_eq!(results_when(n1, |_| true).await.rails[0].address_loss_time, None);
     cluster.hosts[0].run(&["ip", "address", "flush", "dev", "eth1"]).await;
     results_when(n1, |it| it.rails[0].no_address && it.rails[0].address_loss_time.is_some()).await;
@@ -109,7 +114,11 @@ async fn two_nodes_that_each_lose_another_interface_are_not_taken_for_unlike_nod
     cluster.assert_healthy_after(5).await;
     cluster.hosts[0].run(&["ip", "link", "delete", "eth1"]).await;
     cluster.hosts[1].run(&["ip", "link", "delete", "eth2"]).await;
-    diagnosed(&cluster.fleet.daemons[0], "n2", "device.missing").await;
+    let n1 = &cluster.fleet.daemons[0];
+    diagnosed(n1, "n2", "device.missing").await;
+    results_when(n1, |it| it.rails.iter().any(|rail| rail.mtu == 0)).await;
+    let doctor = n1.weftctl(&["doctor"]).await;
+    assert!(doctor.stdout.contains("mesh.unusable_interface"), "{doctor:?}");
 }
 
 #[tokio::test]

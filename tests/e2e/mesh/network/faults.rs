@@ -46,6 +46,20 @@ async fn a_split_is_one_diagnosis_with_its_groups_and_blames_no_node() {
 
 #[tokio::test]
 #[ignore = "needs network namespaces and nftables"]
+async fn a_port_without_routes_is_named_even_behind_a_default_route() {
+    let cluster = Cluster::start(5, 3, |node| node.set("mesh.interfaces", "eth1,eth2")).await;
+    cluster.assert_healthy_after(80).await;
+    let change = "ip route add default via 10.0.0.254 && ip route delete 10.0.1.0/24";
+    cluster.hosts[2].run(&["sh", "-c", change]).await;
+    let port = json!({"kind": "SUBJECT_KIND_PORT", "node": "n3", "port": "eth1"});
+    assert_eq!(cluster.diagnosis("address.unresolved").await["subject"], port);
+    cluster.hosts[2].run(&["ip", "route", "add", "10.0.1.0/24", "dev", "eth1"]).await;
+    let finished = cluster.fleet.weftctl("mesh").await;
+    assert!(finished.succeeded().contains("No suspects"));
+}
+
+#[tokio::test]
+#[ignore = "needs network namespaces and nftables"]
 async fn a_link_that_adds_fifty_milliseconds_is_named_as_slow() {
     let cluster = Cluster::start(5, 2, |node| node.set("mesh.interfaces", "eth0,eth1")).await;
     cluster.assert_healthy_after(80).await;

@@ -277,7 +277,8 @@ impl ProbePath {
         let is_since_silence = |time| self.is_silent() && time >= self.waiting_since;
         let host_answers = is_since_silence(contacted);
         let host_answers_on_rail = host_answers && is_since_silence(self.host_check.answered);
-        Probing { unanswered: self.unanswered, host_answers, host_answers_on_rail }
+        let peer_address = Some(self.remote.address.ip());
+        Probing { unanswered: self.unanswered, host_answers, host_answers_on_rail, peer_address }
     }
 
     /// The longest probe that passes, once that is known.

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    net::IpAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -118,6 +119,8 @@ pub struct RailReport {
     pub name: RailName,
     /// Why it cannot be used.
     pub problem: Option<String>,
+    /// The address, or the GID, that it sends from. `None` if it has a problem.
+    pub address: Option<IpAddr>,
     /// Its longest datagram. 0 if it has a problem.
     pub mtu: u16,
     /// Whether it has fallen back to a link-local GID, from which it cannot send to its peers.
@@ -177,6 +180,8 @@ pub struct Probing {
     pub host_answers: bool,
     /// The same, for TCP between the addresses of the two rails.
     pub host_answers_on_rail: bool,
+    /// The address, or the GID, of the peer's rail. `None` during a stall.
+    pub peer_address: Option<IpAddr>,
 }
 
 /// A peer that could not be probed.

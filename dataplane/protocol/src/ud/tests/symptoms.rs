@@ -241,7 +241,7 @@ fn a_silent_path_says_whether_the_host_answers_and_whether_on_that_rail() {
         (network.drops_dials, network.routes_ports) = (!has_streams, routes_ports);
         network.link.loss = 1.0;
         network.run(3 * SECOND);
-        let Probing { unanswered, host_answers, host_answers_on_rail } = probing(&network);
+        let Probing { unanswered, host_answers, host_answers_on_rail, .. } = probing(&network);
         assert_eq!((host_answers, host_answers_on_rail), (has_streams, routes_ports));
         assert!(unanswered >= 13, "{unanswered}");
     }

@@ -15,6 +15,7 @@ mod table;
 
 use std::{
     collections::BTreeMap,
+    net::IpAddr,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -143,7 +144,7 @@ impl Diagnoser {
     }
 
     /// When each interface last lost an address, if that was `within` this time. It can block.
-    pub(crate) fn address_losses(&self, within: Duration) -> BTreeMap<String, SystemTime> {
+    pub(crate) fn address_losses(&self, within: Duration) -> BTreeMap<IpAddr, SystemTime> {
         self.0.outages.address_losses(within)
     }
 

@@ -218,9 +218,13 @@ pub(super) fn route(
     from: Option<IpAddr>,
     by: Option<&str>,
 ) -> io::Result<NeighbourFacts> {
+    let can_send = |from: IpAddr| from.is_ipv4() == to.is_ipv4() && !from.is_loopback();
     // A socket that is bound to its interface gets past such a route, and other programs do not.
     let refusal = next_hop(to, from, None).err().and_then(|error| match error.kind() {
-        io::ErrorKind::InvalidInput => Some("a blackhole route covers it"),
+        // The kernel gives the same error for a source that cannot send to the destination.
+        io::ErrorKind::InvalidInput if from.is_none_or(can_send) => {
+            Some("a blackhole route covers it")
+        }
         io::ErrorKind::PermissionDenied => Some("a prohibit route covers it"),
         io::ErrorKind::HostUnreachable => Some("an unreachable route covers it"),
         _ => None,

@@ -52,11 +52,11 @@ impl Outages {
         !self.0.lock().unseen.contains(probed)
     }
 
-    /// When each interface last lost an address, if that was `within` this time. It can block.
-    pub(super) fn address_losses(&self, within: Duration) -> BTreeMap<String, SystemTime> {
-        let is_wanted = |it: &&Outage| it.of.1.is_some() && it.start.0.elapsed() < within;
+    /// When each address was last lost, if that was `within` this time. It can block.
+    pub(super) fn address_losses(&self, within: Duration) -> BTreeMap<IpAddr, SystemTime> {
         let log = self.0.lock();
-        log.outages.iter().filter(is_wanted).map(|it| (it.of.0.clone(), it.start.1)).collect()
+        let recent = log.outages.iter().filter(|it| it.start.0.elapsed() < within);
+        recent.filter_map(|it| Some((it.of.1?.addr(), it.start.1))).collect()
     }
 
     pub(super) async fn follow(self) -> io::Result<()> {

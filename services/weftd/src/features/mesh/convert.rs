@@ -10,13 +10,14 @@ use weft_base::time::{duration_to_proto, timestamp};
 use weft_diagnosis::own::Outage;
 use weft_proto::v1;
 
-use super::host::Outages;
+use super::{host::Outages, routes};
 use crate::features::messaging::convert::wall_time;
 
 /// What the host says of the rails.
 pub(super) struct HostFacts<F> {
     pub outages: Outages,
     pub with_arp_flux: BTreeSet<RailName>,
+    pub unrouted: BTreeSet<routes::Ends>,
     pub problem_time: F,
 }
 
@@ -41,13 +42,17 @@ pub(super) fn results(
             ..rail(own, report)
         }
     });
+    let paths = report.paths.iter().map(|found| v1::ProbePath {
+        no_route: routes::ends(found, report).is_some_and(|it| host.unrouted.contains(&it)),
+        ..path(found, report)
+    });
     v1::GetProbeResultsResponse {
         window: Some(duration_to_proto(report.window)),
         listed_peer_count: report.listed_peers as u32,
         probed_peer_count: report.probed_peers as u32,
         other_version_peer_count: report.other_version_peers as u32,
         rails: rails.collect(),
-        paths: report.paths.iter().map(|found| path(found, report)).collect(),
+        paths: paths.collect(),
         unreachable_peers: report.unreachable.iter().map(unreachable).collect(),
         names_by_address: names.collect(),
         uptime: Some(duration_to_proto(report.uptime)),
@@ -113,6 +118,7 @@ fn path(path: &PathReport, report: &MeshReport) -> v1::ProbePath {
         unanswered_count: probing.unanswered,
         host_answers: probing.host_answers,
         host_answers_on_rail: probing.host_answers_on_rail,
+        no_route: false,
     }
 }
 

@@ -1,6 +1,6 @@
 //! Tells the doctor what the mesh knows of this node.
 
-use weft::messaging::MeshReport;
+use weft::messaging::{MeshReport, RailName};
 use weft_base::findings::Report;
 use weft_client::text::counted;
 use weft_diagnosis::own::{Fault, Symptom, Verdict};
@@ -17,6 +17,8 @@ weft_base::findings! {
         BlackHole = "mesh.black_hole", Error, "give the rail's switch port an MTU that is at least the interface's";
         /// A rail loses probes with most peers, and none with some. The fault is beyond this node's link.
         PeersLost = "mesh.peers_lost", Warning, "run `weftctl --nodes LIST mesh` to find the nodes or the switch at fault";
+        /// One of `mesh.interfaces` is missing, has no address or cannot be bound.
+        UnusableInterface = "mesh.unusable_interface", Warning, "restore the interface and its address, or take it out of `mesh.interfaces`";
         /// This node is cut off or loses probes, and nothing shows whether the fault is its own.
         Undecided = "mesh.undecided", Warning, "run `weftctl --nodes LIST mesh`, which compares the results of all nodes", undecided;
     }
@@ -40,6 +42,12 @@ pub(super) async fn check(mesh: Mesh) -> Report {
 fn examine(mesh: &MeshReport, verdicts: &[Verdict]) -> Report {
     let mut report = Report::default();
     verdicts.iter().for_each(|verdict| report.find(finding(verdict), &verdict.rail, verdict));
+    // The checks of the host cover the RDMA ports.
+    for rail in mesh.rails.iter().filter(|it| matches!(it.name, RailName::Interface(_))) {
+        if let Some(problem) = &rail.problem {
+            report.find(MeshFinding::UnusableInterface, &rail.name, problem);
+        }
+    }
     if !report.0.findings.is_empty() {
         return report;
     }

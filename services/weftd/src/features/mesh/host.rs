@@ -3,10 +3,10 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
-    time::SystemTime,
+    time::{Instant, SystemTime},
 };
 
-use weft::messaging::{RailName, RailReport};
+use weft::messaging::{MeshReport, RailName, RailReport};
 use weft_diagnosis::own::Outage;
 use weft_host::{
     interfaces, ipv4, netlink,
@@ -33,6 +33,28 @@ impl ProblemTimes {
 
     pub(super) fn of(&self, rail: &RailName) -> Option<SystemTime> {
         *self.0.get(rail)?
+    }
+}
+
+/// When each rail last had each address. Its interface's other addresses do not affect its probes.
+#[derive(Default)]
+pub(super) struct Addresses(BTreeMap<(RailName, IpAddr), Instant>);
+
+impl Addresses {
+    pub(super) fn update(&mut self, report: &MeshReport) {
+        // The loss of an address comes after it was last seen, so it is kept beyond the window.
+        self.0.retain(|_, seen| report.time - *seen < 2 * report.window);
+        let current = report.rails.iter().filter_map(|it| Some((it.name.clone(), it.address?)));
+        self.0.extend(current.map(|key| (key, report.time)));
+    }
+
+    pub(super) fn last_loss(
+        &self,
+        rail: &RailName,
+        losses: &BTreeMap<IpAddr, SystemTime>,
+    ) -> Option<SystemTime> {
+        let own = self.0.keys().filter(|(name, _)| name == rail);
+        own.filter_map(|(_, address)| losses.get(address)).max().copied()
     }
 }
 
@@ -70,23 +92,6 @@ pub(super) fn outages(rails: &[RailReport], listen: IpAddr) -> Outages {
         is_down.then_some(Outage::NoLink).or(lacks_address.then_some(Outage::NoAddress))
     };
     rails.iter().filter_map(|rail| Some((rail.name.clone(), outage(rail)?))).collect()
-}
-
-/// For each of `rails`, the latest time that one of its interfaces has. It can block.
-pub(super) fn by_rail(
-    times: &BTreeMap<String, SystemTime>,
-    rails: Vec<RailName>,
-) -> Vec<Option<SystemTime>> {
-    let latest = |rail| match rail {
-        _ if times.is_empty() => None,
-        RailName::Verbs(port) => {
-            let interfaces = Sysfs::default().interfaces(&port);
-            interfaces.iter().flatten().filter_map(|name| times.get(name)).max()
-        }
-        RailName::Interface(name) => times.get(&name),
-        _ => None,
-    };
-    rails.into_iter().map(|rail| latest(rail).copied()).collect()
 }
 
 /// Those of `rails` for whose address another interface answers ARP. It can block.

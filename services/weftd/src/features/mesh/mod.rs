@@ -6,6 +6,7 @@ mod host;
 mod metrics;
 mod page;
 mod peer_list;
+mod routes;
 mod sa;
 pub(crate) mod settings;
 mod watch;
@@ -158,25 +159,26 @@ impl Mesh {
     async fn results(&self, status: &MeshStatus) -> Result<v1::GetProbeResultsResponse, ApiError> {
         let rails = status.report.rails.iter().map(|rail| rail.name.clone()).collect();
         let outages = self.outages(&status.report).await?;
-        let with_arp_flux = self.ask_host(move || host::with_arp_flux(rails)).await;
+        let unrouted = routes::unrouted(&status.report);
+        let addressing = move || (host::with_arp_flux(rails), unrouted());
+        let (with_arp_flux, unrouted) = self.ask_host(addressing).await.unzip();
         let (history, diagnoser) = (self.history.clone(), self.diagnoser.clone());
         let window = status.report.window;
-        let rails = status.report.rails.iter().map(|rail| rail.name.clone()).collect();
-        let past =
-            move || (history.missing(), host::by_rail(&diagnoser.address_losses(window), rails));
+        let past = move || (history.missing(), diagnoser.address_losses(window));
         let (missing, losses) = self.ask_host(past).await.unzip();
         let host_unread = outages.is_none() || with_arp_flux.is_none() || missing.is_none();
         let host = HostFacts {
             outages: outages.unwrap_or_default(),
             with_arp_flux: with_arp_flux.unwrap_or_default(),
+            unrouted: unrouted.unwrap_or_default(),
             problem_time: |rail: &RailName| self.memory.lock().problem_times.of(rail),
         };
         let mut results = convert::results(status, &host);
+        let losses = losses.unwrap_or_default();
         for (rail, own) in results.rails.iter_mut().zip(&status.report.rails) {
-            rail.sa_answers = self.memory.lock().sa_answers(&status.report, &own.name);
-        }
-        for (rail, time) in results.rails.iter_mut().zip(losses.unwrap_or_default()) {
-            rail.address_loss_time = time.map(timestamp);
+            let memory = self.memory.lock();
+            rail.sa_answers = memory.sa_answers(&status.report, &own.name);
+            rail.address_loss_time = memory.addresses.last_loss(&own.name, &losses).map(timestamp);
         }
         convert::add_missing(&mut results.rails, missing.unwrap_or_default());
         Ok(v1::GetProbeResultsResponse { host_unread, ..results })

@@ -15,7 +15,7 @@ use weft_diagnosis::own::{Episodes, Judge};
 
 use super::{
     Mesh, MeshEvent,
-    host::{self, Outages, ProblemTimes},
+    host::{self, Addresses, Outages, ProblemTimes},
     sa::SaAnswers,
 };
 
@@ -28,6 +28,7 @@ const HOST_TIMEOUT: Duration = Duration::from_secs(1);
 pub(super) struct Memory {
     pub judge: Judge,
     pub problem_times: ProblemTimes,
+    pub addresses: Addresses,
     episodes: Episodes,
     sa: SaAnswers,
 }
@@ -79,6 +80,7 @@ impl Mesh {
 
     /// Asks the host about the rails that are silent, and notes when each problem began.
     pub(super) async fn outages(&self, report: &MeshReport) -> Result<Option<Outages>, ApiError> {
+        self.memory.lock().addresses.update(report);
         let rails = report.rails.iter().filter(|rail| rail.is_silent);
         let rails: Vec<_> = rails.cloned().collect();
         let down = match rails.is_empty() {

@@ -108,6 +108,7 @@ impl Prober {
             && counted.peek().is_some()
             && counted.all(|path| path.local.address.affinity(&path.remote.address).is_none());
         RailReport {
+            address: rail.ok().map(|it| it.address.ip()),
             has_lost_address,
             is_silent: rail.is_err() || !own.clone().any(|path| path.is_answered()),
             reaches: reach.iter().flat_map(|reach| &reach.rails).copied().collect(),
