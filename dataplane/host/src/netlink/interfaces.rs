@@ -76,8 +76,8 @@ pub fn next_hop(to: IpAddr, from: Option<IpAddr>, interface: Option<u32>) -> io:
 }
 
 /// Whether a route by this interface covers the destination. [`next_hop`] needs none.
-pub fn has_route(to: IpAddr, from: IpAddr, interface: u32) -> io::Result<bool> {
-    let mut request = question(to, Some(from));
+pub fn has_route(to: IpAddr, from: Option<IpAddr>, interface: u32) -> io::Result<bool> {
+    let mut request = question(to, from);
     request.header.flags = RouteFlags::FibMatch;
     request.attributes.push(RouteAttribute::Oif(interface));
     match get(&Message::GetRoute(request)) {

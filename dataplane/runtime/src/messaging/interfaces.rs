@@ -36,7 +36,7 @@ impl Interfaces {
     /// Binds the interfaces that are new, or whose address of `listen`'s IP version has changed.
     pub(super) fn refresh(&mut self, registry: &Registry, listen: SocketAddr) {
         for interface in &mut self.0 {
-            let ip = address_of(&interface.name, listen.is_ipv4());
+            let ip = address_of(&interface.name, listen.is_ipv4(), interface.ip);
             if let Some(rail) = interface.rail.as_mut().ok().filter(|_| ip == interface.ip) {
                 rail.follow_mtu();
                 continue;
@@ -97,13 +97,17 @@ impl Interfaces {
     }
 }
 
-fn address_of(interface: &str, is_ipv4: bool) -> Option<IpAddr> {
-    let own = nix::ifaddrs::getifaddrs().ok()?.filter(|own| own.interface_name == interface);
-    own.filter_map(|own| own.address).find_map(|address| match is_ipv4 {
-        true => Some(address.as_sockaddr_in()?.ip().into()),
-        false => {
-            let ip = address.as_sockaddr_in6()?.ip();
-            (!ip.is_unicast_link_local()).then_some(ip.into())
-        }
-    })
+/// It keeps `current`, so that an added address changes nothing. One without a subnet, such as a
+/// service's, is a last resort.
+fn address_of(interface: &str, is_ipv4: bool, current: Option<IpAddr>) -> Option<IpAddr> {
+    let own = weft_host::interfaces::addresses().filter(|(name, _)| name == interface);
+    let usable = own.map(|(_, it)| it).filter(|it| match it.addr() {
+        IpAddr::V4(_) => is_ipv4,
+        IpAddr::V6(ip) => !is_ipv4 && !ip.is_unicast_link_local(),
+    });
+    let best = usable.min_by_key(|it| {
+        let is_link_local = matches!(it.addr(), IpAddr::V4(ip) if ip.is_link_local());
+        (is_link_local, Some(it.addr()) != current, it.prefix_len() == it.max_prefix_len())
+    });
+    best.map(|it| it.addr())
 }

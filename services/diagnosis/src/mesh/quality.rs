@@ -101,14 +101,16 @@ pub(super) fn unequal_mtus(mesh: &mut Mesh<'_>, found: &mut Findings) {
 }
 
 pub(super) fn missing_routes(mesh: &mut Mesh<'_>, found: &mut Findings) {
-    let lacks_route = |path: &Path<'_>| {
-        let [near, far] = path.ports.map(|port| mesh.ports[port].rail);
-        (path.state == State::Answered && near == far).then_some(path.counts.no_route)
-    };
-    let known = Vec::from_iter(mesh.paths.iter().map(lacks_route));
-    if !known.contains(&Some(true)) {
+    if !mesh.paths.iter().any(|it| it.counts.no_route) {
         return;
     }
+    let lacks_route = |path: &Path<'_>| {
+        // Where an interface has several addresses, jobs may use one that has routes.
+        let [near, far] =
+            path.ports.map(|port| only_address(mesh, port).and(Some(mesh.ports[port].rail)));
+        (path.state == State::Answered && near? == far?).then_some(path.counts.no_route)
+    };
+    let known = Vec::from_iter(mesh.paths.iter().map(lacks_route));
     // A port with a wrong netmask has no routes, although its peers have theirs to it.
     let mut has_routes = vec![None; mesh.ports.len()];
     for (path, lacks) in mesh.paths.iter().zip(&known) {
@@ -121,14 +123,21 @@ pub(super) fn missing_routes(mesh: &mut Mesh<'_>, found: &mut Findings) {
         let problem = "no route leads from the rail to its peer";
         let summary =
             "Probes pass, but no route joins these rails, so a program that dials them fails.";
-        let conclusion = conclude(mesh, &site, Id::AddressUnresolved, summary);
-        let probers = distinct(mesh.paths_at(&site.paths).map(|it| it.nodes[0]));
-        let conclusion =
-            conclusion.because("", format!("a route is missing on {}", mesh.list(probers)));
+        let mut conclusion = conclude(mesh, &site, Id::AddressUnresolved, summary);
+        for port in mesh.paths_at(&site.paths).take(1).flat_map(|it| it.ports) {
+            let ((node, rail), address) = (mesh.names(port), only_address(mesh, port));
+            conclusion =
+                conclusion.because(node, format!("{rail} has {}", address.unwrap_or_default()));
+        }
         let next =
             "Compare the rails' addresses, netmasks and routes: `ip address` and `ip route`.";
         add(mesh, &site, conclusion, (problem, next), found);
     }
+}
+
+fn only_address<'a>(mesh: &Mesh<'a>, port: usize) -> Option<&'a str> {
+    let [only] = &mesh.ports[port].state?.addresses[..] else { return None };
+    Some(only)
 }
 
 pub(super) fn slow_paths(mesh: &mut Mesh<'_>, found: &mut Findings) {

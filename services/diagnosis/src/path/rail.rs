@@ -250,6 +250,8 @@ impl<'a> Rail<'a> {
         let has_failed = self.progress() != ReliableProgress::Unspecified && !has_reliable;
         let is_full_answered =
             datagrams.and_then(|it| it.sizes.last()).is_some_and(|it| it.answered_count > 0);
+        let mut possible =
+            vec![Id::PathLoss, Id::PathMtu, Id::PathRoceBlocked, Id::PeerNotReceiving];
         let doubt = if let Some(reliable) = reliable.filter(|_| has_failed) {
             format!("a reliable connection failed: {}", reliable.problem)
         } else if answered(datagrams) < MIN_SENT || !is_full_answered {
@@ -260,6 +262,7 @@ impl<'a> Rail<'a> {
         } else if self.test.tcp() == TcpOutcome::Silent && !(on_verbs && has_reliable) {
             // The echo's socket is bound to its interface, and so needs no route.
             let peer = &self.report.peer;
+            possible.insert(0, Id::AddressUnresolved);
             format!("UDP is answered and TCP is not, as when {peer} has no route back")
         } else if on_verbs && !self.has_verbs() {
             "IP passes, and verbs could not be tried".into()
@@ -268,7 +271,6 @@ impl<'a> Rail<'a> {
         };
         let summary =
             format!("The tests do not show that the path {} is clear: {doubt}.", self.between());
-        let possible = [Id::PathLoss, Id::PathMtu, Id::PathRoceBlocked, Id::PeerNotReceiving];
         let next = format!("{} `weftctl doctor` checks each node.", self.again());
         Some(Conclusion::unknown(&possible, self.subject(), summary).next(next))
     }

@@ -359,12 +359,26 @@ fn a_port_with_a_wrong_netmask_or_subnet_is_named_although_its_probes_pass() {
     for is_other_subnet in [false, true] {
         let mut gathered = fleet(16, 2).gather();
         for node in &mut gathered.nodes {
+            node.rails[1].addresses = vec!["10.0.1.1/24".into()];
             for path in node.paths.iter_mut().filter(|it| it.current && it.rail == "mlx5_1:1") {
                 path.no_route = node.node == "n3" || (is_other_subnet && path.peer == "n3");
             }
         }
         assert_names(&gathered, &["address.unresolved Port n3 mlx5_1:1"]);
+        gathered.nodes[3].rails[1].addresses.push("10.0.2.1/24".into());
+        assert_names(&gathered, &["healthy Fabric"]);
     }
+}
+
+#[test]
+fn two_lossy_ports_of_four_nodes_are_not_put_down_to_the_switches() {
+    let lossy = fleet(4, 2).with(Kind::Loss(0.2), Scope::Port((1, 0)), 60.0);
+    let mut gathered = lossy.with(Kind::Loss(0.2), Scope::Port((2, 1)), 60.0).gather();
+    assert_names(&gathered, &["unknown Fabric"]);
+    for (node, rail) in [(1, 0), (2, 1)] {
+        gathered.nodes[node].rails[rail].link_loss_time = Some(Default::default());
+    }
+    assert_names(&gathered, &["path.loss Port n1 mlx5_0:1", "path.loss Port n2 mlx5_1:1"]);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! What `weftctl --nodes mesh` says of a split and of a slow link, between real daemons.
 
 use super::*;
-use crate::harness::command;
+use crate::{diagnose::diagnosed, harness::command};
 
 /// Sends what n3r1 brings in through the TAP interface `delay`. Many kernels lack netem.
 const DETOUR: &str = "ip link set delay master br1 && \
@@ -53,9 +53,48 @@ async fn a_port_without_routes_is_named_even_behind_a_default_route() {
     cluster.hosts[2].run(&["sh", "-c", change]).await;
     let port = json!({"kind": "SUBJECT_KIND_PORT", "node": "n3", "port": "eth1"});
     assert_eq!(cluster.diagnosis("address.unresolved").await["subject"], port);
+    diagnosed(&cluster.fleet.daemons[2], "n1", "address.unresolved").await;
     cluster.hosts[2].run(&["ip", "route", "add", "10.0.1.0/24", "dev", "eth1"]).await;
     let finished = cluster.fleet.weftctl("mesh").await;
     assert!(finished.succeeded().contains("No suspects"));
+}
+
+#[tokio::test]
+#[ignore = "needs network namespaces and nftables"]
+async fn an_added_address_does_not_move_a_rail() {
+    let cluster = Cluster::start(2, 2, |node| node.set("mesh.interfaces", "eth1")).await;
+    cluster.assert_healthy_after(10).await;
+    // The kernel lists it first. The new MTU shows when weftd has looked again.
+    let change = "ip address add 10.9.0.1/24 scope link dev eth1 && ip link set eth1 mtu 1400";
+    cluster.hosts[0].run(&["sh", "-c", change]).await;
+    results_when(&cluster.fleet.daemons[0], |it| it.rails[0].mtu == 1372).await;
+    let sockets = cluster.hosts[0].run(&["ss", "-uan"]).await;
+    assert!(sockets.contains("10.0.1.1%eth1") && !sockets.contains("10.9.0.1"), "{sockets}");
+}
+
+#[tokio::test]
+#[ignore = "needs network namespaces and nftables"]
+async fn two_links_that_were_down_in_turn_are_not_put_down_to_the_switches() {
+    let cluster = Cluster::start(4, 3, |node| node.set("mesh.interfaces", "eth1,eth2")).await;
+    cluster.assert_healthy_after(60).await;
+    for (node, rail) in [(2, 1), (3, 2)] {
+        let (daemon, link) = (&cluster.fleet.daemons[node - 1], format!("n{node}r{rail}"));
+        let name = format!("eth{rail}");
+        let all = |results: &GetProbeResultsResponse, test: fn(&ProbePath) -> bool| {
+            results.paths.iter().filter(|it| it.current && it.rail == name).all(test)
+        };
+        cluster.switch.run(&["ip", "link", "set", &link, "down"]).await;
+        results_when(daemon, |it| all(it, |path| path.lost_unexplained_count >= 20)).await;
+        cluster.switch.run(&["ip", "link", "set", &link, "up"]).await;
+        for daemon in &cluster.fleet.daemons {
+            results_when(daemon, |it| all(it, |path| path.unanswered_count < 2)).await;
+        }
+    }
+    let mesh: Value = cluster.fleet.weftctl("-o json mesh").await.stdout.parse().unwrap();
+    let subjects = mesh["diagnoses"].as_array().unwrap().iter().map(|it| &it["subject"]);
+    let mut named = Vec::from_iter(subjects.map(|it| format!("{} {}", it["node"], it["port"])));
+    named.sort();
+    assert_eq!(named, [r#""n2" "eth1""#, r#""n3" "eth2""#], "{mesh:#}");
 }
 
 #[tokio::test]

@@ -8,7 +8,7 @@ use weft_proto::v1::MeshDirection;
 use super::{
     Findings,
     graph::{Mesh, distinct},
-    place::{MIN_LOST, Place},
+    place::{MAX_SEPARATE, MIN_LOST, Place},
     sample::Sample,
     silence,
 };
@@ -22,12 +22,17 @@ pub(super) fn explain(mesh: &mut Mesh<'_>, threshold: f64, found: &mut Findings)
         return;
     }
     at_changed_addresses(mesh, threshold, found);
+    at_lost_links(mesh, threshold, found);
     let mut places = search::search(mesh, threshold);
     let rest = Sample::of(mesh.open_paths().map(|(_, it)| it));
     // Between two nodes there is nothing to stand out from.
     let least = if mesh.nodes.len() <= 2 { MIN_LOST } else { MIN_LOST_WITHOUT_CONTRAST };
     if rest.lost >= least && rest.rate() >= threshold {
-        places.push((Place::Fabric, mesh.paths_in(Place::Fabric)));
+        let paths = mesh.paths_in(Place::Fabric);
+        match few_ports(mesh, &paths) {
+            Some(ports) => at_several_ports(mesh, &ports, &paths, found),
+            None => places.push((Place::Fabric, paths)),
+        }
     }
     let shared = shared::take(mesh, &mut places);
     for (place, paths) in places {
@@ -70,6 +75,57 @@ fn at_changed_addresses(mesh: &mut Mesh<'_>, threshold: f64, found: &mut Finding
         }
         mesh.close(&paths);
     }
+}
+
+/// A port that was without its link needs no comparison. Many such ports may share a switch.
+fn at_lost_links(mesh: &mut Mesh<'_>, threshold: f64, found: &mut Findings) {
+    let was_down =
+        |port: &usize| mesh.ports[*port].state.is_some_and(|it| it.link_loss_time.is_some());
+    let ports = Vec::from_iter((0..mesh.ports.len()).filter(was_down));
+    if ports.len() > MAX_SEPARATE {
+        return;
+    }
+    for place in ports.into_iter().map(Place::Port) {
+        let paths = mesh.paths_in(place);
+        let sample = Sample::of(mesh.paths_at(&paths));
+        if sample.lost >= MIN_LOST && sample.rate() >= threshold {
+            report(mesh, place, &paths, &[], found);
+            mesh.close(&paths);
+        }
+    }
+}
+
+/// Two or three ports that lose with all of their peers, if the other paths are clear. In a small
+/// cluster they have too few peers for the search to name them.
+fn few_ports(mesh: &Mesh<'_>, paths: &[usize]) -> Option<Vec<usize>> {
+    let (whole, mut ports) = (Sample::of(mesh.paths_at(paths)), Vec::new());
+    while ports.len() <= MAX_SEPARATE {
+        let rest = mesh.paths_at(paths).filter(|it| !it.ports.iter().any(|it| ports.contains(it)));
+        let sample = Sample::of(rest.clone());
+        if sample.rate() <= whole.rate() / 10.0 {
+            return (ports.len() > 1 && sample.probes * whole.rate() >= MIN_LOST).then_some(ports);
+        }
+        let mut lost = vec![0.0; mesh.ports.len()];
+        rest.for_each(|path| path.ports.iter().for_each(|&it| lost[it] += path.sample.lost));
+        let port = (0..lost.len()).max_by(|&a, &b| lost[a].total_cmp(&lost[b]))?;
+        let own = mesh.paths_in(Place::Port(port));
+        let least = Sample::of(mesh.paths_at(&own)).rate() / 4.0;
+        let peers = search::by_peer(mesh, Place::Port(port), mesh.paths_at(&own));
+        ports.push(Some(port).filter(|_| peers.values().all(|it| it.rate() >= least))?);
+    }
+    None
+}
+
+fn at_several_ports(mesh: &Mesh<'_>, ports: &[usize], paths: &[usize], found: &mut Findings) {
+    let summary = "Probes are lost at a few ports. Each may have a fault, or they may share one.";
+    let mut unknown = Conclusion::unknown(&[Id::PathLoss], mesh.subject(Place::Fabric), summary);
+    for &port in ports {
+        let ((node, rail), own) = (mesh.names(port), mesh.paths_in(Place::Port(port)));
+        let sample = Sample::of(mesh.paths_at(&own));
+        unknown = unknown.because(node, format!("on {rail}, {}", sample.describe()));
+    }
+    let diagnosis = unknown.next("Check those ports' cables, and then any switch that they share.");
+    found.add(diagnosis, [mesh.lossy_suspect(Place::Fabric, paths)]);
 }
 
 /// `nodes` narrows down the fabric, if it is not empty.
@@ -125,6 +181,12 @@ fn report(mesh: &Mesh<'_>, place: Place, paths: &[usize], nodes: &[usize], found
     } else if mesh.nodes_in(place).len() != 2 {
         let peers = mesh.list(mesh.witnesses(place, mesh.paths_at(&lossy)));
         conclusion = conclusion.because("", format!("on paths with {peers}"));
+    }
+    if let Place::Port(port) = place
+        && let Some(time) = mesh.ports[port].state.and_then(|it| it.link_loss_time)
+    {
+        let (node, rail) = mesh.names(port);
+        conclusion = conclusion.because_at(node, Some(time), format!("{rail} had no link"));
     }
     found.add(conclusion.next(next), [suspect]);
 }

@@ -51,7 +51,7 @@ use crate::{
     features::messaging::{Messaging, errors::call_error},
 };
 
-pub(crate) use self::network::PortHistory;
+pub(crate) use self::network::{PortHistory, routable};
 
 pub(crate) use self::table::Known;
 

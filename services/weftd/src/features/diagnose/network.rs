@@ -20,7 +20,7 @@ use weft_base::{
 use weft_host::{
     filter, interfaces, model,
     netlink::{
-        interfaces::{Interface, next_hop},
+        interfaces::{Interface, has_route, next_hop},
         resources,
         route::neighbour,
     },
@@ -194,7 +194,7 @@ fn describe(port: &model::Port) -> PortFacts {
     }
 }
 
-pub(super) fn routable(interface: &Interface) -> impl Iterator<Item = IpNet> {
+pub(crate) fn routable(interface: &Interface) -> impl Iterator<Item = IpNet> {
     let is_local = |ip| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
     interface.addresses.iter().copied().filter(move |it| !is_local(it.addr())).take(MAX_ADDRESSES)
 }
@@ -219,7 +219,7 @@ pub(super) fn route(
     by: Option<&str>,
 ) -> io::Result<NeighbourFacts> {
     let can_send = |from: IpAddr| from.is_ipv4() == to.is_ipv4() && !from.is_loopback();
-    // A socket that is bound to its interface gets past such a route, and other programs do not.
+    // A socket that is bound to its interface gets past these routes, and needs none. Other programs fail.
     let refusal = next_hop(to, from, None).err().and_then(|error| match error.kind() {
         // The kernel gives the same error for a source that cannot send to the destination.
         io::ErrorKind::InvalidInput if from.is_none_or(can_send) => {
@@ -230,7 +230,13 @@ pub(super) fn route(
         _ => None,
     });
     refusal.map_or(Ok(()), |why| Err(io::Error::other(why)))?;
-    let hop = next_hop(to, from, by.map(if_nametoindex).transpose()?)?;
+    let index = by.map(if_nametoindex).transpose()?;
+    if let Some((name, index)) = by.zip(index)
+        && !has_route(to, from, index)?
+    {
+        return Err(io::Error::other(format!("none by {name} covers it")));
+    }
+    let hop = next_hop(to, from, index)?;
     let interface = if_indextoname(hop.interface)?.to_string_lossy().into();
     Ok(NeighbourFacts { interface, address: hop.address.to_string(), ..Default::default() })
 }

@@ -10,14 +10,14 @@ use weft_base::time::{duration_to_proto, timestamp};
 use weft_diagnosis::own::Outage;
 use weft_proto::v1;
 
-use super::{host::Outages, routes};
+use super::{host::Outages, routes::Routes};
 use crate::features::messaging::convert::wall_time;
 
 /// What the host says of the rails.
 pub(super) struct HostFacts<F> {
     pub outages: Outages,
     pub with_arp_flux: BTreeSet<RailName>,
-    pub unrouted: BTreeSet<routes::Ends>,
+    pub routes: Routes,
     pub problem_time: F,
 }
 
@@ -38,12 +38,13 @@ pub(super) fn results(
             problem: problem.unwrap_or_default().into(),
             problem_time: problem.and((host.problem_time)(&own.name)).map(timestamp),
             arp_flux: host.with_arp_flux.contains(&own.name),
+            addresses: host.routes.addresses(own),
             traffic_class: class.into(),
             ..rail(own, report)
         }
     });
     let paths = report.paths.iter().map(|found| v1::ProbePath {
-        no_route: routes::ends(found, report).is_some_and(|it| host.unrouted.contains(&it)),
+        no_route: host.routes.is_missing(found, report),
         ..path(found, report)
     });
     v1::GetProbeResultsResponse {

@@ -33,7 +33,9 @@ use weft_base::{
 };
 use weft_proto::v1;
 
-use self::{convert::HostFacts, doctor::MeshFinding, peer_list::PeerList, watch::Memory};
+use self::{
+    convert::HostFacts, doctor::MeshFinding, peer_list::PeerList, routes::Routes, watch::Memory,
+};
 use crate::{
     dataplane::interface_changes::InterfaceChanges,
     features::{
@@ -159,9 +161,9 @@ impl Mesh {
     async fn results(&self, status: &MeshStatus) -> Result<v1::GetProbeResultsResponse, ApiError> {
         let rails = status.report.rails.iter().map(|rail| rail.name.clone()).collect();
         let outages = self.outages(&status.report).await?;
-        let unrouted = routes::unrouted(&status.report);
-        let addressing = move || (host::with_arp_flux(rails), unrouted());
-        let (with_arp_flux, unrouted) = self.ask_host(addressing).await.unzip();
+        let read_routes = Routes::reader(&status.report);
+        let addressing = move || (host::with_arp_flux(rails), read_routes());
+        let (with_arp_flux, routes) = self.ask_host(addressing).await.unzip();
         let (history, diagnoser) = (self.history.clone(), self.diagnoser.clone());
         let window = status.report.window;
         let past = move || (history.missing(), diagnoser.address_losses(window));
@@ -170,7 +172,7 @@ impl Mesh {
         let host = HostFacts {
             outages: outages.unwrap_or_default(),
             with_arp_flux: with_arp_flux.unwrap_or_default(),
-            unrouted: unrouted.unwrap_or_default(),
+            routes: routes.unwrap_or_default(),
             problem_time: |rail: &RailName| self.memory.lock().problem_times.of(rail),
         };
         let mut results = convert::results(status, &host);
@@ -178,6 +180,7 @@ impl Mesh {
         for (rail, own) in results.rails.iter_mut().zip(&status.report.rails) {
             let memory = self.memory.lock();
             rail.sa_answers = memory.sa_answers(&status.report, &own.name);
+            rail.link_loss_time = memory.link_losses.get(&own.name).copied().map(timestamp);
             rail.address_loss_time = memory.addresses.last_loss(&own.name, &losses).map(timestamp);
         }
         convert::add_missing(&mut results.rails, missing.unwrap_or_default());

@@ -1,43 +1,74 @@
 //! Finds the peers that a rail has no route to. Its probes are bound to its interface, and the
 //! kernel then sends them all the same. A program that only dials the address fails.
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
-use weft::messaging::{MeshReport, PathReport, RailName};
-use weft_host::netlink::interfaces::{self, has_route, next_hop};
+use ipnet::IpNet;
+use weft::messaging::{MeshReport, PathReport, RailName, RailReport};
+use weft_host::netlink::interfaces::{self, Interface, has_route, next_hop};
+
+use crate::features::diagnose::routable;
 
 /// This node's address and the peer's.
-pub(super) type Ends = [IpAddr; 2];
+type Ends = [IpAddr; 2];
+
+#[derive(Default)]
+pub(super) struct Routes {
+    /// For each rail's address, those of that IP version on its interface.
+    addresses: BTreeMap<IpAddr, Vec<IpNet>>,
+    missing: BTreeSet<Ends>,
+}
+
+impl Routes {
+    /// Asks the kernel when it is called, which can block.
+    pub(super) fn reader(report: &MeshReport) -> impl FnOnce() -> Self + use<> {
+        let all: BTreeSet<_> = report.paths.iter().filter_map(|it| ends(it, report)).collect();
+        let own: Vec<_> = report.rails.iter().filter_map(bound_address).collect();
+        move || match Self::read(all, &own) {
+            // Routes vanish with a link or an address, which the first look may still have seen.
+            first if !first.missing.is_empty() => Self::read(first.missing, &own),
+            first => first,
+        }
+    }
+
+    fn read(mut missing: BTreeSet<Ends>, own: &[IpAddr]) -> Self {
+        let links = interfaces::all().unwrap_or_default();
+        let link_of = |&ip: &IpAddr| {
+            let has_it = |link: &&Interface| link.addresses.iter().any(|it| it.addr() == ip);
+            Some((ip, links.iter().filter(|it| it.has_link).find(has_it)?))
+        };
+        let rails: BTreeMap<_, _> = own.iter().filter_map(link_of).collect();
+        missing.retain(|&[from, to]| {
+            let is_rail = |index| rails.values().any(|it| it.index == index);
+            let lacks = |it: &&Interface| matches!(has_route(to, Some(from), it.index), Ok(false));
+            rails.get(&from).is_some_and(lacks)
+                && !next_hop(to, Some(from), None).is_ok_and(|it| is_rail(it.interface))
+        });
+        let alike = |(ip, link): (IpAddr, _)| {
+            (ip, routable(link).filter(|it| it.addr().is_ipv4() == ip.is_ipv4()).collect())
+        };
+        Self { addresses: rails.into_iter().map(alike).collect(), missing }
+    }
+
+    pub(super) fn addresses(&self, rail: &RailReport) -> Vec<String> {
+        let all = bound_address(rail).and_then(|it| self.addresses.get(&it));
+        all.into_iter().flatten().map(IpNet::to_string).collect()
+    }
+
+    pub(super) fn is_missing(&self, path: &PathReport, report: &MeshReport) -> bool {
+        ends(path, report).is_some_and(|it| self.missing.contains(&it))
+    }
+}
+
+fn bound_address(rail: &RailReport) -> Option<IpAddr> {
+    rail.address.filter(|_| rail.name != RailName::Udp)
+}
 
 /// Only for a path that is being probed between rails of one name. Others may cross subnets by design.
-pub(super) fn ends(path: &PathReport, report: &MeshReport) -> Option<Ends> {
-    let own = report.rails.iter().find(|it| it.name.label() == path.rail)?;
-    let is_meant = own.name != RailName::Udp && path.rail == path.peer_rail;
-    is_meant.then_some([own.address?, path.probing?.peer_address?])
-}
-
-/// Asks the kernel about the paths of `report` when it is called, which can block.
-pub(super) fn unrouted(report: &MeshReport) -> impl FnOnce() -> BTreeSet<Ends> + use<> {
-    let all: BTreeSet<_> = report.paths.iter().filter_map(|it| ends(it, report)).collect();
-    let rails = report.rails.iter().filter(|it| it.name != RailName::Udp);
-    let own: Vec<_> = rails.filter_map(|it| it.address).collect();
-    // Routes vanish with a link or an address, which the first look may have seen before it went.
-    move || keep_unrouted(keep_unrouted(all, &own), &own)
-}
-
-fn keep_unrouted(mut all: BTreeSet<Ends>, own: &[IpAddr]) -> BTreeSet<Ends> {
-    if all.is_empty() {
-        return all;
-    }
-    let links = interfaces::all().unwrap_or_default();
-    let index_of = |ip: IpAddr| {
-        let mut linked = links.iter().filter(|it| it.has_link);
-        linked.find(|it| it.addresses.iter().any(|it| it.addr() == ip)).map(|it| it.index)
-    };
-    let rails: Vec<_> = own.iter().copied().filter_map(index_of).collect();
-    all.retain(|&[from, to]| {
-        index_of(from).is_some_and(|index| matches!(has_route(to, from, index), Ok(false)))
-            && !next_hop(to, Some(from), None).is_ok_and(|it| rails.contains(&it.interface))
-    });
-    all
+fn ends(path: &PathReport, report: &MeshReport) -> Option<Ends> {
+    let peer = path.probing?.peer_address.filter(|_| path.rail == path.peer_rail)?;
+    Some([bound_address(report.rails.iter().find(|it| it.name.label() == path.rail)?)?, peer])
 }

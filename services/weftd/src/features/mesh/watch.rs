@@ -1,6 +1,9 @@
 //! Looks at the mesh's results at an interval, to note when things change.
 
-use std::time::Duration;
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
 
 use tokio::{
     task::spawn_blocking,
@@ -11,7 +14,7 @@ use weft::{
     sa,
 };
 use weft_base::error::ApiError;
-use weft_diagnosis::own::{Episodes, Judge};
+use weft_diagnosis::own::{Episodes, Judge, Outage};
 
 use super::{
     Mesh, MeshEvent,
@@ -29,6 +32,8 @@ pub(super) struct Memory {
     pub judge: Judge,
     pub problem_times: ProblemTimes,
     pub addresses: Addresses,
+    /// When each rail was last seen without a link, if that was within the window.
+    pub link_losses: BTreeMap<RailName, SystemTime>,
     episodes: Episodes,
     sa: SaAnswers,
 }
@@ -91,7 +96,11 @@ impl Mesh {
             }
         };
         if let Some(down) = &down {
-            self.memory.lock().problem_times.update(&report.rails, down);
+            let Memory { problem_times, link_losses, .. } = &mut *self.memory.lock();
+            problem_times.update(&report.rails, down);
+            link_losses.retain(|_, time| time.elapsed().is_ok_and(|age| age < report.window));
+            let unlinked = down.iter().filter(|(_, outage)| **outage == Outage::NoLink);
+            link_losses.extend(unlinked.map(|(rail, _)| (rail.clone(), SystemTime::now())));
         }
         Ok(down)
     }
