@@ -7,6 +7,7 @@
 //! have a shared cause has the fabric as its subject, and `unknown` never has a node or a port.
 
 mod absent;
+mod addressing;
 mod contact;
 mod graph;
 mod locate;
@@ -78,13 +79,14 @@ pub fn diagnose(facts: Facts<'_>) -> Findings {
     contact::wrong_keys(mesh, &mut found);
     contact::cut_off(mesh, &mut found);
     subnet::silent_sa(mesh, &mut found);
+    addressing::duplicates(mesh, &mut found);
     ports::arp_flux(mesh, &mut found);
     silence::explain(mesh, &mut found);
     // A path can have any of these faults together.
     mesh.without_closing(|mesh| loss::explain(mesh, facts.threshold, &mut found));
     contact::remaining(mesh, &mut found);
     mesh.without_closing(|mesh| quality::unequal_mtus(mesh, &mut found));
-    mesh.without_closing(|mesh| quality::missing_routes(mesh, &mut found));
+    mesh.without_closing(|mesh| addressing::missing_routes(mesh, &mut found));
     // A full queue delays small packets and drops large ones, which is no black hole.
     quality::slow_paths(mesh, &mut found);
     quality::dropped_large_packets(mesh, &mut found);

@@ -1,4 +1,4 @@
-//! Paths that answer small probes, and still hurt a job: they drop large packets, are slow, or have no route.
+//! Paths that answer small probes, and still hurt a job: they drop large packets, or they are slow.
 //!
 //! A black hole needs most paths to agree on the size that passes, and not to be slow as behind a
 //! full queue. A slow path must be 20 ms slower, since a busy host can add less. Neither host may
@@ -100,46 +100,6 @@ pub(super) fn unequal_mtus(mesh: &mut Mesh<'_>, found: &mut Findings) {
     }
 }
 
-pub(super) fn missing_routes(mesh: &mut Mesh<'_>, found: &mut Findings) {
-    if !mesh.paths.iter().any(|it| it.counts.no_route) {
-        return;
-    }
-    let lacks_route = |path: &Path<'_>| {
-        // Where an interface has several addresses, jobs may use one that has routes.
-        let [near, far] =
-            path.ports.map(|port| only_address(mesh, port).and(Some(mesh.ports[port].rail)));
-        (path.state == State::Answered && near? == far?).then_some(path.counts.no_route)
-    };
-    let known = Vec::from_iter(mesh.paths.iter().map(lacks_route));
-    // A port with a wrong netmask has no routes, although its peers have theirs to it.
-    let mut has_routes = vec![None; mesh.ports.len()];
-    for (path, lacks) in mesh.paths.iter().zip(&known) {
-        has_routes[path.ports[0]] = has_routes[path.ports[0]].max(lacks.map(|it| !it));
-    }
-    let has = |_: &Mesh<'_>, path: &Path<'_>| {
-        known[path.index].filter(|&lacks| lacks || has_routes[path.ports[1]] != Some(false))
-    };
-    for site in locate::anywhere(mesh, &has) {
-        let problem = "no route leads from the rail to its peer";
-        let summary =
-            "Probes pass, but no route joins these rails, so a program that dials them fails.";
-        let mut conclusion = conclude(mesh, &site, Id::AddressUnresolved, summary);
-        for port in mesh.paths_at(&site.paths).take(1).flat_map(|it| it.ports) {
-            let ((node, rail), address) = (mesh.names(port), only_address(mesh, port));
-            conclusion =
-                conclusion.because(node, format!("{rail} has {}", address.unwrap_or_default()));
-        }
-        let next =
-            "Compare the rails' addresses, netmasks and routes: `ip address` and `ip route`.";
-        add(mesh, &site, conclusion, (problem, next), found);
-    }
-}
-
-fn only_address<'a>(mesh: &Mesh<'a>, port: usize) -> Option<&'a str> {
-    let [only] = &mesh.ports[port].state?.addresses[..] else { return None };
-    Some(only)
-}
-
 pub(super) fn slow_paths(mesh: &mut Mesh<'_>, found: &mut Findings) {
     let is_stalled = Vec::from_iter(mesh.nodes.iter().map(|it| it.has_stalled(STALLED)));
     let is_verbs = |port: &Port<'_>| port.state.is_some_and(|it| it.kind() == RouteKind::Verbs);
@@ -208,7 +168,7 @@ pub(super) fn slow_paths(mesh: &mut Mesh<'_>, found: &mut Findings) {
     }
 }
 
-fn conclude(mesh: &Mesh<'_>, site: &Site, id: Id, summary: &str) -> Conclusion {
+pub(super) fn conclude(mesh: &Mesh<'_>, site: &Site, id: Id, summary: &str) -> Conclusion {
     let subject = mesh.subject(site.place);
     match id {
         _ if !site.is_settled => {
@@ -220,7 +180,7 @@ fn conclude(mesh: &Mesh<'_>, site: &Site, id: Id, summary: &str) -> Conclusion {
 }
 
 /// Completes a conclusion with who has the symptom.
-fn add(
+pub(super) fn add(
     mesh: &Mesh<'_>,
     site: &Site,
     mut conclusion: Conclusion,

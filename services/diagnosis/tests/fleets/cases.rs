@@ -358,8 +358,8 @@ fn a_path_is_not_slow_if_the_peers_probes_cross_it_quickly() {
 fn a_port_with_a_wrong_netmask_or_subnet_is_named_although_its_probes_pass() {
     for is_other_subnet in [false, true] {
         let mut gathered = fleet(16, 2).gather();
-        for node in &mut gathered.nodes {
-            node.rails[1].addresses = vec!["10.0.1.1/24".into()];
+        for (number, node) in gathered.nodes.iter_mut().enumerate() {
+            node.rails[1].addresses = vec![format!("10.0.1.{number}/24")];
             for path in node.paths.iter_mut().filter(|it| it.current && it.rail == "mlx5_1:1") {
                 path.no_route = node.node == "n3" || (is_other_subnet && path.peer == "n3");
             }
@@ -379,6 +379,21 @@ fn two_lossy_ports_of_four_nodes_are_not_put_down_to_the_switches() {
         gathered.nodes[node].rails[rail].link_loss_time = Some(Default::default());
     }
     assert_names(&gathered, &["path.loss Port n1 mlx5_0:1", "path.loss Port n2 mlx5_1:1"]);
+}
+
+#[test]
+fn two_ports_with_one_address_are_named_unless_their_fabrics_are_separate() {
+    let mut gathered = fleet(4, 2).with(Kind::Loss(0.5), Scope::Port((2, 1)), 60.0).gather();
+    for node in [2, 3] {
+        gathered.nodes[node].rails[1].addresses = vec!["10.0.1.3/24".into()];
+    }
+    assert_names(&gathered, &["address.unresolved Path n2 n3"]);
+
+    let mut gathered = fleet(4, 2).gather();
+    for (node, rail) in [(2, 0), (3, 1)] {
+        gathered.nodes[node].rails[rail].addresses = vec!["10.0.1.3/24".into()];
+    }
+    assert_names(&gathered, &["healthy Fabric"]);
 }
 
 #[test]
