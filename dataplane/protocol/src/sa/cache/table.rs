@@ -1,7 +1,7 @@
 //! The cached paths: indexed by LID and by GID, ordered by age, and evicted when the cache is full.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::HashMap,
     hash::{BuildHasher, RandomState},
     time::Instant,
 };
@@ -35,8 +35,9 @@ pub(super) struct Entry {
     /// When the query that last gave this path was sent.
     pub checked: Instant,
     pub freshness: Freshness,
-    /// Its key in the table's list of fresh entries.
-    order: u64,
+    /// While it is fresh, its neighbours in the ring of fresh entries.
+    older: EntryId,
+    newer: EntryId,
     asked_by_lid: bool,
     /// The clock algorithm's reference bit: the next eviction pass skips this entry.
     used: bool,
@@ -76,9 +77,9 @@ pub(super) struct Table {
     /// another index.
     classes: HashMap<Class, u32>,
     hosts: HashMap<Gid, Host>,
-    /// The fresh entries, oldest first.
-    fresh: BTreeMap<u64, EntryId>,
-    last_order: u64,
+    /// The ring is linked through the entries, since a tree would add a fifth to their memory.
+    oldest_fresh: Option<EntryId>,
+    fresh_count: usize,
     eviction_hand: usize,
     version: u64,
 }
@@ -93,7 +94,7 @@ impl Table {
     }
 
     pub(super) fn due(&self) -> usize {
-        self.len() - self.fresh.len()
+        self.len() - self.fresh_count
     }
 
     /// Changes when an entry is added or removed.
@@ -126,7 +127,7 @@ impl Table {
 
     /// The entry that has been fresh for longest.
     pub(super) fn first_fresh(&self) -> Option<EntryId> {
-        self.fresh.values().next().copied()
+        self.oldest_fresh
     }
 
     /// Adds a path whose `key` is not in the table. If another entry already has the path's other
@@ -138,10 +139,10 @@ impl Table {
         checked: Instant,
         freshness: Freshness,
     ) -> Option<EntryId> {
-        let (class, asked_by_lid, order) = (key.class, is_lid(&key), self.next_order());
-        let entry = Entry { class, path, checked, freshness, order, asked_by_lid, used: false };
+        let (class, asked_by_lid, (older, newer, used)) = (key.class, is_lid(&key), (0, 0, false));
+        let entry = Entry { class, path, checked, freshness, older, newer, asked_by_lid, used };
         let entry_id = self.entries.insert(entry) as EntryId;
-        self.fresh.extend((freshness == Freshness::Fresh).then_some((order, entry_id)));
+        self.link_if_fresh(entry_id);
         self.version += 1;
         *self.classes.entry(class).or_default() += 1;
         let host = self.hosts.entry(path.destination_gid).or_default();
@@ -155,8 +156,8 @@ impl Table {
     }
 
     pub(super) fn remove(&mut self, entry_id: EntryId) {
+        self.unlink_if_fresh(entry_id);
         let entry = self.entries.remove(entry_id as usize);
-        self.fresh.remove(&entry.order);
         self.version += 1;
         if let Some(paths) = self.classes.get_mut(&entry.class) {
             *paths -= 1;
@@ -212,29 +213,52 @@ impl Table {
     }
 
     pub(super) fn confirm(&mut self, entry_id: EntryId, checked: Instant, freshness: Freshness) {
-        let order = self.next_order();
+        self.unlink_if_fresh(entry_id);
         let entry = &mut self.entries[entry_id as usize];
-        self.fresh.remove(&entry.order);
-        (entry.checked, entry.freshness, entry.order) = (checked, freshness, order);
-        self.fresh.extend((freshness == Freshness::Fresh).then_some((order, entry_id)));
+        (entry.checked, entry.freshness) = (checked, freshness);
+        self.link_if_fresh(entry_id);
     }
 
     /// Lowers an entry's freshness, unless it is lower already.
     pub(super) fn demote(&mut self, entry_id: EntryId, freshness: Freshness) {
-        let entry = &mut self.entries[entry_id as usize];
-        self.fresh.remove(&entry.order);
-        entry.freshness = entry.freshness.max(freshness);
-    }
-
-    pub(super) fn make_all_due(&mut self) {
-        for entry_id in std::mem::take(&mut self.fresh).into_values() {
-            self.entries[entry_id as usize].freshness = Freshness::Due;
+        if freshness > self.get(entry_id).freshness {
+            self.unlink_if_fresh(entry_id);
+            self.entries[entry_id as usize].freshness = freshness;
         }
     }
 
-    fn next_order(&mut self) -> u64 {
-        self.last_order += 1;
-        self.last_order
+    pub(super) fn make_all_due(&mut self) {
+        while let Some(entry_id) = self.oldest_fresh {
+            self.demote(entry_id, Freshness::Due);
+        }
+    }
+
+    /// Makes it the newest.
+    fn link_if_fresh(&mut self, entry_id: EntryId) {
+        if self.get(entry_id).freshness != Freshness::Fresh {
+            return;
+        }
+        let newest = self.oldest_fresh.map_or(entry_id, |oldest| self.get(oldest).older);
+        let oldest = *self.oldest_fresh.get_or_insert(entry_id);
+        self.join(newest, entry_id);
+        self.join(entry_id, oldest);
+        self.fresh_count += 1;
+    }
+
+    fn unlink_if_fresh(&mut self, entry_id: EntryId) {
+        let &Entry { freshness: Freshness::Fresh, older, newer, .. } = self.get(entry_id) else {
+            return;
+        };
+        self.join(older, newer);
+        self.fresh_count -= 1;
+        if self.oldest_fresh == Some(entry_id) {
+            self.oldest_fresh = (newer != entry_id).then_some(newer);
+        }
+    }
+
+    fn join(&mut self, older: EntryId, newer: EntryId) {
+        self.entries[older as usize].newer = newer;
+        self.entries[newer as usize].older = older;
     }
 
     /// Indexes the entry under `key`, which must be one of its two keys and not yet in the table.
