@@ -316,6 +316,21 @@ fn loss_is_named_only_if_the_path_shows_it_and_heavy_loss_is_never_healthy() {
 }
 
 #[test]
+fn loss_that_stalls_one_job_is_named_for_another_that_still_moves_on_that_path() {
+    let mut pair = Pair::new(&[7, 8]);
+    pair.nodes[0].path = "path.loss";
+    send(&mut pair.nodes, 7, 128, 0);
+    pair.run(40, |nodes| {
+        send(nodes, 8, 1000, 1000);
+        nodes[0].count(TIMEOUTS, 15);
+    });
+    assert_eq!([7, 8].map(|pid| pair.verdict(pid, 2)), ["path.loss"; 2]);
+    send(&mut pair.nodes, 7, 0, 128);
+    pair.run(12, |nodes| [7, 8].into_iter().for_each(|pid| send(nodes, pid, 1000, 1000)));
+    assert_eq!([7, 8].map(|pid| pair.verdict(pid, 2)), ["healthy n0"; 2]);
+}
+
+#[test]
 fn heavy_loss_to_a_peer_whose_address_is_not_known_is_not_healthy() {
     let mut pair = Pair::new(&[7]);
     // As when the queue pair is older than the tracer.

@@ -62,9 +62,10 @@ impl Tracker {
     pub(crate) fn tick(&mut self, now: SystemTime) -> Vec<Change> {
         self.records.values_mut().for_each(|record| record.forget_outlived(now));
         self.find_stalls(now);
+        let stalled_by_loss = self.records.values().flat_map(Record::stalled_by_loss).collect();
         let mut changes = Vec::new();
         for record in self.records.values_mut() {
-            record.follow_paths(&self.meters, now);
+            record.follow_paths(&self.meters, &stalled_by_loss, now);
             record.end_if_over(now);
             if let Some(name) = record.job.uid.and_then(|uid| self.users.get(&uid)) {
                 record.has_changed |= record.job.user != *name;
@@ -199,19 +200,37 @@ impl Record {
         }
     }
 
+    /// The port and the peer of each lossy path on which one of its queue pairs is stalled.
+    fn stalled_by_loss(&self) -> impl Iterator<Item = (String, String)> {
+        let is_lossy = |it: &&JobPath| it.diagnosis.as_ref().is_some_and(|it| Id::PathLoss.is(it));
+        let has_stall = |path: &&JobPath| {
+            let mut stalled = self.open.values().map(|qp| &qp.seen).filter(|it| it.stall.is_some());
+            stalled.any(|it| (&it.port, &it.peer_address) == (&path.port, &path.peer_address))
+        };
+        let paths = self.job.paths.iter().filter(is_lossy).filter(has_stall);
+        paths.map(|it| (it.port.clone(), it.peer_address.clone()))
+    }
+
     /// Keeps an entry in `paths` for each peer with which there is trouble.
-    fn follow_paths(&mut self, meters: &BTreeMap<(String, Option<u32>), Meter>, now: SystemTime) {
+    fn follow_paths(
+        &mut self,
+        meters: &BTreeMap<(String, Option<u32>), Meter>,
+        stalled_by_loss: &BTreeSet<(String, String)>,
+        now: SystemTime,
+    ) {
         let since = own_time(self.job.start_time).map_or(now, |start| start + seconds(1));
         let since = since.max(now.checked_sub(LOSS_WINDOW).unwrap_or(now));
-        let lossy =
-            meters.iter().filter(|(name, _)| name.1.is_none()).filter_map(|(name, meter)| {
-                let window = meter.after(since).filter(|it| !it.is_explained);
+        let lossy = |with_stalls: bool| {
+            let ports = meters.iter().filter(|(name, _)| name.1.is_none());
+            BTreeMap::from_iter(ports.filter_map(|(name, meter)| {
+                let window = meter.after(since).filter(|it| with_stalls || !it.is_explained);
                 let resent = window.clone().map(|it| it.timeouts.max(it.out_of_sequence));
                 (resent.clone().filter(|&count| count > 0).count() >= LOSSY_READINGS).then(|| {
                     (&*name.0, (resent.sum::<u64>(), window.map(|it| it.packets).sum::<u64>()))
                 })
-            });
-        let lossy: BTreeMap<_, _> = lossy.collect();
+            }))
+        };
+        let (unexplained, all) = (lossy(false), (!stalled_by_loss.is_empty()).then(|| lossy(true)));
         let failed = self.job.processes.iter().filter(|it| it.exit_status > Some(0));
         let failed: BTreeSet<_> = failed.map(|it| it.pid).collect();
         let mut wanted = BTreeMap::new();
@@ -222,6 +241,10 @@ impl Record {
             let has_moved = qp.state() == QueuePairState::Rts
                 && qp.has_moved
                 && own_time(qp.still_time) > Some(since);
+            // A stall explains its port's retries, but the loss behind it slows the whole path.
+            let is_shared =
+                |_: &_| stalled_by_loss.contains(&(qp.port.clone(), qp.peer_address.clone()));
+            let lossy = all.as_ref().filter(is_shared).unwrap_or(&unexplained);
             let loss = lossy.get(&*qp.port).filter(|_| has_moved && qp.stall.is_none());
             let start = match qp.stall {
                 Some(stall) => stall.start_time,
