@@ -1,6 +1,10 @@
 //! What any of the soak's processes holds while it is at rest.
 
-use std::{collections::BTreeMap, fs, path::Path};
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
 
 use sqlx::{
     ConnectOptions, Connection, FromRow,
@@ -25,6 +29,8 @@ pub(super) struct Footprint {
     /// In KiB. These grow until the process's bounded tables are full.
     pub(super) sizes: BTreeMap<&'static str, u64>,
     database_descriptors: u64,
+    /// What the other descriptors lead to, for a failure's message.
+    files: Vec<PathBuf>,
 }
 
 impl Footprint {
@@ -49,7 +55,7 @@ impl Footprint {
             counts.insert("metric series", series.count() as u64);
         }
         let sizes = BTreeMap::from([("anonymous memory", anonymous_memory(pid) >> 10)]);
-        Self { counts, sizes, database_descriptors: database.len() as u64 }
+        Self { counts, sizes, database_descriptors: database.len() as u64, files: others }
     }
 
     pub(super) fn excess(&self, first: &Self, more_descriptors: u64) -> Vec<String> {
@@ -60,6 +66,9 @@ impl Footprint {
         limits
             .chain([("database descriptors", self.database_descriptors, MAX_DATABASE_DESCRIPTORS)])
             .filter_map(|(name, count, limit)| over(name, count, limit))
+            .map(|problem| {
+                format!("{problem}; open: {:?}; at first: {:?}", self.files, first.files)
+            })
             .collect()
     }
 }
