@@ -13,8 +13,9 @@ use sqlx::{
 
 use crate::harness::{Metrics, anonymous_memory};
 
-/// The store opens its five connections as it needs them, and each has up to three files.
-const MAX_DATABASE_DESCRIPTORS: u64 = 15;
+/// The store opens its five connections as it needs them, and each has up to three files. The inbox
+/// opens its two when it first stores a message, which may be after the warm-up.
+const MAX_DATABASE_DESCRIPTORS: u64 = 5 * 3 + 2;
 /// The threads of these pools come and go, within their own bounds.
 const POOLS: [&str; 2] = ["weftd-api", "sqlx"];
 /// These have a series for each method, code, kind or user that has occurred.
@@ -41,7 +42,7 @@ impl Footprint {
         };
         let (database, others): (Vec<_>, Vec<_>) = entries("fd")
             .filter_map(|descriptor| fs::read_link(descriptor).ok())
-            .partition(|file| file.to_string_lossy().contains("weft.db"));
+            .partition(|file| file.to_string_lossy().contains(".db"));
         let threads = entries("task")
             .filter_map(|thread| fs::read_to_string(thread.join("comm")).ok())
             .filter(|name| !POOLS.iter().any(|pool| name.starts_with(pool)));
