@@ -3,6 +3,8 @@
 mod meter;
 mod readings;
 mod record;
+#[cfg(test)]
+mod simulation;
 mod stalls;
 #[cfg(test)]
 mod tests;
