@@ -4,7 +4,7 @@ use foldhash::HashMap;
 
 use super::{
     Findings,
-    graph::{Mesh, Path, State, distinct},
+    graph::{Mesh, Path, State, distinct, sorted},
     locate,
     place::Place,
     quality::{add, conclude},
@@ -12,18 +12,17 @@ use super::{
 use crate::{Conclusion, Id};
 
 /// Two ports with one address get each other's packets, which looks like loss at their peers.
-/// Separate fabrics may use the same addresses, so some port must probe both.
+/// Separate fabrics may use the same addresses, so some port must probe both. One of the two must
+/// probe from the address: nodes may share others on purpose, as in a failover.
 pub(super) fn duplicates(mesh: &mut Mesh<'_>, found: &mut Findings) {
-    let mut owners = HashMap::default();
-    for port in 0..mesh.ports.len() {
-        let Some((ip, _)) = only_address(mesh, port).and_then(|it| it.split_once('/')) else {
-            continue;
-        };
-        let first = *owners.entry(ip).or_insert(port);
-        if mesh.ports[first].node == mesh.ports[port].node {
-            continue;
-        }
-        let ports = [first, port];
+    let own = |port| addresses(mesh, port).iter().filter_map(|it| Some(it.split_once('/')?.0));
+    let all = 0..mesh.ports.len();
+    let probers: HashMap<_, _> =
+        all.clone().rev().filter_map(|port| Some((own(port).next()?, port))).collect();
+    let holders = all.flat_map(|port| own(port).map(move |ip| (ip, port)));
+    let pairs = holders.filter_map(|(ip, port)| Some((ip, sorted([*probers.get(ip)?, port]))));
+    let is_apart = |&(_, [a, b]): &(_, [usize; 2])| mesh.ports[a].node != mesh.ports[b].node;
+    for (ip, ports) in Vec::from_iter(pairs.filter(is_apart)) {
         let [a, b] = ports.map(|own| {
             let paths = mesh.paths_in(Place::Port(own));
             distinct(mesh.paths_at(&paths).flat_map(|it| it.ports))
@@ -47,8 +46,9 @@ pub(super) fn missing_routes(mesh: &mut Mesh<'_>, found: &mut Findings) {
     }
     let lacks_route = |path: &Path<'_>| {
         // Where an interface has several addresses, jobs may use one that has routes.
-        let [near, far] =
-            path.ports.map(|port| only_address(mesh, port).and(Some(mesh.ports[port].rail)));
+        let rail =
+            |port: usize| (addresses(mesh, port).len() == 1).then_some(mesh.ports[port].rail);
+        let [near, far] = path.ports.map(rail);
         (path.state == State::Answered && near? == far?).then_some(path.counts.no_route)
     };
     let known = Vec::from_iter(mesh.paths.iter().map(lacks_route));
@@ -62,8 +62,7 @@ pub(super) fn missing_routes(mesh: &mut Mesh<'_>, found: &mut Findings) {
     };
     for site in locate::anywhere(mesh, &has) {
         let problem = "no route leads from the rail to its peer";
-        let summary =
-            "Probes pass, but no route joins these rails, so a program that dials them fails.";
+        let summary = "Probes pass, but no route joins these rails, so a program that relies on routes fails.";
         let ports = mesh.paths_at(&site.paths).take(1).flat_map(|it| it.ports);
         let conclusion = conclude(mesh, &site, Id::AddressUnresolved, summary);
         let conclusion = with_addresses(mesh, conclusion, ports);
@@ -73,9 +72,8 @@ pub(super) fn missing_routes(mesh: &mut Mesh<'_>, found: &mut Findings) {
     }
 }
 
-fn only_address<'a>(mesh: &Mesh<'a>, port: usize) -> Option<&'a str> {
-    let [only] = &mesh.ports[port].state?.addresses[..] else { return None };
-    Some(only)
+fn addresses<'a>(mesh: &Mesh<'a>, port: usize) -> &'a [String] {
+    mesh.ports[port].state.map_or(&[], |it| &it.addresses)
 }
 
 fn with_addresses(
@@ -84,7 +82,7 @@ fn with_addresses(
     ports: impl IntoIterator<Item = usize>,
 ) -> Conclusion {
     ports.into_iter().fold(conclusion, |conclusion, port| {
-        let ((node, rail), address) = (mesh.names(port), only_address(mesh, port));
-        conclusion.because(node, format!("{rail} has {}", address.unwrap_or_default()))
+        let (node, rail) = mesh.names(port);
+        conclusion.because(node, format!("{rail} has {}", addresses(mesh, port).join(", ")))
     })
 }

@@ -382,6 +382,30 @@ fn two_lossy_ports_of_four_nodes_are_not_put_down_to_the_switches() {
 }
 
 #[test]
+fn a_link_that_both_of_two_nodes_lost_is_blamed_on_neither() {
+    let mut gathered = fleet(2, 2).with(Kind::Loss(0.3), Scope::Port((1, 0)), 60.0).gather();
+    gathered.nodes[1].rails[0].link_loss_time = Some(Default::default());
+    assert_names(&gathered, &["path.loss Port n1 mlx5_0:1"]);
+    gathered.nodes[0].rails[0].link_loss_time = Some(Default::default());
+    assert_names(&gathered, &["path.loss Path n0 n1"]);
+}
+
+#[test]
+fn a_second_address_is_a_duplicate_only_if_another_port_probes_from_it() {
+    let mut lossy = fleet(4, 2).with(Kind::Loss(0.5), Scope::Port((3, 1)), 60.0).gather();
+    lossy.nodes[2].rails[1].addresses = vec!["10.0.1.2/24".into(), "10.0.1.3/24".into()];
+    lossy.nodes[3].rails[1].addresses = vec!["10.0.1.3/24".into()];
+    assert_names(&lossy, &["address.unresolved Path n2 n3"]);
+
+    let mut gathered = fleet(4, 2).gather();
+    for node in [2, 3] {
+        let own = format!("10.0.1.{node}/24");
+        gathered.nodes[node].rails[1].addresses = vec![own, "10.0.1.100/24".into()];
+    }
+    assert_names(&gathered, &["healthy Fabric"]);
+}
+
+#[test]
 fn two_ports_with_one_address_are_named_unless_their_fabrics_are_separate() {
     let mut gathered = fleet(4, 2).with(Kind::Loss(0.5), Scope::Port((2, 1)), 60.0).gather();
     for node in [2, 3] {

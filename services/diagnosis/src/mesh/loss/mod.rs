@@ -85,10 +85,16 @@ fn at_lost_links(mesh: &mut Mesh<'_>, threshold: f64, found: &mut Findings) {
     if ports.len() > MAX_SEPARATE {
         return;
     }
-    for place in ports.into_iter().map(Place::Port) {
-        let paths = mesh.paths_in(place);
+    for &port in &ports {
+        let paths = mesh.paths_in(Place::Port(port));
         let sample = Sample::of(mesh.paths_at(&paths));
         if sample.lost >= MIN_LOST && sample.rate() >= threshold {
+            let lossy = mesh.paths_at(&paths).filter(|it| it.sample.lost > 0.0);
+            let place = match distinct(lossy.flat_map(|it| it.ports))[..] {
+                // Both ends of a cable between two nodes lose their link, whichever is at fault.
+                [a, b] if ports.contains(&a) && ports.contains(&b) => Place::Link([a, b]),
+                _ => Place::Port(port),
+            };
             report(mesh, place, &paths, &[], found);
             mesh.close(&paths);
         }
@@ -182,11 +188,16 @@ fn report(mesh: &Mesh<'_>, place: Place, paths: &[usize], nodes: &[usize], found
         let peers = mesh.list(mesh.witnesses(place, mesh.paths_at(&lossy)));
         conclusion = conclusion.because("", format!("on paths with {peers}"));
     }
-    if let Place::Port(port) = place
-        && let Some(time) = mesh.ports[port].state.and_then(|it| it.link_loss_time)
-    {
-        let (node, rail) = mesh.names(port);
-        conclusion = conclusion.because_at(node, Some(time), format!("{rail} had no link"));
+    let ports = match &place {
+        Place::Port(port) => std::slice::from_ref(port),
+        Place::Link(ports) => ports,
+        _ => &[],
+    };
+    for &port in ports {
+        if let Some(time) = mesh.ports[port].state.and_then(|it| it.link_loss_time) {
+            let (node, rail) = mesh.names(port);
+            conclusion = conclusion.because_at(node, Some(time), format!("{rail} had no link"));
+        }
     }
     found.add(conclusion.next(next), [suspect]);
 }

@@ -9,7 +9,8 @@ use std::{
 use weft::messaging::{MeshReport, RailName, RailReport};
 use weft_diagnosis::own::Outage;
 use weft_host::{
-    interfaces, ipv4, netlink,
+    interfaces, ipv4,
+    netlink::{self, interfaces::Interface},
     sysfs::{LinkLayer, PortState, Sysfs},
 };
 
@@ -95,8 +96,11 @@ pub(super) fn outages(rails: &[RailReport], listen: IpAddr) -> Outages {
 }
 
 /// Those of `rails` for whose address another interface answers ARP. It can block.
-pub(super) fn with_arp_flux(mut rails: BTreeSet<RailName>) -> BTreeSet<RailName> {
-    let (sysfs, links) = (Sysfs::default(), netlink::interfaces::all().unwrap_or_default());
+pub(super) fn with_arp_flux(
+    mut rails: BTreeSet<RailName>,
+    links: &[Interface],
+) -> BTreeSet<RailName> {
+    let sysfs = Sysfs::default();
     let linked: BTreeSet<_> = links.iter().filter(|it| it.has_link).map(|it| &it.name).collect();
     let mut all = ipv4::addresses(&sysfs);
     all.retain(|it| linked.contains(&it.interface) && it.network.prefix_len() < 32);

@@ -162,7 +162,10 @@ impl Mesh {
         let rails = status.report.rails.iter().map(|rail| rail.name.clone()).collect();
         let outages = self.outages(&status.report).await?;
         let read_routes = Routes::reader(&status.report);
-        let addressing = move || (host::with_arp_flux(rails), read_routes());
+        let addressing = move || {
+            let links = weft_host::netlink::interfaces::all().unwrap_or_default();
+            (host::with_arp_flux(rails, &links), read_routes(&links))
+        };
         let (with_arp_flux, routes) = self.ask_host(addressing).await.unzip();
         let (history, diagnoser) = (self.history.clone(), self.diagnoser.clone());
         let window = status.report.window;

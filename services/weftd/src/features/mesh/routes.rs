@@ -17,25 +17,26 @@ type Ends = [IpAddr; 2];
 
 #[derive(Default)]
 pub(super) struct Routes {
-    /// For each rail's address, those of that IP version on its interface.
+    /// For each rail's address, those of that IP version on its interface. It comes first.
     addresses: BTreeMap<IpAddr, Vec<IpNet>>,
     missing: BTreeSet<Ends>,
 }
 
 impl Routes {
     /// Asks the kernel when it is called, which can block.
-    pub(super) fn reader(report: &MeshReport) -> impl FnOnce() -> Self + use<> {
+    pub(super) fn reader(report: &MeshReport) -> impl FnOnce(&[Interface]) -> Self + use<> {
         let all: BTreeSet<_> = report.paths.iter().filter_map(|it| ends(it, report)).collect();
         let own: Vec<_> = report.rails.iter().filter_map(bound_address).collect();
-        move || match Self::read(all, &own) {
+        move |links| match Self::read(all, &own, links) {
             // Routes vanish with a link or an address, which the first look may still have seen.
-            first if !first.missing.is_empty() => Self::read(first.missing, &own),
+            first if !first.missing.is_empty() => {
+                Self::read(first.missing, &own, &interfaces::all().unwrap_or_default())
+            }
             first => first,
         }
     }
 
-    fn read(mut missing: BTreeSet<Ends>, own: &[IpAddr]) -> Self {
-        let links = interfaces::all().unwrap_or_default();
+    fn read(mut missing: BTreeSet<Ends>, own: &[IpAddr], links: &[Interface]) -> Self {
         let link_of = |&ip: &IpAddr| {
             let has_it = |link: &&Interface| link.addresses.iter().any(|it| it.addr() == ip);
             Some((ip, links.iter().filter(|it| it.has_link).find(has_it)?))
@@ -48,7 +49,10 @@ impl Routes {
                 && !next_hop(to, Some(from), None).is_ok_and(|it| is_rail(it.interface))
         });
         let alike = |(ip, link): (IpAddr, _)| {
-            (ip, routable(link).filter(|it| it.addr().is_ipv4() == ip.is_ipv4()).collect())
+            let mut all =
+                Vec::from_iter(routable(link).filter(|it| it.addr().is_ipv4() == ip.is_ipv4()));
+            all.sort_by_key(|it| it.addr() != ip);
+            (ip, all)
         };
         Self { addresses: rails.into_iter().map(alike).collect(), missing }
     }
@@ -71,4 +75,26 @@ fn bound_address(rail: &RailReport) -> Option<IpAddr> {
 fn ends(path: &PathReport, report: &MeshReport) -> Option<Ends> {
     let peer = path.probing?.peer_address.filter(|_| path.rail == path.peer_rail)?;
     Some([bound_address(report.rails.iter().find(|it| it.name.label() == path.rail)?)?, peer])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_address_that_a_rail_probes_from_comes_first() {
+        let [other, own, v6]: [IpNet; 3] =
+            ["10.0.0.1/24", "10.0.1.1/24", "fd00::1/64"].map(|it| it.parse().unwrap());
+        let link = Interface {
+            index: 2,
+            name: "eth1".into(),
+            is_enabled: true,
+            has_link: true,
+            mtu: 1500,
+            hardware_address: Vec::new(),
+            addresses: vec![other, own, v6],
+        };
+        let routes = Routes::read(BTreeSet::new(), &[own.addr()], &[link]);
+        assert_eq!(routes.addresses[&own.addr()], [own, other]);
+    }
 }
