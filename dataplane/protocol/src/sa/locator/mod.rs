@@ -49,6 +49,17 @@ struct Probe {
     check_requested: bool,
 }
 
+/// Whether a scan that finds no change can stand in for failed probes.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Sysfs {
+    #[default]
+    Trusted,
+    /// A scan that began at this time contradicted the probe before it. The port may have moved back.
+    Doubted(Instant),
+    /// The probe after that scan contradicted it too.
+    Frozen,
+}
+
 /// After any input, read `location`, drain `poll_probe` and then `poll_scan`, and come back at
 /// `poll_timeout`.
 #[derive(Default)]
@@ -58,6 +69,7 @@ pub struct Locator {
     read: Option<Instant>,
     /// The last result from sysfs. While probes work, it is used only when it changes.
     scanned: Option<Location>,
+    sysfs: Sysfs,
     /// When the last probe was sent, or probing began. `None` for a port that is not probed.
     probed: Option<Instant>,
     probe: Option<Probe>,
@@ -91,11 +103,18 @@ impl Locator {
     }
 
     pub fn handle_scan(&mut self, began: Instant, found: Location) {
+        let is_new = self.scanned != Some(found);
+        if is_new {
+            self.sysfs = Sysfs::Trusted;
+        }
         if found == self.location {
             self.scanned = Some(found);
-        } else if (self.scanned != Some(found) || !self.probes_work()) && self.accept(began, found)
-        {
-            (self.scanned, self.check_requested) = (Some(found), true);
+        } else if is_new || (!self.probes_work() && self.sysfs != Sysfs::Frozen) {
+            if self.accept(began, found) {
+                (self.scanned, self.check_requested) = (Some(found), true);
+            }
+        } else if self.sysfs == Sysfs::Trusted && self.read <= Some(began) {
+            self.sysfs = Sysfs::Doubted(began);
         }
     }
 
@@ -108,6 +127,11 @@ impl Locator {
             self.failures = 0;
             // Whatever changed the port's addresses may have changed its P_Keys too.
             self.wants_scan |= found != self.location;
+            self.sysfs = match self.sysfs {
+                Sysfs::Doubted(_) if found != self.location => Sysfs::Trusted,
+                Sysfs::Doubted(since) if since <= probe.sent => Sysfs::Frozen,
+                same => same,
+            };
             self.accept(probe.sent, found);
         }
     }

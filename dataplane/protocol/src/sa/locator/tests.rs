@@ -122,6 +122,26 @@ fn sysfs_has_the_last_word_once_probes_have_stopped_working() {
     assert_eq!(locator.location(), OLD);
 }
 
+#[test]
+fn lost_probes_do_not_bring_back_what_a_frozen_sysfs_says() {
+    let (mut locator, mut now) = settled(true);
+    for _ in 0..2 {
+        now = locator.poll_timeout().unwrap();
+        let probe = locator.poll_probe(now).unwrap();
+        locator.handle_reply(&reply(&probe, NEW));
+        locator.handle_scan(now + MS, OLD);
+    }
+    while locator.probes_work() {
+        now = locator.poll_timeout().unwrap();
+        locator.poll_probe(now);
+    }
+    locator.handle_scan(now, OLD);
+    assert_eq!(locator.location(), NEW);
+    let changed = Location { sm_lid: Lid(7), ..OLD };
+    locator.handle_scan(now, changed);
+    assert_eq!(locator.location(), changed);
+}
+
 /// The port changes at random, and each change is reported some time later. Probes and scans read
 /// the port when they begin and finish later, so all of these arrive in any order.
 #[test]
