@@ -51,7 +51,7 @@ ids! {
     /// The two ends do not speak the same protocol.
     PeerProtocol = "peer.protocol",
 
-    /// A port has lost its link.
+    /// A port has lost its link, or keeps losing it.
     LinkDown = "link.down",
     /// An address or a GID that was in use has gone away.
     AddressChanged = "address.changed",

@@ -145,6 +145,9 @@ async fn probes_take_each_ports_queue_pair_and_fail_rather_than_fall_back() {
     path_when(SECOND, |path| path.no_route).await;
     assert!(!path_when(FIRST, |path| path.current).await.no_route);
     here("ip route add 203.0.113.0/24 dev eth1").await;
+    let rails = hosts.near.probes().await.unwrap().rails;
+    let second = rails.iter().find(|it| it.name == SECOND).unwrap();
+    assert_eq!(second.hardware_address, here("cat /sys/class/net/eth1/address").await.trim());
 
     Impairment::cut("eth1").await;
     path_when(SECOND, |path| path.lost_unexplained_count >= 16).await;

@@ -7,7 +7,7 @@ use netlink_packet_core::{Emitable, Parseable};
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
     link::{LinkFlags, LinkHeader, LinkMessage},
-    route::{RouteAddress, RouteAttribute, RouteFlags, RouteMessage},
+    route::{RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteType},
 };
 use nix::{errno::Errno, libc};
 
@@ -77,11 +77,24 @@ pub fn next_hop(to: IpAddr, from: Option<IpAddr>, interface: Option<u32>) -> io:
 
 /// Whether a route by this interface covers the destination. [`next_hop`] needs none.
 pub fn has_route(to: IpAddr, from: Option<IpAddr>, interface: u32) -> io::Result<bool> {
-    let mut request = question(to, from);
-    request.header.flags = RouteFlags::FibMatch;
-    request.attributes.push(RouteAttribute::Oif(interface));
-    match get(&Message::GetRoute(request)) {
+    match best_route(to, from, Some(interface)) {
         Err(error) if error.kind() == io::ErrorKind::HostUnreachable => Ok(false),
         found => found.map(|_| true),
     }
+}
+
+/// Whether a narrower route takes the destination from this interface's. A wider one is no sign of
+/// that: it also matches if the interface is in a VRF.
+pub fn has_narrower_route(to: IpAddr, from: Option<IpAddr>, interface: u32) -> bool {
+    let [Ok(any), Ok(own)] = [None, Some(interface)].map(|by| best_route(to, from, by)) else {
+        return false;
+    };
+    any.kind == RouteType::Unicast && any.destination_prefix_length > own.destination_prefix_length
+}
+
+fn best_route(to: IpAddr, from: Option<IpAddr>, interface: Option<u32>) -> io::Result<RouteHeader> {
+    let mut request = question(to, from);
+    request.header.flags = RouteFlags::FibMatch;
+    request.attributes.extend(interface.map(RouteAttribute::Oif));
+    RouteHeader::parse(&get(&Message::GetRoute(request))?).map_err(io::Error::other)
 }

@@ -9,6 +9,7 @@
 mod absent;
 mod addressing;
 mod contact;
+mod flapping;
 mod graph;
 mod locate;
 mod loss;
@@ -73,7 +74,8 @@ impl Findings {
 pub fn diagnose(facts: Facts<'_>) -> Findings {
     let (mesh, mut found) = (&mut Mesh::new(facts), Findings::default());
     names::shared(mesh, facts, &mut found);
-    ports::unusable(mesh, &mut found);
+    let flapping = flapping::explain(mesh, &mut found);
+    ports::unusable(mesh, &flapping, &mut found);
     absent::excuse_interruptions(mesh, &mut found);
     absent::explain(mesh, &mut found);
     contact::wrong_keys(mesh, &mut found);

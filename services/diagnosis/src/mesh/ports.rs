@@ -20,13 +20,15 @@ const LINK_TRAINING: Duration = Duration::from_mins(1);
 /// Links that are lost this close in time, by their nodes' clocks, are lost together.
 const TOGETHER_SECONDS: u64 = 5;
 
-pub(super) fn unusable(mesh: &mut Mesh<'_>, found: &mut Findings) {
+pub(super) fn unusable(mesh: &mut Mesh<'_>, flapping: &[usize], found: &mut Findings) {
     let mut rails = vec![(0_usize, Vec::new()); mesh.rails.len()];
     for (id, port) in mesh.ports.iter().enumerate() {
         match port.state {
             Some(state) if state.problem.is_empty() => rails[port.rail].0 += 1,
-            Some(state) => rails[port.rail].1.push((id, state)),
-            None => {}
+            Some(state) if flapping.binary_search(&id).is_err() => {
+                rails[port.rail].1.push((id, state))
+            }
+            _ => {}
         }
     }
     let mut separate = Vec::<(usize, &ProbeRail)>::new();

@@ -49,6 +49,30 @@ pub(super) fn is_total(mesh: &Mesh<'_>, paths: &[usize]) -> bool {
     has(State::Silent) && !has(State::Answered)
 }
 
+/// For a node or a port that is silent with some peers while it works with another. Its link is then
+/// sound, and the fault may be those peers'.
+pub(super) fn with_some_peers(mesh: &Mesh<'_>, place: Place, paths: &[usize]) -> Option<Diagnosis> {
+    let [node] = mesh.nodes_in(place)[..] else { return None };
+    let in_state = |state| mesh.paths_at(paths).filter(move |it| it.state == state);
+    let own_port = |path: &Path<'_>| path.ports[usize::from(path.nodes[1] == node)];
+    let (silent, ports) = (in_state(State::Silent), in_state(State::Answered).map(own_port));
+    let working = HashSet::from_iter(ports);
+    if !silent.clone().all(|it| working.contains(&own_port(it))) {
+        return None;
+    }
+    let peers = |state| mesh.list(mesh.witnesses(place, in_state(state)));
+    let (possible, summary) = (
+        [Id::AddressUnresolved, Id::PathLoss],
+        "Every probe is lost with some peers, while the same port works with others.",
+    );
+    let diagnosis = Conclusion::unknown(&possible, mesh.blameless_subject(place), summary)
+        .because("", format!("paths with {} are silent", peers(State::Silent)))
+        .because("", format!("paths with {} are answered", peers(State::Answered)));
+    let inbound = silent.clone().filter(|it| it.nodes[1] == node);
+    let test = mesh.test_of(inbound.chain(silent));
+    Some(diagnosis.next(format!("Run {test}, which finds a wrong ARP entry or route.")))
+}
+
 /// For a place where nothing is answered. `nodes` narrows down the fabric, if it is not empty.
 pub(super) fn diagnose(
     mesh: &Mesh<'_>,
@@ -88,12 +112,12 @@ pub(super) fn diagnose(
             ),
         )
     } else if enough(&hosts_answer) {
+        let summary = match is_total(mesh, paths) {
+            true => "Every probe is lost, and the hosts are up.",
+            false => "Some paths lose every probe, and their hosts are up.",
+        };
         (
-            Conclusion::observed(
-                Id::PathLoss,
-                subject,
-                "Every probe is lost, and the hosts are up.",
-            ),
+            Conclusion::observed(Id::PathLoss, subject, summary),
             format!("Run {test}, which tells a dead link from a filter or a missing route."),
         )
     } else {

@@ -11,12 +11,12 @@ use crate::{
     named,
 };
 
-fn fleet(nodes: usize, rails: usize) -> Fleet {
+pub(crate) fn fleet(nodes: usize, rails: usize) -> Fleet {
     Fleet::new(nodes, rails, false, 1)
 }
 
 #[track_caller]
-fn assert_names(gathered: &Gathered, expected: &[&str]) {
+pub(crate) fn assert_names(gathered: &Gathered, expected: &[&str]) {
     let findings = gathered.diagnose();
     assert_eq!(named(&findings), expected, "{:#?}", findings.diagnoses);
 }
@@ -352,72 +352,6 @@ fn a_path_is_not_slow_if_the_peers_probes_cross_it_quickly() {
         }
         assert_names(&gathered, &[expected]);
     }
-}
-
-#[test]
-fn a_port_with_a_wrong_netmask_or_subnet_is_named_although_its_probes_pass() {
-    for is_other_subnet in [false, true] {
-        let mut gathered = fleet(16, 2).gather();
-        for (number, node) in gathered.nodes.iter_mut().enumerate() {
-            node.rails[1].addresses = vec![format!("10.0.1.{number}/24")];
-            for path in node.paths.iter_mut().filter(|it| it.current && it.rail == "mlx5_1:1") {
-                path.no_route = node.node == "n3" || (is_other_subnet && path.peer == "n3");
-            }
-        }
-        assert_names(&gathered, &["address.unresolved Port n3 mlx5_1:1"]);
-        gathered.nodes[3].rails[1].addresses.push("10.0.2.1/24".into());
-        assert_names(&gathered, &["healthy Fabric"]);
-    }
-}
-
-#[test]
-fn two_lossy_ports_of_four_nodes_are_not_put_down_to_the_switches() {
-    let lossy = fleet(4, 2).with(Kind::Loss(0.2), Scope::Port((1, 0)), 60.0);
-    let mut gathered = lossy.with(Kind::Loss(0.2), Scope::Port((2, 1)), 60.0).gather();
-    assert_names(&gathered, &["unknown Fabric"]);
-    for (node, rail) in [(1, 0), (2, 1)] {
-        gathered.nodes[node].rails[rail].link_loss_time = Some(Default::default());
-    }
-    assert_names(&gathered, &["path.loss Port n1 mlx5_0:1", "path.loss Port n2 mlx5_1:1"]);
-}
-
-#[test]
-fn a_link_that_both_of_two_nodes_lost_is_blamed_on_neither() {
-    let mut gathered = fleet(2, 2).with(Kind::Loss(0.3), Scope::Port((1, 0)), 60.0).gather();
-    gathered.nodes[1].rails[0].link_loss_time = Some(Default::default());
-    assert_names(&gathered, &["path.loss Port n1 mlx5_0:1"]);
-    gathered.nodes[0].rails[0].link_loss_time = Some(Default::default());
-    assert_names(&gathered, &["path.loss Path n0 n1"]);
-}
-
-#[test]
-fn a_second_address_is_a_duplicate_only_if_another_port_probes_from_it() {
-    let mut lossy = fleet(4, 2).with(Kind::Loss(0.5), Scope::Port((3, 1)), 60.0).gather();
-    lossy.nodes[2].rails[1].addresses = vec!["10.0.1.2/24".into(), "10.0.1.3/24".into()];
-    lossy.nodes[3].rails[1].addresses = vec!["10.0.1.3/24".into()];
-    assert_names(&lossy, &["address.unresolved Path n2 n3"]);
-
-    let mut gathered = fleet(4, 2).gather();
-    for node in [2, 3] {
-        let own = format!("10.0.1.{node}/24");
-        gathered.nodes[node].rails[1].addresses = vec![own, "10.0.1.100/24".into()];
-    }
-    assert_names(&gathered, &["healthy Fabric"]);
-}
-
-#[test]
-fn two_ports_with_one_address_are_named_unless_their_fabrics_are_separate() {
-    let mut gathered = fleet(4, 2).with(Kind::Loss(0.5), Scope::Port((2, 1)), 60.0).gather();
-    for node in [2, 3] {
-        gathered.nodes[node].rails[1].addresses = vec!["10.0.1.3/24".into()];
-    }
-    assert_names(&gathered, &["address.unresolved Path n2 n3"]);
-
-    let mut gathered = fleet(4, 2).gather();
-    for (node, rail) in [(2, 0), (3, 1)] {
-        gathered.nodes[node].rails[rail].addresses = vec!["10.0.1.3/24".into()];
-    }
-    assert_names(&gathered, &["healthy Fabric"]);
 }
 
 #[test]

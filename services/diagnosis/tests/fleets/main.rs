@@ -2,6 +2,7 @@
 
 mod cases;
 mod fleet;
+mod interfaces;
 mod properties;
 
 use weft_diagnosis::mesh::Findings;

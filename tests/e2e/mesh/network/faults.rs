@@ -57,6 +57,46 @@ async fn a_port_without_routes_is_named_even_behind_a_default_route() {
     cluster.hosts[2].run(&["ip", "route", "add", "10.0.1.0/24", "dev", "eth1"]).await;
     let finished = cluster.fleet.weftctl("mesh").await;
     assert!(finished.succeeded().contains("No suspects"));
+
+    cluster.hosts[2].run(&["ip", "route", "add", "10.0.1.0/25", "dev", "eth0"]).await;
+    assert_eq!(cluster.diagnosis("address.unresolved").await["subject"], port);
+    let found = diagnosed(&cluster.fleet.daemons[2], "n1", "address.unresolved").await;
+    assert!(format!("{found:?}").contains("a narrower route by eth0 hides the one by eth1"));
+}
+
+#[tokio::test]
+#[ignore = "needs network namespaces and nftables"]
+async fn a_rail_whose_links_keep_dropping_is_named_while_they_are_up() {
+    let cluster = Cluster::start(4, 2, |node| node.set("mesh.interfaces", "eth1")).await;
+    cluster.assert_healthy_after(30).await;
+    let rails = async || {
+        let all = cluster.fleet.daemons.iter().map(|it| results_when(it, |_| true));
+        futures_util::future::join_all(all).await.into_iter().map(|mut it| it.rails.remove(0))
+    };
+    // weftd takes drops that follow each other closely for one.
+    eventually("three drops", async || {
+        for (state, is_down) in [("down", true), ("up", false)] {
+            let all = format!("for n in 1 2 3 4; do ip link set n${{n}}r1 {state}; done");
+            cluster.switch.run(&["sh", "-c", &all]).await;
+            let is_seen = async || rails().await.all(|it| it.addresses.is_empty() == is_down);
+            eventually(state, async || is_seen().await.then_some(())).await;
+        }
+        rails().await.all(|it| it.link_loss_count >= 3).then_some(())
+    })
+    .await;
+    let found = cluster.diagnosis("link.down").await;
+    assert_eq!(found["subject"]["kind"], "SUBJECT_KIND_RAIL", "{found:#}");
+    assert_eq!(found["summary"], "Several nodes keep losing their links.");
+}
+
+#[tokio::test]
+#[ignore = "needs network namespaces and nftables"]
+async fn a_second_address_that_is_another_nodes_is_named() {
+    let cluster = Cluster::start(4, 2, |node| node.set("mesh.interfaces", "eth1")).await;
+    cluster.assert_healthy_after(30).await;
+    cluster.hosts[3].run(&["ip", "address", "add", "10.0.1.3/24", "dev", "eth1"]).await;
+    let found = cluster.diagnosis("address.unresolved").await;
+    assert_eq!(found["summary"], "Both ports have the address 10.0.1.3.");
 }
 
 #[tokio::test]

@@ -28,12 +28,12 @@ pub(super) fn explain(mesh: &mut Mesh<'_>, threshold: f64, found: &mut Findings)
     // Between two nodes there is nothing to stand out from.
     let least = if mesh.nodes.len() <= 2 { MIN_LOST } else { MIN_LOST_WITHOUT_CONTRAST };
     if rest.lost >= least && rest.rate() >= threshold {
-        let paths = mesh.paths_in(Place::Fabric);
-        match few_ports(mesh, &paths) {
-            Some(ports) => at_several_ports(mesh, &ports, &paths, found),
-            None => places.push((Place::Fabric, paths)),
-        }
+        places.push((Place::Fabric, mesh.paths_in(Place::Fabric)));
     }
+    places.retain(|(place, paths)| {
+        let ports = mesh.nodes_in(*place).is_empty().then(|| few_ports(mesh, paths)).flatten();
+        ports.map(|ports| at_several_ports(mesh, *place, &ports, paths, found)).is_none()
+    });
     let shared = shared::take(mesh, &mut places);
     for (place, paths) in places {
         report(mesh, place, &paths, &[], found);
@@ -114,24 +114,30 @@ fn few_ports(mesh: &Mesh<'_>, paths: &[usize]) -> Option<Vec<usize>> {
         let mut lost = vec![0.0; mesh.ports.len()];
         rest.for_each(|path| path.ports.iter().for_each(|&it| lost[it] += path.sample.lost));
         let port = (0..lost.len()).max_by(|&a, &b| lost[a].total_cmp(&lost[b]))?;
-        let own = mesh.paths_in(Place::Port(port));
-        let least = Sample::of(mesh.paths_at(&own)).rate() / 4.0;
-        let peers = search::by_peer(mesh, Place::Port(port), mesh.paths_at(&own));
+        let own = mesh.paths_at(paths).filter(|it| it.ports.contains(&port));
+        let least = Sample::of(own.clone()).rate() / 4.0;
+        let peers = search::by_peer(mesh, Place::Port(port), own);
         ports.push(Some(port).filter(|_| peers.values().all(|it| it.rate() >= least))?);
     }
     None
 }
 
-fn at_several_ports(mesh: &Mesh<'_>, ports: &[usize], paths: &[usize], found: &mut Findings) {
+fn at_several_ports(
+    mesh: &Mesh<'_>,
+    place: Place,
+    ports: &[usize],
+    paths: &[usize],
+    found: &mut Findings,
+) {
     let summary = "Probes are lost at a few ports. Each may have a fault, or they may share one.";
-    let mut unknown = Conclusion::unknown(&[Id::PathLoss], mesh.subject(Place::Fabric), summary);
+    let mut unknown = Conclusion::unknown(&[Id::PathLoss], mesh.subject(place), summary);
     for &port in ports {
-        let ((node, rail), own) = (mesh.names(port), mesh.paths_in(Place::Port(port)));
-        let sample = Sample::of(mesh.paths_at(&own));
+        let (node, rail) = mesh.names(port);
+        let sample = Sample::of(mesh.paths_at(paths).filter(|it| it.ports.contains(&port)));
         unknown = unknown.because(node, format!("on {rail}, {}", sample.describe()));
     }
     let diagnosis = unknown.next("Check those ports' cables, and then any switch that they share.");
-    found.add(diagnosis, [mesh.lossy_suspect(Place::Fabric, paths)]);
+    found.add(diagnosis, [mesh.lossy_suspect(place, paths)]);
 }
 
 /// `nodes` narrows down the fabric, if it is not empty.
@@ -141,6 +147,9 @@ fn report(mesh: &Mesh<'_>, place: Place, paths: &[usize], nodes: &[usize], found
     let lossy =
         Vec::from_iter(paths.iter().copied().filter(|&it| mesh.paths[it].sample.rate() >= least));
     if silence::is_total(mesh, &lossy) {
+        if let Some(diagnosis) = silence::with_some_peers(mesh, place, paths) {
+            return found.add(diagnosis, []);
+        }
         return found.add(silence::diagnose(mesh, place, paths, nodes), [suspect]);
     }
     let way = match suspect.direction() {

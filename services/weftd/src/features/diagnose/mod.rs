@@ -14,8 +14,6 @@ mod run;
 mod table;
 
 use std::{
-    collections::BTreeMap,
-    net::IpAddr,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -51,7 +49,7 @@ use crate::{
     features::messaging::{Messaging, errors::call_error},
 };
 
-pub(crate) use self::network::{PortHistory, routable};
+pub(crate) use self::network::{PortHistory, hardware_address, routable};
 
 pub(crate) use self::table::Known;
 
@@ -143,9 +141,9 @@ impl Diagnoser {
         &self.0.messaging.name
     }
 
-    /// When each interface last lost an address, if that was `within` this time. It can block.
-    pub(crate) fn address_losses(&self, within: Duration) -> BTreeMap<IpAddr, SystemTime> {
-        self.0.outages.address_losses(within)
+    /// The links and addresses that have been lost `within` this time. It can block.
+    pub(crate) fn losses(&self, within: Duration) -> outages::Losses {
+        self.0.outages.losses(within)
     }
 
     /// The name of the peer that has an address.

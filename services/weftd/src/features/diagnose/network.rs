@@ -20,7 +20,7 @@ use weft_base::{
 use weft_host::{
     filter, interfaces, model,
     netlink::{
-        interfaces::{Interface, has_route, next_hop},
+        interfaces::{Interface, has_narrower_route, has_route, next_hop},
         resources,
         route::neighbour,
     },
@@ -199,7 +199,7 @@ pub(crate) fn routable(interface: &Interface) -> impl Iterator<Item = IpNet> {
     interface.addresses.iter().copied().filter(move |it| !is_local(it.addr())).take(MAX_ADDRESSES)
 }
 
-fn hardware_address(bytes: &[u8]) -> String {
+pub(crate) fn hardware_address(bytes: &[u8]) -> String {
     let bytes = &bytes[bytes.len().saturating_sub(GID_BYTES)..];
     bytes.iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(":")
 }
@@ -231,12 +231,17 @@ pub(super) fn route(
     });
     refusal.map_or(Ok(()), |why| Err(io::Error::other(why)))?;
     let index = by.map(if_nametoindex).transpose()?;
-    if let Some((name, index)) = by.zip(index)
-        && !has_route(to, from, index)?
-    {
-        return Err(io::Error::other(format!("none by {name} covers it")));
-    }
-    let hop = next_hop(to, from, index)?;
-    let interface = if_indextoname(hop.interface)?.to_string_lossy().into();
-    Ok(NeighbourFacts { interface, address: hop.address.to_string(), ..Default::default() })
+    let first_hop = |index| -> io::Result<_> {
+        let hop = next_hop(to, from, index)?;
+        let interface = if_indextoname(hop.interface)?.to_string_lossy().into();
+        Ok(NeighbourFacts { interface, address: hop.address.to_string(), ..Default::default() })
+    };
+    let problem = match by.zip(index) {
+        Some((name, index)) if !has_route(to, from, index)? => format!("none by {name} covers it"),
+        Some((name, index)) if has_narrower_route(to, from, index) => {
+            format!("a narrower route by {} hides the one by {name}", first_hop(None)?.interface)
+        }
+        _ => return first_hop(index),
+    };
+    Err(io::Error::other(problem))
 }

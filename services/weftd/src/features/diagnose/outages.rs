@@ -43,6 +43,14 @@ struct Outage {
     duration: Option<Duration>,
 }
 
+#[derive(Default)]
+pub(crate) struct Losses {
+    /// When each was last lost.
+    pub addresses: BTreeMap<IpAddr, SystemTime>,
+    /// How often each interface has lost its link.
+    pub links: BTreeMap<String, u32>,
+}
+
 impl Outages {
     pub(super) fn new(probed: Vec<String>) -> Self {
         Self(Arc::new(Mutex::new(Log { unseen: probed, ..Log::default() })))
@@ -52,11 +60,16 @@ impl Outages {
         !self.0.lock().unseen.contains(probed)
     }
 
-    /// When each address was last lost, if that was `within` this time. It can block.
-    pub(super) fn address_losses(&self, within: Duration) -> BTreeMap<IpAddr, SystemTime> {
-        let log = self.0.lock();
-        let recent = log.outages.iter().filter(|it| it.start.0.elapsed() < within);
-        recent.filter_map(|it| Some((it.of.1?.addr(), it.start.1))).collect()
+    /// What has been lost `within` this time. It can block.
+    pub(super) fn losses(&self, within: Duration) -> Losses {
+        let mut losses = Losses::default();
+        for outage in self.0.lock().outages.iter().filter(|it| it.start.0.elapsed() < within) {
+            match &outage.of {
+                (_, Some(address)) => _ = losses.addresses.insert(address.addr(), outage.start.1),
+                (interface, None) => *losses.links.entry(interface.clone()).or_default() += 1,
+            }
+        }
+        losses
     }
 
     pub(super) async fn follow(self) -> io::Result<()> {

@@ -46,7 +46,7 @@ weft_base::findings! {
         BondIncomplete = "port.bond_incomplete", Warning, "check that member's cable and switch port, or take it out of the bond";
         /// A link has gone down 3 times in the last hour.
         Flapping = "port.flapping", Error, "reseat or replace the cable; this clears within an hour of the last flap";
-        /// An interface has lost its carrier 3 times in the last hour, and its driver does not say whether
+        /// A port's interface has lost its carrier 3 times in the last hour, and its driver does not say whether
         /// the link went down.
         CarrierLost = "port.carrier_lost", Warning, "unless its MTU or rings were changed, check the cable and the switch port's log";
         /// A counter of a link's errors has [risen too far](../ports.md#flaps-and-errors) in the last

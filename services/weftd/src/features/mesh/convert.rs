@@ -11,7 +11,7 @@ use weft_diagnosis::own::Outage;
 use weft_proto::v1;
 
 use super::{host::Outages, routes::Routes};
-use crate::features::messaging::convert::wall_time;
+use crate::features::{diagnose::hardware_address, messaging::convert::wall_time};
 
 /// What the host says of the rails.
 pub(super) struct HostFacts<F> {
@@ -32,13 +32,18 @@ pub(super) fn results(
             Outage::NoLink => "it has no link",
             Outage::NoAddress => "it has lost its address",
         }));
+        let interface = host.routes.interface(own);
+        let addresses = interface.iter().flat_map(|it| &it.addresses);
         v1::ProbeRail {
             link_down: outage == Some(&Outage::NoLink),
             no_address: outage == Some(&Outage::NoAddress),
             problem: problem.unwrap_or_default().into(),
             problem_time: problem.and((host.problem_time)(&own.name)).map(timestamp),
             arp_flux: host.with_arp_flux.contains(&own.name),
-            addresses: host.routes.addresses(own),
+            addresses: addresses.map(ToString::to_string).collect(),
+            hardware_address: interface
+                .map(|it| hardware_address(&it.hardware_address))
+                .unwrap_or_default(),
             traffic_class: class.into(),
             ..rail(own, report)
         }

@@ -10,9 +10,9 @@ use super::Mesh;
 weft_base::findings! {
     pub(super) enum MeshFinding {
         /// No peer answers a rail's probes, and [the peers are well](../mesh.md#this-nodes-verdict).
-        CutOff = "mesh.cut_off", Error, "check the rail's cable, its switch port, its address and this node's firewall";
+        CutOff = "mesh.cut_off", Error, "check the rail's cable, its switch port, its address and this node's firewall, unless `weftctl --nodes LIST mesh` names another cause";
         /// A rail loses 5% or more of its probes with most peers, and the peers are well.
-        Loss = "mesh.loss", Error, "check the rail's cable, its switch port and its error counters";
+        Loss = "mesh.loss", Error, "check the rail's cable, its switch port and its error counters, unless `weftctl --nodes LIST mesh` names another cause";
         /// A rail passes small probes and loses full-size ones with most peers, and the peers are well.
         BlackHole = "mesh.black_hole", Error, "give the rail's switch port an MTU that is at least the interface's";
         /// A rail loses probes with most peers, and none with some. The fault is beyond this node's link.

@@ -169,7 +169,7 @@ impl Mesh {
         let (with_arp_flux, routes) = self.ask_host(addressing).await.unzip();
         let (history, diagnoser) = (self.history.clone(), self.diagnoser.clone());
         let window = status.report.window;
-        let past = move || (history.missing(), diagnoser.address_losses(window));
+        let past = move || (history.missing(), diagnoser.losses(window));
         let (missing, losses) = self.ask_host(past).await.unzip();
         let host_unread = outages.is_none() || with_arp_flux.is_none() || missing.is_none();
         let host = HostFacts {
@@ -184,7 +184,10 @@ impl Mesh {
             let memory = self.memory.lock();
             rail.sa_answers = memory.sa_answers(&status.report, &own.name);
             rail.link_loss_time = memory.link_losses.get(&own.name).copied().map(timestamp);
-            rail.address_loss_time = memory.addresses.last_loss(&own.name, &losses).map(timestamp);
+            let address_loss = memory.addresses.last_loss(&own.name, &losses.addresses);
+            rail.address_loss_time = address_loss.map(timestamp);
+            let drops = host.routes.interface(own).and_then(|it| losses.links.get(&it.name));
+            rail.link_loss_count = drops.copied().unwrap_or(0);
         }
         convert::add_missing(&mut results.rails, missing.unwrap_or_default());
         Ok(v1::GetProbeResultsResponse { host_unread, ..results })

@@ -1,14 +1,14 @@
-//! Finds the peers that a rail has no route to. Its probes are bound to its interface, and the
-//! kernel then sends them all the same. A program that only dials the address fails.
+//! Finds the peers that a rail has no route to, or only one that a narrower route hides.
+//! Its probes are bound to its interface, and the kernel then sends them all the same. A program that
+//! only dials the address fails.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
 };
 
-use ipnet::IpNet;
 use weft::messaging::{MeshReport, PathReport, RailName, RailReport};
-use weft_host::netlink::interfaces::{self, Interface, has_route, next_hop};
+use weft_host::netlink::interfaces::{self, Interface, has_narrower_route, has_route, next_hop};
 
 use crate::features::diagnose::routable;
 
@@ -17,8 +17,9 @@ type Ends = [IpAddr; 2];
 
 #[derive(Default)]
 pub(super) struct Routes {
-    /// For each rail's address, those of that IP version on its interface. It comes first.
-    addresses: BTreeMap<IpAddr, Vec<IpNet>>,
+    /// The interface of each rail's address. While it has a link, it keeps the addresses of that IP
+    /// version, the rail's first.
+    interfaces: BTreeMap<IpAddr, Interface>,
     missing: BTreeSet<Ends>,
 }
 
@@ -39,27 +40,29 @@ impl Routes {
     fn read(mut missing: BTreeSet<Ends>, own: &[IpAddr], links: &[Interface]) -> Self {
         let link_of = |&ip: &IpAddr| {
             let has_it = |link: &&Interface| link.addresses.iter().any(|it| it.addr() == ip);
-            Some((ip, links.iter().filter(|it| it.has_link).find(has_it)?))
+            Some((ip, links.iter().filter(has_it).min_by_key(|it| !it.has_link)?))
         };
         let rails: BTreeMap<_, _> = own.iter().filter_map(link_of).collect();
         missing.retain(|&[from, to]| {
             let is_rail = |index| rails.values().any(|it| it.index == index);
-            let lacks = |it: &&Interface| matches!(has_route(to, Some(from), it.index), Ok(false));
-            rails.get(&from).is_some_and(lacks)
-                && !next_hop(to, Some(from), None).is_ok_and(|it| is_rail(it.interface))
+            let lacks = |it: &&Interface| {
+                matches!(has_route(to, Some(from), it.index), Ok(false))
+                    || has_narrower_route(to, Some(from), it.index)
+            };
+            !next_hop(to, Some(from), None).is_ok_and(|it| is_rail(it.interface))
+                && rails.get(&from).is_some_and(|it| it.has_link && lacks(it))
         });
-        let alike = |(ip, link): (IpAddr, _)| {
-            let mut all =
-                Vec::from_iter(routable(link).filter(|it| it.addr().is_ipv4() == ip.is_ipv4()));
-            all.sort_by_key(|it| it.addr() != ip);
-            (ip, all)
+        let alike = |(ip, link): (IpAddr, &Interface)| {
+            let mut addresses = Vec::from_iter(routable(link));
+            addresses.retain(|it| link.has_link && it.addr().is_ipv4() == ip.is_ipv4());
+            addresses.sort_by_key(|it| it.addr() != ip);
+            (ip, Interface { addresses, ..link.clone() })
         };
-        Self { addresses: rails.into_iter().map(alike).collect(), missing }
+        Self { interfaces: rails.into_iter().map(alike).collect(), missing }
     }
 
-    pub(super) fn addresses(&self, rail: &RailReport) -> Vec<String> {
-        let all = bound_address(rail).and_then(|it| self.addresses.get(&it));
-        all.into_iter().flatten().map(IpNet::to_string).collect()
+    pub(super) fn interface(&self, rail: &RailReport) -> Option<&Interface> {
+        self.interfaces.get(&bound_address(rail)?)
     }
 
     pub(super) fn is_missing(&self, path: &PathReport, report: &MeshReport) -> bool {
@@ -79,6 +82,8 @@ fn ends(path: &PathReport, report: &MeshReport) -> Option<Ends> {
 
 #[cfg(test)]
 mod tests {
+    use ipnet::IpNet;
+
     use super::*;
 
     #[test]
@@ -95,6 +100,6 @@ mod tests {
             addresses: vec![other, own, v6],
         };
         let routes = Routes::read(BTreeSet::new(), &[own.addr()], &[link]);
-        assert_eq!(routes.addresses[&own.addr()], [own, other]);
+        assert_eq!(routes.interfaces[&own.addr()].addresses, [own, other]);
     }
 }

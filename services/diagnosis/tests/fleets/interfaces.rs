@@ -1,0 +1,136 @@
+//! Faults of interfaces' addresses, routes and links, which can look like a bad cable or switch.
+
+use crate::{
+    cases::{assert_names, fleet},
+    fleet::{Kind, Scope},
+};
+
+#[test]
+fn a_port_with_a_wrong_netmask_or_subnet_is_named_although_its_probes_pass() {
+    for is_other_subnet in [false, true] {
+        let mut gathered = fleet(16, 2).gather();
+        for (number, node) in gathered.nodes.iter_mut().enumerate() {
+            node.rails[1].addresses = vec![format!("10.0.1.{number}/24")];
+            for path in node.paths.iter_mut().filter(|it| it.current && it.rail == "mlx5_1:1") {
+                path.no_route = node.node == "n3" || (is_other_subnet && path.peer == "n3");
+            }
+        }
+        assert_names(&gathered, &["address.unresolved Port n3 mlx5_1:1"]);
+        gathered.nodes[3].rails[1].addresses.push("10.0.2.1/24".into());
+        assert_names(&gathered, &["healthy Fabric"]);
+    }
+}
+
+#[test]
+fn two_lossy_ports_of_four_nodes_are_not_put_down_to_the_switches() {
+    let lossy = fleet(4, 2).with(Kind::Loss(0.2), Scope::Port((1, 0)), 60.0);
+    let mut gathered = lossy.with(Kind::Loss(0.2), Scope::Port((2, 1)), 60.0).gather();
+    assert_names(&gathered, &["unknown Fabric"]);
+    for (node, rail) in [(1, 0), (2, 1)] {
+        gathered.nodes[node].rails[rail].link_loss_time = Some(Default::default());
+    }
+    assert_names(&gathered, &["path.loss Port n1 mlx5_0:1", "path.loss Port n2 mlx5_1:1"]);
+}
+
+#[test]
+fn a_link_that_both_of_two_nodes_lost_is_blamed_on_neither() {
+    let mut gathered = fleet(2, 2).with(Kind::Loss(0.3), Scope::Port((1, 0)), 60.0).gather();
+    gathered.nodes[1].rails[0].link_loss_time = Some(Default::default());
+    assert_names(&gathered, &["path.loss Port n1 mlx5_0:1"]);
+    gathered.nodes[0].rails[0].link_loss_time = Some(Default::default());
+    assert_names(&gathered, &["path.loss Path n0 n1"]);
+}
+
+#[test]
+fn a_second_address_is_a_duplicate_only_if_another_port_probes_from_it() {
+    let mut lossy = fleet(4, 2).with(Kind::Loss(0.5), Scope::Port((3, 1)), 60.0).gather();
+    lossy.nodes[2].rails[1].addresses = vec!["10.0.1.2/24".into(), "10.0.1.3/24".into()];
+    lossy.nodes[3].rails[1].addresses = vec!["10.0.1.3/24".into()];
+    assert_names(&lossy, &["address.unresolved Path n2 n3"]);
+
+    let mut gathered = fleet(4, 2).gather();
+    for node in [2, 3] {
+        let own = format!("10.0.1.{node}/24");
+        gathered.nodes[node].rails[1].addresses = vec![own, "10.0.1.100/24".into()];
+    }
+    assert_names(&gathered, &["healthy Fabric"]);
+}
+
+#[test]
+fn two_ports_with_one_address_are_named_unless_their_fabrics_are_separate() {
+    let mut gathered = fleet(4, 2).with(Kind::Loss(0.5), Scope::Port((2, 1)), 60.0).gather();
+    for node in [2, 3] {
+        gathered.nodes[node].rails[1].addresses = vec!["10.0.1.3/24".into()];
+    }
+    assert_names(&gathered, &["address.unresolved Path n2 n3"]);
+
+    let mut gathered = fleet(4, 2).gather();
+    for (node, rail) in [(2, 0), (3, 1)] {
+        gathered.nodes[node].rails[rail].addresses = vec!["10.0.1.3/24".into()];
+    }
+    assert_names(&gathered, &["healthy Fabric"]);
+}
+
+#[test]
+fn two_lossy_ports_of_one_rail_are_not_put_down_to_its_switches() {
+    for nodes in [4, 5] {
+        let lossy = fleet(nodes, 2).with(Kind::Loss(0.15), Scope::Port((0, 1)), 60.0);
+        let findings = lossy.with(Kind::Loss(0.15), Scope::Port((1, 1)), 60.0).gather().diagnose();
+        let [only] = &findings.diagnoses[..] else { panic!("{:#?}", findings.diagnoses) };
+        let mut named = Vec::from_iter(only.evidence.iter().map(|it| &*it.node));
+        named.sort_unstable();
+        assert_eq!((&*only.id, named), ("unknown", vec!["n0", "n1"]));
+    }
+}
+
+#[test]
+fn a_port_that_two_of_three_peers_cannot_reach_is_not_blamed() {
+    let mut gathered = fleet(4, 2).with(Kind::Blackhole, Scope::Port((2, 1)), 60.0).gather();
+    assert_names(&gathered, &["path.loss Port n2 mlx5_1:1"]);
+    for (node, sound) in gathered.nodes.iter_mut().zip(fleet(4, 2).gather().nodes) {
+        let name = node.node.clone();
+        node.paths.retain(|it| name != "n3" && it.peer != "n3");
+        node.paths.extend(sound.paths.into_iter().filter(|it| name == "n3" || it.peer == "n3"));
+    }
+    assert_names(&gathered, &["unknown Program n2"]);
+}
+
+#[test]
+fn one_mac_address_on_two_ports_is_named_if_they_share_a_subnet_and_lose_probes() {
+    let lossy = || fleet(4, 2).with(Kind::Loss(0.5), Scope::Port((2, 1)), 60.0);
+    for (mut fleet, subnet, expected) in [
+        (lossy(), 1, "address.unresolved Path n2 n3"),
+        (lossy(), 2, "path.loss Port n2 mlx5_1:1"),
+        (fleet(4, 2), 1, "healthy Fabric"),
+    ] {
+        let mut gathered = fleet.gather();
+        for (node, subnet) in [(2, 1), (3, subnet)] {
+            let rail = &mut gathered.nodes[node].rails[1];
+            rail.addresses = vec![format!("10.0.{subnet}.{node}/24")];
+            rail.hardware_address = "02:00:00:00:00:01".into();
+        }
+        assert_names(&gathered, &[expected]);
+    }
+}
+
+#[test]
+fn links_that_keep_dropping_are_named_although_no_probe_is_lost() {
+    for (drops, expected) in [
+        (&[2, 2, 2, 2][..], "healthy Fabric"),
+        (&[0, 3, 2, 0], "link.down Port n1 mlx5_1:1"),
+        (&[3, 2, 2, 2], "link.down Rail mlx5_1:1 mlx5_1:1"),
+        (&[3, 3], "link.down Rail mlx5_1:1 mlx5_1:1"),
+    ] {
+        let mut gathered = fleet(drops.len(), 2).gather();
+        for (node, &count) in gathered.nodes.iter_mut().zip(drops) {
+            node.rails[1].link_loss_count = count;
+        }
+        assert_names(&gathered, &[expected]);
+        if let Some(node) = drops.iter().position(|&count| count == 3) {
+            let rail = &mut gathered.nodes[node].rails[1];
+            (rail.problem, rail.link_down) = ("it has no link".into(), true);
+            rail.problem_time = Some(Default::default());
+            assert_names(&gathered, &[expected]);
+        }
+    }
+}
