@@ -93,6 +93,7 @@ fn a_port_that_two_of_three_peers_cannot_reach_is_not_blamed() {
         node.paths.extend(sound.paths.into_iter().filter(|it| name == "n3" || it.peer == "n3"));
     }
     assert_names(&gathered, &["unknown Program n2"]);
+    assert_eq!(gathered.diagnose().suspects.len(), 1, "`weftctl mesh` must still fail");
 }
 
 #[test]

@@ -31,8 +31,13 @@ pub(super) fn explain(mesh: &mut Mesh<'_>, threshold: f64, found: &mut Findings)
         places.push((Place::Fabric, mesh.paths_in(Place::Fabric)));
     }
     places.retain(|(place, paths)| {
-        let ports = mesh.nodes_in(*place).is_empty().then(|| few_ports(mesh, paths)).flatten();
-        ports.map(|ports| at_several_ports(mesh, *place, &ports, paths, found)).is_none()
+        if mesh.nodes_in(*place).is_empty()
+            && let Some(ports) = few_ports(mesh, paths)
+        {
+            at_several_ports(mesh, *place, &ports, paths, found);
+            return false;
+        }
+        true
     });
     let shared = shared::take(mesh, &mut places);
     for (place, paths) in places {
@@ -147,10 +152,9 @@ fn report(mesh: &Mesh<'_>, place: Place, paths: &[usize], nodes: &[usize], found
     let lossy =
         Vec::from_iter(paths.iter().copied().filter(|&it| mesh.paths[it].sample.rate() >= least));
     if silence::is_total(mesh, &lossy) {
-        if let Some(diagnosis) = silence::with_some_peers(mesh, place, paths) {
-            return found.add(diagnosis, []);
-        }
-        return found.add(silence::diagnose(mesh, place, paths, nodes), [suspect]);
+        let diagnosis = silence::with_some_peers(mesh, place, paths)
+            .unwrap_or_else(|| silence::diagnose(mesh, place, paths, nodes));
+        return found.add(diagnosis, [suspect]);
     }
     let way = match suspect.direction() {
         MeshDirection::Transmit => format!(", in what {} sends", suspect.node),
