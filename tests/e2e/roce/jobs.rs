@@ -145,13 +145,23 @@ async fn stock_programs_and_nvme_have_their_owner_and_peer_and_a_killed_server_i
             it.reports[0].job.as_ref().is_some_and(|it| it.progress_time.is_some())
         };
         // With -R, perftest's client fails if it connects before its server listens for the second time.
-        let mut ports = port..port + if line.ends_with("-R") { 5 } else { 1 };
+        // It does not always exit then.
+        let may_race = line.ends_with("-R");
+        let has_failed = |it: &ExplainJobResponse| {
+            let id = it.diagnosis.as_ref().map(|it| &*it.id);
+            may_race && !moves(it) && matches!(id, Some("peer.not_listening" | "peer.exited"))
+        };
+        let mut ports = port..port + if may_race { 5 } else { 1 };
         let (_programs, near, far) = loop {
             let port = ports.next().expect("the client keeps failing");
             let (server, far) = server(&format!("{line} -p {port} {role}"), port).await;
             let (mut client, near) = client(&format!("{line} -p {port} {to}"));
             tokio::select! {
-                _ = hosts.explain(&near, moves) => {}
+                (found, _) = hosts.explain(&near, |it| moves(it) || has_failed(it)) => {
+                    if has_failed(&found) {
+                        continue;
+                    }
+                }
                 _ = client.wait() => continue,
             }
             break ((server, client), near, far);
