@@ -9,7 +9,7 @@ use nix::{
 use tokio::process::Child;
 use weft_proto::v1::*;
 
-use super::{here, there};
+use super::{drop_rejects, here, there};
 use crate::{
     harness::{
         Collector, Daemon, attribute, binary, command, eventually,
@@ -134,6 +134,7 @@ async fn stock_programs_and_nvme_have_their_owner_and_peer_and_a_killed_server_i
     assert!(page.contains(&format!("<b>{short}</b>")), "{page}");
     page_with(&hosts.near, "/", "<p>Nothing listens on port 7000 ").await;
 
+    drop_rejects().await;
     let write = "ib_write_bw -F -d rxe0 -x 1 -D 900 -s 4096 -t 4";
     for (program, line, to, port) in [
         ("ib_write_bw", write.to_owned(), THERE, 7100),
@@ -141,31 +142,12 @@ async fn stock_programs_and_nvme_have_their_owner_and_peer_and_a_killed_server_i
         ("rping", format!("rping -a {THERE}"), "-c", 7300),
     ] {
         let role = if program == "rping" { "-s" } else { "" };
+        let (_server, far) = server(&format!("{line} -p {port} {role}"), port).await;
+        let (_client, near) = client(&format!("{line} -p {port} {to}"));
         let moves = |it: &ExplainJobResponse| {
             it.reports[0].job.as_ref().is_some_and(|it| it.progress_time.is_some())
         };
-        // With -R, perftest's client fails if it connects before its server listens for the second time.
-        // It does not always exit then.
-        let may_race = line.ends_with("-R");
-        let has_failed = |it: &ExplainJobResponse| {
-            let id = it.diagnosis.as_ref().map(|it| &*it.id);
-            may_race && !moves(it) && matches!(id, Some("peer.not_listening" | "peer.exited"))
-        };
-        let mut ports = port..port + if may_race { 5 } else { 1 };
-        let (_programs, near, far) = loop {
-            let port = ports.next().expect("the client keeps failing");
-            let (server, far) = server(&format!("{line} -p {port} {role}"), port).await;
-            let (mut client, near) = client(&format!("{line} -p {port} {to}"));
-            tokio::select! {
-                (found, _) = hosts.explain(&near, |it| moves(it) || has_failed(it)) => {
-                    if has_failed(&found) {
-                        continue;
-                    }
-                }
-                _ = client.wait() => continue,
-            }
-            break ((server, client), near, far);
-        };
+        hosts.explain(&near, moves).await;
         let job = hosts.joined(&near, &far).await;
         assert_eq!(
             (&*job.command, &*job.user, &job.peers[..]),
@@ -189,17 +171,21 @@ async fn stock_programs_and_nvme_have_their_owner_and_peer_and_a_killed_server_i
     here("echo 1 >/sys/class/nvme/nvme0/delete_controller").await;
     there(NO_NVME_TARGET).await;
 
-    // What one guest writes, the other does not see.
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/bench/compare/ucx_connect.c");
-    let build = format!("cc {source} -o /tmp/ucx_connect -lucp -lucs");
-    tokio::join!(here(&build), there(&build));
-    let ucx =
-        "UCX_TLS=rc_verbs UCX_IB_GID_INDEX=1 UCX_SOCKADDR_TLS_PRIORITY=rdmacm /tmp/ucx_connect";
-    let (_server, far) = server(&format!("{ucx} server {THERE} 7004 2"), 7004).await;
-    let (mut client, near) = client(&format!("{ucx} client {THERE} 7004 2"));
-    assert!(client.wait().await.unwrap().success());
+    // It stays connected, since UCX 1.13 can abort when it closes an endpoint on Soft-RoCE.
+    let ucx = "UCX_TLS=rc_verbs UCX_IB_GID_INDEX=1 UCX_SOCKADDR_TLS_PRIORITY=rdmacm \
+               io_demo -p 7004 -d 4096:4096 -k 4096 -b 4";
+    let (_server, far) = server(ucx, 7004).await;
+    let (mut writer, near) = client(&format!("{ucx} -o write -w 2 -c 1 -i 0 -t inf {THERE}"));
     let job = hosts.joined(&near, &far).await;
-    assert_eq!((&*job.command, &job.peers[..]), ("ucx_connect", &[THERE.to_owned()][..]));
+    assert_eq!((&*job.command, &job.peers[..]), ("io_demo", &[THERE.to_owned()][..]));
+    writer.kill().await.unwrap();
+    there(&far.replace("pid:", "kill -KILL ")).await;
+
+    let brief = "ib_write_bw -F -d rxe0 -x 1 -n 5 -s 4096 -p 7008";
+    let (_server, far) = server(brief, 7008).await;
+    let (mut ended, near) = client(&format!("{brief} {THERE}"));
+    assert!(ended.wait().await.unwrap().success());
+    assert_eq!(hosts.joined(&near, &far).await.peers, [THERE]);
 
     hosts.near.kill().await;
     hosts.near.restart().await;
@@ -235,6 +221,7 @@ async fn without_the_tracer_a_stall_and_a_stopped_end_are_seen_and_a_job_outlive
     assert_eq!(hosts.joined(&near, &far).await.id, job.id);
 
     // Only one end of rping sends at a time, so a stall needs a program that always does.
+    drop_rejects().await;
     let (_writes, far) =
         server("ib_write_bw -F -d rxe0 -p 7006 -R -D 900 -s 4096 -t 4", 7006).await;
     drop(client);

@@ -47,6 +47,17 @@ async fn there(script: &str) -> String {
     output
 }
 
+/// With `-R`, perftest's client connects twice, and fails if its server does not listen again yet.
+/// When the reject is lost, the kernel repeats the request.
+async fn drop_rejects() {
+    // To queue pair 1, with the attribute ConnectReject.
+    here(
+        "nft 'add table ip cm; add chain ip cm in { type filter hook input priority 0; }
+          add rule ip cm in udp dport 4791 @th,104,24 1 @th,352,16 0x12 drop'",
+    )
+    .await;
+}
+
 fn listener(name: &str, address: &str) -> Listener {
     Listener { echo: true, ..listeners::listener(name, address) }
 }

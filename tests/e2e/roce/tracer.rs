@@ -10,7 +10,7 @@ use tokio::{
 };
 use weft_proto::v1::{trace_event::Detail, trace_frame::Content, *};
 
-use super::here;
+use super::{drop_rejects, here};
 use crate::harness::{
     binary, command, eventually, in_time,
     peer::{HERE, Remote, THERE, require_host},
@@ -130,6 +130,7 @@ async fn stock_programs_connections_have_the_right_peer_path_and_owner() {
     let mut tracer = Tracer::start("").await;
     assert!(tracer.all_hooks_are(TraceHookState::Attached), "{:#?}", tracer.status);
 
+    drop_rejects().await;
     let index = ipv4_gid_index();
     let own_path = format!("-x {index} -m 512 -u 17 --tclass 96");
     for (flags, mtu, class) in [(own_path.as_str(), 512, 96), ("-R", 1024, 0)] {

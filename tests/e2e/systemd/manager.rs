@@ -12,6 +12,7 @@ use std::{
 };
 
 use nix::{
+    errno::Errno,
     spawn::{PosixSpawnAttr, PosixSpawnFileActions, posix_spawn},
     sys::{
         signal::{Signal, kill},
@@ -90,7 +91,11 @@ impl Manager {
         let (mut text, mut control) = ([0; 4096], nix::cmsg_space!([RawFd; 253]));
         let (socket, mut parts) = (self.notifications.as_raw_fd(), [IoSliceMut::new(&mut text)]);
         let flags = MsgFlags::MSG_CMSG_CLOEXEC;
-        let received = recvmsg::<()>(socket, &mut parts, Some(&mut control), flags).unwrap();
+        let received = match recvmsg::<()>(socket, &mut parts, Some(&mut control), flags) {
+            // Any test's child may end meanwhile, and SIGCHLD does not restart a read with a timeout.
+            Err(Errno::EINTR) => return String::new(),
+            received => received.unwrap(),
+        };
         let (length, controls): (_, Vec<_>) = (received.bytes, received.cmsgs().unwrap().collect());
         let message = String::from_utf8(text[..length].into()).unwrap();
         let name = message.lines().find_map(|line| line.strip_prefix("FDNAME=")).unwrap_or("");
