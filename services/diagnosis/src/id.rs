@@ -55,7 +55,7 @@ ids! {
     LinkDown = "link.down",
     /// An address or a GID that was in use has gone away.
     AddressChanged = "address.changed",
-    /// There is no route to an address, or nothing answers ARP for it.
+    /// There is no route to an address, or ARP for it gets no answer or the wrong one.
     AddressUnresolved = "address.unresolved",
 
     /// Small packets pass and large ones do not, or the two ends' MTUs differ.

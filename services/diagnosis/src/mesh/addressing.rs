@@ -9,7 +9,7 @@ use super::{
     Findings,
     graph::{Mesh, Path, State, distinct, sorted},
     locate,
-    place::{MIN_LOST, Place},
+    place::{MAX_SEPARATE, MIN_LOST, Place},
     quality::{add, conclude},
     sample::Sample,
 };
@@ -26,7 +26,7 @@ pub(super) fn duplicates(mesh: &mut Mesh<'_>, found: &mut Findings) {
     }
     // Ports that routers keep apart may have one MAC address. Only a subnet and loss show harm.
     let mac = |port: usize| {
-        let network = addresses(mesh, port).first()?.parse::<IpNet>().ok()?.trunc();
+        let network = network(mesh, port)?.trunc();
         Some((&*mesh.ports[port].state?.hardware_address, network)).filter(|it| !it.0.is_empty())
     };
     for ((mac, _), ports) in shared(mesh, |port| mac(port).into_iter()) {
@@ -75,6 +75,62 @@ fn name_duplicate(
     ports.into_iter().for_each(|port| mesh.close_place(Place::Port(port)));
 }
 
+/// Peers have sent a port's packets to a MAC address that its node does not have. Its own probes are
+/// lost too, since their answers go there.
+pub(super) fn taken(mesh: &mut Mesh<'_>, found: &mut Findings) {
+    let misled =
+        mesh.open_paths().filter(|(_, it)| it.sample.lost > 0.0 && foreign_mac(mesh, it).is_some());
+    let mut misled = Vec::from_iter(misled.map(|(index, path)| (path.ports[1], index)));
+    misled.sort_unstable();
+    for paths in misled.chunk_by(|a, b| a.0 == b.0) {
+        let (port, paths) = (paths[0].0, Vec::from_iter(paths.iter().map(|it| it.1)));
+        let (place, all) = (Place::Port(port), mesh.paths_in(Place::Port(port)));
+        if Sample::of(mesh.paths_at(&all)).lost < MIN_LOST {
+            continue;
+        }
+        // A few peers may have wrong entries of their own.
+        let is_clean = |it: &Path<'_>| {
+            it.ports[1] == port && it.state == State::Answered && it.sample.lost == 0.0
+        };
+        let peers = mesh.witnesses(place, mesh.paths_at(&paths)).len();
+        let is_own = peers > MAX_SEPARATE || peers > 1 && !mesh.paths_at(&all).any(is_clean);
+        for paths in paths.chunks(if is_own { paths.len() } else { 1 }) {
+            let place =
+                if is_own { place } else { Place::Link(sorted(mesh.paths[paths[0]].ports)) };
+            let (node, rail) = mesh.names(port);
+            let summary = format!(
+                "Packets for {rail} of {node} have gone to a MAC address that is not its own."
+            );
+            let conclusion =
+                Conclusion::inferred(Id::AddressUnresolved, mesh.subject(place), summary);
+            let mut conclusion = with_addresses(mesh, conclusion, [port]);
+            for path in mesh.paths_at(paths).take(MAX_SEPARATE) {
+                let mac = foreign_mac(mesh, path).unwrap_or_default();
+                conclusion = conclusion
+                    .because(mesh.names(path.ports[0]).0, format!("it has resolved to {mac}"));
+            }
+            let next =
+                "Look for a second host with that address, or a fixed entry in `ip neighbour`.";
+            let witnesses = if is_own { peers } else { 1 };
+            found.add(
+                conclusion.next(next),
+                [mesh.suspect(place, "its address resolves to another host", witnesses)],
+            );
+        }
+        mesh.close_place(place);
+    }
+}
+
+fn foreign_mac<'a>(mesh: &Mesh<'a>, path: &Path<'a>) -> Option<&'a str> {
+    let is_foreign = |mac: &&String| {
+        let own = mesh.ports[path.ports[1]].state;
+        let mut rails = mesh.nodes[path.nodes[1]].results.iter().flat_map(|it| &it.rails);
+        own.is_some_and(|it| !it.hardware_address.is_empty() && !it.arp_flux)
+            && rails.all(|it| it.hardware_address != **mac)
+    };
+    path.counts.silent_hardware_addresses.iter().find(is_foreign).map(String::as_str)
+}
+
 pub(super) fn missing_routes(mesh: &mut Mesh<'_>, found: &mut Findings) {
     if !mesh.paths.iter().any(|it| it.counts.no_route) {
         return;
@@ -97,21 +153,32 @@ pub(super) fn missing_routes(mesh: &mut Mesh<'_>, found: &mut Findings) {
     };
     for site in locate::anywhere(mesh, &has) {
         let problem = "no route leads from the rail to its peer";
-        let summary = "Probes pass, but the routes do not join these rails, so a program that relies on them fails.";
+        let summary = "Probes pass, but a program that follows the routes does not get from one of these rails to the other.";
         let ports = mesh.paths_at(&site.paths).take(1).flat_map(|it| it.ports);
         let conclusion = conclude(mesh, &site, Id::AddressUnresolved, summary);
         let conclusion = with_addresses(mesh, conclusion, ports);
-        let next =
-            "Compare the rails' addresses, netmasks and routes: `ip address` and `ip route`.";
+        let next = match site.sides.is_empty() {
+            true => {
+                "Compare the rails' addresses, netmasks and routes: `ip address` and `ip route`."
+            }
+            false => {
+                "Compare `ip address` and `ip route`. If the subnets are apart by design, give each its own mesh."
+            }
+        };
         add(mesh, &site, conclusion, (problem, next), found);
     }
 }
 
-fn addresses<'a>(mesh: &Mesh<'a>, port: usize) -> &'a [String] {
+/// The address that a port probes from.
+pub(super) fn network(mesh: &Mesh<'_>, port: usize) -> Option<IpNet> {
+    addresses(mesh, port).first()?.parse().ok()
+}
+
+pub(super) fn addresses<'a>(mesh: &Mesh<'a>, port: usize) -> &'a [String] {
     mesh.ports[port].state.map_or(&[], |it| &it.addresses)
 }
 
-fn with_addresses(
+pub(super) fn with_addresses(
     mesh: &Mesh<'_>,
     conclusion: Conclusion,
     ports: impl IntoIterator<Item = usize>,

@@ -8,6 +8,7 @@
 
 mod absent;
 mod addressing;
+mod apart;
 mod contact;
 mod flapping;
 mod graph;
@@ -83,7 +84,9 @@ pub fn diagnose(facts: Facts<'_>) -> Findings {
     subnet::silent_sa(mesh, &mut found);
     addressing::duplicates(mesh, &mut found);
     ports::arp_flux(mesh, &mut found);
+    addressing::taken(mesh, &mut found);
     silence::explain(mesh, &mut found);
+    apart::explain(mesh, &mut found);
     // A path can have any of these faults together.
     mesh.without_closing(|mesh| loss::explain(mesh, facts.threshold, &mut found));
     contact::remaining(mesh, &mut found);
@@ -113,6 +116,11 @@ fn without_faults(mesh: &Mesh<'_>, threshold: f64, notes: Vec<Evidence>) -> Diag
             "Nodes that are short of CPU lose probes, and may have dropped them themselves.";
         let unknown = Conclusion::unknown(&[Id::Healthy, Id::PathLoss], whole, summary);
         return unknown.with(notes).next("Check the load there, and ask again.");
+    }
+    if let Some((node, rail)) = apart::still_searching(mesh).map(|port| mesh.names(port)) {
+        let summary = format!("{node} has just started, and no peer has answered its {rail} yet.");
+        let unknown = Conclusion::unknown(&[Id::Healthy, Id::PathLoss], whole, summary);
+        return unknown.with(notes).next("Ask again in 30 s.");
     }
     let summary = match mesh.answering {
         0 => "No daemon gave results, so nothing can be said.",

@@ -36,6 +36,11 @@ impl DisjointSets {
     }
 }
 
+/// Gives each vertex the least one that the edges join it to.
+pub(super) fn components(count: usize, edges: impl Iterator<Item = [usize; 2]>) -> Vec<usize> {
+    DisjointSets::new(count, edges).0
+}
+
 /// `node_of` gives the node that a vertex belongs to.
 pub(super) fn partition(
     count: usize,
@@ -48,9 +53,9 @@ pub(super) fn partition(
         return partition;
     }
     // A component is known by its root. A cluster is the components that failures join.
-    let DisjointSets(root) = DisjointSets::new(count, passed);
+    let root = components(count, passed);
     let crossing = || failed.iter().filter(|&&[a, b]| root[a] != root[b]);
-    let DisjointSets(cluster) = DisjointSets::new(count, crossing().map(|it| it.map(|v| root[v])));
+    let cluster = components(count, crossing().map(|it| it.map(|v| root[v])));
     let (mut members, mut opposed) = (vec![Vec::new(); count], vec![Vec::new(); count]);
     (0..count).for_each(|vertex| members[root[vertex]].push(vertex));
     for &[a, b] in crossing() {

@@ -2,7 +2,7 @@
 
 use crate::{
     cases::{assert_names, fleet},
-    fleet::{Kind, Scope},
+    fleet::{Fleet, Gathered, Kind, Scope},
 };
 
 #[test]
@@ -133,5 +133,111 @@ fn links_that_keep_dropping_are_named_although_no_probe_is_lost() {
             rail.problem_time = Some(Default::default());
             assert_names(&gathered, &[expected]);
         }
+    }
+}
+
+/// Port `R` of node `N` gets the address that `address(N, R)` gives, and the MAC address `N:R`.
+fn addressed(mut fleet: Fleet, address: impl Fn(usize, usize) -> String) -> Gathered {
+    let mut gathered = fleet.gather();
+    for (number, node) in gathered.nodes.iter_mut().enumerate() {
+        for (index, rail) in node.rails.iter_mut().enumerate() {
+            rail.addresses = vec![address(number, index)];
+            rail.hardware_address = format!("{number}:{index}");
+        }
+    }
+    gathered
+}
+
+fn subnet_per_rail(node: usize, rail: usize) -> String {
+    format!("10.{rail}.{}.{}/16", node / 256, node % 256)
+}
+
+#[test]
+fn an_address_that_another_host_has_taken_is_no_loss() {
+    let at_port = ["address.unresolved Port n2 mlx5_1:1"];
+    for (kind, mac, expected) in [
+        (Kind::Blackhole, "9:9", at_port),
+        (Kind::Loss(0.3), "9:9", at_port),
+        (Kind::Blackhole, "2:1", ["path.loss Port n2 mlx5_1:1"]),
+    ] {
+        let mut gathered =
+            addressed(fleet(6, 2).with(kind, Scope::Port((2, 1)), 60.0), subnet_per_rail);
+        let paths = gathered.nodes.iter_mut().flat_map(|it| &mut it.paths);
+        for path in paths.filter(|it| it.peer == "n2" && it.peer_rail == "mlx5_1:1") {
+            path.silent_hardware_addresses = vec!["2:1".into(), mac.into()];
+        }
+        assert_names(&gathered, &expected);
+    }
+}
+
+#[test]
+fn one_peers_wrong_arp_entry_is_not_the_ports_fault() {
+    let mut gathered =
+        addressed(fleet(6, 1).with(Kind::Blackhole, Scope::Pair(0, 2), 60.0), subnet_per_rail);
+    for path in gathered.nodes[0].paths.iter_mut().filter(|it| it.peer == "n2") {
+        path.silent_hardware_addresses = vec!["9:9".into()];
+    }
+    assert_names(&gathered, &["address.unresolved Path n0 n2"]);
+}
+
+#[test]
+fn cables_that_were_swapped_from_the_start_are_named() {
+    for (nodes, swapped, expected) in [
+        (3, &[1][..], &["address.unresolved Node n1"][..]),
+        (16, &[1, 5], &["address.unresolved Node n1", "address.unresolved Node n5"]),
+        (500, &[1, 2, 3, 4], &["address.unresolved Fabric"]),
+    ] {
+        let address =
+            |node, rail| subnet_per_rail(node, rail ^ usize::from(swapped.contains(&node)));
+        assert_names(&addressed(fleet(nodes, 2), address), expected);
+    }
+    let one = |node, rail| {
+        if (node, rail) == (3, 1) { "10.0.9.9/16".into() } else { subnet_per_rail(node, rail) }
+    };
+    let mut gathered = addressed(fleet(8, 2), one);
+    assert_names(&gathered, &["address.unresolved Port n3 mlx5_1:1"]);
+    gathered.nodes[3].rails[1].addresses.push(subnet_per_rail(3, 1));
+    assert_names(&gathered, &["healthy Fabric"]);
+}
+
+#[test]
+fn subnets_that_share_a_switch_are_not_miscabled_whichever_nodes_are_asked() {
+    for (seed, (nodes, asked)) in
+        (0..200).zip([(4, 4), (5, 3), (40, 10), (40, 25)].into_iter().cycle())
+    {
+        let mut gathered = addressed(Fleet::new(nodes, 2, true, seed), subnet_per_rail);
+        gathered.nodes.truncate(asked);
+        gathered.addresses.truncate(asked);
+        assert_names(&gathered, &["healthy Fabric"]);
+    }
+}
+
+#[test]
+fn a_netmask_that_covers_routed_peers_is_named_unless_they_are_reached() {
+    let address = |node, rail| {
+        format!("10.{rail}.{}.{node}/{}", node / 3, if (node, rail) == (1, 0) { 16 } else { 24 })
+    };
+    let mut gathered = addressed(fleet(9, 2), address);
+    assert_names(&gathered, &["healthy Fabric"]);
+    for node in &mut gathered.nodes {
+        node.paths.retain(|path| {
+            let ends = [&*node.node, &*path.peer];
+            path.rail != "mlx5_0:1" || !ends.contains(&"n1") || ends.iter().all(|&it| it < "n3")
+        });
+    }
+    assert_names(&gathered, &["address.unresolved Port n1 mlx5_0:1"]);
+}
+
+#[test]
+fn a_new_nodes_port_that_nobody_has_answered_is_not_healthy_where_its_rail_works() {
+    for (working, uptime, expected) in
+        [(3, 10, "unknown Fabric"), (1, 10, "healthy Fabric"), (3, 600, "healthy Fabric")]
+    {
+        let mut gathered = fleet(4, 2).gather();
+        for (number, node) in gathered.nodes.iter_mut().enumerate() {
+            (node.rails[1].answered, node.rails[1].no_path) = (number < working, number >= working);
+            node.uptime = Some(std::time::Duration::from_secs(uptime).into());
+        }
+        assert_names(&gathered, &[expected]);
     }
 }

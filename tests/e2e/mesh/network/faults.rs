@@ -62,6 +62,10 @@ async fn a_port_without_routes_is_named_even_behind_a_default_route() {
     assert_eq!(cluster.diagnosis("address.unresolved").await["subject"], port);
     let found = diagnosed(&cluster.fleet.daemons[2], "n1", "address.unresolved").await;
     assert!(format!("{found:?}").contains("a narrower route by eth0 hides the one by eth1"));
+
+    cluster.hosts[2].run(&["ip", "route", "replace", "10.0.1.0/25", "dev", "eth2"]).await;
+    cluster.diagnosis("healthy").await;
+    diagnosed(&cluster.fleet.daemons[2], "n1", "healthy").await;
 }
 
 #[tokio::test]
@@ -97,6 +101,55 @@ async fn a_second_address_that_is_another_nodes_is_named() {
     cluster.hosts[3].run(&["ip", "address", "add", "10.0.1.3/24", "dev", "eth1"]).await;
     let found = cluster.diagnosis("address.unresolved").await;
     assert_eq!(found["summary"], "Both ports have the address 10.0.1.3.");
+}
+
+#[tokio::test]
+#[ignore = "needs network namespaces and nftables"]
+async fn an_address_that_resolved_to_another_host_is_named_even_after_it_is_back() {
+    let cluster = Cluster::start(4, 2, |node| node.set("mesh.interfaces", "eth1")).await;
+    cluster.assert_healthy_after(30).await;
+    let peers = [0, 1, 3];
+    let resolve = async |mac| {
+        let change = ["ip", "neighbour", "replace", "10.0.1.3", "dev", "eth1", "lladdr", mac];
+        join_all(peers.map(|peer| cluster.hosts[peer].run(&change))).await;
+    };
+    let until = async |wanted: fn(&ProbePath) -> bool| {
+        for peer in peers {
+            let has = |it: &GetProbeResultsResponse| {
+                it.paths.iter().any(|it| it.peer == "n3" && wanted(it))
+            };
+            results_when(&cluster.fleet.daemons[peer], has).await;
+        }
+    };
+    resolve("2:0:0:0:0:99").await;
+    until(|it| it.lost_unexplained_count >= 8 && !it.silent_hardware_addresses.is_empty()).await;
+    resolve("2:0:0:0:1:3").await;
+    until(|it| it.unanswered_count < 2).await;
+    let found = cluster.diagnosis("address.unresolved").await;
+    assert_eq!(
+        found["subject"],
+        json!({"kind": "SUBJECT_KIND_PORT", "node": "n3", "port": "eth1"})
+    );
+    assert_eq!(found["evidence"][1]["fact"], "it has resolved to 02:00:00:00:00:99");
+}
+
+#[tokio::test]
+#[ignore = "needs network namespaces and nftables"]
+async fn a_node_that_comes_back_with_its_cables_swapped_is_named() {
+    let mut cluster = Cluster::start(4, 3, |node| node.set("mesh.interfaces", "eth1,eth2")).await;
+    cluster.assert_healthy_after(60).await;
+    for daemon in &mut cluster.fleet.daemons {
+        daemon.terminate().await;
+    }
+    cluster
+        .switch
+        .run(&["sh", "-c", "ip link set n3r1 master br2; ip link set n3r2 master br1"])
+        .await;
+    join_all(cluster.fleet.daemons.iter_mut().map(|it| it.restart())).await;
+    let node = json!({"kind": "SUBJECT_KIND_NODE", "node": "n3"});
+    let is_named =
+        async || (cluster.diagnosis("address.unresolved").await["subject"] == node).then_some(());
+    eventually("both ports", is_named).await;
 }
 
 #[tokio::test]

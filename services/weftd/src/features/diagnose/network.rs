@@ -217,6 +217,7 @@ pub(super) fn route(
     to: IpAddr,
     from: Option<IpAddr>,
     by: Option<&str>,
+    rails: &[String],
 ) -> io::Result<NeighbourFacts> {
     let can_send = |from: IpAddr| from.is_ipv4() == to.is_ipv4() && !from.is_loopback();
     // A socket that is bound to its interface gets past these routes, and needs none. Other programs fail.
@@ -239,7 +240,11 @@ pub(super) fn route(
     let problem = match by.zip(index) {
         Some((name, index)) if !has_route(to, from, index)? => format!("none by {name} covers it"),
         Some((name, index)) if has_narrower_route(to, from, index) => {
-            format!("a narrower route by {} hides the one by {name}", first_hop(None)?.interface)
+            match first_hop(None)?.interface {
+                // Jobs still use the fabric.
+                other if rails.contains(&other) => return first_hop(Some(index)),
+                other => format!("a narrower route by {other} hides the one by {name}"),
+            }
         }
         _ => return first_hop(index),
     };

@@ -85,7 +85,11 @@ impl Rails<'_> {
                 continue;
             };
             let by = Some(ends.near.interface).filter(|name| !name.is_empty());
-            let look = move || network::route(to, ends.from, by.as_deref()).map(network::resolved);
+            let probed = self.local.interfaces.iter().filter(|it| it.probed).map(|it| &it.name);
+            let rails = self.local.ports.iter().flat_map(|it| &it.interfaces).chain(probed);
+            let rails = Vec::from_iter(rails.cloned());
+            let look =
+                move || network::route(to, ends.from, by.as_deref(), &rails).map(network::resolved);
             match spawn_blocking(look).await {
                 Ok(Ok(hop)) => test.neighbour = Some(hop),
                 Ok(Err(error)) => test.route_problem = error.to_string(),

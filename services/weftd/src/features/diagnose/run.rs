@@ -71,7 +71,7 @@ impl Test<'_> {
         let address = self.address.or(peer.as_ref().map(|peer| peer.address.ip()));
         let address = address.unwrap_or(IpAddr::from([0; 4]));
 
-        let route = spawn_blocking(move || network::route(address, None, None)).await;
+        let route = spawn_blocking(move || network::route(address, None, None, &[])).await;
         let routed_by = route.ok().and_then(Result::ok).map(|hop| hop.interface);
         let (routed_by, every_rail) = (routed_by.as_deref(), self.address.is_none());
         let rails = plan(

@@ -124,7 +124,7 @@ fn path(path: &PathReport, report: &MeshReport) -> v1::ProbePath {
         unanswered_count: probing.unanswered,
         host_answers: probing.host_answers,
         host_answers_on_rail: probing.host_answers_on_rail,
-        no_route: false,
+        ..Default::default()
     }
 }
 

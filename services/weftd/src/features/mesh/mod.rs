@@ -4,6 +4,7 @@ mod convert;
 mod doctor;
 mod host;
 mod metrics;
+mod neighbours;
 mod page;
 mod peer_list;
 mod routes;
@@ -188,6 +189,9 @@ impl Mesh {
             rail.address_loss_time = address_loss.map(timestamp);
             let drops = host.routes.interface(own).and_then(|it| losses.links.get(&it.name));
             rail.link_loss_count = drops.copied().unwrap_or(0);
+        }
+        for (path, own) in results.paths.iter_mut().zip(&status.report.paths) {
+            path.silent_hardware_addresses = self.memory.lock().neighbours.of(own);
         }
         convert::add_missing(&mut results.rails, missing.unwrap_or_default());
         Ok(v1::GetProbeResultsResponse { host_unread, ..results })

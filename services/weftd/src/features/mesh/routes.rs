@@ -13,7 +13,7 @@ use weft_host::netlink::interfaces::{self, Interface, has_narrower_route, has_ro
 use crate::features::diagnose::routable;
 
 /// This node's address and the peer's.
-type Ends = [IpAddr; 2];
+pub(super) type Ends = [IpAddr; 2];
 
 #[derive(Default)]
 pub(super) struct Routes {
@@ -26,7 +26,7 @@ pub(super) struct Routes {
 impl Routes {
     /// Asks the kernel when it is called, which can block.
     pub(super) fn reader(report: &MeshReport) -> impl FnOnce(&[Interface]) -> Self + use<> {
-        let all: BTreeSet<_> = report.paths.iter().filter_map(|it| ends(it, report)).collect();
+        let all: BTreeSet<_> = report.paths.iter().filter_map(|it| judged(it, report)).collect();
         let own: Vec<_> = report.rails.iter().filter_map(bound_address).collect();
         move |links| match Self::read(all, &own, links) {
             // Routes vanish with a link or an address, which the first look may still have seen.
@@ -66,7 +66,7 @@ impl Routes {
     }
 
     pub(super) fn is_missing(&self, path: &PathReport, report: &MeshReport) -> bool {
-        ends(path, report).is_some_and(|it| self.missing.contains(&it))
+        judged(path, report).is_some_and(|it| self.missing.contains(&it))
     }
 }
 
@@ -74,9 +74,14 @@ fn bound_address(rail: &RailReport) -> Option<IpAddr> {
     rail.address.filter(|_| rail.name != RailName::Udp)
 }
 
-/// Only for a path that is being probed between rails of one name. Others may cross subnets by design.
-fn ends(path: &PathReport, report: &MeshReport) -> Option<Ends> {
-    let peer = path.probing?.peer_address.filter(|_| path.rail == path.peer_rail)?;
+/// A path between rails of different names may cross subnets by design.
+fn judged(path: &PathReport, report: &MeshReport) -> Option<Ends> {
+    ends(path, report).filter(|_| path.rail == path.peer_rail)
+}
+
+/// Only for a path that is being probed.
+pub(super) fn ends(path: &PathReport, report: &MeshReport) -> Option<Ends> {
+    let peer = path.probing?.peer_address?;
     Some([bound_address(report.rails.iter().find(|it| it.name.label() == path.rail)?)?, peer])
 }
 

@@ -19,6 +19,7 @@ use weft_diagnosis::own::{Episodes, Judge, Outage};
 use super::{
     Mesh, MeshEvent,
     host::{self, Addresses, Outages, ProblemTimes},
+    neighbours::Neighbours,
     sa::SaAnswers,
 };
 
@@ -32,6 +33,7 @@ pub(super) struct Memory {
     pub judge: Judge,
     pub problem_times: ProblemTimes,
     pub addresses: Addresses,
+    pub neighbours: Neighbours,
     /// When each rail was last seen without a link, if that was within the window.
     pub link_losses: BTreeMap<RailName, SystemTime>,
     episodes: Episodes,
@@ -57,6 +59,9 @@ impl Mesh {
                 && let Some(down) = self.outages(&status.report).await?
             {
                 self.review(&status.report, down);
+                let sightings = async { self.ask_host(Neighbours::reader(&status.report)?).await };
+                let sightings = sightings.await.unwrap_or_default();
+                self.memory.lock().neighbours.update(&status.report, sightings);
             }
             sleep(INTERVAL).await;
         }
