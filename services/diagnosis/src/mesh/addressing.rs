@@ -128,7 +128,10 @@ fn foreign_mac<'a>(mesh: &Mesh<'a>, path: &Path<'a>) -> Option<&'a str> {
         own.is_some_and(|it| !it.hardware_address.is_empty() && !it.arp_flux)
             && rails.all(|it| it.hardware_address != **mac)
     };
-    path.counts.silent_hardware_addresses.iter().find(is_foreign).map(String::as_str)
+    // A port that reaches nobody cannot tell a proxy, which answers for all, from a second host.
+    let is_answered = || mesh.ports[path.ports[0]].state.is_some_and(|it| it.answered);
+    let found = path.counts.silent_hardware_addresses.iter().find(is_foreign);
+    found.filter(|_| is_answered()).map(String::as_str)
 }
 
 pub(super) fn missing_routes(mesh: &mut Mesh<'_>, found: &mut Findings) {
@@ -157,14 +160,7 @@ pub(super) fn missing_routes(mesh: &mut Mesh<'_>, found: &mut Findings) {
         let ports = mesh.paths_at(&site.paths).take(1).flat_map(|it| it.ports);
         let conclusion = conclude(mesh, &site, Id::AddressUnresolved, summary);
         let conclusion = with_addresses(mesh, conclusion, ports);
-        let next = match site.sides.is_empty() {
-            true => {
-                "Compare the rails' addresses, netmasks and routes: `ip address` and `ip route`."
-            }
-            false => {
-                "Compare `ip address` and `ip route`. If the subnets are apart by design, give each its own mesh."
-            }
-        };
+        let next = "Compare `ip address` and `ip route`. If the subnets are apart by design, give each its own mesh.";
         add(mesh, &site, conclusion, (problem, next), found);
     }
 }
@@ -183,7 +179,8 @@ pub(super) fn with_addresses(
     conclusion: Conclusion,
     ports: impl IntoIterator<Item = usize>,
 ) -> Conclusion {
-    ports.into_iter().fold(conclusion, |conclusion, port| {
+    let known = ports.into_iter().filter(|&port| !addresses(mesh, port).is_empty());
+    known.fold(conclusion, |conclusion, port| {
         let (node, rail) = mesh.names(port);
         conclusion.because(node, format!("{rail} has {}", addresses(mesh, port).join(", ")))
     })

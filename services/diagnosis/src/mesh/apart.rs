@@ -1,14 +1,15 @@
-//! Ports that have been apart from their IP subnets since weftd started. They lose no probe, since
-//! loss counts only between ports that have answered each other.
+//! Ports that have been apart from their IP subnets or their rails since weftd started. Most lose no
+//! probe, since loss counts only between ports that have answered each other.
 
 use foldhash::HashMap;
 use ipnet::IpNet;
 use weft_client::time::own_duration;
+use weft_proto::v1::Diagnosis;
 
 use super::{
     Findings,
     addressing::{addresses, network, with_addresses},
-    graph::{Mesh, State, distinct},
+    graph::{Mesh, Path, State, distinct},
     partition::components,
     place::{MAX_SEPARATE, Place},
 };
@@ -24,16 +25,30 @@ pub(super) fn explain(mesh: &Mesh<'_>, found: &mut Findings) {
     }
     let summary = "has its address in one subnet, and reaches only the ports of another";
     let next = "Check whether cables are swapped, and the VLANs of their switch ports.";
-    add(mesh, miscabled(mesh, &networks), (summary, next), found);
+    let answered = mesh.paths.iter().filter(|it| it.sample.probes > it.sample.lost);
+    let component = components(networks.len(), answered.map(|it| it.ports));
+    let strays = miscabled(mesh, &networks, &component);
+    if strays.is_empty()
+        && let Some(ports) = crossed(mesh, &networks, &component)
+    {
+        let summary = "A port reaches a peer's port in another subnet, and not the one in its own.";
+        let place = Place::Fabric;
+        let conclusion = Conclusion::inferred(Id::AddressUnresolved, mesh.subject(place), summary);
+        let diagnosis = with_addresses(mesh, conclusion, ports).next(next);
+        found.add(diagnosis, [mesh.suspect(place, "subnets are crossed", 0)]);
+    }
+    add(mesh, strays, (summary, next), found);
     let summary = "has a netmask that covers its peers' subnets, and reaches none of those";
     let next = "Compare the netmasks: `ip address`.";
     add(mesh, too_wide(mesh, &networks), (summary, next), found);
 }
 
 /// Ports that are joined to most of another subnet, and not to most of their own.
-fn miscabled(mesh: &Mesh<'_>, networks: &[Option<IpNet>]) -> Vec<(usize, Vec<usize>)> {
-    let answered = mesh.paths.iter().filter(|it| it.sample.probes > it.sample.lost);
-    let component = components(networks.len(), answered.map(|it| it.ports));
+fn miscabled(
+    mesh: &Mesh<'_>,
+    networks: &[Option<IpNet>],
+    component: &[usize],
+) -> Vec<(usize, Vec<usize>)> {
     let mut members = HashMap::<(usize, IpNet), Vec<usize>>::default();
     let (mut sizes, mut subnet_sizes) = (vec![0; networks.len()], HashMap::<_, usize>::default());
     for (port, network) in networks.iter().enumerate() {
@@ -60,6 +75,33 @@ fn miscabled(mesh: &Mesh<'_>, networks: &[Option<IpNet>]) -> Vec<(usize, Vec<usi
             .then(|| (port, vec![own[0], homes[other][0]]))
     };
     (0..networks.len()).filter_map(stray).collect()
+}
+
+/// The same where no majority shows whose cables are wrong: a port, the peer's port that it reaches,
+/// and the one that it should.
+fn crossed(mesh: &Mesh<'_>, networks: &[Option<IpNet>], component: &[usize]) -> Option<[usize; 3]> {
+    let mut sizes = vec![0; networks.len()];
+    component.iter().for_each(|&it| sizes[it] += 1);
+    // The results of a few nodes are in pieces anyway.
+    let is_whole = |port: usize| 2 * sizes[component[port]] > mesh.listed;
+    let witness = |path: &Path<'_>| {
+        let [near, far] = path.ports;
+        let (subnet, other) = (networks[near]?, networks[far]?);
+        if subnet.contains(&other.addr())
+            || path.ports.iter().any(|&it| addresses(mesh, it).len() > 1)
+        {
+            return None;
+        }
+        let is_in = |port: &usize| networks[*port].is_some_and(|it| it.trunc() == subnet.trunc());
+        let mut right = mesh.nodes[path.nodes[1]].ports.iter().copied().filter(is_in);
+        let first = right.clone().next()?;
+        (right.all(|it| component[it] != component[near] && is_whole(it))
+            && is_whole(near)
+            && (mesh.answering > 3 || !has_reached_namesake(mesh, near)))
+        .then_some([near, far, first])
+    };
+    let mut all = mesh.paths.iter().filter(|it| it.state == State::Answered).filter_map(witness);
+    all.next().filter(|ports| ports.iter().all(|&it| looks_sound(mesh, it)))
 }
 
 /// Ports that take most of their rail to be on their own link, where the others use a router.
@@ -96,6 +138,35 @@ fn too_wide(mesh: &Mesh<'_>, networks: &[Option<IpNet>]) -> Vec<(usize, Vec<usiz
         }
     }
     found
+}
+
+/// For silent paths from ports that were never answered, if the addresses may account for that.
+pub(super) fn never_joined<'s, 'a: 's>(
+    mesh: &Mesh<'_>,
+    place: Place,
+    mut silent: impl Iterator<Item = &'s Path<'a>> + Clone,
+) -> Option<Diagnosis> {
+    let first = silent.clone().next()?;
+    let is_explained = |path: &Path<'_>| {
+        let masks_differ = match path.ports.map(|port| network(mesh, port)) {
+            [Some(a), Some(b)] => a.contains(&b.addr()) != b.contains(&a.addr()),
+            _ => false,
+        };
+        mesh.ports[path.ports[0]].state.is_some_and(|it| it.reached_rails.is_empty())
+            && (path.counts.no_route || masks_differ)
+    };
+    silent.all(is_explained).then(|| {
+        let (node, rail) = mesh.names(first.ports[0]);
+        let summary = format!(
+            "No peer has ever answered {rail} of {node}, and its subnet does not match theirs."
+        );
+        let possible = [Id::AddressUnresolved, Id::Healthy];
+        let unknown = Conclusion::unknown(&possible, mesh.blameless_subject(place), summary);
+        with_addresses(mesh, unknown, first.ports).next(
+            "Compare the addresses and netmasks. If the port is on another network by design, take \
+             it out of `mesh.interfaces` or `messaging.ports`.",
+        )
+    })
 }
 
 /// A port that nobody has answered, although most of its rail works. Its probes count only once its

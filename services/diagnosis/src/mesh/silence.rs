@@ -10,7 +10,7 @@ use weft_client::text::counted;
 use weft_proto::v1::{Diagnosis, RouteKind};
 
 use super::{
-    Findings, contact,
+    Findings, apart, contact,
     graph::{Mesh, Path, State, distinct},
     locate::{self, Site},
     place::Place,
@@ -81,6 +81,9 @@ pub(super) fn diagnose(
     nodes: &[usize],
 ) -> Diagnosis {
     let silent = mesh.paths_at(paths).filter(|it| it.state == State::Silent);
+    if let Some(diagnosis) = apart::never_joined(mesh, place, silent.clone()) {
+        return diagnosis;
+    }
     let count = silent.clone().count();
     // One answer shows that a node's host is up, even if some of its peers are not.
     let needed = if mesh.nodes_in(place).len() == 1 { 1 } else { count / 2 + 1 };

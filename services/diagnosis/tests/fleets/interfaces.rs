@@ -142,7 +142,7 @@ fn addressed(mut fleet: Fleet, address: impl Fn(usize, usize) -> String) -> Gath
     for (number, node) in gathered.nodes.iter_mut().enumerate() {
         for (index, rail) in node.rails.iter_mut().enumerate() {
             rail.addresses = vec![address(number, index)];
-            rail.hardware_address = format!("{number}:{index}");
+            (rail.hardware_address, rail.answered) = (format!("{number}:{index}"), true);
         }
     }
     gathered
@@ -178,12 +178,16 @@ fn one_peers_wrong_arp_entry_is_not_the_ports_fault() {
         path.silent_hardware_addresses = vec!["9:9".into()];
     }
     assert_names(&gathered, &["address.unresolved Path n0 n2"]);
+    gathered.nodes[0].rails[0].answered = false;
+    assert_names(&gathered, &["path.loss Path n0 n2"]);
 }
 
 #[test]
 fn cables_that_were_swapped_from_the_start_are_named() {
     for (nodes, swapped, expected) in [
         (3, &[1][..], &["address.unresolved Node n1"][..]),
+        (2, &[1], &["address.unresolved Fabric"]),
+        (4, &[2, 3], &["address.unresolved Fabric"]),
         (16, &[1, 5], &["address.unresolved Node n1", "address.unresolved Node n5"]),
         (500, &[1, 2, 3, 4], &["address.unresolved Fabric"]),
     ] {
@@ -239,5 +243,29 @@ fn a_new_nodes_port_that_nobody_has_answered_is_not_healthy_where_its_rail_works
             node.uptime = Some(std::time::Duration::from_secs(uptime).into());
         }
         assert_names(&gathered, &[expected]);
+    }
+}
+
+#[test]
+fn a_port_that_was_never_answered_is_not_blamed_if_its_subnet_differs() {
+    let (blamed, unknown) = ("path.loss Port n3 mlx5_1:1", "unknown Program n3");
+    for (own, no_route, expected) in [
+        ("10.1.0.3/16", false, blamed),
+        ("10.9.0.3/16", false, blamed),
+        ("10.9.0.3/16", true, unknown),
+        ("10.9.0.3/8", false, unknown),
+    ] {
+        let address = |node, rail| {
+            if (node, rail) == (3, 1) { own.into() } else { subnet_per_rail(node, rail) }
+        };
+        let mut gathered =
+            addressed(fleet(4, 2).with(Kind::Blackhole, Scope::Port((3, 1)), 60.0), address);
+        for node in &mut gathered.nodes {
+            node.paths.retain(|it| it.peer != "n3" || it.rail != "mlx5_1:1");
+            node.paths.iter_mut().for_each(|it| it.no_route = no_route && it.answered_count == 0);
+        }
+        assert_names(&gathered, &[expected]);
+        gathered.nodes[3].rails[1].reached_rails = vec!["mlx5_1:1".into()];
+        assert_names(&gathered, &[blamed]);
     }
 }

@@ -154,6 +154,31 @@ async fn a_node_that_comes_back_with_its_cables_swapped_is_named() {
 
 #[tokio::test]
 #[ignore = "needs network namespaces and nftables"]
+async fn a_port_on_a_network_of_its_own_is_blamed_only_if_it_has_routes_to_its_rail() {
+    let tune = |node: Builder| node.set("mesh.interfaces", "eth1,eth2").set("mesh.window", "12s");
+    let mut cluster = Cluster::start(4, 3, tune).await;
+    for daemon in &mut cluster.fleet.daemons {
+        daemon.terminate().await;
+    }
+    cluster.switch.run(&["ip", "link", "set", "n3r2", "nomaster"]).await;
+    let change = "ip address flush dev eth2 && ip address add 10.9.0.3/24 dev eth2";
+    cluster.hosts[2].run(&["sh", "-c", change]).await;
+    join_all(cluster.fleet.daemons.iter_mut().map(|it| it.restart())).await;
+    let is_open = async || {
+        let summary = cluster.diagnosis("unknown").await["summary"].to_string();
+        summary.contains("No peer has ever answered eth2 of n3").then_some(())
+    };
+    eventually("the port", is_open).await;
+
+    cluster.hosts[2].run(&["ip", "route", "add", "10.0.2.0/24", "dev", "eth2"]).await;
+    cluster.await_findings(&["mesh.cut_off eth2"]).await;
+    cluster.hosts[2].run(&["ip", "route", "delete", "10.0.2.0/24"]).await;
+    let findings = found(&diagnose(&cluster.fleet.daemons[2]).await, &["mesh."]);
+    assert_eq!(findings, ["mesh.undecided eth2"]);
+}
+
+#[tokio::test]
+#[ignore = "needs network namespaces and nftables"]
 async fn an_added_address_does_not_move_a_rail() {
     let cluster = Cluster::start(2, 2, |node| node.set("mesh.interfaces", "eth1")).await;
     cluster.assert_healthy_after(10).await;

@@ -1,11 +1,12 @@
 //! Tells the doctor what the mesh knows of this node.
 
-use weft::messaging::{MeshReport, RailName};
+use weft::messaging::{MeshReport, RailName, RailReport};
 use weft_base::findings::Report;
 use weft_client::text::counted;
 use weft_diagnosis::own::{Fault, Symptom, Verdict};
+use weft_host::netlink::interfaces;
 
-use super::Mesh;
+use super::{Mesh, routes::Routes};
 
 weft_base::findings! {
     pub(super) enum MeshFinding {
@@ -27,12 +28,24 @@ weft_base::findings! {
 pub(super) async fn check(mesh: Mesh) -> Report {
     // The mesh may be off, and a worker that does not answer is a finding of its own.
     let Ok(Some(status)) = mesh.status().await else { return Report::default() };
+    let was_never_answered = |rail: &&RailReport| rail.reaches.is_empty() && rail.tally.lost() > 0;
+    let mut apart = Vec::from_iter(status.report.rails.iter().filter(was_never_answered));
+    if !apart.is_empty() {
+        let read = Routes::reader(&status.report);
+        let routes = mesh.ask_host(|| read(&interfaces::all().unwrap_or_default())).await;
+        apart.retain(|rail| {
+            routes.as_ref().is_none_or(|it| it.are_all_missing(rail, &status.report))
+        });
+    }
     let memory = &mut *mesh.memory.lock();
     memory.judge.review(&status.report);
     let mut verdicts = memory.judge.verdicts().to_vec();
     // Without the SA, a node that has just started reaches nobody, while its peers have their paths.
+    // A rail that has neither answers nor routes may be on another network by design.
     for verdict in verdicts.iter_mut().filter(|it| it.fault == Fault::ThisNode) {
-        if memory.sa_answers(&status.report, &verdict.rail) == Some(false) {
+        if memory.sa_answers(&status.report, &verdict.rail) == Some(false)
+            || apart.iter().any(|it| it.name == verdict.rail)
+        {
             verdict.fault = Fault::Unknown;
         }
     }

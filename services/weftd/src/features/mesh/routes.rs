@@ -65,6 +65,13 @@ impl Routes {
         self.interfaces.get(&bound_address(rail)?)
     }
 
+    /// It is also true during a stall, when no peer's address is known.
+    pub(super) fn are_all_missing(&self, rail: &RailReport, report: &MeshReport) -> bool {
+        let own = report.paths.iter().filter(|it| it.rail == rail.name.label());
+        own.filter(|it| it.probing.is_some_and(|it| it.peer_address.is_some()))
+            .all(|it| self.is_missing(it, report))
+    }
+
     pub(super) fn is_missing(&self, path: &PathReport, report: &MeshReport) -> bool {
         judged(path, report).is_some_and(|it| self.missing.contains(&it))
     }
