@@ -149,14 +149,14 @@ async fn probes_take_each_ports_queue_pair_and_fail_rather_than_fall_back() {
     let second = rails.iter().find(|it| it.name == SECOND).unwrap();
     assert_eq!(second.hardware_address, here("cat /sys/class/net/eth1/address").await.trim());
 
+    here("ip neighbour replace 203.0.113.2 dev eth1 lladdr 2:0:0:0:0:99").await;
     Impairment::cut("eth1").await;
+    path_when(SECOND, |path| path.silent_hardware_addresses.contains(&"02:00:00:00:00:99".into()))
+        .await;
     path_when(SECOND, |path| path.lost_unexplained_count >= 16).await;
     let finished = hosts.daemon.weftctl(&["mesh"]).await;
     let suspect = format!("path.loss: here {SECOND} to there {SECOND}");
     assert!(finished.stdout.contains(&suspect), "{finished:?}");
-    here("ip neighbour replace 203.0.113.2 dev eth1 lladdr 2:0:0:0:0:99").await;
-    path_when(SECOND, |path| path.silent_hardware_addresses.contains(&"02:00:00:00:00:99".into()))
-        .await;
     let metrics = hosts.daemon.metrics().await;
     assert_eq!(metrics.value("weft_probe_sent_total", &[("route", "udp")]), None);
 

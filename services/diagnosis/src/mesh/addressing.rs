@@ -93,32 +93,39 @@ pub(super) fn taken(mesh: &mut Mesh<'_>, found: &mut Findings) {
             it.ports[1] == port && it.state == State::Answered && it.sample.lost == 0.0
         };
         let peers = mesh.witnesses(place, mesh.paths_at(&paths)).len();
-        let is_own = peers > MAX_SEPARATE || peers > 1 && !mesh.paths_at(&all).any(is_clean);
-        for paths in paths.chunks(if is_own { paths.len() } else { 1 }) {
-            let place =
-                if is_own { place } else { Place::Link(sorted(mesh.paths[paths[0]].ports)) };
-            let (node, rail) = mesh.names(port);
-            let summary = format!(
-                "Packets for {rail} of {node} have gone to a MAC address that is not its own."
-            );
-            let conclusion =
-                Conclusion::inferred(Id::AddressUnresolved, mesh.subject(place), summary);
-            let mut conclusion = with_addresses(mesh, conclusion, [port]);
-            for path in mesh.paths_at(paths).take(MAX_SEPARATE) {
-                let mac = foreign_mac(mesh, path).unwrap_or_default();
-                conclusion = conclusion
-                    .because(mesh.names(path.ports[0]).0, format!("it has resolved to {mac}"));
+        if peers > MAX_SEPARATE || peers > 1 && !mesh.paths_at(&all).any(is_clean) {
+            name_taken(mesh, place, &paths, found);
+        } else {
+            for &path in &paths {
+                name_taken(mesh, Place::Link(sorted(mesh.paths[path].ports)), &[path], found);
             }
-            let next =
-                "Look for a second host with that address, or a fixed entry in `ip neighbour`.";
-            let witnesses = if is_own { peers } else { 1 };
-            found.add(
-                conclusion.next(next),
-                [mesh.suspect(place, "its address resolves to another host", witnesses)],
-            );
         }
         mesh.close_place(place);
     }
+}
+
+fn name_taken(mesh: &Mesh<'_>, place: Place, paths: &[usize], found: &mut Findings) {
+    let port = mesh.paths[paths[0]].ports[1];
+    let (node, rail) = mesh.names(port);
+    let summary =
+        format!("Packets for {rail} of {node} have gone to a MAC address that is not its own.");
+    let has_worked = mesh.paths_at(paths).any(|it| it.counts.answered_count > 0);
+    let conclusion = if has_worked || mesh.ports[port].state.is_some_and(|it| it.answered) {
+        Conclusion::inferred(Id::AddressUnresolved, mesh.subject(place), summary)
+    } else {
+        let summary = format!("{summary} It may be a router's, which answers for a dead port.");
+        let possible = [Id::AddressUnresolved, Id::PathLoss];
+        Conclusion::unknown(&possible, mesh.blameless_subject(place), summary)
+    };
+    let mut conclusion = with_addresses(mesh, conclusion, [port]);
+    for path in mesh.paths_at(paths).take(MAX_SEPARATE) {
+        let fact = format!("it has resolved to {}", foreign_mac(mesh, path).unwrap_or_default());
+        conclusion = conclusion.because(mesh.names(path.ports[0]).0, fact);
+    }
+    let next = "Look for a second host with that address, or a fixed entry in `ip neighbour`.";
+    let witnesses = mesh.witnesses(Place::Port(port), mesh.paths_at(paths)).len();
+    let suspect = mesh.suspect(place, "its address resolves to another host", witnesses);
+    found.add(conclusion.next(next), [suspect]);
 }
 
 fn foreign_mac<'a>(mesh: &Mesh<'a>, path: &Path<'a>) -> Option<&'a str> {

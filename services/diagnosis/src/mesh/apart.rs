@@ -179,7 +179,7 @@ pub(super) fn still_searching(mesh: &Mesh<'_>) -> Option<usize> {
     mesh.ports.iter().position(|port| {
         let node = &mesh.nodes[port.node];
         let window = own_duration(node.results.and_then(|it| it.window));
-        port.state.is_some_and(|it| it.no_path)
+        port.state.is_some_and(|it| it.reached_rails.is_empty() && it.problem.is_empty())
             && balance[port.rail] > 0
             && node.uptime().is_some_and(|uptime| uptime < window - window / 10)
     })

@@ -155,16 +155,18 @@ fn subnet_per_rail(node: usize, rail: usize) -> String {
 #[test]
 fn an_address_that_another_host_has_taken_is_no_loss() {
     let at_port = ["address.unresolved Port n2 mlx5_1:1"];
-    for (kind, mac, expected) in [
-        (Kind::Blackhole, "9:9", at_port),
-        (Kind::Loss(0.3), "9:9", at_port),
-        (Kind::Blackhole, "2:1", ["path.loss Port n2 mlx5_1:1"]),
+    for (kind, age, mac, expected) in [
+        (Kind::Blackhole, 20.0, "9:9", at_port),
+        (Kind::Loss(0.3), 60.0, "9:9", at_port),
+        (Kind::Blackhole, 600.0, "9:9", ["unknown Program n2"]),
+        (Kind::Blackhole, 20.0, "2:1", ["path.loss Port n2 mlx5_1:1"]),
     ] {
         let mut gathered =
-            addressed(fleet(6, 2).with(kind, Scope::Port((2, 1)), 60.0), subnet_per_rail);
+            addressed(fleet(6, 2).with(kind, Scope::Port((2, 1)), age), subnet_per_rail);
+        gathered.nodes[2].rails[1].answered = false;
         let paths = gathered.nodes.iter_mut().flat_map(|it| &mut it.paths);
         for path in paths.filter(|it| it.peer == "n2" && it.peer_rail == "mlx5_1:1") {
-            path.silent_hardware_addresses = vec!["2:1".into(), mac.into()];
+            path.silent_hardware_addresses = vec![mac.into()];
         }
         assert_names(&gathered, &expected);
     }
@@ -239,7 +241,10 @@ fn a_new_nodes_port_that_nobody_has_answered_is_not_healthy_where_its_rail_works
     {
         let mut gathered = fleet(4, 2).gather();
         for (number, node) in gathered.nodes.iter_mut().enumerate() {
-            (node.rails[1].answered, node.rails[1].no_path) = (number < working, number >= working);
+            for (index, rail) in node.rails.iter_mut().enumerate() {
+                rail.answered = index == 0 || number < working;
+                rail.reached_rails.extend(rail.answered.then(|| rail.name.clone()));
+            }
             node.uptime = Some(std::time::Duration::from_secs(uptime).into());
         }
         assert_names(&gathered, &[expected]);

@@ -122,7 +122,8 @@ async fn an_address_that_resolved_to_another_host_is_named_even_after_it_is_back
         }
     };
     resolve("2:0:0:0:0:99").await;
-    until(|it| it.lost_unexplained_count >= 8 && !it.silent_hardware_addresses.is_empty()).await;
+    until(|it| it.silent_hardware_addresses.contains(&"02:00:00:00:00:99".into())).await;
+    until(|it| it.lost_unexplained_count >= 8).await;
     resolve("2:0:0:0:1:3").await;
     until(|it| it.unanswered_count < 2).await;
     let found = cluster.diagnosis("address.unresolved").await;
@@ -131,6 +132,25 @@ async fn an_address_that_resolved_to_another_host_is_named_even_after_it_is_back
         json!({"kind": "SUBJECT_KIND_PORT", "node": "n3", "port": "eth1"})
     );
     assert_eq!(found["evidence"][1]["fact"], "it has resolved to 02:00:00:00:00:99");
+}
+
+#[tokio::test]
+#[ignore = "needs network namespaces and nftables"]
+async fn a_proxy_that_answers_for_a_dead_port_does_not_excuse_it() {
+    let cluster = Cluster::start(4, 2, |node| node.set("mesh.interfaces", "eth1")).await;
+    cluster.assert_healthy_after(30).await;
+    cluster.switch.run(&["ip", "link", "set", "n3r1", "nomaster"]).await;
+    let (n1, change) =
+        (&cluster.fleet.daemons[0], "ip neighbour replace 10.0.1.3 dev eth1 lladdr 2:0:0:0:0:99");
+    let to_n3 =
+        |it: &GetProbeResultsResponse| it.paths.iter().find(|it| it.peer == "n3").cloned().unwrap();
+    // 25 probes span two looks at the neighbours.
+    let is_known =
+        |it: ProbePath| it.unanswered_count > 25 && !it.silent_hardware_addresses.is_empty();
+    let later = to_n3(&results_when(n1, |it| is_known(to_n3(it))).await).unanswered_count + 25;
+    cluster.hosts[0].run(&["sh", "-c", change]).await;
+    let after = results_when(n1, |it| to_n3(it).unanswered_count > later).await;
+    assert_eq!(to_n3(&after).silent_hardware_addresses, ["02:00:00:00:01:03"]);
 }
 
 #[tokio::test]

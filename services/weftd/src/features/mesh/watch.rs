@@ -59,8 +59,8 @@ impl Mesh {
                 && let Some(down) = self.outages(&status.report).await?
             {
                 self.review(&status.report, down);
-                let sightings = async { self.ask_host(Neighbours::reader(&status.report)?).await };
-                let sightings = sightings.await.unwrap_or_default();
+                let read = self.memory.lock().neighbours.reader(&status.report);
+                let sightings = async { self.ask_host(read?).await }.await.unwrap_or_default();
                 self.memory.lock().neighbours.update(&status.report, sightings);
             }
             sleep(INTERVAL).await;
