@@ -30,7 +30,9 @@ pub(crate) fn require_host(name: &str) {
 
 pub(crate) async fn serve() {
     require_host("host2");
-    let listener = TcpListener::bind((THERE, PORT)).await.unwrap();
+    // The lab's first reset takes the address away for a moment.
+    let bind = async || TcpListener::bind((THERE, PORT)).await.ok();
+    let listener = eventually("this host's address", bind).await;
     loop {
         tokio::spawn(execute(listener.accept().await.unwrap().0));
     }
